@@ -1,0 +1,32 @@
+# The interpreter that makes .venv, and that runs the GPU targets, which install nothing.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV := .venv/bin
+
+.PHONY: check test lint test-gpu test-multi-gpu
+
+check: .venv/installed
+	$(VENV)/samesum check
+
+test: .venv/installed
+	$(VENV)/python -m pytest -q
+
+lint: .venv/installed
+	$(VENV)/ruff check .
+	$(VENV)/ruff format --check .
+	$(VENV)/mypy -p samesum
+
+GPU_PYTHON := $(if $(wildcard .venv/installed),$(VENV)/python,$(PYTHON))
+RECORDS ?= papers/results
+
+test-gpu:
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m gpu --gpu-record $(RECORDS)/gpu_tests.json $(PYTEST_FLAGS)
+
+test-multi-gpu:
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m multi_gpu --gpu-record $(RECORDS)/multi_gpu_tests.json $(PYTEST_FLAGS)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(VENV)/pip install -q '$(TORCH)'
+	$(VENV)/pip install -q -e '.[test]'
+	touch $@

@@ -1,0 +1,10 @@
+"""Multi-GPU LLM inference whose bits do not depend on the batch or the TP size, predicted on a CPU.
+
+`from samesum import jax_reference, torch_backend, testing` loads each on demand; this module loads no framework.
+"""
+
+from samesum.core import ORDER_NAMES, InputError, Order, RankError
+from samesum.core.numerics.constants import BITS_VERSION
+
+__version__ = "0.1.0"
+__all__ = ["BITS_VERSION", "ORDER_NAMES", "InputError", "Order", "RankError", "__version__"]

@@ -1,0 +1,3 @@
+from samesum.cli.app import main
+
+main()
