@@ -1,0 +1,1 @@
+"""Model configs, checkpoints and how ranks share them."""

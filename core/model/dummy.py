@@ -1,0 +1,28 @@
+"""Dummy weights. Any slice can be made alone, at the speed of a copy, and is the same on every machine."""
+
+import zlib
+
+import numpy as np
+
+from samesum.core.model.tensors import EMBEDDING, Shape
+from samesum.core.numerics.formats import next_power_of_two
+
+
+def bell_curve(seed: int, name: str, count: int) -> np.ndarray:
+    """Mean 0 and variance 1, from raw generator bits: NumPy may change its distributions between versions."""
+    raw = np.random.PCG64([seed, zlib.crc32(name.encode())]).random_raw(count)
+    uniform = raw.view(np.uint16).reshape(count, 4) / 65535 - 0.5
+    return (uniform[:, 0] + uniform[:, 1] + uniform[:, 2] + uniform[:, 3]) * np.sqrt(3)
+
+
+def dummy_tensor(seed: int, name: str, shape: Shape, dtype: np.dtype, index: tuple[slice, ...]) -> np.ndarray:
+    if len(shape) == 1:
+        values = 0.1 * bell_curve(seed, name, shape[0]) + (0 if name.endswith(".bias") else 1)
+        return values.astype(np.float32).astype(dtype)[index]
+    # Each row is a window of one pool, at an offset of its own.
+    rows, columns = shape
+    offsets = next_power_of_two(4 * rows)
+    scale = 0.25 if name == EMBEDDING else 1 / np.sqrt(columns)
+    pool = (scale * bell_curve(seed, name, offsets + columns)).astype(np.float32).astype(dtype)
+    windows = np.lib.stride_tricks.sliding_window_view(pool, columns)[:, *index[1:]]
+    return windows[np.arange(rows)[index[0]] * 2654435761 % offsets]

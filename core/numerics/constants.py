@@ -1,0 +1,38 @@
+"""The numbers that fix the model's bits. Changing one changes BITS_VERSION."""
+
+import numpy as np
+
+BITS_VERSION = 1
+
+LEAVES = 8  # a row-parallel K is cut into this many chains in `full` mode
+MLP_UNIT = 32  # leaves and shards cut the MLP at multiples of this
+KEY_BLOCK = 64  # keys in one step of the online softmax, and in one page of the KV cache
+KEY_SEGMENT = 512  # the online softmax starts afresh at multiples of this position
+
+EXP_SUM_BITS = 40  # softmax terms are summed as integers with this many fraction bits
+EXP_SUM_DROPPED_BITS = 10  # dropped from that sum, so that it converts to float64 exactly
+MAX_VOCABULARY = 1 << 22  # more terms would overflow the sum
+
+# Markers in place of a target token.
+BEST_TOKEN = -1
+NO_TARGET = -2
+
+
+def fp32(x: float) -> float:
+    return float(np.float32(x))
+
+
+LOG2_E = fp32(1.4426950408889634)
+LN_2 = fp32(0.6931471805599453)
+SQRT_2 = fp32(1.4142135623730951)
+
+# Coefficients, highest power first. The fits of 2^x minimise the relative error on [-1/2, 1/2] with p(0) = 1.
+EXP2_CUBIC = tuple(map(fp32, (0.05500893, 0.24221097, 0.6932829, 1)))  # error 1e-4
+EXP2_SEXTIC = tuple(map(fp32, (0.00015353362, 0.0013398875, 0.009618437, 0.055503324, 0.24022648, 0.6931472, 1)))
+# log m = z p(z^2) with z = (m - 1) / (m + 1): the series of 2 atanh z.
+LOG_SERIES = tuple(fp32(2 / n) for n in (9, 7, 5, 3, 1))
+
+
+def score_scale(head_size: int) -> float:
+    """Turns q.k into the exponent of 2 that softmax needs."""
+    return fp32(LOG2_E / np.sqrt(head_size))

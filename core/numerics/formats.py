@@ -1,0 +1,33 @@
+"""The floating-point formats, by name."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+DTYPES: dict[str, np.dtype] = {
+    "float32": np.dtype(np.float32),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float16": np.dtype(np.float16),
+}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The same name for a NumPy, JAX or torch dtype."""
+    return str(dtype).removeprefix("torch.")
+
+
+def finfo(name: str) -> Any:
+    return ml_dtypes.finfo(np.dtype(name))
+
+
+def as_bits(x: np.ndarray) -> np.ndarray:
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

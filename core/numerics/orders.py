@@ -1,0 +1,113 @@
+"""Summation orders: which ranks' terms meet in which sequence, for each element of a message."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from samesum.core.errors import InputError, require_choice, require_positive
+from samesum.core.numerics import trees
+from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.trees import Sum
+
+KIB, MIB = 1 << 10, 1 << 20
+PACK_BYTES = 16  # vLLM and NCCL both cut messages at multiples of this
+NCCL_CHUNK_BYTES = 2 * MIB  # the Simple protocol with the default buffer
+VLLM_SIZE_LIMIT = 8 * MIB
+VLLM_ONE_STAGE_BELOW = {2: float("inf"), 4: 512 * KIB, 6: 256 * KIB, 8: 256 * KIB}
+
+# By rank count and the rank that owns the element.
+_SUMS: dict[str, Callable[[int, int], Sum]] = {
+    "rank": lambda ranks, _: Sum(trees.rotation(ranks, 0), narrow=False),
+    "pairwise": lambda ranks, _: Sum(trees.pairwise(ranks), narrow=False),
+    "pairwise-narrow": lambda ranks, _: Sum(trees.pairwise(ranks), narrow=True),
+    "rank-narrow": lambda ranks, _: Sum(trees.rotation(ranks, 0), narrow=True),
+    "two-stage": lambda ranks, owner: Sum(trees.rotation(ranks, owner), narrow=False),
+    "nccl-ring": lambda ranks, owner: Sum(trees.rotation(ranks, owner + 1), narrow=True),
+    "nccl-chain": lambda ranks, _: Sum(trees.fold(reversed(range(ranks))), narrow=True),
+    "nccl-tree": lambda ranks, _: Sum(trees.nccl_tree(ranks), narrow=True),
+}
+ORDER_NAMES = (*_SUMS, "by-size")
+
+
+class Span(NamedTuple):
+    """The flat elements [start, stop) of a message, which are all summed alike."""
+
+    start: int
+    stop: int
+    sum: Sum
+
+
+@dataclass(frozen=True)
+class Order:
+    """A named order of summation.
+
+    `by-size` chooses as vLLM does. Messages of `size_limit` bytes or more, and those that vLLM's own kernels
+    decline, are summed in the order `above`.
+    """
+
+    name: str
+    size_limit: int = VLLM_SIZE_LIMIT
+    above: str = "nccl-ring"
+
+    def __post_init__(self) -> None:
+        require_choice("order", self.name, ORDER_NAMES)
+        require_choice("order above the size limit", self.above, _SUMS)
+        require_positive("the size limit", self.size_limit)
+        if self.name != "by-size" and (self.size_limit, self.above) != (VLLM_SIZE_LIMIT, "nccl-ring"):
+            raise InputError(f"order {self.name!r} has no size limit; only by-size has one")
+
+    def __str__(self) -> str:
+        """A text that stands for this order wherever a name is accepted."""
+        return self.name if self == Order(self.name) else f"{self.name}:{self.size_limit}:{self.above}"
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all elements are summed alike, whatever their place and the message's size."""
+        return self.name not in ("two-stage", "nccl-ring", "by-size")
+
+    def _for_message(self, ranks: int, size: int) -> str:
+        if self.name != "by-size":
+            return self.name
+        if ranks not in VLLM_ONE_STAGE_BELOW or size % PACK_BYTES or size >= self.size_limit:
+            return self.above
+        return "rank" if size < VLLM_ONE_STAGE_BELOW[ranks] else "two-stage"
+
+
+@lru_cache(maxsize=256)
+def as_order(order: str | Order) -> Order:
+    if isinstance(order, Order):
+        return order
+    match str(order).split(":"):
+        case [name, limit, above] if limit.isdecimal():
+            return Order(name, int(limit), above)
+    return Order(order)
+
+
+@lru_cache(maxsize=1024)
+def all_reduce_spans(order: Order, ranks: int, elements: int, itemsize: int) -> tuple[Span, ...]:
+    """Cuts an all-reduce of `elements` into consecutive spans, none of them empty."""
+    name = order._for_message(ranks, elements * itemsize)
+    pack = PACK_BYTES // itemsize
+    if name == "two-stage":
+        part = elements // pack // ranks * pack
+        starts = [(owner * part, owner) for owner in range(ranks)]  # the last rank takes what is left over
+    elif name == "nccl-ring":
+        starts = []
+        for first in range(0, elements, ranks * NCCL_CHUNK_BYTES // itemsize):
+            chunk = min(NCCL_CHUNK_BYTES // itemsize, ceil_div(elements - first, ranks * pack) * pack)
+            starts += [(min(first + owner * chunk, elements), owner) for owner in range(ranks)]
+    else:
+        starts = [(0, 0)]
+    stops = [start for start, _ in starts[1:]] + [elements]
+    return tuple(
+        Span(start, stop, _SUMS[name](ranks, owner))
+        for (start, owner), stop in zip(starts, stops, strict=False)
+        if stop > start
+    )
+
+
+@lru_cache(maxsize=1024)
+def reduce_scatter_sum(order: Order, ranks: int, size: int, owner: int) -> Sum:
+    """How the rows that go to `owner` are summed, when each rank's input has `size` bytes."""
+    return _SUMS[order._for_message(ranks, size)](ranks, owner)

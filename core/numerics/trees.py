@@ -1,0 +1,67 @@
+"""Trees of additions over ranks. A tree is a rank, or a pair of trees."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import TypeAlias, TypeVar
+
+Tree: TypeAlias = "int | tuple[Tree, Tree]"
+Term = TypeVar("Term")
+
+
+def fold(trees: Iterable[Tree]) -> Tree:
+    """((a + b) + c) + ..."""
+    return reduce(lambda left, right: (left, right), trees)
+
+
+def rotation(ranks: int, first: int) -> Tree:
+    """Round the ring, starting at `first`."""
+    return fold((first + step) % ranks for step in range(ranks))
+
+
+def pairwise(ranks: int) -> Tree:
+    """Neighbours joined level by level. The odd one is carried to the next level."""
+    level: list[Tree] = list(range(ranks))
+    while len(level) > 1:
+        level = [fold(level[i : i + 2]) for i in range(0, len(level), 2)]
+    return level[0]
+
+
+def nccl_tree(ranks: int, node: int = 0) -> Tree:
+    """NCCL's binary tree over one-GPU nodes: a node's own value, then its children's sums."""
+    if node == 0:
+        children = [1 << ((ranks - 1).bit_length() - 1)] if ranks > 1 else []
+    else:
+        below = above = (node & -node) // 2
+        while node + above >= ranks:
+            above //= 2
+        children = [node + offset for offset in (-below, above) if offset]
+    return fold([node, *(nccl_tree(ranks, child) for child in children)])
+
+
+def depths(tree: Tree) -> dict[int, int]:
+    """How many additions each rank's term goes through."""
+    if isinstance(tree, int):
+        return {tree: 0}
+    return {rank: depth + 1 for side in tree for rank, depth in depths(side).items()}
+
+
+@dataclass(frozen=True)
+class Sum:
+    """How one element is summed: along `tree` in fp32, rounded to the dtype after each add if `narrow`."""
+
+    tree: Tree
+    narrow: bool
+
+    def evaluate(
+        self, terms: Sequence[Term], add: Callable[[Term, Term], Term], to_dtype: Callable[[Term], Term]
+    ) -> Term:
+        """The sum of `terms`, given a backend's fp32 addition and its rounding to the dtype."""
+
+        def walk(tree: Tree) -> Term:
+            if isinstance(tree, int):
+                return terms[tree]
+            total = add(walk(tree[0]), walk(tree[1]))
+            return to_dtype(total) if self.narrow else total
+
+        return walk(self.tree) if self.narrow else to_dtype(walk(self.tree))

@@ -1,0 +1,1 @@
+"""Prompts, and the steps that they are batched into."""

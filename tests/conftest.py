@@ -1,0 +1,101 @@
+import os
+from collections import Counter
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-record", type=Path, help="fail if a test is skipped, and write a record of the run here")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session):
+    if not (path := session.config.getoption("--gpu-record")):
+        return
+    import torch
+
+    from samesum.experiments.records import record_text
+
+    stats = session.config.pluginmanager.get_plugin("terminalreporter").stats
+    outcomes = ("passed", "failed", "error", "skipped")
+    by_file = Counter((report.nodeid.split("::")[0], name) for name in outcomes for report in stats.get(name, ()))
+    counts = {name: len(stats.get(name, ())) for name in outcomes}
+    if counts["skipped"]:
+        print(f"\n{counts['skipped']} tests were skipped, which fails this run")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    if torch.cuda.is_available():  # without a GPU there is nothing to record, and an earlier record stays
+        files = sorted({file for file, _ in by_file})
+        rows = [{"file": file} | {name: by_file[file, name] for name in outcomes} for file in files]
+        path.write_text(record_text("gpu_tests", torch.cuda.get_device_name(), rows, counts=counts))
+
+
+def pytest_runtest_setup(item):
+    needed = 4 if item.get_closest_marker("multi_gpu") else 1 if item.get_closest_marker("gpu") else 0
+    if needed:
+        import torch
+
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPUs")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def arithmetic(device):
+    return "hopper" if device == "cuda" else "exact"
+
+
+@pytest.fixture(scope="session")
+def cpu_ranks():
+    from samesum.torch_backend import Ranks
+
+    with Ranks(8) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def gpu_ranks():
+    from samesum.torch_backend import Ranks
+
+    class BySize(ExitStack):
+        """Ranks for each size, because a larger job on symmetric memory would restart a shared set."""
+
+        @cache  # noqa: B019
+        def of(self, world_size):
+            return self.enter_context(Ranks(world_size, device="cuda"))
+
+        def run(self, fn, world_size=8, **options):
+            return self.of(world_size).run(fn, **options)
+
+    with BySize() as ranks:
+        yield ranks
+
+
+@pytest.fixture
+def ranks(device, request):
+    """Eight ranks that all tests share. Pass `world_size` to `run`."""
+    return request.getfixturevalue("gpu_ranks" if device == "cuda" else "cpu_ranks")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from samesum import InputError
+    from samesum.core.model.checkpoint import open_checkpoint
+
+    try:
+        return open_checkpoint(SMOLLM2).folder
+    except InputError as error:
+        pytest.skip(f"{SMOLLM2} could not be downloaded: {error}")

@@ -1,0 +1,59 @@
+"""Compiles what a launcher would launch, for Hopper, on a machine with no GPU."""
+
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspace
+
+SHARED_MEMORY = 227 * 1024
+
+
+class Hopper:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return "sm90"
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@contextmanager
+def compiling():
+    """Yields the list of compiled kernels. Launchers can be called with CPU tensors."""
+    kernels = []
+
+    def compile_only(kernel, grid, *args, **options):
+        kernels.append(kernel.run(*args, grid=grid, warmup=True, **launcher.OPTIONS, **options))
+        assert kernels[-1].metadata.shared <= SHARED_MEMORY
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", Hopper()),
+        mock.patch.object(launcher, "run", compile_only),
+    ):
+        yield kernels
+
+
+def workspace(ranks, rank=1, stage_bytes=1 << 20):
+    def allocate(size):
+        return Buffer([torch.empty(size, dtype=torch.uint8) for _ in range(ranks)])
+
+    return Workspace(allocate, rank, ranks, 132 // ranks, stage_bytes)
+
+
+def resources(kernel):
+    """Registers a thread and bytes of stack, which are spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    fields = dict(word.split(":") for word in text.split() if word.startswith(("REG:", "STACK:")))
+    return int(fields["REG"]), int(fields["STACK"])
