@@ -1,0 +1,75 @@
+"""All-reduce, reduce-scatter and all-gather over a leading axis of ranks."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from samesum.core.errors import InputError
+from samesum.core.numerics.formats import DTYPES, ceil_div
+from samesum.core.numerics.orders import Order, Span, all_reduce_spans, as_order, reduce_scatter_sum
+from samesum.core.numerics.trees import Sum
+from samesum.jax_reference import ieee
+from samesum.jax_reference.arrays import on_cpu
+
+_widen = jax.jit(ieee.widen)
+_narrow = jax.jit(ieee.narrow, static_argnames="dtype")
+
+
+@partial(jax.jit, static_argnames=("sums", "dtype"))
+def _select_sums(terms: Array, choice: Array, sums: tuple[Sum, ...], dtype: str) -> Array:
+    totals = [how.evaluate(list(terms), ieee.add, partial(ieee.rounded, dtype=dtype)) for how in sums]
+    return lax.select_n(choice, *totals)
+
+
+def sum_spans(terms: Array, spans: Sequence[Span], dtype: str) -> Array:
+    """[ranks ...] -> [...], held in float64. Elements past the last span are padding."""
+    sums = tuple(dict.fromkeys(span.sum for span in spans)) or (Sum(0, narrow=False),)
+    choice = np.zeros(terms.shape[1:], np.int8)
+    for start, stop, how in spans:
+        choice.reshape(-1)[start:stop] = sums.index(how)
+    return _select_sums(terms, choice, sums, dtype)
+
+
+def sum_and_scatter(terms: Array, order: Order, dtype: str) -> Array:
+    """[ranks T ...] -> [ranks T/r ...], held in float64."""
+    ranks, rows, *rest = terms.shape
+    size = terms.size // ranks * DTYPES[dtype].itemsize
+    own = ceil_div(rows, ranks)
+    terms = jnp.pad(terms, [(0, 0), (0, own * ranks - rows)] + [(0, 0)] * len(rest))
+    part = terms.size // ranks**2
+    spans = [Span(r * part, (r + 1) * part, reduce_scatter_sum(order, ranks, size, r)) for r in range(ranks)]
+    return sum_spans(terms, spans, dtype).reshape(ranks, own, *rest)
+
+
+def _by_rank(x: ArrayLike, dimensions: int) -> Array:
+    terms = on_cpu(x)
+    if terms.ndim < dimensions or not len(terms):
+        raise InputError(f"got shape {list(terms.shape)}; give [ranks, {'T, ' * (dimensions - 1)}...]")
+    return terms
+
+
+def all_reduce(x: ArrayLike, *, order: str | Order = "rank") -> Array:
+    """[ranks, ...] -> [...]: the sum that every rank receives."""
+    with ieee.float64_on_cpu():
+        terms = _by_rank(x, 1)
+        spans = all_reduce_spans(as_order(order), len(terms), terms.size // len(terms), terms.dtype.itemsize)
+        return _narrow(sum_spans(_widen(terms), spans, terms.dtype.name), terms.dtype.name)
+
+
+def reduce_scatter(x: ArrayLike, *, order: str | Order = "rank") -> Array:
+    """[ranks, T, ...] -> [ranks, ceil(T / ranks), ...]: each rank's rows of the sum. Rows past T are zero."""
+    with ieee.float64_on_cpu():
+        terms = _by_rank(x, 2)
+        return _narrow(sum_and_scatter(_widen(terms), as_order(order), terms.dtype.name), terms.dtype.name)
+
+
+def all_gather(x: ArrayLike, *, rows: int | None = None) -> Array:
+    """[ranks, T/r, ...] -> [T, ...]: the rows that every rank receives, the first `rows` of them if given."""
+    with ieee.float64_on_cpu():
+        parts = _by_rank(x, 2)
+        return parts.reshape(parts.shape[0] * parts.shape[1], *parts.shape[2:])[:rows]

@@ -1,0 +1,1 @@
+"""The transformer and its layers. Activations are held in float64; see `ieee`."""

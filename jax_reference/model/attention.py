@@ -1,0 +1,84 @@
+"""Causal attention as an online softmax whose steps sit at fixed positions.
+
+The keys are cut into segments, and those into blocks. Each segment starts afresh and takes its blocks in turn; the
+segments are then folded from left to right. So a query's bits depend only on the keys up to its own position.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jax import Array
+
+from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT, score_scale
+from samesum.jax_reference.dots import dot
+from samesum.jax_reference.ieee import add, div, mul, rounded, sub
+from samesum.jax_reference.model.functions import exp2
+
+QUERY_TILE = 16  # has no effect on the bits; one fixed shape means one compilation
+
+
+class Softmax(NamedTuple):
+    """For each KV head and query: the largest score, and the weighted values with the weights' sum as last column."""
+
+    top: Array | np.ndarray  # [kv rows 1]
+    acc: Array | np.ndarray  # [kv rows d+1]
+
+
+def _exp2(x: Array, dtype: str) -> Array:
+    return exp2(x, cubic=dtype != "float32")
+
+
+@partial(jax.jit, static_argnames=("dtype", "arithmetic"))
+def _take_block(state: Softmax, q: Array, k: Array, v: Array, visible: Array, dtype: str, arithmetic: str) -> Softmax:
+    def one_head(state: Softmax, q: Array, k: Array, v: Array) -> Softmax:
+        scores = jnp.where(visible, mul(dot(q, k, dtype, arithmetic), score_scale(q.shape[-1])), -jnp.inf)
+        top = jnp.maximum(state.top, scores.max(axis=1, keepdims=True))
+        weights = rounded(_exp2(sub(scores, top), dtype), dtype)
+        carried = mul(jnp.asarray(state.acc), _exp2(sub(jnp.asarray(state.top), top), dtype))
+        values_and_ones = jnp.pad(v, ((0, 0), (0, 1)), constant_values=1.0)
+        return Softmax(top, dot(weights, values_and_ones.T, dtype, arithmetic, carried))
+
+    return jax.vmap(one_head)(state, q, k, v)
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _fold(left: Softmax, right: Softmax, reaches_right: Array, dtype: str) -> Softmax:
+    top = jnp.maximum(left.top, right.top)
+    a, b = (mul(jnp.asarray(side.acc), _exp2(sub(jnp.asarray(side.top), top), dtype)) for side in (left, right))
+    return Softmax(jnp.where(reaches_right, top, left.top), jnp.where(reaches_right, add(a, b), left.acc))
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _finish(acc: Array, dtype: str) -> Array:
+    return rounded(div(acc[..., :-1], acc[..., -1:]), dtype)
+
+
+def _window(x: np.ndarray, first: int, rows: int) -> np.ndarray:
+    """`rows` rows of [n heads d] from `first` on, with zeros past the end."""
+    part = x[first : first + rows]
+    return np.pad(part, ((0, rows - len(part)), (0, 0), (0, 0)))
+
+
+def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, dtype: str, arithmetic: str) -> np.ndarray:
+    """One sequence: q [T heads d] are its last T queries, and k, v [L kv d] all its keys and values."""
+    kv_heads, size = k.shape[1:]
+    group, tile = q.shape[1] // kv_heads, 1 if len(q) == 1 else QUERY_TILE
+    empty = Softmax(np.full((kv_heads, tile * group, 1), -np.inf), np.zeros((kv_heads, tile * group, size + 1)))
+    outputs = []
+    for first in range(0, len(q), tile):
+        queries = rearrange(_window(q, first, tile), "t (kv g) d -> kv (t g) d", g=group)
+        positions = np.repeat(len(k) - len(q) + first + np.arange(tile), group)[:, None]
+        end, total = min(positions.max() + 1, len(k)), empty
+        for segment in range(0, end, KEY_SEGMENT):
+            state = empty
+            for block in range(segment, min(segment + KEY_SEGMENT, end), KEY_BLOCK):
+                keys, values = (rearrange(_window(x, block, KEY_BLOCK), "l kv d -> kv l d") for x in (k, v))
+                visible = block + np.arange(KEY_BLOCK) <= positions
+                state = _take_block(state, queries, keys, values, visible, dtype, arithmetic)
+            total = _fold(total, state, positions >= segment, dtype)
+        outputs.append(_finish(total.acc, dtype))
+    return rearrange(np.stack(outputs), "tile kv (t g) d -> (tile t) (kv g) d", g=group)[: len(q)]

@@ -1,0 +1,54 @@
+"""The same model in plain float64, with no rounding and no fixed order: the yardstick for error."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import einsum, rearrange
+from flax import nnx
+from jax import Array
+
+from samesum.core.numerics.rope import frequencies
+from samesum.jax_reference.ieee import float64_on_cpu
+from samesum.jax_reference.model.transformer import Linear, Transformer
+
+
+def _wide(parameter: nnx.Param) -> Array:
+    return parameter.get_value().astype(jnp.float64)
+
+
+def _linear(x: Array, layer: Linear) -> Array:
+    return x @ _wide(layer.weight).T + (0 if layer.bias is None else _wide(layer.bias))
+
+
+def float64_logits(model: Transformer, token_ids: Sequence[int]) -> np.ndarray:
+    """One sequence's logits, float64 [T, V], from the weights that `model` holds."""
+    config, tokens = model.config, np.array(model._checked(token_ids))
+    angles = np.outer(np.arange(len(tokens)), frequencies(config).astype(np.float64))[:, None]
+    cos, sin = np.cos(angles), np.sin(angles)
+
+    def norm(x: Array, weight: nnx.Param | None) -> Array:
+        if weight is None:
+            return x
+        return x / jnp.sqrt(jnp.mean(x * x, axis=-1, keepdims=True) + config.norm_eps) * _wide(weight)
+
+    def rope(x: Array) -> Array:
+        low, high = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+    with float64_on_cpu():
+        x = model.embedding[tokens].astype(jnp.float64)
+        for block in model.blocks:
+            y, attention = norm(x, block.attention_norm), block.attention
+            q, k, v = (
+                rearrange(_linear(y, layer), "t (heads d) -> t heads d", d=config.head_size)
+                for layer in (attention.q, attention.k, attention.v)
+            )
+            q = rearrange(rope(norm(q, attention.q_norm)), "t (kv g) d -> t kv g d", kv=config.kv_heads)
+            scores = einsum(q, rope(norm(k, attention.k_norm)), "t kv g d, s kv d -> kv g t s")
+            weights = jax.nn.softmax(scores / np.sqrt(config.head_size), where=np.tri(len(tokens), dtype=bool))
+            x += _linear(einsum(weights, v, "kv g t s, s kv d -> t kv g d").reshape(len(tokens), -1), attention.out)
+            y = norm(x, block.mlp_norm)
+            x += _linear(jax.nn.silu(_linear(y, block.mlp.gate)) * _linear(y, block.mlp.up), block.mlp.down)
+        return np.asarray(norm(x, model.final_norm) @ _wide(model.head).T)

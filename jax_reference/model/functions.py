@@ -1,0 +1,35 @@
+"""2^x and log x in fp32, from the polynomials in `core`."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2
+from samesum.jax_reference import ieee
+from samesum.jax_reference.ieee import add, div, fma, mul, rounded_normal, sub
+
+
+def _horner(coefficients: Sequence[float], x: Array, *, fused: bool = False) -> Array:
+    """For |x| < 1. A subnormal product vanishes beside the next coefficient, so it needs no care."""
+    value = jnp.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        value = fma(value, x, coefficient) if fused else rounded_normal(rounded_normal(value * x) + coefficient)
+    return value
+
+
+def exp2(x: Array, *, cubic: bool = False) -> Array:
+    """0 below -126.5, and 2^127 above 127. The cubic uses FMAs, and the sextic rounds each product."""
+    x = jnp.clip(x, -127, 127)
+    whole = jnp.round(x)
+    fraction = _horner(EXP2_CUBIC if cubic else EXP2_SEXTIC, x - whole, fused=cubic)
+    return mul(fraction, jnp.where(whole == -127, 0.0, ieee.power_of_two(whole)))
+
+
+def log(x: Array) -> Array:
+    """For normal, positive x."""
+    exponent = (ieee.to_bits(x) >> 52) - 1023
+    exponent += x * ieee.power_of_two(-exponent) > SQRT_2
+    mantissa = x * ieee.power_of_two(-exponent)
+    z = div(sub(mantissa, 1.0), add(mantissa, 1.0))
+    return add(mul(exponent.astype(jnp.float64), LN_2), mul(z, _horner(LOG_SERIES, mul(z, z))))

@@ -1,0 +1,101 @@
+"""The row-wise layers. Each computes in fp32 and rounds to the model's dtype once, at its end."""
+
+from functools import partial
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from samesum.core.numerics.constants import BEST_TOKEN, EXP_SUM_BITS, EXP_SUM_DROPPED_BITS, LOG2_E, fp32
+from samesum.core.numerics.formats import next_power_of_two
+from samesum.jax_reference import ieee
+from samesum.jax_reference.dots import dot_with_weight
+from samesum.jax_reference.ieee import add, div, mul, rounded, sub
+from samesum.jax_reference.model.functions import exp2, log
+
+
+@jax.jit
+def embed(tokens: Array, table: Array) -> Array:
+    """[T] -> [T D]"""
+    return ieee.widen(lax.bitcast_convert_type(ieee.raw_bits(table)[tokens], table.dtype))
+
+
+@partial(jax.jit, static_argnames=("borders", "arithmetic"))
+def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ...], arithmetic: str) -> Array:
+    """[T K], [N K] -> [parts T N]: one rounded chain between each two borders of K.
+
+    The bias joins the first chain before it is rounded. An empty part is -0.0, which changes no sum.
+    """
+    dtype, parts = weight.dtype.name, list(pairwise(borders))
+    longest = max(stop - start for start, stop in parts)
+
+    def cut(whole: Array) -> Array:
+        return jnp.stack([jnp.pad(whole[:, a:b], ((0, 0), (0, longest - (b - a)))) for a, b in parts])
+
+    chains = lax.map(
+        lambda pair: dot_with_weight(pair[0], pair[1], dtype, arithmetic), (cut(x), cut(ieee.raw_bits(weight)))
+    )
+    chains = jnp.where(jnp.array([start == stop for start, stop in parts])[:, None, None], -0.0, chains)
+    if bias is not None:
+        chains = chains.at[0].set(add(chains[0], ieee.widen(bias)))
+    return rounded(chains, dtype)
+
+
+@partial(jax.jit, static_argnames="arithmetic")
+def linear(x: Array, weight: Array, bias: Array | None, arithmetic: str) -> Array:
+    """[T K], [N K] -> [T N] as one chain."""
+    return partials(x, weight, bias, (0, x.shape[1]), arithmetic)[0]
+
+
+@partial(jax.jit, static_argnames="arithmetic")
+def logits(x: Array, head: Array, arithmetic: str) -> Array:
+    """[T D], [V D] -> [T V], left in fp32."""
+    return dot_with_weight(x, ieee.raw_bits(head), head.dtype.name, arithmetic)
+
+
+@partial(jax.jit, static_argnames="eps")
+def norm(x: Array, weight: Array, eps: float) -> Array:
+    """RMSNorm over the last axis. The squares are padded to a power of two, and neighbours added level by level."""
+    width = x.shape[-1]
+    squares = jnp.pad(mul(x, x), [(0, 0)] * (x.ndim - 1) + [(0, next_power_of_two(width) - width)])
+    while squares.shape[-1] > 1:
+        pairs = lax.optimization_barrier(squares).reshape(*x.shape[:-1], squares.shape[-1] // 2, 2)
+        squares = add(pairs[..., 0], pairs[..., 1])
+    scale = div(1.0, ieee.sqrt(add(div(squares, float(width)), fp32(eps))))
+    return rounded(mul(mul(x, scale), ieee.widen(weight)), weight.dtype.name)
+
+
+@partial(jax.jit, static_argnames="eps")
+def add_norm(x: Array, residual: Array, weight: Array, eps: float) -> tuple[Array, Array]:
+    """The norm of x + residual, and that sum. The sum is rounded before the norm reads it."""
+    residual = rounded(add(x, residual), weight.dtype.name)
+    return norm(residual, weight, eps), residual
+
+
+@partial(jax.jit, static_argnames="dtype")
+def rope(x: Array, cos: Array, sin: Array, dtype: str) -> Array:
+    """Turns the pairs (i, i + d/2) of x [T heads d] by the angles [T d/2]."""
+    low, high = jnp.split(x, 2, axis=-1)
+    cos, sin = ieee.widen(cos)[:, None], ieee.widen(sin)[:, None]
+    turned = [sub(mul(low, cos), mul(high, sin)), add(mul(high, cos), mul(low, sin))]
+    return rounded(jnp.concatenate(turned, axis=-1), dtype)
+
+
+@partial(jax.jit, static_argnames="dtype")
+def swiglu(gate: Array, up: Array, dtype: str) -> Array:
+    return rounded(mul(div(gate, add(1.0, exp2(mul(gate, -LOG2_E)))), up), dtype)
+
+
+@jax.jit
+def logprobs(logits: Array, targets: Array) -> tuple[Array, Array]:
+    """[T V], [T] -> the targets with BEST_TOKEN resolved, and their fp32 logprobs.
+
+    The softmax's terms are summed as integers, so the sum has no order. Ties go to the lowest token.
+    """
+    tokens = jnp.where(targets == BEST_TOKEN, jnp.argmax(logits, axis=1), targets)
+    shifted = sub(logits, jnp.max(logits, axis=1, keepdims=True))
+    total = jnp.round(exp2(mul(shifted, LOG2_E)) * 2.0**EXP_SUM_BITS).astype(jnp.int64).sum(axis=1)
+    total = rounded((total >> EXP_SUM_DROPPED_BITS).astype(jnp.float64)) * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
+    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
+    return tokens, ieee.narrow(sub(chosen, log(total)), "float32")

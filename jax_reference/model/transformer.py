@@ -1,0 +1,182 @@
+"""Llama, Qwen2 and Qwen3 as Flax NNX modules.
+
+The weights stay whole. Tensor parallelism shows only where it touches the bits: in where a row-parallel K is cut,
+and in the order in which the parts meet.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from einops import rearrange
+from flax import nnx
+from jax import Array
+
+from samesum.core.errors import require_choice
+from samesum.core.model import tensors
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.memory import model_bytes, require_host_memory
+from samesum.core.model.shards import cut_points
+from samesum.core.numerics.constants import LEAVES, MLP_UNIT
+from samesum.core.numerics.formats import DTYPES, ceil_div, next_power_of_two
+from samesum.core.numerics.orders import Order, all_reduce_spans, as_order
+from samesum.core.numerics.rope import rope_tables
+from samesum.core.progress import Progress
+from samesum.core.serving.prompts import Prompt, Tokenizer
+from samesum.core.serving.steps import Chunk
+from samesum.core.settings import Settings
+from samesum.jax_reference import ieee
+from samesum.jax_reference.arrays import on_cpu
+from samesum.jax_reference.collectives import sum_spans
+from samesum.jax_reference.dots import ARITHMETICS
+from samesum.jax_reference.model import layers
+from samesum.jax_reference.model.attention import attention
+
+# Keys and values [L kv d], by layer and by the first page of their sequence.
+Cache = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
+
+
+def pad_rows(x: np.ndarray) -> np.ndarray:
+    """Pads to one of a few row counts, because each new shape is compiled anew."""
+    rows = min(next_power_of_two(max(len(x), 16)), ceil_div(len(x), 128) * 128)
+    return np.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+
+@dataclass
+class Pass:
+    """What the layers share during one forward pass."""
+
+    chunks: Sequence[Chunk]
+    settings: Settings
+    cache: Cache = field(default_factory=dict)
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in self.chunks])
+
+
+class Linear(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, name: str, dtype: str, *, bias: bool) -> None:
+        self.weight = nnx.Param(on_cpu(checkpoint.read(f"{name}.weight", dtype)))
+        self.bias = nnx.Param(on_cpu(checkpoint.read(f"{name}.bias", dtype))) if bias else None
+
+    def _parameters(self) -> tuple[Array, Array | None]:
+        return self.weight.get_value(), None if self.bias is None else self.bias.get_value()
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        """Column-parallel: each output is one chain, whichever rank computes it."""
+        return layers.linear(x, *self._parameters(), run.settings.arithmetic)
+
+    def row_parallel(self, x: Array | np.ndarray, unit: int, run: Pass) -> Array:
+        """K is cut at multiples of `unit`, into the leaves or once per rank, and the partials are all-reduced."""
+        settings, (weight, bias) = run.settings, self._parameters()
+        parts = LEAVES if settings.in_leaves else settings.tp
+        partials = layers.partials(x, weight, bias, cut_points(x.shape[1], unit, parts), settings.arithmetic)
+        spans = all_reduce_spans(settings.reduction, parts, len(run.positions) * len(weight), weight.dtype.itemsize)
+        return sum_spans(partials, spans, weight.dtype.name)
+
+
+class Attention(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
+        config, prefix = checkpoint.config, f"{tensors.layer_prefix(layer)}self_attn."
+        self.config, self.layer, self.dtype = config, layer, dtype
+        self.q, self.k, self.v = (Linear(checkpoint, f"{prefix}{n}_proj", dtype, bias=config.qkv_bias) for n in "qkv")
+        self.out = Linear(checkpoint, f"{prefix}o_proj", dtype, bias=config.out_bias)
+        self.q_norm, self.k_norm = (
+            nnx.Param(on_cpu(checkpoint.read(f"{prefix}{n}_norm.weight", dtype))) if config.qk_norm else None
+            for n in "qk"
+        )
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        config, positions = self.config, pad_rows(run.positions)
+        split = partial(rearrange, pattern="t (heads d) -> t heads d", d=config.head_size)
+        q, k, v = (split(np.asarray(project(x, run))) for project in (self.q, self.k, self.v))
+        if self.q_norm is not None and self.k_norm is not None:
+            q = layers.norm(q, self.q_norm.get_value(), config.norm_eps)
+            k = layers.norm(k, self.k_norm.get_value(), config.norm_eps)
+        cos, sin = (table[positions] for table in rope_tables(config, next_power_of_two(int(positions.max()) + 1)))
+        q, k = (np.asarray(layers.rope(y, cos, sin, self.dtype)) for y in (q, k))
+
+        heads, row = np.zeros_like(q), 0
+        for chunk in run.chunks:
+            rows, entry = slice(row, row + len(chunk.tokens)), (self.layer, chunk.pages[0])
+            earlier = run.cache[entry] if chunk.start else (k[:0], v[:0])
+            run.cache[entry] = np.concatenate([earlier[0], k[rows]]), np.concatenate([earlier[1], v[rows]])
+            heads[rows] = attention(q[rows], *run.cache[entry], self.dtype, run.settings.arithmetic)
+            row = rows.stop
+        return self.out.row_parallel(rearrange(heads, "t heads d -> t (heads d)"), config.head_size, run)
+
+
+class Mlp(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
+        self.dtype = dtype
+        self.gate, self.up, self.down = (
+            Linear(checkpoint, f"{tensors.layer_prefix(layer)}mlp.{name}_proj", dtype, bias=checkpoint.config.mlp_bias)
+            for name in ("gate", "up", "down")
+        )
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        return self.down.row_parallel(layers.swiglu(self.gate(x, run), self.up(x, run), self.dtype), MLP_UNIT, run)
+
+
+class Block(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
+        self.attention_norm, self.mlp_norm = (
+            nnx.Param(on_cpu(checkpoint.read(f"{tensors.layer_prefix(layer)}{name}_layernorm.weight", dtype)))
+            for name in ("input", "post_attention")
+        )
+        self.attention = Attention(checkpoint, layer, dtype)
+        self.mlp = Mlp(checkpoint, layer, dtype)
+
+
+class Transformer(nnx.Module):
+    """The reference model. `model` is a preset, a folder or a hub name, and `dtype` defaults to the checkpoint's."""
+
+    def __init__(self, model: str | Path | Checkpoint, *, dtype: str | None = None, layers: int | None = None) -> None:
+        checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, layers=layers)
+        self.name, self.config, self.dtype = checkpoint.name, checkpoint.config, dtype or checkpoint.config.dtype
+        require_choice("dtype", self.dtype, DTYPES)
+        require_host_memory(model_bytes(self.config, self.dtype, 0))
+        with ieee.float64_on_cpu():
+            self.embedding = nnx.Param(on_cpu(checkpoint.read(tensors.EMBEDDING, self.dtype)))
+            self.blocks = nnx.List([Block(checkpoint, layer, self.dtype) for layer in range(self.config.layers)])
+            self.final_norm = nnx.Param(on_cpu(checkpoint.read(tensors.FINAL_NORM, self.dtype)))
+            tied = self.config.tied_head
+            self.head = self.embedding if tied else nnx.Param(on_cpu(checkpoint.read(tensors.HEAD, self.dtype)))
+
+    def _hidden(self, run: Pass, progress: Progress) -> np.ndarray:
+        """[T D] after the final norm, held in float64."""
+        eps, tokens = self.config.norm_eps, np.concatenate([chunk.tokens for chunk in run.chunks])
+        x = layers.embed(pad_rows(tokens), self.embedding.get_value())
+        residual = np.full(x.shape, -0.0)
+        for done, block in enumerate(self.blocks):
+            progress.update(done, len(self.blocks), "layers of a step")
+            x, residual = layers.add_norm(x, residual, block.attention_norm.get_value(), eps)
+            x = block.attention(x, run)
+            x, residual = layers.add_norm(x, residual, block.mlp_norm.get_value(), eps)
+            x = block.mlp(x, run)
+        return np.asarray(layers.add_norm(x, residual, self.final_norm.get_value(), eps)[0])[: len(tokens)]
+
+    def _checked(self, token_ids: Sequence[int]) -> tuple[int, ...]:
+        prompt = Prompt("token_ids", np.asarray(token_ids).tolist())
+        return next(Tokenizer(Checkpoint(self.name, self.config)).encode([prompt]))
+
+    def __call__(
+        self,
+        token_ids: Sequence[int],
+        *,
+        arithmetic: str = "hopper",
+        invariance: str = "full",
+        tp: int = 1,
+        order: str | Order | None = None,
+    ) -> np.ndarray:
+        """One sequence's logits, float32 [T, V]."""
+        require_choice("arithmetic", arithmetic, ARITHMETICS)
+        device, tokens = "cuda" if arithmetic == "hopper" else "cpu", self._checked(token_ids)
+        settings = Settings(device=device, tp=tp, invariance=invariance, order=as_order(order) if order else None)
+        with ieee.float64_on_cpu():
+            hidden = self._hidden(Pass([Chunk(0, tokens, (), (0,))], settings), Progress(None))
+            logits = layers.logits(pad_rows(hidden), self.head.get_value(), arithmetic)
+        return np.asarray(logits)[: len(tokens)].astype(np.float32)

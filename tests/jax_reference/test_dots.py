@@ -1,0 +1,52 @@
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from samesum import InputError
+from samesum.experiments.record_hardware import DOT_DTYPES, DOT_KINDS, dot_operand
+from samesum.jax_reference import matmul
+from samesum.testing import assert_same_bits
+from tests.values import gaussian
+
+
+@pytest.mark.parametrize("kind", DOT_KINDS)
+@pytest.mark.parametrize("dtype", DOT_DTYPES)
+def test_hopper_has_the_bits_recorded_on_an_h100(dtype, kind):
+    a, b = (dot_operand(dtype, kind, side)[:32] for side in "ab")
+    recorded = np.load(Path(__file__).parents[1] / "data/tensor_cores.npz")[f"{dtype}-{kind}"]
+    assert_same_bits(matmul(a, b.T), recorded + np.float32(0))
+    if kind == "gaussian":
+        assert (matmul(a, b.T, arithmetic="exact") != recorded).mean() > 0.5
+
+
+def test_hopper_cuts_small_products_that_exact_keeps():
+    a, b = np.array([[2.0**13] + [2.0**-13] * 15], "bfloat16"), np.ones((16, 1), "bfloat16")
+    assert matmul(a, b)[0, 0] == 2**13
+    assert matmul(a, b, arithmetic="exact")[0, 0] == 2**13 + 2**-9
+
+
+def test_an_fma_in_fp32_rounds_once():
+    """The product is 2^-24 - 2^-70. In float64 the sum would become a tie, and then round up to even."""
+    a, b = np.array([[1 + 2**-23, 1 + 2**-23]], "f"), np.array([[1], [2**-24 - 2**-47]], "f")
+    assert matmul(a, b)[0, 0] == np.float32(1 + 2**-23)
+
+
+def test_exact_is_the_rounded_sum_of_fractions():
+    a, b = gaussian((3, 70), "bfloat16"), gaussian((70, 300), "bfloat16", 1)
+    rational = np.vectorize(lambda x: Fraction(float(x)), otypes=[object])
+    assert_same_bits(matmul(a, b, arithmetic="exact"), (rational(a) @ rational(b)).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("b", "arithmetic", "cause"),
+    [
+        (np.ones((4, 2), "f"), "hopper", r"\[2, 3\] by \[4, 2\]"),
+        (np.ones((3, 2), "float16"), "hopper", "float32 by float16"),
+        (np.ones((3, 2), "f"), "ampere", "'ampere'"),
+    ],
+)
+def test_bad_arguments_are_refused(b, arithmetic, cause):
+    with pytest.raises(InputError, match=cause):
+        matmul(np.ones((2, 3), "f"), b, arithmetic=arithmetic)

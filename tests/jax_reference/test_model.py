@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from flax import nnx
+
+from samesum import BITS_VERSION
+from samesum.core.numerics.compare import compare_bits
+from samesum.core.numerics.tolerances import compare_within, model_bound
+from samesum.experiments.record_hardware import digest
+from samesum.jax_reference import Transformer, float64_logits
+
+TOKENS = [(37 * i + 5) % 1003 for i in range(16)]
+# A change of these digests is a change of the model's bits, and needs a new BITS_VERSION.
+PINNED = {1: {"exact": "2b2c693276d092b5e095e3de", "hopper": "d0f70d4d9e6de5d80c18bcaa"}}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Transformer("tiny")
+
+
+@pytest.mark.parametrize("arithmetic", ["exact", "hopper"])
+def test_the_bits_are_pinned_and_close_to_float64(model, arithmetic):
+    logits = model(TOKENS, arithmetic=arithmetic)
+    assert not compare_within(logits, float64_logits(model, TOKENS), model_bound("bfloat16", model.config)).differing
+    assert digest(logits) == PINNED[BITS_VERSION][arithmetic]
+
+
+def test_batch_mode_depends_on_the_tp_size(model):
+    one, four = (model(TOKENS, arithmetic="exact", invariance="batch", tp=tp) for tp in (1, 4))
+    assert compare_bits(one, four).differing
+
+
+def test_the_model_is_an_nnx_module_whose_state_is_its_weights(model):
+    copy = nnx.clone(model)
+    copy.head.set_value(2 * copy.head.get_value())
+    np.testing.assert_array_equal(copy(TOKENS, arithmetic="exact"), 2 * model(TOKENS, arithmetic="exact"))
