@@ -1,0 +1,75 @@
+"""The bits could agree with JAX and still be the wrong model."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from samesum.core.serving.scheduler import Request
+from samesum.jax_reference import Transformer, float64_logits
+from tests.checkpoints import FIELDS
+from tests.serving import on_torch
+
+TEXT = (
+    "The harbour town wakes early. Before dawn the boats come in, and by six the market is loud with gulls and prices. "
+    "Nobody there agrees on the best way to add up a long bill, but everybody expects the total to be the same."
+)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3": {"model_type": "qwen3", "head_dim": 24, "attention_bias": True},
+    "llama3": {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "llama3", **LLAMA3}},
+}
+
+
+def logprobs_of(logits, tokens):
+    return (
+        torch.tensor(logits.tolist(), dtype=torch.float64)
+        .log_softmax(-1)[range(len(tokens) - 1), list(tokens[1:])]
+        .numpy()
+    )
+
+
+@torch.inference_mode()
+def theirs(model, tokens):
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def assert_agrees(ranks, folder, tokens, new_tokens):
+    peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    requests = [Request(tokens), Request(tokens[:5], new_tokens)]
+    scored, generated = on_torch(ranks, folder, requests, tp=2, dtype="float32")
+    np.testing.assert_allclose(scored.logprobs, logprobs_of(theirs(peer, tokens), tokens), rtol=0, atol=1e-3)
+    greedy = peer.generate(torch.tensor([tokens[:5]]), do_sample=False, max_new_tokens=new_tokens, eos_token_id=None)
+    assert generated.tokens == greedy[0, 5:].tolist()
+    return generated
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, tmp_path):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**FIELDS | FAMILIES[family])
+    )
+    for name, parameter in model.named_parameters():  # biases start at 0 and norms at 1, which would hide them
+        torch.nn.init.normal_(parameter, float("norm" in name), 0.2)
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    assert_agrees(cpu_ranks, tmp_path, tuple(torch.randint(211, (90,)).tolist()), 8)
+
+
+def test_smollm2_in_fp32(cpu_ranks, smollm2):
+    tokens = (504, 3575, 282, 4649, 314, *transformers.AutoTokenizer.from_pretrained(smollm2).encode(" Paris. " + TEXT))
+    generated = assert_agrees(cpu_ranks, smollm2, tokens, 12)
+    assert generated.tokens[0] == 7042  # this needs the tied head
+    assert generated.logprobs[0] == pytest.approx(-0.75646, abs=1e-3)
+
+
+def test_smollm2_in_bf16_errs_no_more_than_transformers(cpu_ranks, smollm2):
+    tokens = tuple(transformers.AutoTokenizer.from_pretrained(smollm2).encode(TEXT))
+    true = logprobs_of(float64_logits(Transformer(smollm2), tokens), tokens)
+    peer = logprobs_of(
+        theirs(transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype="bfloat16"), tokens), tokens
+    )
+    [ours] = on_torch(cpu_ranks, smollm2, [Request(tokens)], tp=2)
+    print(f"RMS error: ours {np.std(ours.logprobs - true):.4f}, transformers {np.std(peer - true):.4f}")
+    assert 0 < np.linalg.norm(ours.logprobs - true) <= 1.25 * np.linalg.norm(peer - true)

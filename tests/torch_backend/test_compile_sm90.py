@@ -1,0 +1,75 @@
+"""Every kernel builds for Hopper, with the instructions that its bits and its speed depend on."""
+
+import re
+
+import pytest
+import torch
+
+from samesum.core.numerics import trees
+from samesum.core.numerics.trees import Sum
+from samesum.torch_backend.kernels import activation, attention, matmul, norm, rope, softmax
+from samesum.torch_backend.kernels.collectives import push, staged
+from tests import sm90
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+INEXACT = re.compile(r"\.approx|div\.full|\.ftz|tf32")
+
+
+@pytest.fixture
+def kernels():
+    with sm90.compiling() as compiled:
+        yield compiled
+    assert compiled
+    for kernel in compiled:
+        assert not INEXACT.search(kernel.asm["ptx"]), kernel.name
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 512, 4096])
+@pytest.mark.parametrize("leaves", [1, 2, 8])
+def test_matmul_uses_tensor_cores_and_tma_without_spills(kernels, tokens, leaves):
+    x, weight = torch.empty(tokens, 4096, dtype=torch.bfloat16), torch.empty(4096, 4096, dtype=torch.bfloat16)
+    matmul.linear(x, weight, None, range(0, 4097, 4096 // leaves))
+    assert "cp.async.bulk.tensor" in kernels[0].asm["ptx"]
+    assert ("wgmma" if tokens >= 64 else "mma.sync") in kernels[0].asm["ptx"]
+    assert sm90.resources(kernels[0])[1] == 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matmul_with_ragged_leaves_and_a_bias(kernels, dtype):
+    x, weight = torch.empty(5, 75, dtype=dtype), torch.empty(9, 75, dtype=dtype)
+    matmul.linear(x, weight, torch.empty(9, dtype=dtype), [0, 32, 64, 75, 75])
+    matmul.logits(x, weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
+    x, index = torch.empty(3, 480, dtype=dtype), torch.zeros(3, dtype=torch.int64)
+    cache, table = torch.empty(1, 2, 1, 64, 80, dtype=dtype), torch.empty(3, 40)
+    norm.norm(x, x[0], 1e-5)
+    norm.add_norm(x, x, x[0], 1e-5)
+    activation.swiglu(x)
+    rope.rope(x, index, index, table, table, x[:2, :80], 1e-5, cache)
+    softmax.logprobs(softmax.softmax_terms(x.float(), softmax.best_logit(x.float(), 0), index, 0))
+    assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float16, 24), (torch.float32, 64)])
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_attention(kernels, dtype, size, tokens):
+    q, cache = torch.empty(tokens, 8, size, dtype=dtype), torch.empty(2, 2, 2, 64, size, dtype=dtype)
+    extents = torch.tensor([[0, tokens, 128]], dtype=torch.int32)
+    attention.attention(q, cache, extents, extents, torch.zeros(1, 2, dtype=torch.int32), 4, 0)
+    assert len(kernels) == (2 if tokens == 1 else 1)
+
+
+@pytest.mark.parametrize(("ranks", "dtype"), [(3, torch.float32), (4, torch.bfloat16), (8, torch.float16)])
+def test_collectives_move_whole_vectors_and_every_wait_has_a_deadline(kernels, ranks, dtype):
+    x, space, how = torch.empty(ranks, 4096, dtype=dtype), sm90.workspace(ranks), Sum(trees.pairwise(ranks), True)
+    staged.all_reduce(x.view(-1), x.view(-1), how, space)
+    staged.all_reduce_in_place(space.stage, 0, x.view(-1), how, space)
+    staged.reduce_scatter(x, x[0], how, space)
+    staged.all_gather(x[0].view(torch.int16), x.view(torch.int16), space)
+    assert all("ld.global.v4.b32" in kernel.asm["ptx"] for kernel in kernels)
+    push.all_reduce(x[0], x[1], how, space)
+    for kernel in kernels:
+        assert kernel.asm["ptx"].count("AGAIN:") == kernel.asm["ptx"].count("%globaltimer") > 0

@@ -1,0 +1,156 @@
+"""Each op has the bits of the reference's op of the same name."""
+
+import numpy as np
+import pytest
+import torch
+
+from samesum import jax_reference
+from samesum.core.model.config import PRESETS
+from samesum.core.numerics.constants import BEST_TOKEN
+from samesum.core.numerics.formats import finfo
+from samesum.core.numerics.rope import rope_tables
+from samesum.jax_reference import ieee
+from samesum.jax_reference.model import layers
+from samesum.jax_reference.model.attention import attention
+from samesum.testing import assert_same_bits
+from samesum.torch_backend import ops
+from samesum.torch_backend.arrays import to_torch
+from tests.values import gaussian
+
+DTYPES = ["bfloat16", "float16", "float32"]
+
+
+@pytest.fixture(autouse=True)
+def _reference_context():
+    with ieee.float64_on_cpu():
+        yield
+
+
+def wide(x):
+    return x.astype(np.float64)
+
+
+def check(actual, expected, dtype):
+    assert_same_bits(actual, np.asarray(expected).astype(dtype))
+
+
+def on(device, *arrays):
+    return [None if x is None else to_torch(x, device) for x in arrays]
+
+
+def linear_reference(x, weight, bias, borders, arithmetic):
+    partials = np.asarray(layers.partials(wide(x), weight, bias, tuple(borders), arithmetic)).astype(x.dtype)
+    return jax_reference.all_reduce(partials, order="pairwise-narrow")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "borders", "biased"),
+    [
+        ("bfloat16", [0, 75], True),
+        ("bfloat16", [0, 8, 16, 24, 24], False),
+        ("bfloat16", [0, 128, 192, 256, 320, 384, 384, 448, 488], True),
+        ("float16", [0, 96, 160], True),
+        ("float32", [0, 32, 64, 75, 75], True),
+        ("bfloat16", [0, 0, 0], False),
+    ],
+)
+def test_linear_restarts_its_chain_at_each_leaf(device, arithmetic, dtype, borders, biased):
+    x, weight = gaussian((37, borders[-1]), dtype), gaussian((83, borders[-1]), dtype, 1)
+    bias = gaussian(83, dtype, 2) if biased else None
+    check(
+        ops.linear(*on(device, x, weight, bias), borders), linear_reference(x, weight, bias, borders, arithmetic), dtype
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("leaves", [1, 2, 4, 8])
+def test_the_matmuls_tiles_change_no_bit(leaves):
+    x, weight = gaussian((1100, 2048), "bfloat16"), gaussian((4096, 2048), "bfloat16", 1)
+    borders, inputs = list(range(0, 2049, 2048 // leaves)), on("cuda", x, weight)
+    whole = ops.linear(*inputs, None, borders)
+    check(whole[-8:], linear_reference(x[-8:], weight, None, borders, "hopper"), "bfloat16")
+    for rows in (1, 17, 200, 500):
+        assert_same_bits(ops.linear(inputs[0][-rows:], inputs[1], None, borders), whole[-rows:], what=f"{rows} rows")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_logits_stay_in_fp32(device, arithmetic, dtype):
+    x, head = gaussian((5, 200), dtype), gaussian((301, 200), dtype, 1)
+    assert_same_bits(ops.logits(*on(device, x, head)), jax_reference.matmul(x, head.T, arithmetic=arithmetic))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 576), ("float16", 14), ("float32", 4096)])
+def test_norm_and_add_norm(device, dtype, width):
+    x, residual, weight = (gaussian(shape, dtype, seed) for seed, shape in enumerate([(33, width), (33, width), width]))
+    x[0], x[1, 3], x[2] = 0, 24_000, x[2] * finfo(dtype).smallest_normal
+    check(ops.norm(*on(device, x, weight), 1e-5), layers.norm(wide(x), weight, 1e-5), dtype)
+    expected = layers.add_norm(wide(x), wide(residual), weight, 1e-6)
+    for actual, wanted in zip(ops.add_norm(*on(device, x, residual, weight), 1e-6), expected, strict=True):
+        check(actual, wanted, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_swiglu_on_every_16_bit_gate(device, dtype):
+    gate = np.arange(1 << 16, dtype=np.uint16).view("bfloat16" if dtype == "float32" else dtype).reshape(16, -1)
+    up = gaussian(gate.shape, dtype)
+    with np.errstate(invalid="ignore"):
+        gate = gate.astype(dtype)
+        expected = layers.swiglu(wide(gate), wide(up), dtype)
+    check(ops.swiglu(*on(device, np.hstack([gate, up]))), expected, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "normed"), [("bfloat16", True), ("float16", False), ("float32", True)])
+def test_rope_fills_only_its_slots(device, dtype, normed):
+    heads, norms = gaussian((4, 9, 64), dtype), gaussian((2, 64), dtype, 1) if normed else None
+    positions, slots = np.array([0, 4000, 7, 9]), np.array([3, 127, 64, -1])
+    cos, sin = rope_tables(PRESETS["tiny"], 4096)
+    cache = to_torch(np.full((2, 2, 2, 64, 64), 7, dtype), device)
+    q = ops.rope(*on(device, heads.reshape(4, -1), positions, slots, cos, sin, norms), 1e-6, cache)
+
+    def turned(x, which):
+        x = layers.norm(wide(x), norms[which], 1e-6) if normed else wide(x)
+        return np.asarray(layers.rope(x, cos[positions], sin[positions], dtype))
+
+    check(q, turned(heads[:, :5], 0), dtype)
+    expected = np.full(cache.shape, 7.0)
+    for row, slot in enumerate(slots[:3]):
+        expected[slot // 64, :, :, slot % 64] = turned(heads[:, 5:7], 1)[row], heads[row, 7:]
+    check(cache, expected, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 128), ("float16", 24), ("float32", 64)])
+def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, size):
+    """This rank holds 4 of 6 heads, so one KV head has only one of its three queries. Stale entries are NaN."""
+    sequences = [(45, 1040), (1, 1), (3, 64), (19, 19), (2, 513)]  # new tokens, length
+    cache, pages = np.full((40, 2, 2, 64, size), np.nan, dtype), np.zeros((len(sequences), 17), np.int32)
+    free, queries, expected = iter(np.random.default_rng(0).permutation(40)), [], []
+    for index, (count, length) in enumerate(sequences):
+        q, kv = gaussian((count, 6, size), dtype, index, scale=3), gaussian((length, 2, 2, size), dtype, 10 + index)
+        for first in range(0, length, 64):
+            pages[index, first // 64] = page = next(free)
+            cache[page, :, :, : len(kv[first : first + 64])] = kv[first : first + 64].transpose(1, 2, 0, 3)
+        queries.append(q[:, 2:])
+        expected.append(attention(wide(q), wide(kv[:, 0]), wide(kv[:, 1]), dtype, arithmetic)[:, 2:].reshape(count, -1))
+    for kept in (slice(None), slice(-1, None)):
+        counts = np.array([len(q[kept]) for q in queries])
+        extents = np.stack([counts.cumsum() - counts, counts, [n for _, n in sequences]], axis=1).astype(np.int32)
+        inputs = on(device, np.concatenate([q[kept] for q in queries]), cache, extents)
+        actual = ops.attention(*inputs, to_torch(extents), *on(device, pages), 3, 2)
+        check(actual, np.concatenate([rows[kept] for rows in expected]), dtype)
+
+
+@pytest.mark.parametrize("cuts", [(0, 5003), (0, 16, 16, 2500, 5003)])
+def test_logprobs_do_not_depend_on_the_vocabularys_split(device, cuts):
+    logits = gaussian((40, 5003), "float32") * np.geomspace(0.01, 60, 40, dtype=np.float32)[:, None]
+    logits[0], logits[1, [17, 4000]], logits[2] = 0, 9, -np.abs(logits[2]) - 1
+    targets = np.where(np.arange(40) < 10, BEST_TOKEN, np.arange(40) * 125)
+    tokens, expected = map(np.asarray, layers.logprobs(wide(logits), targets))
+    assert tokens[:2].tolist() == [0, 17]
+
+    parts = [(to_torch(logits[:, a:b], device), a) for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+    best = torch.stack([ops.best_logit(*part) for part in parts]).amax(0)
+    assert (0x7FFFFFFF - (best & 0x7FFFFFFF))[:10].tolist() == tokens[:10].tolist()
+    terms = sum(ops.softmax_terms(part, best, to_torch(tokens, device), first) for part, first in parts)
+    assert_same_bits(ops.logprobs(terms), expected)
+    true = torch.from_numpy(wide(logits)).log_softmax(1).numpy()[np.arange(40), tokens]
+    np.testing.assert_allclose(expected, true, rtol=2 * finfo("float32").eps, atol=2 * finfo("float32").eps)

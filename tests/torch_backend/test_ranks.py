@@ -1,0 +1,207 @@
+"""Ranks start, ship functions, name what went wrong, and leave nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from samesum import InputError, RankError
+from samesum.testing import assert_same_bits
+from samesum.torch_backend import Ranks, launch
+from tests.commands import ENVIRONMENT, TORCHRUN
+
+
+def marked_processes(mark):
+    return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("SAMESUM_TEST_MARK") == mark]
+
+
+def caught(call):
+    try:
+        return call()
+    except RankError as error:
+        return str(error)
+
+
+def test_results_come_back_by_rank_from_ranks_that_stay_up(cpu_ranks):
+    first = cpu_ranks.run(lambda group: (group.rank, group.size, os.getpid()), world_size=3)
+    assert [result[:2] for result in first] == [(0, 3), (1, 3), (2, 3)]
+    assert cpu_ranks.run(lambda group: os.getpid())[:3] == [result[2] for result in first]
+
+
+@pytest.mark.gpu
+def test_symmetric_memory_shrinks_to_fewer_ranks_and_grows_by_a_restart():
+    def job(group):
+        return group.all_reduce(torch.ones(1, device=group.device)).item(), os.getpid()
+
+    with Ranks(3, device="cuda") as ranks:
+        totals, pids = zip(*(ranks.run(job, world_size=size)[0] for size in (3, 2, 3)), strict=True)
+    assert totals == (3, 2, 3)
+    assert pids[0] == pids[1] != pids[2]
+
+
+def test_the_process_group_serves_torch_distributed(cpu_ranks):
+    def job(group):
+        torch.distributed.all_reduce(x := torch.ones(1), group=group.process_group)
+        return x.item()
+
+    assert cpu_ranks.run(job, world_size=3) == [3, 3, 3]
+
+
+def test_tensors_of_any_kind_travel_both_ways(cpu_ranks):
+    tensors = [torch.arange(6.0).to(dtype).view(2, 3).T for dtype in (torch.float8_e4m3fn, torch.bfloat16, torch.bool)]
+    tensors += [torch.ones(()), torch.ones(0, 3), torch.nn.Linear(2, 2).weight]
+    for actual, expected in zip(cpu_ranks.run(lambda _: tensors, world_size=1)[0], tensors, strict=True):
+        assert type(actual) is type(expected)
+        assert_same_bits(actual, expected)
+
+
+def die(group):
+    if group.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    group.all_reduce(torch.ones(4, device=group.device))
+
+
+def stall(group):
+    time.sleep(600 if group.rank == 2 else 0)
+    group.all_reduce(torch.ones(4, device=group.device))
+
+
+def skip(group):
+    for _ in range(1 if group.rank == 2 else 2):
+        group.all_reduce(torch.ones(4, device=group.device))
+
+
+def throw(group):
+    group.all_reduce(torch.ones(4, device=group.device) * (1 / (group.rank - 2)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (die, "rank 2 died of signal 9"),
+        (stall, r"rank 2 stalled: .* call 1, all_reduce of float32\[4\]"),
+        (skip, "rank 2 is at the end of its function, while rank 0 is at call 2, all_reduce"),
+        (throw, "rank 2 raised ZeroDivisionError"),
+    ],
+)
+def test_a_faulty_rank_is_named_and_no_process_is_left(device, fault, message):
+    with Ranks(3, device=device) as ranks:
+        pids = ranks.run(lambda group: [os.getpid(), group.all_reduce(torch.ones(4, device=group.device))][0])
+        with pytest.raises(RankError, match=message):
+            ranks.run(fault, timeout=2)
+        assert not any(map(psutil.pid_exists, pids))
+
+
+def test_another_shape_raises_on_every_rank_and_the_next_run_starts_afresh(device):
+    def job(group):
+        x = torch.ones(5 if group.rank == 1 else 4, device=group.device)
+        return [caught(lambda: group.all_reduce(x)) for _ in range(2)]
+
+    with Ranks(3, device=device) as ranks:
+        for first, second in ranks.run(job):
+            assert "rank 1 is at call 1, all_reduce of float32[5]" in first
+            assert "retired" in second
+        assert ranks.run(lambda group: group.all_reduce(torch.ones(1, device=group.device)).item()) == [3, 3, 3]
+
+
+@pytest.mark.parametrize("size", [16, 1 << 18])
+def test_a_wait_for_data_has_a_deadline_too(device, size):
+    """With no header to compare, it is the transport that gives up: on a GPU, inside the kernel."""
+
+    def job(group):
+        x = torch.ones(size, device=group.device)
+        with group._patiently():
+            group.all_reduce(x)
+        with group.agreed("three calls"):
+            if group.rank == 1:
+                time.sleep(2)
+                return caught(lambda: group._peers.fail("skipped"))
+            return caught(lambda: ([group.all_reduce(x) for _ in range(3)], group.synchronize()))
+
+    messages = launch(job, 3, device=device, timeout=1.5)
+    for rank in (0, 2):
+        assert f"rank 1 stalled: rank {rank} waited 1.5 s for it in call 2, all_reduce" in messages[rank]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_launcher_leaves_no_process_daemon_or_folder(device, how, tmp_path):
+    program = f"""
+        import time, torch
+        from samesum.torch_backend import launch
+        def job(group):
+            group.all_reduce(torch.ones(1, device=group.device))
+            print("up", flush=True)
+            time.sleep(600)
+        launch(job, 2, device={device!r})
+    """
+    folder = Path(subprocess.check_output(["mktemp", "-d"], text=True).strip())  # short: a socket's path is limited
+    environment = ENVIRONMENT | {"SAMESUM_TEST_MARK": str(tmp_path), "TMPDIR": str(folder)}
+    environment.pop("CUDA_MPS_PIPE_DIRECTORY", None)
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True) as launcher:
+        assert launcher.stdout.readline().startswith(b"up")
+        running = marked_processes(str(tmp_path))
+        assert len(running) >= 4
+        assert any(process.name().startswith("nvidia-cuda-mps") for process in running) == (device == "cuda")
+        os.killpg(launcher.pid, how)
+    deadline = time.monotonic() + 30
+    while marked_processes(str(tmp_path)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not marked_processes(str(tmp_path))
+    assert not list(folder.glob("samesum-*"))
+
+
+def test_a_kernel_with_no_source_file_travels(device):
+    """As in a notebook, whose cells exist only in linecache."""
+    cell = "import triton, triton.language as tl\n@triton.jit\ndef fill(out):\n    tl.store(out, 7)\n"
+    program = f"""
+        import linecache, torch
+        from samesum.torch_backend import launch
+        linecache.cache["<cell>"] = (0, None, {cell!r}.splitlines(True), "<cell>")
+        exec(compile({cell!r}, "<cell>", "exec"))
+        def job(group):
+            if group.device.type == "cpu":
+                return int("tl.store(out, 7)" in fill.src) * 7
+            fill[(1,)](out := torch.zeros(1, dtype=torch.int32, device="cuda"))
+            return out.item()
+        print(launch(job, 1, device={device!r}))
+    """
+    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], env=ENVIRONMENT) == b"[7]\n"
+
+
+def test_under_torchrun_every_process_gets_all_results(device, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        textwrap.dedent(f"""
+            import os, pathlib, torch
+            from samesum.torch_backend import launch
+            def job(group):
+                return group.all_reduce(torch.full((1,), 1.0 + group.rank, device=group.device)).item(), os.getpid()
+            results = [launch(job, size, device={device!r}) for size in (3, 2)]
+            assert results[0][int(os.environ["RANK"])][1] == os.getpid()
+            pathlib.Path(os.environ["RANK"]).write_text(str([[total for total, _ in run] for run in results]))
+        """)
+    )
+    subprocess.run([*TORCHRUN, "--nproc-per-node=3", script], env=ENVIRONMENT, cwd=tmp_path, check=True, timeout=200)
+    assert [(tmp_path / rank).read_text() for rank in "012"] == ["[[6.0, 6.0, 6.0], [3.0, 3.0]]"] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"world_size": 0}, "rank count is 0"),
+        ({"world_size": 10_000}, "limit of 64"),
+        ({"world_size": 2, "device": "tpu"}, "'tpu'"),
+        ({"world_size": 2, "transport": "symmetric"}, "needs a GPU"),
+        ({"world_size": 2, "timeout": 0}, "timeout"),
+    ],
+)
+def test_bad_arguments_start_nothing(arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        launch(print, **arguments)

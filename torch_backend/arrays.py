@@ -1,0 +1,17 @@
+"""Between torch and NumPy, bit for bit. Neither knows the other's bfloat16 or FP8."""
+
+import numpy as np
+import torch
+
+from samesum.core.numerics.formats import dtype_name
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def to_numpy(x: torch.Tensor) -> np.ndarray:
+    return x.detach().cpu().view(INTEGERS[x.itemsize]).numpy().view(dtype_name(x.dtype))
+
+
+def to_torch(x: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
+    bits = np.require(x, requirements=("C", "W")).view(f"i{x.itemsize}")
+    return torch.from_numpy(bits).view(getattr(torch, x.dtype.name)).to(device)

@@ -1,0 +1,1 @@
+"""A group of ranks, and the transports that move its data."""

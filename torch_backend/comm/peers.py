@@ -1,0 +1,71 @@
+"""The ranks' link on the host. Every wait has a deadline, and every failure names a rank and a call."""
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from samesum.core.errors import RankError
+from samesum.core.settings import DEFAULT_TIMEOUT
+
+PATIENCE = 600.0  # seconds, where a peer may be loading weights or compiling
+HEADER_BYTES = 256
+
+
+class Peers:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.timeout = DEFAULT_TIMEOUT
+        self.call = ""  # what this rank is doing, for error messages
+        self.failure: str | None = None
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=PATIENCE))
+
+    def fail(self, message: str) -> NoReturn:
+        """Retires the group: after a failure, the ranks' messages no longer pair up."""
+        self.failure = self.failure or message
+        raise RankError(message) from None
+
+    def require_usable(self) -> None:
+        if self.failure:
+            raise RankError(f"the group was retired: {self.failure}")
+
+    def stalled(self, peer: int, call: str) -> str:
+        return (
+            f"rank {peer} stalled: rank {self.rank} waited {self.timeout:g} s for it in {call}; "
+            "if it is only slow, raise the timeout"
+        )
+
+    def exchange(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]) -> None:
+        """Sends `sends[r]` to each rank r, and fills `receives[r]` from it. All are contiguous and on the CPU."""
+        receives[self.rank].copy_(sends[self.rank])
+        deadline, peer, pending = time.monotonic() + self.timeout, self.rank, []
+        try:
+            for post, tensors in ((self._gloo.recv, receives), (self._gloo.send, sends)):
+                for peer, tensor in enumerate(tensors):
+                    if peer != self.rank and tensor.numel():
+                        pending.append((peer, post([tensor], peer, 0)))
+            for peer, work in pending:  # noqa: B007 (the handler names the peer)
+                work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.01))
+        except RuntimeError:
+            if time.monotonic() >= deadline:
+                self.fail(self.stalled(peer, self.call))
+            self.fail(f"rank {peer} died or gave up: rank {self.rank} lost contact with it in {self.call}")
+
+    def agree(self, call: str) -> None:
+        """Waits for all ranks, and fails on all of them unless they describe the same call."""
+        self.require_usable()
+        self.call, text = call, call.encode()
+        if len(text) > HEADER_BYTES:
+            text = b"%s... (%08x)" % (text[: HEADER_BYTES - 16], zlib.crc32(text))
+        ours = torch.frombuffer(bytearray(text.ljust(HEADER_BYTES)), dtype=torch.uint8)
+        theirs = torch.empty(self.size, HEADER_BYTES, dtype=torch.uint8)
+        self.exchange([ours] * self.size, theirs.unbind())
+        calls = [header.tobytes().decode(errors="replace").rstrip() for header in theirs.numpy()]
+        usual = Counter(calls).most_common(1)[0][0]
+        if odd := [f"rank {rank} is at {other}" for rank, other in enumerate(calls) if other != usual]:
+            self.fail(f"the ranks disagree: {' and '.join(odd)}, while rank {calls.index(usual)} is at {usual}")

@@ -1,0 +1,108 @@
+"""The transport within a node: our kernels on PyTorch's symmetric memory."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric_memory
+
+from samesum.core.numerics.trees import Sum
+from samesum.torch_backend.comm.peers import Peers
+from samesum.torch_backend.comm.transport import Transport
+from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels.collectives import push, staged
+from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspace
+
+REMEMBERED_CALLS = 4096  # more than CUDA queues before it blocks the host
+
+
+class Symmetric(Transport):
+    def __init__(
+        self, peers: Peers, device: torch.device, process_group: dist.ProcessGroup, sharing: int, stage_bytes: int
+    ) -> None:
+        super().__init__(peers, device)
+        self._process_group = process_group
+        self._handles: list[object] = []
+        self._user_buffers: list[Buffer] = []
+        # Blocks that wait for a peer must all be on the GPU at once, those of the ranks that share it too.
+        blocks = torch.cuda.get_device_properties(device).multi_processor_count // sharing
+        self.workspace = Workspace(self._allocate, peers.rank, peers.size, blocks, stage_bytes)
+        self.push_bytes = push.MAX_BYTES
+        self._timeout = math.nan
+        self._stream = torch.cuda.current_stream()
+        self._recent_calls: OrderedDict[int, str] = OrderedDict()
+        self._captured_calls: dict[int, str] = {}
+        torch.cuda.synchronize()
+
+    def _allocate(self, size: int) -> Buffer:
+        """Zeroed. The caller lets the ranks meet before any of them writes to a peer."""
+        own = symmetric_memory.empty(size, dtype=torch.uint8, device=self.device).zero_()
+        handle = symmetric_memory.rendezvous(own, self._process_group)
+        self._handles.append(handle)
+        ranks = range(self.peers.size)
+        return Buffer([own if r == self.peers.rank else handle.get_buffer(r, (size,), torch.uint8) for r in ranks])
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        count = math.prod(shape)
+        self._user_buffers.append(buffer := self._allocate((count * dtype.itemsize // 16 + 1) * 16))
+        return buffer.views(dtype)[self.peers.rank][:count].view(tuple(shape))
+
+    def _find(self, x: torch.Tensor) -> tuple[int, int] | None:
+        """The buffer from `empty` that holds `x`, and the element where `x` starts."""
+        for index, buffer in enumerate(self._user_buffers):
+            own = buffer.views(torch.uint8)[self.peers.rank]
+            if 0 <= (offset := x.data_ptr() - own.data_ptr()) < len(own):
+                return index, offset // x.itemsize
+        return None
+
+    def locate(self, x: torch.Tensor) -> str:
+        return " in buffer {} at {}".format(*found) if (found := self._find(x)) else ""
+
+    def prepare(self, move: Callable[[], None]) -> None:
+        with launcher.loading_only():
+            move()
+
+    def begin(self, number: int) -> None:
+        self.workspace.call = number % 2**31
+        capturing, stream = torch.cuda.is_current_stream_capturing(), torch.cuda.current_stream()
+        (self._captured_calls if capturing else self._recent_calls)[self.workspace.call] = self.peers.call
+        if len(self._recent_calls) > REMEMBERED_CALLS:
+            self._recent_calls.popitem(last=False)
+        if stream != self._stream:
+            # The workspace serves one kernel at a time. A capture cannot wait for work outside it, nor needs to.
+            with torch.cuda.stream(self._stream):
+                same_capture = torch.cuda.is_current_stream_capturing() == capturing
+            if same_capture:
+                stream.wait_stream(self._stream)
+            self._stream = stream
+        if not capturing:
+            self._update_deadline()
+
+    def _update_deadline(self) -> None:
+        if self._timeout != self.peers.timeout:
+            self._timeout = self.peers.timeout
+            self.workspace.set_deadline(self._timeout)
+
+    def all_reduce(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
+        if x.nbytes <= self.push_bytes:
+            push.all_reduce(x, out, how, self.workspace)
+        elif out.data_ptr() == x.data_ptr() and (found := self._find(x)):
+            staged.all_reduce_in_place(self._user_buffers[found[0]], found[1], x, how, self.workspace)
+        else:
+            staged.all_reduce(x, out, how, self.workspace)
+
+    def reduce_scatter(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
+        staged.reduce_scatter(x, out, how, self.workspace)
+
+    def all_gather(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        staged.all_gather(x, out, self.workspace)
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        self._update_deadline()  # for the graphs that are replayed next
+        if expired := self.workspace.expired_wait():
+            peer, number = expired
+            call = self._captured_calls.get(number) or self._recent_calls.get(number, f"call {number}")
+            self.peers.fail(self.peers.stalled(peer, call))

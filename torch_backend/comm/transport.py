@@ -1,0 +1,45 @@
+"""What a group asks of a transport."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+
+from samesum.core.numerics.trees import Sum
+from samesum.torch_backend.comm.peers import Peers
+
+
+class Transport(ABC):
+    """Moves one chunk that fits the workspace. Tensors are flat, or [ranks, n] with contiguous rows."""
+
+    def __init__(self, peers: Peers, device: torch.device) -> None:
+        self.peers, self.device = peers, device
+
+    @abstractmethod
+    def all_reduce(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
+        """[n] -> [n]. `out` may be `x`."""
+
+    @abstractmethod
+    def reduce_scatter(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
+        """[ranks, n] -> [n]"""
+
+    @abstractmethod
+    def all_gather(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        """[n] -> [ranks, n], of integers."""
+
+    def prepare(self, move: Callable[[], None]) -> None:  # noqa: B027 (optional)
+        """Does the slow part of `move` that needs no peer, before the ranks meet."""
+
+    def begin(self, number: int) -> None:  # noqa: B027 (optional)
+        """The chunks that follow belong to this call."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def locate(self, x: torch.Tensor) -> str:
+        """Where `x` lies in memory from `empty`, if that changes how it is moved."""
+        return ""
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -1,0 +1,1 @@
+"""The ops on a CPU, in the `exact` arithmetic."""

@@ -1,0 +1,51 @@
+"""fp32 functions from correctly rounded steps. torch's own fp32 sqrt and `scalar / tensor` are not."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2, fp32
+from samesum.core.numerics.formats import next_power_of_two
+
+
+def fma(a: Tensor, b: Tensor, c: float) -> Tensor:
+    """a*b + c with one rounding, for |a*b| <= |c|. The float64 sum is rounded to odd before it is narrowed."""
+    product = a.double() * b.double()
+    total = product + c
+    error = product - (total - c)
+    odd = (total.view(torch.int64) - (error * total < 0).long()) | 1
+    return torch.where(error.abs() > 0, odd.view(torch.float64), total).float()
+
+
+def _horner(coefficients: Sequence[float], x: Tensor, *, fused: bool = False) -> Tensor:
+    value = torch.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        value = fma(value, x, coefficient) if fused else value.mul_(x).add_(coefficient)
+    return value
+
+
+def exp2(x: Tensor, *, cubic: bool = False) -> Tensor:
+    x = x.clamp(-127, 127)
+    whole = x.round()
+    power = ((whole.int() + 127) << 23).view(torch.float32)
+    return _horner(EXP2_CUBIC if cubic else EXP2_SEXTIC, x - whole, fused=cubic) * power
+
+
+def log(x: Tensor) -> Tensor:
+    mantissa, exponent = torch.frexp(x)
+    small = 2 * mantissa <= SQRT_2
+    mantissa = torch.where(small, 2 * mantissa, mantissa)
+    z = (mantissa - 1) / (mantissa + 1)
+    return (exponent - small.int()).float() * LN_2 + z * _horner(LOG_SERIES, z * z)
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    """[... D] fp32 -> [... 1], with neighbouring squares added level by level."""
+    width = x.shape[-1]
+    squares = pad(x * x, (0, next_power_of_two(width) - width))
+    while squares.shape[-1] > 1:
+        squares = squares[..., 0::2] + squares[..., 1::2]
+    root = (squares / torch.full_like(squares, width) + fp32(eps)).double().sqrt().float()
+    return torch.ones_like(root) / root

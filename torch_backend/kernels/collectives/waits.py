@@ -1,0 +1,149 @@
+# mypy: disable-error-code="no-untyped-def"
+"""All of the PTX that signals and waits.
+
+Each wait is one PTX loop: a Triton `while` would put block barriers in a loop that warps leave at different times.
+When the deadline passes, the wait writes the call and the missing peer to the error word and returns. Later waits see
+that word and return soon, and the host raises when it next reads it.
+"""
+
+import triton
+import triton.language as tl
+
+from samesum.core.settings import MAX_SYMMETRIC_RANKS
+from samesum.torch_backend.kernels.collectives.workspace import DEADLINE, ERROR, FLAG_POINTERS
+
+_FLAGS_PER_BLOCK = tl.constexpr(MAX_SYMMETRIC_RANKS)
+
+# POLL sets `ready`, and BLAME sets `peer`. STATE and CALL stand for operands.
+_SPIN = tl.constexpr(f"""
+    .reg .pred ready, test;
+    .reg .b32 polls, peer;
+    .reg .b64 since, now, word;
+    mov.b32 polls, 0;
+    mov.b64 since, 0;
+AGAIN:
+    POLL
+    @ready bra DONE;
+    add.u32 polls, polls, 1;
+    and.b32 peer, polls, 63;
+    setp.ne.u32 test, peer, 0;
+    @test bra AGAIN;
+    ld.relaxed.gpu.global.b64 word, [STATE+{8 * ERROR}];
+    setp.ne.u64 test, word, 0;
+    @test bra DONE;
+    mov.u64 now, %globaltimer;
+    setp.eq.u64 test, since, 0;
+    selp.b64 since, now, since, test;
+    sub.s64 now, now, since;
+    ld.relaxed.gpu.global.b64 word, [STATE+{8 * DEADLINE}];
+    setp.lt.s64 test, now, word;
+    @test bra AGAIN;
+    BLAME
+    add.u32 peer, peer, 1;
+    cvt.u64.u32 word, peer;
+    mad.wide.u32 word, CALL, 256, word;
+    atom.relaxed.gpu.global.cas.b64 word, [STATE+{8 * ERROR}], 0, word;
+DONE:
+""")
+_FLAG_POINTERS = tl.constexpr(8 * FLAG_POINTERS)
+
+
+@triton.constexpr_function
+def _spin(before, poll, blame, after, state, call):
+    loop = _SPIN.value
+    loop = loop.replace("POLL", poll).replace("BLAME", blame).replace("STATE", state).replace("CALL", call)
+    return "{" + before + loop + after + "}"
+
+
+@triton.constexpr_function
+def _barrier_ptx(ranks):
+    """Thread p raises this rank's flag at rank p, then waits for p's flag here. Operands: see `barrier`."""
+    signal = f"""
+    .reg .pred idle;
+    .reg .b32 thread, seen;
+    .reg .b64 there, here;
+    mov.u32 thread, %tid.x;
+    setp.ge.u32 idle, thread, {ranks};
+    @idle bra DONE;
+    mad.wide.u32 there, thread, 8, $1;
+    ld.global.b64 there, [there+{_FLAG_POINTERS.value}];
+    mad.wide.u32 there, $3, 4, there;
+    st.release.sys.global.b32 [there], $4;
+    mad.wide.u32 here, thread, 4, $2;
+    """
+    # A fast peer may be one epoch ahead. The signed difference also survives the counter's wrap.
+    poll = "ld.acquire.sys.global.b32 seen, [here]; sub.s32 seen, seen, $4; setp.ge.s32 ready, seen, 0;"
+    return _spin(signal, poll, "mov.b32 peer, thread;", "mov.b32 $0, 0;", "$1", "$5")
+
+
+@triton.jit
+def barrier(state, flags, rank, epoch, call, RANKS: tl.constexpr):
+    """Joins this block with the block of the same index on every rank. What each wrote before, all can read after."""
+    first = tl.program_id(0) * _FLAGS_PER_BLOCK
+    operands = [state.to(tl.int64), (flags + first).to(tl.int64), first + rank, epoch, call]
+    tl.debug_barrier()
+    tl.inline_asm_elementwise(_barrier_ptx(RANKS), "=r,l,l,r,r,r", operands, tl.int32, is_pure=False, pack=1)
+    tl.debug_barrier()
+
+
+@triton.jit
+def send(slots, payload, epoch):
+    """Stores 64 bits as two words of 32 data bits and the epoch. A word arrives whole, so no fence is needed."""
+    tl.inline_asm_elementwise(
+        """{
+        .reg .b32 low, high;
+        .reg .b64 first, second;
+        mov.b64 {low, high}, $2;
+        mov.b64 first, {low, $3};
+        mov.b64 second, {high, $3};
+        st.relaxed.sys.global.v2.b64 [$1], {first, second};
+        mov.b32 $0, 0;
+        }""",
+        "=r,l,l,r",
+        [slots.to(tl.int64), payload, epoch],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.constexpr_function
+def _receive_ptx(ranks, stride):
+    """Polls all ranks' slots together, so that the wait costs one round trip and not one a rank."""
+    slots, epoch, state, call = f"${ranks}", f"${ranks + 1}", f"${ranks + 2}", f"${ranks + 3}"
+    registers = f".reg .b64 a<{ranks}>, b<{ranks}>; .reg .b32 low<{ranks}>, high<{ranks}>, tag; .reg .pred in<{ranks}>;"
+    loads, tests, blame, results = "", "setp.eq.u32 ready, polls, polls;", "", ""
+    for r in range(ranks):
+        loads += f"ld.relaxed.sys.global.v2.b64 {{a{r}, b{r}}}, [{slots}+{r * stride}];\n"
+        tests += f"""
+        mov.b64 {{low{r}, tag}}, a{r};
+        setp.eq.u32 in{r}, tag, {epoch};
+        mov.b64 {{high{r}, tag}}, b{r};
+        setp.eq.and.u32 in{r}, tag, {epoch}, in{r};
+        and.pred ready, ready, in{r};"""
+        blame += f"selp.b32 peer, peer, {r}, in{r};\n"
+        results += f"mov.b64 ${r}, {{low{r}, high{r}}};\n"
+    return _spin(registers, loads + tests, blame, results, state, call)
+
+
+@triton.constexpr_function
+def _receive_constraints(ranks):
+    return "=l," * ranks + "l,r,l,r"
+
+
+@triton.constexpr_function
+def _receive_types(ranks):
+    return (tl.uint64,) * ranks
+
+
+@triton.jit
+def receive(slots, epoch, state, call, RANKS: tl.constexpr, STRIDE: tl.constexpr):
+    """What each rank sent to `slots + rank * STRIDE` (in bytes) under this epoch, as a tuple by rank."""
+    return tl.inline_asm_elementwise(
+        _receive_ptx(RANKS, STRIDE),
+        _receive_constraints(RANKS),
+        [slots.to(tl.int64), epoch, state.to(tl.int64), call],
+        _receive_types(RANKS),
+        is_pure=False,
+        pack=1,
+    )

@@ -1,0 +1,50 @@
+"""The memory that a group's kernels share, allocated once so that graphs can capture them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from samesum.core.settings import MAX_SYMMETRIC_RANKS
+
+MAX_BLOCKS = 128
+PUSH_TILES = 64
+PUSH_THREADS = 512  # each sends 8 bytes of a tile, as 16 with their epochs
+
+# Words of `Workspace.state`. The PTX in `waits` reads them.
+ERROR, DEADLINE, FLAG_POINTERS = 0, 1, 2
+
+
+class Buffer:
+    """One symmetric allocation: each rank's copy, as this rank sees it."""
+
+    def __init__(self, copies: Sequence[torch.Tensor]) -> None:
+        self._views = {torch.uint8: tuple(copies)}
+
+    def views(self, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+        if dtype not in self._views:
+            self._views[dtype] = tuple(copy.view(dtype) for copy in self._views[torch.uint8])
+        return self._views[dtype]
+
+
+class Workspace:
+    """Epochs and the deadline live on the device, and the kernels advance the epochs, so a graph can be replayed."""
+
+    def __init__(self, allocate: Callable[[int], Buffer], rank: int, ranks: int, blocks: int, stage_bytes: int) -> None:
+        self.rank, self.ranks, self.blocks = rank, ranks, min(blocks, MAX_BLOCKS)
+        self.call = 0  # the number that a kernel reports if it gives up
+        self.flags = allocate(MAX_BLOCKS * MAX_SYMMETRIC_RANKS * 4)  # int32 [block, source]
+        self.inboxes = allocate(PUSH_TILES * 2 * ranks * PUSH_THREADS * 16)  # [tile, parity, source, thread]
+        self.stage = allocate(stage_bytes)
+        flags = self.flags.views(torch.int32)
+        device = flags[rank].device
+        self.state = torch.tensor([0, 0, *(copy.data_ptr() for copy in flags)], dtype=torch.int64, device=device)
+        self.barrier_epochs = torch.zeros(MAX_BLOCKS, dtype=torch.int32, device=device)
+        self.push_epochs = torch.zeros(PUSH_TILES, dtype=torch.int32, device=device)
+
+    def set_deadline(self, seconds: float) -> None:
+        self.state[DEADLINE].fill_(int(min(seconds, 1e9) * 1e9))
+
+    def expired_wait(self) -> tuple[int, int] | None:
+        """The peer and the call of the first wait that ran out."""
+        error = int(self.state[ERROR])
+        return ((error & 0xFF) - 1, error >> 8) if error else None

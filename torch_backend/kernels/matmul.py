@@ -1,0 +1,195 @@
+# mypy: disable-error-code="no-untyped-def"
+"""x w^T, with one tensor-core chain for each leaf of K.
+
+A leaf's chain is rounded to the output dtype, and the leaves meet pairwise with a rounding after each add. The bias
+joins the first leaf before its rounding, and an empty leaf is -0.0. Tiles do not change the bits, so they are chosen
+by the token count.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from samesum.core.numerics.formats import ceil_div
+from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels.functions import negative_zero
+
+_BAND = tl.constexpr(8)  # row tiles that go through the columns together, to share the weight in the L2 cache
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
+    if itemsize == 4:
+        return Tile(32, 64, 32, 4, 2)
+    if rows <= 16:
+        return Tile(16, 32, 256, 4, 5) if columns <= 4224 else Tile(16, 64, 128, 4, 4)
+    if rows <= 64:
+        return Tile(64, 32, 256, 4, 4) if columns <= 4224 else Tile(64, 64, 128, 4, 4)
+    if rows <= 192 or rows * columns <= 128 * 128 * 66:
+        return Tile(64, 128, 128, 4, 4)
+    if leaves > 2:  # the tree's open nodes take registers: with more than one, a larger tile spills
+        return Tile(128, 128, 128, 8, 3)
+    return Tile(128, 128, 64, 8, 5) if rows * columns <= 128 * 128 * 132 else Tile(256, 128, 64, 8, 4)
+
+
+@triton.jit
+def _load(source, stride, first, count, k, stop, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    if stride is None:
+        return source.load([first, k])
+    else:
+        rows, columns = first + tl.arange(0, ROWS), k + tl.arange(0, DEPTH)
+        inside = (rows < count)[:, None] & (columns < stop)[None, :]
+        return tl.load(source + rows[:, None].to(tl.int64) * stride + columns[None, :], inside, other=0)
+
+
+@triton.jit
+def _leaf_borders(borders, leaf, LEAVES: tl.constexpr):
+    start, stop = borders[0], borders[1]
+    for i in tl.static_range(1, LEAVES):
+        start, stop = tl.where(leaf == i, borders[i], start), tl.where(leaf == i, borders[i + 1], stop)
+    return start, stop
+
+
+@triton.jit
+def _close_leaf(acc, bias, leaf, empty, LEAVES: tl.constexpr, DTYPE: tl.constexpr, FP32: tl.constexpr):
+    if FP32:
+        acc += 0.0  # a chain of FMAs can underflow to -0.0
+    if LEAVES > 1:
+        acc = tl.where(empty, negative_zero(), acc)
+    if bias is not None:
+        acc = tl.where(leaf == 0, tl.fma(acc, 1.0, bias), acc)  # `acc + bias` could be folded into the chain
+    return acc.to(DTYPE)
+
+
+@triton.jit
+def tile_product(
+    x, x_stride, w, w_stride, biases, row, column, m, n, borders, steps,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    """The tile at (row, column). Every leaf takes `steps` steps, in one loop, so that the loads never pause."""
+    LEAVES: tl.constexpr = len(borders) - 1
+    FP32: tl.constexpr = x.dtype == tl.pointer_type(tl.float32)
+    bias = None
+    if biases is not None:
+        columns = column + tl.arange(0, COLUMNS)
+        bias = tl.load(biases + columns, columns < n).to(tl.float32)[None, :]
+    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
+    one = tl.zeros((ROWS, COLUMNS), DTYPE)  # the open nodes of the tree, by the leaves that they hold
+    two, four = one, one
+    for i in range(LEAVES * steps):
+        leaf = i // steps if LEAVES > 1 else 0
+        step = i - leaf * steps
+        start, stop = _leaf_borders(borders, leaf, LEAVES)
+        k = start + step * DEPTH
+        if LEAVES > 1:
+            k = tl.where(k < stop, k, borders[LEAVES])  # past a short leaf's end, load the zeros beyond K
+        a = _load(x, x_stride, row, m, k, stop, ROWS, DEPTH)
+        b = _load(w, w_stride, column, n, k, stop, COLUMNS, DEPTH)
+        acc = tl.dot(a, b.T, acc, input_precision="ieee")
+        if LEAVES > 1:  # noqa: SIM102 (decided at compile time)
+            if (step == steps - 1) & (leaf < LEAVES - 1):
+                node = _close_leaf(acc, bias, leaf, start == stop, LEAVES, DTYPE, FP32)
+                if LEAVES > 4:
+                    four = tl.where(leaf == 3, two + (one + node), four)
+                if LEAVES > 2:
+                    two = tl.where(leaf % 4 == 1, one + node, two)
+                one = node
+                acc = tl.zeros((ROWS, COLUMNS), tl.float32)
+    node = _close_leaf(acc, bias, LEAVES - 1, borders[LEAVES - 1] == borders[LEAVES], LEAVES, DTYPE, FP32)
+    if LEAVES > 1:
+        node = one + node
+    if LEAVES > 2:
+        node = two + node
+    if LEAVES > 4:
+        node = four + node
+    return node
+
+
+@triton.jit
+def tile_position(index, row_tiles, column_tiles):
+    band, place = index // (_BAND * column_tiles), index % (_BAND * column_tiles)
+    height = tl.minimum(row_tiles - band * _BAND, _BAND)
+    return band * _BAND + place % height, place // height
+
+
+@triton.jit
+def store_tile(out, tile, row, column, m, n):
+    rows, columns = row + tl.arange(0, tile.shape[0]), column + tl.arange(0, tile.shape[1])
+    tl.store(
+        out + rows[:, None].to(tl.int64) * n + columns[None, :], tile, (rows < m)[:, None] & (columns < n)[None, :]
+    )
+
+
+@triton.jit(do_not_specialize=["m", "steps"])
+def _matmul(
+    x, x_stride, w, w_stride, biases, out, m, n, borders, steps,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    row, column = tile_position(tl.program_id(0), tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS))
+    row, column = row * ROWS, column * COLUMNS
+    tile = tile_product(
+        x, x_stride, w, w_stride, biases, row, column, m, n, borders, steps, ROWS, COLUMNS, DEPTH, out.dtype.element_ty
+    )
+    store_tile(out, tile, row, column, m, n)
+
+
+def operands(x: torch.Tensor, weight: torch.Tensor, borders: Sequence[int], tile: Tile) -> tuple[list[Any], Tile, int]:
+    """x, w and their strides as `tile_product` takes them, with the tile that fits the leaves and the steps a leaf.
+
+    TMA cannot mask, so it serves only where every leaf ends at a step's end or at the end of K.
+    """
+    aligned = x.itemsize == 2 and all(t.data_ptr() % 16 == 0 and t.stride(0) % 8 == 0 for t in (x, weight))
+    inner = [border for border in borders if border < borders[-1]]
+    depths = [depth for depth in (256, 128, 64) if depth <= tile.depth and all(b % depth == 0 for b in inner)]
+    if aligned and depths and borders[-1] % 8 == 0:
+        tile = tile._replace(depth=depths[0])
+        left = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+        sources = [left, None, TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]), None]
+    else:
+        tile = tile._replace(depth=min(tile.depth, 64), stages=min(tile.stages, 3))
+        sources = [x, x.stride(0), weight, weight.stride(0)]
+    return sources, tile, ceil_div(max(stop - start for start, stop in pairwise(borders)), tile.depth)
+
+
+def multiply(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    borders: Sequence[int],
+    dtype: torch.dtype,
+    tile: Tile | None = None,
+) -> torch.Tensor:
+    """[... K], [N K] -> [... N] of `dtype`."""
+    out = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
+    if not (out.numel() and x.numel()):
+        return out.fill_(-0.0) if bias is None else out.copy_(bias)
+    rows = x.contiguous().view(-1, x.shape[-1])
+    m, n = len(rows), len(weight)
+    tile = tile or choose_tile(m, n, len(borders) - 1, x.itemsize)
+    sources, tile, steps = operands(rows, weight.contiguous(), borders, tile)
+    launcher.run(
+        _matmul, (ceil_div(m, tile.rows) * ceil_div(n, tile.columns),),
+        *sources, None if bias is None else bias.contiguous(), out, m, n, tuple(borders), steps,
+        tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, borders: Sequence[int]) -> torch.Tensor:
+    return multiply(x, weight, bias, borders, x.dtype)
+
+
+def logits(x: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
+    return multiply(x, head, None, (0, x.shape[-1]), torch.float32)

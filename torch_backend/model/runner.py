@@ -1,0 +1,103 @@
+"""Runs the scheduler's steps on one rank."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from samesum.core.errors import InputError
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.memory import model_bytes, require_host_memory, require_memory
+from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
+from samesum.core.numerics.rope import rope_tables
+from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
+from samesum.core.settings import Settings
+from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.comm.group import Group
+from samesum.torch_backend.model.transformer import Batch, Transformer
+
+LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 28}  # of the whole vocabulary, held at a time
+
+
+@contextmanager
+def _reporting_memory(group: Group) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise InputError(
+            f"too little memory on rank {group.rank}; use fewer --layers or a lower --max-num-batched-tokens"
+        ) from None
+
+
+def _require_memory(needed: int, group: Group) -> None:
+    if group.device.type == "cpu":
+        require_host_memory(needed)
+    else:
+        torch.cuda.empty_cache()
+        require_memory(needed * group._placement.sharing // group.size, torch.cuda.mem_get_info()[0], "the GPU")
+    with group._patiently():
+        group._peers.agree("the check of free memory")  # a faster rank would take memory before a slower one looks
+
+
+class TorchRunner:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> None:
+        config, self._group = checkpoint.config, group
+        _require_memory(model_bytes(config, settings.dtype, size.tokens), group)
+        with _reporting_memory(group):
+            self.model = Transformer(checkpoint, settings, group)
+            shape = (size.pages, 2, len(self.model.shard.kv_heads), KEY_BLOCK, config.head_size)
+            self.caches = [self.model.embedding.new_empty(shape) for _ in range(config.layers)]
+        self._cos, self._sin = (to_torch(table, group.device) for table in rope_tables(config, size.longest))
+        self._steps = 0
+        self._seen: set[tuple[int, bool]] = set()
+
+    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
+        counts, lengths = np.array([(len(chunk.tokens), chunk.stop) for chunk in chunks]).T
+        pages = np.zeros((len(chunks), pages_for(lengths.max())), np.int32)
+        for row, chunk in zip(pages, chunks, strict=True):
+            row[: pages_for(chunk.stop)] = chunk.pages[: pages_for(chunk.stop)]
+        positions = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in chunks])
+        page_of_token = pages[np.repeat(np.arange(len(chunks)), counts), positions // KEY_BLOCK].astype(np.int64)
+        extents = to_torch(np.stack([counts.cumsum() - counts, counts, lengths], axis=1).astype(np.int32))
+        device = self._group.device
+        return Batch(
+            tokens=to_torch(np.concatenate([chunk.tokens for chunk in chunks]), device),
+            positions=to_torch(positions, device),
+            slots=to_torch(page_of_token * KEY_BLOCK + positions % KEY_BLOCK, device),
+            extents=extents.to(device),
+            host_extents=extents,
+            pages=to_torch(pages, device),
+            cos=self._cos,
+            sin=self._sin,
+        )
+
+    @contextmanager
+    def _together(self, tokens: int, sequences: int, rows: int) -> Iterator[None]:
+        """The ranks meet once a step, patiently where a peer may be loading weights or compiling for a new size."""
+        group, kind = self._group, (tokens.bit_length(), tokens == sequences)
+        compiles = kind not in self._seen and group.device.type == "cuda"
+        self._seen.add(kind)
+        self._steps += 1
+        step = f"step {self._steps} with {tokens} tokens and {rows} targets"
+        if self._steps == 1:
+            with group._patiently():
+                group._peers.agree("the end of loading")
+        with group._patiently() if compiles else group.agreed(step), _reporting_memory(group):
+            yield
+            group.synchronize()
+
+    @torch.inference_mode()
+    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
+        batch, device = self._batch(chunks), self._group.device
+        all_targets = np.concatenate([chunk.targets for chunk in chunks])
+        wanted = np.flatnonzero(all_targets != NO_TARGET)
+        rows, targets = to_torch(wanted, device), to_torch(all_targets[wanted], device)
+        logprobs = torch.empty(len(rows), dtype=torch.float32, device=device)
+        at_once = max(LOGIT_ELEMENTS[device.type] // self.model.config.vocabulary, 1)
+        with self._together(len(all_targets), len(chunks), len(rows)):
+            hidden = self.model(batch, self.caches)[rows]
+            for first in range(0, len(rows), at_once):
+                part = slice(first, first + at_once)
+                targets[part], logprobs[part] = self.model.logprobs(hidden[part], targets[part])
+        return StepOutput(to_numpy(targets), to_numpy(logprobs), to_numpy(hidden) if keep_hidden else None)

@@ -1,0 +1,1 @@
+"""Starting ranks, and getting functions to them and results back."""

@@ -1,0 +1,109 @@
+"""The process that forks the ranks and cleans up after them.
+
+It imports torch once and never starts CUDA, so a fork is safe and quick. It ends the ranks and the MPS daemon when
+its pipe to the launcher closes, which also happens if the launcher is killed.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from samesum.core.errors import InputError
+from samesum.torch_backend.ranks.mps import private_mps
+from samesum.torch_backend.ranks.shipping import pack, unpack
+from samesum.torch_backend.ranks.world import World, ranks_per_gpu
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Reply(NamedTuple):
+    """What a rank sends back for a job."""
+
+    result: Any = None
+    error: BaseException | None = None
+    trace: str = ""
+    retired: str | None = None  # why the rank's group can no longer be used
+
+
+def _failed(error: BaseException) -> bytes:
+    trace = "".join(traceback.format_exception(error))
+    try:
+        unpack(reply := pack(Reply(error=error, trace=trace)))
+    except Exception:  # not every exception survives pickling
+        reply = pack(Reply(error=RuntimeError(f"{type(error).__name__}: {error}"), trace=trace))
+    return reply
+
+
+def _serve(pipe: Connection, rank: int, size: int, device: str, folder: Path) -> None:
+    world = None
+    while True:
+        sys.path[:], directory, packed_job = unpack(pipe.recv_bytes())
+        try:
+            os.chdir(directory)
+            world = world or World(dist.FileStore(str(folder / "store"), size), rank, size, rank, size, device)
+            reply = pack(Reply(world.run(unpack(packed_job)), retired=world.failure))
+        except BaseException as error:
+            reply = _failed(error)
+        sys.stdout.flush()
+        pipe.send_bytes(reply)
+
+
+def _become_rank(pipes: list[int], rank: int, device: str, folder: Path) -> NoReturn:
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for other in pipes[:rank] + pipes[rank + 1 :]:
+            os.close(other)
+        os.set_inheritable(pipes[rank], False)
+        torch.set_num_threads(max(1, torch.get_num_threads() // len(pipes)))
+        _serve(Connection(pipes[rank]), rank, len(pipes), device, folder)
+    finally:
+        os._exit(1)
+
+
+def _end(ranks: dict[int, int]) -> None:
+    for pid in ranks:
+        os.kill(pid, signal.SIGKILL)
+    for pid in ranks:
+        os.waitpid(pid, 0)
+
+
+def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
+    """Tells the launcher None when the ranks are up, or why not; then (rank, exit code) for each that ends."""
+    launcher = Connection(launcher_pipe)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+    with suppress(ConnectionError), ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="samesum-")))
+        try:
+            if device == "cuda" and ranks_per_gpu(len(pipes)) > 1:
+                cleanup.enter_context(private_mps(folder))
+        except InputError as error:
+            launcher.send(error)
+            return
+        ranks: dict[int, int] = {}
+        cleanup.callback(_end, ranks)
+        for rank in range(len(pipes)):
+            if not (pid := os.fork()):
+                launcher.close()
+                _become_rank(pipes, rank, device, folder)
+            ranks[pid] = rank
+        for pipe in pipes:
+            os.close(pipe)
+        launcher.send(None)
+        while not launcher.poll(0.05):
+            for pid in list(ranks):
+                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    launcher.send((ranks.pop(pid), os.waitstatus_to_exitcode(ended[1])))

@@ -1,0 +1,91 @@
+"""Runs a function on several ranks."""
+
+import os
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from samesum.core.errors import InputError
+from samesum.core.settings import DEFAULT_TIMEOUT, check_ranks
+from samesum.core.torchrun import torchrun_size
+from samesum.torch_backend.comm.group import Group
+from samesum.torch_backend.ranks.processes import Processes
+from samesum.torch_backend.ranks.torchrun import run_on_existing_ranks
+from samesum.torch_backend.ranks.world import Job, default_transport
+
+Result = TypeVar("Result")
+
+
+class Ranks:
+    """Ranks that stay up from one `run` to the next, until the context ends.
+
+    On `cuda` each rank gets a GPU; if there are too few, ranks share them under a private MPS daemon. Under torchrun
+    the ranks that exist are used. `transport` is `symmetric`, `gloo` or `nccl`, and defaults to the fastest that
+    applies. A collective waits `timeout` seconds for a peer.
+    """
+
+    def __init__(
+        self, world_size: int, *, device: str = "cpu", transport: str | None = None, timeout: float = DEFAULT_TIMEOUT
+    ) -> None:
+        check_ranks(world_size, device, transport, timeout)
+        self.world_size, self.device = world_size, device
+        self._transport, self._timeout = transport, timeout
+        self._processes: Processes | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        processes, self._processes = self._processes, None
+        if processes:
+            processes.stop()
+
+    def run(
+        self,
+        fn: Callable[[Group], Result],
+        *,
+        world_size: int | None = None,
+        transport: str | None = None,
+        timeout: float | None = None,
+    ) -> list[Result]:
+        """Runs `fn(group)` on each rank, or on the first `world_size` of them, and returns the results by rank.
+
+        Tensors come back on the CPU. If a rank fails, all are ended, `RankError` gives the first cause, and the next
+        `run` starts new ones. So does a run on symmetric memory with more ranks than an earlier one.
+        """
+        size = self.world_size if world_size is None else world_size
+        transport, timeout = transport or self._transport, self._timeout if timeout is None else timeout
+        check_ranks(size, self.device, transport, timeout)
+        local_size = int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun_size() else size
+        job = Job(fn, size, transport or default_transport(self.device, size, local_size), timeout)
+        if job.size > self.world_size:
+            raise InputError(f"{job.size} ranks are more than the {self.world_size} that were started")
+        if torchrun_size():
+            return run_on_existing_ranks(job, self.device)
+        while not (self._processes and self._processes.reach.admit(job.size, job.transport)):
+            self.close()
+            self._processes = Processes(self.world_size, self.device)
+        processes = self._processes
+        try:
+            return processes.run(job)
+        except BaseException:
+            processes.retired = True
+            raise
+        finally:
+            if processes.retired:
+                self.close()
+
+
+def launch(
+    fn: Callable[[Group], Result],
+    world_size: int,
+    *,
+    device: str = "cpu",
+    transport: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> list[Result]:
+    """Starts ranks, runs `fn(group)` on each, ends them, and returns the results by rank. See `Ranks`."""
+    with Ranks(world_size, device=device, transport=transport, timeout=timeout) as ranks:
+        return ranks.run(fn)

@@ -1,0 +1,70 @@
+"""Functions and results as bytes, for the pipes between the launcher and its ranks."""
+
+import importlib
+import io
+import linecache
+import pickle
+import sys
+from functools import lru_cache
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import torch
+
+
+@lru_cache
+def _importable(module: str) -> bool:
+    """Whether a fresh process with our sys.path would find it. pytest loads test files that it would not."""
+    top = module.partition(".")[0]
+    return top != "__main__" and any(finder.find_spec(top, None) for finder in sys.meta_path)
+
+
+def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return (torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)).reshape(shape)
+
+
+def _imported_kernel(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _kernel(fn: FunctionType, source: list[str], options: dict[str, Any]) -> Any:
+    import triton
+
+    filename = fn.__code__.co_filename
+    linecache.cache[filename] = (0, None, source, filename)  # Triton compiles from the source text
+    return triton.jit(fn, **options)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):
+            # As plain bytes, so that FP8 survives and no process needs the sender's GPU.
+            flat = torch.empty(obj.shape, dtype=obj.dtype).copy_(obj.detach()).view(-1)
+            arguments = (flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b"", obj.dtype, tuple(obj.shape))
+            return (_parameter if isinstance(obj, torch.nn.Parameter) else _tensor), arguments
+        if type(obj).__name__ == "JITFunction":
+            fn = obj.fn
+            if _importable(fn.__module__) and fn.__qualname__ == fn.__name__:
+                return _imported_kernel, (fn.__module__, fn.__name__)
+            options = {name: getattr(obj, name) for name in ("do_not_specialize", "do_not_specialize_on_alignment")}
+            return _kernel, (fn, linecache.getlines(fn.__code__.co_filename), options)
+        if isinstance(obj, FunctionType | type):
+            module = sys.modules.get(obj.__module__)
+            if getattr(module, "__file__", None) and not _importable(obj.__module__):
+                cloudpickle.register_pickle_by_value(module)
+        return super().reducer_override(obj)
+
+
+def _parameter(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.nn.Parameter(_tensor(data, dtype, shape), requires_grad=False)
+
+
+def pack(obj: Any) -> bytes:
+    """Tensors arrive on the CPU."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(obj)
+    return buffer.getvalue()
+
+
+unpack = pickle.loads

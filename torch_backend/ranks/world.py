@@ -1,0 +1,121 @@
+"""One process's place among the ranks, however they were started."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samesum.core.errors import InputError
+from samesum.core.numerics.formats import ceil_div
+from samesum.core.settings import MAX_SYMMETRIC_RANKS
+from samesum.torch_backend.comm.group import Group, Placement
+from samesum.torch_backend.comm.peers import PATIENCE
+
+# Ranks that sit a job out wait this long for its results. A rank that dies ends the wait at once.
+IDLE_WAIT = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Job:
+    """`fn(group)` on the first `size` ranks."""
+
+    fn: Callable[[Group], Any]
+    size: int
+    transport: str
+    timeout: float
+
+
+class SymmetricReach:
+    """How many ranks can still share symmetric memory.
+
+    PyTorch numbers each rendezvous with a counter in each process, so ranks that sat one out can never join a later
+    one (pytorch/pytorch#196082).
+    """
+
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+
+    def admit(self, size: int, transport: str) -> bool:
+        if transport != "symmetric" or size == 1:
+            return True
+        if size > self.ranks:
+            return False
+        self.ranks = size
+        return True
+
+
+def default_transport(device: str, size: int, local_size: int) -> str:
+    if device == "cpu":
+        return "gloo"
+    return "symmetric" if size <= min(local_size, MAX_SYMMETRIC_RANKS) else "nccl"
+
+
+def ranks_per_gpu(local_ranks: int) -> int:
+    """Counts the GPUs without starting CUDA."""
+    if not (gpus := torch.cuda.device_count()):
+        raise InputError("device cuda needs an NVIDIA GPU, and none was found; use device cpu")
+    if torch.version.hip:
+        raise InputError("ROCm is not supported; use device cpu")
+    return ceil_div(local_ranks, gpus)
+
+
+def _allow_shared_gpu(rank: int) -> None:
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
+    os.environ["NCCL_HOSTID"] = f"samesum-rank-{rank}"
+    for name, value in {"NET": "Socket", "IB_DISABLE": "1", "RAS_ENABLE": "0"}.items():
+        os.environ.setdefault(f"NCCL_{name}", value)
+
+
+class World:
+    def __init__(self, store: dist.Store, rank: int, size: int, local_rank: int, local_size: int, device: str) -> None:
+        self.rank, self.size = rank, size
+        self._store, self._local_size = store, local_size
+        self._device = torch.device("cpu")
+        if device == "cuda":
+            if ranks_per_gpu(local_size) > 1:
+                _allow_shared_gpu(rank)
+            self._device = torch.device("cuda", local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(self._device)
+        if not dist.is_initialized():
+            world_store = dist.PrefixStore("default", store)
+            dist.init_process_group(self._backend, store=world_store, rank=rank, world_size=size, timeout=IDLE_WAIT)
+        self._reach = SymmetricReach(local_size)
+        self._groups: dict[tuple[int, str], Group | None] = {}
+
+    @property
+    def _backend(self) -> str:
+        return "cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo"
+
+    def _group(self, size: int, transport: str) -> Group | None:
+        """Every rank calls this, members or not, because `new_group` needs them all."""
+        if transport == "symmetric" and size > self._local_size:
+            raise InputError("the symmetric transport stays within one node; use nccl")
+        if not self._reach.admit(size, transport):
+            raise InputError(
+                f"symmetric memory cannot grow from {self._reach.ranks} of torchrun's ranks to {size}; "
+                "run the larger job first, or use nccl"
+            )
+        if (size, transport) not in self._groups:
+            members = dist.new_group(list(range(size)), timedelta(seconds=PATIENCE), self._backend)
+            sharing = ranks_per_gpu(min(size, self._local_size)) if self._device.type == "cuda" else 1
+            store = dist.PrefixStore(f"{size}-{transport}", self._store)
+            placement = Placement(self.rank, size, self._device, sharing)
+            self._groups[size, transport] = Group(members, store, placement, transport) if self.rank < size else None
+        return self._groups[size, transport]
+
+    @property
+    def failure(self) -> str | None:
+        """Why a group was retired, if one was. A job may have caught the error."""
+        return next((group._peers.failure for group in self._groups.values() if group and group._peers.failure), None)
+
+    def run(self, job: Job) -> Any:
+        group = self._group(job.size, job.transport)
+        if group is None:
+            return None
+        with group._job(job.timeout):
+            return job.fn(group)
