@@ -1,0 +1,1 @@
+"""Benchmarks and recordings, with one timer and one record format."""

@@ -1,0 +1,47 @@
+"""The record format: a version, where the rows came from, and the rows."""
+
+import json
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from samesum import BITS_VERSION, __version__
+
+FORMAT_VERSION = 1
+_PACKAGES = ("torch", "triton", "jax", "flax", "numpy", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
+
+
+def _commit() -> str | None:
+    """A copy of the tree without its history can name its commit in SAMESUM_COMMIT."""
+    root = Path(__file__).resolve().parents[1]
+    if "SAMESUM_COMMIT" in os.environ or not (root / ".git").exists():
+        return os.environ.get("SAMESUM_COMMIT")
+    describe = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    return subprocess.run(describe, cwd=root, capture_output=True, text=True, check=False).stdout.strip() or None
+
+
+def provenance(card: str) -> dict[str, Any]:
+    installed = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+    module = getattr(sys.modules["__main__"].__spec__, "name", Path(sys.argv[0]).name).removesuffix(".__main__")
+    return {
+        "commit": _commit(),
+        "command": shlex.join([module, *sys.argv[1:]]),
+        "date": datetime.now(UTC).date().isoformat(),
+        "card": card,
+        "bits_version": BITS_VERSION,
+        "versions": {"samesum": __version__, "python": platform.python_version(), **installed},
+    }
+
+
+def record_text(name: str, card: str, rows: Sequence[dict[str, Any]], **context: Any) -> str:
+    """JSON with a line for each row. `context` joins the provenance."""
+    head = json.dumps({"format": FORMAT_VERSION, "name": name, "provenance": provenance(card) | context}, indent=1)
+    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+    return f'{head[:-2]},\n "rows": [\n{lines}\n ]\n}}\n'

@@ -1,0 +1,1 @@
+"""The main job: runs the PyTorch path in each schedule and compares it with JAX."""

@@ -1,0 +1,1 @@
+"""The command line. It loads torch and JAX only when a command needs them."""

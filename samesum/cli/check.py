@@ -1,0 +1,93 @@
+"""`samesum check`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from samesum.check.rows import Report, Row
+from samesum.cli.options import Common, Json, with_common
+from samesum.core.errors import InputError
+from samesum.core.model.memory import model_bytes, require_host_memory
+from samesum.core.torchrun import is_first_process
+from samesum.experiments.records import record_text
+
+
+def _result(row: Row) -> str:
+    if row.status != "pass":
+        return "FAIL" if row.status == "fail" else "skipped"
+    if row.expected_to_differ:
+        return "differs by batch, as expected"
+    return "same bits" if row.comparison == "bits" else "within bound"
+
+
+def _print(title: str, report: Report) -> None:
+    crossed = any(row.cross_compared for row in report.rows)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
+    for name in ("TP", "batch", "phase", "transport", "order"):
+        table.add_column(name)
+    for name in ("compared", "differ", *(("cross-compared", "differ") if crossed else ()), "seconds"):
+        table.add_column(name, justify="right")
+    table.add_column("result")
+    for row in report.rows:
+        counts = (row.compared, row.differing, *((row.cross_compared, row.cross_differing) if crossed else ()))
+        cells = (row.tp, row.batch, row.phase, row.transport, row.order, *counts, f"{row.seconds:.2f}", _result(row))
+        table.add_row(*map(str, cells))
+    print(title)
+    Console(width=160).print(table)
+    for row in report.rows:
+        if row.reason:
+            print(f"{_result(row)}: TP {row.tp}, {row.batch}, {row.phase}, {row.order}: {row.reason}")
+    for note in report.notes:
+        print(note)
+    statuses = [row.status for row in report.rows]
+    counts_text = f"{statuses.count('pass')} rows agree with JAX, {statuses.count('fail')} fail"
+    print(f"{counts_text}, {statuses.count('skipped')} skipped. Times are {report.timing} and include compilation.")
+
+
+def _sizes(given: list[str]) -> list[int]:
+    try:
+        return list(dict.fromkeys(int(size) for text in given for size in text.split(",")))
+    except ValueError:
+        raise InputError(f"--tp is {' '.join(given)!r}; give whole numbers, like 4 or 1,2,4") from None
+
+
+@with_common
+def check(
+    common: Common,
+    tp: Annotated[
+        list[str] | None, typer.Option("--tp", "--tensor-parallel-size", help="TP sizes.", show_default="1,2,3,4,8")
+    ] = None,
+    reference_prompts: Annotated[
+        int | None, typer.Option(min=1, help="How many of the 24 prompts JAX computes.", show_default="by model size")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run the PyTorch path in each schedule and compare its bits with JAX's. Exits 1 on a mismatch."""
+    sizes = _sizes(tp or [])
+    checkpoint, settings = common.resolve(tp=max(sizes, default=1))
+    copies = 2 if settings.device == "cpu" else 1  # JAX's, and the ranks'
+    require_host_memory(copies * model_bytes(checkpoint.config, settings.dtype, 0))
+
+    from samesum.check.run import run_check
+
+    report = run_check(checkpoint, settings, sizes, reference_prompts)
+    if is_first_process() and as_json:
+        context = {
+            "model": checkpoint.name,
+            "layers": checkpoint.config.layers,
+            "dtype": settings.dtype,
+            "invariance": settings.invariance,
+            "arithmetic": settings.arithmetic,
+            "seed": checkpoint.seed,
+            "timing": report.timing,
+            "notes": report.notes,
+        }
+        print(record_text("check", report.device_name, [asdict(row) for row in report.rows], **context), end="")
+    elif is_first_process():
+        title = f"{checkpoint.name}, {settings.dtype}, invariance {settings.invariance}, on {report.device_name}"
+        _print(f"{title}, against JAX {settings.arithmetic}", report)
+    raise typer.Exit(0 if report.passed else 1)

@@ -1,0 +1,86 @@
+"""The flags that the commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.config import PRESETS
+from samesum.core.numerics.orders import ORDER_NAMES, Order
+from samesum.core.settings import DEFAULT_TIMEOUT, Settings
+
+Tp = Annotated[int, Option("--tp", "--tensor-parallel-size", help="Ranks that share each layer.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _default_device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.device_count() else "cpu"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Common:
+    model: Annotated[str, Option(help=f"A hub name, a folder, or a preset: {', '.join(PRESETS)}.")] = "tiny"
+    layers: Annotated[int | None, Option(help="A preset's layer count, or a checkpoint's first layers.")] = None
+    load_format: Annotated[str, Option(help="auto, or dummy for made-up weights.")] = "auto"
+    seed: Annotated[int, Option(help="For dummy weights and the check's prompts.")] = 0
+    device: Annotated[str | None, Option(help="cpu or cuda.", show_default="the GPU if there is one")] = None
+    dtype: Annotated[str, Option(help="float32, bfloat16, float16, or auto for the checkpoint's.")] = "auto"
+    invariance: Annotated[str, Option(help="The bits ignore: nothing (off), the batch (batch), or TP too (full).")] = (
+        "full"
+    )
+    order: Annotated[str | None, Option(help=f"Sum one partial per rank in this order: {', '.join(ORDER_NAMES)}.")] = (
+        None
+    )
+    size_limit: Annotated[int | None, Option(help="by-size's limit, in bytes.", show_default="8 MiB")] = None
+    order_above: Annotated[str | None, Option(help="by-size's order above it.", show_default="nccl-ring")] = None
+    transport: Annotated[str | None, Option(help="symmetric, gloo or nccl.", show_default="the fastest")] = None
+    timeout: Annotated[float, Option(help="Seconds that a rank waits for a peer.")] = DEFAULT_TIMEOUT
+    pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "--pp", hidden=True)] = 1
+
+    def _order(self) -> Order | None:
+        if self.order is not None:
+            require_choice("order", self.order, ORDER_NAMES)
+        given: dict[str, Any] = {"size_limit": self.size_limit, "above": self.order_above}
+        given = {name: value for name, value in given.items() if value is not None}
+        if given and self.order != "by-size":
+            raise InputError("--size-limit and --order-above belong to --order by-size; add it")
+        return Order(self.order, **given) if self.order else None
+
+    def resolve(self, **more: Any) -> tuple[Checkpoint, Settings]:
+        """Checks the flags before it opens the model, which may need a download."""
+        if self.pipeline_parallel_size != 1:
+            raise InputError("pipeline parallelism is not supported; use --tp")
+        settings = functools.partial(
+            Settings,
+            invariance=self.invariance,
+            order=self._order(),
+            transport=self.transport,
+            timeout=self.timeout,
+            **more,
+        )
+        settings(device=self.device or "cuda", dtype="bfloat16" if self.dtype == "auto" else self.dtype)
+        checkpoint = open_checkpoint(self.model, layers=self.layers, load_format=self.load_format, seed=self.seed)
+        dtype = checkpoint.config.dtype if self.dtype == "auto" else self.dtype
+        return checkpoint, settings(device=self.device or _default_device(), dtype=dtype)
+
+
+def with_common(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's first parameter, a `Common`, by that class's flags."""
+    shared = inspect.signature(Common).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def expanded(**flags: Any) -> None:
+        command(Common(**{name: flags.pop(name) for name in shared}), **flags)
+
+    parameters = [*own, *shared.values()]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return expanded
