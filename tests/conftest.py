@@ -20,7 +20,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionfinish(session):
-    if not (path := session.config.getoption("--gpu-record")):
+    if not (path := session.config.getoption("--gpu-record")) or hasattr(session.config, "workerinput"):
         return
     import torch
 
