@@ -62,6 +62,16 @@ def test_tensors_of_any_kind_travel_both_ways(cpu_ranks):
         assert_same_bits(actual, expected)
 
 
+def test_a_function_that_names_torchs_ops_and_backends_travels(cpu_ranks):
+    overload, namespace = torch.ops.aten.neg.default, torch.ops.aten
+
+    def job(_):
+        x = torch.ones(1) * torch.backends.cudnn.enabled
+        return torch.ops.aten.add(overload(x), namespace.mul(x, 5)).item()
+
+    assert cpu_ranks.run(job, world_size=1) == [4]
+
+
 def die(group):
     if group.rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)

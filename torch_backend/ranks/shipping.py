@@ -1,12 +1,13 @@
 """Functions and results as bytes, for the pipes between the launcher and its ranks."""
 
-import importlib
 import io
 import linecache
 import pickle
 import sys
 from functools import lru_cache
-from types import FunctionType
+from operator import attrgetter
+from pkgutil import resolve_name
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -24,8 +25,8 @@ def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Te
     return (torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)).reshape(shape)
 
 
-def _imported_kernel(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
+def _op(name: str) -> Any:
+    return attrgetter(name)(torch.ops)
 
 
 def _kernel(fn: FunctionType, source: list[str], options: dict[str, Any]) -> Any:
@@ -43,10 +44,14 @@ class _Pickler(cloudpickle.Pickler):
             flat = torch.empty(obj.shape, dtype=obj.dtype).copy_(obj.detach()).view(-1)
             arguments = (flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b"", obj.dtype, tuple(obj.shape))
             return (_parameter if isinstance(obj, torch.nn.Parameter) else _tensor), arguments
+        if isinstance(obj, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return _op, (str(obj),)
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # torch.ops and others that pose as modules
+            return resolve_name, (obj.__name__,)
         if type(obj).__name__ == "JITFunction":
             fn = obj.fn
             if _importable(fn.__module__) and fn.__qualname__ == fn.__name__:
-                return _imported_kernel, (fn.__module__, fn.__name__)
+                return resolve_name, (f"{fn.__module__}:{fn.__name__}",)
             options = {name: getattr(obj, name) for name in ("do_not_specialize", "do_not_specialize_on_alignment")}
             return _kernel, (fn, linecache.getlines(fn.__code__.co_filename), options)
         if isinstance(obj, FunctionType | type):
