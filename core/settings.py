@@ -1,12 +1,13 @@
 """How a model is run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from samesum.core.errors import InputError, require_choice, require_positive
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
+from samesum.core.serving.ranges import Passes, TokenRange, token_ranges
 
 DEVICES = ("cpu", "cuda")
 INVARIANCES = ("off", "batch", "full")
@@ -39,7 +40,8 @@ class Settings:
     invariance: str = "full"
     order: Order | None = None  # given: one partial per rank in this order, and no promise
     transport: str | None = None
-    max_num_batched_tokens: int = 2048
+    passes: Passes = field(default_factory=Passes)
+    max_num_batched_tokens: int = 8192
     max_num_seqs: int = 256
     timeout: float = DEFAULT_TIMEOUT
 
@@ -54,6 +56,33 @@ class Settings:
                 f"{self.tp} ranks are more than the {LEAVES} leaves; use at most {LEAVES}, or --invariance batch"
             )
         check_ranks(self.tp, self.device, self.transport, self.timeout)
+        self._check_passes()
+
+    def _check_passes(self) -> None:
+        self.passes.require_within(self.max_num_batched_tokens)
+        flag = self.passes.asks_for_sp or self.passes.asks_for_fusion
+        if flag and self.tp == 1:
+            raise InputError(f"{flag} has nothing to rewrite on one rank; add --tp 2 or more")
+        if flag and not self.reduction.is_uniform:
+            raise InputError(
+                f"{flag} would change the bits of order {self.reduction.name}, which follows an element's place in "
+                "the message; drop one of them"
+            )
+        if self.passes.fused_ops == "pytorch" and (self.invariance != "off" or self.order):
+            raise InputError("--fused-ops pytorch keeps no order; use it with --invariance off and no --order")
+        if self.passes.fused_ops == "pytorch" and (self.device == "cpu" or self.transport not in (None, "symmetric")):
+            raise InputError("--fused-ops pytorch needs symmetric memory; use --device cuda and its default transport")
+
+    def token_ranges(self, width: int) -> list[TokenRange]:
+        """The baseline, and an order that the passes would change, get no pass by default."""
+        by_default = self.invariance != "off" and self.reduction.is_uniform
+        return token_ranges(
+            self.passes if by_default else self.passes.only_those_asked_for(),
+            width=width,
+            itemsize=DTYPES[self.dtype].itemsize,
+            ranks=self.tp,
+            max_tokens=self.max_num_batched_tokens,
+        )
 
     @property
     def in_leaves(self) -> bool:

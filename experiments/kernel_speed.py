@@ -9,45 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 import typer
 
-from samesum.core.files import require_writable, write_whole
+from samesum.core.files import require_writable
 from samesum.core.model.config import PRESETS
 from samesum.core.model.shards import cut_points
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import KIB, MIB
-from samesum.core.numerics.tolerances import compare_within, op_bound
-from samesum.experiments.records import record_text
-from samesum.experiments.timing import comparison, speed, time_in_turns
+from samesum.experiments.benchmarking import Rows, gaussian, report, require_close, time_on_ranks
+from samesum.experiments.timing import comparison, time_in_turns
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Group, Ranks, ops
-from samesum.torch_backend.arrays import to_numpy
 
 RANKS = 4
 SIZES = (24 * KIB, 512 * KIB, 8 * MIB)
 TOKENS = (1, 16, 64, 512, 4096)
 ROTATED_BYTES = 200 * MIB  # of weights, four times the L2 cache
-Rows = list[dict[str, Any]]
-
-
-def gaussian(*shape: int, seed: int) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator("cuda").manual_seed(seed), device="cuda").bfloat16()
-
-
-def require_close(actual: torch.Tensor, expected: torch.Tensor, length: int) -> None:
-    difference = compare_within(to_numpy(actual), to_numpy(expected), op_bound("bfloat16", length))
-    assert not difference.differing, difference
-
-
-def time_on_ranks(
-    group: Group, kernel: str, case: str, candidates: dict[str, Callable[[int], Any]], calls: int
-) -> Rows:
-    samples = time_in_turns(candidates, calls, lambda: dist.all_reduce(torch.zeros(1), group=group.process_group))
-    group.synchronize()
-    return [comparison(kernel, case, "shared" if group._placement.sharing > 1 else "measured", samples)]
 
 
 def all_reduce_rows(group: Group, size: int) -> Rows:
@@ -111,14 +90,6 @@ def matmul_rows(_: Group) -> Rows:
     return [
         matmul_row(name, tokens, mode) for mode in ("batch", "full") for name in matmul_shapes() for tokens in TOKENS
     ]
-
-
-def report(name: str, out: Path, card: str, rows: Rows) -> None:
-    write_whole(out, record_text(name, card, rows))
-    for row in rows:
-        print("{kernel}, {case}: {ours_us} us, {peer} {peer_us} us ({kind})".format(**row))
-    for kernel in dict.fromkeys(row["kernel"] for row in rows):
-        print(f"{kernel}: {speed(row for row in rows if row['kernel'] == kernel):.2f} times the peer's speed")
 
 
 def main(out: Path) -> None:

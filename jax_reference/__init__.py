@@ -2,7 +2,29 @@
 
 from samesum.jax_reference.collectives import all_gather, all_reduce, reduce_scatter
 from samesum.jax_reference.dots import matmul
+from samesum.jax_reference.functional import add_norm, linear, norm, swiglu
 from samesum.jax_reference.model.float64 import float64_logits
 from samesum.jax_reference.model.transformer import Transformer
+from samesum.jax_reference.sharded import (
+    all_gather_matmul,
+    all_reduce_norm,
+    matmul_reduce_scatter,
+    sequence_parallel_block,
+)
 
-__all__ = ["Transformer", "all_gather", "all_reduce", "float64_logits", "matmul", "reduce_scatter"]
+__all__ = [
+    "Transformer",
+    "add_norm",
+    "all_gather",
+    "all_gather_matmul",
+    "all_reduce",
+    "all_reduce_norm",
+    "float64_logits",
+    "linear",
+    "matmul",
+    "matmul_reduce_scatter",
+    "norm",
+    "reduce_scatter",
+    "sequence_parallel_block",
+    "swiglu",
+]

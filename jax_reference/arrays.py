@@ -9,6 +9,10 @@ from jax.typing import ArrayLike
 
 from samesum.core.errors import require_choice
 from samesum.core.numerics.formats import DTYPES
+from samesum.jax_reference import ieee
+
+to_float64 = jax.jit(ieee.widen)
+to_dtype = jax.jit(ieee.narrow, static_argnames="dtype")
 
 
 def on_cpu(x: ArrayLike, dtypes: Collection[str] = DTYPES) -> Array:

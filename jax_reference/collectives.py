@@ -14,10 +14,7 @@ from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.orders import Order, Span, all_reduce_spans, as_order, reduce_scatter_sum
 from samesum.core.numerics.trees import Sum
 from samesum.jax_reference import ieee
-from samesum.jax_reference.arrays import on_cpu
-
-_widen = jax.jit(ieee.widen)
-_narrow = jax.jit(ieee.narrow, static_argnames="dtype")
+from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
 
 
 @partial(jax.jit, static_argnames=("sums", "dtype"))
@@ -35,6 +32,12 @@ def sum_spans(terms: Array, spans: Sequence[Span], dtype: str) -> Array:
     return _select_sums(terms, choice, sums, dtype)
 
 
+def sum_in_order(terms: np.ndarray, how: Sum) -> Array:
+    """[ranks ...] -> [...], in the terms' dtype."""
+    dtype = terms.dtype.name
+    return to_dtype(sum_spans(to_float64(terms), [Span(0, terms[0].size, how)], dtype), dtype)
+
+
 def sum_and_scatter(terms: Array, order: Order, dtype: str) -> Array:
     """[ranks T ...] -> [ranks T/r ...], held in float64."""
     ranks, rows, *rest = terms.shape
@@ -46,7 +49,7 @@ def sum_and_scatter(terms: Array, order: Order, dtype: str) -> Array:
     return sum_spans(terms, spans, dtype).reshape(ranks, own, *rest)
 
 
-def _by_rank(x: ArrayLike, dimensions: int) -> Array:
+def by_rank(x: ArrayLike, dimensions: int) -> Array:
     terms = on_cpu(x)
     if terms.ndim < dimensions or not len(terms):
         raise InputError(f"got shape {list(terms.shape)}; give [ranks, {'T, ' * (dimensions - 1)}...]")
@@ -56,20 +59,20 @@ def _by_rank(x: ArrayLike, dimensions: int) -> Array:
 def all_reduce(x: ArrayLike, *, order: str | Order = "rank") -> Array:
     """[ranks, ...] -> [...]: the sum that every rank receives."""
     with ieee.float64_on_cpu():
-        terms = _by_rank(x, 1)
+        terms = by_rank(x, 1)
         spans = all_reduce_spans(as_order(order), len(terms), terms.size // len(terms), terms.dtype.itemsize)
-        return _narrow(sum_spans(_widen(terms), spans, terms.dtype.name), terms.dtype.name)
+        return to_dtype(sum_spans(to_float64(terms), spans, terms.dtype.name), terms.dtype.name)
 
 
 def reduce_scatter(x: ArrayLike, *, order: str | Order = "rank") -> Array:
     """[ranks, T, ...] -> [ranks, ceil(T / ranks), ...]: each rank's rows of the sum. Rows past T are zero."""
     with ieee.float64_on_cpu():
-        terms = _by_rank(x, 2)
-        return _narrow(sum_and_scatter(_widen(terms), as_order(order), terms.dtype.name), terms.dtype.name)
+        terms = by_rank(x, 2)
+        return to_dtype(sum_and_scatter(to_float64(terms), as_order(order), terms.dtype.name), terms.dtype.name)
 
 
 def all_gather(x: ArrayLike, *, rows: int | None = None) -> Array:
     """[ranks, T/r, ...] -> [T, ...]: the rows that every rank receives, the first `rows` of them if given."""
     with ieee.float64_on_cpu():
-        parts = _by_rank(x, 2)
+        parts = by_rank(x, 2)
         return parts.reshape(parts.shape[0] * parts.shape[1], *parts.shape[2:])[:rows]

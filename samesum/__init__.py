@@ -5,6 +5,7 @@
 
 from samesum.core import ORDER_NAMES, InputError, Order, RankError
 from samesum.core.numerics.constants import BITS_VERSION
+from samesum.core.serving.ranges import Passes, token_ranges
 
 __version__ = "0.1.0"
-__all__ = ["BITS_VERSION", "ORDER_NAMES", "InputError", "Order", "RankError", "__version__"]
+__all__ = ["BITS_VERSION", "ORDER_NAMES", "InputError", "Order", "Passes", "RankError", "__version__", "token_ranges"]

@@ -1,5 +1,6 @@
 """Compiles what a launcher would launch, for Hopper, on a machine with no GPU."""
 
+import os
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -57,3 +58,12 @@ def resources(kernel):
         text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     fields = dict(word.split(":") for word in text.split() if word.startswith(("REG:", "STACK:")))
     return int(fields["REG"]), int(fields["STACK"])
+
+
+def serialises_wgmma(kernel):
+    """ptxas then waits after every instruction, which costs about a fifth of the speed."""
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
+        file.write(kernel.asm["ptx"])
+        file.flush()
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", file.name, "-o", os.devnull]
+        return "serialized" in subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)

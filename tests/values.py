@@ -1,8 +1,10 @@
-"""Inputs that the tests share."""
+"""Inputs that the tests share, and how they reach the ranks."""
 
 import numpy as np
 
 from samesum.core.numerics.formats import finfo
+from samesum.testing import assert_same_bits
+from samesum.torch_backend.arrays import to_torch
 
 # One value a rank, exact in bf16. A shows the accumulator's width, and B the order in fp32.
 A = (256, 1, 1, 1)
@@ -33,3 +35,13 @@ def special_values(dtype):
 def probe(values, shape, dtype="bfloat16"):
     """[ranks, *shape], with each rank's value everywhere."""
     return np.multiply.outer(values, np.ones(shape)).astype(dtype)
+
+
+def own(terms, group):
+    return to_torch(terms[group.rank], group.device)
+
+
+def assert_on_every_rank(by_rank, expected):
+    for rank, results in enumerate(by_rank):
+        for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+            assert_same_bits(actual, wanted, what=f"rank {rank}, case {index}")

@@ -8,6 +8,10 @@ from samesum.core.numerics.formats import dtype_name
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def describe(x: torch.Tensor) -> str:
+    return f"{dtype_name(x.dtype)}{list(x.shape)}"
+
+
 def to_numpy(x: torch.Tensor) -> np.ndarray:
     return x.detach().cpu().view(INTEGERS[x.itemsize]).numpy().view(dtype_name(x.dtype))
 

@@ -20,12 +20,12 @@ def _embed(tokens: Tensor, table: Tensor, first: int) -> Tensor:
     return table[rows].masked_fill_((rows + first != tokens)[:, None], -0.0)
 
 
-def _product(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+def product_like(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
 def _fp32_product(x: Tensor, weight: Tensor) -> Tensor:
-    return _product(x, weight).float()
+    return product_like(x, weight).float()
 
 
 def _queries(qkv: Tensor, *arguments: Tensor) -> Tensor:
@@ -48,10 +48,10 @@ linear = define(
     "linear(Tensor x, Tensor weight, Tensor? bias, int[] borders) -> Tensor",
     cpu=layers.linear,
     cuda=triton_form("matmul", "linear"),
-    fake=_product,
+    fake=product_like,
 )
 library_linear = define(
-    "library_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", cpu=torch.nn.functional.linear, fake=_product
+    "library_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", cpu=torch.nn.functional.linear, fake=product_like
 )
 norm = define(
     "norm(Tensor x, Tensor weight, float eps) -> Tensor",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from samesum.core.errors import InputError
 from samesum.core.model.config import ModelConfig
 from samesum.core.numerics import trees
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
@@ -12,6 +13,13 @@ def cut_points(length: int, unit: int, parts: int) -> tuple[int, ...]:
     """The `parts + 1` borders that cut `length` at multiples of `unit`. Parts may be empty."""
     units = ceil_div(length, unit)
     return tuple(min(ceil_div(part * units, parts) * unit, length) for part in range(parts + 1))
+
+
+def leaf_borders(length: int, leaves: int) -> tuple[int, ...]:
+    """For the ops that users call with a count of leaves."""
+    if leaves not in (1, 2, 4, LEAVES):
+        raise InputError(f"leaves is {leaves!r}; use 1, 2, 4 or {LEAVES}")
+    return cut_points(length, MLP_UNIT, leaves)
 
 
 def owned_leaves(ranks: int, rank: int) -> range:

@@ -26,6 +26,7 @@ _SUMS: dict[str, Callable[[int, int], Sum]] = {
     "nccl-ring": lambda ranks, owner: Sum(trees.rotation(ranks, owner + 1), narrow=True),
     "nccl-chain": lambda ranks, _: Sum(trees.fold(reversed(range(ranks))), narrow=True),
     "nccl-tree": lambda ranks, _: Sum(trees.nccl_tree(ranks), narrow=True),
+    "torch-sum": lambda ranks, _: Sum(trees.interleaved(ranks, 4), narrow=False),
 }
 ORDER_NAMES = (*_SUMS, "by-size")
 

@@ -19,9 +19,9 @@ def unit_roundoff(dtype: str) -> float:
     return float(finfo(dtype).eps) / 2
 
 
-def op_bound(dtype: str, length: int) -> float:
-    """For sums of `length` terms that are accumulated in fp32 and rounded to `dtype`."""
-    return TAIL * (unit_roundoff(dtype) + unit_roundoff("float32") * math.sqrt(length))
+def op_bound(dtype: str, length: int, roundings: int = 1) -> float:
+    """For sums of `length` terms that are accumulated in fp32 and go through this many roundings to `dtype`."""
+    return TAIL * (unit_roundoff(dtype) * math.sqrt(roundings) + unit_roundoff("float32") * math.sqrt(length))
 
 
 def model_bound(dtype: str, config: ModelConfig) -> float:

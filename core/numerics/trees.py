@@ -27,6 +27,11 @@ def pairwise(ranks: int) -> Tree:
     return level[0]
 
 
+def interleaved(ranks: int, lanes: int) -> Tree:
+    """Each of `lanes` accumulators takes every `lanes`-th rank, and then they are folded."""
+    return fold(fold(range(lane, ranks, lanes)) for lane in range(min(lanes, ranks)))
+
+
 def nccl_tree(ranks: int, node: int = 0) -> Tree:
     """NCCL's binary tree over one-GPU nodes: a node's own value, then its children's sums."""
     if node == 0:

@@ -15,6 +15,8 @@ class Row:
     transport: str
     order: str
     comparison: str  # with JAX: "bits" or "bound"
+    passes: str = ""  # joined by "+"
+    sites: dict[str, int] = field(default_factory=dict)  # by pass: rewritten sites that the steps went through
     compared: int = 0
     differing: int = 0
     # Elements that were too many for JAX, compared bit for bit with the first schedule that must equal this one.

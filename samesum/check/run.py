@@ -1,6 +1,6 @@
 """Runs the schedules on both backends and fills in the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,7 @@ import torch
 from samesum.check.rows import Report, Row
 from samesum.check.schedules import (
     ALONE,
+    CUT,
     DECODE,
     TOGETHER,
     Outcome,
@@ -18,6 +19,7 @@ from samesum.check.schedules import (
     input_tokens,
     random_prompts,
     run_schedule,
+    threshold_for,
 )
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import shard_of
@@ -27,6 +29,7 @@ from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
 from samesum.core.numerics.tolerances import compare_within, model_bound
 from samesum.core.progress import Progress
+from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes
 from samesum.core.settings import Settings
 from samesum.core.torchrun import is_first_process, torchrun_size
 from samesum.jax_reference import Transformer
@@ -40,6 +43,8 @@ BY_SIZE_PROMPTS = 4
 # Multiply-adds that JAX spends on one reference: a few minutes on two cores.
 REFERENCE_BUDGET = {"exact": 2e12, "hopper": 2e11}
 HOPPER = (9, 0)
+PLAIN = Passes().only_those_asked_for()
+PASS_SETS = ((SP,), (SP, ASYNC_TP), (FUSION,), (SP, FUSION), (SP, ASYNC_TP, FUSION))
 
 
 def _compare(actual: Outcome, expected: Outcome, bound: float | None) -> Difference:
@@ -54,6 +59,17 @@ def _compare(actual: Outcome, expected: Outcome, bound: float | None) -> Differe
 
 def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, bound: float | None) -> Difference:
     return max((_compare(outcome.rows(part), expected, bound) for outcome in by_rank), key=lambda d: d.differing)
+
+
+def _lowered(base: Passes, names: Sequence[str], threshold: int) -> Passes:
+    return Passes(
+        enable_sp=SP in names,
+        sp_min_token_num=threshold if SP in names else None,
+        fuse_gemm_comms=ASYNC_TP in names,
+        fuse_allreduce_rms=FUSION in names,
+        fusion_max_token_num=threshold if FUSION in names else None,
+        fused_ops=base.fused_ops if ASYNC_TP in names else Passes.fused_ops,
+    )
 
 
 def _describe_device(group: Group) -> tuple[str, bool, int]:
@@ -105,8 +121,12 @@ class _Check:
         def job(group: Group) -> tuple[str, list[Outcome]]:
             runner = TorchRunner(checkpoint, settings, group, cache_for(prompts))
             labels = [None if group.rank else f"TP {group.size}, {', '.join(schedule)}" for schedule in schedules]
-            runs = zip(schedules, labels, strict=True)
-            return group.transport, [run_schedule(runner, prompts, s, Progress(label)) for s, label in runs]
+            outcomes = []
+            for schedule, label in zip(schedules, labels, strict=True):
+                runner.ranged.sites_run.clear()
+                outcome = run_schedule(runner, prompts, schedule, Progress(label))
+                outcomes.append(outcome._replace(sites=dict(runner.ranged.sites_run)))
+            return group.transport, outcomes
 
         results = self.ranks.run(job, world_size=settings.tp, transport=settings.transport)
         order = "any" if settings.invariance == "off" and not settings.order else settings.reduction.name
@@ -133,12 +153,20 @@ class _Check:
         bound = model_bound(settings.dtype, self.checkpoint.config) if row.comparison == "bound" else None
         row.count(_worst(by_rank, slice(input_tokens(prompts)), self.references[key], bound))
 
-    def add_rows(self, settings: Settings, schedules: Sequence[Schedule]) -> None:
+    def add_rows(self, settings: Settings, schedules: Sequence[Schedule], passes: Sequence[str] = ()) -> None:
+        """`passes` are switched on, with their thresholds where the `CUT` schedule crosses them."""
         promised = settings.invariance != "off" and settings.reduction.is_uniform
         sample = self.prompts[: self.sampled]
         prompts = self.prompts if promised else sample
+        if passes:
+            settings = replace(settings, passes=_lowered(settings.passes, passes, threshold_for(prompts)))
         for schedule, (row, by_rank) in zip(schedules, self.on_ranks(settings, prompts, schedules), strict=True):
             self.against_jax(row, settings, sample, schedule, by_rank)
+            row.sites = dict(by_rank[0].sites)
+            row.passes = "+".join(passes or row.sites)
+            for name in passes:
+                if not row.sites.get(name):
+                    row.fail(f"the pass {name} rewrote nothing that ran")
             first = self.firsts.setdefault(None if settings.in_leaves else settings.tp, by_rank[0])
             if promised and first is not by_rank[0] and (settings.device, settings.dtype) != ("cpu", "float32"):
                 rest = slice(input_tokens(sample) if row.comparison == "bits" else 0, None)
@@ -149,7 +177,8 @@ class _Check:
         """The limit lies above each prompt's message and below the batch's."""
         config, prompts = self.checkpoint.config, self.prompts[: min(BY_SIZE_PROMPTS, max(self.sampled, 3))]
         limit = max(map(len, prompts)) * config.width * DTYPES[base.dtype].itemsize
-        settings = replace(base, tp=BY_SIZE_RANKS, invariance="batch", order=Order("by-size", size_limit=limit))
+        order = Order("by-size", size_limit=limit)
+        settings = replace(base, tp=BY_SIZE_RANKS, invariance="batch", order=order, passes=PLAIN)
         third = shard_of(config, BY_SIZE_RANKS, 2, in_leaves=False)
         if self.ranks.world_size < BY_SIZE_RANKS or not (third.heads or third.mlp.local[-1]):
             reason = f"needs {BY_SIZE_RANKS} ranks, and a model wide enough to give terms to 3 of them"
@@ -170,18 +199,27 @@ class _Check:
         self.report.rows.append(row)
 
 
+def _jobs(settings: Settings, sizes: Sequence[int]) -> Iterator[tuple[Settings, Sequence[Schedule], Sequence[str]]]:
+    """Every size runs plain, or with the passes that were asked for, and with all passes. One size runs the rest."""
+    main = BY_SIZE_RANKS if BY_SIZE_RANKS in sizes else max(sizes)
+    for tp in sizes:
+        at_size = replace(settings, tp=tp, passes=settings.passes.only_those_asked_for() if tp > 1 else PLAIN)
+        yield at_size, (TOGETHER, ALONE, DECODE), ()
+        if tp == main > 1 and settings.device == "cuda" and settings.transport is None:
+            for transport in ("nccl", "gloo"):
+                yield replace(at_size, transport=transport, passes=PLAIN), (TOGETHER,), ()
+        if tp > 1 and settings.reduction.is_uniform:
+            for passes in PASS_SETS if tp == main else PASS_SETS[-1:]:
+                yield at_size, (CUT,), passes
+
+
 def run_check(
     checkpoint: Checkpoint, settings: Settings, tp_sizes: Sequence[int] = (), reference_prompts: int | None = None
 ) -> Report:
     """Checks `settings` at each of `tp_sizes`: by default 1, 2, 3, 4 and 8, as far as torchrun's ranks go."""
     available = torchrun_size()
     sizes = tp_sizes or [tp for tp in TP_SIZES if tp <= (available or tp)]
-    jobs: list[tuple[Settings, Sequence[Schedule]]] = [
-        (replace(settings, tp=tp), (TOGETHER, ALONE, DECODE)) for tp in sizes
-    ]
-    if settings.device == "cuda" and settings.transport is None and max(sizes) > 1:
-        tp = BY_SIZE_RANKS if BY_SIZE_RANKS in sizes else max(sizes)
-        jobs += [(replace(settings, tp=tp, transport=transport), (TOGETHER,)) for transport in ("nccl", "gloo")]
+    jobs = list(_jobs(settings, sizes))
     world_size = available or max(*sizes, BY_SIZE_RANKS)
     with Ranks(world_size, device=settings.device, timeout=settings.timeout) as ranks:
         check, progress = (

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +20,12 @@ LENGTHS = (17, 4, 9, 12, 2, 6, 19, 3, 11, 8, 14, 5, 10, 7, 16, 13, 4, 18, 9, 6, 
 
 
 class Schedule(NamedTuple):
-    batch: str  # "together" or "alone"
+    batch: str  # "together", "alone", or "cut" into steps round a threshold
     phase: str  # "prefill" or "decode"
 
 
 TOGETHER, ALONE, DECODE = Schedule("together", "prefill"), Schedule("alone", "prefill"), Schedule("together", "decode")
+CUT = Schedule("cut", "prefill")
 
 
 class Outcome(NamedTuple):
@@ -33,6 +34,7 @@ class Outcome(NamedTuple):
     hidden: np.ndarray  # [T D]
     logprobs: np.ndarray  # [T]
     seconds: float = 0.0
+    sites: Mapping[str, int] = {}  # by pass: rewritten sites that the steps went through
 
     def rows(self, part: slice) -> "Outcome":
         return Outcome(self.hidden[part], self.logprobs[part])
@@ -51,11 +53,24 @@ def cache_for(prompts: Prompts) -> CacheSize:
     return CacheSize(sum(pages_for(len(prompt)) for prompt in prompts), max(map(len, prompts)))
 
 
+def threshold_for(prompts: Prompts) -> int:
+    """The token count that the `CUT` schedule has steps at, just below and just above."""
+    return max(input_tokens(prompts) // 4, 2)
+
+
 def _steps(prompts: Prompts, schedule: Schedule) -> list[list[tuple[int, int, int]]]:
     """Each step's (prompt, start, stop)."""
     ends = [len(prompt) - 1 for prompt in prompts]
     if schedule == ALONE:
         return [[(index, 0, end)] for index, end in enumerate(ends)]
+    if schedule == CUT:
+        threshold, firsts = threshold_for(prompts), [0, *itertools.accumulate(ends)]
+        cuts = [0, *itertools.accumulate((threshold, threshold - 1, threshold + 1, 1, 3, sum(ends)))]
+        spans = [
+            [(index, max(a - firsts[index], 0), min(b - firsts[index], end)) for index, end in enumerate(ends)]
+            for a, b in itertools.pairwise(cuts)
+        ]
+        return [step for span in spans if (step := [part for part in span if part[1] < part[2]])]
     decoded = DECODED if schedule == DECODE else 0
     steps = [[(index, 0, end - decoded) for index, end in enumerate(ends) if end > decoded]]
     for left in range(decoded, 0, -1):

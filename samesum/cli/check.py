@@ -12,6 +12,7 @@ from samesum.check.rows import Report, Row
 from samesum.cli.options import Common, Json, with_common
 from samesum.core.errors import InputError
 from samesum.core.model.memory import model_bytes, require_host_memory
+from samesum.core.numerics.constants import LEAVES
 from samesum.core.torchrun import is_first_process
 from samesum.experiments.records import record_text
 
@@ -27,14 +28,15 @@ def _result(row: Row) -> str:
 def _print(title: str, report: Report) -> None:
     crossed = any(row.cross_compared for row in report.rows)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
-    for name in ("TP", "batch", "phase", "transport", "order"):
+    for name in ("TP", "batch", "phase", "transport", "order", "passes"):
         table.add_column(name)
     for name in ("compared", "differ", *(("cross-compared", "differ") if crossed else ()), "seconds"):
         table.add_column(name, justify="right")
     table.add_column("result")
     for row in report.rows:
         counts = (row.compared, row.differing, *((row.cross_compared, row.cross_differing) if crossed else ()))
-        cells = (row.tp, row.batch, row.phase, row.transport, row.order, *counts, f"{row.seconds:.2f}", _result(row))
+        schedule = (row.tp, row.batch, row.phase, row.transport, row.order, row.passes or "-")
+        cells = (*schedule, *counts, f"{row.seconds:.2f}", _result(row))
         table.add_row(*map(str, cells))
     print(title)
     Console(width=160).print(table)
@@ -45,7 +47,7 @@ def _print(title: str, report: Report) -> None:
         print(note)
     statuses = [row.status for row in report.rows]
     counts_text = f"{statuses.count('pass')} rows agree with JAX, {statuses.count('fail')} fail"
-    print(f"{counts_text}, {statuses.count('skipped')} skipped. Times are {report.timing} and include compilation.")
+    print(f"{counts_text}, {statuses.count('skipped')} skipped. Times are {report.timing} and include any compilation.")
 
 
 def _sizes(given: list[str]) -> list[int]:
@@ -68,7 +70,7 @@ def check(
 ) -> None:
     """Run the PyTorch path in each schedule and compare its bits with JAX's. Exits 1 on a mismatch."""
     sizes = _sizes(tp or [])
-    checkpoint, settings = common.resolve(tp=max(sizes, default=1))
+    checkpoint, settings = common.resolve(tp=max(sizes, default=LEAVES))
     copies = 2 if settings.device == "cpu" else 1  # JAX's, and the ranks'
     require_host_memory(copies * model_bytes(checkpoint.config, settings.dtype, 0))
 

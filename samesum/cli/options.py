@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 from typer import Option
@@ -12,6 +12,7 @@ from samesum.core.errors import InputError, require_choice
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.config import PRESETS
 from samesum.core.numerics.orders import ORDER_NAMES, Order
+from samesum.core.serving.ranges import Passes
 from samesum.core.settings import DEFAULT_TIMEOUT, Settings
 
 Tp = Annotated[int, Option("--tp", "--tensor-parallel-size", help="Ranks that share each layer.")]
@@ -42,6 +43,15 @@ class Common:
     order_above: Annotated[str | None, Option(help="by-size's order above it.", show_default="nccl-ring")] = None
     transport: Annotated[str | None, Option(help="symmetric, gloo or nccl.", show_default="the fastest")] = None
     timeout: Annotated[float, Option(help="Seconds that a rank waits for a peer.")] = DEFAULT_TIMEOUT
+    enable_sp: Annotated[bool | None, Option(help="Sequence parallelism.", show_default="from a width of 8192")] = None
+    sp_min_token_num: Annotated[int | None, Option(help="SP runs from this many tokens.", show_default="by size")] = (
+        None
+    )
+    fuse_gemm_comms: Annotated[bool | None, Option(help="Async TP.", show_default="where SP runs")] = None
+    fuse_allreduce_rms: Annotated[bool | None, Option(help="Fuse all-reduce and norm.", show_default="on")] = None
+    fusion_max_token_num: Annotated[int | None, Option(help="Fuse up to this many.", show_default="by size")] = None
+    prefer: Annotated[str, Option(help="sp or fusion, where both apply.")] = Passes.prefer
+    fused_ops: Annotated[str, Option(help="samesum, or in off mode pytorch, for async TP.")] = Passes.fused_ops
     pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "--pp", hidden=True)] = 1
 
     def _order(self) -> Order | None:
@@ -62,6 +72,7 @@ class Common:
             invariance=self.invariance,
             order=self._order(),
             transport=self.transport,
+            passes=Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
             timeout=self.timeout,
             **more,
         )

@@ -21,6 +21,7 @@ def spans(order, ranks, elements, itemsize=2):
         ("rank-narrow", 3, ((0, 1), 2), True),
         ("pairwise", 5, (((0, 1), (2, 3)), 4), False),
         ("pairwise-narrow", 7, (((0, 1), (2, 3)), ((4, 5), 6)), True),
+        ("torch-sum", 8, ((((0, 4), (1, 5)), (2, 6)), (3, 7)), False),
         ("nccl-chain", 4, (((3, 2), 1), 0), True),
         ("nccl-tree", 4, (0, ((2, 1), 3)), True),
         ("nccl-tree", 8, (0, ((4, ((2, 1), 3)), ((6, 5), 7))), True),

@@ -8,8 +8,7 @@ import torch
 
 from samesum import ORDER_NAMES, InputError, Order, jax_reference
 from samesum.testing import assert_same_bits
-from samesum.torch_backend.arrays import to_torch
-from tests.values import A, B, probe, special_values, telling_terms
+from tests.values import A, B, assert_on_every_rank, own, probe, special_values, telling_terms
 
 # The transport, and for symmetric memory the largest message that takes the low-latency kernel.
 PATHS = {
@@ -37,16 +36,6 @@ def run(request):
         return ranks.run(job, world_size=world_size, transport=transport)
 
     return run
-
-
-def own(terms, group):
-    return to_torch(terms[group.rank], group.device)
-
-
-def assert_on_every_rank(by_rank, expected):
-    for rank, results in enumerate(by_rank):
-        for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
-            assert_same_bits(actual, wanted, what=f"rank {rank}, case {index}")
 
 
 @pytest.mark.parametrize(("world_size", "dtype"), [(3, "float32"), (4, "bfloat16"), (8, "float16")])

@@ -9,10 +9,18 @@ from samesum.core.numerics import trees
 from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import activation, attention, matmul, norm, rope, softmax
 from samesum.torch_backend.kernels.collectives import push, staged
+from samesum.torch_backend.kernels.collectives.all_gather_matmul import all_gather_matmul
+from samesum.torch_backend.kernels.collectives.all_reduce_norm import all_reduce_norm
+from samesum.torch_backend.kernels.collectives.matmul_reduce_scatter import matmul_reduce_scatter
+from samesum.torch_backend.kernels.collectives.sharded_norm import sharded_norm
 from tests import sm90
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 INEXACT = re.compile(r"\.approx|div\.full|\.ftz|tf32")
+
+
+def waits_with_deadlines(kernel):
+    return kernel.asm["ptx"].count("AGAIN:") == kernel.asm["ptx"].count("%globaltimer") > 0
 
 
 @pytest.fixture
@@ -32,6 +40,7 @@ def test_matmul_uses_tensor_cores_and_tma_without_spills(kernels, tokens, leaves
     assert "cp.async.bulk.tensor" in kernels[0].asm["ptx"]
     assert ("wgmma" if tokens >= 64 else "mma.sync") in kernels[0].asm["ptx"]
     assert sm90.resources(kernels[0])[1] == 0
+    assert not sm90.serialises_wgmma(kernels[0])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -71,5 +80,34 @@ def test_collectives_move_whole_vectors_and_every_wait_has_a_deadline(kernels, r
     staged.all_gather(x[0].view(torch.int16), x.view(torch.int16), space)
     assert all("ld.global.v4.b32" in kernel.asm["ptx"] for kernel in kernels)
     push.all_reduce(x[0], x[1], how, space)
-    for kernel in kernels:
-        assert kernel.asm["ptx"].count("AGAIN:") == kernel.asm["ptx"].count("%globaltimer") > 0
+    assert all(map(waits_with_deadlines, kernels))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "dtype", "own", "depth"),
+    [(4, torch.bfloat16, 1024, 1024), (8, torch.float16, 1, 0), (3, torch.float32, 5, 64)],
+)
+def test_fused_matmuls(kernels, ranks, dtype, own, depth):
+    space, how = sm90.workspace(ranks, stage_bytes=64 << 20), Sum(trees.pairwise(ranks), True)
+    x, weight = torch.empty(ranks * own, depth, dtype=dtype), torch.empty(4096, depth, dtype=dtype)
+    out = torch.empty(own, 4096, dtype=dtype)
+    matmul_reduce_scatter(x, weight, None, [0, depth // 2, depth], out, how, space)
+    all_gather_matmul(out, weight.T.contiguous(), None, [0, 4096], x.view(ranks, own, depth), space)
+    assert all(map(waits_with_deadlines, kernels))
+    for kernel in kernels if depth == 1024 else ():
+        assert "cp.async.bulk.tensor" in kernel.asm["ptx"] and "wgmma" in kernel.asm["ptx"]
+        assert "st.global.v4.b32" in kernel.asm["ptx"] and "st.global.b16" not in kernel.asm["ptx"]
+        assert not sm90.serialises_wgmma(kernel)
+
+
+@pytest.mark.parametrize(("ranks", "dtype", "width"), [(4, torch.bfloat16, 8192), (3, torch.float32, 75)])
+def test_fused_norms(kernels, ranks, dtype, width):
+    space, how = sm90.workspace(ranks), Sum(trees.pairwise(ranks), True)
+    whole = torch.empty(ranks, 2, width, dtype=dtype)
+    x, weight = whole[0], whole[0, 0]
+    all_reduce_norm(x, x, weight, 1e-5, x, x, how, space, 1 << 20)
+    all_reduce_norm(x, None, weight, 1e-5, x, x, how, space, 0)
+    sharded_norm(whole, x, weight, 1e-5, whole, x, how, space)
+    sharded_norm(x, x, weight, 1e-5, whole, x, None, space)
+    assert all(map(waits_with_deadlines, kernels))
+    assert not any("fma.rn.f32" in kernel.asm["ptx"] or sm90.resources(kernel)[1] for kernel in kernels)

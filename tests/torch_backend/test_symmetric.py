@@ -50,7 +50,7 @@ def test_the_epochs_may_wrap(gpu_ranks, start, replayed):
         group.synchronize()
         space = group._transport.workspace
         with group.agreed("the counters are idle"):
-            for counters in (space.barrier_epochs, space.push_epochs, space.flags.views(torch.int32)[group.rank]):
+            for counters in (space.push_epochs, space.grid_epochs, *space.link(space.barrier_epochs)[:2]):
                 counters.fill_(start - 2**32 if start >= 2**31 else start)
             group.synchronize()
         results = []

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -11,13 +11,18 @@ import torch.distributed as dist
 from samesum.core.errors import InputError, require_choice
 from samesum.core.numerics.formats import DTYPES, ceil_div, dtype_name
 from samesum.core.numerics.orders import Order, all_reduce_spans, as_order, reduce_scatter_sum
-from samesum.torch_backend.arrays import INTEGERS
+from samesum.torch_backend.arrays import INTEGERS, describe
 from samesum.torch_backend.comm import collective_ops
 from samesum.torch_backend.comm.distributed import Gloo, Nccl
+from samesum.torch_backend.comm.fused_methods import FusedMethods
 from samesum.torch_backend.comm.peers import PATIENCE, Peers
 from samesum.torch_backend.comm.transport import Transport
+from samesum.torch_backend.kernels import launcher
 
-WORKSPACE_BYTES = 32 << 20
+if TYPE_CHECKING:
+    from samesum.torch_backend.comm.symmetric import Symmetric
+
+WORKSPACE_BYTES = 64 << 20
 WORKSPACE_UNIT = 1 << 10  # gives each of 8 ranks whole, aligned vectors
 
 
@@ -28,11 +33,7 @@ class Placement(NamedTuple):
     sharing: int  # ranks on the fullest GPU
 
 
-def _text(x: torch.Tensor) -> str:
-    return f"{dtype_name(x.dtype)}{list(x.shape)}"
-
-
-class Group:
+class Group(FusedMethods):
     """Given to the function that `launch` runs. All ranks make the same calls, in the same sequence.
 
     `rank`, `size`, `device` and `transport` describe it. `process_group` has the same ranks for torch.distributed.
@@ -67,17 +68,21 @@ class Group:
 
         return Symmetric(self._peers, self.device, self.process_group, self._placement.sharing, self._workspace_bytes)
 
+    @property
+    def _symmetric(self) -> "Symmetric":
+        return cast("Symmetric", self._transport)
+
     def all_reduce(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
         """The sum of `x` over the ranks, as a new tensor with the same bits on each."""
         return torch.ops.samesum.all_reduce(x, str(order), self._name)
 
     def reduce_scatter(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
         """[T, ...] -> [ceil(T / size), ...]: this rank's rows of the sum. Rows past T are zero."""
-        return torch.ops.samesum.reduce_scatter(x, str(order), self._name)
+        return torch.ops.samesum.reduce_scatter(x, str(order), self._name, 0)
 
     def all_gather(self, x: torch.Tensor, *, rows: int | None = None) -> torch.Tensor:
         """[n, ...] -> [size * n, ...] in rank order, or the first `rows` of those."""
-        return torch.ops.samesum.all_gather(x, rows, self._name)
+        return torch.ops.samesum.all_gather(x, rows, self._name, 0)
 
     def all_reduce_(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
         """`all_reduce` in place. A contiguous tensor from `empty` is reduced with no copy."""
@@ -149,12 +154,25 @@ class Group:
             with self._patiently():
                 self._peers.agree("the end of its function")
 
+    @property
+    def _capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _meet(self, what: str) -> None:
+        """Before a library's collective, whose own wait would name no rank."""
+        self._calls += 1
+        if not self._capturing:
+            self._peers.agree(f"call {self._calls}, {what}")
+
     def _call(self, what: str, move: Callable[[], None]) -> None:
         """One collective. Unless they have agreed or a graph is being captured, the ranks first compare `what`."""
+        if launcher.is_loading_only():
+            self._transport.prepare(move)
+            return
         self._peers.require_usable()
         self._calls += 1
         self._peers.call = f"call {self._calls}, {what}"
-        if not self._agreed and not (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        if not (self._agreed or self._capturing):
             self._transport.prepare(move)
             self._peers.agree(self._peers.call)
         self._transport.begin(self._calls)
@@ -167,6 +185,10 @@ class Group:
             require_choice("dtype", dtype_name(x.dtype), DTYPES)
         if has_rows and not x.dim():
             raise InputError("the tensor has no dimension 0 to scatter or gather on")
+
+    def _check_rows(self, rows: int | None, each: int) -> None:
+        if rows is not None and not 0 <= rows <= self.size * each:
+            raise InputError(f"{rows} rows were asked for, and the ranks hold {self.size * each}")
 
     def _chunks(self, start: int, stop: int, element_bytes: int) -> list[slice]:
         step = max(self._workspace_bytes // element_bytes // 16 * 16, 1)
@@ -184,7 +206,7 @@ class Group:
                 for chunk in self._chunks(start, stop, x.itemsize):
                     self._transport.all_reduce(source[chunk], out[chunk], how)
 
-        self._call(f"all_reduce of {_text(x)}{self._transport.locate(out)} in order {order}", move)
+        self._call(f"all_reduce of {describe(x)}{self._transport.locate(out)} in order {order}", move)
         return out.view(x.shape)
 
     def _library_all_reduce(self, x: torch.Tensor) -> torch.Tensor:
@@ -192,9 +214,8 @@ class Group:
         if self.transport == "symmetric":
             return self._all_reduce(x, Order("rank"))
         out = x.clone(memory_format=torch.contiguous_format) if self.transport == "nccl" else x.to("cpu", copy=True)
-        agreed, self._agreed = self._agreed, False  # the library's own wait would name no rank
-        self._call(f"all_reduce of {_text(x)}", lambda: dist.all_reduce(out, group=self.process_group))
-        self._agreed = agreed
+        self._meet(f"all_reduce of {describe(x)}")
+        dist.all_reduce(out, group=self.process_group)
         return out.to(x.device)
 
     def _reduce_scatter(self, x: torch.Tensor, order: Order) -> torch.Tensor:
@@ -202,21 +223,19 @@ class Group:
         if self.size == 1:
             return x.clone(memory_format=torch.contiguous_format)
         out = x.new_empty((ceil_div(len(x), self.size), *x.shape[1:]))
-        padded = torch.cat([x, x.new_zeros((-len(x) % self.size, *x.shape[1:]))]) if len(x) % self.size else x
-        source = padded.contiguous().view(self.size, out.numel())
+        source = collective_ops.padded_rows(x, self.size).contiguous().view(self.size, out.numel())
         how = reduce_scatter_sum(order, self.size, x.nbytes, self.rank)
 
         def move() -> None:
             for chunk in self._chunks(0, out.numel(), self.size * x.itemsize):
                 self._transport.reduce_scatter(source[:, chunk], out.view(-1)[chunk], how)
 
-        self._call(f"reduce_scatter of {_text(x)} in order {order}", move)
+        self._call(f"reduce_scatter of {describe(x)} in order {order}", move)
         return out
 
     def _all_gather(self, x: torch.Tensor, rows: int | None) -> torch.Tensor:
         self._check(x, summed=False, has_rows=True)
-        if rows is not None and not 0 <= rows <= self.size * len(x):
-            raise InputError(f"{rows} rows were asked for, and the ranks hold {self.size * len(x)}")
+        self._check_rows(rows, len(x))
         if self.size == 1:
             return x[:rows].clone(memory_format=torch.contiguous_format)
         out = x.new_empty((self.size * len(x), *x.shape[1:]))
@@ -227,5 +246,5 @@ class Group:
             for chunk in self._chunks(0, x.numel(), x.itemsize):
                 self._transport.all_gather(source[chunk], target[:, chunk])
 
-        self._call(f"all_gather of {_text(x)}", move)
+        self._call(f"all_gather of {describe(x)}", move)
         return out[:rows]

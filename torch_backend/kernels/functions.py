@@ -51,10 +51,20 @@ def log(x):
 
 
 @triton.jit
-def inverse_rms(x, width, eps):
-    """[rows, 2^k] fp32, zero past `width` -> [rows, 1]. `tl.sum` over a row would follow the launch's shape."""
-    squares = x * x
+def pairwise_sum(x):
+    """[rows, 2^k] -> [rows, 1], neighbours level by level. `tl.sum` over a row would follow the launch's shape."""
     for _ in tl.static_range(16):
-        if squares.shape[1] > 1:
-            squares = tl.sum(tl.reshape(squares, (squares.shape[0], squares.shape[1] // 2, 2)), axis=2)
-    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(squares, tl.cast(width, tl.float32)) + eps))
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), axis=2)
+    return x
+
+
+@triton.jit
+def inverse_root_of_mean(total, width, eps):
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(total, tl.cast(width, tl.float32)) + eps))
+
+
+@triton.jit
+def inverse_rms(x, width, eps):
+    """[rows, 2^k] fp32, zero past `width` -> [rows, 1]."""
+    return inverse_root_of_mean(pairwise_sum(x * x), width, eps)

@@ -19,6 +19,10 @@ def loading_only() -> Iterator[None]:
         _loading_only.reset(token)
 
 
+def is_loading_only() -> bool:
+    return _loading_only.get()
+
+
 def run(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     if not all(grid):
         return

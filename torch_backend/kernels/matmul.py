@@ -15,11 +15,12 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.functions import negative_zero
 
-_BAND = tl.constexpr(8)  # row tiles that go through the columns together, to share the weight in the L2 cache
+SMS = 132
+_BAND = tl.constexpr(1024)  # rows that go through the columns together, to share the weight in the L2 cache
 
 
 class Tile(NamedTuple):
@@ -30,18 +31,21 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
+def choose_tile(rows: int, columns: int, leaves: int, itemsize: int, blocks: int = SMS) -> Tile:
+    """The choice changes only above a power of two of rows, so a few token counts compile all kernels."""
+    rows = next_power_of_two(rows)
+    squares = rows * columns / (128 * 128 * blocks)  # for each block
     if itemsize == 4:
         return Tile(32, 64, 32, 4, 2)
     if rows <= 16:
         return Tile(16, 32, 256, 4, 5) if columns <= 4224 else Tile(16, 64, 128, 4, 4)
     if rows <= 64:
         return Tile(64, 32, 256, 4, 4) if columns <= 4224 else Tile(64, 64, 128, 4, 4)
-    if rows <= 192 or rows * columns <= 128 * 128 * 66:
+    if rows <= 128 or squares <= 0.5:
         return Tile(64, 128, 128, 4, 4)
     if leaves > 2:  # the tree's open nodes take registers: with more than one, a larger tile spills
         return Tile(128, 128, 128, 8, 3)
-    return Tile(128, 128, 64, 8, 5) if rows * columns <= 128 * 128 * 132 else Tile(256, 128, 64, 8, 4)
+    return Tile(128, 128, 64, 8, 5) if squares <= 1 else Tile(256, 128, 64, 8, 4)
 
 
 @triton.jit
@@ -63,10 +67,16 @@ def _leaf_borders(borders, leaf, LEAVES: tl.constexpr):
 
 
 @triton.jit
-def _close_leaf(acc, bias, leaf, empty, LEAVES: tl.constexpr, DTYPE: tl.constexpr, FP32: tl.constexpr):
+def _cleared(acc):
+    """Plain zeros would leave their branch as a select, which reads the accumulator while a wgmma is in flight."""
+    return tl.inline_asm_elementwise("mov.b32 $0, 0;", "=f,f", [acc], tl.float32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, DTYPE: tl.constexpr, FP32: tl.constexpr):
     if FP32:
         acc += 0.0  # a chain of FMAs can underflow to -0.0
-    if LEAVES > 1:
+    if MAY_BE_EMPTY:
         acc = tl.where(empty, negative_zero(), acc)
     if bias is not None:
         acc = tl.where(leaf == 0, tl.fma(acc, 1.0, bias), acc)  # `acc + bias` could be folded into the chain
@@ -88,6 +98,7 @@ def tile_product(
     acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     one = tl.zeros((ROWS, COLUMNS), DTYPE)  # the open nodes of the tree, by the leaves that they hold
     two, four = one, one
+    tl.assume(LEAVES * steps > 0)  # a path round the loop would make ptxas wait after every wgmma
     for i in range(LEAVES * steps):
         leaf = i // steps if LEAVES > 1 else 0
         step = i - leaf * steps
@@ -100,14 +111,15 @@ def tile_product(
         acc = tl.dot(a, b.T, acc, input_precision="ieee")
         if LEAVES > 1:  # noqa: SIM102 (decided at compile time)
             if (step == steps - 1) & (leaf < LEAVES - 1):
-                node = _close_leaf(acc, bias, leaf, start == stop, LEAVES, DTYPE, FP32)
+                node = _close_leaf(acc, bias, leaf, start == stop, True, DTYPE, FP32)
                 if LEAVES > 4:
                     four = tl.where(leaf == 3, two + (one + node), four)
                 if LEAVES > 2:
                     two = tl.where(leaf % 4 == 1, one + node, two)
                 one = node
-                acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-    node = _close_leaf(acc, bias, LEAVES - 1, borders[LEAVES - 1] == borders[LEAVES], LEAVES, DTYPE, FP32)
+                acc = _cleared(acc)
+    empty = borders[LEAVES - 1] == borders[LEAVES]
+    node = _close_leaf(acc, bias, LEAVES - 1, empty, LEAVES > 1 or x_stride is not None, DTYPE, FP32)
     if LEAVES > 1:
         node = one + node
     if LEAVES > 2:
@@ -118,18 +130,17 @@ def tile_product(
 
 
 @triton.jit
-def tile_position(index, row_tiles, column_tiles):
-    band, place = index // (_BAND * column_tiles), index % (_BAND * column_tiles)
-    height = tl.minimum(row_tiles - band * _BAND, _BAND)
-    return band * _BAND + place % height, place // height
+def tile_position(index, row_tiles, column_tiles, ROWS: tl.constexpr):
+    BAND: tl.constexpr = _BAND // ROWS
+    band, place = index // (BAND * column_tiles), index % (BAND * column_tiles)
+    height = tl.minimum(row_tiles - band * BAND, BAND)
+    return band * BAND + place % height, place // height
 
 
 @triton.jit
-def store_tile(out, tile, row, column, m, n):
-    rows, columns = row + tl.arange(0, tile.shape[0]), column + tl.arange(0, tile.shape[1])
-    tl.store(
-        out + rows[:, None].to(tl.int64) * n + columns[None, :], tile, (rows < m)[:, None] & (columns < n)[None, :]
-    )
+def store_rows(starts, tile, real, column, n):
+    columns = column + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(starts[:, None] + columns, tile, real[:, None] & (columns < n))
 
 
 @triton.jit(do_not_specialize=["m", "steps"])
@@ -137,12 +148,13 @@ def _matmul(
     x, x_stride, w, w_stride, biases, out, m, n, borders, steps,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    row, column = tile_position(tl.program_id(0), tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS))
+    row, column = tile_position(tl.program_id(0), tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS), ROWS)
     row, column = row * ROWS, column * COLUMNS
     tile = tile_product(
         x, x_stride, w, w_stride, biases, row, column, m, n, borders, steps, ROWS, COLUMNS, DEPTH, out.dtype.element_ty
     )
-    store_tile(out, tile, row, column, m, n)
+    rows = row + tl.arange(0, ROWS)
+    store_rows(out + rows.to(tl.int64) * n, tile, rows < m, column, n)
 
 
 def operands(x: torch.Tensor, weight: torch.Tensor, borders: Sequence[int], tile: Tile) -> tuple[list[Any], Tile, int]:
@@ -150,7 +162,9 @@ def operands(x: torch.Tensor, weight: torch.Tensor, borders: Sequence[int], tile
 
     TMA cannot mask, so it serves only where every leaf ends at a step's end or at the end of K.
     """
-    aligned = x.itemsize == 2 and all(t.data_ptr() % 16 == 0 and t.stride(0) % 8 == 0 for t in (x, weight))
+    aligned = x.itemsize == 2 and all(
+        t.numel() and t.data_ptr() % 16 == 0 and t.stride(0) % 8 == 0 for t in (x, weight)
+    )
     inner = [border for border in borders if border < borders[-1]]
     depths = [depth for depth in (256, 128, 64) if depth <= tile.depth and all(b % depth == 0 for b in inner)]
     if aligned and depths and borders[-1] % 8 == 0:
@@ -160,7 +174,7 @@ def operands(x: torch.Tensor, weight: torch.Tensor, borders: Sequence[int], tile
     else:
         tile = tile._replace(depth=min(tile.depth, 64), stages=min(tile.stages, 3))
         sources = [x, x.stride(0), weight, weight.stride(0)]
-    return sources, tile, ceil_div(max(stop - start for start, stop in pairwise(borders)), tile.depth)
+    return sources, tile, ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
 
 
 def multiply(

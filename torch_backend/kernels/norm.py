@@ -11,9 +11,13 @@ from samesum.torch_backend.kernels.functions import inverse_rms
 
 
 @triton.jit
-def normalise(values, weights, width, eps):
-    """[rows, 2^k] of the dtype, zero past `width` -> the same."""
+def add_and_normalise(values, residual, sums, first, weights, width, eps):
+    """One row [1, 2^k] of the dtype, zero past `width`. It starts at `first` in `residual` and `sums`, if given."""
     columns = tl.arange(0, values.shape[1])[None, :]
+    if residual is not None:
+        values += tl.load(residual + first + columns, columns < width, other=0)
+    if sums is not None:
+        tl.store(sums + first + columns, values, columns < width)
     weight = tl.load(weights + columns, columns < width).to(tl.float32)
     wide = values.to(tl.float32)
     return (wide * inverse_rms(wide, width, eps) * weight).to(values.dtype)
@@ -22,12 +26,11 @@ def normalise(values, weights, width, eps):
 @triton.jit
 def _norm(x, residual, weights, out, new_residual, width, eps, PADDED: tl.constexpr):
     columns = tl.arange(0, PADDED)[None, :]
-    index, inside = tl.program_id(0).to(tl.int64) * width + columns, columns < width
-    values = tl.load(x + index, inside, other=0)
-    if residual is not None:
-        values += tl.load(residual + index, inside, other=0)
-        tl.store(new_residual + index, values, inside)
-    tl.store(out + index, normalise(values, weights, width, eps), inside)
+    first, inside = tl.program_id(0).to(tl.int64) * width, columns < width
+    values = tl.load(x + first + columns, inside, other=0)
+    tl.store(
+        out + first + columns, add_and_normalise(values, residual, new_residual, first, weights, width, eps), inside
+    )
 
 
 def _run(

@@ -9,13 +9,15 @@ import torch
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.memory import model_bytes, require_host_memory, require_memory
-from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
+from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.rope import rope_tables
 from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
 from samesum.core.settings import Settings
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.comm.group import Group
+from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.model.transformer import Batch, Transformer
+from samesum.torch_backend.passes.dispatch import RangedModel
 
 LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 28}  # of the whole vocabulary, held at a time
 
@@ -49,8 +51,25 @@ class TorchRunner:
             shape = (size.pages, 2, len(self.model.shard.kv_heads), KEY_BLOCK, config.head_size)
             self.caches = [self.model.embedding.new_empty(shape) for _ in range(config.layers)]
         self._cos, self._sin = (to_torch(table, group.device) for table in rope_tables(config, size.longest))
+        self.ranged = RangedModel(self.model, settings.token_ranges(config.width), settings.passes)
         self._steps = 0
-        self._seen: set[tuple[int, bool]] = set()
+        with group._patiently():
+            if group.device.type == "cuda":
+                self._load_kernels(min(settings.max_num_batched_tokens, size.tokens))
+            group._peers.agree("the end of loading")
+
+    def _load_kernels(self, most: int) -> None:
+        """Goes through steps without launching our kernels, so that no real step compiles or keeps a peer waiting.
+
+        A kernel's choice changes only with the range, above a power of two, or between prefill and decode.
+        """
+        ends = {count for part in self.ranged.ranges for count in part[:2] if count <= most}
+        with launcher.loading_only():
+            for tokens in sorted(ends | {min(1 << bits, most) for bits in range(most.bit_length() + 1)}):
+                longest = min(len(self._cos), KEY_BLOCK)
+                counts = [min(longest, tokens - first) for first in range(0, tokens, longest)]
+                self.step([Chunk(0, (0,) * count, (BEST_TOKEN,) * count, (0,)) for count in counts])
+        self.ranged.sites_run.clear()
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         counts, lengths = np.array([(len(chunk.tokens), chunk.stop) for chunk in chunks]).T
@@ -72,21 +91,6 @@ class TorchRunner:
             sin=self._sin,
         )
 
-    @contextmanager
-    def _together(self, tokens: int, sequences: int, rows: int) -> Iterator[None]:
-        """The ranks meet once a step, patiently where a peer may be loading weights or compiling for a new size."""
-        group, kind = self._group, (tokens.bit_length(), tokens == sequences)
-        compiles = kind not in self._seen and group.device.type == "cuda"
-        self._seen.add(kind)
-        self._steps += 1
-        step = f"step {self._steps} with {tokens} tokens and {rows} targets"
-        if self._steps == 1:
-            with group._patiently():
-                group._peers.agree("the end of loading")
-        with group._patiently() if compiles else group.agreed(step), _reporting_memory(group):
-            yield
-            group.synchronize()
-
     @torch.inference_mode()
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         batch, device = self._batch(chunks), self._group.device
@@ -95,9 +99,12 @@ class TorchRunner:
         rows, targets = to_torch(wanted, device), to_torch(all_targets[wanted], device)
         logprobs = torch.empty(len(rows), dtype=torch.float32, device=device)
         at_once = max(LOGIT_ELEMENTS[device.type] // self.model.config.vocabulary, 1)
-        with self._together(len(all_targets), len(chunks), len(rows)):
-            hidden = self.model(batch, self.caches)[rows]
+        self._steps += 1
+        step = f"step {self._steps} with {len(all_targets)} tokens and {len(rows)} targets"
+        with self._group.agreed(step), _reporting_memory(self._group):
+            hidden = self.ranged(len(all_targets), batch, self.caches)[rows]
             for first in range(0, len(rows), at_once):
                 part = slice(first, first + at_once)
                 targets[part], logprobs[part] = self.model.logprobs(hidden[part], targets[part])
+            self._group.synchronize()
         return StepOutput(to_numpy(targets), to_numpy(logprobs), to_numpy(hidden) if keep_hidden else None)

@@ -55,10 +55,15 @@ def _push_all_reduce(
         tl.store(out + index, total, index < n)
 
 
-def all_reduce(x: torch.Tensor, out: torch.Tensor, how: Sum, space: Workspace) -> None:
+def link(space: Workspace) -> tuple[object, ...]:
+    """The arguments `inboxes, inbox, epochs, state, rank, call` of `exchange`."""
     inboxes = space.inboxes.views(torch.uint8)
+    return inboxes, inboxes[space.rank], space.push_epochs, space.state, space.rank, space.call
+
+
+def all_reduce(x: torch.Tensor, out: torch.Tensor, how: Sum, space: Workspace) -> None:
     launcher.run(
         _push_all_reduce, (min(ceil_div(x.nbytes, 8 * PUSH_THREADS), space.blocks),),
-        x, out, len(x), inboxes, inboxes[space.rank], space.push_epochs, space.state, space.rank, space.call,
+        x, out, len(x), *link(space),
         plan(how, space.ranks), space.ranks, PUSH_THREADS, 8 // x.itemsize, num_warps=PUSH_THREADS // 32,
     )  # fmt: skip

@@ -2,7 +2,7 @@
 """Collectives between two barriers, through each rank's stage: two-stage all-reduce, reduce-scatter and all-gather.
 
 A message is one slice a rank. Block b handles the same tiles of every slice on every rank, so only blocks of one index
-need to meet. Peers touch a rank's stage only between the two barriers, so the next call can reuse it at once.
+need to meet.
 """
 
 import torch
@@ -21,8 +21,8 @@ TILE_BYTES = WARPS * 32 * 16
 
 
 @triton.jit
-def _copy_peer_slices(source, stride, target, length, n, rank, RANKS: tl.constexpr, TILE: tl.constexpr):
-    """Copies all slices but this rank's. They lie `stride` apart in `source`, and side by side in `target`."""
+def copy_peer_slices(source, stride, target, target_stride, length, n, rank, RANKS: tl.constexpr, TILE: tl.constexpr):
+    """Copies all slices but this rank's. Side by side they would end at `n`."""
     for start in range(tl.program_id(0) * TILE, length, tl.num_programs(0) * TILE):
         index = start + tl.arange(0, TILE)
         tiles = ()
@@ -31,8 +31,22 @@ def _copy_peer_slices(source, stride, target, length, n, rank, RANKS: tl.constex
             inside = (index < length) & (peer * length + index < n)
             tiles = tiles + (tl.load(source + peer.to(tl.int64) * stride + index, inside),)
         for step in tl.static_range(1, RANKS):
-            place = (rank + step) % RANKS * length + index
-            tl.store(target + place, tiles[step - 1], (index < length) & (place < n))
+            peer = (rank + step) % RANKS
+            inside = (index < length) & (peer * length + index < n)
+            tl.store(target + peer.to(tl.int64) * target_stride + index, tiles[step - 1], inside)
+
+
+@triton.jit
+def sum_own_slice(sources, targets, length, n, rank, PLAN: tl.constexpr, RANKS: tl.constexpr, TILE: tl.constexpr):
+    for start in range(tl.program_id(0) * TILE, length, tl.num_programs(0) * TILE):
+        index = start + tl.arange(0, TILE)
+        inside = (index < length) & (rank * length + index < n)
+        terms = ()
+        for peer in tl.static_range(RANKS):
+            terms = terms + (tl.load(sources[peer] + index, inside),)
+        total = add_in_order(terms, PLAN, RANKS)
+        for peer in tl.static_range(len(targets)):
+            tl.store(targets[peer] + index, total, inside)
 
 
 @triton.jit(do_not_specialize=["rank", "call"])
@@ -43,22 +57,13 @@ def _reduce(
     """Stages `x` if given, sums `sources` into each of `targets`, and copies the peers' sums to `out` if given."""
     epoch = tl.load(epochs + tl.program_id(0))
     if x is not None:
-        _copy_peer_slices(x, stride, stage, length, n, rank, RANKS, TILE)
+        copy_peer_slices(x, stride, stage, length, length, n, rank, RANKS, TILE)
     barrier(state, flags, rank, epoch + 1, call, RANKS)  # every rank's terms are in place
-
-    for start in range(tl.program_id(0) * TILE, length, tl.num_programs(0) * TILE):
-        index = start + tl.arange(0, TILE)
-        inside = (index < length) & (rank * length + index < n)
-        terms = ()
-        for peer in tl.static_range(RANKS):
-            terms = terms + (tl.load(sources[peer] + index, inside),)
-        total = add_in_order(terms, PLAN, RANKS)
-        for peer in tl.static_range(len(targets)):
-            tl.store(targets[peer] + index, total, inside)
+    sum_own_slice(sources, targets, length, n, rank, PLAN, RANKS, TILE)
     barrier(state, flags, rank, epoch + 2, call, RANKS)  # every sum has arrived, and nobody reads our terms any more
 
     if out is not None:
-        _copy_peer_slices(stage, length, out, length, n, rank, RANKS, TILE)
+        copy_peer_slices(stage, length, out, length, length, n, rank, RANKS, TILE)
     tl.store(epochs + tl.program_id(0), epoch + 2)
 
 
@@ -89,32 +94,32 @@ def _run(
     tile = TILE_BYTES // itemsize
     launcher.run(
         kernel, (min(ceil_div(length, tile), space.blocks),),
-        *args, space.barrier_epochs, space.flags.views(torch.int32)[space.rank], space.state, space.rank, space.call,
+        *args, *space.link(space.barrier_epochs),
         RANKS=space.ranks, TILE=tile, num_warps=WARPS, num_stages=1, **options,
     )  # fmt: skip
 
 
-def _slice_length(n: int, ranks: int) -> int:
+def slice_length(n: int, ranks: int) -> int:
     return ceil_div(n, 16 * ranks) * 16  # so that every slice starts on a whole vector
 
 
-def _own_slices(buffer: Buffer, first: int, ours: torch.Tensor, space: Workspace) -> tuple[torch.Tensor, ...]:
+def own_slices(buffer: Buffer, first: int, ours: torch.Tensor, space: Workspace) -> tuple[torch.Tensor, ...]:
     """Where this rank's slice starts on each peer, with `ours` in this rank's place."""
     copies = buffer.views(ours.dtype)
     return tuple(ours if peer == space.rank else copy[first:] for peer, copy in enumerate(copies))
 
 
 def all_reduce(x: torch.Tensor, out: torch.Tensor, how: Sum, space: Workspace) -> None:
-    length, stage = _slice_length(len(x), space.ranks), space.stage.views(x.dtype)[space.rank]
+    length, stage = slice_length(len(x), space.ranks), space.stage.views(x.dtype)[space.rank]
     first = space.rank * length
-    sources, targets = (_own_slices(space.stage, first, ours[first:], space) for ours in (x, out))
+    sources, targets = (own_slices(space.stage, first, ours[first:], space) for ours in (x, out))
     arguments = (x, length, stage, out, sources, targets, length, len(x))
     _run(_reduce, length, x.itemsize, space, *arguments, PLAN=plan(how, space.ranks))
 
 
 def all_reduce_in_place(buffer: Buffer, offset: int, x: torch.Tensor, how: Sum, space: Workspace) -> None:
     """For an `x` that starts at element `offset` of `buffer`, where the peers can reach it."""
-    length = _slice_length(len(x), space.ranks)
+    length = slice_length(len(x), space.ranks)
     slices = tuple(copy[offset + space.rank * length :] for copy in buffer.views(x.dtype))
     arguments = (None, 0, None, None, slices, slices, length, len(x))
     _run(_reduce, length, x.itemsize, space, *arguments, PLAN=plan(how, space.ranks))
@@ -122,7 +127,7 @@ def all_reduce_in_place(buffer: Buffer, offset: int, x: torch.Tensor, how: Sum, 
 
 def reduce_scatter(x: torch.Tensor, out: torch.Tensor, how: Sum, space: Workspace) -> None:
     length, stage = len(out), space.stage.views(x.dtype)[space.rank]
-    sources = _own_slices(space.stage, space.rank * length, x[space.rank], space)
+    sources = own_slices(space.stage, space.rank * length, x[space.rank], space)
     arguments = (x, x.stride(0), stage, None, sources, (out,), length, x.numel())
     _run(_reduce, length, x.itemsize, space, *arguments, PLAN=plan(how, space.ranks))
 

@@ -45,7 +45,18 @@ AGAIN:
     atom.relaxed.gpu.global.cas.b64 word, [STATE+{8 * ERROR}], 0, word;
 DONE:
 """)
-_FLAG_POINTERS = tl.constexpr(8 * FLAG_POINTERS)
+_SIGNAL = tl.constexpr(f"""{{
+    .reg .pred sends;
+    .reg .b32 thread;
+    .reg .b64 there;
+    mov.u32 thread, %tid.x;
+    setp.lt.u32 sends, thread, $4;
+    mad.wide.u32 there, thread, 8, $1;
+    @sends ld.global.b64 there, [there+{8 * FLAG_POINTERS}];
+    mad.wide.u32 there, $2, 4, there;
+    @sends st.release.sys.global.b32 [there], $3;
+    mov.b32 $0, 0;
+}}""")
 
 
 @triton.constexpr_function
@@ -55,34 +66,57 @@ def _spin(before, poll, blame, after, state, call):
     return "{" + before + loop + after + "}"
 
 
+@triton.jit
+def signal(state, index, value, first_peer, peers):
+    """Sets word `index` of these ranks' flags, one thread a rank, after all that the block has written."""
+    operands = [(state + first_peer).to(tl.int64), index, value, peers]
+    tl.debug_barrier()
+    tl.inline_asm_elementwise(_SIGNAL, "=r,l,r,r,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.constexpr_function
+def _reach_ptx():
+    # A fast peer may be ahead. The signed difference also survives the counter's wrap.
+    poll = "ld.acquire.sys.global.b32 seen, [$1]; sub.s32 lead, seen, $2; setp.ge.s32 ready, lead, 0;"
+    return _spin(".reg .b32 seen, lead;", poll, "mov.b32 peer, $3;", "mov.b32 $0, seen;", "$4", "$5")
+
+
+@triton.jit
+def reach(words, value, peers, state, call):
+    """Waits until each of `words`, which `peers` write, has reached `value`. Returns them."""
+    operands = [words.to(tl.int64), value, peers, state.to(tl.int64), call]
+    return tl.inline_asm_elementwise(_reach_ptx(), "=r,l,r,r,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def fence_for_tma():
+    """TMA reads by another path, which a barrier alone does not order after ordinary stores."""
+    tl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
 @triton.constexpr_function
 def _barrier_ptx(ranks):
-    """Thread p raises this rank's flag at rank p, then waits for p's flag here. Operands: see `barrier`."""
-    signal = f"""
+    """Thread p waits for p's flag. Operands: see `barrier`."""
+    before = f"""
     .reg .pred idle;
     .reg .b32 thread, seen;
-    .reg .b64 there, here;
+    .reg .b64 here;
     mov.u32 thread, %tid.x;
     setp.ge.u32 idle, thread, {ranks};
     @idle bra DONE;
-    mad.wide.u32 there, thread, 8, $1;
-    ld.global.b64 there, [there+{_FLAG_POINTERS.value}];
-    mad.wide.u32 there, $3, 4, there;
-    st.release.sys.global.b32 [there], $4;
     mad.wide.u32 here, thread, 4, $2;
     """
-    # A fast peer may be one epoch ahead. The signed difference also survives the counter's wrap.
-    poll = "ld.acquire.sys.global.b32 seen, [here]; sub.s32 seen, seen, $4; setp.ge.s32 ready, seen, 0;"
-    return _spin(signal, poll, "mov.b32 peer, thread;", "mov.b32 $0, 0;", "$1", "$5")
+    poll = "ld.acquire.sys.global.b32 seen, [here]; sub.s32 seen, seen, $3; setp.ge.s32 ready, seen, 0;"
+    return _spin(before, poll, "mov.b32 peer, thread;", "mov.b32 $0, 0;", "$1", "$4")
 
 
 @triton.jit
 def barrier(state, flags, rank, epoch, call, RANKS: tl.constexpr):
     """Joins this block with the block of the same index on every rank. What each wrote before, all can read after."""
     first = tl.program_id(0) * _FLAGS_PER_BLOCK
-    operands = [state.to(tl.int64), (flags + first).to(tl.int64), first + rank, epoch, call]
-    tl.debug_barrier()
-    tl.inline_asm_elementwise(_barrier_ptx(RANKS), "=r,l,l,r,r,r", operands, tl.int32, is_pure=False, pack=1)
+    signal(state, first + rank, epoch, 0, RANKS)
+    operands = [state.to(tl.int64), (flags + first).to(tl.int64), epoch, call]
+    tl.inline_asm_elementwise(_barrier_ptx(RANKS), "=r,l,l,r,r", operands, tl.int32, is_pure=False, pack=1)
     tl.debug_barrier()
 
 

@@ -1,17 +1,24 @@
-"""The memory that a group's kernels share, allocated once so that graphs can capture them."""
+"""The memory that a group's kernels share, allocated once so that graphs can capture them.
+
+Peers touch a rank's stage only while that rank is inside the same kernel, so the next kernel can reuse it at once.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from samesum.core.settings import MAX_SYMMETRIC_RANKS
 
-MAX_BLOCKS = 128
-PUSH_TILES = 64
+MAX_BLOCKS = 132
 PUSH_THREADS = 512  # each sends 8 bytes of a tile, as 16 with their epochs
+PUSH_TILES = (256 << 10) // (8 * PUSH_THREADS)
+MAX_SEGMENTS = 32  # tiles in one row of a norm
 
 # Words of `Workspace.state`. The PTX in `waits` reads them.
 ERROR, DEADLINE, FLAG_POINTERS = 0, 1, 2
+# In `Workspace.flags`, the barriers' flags [block, source] are followed by the progress words [source, block].
+PROGRESS = MAX_BLOCKS * MAX_SYMMETRIC_RANKS
 
 
 class Buffer:
@@ -32,14 +39,20 @@ class Workspace:
     def __init__(self, allocate: Callable[[int], Buffer], rank: int, ranks: int, blocks: int, stage_bytes: int) -> None:
         self.rank, self.ranks, self.blocks = rank, ranks, min(blocks, MAX_BLOCKS)
         self.call = 0  # the number that a kernel reports if it gives up
-        self.flags = allocate(MAX_BLOCKS * MAX_SYMMETRIC_RANKS * 4)  # int32 [block, source]
+        self.flags = allocate(2 * PROGRESS * 4)
         self.inboxes = allocate(PUSH_TILES * 2 * ranks * PUSH_THREADS * 16)  # [tile, parity, source, thread]
-        self.stage = allocate(stage_bytes)
+        self.stage, self.stage_bytes = allocate(stage_bytes), stage_bytes
         flags = self.flags.views(torch.int32)
         device = flags[rank].device
         self.state = torch.tensor([0, 0, *(copy.data_ptr() for copy in flags)], dtype=torch.int64, device=device)
-        self.barrier_epochs = torch.zeros(MAX_BLOCKS, dtype=torch.int32, device=device)
-        self.push_epochs = torch.zeros(PUSH_TILES, dtype=torch.int32, device=device)
+        self.barrier_epochs, self.grid_epochs, self.push_epochs, self.squares, self.tickets = (
+            torch.zeros(size, dtype=torch.int32, device=device)
+            for size in (MAX_BLOCKS, MAX_BLOCKS, PUSH_TILES, PUSH_TILES * MAX_SEGMENTS, 1)
+        )
+
+    def link(self, epochs: torch.Tensor) -> tuple[Any, ...]:
+        """A waiting kernel's arguments `epochs, flags, state, rank, call`."""
+        return epochs, self.flags.views(torch.int32)[self.rank], self.state, self.rank, self.call
 
     def set_deadline(self, seconds: float) -> None:
         self.state[DEADLINE].fill_(int(min(seconds, 1e9) * 1e9))

@@ -1,0 +1,205 @@
+"""Sequence parallelism, async TP and the fused norm, computed rank by rank and shard by shard.
+
+Nothing here calls the plain tensor-parallel form, so where the two agree, that is a finding. The first axis of every
+sharded array is the rank, and `dim` counts a rank's own dimensions.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.orders import Order, as_order, reduce_scatter_sum
+from samesum.core.numerics.trees import Sum
+from samesum.jax_reference import ieee
+from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
+from samesum.jax_reference.collectives import all_reduce, by_rank, sum_in_order
+from samesum.jax_reference.dots import ARITHMETICS, matmul
+from samesum.jax_reference.functional import add_norm, linear, norm, swiglu
+
+# Shards are cut and joined in NumPy, which moves bits as they are and compiles nothing.
+Shards = np.ndarray
+
+
+def _factors(a: ArrayLike, b: ArrayLike) -> tuple[Shards, Shards]:
+    left, right = np.asarray(by_rank(a, 3)), np.asarray(on_cpu(b))
+    if right.ndim != 3 or len(left) != len(right):
+        raise InputError(f"a is {list(left.shape)} and b is {list(right.shape)}; give b as [{len(left)}, K, N]")
+    return left, right
+
+
+def _axis(x: Shards, dim: int, *, may_be_last: bool = False) -> int:
+    """The axis of [ranks, ...] that is a rank's dimension `dim`."""
+    dimensions = x.ndim - 1
+    if not -dimensions <= dim < dimensions or (dim % dimensions == dimensions - 1 and not may_be_last):
+        raise InputError(f"cannot split dimension {dim} of {list(x.shape[1:])}; give one before the last")
+    return dim % dimensions + 1
+
+
+def _accumulated(a: Sequence[Shards], b: Sequence[Shards], how: Sum, arithmetic: str) -> Array:
+    """Each add takes its left operand as it would arrive, rounded, and its right one straight from the chain."""
+    rounded = partial(ieee.rounded, dtype=a[0].dtype.name)
+    chains = [
+        to_float64(matmul(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w, arithmetic=arithmetic))
+        for x, w in zip(a, b, strict=True)
+    ]
+    total = how.evaluate(chains, lambda left, right: ieee.add(rounded(left), right), rounded)
+    return to_dtype(rounded(total), a[0].dtype.name).reshape(*a[0].shape[:-1], b[0].shape[-1])
+
+
+def gather_and_multiply(shards: int, multiply: Callable[[int, int], ArrayLike], axis: int, rows: int | None) -> Array:
+    """Each rank takes `multiply(rank, source)` for its own shard, and then for the others as they come round."""
+    results = []
+    for rank in range(shards):
+        blocks = {source % shards: multiply(rank, source % shards) for source in range(rank, rank + shards)}
+        results.append(np.concatenate([blocks[source] for source in range(shards)], axis - 1))
+    whole = np.stack(results)
+    if rows is not None and not 0 <= rows <= whole.shape[axis]:
+        raise InputError(f"{rows} rows were asked for, and the ranks hold {whole.shape[axis]}")
+    return on_cpu(whole.take(range(whole.shape[axis])[:rows], axis))
+
+
+def split_rows(x: Shards, axis: int) -> list[Shards]:
+    """By owner, its rows of [ranks, ...]. Rows past the end are zero."""
+    padding = [(0, -x.shape[axis] % len(x) * (other == axis)) for other in range(x.ndim)]
+    return np.split(np.pad(x, padding), len(x), axis)
+
+
+def scatter_products(
+    shape: Sequence[int], multiply: Callable[[int, int], ArrayLike], order: str | Order, axis: int
+) -> Array:
+    """`multiply(source, owner)` is a rounded block of the partials, which as a whole have `shape` [ranks, ...]."""
+    ranks, own, results = shape[0], ceil_div(shape[axis], shape[0]), []
+    for owner in range(ranks):
+        terms = np.stack([multiply(source, owner) for source in range(ranks)])
+        terms.swapaxes(0, axis)[max(shape[axis] - owner * own, 0) :] = 0  # a bias stays out of the padding
+        how = reduce_scatter_sum(as_order(order), ranks, math.prod(shape[1:]) * terms.itemsize, owner)
+        results.append(sum_in_order(terms, how))
+    return on_cpu(np.stack(results))
+
+
+@ieee.float64_on_cpu()
+def all_gather_matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    order: str | Order = "rank",
+    arithmetic: str = "hopper",
+    rows: int | None = None,
+    dim: int = 0,
+) -> Array:
+    """[ranks, T/r, ..., K] and [ranks, K, N] -> [ranks, T, ..., N], or the first `rows` along `dim`.
+
+    No sum crosses ranks, unless `dim` is the last: then `a` is split along K, and each rank accumulates the shards'
+    products in `order`, as their owner. PyTorch's op does that in `two-stage` order, which starts at the rank's own.
+    """
+    left, right = _factors(a, b)
+    axis, order = _axis(left, dim, may_be_last=True), as_order(order)
+    if axis < left.ndim - 1:
+        return gather_and_multiply(
+            len(left), lambda rank, source: linear(left[source], right[rank].T, arithmetic=arithmetic), axis, rows
+        )
+    if right.shape[1] != len(left) * left.shape[-1]:
+        raise InputError(f"the shards hold {len(left) * left.shape[-1]} columns of K, and b has {right.shape[1]} rows")
+    sums = (reduce_scatter_sum(order, len(left), left.nbytes, rank) for rank in range(len(left)))
+    parts = zip(right, sums, strict=True)
+    return on_cpu(np.stack([_accumulated(list(left), np.split(w, len(left)), how, arithmetic) for w, how in parts]))
+
+
+@ieee.float64_on_cpu()
+def matmul_reduce_scatter(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    order: str | Order = "rank",
+    arithmetic: str = "hopper",
+    bias: ArrayLike | None = None,
+    leaves: int = 1,
+    accumulate: bool = False,
+    dim: int = 0,
+) -> Array:
+    """[ranks, T, ..., K/r] and [ranks, K/r, N] -> [ranks, ceil(T / ranks), ..., N]. Rank 0 adds the bias.
+
+    Each rank multiplies each owner's rows in turn, and the owner adds the rounded blocks in `order`. PyTorch's op has
+    the order `torch-sum`. With `accumulate`, a rank adds its unrounded block to the running sum that reaches it, and
+    rounds that to pass it on: with `nccl-ring`, this is accumulation round a ring.
+    """
+    left, right = _factors(a, b)
+    ranks, axis, shape = len(left), _axis(left, dim), (*left.shape[:-1], right.shape[-1])
+    blocks = split_rows(left, axis)
+    if accumulate:
+        if leaves != 1 or bias is not None:
+            raise InputError("accumulate takes one chain a rank, with no leaves and no bias")
+        size = math.prod(shape[1:]) * left.itemsize
+        sums = (reduce_scatter_sum(as_order(order), ranks, size, owner) for owner in range(ranks))
+        parts = zip(blocks, sums, strict=True)
+        return on_cpu(np.stack([_accumulated(list(x), list(right), how, arithmetic) for x, how in parts]))
+
+    def multiply(source: int, owner: int) -> Array:
+        x, weight = blocks[owner][source], right[source].T
+        return linear(x, weight, bias=None if source else bias, leaves=leaves, arithmetic=arithmetic)
+
+    return scatter_products(shape, multiply, order, axis)
+
+
+@ieee.float64_on_cpu()
+def all_reduce_norm(
+    x: ArrayLike,
+    residual: ArrayLike | None,
+    weight: ArrayLike,
+    *,
+    eps: float = 1e-5,
+    order: str | Order = "rank",
+    arithmetic: str = "hopper",
+) -> tuple[Array, Array]:
+    """[ranks, T, ..., D] -> the RMSNorm of the sum plus `residual` [T, ..., D], and that sum.
+
+    Each rank sums, adds and norms only its own rows, and the results are gathered. There is no dot product, so both
+    arithmetics give the same bits.
+    """
+    require_choice("arithmetic", arithmetic, ARITHMETICS)
+    terms = np.asarray(by_rank(x, 3))
+    blocks = split_rows(terms, 1)
+    sums = np.asarray(scatter_products(terms.shape, lambda source, owner: blocks[owner][source], order, 1))
+    if residual is None:
+        shards = [(norm(own, weight, eps=eps), own) for own in sums]
+    else:
+        if np.shape(residual) != terms.shape[1:]:
+            raise InputError(f"the residual has shape {list(np.shape(residual))}; give {list(terms.shape[1:])}")
+        earlier = split_rows(np.broadcast_to(residual, terms.shape), 1)
+        shards = [add_norm(own, earlier[rank][rank], weight, eps=eps) for rank, own in enumerate(sums)]
+    normed, total = (on_cpu(np.concatenate(parts)[: terms.shape[1]]) for parts in zip(*shards, strict=True))
+    return normed, total
+
+
+@ieee.float64_on_cpu()
+def sequence_parallel_block(
+    x: ArrayLike,
+    norm_weight: ArrayLike,
+    gate_up: ArrayLike,
+    down: ArrayLike,
+    *,
+    eps: float = 1e-5,
+    order: str | Order = "rank",
+    arithmetic: str = "hopper",
+    leaves: int = 1,
+    accumulate: bool = False,
+) -> Array:
+    """x + MLP(RMSNorm(x)), with the tokens split outside the MLP: [ranks, T/r, D] -> the same.
+
+    `gate_up` is [ranks, D, 2F/r] with the gate first, and `down` is [ranks, F/r, D].
+    """
+    shards = by_rank(x, 3)
+    normed = np.stack([norm(shard, norm_weight, eps=eps) for shard in np.asarray(shards)])  # [T/r D]
+    hidden = swiglu(all_gather_matmul(normed, gate_up, arithmetic=arithmetic))  # [T F/r]
+    update = matmul_reduce_scatter(
+        hidden, down, order=order, arithmetic=arithmetic, leaves=leaves, accumulate=accumulate
+    )
+    if update.shape != shards.shape:
+        raise InputError(f"down gives rows of {update.shape[-1]}, and x has rows of {shards.shape[-1]}")
+    return all_reduce(np.stack([update, shards]))  # one add, rounded once

@@ -1,0 +1,102 @@
+"""PyTorch's own fused ops: our calls of them, and the reference's model of their bits."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from samesum import Passes
+from samesum import jax_reference as ref
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.numerics.tolerances import compare_within, model_bound
+from samesum.core.serving.scheduler import Request
+from samesum.core.settings import Settings
+from samesum.testing import assert_same_bits
+from samesum.torch_backend.comm import pytorch_fused
+from tests.checkpoints import save_small
+from tests.serving import on_torch
+from tests.values import gaussian, own, telling_terms
+
+TYPES = {"Tensor": torch.Tensor, "int": int, "str": str, "bool": bool, "List": list, "Optional": object}
+
+
+def schema_problems(name, given, schema):
+    declared = {argument.name: argument for argument in schema.arguments}
+    problems = [f"{key} is not an argument" for key in given.keys() - declared.keys()]
+    for key, argument in declared.items():
+        if key not in given and not argument.has_default_value():
+            problems.append(f"{key} is not given")
+        elif key in given and not isinstance(given[key], TYPES[str(argument.type).partition("[")[0]]):
+            problems.append(f"{key} is no {argument.type}")
+    return [f"symm_mem::{name}: {problem}" for problem in problems]
+
+
+def recorded_calls(group):
+    """Calls every op of the adapter. The real ones need a GPU, so each stops when it has its arguments."""
+    real, calls = pytorch_fused.installed, {}
+
+    def stand_in(name):
+        def call(**given):
+            calls[name] = given
+            raise StopIteration
+
+        return call
+
+    x, weight = torch.ones(3, 4), torch.ones(5, 4)
+    with mock.patch.object(pytorch_fused, "installed", stand_in):
+        for call in (
+            lambda: pytorch_fused.all_gather_matmul(x, weight, None, [0, 4], 5, group._name, -2, False),
+            lambda: pytorch_fused.matmul_reduce_scatter(x, weight, weight[:, 0], [0, 4], "rank", group._name, -2),
+        ):
+            with pytest.raises(StopIteration):
+                call()
+    return {name: (given, str(real(name)._schema)) for name, given in calls.items()}
+
+
+def test_our_calls_fit_the_installed_schemas_and_a_changed_one_would_be_named(cpu_ranks):
+    calls = cpu_ranks.run(recorded_calls, world_size=2)[0]
+    assert set(calls) == {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}
+    for name, (given, schema) in calls.items():
+        assert schema_problems(name, given, torch._C.parse_schema(schema)) == []
+        changed = torch._C.parse_schema(schema.replace("str group_name", "int[] output_shape, str group_name"))
+        assert schema_problems(name, given, changed) == [f"symm_mem::{name}: output_shape is not given"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("world_size", [8, 4])
+def test_the_reference_predicts_pytorchs_bits(gpu_ranks, world_size):
+    """K is short, so that cuBLAS takes it in one chain. The identity lets terms through that show the order."""
+    a, b = gaussian((world_size, 64, 64), "bfloat16"), gaussian((world_size, 64, 64), "bfloat16", 1)
+    terms, identity = telling_terms(a.shape, "bfloat16"), np.stack([np.eye(64).astype("bfloat16")] * world_size)
+    tall = gaussian((world_size, world_size * 64, 64), "bfloat16", 2)
+
+    def job(group):
+        gather, scatter = map(pytorch_fused.installed, ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"))
+        name = group.process_group.group_name
+        return [
+            *(scatter(own(x, group), own(w, group), "sum", 0, name) for x, w in ((a, b), (terms, identity))),
+            *(gather(own(a, group), [own(w, group)], dim, name)[1][0] for w, dim in ((b, 0), (tall, 1))),
+        ]
+
+    actual = [torch.stack(by_rank) for by_rank in zip(*gpu_ranks.run(job, world_size=world_size), strict=True)]
+    assert_same_bits(actual[0], ref.matmul_reduce_scatter(a, b, order="torch-sum"))
+    assert_same_bits(actual[1], ref.matmul_reduce_scatter(terms, identity, order="torch-sum"))
+    assert_same_bits(actual[2], ref.all_gather_matmul(a, b))
+    assert_same_bits(actual[3], ref.all_gather_matmul(a, tall, order="two-stage", dim=1))
+    in_rank_order = ref.matmul_reduce_scatter(terms, identity)
+    assert (in_rank_order == ref.matmul_reduce_scatter(terms, identity, order="torch-sum")).all() == (world_size == 4)
+
+
+@pytest.mark.parametrize("provider", ["samesum", "pytorch"])
+def test_off_mode_with_async_tp_is_within_the_bound(ranks, device, provider, tmp_path):
+    model, requests = save_small(tmp_path, attention_bias=True), [Request(tuple(range(23)))]
+    options = {"device": device, "tp": 4, "invariance": "off"}
+    passes = Passes(sp_min_token_num=1, fuse_gemm_comms=True, fused_ops=provider)
+    if (device, provider) == ("cpu", "pytorch"):
+        with pytest.raises(ValueError, match="needs symmetric memory"):
+            Settings(**options, passes=passes)
+        return
+    [plain], [split] = (on_torch(ranks, model, requests, **options, **more) for more in ({}, {"passes": passes}))
+    bound = model_bound("bfloat16", open_checkpoint(model).config)
+    assert not compare_within(np.array(split.logprobs), np.array(plain.logprobs), bound).differing

@@ -1,0 +1,143 @@
+"""What the passes share: finding our ops in a graph, and replacing them."""
+
+import inspect
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch._ops import OpOverload, OpOverloadPacket
+
+from samesum.core.numerics.orders import as_order
+from samesum.torch_backend import ops
+from samesum.torch_backend.comm import collective_ops
+
+_FUNCTIONAL_MODULES = ("builtins", "math", "torch", "torch._C._nn", "torch.functional", "torch.nn.functional")
+_IN_PLACE_OPERATORS = {operator.setitem} | {
+    function for name, function in vars(operator).items() if name[0] == "i" and hasattr(operator, f"__{name[1:]}__")
+}
+
+
+@dataclass
+class PassReport:
+    """`sites` were rewritten. `left` has a line for each that was not, with the reason."""
+
+    name: str
+    sites: int = 0
+    left: list[str] = field(default_factory=list)
+
+    def leave(self, node: fx.Node, reason: str) -> None:
+        self.left.append(f"{node.name}: {reason}")
+
+
+def our_op(node: Any) -> OpOverload | None:
+    target = node.target if isinstance(node, fx.Node) else None
+    op = getattr(target, "default", None) if isinstance(target, OpOverloadPacket) else target
+    return op if isinstance(op, OpOverload) and op.namespace == "samesum" else None
+
+
+def calls(graph: fx.Graph, *targets: OpOverload) -> list[fx.Node]:
+    return [node for node in graph.nodes if our_op(node) in targets]
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """By the names in the op's schema. The library's all-reduce may take any order, so it gets `rank`."""
+    op = our_op(node)
+    assert op is not None
+    given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
+    return given | {"order": "rank"} if op is collective_ops.library_all_reduce else given
+
+
+def example(node: fx.Node) -> Any:
+    """The fake tensor that torch.compile traced it with. Our own model's graph has none, and is all [T width]."""
+    return node.meta.get("example_value")
+
+
+def item(graph: fx.Graph, node: fx.Node, index: int) -> fx.Node:
+    return graph.call_function(operator.getitem, (node, index))
+
+
+def items(node: fx.Node, index: int) -> list[fx.Node]:
+    return [user for user in node.users if user.target is operator.getitem and user.args[1] == index]
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    new.meta = old.meta | new.meta
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def _may_write(node: fx.Node) -> bool:
+    """Whether it might change a tensor in place, also through a view. What we do not know might."""
+    if node.op in ("get_attr", "placeholder") or our_op(node):
+        return False
+    if node.op == "call_module" or "out" in node.kwargs:
+        return True
+    target, module = node.target, getattr(node.target, "__module__", None)
+    if isinstance(target, OpOverload):
+        return target._schema.is_mutable
+    if module == "_operator":
+        return target in _IN_PLACE_OPERATORS
+    name = target if isinstance(target, str) else target.__name__
+    takes_inplace = isinstance(target, FunctionType) and "inplace" in inspect.signature(target).parameters
+    return name.endswith("_") or takes_inplace or not (node.op == "call_method" or module in _FUNCTIONAL_MODULES)
+
+
+def undisturbed(first: fx.Node, last: fx.Node) -> bool:
+    """Whether `first` would read the same values at the place of `last`."""
+    node = first.next
+    while node is not last and not _may_write(node):
+        node = node.next
+    return node is last
+
+
+DISTURBED = "an op that may write to its input stands between it and its user"
+
+
+class Norm(NamedTuple):
+    """A call of `norm` or `add_norm`."""
+
+    node: fx.Node
+    x: fx.Node
+    residual: fx.Node | None
+    weight: fx.Node
+    eps: Any
+
+    @classmethod
+    def reading(cls, value: fx.Node) -> "Norm | None":
+        """The first norm of `value`. The sum is the same either way round, so `value` becomes `x`."""
+        for user in sorted(value.users):
+            if our_op(user) in (ops.norm, ops.add_norm):
+                given = arguments(user)
+                x, residual = given["x"], given.get("residual")
+                if (x is value) != (residual is value):
+                    return cls(user, value, residual if x is value else x, given["weight"], given["eps"])
+        return None
+
+    def replace_results(self, normed: fx.Node, sums: fx.Node | None) -> None:
+        if self.residual is None:
+            replace(self.node, normed)
+            return
+        assert sums is not None
+        for index, new in enumerate((normed, sums)):
+            for old in items(self.node, index):
+                replace(old, new)
+        if self.node.users:  # the pair is used as a whole
+            self.node.replace_all_uses_with(self.node.graph.call_function(tuple, ([normed, sums],)))
+        self.node.graph.erase_node(self.node)
+
+
+def all_reduces_before_norms(graph: fx.Graph, report: PassReport) -> Iterator[tuple[fx.Node, Norm]]:
+    """Yields each all-reduce that SP or the fusion may take, with its norm. The graph may change meanwhile."""
+    for node in calls(graph, collective_ops.all_reduce, collective_ops.library_all_reduce):
+        order = as_order(arguments(node)["order"])
+        if not (norm := Norm.reading(node)):
+            report.leave(node, "no samesum norm reads it")
+        elif not order.is_uniform:
+            report.leave(node, f"order {order} follows an element's place in the message, so the bits would change")
+        elif example(node) is not None and example(node).dim() < 2:
+            report.leave(node, "it has no dimension of tokens")
+        else:
+            yield node, norm
