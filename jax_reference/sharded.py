@@ -95,8 +95,8 @@ def all_gather_matmul(
 ) -> Array:
     """[ranks, T/r, ..., K] and [ranks, K, N] -> [ranks, T, ..., N], or the first `rows` along `dim`.
 
-    No sum crosses ranks, unless `dim` is the last: then `a` is split along K, and each rank accumulates the shards'
-    products in `order`, as their owner. PyTorch's op does that in `two-stage` order, which starts at the rank's own.
+    No sum crosses ranks, unless `dim` is the last: then `a` is split along K, and each rank adds the shards' rounded
+    products in `order`, as their owner. PyTorch's op has the order `two-stage-narrow` there.
     """
     left, right = _factors(a, b)
     axis, order = _axis(left, dim, may_be_last=True), as_order(order)
@@ -106,9 +106,12 @@ def all_gather_matmul(
         )
     if right.shape[1] != len(left) * left.shape[-1]:
         raise InputError(f"the shards hold {len(left) * left.shape[-1]} columns of K, and b has {right.shape[1]} rows")
-    sums = (reduce_scatter_sum(order, len(left), left.nbytes, rank) for rank in range(len(left)))
-    parts = zip(right, sums, strict=True)
-    return on_cpu(np.stack([_accumulated(list(left), np.split(w, len(left)), how, arithmetic) for w, how in parts]))
+    results = []
+    for rank, weight in enumerate(right):
+        parts = zip(left, np.split(weight, len(left)), strict=True)
+        terms = np.stack([linear(x, part.T, arithmetic=arithmetic) for x, part in parts])
+        results.append(sum_in_order(terms, reduce_scatter_sum(order, len(left), terms.nbytes, rank)))
+    return on_cpu(np.stack(results))
 
 
 @ieee.float64_on_cpu()

@@ -27,6 +27,7 @@ _SUMS: dict[str, Callable[[int, int], Sum]] = {
     "nccl-chain": lambda ranks, _: Sum(trees.fold(reversed(range(ranks))), narrow=True),
     "nccl-tree": lambda ranks, _: Sum(trees.nccl_tree(ranks), narrow=True),
     "torch-sum": lambda ranks, _: Sum(trees.interleaved(ranks, 4), narrow=False),
+    "two-stage-narrow": lambda ranks, owner: Sum(trees.rotation(ranks, owner), narrow=True),
 }
 ORDER_NAMES = (*_SUMS, "by-size")
 
@@ -65,7 +66,7 @@ class Order:
     @property
     def is_uniform(self) -> bool:
         """Whether all elements are summed alike, whatever their place and the message's size."""
-        return self.name not in ("two-stage", "nccl-ring", "by-size")
+        return self.name not in ("two-stage", "two-stage-narrow", "nccl-ring", "by-size")
 
     def _for_message(self, ranks: int, size: int) -> str:
         if self.name != "by-size":
@@ -90,7 +91,7 @@ def all_reduce_spans(order: Order, ranks: int, elements: int, itemsize: int) -> 
     """Cuts an all-reduce of `elements` into consecutive spans, none of them empty."""
     name = order._for_message(ranks, elements * itemsize)
     pack = PACK_BYTES // itemsize
-    if name == "two-stage":
+    if name.startswith("two-stage"):
         part = elements // pack // ranks * pack
         starts = [(owner * part, owner) for owner in range(ranks)]  # the last rank takes what is left over
     elif name == "nccl-ring":

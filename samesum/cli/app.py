@@ -36,5 +36,7 @@ def main() -> None:
         print("error: too little memory; use fewer --layers or a lower --max-num-batched-tokens", file=sys.stderr)
         sys.exit(2)
     except (InputError, RankError) as error:
+        if isinstance(error, RankError) and "out of memory" in str(error):  # CUDA's words, also when a rank starts
+            error = InputError("too little memory on the GPU; use fewer ranks or --layers, or free some")
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

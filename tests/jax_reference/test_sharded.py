@@ -57,7 +57,7 @@ def test_accumulating_round_a_ring_rounds_once_a_hop():
 
 def test_gathering_along_k_starts_at_the_ranks_own_shard():
     a, b = np.array([256, 1, 1, 1], "bfloat16").reshape(4, 1, 1), np.ones((4, 4, 1), "bfloat16")
-    assert ref.all_gather_matmul(a, b, order="two-stage", dim=-1).ravel().tolist() == [256, 260, 260, 256]
+    assert ref.all_gather_matmul(a, b, order="two-stage-narrow", dim=-1).ravel().tolist() == [256, 260, 260, 256]
 
 
 def test_the_rows_owner_shows_only_in_an_order_that_follows_it():

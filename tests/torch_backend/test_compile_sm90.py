@@ -20,7 +20,8 @@ INEXACT = re.compile(r"\.approx|div\.full|\.ftz|tf32")
 
 
 def waits_with_deadlines(kernel):
-    return kernel.asm["ptx"].count("AGAIN:") == kernel.asm["ptx"].count("%globaltimer") > 0
+    """No kernel has more than two waits. More would be copies that the compiler made, each a round trip."""
+    return 0 < kernel.asm["ptx"].count("AGAIN:") == kernel.asm["ptx"].count("%globaltimer") <= 2
 
 
 @pytest.fixture
@@ -93,19 +94,22 @@ def test_fused_matmuls(kernels, ranks, dtype, own, depth):
     out = torch.empty(own, 4096, dtype=dtype)
     matmul_reduce_scatter(x, weight, None, [0, depth // 2, depth], out, how, space)
     all_gather_matmul(out, weight.T.contiguous(), None, [0, 4096], x.view(ranks, own, depth), space)
-    assert all(map(waits_with_deadlines, kernels))
-    for kernel in kernels if depth == 1024 else ():
+    assert sum(map(waits_with_deadlines, kernels)) == len(kernels) - 2  # the scattering matmul and its sum never wait
+    for kernel in (kernels[1], kernels[-1]) if depth == 1024 else ():
         assert "cp.async.bulk.tensor" in kernel.asm["ptx"] and "wgmma" in kernel.asm["ptx"]
         assert "st.global.v4.b32" in kernel.asm["ptx"] and "st.global.b16" not in kernel.asm["ptx"]
-        assert not sm90.serialises_wgmma(kernel)
+        assert not sm90.serialises_wgmma(kernel) and not sm90.resources(kernel)[1]
 
 
-@pytest.mark.parametrize(("ranks", "dtype", "width"), [(4, torch.bfloat16, 8192), (3, torch.float32, 75)])
+@pytest.mark.parametrize(
+    ("ranks", "dtype", "width"), [(4, torch.bfloat16, 8192), (3, torch.float32, 75), (8, torch.bfloat16, 160)]
+)
 def test_fused_norms(kernels, ranks, dtype, width):
     space, how = sm90.workspace(ranks), Sum(trees.pairwise(ranks), True)
     whole = torch.empty(ranks, 2, width, dtype=dtype)
     x, weight = whole[0], whole[0, 0]
     all_reduce_norm(x, x, weight, 1e-5, x, x, how, space, 1 << 20)
+    all_reduce_norm(x, None, weight, 1e-5, x, x, how, space, 1 << 20)
     all_reduce_norm(x, None, weight, 1e-5, x, x, how, space, 0)
     sharded_norm(whole, x, weight, 1e-5, whole, x, how, space)
     sharded_norm(x, x, weight, 1e-5, whole, x, None, space)

@@ -83,7 +83,7 @@ def test_the_reference_predicts_pytorchs_bits(gpu_ranks, world_size):
     assert_same_bits(actual[0], ref.matmul_reduce_scatter(a, b, order="torch-sum"))
     assert_same_bits(actual[1], ref.matmul_reduce_scatter(terms, identity, order="torch-sum"))
     assert_same_bits(actual[2], ref.all_gather_matmul(a, b))
-    assert_same_bits(actual[3], ref.all_gather_matmul(a, tall, order="two-stage", dim=1))
+    assert_same_bits(actual[3], ref.all_gather_matmul(a, tall, order="two-stage-narrow", dim=1))
     in_rank_order = ref.matmul_reduce_scatter(terms, identity)
     assert (in_rank_order == ref.matmul_reduce_scatter(terms, identity, order="torch-sum")).all() == (world_size == 4)
 

@@ -97,9 +97,10 @@ def test_more_than_2_to_the_31_elements(gpu_ranks):
     def job(group):
         x = torch.zeros((2**19 + 2**18 + 3, 4096), dtype=torch.bfloat16, device=group.device)
         x[-1] = group.rank + 1
-        results = [group.all_reduce(x)[-2:, -1].tolist()]
         part = group.reduce_scatter(x)
+        results = [group.all_reduce_(x)[-2:, -1].tolist()]
         del x
+        torch.cuda.empty_cache()
         results.append(group.all_gather(part)[-2:, -1].tolist())
         del part
         torch.cuda.empty_cache()

@@ -1,7 +1,7 @@
 """Collectives joined with a matmul or a norm, as ops.
 
-On symmetric memory each is one kernel for each chunk that fits the workspace. On the other transports it is the ops
-that it stands for, one after the other. The bits are the same.
+On symmetric memory each runs our kernels, on chunks that fit the workspace. On the other transports it is the ops that
+it stands for, one after the other. The bits are the same.
 """
 
 from collections.abc import Sequence

@@ -30,22 +30,30 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def grid(self, m: int, n: int) -> int:
+        return ceil_div(m, self.rows) * ceil_div(n, self.columns)
 
-def choose_tile(rows: int, columns: int, leaves: int, itemsize: int, blocks: int = SMS) -> Tile:
+    @property
+    def options(self) -> dict[str, int]:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
+
+def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
     """The choice changes only above a power of two of rows, so a few token counts compile all kernels."""
     rows = next_power_of_two(rows)
-    squares = rows * columns / (128 * 128 * blocks)  # for each block
+    squares = rows * columns / (128 * 128 * SMS)  # for each SM
     if itemsize == 4:
         return Tile(32, 64, 32, 4, 2)
     if rows <= 16:
-        return Tile(16, 32, 256, 4, 5) if columns <= 4224 else Tile(16, 64, 128, 4, 4)
+        return Tile(16, 32, 256, 4, 5) if not 4224 < columns <= 8192 else Tile(16, 64, 128, 4, 4)
     if rows <= 64:
         return Tile(64, 32, 256, 4, 4) if columns <= 4224 else Tile(64, 64, 128, 4, 4)
     if rows <= 128 or squares <= 0.5:
         return Tile(64, 128, 128, 4, 4)
     if leaves > 2:  # the tree's open nodes take registers: with more than one, a larger tile spills
         return Tile(128, 128, 128, 8, 3)
-    return Tile(128, 128, 64, 8, 5) if squares <= 1 else Tile(256, 128, 64, 8, 4)
+    return Tile(128, 128, 64, 8, 5) if squares <= 1 else Tile(128, 256, 64, 8, 4)
 
 
 @triton.jit
@@ -85,10 +93,11 @@ def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, DTYPE: tl.co
 
 @triton.jit
 def tile_product(
-    x, x_stride, w, w_stride, biases, row, column, m, n, borders, steps,
+    x, w, extras, row, column, m, n, borders, steps,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     """The tile at (row, column). Every leaf takes `steps` steps, in one loop, so that the loads never pause."""
+    x_stride, w_stride, biases = extras
     LEAVES: tl.constexpr = len(borders) - 1
     FP32: tl.constexpr = x.dtype == tl.pointer_type(tl.float32)
     bias = None
@@ -145,23 +154,24 @@ def store_rows(starts, tile, real, column, n):
 
 @triton.jit(do_not_specialize=["m", "steps"])
 def _matmul(
-    x, x_stride, w, w_stride, biases, out, m, n, borders, steps,
+    x, w, extras, out, m, n, borders, steps,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     row, column = tile_position(tl.program_id(0), tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS), ROWS)
     row, column = row * ROWS, column * COLUMNS
-    tile = tile_product(
-        x, x_stride, w, w_stride, biases, row, column, m, n, borders, steps, ROWS, COLUMNS, DEPTH, out.dtype.element_ty
-    )
+    tile = tile_product(x, w, extras, row, column, m, n, borders, steps, ROWS, COLUMNS, DEPTH, out.dtype.element_ty)
     rows = row + tl.arange(0, ROWS)
     store_rows(out + rows.to(tl.int64) * n, tile, rows < m, column, n)
 
 
-def operands(x: torch.Tensor, weight: torch.Tensor, borders: Sequence[int], tile: Tile) -> tuple[list[Any], Tile, int]:
-    """x, w and their strides as `tile_product` takes them, with the tile that fits the leaves and the steps a leaf.
+def operands(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, borders: Sequence[int]
+) -> tuple[tuple[Any, ...], Tile, int]:
+    """`tile_product`'s arguments `x, w, extras`, with the tile and the steps a leaf.
 
     TMA cannot mask, so it serves only where every leaf ends at a step's end or at the end of K.
     """
+    tile = choose_tile(len(x), len(weight), len(borders) - 1, x.itemsize)
     aligned = x.itemsize == 2 and all(
         t.numel() and t.data_ptr() % 16 == 0 and t.stride(0) % 8 == 0 for t in (x, weight)
     )
@@ -169,21 +179,16 @@ def operands(x: torch.Tensor, weight: torch.Tensor, borders: Sequence[int], tile
     depths = [depth for depth in (256, 128, 64) if depth <= tile.depth and all(b % depth == 0 for b in inner)]
     if aligned and depths and borders[-1] % 8 == 0:
         tile = tile._replace(depth=depths[0])
-        left = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
-        sources = [left, None, TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]), None]
+        sides = ((x, tile.rows), (weight, tile.columns))
+        factors = (*(TensorDescriptor.from_tensor(t, [rows, tile.depth]) for t, rows in sides), (None, None, bias))
     else:
         tile = tile._replace(depth=min(tile.depth, 64), stages=min(tile.stages, 3))
-        sources = [x, x.stride(0), weight, weight.stride(0)]
-    return sources, tile, ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
+        factors = (x, weight, (x.stride(0), weight.stride(0), bias))
+    return factors, tile, ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
 
 
 def multiply(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    borders: Sequence[int],
-    dtype: torch.dtype,
-    tile: Tile | None = None,
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, borders: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
     """[... K], [N K] -> [... N] of `dtype`."""
     out = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
@@ -191,13 +196,8 @@ def multiply(
         return out.fill_(-0.0) if bias is None else out.copy_(bias)
     rows = x.contiguous().view(-1, x.shape[-1])
     m, n = len(rows), len(weight)
-    tile = tile or choose_tile(m, n, len(borders) - 1, x.itemsize)
-    sources, tile, steps = operands(rows, weight.contiguous(), borders, tile)
-    launcher.run(
-        _matmul, (ceil_div(m, tile.rows) * ceil_div(n, tile.columns),),
-        *sources, None if bias is None else bias.contiguous(), out, m, n, tuple(borders), steps,
-        tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    factors, tile, steps = operands(rows, weight.contiguous(), None if bias is None else bias.contiguous(), borders)
+    launcher.run(_matmul, (tile.grid(m, n),), *factors, out, m, n, tuple(borders), steps, **tile.options)
     return out
 
 

@@ -1,9 +1,9 @@
 # mypy: disable-error-code="no-untyped-def"
-"""All-gather and matmul in one kernel, with the bits of `matmul` on the gathered rows.
+"""All-gather overlapped with a matmul, with the bits of `matmul` on the gathered rows.
 
-A few blocks first send this rank's rows round the ring, a piece at a time. The others start on the tiles at once, this
-rank's own rows first, and a tile waits only for the pieces that it reads. Tiles are handed out by ticket, so the
-senders join in when they are done.
+A few blocks send this rank's rows round the ring, a piece at a time. The matmul is a dependent launch that starts
+while they run. It takes this rank's own rows first, and a tile waits only for the pieces that it reads. It starts only
+when every rank's senders are running, so its waiting tiles cannot keep a sender off a shared GPU.
 """
 
 from collections.abc import Sequence
@@ -11,15 +11,17 @@ from collections.abc import Sequence
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from samesum.torch_backend.kernels import launcher, matmul
-from samesum.torch_backend.kernels.collectives import waits
-from samesum.torch_backend.kernels.collectives.progress import announce, pick, wait_for
+from samesum.torch_backend.kernels.collectives import staged, waits
+from samesum.torch_backend.kernels.collectives.progress import announce, grid_barrier, pick, wait_for
 from samesum.torch_backend.kernels.collectives.workspace import Workspace
-from samesum.torch_backend.kernels.matmul import Tile, tile_position, tile_product
+from samesum.torch_backend.kernels.matmul import tile_position, tile_product
 
 BLOCKS_PER_SENDER = 4
-COPY_BYTES_PER_WARP = 4096
+COPY_WARPS = 16
+COPY_BYTES = 64 << 10
 _PIECE = tl.constexpr(256)  # rows
 
 
@@ -30,47 +32,47 @@ def _copy_share(source, target, start, stop, blocks, TILE: tl.constexpr):
         tl.store(target + index, tl.load(source + index, index < stop), index < stop)
 
 
-@triton.jit(do_not_specialize=["own", "out_own", "steps", "senders", "rank", "call"])
-def _all_gather_matmul(
-    shard, stage, stages, own, width, x, x_stride, w, w_stride, biases, out, out_own, n, borders, steps,
-    senders, tickets, epochs, flags, state, rank, call,
-    RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, COPY: tl.constexpr,
-):  # fmt: skip
-    """`x` is the stage as the matmul reads it. In `out`, the ranks' rows start `out_own` apart."""
-    epoch, blocks, pieces = tl.load(epochs + tl.program_id(0)), tl.num_programs(0), tl.cdiv(own, _PIECE)
-    _copy_share(shard, stage + rank * own * width, 0, own * width, blocks, COPY)
-    announce(state, rank, epoch + 1, 0, RANKS)  # our own rows are in place, and the peers may write to our stage
+@triton.jit(do_not_specialize=["own", "senders", "rank", "call"])
+def _send_rows(shard, stages, own, width, senders, epochs, flags, state, rank, call, TILE: tl.constexpr):
+    RANKS: tl.constexpr = len(stages)
+    epoch, pieces = tl.load(epochs + tl.program_id(0)), tl.cdiv(own, _PIECE)
+    _copy_share(shard, pick(stages, rank) + rank * own * width, 0, own * width, tl.num_programs(0), TILE)
+    tl.debug_barrier()  # every warp has read the old epoch
+    tl.store(epochs + tl.program_id(0), epoch + 1 + pieces)
+    grid_barrier(state, flags, rank, epoch + 1, call, RANKS)  # our own rows are in place, and all senders are running
+    gdc_launch_dependents()
     if tl.program_id(0) < senders:
         for step in range(1, RANKS):
             peer = (rank + RANKS - step) % RANKS
-            wait_for(flags, state, call, epoch + 1, peer, 1, 1)
             for piece in range(pieces):
                 start, stop = piece * _PIECE * width, tl.minimum((piece + 1) * _PIECE, own) * width
-                _copy_share(shard, pick(stages, peer) + rank * own * width, start, stop, senders, COPY)
+                _copy_share(shard, pick(stages, peer) + rank * own * width, start, stop, senders, TILE)
                 announce(state, rank, epoch + 2 + piece, peer, 1)
 
-    # With no columns we still wait for every row: the stage must be quiet when the kernel ends.
-    row_tiles, column_tiles = tl.cdiv(RANKS * own, ROWS), tl.maximum(tl.cdiv(n, COLUMNS), 1)
-    ticket = tl.atomic_add(tickets, 1, sem="relaxed")
-    while ticket < row_tiles * column_tiles:
-        row, column = tile_position(ticket, row_tiles, column_tiles, ROWS)
-        row, column = (row + rank * own // ROWS) % row_tiles * ROWS, column * COLUMNS
-        last = tl.minimum(row + ROWS, RANKS * own) - 1
-        for source in range(row // own, last // own + 1):
-            sent = epoch + 2 + tl.minimum(last - source * own, own - 1) // _PIECE
-            ours = source == rank
-            wait_for(flags, state, call, tl.where(ours, epoch + 1, sent), source, 1, tl.where(ours, blocks, senders))
-        waits.fence_for_tma()
-        tile = tile_product(
-            x, x_stride, w, w_stride, biases, row, column, RANKS * own, n, borders, steps,
-            ROWS, COLUMNS, DEPTH, out.dtype.element_ty,
-        )  # fmt: skip
-        rows = row + tl.arange(0, ROWS)
-        matmul.store_rows(out + (rows // own * out_own + rows % own).to(tl.int64) * n, tile, rows <= last, column, n)
-        ticket = tl.atomic_add(tickets, 1, sem="relaxed")
-    if ticket == row_tiles * column_tiles + blocks - 1:  # the last block to leave
-        tl.store(tickets, 0)
-    tl.store(epochs + tl.program_id(0), epoch + 1 + pieces)
+
+@triton.jit(do_not_specialize=["own", "out_own", "steps", "senders", "rank", "call"])
+def _matmul_as_rows_arrive(
+    x, w, extras, out, own, out_own, n, borders, steps, senders, epochs, flags, state, rank, call,
+    RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """In `out`, the ranks' rows start `out_own` apart."""
+    row_tiles = tl.cdiv(RANKS * own, ROWS)
+    row, column = tile_position(tl.program_id(0), row_tiles, tl.num_programs(0) // row_tiles, ROWS)
+    row, column = (row + rank * own // ROWS) % row_tiles * ROWS, column * COLUMNS
+    last = tl.minimum(row + ROWS, RANKS * own) - 1
+    first_piece = tl.load(epochs, volatile=True) + 1 - tl.cdiv(own, _PIECE)  # the epoch is that of the last piece
+    for source in range(row // own, last // own + 1):
+        if source != rank:
+            piece = tl.minimum(last - source * own, own - 1) // _PIECE
+            wait_for(flags, state, call, first_piece + piece, source, 1, senders)
+    waits.fence_for_tma()
+    tile = tile_product(
+        x, w, extras, row, column, RANKS * own, n, borders, steps, ROWS, COLUMNS, DEPTH, out.dtype.element_ty
+    )
+    rows = row + tl.arange(0, ROWS)
+    matmul.store_rows(out + (rows // own * out_own + rows % own).to(tl.int64) * n, tile, rows <= last, column, n)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        gdc_wait()  # the kernel after this one must also come after the senders
 
 
 def all_gather_matmul(
@@ -80,18 +82,21 @@ def all_gather_matmul(
     borders: Sequence[int],
     out: torch.Tensor,
     space: Workspace,
-    tile: Tile | None = None,
 ) -> torch.Tensor:
     """[own K], [N K] -> `out` [ranks own N]. Returns the gathered rows, which last until the next collective."""
     (own, width), stages, n = shard.shape, space.stage.views(shard.dtype), len(weight)
     gathered = stages[space.rank][: space.ranks * own * width].view(-1, width)
-    tile = tile or matmul.choose_tile(len(gathered), n, len(borders) - 1, shard.itemsize, space.blocks)
-    sources, tile, steps = matmul.operands(gathered, weight, borders, tile)
+    factors, tile, steps = matmul.operands(gathered, weight, bias, borders)
+    senders, link = max(space.blocks // BLOCKS_PER_SENDER, 1), space.link(space.grid_epochs)
+    staged.meet(space)
     launcher.run(
-        _all_gather_matmul, (space.blocks,),
-        shard, gathered, stages, own, width, *sources, bias, out, out.stride(0) // max(n, 1), n, tuple(borders), steps,
-        max(space.blocks // BLOCKS_PER_SENDER, 1), space.tickets, *space.link(space.grid_epochs),
-        space.ranks, tile.rows, tile.columns, tile.depth, tile.warps * COPY_BYTES_PER_WARP // shard.itemsize,
-        num_warps=tile.warps, num_stages=tile.stages,
+        _send_rows, (space.blocks,), shard, stages, own, width, senders, *link, COPY_BYTES // shard.itemsize,
+        num_warps=COPY_WARPS, num_stages=1,
+    )  # fmt: skip
+    launcher.run(
+        # With no columns we still wait for every row: the stage must be quiet when the op ends.
+        _matmul_as_rows_arrive, (tile.grid(len(gathered), max(n, 1)),),
+        *factors, out, own, out.stride(0) // max(n, 1), n, tuple(borders), steps, senders, *link, space.ranks,
+        **tile.options, launch_pdl=True,
     )  # fmt: skip
     return gathered.view(space.ranks, own, width)

@@ -31,7 +31,7 @@ def _whole_row(part, squares, tile, state, rank, call, SEGMENTS: tl.constexpr):
     word = tl.broadcast_to(part.to(tl.int32, bitcast=True) | _PRESENT, others.shape)
     tl.atomic_xchg(squares + (tile - segment + others) * _SLOTS + segment, word, inside, sem="relaxed")
     inbox = squares + tile * _SLOTS + tl.minimum(others, SEGMENTS - 1)
-    words = waits.reach(inbox, _PRESENT, rank, state, call)
+    words = waits.reach(inbox, _PRESENT, rank, state, call, "relaxed.gpu")
     tl.debug_barrier()  # every warp has read them
     tl.store(inbox, 0, inside)
     return pairwise_sum(tl.where(inside, (words ^ _PRESENT).to(tl.float32, bitcast=True), 0.0))
@@ -52,11 +52,11 @@ def _push_all_reduce_norm(
         values = push.exchange(values, tile, inboxes, inbox, epochs, state, rank, call, PLAN, RANKS)
         if residual is not None:
             values += earlier
+        tl.store(sums + index, values, inside)
         wide = values.to(tl.float32)
         total = pairwise_sum(tl.reshape(wide * wide, (1, THREADS * EACH)))
         if SEGMENTS > 1:
             total = _whole_row(total, squares, tile, state, rank, call, SEGMENTS)
-        tl.store(sums + index, values, inside)
         tl.store(out + index, wide * inverse_root_of_mean(total, width, eps) * weight.to(tl.float32), inside)
 
 
@@ -100,7 +100,7 @@ def all_reduce_norm(
         launcher.run(
             _push_all_reduce_norm, (min(rows, space.blocks // segments) * segments,),
             x, *norm, space.squares, *push.link(space), order, space.ranks, PUSH_THREADS, 8 // x.itemsize, segments,
-            num_warps=PUSH_THREADS // 32,
+            num_warps=PUSH_THREADS // 32, num_stages=1,
         )  # fmt: skip
         return
     length, stage = staged.slice_length(x.numel(), space.ranks), space.stage.views(x.dtype)[space.rank]

@@ -27,7 +27,7 @@ def wait_for(flags, state, call, value, first_source, sources, blocks):
     for start in range(0, sources * blocks, _AT_ONCE):
         index = tl.minimum(start + tl.arange(0, _AT_ONCE), sources * blocks - 1)
         source = first_source + index // blocks
-        waits.reach(flags + _FIRST + source * _PER_SOURCE + index % blocks, value, source, state, call)
+        waits.reach(flags + _FIRST + source * _PER_SOURCE + index % blocks, value, source, state, call, "acquire.sys")
     tl.debug_barrier()
 
 

@@ -33,7 +33,7 @@ def exchange(values, tile, inboxes, inbox, epochs, state, rank, call, PLAN: tl.c
     slots = ((2 * tile + (epoch & 1)) * RANKS * THREADS + tl.arange(0, THREADS)) * 16
     for peer in tl.static_range(RANKS):
         waits.send(inboxes[peer] + slots + rank * THREADS * 16, payload, epoch)
-    received = waits.receive(inbox + slots, epoch, state, call, RANKS, THREADS * 16)
+    received = waits.receive(inbox + slots, payload, epoch, state, call, RANKS, THREADS * 16)
     tl.debug_barrier()  # every warp has read the old epoch
     tl.store(epochs + tile, epoch)
 
@@ -65,5 +65,5 @@ def all_reduce(x: torch.Tensor, out: torch.Tensor, how: Sum, space: Workspace) -
     launcher.run(
         _push_all_reduce, (min(ceil_div(x.nbytes, 8 * PUSH_THREADS), space.blocks),),
         x, out, len(x), *link(space),
-        plan(how, space.ranks), space.ranks, PUSH_THREADS, 8 // x.itemsize, num_warps=PUSH_THREADS // 32,
+        plan(how, space.ranks), space.ranks, PUSH_THREADS, 8 // x.itemsize, num_warps=PUSH_THREADS // 32, num_stages=1,
     )  # fmt: skip

@@ -88,6 +88,18 @@ def _gather(
     tl.store(epochs + tl.program_id(0), epoch + 2)
 
 
+@triton.jit(do_not_specialize=["rank", "call"])
+def _meet(epochs, flags, state, rank, call, RANKS: tl.constexpr):
+    epoch = tl.load(epochs) + 1
+    barrier(state, flags, rank, epoch, call, RANKS)
+    tl.store(epochs, epoch)
+
+
+def meet(space: Workspace) -> None:
+    """A barrier between kernels. It is one block, so an early rank takes no room from a late one on a shared GPU."""
+    launcher.run(_meet, (1,), *space.link(space.barrier_epochs), space.ranks, num_warps=1)
+
+
 def _run(
     kernel: triton.JITFunction, length: int, itemsize: int, space: Workspace, *args: object, **options: int
 ) -> None:

@@ -75,17 +75,17 @@ def signal(state, index, value, first_peer, peers):
 
 
 @triton.constexpr_function
-def _reach_ptx():
+def _reach_ptx(order):
     # A fast peer may be ahead. The signed difference also survives the counter's wrap.
-    poll = "ld.acquire.sys.global.b32 seen, [$1]; sub.s32 lead, seen, $2; setp.ge.s32 ready, lead, 0;"
+    poll = f"ld.{order}.global.b32 seen, [$1]; sub.s32 lead, seen, $2; setp.ge.s32 ready, lead, 0;"
     return _spin(".reg .b32 seen, lead;", poll, "mov.b32 peer, $3;", "mov.b32 $0, seen;", "$4", "$5")
 
 
 @triton.jit
-def reach(words, value, peers, state, call):
+def reach(words, value, peers, state, call, ORDER: tl.constexpr):
     """Waits until each of `words`, which `peers` write, has reached `value`. Returns them."""
     operands = [words.to(tl.int64), value, peers, state.to(tl.int64), call]
-    return tl.inline_asm_elementwise(_reach_ptx(), "=r,l,r,r,l,r", operands, tl.int32, is_pure=False, pack=1)
+    return tl.inline_asm_elementwise(_reach_ptx(ORDER), "=r,l,r,r,l,r", operands, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -162,7 +162,7 @@ def _receive_ptx(ranks, stride):
 
 @triton.constexpr_function
 def _receive_constraints(ranks):
-    return "=l," * ranks + "l,r,l,r"
+    return "=l," * ranks + "l,r,l,r,l"
 
 
 @triton.constexpr_function
@@ -171,12 +171,15 @@ def _receive_types(ranks):
 
 
 @triton.jit
-def receive(slots, epoch, state, call, RANKS: tl.constexpr, STRIDE: tl.constexpr):
-    """What each rank sent to `slots + rank * STRIDE` (in bytes) under this epoch, as a tuple by rank."""
+def receive(slots, like, epoch, state, call, RANKS: tl.constexpr, STRIDE: tl.constexpr):
+    """What each rank sent to `slots + rank * STRIDE` (in bytes) under this epoch, as a tuple by rank.
+
+    `like` is not read. It gives the results its layout; to change theirs, the compiler would repeat the wait.
+    """
     return tl.inline_asm_elementwise(
         _receive_ptx(RANKS, STRIDE),
         _receive_constraints(RANKS),
-        [slots.to(tl.int64), epoch, state.to(tl.int64), call],
+        [slots.to(tl.int64), epoch, state.to(tl.int64), call, like],
         _receive_types(RANKS),
         is_pure=False,
         pack=1,

@@ -1,6 +1,6 @@
 """The memory that a group's kernels share, allocated once so that graphs can capture them.
 
-Peers touch a rank's stage only while that rank is inside the same kernel, so the next kernel can reuse it at once.
+Peers touch a rank's stage only while that rank is inside the same op, so the next op can reuse it at once.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,9 +45,9 @@ class Workspace:
         flags = self.flags.views(torch.int32)
         device = flags[rank].device
         self.state = torch.tensor([0, 0, *(copy.data_ptr() for copy in flags)], dtype=torch.int64, device=device)
-        self.barrier_epochs, self.grid_epochs, self.push_epochs, self.squares, self.tickets = (
+        self.barrier_epochs, self.grid_epochs, self.push_epochs, self.squares = (
             torch.zeros(size, dtype=torch.int32, device=device)
-            for size in (MAX_BLOCKS, MAX_BLOCKS, PUSH_TILES, PUSH_TILES * MAX_SEGMENTS, 1)
+            for size in (MAX_BLOCKS, MAX_BLOCKS, PUSH_TILES, PUSH_TILES * MAX_SEGMENTS)
         )
 
     def link(self, epochs: torch.Tensor) -> tuple[Any, ...]:
