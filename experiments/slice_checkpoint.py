@@ -10,14 +10,15 @@ from pathlib import Path
 import typer
 from safetensors.numpy import save_file
 
-from samesum.core.model.checkpoint import open_checkpoint, read_json
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.storage import read_json
 from samesum.core.model.tensors import tensor_shapes
 
 
 def main(model: str, out: Path, layers: int = 4, vocabulary: int = 4096) -> None:
     checkpoint = open_checkpoint(model, layers=layers)
-    if checkpoint.folder is None:
-        raise typer.BadParameter("a preset has no weights to slice")
+    if checkpoint.folder is None or checkpoint.weight_scales:
+        raise typer.BadParameter("give a checkpoint that is not a preset and not in FP8")
     config = replace(checkpoint.config, vocabulary=min(vocabulary, checkpoint.config.vocabulary))
     fields = read_json(checkpoint.folder / "config.json") | {
         "num_hidden_layers": layers,

@@ -2,6 +2,14 @@
 
 from samesum.jax_reference.collectives import all_gather, all_reduce, reduce_scatter
 from samesum.jax_reference.dots import matmul
+from samesum.jax_reference.fp8 import (
+    all_gather_scaled_matmul,
+    all_reduce_norm_quantize,
+    quantize,
+    quantize_weight,
+    scaled_matmul,
+    scaled_matmul_reduce_scatter,
+)
 from samesum.jax_reference.functional import add_norm, linear, norm, swiglu
 from samesum.jax_reference.model.float64 import float64_logits
 from samesum.jax_reference.model.transformer import Transformer
@@ -17,14 +25,20 @@ __all__ = [
     "add_norm",
     "all_gather",
     "all_gather_matmul",
+    "all_gather_scaled_matmul",
     "all_reduce",
     "all_reduce_norm",
+    "all_reduce_norm_quantize",
     "float64_logits",
     "linear",
     "matmul",
     "matmul_reduce_scatter",
     "norm",
+    "quantize",
+    "quantize_weight",
     "reduce_scatter",
+    "scaled_matmul",
+    "scaled_matmul_reduce_scatter",
     "sequence_parallel_block",
     "swiglu",
 ]

@@ -1,6 +1,6 @@
 """All-reduce, reduce-scatter and all-gather over a leading axis of ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import jax
@@ -49,8 +49,8 @@ def sum_and_scatter(terms: Array, order: Order, dtype: str) -> Array:
     return sum_spans(terms, spans, dtype).reshape(ranks, own, *rest)
 
 
-def by_rank(x: ArrayLike, dimensions: int) -> Array:
-    terms = on_cpu(x)
+def by_rank(x: ArrayLike, dimensions: int, dtypes: Collection[str] = DTYPES) -> Array:
+    terms = on_cpu(x, dtypes)
     if terms.ndim < dimensions or not len(terms):
         raise InputError(f"got shape {list(terms.shape)}; give [ranks, {'T, ' * (dimensions - 1)}...]")
     return terms

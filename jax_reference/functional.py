@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,14 +16,14 @@ from samesum.jax_reference.dots import ARITHMETICS
 from samesum.jax_reference.model import layers
 
 
-def _like(name: str, array: ArrayLike, shape: tuple[int, ...], x: Array) -> Array:
+def checked_like(name: str, array: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     given = on_cpu(array)
-    if (given.shape, given.dtype) != (shape, x.dtype):
-        raise InputError(f"{name} is {given.dtype}{list(given.shape)}; give {x.dtype}{list(shape)}")
+    if (given.shape, given.dtype) != (shape, dtype):
+        raise InputError(f"{name} is {given.dtype}{list(given.shape)}; give {dtype}{list(shape)}")
     return given
 
 
-def _rows(x: ArrayLike) -> Array:
+def checked_rows(x: ArrayLike) -> Array:
     rows = on_cpu(x)
     if not rows.ndim:
         raise InputError("x has no dimensions; give [..., width]")
@@ -35,9 +36,9 @@ def linear(
 ) -> Array:
     """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise."""
     require_choice("arithmetic", arithmetic, ARITHMETICS)
-    x, outputs = _rows(x), len(_rows(weight))
-    weight = _like("the weight", weight, (outputs, x.shape[-1]), x)
-    bias = None if bias is None else _like("the bias", bias, (outputs,), x)
+    x, outputs = checked_rows(x), len(checked_rows(weight))
+    weight = checked_like("the weight", weight, (outputs, x.shape[-1]), x.dtype)
+    bias = None if bias is None else checked_like("the bias", bias, (outputs,), x.dtype)
     rows = to_float64(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
     chains = layers.partials(rows, weight, bias, leaf_borders(x.shape[-1], leaves), arithmetic)
     return all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow").reshape(*x.shape[:-1], outputs)
@@ -46,15 +47,20 @@ def linear(
 @ieee.float64_on_cpu()
 def norm(x: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> Array:
     """RMSNorm over the last dimension."""
-    x = _rows(x)
-    return to_dtype(layers.norm(to_float64(x), _like("the weight", weight, x.shape[-1:], x), eps), x.dtype.name)
+    x = checked_rows(x)
+    return to_dtype(
+        layers.norm(to_float64(x), checked_like("the weight", weight, x.shape[-1:], x.dtype), eps), x.dtype.name
+    )
 
 
 @ieee.float64_on_cpu()
 def add_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> tuple[Array, Array]:
     """The RMSNorm of x + residual, and that sum."""
-    x = _rows(x)
-    residual, weight = _like("the residual", residual, x.shape, x), _like("the weight", weight, x.shape[-1:], x)
+    x = checked_rows(x)
+    residual, weight = (
+        checked_like("the residual", residual, x.shape, x.dtype),
+        checked_like("the weight", weight, x.shape[-1:], x.dtype),
+    )
     normed, total = layers.add_norm(to_float64(x), to_float64(residual), weight, eps)
     return to_dtype(normed, x.dtype.name), to_dtype(total, x.dtype.name)
 
@@ -62,7 +68,7 @@ def add_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike, *, eps: float
 @ieee.float64_on_cpu()
 def swiglu(x: ArrayLike) -> Array:
     """[..., 2F], the gate first -> silu(gate) * up, [..., F]."""
-    x = _rows(x)
+    x = checked_rows(x)
     if x.shape[-1] % 2:
         raise InputError(f"the width is {x.shape[-1]}; give the gate and the up projection side by side")
     return to_dtype(layers.swiglu(*jnp.split(to_float64(x), 2, axis=-1), x.dtype.name), x.dtype.name)

@@ -5,7 +5,7 @@ sharded array is the rank, and `dim` counts a rank's own dimensions.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
-from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.orders import Order, as_order, reduce_scatter_sum
 from samesum.core.numerics.trees import Sum
 from samesum.jax_reference import ieee
@@ -26,14 +26,14 @@ from samesum.jax_reference.functional import add_norm, linear, norm, swiglu
 Shards = np.ndarray
 
 
-def _factors(a: ArrayLike, b: ArrayLike) -> tuple[Shards, Shards]:
-    left, right = np.asarray(by_rank(a, 3)), np.asarray(on_cpu(b))
+def checked_factors(a: ArrayLike, b: ArrayLike, dtypes: Collection[str] = DTYPES) -> tuple[Shards, Shards]:
+    left, right = np.asarray(by_rank(a, 3, dtypes)), np.asarray(on_cpu(b, dtypes))
     if right.ndim != 3 or len(left) != len(right):
         raise InputError(f"a is {list(left.shape)} and b is {list(right.shape)}; give b as [{len(left)}, K, N]")
     return left, right
 
 
-def _axis(x: Shards, dim: int, *, may_be_last: bool = False) -> int:
+def split_axis(x: Shards, dim: int, *, may_be_last: bool = False) -> int:
     """The axis of [ranks, ...] that is a rank's dimension `dim`."""
     dimensions = x.ndim - 1
     if not -dimensions <= dim < dimensions or (dim % dimensions == dimensions - 1 and not may_be_last):
@@ -98,8 +98,8 @@ def all_gather_matmul(
     No sum crosses ranks, unless `dim` is the last: then `a` is split along K, and each rank adds the shards' rounded
     products in `order`, as their owner. PyTorch's op has the order `two-stage-narrow` there.
     """
-    left, right = _factors(a, b)
-    axis, order = _axis(left, dim, may_be_last=True), as_order(order)
+    left, right = checked_factors(a, b)
+    axis, order = split_axis(left, dim, may_be_last=True), as_order(order)
     if axis < left.ndim - 1:
         return gather_and_multiply(
             len(left), lambda rank, source: linear(left[source], right[rank].T, arithmetic=arithmetic), axis, rows
@@ -132,8 +132,8 @@ def matmul_reduce_scatter(
     the order `torch-sum`. With `accumulate`, a rank adds its unrounded block to the running sum that reaches it, and
     rounds that to pass it on: with `nccl-ring`, this is accumulation round a ring.
     """
-    left, right = _factors(a, b)
-    ranks, axis, shape = len(left), _axis(left, dim), (*left.shape[:-1], right.shape[-1])
+    left, right = checked_factors(a, b)
+    ranks, axis, shape = len(left), split_axis(left, dim), (*left.shape[:-1], right.shape[-1])
     blocks = split_rows(left, axis)
     if accumulate:
         if leaves != 1 or bias is not None:

@@ -1,8 +1,8 @@
 import os
 from collections import Counter
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -66,22 +66,21 @@ def cpu_ranks():
         yield ranks
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def gpu_ranks():
     from samesum.torch_backend import Ranks
 
-    class BySize(ExitStack):
-        """Ranks for each size, because a larger job on symmetric memory would restart a shared set."""
+    with ExitStack() as stack:
+        started = {}
 
-        @cache  # noqa: B019
-        def of(self, world_size):
-            return self.enter_context(Ranks(world_size, device="cuda"))
+        def run(fn, world_size=8, **options):
+            """Symmetric memory cannot grow again on ranks that ran a smaller job, so the usual sizes have their own."""
+            size = min(started, default=1) if world_size == 1 else world_size if world_size <= 4 else 8
+            if size not in started:
+                started[size] = stack.enter_context(Ranks(size, device="cuda"))
+            return started[size].run(fn, world_size=world_size, **options)
 
-        def run(self, fn, world_size=8, **options):
-            return self.of(world_size).run(fn, **options)
-
-    with BySize() as ranks:
-        yield ranks
+        yield SimpleNamespace(run=run)
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.torch_backend.model.runner import TorchRunner
 
 
-def on_torch(ranks, model, requests, **options):
-    checkpoint, settings = open_checkpoint(model), Settings(**options)
+def on_torch(ranks, model, requests, quantization=None, **options):
+    checkpoint, settings = open_checkpoint(model, quantization=quantization), Settings(**options)
 
     def job(group):
         runner = TorchRunner(checkpoint, settings, group, cache_size(requests, settings))
@@ -21,8 +21,11 @@ def on_torch(ranks, model, requests, **options):
     return first
 
 
-def on_jax(model, requests, **options):
+def on_jax(model, requests, quantization=None, **options):
     settings = Settings(**options)
     return serve(
-        ReferenceRunner(Transformer(model, dtype=settings.dtype), settings), requests, settings, Progress(None)
+        ReferenceRunner(Transformer(model, dtype=settings.dtype, quantization=quantization), settings),
+        requests,
+        settings,
+        Progress(None),
     )

@@ -4,12 +4,14 @@ The KV cache of a layer is [pages 2 kv 64 d]. `extents` is int32 [S 3]: a sequen
 and its length with them. `pages` is int32 [S n]. The `library_` ops are PyTorch's, for `off` mode.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from samesum.torch_backend import baseline
+from samesum.torch_backend import baseline, packing, padded_scaled_mm
 from samesum.torch_backend.cpu import attention as cpu_attention
-from samesum.torch_backend.cpu import layers, softmax
+from samesum.torch_backend.cpu import layers, scaled, softmax
 from samesum.torch_backend.library import define, triton_form
 
 
@@ -20,8 +22,8 @@ def _embed(tokens: Tensor, table: Tensor, first: int) -> Tensor:
     return table[rows].masked_fill_((rows + first != tokens)[:, None], -0.0)
 
 
-def product_like(x: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+def product_like(x: Tensor, weight: Tensor, *factors: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=factors[3] if len(factors) > 3 else None)
 
 
 def _fp32_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -52,6 +54,25 @@ linear = define(
 )
 library_linear = define(
     "library_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", cpu=torch.nn.functional.linear, fake=product_like
+)
+# [... K] -> uint8 rows, as `packing` lays them out. `scale` is the static one of fp8-tensor.
+quantize = define(
+    "quantize(Tensor x, str scheme, int[] borders, Tensor? scale) -> Tensor",
+    cpu=scaled.quantize,
+    cuda=triton_form("quantize", "quantize"),
+    fake=lambda x, scheme, borders, _: packing.packed_like(x, scheme, len(borders) - 1),
+)
+pack = define("pack(Tensor values, Tensor scales) -> Tensor", cpu=packing.pack, fake=packing.pack)
+# `linear` of packed rows and an e4m3 weight, whose scales are [N] or, by block, [N K/128] or [N/128 K/128].
+FACTORS = "Tensor weight, Tensor? bias, int[] borders, Tensor? scales, ScalarType? dtype"
+scaled_linear = define(
+    f"scaled_linear(Tensor x, {FACTORS}) -> Tensor",
+    cpu=scaled.scaled_linear,
+    cuda=triton_form("matmul", "multiply"),
+    fake=product_like,
+)
+library_scaled_linear = define(
+    f"library_scaled_linear(Tensor x, {FACTORS}) -> Tensor", cpu=padded_scaled_mm.scaled_linear, fake=product_like
 )
 norm = define(
     "norm(Tensor x, Tensor weight, float eps) -> Tensor",

@@ -1,21 +1,23 @@
 """Finds a model by name, checks it, and reads slices of its tensors."""
 
-import json
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from samesum.core.errors import InputError, require_choice, require_positive
+from samesum.core.model import fp8_formats
 from samesum.core.model.config import PRESETS, ModelConfig, config_from_hugging_face
-from samesum.core.model.dummy import dummy_tensor
-from samesum.core.model.tensors import tensor_shape, tensor_shapes
+from samesum.core.model.dummy import DUMMY_INPUT_SCALE, dummy_tensor
+from samesum.core.model.storage import STORED_E4M3, Stored, read_json, require_tensor, stored_tensors
+from samesum.core.model.tensors import projections, sharing_an_input, tensor_shape, tensor_shapes
+from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import DTYPES
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
-_STORED_DTYPES = ("F32", "BF16", "F16", "F64")
 
 
 @dataclass(frozen=True)
@@ -25,34 +27,53 @@ class Checkpoint:
     name: str
     config: ModelConfig
     folder: Path | None = None  # None for a preset
-    files: dict[str, Path] = field(default_factory=dict, repr=False)  # by tensor; empty for dummy weights
+    files: dict[str, Stored] = field(default_factory=dict, repr=False)  # by tensor; empty for dummy weights
     seed: int = 0
     end_tokens: tuple[int, ...] = ()
+    # By projection. Only a checkpoint that is stored in FP8 has weight scales.
+    weight_scales: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    input_scales: dict[str, float] = field(default_factory=dict, repr=False)
 
     def read(self, name: str, dtype: str, rows: slice = slice(None), columns: slice = slice(None)) -> np.ndarray:
-        """A slice of a tensor, rounded to `dtype`. The rest of the file is not read."""
+        """A slice of a tensor, rounded to `dtype` unless it is stored in FP8. The rest of the file is not read."""
         shape = tensor_shape(self.config, name)
         index = (rows, columns)[: len(shape)]
-        sliced = [len(range(size)[part]) for size, part in zip(shape, index, strict=True)]
-        if 0 in sliced:
-            return np.zeros(sliced, DTYPES[dtype])
         if not self.files:
             return dummy_tensor(self.seed, name, shape, DTYPES[dtype], index)
-        with safe_open(self.files[name], framework="numpy") as file:
-            stored = file.get_slice(name)[index]
-        return stored if stored.dtype == DTYPES[dtype] else stored.astype(np.float32).astype(DTYPES[dtype])
+        stored = np.array(self.files[name].mapped()[index])
+        return stored if stored.dtype.name in (dtype, fp8.E4M3) else stored.astype(np.float32).astype(DTYPES[dtype])
 
+    def scheme(self, projection: str) -> str | None:
+        """An FP8 checkpoint may leave some projections as they were."""
+        return self.config.quantization if not self.weight_scales or projection in self.weight_scales else None
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        contents = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(contents, dict):
-        raise InputError(f"{path} does not hold a JSON object")
-    return contents
+    @property
+    def needs_calibration(self) -> bool:
+        return self.config.quantization == fp8.TENSOR and bool(self.files) and not self.input_scales
+
+    def require_static_scales(self) -> None:
+        if self.needs_calibration:
+            raise InputError(f"{fp8.TENSOR} needs static scales, and {self.name} has none; give --calibration-prompts")
+
+    def input_scale(self, projection: str) -> float | None:
+        """The static scale, if the scheme has one. Projections that share an input take the largest of theirs."""
+        if self.scheme(projection) != fp8.TENSOR:
+            return None
+        self.require_static_scales()
+        return max(self.input_scales.get(name, 0.0) for name in sharing_an_input(projection)) or DUMMY_INPUT_SCALE
+
+    def unquantized(self) -> "Checkpoint":
+        if self.weight_scales or self.config.quantization != fp8.TENSOR:
+            raise InputError(f"calibration is for --quantization {fp8.TENSOR} on a checkpoint that is not yet in FP8")
+        return replace(self, config=replace(self.config, quantization=None))
+
+    def calibrated(self, largest: Mapping[str, float]) -> "Checkpoint":
+        """With static scales from the largest magnitude that each projection read."""
+        for projection, magnitude in largest.items():
+            if not math.isfinite(magnitude):
+                raise InputError(f"calibration: the input of {projection} reached {magnitude}; use another --dtype")
+        magnitudes = np.maximum(np.array(list(largest.values()), np.float32), fp8.LEAST_MAGNITUDE)
+        return replace(self, input_scales=dict(zip(largest, (magnitudes / fp8.LARGEST).tolist(), strict=True)))
 
 
 def _download(name: str, patterns: list[str]) -> Path:
@@ -65,38 +86,29 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise InputError(f"no model {name!r}: it is no folder, and the Hugging Face hub said: {reason}") from None
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if not (index := folder / "model.safetensors.index.json").exists():
-        raise InputError(f"{folder} has no model.safetensors; pickled checkpoints are not read")
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise InputError(f"{index} has no weight_map")
-    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
-
-
-def _locate_tensors(folder: Path, config: ModelConfig) -> dict[str, Path]:
-    found = {}
-    for path in _weight_files(folder):
-        try:
-            with safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    stored = file.get_slice(name)
-                    found[name] = (path, tuple(stored.get_shape()), stored.get_dtype())
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error}") from None
-        except SafetensorError as error:
-            raise InputError(f"{path} is cut off or damaged ({error}); fetch it again") from None
-    files = {}
+def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], *, stored_in_fp8: bool) -> Checkpoint:
+    config, files = checkpoint.config, {}
     for name, expected in tensor_shapes(config):
-        if name not in found:
-            raise InputError(f"tensor {name} is missing from {folder}")
-        files[name], shape, dtype = found[name]
-        if shape != expected:
-            raise InputError(f"tensor {name} has shape {list(shape)}, but config.json implies {list(expected)}")
-        require_choice(f"tensor {name}: dtype", dtype, _STORED_DTYPES)
-    return files
+        files[name] = require_tensor(found, name, may_be_fp8=stored_in_fp8 and name.endswith("_proj.weight"))
+        if files[name].shape != expected:
+            raise InputError(
+                f"tensor {name} has shape {list(files[name].shape)}, but config.json implies {list(expected)}"
+            )
+    quantized = dict.fromkeys(name for name in projections(config) if files[f"{name}.weight"].dtype == STORED_E4M3)
+    if stored_in_fp8 and not quantized:
+        raise InputError(f"its config says {config.quantization}, but no weight is stored as {STORED_E4M3}")
+    for name in quantized:
+        if plain := [other for other in sharing_an_input(name) if other not in quantized]:
+            raise InputError(f"tensor {plain[0]}.weight is not in FP8, but {name}, which shares its input, is")
+    static = quantized if config.quantization == fp8.TENSOR else ()
+    return replace(
+        checkpoint,
+        files=files,
+        weight_scales={
+            name: fp8_formats.read_weight_scales(found, name, str(config.quantization)) for name in quantized
+        },
+        input_scales={name: fp8_formats.read_input_scale(found, name) for name in static},
+    )
 
 
 def _end_tokens(folder: Path, fields: dict[str, Any]) -> tuple[int, ...]:
@@ -105,33 +117,55 @@ def _end_tokens(folder: Path, fields: dict[str, Any]) -> tuple[int, ...]:
     return tuple(token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int))
 
 
+def _read_config(folder: Path) -> tuple[ModelConfig, tuple[int, ...]]:
+    fields, modelopt = read_json(folder / "config.json"), folder / "hf_quant_config.json"
+    quantization = fields.get("quantization_config") or fields.get("compression_config")
+    quantization = quantization or (read_json(modelopt) if modelopt.exists() else None)
+    try:
+        config = config_from_hugging_face(fields)
+        scheme = fp8_formats.stored_scheme(quantization) if quantization else None
+    except InputError as error:
+        raise InputError(f"the config in {folder}: {error}") from None
+    return replace(config, quantization=scheme), _end_tokens(folder, fields)
+
+
 def open_checkpoint(
-    model: str | Path, *, layers: int | None = None, load_format: str = "auto", seed: int = 0
+    model: str | Path,
+    *,
+    layers: int | None = None,
+    load_format: str = "auto",
+    seed: int = 0,
+    quantization: str | None = None,
 ) -> Checkpoint:
     """Opens a preset, a folder or a hub name. `layers` sets a preset's depth, or keeps a checkpoint's first layers."""
     require_choice("load format", load_format, LOAD_FORMATS)
+    if quantization is not None:
+        require_choice("quantization", quantization, fp8.SCHEMES)
     if layers is not None:
         require_positive("the layer count", layers)
     if seed < 0:
         raise InputError(f"the seed is {seed}; use 0 or more")
     name, folder = str(model), Path(model).expanduser().absolute()
     if isinstance(model, str) and (preset := PRESETS.get(name.lower())):
-        return Checkpoint(name, replace(preset, layers=layers or preset.layers), seed=seed)
+        return Checkpoint(name, replace(preset, layers=layers or preset.layers, quantization=quantization), seed=seed)
     on_hub = not folder.is_dir()
     if on_hub:
         if name.count("/") != 1 or name.startswith((".", "/", "~")) or folder.exists():
             raise InputError(f"no model {name!r}: give a folder, a hub name like org/model, or {', '.join(PRESETS)}")
         folder = _download(name, ["*.json"])
-    fields = read_json(folder / "config.json")
-    try:
-        config = config_from_hugging_face(fields)
-    except InputError as error:
-        raise InputError(f"{folder / 'config.json'}: {error}") from None
-    if layers and layers > config.layers and load_format != "dummy":
+    config, end_tokens = _read_config(folder)
+    stored, dummy = config.quantization, load_format == "dummy"
+    if layers and layers > config.layers and not dummy:
         raise InputError(f"{name} has {config.layers} layers, not {layers}; use fewer, or --load-format dummy")
-    config = replace(config, layers=layers or config.layers)
-    if load_format == "dummy":
-        return Checkpoint(name, config, folder, seed=seed, end_tokens=_end_tokens(folder, fields))
+    if stored and quantization not in (None, stored) and not dummy:
+        raise InputError(f"{name} is stored in {stored}, not {quantization}; drop --quantization")
+    config = replace(config, layers=layers or config.layers, quantization=quantization or stored)
+    if dummy:
+        return Checkpoint(name, config, folder, seed=seed, end_tokens=end_tokens)
     if on_hub:  # only now, so that a model that we refuse costs no download
         folder = _download(name, ["*.json", "model*.safetensors"])
-    return Checkpoint(name, config, folder, _locate_tensors(folder, config), end_tokens=_end_tokens(folder, fields))
+    checkpoint, found = Checkpoint(name, config, folder, seed=seed, end_tokens=end_tokens), stored_tensors(folder)
+    try:
+        return _with_tensors(checkpoint, found, stored_in_fp8=bool(stored))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None

@@ -39,6 +39,7 @@ class ModelConfig:
     qk_norm: bool = False
     tied_head: bool = False
     dtype: str = "bfloat16"
+    quantization: str | None = None  # the FP8 scheme of the layers' projections
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -85,7 +86,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 # Fields that change the result, with the values that leave it as we compute it.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "is_causal": (True,),

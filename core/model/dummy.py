@@ -5,7 +5,10 @@ import zlib
 import numpy as np
 
 from samesum.core.model.tensors import EMBEDDING, Shape
+from samesum.core.numerics.constants import fp32
 from samesum.core.numerics.formats import next_power_of_two
+
+DUMMY_INPUT_SCALE = fp32(0.03)  # a static FP8 scale that suits these weights
 
 
 def bell_curve(seed: int, name: str, count: int) -> np.ndarray:

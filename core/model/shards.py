@@ -1,5 +1,6 @@
 """Which heads, MLP columns and vocabulary rows a rank owns, and where its dot products restart."""
 
+import math
 from dataclasses import dataclass
 
 from samesum.core.errors import InputError
@@ -7,6 +8,7 @@ from samesum.core.model.config import ModelConfig
 from samesum.core.numerics import trees
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 
 
 def cut_points(length: int, unit: int, parts: int) -> tuple[int, ...]:
@@ -15,11 +17,16 @@ def cut_points(length: int, unit: int, parts: int) -> tuple[int, ...]:
     return tuple(min(ceil_div(part * units, parts) * unit, length) for part in range(parts + 1))
 
 
-def leaf_borders(length: int, leaves: int) -> tuple[int, ...]:
+def leaf_unit(unit: int, scheme: str | None) -> int:
+    """Under block scales, no cut of K may run through a block."""
+    return math.lcm(unit, BLOCK) if scheme == BLOCKWISE else unit
+
+
+def leaf_borders(length: int, leaves: int, scheme: str | None = None) -> tuple[int, ...]:
     """For the ops that users call with a count of leaves."""
     if leaves not in (1, 2, 4, LEAVES):
         raise InputError(f"leaves is {leaves!r}; use 1, 2, 4 or {LEAVES}")
-    return cut_points(length, MLP_UNIT, leaves)
+    return cut_points(length, leaf_unit(MLP_UNIT, scheme), leaves)
 
 
 def owned_leaves(ranks: int, rank: int) -> range:
@@ -61,11 +68,11 @@ class Shard:
 
 def shard_of(config: ModelConfig, ranks: int, rank: int, *, in_leaves: bool) -> Shard:
     size, group = config.head_size, config.heads_per_kv
-    attention = Cuts.of(config.heads * size, size, ranks, rank, in_leaves=in_leaves)
+    attention = Cuts.of(config.heads * size, leaf_unit(size, config.quantization), ranks, rank, in_leaves=in_leaves)
     heads = range(attention.borders[0] // size, attention.borders[-1] // size)
     return Shard(
         attention=attention,
-        mlp=Cuts.of(config.mlp_width, MLP_UNIT, ranks, rank, in_leaves=in_leaves),
+        mlp=Cuts.of(config.mlp_width, leaf_unit(MLP_UNIT, config.quantization), ranks, rank, in_leaves=in_leaves),
         heads=heads,
         kv_heads=range(heads.start // group, ceil_div(heads.stop, group)) if heads else range(0),
         vocabulary=range(*cut_points(config.vocabulary, 16, ranks)[rank : rank + 2]),

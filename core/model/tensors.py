@@ -60,3 +60,17 @@ def tensor_shape(config: ModelConfig, name: str) -> Shape:
 def parameter_count(config: ModelConfig) -> int:
     outer, layer = (sum(map(math.prod, shapes.values())) for shapes in (outer_shapes(config), layer_shapes(config)))
     return outer + config.layers * layer
+
+
+def projections(config: ModelConfig) -> list[str]:
+    """The matmuls that FP8 applies to, without ".weight"."""
+    return [name.removesuffix(".weight") for name, _ in tensor_shapes(config) if name.endswith("_proj.weight")]
+
+
+def sharing_an_input(projection: str) -> list[str]:
+    """This one and those that run as one matmul with it."""
+    parent, _, name = projection.rpartition(".")
+    names = next(
+        (group for group in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")) if name in group), [name]
+    )
+    return [f"{parent}.{other}" for other in names]

@@ -14,7 +14,7 @@ DTYPES: dict[str, np.dtype] = {
 
 def dtype_name(dtype: Any) -> str:
     """The same name for a NumPy, JAX or torch dtype."""
-    return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
 
 
 def finfo(name: str) -> Any:

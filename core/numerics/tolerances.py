@@ -7,10 +7,12 @@ import numpy as np
 from samesum.core.model.config import ModelConfig
 from samesum.core.numerics.compare import Difference, describe
 from samesum.core.numerics.formats import finfo
+from samesum.core.numerics.fp8 import E4M3
 
 # Two norms, q, k, v, RoPE twice, the softmax weights, the heads, gate, up, their product and two residual adds; then
 # the leaves and three levels of the tree, twice.
 ROUNDINGS_PER_LAYER = 14 + 2 * 4
+QUANTISED_INPUTS_PER_LAYER = 4
 # Independent errors grow with the root of their number. This covers the worst of millions of elements.
 TAIL = 6
 
@@ -27,7 +29,11 @@ def op_bound(dtype: str, length: int, roundings: int = 1) -> float:
 def model_bound(dtype: str, config: ModelConfig) -> float:
     """For the hidden states and logprobs of a whole model."""
     longest = max(config.width, config.mlp_width, config.heads * config.head_size)
-    return op_bound(dtype, longest) * math.sqrt(ROUNDINGS_PER_LAYER * config.layers) / 2
+    bound = op_bound(dtype, longest) * math.sqrt(ROUNDINGS_PER_LAYER * config.layers) / 2
+    if not config.quantization:
+        return bound
+    # Once two runs differ at all, they soon round their activations to e4m3 independently.
+    return math.hypot(bound, TAIL * unit_roundoff(E4M3) * math.sqrt(QUANTISED_INPUTS_PER_LAYER * config.layers) / 2)
 
 
 def compare_within(actual: np.ndarray, expected: np.ndarray, bound: float) -> Difference:

@@ -9,8 +9,10 @@ from einops import einsum, rearrange
 from flax import nnx
 from jax import Array
 
+from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 from samesum.core.numerics.rope import frequencies
 from samesum.jax_reference.ieee import float64_on_cpu
+from samesum.jax_reference.model.scaled import by_output_row
 from samesum.jax_reference.model.transformer import Linear, Transformer
 
 
@@ -19,11 +21,15 @@ def _wide(parameter: nnx.Param) -> Array:
 
 
 def _linear(x: Array, layer: Linear) -> Array:
-    return x @ _wide(layer.weight).T + (0 if layer.bias is None else _wide(layer.bias))
+    weight = _wide(layer.weight)
+    if layer.scheme and layer.scales is not None:
+        scales = by_output_row(_wide(layer.scales), layer.scheme, len(weight))
+        weight *= jnp.repeat(scales, BLOCK, axis=1)[:, : x.shape[1]] if layer.scheme == BLOCKWISE else scales
+    return x @ weight.T + (0 if layer.bias is None else _wide(layer.bias))
 
 
 def float64_logits(model: Transformer, token_ids: Sequence[int]) -> np.ndarray:
-    """One sequence's logits, float64 [T, V], from the weights that `model` holds."""
+    """One sequence's logits, float64 [T, V], from the weights that `model` holds. No activation is quantised."""
     config, tokens = model.config, np.array(model._checked(token_ids))
     angles = np.outer(np.arange(len(tokens)), frequencies(config).astype(np.float64))[:, None]
     cos, sin = np.cos(angles), np.sin(angles)

@@ -23,10 +23,7 @@ def embed(tokens: Array, table: Array) -> Array:
 
 @partial(jax.jit, static_argnames=("borders", "arithmetic"))
 def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ...], arithmetic: str) -> Array:
-    """[T K], [N K] -> [parts T N]: one rounded chain between each two borders of K.
-
-    The bias joins the first chain before it is rounded. An empty part is -0.0, which changes no sum.
-    """
+    """[T K], [N K] -> [parts T N]: one rounded chain between each two borders of K."""
     dtype, parts = weight.dtype.name, list(pairwise(borders))
     longest = max(stop - start for start, stop in parts)
 
@@ -36,16 +33,15 @@ def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ..
     chains = lax.map(
         lambda pair: dot_with_weight(pair[0], pair[1], dtype, arithmetic), (cut(x), cut(ieee.raw_bits(weight)))
     )
-    chains = jnp.where(jnp.array([start == stop for start, stop in parts])[:, None, None], -0.0, chains)
+    return close_leaves(chains, bias, borders, dtype)
+
+
+def close_leaves(chains: Array, bias: Array | None, borders: tuple[int, ...], dtype: str) -> Array:
+    """The bias joins the first chain before it is rounded. An empty part is -0.0, which changes no sum."""
+    chains = jnp.where(jnp.array([start == stop for start, stop in pairwise(borders)])[:, None, None], -0.0, chains)
     if bias is not None:
         chains = chains.at[0].set(add(chains[0], ieee.widen(bias)))
     return rounded(chains, dtype)
-
-
-@partial(jax.jit, static_argnames="arithmetic")
-def linear(x: Array, weight: Array, bias: Array | None, arithmetic: str) -> Array:
-    """[T K], [N K] -> [T N] as one chain."""
-    return partials(x, weight, bias, (0, x.shape[1]), arithmetic)[0]
 
 
 @partial(jax.jit, static_argnames="arithmetic")

@@ -20,13 +20,20 @@ class ReferenceRunner:
     def __init__(self, model: Transformer, settings: Settings, progress: Progress | None = None) -> None:
         self._model, self._settings, self._progress = model, settings, progress or Progress(None)
         self._cache: Cache = {}
+        self._largest_inputs: dict[str, float] | None = None
+
+    def watch_inputs(self) -> dict[str, float]:
+        """From now on the result holds, by projection, the largest magnitude that it has read."""
+        self._largest_inputs = {}
+        return self._largest_inputs
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         targets = np.concatenate([chunk.targets for chunk in chunks])
         wanted = targets != NO_TARGET
         tokens, logprobs = targets[wanted], np.zeros(wanted.sum(), np.float32)
         with ieee.float64_on_cpu():
-            hidden = self._model._hidden(Pass(chunks, self._settings, self._cache), self._progress)[wanted]
+            run = Pass(chunks, self._settings, self._cache, self._largest_inputs)
+            hidden = self._model._hidden(run, self._progress)[wanted]
             for first in range(0, len(hidden), LOGIT_ROWS):
                 rows = slice(first, min(first + LOGIT_ROWS, len(hidden)))
                 logits = layers.logits(pad_rows(hidden[rows]), self._model.head.get_value(), self._settings.arithmetic)

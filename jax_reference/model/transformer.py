@@ -18,9 +18,10 @@ from samesum.core.errors import require_choice
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.memory import model_bytes, require_host_memory
-from samesum.core.model.shards import cut_points
+from samesum.core.model.shards import cut_points, leaf_unit
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, ceil_div, next_power_of_two
+from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order, all_reduce_spans, as_order
 from samesum.core.numerics.rope import rope_tables
 from samesum.core.progress import Progress
@@ -31,7 +32,7 @@ from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.dots import ARITHMETICS
-from samesum.jax_reference.model import layers
+from samesum.jax_reference.model import layers, scaled
 from samesum.jax_reference.model.attention import attention
 
 # Keys and values [L kv d], by layer and by the first page of their sequence.
@@ -51,6 +52,7 @@ class Pass:
     chunks: Sequence[Chunk]
     settings: Settings
     cache: Cache = field(default_factory=dict)
+    largest_inputs: dict[str, float] | None = None  # by projection, filled in if given
 
     @property
     def positions(self) -> np.ndarray:
@@ -58,24 +60,41 @@ class Pass:
 
 
 class Linear(nnx.Module):
+    """Under FP8 the weight is e4m3, quantised whole, with `scales` laid out like it."""
+
     def __init__(self, checkpoint: Checkpoint, name: str, dtype: str, *, bias: bool) -> None:
-        self.weight = nnx.Param(on_cpu(checkpoint.read(f"{name}.weight", dtype)))
+        self.name, self.dtype = name, dtype
+        self.scheme, self.input_scale = checkpoint.scheme(name), checkpoint.input_scale(name)
+        weight, scales = (
+            on_cpu(checkpoint.read(f"{name}.weight", dtype), (dtype, E4M3)),
+            checkpoint.weight_scales.get(name),
+        )
+        if self.scheme and scales is None:
+            weight, scales = scaled.quantize_weight(weight, self.scheme)
+        self.weight, self.scales = nnx.Param(weight), None if scales is None else nnx.Param(on_cpu(scales))
         self.bias = nnx.Param(on_cpu(checkpoint.read(f"{name}.bias", dtype))) if bias else None
 
-    def _parameters(self) -> tuple[Array, Array | None]:
-        return self.weight.get_value(), None if self.bias is None else self.bias.get_value()
+    def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
+        if run.largest_inputs is not None:
+            seen = np.abs(np.asarray(x)[: len(run.positions)])
+            run.largest_inputs[self.name] = seen.max(initial=run.largest_inputs.get(self.name, 0.0))
+        weight, bias = self.weight.get_value(), None if self.bias is None else self.bias.get_value()
+        if self.scales is None:
+            return layers.partials(x, weight, bias, borders, run.settings.arithmetic)
+        factors = (*scaled.quantize(x, self.scheme, borders, self.input_scale), weight, self.scales.get_value())
+        return scaled.partials(*factors, bias, self.scheme, borders, self.dtype, run.settings.arithmetic)
 
     def __call__(self, x: Array, run: Pass) -> Array:
         """Column-parallel: each output is one chain, whichever rank computes it."""
-        return layers.linear(x, *self._parameters(), run.settings.arithmetic)
+        return self._partials(x, (0, x.shape[1]), run)[0]
 
     def row_parallel(self, x: Array | np.ndarray, unit: int, run: Pass) -> Array:
         """K is cut at multiples of `unit`, into the leaves or once per rank, and the partials are all-reduced."""
-        settings, (weight, bias) = run.settings, self._parameters()
-        parts = LEAVES if settings.in_leaves else settings.tp
-        partials = layers.partials(x, weight, bias, cut_points(x.shape[1], unit, parts), settings.arithmetic)
-        spans = all_reduce_spans(settings.reduction, parts, len(run.positions) * len(weight), weight.dtype.itemsize)
-        return sum_spans(partials, spans, weight.dtype.name)
+        parts = LEAVES if run.settings.in_leaves else run.settings.tp
+        partials = self._partials(x, cut_points(x.shape[1], unit, parts), run)
+        elements = len(run.positions) * partials.shape[2]
+        spans = all_reduce_spans(run.settings.reduction, parts, elements, DTYPES[self.dtype].itemsize)
+        return sum_spans(partials, spans, self.dtype)
 
 
 class Attention(nnx.Module):
@@ -106,19 +125,20 @@ class Attention(nnx.Module):
             run.cache[entry] = np.concatenate([earlier[0], k[rows]]), np.concatenate([earlier[1], v[rows]])
             heads[rows] = attention(q[rows], *run.cache[entry], self.dtype, run.settings.arithmetic)
             row = rows.stop
-        return self.out.row_parallel(rearrange(heads, "t heads d -> t (heads d)"), config.head_size, run)
+        unit = leaf_unit(config.head_size, config.quantization)
+        return self.out.row_parallel(rearrange(heads, "t heads d -> t (heads d)"), unit, run)
 
 
 class Mlp(nnx.Module):
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
-        self.dtype = dtype
+        self.dtype, self.unit = dtype, leaf_unit(MLP_UNIT, checkpoint.config.quantization)
         self.gate, self.up, self.down = (
             Linear(checkpoint, f"{tensors.layer_prefix(layer)}mlp.{name}_proj", dtype, bias=checkpoint.config.mlp_bias)
             for name in ("gate", "up", "down")
         )
 
     def __call__(self, x: Array, run: Pass) -> Array:
-        return self.down.row_parallel(layers.swiglu(self.gate(x, run), self.up(x, run), self.dtype), MLP_UNIT, run)
+        return self.down.row_parallel(layers.swiglu(self.gate(x, run), self.up(x, run), self.dtype), self.unit, run)
 
 
 class Block(nnx.Module):
@@ -134,8 +154,17 @@ class Block(nnx.Module):
 class Transformer(nnx.Module):
     """The reference model. `model` is a preset, a folder or a hub name, and `dtype` defaults to the checkpoint's."""
 
-    def __init__(self, model: str | Path | Checkpoint, *, dtype: str | None = None, layers: int | None = None) -> None:
-        checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, layers=layers)
+    def __init__(
+        self,
+        model: str | Path | Checkpoint,
+        *,
+        dtype: str | None = None,
+        layers: int | None = None,
+        quantization: str | None = None,
+    ) -> None:
+        checkpoint = (
+            model if isinstance(model, Checkpoint) else open_checkpoint(model, layers=layers, quantization=quantization)
+        )
         self.name, self.config, self.dtype = checkpoint.name, checkpoint.config, dtype or checkpoint.config.dtype
         require_choice("dtype", self.dtype, DTYPES)
         require_host_memory(model_bytes(self.config, self.dtype, 0))

@@ -1,6 +1,6 @@
 """`samesum check`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
@@ -8,11 +8,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from samesum.backends import calibrate
 from samesum.check.rows import Report, Row
+from samesum.check.schedules import random_prompts
 from samesum.cli.options import Common, Json, with_common
 from samesum.core.errors import InputError
 from samesum.core.model.memory import model_bytes, require_host_memory
 from samesum.core.numerics.constants import LEAVES
+from samesum.core.serving.ranges import Passes
 from samesum.core.torchrun import is_first_process
 from samesum.experiments.records import record_text
 
@@ -74,6 +77,12 @@ def check(
     copies = 2 if settings.device == "cpu" else 1  # JAX's, and the ranks'
     require_host_memory(copies * model_bytes(checkpoint.config, settings.dtype, 0))
 
+    one_rank = replace(settings, tp=1, passes=Passes(), invariance="full", order=None)
+    if checkpoint.needs_calibration and not common.calibration_prompts:
+        checkpoint = calibrate("torch", checkpoint, one_rank, random_prompts(checkpoint.config, checkpoint.seed))
+    else:
+        checkpoint = common.with_static_scales("torch", checkpoint, one_rank)
+
     from samesum.check.run import run_check
 
     report = run_check(checkpoint, settings, sizes, reference_prompts)
@@ -82,6 +91,7 @@ def check(
             "model": checkpoint.name,
             "layers": checkpoint.config.layers,
             "dtype": settings.dtype,
+            "quantization": checkpoint.config.quantization,
             "invariance": settings.invariance,
             "arithmetic": settings.arithmetic,
             "seed": checkpoint.seed,
@@ -90,6 +100,7 @@ def check(
         }
         print(record_text("check", report.device_name, [asdict(row) for row in report.rows], **context), end="")
     elif is_first_process():
-        title = f"{checkpoint.name}, {settings.dtype}, invariance {settings.invariance}, on {report.device_name}"
+        dtypes = " and ".join(filter(None, (settings.dtype, checkpoint.config.quantization)))
+        title = f"{checkpoint.name}, {dtypes}, invariance {settings.invariance}, on {report.device_name}"
         _print(f"{title}, against JAX {settings.arithmetic}", report)
     raise typer.Exit(0 if report.passed else 1)

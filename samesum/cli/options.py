@@ -4,14 +4,18 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from samesum.backends import calibrate
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.config import PRESETS
+from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
+from samesum.core.serving.prompts import Tokenizer, read_prompts
 from samesum.core.serving.ranges import Passes
 from samesum.core.settings import DEFAULT_TIMEOUT, Settings
 
@@ -41,6 +45,8 @@ class Common:
     )
     size_limit: Annotated[int | None, Option(help="by-size's limit, in bytes.", show_default="8 MiB")] = None
     order_above: Annotated[str | None, Option(help="by-size's order above it.", show_default="nccl-ring")] = None
+    quantization: Annotated[str | None, Option(help=f"{', '.join(SCHEMES)}.", show_default="the checkpoint's")] = None
+    calibration_prompts: Annotated[Path | None, Option(help="Prompts that give fp8-tensor its static scales.")] = None
     transport: Annotated[str | None, Option(help="symmetric, gloo or nccl.", show_default="the fastest")] = None
     timeout: Annotated[float, Option(help="Seconds that a rank waits for a peer.")] = DEFAULT_TIMEOUT
     enable_sp: Annotated[bool | None, Option(help="Sequence parallelism.", show_default="from a width of 8192")] = None
@@ -77,9 +83,18 @@ class Common:
             **more,
         )
         settings(device=self.device or "cuda", dtype="bfloat16" if self.dtype == "auto" else self.dtype)
-        checkpoint = open_checkpoint(self.model, layers=self.layers, load_format=self.load_format, seed=self.seed)
+        checkpoint = open_checkpoint(
+            self.model, layers=self.layers, load_format=self.load_format, seed=self.seed, quantization=self.quantization
+        )
         dtype = checkpoint.config.dtype if self.dtype == "auto" else self.dtype
         return checkpoint, settings(device=self.device or _default_device(), dtype=dtype)
+
+    def with_static_scales(self, backend: str, checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+        if self.calibration_prompts is None:
+            checkpoint.require_static_scales()
+            return checkpoint
+        prompts = list(Tokenizer(checkpoint).encode(read_prompts(self.calibration_prompts)))
+        return calibrate(backend, checkpoint, settings, prompts)
 
 
 def with_common(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,14 +8,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from samesum.backends import run_requests
 from samesum.cli.options import Common, Json, Tp, with_common
-from samesum.core.errors import InputError, require_choice
+from samesum.core.errors import InputError
 from samesum.core.files import require_writable, write_whole
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.memory import model_bytes, require_host_memory
-from samesum.core.progress import Progress
 from samesum.core.serving.prompts import Prompt, Tokenizer, read_prompts
-from samesum.core.serving.scheduler import Request, Result, cache_size, serve
+from samesum.core.serving.scheduler import Request, Result
 from samesum.core.settings import Settings
 from samesum.core.torchrun import is_first_process
 
@@ -38,37 +37,10 @@ def _gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None
     return prompts + [Prompt(f"--prompt {number}", text) for number, text in enumerate(texts or (), 1)]
 
 
-def _on_jax(checkpoint: Checkpoint, settings: Settings, requests: Sequence[Request]) -> list[Result]:
-    from samesum.jax_reference import Transformer
-    from samesum.jax_reference.model.runner import ReferenceRunner
-
-    progress = Progress(f"JAX {settings.arithmetic}" if is_first_process() else None)
-    runner = ReferenceRunner(Transformer(checkpoint, dtype=settings.dtype), settings, progress)
-    return serve(runner, requests, settings, progress)
-
-
-def _on_torch(checkpoint: Checkpoint, settings: Settings, requests: Sequence[Request]) -> list[Result]:
-    size = cache_size(requests, settings)
-    if settings.device == "cpu":
-        require_host_memory(model_bytes(checkpoint.config, settings.dtype, size.tokens))
-
-    from samesum.torch_backend import Group, launch
-    from samesum.torch_backend.model.runner import TorchRunner
-
-    def job(group: Group) -> list[Result]:
-        runner = TorchRunner(checkpoint, settings, group, size)
-        results = serve(runner, requests, settings, Progress(None if group.rank else checkpoint.name))
-        return [] if group.rank else results
-
-    return launch(job, settings.tp, device=settings.device, transport=settings.transport, timeout=settings.timeout)[0]
-
-
 def _run(
     backend: str, checkpoint: Checkpoint, settings: Settings, prompts: Sequence[Prompt], requests: Sequence[Request]
 ) -> list[Result]:
-    backends = {"torch": _on_torch, "jax": _on_jax}
-    require_choice("backend", backend, backends)
-    results = backends[backend](checkpoint, settings, requests)
+    results = run_requests(backend, checkpoint, settings, requests)
     for prompt, result in zip(prompts, results, strict=True):
         if not all(map(math.isfinite, result.logprobs)):
             raise InputError(
@@ -102,6 +74,7 @@ def score(
         tp=tp, max_num_batched_tokens=max_num_batched_tokens, max_num_seqs=max_num_seqs
     )
     requests = [Request(tokens) for tokens in Tokenizer(checkpoint).encode(given)]
+    checkpoint = common.with_static_scales(backend, checkpoint, settings)
     results = _run(backend, checkpoint, settings, given, requests)
     _emit([{"token_ids": q.prompt, "logprobs": r.logprobs} for q, r in zip(requests, results, strict=True)], out)
 
@@ -127,6 +100,7 @@ def generate(
     )
     tokenizer, end_tokens = Tokenizer(checkpoint), () if ignore_eos else checkpoint.end_tokens
     requests = [Request(tokens, max_tokens, end_tokens) for tokens in tokenizer.encode(given, max_tokens)]
+    checkpoint = common.with_static_scales(backend, checkpoint, settings)
     lines: list[dict[str, Any]] = [
         {
             "prompt_token_ids": request.prompt,

@@ -32,7 +32,6 @@ def test_the_presets_have_the_published_parameter_counts():
         ({"sliding_window": 128}, "sliding_window"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"kv_lora_rank": 512}, "kv_lora_rank"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers"),

@@ -57,15 +57,6 @@ def test_every_order_has_the_bits_of_the_reference(run, world_size, dtype):
                 assert_same_bits(by_rank[0][0][0], jax_reference.all_reduce(terms, order=other))
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 5, 6, 7])
-def test_the_other_rank_counts(ranks, world_size):
-    terms = [telling_terms((world_size, n), "bfloat16") for n in (48, 80_000)]
-    by_rank = ranks.run(
-        lambda g: [g.all_reduce(own(x, g), order="pairwise-narrow") for x in terms], world_size=world_size
-    )
-    assert_on_every_rank(by_rank, [jax_reference.all_reduce(x, order="pairwise-narrow") for x in terms])
-
-
 def test_size_and_alignment_do_not_choose_the_order(run):
     shapes = [(1, 64), (31, 64), (32, 64), (33, 64), (97, 64), (1, 14), (4, 14), (0, 14), ()]
     by_rank = run(
@@ -167,3 +158,12 @@ def test_bad_arguments_are_refused_and_the_group_stays_usable(cpu_ranks):
     assert total == 2
     for message, cause in zip(messages, ("int32", "'ring'", "dimension 0", "7 rows", "100 bytes"), strict=True):
         assert cause in message
+
+
+@pytest.mark.parametrize("world_size", [7, 6, 5, 2, 1])
+def test_the_other_rank_counts(ranks, world_size):
+    terms = [telling_terms((world_size, n), "bfloat16") for n in (48, 80_000)]
+    by_rank = ranks.run(
+        lambda g: [g.all_reduce(own(x, g), order="pairwise-narrow") for x in terms], world_size=world_size
+    )
+    assert_on_every_rank(by_rank, [jax_reference.all_reduce(x, order="pairwise-narrow") for x in terms])

@@ -6,22 +6,24 @@ import pytest
 import torch
 
 from samesum.core.numerics import trees
+from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import activation, attention, matmul, norm, rope, softmax
+from samesum.torch_backend.kernels import activation, attention, matmul, norm, quantize, rope, softmax
 from samesum.torch_backend.kernels.collectives import push, staged
 from samesum.torch_backend.kernels.collectives.all_gather_matmul import all_gather_matmul
 from samesum.torch_backend.kernels.collectives.all_reduce_norm import all_reduce_norm
 from samesum.torch_backend.kernels.collectives.matmul_reduce_scatter import matmul_reduce_scatter
 from samesum.torch_backend.kernels.collectives.sharded_norm import sharded_norm
+from samesum.torch_backend.packing import packed_like
 from tests import sm90
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 INEXACT = re.compile(r"\.approx|div\.full|\.ftz|tf32")
 
 
-def waits_with_deadlines(kernel):
-    """No kernel has more than two waits. More would be copies that the compiler made, each a round trip."""
-    return 0 < kernel.asm["ptx"].count("AGAIN:") == kernel.asm["ptx"].count("%globaltimer") <= 2
+def waits_with_deadlines(kernel, most=2):
+    """More waits than the source has would be copies that the compiler made, each a round trip."""
+    return 0 < kernel.asm["ptx"].count("AGAIN:") == kernel.asm["ptx"].count("%globaltimer") <= most
 
 
 @pytest.fixture
@@ -92,8 +94,8 @@ def test_fused_matmuls(kernels, ranks, dtype, own, depth):
     space, how = sm90.workspace(ranks, stage_bytes=64 << 20), Sum(trees.pairwise(ranks), True)
     x, weight = torch.empty(ranks * own, depth, dtype=dtype), torch.empty(4096, depth, dtype=dtype)
     out = torch.empty(own, 4096, dtype=dtype)
-    matmul_reduce_scatter(x, weight, None, [0, depth // 2, depth], out, how, space)
-    all_gather_matmul(out, weight.T.contiguous(), None, [0, 4096], x.view(ranks, own, depth), space)
+    matmul_reduce_scatter(x, weight, None, [0, depth // 2, depth], None, out, how, space)
+    all_gather_matmul(out, weight.T.contiguous(), None, [0, 4096], None, x.view(ranks, own, depth), space)
     assert sum(map(waits_with_deadlines, kernels)) == len(kernels) - 2  # the scattering matmul and its sum never wait
     for kernel in (kernels[1], kernels[-1]) if depth == 1024 else ():
         assert "cp.async.bulk.tensor" in kernel.asm["ptx"] and "wgmma" in kernel.asm["ptx"]
@@ -108,10 +110,59 @@ def test_fused_norms(kernels, ranks, dtype, width):
     space, how = sm90.workspace(ranks), Sum(trees.pairwise(ranks), True)
     whole = torch.empty(ranks, 2, width, dtype=dtype)
     x, weight = whole[0], whole[0, 0]
-    all_reduce_norm(x, x, weight, 1e-5, x, x, how, space, 1 << 20)
-    all_reduce_norm(x, None, weight, 1e-5, x, x, how, space, 1 << 20)
-    all_reduce_norm(x, None, weight, 1e-5, x, x, how, space, 0)
-    sharded_norm(whole, x, weight, 1e-5, whole, x, how, space)
-    sharded_norm(x, x, weight, 1e-5, whole, x, None, space)
+    all_reduce_norm(x, x, weight, 1e-5, None, None, x, x, how, space, 1 << 20)
+    all_reduce_norm(x, None, weight, 1e-5, None, None, x, x, how, space, 1 << 20)
+    all_reduce_norm(x, None, weight, 1e-5, None, None, x, x, how, space, 0)
+    sharded_norm(whole, x, weight, 1e-5, None, None, whole, x, how, space)
+    sharded_norm(x, x, weight, 1e-5, None, None, whole, x, None, space)
     assert all(map(waits_with_deadlines, kernels))
     assert not any("fma.rn.f32" in kernel.asm["ptx"] or sm90.resources(kernel)[1] for kernel in kernels)
+
+
+def fp8_operands(scheme, tokens, outputs, borders, *, by_row=False):
+    """Packed rows, and the factors as the launchers take them."""
+    x, blocks = torch.empty(tokens, borders[-1], dtype=torch.bfloat16), -(-borders[-1] // 128)
+    shape = (outputs if by_row else outputs // 128, blocks) if scheme == "fp8-block" else (outputs,)
+    weight = torch.empty(outputs, borders[-1], dtype=torch.float8_e4m3fn)
+    return packed_like(x, scheme, len(borders) - 1), weight, None, borders, torch.empty(shape)
+
+
+def has_only_wgmma(kernel):
+    """mma.sync has another arithmetic in FP8."""
+    return "wgmma.mma_async" in kernel.asm["ptx"] and "mma.sync" not in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("scheme", ["fp8-token", "fp8-block"])
+@pytest.mark.parametrize(("tokens", "leaves"), [(1, 1), (512, 8), (4096, 1)])
+def test_the_scaled_matmul_uses_wgmma_at_any_token_count(kernels, scheme, tokens, leaves):
+    matmul.multiply(*fp8_operands(scheme, tokens, 4096, range(0, 4097, 4096 // leaves)), torch.bfloat16)
+    assert has_only_wgmma(kernels[0]) and "cp.async.bulk.tensor" in kernels[0].asm["ptx"]
+    assert not sm90.resources(kernels[0])[1]
+
+
+@pytest.mark.parametrize(("scheme", "borders"), [("fp8-token", [0, 32, 64, 75, 75]), ("fp8-block", [0, 128, 203])])
+def test_the_scaled_matmul_uses_wgmma_on_ragged_shapes_too(kernels, scheme, borders):
+    matmul.multiply(*fp8_operands(scheme, 3, 9, borders, by_row=True), torch.float16)
+    assert has_only_wgmma(kernels[0])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_quantising_saturates_alone_and_in_the_fused_norms(kernels, scheme):
+    space, how = sm90.workspace(4), Sum(trees.pairwise(4), True)
+    whole = torch.empty(4, 2, 8192, dtype=torch.bfloat16)
+    x, out, static = whole[0], packed_like(whole, scheme), torch.empty(1) if scheme == "fp8-tensor" else None
+    for push_bytes in (1 << 20, 0):
+        all_reduce_norm(x, x, x[0], 1e-5, scheme, static, out[0], x, how, space, push_bytes)
+    sharded_norm(whole, x, x[0], 1e-5, scheme, static, out, x, how, space)
+    assert all(waits_with_deadlines(kernel, 3 if scheme == "fp8-token" else 2) for kernel in kernels)
+    quantize.quantize(x, scheme, [0, 4096, 8192], static)
+    assert all("cvt.rn.satfinite.e4m3x2.f32" in kernel.asm["ptx"] for kernel in kernels)
+
+
+def test_fused_scaled_matmuls(kernels):
+    space, out = sm90.workspace(4), torch.empty(4, 8, 256, dtype=torch.bfloat16)
+    all_gather_matmul(*fp8_operands("fp8-block", 8, 256, [0, 512]), out, space)
+    matmul_reduce_scatter(
+        *fp8_operands("fp8-token", 32, 256, [0, 256, 512]), out[0], Sum(trees.pairwise(4), True), space
+    )
+    assert sum(map(has_only_wgmma, kernels)) == 2

@@ -13,6 +13,7 @@ from samesum.core.numerics.tolerances import compare_within, model_bound
 from samesum.core.serving.scheduler import Request
 from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
+from samesum.torch_backend import ops
 from samesum.torch_backend.comm import pytorch_fused
 from tests.checkpoints import save_small
 from tests.serving import on_torch
@@ -44,23 +45,29 @@ def recorded_calls(group):
         return call
 
     x, weight = torch.ones(3, 4), torch.ones(5, 4)
+    plain = (x, weight, weight[:, 0], [0, 4], None, None)
+    packed = ops.quantize(x, "fp8-token", [0, 4], None)
+    scaled = (packed, weight.to(torch.float8_e4m3fn), None, [0, 4], weight[:, 0], torch.bfloat16)
     with mock.patch.object(pytorch_fused, "installed", stand_in):
-        for call in (
-            lambda: pytorch_fused.all_gather_matmul(x, weight, None, [0, 4], 5, group._name, -2, False),
-            lambda: pytorch_fused.matmul_reduce_scatter(x, weight, weight[:, 0], [0, 4], "rank", group._name, -2),
-        ):
+        for operands in (plain, scaled):
             with pytest.raises(StopIteration):
-                call()
+                pytorch_fused.all_gather_matmul(*operands, 5, group._name, -2, False)
+            with pytest.raises(StopIteration):
+                pytorch_fused.matmul_reduce_scatter(*operands, "rank", group._name, -2)
     return {name: (given, str(real(name)._schema)) for name, given in calls.items()}
 
 
 def test_our_calls_fit_the_installed_schemas_and_a_changed_one_would_be_named(cpu_ranks):
     calls = cpu_ranks.run(recorded_calls, world_size=2)[0]
-    assert set(calls) == {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}
+    assert set(calls) == {
+        f"fused_{name.format(scaled)}"
+        for name in ("all_gather_{}matmul", "{}matmul_reduce_scatter")
+        for scaled in ("", "scaled_")
+    }
     for name, (given, schema) in calls.items():
         assert schema_problems(name, given, torch._C.parse_schema(schema)) == []
-        changed = torch._C.parse_schema(schema.replace("str group_name", "int[] output_shape, str group_name"))
-        assert schema_problems(name, given, changed) == [f"symm_mem::{name}: output_shape is not given"]
+        changed = torch._C.parse_schema(schema.replace("str group_name", "int[] layout, str group_name"))
+        assert schema_problems(name, given, changed) == [f"symm_mem::{name}: layout is not given"]
 
 
 @pytest.mark.gpu

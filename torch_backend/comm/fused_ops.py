@@ -5,19 +5,21 @@ it stands for, one after the other. The bits are the same.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from samesum.core.errors import InputError
-from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.formats import ceil_div, dtype_name
+from samesum.core.numerics.fp8 import BLOCK
 from samesum.core.numerics.orders import all_reduce_spans, as_order, reduce_scatter_sum
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.comm import collective_ops
 from samesum.torch_backend.comm.collective_ops import GROUPS, gathered_like, padded_rows, scattered_like, to_dim
 from samesum.torch_backend.library import define, triton_form
+from samesum.torch_backend.packing import packed_like
 
 if TYPE_CHECKING:
     from samesum.torch_backend.comm.group import Group
@@ -28,8 +30,25 @@ _norm_kernel = triton_form("collectives.all_reduce_norm", "all_reduce_norm")
 _sharded_norm_kernel = triton_form("collectives.sharded_norm", "sharded_norm")
 
 
+class Factors(NamedTuple):
+    """A matmul's arguments after x. With `scales`, x is packed FP8 and `dtype` is the result's."""
+
+    weight: Tensor
+    bias: Tensor | None
+    borders: Sequence[int]
+    scales: Tensor | None
+    dtype: torch.dtype | None
+
+    def of_outputs(self, part: slice) -> "Factors":
+        """`part` starts and stops at whole blocks."""
+        bias, scales = None if self.bias is None else self.bias[part], self.scales
+        if scales is not None:
+            scales = scales[part if len(scales) == len(self.weight) else slice(part.start // BLOCK, part.stop // BLOCK)]
+        return self._replace(weight=self.weight[part], bias=bias, scales=scales)
+
+
 def _fuses(group: "Group", x: Tensor) -> bool:
-    group._check(x, summed=True, has_rows=True)
+    group._check(x, summed=False, has_rows=True)
     return group.transport == "symmetric" and group.size > 1 and bool(x.shape[:-1].numel())
 
 
@@ -56,29 +75,25 @@ def _fitting(group: "Group", total: int, bytes_each: int, multiple: int = 1) -> 
     return [slice(first, first + step) for first in range(0, total, step)]
 
 
-def _all_gather_matmul(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    borders: Sequence[int],
-    rows: int | None,
-    name: str,
-    dim: int,
-    keep: bool,
-) -> tuple[Tensor, Tensor]:
+def _local_matmul(x: Tensor, factors: Factors) -> Tensor:
+    return ops.linear(x, *factors[:3]) if factors.scales is None else ops.scaled_linear(x, *factors)
+
+
+def _all_gather_matmul(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    factors, (rows, name, dim, keep) = Factors(*arguments[:5]), arguments[5:]
     group = GROUPS[name]
     if not (_fuses(group, x) and x.numel()):
         whole = collective_ops.all_gather(x, rows, name, dim)
-        return ops.linear(whole, weight, bias, borders), whole if keep else x.new_empty(0)
+        return _local_matmul(whole, factors), whole if keep else x.new_empty(0)
     group._check_rows(rows, x.shape[dim])
-    shard, weight, bias = _rows(x, dim), weight.contiguous(), None if bias is None else bias.contiguous()
-    out = x.new_empty((group.size, len(shard), len(weight)))
+    shard = _rows(x, dim)
+    out = x.new_empty((group.size, len(shard), len(factors.weight)), dtype=factors.dtype)
     whole = x.new_empty((group.size, *shard.shape) if keep else 0)
     chunks = _fitting(group, len(shard), group.size * shard[0].nbytes)
 
     def move() -> None:
         for chunk in chunks:
-            staged = _gather_kernel(shard[chunk], weight, bias, borders, out[:, chunk], group._symmetric.workspace)
+            staged = _gather_kernel(shard[chunk], *factors[:4], out[:, chunk], group._symmetric.workspace)
             if keep:
                 whole[:, chunk] = staged
 
@@ -86,128 +101,122 @@ def _all_gather_matmul(
     return _unflatten(out.flatten(0, 1), x, dim, rows), _unflatten(whole.flatten(0, 1), x, dim, rows) if keep else whole
 
 
-def _matmul_reduce_scatter(
-    x: Tensor, weight: Tensor, bias: Tensor | None, borders: Sequence[int], order: str, name: str, dim: int
-) -> Tensor:
-    group = GROUPS[name]
-    if not (_fuses(group, x) and len(weight)):
-        return collective_ops.reduce_scatter(ops.linear(x, weight, bias, borders), order, name, dim)
-    rows, weight, bias = _rows(x, dim), weight.contiguous(), None if bias is None else bias.contiguous()
+def _matmul_reduce_scatter(x: Tensor, *arguments: Any) -> Tensor:
+    factors, (order, name, dim) = Factors(*arguments[:5]), arguments[5:]
+    group, outputs, dtype = GROUPS[name], len(factors.weight), factors.dtype or x.dtype
+    if not (_fuses(group, x) and outputs):
+        return collective_ops.reduce_scatter(_local_matmul(x, factors), order, name, dim)
+    rows = _rows(x, dim)
     own = ceil_div(x.shape[dim], group.size) * len(rows) // x.shape[dim]
-    how = reduce_scatter_sum(as_order(order), group.size, len(rows) * len(weight) * x.itemsize, group.rank)
-    chunks = _fitting(group, len(weight), group.size * own * x.itemsize, multiple=16)
-    outs = [x.new_empty((own, len(weight[chunk]))) for chunk in chunks]
+    how = reduce_scatter_sum(as_order(order), group.size, len(rows) * outputs * dtype.itemsize, group.rank)
+    chunks = _fitting(group, outputs, group.size * own * dtype.itemsize, multiple=BLOCK)
+    outs = [x.new_empty((own, len(factors.weight[chunk])), dtype=dtype) for chunk in chunks]
 
     def move() -> None:
         for chunk, out in zip(chunks, outs, strict=True):
-            part = None if bias is None else bias[chunk]
-            _scatter_kernel(rows, weight[chunk], part, borders, out, how, group._symmetric.workspace)
+            _scatter_kernel(rows, *factors.of_outputs(chunk)[:4], out, how, group._symmetric.workspace)
 
-    shape = [*x.shape[:-1], len(weight)]
-    group._call(f"matmul_reduce_scatter to {shape} of {x.dtype} on dimension {dim} in order {order}", move)
+    what = f"{dtype_name(dtype)}{[*x.shape[:-1], outputs]}"
+    group._call(f"matmul_reduce_scatter to {what} on dimension {dim} in order {order}", move)
     return _unflatten(outs[0] if len(outs) == 1 else torch.cat(outs, dim=1), x, dim)
 
 
-def _local_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    if residual is None:
-        return ops.norm(x, weight, eps), x.clone(memory_format=torch.contiguous_format)
-    return ops.add_norm(x, residual, weight, eps)
-
-
-def _all_reduce_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: str, name: str
+def _local_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scheme: str | None, static: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    if residual is None:
+        normed, sums = ops.norm(x, weight, eps), x.clone(memory_format=torch.contiguous_format)
+    else:
+        normed, sums = ops.add_norm(x, residual, weight, eps)
+    return ops.quantize(normed, scheme, [0, len(weight)], static) if scheme else normed, sums
+
+
+def _all_reduce_norm(x: Tensor, residual: Tensor | None, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *how_to_norm, order, name = arguments
     group = GROUPS[name]
     if not as_order(order).is_uniform:
         raise InputError(f"order {order} follows an element's place in the message; use all_reduce, then add_norm")
     if not _fuses(group, x):
-        return _local_norm(collective_ops.all_reduce(x, order, name), residual, weight, eps)
+        return _local_norm(collective_ops.all_reduce(x, order, name), residual, weight, *how_to_norm)
     rows, weight, earlier = _rows(x, 0), weight.contiguous(), None if residual is None else _rows(residual, 0)
-    out, sums, symmetric = torch.empty_like(rows), torch.empty_like(rows), group._symmetric
+    out, sums, symmetric = packed_like(rows, how_to_norm[1]), rows.new_empty(rows.shape), group._symmetric
     how, chunks = all_reduce_spans(as_order(order), group.size, 1, 1)[0].sum, _fitting(group, len(rows), rows[0].nbytes)
 
     def move() -> None:
         for chunk in chunks:
-            part = None if earlier is None else earlier[chunk]
-            _norm_kernel(
-                rows[chunk], part, weight, eps, out[chunk], sums[chunk], how, symmetric.workspace, symmetric.push_bytes
-            )
+            norm = (None if earlier is None else earlier[chunk], weight, *how_to_norm, out[chunk], sums[chunk])
+            _norm_kernel(rows[chunk], *norm, how, symmetric.workspace, symmetric.push_bytes)
 
     group._call(f"all_reduce_norm of {describe(x)} in order {order}", move)
-    return out.view(x.shape), sums.view(x.shape)
+    return out.view(*x.shape[:-1], -1), sums.view(x.shape)
 
 
-def _sharded_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float,
-    order: str | None, gather: bool, rows: int | None, name: str, dim: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+def _sharded_norm(x: Tensor, residual: Tensor | None, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *how_to_norm, order, gather, rows, name, dim = arguments
     group = GROUPS[name]
     if not _fuses(group, x):
         shard = collective_ops.reduce_scatter(x, order, name, dim) if order else x
-        normed, sums = _local_norm(shard, residual, weight, eps)
+        normed, sums = _local_norm(shard, residual, weight, *how_to_norm)
         return collective_ops.all_gather(normed, rows, name, dim) if gather else normed, sums
     weight, earlier = weight.contiguous(), None if residual is None else _rows(residual, dim)
     terms = _rows(padded_rows(x, group.size, dim), dim).unflatten(0, (group.size, -1)) if order else _rows(x, dim)
     group._check_rows(rows, ceil_div(x.shape[dim], group.size if order else 1))
     sums = x.new_empty(terms.shape[-2:])
-    out = x.new_empty((group.size, *sums.shape) if gather else sums.shape)
+    out = packed_like(sums.expand(group.size, -1, -1) if gather else sums, how_to_norm[1])
     how = reduce_scatter_sum(as_order(order), group.size, x.nbytes, group.rank) if order else None
-    chunks = _fitting(group, len(sums), group.size * sums[0].nbytes)
+    chunks = _fitting(group, len(sums), 2 * group.size * max(sums[0].nbytes, out.shape[-1] * out.itemsize))
 
     def move() -> None:
         for chunk in chunks:
-            part, space = None if earlier is None else earlier[chunk], group._symmetric.workspace
-            _sharded_norm_kernel(terms[..., chunk, :], part, weight, eps, out[..., chunk, :], sums[chunk], how, space)
+            norm = (None if earlier is None else earlier[chunk], weight, *how_to_norm, out[..., chunk, :], sums[chunk])
+            _sharded_norm_kernel(terms[..., chunk, :], *norm, how, group._symmetric.workspace)
 
     what = f"{'reduce_scatter_' * bool(order)}norm{'_all_gather' * gather} of {describe(x)} on dimension {dim}"
-    group._call(what + f" in order {order}" * bool(order), move)
+    group._call(what + f" in order {order}" * bool(order) + f" to {how_to_norm[1]}" * bool(how_to_norm[1]), move)
     return _unflatten(out.flatten(0, -2), x, dim, rows), _unflatten(sums, x, dim)
 
 
-def gathered_product_like(
-    x: Tensor, weight: Tensor, _: object, __: object, rows: int | None, group: str, dim: int, keep: bool
-) -> tuple[Tensor, Tensor]:
-    whole = gathered_like(x, rows, group, dim)
-    return ops.product_like(whole, weight), whole if keep else x.new_empty(0)
+def gathered_product_like(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *gathering, keep = arguments[5:]
+    whole = gathered_like(x, *gathering)
+    return ops.product_like(whole, *arguments[:5]), whole if keep else x.new_empty(0)
 
 
-def scattered_product_like(x: Tensor, weight: Tensor, _: object, __: object, *scattering: object) -> Tensor:
-    return scattered_like(ops.product_like(x, weight), *scattering)
+def scattered_product_like(x: Tensor, *arguments: Any) -> Tensor:
+    return scattered_like(ops.product_like(x, *arguments[:5]), *arguments[5:])
 
 
-def _sharded_norm_like(x: Tensor, *arguments: object) -> tuple[Tensor, Tensor]:
-    order, gather, rows, group, dim = arguments[3:]
+def _sharded_norm_like(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    scheme, _, order, gather, rows, group, dim = arguments[3:]
     sums = scattered_like(x, order, group, dim) if order else x.new_empty(x.shape)
-    return gathered_like(sums, rows, group, dim) if gather else torch.empty_like(sums), sums
+    return packed_like(gathered_like(sums, rows, group, dim) if gather else sums, scheme), sums
 
 
-# all_gather, then linear. The second result is the gathered x if `keep`, and otherwise empty.
+# all_gather, then linear or scaled_linear. The second result is the gathered x if `keep`, and otherwise empty.
 all_gather_matmul = define(
-    "all_gather_matmul(Tensor x, Tensor weight, Tensor? bias, int[] borders, SymInt? rows, str group, int dim, "
-    "bool keep) -> (Tensor, Tensor)",
+    f"all_gather_matmul(Tensor x, {ops.FACTORS}, SymInt? rows, str group, int dim, bool keep) -> (Tensor, Tensor)",
     cpu=_all_gather_matmul,
     fake=gathered_product_like,
     collective=True,
 )
-# linear, then reduce_scatter
+# linear or scaled_linear, then reduce_scatter
 matmul_reduce_scatter = define(
-    "matmul_reduce_scatter(Tensor x, Tensor weight, Tensor? bias, int[] borders, str order, str group, int dim) "
-    "-> Tensor",
+    f"matmul_reduce_scatter(Tensor x, {ops.FACTORS}, str order, str group, int dim) -> Tensor",
     cpu=_matmul_reduce_scatter,
     fake=scattered_product_like,
     collective=True,
 )
-# all_reduce, then add_norm, or with no residual, norm -> the norm and what it read
+# all_reduce; add_norm, or with no residual, norm; and with a scheme, quantize -> that, and what the norm read
+_NORM = "Tensor x, Tensor? residual, Tensor weight, float eps, str? scheme, Tensor? scale"
 all_reduce_norm = define(
-    "all_reduce_norm(Tensor x, Tensor? residual, Tensor weight, float eps, str order, str group) -> (Tensor, Tensor)",
+    f"all_reduce_norm({_NORM}, str order, str group) -> (Tensor, Tensor)",
     cpu=_all_reduce_norm,
-    fake=lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)),
+    fake=lambda x, *arguments: (packed_like(x, arguments[3]), x.new_empty(x.shape)),
     collective=True,
 )
 # reduce_scatter if there is an order, then the same norm, then all_gather of the norm if `gather`
 sharded_norm = define(
-    "sharded_norm(Tensor x, Tensor? residual, Tensor weight, float eps, str? order, bool gather, SymInt? rows, "
-    "str group, int dim) -> (Tensor, Tensor)",
+    f"sharded_norm({_NORM}, str? order, bool gather, SymInt? rows, str group, int dim) -> (Tensor, Tensor)",
     cpu=_sharded_norm,
     fake=_sharded_norm_like,
     collective=True,

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samesum.core.errors import InputError
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.comm import fused_ops
-from samesum.torch_backend.comm.collective_ops import GROUPS, padded_rows
+from samesum.torch_backend.comm.collective_ops import GROUPS, all_gather, padded_rows
+from samesum.torch_backend.comm.fused_ops import Factors
 from samesum.torch_backend.library import define
+from samesum.torch_backend.packing import unpack_for
 
 
 def installed(name: str) -> Callable[..., Any]:
@@ -28,34 +31,47 @@ def _call(name: str, group: str, what: str, **arguments: object) -> Any:
     return installed(name)(**arguments, group_name=GROUPS[group].process_group.group_name)
 
 
-def _all_gather_matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None, _: object, rows: int | None, group: str, dim: int, keep: bool
-) -> tuple[Tensor, Tensor]:
-    whole, [product] = _call(
-        "fused_all_gather_matmul",
-        group,
-        f"of {describe(x)}",
-        A=x,
-        Bs=[weight.T],
-        gather_dim=dim % x.dim(),
-        return_A=keep,
-    )
-
-    def trimmed(y: Tensor) -> Tensor:
-        return y.narrow(dim, 0, y.shape[dim] if rows is None else rows).contiguous()
-
-    return trimmed(product if bias is None else product + bias), trimmed(whole) if keep else x.new_empty(0)
+def _by_row(x: Tensor, factors: Factors) -> tuple[Tensor, Tensor, Tensor]:
+    """The values and the two scales, as PyTorch's row-wise FP8 takes them."""
+    assert factors.scales is not None
+    if factors.scales.dim() == 2 or factors.dtype != torch.bfloat16 or factors.bias is not None:
+        raise InputError("--fused-ops pytorch takes FP8 only in bfloat16, with no block scales and no bias; drop it")
+    values, scales = unpack_for(x, factors.weight, factors.scales, 1)
+    return values.contiguous(), scales.clone(memory_format=torch.contiguous_format), factors.scales.contiguous()[None]
 
 
-def _matmul_reduce_scatter(
-    x: Tensor, weight: Tensor, bias: Tensor | None, _: object, __: str, group: str, dim: int
-) -> Tensor:
-    if bias is not None:  # as one more column of K, on the rank that holds it
-        x, weight = torch.nn.functional.pad(x, (0, 1), value=1), torch.cat([weight, bias[:, None]], dim=1)
+def _all_gather_matmul(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    factors, (rows, group, dim, keep) = Factors(*arguments[:5]), arguments[5:]
+    shared = {"Bs": [factors.weight.T], "gather_dim": dim % x.dim()}
+    if factors.scales is None:
+        _, [product] = _call("fused_all_gather_matmul", group, f"of {describe(x)}", A=x, **shared, return_A=False)
+    else:
+        values, row_scales, scales = _by_row(x, factors._replace(bias=None))
+        _, [product] = _call(
+            "fused_all_gather_scaled_matmul", group, f"of {describe(x)}", A=values, A_scale=row_scales, **shared,
+            B_scales=[scales], biases=[None], result_scales=[None], out_dtypes=[factors.dtype], use_fast_accum=[False],
+        )  # fmt: skip
+    product = product.narrow(dim, 0, product.shape[dim] if rows is None else rows)
+    whole = all_gather(x, rows, group, dim) if keep else x.new_empty(0)
+    return (product if factors.bias is None else product + factors.bias).contiguous(), whole
+
+
+def _matmul_reduce_scatter(x: Tensor, *arguments: Any) -> Tensor:
+    factors, (_, group, dim) = Factors(*arguments[:5]), arguments[5:]
+    x, weight, dim = padded_rows(x, GROUPS[group].size, dim), factors.weight, dim % x.dim()
+    shape = [*x.shape[:-1], len(weight)]
+    if factors.scales is not None:
+        values, row_scales, scales = _by_row(x, factors)
+        return _call(
+            "fused_scaled_matmul_reduce_scatter", group, f"to {shape}", A=values, B=weight.T, A_scale=row_scales,
+            B_scale=scales, reduce_op="sum", orig_scatter_dim=dim, scatter_dim_after_maybe_reshape=dim,
+            output_shape=shape, out_dtype=factors.dtype,
+        ).contiguous()  # fmt: skip
+    if factors.bias is not None:  # as one more column of K, on the rank that holds it
+        x, weight = torch.nn.functional.pad(x, (0, 1), value=1), torch.cat([weight, factors.bias[:, None]], dim=1)
     return _call(
-        "fused_matmul_reduce_scatter", group, f"to {[*x.shape[:-1], len(weight)]}",
-        A=padded_rows(x, GROUPS[group].size, dim), B=weight.T, reduce_op="sum", scatter_dim=dim % x.dim(),
-    ).contiguous()  # fmt: skip
+        "fused_matmul_reduce_scatter", group, f"to {shape}", A=x, B=weight.T, reduce_op="sum", scatter_dim=dim
+    ).contiguous()
 
 
 def _twin(op: Any, form: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -10,11 +10,14 @@ from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_S
 from samesum.core.numerics.formats import next_power_of_two
 
 
-def fma(a: Tensor, b: Tensor, c: float) -> Tensor:
-    """a*b + c with one rounding, for |a*b| <= |c|. The float64 sum is rounded to odd before it is narrowed."""
+def fma(a: Tensor, b: Tensor, c: Tensor | float) -> Tensor:
+    """a*b + c with one rounding, by rounding the float64 sum to odd. A plain number c must be at least |a*b|."""
     product = a.double() * b.double()
     total = product + c
-    error = product - (total - c)
+    from_product = total - c
+    error = product - from_product
+    if isinstance(c, Tensor):
+        error += c - (total - from_product)
     odd = (total.view(torch.int64) - (error * total < 0).long()) | 1
     return torch.where(error.abs() > 0, odd.view(torch.float64), total).float()
 

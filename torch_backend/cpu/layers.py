@@ -25,9 +25,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, borders: Sequence[int
     for leaf, (start, stop) in zip(leaves, pairwise(borders), strict=True):
         if stop > start:
             leaf.copy_(logits(x[..., start:stop], weight[:, start:stop]))
+    return join_leaves(leaves, bias, x.dtype)
+
+
+def join_leaves(leaves: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     if bias is not None:
         leaves[0] += bias
-    return add_in_order(leaves.to(x.dtype), Sum(trees.pairwise(len(leaves)), narrow=True))
+    return add_in_order(leaves.to(dtype), Sum(trees.pairwise(len(leaves)), narrow=True))
 
 
 def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -4,56 +4,28 @@
 A leaf's chain is rounded to the output dtype, and the leaves meet pairwise with a rounding after each add. The bias
 joins the first leaf before its rounding, and an empty leaf is -0.0. Tiles do not change the bits, so they are chosen
 by the token count.
+
+In FP8 the chain restarts each 128 columns. Under block scales, each chain joins by an FMA with the product of its two
+scales. Otherwise the chains are added, and their sum is multiplied by that product at the leaf's end.
 """
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.functions import negative_zero
+from samesum.torch_backend.kernels.quantize import BLOCK, leaf_borders
+from samesum.torch_backend.kernels.tiles import Tile, choose_tile
+from samesum.torch_backend.packing import unpack_for
 
-SMS = 132
-_BAND = tl.constexpr(1024)  # rows that go through the columns together, to share the weight in the L2 cache
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-    def grid(self, m: int, n: int) -> int:
-        return ceil_div(m, self.rows) * ceil_div(n, self.columns)
-
-    @property
-    def options(self) -> dict[str, int]:
-        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
-        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
-
-
-def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
-    """The choice changes only above a power of two of rows, so a few token counts compile all kernels."""
-    rows = next_power_of_two(rows)
-    squares = rows * columns / (128 * 128 * SMS)  # for each SM
-    if itemsize == 4:
-        return Tile(32, 64, 32, 4, 2)
-    if rows <= 16:
-        return Tile(16, 32, 256, 4, 5) if not 4224 < columns <= 8192 else Tile(16, 64, 128, 4, 4)
-    if rows <= 64:
-        return Tile(64, 32, 256, 4, 4) if columns <= 4224 else Tile(64, 64, 128, 4, 4)
-    if rows <= 128 or squares <= 0.5:
-        return Tile(64, 128, 128, 4, 4)
-    if leaves > 2:  # the tree's open nodes take registers: with more than one, a larger tile spills
-        return Tile(128, 128, 128, 8, 3)
-    return Tile(128, 128, 64, 8, 5) if squares <= 1 else Tile(128, 256, 64, 8, 4)
+_BAND = tl.constexpr(2048)  # rows that go through the columns together, to share the weight in the L2 cache
 
 
 @triton.jit
@@ -67,11 +39,23 @@ def _load(source, stride, first, count, k, stop, ROWS: tl.constexpr, DEPTH: tl.c
 
 
 @triton.jit
-def _leaf_borders(borders, leaf, LEAVES: tl.constexpr):
-    start, stop = borders[0], borders[1]
-    for i in tl.static_range(1, LEAVES):
-        start, stop = tl.where(leaf == i, borders[i], start), tl.where(leaf == i, borders[i + 1], stop)
-    return start, stop
+def _block_scale(extras, rows, columns, column, m, n, k, stop):
+    """The product of the two scales for the block at `k`: [rows, 1] where a tile lies in one block of the weight."""
+    x_scales, x_step, by_row, by_block, w_step = extras[3], extras[4], extras[6], extras[7], extras[8]
+    left = tl.load(x_scales + rows.to(tl.int64) * x_step + k // BLOCK, (rows < m) & (k < stop), other=0)[:, None]
+    if by_block is not None:
+        return left * tl.load(by_block + column // BLOCK * w_step + k // BLOCK, (k < stop) & (column < n), other=0)
+    else:
+        return left * tl.load(by_row + columns * w_step + k // BLOCK, (columns < n) & (k < stop), other=0)[None, :]
+
+
+@triton.jit
+def _scale_leaf(acc, extras, rows, columns, m, n, leaf):
+    x_scales, x_step, by_channel = extras[3], extras[4], extras[5]
+    if by_channel is not None:
+        left = tl.load(x_scales + rows.to(tl.int64) * x_step + leaf, rows < m)
+        acc *= left[:, None] * tl.load(by_channel + columns, columns < n)[None, :]
+    return acc
 
 
 @triton.jit
@@ -81,8 +65,8 @@ def _cleared(acc):
 
 
 @triton.jit
-def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, DTYPE: tl.constexpr, FP32: tl.constexpr):
-    if FP32:
+def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, DTYPE: tl.constexpr, FMAS: tl.constexpr):
+    if FMAS:
         acc += 0.0  # a chain of FMAs can underflow to -0.0
     if MAY_BE_EMPTY:
         acc = tl.where(empty, negative_zero(), acc)
@@ -92,43 +76,51 @@ def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, DTYPE: tl.co
 
 
 @triton.jit
-def tile_product(
-    x, w, extras, row, column, m, n, borders, steps,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr,
-):  # fmt: skip
+def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.constexpr, DTYPE: tl.constexpr):
     """The tile at (row, column). Every leaf takes `steps` steps, in one loop, so that the loads never pause."""
-    x_stride, w_stride, biases = extras
+    ROWS: tl.constexpr = TILE[0]
+    COLUMNS: tl.constexpr = TILE[1]
+    DEPTH: tl.constexpr = TILE[2]
     LEAVES: tl.constexpr = len(borders) - 1
-    FP32: tl.constexpr = x.dtype == tl.pointer_type(tl.float32)
+    x_stride, w_stride, biases = extras[0], extras[1], extras[2]
+    SCALED: tl.constexpr = extras[3] is not None
+    FMAS: tl.constexpr = SCALED or x.dtype == tl.pointer_type(tl.float32)
+    rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     bias = None
     if biases is not None:
-        columns = column + tl.arange(0, COLUMNS)
         bias = tl.load(biases + columns, columns < n).to(tl.float32)[None, :]
     acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     one = tl.zeros((ROWS, COLUMNS), DTYPE)  # the open nodes of the tree, by the leaves that they hold
     two, four = one, one
     tl.assume(LEAVES * steps > 0)  # a path round the loop would make ptxas wait after every wgmma
-    for i in range(LEAVES * steps):
+    for i in tl.range(LEAVES * steps, num_stages=TILE[3]):
         leaf = i // steps if LEAVES > 1 else 0
         step = i - leaf * steps
-        start, stop = _leaf_borders(borders, leaf, LEAVES)
+        start, stop = leaf_borders(borders, leaf)
         k = start + step * DEPTH
         if LEAVES > 1:
             k = tl.where(k < stop, k, borders[LEAVES])  # past a short leaf's end, load the zeros beyond K
         a = _load(x, x_stride, row, m, k, stop, ROWS, DEPTH)
         b = _load(w, w_stride, column, n, k, stop, COLUMNS, DEPTH)
-        acc = tl.dot(a, b.T, acc, input_precision="ieee")
+        if not SCALED:
+            acc = tl.dot(a, b.T, acc, input_precision="ieee")
+        elif extras[5] is not None:
+            acc = tl.fma(tl.dot(a, b.T), 1.0, acc)  # `acc + dot` would be folded into one chain
+        else:
+            scale = _block_scale(extras, rows, columns, column, m, n, k, stop)
+            acc = tl.fma(tl.dot(a, b.T), scale, acc)
         if LEAVES > 1:  # noqa: SIM102 (decided at compile time)
             if (step == steps - 1) & (leaf < LEAVES - 1):
-                node = _close_leaf(acc, bias, leaf, start == stop, True, DTYPE, FP32)
+                whole = _scale_leaf(acc, extras, rows, columns, m, n, leaf)
+                node = _close_leaf(whole, bias, leaf, start == stop, True, DTYPE, FMAS)
                 if LEAVES > 4:
                     four = tl.where(leaf == 3, two + (one + node), four)
                 if LEAVES > 2:
                     two = tl.where(leaf % 4 == 1, one + node, two)
                 one = node
                 acc = _cleared(acc)
-    empty = borders[LEAVES - 1] == borders[LEAVES]
-    node = _close_leaf(acc, bias, LEAVES - 1, empty, LEAVES > 1 or x_stride is not None, DTYPE, FP32)
+    whole, empty = _scale_leaf(acc, extras, rows, columns, m, n, LEAVES - 1), borders[LEAVES - 1] == borders[LEAVES]
+    node = _close_leaf(whole, bias, LEAVES - 1, empty, LEAVES > 1 or x_stride is not None, DTYPE, FMAS)
     if LEAVES > 1:
         node = one + node
     if LEAVES > 2:
@@ -139,11 +131,13 @@ def tile_product(
 
 
 @triton.jit
-def tile_position(index, row_tiles, column_tiles, ROWS: tl.constexpr):
-    BAND: tl.constexpr = _BAND // ROWS
+def tile_position(index, m, n, first_row, TILE: tl.constexpr):
+    """The first row and column of a tile. Rows go round from `first_row`. With no columns there is still one tile."""
+    BAND: tl.constexpr = _BAND // TILE[0]
+    row_tiles, column_tiles = tl.cdiv(m, TILE[0]), tl.maximum(tl.cdiv(n, TILE[1]), 1)
     band, place = index // (BAND * column_tiles), index % (BAND * column_tiles)
     height = tl.minimum(row_tiles - band * BAND, BAND)
-    return band * BAND + place % height, place // height
+    return (band * BAND + place % height + first_row // TILE[0]) % row_tiles * TILE[0], place // height * TILE[1]
 
 
 @triton.jit
@@ -153,57 +147,75 @@ def store_rows(starts, tile, real, column, n):
 
 
 @triton.jit(do_not_specialize=["m", "steps"])
-def _matmul(
-    x, w, extras, out, m, n, borders, steps,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    row, column = tile_position(tl.program_id(0), tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS), ROWS)
-    row, column = row * ROWS, column * COLUMNS
-    tile = tile_product(x, w, extras, row, column, m, n, borders, steps, ROWS, COLUMNS, DEPTH, out.dtype.element_ty)
-    rows = row + tl.arange(0, ROWS)
+def _matmul(x, w, extras, out, m, n, borders, steps, TILE: tl.constexpr):
+    row, column = tile_position(tl.program_id(0), m, n, 0, TILE)
+    tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, out.dtype.element_ty)
+    rows = row + tl.arange(0, TILE[0])
     store_rows(out + rows.to(tl.int64) * n, tile, rows < m, column, n)
 
 
 def operands(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, borders: Sequence[int]
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    borders: Sequence[int],
+    scales: torch.Tensor | None,
 ) -> tuple[tuple[Any, ...], Tile, int]:
-    """`tile_product`'s arguments `x, w, extras`, with the tile and the steps a leaf.
+    """`tile_product`'s arguments `x, w, extras`, with the tile and the steps a leaf. With `scales`, `x` is packed.
 
-    TMA cannot mask, so it serves only where every leaf ends at a step's end or at the end of K.
+    The extras are the two strides, or None for TMA; the bias; x's scales and their stride; and the weight's scales by
+    channel, by row and block, or by block, with their stride. TMA cannot mask, so it serves only where every leaf ends
+    at a step's end or at the end of K.
     """
+    weight, bias, scaling = weight.contiguous(), None if bias is None else bias.contiguous(), (None,) * 6
+    if scales is not None:
+        x, x_scales = unpack_for(x, weight, scales, len(borders) - 1)
+        kind = 0 if scales.dim() == 1 else 1 if len(scales) == len(weight) else 2
+        by_kind = (scales.contiguous() if kind == other else None for other in range(3))
+        scaling = (x_scales, x_scales.stride(0), *by_kind, scales.shape[-1] if kind else None)  # type: ignore[assignment]
     tile = choose_tile(len(x), len(weight), len(borders) - 1, x.itemsize)
-    aligned = x.itemsize == 2 and all(
-        t.numel() and t.data_ptr() % 16 == 0 and t.stride(0) % 8 == 0 for t in (x, weight)
+    aligned = x.itemsize < 4 and all(
+        t.numel() and (t.data_ptr() | t.stride(0) * t.itemsize) % 16 == 0 for t in (x, weight)
     )
-    inner = [border for border in borders if border < borders[-1]]
-    depths = [depth for depth in (256, 128, 64) if depth <= tile.depth and all(b % depth == 0 for b in inner)]
-    if aligned and depths and borders[-1] % 8 == 0:
+    inner, allowed = (
+        [border for border in borders if border < borders[-1]],
+        (256, 128, 64) if scales is None else (128,),
+    )
+    depths = [depth for depth in allowed if depth <= tile.depth and all(border % depth == 0 for border in inner)]
+    factors: tuple[Any, ...]
+    if aligned and depths:
         tile = tile._replace(depth=depths[0])
         sides = ((x, tile.rows), (weight, tile.columns))
-        factors = (*(TensorDescriptor.from_tensor(t, [rows, tile.depth]) for t, rows in sides), (None, None, bias))
+        left, right = (TensorDescriptor.from_tensor(side, [rows, tile.depth]) for side, rows in sides)
+        factors = (left, right, (None, None, bias, *scaling))
     else:
-        tile = tile._replace(depth=min(tile.depth, 64), stages=min(tile.stages, 3))
-        factors = (x, weight, (x.stride(0), weight.stride(0), bias))
+        tile = tile._replace(depth=min(tile.depth, allowed[-1]), stages=min(tile.stages, 3))
+        factors = (x, weight, (x.stride(0), weight.stride(0), bias, *scaling))
     return factors, tile, ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
 
 
 def multiply(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, borders: Sequence[int], dtype: torch.dtype
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    borders: Sequence[int],
+    scales: torch.Tensor | None,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     """[... K], [N K] -> [... N] of `dtype`."""
     out = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
-    if not (out.numel() and x.numel()):
+    if not (out.numel() and weight.numel()):
         return out.fill_(-0.0) if bias is None else out.copy_(bias)
     rows = x.contiguous().view(-1, x.shape[-1])
     m, n = len(rows), len(weight)
-    factors, tile, steps = operands(rows, weight.contiguous(), None if bias is None else bias.contiguous(), borders)
+    factors, tile, steps = operands(rows, weight, bias, borders, scales)
     launcher.run(_matmul, (tile.grid(m, n),), *factors, out, m, n, tuple(borders), steps, **tile.options)
     return out
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, borders: Sequence[int]) -> torch.Tensor:
-    return multiply(x, weight, bias, borders, x.dtype)
+    return multiply(x, weight, bias, borders, None, x.dtype)
 
 
 def logits(x: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
-    return multiply(x, head, None, (0, x.shape[-1]), torch.float32)
+    return multiply(x, head, None, (0, x.shape[-1]), None, torch.float32)

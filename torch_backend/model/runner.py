@@ -16,7 +16,7 @@ from samesum.core.settings import Settings
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.comm.group import Group
 from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.model.transformer import Batch, Transformer
+from samesum.torch_backend.model.transformer import Batch, Linear, Transformer
 from samesum.torch_backend.passes.dispatch import RangedModel
 
 LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 28}  # of the whole vocabulary, held at a time
@@ -70,6 +70,19 @@ class TorchRunner:
                 counts = [min(longest, tokens - first) for first in range(0, tokens, longest)]
                 self.step([Chunk(0, (0,) * count, (BEST_TOKEN,) * count, (0,)) for count in counts])
         self.ranged.sites_run.clear()
+
+    def watch_inputs(self) -> dict[str, float]:
+        """From now on the result holds, by projection, the largest magnitude that it has read. Needs the passes off."""
+        largest: dict[str, float] = {}
+
+        def watch(linear: Linear, inputs: tuple[torch.Tensor]) -> None:
+            seen = inputs[0].abs().max().item() if inputs[0].numel() else 0.0
+            largest[linear.name] = np.maximum(largest.get(linear.name, 0.0), seen)
+
+        for module in self.model.modules():
+            if isinstance(module, Linear):
+                module.register_forward_pre_hook(watch)
+        return largest
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         counts, lengths = np.array([(len(chunk.tokens), chunk.stop) for chunk in chunks]).T

@@ -14,7 +14,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import shard_of
 from samesum.core.numerics.constants import BEST_TOKEN
 from samesum.core.settings import Settings
-from samesum.torch_backend import ops
+from samesum.torch_backend import ops, padded_scaled_mm
 from samesum.torch_backend.comm import collective_ops
 from samesum.torch_backend.comm.group import Group
 from samesum.torch_backend.model.weights import Projection, ShardReader
@@ -36,11 +36,21 @@ class Batch(NamedTuple):
 class Linear(nn.Module):
     def __init__(self, projection: Projection, settings: Settings, borders: Sequence[int] = ()) -> None:
         super().__init__()
-        weight, bias = projection
-        self.weight, self.bias = nn.Buffer(weight), None if bias is None else nn.Buffer(bias)
-        self.borders, self.invariant = list(borders) or [0, weight.shape[1]], settings.invariance != "off"
+        self.name, self.scheme, self.dtype = projection.name, projection.scheme, getattr(torch, settings.dtype)
+        for name in ("weight", "bias", "scales", "input_scale"):
+            self.register_buffer(name, getattr(projection, name))
+        self.borders, self.invariant = list(borders) or [0, projection.weight.shape[1]], settings.invariance != "off"
+        by_library = (
+            projection.scales is not None
+            and not self.invariant
+            and padded_scaled_mm.takes(projection.weight, projection.scales)
+        )
+        self.scaled_linear = ops.library_scaled_linear if by_library else ops.scaled_linear
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.scheme:
+            packed = ops.quantize(x, self.scheme, self.borders, self.input_scale)
+            return self.scaled_linear(packed, self.weight, self.bias, self.borders, self.scales, self.dtype)
         if self.invariant:
             return ops.linear(x, self.weight, self.bias, self.borders)
         return ops.library_linear(x, self.weight, self.bias)

@@ -1,6 +1,7 @@
 """Reads one rank's shard of a checkpoint, with the projections that share an input joined."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,9 +9,23 @@ from torch import Tensor
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import Cuts, Shard
+from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR, TOKEN
 from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.cpu.scaled import quantize_weight
 
-Projection = tuple[Tensor, Tensor | None]  # the weight and the bias
+
+class Projection(NamedTuple):
+    name: str  # the first of those that were joined
+    weight: Tensor
+    bias: Tensor | None
+    scheme: str | None
+    scales: Tensor | None  # as `ops.scaled_linear` takes them
+    input_scale: Tensor | None
+
+
+def _whole_blocks(part: slice) -> slice:
+    return slice(part.start // BLOCK * BLOCK, ceil_div(part.stop, BLOCK) * BLOCK)
 
 
 class ShardReader:
@@ -24,15 +39,47 @@ class ShardReader:
     def vocabulary_rows(self, name: str) -> Tensor:
         return self.read(name, slice(self.shard.vocabulary.start, self.shard.vocabulary.stop))
 
-    def _column_parallel(self, parts: Sequence[tuple[str, slice]], *, bias: bool) -> Projection:
-        def join(kind: str) -> Tensor:
-            return torch.cat([self.read(f"{name}.{kind}", rows) for name, rows in parts])
+    def _quantized(self, name: str, scheme: str, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
+        """A part of the weight as it is when quantised whole, with scales for each of its rows."""
+        outputs, inputs = tensors.tensor_shape(self.config, f"{name}.weight")
+        rows, columns = slice(*rows.indices(outputs)[:2]), slice(*columns.indices(inputs)[:2])
+        if name in self._checkpoint.weight_scales:
+            values, first = self.read(f"{name}.weight", rows, columns), (0, 0)
+            scales = to_torch(self._checkpoint.weight_scales[name], self._device)
+            each = 1 if len(scales) == outputs else BLOCK if scheme == BLOCKWISE else outputs
+        else:  # read all that shares a scale with our part
+            each = {TENSOR: outputs, TOKEN: 1, BLOCKWISE: BLOCK}[scheme]
+            across = _whole_blocks(columns) if scheme == BLOCKWISE else slice(0, inputs)
+            down = slice(0, outputs) if scheme == TENSOR else _whole_blocks(rows)
+            values, scales = quantize_weight(self.read(f"{name}.weight", down, across), scheme)
+            first = (down.start, across.start)
+            values = values[
+                rows.start - first[0] : rows.stop - first[0], columns.start - first[1] : columns.stop - first[1]
+            ]
+        scales = scales[(torch.arange(rows.start, rows.stop, device=self._device) - first[0]) // each]
+        blocks = slice(ceil_div(columns.start - first[1], BLOCK), ceil_div(columns.stop - first[1], BLOCK))
+        return values, scales[:, blocks] if scheme == BLOCKWISE else scales[:, 0]
 
-        return join("weight"), join("bias") if bias else None
+    def _join(self, parts: Sequence[tuple[str, slice]], columns: slice, bias: Tensor | None) -> Projection:
+        first = parts[0][0]
+        if not (scheme := self._checkpoint.scheme(first)):
+            weights = [self.read(f"{name}.weight", rows, columns) for name, rows in parts]
+            return Projection(first, weights[0] if len(parts) == 1 else torch.cat(weights), bias, None, None, None)
+        quantized = [self._quantized(name, scheme, rows, columns) for name, rows in parts]
+        weight, scales = (torch.cat(side) for side in zip(*quantized, strict=True))
+        if scheme == BLOCKWISE and torch.equal(scales[::BLOCK].repeat_interleave(BLOCK, dim=0)[: len(scales)], scales):
+            scales = scales[::BLOCK].contiguous()  # no shard cuts a block, so the kernel can take one scale a tile
+        static = self._checkpoint.input_scale(first)
+        input_scale = None if static is None else torch.tensor([static], dtype=torch.float32, device=self._device)
+        return Projection(first, weight, bias, scheme, scales, input_scale)
+
+    def _column_parallel(self, parts: Sequence[tuple[str, slice]], *, bias: bool) -> Projection:
+        biases = torch.cat([self.read(f"{name}.bias", rows) for name, rows in parts]) if bias else None
+        return self._join(parts, slice(None), biases)
 
     def _row_parallel(self, name: str, cuts: Cuts, *, bias: bool) -> Projection:
         first = cuts.columns.start == 0  # the bias is added once, by the rank with the first columns
-        return self.read(f"{name}.weight", columns=cuts.columns), self.read(f"{name}.bias") if bias and first else None
+        return self._join([(name, slice(None))], cuts.columns, self.read(f"{name}.bias") if bias and first else None)
 
     def qkv(self, layer: int) -> Projection:
         size, kv_heads = self.config.head_size, self.shard.kv_heads

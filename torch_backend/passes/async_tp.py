@@ -19,13 +19,14 @@ from samesum.torch_backend.passes.graphs import (
     undisturbed,
 )
 
-MATMULS = (ops.linear, ops.library_linear)
+MATMULS = (ops.linear, ops.library_linear, ops.scaled_linear, ops.library_scaled_linear)
 
 
 def _factors(graph: fx.Graph, matmul: fx.Node) -> tuple[Any, ...]:
-    """The weight, the bias and the borders. The library's matmul may take any, so it gets one chain."""
+    """As `ops.FACTORS`. The library's matmul may take any, so it gets one chain."""
     given = arguments(matmul)
-    return given["weight"], given["bias"], given.get("borders") or [0, graph.call_method("size", (given["weight"], 1))]
+    borders = given.get("borders") or [0, graph.call_method("size", (given["weight"], 1))]
+    return given["weight"], given["bias"], borders, given.get("scales"), given.get("dtype")
 
 
 def _splits_tokens(collective: fx.Node) -> bool:

@@ -96,6 +96,14 @@ def undisturbed(first: fx.Node, last: fx.Node) -> bool:
 DISTURBED = "an op that may write to its input stands between it and its user"
 
 
+def sole_quantize(value: fx.Node) -> fx.Node | None:
+    """The `quantize` that alone reads `value`, if it can swap places with what comes between."""
+    user = next(iter(value.users), None)
+    return (
+        user if user and len(value.users) == 1 and our_op(user) is ops.quantize and undisturbed(value, user) else None
+    )
+
+
 class Norm(NamedTuple):
     """A call of `norm` or `add_norm`."""
 

@@ -1,7 +1,10 @@
 """The fusion: a norm and the collectives next to it become one op.
 
-That is all-reduce and norm, or where SP has run, the norm with its reduce-scatter, its all-gather or both.
+That is all-reduce and norm, or where SP has run, the norm with its reduce-scatter, its all-gather or both. A
+`quantize` of the norm joins too.
 """
+
+from typing import Any
 
 from torch import fx
 
@@ -20,6 +23,7 @@ from samesum.torch_backend.passes.graphs import (
     items,
     our_op,
     replace,
+    sole_quantize,
     undisturbed,
 )
 
@@ -31,27 +35,51 @@ def _why_not(reduction: fx.Node, norm: Norm) -> str:
     return "" if undisturbed(reduction, norm.node) else DISTURBED
 
 
-def _substitute(graph: fx.Graph, norm: Norm, reduction: fx.Node | None, op: object, *rest: object) -> fx.Node:
+def _result(norm: Norm) -> fx.Node | None:
+    """The one node that stands for the normed rows."""
+    if norm.residual is None:
+        return norm.node
+    normed = items(norm.node, 0)
+    return normed[0] if len(normed) == 1 and len(norm.node.users) == 1 + len(items(norm.node, 1)) else None
+
+
+def _comes_early(node: fx.Node, norm: Norm) -> bool:
+    """Whether all but the first of its inputs are known where the norm stands. Reading a weight can be moved there."""
+    return all(other < norm.node or other.op in ("get_attr", "placeholder") for other in node.all_input_nodes[1:])
+
+
+def _quantize_after(norm: Norm) -> fx.Node | None:
+    quantize = (result := _result(norm)) and sole_quantize(result)
+    return quantize if quantize and len(arguments(quantize)["borders"]) == 2 and _comes_early(quantize, norm) else None
+
+
+def _gather_after(norm: Norm) -> fx.Node | None:
+    """The all-gather that alone reads the norm, or its quantised form."""
+    result = _quantize_after(norm) or _result(norm)
+    if (
+        not result
+        or len(result.users) != 1
+        or our_op(gather := next(iter(result.users))) is not collective_ops.all_gather
+    ):
+        return None
+    return gather if _comes_early(gather, norm) else None
+
+
+def _substitute(graph: fx.Graph, norm: Norm, reduction: fx.Node | None, op: Any, *rest: object) -> fx.Node:
     """Returns the new norm's result."""
-    x = arguments(reduction)["x"] if reduction else norm.x
+    x, quantize = arguments(reduction)["x"] if reduction else norm.x, _quantize_after(norm)
+    scheme, scale = (arguments(quantize)[name] if quantize else None for name in ("scheme", "scale"))
+    if scale and scale > norm.node:
+        norm.node.prepend(scale)
     with graph.inserting_before(norm.node):
-        fused = graph.call_function(op, (x, norm.residual, norm.weight, norm.eps, *rest))  # type: ignore[arg-type]
+        fused = graph.call_function(op, (x, norm.residual, norm.weight, norm.eps, scheme, scale, *rest))  # type: ignore[arg-type]
         normed, sums = item(graph, fused, 0), item(graph, fused, 1)
         norm.replace_results(normed, sums)
     if reduction:
         replace(reduction, sums)
+    if quantize:
+        replace(quantize, normed)
     return normed
-
-
-def _gather_after(norm: Norm) -> fx.Node | None:
-    """The all-gather that alone reads the norm, if its row count is known by then."""
-    results = [norm.node] if norm.residual is None else items(norm.node, 0)
-    users = [user for result in results for user in result.users]
-    if len(users) != 1 or our_op(gather := users[0]) is not collective_ops.all_gather:
-        return None
-    if norm.residual is not None and len(norm.node.users) > len(results) + len(items(norm.node, 1)):
-        return None
-    return gather if all(node < norm.node for node in gather.all_input_nodes[1:]) else None
 
 
 def _fuse_sharded(graph: fx.Graph, node: fx.Node) -> bool:

@@ -17,6 +17,7 @@ from samesum.torch_backend.passes.graphs import (
     calls,
     item,
     replace,
+    sole_quantize,
     undisturbed,
 )
 
@@ -49,6 +50,14 @@ def _split_site(graph: fx.Graph, all_reduce: fx.Node, norm: Norm) -> list[fx.Nod
     return gathers
 
 
+def _quantize_first(graph: fx.Graph, gather: fx.Node, quantize: fx.Node) -> None:
+    """A row's scales depend on that row alone, so 8 bits can cross the wire."""
+    with graph.inserting_before(quantize):
+        shard = graph.call_function(ops.quantize, (gather.args[0], *quantize.args[1:]))
+        replace(quantize, graph.call_function(all_gather, (shard, *gather.args[1:])))
+    graph.erase_node(gather)
+
+
 def sequence_parallel(graph: fx.Graph) -> PassReport:
     report, gathers = PassReport(SP), set()
     for all_reduce, norm in all_reduces_before_norms(graph, report):
@@ -58,7 +67,9 @@ def sequence_parallel(graph: fx.Graph) -> PassReport:
         whole = arguments(node)["x"]
         if whole in gathers and whole.args[2:] == node.args[1:] and undisturbed(whole, node):
             replace(node, whole.args[0])
-    for gather in gathers:
-        if not gather.users:
+    for gather in calls(graph, all_gather):
+        if gather in gathers and not gather.users:
             graph.erase_node(gather)
+        elif gather in gathers and (quantize := sole_quantize(gather)):
+            _quantize_first(graph, gather, quantize)
     return report

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import traceback
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -72,6 +73,12 @@ def _become_rank(pipes: list[int], rank: int, device: str, folder: Path) -> NoRe
         os._exit(1)
 
 
+def _load_triton() -> None:
+    """Once, and not in each rank: Triton hashes its own library before it looks in its cache."""
+    import_module("samesum.torch_backend.comm.symmetric")
+    import_module("triton.runtime.cache").triton_key()
+
+
 def _end(ranks: dict[int, int]) -> None:
     for pid in ranks:
         os.kill(pid, signal.SIGKILL)
@@ -93,6 +100,8 @@ def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
         except InputError as error:
             launcher.send(error)
             return
+        if device == "cuda":
+            _load_triton()
         ranks: dict[int, int] = {}
         cleanup.callback(_end, ranks)
         for rank in range(len(pipes)):

@@ -50,27 +50,24 @@ def _send_rows(shard, stages, own, width, senders, epochs, flags, state, rank, c
                 announce(state, rank, epoch + 2 + piece, peer, 1)
 
 
-@triton.jit(do_not_specialize=["own", "out_own", "steps", "senders", "rank", "call"])
+@triton.jit(do_not_specialize=["own", "out_own", "steps", "tiles", "senders", "rank", "call"])
 def _matmul_as_rows_arrive(
-    x, w, extras, out, own, out_own, n, borders, steps, senders, epochs, flags, state, rank, call,
-    RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    x, w, extras, out, own, out_own, n, borders, steps, tiles, senders, epochs, flags, state, rank, call,
+    RANKS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """In `out`, the ranks' rows start `out_own` apart."""
-    row_tiles = tl.cdiv(RANKS * own, ROWS)
-    row, column = tile_position(tl.program_id(0), row_tiles, tl.num_programs(0) // row_tiles, ROWS)
-    row, column = (row + rank * own // ROWS) % row_tiles * ROWS, column * COLUMNS
-    last = tl.minimum(row + ROWS, RANKS * own) - 1
     first_piece = tl.load(epochs, volatile=True) + 1 - tl.cdiv(own, _PIECE)  # the epoch is that of the last piece
-    for source in range(row // own, last // own + 1):
-        if source != rank:
-            piece = tl.minimum(last - source * own, own - 1) // _PIECE
-            wait_for(flags, state, call, first_piece + piece, source, 1, senders)
-    waits.fence_for_tma()
-    tile = tile_product(
-        x, w, extras, row, column, RANKS * own, n, borders, steps, ROWS, COLUMNS, DEPTH, out.dtype.element_ty
-    )
-    rows = row + tl.arange(0, ROWS)
-    matmul.store_rows(out + (rows // own * out_own + rows % own).to(tl.int64) * n, tile, rows <= last, column, n)
+    for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        row, column = tile_position(index, RANKS * own, n, rank * own, TILE)
+        last = tl.minimum(row + TILE[0], RANKS * own) - 1
+        for source in range(row // own, last // own + 1):
+            if source != rank:
+                piece = tl.minimum(last - source * own, own - 1) // _PIECE
+                wait_for(flags, state, call, first_piece + piece, source, 1, senders)
+        waits.fence_for_tma()
+        tile = tile_product(x, w, extras, row, column, RANKS * own, n, borders, steps, TILE, out.dtype.element_ty)
+        rows = row + tl.arange(0, TILE[0])
+        matmul.store_rows(out + (rows // own * out_own + rows % own).to(tl.int64) * n, tile, rows <= last, column, n)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         gdc_wait()  # the kernel after this one must also come after the senders
 
@@ -80,13 +77,15 @@ def all_gather_matmul(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     borders: Sequence[int],
+    scales: torch.Tensor | None,
     out: torch.Tensor,
     space: Workspace,
 ) -> torch.Tensor:
     """[own K], [N K] -> `out` [ranks own N]. Returns the gathered rows, which last until the next collective."""
     (own, width), stages, n = shard.shape, space.stage.views(shard.dtype), len(weight)
     gathered = stages[space.rank][: space.ranks * own * width].view(-1, width)
-    factors, tile, steps = matmul.operands(gathered, weight, bias, borders)
+    factors, tile, steps = matmul.operands(gathered, weight, bias, borders, scales)
+    tiles = tile.grid(len(gathered), n)  # with no columns we still wait for every row, so that the stage falls quiet
     senders, link = max(space.blocks // BLOCKS_PER_SENDER, 1), space.link(space.grid_epochs)
     staged.meet(space)
     launcher.run(
@@ -94,9 +93,8 @@ def all_gather_matmul(
         num_warps=COPY_WARPS, num_stages=1,
     )  # fmt: skip
     launcher.run(
-        # With no columns we still wait for every row: the stage must be quiet when the op ends.
-        _matmul_as_rows_arrive, (tile.grid(len(gathered), max(n, 1)),),
-        *factors, out, own, out.stride(0) // max(n, 1), n, tuple(borders), steps, senders, *link, space.ranks,
-        **tile.options, launch_pdl=True,
+        _matmul_as_rows_arrive, (tile.blocks(tiles),),
+        *factors, out, own, out.stride(0) // max(n, 1), n, tuple(borders), steps, tiles, senders, *link,
+        space.ranks, **tile.options, launch_pdl=True,
     )  # fmt: skip
     return gathered.view(space.ranks, own, width)

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""All-reduce, residual add and RMSNorm in one kernel, with the roundings of the three apart.
+"""All-reduce, residual add, RMSNorm and if asked FP8 quantisation in one kernel, with the roundings of the ops apart.
 
 Small messages take `push`'s protocol and large ones `staged`'s, so the fusion costs no more waiting than the
 all-reduce alone.
@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.collectives import push, staged, waits
@@ -18,35 +18,37 @@ from samesum.torch_backend.kernels.collectives.sums import plan
 from samesum.torch_backend.kernels.collectives.workspace import MAX_SEGMENTS, PUSH_THREADS, PUSH_TILES, Workspace
 from samesum.torch_backend.kernels.functions import inverse_root_of_mean, pairwise_sum
 from samesum.torch_backend.kernels.norm import add_and_normalise
+from samesum.torch_backend.kernels.quantize import TOKEN, largest_bits, padded_width, store_part
 
-_PRESENT = tl.constexpr(-(1 << 31))  # a sum of squares has no use for its sign bit
+_PRESENT = tl.constexpr(-(1 << 31))  # the sign bit, which neither a sum of squares nor a magnitude needs
 _SLOTS = tl.constexpr(MAX_SEGMENTS)
 
 
 @triton.jit
-def _whole_row(part, squares, tile, state, rank, call, SEGMENTS: tl.constexpr):
-    """Joins the sums of squares [1, 1] of a row's blocks. Each block has its own inbox, and leaves it empty."""
+def _share(word, slots, tile, state, rank, call, SEGMENTS: tl.constexpr):
+    """31 bits [1, 1] from each of a row's blocks -> [1, 2^k], zero past the last. A block leaves its inbox empty."""
     others = tl.arange(0, triton.next_power_of_2(SEGMENTS))[None, :]
     inside, segment = others < SEGMENTS, tile % SEGMENTS
-    word = tl.broadcast_to(part.to(tl.int32, bitcast=True) | _PRESENT, others.shape)
-    tl.atomic_xchg(squares + (tile - segment + others) * _SLOTS + segment, word, inside, sem="relaxed")
-    inbox = squares + tile * _SLOTS + tl.minimum(others, SEGMENTS - 1)
+    word = tl.broadcast_to(word | _PRESENT, others.shape)
+    tl.atomic_xchg(slots + (tile - segment + others) * _SLOTS + segment, word, inside, sem="relaxed")
+    inbox = slots + tile * _SLOTS + tl.minimum(others, SEGMENTS - 1)
     words = waits.reach(inbox, _PRESENT, rank, state, call, "relaxed.gpu")
     tl.debug_barrier()  # every warp has read them
     tl.store(inbox, 0, inside)
-    return pairwise_sum(tl.where(inside, (words ^ _PRESENT).to(tl.float32, bitcast=True), 0.0))
+    return tl.where(inside, words ^ _PRESENT, 0)
 
 
 @triton.jit(do_not_specialize=["rows", "rank", "call"])
 def _push_all_reduce_norm(
-    x, residual, weights, out, sums, rows, width, eps, squares, inboxes, inbox, epochs, state, rank, call,
+    x, residual, weights, out, out_width, sums, rows, width, eps, static, squares, magnitudes,
+    inboxes, inbox, epochs, state, rank, call, SCHEME: tl.constexpr,
     PLAN: tl.constexpr, RANKS: tl.constexpr, THREADS: tl.constexpr, EACH: tl.constexpr, SEGMENTS: tl.constexpr,
 ):  # fmt: skip
     """A row is cut into tiles. A tile's width is a power of two, so its squares are a subtree of the row's."""
     for tile in range(tl.program_id(0), rows * SEGMENTS, tl.num_programs(0)):
         columns = (tile % SEGMENTS * THREADS + tl.arange(0, THREADS))[:, None] * EACH + tl.arange(0, EACH)[None, :]
         index, inside = tile // SEGMENTS * width + columns, columns < width
-        values, weight = tl.load(x + index, inside, other=0), tl.load(weights + columns, inside)
+        values, weight = tl.load(x + index, inside, other=0), tl.load(weights + columns, inside, other=0)
         if residual is not None:
             earlier = tl.load(residual + index, inside, other=0)
         values = push.exchange(values, tile, inboxes, inbox, epochs, state, rank, call, PLAN, RANKS)
@@ -56,14 +58,21 @@ def _push_all_reduce_norm(
         wide = values.to(tl.float32)
         total = pairwise_sum(tl.reshape(wide * wide, (1, THREADS * EACH)))
         if SEGMENTS > 1:
-            total = _whole_row(total, squares, tile, state, rank, call, SEGMENTS)
-        tl.store(out + index, wide * inverse_root_of_mean(total, width, eps) * weight.to(tl.float32), inside)
+            parts = _share(total.to(tl.int32, bitcast=True), squares, tile, state, rank, call, SEGMENTS)
+            total = pairwise_sum(parts.to(tl.float32, bitcast=True))
+        normed = (wide * inverse_root_of_mean(total, width, eps) * weight.to(tl.float32)).to(values.dtype)
+        normed, largest = tl.reshape(normed, (1, THREADS * EACH)), None
+        if SCHEME == TOKEN and SEGMENTS > 1:
+            parts = _share(largest_bits(normed.to(tl.float32)), magnitudes, tile, state, rank, call, SEGMENTS)
+            largest = tl.max(parts, axis=1, keep_dims=True)
+        start = tile % SEGMENTS * THREADS * EACH
+        store_part(out + tile // SEGMENTS * out_width, normed, start, width, width, 0, static, largest, SCHEME)
 
 
 @triton.jit(do_not_specialize=["rows", "rank", "call"])
 def _staged_all_reduce_norm(
-    x, stage, sources, targets, length, residual, weights, out, sums, rows, width, eps,
-    barrier_epochs, epochs, flags, state, rank, call,
+    x, stage, sources, targets, length, residual, weights, out, out_width, sums, rows, width, eps, static,
+    barrier_epochs, epochs, flags, state, rank, call, SCHEME: tl.constexpr,
     PLAN: tl.constexpr, RANKS: tl.constexpr, TILE: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     epoch, twin_epoch = tl.load(epochs + tl.program_id(0)), tl.load(barrier_epochs + tl.program_id(0))
@@ -76,7 +85,7 @@ def _staged_all_reduce_norm(
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         values = tl.load(stage + row * width + columns, columns < width, other=0)
         normed = add_and_normalise(values, residual, sums, row * width, weights, width, eps)
-        tl.store(out + row * width + columns, normed, columns < width)
+        store_part(out + row * out_width, normed, 0, width, width, 0, static, None, SCHEME)
     tl.store(epochs + tl.program_id(0), epoch + 1)
     tl.store(barrier_epochs + tl.program_id(0), twin_epoch + 1)
 
@@ -86,21 +95,23 @@ def all_reduce_norm(
     residual: torch.Tensor | None,
     weight: torch.Tensor,
     eps: float,
+    scheme: str | None,
+    static: torch.Tensor | None,
     out: torch.Tensor,
     sums: torch.Tensor,
     how: Sum,
     space: Workspace,
     push_bytes: int,
 ) -> None:
-    """All are [T D]. `sums` gets the new residual."""
+    """All are [T D]. `sums` gets the new residual. With a `scheme`, `out` gets packed rows."""
     (rows, width), order = x.shape, plan(how, space.ranks)
-    norm = (residual, weight, out, sums, rows, width, eps)
+    norm = (residual, weight, out, out.shape[1], sums, rows, width, eps, static)
     segments = ceil_div(width * x.itemsize, 8 * PUSH_THREADS)
     if x.nbytes <= push_bytes and rows * segments <= PUSH_TILES and segments <= min(space.blocks, MAX_SEGMENTS):
         launcher.run(
             _push_all_reduce_norm, (min(rows, space.blocks // segments) * segments,),
-            x, *norm, space.squares, *push.link(space), order, space.ranks, PUSH_THREADS, 8 // x.itemsize, segments,
-            num_warps=PUSH_THREADS // 32, num_stages=1,
+            x, *norm, space.squares, space.magnitudes, *push.link(space), scheme, order, space.ranks, PUSH_THREADS,
+            8 // x.itemsize, segments, num_warps=PUSH_THREADS // 32, num_stages=1,
         )  # fmt: skip
         return
     length, stage = staged.slice_length(x.numel(), space.ranks), space.stage.views(x.dtype)[space.rank]
@@ -109,6 +120,6 @@ def all_reduce_norm(
     launcher.run(
         _staged_all_reduce_norm, (space.blocks,),
         x, stage, sources, targets, length, *norm, space.barrier_epochs, *space.link(space.grid_epochs),
-        order, space.ranks, staged.TILE_BYTES // x.itemsize, next_power_of_two(width),
+        scheme, order, space.ranks, staged.TILE_BYTES // x.itemsize, padded_width(width, scheme),
         num_warps=staged.WARPS, num_stages=1,
     )  # fmt: skip

@@ -24,30 +24,14 @@ from samesum.torch_backend.kernels.matmul import tile_position, tile_product
 SUM_TILE = 1024
 
 
-@triton.jit(do_not_specialize=["m", "steps", "own", "rank"])
-def _matmul_to_owners(
-    x,
-    w,
-    extras,
-    stages,
-    m,
-    n,
-    borders,
-    steps,
-    own,
-    rank,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-):
-    row, column = tile_position(tl.program_id(0), tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS), ROWS)
-    # Each rank starts at another owner, and ends with its own rows, which have no way to go.
-    row, column = (row + (rank + 1) * own // ROWS) % tl.cdiv(m, ROWS) * ROWS, column * COLUMNS
-    tile = tile_product(
-        x, w, extras, row, column, m, n, borders, steps, ROWS, COLUMNS, DEPTH, stages[0].dtype.element_ty
-    )
-    rows = row + tl.arange(0, ROWS)
-    matmul.store_rows(pick(stages, rows // own) + (rank * own + rows % own) * n, tile, rows < m, column, n)
+@triton.jit(do_not_specialize=["m", "steps", "tiles", "own", "rank"])
+def _matmul_to_owners(x, w, extras, stages, m, n, borders, steps, tiles, own, rank, TILE: tl.constexpr):
+    for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        # Each rank starts at another owner, and ends with its own rows, which have no way to go.
+        row, column = tile_position(index, m, n, (rank + 1) * own, TILE)
+        tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, stages[0].dtype.element_ty)
+        rows = row + tl.arange(0, TILE[0])
+        matmul.store_rows(pick(stages, rows // own) + (rank * own + rows % own) * n, tile, rows < m, column, n)
 
 
 @triton.jit(do_not_specialize=["own", "real_rows"])
@@ -63,17 +47,19 @@ def matmul_reduce_scatter(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     borders: Sequence[int],
+    scales: torch.Tensor | None,
     out: torch.Tensor,
     how: Sum,
     space: Workspace,
 ) -> None:
     """[T K], [N K] -> `out` [own N]. Rows past T are zero."""
     (own, n), stages = out.shape, space.stage.views(out.dtype)
-    factors, tile, steps = matmul.operands(x, weight, bias, borders)
+    factors, tile, steps = matmul.operands(x, weight, bias, borders, scales)
+    tiles = tile.grid(len(x), n)
     staged.meet(space)  # every rank's earlier kernels are done with its stage
     launcher.run(
-        _matmul_to_owners, (tile.grid(len(x), n),), *factors, stages, len(x), n, tuple(borders), steps, own, space.rank,
-        **tile.options,
+        _matmul_to_owners, (tile.blocks(tiles),), *factors, stages, len(x), n, tuple(borders), steps, tiles, own,
+        space.rank, **tile.options,
     )  # fmt: skip
     staged.meet(space)  # every term has arrived
     launcher.run(

@@ -45,9 +45,9 @@ class Workspace:
         flags = self.flags.views(torch.int32)
         device = flags[rank].device
         self.state = torch.tensor([0, 0, *(copy.data_ptr() for copy in flags)], dtype=torch.int64, device=device)
-        self.barrier_epochs, self.grid_epochs, self.push_epochs, self.squares = (
+        self.barrier_epochs, self.grid_epochs, self.push_epochs, self.squares, self.magnitudes = (
             torch.zeros(size, dtype=torch.int32, device=device)
-            for size in (MAX_BLOCKS, MAX_BLOCKS, PUSH_TILES, PUSH_TILES * MAX_SEGMENTS)
+            for size in (MAX_BLOCKS, MAX_BLOCKS, PUSH_TILES, *[PUSH_TILES * MAX_SEGMENTS] * 2)
         )
 
     def link(self, epochs: torch.Tensor) -> tuple[Any, ...]:

@@ -1,0 +1,103 @@
+"""FP8 checkpoints as they are published: `quant_method: fp8`, compressed-tensors and ModelOpt."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.model.storage import Stored, require_tensor
+from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR, TOKEN, check_weight_scales
+
+_MODELOPT = {"FP8": TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": TOKEN, "FP8_PB_WO": BLOCKWISE}
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both multiply, whatever the second's name says
+_INPUT_SCALES = ("input_scale", "activation_scale")
+
+
+def _require(fields: Any, name: str, *allowed: object) -> Any:
+    value = fields.get(name) if isinstance(fields, dict) else None
+    if value not in allowed:
+        raise InputError(f"{name} = {value!r:.80} is not supported; only {' or '.join(map(repr, allowed))} is")
+    return value
+
+
+def _plain_fp8(fields: dict[str, Any]) -> str:
+    _require(fields, "fmt", "e4m3", None)
+    _require(fields, "scale_fmt", "float", None)
+    if _require(fields, "weight_block_size", [BLOCK, BLOCK], None):
+        _require(fields, "activation_scheme", "dynamic", None)
+        return BLOCKWISE
+    return TENSOR if _require(fields, "activation_scheme", "static", "dynamic") == "static" else TOKEN
+
+
+def _compressed_group(group: Any) -> str:
+    if not isinstance(group, dict) or not all(group.get(side) for side in ("weights", "input_activations")):
+        raise InputError("config_groups must quantise weights and input_activations; weight-only is not supported")
+    weights, inputs = group["weights"], group["input_activations"]
+    _require(group, "output_activations", None)
+    for side in (weights, inputs):
+        for name, *allowed in (("type", "float"), ("num_bits", 8), ("symmetric", True, None)):
+            _require(side, name, *allowed)
+    if _require(weights, "strategy", "tensor", "channel", "block") == "block":
+        _require(weights, "block_structure", [BLOCK, BLOCK], f"{BLOCK}x{BLOCK}")
+        for name, value in (("strategy", "group"), ("group_size", BLOCK), ("dynamic", True)):
+            _require(inputs, name, value)
+        return BLOCKWISE
+    dynamic = _require(inputs, "dynamic", True, False, None)
+    _require(inputs, "strategy", "tensor", *["token"] * bool(dynamic))
+    return TOKEN if dynamic else TENSOR
+
+
+def _compressed_tensors(fields: dict[str, Any]) -> str:
+    _require(fields, "format", "float-quantized", "naive-quantized")
+    _require(fields, "transform_config", {}, None)
+    _require(fields.get("sparsity_config"), "format", "dense", None)
+    groups = fields.get("config_groups")
+    schemes = {_compressed_group(group) for group in groups.values()} if isinstance(groups, dict) else set()
+    if len(schemes) != 1:
+        raise InputError(f"config_groups has {len(schemes)} FP8 schemes; exactly one is supported")
+    return schemes.pop()
+
+
+def stored_scheme(fields: Any) -> str:
+    """From config.json's `quantization_config`, or from ModelOpt's hf_quant_config.json."""
+    if not isinstance(fields, dict):
+        raise InputError(f"quantization_config = {fields!r:.80} is not supported")
+    if isinstance(fields.get("quantization"), dict):
+        fields = fields["quantization"] | {"quant_method": "modelopt"}
+    method = fields.get("quant_method")
+    require_choice("quant_method", method, ("fp8", "compressed-tensors", "modelopt"))
+    if fields.get("kv_cache_scheme") or fields.get("kv_cache_quant_algo"):
+        warnings.warn("the checkpoint has scales for a quantised KV cache; ours keeps the model's dtype", stacklevel=1)
+    if method == "modelopt":
+        return _MODELOPT[_require(fields, "quant_algo", *_MODELOPT)]
+    return _plain_fp8(fields) if method == "fp8" else _compressed_tensors(fields)
+
+
+def _scales(found: dict[str, Stored], projection: str, kinds: tuple[str, ...]) -> tuple[str, np.ndarray]:
+    name = next((name for kind in kinds if (name := f"{projection}.{kind}") in found), None)
+    if name is None:
+        raise InputError(f"tensor {projection}.{kinds[0]} (or {kinds[1]}) is missing")
+    values = np.array(require_tensor(found, name).mapped(), np.float32)
+    if (wrong := values[~(np.isfinite(values) & (values > 0))]).size:
+        raise InputError(f"tensor {name} holds {wrong[0]}; a scale must be finite and above zero")
+    return name, values
+
+
+def read_weight_scales(found: dict[str, Stored], projection: str, scheme: str) -> np.ndarray:
+    """[1 1], [N 1] or by block."""
+    name, values = _scales(found, projection, _WEIGHT_SCALES)
+    if values.ndim < 2:
+        values = values.reshape(-1, 1)
+    elif values.ndim == 4 and values.shape[1::2] == (1, 1):  # ModelOpt keeps an axis for a block's rows and columns
+        values = values[:, 0, :, 0]
+    outputs, inputs = found[f"{projection}.weight"].shape
+    check_weight_scales(scheme, values.shape, outputs, inputs, f"tensor {name}")
+    return values
+
+
+def read_input_scale(found: dict[str, Stored], projection: str) -> float:
+    name, values = _scales(found, projection, _INPUT_SCALES)
+    if values.size != 1:
+        raise InputError(f"tensor {name} has shape {list(values.shape)}; a static scale is one number")
+    return values.item()

@@ -1,0 +1,124 @@
+"""The FP8 ops on users' arrays, and their fused forms rank by rank. `torch_backend` has the same names.
+
+`a` is e4m3 [..., K] with `a_scale` as `quantize` gives it, or one scale for each row or for all. `b` is e4m3 [K, N],
+the transpose of what `quantize_weight` gives, and `b_scale` is the transpose of its scales.
+"""
+
+import math
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.model.shards import leaf_borders
+from samesum.core.numerics import fp8
+from samesum.core.numerics.formats import DTYPES, dtype_name
+from samesum.core.numerics.orders import Order
+from samesum.jax_reference import ieee, sharded
+from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
+from samesum.jax_reference.collectives import all_reduce
+from samesum.jax_reference.dots import ARITHMETICS
+from samesum.jax_reference.functional import checked_like, checked_rows
+from samesum.jax_reference.model import scaled
+
+
+def _flat(x: Array | np.ndarray) -> Array:
+    return to_float64(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@ieee.float64_on_cpu()
+def quantize(x: ArrayLike, *, scheme: str, scale: ArrayLike | None = None, leaves: int = 1) -> tuple[Array, Array]:
+    """[..., K] -> e4m3 values, and float32 scales [..., ceil(K / 128)] or [..., leaves]. `fp8-tensor` takes `scale`."""
+    fp8.check_static_scale(scheme, scale is not None)
+    x, static = checked_rows(x), None if scale is None else np.asarray(scale, np.float32).item()
+    values, scales = scaled.quantize(_flat(x), scheme, leaf_borders(x.shape[-1], leaves, scheme), static)
+    return to_dtype(values, fp8.E4M3).reshape(x.shape), to_dtype(scales, "float32").reshape(
+        *x.shape[:-1], scales.shape[1]
+    )
+
+
+@ieee.float64_on_cpu()
+def quantize_weight(weight: ArrayLike, *, scheme: str) -> tuple[Array, Array]:
+    """[N, K] -> e4m3 values, and float32 scales [1, 1], [N, 1] or [ceil(N / 128), ceil(K / 128)]."""
+    require_choice("scheme", scheme, fp8.SCHEMES)
+    if np.ndim(weight) != 2:
+        raise InputError(f"the weight has shape {list(np.shape(weight))}; give [N, K]")
+    return scaled.quantize_weight(on_cpu(weight), scheme)
+
+
+def _row_scales(a: np.ndarray, a_scale: ArrayLike, scheme: str, leaves: int) -> np.ndarray:
+    count = fp8.scales_per_row(scheme, a.shape[-1], leaves)
+    fp8.check_row_scales(np.shape(a_scale), a.shape[:-1], count)
+    return np.broadcast_to(np.asarray(a_scale, np.float32), (*a.shape[:-1], count))
+
+
+@ieee.float64_on_cpu()
+def scaled_matmul(
+    a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
+    scheme: str, dtype: object = "bfloat16", bias: ArrayLike | None = None, leaves: int = 1, arithmetic: str = "hopper",
+) -> Array:  # fmt: skip
+    """[..., K] and [K, N] -> [..., N] of `dtype`."""
+    require_choice("arithmetic", arithmetic, ARITHMETICS)
+    require_choice("dtype", name := dtype_name(dtype), DTYPES)
+    left, right = (np.asarray(on_cpu(x, [fp8.E4M3])) for x in (a, b))
+    if not left.ndim or right.ndim != 2 or left.shape[-1] != len(right):
+        raise InputError(f"cannot multiply {list(left.shape)} by {list(right.shape)}; give [..., K] and [K, N]")
+    weight_scales = np.atleast_2d(np.asarray(b_scale, np.float32)).T
+    fp8.check_weight_scales(scheme, weight_scales.shape, right.shape[1], len(right), "b_scale transposed")
+    bias = None if bias is None else checked_like("the bias", bias, right.shape[1:], DTYPES[name])
+    scales, borders = _flat(_row_scales(left, a_scale, scheme, leaves)), leaf_borders(len(right), leaves, scheme)
+    chains = scaled.partials(_flat(left), scales, right.T, weight_scales, bias, scheme, borders, name, arithmetic)
+    return all_reduce(to_dtype(chains, name), order="pairwise-narrow").reshape(*left.shape[:-1], right.shape[1])
+
+
+def _by_rank(
+    a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, scheme: str, leaves: int
+) -> tuple[np.ndarray, ...]:
+    left, right = sharded.checked_factors(a, b, [fp8.E4M3])
+    if not np.ndim(b_scale) or len(np.asarray(b_scale)) != len(left):
+        raise InputError(f"b_scale has shape {list(np.shape(b_scale))}; give each of the {len(left)} ranks its own")
+    return left, right, _row_scales(left, a_scale, scheme, leaves), np.asarray(b_scale)
+
+
+@ieee.float64_on_cpu()
+def all_gather_scaled_matmul(
+    a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
+    scheme: str, dtype: object = "bfloat16", arithmetic: str = "hopper", rows: int | None = None, dim: int = 0,
+) -> Array:  # fmt: skip
+    """As `all_gather_matmul`. All four arrays start with the ranks, and a shard's scales travel with its rows."""
+    left, right, scales, weight_scales = _by_rank(a, b, a_scale, b_scale, scheme, 1)
+
+    def multiply(rank: int, source: int) -> Array:
+        factors = (left[source], right[rank], scales[source], weight_scales[rank])
+        return scaled_matmul(*factors, scheme=scheme, dtype=dtype, arithmetic=arithmetic)
+
+    return sharded.gather_and_multiply(len(left), multiply, sharded.split_axis(left, dim), rows)
+
+
+@ieee.float64_on_cpu()
+def scaled_matmul_reduce_scatter(
+    a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
+    scheme: str, dtype: object = "bfloat16", order: str | Order = "rank", arithmetic: str = "hopper",
+    bias: ArrayLike | None = None, leaves: int = 1, dim: int = 0,
+) -> Array:  # fmt: skip
+    """As `matmul_reduce_scatter`. All four arrays start with the ranks."""
+    left, right, scales, weight_scales = _by_rank(a, b, a_scale, b_scale, scheme, leaves)
+    axis = sharded.split_axis(left, dim)
+    blocks, block_scales = sharded.split_rows(left, axis), sharded.split_rows(scales, axis)
+
+    def multiply(source: int, owner: int) -> Array:
+        factors = (blocks[owner][source], right[source], block_scales[owner][source], weight_scales[source])
+        own_bias = None if source else bias
+        return scaled_matmul(*factors, scheme=scheme, dtype=dtype, bias=own_bias, leaves=leaves, arithmetic=arithmetic)
+
+    return sharded.scatter_products((*left.shape[:-1], right.shape[-1]), multiply, order, axis)
+
+
+def all_reduce_norm_quantize(
+    x: ArrayLike, residual: ArrayLike | None, weight: ArrayLike, *,
+    scheme: str, scale: ArrayLike | None = None, eps: float = 1e-5, order: str | Order = "rank",
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """As `all_reduce_norm` -> the norm's values and scales, and the sum. The norm is rounded to the dtype first."""
+    normed, total = sharded.all_reduce_norm(x, residual, weight, eps=eps, order=order)
+    return *quantize(normed, scheme=scheme, scale=scale), total

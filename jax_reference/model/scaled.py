@@ -1,0 +1,92 @@
+"""FP8: quantising, and the scaled matmul. e4m3 activations and fp32 scales are held in float64."""
+
+from functools import partial
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax import Array, lax
+
+from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, E4M3, LARGEST, LEAST_MAGNITUDE, TENSOR, TOKEN
+from samesum.jax_reference import ieee
+from samesum.jax_reference.dots import dot_with_weight
+from samesum.jax_reference.ieee import add, div, mul, rounded
+from samesum.jax_reference.model.layers import close_leaves
+
+
+def _scale(magnitudes: Array, axis: int | tuple[int, ...]) -> Array:
+    return div(jnp.max(magnitudes, axis, initial=LEAST_MAGNITUDE), LARGEST)
+
+
+def _to_e4m3(x: Array, scales: Array) -> Array:
+    return rounded(jnp.clip(div(x, scales), -LARGEST, LARGEST), E4M3)
+
+
+def _blocks(x: Array, rows: int) -> Array:
+    """[M K] -> [M/rows rows K/128 128], padded with zeros."""
+    x = jnp.pad(x, ((0, -x.shape[0] % rows), (0, -x.shape[1] % BLOCK)))
+    return x.reshape(len(x) // rows, rows, x.shape[1] // BLOCK, BLOCK)
+
+
+@partial(jax.jit, static_argnames=("scheme", "borders"))
+def quantize(x: Array, scheme: str, borders: tuple[int, ...], static: Array | float | None) -> tuple[Array, Array]:
+    """[T K] -> the values [T K], and the scales [T blocks] or [T leaves]."""
+    if scheme == BLOCKWISE:
+        scales = _scale(jnp.abs(_blocks(x, 1)), (1, 3))
+        return _to_e4m3(x, jnp.repeat(scales, BLOCK, axis=1)[:, : x.shape[1]]), scales
+    leaves = [x[:, start:stop] for start, stop in pairwise(borders)]
+    each = [_scale(jnp.abs(leaf), 1) if static is None else jnp.full(len(x), static) for leaf in leaves]
+    values = [_to_e4m3(leaf, scale[:, None]) for leaf, scale in zip(leaves, each, strict=True)]
+    return jnp.concatenate(values, axis=1), jnp.stack(each, axis=1)
+
+
+@partial(jax.jit, static_argnames="scheme")
+def quantize_weight(weight: Array, scheme: str) -> tuple[Array, Array]:
+    """[N K] in its dtype -> e4m3 [N K], and float32 scales [1 1], [N 1] or by block."""
+    wide = ieee.widen(weight)
+    if scheme == BLOCKWISE:
+        scales = _scale(jnp.abs(_blocks(wide, BLOCK)), (1, 3))
+        spread = jnp.repeat(jnp.repeat(scales, BLOCK, axis=0), BLOCK, axis=1)[: wide.shape[0], : wide.shape[1]]
+    else:
+        scales = spread = _scale(jnp.abs(wide), {TENSOR: (0, 1), TOKEN: (1,)}[scheme]).reshape(-1, 1)
+    return ieee.narrow(_to_e4m3(wide, spread), E4M3), ieee.narrow(scales, "float32")
+
+
+def by_output_row(scales: Array, scheme: str, outputs: int) -> Array:
+    """A weight's scales as [N blocks] or [N 1]."""
+    if len(scales) == outputs:
+        return scales
+    return jnp.repeat(scales, BLOCK if scheme == BLOCKWISE else outputs, axis=0)[:outputs]
+
+
+@partial(jax.jit, static_argnames=("scheme", "borders", "dtype", "arithmetic"))
+def partials(
+    x: Array, x_scales: Array, weight: Array, weight_scales: Array, bias: Array | None,
+    scheme: str, borders: tuple[int, ...], dtype: str, arithmetic: str,
+) -> Array:  # fmt: skip
+    """[T K], [N K] -> [parts T N], as `layers.partials`. The chain restarts each 128 columns of a part.
+
+    Under block scales, each chain joins by an FMA with the rounded product of its two scales. Otherwise the chains are
+    added, and their sum is multiplied by that product.
+    """
+    parts, blockwise = list(pairwise(borders)), scheme == BLOCKWISE
+    steps = max(ceil_div(stop - start, BLOCK) for start, stop in parts)
+    w_scales = ieee.widen(by_output_row(weight_scales, scheme, len(weight)))
+
+    def cut(whole: Array, unit: int) -> Array:
+        """[rows K/unit] -> [parts steps rows 128/unit]"""
+        pieces = [whole[:, ceil_div(a, unit) : ceil_div(b, unit)] for a, b in parts]
+        padded = jnp.stack([jnp.pad(y, ((0, 0), (0, steps * BLOCK // unit - y.shape[1]))) for y in pieces])
+        return rearrange(padded, "part row (step k) -> part step row k", k=BLOCK // unit)
+
+    def step(acc: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
+        chain = dot_with_weight(block[0], block[1], E4M3, arithmetic)
+        return ieee.fma(chain, mul(block[2], block[3].T), acc) if blockwise else add(chain, acc), None
+
+    blocks = (cut(x, 1), cut(ieee.raw_bits(weight), 1), *(cut(s, BLOCK) for s in (x_scales, w_scales) if blockwise))
+    sums = lax.map(lambda part: lax.scan(step, jnp.zeros((len(x), len(weight))), part)[0], blocks)
+    if not blockwise:
+        sums = mul(sums, mul(x_scales.T[:, :, None], w_scales.T))
+    return close_leaves(ieee.positive_zero(sums), bias, borders, dtype)

@@ -1,0 +1,56 @@
+"""The matmul's tiles, from sweeps on an H100. They change its speed and never its bits."""
+
+from typing import Any, NamedTuple
+
+from samesum.core.numerics.formats import ceil_div, next_power_of_two
+
+SMS = 132
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    prefetches_scales: bool = False
+
+    def grid(self, m: int, n: int) -> int:
+        return ceil_div(m, self.rows) * max(ceil_div(n, self.columns), 1)
+
+    def blocks(self, tiles: int) -> int:
+        """For a kernel that loops over its tiles. Blocks that each fill an SM stay in step, and share the L2 cache."""
+        return min(tiles, SMS) if self.rows * self.columns > 128 * 128 else tiles
+
+    @property
+    def options(self) -> dict[str, Any]:
+        shape = (self.rows, self.columns, self.depth, self.stages if self.prefetches_scales else None)
+        return {"TILE": shape, "num_warps": self.warps, "num_stages": self.stages}
+
+
+def _fp8_tile(rows: int, squares: float, leaves: int) -> Tile:
+    """A step is one chain of 128. Under 64 rows or 4 warps the compiler would take mma.sync, which has other bits."""
+    if rows <= 64 and squares <= 0.125:
+        return Tile(64, 32, 128, 4, 8, True)
+    if rows <= 64 or squares <= 0.25 or leaves > 2:
+        return Tile(64, 64, 128, 4, 6, True)
+    return Tile(64, 128, 128, 4, 4, True)
+
+
+def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
+    """The choice changes only above a power of two of rows, so a few token counts compile all kernels."""
+    rows = next_power_of_two(rows)
+    squares = max(rows, 64) * columns / (128 * 128 * SMS)  # for each SM
+    if itemsize == 1:
+        return _fp8_tile(rows, squares, leaves)
+    if itemsize == 4:
+        return Tile(32, 64, 32, 4, 2)
+    if rows <= 16:
+        return Tile(16, 32, 256, 4, 5) if not 4224 < columns <= 8192 else Tile(16, 64, 128, 4, 4)
+    if rows <= 64:
+        return Tile(64, 32, 256, 4, 4) if columns <= 4224 else Tile(64, 64, 128, 4, 4)
+    if rows <= 128 or squares <= 0.5:
+        return Tile(64, 128, 128, 4, 4)
+    if leaves > 2:  # the tree's open nodes take registers: with more than one, a larger tile spills
+        return Tile(128, 128, 128, 8, 3)
+    return Tile(128, 128, 64, 8, 5) if squares <= 1 else Tile(128, 256, 64, 8, 4)
