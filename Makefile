@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV := .venv/bin
 
-.PHONY: check test lint test-gpu test-multi-gpu
+.PHONY: check test lint test-gpu test-multi-gpu test-sanitizer
 
 check: .venv/installed
 	$(VENV)/samesum check
@@ -24,6 +24,15 @@ test-gpu:
 
 test-multi-gpu:
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m multi_gpu --gpu-record $(RECORDS)/multi_gpu_tests.json $(PYTEST_FLAGS)
+
+# With PyTorch's caching allocator the sanitizer would miss most overruns, but a CUDA graph needs it.
+# Ranks under MPS do not start in the sanitizer, so there they take turns.
+SANITIZED := compute-sanitizer --error-exitcode 1 $(GPU_PYTHON) -m pytest -q -m gpu tests/torch_backend/test_padding.py
+
+test-sanitizer:
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZED) -k 'not cuda_graph and not two_ranks' $(PYTEST_FLAGS)
+	$(SANITIZED) -k cuda_graph $(PYTEST_FLAGS)
+	CUDA_MPS_PIPE_DIRECTORY=/nonexistent $(SANITIZED) -k two_ranks $(PYTEST_FLAGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """What the GPU benchmarks share: inputs, the check before a timing, and the report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 
 from samesum.core.files import write_whole
+from samesum.core.model.config import PRESETS
+from samesum.core.numerics.constants import LEAVES
+from samesum.core.numerics.orders import MIB
 from samesum.core.numerics.tolerances import compare_within, op_bound
 from samesum.experiments.records import record_text
 from samesum.experiments.timing import comparison, speed, time_in_turns
@@ -15,6 +18,16 @@ from samesum.torch_backend import Group
 from samesum.torch_backend.arrays import to_numpy
 
 Rows = list[dict[str, Any]]
+TOKENS = (1, 16, 64, 512, 4096)
+ROTATED_BYTES = 200 * MIB  # of weights, four times the L2 cache
+_8B = PRESETS["llama-3.1-8b"]
+# N, K and the leaves in `full` mode
+MATMULS_8B = {
+    "qkv": ((_8B.heads + 2 * _8B.kv_heads) * _8B.head_size, _8B.width, 1),
+    "out": (_8B.width, _8B.heads * _8B.head_size, LEAVES),
+    "gate-up": (2 * _8B.mlp_width, _8B.width, 1),
+    "down": (_8B.width, _8B.mlp_width, LEAVES),
+}
 
 
 def gaussian(*shape: int, seed: int) -> torch.Tensor:
@@ -34,8 +47,8 @@ def time_on_ranks(
     return [comparison(kernel, case, "shared" if group._placement.sharing > 1 else "measured", samples)]
 
 
-def report(name: str, out: Path, card: str, rows: Rows) -> None:
-    write_whole(out, record_text(name, card, rows))
+def report(name: str, out: Path, card: str, rows: Rows, untimed: Sequence[dict[str, Any]] = ()) -> None:
+    write_whole(out, record_text(name, card, [*rows, *untimed]))
     for row in rows:
         print("{kernel}, {case}: {ours_us} us, {peer} {peer_us} us ({kind})".format(**row))
     for kernel in dict.fromkeys(row["kernel"] for row in rows):

@@ -4,6 +4,7 @@ python -m samesum.experiments.fused_speed papers/results/fused_speed.json
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,9 @@ FULL = "pairwise-narrow"
 Candidates = dict[str, Callable[[int], Any]]
 
 
-def gather_candidates(group: Group, tokens: int) -> Candidates:
-    """The gate and up projections together."""
+def gather_candidates(group: Group, tokens: int, outputs: int) -> Candidates:
     x = gaussian(tokens // group.size, CONFIG.width, seed=group.rank)
-    b = gaussian(2 * CONFIG.mlp_width // group.size, CONFIG.width, seed=10 + group.rank).T
+    b = gaussian(outputs // group.size, CONFIG.width, seed=10 + group.rank).T
     theirs, name = installed("fused_all_gather_matmul"), group.process_group.group_name
     return {
         "ours": lambda _: group.all_gather_matmul(x, b),
@@ -38,10 +38,10 @@ def gather_candidates(group: Group, tokens: int) -> Candidates:
     }
 
 
-def scatter_candidates(group: Group, tokens: int) -> Candidates:
-    """The down projection, in `full` mode."""
-    x = gaussian(tokens, CONFIG.mlp_width // group.size, seed=group.rank)
-    b = gaussian(CONFIG.width, CONFIG.mlp_width // group.size, seed=10 + group.rank).T
+def scatter_candidates(group: Group, tokens: int, inputs: int) -> Candidates:
+    """In `full` mode."""
+    x = gaussian(tokens, inputs // group.size, seed=group.rank)
+    b = gaussian(CONFIG.width, inputs // group.size, seed=10 + group.rank).T
     theirs, name = installed("fused_matmul_reduce_scatter"), group.process_group.group_name
     return {
         "ours": lambda _: group.matmul_reduce_scatter(x, b, order=FULL, leaves=LEAVES // group.size),
@@ -49,7 +49,12 @@ def scatter_candidates(group: Group, tokens: int) -> Candidates:
     }
 
 
-MATMULS = {"all-gather + matmul": gather_candidates, "matmul + reduce-scatter": scatter_candidates}
+MATMULS: dict[str, Callable[[Group, int], Candidates]] = {
+    "all-gather + qkv": partial(gather_candidates, outputs=(CONFIG.heads + 2 * CONFIG.kv_heads) * CONFIG.head_size),
+    "out + reduce-scatter": partial(scatter_candidates, inputs=CONFIG.heads * CONFIG.head_size),
+    "all-gather + gate-up": partial(gather_candidates, outputs=2 * CONFIG.mlp_width),
+    "down + reduce-scatter": partial(scatter_candidates, inputs=CONFIG.mlp_width),
+}
 
 
 def matmul_rows(group: Group) -> Rows:
@@ -60,9 +65,7 @@ def matmul_rows(group: Group) -> Rows:
         for case, make in MATMULS.items():
             candidates = make(group, tokens)
             ours, theirs = (candidate(0)[::31] for candidate in candidates.values())
-            require_close(
-                ours, theirs, CONFIG.mlp_width, roundings=4 + 2
-            )  # our leaves and tree; their partials and sum
+            require_close(ours, theirs, CONFIG.mlp_width, roundings=4 + 2)  # our leaves and tree, and their two
             rows += time_on_ranks(group, f"async-tp-{tokens}", f"{case}, {group.size} ranks", candidates, 4)
     return rows
 

@@ -13,20 +13,25 @@ import torch.distributed._symmetric_memory as symmetric_memory
 import typer
 
 from samesum.core.files import require_writable
-from samesum.core.model.config import PRESETS
-from samesum.core.model.shards import cut_points
-from samesum.core.numerics.constants import LEAVES, MLP_UNIT
+from samesum.core.model.shards import leaf_borders
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import KIB, MIB
-from samesum.experiments.benchmarking import Rows, gaussian, report, require_close, time_on_ranks
+from samesum.experiments.benchmarking import (
+    MATMULS_8B,
+    ROTATED_BYTES,
+    TOKENS,
+    Rows,
+    gaussian,
+    report,
+    require_close,
+    time_on_ranks,
+)
 from samesum.experiments.timing import comparison, time_in_turns
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Group, Ranks, ops
 
 RANKS = 4
 SIZES = (24 * KIB, 512 * KIB, 8 * MIB)
-TOKENS = (1, 16, 64, 512, 4096)
-ROTATED_BYTES = 200 * MIB  # of weights, four times the L2 cache
 
 
 def all_reduce_rows(group: Group, size: int) -> Rows:
@@ -58,20 +63,9 @@ def all_reduce_rows(group: Group, size: int) -> Rows:
     return rows
 
 
-def matmul_shapes() -> dict[str, tuple[int, int, int | None]]:
-    """N, K and, where K is row-parallel, the unit of its leaves."""
-    c = PRESETS["llama-3.1-8b"]
-    return {
-        "qkv": ((c.heads + 2 * c.kv_heads) * c.head_size, c.width, None),
-        "out": (c.width, c.heads * c.head_size, c.head_size),
-        "gate-up": (2 * c.mlp_width, c.width, None),
-        "down": (c.width, c.mlp_width, MLP_UNIT),
-    }
-
-
 def matmul_row(name: str, tokens: int, mode: str) -> dict[str, Any]:
-    n, k, unit = matmul_shapes()[name]
-    borders = cut_points(k, unit, LEAVES) if unit and mode == "full" else (0, k)
+    n, k, leaves = MATMULS_8B[name]
+    borders = leaf_borders(k, leaves if mode == "full" else 1)
     x, weights = (
         gaussian(tokens, k, seed=0),
         [gaussian(n, k, seed=1 + i) for i in range(ceil_div(ROTATED_BYTES, 2 * n * k))],
@@ -87,9 +81,7 @@ def matmul_row(name: str, tokens: int, mode: str) -> dict[str, Any]:
 
 
 def matmul_rows(_: Group) -> Rows:
-    return [
-        matmul_row(name, tokens, mode) for mode in ("batch", "full") for name in matmul_shapes() for tokens in TOKENS
-    ]
+    return [matmul_row(name, tokens, mode) for mode in ("batch", "full") for name in MATMULS_8B for tokens in TOKENS]
 
 
 def main(out: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-SAMPLES = 15
+SAMPLES = 21
 
 
 def time_in_turns(
@@ -15,7 +15,8 @@ def time_in_turns(
 ) -> dict[str, list[float]]:
     """Microseconds a call, for each candidate. A graph holds `candidate(0)` to `candidate(calls - 1)`.
 
-    Taking turns spreads any drift of the clocks over all candidates. `meet` lines the ranks up before each sample.
+    Taking turns, there and back, spreads any drift of the clocks over all candidates. `meet` lines the ranks up before
+    each sample.
     """
     graphs = {}
     for name, candidate in candidates.items():
@@ -26,8 +27,8 @@ def time_in_turns(
             for call in range(calls):
                 candidate(call)
     samples: dict[str, list[float]] = {name: [] for name in candidates}
-    for _ in range(SAMPLES):
-        for name, graph in graphs.items():
+    for turn in range(SAMPLES):
+        for name, graph in list(graphs.items())[:: -1 if turn % 2 else 1]:
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             meet()
             graph.replay()  # keeps the launch's own delay, and the ranks' skew, out of the timed replay

@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 from safetensors.numpy import save_file
 
-from samesum.core.model.checkpoint import Checkpoint
+from samesum import jax_reference
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.config import config_from_hugging_face
-from samesum.core.model.tensors import tensor_shapes
+from samesum.core.model.tensors import projections, tensor_shapes
 
 # SmolLM2's 9 heads and 3 KV heads, which divide by none of 2, 4 and 8.
 FIELDS = {
@@ -31,3 +33,67 @@ def save_small(folder, change=None, **fields):
     save_file({name: x for name, x in weights.items() if x is not None}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(fields))
     return folder
+
+
+def _compressed(weights, inputs):
+    e4m3 = {"type": "float", "num_bits": 8, "symmetric": True}
+    group = {"targets": ["Linear"], "weights": e4m3 | weights, "input_activations": e4m3 | inputs}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"group_0": group}}
+
+
+_BY_BLOCK = {"strategy": "block", "block_structure": [128, 128]}
+# The scheme, the quantization_config, and the name and shape that the weights' scales are saved with.
+FP8_FORMATS = {
+    "fp8, blocks": (
+        "fp8-block",
+        {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        lambda scales: {"weight_scale_inv": scales},
+    ),
+    "fp8, static": (
+        "fp8-tensor",
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        lambda scales: {"weight_scale": scales.reshape(())},
+    ),
+    "compressed-tensors, static": (
+        "fp8-tensor",
+        _compressed({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}),
+        lambda scales: {"weight_scale": scales.reshape(1)},
+    ),
+    "compressed-tensors, tokens": (
+        "fp8-token",
+        _compressed({"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
+        lambda scales: {"weight_scale": scales},
+    ),
+    "compressed-tensors, blocks": (
+        "fp8-block",
+        _compressed(_BY_BLOCK, {"strategy": "group", "group_size": 128, "dynamic": True}),
+        lambda scales: {"weight_scale": scales},
+    ),
+    "modelopt, static": (
+        "fp8-tensor",
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+        lambda scales: {"weight_scale": scales.reshape(())},
+    ),
+    "modelopt, tokens": (
+        "fp8-token",
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        lambda scales: {"weight_scale": scales.reshape(-1)},
+    ),
+    "modelopt, blocks": (
+        "fp8-block",
+        {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"},
+        lambda scales: {"weight_scale": scales[:, None, :, None]},
+    ),
+}
+
+
+def save_fp8(folder, name, change=None, **fields):
+    """What `save_small` saves, rounded to bf16 and quantised. Its static scales are those of dummy weights."""
+    scheme, config, saved = FP8_FORMATS[name]
+    dummy, tensors = open_checkpoint(save_small(folder, **fields), load_format="dummy", quantization=scheme), {}
+    for projection in projections(dummy.config):
+        weight = dummy.read(f"{projection}.weight", "bfloat16")
+        values, scales = map(np.array, jax_reference.quantize_weight(weight, scheme=scheme))
+        static = {"input_scale": np.array(dummy.input_scale(projection), "f")} if scheme == "fp8-tensor" else {}
+        tensors |= {f"{projection}.{key}": x for key, x in ({"weight": values} | saved(scales) | static).items()}
+    return save_small(folder, tensors | (change or {}), quantization_config=config, **fields)

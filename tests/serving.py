@@ -1,6 +1,6 @@
 """Runs requests on ranks that are already up, or on JAX."""
 
-from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.progress import Progress
 from samesum.core.serving.scheduler import cache_size, serve
 from samesum.core.settings import Settings
@@ -10,7 +10,8 @@ from samesum.torch_backend.model.runner import TorchRunner
 
 
 def on_torch(ranks, model, requests, quantization=None, **options):
-    checkpoint, settings = open_checkpoint(model, quantization=quantization), Settings(**options)
+    checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, quantization=quantization)
+    settings = Settings(**options)
 
     def job(group):
         runner = TorchRunner(checkpoint, settings, group, cache_size(requests, settings))

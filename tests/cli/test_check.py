@@ -4,6 +4,7 @@ import pytest
 
 from samesum import Order
 from samesum.check import run
+from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.settings import Settings
 from samesum.torch_backend.passes import dispatch
 from samesum.torch_backend.passes.graphs import PassReport
@@ -61,3 +62,11 @@ def test_a_pass_that_rewrites_nothing_fails_its_row(samesum, monkeypatch, tmp_pa
     monkeypatch.setattr(run, "TorchRunner", Idle)
     status, out, _ = samesum("check", "--device", "cpu", "--tp", "2", "--model", save_small(tmp_path), "--layers", 1)
     assert (status, out.count("the pass fusion rewrote nothing")) == (1, 3)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_fp8_with_the_passes_on_and_off(samesum, scheme, tmp_path):
+    model = save_small(tmp_path, num_hidden_layers=1)
+    status, out, _ = samesum("check", "--device", "cpu", "--tp", "4", "--model", model, "--quantization", scheme)
+    assert (status, out.count("same bits")) == (0, 8)
+    assert f"bfloat16 and {scheme}" in out

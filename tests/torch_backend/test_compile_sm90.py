@@ -133,7 +133,7 @@ def has_only_wgmma(kernel):
 
 
 @pytest.mark.parametrize("scheme", ["fp8-token", "fp8-block"])
-@pytest.mark.parametrize(("tokens", "leaves"), [(1, 1), (512, 8), (4096, 1)])
+@pytest.mark.parametrize(("tokens", "leaves"), [(1, 1), (4096, 8)])
 def test_the_scaled_matmul_uses_wgmma_at_any_token_count(kernels, scheme, tokens, leaves):
     matmul.multiply(*fp8_operands(scheme, tokens, 4096, range(0, 4097, 4096 // leaves)), torch.bfloat16)
     assert has_only_wgmma(kernels[0]) and "cp.async.bulk.tensor" in kernels[0].asm["ptx"]

@@ -9,12 +9,13 @@ import torch
 from samesum import Passes
 from samesum import jax_reference as ref
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.numerics.tolerances import compare_within, model_bound
+from samesum.core.numerics.tolerances import compare_within, model_bound, op_bound
 from samesum.core.serving.scheduler import Request
 from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
-from samesum.torch_backend import ops
-from samesum.torch_backend.comm import pytorch_fused
+from samesum.torch_backend import ops, quantize_weight
+from samesum.torch_backend.arrays import to_numpy
+from samesum.torch_backend.comm import fused_ops, pytorch_fused
 from tests.checkpoints import save_small
 from tests.serving import on_torch
 from tests.values import gaussian, own, telling_terms
@@ -93,6 +94,27 @@ def test_the_reference_predicts_pytorchs_bits(gpu_ranks, world_size):
     assert_same_bits(actual[3], ref.all_gather_matmul(a, tall, order="two-stage-narrow", dim=1))
     in_rank_order = ref.matmul_reduce_scatter(terms, identity)
     assert (in_rank_order == ref.matmul_reduce_scatter(terms, identity, order="torch-sum")).all() == (world_size == 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_scaled_ops_against_the_real_ones(gpu_ranks, dim):
+    def job(group):
+        x, weight = (own(gaussian((4, *shape), "bfloat16"), group) for shape in ((4, 32, 256), (128, 256)))
+        x *= 2.0 ** (torch.arange(128, device=group.device).view(4, 32, 1) % 7)  # so that a misplaced scale shows
+        values, scales = quantize_weight(weight, scheme="fp8-token")
+        operands = (ops.quantize(x, "fp8-token", [0, 256], None), values, None, [0, 256], scales[:, 0], x.dtype)
+        return [
+            (
+                provider.all_gather_matmul(*operands, None, group._name, dim, False)[0],
+                provider.matmul_reduce_scatter(*operands, "rank", group._name, dim),
+            )
+            for provider in (pytorch_fused, fused_ops)
+        ]
+
+    for theirs, ours in gpu_ranks.run(job, world_size=4):
+        for pair in zip(theirs, ours, strict=True):
+            assert not compare_within(*map(to_numpy, pair), op_bound("bfloat16", 1024, roundings=4)).differing
 
 
 @pytest.mark.parametrize("provider", ["samesum", "pytorch"])

@@ -21,11 +21,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.functions import negative_zero
+from samesum.torch_backend.kernels.nodes import add_nodes, from_node, to_node
 from samesum.torch_backend.kernels.quantize import BLOCK, leaf_borders
 from samesum.torch_backend.kernels.tiles import Tile, choose_tile
 from samesum.torch_backend.packing import unpack_for
-
-_BAND = tl.constexpr(2048)  # rows that go through the columns together, to share the weight in the L2 cache
 
 
 @triton.jit
@@ -35,7 +34,7 @@ def _load(source, stride, first, count, k, stop, ROWS: tl.constexpr, DEPTH: tl.c
     else:
         rows, columns = first + tl.arange(0, ROWS), k + tl.arange(0, DEPTH)
         inside = (rows < count)[:, None] & (columns < stop)[None, :]
-        return tl.load(source + rows[:, None].to(tl.int64) * stride + columns[None, :], inside, other=0)
+        return tl.load(source + rows[:, None].to(tl.int64) * stride + columns[None, :], inside, other=0.0)
 
 
 @triton.jit
@@ -65,14 +64,14 @@ def _cleared(acc):
 
 
 @triton.jit
-def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, DTYPE: tl.constexpr, FMAS: tl.constexpr):
+def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, FMAS: tl.constexpr):
     if FMAS:
         acc += 0.0  # a chain of FMAs can underflow to -0.0
     if MAY_BE_EMPTY:
         acc = tl.where(empty, negative_zero(), acc)
     if bias is not None:
         acc = tl.where(leaf == 0, tl.fma(acc, 1.0, bias), acc)  # `acc + bias` could be folded into the chain
-    return acc.to(DTYPE)
+    return acc
 
 
 @triton.jit
@@ -81,6 +80,7 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
     ROWS: tl.constexpr = TILE[0]
     COLUMNS: tl.constexpr = TILE[1]
     DEPTH: tl.constexpr = TILE[2]
+    EVEN: tl.constexpr = TILE[5]
     LEAVES: tl.constexpr = len(borders) - 1
     x_stride, w_stride, biases = extras[0], extras[1], extras[2]
     SCALED: tl.constexpr = extras[3] is not None
@@ -90,15 +90,15 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
     if biases is not None:
         bias = tl.load(biases + columns, columns < n).to(tl.float32)[None, :]
     acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-    one = tl.zeros((ROWS, COLUMNS), DTYPE)  # the open nodes of the tree, by the leaves that they hold
+    one = to_node(acc, DTYPE)  # the open nodes of the tree, by the leaves that they hold
     two, four = one, one
+    closed, end = 0, steps - 1
     tl.assume(LEAVES * steps > 0)  # a path round the loop would make ptxas wait after every wgmma
     for i in tl.range(LEAVES * steps, num_stages=TILE[3]):
-        leaf = i // steps if LEAVES > 1 else 0
-        step = i - leaf * steps
-        start, stop = leaf_borders(borders, leaf)
-        k = start + step * DEPTH
-        if LEAVES > 1:
+        k, stop = i * DEPTH, borders[LEAVES]
+        if not EVEN:
+            start, stop = leaf_borders(borders, i // steps)
+            k = start + i % steps * DEPTH
             k = tl.where(k < stop, k, borders[LEAVES])  # past a short leaf's end, load the zeros beyond K
         a = _load(x, x_stride, row, m, k, stop, ROWS, DEPTH)
         b = _load(w, w_stride, column, n, k, stop, COLUMNS, DEPTH)
@@ -110,30 +110,32 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
             scale = _block_scale(extras, rows, columns, column, m, n, k, stop)
             acc = tl.fma(tl.dot(a, b.T), scale, acc)
         if LEAVES > 1:  # noqa: SIM102 (decided at compile time)
-            if (step == steps - 1) & (leaf < LEAVES - 1):
-                whole = _scale_leaf(acc, extras, rows, columns, m, n, leaf)
-                node = _close_leaf(whole, bias, leaf, start == stop, True, DTYPE, FMAS)
+            if (i == end) & (closed < LEAVES - 1):
+                whole, empty = _scale_leaf(acc, extras, rows, columns, m, n, closed), False if EVEN else start == stop
+                node = to_node(_close_leaf(whole, bias, closed, empty, not EVEN, FMAS), DTYPE)
+                pair = add_nodes(one, node, DTYPE)
                 if LEAVES > 4:
-                    four = tl.where(leaf == 3, two + (one + node), four)
+                    four = tl.where(closed == 3, add_nodes(two, pair, DTYPE), four)
                 if LEAVES > 2:
-                    two = tl.where(leaf % 4 == 1, one + node, two)
-                one = node
-                acc = _cleared(acc)
+                    two = tl.where(closed % 4 == 1, pair, two)
+                one, acc, closed, end = node, _cleared(acc), closed + 1, end + steps
     whole, empty = _scale_leaf(acc, extras, rows, columns, m, n, LEAVES - 1), borders[LEAVES - 1] == borders[LEAVES]
-    node = _close_leaf(whole, bias, LEAVES - 1, empty, LEAVES > 1 or x_stride is not None, DTYPE, FMAS)
-    if LEAVES > 1:
-        node = one + node
-    if LEAVES > 2:
-        node = two + node
-    if LEAVES > 4:
-        node = four + node
-    return node
+    whole = _close_leaf(whole, bias, LEAVES - 1, empty, not EVEN or x_stride is not None, FMAS)
+    if LEAVES == 1:
+        return whole.to(DTYPE)
+    else:
+        node = add_nodes(one, to_node(whole, DTYPE), DTYPE)
+        if LEAVES > 2:
+            node = add_nodes(two, node, DTYPE)
+        if LEAVES > 4:
+            node = add_nodes(four, node, DTYPE)
+        return from_node(node, DTYPE)
 
 
 @triton.jit
 def tile_position(index, m, n, first_row, TILE: tl.constexpr):
     """The first row and column of a tile. Rows go round from `first_row`. With no columns there is still one tile."""
-    BAND: tl.constexpr = _BAND // TILE[0]
+    BAND: tl.constexpr = TILE[4] // TILE[0]
     row_tiles, column_tiles = tl.cdiv(m, TILE[0]), tl.maximum(tl.cdiv(n, TILE[1]), 1)
     band, place = index // (BAND * column_tiles), index % (BAND * column_tiles)
     height = tl.minimum(row_tiles - band * BAND, BAND)
@@ -191,7 +193,9 @@ def operands(
     else:
         tile = tile._replace(depth=min(tile.depth, allowed[-1]), stages=min(tile.stages, 3))
         factors = (x, weight, (x.stride(0), weight.stride(0), bias, *scaling))
-    return factors, tile, ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
+    steps = ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
+    even = len(borders) == 2 or inner == [leaf * steps * tile.depth for leaf in range(len(borders) - 1)]
+    return factors, tile._replace(even=even), steps
 
 
 def multiply(

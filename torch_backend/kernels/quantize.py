@@ -40,7 +40,7 @@ def _scale(bits):
 def store_part(row, values, start, stop, width, leaf, static, largest, SCHEME: tl.constexpr):
     """Stores `values` [1, 2^k] as the columns [start, stop) of a row, quantised if there is a scheme.
 
-    `largest` is `largest_bits` of the whole leaf, or None if this part is all of it.
+    `largest` is `largest_bits` of the whole leaf as a scalar, or None if this part is all of it.
     """
     columns = start + tl.arange(0, values.shape[1])[None, :]
     if SCHEME is None:
@@ -54,12 +54,11 @@ def store_part(row, values, start, stop, width, leaf, static, largest, SCHEME: t
             tl.store(scales + firsts // BLOCK, scale, firsts < stop)
             scaled = tl.reshape(tl.div_rn(blocks, scale), wide.shape)
         else:
-            here = tl.zeros((1, 1), tl.int32)
             if static is not None:
-                scale = tl.load(static + here)
+                scale = tl.load(static)
             else:
-                scale = _scale(largest_bits(wide) if largest is None else largest)
-            tl.store(scales + leaf + here, scale)
+                scale = _scale(tl.max(largest_bits(wide)) if largest is None else largest)
+            tl.store(scales + leaf, scale)
             scaled = tl.div_rn(wide, scale)
         tl.store(row + columns, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), columns < stop)
 

@@ -14,6 +14,8 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     prefetches_scales: bool = False
+    band: int = 2048  # rows that go through the columns together, to share the weight in the L2 cache
+    even: bool = False  # no leaf is empty, and each but the last fills its steps
 
     def grid(self, m: int, n: int) -> int:
         return ceil_div(m, self.rows) * max(ceil_div(n, self.columns), 1)
@@ -24,17 +26,22 @@ class Tile(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        shape = (self.rows, self.columns, self.depth, self.stages if self.prefetches_scales else None)
+        shape = (
+            self.rows,
+            self.columns,
+            self.depth,
+            self.stages if self.prefetches_scales else None,
+            self.band,
+            self.even,
+        )
         return {"TILE": shape, "num_warps": self.warps, "num_stages": self.stages}
 
 
-def _fp8_tile(rows: int, squares: float, leaves: int) -> Tile:
+def _fp8_tile(squares: float) -> Tile:
     """A step is one chain of 128. Under 64 rows or 4 warps the compiler would take mma.sync, which has other bits."""
-    if rows <= 64 and squares <= 0.125:
-        return Tile(64, 32, 128, 4, 8, True)
-    if rows <= 64 or squares <= 0.25 or leaves > 2:
+    if squares <= 0.25:
         return Tile(64, 64, 128, 4, 6, True)
-    return Tile(64, 128, 128, 4, 4, True)
+    return Tile(64, 128, 128, 4, 3, True) if squares <= 2 else Tile(128, 128, 128, 8, 5)
 
 
 def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
@@ -42,7 +49,7 @@ def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
     rows = next_power_of_two(rows)
     squares = max(rows, 64) * columns / (128 * 128 * SMS)  # for each SM
     if itemsize == 1:
-        return _fp8_tile(rows, squares, leaves)
+        return _fp8_tile(squares)
     if itemsize == 4:
         return Tile(32, 64, 32, 4, 2)
     if rows <= 16:

@@ -64,7 +64,7 @@ def _push_all_reduce_norm(
         normed, largest = tl.reshape(normed, (1, THREADS * EACH)), None
         if SCHEME == TOKEN and SEGMENTS > 1:
             parts = _share(largest_bits(normed.to(tl.float32)), magnitudes, tile, state, rank, call, SEGMENTS)
-            largest = tl.max(parts, axis=1, keep_dims=True)
+            largest = tl.max(parts)  # a scalar has no layout, so the compiler keeps one copy of the wait
         start = tile % SEGMENTS * THREADS * EACH
         store_part(out + tile // SEGMENTS * out_width, normed, start, width, width, 0, static, largest, SCHEME)
 

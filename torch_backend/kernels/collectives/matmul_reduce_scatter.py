@@ -24,14 +24,13 @@ from samesum.torch_backend.kernels.matmul import tile_position, tile_product
 SUM_TILE = 1024
 
 
-@triton.jit(do_not_specialize=["m", "steps", "tiles", "own", "rank"])
-def _matmul_to_owners(x, w, extras, stages, m, n, borders, steps, tiles, own, rank, TILE: tl.constexpr):
-    for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        # Each rank starts at another owner, and ends with its own rows, which have no way to go.
-        row, column = tile_position(index, m, n, (rank + 1) * own, TILE)
-        tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, stages[0].dtype.element_ty)
-        rows = row + tl.arange(0, TILE[0])
-        matmul.store_rows(pick(stages, rows // own) + (rank * own + rows % own) * n, tile, rows < m, column, n)
+@triton.jit(do_not_specialize=["m", "steps", "own", "rank"])
+def _matmul_to_owners(x, w, extras, stages, m, n, borders, steps, own, rank, TILE: tl.constexpr):
+    # Each rank starts at another owner, and ends with its own rows, which have no way to go.
+    row, column = tile_position(tl.program_id(0), m, n, (rank + 1) * own, TILE)
+    tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, stages[0].dtype.element_ty)
+    rows = row + tl.arange(0, TILE[0])
+    matmul.store_rows(pick(stages, rows // own) + (rank * own + rows % own) * n, tile, rows < m, column, n)
 
 
 @triton.jit(do_not_specialize=["own", "real_rows"])
@@ -55,10 +54,9 @@ def matmul_reduce_scatter(
     """[T K], [N K] -> `out` [own N]. Rows past T are zero."""
     (own, n), stages = out.shape, space.stage.views(out.dtype)
     factors, tile, steps = matmul.operands(x, weight, bias, borders, scales)
-    tiles = tile.grid(len(x), n)
     staged.meet(space)  # every rank's earlier kernels are done with its stage
     launcher.run(
-        _matmul_to_owners, (tile.blocks(tiles),), *factors, stages, len(x), n, tuple(borders), steps, tiles, own,
+        _matmul_to_owners, (tile.grid(len(x), n),), *factors, stages, len(x), n, tuple(borders), steps, own,
         space.rank, **tile.options,
     )  # fmt: skip
     staged.meet(space)  # every term has arrived

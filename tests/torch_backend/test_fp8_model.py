@@ -1,0 +1,109 @@
+"""FP8 in the model: shards, passes, checkpoints and calibration."""
+
+import numpy as np
+import pytest
+import torch
+
+from samesum import Passes
+from samesum.backends import calibrate
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.numerics.fp8 import E4M3, SCHEMES
+from samesum.core.numerics.tolerances import compare_within, model_bound
+from samesum.core.serving.scheduler import Request
+from samesum.core.serving.steps import CacheSize
+from samesum.core.settings import Settings
+from samesum.torch_backend import ops
+from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.model.transformer import Linear, Transformer
+from tests.checkpoints import FP8_FORMATS, save_fp8, save_small
+from tests.serving import on_jax, on_torch
+
+REQUESTS = [Request(tuple(range(3, 14))), Request((200, 7), 2)]
+
+
+@pytest.mark.parametrize("name", FP8_FORMATS)
+def test_a_published_format_gives_the_bits_of_quantising_while_loading(cpu_ranks, name, tmp_path):
+    stored = save_fp8(tmp_path, name, num_hidden_layers=1)
+    while_loading = open_checkpoint(stored, load_format="dummy")
+    assert while_loading.config.quantization == FP8_FORMATS[name][0] and not while_loading.weight_scales
+    expected = on_jax(while_loading, REQUESTS)
+    assert on_jax(stored, REQUESTS) == on_torch(cpu_ranks, stored, REQUESTS, tp=3) == expected
+
+
+def test_a_projection_that_the_checkpoint_left_in_16_bits_stays_so(cpu_ranks, tmp_path):
+    down = "model.layers.0.mlp.down_proj"
+    plain = open_checkpoint(save_small(tmp_path)).read(f"{down}.weight", "float32")
+    mixed = save_fp8(tmp_path, "fp8, blocks", {f"{down}.weight": plain}, num_hidden_layers=1)
+    assert open_checkpoint(mixed).scheme(down) is None
+    assert on_torch(cpu_ranks, mixed, REQUESTS, tp=2) == on_jax(mixed, REQUESTS)
+
+
+@pytest.mark.parametrize("rows", [384, 448])
+def test_a_shard_that_cuts_a_scale_block_keeps_each_columns_scale(ranks, device, tmp_path, rows):
+    """The two ranks share the keys' rows by whole heads of 64, and K of the down projection by whole blocks."""
+    by_block, prefix = np.array([1, 2, 4, 8], np.float32)[: -(-rows // 128)], "model.layers.0."
+    change = {
+        f"{prefix}self_attn.k_proj.weight": np.ones((rows, 128), E4M3),
+        f"{prefix}self_attn.k_proj.weight_scale_inv": by_block[:, None],
+        f"{prefix}mlp.down_proj.weight": np.ones((128, rows), E4M3),
+        f"{prefix}mlp.down_proj.weight_scale_inv": by_block[None],
+    }
+    heads = {"num_attention_heads": rows // 16, "num_key_value_heads": rows // 64, "head_dim": 64}
+    fields = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": rows, **heads}
+    checkpoint = open_checkpoint(save_fp8(tmp_path, "fp8, blocks", change, **fields))
+
+    def job(group):
+        model = Transformer(checkpoint, Settings(device=device, tp=2), group)
+        block, shard, ones = (
+            model.blocks[0],
+            model.shard,
+            torch.ones(1, rows, dtype=torch.bfloat16, device=group.device),
+        )
+        keys = block.attention.qkv(ones[:, :128])[0, 64 * len(shard.heads) :].chunk(2)[0]
+        return (
+            64 * shard.kv_heads.start,
+            keys.tolist(),
+            model.all_reduce(block.down(ones[:, shard.mlp.columns])).unique().tolist(),
+        )
+
+    results, by_row = ranks.run(job, world_size=2), by_block.repeat(128)[:rows]
+    assert [first for first, _, _ in results] == [0, 192]
+    for first, keys, total in results:
+        assert keys == (128 * by_row[first : first + len(keys)]).tolist()
+        assert total == [by_row.sum()]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_passes_quantise_before_they_gather_and_inside_the_norm(cpu_ranks, scheme):
+    def job(group):
+        settings = Settings(tp=2, passes=Passes(sp_min_token_num=5, fusion_max_token_num=4))
+        runner = TorchRunner(open_checkpoint("tiny", quantization=scheme), settings, group, CacheSize(1, 64))
+        names = ("quantize", "scaled_linear", "all_gather", "all_gather_matmul", "matmul_reduce_scatter")
+        return [[form.code.count(f"samesum.{name}.") for name in names] for form, _ in runner.ranged._forms]
+
+    assert cpu_ranks.run(job, world_size=2)[0] == [[4, 8, 0, 0, 0], [8, 0, 1, 4, 4]]
+
+
+def test_calibration_gives_the_same_scales_on_both_backends_and_at_any_tp_size(tmp_path):
+    checkpoint, prompts = open_checkpoint(save_small(tmp_path), quantization="fp8-tensor"), [(1, 2, 3), (200, 7)]
+    on_ranks, predicted = (
+        calibrate(backend, checkpoint, Settings(tp=tp), prompts) for backend, tp in (("torch", 3), ("jax", 1))
+    )
+    scales = [[each.input_scale(name) for name in predicted.input_scales] for each in (on_ranks, predicted)]
+    assert scales[0] == scales[1]
+    assert len(set(scales[0])) == 8  # four inputs in each layer
+
+
+def test_off_mode_takes_the_librarys_block_matmul(ranks, device, tmp_path):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
+    model = save_small(tmp_path, num_hidden_layers=1, hidden_size=512, intermediate_size=1024, **heads)
+    checkpoint, options = open_checkpoint(model, quantization="fp8-block"), {"device": device, "tp": 2}
+
+    def job(group):
+        modules = Transformer(checkpoint, Settings(invariance="off", **options), group).modules()
+        return [module.scaled_linear is ops.library_scaled_linear for module in modules if isinstance(module, Linear)]
+
+    assert ranks.run(job, world_size=2) == [[True] * 4] * 2
+    off, full = (on_torch(ranks, checkpoint, REQUESTS[:1], invariance=mode, **options)[0] for mode in ("off", "full"))
+    bound = model_bound("bfloat16", open_checkpoint(model).config)
+    assert not compare_within(np.array(off.logprobs), np.array(full.logprobs), bound).differing

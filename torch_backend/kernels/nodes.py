@@ -1,0 +1,42 @@
+# mypy: disable-error-code="no-untyped-def"
+"""The open nodes of a matmul's tree. Registers bound the tile, so 16-bit nodes are held two to a word.
+
+Left to itself, the compiler often gives each its own register and spills.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def _ptx(instruction, dtype):
+    return instruction.replace("PAIR", "bf16x2" if dtype == tl.bfloat16 else "f16x2")
+
+
+@triton.jit
+def to_node(tile, DTYPE: tl.constexpr):
+    """Rounds an fp32 tile to the dtype."""
+    if tl.float32 == DTYPE:
+        return tile
+    else:
+        low, high = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+        ptx: tl.constexpr = _ptx("cvt.rn.PAIR.f32 $0, $2, $1;", DTYPE)
+        return tl.inline_asm_elementwise(ptx, "=r,f,f", [low, high], tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def add_nodes(left, right, DTYPE: tl.constexpr):
+    if tl.float32 == DTYPE:
+        return left + right
+    else:
+        ptx: tl.constexpr = _ptx("add.rn.PAIR $0, $1, $2;", DTYPE)
+        return tl.inline_asm_elementwise(ptx, "=r,r,r", [left, right], tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def from_node(node, DTYPE: tl.constexpr):
+    if tl.float32 == DTYPE:
+        return node
+    else:
+        halves = tl.join(node.to(tl.int16), (node >> 16).to(tl.int16))
+        return tl.reshape(halves, (node.shape[0], 2 * node.shape[1])).to(DTYPE, bitcast=True)
