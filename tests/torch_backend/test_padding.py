@@ -55,7 +55,7 @@ def test_in_eager_mode(device, op):
 @matmuls
 def test_under_inductor_compiled_at_8_rows(device, op):
     torch._dynamo.reset()
-    with guarded() as guards, torch._inductor.config.patch(compile_threads=1):
+    with guarded() as guards, torch._inductor.config.patch(compile_threads=1, cpp_cache_precompile_headers=False):
         multiply = torch.compile(layer(op, device), fullgraph=True, dynamic=True)
         multiply(to_torch(X[:8], device))
         with torch.compiler.set_stance("fail_on_recompile"):

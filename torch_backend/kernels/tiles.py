@@ -20,9 +20,9 @@ class Tile(NamedTuple):
     def grid(self, m: int, n: int) -> int:
         return ceil_div(m, self.rows) * max(ceil_div(n, self.columns), 1)
 
-    def blocks(self, tiles: int) -> int:
-        """For a kernel that loops over its tiles. Blocks that each fill an SM stay in step, and share the L2 cache."""
-        return min(tiles, SMS) if self.rows * self.columns > 128 * 128 else tiles
+    @property
+    def fills_an_sm(self) -> bool:
+        return self.rows * self.columns > 128 * 128
 
     @property
     def options(self) -> dict[str, Any]:

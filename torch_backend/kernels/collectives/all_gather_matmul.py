@@ -18,6 +18,7 @@ from samesum.torch_backend.kernels.collectives import staged, waits
 from samesum.torch_backend.kernels.collectives.progress import announce, grid_barrier, pick, wait_for
 from samesum.torch_backend.kernels.collectives.workspace import Workspace
 from samesum.torch_backend.kernels.matmul import tile_position, tile_product
+from samesum.torch_backend.kernels.tiles import SMS
 
 BLOCKS_PER_SENDER = 4
 COPY_WARPS = 16
@@ -86,6 +87,9 @@ def all_gather_matmul(
     gathered = stages[space.rank][: space.ranks * own * width].view(-1, width)
     factors, tile, steps = matmul.operands(gathered, weight, bias, borders, scales)
     tiles = tile.grid(len(gathered), n)  # with no columns we still wait for every row, so that the stage falls quiet
+    blocks = tiles
+    if tile.fills_an_sm:  # blocks that loop over the tiles then stay in step, and share the L2 cache
+        tile, blocks = tile._replace(stages=3), min(tiles, SMS)
     senders, link = max(space.blocks // BLOCKS_PER_SENDER, 1), space.link(space.grid_epochs)
     staged.meet(space)
     launcher.run(
@@ -93,7 +97,7 @@ def all_gather_matmul(
         num_warps=COPY_WARPS, num_stages=1,
     )  # fmt: skip
     launcher.run(
-        _matmul_as_rows_arrive, (tile.blocks(tiles),),
+        _matmul_as_rows_arrive, (blocks,),
         *factors, out, own, out.stride(0) // max(n, 1), n, tuple(borders), steps, tiles, senders, *link,
         space.ranks, **tile.options, launch_pdl=True,
     )  # fmt: skip
