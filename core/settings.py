@@ -1,9 +1,11 @@
 """How a model is run."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from samesum.core.errors import InputError, require_choice, require_positive
+from samesum.core.model.config import ModelConfig
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
@@ -15,6 +17,15 @@ TRANSPORTS = ("symmetric", "gloo", "nccl")
 MAX_RANKS = 64
 MAX_SYMMETRIC_RANKS = 8
 DEFAULT_TIMEOUT = 20.0
+MAX_DEFAULT_CAPTURE_SIZE = 512
+_COUNTS = (
+    "tp",
+    "dp",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "dbo_decode_token_threshold",
+    "dbo_prefill_token_threshold",
+)
 
 
 def check_ranks(world_size: int, device: str, transport: str | None, timeout: float) -> None:
@@ -37,37 +48,75 @@ class Settings:
     device: str = "cpu"
     dtype: str = "bfloat16"
     tp: int = 1
+    dp: int = 1
+    enable_expert_parallel: bool = False
     invariance: str = "full"
     order: Order | None = None  # given: one partial per rank in this order, and no promise
     transport: str | None = None
     passes: Passes = field(default_factory=Passes)
+    enforce_eager: bool = False
+    cudagraph_capture_sizes: tuple[int, ...] = ()  # none: vLLM's
+    enable_dbo: bool = False
+    dbo_decode_token_threshold: int = 32
+    dbo_prefill_token_threshold: int = 512
     max_num_batched_tokens: int = 8192
     max_num_seqs: int = 256
+    kv_cache_tokens: int | None = None  # of each DP replica; None sizes the cache by the requests
     timeout: float = DEFAULT_TIMEOUT
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("invariance", self.invariance, INVARIANCES)
-        require_positive("--tp", self.tp)
-        require_positive("--max-num-batched-tokens", self.max_num_batched_tokens)
-        require_positive("--max-num-seqs", self.max_num_seqs)
+        for name in _COUNTS:
+            require_positive(f"--{name.replace('_', '-')}", getattr(self, name))
+        if self.kv_cache_tokens is not None:
+            require_positive("--kv-cache-tokens", self.kv_cache_tokens)
         if self.in_leaves and self.tp > LEAVES:
             raise InputError(
                 f"{self.tp} ranks are more than the {LEAVES} leaves; use at most {LEAVES}, or --invariance batch"
             )
-        check_ranks(self.tp, self.device, self.transport, self.timeout)
+        check_ranks(self.ranks, self.device, self.transport, self.timeout)
         self._check_passes()
+        self._check_steps()
+
+    def _check_steps(self) -> None:
+        for size in self.cudagraph_capture_sizes:
+            require_positive("a size in --cudagraph-capture-sizes", size)
+        if self.cudagraph_capture_sizes and self.enforce_eager:
+            raise InputError("--cudagraph-capture-sizes conflicts with --enforce-eager; drop one of them")
+        if self.enable_dbo and self.ranks == 1:
+            raise InputError("--enable-dbo has nothing to overlap on one rank; add --tp 2 or more")
+        if self.enable_expert_parallel and self.order:
+            raise InputError("--enable-expert-parallel has an order of its own; drop it or --order")
+        regrouping = {
+            "--dp": self.dp > 1,
+            "--enable-dbo": self.enable_dbo,
+            "--cudagraph-capture-sizes": self.cudagraph_capture_sizes,
+        }
+        for flag, given in regrouping.items():
+            if given:
+                self._require_uniform_order(flag)
+
+    def _require_uniform_order(self, flag: str) -> None:
+        if not self.reduction.is_uniform:
+            raise InputError(
+                f"{flag} would change the bits of order {self.reduction.name}, which follows an element's place in "
+                "the message; drop one of them"
+            )
+
+    def check_model(self, config: ModelConfig) -> None:
+        if self.enable_expert_parallel and not config.experts:
+            raise InputError("--enable-expert-parallel needs a model with experts; drop it")
+        if config.experts and self.expert_ranks > LEAVES:
+            raise InputError(f"experts are spread over at most {LEAVES} ranks, not {self.expert_ranks}; use fewer")
 
     def _check_passes(self) -> None:
         self.passes.require_within(self.max_num_batched_tokens)
         flag = self.passes.asks_for_sp or self.passes.asks_for_fusion
         if flag and self.tp == 1:
             raise InputError(f"{flag} has nothing to rewrite on one rank; add --tp 2 or more")
-        if flag and not self.reduction.is_uniform:
-            raise InputError(
-                f"{flag} would change the bits of order {self.reduction.name}, which follows an element's place in "
-                "the message; drop one of them"
-            )
+        if flag:
+            self._require_uniform_order(flag)
         if self.passes.fused_ops == "pytorch" and (self.invariance != "off" or self.order):
             raise InputError("--fused-ops pytorch keeps no order; use it with --invariance off and no --order")
         if self.passes.fused_ops == "pytorch" and (self.device == "cpu" or self.transport not in (None, "symmetric")):
@@ -83,6 +132,30 @@ class Settings:
             ranks=self.tp,
             max_tokens=self.max_num_batched_tokens,
         )
+
+    def plain(self) -> "Settings":
+        """One replica that runs whole steps eagerly."""
+        eager = replace(self, enforce_eager=True, cudagraph_capture_sizes=(), enable_dbo=False)
+        return replace(eager, dp=1, enable_expert_parallel=False)
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def expert_ranks(self) -> int:
+        """How many ranks share one copy of the experts."""
+        return self.ranks if self.enable_expert_parallel else self.tp
+
+    @cached_property
+    def capture_sizes(self) -> tuple[int, ...]:
+        """Ascending. Padding would change the bits of an order that is not uniform, so it gets no graphs."""
+        if self.enforce_eager or not self.reduction.is_uniform:
+            return ()
+        most = min(2 * self.max_num_seqs, MAX_DEFAULT_CAPTURE_SIZE)
+        usual = [size for size in (1, 2, 4, *range(8, 256, 8), *range(256, most + 1, 16)) if size <= most]
+        sizes = set(self.cudagraph_capture_sizes or usual)
+        return tuple(sorted(size for size in sizes if size <= self.max_num_batched_tokens))
 
     @property
     def in_leaves(self) -> bool:

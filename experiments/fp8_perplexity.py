@@ -10,31 +10,22 @@ from typing import Any
 
 import typer
 
-from samesum.backends import calibrate, run_requests
+from samesum import Engine
 from samesum.core.files import require_writable, write_whole
-from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.numerics.fp8 import SCHEMES
-from samesum.core.serving.prompts import Tokenizer, read_prompts
-from samesum.core.serving.scheduler import Request
-from samesum.core.settings import Settings
+from samesum.core.numerics.fp8 import SCHEMES, TENSOR
+from samesum.core.serving.prompts import read_prompts
 from samesum.experiments.records import record_text
 
 TEXTS = Path(__file__).with_name("texts")
-SETTINGS = Settings(max_num_batched_tokens=256)  # small steps stay in the cache
-
-
-def _prompts(checkpoint: Checkpoint, name: str) -> list[tuple[int, ...]]:
-    return list(Tokenizer(checkpoint).encode(read_prompts(TEXTS / f"{name}.txt")))
 
 
 def perplexity_row(model: str, scheme: str | None) -> dict[str, Any]:
-    checkpoint = open_checkpoint(model, quantization=scheme)
-    if checkpoint.needs_calibration:
-        checkpoint = calibrate("torch", checkpoint, SETTINGS, _prompts(checkpoint, "calibration"))
-    results = run_requests("torch", checkpoint, SETTINGS, list(map(Request, _prompts(checkpoint, "evaluation"))))
-    logprobs = [logprob for result in results for logprob in result.logprobs]
+    options = {"quantization": scheme, "calibration_prompts": TEXTS / "calibration.txt" if scheme == TENSOR else None}
+    # Small steps stay in the CPU's cache.
+    with Engine(model, device="cpu", dtype="bfloat16", max_num_batched_tokens=256, **options) as engine:
+        logprobs = [x for score in engine.score(read_prompts(TEXTS / "evaluation.txt")) for x in score.logprobs]
     return {
-        "weights": scheme or SETTINGS.dtype,
+        "weights": scheme or "bfloat16",
         "tokens": len(logprobs),
         "perplexity": math.exp(-statistics.fmean(logprobs)),
     }

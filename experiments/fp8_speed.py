@@ -51,18 +51,17 @@ def matmul_row(name: str, tokens: int, mode: str) -> dict[str, Any]:
     )
 
 
-def layer_bytes(scheme: str | None, device: torch.device) -> int:
+def layer_bytes(scheme: str | None, group: Group) -> int:
     """What the allocator holds for one layer's weights and scales."""
     checkpoint, before = open_checkpoint("llama-3.1-8b", quantization=scheme), torch.cuda.memory_allocated()
-    reader = ShardReader(checkpoint, shard_of(checkpoint.config, 1, 0, in_leaves=True), "bfloat16", device)
-    _layer = Block(reader, 0, Settings(device="cuda"))
+    reader = ShardReader(checkpoint, shard_of(checkpoint.config, 1, 0, in_leaves=True), "bfloat16", group.device)
+    _layer = Block(reader, 0, Settings(device="cuda"), group)
     return torch.cuda.memory_allocated() - before
 
 
 def all_rows(group: Group) -> tuple[str, Rows, Rows]:
     memory = [
-        {"weights": scheme or "bfloat16", "layer_bytes": layer_bytes(scheme, group.device)}
-        for scheme in (None, *SCHEMES)
+        {"weights": scheme or "bfloat16", "layer_bytes": layer_bytes(scheme, group)} for scheme in (None, *SCHEMES)
     ]
     timed = [matmul_row(name, tokens, mode) for mode in ("batch", "full") for name in MATMULS_8B for tokens in TOKENS]
     return torch.cuda.get_device_name(), timed, memory

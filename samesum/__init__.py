@@ -6,6 +6,20 @@
 from samesum.core import ORDER_NAMES, InputError, Order, RankError
 from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.serving.ranges import Passes, token_ranges
+from samesum.engine import Engine, Generation, Score, Stats
 
 __version__ = "0.1.0"
-__all__ = ["BITS_VERSION", "ORDER_NAMES", "InputError", "Order", "Passes", "RankError", "__version__", "token_ranges"]
+__all__ = [
+    "BITS_VERSION",
+    "ORDER_NAMES",
+    "Engine",
+    "Generation",
+    "InputError",
+    "Order",
+    "Passes",
+    "RankError",
+    "Score",
+    "Stats",
+    "__version__",
+    "token_ranges",
+]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from samesum.core.numerics.constants import LN_2
 from samesum.core.serving.steps import pages_for
 from samesum.torch_backend.cpu.attention import keys_and_values
 
@@ -15,7 +16,14 @@ def logits(x: Tensor, head: Tensor) -> Tensor:
 
 
 def attention(
-    q: Tensor, cache: Tensor, extents: Tensor, host_extents: Tensor, pages: Tensor, group: int, skipped: int
+    q: Tensor,
+    cache: Tensor,
+    extents: Tensor,
+    host_extents: Tensor,
+    pages: Tensor,
+    group: int,
+    skipped: int,
+    scale: float,
 ) -> Tensor:
     out = q.new_zeros(q.shape)
     if not q.numel():
@@ -32,7 +40,9 @@ def attention(
         if not fresh:
             positions = lengths[:, None, None, None] + torch.arange(-count, 0, device=q.device)[:, None]
             mask = torch.arange(k.shape[2], device=q.device) <= positions
-        heads = scaled_dot_product_attention(queries.transpose(1, 2), k, v, mask, is_causal=fresh, enable_gqa=True)
+        heads = scaled_dot_product_attention(
+            queries.transpose(1, 2), k, v, mask, is_causal=fresh, scale=scale * LN_2, enable_gqa=True
+        )
         return heads.transpose(1, 2)
 
     if len(extents) == len(q):
@@ -40,5 +50,6 @@ def attention(
     else:
         for sequence, (first, count, length) in enumerate(host_extents.tolist()):
             rows = slice(first, first + count)
-            out[None, rows] = attend(q[None, rows], slice(sequence, sequence + 1), length, fresh=count == length)
+            if length:
+                out[None, rows] = attend(q[None, rows], slice(sequence, sequence + 1), length, fresh=count == length)
     return out.flatten(1)

@@ -8,6 +8,7 @@ import torch
 from torch._library.effects import EffectType
 
 _LIBRARY = torch.library.Library("samesum", "DEF")
+COLLECTIVES: set[Any] = set()
 
 
 def triton_form(module: str, name: str) -> Callable[..., Any]:
@@ -40,4 +41,5 @@ def define(
     if collective:
         _LIBRARY._register_effectful_op(f"samesum::{name}", EffectType.ORDERED)
         torch.fx.node.has_side_effect(op)
+        COLLECTIVES.add(op)
     return op

@@ -74,6 +74,13 @@ scaled_linear = define(
 library_scaled_linear = define(
     f"library_scaled_linear(Tensor x, {FACTORS}) -> Tensor", cpu=padded_scaled_mm.scaled_linear, fake=product_like
 )
+# x times an fp32 number, rounded once
+times = define(
+    "times(Tensor x, float factor) -> Tensor",
+    cpu=lambda x, factor: (x.float() * factor).to(x.dtype),
+    cuda=torch.mul,
+    fake=lambda x, _: x.new_empty(x.shape),
+)
 norm = define(
     "norm(Tensor x, Tensor weight, float eps) -> Tensor",
     cpu=layers.norm,
@@ -104,7 +111,10 @@ rope = define(
     fake=_queries,
 )
 # [T heads d] -> [T (heads d)]. A KV head serves `group` queries, and other ranks hold the first `skipped` of those.
-_ATTENTION = "(Tensor q, Tensor cache, Tensor extents, Tensor host_extents, Tensor pages, int group, int skipped)"
+# `scale` turns q.k into an exponent of 2. A sequence of length 0 is padding, and its rows may come out as anything.
+_ATTENTION = (
+    "(Tensor q, Tensor cache, Tensor extents, Tensor host_extents, Tensor pages, int group, int skipped, float scale)"
+)
 attention = define(
     f"attention{_ATTENTION} -> Tensor",
     cpu=cpu_attention.attention,
@@ -133,6 +143,13 @@ softmax_terms = define(
     cpu=softmax.softmax_terms,
     cuda=triton_form("softmax", "softmax_terms"),
     fake=lambda _, best, *__: best.new_empty((best.shape[0], 2)),
+)
+# [T V], `best_logit`'s maximum, fp32 [T] -> int64 [T V]: 2^((logit - best) * scale) in fixed point
+sampling_weights = define(
+    "sampling_weights(Tensor logits, Tensor best, Tensor scales) -> Tensor",
+    cpu=softmax.sampling_weights,
+    cuda=triton_form("softmax", "sampling_weights"),
+    fake=lambda logits, best, _: best.new_empty(logits.shape),
 )
 logprobs = define(
     "logprobs(Tensor terms) -> Tensor",

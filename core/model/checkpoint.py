@@ -1,7 +1,7 @@
 """Finds a model by name, checks it, and reads slices of its tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,15 @@ from samesum.core.errors import InputError, require_choice, require_positive
 from samesum.core.model import fp8_formats
 from samesum.core.model.config import PRESETS, ModelConfig, config_from_hugging_face
 from samesum.core.model.dummy import DUMMY_INPUT_SCALE, dummy_tensor
-from samesum.core.model.storage import STORED_E4M3, Stored, read_json, require_tensor, stored_tensors
-from samesum.core.model.tensors import projections, sharing_an_input, tensor_shape, tensor_shapes
+from samesum.core.model.storage import (
+    STORED_E4M3,
+    Stored,
+    read_json,
+    require_tensor,
+    stored_tensors,
+    with_experts_apart,
+)
+from samesum.core.model.tensors import joined_under, projections, tensor_shape, tensor_shapes
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import DTYPES
 
@@ -30,18 +37,25 @@ class Checkpoint:
     files: dict[str, Stored] = field(default_factory=dict, repr=False)  # by tensor; empty for dummy weights
     seed: int = 0
     end_tokens: tuple[int, ...] = ()
-    # By projection. Only a checkpoint that is stored in FP8 has weight scales.
-    weight_scales: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
-    input_scales: dict[str, float] = field(default_factory=dict, repr=False)
+    weight_scales: dict[str, np.ndarray] = field(default_factory=dict, repr=False)  # by projection, if stored in FP8
+    input_scales: dict[str, float] = field(default_factory=dict, repr=False)  # by `joined_under`
+    updates: dict[str, Stored] = field(default_factory=dict, repr=False)  # tensors that replace the above
 
     def read(self, name: str, dtype: str, rows: slice = slice(None), columns: slice = slice(None)) -> np.ndarray:
         """A slice of a tensor, rounded to `dtype` unless it is stored in FP8. The rest of the file is not read."""
         shape = tensor_shape(self.config, name)
         index = (rows, columns)[: len(shape)]
-        if not self.files:
-            return dummy_tensor(self.seed, name, shape, DTYPES[dtype], index)
-        stored = np.array(self.files[name].mapped()[index])
-        return stored if stored.dtype.name in (dtype, fp8.E4M3) else stored.astype(np.float32).astype(DTYPES[dtype])
+        if source := self.updates.get(name) or self.files.get(name):
+            values = np.array(source.mapped()[index])
+        else:
+            values = dummy_tensor(self.seed, name, shape, DTYPES[dtype], index)
+        if name.endswith("o_proj.bias"):  # the models apply the residual's scale before this projection
+            values = values.astype(np.float32) * self.config.residual_scale
+        return values if values.dtype.name in (dtype, fp8.E4M3) else values.astype(np.float32).astype(DTYPES[dtype])
+
+    def stored_scales(self, projection: str) -> np.ndarray | None:
+        """None if `read` does not give its weight in FP8."""
+        return None if f"{projection}.weight" in self.updates else self.weight_scales.get(projection)
 
     def scheme(self, projection: str) -> str | None:
         """An FP8 checkpoint may leave some projections as they were."""
@@ -56,11 +70,11 @@ class Checkpoint:
             raise InputError(f"{fp8.TENSOR} needs static scales, and {self.name} has none; give --calibration-prompts")
 
     def input_scale(self, projection: str) -> float | None:
-        """The static scale, if the scheme has one. Projections that share an input take the largest of theirs."""
+        """The static scale, if the scheme has one."""
         if self.scheme(projection) != fp8.TENSOR:
             return None
         self.require_static_scales()
-        return max(self.input_scales.get(name, 0.0) for name in sharing_an_input(projection)) or DUMMY_INPUT_SCALE
+        return self.input_scales.get(joined_under(projection), DUMMY_INPUT_SCALE)
 
     def unquantized(self) -> "Checkpoint":
         if self.weight_scales or self.config.quantization != fp8.TENSOR:
@@ -73,7 +87,12 @@ class Checkpoint:
             if not math.isfinite(magnitude):
                 raise InputError(f"calibration: the input of {projection} reached {magnitude}; use another --dtype")
         magnitudes = np.maximum(np.array(list(largest.values()), np.float32), fp8.LEAST_MAGNITUDE)
-        return replace(self, input_scales=dict(zip(largest, (magnitudes / fp8.LARGEST).tolist(), strict=True)))
+        return replace(self, input_scales=_joined(zip(largest, (magnitudes / fp8.LARGEST).tolist(), strict=True)))
+
+
+def _joined(input_scales: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Projections that run as one matmul take the largest of their scales."""
+    return {joined_under(name): scale for name, scale in sorted(input_scales, key=lambda item: item[1])}
 
 
 def _download(name: str, patterns: list[str]) -> Path:
@@ -87,19 +106,17 @@ def _download(name: str, patterns: list[str]) -> Path:
 
 
 def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], *, stored_in_fp8: bool) -> Checkpoint:
-    config, files = checkpoint.config, {}
-    for name, expected in tensor_shapes(config):
-        files[name] = require_tensor(found, name, may_be_fp8=stored_in_fp8 and name.endswith("_proj.weight"))
-        if files[name].shape != expected:
-            raise InputError(
-                f"tensor {name} has shape {list(files[name].shape)}, but config.json implies {list(expected)}"
-            )
+    config, found = checkpoint.config, with_experts_apart(found, checkpoint.config)
+    files = {
+        name: require_tensor(found, name, shape, may_be_fp8=stored_in_fp8 and name.endswith("_proj.weight"))
+        for name, shape in tensor_shapes(config)
+    }
     quantized = dict.fromkeys(name for name in projections(config) if files[f"{name}.weight"].dtype == STORED_E4M3)
     if stored_in_fp8 and not quantized:
         raise InputError(f"its config says {config.quantization}, but no weight is stored as {STORED_E4M3}")
-    for name in quantized:
-        if plain := [other for other in sharing_an_input(name) if other not in quantized]:
-            raise InputError(f"tensor {plain[0]}.weight is not in FP8, but {name}, which shares its input, is")
+    for name in projections(config):
+        if (name in quantized) != (joined_under(name) in quantized):
+            raise InputError(f"tensors {name} and {joined_under(name)} run as one matmul, but only one is in FP8")
     static = quantized if config.quantization == fp8.TENSOR else ()
     return replace(
         checkpoint,
@@ -107,7 +124,7 @@ def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], *, stored_in
         weight_scales={
             name: fp8_formats.read_weight_scales(found, name, str(config.quantization)) for name in quantized
         },
-        input_scales={name: fp8_formats.read_input_scale(found, name) for name in static},
+        input_scales=_joined((name, fp8_formats.read_input_scale(found, name)) for name in static),
     )
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from samesum.core.errors import InputError, require_choice, require_positive
-from samesum.core.numerics.constants import MAX_VOCABULARY
+from samesum.core.numerics.constants import LOG2_E, MAX_VOCABULARY, fp32, score_scale
 from samesum.core.numerics.formats import DTYPES
 
 MAX_HEAD_SIZE = 256
 MAX_WIDTH = 32768
+MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 1024, 16
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,22 @@ class Llama3Scaling:
     low_freq_factor: float
     high_freq_factor: float
     original_context: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    chosen: int  # for each token
+    width: int
+    normalised: bool = True  # whether the chosen experts' weights add up to 1
+    every: int = 1  # each such layer has experts, unless it is one of `dense_layers`
+    dense_layers: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.count > MAX_EXPERTS:
+            raise InputError(f"{self.count} experts are more than the limit of {MAX_EXPERTS}")
+        if self.chosen > (most := min(self.count, MAX_CHOSEN_EXPERTS)):
+            raise InputError(f"num_experts_per_tok is {self.chosen}; it must be at most {most}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +55,12 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     tied_head: bool = False
+    experts: Experts | None = None
+    # Granite's multipliers, as fp32 numbers.
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # in place of 1 / sqrt(head size)
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
     dtype: str = "bfloat16"
     quantization: str | None = None  # the FP8 scheme of the layers' projections
 
@@ -55,6 +78,14 @@ class ModelConfig:
     def heads_per_kv(self) -> int:
         return self.heads // self.kv_heads
 
+    @property
+    def score_scale(self) -> float:
+        return fp32(LOG2_E * self.attention_scale) if self.attention_scale else score_scale(self.head_size)
+
+    def experts_in(self, layer: int) -> Experts | None:
+        experts = self.experts
+        return experts if experts and not (layer + 1) % experts.every and layer not in experts.dense_layers else None
+
 
 _LLAMA_8B = ModelConfig(
     layers=32,
@@ -68,11 +99,13 @@ _LLAMA_8B = ModelConfig(
     rope_theta=500000.0,
     rope_scaling=Llama3Scaling(8.0, 1.0, 4.0, 8192),
 )
+# Awkward on purpose: no leaf is empty, and nothing divides by 8 ranks or fills a tile.
+_TINY = ModelConfig(
+    layers=2, width=160, mlp_width=1104, heads=18, kv_heads=6, head_size=64, vocabulary=1003, context=4096
+)
 PRESETS = {
-    # Awkward on purpose: no leaf is empty, and nothing divides by 8 ranks or fills a tile.
-    "tiny": ModelConfig(
-        layers=2, width=160, mlp_width=1104, heads=18, kv_heads=6, head_size=64, vocabulary=1003, context=4096
-    ),
+    "tiny": _TINY,
+    "tiny-moe": replace(_TINY, experts=Experts(count=19, chosen=5, width=144)),
     "llama-3.1-8b": _LLAMA_8B,
     "llama-3.3-70b": replace(_LLAMA_8B, layers=80, width=8192, mlp_width=28672, heads=64),
 }
@@ -82,7 +115,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
+    "qwen3_moe": {"max_position_embeddings": 32768, "num_key_value_heads": 4},
+    "granitemoe": {"max_position_embeddings": 2048},
 }
+_ARCHITECTURES = {"qwen3_moe": "Qwen3Moe", "granitemoe": "GraniteMoe"}
 # Fields that change the result, with the values that leave it as we compute it.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -142,11 +178,40 @@ def _refuse_sliding_window(fields: dict[str, Any], layers: int) -> None:
     if fields.get("layer_types"):
         if other := [kind for kind in fields["layer_types"] if kind != "full_attention"]:
             raise InputError(f"layer_types has {other[0]!r}; only full_attention is supported, no sliding_window")
-    elif fields["model_type"] == "llama":
+    elif fields["model_type"] in ("llama", "granitemoe"):
         if fields.get("sliding_window"):
             raise InputError("sliding_window is not supported")
-    elif fields.get("use_sliding_window") and fields.get("max_window_layers", 28) < layers:
+    elif fields.get("use_sliding_window") and (
+        fields["model_type"] == "qwen3_moe" or fields.get("max_window_layers", 28) < layers
+    ):
         raise InputError("use_sliding_window is not supported")
+
+
+def _mixture(fields: dict[str, Any]) -> dict[str, Any]:
+    """The parts of a `ModelConfig` that only the families with experts have."""
+    if fields["model_type"] == "granitemoe":
+        count, chosen = _count(fields, "num_local_experts", 8), _count(fields, "num_experts_per_tok", 2)
+        return {
+            "experts": Experts(count=count, chosen=chosen, width=_count(fields, "intermediate_size")),
+            "logit_scale": fp32(1 / _number(fields, "logits_scaling", 1)),
+        } | {
+            f"{name}_scale": fp32(_number(fields, f"{name}_multiplier", 1))
+            for name in ("embedding", "attention", "residual")
+        }
+    if fields["model_type"] != "qwen3_moe":
+        return {}
+    dense = fields.get("mlp_only_layers") or []
+    if not (isinstance(dense, list) and all(isinstance(layer, int) for layer in dense)):
+        raise InputError(f"mlp_only_layers is {dense!r:.80}; use a list of layers")
+    experts = Experts(
+        count=_count(fields, "num_experts", fields.get("num_local_experts", 128)),
+        chosen=_count(fields, "num_experts_per_tok", 8),
+        width=_count(fields, "moe_intermediate_size", 768),
+        normalised=bool(fields.get("norm_topk_prob")),
+        every=_count(fields, "decoder_sparse_step", 1),
+        dense_layers=tuple(dense),
+    )
+    return {"experts": experts}
 
 
 def config_from_hugging_face(given: dict[str, Any]) -> ModelConfig:
@@ -156,7 +221,8 @@ def config_from_hugging_face(given: dict[str, Any]) -> ModelConfig:
     fields = _DEFAULTS[str(family)] | given
     _refuse_other_behaviour(fields)
     for architecture in fields.get("architectures") or ():
-        require_choice("architecture", architecture, (f"{str(family).capitalize()}ForCausalLM",))
+        prefix = _ARCHITECTURES.get(str(family), str(family).capitalize())
+        require_choice("architecture", architecture, (f"{prefix}ForCausalLM",))
     layers, width, heads = (_count(fields, n) for n in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
     _refuse_sliding_window(fields, layers)
     theta, scaling = _rope(fields)
@@ -177,7 +243,8 @@ def config_from_hugging_face(given: dict[str, Any]) -> ModelConfig:
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
         mlp_bias=family == "llama" and bool(fields.get("mlp_bias")),
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
         tied_head=bool(fields.get("tie_word_embeddings")),
         dtype=dtype if dtype in DTYPES else "bfloat16",
+        **_mixture(fields),
     )

@@ -36,6 +36,12 @@ def owned_leaves(ranks: int, rank: int) -> range:
     return range(first, first + (LEAVES >> depth[rank]))
 
 
+def expert_borders(experts: int, ranks: int) -> tuple[int, ...]:
+    """Each rank's first expert, and the end. An expert is never split: the leaves are ranges of their ids."""
+    leaves = cut_points(experts, 1, LEAVES)
+    return (*(leaves[owned_leaves(ranks, rank).start] for rank in range(ranks)), experts)
+
+
 @dataclass(frozen=True)
 class Cuts:
     """A rank's part of a row-parallel K: the borders of its chains, in columns of the whole K."""
@@ -66,6 +72,10 @@ class Shard:
     vocabulary: range
 
 
+def vocabulary_borders(config: ModelConfig, ranks: int) -> tuple[int, ...]:
+    return cut_points(config.vocabulary, 16, ranks)
+
+
 def shard_of(config: ModelConfig, ranks: int, rank: int, *, in_leaves: bool) -> Shard:
     size, group = config.head_size, config.heads_per_kv
     attention = Cuts.of(config.heads * size, leaf_unit(size, config.quantization), ranks, rank, in_leaves=in_leaves)
@@ -75,5 +85,5 @@ def shard_of(config: ModelConfig, ranks: int, rank: int, *, in_leaves: bool) -> 
         mlp=Cuts.of(config.mlp_width, leaf_unit(MLP_UNIT, config.quantization), ranks, rank, in_leaves=in_leaves),
         heads=heads,
         kv_heads=range(heads.start // group, ceil_div(heads.stop, group)) if heads else range(0),
-        vocabulary=range(*cut_points(config.vocabulary, 16, ranks)[rank : rank + 2]),
+        vocabulary=range(*vocabulary_borders(config, ranks)[rank : rank + 2]),
     )

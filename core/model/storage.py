@@ -1,6 +1,7 @@
 """Where a checkpoint's tensors lie in its safetensors files."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from samesum.core.errors import InputError, require_choice
+from samesum.core.model.config import ModelConfig
+from samesum.core.model.tensors import Shape, fused_experts, tensor_shape
 from samesum.core.numerics.fp8 import E4M3
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
@@ -65,8 +68,26 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
     return found
 
 
-def require_tensor(found: dict[str, Stored], name: str, *, may_be_fp8: bool = False) -> Stored:
+def require_tensor(
+    found: dict[str, Stored], name: str, shape: Shape | None = None, *, may_be_fp8: bool = False
+) -> Stored:
     if name not in found:
         raise InputError(f"tensor {name} is missing")
     require_choice(f"tensor {name}: dtype", found[name].dtype, [*FLOATS, *[STORED_E4M3] * may_be_fp8])
+    if shape not in (None, found[name].shape):
+        raise InputError(
+            f"tensor {name} has shape {list(found[name].shape)}, but the config implies {list(shape or ())}"
+        )
     return found[name]
+
+
+def with_experts_apart(found: dict[str, Stored], config: ModelConfig) -> dict[str, Stored]:
+    """Replaces each tensor that holds all experts by views of its parts."""
+    found = dict(found)
+    for name, shape, parts in fused_experts(config):
+        if name in found:
+            whole, each = require_tensor(found, name, shape), tensor_shape(config, parts[0])
+            size = math.prod(each) * np.dtype(FLOATS[whole.dtype]).itemsize
+            found |= {part: whole._replace(offset=whole.offset + i * size, shape=each) for i, part in enumerate(parts)}
+            del found[name]
+    return found

@@ -28,7 +28,9 @@ def op_bound(dtype: str, length: int, roundings: int = 1) -> float:
 
 def model_bound(dtype: str, config: ModelConfig) -> float:
     """For the hidden states and logprobs of a whole model."""
-    longest = max(config.width, config.mlp_width, config.heads * config.head_size)
+    longest = max(
+        config.width, config.mlp_width, config.experts.width if config.experts else 0, config.heads * config.head_size
+    )
     bound = op_bound(dtype, longest) * math.sqrt(ROUNDINGS_PER_LAYER * config.layers) / 2
     if not config.quantization:
         return bound

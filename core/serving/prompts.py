@@ -1,7 +1,8 @@
 """Reads prompt files, and turns text into tokens and back."""
 
 import json
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,21 @@ MAX_CHARACTERS_PER_TOKEN = 256
 class Prompt(NamedTuple):
     where: str  # for error messages
     content: str | list[int]
+
+
+def _as_prompt(where: str, given: Any) -> Prompt:
+    if isinstance(given, Prompt):
+        return given
+    try:
+        return Prompt(where, given if isinstance(given, str) else [operator.index(token) for token in given])
+    except TypeError:
+        raise InputError(
+            f"{where} is {given!r:.40}; give a list of prompts, each a text or a list of whole numbers"
+        ) from None
+
+
+def as_prompts(given: str | Iterable[Any]) -> list[Prompt]:
+    return [_as_prompt(f"prompts[{i}]", each) for i, each in enumerate([given] if isinstance(given, str) else given)]
 
 
 def _parse_json_line(where: str, line: str) -> Prompt:

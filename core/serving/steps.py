@@ -8,6 +8,7 @@ import numpy as np
 
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div
+from samesum.core.serving.sampling import Draw
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Chunk:
     tokens: tuple[int, ...]
     targets: tuple[int, ...]  # for each token, whose logprob is wanted next: a token, BEST_TOKEN or NO_TARGET
     pages: tuple[int, ...]  # the sequence's pages of the KV cache
+    draw: Draw | None = None  # samples the last token's BEST_TOKEN instead
 
     @property
     def stop(self) -> int:
@@ -27,9 +29,10 @@ class Chunk:
 class StepOutput(NamedTuple):
     """One entry for each token of the step that has a target."""
 
-    tokens: np.ndarray  # int64: the target, or the best token
+    tokens: np.ndarray  # int64: the target, with BEST_TOKEN resolved
     logprobs: np.ndarray  # float32
-    hidden: np.ndarray | None  # [rows, D] after the final norm, if asked for
+    best: np.ndarray  # int64: the most likely token
+    hidden: np.ndarray | None = None  # [rows, D] after the final norm, if asked for
 
 
 class CacheSize(NamedTuple):
@@ -43,6 +46,9 @@ class CacheSize(NamedTuple):
 
 class Runner(Protocol):
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput: ...
+
+    def finish(self) -> None:
+        """Returns when the other DP replicas have no steps left either."""
 
 
 def pages_for(tokens: int) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from einops import rearrange
 from jax import Array
 
-from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT, score_scale
+from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.jax_reference.dots import dot
 from samesum.jax_reference.ieee import add, div, mul, rounded, sub
 from samesum.jax_reference.model.functions import exp2
@@ -33,9 +33,11 @@ def _exp2(x: Array, dtype: str) -> Array:
 
 
 @partial(jax.jit, static_argnames=("dtype", "arithmetic"))
-def _take_block(state: Softmax, q: Array, k: Array, v: Array, visible: Array, dtype: str, arithmetic: str) -> Softmax:
+def _take_block(
+    state: Softmax, q: Array, k: Array, v: Array, visible: Array, scale: float, dtype: str, arithmetic: str
+) -> Softmax:
     def one_head(state: Softmax, q: Array, k: Array, v: Array) -> Softmax:
-        scores = jnp.where(visible, mul(dot(q, k, dtype, arithmetic), score_scale(q.shape[-1])), -jnp.inf)
+        scores = jnp.where(visible, mul(dot(q, k, dtype, arithmetic), scale), -jnp.inf)
         top = jnp.maximum(state.top, scores.max(axis=1, keepdims=True))
         weights = rounded(_exp2(sub(scores, top), dtype), dtype)
         carried = mul(jnp.asarray(state.acc), _exp2(sub(jnp.asarray(state.top), top), dtype))
@@ -63,7 +65,7 @@ def _window(x: np.ndarray, first: int, rows: int) -> np.ndarray:
     return np.pad(part, ((0, rows - len(part)), (0, 0), (0, 0)))
 
 
-def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, dtype: str, arithmetic: str) -> np.ndarray:
+def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, dtype: str, arithmetic: str) -> np.ndarray:
     """One sequence: q [T heads d] are its last T queries, and k, v [L kv d] all its keys and values."""
     kv_heads, size = k.shape[1:]
     group, tile = q.shape[1] // kv_heads, 1 if len(q) == 1 else QUERY_TILE
@@ -78,7 +80,7 @@ def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, dtype: str, arithmeti
             for block in range(segment, min(segment + KEY_SEGMENT, end), KEY_BLOCK):
                 keys, values = (rearrange(_window(x, block, KEY_BLOCK), "l kv d -> kv l d") for x in (k, v))
                 visible = block + np.arange(KEY_BLOCK) <= positions
-                state = _take_block(state, queries, keys, values, visible, dtype, arithmetic)
+                state = _take_block(state, queries, keys, values, visible, scale, dtype, arithmetic)
             total = _fold(total, state, positions >= segment, dtype)
         outputs.append(_finish(total.acc, dtype))
     return rearrange(np.stack(outputs), "tile kv (t g) d -> (tile t) (kv g) d", g=group)[: len(q)]

@@ -13,7 +13,7 @@ from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 from samesum.core.numerics.rope import frequencies
 from samesum.jax_reference.ieee import float64_on_cpu
 from samesum.jax_reference.model.scaled import by_output_row
-from samesum.jax_reference.model.transformer import Linear, Transformer
+from samesum.jax_reference.model.transformer import Linear, Mixture, Mlp, Transformer
 
 
 def _wide(parameter: nnx.Param) -> Array:
@@ -26,6 +26,15 @@ def _linear(x: Array, layer: Linear) -> Array:
         scales = by_output_row(_wide(layer.scales), layer.scheme, len(weight))
         weight *= jnp.repeat(scales, BLOCK, axis=1)[:, : x.shape[1]] if layer.scheme == BLOCKWISE else scales
     return x @ weight.T + (0 if layer.bias is None else _wide(layer.bias))
+
+
+def _mlp(x: Array, mlp: Mlp | Mixture) -> Array:
+    if isinstance(mlp, Mlp):
+        return _linear(jax.nn.silu(_linear(x, mlp.gate)) * _linear(x, mlp.up), mlp.down)
+    logits = x @ _wide(mlp.router).T
+    taken = jnp.argsort(jnp.argsort(-logits, axis=1), axis=1) < mlp.shape.chosen
+    weights = mlp.scale * taken * jax.nn.softmax(logits, where=taken | (not mlp.shape.normalised))
+    return jnp.einsum("te,etd->td", weights, jnp.stack([_mlp(x, expert) for expert in mlp.experts]))
 
 
 def float64_logits(model: Transformer, token_ids: Sequence[int]) -> np.ndarray:
@@ -44,7 +53,7 @@ def float64_logits(model: Transformer, token_ids: Sequence[int]) -> np.ndarray:
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
     with float64_on_cpu():
-        x = model.embedding[tokens].astype(jnp.float64)
+        x = model.embedding[tokens].astype(jnp.float64) * config.embedding_scale
         for block in model.blocks:
             y, attention = norm(x, block.attention_norm), block.attention
             q, k, v = (
@@ -53,8 +62,10 @@ def float64_logits(model: Transformer, token_ids: Sequence[int]) -> np.ndarray:
             )
             q = rearrange(rope(norm(q, attention.q_norm)), "t (kv g) d -> t kv g d", kv=config.kv_heads)
             scores = einsum(q, rope(norm(k, attention.k_norm)), "t kv g d, s kv d -> kv g t s")
-            weights = jax.nn.softmax(scores / np.sqrt(config.head_size), where=np.tri(len(tokens), dtype=bool))
-            x += _linear(einsum(weights, v, "kv g t s, s kv d -> t kv g d").reshape(len(tokens), -1), attention.out)
-            y = norm(x, block.mlp_norm)
-            x += _linear(jax.nn.silu(_linear(y, block.mlp.gate)) * _linear(y, block.mlp.up), block.mlp.down)
-        return np.asarray(norm(x, model.final_norm) @ _wide(model.head).T)
+            weights = jax.nn.softmax(
+                scores * (config.attention_scale or config.head_size**-0.5), where=np.tri(len(tokens), dtype=bool)
+            )
+            heads = einsum(weights, v, "kv g t s, s kv d -> t kv g d").reshape(len(tokens), -1)
+            x += _linear(heads * config.residual_scale, attention.out)
+            x += _mlp(norm(x, block.mlp_norm), block.mlp)
+        return np.asarray(norm(x, model.final_norm) @ _wide(model.head).T * config.logit_scale)

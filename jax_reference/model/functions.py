@@ -1,11 +1,12 @@
-"""2^x and log x in fp32, from the polynomials in `core`."""
+"""2^x and log x in fp32, from the polynomials in `core`, and the sum of a row."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2
+from samesum.core.numerics.formats import next_power_of_two
 from samesum.jax_reference import ieee
 from samesum.jax_reference.ieee import add, div, fma, mul, rounded_normal, sub
 
@@ -33,3 +34,12 @@ def log(x: Array) -> Array:
     mantissa = x * ieee.power_of_two(-exponent)
     z = div(sub(mantissa, 1.0), add(mantissa, 1.0))
     return add(mul(exponent.astype(jnp.float64), LN_2), mul(z, _horner(LOG_SERIES, mul(z, z))))
+
+
+def pairwise_sum(x: Array) -> Array:
+    """[... n] -> [... 1]. The terms are padded to a power of two, and neighbours added level by level."""
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, next_power_of_two(x.shape[-1]) - x.shape[-1])])
+    while x.shape[-1] > 1:
+        pairs = lax.optimization_barrier(x).reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
+        x = add(pairs[..., 0], pairs[..., 1])
+    return x

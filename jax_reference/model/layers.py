@@ -2,23 +2,32 @@
 
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from samesum.core.numerics.constants import BEST_TOKEN, EXP_SUM_BITS, EXP_SUM_DROPPED_BITS, LOG2_E, fp32
-from samesum.core.numerics.formats import next_power_of_two
 from samesum.jax_reference import ieee
 from samesum.jax_reference.dots import dot_with_weight
 from samesum.jax_reference.ieee import add, div, mul, rounded, sub
-from samesum.jax_reference.model.functions import exp2, log
+from samesum.jax_reference.model.functions import exp2, log, pairwise_sum
 
 
 @jax.jit
 def embed(tokens: Array, table: Array) -> Array:
     """[T] -> [T D]"""
     return ieee.widen(lax.bitcast_convert_type(ieee.raw_bits(table)[tokens], table.dtype))
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _times(x: Array, factor: float, dtype: str) -> Array:
+    return rounded(mul(x, factor), dtype)
+
+
+def times(x: Any, factor: float, dtype: str) -> Array:
+    return x if factor == 1 else _times(x, factor, dtype)
 
 
 @partial(jax.jit, static_argnames=("borders", "arithmetic"))
@@ -52,13 +61,8 @@ def logits(x: Array, head: Array, arithmetic: str) -> Array:
 
 @partial(jax.jit, static_argnames="eps")
 def norm(x: Array, weight: Array, eps: float) -> Array:
-    """RMSNorm over the last axis. The squares are padded to a power of two, and neighbours added level by level."""
-    width = x.shape[-1]
-    squares = jnp.pad(mul(x, x), [(0, 0)] * (x.ndim - 1) + [(0, next_power_of_two(width) - width)])
-    while squares.shape[-1] > 1:
-        pairs = lax.optimization_barrier(squares).reshape(*x.shape[:-1], squares.shape[-1] // 2, 2)
-        squares = add(pairs[..., 0], pairs[..., 1])
-    scale = div(1.0, ieee.sqrt(add(div(squares, float(width)), fp32(eps))))
+    """RMSNorm over the last axis."""
+    scale = div(1.0, ieee.sqrt(add(div(pairwise_sum(mul(x, x)), float(x.shape[-1])), fp32(eps))))
     return rounded(mul(mul(x, scale), ieee.widen(weight)), weight.dtype.name)
 
 
@@ -83,6 +87,25 @@ def swiglu(gate: Array, up: Array, dtype: str) -> Array:
     return rounded(mul(div(gate, add(1.0, exp2(mul(gate, -LOG2_E)))), up), dtype)
 
 
+def _softmax_terms(logits: Array, scale: Array | float) -> Array:
+    shifted = sub(logits, jnp.max(logits, axis=1, keepdims=True))
+    return jnp.round(exp2(mul(shifted, scale)) * 2.0**EXP_SUM_BITS).astype(jnp.int64)
+
+
+@jax.jit
+def sample(logits: Array, targets: Array, draws: Array) -> Array:
+    """[T V], [T], [T 3] -> the targets, with a sampled token in each row that has a draw. See `core`'s `sampling`."""
+    scale, top_p, uniform = jnp.split(draws, 3, axis=1)
+    weights = _softmax_terms(logits, scale)
+    heaviest_first = -jnp.sort(-weights, axis=1)
+    needed = jnp.ceil(top_p * weights.sum(axis=1, keepdims=True).astype(jnp.float64)).astype(jnp.int64)
+    enters = (jnp.cumsum(heaviest_first, axis=1) - heaviest_first < needed) | (top_p == 1)
+    lightest = jnp.where(enters, heaviest_first, 1 << EXP_SUM_BITS).min(axis=1, keepdims=True)
+    running = jnp.cumsum(jnp.where(weights >= lightest, weights, 0), axis=1)
+    point = jnp.minimum((uniform * running[:, -1:].astype(jnp.float64)).astype(jnp.int64), running[:, -1:] - 1)
+    return jnp.where(scale[:, 0] > 0, jnp.argmax(running > point, axis=1), targets)
+
+
 @jax.jit
 def logprobs(logits: Array, targets: Array) -> tuple[Array, Array]:
     """[T V], [T] -> the targets with BEST_TOKEN resolved, and their fp32 logprobs.
@@ -91,7 +114,7 @@ def logprobs(logits: Array, targets: Array) -> tuple[Array, Array]:
     """
     tokens = jnp.where(targets == BEST_TOKEN, jnp.argmax(logits, axis=1), targets)
     shifted = sub(logits, jnp.max(logits, axis=1, keepdims=True))
-    total = jnp.round(exp2(mul(shifted, LOG2_E)) * 2.0**EXP_SUM_BITS).astype(jnp.int64).sum(axis=1)
+    total = _softmax_terms(logits, LOG2_E).sum(axis=1)
     total = rounded((total >> EXP_SUM_DROPPED_BITS).astype(jnp.float64)) * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
     return tokens, ieee.narrow(sub(chosen, log(total)), "float32")

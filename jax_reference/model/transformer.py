@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3 as Flax NNX modules.
+"""The model families as Flax NNX modules.
 
 The weights stay whole. Tensor parallelism shows only where it touches the bits: in where a row-parallel K is cut,
 and in the order in which the parts meet.
@@ -7,8 +7,10 @@ and in the order in which the parts meet.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from flax import nnx
@@ -17,8 +19,9 @@ from jax import Array
 from samesum.core.errors import require_choice
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.config import Experts
 from samesum.core.model.memory import model_bytes, require_host_memory
-from samesum.core.model.shards import cut_points, leaf_unit
+from samesum.core.model.shards import cut_points, leaf_unit, owned_leaves
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, ceil_div, next_power_of_two
 from samesum.core.numerics.fp8 import E4M3
@@ -32,11 +35,12 @@ from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.dots import ARITHMETICS
-from samesum.jax_reference.model import layers, scaled
+from samesum.jax_reference.model import experts, layers, scaled
 from samesum.jax_reference.model.attention import attention
 
 # Keys and values [L kv d], by layer and by the first page of their sequence.
 Cache = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
+EXPERT_ROWS = 16  # an expert takes its tokens in pieces of one shape, which is compiled once
 
 
 def pad_rows(x: np.ndarray) -> np.ndarray:
@@ -58,6 +62,11 @@ class Pass:
     def positions(self) -> np.ndarray:
         return np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in self.chunks])
 
+    def all_reduce(self, partials: Array, order: Order, dtype: str) -> Array:
+        """[parts T D] -> [T D]. The message is the real rows."""
+        elements = len(self.positions) * partials.shape[2]
+        return sum_spans(partials, all_reduce_spans(order, len(partials), elements, DTYPES[dtype].itemsize), dtype)
+
 
 class Linear(nnx.Module):
     """Under FP8 the weight is e4m3, quantised whole, with `scales` laid out like it."""
@@ -67,7 +76,7 @@ class Linear(nnx.Module):
         self.scheme, self.input_scale = checkpoint.scheme(name), checkpoint.input_scale(name)
         weight, scales = (
             on_cpu(checkpoint.read(f"{name}.weight", dtype), (dtype, E4M3)),
-            checkpoint.weight_scales.get(name),
+            checkpoint.stored_scales(name),
         )
         if self.scheme and scales is None:
             weight, scales = scaled.quantize_weight(weight, self.scheme)
@@ -84,17 +93,16 @@ class Linear(nnx.Module):
         factors = (*scaled.quantize(x, self.scheme, borders, self.input_scale), weight, self.scales.get_value())
         return scaled.partials(*factors, bias, self.scheme, borders, self.dtype, run.settings.arithmetic)
 
-    def __call__(self, x: Array, run: Pass) -> Array:
+    def __call__(self, x: Array | np.ndarray, run: Pass) -> Array:
         """Column-parallel: each output is one chain, whichever rank computes it."""
         return self._partials(x, (0, x.shape[1]), run)[0]
 
     def row_parallel(self, x: Array | np.ndarray, unit: int, run: Pass) -> Array:
         """K is cut at multiples of `unit`, into the leaves or once per rank, and the partials are all-reduced."""
         parts = LEAVES if run.settings.in_leaves else run.settings.tp
-        partials = self._partials(x, cut_points(x.shape[1], unit, parts), run)
-        elements = len(run.positions) * partials.shape[2]
-        spans = all_reduce_spans(run.settings.reduction, parts, elements, DTYPES[self.dtype].itemsize)
-        return sum_spans(partials, spans, self.dtype)
+        return run.all_reduce(
+            self._partials(x, cut_points(x.shape[1], unit, parts), run), run.settings.reduction, self.dtype
+        )
 
 
 class Attention(nnx.Module):
@@ -123,22 +131,52 @@ class Attention(nnx.Module):
             rows, entry = slice(row, row + len(chunk.tokens)), (self.layer, chunk.pages[0])
             earlier = run.cache[entry] if chunk.start else (k[:0], v[:0])
             run.cache[entry] = np.concatenate([earlier[0], k[rows]]), np.concatenate([earlier[1], v[rows]])
-            heads[rows] = attention(q[rows], *run.cache[entry], self.dtype, run.settings.arithmetic)
+            heads[rows] = attention(q[rows], *run.cache[entry], config.score_scale, self.dtype, run.settings.arithmetic)
             row = rows.stop
         unit = leaf_unit(config.head_size, config.quantization)
-        return self.out.row_parallel(rearrange(heads, "t heads d -> t (heads d)"), unit, run)
+        joined = layers.times(rearrange(heads, "t heads d -> t (heads d)"), config.residual_scale, self.dtype)
+        return self.out.row_parallel(joined, unit, run)
 
 
 class Mlp(nnx.Module):
-    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, prefix: str, dtype: str) -> None:
         self.dtype, self.unit = dtype, leaf_unit(MLP_UNIT, checkpoint.config.quantization)
         self.gate, self.up, self.down = (
-            Linear(checkpoint, f"{tensors.layer_prefix(layer)}mlp.{name}_proj", dtype, bias=checkpoint.config.mlp_bias)
+            Linear(checkpoint, f"{prefix}{name}_proj", dtype, bias=checkpoint.config.mlp_bias)
             for name in ("gate", "up", "down")
         )
 
     def __call__(self, x: Array, run: Pass) -> Array:
-        return self.down.row_parallel(layers.swiglu(self.gate(x, run), self.up(x, run), self.dtype), self.unit, run)
+        return self.down.row_parallel(self.hidden(x, run), self.unit, run)
+
+    def hidden(self, x: Array | np.ndarray, run: Pass) -> Array:
+        return layers.swiglu(self.gate(x, run), self.up(x, run), self.dtype)
+
+
+class Mixture(nnx.Module):
+    """A leaf adds its experts' weighted outputs in ascending id, in fp32. The leaves meet as in `full` mode."""
+
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, shape: Experts) -> None:
+        self.dtype, self.shape, self.scale = dtype, shape, checkpoint.config.residual_scale
+        self.router = nnx.Param(on_cpu(checkpoint.read(tensors.layer_prefix(layer) + tensors.ROUTER, dtype)))
+        self.experts = nnx.List([Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype) for e in range(shape.count)])
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        logits, inputs = layers.logits(x, self.router.get_value(), run.settings.arithmetic), np.asarray(x)
+        taken, weights = map(np.asarray, experts.route(logits, self.shape.chosen, self.shape.normalised, self.scale))
+        totals = np.full((LEAVES, *x.shape), -0.0)
+        for total, (first, stop) in zip(totals, pairwise(cut_points(self.shape.count, 1, LEAVES)), strict=True):
+            for index, expert in enumerate(self.experts[first:stop], first):
+                tokens = np.flatnonzero(taken[: len(run.positions), index])
+                for rows in (tokens[start : start + EXPERT_ROWS] for start in range(0, len(tokens), EXPERT_ROWS)):
+                    outputs = expert.down(expert.hidden(pad_rows(inputs[rows]), run), run)
+                    summed = experts.add_weighted(pad_rows(total[rows]), outputs, pad_rows(weights[rows, index]))
+                    total[rows] = np.asarray(summed)[: len(rows)]
+        leaves, tree, ranks = experts.rounded(totals, self.dtype), Order("pairwise-narrow"), run.settings.tp
+        if run.settings.order is None:
+            return run.all_reduce(leaves, tree, self.dtype)
+        by_rank = [run.all_reduce(leaves[np.array(owned_leaves(ranks, r))], tree, self.dtype) for r in range(ranks)]
+        return run.all_reduce(jnp.stack(by_rank), run.settings.order, self.dtype)
 
 
 class Block(nnx.Module):
@@ -148,7 +186,8 @@ class Block(nnx.Module):
             for name in ("input", "post_attention")
         )
         self.attention = Attention(checkpoint, layer, dtype)
-        self.mlp = Mlp(checkpoint, layer, dtype)
+        shape, prefix = checkpoint.config.experts_in(layer), f"{tensors.layer_prefix(layer)}mlp."
+        self.mlp = Mixture(checkpoint, layer, dtype, shape) if shape else Mlp(checkpoint, prefix, dtype)
 
 
 class Transformer(nnx.Module):
@@ -179,6 +218,7 @@ class Transformer(nnx.Module):
         """[T D] after the final norm, held in float64."""
         eps, tokens = self.config.norm_eps, np.concatenate([chunk.tokens for chunk in run.chunks])
         x = layers.embed(pad_rows(tokens), self.embedding.get_value())
+        x = layers.times(x, self.config.embedding_scale, self.dtype)
         residual = np.full(x.shape, -0.0)
         for done, block in enumerate(self.blocks):
             progress.update(done, len(self.blocks), "layers of a step")
@@ -187,6 +227,11 @@ class Transformer(nnx.Module):
             x, residual = layers.add_norm(x, residual, block.mlp_norm.get_value(), eps)
             x = block.mlp(x, run)
         return np.asarray(layers.add_norm(x, residual, self.final_norm.get_value(), eps)[0])[: len(tokens)]
+
+    def _logits(self, hidden: np.ndarray, arithmetic: str) -> Array:
+        """With padded rows."""
+        logits = layers.logits(pad_rows(hidden), self.head.get_value(), arithmetic)
+        return layers.times(logits, self.config.logit_scale, "float32")
 
     def _checked(self, token_ids: Sequence[int]) -> tuple[int, ...]:
         prompt = Prompt("token_ids", np.asarray(token_ids).tolist())
@@ -205,7 +250,8 @@ class Transformer(nnx.Module):
         require_choice("arithmetic", arithmetic, ARITHMETICS)
         device, tokens = "cuda" if arithmetic == "hopper" else "cpu", self._checked(token_ids)
         settings = Settings(device=device, tp=tp, invariance=invariance, order=as_order(order) if order else None)
+        settings.check_model(self.config)
         with ieee.float64_on_cpu():
             hidden = self._hidden(Pass([Chunk(0, tokens, (), (0,))], settings), Progress(None))
-            logits = layers.logits(pad_rows(hidden), self.head.get_value(), arithmetic)
+            logits = self._logits(hidden, arithmetic)
         return np.asarray(logits)[: len(tokens)].astype(np.float32)

@@ -1,8 +1,13 @@
 """What a check reports."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from samesum.core.numerics.compare import Difference
+from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP
+
+PASSES = (SP, ASYNC_TP, FUSION)
+FEATURES = ("graphs", "overlap", "experts", "dispatch")
 
 
 @dataclass
@@ -15,8 +20,11 @@ class Row:
     transport: str
     order: str
     comparison: str  # with JAX: "bits" or "bound"
+    dp: int = 1
+    model: str = ""  # if it is not the one that was asked for
     passes: str = ""  # joined by "+"
-    sites: dict[str, int] = field(default_factory=dict)  # by pass: rewritten sites that the steps went through
+    features: str = ""  # likewise: graphs, overlap, experts and dispatch
+    sites: dict[str, int] = field(default_factory=dict)  # by pass or feature: how often the steps went through it
     compared: int = 0
     differing: int = 0
     # Elements that were too many for JAX, compared bit for bit with the first schedule that must equal this one.
@@ -30,6 +38,15 @@ class Row:
 
     def fail(self, reason: str) -> None:
         self.status, self.reason = "fail", self.reason or reason
+
+    def note_what_ran(self, counts: Mapping[str, int], required: Sequence[str]) -> None:
+        self.sites = {name: counts[name] for name in (*PASSES, *FEATURES, "dp") if counts.get(name)}
+        self.passes, self.features = (
+            "+".join(name for name in names if name in (*self.sites, *required)) for names in (PASSES, FEATURES)
+        )
+        for name in required:
+            if name not in self.sites:
+                self.fail(f"the pass {name} rewrote nothing that ran" if name in PASSES else f"{name} did not run")
 
     def count(self, difference: Difference) -> None:
         self.compared += difference.compared

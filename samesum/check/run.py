@@ -1,35 +1,37 @@
 """Runs the schedules on both backends and fills in the rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from samesum.check.jobs import MAIN_RANKS, PLAIN, Job, feature_jobs, tp_jobs
 from samesum.check.rows import Report, Row
 from samesum.check.schedules import (
     ALONE,
-    CUT,
-    DECODE,
     TOGETHER,
     Outcome,
-    Prompts,
     Schedule,
     cache_for,
     input_tokens,
+    joined,
     random_prompts,
     run_schedule,
+    share_of,
     threshold_for,
 )
+from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.config import ModelConfig
 from samesum.core.model.shards import shard_of
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.compare import Difference, compare_bits
+from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
 from samesum.core.numerics.tolerances import compare_within, model_bound
 from samesum.core.progress import Progress
-from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes
 from samesum.core.settings import Settings
 from samesum.core.torchrun import is_first_process, torchrun_size
 from samesum.jax_reference import Transformer
@@ -38,13 +40,10 @@ from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.model.runner import TorchRunner
 
 TP_SIZES = (1, 2, 3, 4, 8)
-BY_SIZE_RANKS = 4
 BY_SIZE_PROMPTS = 4
 # Multiply-adds that JAX spends on one reference: a few minutes on two cores.
 REFERENCE_BUDGET = {"exact": 2e12, "hopper": 2e11}
 HOPPER = (9, 0)
-PLAIN = Passes().only_those_asked_for()
-PASS_SETS = ((SP,), (SP, ASYNC_TP), (FUSION,), (SP, FUSION), (SP, ASYNC_TP, FUSION))
 
 
 def _compare(actual: Outcome, expected: Outcome, bound: float | None) -> Difference:
@@ -61,22 +60,15 @@ def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, bound: fl
     return max((_compare(outcome.rows(part), expected, bound) for outcome in by_rank), key=lambda d: d.differing)
 
 
-def _lowered(base: Passes, names: Sequence[str], threshold: int) -> Passes:
-    return Passes(
-        enable_sp=SP in names,
-        sp_min_token_num=threshold if SP in names else None,
-        fuse_gemm_comms=ASYNC_TP in names,
-        fuse_allreduce_rms=FUSION in names,
-        fusion_max_token_num=threshold if FUSION in names else None,
-        fused_ops=base.fused_ops if ASYNC_TP in names else Passes.fused_ops,
-    )
-
-
 def _describe_device(group: Group) -> tuple[str, bool, int]:
     """Its name, whether JAX predicts its bits, and how many there are."""
     if group.device.type == "cpu":
         return "CPU", True, 1
     return torch.cuda.get_device_name(), torch.cuda.get_device_capability() == HOPPER, torch.cuda.device_count()
+
+
+def _promised(settings: Settings) -> bool:
+    return settings.invariance != "off" and settings.reduction.is_uniform
 
 
 class _Check:
@@ -85,7 +77,7 @@ class _Check:
         self.prompts = random_prompts(checkpoint.config, checkpoint.seed)
         name, self.predictable, devices = ranks.run(_describe_device, world_size=1)[0]
         self.report = Report(name, "measured" if devices >= ranks.world_size else "shared")
-        self.model = Transformer(checkpoint, dtype=settings.dtype)
+        self.models: dict[ModelConfig, Transformer] = {}
         self.references: dict[object, Outcome] = {}
         self.firsts: dict[object, Outcome] = {}
 
@@ -112,64 +104,74 @@ class _Check:
             else ""
         )
 
-    def on_ranks(
-        self, settings: Settings, prompts: Prompts, schedules: Sequence[Schedule]
-    ) -> list[tuple[Row, list[Outcome]]]:
-        """For each schedule, an empty row and each rank's outcome."""
-        checkpoint = self.checkpoint
+    def row_for(self, job: Job, schedule: Schedule) -> Row:
+        settings, model = job.settings, "" if job.checkpoint is self.checkpoint else job.checkpoint.name
+        order = "any" if settings.invariance == "off" and not settings.order else settings.reduction.name
+        return Row(
+            settings.tp, *schedule, "", order, "bound" if self.why_bounded(settings) else "bits", settings.dp, model
+        )
 
-        def job(group: Group) -> tuple[str, list[Outcome]]:
-            runner = TorchRunner(checkpoint, settings, group, cache_for(prompts))
-            labels = [None if group.rank else f"TP {group.size}, {', '.join(schedule)}" for schedule in schedules]
-            outcomes = []
-            for schedule, label in zip(schedules, labels, strict=True):
-                runner.ranged.sites_run.clear()
-                outcome = run_schedule(runner, prompts, schedule, Progress(label))
-                outcomes.append(outcome._replace(sites=dict(runner.ranged.sites_run)))
+    def on_ranks(self, job: Job) -> list[tuple[Row, list[Outcome]]]:
+        """For each schedule, an empty row, and for each TP rank the outcome of all replicas."""
+        settings, threshold = job.settings, threshold_for(job.prompts)
+
+        def work(group: Group) -> tuple[str, list[Outcome]]:
+            runner, outcomes = TorchRunner(job.checkpoint, settings, group, cache_for(job.prompts)), []
+            for schedule in job.schedules:
+                runner.counts.clear()
+                progress = Progress(None if group.rank else f"TP {settings.tp}, {', '.join(schedule)}")
+                outcome = run_schedule(
+                    runner, share_of(job.prompts, runner.replica, settings.dp), schedule, threshold, progress
+                )
+                outcomes.append(outcome._replace(sites=dict(+runner.counts)))
             return group.transport, outcomes
 
-        results = self.ranks.run(job, world_size=settings.tp, transport=settings.transport)
-        order = "any" if settings.invariance == "off" and not settings.order else settings.reduction.name
-        comparison = "bound" if self.why_bounded(settings) else "bits"
-        by_schedule = [list(by_rank) for by_rank in zip(*(outcomes for _, outcomes in results), strict=True)]
-        return [
-            (Row(settings.tp, *schedule, results[0][0], order, comparison, seconds=by_rank[0].seconds), by_rank)
-            for schedule, by_rank in zip(schedules, by_schedule, strict=True)
-        ]
+        results = self.ranks.run(work, world_size=settings.ranks, transport=settings.transport, replicas=settings.dp)
+        rows = []
+        for schedule, by_rank in zip(
+            job.schedules, zip(*(outcomes for _, outcomes in results), strict=True), strict=True
+        ):
+            outcomes = [joined(by_rank[rank :: settings.tp]) for rank in range(settings.tp)]
+            rows.append(
+                (replace(self.row_for(job, schedule), transport=results[0][0], seconds=outcomes[0].seconds), outcomes)
+            )
+        return rows
 
-    def against_jax(
-        self, row: Row, settings: Settings, prompts: Prompts, schedule: Schedule, by_rank: list[Outcome]
-    ) -> None:
+    def against_jax(self, row: Row, job: Job, schedule: Schedule, by_rank: list[Outcome]) -> None:
         """JAX follows the schedule only if the order looks at the message. Otherwise one run serves all."""
-        key = (
-            None if settings.in_leaves else (settings.tp, settings.reduction),
-            None if settings.reduction.is_uniform else schedule,
-            len(prompts),
-        )
+        settings, config, prompts = job.settings, job.checkpoint.config, job.prompts
+        followed = TOGETHER if settings.reduction.is_uniform else schedule
+        key = (config, None if settings.in_leaves else (settings.tp, settings.reduction), followed, len(prompts))
         if key not in self.references:
+            if config not in self.models:
+                self.models[config] = Transformer(job.checkpoint, dtype=settings.dtype)
             progress = Progress(f"JAX {settings.arithmetic}" if is_first_process() else None)
-            runner = ReferenceRunner(self.model, settings, progress)
-            self.references[key] = run_schedule(runner, prompts, key[1] or TOGETHER, progress)
-        bound = model_bound(settings.dtype, self.checkpoint.config) if row.comparison == "bound" else None
+            runner = ReferenceRunner(self.models[config], settings, progress)
+            self.references[key] = run_schedule(runner, prompts, followed, 0, progress)
+        bound = model_bound(settings.dtype, config) if row.comparison == "bound" else None
         row.count(_worst(by_rank, slice(input_tokens(prompts)), self.references[key], bound))
 
-    def add_rows(self, settings: Settings, schedules: Sequence[Schedule], passes: Sequence[str] = ()) -> None:
-        """`passes` are switched on, with their thresholds where the `CUT` schedule crosses them."""
-        promised = settings.invariance != "off" and settings.reduction.is_uniform
-        sample = self.prompts[: self.sampled]
-        prompts = self.prompts if promised else sample
-        if passes:
-            settings = replace(settings, passes=_lowered(settings.passes, passes, threshold_for(prompts)))
-        for schedule, (row, by_rank) in zip(schedules, self.on_ranks(settings, prompts, schedules), strict=True):
-            self.against_jax(row, settings, sample, schedule, by_rank)
-            row.sites = dict(by_rank[0].sites)
-            row.passes = "+".join(passes or row.sites)
-            for name in passes:
-                if not row.sites.get(name):
-                    row.fail(f"the pass {name} rewrote nothing that ran")
-            first = self.firsts.setdefault(None if settings.in_leaves else settings.tp, by_rank[0])
-            if promised and first is not by_rank[0] and (settings.device, settings.dtype) != ("cpu", "float32"):
-                rest = slice(input_tokens(sample) if row.comparison == "bits" else 0, None)
+    def add_rows(self, job: Job) -> None:
+        settings = job.settings
+        if settings.ranks > self.ranks.world_size:
+            skipped = {
+                "status": "skipped",
+                "reason": f"needs {settings.ranks} ranks",
+                "features": "+".join(job.required),
+            }
+            self.report.rows += [replace(self.row_for(job, schedule), **skipped) for schedule in job.schedules]  # type: ignore[arg-type]
+            return
+        sample = job.prompts[: self.sampled] if job.checkpoint is self.checkpoint else job.prompts
+        for schedule, (row, by_rank) in zip(job.schedules, self.on_ranks(job), strict=True):
+            self.against_jax(row, job._replace(prompts=sample), schedule, by_rank)
+            row.note_what_ran(by_rank[0].sites, job.required)
+            first = self.firsts.setdefault((row.model, None if settings.in_leaves else settings.tp), by_rank[0])
+            if (
+                _promised(settings)
+                and first is not by_rank[0]
+                and (settings.device, settings.dtype) != ("cpu", "float32")
+            ):
+                rest = slice(input_tokens(sample) if row.comparison == "bits" else 0, len(by_rank[0].logprobs))
                 row.count_cross(_worst(by_rank, rest, first.rows(rest), None))
             self.report.rows.append(row)
 
@@ -178,15 +180,18 @@ class _Check:
         config, prompts = self.checkpoint.config, self.prompts[: min(BY_SIZE_PROMPTS, max(self.sampled, 3))]
         limit = max(map(len, prompts)) * config.width * DTYPES[base.dtype].itemsize
         order = Order("by-size", size_limit=limit)
-        settings = replace(base, tp=BY_SIZE_RANKS, invariance="batch", order=order, passes=PLAIN)
-        third = shard_of(config, BY_SIZE_RANKS, 2, in_leaves=False)
-        if self.ranks.world_size < BY_SIZE_RANKS or not (third.heads or third.mlp.local[-1]):
-            reason = f"needs {BY_SIZE_RANKS} ranks, and a model wide enough to give terms to 3 of them"
-            row = Row(BY_SIZE_RANKS, "both", "prefill", "", "by-size", "", status="skipped", reason=reason)
+        settings = replace(base.plain(), tp=MAIN_RANKS, invariance="batch", order=order, passes=PLAIN)
+        job, third = (
+            Job(self.checkpoint, settings, prompts, (TOGETHER, ALONE)),
+            shard_of(config, MAIN_RANKS, 2, in_leaves=False),
+        )
+        if self.ranks.world_size < MAIN_RANKS or not (third.heads or third.mlp.local[-1]):
+            reason = f"needs {MAIN_RANKS} ranks, and a model wide enough to give terms to 3 of them"
+            row = Row(MAIN_RANKS, "both", "prefill", "", "by-size", "", status="skipped", reason=reason)
         else:
-            (row, together), (_, alone) = self.on_ranks(settings, prompts, (TOGETHER, ALONE))
-            self.against_jax(row, settings, prompts, TOGETHER, together)
-            self.against_jax(row, settings, prompts, ALONE, alone)
+            (row, together), (_, alone) = self.on_ranks(job)
+            self.against_jax(row, job, TOGETHER, together)
+            self.against_jax(row, job, ALONE, alone)
             row.batch, row.seconds = "both", row.seconds + alone[0].seconds
             row.changed_with_batch = compare_bits(together[0].logprobs, alone[0].logprobs).differing
             self.report.notes.append(
@@ -199,38 +204,29 @@ class _Check:
         self.report.rows.append(row)
 
 
-def _jobs(settings: Settings, sizes: Sequence[int]) -> Iterator[tuple[Settings, Sequence[Schedule], Sequence[str]]]:
-    """Every size runs plain, or with the passes that were asked for, and with all passes. One size runs the rest."""
-    main = BY_SIZE_RANKS if BY_SIZE_RANKS in sizes else max(sizes)
-    for tp in sizes:
-        at_size = replace(settings, tp=tp, passes=settings.passes.only_those_asked_for() if tp > 1 else PLAIN)
-        yield at_size, (TOGETHER, ALONE, DECODE), ()
-        if tp == main > 1 and settings.device == "cuda" and settings.transport is None:
-            for transport in ("nccl", "gloo"):
-                yield replace(at_size, transport=transport, passes=PLAIN), (TOGETHER,), ()
-        if tp > 1 and settings.reduction.is_uniform:
-            for passes in PASS_SETS if tp == main else PASS_SETS[-1:]:
-                yield at_size, (CUT,), passes
-
-
 def run_check(
     checkpoint: Checkpoint, settings: Settings, tp_sizes: Sequence[int] = (), reference_prompts: int | None = None
 ) -> Report:
-    """Checks `settings` at each of `tp_sizes`: by default 1, 2, 3, 4 and 8, as far as torchrun's ranks go."""
+    """Checks `settings` at each of `tp_sizes`: by default 1, 2, 3, 4 and 8, as far as the ranks go."""
     available = torchrun_size()
-    sizes = tp_sizes or [tp for tp in TP_SIZES if tp <= (available or tp)]
-    jobs = list(_jobs(settings, sizes))
-    world_size = available or max(*sizes, BY_SIZE_RANKS)
-    with Ranks(world_size, device=settings.device, timeout=settings.timeout) as ranks:
-        check, progress = (
-            _Check(checkpoint, settings, ranks, reference_prompts),
-            Progress("check" if is_first_process() else None),
+    sizes = tp_sizes or [tp for tp in TP_SIZES if tp * settings.dp <= (available or LEAVES)] or [1]
+    world_size = available or max(max(sizes) * settings.dp, MAIN_RANKS)
+    if max(sizes) * settings.dp > world_size:
+        raise InputError(
+            f"{max(sizes) * settings.dp} ranks are needed, but torchrun started {available}; raise --nproc-per-node"
         )
-        work = [(job[0].tp, partial(check.add_rows, *job)) for job in jobs]
-        work.append((BY_SIZE_RANKS, partial(check.add_by_size_row, settings)))
+    with Ranks(world_size, device=settings.device, timeout=settings.timeout) as ranks:
+        check = _Check(checkpoint, settings, ranks, reference_prompts)
+        prompts = check.prompts if _promised(settings) else check.prompts[: check.sampled]
+        jobs = [*tp_jobs(checkpoint, settings, prompts, sizes), *feature_jobs(checkpoint, settings, prompts)]
+        work = [(job.settings.ranks, partial(check.add_rows, job)) for job in jobs]
+        work.append((MAIN_RANKS, partial(check.add_by_size_row, settings)))
+        progress = Progress("check" if is_first_process() else None)
         # The largest first: symmetric memory can shrink to fewer of the ranks, but not grow.
         for done, (_, add) in enumerate(sorted(work, key=lambda item: -item[0]), 1):
             add()
             progress.update(done, len(work), "configurations")
-    check.report.rows.sort(key=lambda row: (row.expected_to_differ, row.tp))
+    if stand_in := next((row.model for row in check.report.rows if row.model), None):
+        check.report.notes.append(f"{checkpoint.name} has no experts, so the rows with experts ran {stand_in}.")
+    check.report.rows.sort(key=lambda row: (row.expected_to_differ, bool(row.features or row.dp > 1), row.tp * row.dp))
     return check.report

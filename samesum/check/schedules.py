@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Outcome(NamedTuple):
     hidden: np.ndarray  # [T D]
     logprobs: np.ndarray  # [T]
     seconds: float = 0.0
-    sites: Mapping[str, int] = {}  # by pass: rewritten sites that the steps went through
+    sites: Mapping[str, int] = {}  # the runner's counts
 
     def rows(self, part: slice) -> "Outcome":
         return Outcome(self.hidden[part], self.logprobs[part])
@@ -58,13 +59,24 @@ def threshold_for(prompts: Prompts) -> int:
     return max(input_tokens(prompts) // 4, 2)
 
 
-def _steps(prompts: Prompts, schedule: Schedule) -> list[list[tuple[int, int, int]]]:
+def share_of(prompts: Prompts, replica: int, replicas: int) -> Prompts:
+    """Neighbours, so that the replicas' outcomes join in order. Their loads are uneven."""
+    return prompts[replica * len(prompts) // replicas : (replica + 1) * len(prompts) // replicas]
+
+
+def joined(outcomes: Sequence[Outcome]) -> Outcome:
+    busy = [outcome for outcome in outcomes if len(outcome.logprobs)]
+    hidden, logprobs = (np.concatenate(parts) for parts in zip(*(outcome[:2] for outcome in busy), strict=True))
+    return Outcome(hidden, logprobs, busy[0].seconds, sum((Counter(outcome.sites) for outcome in busy), Counter()))
+
+
+def _steps(prompts: Prompts, schedule: Schedule, threshold: int) -> list[list[tuple[int, int, int]]]:
     """Each step's (prompt, start, stop)."""
     ends = [len(prompt) - 1 for prompt in prompts]
     if schedule == ALONE:
         return [[(index, 0, end)] for index, end in enumerate(ends)]
     if schedule == CUT:
-        threshold, firsts = threshold_for(prompts), [0, *itertools.accumulate(ends)]
+        firsts = [0, *itertools.accumulate(ends)]
         cuts = [0, *itertools.accumulate((threshold, threshold - 1, threshold + 1, 1, 3, sum(ends)))]
         spans = [
             [(index, max(a - firsts[index], 0), min(b - firsts[index], end)) for index, end in enumerate(ends)]
@@ -78,16 +90,19 @@ def _steps(prompts: Prompts, schedule: Schedule) -> list[list[tuple[int, int, in
     return [step for step in steps if step]
 
 
-def run_schedule(runner: Runner, prompts: Prompts, schedule: Schedule, progress: Progress) -> Outcome:
-    started, free = time.perf_counter(), reversed(range(cache_for(prompts).pages))
+def run_schedule(runner: Runner, prompts: Prompts, schedule: Schedule, threshold: int, progress: Progress) -> Outcome:
+    started, free = time.perf_counter(), reversed(range(sum(pages_for(len(prompt)) for prompt in prompts)))
     pages = [tuple(itertools.islice(free, pages_for(len(prompt)))) for prompt in prompts]
     places: list[tuple[int, int]] = []
     outputs = []
-    for step in _steps(prompts, schedule):
+    for step in _steps(prompts, schedule, threshold):
         chunks = [Chunk(a, prompts[i][a:b], prompts[i][a + 1 : b + 1], pages[i]) for i, a, b in step]
         outputs.append(runner.step(chunks, keep_hidden=True))
         places += [(index, position) for index, start, stop in step for position in range(start, stop)]
         progress.update(len(places), input_tokens(prompts), "tokens")
+    runner.finish()
+    if not outputs:
+        return Outcome(np.empty(0), np.empty(0))
     order = sorted(range(len(places)), key=places.__getitem__)
     hidden = np.concatenate([output.hidden for output in outputs if output.hidden is not None])
     logprobs = np.concatenate([output.logprobs for output in outputs])

@@ -11,13 +11,13 @@ from rich.table import Table
 from samesum.backends import calibrate
 from samesum.check.rows import Report, Row
 from samesum.check.schedules import random_prompts
-from samesum.cli.options import Common, Json, with_common
-from samesum.core.errors import InputError
+from samesum.cli.flags import Json, with_options
 from samesum.core.model.memory import model_bytes, require_host_memory
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.serving.ranges import Passes
 from samesum.core.torchrun import is_first_process
 from samesum.experiments.records import record_text
+from samesum.options import Options, whole_numbers
 
 
 def _result(row: Row) -> str:
@@ -31,18 +31,19 @@ def _result(row: Row) -> str:
 def _print(title: str, report: Report) -> None:
     crossed = any(row.cross_compared for row in report.rows)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
-    for name in ("TP", "batch", "phase", "transport", "order", "passes"):
+    for name in ("TP", "DP", "batch", "phase", "transport", "order", "with"):
         table.add_column(name)
     for name in ("compared", "differ", *(("cross-compared", "differ") if crossed else ()), "seconds"):
         table.add_column(name, justify="right")
     table.add_column("result")
     for row in report.rows:
         counts = (row.compared, row.differing, *((row.cross_compared, row.cross_differing) if crossed else ()))
-        schedule = (row.tp, row.batch, row.phase, row.transport, row.order, row.passes or "-")
+        switched_on = "+".join(filter(None, (row.passes, row.features))) or "-"
+        schedule = (row.tp, row.dp, row.batch, row.phase, row.transport, row.order, switched_on)
         cells = (*schedule, *counts, f"{row.seconds:.2f}", _result(row))
         table.add_row(*map(str, cells))
     print(title)
-    Console(width=160).print(table)
+    Console(width=200).print(table)
     for row in report.rows:
         if row.reason:
             print(f"{_result(row)}: TP {row.tp}, {row.batch}, {row.phase}, {row.order}: {row.reason}")
@@ -53,16 +54,9 @@ def _print(title: str, report: Report) -> None:
     print(f"{counts_text}, {statuses.count('skipped')} skipped. Times are {report.timing} and include any compilation.")
 
 
-def _sizes(given: list[str]) -> list[int]:
-    try:
-        return list(dict.fromkeys(int(size) for text in given for size in text.split(",")))
-    except ValueError:
-        raise InputError(f"--tp is {' '.join(given)!r}; give whole numbers, like 4 or 1,2,4") from None
-
-
-@with_common
+@with_options(without=("tp", "backend", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"))
 def check(
-    common: Common,
+    options: Options,
     tp: Annotated[
         list[str] | None, typer.Option("--tp", "--tensor-parallel-size", help="TP sizes.", show_default="1,2,3,4,8")
     ] = None,
@@ -72,16 +66,16 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Run the PyTorch path in each schedule and compare its bits with JAX's. Exits 1 on a mismatch."""
-    sizes = _sizes(tp or [])
-    checkpoint, settings = common.resolve(tp=max(sizes, default=LEAVES))
+    sizes = whole_numbers("--tp", tp)
+    checkpoint, settings = replace(options, tp=max(sizes, default=max(LEAVES // max(options.dp, 1), 1))).resolve()
     copies = 2 if settings.device == "cpu" else 1  # JAX's, and the ranks'
     require_host_memory(copies * model_bytes(checkpoint.config, settings.dtype, 0))
 
-    one_rank = replace(settings, tp=1, passes=Passes(), invariance="full", order=None)
-    if checkpoint.needs_calibration and not common.calibration_prompts:
+    one_rank = replace(settings.plain(), tp=1, passes=Passes(), invariance="full", order=None)
+    if checkpoint.needs_calibration and not options.calibration_prompts:
         checkpoint = calibrate("torch", checkpoint, one_rank, random_prompts(checkpoint.config, checkpoint.seed))
-    else:
-        checkpoint = common.with_static_scales("torch", checkpoint, one_rank)
+    elif prompts := options.calibration(checkpoint):
+        checkpoint = calibrate("torch", checkpoint, one_rank, prompts)
 
     from samesum.check.run import run_check
 

@@ -1,29 +1,24 @@
 """`samesum score` and `samesum generate`."""
 
 import json
-import math
-from collections.abc import Sequence
+import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from samesum.backends import run_requests
-from samesum.cli.options import Common, Json, Tp, with_common
+from samesum.cli.flags import Json, with_options
 from samesum.core.errors import InputError
 from samesum.core.files import require_writable, write_whole
-from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.serving.prompts import Prompt, Tokenizer, read_prompts
-from samesum.core.serving.scheduler import Request, Result
-from samesum.core.settings import Settings
+from samesum.core.serving.prompts import Prompt, read_prompts
 from samesum.core.torchrun import is_first_process
+from samesum.engine import Engine
+from samesum.options import Options
 
 Prompts = Annotated[Path | None, Option(help='JSON Lines with "prompt" or "token_ids", or one prompt a line.')]
 Texts = Annotated[list[str] | None, Option("--prompt", help="A prompt as text. May be repeated.")]
 Out = Annotated[Path | None, Option(help="Write JSON Lines here.", show_default="standard output")]
-Backend = Annotated[str, Option(help="torch, or jax to predict the device's bits on the CPU.")]
-BatchTokens = Annotated[int, Option(help="The most tokens in one step.")]
-BatchSequences = Annotated[int, Option(help="The most prompts in one step.")]
 
 
 def _gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None) -> list[Prompt]:
@@ -37,17 +32,9 @@ def _gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None
     return prompts + [Prompt(f"--prompt {number}", text) for number, text in enumerate(texts or (), 1)]
 
 
-def _run(
-    backend: str, checkpoint: Checkpoint, settings: Settings, prompts: Sequence[Prompt], requests: Sequence[Request]
-) -> list[Result]:
-    results = run_requests(backend, checkpoint, settings, requests)
-    for prompt, result in zip(prompts, results, strict=True):
-        if not all(map(math.isfinite, result.logprobs)):
-            raise InputError(
-                f"{prompt.where}: the logprobs are not finite; "
-                f"check the weights, or whether activations overflow {settings.dtype}"
-            )
-    return results
+def _report_padding(engine: Engine, options: Options) -> None:
+    if options.dp > 1 and engine.stats.steps and is_first_process():
+        print(f"{engine.stats.padded_share:.1%} of the replicas' rows were padding", file=sys.stderr)
 
 
 def _emit(lines: list[dict[str, Any]], out: Path | None) -> None:
@@ -56,63 +43,42 @@ def _emit(lines: list[dict[str, Any]], out: Path | None) -> None:
         write_whole(out, text) if out else print(text, end="")
 
 
-@with_common
+@with_options()
 def score(
-    common: Common,
+    options: Options,
     prompts: Prompts = None,
     texts: Texts = None,
     out: Out = None,
-    backend: Backend = "torch",
-    tp: Tp = 1,
-    max_num_batched_tokens: BatchTokens = Settings.max_num_batched_tokens,
-    max_num_seqs: BatchSequences = Settings.max_num_seqs,
     as_json: Annotated[bool, Option("--json", help="Has no effect: the output is always JSON.")] = False,
 ) -> None:
     """Write each prompt's token_ids, and the logprobs of its tokens after the first, as one JSON line."""
     given = _gather_prompts(prompts, texts, out)
-    checkpoint, settings = common.resolve(
-        tp=tp, max_num_batched_tokens=max_num_batched_tokens, max_num_seqs=max_num_seqs
-    )
-    requests = [Request(tokens) for tokens in Tokenizer(checkpoint).encode(given)]
-    checkpoint = common.with_static_scales(backend, checkpoint, settings)
-    results = _run(backend, checkpoint, settings, given, requests)
-    _emit([{"token_ids": q.prompt, "logprobs": r.logprobs} for q, r in zip(requests, results, strict=True)], out)
+    with Engine(**vars(options)) as engine:
+        _emit([{"token_ids": each.token_ids, "logprobs": each.logprobs} for each in engine.score(given)], out)
+        _report_padding(engine, options)
 
 
-@with_common
+@with_options()
 def generate(
-    common: Common,
+    options: Options,
     prompts: Prompts = None,
     texts: Texts = None,
     out: Out = None,
     max_tokens: Annotated[int, Option(min=1, help="The most new tokens for each prompt.")] = 16,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, Option(help="Sample among the likeliest tokens that hold this share.")] = 1.0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not stop at the model's end token.")] = False,
-    backend: Backend = "torch",
-    tp: Tp = 1,
-    max_num_batched_tokens: BatchTokens = Settings.max_num_batched_tokens,
-    max_num_seqs: BatchSequences = Settings.max_num_seqs,
     as_json: Json = False,
 ) -> None:
-    """Continue each prompt greedily. With --json or --out, give the new tokens and their logprobs too."""
+    """Continue each prompt. With --json or --out, give the new tokens and their logprobs too."""
     given = _gather_prompts(prompts, texts, out)
-    checkpoint, settings = common.resolve(
-        tp=tp, max_num_batched_tokens=max_num_batched_tokens, max_num_seqs=max_num_seqs
-    )
-    tokenizer, end_tokens = Tokenizer(checkpoint), () if ignore_eos else checkpoint.end_tokens
-    requests = [Request(tokens, max_tokens, end_tokens) for tokens in tokenizer.encode(given, max_tokens)]
-    checkpoint = common.with_static_scales(backend, checkpoint, settings)
-    lines: list[dict[str, Any]] = [
-        {
-            "prompt_token_ids": request.prompt,
-            "token_ids": result.tokens,
-            "logprobs": result.logprobs,
-            "text": tokenizer.decode(result.tokens),
-            "finish_reason": "stop" if result.tokens[-1] in end_tokens else "length",
-        }
-        for request, result in zip(requests, _run(backend, checkpoint, settings, given, requests), strict=True)
-    ]
+    with Engine(**vars(options)) as engine:
+        results = engine.generate(
+            given, max_tokens=max_tokens, temperature=temperature, top_p=top_p, ignore_eos=ignore_eos
+        )
+        _report_padding(engine, options)
     if as_json or out:
-        _emit(lines, out)
+        _emit(list(map(asdict, results)), out)
     elif is_first_process():
-        for line in lines:
-            print(line["token_ids"] if line["text"] is None else line["text"])
+        for result in results:
+            print(result.token_ids if result.text is None else result.text)

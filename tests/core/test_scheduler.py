@@ -28,7 +28,11 @@ class Summing:
             totals = np.cumsum([self.cache[slot] for slot in slots])[chunk.start :]
             pairs = zip(chunk.targets, totals, strict=True)
             outputs += [(total % 7 if t == BEST_TOKEN else t, total) for t, total in pairs if t != NO_TARGET]
-        return StepOutput(*np.array(outputs).reshape(-1, 2).T, None)
+        tokens, totals = np.array(outputs).reshape(-1, 2).T
+        return StepOutput(tokens, totals, totals % 7)
+
+    def finish(self):
+        pass
 
 
 def alone(request):

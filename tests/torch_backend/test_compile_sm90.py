@@ -70,7 +70,7 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
 def test_attention(kernels, dtype, size, tokens):
     q, cache = torch.empty(tokens, 8, size, dtype=dtype), torch.empty(2, 2, 2, 64, size, dtype=dtype)
     extents = torch.tensor([[0, tokens, 128]], dtype=torch.int32)
-    attention.attention(q, cache, extents, extents, torch.zeros(1, 2, dtype=torch.int32), 4, 0)
+    attention.attention(q, cache, extents, extents, torch.zeros(1, 2, dtype=torch.int32), 4, 0, 0.1)
     assert len(kernels) == (2 if tokens == 1 else 1)
 
 

@@ -13,8 +13,9 @@ from samesum.core.serving.scheduler import Request
 from samesum.core.serving.steps import CacheSize
 from samesum.core.settings import Settings
 from samesum.torch_backend import ops
+from samesum.torch_backend.model.linear import Linear
 from samesum.torch_backend.model.runner import TorchRunner
-from samesum.torch_backend.model.transformer import Linear, Transformer
+from samesum.torch_backend.model.transformer import Transformer
 from tests.checkpoints import FP8_FORMATS, save_fp8, save_small
 from tests.serving import on_jax, on_torch
 
@@ -63,7 +64,7 @@ def test_a_shard_that_cuts_a_scale_block_keeps_each_columns_scale(ranks, device,
         return (
             64 * shard.kv_heads.start,
             keys.tolist(),
-            model.all_reduce(block.down(ones[:, shard.mlp.columns])).unique().tolist(),
+            model.all_reduce(block.mlp.down(ones[:, shard.mlp.columns])).unique().tolist(),
         )
 
     results, by_row = ranks.run(job, world_size=2), by_block.repeat(128)[:rows]
@@ -79,7 +80,7 @@ def test_the_passes_quantise_before_they_gather_and_inside_the_norm(cpu_ranks, s
         settings = Settings(tp=2, passes=Passes(sp_min_token_num=5, fusion_max_token_num=4))
         runner = TorchRunner(open_checkpoint("tiny", quantization=scheme), settings, group, CacheSize(1, 64))
         names = ("quantize", "scaled_linear", "all_gather", "all_gather_matmul", "matmul_reduce_scatter")
-        return [[form.code.count(f"samesum.{name}.") for name in names] for form, _ in runner.ranged._forms]
+        return [[form.code.count(f"samesum.{name}.") for name in names] for form, _ in runner.ranged._forms.values()]
 
     assert cpu_ranks.run(job, world_size=2)[0] == [[4, 8, 0, 0, 0], [8, 0, 1, 4, 4]]
 
@@ -89,9 +90,9 @@ def test_calibration_gives_the_same_scales_on_both_backends_and_at_any_tp_size(t
     on_ranks, predicted = (
         calibrate(backend, checkpoint, Settings(tp=tp), prompts) for backend, tp in (("torch", 3), ("jax", 1))
     )
-    scales = [[each.input_scale(name) for name in predicted.input_scales] for each in (on_ranks, predicted)]
+    scales = [each.input_scales for each in (on_ranks, predicted)]
     assert scales[0] == scales[1]
-    assert len(set(scales[0])) == 8  # four inputs in each layer
+    assert len(set(scales[0].values())) == 8  # four inputs in each layer
 
 
 def test_off_mode_takes_the_librarys_block_matmul(ranks, device, tmp_path):

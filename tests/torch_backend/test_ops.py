@@ -6,7 +6,7 @@ import torch
 
 from samesum import jax_reference
 from samesum.core.model.config import PRESETS
-from samesum.core.numerics.constants import BEST_TOKEN
+from samesum.core.numerics.constants import BEST_TOKEN, score_scale
 from samesum.core.numerics.formats import finfo
 from samesum.core.numerics.rope import rope_tables
 from samesum.jax_reference import ieee
@@ -130,12 +130,16 @@ def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, si
             pages[index, first // 64] = page = next(free)
             cache[page, :, :, : len(kv[first : first + 64])] = kv[first : first + 64].transpose(1, 2, 0, 3)
         queries.append(q[:, 2:])
-        expected.append(attention(wide(q), wide(kv[:, 0]), wide(kv[:, 1]), dtype, arithmetic)[:, 2:].reshape(count, -1))
+        expected.append(
+            attention(wide(q), wide(kv[:, 0]), wide(kv[:, 1]), score_scale(size), dtype, arithmetic)[:, 2:].reshape(
+                count, -1
+            )
+        )
     for kept in (slice(None), slice(-1, None)):
         counts = np.array([len(q[kept]) for q in queries])
         extents = np.stack([counts.cumsum() - counts, counts, [n for _, n in sequences]], axis=1).astype(np.int32)
         inputs = on(device, np.concatenate([q[kept] for q in queries]), cache, extents)
-        actual = ops.attention(*inputs, to_torch(extents), *on(device, pages), 3, 2)
+        actual = ops.attention(*inputs, to_torch(extents), *on(device, pages), 3, 2, score_scale(size))
         check(actual, np.concatenate([rows[kept] for rows in expected]), dtype)
 
 

@@ -63,7 +63,7 @@ def _unflatten(rows: Tensor, like: Tensor, dim: int, count: int | None = None) -
     return to_dim(rows.view(len(rows) // inner.numel(), *inner, rows.shape[1])[:count], dim)
 
 
-def _fitting(group: "Group", total: int, bytes_each: int, multiple: int = 1) -> list[slice]:
+def fitting(group: "Group", total: int, bytes_each: int, multiple: int = 1) -> list[slice]:
     """Chunks of about one size, so that all take the same kernel."""
     most = group._workspace_bytes // bytes_each // multiple * multiple
     if not most:
@@ -89,7 +89,7 @@ def _all_gather_matmul(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     shard = _rows(x, dim)
     out = x.new_empty((group.size, len(shard), len(factors.weight)), dtype=factors.dtype)
     whole = x.new_empty((group.size, *shard.shape) if keep else 0)
-    chunks = _fitting(group, len(shard), group.size * shard[0].nbytes)
+    chunks = fitting(group, len(shard), group.size * shard[0].nbytes)
 
     def move() -> None:
         for chunk in chunks:
@@ -109,7 +109,7 @@ def _matmul_reduce_scatter(x: Tensor, *arguments: Any) -> Tensor:
     rows = _rows(x, dim)
     own = ceil_div(x.shape[dim], group.size) * len(rows) // x.shape[dim]
     how = reduce_scatter_sum(as_order(order), group.size, len(rows) * outputs * dtype.itemsize, group.rank)
-    chunks = _fitting(group, outputs, group.size * own * dtype.itemsize, multiple=BLOCK)
+    chunks = fitting(group, outputs, group.size * own * dtype.itemsize, multiple=BLOCK)
     outs = [x.new_empty((own, len(factors.weight[chunk])), dtype=dtype) for chunk in chunks]
 
     def move() -> None:
@@ -140,7 +140,7 @@ def _all_reduce_norm(x: Tensor, residual: Tensor | None, weight: Tensor, *argume
         return _local_norm(collective_ops.all_reduce(x, order, name), residual, weight, *how_to_norm)
     rows, weight, earlier = _rows(x, 0), weight.contiguous(), None if residual is None else _rows(residual, 0)
     out, sums, symmetric = packed_like(rows, how_to_norm[1]), rows.new_empty(rows.shape), group._symmetric
-    how, chunks = all_reduce_spans(as_order(order), group.size, 1, 1)[0].sum, _fitting(group, len(rows), rows[0].nbytes)
+    how, chunks = all_reduce_spans(as_order(order), group.size, 1, 1)[0].sum, fitting(group, len(rows), rows[0].nbytes)
 
     def move() -> None:
         for chunk in chunks:
@@ -164,7 +164,7 @@ def _sharded_norm(x: Tensor, residual: Tensor | None, weight: Tensor, *arguments
     sums = x.new_empty(terms.shape[-2:])
     out = packed_like(sums.expand(group.size, -1, -1) if gather else sums, how_to_norm[1])
     how = reduce_scatter_sum(as_order(order), group.size, x.nbytes, group.rank) if order else None
-    chunks = _fitting(group, len(sums), 2 * group.size * max(sums[0].nbytes, out.shape[-1] * out.itemsize))
+    chunks = fitting(group, len(sums), 2 * group.size * max(sums[0].nbytes, out.shape[-1] * out.itemsize))
 
     def move() -> None:
         for chunk in chunks:

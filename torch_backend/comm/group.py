@@ -31,12 +31,14 @@ class Placement(NamedTuple):
     size: int
     device: torch.device
     sharing: int  # ranks on the fullest GPU
+    first: int = 0  # the launcher's number for its rank 0
 
 
 class Group(FusedMethods):
     """Given to the function that `launch` runs. All ranks make the same calls, in the same sequence.
 
     `rank`, `size`, `device` and `transport` describe it. `process_group` has the same ranks for torch.distributed.
+    `replica` is the group of this rank's DP replica: by default, this one.
     """
 
     def __init__(
@@ -50,11 +52,12 @@ class Group(FusedMethods):
         self.rank, self.size, self.device = placement.rank, placement.size, placement.device
         self.process_group, self.transport = process_group, transport
         self._store, self._placement, self._workspace_bytes = store, placement, workspace_bytes
-        self._peers = Peers(store, self.rank, self.size)
+        self._peers = Peers(store, self.rank, self.size, placement.first)
         self._transport = self._open_transport()
         self._name = collective_ops.register(self)
         self._calls, self._agreed = 0, False
         self._forks: list[Group] = []
+        self.replica = self
         self._fork_numbers = itertools.count()
         with self._patiently():
             self._peers.agree("the group's set-up")
@@ -130,22 +133,29 @@ class Group(FusedMethods):
     @contextmanager
     def _patiently(self) -> Iterator[None]:
         """For waits in which a peer may be loading weights or compiling."""
-        timeout, self._peers.timeout = self._peers.timeout, max(self._peers.timeout, PATIENCE)
+        timeout = self._peers.timeout
+        self._set_timeout(max(timeout, PATIENCE))
         try:
             yield
         finally:
-            self._peers.timeout = timeout
+            self._set_timeout(timeout)
+
+    def _set_timeout(self, timeout: float) -> None:
+        self._peers.timeout = self.replica._peers.timeout = timeout
 
     def _family(self) -> list["Group"]:
-        return [self, *(group for fork in self._forks for group in fork._family())]
+        children = self._forks + [self.replica] * (self.replica is not self)
+        return [self, *(group for child in children for group in child._family())]
 
     @contextmanager
     def _job(self, timeout: float) -> Iterator[None]:
         """A rank that returns early meets its peers' next call here, which names it."""
-        self._calls, self._peers.timeout = 0, timeout
+        self._calls = self.replica._calls = 0
+        self._set_timeout(timeout)
         with self._patiently():
             self._peers.agree("the start of its function")
-        self.synchronize()
+        for group in dict.fromkeys((self, self.replica)):
+            group.synchronize()
         yield
         if not self._peers.failure:
             for group in self._family():

@@ -18,8 +18,9 @@ HEADER_BYTES = 256
 
 
 class Peers:
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, first: int) -> None:
         self.rank, self.size = rank, size
+        self._first = first  # messages count ranks as the launcher does
         self.timeout = DEFAULT_TIMEOUT
         self.call = ""  # what this rank is doing, for error messages
         self.failure: str | None = None
@@ -35,8 +36,9 @@ class Peers:
             raise RankError(f"the group was retired: {self.failure}")
 
     def stalled(self, peer: int, call: str) -> str:
+        peer, own = self._first + peer, self._first + self.rank
         return (
-            f"rank {peer} stalled: rank {self.rank} waited {self.timeout:g} s for it in {call}; "
+            f"rank {peer} stalled: rank {own} waited {self.timeout:g} s for it in {call}; "
             "if it is only slow, raise the timeout"
         )
 
@@ -54,12 +56,22 @@ class Peers:
         except RuntimeError:
             if time.monotonic() >= deadline:
                 self.fail(self.stalled(peer, self.call))
-            self.fail(f"rank {peer} died or gave up: rank {self.rank} lost contact with it in {self.call}")
+            lost, own = self._first + peer, self._first + self.rank
+            self.fail(f"rank {lost} died or gave up: rank {own} lost contact with it in {self.call}")
+
+    def share(self, call: str, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's `numbers`."""
+        self.require_usable()
+        self.call, theirs = call, torch.empty(self.size, len(numbers), dtype=torch.int64)
+        self.exchange([torch.tensor(numbers, dtype=torch.int64)] * self.size, theirs.unbind())
+        return theirs.tolist()
 
     def agree(self, call: str) -> None:
         """Waits for all ranks, and fails on all of them unless they describe the same call."""
         self.require_usable()
         self.call, text = call, call.encode()
+        if self.size == 1:
+            return
         if len(text) > HEADER_BYTES:
             text = b"%s... (%08x)" % (text[: HEADER_BYTES - 16], zlib.crc32(text))
         ours = torch.frombuffer(bytearray(text.ljust(HEADER_BYTES)), dtype=torch.uint8)
@@ -67,5 +79,7 @@ class Peers:
         self.exchange([ours] * self.size, theirs.unbind())
         calls = [header.tobytes().decode(errors="replace").rstrip() for header in theirs.numpy()]
         usual = Counter(calls).most_common(1)[0][0]
-        if odd := [f"rank {rank} is at {other}" for rank, other in enumerate(calls) if other != usual]:
-            self.fail(f"the ranks disagree: {' and '.join(odd)}, while rank {calls.index(usual)} is at {usual}")
+        if odd := [f"rank {rank} is at {other}" for rank, other in enumerate(calls, self._first) if other != usual]:
+            self.fail(
+                f"the ranks disagree: {' and '.join(odd)}, while rank {self._first + calls.index(usual)} is at {usual}"
+            )

@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT, score_scale
+from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.core.serving.steps import pages_for
 from samesum.torch_backend.cpu.functions import exp2
 
 QUERY_TILE = 32  # keeps the scores in the cache
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) -> Tensor:
     """q [S heads T d], k and v [S heads L d] in whole blocks, positions [S 1 T 1] -> [S heads T d]."""
     dtype, cubic = q.dtype, q.dtype != torch.float32
     end = pages_for(int(positions.max()) + 1) * KEY_BLOCK
     total_top, total = torch.tensor(-torch.inf), torch.tensor(0.0)
     for start in range(0, end, KEY_SEGMENT):
         stop = min(start + KEY_SEGMENT, end)
-        scores = (q.double() @ k[:, :, start:stop].double().mT).float() * score_scale(q.shape[-1])
+        scores = (q.double() @ k[:, :, start:stop].double().mT).float() * scale
         scores = scores.masked_fill(torch.arange(start, stop) > positions, -torch.inf).unflatten(-1, (-1, KEY_BLOCK))
         tops = scores.amax(-1).cummax(-1).values  # the running maximum after each block
         weights = exp2(scores - tops[..., None], cubic=cubic).to(dtype).double()
@@ -47,17 +47,18 @@ def keys_and_values(cache: Tensor, pages: Tensor, lengths: Tensor) -> tuple[Tens
 
 
 def attention(
-    q: Tensor, cache: Tensor, extents: Tensor, host_extents: Tensor, pages: Tensor, group: int, skipped: int
+    q: Tensor, cache: Tensor, extents: Tensor, _: Tensor, pages: Tensor, group: int, skipped: int, scale: float
 ) -> Tensor:
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     kv_of_head = (torch.arange(q.shape[1]) + skipped) // group
     alike = defaultdict(list)  # sequences of one shape go together, which saves many small ops in decode
-    for sequence, (_, count, length) in enumerate(host_extents.tolist() if q.numel() else ()):
-        alike[count, pages_for(length)].append(sequence)
+    for sequence, (count, length) in enumerate(extents[:, 1:].tolist() if q.numel() else ()):
+        if length:
+            alike[count, pages_for(length)].append(sequence)
     for (count, page_count), sequences in alike.items():
         firsts, _, lengths = extents[sequences].long().T
         k, v = (x[:, kv_of_head] for x in keys_and_values(cache, pages[sequences, :page_count], lengths))
         for offsets in torch.arange(count).split(QUERY_TILE):
             rows, positions = firsts[:, None] + offsets, lengths[:, None] - count + offsets
-            out[rows] = _attend(q[rows].transpose(1, 2), k, v, positions[:, None, :, None]).transpose(1, 2)
+            out[rows] = _attend(q[rows].transpose(1, 2), k, v, positions[:, None, :, None], scale).transpose(1, 2)
     return out.flatten(1)

@@ -44,11 +44,16 @@ def log(x: Tensor) -> Tensor:
     return (exponent - small.int()).float() * LN_2 + z * _horner(LOG_SERIES, z * z)
 
 
+def pairwise_sum(x: Tensor) -> Tensor:
+    """[... n] -> [... 1], with neighbours added level by level."""
+    x = pad(x, (0, next_power_of_two(x.shape[-1]) - x.shape[-1]))
+    while x.shape[-1] > 1:
+        x = x[..., 0::2] + x[..., 1::2]
+    return x
+
+
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
-    """[... D] fp32 -> [... 1], with neighbouring squares added level by level."""
-    width = x.shape[-1]
-    squares = pad(x * x, (0, next_power_of_two(width) - width))
-    while squares.shape[-1] > 1:
-        squares = squares[..., 0::2] + squares[..., 1::2]
+    """[... D] fp32 -> [... 1]"""
+    width, squares = x.shape[-1], pairwise_sum(x * x)
     root = (squares / torch.full_like(squares, width) + fp32(eps)).double().sqrt().float()
     return torch.ones_like(root) / root

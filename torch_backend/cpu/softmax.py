@@ -20,10 +20,22 @@ def best_logit(logits: Tensor, first: int) -> Tensor:
     return _ordered(top.view(torch.int32)).long() << 32 | (0x7FFFFFFF - first - column)
 
 
+def _shifted(logits: Tensor, best: Tensor) -> Tensor:
+    return logits - _ordered((best >> 32).int()).view(torch.float32)[:, None]
+
+
+def _fixed_point_exp2(x: Tensor) -> Tensor:
+    return (exp2(x) * 2.0**EXP_SUM_BITS).round().long()
+
+
+def sampling_weights(logits: Tensor, best: Tensor, scales: Tensor) -> Tensor:
+    return _fixed_point_exp2(_shifted(logits, best) * scales[:, None])
+
+
 def softmax_terms(logits: Tensor, best: Tensor, tokens: Tensor, first: int) -> Tensor:
-    shifted = logits - _ordered((best >> 32).int()).view(torch.float32)[:, None]
+    shifted = _shifted(logits, best)
     out = torch.zeros((len(logits), 2), dtype=torch.int64)
-    out[:, 0] = (exp2(shifted * LOG2_E) * 2.0**EXP_SUM_BITS).round().long().sum(dim=1)
+    out[:, 0] = _fixed_point_exp2(shifted * LOG2_E).sum(dim=1)
     ours = (tokens >= first) & (tokens < first + logits.shape[1])
     out[ours, 1] = shifted[ours.nonzero()[:, 0], tokens[ours] - first].view(torch.int32).long()
     return out

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT, score_scale
+from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.functions import exp2
@@ -123,6 +123,7 @@ def attention(
     pages: torch.Tensor,
     group: int,
     skipped: int,
+    scale: float,
 ) -> torch.Tensor:
     tokens, heads, size = q.shape
     out = q.new_empty((tokens, heads * size))
@@ -138,7 +139,7 @@ def attention(
     launcher.run(
         _attention, (len(extents) * tiles, kv_heads),
         q.contiguous(), cache, extents, pages, pages.stride(0), out, parts, heads, kv_heads, skipped, tiles,
-        score_scale(size), group, size, padded, rows, num_warps=4, num_stages=1 if q.itemsize == 4 else 3,
+        scale, group, size, padded, rows, num_warps=4, num_stages=1 if q.itemsize == 4 else 3,
     )  # fmt: skip
     if parts is not None:
         launcher.run(

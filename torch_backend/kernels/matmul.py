@@ -162,6 +162,7 @@ def operands(
     bias: torch.Tensor | None,
     borders: Sequence[int],
     scales: torch.Tensor | None,
+    tile: Tile | None = None,
 ) -> tuple[tuple[Any, ...], Tile, int]:
     """`tile_product`'s arguments `x, w, extras`, with the tile and the steps a leaf. With `scales`, `x` is packed.
 
@@ -175,7 +176,7 @@ def operands(
         kind = 0 if scales.dim() == 1 else 1 if len(scales) == len(weight) else 2
         by_kind = (scales.contiguous() if kind == other else None for other in range(3))
         scaling = (x_scales, x_scales.stride(0), *by_kind, scales.shape[-1] if kind else None)  # type: ignore[assignment]
-    tile = choose_tile(len(x), len(weight), len(borders) - 1, x.itemsize)
+    tile = tile or choose_tile(len(x), len(weight), len(borders) - 1, x.itemsize)
     aligned = x.itemsize < 4 and all(
         t.numel() and (t.data_ptr() | t.stride(0) * t.itemsize) % 16 == 0 for t in (x, weight)
     )

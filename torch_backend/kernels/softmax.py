@@ -28,13 +28,31 @@ def _largest_logit(best):
     return _ordered((best >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def ranking_keys(x, ids):
+    """int64, with the order of x, and among equals the lowest id on top. A NaN beats every number."""
+    bits = tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FC00000)
+    return _ordered(bits).to(tl.int64) << 32 | (0x7FFFFFFF - ids)
+
+
+@triton.jit
+def _fixed_point_exp2(x):
+    terms = exp2(x, False) * _ONE
+    return tl.where(terms < _WHOLE, (terms + _WHOLE) - _WHOLE, terms).to(tl.int64)
+
+
+@triton.jit
+def _sampling_weights(logits, best, scales, out, width, TILE: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    shifted = tl.load(logits + row * width + columns, columns < width) - _largest_logit(tl.load(best + row))
+    tl.store(out + row * width + columns, _fixed_point_exp2(shifted * tl.load(scales + row)), columns < width)
+
+
 @triton.jit(do_not_specialize=["first"])
 def _best_logit(logits, out, width, first, TILE: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
-    bits = tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FC00000)
-    keys = _ordered(bits).to(tl.int64) << 32 | (0x7FFFFFFF - first - columns)
-    tl.atomic_max(out + row, tl.max(keys), sem="relaxed")
+    tl.atomic_max(out + row, tl.max(ranking_keys(x, first + columns)), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -42,9 +60,7 @@ def _softmax_terms(logits, best, tokens, out, width, first, TILE: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
     shifted = x - _largest_logit(tl.load(best + row))
-    terms = exp2(shifted * LOG2_E, False) * _ONE
-    terms = tl.where(terms < _WHOLE, (terms + _WHOLE) - _WHOLE, terms)
-    tl.atomic_add(out + 2 * row, tl.sum(terms.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(out + 2 * row, tl.sum(_fixed_point_exp2(shifted * LOG2_E)), sem="relaxed")
     chosen = (columns < width) & (first + columns == tl.load(tokens + row))
     tl.store(out + 2 * row + 1 + 0 * columns, shifted.to(tl.int32, bitcast=True), chosen)
 
@@ -69,6 +85,21 @@ def softmax_terms(logits: torch.Tensor, best: torch.Tensor, tokens: torch.Tensor
     out = logits.new_zeros((rows, 2), dtype=torch.int64)
     grid = (rows, ceil_div(width, TILE))
     launcher.run(_softmax_terms, grid, logits.contiguous(), best, tokens, out, width, first, TILE)
+    return out
+
+
+def sampling_weights(logits: torch.Tensor, best: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    (rows, width), out = logits.shape, best.new_empty(logits.shape)
+    launcher.run(
+        _sampling_weights,
+        (rows, ceil_div(width, TILE)),
+        logits.contiguous(),
+        best,
+        scales.contiguous(),
+        out,
+        width,
+        TILE,
+    )
     return out
 
 

@@ -61,3 +61,12 @@ def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
     if leaves > 2:  # the tree's open nodes take registers: with more than one, a larger tile spills
         return Tile(128, 128, 128, 8, 3)
     return Tile(128, 128, 64, 8, 5) if squares <= 1 else Tile(128, 256, 64, 8, 4)
+
+
+def grouped_tile(rows_each: int, itemsize: int) -> Tile:
+    """For experts that have at most this many rows on average. These have not been swept."""
+    if itemsize == 4:
+        return Tile(32, 64, 32, 4, 2)
+    if itemsize == 1:
+        return Tile(64, 64, 128, 4, 6, True) if rows_each <= 64 else Tile(64, 128, 128, 4, 3, True)
+    return Tile(16, 64, 128, 4, 4) if rows_each <= 16 else Tile(64, 128, 64, 4, 4)

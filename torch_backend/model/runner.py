@@ -1,25 +1,36 @@
 """Runs the scheduler's steps on one rank."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.memory import model_bytes, require_host_memory, require_memory
+from samesum.core.model.memory import bytes_on_ranks, require_host_memory, require_memory
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
+from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.rope import rope_tables
+from samesum.core.serving.agreement import Decision, Load, decide
+from samesum.core.serving.batches import BatchArrays, batch_arrays, split_chunks, targets_of
+from samesum.core.serving.sampling import Draw
+from samesum.core.serving.scheduler import CACHE_TOKENS
 from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
 from samesum.core.settings import Settings
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.comm.group import Group
 from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.model.transformer import Batch, Linear, Transformer
-from samesum.torch_backend.passes.dispatch import RangedModel
+from samesum.torch_backend.model.graphs import Graphs, Staging
+from samesum.torch_backend.model.transformer import Batch, Transformer
+from samesum.torch_backend.passes.dispatch import Form, RangedModel
 
 LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 28}  # of the whole vocabulary, held at a time
+SHORT_CONTEXT = 2048  # up to here, one graph and one RoPE table serve all lengths
+IDLE = Load(0, decode=True)
 
 
 @contextmanager
@@ -28,7 +39,8 @@ def _reporting_memory(group: Group) -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, MemoryError):
         raise InputError(
-            f"too little memory on rank {group.rank}; use fewer --layers or a lower --max-num-batched-tokens"
+            f"too little memory on rank {group.rank}; use fewer --layers, or lower --max-num-batched-tokens or "
+            "--kv-cache-tokens"
         ) from None
 
 
@@ -43,20 +55,45 @@ def _require_memory(needed: int, group: Group) -> None:
 
 
 class TorchRunner:
+    """`group` has all TP x DP ranks. `counts` has what ran: steps, tokens, padding, captures, and each feature."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> None:
-        config, self._group = checkpoint.config, group
-        _require_memory(model_bytes(config, settings.dtype, size.tokens), group)
+        self._settings, self._group = settings, group
+        self.rank, self.replica = group.rank, group.rank // settings.tp
+        settings.check_model(checkpoint.config)
+        _require_memory(bytes_on_ranks(checkpoint.config, settings, size.tokens), group)
         with _reporting_memory(group):
             self.model = Transformer(checkpoint, settings, group)
-            shape = (size.pages, 2, len(self.model.shard.kv_heads), KEY_BLOCK, config.head_size)
-            self.caches = [self.model.embedding.new_empty(shape) for _ in range(config.layers)]
-        self._cos, self._sin = (to_torch(table, group.device) for table in rope_tables(config, size.longest))
-        self.ranged = RangedModel(self.model, settings.token_ranges(config.width), settings.passes)
-        self._steps = 0
+        self.ranged = RangedModel(
+            self.model, settings.token_ranges(checkpoint.config.width), settings.passes, overlaps=settings.enable_dbo
+        )
+        self.counts: Counter[str] = Counter()
+        self._size, self._steps = CacheSize(0, 0), 0
+        self.reserve(size)
+
+    def reserve(self, size: CacheSize) -> None:
+        """Grows the cache, which must hold no request. Graphs know its address, so they are then captured again."""
+        old, config, group = self._size, self.model.config, self._group
+        if old.longest and size.pages <= old.pages and size.longest <= old.longest:
+            return
+        pages = max(size.pages, min(2 * old.pages, pages_for(CACHE_TOKENS)), 1) if size.pages > old.pages else old.pages
+        longest = min(next_power_of_two(max(size.longest, old.longest, SHORT_CONTEXT)), config.context)
+        self._size = CacheSize(pages, longest)
+        captures = group.device.type == "cuda" and (group.size == 1 or group.transport == "symmetric")
+        self._graphs = Graphs(group.device, captures=captures)
+        self.caches: list[Tensor] = []
+        with _reporting_memory(group):
+            shape = (max(pages, 1), 2, len(self.model.shard.kv_heads), KEY_BLOCK, config.head_size)
+            self.caches += [self.model.embedding.new_empty(shape) for _ in range(config.layers)]
+        self._tables = [to_torch(table, group.device) for table in rope_tables(config, longest)]
         with group._patiently():
             if group.device.type == "cuda":
-                self._load_kernels(min(settings.max_num_batched_tokens, size.tokens))
+                self._load_kernels(min(self._settings.max_num_batched_tokens, self._size.tokens))
             group._peers.agree("the end of loading")
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        with _reporting_memory(self._group):
+            self.model.load_weights(checkpoint)
 
     def _load_kernels(self, most: int) -> None:
         """Goes through steps without launching our kernels, so that no real step compiles or keeps a peer waiting.
@@ -64,60 +101,109 @@ class TorchRunner:
         A kernel's choice changes only with the range, above a power of two, or between prefill and decode.
         """
         ends = {count for part in self.ranged.ranges for count in part[:2] if count <= most}
+        counts, self.counts = self.counts, Counter()
         with launcher.loading_only():
             for tokens in sorted(ends | {min(1 << bits, most) for bits in range(most.bit_length() + 1)}):
-                longest = min(len(self._cos), KEY_BLOCK)
-                counts = [min(longest, tokens - first) for first in range(0, tokens, longest)]
-                self.step([Chunk(0, (0,) * count, (BEST_TOKEN,) * count, (0,)) for count in counts])
-        self.ranged.sites_run.clear()
+                longest, draw = min(self._size.longest, KEY_BLOCK), Draw(1, 1, 0) if tokens == 1 else None
+                lengths = [min(longest, tokens - first) for first in range(0, tokens, longest)]
+                chunks = [Chunk(0, (0,) * n, (BEST_TOKEN,) * n, (0,), draw) for n in lengths]
+                self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens))
+        self.counts = counts
 
     def watch_inputs(self) -> dict[str, float]:
-        """From now on the result holds, by projection, the largest magnitude that it has read. Needs the passes off."""
-        largest: dict[str, float] = {}
+        """From now on the result holds, by projection, the largest magnitude that it has read. Needs plain steps."""
+        return self.model.watch_inputs()
 
-        def watch(linear: Linear, inputs: tuple[torch.Tensor]) -> None:
-            seen = inputs[0].abs().max().item() if inputs[0].numel() else 0.0
-            largest[linear.name] = np.maximum(largest.get(linear.name, 0.0), seen)
+    def hardware(self) -> tuple[str, str]:
+        on_cpu = self._group.device.type == "cpu"
+        sharing = self._group.size if on_cpu else self._group._placement.sharing
+        return "CPU" if on_cpu else torch.cuda.get_device_name(), "shared" if sharing > 1 else "measured"
 
-        for module in self.model.modules():
-            if isinstance(module, Linear):
-                module.register_forward_pre_hook(watch)
-        return largest
+    def _loads(self, own: Load) -> list[Load]:
+        if self._settings.dp == 1:
+            return [own]
+        with self._group._patiently():  # a replica may be in a long prefill
+            by_rank = self._group._peers.share(f"the agreement on step {self._steps + 1}", own)
+        return [Load(tokens, bool(decode)) for tokens, decode in by_rank[:: self._settings.tp]]
 
-    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
-        counts, lengths = np.array([(len(chunk.tokens), chunk.stop) for chunk in chunks]).T
-        pages = np.zeros((len(chunks), pages_for(lengths.max())), np.int32)
-        for row, chunk in zip(pages, chunks, strict=True):
-            row[: pages_for(chunk.stop)] = chunk.pages[: pages_for(chunk.stop)]
-        positions = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in chunks])
-        page_of_token = pages[np.repeat(np.arange(len(chunks)), counts), positions // KEY_BLOCK].astype(np.int64)
-        extents = to_torch(np.stack([counts.cumsum() - counts, counts, lengths], axis=1).astype(np.int32))
-        device = self._group.device
-        return Batch(
-            tokens=to_torch(np.concatenate([chunk.tokens for chunk in chunks]), device),
-            positions=to_torch(positions, device),
-            slots=to_torch(page_of_token * KEY_BLOCK + positions % KEY_BLOCK, device),
-            extents=extents.to(device),
-            host_extents=extents,
-            pages=to_torch(pages, device),
-            cos=self._cos,
-            sin=self._sin,
-        )
+    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        loads = self._loads(Load(tokens, decode=tokens == len(chunks)))
+        self.counts["dp"] += sum(load.tokens > 0 for load in loads) > 1
+        return self._run(chunks, decide(loads, self.replica, self._settings), keep_hidden=keep_hidden)
+
+    def finish(self) -> None:
+        """An idle replica still serves its experts."""
+        while set(loads := self._loads(IDLE)) != {IDLE}:
+            if (decision := decide(loads, self.replica, self._settings)).most:
+                self._run([], decision)
+
+    def _page_count(self, chunks: Sequence[Chunk], *, graph: bool) -> int:
+        """A graph serves a range of lengths. Our kernel skips pages past a sequence's end, but SDPA reads them."""
+        pages = pages_for(max((chunk.stop for chunk in chunks), default=1))
+        least = 1 if self._settings.invariance == "off" else pages_for(SHORT_CONTEXT)
+        return next_power_of_two(max(pages, least)) if graph else pages
+
+    def _compute(
+        self, form: Form, constants: Sequence[tuple[Tensor, int]], sampling: tuple[bool, bool], inputs: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """The whole step on the device -> tokens, logprobs, best tokens and hidden states."""
+        *arrays, rows, targets, draws = inputs
+        fields, (samples, nucleus) = len(BatchArrays._fields), sampling
+        batches = [
+            Batch._make([*arrays[i * fields : (i + 1) * fields], *self._tables, *rest])
+            for i, rest in enumerate(constants)
+        ]
+        halves = form.forward(*batches, self.caches)
+        hidden = (torch.cat(halves) if len(batches) > 1 else halves)[rows]
+        at_once = max(LOGIT_ELEMENTS[hidden.device.type] // self.model.config.vocabulary, 1)
+        parts = [
+            self.model.logprobs(hidden[part], targets[part], draws[part] if samples else None, nucleus=nucleus)
+            for part in (slice(first, first + at_once) for first in range(0, len(rows), at_once))
+        ] or [(targets, draws[:, 0].float(), targets)]
+        return *(torch.cat(column) if len(parts) > 1 else column[0] for column in zip(*parts, strict=True)), hidden
 
     @torch.inference_mode()
-    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
-        batch, device = self._batch(chunks), self._group.device
-        all_targets = np.concatenate([chunk.targets for chunk in chunks])
-        wanted = np.flatnonzero(all_targets != NO_TARGET)
-        rows, targets = to_torch(wanted, device), to_torch(all_targets[wanted], device)
-        logprobs = torch.empty(len(rows), dtype=torch.float32, device=device)
-        at_once = max(LOGIT_ELEMENTS[device.type] // self.model.config.vocabulary, 1)
+    def _run(self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False) -> StepOutput:
+        graph, settings, replica = decision.graph, self._settings, self._group.replica
+        halves = split_chunks(chunks, decision.batches[0][0]) if decision.split else [chunks]
+        batches = [
+            batch_arrays(half, rows, self._page_count(chunks if graph else half, graph=graph), padding_apart=graph)
+            for half, (rows, _) in zip(halves, decision.batches, strict=True)
+        ]
+        targets = targets_of(chunks, padded=decision.rows * graph)
+        arrays = [*(array for batch in batches for array in batch), *targets]
+        samples = bool(targets.draws[:, 0].any())
+        sampling = (samples, samples and any(chunk.draw.top_p < 1 for chunk in chunks if chunk.draw))
+        constants = [
+            (to_torch(batch.extents), ceil_div(most, settings.tp))
+            for batch, (_, most) in zip(batches, decision.batches, strict=True)
+        ]
+        form = self.ranged.form(decision.batches[-1][0], split=decision.split)
+        compute, key = (
+            partial(self._compute, form, constants, sampling),
+            (decision.rows, batches[0].pages.shape[1], sampling),
+        )
         self._steps += 1
-        step = f"step {self._steps} with {len(all_targets)} tokens and {len(rows)} targets"
-        with self._group.agreed(step), _reporting_memory(self._group):
-            hidden = self.ranged(len(all_targets), batch, self.caches)[rows]
-            for first in range(0, len(rows), at_once):
-                part = slice(first, first + at_once)
-                targets[part], logprobs[part] = self.model.logprobs(hidden[part], targets[part])
-            self._group.synchronize()
-        return StepOutput(to_numpy(targets), to_numpy(logprobs), to_numpy(hidden) if keep_hidden else None)
+        with ExitStack() as stack:
+            stack.enter_context(_reporting_memory(self._group))
+            stack.enter_context(
+                replica.agreed(f"step {self._steps} with {decision.rows} rows and {len(targets.rows)} targets")
+            )
+            if settings.enable_expert_parallel and replica is not self._group:
+                stack.enter_context(
+                    self._group.agreed(f"step {self._steps} with {decision._replace(rows=decision.most)}")
+                )
+            if graph and key not in self._graphs:
+                self._graphs.capture(key, compute, arrays)
+                self.counts["captures"] += 1
+            outputs = (
+                self._graphs.replay(key, arrays) if graph else compute(Staging(arrays, self._group.device).tensors)
+            )
+            for group in dict.fromkeys((self._group, replica)):
+                group.synchronize()
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        self.counts.update(form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens, graphs=int(graph))
+        self.counts.update(self.model.expert_sites, splits=int(decision.split))
+        wanted = tokens - sum(chunk.targets.count(NO_TARGET) for chunk in chunks)
+        return StepOutput(*(np.array(to_numpy(x[:wanted])) for x in outputs[: 4 if keep_hidden else 3]))

@@ -16,7 +16,7 @@ from samesum.torch_backend.cpu.scaled import quantize_weight
 
 
 class Projection(NamedTuple):
-    name: str  # the first of those that were joined
+    name: str  # as `tensors.joined_under` gives it
     weight: Tensor
     bias: Tensor | None
     scheme: str | None
@@ -43,9 +43,9 @@ class ShardReader:
         """A part of the weight as it is when quantised whole, with scales for each of its rows."""
         outputs, inputs = tensors.tensor_shape(self.config, f"{name}.weight")
         rows, columns = slice(*rows.indices(outputs)[:2]), slice(*columns.indices(inputs)[:2])
-        if name in self._checkpoint.weight_scales:
+        if (stored := self._checkpoint.stored_scales(name)) is not None:
             values, first = self.read(f"{name}.weight", rows, columns), (0, 0)
-            scales = to_torch(self._checkpoint.weight_scales[name], self._device)
+            scales = to_torch(stored, self._device)
             each = 1 if len(scales) == outputs else BLOCK if scheme == BLOCKWISE else outputs
         else:  # read all that shares a scale with our part
             each = {TENSOR: outputs, TOKEN: 1, BLOCKWISE: BLOCK}[scheme]
@@ -60,14 +60,19 @@ class ShardReader:
         blocks = slice(ceil_div(columns.start - first[1], BLOCK), ceil_div(columns.stop - first[1], BLOCK))
         return values, scales[:, blocks] if scheme == BLOCKWISE else scales[:, 0]
 
+    def _holds_whole_blocks(self, name: str, rows: slice) -> bool:
+        outputs = tensors.tensor_shape(self.config, f"{name}.weight")[0]
+        by_row = len(self._checkpoint.weight_scales.get(name, ())) == outputs
+        return not (by_row or any(border % BLOCK for border in rows.indices(outputs)[:2]))
+
     def _join(self, parts: Sequence[tuple[str, slice]], columns: slice, bias: Tensor | None) -> Projection:
-        first = parts[0][0]
+        first = tensors.joined_under(parts[0][0])
         if not (scheme := self._checkpoint.scheme(first)):
             weights = [self.read(f"{name}.weight", rows, columns) for name, rows in parts]
             return Projection(first, weights[0] if len(parts) == 1 else torch.cat(weights), bias, None, None, None)
         quantized = [self._quantized(name, scheme, rows, columns) for name, rows in parts]
         weight, scales = (torch.cat(side) for side in zip(*quantized, strict=True))
-        if scheme == BLOCKWISE and torch.equal(scales[::BLOCK].repeat_interleave(BLOCK, dim=0)[: len(scales)], scales):
+        if scheme == BLOCKWISE and all(self._holds_whole_blocks(*part) for part in parts):
             scales = scales[::BLOCK].contiguous()  # no shard cuts a block, so the kernel can take one scale a tile
         static = self._checkpoint.input_scale(first)
         input_scale = None if static is None else torch.tensor([static], dtype=torch.float32, device=self._device)
@@ -104,3 +109,8 @@ class ShardReader:
     def down(self, layer: int) -> Projection:
         name = f"{tensors.layer_prefix(layer)}mlp.down_proj"
         return self._row_parallel(name, self.shard.mlp, bias=self.config.mlp_bias)
+
+    def experts(self, layer: int, ids: range, names: Sequence[str]) -> Projection:
+        """One below the other."""
+        parts = [(f"{tensors.expert_prefix(layer, e)}{name}_proj", slice(None)) for e in ids for name in names]
+        return self._join(parts, slice(None), None)

@@ -1,10 +1,9 @@
 """Applies a token range's passes, and picks the graph for a token count."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
@@ -12,6 +11,7 @@ from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes, TokenRange
 from samesum.torch_backend.passes.async_tp import async_tp
 from samesum.torch_backend.passes.graphs import PassReport
 from samesum.torch_backend.passes.norm_fusion import norm_fusion
+from samesum.torch_backend.passes.overlap import overlap
 from samesum.torch_backend.passes.sequence_parallel import sequence_parallel
 
 
@@ -27,24 +27,26 @@ def rewrite(graph: fx.Graph, names: Sequence[str], passes: Passes) -> list[PassR
     return reports
 
 
+class Form(NamedTuple):
+    forward: Callable[..., Any]
+    sites: dict[str, int]  # by pass, those that it rewrote
+
+
 class RangedModel:
     """A model traced once, and rewritten for each range. The graphs share its weights."""
 
-    def __init__(self, model: nn.Module, ranges: Sequence[TokenRange], passes: Passes) -> None:
+    def __init__(self, model: nn.Module, ranges: Sequence[TokenRange], passes: Passes, *, overlaps: bool) -> None:
         self.ranges = ranges
-        self.sites_run: Counter[str] = Counter()  # by pass: rewritten sites that steps have gone through
-        self._forms: list[tuple[Callable[..., Any], list[PassReport]]] = []
-        traced = fx.Tracer().trace(model) if any(part.passes for part in ranges) else fx.Graph()
+        self._forms: dict[tuple[TokenRange, bool], Form] = {}
+        traced = fx.Tracer().trace(model) if overlaps or any(part.passes for part in ranges) else fx.Graph()
         for part in ranges:
-            if part.passes:
-                reports = rewrite(graph := copy.deepcopy(traced), part.passes, passes)
-                self._forms.append((fx.GraphModule(model, graph), reports))
-            else:
-                self._forms.append((model, []))
+            graph = copy.deepcopy(traced)
+            sites = {report.name: report.sites for report in rewrite(graph, part.passes, passes)}
+            if overlaps:
+                both, collectives = overlap(graph)
+                self._forms[part, True] = Form(fx.GraphModule(model, both), sites | {"overlap": collectives})
+            self._forms[part, False] = Form(fx.GraphModule(model, graph) if part.passes else model, sites)
 
-    def __call__(self, tokens: int, *inputs: Any) -> Any:
-        forward, reports = next(
-            form for part, form in zip(self.ranges, self._forms, strict=True) if tokens <= part.last
-        )
-        self.sites_run.update({report.name: report.sites for report in reports})
-        return forward(*inputs)
+    def form(self, tokens: int, *, split: bool = False) -> Form:
+        """For a batch of `tokens`, or if `split`, for two such."""
+        return self._forms[next(part for part in self.ranges if tokens <= part.last), split]

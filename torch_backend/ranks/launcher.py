@@ -49,8 +49,11 @@ class Ranks:
         world_size: int | None = None,
         transport: str | None = None,
         timeout: float | None = None,
+        replicas: int = 1,
     ) -> list[Result]:
         """Runs `fn(group)` on each rank, or on the first `world_size` of them, and returns the results by rank.
+
+        The ranks form `replicas` groups of neighbours, and `group.replica` is a rank's own.
 
         Tensors come back on the CPU. If a rank fails, all are ended, `RankError` gives the first cause, and the next
         `run` starts new ones. So does a run on symmetric memory with more ranks than an earlier one.
@@ -59,7 +62,9 @@ class Ranks:
         transport, timeout = transport or self._transport, self._timeout if timeout is None else timeout
         check_ranks(size, self.device, transport, timeout)
         local_size = int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun_size() else size
-        job = Job(fn, size, transport or default_transport(self.device, size, local_size), timeout)
+        job = Job(fn, size, transport or default_transport(self.device, size, local_size), timeout, replicas)
+        if replicas < 1 or size % replicas:
+            raise InputError(f"{size} ranks do not make {replicas} equal replicas")
         if job.size > self.world_size:
             raise InputError(f"{job.size} ranks are more than the {self.world_size} that were started")
         if torchrun_size():

@@ -27,6 +27,7 @@ class Job:
     size: int
     transport: str
     timeout: float
+    replicas: int
 
 
 class SymmetricReach:
@@ -85,14 +86,13 @@ class World:
             world_store = dist.PrefixStore("default", store)
             dist.init_process_group(self._backend, store=world_store, rank=rank, world_size=size, timeout=IDLE_WAIT)
         self._reach = SymmetricReach(local_size)
-        self._groups: dict[tuple[int, str], Group | None] = {}
+        self._groups: dict[tuple[range, int, str], Group | None] = {}
 
     @property
     def _backend(self) -> str:
         return "cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo"
 
-    def _group(self, size: int, transport: str) -> Group | None:
-        """Every rank calls this, members or not, because `new_group` needs them all."""
+    def _admit(self, size: int, transport: str) -> None:
         if transport == "symmetric" and size > self._local_size:
             raise InputError("the symmetric transport stays within one node; use nccl")
         if not self._reach.admit(size, transport):
@@ -100,13 +100,16 @@ class World:
                 f"symmetric memory cannot grow from {self._reach.ranks} of torchrun's ranks to {size}; "
                 "run the larger job first, or use nccl"
             )
-        if (size, transport) not in self._groups:
-            members = dist.new_group(list(range(size)), timedelta(seconds=PATIENCE), self._backend)
-            sharing = ranks_per_gpu(min(size, self._local_size)) if self._device.type == "cuda" else 1
-            store = dist.PrefixStore(f"{size}-{transport}", self._store)
-            placement = Placement(self.rank, size, self._device, sharing)
-            self._groups[size, transport] = Group(members, store, placement, transport) if self.rank < size else None
-        return self._groups[size, transport]
+
+    def _group(self, ranks: range, job: Job) -> Group | None:
+        """Every rank calls this, members or not, because `new_group` needs them all."""
+        if (key := (ranks, job.size, job.transport)) not in self._groups:
+            members = dist.new_group(list(ranks), timedelta(seconds=PATIENCE), self._backend)
+            sharing = ranks_per_gpu(min(job.size, self._local_size)) if self._device.type == "cuda" else 1
+            store = dist.PrefixStore(str(key), self._store)
+            placement = Placement(self.rank - ranks.start, len(ranks), self._device, sharing, ranks.start)
+            self._groups[key] = Group(members, store, placement, job.transport) if self.rank in ranks else None
+        return self._groups[key]
 
     @property
     def failure(self) -> str | None:
@@ -114,8 +117,11 @@ class World:
         return next((group._peers.failure for group in self._groups.values() if group and group._peers.failure), None)
 
     def run(self, job: Job) -> Any:
-        group = self._group(job.size, job.transport)
+        self._admit(job.size, job.transport)
+        group, each = self._group(range(job.size), job), job.size // job.replicas
+        replicas = [self._group(range(first, first + each), job) for first in range(0, job.size, each)]
         if group is None:
             return None
+        group.replica = next(filter(None, replicas))
         with group._job(job.timeout):
             return job.fn(group)

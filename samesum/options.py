@@ -1,26 +1,29 @@
-"""The flags that the commands share."""
+"""The options that `Engine` and the commands share."""
 
 import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from samesum.backends import calibrate
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.config import PRESETS
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
-from samesum.core.serving.prompts import Tokenizer, read_prompts
+from samesum.core.serving.prompts import Tokenizer, as_prompts, read_prompts
 from samesum.core.serving.ranges import Passes
 from samesum.core.settings import DEFAULT_TIMEOUT, Settings
 
-Tp = Annotated[int, Option("--tp", "--tensor-parallel-size", help="Ranks that share each layer.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+def whole_numbers(flag: str, given: Iterable[str | int] | None) -> tuple[int, ...]:
+    """From a flag that is repeated, or lists them with commas."""
+    try:
+        return tuple(dict.fromkeys(int(number) for text in given or () for number in str(text).split(",")))
+    except (ValueError, TypeError):
+        raise InputError(f"{flag} is {given!r}; give a list of whole numbers, like 1,2,4") from None
 
 
 def _default_device() -> str:
@@ -30,11 +33,15 @@ def _default_device() -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Common:
+class Options:
     model: Annotated[str, Option(help=f"A hub name, a folder, or a preset: {', '.join(PRESETS)}.")] = "tiny"
     layers: Annotated[int | None, Option(help="A preset's layer count, or a checkpoint's first layers.")] = None
     load_format: Annotated[str, Option(help="auto, or dummy for made-up weights.")] = "auto"
-    seed: Annotated[int, Option(help="For dummy weights and the check's prompts.")] = 0
+    seed: Annotated[int, Option(help="For dummy weights, random prompts and sampling.")] = 0
+    backend: Annotated[str, Option(help="torch, or jax to predict the device's bits on the CPU.")] = "torch"
+    tp: Annotated[int, Option("--tp", "--tensor-parallel-size", "-tp", help="Ranks that share each layer.")] = 1
+    dp: Annotated[int, Option("--dp", "--data-parallel-size", "-dp", help="Replicas that share the prompts.")] = 1
+    enable_expert_parallel: Annotated[bool, Option(help="Spread the experts over all TP x DP ranks.")] = False
     device: Annotated[str | None, Option(help="cpu or cuda.", show_default="the GPU if there is one")] = None
     dtype: Annotated[str, Option(help="float32, bfloat16, float16, or auto for the checkpoint's.")] = "auto"
     invariance: Annotated[str, Option(help="The bits ignore: nothing (off), the batch (batch), or TP too (full).")] = (
@@ -58,9 +65,27 @@ class Common:
     fusion_max_token_num: Annotated[int | None, Option(help="Fuse up to this many.", show_default="by size")] = None
     prefer: Annotated[str, Option(help="sp or fusion, where both apply.")] = Passes.prefer
     fused_ops: Annotated[str, Option(help="samesum, or in off mode pytorch, for async TP.")] = Passes.fused_ops
+    enforce_eager: Annotated[bool, Option(help="Use no CUDA graphs.")] = False
+    cudagraph_capture_sizes: Annotated[list[str] | None, Option(help="Like 1,2,4,8.", show_default="vLLM's")] = None
+    enable_dbo: Annotated[bool, Option(help="Dual-batch overlap.")] = False
+    dbo_decode_token_threshold: Annotated[int, Option(help="Split a decode from here.")] = (
+        Settings.dbo_decode_token_threshold
+    )
+    dbo_prefill_token_threshold: Annotated[int, Option(help="And any other step.")] = (
+        Settings.dbo_prefill_token_threshold
+    )
+    max_num_batched_tokens: Annotated[int, Option(help="The most tokens in one step.")] = (
+        Settings.max_num_batched_tokens
+    )
+    max_num_seqs: Annotated[int, Option(help="The most prompts in one step.")] = Settings.max_num_seqs
+    max_model_len: Annotated[int | None, Option(help="Refuse longer requests.", show_default="the model's")] = None
+    kv_cache_tokens: Annotated[int | None, Option(help="A replica's KV cache.", show_default="by the requests")] = None
+    enable_eplb: Annotated[bool, Option(hidden=True)] = False
     pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "--pp", hidden=True)] = 1
 
     def _order(self) -> Order | None:
+        if isinstance(self.order, Order):
+            return self.order
         if self.order is not None:
             require_choice("order", self.order, ORDER_NAMES)
         given: dict[str, Any] = {"size_limit": self.size_limit, "above": self.order_above}
@@ -69,44 +94,39 @@ class Common:
             raise InputError("--size-limit and --order-above belong to --order by-size; add it")
         return Order(self.order, **given) if self.order else None
 
-    def resolve(self, **more: Any) -> tuple[Checkpoint, Settings]:
+    def resolve(self) -> tuple[Checkpoint, Settings]:
         """Checks the flags before it opens the model, which may need a download."""
         if self.pipeline_parallel_size != 1:
             raise InputError("pipeline parallelism is not supported; use --tp")
-        settings = functools.partial(
-            Settings,
-            invariance=self.invariance,
-            order=self._order(),
-            transport=self.transport,
-            passes=Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
-            timeout=self.timeout,
-            **more,
-        )
+        if self.enable_eplb:
+            raise InputError("expert load balancing is not supported; drop --enable-eplb")
+        given: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
+            "order": self._order(),
+            "passes": Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
+            "cudagraph_capture_sizes": whole_numbers("--cudagraph-capture-sizes", self.cudagraph_capture_sizes),
+        }
+        settings: Any = functools.partial(Settings, **given)
         settings(device=self.device or "cuda", dtype="bfloat16" if self.dtype == "auto" else self.dtype)
         checkpoint = open_checkpoint(
             self.model, layers=self.layers, load_format=self.load_format, seed=self.seed, quantization=self.quantization
         )
-        dtype = checkpoint.config.dtype if self.dtype == "auto" else self.dtype
-        return checkpoint, settings(device=self.device or _default_device(), dtype=dtype)
+        config = checkpoint.config
+        if self.max_model_len is not None:
+            if not 0 < self.max_model_len <= config.context:
+                raise InputError(f"--max-model-len is {self.max_model_len}; use 1 to the model's {config.context}")
+            checkpoint = replace(checkpoint, config=replace(config, context=self.max_model_len))
+        resolved = settings(
+            device=self.device or _default_device(), dtype=config.dtype if self.dtype == "auto" else self.dtype
+        )
+        resolved.check_model(config)
+        return checkpoint, resolved
 
-    def with_static_scales(self, backend: str, checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    def calibration(self, checkpoint: Checkpoint) -> list[tuple[int, ...]]:
+        """The prompts to calibrate on: none, if the checkpoint can run as it is."""
         if self.calibration_prompts is None:
             checkpoint.require_static_scales()
-            return checkpoint
-        prompts = list(Tokenizer(checkpoint).encode(read_prompts(self.calibration_prompts)))
-        return calibrate(backend, checkpoint, settings, prompts)
-
-
-def with_common(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's first parameter, a `Common`, by that class's flags."""
-    shared = inspect.signature(Common).parameters
-    _, *own = inspect.signature(command).parameters.values()
-
-    @functools.wraps(command)
-    def expanded(**flags: Any) -> None:
-        command(Common(**{name: flags.pop(name) for name in shared}), **flags)
-
-    parameters = [*own, *shared.values()]
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return expanded
+            return []
+        checkpoint.unquantized()  # refuses a checkpoint that cannot be calibrated
+        given: Any = self.calibration_prompts
+        prompts = read_prompts(Path(given)) if isinstance(given, str | Path) else as_prompts(given)
+        return list(Tokenizer(checkpoint).encode(prompts))

@@ -1,0 +1,52 @@
+"""New weights for a model that is running. They go through files, so that each rank reads only its shard."""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.storage import FLOATS, Stored, require_tensor, with_experts_apart
+from samesum.core.model.tensors import EMBEDDING, HEAD, tensor_shapes
+from samesum.core.numerics.formats import as_bits
+
+_STORED_AS = {name: stored for stored, name in FLOATS.items()}
+
+
+def _write(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, Stored]:
+    found = {}
+    with path.open("wb") as file:
+        for name, values in tensors:
+            require_choice(f"tensor {name}: dtype", values.dtype.name, _STORED_AS)
+            found[name] = Stored(path, file.tell(), _STORED_AS[values.dtype.name], values.shape)
+            as_bits(values).tofile(file)
+    return found
+
+
+def _checked(found: dict[str, Stored], checkpoint: Checkpoint) -> dict[str, Stored]:
+    found, shapes = with_experts_apart(found, checkpoint.config), dict(tensor_shapes(checkpoint.config))
+    if checkpoint.config.tied_head and (head := found.pop(HEAD, None)):
+        embedding = found.setdefault(EMBEDDING, head)
+        if not np.array_equal(as_bits(embedding.mapped()), as_bits(head.mapped())):
+            raise InputError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
+    for name in found:
+        if name not in shapes:
+            raise InputError(f"{checkpoint.name} has no tensor {name}")
+        require_tensor(found, name, shapes[name])
+    return found
+
+
+def updated(checkpoint: Checkpoint, tensors: Iterable[tuple[str, np.ndarray]], folder: Path) -> Checkpoint:
+    """With these tensors in place of its own. Files in `folder` that the result does not need are removed."""
+    try:
+        new = _checked(_write(tensors, folder / uuid.uuid4().hex), checkpoint)
+        checkpoint = replace(checkpoint, updates=checkpoint.updates | new)
+    except OSError as error:
+        raise InputError(f"cannot write the new weights to {folder}: {error.strerror}; set TMPDIR") from None
+    finally:
+        for path in set(folder.iterdir()) - {stored.path for stored in checkpoint.updates.values()}:
+            path.unlink()
+    return checkpoint

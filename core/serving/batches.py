@@ -1,0 +1,74 @@
+"""A step's chunks as padded arrays. `torch_backend.ops` describes them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
+from samesum.core.serving.sampling import GREEDY
+from samesum.core.serving.steps import Chunk, pages_for
+
+PADDING_TOKEN = 0
+
+
+class BatchArrays(NamedTuple):
+    tokens: np.ndarray
+    positions: np.ndarray
+    slots: np.ndarray  # negative in a padded row, so it writes to no cache and goes to no expert
+    extents: np.ndarray
+    pages: np.ndarray
+
+
+class Targets(NamedTuple):
+    rows: np.ndarray  # of the step
+    tokens: np.ndarray
+    draws: np.ndarray  # float64 [rows 3], the fields of a `Draw`
+
+
+def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[Chunk]]:
+    """The first `rows` tokens, and the rest. A chunk that is cut appears in both."""
+    first, second = [], []
+    for chunk in chunks:
+        cut, rows = max(rows, 0), rows - len(chunk.tokens)
+        if cut:
+            first.append(replace(chunk, tokens=chunk.tokens[:cut]) if rows < 0 else chunk)
+        if rows < 0:
+            second.append(replace(chunk, start=chunk.start + cut, tokens=chunk.tokens[cut:]) if cut else chunk)
+    return first, second
+
+
+def batch_arrays(chunks: Sequence[Chunk], rows: int, page_count: int, *, padding_apart: bool) -> BatchArrays:
+    """Padded rows form a sequence of length 0, or one each, so that a graph's shapes follow `rows` alone."""
+    counts = [len(chunk.tokens) for chunk in chunks]
+    real, sequences = sum(counts), len(chunks)
+    counts += [1] * (rows - real) if padding_apart else [rows - real] * (rows > real)
+    extents, pages = np.zeros((len(counts), 3), np.int32), np.zeros((len(counts), page_count), np.int32)
+    extents[:, 1] = counts
+    extents[:, 0] = extents[:, 1].cumsum() - extents[:, 1]
+    extents[:sequences, 2] = [chunk.stop for chunk in chunks]
+    for row, chunk in zip(pages, chunks, strict=False):
+        row[: pages_for(chunk.stop)] = chunk.pages[: pages_for(chunk.stop)]
+
+    tokens, positions, slots = (np.full(rows, fill, np.int64) for fill in (PADDING_TOKEN, 0, -1))
+    sequence = np.repeat(np.arange(sequences), extents[:sequences, 1])
+    tokens[:real] = [token for chunk in chunks for token in chunk.tokens]
+    positions[:real] = np.arange(real) + (extents[:, 2] - extents[:, 1] - extents[:, 0])[sequence]
+    page, offset = np.divmod(positions[:real], KEY_BLOCK)
+    slots[:real] = pages[sequence, page].astype(np.int64) * KEY_BLOCK + offset
+    return BatchArrays(tokens, positions, slots, extents, pages)
+
+
+def targets_of(chunks: Sequence[Chunk], padded: int = 0) -> Targets:
+    """The rows that have a target, and then row 0 again until there are `padded`."""
+    tokens = np.array([target for chunk in chunks for target in chunk.targets], np.int64)
+    draws, end = np.tile(GREEDY, (len(tokens), 1)), 0
+    for chunk in chunks:
+        end += len(chunk.tokens)
+        if chunk.draw:
+            draws[end - 1] = chunk.draw
+    rows = np.flatnonzero(tokens != NO_TARGET)
+    wanted = Targets(rows, tokens[rows], draws[rows])
+    missing = max(padded - len(rows), 0)
+    return Targets(*(np.concatenate([x, np.zeros((missing, *x.shape[1:]), x.dtype)]) for x in wanted))

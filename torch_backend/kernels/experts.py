@@ -1,0 +1,135 @@
+# mypy: disable-error-code="no-untyped-def, assignment"
+"""Routing, sorting tokens by expert, and the sum of the experts' outputs. `expert_ops` has the shapes.
+
+A leaf adds its experts' outputs in ascending id, in fp32, each first multiplied by its weight. It is rounded to the
+dtype, and the leaves meet pairwise with a rounding after each add.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from samesum.core.numerics import trees
+from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.core.numerics.trees import Sum
+from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
+from samesum.torch_backend.kernels.functions import LOG2_E, exp2, negative_zero, pairwise_sum
+from samesum.torch_backend.kernels.softmax import ranking_keys
+
+TILE = 1024
+_LEAST_KEY = tl.constexpr(-(2**63))
+
+
+@triton.jit
+def _route(logits, real, routes, experts, scale, CHOSEN: tl.constexpr, NORMALISED: tl.constexpr, PADDED: tl.constexpr):
+    row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    x = tl.load(logits + row * experts + ids, ids < experts, other=-float("inf"))
+    keys, taken = ranking_keys(x, ids), ids < 0
+    for _ in range(CHOSEN):
+        left = tl.where(taken | (ids >= experts), _LEAST_KEY, keys)
+        taken |= left == tl.max(left)
+    terms = exp2((x - tl.max(x)) * LOG2_E, False)
+    weights = tl.div_rn(terms, pairwise_sum(tl.where(taken, terms, 0.0) if NORMALISED else terms)) * scale
+    slots = routes + row * 2 * CHOSEN + tl.cumsum(taken.to(tl.int32), axis=1) - 1
+    tl.store(slots, tl.where(tl.load(real + row) != 0, ids, -1), taken)
+    tl.store(slots + CHOSEN, weights.to(tl.int32, bitcast=True), taken)
+
+
+@triton.jit
+def _pair_ids(routes, index, pairs, CHOSEN: tl.constexpr):
+    return tl.load(routes + index // CHOSEN * 2 * CHOSEN + index % CHOSEN, index < pairs, other=-1)
+
+
+@triton.jit(do_not_specialize=["pairs", "first", "count"])
+def _sort_pairs(routes, places, bounds, pairs, first, count, CHOSEN: tl.constexpr, TILE: tl.constexpr):
+    """A program for each expert. The first also marks the pairs that are not ours."""
+    expert, place = tl.program_id(0), 0
+    for start in range(0, pairs, TILE):
+        ids = _pair_ids(routes, start + tl.arange(0, TILE), pairs, CHOSEN) - first
+        place += tl.sum(((ids >= 0) & (ids < expert)).to(tl.int32))
+    tl.store(bounds, 0, expert == 0)
+    for start in range(0, pairs, TILE):
+        index = start + tl.arange(0, TILE)
+        ids = _pair_ids(routes, index, pairs, CHOSEN) - first
+        foreign = (ids < 0) | (ids >= count)
+        ours = ((ids == expert) & ~foreign).to(tl.int32)
+        written = (index < pairs) & tl.where(foreign, expert == 0, ours != 0)
+        tl.store(places + index, tl.where(foreign, -1, place + tl.cumsum(ours, axis=0) - 1), written)
+        place += tl.sum(ours)
+    tl.store(bounds + expert + 1, place)
+
+
+@triton.jit
+def _spread(x, places, out, width, CHOSEN: tl.constexpr, TILE: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    values = tl.load(x + token * width + columns, columns < width)
+    for slot in tl.static_range(CHOSEN):
+        place = tl.load(places + token * CHOSEN + slot).to(tl.int64)
+        tl.store(out + place * width + columns, values, (columns < width) & (place >= 0))
+
+
+@triton.jit
+def _sum_experts(
+    outputs, places, routes, out, width, borders, PLAN: tl.constexpr, CHOSEN: tl.constexpr, TILE: tl.constexpr
+):
+    LEAVES: tl.constexpr = len(borders) - 1
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    ids, terms, leaves = (), (), ()
+    for slot in tl.static_range(CHOSEN):
+        place, route = tl.load(places + token * CHOSEN + slot).to(tl.int64), routes + token * 2 * CHOSEN + slot
+        output = tl.load(outputs + place * width + columns, (columns < width) & (place >= 0)).to(tl.float32)
+        ids = ids + (tl.load(route),)
+        terms = terms + (output * tl.load(route + CHOSEN).to(tl.float32, bitcast=True),)
+    for leaf in tl.static_range(LEAVES):
+        total = tl.broadcast_to(negative_zero(), (TILE,))
+        for slot in tl.static_range(CHOSEN):
+            total = tl.where((ids[slot] >= borders[leaf]) & (ids[slot] < borders[leaf + 1]), total + terms[slot], total)
+        leaves = leaves + (total.to(out.dtype.element_ty),)
+    tl.store(out + token * width + columns, add_in_order(leaves, PLAN, LEAVES), columns < width)
+
+
+def route(logits: torch.Tensor, real: torch.Tensor, chosen: int, normalised: bool, scale: float) -> torch.Tensor:
+    (tokens, experts), routes = logits.shape, logits.new_empty((len(logits), 2 * chosen), dtype=torch.int32)
+    launcher.run(
+        _route, (tokens,), logits.contiguous(), real, routes, experts, scale, chosen, normalised,
+        next_power_of_two(experts), num_warps=1,
+    )  # fmt: skip
+    return routes
+
+
+def sort_pairs(routes: torch.Tensor, first: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    places, bounds = routes.new_empty((len(routes), routes.shape[1] // 2)), routes.new_empty(max(count, 1) + 1)
+    launcher.run(
+        _sort_pairs, (len(bounds) - 1,), routes, places, bounds, places.numel(), first, count, places.shape[1], TILE
+    )
+    return places, bounds
+
+
+def spread(x: torch.Tensor, places: torch.Tensor, most: int) -> torch.Tensor:
+    (tokens, width), out = x.shape, x.new_empty((len(x) * most, x.shape[1]))
+    launcher.run(_spread, (tokens, ceil_div(width, TILE)), x.contiguous(), places, out, width, places.shape[1], TILE)
+    return out
+
+
+def sum_experts(
+    outputs: torch.Tensor, places: torch.Tensor, routes: torch.Tensor, borders: Sequence[int]
+) -> torch.Tensor:
+    (tokens, chosen), width, leaves = places.shape, outputs.shape[1], len(borders) - 1
+    out, tree = outputs.new_empty((tokens, width)), plan(Sum(trees.pairwise(leaves), narrow=True), leaves)
+    launcher.run(
+        _sum_experts,
+        (tokens, ceil_div(width, TILE)),
+        outputs,
+        places,
+        routes,
+        out,
+        width,
+        tuple(borders),
+        tree,
+        chosen,
+        TILE,
+    )
+    return out

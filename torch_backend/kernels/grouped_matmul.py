@@ -1,0 +1,47 @@
+# mypy: disable-error-code="no-untyped-def"
+"""All experts' matmuls in one launch, each with the bits of `matmul` on one leaf.
+
+The grid has room for the worst routing. A block finds its expert in `bounds`, and ends at once if it has none. A tile
+may reach into the next expert's rows or columns, and does not store those.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.torch_backend.kernels import launcher, matmul
+from samesum.torch_backend.kernels.matmul import tile_product
+from samesum.torch_backend.kernels.tiles import grouped_tile
+
+
+@triton.jit(do_not_specialize=["m", "experts", "steps"])
+def _grouped_matmul(x, w, extras, out, bounds, m, n, experts, borders, steps, PADDED: tl.constexpr, TILE: tl.constexpr):
+    column_tiles, ids = tl.cdiv(n, TILE[1]), tl.arange(0, PADDED)
+    row_tile, column = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * TILE[1]
+    counts = tl.load(bounds + ids + 1, ids < experts, other=0) - tl.load(bounds + ids, ids < experts, other=0)
+    tiles = (counts + TILE[0] - 1) // TILE[0]
+    before = tl.cumsum(tiles, axis=0) <= row_tile
+    expert = tl.sum(before.to(tl.int32))
+    if expert < experts:
+        row = tl.load(bounds + expert) + (row_tile - tl.sum(tl.where(before, tiles, 0))) * TILE[0]
+        tile = tile_product(
+            x, w, extras, row, expert * n + column, m, experts * n, borders, steps, TILE, out.dtype.element_ty
+        )
+        rows = row + tl.arange(0, TILE[0])
+        matmul.store_rows(out + rows.to(tl.int64) * n, tile, rows < tl.load(bounds + expert + 1), column, n)
+
+
+def grouped_linear(
+    x: torch.Tensor, bounds: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    m, experts, borders = len(x), len(bounds) - 1, (0, weight.shape[1])
+    out = x.new_empty((m, n := len(weight) // experts), dtype=dtype)
+    if m:
+        tile = grouped_tile(ceil_div(m, experts), weight.itemsize)
+        factors, tile, steps = matmul.operands(x, weight, None, borders, scales, tile)
+        launcher.run(
+            _grouped_matmul, (min(m // tile.rows + experts, m) * ceil_div(n, tile.columns),),
+            *factors, out, bounds, m, n, experts, borders, steps, next_power_of_two(experts), **tile.options,
+        )  # fmt: skip
+    return out

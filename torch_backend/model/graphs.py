@@ -1,0 +1,67 @@
+"""Steps as CUDA graphs: fixed staging buffers for the inputs, and one memory pool.
+
+Where nothing can be captured, on a CPU or over gloo and NCCL, a step runs eagerly from the same buffers.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samesum.core.numerics.formats import ceil_div
+from samesum.torch_backend.kernels import launcher
+
+Step = Callable[[list[Tensor]], tuple[Tensor, ...]]
+ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned less
+
+
+class Staging:
+    """Arrays of fixed shapes in one buffer on the device, so that a step's inputs take one copy."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
+        *starts, size = accumulate((ceil_div(x.nbytes, ALIGNMENT) * ALIGNMENT for x in arrays), initial=0)
+        self._host, self._buffer = np.zeros(size, np.uint8), torch.empty(size, dtype=torch.uint8, device=device)
+        places = [(slice(start, start + x.nbytes), x) for start, x in zip(starts, arrays, strict=True)]
+        self._arrays = [self._host[part].view(x.dtype).reshape(x.shape) for part, x in places]
+        self.tensors = [self._buffer[part].view(getattr(torch, x.dtype.name)).view(x.shape) for part, x in places]
+        self.fill(arrays)
+
+    def fill(self, arrays: Sequence[np.ndarray]) -> None:
+        for target, x in zip(self._arrays, arrays, strict=True):
+            target[...] = x
+        self._buffer.copy_(torch.from_numpy(self._host))
+
+
+class Graphs:
+    """A graph is captured when its key first occurs. Capturing moves no data, so ranks need not do it together."""
+
+    def __init__(self, device: torch.device, *, captures: bool) -> None:
+        self._device, self._pool = device, torch.cuda.graph_pool_handle() if captures else None
+        self._graphs: dict[Hashable, tuple[Staging, Callable[[], tuple[Tensor, ...]]]] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._graphs
+
+    def capture(self, key: Hashable, step: Step, arrays: Sequence[np.ndarray]) -> None:
+        staging = Staging(arrays, self._device)
+        if self._pool is None:
+            self._graphs[key] = staging, lambda: step(staging.tensors)
+            return
+        with launcher.loading_only():
+            step(staging.tensors)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=self._pool):
+            outputs = step(staging.tensors)
+
+        def replay() -> tuple[Tensor, ...]:
+            graph.replay()
+            return outputs
+
+        self._graphs[key] = staging, replay
+
+    def replay(self, key: Hashable, arrays: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
+        """The results last until the next replay of any graph."""
+        staging, replay = self._graphs[key]
+        staging.fill(arrays)
+        return replay()
