@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV := .venv/bin
 
-.PHONY: check test lint test-gpu test-multi-gpu test-sanitizer
+.PHONY: check test test-large lint test-gpu test-multi-gpu test-sanitizer
 
 check: .venv/installed
 	$(VENV)/samesum check
 
 test: .venv/installed
 	$(VENV)/python -m pytest -q -n 2 --dist loadfile $(PYTEST_FLAGS)
+
+test-large: .venv/installed
+	$(VENV)/python -m pytest -q -m large
 
 lint: .venv/installed
 	$(VENV)/ruff check .
@@ -26,7 +29,7 @@ test-multi-gpu:
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m multi_gpu --gpu-record $(RECORDS)/multi_gpu_tests.json $(PYTEST_FLAGS)
 
 # With PyTorch's caching allocator the sanitizer would miss most overruns, but a CUDA graph needs it.
-# Our ranks do not start under it, so the test on two is left out: it launches the same kernels as the eager one.
+# Our ranks do not start under it, so the tests on two are left out: they launch the same kernels as the eager one.
 SANITIZED := compute-sanitizer --error-exitcode 1 $(GPU_PYTHON) -m pytest -q -m gpu tests/torch_backend/test_padding.py
 
 test-sanitizer:

@@ -9,10 +9,18 @@ from jax.typing import ArrayLike
 
 from samesum.core.errors import require_choice
 from samesum.core.numerics.formats import DTYPES
-from samesum.jax_reference import ieee
 
-to_float64 = jax.jit(ieee.widen)
-to_dtype = jax.jit(ieee.narrow, static_argnames="dtype")
+
+def to_float64(x: ArrayLike) -> Array:
+    """NumPy converts subnormals exactly, and compiles nothing."""
+    with np.errstate(invalid="ignore"):
+        return on_cpu(np.asarray(x).astype(np.float64), ["float64"])
+
+
+def to_dtype(x: ArrayLike, dtype: str) -> Array:
+    """From float64 that holds numbers of `dtype`."""
+    with np.errstate(invalid="ignore"):
+        return on_cpu(np.asarray(x).astype(np.float32).astype(dtype), [dtype])
 
 
 def on_cpu(x: ArrayLike, dtypes: Collection[str] = DTYPES) -> Array:

@@ -1,10 +1,10 @@
 """All-reduce, reduce-scatter and all-gather over a leading axis of ranks."""
 
+import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -16,6 +16,8 @@ from samesum.core.numerics.trees import Sum
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
 
+TILE = 1 << 13  # elements that are summed at a time: one shape is compiled once
+
 
 @partial(jax.jit, static_argnames=("sums", "dtype"))
 def _select_sums(terms: Array, choice: Array, sums: tuple[Sum, ...], dtype: str) -> Array:
@@ -23,13 +25,17 @@ def _select_sums(terms: Array, choice: Array, sums: tuple[Sum, ...], dtype: str)
     return lax.select_n(choice, *totals)
 
 
-def sum_spans(terms: Array, spans: Sequence[Span], dtype: str) -> Array:
+def sum_spans(terms: Array | np.ndarray, spans: Sequence[Span], dtype: str) -> Array:
     """[ranks ...] -> [...], held in float64. Elements past the last span are padding."""
     sums = tuple(dict.fromkeys(span.sum for span in spans)) or (Sum(0, narrow=False),)
-    choice = np.zeros(terms.shape[1:], np.int8)
+    count = math.prod(terms.shape[1:])
+    flat = np.pad(np.asarray(terms).reshape(len(terms), count), ((0, 0), (0, TILE - count % TILE)))
+    choice = np.zeros(flat.shape[1], np.int8)
     for start, stop, how in spans:
-        choice.reshape(-1)[start:stop] = sums.index(how)
-    return _select_sums(terms, choice, sums, dtype)
+        choice[start:stop] = sums.index(how)
+    tiles = (slice(first, first + TILE) for first in range(0, len(choice), TILE))
+    totals = [_select_sums(flat[:, tile], choice[tile], sums, dtype) for tile in tiles]
+    return to_float64(np.concatenate(totals)[:count].reshape(terms.shape[1:]))
 
 
 def sum_in_order(terms: np.ndarray, how: Sum) -> Array:
@@ -38,15 +44,15 @@ def sum_in_order(terms: np.ndarray, how: Sum) -> Array:
     return to_dtype(sum_spans(to_float64(terms), [Span(0, terms[0].size, how)], dtype), dtype)
 
 
-def sum_and_scatter(terms: Array, order: Order, dtype: str) -> Array:
+def sum_and_scatter(terms: Array, order: Order, dtype: str) -> np.ndarray:
     """[ranks T ...] -> [ranks T/r ...], held in float64."""
     ranks, rows, *rest = terms.shape
     size = terms.size // ranks * DTYPES[dtype].itemsize
     own = ceil_div(rows, ranks)
-    terms = jnp.pad(terms, [(0, 0), (0, own * ranks - rows)] + [(0, 0)] * len(rest))
-    part = terms.size // ranks**2
+    padded = np.pad(terms, [(0, 0), (0, own * ranks - rows)] + [(0, 0)] * len(rest))
+    part = padded.size // ranks**2
     spans = [Span(r * part, (r + 1) * part, reduce_scatter_sum(order, ranks, size, r)) for r in range(ranks)]
-    return sum_spans(terms, spans, dtype).reshape(ranks, own, *rest)
+    return np.asarray(sum_spans(padded, spans, dtype)).reshape(ranks, own, *rest)
 
 
 def by_rank(x: ArrayLike, dimensions: int, dtypes: Collection[str] = DTYPES) -> Array:

@@ -24,7 +24,7 @@ from samesum.jax_reference.model import scaled
 
 
 def _flat(x: Array | np.ndarray) -> Array:
-    return to_float64(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return to_float64(np.asarray(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 @ieee.float64_on_cpu()

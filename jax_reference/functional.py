@@ -2,7 +2,6 @@
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -39,7 +38,7 @@ def linear(
     x, outputs = checked_rows(x), len(checked_rows(weight))
     weight = checked_like("the weight", weight, (outputs, x.shape[-1]), x.dtype)
     bias = None if bias is None else checked_like("the bias", bias, (outputs,), x.dtype)
-    rows = to_float64(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    rows = to_float64(np.asarray(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]))
     chains = layers.partials(rows, weight, bias, leaf_borders(x.shape[-1], leaves), arithmetic)
     return all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow").reshape(*x.shape[:-1], outputs)
 
@@ -71,4 +70,4 @@ def swiglu(x: ArrayLike) -> Array:
     x = checked_rows(x)
     if x.shape[-1] % 2:
         raise InputError(f"the width is {x.shape[-1]}; give the gate and the up projection side by side")
-    return to_dtype(layers.swiglu(*jnp.split(to_float64(x), 2, axis=-1), x.dtype.name), x.dtype.name)
+    return to_dtype(layers.swiglu(*np.split(to_float64(x), 2, axis=-1), x.dtype.name), x.dtype.name)

@@ -22,6 +22,8 @@ FIELDS = {
     "vocab_size": 211,
     "max_position_embeddings": 128,
 }
+# 11 experts, so the leaves hold one or two.
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 
 
 def save_small(folder, change=None, **fields):

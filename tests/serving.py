@@ -2,7 +2,7 @@
 
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.progress import Progress
-from samesum.core.serving.scheduler import cache_size, serve
+from samesum.core.serving.scheduler import cache_size, deal, serve
 from samesum.core.settings import Settings
 from samesum.jax_reference import Transformer
 from samesum.jax_reference.model.runner import ReferenceRunner
@@ -15,11 +15,13 @@ def on_torch(ranks, model, requests, quantization=None, **options):
 
     def job(group):
         runner = TorchRunner(checkpoint, settings, group, cache_size(requests, settings))
-        return serve(runner, requests, settings, Progress(None))
+        return serve(runner, [requests[index] for index in shares[runner.replica]], settings, Progress(None))
 
-    first, *others = ranks.run(job, world_size=settings.tp)
-    assert all(other == first for other in others)
-    return first
+    shares, by_index = deal(requests, settings.dp), {}
+    for rank, results in enumerate(ranks.run(job, world_size=settings.ranks, replicas=settings.dp)):
+        for index, result in zip(shares[rank // settings.tp], results, strict=True):
+            assert by_index.setdefault(index, result) == result
+    return [by_index[index] for index in range(len(requests))]
 
 
 def on_jax(model, requests, quantization=None, **options):

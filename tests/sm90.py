@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspace
@@ -65,5 +66,5 @@ def serialises_wgmma(kernel):
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
         file.write(kernel.asm["ptx"])
         file.flush()
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", file.name, "-o", os.devnull]
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", file.name, "-o", os.devnull]
         return "serialized" in subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)

@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on the reference model."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +20,11 @@ LOGIT_ROWS = 128  # bounds the memory that the logits take
 class ReferenceRunner:
     rank = replica = 0
 
-    def __init__(self, model: Transformer, settings: Settings, progress: Progress | None = None) -> None:
+    def __init__(
+        self, model: Transformer, settings: Settings, progress: Progress | None = None, least_rows: int = 16
+    ) -> None:
+        """Steps of up to `least_rows` tokens have one shape, which is compiled once."""
+        self._least_rows = least_rows
         self._model, self._settings, self._progress = model, settings, progress or Progress(None)
         self._cache: Cache = {}
         self.counts: dict[str, int] = {}
@@ -34,13 +39,14 @@ class ReferenceRunner:
         wanted, tokens, draws = targets_of(chunks)
         logprobs, best = np.zeros(len(tokens), np.float32), np.zeros_like(tokens)
         with ieee.float64_on_cpu():
-            run = Pass(chunks, self._settings, self._cache, self._largest_inputs)
+            run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
+            pad = partial(pad_rows, least=self._least_rows)
             hidden = self._model._hidden(run, self._progress)[wanted]
             for first in range(0, len(hidden), LOGIT_ROWS):
                 rows = slice(first, min(first + LOGIT_ROWS, len(hidden)))
-                logits, targets = self._model._logits(hidden[rows], self._settings.arithmetic), pad_rows(tokens[rows])
+                logits, targets = self._model._logits(pad(hidden[rows]), self._settings.arithmetic), pad(tokens[rows])
                 if draws[rows, 0].any():
-                    targets = layers.sample(logits, targets, pad_rows(draws[rows]))
+                    targets = layers.sample(logits, targets, pad(draws[rows]))
                 padded = (*layers.logprobs(logits, targets), np.asarray(logits).argmax(axis=1))
                 tokens[rows], logprobs[rows], best[rows] = (np.asarray(x)[: rows.stop - first] for x in padded)
                 self._progress.update(rows.stop, len(hidden), "logprobs of a step")

@@ -32,7 +32,7 @@ from samesum.core.serving.prompts import Prompt, Tokenizer
 from samesum.core.serving.steps import Chunk
 from samesum.core.settings import Settings
 from samesum.jax_reference import ieee
-from samesum.jax_reference.arrays import on_cpu
+from samesum.jax_reference.arrays import on_cpu, to_float64
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.dots import ARITHMETICS
 from samesum.jax_reference.model import experts, layers, scaled
@@ -43,9 +43,9 @@ Cache = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
 EXPERT_ROWS = 16  # an expert takes its tokens in pieces of one shape, which is compiled once
 
 
-def pad_rows(x: np.ndarray) -> np.ndarray:
+def pad_rows(x: np.ndarray, least: int = 16) -> np.ndarray:
     """Pads to one of a few row counts, because each new shape is compiled anew."""
-    rows = min(next_power_of_two(max(len(x), 16)), ceil_div(len(x), 128) * 128)
+    rows = min(next_power_of_two(max(len(x), least)), ceil_div(len(x), 128) * 128)
     return np.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
 
 
@@ -57,6 +57,7 @@ class Pass:
     settings: Settings
     cache: Cache = field(default_factory=dict)
     largest_inputs: dict[str, float] | None = None  # by projection, filled in if given
+    least_rows: int = 16
 
     @property
     def positions(self) -> np.ndarray:
@@ -95,7 +96,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array | np.ndarray, run: Pass) -> Array:
         """Column-parallel: each output is one chain, whichever rank computes it."""
-        return self._partials(x, (0, x.shape[1]), run)[0]
+        return to_float64(np.asarray(self._partials(x, (0, x.shape[1]), run))[0])
 
     def row_parallel(self, x: Array | np.ndarray, unit: int, run: Pass) -> Array:
         """K is cut at multiples of `unit`, into the leaves or once per rank, and the partials are all-reduced."""
@@ -117,7 +118,7 @@ class Attention(nnx.Module):
         )
 
     def __call__(self, x: Array, run: Pass) -> Array:
-        config, positions = self.config, pad_rows(run.positions)
+        config, positions = self.config, pad_rows(run.positions, run.least_rows)
         split = partial(rearrange, pattern="t (heads d) -> t heads d", d=config.head_size)
         q, k, v = (split(np.asarray(project(x, run))) for project in (self.q, self.k, self.v))
         if self.q_norm is not None and self.k_norm is not None:
@@ -217,7 +218,7 @@ class Transformer(nnx.Module):
     def _hidden(self, run: Pass, progress: Progress) -> np.ndarray:
         """[T D] after the final norm, held in float64."""
         eps, tokens = self.config.norm_eps, np.concatenate([chunk.tokens for chunk in run.chunks])
-        x = layers.embed(pad_rows(tokens), self.embedding.get_value())
+        x = layers.embed(pad_rows(tokens, run.least_rows), self.embedding.get_value())
         x = layers.times(x, self.config.embedding_scale, self.dtype)
         residual = np.full(x.shape, -0.0)
         for done, block in enumerate(self.blocks):
@@ -229,8 +230,7 @@ class Transformer(nnx.Module):
         return np.asarray(layers.add_norm(x, residual, self.final_norm.get_value(), eps)[0])[: len(tokens)]
 
     def _logits(self, hidden: np.ndarray, arithmetic: str) -> Array:
-        """With padded rows."""
-        logits = layers.logits(pad_rows(hidden), self.head.get_value(), arithmetic)
+        logits = layers.logits(hidden, self.head.get_value(), arithmetic)
         return layers.times(logits, self.config.logit_scale, "float32")
 
     def _checked(self, token_ids: Sequence[int]) -> tuple[int, ...]:
@@ -253,5 +253,5 @@ class Transformer(nnx.Module):
         settings.check_model(self.config)
         with ieee.float64_on_cpu():
             hidden = self._hidden(Pass([Chunk(0, tokens, (), (0,))], settings), Progress(None))
-            logits = self._logits(hidden, arithmetic)
+            logits = self._logits(pad_rows(hidden), arithmetic)
         return np.asarray(logits)[: len(tokens)].astype(np.float32)

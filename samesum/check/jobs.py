@@ -4,15 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from samesum.check.schedules import ALONE, CUT, DECODE, TOGETHER, Prompts, Schedule, threshold_for
+from samesum.check.schedules import ALONE, CUT, DECODE, LENGTHS, TOGETHER, Prompts, Schedule, threshold_for
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.shards import shard_of
+from samesum.core.numerics.formats import DTYPES
+from samesum.core.numerics.orders import Order
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes
 from samesum.core.settings import Settings
 
 MAIN_RANKS = 4
 PLAIN = Passes().only_those_asked_for()
 PASS_SETS = ((SP,), (SP, ASYNC_TP), (FUSION,), (SP, FUSION), (SP, ASYNC_TP, FUSION))
-FEW_PROMPTS = 6  # for the model with experts that stands in beside a dense one
+BY_SIZE_PROMPTS = 4
+FEW_PROMPTS = 6
 
 
 class Job(NamedTuple):
@@ -21,6 +25,15 @@ class Job(NamedTuple):
     prompts: Prompts
     schedules: Sequence[Schedule]
     required: Sequence[str] = ()  # the passes and features without which its rows fail
+    expected_to_differ: bool = False
+    skipped: str = ""  # why
+
+    def prompts_for(self, schedule: Schedule) -> Prompts:
+        """A CPU runs only a few prompts alone, and decodes the longest only on the main number of ranks."""
+        if (schedule, self.settings.device) == (ALONE, "cpu"):
+            return self.prompts[:FEW_PROMPTS]
+        light = schedule == DECODE and self.settings.tp != MAIN_RANKS
+        return _for_variants(self.settings, self.prompts) if light else self.prompts
 
 
 def _with_passes(settings: Settings, names: Sequence[str], sp_from: int, fusion_to: int) -> Settings:
@@ -39,9 +52,15 @@ def _with_overlap(settings: Settings) -> Settings:
     return replace(settings, enable_dbo=True, dbo_decode_token_threshold=2, dbo_prefill_token_threshold=2)
 
 
+def _for_variants(settings: Settings, prompts: Prompts) -> Prompts:
+    """On a CPU, attention over the longest prompt is most of the work, and each TP size's first row covers it."""
+    return prompts[:-1] if settings.device == "cpu" and len(prompts) == len(LENGTHS) else prompts
+
+
 def tp_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts, sizes: Sequence[int]) -> Iterator[Job]:
     """Every size runs as asked, and with all passes. One size runs the other transports and sets of passes."""
-    main, threshold = MAIN_RANKS if MAIN_RANKS in sizes else max(sizes), threshold_for(prompts)
+    main, variants = MAIN_RANKS if MAIN_RANKS in sizes else max(sizes), _for_variants(settings, prompts)
+    threshold = threshold_for(variants)
     settings = replace(settings, enforce_eager=not settings.cudagraph_capture_sizes)
     for tp in sizes:
         at_size = replace(
@@ -59,7 +78,7 @@ def tp_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts, sizes:
                 yield Job(
                     checkpoint,
                     _with_passes(replace(at_size, enable_dbo=False), names, threshold, threshold),
-                    prompts,
+                    variants,
                     (CUT,),
                     names,
                 )
@@ -69,7 +88,7 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
     """Graphs, DP, overlap and experts, alone and all at once, on 4 ranks."""
     if not settings.reduction.is_uniform:
         return
-    eager = replace(settings.plain(), tp=MAIN_RANKS, passes=PLAIN)
+    eager, prompts = replace(settings.plain(), tp=MAIN_RANKS, passes=PLAIN), _for_variants(settings, prompts)
     replicated, graphs = replace(eager, tp=2, dp=2), ("graphs",) * (not settings.enforce_eager)
     if graphs:
         yield Job(checkpoint, replace(eager, enforce_eager=False), prompts, (DECODE,), graphs)
@@ -94,3 +113,13 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
             (DECODE,),
             (*PASS_SETS[-1], *graphs, "dp", "overlap", "experts", "dispatch"),
         )
+
+
+def by_size_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Job:
+    """The limit lies above each prompt's message and below the batch's."""
+    config, prompts = checkpoint.config, prompts[:BY_SIZE_PROMPTS]
+    order = Order("by-size", size_limit=max(map(len, prompts)) * config.width * DTYPES[settings.dtype].itemsize)
+    settings = replace(settings.plain(), tp=MAIN_RANKS, invariance="batch", order=order, passes=PLAIN)
+    third = shard_of(config, MAIN_RANKS, 2, in_leaves=False)
+    skipped = "" if third.heads or third.mlp.local[-1] else "needs a model wide enough to give terms to 3 ranks"
+    return Job(checkpoint, settings, prompts, (TOGETHER, ALONE), expected_to_differ=True, skipped=skipped)

@@ -1,15 +1,18 @@
 """Runs the schedules on both backends and fills in the rows."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from threading import Event
+from typing import Any
 
 import torch
 
-from samesum.check.jobs import MAIN_RANKS, PLAIN, Job, feature_jobs, tp_jobs
+from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
 from samesum.check.rows import Report, Row
 from samesum.check.schedules import (
     ALONE,
+    EVEN,
     TOGETHER,
     Outcome,
     Schedule,
@@ -24,25 +27,21 @@ from samesum.check.schedules import (
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.config import ModelConfig
-from samesum.core.model.shards import shard_of
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.constants import LEAVES
-from samesum.core.numerics.formats import DTYPES
-from samesum.core.numerics.orders import Order
 from samesum.core.numerics.tolerances import compare_within, model_bound
 from samesum.core.progress import Progress
 from samesum.core.settings import Settings
 from samesum.core.torchrun import is_first_process, torchrun_size
-from samesum.jax_reference import Transformer
-from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.model.runner import TorchRunner
 
 TP_SIZES = (1, 2, 3, 4, 8)
-BY_SIZE_PROMPTS = 4
 # Multiply-adds that JAX spends on one reference: a few minutes on two cores.
 REFERENCE_BUDGET = {"exact": 2e12, "hopper": 2e11}
+# In one of its steps. With `exact`, compiling for another shape costs more than the padding.
+REFERENCE_ROWS = {"exact": 64, "hopper": 16}
 HOPPER = (9, 0)
 
 
@@ -75,10 +74,10 @@ class _Check:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks, sampled: int | None) -> None:
         self.checkpoint, self.ranks = checkpoint, ranks
         self.prompts = random_prompts(checkpoint.config, checkpoint.seed)
-        name, self.predictable, devices = ranks.run(_describe_device, world_size=1)[0]
-        self.report = Report(name, "measured" if devices >= ranks.world_size else "shared")
-        self.models: dict[ModelConfig, Transformer] = {}
-        self.references: dict[object, Outcome] = {}
+        self.report, self.predictable = Report("", ""), False
+        self.models: dict[ModelConfig, Any] = {}
+        self.references: dict[object, Future[Outcome]] = {}
+        self.jax_thread, self.stopped = ThreadPoolExecutor(1), Event()
         self.firsts: dict[object, Outcome] = {}
 
         affordable = REFERENCE_BUDGET[settings.arithmetic] / parameter_count(checkpoint.config)
@@ -89,8 +88,12 @@ class _Check:
                 f"JAX computed the first {self.sampled} of {len(self.prompts)} prompts (--reference-prompts). "
                 "Where the bits are promised, the others are compared between schedules."
             )
+
+    def describe_device(self, settings: Settings) -> None:
+        self.report.device_name, self.predictable, devices = self.ranks.run(_describe_device, world_size=1)[0]
+        self.report.timing = "measured" if devices >= self.ranks.world_size else "shared"
         if reason := self.why_bounded(settings):
-            bound = model_bound(settings.dtype, checkpoint.config)
+            bound = model_bound(settings.dtype, self.checkpoint.config)
             self.report.notes.append(f"{reason}, so rows marked 'bound' may differ from JAX by {bound:.1e} (relative).")
 
     def why_bounded(self, settings: Settings) -> str:
@@ -119,9 +122,10 @@ class _Check:
             runner, outcomes = TorchRunner(job.checkpoint, settings, group, cache_for(job.prompts)), []
             for schedule in job.schedules:
                 runner.counts.clear()
+                prompts = job.prompts_for(schedule)
                 progress = Progress(None if group.rank else f"TP {settings.tp}, {', '.join(schedule)}")
                 outcome = run_schedule(
-                    runner, share_of(job.prompts, runner.replica, settings.dp), schedule, threshold, progress
+                    runner, share_of(prompts, runner.replica, settings.dp), schedule, threshold, progress
                 )
                 outcomes.append(outcome._replace(sites=dict(+runner.counts)))
             return group.transport, outcomes
@@ -137,33 +141,42 @@ class _Check:
             )
         return rows
 
-    def against_jax(self, row: Row, job: Job, schedule: Schedule, by_rank: list[Outcome]) -> None:
+    def reference(self, job: Job, schedule: Schedule) -> Future[Outcome]:
         """JAX follows the schedule only if the order looks at the message. Otherwise one run serves all."""
         settings, config, prompts = job.settings, job.checkpoint.config, job.prompts
-        followed = TOGETHER if settings.reduction.is_uniform else schedule
-        key = (config, None if settings.in_leaves else (settings.tp, settings.reduction), followed, len(prompts))
-        if key not in self.references:
+        if settings.reduction.is_uniform:
+            schedule, prompts = EVEN, self.prompts[: self.sampled] if job.checkpoint is self.checkpoint else prompts
+        key = (config, None if settings.in_leaves else (settings.tp, settings.reduction), schedule, len(prompts))
+
+        rows = REFERENCE_ROWS[settings.arithmetic]
+
+        def compute() -> Outcome:
+            from samesum.jax_reference import Transformer
+            from samesum.jax_reference.model.runner import ReferenceRunner
+
             if config not in self.models:
                 self.models[config] = Transformer(job.checkpoint, dtype=settings.dtype)
-            progress = Progress(f"JAX {settings.arithmetic}" if is_first_process() else None)
-            runner = ReferenceRunner(self.models[config], settings, progress)
-            self.references[key] = run_schedule(runner, prompts, followed, 0, progress)
-        bound = model_bound(settings.dtype, config) if row.comparison == "bound" else None
-        row.count(_worst(by_rank, slice(input_tokens(prompts)), self.references[key], bound))
+            progress = Progress(f"JAX {settings.arithmetic}" if is_first_process() else None, self.stopped)
+            return run_schedule(
+                ReferenceRunner(self.models[config], settings, progress, rows), prompts, schedule, rows, progress
+            )
 
-    def add_rows(self, job: Job) -> None:
+        if key not in self.references:
+            self.references[key] = self.jax_thread.submit(compute)
+        return self.references[key]
+
+    def against_jax(self, row: Row, job: Job, schedule: Schedule, by_rank: list[Outcome]) -> int:
+        """Returns how many tokens both have."""
+        expected = self.reference(job, schedule).result()
+        shared = slice(tokens := min(len(expected.logprobs), len(by_rank[0].logprobs)))
+        bound = model_bound(job.settings.dtype, job.checkpoint.config) if row.comparison == "bound" else None
+        row.count(_worst(by_rank, shared, expected.rows(shared), bound))
+        return tokens
+
+    def add_rows(self, job: Job, results: list[tuple[Row, list[Outcome]]]) -> None:
         settings = job.settings
-        if settings.ranks > self.ranks.world_size:
-            skipped = {
-                "status": "skipped",
-                "reason": f"needs {settings.ranks} ranks",
-                "features": "+".join(job.required),
-            }
-            self.report.rows += [replace(self.row_for(job, schedule), **skipped) for schedule in job.schedules]  # type: ignore[arg-type]
-            return
-        sample = job.prompts[: self.sampled] if job.checkpoint is self.checkpoint else job.prompts
-        for schedule, (row, by_rank) in zip(job.schedules, self.on_ranks(job), strict=True):
-            self.against_jax(row, job._replace(prompts=sample), schedule, by_rank)
+        for schedule, (row, by_rank) in zip(job.schedules, results, strict=True):
+            checked = self.against_jax(row, job, schedule, by_rank)
             row.note_what_ran(by_rank[0].sites, job.required)
             first = self.firsts.setdefault((row.model, None if settings.in_leaves else settings.tp), by_rank[0])
             if (
@@ -171,37 +184,50 @@ class _Check:
                 and first is not by_rank[0]
                 and (settings.device, settings.dtype) != ("cpu", "float32")
             ):
-                rest = slice(input_tokens(sample) if row.comparison == "bits" else 0, len(by_rank[0].logprobs))
+                rest = slice(
+                    checked if row.comparison == "bits" else 0, min(len(first.logprobs), len(by_rank[0].logprobs))
+                )
                 row.count_cross(_worst(by_rank, rest, first.rows(rest), None))
             self.report.rows.append(row)
 
-    def add_by_size_row(self, base: Settings) -> None:
-        """The limit lies above each prompt's message and below the batch's."""
-        config, prompts = self.checkpoint.config, self.prompts[: min(BY_SIZE_PROMPTS, max(self.sampled, 3))]
-        limit = max(map(len, prompts)) * config.width * DTYPES[base.dtype].itemsize
-        order = Order("by-size", size_limit=limit)
-        settings = replace(base.plain(), tp=MAIN_RANKS, invariance="batch", order=order, passes=PLAIN)
-        job, third = (
-            Job(self.checkpoint, settings, prompts, (TOGETHER, ALONE)),
-            shard_of(config, MAIN_RANKS, 2, in_leaves=False),
+    def add_by_size_row(self, job: Job, results: list[tuple[Row, list[Outcome]]]) -> None:
+        (row, together), (_, alone) = results
+        self.against_jax(row, job, TOGETHER, together)
+        self.against_jax(row, job, ALONE, alone)
+        row.batch, row.seconds, row.expected_to_differ = "both", row.seconds + alone[0].seconds, True
+        row.changed_with_batch = compare_bits(together[0].logprobs, alone[0].logprobs).differing
+        self.report.notes.append(
+            f"by-size, with a limit of {job.settings.reduction.size_limit} bytes: {row.changed_with_batch} of "
+            f"{input_tokens(job.prompts)} logprobs change when {len(job.prompts)} prompts are batched."
         )
-        if self.ranks.world_size < MAIN_RANKS or not (third.heads or third.mlp.local[-1]):
-            reason = f"needs {MAIN_RANKS} ranks, and a model wide enough to give terms to 3 of them"
-            row = Row(MAIN_RANKS, "both", "prefill", "", "by-size", "", status="skipped", reason=reason)
-        else:
-            (row, together), (_, alone) = self.on_ranks(job)
-            self.against_jax(row, job, TOGETHER, together)
-            self.against_jax(row, job, ALONE, alone)
-            row.batch, row.seconds = "both", row.seconds + alone[0].seconds
-            row.changed_with_batch = compare_bits(together[0].logprobs, alone[0].logprobs).differing
-            self.report.notes.append(
-                f"by-size, with a limit of {limit} bytes: {row.changed_with_batch} of {input_tokens(prompts)} logprobs "
-                f"change when {len(prompts)} prompts are batched."
-            )
-            if not row.changed_with_batch:
-                row.fail("the logprobs were expected to change with the batch, and did not")
-        row.expected_to_differ = True
+        if not row.changed_with_batch:
+            row.fail("the logprobs were expected to change with the batch, and did not")
         self.report.rows.append(row)
+
+    def run(self, settings: Settings, jobs: Sequence[Job]) -> None:
+        """JAX loads and computes in a thread, while the ranks start and work."""
+        for job in jobs:
+            if job.settings.ranks > self.ranks.world_size or job.skipped:
+                self.report.rows.append(row := self.row_for(job, job.schedules[0]))
+                row.status, row.reason = "skipped", job.skipped or f"needs {job.settings.ranks} ranks"
+                row.features, row.expected_to_differ = "+".join(job.required), job.expected_to_differ
+        # The largest first: symmetric memory can shrink to fewer of the ranks, but not grow.
+        jobs = [job for job in jobs if job.settings.ranks <= self.ranks.world_size and not job.skipped]
+        jobs.sort(key=lambda job: -job.settings.ranks)
+        progress, results = Progress("check" if is_first_process() else None), []
+        try:
+            for job in jobs:
+                for schedule in job.schedules:
+                    self.reference(job, schedule)
+            self.describe_device(settings)
+            for done, job in enumerate(jobs, 1):
+                results.append(self.on_ranks(job))
+                progress.update(done, len(jobs), "configurations")
+            for job, result in zip(jobs, results, strict=True):
+                (self.add_by_size_row if job.expected_to_differ else self.add_rows)(job, result)
+        finally:
+            self.stopped.set()
+            self.jax_thread.shutdown(wait=False, cancel_futures=True)
 
 
 def run_check(
@@ -218,14 +244,11 @@ def run_check(
     with Ranks(world_size, device=settings.device, timeout=settings.timeout) as ranks:
         check = _Check(checkpoint, settings, ranks, reference_prompts)
         prompts = check.prompts if _promised(settings) else check.prompts[: check.sampled]
-        jobs = [*tp_jobs(checkpoint, settings, prompts, sizes), *feature_jobs(checkpoint, settings, prompts)]
-        work = [(job.settings.ranks, partial(check.add_rows, job)) for job in jobs]
-        work.append((MAIN_RANKS, partial(check.add_by_size_row, settings)))
-        progress = Progress("check" if is_first_process() else None)
-        # The largest first: symmetric memory can shrink to fewer of the ranks, but not grow.
-        for done, (_, add) in enumerate(sorted(work, key=lambda item: -item[0]), 1):
-            add()
-            progress.update(done, len(work), "configurations")
+        by_size = by_size_job(checkpoint, settings, check.prompts[: max(check.sampled, 3)])
+        check.run(
+            settings,
+            [*tp_jobs(checkpoint, settings, prompts, sizes), *feature_jobs(checkpoint, settings, prompts), by_size],
+        )
     if stand_in := next((row.model for row in check.report.rows if row.model), None):
         check.report.notes.append(f"{checkpoint.name} has no experts, so the rows with experts ran {stand_in}.")
     check.report.rows.sort(key=lambda row: (row.expected_to_differ, bool(row.features or row.dp > 1), row.tp * row.dp))

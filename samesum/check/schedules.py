@@ -27,6 +27,7 @@ class Schedule(NamedTuple):
 
 TOGETHER, ALONE, DECODE = Schedule("together", "prefill"), Schedule("alone", "prefill"), Schedule("together", "decode")
 CUT = Schedule("cut", "prefill")
+EVEN = Schedule("even", "prefill")  # steps of the threshold's size, for JAX
 
 
 class Outcome(NamedTuple):
@@ -75,9 +76,14 @@ def _steps(prompts: Prompts, schedule: Schedule, threshold: int) -> list[list[tu
     ends = [len(prompt) - 1 for prompt in prompts]
     if schedule == ALONE:
         return [[(index, 0, end)] for index, end in enumerate(ends)]
-    if schedule == CUT:
+    if schedule in (CUT, EVEN):
         firsts = [0, *itertools.accumulate(ends)]
-        cuts = [0, *itertools.accumulate((threshold, threshold - 1, threshold + 1, 1, 3, sum(ends)))]
+        sizes = (
+            [threshold, threshold - 1, threshold + 1, 1, 3]
+            if schedule == CUT
+            else [threshold] * (sum(ends) // threshold)
+        )
+        cuts = [0, *itertools.accumulate((*sizes, sum(ends)))]
         spans = [
             [(index, max(a - firsts[index], 0), min(b - firsts[index], end)) for index, end in enumerate(ends)]
             for a, b in itertools.pairwise(cuts)

@@ -1,14 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from samesum import Order
-from samesum.check import run
-from samesum.core.numerics.fp8 import SCHEMES
-from samesum.core.settings import Settings
+from samesum.check import jobs, run
 from samesum.torch_backend.passes import dispatch
 from samesum.torch_backend.passes.graphs import PassReport
-from tests.checkpoints import save_small
 
 
 def test_the_main_job(samesum, device):
@@ -26,7 +24,11 @@ def test_the_main_job(samesum, device):
     }
     assert {row["passes"] for row in rows} == {"", "sp", "sp+async-tp", "fusion", "sp+fusion", "sp+async-tp+fusion"}
     assert {row["transport"] for row in rows} == ({"gloo"} if device == "cpu" else {"symmetric", "nccl", "gloo"})
-    assert min(row["compared"] for row in invariant) > 100_000
+    assert {row["features"] for row in rows} == {
+        *("", "graphs", "overlap", "experts", "experts+dispatch", "graphs+overlap+experts+dispatch")
+    }
+    assert {row["dp"] for row in rows} == {1, 2}
+    assert min(row["compared"] for row in invariant) > 7000 and invariant[0]["compared"] > 100_000
     assert by_size["expected_to_differ"] and by_size["changed_with_batch"]
 
 
@@ -34,39 +36,28 @@ def test_the_main_job(samesum, device):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_other_dtypes_on_the_gpu(samesum, dtype):
     status, out, _ = samesum("check", "--device", "cuda", "--dtype", dtype, "--tp", "3", "--transport", "symmetric")
-    assert (status, out.count("same bits")) == (0, 8)
+    assert (status, out.count("same bits")) == (0, 14)
 
 
-def test_a_wrong_order_fails_and_so_does_a_by_size_row_that_does_not_differ(samesum, monkeypatch, tmp_path):
-    class Wrong(run.TorchRunner):
+def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_does_not_differ(samesum, monkeypatch):
+    class Faulty(run.TorchRunner):
         def __init__(self, checkpoint, settings, *rest):
-            if settings.in_leaves:
-                Settings.reduction = Order("rank")  # in the rank's process only
-            super().__init__(checkpoint, settings, *rest)
-
-    monkeypatch.setattr(run, "TorchRunner", Wrong)
-    monkeypatch.setattr(run, "Order", lambda *_, **__: Order("rank"))
-    status, out, _ = samesum("check", "--device", "cpu", "--tp", "4", "--model", save_small(tmp_path), "--layers", 1)
-    assert status == 1
-    assert "FAIL: TP 4, together, prefill, pairwise-narrow: against JAX: hidden states, the first is at" in out
-    assert "expected to change with the batch, and did not" in out
-    assert "0 rows agree with JAX, 9 fail" in out
-
-
-def test_a_pass_that_rewrites_nothing_fails_its_row(samesum, monkeypatch, tmp_path):
-    class Idle(run.TorchRunner):
-        def __init__(self, *arguments):
             dispatch.norm_fusion = lambda _: PassReport("fusion")  # in the rank's process only
-            super().__init__(*arguments)
+            wrong = {"order": Order("rank")} if settings.dp == 2 else {}
+            super().__init__(checkpoint, replace(settings, enforce_eager=True, **wrong), *rest)
 
-    monkeypatch.setattr(run, "TorchRunner", Idle)
-    status, out, _ = samesum("check", "--device", "cpu", "--tp", "2", "--model", save_small(tmp_path), "--layers", 1)
-    assert (status, out.count("the pass fusion rewrote nothing")) == (1, 3)
+    def few(make, *kept):
+        return lambda *arguments: [
+            job._replace(prompts=job.prompts[:4]) for job in make(*arguments) if tuple(job.required) in kept
+        ]
 
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_fp8_with_the_passes_on_and_off(samesum, scheme, tmp_path):
-    model = save_small(tmp_path, num_hidden_layers=1)
-    status, out, _ = samesum("check", "--device", "cpu", "--tp", "4", "--model", model, "--quantization", scheme)
-    assert (status, out.count("same bits")) == (0, 8)
-    assert f"bfloat16 and {scheme}" in out
+    monkeypatch.setattr(run, "TorchRunner", Faulty)
+    monkeypatch.setattr(run, "tp_jobs", few(jobs.tp_jobs, ("fusion",), ("sp",)))
+    monkeypatch.setattr(run, "feature_jobs", few(jobs.feature_jobs, ("graphs",), ("dp",)))
+    monkeypatch.setattr(jobs, "Order", lambda *_, **__: Order("rank"))
+    status, out, _ = samesum("check", "--device", "cpu", "--tp", 4, "--layers", 1, "--reference-prompts", 4)
+    assert status == 1
+    assert "FAIL: TP 2, together, decode, pairwise-narrow: against JAX: hidden states, the first is at" in out
+    for reason in ("the pass fusion rewrote nothing", "graphs did not run", "expected to change with the batch"):
+        assert reason in out
+    assert "1 rows agree with JAX, 4 fail" in out

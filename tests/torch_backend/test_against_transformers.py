@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 
+from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.scheduler import Request
 from samesum.jax_reference import Transformer, float64_logits
-from tests.checkpoints import FIELDS
+from tests.checkpoints import EXPERTS, FIELDS
 from tests.serving import on_torch
 
 TEXT = (
@@ -19,6 +20,15 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 24, "attention_bias": True},
     "llama3": {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "llama3", **LLAMA3}},
+    "qwen3-moe": EXPERTS | {"mlp_only_layers": [1]},
+    "qwen3-moe-normalised": EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2},
+    "granite-moe": {
+        "model_type": "granitemoe",
+        "num_local_experts": 5,
+        "attention_bias": True,
+        "logits_scaling": 3.0,
+        **{f"{name}_multiplier": x for name, x in (("embedding", 4.0), ("attention", 0.1), ("residual", 0.3))},
+    },
 }
 
 
@@ -40,6 +50,7 @@ def assert_agrees(ranks, folder, tokens, new_tokens):
     requests = [Request(tokens), Request(tokens[:5], new_tokens)]
     scored, generated = on_torch(ranks, folder, requests, tp=2, dtype="float32")
     np.testing.assert_allclose(scored.logprobs, logprobs_of(theirs(peer, tokens), tokens), rtol=0, atol=1e-3)
+    print(f"largest gap: {np.abs(scored.logprobs - logprobs_of(theirs(peer, tokens), tokens)).max():.1e}")
     greedy = peer.generate(torch.tensor([tokens[:5]]), do_sample=False, max_new_tokens=new_tokens, eos_token_id=None)
     assert generated.tokens == greedy[0, 5:].tolist()
     return generated
@@ -54,7 +65,15 @@ def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, t
     for name, parameter in model.named_parameters():  # biases start at 0 and norms at 1, which would hide them
         torch.nn.init.normal_(parameter, float("norm" in name), 0.2)
     model.save_pretrained(tmp_path, max_shard_size="300KB")
-    assert_agrees(cpu_ranks, tmp_path, tuple(torch.randint(211, (90,)).tolist()), 8)
+    assert_agrees(cpu_ranks, tmp_path, tokens := tuple(torch.randint(211, (90,)).tolist()), 8)
+    if family == "granite-moe":
+        np.testing.assert_allclose(float64_logits(Transformer(tmp_path), tokens), theirs(model, tokens), atol=1e-3)
+
+
+@pytest.mark.large
+def test_granite_in_fp32(cpu_ranks):
+    folder = open_checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct").folder
+    assert_agrees(cpu_ranks, folder, tuple(transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)), 4)
 
 
 def test_smollm2_in_fp32(cpu_ranks, smollm2):

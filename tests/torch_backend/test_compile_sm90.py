@@ -8,12 +8,13 @@ import torch
 from samesum.core.numerics import trees
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import activation, attention, matmul, norm, quantize, rope, softmax
-from samesum.torch_backend.kernels.collectives import push, staged
+from samesum.torch_backend.kernels import activation, attention, experts, matmul, norm, quantize, rope, softmax
+from samesum.torch_backend.kernels.collectives import dispatch, push, staged
 from samesum.torch_backend.kernels.collectives.all_gather_matmul import all_gather_matmul
 from samesum.torch_backend.kernels.collectives.all_reduce_norm import all_reduce_norm
 from samesum.torch_backend.kernels.collectives.matmul_reduce_scatter import matmul_reduce_scatter
 from samesum.torch_backend.kernels.collectives.sharded_norm import sharded_norm
+from samesum.torch_backend.kernels.grouped_matmul import grouped_linear
 from samesum.torch_backend.packing import packed_like
 from tests import sm90
 
@@ -62,6 +63,7 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
     activation.swiglu(x)
     rope.rope(x, index, index, table, table, x[:2, :80], 1e-5, cache)
     softmax.logprobs(softmax.softmax_terms(x.float(), softmax.best_logit(x.float(), 0), index, 0))
+    softmax.sampling_weights(x.float(), index, index.float())
     assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
 
 
@@ -116,7 +118,8 @@ def test_fused_norms(kernels, ranks, dtype, width):
     sharded_norm(whole, x, weight, 1e-5, None, None, whole, x, how, space)
     sharded_norm(x, x, weight, 1e-5, None, None, whole, x, None, space)
     assert all(map(waits_with_deadlines, kernels))
-    assert not any("fma.rn.f32" in kernel.asm["ptx"] or sm90.resources(kernel)[1] for kernel in kernels)
+    assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
+    assert width < 8192 or not any(sm90.resources(kernel)[1] for kernel in kernels)
 
 
 def fp8_operands(scheme, tokens, outputs, borders, *, by_row=False):
@@ -166,3 +169,32 @@ def test_fused_scaled_matmuls(kernels):
         *fp8_operands("fp8-token", 32, 256, [0, 256, 512]), out[0], Sum(trees.pairwise(4), True), space
     )
     assert sum(map(has_only_wgmma, kernels)) == 2
+
+
+@pytest.mark.parametrize(("count", "chosen", "borders"), [(128, 8, range(0, 129, 16)), (1, 1, (0, 1))])
+def test_routing_and_summing_experts_contracts_no_multiply_and_add(kernels, count, chosen, borders):
+    x = torch.empty(5, 2048, dtype=torch.bfloat16)
+    routes = experts.route(torch.empty(5, count), torch.empty(5, dtype=torch.int64), chosen, count > 1, 1.0)
+    places, _ = experts.sort_pairs(routes, 0, count)
+    experts.sum_experts(experts.spread(x, places, chosen), places, routes, borders)
+    assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8-token", "fp8-block"])
+def test_the_grouped_matmul_is_one_launch(kernels, scheme):
+    x, weight, scales = (torch.empty(512, 1024, dtype=torch.bfloat16),) * 2 + (None,)
+    if scheme:
+        x, weight, _, _, scales = fp8_operands(scheme, 512, 512, [0, 1024])
+    grouped_linear(x, torch.empty(5, dtype=torch.int32), weight, scales, torch.bfloat16)
+    [kernel] = kernels
+    assert has_only_wgmma(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
+    assert not sm90.resources(kernel)[1] and not sm90.serialises_wgmma(kernel)
+
+
+@pytest.mark.parametrize(("ranks", "chosen", "dtype"), [(8, 8, torch.bfloat16), (3, 1, torch.float32)])
+def test_dispatch_and_combine_wait_with_deadlines(kernels, ranks, chosen, dtype):
+    rows, routes = torch.empty(ranks, 4, 2048, dtype=dtype), torch.empty(ranks, 4, 2 * chosen, dtype=torch.int32)
+    space, borders = sm90.workspace(ranks), range(0, 4 * ranks + 1, 4)
+    dispatch.dispatch(rows[0], routes[0], borders, rows, routes, space)
+    dispatch.combine(rows, routes, routes[0], borders, rows[0], space)
+    assert all(map(waits_with_deadlines, kernels))

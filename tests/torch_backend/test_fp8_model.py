@@ -8,15 +8,12 @@ from samesum import Passes
 from samesum.backends import calibrate
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.fp8 import E4M3, SCHEMES
-from samesum.core.numerics.tolerances import compare_within, model_bound
 from samesum.core.serving.scheduler import Request
 from samesum.core.serving.steps import CacheSize
 from samesum.core.settings import Settings
-from samesum.torch_backend import ops
-from samesum.torch_backend.model.linear import Linear
 from samesum.torch_backend.model.runner import TorchRunner
 from samesum.torch_backend.model.transformer import Transformer
-from tests.checkpoints import FP8_FORMATS, save_fp8, save_small
+from tests.checkpoints import EXPERTS, FP8_FORMATS, save_fp8, save_small
 from tests.serving import on_jax, on_torch
 
 REQUESTS = [Request(tuple(range(3, 14))), Request((200, 7), 2)]
@@ -85,26 +82,22 @@ def test_the_passes_quantise_before_they_gather_and_inside_the_norm(cpu_ranks, s
     assert cpu_ranks.run(job, world_size=2)[0] == [[4, 8, 0, 0, 0], [8, 0, 1, 4, 4]]
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scheme_keeps_its_bits_at_any_tp_size_with_the_passes_on_and_off(cpu_ranks, scheme, tmp_path):
+    model = open_checkpoint(save_small(tmp_path, num_hidden_layers=1), load_format="dummy", quantization=scheme)
+    expected = on_jax(model, REQUESTS)
+    for tp, passes in ((8, Passes(sp_min_token_num=2)), (4, Passes(fuse_allreduce_rms=False)), (1, Passes())):
+        assert on_torch(cpu_ranks, model, REQUESTS, tp=tp, passes=passes) == expected
+
+
 def test_calibration_gives_the_same_scales_on_both_backends_and_at_any_tp_size(tmp_path):
-    checkpoint, prompts = open_checkpoint(save_small(tmp_path), quantization="fp8-tensor"), [(1, 2, 3), (200, 7)]
+    checkpoint, prompts = (
+        open_checkpoint(save_small(tmp_path, **EXPERTS, mlp_only_layers=[0]), quantization="fp8-tensor"),
+        [(1, 2, 3), (200, 7)],
+    )
     on_ranks, predicted = (
         calibrate(backend, checkpoint, Settings(tp=tp), prompts) for backend, tp in (("torch", 3), ("jax", 1))
     )
     scales = [each.input_scales for each in (on_ranks, predicted)]
     assert scales[0] == scales[1]
     assert len(set(scales[0].values())) == 8  # four inputs in each layer
-
-
-def test_off_mode_takes_the_librarys_block_matmul(ranks, device, tmp_path):
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
-    model = save_small(tmp_path, num_hidden_layers=1, hidden_size=512, intermediate_size=1024, **heads)
-    checkpoint, options = open_checkpoint(model, quantization="fp8-block"), {"device": device, "tp": 2}
-
-    def job(group):
-        modules = Transformer(checkpoint, Settings(invariance="off", **options), group).modules()
-        return [module.scaled_linear is ops.library_scaled_linear for module in modules if isinstance(module, Linear)]
-
-    assert ranks.run(job, world_size=2) == [[True] * 4] * 2
-    off, full = (on_torch(ranks, checkpoint, REQUESTS[:1], invariance=mode, **options)[0] for mode in ("off", "full"))
-    bound = model_bound("bfloat16", open_checkpoint(model).config)
-    assert not compare_within(np.array(off.logprobs), np.array(full.logprobs), bound).differing

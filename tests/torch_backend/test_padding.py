@@ -9,10 +9,16 @@ import numpy as np
 import pytest
 import torch
 
-from samesum.core.numerics.tolerances import compare_within, op_bound
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.numerics.tolerances import compare_within, model_bound, op_bound
+from samesum.core.serving.steps import CacheSize, Chunk
+from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops, padded_scaled_mm, quantize, quantize_weight
 from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.model.linear import Linear
+from samesum.torch_backend.model.runner import TorchRunner
+from tests.checkpoints import save_small
 from tests.guards import guarded
 from tests.values import gaussian
 
@@ -89,6 +95,34 @@ def test_on_two_ranks(ranks, device):
         assert not broken
         for count, total in zip(COUNTS, sums, strict=True):
             assert_right_rows(total / 2, count, ops.library_scaled_linear, device)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_in_the_model_on_two_ranks(ranks, device, overlap, tmp_path):
+    """Its shards fit the library's matmul. With overlap, each half of a step is padded on its own."""
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
+    model = save_small(tmp_path, num_hidden_layers=1, hidden_size=512, intermediate_size=1024, **heads)
+    checkpoint, options = open_checkpoint(model, quantization="fp8-block"), {"device": device, "tp": 2}
+    splitting = {"enable_dbo": overlap, "dbo_prefill_token_threshold": 2}
+    steps = [[Chunk(0, tuple(range(count)), (7,) * count, (0,))] for count in COUNTS]
+
+    def job(group):
+        full = TorchRunner(checkpoint, Settings(**options), group, CacheSize(1, 64)).step(steps[-1])
+        off = TorchRunner(
+            checkpoint, Settings(invariance="off", enforce_eager=True, **options, **splitting), group, CacheSize(1, 64)
+        )
+        linears = [module for module in off.model.modules() if isinstance(module, Linear)]
+        assert [linear.scaled_linear for linear in linears] == [ops.library_scaled_linear] * 4
+        with guarded() as guards:
+            padded = [off.step(chunks).logprobs for chunks in steps]
+        return full.logprobs, padded, guards.broken(), off.counts["splits"]
+
+    for full, padded, broken, splits in ranks.run(job, world_size=2):
+        assert (broken, splits) == (0, 9 * overlap)
+        for count, logprobs in zip(COUNTS, padded, strict=True):
+            assert not compare_within(
+                logprobs, full[:count], model_bound("bfloat16", open_checkpoint(model).config)
+            ).differing
 
 
 def test_aligned_rows_are_not_copied(device, monkeypatch):

@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2, fp32
 from samesum.core.numerics.formats import next_power_of_two
 
+_HALF_A_STEP = 1 << 28  # of fp32, in the bits of a float64
+
 
 def fma(a: Tensor, b: Tensor, c: Tensor | float) -> Tensor:
     """a*b + c with one rounding, by rounding the float64 sum to odd. A plain number c must be at least |a*b|."""
@@ -22,18 +24,30 @@ def fma(a: Tensor, b: Tensor, c: Tensor | float) -> Tensor:
     return torch.where(error.abs() > 0, odd.view(torch.float64), total).float()
 
 
-def _horner(coefficients: Sequence[float], x: Tensor, *, fused: bool = False) -> Tensor:
+def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
     value = torch.full_like(x, coefficients[0])
     for coefficient in coefficients[1:]:
-        value = fma(value, x, coefficient) if fused else value.mul_(x).add_(coefficient)
+        value.mul_(x).add_(coefficient)
     return value
+
+
+def _fused_horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    """For steps whose results are normal. Rounding twice is then wrong only on an fp32 tie, which is rare."""
+    wide = x.double()
+    value = wide.new_full((), coefficients[0])
+    for coefficient in coefficients[1:]:
+        bits = (wide * value).add_(coefficient).view(torch.int64).add_(_HALF_A_STEP)
+        rounded = bits & -2 * _HALF_A_STEP
+        has_tie = bits.numel() and not bits.sub_(rounded).min()
+        value = fma(value, wide, coefficient).double() if has_tie else rounded.view(torch.float64)
+    return value.float()
 
 
 def exp2(x: Tensor, *, cubic: bool = False) -> Tensor:
     x = x.clamp(-127, 127)
     whole = x.round()
     power = ((whole.int() + 127) << 23).view(torch.float32)
-    return _horner(EXP2_CUBIC if cubic else EXP2_SEXTIC, x - whole, fused=cubic) * power
+    return (_fused_horner(EXP2_CUBIC, x - whole) if cubic else _horner(EXP2_SEXTIC, x - whole)) * power
 
 
 def log(x: Tensor) -> Tensor:

@@ -1,0 +1,97 @@
+"""Experts have the reference's bits however they are spread."""
+
+import numpy as np
+import pytest
+import torch
+
+from samesum import Order, Passes
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.serving.scheduler import Request
+from samesum.jax_reference import ieee
+from samesum.jax_reference.model import experts
+from samesum.testing import assert_same_bits
+from samesum.torch_backend import expert_ops, linear
+from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.comm import dispatch_ops
+from tests.checkpoints import EXPERTS, save_small
+from tests.serving import on_jax, on_torch
+from tests.values import gaussian
+
+REQUESTS = [Request(tuple(range(3, 12))), Request((200, 7), 3), Request((9, 9, 9), 2)]
+SPREAD = {"enable_expert_parallel": True}
+GRANITE = {"model_type": "granitemoe", "num_local_experts": 5, "intermediate_size": 40, "logits_scaling": 3}
+MULTIPLIERS = {"embedding_multiplier": 12, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+def test_routing_breaks_ties_by_the_lowest_id_and_skips_padding(device, normalised):
+    logits = np.round(gaussian((40, 19), "float32"), 1) + np.float32(0)
+    logits[0], logits[-1] = 1, np.nan
+    routes = to_numpy(
+        expert_ops.route(to_torch(logits, device), (torch.arange(40, device=device) - 39), 5, normalised, 0.25)
+    )
+    with ieee.float64_on_cpu():
+        taken, weights = map(np.asarray, experts.route(logits[:-1].astype(np.float64), 5, normalised, 0.25))
+    assert routes[[0, -1], :5].tolist() == [[0, 1, 2, 3, 4], [-1] * 5]
+    assert routes[:-1, :5].flatten().tolist() == taken.nonzero()[1].tolist()
+    assert_same_bits(routes[:-1, 5:].view(np.float32).flatten(), weights[taken].astype(np.float32))
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+def test_the_grouped_matmul_drops_no_token(device, skewed):
+    """This rank holds experts 2 to 5 of 8."""
+    x, weight = (to_torch(gaussian(shape, "bfloat16"), device) for shape in ((700, 128), (4 * 72, 128)))
+    logits = gaussian((700, 8), "float32") + np.float32(99 * skewed) * (np.arange(8) % 2 == 1) * (np.arange(8) > 2)
+    routes = expert_ops.route(to_torch(logits, device), torch.ones(700, dtype=torch.int64, device=device), 3, True, 1.0)
+    places, bounds = expert_ops.sort_pairs(routes, 2, 4)
+    products = expert_ops.grouped_linear(expert_ops.spread(x, places, 3), bounds, weight, None, x.dtype)
+    assert not skewed or bounds.tolist() == [0, 0, 700, 700, 1400]
+    for expert, own in enumerate(weight.chunk(4), 2):
+        chose = routes[:, :3] == expert
+        assert_same_bits(products[places[chose]], linear(x, own)[chose.any(1)])
+
+
+@pytest.mark.parametrize("fields", [EXPERTS, GRANITE | MULTIPLIERS], ids=["qwen3", "granite"])
+def test_any_spread_of_the_experts_has_the_bits_of_jax(ranks, device, fields, tmp_path):
+    """Of 8 ranks, some hold none of Granite's 5 experts."""
+    model = save_small(tmp_path, **fields)
+    expected = on_jax(model, REQUESTS, device=device)
+    for options in ({"tp": 2, "dp": 4, **SPREAD}, {"tp": 3, "passes": Passes(sp_min_token_num=2), **SPREAD}, {"tp": 3}):
+        assert on_torch(ranks, model, REQUESTS, device=device, **options) == expected, options
+
+
+@pytest.mark.parametrize("scheme", ["fp8-tensor", "fp8-token", "fp8-block"])
+def test_experts_in_fp8(ranks, device, scheme, tmp_path):
+    folder = save_small(tmp_path, num_hidden_layers=1, **EXPERTS | {"moe_intermediate_size": 128})
+    model = open_checkpoint(folder, load_format="dummy", quantization=scheme)
+    assert on_torch(ranks, model, REQUESTS, device=device, tp=2, dp=2, **SPREAD) == on_jax(
+        model, REQUESTS, device=device
+    )
+
+
+def test_in_batch_mode_the_dp_size_changes_no_bit_and_an_explicit_order_is_predicted(cpu_ranks, tmp_path):
+    model, batch = save_small(tmp_path, **EXPERTS), {"tp": 2, "invariance": "batch"}
+    assert on_torch(cpu_ranks, model, REQUESTS, dp=3, **SPREAD, **batch) == on_torch(
+        cpu_ranks, model, REQUESTS, **batch
+    )
+    ring = {"tp": 3, "order": Order("nccl-ring")}
+    assert on_torch(cpu_ranks, model, REQUESTS, **ring) == on_jax(model, REQUESTS, **ring)
+
+
+@pytest.mark.gpu
+def test_a_row_goes_only_to_its_experts_ranks_also_in_chunks_and_from_uneven_ranks(gpu_ranks):
+    """Rank r holds experts 2r and 2r + 1, and its partial is the row itself."""
+
+    def job(group):
+        group, borders, own = group.fork(workspace_bytes=64 << 10), [0, 2, 4, 6, 8], (0, 50, 7, 33)[group.rank]
+        x, logits = (
+            to_torch(gaussian((own, n), dtype, group.rank), "cuda") for n, dtype in ((200, "bfloat16"), (8, "float32"))
+        )
+        routes = expert_ops.route(logits, torch.ones(own, dtype=torch.int64, device="cuda"), 2, True, 1.0)
+        rows, arrived = dispatch_ops.dispatch(x, routes, 50, borders, group._name)
+        sent = group.all_gather(torch.nn.functional.pad(routes, (0, 0, 0, 50 - own), value=-1))
+        assert torch.equal(arrived, sent.where((sent[:, :2] // 2 == group.rank).any(1, keepdim=True), -1))
+        owners = 1 + (routes[:, :1] // 2 != routes[:, 1:2] // 2)
+        assert_same_bits(dispatch_ops.combine(rows, arrived, routes, borders, group._name), x * owners)
+
+    gpu_ranks.run(job, world_size=4)

@@ -1,0 +1,118 @@
+"""Graphs, DP replicas and overlap, step by step against plain eager steps."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from samesum import RankError
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.numerics.fp8 import SCHEMES
+from samesum.core.serving.steps import CacheSize, Chunk
+from samesum.core.settings import Settings
+from samesum.testing import assert_same_bits
+from samesum.torch_backend import ops
+from samesum.torch_backend.model.runner import TorchRunner
+from tests.checkpoints import EXPERTS, save_small
+
+CACHE = CacheSize(20, 64)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_small(tmp_path_factory.mktemp("experts"), **EXPERTS)
+
+
+def decode(count, first=1):
+    return [Chunk(0, (first + i,), (i,), (i,)) for i in range(count)]
+
+
+def prefill(*lengths):
+    return [Chunk(0, tuple(range(i, i + n)), (5,) * n, (i,)) for i, n in enumerate(lengths) if n]
+
+
+def run(runner, chunks):
+    output = runner.step(chunks, keep_hidden=True)
+    return np.hstack([output.hidden.astype(np.float32), output.logprobs[:, None]])
+
+
+def against_eager(ranks, folder, steps, **options):
+    """`steps` has each replica's chunks for each step. Returns each rank's calls and counts."""
+    checkpoint, settings = open_checkpoint(folder), Settings(**options)
+
+    def job(group):
+        plain = TorchRunner(checkpoint, settings.plain(), group.replica, CACHE)
+        runner = TorchRunner(checkpoint, settings, group, CACHE)
+        expected = [run(plain, own) if (own := step[runner.replica]) else None for step in steps]
+        with mock.patch.object(group, "_call", wraps=group._call) as calls:
+            for step, wanted in zip(steps, expected, strict=True):
+                if not any(step):
+                    runner.finish()
+                elif len(actual := run(runner, step[runner.replica])) or wanted is not None:
+                    assert_same_bits(actual, wanted)
+        return [call.args[0] for call in calls.call_args_list], runner.counts
+
+    return ranks.run(job, world_size=settings.ranks, replicas=settings.dp)
+
+
+def test_replicas_make_one_sequence_of_calls_also_when_idle(ranks, device, folder):
+    steps = [[decode(n) for n in tokens] for tokens in ((0, 1, 3, 8), (0, 0, 0, 0), (1, 1, 1, 9), (8, 0, 2, 1))]
+    options = {"dp": 4, "enable_expert_parallel": True, "cudagraph_capture_sizes": (1, 2, 4, 8)}
+    calls, counts = zip(*against_eager(ranks, folder, steps, device=device, **options), strict=True)
+    assert calls[0] and all(each == calls[0] for each in calls)
+    assert [(each["steps"], each["graphs"], each["captures"]) for each in counts] == [(3, 2, 1)] * 4
+    assert [each["padding"] for each in counts] == [8, 15, 11, 7]
+
+
+@pytest.mark.parametrize("chunks", [decode, prefill])
+def test_an_empty_half_or_a_split_vote_changes_nothing(ranks, device, folder, chunks):
+    steps = [[chunks(n) for n in tokens] for tokens in ((3, 16), (1, 16), (0, 16), (17, 17))]
+    thresholds = {"dbo_decode_token_threshold": 2, "dbo_prefill_token_threshold": 2}
+    options = {"device": device, "tp": 2, "dp": 2, "enable_expert_parallel": True, "enable_dbo": True}
+    assert [counts["splits"] for _, counts in against_eager(ranks, folder, steps, **options, **thresholds)] == [4] * 4
+
+
+def test_the_split_may_cut_a_request(ranks, device, tmp_path):
+    options = {"device": device, "tp": 2, "enable_dbo": True, "dbo_prefill_token_threshold": 16}
+    [(_, counts), _] = against_eager(ranks, save_small(tmp_path), [[prefill(3, 9, 4)]], **options)
+    assert (counts["splits"], counts["overlap"]) == (1, 5)
+
+
+@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+def test_a_padded_row_reaches_no_real_row_and_no_slot_of_the_cache(ranks, device, folder, scheme):
+    checkpoint = open_checkpoint(folder, load_format="dummy", quantization=scheme)
+
+    def job(group):
+        eager, graphed = (
+            TorchRunner(checkpoint, Settings(device=device, tp=2, enforce_eager=flag), group, CACHE)
+            for flag in (True, False)
+        )
+        for cache in (*eager.caches, *graphed.caches):
+            cache.fill_(7)
+        expected = run(eager, decode(3))
+        for value in (0, torch.nan, torch.inf, 1e30):
+            if not group.rank:
+                graphed.model.embedding[0] = value  # the token that pads
+            assert_same_bits(run(graphed, decode(3)), expected)
+            assert_same_bits(torch.stack(graphed.caches), torch.stack(eager.caches))
+        return graphed.counts["padding"], graphed.counts["captures"]
+
+    assert ranks.run(job, world_size=2) == [(4, 1)] * 2
+
+
+def test_an_exception_in_the_second_half_reaches_the_caller(ranks, device, folder):
+    settings = Settings(
+        device=device, dp=2, enable_expert_parallel=True, enable_dbo=True, dbo_prefill_token_threshold=2
+    )
+    checkpoint = open_checkpoint(folder)
+
+    def job(group):
+        runner = TorchRunner(checkpoint, settings, group, CACHE)
+        with mock.patch.object(
+            torch.ops.samesum.embed, "default", side_effect=[mock.DEFAULT, KeyError("second half")], wraps=ops.embed
+        ):
+            runner.step(prefill(17))
+
+    with pytest.raises(RankError, match="raised KeyError: 'second half'"):
+        ranks.run(job, world_size=2, replicas=2)
