@@ -76,14 +76,15 @@ class TorchRunner:
         old, config, group = self._size, self.model.config, self._group
         if old.longest and size.pages <= old.pages and size.longest <= old.longest:
             return
-        pages = max(size.pages, min(2 * old.pages, pages_for(CACHE_TOKENS)), 1) if size.pages > old.pages else old.pages
+        doubled = min(2 * old.pages, pages_for(CACHE_TOKENS)) * (size.pages > old.pages)
+        pages = max(size.pages, old.pages, doubled, 1)
         longest = min(next_power_of_two(max(size.longest, old.longest, SHORT_CONTEXT)), config.context)
         self._size = CacheSize(pages, longest)
         captures = group.device.type == "cuda" and (group.size == 1 or group.transport == "symmetric")
         self._graphs = Graphs(group.device, captures=captures)
         self.caches: list[Tensor] = []
         with _reporting_memory(group):
-            shape = (max(pages, 1), 2, len(self.model.shard.kv_heads), KEY_BLOCK, config.head_size)
+            shape = (pages, 2, len(self.model.shard.kv_heads), KEY_BLOCK, config.head_size)
             self.caches += [self.model.embedding.new_empty(shape) for _ in range(config.layers)]
         self._tables = [to_torch(table, group.device) for table in rope_tables(config, longest)]
         with group._patiently():

@@ -1,0 +1,133 @@
+"""Runs steps of changing sizes with everything on, and compares each with a plain eager step on one rank.
+
+The two configurations are modelled on the crashes in vLLM's issue 25623. On a GPU it also profiles some steps, and
+reports how long kernels ran on two streams at once.
+
+python -m samesum.experiments.stress papers/results/stress.json
+"""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import typer
+
+from samesum.core.files import require_writable, write_whole
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.numerics.compare import compare_bits
+from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
+from samesum.core.serving.ranges import Passes
+from samesum.core.serving.steps import CacheSize, Chunk
+from samesum.core.settings import Settings
+from samesum.experiments.records import record_text
+from samesum.torch_backend import Group, Ranks
+from samesum.torch_backend.model.runner import TorchRunner
+
+SEQUENCES = 40
+CACHE = CacheSize(SEQUENCES, KEY_BLOCK)
+OVERLAP = Settings(
+    tp=2, enable_expert_parallel=True, enable_dbo=True, dbo_decode_token_threshold=8, dbo_prefill_token_threshold=64
+)
+CONFIGURATIONS = {
+    "TP 2 x DP 2, experts, fp8-block, passes, graphs, overlap": (
+        "fp8-block",
+        replace(OVERLAP, dp=2, passes=Passes(sp_min_token_num=12, fusion_max_token_num=48)),
+    ),
+    "TP 2, experts, overlap": (None, replace(OVERLAP, enforce_eager=True, passes=Passes().only_those_asked_for())),
+}
+
+
+def random_steps(count: int, replica: int) -> Iterator[list[Chunk]]:
+    """Mostly decode. Replicas differ in their sizes, and the later ones are sometimes idle."""
+    shared, own = np.random.default_rng(0), np.random.default_rng(1 + replica)
+    lengths = np.zeros(SEQUENCES, int)
+    for _ in range(count):
+        longest, chunks = 1 if shared.random() < 0.75 else 16, []
+        for page in own.permutation(SEQUENCES)[: own.integers(0 if replica else 1, shared.integers(2, SEQUENCES + 2))]:
+            tokens = tuple(own.integers(1000, size=own.integers(1, longest + 1)).tolist())
+            start = int(lengths[page]) if lengths[page] + len(tokens) <= KEY_BLOCK else 0
+            chunks.append(Chunk(start, tokens, (BEST_TOKEN,) * len(tokens), (int(page),)))
+            lengths[page] = start + len(tokens)
+        yield chunks
+
+
+def _bits(runner: TorchRunner, chunks: list[Chunk]) -> np.ndarray:
+    output = runner.step(chunks, keep_hidden=True)
+    return np.column_stack([np.asarray(output.hidden, np.float32), output.logprobs])
+
+
+def _plain_steps(group: Group, scheme: str | None, replicas: int, steps: int) -> list[np.ndarray | None]:
+    """Rank r computes the steps of replica r, if there is one, alone."""
+    settings = Settings(device=group.device.type, enforce_eager=True)
+    runner = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group.replica, CACHE)
+    return [
+        _bits(runner, chunks) if chunks else None
+        for chunks in random_steps(steps * (group.rank < replicas), group.rank)
+    ]
+
+
+def overlap_in(trace: dict[str, Any]) -> dict[str, float]:
+    """From a Chrome trace: µs with a kernel running on any stream, and on more than one."""
+    kernels = [event for event in trace["traceEvents"] if event.get("cat") == "kernel"]
+    edges = sorted((k["ts"] + end * k["dur"], 1 - 2 * end, k["args"]["stream"]) for k in kernels for end in (0, 1))
+    running: Counter[int] = Counter()
+    times, before = {"busy_us": 0.0, "overlapped_us": 0.0}, 0.0
+    for now, change, stream in edges:
+        for name, least in (("busy_us", 1), ("overlapped_us", 2)):
+            times[name] += (now - before) * (len(+running) >= least)
+        running[stream] += change
+        before = now
+    return {name: round(time) for name, time in times.items()}
+
+
+def _profile(runner: TorchRunner, trace: Path | None) -> dict[str, float]:
+    chunks = [Chunk(0, (page,), (BEST_TOKEN,), (page,)) for page in range(SEQUENCES)]
+    runner.step(chunks)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        for _ in range(10):
+            runner.step(chunks)
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(str(path := trace if trace and not runner.rank else Path(folder) / "trace.json"))
+        return overlap_in(json.loads(path.read_text()))
+
+
+def _stressed(group: Group, name: str, steps: int, expected: list[Any], trace: Path | None) -> dict[str, Any]:
+    scheme, settings = CONFIGURATIONS[name]
+    settings = replace(settings, device=group.device.type)
+    runner, row = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group, CACHE), Counter[str]()
+    for chunks, wanted in zip(random_steps(steps, runner.replica), expected[runner.replica], strict=True):
+        actual = _bits(runner, chunks)
+        if chunks:
+            difference = compare_bits(actual, wanted)
+            row.update(compared=difference.compared, differing=difference.differing)
+    row.update(runner.counts)
+    with group._patiently():
+        profile = _profile(runner, trace) if group.device.type == "cuda" and settings.capture_sizes else {}
+    return {"configuration": name, "rank": group.rank, "card": runner.hardware()[0], **row, **profile}
+
+
+def main(out: Path, steps: int = 1000, device: str = "cuda", trace: Path | None = None) -> None:
+    """`--trace` keeps rank 0's profile, for Perfetto."""
+    require_writable(out)
+    rows = []
+    with Ranks(4, device=device) as ranks:
+        for name, (scheme, settings) in CONFIGURATIONS.items():
+            plain = partial(_plain_steps, scheme=scheme, replicas=settings.dp, steps=steps)
+            expected = ranks.run(plain, world_size=settings.ranks, replicas=settings.ranks)
+            stressed = partial(_stressed, name=name, steps=steps, expected=expected, trace=trace)
+            rows += ranks.run(stressed, world_size=settings.ranks, replicas=settings.dp)
+            print(*rows[-settings.ranks :], sep="\n")
+    cards = {row.pop("card") for row in rows}
+    write_whole(out, record_text("stress", cards.pop(), rows))
+    raise typer.Exit(any(row["differing"] for row in rows))
+
+
+if __name__ == "__main__":
+    typer.run(main)
