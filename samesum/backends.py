@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from samesum.core.diff.model_ops import RecordingRunner, in_sequence
+from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.errors import require_choice
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.memory import bytes_on_ranks, require_host_memory
@@ -45,6 +47,20 @@ class Backend:
     def hardware(self) -> tuple[str, str]:
         """The device's name, and whether its timings are "measured" or "shared"."""
         return self.by_rank(lambda runner: runner.hardware(), CacheSize(0, 0))[0]
+
+    def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:
+        """Scores the prompts, and keeps every op's result. Needs eager steps."""
+        requests, settings = list(map(Request, prompts)), self.settings
+        shares = deal(requests, self.replicas)
+
+        def work(runner: Any) -> list[Activation]:
+            recorder = RecordingRunner(runner, prompts, own := shares[runner.replica])
+            serve(
+                recorder, [requests[index] for index in own], settings, Progress(None if runner.rank else "recording")
+            )
+            return recorder.activations
+
+        return in_sequence([x for own in self.by_rank(work, cache_size(requests, settings)) for x in own], prompts)
 
     def serve(self, requests: Sequence[Request], *, quiet: bool = False) -> list[Result]:
         shares, settings = deal(requests, self.replicas), self.settings

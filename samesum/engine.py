@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from samesum.backends import calibrate, open_backend
+from samesum.core.diff.model_ops import recordable_tokens
+from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError, require_positive
 from samesum.core.model.updates import updated
 from samesum.core.serving.prompts import Prompt, Tokenizer, as_prompts
@@ -119,6 +121,22 @@ class Engine:
         requests = [Request(tokens) for tokens in self._tokenizer.encode(given)]
         pairs = zip(requests, self._serve(given, requests), strict=True)
         return [Score(list(request.prompt), result.logprobs, result.best) for request, result in pairs]
+
+    def _record(self, prompts: Prompts) -> Recording:
+        given = as_prompts(prompts)
+        tokens, config = list(self._tokenizer.encode(given)), self._backend.checkpoint.config
+        for prompt, own in zip(given, tokens, strict=True):
+            require_room(prompt.where, Request(own), self._settings)
+        if (
+            not 0
+            < (inputs := sum(len(own) - 1 for own in tokens))
+            <= (most := recordable_tokens(config, self._settings.tp))
+        ):
+            raise InputError(
+                f"the prompts have {inputs} tokens to score, and a recording of this model takes 1 to {most}"
+            )
+        self._calibrate()
+        return self._backend.record(tokens)
 
     def _requests(
         self, prompts: Sequence[Prompt], max_tokens: int, temperature: float, top_p: float, seed: Any, ignore_eos: bool

@@ -1,17 +1,22 @@
 import os
+import sys
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+
+from samesum.cli.app import main
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or Inductor first compiles a probe for each instruction set
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+pytest_plugins = ["pytester"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -60,11 +65,8 @@ def arithmetic(device):
 
 
 @pytest.fixture(scope="session")
-def cpu_ranks():
-    from samesum.torch_backend import Ranks
-
-    with Ranks(8) as ranks:
-        yield ranks
+def cpu_ranks(samesum_ranks):
+    return samesum_ranks(8)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,7 @@ def gpu_ranks():
                 started[size] = stack.enter_context(Ranks(size, device="cuda"))
             return started[size].run(fn, world_size=world_size, **options)
 
-        yield SimpleNamespace(run=run)
+        yield SimpleNamespace(run=run, device="cuda")
 
 
 @pytest.fixture
@@ -99,3 +101,23 @@ def smollm2():
         return open_checkpoint(SMOLLM2).folder
     except InputError as error:
         pytest.skip(f"{SMOLLM2} could not be downloaded: {error}")
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def samesum(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["samesum", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Ended(ended.value.code, *capsys.readouterr())
+
+    return run

@@ -12,7 +12,7 @@ from tests.commands import ENVIRONMENT, ROOT
 @pytest.mark.parametrize(
     ("modules", "allowed"),
     [
-        ("samesum.core.serving.scheduler, samesum.core.model.checkpoint, samesum.testing, samesum.cli.app", []),
+        ("samesum.core.serving.scheduler, samesum.core.model.checkpoint, samesum.testing.plugin, samesum.cli.app", []),
         ("samesum.jax_reference", ["jax"]),
         ("samesum.torch_backend.model.runner", ["torch"]),
     ],

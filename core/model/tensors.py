@@ -74,10 +74,17 @@ def tensor_shape(config: ModelConfig, name: str) -> Shape:
     return layer_shapes(config, config.experts_in(int(layer)))[rest]
 
 
+def layer_counts(config: ModelConfig) -> dict[Experts | None, int]:
+    """How many layers have experts, and how many have none."""
+    return Counter(map(config.experts_in, range(config.layers))) if config.experts else {None: config.layers}
+
+
 def parameter_count(config: ModelConfig, suffix: str = "") -> int:
     """In the tensors whose names end so."""
-    layers = Counter(map(config.experts_in, range(config.layers))) if config.experts else {None: config.layers}
-    parts = [(outer_shapes(config), 1), *((layer_shapes(config, kind), count) for kind, count in layers.items())]
+    parts = [
+        (outer_shapes(config), 1),
+        *((layer_shapes(config, kind), count) for kind, count in layer_counts(config).items()),
+    ]
     return sum(n * math.prod(shape) for shapes, n in parts for name, shape in shapes.items() if name.endswith(suffix))
 
 

@@ -34,9 +34,12 @@ def describe(differs: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> D
     return Difference(differs.size, int(differs.sum()), first)
 
 
+def differing_bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return (as_bits(a) != as_bits(b)) & ~((a != a) & (b != b))
+
+
 def compare_bits(actual: np.ndarray, expected: np.ndarray) -> Difference:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         raise ValueError(f"got {actual.dtype}{list(actual.shape)}, expected {expected.dtype}{list(expected.shape)}")
-    with np.errstate(invalid="ignore"):
-        both_nan = (actual != actual) & (expected != expected)
-    return describe((as_bits(actual) != as_bits(expected)) & ~both_nan, actual, expected)
+    return describe(differing_bits(actual, expected), actual, expected)

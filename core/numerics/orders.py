@@ -1,8 +1,10 @@
 """Summation orders: which ranks' terms meet in which sequence, for each element of a message."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import ast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 from samesum.core.errors import InputError, require_choice, require_positive
@@ -40,20 +42,31 @@ class Span(NamedTuple):
     sum: Sum
 
 
+class Observation(NamedTuple):
+    """How a collective was seen to sum one message. Its trees are canonical, and neighbouring spans differ."""
+
+    ranks: int
+    elements: int
+    itemsize: int
+    spans: tuple[Span, ...]
+
+
 @dataclass(frozen=True)
 class Order:
-    """A named order of summation.
+    """An order of summation: a named one, or one that `testing.reveal_order` has `observed`, which may have no name.
 
     `by-size` chooses as vLLM does. Messages of `size_limit` bytes or more, and those that vLLM's own kernels
     decline, are summed in the order `above`.
     """
 
-    name: str
+    name: str | None
     size_limit: int = VLLM_SIZE_LIMIT
     above: str = "nccl-ring"
+    observed: tuple[Observation, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        require_choice("order", self.name, ORDER_NAMES)
+        if self.name is not None or not self.observed:
+            require_choice("order", self.name, ORDER_NAMES)
         require_choice("order above the size limit", self.above, _SUMS)
         require_positive("the size limit", self.size_limit)
         if self.name != "by-size" and (self.size_limit, self.above) != (VLLM_SIZE_LIMIT, "nccl-ring"):
@@ -61,16 +74,52 @@ class Order:
 
     def __str__(self) -> str:
         """A text that stands for this order wherever a name is accepted."""
-        return self.name if self == Order(self.name) else f"{self.name}:{self.size_limit}:{self.above}"
+        if self.name is None:
+            plain = [(*seen[:3], [(a, b, how.tree, how.narrow) for a, b, how in seen.spans]) for seen in self.observed]
+            return f"observed:{plain}"
+        usual = (self.size_limit, self.above) == (VLLM_SIZE_LIMIT, "nccl-ring")
+        return self.name if usual else f"{self.name}:{self.size_limit}:{self.above}"
+
+    @property
+    def sums(self) -> list[Sum]:
+        """Those that were observed. Each has a `tree` of ranks, and is `narrow` if it rounds after each add."""
+        return list(dict.fromkeys(span.sum for seen in self.observed for span in seen.spans))
+
+    @property
+    def depends_on_position(self) -> bool:
+        return any(len(seen.spans) > 1 for seen in self.observed) if self.observed else not self.is_uniform
+
+    @property
+    def depends_on_size(self) -> bool:
+        """Whether the sums, or the places where they change, differ between messages of different sizes."""
+        if not self.observed:
+            return not self.is_uniform
+        beginnings = {tuple((span.start, span.sum) for span in seen.spans) for seen in self.observed}
+        return len(beginnings) > 1
+
+    def _observed_spans(self, ranks: int, elements: int, itemsize: int) -> tuple[Span, ...]:
+        if ranks != self.observed[0].ranks:
+            raise InputError(f"this order was observed on {self.observed[0].ranks} ranks, not {ranks}")
+        if self.is_uniform:
+            return (Span(0, elements, self.sums[0]),) * bool(elements)
+        for seen in self.observed:
+            if (seen.elements, seen.itemsize) == (elements, itemsize):
+                return seen.spans
+        raise InputError(
+            f"this order depends on the message, and was not observed on {elements} elements of {itemsize} bytes; "
+            "give reveal_order that shape and dtype"
+        )
 
     @property
     def is_uniform(self) -> bool:
         """Whether all elements are summed alike, whatever their place and the message's size."""
+        if self.name is None:
+            return len(self.sums) == 1
         return self.name not in ("two-stage", "two-stage-narrow", "nccl-ring", "by-size")
 
     def _for_message(self, ranks: int, size: int) -> str:
         if self.name != "by-size":
-            return self.name
+            return str(self.name)
         if ranks not in VLLM_ONE_STAGE_BELOW or size % PACK_BYTES or size >= self.size_limit:
             return self.above
         return "rank" if size < VLLM_ONE_STAGE_BELOW[ranks] else "two-stage"
@@ -81,6 +130,11 @@ def as_order(order: str | Order) -> Order:
     if isinstance(order, Order):
         return order
     match str(order).split(":"):
+        case ["observed", plain]:
+            spans = lambda listed: tuple(Span(a, b, Sum(*how)) for a, b, *how in listed)  # noqa: E731
+            return Order(
+                None, observed=tuple(Observation(r, n, size, spans(s)) for r, n, size, s in ast.literal_eval(plain))
+            )
         case [name, limit, above] if limit.isdecimal():
             return Order(name, int(limit), above)
     return Order(order)
@@ -89,6 +143,8 @@ def as_order(order: str | Order) -> Order:
 @lru_cache(maxsize=1024)
 def all_reduce_spans(order: Order, ranks: int, elements: int, itemsize: int) -> tuple[Span, ...]:
     """Cuts an all-reduce of `elements` into consecutive spans, none of them empty."""
+    if order.name is None:
+        return order._observed_spans(ranks, elements, itemsize)
     name = order._for_message(ranks, elements * itemsize)
     pack = PACK_BYTES // itemsize
     if name.startswith("two-stage"):
@@ -112,4 +168,26 @@ def all_reduce_spans(order: Order, ranks: int, elements: int, itemsize: int) -> 
 @lru_cache(maxsize=1024)
 def reduce_scatter_sum(order: Order, ranks: int, size: int, owner: int) -> Sum:
     """How the rows that go to `owner` are summed, when each rank's input has `size` bytes."""
+    if order.name is None:
+        if not order.is_uniform:
+            raise InputError(
+                "this order was observed in an all-reduce and depends on the message, so it fits no other op"
+            )
+        return order._observed_spans(ranks, 1, 1)[0].sum
     return _SUMS[order._for_message(ranks, size)](ranks, owner)
+
+
+def _as_observed(order: Order, ranks: int, elements: int, itemsize: int) -> Observation:
+    """Rounding after each add shows only in 16 bits, and on more than two ranks."""
+
+    def visible(span: Span) -> Sum:
+        return Sum(trees.canonical(span.sum.tree), span.sum.narrow and ranks > 2 and itemsize < 4)
+
+    runs = [(how, list(spans)) for how, spans in groupby(all_reduce_spans(order, ranks, elements, itemsize), visible)]
+    return Observation(ranks, elements, itemsize, tuple(Span(run[0].start, run[-1].stop, how) for how, run in runs))
+
+
+def order_from(observed: Sequence[Observation]) -> Order:
+    """With the first name that fits all of them, or none."""
+    fitting = (name for name in ORDER_NAMES if all(_as_observed(Order(name), *seen[:3]) == seen for seen in observed))
+    return Order(next(fitting, None), observed=tuple(observed))

@@ -1,6 +1,6 @@
 """Trees of additions over ranks. A tree is a rank, or a pair of trees."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias, TypeVar
@@ -49,6 +49,30 @@ def depths(tree: Tree) -> dict[int, int]:
     if isinstance(tree, int):
         return {tree: 0}
     return {rank: depth + 1 for side in tree for rank, depth in depths(side).items()}
+
+
+def text(tree: Tree) -> str:
+    return str(tree) if isinstance(tree, int) else f"({text(tree[0])} + {text(tree[1])})"
+
+
+def canonical(tree: Tree) -> Tree:
+    """Addition commutes, so the side with the lowest rank comes first."""
+    if isinstance(tree, int):
+        return tree
+    left, right = sorted(map(canonical, tree), key=lambda side: min(depths(side)))
+    return left, right
+
+
+def from_subtree_sizes(ranks: Sequence[int], sizes: Mapping[tuple[int, int], int]) -> "Tree | None":
+    """The canonical tree in which each pair of ascending `ranks` first meets in a subtree of that size, if any."""
+    if len(ranks) == 1:
+        return ranks[0]
+    right = [rank for rank in ranks[1:] if sizes[ranks[0], rank] == len(ranks)]
+    left = [rank for rank in ranks if rank not in right]
+    if not right or any(sizes[min(a, b), max(a, b)] != len(ranks) for a in left for b in right):
+        return None
+    first, second = from_subtree_sizes(left, sizes), from_subtree_sizes(right, sizes)
+    return None if first is None or second is None else (first, second)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samesum.core.errors import InputError
+from samesum.core.files import numbered_lines
 from samesum.core.model.checkpoint import Checkpoint
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
@@ -52,14 +53,7 @@ def _parse_json_line(where: str, line: str) -> Prompt:
 
 def read_prompts(path: Path) -> list[Prompt]:
     """JSON Lines, or one prompt a line. The suffix decides which; an unknown one leaves it to the first line."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
-    lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = numbered_lines(path)
     if not lines:
         raise InputError(f"{path} holds no prompts")
     first = lines[0][1].lstrip()

@@ -1,10 +1,13 @@
 """Runs the scheduler's steps on the reference model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from samesum.core.diff.recordings import Activation
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.progress import Progress
 from samesum.core.serving.batches import targets_of
@@ -27,6 +30,7 @@ class ReferenceRunner:
         self._least_rows = least_rows
         self._model, self._settings, self._progress = model, settings, progress or Progress(None)
         self._cache: Cache = {}
+        self._keep: Any = None
         self.counts: dict[str, int] = {}
         self._largest_inputs: dict[str, float] | None = None
 
@@ -35,11 +39,26 @@ class ReferenceRunner:
         self._largest_inputs = {}
         return self._largest_inputs
 
+    @contextmanager
+    def recording(self, tokens: np.ndarray) -> Iterator[list[Activation]]:
+        """For one step, in which every token has a target."""
+        activations: list[Activation] = []
+
+        def keep(layer: int, op: str, values: Any, rows: slice = slice(None)) -> None:
+            dtype = "float32" if op in ("router", "logits", "logprobs") else self._model.dtype
+            real = np.asarray(values)[: len(tokens[rows])].astype(np.float32).astype(dtype)
+            activations.append(Activation(layer, op, None, tokens[rows], real.reshape(len(real), -1)))
+
+        self._keep = keep
+        yield activations
+        self._keep = None
+
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         wanted, tokens, draws = targets_of(chunks)
         logprobs, best = np.zeros(len(tokens), np.float32), np.zeros_like(tokens)
         with ieee.float64_on_cpu():
             run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
+            run.keep = self._keep or run.keep
             pad = partial(pad_rows, least=self._least_rows)
             hidden = self._model._hidden(run, self._progress)[wanted]
             for first in range(0, len(hidden), LOGIT_ROWS):
@@ -49,6 +68,8 @@ class ReferenceRunner:
                     targets = layers.sample(logits, targets, pad(draws[rows]))
                 padded = (*layers.logprobs(logits, targets), np.asarray(logits).argmax(axis=1))
                 tokens[rows], logprobs[rows], best[rows] = (np.asarray(x)[: rows.stop - first] for x in padded)
+                for op, values in (("logits", logits), ("logprobs", padded[1])) if self._keep else ():
+                    self._keep(len(self._model.blocks), op, values, rows)
                 self._progress.update(rows.stop, len(hidden), "logprobs of a step")
         return StepOutput(tokens, logprobs, best, hidden.astype(DTYPES[self._model.dtype]) if keep_hidden else None)
 

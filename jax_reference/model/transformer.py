@@ -4,11 +4,12 @@ The weights stay whole. Tensor parallelism shows only where it touches the bits:
 and in the order in which the parts meet.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +59,7 @@ class Pass:
     cache: Cache = field(default_factory=dict)
     largest_inputs: dict[str, float] | None = None  # by projection, filled in if given
     least_rows: int = 16
+    keep: Callable[[int, str, Any], None] = lambda *_: None  # is shown each op's result, with its layer and name
 
     @property
     def positions(self) -> np.ndarray:
@@ -121,6 +123,8 @@ class Attention(nnx.Module):
         config, positions = self.config, pad_rows(run.positions, run.least_rows)
         split = partial(rearrange, pattern="t (heads d) -> t heads d", d=config.head_size)
         q, k, v = (split(np.asarray(project(x, run))) for project in (self.q, self.k, self.v))
+        for name, projected in zip("qkv", (q, k, v), strict=True):
+            run.keep(self.layer, name, projected)
         if self.q_norm is not None and self.k_norm is not None:
             q = layers.norm(q, self.q_norm.get_value(), config.norm_eps)
             k = layers.norm(k, self.k_norm.get_value(), config.norm_eps)
@@ -134,6 +138,9 @@ class Attention(nnx.Module):
             run.cache[entry] = np.concatenate([earlier[0], k[rows]]), np.concatenate([earlier[1], v[rows]])
             heads[rows] = attention(q[rows], *run.cache[entry], config.score_scale, self.dtype, run.settings.arithmetic)
             row = rows.stop
+        run.keep(self.layer, "rope_q", q)
+        run.keep(self.layer, "rope_k", k)
+        run.keep(self.layer, "attention", heads)
         unit = leaf_unit(config.head_size, config.quantization)
         joined = layers.times(rearrange(heads, "t heads d -> t (heads d)"), config.residual_scale, self.dtype)
         return self.out.row_parallel(joined, unit, run)
@@ -147,11 +154,14 @@ class Mlp(nnx.Module):
             for name in ("gate", "up", "down")
         )
 
-    def __call__(self, x: Array, run: Pass) -> Array:
-        return self.down.row_parallel(self.hidden(x, run), self.unit, run)
+    def __call__(self, x: Array, layer: int, run: Pass) -> Array:
+        for name, values in (hidden := self.hidden(x, run)).items():
+            run.keep(layer, name, values)
+        return self.down.row_parallel(hidden["swiglu"], self.unit, run)
 
-    def hidden(self, x: Array | np.ndarray, run: Pass) -> Array:
-        return layers.swiglu(self.gate(x, run), self.up(x, run), self.dtype)
+    def hidden(self, x: Array | np.ndarray, run: Pass) -> dict[str, Array]:
+        gate, up = self.gate(x, run), self.up(x, run)
+        return {"gate": gate, "up": up, "swiglu": layers.swiglu(gate, up, self.dtype)}
 
 
 class Mixture(nnx.Module):
@@ -162,15 +172,16 @@ class Mixture(nnx.Module):
         self.router = nnx.Param(on_cpu(checkpoint.read(tensors.layer_prefix(layer) + tensors.ROUTER, dtype)))
         self.experts = nnx.List([Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype) for e in range(shape.count)])
 
-    def __call__(self, x: Array, run: Pass) -> Array:
+    def __call__(self, x: Array, layer: int, run: Pass) -> Array:
         logits, inputs = layers.logits(x, self.router.get_value(), run.settings.arithmetic), np.asarray(x)
+        run.keep(layer, "router", logits)
         taken, weights = map(np.asarray, experts.route(logits, self.shape.chosen, self.shape.normalised, self.scale))
         totals = np.full((LEAVES, *x.shape), -0.0)
         for total, (first, stop) in zip(totals, pairwise(cut_points(self.shape.count, 1, LEAVES)), strict=True):
             for index, expert in enumerate(self.experts[first:stop], first):
                 tokens = np.flatnonzero(taken[: len(run.positions), index])
                 for rows in (tokens[start : start + EXPERT_ROWS] for start in range(0, len(tokens), EXPERT_ROWS)):
-                    outputs = expert.down(expert.hidden(pad_rows(inputs[rows]), run), run)
+                    outputs = expert.down(expert.hidden(pad_rows(inputs[rows]), run)["swiglu"], run)
                     summed = experts.add_weighted(pad_rows(total[rows]), outputs, pad_rows(weights[rows, index]))
                     total[rows] = np.asarray(summed)[: len(rows)]
         leaves, tree, ranks = experts.rounded(totals, self.dtype), Order("pairwise-narrow"), run.settings.tp
@@ -220,14 +231,22 @@ class Transformer(nnx.Module):
         eps, tokens = self.config.norm_eps, np.concatenate([chunk.tokens for chunk in run.chunks])
         x = layers.embed(pad_rows(tokens, run.least_rows), self.embedding.get_value())
         x = layers.times(x, self.config.embedding_scale, self.dtype)
-        residual = np.full(x.shape, -0.0)
-        for done, block in enumerate(self.blocks):
-            progress.update(done, len(self.blocks), "layers of a step")
-            x, residual = layers.add_norm(x, residual, block.attention_norm.get_value(), eps)
-            x = block.attention(x, run)
-            x, residual = layers.add_norm(x, residual, block.mlp_norm.get_value(), eps)
-            x = block.mlp(x, run)
-        return np.asarray(layers.add_norm(x, residual, self.final_norm.get_value(), eps)[0])[: len(tokens)]
+        residual: Any = np.full(x.shape, -0.0)
+        run.keep(0, "embedding_sum", x)
+
+        def add_norm(x: Array, residual: Any, weight: nnx.Param, layer: int, stage: str) -> tuple[Array, Array]:
+            x, residual = layers.add_norm(x, residual, weight.get_value(), eps)
+            run.keep(layer, f"{stage}_residual", residual)
+            run.keep(layer, f"{stage}_norm", x)
+            return x, residual
+
+        for layer, block in enumerate(self.blocks):
+            progress.update(layer, len(self.blocks), "layers of a step")
+            x, residual = add_norm(x, residual, block.attention_norm, layer, "attention")
+            run.keep(layer, "attention_sum", x := block.attention(x, run))
+            x, residual = add_norm(x, residual, block.mlp_norm, layer, "mlp")
+            run.keep(layer, "mlp_sum", x := block.mlp(x, layer, run))
+        return np.asarray(add_norm(x, residual, self.final_norm, len(self.blocks), "final")[0])[: len(tokens)]
 
     def _logits(self, hidden: np.ndarray, arithmetic: str) -> Array:
         logits = layers.logits(hidden, self.head.get_value(), arithmetic)

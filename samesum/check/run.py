@@ -109,7 +109,7 @@ class _Check:
 
     def row_for(self, job: Job, schedule: Schedule) -> Row:
         settings, model = job.settings, "" if job.checkpoint is self.checkpoint else job.checkpoint.name
-        order = "any" if settings.invariance == "off" and not settings.order else settings.reduction.name
+        order = "any" if settings.invariance == "off" and not settings.order else str(settings.reduction.name)
         return Row(
             settings.tp, *schedule, "", order, "bound" if self.why_bounded(settings) else "bits", settings.dp, model
         )

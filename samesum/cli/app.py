@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from samesum import __version__
-from samesum.cli import bench, check, serve
+from samesum.cli import bench, check, diff, plan, reveal, serve
 from samesum.core.errors import InputError, RankError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check.check, serve.score, serve.generate):
+for command in (check.check, serve.score, serve.generate, plan.plan, diff.diff, reveal.reveal):
     app.command()(command)
 app.add_typer(benchmarks := typer.Typer(no_args_is_help=True, help="Benchmarks."), name="bench")
 benchmarks.command()(bench.latency)

@@ -4,14 +4,12 @@ from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from samesum.backends import calibrate
 from samesum.check.rows import Report, Row
 from samesum.check.schedules import random_prompts
 from samesum.cli.flags import Json, with_options
+from samesum.cli.tables import print_table
 from samesum.core.model.memory import model_bytes, require_host_memory
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.serving.ranges import Passes
@@ -30,20 +28,15 @@ def _result(row: Row) -> str:
 
 def _print(title: str, report: Report) -> None:
     crossed = any(row.cross_compared for row in report.rows)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
-    for name in ("TP", "DP", "batch", "phase", "transport", "order", "with"):
-        table.add_column(name)
-    for name in ("compared", "differ", *(("cross-compared", "differ") if crossed else ()), "seconds"):
-        table.add_column(name, justify="right")
-    table.add_column("result")
+    lines = []
     for row in report.rows:
         counts = (row.compared, row.differing, *((row.cross_compared, row.cross_differing) if crossed else ()))
         switched_on = "+".join(filter(None, (row.passes, row.features))) or "-"
         schedule = (row.tp, row.dp, row.batch, row.phase, row.transport, row.order, switched_on)
-        cells = (*schedule, *counts, f"{row.seconds:.2f}", _result(row))
-        table.add_row(*map(str, cells))
+        lines.append((*schedule, *counts, f"{row.seconds:.2f}", _result(row)))
     print(title)
-    Console(width=200).print(table)
+    figures = ("compared", "differ", *(("cross-compared", "differ") if crossed else ()), "seconds")
+    print_table(("TP", "DP", "batch", "phase", "transport", "order", "with"), figures, lines, last="result")
     for row in report.rows:
         if row.reason:
             print(f"{_result(row)}: TP {row.tp}, {row.batch}, {row.phase}, {row.order}: {row.reason}")

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import shlex
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Option, Typer
 
+from samesum.core.errors import InputError
 from samesum.options import Options
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -29,3 +31,20 @@ def with_options(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., No
         return expanded
 
     return decorate
+
+
+def options_from(flags: str, base: Options) -> Options:
+    """`base`, changed by the flags in a text."""
+    parsed: list[Options] = []
+    app = Typer(add_completion=False)
+    app.command()(with_options()(lambda options: parsed.append(options)))
+    try:
+        words = shlex.split(flags)
+    except ValueError as error:
+        raise InputError(f"cannot read the flags {flags!r}: {error}") from None
+    try:
+        app(words, prog_name="a run's flags:", default_map=vars(base))
+    except SystemExit:  # also after a success
+        if not parsed:
+            raise
+    return parsed[0]

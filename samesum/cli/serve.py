@@ -21,7 +21,7 @@ Texts = Annotated[list[str] | None, Option("--prompt", help="A prompt as text. M
 Out = Annotated[Path | None, Option(help="Write JSON Lines here.", show_default="standard output")]
 
 
-def _gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None) -> list[Prompt]:
+def gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None) -> list[Prompt]:
     if file is None and not texts:
         raise InputError("there are no prompts; give --prompts FILE or --prompt TEXT")
     prompts = read_prompts(file) if file else []
@@ -52,7 +52,7 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Has no effect: the output is always JSON.")] = False,
 ) -> None:
     """Write each prompt's token_ids, and the logprobs of its tokens after the first, as one JSON line."""
-    given = _gather_prompts(prompts, texts, out)
+    given = gather_prompts(prompts, texts, out)
     with Engine(**vars(options)) as engine:
         _emit([{"token_ids": each.token_ids, "logprobs": each.logprobs} for each in engine.score(given)], out)
         _report_padding(engine, options)
@@ -71,7 +71,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue each prompt. With --json or --out, give the new tokens and their logprobs too."""
-    given = _gather_prompts(prompts, texts, out)
+    given = gather_prompts(prompts, texts, out)
     with Engine(**vars(options)) as engine:
         results = engine.generate(
             given, max_tokens=max_tokens, temperature=temperature, top_p=top_p, ignore_eos=ignore_eos

@@ -72,6 +72,10 @@ class Group(FusedMethods):
         return Symmetric(self._peers, self.device, self.process_group, self._placement.sharing, self._workspace_bytes)
 
     @property
+    def _device_name(self) -> str:
+        return "CPU" if self.device.type == "cpu" else torch.cuda.get_device_name()
+
+    @property
     def _symmetric(self) -> "Symmetric":
         return cast("Symmetric", self._transport)
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 
 from samesum.core.numerics.trees import Sum
+from samesum.core.settings import PUSH_BYTES
 from samesum.torch_backend.comm.peers import Peers
 from samesum.torch_backend.comm.transport import Transport
 from samesum.torch_backend.kernels import launcher
@@ -29,7 +30,7 @@ class Symmetric(Transport):
         # Blocks that wait for a peer must all be on the GPU at once, those of the ranks that share it too.
         blocks = torch.cuda.get_device_properties(device).multi_processor_count // sharing
         self.workspace = Workspace(self._allocate, peers.rank, peers.size, blocks, stage_bytes)
-        self.push_bytes = push.MAX_BYTES
+        self.push_bytes = PUSH_BYTES
         self._timeout = math.nan
         self._stream = torch.cuda.current_stream()
         self._recent_calls: OrderedDict[int, str] = OrderedDict()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samesum.core.diff.recordings import Activation
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.memory import bytes_on_ranks, require_host_memory, require_memory
@@ -115,10 +116,17 @@ class TorchRunner:
         """From now on the result holds, by projection, the largest magnitude that it has read. Needs plain steps."""
         return self.model.watch_inputs()
 
+    @contextmanager
+    def recording(self, tokens: np.ndarray) -> Iterator[list[Activation]]:
+        """For one eager step, in which every token has a target."""
+        from samesum.torch_backend.model.recorder import Recorder
+
+        with (recorder := Recorder(self.model, tokens)):
+            yield recorder.activations
+
     def hardware(self) -> tuple[str, str]:
-        on_cpu = self._group.device.type == "cpu"
-        sharing = self._group.size if on_cpu else self._group._placement.sharing
-        return "CPU" if on_cpu else torch.cuda.get_device_name(), "shared" if sharing > 1 else "measured"
+        sharing = self._group.size if self._group.device.type == "cpu" else self._group._placement.sharing
+        return self._group._device_name, "shared" if sharing > 1 else "measured"
 
     def _loads(self, own: Load) -> list[Load]:
         if self._settings.dp == 1:

@@ -15,6 +15,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
+from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,8 @@ class Reply(NamedTuple):
 
 def _failed(error: BaseException) -> bytes:
     trace = "".join(traceback.format_exception(error))
+    if "pytest" in sys.modules and isinstance(error, sys.modules["pytest"].skip.Exception):
+        error = SkipTest(str(error))  # pytest's own class does not survive pickling
     try:
         unpack(reply := pack(Reply(error=error, trace=trace)))
     except Exception:  # not every exception survives pickling

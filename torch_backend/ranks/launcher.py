@@ -1,5 +1,6 @@
 """Runs a function on several ranks."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Self, TypeVar
@@ -50,10 +51,12 @@ class Ranks:
         transport: str | None = None,
         timeout: float | None = None,
         replicas: int = 1,
+        deadline: float = math.inf,
     ) -> list[Result]:
         """Runs `fn(group)` on each rank, or on the first `world_size` of them, and returns the results by rank.
 
-        The ranks form `replicas` groups of neighbours, and `group.replica` is a rank's own.
+        The ranks form `replicas` groups of neighbours, and `group.replica` is a rank's own. Ranks that we started
+        fail if they have not finished after `deadline` seconds.
 
         Tensors come back on the CPU. If a rank fails, all are ended, `RankError` gives the first cause, and the next
         `run` starts new ones. So does a run on symmetric memory with more ranks than an earlier one.
@@ -74,7 +77,7 @@ class Ranks:
             self._processes = Processes(self.world_size, self.device)
         processes = self._processes
         try:
-            return processes.run(job)
+            return processes.run(job, deadline)
         except BaseException:
             processes.retired = True
             raise

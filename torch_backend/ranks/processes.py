@@ -1,5 +1,6 @@
 """The launcher's side of the ranks that it starts: sends a job, collects the replies and finds the first cause."""
 
+import math
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, cast
+from unittest import SkipTest
 
 from samesum.core.errors import InputError, RankError
 from samesum.torch_backend.comm.peers import PATIENCE
@@ -66,12 +68,12 @@ class Processes:
         hint = ", which often means too little memory" if -code == signal.SIGKILL else ""
         return RankError(f"rank {rank} died of signal {-code} ({signal.strsignal(-code)}){hint}")
 
-    def run(self, job: Job) -> list[Any]:
+    def run(self, job: Job, seconds: float) -> list[Any]:
         message = pack((sys.path, os.getcwd(), pack(job)))
         for pipe in self._pipes:
             with suppress(ConnectionError):  # a dead rank is found below
                 pipe.send_bytes(message)
-        pending, deadline = list(self._pipes), None
+        pending, deadline = list(self._pipes), time.monotonic() + seconds if seconds < math.inf else None
         replies: dict[int, Reply] = {}
         while pending and (ready := wait(pending, deadline and max(deadline - time.monotonic(), 0))):
             for pipe in cast(list[Connection], ready):
@@ -90,13 +92,16 @@ class Processes:
         for reply in replies.values():
             if reply.error:
                 raise reply.error
-        if pending:
-            raise RankError(next(reply.retired for reply in replies.values() if reply.retired))
+        if late := [str(self._pipes.index(pipe)) for pipe in pending]:
+            overdue = f"rank {' and '.join(late)} did not finish within {seconds:g} s"
+            raise RankError(next((reply.retired for reply in replies.values() if reply.retired), overdue))
         return [replies[rank].result for rank in range(job.size)]
 
 
 def _as_launcher_error(rank: int, reply: Reply) -> BaseException:
-    if isinstance(reply.error, InputError):
+    if isinstance(reply.error, SkipTest) and "pytest" in sys.modules:
+        return sys.modules["pytest"].skip.Exception(str(reply.error))
+    if isinstance(reply.error, InputError | SkipTest):
         return reply.error
     error = RankError(f"rank {rank} raised {type(reply.error).__name__}: {reply.error}")
     error.add_note(reply.trace)

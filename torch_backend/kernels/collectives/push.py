@@ -17,8 +17,6 @@ from samesum.torch_backend.kernels.collectives import waits
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
 from samesum.torch_backend.kernels.collectives.workspace import PUSH_THREADS, Workspace
 
-MAX_BYTES = 128 << 10
-
 
 @triton.jit
 def exchange(values, tile, inboxes, inbox, epochs, state, rank, call, PLAN: tl.constexpr, RANKS: tl.constexpr):

@@ -1,0 +1,1 @@
+"""Where two runs part: recorded activations, and files of logprobs."""

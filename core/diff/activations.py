@@ -1,0 +1,164 @@
+"""Compares two recordings op by op. Their ranks may hold different rows and columns."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from samesum.core.diff.recordings import Activation, Recording
+from samesum.core.errors import InputError
+from samesum.core.numerics.compare import differing_bits, ulps
+
+Key = tuple[int | None, str]
+
+
+@dataclass(frozen=True)
+class Place:
+    """`token` counts within `prompt`, or without prompts, the rows of the op's result. Pairs are (left, right)."""
+
+    layer: int | None
+    op: str
+    prompt: int | None
+    token: int
+    column: int
+    ranks: tuple[int | None, int | None]
+    values: tuple[float, float]
+    ulps: int | None  # None between dtypes
+
+    def __str__(self) -> str:
+        ranks = " and ".join(
+            f"rank {rank} on the {side}"
+            for rank, side in zip(self.ranks, ("left", "right"), strict=True)
+            if rank is not None
+        )
+        layer, prompt = (
+            f"{name} {n}" * (n is not None) for name, n in (("layer", self.layer), ("prompt", self.prompt))
+        )
+        where = ", ".join(
+            filter(None, (layer, f"op {self.op}", prompt, f"token {self.token}", f"column {self.column}", ranks))
+        )
+        return f"{where}: {self.values[0]!r} against {self.values[1]!r}" + f" ({self.ulps} ULPs)" * (
+            self.ulps is not None
+        )
+
+
+class Gap(NamedTuple):
+    layer: int | None
+    op: str
+    compared: int
+    differing: int
+    largest: float
+    relative: float  # the norm of the differences over that of the left's values
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """`first` is None if all bits are the same. `gaps` has an entry for each op that both runs have."""
+
+    first: Place | None
+    gaps: list[Gap]
+
+    def __str__(self) -> str:
+        return f"The runs first part at {self.first}" if self.first else f"All {len(self.gaps)} ops have the same bits"
+
+
+def _by_op(recording: Recording) -> dict[Key, list[Activation]]:
+    grouped = defaultdict(list)
+    for each in recording.activations:
+        grouped[each.layer, each.op].append(each)
+    return grouped
+
+
+def _require_same_shape(op: str, *sides: list[Activation], by_prompt: bool) -> None:
+    """With prompts, a pass may leave an op out of some steps, so the tokens need not be the same."""
+    rows = [len(np.unique(np.concatenate([x.tokens for x in side]))) for side in sides]
+    columns = [max(x.first_column + x.values.shape[1] for x in side) for side in sides]
+    if (columns[0] != columns[1] or (rows[0] != rows[1] and not by_prompt)) and not any(
+        side[0].share for side in sides
+    ):
+        left, right = map(list, zip(rows, columns, strict=True))
+        raise InputError(f"the runs cannot be compared: op {op} gave {left} and {right}")
+
+
+def _overlaps(lefts: list[Activation], rights: list[Activation]) -> Iterator[tuple[Activation, Activation]]:
+    """The parts that both hold. A rank meets its twin if that holds the same part, and otherwise all who overlap."""
+
+    def part(x: Activation) -> object:
+        return x.rank, x.first_column, x.values.shape, x.tokens.tobytes(), x.share
+
+    twinned = sorted(map(repr, map(part, lefts))) == sorted(map(repr, map(part, rights)))
+    for pair in product(lefts, rights):
+        start, stop = max(x.first_column for x in pair), min(x.first_column + x.values.shape[1] for x in pair)
+        if start < stop and pair[0].share == pair[1].share and (not twinned or pair[0].rank == pair[1].rank):
+            tokens, *rows = np.intersect1d(pair[0].tokens, pair[1].tokens, assume_unique=True, return_indices=True)
+            left, right = (
+                x._replace(
+                    tokens=tokens,
+                    first_column=start,
+                    values=x.values[own, start - x.first_column : stop - x.first_column],
+                )
+                for x, own in zip(pair, rows, strict=True)
+            )
+            if len(tokens):
+                yield left, right
+
+
+def _place(left: Activation, right: Activation, differs: np.ndarray, prompts: list[list[int]] | None) -> Place:
+    row, column = map(int, np.unravel_index(differs.argmax(), differs.shape))
+    a, b = (np.asarray(x.values[row, column]) for x in (left, right))
+    prompt, token = None, int(left.tokens[row])
+    if prompts:
+        prompt, start = max(
+            (i, start) for i, start in enumerate(accumulate(map(len, prompts), initial=0)) if start <= token
+        )
+        token -= start
+    distance = ulps(a, b) if a.dtype == b.dtype and a.dtype.kind not in "iub" else None
+    return Place(
+        left.layer,
+        left.op,
+        prompt,
+        token,
+        left.first_column + column,
+        (left.rank, right.rank),
+        (a.item(), b.item()),
+        distance,
+    )
+
+
+def diff(left: Recording | str | Path, right: Recording | str | Path) -> Divergence:
+    """Where two recordings, or their files, first part. Raises `InputError` if they cannot be compared."""
+    left, right = (x if isinstance(x, Recording) else Recording.load(x) for x in (left, right))
+    if left.prompts != right.prompts:
+        raise InputError("the runs cannot be compared: they had different prompts")
+    first, gaps, rights = None, [], _by_op(right)
+    for key, lefts in _by_op(left).items():
+        if key not in rights:
+            continue
+        _require_same_shape(key[1], lefts, rights[key], by_prompt=bool(left.prompts))
+        places, totals, largest = [], np.zeros(4), 0.0
+        for a, b in _overlaps(lefts, rights[key]):
+            with np.errstate(invalid="ignore", over="ignore"):
+                wide = [x.values.astype(np.float64) for x in (a, b)]
+                differs = differing_bits(*((a.values, b.values) if a.values.dtype == b.values.dtype else wide))
+                errors = np.where(differs, np.nan_to_num(np.abs(wide[0] - wide[1]), nan=np.inf, posinf=np.inf), 0)
+                totals += (
+                    differs.size,
+                    differs.sum(),
+                    np.square(errors).sum(),
+                    np.square(wide[0][np.isfinite(wide[0])]).sum(),
+                )
+            largest = max(largest, float(errors.max()))
+            if differs.any() and not first:
+                places.append(_place(a, b, differs, left.prompts))
+        first = first or min(places, key=lambda place: (place.prompt, place.token, place.column), default=None)
+        if totals[0]:
+            gaps.append(
+                Gap(*key, int(totals[0]), int(totals[1]), largest, float(np.sqrt(totals[2] / (totals[3] or 1))))
+            )
+    if not gaps:
+        raise InputError("the runs cannot be compared: they have no op in common")
+    return Divergence(first, gaps)

@@ -1,0 +1,72 @@
+"""Activations in the sequence in which they were computed, and their file format."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from samesum.core.errors import InputError
+from samesum.core.files import write_whole
+from samesum.core.numerics.formats import as_bits
+
+FORMAT_VERSION = 1
+
+
+class Activation(NamedTuple):
+    """What one rank holds of one op's result."""
+
+    layer: int | None
+    op: str
+    rank: int | None  # None in JAX, and outside torch.distributed
+    tokens: np.ndarray  # [rows], ascending: each row's number among all tokens of the run
+    values: np.ndarray  # [rows, columns]
+    first_column: int = 0
+    share: str = ""  # for a partial sum, what it is summed over. Only equal shares are compared.
+
+
+@dataclass
+class Recording:
+    """`prompts` has the tokens of each prompt, if they are known."""
+
+    activations: list[Activation] = field(default_factory=list)
+    prompts: list[list[int]] | None = None
+
+    def save(self, path: str | Path) -> None:
+        """As safetensors, with the labels in its metadata."""
+        arrays: dict[str, np.ndarray] = {}
+        labels = []
+        for index, each in enumerate(self.activations):
+            arrays |= {f"{index}.tokens": each.tokens, f"{index}.bits": as_bits(each.values)}
+            labels.append([each.layer, each.op, each.rank, each.values.dtype.name, each.first_column, each.share])
+        header = json.dumps({"format": FORMAT_VERSION, "prompts": self.prompts, "activations": labels})
+        write_whole(
+            Path(path), save({name: np.ascontiguousarray(x) for name, x in arrays.items()}, {"samesum": header})
+        )
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Recording":
+        try:
+            with safe_open(path, framework="numpy") as file:
+                return cls._read(file, json.loads(file.metadata()["samesum"]), path)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error}") from None
+        except InputError:
+            raise
+        except (SafetensorError, KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is no recording of activations, or is damaged") from None
+
+    @classmethod
+    def _read(cls, file: Any, header: dict[str, Any], path: str | Path) -> "Recording":
+        if header["format"] > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format {header['format']}, and we read up to {FORMAT_VERSION}; upgrade samesum"
+            )
+        activations = [
+            Activation(layer, op, rank, file.get_tensor(f"{i}.tokens"), file.get_tensor(f"{i}.bits").view(dtype), *rest)
+            for i, (layer, op, rank, dtype, *rest) in enumerate(header["activations"])
+        ]
+        return cls(activations, header["prompts"])

@@ -1,0 +1,110 @@
+"""`samesum diff`."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from samesum.cli.flags import Json, options_from, with_options
+from samesum.cli.serve import Prompts, Texts, gather_prompts
+from samesum.core.diff import activations
+from samesum.core.diff.activations import Divergence
+from samesum.core.diff.logprobs import LogprobGap, diff_logprobs
+from samesum.core.diff.plot import plot_gaps, require_plot_path
+from samesum.core.errors import InputError
+from samesum.core.files import require_writable
+from samesum.core.torchrun import is_first_process
+from samesum.engine import Engine
+from samesum.options import Options
+
+SIDES = ("left", "right")
+
+
+def _print_logprobs(gap: LogprobGap) -> None:
+    print(f"{gap.equal_prompts} of {gap.prompts} prompts are the same in both runs")
+    print(f"equal tokens: {gap.equal_token_share:.2%} ({gap.compared}); equal logprobs: {gap.equal_logprob_share:.2%}")
+    if gap.first_difference:
+        print("first difference: prompt {}, token {}".format(*gap.first_difference))
+    at = " at prompt {}, token {}".format(*gap.largest_gap_at) if gap.largest_gap_at else ""
+    print(f"largest gap: {gap.largest_gap:.3g}{at}\nKL estimate: {gap.kl_estimate:.3g} a token")
+
+
+def _print_activations(divergence: Divergence) -> None:
+    print(divergence)
+    for layer in dict.fromkeys(gap.layer for gap in divergence.gaps if gap.differing):
+        worst = max((gap for gap in divergence.gaps if gap.layer == layer), key=lambda gap: gap.relative)
+        where = "outside the layers" if layer is None else f"layer {layer}"
+        print(f"{where}: the relative RMS gap is up to {worst.relative:.1e}, in {worst.op}")
+
+
+def _is_recording(path: Path) -> bool:
+    """safetensors starts with its header's length, in 8 bytes that no text has."""
+    try:
+        with path.open("rb") as file:
+            return file.read(9)[5:] == b"\0\0\0{"
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _compare_files(files: list[Path], plot: Path | None) -> Divergence | LogprobGap:
+    if len(files) != len(SIDES):
+        raise InputError(f"give two files, not {len(files)}")
+    if len(kinds := set(map(_is_recording, files))) > 1:
+        raise InputError("the runs cannot be compared: one file holds activations, and the other does not")
+    if kinds == {True}:
+        return activations.diff(*files)
+    if plot:
+        raise InputError("files of logprobs have no layers to plot; drop --plot")
+    return diff_logprobs(*files)
+
+
+def _compare_runs(options: list[Options], prompts: list[Any], save: Path | None) -> Divergence:
+    paths = [save / f"{side}.safetensors" for side in SIDES] if save else []
+    if save and not save.exists() and save.parent.is_dir():
+        save.mkdir(exist_ok=True)
+    for path in paths:
+        require_writable(path)
+    recordings = []
+    for engine in [Engine(**vars(replace(each, enforce_eager=True, cudagraph_capture_sizes=None))) for each in options]:
+        with engine:
+            recordings.append(engine._record(prompts))
+    for recording, path in zip(recordings, paths if is_first_process() else (), strict=False):
+        recording.save(path)
+    return activations.diff(*recordings)
+
+
+@with_options()
+def diff(
+    options: Options,
+    files: Annotated[list[Path] | None, Argument(help="Two recordings, or two files of logprobs.")] = None,
+    left: Annotated[str, Option(help='Flags for the left run alone, like "--tp 1".')] = "",
+    right: Annotated[str, Option(help='Flags for the right run alone, like "--backend jax".')] = "",
+    prompts: Prompts = None,
+    texts: Texts = None,
+    save: Annotated[Path | None, Option(help="Keep both recordings in this folder.")] = None,
+    plot: Annotated[Path | None, Option(help="Plot the gap over the layers: .png, .svg or .pdf.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say where two runs first part, and by how much. Exits 1 if they differ."""
+    if plot:
+        require_plot_path(plot)
+    if bool(files) == bool(left or right):
+        raise InputError("give either two files, or the two runs' flags in --left and --right")
+    if files:
+        result = _compare_files(files, plot)
+    else:
+        result = _compare_runs(
+            [options_from(flags, options) for flags in (left, right)], gather_prompts(prompts, texts, None), save
+        )
+    if is_first_process():
+        gaps = {"gaps": [gap._asdict() for gap in result.gaps]} if isinstance(result, Divergence) else {}
+        if as_json:
+            print(json.dumps(asdict(result) | gaps, indent=1))
+        else:
+            _print_activations(result) if isinstance(result, Divergence) else _print_logprobs(result)
+        if plot and isinstance(result, Divergence):
+            plot_gaps(result, plot)
+    raise typer.Exit(bool(result.first if isinstance(result, Divergence) else result.first_difference))

@@ -1,0 +1,109 @@
+"""`samesum reveal`."""
+
+import sys
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from samesum.cli.flags import Json
+from samesum.core.errors import InputError, RankError
+from samesum.core.numerics import trees
+from samesum.core.numerics.orders import Observation, Order
+from samesum.core.torchrun import is_first_process
+from samesum.experiments.records import record_text
+from samesum.options import whole_numbers
+from samesum.testing import reveal_order
+from samesum.testing.subjects import DEFAULT_DEADLINE
+
+SPANS_SHOWN = 8
+
+
+def _distributed(x: Any, group: Any) -> None:
+    import torch.distributed as dist
+
+    dist.all_reduce(x, group=group.process_group)
+
+
+def _symmetric(op: str) -> Callable[..., Any]:
+    def all_reduce(x: Any, group: Any, buffers: dict[int, Any]) -> Any:
+        import torch
+        import torch.distributed._symmetric_memory as symmetric_memory
+
+        name, padded = group.process_group.group_name, len(x) + -len(x) % 64  # they take only whole vectors
+        if padded not in buffers:
+            buffers[padded] = symmetric_memory.empty(padded, dtype=x.dtype, device=x.device).zero_()
+            symmetric_memory.rendezvous(buffers[padded], name)
+        buffers[padded][: len(x)] = x
+        return getattr(torch.ops.symm_mem, op)(buffers[padded], "sum", name)[: len(x)]
+
+    return all_reduce
+
+
+# The function, its device and its set-up.
+LIBRARIES: dict[str, tuple[Callable[..., Any], str, Any]] = {
+    "gloo": (_distributed, "cpu", None),
+    "nccl": (_distributed, "cuda", None),
+    "one-shot": (_symmetric("one_shot_all_reduce"), "cuda", lambda _: {}),
+    "two-shot": (_symmetric("two_shot_all_reduce_"), "cuda", lambda _: {}),
+}
+
+
+def _load(name: str) -> Callable[..., Any]:
+    if ":" not in name:
+        raise InputError(f"there is no collective {name!r}; give {', '.join(LIBRARIES)} or module:function")
+    sys.path.insert(0, "")
+    try:
+        return resolve_name(name.replace(".py:", ":"))
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise InputError(f"cannot load {name}: {error}") from None
+
+
+def _row(observation: Observation) -> dict[str, Any]:
+    spans = [[start, stop, trees.text(how.tree), how.narrow] for start, stop, how in observation.spans]
+    return {"elements": observation.elements, "spans": spans}
+
+
+def _print(order: Order, dtype: str) -> None:
+    print(f"order: {order.name or 'none that is known'}")
+    print(f"depends on the element's position: {'yes' if order.depends_on_position else 'no'}")
+    print(f"depends on the message's size: {'yes' if order.depends_on_size else 'no'}")
+    for _, elements, _, spans in order.observed:
+        print(f"{elements} elements:")
+        for start, stop, how in spans[:SPANS_SHOWN]:
+            rounding = f"rounded to {dtype} after each add" if how.narrow else "added in float32"
+            print(f"  {start} to {stop - 1}: {trees.text(how.tree)}, {rounding}")
+        if len(spans) > SPANS_SHOWN:
+            print(f"  and {len(spans) - SPANS_SHOWN} more spans, which --json lists")
+
+
+def reveal(
+    collective: Annotated[str, Argument(help=f"{', '.join(LIBRARIES)}, or module:function that takes (x, group).")],
+    world_size: Annotated[int, Option("--world-size", "--tp", help="Ranks.")] = 4,
+    device: Annotated[str | None, Option(help="cpu or cuda.", show_default="the library's, or cpu")] = None,
+    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "bfloat16",
+    elements: Annotated[list[str] | None, Option(help="Message sizes.", show_default="2 KiB to 8 MiB")] = None,
+    timeout: Annotated[float, Option(help="Seconds for each size.")] = DEFAULT_DEADLINE,
+    as_json: Json = False,
+) -> None:
+    """Print the tree of additions of an all-reduce. Exits 1 if it has none."""
+    fn, usual, setup = LIBRARIES.get(collective) or (_load(collective), device or "cpu", None)
+    if device not in (None, usual):
+        raise InputError(f"{collective} runs on {usual}; drop --device")
+
+    from samesum.torch_backend import Ranks
+
+    with Ranks(world_size, device=usual) as ranks:
+        card = ranks.run(lambda group: group._device_name)[0]
+        options = {"dtype": dtype, "shapes": whole_numbers("--elements", elements) or None, "timeout": timeout}
+        try:
+            order = reveal_order(fn, world_size, setup=setup, ranks=ranks, **options)  # type: ignore[arg-type]
+        except AssertionError as error:
+            raise RankError(str(error)) from None
+    if is_first_process() and as_json:
+        found = {name: getattr(order, name) for name in ("depends_on_position", "depends_on_size")}
+        context = {"collective": collective, "ranks": world_size, "dtype": dtype, "order": order.name, **found}
+        print(record_text("reveal", card, list(map(_row, order.observed)), **context), end="")
+    elif is_first_process():
+        _print(order, dtype)

@@ -1,0 +1,107 @@
+"""Whether a row-wise function gives a row the same bits in any batch."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.numerics.formats import DTYPES, dtype_name
+from samesum.testing.asserts import as_numpy, assert_same_bits
+from samesum.testing.probes import gaussian
+from samesum.testing.subjects import DEFAULT_DEADLINE, require_device
+
+BATCH_SIZES = (1, 2, 3, 8, 17, 64, 129, 255, 256, 257, 513)
+NEIGHBOURS = (0.0, np.nan, np.inf, 1e30)
+
+
+@contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """Only the main thread can be interrupted, and only in Python code."""
+
+    def expire(*_: object) -> None:
+        raise TimeoutError(f"it did not finish within {seconds:g} s")
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler, timer = signal.signal(signal.SIGALRM, expire), signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)
+
+
+def _like(x: Any, values: np.ndarray) -> Any:
+    """A copy, in the library and on the device of `x`."""
+    if hasattr(x, "is_cuda"):
+        from samesum.torch_backend.arrays import to_torch
+
+        return to_torch(values.copy(), x.device)
+    return x.__array_namespace__().asarray(values.copy())
+
+
+def _check_on(fn: Callable[[Any], Any], x: Any, timeout: float) -> None:
+    __tracebackhide__ = True
+    rows, name = as_numpy(x), f"{dtype_name(x.dtype)}{list(x.shape)}"
+    if not rows.ndim or len(rows) < 2:
+        raise InputError(f"x is {name}; give at least 2 rows")
+
+    def run(batch: np.ndarray, what: str) -> list[np.ndarray]:
+        given = _like(x, batch)
+        try:
+            with _deadline(timeout):
+                returned = fn(given)
+        except Exception as error:
+            raise AssertionError(f"{name}, {what}: the function raised {type(error).__name__}: {error}") from error
+        results = [
+            as_numpy(y).copy()
+            for y in (returned if isinstance(returned, tuple | list) else [given if returned is None else returned])
+        ]
+        if wrong := [list(y.shape) for y in results if y.shape[:1] != batch.shape[:1]]:
+            raise AssertionError(f"{name}, {what}: the function gave shape {wrong[0]} for {len(batch)} rows")
+        return results
+
+    whole = run(rows, "all rows")
+    for size in (size for size in BATCH_SIZES if size < len(rows)):
+        for first in dict.fromkeys((0, 1, len(rows) // 2, len(rows) - size)):
+            part, what = slice(first, first + size), f"rows {first} to {min(first + size, len(rows)) - 1} alone"
+            for actual, expected in zip(run(rows[part], what), whole, strict=True):
+                assert_same_bits(actual, expected[part], what=f"{name}, {what}")
+    for value in NEIGHBOURS if rows.dtype.kind not in "iub" else ():
+        changed, what = rows.copy(), f"with {value} in the odd rows"
+        with np.errstate(over="ignore"):
+            changed[1::2] = value
+        for actual, expected in zip(run(changed, what), whole, strict=True):
+            assert_same_bits(actual[::2], expected[::2], what=f"{name}, the even rows {what}")
+
+
+def check_batch_invariant(
+    fn: Callable[[Any], Any],
+    x: Any = None,
+    *,
+    device: str = "cpu",
+    dtypes: Sequence[Any] = ("bfloat16",),
+    shapes: Sequence[Sequence[int]] = ((1024, 2048),),
+    timeout: float = DEFAULT_DEADLINE,
+) -> None:
+    """`fn` maps [rows, ...] to one or more [rows, ...]. It runs in this process, on pieces of `x` and beside bad rows.
+
+    `x` is a torch, JAX or NumPy array. Without one, it gets random torch tensors of these shapes and dtypes.
+    """
+    __tracebackhide__ = True
+    if x is not None:
+        return _check_on(fn, x, timeout)
+    from samesum.torch_backend.arrays import to_torch
+
+    require_device(device)
+    if not (shapes and dtypes):
+        raise InputError("there is nothing to check; give at least one dtype and shape")
+    for shape in shapes:
+        for dtype in map(dtype_name, dtypes):
+            require_choice("dtype", dtype, DTYPES)
+            _check_on(fn, to_torch(gaussian(shape, dtype), device), timeout)

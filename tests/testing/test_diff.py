@@ -1,0 +1,138 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samesum import Engine, InputError, Passes, testing
+from samesum.core.diff.model_ops import OPS, RecordingRunner, in_sequence
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.progress import Progress
+from samesum.core.serving.scheduler import Request, deal, serve
+from samesum.core.serving.steps import CacheSize
+from samesum.core.settings import Settings
+from samesum.torch_backend.model.runner import TorchRunner
+from tests.checkpoints import EXPERTS, save_small
+
+PROMPTS = [(3, 4, 5, 6), (9,), (200, 7, 1)]
+# Ops that only move or pick, or whose integers the logprobs show.
+UNNAMED = ("sort_pairs", "spread", "all_gather", "best_logit", "softmax_terms")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_small(tmp_path_factory.mktemp("model"), **EXPERTS, mlp_only_layers=[0])
+
+
+def recorded(runner, settings):
+    requests = list(map(Request, PROMPTS))
+    recorder = RecordingRunner(runner, PROMPTS, own := deal(requests, settings.dp)[runner.replica])
+    serve(recorder, [requests[index] for index in own], settings, Progress(None))
+    return recorder.activations
+
+
+class FlipOneBit(TorchDispatchMode):
+    """In the first element of the result of the op with this number."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.number, self.seen = number, 0
+
+    def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op.namespace == "samesum" and op.__name__.partition(".")[0] not in UNNAMED:
+            if self.seen == self.number:
+                x = result[0] if isinstance(result, tuple) else result
+                x.view(-1).view(torch.uint8)[4 * EXPERTS["num_experts_per_tok"] * (x.dtype == torch.int32)] ^= 1
+            self.seen += 1
+        return result
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8-token"])
+def test_one_flipped_bit_is_found_in_any_op_of_any_layer(cpu_ranks, folder, scheme):
+    checkpoint = open_checkpoint(folder, quantization=scheme)
+    settings = Settings(tp=2, enforce_eager=True, passes=Passes(fuse_allreduce_rms=False))
+
+    def job(group):
+        runner = TorchRunner(checkpoint, settings, group, CacheSize(2, 64))
+        with FlipOneBit(-1) as counter:
+            runs = [recorded(runner, settings)]
+        for number in range(counter.seen):
+            with FlipOneBit(number if group.rank else -1):
+                runs.append(recorded(runner, settings))
+        return runs
+
+    clean, *faulty = (in_sequence(a + b, PROMPTS) for a, b in zip(*cpu_ranks.run(job, world_size=2), strict=True))
+    found = [testing.diff(clean, run).first for run in faulty]
+    places = [(2 if place.layer is None else place.layer, OPS.index(place.op)) for place in found]
+    assert len(set(places)) == len(places) > 25  # each op is found as itself, not in a later one
+    assert [layer for layer, _ in places] == sorted(layer for layer, _ in places)
+    assert {place.ranks for place in found} == {(1, 1)}
+    assert {place.ulps for place in found} <= {1, None}
+
+
+def test_layouts_passes_and_backends_are_compared_with_each_other(ranks, device, folder):
+    plain = Settings(device=device, enforce_eager=True, passes=Passes(sp_min_token_num=2), tp=2, dp=2)
+    everything = replace(plain, enable_expert_parallel=True, enable_dbo=True, dbo_prefill_token_threshold=2)
+    expected, checkpoint = Engine(folder, backend="jax", device=device)._record(PROMPTS), open_checkpoint(folder)
+    for settings in (everything, replace(plain, tp=3, dp=1, max_num_batched_tokens=2)):
+        job = lambda group, s=settings: recorded(TorchRunner(checkpoint, s, group, CacheSize(2, 64)), s)  # noqa: E731
+        by_rank = ranks.run(job, world_size=settings.ranks, replicas=settings.dp)
+        divergence = testing.diff(expected, in_sequence([x for own in by_rank for x in own], PROMPTS))
+        assert divergence.first is None and len(divergence.gaps) > 25
+
+
+def test_the_command_names_the_place_saves_the_runs_and_plots(samesum, folder):
+    Path("p.jsonl").write_text('{"token_ids": [3, 4, 5]}')
+    shared = ("--model", folder, "--prompts", "p.jsonl", "--backend", "jax", "--device", "cpu", "--tp", 4)
+    status, out, _ = samesum("diff", *shared, "--right", "--order nccl-ring", "--save", "runs", "--plot", "gap.svg")
+    assert status == 1 and "first part at layer 0, op attention_sum, prompt 0, token 0" in out
+    assert "<svg" in Path("gap.svg").read_text()
+    assert samesum("diff", "runs/left.safetensors", "runs/right.safetensors")[:2] == (1, out)
+    assert samesum("diff", "runs/left.safetensors", "runs/left.safetensors").status == 0
+    Path("cut.safetensors").write_bytes(Path("runs/left.safetensors").read_bytes()[:-9])
+    for other, cause in (("p.jsonl", "cannot be compared"), ("cut.safetensors", "damaged"), ("none", "cannot read")):
+        status, _, err = samesum("diff", "runs/left.safetensors", other)
+        assert status == 2 and cause in err
+
+
+def test_a_users_model(tmp_path):
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))), torch.randn(2, 5, 4)
+    with testing.record(model, tmp_path / "a.safetensors"):
+        model(x)
+    with testing.record(model, select=lambda y: y[0]) as part:
+        model(x)
+    with testing.record(model) as changed, torch.no_grad():
+        model[1].bias[2] += 1
+        model(x)
+    first = testing.diff(tmp_path / "a.safetensors", changed).first
+    assert (first.layer, first.op, first.token, first.column) == (1, "1", 0, 2)
+    with pytest.raises(InputError, match=r"op 0 gave \[10, 4\] and \[5, 4\]"):
+        testing.diff(changed, part)
+    assert not model[0]._forward_hooks
+
+
+def test_files_of_logprobs(samesum):
+    def compared(left, right):
+        for name, lines in (("a", left), ("b", right)):
+            Path(name).write_text("\r\n\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
+        status, out, err = samesum("diff", "a", "b", "--json")
+        return status, json.loads(out) if out else err
+
+    scored = [{"token_ids": [1, 2, 3], "logprobs": [-1.0, -2.0]}]
+    status, gap = compared(scored, [{"token_ids": [1, 2, 3], "logprobs": [None, -1.0, -2.5]}])
+    assert (status, gap["largest_gap"], gap["first_difference"], gap["equal_logprob_share"]) == (1, 0.5, [0, 2], 0.5)
+    assert gap["kl_estimate"] == pytest.approx((np.exp(-0.5) - 1 + 0.5) / 2)
+    generated = [[{"prompt_token_ids": [1], "token_ids": [2, last], "logprobs": [-1, -1]}] for last in (3, 4)]
+    assert compared(*generated)[1]["equal_token_share"] == 0.5
+    assert compared(scored, scored)[0] == 0
+    for other, cause in (
+        (scored * 2, "has 1 prompts"),
+        ([scored[0] | {"token_ids": [1, 2, 4]}], "different prompts"),
+        ([scored[0] | {"logprobs": ["x", 1]}], "b, line 1: expected"),
+    ):
+        status, message = compared(scored, other)
+        assert status == 2 and cause in message

@@ -1,0 +1,165 @@
+"""Records the results of the ops that a step really runs, whichever passes rewrote it, under the names of `model_ops`.
+
+Each tensor carries a label: its tokens, and where in the model it stands. An op's result takes its first input's
+label, moved on by the op and by the weight that the op reads.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samesum.core.diff.recordings import Activation
+from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.fp8 import scales_per_row
+from samesum.torch_backend.arrays import to_numpy
+from samesum.torch_backend.model.transformer import Transformer
+from samesum.torch_backend.packing import unpack
+
+PADDING = -1
+_SCATTERS = ("reduce_scatter", "matmul_reduce_scatter", "own_rows")
+_GATHERS = ("all_gather", "all_gather_matmul")
+_NORMS = ("norm", "add_norm", "all_reduce_norm", "sharded_norm")
+
+
+class Label(NamedTuple):
+    batch: np.ndarray  # the tokens of the whole micro-batch, with PADDING
+    layer: int
+    stage: str  # embedding, attention, mlp or final
+    op: str = ""
+    scattered: bool = False
+    dispatched: bool = False  # its rows are no longer this replica's tokens
+    places: Tensor | None = None  # if its rows are sorted by expert
+
+
+class Recorder(TorchDispatchMode):
+    """For one eager step, whose real rows are `tokens`."""
+
+    def __init__(self, model: Transformer, tokens: np.ndarray) -> None:
+        super().__init__()
+        self.activations: list[Activation] = []
+        self._model, self._tokens, self._labels = model, tokens, WeakIdKeyDictionary()
+        self._embedded, self._scored = 0, 0
+        self._norms = {id(model.final_norm): (len(model.blocks), "final")}
+        for layer, block in enumerate(model.blocks):
+            self._norms |= {id(block.attention_norm): (layer, "attention"), id(block.mlp_norm): (layer, "mlp")}
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.namespace == "samesum":
+            given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+            name = op.__name__.partition(".")[0].removeprefix("library_").removeprefix("pytorch_")
+            self._follow(name, given, args[0], result if isinstance(result, tuple | list) else (result,))
+        return result
+
+    def _keep(self, x: Tensor, label: Label, first_column: int = 0, *, by_layout: bool = False) -> None:
+        """`by_layout` marks a result that only a rank with the same place among as many ranks can have too."""
+        group, tokens = self._model.group, label.batch
+        if label.scattered:
+            tokens = np.pad(tokens, (0, -len(tokens) % group.size), constant_values=PADDING)
+            tokens = tokens[group.rank * ceil_div(len(tokens), group.size) :]
+        if label.places is not None:  # a token's sorted rows go side by side, with zeros for other ranks' experts
+            x = torch.cat([x, x.new_zeros((1, x.shape[1]))])[label.places]
+        real, by_layout = np.flatnonzero(tokens[: len(x)] != PADDING), by_layout or label.places is not None
+        values = to_numpy(x.flatten(1) if x.dim() > 1 else x[:, None])[real]
+        share = f"rank {group.rank} of {group.size}, {'leaves' if self._model.settings.in_leaves else 'one chain'}"
+        where = (label.layer, label.op, self._model.everyone.rank)
+        self.activations.append(Activation(*where, tokens[real], values, first_column, share * by_layout))
+
+    def _keep_quantized(
+        self, packed: Tensor, label: Label, name: str, width: int, count: int, first_column: int
+    ) -> Label:
+        values, scales = unpack(packed, width, count)
+        self._keep(scales, label._replace(op=f"{name}_scales"), by_layout=name in ("heads", "swiglu"))
+        self._keep(values.view(torch.uint8), label := label._replace(op=f"{name}_quantized"), first_column)
+        return label
+
+    def _follow(self, name: str, given: dict[str, Any], x: Tensor, results: Any) -> None:
+        if name == "embed":
+            own, self._embedded = self._tokens[self._embedded :][: len(x)], self._embedded + len(x)
+            self._labels[x] = Label(np.pad(own, (0, len(x) - len(own)), constant_values=PADDING), 0, "embedding")
+        if (label := self._labels.get(x)) is None:
+            self._follow_head(name, results[0])
+        elif name in _NORMS:
+            self._follow_norm(name, given, label, results)
+        else:
+            scattered = name in _SCATTERS or (label.scattered and name not in _GATHERS)
+            dispatched = name == "dispatch" or (label.dispatched and name != "combine")
+            places = given["places"] if name == "spread" else None if name == "sum_experts" else label.places
+            label = label._replace(scattered=scattered, dispatched=dispatched, places=places)
+            for result in results:
+                self._labels[result] = label
+            if not dispatched:
+                self._labels[results[0]] = self._name(name, given, label, results[0])
+
+    def _follow_head(self, name: str, result: Tensor) -> None:
+        """The head takes the step's rows in pieces, in order."""
+        label = Label(self._tokens[self._scored :], len(self._model.blocks), "final", name)
+        if name == ("logits" if self._model.config.logit_scale == 1 else "times"):
+            self._keep(result, label._replace(op="logits"), self._model.shard.vocabulary.start)
+        elif name == "logprobs":
+            self._keep(result, label)
+            self._scored += len(result)
+
+    def _follow_norm(self, name: str, given: dict[str, Any], label: Label, results: Any) -> None:
+        layer, stage = self._norms[id(given["weight"])]
+        scattered, width = label.scattered or name == "sharded_norm", len(given["weight"])
+        summed = label._replace(layer=layer, stage=stage, op=f"{stage}_residual", scattered=scattered)
+        normed = summed._replace(op=f"{stage}_norm", scattered=scattered and not given.get("gather"))
+        self._keep(results[-1] if len(results) > 1 else given["x"], summed)
+        if scheme := given.get("scheme"):
+            self._keep_quantized(results[0], normed, stage, width, scales_per_row(scheme, width, 1), 0)
+        else:
+            self._keep(results[0], normed)
+        for result, own in zip(results, (normed, summed), strict=False):
+            self._labels[result] = own
+
+    def _name(self, name: str, given: dict[str, Any], label: Label, result: Tensor) -> Label:
+        """Keeps the result if it is one of the model's ops."""
+        shard, config, size = self._model.shard, self._model.config, self._model.config.head_size
+        heads, keys, hidden = shard.attention.columns.start, size * shard.kv_heads.start, shard.mlp.columns.start
+        embeds = (name, label.stage) == ("embed" if config.embedding_scale == 1 else "times", "embedding")
+        multiplies = name in ("linear", "scaled_linear", "all_gather_matmul")
+        row_parallel = multiplies and label.op in ("attention", "heads_quantized", "swiglu", "swiglu_quantized")
+        if name == "quantize":
+            width, inputs = (
+                given["x"].shape[1],
+                {"attention": ("heads", heads), "swiglu": ("swiglu", hidden), "experts_swiglu": ("experts", 0)},
+            )
+            (op, first), count = (
+                inputs.get(label.op, (label.stage, 0)),
+                scales_per_row(given["scheme"], width, len(given["borders"]) - 1),
+            )
+            return self._keep_quantized(result, label, op, width, count, first)
+        if embeds or row_parallel or name == "sum_experts":
+            alone = self._model.group.size == 1  # then a partial is the sum
+            self._keep(
+                result,
+                label := label._replace(op=f"{label.stage}_{'sum' if alone else 'partial'}"),
+                by_layout=not alone,
+            )
+        elif name in ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine"):
+            self._keep(result, label := label._replace(op=f"{label.stage}_sum"))
+        elif multiplies and label.stage == "attention":
+            parts = result.split([size * len(shard.heads), *[size * len(shard.kv_heads)] * 2], dim=1)
+            for op, part, first in zip("qkv", parts, (heads, keys, keys), strict=True):
+                self._keep(part, label._replace(op=op), first)
+        elif multiplies:
+            for op, part in zip(("gate", "up"), result.tensor_split(2, dim=1), strict=True):
+                self._keep(part, label._replace(op=op), hidden)
+        elif name == "rope":
+            slots = given["slots"].clamp(min=0)
+            self._keep(result, label._replace(op="rope_q"), heads)
+            self._keep(given["cache"][slots // KEY_BLOCK, 0, :, slots % KEY_BLOCK], label._replace(op="rope_k"), keys)
+        elif label.places is not None and name in ("grouped_linear", "swiglu"):
+            op = "swiglu" if name == "swiglu" else "down" if label.op.startswith("experts") else "gate_up"
+            self._keep(result, label := label._replace(op=f"experts_{op}"))
+        elif name in ("attention", "swiglu"):
+            self._keep(result, label := label._replace(op=name), heads if name == "attention" else hidden)
+        elif name in ("logits", "route"):
+            self._keep(result, label._replace(op="router" if name == "logits" else "routes"))
+        return label
