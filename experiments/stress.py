@@ -87,7 +87,9 @@ def overlap_in(trace: dict[str, Any]) -> dict[str, float]:
     return {name: round(time) for name, time in times.items()}
 
 
-def _profile(runner: TorchRunner, trace: Path | None) -> dict[str, float]:
+def _profile(group: Group, trace: Path | None) -> dict[str, Any]:
+    """Ten replays of a split decode."""
+    runner = TorchRunner(open_checkpoint("tiny-moe"), replace(OVERLAP, device="cuda"), group, CACHE)
     chunks = [Chunk(0, (page,), (BEST_TOKEN,), (page,)) for page in range(SEQUENCES)]
     runner.step(chunks)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
@@ -95,10 +97,12 @@ def _profile(runner: TorchRunner, trace: Path | None) -> dict[str, float]:
             runner.step(chunks)
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(str(path := trace if trace and not runner.rank else Path(folder) / "trace.json"))
-        return overlap_in(json.loads(path.read_text()))
+        return {"profile": "TP 2, experts, graphs, overlap", "rank": group.rank} | overlap_in(
+            json.loads(path.read_text())
+        )
 
 
-def _stressed(group: Group, name: str, steps: int, expected: list[Any], trace: Path | None) -> dict[str, Any]:
+def _stressed(group: Group, name: str, steps: int, expected: list[Any]) -> dict[str, Any]:
     scheme, settings = CONFIGURATIONS[name]
     settings = replace(settings, device=group.device.type)
     runner, row = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group, CACHE), Counter[str]()
@@ -108,9 +112,7 @@ def _stressed(group: Group, name: str, steps: int, expected: list[Any], trace: P
             difference = compare_bits(actual, wanted)
             row.update(compared=difference.compared, differing=difference.differing)
     row.update(runner.counts)
-    with group._patiently():
-        profile = _profile(runner, trace) if group.device.type == "cuda" and settings.capture_sizes else {}
-    return {"configuration": name, "rank": group.rank, "card": runner.hardware()[0], **row, **profile}
+    return {"configuration": name, "rank": group.rank, **row}
 
 
 def main(out: Path, steps: int = 1000, device: str = "cuda", trace: Path | None = None) -> None:
@@ -118,14 +120,17 @@ def main(out: Path, steps: int = 1000, device: str = "cuda", trace: Path | None 
     require_writable(out)
     rows = []
     with Ranks(4, device=device) as ranks:
+        card = ranks.run(lambda group: group._device_name)[0]
         for name, (scheme, settings) in CONFIGURATIONS.items():
             plain = partial(_plain_steps, scheme=scheme, replicas=settings.dp, steps=steps)
             expected = ranks.run(plain, world_size=settings.ranks, replicas=settings.ranks)
-            stressed = partial(_stressed, name=name, steps=steps, expected=expected, trace=trace)
+            stressed = partial(_stressed, name=name, steps=steps, expected=expected)
             rows += ranks.run(stressed, world_size=settings.ranks, replicas=settings.dp)
             print(*rows[-settings.ranks :], sep="\n")
-    cards = {row.pop("card") for row in rows}
-    write_whole(out, record_text("stress", cards.pop(), rows))
+        write_whole(out, record_text("stress", card, rows))
+        if device == "cuda":
+            print(*(profiles := ranks.run(partial(_profile, trace=trace), world_size=2, timeout=60)), sep="\n")
+            write_whole(out, record_text("stress", card, rows + profiles))
     raise typer.Exit(any(row["differing"] for row in rows))
 
 

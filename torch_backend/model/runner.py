@@ -172,7 +172,7 @@ class TorchRunner:
         ] or [(targets, draws[:, 0].float(), targets)]
         return *(torch.cat(column) if len(parts) > 1 else column[0] for column in zip(*parts, strict=True)), hidden
 
-    @torch.inference_mode()
+    @torch.no_grad()  # a capture in inference mode would make the caller's own captures fail
     def _run(self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False) -> StepOutput:
         graph, settings, replica = decision.graph, self._settings, self._group.replica
         halves = split_chunks(chunks, decision.batches[0][0]) if decision.split else [chunks]
