@@ -1,12 +1,13 @@
 """All-reduce, reduce-scatter and all-gather over a leading axis of ranks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError
@@ -17,25 +18,25 @@ from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
 
 TILE = 1 << 13  # elements that are summed at a time: one shape is compiled once
+_add = jax.jit(ieee.add)
 
 
-@partial(jax.jit, static_argnames=("sums", "dtype"))
-def _select_sums(terms: Array, choice: Array, sums: tuple[Sum, ...], dtype: str) -> Array:
-    totals = [how.evaluate(list(terms), ieee.add, partial(ieee.rounded, dtype=dtype)) for how in sums]
-    return lax.select_n(choice, *totals)
+def _sum_tile(terms: np.ndarray, how: Sum, dtype: str) -> np.ndarray:
+    padded = np.pad(terms, ((0, 0), (0, TILE - terms.shape[1])))
+    return np.asarray(how.evaluate(list(padded), _add, partial(ieee.jitted_rounded, dtype=dtype)))[: terms.shape[1]]
 
 
 def sum_spans(terms: Array | np.ndarray, spans: Sequence[Span], dtype: str) -> Array:
-    """[ranks ...] -> [...], held in float64. Elements past the last span are padding."""
-    sums = tuple(dict.fromkeys(span.sum for span in spans)) or (Sum(0, narrow=False),)
-    count = math.prod(terms.shape[1:])
-    flat = np.pad(np.asarray(terms).reshape(len(terms), count), ((0, 0), (0, TILE - count % TILE)))
-    choice = np.zeros(flat.shape[1], np.int8)
+    """[ranks ...] -> [...], held in float64. Elements past the last span are padding, and come out as zero."""
+    flat = np.asarray(terms).reshape(len(terms), count := math.prod(terms.shape[1:]))
+    totals, alike = np.zeros(count), defaultdict(list)
     for start, stop, how in spans:
-        choice[start:stop] = sums.index(how)
-    tiles = (slice(first, first + TILE) for first in range(0, len(choice), TILE))
-    totals = [_select_sums(flat[:, tile], choice[tile], sums, dtype) for tile in tiles]
-    return to_float64(np.concatenate(totals)[:count].reshape(terms.shape[1:]))
+        alike[how].append(np.arange(start, stop))
+    for how, parts in alike.items():
+        places = np.concatenate(parts)
+        for tile in np.split(places, range(TILE, len(places), TILE)):
+            totals[tile] = _sum_tile(flat[:, tile], how, dtype)
+    return to_float64(totals.reshape(terms.shape[1:]))
 
 
 def sum_in_order(terms: np.ndarray, how: Sum) -> Array:

@@ -4,8 +4,6 @@
 the transpose of what `quantize_weight` gives, and `b_scale` is the transpose of its scales.
 """
 
-import math
-
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,15 +14,11 @@ from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.orders import Order
 from samesum.jax_reference import ieee, sharded
-from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
+from samesum.jax_reference.arrays import as_rows, from_rows, on_cpu, to_dtype
 from samesum.jax_reference.collectives import all_reduce
 from samesum.jax_reference.dots import ARITHMETICS
 from samesum.jax_reference.functional import checked_like, checked_rows
 from samesum.jax_reference.model import scaled
-
-
-def _flat(x: Array | np.ndarray) -> Array:
-    return to_float64(np.asarray(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 @ieee.float64_on_cpu()
@@ -32,10 +26,8 @@ def quantize(x: ArrayLike, *, scheme: str, scale: ArrayLike | None = None, leave
     """[..., K] -> e4m3 values, and float32 scales [..., ceil(K / 128)] or [..., leaves]. `fp8-tensor` takes `scale`."""
     fp8.check_static_scale(scheme, scale is not None)
     x, static = checked_rows(x), None if scale is None else np.asarray(scale, np.float32).item()
-    values, scales = scaled.quantize(_flat(x), scheme, leaf_borders(x.shape[-1], leaves, scheme), static)
-    return to_dtype(values, fp8.E4M3).reshape(x.shape), to_dtype(scales, "float32").reshape(
-        *x.shape[:-1], scales.shape[1]
-    )
+    values, scales = scaled.quantize(as_rows(x), scheme, leaf_borders(x.shape[-1], leaves, scheme), static)
+    return from_rows(values, x.shape, fp8.E4M3), from_rows(scales, x.shape, "float32")
 
 
 @ieee.float64_on_cpu()
@@ -67,9 +59,9 @@ def scaled_matmul(
     weight_scales = np.atleast_2d(np.asarray(b_scale, np.float32)).T
     fp8.check_weight_scales(scheme, weight_scales.shape, right.shape[1], len(right), "b_scale transposed")
     bias = None if bias is None else checked_like("the bias", bias, right.shape[1:], DTYPES[name])
-    scales, borders = _flat(_row_scales(left, a_scale, scheme, leaves)), leaf_borders(len(right), leaves, scheme)
-    chains = scaled.partials(_flat(left), scales, right.T, weight_scales, bias, scheme, borders, name, arithmetic)
-    return all_reduce(to_dtype(chains, name), order="pairwise-narrow").reshape(*left.shape[:-1], right.shape[1])
+    scales, borders = as_rows(_row_scales(left, a_scale, scheme, leaves)), leaf_borders(len(right), leaves, scheme)
+    chains = scaled.partials(as_rows(left), scales, right.T, weight_scales, bias, scheme, borders, name, arithmetic)
+    return from_rows(all_reduce(to_dtype(chains, name), order="pairwise-narrow"), left.shape, name)
 
 
 def _by_rank(

@@ -1,7 +1,5 @@
 """The model's local ops on users' arrays. `torch_backend` has the same names."""
 
-import math
-
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -9,7 +7,7 @@ from jax.typing import ArrayLike
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import leaf_borders
 from samesum.jax_reference import ieee
-from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
+from samesum.jax_reference.arrays import as_rows, from_rows, on_cpu, to_dtype, to_float64
 from samesum.jax_reference.collectives import all_reduce
 from samesum.jax_reference.dots import ARITHMETICS
 from samesum.jax_reference.model import layers
@@ -38,18 +36,16 @@ def linear(
     x, outputs = checked_rows(x), len(checked_rows(weight))
     weight = checked_like("the weight", weight, (outputs, x.shape[-1]), x.dtype)
     bias = None if bias is None else checked_like("the bias", bias, (outputs,), x.dtype)
-    rows = to_float64(np.asarray(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]))
-    chains = layers.partials(rows, weight, bias, leaf_borders(x.shape[-1], leaves), arithmetic)
-    return all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow").reshape(*x.shape[:-1], outputs)
+    chains = layers.partials(as_rows(x), weight, bias, leaf_borders(x.shape[-1], leaves), arithmetic)
+    return from_rows(all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow"), x.shape, x.dtype.name)
 
 
 @ieee.float64_on_cpu()
 def norm(x: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> Array:
     """RMSNorm over the last dimension."""
     x = checked_rows(x)
-    return to_dtype(
-        layers.norm(to_float64(x), checked_like("the weight", weight, x.shape[-1:], x.dtype), eps), x.dtype.name
-    )
+    normed = layers.norm(as_rows(x), checked_like("the weight", weight, x.shape[-1:], x.dtype), eps)
+    return from_rows(normed, x.shape, x.dtype.name)
 
 
 @ieee.float64_on_cpu()
@@ -60,8 +56,8 @@ def add_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike, *, eps: float
         checked_like("the residual", residual, x.shape, x.dtype),
         checked_like("the weight", weight, x.shape[-1:], x.dtype),
     )
-    normed, total = layers.add_norm(to_float64(x), to_float64(residual), weight, eps)
-    return to_dtype(normed, x.dtype.name), to_dtype(total, x.dtype.name)
+    normed, total = layers.add_norm(as_rows(x), as_rows(residual), weight, eps)
+    return from_rows(normed, x.shape, x.dtype.name), from_rows(total, x.shape, x.dtype.name)
 
 
 @ieee.float64_on_cpu()

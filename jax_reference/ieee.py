@@ -67,6 +67,9 @@ def rounded(x: Array, dtype: str = "float32") -> Array:
     return jnp.where(jnp.abs(y) > float(info.max), y * jnp.inf, y)
 
 
+jitted_rounded = jax.jit(rounded, static_argnames="dtype")
+
+
 def rounded_normal(x: Array) -> Array:
     """`rounded` to fp32 for the normal range. XLA's compile time explodes on a long chain of the full form."""
     return lax.reduce_precision(x, 11, 23)

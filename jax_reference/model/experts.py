@@ -7,11 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from samesum.core.numerics.constants import LOG2_E
-from samesum.jax_reference import ieee
 from samesum.jax_reference.ieee import add, div, mul, sub
 from samesum.jax_reference.model.functions import exp2, pairwise_sum
-
-rounded = jax.jit(ieee.rounded, static_argnames="dtype")
 
 
 @partial(jax.jit, static_argnames=("chosen", "normalised"))

@@ -14,8 +14,9 @@ from samesum.core.serving.batches import targets_of
 from samesum.core.serving.steps import Chunk, StepOutput
 from samesum.core.settings import Settings
 from samesum.jax_reference import ieee
+from samesum.jax_reference.arrays import pad_rows
 from samesum.jax_reference.model import layers
-from samesum.jax_reference.model.transformer import Cache, Pass, Transformer, pad_rows
+from samesum.jax_reference.model.transformer import Cache, Pass, Transformer
 
 LOGIT_ROWS = 128  # bounds the memory that the logits take
 

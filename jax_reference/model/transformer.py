@@ -24,7 +24,7 @@ from samesum.core.model.config import Experts
 from samesum.core.model.memory import model_bytes, require_host_memory
 from samesum.core.model.shards import cut_points, leaf_unit, owned_leaves
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
-from samesum.core.numerics.formats import DTYPES, ceil_div, next_power_of_two
+from samesum.core.numerics.formats import DTYPES, next_power_of_two
 from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order, all_reduce_spans, as_order
 from samesum.core.numerics.rope import rope_tables
@@ -33,7 +33,7 @@ from samesum.core.serving.prompts import Prompt, Tokenizer
 from samesum.core.serving.steps import Chunk
 from samesum.core.settings import Settings
 from samesum.jax_reference import ieee
-from samesum.jax_reference.arrays import on_cpu, to_float64
+from samesum.jax_reference.arrays import on_cpu, pad_rows, to_float64
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.dots import ARITHMETICS
 from samesum.jax_reference.model import experts, layers, scaled
@@ -42,12 +42,6 @@ from samesum.jax_reference.model.attention import attention
 # Keys and values [L kv d], by layer and by the first page of their sequence.
 Cache = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
 EXPERT_ROWS = 16  # an expert takes its tokens in pieces of one shape, which is compiled once
-
-
-def pad_rows(x: np.ndarray, least: int = 16) -> np.ndarray:
-    """Pads to one of a few row counts, because each new shape is compiled anew."""
-    rows = min(next_power_of_two(max(len(x), least)), ceil_div(len(x), 128) * 128)
-    return np.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
 
 
 @dataclass
@@ -184,7 +178,7 @@ class Mixture(nnx.Module):
                     outputs = expert.down(expert.hidden(pad_rows(inputs[rows]), run)["swiglu"], run)
                     summed = experts.add_weighted(pad_rows(total[rows]), outputs, pad_rows(weights[rows, index]))
                     total[rows] = np.asarray(summed)[: len(rows)]
-        leaves, tree, ranks = experts.rounded(totals, self.dtype), Order("pairwise-narrow"), run.settings.tp
+        leaves, tree, ranks = ieee.jitted_rounded(totals, self.dtype), Order("pairwise-narrow"), run.settings.tp
         if run.settings.order is None:
             return run.all_reduce(leaves, tree, self.dtype)
         by_rank = [run.all_reduce(leaves[np.array(owned_leaves(ranks, r))], tree, self.dtype) for r in range(ranks)]

@@ -10,7 +10,13 @@ from samesum.jax_reference import Transformer, float64_logits
 
 TOKENS = [(37 * i + 5) % 1003 for i in range(16)]
 # A change of these digests is a change of the model's bits, and needs a new BITS_VERSION.
-PINNED = {1: {"exact": "2b2c693276d092b5e095e3de", "hopper": "d0f70d4d9e6de5d80c18bcaa"}}
+PINNED = {
+    1: {
+        "exact": "2b2c693276d092b5e095e3de",
+        "hopper": "d0f70d4d9e6de5d80c18bcaa",
+        "experts in FP8": "562c4418b0f7e9c7795d7d46",
+    }
+}
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +29,11 @@ def test_the_bits_are_pinned_and_close_to_float64(model, arithmetic):
     logits = model(TOKENS, arithmetic=arithmetic)
     assert not compare_within(logits, float64_logits(model, TOKENS), model_bound("bfloat16", model.config)).differing
     assert digest(logits) == PINNED[BITS_VERSION][arithmetic]
+
+
+def test_the_bits_of_experts_and_fp8_are_pinned():
+    logits = Transformer("tiny-moe", layers=1, quantization="fp8-block")(TOKENS, arithmetic="exact")
+    assert digest(logits) == PINNED[BITS_VERSION]["experts in FP8"]
 
 
 def test_batch_mode_depends_on_the_tp_size(model):

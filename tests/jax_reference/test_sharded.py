@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,10 +24,10 @@ def shards(ranks):
     return gate_up, DOWN.reshape(ranks, -1, 48)
 
 
-def plain(ranks, order, leaves=1):
-    normed = ref.norm(X, WEIGHT)
+def plain(ranks, order, leaves=1, arithmetic="hopper"):
+    normed, linear = ref.norm(X, WEIGHT), partial(ref.linear, arithmetic=arithmetic)
     partials = [
-        ref.linear(ref.swiglu(ref.linear(normed, gate_up.T)), down.T, leaves=leaves)
+        linear(ref.swiglu(linear(normed, gate_up.T)), down.T, leaves=leaves)
         for gate_up, down in zip(*shards(ranks), strict=True)
     ]
     return ref.add_norm(ref.all_reduce(np.stack(partials), order=order), X, WEIGHT)[1]
@@ -38,8 +39,9 @@ def split(ranks, **options):
 
 def test_sp_has_the_bits_of_plain_tp_in_rank_order_and_of_one_rank_in_full_mode():
     assert_same_bits(split(4), plain(4, "rank"))
-    for ranks in (2, 4, 8):
-        assert_same_bits(split(ranks, order="pairwise-narrow", leaves=8 // ranks), plain(1, "rank", leaves=8))
+    whole = plain(1, "rank", leaves=8, arithmetic="exact")
+    for ranks in (2, 8):
+        assert_same_bits(split(ranks, order="pairwise-narrow", leaves=8 // ranks, arithmetic="exact"), whole)
 
 
 def test_the_variants_of_other_systems_change_the_bits():

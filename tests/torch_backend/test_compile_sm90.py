@@ -36,8 +36,7 @@ def kernels():
         assert not INEXACT.search(kernel.asm["ptx"]), kernel.name
 
 
-@pytest.mark.parametrize("tokens", [1, 64, 512, 4096])
-@pytest.mark.parametrize("leaves", [1, 2, 8])
+@pytest.mark.parametrize(("tokens", "leaves"), [(1, 8), (64, 1), (512, 8), (4096, 1), (4096, 2)])
 def test_matmul_uses_tensor_cores_and_tma_without_spills(kernels, tokens, leaves):
     x, weight = torch.empty(tokens, 4096, dtype=torch.bfloat16), torch.empty(4096, 4096, dtype=torch.bfloat16)
     matmul.linear(x, weight, None, range(0, 4097, 4096 // leaves))

@@ -12,7 +12,7 @@ from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.serving.steps import CacheSize, Chunk
 from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
-from samesum.torch_backend import ops
+from samesum.torch_backend import Ranks, ops
 from samesum.torch_backend.model.runner import TorchRunner
 from tests.checkpoints import EXPERTS, save_small
 
@@ -101,7 +101,7 @@ def test_a_padded_row_reaches_no_real_row_and_no_slot_of_the_cache(ranks, device
     assert ranks.run(job, world_size=2) == [(4, 1)] * 2
 
 
-def test_an_exception_in_the_second_half_reaches_the_caller(ranks, device, folder):
+def test_an_exception_in_the_second_half_reaches_the_caller(device, folder):
     settings = Settings(
         device=device, dp=2, enable_expert_parallel=True, enable_dbo=True, dbo_prefill_token_threshold=2
     )
@@ -114,5 +114,5 @@ def test_an_exception_in_the_second_half_reaches_the_caller(ranks, device, folde
         ):
             runner.step(prefill(17))
 
-    with pytest.raises(RankError, match="raised KeyError: 'second half'"):
+    with pytest.raises(RankError, match="raised KeyError: 'second half'"), Ranks(2, device=device) as ranks:
         ranks.run(job, world_size=2, replicas=2)
