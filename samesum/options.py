@@ -11,6 +11,7 @@ from typer import Option
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.config import PRESETS
+from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
 from samesum.core.serving.prompts import Tokenizer, as_prompts, read_prompts
@@ -100,13 +101,14 @@ class Options:
             raise InputError("pipeline parallelism is not supported; use --tp")
         if self.enable_eplb:
             raise InputError("expert load balancing is not supported; drop --enable-eplb")
+        dtype = dtype_name(self.dtype)
         given: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
             "order": self._order(),
             "passes": Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
             "cudagraph_capture_sizes": whole_numbers("--cudagraph-capture-sizes", self.cudagraph_capture_sizes),
         }
         settings: Any = functools.partial(Settings, **given)
-        settings(device=self.device or "cuda", dtype="bfloat16" if self.dtype == "auto" else self.dtype)
+        settings(device=self.device or "cuda", dtype="bfloat16" if dtype == "auto" else dtype)
         checkpoint = open_checkpoint(
             self.model, layers=self.layers, load_format=self.load_format, seed=self.seed, quantization=self.quantization
         )
@@ -115,9 +117,7 @@ class Options:
             if not 0 < self.max_model_len <= config.context:
                 raise InputError(f"--max-model-len is {self.max_model_len}; use 1 to the model's {config.context}")
             checkpoint = replace(checkpoint, config=replace(config, context=self.max_model_len))
-        resolved = settings(
-            device=self.device or _default_device(), dtype=config.dtype if self.dtype == "auto" else self.dtype
-        )
+        resolved = settings(device=self.device or _default_device(), dtype=config.dtype if dtype == "auto" else dtype)
         resolved.check_model(config)
         return checkpoint, resolved
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import filterfalse
 from threading import Event
 from typing import Any
 
@@ -74,7 +75,7 @@ class _Check:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks, sampled: int | None) -> None:
         self.checkpoint, self.ranks = checkpoint, ranks
         self.prompts = random_prompts(checkpoint.config, checkpoint.seed)
-        self.report, self.predictable = Report("", ""), False
+        self.report, self.predictable = Report("", ""), True
         self.models: dict[ModelConfig, Any] = {}
         self.references: dict[object, Future[Outcome]] = {}
         self.jax_thread, self.stopped = ThreadPoolExecutor(1), Event()
@@ -204,22 +205,33 @@ class _Check:
             row.fail("the logprobs were expected to change with the batch, and did not")
         self.report.rows.append(row)
 
+    def why_skipped(self, job: Job) -> str:
+        settings, config = job.settings, job.checkpoint.config
+        if settings.ranks > self.ranks.world_size:
+            return f"needs {settings.ranks} ranks"
+        if config.experts and self.why_bounded(settings) and (settings.dtype != "float32" or config.quantization):
+            return "a rounding can change a token's experts, so no bound holds; use --dtype float32 without FP8"
+        return job.skipped
+
+    def without_skipped(self, jobs: Sequence[Job]) -> list[Job]:
+        """The largest first: symmetric memory can shrink to fewer of the ranks, but not grow."""
+        for job in filter(self.why_skipped, jobs):
+            self.report.rows.append(row := self.row_for(job, job.schedules[0]))
+            row.status, row.reason = "skipped", self.why_skipped(job)
+            row.features, row.expected_to_differ = "+".join(job.required), job.expected_to_differ
+        return sorted((job for job in jobs if not self.why_skipped(job)), key=lambda job: -job.settings.ranks)
+
     def run(self, settings: Settings, jobs: Sequence[Job]) -> None:
         """JAX loads and computes in a thread, while the ranks start and work."""
-        for job in jobs:
-            if job.settings.ranks > self.ranks.world_size or job.skipped:
-                self.report.rows.append(row := self.row_for(job, job.schedules[0]))
-                row.status, row.reason = "skipped", job.skipped or f"needs {job.settings.ranks} ranks"
-                row.features, row.expected_to_differ = "+".join(job.required), job.expected_to_differ
-        # The largest first: symmetric memory can shrink to fewer of the ranks, but not grow.
-        jobs = [job for job in jobs if job.settings.ranks <= self.ranks.world_size and not job.skipped]
-        jobs.sort(key=lambda job: -job.settings.ranks)
         progress, results = Progress("check" if is_first_process() else None), []
         try:
-            for job in jobs:
+            for job in filterfalse(self.why_skipped, jobs):
                 for schedule in job.schedules:
                     self.reference(job, schedule)
             self.describe_device(settings)
+            jobs = self.without_skipped(jobs)
+            if all(job.expected_to_differ for job in jobs):
+                raise InputError(f"no row can be checked: {self.report.rows[0].reason}")
             for done, job in enumerate(jobs, 1):
                 results.append(self.on_ranks(job))
                 progress.update(done, len(jobs), "configurations")

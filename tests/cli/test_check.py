@@ -61,3 +61,10 @@ def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_
     for reason in ("the pass fusion rewrote nothing", "graphs did not run", "expected to change with the batch"):
         assert reason in out
     assert "1 rows agree with JAX, 4 fail" in out
+
+
+def test_experts_are_not_held_to_a_bound_in_16_bits(samesum):
+    status, _, err = samesum(
+        "check", "--device", "cpu", "--model", "tiny-moe", "--invariance", "off", "--tp", 1, "--layers", 1
+    )
+    assert status == 2 and "a rounding can change a token's experts" in err
