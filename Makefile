@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV := .venv/bin
 
-.PHONY: check test test-large lint test-gpu test-multi-gpu test-sanitizer
+.PHONY: check test test-large papers lint test-gpu test-multi-gpu test-sanitizer
 
 check: .venv/installed
 	$(VENV)/samesum check
@@ -13,6 +13,9 @@ test: .venv/installed
 
 test-large: .venv/installed
 	$(VENV)/python -m pytest -q -m large
+
+papers: .venv/installed
+	$(VENV)/samesum tables $(patsubst %.md,%.json,$(wildcard papers/results/*.md))
 
 lint: .venv/installed
 	$(VENV)/ruff check .

@@ -8,16 +8,20 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from samesum import BITS_VERSION, __version__
+from samesum.core.errors import InputError
+from samesum.core.model.storage import read_json
 
 FORMAT_VERSION = 1
 _PACKAGES = ("torch", "triton", "jax", "flax", "numpy", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
+@cache
 def _commit() -> str | None:
     """A copy of the tree without its history can name its commit in SAMESUM_COMMIT."""
     root = Path(__file__).resolve().parents[1]
@@ -27,8 +31,12 @@ def _commit() -> str | None:
     return subprocess.run(describe, cwd=root, capture_output=True, text=True, check=False).stdout.strip() or None
 
 
+@cache
+def _installed() -> dict[str, str]:
+    return {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+
+
 def provenance(card: str) -> dict[str, Any]:
-    installed = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
     module = getattr(sys.modules["__main__"].__spec__, "name", Path(sys.argv[0]).name).removesuffix(".__main__")
     return {
         "commit": _commit(),
@@ -36,12 +44,27 @@ def provenance(card: str) -> dict[str, Any]:
         "date": datetime.now(UTC).date().isoformat(),
         "card": card,
         "bits_version": BITS_VERSION,
-        "versions": {"samesum": __version__, "python": platform.python_version(), **installed},
+        "versions": {"samesum": __version__, "python": platform.python_version(), **_installed()},
     }
+
+
+def plain(value: Any) -> Any:
+    """For `json.dumps`: arrays and their scalars as Python's own, and anything else as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def read_record(path: str | Path) -> dict[str, Any]:
+    record = read_json(Path(path))
+    if isinstance(version := record.get("format"), int) and version > FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}, and we read up to {FORMAT_VERSION}; upgrade samesum")
+    match record:
+        case {"format": 1, "provenance": dict(), "rows": list(rows)} if all(isinstance(row, dict) for row in rows):
+            return record
+    raise InputError(f"{path} is no record, or is damaged: it needs a format, a provenance and rows")
 
 
 def record_text(name: str, card: str, rows: Sequence[dict[str, Any]], **context: Any) -> str:
     """JSON with a line for each row. `context` joins the provenance."""
     head = json.dumps({"format": FORMAT_VERSION, "name": name, "provenance": provenance(card) | context}, indent=1)
-    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+    lines = ",\n".join(f"  {json.dumps(row, default=plain)}" for row in rows)
     return f'{head[:-2]},\n "rows": [\n{lines}\n ]\n}}\n'

@@ -27,7 +27,7 @@ def whole_numbers(flag: str, given: Iterable[str | int] | None) -> tuple[int, ..
         raise InputError(f"{flag} is {given!r}; give a list of whole numbers, like 1,2,4") from None
 
 
-def _default_device() -> str:
+def default_device() -> str:
     import torch
 
     return "cuda" if torch.cuda.device_count() else "cpu"
@@ -117,7 +117,7 @@ class Options:
             if not 0 < self.max_model_len <= config.context:
                 raise InputError(f"--max-model-len is {self.max_model_len}; use 1 to the model's {config.context}")
             checkpoint = replace(checkpoint, config=replace(config, context=self.max_model_len))
-        resolved = settings(device=self.device or _default_device(), dtype=config.dtype if dtype == "auto" else dtype)
+        resolved = settings(device=self.device or default_device(), dtype=config.dtype if dtype == "auto" else dtype)
         resolved.check_model(config)
         return checkpoint, resolved
 

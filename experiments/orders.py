@@ -1,0 +1,75 @@
+"""How much the order of an all-reduce changes its result, and its error."""
+
+from functools import lru_cache
+from itertools import pairwise, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samesum import ORDER_NAMES, Engine, jax_reference
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.shards import cut_points
+from samesum.core.numerics.compare import differing_bits
+from samesum.core.numerics.constants import MLP_UNIT
+from samesum.core.numerics.formats import DTYPES
+from samesum.core.serving.prompts import read_prompts
+from samesum.experiments import Context, Experiment, Plot, main
+from samesum.experiments.runner import Case
+
+MODEL, LAYER = "HuggingFaceTB/SmolLM2-135M-Instruct", 5
+TEXT = Path(__file__).with_name("texts") / "evaluation.txt"
+GAUSSIAN_ELEMENTS = 1 << 16
+
+
+@lru_cache(maxsize=1)
+def _down_projection() -> tuple[np.ndarray, np.ndarray]:
+    """Its input on one paragraph, and its weight."""
+    with Engine(MODEL, backend="jax", device="cpu", layers=LAYER + 1) as engine:
+        activations = engine._record(read_prompts(TEXT)[:1]).activations
+    [hidden] = (each.values for each in activations if (each.layer, each.op) == (LAYER, "swiglu"))
+    weight = open_checkpoint(MODEL).read(f"model.layers.{LAYER}.mlp.down_proj.weight", "float32")
+    return hidden.astype(np.float64), weight.astype(np.float64)
+
+
+@lru_cache(maxsize=1)
+def _terms(data: str, ranks: int, dtype: str, seed: int) -> np.ndarray:
+    """[ranks, elements]"""
+    if data == "Gaussian":
+        return np.random.default_rng(seed).standard_normal((ranks, GAUSSIAN_ELEMENTS), np.float32).astype(dtype)
+    x, weight = _down_projection()
+    partials = [x[:, a:b] @ weight[:, a:b].T for a, b in pairwise(cut_points(x.shape[1], MLP_UNIT, ranks))]
+    return np.reshape(partials, (ranks, -1)).astype(np.float32).astype(dtype)
+
+
+def cases(context: Context) -> list[Case]:
+    """`by-size` only picks among the other orders."""
+    grid = (["Gaussian"], ["bfloat16"], [4]) if context.quick else (["Gaussian", "SmolLM2"], list(DTYPES), [2, 4, 8])
+    orders = [name for name in ORDER_NAMES if name != "by-size"]
+    return [dict(zip(("data", "dtype", "ranks", "order"), case, strict=True)) for case in product(*grid, orders)]
+
+
+def row(context: Context, case: Case) -> dict[str, Any]:
+    terms = _terms(case["data"], case["ranks"], case["dtype"], context.seed)
+    half, true = terms.shape[1] // 2, terms.astype(np.float64).sum(axis=0)
+    total, in_rank_order, shorter = (
+        np.asarray(jax_reference.all_reduce(x, order=order))
+        for x, order in ((terms, case["order"]), (terms, "rank"), (terms[:, :half], case["order"]))
+    )
+    return {
+        "percent_unlike_rank": 100 * differing_bits(total, in_rank_order).mean(),
+        "percent_changed_by_size": 100 * differing_bits(total[:half], shorter).mean(),
+        "relative_rms_error": np.linalg.norm(total.astype(np.float64) - true) / np.linalg.norm(true),
+    }
+
+
+EXPERIMENT = Experiment(
+    name="orders",
+    question="What share of elements does an all-reduce's order change, and how far is it from the float64 sum?",
+    cases=cases,
+    row=row,
+    plot=Plot(x="ranks", y="percent_unlike_rank", lines=["order"], panels=["data", "dtype"]),
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT)

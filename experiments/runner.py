@@ -1,0 +1,109 @@
+"""Runs an experiment: a list of cases, and a function from a case to a row."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+from unittest import SkipTest
+
+from samesum.core.errors import InputError
+from samesum.core.files import require_writable, write_whole
+from samesum.core.progress import Progress
+from samesum.core.torchrun import is_first_process
+from samesum.experiments.plots import Plot
+from samesum.experiments.records import plain, provenance, read_record, record_text
+from samesum.experiments.tables import write_reports
+
+Case = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """`quick` asks for small cases on the CPU."""
+
+    quick: bool = False
+    seed: int = 0
+    device: str = "cpu"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """A row is its case with what `row` returns. If a case cannot run here, `row` raises `unittest.SkipTest`."""
+
+    name: str
+    question: str
+    cases: Callable[[Context], Sequence[Case]]
+    row: Callable[[Context, Case], Mapping[str, Any]]
+    plot: Plot | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", self.name):
+            raise InputError(f"the name {self.name!r} cannot name a file; use letters, digits, '_' and '-'")
+
+
+def _card(device: str) -> str:
+    if device == "cpu":
+        return "CPU"
+    from samesum.torch_backend import launch
+
+    return launch(lambda group: group._device_name, 1, device=device)[0]
+
+
+def _finished_rows(path: Path, cases: Sequence[Case], conditions: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of an interrupted run under the same conditions. A record that we cannot read is never overwritten."""
+    if not path.exists():
+        return []
+    record = read_record(path)
+    if record["provenance"].get("complete", True):
+        return []
+    rows, earlier = record["rows"], record["provenance"]
+    changed = [name for name, value in conditions.items() if earlier.get(name) != value]
+    changed += ["the cases"] * (
+        len(rows) > len(cases) or any(row | case != row for row, case in zip(rows, cases, strict=False))
+    )
+    if changed:
+        raise InputError(
+            f"{path} is from an interrupted run that differs in {changed[0]}; remove it, or use another --out"
+        )
+    return rows
+
+
+def check_output(experiment: Experiment, out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {out}: {error.strerror}") from None
+    require_writable(path := out / f"{experiment.name}.json")
+    if path.exists():
+        read_record(path)
+
+
+def run(experiment: Experiment, out: str | Path, context: Context | None = None) -> list[dict[str, Any]]:
+    """Writes `out/NAME.json` after each row, and then its tables and its plot. Returns the rows."""
+    context, path = context or Context(), Path(out) / f"{experiment.name}.json"
+    check_output(experiment, path.parent)
+    cases, card = (
+        json.loads(json.dumps(list(map(dict, experiment.cases(context))), default=plain)),
+        _card(context.device),
+    )
+    rows = _finished_rows(path, cases, asdict(context) | {name: provenance(card)[name] for name in ("card", "commit")})
+    about = {"question": experiment.question, "plot": experiment.plot and asdict(experiment.plot), **asdict(context)}
+    progress = Progress(experiment.name if is_first_process() else None)
+
+    def save() -> None:
+        if is_first_process():
+            write_whole(path, record_text(experiment.name, card, rows, **about, complete=len(rows) == len(cases)))
+
+    for case in cases[len(rows) :]:
+        try:
+            rows.append(case | dict(experiment.row(context, case)) | case)
+        except SkipTest as skip:
+            rows.append(case | {"skipped": str(skip)})
+        save()
+        progress.update(len(rows), len(cases), "cases")
+    save()
+    if is_first_process():
+        write_reports(path)
+    return json.loads(json.dumps(rows, default=plain))

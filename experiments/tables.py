@@ -1,0 +1,84 @@
+"""Markdown, LaTeX and CSV tables, from a record alone. In each, text stays text."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+from samesum.core.files import write_whole
+from samesum.experiments.plots import Plot, draw
+from samesum.experiments.records import read_record
+
+Rows = list[dict[str, Any]]
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+}
+
+
+def columns_of(rows: Rows) -> list[str]:
+    """Samples and other lists stay in the record."""
+    nested = {name for row in rows for name, value in row.items() if isinstance(value, dict) or name == "samples"}
+    return [name for name in dict.fromkeys(name for row in rows for name in row) if name not in nested]
+
+
+def _cells(rows: Rows) -> list[list[str]]:
+    def text(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+        return "" if value is None else " ".join(str(value).splitlines())
+
+    names = columns_of(rows)
+    return [[name.replace("_", " ") for name in names], *([text(row.get(name)) for name in names] for row in rows)]
+
+
+def _are_figures(rows: Rows) -> list[bool]:
+    return [all(isinstance(row.get(name), int | float | None) for row in rows) for name in columns_of(rows)]
+
+
+def markdown(rows: Rows) -> str:
+    head, *body = ([re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", cell) for cell in line] for line in _cells(rows))
+    rule = ["---:" if figure else "---" for figure in _are_figures(rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in (head, rule, *body))
+
+
+def latex(rows: Rows) -> str:
+    def escaped(cell: str) -> str:
+        return re.sub(r"[\\~^<>|\[*&%$#_{}]", lambda found: _LATEX.get(found[0], f"\\{found[0]}"), cell)
+
+    head, *body = (" & ".join(map(escaped, line)) + r" \\" for line in _cells(rows))
+    layout = "".join("r" if figure else "l" for figure in _are_figures(rows))
+    return "\n".join(
+        [rf"\begin{{tabular}}{{{layout}}}", r"\hline", head, r"\hline", *body, r"\hline", "\\end{tabular}\n"]
+    )
+
+
+def comma_separated(rows: Rows) -> str:
+    """At full precision. A text that a spreadsheet would take for a formula gets an apostrophe before it."""
+
+    def inert(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+    names, text = columns_of(rows), io.StringIO()
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(inert, line) for line in lines)
+    return text.getvalue()
+
+
+FORMATS = {".md": markdown, ".tex": latex, ".csv": comma_separated}
+
+
+def write_reports(record_path: Path) -> None:
+    """Beside the record."""
+    record = read_record(record_path)
+    if plot := record["provenance"].get("plot"):
+        write_whole(record_path.with_suffix(".png"), draw(Plot.read(plot, record_path), record["rows"]))
+    for suffix, table in FORMATS.items():
+        write_whole(record_path.with_suffix(suffix), table(record["rows"]))
