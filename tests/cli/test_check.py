@@ -47,9 +47,7 @@ def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_
             super().__init__(checkpoint, replace(settings, enforce_eager=True, **wrong), *rest)
 
     def few(make, *kept):
-        return lambda *arguments: [
-            job._replace(prompts=job.prompts[:4]) for job in make(*arguments) if tuple(job.required) in kept
-        ]
+        return lambda *arguments: [job for job in make(*arguments) if tuple(job.required) in kept]
 
     monkeypatch.setattr(run, "TorchRunner", Faulty)
     monkeypatch.setattr(run, "tp_jobs", few(jobs.tp_jobs, ("fusion",), ("sp",)))
