@@ -67,7 +67,8 @@ class Subject:
     def __enter__(self) -> Self:
         key, (fn, setup) = self._key, self._parts
         try:
-            self._ranks.run(lambda _: None, **self._options)  # starting ranks does not count towards a deadline
+            # Starting the ranks, and importing what the functions need, counts towards no deadline.
+            self._ranks.run(lambda _: (fn, setup) and None, **self._options)
             self._run("set-up", lambda group: _calls().update({key: Call(fn, group, setup)}))
         except BaseException:
             self.__exit__()

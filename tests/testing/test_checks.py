@@ -121,10 +121,10 @@ def test_batch_invariance(device):
         ),
         (lambda x: x + 0 * x.max().abs(), "with nan in the odd rows"),
         (lambda x: x[1:], r"gave shape \[1023, 2048\] for 1024 rows"),
-        (lambda x: time.sleep(60), "did not finish within 2 s"),
+        (lambda x: time.sleep(60), "did not finish within 4 s"),
     ):
         with pytest.raises(AssertionError, match=report):
-            testing.check_batch_invariant(fn, device=device, dtypes=["float32"], timeout=2)
+            testing.check_batch_invariant(fn, device=device, dtypes=["float32"], timeout=4)
 
 
 @pytest.mark.parametrize(
@@ -132,13 +132,13 @@ def test_batch_invariance(device):
     [
         (lambda x, group: 1 / (group.rank - 1) * x, "rank 1 raised ZeroDivisionError"),
         (lambda x, group: x[0], r"the function gave bfloat16\[14\]; expected bfloat16\[1, 14\]"),
-        (lambda x, group: time.sleep(600), "rank 0 and 1 did not finish within 2 s"),
+        (lambda x, group: time.sleep(600), "rank 0 and 1 did not finish within 4 s"),
     ],
     ids=["raises", "shape", "hangs"],
 )
 def test_a_function_that_misbehaves_fails_clearly(fn, report):
     with pytest.raises(AssertionError, match=rf"bfloat16\[1, 14\]: .*{report}"):
-        testing.check_all_reduce(fn, world_size=2, timeout=2)
+        testing.check_all_reduce(fn, world_size=2, timeout=4 if "finish" in report else 60)
 
 
 def test_a_check_of_nothing_is_refused():
