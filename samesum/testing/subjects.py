@@ -68,7 +68,7 @@ class Subject:
         key, (fn, setup) = self._key, self._parts
         try:
             # Starting the ranks, and importing what the functions need, counts towards no deadline.
-            self._ranks.run(lambda _: (fn, setup) and None, **self._options)
+            self._ranks.run(lambda _: len([fn, setup]), **self._options)
             self._run("set-up", lambda group: _calls().update({key: Call(fn, group, setup)}))
         except BaseException:
             self.__exit__()
