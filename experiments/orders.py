@@ -16,6 +16,7 @@ from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.prompts import read_prompts
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.runner import Case
+from samesum.testing.probes import gaussian
 
 MODEL, LAYER = "HuggingFaceTB/SmolLM2-135M-Instruct", 5
 TEXT = Path(__file__).with_name("texts") / "evaluation.txt"
@@ -36,7 +37,7 @@ def _down_projection() -> tuple[np.ndarray, np.ndarray]:
 def _terms(data: str, ranks: int, dtype: str, seed: int) -> np.ndarray:
     """[ranks, elements]"""
     if data == "Gaussian":
-        return np.random.default_rng(seed).standard_normal((ranks, GAUSSIAN_ELEMENTS), np.float32).astype(dtype)
+        return gaussian((ranks, GAUSSIAN_ELEMENTS), dtype, seed)
     x, weight = _down_projection()
     partials = [x[:, a:b] @ weight[:, a:b].T for a, b in pairwise(cut_points(x.shape[1], MLP_UNIT, ranks))]
     return np.reshape(partials, (ranks, -1)).astype(np.float32).astype(dtype)

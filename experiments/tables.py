@@ -24,7 +24,7 @@ _LATEX = {
 
 
 def columns_of(rows: Rows) -> list[str]:
-    """Samples and other lists stay in the record."""
+    """Samples and nested objects stay in the record."""
     nested = {name for row in rows for name, value in row.items() if isinstance(value, dict) or name == "samples"}
     return [name for name in dict.fromkeys(name for row in rows for name in row) if name not in nested]
 

@@ -72,6 +72,16 @@ class _Check:
         with Subject(self.fn, self.world_size, self.device, self.setup, self.ranks, self.timeout) as subject:
             run_cases(subject, by_shape, self.layouts, graphs=self.graphs)
 
+    def run_on_terms(self, usual: Sequence[Shape], expect: Callable[[np.ndarray], Any]) -> None:
+        """For a collective of one input. `expect` takes every rank's term and gives every rank's result."""
+        __tracebackhide__ = True
+
+        def cases(shape: Shape, dtype: str) -> Iterator[Case]:
+            for what, x in self.terms(shape, dtype):
+                yield Case(what, [x], [np.asarray(expect(x))])
+
+        self.run(usual, cases)
+
 
 def _reference() -> Any:
     from samesum import jax_reference
@@ -93,12 +103,7 @@ def check_all_reduce(
     """`fn(x, group)` gives the sum over the ranks in `order`, or leaves it in `x` and returns None."""
     __tracebackhide__ = True
     check, order = _Check(fn, world_size, **options), as_order(order)
-
-    def cases(shape: Shape, dtype: str) -> Iterator[Case]:
-        for what, x in check.terms(shape, dtype):
-            yield Case(what, [x], [_on_all(world_size, _reference().all_reduce(x, order=order))])
-
-    check.run(SHAPES, cases)
+    check.run_on_terms(SHAPES, lambda x: _on_all(world_size, _reference().all_reduce(x, order=order)))
 
 
 def check_reduce_scatter(
@@ -107,24 +112,14 @@ def check_reduce_scatter(
     """`fn(x, group)`: [T, ...] -> this rank's [ceil(T / ranks), ...] of the sum. By default T divides by the ranks."""
     __tracebackhide__ = True
     check, order = _Check(fn, world_size, **options), as_order(order)
-
-    def cases(shape: Shape, dtype: str) -> Iterator[Case]:
-        for what, x in check.terms(shape, dtype):
-            yield Case(what, [x], [np.asarray(_reference().reduce_scatter(x, order=order))])
-
-    check.run(_whole_shards(world_size), cases)
+    check.run_on_terms(_whole_shards(world_size), lambda x: _reference().reduce_scatter(x, order=order))
 
 
 def check_all_gather(fn: Function, world_size: int = 4, **options: Unpack[CheckOptions]) -> None:
     """`fn(x, group)`: [n, ...] -> [ranks * n, ...]."""
     __tracebackhide__ = True
     check = _Check(fn, world_size, **options)
-
-    def cases(shape: Shape, dtype: str) -> Iterator[Case]:
-        for what, x in check.terms(shape, dtype):
-            yield Case(what, [x], [_on_all(world_size, np.concatenate(x))])
-
-    check.run(SHAPES, cases)
+    check.run_on_terms(SHAPES, lambda x: _on_all(world_size, np.concatenate(x)))
 
 
 def _factors(check: _Check, shape: Shape, dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
