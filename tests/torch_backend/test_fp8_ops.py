@@ -96,6 +96,11 @@ def test_the_fused_scaled_matmuls(ranks, arithmetic, scheme):
     actual = [torch.stack(results) for results in zip(*ranks.run(job, world_size=4), strict=True)]
     assert_same_bits(actual[0], ref.all_gather_scaled_matmul(*gathered, arithmetic=arithmetic, **gather))
     assert_same_bits(actual[1], ref.scaled_matmul_reduce_scatter(*scattered, arithmetic=arithmetic, **scatter))
+    in_rank_order = ref.scaled_matmul_reduce_scatter(
+        *scattered, arithmetic=arithmetic, **scatter | {"order": "rank-narrow"}
+    )
+    with pytest.raises(AssertionError):
+        assert_same_bits(actual[1], in_rank_order)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
