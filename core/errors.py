@@ -1,21 +1,59 @@
-"""The two errors that users see."""
+"""The errors and warnings that users see."""
 
-from collections.abc import Collection
+import operator
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 
 class InputError(ValueError):
     """Bad input. The command line prints the message and exits with status 2."""
 
 
+class NotFiniteError(InputError):
+    """Some prompts' logprobs are not finite. `results` has an entry for every prompt, with None for those."""
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
+
+
 class RankError(RuntimeError):
     """A rank died, raised, stalled or made another call than its peers."""
 
 
+@contextmanager
+def placed(where: str) -> Iterator[None]:
+    """Says where bad input was found."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def warn(message: str) -> None:
+    """For input that is accepted, though a part of it has no effect. The command line prints it as one line."""
+    warnings.warn(message, stacklevel=2)
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
+    if value not in tuple(choices):
         raise InputError(f"{what} {value!r} is not supported; use one of {', '.join(choices)}")
 
 
-def require_positive(what: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+def whole_number(value: Any) -> int | None:
+    """A Python, NumPy, JAX or torch integer as Python's own. None for anything else, a bool included."""
+    with suppress(TypeError):
+        return None if isinstance(value, bool) else operator.index(value)
+    return None
+
+
+def require_positive(what: str, value: object) -> int:
+    if (number := whole_number(value)) is None or number < 1:
         raise InputError(f"{what} is {value!r}; use a whole number of at least 1")
+    return number

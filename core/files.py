@@ -1,47 +1,132 @@
-"""Files of lines, and output files that are replaced whole or not at all."""
+"""Input that may be a pipe, and output that is replaced whole or not at all."""
 
+import io
+import json
 import os
 import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from samesum.core.errors import InputError
 
+STANDARD_INPUT = Path("-")
+_MOST_LINKS = 40  # as many as Linux follows
 
-def numbered_lines(path: Path) -> list[tuple[str, str]]:
-    """The lines that are not blank, each after its place for error messages."""
+
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """Turns the system's refusal into a short error."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        yield
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"cannot {action}: {error.strerror or error}") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    """A pipe can be read only once, so whoever must look at a file before parsing it starts from here."""
+    with reporting(f"read {path}"):
+        return sys.stdin.buffer.read() if path == STANDARD_INPUT else path.read_bytes()
+
+
+def as_text(contents: bytes, path: Path) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(contents), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    return as_text(read_bytes(path), path)
+
+
+def numbered_lines(text: str, path: Path) -> list[tuple[str, str]]:
+    """The lines that are not blank, each after its place for error messages."""
     return [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
+def json_values(text: str, path: Path) -> list[tuple[str, Any]]:
+    """The values that follow each other in a text, on a line each or on several, each after its place."""
+    decoder, values, line, counted, position = json.JSONDecoder(), [], 1, 0, 0
+    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            later = getattr(error, "lineno", line)
+            at = f" in line {later}" if later != line else ""
+            raise InputError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}{at})") from None
+        values.append((f"{path}, line {line}", value))
+    return values
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    contents = read_bytes(path)
+    try:
+        fields = json.loads(contents)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return fields
+
+
+def _descriptor(path: Path) -> int | None:
+    """Which of our open files it names, as /dev/stdout does."""
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a device, or a file that the shell opened for us. None of them may be replaced."""
+    return _descriptor(path) is not None or (path.exists() and not path.is_file())
+
+
+def open_stream(path: Path) -> BinaryIO:
+    """Goes on from where the stream stands."""
+    return path.open("ab") if (descriptor := _descriptor(path)) is None else open(os.dup(descriptor), "wb")
+
+
 def require_writable(path: Path) -> None:
-    """Fails before the work is done, not after."""
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: permission denied")
+    """Fails before the work is done, not after. Replacing a file takes a new one in its folder."""
+    with reporting(f"write {path}"):
+        if path.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder")
+        if path.exists() and _descriptor(path) is None and not os.access(path, os.W_OK):
+            raise InputError(f"cannot write {path}: permission denied")
+        if is_stream(path):
+            return
+    if not (folder := Path(os.path.realpath(path)).parent).is_dir():
+        raise InputError(f"cannot write {path}: the folder {folder} does not exist")
+    with reporting(f"write {path}, which takes a new file in the folder {folder}"):
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def write_whole(path: Path, contents: str | bytes) -> None:
-    target, data = path.resolve(), contents.encode() if isinstance(contents, str) else contents
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout, must not be replaced
-            path.write_bytes(data)
+    data = contents.encode() if isinstance(contents, str) else contents
+    with reporting(f"write {path}"):
+        if is_stream(path):
+            with open_stream(path) as stream:
+                stream.write(data)
             return
+        target = path.resolve()
+        draft = target.with_name(f".{target.name[:64]}.{os.getpid()}.tmp")
         try:
-            draft.write_bytes(data)
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())  # or a crash of the machine could leave an empty file in its place
             if target.exists():
                 shutil.copymode(target, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -1,24 +1,87 @@
-"""Progress on standard error, for work that turns out to be long."""
+"""Progress on standard error. Nothing is shown unless it is asked for, and then only for the outermost work."""
 
 import sys
 import time
-from threading import Event
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 
-INTERVAL = 3.0
+from samesum.core.torchrun import is_first_process
+
+LOG_INTERVAL = 30.0  # seconds between two lines, so that short work prints nothing and a log stays readable
 
 
-class Progress:
-    """Prints at most a line each few seconds, so short work prints nothing and logs stay readable."""
+class _Lines:
+    """Stands in for a bar in a log."""
 
-    def __init__(self, label: str | None, stopped: Event | None = None) -> None:
-        self._label = label  # None keeps quiet
-        self._stopped = stopped  # lets another thread end the work
+    def __init__(self, label: str, total: int | None, unit: str) -> None:
+        self.n, self._label, self._total, self._unit = 0, label, total, unit
         self._started = self._printed = time.monotonic()
 
-    def update(self, done: int, total: int, unit: str) -> None:
-        if self._stopped and self._stopped.is_set():
-            raise InterruptedError
-        now = time.monotonic()
-        if self._label is not None and now - self._printed >= INTERVAL:
-            self._printed = now
-            print(f"{self._label}: {done} of {total} {unit}, {now - self._started:.0f} s", file=sys.stderr, flush=True)
+    def update(self, count: int) -> None:
+        self.n += count
+        self.set_postfix_str("")
+
+    def set_postfix_str(self, note: str) -> None:
+        if (now := time.monotonic()) - self._printed >= LOG_INTERVAL:
+            self._printed, of = now, f" of {self._total}" if self._total else ""
+            parts = (f"{self._label}: {self.n}{of} {self._unit}", note, f"{now - self._started:.0f} s")
+            print(*filter(None, parts), sep=", ", file=sys.stderr, flush=True)
+
+    def external_write_mode(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def close(self) -> None:
+        pass
+
+
+def _bar(label: str, total: int | None, unit: str) -> Any:
+    from tqdm import tqdm
+
+    scaled = (total or 10_000) >= 10_000
+    return tqdm(desc=label, total=total, unit=f" {unit}", unit_scale=scaled, leave=False, dynamic_ncols=True)
+
+
+_display: ContextVar[Callable[[str, int | None, str], Any] | None] = ContextVar("display", default=None)
+_current: ContextVar[Any] = ContextVar("current", default=None)
+
+
+@contextmanager
+def showing_progress(*, as_bar: bool = False) -> Iterator[None]:
+    """Asks for progress in this thread: a bar on a terminal or if `as_bar`, and otherwise a line now and then."""
+    token = _display.set((_bar if as_bar or sys.stderr.isatty() else _Lines) if is_first_process() else None)
+    try:
+        yield
+    finally:
+        _display.reset(token)
+
+
+def is_watched() -> bool:
+    """Whether work that starts now would show its progress."""
+    return _display.get() is not None and _current.get() is None
+
+
+@contextmanager
+def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each further amount that is done."""
+    if not (is_watched() and (display := _display.get())):
+        yield lambda _: None
+        return
+    with closing(display(label, total, unit)) as shown:
+        token = _current.set(shown)
+        try:
+            yield shown.update
+        finally:
+            _current.reset(token)
+
+
+def note(text: str) -> None:
+    """Says what a long step of the work on show is doing."""
+    if (shown := _current.get()) is not None:
+        shown.set_postfix_str(text)
+
+
+def aside() -> AbstractContextManager[None]:
+    """Takes the bar off the terminal while something else is printed."""
+    return nullcontext() if (shown := _current.get()) is None else shown.external_write_mode()

@@ -14,6 +14,7 @@ from samesum.core.serving.ranges import Passes, TokenRange, token_ranges
 DEVICES = ("cpu", "cuda")
 INVARIANCES = ("off", "batch", "full")
 TRANSPORTS = ("symmetric", "gloo", "nccl")
+HOPPER = (9, 0)  # the compute capability whose bits are predicted
 MAX_RANKS = 64
 MAX_SYMMETRIC_RANKS = 8
 DEFAULT_TIMEOUT = 20.0
@@ -166,6 +167,12 @@ class Settings:
     def reduction(self) -> Order:
         """The order in which leaves, or ranks' partials, meet."""
         return self.order or Order("pairwise-narrow" if self.in_leaves else "rank")
+
+    @property
+    def keeps_bits_in_any_batch(self) -> bool:
+        """On a CPU, float64 does not sum products of fp32 numbers exactly."""
+        promised = self.invariance != "off" and self.reduction.is_uniform
+        return promised and (self.device, self.dtype) != ("cpu", "float32")
 
     @property
     def arithmetic(self) -> str:

@@ -11,7 +11,6 @@ import torch
 from samesum.core.numerics.compare import differing_bits
 from samesum.core.numerics.fp8 import BLOCKWISE
 from samesum.core.numerics.orders import MIB
-from samesum.core.progress import Progress
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes
 from samesum.core.serving.scheduler import Request, Result, cache_size, serve
 from samesum.core.settings import Settings
@@ -104,7 +103,7 @@ def _measure(context: Context, configuration: Configuration) -> tuple[np.ndarray
         runs: list[list[Result]] = []
 
         def request(_: int) -> None:
-            runs.append(serve(runner, requests, settings, Progress(None)))
+            runs.append(serve(runner, requests, settings))
 
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()

@@ -14,6 +14,7 @@ from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import MIB
 from samesum.core.numerics.tolerances import compare_within, op_bound
+from samesum.core.progress import showing_progress
 from samesum.core.torchrun import is_first_process
 from samesum.experiments.plots import Plot
 from samesum.experiments.runner import Case, Context, Experiment, run
@@ -85,7 +86,7 @@ def experiment_of(
 def run_script(experiment: Experiment, out: Path, device: str = "cuda", model: str | None = None) -> list[Row]:
     """For the scripts that take one file: prints the table, and saves the record as `out`, even if a case fails."""
     require_writable(out)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, showing_progress():
         try:
             rows = run(experiment, folder, Context(device=device, model=model))
         finally:

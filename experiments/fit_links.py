@@ -14,7 +14,7 @@ from samesum.core.cost.constants import PUBLISHED_RECORD
 from samesum.core.cost.curves import SUM, Curve, error_percent, error_summary
 from samesum.core.cost.links import NCCL_ALL_REDUCE, fit_links, message
 from samesum.core.errors import InputError
-from samesum.core.files import numbered_lines, require_writable, write_whole
+from samesum.core.files import numbered_lines, read_text, require_writable, write_whole
 from samesum.experiments.records import read_record, record_text
 from samesum.experiments.tables import write_reports
 
@@ -28,7 +28,7 @@ def _read(path: Path, curves: dict[str, str]) -> tuple[Times, dict[str, str]]:
     """The 16-bit timings, with an engine's only from graphs, and the last row."""
     times: Times = {}
     try:
-        for row in csv.DictReader(line for _, line in numbered_lines(path)):
+        for row in csv.DictReader(line for _, line in numbered_lines(read_text(path), path)):
             dtype, op = row.get("nccl_dtype") or row["allreduce_dtype"], row["op_name"]
             if dtype in ("half", "bfloat16") and not row["kernel_source"].endswith("eager"):
                 point = 2 * int(row["message_size"]), 1000 * float(row["latency"])

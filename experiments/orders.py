@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from samesum import ORDER_NAMES, Engine, jax_reference
+from samesum import ORDER_NAMES, jax_reference
 from samesum.core.model.shards import cut_points
 from samesum.core.numerics.compare import differing_bits
 from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES
+from samesum.core.serving.prompts import as_prompts
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.runner import Case
 from samesum.experiments.scoring import paragraphs, real_model
+from samesum.loaded import LoadedModel
+from samesum.options import Options
 from samesum.testing.probes import gaussian
 
 LAYER = 5
@@ -25,8 +28,8 @@ VLLM_REPORTS = {("bfloat16", 4, "nccl-ring"): "33% unlike rank", ("float32", 4, 
 def _down_projection() -> tuple[np.ndarray, np.ndarray]:
     """Its input on one paragraph, and its weight."""
     checkpoint = real_model(Context())
-    with Engine(checkpoint.name, backend="jax", device="cpu", layers=LAYER + 1) as engine:
-        activations = engine._record(paragraphs(checkpoint, "evaluation", 1)).activations
+    model = LoadedModel(Options(model=checkpoint.name, backend="jax", device="cpu", layers=LAYER + 1))
+    activations = model.record(as_prompts(paragraphs(checkpoint, "evaluation", 1))).activations
     [hidden] = (each.values for each in activations if (each.layer, each.op) == (LAYER, "swiglu"))
     weight = checkpoint.read(f"model.layers.{LAYER}.mlp.down_proj.weight", "float32")
     return hidden.astype(np.float64), weight.astype(np.float64)

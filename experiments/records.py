@@ -15,7 +15,7 @@ from typing import Any
 
 from samesum import BITS_VERSION, __version__
 from samesum.core.errors import InputError
-from samesum.core.model.storage import read_json
+from samesum.core.files import read_json
 
 FORMAT_VERSION = 1
 _PACKAGES = ("torch", "triton", "jax", "flax", "numpy", "nvidia-nccl-cu12", "nvidia-nccl-cu13")

@@ -11,11 +11,12 @@ from unittest import SkipTest
 
 from samesum.core.errors import InputError
 from samesum.core.files import require_writable, write_whole
-from samesum.core.progress import Progress
+from samesum.core.progress import progress
 from samesum.core.torchrun import is_first_process
 from samesum.experiments.plots import Plot
 from samesum.experiments.ranks import STANDING, Result
 from samesum.experiments.records import plain, provenance, read_record, record_text
+from samesum.experiments.sources import Sources
 from samesum.experiments.tables import Rows, write_reports
 
 Case = Mapping[str, Any]
@@ -51,6 +52,7 @@ class Experiment:
     plot: Plot | None = None
     derived: Mapping[str, Callable[[Rows], Rows]] = field(default_factory=dict)
     takes_model: bool = False
+    file: str | None = field(default=None, repr=False, compare=False)  # that defines it, if `row` is from another
 
     def __post_init__(self) -> None:
         for name in (self.name, *self.derived):
@@ -71,7 +73,9 @@ def _card(device: str) -> str:
     return torch.cuda.get_device_name()
 
 
-def _finished_rows(path: Path, cases: Sequence[Case], conditions: dict[str, Any]) -> list[dict[str, Any]]:
+def _finished_rows(
+    path: Path, cases: Sequence[Case], conditions: dict[str, Any], sources: Sources
+) -> list[dict[str, Any]]:
     """Those of an interrupted run under the same conditions. A record that we cannot read is never overwritten."""
     if not path.exists():
         return []
@@ -83,6 +87,8 @@ def _finished_rows(path: Path, cases: Sequence[Case], conditions: dict[str, Any]
     changed += ["the cases"] * (
         len(rows) > len(cases) or any(row | case != row for row, case in zip(rows, cases, strict=False))
     )
+    if isinstance(earlier.get("sources"), dict):
+        changed += [f"its code ({name})" for name in sources.changed_since(earlier["sources"])]
     if changed:
         raise InputError(
             f"{path} is from an interrupted run that differs in {changed[0]}; remove it, or use another --out"
@@ -114,26 +120,29 @@ def run(experiment: Experiment, out: str | Path, context: Context | None = None)
     """Writes `out/NAME.json` after each row, and then its tables and its plot. Returns the rows."""
     context, path = context or Context(), Path(out) / f"{experiment.name}.json"
     check_output(experiment, path.parent)
+    sources = Sources((experiment.row, experiment.cases), experiment.file)
     cases, card = (
         json.loads(json.dumps(list(map(dict, experiment.cases(context))), default=plain)),
         _card(context.device),
     )
-    rows = _finished_rows(path, cases, asdict(context) | {name: provenance(card)[name] for name in ("card", "commit")})
+    conditions = asdict(context) | {name: provenance(card)[name] for name in ("card", "commit", "versions")}
+    rows = _finished_rows(path, cases, conditions, sources)
     about = {"question": experiment.question, "plot": experiment.plot and asdict(experiment.plot), **asdict(context)}
-    progress = Progress(experiment.name if is_first_process() else None)
 
     def save() -> None:
         if is_first_process():
-            write_whole(path, record_text(experiment.name, card, rows, **about, complete=len(rows) == len(cases)))
+            state = {"complete": True} if len(rows) == len(cases) else {"complete": False, "sources": sources.digests()}
+            write_whole(path, record_text(experiment.name, card, rows, **about, **state))
 
-    with closing(STANDING):
+    with closing(STANDING), progress(experiment.name, len(cases), "cases") as advance:
+        advance(len(rows))
         for case in cases[len(rows) :]:
             try:
                 rows.append(case | dict(experiment.row(context, case)) | case)
             except SkipTest as skip:
                 rows.append(case | {"skipped": str(skip)})
             save()
-            progress.update(len(rows), len(cases), "cases")
+            advance(1)
     save()
     if is_first_process():
         write_reports(path)

@@ -12,9 +12,10 @@ import numpy as np
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.fp8 import TENSOR
-from samesum.core.progress import Progress
-from samesum.core.serving.prompts import Tokenizer, read_prompts
+from samesum.core.serving.prompt_files import read_prompts
+from samesum.core.serving.prompts import tokens_of
 from samesum.core.serving.scheduler import Request, cache_size, serve
 from samesum.core.settings import Settings
 from samesum.experiments.runner import Context
@@ -53,7 +54,8 @@ def real_model(context: Context, quantization: str | None = None) -> Checkpoint:
 
 def paragraphs(checkpoint: Checkpoint, text: str, count: int | None = None, tokens: int | None = None) -> Prompts:
     """The first `tokens` of the first `count`, from the text for `evaluation` or for `calibration`."""
-    return [own[:tokens] for own in Tokenizer(checkpoint).encode(read_prompts(TEXTS / f"{text}.txt")[:count])]
+    tokenizer, prompts = Tokenizer(checkpoint), read_prompts(TEXTS / f"{text}.txt")[:count]
+    return [tokens_of(prompt, tokenizer, checkpoint.config)[:tokens] for prompt in prompts]
 
 
 def _calibrated(group: Any, checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Checkpoint:
@@ -63,7 +65,7 @@ def _calibrated(group: Any, checkpoint: Checkpoint, settings: Settings, prompts:
     requests = [Request(prompt, max_tokens=1) for prompt in prompts]
     runner = load(group, replace(checkpoint.unquantized(), name="watched"), settings, cache_size(requests, settings))
     largest = runner.watch_inputs()
-    serve(runner, requests, settings, Progress(None))
+    serve(runner, requests, settings)
     return checkpoint.calibrated(largest)
 
 
@@ -81,7 +83,7 @@ def score(
 
         runner = load(group, checkpoint, settings, cache_size(requests, settings))
         with runner.warming():
-            runs = [serve(runner, requests, replace(settings, max_num_seqs=size), Progress(None)) for size in batches]
+            runs = [serve(runner, requests, replace(settings, max_num_seqs=size)) for size in batches]
         return [
             Scores(np.concatenate([x.logprobs for x in run], dtype=np.float32), np.concatenate([x.best for x in run]))
             for run in runs

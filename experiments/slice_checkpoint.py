@@ -11,8 +11,8 @@ from typing import Any
 import typer
 from safetensors.numpy import save_file
 
+from samesum.core.files import read_json
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.storage import read_json
 from samesum.core.model.tensors import tensor_shapes
 
 
@@ -32,16 +32,14 @@ def main(model: str, out: Path, layers: int = 4, vocabulary: int = 4096) -> None
     if checkpoint.folder is None or checkpoint.weight_scales:
         raise typer.BadParameter("give a checkpoint that is not a preset and not in FP8")
     config = replace(checkpoint.config, vocabulary=min(vocabulary, checkpoint.config.vocabulary))
-    fields = read_json(checkpoint.folder / "config.json") | {
-        "num_hidden_layers": layers,
-        "vocab_size": config.vocabulary,
-    }
+    fields = checkpoint.fields | {"num_hidden_layers": layers, "vocab_size": config.vocabulary}
     out.mkdir(parents=True)
     (out / "config.json").write_text(json.dumps(fields | {"layer_types": None}, indent=1))
     weights = {name: checkpoint.read(name, config.dtype, slice(shape[0])) for name, shape in tensor_shapes(config)}
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
     if (path := checkpoint.folder / "tokenizer.json").exists() and "merges" in (whole := read_json(path))["model"]:
         (out / path.name).write_text(json.dumps(_cut_tokenizer(whole, config.vocabulary)))
+        (out / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from samesum.core.cost.work import projections
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.config import PRESETS
 from samesum.core.model.shards import shard_of
-from samesum.core.progress import Progress
 from samesum.core.serving.ranges import SP, Passes
 from samesum.core.serving.scheduler import Request, cache_size, serve
 from samesum.core.serving.thresholds import RECORD, SCHEDULES, best_thresholds, schedule_of
@@ -111,7 +110,7 @@ def _time_requests(group: Group, context: Context, case: Case) -> dict[str, Any]
         "sp_always": Passes(sp_min_token_num=1),
     }.items():
         runner = loaded.under(settings := replace(base, passes=passes))
-        runs[name] = lambda _, runner=runner, settings=settings: serve(runner, requests, settings, Progress(None))
+        runs[name] = lambda _, runner=runner, settings=settings: serve(runner, requests, settings)
         with runner.warming():
             results.append(runs[name](0))
         sites.append(runner.counts[SP])

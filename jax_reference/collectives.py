@@ -16,6 +16,7 @@ from samesum.core.numerics.orders import Order, Span, all_reduce_spans, as_order
 from samesum.core.numerics.trees import Sum
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
+from samesum.jax_reference.gradients import without_backward
 
 TILE = 1 << 13  # elements that are summed at a time: one shape is compiled once
 _add = jax.jit(ieee.add)
@@ -63,6 +64,7 @@ def by_rank(x: ArrayLike, dimensions: int, dtypes: Collection[str] = DTYPES) -> 
     return terms
 
 
+@without_backward
 def all_reduce(x: ArrayLike, *, order: str | Order = "rank") -> Array:
     """[ranks, ...] -> [...]: the sum that every rank receives."""
     with ieee.float64_on_cpu():
@@ -71,6 +73,7 @@ def all_reduce(x: ArrayLike, *, order: str | Order = "rank") -> Array:
         return to_dtype(sum_spans(to_float64(terms), spans, terms.dtype.name), terms.dtype.name)
 
 
+@without_backward
 def reduce_scatter(x: ArrayLike, *, order: str | Order = "rank") -> Array:
     """[ranks, T, ...] -> [ranks, ceil(T / ranks), ...]: each rank's rows of the sum. Rows past T are zero."""
     with ieee.float64_on_cpu():

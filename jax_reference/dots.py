@@ -18,6 +18,7 @@ from samesum.core.errors import InputError, require_choice
 from samesum.core.numerics.formats import ceil_div, finfo
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu
+from samesum.jax_reference.gradients import without_backward
 
 ARITHMETICS = ("exact", "hopper")
 COLUMN_TILE = 256  # columns of the result that are computed together, to stay in the cache
@@ -129,6 +130,7 @@ _wide_matmul = jax.jit(_matmul, static_argnames="arithmetic", compiler_options=W
 _nested_matmul = jax.jit(_matmul, static_argnames="arithmetic")  # inside a caller's jit, JAX refuses options
 
 
+@without_backward
 def matmul(a: ArrayLike, b: ArrayLike, *, arithmetic: str = "hopper") -> Array:
     """[M, K] and [K, N] of one dtype -> float32 [M, N], each element one chain over K."""
     require_choice("arithmetic", arithmetic, ARITHMETICS)

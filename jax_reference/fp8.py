@@ -18,9 +18,11 @@ from samesum.jax_reference.arrays import as_rows, from_rows, on_cpu, to_dtype
 from samesum.jax_reference.collectives import all_reduce
 from samesum.jax_reference.dots import ARITHMETICS
 from samesum.jax_reference.functional import checked_like, checked_rows
+from samesum.jax_reference.gradients import without_backward
 from samesum.jax_reference.model import scaled
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def quantize(x: ArrayLike, *, scheme: str, scale: ArrayLike | None = None, leaves: int = 1) -> tuple[Array, Array]:
     """[..., K] -> e4m3 values, and float32 scales [..., ceil(K / 128)] or [..., leaves]. `fp8-tensor` takes `scale`."""
@@ -30,6 +32,7 @@ def quantize(x: ArrayLike, *, scheme: str, scale: ArrayLike | None = None, leave
     return from_rows(values, x.shape, fp8.E4M3), from_rows(scales, x.shape, "float32")
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def quantize_weight(weight: ArrayLike, *, scheme: str) -> tuple[Array, Array]:
     """[N, K] -> e4m3 values, and float32 scales [1, 1], [N, 1] or [ceil(N / 128), ceil(K / 128)]."""
@@ -45,6 +48,7 @@ def _row_scales(a: np.ndarray, a_scale: ArrayLike, scheme: str, leaves: int) -> 
     return np.broadcast_to(np.asarray(a_scale, np.float32), (*a.shape[:-1], count))
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def scaled_matmul(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
@@ -73,6 +77,7 @@ def _by_rank(
     return left, right, _row_scales(left, a_scale, scheme, leaves), np.asarray(b_scale)
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def all_gather_scaled_matmul(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
@@ -88,6 +93,7 @@ def all_gather_scaled_matmul(
     return sharded.gather_and_multiply(len(left), multiply, sharded.split_axis(left, dim), rows)
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def scaled_matmul_reduce_scatter(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
@@ -107,6 +113,7 @@ def scaled_matmul_reduce_scatter(
     return sharded.scatter_products((*left.shape[:-1], right.shape[-1]), multiply, order, axis)
 
 
+@without_backward
 def all_reduce_norm_quantize(
     x: ArrayLike, residual: ArrayLike | None, weight: ArrayLike, *,
     scheme: str, scale: ArrayLike | None = None, eps: float = 1e-5, order: str | Order = "rank",

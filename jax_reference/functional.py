@@ -10,6 +10,7 @@ from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import as_rows, from_rows, on_cpu, to_dtype, to_float64
 from samesum.jax_reference.collectives import all_reduce
 from samesum.jax_reference.dots import ARITHMETICS
+from samesum.jax_reference.gradients import without_backward
 from samesum.jax_reference.model import layers
 
 
@@ -27,6 +28,7 @@ def checked_rows(x: ArrayLike) -> Array:
     return rows
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def linear(
     x: ArrayLike, weight: ArrayLike, *, bias: ArrayLike | None = None, leaves: int = 1, arithmetic: str = "hopper"
@@ -40,6 +42,7 @@ def linear(
     return from_rows(all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow"), x.shape, x.dtype.name)
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def norm(x: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> Array:
     """RMSNorm over the last dimension."""
@@ -48,6 +51,7 @@ def norm(x: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> Array:
     return from_rows(normed, x.shape, x.dtype.name)
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def add_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> tuple[Array, Array]:
     """The RMSNorm of x + residual, and that sum."""
@@ -60,6 +64,7 @@ def add_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike, *, eps: float
     return from_rows(normed, x.shape, x.dtype.name), from_rows(total, x.shape, x.dtype.name)
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def swiglu(x: ArrayLike) -> Array:
     """[..., 2F], the gate first -> silu(gate) * up, [..., F]."""

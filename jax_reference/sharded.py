@@ -21,6 +21,7 @@ from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
 from samesum.jax_reference.collectives import all_reduce, by_rank, sum_in_order
 from samesum.jax_reference.dots import ARITHMETICS, matmul
 from samesum.jax_reference.functional import add_norm, linear, norm, swiglu
+from samesum.jax_reference.gradients import without_backward
 
 # Shards are cut and joined in NumPy, which moves bits as they are and compiles nothing.
 Shards = np.ndarray
@@ -83,6 +84,7 @@ def scatter_products(
     return on_cpu(np.stack(results))
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def all_gather_matmul(
     a: ArrayLike,
@@ -114,6 +116,7 @@ def all_gather_matmul(
     return on_cpu(np.stack(results))
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def matmul_reduce_scatter(
     a: ArrayLike,
@@ -150,6 +153,7 @@ def matmul_reduce_scatter(
     return scatter_products(shape, multiply, order, axis)
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def all_reduce_norm(
     x: ArrayLike,
@@ -180,6 +184,7 @@ def all_reduce_norm(
     return normed, total
 
 
+@without_backward
 @ieee.float64_on_cpu()
 def sequence_parallel_block(
     x: ArrayLike,

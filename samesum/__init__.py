@@ -4,6 +4,7 @@
 """
 
 from samesum.core import ORDER_NAMES, InputError, Order, RankError
+from samesum.core.errors import NotFiniteError
 from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.serving.ranges import Passes, token_ranges
 from samesum.engine import Engine, Generation, Score, Stats
@@ -15,6 +16,7 @@ __all__ = [
     "Engine",
     "Generation",
     "InputError",
+    "NotFiniteError",
     "Order",
     "Passes",
     "RankError",

@@ -2,10 +2,11 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,16 +15,41 @@ from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.errors import require_choice
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.memory import bytes_on_ranks, require_host_memory
-from samesum.core.progress import Progress
+from samesum.core.notes import listening, tell
+from samesum.core.progress import is_watched, progress
 from samesum.core.serving.ranges import NO_PASSES
-from samesum.core.serving.scheduler import Request, Result, cache_size, deal, serve
+from samesum.core.serving.scheduler import Request, Result, StepNews, cache_size, deal, serve
 from samesum.core.serving.steps import CacheSize
-from samesum.core.settings import Settings
-from samesum.core.torchrun import is_first_process
+from samesum.core.settings import HOPPER, Settings
+from samesum.core.torchrun import torchrun_size
 
+Value = TypeVar("Value")
 Work = Callable[[Any], Any]  # given a runner
+OnResult = Callable[[dict[int, Result]], object]  # given the requests that have just ended, by index
 
 _RESIDENT: dict[str, Any] = {}  # in a rank's process: its runners, by the key of their backend
+
+
+def _tell_tokens(news: StepNews) -> None:
+    tell(news._replace(finished={}))
+
+
+@contextmanager
+def _shown(label: str, requests: Sequence[Request], on_result: OnResult | None = None) -> Iterator[None]:
+    """Hears the ranks' `StepNews`."""
+    with progress(label, sum(request.inputs for request in requests), "tokens") as advance:
+
+        def hear(news: StepNews) -> None:
+            if on_result and news.finished:
+                on_result(news.finished)
+            advance(news.tokens)
+
+        with listening(hear):
+            yield
+
+
+def _largest_cache(dealt: Sequence[Sequence[Request]], settings: Settings) -> CacheSize:
+    return CacheSize(*map(max, zip(*(cache_size(share, settings) for share in dealt), strict=True)))
 
 
 class Backend:
@@ -44,6 +70,14 @@ class Backend:
     def close(self) -> None:
         raise NotImplementedError
 
+    def device_kind(self) -> str:
+        """Two devices of one kind give the same bits. Needs no loaded model."""
+        return self.settings.arithmetic
+
+    def from_first_process(self, value: Value) -> Value:
+        """Under torchrun, where every process calls this, the first one's value."""
+        return value
+
     def hardware(self) -> tuple[str, str]:
         """The device's name, and whether its timings are "measured" or "shared"."""
         return self.by_rank(lambda runner: runner.hardware(), CacheSize(0, 0))[0]
@@ -55,28 +89,46 @@ class Backend:
 
         def work(runner: Any) -> list[Activation]:
             recorder = RecordingRunner(runner, prompts, own := shares[runner.replica])
-            serve(
-                recorder, [requests[index] for index in own], settings, Progress(None if runner.rank else "recording")
-            )
+            first = not runner.rank % settings.tp
+            serve(recorder, [requests[index] for index in own], settings, _tell_tokens if first else None)
             return recorder.activations
 
-        return in_sequence([x for own in self.by_rank(work, cache_size(requests, settings)) for x in own], prompts)
+        with _shown("recording", requests):
+            return in_sequence([x for own in self.by_rank(work, cache_size(requests, settings)) for x in own], prompts)
 
-    def serve(self, requests: Sequence[Request], *, quiet: bool = False) -> list[Result]:
+    def trace(self, requests: Sequence[Request], folder: Path) -> list[str]:
+        """Serves them under PyTorch's profiler, and gives the file of each rank's Chrome trace."""
+        dealt = [[requests[index] for index in share] for share in deal(requests, self.replicas)]
+        settings = self.settings
+
+        def work(runner: Any) -> str:
+            with runner.traced(path := folder / f"rank-{runner.rank}.json"):
+                serve(runner, dealt[runner.replica], settings)
+            return str(path)
+
+        return self.by_rank(work, _largest_cache(dealt, settings))
+
+    def serve(self, requests: Sequence[Request], on_result: OnResult | None = None) -> list[Result]:
+        """Under torchrun, `on_result` hears only of the results of this process's own replica."""
         shares, settings = deal(requests, self.replicas), self.settings
-        dealt, label = (
-            [[requests[index] for index in share] for share in shares],
-            None if quiet else self.checkpoint.name,
-        )
+        dealt = [[requests[index] for index in share] for share in shares]
+        wants_results, wants_news = bool(on_result), bool(on_result) or is_watched()
 
         def work(runner: Any) -> Any:
-            runner.counts.clear()
-            results = serve(runner, dealt[runner.replica], settings, Progress(None if runner.rank else label))
-            return None if runner.rank % settings.tp else (results, runner.counts)
+            first, share = not runner.rank % settings.tp, shares[runner.replica]
 
-        size = CacheSize(*map(max, zip(*(cache_size(share, settings) for share in dealt), strict=True)))
+            def after_step(news: StepNews) -> None:
+                finished = news.finished if wants_results else {}
+                tell(StepNews(news.tokens, {share[index]: result for index, result in finished.items()}))
+
+            runner.counts.clear()
+            results = serve(runner, dealt[runner.replica], settings, after_step if first and wants_news else None)
+            return (results, runner.counts) if first else None
+
+        with _shown(self.checkpoint.name, requests, on_result):
+            by_replica = filter(None, self.by_rank(work, _largest_cache(dealt, settings)))
         by_index: dict[int, Result] = {}
-        for share, (results, counts) in zip(shares, filter(None, self.by_rank(work, size)), strict=True):
+        for share, (results, counts) in zip(shares, by_replica, strict=True):
             by_index |= zip(share, results, strict=True)
             self.counts.update(counts)
         return [by_index[index] for index in range(len(requests))]
@@ -92,10 +144,7 @@ class OnJax(Backend):
         from samesum.jax_reference.model.runner import ReferenceRunner
 
         if self._runner is None:
-            progress = Progress(f"JAX {self.settings.arithmetic}" if is_first_process() else None)
-            self._runner = ReferenceRunner(
-                Transformer(self.checkpoint, dtype=self.settings.dtype), self.settings, progress
-            )
+            self._runner = ReferenceRunner(Transformer(self.checkpoint, dtype=self.settings.dtype), self.settings)
         return [work(self._runner)]
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
@@ -130,6 +179,21 @@ class OnRanks(Backend):
         )
         self._loaded = True
         return results
+
+    def device_kind(self) -> str:
+        import torch
+
+        on_gpu = self.settings.device == "cuda" and torch.cuda.device_count()
+        if on_gpu and (capability := torch.cuda.get_device_capability()) != HOPPER:
+            return str(capability)
+        return super().device_kind()
+
+    def from_first_process(self, value: Value) -> Value:
+        if not torchrun_size():
+            return value
+        from samesum.torch_backend.ranks.torchrun import from_first_process
+
+        return from_first_process(value, self.settings.device)
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -170,9 +234,9 @@ def calibrate(
 
     def work(runner: Any) -> dict[str, float]:
         largest = runner.watch_inputs()
-        serve(runner, requests, settings, Progress(None if runner.rank else "calibration"))
+        serve(runner, requests, settings, None if runner.rank else _tell_tokens)
         return largest
 
-    with closing(open_backend(backend, checkpoint.unquantized(), settings)) as opened:
+    with closing(open_backend(backend, checkpoint.unquantized(), settings)) as opened, _shown("calibration", requests):
         by_rank = opened.by_rank(work, cache_size(requests, settings))
     return checkpoint.calibrated({name: np.max([largest[name] for largest in by_rank]) for name in by_rank[0]})

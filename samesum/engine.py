@@ -1,27 +1,22 @@
 """A model that stays loaded, for scripts."""
 
-import math
-import operator
-import shutil
-import tempfile
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from samesum.backends import calibrate, open_backend
-from samesum.core.diff.model_ops import recordable_tokens
-from samesum.core.diff.recordings import Recording
-from samesum.core.errors import InputError, require_positive
-from samesum.core.model.updates import updated
-from samesum.core.serving.prompts import Prompt, Tokenizer, as_prompts
-from samesum.core.serving.sampling import check_sampling, samplings
-from samesum.core.serving.scheduler import Request, Result, require_room
+from samesum.core.errors import InputError, NotFiniteError, whole_number
+from samesum.core.progress import showing_progress
+from samesum.core.serving.prompts import Prompt, as_prompts
+from samesum.core.serving.sampling import SamplingParams
+from samesum.core.serving.scheduler import Request, Result
+from samesum.loaded import LoadedModel, is_finite
 from samesum.options import Options
-from samesum.testing.asserts import as_numpy
 
-Prompts = str | Iterable[str | Sequence[int] | Prompt]
+Prompts = str | Mapping[str, Any] | Iterable[str | Sequence[int] | Mapping[str, Any] | Prompt]
+Output = TypeVar("Output")
 _VLLM_NAMES = {"tensor_parallel_size": "tp", "data_parallel_size": "dp"}
 
 
@@ -61,22 +56,33 @@ class Stats:
         return self.padded_rows / max(self.tokens + self.padded_rows, 1)
 
 
+def stats_of(model: LoadedModel) -> Stats:
+    names = ("steps", "graphs", "splits", "captures", "tokens", "padding")
+    return Stats(*(model.backend.counts[name] for name in names))
+
+
+def generation_of(model: LoadedModel, request: Request, result: Result) -> Generation:
+    reason = "stop" if result.tokens[-1] in request.end_tokens else "length"
+    text = model.tokenizer.decode(result.tokens)
+    return Generation(list(request.prompt), result.tokens, result.logprobs, text, reason)
+
+
+def _score_of(request: Request, result: Result) -> Score:
+    return Score(list(request.prompt), result.logprobs, result.best)
+
+
 class Engine:
     """`Engine(model, tp=4, enable_dbo=True, ...)` takes the command line's flags as keywords.
 
-    A prompt is a text or a list of tokens. The first call starts the ranks and loads the model, and `close`, or the
-    end of a `with` block, ends them.
+    A prompt is a text, a list of tokens, or a mapping like a line of a prompt file. The first call starts the ranks and
+    loads the model, and `close`, or the end of a `with` block, ends them. Threads may share it, and take turns.
     """
 
     def __init__(self, model: str | Path = Options.model, **options: Any) -> None:
         options = {_VLLM_NAMES.get(name, name): value for name, value in options.items()}
         if unknown := options.keys() - {option.name for option in fields(Options)}:
             raise InputError(f"there is no option {min(unknown)}; `samesum generate --help` lists them")
-        self._options = Options(model=model, **options)  # type: ignore[arg-type]
-        checkpoint, self._settings = self._options.resolve()
-        self._calibration = self._options.calibration(checkpoint)
-        self._backend = open_backend(self._options.backend, checkpoint, self._settings)
-        self._tokenizer, self._folder = Tokenizer(checkpoint), ""
+        self._model = LoadedModel(Options(model=model, **options))  # type: ignore[arg-type]
 
     def __enter__(self) -> Self:
         return self
@@ -85,73 +91,31 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        self._backend.close()
+        self._model.close()
 
     @property
     def stats(self) -> Stats:
-        names = ("steps", "graphs", "splits", "captures", "tokens", "padding")
-        return Stats(*(self._backend.counts[name] for name in names))
+        return stats_of(self._model)
 
     def encode(self, text: str) -> list[int]:
-        return list(next(self._tokenizer.encode([Prompt("the text", text)])))
+        """Of any length."""
+        if not isinstance(text, str):
+            raise InputError(f"the text is a {type(text).__name__}; give one string")
+        return self._model.tokenizer.encode(text)
 
-    def _calibrate(self) -> None:
-        if self._calibration:
-            backend = self._backend
-            backend.checkpoint = calibrate(self._options.backend, backend.checkpoint, self._settings, self._calibration)
-            self._calibration = []
+    def _serve(
+        self, prompts: list[Prompt], requests: list[Request], output: Callable[[Request, Result], Output], shown: bool
+    ) -> list[Output]:
+        with showing_progress(as_bar=True) if shown else nullcontext():
+            results = self._model.serve(requests)
+        pairs = list(zip(requests, results, strict=True))
+        if error := self._model.not_finite(prompts, results):
+            raise NotFiniteError(error, [output(*pair) if is_finite(pair[1]) else None for pair in pairs])
+        return [output(*pair) for pair in pairs]
 
-    def _serve(self, prompts: Sequence[Prompt], requests: Sequence[Request], *, quiet: bool = False) -> list[Result]:
-        for prompt, request in zip(prompts, requests, strict=True):
-            require_room(prompt.where, request, self._settings)
-        if not requests:
-            return []
-        self._calibrate()
-        results = self._backend.serve(requests, quiet=quiet)
-        for prompt, result in zip(prompts, results, strict=True):
-            if not all(map(math.isfinite, result.logprobs)):
-                raise InputError(
-                    f"{prompt.where}: the logprobs are not finite; "
-                    f"check the weights, or whether activations overflow {self._settings.dtype}"
-                )
-        return results
-
-    def score(self, prompts: Prompts) -> list[Score]:
+    def score(self, prompts: Prompts, *, use_tqdm: bool = False) -> list[Score]:
         given = as_prompts(prompts)
-        requests = [Request(tokens) for tokens in self._tokenizer.encode(given)]
-        pairs = zip(requests, self._serve(given, requests), strict=True)
-        return [Score(list(request.prompt), result.logprobs, result.best) for request, result in pairs]
-
-    def _record(self, prompts: Prompts) -> Recording:
-        given = as_prompts(prompts)
-        tokens, config = list(self._tokenizer.encode(given)), self._backend.checkpoint.config
-        for prompt, own in zip(given, tokens, strict=True):
-            require_room(prompt.where, Request(own), self._settings)
-        if (
-            not 0
-            < (inputs := sum(len(own) - 1 for own in tokens))
-            <= (most := recordable_tokens(config, self._settings.tp))
-        ):
-            raise InputError(
-                f"the prompts have {inputs} tokens to score, and a recording of this model takes 1 to {most}"
-            )
-        self._calibrate()
-        return self._backend.record(tokens)
-
-    def _requests(
-        self, prompts: Sequence[Prompt], max_tokens: int, temperature: float, top_p: float, seed: Any, ignore_eos: bool
-    ) -> list[Request]:
-        require_positive("max_tokens", max_tokens)
-        check_sampling(temperature, top_p)
-        seeds = [operator.index(each) for each in (seed if isinstance(seed, Iterable) else [seed] * len(prompts))]
-        if len(seeds) != len(prompts):
-            raise InputError(f"there are {len(seeds)} seeds for {len(prompts)} prompts; give one, or one for each")
-        tokens, ends = (
-            list(self._tokenizer.encode(prompts, max_tokens)),
-            () if ignore_eos else self._backend.checkpoint.end_tokens,
-        )
-        pairs = zip(tokens, samplings(tokens, seeds, temperature, top_p), strict=True)
-        return [Request(prompt, max_tokens, ends, sampling) for prompt, sampling in pairs]
+        return self._serve(given, self._model.requests_to_score(given), _score_of, use_tqdm)
 
     def generate(
         self,
@@ -162,34 +126,34 @@ class Engine:
         top_p: float = 1.0,
         seed: int | Sequence[int] | None = None,
         ignore_eos: bool = False,
+        use_tqdm: bool = False,
     ) -> list[Generation]:
         """Greedy at temperature 0. `seed` is one for all prompts or one for each, and defaults to the engine's.
 
         A sample depends on its seed and its prompt, and on no other prompt. Copies of a prompt in one call get
         different samples.
         """
-        given, seed = as_prompts(prompts), self._options.seed if seed is None else seed
-        requests = self._requests(given, max_tokens, temperature, top_p, seed, ignore_eos)
-        return [
-            Generation(
-                list(request.prompt),
-                result.tokens,
-                result.logprobs,
-                self._tokenizer.decode(result.tokens),
-                "stop" if result.tokens[-1] in request.end_tokens else "length",
-            )
-            for request, result in zip(requests, self._serve(given, requests), strict=True)
-        ]
+        given, model = as_prompts(prompts), self._model
+        shared = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, ignore_eos=ignore_eos)
+        seeds: Any = model.options.seed if seed is None else seed
+        if isinstance(seeds, Iterable) and not isinstance(seeds, str) and whole_number(seeds) is None:
+            params = [replace(shared, seed=each) for each in seeds]
+        else:
+            params = [replace(shared, seed=seeds)] * len(given)
+        if len(params) != len(given):
+            raise InputError(f"there are {len(params)} seeds for {len(given)} prompts; give one, or one for each")
+        return self._serve(given, model.requests_for_text(given, params), partial(generation_of, model), use_tqdm)
 
-    def load_weights(self, state_dict: Mapping[str, Any]) -> None:
+    def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Replaces some or all tensors, by transformers' names, with torch, JAX or NumPy arrays.
 
-        No graph is captured again. Under FP8 the weights are quantised, and static activation scales stay. If a tensor
-        is refused, none is replaced.
+        It takes a mapping, or pairs as `named_parameters()` gives them. A DTensor is gathered, so every process of its
+        mesh must make this call. No graph is captured again. Under FP8 the weights are quantised, and static activation
+        scales stay. If a tensor is refused, none is replaced.
         """
-        self._calibrate()
-        if not self._folder:
-            self._folder = tempfile.mkdtemp(prefix="samesum-weights-")
-            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        tensors = ((name, as_numpy(tensor)) for name, tensor in state_dict.items())
-        self._backend.load_weights(updated(self._backend.checkpoint, tensors, Path(self._folder)))
+        self._model.load_weights(state_dict)
+
+
+def loaded_model(engine: Engine) -> LoadedModel:
+    """For the package's own integrations."""
+    return engine._model

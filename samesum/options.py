@@ -6,18 +6,23 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Option
 
-from samesum.core.errors import InputError, require_choice
+from samesum.core.errors import InputError, require_choice, require_positive
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.config import PRESETS
+from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
-from samesum.core.serving.prompts import Tokenizer, as_prompts, read_prompts
+from samesum.core.serving.prompt_files import read_prompts
+from samesum.core.serving.prompts import as_prompts, tokens_of
 from samesum.core.serving.ranges import Passes
 from samesum.core.serving.thresholds import with_thresholds
 from samesum.core.settings import DEFAULT_TIMEOUT, Settings
+
+_VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
 
 def whole_numbers(flag: str, given: Iterable[str | int] | None) -> tuple[int, ...]:
@@ -36,7 +41,9 @@ def default_device() -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    model: Annotated[str, Option(help=f"A hub name, a folder, or a preset: {', '.join(PRESETS)}.")] = "tiny"
+    model: Annotated[
+        str, Option(help=f"A hub name, a folder or its config.json, or a preset: {', '.join(PRESETS)}.")
+    ] = "tiny"
     layers: Annotated[int | None, Option(help="A preset's layer count, or a checkpoint's first layers.")] = None
     load_format: Annotated[str, Option(help="auto, or dummy for made-up weights.")] = "auto"
     seed: Annotated[int, Option(help="For dummy weights, random prompts and sampling.")] = 0
@@ -45,7 +52,7 @@ class Options:
     dp: Annotated[int, Option("--dp", "--data-parallel-size", "-dp", help="Replicas that share the prompts.")] = 1
     enable_expert_parallel: Annotated[bool, Option(help="Spread the experts over all TP x DP ranks.")] = False
     device: Annotated[str | None, Option(help="cpu or cuda.", show_default="the GPU if there is one")] = None
-    dtype: Annotated[str, Option(help="float32, bfloat16, float16, or auto for the checkpoint's.")] = "auto"
+    dtype: Annotated[str, Option(help="float32, bfloat16, float16 (half), or auto for the checkpoint's.")] = "auto"
     invariance: Annotated[str, Option(help="The bits ignore: nothing (off), the batch (batch), or TP too (full).")] = (
         "full"
     )
@@ -54,7 +61,9 @@ class Options:
     )
     size_limit: Annotated[int | None, Option(help="by-size's limit, in bytes.", show_default="8 MiB")] = None
     order_above: Annotated[str | None, Option(help="by-size's order above it.", show_default="nccl-ring")] = None
-    quantization: Annotated[str | None, Option(help=f"{', '.join(SCHEMES)}.", show_default="the checkpoint's")] = None
+    quantization: Annotated[str | None, Option(help=f"fp8, {', '.join(SCHEMES)}.", show_default="the checkpoint's")] = (
+        None
+    )
     calibration_prompts: Annotated[Path | None, Option(help="Prompts that give fp8-tensor its static scales.")] = None
     transport: Annotated[str | None, Option(help="symmetric, gloo or nccl.", show_default="the fastest")] = None
     timeout: Annotated[float, Option(help="Seconds that a rank waits for a peer.")] = DEFAULT_TIMEOUT
@@ -86,6 +95,11 @@ class Options:
     enable_eplb: Annotated[bool, Option(hidden=True)] = False
     pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "--pp", hidden=True)] = 1
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.generic | np.ndarray):
+                object.__setattr__(self, name, value.tolist())
+
     def _order(self) -> Order | None:
         if isinstance(self.order, Order):
             return self.order
@@ -112,7 +126,7 @@ class Options:
             raise InputError("pipeline parallelism is not supported; use --tp")
         if self.enable_eplb:
             raise InputError("expert load balancing is not supported; drop --enable-eplb")
-        dtype = dtype_name(self.dtype)
+        dtype = _VLLM_DTYPES.get(name := dtype_name(self.dtype), name)
         given: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
             "order": self._order(),
             "passes": Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
@@ -126,14 +140,14 @@ class Options:
         )
         config = checkpoint.config
         if self.max_model_len is not None:
-            if not 0 < self.max_model_len <= config.context:
+            if require_positive("--max-model-len", self.max_model_len) > config.context:
                 raise InputError(f"--max-model-len is {self.max_model_len}; use 1 to the model's {config.context}")
             checkpoint = replace(checkpoint, config=replace(config, context=self.max_model_len))
         resolved = settings(device=self.device or default_device(), dtype=config.dtype if dtype == "auto" else dtype)
         resolved.check_model(config)
         return checkpoint, with_thresholds(resolved, config, tuned, str(self.thresholds)) if tuned else resolved
 
-    def calibration(self, checkpoint: Checkpoint) -> list[tuple[int, ...]]:
+    def calibration(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[tuple[int, ...]]:
         """The prompts to calibrate on: none, if the checkpoint can run as it is."""
         if self.calibration_prompts is None:
             checkpoint.require_static_scales()
@@ -141,4 +155,4 @@ class Options:
         checkpoint.unquantized()  # refuses a checkpoint that cannot be calibrated
         given: Any = self.calibration_prompts
         prompts = read_prompts(Path(given)) if isinstance(given, str | Path) else as_prompts(given)
-        return list(Tokenizer(checkpoint).encode(prompts))
+        return [tokens_of(prompt, tokenizer, checkpoint.config) for prompt in prompts]

@@ -24,17 +24,55 @@ FIELDS = {
 }
 # 11 experts, so the leaves hold one or two.
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+TEXT = (
+    "the cat sat on the mat, and then the end of the day came quickly.\nbefore dawn the boats arrive, and by six "
+    "the market is loud with gulls and prices: nobody there agrees how to add up a long bill, just the total."
+)
 
 
 def save_small(folder, change=None, **fields):
-    """Dummy weights in fp32. `change` replaces tensors, or with None removes them."""
-    fields = FIELDS | fields
+    """Dummy weights in fp32, of a model in bf16. `change` replaces tensors, or with None removes them."""
+    fields = FIELDS | {"dtype": "bfloat16"} | fields
     dummy = Checkpoint("small", config_from_hugging_face(fields))
     weights = {name: dummy.read(name, "float32") for name, _ in tensor_shapes(dummy.config)} | (change or {})
     folder.mkdir(exist_ok=True)
     save_file({name: x for name, x in weights.items() if x is not None}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(fields))
     return folder
+
+
+def save_tokenizer(folder, **special):
+    """Byte-level, with 100 tokens of which the first ends a text. It adds no token of its own."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=100, special_tokens=["<eos>"]))
+    assert tokenizer.get_vocab_size() == 100
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", **special).save_pretrained(folder)
+    return folder
+
+
+def random_model(seed=0, **fields):
+    """In transformers. Its own start has biases at 0 and norms at 1, which would hide them."""
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**FIELDS | fields))
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, float("norm" in name), 0.2)
+    return model.eval()
+
+
+def logprobs_in(model, tokens):
+    """Of a transformers model, for each token after the first."""
+    import torch
+
+    with torch.inference_mode():
+        logits = model(torch.tensor([tokens])).logits[0]
+    return logits.double().log_softmax(-1)[range(len(tokens) - 1), list(tokens[1:])].numpy()
 
 
 def _compressed(weights, inputs):

@@ -1,10 +1,13 @@
 """Runs requests on ranks that are already up, or on JAX."""
 
+import numpy as np
+
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.progress import Progress
+from samesum.core.numerics.tolerances import compare_errors
 from samesum.core.serving.scheduler import cache_size, deal, serve
 from samesum.core.settings import Settings
 from samesum.jax_reference import Transformer
+from samesum.jax_reference.model.float64 import float64_scores
 from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.torch_backend.model.runner import TorchRunner
 
@@ -15,7 +18,7 @@ def on_torch(ranks, model, requests, quantization=None, **options):
 
     def job(group):
         runner = TorchRunner(checkpoint, settings, group, cache_size(requests, settings))
-        return serve(runner, [requests[index] for index in shares[runner.replica]], settings, Progress(None))
+        return serve(runner, [requests[index] for index in shares[runner.replica]], settings)
 
     shares, by_index = deal(requests, settings.dp), {}
     for rank, results in enumerate(ranks.run(job, world_size=settings.ranks, replicas=settings.dp)):
@@ -30,5 +33,11 @@ def on_jax(model, requests, quantization=None, **options):
         ReferenceRunner(Transformer(model, dtype=settings.dtype, quantization=quantization), settings),
         requests,
         settings,
-        Progress(None),
     )
+
+
+def assert_errs_like(actual, reference, model, prompts, quantization=None):
+    """For the logprobs of the prompts' tokens, prompt after prompt."""
+    truth = float64_scores(Transformer(model, quantization=quantization), prompts)[1]
+    difference = compare_errors(np.hstack(actual), np.hstack(reference), truth)
+    assert not difference.differing, difference

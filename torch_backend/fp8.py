@@ -16,6 +16,7 @@ from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.torch_backend import ops, packing
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.cpu import scaled
+from samesum.torch_backend.gradients import without_backward
 
 
 def _require(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
@@ -72,6 +73,7 @@ def checked_operands(
     return ops.pack(a, a_scale.expand(*a.shape[:-1], count)), *factors
 
 
+@without_backward
 def quantize(x: Tensor, *, scheme: str, scale: Tensor | None = None, leaves: int = 1) -> tuple[Tensor, Tensor]:
     """[..., K] -> e4m3 values, and float32 scales [..., ceil(K / 128)] or [..., leaves]. `fp8-tensor` takes `scale`."""
     check_static_scale(x, scheme, scale)
@@ -81,6 +83,7 @@ def quantize(x: Tensor, *, scheme: str, scale: Tensor | None = None, leaves: int
     return packing.unpack(packed, x.shape[-1], fp8.scales_per_row(scheme, x.shape[-1], leaves))
 
 
+@without_backward
 def quantize_weight(weight: Tensor, *, scheme: str) -> tuple[Tensor, Tensor]:
     """[N, K] -> e4m3 values, and float32 scales [1, 1], [N, 1] or [ceil(N / 128), ceil(K / 128)]."""
     require_choice("scheme", scheme, fp8.SCHEMES)
@@ -90,6 +93,7 @@ def quantize_weight(weight: Tensor, *, scheme: str) -> tuple[Tensor, Tensor]:
     return scaled.quantize_weight(weight.detach(), scheme)
 
 
+@without_backward
 def scaled_matmul(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *,
     scheme: str, dtype: torch.dtype = torch.bfloat16, bias: Tensor | None = None, leaves: int = 1,
@@ -98,6 +102,7 @@ def scaled_matmul(
     return ops.scaled_linear(*checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype))
 
 
+@without_backward
 def scaled_linear(
     x: Tensor, weight: Tensor, weight_scales: Tensor, *,
     scheme: str, scale: Tensor | None = None, bias: Tensor | None = None, leaves: int = 1,

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 
+from samesum.torch_backend.gradients import autograd_form
+
 _LIBRARY = torch.library.Library("samesum", "DEF")
 COLLECTIVES: set[Any] = set()
 
@@ -35,9 +37,9 @@ def define(
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, cpu, "CPU")
     _LIBRARY.impl(name, cuda or cpu, "CUDA")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # inference only
     torch.library.register_fake(f"samesum::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.samesum, name).default
+    _LIBRARY.impl(name, autograd_form(op, name), "Autograd")
     if collective:
         _LIBRARY._register_effectful_op(f"samesum::{name}", EffectType.ORDERED)
         torch.fx.node.has_side_effect(op)

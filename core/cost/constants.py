@@ -10,7 +10,7 @@ from typing import Any
 from samesum.core.cost.curves import ROOFLINE, SUM, Curve
 from samesum.core.cost.work import Kernel
 from samesum.core.errors import InputError
-from samesum.core.model.storage import read_json
+from samesum.core.files import read_json
 
 KERNEL_RECORD, LINK_RECORD, PUBLISHED_RECORD = "kernel_fit", "link_fit", "published_link_fit"
 

@@ -1,22 +1,15 @@
-"""Compares two files of logprobs, as `score` and `generate` write them."""
+"""Compares two runs' logprobs."""
 
-import json
-import math
-from dataclasses import dataclass
-from itertools import takewhile
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import starmap, takewhile
 
 import numpy as np
 
-from samesum.core.errors import InputError
-from samesum.core.files import numbered_lines
+from samesum.core.diff.logprob_files import Sequence, Token
+from samesum.core.errors import InputError, warn
 
-
-class Line(NamedTuple):
-    context: list[int]  # the tokens that have no logprob
-    tokens: list[int]
-    logprobs: list[float]
+Spelling = Callable[[int], str | None]  # a token's text, if it is known
 
 
 @dataclass(frozen=True)
@@ -34,48 +27,76 @@ class LogprobGap:
     kl_estimate: float  # of KL(left, right) a token, if the left run sampled the tokens: the mean of r - 1 - log r
 
 
-def _read_line(where: str, text: str) -> Line:
-    try:
-        fields = json.loads(text)
-        tokens, logprobs, context = (
-            list(fields["token_ids"]),
-            list(fields["logprobs"]),
-            fields.get("prompt_token_ids", []),
-        )
-        logprobs = logprobs[1:] if logprobs[:1] == [None] else logprobs  # other engines give the first token a null
-        line = Line([*context, *tokens[: len(tokens) - len(logprobs)]], tokens[len(tokens) - len(logprobs) :], logprobs)
-        valid = all(type(token) is int for token in tokens) and all(math.isfinite(x) for x in logprobs)
-    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
-        valid = False
-    if not valid or len(tokens) - len(logprobs) not in (0, 1):
-        raise InputError(f"{where}: expected token_ids, and finite logprobs for all of them or all but the first")
-    return line
+def _may_be_same(a: Token, b: Token, spelling: Spelling) -> bool:
+    """Servers spell a part of a character, and a word's leading space, in ways of their own."""
+    if type(a) is type(b):
+        return a == b
+    texts = [spelling(x) if isinstance(x, int) else x for x in (a, b)]
+    plain = [text.strip() for text in texts if text and "\ufffd" not in text and not text.startswith("bytes:")]
+    return len(plain) < 2 or plain[0] == plain[1]
 
 
-def diff_logprobs(left: Path, right: Path) -> LogprobGap:
-    numbered = [numbered_lines(path) for path in (left, right)]
-    if len(numbered[0]) != len(numbered[1]) or not numbered[0]:
-        raise InputError(
-            f"the runs cannot be compared: {left} has {len(numbered[0])} prompts and {right} has {len(numbered[1])}"
-        )
-    gaps, places, parted, tokens, equal_prompts = [], [], [], 0, 0
-    for prompt, pair in enumerate(zip(*numbered, strict=True)):
-        a, b = (_read_line(*line) for line in pair)
-        generated = "prompt_token_ids" in pair[0][1]
-        if a.context != b.context or (a.tokens != b.tokens and a.context and not generated):
-            raise InputError(f"the runs cannot be compared: {pair[0][0]} and {pair[1][0]} have different prompts")
-        shared, skipped = (
-            len(list(takewhile(lambda both: both[0] == both[1], zip(a.tokens, b.tokens, strict=False)))),
-            len(a.context) * (not generated),
-        )
-        gaps += [y - x for x, y in zip(a.logprobs[:shared], b.logprobs, strict=False)]
-        places += [(prompt, skipped + index) for index in range(shared)]
-        parted += [(prompt, skipped + shared)] * (a.tokens != b.tokens)
-        tokens, equal_prompts = tokens + max(len(a.tokens), len(b.tokens)), equal_prompts + (a == b)
+def _after_prompt_of(other: Sequence, own: Sequence) -> Sequence:
+    """Gives the other's prompt to a sequence that has none. A score has the new tokens at its end."""
+    if own.prompt_length != 0 or other.prompt_length == 0:
+        return own
+    if (length := other.prompt_length) is None or other.is_score:
+        length = max(len(other.tokens) - len(own.tokens), 0)
+    return Sequence(own.where, other.tokens[:length] + own.tokens, [None] * length + own.logprobs, length)
+
+
+def _as_far_as(score: Sequence, own: Sequence) -> Sequence:
+    """A server that scores a prompt also continues it, by one token at least."""
+    length = len(score.tokens)
+    same_prompt = own.prompt_length == length or (own.prompt_length is None and len(own.tokens) == length + 1)
+    if not (score.is_score and same_prompt):
+        return own
+    return replace(own, tokens=own.tokens[:length], logprobs=own.logprobs[:length], prompt_length=length)
+
+
+def _aligned(a: Sequence, b: Sequence) -> tuple[Sequence, Sequence]:
+    a, b = _after_prompt_of(b, a), _after_prompt_of(a, b)
+    return _as_far_as(b, a), _as_far_as(a, b)
+
+
+def _first_logprob(sequence: Sequence) -> int:
+    return next((place for place, x in enumerate(sequence.logprobs) if x is not None), len(sequence.logprobs))
+
+
+def _require_same_prompt(a: Sequence, b: Sequence, shared: int) -> None:
+    """A score may hold a generation's prompt with its new tokens."""
+    deciding = (a, b) if a.is_score == b.is_score else [x for x in (a, b) if not x.is_score]
+    lengths = {x.prompt_length for x in deciding if x.prompt_length is not None}
+    if len(lengths) > 1 or shared < max(lengths, default=1):
+        raise InputError(f"the runs cannot be compared: {a.where} and {b.where} have different prompts")
+
+
+def diff_logprobs(left: list[Sequence], right: list[Sequence], spelling: Spelling = lambda _: None) -> LogprobGap:
+    aligned = list(starmap(_aligned, zip(left, right, strict=True)))
+    mixed = any(type(x) is not type(y) for a, b in aligned for x, y in zip(a.tokens, b.tokens, strict=False) if x and y)
+    if mixed and spelling(0) is None:
+        warn("one run has token ids and the other texts, so tokens are taken to be equal; give --model to compare")
+    gaps, places, parted, tokens, equal_prompts = list[float](), [], [], 0, 0
+    for prompt, (a, b) in enumerate(aligned):
+        pairs = zip(a.tokens, b.tokens, strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: _may_be_same(*pair, spelling), pairs))
+        _require_same_prompt(a, b, shared)
+        first, longer = max(map(_first_logprob, (a, b))), max(len(a.tokens), len(b.tokens))
+        if first >= min(len(a.tokens), len(b.tokens)) and min(map(_first_logprob, (a, b))) < longer:
+            raise InputError(f"the runs cannot be compared: {a.where} and {b.where} have logprobs for other tokens")
+        origin = max((x.prompt_length or 0 for x in (a, b) if _first_logprob(x) >= (x.prompt_length or 0)), default=0)
+        both = zip(a.logprobs[first:shared], b.logprobs[first:], strict=False)
+        own = {first + i - origin: y - x for i, (x, y) in enumerate(both) if x is not None and y is not None}
+        gaps += own.values()
+        places += [(prompt, place) for place in own]
+        if shared < longer:
+            parted.append((prompt, shared - origin))
+        tokens += longer - first
+        equal_prompts += shared == longer and not any(own.values())
     ratios, count = np.array(gaps, np.float64), max(len(gaps), 1)
     differing = [place for place, gap in zip(places, gaps, strict=True) if gap]
     return LogprobGap(
-        prompts=len(numbered[0]),
+        prompts=len(left),
         equal_prompts=equal_prompts,
         compared=len(gaps),
         equal_token_share=len(gaps) / tokens if tokens else 1.0,

@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
 from samesum.core.errors import InputError
-from samesum.core.files import write_whole
+from samesum.core.files import read_bytes, write_whole
 from samesum.core.numerics.formats import as_bits
 
 FORMAT_VERSION = 1
+
+
+def is_recording(contents: bytes) -> bool:
+    """safetensors starts with its header's length, in 8 bytes that no text has."""
+    return contents[5:9] == b"\0\0\0{"
 
 
 class Activation(NamedTuple):
@@ -49,24 +54,26 @@ class Recording:
 
     @classmethod
     def load(cls, path: str | Path) -> "Recording":
+        return cls.parse(read_bytes(Path(path)), path)
+
+    @classmethod
+    def parse(cls, contents: bytes, path: str | Path) -> "Recording":
         try:
-            with safe_open(path, framework="numpy") as file:
-                return cls._read(file, json.loads(file.metadata()["samesum"]), path)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error}") from None
+            arrays, length = load(contents), int.from_bytes(contents[:8], "little")
+            return cls._read(arrays, json.loads(json.loads(contents[8 : 8 + length])["__metadata__"]["samesum"]), path)
         except InputError:
             raise
         except (SafetensorError, KeyError, TypeError, ValueError):
             raise InputError(f"{path} is no recording of activations, or is damaged") from None
 
     @classmethod
-    def _read(cls, file: Any, header: dict[str, Any], path: str | Path) -> "Recording":
+    def _read(cls, arrays: dict[str, np.ndarray], header: dict[str, Any], path: str | Path) -> "Recording":
         if header["format"] > FORMAT_VERSION:
             raise InputError(
                 f"{path} has format {header['format']}, and we read up to {FORMAT_VERSION}; upgrade samesum"
             )
         activations = [
-            Activation(layer, op, rank, file.get_tensor(f"{i}.tokens"), file.get_tensor(f"{i}.bits").view(dtype), *rest)
+            Activation(layer, op, rank, arrays[f"{i}.tokens"], arrays[f"{i}.bits"].view(dtype), *rest)
             for i, (layer, op, rank, dtype, *rest) in enumerate(header["activations"])
         ]
         return cls(activations, header["prompts"])

@@ -1,6 +1,7 @@
 """Finds a model by name, checks it, and reads slices of its tensors."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,23 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from samesum.core.errors import InputError, require_choice, require_positive
+from samesum.core.errors import InputError, placed, require_choice, require_positive, some_of, warn, whole_number
+from samesum.core.files import read_json
 from samesum.core.model import fp8_formats
 from samesum.core.model.config import PRESETS, ModelConfig, config_from_hugging_face
 from samesum.core.model.dummy import DUMMY_INPUT_SCALE, dummy_tensor
-from samesum.core.model.storage import (
-    STORED_E4M3,
-    Stored,
-    read_json,
-    require_tensor,
-    stored_tensors,
-    with_experts_apart,
+from samesum.core.model.generation import GenerationDefaults
+from samesum.core.model.names import under_our_names
+from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES, Source, on_hub
+from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, same_values, stored_tensors
+from samesum.core.model.tensors import (
+    EMBEDDING,
+    HEAD,
+    joined_under,
+    layer_prefix,
+    projections,
+    tensor_shape,
+    tensor_shapes,
 )
-from samesum.core.model.tensors import joined_under, projections, tensor_shape, tensor_shapes
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import DTYPES
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+ANY_FP8 = "fp8"  # vLLM's name: the checkpoint's own scheme, or else the one that needs no calibration
 
 
 @dataclass(frozen=True)
@@ -33,13 +40,25 @@ class Checkpoint:
 
     name: str
     config: ModelConfig
-    folder: Path | None = None  # None for a preset
+    source: Source | None = None  # None for a preset
     files: dict[str, Stored] = field(default_factory=dict, repr=False)  # by tensor; empty for dummy weights
     seed: int = 0
-    end_tokens: tuple[int, ...] = ()
+    fields: dict[str, Any] = field(default_factory=dict, repr=False)  # of config.json
+    generation: GenerationDefaults = field(default_factory=GenerationDefaults)
     weight_scales: dict[str, np.ndarray] = field(default_factory=dict, repr=False)  # by projection, if stored in FP8
     input_scales: dict[str, float] = field(default_factory=dict, repr=False)  # by `joined_under`
     updates: dict[str, Stored] = field(default_factory=dict, repr=False)  # tensors that replace the above
+
+    @property
+    def folder(self) -> Path | None:
+        return self.source.folder if self.source else None
+
+    @property
+    def undeclared_dtype(self) -> str | None:
+        """That of the stored weights, if the config names none of ours and the one that we assume is another."""
+        if not self.files or str(self.fields.get("dtype") or self.fields.get("torch_dtype")) in DTYPES:
+            return None
+        return stored if (stored := FLOATS[self.files[EMBEDDING].dtype]) != self.config.dtype else None
 
     def read(self, name: str, dtype: str, rows: slice = slice(None), columns: slice = slice(None)) -> np.ndarray:
         """A slice of a tensor, rounded to `dtype` unless it is stored in FP8. The rest of the file is not read."""
@@ -95,55 +114,79 @@ def _joined(input_scales: Iterable[tuple[str, float]]) -> dict[str, float]:
     return {joined_under(name): scale for name, scale in sorted(input_scales, key=lambda item: item[1])}
 
 
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _with_head(name: str, config: ModelConfig, found: dict[str, Stored]) -> ModelConfig:
+    """As in transformers, either of two tied tensors serves as both, and two that differ are not tied."""
+    if not (config.tied_head and HEAD in found):
+        return config
+    found.setdefault(EMBEDDING, found[HEAD])
+    shape = tensor_shape(config, EMBEDDING)
+    embedding, head = (require_tensor(found, each, shape) for each in (EMBEDDING, HEAD))
+    if head is embedding or same_values(embedding, head):
+        del found[HEAD]
+        return config
+    warn(f"{name} has tie_word_embeddings, but its {HEAD} differs from {EMBEDDING}; they are not tied")
+    return replace(config, tied_head=False)
 
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"no model {name!r}: it is no folder, and the Hugging Face hub said: {reason}") from None
 
-
-def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], *, stored_in_fp8: bool) -> Checkpoint:
-    config, found = checkpoint.config, with_experts_apart(found, checkpoint.config)
+def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], stored: ModelConfig) -> Checkpoint:
+    """`stored` is the config as it was saved, with all its layers."""
+    found = under_our_names(found, replace(checkpoint.config, quantization=stored.quantization))
+    config, in_fp8 = _with_head(checkpoint.name, checkpoint.config, found), bool(stored.quantization)
     files = {
-        name: require_tensor(found, name, shape, may_be_fp8=stored_in_fp8 and name.endswith("_proj.weight"))
+        name: require_tensor(found, name, shape, may_be_fp8=in_fp8 and name.endswith("_proj.weight"))
         for name, shape in tensor_shapes(config)
     }
     quantized = dict.fromkeys(name for name in projections(config) if files[f"{name}.weight"].dtype == STORED_E4M3)
-    if stored_in_fp8 and not quantized:
+    if in_fp8 and not quantized:
         raise InputError(f"its config says {config.quantization}, but no weight is stored as {STORED_E4M3}")
     for name in projections(config):
         if (name in quantized) != (joined_under(name) in quantized):
             raise InputError(f"tensors {name} and {joined_under(name)} run as one matmul, but only one is in FP8")
     static = quantized if config.quantization == fp8.TENSOR else ()
-    return replace(
-        checkpoint,
-        files=files,
-        weight_scales={
-            name: fp8_formats.read_weight_scales(found, name, str(config.quantization)) for name in quantized
-        },
-        input_scales=_joined((name, fp8_formats.read_input_scale(found, name)) for name in static),
-    )
+    weight_scales = {name: fp8_formats.take_weight_scales(found, name, str(config.quantization)) for name in quantized}
+    input_scales = _joined((name, fp8_formats.take_input_scale(found, name)) for name in static)
+    dropped = tuple(map(layer_prefix, range(config.layers, stored.layers)))
+    if unused := sorted(name for name in found if name not in files and not name.startswith(dropped)):
+        warn(f"{checkpoint.name} has tensors that its config gives no use, and they are left out: {some_of(unused)}")
+    return replace(checkpoint, config=config, files=files, weight_scales=weight_scales, input_scales=input_scales)
 
 
-def _end_tokens(folder: Path, fields: dict[str, Any]) -> tuple[int, ...]:
-    generation = folder / "generation_config.json"
-    given = (read_json(generation) if generation.exists() else {}).get("eos_token_id", fields.get("eos_token_id"))
-    return tuple(token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int))
+def _find(name: str) -> tuple[Source, str]:
+    """And the name of its config."""
+    path = Path(name).expanduser().absolute()
+    if name and path.is_dir():
+        return Source(path), CONFIG
+    if path.suffix == ".json" and path.is_file():
+        return Source(path.parent), path.name
+    if name.count("/") != 1 or name.startswith((".", "/", "~")) or path.exists() or path.suffix == ".json":
+        raise InputError(
+            f"no model {name!r}: give a folder, its {CONFIG}, a hub name like org/model, or {', '.join(PRESETS)}"
+        )
+    return on_hub(name), CONFIG
 
 
-def _read_config(folder: Path) -> tuple[ModelConfig, tuple[int, ...]]:
-    fields, modelopt = read_json(folder / "config.json"), folder / "hf_quant_config.json"
+def _refuse_adapter(name: str, source: Source) -> None:
+    if source.find(ADAPTER_CONFIG):
+        raise InputError(
+            f"{name} has a PEFT adapter ({ADAPTER_CONFIG}), which is not supported; "
+            "merge it with merge_and_unload(), and save the result to another folder"
+        )
+
+
+def _read_config(source: Source, file: str) -> tuple[dict[str, Any], ModelConfig]:
+    fields = read_json(source.folder / file)
     quantization = fields.get("quantization_config") or fields.get("compression_config")
-    quantization = quantization or (read_json(modelopt) if modelopt.exists() else None)
-    try:
+    with placed(f"the config in {source.folder}"):
         config = config_from_hugging_face(fields)
+        quantization = quantization or source.json("hf_quant_config.json")
         scheme = fp8_formats.stored_scheme(quantization) if quantization else None
-    except InputError as error:
-        raise InputError(f"the config in {folder}: {error}") from None
-    return replace(config, quantization=scheme), _end_tokens(folder, fields)
+    if fields.get("auto_map"):
+        warn(f"the config in {source.folder} has an auto_map; that code is not run, and {fields['model_type']} is")
+    return fields, replace(config, quantization=scheme)
+
+
+def _scheme(asked: str | None, stored: str | None) -> str | None:
+    return (stored or fp8.TOKEN) if asked == ANY_FP8 else asked or stored
 
 
 def open_checkpoint(
@@ -157,32 +200,32 @@ def open_checkpoint(
     """Opens a preset, a folder or a hub name. `layers` sets a preset's depth, or keeps a checkpoint's first layers."""
     require_choice("load format", load_format, LOAD_FORMATS)
     if quantization is not None:
-        require_choice("quantization", quantization, fp8.SCHEMES)
+        require_choice("quantization", quantization, (ANY_FP8, *fp8.SCHEMES))
     if layers is not None:
-        require_positive("the layer count", layers)
-    if seed < 0:
-        raise InputError(f"the seed is {seed}; use 0 or more")
-    name, folder = str(model), Path(model).expanduser().absolute()
+        layers = require_positive("the layer count", layers)
+    if whole_number(seed) is None or seed < 0:
+        raise InputError(f"the seed is {seed!r}; use a whole number of 0 or more")
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"the model is a {type(model).__name__}; give a folder, a hub name or a preset")
+    name, seed, dummy = str(model), int(seed), load_format == "dummy"
     if isinstance(model, str) and (preset := PRESETS.get(name.lower())):
-        return Checkpoint(name, replace(preset, layers=layers or preset.layers, quantization=quantization), seed=seed)
-    on_hub = not folder.is_dir()
-    if on_hub:
-        if name.count("/") != 1 or name.startswith((".", "/", "~")) or folder.exists():
-            raise InputError(f"no model {name!r}: give a folder, a hub name like org/model, or {', '.join(PRESETS)}")
-        folder = _download(name, ["*.json"])
-    config, end_tokens = _read_config(folder)
-    stored, dummy = config.quantization, load_format == "dummy"
-    if layers and layers > config.layers and not dummy:
-        raise InputError(f"{name} has {config.layers} layers, not {layers}; use fewer, or --load-format dummy")
-    if stored and quantization not in (None, stored) and not dummy:
-        raise InputError(f"{name} is stored in {stored}, not {quantization}; drop --quantization")
-    config = replace(config, layers=layers or config.layers, quantization=quantization or stored)
+        preset = replace(preset, layers=layers or preset.layers, quantization=_scheme(quantization, None))
+        return Checkpoint(name, preset, seed=seed)
+    source, file = _find(name)
+    if not (dummy and (source.folder / file).exists()):
+        _refuse_adapter(name, source)
+    fields, stored = _read_config(source, file)
+    config = replace(stored, layers=layers or stored.layers, quantization=_scheme(quantization, stored.quantization))
+    generation = GenerationDefaults.read(source, fields)
+    checkpoint = Checkpoint(name, config, source, seed=seed, fields=fields, generation=generation)
     if dummy:
-        return Checkpoint(name, config, folder, seed=seed, end_tokens=end_tokens)
-    if on_hub:  # only now, so that a model that we refuse costs no download
-        folder = _download(name, ["*.json", "model*.safetensors"])
-    checkpoint, found = Checkpoint(name, config, folder, seed=seed, end_tokens=end_tokens), stored_tensors(folder)
-    try:
-        return _with_tensors(checkpoint, found, stored_in_fp8=bool(stored))
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+        return checkpoint
+    if config.layers > stored.layers:
+        raise InputError(f"{name} has {stored.layers} layers, not {layers}; use fewer, or --load-format dummy")
+    if stored.quantization not in (None, config.quantization):
+        raise InputError(f"{name} is stored in {stored.quantization}, not {quantization}; drop --quantization")
+    # Only now, so that a model that we refuse costs no download. With its tokenizer, it then works offline.
+    found = stored_tensors(source, fields.get("transformers_weights"))
+    source.find_all(TOKENIZER_FILES)
+    with placed(name):
+        return _with_tensors(checkpoint, found, stored)

@@ -131,6 +131,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "dual_chunk_attention_config": (),
     "kv_lora_rank": (),
     "vision_config": (),
+    "per_layer_config": ({},),
+    "kv_sharing_modes": (),
+    "configuration_files": (),
 }
 
 
@@ -138,8 +141,7 @@ def _count(fields: dict[str, Any], name: str, default: int | None = None) -> int
     value = default if fields.get(name) is None else fields[name]
     if value is None:
         raise InputError(f"{name} is missing")
-    require_positive(name, value)
-    return value
+    return require_positive(name, value)
 
 
 def _number(fields: dict[str, Any], name: str, default: float | None = None) -> float:
@@ -159,6 +161,7 @@ def _rope(fields: dict[str, Any]) -> tuple[float, Llama3Scaling | None]:
     _refuse_other_behaviour(rope)
     if kind == "default":
         return _number(rope, "rope_theta"), None
+    rope |= {name: fields[name] for name in ("original_max_position_embeddings",) if fields.get(name)}
     scaling = Llama3Scaling(
         **{name: _number(rope, name) for name in ("factor", "low_freq_factor", "high_freq_factor")},
         original_context=_number(rope, "original_max_position_embeddings", fields["max_position_embeddings"]),
@@ -175,16 +178,15 @@ def _refuse_other_behaviour(fields: dict[str, Any]) -> None:
 
 
 def _refuse_sliding_window(fields: dict[str, Any], layers: int) -> None:
-    if fields.get("layer_types"):
-        if other := [kind for kind in fields["layer_types"] if kind != "full_attention"]:
-            raise InputError(f"layer_types has {other[0]!r}; only full_attention is supported, no sliding_window")
-    elif fields["model_type"] in ("llama", "granitemoe"):
-        if fields.get("sliding_window"):
+    if other := [kind for kind in fields.get("layer_types") or () if kind != "full_attention"]:
+        raise InputError(f"layer_types has {other[0]!r}; only full_attention is supported, no sliding_window")
+    if fields["model_type"] in ("llama", "granitemoe"):
+        if fields.get("sliding_window") and not fields.get("layer_types"):
             raise InputError("sliding_window is not supported")
-    elif fields.get("use_sliding_window") and (
-        fields["model_type"] == "qwen3_moe" or fields.get("max_window_layers", 28) < layers
-    ):
-        raise InputError("use_sliding_window is not supported")
+    elif fields.get("use_sliding_window") and fields.get("sliding_window", 4096) is not None:
+        later_layers = not fields.get("layer_types") and fields.get("max_window_layers", 28) < layers
+        if later_layers or fields["model_type"] == "qwen3_moe":
+            raise InputError("use_sliding_window is not supported")
 
 
 def _mixture(fields: dict[str, Any]) -> dict[str, Any]:
@@ -204,7 +206,7 @@ def _mixture(fields: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(dense, list) and all(isinstance(layer, int) for layer in dense)):
         raise InputError(f"mlp_only_layers is {dense!r:.80}; use a list of layers")
     experts = Experts(
-        count=_count(fields, "num_experts", fields.get("num_local_experts", 128)),
+        count=_count(fields, "num_local_experts" if fields.get("num_local_experts") else "num_experts", 128),
         chosen=_count(fields, "num_experts_per_tok", 8),
         width=_count(fields, "moe_intermediate_size", 768),
         normalised=bool(fields.get("norm_topk_prob")),
@@ -222,7 +224,8 @@ def config_from_hugging_face(given: dict[str, Any]) -> ModelConfig:
     _refuse_other_behaviour(fields)
     for architecture in fields.get("architectures") or ():
         prefix = _ARCHITECTURES.get(str(family), str(family).capitalize())
-        require_choice("architecture", architecture, (f"{prefix}ForCausalLM",))
+        if str(architecture).lower() not in (f"{prefix}{end}".lower() for end in ("ForCausalLM", "Model")):
+            raise InputError(f"architecture {architecture!r} is not supported; use {prefix}ForCausalLM")
     layers, width, heads = (_count(fields, n) for n in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
     _refuse_sliding_window(fields, layers)
     theta, scaling = _rope(fields)

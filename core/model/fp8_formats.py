@@ -1,17 +1,16 @@
 """FP8 checkpoints as they are published: `quant_method: fp8`, compressed-tensors and ModelOpt."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
-from samesum.core.errors import InputError, require_choice
+from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.model.storage import Stored, require_tensor
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR, TOKEN, check_weight_scales
 
 _MODELOPT = {"FP8": TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": TOKEN, "FP8_PB_WO": BLOCKWISE}
-_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both multiply, whatever the second's name says
-_INPUT_SCALES = ("input_scale", "activation_scale")
+WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both multiply, whatever the second's name says
+INPUT_SCALES = ("input_scale", "activation_scale")
 
 
 def _require(fields: Any, name: str, *allowed: object) -> Any:
@@ -65,28 +64,30 @@ def stored_scheme(fields: Any) -> str:
         raise InputError(f"quantization_config = {fields!r:.80} is not supported")
     if isinstance(fields.get("quantization"), dict):
         fields = fields["quantization"] | {"quant_method": "modelopt"}
-    method = fields.get("quant_method")
+    method = fields.get("quant_method", "modelopt" if "quant_algo" in fields else None)
     require_choice("quant_method", method, ("fp8", "compressed-tensors", "modelopt"))
     if fields.get("kv_cache_scheme") or fields.get("kv_cache_quant_algo"):
-        warnings.warn("the checkpoint has scales for a quantised KV cache; ours keeps the model's dtype", stacklevel=1)
+        warn("the checkpoint has scales for a quantised KV cache; ours keeps the model's dtype")
     if method == "modelopt":
         return _MODELOPT[_require(fields, "quant_algo", *_MODELOPT)]
     return _plain_fp8(fields) if method == "fp8" else _compressed_tensors(fields)
 
 
 def _scales(found: dict[str, Stored], projection: str, kinds: tuple[str, ...]) -> tuple[str, np.ndarray]:
+    """Takes the tensor out of `found`, which is so left with what nothing uses."""
     name = next((name for kind in kinds if (name := f"{projection}.{kind}") in found), None)
     if name is None:
         raise InputError(f"tensor {projection}.{kinds[0]} (or {kinds[1]}) is missing")
     values = np.array(require_tensor(found, name).mapped(), np.float32)
+    del found[name]
     if (wrong := values[~(np.isfinite(values) & (values > 0))]).size:
         raise InputError(f"tensor {name} holds {wrong[0]}; a scale must be finite and above zero")
     return name, values
 
 
-def read_weight_scales(found: dict[str, Stored], projection: str, scheme: str) -> np.ndarray:
+def take_weight_scales(found: dict[str, Stored], projection: str, scheme: str) -> np.ndarray:
     """[1 1], [N 1] or by block."""
-    name, values = _scales(found, projection, _WEIGHT_SCALES)
+    name, values = _scales(found, projection, WEIGHT_SCALES)
     if values.ndim < 2:
         values = values.reshape(-1, 1)
     elif values.ndim == 4 and values.shape[1::2] == (1, 1):  # ModelOpt keeps an axis for a block's rows and columns
@@ -96,8 +97,8 @@ def read_weight_scales(found: dict[str, Stored], projection: str, scheme: str) -
     return values
 
 
-def read_input_scale(found: dict[str, Stored], projection: str) -> float:
-    name, values = _scales(found, projection, _INPUT_SCALES)
+def take_input_scale(found: dict[str, Stored], projection: str) -> float:
+    name, values = _scales(found, projection, INPUT_SCALES)
     if values.size != 1:
         raise InputError(f"tensor {name} has shape {list(values.shape)}; a static scale is one number")
     return values.item()

@@ -2,19 +2,23 @@
 
 import json
 import math
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from samesum.core.errors import InputError, require_choice
-from samesum.core.model.config import ModelConfig
-from samesum.core.model.tensors import Shape, fused_experts, tensor_shape
+from samesum.core.errors import InputError, require_choice, some_of, warn
+from samesum.core.files import read_json
+from samesum.core.model.source import Source
+from samesum.core.model.tensors import Shape
 from samesum.core.numerics.fp8 import E4M3
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 STORED_E4M3 = "F8_E4M3"
+_INDEX = ".safetensors.index.json"
+_ROWS_AT_ONCE = 1024
 
 
 class Stored(NamedTuple):
@@ -27,45 +31,64 @@ class Stored(NamedTuple):
         """Only what is indexed is read. The library's own NumPy reader has no FP8."""
         return np.memmap(self.path, (FLOATS | {STORED_E4M3: E4M3})[self.dtype], "r", self.offset, self.shape)
 
+    def part(self, index: int, shape: Shape) -> "Stored":
+        """One of the equal parts that lie one after the other."""
+        itemsize = 1 if self.dtype == STORED_E4M3 else np.dtype(FLOATS[self.dtype]).itemsize
+        return self._replace(offset=self.offset + index * math.prod(shape) * itemsize, shape=shape)
 
-def read_json(path: Path) -> dict[str, Any]:
+
+def _header(path: Path) -> dict[str, Stored]:
     try:
-        contents = json.loads(path.read_bytes())
+        with safe_open(path, framework="numpy"), path.open("rb") as file:  # the library checks the header
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(contents, dict):
-        raise InputError(f"{path} does not hold a JSON object")
-    return contents
+        raise InputError(f"cannot read {path}: {error}") from None
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut off or damaged ({error}); fetch it again") from None
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+    }
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if not (index := folder / "model.safetensors.index.json").exists():
-        raise InputError(f"{folder} has no model.safetensors; pickled checkpoints are not read")
+def _indexed(source: Source, index: Path) -> dict[str, Stored]:
+    """Of several copies of a tensor, the one in the file that the index names."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise InputError(f"{index} has no weight_map")
-    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+    files = sorted(set(map(str, weight_map.values())))
+    if pickled := [name for name in files if not name.endswith(".safetensors")]:
+        raise InputError(f"{index} names {pickled[0]}; only safetensors are read, and no pickled checkpoints")
+    copies: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for file, path in zip(files, source.find_all(files), strict=True):
+        if path is None:
+            raise InputError(f"{source.folder} has no {file}, which {index.name} names")
+        for name, stored in _header(path).items():
+            copies[name][file] = stored
+    if repeated := [name for name, by_file in copies.items() if len(by_file) > 1]:
+        for name in repeated:
+            if weight_map.get(name) not in copies[name]:
+                raise InputError(f"tensor {name} is in {some_of(list(copies[name]))}, and {index} names none of them")
+            copies[name] = {weight_map[name]: copies[name][weight_map[name]]}
+        warn(f"several files hold {some_of(repeated)}; only the copies that {index} names are used")
+    return {name: stored for name, by_file in copies.items() for stored in by_file.values()}
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
-    found = {}
-    for path in _weight_files(folder):
-        try:
-            with safe_open(path, framework="numpy"), path.open("rb") as file:  # the library checks the header
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                start = file.tell()
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error}") from None
-        except SafetensorError as error:
-            raise InputError(f"{path} is cut off or damaged ({error}); fetch it again") from None
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            found[name] = Stored(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-    return found
+def stored_tensors(source: Source, named_in_config: object = None) -> dict[str, Stored]:
+    """From the files that transformers would take. The config may name one in `transformers_weights`."""
+    if rank_files := sorted(source.folder.glob("shard-?????-model-?????-of-?????.safetensors")):
+        raise InputError(f"{rank_files[0]} is one rank's part of a distributed checkpoint; consolidate it first")
+    names = ["model.safetensors", f"model{_INDEX}"]
+    if named_in_config is not None:
+        names, path = [str(named_in_config)], Path(str(named_in_config))
+        if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX)):
+            raise InputError(f"transformers_weights is {names[0]!r}; use safetensors inside the model's folder")
+    for name in names:
+        if found := source.find(name):
+            return _indexed(source, found) if name.endswith(_INDEX) else _header(found)
+    raise InputError(f"{source.folder} has no {names[0]}; pickled checkpoints are not read")
 
 
 def require_tensor(
@@ -81,13 +104,8 @@ def require_tensor(
     return found[name]
 
 
-def with_experts_apart(found: dict[str, Stored], config: ModelConfig) -> dict[str, Stored]:
-    """Replaces each tensor that holds all experts by views of its parts."""
-    found = dict(found)
-    for name, shape, parts in fused_experts(config):
-        if name in found:
-            whole, each = require_tensor(found, name, shape), tensor_shape(config, parts[0])
-            size = math.prod(each) * np.dtype(FLOATS[whole.dtype]).itemsize
-            found |= {part: whole._replace(offset=whole.offset + i * size, shape=each) for i, part in enumerate(parts)}
-            del found[name]
-    return found
+def same_values(a: Stored, b: Stored) -> bool:
+    """For two matrices of one shape, in any formats."""
+    parts = (slice(first, first + _ROWS_AT_ONCE) for first in range(0, a.shape[0], _ROWS_AT_ONCE))
+    x, y = a.mapped(), b.mapped()
+    return all(np.array_equal(x[rows].astype("f8"), y[rows].astype("f8"), equal_nan=True) for rows in parts)

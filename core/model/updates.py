@@ -9,7 +9,8 @@ import numpy as np
 
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.storage import FLOATS, Stored, require_tensor, with_experts_apart
+from samesum.core.model.names import under_our_names
+from samesum.core.model.storage import FLOATS, Stored, require_tensor, same_values
 from samesum.core.model.tensors import EMBEDDING, HEAD, tensor_shapes
 from samesum.core.numerics.formats import as_bits
 
@@ -17,20 +18,26 @@ _STORED_AS = {name: stored for stored, name in FLOATS.items()}
 
 
 def _write(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, Stored]:
-    found = {}
+    found: dict[str, Stored] = {}
     with path.open("wb") as file:
         for name, values in tensors:
             require_choice(f"tensor {name}: dtype", values.dtype.name, _STORED_AS)
+            if name in found:
+                raise InputError(f"tensor {name} is given twice")
+            if not values.size:
+                raise InputError(
+                    f"tensor {name} is empty, as DeepSpeed's ZeRO-3 leaves it; gather the parameters first"
+                )
             found[name] = Stored(path, file.tell(), _STORED_AS[values.dtype.name], values.shape)
             as_bits(values).tofile(file)
     return found
 
 
 def _checked(found: dict[str, Stored], checkpoint: Checkpoint) -> dict[str, Stored]:
-    found, shapes = with_experts_apart(found, checkpoint.config), dict(tensor_shapes(checkpoint.config))
+    found, shapes = under_our_names(found, checkpoint.config), dict(tensor_shapes(checkpoint.config))
     if checkpoint.config.tied_head and (head := found.pop(HEAD, None)):
         embedding = found.setdefault(EMBEDDING, head)
-        if not np.array_equal(as_bits(embedding.mapped()), as_bits(head.mapped())):
+        if embedding.shape != head.shape or not same_values(embedding, head):
             raise InputError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
     for name in found:
         if name not in shapes:

@@ -1,116 +1,119 @@
-"""Reads prompt files, and turns text into tokens and back."""
+"""A prompt in the forms that people give it, and its tokens."""
 
-import json
-import operator
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any
 
-from samesum.core.errors import InputError
-from samesum.core.files import numbered_lines
-from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.errors import InputError, placed, some_of, warn, whole_number
+from samesum.core.model.config import ModelConfig
+from samesum.core.model.tokenizer import Tokenizer
+from samesum.core.serving.sampling import SETTINGS
 
-JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 # No token is this long, so a longer text can be refused without tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 256
+TEXT_FIELDS = ("prompt", "text")
+TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids")
+_WRITTEN_BY_US = ("logprobs", "finish_reason", "error")
+_KNOWN = {"id", *TEXT_FIELDS, *TOKEN_FIELDS, *SETTINGS, *_WRITTEN_BY_US}
 
 
-class Prompt(NamedTuple):
+@dataclass(frozen=True)
+class Prompt:
     where: str  # for error messages
     content: str | list[int]
+    own: Mapping[str, Any] = field(default_factory=dict)  # its `id`, and its own values for `SETTINGS`
+
+
+def as_tokens(what: str, given: Any) -> list[int]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    is_sequence = isinstance(given, Iterable) and not isinstance(given, str | Mapping | Set)
+    tokens = list(map(whole_number, given)) if is_sequence else [None]
+    if None in tokens:
+        raise InputError(f"{what} must be a list of whole numbers")
+    return [token for token in tokens if token is not None]
+
+
+def _content(where: str, fields: Mapping[str, Any]) -> str | list[int]:
+    """Tokens win against text. A generation has the prompt's tokens and the new ones, which make one sequence."""
+    if "messages" in fields and not fields.keys() & {*TEXT_FIELDS, *TOKEN_FIELDS}:
+        raise InputError(f'{where}: "messages" are not supported; apply the chat template, and give a "prompt"')
+    tokens = {name: as_tokens(f"{where}: {name}", fields[name]) for name in TOKEN_FIELDS if name in fields}
+    if "input_ids" in tokens and (len(tokens) > 1 or 0 in as_tokens(where, fields.get("attention_mask", []))):
+        raise InputError(f"{where}: input_ids must be the whole prompt, with no padding and no other tokens")
+    if tokens:
+        return [token for part in tokens.values() for token in part]
+    for name in TEXT_FIELDS:
+        if name in fields:
+            return (
+                fields[name]
+                if isinstance(fields[name], str)
+                else as_tokens(f"{where}: {name}, if no text,", fields[name])
+            )
+    raise InputError(f'{where}: expected an object with "prompt" (text) or "token_ids"')
 
 
 def _as_prompt(where: str, given: Any) -> Prompt:
     if isinstance(given, Prompt):
         return given
+    if isinstance(given, Mapping):
+        fields = {name: value for name, value in given.items() if value is not None}
+        own = {name: fields[name] for name in ("id", *SETTINGS) if name in fields}
+        return Prompt(where, _content(where, fields), own)
     try:
-        return Prompt(where, given if isinstance(given, str) else [operator.index(token) for token in given])
-    except TypeError:
+        if isinstance(given, bytes):
+            return Prompt(where, given.decode())
+        return Prompt(where, given if isinstance(given, str) else as_tokens(where, given))
+    except (InputError, UnicodeDecodeError):
         raise InputError(
             f"{where} is {given!r:.40}; give a list of prompts, each a text or a list of whole numbers"
         ) from None
 
 
-def as_prompts(given: str | Iterable[Any]) -> list[Prompt]:
-    return [_as_prompt(f"prompts[{i}]", each) for i, each in enumerate([given] if isinstance(given, str) else given)]
+def _unused_fields(given: Any) -> set[str]:
+    if not isinstance(given, Mapping):
+        return set()
+    names = {str(name) for name, value in given.items() if value is not None}
+    second_text = {"text"} if names >= set(TEXT_FIELDS) and not names & set(TOKEN_FIELDS) else set()
+    return names - _KNOWN - ({"attention_mask"} if "input_ids" in names else set()) | second_text
 
 
-def _parse_json_line(where: str, line: str) -> Prompt:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where}: not valid JSON ({getattr(error, 'msg', error)})") from None
-    match fields:
-        case {"token_ids": list(ids)} if all(type(token) is int for token in ids):
-            return Prompt(where, ids)
-        case {"token_ids": ids} if ids is not None:
-            raise InputError(f"{where}: token_ids must be a list of whole numbers")
-        case {"prompt": str(text)}:
-            return Prompt(where, text)
-    raise InputError(f'{where}: expected an object with "prompt" (text) or "token_ids"')
+def placed_prompts(given: Iterable[tuple[str, Any]]) -> list[Prompt]:
+    """From prompts in any form, each after its place."""
+    prompts, unused = [], dict[str, str]()
+    for where, each in given:
+        prompts.append(_as_prompt(where, each))
+        unused = dict.fromkeys(sorted(_unused_fields(each)), where) | unused
+    if unused:
+        warn(f"these fields of the prompts have no effect: {some_of([f'{n} ({at})' for n, at in unused.items()], 6)}")
+    return prompts
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """JSON Lines, or one prompt a line. The suffix decides which; an unknown one leaves it to the first line."""
-    lines = numbered_lines(path)
-    if not lines:
-        raise InputError(f"{path} holds no prompts")
-    first = lines[0][1].lstrip()
-    looks_like_json = first.startswith("{") and ('"prompt"' in first or '"token_ids"' in first)
-    if path.suffix.lower() in JSON_SUFFIXES or looks_like_json:
-        return [_parse_json_line(*line) for line in lines]
-    return [Prompt(*line) for line in lines]
+def as_prompts(given: Any) -> list[Prompt]:
+    """One text or mapping, or any number of prompts in their order."""
+    if isinstance(given, str | bytes | Mapping):
+        given = [given]
+    if isinstance(given, Set) or hasattr(given, "columns") or not isinstance(given, Iterable):
+        raise InputError(f"the prompts are a {type(given).__name__}; give a list, each a text or a list of tokens")
+    return placed_prompts((f"prompts[{index}]", each) for index, each in enumerate(given))
 
 
-class Tokenizer:
-    """A checkpoint's tokenizer.json, loaded on first use. Presets have none: their tokens are UTF-8 bytes."""
+def require_fit(where: str, tokens: list[int], config: ModelConfig, new_tokens: int = 0) -> tuple[int, ...]:
+    """Checks them against the vocabulary and the context length."""
+    if not tokens:
+        raise InputError(f"{where}: the prompt is empty")
+    if len(tokens) + new_tokens > config.context:
+        more = f" and {new_tokens} new ones" if new_tokens > 0 else ""
+        raise InputError(f"{where}: {len(tokens)} tokens{more} exceed the context length of {config.context}")
+    if outside := [token for token in tokens if not 0 <= token < config.vocabulary]:
+        raise InputError(f"{where}: token {outside[0]} is out of range; the vocabulary is 0 to {config.vocabulary - 1}")
+    return tuple(tokens)
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._path = checkpoint.folder and checkpoint.folder / "tokenizer.json"
 
-    @cached_property
-    def _loaded(self) -> Any:
-        import tokenizers
-
-        if not (self._path and self._path.exists()):
-            raise InputError(f"{self._checkpoint.name} has no tokenizer.json; give token_ids in place of text")
-        try:
-            tokenizer = tokenizers.Tokenizer.from_file(str(self._path))
-        except Exception as error:  # the library raises plain Exception
-            raise InputError(f"cannot read {self._path}: {error}") from None
-        # A saved tokenizer keeps the settings that it was last trained with.
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
-
-    def decode(self, tokens: Sequence[int]) -> str | None:
-        """None if there is no tokenizer."""
-        return self._loaded.decode(list(tokens)) if self._path and self._path.exists() else None
-
-    def encode(self, prompts: Sequence[Prompt], new_tokens: int = 0) -> Iterator[tuple[int, ...]]:
-        """Each prompt's tokens, checked against the vocabulary and the context length."""
-        config = self._checkpoint.config
-        for where, content in prompts:
-            tokens = self._encode_text(where, content) if isinstance(content, str) else content
-            if not tokens:
-                raise InputError(f"{where}: the prompt is empty")
-            if len(tokens) + new_tokens > config.context:
-                more = f" and {new_tokens} new ones" if new_tokens else ""
-                raise InputError(f"{where}: {len(tokens)} tokens{more} exceed the context length of {config.context}")
-            if outside := [token for token in tokens if not 0 <= token < config.vocabulary]:
-                raise InputError(
-                    f"{where}: token {outside[0]} is out of range; the vocabulary is 0 to {config.vocabulary - 1}"
-                )
-            yield tuple(tokens)
-
-    def _encode_text(self, where: str, text: str) -> list[int]:
-        context = self._checkpoint.config.context
-        if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
-            raise InputError(f"{where}: {len(text)} characters exceed the context length of {context} tokens")
-        try:
-            raw = text.encode()
-        except UnicodeEncodeError:
-            raise InputError(f"{where}: the prompt is not valid Unicode") from None
-        return self._loaded.encode(text).ids if self._path else list(raw)
+def tokens_of(prompt: Prompt, tokenizer: Tokenizer, config: ModelConfig, new_tokens: int = 0) -> tuple[int, ...]:
+    where, content = prompt.where, prompt.content
+    if isinstance(content, str):
+        if len(content) > config.context * MAX_CHARACTERS_PER_TOKEN:
+            raise InputError(f"{where}: {len(content)} characters exceed the context length of {config.context} tokens")
+        with placed(where):
+            content = tokenizer.encode(content)
+    return require_fit(where, content, config, new_tokens)

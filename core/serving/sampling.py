@@ -8,11 +8,12 @@ kept weights, in the order of the tokens.
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, require_positive, whole_number
 from samesum.core.numerics.constants import LOG2_E, fp32
 
 _SCALE_LIMIT = 1e30  # keeps 0 * scale a number, and the scale above 0
@@ -39,21 +40,56 @@ class Sampling:
         return Draw(scale, self.top_p, (int.from_bytes(digest, "little") >> 11) / 2**53)
 
 
-def check_sampling(temperature: float, top_p: float) -> None:
-    if not 0 <= temperature < math.inf:
-        raise InputError(f"the temperature is {temperature}; use 0 or more")
-    if not 0 < top_p <= 1:
-        raise InputError(f"top-p is {top_p}; use a number above 0 and at most 1")
+def _number(what: str, value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, str | bool):
+            return float(value)
+    raise InputError(f"{what} is {value!r:.40}; use a number")
 
 
-def samplings(
-    prompts: Sequence[tuple[int, ...]], seeds: Sequence[int], temperature: float, top_p: float
-) -> list[Sampling | None]:
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How a prompt is continued. It is greedy at temperature 0."""
+
+    max_tokens: int = 16
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if (seed := whole_number(self.seed)) is None:
+            raise InputError(f"the seed is {self.seed!r:.40}; use a whole number")
+        if self.ignore_eos not in (False, True, None):
+            raise InputError(f"ignore_eos is {self.ignore_eos!r:.40}; use true or false")
+        checked = {
+            "max_tokens": require_positive("max_tokens", self.max_tokens),
+            "temperature": _number("the temperature", self.temperature),
+            "top_p": _number("top-p", self.top_p),
+            "seed": seed,
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"the temperature is {self.temperature}; use 0 or more")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p is {self.top_p}; use a number above 0 and at most 1")
+
+    def changed(self, given: Mapping[str, Any]) -> "SamplingParams":
+        """By those entries that name a field."""
+        changes = {name: given[name] for name in SETTINGS if name in given}
+        return replace(self, **changes) if changes else self
+
+
+SETTINGS = tuple(setting.name for setting in fields(SamplingParams))
+
+
+def samplings(prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams]) -> list[Sampling | None]:
     """A request is known by its seed, its tokens and how many copies came before it, so other prompts do not matter."""
     copies: Counter[object] = Counter()
     result: list[Sampling | None] = []
-    for request in zip(seeds, prompts, strict=True):
-        stream = hashlib.blake2b(repr((*request, copies[request])).encode()).digest()
-        copies[request] += 1
-        result.append(Sampling(temperature, top_p, stream) if temperature else None)
+    for prompt, own in zip(prompts, params, strict=True):
+        stream = hashlib.blake2b(repr((own.seed, prompt, copies[own.seed, prompt])).encode()).digest()
+        copies[own.seed, prompt] += 1
+        result.append(Sampling(own.temperature, own.top_p, stream) if own.temperature else None)
     return result

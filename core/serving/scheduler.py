@@ -2,12 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from samesum.core.errors import InputError
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
-from samesum.core.progress import Progress
 from samesum.core.serving.sampling import Sampling
 from samesum.core.serving.steps import CacheSize, Chunk, Runner, pages_for
 from samesum.core.settings import Settings
@@ -23,6 +23,7 @@ class Request:
     max_tokens: int = 0
     end_tokens: tuple[int, ...] = ()
     sampling: Sampling | None = None
+    stops: Callable[[Sequence[int]], bool] | None = None  # whether to end after these new tokens
 
     @property
     def inputs(self) -> int:
@@ -40,8 +41,14 @@ class Result:
     seconds: list[float] = field(default_factory=list, compare=False)  # until each step that gave tokens
 
 
+class StepNews(NamedTuple):
+    tokens: int  # of the requests' `inputs`, those that the step ran or made needless
+    finished: dict[int, Result]  # by the request's index
+
+
 @dataclass
 class _Running:
+    index: int
     request: Request
     result: Result
     pages: tuple[int, ...]
@@ -58,10 +65,11 @@ class _Running:
         draw = sampling.draw(start + len(tokens)) if sampling and last == BEST_TOKEN else None
         return Chunk(start, tokens, (NO_TARGET,) * (len(tokens) - 1) + (last,), self.pages, draw)
 
-    @property
-    def finished(self) -> bool:
-        ended = any(token in self.request.end_tokens for token in self.result.tokens[-1:])
-        return ended or self.cached == self.request.inputs
+    def is_finished(self) -> bool:
+        request, tokens = self.request, self.result.tokens
+        if self.cached == request.inputs:
+            return True
+        return bool(tokens) and (tokens[-1] in request.end_tokens or bool(request.stops and request.stops(tokens)))
 
 
 def require_room(where: str, request: Request, settings: Settings) -> None:
@@ -89,31 +97,36 @@ def cache_size(requests: Sequence[Request], settings: Settings) -> CacheSize:
     return CacheSize(max(min(sum(at_once), pages_for(CACHE_TOKENS)), pages_for(longest)), longest)
 
 
-def serve(runner: Runner, requests: Sequence[Request], settings: Settings, progress: Progress) -> list[Result]:
+def serve(
+    runner: Runner,
+    requests: Sequence[Request],
+    settings: Settings,
+    after_step: Callable[[StepNews], object] | None = None,
+) -> list[Result]:
     """Runs all requests on a runner whose cache has at least `cache_size(requests, settings)`.
 
     A request waits until there are pages for all of its tokens, so one that has started never has to give way.
     """
     started = time.perf_counter()
     results = [Result() for _ in requests]
-    waiting = deque((request, result) for request, result in zip(requests, results, strict=True) if request.inputs)
+    waiting = deque(index for index, request in enumerate(requests) if request.inputs)
     free = deque(range(cache_size(requests, settings).pages))
     running: list[_Running] = []
-    done, total = 0, sum(request.inputs for request in requests)
     while waiting or running:
         chunks: list[Chunk] = []
         budget = settings.max_num_batched_tokens
         while budget and len(chunks) < settings.max_num_seqs:
             if len(chunks) == len(running):
-                if not waiting or (needed := pages_for(waiting[0][0].inputs)) > len(free):
+                if not waiting or (needed := pages_for(requests[waiting[0]].inputs)) > len(free):
                     break
-                running.append(_Running(*waiting.popleft(), tuple(free.popleft() for _ in range(needed))))
+                index, pages = waiting.popleft(), tuple(free.popleft() for _ in range(needed))
+                running.append(_Running(index, requests[index], results[index], pages))
             chunks.append(running[len(chunks)].next_chunk(budget))
             budget -= len(chunks[-1].tokens)
 
         output = runner.step(chunks)
         tokens, logprobs, best = (values.tolist() for values in (output.tokens, output.logprobs, output.best))
-        seconds, first = time.perf_counter() - started, 0
+        seconds, first, done, finished = time.perf_counter() - started, 0, 0, {}
         for sequence, chunk in zip(running, chunks, strict=False):
             stop = first + len(chunk.targets) - chunk.targets.count(NO_TARGET)
             sequence.result.tokens += tokens[first:stop]
@@ -122,10 +135,12 @@ def serve(runner: Runner, requests: Sequence[Request], settings: Settings, progr
             sequence.result.seconds += [seconds] * (stop > first)
             sequence.cached, first = chunk.stop, stop
             done += len(chunk.tokens)
-            if sequence.finished:
+            if sequence.is_finished():
+                finished[sequence.index] = sequence.result
                 free.extend(sequence.pages)
                 done += sequence.request.inputs - sequence.cached
-        running = [sequence for sequence in running if not sequence.finished]
-        progress.update(done, total, "tokens")
+        running = [sequence for sequence in running if sequence.index not in finished]
+        if after_step:
+            after_step(StepNews(done, finished))
     runner.finish()
     return results

@@ -12,20 +12,23 @@ import torch
 
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
-from samesum.core.numerics.tolerances import model_bound
+from samesum.core.numerics.tolerances import compare_errors
 from samesum.core.serving.steps import CacheSize, Chunk, pages_for
 from samesum.core.settings import Settings
-from samesum.experiments.benchmarking import Row, require_gpu, require_within
+from samesum.experiments.benchmarking import Row, require_gpu
 from samesum.experiments.benchmarks.collectives import pytorch_all_reduces
+from samesum.experiments.benchmarks.float64_step import float64_hidden
 from samesum.experiments.benchmarks.transformers_peer import compiled_step
 from samesum.experiments.ranks import kept
 from samesum.experiments.timing import Candidates, comparison, time_in_graphs, time_on_host
 from samesum.torch_backend import Group
+from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.model.runner import TorchRunner
 
 CACHE = CacheSize(256, 8192)
 DECODE_KEYS = 256
 TURNS = 7
+PEER_RATIO = 2.0  # of two errors: a peer rounds in other places than we do
 Step = Callable[[], tuple[torch.Tensor, ...]]  # its last result is the hidden states
 
 
@@ -52,10 +55,20 @@ def last_tokens(sequences: int, tokens: int, keys: int) -> list[Chunk]:
     ]
 
 
-def _checked(runner: TorchRunner, steps: dict[str, Step]) -> Candidates:
-    ours, *others = (step()[-1] for step in steps.values())
-    for other in others:
-        require_within(ours, other, model_bound("bfloat16", runner.model.config))
+def _inputs(runner: TorchRunner, chunks: list[Chunk]) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """The part of the caches that `last_tokens` fill, and their ids."""
+    caches = [cache[: chunks[-1].pages[-1] + 1] for cache in runner.caches]
+    return caches, torch.tensor([chunk.tokens for chunk in chunks], device=caches[0].device)
+
+
+def _checked(runner: TorchRunner, chunks: list[Chunk], steps: dict[str, Step]) -> Candidates:
+    """The first step is ours. All must be about equally close to float64."""
+    truth = to_numpy(float64_hidden(runner.model, *_inputs(runner, chunks), chunks[0].stop))
+    ours, *others = (to_numpy(step()[-1]) for step in steps.values())
+    for name, other in zip(list(steps)[1:], others, strict=True):
+        for pair in ((other, ours), (ours, other)):
+            difference = compare_errors(*pair, truth, PEER_RATIO)
+            assert not difference.differing, f"{name}: {difference}"
     return {name: lambda _, step=step: step() for name, step in steps.items()}
 
 
@@ -63,10 +76,9 @@ def step_candidates(group: Group, model: str, sequences: int, tokens: int, keys:
     if not find_spec("transformers"):
         raise SkipTest("the peer needs transformers")
     (ours, off), chunks = runners(group, model), last_tokens(sequences, tokens, keys)
-    caches = [cache[: sequences * pages_for(keys)] for cache in ours.caches]
-    ids = torch.tensor([chunk.tokens for chunk in chunks], device=group.device)
-    peers = {"our off mode": off.device_step(chunks), "compiled transformers": compiled_step(ours.model, caches, ids)}
-    return _checked(ours, {"ours": ours.device_step(chunks), **peers})
+    theirs = compiled_step(ours.model, *_inputs(ours, chunks))
+    peers = {"our off mode": off.device_step(chunks), "compiled transformers": theirs}
+    return _checked(ours, chunks, {"ours": ours.device_step(chunks), **peers})
 
 
 def step(group: Group, model: str, sequences: int, tokens: int, keys: int) -> Row:
@@ -89,7 +101,7 @@ def parallel_decode(group: Group, model: str, sequences: int) -> Row:
     require_gpu(group)
     (ours, off), chunks = runners(group, model), last_tokens(sequences, 1, DECODE_KEYS)
     steps = {"ours": ours.device_step(chunks), **dict(_on_pytorchs_collectives(group, off, chunks))}
-    return comparison(group, time_in_graphs(group, _checked(ours, steps), 1, TURNS))
+    return comparison(group, time_in_graphs(group, _checked(ours, chunks, steps), 1, TURNS))
 
 
 def graphs_against_eager(group: Group, model: str, steps: int, turns: int = 20) -> Row:

@@ -1,6 +1,6 @@
 """Runs the scheduler's steps on the reference model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 
 from samesum.core.diff.recordings import Activation
 from samesum.core.numerics.formats import DTYPES
-from samesum.core.progress import Progress
+from samesum.core.progress import note
 from samesum.core.serving.batches import targets_of
 from samesum.core.serving.steps import Chunk, StepOutput
 from samesum.core.settings import Settings
@@ -25,11 +25,13 @@ class ReferenceRunner:
     rank = replica = 0
 
     def __init__(
-        self, model: Transformer, settings: Settings, progress: Progress | None = None, least_rows: int = 16
+        self, model: Transformer, settings: Settings, report: Callable[[str], None] = note, least_rows: int = 16
     ) -> None:
-        """Steps of up to `least_rows` tokens have one shape, which is compiled once."""
+        """Steps of up to `least_rows` tokens have one shape, which is compiled once. `report` hears how far
+        a step has come, and may raise to end it.
+        """
         self._least_rows = least_rows
-        self._model, self._settings, self._progress = model, settings, progress or Progress(None)
+        self._model, self._settings, self._report = model, settings, report
         self._cache: Cache = {}
         self._keep: Any = None
         self.counts: dict[str, int] = {}
@@ -61,7 +63,7 @@ class ReferenceRunner:
             run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
             run.keep = self._keep or run.keep
             pad = partial(pad_rows, least=self._least_rows)
-            hidden = self._model._hidden(run, self._progress)[wanted]
+            hidden = self._model._hidden(run, self._report)[wanted]
             for first in range(0, len(hidden), LOGIT_ROWS):
                 rows = slice(first, min(first + LOGIT_ROWS, len(hidden)))
                 logits, targets = self._model._logits(pad(hidden[rows]), self._settings.arithmetic), pad(tokens[rows])
@@ -71,7 +73,7 @@ class ReferenceRunner:
                 tokens[rows], logprobs[rows], best[rows] = (np.asarray(x)[: rows.stop - first] for x in padded)
                 for op, values in (("logits", logits), ("logprobs", padded[1])) if self._keep else ():
                     self._keep(len(self._model.blocks), op, values, rows)
-                self._progress.update(rows.stop, len(hidden), "logprobs of a step")
+                self._report(f"JAX: {rows.stop} of a step's {len(hidden)} logprobs")
         return StepOutput(tokens, logprobs, best, hidden.astype(DTYPES[self._model.dtype]) if keep_hidden else None)
 
     def finish(self) -> None:

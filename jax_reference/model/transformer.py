@@ -28,14 +28,15 @@ from samesum.core.numerics.formats import DTYPES, next_power_of_two
 from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order, all_reduce_spans, as_order
 from samesum.core.numerics.rope import rope_tables
-from samesum.core.progress import Progress
-from samesum.core.serving.prompts import Prompt, Tokenizer
+from samesum.core.progress import note
+from samesum.core.serving.prompts import as_tokens, require_fit
 from samesum.core.serving.steps import Chunk
 from samesum.core.settings import Settings
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_float64
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.dots import ARITHMETICS
+from samesum.jax_reference.gradients import without_backward
 from samesum.jax_reference.model import experts, layers, scaled
 from samesum.jax_reference.model.attention import attention
 
@@ -220,7 +221,7 @@ class Transformer(nnx.Module):
             tied = self.config.tied_head
             self.head = self.embedding if tied else nnx.Param(on_cpu(checkpoint.read(tensors.HEAD, self.dtype)))
 
-    def _hidden(self, run: Pass, progress: Progress) -> np.ndarray:
+    def _hidden(self, run: Pass, report: Callable[[str], None] = note) -> np.ndarray:
         """[T D] after the final norm, held in float64."""
         eps, tokens = self.config.norm_eps, np.concatenate([chunk.tokens for chunk in run.chunks])
         x = layers.embed(pad_rows(tokens, run.least_rows), self.embedding.get_value())
@@ -235,7 +236,7 @@ class Transformer(nnx.Module):
             return x, residual
 
         for layer, block in enumerate(self.blocks):
-            progress.update(layer, len(self.blocks), "layers of a step")
+            report(f"JAX: layer {layer + 1} of {len(self.blocks)}")
             x, residual = add_norm(x, residual, block.attention_norm, layer, "attention")
             run.keep(layer, "attention_sum", x := block.attention(x, run))
             x, residual = add_norm(x, residual, block.mlp_norm, layer, "mlp")
@@ -247,9 +248,10 @@ class Transformer(nnx.Module):
         return layers.times(logits, self.config.logit_scale, "float32")
 
     def _checked(self, token_ids: Sequence[int]) -> tuple[int, ...]:
-        prompt = Prompt("token_ids", np.asarray(token_ids).tolist())
-        return next(Tokenizer(Checkpoint(self.name, self.config)).encode([prompt]))
+        given = list(token_ids.encode()) if isinstance(token_ids, str) else token_ids
+        return require_fit("token_ids", as_tokens("token_ids", given), self.config)
 
+    @without_backward
     def __call__(
         self,
         token_ids: Sequence[int],
@@ -265,6 +267,6 @@ class Transformer(nnx.Module):
         settings = Settings(device=device, tp=tp, invariance=invariance, order=as_order(order) if order else None)
         settings.check_model(self.config)
         with ieee.float64_on_cpu():
-            hidden = self._hidden(Pass([Chunk(0, tokens, (), (0,))], settings), Progress(None))
+            hidden = self._hidden(Pass([Chunk(0, tokens, (), (0,))], settings))
             logits = self._logits(pad_rows(hidden), arithmetic)
         return np.asarray(logits)[: len(tokens)].astype(np.float32)

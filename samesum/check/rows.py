@@ -27,6 +27,9 @@ class Row:
     sites: dict[str, int] = field(default_factory=dict)  # by pass or feature: how often the steps went through it
     compared: int = 0
     differing: int = 0
+    # In a "bound" row: the median token's relative error against float64 in the hidden states, and JAX's own.
+    error: float | None = None
+    reference_error: float | None = None
     # Elements that were too many for JAX, compared bit for bit with the first schedule that must equal this one.
     cross_compared: int = 0
     cross_differing: int = 0

@@ -1,12 +1,14 @@
 """Runs the schedules on both backends and fills in the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
 from itertools import filterfalse
 from threading import Event
 from typing import Any
 
+import numpy as np
 import torch
 
 from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
@@ -16,6 +18,7 @@ from samesum.check.schedules import (
     EVEN,
     TOGETHER,
     Outcome,
+    Prompts,
     Schedule,
     cache_for,
     input_tokens,
@@ -31,10 +34,10 @@ from samesum.core.model.config import ModelConfig
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.constants import LEAVES
-from samesum.core.numerics.tolerances import compare_within, model_bound
-from samesum.core.progress import Progress
-from samesum.core.settings import Settings
-from samesum.core.torchrun import is_first_process, torchrun_size
+from samesum.core.numerics.tolerances import compare_errors, relative_errors
+from samesum.core.progress import note, progress
+from samesum.core.settings import HOPPER, Settings
+from samesum.core.torchrun import torchrun_size
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.model.runner import TorchRunner
 
@@ -43,12 +46,16 @@ TP_SIZES = (1, 2, 3, 4, 8)
 REFERENCE_BUDGET = {"exact": 2e12, "hopper": 2e11}
 # In one of its steps. With `exact`, compiling for another shape costs more than the padding.
 REFERENCE_ROWS = {"exact": 64, "hopper": 16}
-HOPPER = (9, 0)
 
 
-def _compare(actual: Outcome, expected: Outcome, bound: float | None) -> Difference:
-    pairs = {"hidden states": (actual.hidden, expected.hidden), "logprobs": (actual.logprobs, expected.logprobs)}
-    parts = {name: compare_within(*pair, bound) if bound else compare_bits(*pair) for name, pair in pairs.items()}
+def _compare(actual: Outcome, expected: Outcome, truth: Outcome | None) -> Difference:
+    """By bits, or with the `truth` in float64, by error."""
+    outcomes = (actual, expected, truth) if truth else (actual, expected)
+    compare: Callable[..., Difference] = compare_errors if truth else compare_bits
+    parts = {
+        "hidden states": compare(*(each.hidden for each in outcomes)),
+        "logprobs": compare(*(each.logprobs for each in outcomes)),
+    }
     return Difference(
         sum(part.compared for part in parts.values()),
         sum(part.differing for part in parts.values()),
@@ -56,8 +63,8 @@ def _compare(actual: Outcome, expected: Outcome, bound: float | None) -> Differe
     )
 
 
-def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, bound: float | None) -> Difference:
-    return max((_compare(outcome.rows(part), expected, bound) for outcome in by_rank), key=lambda d: d.differing)
+def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, truth: Outcome | None) -> Difference:
+    return max((_compare(outcome.rows(part), expected, truth) for outcome in by_rank), key=lambda d: d.differing)
 
 
 def _describe_device(group: Group) -> tuple[str, bool, int]:
@@ -79,6 +86,7 @@ class _Check:
         self.models: dict[ModelConfig, Any] = {}
         self.references: dict[object, Future[Outcome]] = {}
         self.jax_thread, self.stopped = ThreadPoolExecutor(1), Event()
+        self.truths: dict[object, Outcome] = {}
         self.firsts: dict[object, Outcome] = {}
 
         affordable = REFERENCE_BUDGET[settings.arithmetic] / parameter_count(checkpoint.config)
@@ -94,8 +102,9 @@ class _Check:
         self.report.device_name, self.predictable, devices = self.ranks.run(_describe_device, world_size=1)[0]
         self.report.timing = "measured" if devices >= self.ranks.world_size else "shared"
         if reason := self.why_bounded(settings):
-            bound = model_bound(settings.dtype, self.checkpoint.config)
-            self.report.notes.append(f"{reason}, so rows marked 'bound' may differ from JAX by {bound:.1e} (relative).")
+            self.report.notes.append(
+                f"{reason}, so a row is 'within bound' if its error against float64 is close to JAX's own."
+            )
 
     def why_bounded(self, settings: Settings) -> str:
         if settings.invariance == "off":
@@ -124,10 +133,7 @@ class _Check:
             for schedule in job.schedules:
                 runner.counts.clear()
                 prompts = job.prompts_for(schedule)
-                progress = Progress(None if group.rank else f"TP {settings.tp}, {', '.join(schedule)}")
-                outcome = run_schedule(
-                    runner, share_of(prompts, runner.replica, settings.dp), schedule, threshold, progress
-                )
+                outcome = run_schedule(runner, share_of(prompts, runner.replica, settings.dp), schedule, threshold)
                 outcomes.append(outcome._replace(sites=dict(+runner.counts)))
             return group.transport, outcomes
 
@@ -142,11 +148,29 @@ class _Check:
             )
         return rows
 
+    def heartbeat(self, text: str) -> None:
+        """Ends JAX's thread once nobody waits for it."""
+        if self.stopped.is_set():
+            raise InterruptedError
+        note(text)
+
+    def prompts_in_jax(self, job: Job) -> Prompts:
+        sampled = job.settings.reduction.is_uniform and job.checkpoint is self.checkpoint
+        return self.prompts[: self.sampled] if sampled else job.prompts
+
+    def truth(self, job: Job) -> Outcome:
+        """In float64. The job's reference must have run."""
+        from samesum.jax_reference.model.float64 import float64_scores
+
+        config, prompts = job.checkpoint.config, self.prompts_in_jax(job)
+        if (key := (config, len(prompts))) not in self.truths:
+            self.truths[key] = Outcome(*float64_scores(self.models[config], prompts))
+        return self.truths[key]
+
     def reference(self, job: Job, schedule: Schedule) -> Future[Outcome]:
         """JAX follows the schedule only if the order looks at the message. Otherwise one run serves all."""
-        settings, config, prompts = job.settings, job.checkpoint.config, job.prompts
-        if settings.reduction.is_uniform:
-            schedule, prompts = EVEN, self.prompts[: self.sampled] if job.checkpoint is self.checkpoint else prompts
+        settings, config, prompts = job.settings, job.checkpoint.config, self.prompts_in_jax(job)
+        schedule = EVEN if settings.reduction.is_uniform else schedule
         key = (config, None if settings.in_leaves else (settings.tp, settings.reduction), schedule, len(prompts))
 
         rows = REFERENCE_ROWS[settings.arithmetic]
@@ -157,21 +181,24 @@ class _Check:
 
             if config not in self.models:
                 self.models[config] = Transformer(job.checkpoint, dtype=settings.dtype)
-            progress = Progress(f"JAX {settings.arithmetic}" if is_first_process() else None, self.stopped)
             return run_schedule(
-                ReferenceRunner(self.models[config], settings, progress, rows), prompts, schedule, rows, progress
+                ReferenceRunner(self.models[config], settings, self.heartbeat, rows), prompts, schedule, rows
             )
 
         if key not in self.references:
-            self.references[key] = self.jax_thread.submit(compute)
+            self.references[key] = self.jax_thread.submit(copy_context().run, compute)
         return self.references[key]
 
     def against_jax(self, row: Row, job: Job, schedule: Schedule, by_rank: list[Outcome]) -> int:
         """Returns how many tokens both have."""
         expected = self.reference(job, schedule).result()
         shared = slice(tokens := min(len(expected.logprobs), len(by_rank[0].logprobs)))
-        bound = model_bound(job.settings.dtype, job.checkpoint.config) if row.comparison == "bound" else None
-        row.count(_worst(by_rank, shared, expected.rows(shared), bound))
+        truth = self.truth(job).rows(shared) if row.comparison == "bound" else None
+        row.count(_worst(by_rank, shared, expected.rows(shared), truth))
+        if truth:
+            row.error, row.reference_error = (
+                float(np.median(relative_errors(each.hidden[shared], truth.hidden))) for each in (by_rank[0], expected)
+            )
         return tokens
 
     def add_rows(self, job: Job, results: list[tuple[Row, list[Outcome]]]) -> None:
@@ -180,11 +207,7 @@ class _Check:
             checked = self.against_jax(row, job, schedule, by_rank)
             row.note_what_ran(by_rank[0].sites, job.required)
             first = self.firsts.setdefault((row.model, None if settings.in_leaves else settings.tp), by_rank[0])
-            if (
-                _promised(settings)
-                and first is not by_rank[0]
-                and (settings.device, settings.dtype) != ("cpu", "float32")
-            ):
+            if settings.keeps_bits_in_any_batch and first is not by_rank[0]:
                 rest = slice(
                     checked if row.comparison == "bits" else 0, min(len(first.logprobs), len(by_rank[0].logprobs))
                 )
@@ -223,20 +246,22 @@ class _Check:
 
     def run(self, settings: Settings, jobs: Sequence[Job]) -> None:
         """JAX loads and computes in a thread, while the ranks start and work."""
-        progress, results = Progress("check" if is_first_process() else None), []
         try:
-            for job in filterfalse(self.why_skipped, jobs):
-                for schedule in job.schedules:
-                    self.reference(job, schedule)
-            self.describe_device(settings)
-            jobs = self.without_skipped(jobs)
-            if all(job.expected_to_differ for job in jobs):
-                raise InputError(f"no row can be checked: {self.report.rows[0].reason}")
-            for done, job in enumerate(jobs, 1):
-                results.append(self.on_ranks(job))
-                progress.update(done, len(jobs), "configurations")
-            for job, result in zip(jobs, results, strict=True):
-                (self.add_by_size_row if job.expected_to_differ else self.add_rows)(job, result)
+            with progress("check", 2 * len(jobs), "runs and comparisons") as advance:
+                for job in filterfalse(self.why_skipped, jobs):
+                    for schedule in job.schedules:
+                        self.reference(job, schedule)
+                self.describe_device(settings)
+                kept, results = self.without_skipped(jobs), []
+                if all(job.expected_to_differ for job in kept):
+                    raise InputError(f"no row can be checked: {self.report.rows[0].reason}")
+                advance(2 * (len(jobs) - len(kept)))
+                for job in kept:
+                    results.append(self.on_ranks(job))
+                    advance(1)
+                for job, result in zip(kept, results, strict=True):
+                    (self.add_by_size_row if job.expected_to_differ else self.add_rows)(job, result)
+                    advance(1)
         finally:
             self.stopped.set()
             self.jax_thread.shutdown(wait=False, cancel_futures=True)

@@ -10,7 +10,6 @@ import numpy as np
 
 from samesum.core.model.config import ModelConfig
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
-from samesum.core.progress import Progress
 from samesum.core.serving.steps import CacheSize, Chunk, Runner, pages_for
 
 Prompts = Sequence[tuple[int, ...]]
@@ -96,7 +95,7 @@ def _steps(prompts: Prompts, schedule: Schedule, threshold: int) -> list[list[tu
     return [step for step in steps if step]
 
 
-def run_schedule(runner: Runner, prompts: Prompts, schedule: Schedule, threshold: int, progress: Progress) -> Outcome:
+def run_schedule(runner: Runner, prompts: Prompts, schedule: Schedule, threshold: int) -> Outcome:
     started, free = time.perf_counter(), reversed(range(sum(pages_for(len(prompt)) for prompt in prompts)))
     pages = [tuple(itertools.islice(free, pages_for(len(prompt)))) for prompt in prompts]
     places: list[tuple[int, int]] = []
@@ -105,7 +104,6 @@ def run_schedule(runner: Runner, prompts: Prompts, schedule: Schedule, threshold
         chunks = [Chunk(a, prompts[i][a:b], prompts[i][a + 1 : b + 1], pages[i]) for i, a, b in step]
         outputs.append(runner.step(chunks, keep_hidden=True))
         places += [(index, position) for index, start, stop in step for position in range(start, stop)]
-        progress.update(len(places), input_tokens(prompts), "tokens")
     runner.finish()
     if not outputs:
         return Outcome(np.empty(0), np.empty(0))

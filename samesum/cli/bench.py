@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,44 +10,47 @@ import numpy as np
 from typer import Option
 
 from samesum.cli.flags import Json, with_options
-from samesum.core.files import require_writable, write_whole
-from samesum.core.progress import Progress
-from samesum.core.serving.prompts import as_prompts
+from samesum.core.errors import InputError
+from samesum.core.files import reporting, require_writable, write_whole
+from samesum.core.progress import progress
+from samesum.core.serving.prompts import Prompt, as_prompts
+from samesum.core.serving.sampling import SamplingParams
+from samesum.core.serving.scheduler import Request
 from samesum.core.torchrun import is_first_process
-from samesum.engine import Engine
+from samesum.engine import stats_of
 from samesum.experiments.records import provenance
+from samesum.loaded import LoadedModel
 from samesum.options import Options
 
 PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
-def measure_latency(
-    engine: Engine, prompts: list[list[int]], output_len: int, warm_up: int, iterations: int
-) -> dict[str, Any]:
+def _requests(model: LoadedModel, prompts: list[Prompt], output_len: int) -> list[Request]:
     """As vLLM's benchmark, it samples at temperature 1 and ignores the end token."""
-    given, progress = as_prompts(prompts), Progress("latency" if is_first_process() else None)
-    requests = engine._requests(given, output_len, temperature=1.0, top_p=1.0, seed=0, ignore_eos=True)
-    engine._serve(
-        given, engine._requests(given, 1, temperature=1.0, top_p=1.0, seed=0, ignore_eos=True)
-    )  # loads the model
+    params = SamplingParams(max_tokens=output_len, temperature=1.0, ignore_eos=True)
+    return model.requests_to_continue(prompts, [params] * len(prompts))
+
+
+def _measure(model: LoadedModel, requests: list[Request], warm_up: int, iterations: int) -> dict[str, Any]:
     latencies, firsts, gaps = [], [], []
-    for iteration in range(-warm_up, iterations):
-        started = time.perf_counter()
-        results = engine._serve(given, requests, quiet=True)
-        if iteration >= 0:
-            latencies.append(time.perf_counter() - started)
-            firsts += [result.seconds[0] for result in results]
-            gaps += [gap for result in results for gap in np.diff(result.seconds)]
-        progress.update(iteration + warm_up + 1, warm_up + iterations, "iterations")
+    with progress("latency", warm_up + iterations, "iterations") as advance:
+        for iteration in range(-warm_up, iterations):
+            started = time.perf_counter()
+            results = model.serve(requests)
+            if iteration >= 0:
+                latencies.append(time.perf_counter() - started)
+                firsts += [result.seconds[0] for result in results]
+                gaps += [gap for result in results for gap in np.diff(result.seconds)]
+            advance(1)
     average = float(np.mean(latencies))
     return {
         "avg_latency": average,
         "latencies": latencies,
         "percentiles": dict(zip(PERCENTILES, np.percentile(latencies, PERCENTILES).tolist(), strict=True)),
-        "output_tokens_per_second": len(prompts) * output_len / average,
+        "output_tokens_per_second": sum(request.max_tokens for request in requests) / average,
         "time_to_first_token": float(np.mean(firsts)),
         "time_per_output_token": float(np.mean(gaps)) if gaps else None,
-        "padded_share": engine.stats.padded_share,
+        "padded_share": stats_of(model).padded_share,
     }
 
 
@@ -61,6 +65,8 @@ def _print(results: dict[str, Any]) -> None:
     print(
         f"Padded rows: {results['padded_share']:.1%}. Times are {results['kind']}, on {results['provenance']['card']}."
     )
+    for path in results.get("traces", ()):
+        print(f"Trace: {path}")
 
 
 @with_options(without=("backend",))
@@ -74,16 +80,28 @@ def latency(
     num_iters: Annotated[int, Option(min=1, help="Timed batches.")] = 30,
     output_json: Annotated[Path | None, Option(help="Save the results here.")] = None,
     disable_detokenize: Annotated[bool, Option("--disable-detokenize", help="Has no effect: no text is made.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Then trace one more batch with PyTorch's profiler.")] = False,
+    profile_result_dir: Annotated[Path, Option(help="The folder for each rank's trace.")] = Path("profile"),
     as_json: Json = False,
 ) -> None:
     """Time a batch of random prompts from its start to its last token."""
     if output_json:
         require_writable(output_json)
-    with Engine(**vars(options)) as engine:
-        vocabulary = engine._backend.checkpoint.config.vocabulary
-        prompts = np.random.default_rng(options.seed).integers(min(vocabulary, 10_000), size=(batch_size, input_len))
-        figures = measure_latency(engine, prompts.repeat(n, axis=0).tolist(), output_len, num_iters_warmup, num_iters)
-        card, kind = engine._backend.hardware()
+    if profile:
+        with reporting(f"make the folder {profile_result_dir}"):
+            profile_result_dir.mkdir(parents=True, exist_ok=True)
+        require_writable(profile_result_dir / "rank-0.json")
+    with closing(LoadedModel(options)) as model:
+        vocabulary = min(model.checkpoint.config.vocabulary, 10_000)
+        drawn = np.random.default_rng(options.seed).integers(vocabulary, size=(batch_size, input_len))
+        prompts = as_prompts(drawn.repeat(n, axis=0))
+        requests = _requests(model, prompts, output_len)
+        if error := model.not_finite(prompts, model.serve(_requests(model, prompts, 1))):  # this loads the model
+            raise InputError(error)
+        figures = _measure(model, requests, num_iters_warmup, num_iters)
+        if profile:
+            figures["traces"] = model.backend.trace(requests, profile_result_dir.absolute())
+        card, kind = model.backend.hardware()
     results = {"model_id": options.model, **figures, "kind": kind, "provenance": provenance(card)}
     if is_first_process():
         print(json.dumps(results, indent=4)) if as_json else _print(results)

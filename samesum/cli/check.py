@@ -11,6 +11,7 @@ from samesum.check.schedules import random_prompts
 from samesum.cli.flags import Json, with_options
 from samesum.cli.tables import print_table
 from samesum.core.model.memory import model_bytes, require_host_memory
+from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.serving.ranges import Passes
 from samesum.core.torchrun import is_first_process
@@ -23,7 +24,9 @@ def _result(row: Row) -> str:
         return "FAIL" if row.status == "fail" else "skipped"
     if row.expected_to_differ:
         return "differs by batch, as expected"
-    return "same bits" if row.comparison == "bits" else "within bound"
+    if row.comparison == "bits":
+        return "same bits"
+    return f"within bound: error {row.error:.1e}, JAX's {row.reference_error:.1e}"
 
 
 def _print(title: str, report: Report) -> None:
@@ -67,7 +70,7 @@ def check(
     one_rank = replace(settings.plain(), tp=1, passes=Passes(), invariance="full", order=None)
     if checkpoint.needs_calibration and not options.calibration_prompts:
         checkpoint = calibrate("torch", checkpoint, one_rank, random_prompts(checkpoint.config, checkpoint.seed))
-    elif prompts := options.calibration(checkpoint):
+    elif prompts := options.calibration(checkpoint, Tokenizer(checkpoint)):
         checkpoint = calibrate("torch", checkpoint, one_rank, prompts)
 
     from samesum.check.run import run_check

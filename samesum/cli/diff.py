@@ -1,9 +1,11 @@
 """`samesum diff`."""
 
 import json
+from contextlib import closing
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -12,12 +14,17 @@ from samesum.cli.flags import Json, options_from, with_options
 from samesum.cli.serve import Prompts, Texts, gather_prompts
 from samesum.core.diff import activations
 from samesum.core.diff.activations import Divergence
-from samesum.core.diff.logprobs import LogprobGap, diff_logprobs
+from samesum.core.diff.logprob_files import read_sequences
+from samesum.core.diff.logprobs import LogprobGap, Spelling, diff_logprobs
 from samesum.core.diff.plot import plot_gaps, require_plot_path
+from samesum.core.diff.recordings import Recording, is_recording
 from samesum.core.errors import InputError
-from samesum.core.files import require_writable
+from samesum.core.files import as_text, read_bytes, require_writable
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.tokenizer import Tokenizer
+from samesum.core.serving.prompts import Prompt
 from samesum.core.torchrun import is_first_process
-from samesum.engine import Engine
+from samesum.loaded import LoadedModel
 from samesum.options import Options
 
 SIDES = ("left", "right")
@@ -40,37 +47,44 @@ def _print_activations(divergence: Divergence) -> None:
         print(f"{where}: the relative RMS gap is up to {worst.relative:.1e}, in {worst.op}")
 
 
-def _is_recording(path: Path) -> bool:
-    """safetensors starts with its header's length, in 8 bytes that no text has."""
-    try:
-        with path.open("rb") as file:
-            return file.read(9)[5:] == b"\0\0\0{"
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+def _spelling(model: str) -> Spelling:
+    """The model is opened only if a run has texts in place of ids."""
+
+    @cache
+    def tokenizer() -> Tokenizer:
+        return Tokenizer(open_checkpoint(model, load_format="dummy"))
+
+    return cache(lambda token: tokenizer().decode([token], skip_special_tokens=False))
 
 
-def _compare_files(files: list[Path], plot: Path | None) -> Divergence | LogprobGap:
+def _compare_files(files: list[Path], plot: Path | None, model: str) -> Divergence | LogprobGap:
     if len(files) != len(SIDES):
         raise InputError(f"give two files, not {len(files)}")
-    if len(kinds := set(map(_is_recording, files))) > 1:
+    contents = list(map(read_bytes, files))
+    if len(kinds := set(map(is_recording, contents))) > 1:
         raise InputError("the runs cannot be compared: one file holds activations, and the other does not")
     if kinds == {True}:
-        return activations.diff(*files)
+        return activations.diff(*(Recording.parse(contents.pop(0), path) for path in files))
     if plot:
         raise InputError("files of logprobs have no layers to plot; drop --plot")
-    return diff_logprobs(*files)
+    left, right = (read_sequences(as_text(own, path), path) for own, path in zip(contents, files, strict=True))
+    if len(left) != len(right) or not left:
+        raise InputError(
+            f"the runs cannot be compared: {files[0]} has {len(left)} prompts and {files[1]} has {len(right)}"
+        )
+    return diff_logprobs(left, right, _spelling(model))
 
 
-def _compare_runs(options: list[Options], prompts: list[Any], save: Path | None) -> Divergence:
+def _compare_runs(options: list[Options], prompts: list[Prompt], save: Path | None) -> Divergence:
     paths = [save / f"{side}.safetensors" for side in SIDES] if save else []
     if save and not save.exists() and save.parent.is_dir():
         save.mkdir(exist_ok=True)
     for path in paths:
         require_writable(path)
     recordings = []
-    for engine in [Engine(**vars(replace(each, enforce_eager=True, cudagraph_capture_sizes=None))) for each in options]:
-        with engine:
-            recordings.append(engine._record(prompts))
+    for model in [LoadedModel(replace(each, enforce_eager=True, cudagraph_capture_sizes=None)) for each in options]:
+        with closing(model):
+            recordings.append(model.record(prompts))
     for recording, path in zip(recordings, paths if is_first_process() else (), strict=False):
         recording.save(path)
     return activations.diff(*recordings)
@@ -94,7 +108,7 @@ def diff(
     if bool(files) == bool(left or right):
         raise InputError("give either two files, or the two runs' flags in --left and --right")
     if files:
-        result = _compare_files(files, plot)
+        result = _compare_files(files, plot, options.model)
     else:
         result = _compare_runs(
             [options_from(flags, options) for flags in (left, right)], gather_prompts(prompts, texts, None), save

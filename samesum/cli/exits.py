@@ -1,16 +1,60 @@
-"""The exit status: 0 on success, 1 on a mismatch or a failed rank, and 2 on bad input."""
+"""The exit status: 0 on success, 1 on a mismatch or a failed rank, and 2 on bad input or a failed write."""
 
 import os
+import signal
 import sys
+import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from typing import Any, TextIO
 
 from samesum.core.errors import InputError, RankError
+from samesum.core.progress import aside, showing_progress
+from samesum.core.torchrun import is_first_process
+
+
+class _StandardOutput:
+    """typer and rich would answer a closed pipe with status 1, which here means a mismatch."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _guarded(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except OSError as error:
+            with suppress(OSError):  # or Python would try again as it exits, and fail aloud
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if isinstance(error, BrokenPipeError):
+                sys.exit(128 + signal.SIGPIPE)
+            raise InputError(f"cannot write to standard output: {error.strerror}") from None
+
+    def write(self, text: str) -> int:
+        return self._guarded(lambda: self._stream.write(text))
+
+    def flush(self) -> None:
+        self._guarded(self._stream.flush)
+
+
+def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if is_first_process():
+        with aside():
+            print(f"warning: {message}", file=sys.stderr)
 
 
 def with_exit_status(command: Callable[[], object]) -> None:
+    """Runs a command, which shows its progress, and prints each warning and error as a line."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # the GPU's memory is for the ranks
     try:
-        command()
+        with warnings.catch_warnings(), redirect_stdout(_StandardOutput(sys.stdout)), showing_progress():
+            warnings.showwarning = _print_warning
+            try:
+                command()
+            finally:
+                sys.stdout.flush()
     except MemoryError:
         print("error: too little memory; use fewer --layers or a lower --max-num-batched-tokens", file=sys.stderr)
         sys.exit(2)

@@ -6,16 +6,18 @@ from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from samesum.cli.flags import Json, with_options
 from samesum.cli.tables import print_table
 from samesum.core.cost.constants import built_in
 from samesum.core.cost.links import Cluster
+from samesum.core.errors import InputError, warn
 from samesum.core.serving.plan import CONTEXT, make_plan, predictions
 from samesum.experiments.records import read_record
 from samesum.options import Options
 
+H100_GIB = 79.6
 PARTS = {
     "heads": "heads",
     "kv_heads": "KV heads",
@@ -98,9 +100,23 @@ def _print_predictions(modelled: dict[str, Any]) -> None:
         print(network.format_map(modelled["cluster"]))
 
 
+def _warn_unless_it_fits(plan: dict[str, Any], gib: float) -> None:
+    row = max(plan["ranks"], key=lambda row: row["weight_bytes"] + row["kv_cache_bytes"])
+    weights, cache, room = row["weight_bytes"], row["kv_cache_bytes"], gib * 2**30
+    if weights + cache > room:
+        fitting = int(room - weights) // max(row["kv_bytes_per_token"], 1)
+        remedy = f"at most {fitting} --kv-cache-tokens fit" if fitting > 0 else "raise --tp, or use --quantization fp8"
+        warn(
+            f"rank {row['rank']}'s weights ({_size(weights)}) and KV cache ({_size(cache)}) do not fit "
+            f"a card's {gib:g} GiB of memory; {remedy}"
+        )
+
+
 @with_options(without=("backend", "device", "load_format", "calibration_prompts", "seed", "timeout", "transport"))
 def plan(
     options: Options,
+    config: Annotated[str | None, Argument(help="A config.json, or anything else that --model takes.")] = None,
+    gpu_memory: Annotated[float, Option(help="A card's memory, in GiB. The default is an H100's.")] = H100_GIB,
     context: Annotated[int | None, Option(help="Tokens in a predicted sequence.", show_default=str(CONTEXT))] = None,
     fit: Annotated[list[Path] | None, Option(help="A link_fit.json or kernel_fit.json from your node.")] = None,
     gpus_per_node: Annotated[int, Option(help="More ranks than this cross nodes.")] = Cluster.gpus_per_node,
@@ -109,6 +125,12 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Print shards, memory, token ranges, graph sizes, bytes on the wire and modelled times. Needs only a config."""
+    if config is not None:
+        if options.model != Options.model:
+            raise InputError(f"both {config} and --model {options.model} name a model; drop one of them")
+        options = replace(options, model=config)
+    if not gpu_memory > 0:
+        raise InputError(f"--gpu-memory is {gpu_memory}; use a positive number of GiB")
     cluster = Cluster(gpus_per_node=gpus_per_node, gbps=network_gbps, latency_us=network_latency_us)
     constants = built_in()
     for path in fit or ():
@@ -116,6 +138,7 @@ def plan(
     checkpoint, settings = replace(options, device="cuda", load_format="dummy").resolve()
     made = make_plan(checkpoint.config, settings)
     made["predictions"] = predictions(checkpoint.config, settings, constants, cluster, context)
+    _warn_unless_it_fits(made, gpu_memory)
     if as_json:
         print(json.dumps({"model": checkpoint.name, "dtype": settings.dtype} | made))
         return

@@ -55,7 +55,7 @@ def _load(name: str) -> Experiment:
     sys.path.insert(0, str(Path(name).absolute().parent))  # as Python does for a script
     if not isinstance(experiment := runpy.run_path(name).get("EXPERIMENT"), Experiment):
         raise InputError(f"{name} must set EXPERIMENT to a samesum.experiments.Experiment")
-    return experiment
+    return replace(experiment, file=experiment.file or name)
 
 
 def _run_all(experiments: list[Experiment], out: Path, context: Context, name: str | None) -> None:
@@ -122,7 +122,9 @@ def run_as_script(experiment: Experiment) -> None:
         model: Model = None,
         name: Name = None,
     ) -> None:
-        _run_all([experiment], out, _context(quick, seed, device, model), name)
+        _run_all(
+            [replace(experiment, file=experiment.file or sys.argv[0])], out, _context(quick, seed, device, model), name
+        )
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command(help=experiment.question)(command)

@@ -1,19 +1,9 @@
 """Assertions on arrays of any of the three libraries."""
 
-import sys
 from typing import Any
 
-import numpy as np
-
+from samesum.arrays import as_numpy
 from samesum.core.numerics.compare import compare_bits
-
-
-def as_numpy(x: Any) -> np.ndarray:
-    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
-        from samesum.torch_backend.arrays import to_numpy
-
-        return to_numpy(x)
-    return np.asarray(x)
 
 
 def assert_same_bits(actual: Any, expected: Any, *, what: str = "") -> None:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from samesum.arrays import as_numpy
 from samesum.core.errors import InputError, require_choice
 from samesum.core.numerics.formats import DTYPES, dtype_name
-from samesum.testing.asserts import as_numpy, assert_same_bits
+from samesum.testing.asserts import assert_same_bits
 from samesum.testing.probes import gaussian
 from samesum.testing.subjects import DEFAULT_DEADLINE, require_device
 

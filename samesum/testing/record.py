@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from samesum.arrays import as_numpy
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.files import require_writable
-from samesum.testing.asserts import as_numpy
 
 
 @contextmanager

@@ -17,3 +17,13 @@ def test_latency_has_vllms_format_and_more(samesum):
     assert (saved["model_id"], len(saved["latencies"]), saved["kind"]) == ("tiny", 4, "measured")
     assert saved["output_tokens_per_second"] == 9 / saved["avg_latency"]
     assert 0 < saved["time_to_first_token"] + 2 * saved["time_per_output_token"] < saved["avg_latency"]
+
+
+def test_the_profile_is_a_trace_for_each_rank(samesum, device):
+    sizes = ("--input-len", 3, "--output-len", 2, "--batch-size", 1, "--num-iters-warmup", 0, "--num-iters", 1)
+    status, out, _ = samesum("bench", "latency", "--device", device, "--layers", 1, "--tp", 2, *sizes, "--profile")
+    assert status == 0 and out.count("Trace: ") == 2
+    for rank in (0, 1):
+        events = json.loads(Path(f"profile/rank-{rank}.json").read_text())["traceEvents"]
+        assert "samesum::linear" in {event.get("name") for event in events}
+        assert ("kernel" in {event.get("cat") for event in events}) == (device == "cuda")

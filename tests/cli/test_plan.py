@@ -1,4 +1,5 @@
 import json
+import re
 from functools import partial
 
 import pytest
@@ -82,3 +83,22 @@ def test_across_nodes_it_needs_a_network(plan, layout):
 def test_bad_input_names_its_cause(plan, flags, message):
     status, _, err = plan(*flags.split())
     assert status == 2 and message in err
+
+
+def test_it_takes_a_config_and_vllms_names(samesum, tmp_path):
+    config = save_small(tmp_path / "model") / "config.json"
+    (tmp_path / "mine.json").write_text(config.read_text())
+    for model in ((config,), ("--model", config), ("mine.json",)):
+        status, out, err = samesum("plan", *model, "--dtype", "half", "--quantization", "fp8")
+        assert (status, err) == (0, "") and "2 layers, float16 and fp8-token" in out
+
+
+def test_it_warns_when_the_weights_and_cache_do_not_fit(samesum):
+    def warning(*flags):
+        status, _, err = samesum("plan", "--model", "llama-3.3-70b", "--json", *flags)
+        assert status == 0
+        return err
+
+    assert "do not fit" in warning() and "raise --tp" in warning() and not warning("--gpu-memory", 200)
+    most = int(re.search(r"at most (\d+)", warning("--tp", 2, "--kv-cache-tokens", 100_000))[1])
+    assert not warning("--tp", 2, "--kv-cache-tokens", most) and warning("--tp", 2, "--kv-cache-tokens", most + 1)

@@ -106,3 +106,22 @@ def test_a_hub_name_that_cannot_be_fetched():
     ended = subprocess.run(command, env=ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert (ended.returncode, ended.stderr.count("\n")) == (2, 1)
     assert "no model 'nobody/nothing'" in ended.stderr
+
+
+def test_a_lines_own_fields_apply_and_score_takes_what_generate_wrote(samesum):
+    Path("p.jsonl").write_text('{"id": "a", "prompt": "sums", "max_tokens": 2}\n{"id": 0, "text": "x"}\n"y"')
+    flags = ("--backend", "jax", "--device", "cpu", "--layers", 1)
+    assert samesum("generate", "--prompts", "p.jsonl", "--max-tokens", 3, "--out", "out", *flags) == (0, "", "")
+    generated = lines(Path("out").read_text())
+    assert [(line.get("id"), len(line["token_ids"])) for line in generated] == [("a", 2), (0, 3), (None, 3)]
+    status, out, err = samesum("score", "--prompts", "out", *flags)
+    assert (status, err) == (0, "")
+    for scored, line in zip(lines(out), generated, strict=True):
+        assert (scored.get("id"), scored["token_ids"]) == (line.get("id"), line["prompt_token_ids"] + line["token_ids"])
+        assert scored["logprobs"][-len(line["logprobs"]) :] == line["logprobs"]
+
+
+def test_a_terminal_gets_one_bar(samesum, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    status, _, err = samesum("score", "--prompt", "sums", "--backend", "jax", "--device", "cpu", "--layers", 1)
+    assert status == 0 and "tiny:   0%" in err and "\n" not in err

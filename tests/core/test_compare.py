@@ -23,4 +23,6 @@ def test_a_bound_lets_a_rounding_pass_but_no_nan_and_no_5_percent():
     exact = np.linspace(1, 2, 100)
     assert not compare_within(exact.astype("bfloat16"), exact, op_bound("bfloat16", 1)).differing
     assert compare_within(exact * 1.05, exact, op_bound("bfloat16", 1)).differing == 100
-    assert compare_within(exact * np.nan, exact, 1).differing == 100
+    assert compare_within(exact * np.nan, exact, 0.9).differing == 100
+    with pytest.raises(ValueError, match="zeros would meet a bound of 2"):
+        compare_within(0 * exact, exact, 2.14)

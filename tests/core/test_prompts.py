@@ -2,7 +2,9 @@ import pytest
 
 from samesum import InputError
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.prompts import Prompt, Tokenizer, read_prompts
+from samesum.core.model.tokenizer import Tokenizer
+from samesum.core.serving.prompt_files import read_prompts
+from samesum.core.serving.prompts import Prompt, tokens_of
 
 FILES = {
     "p.jsonl": (['{"prompt": "caf\u00e9\u2028au lait"}', '{"token_ids": [1, 2]}'], ["caf\u00e9\u2028au lait", [1, 2]]),
@@ -25,7 +27,7 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, name, start, b
     ("contents", "cause"),
     [
         (b'{"prompt": "a"}\n\n{"prompt": "b', "line 3: not valid JSON"),
-        (b'{"text": "a"}', "line 1: expected an object"),
+        (b'{"question": "a"}', "line 1: expected an object"),
         (b'{"token_ids": [1, 2.5]}', "whole numbers"),
         (b'{"token_ids": [true]}', "whole numbers"),
         (b"[" * 100_000, "not valid JSON"),
@@ -55,4 +57,51 @@ def test_a_bad_line_is_named(tmp_path, contents, cause):
 )
 def test_tokens_that_the_model_cannot_take_are_refused(content, new_tokens, cause):
     with pytest.raises(InputError, match=f"here: .*{cause}"):
-        list(Tokenizer(open_checkpoint("tiny")).encode([Prompt("here", content)], new_tokens))
+        tokens_of(Prompt("here", content), Tokenizer(tiny := open_checkpoint("tiny")), tiny.config, new_tokens)
+
+
+STRUCTURED = {
+    "p.csv": 'id,Prompt\n7,"a, b"\n\n8,"c\nd"\n',
+    "semicolons.csv": 'prompt;id\na, b;7\n"c\nd";8\n',
+    "p.tsv": 'text\tid\na, b\t7\n"c\nd"\t8\n',
+    "table.txt": 'id,prompt\n7,"a, b"\n8,"c\nd"\n',
+    "lines.txt": '{"text": "a, b"}\n{"text": "c\\nd"}\n',
+    "array.txt": '[\n "a, b",\n {"prompt": "c\\nd"}\n]\n',
+    "pretty.json": '{\n "prompt": "a, b"\n}\n{\n "prompt": "c\\nd", "token_ids": null\n}',
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", STRUCTURED)
+def test_a_structured_file_is_read_as_meant(tmp_path, name):
+    (tmp_path / name).write_text(STRUCTURED[name], encoding="utf-8-sig", newline="\r\n")
+    assert [prompt.content for prompt in read_prompts(tmp_path / name)] == ["a, b", "c\nd"]
+
+
+@pytest.mark.parametrize("first", ['["Hi", she said]', '{"a": 1} is an object', "text", "text, please", "[1] A note"])
+def test_a_text_that_only_starts_like_one_stays_text(tmp_path, first):
+    (tmp_path / "p.txt").write_text(f"{first}\nmore")
+    assert [prompt.content for prompt in read_prompts(tmp_path / "p.txt")] == [first, "more"]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        ("p.csv", b"question\na\n", "must name the columns"),
+        ("p.csv", b"prompt\na, b\n", "line 2: 2 cells under 1 columns"),
+        ("p.csv", b'prompt\n"a\n', "not a valid table"),
+        ("p.txt", b'{"question": "a"}\n', "expected an object"),
+        ("p.txt", b'{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
+        ("p.txt", "a\nb".encode("utf-16-le"), "zero bytes"),
+    ],
+)
+def test_or_it_is_refused(tmp_path, name, contents, cause):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(InputError, match=cause):
+        read_prompts(tmp_path / name)
+
+
+def test_a_field_with_no_effect_is_named(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt,max_tokens,stop\na,3,b\n")
+    with pytest.warns(UserWarning, match=r"no effect: stop \(.*line 2\)"):
+        assert read_prompts(tmp_path / "p.csv")[0].own == {"max_tokens": 3}

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
-from samesum.core.progress import Progress
 from samesum.core.serving import scheduler
 from samesum.core.serving.scheduler import Request, Result, serve
 from samesum.core.serving.steps import StepOutput
@@ -53,4 +52,4 @@ REQUESTS = st.builds(Request, PROMPTS, st.sampled_from([0, 1, 9]), st.sampled_fr
 def test_every_request_gets_what_it_would_get_alone_also_from_a_small_cache(requests, tokens, sequences):
     settings = Settings(max_num_batched_tokens=tokens, max_num_seqs=sequences)
     with mock.patch.object(scheduler, "CACHE_TOKENS", 4 * KEY_BLOCK):
-        assert serve(Summing(settings), requests, settings, Progress(None)) == list(map(alone, requests))
+        assert serve(Summing(settings), requests, settings) == list(map(alone, requests))

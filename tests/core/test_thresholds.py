@@ -44,7 +44,7 @@ def test_the_file_counts_only_when_asked_for_and_a_flag_wins(path, monkeypatch):
 
 
 def test_the_engine_and_the_commands_read_it(path, samesum):
-    assert Engine(tp=2, device="cpu", thresholds=str(path))._settings.passes.sp_min_token_num == 16
+    assert Engine(tp=2, device="cpu", thresholds=str(path))._model.settings.passes.sp_min_token_num == 16
     plan = json.loads(samesum("plan", "--tp", 2, "--thresholds", path, "--json").out)
     assert [row["last"] for row in plan["token_ranges"]] == [4, 15, 8192]
 

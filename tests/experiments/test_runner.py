@@ -1,5 +1,6 @@
 import csv
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,3 +69,22 @@ def test_text_stays_text_in_every_table():
     assert tables.markdown(rows).splitlines()[2] == r"| =a\|b\_c 50% \<i\> | -0.1235 |"
     assert r"=a\textbar{}b\_c 50\% \textless{}i\textgreater{} & -0.1235 \\" in tables.latex(rows)
     assert list(csv.reader(tables.comma_separated(rows).splitlines(True)))[1] == ["'=a|b_c\n50% <i>", "-0.123456789"]
+
+
+@pytest.mark.parametrize("edited", ["mine.py", "my_rows.py", None])
+def test_a_run_resumes_only_as_the_same_program(samesum, edited):
+    Path("my_rows.py").write_text("import os\ndef row(n):\n    assert n == 0 or os.path.exists('go')\n    return {}\n")
+    Path("mine.py").write_text(
+        "from samesum.experiments import Experiment\n"
+        "def row(context, case):\n    import my_rows\n    return my_rows.row(case['n'])\n"
+        "EXPERIMENT = Experiment(name='mine', question='?', cases=lambda c: [{'n': 0}, {'n': 1}], row=row)\n"
+    )
+    with pytest.raises(AssertionError):
+        samesum("run", "mine.py", "--quick")
+    del sys.modules["my_rows"]
+    Path("go").touch()
+    if edited:
+        Path(edited).write_text(Path(edited).read_text() + "SCALE = 2\n")
+    status, _, err = samesum("run", "mine.py", "--quick")
+    sys.modules.pop("my_rows", None)
+    assert status == 2 and f"its code ({edited})" in err if edited else status == 0

@@ -4,7 +4,7 @@ from flax import nnx
 
 from samesum import BITS_VERSION
 from samesum.core.numerics.compare import compare_bits
-from samesum.core.numerics.tolerances import compare_within, model_bound
+from samesum.core.numerics.tolerances import relative_errors, unit_roundoff
 from samesum.experiments.record_hardware import digest
 from samesum.jax_reference import Transformer, float64_logits
 
@@ -27,7 +27,7 @@ def model():
 @pytest.mark.parametrize("arithmetic", ["exact", "hopper"])
 def test_the_bits_are_pinned_and_close_to_float64(model, arithmetic):
     logits = model(TOKENS, arithmetic=arithmetic)
-    assert not compare_within(logits, float64_logits(model, TOKENS), model_bound("bfloat16", model.config)).differing
+    assert relative_errors(logits, float64_logits(model, TOKENS)).max() < 4 * unit_roundoff("bfloat16")
     assert digest(logits) == PINNED[BITS_VERSION][arithmetic]
 
 

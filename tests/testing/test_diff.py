@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from samesum import Engine, InputError, Passes, testing
 from samesum.core.diff.model_ops import OPS, RecordingRunner, in_sequence
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.progress import Progress
+from samesum.core.serving.prompts import as_prompts
 from samesum.core.serving.scheduler import Request, deal, serve
 from samesum.core.serving.steps import CacheSize
 from samesum.core.settings import Settings
@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 def recorded(runner, settings):
     requests = list(map(Request, PROMPTS))
     recorder = RecordingRunner(runner, PROMPTS, own := deal(requests, settings.dp)[runner.replica])
-    serve(recorder, [requests[index] for index in own], settings, Progress(None))
+    serve(recorder, [requests[index] for index in own], settings)
     return recorder.activations
 
 
@@ -77,7 +77,10 @@ def test_one_flipped_bit_is_found_in_any_op_of_any_layer(cpu_ranks, folder, sche
 def test_layouts_passes_and_backends_are_compared_with_each_other(ranks, device, folder):
     plain = Settings(device=device, enforce_eager=True, passes=Passes(sp_min_token_num=2), tp=2, dp=2)
     everything = replace(plain, enable_expert_parallel=True, enable_dbo=True, dbo_prefill_token_threshold=2)
-    expected, checkpoint = Engine(folder, backend="jax", device=device)._record(PROMPTS), open_checkpoint(folder)
+    expected, checkpoint = (
+        Engine(folder, backend="jax", device=device)._model.record(as_prompts(PROMPTS)),
+        open_checkpoint(folder),
+    )
     for settings in (everything, replace(plain, tp=3, dp=1, max_num_batched_tokens=2)):
         job = lambda group, s=settings: recorded(TorchRunner(checkpoint, s, group, CacheSize(2, 64)), s)  # noqa: E731
         by_rank = ranks.run(job, world_size=settings.ranks, replicas=settings.dp)

@@ -8,7 +8,7 @@ import transformers
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.scheduler import Request
 from samesum.jax_reference import Transformer, float64_logits
-from tests.checkpoints import EXPERTS, FIELDS
+from tests.checkpoints import EXPERTS, random_model
 from tests.serving import on_torch
 
 TEXT = (
@@ -58,12 +58,7 @@ def assert_agrees(ranks, folder, tokens, new_tokens):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, tmp_path):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**FIELDS | FAMILIES[family])
-    )
-    for name, parameter in model.named_parameters():  # biases start at 0 and norms at 1, which would hide them
-        torch.nn.init.normal_(parameter, float("norm" in name), 0.2)
+    model = random_model(**FAMILIES[family])
     model.save_pretrained(tmp_path, max_shard_size="300KB")
     assert_agrees(cpu_ranks, tmp_path, tokens := tuple(torch.randint(211, (90,)).tolist()), 8)
     if family == "granite-moe":

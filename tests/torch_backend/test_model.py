@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from samesum import Order
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.numerics.tolerances import compare_within, model_bound
 from samesum.core.serving.scheduler import Request
 from tests.checkpoints import save_small
-from tests.serving import on_jax, on_torch
+from tests.serving import assert_errs_like, on_jax, on_torch
 
 PROMPTS = [tuple((13 * n + 31 * i * i) % 211 for i in range(n)) for n in (17, 3, 9, 1, 30, 2, 12, 5)]
 REQUESTS = [Request(prompt) for prompt in PROMPTS]
@@ -64,8 +62,11 @@ def test_without_the_leaves_jax_still_predicts_the_bits_but_they_follow_the_tp_s
 def test_off_mode_is_within_the_bound(ranks, device, small, tokens):
     requests = [*REQUESTS, Request(PROMPTS[0], 1)]
     results = on_torch(ranks, small, requests, device=device, tp=4, invariance="off", max_num_batched_tokens=tokens)
-    actual, expected = (np.hstack([r.logprobs for r in rs]) for rs in (results, on_jax(small, requests, device=device)))
-    assert not compare_within(actual, expected, model_bound("bfloat16", open_checkpoint(small).config)).differing
+    *scores, generated = results
+    whole = (*PROMPTS[0], *generated.tokens)
+    expected = on_jax(small, [*REQUESTS, Request(whole)], device=device)
+    actual = [*(score.logprobs for score in scores), scores[0].logprobs + generated.logprobs]
+    assert_errs_like(actual, [score.logprobs for score in expected], small, [*PROMPTS, whole])
 
 
 @pytest.mark.gpu
@@ -75,5 +76,5 @@ def test_ranks_that_wait_leave_room_for_cublas_in_off_mode(gpu_ranks, sequences)
     tiny, shape = open_checkpoint("tiny"), {"width": 576, "mlp_width": 1536, "heads": 9, "kv_heads": 3, "head_size": 64}
     model, requests = replace(tiny, config=replace(tiny.config, **shape)), [Request(tuple(range(33)))] * 24
     options = {"device": "cuda", "invariance": "off", "max_num_seqs": sequences}
-    four, one = (np.hstack([r.logprobs for r in on_torch(gpu_ranks, model, requests, tp=n, **options)]) for n in (4, 1))
-    assert not compare_within(four, one, model_bound("bfloat16", model.config)).differing
+    four, one = ([r.logprobs for r in on_torch(gpu_ranks, model, requests, tp=n, **options)] for n in (4, 1))
+    assert_errs_like(four, one, model, [request.prompt for request in requests])

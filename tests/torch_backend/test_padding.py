@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.numerics.tolerances import compare_within, model_bound, op_bound
+from samesum.core.numerics.tolerances import compare_within, op_bound
 from samesum.core.serving.steps import CacheSize, Chunk
 from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
@@ -20,6 +20,7 @@ from samesum.torch_backend.model.linear import Linear
 from samesum.torch_backend.model.runner import TorchRunner
 from tests.checkpoints import save_small
 from tests.guards import guarded
+from tests.serving import assert_errs_like
 from tests.values import gaussian
 
 COUNTS = (*range(1, 10), 33)
@@ -104,7 +105,7 @@ def test_in_the_model_on_two_ranks(ranks, device, overlap, tmp_path):
     model = save_small(tmp_path, num_hidden_layers=1, hidden_size=512, intermediate_size=1024, **heads)
     checkpoint, options = open_checkpoint(model, quantization="fp8-block"), {"device": device, "tp": 2}
     splitting = {"enable_dbo": overlap, "dbo_prefill_token_threshold": 2}
-    steps = [[Chunk(0, tuple(range(count)), (7,) * count, (0,))] for count in COUNTS]
+    steps = [[Chunk(0, tuple(range(count)), tuple(range(1, count + 1)), (0,))] for count in COUNTS]
 
     def job(group):
         full = TorchRunner(checkpoint, Settings(**options), group, CacheSize(1, 64)).step(steps[-1])
@@ -119,10 +120,8 @@ def test_in_the_model_on_two_ranks(ranks, device, overlap, tmp_path):
 
     for full, padded, broken, splits in ranks.run(job, world_size=2):
         assert (broken, splits) == (0, 9 * overlap)
-        for count, logprobs in zip(COUNTS, padded, strict=True):
-            assert not compare_within(
-                logprobs, full[:count], model_bound("bfloat16", open_checkpoint(model).config)
-            ).differing
+        prompts = [tuple(range(count + 1)) for count in COUNTS]
+        assert_errs_like(padded, [full[:count] for count in COUNTS], checkpoint, prompts)
 
 
 def test_aligned_rows_are_not_copied(device, monkeypatch):

@@ -8,8 +8,7 @@ import torch
 
 from samesum import Passes
 from samesum import jax_reference as ref
-from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.numerics.tolerances import compare_within, model_bound, op_bound
+from samesum.core.numerics.tolerances import compare_within, op_bound
 from samesum.core.serving.scheduler import Request
 from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
@@ -17,7 +16,7 @@ from samesum.torch_backend import ops, quantize_weight
 from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.comm import fused_ops, pytorch_fused
 from tests.checkpoints import save_small
-from tests.serving import on_torch
+from tests.serving import assert_errs_like, on_torch
 from tests.values import gaussian, own, telling_terms
 
 TYPES = {"Tensor": torch.Tensor, "int": int, "str": str, "bool": bool, "List": list, "Optional": object}
@@ -127,5 +126,4 @@ def test_off_mode_with_async_tp_is_within_the_bound(ranks, device, provider, tmp
             Settings(**options, passes=passes)
         return
     [plain], [split] = (on_torch(ranks, model, requests, **options, **more) for more in ({}, {"passes": passes}))
-    bound = model_bound("bfloat16", open_checkpoint(model).config)
-    assert not compare_within(np.array(split.logprobs), np.array(plain.logprobs), bound).differing
+    assert_errs_like(split.logprobs, plain.logprobs, model, [requests[0].prompt])

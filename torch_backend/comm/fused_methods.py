@@ -9,6 +9,7 @@ from samesum.core.numerics.orders import Order
 from samesum.torch_backend.comm import fused_ops
 from samesum.torch_backend.fp8 import check_static_scale, checked_operands
 from samesum.torch_backend.functional import check_norm, checked_borders
+from samesum.torch_backend.gradients import without_backward
 from samesum.torch_backend.packing import unpack
 
 
@@ -62,6 +63,7 @@ class FusedMethods:
         check_norm(x, residual, weight, tuple(x.shape))
         return fused_ops.all_reduce_norm(x, residual, weight, eps, None, None, str(order), self._name)
 
+    @without_backward
     def reduce_scatter_norm(
         self,
         x: Tensor,
@@ -80,6 +82,7 @@ class FusedMethods:
         rows = x.shape[dim] if gather else None
         return fused_ops.sharded_norm(x, residual, weight, eps, None, None, str(order), gather, rows, self._name, dim)
 
+    @without_backward
     def norm_all_gather(
         self,
         x: Tensor,
@@ -95,6 +98,7 @@ class FusedMethods:
         check_norm(x, residual, weight, tuple(x.shape))
         return fused_ops.sharded_norm(x, residual, weight, eps, None, None, None, True, rows, self._name, dim)
 
+    @without_backward
     def all_gather_scaled_matmul(
         self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *,
         scheme: str, dtype: torch.dtype = torch.bfloat16, bias: Tensor | None = None,
@@ -105,6 +109,7 @@ class FusedMethods:
         operands = checked_operands(a, b, a_scale, b_scale, scheme, bias, 1, dtype)
         return fused_ops.all_gather_matmul(*operands, rows, self._name, dim, False)[0]
 
+    @without_backward
     def scaled_matmul_reduce_scatter(
         self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *,
         scheme: str, dtype: torch.dtype = torch.bfloat16, order: str | Order = "rank",
@@ -115,6 +120,7 @@ class FusedMethods:
         operands = checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype)
         return fused_ops.matmul_reduce_scatter(*operands, str(order), self._name, dim)
 
+    @without_backward
     def all_reduce_norm_quantize(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, *,
         scheme: str, scale: Tensor | None = None, eps: float = 1e-5, order: str | Order = "rank",

@@ -17,6 +17,7 @@ from samesum.torch_backend.comm.distributed import Gloo, Nccl
 from samesum.torch_backend.comm.fused_methods import FusedMethods
 from samesum.torch_backend.comm.peers import PATIENCE, Peers
 from samesum.torch_backend.comm.transport import Transport
+from samesum.torch_backend.gradients import tied
 from samesum.torch_backend.kernels import launcher
 
 if TYPE_CHECKING:
@@ -93,9 +94,15 @@ class Group(FusedMethods):
 
     def all_reduce_(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
         """`all_reduce` in place. A contiguous tensor from `empty` is reduced with no copy."""
-        if not x.is_contiguous():
+        tracked = x.requires_grad and torch.is_grad_enabled()
+        if tracked and not (x if x._base is None else x._base).is_leaf:
             return x.copy_(self.all_reduce(x, order=order))
-        return self._all_reduce(x.detach(), as_order(order), in_place=True)
+        if (values := x.detach()).is_contiguous():
+            torch.autograd.graph.increment_version(x)  # a backward pass must not read the sum for the old values
+            self._all_reduce(values, as_order(order), in_place=True)
+        else:
+            values.copy_(self.all_reduce(values, order=order))
+        return tied(values, [x], "all_reduce_") if tracked else values
 
     def empty(self, shape: Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
         """A tensor that the peers can reach, for `all_reduce_`. Its memory is held until the ranks end."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -133,6 +134,17 @@ class TorchRunner:
         with (recorder := Recorder(self.model, tokens)):
             yield recorder.activations
 
+    @contextmanager
+    def traced(self, path: Path) -> Iterator[None]:
+        kinds = [torch.profiler.ProfilerActivity.CPU]
+        if self._group.device.type == "cuda":
+            kinds.append(torch.profiler.ProfilerActivity.CUDA)
+        with torch.profiler.profile(activities=kinds) as profiler:
+            with self._group._patiently():
+                self._group._peers.agree("the start of the profiler")
+            yield
+        profiler.export_chrome_trace(str(path))
+
     def hardware(self) -> tuple[str, str]:
         sharing = self._group.size if self._group.device.type == "cpu" else self._group._placement.sharing
         return self._group._device_name, "shared" if sharing > 1 else "measured"
@@ -172,7 +184,8 @@ class TorchRunner:
             Batch._make([*arrays[i * fields : (i + 1) * fields], *self._tables, *rest])
             for i, rest in enumerate(constants)
         ]
-        halves = form.forward(*batches, self.caches)
+        with torch._C._AutoDispatchBelowAutograd():  # spares each op a call into Python
+            halves = form.forward(*batches, self.caches)
         hidden = (torch.cat(halves) if len(batches) > 1 else halves)[rows]
         at_once = max(LOGIT_ELEMENTS[hidden.device.type] // self.model.config.vocabulary, 1)
         parts = [

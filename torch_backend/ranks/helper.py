@@ -6,6 +6,7 @@ its pipe to the launcher closes, which also happens if the launcher is killed.
 
 import ctypes
 import gc
+import math
 import os
 import signal
 import sys
@@ -22,11 +23,13 @@ import torch
 import torch.distributed as dist
 
 from samesum.core.errors import InputError
+from samesum.core.notes import listening
 from samesum.torch_backend.ranks.mps import private_mps
 from samesum.torch_backend.ranks.shipping import pack, unpack
 from samesum.torch_backend.ranks.world import World, ranks_per_gpu
 
 _PR_SET_PDEATHSIG = 1
+TICK = 0.05  # seconds between two looks at the ranks
 
 
 class Reply(NamedTuple):
@@ -36,6 +39,24 @@ class Reply(NamedTuple):
     error: BaseException | None = None
     trace: str = ""
     retired: str | None = None  # why the rank's group can no longer be used
+
+
+class News(NamedTuple):
+    """What a rank sends while the job runs."""
+
+    content: Any
+
+
+class Ended(NamedTuple):
+    rank: int
+    code: int  # the exit status, or minus the signal
+
+
+class Stopped(NamedTuple):
+    """A signal has held the rank for about so long."""
+
+    rank: int
+    seconds: float
 
 
 def _failed(error: BaseException) -> bytes:
@@ -56,7 +77,8 @@ def _serve(pipe: Connection, rank: int, size: int, device: str, folder: Path) ->
         try:
             os.chdir(directory)
             world = world or World(dist.FileStore(str(folder / "store"), size), rank, size, rank, size, device)
-            reply = pack(Reply(world.run(unpack(packed_job)), retired=world.failure))
+            with listening(lambda content: pipe.send_bytes(pack(News(content)))):
+                reply = pack(Reply(world.run(unpack(packed_job)), retired=world.failure))
         except BaseException as error:
             reply = _failed(error)
         sys.stdout.flush()
@@ -99,13 +121,39 @@ def _end(ranks: dict[int, int]) -> None:
         os.waitpid(pid, 0)
 
 
+def _watch(launcher: Connection, ranks: dict[int, int]) -> None:
+    """The launcher sends a job's timeout as it starts and infinity as it ends, and closes the pipe to end the ranks.
+
+    Time is counted in ticks, so it stands still when the whole program is suspended.
+    """
+    timeout, held = math.inf, dict[int, float]()
+    while True:
+        if launcher.poll(TICK):
+            timeout, held = launcher.recv(), dict.fromkeys(held, 0.0)
+            continue
+        for pid in list(ranks):
+            changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if changed:
+                held.pop(pid, None)
+                if os.WIFSTOPPED(status):
+                    held[pid] = 0.0
+                elif not os.WIFCONTINUED(status):
+                    launcher.send(Ended(ranks.pop(pid), os.waitstatus_to_exitcode(status)))
+        for pid in list(held):
+            held[pid] += TICK
+            if held[pid] >= timeout:
+                launcher.send(Stopped(ranks[pid], timeout))
+                del held[pid]
+                os.kill(pid, signal.SIGKILL)  # which also frees a launcher that is still writing the job to it
+
+
 def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
-    """Tells the launcher None when the ranks are up, or why not; then (rank, exit code) for each that ends."""
+    """Tells the launcher None when the ranks are up, or why not; then of each that ends or stops."""
     launcher = Connection(launcher_pipe)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
-    with suppress(ConnectionError), ExitStack() as cleanup:
+    with suppress(ConnectionError, EOFError), ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="samesum-")))
         try:
             if device == "cuda" and ranks_per_gpu(len(pipes)) > 1:
@@ -128,7 +176,4 @@ def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
         for pipe in pipes:
             os.close(pipe)
         launcher.send(None)
-        while not launcher.poll(0.05):
-            for pid in list(ranks):
-                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                    launcher.send((ranks.pop(pid), os.waitstatus_to_exitcode(ended[1])))
+        _watch(launcher, ranks)

@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable
-from typing import Self, TypeVar
+from threading import RLock
+from typing import Any, Self, TypeVar
 
 from samesum.core.errors import InputError
 from samesum.core.settings import DEFAULT_TIMEOUT, check_ranks
@@ -28,9 +29,10 @@ class Ranks:
         self, world_size: int, *, device: str = "cpu", transport: str | None = None, timeout: float = DEFAULT_TIMEOUT
     ) -> None:
         check_ranks(world_size, device, transport, timeout)
-        self.world_size, self.device = world_size, device
+        self.world_size, self.device = int(world_size), device
         self._transport, self._timeout = transport, timeout
         self._processes: Processes | None = None
+        self._lock = RLock()  # threads take turns
 
     def __enter__(self) -> Self:
         return self
@@ -39,9 +41,10 @@ class Ranks:
         self.close()
 
     def close(self) -> None:
-        processes, self._processes = self._processes, None
-        if processes:
-            processes.stop()
+        with self._lock:
+            processes, self._processes = self._processes, None
+            if processes:
+                processes.stop()
 
     def run(
         self,
@@ -65,13 +68,17 @@ class Ranks:
         transport, timeout = transport or self._transport, self._timeout if timeout is None else timeout
         check_ranks(size, self.device, transport, timeout)
         local_size = int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun_size() else size
-        job = Job(fn, size, transport or default_transport(self.device, size, local_size), timeout, replicas)
+        job = Job(
+            fn, int(size), transport or default_transport(self.device, size, local_size), float(timeout), replicas
+        )
         if replicas < 1 or size % replicas:
             raise InputError(f"{size} ranks do not make {replicas} equal replicas")
         if job.size > self.world_size:
             raise InputError(f"{job.size} ranks are more than the {self.world_size} that were started")
-        if torchrun_size():
-            return run_on_existing_ranks(job, self.device)
+        with self._lock:
+            return run_on_existing_ranks(job, self.device) if torchrun_size() else self._run_on_own(job, deadline)
+
+    def _run_on_own(self, job: Job, deadline: float) -> list[Any]:
         while not (self._processes and self._processes.reach.admit(job.size, job.transport)):
             self.close()
             self._processes = Processes(self.world_size, self.device)

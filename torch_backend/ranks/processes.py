@@ -13,8 +13,9 @@ from typing import Any, cast
 from unittest import SkipTest
 
 from samesum.core.errors import InputError, RankError
+from samesum.core.notes import tell
 from samesum.torch_backend.comm.peers import PATIENCE
-from samesum.torch_backend.ranks.helper import Reply
+from samesum.torch_backend.ranks.helper import News, Reply, Stopped
 from samesum.torch_backend.ranks.shipping import pack, unpack
 from samesum.torch_backend.ranks.world import Job, SymmetricReach
 
@@ -61,7 +62,9 @@ class Processes:
             pipe.close()
 
     def _death(self, rank: int) -> RankError:
-        rank, code = self._hear_from_helper(2, (rank, None))
+        if isinstance(heard := self._hear_from_helper(2, (rank, None)), Stopped):
+            return RankError(f"rank {heard.rank} was stopped by a signal, and did not go on within {heard.seconds:g} s")
+        rank, code = heard
         if code is None:
             return RankError(f"rank {rank} died")
         if code >= 0:
@@ -69,9 +72,19 @@ class Processes:
         hint = ", which often means too little memory" if -code == signal.SIGKILL else ""
         return RankError(f"rank {rank} died of signal {-code} ({signal.strsignal(-code)}){hint}")
 
+    def _tell_helper(self, timeout: float) -> None:
+        with suppress(ConnectionError):  # its ranks end with it, and are found dead
+            self._helper_pipe.send(timeout)
+
     def run(self, job: Job, seconds: float) -> list[Any]:
+        self._tell_helper(job.timeout)
+        results = self._collect(job, seconds)
+        self._tell_helper(math.inf)
+        return results
+
+    def _collect(self, job: Job, seconds: float) -> list[Any]:
         # A rank that sits the job out is spared the function, with its data and the imports that it needs.
-        full, empty = (pack((sys.path, os.getcwd(), pack(each))) for each in (job, replace(job, fn=id)))
+        full, empty = (pack((sys.path, os.getcwd(), pack(each, keep_grad=True))) for each in (job, replace(job, fn=id)))
         for rank, pipe in enumerate(self._pipes):
             with suppress(ConnectionError):  # a dead rank is found below
                 pipe.send_bytes(full if rank < job.size else empty)
@@ -79,12 +92,16 @@ class Processes:
         replies: dict[int, Reply] = {}
         while pending and (ready := wait(pending, deadline and max(deadline - time.monotonic(), 0))):
             for pipe in cast(list[Connection], ready):
-                pending.remove(pipe)
                 rank = self._pipes.index(pipe)
                 try:
-                    reply = replies[rank] = unpack(pipe.recv_bytes())
-                except (EOFError, ConnectionError):
+                    reply = unpack(pipe.recv_bytes())
+                except (EOFError, OSError):  # the second, if it died in the middle of a message
                     raise self._death(rank) from None
+                if isinstance(reply, News):
+                    tell(reply.content)
+                    continue
+                pending.remove(pipe)
+                replies[rank] = reply
                 if reply.error and not isinstance(reply.error, RankError):
                     raise _as_launcher_error(rank, reply)
                 if reply.error or reply.retired:

@@ -25,6 +25,15 @@ def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Te
     return (torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)).reshape(shape)
 
 
+def _leaf(kind: type, requires_grad: bool, *contents: Any) -> torch.Tensor:
+    values = _tensor(*contents)
+    return (
+        torch.nn.Parameter(values, requires_grad)
+        if kind is torch.nn.Parameter
+        else values.requires_grad_(requires_grad)
+    )
+
+
 def _op(name: str) -> Any:
     return attrgetter(name)(torch.ops)
 
@@ -38,12 +47,15 @@ def _kernel(fn: FunctionType, source: list[str], options: dict[str, Any]) -> Any
 
 
 class _Pickler(cloudpickle.Pickler):
+    keeps_grad = False
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor):
             # As plain bytes, so that FP8 survives and no process needs the sender's GPU.
             flat = torch.empty(obj.shape, dtype=obj.dtype).copy_(obj.detach()).view(-1)
             arguments = (flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b"", obj.dtype, tuple(obj.shape))
-            return (_parameter if isinstance(obj, torch.nn.Parameter) else _tensor), arguments
+            kind = torch.nn.Parameter if isinstance(obj, torch.nn.Parameter) else torch.Tensor
+            return _leaf, (kind, self.keeps_grad and obj.requires_grad and obj.is_leaf, *arguments)
         if isinstance(obj, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _op, (str(obj),)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # torch.ops and others that pose as modules
@@ -61,14 +73,11 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def _parameter(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.nn.Parameter(_tensor(data, dtype, shape), requires_grad=False)
-
-
-def pack(obj: Any) -> bytes:
-    """Tensors arrive on the CPU."""
-    buffer = io.BytesIO()
-    _Pickler(buffer).dump(obj)
+def pack(obj: Any, *, keep_grad: bool = False) -> bytes:
+    """Tensors arrive on the CPU, and detached. With `keep_grad`, a leaf that requires grad still does."""
+    pickler = _Pickler(buffer := io.BytesIO())
+    pickler.keeps_grad = keep_grad
+    pickler.dump(obj)
     return buffer.getvalue()
 
 

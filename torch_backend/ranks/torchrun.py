@@ -34,6 +34,12 @@ def _join(device: str) -> tuple[World, Any]:
     return world, dist.new_group(timeout=IDLE_WAIT, backend="gloo")
 
 
+def from_first_process(value: Any, device: str) -> Any:
+    box = [value]
+    dist.broadcast_object_list(box, 0, _join(device)[1])
+    return box[0]
+
+
 def run_on_existing_ranks(job: Job, device: str) -> list[Any]:
     """Every process gets all results."""
     world, everyone = _join(device)

@@ -1,0 +1,100 @@
+"""Where a model's files are: in a folder, or in one commit of a repository on the Hugging Face hub."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from samesum.core.errors import InputError
+from samesum.core.files import read_json
+from samesum.core.progress import progress
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_DOWNLOADS_AT_ONCE = 8
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files are asked for one by one, by name, so a cache that transformers has filled is complete for us too."""
+
+    folder: Path
+    repository: str | None = None  # given while the hub answers. The folder is then named for the commit.
+
+    def find_all(self, names: Sequence[str]) -> list[Path | None]:
+        """None for a file that the model does not have."""
+        if self.repository and (missing := [name for name in names if not (self.folder / name).exists()]):
+            _download(self.repository, missing, self.folder.name)
+        return [path if (path := self.folder / name).exists() else None for name in names]
+
+    def find(self, name: str) -> Path | None:
+        return self.find_all([name])[0]
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        return read_json(path) if (path := self.find(name)) else None
+
+
+def _download(repository: str, names: Sequence[str], revision: str) -> list[Path]:
+    """Those of the files that exist."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+    from tqdm import tqdm
+
+    with progress(f"downloading {repository}", None, "bytes") as advance:
+
+        class Silent(tqdm):
+            def __init__(self, *_: object, **__: object) -> None:
+                super().__init__(disable=True)
+
+            def update(self, n: float | None = 1) -> None:
+                advance(int(n or 0))
+
+        def fetch(name: str) -> Path | None:
+            try:
+                return Path(hf_hub_download(repository, name, revision=revision, tqdm_class=Silent))
+            except EntryNotFoundError:
+                return None
+            except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+                raise InputError(f"cannot download {name} of {repository}: {_reason(error)}") from None
+
+        pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        try:
+            return list(filter(None, pool.map(fetch, names)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def on_hub(repository: str) -> Source:
+    """Its newest commit, or if the hub does not answer, what the cache holds."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, CONFIG))
+    except HFValidationError as error:
+        raise InputError(f"no model {repository!r}: {_reason(error)}") from None
+    except EntryNotFoundError:
+        pass
+    except Exception as error:
+        if isinstance(cached := try_to_load_from_cache(repository, CONFIG), str):
+            return Source(Path(cached).parent)
+        raise InputError(
+            f"no model {repository!r}: it is no folder, and the Hugging Face hub said: {_reason(error)}"
+        ) from None
+    for name in (CONFIG, ADAPTER_CONFIG):  # an adapter is found too, so that it is refused by name
+        for path in _download(repository, [name], "main"):
+            return Source(path.parent, repository)
+    raise InputError(f"{repository} has no {CONFIG}")

@@ -1,0 +1,94 @@
+"""Files of prompts: JSON, a table, or one prompt a line. The suffix decides, or else the way the file starts."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from samesum.core.errors import InputError
+from samesum.core.files import json_values, numbered_lines, read_text
+from samesum.core.serving.prompts import TEXT_FIELDS, TOKEN_FIELDS, Prompt, placed_prompts
+from samesum.core.serving.sampling import SETTINGS
+
+_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
+_CONTENT_FIELDS = {*TEXT_FIELDS, *TOKEN_FIELDS}
+# An object with a key, or an array of objects, texts or arrays.
+_JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{"])')
+_LINE_OF_TOKENS = re.compile(r"\s*\[\s*\d+\s*(,\s*\d+\s*)*\][ \t]*(\n|$)")
+
+
+def _from_json(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    values = json_values(text, path)
+    for where, value in values:
+        if len(values) == 1 and isinstance(value, list) and not any(isinstance(item, int) for item in value):
+            yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield where, value
+
+
+def _is_json(text: str, path: Path) -> bool:
+    """A text that only starts like JSON is plain, unless it names a prompt's field: then it is broken JSON."""
+    if not (_JSON_START.match(text) or _LINE_OF_TOKENS.match(text)):
+        return False
+    with suppress(InputError):
+        return bool(json_values(text, path))
+    return any(f'"{name}"' in text[:4096] for name in _CONTENT_FIELDS)
+
+
+def _header(text: str, delimiter: str) -> list[str]:
+    line = text.lstrip("\n").partition("\n")[0]
+    return [name.strip().strip('"').lower() for name in line.split(delimiter)]
+
+
+def _can_only_be_a_header(text: str, delimiter: str) -> bool:
+    line = text.lstrip("\n").partition("\n")[0]
+    return line.strip('"') == "prompt" or bool(re.fullmatch(rf'"?\w*"?({delimiter}"?\w+"?)+', line))
+
+
+def _cell(name: str, text: str) -> Any:
+    if name in (*TOKEN_FIELDS, *SETTINGS):
+        with suppress(ValueError):
+            return json.loads(text.strip().lower() or "null")
+    return text
+
+
+def _from_table(text: str, path: Path, delimiter: str) -> Iterator[tuple[str, Any]]:
+    names, rows = _header(text, delimiter), csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    limit = csv.field_size_limit(len(text) + 1)
+    try:
+        for cells in islice((cells for cells in rows if any(map(str.strip, cells))), 1, None):
+            where = f"{path}, line {rows.line_num}"
+            if len(cells) != len(names):
+                raise InputError(f"{where}: {len(cells)} cells under {len(names)} columns; put texts in quotes")
+            yield where, {name: _cell(name, cell) for name, cell in zip(names, cells, strict=True) if name}
+    except csv.Error as error:
+        raise InputError(f"{path}, line {rows.line_num}: not a valid table ({error})") from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    suffix = path.suffix.lower()
+    if suffix in _JSON_SUFFIXES or (suffix not in _DELIMITERS and _is_json(text, path)):
+        return _from_json(text, path)
+    for delimiter in _DELIMITERS.get(suffix, ",\t"):
+        names = _header(text, delimiter)
+        if _CONTENT_FIELDS & set(names) and (suffix in _DELIMITERS or _can_only_be_a_header(text, delimiter)):
+            return _from_table(text, path, delimiter)
+    if suffix in _DELIMITERS:
+        raise InputError(f'{path}: the first row must name the columns, and one of them "prompt" or "text"')
+    return iter(numbered_lines(text, path))
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    if "\0" in (text := read_text(path)):
+        raise InputError(f"{path} holds zero bytes, so it is no UTF-8 text; save the file as UTF-8")
+    if not (prompts := placed_prompts(_entries(text, path)) if text.strip() else []):
+        raise InputError(f"{path} holds no prompts")
+    return prompts

@@ -1,0 +1,55 @@
+"""A step of a dense model in plain float64, on the ranks' own shards and caches: the yardstick for whole steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samesum.core.numerics.rope import frequencies
+from samesum.experiments.benchmarks.attention import unpaged
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """[S heads T d] and [S kv L d] -> [S T (heads d)], a head at a time."""
+    tokens, length, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+    hidden = torch.ones(tokens, length, dtype=torch.bool, device=q.device).triu(length - tokens + 1)
+    heads = []
+    for head in range(q.shape[1]):
+        scores = q[:, head] @ k[:, head // group].mT / q.shape[-1] ** 0.5
+        heads.append(scores.masked_fill_(hidden, -torch.inf).softmax(-1) @ v[:, head // group])
+    return torch.cat(heads, dim=-1)
+
+
+def float64_hidden(model: Any, caches: Sequence[Tensor], tokens: Tensor, keys: int) -> Tensor:
+    """`tokens` [S T] are the last of `keys` in the sequences that fill `caches` -> each one's last state, [S D]."""
+    config, shard, (sequences, count) = model.config, model.shard, tokens.shape
+    positions = torch.arange(keys - count, keys, dtype=torch.float64)
+    angles = torch.outer(positions, torch.from_numpy(frequencies(config)).double()).to(tokens.device)
+
+    def summed(partial: Tensor) -> Tensor:
+        if model.group.size == 1:
+            return partial
+        dist.all_reduce(on_host := partial.cpu(), group=model.group.process_group)
+        return on_host.to(partial.device)
+
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], weight.double(), config.norm_eps)
+
+    def rope(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, dim=-1)
+        return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()], dim=-1)
+
+    own = (tokens - shard.vocabulary.start).clamp(0, len(shard.vocabulary) - 1)
+    x = summed(model.embedding[own].double() * (own + shard.vocabulary.start == tokens)[..., None])
+    for block, cache in zip(model.blocks, caches, strict=True):
+        qkv = norm(x, block.attention_norm) @ block.attention.qkv.weight.double().T
+        by_head = qkv.unflatten(-1, (-1, config.head_size)).transpose(1, 2)
+        q, k, v = by_head.split([len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)], dim=1)
+        earlier_k, earlier_v = unpaged(cache, sequences)[:, :, :, : keys - count].double()
+        heads = _attend(rope(q), torch.cat([earlier_k, rope(k)], dim=2), torch.cat([earlier_v, v], dim=2))
+        x = x + summed(heads @ block.attention.out.weight.double().T)
+        gate, up = (norm(x, block.mlp_norm) @ block.mlp.gate_up.weight.double().T).chunk(2, dim=-1)
+        x = x + summed((torch.nn.functional.silu(gate) * up) @ block.mlp.down.weight.double().T)
+    return norm(x[:, -1], model.final_norm)

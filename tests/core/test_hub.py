@@ -1,0 +1,107 @@
+"""Models by hub name, from a small server of our own, and then from the cache alone."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub.hf_api
+import pytest
+import transformers
+from huggingface_hub import constants
+
+from samesum import Engine, InputError
+from samesum.core.model.checkpoint import open_checkpoint
+from tests.checkpoints import random_model, save_tokenizer
+
+NAME, COMMIT = "someone/model", "a" * 40
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Gives the repository's folder, and the names of the files that were downloaded."""
+    folder, downloaded = tmp_path / "repository", []
+    random_model(vocab_size=100).save_pretrained(folder, max_shard_size="300KB")
+    (save_tokenizer(folder) / "trainer_state.json").write_text("{}")
+
+    class Files(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = folder / self.path.split("/", 5)[-1]
+            found = self.path.startswith(f"/{NAME}/resolve/") and path.is_file()
+            self.contents = path.read_bytes() if found else b""
+            if self.path.startswith(f"/api/models/{NAME}"):  # only transformers asks for the list of files
+                files = [
+                    {"type": "file", "path": x.name, "rfilename": x.name, "size": x.stat().st_size, "oid": ""}
+                    for x in folder.iterdir()
+                ]
+                about = files if "/tree/" in self.path else {"id": NAME, "sha": COMMIT, "siblings": files}
+                found, self.contents = True, json.dumps(about).encode()
+            self.send_response(200 if found else 404)
+            headers = {"ETag": hashlib.sha1(self.contents).hexdigest()} if found else {"X-Error-Code": "EntryNotFound"}
+            for header in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(self.contents)}).items():
+                self.send_header(*header)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            downloaded.append(self.path.split("/", 5)[-1])
+            self.wfile.write(self.contents)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield folder, downloaded
+        server.shutdown()
+
+
+def weights_of(model):
+    checkpoint = open_checkpoint(model)
+    return {name: checkpoint.read(name, "float32").tobytes() for name in checkpoint.files}
+
+
+def test_what_we_fetched_in_silence_serves_offline(hub, monkeypatch, capfd):
+    folder, downloaded = hub
+    capfd.readouterr()
+    assert weights_of(NAME) == weights_of(folder) and "trainer_state.json" not in downloaded
+    assert capfd.readouterr() == ("", "")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert weights_of(NAME) == weights_of(folder)
+    assert Engine(NAME, device="cpu").encode("the cat") == Engine(folder, device="cpu").encode("the cat")
+
+
+def test_what_transformers_fetched_serves_offline(hub, monkeypatch):
+    transformers.AutoModelForCausalLM.from_pretrained(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert weights_of(NAME) == weights_of(hub[0])
+
+
+def test_the_files_that_change_a_model_are_looked_for_on_the_hub_too(hub):
+    folder, downloaded = hub
+    fields = json.loads((folder / "config.json").read_text())
+    (folder / "model.safetensors.index.json").rename(folder / (index := "mine.safetensors.index.json"))
+    (folder / "config.json").write_text(json.dumps(fields | {"transformers_weights": index}))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    assert open_checkpoint(NAME, load_format="dummy").generation.end_tokens == (5, 6)
+    assert not any("safetensors" in name for name in downloaded)
+    assert weights_of(NAME) == weights_of(folder)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, alone):
+    folder, downloaded = hub
+    (folder / "adapter_config.json").write_text("{}")
+    if alone:
+        (folder / "config.json").unlink()
+    with pytest.raises(InputError, match="adapter"):
+        open_checkpoint(NAME)
+    assert not any("safetensors" in name for name in downloaded)

@@ -1,0 +1,103 @@
+"""`diff` on what the servers of vLLM and SGLang return."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from samesum import Engine
+from tests.checkpoints import save_small, save_tokenizer
+
+PROMPT, NEW, GIVEN, DRAWN = [30, 31, 32], [40, 41], [-1.0, -2.0], [-3.0, -4.0]
+GENERATED = {"prompt_token_ids": PROMPT, "token_ids": NEW, "logprobs": DRAWN}
+SCORED, SCORED_WHOLE = ({"token_ids": PROMPT + NEW[:n], "logprobs": GIVEN + DRAWN[:n]} for n in (0, 2))
+
+
+def ids(tokens):
+    return [f"token_id:{token}" for token in tokens]
+
+
+def completion(tokens, logprobs, **fields):
+    choice = {"index": 0, "text": "", "logprobs": {"tokens": tokens, "token_logprobs": logprobs}} | fields
+    return {"object": "text_completion", "choices": [choice], "usage": {"prompt_tokens": 3}}
+
+
+def chat(tokens, logprobs):
+    content = [{"token": token, "logprob": x} for token, x in zip(tokens, logprobs, strict=True)]
+    return {"choices": [{"index": 0, "message": {}, "logprobs": {"content": content}}]}
+
+
+def native(given, drawn):
+    sides = {"input": zip(given, PROMPT, strict=False), "output": zip(drawn, NEW, strict=True)}
+    about = {f"{side}_token_logprobs": [[x, token, None] for x, token in pairs] for side, pairs in sides.items()}
+    return {"text": "", "meta_info": about | {"prompt_tokens": 3}}
+
+
+def prompt_logprobs(given):
+    places = [{str(token): {"logprob": x}, "9": {"logprob": -0.1}} for token, x in zip(PROMPT[1:], given, strict=True)]
+    return completion(["a"], [-3.0], prompt_logprobs=[None, *places])
+
+
+# Our line, and theirs as a function of the logprobs that are compared.
+FORMS = {
+    "tokens as ids": (GENERATED, lambda x: completion(ids(NEW), x)),
+    "ids beside the texts": (GENERATED, lambda x: completion(["a", "b"], x, token_ids=NEW, prompt_token_ids=PROMPT)),
+    "chat": (GENERATED, lambda x: chat(ids(NEW), x)),
+    "a batch's output": (GENERATED, lambda x: {"response": {"body": completion(ids(NEW), x)}, "error": None}),
+    "echo, against a generation": (GENERATED, lambda x: completion(ids(PROMPT + NEW), [None, *GIVEN, *x])),
+    "echo, against a score": (SCORED, lambda x: completion(ids(PROMPT + NEW[:1]), [None, *x, -3.0])),
+    "echo with no new token": (SCORED, lambda x: completion(ids(PROMPT), [None, *x])),
+    "prompt_logprobs": (SCORED, prompt_logprobs),
+    "sglang's own": (GENERATED, lambda x: native([], x)),
+    "sglang's own, with the prompt": (SCORED, lambda x: native([None, *x], DRAWN)),
+    "a score of the whole sequence": (GENERATED, lambda x: SCORED_WHOLE | {"logprobs": GIVEN + x}),
+}
+
+
+@pytest.fixture
+def compared(samesum):
+    def run(ours, theirs, *flags):
+        Path("ours").write_text(json.dumps(ours))
+        Path("theirs").write_text(json.dumps(theirs, indent=1))
+        status, out, err = samesum("diff", "ours", "theirs", "--json", *flags)
+        return status, json.loads(out or "{}"), err
+
+    return run
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_equal_runs_agree_and_a_gap_is_found(compared, form):
+    ours, theirs = FORMS[form]
+    status, gap, err = compared(ours, theirs(logprobs := ours["logprobs"]))
+    assert (status, gap["compared"], gap["equal_prompts"], err) == (0, 2, 1, "")
+    other = [theirs([logprobs[0], -9.0])]
+    for pair in ((ours, other), (other, ours)):
+        status, gap, _ = compared(*pair)
+        assert (status, gap["largest_gap"]) == (1, 9 + logprobs[1])
+        assert gap["first_difference"] == [0, len(ours["token_ids"]) - 1]
+
+
+def test_texts_are_compared_through_the_models_tokenizer_or_with_a_warning(compared):
+    model = save_tokenizer(save_small(Path("model")))
+    [the], [same], [other] = map(Engine(model, device="cpu").encode, (" the", " and", " b"))
+    ours, theirs = GENERATED | {"token_ids": [the, same]}, completion([" the", " and"], DRAWN)
+    assert compared(ours, theirs, "--model", model)[::2] == (0, "")
+    assert compared(ours | {"token_ids": [the, other]}, theirs, "--model", model)[1]["first_difference"] == [0, 1]
+    status, _, err = compared(ours, theirs)
+    assert status == 0 and "give --model" in err
+    assert compared(completion([" the", " b"], DRAWN), theirs)[1]["equal_token_share"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("theirs", "cause"),
+    [
+        ({"choices": [{"text": "a", "logprobs": None}]}, "no logprobs; ask the server"),
+        ({"error": {"message": "too long"}}, "too long"),
+        (completion(ids(NEW), [-1.0]), "expected token_ids"),
+        (completion(ids(NEW), DRAWN, prompt_token_ids=[30, 31]), "different prompts"),
+        (SCORED, "logprobs for other tokens"),
+    ],
+)
+def test_what_cannot_be_compared_is_named(compared, theirs, cause):
+    status, _, err = compared(GENERATED, theirs)
+    assert status == 2 and cause in err
