@@ -1,5 +1,8 @@
 """The `samesum` command."""
 
+import sys
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -7,12 +10,25 @@ import typer
 from samesum import __version__
 from samesum.cli import bench, check, diff, plan, reveal, run, serve
 from samesum.cli.exits import with_exit_status
+from samesum.core.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (check.check, serve.score, serve.generate, plan.plan, diff.diff, reveal.reveal, run.run, run.tables):
     app.command()(command)
 app.add_typer(benchmarks := typer.Typer(no_args_is_help=True, help="Benchmarks."), name="bench")
 benchmarks.command()(bench.latency)
+
+
+@app.command(
+    "lm-eval", add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)
+def _lm_eval(context: typer.Context) -> None:
+    """Run lm-eval's own command line, with the model `samesum` registered."""
+    if not find_spec("lm_eval"):
+        raise InputError("lm-eval is not installed; install samesum[lm-eval]")
+    import_module("samesum.integrations.lm_eval")
+    sys.argv = ["samesum lm-eval", *context.args]
+    import_module("lm_eval.__main__").cli_evaluate()
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,224 @@
+"""A model for lm-eval, registered as `samesum` when this module is imported.
+
+python -m samesum.integrations.lm_eval --model samesum --model_args pretrained=./checkpoint,tp=2 --tasks wikitext
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import lm_eval.models  # noqa: F401  # it registers its own models only if the registry is empty
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import handle_stop_sequences, has_bos_prefix, normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from samesum.core.errors import InputError, require_positive, warn
+from samesum.core.model.generation import effective_settings, is_known_setting, listed
+from samesum.core.progress import showing_progress
+from samesum.core.serving.prompts import Prompt
+from samesum.core.serving.sampling import SamplingParams
+from samesum.core.serving.scheduler import Request, Result
+from samesum.engine import Engine, loaded_model
+
+__all__ = ["SamesumLM"]
+
+MAX_GEN_TOKS = 256  # lm-eval's default
+_Decode = Callable[[list[int]], str]
+
+
+def _from_bytes(tokens: list[int]) -> str:
+    return bytes(token for token in tokens if token < 256).decode(errors="replace")
+
+
+def _stopping_at(stops: list[str], decode: _Decode) -> Callable[[Sequence[int]], bool] | None:
+    """It runs on the ranks. A token has at least a byte, so only the last few are decoded."""
+    if not (stops := list(filter(None, stops))):
+        return None
+    last = max(len(stop.encode()) for stop in stops) + 2
+    return lambda tokens: any(map(decode(list(tokens[-last:])).__contains__, stops))
+
+
+@register_model("samesum")
+class SamesumLM(TemplateLM):
+    """`pretrained` is a folder, a hub name, a preset or an `Engine`. Other keywords are the engine's options.
+
+    `max_length`, `max_gen_toks`, `add_bos_token`, `prefix_token_id`, `think_end_token`, `enable_thinking` and
+    `chat_template_args` mean what they do for `HFLM`. The batch sizes are accepted, and change no result.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | Path | Engine,
+        *,
+        max_length: int | None = None,
+        max_gen_toks: int = MAX_GEN_TOKS,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        batch_size: int | str | None = None,
+        max_batch_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if options.get("device") == "cuda:0":  # what lm-eval's command line passes when it is given no device
+            del options["device"]
+        if options.pop("trust_remote_code", False):
+            warn("trust_remote_code has no effect on the model: samesum runs no remote code")
+        if isinstance(pretrained, Engine) and options:
+            raise InputError(f"the engine is already made; give {min(options)} to it")
+        if not isinstance(think_end_token, str | None):
+            raise InputError(f"think_end_token is {think_end_token!r}; give its text")
+        self.engine = pretrained if isinstance(pretrained, Engine) else Engine(pretrained, **options)
+        self._model = model = loaded_model(self.engine)
+        context = model.checkpoint.config.context
+        self.max_length = context if max_length is None else require_positive("max_length", max_length)
+        if self.max_length > context:
+            raise InputError(f"max_length is {max_length}; use at most the model's {context}")
+        self.max_gen_toks = require_positive("max_gen_toks", max_gen_toks)
+        self.tokenizer: Any = None if model.tokenizer.takes_bytes else model.tokenizer.loaded
+        self._add_bos_token, self._prefix, self._think_end = add_bos_token, prefix_token_id, think_end_token
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._template_arguments = (chat_template_args or {}) | thinking
+
+    def close(self) -> None:
+        self.engine.close()
+
+    @property
+    def eot_token_id(self) -> int:
+        return 0 if self.tokenizer is None else self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        for token in (self._prefix, getattr(self.tokenizer, "bos_token_id", None), self.eot_token_id):
+            if token is not None:
+                return token
+        raise InputError(f"the tokenizer of {self._model.checkpoint.name} has no BOS or EOS; give prefix_token_id")
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._model.checkpoint.name.replace("/", "__")
+
+    def _text_of(self, token: int | None) -> str | None:
+        return None if token is None else self._model.tokenizer.decode([token], skip_special_tokens=False)
+
+    def _encode(self, string: str, first_token: str | None) -> list[int]:
+        """A text that starts with that token, as a chat template's may, gets no second one."""
+        adding = self._add_bos_token is not False and not has_bos_prefix(string, first_token)
+        return self._model.tokenizer.encode(string, add_special_tokens=adding)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            return self._encode(string, self._text_of(self.prefix_token_id))
+        return self._model.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if not getattr(self.tokenizer, "chat_template", None):
+            raise InputError(f"{self._model.checkpoint.name} has no chat template")
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        apply = partial(self.tokenizer.apply_chat_template, tokenize=False, **ending, **self._template_arguments)
+        try:
+            return apply(chat_history)
+        except jinja2.TemplateError:
+            self._model.warn_once("the chat template refuses these messages, so those of the system are left out")
+            return apply([message for message in chat_history if message["role"] != "system"])
+
+    def _serve(self, prompts: list[Prompt], requests: list[Request], quiet: bool) -> list[Result]:
+        with nullcontext() if quiet else showing_progress():
+            results = self._model.serve(requests)
+        if error := self._model.not_finite(prompts, results):
+            raise InputError(error)
+        return results
+
+    def _fitting(self, tokens: list[int], room: int) -> list[int]:
+        if len(tokens) > room:
+            self._model.warn_once(f"some contexts lose their first tokens, to fit max_length {self.max_length}")
+        return tokens[-room:]
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        prompts = []
+        for index, (_key, context, continuation) in enumerate(requests):
+            if not 0 < len(continuation) <= self.max_length:
+                raise InputError(
+                    f"request {index}: the continuation has {len(continuation)} tokens; give 1 to {self.max_length}"
+                )
+            whole = (context or [self.prefix_token_id]) + continuation
+            prompts.append(Prompt(f"request {index}", self._fitting(whole, self.max_length + 1)))
+        results = self._serve(prompts, self._model.requests_to_score(prompts, last_is_free=True), disable_tqdm)
+        answers = []
+        for (key, _context, continuation), result in zip(requests, results, strict=True):
+            last = slice(-len(continuation), None)
+            answers.append((math.fsum(result.logprobs[last]), result.best[last] == continuation))
+            if key is not None:
+                self.cache_hook.add_partial("loglikelihood", key, answers[-1])
+        return answers
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        documents = [
+            list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1))
+            for request in requests
+        ]
+        windows: list[Any] = [(None, *make_disjoint_window(window)) for document in documents for window in document]
+        scores = iter(self._loglikelihood_tokens(windows, disable_tqdm))
+        totals = [math.fsum(next(scores)[0] for _ in document) for document in documents]
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args[:1], total)
+        return totals
+
+    def _settings(self, given: dict[str, Any]) -> tuple[SamplingParams, list[str]]:
+        """And the texts to stop at."""
+        settings: dict[str, Any] = dict(normalize_gen_kwargs(given, self.max_gen_toks))
+        stops = handle_stop_sequences(list(filter(None, settings.pop("until"))), self._text_of(self.eot_token_id))
+        sampling, temperature = settings.pop("do_sample"), settings.pop("temperature", 1.0)
+        params = SamplingParams(
+            max_tokens=settings.pop("max_gen_toks"),
+            temperature=temperature if sampling else 0.0,
+            top_p=settings.pop("top_p", None) or 1.0,
+            seed=settings.pop("seed", self._model.options.seed),
+        )
+        if params.max_tokens >= self.max_length:
+            raise InputError(f"max_gen_toks is {params.max_tokens}; use less than max_length, {self.max_length}")
+        unknown = {name: value for name, value in settings.items() if not is_known_setting(name)}
+        if left_out := effective_settings(settings, sampling=sampling) | unknown:
+            self._model.warn_once(f"these generation settings of a request are not applied: {listed(left_out)}")
+        return params, stops
+
+    def _decoder(self) -> _Decode:
+        """It keeps special tokens. The ranks get the bare tokenizer, which spares them the import of transformers."""
+        if self.tokenizer is None:
+            return _from_bytes
+        tokenizer = getattr(self.tokenizer, "backend_tokenizer", self.tokenizer)
+        return lambda tokens: tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        settings, prompts = [self._settings(request.args[1]) for request in requests], []
+        for index, (request, (params, _)) in enumerate(zip(requests, settings, strict=True)):
+            tokens = self._encode(request.args[0], getattr(self.tokenizer, "bos_token", None)) or [self.prefix_token_id]
+            prompts.append(Prompt(f"request {index}", self._fitting(tokens, self.max_length - params.max_tokens)))
+        decode, plain = self._decoder(), self._model.requests_for_text(prompts, [params for params, _ in settings])
+        stopping = [
+            replace(x, stops=_stopping_at(stops, decode)) for x, (_, stops) in zip(plain, settings, strict=True)
+        ]
+        results, texts = self._serve(prompts, stopping, disable_tqdm), []
+        for request, (_, stops), result in zip(requests, settings, results, strict=True):
+            text = _from_bytes(result.tokens) if self.tokenizer is None else self._model.tokenizer.decode(result.tokens)
+            texts.append(postprocess_generated_text(text or "", stops, self._think_end))
+            self.cache_hook.add_partial("generate_until", request.args[:2], texts[-1])
+        return texts
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    from samesum.cli.exits import with_exit_status
+
+    with_exit_status(cli_evaluate)
