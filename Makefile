@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV := .venv/bin
 
-.PHONY: check test test-large papers lint test-gpu test-multi-gpu test-sanitizer
+.PHONY: check test test-install test-large papers lint test-gpu test-multi-gpu test-sanitizer
 
 check: .venv/installed
 	$(VENV)/samesum check
@@ -11,6 +11,10 @@ check: .venv/installed
 # Reordered by their number of tests, the slowest files would come last and leave a worker idle.
 test: .venv/installed
 	$(VENV)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+# The wheel with no extras, so with the newest release of each dependency but torch, used from another folder.
+test-install:
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' tests/plain_install.sh
 
 test-large: .venv/installed
 	$(VENV)/python -m pytest -q -m large
