@@ -22,11 +22,13 @@ test-large: .venv/installed
 # An experiment's record has a question. Those of `check` and `reveal` have none, and no tables beside them.
 papers: .venv/installed
 	$(VENV)/samesum tables $$(grep -l '^  "question":' papers/results/*.json) README.md $(wildcard docs/*.md papers/*.md)
+	cp papers/results/kernel_fit.json papers/results/published_link_fit.json core/cost
 
 lint: .venv/installed
 	$(VENV)/ruff check .
 	$(VENV)/ruff format --check .
 	$(VENV)/mypy -p samesum
+	$(VENV)/lint-imports --no-cache
 
 GPU_PYTHON := $(if $(wildcard .venv/installed),$(VENV)/python,$(PYTHON))
 RECORDS ?= papers/results

@@ -1,7 +1,7 @@
 """Experiments and benchmarks, with one runner, one timer and one record format."""
 
+from samesum.core.records import read_record
 from samesum.experiments.plots import Plot
-from samesum.experiments.records import read_record
 from samesum.experiments.runner import Context, Experiment, run
 
 __all__ = ["Context", "Experiment", "Plot", "main", "read_record", "run"]

@@ -13,7 +13,7 @@ from samesum.core.numerics.fp8 import BLOCKWISE
 from samesum.core.numerics.orders import MIB
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes
 from samesum.core.serving.scheduler import Request, Result, cache_size, serve
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.model_steps import FEATURES, is_small, load, prefill_step, timed_columns, timed_model, turns_on
 from samesum.experiments.runner import Case

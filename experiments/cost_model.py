@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from samesum.core.cost.constants import built_in
+from samesum.core.cost.plan import CONTEXT
 from samesum.core.cost.steps import predict
 from samesum.core.cost.work import Step
 from samesum.core.model.config import PRESETS
-from samesum.core.serving.plan import CONTEXT
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import SCHEDULES, schedule_of
-from samesum.core.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.runner import Case
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import typer
 
-from samesum.cli.exits import with_exit_status
 from samesum.core.cost.constants import PUBLISHED_RECORD
 from samesum.core.cost.curves import SUM, Curve, error_percent, error_summary
 from samesum.core.cost.links import NCCL_ALL_REDUCE, fit_links, message
 from samesum.core.errors import InputError
 from samesum.core.files import numbered_lines, read_text, require_writable, write_whole
-from samesum.experiments.records import read_record, record_text
+from samesum.core.records import read_record, record_text
+from samesum.exits import with_exit_status
 from samesum.experiments.tables import write_reports
 
 QUESTION = "How well do link curves fitted to half of the published sizes predict the other half?"

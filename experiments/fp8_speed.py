@@ -13,7 +13,7 @@ import typer
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.shards import shard_of
 from samesum.core.numerics.fp8 import SCHEMES
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.experiments.benchmarking import Benchmark, Row, experiment_of, run_script
 from samesum.experiments.speed import MODEL, plain_matmuls
 from samesum.torch_backend import Group

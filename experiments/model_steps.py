@@ -17,8 +17,8 @@ from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
 from samesum.core.serving.agreement import Decision
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, NO_PASSES, SP
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
-from samesum.core.settings import Settings
 from samesum.experiments.ranks import kept
 from samesum.experiments.runner import Context
 from samesum.experiments.timing import SAMPLES, Samples, kind_of, medians, time_on_host

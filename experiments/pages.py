@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samesum.core.errors import InputError
-from samesum.experiments.records import read_record
+from samesum.core.records import read_record
 from samesum.experiments.tables import Rows, columns_of, markdown
 
 END = "<!-- end table -->"

@@ -11,7 +11,7 @@ from samesum.core.cost.work import Projection, Step, matmul
 from samesum.core.model.config import PRESETS
 from samesum.core.numerics.fp8 import TENSOR
 from samesum.core.serving.ranges import Passes
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.runner import Case
 

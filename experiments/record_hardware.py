@@ -20,7 +20,7 @@ import typer
 from samesum.core.files import write_whole
 from samesum.core.model.dummy import bell_curve
 from samesum.core.numerics.formats import DTYPES, as_bits, finfo
-from samesum.experiments.records import record_text
+from samesum.core.records import record_text
 from samesum.torch_backend import Group, Ranks, launch
 from samesum.torch_backend.arrays import to_numpy, to_torch
 

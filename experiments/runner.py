@@ -12,10 +12,10 @@ from unittest import SkipTest
 from samesum.core.errors import InputError
 from samesum.core.files import require_writable, write_whole
 from samesum.core.progress import progress
+from samesum.core.records import plain, provenance, read_record, record_text
 from samesum.core.torchrun import is_first_process
 from samesum.experiments.plots import Plot
 from samesum.experiments.ranks import STANDING, Result
-from samesum.experiments.records import plain, provenance, read_record, record_text
 from samesum.experiments.sources import Sources
 from samesum.experiments.tables import Rows, write_reports
 

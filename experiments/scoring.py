@@ -17,7 +17,7 @@ from samesum.core.numerics.fp8 import TENSOR
 from samesum.core.serving.prompt_files import read_prompts
 from samesum.core.serving.prompts import tokens_of
 from samesum.core.serving.scheduler import Request, cache_size, serve
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.experiments.runner import Context
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -20,8 +20,8 @@ from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
 from samesum.core.serving.ranges import NO_PASSES, Passes
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
-from samesum.core.settings import Settings
 from samesum.experiments.benchmarking import run_script
 from samesum.experiments.benchmarks.attempts import PROFILE_TIMEOUT, trace_of
 from samesum.experiments.runner import Case, Context, Experiment

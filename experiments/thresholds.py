@@ -14,8 +14,8 @@ from samesum.core.model.config import PRESETS
 from samesum.core.model.shards import shard_of
 from samesum.core.serving.ranges import SP, Passes
 from samesum.core.serving.scheduler import Request, cache_size, serve
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import RECORD, SCHEDULES, best_thresholds, schedule_of
-from samesum.core.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarking import gaussian
 from samesum.experiments.model_steps import is_small, load, timed_columns

@@ -6,10 +6,11 @@
 from samesum.core import ORDER_NAMES, InputError, Order, RankError
 from samesum.core.errors import NotFiniteError
 from samesum.core.numerics.constants import BITS_VERSION
+from samesum.core.records import VERSION
 from samesum.core.serving.ranges import Passes, token_ranges
 from samesum.engine import Engine, Generation, Score, Stats
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "BITS_VERSION",
     "ORDER_NAMES",

@@ -14,13 +14,13 @@ from samesum.core.diff.model_ops import RecordingRunner, in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.errors import require_choice
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.memory import bytes_on_ranks, require_host_memory
 from samesum.core.notes import listening, tell
 from samesum.core.progress import is_watched, progress
+from samesum.core.serving.memory import bytes_on_ranks, require_host_memory
 from samesum.core.serving.ranges import NO_PASSES
 from samesum.core.serving.scheduler import Request, Result, StepNews, cache_size, deal, serve
+from samesum.core.serving.settings import HOPPER, Settings
 from samesum.core.serving.steps import CacheSize
-from samesum.core.settings import HOPPER, Settings
 from samesum.core.torchrun import torchrun_size
 
 Value = TypeVar("Value")

@@ -16,11 +16,12 @@ from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
+from samesum.core.records import read_record
 from samesum.core.serving.prompt_files import read_prompts
 from samesum.core.serving.prompts import as_prompts, tokens_of
 from samesum.core.serving.ranges import Passes
+from samesum.core.serving.settings import DEFAULT_TIMEOUT, Settings
 from samesum.core.serving.thresholds import with_thresholds
-from samesum.core.settings import DEFAULT_TIMEOUT, Settings
 
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
@@ -114,8 +115,6 @@ class Options:
     def _tuned(self) -> dict[str, Any] | None:
         if self.thresholds is None:
             return None
-        from samesum.experiments.records import read_record  # it needs the package's version, which is set after us
-
         if not isinstance(self.thresholds, str | Path):
             raise InputError(f"--thresholds is {self.thresholds!r:.80}; give a file's path")
         return read_record(self.thresholds)

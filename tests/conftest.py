@@ -33,7 +33,7 @@ def pytest_sessionfinish(session):
         return
     import torch
 
-    from samesum.experiments.records import record_text
+    from samesum.core.records import record_text
 
     stats = session.config.pluginmanager.get_plugin("terminalreporter").stats
     outcomes = ("passed", "failed", "error", "skipped")

@@ -4,7 +4,7 @@ from functools import cache
 
 from samesum.core.cost.constants import KERNEL_RECORD, Constants, built_in
 from samesum.core.cost.curves import ROOFLINE, Curve
-from samesum.experiments.records import record_text
+from samesum.core.records import record_text
 
 MATMUL = {"bytes": 3e6, "flops": 7e8, "depth": 1e3}
 RATES = {

@@ -74,8 +74,8 @@ def test_graphs_replay_new_weights(engine, reference, folder):
 def test_a_graph_gives_y_then_2y_then_y(ranks, device, folder, tmp_path):
     from samesum.core.model.checkpoint import open_checkpoint
     from samesum.core.model.updates import updated
+    from samesum.core.serving.settings import Settings
     from samesum.core.serving.steps import CacheSize, Chunk
-    from samesum.core.settings import Settings
     from samesum.torch_backend.model.runner import TorchRunner
 
     checkpoint = open_checkpoint(folder, quantization="fp8-block")

@@ -72,7 +72,7 @@ class Constants:
 
 @cache
 def built_in() -> Constants:
-    """From the records beside this file, which are links into papers/results."""
+    """From the records beside this file, which `make papers` copies from papers/results."""
     constants = Constants()
     for path in sorted(Path(__file__).parent.glob("*.json")):
         constants = constants.updated(read_json(path), "built in")

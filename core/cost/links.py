@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from samesum.core.cost.constants import Constants, is_positive
 from samesum.core.cost.curves import SUM, Point, error_summary, fit_on_half
 from samesum.core.errors import InputError, require_positive
-from samesum.core.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 
 NCCL_ALL_REDUCE = "nccl_all_reduce"
 SENDERS_SHARE = 1 / 4  # of the SMs, which the all-gather matmul gives to copying while rows are on their way

@@ -10,7 +10,7 @@ from samesum.core.model.tensors import layer_counts
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.serving.agreement import Load, decide
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 
 ONE_NODE = Cluster()
 ADD_BYTES = 15  # moved for each byte of a term that NCCL has brought: two casts to fp32, the add, and a cast back

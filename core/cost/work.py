@@ -6,7 +6,7 @@ from samesum.core.cost.curves import Work
 from samesum.core.model.config import ModelConfig
 from samesum.core.model.shards import Shard, shard_of
 from samesum.core.numerics.formats import DTYPES
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 
 MOST_LEAVES_IN_A_CHAINS_TILE = 2  # more of them take the registers that the largest tile needs
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 
 
 class Load(NamedTuple):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from samesum.core.errors import InputError
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.serving.sampling import Sampling
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, Runner, pages_for
-from samesum.core.settings import Settings
 
 CACHE_TOKENS = 1 << 16  # requests wait once this many tokens are held, unless one alone needs more or the size is set
 

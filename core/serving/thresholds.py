@@ -11,7 +11,7 @@ from samesum.core.errors import InputError, require_choice, require_positive
 from samesum.core.model.config import ModelConfig
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes, token_ranges
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 
 RECORD = "tuned_thresholds"
 # What can run between two matmuls. Async TP leaves the fusion nothing there.
@@ -88,7 +88,7 @@ def with_thresholds(settings: Settings, config: ModelConfig, record: Mapping[str
         raise InputError(
             f"{where} was timed in {dtype}, not {config.quantization or settings.dtype}; drop --thresholds"
         )
-    settings._require_uniform_order("--thresholds")
+    settings.require_uniform_order("--thresholds")
     if kind == "shared":
         logging.getLogger("samesum").warning(f"warning: {where} has shared timings, which say nothing of NVLink")
     return replace(settings, passes=thresholds.under(settings.passes, settings.max_num_batched_tokens))

@@ -13,8 +13,8 @@ import torch
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
 from samesum.core.numerics.tolerances import compare_errors
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, pages_for
-from samesum.core.settings import Settings
 from samesum.experiments.benchmarking import Row, require_gpu
 from samesum.experiments.benchmarks.collectives import pytorch_all_reduces
 from samesum.experiments.benchmarks.float64_step import float64_hidden

@@ -11,8 +11,8 @@ from samesum.core.diff.recordings import Activation
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.progress import note
 from samesum.core.serving.batches import targets_of
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import Chunk, StepOutput
-from samesum.core.settings import Settings
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
 from samesum.jax_reference.model import layers

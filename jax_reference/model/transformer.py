@@ -21,7 +21,6 @@ from samesum.core.errors import require_choice
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.config import Experts
-from samesum.core.model.memory import model_bytes, require_host_memory
 from samesum.core.model.shards import cut_points, leaf_unit, owned_leaves
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, next_power_of_two
@@ -29,9 +28,10 @@ from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order, all_reduce_spans, as_order
 from samesum.core.numerics.rope import rope_tables
 from samesum.core.progress import note
+from samesum.core.serving.memory import model_bytes, require_host_memory
 from samesum.core.serving.prompts import as_tokens, require_fit
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import Chunk
-from samesum.core.settings import Settings
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_float64
 from samesum.jax_reference.collectives import sum_spans

@@ -10,7 +10,7 @@ from samesum.core.model.shards import shard_of
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, NO_PASSES, SP, Passes
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 
 MAIN_RANKS = 4
 PASS_SETS = ((SP,), (SP, ASYNC_TP), (FUSION,), (SP, FUSION), (SP, ASYNC_TP, FUSION))

@@ -36,7 +36,7 @@ from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.tolerances import compare_errors, relative_errors
 from samesum.core.progress import note, progress
-from samesum.core.settings import HOPPER, Settings
+from samesum.core.serving.settings import HOPPER, Settings
 from samesum.core.torchrun import torchrun_size
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.model.runner import TorchRunner

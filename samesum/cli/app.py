@@ -9,8 +9,8 @@ import typer
 
 from samesum import __version__
 from samesum.cli import bench, check, diff, plan, reveal, run, serve
-from samesum.cli.exits import with_exit_status
 from samesum.core.errors import InputError
+from samesum.exits import with_exit_status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (check.check, serve.score, serve.generate, plan.plan, diff.diff, reveal.reveal, run.run, run.tables):

@@ -13,12 +13,12 @@ from samesum.cli.flags import Json, with_options
 from samesum.core.errors import InputError
 from samesum.core.files import reporting, require_writable, write_whole
 from samesum.core.progress import progress
+from samesum.core.records import provenance
 from samesum.core.serving.prompts import Prompt, as_prompts
 from samesum.core.serving.sampling import SamplingParams
 from samesum.core.serving.scheduler import Request
 from samesum.core.torchrun import is_first_process
 from samesum.engine import stats_of
-from samesum.experiments.records import provenance
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 

@@ -19,7 +19,7 @@ from samesum.core.progress import aside, progress
 from samesum.core.serving.journal import Journal
 from samesum.core.serving.prompts import Prompt
 from samesum.core.serving.scheduler import Request, Result
-from samesum.core.settings import DEFAULT_TIMEOUT
+from samesum.core.serving.settings import DEFAULT_TIMEOUT
 from samesum.core.torchrun import is_first_process, torchrun_size
 from samesum.loaded import LoadedModel, is_finite
 

@@ -12,9 +12,9 @@ from samesum.cli.flags import Json, with_options
 from samesum.cli.tables import print_table
 from samesum.core.cost.constants import built_in
 from samesum.core.cost.links import Cluster
+from samesum.core.cost.plan import CONTEXT, make_plan, predictions
 from samesum.core.errors import InputError, warn
-from samesum.core.serving.plan import CONTEXT, make_plan, predictions
-from samesum.experiments.records import read_record
+from samesum.core.records import read_record
 from samesum.options import Options
 
 H100_GIB = 79.6

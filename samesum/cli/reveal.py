@@ -11,8 +11,8 @@ from samesum.cli.flags import Json
 from samesum.core.errors import InputError, RankError
 from samesum.core.numerics import trees
 from samesum.core.numerics.orders import Observation, Order
+from samesum.core.records import record_text
 from samesum.core.torchrun import is_first_process
-from samesum.experiments.records import record_text
 from samesum.options import whole_numbers
 from samesum.testing import reveal_order
 from samesum.testing.subjects import DEFAULT_DEADLINE

@@ -10,15 +10,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from samesum.cli.exits import with_exit_status
 from samesum.core.errors import InputError, require_choice
 from samesum.core.files import write_whole
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.settings import DEVICES
+from samesum.core.records import read_record
+from samesum.core.serving.settings import DEVICES
 from samesum.core.torchrun import is_first_process
+from samesum.exits import with_exit_status
 from samesum.experiments import runner
 from samesum.experiments.pages import refreshed
-from samesum.experiments.records import read_record
 from samesum.experiments.runner import Context, Experiment
 from samesum.experiments.tables import markdown, write_reports
 from samesum.options import default_device

@@ -219,6 +219,6 @@ class SamesumLM(TemplateLM):
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    from samesum.cli.exits import with_exit_status
+    from samesum.exits import with_exit_status
 
     with_exit_status(cli_evaluate)

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
+from samesum.core.cost.plan import make_plan
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.plan import make_plan
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.torch_backend.model.transformer import Transformer
 from tests.checkpoints import save_small
 from tests.costs import write_kernel_fit

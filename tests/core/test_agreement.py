@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from samesum.core.serving.agreement import Decision, Load, decide
 from samesum.core.serving.batches import batch_arrays, split_chunks
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import Chunk
-from samesum.core.settings import Settings
 
 
 def decisions(tokens, decode=True, **options):

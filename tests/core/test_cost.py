@@ -12,7 +12,7 @@ from samesum.core.cost.steps import ONE_NODE, predict
 from samesum.core.cost.work import Step, kernels_of
 from samesum.core.model.config import PRESETS
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, NO_PASSES, SP
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from tests.commands import ROOT
 from tests.costs import made_up
 

@@ -6,7 +6,7 @@ import pytest
 from samesum import InputError
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.fp8_formats import stored_scheme
-from samesum.core.model.memory import model_bytes
+from samesum.core.serving.memory import model_bytes
 from tests.checkpoints import FP8_FORMATS, save_fp8, save_small
 
 UP = "model.layers.1.mlp.up_proj"

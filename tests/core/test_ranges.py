@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samesum import InputError, Order, Passes, token_ranges
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 
 SP, FUSION = ("sp", "async-tp"), ("fusion",)
 

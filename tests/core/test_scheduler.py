@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.serving import scheduler
 from samesum.core.serving.scheduler import Request, Result, serve
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import StepOutput
-from samesum.core.settings import Settings
 
 
 class Summing:

@@ -10,8 +10,8 @@ from samesum import InputError
 from samesum.core.cost.constants import KERNEL_RECORD, LINK_RECORD, Constants, built_in
 from samesum.core.cost.steps import predict
 from samesum.core.cost.work import kernels_of
+from samesum.core.records import read_record
 from samesum.experiments import Context, collectives, cost_model, fit_links, published_overlap, step_kernels, thresholds
-from samesum.experiments.records import read_record
 from tests.commands import ROOT
 from tests.costs import made_up
 

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from samesum.core.records import record_text
 from samesum.experiments import read_record, tables
 from samesum.experiments.pages import END, refreshed
-from samesum.experiments.records import record_text
 from tests.commands import ROOT
 
 RESULTS = ROOT / "papers/results"
@@ -74,3 +74,9 @@ def test_every_committed_table_is_up_to_date():
             assert path.with_suffix(".png").exists() == bool(record["provenance"]["plot"]), path
     stale = [path.name for path, text in wanted.items() if not path.exists() or path.read_bytes().decode() != text]
     assert len(wanted) > len(pages) and not stale, "run make papers"
+
+
+def test_the_cost_models_constants_are_the_recorded_fits():
+    copies = list(ROOT.glob("core/cost/*.json"))
+    assert len(copies) == 2 and not any(path.is_symlink() for path in copies)
+    assert [path.read_bytes() for path in copies] == [(RESULTS / path.name).read_bytes() for path in copies]

@@ -12,8 +12,8 @@ from samesum.core.diff.model_ops import OPS, RecordingRunner, in_sequence
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.prompts import as_prompts
 from samesum.core.serving.scheduler import Request, deal, serve
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
-from samesum.core.settings import Settings
 from samesum.torch_backend.model.runner import TorchRunner
 from tests.checkpoints import EXPERTS, save_small
 

@@ -9,8 +9,8 @@ from samesum.backends import calibrate
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.fp8 import E4M3, SCHEMES
 from samesum.core.serving.scheduler import Request
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
-from samesum.core.settings import Settings
 from samesum.torch_backend.model.runner import TorchRunner
 from samesum.torch_backend.model.transformer import Transformer
 from tests.checkpoints import EXPERTS, FP8_FORMATS, save_fp8, save_small

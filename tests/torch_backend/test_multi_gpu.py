@@ -6,7 +6,7 @@ import torch
 from samesum import jax_reference
 from samesum.check.run import run_check
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import launch
 from samesum.torch_backend.arrays import to_torch

@@ -11,8 +11,8 @@ import torch
 
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.tolerances import compare_within, op_bound
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
-from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops, padded_scaled_mm, quantize, quantize_weight
 from samesum.torch_backend.arrays import to_numpy, to_torch

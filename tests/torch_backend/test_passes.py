@@ -7,8 +7,8 @@ import torch
 from samesum import Passes
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.scheduler import Request
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
-from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import PassBackend, add_norm, linear, norm, swiglu
 from samesum.torch_backend.arrays import to_torch

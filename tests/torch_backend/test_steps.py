@@ -9,8 +9,8 @@ import torch
 from samesum import RankError
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.fp8 import SCHEMES
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
-from samesum.core.settings import Settings
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Ranks, ops
 from samesum.torch_backend.model.runner import TorchRunner

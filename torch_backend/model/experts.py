@@ -6,7 +6,7 @@ from samesum.core.model import tensors
 from samesum.core.model.config import Experts
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
 from samesum.core.numerics.constants import LEAVES
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.torch_backend import expert_ops, ops
 from samesum.torch_backend.comm import collective_ops, dispatch_ops
 from samesum.torch_backend.comm.group import Group

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.torch_backend import ops, padded_scaled_mm
 from samesum.torch_backend.model.weights import Projection
 

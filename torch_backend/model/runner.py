@@ -14,16 +14,16 @@ from torch import Tensor
 from samesum.core.diff.recordings import Activation
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.memory import bytes_on_ranks, require_host_memory, require_memory
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.rope import rope_tables
 from samesum.core.serving.agreement import Decision, Load, decide
 from samesum.core.serving.batches import BatchArrays, batch_arrays, split_chunks, targets_of
+from samesum.core.serving.memory import bytes_on_ranks, require_host_memory, require_memory
 from samesum.core.serving.sampling import Draw
 from samesum.core.serving.scheduler import CACHE_TOKENS
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
-from samesum.core.settings import Settings
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.comm.group import Group
 from samesum.torch_backend.kernels import launcher

@@ -14,7 +14,7 @@ from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import shard_of, vocabulary_borders
 from samesum.core.numerics.constants import BEST_TOKEN
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.comm import collective_ops
 from samesum.torch_backend.comm.group import Group

@@ -10,7 +10,7 @@ from torch import fx
 
 from samesum.core.errors import require_positive
 from samesum.core.serving.ranges import Passes, token_ranges
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 from samesum.torch_backend.comm import collective_ops
 from samesum.torch_backend.gradients import tied
 from samesum.torch_backend.passes.dispatch import rewrite

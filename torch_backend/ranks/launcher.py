@@ -7,7 +7,7 @@ from threading import RLock
 from typing import Any, Self, TypeVar
 
 from samesum.core.errors import InputError
-from samesum.core.settings import DEFAULT_TIMEOUT, check_ranks
+from samesum.core.serving.settings import DEFAULT_TIMEOUT, check_ranks
 from samesum.core.torchrun import torchrun_size
 from samesum.torch_backend.comm.group import Group
 from samesum.torch_backend.ranks.processes import Processes

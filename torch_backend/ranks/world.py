@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from samesum.core.errors import InputError
 from samesum.core.numerics.formats import ceil_div
-from samesum.core.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.comm.group import Group, Placement
 from samesum.torch_backend.comm.peers import PATIENCE
 

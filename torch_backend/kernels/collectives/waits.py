@@ -9,7 +9,7 @@ that word and return soon, and the host raises when it next reads it.
 import triton
 import triton.language as tl
 
-from samesum.core.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.kernels.collectives.workspace import DEADLINE, ERROR, FLAG_POINTERS
 
 _FLAGS_PER_BLOCK = tl.constexpr(MAX_SYMMETRIC_RANKS)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samesum.core.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 
 MAX_BLOCKS = 132
 PUSH_THREADS = 512  # each sends 8 bytes at a time, as 16 with their epochs

@@ -19,7 +19,7 @@ from samesum.core.serving.agreement import Load, decide
 from samesum.core.serving.protocols import bytes_sent
 from samesum.core.serving.ranges import SP
 from samesum.core.serving.scheduler import CACHE_TOKENS
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 
 CONTEXT = 1024
 DECODE_BATCHES, PREFILL_TOKENS = (1, 8, 64), (512, 2048)  # each is followed by the most that a step takes

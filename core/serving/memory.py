@@ -8,7 +8,7 @@ from samesum.core.errors import InputError
 from samesum.core.model.config import ModelConfig
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.formats import DTYPES
-from samesum.core.settings import Settings
+from samesum.core.serving.settings import Settings
 
 
 def model_bytes(config: ModelConfig, dtype: str, cached_tokens: int) -> int:

@@ -13,10 +13,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from samesum import BITS_VERSION, __version__
 from samesum.core.errors import InputError
 from samesum.core.files import read_json
+from samesum.core.numerics.constants import BITS_VERSION
 
+VERSION = "0.1.0"  # of samesum
 FORMAT_VERSION = 1
 _PACKAGES = ("torch", "triton", "jax", "flax", "numpy", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
@@ -44,7 +45,7 @@ def provenance(card: str) -> dict[str, Any]:
         "date": datetime.now(UTC).date().isoformat(),
         "card": card,
         "bits_version": BITS_VERSION,
-        "versions": {"samesum": __version__, "python": platform.python_version(), **_installed()},
+        "versions": {"samesum": VERSION, "python": platform.python_version(), **_installed()},
     }
 
 

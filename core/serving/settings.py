@@ -96,9 +96,9 @@ class Settings:
         }
         for flag, given in regrouping.items():
             if given:
-                self._require_uniform_order(flag)
+                self.require_uniform_order(flag)
 
-    def _require_uniform_order(self, flag: str) -> None:
+    def require_uniform_order(self, flag: str) -> None:
         if not self.reduction.is_uniform:
             raise InputError(
                 f"{flag} would change the bits of order {self.reduction.name}, which follows an element's place in "
@@ -117,7 +117,7 @@ class Settings:
         if flag and self.tp == 1:
             raise InputError(f"{flag} has nothing to rewrite on one rank; add --tp 2 or more")
         if flag:
-            self._require_uniform_order(flag)
+            self.require_uniform_order(flag)
         if self.passes.fused_ops == "pytorch" and (self.invariance != "off" or self.order):
             raise InputError("--fused-ops pytorch keeps no order; use it with --invariance off and no --order")
         if self.passes.fused_ops == "pytorch" and (self.device == "cpu" or self.transport not in (None, "symmetric")):
