@@ -15,9 +15,17 @@ from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes
 from samesum.core.serving.scheduler import Request, Result, cache_size, serve
 from samesum.core.serving.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.model_steps import FEATURES, is_small, load, prefill_step, timed_columns, timed_model, turns_on
-from samesum.experiments.runner import Case
-from samesum.experiments.timing import kind_of, time_on_host
+from samesum.experiments.harness.model_steps import (
+    FEATURES,
+    is_small,
+    load,
+    prefill_step,
+    timed_columns,
+    timed_model,
+    turns_on,
+)
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.timing import kind_of, time_on_host
 from samesum.torch_backend import Group
 
 

@@ -14,11 +14,11 @@ from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import KIB
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.collectives import pytorch_all_reduces
-from samesum.experiments.model_steps import is_small
-from samesum.experiments.ranks import kept
-from samesum.experiments.runner import Case
-from samesum.experiments.tables import Rows
-from samesum.experiments.timing import kind_of, medians, time_in_graphs
+from samesum.experiments.harness.model_steps import is_small
+from samesum.experiments.harness.ranks import kept
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.tables import Rows
+from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs
 from samesum.torch_backend import Group
 
 KIBS, SMALL_KIBS = (2, 8, 24, 128, 512, 2048, 8192, 16384, 32768), (2, 8, 24)  # of the whole tensor

@@ -11,7 +11,7 @@ from samesum.core.model.config import PRESETS
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import SCHEDULES, schedule_of
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.runner import Case
+from samesum.experiments.harness.runner import Case
 
 MODELS, TOKENS = ("llama-3.3-70b", "llama-3.1-8b"), (8, 32, 128, 512, 1024, 2048, 4096, 8192)
 MOST_IN_DECODE = 128

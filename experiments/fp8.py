@@ -11,11 +11,11 @@ from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import BLOCKWISE, E4M3, LARGEST, SCHEMES, TENSOR
 from samesum.core.numerics.tolerances import op_bound
 from samesum.experiments import Context, Experiment, Plot, fp8_perplexity, main
-from samesum.experiments.benchmarking import MATMULS_8B, gaussian, require_within, rotated
+from samesum.experiments.benchmarks.suite import MATMULS_8B, gaussian, require_within, rotated
 from samesum.experiments.fp8_perplexity import PLAIN
-from samesum.experiments.model_steps import is_small
-from samesum.experiments.runner import Case
-from samesum.experiments.timing import Candidates, kind_of, medians, time_in_graphs
+from samesum.experiments.harness.model_steps import is_small
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.timing import Candidates, kind_of, medians, time_in_graphs
 from samesum.torch_backend import Group, ops, quantize_weight, scaled_linear
 
 LIBRARY = f"{BLOCKWISE}, off mode"  # `torch._scaled_mm`, which needs its rows padded to a multiple of 4

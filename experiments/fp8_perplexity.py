@@ -13,9 +13,9 @@ import typer
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.serving.settings import Settings
 from samesum.experiments import Context, Experiment
-from samesum.experiments.benchmarking import run_script
-from samesum.experiments.runner import Case
-from samesum.experiments.scoring import Scores, model_name, paragraphs, real_model, score
+from samesum.experiments.harness.command import run_script
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.scoring import Scores, model_name, paragraphs, real_model, score
 
 PLAIN = "bfloat16"
 CPU_STEP = 256  # small steps stay in the CPU's cache
@@ -52,7 +52,7 @@ EXPERIMENT = Experiment(
 
 
 def main(model: str, out: Path) -> None:
-    run_script(EXPERIMENT, out, "cpu", model)
+    run_script(EXPERIMENT, out, Context(model=model))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from typing import Any
 
 from samesum.core.serving.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.model_steps import cache_for, decode_step, is_small, load, time_step, timed_model
-from samesum.experiments.runner import Case
+from samesum.experiments.harness.model_steps import cache_for, decode_step, is_small, load, time_step, timed_model
+from samesum.experiments.harness.runner import Case
 from samesum.torch_backend import Group
 
 RANKS, BATCHES = 4, (1, 8, 33, 64, 129, 256)  # 33 and 129 lie just above a capture size

@@ -10,8 +10,8 @@ from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
 from samesum.core.serving.settings import INVARIANCES, Settings
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.runner import Case
-from samesum.experiments.scoring import Scores, model_name, paragraphs, real_model, score
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.scoring import Scores, model_name, paragraphs, real_model, score
 
 PROMPTS, TOKENS, RANKS = 24, 32, (4, 2, 1)
 QUICK = (3, 5, (4, 1))

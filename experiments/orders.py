@@ -13,8 +13,8 @@ from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.prompts import as_prompts
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.runner import Case
-from samesum.experiments.scoring import paragraphs, real_model
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.scoring import paragraphs, real_model
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.testing.probes import gaussian

@@ -5,7 +5,7 @@ from typing import Any
 
 from samesum.core.serving.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.model_steps import (
+from samesum.experiments.harness.model_steps import (
     cache_for,
     decode_step,
     is_small,
@@ -14,7 +14,7 @@ from samesum.experiments.model_steps import (
     time_step,
     timed_model,
 )
-from samesum.experiments.runner import Case
+from samesum.experiments.harness.runner import Case
 from samesum.torch_backend import Group
 
 RANKS, TOKENS = 4, {"decode": (8, 32, 128, 256), "prefill": (512, 1024, 2048)}

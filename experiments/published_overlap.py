@@ -13,7 +13,7 @@ from samesum.core.numerics.fp8 import TENSOR
 from samesum.core.serving.ranges import Passes
 from samesum.core.serving.settings import Settings
 from samesum.experiments import Context, Experiment, main
-from samesum.experiments.runner import Case
+from samesum.experiments.harness.runner import Case
 
 RECIPES, PALLAS, VLLM = "symm-mem-recipes", "JAX's Pallas collective matmul guide", "vLLM PR 28672"
 # An all-gather and a matmul on H100s: ranks, M, N and K; microseconds for the matmul alone, without overlap and with.

@@ -1,14 +1,21 @@
 """What the same bits cost: each kernel, and whole steps, against the fastest peer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
+from pathlib import Path
+
+import typer
 
 from samesum.core.model.config import PRESETS, ModelConfig
+from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
+from samesum.exits import with_exit_status
 from samesum.experiments import Context, main
-from samesum.experiments.benchmarking import TOKENS, Benchmark, Row, experiment_of, matmuls_of
 from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models
+from samesum.experiments.benchmarks.suite import TOKENS, Benchmark, Row, experiment_of, matmuls_of
+from samesum.experiments.harness.command import run_script
 
 MODEL, LARGE = "llama-3.1-8b", PRESETS["llama-3.3-70b"]
 RANKS = 4
@@ -76,6 +83,38 @@ def graphs_against_eager(model: str = MODEL, count: int = 1000) -> Benchmark:
     return Benchmark("decode-graphs", f"batch 1, {count} steps", 1, row)
 
 
+def _kernels() -> Iterator[Benchmark]:
+    """Our all-reduce against PyTorch's, and our matmul against cuBLAS."""
+    for size, tensor in product((24 * KIB, 512 * KIB, 8 * MIB), ("ordinary", "symmetric")):
+        row = partial(collectives.all_reduce, size=size, symmetric=tensor == "symmetric")
+        yield Benchmark("all-reduce", f"{size // KIB} KiB, {RANKS} ranks, {tensor} tensor", RANKS, row)
+    for mode in ("batch", "full"):
+        yield from plain_matmuls(f"matmul-{mode}")
+
+
+def _fused() -> Iterator[Benchmark]:
+    """The fused norm against our ops apart, and the fused matmuls against PyTorch's."""
+    yield from fused_norms("all-reduce-norm", collectives.all_reduce_norm_apart)
+    yield from fused_matmuls()
+
+
+def _fp8() -> Iterator[Benchmark]:
+    """A layer's memory under each scheme, and block FP8 against `torch._scaled_mm` in both modes."""
+    for scheme in (None, *SCHEMES):
+        row = partial(limits.layer_bytes, model=MODEL, scheme=scheme)
+        yield Benchmark("layer-memory", scheme or "bfloat16", 1, row)
+    for mode in ("batch", "full"):
+        yield from plain_matmuls(f"matmul-fp8-block-{mode}")
+
+
+PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
+    "kernels": _kernels,
+    "fused": _fused,
+    "decode": lambda: [graphs_against_eager()],
+    "fp8": _fp8,
+}
+
+
 def _quick() -> Iterator[Benchmark]:
     yield from plain_matmuls("matmul-full", PRESETS["tiny"], (16,))
     yield from plain_matmuls("matmul-fp8-block", PRESETS["tiny"], (16,))
@@ -85,6 +124,9 @@ def _quick() -> Iterator[Benchmark]:
 
 
 def benchmarks(context: Context) -> Iterator[Benchmark]:
+    if context.part:
+        yield from PARTS[context.part]()
+        return
     if context.quick:
         yield from _quick()
         return
@@ -111,7 +153,18 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
         yield Benchmark(kernel, "800 to 8000 tokens", 1, partial(row, model=MODEL, tokens=800))
 
 
-EXPERIMENT = experiment_of("speed", "How fast are our kernels and whole steps against the fastest peer?", benchmarks)
+QUESTION = "How fast are our kernels and whole steps against the fastest peer?"
+EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), parts=tuple(PARTS))
+
+
+def part_as_script(part: str, name: str) -> None:
+    """Takes the record's file as its one argument."""
+
+    def command(out: Path) -> None:
+        run_script(replace(EXPERIMENT, name=name), out, Context(device="cuda", part=part))
+
+    with_exit_status(partial(typer.run, command))
+
 
 if __name__ == "__main__":
     main(EXPERIMENT)

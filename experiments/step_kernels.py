@@ -24,11 +24,11 @@ from samesum.core.serving.batches import BatchArrays, batch_arrays
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, pages_for
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.benchmarking import gaussian, require_close, require_within, rotated
-from samesum.experiments.model_steps import decode_step, is_small, load, prefill_step
-from samesum.experiments.runner import Case
-from samesum.experiments.tables import Rows
-from samesum.experiments.timing import kind_of, medians, time_in_graphs
+from samesum.experiments.benchmarks.suite import gaussian, require_close, require_within, rotated
+from samesum.experiments.harness.model_steps import decode_step, is_small, load, prefill_step
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.tables import Rows
+from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs
 from samesum.torch_backend import Group, ops, quantize_weight
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.cpu.attention import keys_and_values

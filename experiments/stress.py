@@ -22,9 +22,9 @@ from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
 from samesum.core.serving.ranges import NO_PASSES, Passes
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
-from samesum.experiments.benchmarking import run_script
 from samesum.experiments.benchmarks.attempts import PROFILE_TIMEOUT, trace_of
-from samesum.experiments.runner import Case, Context, Experiment
+from samesum.experiments.harness.command import run_script
+from samesum.experiments.harness.runner import Case, Context, Experiment
 from samesum.torch_backend import Group
 from samesum.torch_backend.model.runner import TorchRunner
 
@@ -136,7 +136,9 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
 
 def main(out: Path, steps: int = 1000, device: str = "cuda", trace: Path | None = None) -> None:
     """`--trace` keeps rank 0's profile, for Perfetto."""
-    raise typer.Exit(any(row.get("differing") for row in run_script(experiment(steps, trace), out, device)))
+    raise typer.Exit(
+        any(row.get("differing") for row in run_script(experiment(steps, trace), out, Context(device=device)))
+    )
 
 
 if __name__ == "__main__":

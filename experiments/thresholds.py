@@ -17,12 +17,12 @@ from samesum.core.serving.scheduler import Request, cache_size, serve
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import RECORD, SCHEDULES, best_thresholds, schedule_of
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.benchmarking import gaussian
-from samesum.experiments.model_steps import is_small, load, timed_columns
-from samesum.experiments.ranks import kept
-from samesum.experiments.runner import Case
-from samesum.experiments.tables import Rows
-from samesum.experiments.timing import kind_of, medians, time_in_graphs, time_on_host
+from samesum.experiments.benchmarks.suite import gaussian
+from samesum.experiments.harness.model_steps import is_small, load, timed_columns
+from samesum.experiments.harness.ranks import kept
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.tables import Rows
+from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs, time_on_host
 from samesum.torch_backend import Group, add_norm, linear
 from samesum.torch_backend.kernels import launcher
 

@@ -7,12 +7,12 @@ from unittest import SkipTest
 
 from samesum.core.model.config import PRESETS
 from samesum.experiments import Context, Experiment, main
-from samesum.experiments.benchmarking import MATMULS_8B, Row, matmuls_of
 from samesum.experiments.benchmarks import attention, collectives, matmuls, models
 from samesum.experiments.benchmarks.attempts import CHOSEN, Attempt, compare_attempts, profile
-from samesum.experiments.runner import Case
+from samesum.experiments.benchmarks.suite import MATMULS_8B, Row, matmuls_of
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.timing import Candidates
 from samesum.experiments.speed import LARGE, MODEL, RANKS
-from samesum.experiments.timing import Candidates
 from samesum.torch_backend import Group
 from samesum.torch_backend.kernels.tiles import Tile
 

@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 
-from samesum.experiments.benchmarking import Row
-from samesum.experiments.timing import Candidates, kind_of, medians, time_in_graphs
+from samesum.experiments.benchmarks.suite import Row
+from samesum.experiments.harness.timing import Candidates, kind_of, medians, time_in_graphs
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Group
 

@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from samesum.core.model.config import ModelConfig
 from samesum.core.numerics.constants import KEY_BLOCK
-from samesum.experiments.benchmarking import Row, gaussian, require_close, rotated
-from samesum.experiments.timing import Candidates, comparison, time_in_graphs
+from samesum.experiments.benchmarks.suite import Row, gaussian, require_close, rotated
+from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs
 from samesum.torch_backend import Group, ops
 
 BACK_ENDS = {

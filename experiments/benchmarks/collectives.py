@@ -8,8 +8,8 @@ import torch.distributed._symmetric_memory as symmetric_memory
 from torch import Tensor
 
 from samesum.core.numerics.orders import MIB
-from samesum.experiments.benchmarking import Row, gaussian, require_close, require_gpu
-from samesum.experiments.timing import Candidates, comparison, time_in_graphs
+from samesum.experiments.benchmarks.suite import Row, gaussian, require_close, require_gpu
+from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Group, add_norm
 

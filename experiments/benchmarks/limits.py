@@ -10,13 +10,18 @@ from functools import partial
 import numpy as np
 import torch
 
+from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.config import ModelConfig
+from samesum.core.model.shards import shard_of
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.orders import MIB
-from samesum.experiments.benchmarking import Row, require_gpu
+from samesum.core.serving.settings import Settings
 from samesum.experiments.benchmarks.models import DECODE_KEYS, TURNS, last_tokens, runners
-from samesum.experiments.timing import medians, time_in_graphs
+from samesum.experiments.benchmarks.suite import Row, require_gpu
+from samesum.experiments.harness.timing import medians, time_in_graphs
 from samesum.torch_backend import Group
+from samesum.torch_backend.model.transformer import Block
+from samesum.torch_backend.model.weights import ShardReader
 
 COPIED_BYTES = 1024 * MIB
 REFERENCE_CORES = 2
@@ -35,6 +40,15 @@ def weight_streaming(group: Group, model: str) -> Row:
     times, streamed = medians(samples), sum(x.nbytes for x in runner.model.buffers()) - runner.model.embedding.nbytes
     share = streamed / times["ours"] / (2 * COPIED_BYTES / times["copy"])
     return _row(share, "of the copy bandwidth", at_least=0.8, samples=samples)
+
+
+def layer_bytes(group: Group, model: str, scheme: str | None) -> Row:
+    """What the allocator holds for one layer's weights and scales."""
+    require_gpu(group)
+    checkpoint, before = open_checkpoint(model, quantization=scheme), torch.cuda.memory_allocated()
+    reader = ShardReader(checkpoint, shard_of(checkpoint.config, 1, 0, in_leaves=True), "bfloat16", group.device)
+    _layer = Block(reader, 0, Settings(device="cuda"), group)
+    return {"weights": scheme or "bfloat16", "layer_bytes": torch.cuda.memory_allocated() - before}
 
 
 def _multiply_adds(config: ModelConfig, tokens: int) -> int:

@@ -7,9 +7,9 @@ from samesum.core.model.shards import leaf_borders
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import BLOCKWISE
-from samesum.experiments.benchmarking import Row, gaussian, require_close, require_gpu, rotated
 from samesum.experiments.benchmarks.collectives import FULL
-from samesum.experiments.timing import Candidates, comparison, time_in_graphs
+from samesum.experiments.benchmarks.suite import Row, gaussian, require_close, require_gpu, rotated
+from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs
 from samesum.torch_backend import Group, ops, quantize, quantize_weight
 from samesum.torch_backend.comm.pytorch_fused import installed
 from samesum.torch_backend.padded_scaled_mm import ROW_MULTIPLE, pad_rows

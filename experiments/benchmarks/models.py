@@ -15,12 +15,12 @@ from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
 from samesum.core.numerics.tolerances import compare_errors
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, pages_for
-from samesum.experiments.benchmarking import Row, require_gpu
 from samesum.experiments.benchmarks.collectives import pytorch_all_reduces
 from samesum.experiments.benchmarks.float64_step import float64_hidden
+from samesum.experiments.benchmarks.suite import Row, require_gpu
 from samesum.experiments.benchmarks.transformers_peer import compiled_step
-from samesum.experiments.ranks import kept
-from samesum.experiments.timing import Candidates, comparison, time_in_graphs, time_on_host
+from samesum.experiments.harness.ranks import kept
+from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs, time_on_host
 from samesum.torch_backend import Group
 from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.model.runner import TorchRunner

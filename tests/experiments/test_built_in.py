@@ -15,18 +15,8 @@ from samesum.cli.run import BUILT_IN
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import RECORD
-from samesum.experiments import (
-    Context,
-    Experiment,
-    ablation,
-    accumulation,
-    invariance,
-    model_steps,
-    ranks,
-    read_record,
-    run,
-    stress,
-)
+from samesum.experiments import Context, Experiment, ablation, accumulation, invariance, read_record, run, stress
+from samesum.experiments.harness import model_steps, ranks
 from samesum.options import Options
 from tests.commands import ENVIRONMENT, ROOT
 

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from samesum.core.records import record_text
-from samesum.experiments import read_record, tables
-from samesum.experiments.pages import END, refreshed
+from samesum.experiments import read_record
+from samesum.experiments.harness import tables
+from samesum.experiments.harness.pages import END, refreshed
 from tests.commands import ROOT
 
 RESULTS = ROOT / "papers/results"

@@ -1,12 +1,15 @@
 import csv
 import json
+import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from samesum import InputError
-from samesum.experiments import Context, Experiment, run, tables
+from samesum.experiments import Context, Experiment, run
+from samesum.experiments.harness import tables
 
 
 def squares(row):
@@ -88,3 +91,26 @@ def test_a_run_resumes_only_as_the_same_program(samesum, edited):
     status, _, err = samesum("run", "mine.py", "--quick")
     sys.modules.pop("my_rows", None)
     assert status == 2 and f"its code ({edited})" in err if edited else status == 0
+
+
+TOOLS = ["stress", "fp8_perplexity", "slice_checkpoint", "record_hardware", "fit_links"]
+
+
+@pytest.mark.parametrize("name", [*TOOLS, "kernel_speed", "fused_speed", "decode_speed", "fp8_speed"])
+def test_each_documented_module_is_a_command(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(find_spec(f"samesum.experiments.{name}").origin, run_name="__main__")
+    assert ended.value.code == 0 and "Usage" in capsys.readouterr().out
+
+
+def test_a_part_has_a_record_of_its_own(samesum):
+    Path("mine.py").write_text(
+        "from samesum.experiments import Experiment\n"
+        "EXPERIMENT = Experiment(name='mine', question='?', cases=lambda c: [{'p': c.part}], "
+        "row=lambda *_: {}, parts='ab')"
+    )
+    assert samesum("run", "mine.py", "--quick", "--part", "b").status == 0
+    assert json.loads(Path("results/mine_b.json").read_text())["rows"] == [{"p": "b"}]
+    assert "use one of kernels, fused, decode, fp8" in samesum("run", "speed", "--quick", "--part", "b").err
+    assert "orders has no parts" in samesum("run", "orders", "--quick", "--part", "b").err

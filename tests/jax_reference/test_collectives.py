@@ -8,7 +8,7 @@ import pytest
 
 from samesum import ORDER_NAMES, InputError, Order
 from samesum.core.numerics.orders import all_reduce_spans, reduce_scatter_sum
-from samesum.experiments.record_hardware import digest, nccl_term
+from samesum.experiments.tools.record_hardware import digest, nccl_term
 from samesum.jax_reference import all_gather, all_reduce, reduce_scatter
 from samesum.testing import assert_same_bits
 from tests.values import A, B, probe, telling_terms

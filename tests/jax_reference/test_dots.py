@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from samesum import InputError
-from samesum.experiments.record_hardware import DOT_DTYPES, DOT_KINDS, dot_operand
+from samesum.experiments.tools.record_hardware import DOT_DTYPES, DOT_KINDS, dot_operand
 from samesum.jax_reference import matmul
 from samesum.jax_reference.dots import TENSOR_CORE_TILE
 from samesum.testing import assert_same_bits

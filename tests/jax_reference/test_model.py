@@ -5,7 +5,7 @@ from flax import nnx
 from samesum import BITS_VERSION
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.tolerances import relative_errors, unit_roundoff
-from samesum.experiments.record_hardware import digest
+from samesum.experiments.tools.record_hardware import digest
 from samesum.jax_reference import Transformer, float64_logits
 
 TOKENS = [(37 * i + 5) % 1003 for i in range(16)]

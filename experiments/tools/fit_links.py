@@ -16,7 +16,7 @@ from samesum.core.errors import InputError
 from samesum.core.files import numbered_lines, read_text, require_writable, write_whole
 from samesum.core.records import read_record, record_text
 from samesum.exits import with_exit_status
-from samesum.experiments.tables import write_reports
+from samesum.experiments.harness.tables import write_reports
 
 QUESTION = "How well do link curves fitted to half of the published sizes predict the other half?"
 NCCL_CURVES = {"all_reduce": NCCL_ALL_REDUCE, "alltoall": "all_to_all"}

@@ -10,7 +10,7 @@ from typing import Any
 
 from samesum.core.errors import InputError
 from samesum.core.records import read_record
-from samesum.experiments.tables import Rows, columns_of, markdown
+from samesum.experiments.harness.tables import Rows, columns_of, markdown
 
 END = "<!-- end table -->"
 _BLOCK = re.compile(

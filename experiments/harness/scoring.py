@@ -18,7 +18,7 @@ from samesum.core.serving.prompt_files import read_prompts
 from samesum.core.serving.prompts import tokens_of
 from samesum.core.serving.scheduler import Request, cache_size, serve
 from samesum.core.serving.settings import Settings
-from samesum.experiments.runner import Context
+from samesum.experiments.harness.runner import Context
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = Path(__file__).with_name("texts")
@@ -60,7 +60,7 @@ def paragraphs(checkpoint: Checkpoint, text: str, count: int | None = None, toke
 
 def _calibrated(group: Any, checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Checkpoint:
     """On one rank. The model keeps its hooks, so it gets a name under which no other case finds it."""
-    from samesum.experiments.model_steps import load
+    from samesum.experiments.harness.model_steps import load
 
     requests = [Request(prompt, max_tokens=1) for prompt in prompts]
     runner = load(group, replace(checkpoint.unquantized(), name="watched"), settings, cache_size(requests, settings))
@@ -79,7 +79,7 @@ def score(
         [checkpoint] = context.on_ranks(lambda group: _calibrated(group, checkpoint, replace(settings, tp=1), text), 1)
 
     def on_rank(group: Any) -> list[Scores]:
-        from samesum.experiments.model_steps import load  # only a rank needs it, and it loads torch
+        from samesum.experiments.harness.model_steps import load  # only a rank needs it, and it loads torch
 
         runner = load(group, checkpoint, settings, cache_size(requests, settings))
         with runner.warming():

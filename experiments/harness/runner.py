@@ -14,10 +14,10 @@ from samesum.core.files import require_writable, write_whole
 from samesum.core.progress import progress
 from samesum.core.records import plain, provenance, read_record, record_text
 from samesum.core.torchrun import is_first_process
-from samesum.experiments.plots import Plot
-from samesum.experiments.ranks import STANDING, Result
-from samesum.experiments.sources import Sources
-from samesum.experiments.tables import Rows, write_reports
+from samesum.experiments.harness.plots import Plot
+from samesum.experiments.harness.ranks import STANDING, Result
+from samesum.experiments.harness.sources import Sources
+from samesum.experiments.harness.tables import Rows, write_reports
 
 Case = Mapping[str, Any]
 
@@ -30,6 +30,7 @@ class Context:
     seed: int = 0
     device: str = "cpu"
     model: str | None = None
+    part: str | None = None  # one of the experiment's `parts`, or None for its usual cases
 
     def on_ranks(
         self, fn: Callable[[Any], Result], world_size: int, *, transport: str | None = None, replicas: int = 1
@@ -52,6 +53,7 @@ class Experiment:
     plot: Plot | None = None
     derived: Mapping[str, Callable[[Rows], Rows]] = field(default_factory=dict)
     takes_model: bool = False
+    parts: Sequence[str] = ()
     file: str | None = field(default=None, repr=False, compare=False)  # that defines it, if `row` is from another
 
     def __post_init__(self) -> None:

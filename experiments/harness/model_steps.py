@@ -19,9 +19,9 @@ from samesum.core.serving.agreement import Decision
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, NO_PASSES, SP
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
-from samesum.experiments.ranks import kept
-from samesum.experiments.runner import Context
-from samesum.experiments.timing import SAMPLES, Samples, kind_of, medians, time_on_host
+from samesum.experiments.harness.ranks import kept
+from samesum.experiments.harness.runner import Context
+from samesum.experiments.harness.timing import SAMPLES, Samples, kind_of, medians, time_on_host
 from samesum.torch_backend import Group
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.model.graphs import Graphs

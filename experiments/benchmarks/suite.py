@@ -1,24 +1,18 @@
 """What the benchmarks share: inputs, the check before a timing, and their form as an experiment."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import SkipTest
 
 import torch
 
-from samesum.core.files import require_writable, write_whole
 from samesum.core.model.config import PRESETS, ModelConfig
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import MIB
 from samesum.core.numerics.tolerances import compare_within, op_bound
-from samesum.core.progress import showing_progress
-from samesum.core.torchrun import is_first_process
-from samesum.experiments.plots import Plot
-from samesum.experiments.runner import Case, Context, Experiment, run
-from samesum.experiments.tables import markdown
+from samesum.experiments.harness.plots import Plot
+from samesum.experiments.harness.runner import Case, Context, Experiment
 from samesum.torch_backend import Group
 from samesum.torch_backend.arrays import to_numpy
 
@@ -81,17 +75,3 @@ def experiment_of(
         return context.on_ranks(found.row, found.ranks)[0] if found.ranks else found.row()
 
     return Experiment(name=name, question=question, cases=cases, row=row, plot=plot)
-
-
-def run_script(experiment: Experiment, out: Path, device: str = "cuda", model: str | None = None) -> list[Row]:
-    """For the scripts that take one file: prints the table, and saves the record as `out`, even if a case fails."""
-    require_writable(out)
-    with tempfile.TemporaryDirectory() as folder, showing_progress():
-        try:
-            rows = run(experiment, folder, Context(device=device, model=model))
-        finally:
-            if (record := Path(folder) / f"{experiment.name}.json").exists():
-                write_whole(out, record.read_text())
-    if is_first_process():
-        print(markdown(rows))
-    return rows

@@ -8,7 +8,7 @@ from typing import Any
 
 from samesum.core.files import write_whole
 from samesum.core.records import read_record
-from samesum.experiments.plots import Plot, draw
+from samesum.experiments.harness.plots import Plot, draw
 
 Rows = list[dict[str, Any]]
 _LATEX = {

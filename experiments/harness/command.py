@@ -1,0 +1,96 @@
+"""The flags of `samesum run`, which an experiment's own file takes too."""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.files import require_writable, write_whole
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.progress import showing_progress
+from samesum.core.serving.settings import DEVICES
+from samesum.core.torchrun import is_first_process
+from samesum.exits import with_exit_status
+from samesum.experiments.harness import runner
+from samesum.experiments.harness.runner import Context, Experiment
+from samesum.experiments.harness.tables import markdown
+from samesum.options import default_device
+
+Out = Annotated[Path, Option(help="The folder for records, tables and plots.")]
+Quick = Annotated[bool, Option("--quick", help="Small cases on the CPU.")]
+Seed = Annotated[int, Option(min=0, help="For the experiments' random inputs.")]
+Device = Annotated[str | None, Option(help="cpu or cuda.", show_default="the GPU if there is one")]
+Model = Annotated[str | None, Option(help="For invariance, fp8 and ablation: a hub name, a folder or a preset.")]
+Part = Annotated[str | None, Option(help="For speed: only kernels, fused, decode or fp8, as speed_PART.json.")]
+Name = Annotated[str | None, Option(help="The record's name.", show_default="the experiment's")]
+
+
+def run_all(experiments: list[Experiment], out: Path, context: Context, name: str | None) -> None:
+    if context.part is not None:
+        for experiment in experiments:
+            if not experiment.parts:
+                raise InputError(f"{experiment.name} has no parts; drop --part")
+            require_choice("part", context.part, experiment.parts)
+        experiments = [replace(each, name=f"{each.name}_{context.part}") for each in experiments]
+    if name is not None:
+        if len(experiments) > 1:
+            raise InputError(f"--name names one record, and there are {len(experiments)} experiments; give one")
+        experiments = [replace(experiments[0], name=name)]
+    if context.model is not None:
+        if fixed := [experiment.name for experiment in experiments if not experiment.takes_model]:
+            raise InputError(f"{fixed[0]} takes no --model; drop one of them")
+        open_checkpoint(context.model)
+    for experiment in experiments:
+        runner.check_output(experiment, out)
+    for experiment in experiments:
+        rows = runner.run(experiment, out, context)
+        if is_first_process():
+            print(f"{experiment.name}: {experiment.question}\n\n{markdown(rows)}")
+
+
+def context_of(quick: bool, seed: int, device: str | None, model: str | None, part: str | None) -> Context:
+    require_choice("device", device := device or ("cpu" if quick else default_device()), DEVICES)
+    return Context(quick=quick, seed=seed, device=device, model=model, part=part)
+
+
+def main(experiment: Experiment) -> None:
+    """For an experiment's own file, run as a script: takes the flags of `samesum run`."""
+
+    def command(
+        out: Out = Path("results"),
+        quick: Quick = False,
+        seed: Seed = 0,
+        device: Device = None,
+        model: Model = None,
+        name: Name = None,
+        part: Part = None,
+    ) -> None:
+        run_all(
+            [replace(experiment, file=experiment.file or sys.argv[0])],
+            out,
+            context_of(quick, seed, device, model, part),
+            name,
+        )
+
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command(help=experiment.question)(command)
+    with_exit_status(app)
+
+
+def run_script(experiment: Experiment, out: Path, context: Context) -> list[dict[str, Any]]:
+    """For the scripts that take one file: prints the table, and saves the record as `out`, even if a case fails."""
+    require_writable(out)
+    with tempfile.TemporaryDirectory() as folder, showing_progress():
+        try:
+            rows = runner.run(experiment, folder, context)
+        finally:
+            if (record := Path(folder) / f"{experiment.name}.json").exists():
+                write_whole(out, record.read_text())
+    if is_first_process():
+        print(markdown(rows))
+    return rows
