@@ -54,7 +54,7 @@ def _why_not(group: Group, implementation: str, size: int) -> str:
     if implementation in (NCCL, ONE_CHANNEL) and kind_of(group) == "shared":
         return "needs a GPU for each rank"
     sms, theirs = torch.cuda.get_device_properties().multi_processor_count, implementation in (ONE_SHOT, TWO_SHOT)
-    if theirs and could_stall(implementation, size, group.size, group._placement.sharing, sms):
+    if theirs and could_stall(implementation, size, group.size, group.channel.placement.sharing, sms):
         return "could stall on a shared GPU"
     return ""
 
@@ -63,7 +63,7 @@ def _one_channel(group: Group) -> Any:
     """NCCL runs a block for each channel. Its environment variables would pin the default communicator too."""
     options = dist.ProcessGroupNCCL.Options()
     options.config.min_ctas = options.config.max_ctas = 1
-    return dist.ProcessGroupNCCL(dist.PrefixStore(ONE_CHANNEL, group._store), group.rank, group.size, options)
+    return dist.ProcessGroupNCCL(dist.PrefixStore(ONE_CHANNEL, group.channel.store), group.rank, group.size, options)
 
 
 def _nccl(group: Group, case: Case, x: Tensor) -> Callable[[], Tensor]:
@@ -114,7 +114,7 @@ def _timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
     x, expected = _input_and_result(group, case["op"], size // 2, context.seed)
     call = _call(group, case, x)
     group.synchronize()
-    group._peers.agree("the inputs")  # the peers' kernels have no deadline, so no rank may be left behind
+    group.channel.peers.agree("the inputs")  # the peers' kernels have no deadline, so no rank may be left behind
     assert torch.equal(call(), expected), f"a wrong result in {case}"
     samples = time_in_graphs(group, {"latency": lambda _: call()}, calls=20 if case["kib"] <= 2048 else 2, turns=11)
     return {"kind": kind_of(group), "latency_us": medians(samples)["latency"], "samples": samples}

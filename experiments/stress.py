@@ -88,7 +88,7 @@ def overlap_in(trace: dict[str, Any]) -> dict[str, float]:
 
 def _profile(group: Group, trace: Path | None) -> dict[str, Any]:
     """Ten replays of a split decode."""
-    group._set_timeout(PROFILE_TIMEOUT)
+    group.channel.set_timeout(PROFILE_TIMEOUT)
     runner = TorchRunner(open_checkpoint("tiny-moe"), replace(OVERLAP, device="cuda"), group, CACHE)
     chunks = [Chunk(0, (page,), (BEST_TOKEN,), (page,)) for page in range(SEQUENCES)]
     runner.step(chunks)

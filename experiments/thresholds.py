@@ -65,10 +65,10 @@ def _site(group: Group, model: str, tokens: int, seed: int) -> dict[str, Callabl
 
 
 def _load_kernels(group: Group, schedules: Iterable[Callable[[int], torch.Tensor]]) -> None:
-    with group._patiently(), launcher.loading_only():
+    with group.channel.patiently(), launcher.loading_only():
         for schedule in schedules:
             schedule(0)
-        group._peers.agree("the end of compiling")
+        group.channel.peers.agree("the end of compiling")
 
 
 def _compile_in_shares(group: Group, context: Context) -> None:

@@ -1,9 +1,9 @@
 """The PyTorch path: ranks, collectives with a fixed order, Triton kernels and graph passes."""
 
-from samesum.torch_backend.comm.group import Group
-from samesum.torch_backend.fp8 import quantize, quantize_weight, scaled_linear, scaled_matmul
-from samesum.torch_backend.functional import add_norm, linear, norm, swiglu
+from samesum.torch_backend.ops.checked.dense import add_norm, linear, norm, swiglu
+from samesum.torch_backend.ops.checked.fp8 import quantize, quantize_weight, scaled_linear, scaled_matmul
 from samesum.torch_backend.passes.backend import PassBackend
+from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.ranks.launcher import Ranks, launch
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""A step's chunks as padded arrays. `torch_backend.ops` describes them."""
+"""A step's chunks as padded arrays. `torch_backend.ops.cache` describes them."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -43,7 +43,7 @@ def compare_attempts(
     """A timed row for each attempt. All must give the bits of the candidate "ours"."""
     peers = {name: candidate for name, candidate in candidates.items() if name != "ours"}
     ours = {name: _under(attempt, candidates["ours"]) for name, attempt in {CHOSEN: {}, **attempts}.items()}
-    with group._patiently():
+    with group.channel.patiently():
         expected, *others = (_last(candidate(0)) for candidate in ours.values())
     for name, actual in zip(attempts, others, strict=True):
         if not torch.equal(actual, expected):
@@ -69,7 +69,7 @@ def trace_of(work: Callable[[], object], path: Path | None = None) -> dict[str, 
 
 def profile(group: Group, candidate: Callable[[int], Any]) -> list[Row]:
     """A row for each kernel of a call, the longest first. Time that it shares with the one before is not counted."""
-    group._set_timeout(PROFILE_TIMEOUT)
+    group.channel.set_timeout(PROFILE_TIMEOUT)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for call in range(PROFILED_CALLS):
             candidate(call)

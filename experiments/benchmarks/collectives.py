@@ -34,7 +34,7 @@ def symmetric_copies(group: Group, x: Tensor) -> list[Tensor]:
 def _two_shot_fits(group: Group, size: int) -> bool:
     """Its blocks wait with no deadline, so ranks that share a GPU need room for all of them at once."""
     blocks = min(size / group.size / TWO_SHOT_BLOCK_BYTES, TWO_SHOT_BLOCKS)
-    return blocks * group._placement.sharing <= torch.cuda.get_device_properties().multi_processor_count
+    return blocks * group.channel.placement.sharing <= torch.cuda.get_device_properties().multi_processor_count
 
 
 def pytorch_all_reduces(group: Group, like: Tensor, *, copying: bool) -> dict[str, Callable[[Tensor], Tensor]]:
@@ -88,9 +88,9 @@ def all_reduce_norm_candidates(group: Group, tokens: int, width: int) -> Candida
     x, *rest = _norm_inputs(group, tokens, width)
     torch.compiler.reset()  # it compiles a function for at most 8 shapes
     compiled, theirs = torch.compile(_plain_add_norm, fullgraph=True, dynamic=False), symmetric_copies(group, x)[1]
-    with group._patiently():
+    with group.channel.patiently():
         compiled(x, *rest)
-        group._peers.agree("the end of compiling")
+        group.channel.peers.agree("the end of compiling")
     candidates = {"ours": lambda _: group.all_reduce_norm(x, *rest, order=FULL)} | {
         f"{name}, compiled norm": lambda _, form=form: compiled(form(theirs), *rest)
         for name, form in pytorch_all_reduces(group, x, copying=False).items()

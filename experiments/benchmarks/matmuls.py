@@ -11,8 +11,8 @@ from samesum.experiments.benchmarks.collectives import FULL
 from samesum.experiments.benchmarks.suite import Row, gaussian, require_close, require_gpu, rotated
 from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs
 from samesum.torch_backend import Group, ops, quantize, quantize_weight
-from samesum.torch_backend.comm.pytorch_fused import installed
-from samesum.torch_backend.padded_scaled_mm import ROW_MULTIPLE, pad_rows
+from samesum.torch_backend.ops.fused.pytorch import installed
+from samesum.torch_backend.ops.matmuls.library_scaled_linear import ROW_MULTIPLE, pad_rows
 
 CHECKED_ROWS = 61
 

@@ -80,9 +80,9 @@ class StepRunner(TorchRunner):
         """Each kind of step must first be taken in here, where no rank is late because it compiles."""
         self._warming = self._group.device.type == "cuda"
         try:
-            with self._group._patiently():
+            with self._group.channel.patiently():
                 yield
-                self._group._peers.agree("the end of warming up")
+                self._group.channel.peers.agree("the end of warming up")
         finally:
             self._warming = False
 

@@ -21,7 +21,7 @@ Samples = dict[str, list[float]]
 
 def kind_of(group: Group) -> str:
     """Whether timings on these ranks are "measured" or "shared"."""
-    sharing = group.size if group.device.type == "cpu" else group._placement.sharing
+    sharing = group.size if group.device.type == "cpu" else group.channel.placement.sharing
     return "shared" if sharing > 1 else "measured"
 
 

@@ -95,7 +95,7 @@ def reveal(
     from samesum.torch_backend import Ranks
 
     with Ranks(world_size, device=usual) as ranks:
-        card = ranks.run(lambda group: group._device_name)[0]
+        card = ranks.run(lambda group: group.channel.device_name)[0]
         options = {"dtype": dtype, "shapes": whole_numbers("--elements", elements) or None, "timeout": timeout}
         try:
             order = reveal_order(fn, world_size, setup=setup, ranks=ranks, **options)  # type: ignore[arg-type]

@@ -31,7 +31,7 @@ def run(request):
             if workspace_bytes or rounds is not None:
                 group = group.fork(workspace_bytes=workspace_bytes or 4 << 20)
             if rounds is not None:
-                group._transport.rounds = rounds
+                group.channel.transport.rounds = rounds
             return fn(group)
 
         return ranks.run(job, world_size=world_size, transport=transport)

@@ -10,9 +10,8 @@ from samesum.core.serving.scheduler import Request
 from samesum.jax_reference import ieee
 from samesum.jax_reference.model import experts
 from samesum.testing import assert_same_bits
-from samesum.torch_backend import expert_ops, linear
+from samesum.torch_backend import linear, ops
 from samesum.torch_backend.arrays import to_numpy, to_torch
-from samesum.torch_backend.comm import dispatch_ops
 from tests.checkpoints import EXPERTS, save_small
 from tests.serving import on_jax, on_torch
 from tests.values import gaussian
@@ -27,9 +26,7 @@ MULTIPLIERS = {"embedding_multiplier": 12, "attention_multiplier": 0.1, "residua
 def test_routing_breaks_ties_by_the_lowest_id_and_skips_padding(device, normalised):
     logits = np.round(gaussian((40, 19), "float32"), 1) + np.float32(0)
     logits[0], logits[-1] = 1, np.nan
-    routes = to_numpy(
-        expert_ops.route(to_torch(logits, device), (torch.arange(40, device=device) - 39), 5, normalised, 0.25)
-    )
+    routes = to_numpy(ops.route(to_torch(logits, device), (torch.arange(40, device=device) - 39), 5, normalised, 0.25))
     with ieee.float64_on_cpu():
         taken, weights = map(np.asarray, experts.route(logits[:-1].astype(np.float64), 5, normalised, 0.25))
     assert routes[[0, -1], :5].tolist() == [[0, 1, 2, 3, 4], [-1] * 5]
@@ -42,9 +39,9 @@ def test_the_grouped_matmul_drops_no_token(device, skewed, dtype):
     """This rank holds experts 2 to 5 of 8."""
     x, weight = (to_torch(gaussian(shape, dtype), device) for shape in ((700, 128), (4 * 72, 128)))
     logits = gaussian((700, 8), "float32") + np.float32(99 * skewed) * (np.arange(8) % 2 == 1) * (np.arange(8) > 2)
-    routes = expert_ops.route(to_torch(logits, device), torch.ones(700, dtype=torch.int64, device=device), 3, True, 1.0)
-    places, bounds = expert_ops.sort_pairs(routes, 2, 4)
-    products = expert_ops.grouped_linear(expert_ops.spread(x, places, 3), bounds, weight, None, x.dtype)
+    routes = ops.route(to_torch(logits, device), torch.ones(700, dtype=torch.int64, device=device), 3, True, 1.0)
+    places, bounds = ops.sort_pairs(routes, 2, 4)
+    products = ops.grouped_linear(ops.spread(x, places, 3), bounds, weight, None, x.dtype)
     assert not skewed or bounds.tolist() == [0, 0, 700, 700, 1400]
     for expert, own in enumerate(weight.chunk(4), 2):
         chose = routes[:, :3] == expert
@@ -96,11 +93,11 @@ def test_a_row_goes_only_to_its_experts_ranks_also_in_chunks_and_from_uneven_ran
         x, logits = (
             to_torch(gaussian((own, n), dtype, group.rank), "cuda") for n, dtype in ((200, "bfloat16"), (8, "float32"))
         )
-        routes = expert_ops.route(logits, torch.ones(own, dtype=torch.int64, device="cuda"), 2, True, 1.0)
-        rows, arrived = dispatch_ops.dispatch(x, routes, 50, borders, group._name)
+        routes = ops.route(logits, torch.ones(own, dtype=torch.int64, device="cuda"), 2, True, 1.0)
+        rows, arrived = ops.dispatch(x, routes, 50, borders, group.channel.name)
         sent = group.all_gather(torch.nn.functional.pad(routes, (0, 0, 0, 50 - own), value=-1))
         assert torch.equal(arrived, sent.where((sent[:, :2] // 2 == group.rank).any(1, keepdim=True), -1))
         owners = 1 + (routes[:, :1] // 2 != routes[:, 1:2] // 2)
-        assert_same_bits(dispatch_ops.combine(rows, arrived, routes, borders, group._name), x * owners)
+        assert_same_bits(ops.combine(rows, arrived, routes, borders, group.channel.name), x * owners)
 
     gpu_ranks.run(job, world_size=4)

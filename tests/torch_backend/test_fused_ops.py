@@ -65,7 +65,7 @@ def test_the_fused_norm_in_all_its_forms(ranks, world_size, dtype):
         results = []
         for terms, earlier in inputs:
             x, residual, w = on(group, terms[group.rank], earlier, weight)
-            part = torch.ops.samesum.own_rows(residual, group._name, 0)
+            part = torch.ops.samesum.own_rows(residual, group.channel.name, 0)
             for normed, sums in (
                 group.reduce_scatter_norm(x, part, w, gather=True),
                 group.norm_all_gather(group.reduce_scatter(x), part, w, rows=len(x)),

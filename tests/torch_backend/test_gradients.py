@@ -47,7 +47,7 @@ def inputs(device="cpu"):
 
 
 def test_every_public_op_is_covered():
-    others = {"Group", "PassBackend", "Ranks", "launch", "agreed", "empty", "fork", "synchronize"}
+    others = {"Group", "PassBackend", "Ranks", "launch", "agreed", "empty", "fork", "from_process_group", "synchronize"}
     methods = {name for name in dir(torch_backend.Group) if not name.startswith("_")}
     assert {*torch_backend.__all__, *methods} - others == CALLS.keys()
 

@@ -14,10 +14,11 @@ from samesum.core.numerics.tolerances import compare_within, op_bound
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
 from samesum.testing import assert_same_bits
-from samesum.torch_backend import ops, padded_scaled_mm, quantize, quantize_weight
+from samesum.torch_backend import ops, quantize, quantize_weight
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.model.linear import Linear
 from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.ops.matmuls import library_scaled_linear
 from tests.checkpoints import save_small
 from tests.guards import guarded
 from tests.serving import assert_errs_like
@@ -125,8 +126,8 @@ def test_in_the_model_on_two_ranks(ranks, device, overlap, tmp_path):
 
 
 def test_aligned_rows_are_not_copied(device, monkeypatch):
-    seen, real = [], padded_scaled_mm._scaled_mm
-    monkeypatch.setattr(padded_scaled_mm, "_scaled_mm", lambda x, *rest: seen.append(x) or real(x, *rest))
+    seen, real = [], library_scaled_linear._scaled_mm
+    monkeypatch.setattr(library_scaled_linear, "_scaled_mm", lambda x, *rest: seen.append(x) or real(x, *rest))
     weight, scales = quantize_weight(to_torch(WEIGHT, device), scheme="fp8-block")
     for count in (8, 5):
         packed = ops.pack(*quantize(to_torch(X[:count], device), scheme="fp8-block"))
@@ -142,7 +143,7 @@ def test_the_guards_catch_padding_in_place(device, monkeypatch):
         padded[len(values) :].view(torch.uint8).zero_()
         return padded
 
-    monkeypatch.setattr(padded_scaled_mm, "pad_rows", pad_in_place)
+    monkeypatch.setattr(library_scaled_linear, "pad_rows", pad_in_place)
     multiply, broken = layer(ops.library_scaled_linear, device), []
     for count in COUNTS:
         with guarded() as guards:

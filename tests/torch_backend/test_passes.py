@@ -88,7 +88,7 @@ def test_the_rewritten_graph_runs_under_inductor(ranks):
         fast, backend = compiled(module := Mlps(group), PASSES["all"], then="inductor")
         for count in (7, 10):
             [x] = tensors(group, (count, 32))
-            with group._patiently():
+            with group.channel.patiently():
                 assert_on_every_rank([fast(x)], module(x))
         return len(backend.compiled)
 

@@ -14,7 +14,7 @@ from samesum.core.serving.settings import Settings
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops, quantize_weight
 from samesum.torch_backend.arrays import to_numpy
-from samesum.torch_backend.comm import fused_ops, pytorch_fused
+from samesum.torch_backend.ops.fused import pytorch as pytorch_fused
 from tests.checkpoints import save_small
 from tests.serving import assert_errs_like, on_torch
 from tests.values import gaussian, own, telling_terms
@@ -51,9 +51,9 @@ def recorded_calls(group):
     with mock.patch.object(pytorch_fused, "installed", stand_in):
         for operands in (plain, scaled):
             with pytest.raises(StopIteration):
-                pytorch_fused.all_gather_matmul(*operands, 5, group._name, -2, False)
+                ops.pytorch_all_gather_matmul(*operands, 5, group.channel.name, -2, False)
             with pytest.raises(StopIteration):
-                pytorch_fused.matmul_reduce_scatter(*operands, "rank", group._name, -2)
+                ops.pytorch_matmul_reduce_scatter(*operands, "rank", group.channel.name, -2)
     return {name: (given, str(real(name)._schema)) for name, given in calls.items()}
 
 
@@ -105,10 +105,10 @@ def test_the_scaled_ops_against_the_real_ones(gpu_ranks, dim):
         operands = (ops.quantize(x, "fp8-token", [0, 256], None), values, None, [0, 256], scales[:, 0], x.dtype)
         return [
             (
-                provider.all_gather_matmul(*operands, None, group._name, dim, False)[0],
-                provider.matmul_reduce_scatter(*operands, "rank", group._name, dim),
+                getattr(ops, f"{prefix}all_gather_matmul")(*operands, None, group.channel.name, dim, False)[0],
+                getattr(ops, f"{prefix}matmul_reduce_scatter")(*operands, "rank", group.channel.name, dim),
             )
-            for provider in (pytorch_fused, fused_ops)
+            for prefix in ("pytorch_", "")
         ]
 
     for theirs, ours in gpu_ranks.run(job, world_size=4):

@@ -140,12 +140,12 @@ def test_a_wait_for_data_has_a_deadline_too(device, size):
 
     def job(group):
         x = torch.ones(size, device=group.device)
-        with group._patiently():
+        with group.channel.patiently():
             group.all_reduce(x)
         with group.agreed("three calls"):
             if group.rank == 1:
                 time.sleep(2)
-                return caught(lambda: group._peers.fail("skipped"))
+                return caught(lambda: group.channel.peers.fail("skipped"))
             return caught(lambda: ([group.all_reduce(x) for _ in range(3)], group.synchronize()))
 
     messages = launch(job, 3, device=device, timeout=1.5)

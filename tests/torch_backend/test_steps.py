@@ -45,7 +45,7 @@ def against_eager(ranks, folder, steps, **options):
         plain = TorchRunner(checkpoint, settings.plain(), group.replica, CACHE)
         runner = TorchRunner(checkpoint, settings, group, CACHE)
         expected = [run(plain, own) if (own := step[runner.replica]) else None for step in steps]
-        with mock.patch.object(group, "_call", wraps=group._call) as calls:
+        with mock.patch.object(group.channel, "call", wraps=group.channel.call) as calls:
             for step, wanted in zip(steps, expected, strict=True):
                 if not any(step):
                     runner.finish()

@@ -48,7 +48,7 @@ def test_the_epochs_may_wrap(gpu_ranks, start, replayed):
         group, inputs = group.fork(), [torch.zeros(size, device=group.device) for size in SIZES]
         graph, outputs = captured(lambda: [group.all_reduce(x) for x in inputs])
         group.synchronize()
-        space = group._transport.workspace
+        space = group.channel.transport.workspace
         with group.agreed("the counters are idle"):
             for counters in (space.push_epochs, space.grid_epochs, *space.link(space.barrier_epochs)[:2]):
                 counters.fill_(start - 2**32 if start >= 2**31 else start)

@@ -18,13 +18,13 @@ HEADER_BYTES = 256
 
 
 class Peers:
-    def __init__(self, store: dist.Store, rank: int, size: int, first: int) -> None:
-        self.rank, self.size = rank, size
-        self._first = first  # messages count ranks as the launcher does
+    def __init__(self, store: dist.Store, rank: int, numbers: Sequence[int]) -> None:
+        self.rank, self.size = rank, len(numbers)
+        self._numbers = numbers  # messages count ranks as the launcher does
         self.timeout = DEFAULT_TIMEOUT
         self.call = ""  # what this rank is doing, for error messages
         self.failure: str | None = None
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=PATIENCE))
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=PATIENCE))
 
     def fail(self, message: str) -> NoReturn:
         """Retires the group: after a failure, the ranks' messages no longer pair up."""
@@ -36,7 +36,7 @@ class Peers:
             raise RankError(f"the group was retired: {self.failure}")
 
     def stalled(self, peer: int, call: str) -> str:
-        peer, own = self._first + peer, self._first + self.rank
+        peer, own = self._numbers[peer], self._numbers[self.rank]
         return (
             f"rank {peer} stalled: rank {own} waited {self.timeout:g} s for it in {call}; "
             "if it is only slow, raise the timeout"
@@ -56,8 +56,14 @@ class Peers:
         except RuntimeError:
             if time.monotonic() >= deadline:
                 self.fail(self.stalled(peer, self.call))
-            lost, own = self._first + peer, self._first + self.rank
+            lost, own = self._numbers[peer], self._numbers[self.rank]
             self.fail(f"rank {lost} died or gave up: rank {own} lost contact with it in {self.call}")
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """On the CPU, in gloo's own order."""
+        out = x.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self._gloo.allreduce([out]).wait()
+        return out
 
     def share(self, call: str, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's `numbers`."""
@@ -79,7 +85,6 @@ class Peers:
         self.exchange([ours] * self.size, theirs.unbind())
         calls = [header.tobytes().decode(errors="replace").rstrip() for header in theirs.numpy()]
         usual = Counter(calls).most_common(1)[0][0]
-        if odd := [f"rank {rank} is at {other}" for rank, other in enumerate(calls, self._first) if other != usual]:
-            self.fail(
-                f"the ranks disagree: {' and '.join(odd)}, while rank {self._first + calls.index(usual)} is at {usual}"
-            )
+        if odd := [f"rank {n} is at {other}" for n, other in zip(self._numbers, calls, strict=True) if other != usual]:
+            usual_rank = self._numbers[calls.index(usual)]
+            self.fail(f"the ranks disagree: {' and '.join(odd)}, while rank {usual_rank} is at {usual}")

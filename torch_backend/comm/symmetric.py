@@ -42,6 +42,7 @@ class Symmetric(Transport):
         own = symmetric_memory.empty(size, dtype=torch.uint8, device=self.device).zero_()
         handle = symmetric_memory.rendezvous(own, self._process_group)
         self._handles.append(handle)
+        Transport.symmetric_buffers += 1
         ranks = range(self.peers.size)
         return Buffer([own if r == self.peers.rank else handle.get_buffer(r, (size,), torch.uint8) for r in ranks])
 

@@ -12,6 +12,8 @@ from samesum.torch_backend.comm.peers import Peers
 class Transport(ABC):
     """Moves one chunk that fits the workspace. Tensors are flat, or [ranks, n] with contiguous rows."""
 
+    symmetric_buffers = 0  # that this process has shared, in any group
+
     def __init__(self, peers: Peers, device: torch.device) -> None:
         self.peers, self.device = peers, device
 

@@ -7,11 +7,10 @@ from samesum.core.model.config import Experts
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.serving.settings import Settings
-from samesum.torch_backend import expert_ops, ops
-from samesum.torch_backend.comm import collective_ops, dispatch_ops
-from samesum.torch_backend.comm.group import Group
+from samesum.torch_backend import ops
 from samesum.torch_backend.model.linear import Linear
 from samesum.torch_backend.model.weights import ShardReader
+from samesum.torch_backend.ranks.group import Group
 
 
 class GroupedLinear(Linear):
@@ -20,7 +19,7 @@ class GroupedLinear(Linear):
 
     def forward(self, x: Tensor, bounds: Tensor) -> Tensor:  # type: ignore[override]
         """`x` is `quantized`, and sorted by expert."""
-        return expert_ops.grouped_linear(x, bounds, self.weight, self.scales, self.dtype)
+        return ops.grouped_linear(x, bounds, self.weight, self.scales, self.dtype)
 
 
 class Mixture(nn.Module):
@@ -44,14 +43,14 @@ class Mixture(nn.Module):
         self.down = GroupedLinear(reader.experts(layer, held, ("down",)), settings)
 
     def _route(self, x: Tensor, real: Tensor) -> Tensor:
-        return expert_ops.route(ops.logits(x, self.router), real, self.shape.chosen, self.shape.normalised, self.scale)
+        return ops.route(ops.logits(x, self.router), real, self.shape.chosen, self.shape.normalised, self.scale)
 
     def _own_experts(self, x: Tensor, routes: Tensor) -> Tensor:
-        sorting = expert_ops.sort_pairs(routes, self.ids.start, len(self.ids))
+        sorting = ops.sort_pairs(routes, self.ids.start, len(self.ids))
         places, bounds = sorting[0], sorting[1]
-        rows = expert_ops.spread(x, places, min(self.shape.chosen, len(self.ids)))
+        rows = ops.spread(x, places, min(self.shape.chosen, len(self.ids)))
         outputs = self.down(self.down.quantized(ops.swiglu(self.gate_up(rows, bounds))), bounds)
-        return expert_ops.sum_experts(outputs, places, routes, self.leaf_borders)
+        return ops.sum_experts(outputs, places, routes, self.leaf_borders)
 
     def forward(self, x: Tensor, slots: Tensor) -> Tensor:
         """[T D] -> partial [T D], summed over this rank's experts only"""
@@ -59,11 +58,11 @@ class Mixture(nn.Module):
 
     def dispatched(self, x: Tensor, slots: Tensor, capacity: int) -> Tensor:
         """[T D] -> [T D]. Each TP rank sends its share of the tokens, at most `capacity`."""
-        replica, everyone = self.group.replica, (self.rank_borders, self.group._name)
+        replica, everyone = self.group.replica, (self.rank_borders, self.group.channel.name)
         rows, real = slots.size(0), slots + 1
         if replica.size > 1:
-            x, real = collective_ops.own_rows(x, replica._name, -2), collective_ops.own_rows(real, replica._name, 0)
+            x, real = ops.own_rows(x, replica.channel.name, -2), ops.own_rows(real, replica.channel.name, 0)
         routes = self._route(x, real)
-        arrived = dispatch_ops.dispatch(self.gate_up.quantized(x), routes, capacity, *everyone)
-        own = dispatch_ops.combine(self._own_experts(arrived[0], arrived[1]), arrived[1], routes, *everyone)
-        return collective_ops.all_gather(own, rows, replica._name, -2) if replica.size > 1 else own
+        arrived = ops.dispatch(self.gate_up.quantized(x), routes, capacity, *everyone)
+        own = ops.combine(self._own_experts(arrived[0], arrived[1]), arrived[1], routes, *everyone)
+        return ops.all_gather(own, rows, replica.channel.name, -2) if replica.size > 1 else own

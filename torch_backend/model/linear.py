@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from samesum.core.serving.settings import Settings
-from samesum.torch_backend import ops, padded_scaled_mm
+from samesum.torch_backend import ops
 from samesum.torch_backend.model.weights import Projection
+from samesum.torch_backend.ops.matmuls import library_scaled_linear
 
 
 class Linear(nn.Module):
@@ -17,7 +18,9 @@ class Linear(nn.Module):
         for name in ("weight", "bias", "scales", "input_scale"):
             self.register_buffer(name, getattr(projection, name))
         self.borders, self.invariant = list(borders) or [0, projection.weight.shape[1]], settings.invariance != "off"
-        fits_library = projection.scales is not None and padded_scaled_mm.takes(projection.weight, projection.scales)
+        fits_library = projection.scales is not None and library_scaled_linear.takes(
+            projection.weight, projection.scales
+        )
         self.scaled_linear = ops.library_scaled_linear if fits_library and not self.invariant else ops.scaled_linear
 
     def quantized(self, x: Tensor) -> Tensor:

@@ -25,11 +25,11 @@ from samesum.core.serving.scheduler import CACHE_TOKENS
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
 from samesum.torch_backend.arrays import to_numpy, to_torch
-from samesum.torch_backend.comm.group import Group
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.model.graphs import Graphs, Staging, Step
 from samesum.torch_backend.model.transformer import Batch, Transformer
 from samesum.torch_backend.passes.dispatch import Form, RangedModel
+from samesum.torch_backend.ranks.group import Group
 
 LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 28}  # of the whole vocabulary, held at a time
 SHORT_CONTEXT = 2048  # up to here, one graph and one RoPE table serve all lengths
@@ -60,9 +60,8 @@ def _require_memory(needed: int, group: Group) -> None:
         require_host_memory(needed)
     else:
         torch.cuda.empty_cache()
-        require_memory(needed * group._placement.sharing // group.size, torch.cuda.mem_get_info()[0], "the GPU")
-    with group._patiently():
-        group._peers.agree("the check of free memory")  # a faster rank would take memory before a slower one looks
+        require_memory(needed * group.channel.placement.sharing // group.size, torch.cuda.mem_get_info()[0], "the GPU")
+    group.channel.barrier("the check of free memory")  # a faster rank would take memory before a slower one looks
 
 
 class TorchRunner:
@@ -98,10 +97,10 @@ class TorchRunner:
             shape = (pages, 2, len(self.model.shard.kv_heads), KEY_BLOCK, config.head_size)
             self.caches += [self.model.embedding.new_empty(shape) for _ in range(config.layers)]
         self._tables = [to_torch(table, group.device) for table in rope_tables(config, longest)]
-        with group._patiently():
+        with group.channel.patiently():
             if group.device.type == "cuda":
                 self._load_kernels(min(self._settings.max_num_batched_tokens, self._size.tokens))
-            group._peers.agree("the end of loading")
+            group.channel.peers.agree("the end of loading")
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         with _reporting_memory(self._group):
@@ -140,20 +139,19 @@ class TorchRunner:
         if self._group.device.type == "cuda":
             kinds.append(torch.profiler.ProfilerActivity.CUDA)
         with torch.profiler.profile(activities=kinds) as profiler:
-            with self._group._patiently():
-                self._group._peers.agree("the start of the profiler")
+            self._group.channel.barrier("the start of the profiler")
             yield
         profiler.export_chrome_trace(str(path))
 
     def hardware(self) -> tuple[str, str]:
-        sharing = self._group.size if self._group.device.type == "cpu" else self._group._placement.sharing
-        return self._group._device_name, "shared" if sharing > 1 else "measured"
+        sharing = self._group.size if self._group.device.type == "cpu" else self._group.channel.placement.sharing
+        return self._group.channel.device_name, "shared" if sharing > 1 else "measured"
 
     def _loads(self, own: Load) -> list[Load]:
         if self._settings.dp == 1:
             return [own]
-        with self._group._patiently():  # a replica may be in a long prefill
-            by_rank = self._group._peers.share(f"the agreement on step {self._steps + 1}", own)
+        with self._group.channel.patiently():  # a replica may be in a long prefill
+            by_rank = self._group.channel.peers.share(f"the agreement on step {self._steps + 1}", own)
         return [Load(tokens, bool(decode)) for tokens, decode in by_rank[:: self._settings.tp]]
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.torch_backend import ops
-from samesum.torch_backend.comm.group import Group
+from samesum.torch_backend.ranks.group import Group
 
 
 def whole_rows(logits: Tensor, borders: Sequence[int], group: Group) -> Tensor:

@@ -16,12 +16,11 @@ from samesum.core.model.shards import shard_of, vocabulary_borders
 from samesum.core.numerics.constants import BEST_TOKEN
 from samesum.core.serving.settings import Settings
 from samesum.torch_backend import ops
-from samesum.torch_backend.comm import collective_ops
-from samesum.torch_backend.comm.group import Group
 from samesum.torch_backend.model.experts import Mixture
 from samesum.torch_backend.model.linear import Linear
 from samesum.torch_backend.model.sampling import sample, whole_rows
 from samesum.torch_backend.model.weights import ShardReader
+from samesum.torch_backend.ranks.group import Group
 
 
 class Batch(NamedTuple):
@@ -124,9 +123,9 @@ class Transformer(nn.Module):
         if self.group.size == 1:
             return partial
         if self.settings.invariance == "off" and self.settings.order is None:
-            return collective_ops.library_all_reduce(partial, self.group._name)
-        return collective_ops.all_reduce(
-            partial, str(self.settings.order or order or self.settings.reduction), self.group._name
+            return ops.library_all_reduce(partial, self.group.channel.name)
+        return ops.all_reduce(
+            partial, str(self.settings.order or order or self.settings.reduction), self.group.channel.name
         )
 
     def _mlp(self, mlp: Mlp | Mixture, x: Tensor, batch: Batch) -> Tensor:

@@ -13,7 +13,7 @@ from samesum.core.model.shards import Cuts, Shard
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR, TOKEN
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.cpu.scaled import quantize_weight
+from samesum.torch_backend.ops.matmuls.quantize import quantize_weight
 
 
 class Projection(NamedTuple):

@@ -6,7 +6,6 @@ from torch import fx
 
 from samesum.core.serving.ranges import ASYNC_TP
 from samesum.torch_backend import ops
-from samesum.torch_backend.comm import collective_ops, fused_ops, pytorch_fused
 from samesum.torch_backend.passes.graphs import (
     DISTURBED,
     PassReport,
@@ -23,7 +22,7 @@ MATMULS = (ops.linear, ops.library_linear, ops.scaled_linear, ops.library_scaled
 
 
 def _factors(graph: fx.Graph, matmul: fx.Node) -> tuple[Any, ...]:
-    """As `ops.FACTORS`. The library's matmul may take any, so it gets one chain."""
+    """As `scaled_linear` takes them. The library's matmul may take any, so it gets one chain."""
     given = arguments(matmul)
     borders = given.get("borders") or [0, graph.call_method("size", (given["weight"], 1))]
     return given["weight"], given["bias"], borders, given.get("scales"), given.get("dtype")
@@ -73,10 +72,10 @@ def _fuse_gather(graph: fx.Graph, gather: fx.Node, op: Any) -> str:
 
 
 def async_tp(graph: fx.Graph, provider: str) -> PassReport:
-    report, fused = PassReport(ASYNC_TP), pytorch_fused if provider == "pytorch" else fused_ops
+    report, theirs = PassReport(ASYNC_TP), provider == "pytorch"
     for collective, fuse, op in (
-        (collective_ops.reduce_scatter, _fuse_scatter, fused.matmul_reduce_scatter),
-        (collective_ops.all_gather, _fuse_gather, fused.all_gather_matmul),
+        (ops.reduce_scatter, _fuse_scatter, ops.pytorch_matmul_reduce_scatter if theirs else ops.matmul_reduce_scatter),
+        (ops.all_gather, _fuse_gather, ops.pytorch_all_gather_matmul if theirs else ops.all_gather_matmul),
     ):
         for node in calls(graph, collective):
             if reason := fuse(graph, node, op):

@@ -11,12 +11,13 @@ from torch import fx
 from samesum.core.errors import require_positive
 from samesum.core.serving.ranges import Passes, token_ranges
 from samesum.core.serving.settings import Settings
-from samesum.torch_backend.comm import collective_ops
-from samesum.torch_backend.gradients import tied
+from samesum.torch_backend import ops
+from samesum.torch_backend.comm.channel import CHANNELS
+from samesum.torch_backend.ops.gradients import tied
 from samesum.torch_backend.passes.dispatch import rewrite
 from samesum.torch_backend.passes.graphs import PassReport, arguments, calls, example
 
-COLLECTIVES = (collective_ops.all_reduce, collective_ops.reduce_scatter, collective_ops.all_gather)
+COLLECTIVES = (ops.all_reduce, ops.reduce_scatter, ops.all_gather)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class PassBackend:
                 self._passes,
                 width=max(int(whole.shape[-1]), 1),
                 itemsize=whole.itemsize,
-                ranks=collective_ops.GROUPS[given["group"]].size,
+                ranks=CHANNELS[given["group"]].size,
                 max_tokens=self._max_tokens,
             )
             # Comparing a symbolic count adds a guard, so Dynamo itself picks the graph by range.

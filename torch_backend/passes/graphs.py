@@ -12,7 +12,6 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from samesum.core.numerics.orders import as_order
 from samesum.torch_backend import ops
-from samesum.torch_backend.comm import collective_ops
 
 _FUNCTIONAL_MODULES = ("builtins", "math", "torch", "torch._C._nn", "torch.functional", "torch.nn.functional")
 _IN_PLACE_OPERATORS = {operator.setitem} | {
@@ -47,7 +46,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     op = our_op(node)
     assert op is not None
     given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
-    return given | {"order": "rank"} if op is collective_ops.library_all_reduce else given
+    return given | {"order": "rank"} if op is ops.library_all_reduce else given
 
 
 def example(node: fx.Node) -> Any:
@@ -139,7 +138,7 @@ class Norm(NamedTuple):
 
 def all_reduces_before_norms(graph: fx.Graph, report: PassReport) -> Iterator[tuple[fx.Node, Norm]]:
     """Yields each all-reduce that SP or the fusion may take, with its norm. The graph may change meanwhile."""
-    for node in calls(graph, collective_ops.all_reduce, collective_ops.library_all_reduce):
+    for node in calls(graph, ops.all_reduce, ops.library_all_reduce):
         order = as_order(arguments(node)["order"])
         if not (norm := Norm.reading(node)):
             report.leave(node, "no samesum norm reads it")

@@ -10,7 +10,6 @@ from torch import fx
 
 from samesum.core.serving.ranges import FUSION
 from samesum.torch_backend import ops
-from samesum.torch_backend.comm import collective_ops, fused_ops
 from samesum.torch_backend.passes.graphs import (
     DISTURBED,
     Norm,
@@ -56,11 +55,7 @@ def _quantize_after(norm: Norm) -> fx.Node | None:
 def _gather_after(norm: Norm) -> fx.Node | None:
     """The all-gather that alone reads the norm, or its quantised form."""
     result = _quantize_after(norm) or _result(norm)
-    if (
-        not result
-        or len(result.users) != 1
-        or our_op(gather := next(iter(result.users))) is not collective_ops.all_gather
-    ):
+    if not result or len(result.users) != 1 or our_op(gather := next(iter(result.users))) is not ops.all_gather:
         return None
     return gather if _comes_early(gather, norm) else None
 
@@ -88,7 +83,7 @@ def _fuse_sharded(graph: fx.Graph, node: fx.Node) -> bool:
         return False
     norm, scatter = Norm(node, given["x"], given.get("residual"), given["weight"], given["eps"]), None
     for source in (norm.x, norm.residual):
-        found = source and our_op(source) is collective_ops.reduce_scatter and Norm.reading(source)
+        found = source and our_op(source) is ops.reduce_scatter and Norm.reading(source)
         if source and found and found.node is node and not _why_not(source, found):
             norm, scatter = found, source
             break
@@ -98,7 +93,7 @@ def _fuse_sharded(graph: fx.Graph, node: fx.Node) -> bool:
     if not (collective := scatter or gather):
         return False
     order, rows = scatter and arguments(scatter)["order"], gather and arguments(gather)["rows"]
-    normed = _substitute(graph, norm, scatter, fused_ops.sharded_norm, order, bool(gather), rows, *collective.args[2:])
+    normed = _substitute(graph, norm, scatter, ops.sharded_norm, order, bool(gather), rows, *collective.args[2:])
     if gather:
         replace(gather, normed)
     return True
@@ -111,7 +106,7 @@ def norm_fusion(graph: fx.Graph) -> PassReport:
             report.leave(all_reduce, reason)
             continue
         given = arguments(all_reduce)
-        _substitute(graph, norm, all_reduce, fused_ops.all_reduce_norm, given["order"], given["group"])
+        _substitute(graph, norm, all_reduce, ops.all_reduce_norm, given["order"], given["group"])
         report.sites += 1
     report.sites += sum(_fuse_sharded(graph, node) for node in calls(graph, ops.norm, ops.add_norm))
     return report

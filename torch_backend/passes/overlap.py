@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from samesum.torch_backend.library import COLLECTIVES
+from samesum.torch_backend.ops.library import COLLECTIVES
 from samesum.torch_backend.passes.graphs import our_op
 
 

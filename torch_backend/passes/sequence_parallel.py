@@ -8,7 +8,7 @@ from torch import fx
 
 from samesum.core.serving.ranges import SP
 from samesum.torch_backend import ops
-from samesum.torch_backend.comm.collective_ops import all_gather, own_rows, reduce_scatter
+from samesum.torch_backend.ops import all_gather, own_rows, reduce_scatter
 from samesum.torch_backend.passes.graphs import (
     Norm,
     PassReport,

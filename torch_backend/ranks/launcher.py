@@ -9,10 +9,11 @@ from typing import Any, Self, TypeVar
 from samesum.core.errors import InputError
 from samesum.core.serving.settings import DEFAULT_TIMEOUT, check_ranks
 from samesum.core.torchrun import torchrun_size
-from samesum.torch_backend.comm.group import Group
+from samesum.torch_backend.ranks.group import Group
+from samesum.torch_backend.ranks.joining import default_transport
 from samesum.torch_backend.ranks.processes import Processes
 from samesum.torch_backend.ranks.torchrun import run_on_existing_ranks
-from samesum.torch_backend.ranks.world import Job, default_transport
+from samesum.torch_backend.ranks.world import Job
 
 Result = TypeVar("Result")
 

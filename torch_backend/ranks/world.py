@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 from samesum.core.errors import InputError
 from samesum.core.numerics.formats import ceil_div
-from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
-from samesum.torch_backend.comm.group import Group, Placement
+from samesum.torch_backend.comm.channel import Placement
 from samesum.torch_backend.comm.peers import PATIENCE
+from samesum.torch_backend.ranks.group import Group
+from samesum.torch_backend.ranks.joining import allow_shared_gpu, count_gpus
 
 # Ranks that sit a job out wait this long for its results. A rank that dies ends the wait at once.
 IDLE_WAIT = timedelta(days=1)
@@ -49,23 +50,12 @@ class SymmetricReach:
         return True
 
 
-def default_transport(device: str, size: int, local_size: int) -> str:
-    if device == "cpu":
-        return "gloo"
-    return "symmetric" if size <= min(local_size, MAX_SYMMETRIC_RANKS) else "nccl"
-
-
 def ranks_per_gpu(local_ranks: int) -> int:
-    """Counts the GPUs without starting CUDA."""
-    if not (gpus := torch.cuda.device_count()):
-        raise InputError("device cuda needs an NVIDIA GPU, and none was found; use device cpu")
-    if torch.version.hip:
-        raise InputError("ROCm is not supported; use device cpu")
-    return ceil_div(local_ranks, gpus)
+    return ceil_div(local_ranks, count_gpus())
 
 
 def _allow_shared_gpu(rank: int) -> None:
-    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    allow_shared_gpu()
     # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
     os.environ["NCCL_HOSTID"] = f"samesum-rank-{rank}"
     for name, value in {"NET": "Socket", "IB_DISABLE": "1", "RAS_ENABLE": "0"}.items():
@@ -107,14 +97,15 @@ class World:
             members = dist.new_group(list(ranks), timedelta(seconds=PATIENCE), self._backend)
             sharing = ranks_per_gpu(min(job.size, self._local_size)) if self._device.type == "cuda" else 1
             store = dist.PrefixStore(str(key), self._store)
-            placement = Placement(self.rank - ranks.start, len(ranks), self._device, sharing, ranks.start)
+            placement = Placement(self.rank - ranks.start, ranks, self._device, sharing)
             self._groups[key] = Group(members, store, placement, job.transport) if self.rank in ranks else None
         return self._groups[key]
 
     @property
     def failure(self) -> str | None:
         """Why a group was retired, if one was. A job may have caught the error."""
-        return next((group._peers.failure for group in self._groups.values() if group and group._peers.failure), None)
+        failures = (group.channel.peers.failure for group in self._groups.values() if group)
+        return next(filter(None, failures), None)
 
     def run(self, job: Job) -> Any:
         self._admit(job.size, job.transport)
@@ -123,5 +114,6 @@ class World:
         if group is None:
             return None
         group.replica = next(filter(None, replicas))
-        with group._job(job.timeout):
+        group.channel.replica = group.replica.channel
+        with group.channel.job(job.timeout):
             return job.fn(group)

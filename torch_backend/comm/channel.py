@@ -1,0 +1,166 @@
+"""What an op needs of its group: the transport, and the check that all ranks make the same call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.numerics.formats import DTYPES, ceil_div, dtype_name
+from samesum.torch_backend.comm.distributed import Gloo, Nccl
+from samesum.torch_backend.comm.peers import PATIENCE, Peers
+from samesum.torch_backend.comm.transport import Transport
+from samesum.torch_backend.kernels import launcher
+
+if TYPE_CHECKING:
+    from samesum.torch_backend.comm.symmetric import Symmetric
+
+CHANNELS: dict[str, "Channel"] = {}  # by name, which is how an op takes its group
+
+
+class Placement(NamedTuple):
+    rank: int
+    numbers: Sequence[int]  # of all members, as the launcher counts them
+    device: torch.device
+    sharing: int  # ranks on the fullest GPU
+
+
+class Channel:
+    def __init__(
+        self, process_group: Any, store: dist.Store, placement: Placement, transport: str, workspace_bytes: int
+    ) -> None:
+        self.rank, self.size, self.device = placement.rank, len(placement.numbers), placement.device
+        self.process_group, self.store, self.placement = process_group, store, placement
+        self.transport_name, self.workspace_bytes = transport, workspace_bytes
+        self.is_symmetric = transport == "symmetric" and self.size > 1
+        self.peers = Peers(store, self.rank, placement.numbers)
+        self.transport = self._open_transport()
+        self.name = f"{len(CHANNELS)}-of-{self.size}"
+        CHANNELS[self.name] = self
+        self.replica, self.forks = self, list[Channel]()
+        self._calls, self._agreed = 0, False
+        self.barrier("the group's set-up")
+
+    def _open_transport(self) -> Transport:
+        if self.transport_name == "gloo" or self.size == 1:
+            return Gloo(self.peers, self.device)
+        if self.transport_name == "nccl":
+            return Nccl(self.peers, self.device, self.process_group)
+        from samesum.torch_backend.comm.symmetric import Symmetric
+
+        return Symmetric(self.peers, self.device, self.process_group, self.placement.sharing, self.workspace_bytes)
+
+    @property
+    def symmetric(self) -> "Symmetric":
+        return cast("Symmetric", self.transport)
+
+    @property
+    def device_name(self) -> str:
+        return "CPU" if self.device.type == "cpu" else torch.cuda.get_device_name()
+
+    def set_timeout(self, timeout: float) -> None:
+        self.peers.timeout = self.replica.peers.timeout = timeout
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """For waits in which a peer may be loading weights or compiling."""
+        timeout = self.peers.timeout
+        self.set_timeout(max(timeout, PATIENCE))
+        try:
+            yield
+        finally:
+            self.set_timeout(timeout)
+
+    def barrier(self, what: str) -> None:
+        """Waits patiently for all ranks."""
+        with self.patiently():
+            self.peers.agree(what)
+
+    @contextmanager
+    def agreed(self, description: str) -> Iterator[None]:
+        self.peers.agree(description)
+        outer, self._agreed = self._agreed, self.transport_name != "nccl"  # NCCL's own waits would name no rank
+        try:
+            yield
+        finally:
+            self._agreed = outer
+
+    def synchronize(self) -> None:
+        self.peers.require_usable()
+        self.transport.synchronize()
+
+    def _family(self) -> Iterator["Channel"]:
+        yield self
+        for fork in self.forks:
+            yield from fork._family()
+        if self.replica is not self:
+            yield from self.replica._family()
+
+    @contextmanager
+    def job(self, timeout: float) -> Iterator[None]:
+        """A rank that returns early meets its peers' next call here, which names it."""
+        self._calls = self.replica._calls = 0
+        self.set_timeout(timeout)
+        self.barrier("the start of its function")
+        for channel in dict.fromkeys((self, self.replica)):
+            channel.synchronize()
+        yield
+        if not self.peers.failure:
+            for channel in self._family():
+                if not channel.peers.failure:
+                    channel.synchronize()
+            self.barrier("the end of its function")
+
+    @property
+    def _capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def meet(self, what: str) -> None:
+        """Before a library's collective, whose own wait would name no rank."""
+        self._calls += 1
+        if not self._capturing:
+            self.peers.agree(f"call {self._calls}, {what}")
+
+    def call(self, what: str, move: Callable[[], None]) -> None:
+        """One collective. Unless they have agreed or a graph is being captured, the ranks first compare `what`."""
+        if launcher.is_loading_only():
+            self.transport.prepare(move)
+            return
+        self.peers.require_usable()
+        self._calls += 1
+        self.peers.call = f"call {self._calls}, {what}"
+        if not (self._agreed or self._capturing):
+            self.transport.prepare(move)
+            self.peers.agree(self.peers.call)
+        self.transport.begin(self._calls)
+        move()
+
+    def check(self, x: torch.Tensor, *, summed: bool, has_rows: bool) -> None:
+        if x.device != self.device:
+            raise InputError(f"the tensor is on {x.device}, but the group is on {self.device}; use group.device")
+        if summed:
+            require_choice("dtype", dtype_name(x.dtype), DTYPES)
+        if has_rows and not x.dim():
+            raise InputError("the tensor has no dimension 0 to scatter or gather on")
+
+    def check_rows(self, rows: int | None, each: int) -> None:
+        if rows is not None and not 0 <= rows <= self.size * each:
+            raise InputError(f"{rows} rows were asked for, and the ranks hold {self.size * each}")
+
+    def chunks(self, start: int, stop: int, element_bytes: int) -> list[slice]:
+        """Of elements, each as many as the workspace holds."""
+        step = max(self.workspace_bytes // element_bytes // 16 * 16, 1)
+        return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+    def fitting(self, total: int, bytes_each: int, multiple: int = 1) -> list[slice]:
+        """Chunks of rows or columns, of about one size so that all take the same kernel."""
+        most = self.workspace_bytes // bytes_each // multiple * multiple
+        if not most:
+            raise InputError(
+                f"this call needs a workspace of {bytes_each * multiple} bytes, and the group has "
+                f"{self.workspace_bytes}; use group.fork(workspace_bytes=...)"
+            )
+        step = ceil_div(total, ceil_div(total, most) * multiple) * multiple
+        return [slice(first, first + step) for first in range(0, total, step)]

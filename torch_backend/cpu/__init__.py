@@ -1,1 +1,0 @@
-"""The ops on a CPU, in the `exact` arithmetic."""

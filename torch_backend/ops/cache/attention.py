@@ -1,0 +1,82 @@
+"""Causal attention. The CPU form has the blocks, segments and roundings of the kernel."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
+from samesum.core.serving.steps import pages_for
+from samesum.torch_backend.ops.functions import exp2
+from samesum.torch_backend.ops.library import define, triton_form
+
+QUERY_TILE = 32  # keeps the scores in the cache
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) -> Tensor:
+    """q [S heads T d], k and v [S heads L d] in whole blocks, positions [S 1 T 1] -> [S heads T d]."""
+    dtype, cubic = q.dtype, q.dtype != torch.float32
+    end = pages_for(int(positions.max()) + 1) * KEY_BLOCK
+    total_top, total = torch.tensor(-torch.inf), torch.tensor(0.0)
+    for start in range(0, end, KEY_SEGMENT):
+        stop = min(start + KEY_SEGMENT, end)
+        scores = (q.double() @ k[:, :, start:stop].double().mT).float() * scale
+        scores = scores.masked_fill(torch.arange(start, stop) > positions, -torch.inf).unflatten(-1, (-1, KEY_BLOCK))
+        tops = scores.amax(-1).cummax(-1).values  # the running maximum after each block
+        weights = exp2(scores - tops[..., None], cubic=cubic).to(dtype).double()
+        carries = exp2(pad(tops[..., :-1], (1, 0), value=-torch.inf) - tops, cubic=cubic)
+        values_and_ones = pad(v[:, :, start:stop].double(), (0, 1), value=1.0).split(KEY_BLOCK, dim=2)
+        acc = torch.tensor(0.0)
+        for block, values in enumerate(values_and_ones):
+            acc = ((acc * carries[..., block, None]).double() + weights[..., block, :] @ values).float() + 0.0
+
+        top = torch.maximum(total_top, tops[..., -1:])
+        left, right = exp2(torch.stack([total_top - top, tops[..., -1:] - top]), cubic=cubic)
+        reached = positions >= start
+        total_top = torch.where(reached, top, total_top)
+        total = torch.where(reached, total * left + acc * right, total)
+    return (total[..., :-1] / total[..., -1:]).to(dtype)
+
+
+def keys_and_values(cache: Tensor, pages: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Each [S kv L d], from the pages [S n] of S sequences. Entries past a sequence's length are zero."""
+    both = cache[pages.long()].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+    stale = torch.arange(both.shape[3], device=cache.device) >= lengths[:, None]
+    k, v = both.masked_fill(stale[:, None, :, None], 0)
+    return k, v
+
+
+def on_cpu(
+    q: Tensor, cache: Tensor, extents: Tensor, _: Tensor, pages: Tensor, group: int, skipped: int, scale: float
+) -> Tensor:
+    out = torch.zeros_like(q, memory_format=torch.contiguous_format)
+    kv_of_head = (torch.arange(q.shape[1]) + skipped) // group
+    alike = defaultdict(list)  # sequences of one shape go together, which saves many small ops in decode
+    for sequence, (count, length) in enumerate(extents[:, 1:].tolist() if q.numel() else ()):
+        if length:
+            alike[count, pages_for(length)].append(sequence)
+    for (count, page_count), sequences in alike.items():
+        firsts, _, lengths = extents[sequences].long().T
+        k, v = (x[:, kv_of_head] for x in keys_and_values(cache, pages[sequences, :page_count], lengths))
+        for offsets in torch.arange(count).split(QUERY_TILE):
+            rows, positions = firsts[:, None] + offsets, lengths[:, None] - count + offsets
+            out[rows] = _attend(q[rows].transpose(1, 2), k, v, positions[:, None, :, None], scale).transpose(1, 2)
+    return out.flatten(1)
+
+
+def heads_like(q: Tensor, *_: object) -> Tensor:
+    return q.new_empty((q.shape[0], q.shape[1] * q.shape[2]))
+
+
+# [T heads d] -> [T (heads d)]. A KV head serves `group` queries, and other ranks hold the first `skipped` of those.
+# `scale` turns q.k into an exponent of 2. A sequence of length 0 is padding, and its rows may come out as anything.
+ARGUMENTS = (
+    "(Tensor q, Tensor cache, Tensor extents, Tensor host_extents, Tensor pages, int group, int skipped, float scale)"
+)
+attention = define(
+    f"attention{ARGUMENTS} -> Tensor",
+    cpu=on_cpu,
+    cuda=triton_form("attention", "attention"),
+    fake=heads_like,
+)

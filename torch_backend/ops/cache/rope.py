@@ -1,0 +1,50 @@
+"""RoPE, which also fills the cache."""
+
+import torch
+from torch import Tensor
+
+from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.rows.norm import norm_on_cpu
+
+
+def on_cpu(
+    qkv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    norms: Tensor | None,
+    eps: float,
+    cache: Tensor,
+) -> Tensor:
+    kv_heads, size = cache.shape[2], cache.shape[4]
+    heads = qkv.shape[1] // size - 2 * kv_heads
+    q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, size).split([heads, kv_heads, kv_heads], dim=1)
+    if norms is not None:
+        q, k = norm_on_cpu(q, norms[0], eps), norm_on_cpu(k, norms[1], eps)
+    cos, sin = cos[positions, None], sin[positions, None]
+
+    def turn(x: Tensor) -> Tensor:
+        low, high = x.float().tensor_split(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+    real = slots >= 0
+    cache[slots[real] // KEY_BLOCK, :, :, slots[real] % KEY_BLOCK] = torch.stack([turn(k), v], dim=1)[real]
+    return turn(q)
+
+
+def _queries(qkv: Tensor, *arguments: Tensor) -> Tensor:
+    kv_heads, _, size = arguments[-1].shape[2:]
+    return qkv.new_empty((qkv.shape[0], qkv.shape[1] // size - 2 * kv_heads, size))
+
+
+# [T (heads + 2 kv) d] -> queries [T heads d]. Keys and values go to `slots` (page * 64 + row; nowhere if negative).
+# `norms` is [2 d], for the queries and the keys.
+rope = define(
+    "rope(Tensor qkv, Tensor positions, Tensor slots, Tensor cos, Tensor sin, Tensor? norms, float eps, "
+    "Tensor(a!) cache) -> Tensor",
+    cpu=on_cpu,
+    cuda=triton_form("rope", "rope"),
+    fake=_queries,
+)

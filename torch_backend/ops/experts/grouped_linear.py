@@ -1,0 +1,32 @@
+"""A matmul for each expert, on its own rows."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.matmuls import linear, scaled_linear
+
+
+def on_cpu(x: Tensor, bounds: Tensor, weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    experts = len(bounds) - 1
+    out, borders = x.new_zeros((len(x), len(weight) // experts), dtype=dtype), [0, weight.shape[1]]
+    for expert, (start, stop) in enumerate(pairwise(bounds.tolist())):
+        if stop > start:
+            factors = (x[start:stop], weight.chunk(experts)[expert], None, borders)
+            out[start:stop] = (
+                linear.on_cpu(*factors)
+                if scales is None
+                else scaled_linear.on_cpu(*factors, scales.chunk(experts)[expert], dtype)
+            )
+    return out
+
+
+# Sorted rows [P K], the experts' weights one below the other [E*N K] -> [P N]. With `scales`, as `scaled_linear`.
+grouped_linear = define(
+    "grouped_linear(Tensor x, Tensor bounds, Tensor weight, Tensor? scales, ScalarType dtype) -> Tensor",
+    cpu=on_cpu,
+    cuda=triton_form("grouped_matmul", "grouped_linear"),
+    fake=lambda x, bounds, weight, _, dtype: x.new_empty((x.shape[0], len(weight) // (len(bounds) - 1)), dtype=dtype),
+)

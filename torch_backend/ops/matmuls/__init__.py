@@ -1,0 +1,1 @@
+"""Matmuls, and the quantisation that feeds them in FP8."""

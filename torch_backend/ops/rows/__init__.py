@@ -1,0 +1,1 @@
+"""Ops that take each token's row alone."""

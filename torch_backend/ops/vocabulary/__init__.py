@@ -1,0 +1,1 @@
+"""The embedding, and the steps of a softmax, over a vocabulary that is split between the ranks."""
