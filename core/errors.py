@@ -1,5 +1,7 @@
 """The errors and warnings that users see."""
 
+import math
+import numbers
 import operator
 import warnings
 from collections.abc import Collection, Iterator, Sequence
@@ -57,3 +59,9 @@ def require_positive(what: str, value: object) -> int:
     if (number := whole_number(value)) is None or number < 1:
         raise InputError(f"{what} is {value!r}; use a whole number of at least 1")
     return number
+
+
+def require_positive_number(what: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{what} is {value!r:.80}; use a positive number")
+    return float(value)

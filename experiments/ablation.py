@@ -23,6 +23,7 @@ from samesum.experiments.harness.model_steps import (
     timed_columns,
     timed_model,
     turns_on,
+    weight_bytes,
 )
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.timing import kind_of, time_on_host
@@ -127,7 +128,7 @@ def _measure(context: Context, configuration: Configuration) -> tuple[np.ndarray
             "decode": [round(1e6 * (clock[-1] - clock[0]) / (new_tokens - 1), 2) for clock in clocks],
         }
         return logprobs, timed_columns(group, samples | total) | {
-            "weights_mib": round(sum(buffer.nbytes for buffer in runner.model.buffers()) / MIB, 1),
+            "weights_mib": round(weight_bytes(runner.model) / MIB, 1),
             "peak_mib": round(torch.cuda.max_memory_allocated() / MIB) if on_gpu else None,
             "ran": runner.ran(),
         }

@@ -7,7 +7,7 @@ from samesum.core.cost.constants import built_in
 from samesum.core.cost.plan import CONTEXT
 from samesum.core.cost.steps import predict
 from samesum.core.cost.work import Step
-from samesum.core.model.config import PRESETS
+from samesum.core.model.presets import PRESETS
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import SCHEDULES, schedule_of
 from samesum.experiments import Context, Experiment, Plot, main
@@ -23,17 +23,17 @@ def cases(_: Context) -> list[Case]:
 
 
 def row(_: Context, case: Case) -> dict[str, Any]:
-    config, settings, constants, tokens = PRESETS[case["model"]], Settings(tp=case["ranks"]), built_in(), case["tokens"]
+    spec, settings, constants, tokens = PRESETS[case["model"]], Settings(tp=case["ranks"]), built_in(), case["tokens"]
     each = 1 if tokens <= MOST_IN_DECODE else min(tokens, CONTEXT)
     step = Step(tokens // each, each, CONTEXT if each == 1 else each)
     split = replace(settings, enable_dbo=True, dbo_decode_token_threshold=1, dbo_prefill_token_threshold=1)
-    steps = {name: predict(config, settings, step, constants, passes=passes) for name, passes in SCHEDULES.items()}
-    plain, steps["dbo"] = steps["plain"], predict(config, split, step, constants, passes=())
+    steps = {name: predict(spec, settings, step, constants, passes=passes) for name, passes in SCHEDULES.items()}
+    plain, steps["dbo"] = steps["plain"], predict(spec, split, step, constants, passes=())
     return (
         {"phase": "decode" if each == 1 else "prefill", "kind": "modelled", "plain_ms": round(plain.us / 1000, 2)}
         | {"collectives_percent": round(100 * plain.link_us / plain.us, 1)}
         | {column: round(plain.us / steps[name].us, 3) for name, column in SPEEDS.items()}
-        | {"default": schedule_of(predict(config, settings, step, constants).passes)}
+        | {"default": schedule_of(predict(spec, settings, step, constants).passes)}
     )
 
 

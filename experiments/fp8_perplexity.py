@@ -37,7 +37,7 @@ def cases(context: Context) -> list[Case]:
 def row(context: Context, case: Case) -> dict[str, Any]:
     plain, own = _scores(context, PLAIN), _scores(context, case["weights"])
     return {
-        "layers": real_model(context).config.layers,
+        "layers": real_model(context).spec.layers,
         "tokens": len(own.logprobs),
         "perplexity": own.perplexity,
         "over_bfloat16": own.perplexity / plain.perplexity,

@@ -32,7 +32,7 @@ def _scores(context: Context, tp: int, sums: str) -> list[Scores]:
     if sums in INVARIANCES:
         settings = Settings(tp=tp, invariance=sums)
     else:
-        batch_bytes = count * tokens * checkpoint.config.width * DTYPES[Settings.dtype].itemsize
+        batch_bytes = count * tokens * checkpoint.spec.width * DTYPES[Settings.dtype].itemsize
         settings = Settings(tp=tp, order=Order("by-size", batch_bytes) if sums == CROSSED else Order(sums))
     return score(context, checkpoint, settings, paragraphs(checkpoint, "evaluation", count, tokens + 1), (count, 1))
 
@@ -51,7 +51,7 @@ def cases(context: Context) -> list[Case]:
 def row(context: Context, case: Case) -> dict[str, Any]:
     together, alone = _scores(context, case["tp"], case["sums"])
     on_one_rank, _ = _scores(context, 1, "batch" if case["sums"] in ORDERS else case["sums"])
-    figures: dict[str, Any] = {"layers": real_model(context).config.layers}
+    figures: dict[str, Any] = {"layers": real_model(context).spec.layers}
     for cause, other in (("batch", alone), ("tp", on_one_rank)):
         differing = differing_bits(together.logprobs, other.logprobs).reshape(case["prompts"], -1)
         figures |= {

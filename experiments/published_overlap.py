@@ -8,7 +8,7 @@ from samesum.core.cost.curves import error_percent
 from samesum.core.cost.links import Links, Overlapped
 from samesum.core.cost.steps import ONE_NODE, predict
 from samesum.core.cost.work import Projection, Step, matmul
-from samesum.core.model.config import PRESETS
+from samesum.core.model.presets import PRESETS
 from samesum.core.numerics.fp8 import TENSOR
 from samesum.core.serving.ranges import Passes
 from samesum.core.serving.settings import Settings
@@ -52,11 +52,11 @@ def _matmul_us(constants: Constants, ranks: int, m: int, n: int, k: int, us: flo
 
 def _requests_s(constants: Constants, passes: Passes) -> float:
     """Full steps of prefill, and then decode at the mean length."""
-    config = replace(PRESETS["llama-3.3-70b"], quantization=TENSOR)
+    spec = replace(PRESETS["llama-3.3-70b"], quantization=TENSOR)
     settings = Settings(tp=RANKS, invariance="batch", passes=passes)
     prompts = settings.max_num_batched_tokens // LENGTH
     steps = {Step(prompts, LENGTH, LENGTH): BATCH // prompts, Step(BATCH, 1, LENGTH * 3 // 2): LENGTH - 1}
-    return sum(count * predict(config, settings, step, constants).us for step, count in steps.items()) / 1e6
+    return sum(count * predict(spec, settings, step, constants).us for step, count in steps.items()) / 1e6
 
 
 def row(_: Context, case: Case) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import typer
 
-from samesum.core.model.config import PRESETS, ModelConfig
+from samesum.core.model.presets import PRESETS
+from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
 from samesum.exits import with_exit_status
@@ -48,18 +49,16 @@ def fused_matmuls() -> Iterator[Benchmark]:
         yield Benchmark(f"async-tp-{tokens}", f"{case}, {RANKS} ranks", RANKS, row)
 
 
-def plain_matmuls(
-    kernel: str, config: ModelConfig = PRESETS[MODEL], counts: Sequence[int] = TOKENS
-) -> Iterator[Benchmark]:
+def plain_matmuls(kernel: str, spec: ModelSpec = PRESETS[MODEL], counts: Sequence[int] = TOKENS) -> Iterator[Benchmark]:
     """The kernel's name says whether it is in FP8, and whether in `batch` mode."""
     row = matmuls.block_fp8 if "fp8" in kernel else matmuls.matmul
-    for (name, (n, k, leaves)), tokens in product(matmuls_of(config).items(), counts):
+    for (name, (n, k, leaves)), tokens in product(matmuls_of(spec).items(), counts):
         own = partial(row, tokens=tokens, n=n, k=k, leaves=1 if kernel.endswith("batch") else leaves)
         yield Benchmark(kernel, f"{name}, {tokens} tokens", 1, own)
 
 
-def attentions(config: ModelConfig, lengths: Sequence[int], batches: Sequence[int]) -> Iterator[Benchmark]:
-    row = partial(attention.attention, config=config)
+def attentions(spec: ModelSpec, lengths: Sequence[int], batches: Sequence[int]) -> Iterator[Benchmark]:
+    row = partial(attention.attention, spec=spec.blocks[0].attention)
     for tokens in lengths:
         yield Benchmark(
             "attention-prefill", f"{tokens} tokens", 1, partial(row, sequences=1, tokens=tokens, keys=tokens)

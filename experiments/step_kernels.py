@@ -14,8 +14,8 @@ from samesum.core.cost.curves import ROOFLINE, Curve, Point, error_percent, erro
 from samesum.core.cost.steps import predict
 from samesum.core.cost.work import Projection, Step, fullest_shard, kernels_of, projections
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.config import ModelConfig
 from samesum.core.model.shards import Shard, leaf_borders
+from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.constants import KEY_BLOCK, LN_2
 from samesum.core.numerics.fp8 import BLOCKWISE, E4M3
 from samesum.core.numerics.rope import rope_tables
@@ -31,8 +31,8 @@ from samesum.experiments.harness.tables import Rows
 from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs
 from samesum.torch_backend import Group, ops, quantize_weight
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.model.runner import SHORT_CONTEXT
 from samesum.torch_backend.ops.cache.attention import keys_and_values
+from samesum.torch_backend.runtime.runner import SHORT_CONTEXT
 
 STEPS = (*(Step(n, 1, 1024) for n in (1, 4, 16, 64, 128)), *(Step(1, n, n) for n in (256, 512, 1024, 2048, 4096)))
 SMALL_STEPS = (Step(1, 1, 8), Step(2, 1, 8), Step(1, 3, 3), Step(1, 4, 4))
@@ -97,31 +97,31 @@ def _softmax(logits: Tensor) -> Timed:
     return call, CALLS
 
 
-def _cached(random: Random, config: ModelConfig, shard: Shard, step: Step) -> tuple[BatchArrays, Tensor]:
+def _cached(random: Random, spec: AttentionSpec, shard: Shard, step: Step) -> tuple[BatchArrays, Tensor]:
     """A step's arrays and a layer's cache. A decode step has as wide a page table as in the engine's graphs."""
     each = pages_for(step.context)
     pages = [tuple(range(first, first + each)) for first in range(0, step.sequences * each, each)]
     chunks = [Chunk(step.context - step.tokens, (0,) * step.tokens, (), own) for own in pages]
     page_count = max(each, pages_for(SHORT_CONTEXT) * (step.tokens == 1))
-    cache = random(step.sequences * each, 2, len(shard.kv_heads), KEY_BLOCK, config.head_size)
+    cache = random(step.sequences * each, 2, len(shard.kv_heads(spec)), KEY_BLOCK, spec.head_size)
     return batch_arrays(chunks, step.rows, page_count, padding_apart=False), cache
 
 
-def _rope(random: Random, config: ModelConfig, shard: Shard, step: Step) -> Timed:
-    arrays, cache = _cached(random, config, shard, step._replace(context=max(step.tokens, KEY_BLOCK)))
-    given = (arrays.positions, arrays.slots, *rope_tables(config, STEPS[-1].context))
+def _rope(random: Random, spec: AttentionSpec, shard: Shard, step: Step) -> Timed:
+    arrays, cache = _cached(random, spec, shard, step._replace(context=max(step.tokens, KEY_BLOCK)))
+    given = (arrays.positions, arrays.slots, *rope_tables(spec.rope, spec.head_size, STEPS[-1].context))
     positions, slots, cos, sin = (to_torch(x, cache.device) for x in given)
-    qkv = random(step.rows, projections(config, shard)["qkv"].outputs)
-    return _by_row(ops.rope, (qkv, positions, slots), cos, sin, None, config.norm_eps, cache)
+    qkv = random(step.rows, (len(shard.heads(spec)) + 2 * cache.shape[2]) * spec.head_size)
+    return _by_row(ops.rope, (qkv, positions, slots), cos, sin, None, None, 0.0, cache)
 
 
-def _attention(random: Random, config: ModelConfig, shard: Shard, step: Step) -> Timed:
-    arrays, cache = _cached(random, config, shard, step)
-    q, extents = random(step.rows, len(shard.heads), config.head_size), to_torch(arrays.extents, cache.device)
+def _attention(random: Random, spec: AttentionSpec, shard: Shard, step: Step) -> Timed:
+    arrays, cache = _cached(random, spec, shard, step)
+    q, extents = random(step.rows, len(shard.heads(spec)), spec.head_size), to_torch(arrays.extents, cache.device)
     pages, caches = to_torch(arrays.pages, cache.device), [cache.clone() for _ in range(CALLS)]  # as layers have
-    layout = (extents, to_torch(arrays.extents), pages, config.heads_per_kv, 0, config.score_scale)
+    layout = (extents, to_torch(arrays.extents), pages, spec.heads_per_kv, 0, spec.score_scale)
     k, v = (x[0, :, : step.context].float() for x in keys_and_values(cache, pages[-1:], extents[-1:, 2]))
-    scores = q[-1].float().unflatten(0, (len(k), -1)) @ k.mT * (config.score_scale * LN_2)
+    scores = q[-1].float().unflatten(0, (len(k), -1)) @ k.mT * (spec.score_scale * LN_2)
     expected = (scores.softmax(-1) @ v).flatten()
     require_close(ops.attention(q, cache, *layout)[-1], expected, step.context, roundings=2)  # the weights, the result
     return lambda number: ops.attention(q, caches[number % CALLS], *layout), CALLS
@@ -139,8 +139,8 @@ def _whole_step(group: Group, context: Context, checkpoint: Checkpoint, settings
 
 def _prepare(group: Group, context: Context, case: Case) -> Timed:
     (checkpoint, settings, step), op = _read(case), case["op"]
-    config, seeds = checkpoint.config, itertools.count(context.seed)
-    shapes = projections(config, shard := fullest_shard(config, settings))
+    spec, seeds = checkpoint.spec, itertools.count(context.seed)
+    shapes = projections(block := spec.blocks[0], spec.width, shard := fullest_shard(spec, block, settings))
 
     def random(*shape: int) -> Tensor:
         return gaussian(*shape, seed=next(seeds), device=group.device)
@@ -148,15 +148,15 @@ def _prepare(group: Group, context: Context, case: Case) -> Timed:
     if op == WHOLE_STEP:
         return _whole_step(group, context, checkpoint, settings, step)
     if op in shapes:
-        return _matmul(random, step.rows, shapes[op], config.quantization)
+        return _matmul(random, step.rows, shapes[op], spec.quantization)
     if op == "swiglu":
         return _by_row(ops.swiglu, (random(step.rows, shapes["gate-up"].outputs),))
     if op == "norm":
-        x, residual = (random(step.rows, config.width) for _ in range(2))
-        return _by_row(ops.add_norm, (x, residual), random(config.width), config.norm_eps)
+        x, residual = (random(step.rows, spec.width) for _ in range(2))
+        return _by_row(ops.add_norm, (x, residual), random(spec.width), spec.norm_eps)
     if op == "softmax":
-        return _softmax(random(step.sequences, len(shard.vocabulary)).float())
-    return (_rope if op == "rope" else _attention)(random, config, shard, step)
+        return _softmax(random(step.sequences, len(shard.vocabulary(spec.vocabulary))).float())
+    return (_rope if op == "rope" else _attention)(random, block.attention, shard, step)
 
 
 def _timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
@@ -194,9 +194,9 @@ def kernel_fit(rows: Rows) -> Rows:
     for each in rows:
         checkpoint, settings, step = _read(each)
         if each["op"] == WHOLE_STEP:
-            steps.append(((checkpoint.config, settings, step), each["time_us"]))
+            steps.append(((checkpoint.spec, settings, step), each["time_us"]))
         else:
-            curve, work = kernels_of(checkpoint.config, settings, step)[each["op"]]
+            curve, work = kernels_of(checkpoint.spec, checkpoint.spec.blocks[0], settings, step)[each["op"]]
             lines.setdefault(curve, []).append(Point(step.rows, work, each["time_us"]))
     kind: dict[str, Any] = {"kind": rows[0]["kind"]}
     fits: Rows = [{"curve": name} | kind | fit_on_half(points, ROOFLINE) for name, points in lines.items()]

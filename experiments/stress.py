@@ -26,7 +26,7 @@ from samesum.experiments.benchmarks.attempts import PROFILE_TIMEOUT, trace_of
 from samesum.experiments.harness.command import run_script
 from samesum.experiments.harness.runner import Case, Context, Experiment
 from samesum.torch_backend import Group
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import TorchRunner
 
 SEQUENCES = 40
 CACHE = CacheSize(SEQUENCES, KEY_BLOCK)

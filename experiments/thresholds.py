@@ -10,8 +10,8 @@ import torch
 
 from samesum.core.cost.work import projections
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.config import PRESETS
-from samesum.core.model.shards import shard_of
+from samesum.core.model.presets import PRESETS
+from samesum.core.model.shards import Shard
 from samesum.core.serving.ranges import SP, Passes
 from samesum.core.serving.scheduler import Request, cache_size, serve
 from samesum.core.serving.settings import Settings
@@ -35,8 +35,8 @@ SPEEDS = {name: f"{name}_speed" for name in SCHEDULES if name != "plain"}
 
 def _site(group: Group, model: str, tokens: int, seed: int) -> dict[str, Callable[[int], torch.Tensor]]:
     """The down projection, the sum, the norm and the next layer's qkv, as each schedule runs them."""
-    config, random = PRESETS[model], partial(gaussian, device=group.device)
-    shapes = projections(config, shard_of(config, group.size, group.rank, in_leaves=True))
+    spec, random = PRESETS[model], partial(gaussian, device=group.device)
+    shapes = projections(spec.blocks[0], spec.width, Shard(group.size, group.rank))
     (width, hidden, leaves), own_seed = shapes["down"], seed + 3 * group.rank
     residual, weight = random(tokens, width, seed=seed), random(width, seed=seed + 1)
     x, down, qkv = (
@@ -97,11 +97,11 @@ def _time_site(group: Group, context: Context, case: Case) -> dict[str, Any]:
 def _time_requests(group: Group, context: Context, case: Case) -> dict[str, Any]:
     """One prefill of `tokens`, and as many tokens again in decode. Thresholded, SP takes the prefill alone."""
     checkpoint, batch, tokens = open_checkpoint(case["model"], layers=LAYERS), case["batch"], case["tokens"]
-    config = replace(checkpoint.config, vocabulary=min(checkpoint.config.vocabulary, MOST_VOCABULARY))
-    prompts = np.random.default_rng(context.seed).integers(config.vocabulary, size=(batch, tokens // batch))
+    spec = replace(checkpoint.spec, vocabulary=min(checkpoint.spec.vocabulary, MOST_VOCABULARY))
+    prompts = np.random.default_rng(context.seed).integers(spec.vocabulary, size=(batch, tokens // batch))
     requests = [Request(tuple(prompt), len(prompt)) for prompt in prompts.tolist()]
     base = Settings(device=context.device, dtype=DTYPE, tp=group.size, max_num_batched_tokens=tokens)
-    loaded = load(group, replace(checkpoint, config=config), base, cache_size(requests, base))
+    loaded = load(group, replace(checkpoint, spec=spec), base, cache_size(requests, base))
     runs: dict[str, Any] = {}
     results, sites = [], []
     for name, passes in {

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest import SkipTest
 
-from samesum.core.model.config import PRESETS
+from samesum.core.model.presets import PRESETS
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.benchmarks import attention, collectives, matmuls, models
 from samesum.experiments.benchmarks.attempts import CHOSEN, Attempt, compare_attempts, profile
@@ -67,7 +67,7 @@ def _matmuls() -> Iterator[tuple[str, str, Subject]]:
 
 
 def _attentions() -> Iterator[tuple[str, str, Subject]]:
-    of_model = partial(attention.attention_candidates, config=PRESETS[MODEL])
+    of_model = partial(attention.attention_candidates, spec=PRESETS[MODEL].blocks[0].attention)
     stages = {f"{count} stages": {"kernels.hopper.prefill.STAGES": count} for count in (2, 5)}
     for tokens in (1024, 8192):
         candidates = partial(of_model, sequences=1, tokens=tokens, keys=tokens)

@@ -13,6 +13,7 @@ from samesum.jax_reference.fp8 import (
 from samesum.jax_reference.functional import add_norm, linear, norm, swiglu
 from samesum.jax_reference.model.float64 import float64_logits
 from samesum.jax_reference.model.transformer import Transformer
+from samesum.jax_reference.sequences import attention, logprobs, rope
 from samesum.jax_reference.sharded import (
     all_gather_matmul,
     all_reduce_norm,
@@ -29,14 +30,17 @@ __all__ = [
     "all_reduce",
     "all_reduce_norm",
     "all_reduce_norm_quantize",
+    "attention",
     "float64_logits",
     "linear",
+    "logprobs",
     "matmul",
     "matmul_reduce_scatter",
     "norm",
     "quantize",
     "quantize_weight",
     "reduce_scatter",
+    "rope",
     "scaled_matmul",
     "scaled_matmul_reduce_scatter",
     "sequence_parallel_block",

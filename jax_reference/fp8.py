@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import leaf_borders
 from samesum.core.numerics import fp8
+from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.orders import Order
 from samesum.jax_reference import ieee, sharded
@@ -24,11 +25,13 @@ from samesum.jax_reference.model import scaled
 
 @without_backward
 @ieee.float64_on_cpu()
-def quantize(x: ArrayLike, *, scheme: str, scale: ArrayLike | None = None, leaves: int = 1) -> tuple[Array, Array]:
+def quantize(
+    x: ArrayLike, *, scheme: str, scale: ArrayLike | None = None, leaves: int = 1, unit: int = MLP_UNIT
+) -> tuple[Array, Array]:
     """[..., K] -> e4m3 values, and float32 scales [..., ceil(K / 128)] or [..., leaves]. `fp8-tensor` takes `scale`."""
     fp8.check_static_scale(scheme, scale is not None)
     x, static = checked_rows(x), None if scale is None else np.asarray(scale, np.float32).item()
-    values, scales = scaled.quantize(as_rows(x), scheme, leaf_borders(x.shape[-1], leaves, scheme), static)
+    values, scales = scaled.quantize(as_rows(x), scheme, leaf_borders(x.shape[-1], leaves, scheme, unit), static)
     return from_rows(values, x.shape, fp8.E4M3), from_rows(scales, x.shape, "float32")
 
 
@@ -52,7 +55,8 @@ def _row_scales(a: np.ndarray, a_scale: ArrayLike, scheme: str, leaves: int) -> 
 @ieee.float64_on_cpu()
 def scaled_matmul(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
-    scheme: str, dtype: object = "bfloat16", bias: ArrayLike | None = None, leaves: int = 1, arithmetic: str = "hopper",
+    scheme: str, dtype: object = "bfloat16", bias: ArrayLike | None = None, leaves: int = 1, unit: int = MLP_UNIT,
+    arithmetic: str = "hopper",
 ) -> Array:  # fmt: skip
     """[..., K] and [K, N] -> [..., N] of `dtype`."""
     require_choice("arithmetic", arithmetic, ARITHMETICS)
@@ -63,7 +67,10 @@ def scaled_matmul(
     weight_scales = np.atleast_2d(np.asarray(b_scale, np.float32)).T
     fp8.check_weight_scales(scheme, weight_scales.shape, right.shape[1], len(right), "b_scale transposed")
     bias = None if bias is None else checked_like("the bias", bias, right.shape[1:], DTYPES[name])
-    scales, borders = as_rows(_row_scales(left, a_scale, scheme, leaves)), leaf_borders(len(right), leaves, scheme)
+    scales, borders = (
+        as_rows(_row_scales(left, a_scale, scheme, leaves)),
+        leaf_borders(len(right), leaves, scheme, unit),
+    )
     chains = scaled.partials(as_rows(left), scales, right.T, weight_scales, bias, scheme, borders, name, arithmetic)
     return from_rows(all_reduce(to_dtype(chains, name), order="pairwise-narrow"), left.shape, name)
 
@@ -98,7 +105,7 @@ def all_gather_scaled_matmul(
 def scaled_matmul_reduce_scatter(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
     scheme: str, dtype: object = "bfloat16", order: str | Order = "rank", arithmetic: str = "hopper",
-    bias: ArrayLike | None = None, leaves: int = 1, dim: int = 0,
+    bias: ArrayLike | None = None, leaves: int = 1, unit: int = MLP_UNIT, dim: int = 0,
 ) -> Array:  # fmt: skip
     """As `matmul_reduce_scatter`. All four arrays start with the ranks."""
     left, right, scales, weight_scales = _by_rank(a, b, a_scale, b_scale, scheme, leaves)
@@ -108,7 +115,9 @@ def scaled_matmul_reduce_scatter(
     def multiply(source: int, owner: int) -> Array:
         factors = (blocks[owner][source], right[source], block_scales[owner][source], weight_scales[source])
         own_bias = None if source else bias
-        return scaled_matmul(*factors, scheme=scheme, dtype=dtype, bias=own_bias, leaves=leaves, arithmetic=arithmetic)
+        return scaled_matmul(
+            *factors, scheme=scheme, dtype=dtype, bias=own_bias, leaves=leaves, unit=unit, arithmetic=arithmetic
+        )
 
     return sharded.scatter_products((*left.shape[:-1], right.shape[-1]), multiply, order, axis)
 

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import leaf_borders
+from samesum.core.numerics.constants import MLP_UNIT
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import as_rows, from_rows, on_cpu, to_dtype, to_float64
 from samesum.jax_reference.collectives import all_reduce
@@ -31,14 +32,23 @@ def checked_rows(x: ArrayLike) -> Array:
 @without_backward
 @ieee.float64_on_cpu()
 def linear(
-    x: ArrayLike, weight: ArrayLike, *, bias: ArrayLike | None = None, leaves: int = 1, arithmetic: str = "hopper"
+    x: ArrayLike,
+    weight: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    leaves: int = 1,
+    unit: int = MLP_UNIT,
+    arithmetic: str = "hopper",
 ) -> Array:
-    """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise."""
+    """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise.
+
+    The cuts fall on multiples of `unit`. The model's `o_proj` has its head size there.
+    """
     require_choice("arithmetic", arithmetic, ARITHMETICS)
     x, outputs = checked_rows(x), len(checked_rows(weight))
     weight = checked_like("the weight", weight, (outputs, x.shape[-1]), x.dtype)
     bias = None if bias is None else checked_like("the bias", bias, (outputs,), x.dtype)
-    chains = layers.partials(as_rows(x), weight, bias, leaf_borders(x.shape[-1], leaves), arithmetic)
+    chains = layers.partials(as_rows(x), weight, bias, leaf_borders(x.shape[-1], leaves, None, unit), arithmetic)
     return from_rows(all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow"), x.shape, x.dtype.name)
 
 

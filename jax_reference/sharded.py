@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
+from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.orders import Order, as_order, reduce_scatter_sum
 from samesum.core.numerics.trees import Sum
@@ -126,6 +127,7 @@ def matmul_reduce_scatter(
     arithmetic: str = "hopper",
     bias: ArrayLike | None = None,
     leaves: int = 1,
+    unit: int = MLP_UNIT,
     accumulate: bool = False,
     dim: int = 0,
 ) -> Array:
@@ -148,7 +150,7 @@ def matmul_reduce_scatter(
 
     def multiply(source: int, owner: int) -> Array:
         x, weight = blocks[owner][source], right[source].T
-        return linear(x, weight, bias=None if source else bias, leaves=leaves, arithmetic=arithmetic)
+        return linear(x, weight, bias=None if source else bias, leaves=leaves, unit=unit, arithmetic=arithmetic)
 
     return scatter_products(shape, multiply, order, axis)
 

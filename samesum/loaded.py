@@ -59,7 +59,7 @@ class LoadedModel:
 
     def requests_to_score(self, prompts: Sequence[Prompt], *, last_is_free: bool = False) -> list[Request]:
         """The last token is only a target, so with `last_is_free` it need not fit the context."""
-        tokens = [tokens_of(prompt, self.tokenizer, self.checkpoint.config, -last_is_free) for prompt in prompts]
+        tokens = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, -last_is_free) for prompt in prompts]
         if idle := [name for name in SETTINGS if any(name in prompt.own for prompt in prompts)]:
             self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(idle)}")
         return self._with_room(prompts, list(map(Request, tokens)))
@@ -70,7 +70,7 @@ class LoadedModel:
         for prompt, given in zip(prompts, params, strict=True):
             with placed(prompt.where):
                 chosen.append(given.changed(prompt.own))
-            tokens.append(tokens_of(prompt, self.tokenizer, self.checkpoint.config, chosen[-1].max_tokens))
+            tokens.append(tokens_of(prompt, self.tokenizer, self.checkpoint.spec, chosen[-1].max_tokens))
         requests = [
             Request(prompt, own.max_tokens, () if own.ignore_eos else ends, sampling)
             for prompt, own, sampling in zip(tokens, chosen, samplings(tokens, chosen), strict=True)
@@ -89,11 +89,8 @@ class LoadedModel:
         return requests
 
     def _prepare(self) -> None:
-        if self.options.dtype == "auto" and (stored := self.checkpoint.undeclared_dtype):
-            self.warn_once(
-                f"{self.checkpoint.name} has weights in {stored} and no dtype that we can use in its config, "
-                f"so it runs in {self.settings.dtype}; give --dtype to choose"
-            )
+        if self.options.dtype == "auto":
+            self.checkpoint.default_dtype(self.warn_once)
         if self.calibration:
             self.backend.checkpoint = calibrate(self.options.backend, self.checkpoint, self.settings, self.calibration)
             self.calibration = []
@@ -116,7 +113,7 @@ class LoadedModel:
 
     def record(self, prompts: Sequence[Prompt]) -> Recording:
         requests = self.requests_to_score(prompts)
-        inputs, most = sum(x.inputs for x in requests), recordable_tokens(self.checkpoint.config, self.settings.tp)
+        inputs, most = sum(x.inputs for x in requests), recordable_tokens(self.checkpoint.spec, self.settings.tp)
         if not 0 < inputs <= most:
             raise InputError(
                 f"the prompts have {inputs} tokens to score, and a recording of this model takes 1 to {most}"

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from typer import Option
 
-from samesum.core.errors import InputError, require_choice, require_positive
+from samesum.core.errors import InputError, require_choice
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.config import PRESETS
+from samesum.core.model.presets import PRESETS
 from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.fp8 import SCHEMES
@@ -135,16 +135,17 @@ class Options:
         settings(device=self.device or "cuda", dtype="bfloat16" if dtype == "auto" else dtype)
         tuned = self._tuned()
         checkpoint = open_checkpoint(
-            self.model, layers=self.layers, load_format=self.load_format, seed=self.seed, quantization=self.quantization
+            self.model,
+            layers=self.layers,
+            load_format=self.load_format,
+            seed=self.seed,
+            quantization=self.quantization,
+            max_model_len=self.max_model_len,
         )
-        config = checkpoint.config
-        if self.max_model_len is not None:
-            if require_positive("--max-model-len", self.max_model_len) > config.context:
-                raise InputError(f"--max-model-len is {self.max_model_len}; use 1 to the model's {config.context}")
-            checkpoint = replace(checkpoint, config=replace(config, context=self.max_model_len))
-        resolved = settings(device=self.device or default_device(), dtype=config.dtype if dtype == "auto" else dtype)
-        resolved.check_model(config)
-        return checkpoint, with_thresholds(resolved, config, tuned, str(self.thresholds)) if tuned else resolved
+        spec = checkpoint.spec
+        resolved = settings(device=self.device or default_device(), dtype=spec.dtype if dtype == "auto" else dtype)
+        resolved.check_model(spec)
+        return checkpoint, with_thresholds(resolved, spec, tuned, str(self.thresholds)) if tuned else resolved
 
     def calibration(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[tuple[int, ...]]:
         """The prompts to calibrate on: none, if the checkpoint can run as it is."""
@@ -154,4 +155,4 @@ class Options:
         checkpoint.unquantized()  # refuses a checkpoint that cannot be calibrated
         given: Any = self.calibration_prompts
         prompts = read_prompts(Path(given)) if isinstance(given, str | Path) else as_prompts(given)
-        return [tokens_of(prompt, tokenizer, checkpoint.config) for prompt in prompts]
+        return [tokens_of(prompt, tokenizer, checkpoint.spec) for prompt in prompts]

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from samesum import jax_reference
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.config import config_from_hugging_face
+from samesum.core.model.family import read_spec
 from samesum.core.model.tensors import projections, tensor_shapes
 
 # SmolLM2's 9 heads and 3 KV heads, which divide by none of 2, 4 and 8.
@@ -33,8 +33,8 @@ TEXT = (
 def save_small(folder, change=None, **fields):
     """Dummy weights in fp32, of a model in bf16. `change` replaces tensors, or with None removes them."""
     fields = FIELDS | {"dtype": "bfloat16"} | fields
-    dummy = Checkpoint("small", config_from_hugging_face(fields))
-    weights = {name: dummy.read(name, "float32") for name, _ in tensor_shapes(dummy.config)} | (change or {})
+    dummy = Checkpoint("small", read_spec(fields))
+    weights = {name: dummy.read(name, "float32") for name, _ in tensor_shapes(dummy.spec)} | (change or {})
     folder.mkdir(exist_ok=True)
     save_file({name: x for name, x in weights.items() if x is not None}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(fields))
@@ -131,7 +131,7 @@ def save_fp8(folder, name, change=None, **fields):
     """What `save_small` saves, rounded to bf16 and quantised. Its static scales are those of dummy weights."""
     scheme, config, saved = FP8_FORMATS[name]
     dummy, tensors = open_checkpoint(save_small(folder, **fields), load_format="dummy", quantization=scheme), {}
-    for projection in projections(dummy.config):
+    for projection in projections(dummy.spec):
         weight = dummy.read(f"{projection}.weight", "bfloat16")
         values, scales = map(np.array, jax_reference.quantize_weight(weight, scheme=scheme))
         static = {"input_scale": np.array(dummy.input_scale(projection), "f")} if scheme == "fp8-tensor" else {}

@@ -9,7 +9,7 @@ from samesum.core.serving.settings import Settings
 from samesum.jax_reference import Transformer
 from samesum.jax_reference.model.float64 import float64_scores
 from samesum.jax_reference.model.runner import ReferenceRunner
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import TorchRunner
 
 
 def on_torch(ranks, model, requests, quantization=None, **options):

@@ -76,7 +76,7 @@ def test_a_graph_gives_y_then_2y_then_y(ranks, device, folder, tmp_path):
     from samesum.core.model.updates import updated
     from samesum.core.serving.settings import Settings
     from samesum.core.serving.steps import CacheSize, Chunk
-    from samesum.torch_backend.model.runner import TorchRunner
+    from samesum.torch_backend.runtime.runner import TorchRunner
 
     checkpoint = open_checkpoint(folder, quantization="fp8-block")
 

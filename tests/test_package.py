@@ -14,7 +14,7 @@ from tests.commands import ENVIRONMENT, ROOT
     [
         ("samesum.core.serving.scheduler, samesum.core.model.checkpoint, samesum.testing.plugin, samesum.cli.app", []),
         ("samesum.jax_reference", ["jax"]),
-        ("samesum.torch_backend.model.runner", ["torch"]),
+        ("samesum.torch_backend.runtime.runner", ["torch"]),
     ],
 )
 def test_each_part_loads_only_its_own_framework(modules, allowed):

@@ -10,12 +10,13 @@ from samesum.core.cost.links import Cluster
 from samesum.core.cost.steps import predict, why_not
 from samesum.core.cost.work import Step
 from samesum.core.errors import InputError
-from samesum.core.model.config import ModelConfig
-from samesum.core.model.shards import Shard, expert_borders, shard_of
-from samesum.core.model.tensors import layer_counts, layer_shapes, outer_shapes
+from samesum.core.model.shards import expert_borders
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.model.tensors import Shape, block_shapes, outer_shapes
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, scales_per_row
 from samesum.core.serving.agreement import Load, decide
+from samesum.core.serving.memory import cache_bytes
 from samesum.core.serving.protocols import bytes_sent
 from samesum.core.serving.ranges import SP
 from samesum.core.serving.scheduler import CACHE_TOKENS
@@ -25,84 +26,73 @@ CONTEXT = 1024
 DECODE_BATCHES, PREFILL_TOKENS = (1, 8, 64), (512, 2048)  # each is followed by the most that a step takes
 
 
-def _held_experts(config: ModelConfig, settings: Settings, rank: int) -> range:
-    if not config.experts:
-        return range(0)
-    return range(*expert_borders(config.experts.count, settings.expert_ranks)[rank % settings.expert_ranks :][:2])
+def _held(spec: ModelSpec, block: BlockSpec, settings: Settings, rank: int) -> dict[str, range]:
+    shard, mixer = settings.shard(spec, rank), block.mixer
+    held = {"heads": shard.heads(block.attention), "kv_heads": shard.kv_heads(block.attention)}
+    if isinstance(mixer, MlpSpec):
+        return held | {"mlp_columns": shard.cuts(mixer.width).columns}
+    borders = expert_borders(mixer.count, settings.expert_ranks)
+    return held | {"experts": range(*borders[rank % settings.expert_ranks :][:2])}
 
 
-def _held_shape(
-    name: str, shape: tuple[int, ...], config: ModelConfig, shard: Shard, experts: range
-) -> tuple[int, ...]:
-    """Of a layer's tensor."""
+def _held_shape(name: str, shape: Shape, head_size: int, held: dict[str, range]) -> Shape:
+    """Of a block's tensor. A rank with no expert holds the first."""
     if ".experts." in name:
-        return shape if int(name.split(".")[2]) in (experts or range(1)) else (0, 0)
-    heads, keys, hidden = (
-        len(shard.heads) * config.head_size,
-        len(shard.kv_heads) * config.head_size,
-        shard.mlp.local[-1],
-    )
+        return shape if int(name.split(".")[2]) in (held["experts"] or range(1)) else (0, 0)
+    heads, keys = len(held["heads"]) * head_size, len(held["kv_heads"]) * head_size
+    hidden = len(held.get("mlp_columns", ()))
     rows = {"q_proj": heads, "k_proj": keys, "v_proj": keys, "gate_proj": hidden, "up_proj": hidden}
     columns = {"o_proj": heads, "down_proj": hidden}
     projection = name.split(".")[-2]
     return (rows.get(projection, shape[0]), *(columns.get(projection, size) for size in shape[1:]))
 
 
-def _weight_bytes(config: ModelConfig, settings: Settings, shard: Shard, experts: range) -> int:
+def _block_bytes(spec: ModelSpec, block: BlockSpec, held: dict[str, range], itemsize: int) -> int:
     """Block scales are counted by block. A shard that cuts one holds them by row, which adds up to 3%."""
-    itemsize = DTYPES[settings.dtype].itemsize
-    tables = len(outer_shapes(config)) - 1
-    total = (tables * len(shard.vocabulary) + 1) * config.width * itemsize
-    for kind, count in layer_counts(config).items():
-        for name, shape in layer_shapes(config, kind).items():
-            held = _held_shape(name, shape, config, shard, experts)
-            if config.quantization and name.endswith("_proj.weight"):
-                scales = math.prod(ceil_div(n, BLOCK) for n in held) if config.quantization == BLOCKWISE else held[0]
-                total += count * (math.prod(held) + 4 * scales)
-            else:
-                total += count * math.prod(held) * itemsize
+    total = 0
+    for name, whole in block_shapes(block, spec.width).items():
+        shape = _held_shape(name, whole, block.attention.head_size, held)
+        if spec.quantization and name.endswith("_proj.weight"):
+            scales = math.prod(ceil_div(n, BLOCK) for n in shape) if spec.quantization == BLOCKWISE else shape[0]
+            total += math.prod(shape) + 4 * scales
+        else:
+            total += math.prod(shape) * itemsize
     return total
 
 
-def rank_rows(config: ModelConfig, settings: Settings) -> list[dict[str, Any]]:
-    rows, cached = [], settings.kv_cache_tokens or CACHE_TOKENS
-    for rank in range(settings.ranks):
-        shard, experts = (
-            shard_of(config, settings.tp, rank % settings.tp, in_leaves=settings.in_leaves),
-            _held_experts(config, settings, rank),
-        )
-        token_bytes = 2 * config.layers * len(shard.kv_heads) * config.head_size * DTYPES[settings.dtype].itemsize
-        columns = range(shard.mlp.borders[0], shard.mlp.borders[-1]) if None in layer_counts(config) else range(0)
-        parts = {
-            "heads": shard.heads,
-            "kv_heads": shard.kv_heads,
-            "mlp_columns": columns,
-            "experts": experts,
-            "vocabulary": shard.vocabulary,
-        }
-        rows.append(
-            {"rank": rank, "replica": rank // settings.tp}
-            | {name: [part.start, part.stop] for name, part in parts.items()}
-            | {"weight_bytes": _weight_bytes(config, settings, shard, experts)}
-            | {"kv_bytes_per_token": token_bytes, "kv_cache_bytes": token_bytes * cached}
-        )
-    return rows
-
-
-def wire_bytes(config: ModelConfig, settings: Settings, tokens: int, *, sp: bool) -> int:
-    """What a rank sends in the layers of a step, on symmetric memory. For dispatch it is the worst case."""
-    tp, row = settings.tp, config.width * DTYPES[settings.dtype].itemsize
-    own, scheme = ceil_div(tokens, tp), config.quantization
-    packed = config.width + 4 * scales_per_row(scheme, config.width, 1) if scheme else row
-    reduction = (tp - 1) * own * (row + packed) if sp else bytes_sent(tokens * row, tp)
-    dispatching = sum(n for kind, n in layer_counts(config).items() if kind) * settings.enable_expert_parallel
-    peers = min(config.experts.chosen, settings.ranks - 1) if config.experts else 0
-    return (1 + 2 * config.layers - dispatching) * reduction + dispatching * own * (
-        peers * (packed + row) + (tp - 1) * row
+def _rank_row(spec: ModelSpec, settings: Settings, rank: int) -> dict[str, Any]:
+    """Where blocks differ, it shows each part of the first that has it."""
+    shard, itemsize = settings.shard(spec, rank), DTYPES[settings.dtype].itemsize
+    parts = dict.fromkeys(("heads", "kv_heads", "mlp_columns", "experts"), range(0))
+    parts["vocabulary"] = shard.vocabulary(spec.vocabulary)
+    weight_bytes = ((len(outer_shapes(spec)) - 1) * len(parts["vocabulary"]) + 1) * spec.width * itemsize
+    for block, count in reversed(spec.block_counts.items()):
+        parts |= (held := _held(spec, block, settings, rank))
+        weight_bytes += count * _block_bytes(spec, block, held, itemsize)
+    token_bytes = cache_bytes(spec, settings.dtype, shard)
+    return (
+        {"rank": rank, "replica": rank // settings.tp}
+        | {name: [part.start, part.stop] for name, part in parts.items()}
+        | {"weight_bytes": weight_bytes, "kv_bytes_per_token": token_bytes}
+        | {"kv_cache_bytes": token_bytes * (settings.kv_cache_tokens or CACHE_TOKENS)}
     )
 
 
-def make_plan(config: ModelConfig, settings: Settings) -> dict[str, Any]:
+def wire_bytes(spec: ModelSpec, settings: Settings, tokens: int, *, sp: bool) -> int:
+    """What a rank sends in the layers of a step, on symmetric memory. For dispatch it is the worst case."""
+    tp, row = settings.tp, spec.width * DTYPES[settings.dtype].itemsize
+    own, scheme = ceil_div(tokens, tp), spec.quantization
+    packed = spec.width + 4 * scales_per_row(scheme, spec.width, 1) if scheme else row
+    total = reduction = (tp - 1) * own * (row + packed) if sp else bytes_sent(tokens * row, tp)
+    for block, count in spec.block_counts.items():
+        mixer = reduction
+        if isinstance(block.mixer, ExpertsSpec) and settings.enable_expert_parallel:
+            mixer = own * (min(block.mixer.chosen, settings.ranks - 1) * (packed + row) + (tp - 1) * row)
+        total += count * (reduction + mixer)
+    return total
+
+
+def make_plan(spec: ModelSpec, settings: Settings) -> dict[str, Any]:
     ranges = [
         {"first": first, "last": last, "passes": list(passes)}
         | {
@@ -110,10 +100,10 @@ def make_plan(config: ModelConfig, settings: Settings) -> dict[str, Any]:
             * (SP in passes)
         }
         | {
-            f"wire_bytes_at_{end}": wire_bytes(config, settings, n, sp=SP in passes)
+            f"wire_bytes_at_{end}": wire_bytes(spec, settings, n, sp=SP in passes)
             for end, n in (("first", first), ("last", last))
         }
-        for first, last, passes in settings.token_ranges(config.width)
+        for first, last, passes in settings.token_ranges(spec.width)
     ]
     graphs = [
         {"size": size, "first": before + 1, "most_padded_rows": size - before - 1}
@@ -121,7 +111,8 @@ def make_plan(config: ModelConfig, settings: Settings) -> dict[str, Any]:
         for before, size in pairwise((0, *settings.capture_sizes))
     ]
     cached = settings.kv_cache_tokens or CACHE_TOKENS
-    return {"kv_cache_tokens": cached, "ranks": rank_rows(config, settings), "token_ranges": ranges, "graphs": graphs}
+    ranks = [_rank_row(spec, settings, rank) for rank in range(settings.ranks)]
+    return {"kv_cache_tokens": cached, "ranks": ranks, "token_ranges": ranges, "graphs": graphs}
 
 
 def _steps(settings: Settings, context: int) -> list[Step]:
@@ -134,17 +125,17 @@ def _steps(settings: Settings, context: int) -> list[Step]:
 
 
 def predictions(
-    config: ModelConfig, settings: Settings, constants: Constants, cluster: Cluster, context: int | None = None
+    spec: ModelSpec, settings: Settings, constants: Constants, cluster: Cluster, context: int | None = None
 ) -> dict[str, Any]:
     """The GPU's time for a few steps, on sequences of `context` tokens."""
-    if not 0 < (context := min(CONTEXT, config.context) if context is None else context) <= config.context:
-        raise InputError(f"--context is {context}; use 1 to the model's {config.context}")
+    if not 0 < (context := min(CONTEXT, spec.context) if context is None else context) <= spec.context:
+        raise InputError(f"--context is {context}; use 1 to the model's {spec.context}")
     about = {"kind": "modelled", "context": context, "cluster": asdict(cluster), "sources": list(constants.sources)}
     if reason := why_not(settings, cluster):
         return about | {"skipped": reason, "steps": []}
     rows = []
     for step in _steps(settings, context):
-        ours, plain = (predict(config, settings, step, constants, cluster, passes) for passes in (None, ()))
+        ours, plain = (predict(spec, settings, step, constants, cluster, passes) for passes in (None, ()))
         rows.append(
             {"phase": "decode" if step.tokens == 1 else "prefill", "sequences": step.sequences, "tokens": step.rows}
             | {"passes": list(ours.passes), "split": ours.split, "us": round(ours.us, 1)}

@@ -5,8 +5,7 @@ from typing import NamedTuple
 from samesum.core.cost.constants import Constants
 from samesum.core.cost.links import Cluster, Links, Overlapped
 from samesum.core.cost.work import Kernel, Projection, Step, fullest_shard, kernels_of, matmul, projections
-from samesum.core.model.config import Experts, ModelConfig
-from samesum.core.model.tensors import layer_counts
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.serving.agreement import Load, decide
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP
@@ -14,6 +13,7 @@ from samesum.core.serving.settings import Settings
 
 ONE_NODE = Cluster()
 ADD_BYTES = 15  # moved for each byte of a term that NCCL has brought: two casts to fp32, the add, and a cast back
+Times = tuple[float, float]  # of kernels, and of links
 
 
 class Prediction(NamedTuple):
@@ -32,63 +32,75 @@ def why_not(settings: Settings, cluster: Cluster) -> str:
     return ""
 
 
-def _experts_us(config: ModelConfig, settings: Settings, experts: Experts, rows: int, constants: Constants) -> float:
+def _experts_us(spec: ModelSpec, settings: Settings, experts: ExpertsSpec, rows: int, constants: Constants) -> float:
     """With tokens routed evenly and at random. Only an expert that gets a token is read."""
     tokens, held = rows * settings.expert_ranks / settings.tp, ceil_div(experts.count, settings.expert_ranks)
     pairs = tokens * experts.chosen * held / experts.count
     read = held * (1 - (1 - experts.chosen / experts.count) ** tokens)
-    shapes = Projection(2 * experts.width, config.width), Projection(config.width, experts.width)
+    shapes = Projection(2 * experts.width, spec.width), Projection(spec.width, experts.width)
     kernels = [
-        matmul(rows, Projection(experts.count, config.width), fp8=False),
-        *(matmul(pairs, shape, fp8=bool(config.quantization), weights=read) for shape in shapes),
+        matmul(rows, Projection(experts.count, spec.width), fp8=False),
+        *(matmul(pairs, shape, fp8=bool(spec.quantization), weights=read) for shape in shapes),
         Kernel("swiglu", {"bytes": 6 * pairs * experts.width}),
-        *[Kernel("norm", {"bytes": 4 * pairs * config.width})] * 2,  # stands for sorting the rows, and summing them
+        *[Kernel("norm", {"bytes": 4 * pairs * spec.width})] * 2,  # stands for sorting the rows, and summing them
     ]
     return sum(map(constants.us, kernels))
 
 
-def _batch(
-    config: ModelConfig, settings: Settings, step: Step, constants: Constants, cluster: Cluster, passes: tuple[str, ...]
-) -> Prediction:
-    kernels, tp = kernels_of(config, settings, step), settings.tp
+def _pieces(
+    spec: ModelSpec,
+    block: BlockSpec,
+    settings: Settings,
+    step: Step,
+    constants: Constants,
+    cluster: Cluster,
+    passes: tuple[str, ...],
+) -> tuple[list[Times], list[Times]]:
+    """The times in one such block, and those of the embedding's sum and the head."""
+    kernels, tp = kernels_of(spec, block, settings, step), settings.tp
     time = {name: constants.us(kernel) for name, kernel in kernels.items()}
-    links, size = Links(constants, tp, settings.ranks, cluster), step.rows * config.width * 2
+    links, size = Links(constants, tp, settings.ranks, cluster), step.rows * spec.width * 2
     norm, library = constants.kernel("norm"), settings.invariance == "off" and not settings.order
     matmuls = {
         name: Overlapped(time[name], step.rows * shape.outputs)
-        for name, shape in projections(config, fullest_shard(config, settings)).items()
+        for name, shape in projections(block, spec.width, fullest_shard(spec, block, settings)).items()
         if ASYNC_TP in passes and links.symmetric
     }
     adds = 0 if links.symmetric else (tp - 1) * norm.us({"bytes": ADD_BYTES * size / tp})
 
-    def site(before: str, after: str) -> tuple[float, float]:
-        """The kernels' time and the link's, between these projections."""
+    def site(before: str, after: str) -> Times:
+        """Between these projections."""
         saved_launch = norm.latency_us * (FUSION in passes and links.symmetric and not matmuls)
         if SP not in passes and library:
             return time["norm"] - saved_launch, links.library_all_reduce_us(size)
         if SP not in passes:
             return time["norm"] + adds - saved_launch, links.us("all_reduce", size)
         scatter = links.exposed_us("reduce_scatter", size, matmuls.get(before))
-        gather = links.exposed_us("all_gather", size / 2 if config.quantization else size, matmuls.get(after))
+        gather = links.exposed_us("all_gather", size / 2 if spec.quantization else size, matmuls.get(after))
         summing = norm.us({"bytes": size}) if before in matmuls else adds  # the terms that have arrived
         return norm.us({"bytes": kernels["norm"].work["bytes"] / tp}) + summing - saved_launch, scatter + gather
 
-    # Pairs of a kernel's time and a link's. The first two are the embedding's sum, and the head.
-    parts = [site("", "qkv"), (time["logits"] + time["softmax"], 2 * links.us("all_gather", 0))]
-    for experts, count in layer_counts(config).items():
-        layer = [(time["qkv"] + time["rope"] + time["attention"] + time["out"], 0.0)]
-        if not experts:
-            layer += [site("out", "gate-up"), site("down", "qkv")]
-            layer += [(time["gate-up"] + time["swiglu"] + time["down"], 0)]
+    layer = [(time["qkv"] + time["rope"] + time["attention"] + time["out"], 0.0)]
+    if isinstance(block.mixer, MlpSpec):
+        layer += [site("out", "gate-up"), site("down", "qkv"), (time["gate-up"] + time["swiglu"] + time["down"], 0)]
+    else:
+        layer += [site("out", ""), (_experts_us(spec, settings, block.mixer, step.rows, constants), 0)]
+        if settings.enable_expert_parallel:
+            everyone = Links(constants, settings.ranks, settings.ranks, cluster)
+            sent = size / tp * min(block.mixer.chosen, settings.ranks)
+            layer += [(time["norm"], 2 * everyone.us("all_to_all", sent) + links.us("all_gather", size))]
         else:
-            layer += [site("out", ""), (_experts_us(config, settings, experts, step.rows, constants), 0)]
-            if settings.enable_expert_parallel:
-                everyone = Links(constants, settings.ranks, settings.ranks, cluster)
-                sent = size / tp * min(experts.chosen, settings.ranks)
-                layer += [(time["norm"], 2 * everyone.us("all_to_all", sent) + links.us("all_gather", size))]
-            else:
-                layer += [site("", "qkv")]
-        parts += [(count * kernel_us, count * link_us) for kernel_us, link_us in layer]
+            layer += [site("", "qkv")]
+    return layer, [site("", "qkv"), (time["logits"] + time["softmax"], 2 * links.us("all_gather", 0))]
+
+
+def _batch(
+    spec: ModelSpec, settings: Settings, step: Step, constants: Constants, cluster: Cluster, passes: tuple[str, ...]
+) -> Prediction:
+    parts: list[Times] = []
+    for block, count in spec.block_counts.items():
+        layer, ends = _pieces(spec, block, settings, step, constants, cluster, passes)
+        parts = (parts or ends) + [(count * kernel_us, count * link_us) for kernel_us, link_us in layer]
     kernel_us, link_us = map(sum, zip(*parts, strict=True))
     return Prediction(kernel_us + link_us, link_us, passes, split=False)
 
@@ -101,7 +113,7 @@ def _halves(step: Step) -> list[Step]:
 
 
 def predict(
-    config: ModelConfig,
+    spec: ModelSpec,
     settings: Settings,
     step: Step,
     constants: Constants,
@@ -114,11 +126,11 @@ def predict(
         step = step._replace(sequences=decision.rows)
     if passes is None:
         rows = decision.batches[-1][0]
-        passes = next(part.passes for part in settings.token_ranges(config.width) if rows <= part.last)
+        passes = next(part.passes for part in settings.token_ranges(spec.width) if rows <= part.last)
     if not decision.split:
-        return _batch(config, settings, step, constants, cluster, passes)
+        return _batch(spec, settings, step, constants, cluster, passes)
     # At best, each half's collectives lie wholly under the other's kernels.
-    halves = [_batch(config, settings, half, constants, cluster, passes) for half in _halves(step)]
+    halves = [_batch(spec, settings, half, constants, cluster, passes) for half in _halves(step)]
     link_us = sum(half.link_us for half in halves)
     kernel_us = sum(half.us for half in halves) - link_us
     return Prediction(max(kernel_us, link_us), max(link_us - kernel_us, 0), passes, split=True)

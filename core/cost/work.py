@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from samesum.core.cost.curves import Work
-from samesum.core.model.config import ModelConfig
-from samesum.core.model.shards import Shard, shard_of
+from samesum.core.model.shards import Shard
+from samesum.core.model.spec import AttentionSpec, BlockSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.settings import Settings
 
@@ -34,19 +34,23 @@ class Projection(NamedTuple):
     leaves: int = 1
 
 
-def fullest_shard(config: ModelConfig, settings: Settings) -> Shard:
-    shards = (shard_of(config, settings.tp, rank, in_leaves=settings.in_leaves) for rank in range(settings.tp))
-    return max(shards, key=lambda shard: 3 * shard.mlp.local[-1] + 2 * shard.attention.local[-1])
+def fullest_shard(spec: ModelSpec, block: BlockSpec, settings: Settings) -> Shard:
+    def columns(shard: Shard) -> int:
+        hidden = shard.cuts(block.mixer.width).columns if isinstance(block.mixer, MlpSpec) else ()
+        return 3 * len(hidden) + 2 * len(shard.head_cuts(block.attention).columns)
+
+    return max((settings.shard(spec, rank) for rank in range(settings.tp)), key=columns)
 
 
-def projections(config: ModelConfig, shard: Shard) -> dict[str, Projection]:
-    heads, hidden = shard.attention.local, shard.mlp.local
-    return {
-        "qkv": Projection(heads[-1] + 2 * len(shard.kv_heads) * config.head_size, config.width),
-        "out": Projection(config.width, heads[-1], len(heads) - 1),
-        "gate-up": Projection(2 * hidden[-1], config.width),
-        "down": Projection(config.width, hidden[-1], len(hidden) - 1),
-    }
+def projections(block: BlockSpec, width: int, shard: Shard) -> dict[str, Projection]:
+    """Without those of experts."""
+    heads = shard.head_cuts(block.attention).local
+    keys = len(shard.kv_heads(block.attention)) * block.attention.head_size
+    shapes = {"qkv": Projection(heads[-1] + 2 * keys, width), "out": Projection(width, heads[-1], len(heads) - 1)}
+    if isinstance(block.mixer, MlpSpec):
+        hidden = shard.cuts(block.mixer.width).local
+        shapes |= {"gate-up": Projection(2 * hidden[-1], width), "down": Projection(width, hidden[-1], len(hidden) - 1)}
+    return shapes
 
 
 def matmul(rows: float, shape: Projection, *, fp8: bool, weights: float = 1) -> Kernel:
@@ -60,23 +64,26 @@ def matmul(rows: float, shape: Projection, *, fp8: bool, weights: float = 1) -> 
     return Kernel(name, {"bytes": moved, "flops": 2 * rows * outputs * inputs, "depth": inputs})
 
 
-def _attention(config: ModelConfig, shard: Shard, step: Step, itemsize: int) -> Kernel:
+def _attention(spec: AttentionSpec, shard: Shard, step: Step, itemsize: int) -> Kernel:
     if step.tokens == 1:
-        cached = 2 * step.sequences * step.context * len(shard.kv_heads) * config.head_size
+        cached = 2 * step.sequences * step.context * len(shard.kv_heads(spec)) * spec.head_size
         return Kernel("decode-attention", {"bytes": cached * itemsize})
     pairs = step.rows * (step.context - (step.tokens - 1) / 2)
-    return Kernel("prefill-attention", {"flops": 4 * pairs * shard.attention.local[-1], "depth": step.context})
+    return Kernel("prefill-attention", {"flops": 4 * pairs * len(shard.head_cuts(spec).columns), "depth": step.context})
 
 
-def kernels_of(config: ModelConfig, settings: Settings, step: Step) -> dict[str, Kernel]:
-    """A dense layer has each once and `norm` twice. `logits` and `softmax` end the step, with a row a sequence."""
-    shard, itemsize = fullest_shard(config, settings), DTYPES[settings.dtype].itemsize
-    shapes, column = projections(config, shard), step.rows * itemsize
-    return {name: matmul(step.rows, shape, fp8=bool(config.quantization)) for name, shape in shapes.items()} | {
-        "rope": Kernel("rope", {"bytes": 2 * column * shapes["qkv"].outputs}),
-        "attention": _attention(config, shard, step, itemsize),
-        "swiglu": Kernel("swiglu", {"bytes": 3 * column * shapes["down"].inputs}),
-        "norm": Kernel("norm", {"bytes": 4 * column * config.width}),
-        "logits": matmul(step.sequences, Projection(len(shard.vocabulary), config.width), fp8=False),
-        "softmax": Kernel("softmax", {"bytes": 8 * step.sequences * len(shard.vocabulary)}),
+def kernels_of(spec: ModelSpec, block: BlockSpec, settings: Settings, step: Step) -> dict[str, Kernel]:
+    """The block has each once and `norm` twice. `logits` and `softmax` end the step, with a row a sequence."""
+    shard, itemsize = fullest_shard(spec, block, settings), DTYPES[settings.dtype].itemsize
+    shapes, column = projections(block, spec.width, shard), step.rows * itemsize
+    vocabulary = len(shard.vocabulary(spec.vocabulary))
+    kernels = {name: matmul(step.rows, shape, fp8=bool(spec.quantization)) for name, shape in shapes.items()}
+    kernels["rope"] = Kernel("rope", {"bytes": 2 * column * shapes["qkv"].outputs})
+    kernels["attention"] = _attention(block.attention, shard, step, itemsize)
+    if "down" in shapes:
+        kernels["swiglu"] = Kernel("swiglu", {"bytes": 3 * column * shapes["down"].inputs})
+    return kernels | {
+        "norm": Kernel("norm", {"bytes": 4 * column * spec.width}),
+        "logits": matmul(step.sequences, Projection(vocabulary, spec.width), fp8=False),
+        "softmax": Kernel("softmax", {"bytes": 8 * step.sequences * vocabulary}),
     }

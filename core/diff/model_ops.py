@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from samesum.core.diff.recordings import Activation, Recording
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.spec import ModelSpec
 from samesum.core.serving.steps import Chunk, StepOutput
 
 
@@ -36,10 +36,13 @@ OPS = (
 RECORDED_ELEMENTS = 1 << 30
 
 
-def recordable_tokens(config: ModelConfig, tp: int) -> int:
+def recordable_tokens(spec: ModelSpec, tp: int) -> int:
     """Every rank keeps its own copy of the ops that all hold."""
-    layer = 10 * tp * config.width + 6 * config.heads * config.head_size + 4 * config.mlp_width
-    return max(RECORDED_ELEMENTS // (config.layers * layer + 2 * config.vocabulary), 1)
+    elements = 2 * spec.vocabulary
+    for block, count in spec.block_counts.items():
+        queries = block.attention.heads * block.attention.head_size
+        elements += count * (10 * tp * spec.width + 6 * queries + 4 * block.mixer.width)
+    return max(RECORDED_ELEMENTS // elements, 1)
 
 
 class RecordingRunner:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ import numpy as np
 from samesum.core.errors import InputError, placed, require_choice, require_positive, some_of, warn, whole_number
 from samesum.core.files import read_json
 from samesum.core.model import fp8_formats
-from samesum.core.model.config import PRESETS, ModelConfig, config_from_hugging_face
 from samesum.core.model.dummy import DUMMY_INPUT_SCALE, dummy_tensor
+from samesum.core.model.family import read_spec
 from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.names import under_our_names
+from samesum.core.model.presets import PRESETS, preset
 from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES, Source, on_hub
+from samesum.core.model.spec import ModelSpec, require_layer_count
 from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, same_values, stored_tensors
 from samesum.core.model.tensors import (
     EMBEDDING,
@@ -39,7 +41,7 @@ class Checkpoint:
     """A checked model. It holds no weights, so it is cheap to send to a rank."""
 
     name: str
-    config: ModelConfig
+    spec: ModelSpec
     source: Source | None = None  # None for a preset
     files: dict[str, Stored] = field(default_factory=dict, repr=False)  # by tensor; empty for dummy weights
     seed: int = 0
@@ -53,23 +55,31 @@ class Checkpoint:
     def folder(self) -> Path | None:
         return self.source.folder if self.source else None
 
-    @property
-    def undeclared_dtype(self) -> str | None:
-        """That of the stored weights, if the config names none of ours and the one that we assume is another."""
-        if not self.files or str(self.fields.get("dtype") or self.fields.get("torch_dtype")) in DTYPES:
-            return None
-        return stored if (stored := FLOATS[self.files[EMBEDDING].dtype]) != self.config.dtype else None
+    def default_dtype(self, warn: Callable[[str], None] = warn) -> str:
+        """It warns if the config names none of ours, and the weights are stored in another than we assume."""
+        declared = str(self.fields.get("dtype") or self.fields.get("torch_dtype")) in DTYPES
+        if self.files and not declared and (stored := FLOATS[self.files[EMBEDDING].dtype]) != self.spec.dtype:
+            warn(
+                f"{self.name} has weights in {stored} and no dtype that we can use in its config, "
+                f"so it runs in {self.spec.dtype}; give --dtype to choose"
+            )
+        return self.spec.dtype
 
-    def read(self, name: str, dtype: str, rows: slice = slice(None), columns: slice = slice(None)) -> np.ndarray:
-        """A slice of a tensor, rounded to `dtype` unless it is stored in FP8. The rest of the file is not read."""
-        shape = tensor_shape(self.config, name)
+    def read(
+        self, name: str, dtype: str, rows: slice = slice(None), columns: slice = slice(None), *, times: float = 1.0
+    ) -> np.ndarray:
+        """A slice of a tensor, rounded to `dtype` unless it is stored in FP8. The rest of the file is not read.
+
+        `times` multiplies it in fp32 first.
+        """
+        shape = tensor_shape(self.spec, name)
         index = (rows, columns)[: len(shape)]
         if source := self.updates.get(name) or self.files.get(name):
             values = np.array(source.mapped()[index])
         else:
             values = dummy_tensor(self.seed, name, shape, DTYPES[dtype], index)
-        if name.endswith("o_proj.bias"):  # the models apply the residual's scale before this projection
-            values = values.astype(np.float32) * self.config.residual_scale
+        if times != 1:
+            values = values.astype(np.float32) * np.float32(times)
         return values if values.dtype.name in (dtype, fp8.E4M3) else values.astype(np.float32).astype(DTYPES[dtype])
 
     def stored_scales(self, projection: str) -> np.ndarray | None:
@@ -78,11 +88,11 @@ class Checkpoint:
 
     def scheme(self, projection: str) -> str | None:
         """An FP8 checkpoint may leave some projections as they were."""
-        return self.config.quantization if not self.weight_scales or projection in self.weight_scales else None
+        return self.spec.quantization if not self.weight_scales or projection in self.weight_scales else None
 
     @property
     def needs_calibration(self) -> bool:
-        return self.config.quantization == fp8.TENSOR and bool(self.files) and not self.input_scales
+        return self.spec.quantization == fp8.TENSOR and bool(self.files) and not self.input_scales
 
     def require_static_scales(self) -> None:
         if self.needs_calibration:
@@ -96,9 +106,9 @@ class Checkpoint:
         return self.input_scales.get(joined_under(projection), DUMMY_INPUT_SCALE)
 
     def unquantized(self) -> "Checkpoint":
-        if self.weight_scales or self.config.quantization != fp8.TENSOR:
+        if self.weight_scales or self.spec.quantization != fp8.TENSOR:
             raise InputError(f"calibration is for --quantization {fp8.TENSOR} on a checkpoint that is not yet in FP8")
-        return replace(self, config=replace(self.config, quantization=None))
+        return replace(self, spec=replace(self.spec, quantization=None))
 
     def calibrated(self, largest: Mapping[str, float]) -> "Checkpoint":
         """With static scales from the largest magnitude that each projection read."""
@@ -114,41 +124,41 @@ def _joined(input_scales: Iterable[tuple[str, float]]) -> dict[str, float]:
     return {joined_under(name): scale for name, scale in sorted(input_scales, key=lambda item: item[1])}
 
 
-def _with_head(name: str, config: ModelConfig, found: dict[str, Stored]) -> ModelConfig:
+def _with_head(name: str, spec: ModelSpec, found: dict[str, Stored]) -> ModelSpec:
     """As in transformers, either of two tied tensors serves as both, and two that differ are not tied."""
-    if not (config.tied_head and HEAD in found):
-        return config
+    if not (spec.tied_head and HEAD in found):
+        return spec
     found.setdefault(EMBEDDING, found[HEAD])
-    shape = tensor_shape(config, EMBEDDING)
+    shape = tensor_shape(spec, EMBEDDING)
     embedding, head = (require_tensor(found, each, shape) for each in (EMBEDDING, HEAD))
     if head is embedding or same_values(embedding, head):
         del found[HEAD]
-        return config
+        return spec
     warn(f"{name} has tie_word_embeddings, but its {HEAD} differs from {EMBEDDING}; they are not tied")
-    return replace(config, tied_head=False)
+    return replace(spec, tied_head=False)
 
 
-def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], stored: ModelConfig) -> Checkpoint:
+def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], stored: ModelSpec) -> Checkpoint:
     """`stored` is the config as it was saved, with all its layers."""
-    found = under_our_names(found, replace(checkpoint.config, quantization=stored.quantization))
-    config, in_fp8 = _with_head(checkpoint.name, checkpoint.config, found), bool(stored.quantization)
+    found = under_our_names(found, replace(checkpoint.spec, quantization=stored.quantization))
+    spec, in_fp8 = _with_head(checkpoint.name, checkpoint.spec, found), bool(stored.quantization)
     files = {
         name: require_tensor(found, name, shape, may_be_fp8=in_fp8 and name.endswith("_proj.weight"))
-        for name, shape in tensor_shapes(config)
+        for name, shape in tensor_shapes(spec)
     }
-    quantized = dict.fromkeys(name for name in projections(config) if files[f"{name}.weight"].dtype == STORED_E4M3)
+    quantized = dict.fromkeys(name for name in projections(spec) if files[f"{name}.weight"].dtype == STORED_E4M3)
     if in_fp8 and not quantized:
-        raise InputError(f"its config says {config.quantization}, but no weight is stored as {STORED_E4M3}")
-    for name in projections(config):
+        raise InputError(f"its config says {spec.quantization}, but no weight is stored as {STORED_E4M3}")
+    for name in projections(spec):
         if (name in quantized) != (joined_under(name) in quantized):
             raise InputError(f"tensors {name} and {joined_under(name)} run as one matmul, but only one is in FP8")
-    static = quantized if config.quantization == fp8.TENSOR else ()
-    weight_scales = {name: fp8_formats.take_weight_scales(found, name, str(config.quantization)) for name in quantized}
+    static = quantized if spec.quantization == fp8.TENSOR else ()
+    weight_scales = {name: fp8_formats.take_weight_scales(found, name, str(spec.quantization)) for name in quantized}
     input_scales = _joined((name, fp8_formats.take_input_scale(found, name)) for name in static)
-    dropped = tuple(map(layer_prefix, range(config.layers, stored.layers)))
-    if unused := sorted(name for name in found if name not in files and not name.startswith(dropped)):
+    dropped = tuple(map(layer_prefix, range(spec.layers, stored.layers)))
+    if unused := sorted(x.saved_as for name, x in found.items() if name not in files and not name.startswith(dropped)):
         warn(f"{checkpoint.name} has tensors that its config gives no use, and they are left out: {some_of(unused)}")
-    return replace(checkpoint, config=config, files=files, weight_scales=weight_scales, input_scales=input_scales)
+    return replace(checkpoint, spec=spec, files=files, weight_scales=weight_scales, input_scales=input_scales)
 
 
 def _find(name: str) -> tuple[Source, str]:
@@ -173,20 +183,28 @@ def _refuse_adapter(name: str, source: Source) -> None:
         )
 
 
-def _read_config(source: Source, file: str) -> tuple[dict[str, Any], ModelConfig]:
+def _read_config(source: Source, file: str) -> tuple[dict[str, Any], ModelSpec]:
     fields = read_json(source.folder / file)
     quantization = fields.get("quantization_config") or fields.get("compression_config")
     with placed(f"the config in {source.folder}"):
-        config = config_from_hugging_face(fields)
+        spec = read_spec(fields)
         quantization = quantization or source.json("hf_quant_config.json")
         scheme = fp8_formats.stored_scheme(quantization) if quantization else None
     if fields.get("auto_map"):
         warn(f"the config in {source.folder} has an auto_map; that code is not run, and {fields['model_type']} is")
-    return fields, replace(config, quantization=scheme)
+    return fields, replace(spec, quantization=scheme)
 
 
 def _scheme(asked: str | None, stored: str | None) -> str | None:
     return (stored or fp8.TOKEN) if asked == ANY_FP8 else asked or stored
+
+
+def _with_context(spec: ModelSpec, length: int | None) -> ModelSpec:
+    if length is None:
+        return spec
+    if (context := require_positive("--max-model-len", length)) > spec.context:
+        raise InputError(f"--max-model-len is {context}; use 1 to the model's {spec.context}")
+    return replace(spec, context=context)
 
 
 def open_checkpoint(
@@ -196,33 +214,37 @@ def open_checkpoint(
     load_format: str = "auto",
     seed: int = 0,
     quantization: str | None = None,
+    max_model_len: int | None = None,
 ) -> Checkpoint:
     """Opens a preset, a folder or a hub name. `layers` sets a preset's depth, or keeps a checkpoint's first layers."""
     require_choice("load format", load_format, LOAD_FORMATS)
     if quantization is not None:
         require_choice("quantization", quantization, (ANY_FP8, *fp8.SCHEMES))
     if layers is not None:
-        layers = require_positive("the layer count", layers)
+        layers = require_layer_count("the layer count", layers)
     if whole_number(seed) is None or seed < 0:
         raise InputError(f"the seed is {seed!r}; use a whole number of 0 or more")
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"the model is a {type(model).__name__}; give a folder, a hub name or a preset")
     name, seed, dummy = str(model), int(seed), load_format == "dummy"
-    if isinstance(model, str) and (preset := PRESETS.get(name.lower())):
-        preset = replace(preset, layers=layers or preset.layers, quantization=_scheme(quantization, None))
-        return Checkpoint(name, preset, seed=seed)
+    if isinstance(model, str) and name.lower() in PRESETS:
+        spec = replace(preset(name.lower(), layers), quantization=_scheme(quantization, None))
+        return Checkpoint(name, _with_context(spec, max_model_len), seed=seed)
     source, file = _find(name)
     if not (dummy and (source.folder / file).exists()):
         _refuse_adapter(name, source)
     fields, stored = _read_config(source, file)
-    config = replace(stored, layers=layers or stored.layers, quantization=_scheme(quantization, stored.quantization))
+    spec = read_spec(fields | {"num_hidden_layers": layers}) if layers else stored
+    spec = _with_context(replace(spec, quantization=_scheme(quantization, stored.quantization)), max_model_len)
+    with placed(f"the config in {source.folder}"):
+        spec.require_built()
     generation = GenerationDefaults.read(source, fields)
-    checkpoint = Checkpoint(name, config, source, seed=seed, fields=fields, generation=generation)
+    checkpoint = Checkpoint(name, spec, source, seed=seed, fields=fields, generation=generation)
     if dummy:
         return checkpoint
-    if config.layers > stored.layers:
+    if spec.layers > stored.layers:
         raise InputError(f"{name} has {stored.layers} layers, not {layers}; use fewer, or --load-format dummy")
-    if stored.quantization not in (None, config.quantization):
+    if stored.quantization not in (None, spec.quantization):
         raise InputError(f"{name} is stored in {stored.quantization}, not {quantization}; drop --quantization")
     # Only now, so that a model that we refuse costs no download. With its tokenizer, it then works offline.
     found = stored_tensors(source, fields.get("transformers_weights"))

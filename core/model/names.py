@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterator
+from itertools import accumulate, product
 
 from samesum.core.errors import InputError
-from samesum.core.model.config import ModelConfig
 from samesum.core.model.fp8_formats import INPUT_SCALES, WEIGHT_SCALES
+from samesum.core.model.spec import ExpertsSpec, ModelSpec, Renamings
 from samesum.core.model.storage import Stored, require_tensor
-from samesum.core.model.tensors import fused_experts, tensor_shape
+from samesum.core.model.tensors import block_shapes, expert_prefix, layer_prefix, tensor_shape
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 
 _RENAMINGS = (
@@ -16,19 +18,28 @@ _RENAMINGS = (
     # transformers adds or drops the base model's prefix as it loads.
     (r"^(model\.)*(?=(embed_tokens|layers|norm)\.)", "model."),
     (r"^model\.(?=lm_head\.)", ""),
-    (r"\.block_sparse_moe\.(?=experts\.\d)", ".mlp."),
 )
+# Tensors of a layer that hold several of ours, one below the other.
+_STACKED = {
+    "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj"),
+}
+# And those that hold them for every expert, as transformers does in memory.
+ALL_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def _renamed(found: dict[str, Stored]) -> dict[str, Stored]:
+def _our_name(name: str, renamings: Renamings) -> str:
+    for pattern, replacement in (*_RENAMINGS, *renamings):
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _renamed(found: dict[str, Stored], renamings: Renamings) -> dict[str, Stored]:
     given: dict[str, str] = {}
     for name in found:
-        ours = name
-        for pattern, replacement in _RENAMINGS:
-            ours = re.sub(pattern, replacement, ours)
-        if given.setdefault(ours, name) != name:
+        if given.setdefault(ours := _our_name(name, renamings), name) != name:
             raise InputError(f"tensors {given[ours]} and {name} both stand for {ours}")
-    return {ours: found[name] for ours, name in given.items()}
+    return {ours: found[name]._replace(saved_as=name) for ours, name in given.items()}
 
 
 def _scales_apart(name: str, whole: Stored, experts: int, parts: int) -> list[Stored]:
@@ -37,34 +48,60 @@ def _scales_apart(name: str, whole: Stored, experts: int, parts: int) -> list[St
         return [whole.part(index * size // parts, ()) for index in range(parts)]
     if len(whole.shape) < 2 or whole.shape[0] != experts or whole.shape[1] % (each := parts // experts):
         raise InputError(f"tensor {name} has shape {list(whole.shape)}, which does not fit {experts} experts")
-    return [whole.part(index, (whole.shape[1] // each, *whole.shape[2:])) for index in range(parts)]
+    shape = (whole.shape[1] // each, *whole.shape[2:])
+    return [whole.part(index * math.prod(shape), shape) for index in range(parts)]
 
 
-def _parts(found: dict[str, Stored], name: str, parts: list[str], config: ModelConfig) -> dict[str, Stored]:
-    """Takes a tensor of all experts out of `found`, with its scales, and gives views of its parts."""
-    whole, each = found.pop(name), tensor_shape(config, parts[0])
-    views = {part: whole.part(index, each) for index, part in enumerate(parts)}
-    if len(whole.shape) < 3:  # the router
-        return views
-    experts, stem = whole.shape[0], name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+def _apart(whole: Stored, parts: list[str], spec: ModelSpec) -> dict[str, Stored]:
+    shapes = [tensor_shape(spec, part) for part in parts]
+    starts = accumulate(map(math.prod, shapes), initial=0)
+    return {part: whole.part(start, shape) for part, start, shape in zip(parts, starts, shapes, strict=False)}
+
+
+def _take_stacked(found: dict[str, Stored], name: str, parts: list[str], spec: ModelSpec) -> dict[str, Stored]:
+    shapes = [tensor_shape(spec, part) for part in parts]
+    require_tensor(found, name, (sum(shape[0] for shape in shapes), *shapes[0][1:]))
+    return _apart(found.pop(name), parts, spec)
+
+
+def _take_experts(
+    found: dict[str, Stored], name: str, parts: list[str], experts: int, spec: ModelSpec
+) -> dict[str, Stored]:
+    """With their scales."""
+    outputs, inputs = tensor_shape(spec, parts[0])
+    require_tensor(found, name, (experts, len(parts) // experts * outputs, inputs), may_be_fp8=bool(spec.quantization))
+    views = _apart(whole := found.pop(name), parts, spec)
     for kind in (*WEIGHT_SCALES, *INPUT_SCALES):
-        for scale in {stem + kind, name + kind.removeprefix("weight")} & found.keys():
-            scales = _scales_apart(scale, require_tensor(found, scale), experts, len(parts))
-            rows = found.pop(scale).shape[1:2]
-            by_block = config.quantization == BLOCKWISE and rows != whole.shape[1:2]
-            if by_block and kind in WEIGHT_SCALES and len(parts) > experts and each[0] % BLOCK:
-                raise InputError(f"tensor {scale} has blocks that span gate_proj and up_proj; save the experts apart")
+        for scale in {f"{name}_{kind}", name + kind.removeprefix("weight")} & found.keys():
+            stored = require_tensor(found, scale)
+            scales = _scales_apart(stored.saved_as, stored, experts, len(parts))
+            by_block = spec.quantization == BLOCKWISE and stored.shape[1:2] != whole.shape[1:2]
+            del found[scale]
+            if by_block and kind in WEIGHT_SCALES and len(parts) > experts and outputs % BLOCK:
+                raise InputError(
+                    f"tensor {stored.saved_as} has blocks that span gate_proj and up_proj; save the experts apart"
+                )
             views |= {part.removesuffix("weight") + kind: view for part, view in zip(parts, scales, strict=True)}
     return views
 
 
-def under_our_names(found: dict[str, Stored], config: ModelConfig) -> dict[str, Stored]:
-    found = _renamed(found)
-    for name, shape, parts in fused_experts(config):
-        if name in found:
-            require_tensor(found, name, shape, may_be_fp8=bool(config.quantization))
-            views = _parts(found, name, parts, config)
-            if both := views.keys() & found.keys():
-                raise InputError(f"tensor {min(both)} is given twice: alone, and as a part of {name}")
+def _take_joined(found: dict[str, Stored], layer: int, spec: ModelSpec) -> Iterator[dict[str, Stored]]:
+    """Takes each tensor that holds several of ours out of `found`, and yields views of its parts."""
+    prefix, block = layer_prefix(layer), spec.blocks[layer]
+    for (joined, own), kind in product(_STACKED.items(), ("weight", "bias")):
+        if (name := f"{prefix}{joined}.{kind}") in found and f"{own[0]}.{kind}" in block_shapes(block, spec.width):
+            yield _take_stacked(found, name, [f"{prefix}{part}.{kind}" for part in own], spec)
+    for joined, own in ALL_EXPERTS.items():
+        if (name := f"{prefix}mlp.experts.{joined}") in found and isinstance(block.mixer, ExpertsSpec):
+            parts = [f"{expert_prefix(layer, e)}{part}.weight" for e in range(block.mixer.count) for part in own]
+            yield _take_experts(found, name, parts, block.mixer.count, spec)
+
+
+def under_our_names(found: dict[str, Stored], spec: ModelSpec) -> dict[str, Stored]:
+    found = _renamed(found, spec.renamings)
+    for layer in range(spec.layers):
+        for views in _take_joined(found, layer, spec):
+            if twice := min(views.keys() & found.keys(), default=None):
+                raise InputError(f"tensor {twice} is given twice: alone, and as a part of {views[twice].saved_as}")
             found |= views
     return found

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from samesum.core.errors import InputError
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics import trees
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import ceil_div
@@ -22,11 +22,13 @@ def leaf_unit(unit: int, scheme: str | None) -> int:
     return math.lcm(unit, BLOCK) if scheme == BLOCKWISE else unit
 
 
-def leaf_borders(length: int, leaves: int, scheme: str | None = None) -> tuple[int, ...]:
+def leaf_borders(length: int, leaves: int, scheme: str | None = None, unit: int = MLP_UNIT) -> tuple[int, ...]:
     """For the ops that users call with a count of leaves."""
     if leaves not in (1, 2, 4, LEAVES):
         raise InputError(f"leaves is {leaves!r}; use 1, 2, 4 or {LEAVES}")
-    return cut_points(length, leaf_unit(MLP_UNIT, scheme), leaves)
+    if not isinstance(unit, int) or unit < 1:
+        raise InputError(f"unit is {unit!r}; use a whole number of at least 1")
+    return cut_points(length, leaf_unit(unit, scheme), leaves)
 
 
 def owned_leaves(ranks: int, rank: int) -> range:
@@ -48,14 +50,9 @@ class Cuts:
 
     borders: tuple[int, ...]
 
-    @classmethod
-    def of(cls, length: int, unit: int, ranks: int, rank: int, *, in_leaves: bool) -> "Cuts":
-        parts = owned_leaves(ranks, rank) if in_leaves else range(rank, rank + 1)
-        return cls(cut_points(length, unit, LEAVES if in_leaves else ranks)[parts.start : parts.stop + 1])
-
     @property
-    def columns(self) -> slice:
-        return slice(self.borders[0], self.borders[-1])
+    def columns(self) -> range:
+        return range(self.borders[0], self.borders[-1])
 
     @property
     def local(self) -> list[int]:
@@ -63,27 +60,35 @@ class Cuts:
         return [border - self.borders[0] for border in self.borders]
 
 
+def vocabulary_borders(vocabulary: int, ranks: int) -> tuple[int, ...]:
+    return cut_points(vocabulary, 16, ranks)
+
+
 @dataclass(frozen=True)
 class Shard:
-    attention: Cuts
-    mlp: Cuts
-    heads: range
-    kv_heads: range  # every KV head that one of `heads` reads, so neighbours may hold copies
-    vocabulary: range
+    """What one rank of a TP group holds of any layer."""
 
+    ranks: int = 1
+    rank: int = 0
+    in_leaves: bool = True  # whether K is cut into the 8 leaves, or once per rank
+    quantization: str | None = None
 
-def vocabulary_borders(config: ModelConfig, ranks: int) -> tuple[int, ...]:
-    return cut_points(config.vocabulary, 16, ranks)
+    def cuts(self, length: int, unit: int = MLP_UNIT) -> Cuts:
+        parts = owned_leaves(self.ranks, self.rank) if self.in_leaves else range(self.rank, self.rank + 1)
+        borders = cut_points(length, leaf_unit(unit, self.quantization), LEAVES if self.in_leaves else self.ranks)
+        return Cuts(borders[parts.start : parts.stop + 1])
 
+    def head_cuts(self, attention: AttentionSpec) -> Cuts:
+        return self.cuts(attention.heads * attention.head_size, attention.head_size)
 
-def shard_of(config: ModelConfig, ranks: int, rank: int, *, in_leaves: bool) -> Shard:
-    size, group = config.head_size, config.heads_per_kv
-    attention = Cuts.of(config.heads * size, leaf_unit(size, config.quantization), ranks, rank, in_leaves=in_leaves)
-    heads = range(attention.borders[0] // size, attention.borders[-1] // size)
-    return Shard(
-        attention=attention,
-        mlp=Cuts.of(config.mlp_width, leaf_unit(MLP_UNIT, config.quantization), ranks, rank, in_leaves=in_leaves),
-        heads=heads,
-        kv_heads=range(heads.start // group, ceil_div(heads.stop, group)) if heads else range(0),
-        vocabulary=range(*vocabulary_borders(config, ranks)[rank : rank + 2]),
-    )
+    def heads(self, attention: AttentionSpec) -> range:
+        columns = self.head_cuts(attention).columns
+        return range(columns.start // attention.head_size, columns.stop // attention.head_size)
+
+    def kv_heads(self, attention: AttentionSpec) -> range:
+        """Every KV head that one of `heads` reads, so neighbours may hold copies."""
+        heads, group = self.heads(attention), attention.heads_per_kv
+        return range(heads.start // group, ceil_div(heads.stop, group)) if heads else range(0)
+
+    def vocabulary(self, size: int) -> range:
+        return range(*vocabulary_borders(size, self.ranks)[self.rank : self.rank + 2])

@@ -1,7 +1,6 @@
 """Where a checkpoint's tensors lie in its safetensors files."""
 
 import json
-import math
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -26,15 +25,16 @@ class Stored(NamedTuple):
     offset: int
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
+    saved_as: str = ""  # its name in the file, once it has one of ours
 
     def mapped(self) -> np.ndarray:
         """Only what is indexed is read. The library's own NumPy reader has no FP8."""
         return np.memmap(self.path, (FLOATS | {STORED_E4M3: E4M3})[self.dtype], "r", self.offset, self.shape)
 
-    def part(self, index: int, shape: Shape) -> "Stored":
-        """One of the equal parts that lie one after the other."""
+    def part(self, first: int, shape: Shape) -> "Stored":
+        """The elements from the `first` on."""
         itemsize = 1 if self.dtype == STORED_E4M3 else np.dtype(FLOATS[self.dtype]).itemsize
-        return self._replace(offset=self.offset + index * math.prod(shape) * itemsize, shape=shape)
+        return self._replace(offset=self.offset + first * itemsize, shape=shape)
 
 
 def _header(path: Path) -> dict[str, Stored]:
@@ -96,12 +96,12 @@ def require_tensor(
 ) -> Stored:
     if name not in found:
         raise InputError(f"tensor {name} is missing")
-    require_choice(f"tensor {name}: dtype", found[name].dtype, [*FLOATS, *[STORED_E4M3] * may_be_fp8])
-    if shape not in (None, found[name].shape):
-        raise InputError(
-            f"tensor {name} has shape {list(found[name].shape)}, but the config implies {list(shape or ())}"
-        )
-    return found[name]
+    stored = found[name]
+    name = stored.saved_as or name
+    require_choice(f"tensor {name}: dtype", stored.dtype, [*FLOATS, STORED_E4M3] if may_be_fp8 else FLOATS)
+    if shape not in (None, stored.shape):
+        raise InputError(f"tensor {name} has shape {list(stored.shape)}, but the config implies {list(shape or ())}")
+    return stored
 
 
 def same_values(a: Stored, b: Stored) -> bool:

@@ -1,9 +1,10 @@
 """New weights for a model that is running. They go through files, so that each rank reads only its shard."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,23 @@ from samesum.core.model.tensors import EMBEDDING, HEAD, tensor_shapes
 from samesum.core.numerics.formats import as_bits
 
 _STORED_AS = {name: stored for stored, name in FLOATS.items()}
+
+
+def named_tensors(given: Any) -> Iterator[tuple[str, Any]]:
+    """From a mapping, pairs of names and tensors, or a module. A DTensor is gathered."""
+    given = given.state_dict() if hasattr(given, "state_dict") else given
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise InputError(f"the weights are a {type(given).__name__}; give a state dict, or pairs of names and tensors")
+    count = 0
+    for pair in given.items() if isinstance(given, Mapping) else given:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise InputError(f"the weights hold a {type(pair).__name__} without a name; give named_parameters()")
+        (name, tensor), count = pair, count + 1
+        if getattr(tensor, "is_meta", False):
+            raise InputError(f"tensor {name} is on the meta device, so it has no values")
+        yield name, tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    if not count and isinstance(given, Iterator):
+        raise InputError("the iterator gave no weights; it may have been used up")
 
 
 def _write(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, Stored]:
@@ -34,8 +52,8 @@ def _write(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, S
 
 
 def _checked(found: dict[str, Stored], checkpoint: Checkpoint) -> dict[str, Stored]:
-    found, shapes = under_our_names(found, checkpoint.config), dict(tensor_shapes(checkpoint.config))
-    if checkpoint.config.tied_head and (head := found.pop(HEAD, None)):
+    found, shapes = under_our_names(found, checkpoint.spec), dict(tensor_shapes(checkpoint.spec))
+    if checkpoint.spec.tied_head and (head := found.pop(HEAD, None)):
         embedding = found.setdefault(EMBEDDING, head)
         if embedding.shape != head.shape or not same_values(embedding, head):
             raise InputError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")

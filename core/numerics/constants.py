@@ -33,6 +33,6 @@ EXP2_SEXTIC = tuple(map(fp32, (0.00015353362, 0.0013398875, 0.009618437, 0.05550
 LOG_SERIES = tuple(fp32(2 / n) for n in (9, 7, 5, 3, 1))
 
 
-def score_scale(head_size: int) -> float:
-    """Turns q.k into the exponent of 2 that softmax needs."""
-    return fp32(LOG2_E / np.sqrt(head_size))
+def score_scale(head_size: int, scale: float | None = None) -> float:
+    """Turns q.k into the exponent of 2 that softmax needs. `scale` stands in place of 1 / sqrt(head size)."""
+    return fp32(LOG2_E / np.sqrt(head_size) if scale is None else LOG2_E * fp32(scale))

@@ -1,25 +1,58 @@
 """RoPE's cosines and sines, built from basic IEEE operations so that no libm can change them."""
 
 import math
+from dataclasses import dataclass
 from decimal import Context, Decimal
 from functools import lru_cache
 
 import numpy as np
 
-from samesum.core.model.config import ModelConfig
+from samesum.core.errors import InputError, require_positive_number
 
 # pi/2 in two parts. The first has 33 bits, so its product with a count of quarter turns below 2^20 is exact.
 _HALF_PI = (1.5707963267341256, 6.077100506506192e-11)
+MAX_POSITION = 1 << 24  # fp32 holds every position below it
 _COS = [(-1) ** k / math.factorial(2 * k) for k in range(8, -1, -1)]
 _SIN = [(-1) ** k / math.factorial(2 * k + 1) for k in range(8, -1, -1)]
 
 
-def frequencies(config: ModelConfig) -> np.ndarray:
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, require_positive_number(name, value))
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise InputError("high_freq_factor must be above low_freq_factor")
+
+
+def require_scaling(scaling: object) -> None:
+    if not (scaling is None or isinstance(scaling, Llama3Scaling)):
+        raise InputError(f"the scaling is a {type(scaling).__name__}; give a samesum.families.Llama3Scaling")
+
+
+@dataclass(frozen=True)
+class Rope:
+    """It turns the pairs (i, i + d/2) of a head."""
+
+    theta: float = 10000.0
+    scaling: Llama3Scaling | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "theta", require_positive_number("rope_theta", self.theta))
+        require_scaling(self.scaling)
+
+
+def frequencies(rope: Rope, head_size: int) -> np.ndarray:
     """float32 [d/2], with the fp32 steps that transformers takes."""
-    exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / np.float32(config.head_size)
-    powers = [Context(prec=30).power(Decimal(config.rope_theta), Decimal(float(e))) for e in exponents]
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    powers = [Context(prec=30).power(Decimal(rope.theta), Decimal(float(e))) for e in exponents]
     plain = np.float32(1) / np.array([float(power) for power in powers], np.float32)
-    if (scaling := config.rope_scaling) is None:
+    if (scaling := rope.scaling) is None:
         return plain
     turns = scaling.original_context / (np.float32(2 * math.pi) / plain)
     blend = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
@@ -28,9 +61,16 @@ def frequencies(config: ModelConfig) -> np.ndarray:
 
 
 @lru_cache(maxsize=4)
-def rope_tables(config: ModelConfig, positions: int) -> tuple[np.ndarray, np.ndarray]:
+def rope_tables(rope: Rope, head_size: int, positions: int) -> tuple[np.ndarray, np.ndarray]:
+    """`rope_at` the first positions."""
+    return rope_at(rope, head_size, np.arange(positions))
+
+
+def rope_at(rope: Rope, head_size: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The cosines and the sines, each float32 [positions, d/2]."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies(config)).astype(np.float64)
+    if (outside := positions[(positions < 0) | (positions >= MAX_POSITION)]).size:
+        raise InputError(f"position {outside[0]} is out of range; use 0 to {MAX_POSITION - 1}")
+    angles = np.outer(positions.astype(np.float32), frequencies(rope, head_size)).astype(np.float64)
     quarters = np.rint(angles / sum(_HALF_PI))
     rest = angles - quarters * _HALF_PI[0] - quarters * _HALF_PI[1]
     cos, sin = np.polyval(_COS, rest * rest), rest * np.polyval(_SIN, rest * rest)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,16 @@ def batch_arrays(chunks: Sequence[Chunk], rows: int, page_count: int, *, padding
     page, offset = np.divmod(positions[:real], KEY_BLOCK)
     slots[:real] = pages[sequence, page].astype(np.int64) * KEY_BLOCK + offset
     return BatchArrays(tokens, positions, slots, extents, pages)
+
+
+def whole_sequences(lengths: Sequence[int]) -> BatchArrays:
+    """On consecutive pages. The tokens are padding."""
+    firsts = accumulate(map(pages_for, lengths), initial=0)
+    chunks = [
+        Chunk(0, (PADDING_TOKEN,) * length, (), tuple(range(first, first + pages_for(length))))
+        for length, first in zip(lengths, firsts, strict=False)
+    ]
+    return batch_arrays(chunks, sum(lengths), pages_for(max(lengths, default=1)), padding_apart=False)
 
 
 def targets_of(chunks: Sequence[Chunk], padded: int = 0) -> Targets:

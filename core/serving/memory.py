@@ -1,30 +1,35 @@
 """Refuses a run that cannot fit, before anything is loaded."""
 
-from dataclasses import replace
-
 import psutil
 
 from samesum.core.errors import InputError
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.shards import Shard
+from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.settings import Settings
 
 
-def model_bytes(config: ModelConfig, dtype: str, cached_tokens: int) -> int:
+def _weight_bytes(spec: ModelSpec, dtype: str, pattern: str = "") -> int:
+    in_fp8 = parameter_count(spec, rf"{pattern}.*_proj\.weight") if spec.quantization else 0
+    return (parameter_count(spec, pattern) - in_fp8) * DTYPES[dtype].itemsize + in_fp8
+
+
+def cache_bytes(spec: ModelSpec, dtype: str, shard: Shard) -> int:
+    """For one token."""
+    columns = (n * len(shard.kv_heads(x.attention)) * x.attention.head_size for x, n in spec.block_counts.items())
+    return 2 * sum(columns) * DTYPES[dtype].itemsize
+
+
+def model_bytes(spec: ModelSpec, dtype: str, cached_tokens: int) -> int:
     """The weights and the KV cache over all ranks. A lower bound: it leaves out activations and copied KV heads."""
-    cache = 2 * config.layers * config.kv_heads * config.head_size * cached_tokens
-    in_fp8 = parameter_count(config, "_proj.weight") if config.quantization else 0
-    return (parameter_count(config) - in_fp8 + cache) * DTYPES[dtype].itemsize + in_fp8
+    return _weight_bytes(spec, dtype) + cached_tokens * cache_bytes(spec, dtype, Shard())
 
 
-def bytes_on_ranks(config: ModelConfig, settings: Settings, cached_tokens: int) -> int:
+def bytes_on_ranks(spec: ModelSpec, settings: Settings, cached_tokens: int) -> int:
     """`model_bytes` for each DP replica. Under expert parallelism the replicas share one copy of the experts."""
-    whole = model_bytes(config, settings.dtype, cached_tokens)
-    if not (settings.enable_expert_parallel and config.experts):
-        return settings.dp * whole
-    without_experts = replace(config, experts=replace(config.experts, width=0))
-    return whole + (settings.dp - 1) * model_bytes(without_experts, settings.dtype, cached_tokens)
+    shared = _weight_bytes(spec, settings.dtype, r"\.experts\.") if settings.enable_expert_parallel else 0
+    return settings.dp * (model_bytes(spec, settings.dtype, cached_tokens) - shared) + shared
 
 
 def require_memory(needed: int, free: int, where: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samesum.core.errors import InputError, placed, some_of, warn, whole_number
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.serving.sampling import SETTINGS
 
@@ -97,23 +97,23 @@ def as_prompts(given: Any) -> list[Prompt]:
     return placed_prompts((f"prompts[{index}]", each) for index, each in enumerate(given))
 
 
-def require_fit(where: str, tokens: list[int], config: ModelConfig, new_tokens: int = 0) -> tuple[int, ...]:
+def require_fit(where: str, tokens: list[int], spec: ModelSpec, new_tokens: int = 0) -> tuple[int, ...]:
     """Checks them against the vocabulary and the context length."""
     if not tokens:
         raise InputError(f"{where}: the prompt is empty")
-    if len(tokens) + new_tokens > config.context:
+    if len(tokens) + new_tokens > spec.context:
         more = f" and {new_tokens} new ones" if new_tokens > 0 else ""
-        raise InputError(f"{where}: {len(tokens)} tokens{more} exceed the context length of {config.context}")
-    if outside := [token for token in tokens if not 0 <= token < config.vocabulary]:
-        raise InputError(f"{where}: token {outside[0]} is out of range; the vocabulary is 0 to {config.vocabulary - 1}")
+        raise InputError(f"{where}: {len(tokens)} tokens{more} exceed the context length of {spec.context}")
+    if outside := [token for token in tokens if not 0 <= token < spec.vocabulary]:
+        raise InputError(f"{where}: token {outside[0]} is out of range; the vocabulary is 0 to {spec.vocabulary - 1}")
     return tuple(tokens)
 
 
-def tokens_of(prompt: Prompt, tokenizer: Tokenizer, config: ModelConfig, new_tokens: int = 0) -> tuple[int, ...]:
+def tokens_of(prompt: Prompt, tokenizer: Tokenizer, spec: ModelSpec, new_tokens: int = 0) -> tuple[int, ...]:
     where, content = prompt.where, prompt.content
     if isinstance(content, str):
-        if len(content) > config.context * MAX_CHARACTERS_PER_TOKEN:
-            raise InputError(f"{where}: {len(content)} characters exceed the context length of {config.context} tokens")
+        if len(content) > spec.context * MAX_CHARACTERS_PER_TOKEN:
+            raise InputError(f"{where}: {len(content)} characters exceed the context length of {spec.context} tokens")
         with placed(where):
             content = tokenizer.encode(content)
-    return require_fit(where, content, config, new_tokens)
+    return require_fit(where, content, spec, new_tokens)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from samesum.core.errors import InputError, require_positive, whole_number
+from samesum.core.errors import InputError, require_positive, require_positive_number, whole_number
 from samesum.core.numerics.constants import LOG2_E, fp32
 
 _SCALE_LIMIT = 1e30  # keeps 0 * scale a number, and the scale above 0
@@ -28,6 +28,16 @@ class Draw(NamedTuple):
 GREEDY = Draw(0.0, 1.0, 0.0)
 
 
+def _scale(value: float) -> float:
+    return fp32(min(max(value, 1 / _SCALE_LIMIT), _SCALE_LIMIT))
+
+
+def logit_scales(temperature: float) -> tuple[float, float]:
+    """The fp32 numbers that turn logit - best into an exponent of 2, and into one of e."""
+    temperature = require_positive_number("the temperature", temperature)
+    return _scale(LOG2_E / temperature), _scale(1 / temperature)
+
+
 @dataclass(frozen=True)
 class Sampling:
     temperature: float
@@ -36,8 +46,7 @@ class Sampling:
 
     def draw(self, position: int) -> Draw:
         digest = hashlib.blake2b(position.to_bytes(8, "little"), key=self.stream, digest_size=8).digest()
-        scale = fp32(min(max(LOG2_E / self.temperature, 1 / _SCALE_LIMIT), _SCALE_LIMIT))
-        return Draw(scale, self.top_p, (int.from_bytes(digest, "little") >> 11) / 2**53)
+        return Draw(logit_scales(self.temperature)[0], self.top_p, (int.from_bytes(digest, "little") >> 11) / 2**53)
 
 
 def _number(what: str, value: Any) -> float:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from samesum.core.errors import InputError, require_choice, require_positive
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.shards import Shard
+from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
@@ -105,10 +106,10 @@ class Settings:
                 "the message; drop one of them"
             )
 
-    def check_model(self, config: ModelConfig) -> None:
-        if self.enable_expert_parallel and not config.experts:
+    def check_model(self, spec: ModelSpec) -> None:
+        if self.enable_expert_parallel and not spec.has_experts:
             raise InputError("--enable-expert-parallel needs a model with experts; drop it")
-        if config.experts and self.expert_ranks > LEAVES:
+        if spec.has_experts and self.expert_ranks > LEAVES:
             raise InputError(f"experts are spread over at most {LEAVES} ranks, not {self.expert_ranks}; use fewer")
 
     def _check_passes(self) -> None:
@@ -133,6 +134,9 @@ class Settings:
             ranks=self.tp,
             max_tokens=self.max_num_batched_tokens,
         )
+
+    def shard(self, spec: ModelSpec, rank: int) -> Shard:
+        return Shard(self.tp, rank % self.tp, self.in_leaves, spec.quantization)
 
     def plain(self) -> "Settings":
         """One replica that runs whole steps eagerly."""

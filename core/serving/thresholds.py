@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from samesum.core.errors import InputError, require_choice, require_positive
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes, token_ranges
 from samesum.core.serving.settings import Settings
@@ -66,7 +66,7 @@ def best_thresholds(times: Mapping[int, Mapping[str, float]]) -> Thresholds:
     return min((Thresholds(*choice) for choice in choices), key=cost)
 
 
-def with_thresholds(settings: Settings, config: ModelConfig, record: Mapping[str, Any], where: str) -> Settings:
+def with_thresholds(settings: Settings, spec: ModelSpec, record: Mapping[str, Any], where: str) -> Settings:
     if record.get("name") != RECORD:
         raise InputError(f"{where} holds no thresholds; give the {RECORD}.json that `samesum run thresholds` writes")
     try:
@@ -80,14 +80,12 @@ def with_thresholds(settings: Settings, config: ModelConfig, record: Mapping[str
         raise InputError(f"{where} is damaged: {error}") from None
     except (KeyError, TypeError) as error:
         raise InputError(f"{where} is damaged: a row has a missing or wrong field ({error})") from None
-    if (settings.tp, config.width) not in found:
+    if (settings.tp, spec.width) not in found:
         held = ", ".join(f"TP {ranks} x {width}" for ranks, width in found) or "none"
-        raise InputError(f"{where} has no thresholds for TP {settings.tp} x width {config.width}; it has {held}")
-    thresholds, kind, dtype = found[settings.tp, config.width]
-    if config.quantization or DTYPES[settings.dtype].itemsize != dtype.itemsize:
-        raise InputError(
-            f"{where} was timed in {dtype}, not {config.quantization or settings.dtype}; drop --thresholds"
-        )
+        raise InputError(f"{where} has no thresholds for TP {settings.tp} x width {spec.width}; it has {held}")
+    thresholds, kind, dtype = found[settings.tp, spec.width]
+    if spec.quantization or DTYPES[settings.dtype].itemsize != dtype.itemsize:
+        raise InputError(f"{where} was timed in {dtype}, not {spec.quantization or settings.dtype}; drop --thresholds")
     settings.require_uniform_order("--thresholds")
     if kind == "shared":
         logging.getLogger("samesum").warning(f"warning: {where} has shared timings, which say nothing of NVLink")

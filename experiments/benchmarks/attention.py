@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.experiments.benchmarks.suite import Row, gaussian, require_close, rotated
 from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs
@@ -34,22 +34,22 @@ def _sdpa(back_end: SDPBackend, q: Tensor, caches: list[Tensor], causal: bool, c
 
 
 def attention_candidates(
-    group: Group, config: ModelConfig, sequences: int, tokens: int, keys: int
+    group: Group, spec: AttentionSpec, sequences: int, tokens: int, keys: int
 ) -> tuple[Candidates, int]:
     """Each sequence has 1 token, or as many as keys. In decode the peer also gets a KV head's queries as rows."""
     device, page_count = group.device, sequences * keys // KEY_BLOCK
-    q = gaussian(sequences * tokens, config.heads, config.head_size, seed=0, device=device)
-    cache = gaussian(page_count, 2, config.kv_heads, KEY_BLOCK, config.head_size, seed=1, device=device)
+    q = gaussian(sequences * tokens, spec.heads, spec.head_size, seed=0, device=device)
+    cache = gaussian(page_count, 2, spec.kv_heads, KEY_BLOCK, spec.head_size, seed=1, device=device)
     caches, theirs = (rotated(x) if tokens == 1 else [x] for x in (cache, unpaged(cache, sequences)))
     extents = torch.tensor([[i * tokens, tokens, keys] for i in range(sequences)], dtype=torch.int32)
     pages = torch.arange(page_count, dtype=torch.int32, device=device).view(sequences, -1)
-    layout = (extents.to(device), extents, pages, config.heads_per_kv, 0, config.score_scale)
+    layout = (extents.to(device), extents, pages, spec.heads_per_kv, 0, spec.score_scale)
     candidates = {"ours": lambda call: ops.attention(q, caches[call % len(caches)], *layout)}
 
-    ours = candidates["ours"](0).view(sequences, tokens, config.heads, -1).transpose(1, 2)
+    ours = candidates["ours"](0).view(sequences, tokens, spec.heads, -1).transpose(1, 2)
     forms = {"": q.unflatten(0, (sequences, tokens)).transpose(1, 2)}
     if tokens == 1:
-        forms[", grouped"] = q.view(sequences, config.kv_heads, config.heads_per_kv, -1)
+        forms[", grouped"] = q.view(sequences, spec.kv_heads, spec.heads_per_kv, -1)
     for name, back_end in BACK_ENDS.items():
         for form, queries in forms.items():
             peer = partial(_sdpa, back_end, queries, theirs, tokens > 1)
@@ -59,5 +59,5 @@ def attention_candidates(
     return candidates, max(len(caches), 4)
 
 
-def attention(group: Group, config: ModelConfig, sequences: int, tokens: int, keys: int) -> Row:
-    return comparison(group, time_in_graphs(group, *attention_candidates(group, config, sequences, tokens, keys)))
+def attention(group: Group, spec: AttentionSpec, sequences: int, tokens: int, keys: int) -> Row:
+    return comparison(group, time_in_graphs(group, *attention_candidates(group, spec, sequences, tokens, keys)))

@@ -24,32 +24,32 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def float64_hidden(model: Any, caches: Sequence[Tensor], tokens: Tensor, keys: int) -> Tensor:
     """`tokens` [S T] are the last of `keys` in the sequences that fill `caches` -> each one's last state, [S D]."""
-    config, shard, (sequences, count) = model.config, model.shard, tokens.shape
+    spec, embedding, (sequences, count) = model.spec.blocks[0].attention, model.model.embed_tokens, tokens.shape
     positions = torch.arange(keys - count, keys, dtype=torch.float64)
-    angles = torch.outer(positions, torch.from_numpy(frequencies(config)).double()).to(tokens.device)
+    angles = torch.outer(positions, torch.from_numpy(frequencies(spec.rope, spec.head_size)).double()).to(tokens.device)
 
     def summed(partial: Tensor) -> Tensor:
-        if model.group.size == 1:
+        if model.layout.size == 1:
             return partial
-        dist.all_reduce(on_host := partial.cpu(), group=model.group.process_group)
+        dist.all_reduce(on_host := partial.cpu(), group=model.layout.group.process_group)
         return on_host.to(partial.device)
 
-    def norm(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.nn.functional.rms_norm(x, x.shape[-1:], weight.double(), config.norm_eps)
+    def norm(x: Tensor, layer: Any) -> Tensor:
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], layer.weight.double(), layer.eps)
 
     def rope(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()], dim=-1)
 
-    own = (tokens - shard.vocabulary.start).clamp(0, len(shard.vocabulary) - 1)
-    x = summed(model.embedding[own].double() * (own + shard.vocabulary.start == tokens)[..., None])
+    own = (tokens - embedding.first).clamp(0, len(embedding.rows) - 1)
+    x = summed(embedding.weight[own].double() * (own + embedding.first == tokens)[..., None])
     for block, cache in zip(model.blocks, caches, strict=True):
-        qkv = norm(x, block.attention_norm) @ block.attention.qkv.weight.double().T
-        by_head = qkv.unflatten(-1, (-1, config.head_size)).transpose(1, 2)
-        q, k, v = by_head.split([len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)], dim=1)
+        qkv = norm(x, block.input_layernorm) @ block.self_attn.qkv_proj.weight.double().T
+        by_head = qkv.unflatten(-1, (-1, spec.head_size)).transpose(1, 2)
+        q, k, v = by_head.split([len(block.self_attn.heads), cache.shape[2], cache.shape[2]], dim=1)
         earlier_k, earlier_v = unpaged(cache, sequences)[:, :, :, : keys - count].double()
         heads = _attend(rope(q), torch.cat([earlier_k, rope(k)], dim=2), torch.cat([earlier_v, v], dim=2))
-        x = x + summed(heads @ block.attention.out.weight.double().T)
-        gate, up = (norm(x, block.mlp_norm) @ block.mlp.gate_up.weight.double().T).chunk(2, dim=-1)
-        x = x + summed((torch.nn.functional.silu(gate) * up) @ block.mlp.down.weight.double().T)
-    return norm(x[:, -1], model.final_norm)
+        x = x + summed(heads @ block.self_attn.o_proj.weight.double().T)
+        gate, up = (norm(x, block.post_attention_layernorm) @ block.mlp.gate_up_proj.weight.double().T).chunk(2, dim=-1)
+        x = x + summed((torch.nn.functional.silu(gate) * up) @ block.mlp.down_proj.weight.double().T)
+    return norm(x[:, -1], model.model.norm)

@@ -11,17 +11,16 @@ import numpy as np
 import torch
 
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.config import ModelConfig
-from samesum.core.model.shards import shard_of
+from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.orders import MIB
-from samesum.core.serving.settings import Settings
 from samesum.experiments.benchmarks.models import DECODE_KEYS, TURNS, last_tokens, runners
 from samesum.experiments.benchmarks.suite import Row, require_gpu
+from samesum.experiments.harness.model_steps import weight_bytes
 from samesum.experiments.harness.timing import medians, time_in_graphs
 from samesum.torch_backend import Group
-from samesum.torch_backend.model.transformer import Block
-from samesum.torch_backend.model.weights import ShardReader
+from samesum.torch_backend.nn import Layout, load_weights
+from samesum.torch_backend.nn.causal_lm import Block
 
 COPIED_BYTES = 1024 * MIB
 REFERENCE_CORES = 2
@@ -37,7 +36,7 @@ def weight_streaming(group: Group, model: str) -> Row:
     runner, (source, target) = runners(group, model)[0], torch.randn(2, COPIED_BYTES // 4, device=group.device)
     step = runner.device_step(last_tokens(1, 1, DECODE_KEYS))
     samples = time_in_graphs(group, {"ours": lambda _: step(), "copy": lambda _: target.copy_(source)}, 2, TURNS)
-    times, streamed = medians(samples), sum(x.nbytes for x in runner.model.buffers()) - runner.model.embedding.nbytes
+    times, streamed = medians(samples), weight_bytes(runner.model) - runner.model.model.embed_tokens.weight.nbytes
     share = streamed / times["ours"] / (2 * COPIED_BYTES / times["copy"])
     return _row(share, "of the copy bandwidth", at_least=0.8, samples=samples)
 
@@ -46,14 +45,14 @@ def layer_bytes(group: Group, model: str, scheme: str | None) -> Row:
     """What the allocator holds for one layer's weights and scales."""
     require_gpu(group)
     checkpoint, before = open_checkpoint(model, quantization=scheme), torch.cuda.memory_allocated()
-    reader = ShardReader(checkpoint, shard_of(checkpoint.config, 1, 0, in_leaves=True), "bfloat16", group.device)
-    _layer = Block(reader, 0, Settings(device="cuda"), group)
+    layer = Block(checkpoint.spec.width, checkpoint.spec.blocks[0], Layout(group, quantization=scheme))
+    load_weights(layer, checkpoint, prefix="model.layers.0")
     return {"weights": scheme or "bfloat16", "layer_bytes": torch.cuda.memory_allocated() - before}
 
 
-def _multiply_adds(config: ModelConfig, tokens: int) -> int:
-    attention = config.layers * config.heads * config.head_size * tokens * (tokens + 1)
-    return tokens * parameter_count(config, "_proj.weight") + attention + config.vocabulary * config.width
+def _multiply_adds(spec: ModelSpec, tokens: int) -> int:
+    attention = sum(block.attention.heads * block.attention.head_size for block in spec.blocks) * tokens * (tokens + 1)
+    return tokens * parameter_count(spec, "_proj.weight") + attention + spec.vocabulary * spec.width
 
 
 def _peak_bytes(step: Callable[[], object]) -> int:
@@ -68,7 +67,7 @@ def time_growth(group: Group, model: str, tokens: int) -> Row:
     runner, counts = runners(group, model)[0], (tokens, 10 * tokens)
     steps = {f"{n} tokens": lambda _, step=runner.device_step(last_tokens(1, n, n)): step() for n in counts}  # noqa: B008
     short, long = medians(samples := time_in_graphs(group, steps, 1, TURNS)).values()
-    work = [_multiply_adds(runner.model.config, n) for n in counts]
+    work = [_multiply_adds(runner.model.spec, n) for n in counts]
     return _row(long / short, "times", at_most=round(work[1] / work[0], 3), samples=samples)
 
 

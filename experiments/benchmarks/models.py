@@ -23,7 +23,7 @@ from samesum.experiments.harness.ranks import kept
 from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs, time_on_host
 from samesum.torch_backend import Group
 from samesum.torch_backend.arrays import to_numpy
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import TorchRunner
 
 CACHE = CacheSize(256, 8192)
 DECODE_KEYS = 256
@@ -87,11 +87,11 @@ def step(group: Group, model: str, sequences: int, tokens: int, keys: int) -> Ro
 
 
 def _on_pytorchs_collectives(group: Group, off: TorchRunner, chunks: list[Chunk]) -> Iterator[tuple[str, Step]]:
-    like = off.model.embedding.new_empty((len(chunks), off.model.config.width))
+    like = off.caches[0].new_empty((len(chunks), off.model.spec.width))
     for name, all_reduce in pytorch_all_reduces(group, like, copying=True).items():
 
         def with_it(step: Step = off.device_step(chunks), all_reduce: Any = all_reduce) -> Any:  # noqa: B008
-            off.model.all_reduce = all_reduce  # type: ignore[method-assign]
+            off.model.layout.all_reduce = all_reduce  # type: ignore[method-assign]
             return step()
 
         yield f"our off mode, {name}", with_it

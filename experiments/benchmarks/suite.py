@@ -6,8 +6,10 @@ from unittest import SkipTest
 
 import torch
 
-from samesum.core.model.config import PRESETS, ModelConfig
-from samesum.core.numerics.constants import LEAVES
+from samesum.core.cost.work import projections
+from samesum.core.model.presets import PRESETS
+from samesum.core.model.shards import Shard
+from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import MIB
 from samesum.core.numerics.tolerances import compare_within, op_bound
@@ -28,14 +30,9 @@ class Benchmark(NamedTuple):
     row: Callable[..., Mapping[str, Any]]
 
 
-def matmuls_of(config: ModelConfig) -> dict[str, tuple[int, int, int]]:
+def matmuls_of(spec: ModelSpec) -> dict[str, tuple[int, int, int]]:
     """N, K and the leaves in `full` mode."""
-    return {
-        "qkv": ((config.heads + 2 * config.kv_heads) * config.head_size, config.width, 1),
-        "out": (config.width, config.heads * config.head_size, LEAVES),
-        "gate-up": (2 * config.mlp_width, config.width, 1),
-        "down": (config.width, config.mlp_width, LEAVES),
-    }
+    return dict(projections(spec.blocks[0], spec.width, Shard()))
 
 
 MATMULS_8B = matmuls_of(PRESETS["llama-3.1-8b"])

@@ -11,21 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.spec import ModelSpec
 from samesum.experiments.benchmarks.attention import unpaged
+from samesum.torch_backend.nn.linear import Linear
+from samesum.torch_backend.nn.loading import saved_names
 
 
-def _config(config: ModelConfig) -> Any:
+def _config(spec: ModelSpec) -> Any:
     from transformers import LlamaConfig
 
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": config.rope_theta}
-    if config.rope_scaling:
-        rope |= asdict(config.rope_scaling) | {"rope_type": "llama3"}
-        rope["original_max_position_embeddings"] = rope.pop("original_context")
+    attention, mlp = spec.blocks[0].attention, spec.blocks[0].mixer
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": attention.rope.theta}
+    if attention.rope.scaling:
+        rope |= asdict(attention.rope.scaling) | {"rope_type": "llama3"}
+        rope["original_max_position_embeddings"] = int(rope.pop("original_context"))
     return LlamaConfig(
-        num_hidden_layers=1, hidden_size=config.width, intermediate_size=config.mlp_width,
-        num_attention_heads=config.heads, num_key_value_heads=config.kv_heads, head_dim=config.head_size,
-        max_position_embeddings=config.context, rms_norm_eps=config.norm_eps, rope_parameters=rope,
+        num_hidden_layers=1, hidden_size=spec.width, intermediate_size=mlp.width,
+        num_attention_heads=attention.heads, num_key_value_heads=attention.kv_heads, head_dim=attention.head_size,
+        max_position_embeddings=spec.context, rms_norm_eps=spec.norm_eps, rope_parameters=rope,
         attn_implementation="sdpa",
     )  # fmt: skip
 
@@ -33,17 +36,14 @@ def _config(config: ModelConfig) -> Any:
 def _layer(block: Any, config: Any) -> Any:
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-    sizes = [config.head_dim * heads for heads in (config.num_attention_heads, *[config.num_key_value_heads] * 2)]
-    (q, k, v), (gate, up) = block.attention.qkv.weight.split(sizes), block.mlp.gate_up.weight.chunk(2)
-    weights = {
-        "input_layernorm": block.attention_norm,
-        "post_attention_layernorm": block.mlp_norm,
-        **{f"self_attn.{name}_proj": w for name, w in zip("qkvo", (q, k, v, block.attention.out.weight), strict=True)},
-        **{f"mlp.{name}_proj": w for name, w in (("gate", gate), ("up", up), ("down", block.mlp.down.weight))},
-    }
+    weights = {name: x for name, x in block.state_dict().items() if "_proj" not in name}
+    for path, module in block.named_modules():
+        if isinstance(module, Linear):
+            parts = module.weight.split([len(part.rows) for part in module.parts])
+            weights |= {f"{name}.weight": x for name, x in zip(saved_names(module, path), parts, strict=True)}
     with torch.device("meta"):
         layer = LlamaDecoderLayer(config, layer_idx=0)
-    layer.load_state_dict({f"{name}.weight": weight.detach() for name, weight in weights.items()}, assign=True)
+    layer.load_state_dict(weights, assign=True)
     return layer.eval()
 
 
@@ -64,20 +64,20 @@ def compiled_step(ours: Any, caches: Sequence[Tensor], tokens: Tensor) -> Callab
     """`tokens` [S T] are the last of the sequences that fill our `caches` -> their best tokens and hidden states."""
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    config, (sequences, count) = _config(ours.config), tokens.shape
-    layers = [_layer(block, config) for block in ours.blocks]
+    config, (sequences, count) = _config(ours.spec), tokens.shape
+    layers, embedding = [_layer(block, config) for block in ours.blocks], ours.model.embed_tokens.weight
     static = [_static_cache(config, *unpaged(cache, sequences)) for cache in caches]
     length = static[0].layers[0].max_cache_len
     positions = torch.arange(length - count, length, device=tokens.device)[None]
-    angles = LlamaRotaryEmbedding(config).to(tokens.device)(ours.embedding, positions)
+    angles = LlamaRotaryEmbedding(config).to(tokens.device)(embedding, positions)
     run_layer = torch.compile(_run_layer, fullgraph=True, dynamic=False, disable=not tokens.is_cuda)
 
     @torch.no_grad()
     def step() -> tuple[Tensor, Tensor]:
-        x = ours.embedding[tokens]
+        x = embedding[tokens]
         for layer, cache in zip(layers, static, strict=True):
             x = run_layer(layer, x, angles, cache)
-        hidden = torch.nn.functional.rms_norm(x[:, -1], x.shape[-1:], ours.final_norm, config.rms_norm_eps)
-        return (hidden @ ours.head.T).argmax(1), hidden
+        hidden = torch.nn.functional.rms_norm(x[:, -1], x.shape[-1:], ours.model.norm.weight, config.rms_norm_eps)
+        return (hidden @ ours.lm_head.weight.T).argmax(1), hidden
 
     return step

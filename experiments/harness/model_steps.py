@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.config import Experts
+from samesum.core.model.spec import ExpertsSpec
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
 from samesum.core.serving.agreement import Decision
@@ -24,12 +24,12 @@ from samesum.experiments.harness.runner import Context
 from samesum.experiments.harness.timing import SAMPLES, Samples, kind_of, medians, time_on_host
 from samesum.torch_backend import Group
 from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.model.graphs import Graphs
-from samesum.torch_backend.model.runner import TorchRunner
 from samesum.torch_backend.passes.dispatch import RangedModel
+from samesum.torch_backend.runtime.graphs import Graphs
+from samesum.torch_backend.runtime.runner import TorchRunner
 
 LAYERS = 4
-EXPERTS = Experts(count=32, chosen=4, width=1024)
+EXPERTS = ExpertsSpec(count=32, chosen=4, width=1024)
 CONTEXT = 256  # tokens in a sequence, by default
 FEATURES = (FUSION, SP, ASYNC_TP, "graphs", "overlap", "dispatch")  # as `TorchRunner.counts` names them
 _HELD_BY_THE_MODEL = ("device", "dtype", "tp", "dp", "enable_expert_parallel", "invariance", "order", "transport")
@@ -50,7 +50,8 @@ def timed_model(context: Context, *, experts: bool = False, quantization: str | 
     name = f"{preset}, {layers} layer{'s' * (layers > 1)}"
     if experts and not small:
         name += f", {EXPERTS.count} experts"
-        checkpoint = replace(checkpoint, config=replace(checkpoint.config, experts=EXPERTS))
+        blocks = tuple(replace(block, mixer=EXPERTS) for block in checkpoint.spec.blocks)
+        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, blocks=blocks))
     return replace(checkpoint, name=name)
 
 
@@ -65,7 +66,7 @@ class StepRunner(TorchRunner):
     def under(self, settings: Settings) -> Self:
         """The same weights and KV cache, with other passes, graphs or overlap, and counts of its own."""
         assert all(getattr(settings, name) == getattr(self._settings, name) for name in _HELD_BY_THE_MODEL)
-        other, ranges = copy.copy(self), settings.token_ranges(self.model.config.width)
+        other, ranges = copy.copy(self), settings.token_ranges(self.model.spec.width)
         other._settings, other.counts = settings, Counter()
         other.ranged = RangedModel(self.model, ranges, settings.passes, overlaps=settings.enable_dbo)
         other._graphs = Graphs(self._group.device, captures=self._captures)
@@ -107,6 +108,10 @@ class StepRunner(TorchRunner):
             raise AssertionError(f"the steps are not those to be timed: {', '.join(wrong)}")
 
 
+def weight_bytes(model: torch.nn.Module) -> int:
+    return sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
+
+
 def cache_for(sequences: int, length: int = CONTEXT) -> CacheSize:
     return CacheSize(sequences * pages_for(length), length)
 
@@ -127,7 +132,7 @@ def load(group: Group, checkpoint: Checkpoint, settings: Settings, size: CacheSi
 
     if group.device.type == "cuda":
         gc.collect()  # or an earlier case's CUDA graph could be freed in the middle of a capture
-    return kept((checkpoint.name, checkpoint.config, checkpoint.seed, plain, size), make).under(settings)
+    return kept((checkpoint.name, checkpoint.spec, checkpoint.seed, plain, size), make).under(settings)
 
 
 def _chunks(checkpoint: Checkpoint, counts: Sequence[int], start: int, length: int) -> list[Chunk]:
@@ -135,7 +140,7 @@ def _chunks(checkpoint: Checkpoint, counts: Sequence[int], start: int, length: i
     return [
         Chunk(
             start,
-            tuple(random.integers(checkpoint.config.vocabulary, size=count).tolist()),
+            tuple(random.integers(checkpoint.spec.vocabulary, size=count).tolist()),
             (NO_TARGET,) * (count - 1) + (BEST_TOKEN,),
             tuple(range(index * each, (index + 1) * each)),
         )

@@ -55,7 +55,7 @@ def real_model(context: Context, quantization: str | None = None) -> Checkpoint:
 def paragraphs(checkpoint: Checkpoint, text: str, count: int | None = None, tokens: int | None = None) -> Prompts:
     """The first `tokens` of the first `count`, from the text for `evaluation` or for `calibration`."""
     tokenizer, prompts = Tokenizer(checkpoint), read_prompts(TEXTS / f"{text}.txt")[:count]
-    return [tokens_of(prompt, tokenizer, checkpoint.config)[:tokens] for prompt in prompts]
+    return [tokens_of(prompt, tokenizer, checkpoint.spec)[:tokens] for prompt in prompts]
 
 
 def _calibrated(group: Any, checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Checkpoint:
@@ -74,7 +74,7 @@ def score(
 ) -> list[Scores]:
     """For each batch size, in eager steps. `fp8-tensor` is calibrated first."""
     requests, settings = list(map(Request, prompts)), replace(settings, device=context.device, enforce_eager=True)
-    if checkpoint.config.quantization == TENSOR and not checkpoint.input_scales:
+    if checkpoint.spec.quantization == TENSOR and not checkpoint.input_scales:
         text = paragraphs(checkpoint, "calibration", 1 if context.quick else None)
         [checkpoint] = context.on_ranks(lambda group: _calibrated(group, checkpoint, replace(settings, tp=1), text), 1)
 

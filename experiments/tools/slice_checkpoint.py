@@ -31,14 +31,14 @@ def main(model: str, out: Path, layers: int = 4, vocabulary: int = 4096) -> None
     checkpoint = open_checkpoint(model, layers=layers)
     if checkpoint.folder is None or checkpoint.weight_scales:
         raise typer.BadParameter("give a checkpoint that is not a preset and not in FP8")
-    config = replace(checkpoint.config, vocabulary=min(vocabulary, checkpoint.config.vocabulary))
-    fields = checkpoint.fields | {"num_hidden_layers": layers, "vocab_size": config.vocabulary}
+    spec = replace(checkpoint.spec, vocabulary=min(vocabulary, checkpoint.spec.vocabulary))
+    fields = checkpoint.fields | {"num_hidden_layers": layers, "vocab_size": spec.vocabulary}
     out.mkdir(parents=True)
     (out / "config.json").write_text(json.dumps(fields | {"layer_types": None}, indent=1))
-    weights = {name: checkpoint.read(name, config.dtype, slice(shape[0])) for name, shape in tensor_shapes(config)}
+    weights = {name: checkpoint.read(name, spec.dtype, slice(shape[0])) for name, shape in tensor_shapes(spec)}
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
     if (path := checkpoint.folder / "tokenizer.json").exists() and "merges" in (whole := read_json(path))["model"]:
-        (out / path.name).write_text(json.dumps(_cut_tokenizer(whole, config.vocabulary)))
+        (out / path.name).write_text(json.dumps(_cut_tokenizer(whole, spec.vocabulary)))
         (out / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 

@@ -107,14 +107,14 @@ def sample(logits: Array, targets: Array, draws: Array) -> Array:
 
 
 @jax.jit
-def logprobs(logits: Array, targets: Array) -> tuple[Array, Array]:
-    """[T V], [T] -> the targets with BEST_TOKEN resolved, and their fp32 logprobs.
+def logprobs(logits: Array, targets: Array, scales: tuple[float, float] = (LOG2_E, 1.0)) -> tuple[Array, Array]:
+    """[T V], [T] -> the targets with BEST_TOKEN resolved, and their fp32 logprobs. `scales` are a temperature's.
 
     The softmax's terms are summed as integers, so the sum has no order. Ties go to the lowest token.
     """
     tokens = jnp.where(targets == BEST_TOKEN, jnp.argmax(logits, axis=1), targets)
     shifted = sub(logits, jnp.max(logits, axis=1, keepdims=True))
-    total = _softmax_terms(logits, LOG2_E).sum(axis=1)
+    total = _softmax_terms(logits, scales[0]).sum(axis=1)
     total = rounded((total >> EXP_SUM_DROPPED_BITS).astype(jnp.float64)) * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
-    return tokens, ieee.narrow(sub(chosen, log(total)), "float32")
+    return tokens, ieee.narrow(sub(mul(chosen, scales[1]), log(total)), "float32")

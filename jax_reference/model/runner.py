@@ -16,7 +16,7 @@ from samesum.core.serving.steps import Chunk, StepOutput
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
 from samesum.jax_reference.model import layers
-from samesum.jax_reference.model.transformer import Cache, Pass, Transformer
+from samesum.jax_reference.model.transformer import Cache, Pass, Transformer, hidden_states, logits_of
 
 LOGIT_ROWS = 128  # bounds the memory that the logits take
 
@@ -63,10 +63,13 @@ class ReferenceRunner:
             run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
             run.keep = self._keep or run.keep
             pad = partial(pad_rows, least=self._least_rows)
-            hidden = self._model._hidden(run, self._report)[wanted]
+            hidden = hidden_states(self._model, run, self._report)[wanted]
             for first in range(0, len(hidden), LOGIT_ROWS):
                 rows = slice(first, min(first + LOGIT_ROWS, len(hidden)))
-                logits, targets = self._model._logits(pad(hidden[rows]), self._settings.arithmetic), pad(tokens[rows])
+                logits, targets = (
+                    logits_of(self._model, pad(hidden[rows]), self._settings.arithmetic),
+                    pad(tokens[rows]),
+                )
                 if draws[rows, 0].any():
                     targets = layers.sample(logits, targets, pad(draws[rows]))
                 padded = (*layers.logprobs(logits, targets), np.asarray(logits).argmax(axis=1))

@@ -1,4 +1,4 @@
-"""The model families as Flax NNX modules.
+"""A spec as Flax NNX modules.
 
 The weights stay whole. Tensor parallelism shows only where it touches the bits: in where a row-parallel K is cut,
 and in the order in which the parts meet.
@@ -20,13 +20,13 @@ from jax import Array
 from samesum.core.errors import require_choice
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.config import Experts
 from samesum.core.model.shards import cut_points, leaf_unit, owned_leaves
+from samesum.core.model.spec import ExpertsSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
-from samesum.core.numerics.formats import DTYPES, next_power_of_two
+from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order, all_reduce_spans, as_order
-from samesum.core.numerics.rope import rope_tables
+from samesum.core.numerics.rope import rope_at
 from samesum.core.progress import note
 from samesum.core.serving.memory import model_bytes, require_host_memory
 from samesum.core.serving.prompts import as_tokens, require_fit
@@ -69,7 +69,7 @@ class Pass:
 class Linear(nnx.Module):
     """Under FP8 the weight is e4m3, quantised whole, with `scales` laid out like it."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, dtype: str, *, bias: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, dtype: str, *, bias: bool, bias_scale: float = 1.0) -> None:
         self.name, self.dtype = name, dtype
         self.scheme, self.input_scale = checkpoint.scheme(name), checkpoint.input_scale(name)
         weight, scales = (
@@ -79,7 +79,7 @@ class Linear(nnx.Module):
         if self.scheme and scales is None:
             weight, scales = scaled.quantize_weight(weight, self.scheme)
         self.weight, self.scales = nnx.Param(weight), None if scales is None else nnx.Param(on_cpu(scales))
-        self.bias = nnx.Param(on_cpu(checkpoint.read(f"{name}.bias", dtype))) if bias else None
+        self.bias = nnx.Param(on_cpu(checkpoint.read(f"{name}.bias", dtype, times=bias_scale))) if bias else None
 
     def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
         if run.largest_inputs is not None:
@@ -105,25 +105,28 @@ class Linear(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
-        config, prefix = checkpoint.config, f"{tensors.layer_prefix(layer)}self_attn."
-        self.config, self.layer, self.dtype = config, layer, dtype
-        self.q, self.k, self.v = (Linear(checkpoint, f"{prefix}{n}_proj", dtype, bias=config.qkv_bias) for n in "qkv")
-        self.out = Linear(checkpoint, f"{prefix}o_proj", dtype, bias=config.out_bias)
+        block, prefix = checkpoint.spec.blocks[layer], f"{tensors.layer_prefix(layer)}self_attn."
+        self.spec, self.scale, self.layer, self.dtype = block.attention, block.residual_scale, layer, dtype
+        self.unit = leaf_unit(self.spec.head_size, checkpoint.spec.quantization)
+        self.q, self.k, self.v = (
+            Linear(checkpoint, f"{prefix}{n}_proj", dtype, bias=self.spec.qkv_bias) for n in "qkv"
+        )
+        self.out = Linear(checkpoint, f"{prefix}o_proj", dtype, bias=self.spec.out_bias, bias_scale=self.scale)
         self.q_norm, self.k_norm = (
-            nnx.Param(on_cpu(checkpoint.read(f"{prefix}{n}_norm.weight", dtype))) if config.qk_norm else None
+            nnx.Param(on_cpu(checkpoint.read(f"{prefix}{n}_norm.weight", dtype))) if self.spec.qk_norm_eps else None
             for n in "qk"
         )
 
     def __call__(self, x: Array, run: Pass) -> Array:
-        config, positions = self.config, pad_rows(run.positions, run.least_rows)
-        split = partial(rearrange, pattern="t (heads d) -> t heads d", d=config.head_size)
+        spec, positions = self.spec, pad_rows(run.positions, run.least_rows)
+        split = partial(rearrange, pattern="t (heads d) -> t heads d", d=spec.head_size)
         q, k, v = (split(np.asarray(project(x, run))) for project in (self.q, self.k, self.v))
         for name, projected in zip("qkv", (q, k, v), strict=True):
             run.keep(self.layer, name, projected)
         if self.q_norm is not None and self.k_norm is not None:
-            q = layers.norm(q, self.q_norm.get_value(), config.norm_eps)
-            k = layers.norm(k, self.k_norm.get_value(), config.norm_eps)
-        cos, sin = (table[positions] for table in rope_tables(config, next_power_of_two(int(positions.max()) + 1)))
+            q = layers.norm(q, self.q_norm.get_value(), spec.qk_norm_eps)
+            k = layers.norm(k, self.k_norm.get_value(), spec.qk_norm_eps)
+        cos, sin = rope_at(spec.rope, spec.head_size, positions)
         q, k = (np.asarray(layers.rope(y, cos, sin, self.dtype)) for y in (q, k))
 
         heads, row = np.zeros_like(q), 0
@@ -131,28 +134,27 @@ class Attention(nnx.Module):
             rows, entry = slice(row, row + len(chunk.tokens)), (self.layer, chunk.pages[0])
             earlier = run.cache[entry] if chunk.start else (k[:0], v[:0])
             run.cache[entry] = np.concatenate([earlier[0], k[rows]]), np.concatenate([earlier[1], v[rows]])
-            heads[rows] = attention(q[rows], *run.cache[entry], config.score_scale, self.dtype, run.settings.arithmetic)
+            heads[rows] = attention(q[rows], *run.cache[entry], spec.score_scale, self.dtype, run.settings.arithmetic)
             row = rows.stop
         run.keep(self.layer, "rope_q", q)
         run.keep(self.layer, "rope_k", k)
         run.keep(self.layer, "attention", heads)
-        unit = leaf_unit(config.head_size, config.quantization)
-        joined = layers.times(rearrange(heads, "t heads d -> t (heads d)"), config.residual_scale, self.dtype)
-        return self.out.row_parallel(joined, unit, run)
+        joined = layers.times(rearrange(heads, "t heads d -> t (heads d)"), self.scale, self.dtype)
+        return self.out.row_parallel(joined, self.unit, run)
 
 
 class Mlp(nnx.Module):
-    def __init__(self, checkpoint: Checkpoint, prefix: str, dtype: str) -> None:
-        self.dtype, self.unit = dtype, leaf_unit(MLP_UNIT, checkpoint.config.quantization)
-        self.gate, self.up, self.down = (
-            Linear(checkpoint, f"{prefix}{name}_proj", dtype, bias=checkpoint.config.mlp_bias)
-            for name in ("gate", "up", "down")
-        )
+    def __init__(
+        self, checkpoint: Checkpoint, prefix: str, dtype: str, *, bias: bool = False, scale: float = 1
+    ) -> None:
+        self.dtype, self.scale, self.unit = dtype, scale, leaf_unit(MLP_UNIT, checkpoint.spec.quantization)
+        self.gate, self.up = (Linear(checkpoint, f"{prefix}{name}_proj", dtype, bias=bias) for name in ("gate", "up"))
+        self.down = Linear(checkpoint, f"{prefix}down_proj", dtype, bias=bias, bias_scale=scale)
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
         for name, values in (hidden := self.hidden(x, run)).items():
             run.keep(layer, name, values)
-        return self.down.row_parallel(hidden["swiglu"], self.unit, run)
+        return self.down.row_parallel(layers.times(hidden["swiglu"], self.scale, self.dtype), self.unit, run)
 
     def hidden(self, x: Array | np.ndarray, run: Pass) -> dict[str, Array]:
         gate, up = self.gate(x, run), self.up(x, run)
@@ -162,17 +164,17 @@ class Mlp(nnx.Module):
 class Mixture(nnx.Module):
     """A leaf adds its experts' weighted outputs in ascending id, in fp32. The leaves meet as in `full` mode."""
 
-    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, shape: Experts) -> None:
-        self.dtype, self.shape, self.scale = dtype, shape, checkpoint.config.residual_scale
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, spec: ExpertsSpec) -> None:
+        self.dtype, self.spec, self.scale = dtype, spec, checkpoint.spec.blocks[layer].residual_scale
         self.router = nnx.Param(on_cpu(checkpoint.read(tensors.layer_prefix(layer) + tensors.ROUTER, dtype)))
-        self.experts = nnx.List([Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype) for e in range(shape.count)])
+        self.experts = nnx.List([Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype) for e in range(spec.count)])
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
         logits, inputs = layers.logits(x, self.router.get_value(), run.settings.arithmetic), np.asarray(x)
         run.keep(layer, "router", logits)
-        taken, weights = map(np.asarray, experts.route(logits, self.shape.chosen, self.shape.normalised, self.scale))
+        taken, weights = map(np.asarray, experts.route(logits, self.spec.chosen, self.spec.normalised, self.scale))
         totals = np.full((LEAVES, *x.shape), -0.0)
-        for total, (first, stop) in zip(totals, pairwise(cut_points(self.shape.count, 1, LEAVES)), strict=True):
+        for total, (first, stop) in zip(totals, pairwise(cut_points(self.spec.count, 1, LEAVES)), strict=True):
             for index, expert in enumerate(self.experts[first:stop], first):
                 tokens = np.flatnonzero(taken[: len(run.positions), index])
                 for rows in (tokens[start : start + EXPERT_ROWS] for start in range(0, len(tokens), EXPERT_ROWS)):
@@ -193,8 +195,12 @@ class Block(nnx.Module):
             for name in ("input", "post_attention")
         )
         self.attention = Attention(checkpoint, layer, dtype)
-        shape, prefix = checkpoint.config.experts_in(layer), f"{tensors.layer_prefix(layer)}mlp."
-        self.mlp = Mixture(checkpoint, layer, dtype, shape) if shape else Mlp(checkpoint, prefix, dtype)
+        self.spec, prefix = checkpoint.spec.blocks[layer], f"{tensors.layer_prefix(layer)}mlp."
+        self.mlp = (
+            Mlp(checkpoint, prefix, dtype, bias=mixer.bias, scale=self.spec.residual_scale)
+            if isinstance(mixer := self.spec.mixer, MlpSpec)
+            else Mixture(checkpoint, layer, dtype, mixer)
+        )
 
 
 class Transformer(nnx.Module):
@@ -207,49 +213,26 @@ class Transformer(nnx.Module):
         dtype: str | None = None,
         layers: int | None = None,
         quantization: str | None = None,
+        max_model_len: int | None = None,
     ) -> None:
         checkpoint = (
-            model if isinstance(model, Checkpoint) else open_checkpoint(model, layers=layers, quantization=quantization)
+            model
+            if isinstance(model, Checkpoint)
+            else open_checkpoint(model, layers=layers, quantization=quantization, max_model_len=max_model_len)
         )
-        self.name, self.config, self.dtype = checkpoint.name, checkpoint.config, dtype or checkpoint.config.dtype
+        self.name, self.spec, self.dtype = checkpoint.name, checkpoint.spec, dtype or checkpoint.spec.dtype
         require_choice("dtype", self.dtype, DTYPES)
-        require_host_memory(model_bytes(self.config, self.dtype, 0))
+        require_host_memory(model_bytes(self.spec, self.dtype, 0))
         with ieee.float64_on_cpu():
             self.embedding = nnx.Param(on_cpu(checkpoint.read(tensors.EMBEDDING, self.dtype)))
-            self.blocks = nnx.List([Block(checkpoint, layer, self.dtype) for layer in range(self.config.layers)])
+            self.blocks = nnx.List([Block(checkpoint, layer, self.dtype) for layer in range(self.spec.layers)])
             self.final_norm = nnx.Param(on_cpu(checkpoint.read(tensors.FINAL_NORM, self.dtype)))
-            tied = self.config.tied_head
+            tied = self.spec.tied_head
             self.head = self.embedding if tied else nnx.Param(on_cpu(checkpoint.read(tensors.HEAD, self.dtype)))
 
-    def _hidden(self, run: Pass, report: Callable[[str], None] = note) -> np.ndarray:
-        """[T D] after the final norm, held in float64."""
-        eps, tokens = self.config.norm_eps, np.concatenate([chunk.tokens for chunk in run.chunks])
-        x = layers.embed(pad_rows(tokens, run.least_rows), self.embedding.get_value())
-        x = layers.times(x, self.config.embedding_scale, self.dtype)
-        residual: Any = np.full(x.shape, -0.0)
-        run.keep(0, "embedding_sum", x)
-
-        def add_norm(x: Array, residual: Any, weight: nnx.Param, layer: int, stage: str) -> tuple[Array, Array]:
-            x, residual = layers.add_norm(x, residual, weight.get_value(), eps)
-            run.keep(layer, f"{stage}_residual", residual)
-            run.keep(layer, f"{stage}_norm", x)
-            return x, residual
-
-        for layer, block in enumerate(self.blocks):
-            report(f"JAX: layer {layer + 1} of {len(self.blocks)}")
-            x, residual = add_norm(x, residual, block.attention_norm, layer, "attention")
-            run.keep(layer, "attention_sum", x := block.attention(x, run))
-            x, residual = add_norm(x, residual, block.mlp_norm, layer, "mlp")
-            run.keep(layer, "mlp_sum", x := block.mlp(x, layer, run))
-        return np.asarray(add_norm(x, residual, self.final_norm, len(self.blocks), "final")[0])[: len(tokens)]
-
-    def _logits(self, hidden: np.ndarray, arithmetic: str) -> Array:
-        logits = layers.logits(hidden, self.head.get_value(), arithmetic)
-        return layers.times(logits, self.config.logit_scale, "float32")
-
-    def _checked(self, token_ids: Sequence[int]) -> tuple[int, ...]:
-        given = list(token_ids.encode()) if isinstance(token_ids, str) else token_ids
-        return require_fit("token_ids", as_tokens("token_ids", given), self.config)
+    @property
+    def config(self) -> ModelSpec:
+        return self.spec
 
     @without_backward
     def __call__(
@@ -263,10 +246,43 @@ class Transformer(nnx.Module):
     ) -> np.ndarray:
         """One sequence's logits, float32 [T, V]."""
         require_choice("arithmetic", arithmetic, ARITHMETICS)
-        device, tokens = "cuda" if arithmetic == "hopper" else "cpu", self._checked(token_ids)
+        device, tokens = "cuda" if arithmetic == "hopper" else "cpu", checked_tokens(self, token_ids)
         settings = Settings(device=device, tp=tp, invariance=invariance, order=as_order(order) if order else None)
-        settings.check_model(self.config)
+        settings.check_model(self.spec)
         with ieee.float64_on_cpu():
-            hidden = self._hidden(Pass([Chunk(0, tokens, (), (0,))], settings))
-            logits = self._logits(pad_rows(hidden), arithmetic)
+            hidden = hidden_states(self, Pass([Chunk(0, tokens, (), (0,))], settings))
+            logits = logits_of(self, pad_rows(hidden), arithmetic)
         return np.asarray(logits)[: len(tokens)].astype(np.float32)
+
+
+def hidden_states(model: Transformer, run: Pass, report: Callable[[str], None] = note) -> np.ndarray:
+    """[T D] after the final norm, held in float64."""
+    tokens = np.concatenate([chunk.tokens for chunk in run.chunks])
+    x = layers.embed(pad_rows(tokens, run.least_rows), model.embedding.get_value())
+    x = layers.times(x, model.spec.embedding_scale, model.dtype)
+    residual: Any = np.full(x.shape, -0.0)
+    run.keep(0, "embedding_sum", x)
+
+    def add_norm(x: Array, residual: Any, weight: nnx.Param, eps: float, layer: int, stage: str) -> tuple[Array, Array]:
+        x, residual = layers.add_norm(x, residual, weight.get_value(), eps)
+        run.keep(layer, f"{stage}_residual", residual)
+        run.keep(layer, f"{stage}_norm", x)
+        return x, residual
+
+    for layer, block in enumerate(model.blocks):
+        report(f"JAX: layer {layer + 1} of {len(model.blocks)}")
+        x, residual = add_norm(x, residual, block.attention_norm, block.spec.norm_eps, layer, "attention")
+        run.keep(layer, "attention_sum", x := block.attention(x, run))
+        x, residual = add_norm(x, residual, block.mlp_norm, block.spec.norm_eps, layer, "mlp")
+        run.keep(layer, "mlp_sum", x := block.mlp(x, layer, run))
+    x, _ = add_norm(x, residual, model.final_norm, model.spec.norm_eps, len(model.blocks), "final")
+    return np.asarray(x)[: len(tokens)]
+
+
+def logits_of(model: Transformer, hidden: np.ndarray, arithmetic: str) -> Array:
+    return layers.times(layers.logits(hidden, model.head.get_value(), arithmetic), model.spec.logit_scale, "float32")
+
+
+def checked_tokens(model: Transformer, token_ids: Sequence[int]) -> tuple[int, ...]:
+    given = list(token_ids.encode()) if isinstance(token_ids, str) else token_ids
+    return require_fit("token_ids", as_tokens("token_ids", given), model.spec)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from samesum.check.schedules import ALONE, CUT, DECODE, LENGTHS, TOGETHER, Prompts, Schedule, threshold_for
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.shards import shard_of
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, NO_PASSES, SP, Passes
@@ -94,9 +93,9 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
     yield Job(checkpoint, replicated, prompts, (DECODE,), ("dp",))
     yield Job(checkpoint, _with_overlap(eager), prompts, (DECODE,), ("overlap",))
 
-    if not checkpoint.config.experts:
-        checkpoint = open_checkpoint("tiny-moe", seed=checkpoint.seed, quantization=checkpoint.config.quantization)
-        prompts = [tuple(token % checkpoint.config.vocabulary for token in prompt) for prompt in prompts[:FEW_PROMPTS]]
+    if not checkpoint.spec.has_experts:
+        checkpoint = open_checkpoint("tiny-moe", seed=checkpoint.seed, quantization=checkpoint.spec.quantization)
+        prompts = [tuple(token % checkpoint.spec.vocabulary for token in prompt) for prompt in prompts[:FEW_PROMPTS]]
     yield Job(checkpoint, eager, prompts, (TOGETHER,), ("experts",))
     if settings.order is None:
         spread = replace(replicated, enable_expert_parallel=True)
@@ -116,9 +115,12 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
 
 def by_size_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Job:
     """The limit lies above each prompt's message and below the batch's."""
-    config, prompts = checkpoint.config, prompts[:BY_SIZE_PROMPTS]
-    order = Order("by-size", size_limit=max(map(len, prompts)) * config.width * DTYPES[settings.dtype].itemsize)
+    spec, prompts = checkpoint.spec, prompts[:BY_SIZE_PROMPTS]
+    order = Order("by-size", size_limit=max(map(len, prompts)) * spec.width * DTYPES[settings.dtype].itemsize)
     settings = replace(settings.plain(), tp=MAIN_RANKS, invariance="batch", order=order, passes=NO_PASSES)
-    third = shard_of(config, MAIN_RANKS, 2, in_leaves=False)
-    skipped = "" if third.heads or third.mlp.local[-1] else "needs a model wide enough to give terms to 3 ranks"
+    third = settings.shard(spec, 2)
+    has_terms = any(
+        third.heads(block.attention) or third.cuts(block.mixer.width).columns for block in spec.block_counts
+    )
+    skipped = "" if has_terms else "needs a model wide enough to give terms to 3 ranks"
     return Job(checkpoint, settings, prompts, (TOGETHER, ALONE), expected_to_differ=True, skipped=skipped)

@@ -30,7 +30,7 @@ from samesum.check.schedules import (
 )
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.constants import LEAVES
@@ -39,7 +39,7 @@ from samesum.core.progress import note, progress
 from samesum.core.serving.settings import HOPPER, Settings
 from samesum.core.torchrun import torchrun_size
 from samesum.torch_backend import Group, Ranks
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import TorchRunner
 
 TP_SIZES = (1, 2, 3, 4, 8)
 # Multiply-adds that JAX spends on one reference: a few minutes on two cores.
@@ -81,15 +81,15 @@ def _promised(settings: Settings) -> bool:
 class _Check:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks, sampled: int | None) -> None:
         self.checkpoint, self.ranks = checkpoint, ranks
-        self.prompts = random_prompts(checkpoint.config, checkpoint.seed)
+        self.prompts = random_prompts(checkpoint.spec, checkpoint.seed)
         self.report, self.predictable = Report("", ""), True
-        self.models: dict[ModelConfig, Any] = {}
+        self.models: dict[ModelSpec, Any] = {}
         self.references: dict[object, Future[Outcome]] = {}
         self.jax_thread, self.stopped = ThreadPoolExecutor(1), Event()
         self.truths: dict[object, Outcome] = {}
         self.firsts: dict[object, Outcome] = {}
 
-        affordable = REFERENCE_BUDGET[settings.arithmetic] / parameter_count(checkpoint.config)
+        affordable = REFERENCE_BUDGET[settings.arithmetic] / parameter_count(checkpoint.spec)
         fitting = sum(input_tokens(self.prompts[: n + 1]) <= affordable for n in range(len(self.prompts)))
         self.sampled = min(sampled or max(fitting, 2), len(self.prompts))
         if self.sampled < len(self.prompts):
@@ -162,16 +162,16 @@ class _Check:
         """In float64. The job's reference must have run."""
         from samesum.jax_reference.model.float64 import float64_scores
 
-        config, prompts = job.checkpoint.config, self.prompts_in_jax(job)
-        if (key := (config, len(prompts))) not in self.truths:
-            self.truths[key] = Outcome(*float64_scores(self.models[config], prompts))
+        spec, prompts = job.checkpoint.spec, self.prompts_in_jax(job)
+        if (key := (spec, len(prompts))) not in self.truths:
+            self.truths[key] = Outcome(*float64_scores(self.models[spec], prompts))
         return self.truths[key]
 
     def reference(self, job: Job, schedule: Schedule) -> Future[Outcome]:
         """JAX follows the schedule only if the order looks at the message. Otherwise one run serves all."""
-        settings, config, prompts = job.settings, job.checkpoint.config, self.prompts_in_jax(job)
+        settings, spec, prompts = job.settings, job.checkpoint.spec, self.prompts_in_jax(job)
         schedule = EVEN if settings.reduction.is_uniform else schedule
-        key = (config, None if settings.in_leaves else (settings.tp, settings.reduction), schedule, len(prompts))
+        key = (spec, None if settings.in_leaves else (settings.tp, settings.reduction), schedule, len(prompts))
 
         rows = REFERENCE_ROWS[settings.arithmetic]
 
@@ -179,10 +179,10 @@ class _Check:
             from samesum.jax_reference import Transformer
             from samesum.jax_reference.model.runner import ReferenceRunner
 
-            if config not in self.models:
-                self.models[config] = Transformer(job.checkpoint, dtype=settings.dtype)
+            if spec not in self.models:
+                self.models[spec] = Transformer(job.checkpoint, dtype=settings.dtype)
             return run_schedule(
-                ReferenceRunner(self.models[config], settings, self.heartbeat, rows), prompts, schedule, rows
+                ReferenceRunner(self.models[spec], settings, self.heartbeat, rows), prompts, schedule, rows
             )
 
         if key not in self.references:
@@ -229,10 +229,10 @@ class _Check:
         self.report.rows.append(row)
 
     def why_skipped(self, job: Job) -> str:
-        settings, config = job.settings, job.checkpoint.config
+        settings, spec = job.settings, job.checkpoint.spec
         if settings.ranks > self.ranks.world_size:
             return f"needs {settings.ranks} ranks"
-        if config.experts and self.why_bounded(settings) and (settings.dtype != "float32" or config.quantization):
+        if spec.has_experts and self.why_bounded(settings) and (settings.dtype != "float32" or spec.quantization):
             return "a rounding can change a token's experts, so no bound holds; use --dtype float32 without FP8"
         return job.skipped
 

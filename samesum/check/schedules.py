@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samesum.core.model.config import ModelConfig
+from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.core.serving.steps import CacheSize, Chunk, Runner, pages_for
 
@@ -41,9 +41,9 @@ class Outcome(NamedTuple):
         return Outcome(self.hidden[part], self.logprobs[part])
 
 
-def random_prompts(config: ModelConfig, seed: int) -> Prompts:
+def random_prompts(spec: ModelSpec, seed: int) -> Prompts:
     bits = np.random.PCG64(seed)
-    return [tuple((bits.random_raw(min(n, config.context)) % config.vocabulary).tolist()) for n in LENGTHS]
+    return [tuple((bits.random_raw(min(n, spec.context)) % spec.vocabulary).tolist()) for n in LENGTHS]
 
 
 def input_tokens(prompts: Prompts) -> int:

@@ -92,7 +92,7 @@ def latency(
             profile_result_dir.mkdir(parents=True, exist_ok=True)
         require_writable(profile_result_dir / "rank-0.json")
     with closing(LoadedModel(options)) as model:
-        vocabulary = min(model.checkpoint.config.vocabulary, 10_000)
+        vocabulary = min(model.checkpoint.spec.vocabulary, 10_000)
         drawn = np.random.default_rng(options.seed).integers(vocabulary, size=(batch_size, input_len))
         prompts = as_prompts(drawn.repeat(n, axis=0))
         requests = _requests(model, prompts, output_len)

@@ -65,11 +65,11 @@ def check(
     sizes = whole_numbers("--tp", tp)
     checkpoint, settings = replace(options, tp=max(sizes, default=max(LEAVES // max(options.dp, 1), 1))).resolve()
     copies = 2 if settings.device == "cpu" else 1  # JAX's, and the ranks'
-    require_host_memory(copies * model_bytes(checkpoint.config, settings.dtype, 0))
+    require_host_memory(copies * model_bytes(checkpoint.spec, settings.dtype, 0))
 
     one_rank = replace(settings.plain(), tp=1, passes=Passes(), invariance="full", order=None)
     if checkpoint.needs_calibration and not options.calibration_prompts:
-        checkpoint = calibrate("torch", checkpoint, one_rank, random_prompts(checkpoint.config, checkpoint.seed))
+        checkpoint = calibrate("torch", checkpoint, one_rank, random_prompts(checkpoint.spec, checkpoint.seed))
     elif prompts := options.calibration(checkpoint, Tokenizer(checkpoint)):
         checkpoint = calibrate("torch", checkpoint, one_rank, prompts)
 
@@ -79,9 +79,9 @@ def check(
     if is_first_process() and as_json:
         context = {
             "model": checkpoint.name,
-            "layers": checkpoint.config.layers,
+            "layers": checkpoint.spec.layers,
             "dtype": settings.dtype,
-            "quantization": checkpoint.config.quantization,
+            "quantization": checkpoint.spec.quantization,
             "invariance": settings.invariance,
             "arithmetic": settings.arithmetic,
             "seed": checkpoint.seed,
@@ -90,7 +90,7 @@ def check(
         }
         print(record_text("check", report.device_name, [asdict(row) for row in report.rows], **context), end="")
     elif is_first_process():
-        dtypes = " and ".join(filter(None, (settings.dtype, checkpoint.config.quantization)))
+        dtypes = " and ".join(filter(None, (settings.dtype, checkpoint.spec.quantization)))
         title = f"{checkpoint.name}, {dtypes}, invariance {settings.invariance}, on {report.device_name}"
         _print(f"{title}, against JAX {settings.arithmetic}", report)
     raise typer.Exit(0 if report.passed else 1)

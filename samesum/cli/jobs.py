@@ -43,7 +43,7 @@ class Job:
         layout = (None if settings.in_leaves else settings.tp, settings.reduction)
         everything = (replace(settings, timeout=DEFAULT_TIMEOUT), model.options.backend)
         return {
-            "the model": (checkpoint.config, [(x.st_size, x.st_mtime_ns) for x in files] or checkpoint.seed),
+            "the model": (checkpoint.spec, [(x.st_size, x.st_mtime_ns) for x in files] or checkpoint.seed),
             "the prompts": [(x.prompt, prompt.own) for prompt, x in zip(self.prompts, self.requests, strict=True)],
             "the generation settings": [(x.max_tokens, x.end_tokens, x.sampling) for x in self.requests],
             "the calibration prompts": model.calibration,

@@ -136,14 +136,14 @@ def plan(
     for path in fit or ():
         constants = constants.updated(read_record(path), str(path))
     checkpoint, settings = replace(options, device="cuda", load_format="dummy").resolve()
-    made = make_plan(checkpoint.config, settings)
-    made["predictions"] = predictions(checkpoint.config, settings, constants, cluster, context)
+    made = make_plan(checkpoint.spec, settings)
+    made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context)
     _warn_unless_it_fits(made, gpu_memory)
     if as_json:
         print(json.dumps({"model": checkpoint.name, "dtype": settings.dtype} | made))
         return
-    dtypes = " and ".join(filter(None, (settings.dtype, checkpoint.config.quantization)))
+    dtypes = " and ".join(filter(None, (settings.dtype, checkpoint.spec.quantization)))
     layout = f"invariance {settings.invariance}, TP {settings.tp} x DP {settings.dp}"
-    print(f"{checkpoint.name}, {checkpoint.config.layers} layers, {dtypes}, {layout}\n")
+    print(f"{checkpoint.name}, {checkpoint.spec.layers} layers, {dtypes}, {layout}\n")
     _print(made)
     _print_predictions(made["predictions"])

@@ -78,7 +78,7 @@ class SamesumLM(TemplateLM):
             raise InputError(f"think_end_token is {think_end_token!r}; give its text")
         self.engine = pretrained if isinstance(pretrained, Engine) else Engine(pretrained, **options)
         self._model = model = loaded_model(self.engine)
-        context = model.checkpoint.config.context
+        context = model.checkpoint.spec.context
         self.max_length = context if max_length is None else require_positive("max_length", max_length)
         if self.max_length > context:
             raise InputError(f"max_length is {max_length}; use at most the model's {context}")

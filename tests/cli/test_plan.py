@@ -7,7 +7,8 @@ import pytest
 from samesum.core.cost.plan import make_plan
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.settings import Settings
-from samesum.torch_backend.model.transformer import Transformer
+from samesum.core.serving.steps import CacheSize
+from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import save_small
 from tests.costs import write_kernel_fit
 
@@ -37,11 +38,13 @@ def test_it_needs_no_weights(samesum, tmp_path):
 def test_the_planned_weights_are_what_the_ranks_hold(cpu_ranks, model, scheme, options):
     checkpoint, settings = open_checkpoint(model, quantization=scheme), Settings(**options)
     held = cpu_ranks.run(
-        lambda group: sum(x.nbytes for x in Transformer(checkpoint, settings, group).buffers()),
+        lambda group: sum(
+            x.nbytes for x in TorchRunner(checkpoint, settings, group, CacheSize(1, 1)).model.state_dict().values()
+        ),
         world_size=settings.ranks,
         replicas=settings.dp,
     )
-    assert [row["weight_bytes"] for row in make_plan(checkpoint.config, settings)["ranks"]] == held
+    assert [row["weight_bytes"] for row in make_plan(checkpoint.spec, settings)["ranks"]] == held
 
 
 @pytest.fixture

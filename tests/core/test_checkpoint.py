@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from samesum import InputError
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.config import PRESETS, config_from_hugging_face
+from samesum.core.model.presets import PRESETS
 from samesum.core.model.tensors import parameter_count
 from samesum.testing import assert_same_bits
 from tests.checkpoints import FIELDS, save_small
@@ -29,8 +29,11 @@ def test_the_presets_have_the_published_parameter_counts():
         ({"rope_scaling": {"type": "linear", "factor": 4}}, "'linear'"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
-        ({"sliding_window": 128}, "sliding_window"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ({"sliding_window": 127}, "sliding_window of 127"),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+            "window of 9",
+        ),
         ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"kv_lora_rank": 512}, "kv_lora_rank"),
         ({"hidden_size": None}, "hidden_size is missing"),
@@ -39,9 +42,10 @@ def test_the_presets_have_the_published_parameter_counts():
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
     ],
 )
-def test_a_field_that_would_change_the_result_is_refused_by_name(change, cause):
+def test_a_field_that_would_change_the_result_is_refused_by_name(tmp_path, change, cause):
+    (tmp_path / "config.json").write_text(json.dumps(FIELDS | change))
     with pytest.raises(InputError, match=cause):
-        config_from_hugging_face(FIELDS | change)
+        open_checkpoint(tmp_path, load_format="dummy")
 
 
 def test_a_slice_of_dummy_weights_is_a_slice_of_the_whole():
@@ -63,9 +67,9 @@ def test_weights_in_several_files_are_found_by_their_index(tmp_path):
 
 
 def test_a_config_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(tmp_path):
-    clean = open_checkpoint(save_small(tmp_path)).config
+    clean = open_checkpoint(save_small(tmp_path)).spec
     (tmp_path / "config.json").write_text(json.dumps(FIELDS, indent=1), encoding="utf-8-sig", newline="\r\n")
-    assert open_checkpoint(tmp_path).config == clean
+    assert open_checkpoint(tmp_path).spec == clean
 
 
 @pytest.mark.parametrize(
@@ -86,4 +90,4 @@ def test_pickled_weights_are_not_read(tmp_path):
     (save_small(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="pickled"):
         open_checkpoint(tmp_path)
-    assert open_checkpoint(tmp_path, load_format="dummy", layers=5).config.layers == 5
+    assert open_checkpoint(tmp_path, load_format="dummy", layers=5).spec.layers == 5

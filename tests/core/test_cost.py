@@ -10,7 +10,7 @@ from samesum.core.cost.curves import ROOFLINE, SUM, Curve, Point, fit, fit_on_ha
 from samesum.core.cost.links import WAVE, Cluster, Links, Overlapped, fit_links
 from samesum.core.cost.steps import ONE_NODE, predict
 from samesum.core.cost.work import Step, kernels_of
-from samesum.core.model.config import PRESETS
+from samesum.core.model.presets import PRESETS
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, NO_PASSES, SP
 from samesum.core.serving.settings import Settings
 from tests.commands import ROOT
@@ -91,14 +91,14 @@ def test_across_nodes_the_stated_network_bounds_a_collective():
 
 
 def test_a_step_on_one_rank_is_the_sum_of_its_kernels():
-    time = {name: made_up().us(kernel) for name, kernel in kernels_of(BIG, Settings(), PREFILL).items()}
+    time = {name: made_up().us(kernel) for name, kernel in kernels_of(BIG, BIG.blocks[0], Settings(), PREFILL).items()}
     head = time.pop("logits") + time.pop("softmax")
     expected = BIG.layers * (sum(time.values()) + time["norm"]) + time["norm"] + head
     assert predict(BIG, Settings(), PREFILL, made_up())[:2] == (pytest.approx(expected), 0)
 
 
 def test_the_matmuls_work_is_two_flops_a_weight_and_token():
-    kernels = kernels_of(BIG, Settings(tp=4), Step(1, 10, 10))
+    kernels = kernels_of(BIG, BIG.blocks[0], Settings(tp=4), Step(1, 10, 10))
     flops = sum(kernels[name].work["flops"] for name in ("qkv", "out", "gate-up", "down"))
     assert flops == 2 * 10 * 8192 * (10240 + 8192 + 3 * 28672) / 4
 

@@ -64,7 +64,7 @@ def test_modelopts_own_file_is_read(tmp_path):
     with pytest.raises(InputError, match="dtype 'F8_E4M3'"):
         open_checkpoint(tmp_path)
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    assert open_checkpoint(tmp_path).config.quantization == "fp8-tensor"
+    assert open_checkpoint(tmp_path).spec.quantization == "fp8-tensor"
 
 
 def test_a_checkpoint_keeps_its_scheme(tmp_path):
@@ -75,5 +75,5 @@ def test_a_checkpoint_keeps_its_scheme(tmp_path):
 
 
 def test_the_memory_check_counts_a_byte_for_each_projection_weight():
-    config = open_checkpoint("llama-3.1-8b", quantization="fp8-block").config
+    config = open_checkpoint("llama-3.1-8b", quantization="fp8-block").spec
     assert model_bytes(config, "bfloat16", 0) == 2 * 8_030_261_248 - 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)

@@ -57,7 +57,7 @@ def test_a_bad_line_is_named(tmp_path, contents, cause):
 )
 def test_tokens_that_the_model_cannot_take_are_refused(content, new_tokens, cause):
     with pytest.raises(InputError, match=f"here: .*{cause}"):
-        tokens_of(Prompt("here", content), Tokenizer(tiny := open_checkpoint("tiny")), tiny.config, new_tokens)
+        tokens_of(Prompt("here", content), Tokenizer(tiny := open_checkpoint("tiny")), tiny.spec, new_tokens)
 
 
 STRUCTURED = {

@@ -1,12 +1,12 @@
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samesum.core.model.config import PRESETS
-from samesum.core.model.shards import cut_points, owned_leaves, shard_of
+from samesum.core.model.presets import PRESETS
+from samesum.core.model.shards import Shard, cut_points, owned_leaves
+from samesum.families import AttentionSpec
 
 
 @pytest.mark.parametrize(
@@ -24,15 +24,16 @@ def test_leaves_start_at_whole_units_and_may_be_empty():
 
 
 def test_the_tiny_preset_has_no_empty_leaf():
-    shard = shard_of(PRESETS["tiny"], 1, 0, in_leaves=True)
-    assert all(a < b for cuts in (shard.attention, shard.mlp) for a, b in pairwise(cuts.borders))
+    block = PRESETS["tiny"].blocks[0]
+    for cuts in (Shard().head_cuts(block.attention), Shard().cuts(block.mixer.width)):
+        assert all(a < b for a, b in pairwise(cuts.borders))
 
 
 @given(st.integers(1, 6), st.integers(1, 5), st.integers(1, 700), st.integers(1, 8), st.booleans())
 def test_the_shards_cover_the_model_and_each_head_meets_its_kv_head(kv_heads, group, width, ranks, in_leaves):
-    config = replace(PRESETS["tiny"], heads=kv_heads * group, kv_heads=kv_heads, mlp_width=width, vocabulary=width)
-    shards = [shard_of(config, ranks, rank, in_leaves=in_leaves) for rank in range(ranks)]
-    assert [head for shard in shards for head in shard.heads] == list(range(config.heads))
-    assert [column for shard in shards for column in range(width)[shard.mlp.columns]] == list(range(width))
-    assert [token for shard in shards for token in shard.vocabulary] == list(range(width))
-    assert all(set(shard.kv_heads) == {head // group for head in shard.heads} for shard in shards)
+    spec = AttentionSpec(heads=kv_heads * group, kv_heads=kv_heads, head_size=64)
+    shards = [Shard(ranks, rank, in_leaves) for rank in range(ranks)]
+    assert [head for shard in shards for head in shard.heads(spec)] == list(range(spec.heads))
+    assert [column for shard in shards for column in shard.cuts(width).columns] == list(range(width))
+    assert [token for shard in shards for token in shard.vocabulary(width)] == list(range(width))
+    assert all(set(shard.kv_heads(spec)) == {head // group for head in shard.heads(spec)} for shard in shards)

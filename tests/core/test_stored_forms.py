@@ -168,8 +168,8 @@ REFUSED = {
     "has no other.safetensors": edited(transformers_weights="other.safetensors"),
     "configuration_files": edited(configuration_files=["config.5.0.json"]),
     "per_layer_config": edited(per_layer_config={"1": {"intermediate_size": 8}}),
-    "use_sliding_window": edited(
-        "architectures", **EXPERTS, use_sliding_window=True, layer_types=["full_attention"] * 2
+    "sliding_window of 8": edited(
+        "architectures", **EXPERTS, use_sliding_window=True, sliding_window=8, layer_types=["full_attention"] * 2
     ),
     "both stand for": lambda s: s.save(s.weights | {UP.removeprefix("model."): s.weights[UP]}),
     "pickled": lambda s: s.only_shards({}, {UP: "pytorch_model.bin"}),
@@ -186,7 +186,7 @@ def test_it_is_refused_by_name(tmp_path, cause):
 
 @pytest.mark.filterwarnings("error")
 def test_the_layers_that_are_cut_off_need_no_warning(tmp_path):
-    assert open_checkpoint(save_small(tmp_path), layers=1).config.layers == 1
+    assert open_checkpoint(save_small(tmp_path), layers=1).spec.layers == 1
 
 
 @pytest.mark.parametrize("layout", ["apart", "fused"])

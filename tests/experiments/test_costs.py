@@ -61,15 +61,15 @@ def test_the_gpus_cases_pin_down_every_kernel_for_a_shard_that_they_leave_out():
     def time(case):
         checkpoint, settings, step = step_kernels._read(case)
         if case["op"] == step_kernels.WHOLE_STEP:
-            return predict(checkpoint.config, settings, step, made_up()).us
-        return made_up().us(kernels_of(checkpoint.config, settings, step)[case["op"]])
+            return predict(checkpoint.spec, settings, step, made_up()).us
+        return made_up().us(kernels_of(checkpoint.spec, checkpoint.spec.blocks[0], settings, step)[case["op"]])
 
     cases = step_kernels.cases(GPU)
     rows = step_kernels.kernel_fit([case | {"kind": "measured", "time_us": time(case)} for case in cases])
     fitted = Constants().updated({"name": KERNEL_RECORD, "provenance": {}, "rows": rows}, "mine")
     assert fitted.kernels.keys() == made_up().kernels.keys() and rows[-1]["worst_error_percent"] < 1
     checkpoint, settings, step = step_kernels._read(cases[0] | {"tp": 2})
-    for kernel in kernels_of(checkpoint.config, settings, step).values():
+    for kernel in kernels_of(checkpoint.spec, checkpoint.spec.blocks[0], settings, step).values():
         assert fitted.us(kernel) == pytest.approx(made_up().us(kernel), rel=0.02)
 
 

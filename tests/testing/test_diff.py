@@ -14,7 +14,7 @@ from samesum.core.serving.prompts import as_prompts
 from samesum.core.serving.scheduler import Request, deal, serve
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import EXPERTS, save_small
 
 PROMPTS = [(3, 4, 5, 6), (9,), (200, 7, 1)]

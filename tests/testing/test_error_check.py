@@ -13,7 +13,7 @@ from samesum.core.numerics.tolerances import compare_errors
 from samesum.core.serving.settings import Settings
 from samesum.jax_reference import Transformer
 from samesum.jax_reference.model.float64 import float64_scores
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import save_small
 
 
@@ -25,7 +25,7 @@ def without_a_layer(checkpoint, layer):
 def with_two_heads_swapped(checkpoint, *layers):
     for name in (f"model.layers.{layer}.self_attn.o_proj.weight" for layer in layers):
         weight = checkpoint.read(name, "float32")
-        by_head = weight.reshape(len(weight), checkpoint.config.heads, -1)
+        by_head = weight.reshape(len(weight), checkpoint.spec.blocks[0].attention.heads, -1)
         by_head[:, [0, -1]] = by_head[:, [-1, 0]]
         yield name, weight
 
@@ -34,7 +34,7 @@ def with_two_heads_swapped(checkpoint, *layers):
 @pytest.mark.parametrize("quantization", [None, "fp8-token"])
 def test_zeros_a_dropped_layer_and_two_swapped_heads_fail(cpu_ranks, tmp_path, layers, quantization):
     checkpoint = open_checkpoint(save_small(tmp_path / "model", num_hidden_layers=layers), quantization=quantization)
-    prompts = random_prompts(checkpoint.config, 0)[:8]
+    prompts = random_prompts(checkpoint.spec, 0)[:8]
     faults = {
         "the middle layer": without_a_layer(checkpoint, layers // 2),
         "the last layer": without_a_layer(checkpoint, layers - 1),
@@ -72,7 +72,7 @@ def test_one_wrong_row_or_one_nan_fails_and_so_does_a_reference_that_is_all_erro
 def test_check_fails_a_run_that_drops_a_layer(samesum, monkeypatch, tmp_path):
     class Shallow(TorchRunner):
         def __init__(self, checkpoint, settings, *rest):
-            shallow = replace(checkpoint, config=replace(checkpoint.config, layers=1))
+            shallow = replace(checkpoint, spec=replace(checkpoint.spec, blocks=checkpoint.spec.blocks[:1]))
             super().__init__(shallow if settings.tp == 2 else checkpoint, settings, *rest)
 
     monkeypatch.setattr(run, "TorchRunner", Shallow)

@@ -22,6 +22,8 @@ FAMILIES = {
     "llama3": {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "llama3", **LLAMA3}},
     "qwen3-moe": EXPERTS | {"mlp_only_layers": [1]},
     "qwen3-moe-normalised": EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2},
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 5},
     "granite-moe": {
         "model_type": "granitemoe",
         "num_local_experts": 5,

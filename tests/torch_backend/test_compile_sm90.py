@@ -61,7 +61,7 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
     norm.norm(x, x[0], 1e-5)
     norm.add_norm(x, x, x[0], 1e-5)
     activation.swiglu(x)
-    rope.rope(x, index, index, table, table, x[:2, :80], 1e-5, cache)
+    rope.rope(x, index, index, table, table, x[0, :80], x[1, :80], 1e-5, cache)
     softmax.logprobs(softmax.softmax_terms(x.float(), softmax.best_logit(x.float(), 0), index, 0))
     softmax.sampling_weights(x.float(), index, index.float())
     assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)

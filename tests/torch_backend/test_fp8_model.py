@@ -11,8 +11,8 @@ from samesum.core.numerics.fp8 import E4M3, SCHEMES
 from samesum.core.serving.scheduler import Request
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
-from samesum.torch_backend.model.runner import TorchRunner
-from samesum.torch_backend.model.transformer import Transformer
+from samesum.torch_backend.nn import CausalLM
+from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import EXPERTS, FP8_FORMATS, save_fp8, save_small
 from tests.serving import on_jax, on_torch
 
@@ -23,7 +23,7 @@ REQUESTS = [Request(tuple(range(3, 14))), Request((200, 7), 2)]
 def test_a_published_format_gives_the_bits_of_quantising_while_loading(cpu_ranks, name, tmp_path):
     stored = save_fp8(tmp_path, name, num_hidden_layers=1)
     while_loading = open_checkpoint(stored, load_format="dummy")
-    assert while_loading.config.quantization == FP8_FORMATS[name][0] and not while_loading.weight_scales
+    assert while_loading.spec.quantization == FP8_FORMATS[name][0] and not while_loading.weight_scales
     expected = on_jax(while_loading, REQUESTS)
     assert on_jax(stored, REQUESTS) == on_torch(cpu_ranks, stored, REQUESTS, tp=3) == expected
 
@@ -48,21 +48,14 @@ def test_a_shard_that_cuts_a_scale_block_keeps_each_columns_scale(ranks, device,
     }
     heads = {"num_attention_heads": rows // 16, "num_key_value_heads": rows // 64, "head_dim": 64}
     fields = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": rows, **heads}
-    checkpoint = open_checkpoint(save_fp8(tmp_path, "fp8, blocks", change, **fields))
+    save_fp8(tmp_path, "fp8, blocks", change, **fields)
 
     def job(group):
-        model = Transformer(checkpoint, Settings(device=device, tp=2), group)
-        block, shard, ones = (
-            model.blocks[0],
-            model.shard,
-            torch.ones(1, rows, dtype=torch.bfloat16, device=group.device),
-        )
-        keys = block.attention.qkv(ones[:, :128])[0, 64 * len(shard.heads) :].chunk(2)[0]
-        return (
-            64 * shard.kv_heads.start,
-            keys.tolist(),
-            model.all_reduce(block.mlp.down(ones[:, shard.mlp.columns])).unique().tolist(),
-        )
+        block = CausalLM.from_pretrained(tmp_path, group=group).blocks[0]
+        attention, down = block.self_attn, block.mlp.down_proj
+        ones = torch.ones(1, rows, dtype=torch.bfloat16, device=group.device)
+        keys = attention.qkv_proj(ones[:, :128])[0, 64 * len(attention.heads) :].chunk(2)[0]
+        return 64 * attention.kv_heads.start, keys.tolist(), down(ones[:, down.columns]).unique().tolist()
 
     results, by_row = ranks.run(job, world_size=2), by_block.repeat(128)[:rows]
     assert [first for first, _, _ in results] == [0, 192]

@@ -21,6 +21,9 @@ CALLS = {
     "norm": lambda g, x, w: norm(x, w[0]),
     "add_norm": lambda g, x, w: add_norm(x.detach(), x, w[0].detach())[1],
     "swiglu": lambda g, x, w: torch_backend.swiglu(x),
+    "rope": lambda g, x, w: torch_backend.rope(x[:, None], [0, 1, 2, 7]),
+    "attention": lambda g, x, w: torch_backend.attention(*[x.detach()[:, None]] * 2, x[:, None]),
+    "logprobs": lambda g, x, w: torch_backend.logprobs(x.detach(), w, [0, 1, 2, 7]),
     "quantize": lambda g, x, w: quantize(x, **FP8)[0],
     "quantize_weight": lambda g, x, w: quantize_weight(w, **FP8)[1],
     "scaled_linear": lambda g, x, w: scaled_linear(x, *quantize_weight(w.detach(), **FP8), **FP8),
@@ -47,7 +50,18 @@ def inputs(device="cpu"):
 
 
 def test_every_public_op_is_covered():
-    others = {"Group", "PassBackend", "Ranks", "launch", "agreed", "empty", "fork", "from_process_group", "synchronize"}
+    others = {
+        "Group",
+        "PassBackend",
+        "Ranks",
+        "launch",
+        "nn",
+        "agreed",
+        "empty",
+        "fork",
+        "from_process_group",
+        "synchronize",
+    }
     methods = {name for name in dir(torch_backend.Group) if not name.startswith("_")}
     assert {*torch_backend.__all__, *methods} - others == CALLS.keys()
 

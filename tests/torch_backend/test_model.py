@@ -7,6 +7,7 @@ import pytest
 from samesum import Order
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.scheduler import Request
+from samesum.families import AttentionSpec, BlockSpec, MlpSpec
 from tests.checkpoints import save_small
 from tests.serving import assert_errs_like, on_jax, on_torch
 
@@ -73,8 +74,9 @@ def test_off_mode_is_within_the_bound(ranks, device, small, tokens):
 @pytest.mark.parametrize("sequences", [24, 1])
 def test_ranks_that_wait_leave_room_for_cublas_in_off_mode(gpu_ranks, sequences):
     """SmolLM2's shape, whose uneven heads make one rank late."""
-    tiny, shape = open_checkpoint("tiny"), {"width": 576, "mlp_width": 1536, "heads": 9, "kv_heads": 3, "head_size": 64}
-    model, requests = replace(tiny, config=replace(tiny.config, **shape)), [Request(tuple(range(33)))] * 24
+    tiny, attention = open_checkpoint("tiny"), AttentionSpec(heads=9, kv_heads=3, head_size=64)
+    spec = replace(tiny.spec, width=576, blocks=[BlockSpec(attention=attention, mixer=MlpSpec(width=1536))] * 2)
+    model, requests = replace(tiny, spec=spec), [Request(tuple(range(33)))] * 24
     options = {"device": "cuda", "invariance": "off", "max_num_seqs": sequences}
     four, one = ([r.logprobs for r in on_torch(gpu_ranks, model, requests, tp=n, **options)] for n in (4, 1))
     assert_errs_like(four, one, model, [request.prompt for request in requests])

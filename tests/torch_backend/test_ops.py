@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from samesum import jax_reference
-from samesum.core.model.config import PRESETS
 from samesum.core.numerics.constants import BEST_TOKEN, score_scale
 from samesum.core.numerics.formats import finfo
-from samesum.core.numerics.rope import rope_tables
+from samesum.core.numerics.rope import Rope, rope_tables
 from samesum.jax_reference import ieee
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.attention import attention
@@ -103,11 +102,11 @@ def test_swiglu_on_every_16_bit_gate(device, dtype):
 
 @pytest.mark.parametrize(("dtype", "normed"), [("bfloat16", True), ("float16", False), ("float32", True)])
 def test_rope_fills_only_its_slots(device, dtype, normed):
-    heads, norms = gaussian((4, 9, 64), dtype), gaussian((2, 64), dtype, 1) if normed else None
+    heads, norms = gaussian((4, 9, 64), dtype), gaussian((2, 64), dtype, 1) if normed else (None, None)
     positions, slots = np.array([0, 4000, 7, 9]), np.array([3, 127, 64, -1])
-    cos, sin = rope_tables(PRESETS["tiny"], 4096)
+    cos, sin = rope_tables(Rope(), 64, 4096)
     cache = to_torch(np.full((2, 2, 2, 64, 64), 7, dtype), device)
-    q = ops.rope(*on(device, heads.reshape(4, -1), positions, slots, cos, sin, norms), 1e-6, cache)
+    q = ops.rope(*on(device, heads.reshape(4, -1), positions, slots, cos, sin, *norms), 1e-6, cache)
 
     def turned(x, which):
         x = layers.norm(wide(x), norms[which], 1e-6) if normed else wide(x)

@@ -16,9 +16,9 @@ from samesum.core.serving.steps import CacheSize, Chunk
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops, quantize, quantize_weight
 from samesum.torch_backend.arrays import to_numpy, to_torch
-from samesum.torch_backend.model.linear import Linear
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.ops.matmuls import library_scaled_linear
+from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import save_small
 from tests.guards import guarded
 from tests.serving import assert_errs_like
@@ -114,7 +114,7 @@ def test_in_the_model_on_two_ranks(ranks, device, overlap, tmp_path):
             checkpoint, Settings(invariance="off", enforce_eager=True, **options, **splitting), group, CacheSize(1, 64)
         )
         linears = [module for module in off.model.modules() if isinstance(module, Linear)]
-        assert [linear.scaled_linear for linear in linears] == [ops.library_scaled_linear] * 4
+        assert [linear.in_library for linear in linears] == [True] * 4
         with guarded() as guards:
             padded = [off.step(chunks).logprobs for chunks in steps]
         return full.logprobs, padded, guards.broken(), off.counts["splits"]

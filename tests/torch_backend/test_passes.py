@@ -12,7 +12,7 @@ from samesum.core.serving.steps import CacheSize, Chunk
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import PassBackend, add_norm, linear, norm, swiglu
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import save_small
 from tests.serving import on_torch
 from tests.values import B, assert_on_every_rank, gaussian, own

@@ -6,7 +6,7 @@ from samesum.jax_reference import ieee
 from samesum.jax_reference.model import layers
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.model.sampling import sample
+from samesum.torch_backend.runtime.sampling import sample
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Ranks, ops
-from samesum.torch_backend.model.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import EXPERTS, save_small
 
 CACHE = CacheSize(20, 64)
@@ -93,7 +93,7 @@ def test_a_padded_row_reaches_no_real_row_and_no_slot_of_the_cache(ranks, device
         expected = run(eager, decode(3))
         for value in (0, torch.nan, torch.inf, 1e30):
             if not group.rank:
-                graphed.model.embedding[0] = value  # the token that pads
+                graphed.model.model.embed_tokens.weight[0] = value  # the token that pads
             assert_same_bits(run(graphed, decode(3)), expected)
             assert_same_bits(torch.stack(graphed.caches), torch.stack(eager.caches))
         return graphed.counts["padding"], graphed.counts["captures"]

@@ -16,7 +16,7 @@ _PAGE = tl.constexpr(KEY_BLOCK)
 
 @triton.jit(do_not_specialize=["heads", "kv_heads"])
 def _rope(
-    qkv, positions, slots, cosines, sines, norms, q, cache, heads, kv_heads, eps,
+    qkv, positions, slots, cosines, sines, q_norm, k_norm, q, cache, heads, kv_heads, eps,
     SIZE: tl.constexpr, PADDED: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
     chaining.follow_and_lead()
@@ -28,8 +28,8 @@ def _rope(
     row = qkv + (token * (heads + 2 * kv_heads) + head) * SIZE
     raw = tl.load(row + column, inside, other=0)
     x, y = raw.to(tl.float32), tl.load(row + partner, inside, other=0).to(tl.float32)
-    if norms is not None:
-        weights, scale = norms + tl.where(head < heads, 0, SIZE), inverse_rms(x, SIZE, eps)
+    if q_norm is not None:
+        weights, scale = tl.where(head < heads, q_norm, k_norm), inverse_rms(x, SIZE, eps)
         x = (x * scale * tl.load(weights + column, inside).to(tl.float32)).to(raw.dtype).to(tl.float32)
         y = (y * scale * tl.load(weights + partner, inside).to(tl.float32)).to(raw.dtype).to(tl.float32)
 
@@ -49,7 +49,8 @@ def rope(
     slots: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
-    norms: torch.Tensor | None,
+    q_norm: torch.Tensor | None,
+    k_norm: torch.Tensor | None,
     eps: float,
     cache: torch.Tensor,
 ) -> torch.Tensor:
@@ -58,7 +59,7 @@ def rope(
     q = qkv.new_empty((len(qkv), heads, size))
     launcher.run(
         _rope, (len(qkv), ceil_div(heads + 2 * kv_heads, HEADS)),
-        qkv.contiguous(), positions, slots, cos, sin, norms, q, cache, heads, kv_heads, eps,
+        qkv.contiguous(), positions, slots, cos, sin, q_norm, k_norm, q, cache, heads, kv_heads, eps,
         size, next_power_of_two(size), HEADS, **chaining.early(),
     )  # fmt: skip
     return q

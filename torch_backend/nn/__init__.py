@@ -1,1 +1,27 @@
-"""The public layers."""
+"""Tensor-parallel layers with the engine's bits, and the model that the engine runs, which is built from them."""
+
+from samesum.torch_backend.nn.attention import Attention
+from samesum.torch_backend.nn.batch import Batch
+from samesum.torch_backend.nn.causal_lm import CausalLM
+from samesum.torch_backend.nn.experts import Experts
+from samesum.torch_backend.nn.layout import Layout
+from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
+from samesum.torch_backend.nn.loading import load_weights
+from samesum.torch_backend.nn.mlp import Mlp
+from samesum.torch_backend.nn.norm import RMSNorm
+from samesum.torch_backend.nn.vocabulary import Embedding, Head
+
+__all__ = [
+    "Attention",
+    "Batch",
+    "CausalLM",
+    "ColumnParallelLinear",
+    "Embedding",
+    "Experts",
+    "Head",
+    "Layout",
+    "Mlp",
+    "RMSNorm",
+    "RowParallelLinear",
+    "load_weights",
+]

@@ -4,9 +4,11 @@ A file has an op's schema, its shapes, its CPU form and its kernel's call. The `
 PyTorch's, for `off` mode.
 """
 
+from samesum.torch_backend.ops.cache.attend import attend
 from samesum.torch_backend.ops.cache.attention import attention
 from samesum.torch_backend.ops.cache.library_attention import library_attention
 from samesum.torch_backend.ops.cache.rope import rope
+from samesum.torch_backend.ops.cache.turn import turn
 from samesum.torch_backend.ops.collectives.all_gather import all_gather
 from samesum.torch_backend.ops.collectives.all_reduce import all_reduce, library_all_reduce
 from samesum.torch_backend.ops.collectives.dispatch import combine, dispatch
@@ -31,6 +33,7 @@ from samesum.torch_backend.ops.rows.swiglu import swiglu
 from samesum.torch_backend.ops.rows.times import times
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
 from samesum.torch_backend.ops.vocabulary.embed import embed
+from samesum.torch_backend.ops.vocabulary.in_range import in_range
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs
 from samesum.torch_backend.ops.vocabulary.sampling_weights import sampling_weights
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
@@ -41,12 +44,14 @@ __all__ = [
     "all_gather_matmul",
     "all_reduce",
     "all_reduce_norm",
+    "attend",
     "attention",
     "best_logit",
     "combine",
     "dispatch",
     "embed",
     "grouped_linear",
+    "in_range",
     "library_all_reduce",
     "library_attention",
     "library_linear",
@@ -74,4 +79,5 @@ __all__ = [
     "sum_experts",
     "swiglu",
     "times",
+    "turn",
 ]

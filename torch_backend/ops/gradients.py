@@ -74,6 +74,11 @@ _LIBRARY.impl("tied", lambda x, *_: x.clone(), "CompositeExplicitAutograd")
 _LIBRARY.impl("tied", lambda x, sources, name: _call(tied, (x, sources, name), name, sources), "Autograd")
 
 
+def tie(result: Tensor, inputs: Iterable[Any], name: str) -> Tensor:
+    """For a result that autograd cannot trace back to all of `inputs`."""
+    return tied(result, sources, name) if (sources := _differentiated(name, inputs)) else result
+
+
 def without_backward(function: Function) -> Function:
     """For a function that autograd cannot follow, as FP8 values pass through it as bytes, or that joins several ops."""
     name = function.__name__

@@ -58,10 +58,11 @@ def _copy(graph: fx.Graph, into: fx.Graph, copies: dict[fx.Node, Any]) -> Iterat
 
 
 def overlap(graph: fx.Graph) -> tuple[fx.Graph, int]:
-    """(batch, caches) -> x becomes (first, second, caches) -> (x, x). Also returns a half's count of collectives."""
-    both, (batch, caches) = fx.Graph(), graph.find_nodes(op="placeholder")
-    first, second, shared = map(both.placeholder, ("first", "second", "caches"))
-    halves = [{batch: half, caches: shared} for half in (first, second)]
+    """(*inputs, caches) -> x becomes (*first, *second, caches) -> (x, x). Also counts a half's collectives."""
+    both, (*inputs, caches) = fx.Graph(), graph.find_nodes(op="placeholder")
+    halves = [{node: both.placeholder(f"{half}_{node.name}") for node in inputs} for half in ("first", "second")]
+    shared = both.placeholder("caches")
+    halves = [copies | {caches: shared} for copies in halves]
     collectives = len(list(zip_longest(*(_copy(graph, both, copies) for copies in halves))))
     both.output(tuple(copies[graph.output_node()] for copies in halves))
     return both, collectives

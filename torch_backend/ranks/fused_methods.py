@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from samesum.core.errors import InputError
+from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.fp8 import scales_per_row
 from samesum.core.numerics.orders import Order
 from samesum.torch_backend import ops
@@ -50,11 +51,12 @@ class FusedMethods:
         order: str | Order = "rank",
         bias: Tensor | None = None,
         leaves: int = 1,
+        unit: int = MLP_UNIT,
         dim: int = 0,
     ) -> Tensor:
         """[T, ..., K/r] and [K/r, N] -> [T/r, ..., N]. Give the bias on one rank only."""
         _check_dim(a, dim)
-        borders = checked_borders(a, weight := _transposed(b), bias, leaves)
+        borders = checked_borders(a, weight := _transposed(b), bias, leaves, unit)
         return ops.matmul_reduce_scatter(a, weight, bias, borders, None, None, str(order), self.channel.name, dim)
 
     def all_reduce_norm(
@@ -114,11 +116,11 @@ class FusedMethods:
     def scaled_matmul_reduce_scatter(
         self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *,
         scheme: str, dtype: torch.dtype = torch.bfloat16, order: str | Order = "rank",
-        bias: Tensor | None = None, leaves: int = 1, dim: int = 0,
+        bias: Tensor | None = None, leaves: int = 1, unit: int = MLP_UNIT, dim: int = 0,
     ) -> Tensor:  # fmt: skip
         """`matmul_reduce_scatter` with the operands of `scaled_matmul`."""
         _check_dim(a, dim)
-        operands = checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype)
+        operands = checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype, unit)
         return ops.matmul_reduce_scatter(*operands, str(order), self.channel.name, dim)
 
     @without_backward

@@ -14,15 +14,16 @@ def on_cpu(
     slots: Tensor,
     cos: Tensor,
     sin: Tensor,
-    norms: Tensor | None,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
     eps: float,
     cache: Tensor,
 ) -> Tensor:
     kv_heads, size = cache.shape[2], cache.shape[4]
     heads = qkv.shape[1] // size - 2 * kv_heads
     q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, size).split([heads, kv_heads, kv_heads], dim=1)
-    if norms is not None:
-        q, k = norm_on_cpu(q, norms[0], eps), norm_on_cpu(k, norms[1], eps)
+    if q_norm is not None and k_norm is not None:
+        q, k = norm_on_cpu(q, q_norm, eps), norm_on_cpu(k, k_norm, eps)
     cos, sin = cos[positions, None], sin[positions, None]
 
     def turn(x: Tensor) -> Tensor:
@@ -40,10 +41,10 @@ def _queries(qkv: Tensor, *arguments: Tensor) -> Tensor:
 
 
 # [T (heads + 2 kv) d] -> queries [T heads d]. Keys and values go to `slots` (page * 64 + row; nowhere if negative).
-# `norms` is [2 d], for the queries and the keys.
+# It takes both norms' weights [d], or neither.
 rope = define(
-    "rope(Tensor qkv, Tensor positions, Tensor slots, Tensor cos, Tensor sin, Tensor? norms, float eps, "
-    "Tensor(a!) cache) -> Tensor",
+    "rope(Tensor qkv, Tensor positions, Tensor slots, Tensor cos, Tensor sin, Tensor? q_norm, Tensor? k_norm, "
+    "float eps, Tensor(a!) cache) -> Tensor",
     cpu=on_cpu,
     cuda=triton_form("rope", "rope"),
     fake=_queries,

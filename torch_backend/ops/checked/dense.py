@@ -4,6 +4,7 @@ from torch import Tensor
 
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import leaf_borders
+from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
@@ -25,12 +26,12 @@ def _width(x: Tensor) -> int:
     return x.shape[-1]
 
 
-def checked_borders(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int) -> list[int]:
+def checked_borders(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int, unit: int = MLP_UNIT) -> list[int]:
     if weight.dim() != 2 or weight.shape[1] != _width(x):
         raise InputError(f"cannot multiply {list(x.shape)} by a weight with (N, K) = {tuple(weight.shape)}")
     require_shape("the weight", weight, tuple(weight.shape), x)
     require_shape("the bias", bias, (weight.shape[0],), x)
-    return list(leaf_borders(int(weight.shape[1]), leaves))
+    return list(leaf_borders(int(weight.shape[1]), leaves, None, unit))
 
 
 def check_norm(x: Tensor, residual: Tensor | None, weight: Tensor, residual_shape: tuple[int, ...]) -> None:
@@ -40,9 +41,12 @@ def check_norm(x: Tensor, residual: Tensor | None, weight: Tensor, residual_shap
     require_shape("the residual", residual, residual_shape, x)
 
 
-def linear(x: Tensor, weight: Tensor, *, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
-    """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise."""
-    return ops.linear(x, weight, bias, checked_borders(x, weight, bias, leaves))
+def linear(x: Tensor, weight: Tensor, *, bias: Tensor | None = None, leaves: int = 1, unit: int = MLP_UNIT) -> Tensor:
+    """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise.
+
+    The cuts fall on multiples of `unit`. The model's `o_proj` has its head size there.
+    """
+    return ops.linear(x, weight, bias, checked_borders(x, weight, bias, leaves, unit))
 
 
 def norm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import leaf_borders
 from samesum.core.numerics import fp8
+from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.torch_backend import ops, packing
 from samesum.torch_backend.arrays import describe
@@ -34,7 +35,14 @@ def check_static_scale(x: Tensor, scheme: str, scale: Tensor | None) -> None:
 
 
 def checked_factors(
-    a: Tensor, weight: Tensor, scales: Tensor, scheme: str, bias: Tensor | None, leaves: int, dtype: torch.dtype
+    a: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    scheme: str,
+    bias: Tensor | None,
+    leaves: int,
+    dtype: torch.dtype,
+    unit: int,
 ) -> tuple[Any, ...]:
     """As `ops.scaled_linear` takes them, from a weight [N K] and its scales."""
     if weight.dim() != 2 or not a.dim() or weight.shape[1] != a.shape[-1]:
@@ -50,7 +58,7 @@ def checked_factors(
         if bias.shape != (outputs,):
             raise InputError(f"the bias is {describe(bias)}; give [{outputs}]")
     scales = scales if scheme == fp8.BLOCKWISE else scales[:, 0].expand(outputs)
-    return weight, bias, list(leaf_borders(int(inputs), leaves, scheme)), scales, dtype
+    return weight, bias, list(leaf_borders(int(inputs), leaves, scheme, unit)), scales, dtype
 
 
 def checked_operands(
@@ -62,10 +70,11 @@ def checked_operands(
     bias: Tensor | None,
     leaves: int,
     dtype: torch.dtype,
+    unit: int = MLP_UNIT,
 ) -> tuple[Any, ...]:
     """The packed rows, and the factors."""
     weight, scales = (x.T if x.dim() == 2 else x for x in (b, b_scale))
-    factors = checked_factors(a, weight, scales, scheme, bias, leaves, dtype)
+    factors = checked_factors(a, weight, scales, scheme, bias, leaves, dtype, unit)
     _require("a", a, torch.float8_e4m3fn, b.device)
     _require("a_scale", a_scale, torch.float32, a.device)
     count = fp8.scales_per_row(scheme, a.shape[-1], leaves)
@@ -74,12 +83,14 @@ def checked_operands(
 
 
 @without_backward
-def quantize(x: Tensor, *, scheme: str, scale: Tensor | None = None, leaves: int = 1) -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, *, scheme: str, scale: Tensor | None = None, leaves: int = 1, unit: int = MLP_UNIT
+) -> tuple[Tensor, Tensor]:
     """[..., K] -> e4m3 values, and float32 scales [..., ceil(K / 128)] or [..., leaves]. `fp8-tensor` takes `scale`."""
     check_static_scale(x, scheme, scale)
     if not x.dim():
         raise InputError("x has no dimensions; give [..., width]")
-    packed = ops.quantize(x, scheme, list(leaf_borders(int(x.shape[-1]), leaves, scheme)), scale)
+    packed = ops.quantize(x, scheme, list(leaf_borders(int(x.shape[-1]), leaves, scheme, unit)), scale)
     return packing.unpack(packed, x.shape[-1], fp8.scales_per_row(scheme, x.shape[-1], leaves))
 
 
@@ -96,18 +107,18 @@ def quantize_weight(weight: Tensor, *, scheme: str) -> tuple[Tensor, Tensor]:
 @without_backward
 def scaled_matmul(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *,
-    scheme: str, dtype: torch.dtype = torch.bfloat16, bias: Tensor | None = None, leaves: int = 1,
+    scheme: str, dtype: torch.dtype = torch.bfloat16, bias: Tensor | None = None, leaves: int = 1, unit: int = MLP_UNIT,
 ) -> Tensor:  # fmt: skip
     """[..., K] and [K, N] -> [..., N] of `dtype`."""
-    return ops.scaled_linear(*checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype))
+    return ops.scaled_linear(*checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype, unit))
 
 
 @without_backward
 def scaled_linear(
     x: Tensor, weight: Tensor, weight_scales: Tensor, *,
-    scheme: str, scale: Tensor | None = None, bias: Tensor | None = None, leaves: int = 1,
+    scheme: str, scale: Tensor | None = None, bias: Tensor | None = None, leaves: int = 1, unit: int = MLP_UNIT,
 ) -> Tensor:  # fmt: skip
     """`quantize`, then `scaled_matmul` with what `quantize_weight` gave. This is the form that the passes know."""
     check_static_scale(x, scheme, scale)
-    factors = checked_factors(x, weight, weight_scales, scheme, bias, leaves, x.dtype)
+    factors = checked_factors(x, weight, weight_scales, scheme, bias, leaves, x.dtype, unit)
     return ops.scaled_linear(ops.quantize(x, scheme, factors[2], scale), *factors)

@@ -16,7 +16,6 @@ from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.core.numerics.rope import rope_tables
 from samesum.core.serving.agreement import Decision, Load, decide
 from samesum.core.serving.batches import BatchArrays, batch_arrays, split_chunks, targets_of
 from samesum.core.serving.memory import bytes_on_ranks, require_host_memory, require_memory
@@ -26,12 +25,16 @@ from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.model.graphs import Graphs, Staging, Step
-from samesum.torch_backend.model.transformer import Batch, Transformer
+from samesum.torch_backend.nn import Batch, CausalLM, Experts, Layout, load_weights
+from samesum.torch_backend.nn.batch import tables_for
+from samesum.torch_backend.nn.loading import load_updates
+from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
 from samesum.torch_backend.passes.dispatch import Form, RangedModel
 from samesum.torch_backend.ranks.group import Group
+from samesum.torch_backend.runtime.calibration import watch_inputs
+from samesum.torch_backend.runtime.graphs import Graphs, Staging, Step
+from samesum.torch_backend.runtime.sampling import next_tokens
 
-LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 28}  # of the whole vocabulary, held at a time
 SHORT_CONTEXT = 2048  # up to here, one graph and one RoPE table serve all lengths
 IDLE = Load(0, decode=True)
 
@@ -64,18 +67,35 @@ def _require_memory(needed: int, group: Group) -> None:
     group.channel.barrier("the check of free memory")  # a faster rank would take memory before a slower one looks
 
 
+def _model(checkpoint: Checkpoint, settings: Settings, group: Group) -> CausalLM:
+    layout = Layout(
+        group,
+        dtype=settings.dtype,
+        invariance=settings.invariance,
+        order=settings.order,
+        quantization=checkpoint.spec.quantization,
+        enable_expert_parallel=settings.enable_expert_parallel,
+        checked=False,
+    )
+    checkpoint.require_static_scales()
+    load_weights(model := CausalLM(checkpoint.spec, layout=layout).requires_grad_(False), checkpoint)
+    return model
+
+
 class TorchRunner:
     """`group` has all TP x DP ranks. `counts` has what ran: steps, tokens, padding, captures, and each feature."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> None:
         self._settings, self._group = settings, group
         self.rank, self.replica = group.rank, group.rank // settings.tp
-        settings.check_model(checkpoint.config)
-        _require_memory(bytes_on_ranks(checkpoint.config, settings, size.tokens), group)
+        settings.check_model(checkpoint.spec)
+        _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens), group)
         with _reporting_memory(group):
-            self.model = Transformer(checkpoint, settings, group)
+            self.model = _model(checkpoint, settings, group)
+        mixtures = sum(isinstance(module, Experts) for module in self.model.modules())
+        self._expert_sites = {"experts": mixtures, "dispatch": mixtures * self.model.layout.dispatches}
         self.ranged = RangedModel(
-            self.model, settings.token_ranges(checkpoint.config.width), settings.passes, overlaps=settings.enable_dbo
+            self.model, settings.token_ranges(checkpoint.spec.width), settings.passes, overlaps=settings.enable_dbo
         )
         self.counts: Counter[str] = Counter()
         self._size, self._steps = CacheSize(0, 0), 0
@@ -83,20 +103,19 @@ class TorchRunner:
 
     def reserve(self, size: CacheSize) -> None:
         """Grows the cache, which must hold no request. Graphs know its address, so they are then captured again."""
-        old, config, group = self._size, self.model.config, self._group
+        old, spec, group = self._size, self.model.spec, self._group
         if old.longest and size.pages <= old.pages and size.longest <= old.longest:
             return
         doubled = min(2 * old.pages, pages_for(CACHE_TOKENS)) * (size.pages > old.pages)
         pages = max(size.pages, old.pages, doubled, 1)
-        longest = min(next_power_of_two(max(size.longest, old.longest, SHORT_CONTEXT)), config.context)
+        longest = min(next_power_of_two(max(size.longest, old.longest, SHORT_CONTEXT)), spec.context)
         self._size = CacheSize(pages, longest)
         captures = group.device.type == "cuda" and (group.size == 1 or group.transport == "symmetric")
         self._graphs = Graphs(group.device, captures=captures)
         self.caches: list[Tensor] = []
         with _reporting_memory(group):
-            shape = (pages, 2, len(self.model.shard.kv_heads), KEY_BLOCK, config.head_size)
-            self.caches += [self.model.embedding.new_empty(shape) for _ in range(config.layers)]
-        self._tables = [to_torch(table, group.device) for table in rope_tables(config, longest)]
+            self.caches += [block.self_attn.new_cache(pages) for block in self.model.blocks]
+        self._tables = tables_for((block.attention for block in spec.block_counts), longest, group.device)
         with group.channel.patiently():
             if group.device.type == "cuda":
                 self._load_kernels(min(self._settings.max_num_batched_tokens, self._size.tokens))
@@ -104,7 +123,7 @@ class TorchRunner:
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         with _reporting_memory(self._group):
-            self.model.load_weights(checkpoint)
+            load_updates(self.model, checkpoint)
 
     def _load_kernels(self, most: int) -> None:
         """Goes through steps without launching our kernels, so that no real step compiles or keeps a peer waiting.
@@ -123,12 +142,12 @@ class TorchRunner:
 
     def watch_inputs(self) -> dict[str, float]:
         """From now on the result holds, by projection, the largest magnitude that it has read. Needs plain steps."""
-        return self.model.watch_inputs()
+        return watch_inputs(self.model)
 
     @contextmanager
     def recording(self, tokens: np.ndarray) -> Iterator[list[Activation]]:
         """For one eager step, in which every token has a target."""
-        from samesum.torch_backend.model.recorder import Recorder
+        from samesum.torch_backend.runtime.recorder import Recorder
 
         with (recorder := Recorder(self.model, tokens)):
             yield recorder.activations
@@ -178,17 +197,17 @@ class TorchRunner:
         """The whole step on the device -> tokens, logprobs, best tokens and hidden states."""
         *arrays, rows, targets, draws = inputs
         fields, (samples, nucleus) = len(BatchArrays._fields), sampling
-        batches = [
-            Batch._make([*arrays[i * fields : (i + 1) * fields], *self._tables, *rest])
-            for i, rest in enumerate(constants)
-        ]
+        batches = []
+        for index, (host_extents, capacity) in enumerate(constants):
+            tokens, *places = arrays[index * fields : (index + 1) * fields]
+            batches += [tokens, Batch._make([*places, host_extents, self._tables, self._size.pages, capacity])]
         with torch._C._AutoDispatchBelowAutograd():  # spares each op a call into Python
             halves = form.forward(*batches, self.caches)
-        hidden = (torch.cat(halves) if len(batches) > 1 else halves)[rows]
-        at_once = max(LOGIT_ELEMENTS[hidden.device.type] // self.model.config.vocabulary, 1)
+        hidden, head = (torch.cat(halves) if len(constants) > 1 else halves)[rows], self.model.lm_head
         parts = [
-            self.model.logprobs(hidden[part], targets[part], draws[part] if samples else None, nucleus=nucleus)
-            for part in (slice(first, first + at_once) for first in range(0, len(rows), at_once))
+            next_tokens(head, states, wanted, own_draws if samples else None, nucleus=nucleus)
+            for states, wanted, own_draws in in_pieces(head.vocabulary, hidden, targets, draws)
+            if len(rows)
         ] or [(targets, draws[:, 0].float(), targets)]
         return *(torch.cat(column) if len(parts) > 1 else column[0] for column in zip(*parts, strict=True)), hidden
 
@@ -240,6 +259,6 @@ class TorchRunner:
                 group.synchronize()
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         self.counts.update(form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens, graphs=int(graph))
-        self.counts.update(self.model.expert_sites, splits=int(decision.split))
+        self.counts.update(self._expert_sites, splits=int(decision.split))
         wanted = tokens - sum(chunk.targets.count(NO_TARGET) for chunk in chunks)
         return StepOutput(*(np.array(to_numpy(x[:wanted])) for x in outputs[: 4 if keep_hidden else 3]))

@@ -166,7 +166,7 @@ class OnRanks(Backend):
     def by_rank(self, work: Work, size: CacheSize) -> list[Any]:
         key, settings, checkpoint = self._key, self.settings, None if self._loaded else self.checkpoint
         if checkpoint and settings.device == "cpu":
-            require_host_memory(bytes_on_ranks(checkpoint.config, settings, size.tokens))
+            require_host_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens))
 
         from samesum.torch_backend import Ranks
 
@@ -208,7 +208,7 @@ class OnRanks(Backend):
 
 
 def _resident(key: str, checkpoint: Checkpoint | None, settings: Settings, group: Any, size: CacheSize) -> Any:
-    from samesum.torch_backend.model.runner import TorchRunner
+    from samesum.torch_backend.runtime.runner import TorchRunner
 
     if checkpoint:
         _RESIDENT.pop(key, None)

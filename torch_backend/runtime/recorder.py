@@ -16,8 +16,9 @@ from samesum.core.diff.recordings import Activation
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import scales_per_row
+from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_numpy
-from samesum.torch_backend.model.transformer import Transformer
+from samesum.torch_backend.nn import CausalLM, Mlp
 from samesum.torch_backend.packing import unpack
 
 PADDING = -1
@@ -39,14 +40,15 @@ class Label(NamedTuple):
 class Recorder(TorchDispatchMode):
     """For one eager step, whose real rows are `tokens`."""
 
-    def __init__(self, model: Transformer, tokens: np.ndarray) -> None:
+    def __init__(self, model: CausalLM, tokens: np.ndarray) -> None:
         super().__init__()
         self.activations: list[Activation] = []
-        self._model, self._tokens, self._labels = model, tokens, WeakIdKeyDictionary()
+        self._model, self._blocks, self._tokens, self._labels = model, model.blocks, tokens, WeakIdKeyDictionary()
         self._embedded, self._scored = 0, 0
-        self._norms = {id(model.final_norm): (len(model.blocks), "final")}
-        for layer, block in enumerate(model.blocks):
-            self._norms |= {id(block.attention_norm): (layer, "attention"), id(block.mlp_norm): (layer, "mlp")}
+        self._norms = {id(model.model.norm.weight): (len(self._blocks), "final")}
+        for layer, block in enumerate(self._blocks):
+            self._norms[id(block.input_layernorm.weight)] = layer, "attention"
+            self._norms[id(block.post_attention_layernorm.weight)] = layer, "mlp"
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -58,16 +60,16 @@ class Recorder(TorchDispatchMode):
 
     def _keep(self, x: Tensor, label: Label, first_column: int = 0, *, by_layout: bool = False) -> None:
         """`by_layout` marks a result that only a rank with the same place among as many ranks can have too."""
-        group, tokens = self._model.group, label.batch
+        layout, tokens = self._model.layout, label.batch
         if label.scattered:
-            tokens = np.pad(tokens, (0, -len(tokens) % group.size), constant_values=PADDING)
-            tokens = tokens[group.rank * ceil_div(len(tokens), group.size) :]
+            tokens = np.pad(tokens, (0, -len(tokens) % layout.size), constant_values=PADDING)
+            tokens = tokens[layout.rank * ceil_div(len(tokens), layout.size) :]
         if label.places is not None:  # a token's sorted rows go side by side, with zeros for other ranks' experts
             x = torch.cat([x, x.new_zeros((1, x.shape[1]))])[label.places]
         real, by_layout = np.flatnonzero(tokens[: len(x)] != PADDING), by_layout or label.places is not None
         values = to_numpy(x.flatten(1) if x.dim() > 1 else x[:, None])[real]
-        share = f"rank {group.rank} of {group.size}, {'leaves' if self._model.settings.in_leaves else 'one chain'}"
-        where = (label.layer, label.op, self._model.everyone.rank)
+        share = f"rank {layout.rank} of {layout.size}, {'leaves' if layout.shard.in_leaves else 'one chain'}"
+        where = (label.layer, label.op, layout.group.rank if layout.group else 0)
         self.activations.append(Activation(*where, tokens[real], values, first_column, share * by_layout))
 
     def _keep_quantized(
@@ -98,14 +100,22 @@ class Recorder(TorchDispatchMode):
 
     def _follow_head(self, name: str, result: Tensor) -> None:
         """The head takes the step's rows in pieces, in order."""
-        label = Label(self._tokens[self._scored :], len(self._model.blocks), "final", name)
-        if name == ("logits" if self._model.config.logit_scale == 1 else "times"):
-            self._keep(result, label._replace(op="logits"), self._model.shard.vocabulary.start)
+        label = Label(self._tokens[self._scored :], len(self._blocks), "final", name)
+        if name == ("logits" if self._model.spec.logit_scale == 1 else "times"):
+            self._keep(result, label._replace(op="logits"), self._model.lm_head.first)
         elif name == "logprobs":
             self._keep(result, label)
             self._scored += len(result)
 
+    def _keep_fused_sum(self, name: str, given: dict[str, Any], label: Label) -> None:
+        """The fused op does not give it. Without it, a sum that differs would be blamed on the next residual."""
+        arguments, scattered = (given["x"], given["order"], given["group"]), name == "sharded_norm"
+        total = ops.reduce_scatter(*arguments, given["dim"]) if scattered else ops.all_reduce(*arguments)
+        self._keep(total, label._replace(op=f"{label.stage}_sum", scattered=scattered))
+
     def _follow_norm(self, name: str, given: dict[str, Any], label: Label, results: Any) -> None:
+        if given.get("order"):
+            self._keep_fused_sum(name, given, label)
         layer, stage = self._norms[id(given["weight"])]
         scattered, width = label.scattered or name == "sharded_norm", len(given["weight"])
         summed = label._replace(layer=layer, stage=stage, op=f"{stage}_residual", scattered=scattered)
@@ -120,9 +130,11 @@ class Recorder(TorchDispatchMode):
 
     def _name(self, name: str, given: dict[str, Any], label: Label, result: Tensor) -> Label:
         """Keeps the result if it is one of the model's ops."""
-        shard, config, size = self._model.shard, self._model.config, self._model.config.head_size
-        heads, keys, hidden = shard.attention.columns.start, size * shard.kv_heads.start, shard.mlp.columns.start
-        embeds = (name, label.stage) == ("embed" if config.embedding_scale == 1 else "times", "embedding")
+        block = self._blocks[min(label.layer, len(self._blocks) - 1)]
+        attention, hidden = block.self_attn, block.mlp.down_proj.columns.start if isinstance(block.mlp, Mlp) else 0
+        size = attention.spec.head_size
+        heads, keys = size * attention.heads.start, size * attention.kv_heads.start
+        embeds = (name, label.stage) == ("embed" if self._model.spec.embedding_scale == 1 else "times", "embedding")
         multiplies = name in ("linear", "scaled_linear", "all_gather_matmul")
         row_parallel = multiplies and label.op in ("attention", "heads_quantized", "swiglu", "swiglu_quantized")
         if name == "quantize":
@@ -136,7 +148,7 @@ class Recorder(TorchDispatchMode):
             )
             return self._keep_quantized(result, label, op, width, count, first)
         if embeds or row_parallel or name == "sum_experts":
-            alone = self._model.group.size == 1  # then a partial is the sum
+            alone = self._model.layout.size == 1  # then a partial is the sum
             self._keep(
                 result,
                 label := label._replace(op=f"{label.stage}_{'sum' if alone else 'partial'}"),
@@ -145,7 +157,7 @@ class Recorder(TorchDispatchMode):
         elif name in ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine"):
             self._keep(result, label := label._replace(op=f"{label.stage}_sum"))
         elif multiplies and label.stage == "attention":
-            parts = result.split([size * len(shard.heads), *[size * len(shard.kv_heads)] * 2], dim=1)
+            parts = result.split([len(part.rows) for part in attention.qkv_proj.parts], dim=1)
             for op, part, first in zip("qkv", parts, (heads, keys, keys), strict=True):
                 self._keep(part, label._replace(op=op), first)
         elif multiplies:

@@ -1,0 +1,42 @@
+"""Granite with experts. It has multipliers for the embedding, attention, the residual and the logits."""
+
+from samesum.core.model.config import Config
+from samesum.core.model.family import Family
+from samesum.core.model.spec import ExpertsSpec, ModelSpec
+
+RENAMINGS = (
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.mlp\.router\.(layer\.)?", ".mlp.gate."),
+    (r"\.input_linear\.weight", ".experts.gate_up_proj"),
+    (r"\.input_linear\.", ".experts.gate_up_proj_"),
+    (r"\.output_linear\.weight", ".experts.down_proj"),
+    (r"\.output_linear\.", ".experts.down_proj_"),
+)
+
+
+def read(config: Config) -> ModelSpec:
+    experts = ExpertsSpec(
+        count=config.count("num_local_experts", 8),
+        chosen=config.count("num_experts_per_tok", 2),
+        width=config.count("intermediate_size"),
+    )
+    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
+    blocks = (
+        config.block(
+            config.attention(scale=scale, qkv_bias=bias, out_bias=bias, window=window),
+            experts,
+            residual_scale=config.number("residual_multiplier", 1),
+        )
+        for window in config.windows(config.window)
+    )
+    return config.model(
+        blocks,
+        embedding_scale=config.number("embedding_multiplier", 1),
+        logit_scale=1 / config.number("logits_scaling", 1),
+        renamings=RENAMINGS,
+    )
+
+
+FAMILY = Family(
+    model_type="granitemoe", architecture="GraniteMoe", read=read, defaults={"max_position_embeddings": 2048}
+)

@@ -1,0 +1,16 @@
+"""Llama, and the models that are saved as it, such as SmolLM2."""
+
+from samesum.core.model.config import Config
+from samesum.core.model.family import Family
+from samesum.core.model.spec import ModelSpec
+
+
+def read(config: Config) -> ModelSpec:
+    bias, mlp = config.flag("attention_bias"), config.mlp(bias=config.flag("mlp_bias"))
+    return config.model(
+        config.block(config.attention(qkv_bias=bias, out_bias=bias, window=window), mlp)
+        for window in config.windows(config.window)
+    )
+
+
+FAMILY = Family(model_type="llama", architecture="Llama", read=read, defaults={"max_position_embeddings": 2048})

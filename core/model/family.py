@@ -1,0 +1,64 @@
+"""A family turns a config into a spec. Ours are the files in `families`, and other packages can add theirs."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import Any
+
+from samesum.core.errors import InputError
+from samesum.core.model.config import Config
+from samesum.core.model.spec import ModelSpec
+
+ENTRY_POINTS = "samesum.families"
+_BUILT_IN = "samesum.core.model.families"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str  # as in config.json
+    architecture: str  # its class in transformers, without "ForCausalLM"
+    read: Callable[[Config], ModelSpec]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for a field that is left out
+
+
+_registered: dict[str, Family] = {}
+
+
+@cache
+def _built_in() -> dict[str, Family]:
+    names = (module.name for module in pkgutil.iter_modules(import_module(_BUILT_IN).__path__))
+    return {family.model_type: family for family in (import_module(f"{_BUILT_IN}.{name}").FAMILY for name in names)}
+
+
+def register(family: Family) -> Family:
+    """For this process, in place of any family with the same `model_type`. Ranks get the spec, and need no family."""
+    if not isinstance(family, Family):
+        raise InputError(f"the family is a {type(family).__name__}; give a samesum.families.Family")
+    _registered[family.model_type] = family
+    return family
+
+
+def _find(model_type: Any) -> Family:
+    known = _built_in() | _registered
+    if isinstance(model_type, str) and model_type in known:
+        return known[model_type]
+    installed = entry_points(group=ENTRY_POINTS)
+    for entry in installed:
+        if entry.name == model_type:
+            return register(entry.load())
+    names = ", ".join(sorted(known.keys() | installed.names))
+    raise InputError(f"model_type {model_type!r} is not supported; use one of {names}, or register a family")
+
+
+def read_spec(fields: Mapping[str, Any]) -> ModelSpec:
+    """From the contents of a config.json."""
+    family = _find(fields.get("model_type"))
+    config = Config({**family.defaults, **fields})
+    classes = [f"{family.architecture}{end}" for end in ("ForCausalLM", "Model")]
+    for architecture in fields.get("architectures") or ():
+        if str(architecture).lower() not in map(str.lower, classes):
+            raise InputError(f"architecture {architecture!r} is not supported; use {classes[0]}")
+    return family.read(config)

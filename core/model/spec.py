@@ -1,0 +1,196 @@
+"""A model as data: what each layer computes, with its sizes. Everything else reads this, and names no family."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+
+from samesum.core.errors import InputError, require_positive, require_positive_number
+from samesum.core.numerics.constants import MAX_VOCABULARY, fp32, score_scale
+from samesum.core.numerics.rope import Rope
+
+MAX_HEAD_SIZE = 256
+MAX_WIDTH = 32768
+MAX_LAYERS = 100_000
+MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 1024, 16
+
+Renamings = tuple[tuple[str, str], ...]
+
+
+def _require_counts(part: object, *names: str) -> None:
+    for name in names:
+        require_positive(name, getattr(part, name))
+
+
+def _round_scales(part: object, *names: str) -> None:
+    """Both backends multiply in fp32."""
+    for name in names:
+        if (scale := getattr(part, name)) is not None:
+            object.__setattr__(part, name, fp32(require_positive_number(name, scale)))
+
+
+def require_head_groups(heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise InputError(f"{heads} attention heads are no multiple of {kv_heads} key-value heads")
+
+
+def require_head_size(size: int) -> None:
+    if size % 2 or not 0 < size <= MAX_HEAD_SIZE:
+        raise InputError(f"head_dim is {size}; it must be even and at most {MAX_HEAD_SIZE}")
+
+
+def require_layer_count(what: str, count: object) -> int:
+    if (layers := require_positive(what, count)) > MAX_LAYERS:
+        raise InputError(f"{what} is {layers}; the limit is {MAX_LAYERS}")
+    return layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec:
+    """Keys and values, and maybe queries, come from projections of these widths. `rope_size` of a head is turned."""
+
+    kv_rank: int
+    query_rank: int | None
+    rope_size: int
+    value_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """Causal attention. Each KV head serves the same number of heads."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope = field(default_factory=Rope)
+    scale: float | None = None  # of q.k, in place of 1 / sqrt(head size)
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm_eps: float | None = None  # given: each head's query and key have an RMSNorm before RoPE
+    window: int | None = None  # the keys that a query sees, with its own
+    sinks: bool = False  # whether each head's softmax has one more, learned, term
+    latent: LatentSpec | None = None
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "heads", "kv_heads")
+        require_head_groups(self.heads, self.kv_heads)
+        require_head_size(self.head_size)
+        _round_scales(self, "scale")
+
+    @property
+    def heads_per_kv(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def score_scale(self) -> float:
+        return score_scale(self.head_size, self.scale)
+
+    def require_built(self, context: int | None = None) -> None:
+        """Refuses what no backend has a layer for. A window that spans the `context` hides no key."""
+        if self.window and not (context and context <= self.window):
+            raise InputError(
+                f"sliding_attention with a sliding_window of {self.window} is not supported; "
+                f"use a --max-model-len of at most {self.window}"
+            )
+        if self.sinks or self.latent:
+            raise InputError(f"attention with {'sinks' if self.sinks else 'a latent cache'} is not supported")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec:
+    """SwiGLU."""
+
+    width: int
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "width")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """SwiGLU experts, chosen by a softmax router."""
+
+    count: int
+    chosen: int  # for each token
+    width: int
+    normalised: bool = True  # whether the chosen experts' weights add up to 1
+    shared: MlpSpec | None = None  # takes every token
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "count", "chosen", "width")
+        if self.count > MAX_EXPERTS:
+            raise InputError(f"{self.count} experts are more than the limit of {MAX_EXPERTS}")
+        if self.chosen > (most := min(self.count, MAX_CHOSEN_EXPERTS)):
+            raise InputError(f"num_experts_per_tok is {self.chosen}; it must be at most {most}")
+
+    def require_built(self) -> None:
+        if self.shared:
+            raise InputError("a shared expert is not supported")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec:
+    """One layer: attention and then the mixer. Each reads an RMSNorm of the residual, and adds its result to it."""
+
+    attention: AttentionSpec
+    mixer: MlpSpec | ExpertsSpec
+    norm_eps: float = 1e-5
+    residual_scale: float = 1.0  # multiplies both results
+    output_norms: bool = False  # whether each result has an RMSNorm too, before it is added
+
+    def __post_init__(self) -> None:
+        _round_scales(self, "residual_scale")
+
+    def require_built(self, context: int) -> None:
+        self.attention.require_built(context)
+        if isinstance(self.mixer, ExpertsSpec):
+            self.mixer.require_built()
+        if self.output_norms:
+            raise InputError("a norm after attention or the MLP is not supported")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """An embedding, the blocks, an RMSNorm and a head."""
+
+    blocks: tuple[BlockSpec, ...]
+    width: int
+    vocabulary: int
+    context: int
+    norm_eps: float = 1e-5  # of the final norm
+    tied_head: bool = False
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    dtype: str = "bfloat16"
+    quantization: str | None = None  # the FP8 scheme of the blocks' projections
+    renamings: Renamings = ()  # arguments of `re.sub` that turn a saved tensor's name into the one in `tensors`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "blocks", tuple(self.blocks))
+        _require_counts(self, "layers", "width", "vocabulary", "context")
+        _round_scales(self, "embedding_scale", "logit_scale")
+        if self.width > MAX_WIDTH:
+            raise InputError(f"hidden_size is {self.width}; the limit is {MAX_WIDTH}")
+        if self.vocabulary > MAX_VOCABULARY:
+            raise InputError(f"vocab_size is {self.vocabulary}; the limit is {MAX_VOCABULARY}")
+
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @cached_property
+    def block_counts(self) -> dict[BlockSpec, int]:
+        """Each kind of block, and how many layers are of it."""
+        counts: Counter[BlockSpec] = Counter()
+        for block, run in groupby(self.blocks):
+            counts[block] += len(list(run))
+        return counts
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(block.mixer, ExpertsSpec) for block in self.block_counts)
+
+    def require_built(self) -> None:
+        for block in self.block_counts:
+            block.require_built(self.context)

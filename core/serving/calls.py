@@ -1,0 +1,42 @@
+"""Checks the arguments of `attention` and `rope`, alike for both backends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from samesum.core.errors import InputError, require_positive, require_positive_number, whole_number
+from samesum.core.model.spec import require_head_groups, require_head_size
+
+
+def require_heads(name: str, shape: Sequence[int]) -> None:
+    if len(shape) != 3 or not shape[1]:
+        raise InputError(f"{name} has shape {list(shape)}; give [tokens, heads, head size]")
+    require_head_size(shape[2])
+
+
+def checked_lengths(lengths: Any, rows: int | None = None) -> list[int]:
+    """Without those of 0. By default the rows are one sequence."""
+    given = [rows] if lengths is None else lengths.tolist() if hasattr(lengths, "tolist") else lengths
+    counts = list(map(whole_number, given)) if isinstance(given, list | tuple) else [None]
+    if any(count is None or count < 0 for count in counts):
+        raise InputError(f"lengths is {lengths!r:.80}; give a list of whole numbers")
+    kept = [count for count in counts if count]
+    if rows is not None and sum(kept) != rows:
+        raise InputError(f"the lengths add up to {sum(kept)}, but there are {rows} rows")
+    return kept
+
+
+def checked_attention(
+    q: Sequence[int], k: Sequence[int], lengths: Any, scale: float | None, window: int | None
+) -> list[int]:
+    """From the shapes of the queries and the keys. Gives the lengths."""
+    require_heads("q", q)
+    require_heads("k", k)
+    if (q[0], q[2]) != (k[0], k[2]):
+        raise InputError(f"q has shape {list(q)} and k {list(k)}; give the same tokens and head size")
+    lengths = checked_lengths(lengths, q[0])
+    if window is not None and require_positive("the window", window) < max(lengths, default=0):
+        raise InputError(f"a sliding window is not supported: {window} is less than a length of {max(lengths)}")
+    require_head_groups(q[1], k[1])
+    if scale is not None:
+        require_positive_number("the scale", scale)
+    return lengths

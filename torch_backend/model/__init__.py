@@ -1,1 +1,0 @@
-"""The tensor-parallel transformer."""

@@ -1,0 +1,96 @@
+"""A mixture of experts. An expert is never split: a rank holds the experts of its leaves."""
+
+import torch
+from torch import Tensor
+
+from samesum.core.errors import InputError, require_positive, require_positive_number
+from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
+from samesum.core.model.spec import ExpertsSpec
+from samesum.core.numerics.constants import LEAVES, fp32
+from samesum.torch_backend import ops
+from samesum.torch_backend.nn.batch import Batch, require_batch
+from samesum.torch_backend.nn.layout import Layer, Layout, require_spec
+from samesum.torch_backend.nn.linear import Linear, Part
+from samesum.torch_backend.ops.gradients import tie
+
+
+class GroupedLinear(Linear):
+    def __init__(self, ids: range, names: tuple[str, ...], inputs: int, outputs: int, layout: Layout) -> None:
+        parts = [Part(f"experts.{expert}.{name}", outputs, range(outputs)) for expert in ids for name in names]
+        super().__init__(parts, inputs, (0, inputs), bias=False, layout=layout)
+
+    def rows_read(self, x: Tensor, *bounds: Tensor) -> Tensor:
+        return x[: bounds[0][-1]]
+
+    def forward(self, x: Tensor, bounds: Tensor) -> Tensor:  # type: ignore[override]
+        """`x` is `quantized`, and sorted by expert."""
+        return ops.grouped_linear(x, bounds, self.weight, self.scales, self.layout.dtype)
+
+
+class Router(Layer):
+    def __init__(self, width: int, spec: ExpertsSpec, scale: float, layout: Layout) -> None:
+        super().__init__(layout)
+        self.weight, self.choice = layout.parameter(spec.count, width), (spec.chosen, spec.normalised, scale)
+
+    def forward(self, x: Tensor, real: Tensor) -> Tensor:
+        return ops.route(ops.logits(x, self.weight), real, *self.choice)
+
+
+class Experts(Layer):
+    """Spread over the TP ranks, which all hold every token, or with expert parallelism over the whole group.
+
+    This rank holds the experts `ids`. `output_scale` multiplies the router's weights.
+    """
+
+    def __init__(
+        self, width: int, spec: ExpertsSpec, *, output_scale: float = 1.0, layout: Layout | None = None
+    ) -> None:
+        super().__init__(layout)
+        self.spec, layout, width = require_spec(spec, ExpertsSpec), self.layout, require_positive("the width", width)
+        spec.require_built()
+        group = layout.group if layout.dispatches else None
+        rank, ranks = (group.rank, group.size) if group else (layout.rank, layout.size)
+        if ranks > LEAVES:
+            raise InputError(f"experts are spread over at most {LEAVES} ranks, not {ranks}; use fewer")
+        leaves = owned_leaves(ranks, rank)
+        self._leaf_borders = list(cut_points(spec.count, 1, LEAVES)[leaves.start : leaves.stop + 1])
+        self._owners = (list(expert_borders(spec.count, ranks)), group.channel.name) if group else ()
+        self.ids = range(self._leaf_borders[0], self._leaf_borders[-1])
+        self._first, self._count = self.ids.start, len(self.ids)
+        held = self.ids or range(1)  # a rank with no expert still needs the projections' shapes and static scales
+        self.gate = Router(width, spec, fp32(require_positive_number("output_scale", output_scale)), layout)
+        self.gate_up_proj = GroupedLinear(held, ("gate_proj", "up_proj"), width, spec.width, layout)
+        self.down_proj = GroupedLinear(held, ("down_proj",), spec.width, width, layout)
+
+    def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
+        """[T D] -> [T D], on every rank. Expert parallelism needs the `batch`."""
+        layout = self.layout
+        layout.require_rows(x, self.gate_up_proj.width, self, flat=True)
+        if layout.checked and (batch is not None or layout.dispatches):
+            require_batch(batch, x)
+        real = x.new_ones(x.shape[0], dtype=torch.int64) if batch is None else batch.slots + 1
+        if batch is not None and layout.dispatches:
+            mixed = self._dispatched(x, real, batch.capacity)
+        else:
+            partial = self._own_experts(self.gate_up_proj.quantized(x), self.gate(x, real))
+            mixed = layout.all_reduce(partial, "pairwise-narrow")  # in `batch` mode too: DP changes who owns an expert
+        return tie(mixed, [x, *self.parameters()], "Experts") if layout.checked else mixed
+
+    def _own_experts(self, x: Tensor, routes: Tensor) -> Tensor:
+        sorting = ops.sort_pairs(routes, self._first, self._count)
+        places, bounds = sorting[0], sorting[1]
+        rows = ops.spread(x, places, min(self.spec.chosen, self._count))
+        hidden = ops.swiglu(self.gate_up_proj(rows, bounds))
+        return ops.sum_experts(
+            self.down_proj(self.down_proj.quantized(hidden), bounds), places, routes, self._leaf_borders
+        )
+
+    def _dispatched(self, x: Tensor, real: Tensor, capacity: int) -> Tensor:
+        """Each TP rank sends its share of the tokens, at most `capacity`."""
+        layout, rows = self.layout, real.size(0)
+        if layout.size > 1:
+            x, real = ops.own_rows(x, layout.channel, -2), ops.own_rows(real, layout.channel, 0)
+        routes = self.gate(x, real)
+        arrived = ops.dispatch(self.gate_up_proj.quantized(x), routes, capacity, *self._owners)
+        own = ops.combine(self._own_experts(arrived[0], arrived[1]), arrived[1], routes, *self._owners)
+        return ops.all_gather(own, rows, layout.channel, -2) if layout.size > 1 else own

@@ -1,0 +1,126 @@
+"""What all layers of a model share: the ranks, the formats and the order of their sums."""
+
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from samesum.core.errors import InputError, require_choice
+from samesum.core.model.shards import Shard
+from samesum.core.numerics import fp8
+from samesum.core.numerics.formats import dtype_name
+from samesum.core.numerics.orders import Order, as_order
+from samesum.core.serving.settings import DEVICES, Settings
+from samesum.torch_backend import ops
+from samesum.torch_backend.arrays import describe
+from samesum.torch_backend.ranks.group import Group
+
+Spec = TypeVar("Spec")
+
+
+def _device(group: Group | None, device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return group.device if group else torch.device("cpu")
+    require_choice("device", str(device).partition(":")[0], DEVICES)
+    if str(device).startswith("cuda") and not torch.cuda.is_available():
+        raise InputError("there is no GPU; use device cpu")
+    resolved = torch.empty(0, device=device).device  # with its index
+    if group and resolved != group.device:
+        raise InputError(f"the device is {resolved}, but the group is on {group.device}; drop the device")
+    return resolved
+
+
+class Layout:
+    """Layers are split over `group`; with none, this process holds them whole on `device`.
+
+    The other keywords are the engine's options. With `checked=False` a layer trusts its inputs.
+    """
+
+    def __init__(
+        self,
+        group: Group | None = None,
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype = "bfloat16",
+        invariance: str = "full",
+        order: str | Order | None = None,
+        quantization: str | None = None,
+        enable_expert_parallel: bool = False,
+        checked: bool = True,
+    ) -> None:
+        if not isinstance(group, Group | None):
+            raise InputError(f"the group is a {type(group).__name__}; give a Group, as from Group.from_process_group")
+        if quantization is not None:
+            require_choice("quantization", quantization, fp8.SCHEMES)
+        replica = group.replica if group else None
+        self.rank, self.size, self.channel = (
+            (replica.rank, replica.size, replica.channel.name) if replica else (0, 1, "")
+        )
+        settings = Settings(
+            dtype=dtype_name(dtype),
+            tp=self.size,
+            invariance=invariance,
+            order=as_order(order) if order else None,
+            enable_expert_parallel=enable_expert_parallel,
+        )
+        self.group, self.device, self.dtype = group, _device(group, device), getattr(torch, settings.dtype)
+        self.quantization, self.checked, self.invariant = quantization, checked, invariance != "off"
+        self.dispatches = enable_expert_parallel and group is not None and group.size > 1
+        self.shard = Shard(self.size, self.rank, settings.in_leaves, quantization)
+        self._order, self._default_order = str(settings.order or ""), str(settings.reduction)
+
+    def parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+        """NaN until it is loaded, so that a weight that was forgotten shows."""
+        values = torch.full(shape, torch.nan, dtype=dtype or self.dtype, device=self.device)
+        return nn.Parameter(values, requires_grad=dtype is None)
+
+    def all_reduce(self, partial: Tensor, order: str | None = None) -> Tensor:
+        """`order` replaces the mode's, but not one that the layout was given."""
+        if self.size == 1:
+            return partial
+        if not (self.invariant or self._order):
+            return ops.library_all_reduce(partial, self.channel)
+        return ops.all_reduce(partial, self._order or order or self._default_order, self.channel)
+
+    def require_rows(self, x: Tensor, width: int, layer: nn.Module, *, flat: bool = False) -> None:
+        """A kernel would read past the end of anything else."""
+        if not self.checked:
+            return
+        if not isinstance(x, Tensor):
+            raise InputError(f"{type(layer).__name__} got a {type(x).__name__}; give a tensor")
+        shape_fits = (x.dim() == 2 if flat else x.dim() > 0) and x.shape[-1] == width
+        if not shape_fits or x.dtype != self.dtype or x.device != self.device:
+            raise InputError(
+                f"{type(layer).__name__} got {describe(x)} on {x.device}; "
+                f"give {dtype_name(self.dtype)}[{'tokens' if flat else '...'}, {width}] on {self.device}"
+            )
+
+
+def as_layout(given: Layout | None) -> Layout:
+    if not isinstance(given, Layout | None):
+        raise InputError(f"the layout is a {type(given).__name__}; give Layout(group)")
+    return given or Layout()
+
+
+def require_spec(given: Spec, kind: type[Spec]) -> Spec:
+    if not isinstance(given, kind):
+        raise InputError(f"the spec is {given!r:.40}; give a samesum.families.{kind.__name__}")
+    return given
+
+
+class Layer(nn.Module):
+    def __init__(self, layout: Layout | None) -> None:
+        super().__init__()
+        self.layout = as_layout(layout)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half` and `cuda` come here. They would round FP8 scales, and leave the ranks behind."""
+        moved = fn(torch.empty(0, dtype=self.layout.dtype, device=self.layout.device))
+        if (moved.dtype, moved.device) != (self.layout.dtype, self.layout.device):
+            raise InputError(f"{type(self).__name__} cannot be moved or cast; give its Layout the device and dtype")
+        return self
+
+
+def times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else ops.times(x, factor)

@@ -1,0 +1,123 @@
+"""Projections, in the layout's dtype or in FP8."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samesum.core.errors import InputError, require_positive
+from samesum.core.numerics.constants import MLP_UNIT
+from samesum.core.numerics.formats import ceil_div
+from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR
+from samesum.torch_backend import ops
+from samesum.torch_backend.nn.layout import Layer, Layout, as_layout
+from samesum.torch_backend.ops.gradients import tie
+from samesum.torch_backend.ops.matmuls import library_scaled_linear
+
+
+class Part(NamedTuple):
+    """The rows that a rank holds of one saved weight."""
+
+    name: str | None  # of the module that it is saved as, beside this one. None is this one.
+    outputs: int
+    rows: range
+
+
+class Linear(Layer):
+    """This rank's parts, one below the other. `borders` cut its `columns` of the whole weights into chains."""
+
+    bias: Tensor | None
+    scales: Tensor | None  # as `ops.scaled_linear` takes them
+    input_scale: Tensor | None
+
+    def __init__(
+        self, parts: Sequence[Part], inputs: int, borders: Sequence[int], *, bias: bool, layout: Layout | None
+    ) -> None:
+        super().__init__(layout)
+        layout, self.parts, self.inputs = self.layout, tuple(parts), inputs
+        self.columns, self.borders = range(borders[0], borders[-1]), [border - borders[0] for border in borders]
+        self.scheme, self.bias_scale = layout.quantization, 1.0
+        rows, self.width = sum(len(part.rows) for part in parts), len(self.columns)
+        self.weight = layout.parameter(rows, self.width, dtype=torch.float8_e4m3fn if self.scheme else None)
+        self.has_bias = bias  # on some rank
+        # The rank with the first columns adds it.
+        self.register_parameter("bias", layout.parameter(rows) if bias and not self.columns.start else None)
+        shape = (rows, ceil_div(self.width, BLOCK)) if self.scheme == BLOCKWISE else (rows,)
+        for name, size, held in (("scales", shape, self.scheme), ("input_scale", (1,), self.scheme == TENSOR)):
+            self.register_buffer(name, layout.parameter(*size, dtype=torch.float32).data if held else None)
+        self.in_library = False
+
+    def choose_kernel(self) -> None:
+        """Once the scales are loaded: their shape follows the checkpoint's."""
+        fits = self.scales is not None and library_scaled_linear.takes(self.weight, self.scales)
+        self.in_library = fits and not self.layout.invariant
+
+    def quantized(self, x: Tensor) -> Tensor:
+        return ops.quantize(x, self.scheme, self.borders, self.input_scale) if self.scheme else x
+
+    def rows_read(self, x: Tensor, *_: Tensor) -> Tensor:
+        """Of `forward`'s arguments."""
+        return x
+
+    def partial(self, x: Tensor) -> Tensor:
+        """Summed over this rank's columns only."""
+        self.layout.require_rows(x, self.width, self)
+        if self.scheme:
+            multiply = ops.library_scaled_linear if self.in_library else ops.scaled_linear
+            product = multiply(self.quantized(x), self.weight, self.bias, self.borders, self.scales, self.layout.dtype)
+            return tie(product, [x], "scaled_linear")
+        if self.layout.invariant:
+            return ops.linear(x, self.weight, self.bias, self.borders)
+        return ops.library_linear(x, self.weight, self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.partial(x)
+
+    def extra_repr(self) -> str:
+        outputs = " + ".join(str(part.outputs) for part in self.parts[:3]) + " + ..." * (len(self.parts) > 3)
+        return f"{self.inputs} -> {outputs}, held: {list(self.weight.shape)}"
+
+
+class ColumnParallelLinear(Linear):
+    """[..., K] -> [..., N/r]: the outputs `rows`, which a `RowParallelLinear` with the same `unit` reads.
+
+    `joins` names several projections of `out_features` each, which then run as one matmul, side by side.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = False,
+        unit: int = MLP_UNIT,
+        joins: Sequence[str] = (),
+        layout: Layout | None = None,
+    ) -> None:
+        inputs, outputs = require_positive("in_features", in_features), require_positive("out_features", out_features)
+        if isinstance(joins, str):
+            raise InputError(f"joins is {joins!r}; give a list of names")
+        self.rows = (layout := as_layout(layout)).shard.cuts(outputs, require_positive("unit", unit)).columns
+        parts = [Part(name, outputs, self.rows) for name in joins] or [Part(None, outputs, self.rows)]
+        super().__init__(parts, inputs, (0, inputs), bias=bias, layout=layout)
+
+
+class RowParallelLinear(Linear):
+    """[..., K/r] -> [..., N], summed over the ranks. K is cut at multiples of `unit`, and this rank reads `columns`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = False,
+        unit: int = MLP_UNIT,
+        layout: Layout | None = None,
+    ) -> None:
+        inputs, outputs = require_positive("in_features", in_features), require_positive("out_features", out_features)
+        cuts = (layout := as_layout(layout)).shard.cuts(inputs, require_positive("unit", unit))
+        super().__init__([Part(None, outputs, range(outputs))], inputs, cuts.borders, bias=bias, layout=layout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layout.all_reduce(self.partial(x))

@@ -1,0 +1,34 @@
+"""RMSNorm, with the residual's add."""
+
+from typing import Any
+
+from torch import Tensor
+
+from samesum.core.errors import InputError, require_positive, require_positive_number
+from samesum.core.model.spec import MAX_WIDTH
+from samesum.torch_backend import ops
+from samesum.torch_backend.nn.layout import Layer, Layout
+from samesum.torch_backend.ops.checked.dense import require_shape
+
+
+class RMSNorm(Layer):
+    """Every rank holds it whole. The passes rewrite it together with the sum over the ranks that it reads."""
+
+    def __init__(self, width: int, *, eps: float = 1e-5, layout: Layout | None = None) -> None:
+        super().__init__(layout)
+        self.width, self.eps = require_positive("the width", width), require_positive_number("eps", eps)
+        if self.width > MAX_WIDTH:
+            raise InputError(f"the width is {width}; the limit is {MAX_WIDTH}")
+        self.weight = self.layout.parameter(self.width)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        """The norm of x. With a residual: the norm of x + residual, and that sum."""
+        self.layout.require_rows(x, self.width, self)
+        if residual is None:
+            return ops.norm(x, self.weight, self.eps)
+        if self.layout.checked:
+            require_shape("the residual", residual, tuple(x.shape), x)
+        return ops.add_norm(x, residual, self.weight, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, eps={self.eps}"
