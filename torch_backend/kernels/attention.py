@@ -16,7 +16,7 @@ from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import decode, prefill
 from samesum.torch_backend.kernels.hopper.pages import takes
-from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, fold_reached, weigh
+from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, fold_reached, weigh
 
 _FOLDED_AT_ONCE = tl.constexpr(8)  # segments, whose loads are then in flight together
 
@@ -44,7 +44,7 @@ def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE:
         sums = tl.dot(weights, ones, sums * carry, input_precision="ieee")
     if q.dtype == tl.float32:
         acc += 0.0  # a chain of FMAs can underflow to -0.0
-    return top, tl.max(sums, axis=1, keep_dims=True), acc
+    return Softmax(top, tl.max(sums, axis=1, keep_dims=True), acc)
 
 
 @triton.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "tiles"])
@@ -88,7 +88,7 @@ def _attention(
             right = _segment(
                 q, cache, pages, kv, kv_heads, positions, start, tl.minimum(start + SEGMENT, end), scale, SIZE
             )
-            top, total, acc = fold_reached((top, total, acc), right, positions >= start, q.dtype != tl.float32)
+            top, total, acc = fold_reached(Softmax(top, total, acc), right, positions >= start, q.dtype != tl.float32)
         tl.store(out + place * SIZE + columns, tl.div_rn(acc, total), ours & (columns < SIZE))
 
 
@@ -103,12 +103,14 @@ def _fold_segments(parts, extents, out, heads, segments, SIZE: tl.constexpr, PAD
     count = tl.cdiv(tl.load(extent + 2), SEGMENT)
     chaining.follow_and_lead()
     for first in range(0, count, _FOLDED_AT_ONCE):
-        rights = ()
+        tops, totals, accs = (), (), ()
         for i in tl.static_range(_FOLDED_AT_ONCE):
             part = parts + (place * segments + tl.minimum(first + i, count - 1)) * (PADDED + 16)
-            rights = rights + ((tl.load(part + PADDED), tl.load(part + PADDED + 1), tl.load(part + columns)),)
+            tops, totals = tops + (tl.load(part + PADDED),), totals + (tl.load(part + PADDED + 1),)
+            accs = accs + (tl.load(part + columns),)
         for i in tl.static_range(_FOLDED_AT_ONCE):
-            top, total, acc = fold_reached((top, total, acc), rights[i], first + i < count, CUBIC)
+            right = Softmax(tops[i], totals[i], accs[i])
+            top, total, acc = fold_reached(Softmax(top, total, acc), right, first + i < count, CUBIC)
     tl.store(out + place * SIZE + columns, tl.div_rn(acc, total), columns < SIZE)
 
 

@@ -17,18 +17,18 @@ from samesum.torch_backend.kernels.tiles import grouped_tile
 
 @triton.jit(do_not_specialize=["m", "experts", "steps"])
 def _grouped_matmul(x, w, extras, out, bounds, m, n, experts, borders, steps, PADDED: tl.constexpr, TILE: tl.constexpr):
-    column_tiles, ids = tl.cdiv(n, TILE[1]), tl.arange(0, PADDED)
-    row_tile, column = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * TILE[1]
+    column_tiles, ids = tl.cdiv(n, TILE.columns), tl.arange(0, PADDED)
+    row_tile, column = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * TILE.columns
     counts = tl.load(bounds + ids + 1, ids < experts, other=0) - tl.load(bounds + ids, ids < experts, other=0)
-    tiles = (counts + TILE[0] - 1) // TILE[0]
+    tiles = (counts + TILE.rows - 1) // TILE.rows
     before = tl.cumsum(tiles, axis=0) <= row_tile
     expert = tl.sum(before.to(tl.int32))
     if expert < experts:
-        row = tl.load(bounds + expert) + (row_tile - tl.sum(tl.where(before, tiles, 0))) * TILE[0]
+        row = tl.load(bounds + expert) + (row_tile - tl.sum(tl.where(before, tiles, 0))) * TILE.rows
         tile = tile_product(
             x, w, extras, row, expert * n + column, m, experts * n, borders, steps, TILE, out.dtype.element_ty
         )
-        rows = row + tl.arange(0, TILE[0])
+        rows = row + tl.arange(0, TILE.rows)
         products.store_rows(out + rows.to(tl.int64) * n, tile, rows < tl.load(bounds + expert + 1), column, n)
 
 

@@ -19,7 +19,7 @@ def _matmul(x, w, extras, weight, out, m, n, borders, steps, TILE: tl.constexpr)
     chaining.follow_and_lead()
     row, column = tile_position(tl.program_id(0), m, n, 0, TILE)
     tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, out.dtype.element_ty)
-    rows = row + tl.arange(0, TILE[0])
+    rows = row + tl.arange(0, TILE.rows)
     store_rows(out + rows.to(tl.int64) * n, tile, rows < m, column, n)
 
 

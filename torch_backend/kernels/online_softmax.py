@@ -1,5 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The steps of attention's softmax. Its state is the largest score, the weights' sum and the weighted values."""
+"""The steps of attention's softmax."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,6 +11,12 @@ from samesum.torch_backend.kernels.functions import decay
 
 BLOCK = tl.constexpr(KEY_BLOCK)
 SEGMENT = tl.constexpr(KEY_SEGMENT)
+
+
+class Softmax(NamedTuple):
+    top: Any  # the largest score
+    total: Any  # the sum of the weights
+    acc: Any  # the weighted values
 
 
 @triton.jit
@@ -22,7 +30,8 @@ def weigh(top, scores, DTYPE: tl.constexpr, KEYS: tl.constexpr = 1):
 @triton.jit
 def fold_reached(state, right, reached, CUBIC: tl.constexpr):
     """Joins the next segment's state, for the rows that have `reached` it."""
-    top = tl.maximum(state[0], right[0])
-    old, new = decay(state[0] - top, CUBIC), decay(right[0] - top, CUBIC)
-    total, acc = state[1] * old + right[1] * new, state[2] * old + right[2] * new
-    return tl.where(reached, top, state[0]), tl.where(reached, total, state[1]), tl.where(reached, acc, state[2])
+    top = tl.maximum(state.top, right.top)
+    old, new = decay(state.top - top, CUBIC), decay(right.top - top, CUBIC)
+    total, acc = state.total * old + right.total * new, state.acc * old + right.acc * new
+    top, total = tl.where(reached, top, state.top), tl.where(reached, total, state.total)
+    return Softmax(top, total, tl.where(reached, acc, state.acc))

@@ -11,7 +11,7 @@ scales. Otherwise the chains are added, and their sum is multiplied by that prod
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -27,6 +27,26 @@ from samesum.torch_backend.kernels.tiles import Tile, choose_tile
 from samesum.torch_backend.packing import unpack_for
 
 
+class Extras(NamedTuple):
+    """What a product reads beside its two factors. In FP8, the weight has one of the three kinds of scale."""
+
+    x_stride: int | None = None  # None where TMA loads
+    w_stride: int | None = None
+    bias: torch.Tensor | None = None
+    x_scales: torch.Tensor | None = None
+    x_step: int | None = None  # their stride
+    by_channel: torch.Tensor | None = None
+    by_row: torch.Tensor | None = None  # and by block of K
+    by_block: torch.Tensor | None = None
+    w_step: int | None = None  # the stride of the last two
+
+
+class Prefetch(NamedTuple):
+    start: torch.Tensor
+    row_bytes: int
+    wanted: int  # bytes of each row
+
+
 @triton.jit
 def _load(source, stride, first, count, k, stop, ROWS: tl.constexpr, DEPTH: tl.constexpr):
     if stride is None:
@@ -40,8 +60,9 @@ def _load(source, stride, first, count, k, stop, ROWS: tl.constexpr, DEPTH: tl.c
 @triton.jit
 def _block_scale(extras, rows, columns, column, m, n, k, stop):
     """The product of the two scales for the block at `k`: [rows, 1] where a tile lies in one block of the weight."""
-    x_scales, x_step, by_row, by_block, w_step = extras[3], extras[4], extras[6], extras[7], extras[8]
-    left = tl.load(x_scales + rows.to(tl.int64) * x_step + k // BLOCK, (rows < m) & (k < stop), other=0)[:, None]
+    by_row, by_block, w_step = extras.by_row, extras.by_block, extras.w_step
+    x_scales = extras.x_scales + rows.to(tl.int64) * extras.x_step
+    left = tl.load(x_scales + k // BLOCK, (rows < m) & (k < stop), other=0)[:, None]
     if by_block is not None:
         return left * tl.load(by_block + column // BLOCK * w_step + k // BLOCK, (k < stop) & (column < n), other=0)
     else:
@@ -50,10 +71,9 @@ def _block_scale(extras, rows, columns, column, m, n, k, stop):
 
 @triton.jit
 def scale_leaf(acc, extras, rows, columns, m, n, leaf):
-    x_scales, x_step, by_channel = extras[3], extras[4], extras[5]
-    if by_channel is not None:
-        left = tl.load(x_scales + rows.to(tl.int64) * x_step + leaf, rows < m)
-        acc *= left[:, None] * tl.load(by_channel + columns, columns < n)[None, :]
+    if extras.by_channel is not None:
+        left = tl.load(extras.x_scales + rows.to(tl.int64) * extras.x_step + leaf, rows < m)
+        acc *= left[:, None] * tl.load(extras.by_channel + columns, columns < n)[None, :]
     return acc
 
 
@@ -77,34 +97,33 @@ def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, FMAS: tl.con
 @triton.jit
 def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.constexpr, DTYPE: tl.constexpr):
     """The tile at (row, column). Every leaf takes `steps` steps, in one loop, so that the loads never pause."""
-    ROWS: tl.constexpr = TILE[0]
-    COLUMNS: tl.constexpr = TILE[1]
-    DEPTH: tl.constexpr = TILE[2]
-    EVEN: tl.constexpr = TILE[5]
+    ROWS: tl.constexpr = TILE.rows
+    COLUMNS: tl.constexpr = TILE.columns
+    DEPTH: tl.constexpr = TILE.depth
+    EVEN: tl.constexpr = TILE.even
     LEAVES: tl.constexpr = len(borders) - 1
-    x_stride, w_stride, biases = extras[0], extras[1], extras[2]
-    SCALED: tl.constexpr = extras[3] is not None
+    SCALED: tl.constexpr = extras.x_scales is not None
     FMAS: tl.constexpr = SCALED or x.dtype == tl.pointer_type(tl.float32)
     rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     bias = None
-    if biases is not None:
-        bias = tl.load(biases + columns, columns < n).to(tl.float32)[None, :]
+    if extras.bias is not None:
+        bias = tl.load(extras.bias + columns, columns < n).to(tl.float32)[None, :]
     acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     one = to_node(acc, DTYPE)  # the open nodes of the tree, by the leaves that they hold
     two, four = one, one
     closed, end = 0, steps - 1
     tl.assume(LEAVES * steps > 0)  # a path round the loop would make ptxas wait after every wgmma
-    for i in tl.range(LEAVES * steps, num_stages=TILE[3]):
+    for i in tl.range(LEAVES * steps, num_stages=TILE.stages):
         k, stop = i * DEPTH, borders[LEAVES]
         if not EVEN:
             start, stop = leaf_borders(borders, i // steps)
             k = start + i % steps * DEPTH
             k = tl.where(k < stop, k, borders[LEAVES])  # past a short leaf's end, load the zeros beyond K
-        a = _load(x, x_stride, row, m, k, stop, ROWS, DEPTH)
-        b = _load(w, w_stride, column, n, k, stop, COLUMNS, DEPTH)
+        a = _load(x, extras.x_stride, row, m, k, stop, ROWS, DEPTH)
+        b = _load(w, extras.w_stride, column, n, k, stop, COLUMNS, DEPTH)
         if not SCALED:
             acc = tl.dot(a, b.T, acc, input_precision="ieee")
-        elif extras[5] is not None:
+        elif extras.by_channel is not None:
             acc = tl.fma(tl.dot(a, b.T), 1.0, acc)  # `acc + dot` would be folded into one chain
         else:
             scale = _block_scale(extras, rows, columns, column, m, n, k, stop)
@@ -120,7 +139,7 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
                     two = tl.where(closed % 4 == 1, pair, two)
                 one, acc, closed, end = node, _cleared(acc), closed + 1, end + steps
     whole, empty = scale_leaf(acc, extras, rows, columns, m, n, LEAVES - 1), borders[LEAVES - 1] == borders[LEAVES]
-    whole = _close_leaf(whole, bias, LEAVES - 1, empty, not EVEN or x_stride is not None, FMAS)
+    whole = _close_leaf(whole, bias, LEAVES - 1, empty, not EVEN or extras.x_stride is not None, FMAS)
     if LEAVES == 1:
         return whole.to(DTYPE)
     else:
@@ -135,11 +154,13 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
 @triton.jit
 def tile_position(index, m, n, first_row, TILE: tl.constexpr):
     """The first row and column of a tile. Rows go round from `first_row`. With no columns there is still one tile."""
-    BAND: tl.constexpr = TILE[4] // TILE[0]
-    row_tiles, column_tiles = tl.cdiv(m, TILE[0]), tl.maximum(tl.cdiv(n, TILE[1]), 1)
+    BAND: tl.constexpr = TILE.band // TILE.rows
+    row_tiles, column_tiles = tl.cdiv(m, TILE.rows), tl.maximum(tl.cdiv(n, TILE.columns), 1)
     band, place = index // (BAND * column_tiles), index % (BAND * column_tiles)
     height = tl.minimum(row_tiles - band * BAND, BAND)
-    return (band * BAND + place % height + first_row // TILE[0]) % row_tiles * TILE[0], place // height * TILE[1]
+    return (
+        band * BAND + place % height + first_row // TILE.rows
+    ) % row_tiles * TILE.rows, place // height * TILE.columns
 
 
 @triton.jit
@@ -151,22 +172,22 @@ def store_rows(starts, tile, real, column, n):
 @triton.jit
 def prefetch_weight(weight, n, lanes, m, TILE: tl.constexpr):
     """Asks for the start of this block's first rows, which the kernel before this one leaves the memory idle for."""
-    start, row_bytes, count = weight
-    EACH: tl.constexpr = max(lanes.shape[0] // TILE[1], 1)
+    EACH: tl.constexpr = max(lanes.shape[0] // TILE.columns, 1)
     rows = tl.minimum(tile_position(tl.program_id(0), m, n, 0, TILE)[1] + lanes // EACH, n - 1).to(tl.int64)
-    chaining.prefetch(start + rows * row_bytes + lanes % EACH * (count // EACH), count // EACH)
+    chaining.prefetch(
+        weight.start + rows * weight.row_bytes + lanes % EACH * (weight.wanted // EACH), weight.wanted // EACH
+    )
 
 
 def suits_tma(x: torch.Tensor) -> bool:
     return bool(x.numel()) and (x.data_ptr() | x.stride(0) * x.itemsize) % 16 == 0
 
 
-def prefetched(weight: torch.Tensor, tile: Tile) -> tuple[torch.Tensor, int, int] | None:
-    """`prefetch_weight`'s first argument."""
+def prefetched(weight: torch.Tensor, tile: Tile) -> Prefetch | None:
     row_bytes = weight.stride(0) * weight.itemsize
     if not (suits_tma(weight) and 0 < tile.prefetch <= row_bytes):
         return None
-    return weight.view(torch.uint8), row_bytes, tile.prefetch
+    return Prefetch(weight.view(torch.uint8), row_bytes, tile.prefetch)
 
 
 def operands(
@@ -179,16 +200,18 @@ def operands(
 ) -> tuple[tuple[Any, ...], Tile, int]:
     """`tile_product`'s arguments `x, w, extras`, with the tile and the steps a leaf. With `scales`, `x` is packed.
 
-    The extras are the two strides, or None for TMA; the bias; x's scales and their stride; and the weight's scales by
-    channel, by row and block, or by block, with their stride. TMA cannot mask, so it serves only where every leaf ends
-    at a step's end or at the end of K.
+    TMA cannot mask, so it serves only where every leaf ends at a step's end or at the end of K.
     """
-    weight, bias, scaling = weight.contiguous(), None if bias is None else bias.contiguous(), (None,) * 6
+    weight, extras = weight.contiguous(), Extras(bias=None if bias is None else bias.contiguous())
     if scales is not None:
-        x, x_scales = unpack_for(x, weight, scales, len(borders) - 1)
-        kind = 0 if scales.dim() == 1 else 1 if len(scales) == len(weight) else 2
-        by_kind = (scales.contiguous() if kind == other else None for other in range(3))
-        scaling = (x_scales, x_scales.stride(0), *by_kind, scales.shape[-1] if kind else None)  # type: ignore[assignment]
+        (x, x_scales), scales = unpack_for(x, weight, scales, len(borders) - 1), scales.contiguous()
+        extras = extras._replace(x_scales=x_scales, x_step=x_scales.stride(0))
+        if scales.dim() == 1:
+            extras = extras._replace(by_channel=scales)
+        elif len(scales) == len(weight):
+            extras = extras._replace(by_row=scales, w_step=scales.shape[1])
+        else:
+            extras = extras._replace(by_block=scales, w_step=scales.shape[1])
     tile = tile or choose_tile(len(x), len(weight), len(borders) - 1, x.itemsize)
     aligned = x.itemsize < 4 and suits_tma(x) and suits_tma(weight)
     inner, allowed = (
@@ -201,10 +224,10 @@ def operands(
         tile = tile._replace(depth=depths[0])
         sides = ((x, tile.rows), (weight, tile.columns))
         left, right = (TensorDescriptor.from_tensor(side, [rows, tile.depth]) for side, rows in sides)
-        factors = (left, right, (None, None, bias, *scaling))
+        factors = (left, right, extras)
     else:
         tile = tile._replace(depth=min(tile.depth, allowed[-1]), stages=min(tile.stages, 3))
-        factors = (x, weight, (x.stride(0), weight.stride(0), bias, *scaling))
+        factors = (x, weight, extras._replace(x_stride=x.stride(0), w_stride=weight.stride(0)))
     steps = ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
     even = len(borders) == 2 or inner == [leaf * steps * tile.depth for leaf in range(len(borders) - 1)]
     return factors, tile._replace(even=even), steps

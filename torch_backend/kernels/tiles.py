@@ -7,6 +7,17 @@ from samesum.core.numerics.formats import ceil_div, next_power_of_two
 SMS = 132
 
 
+class Shape(NamedTuple):
+    """The part of a `Tile` that a kernel is compiled for."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int | None  # given: the loop pipelines its loads of scales too
+    band: int
+    even: bool
+
+
 class Tile(NamedTuple):
     rows: int
     columns: int
@@ -26,16 +37,13 @@ class Tile(NamedTuple):
         return self.rows * self.columns > 128 * 128
 
     @property
+    def shape(self) -> Shape:
+        stages = self.stages if self.prefetches_scales else None
+        return Shape(self.rows, self.columns, self.depth, stages, self.band, self.even)
+
+    @property
     def options(self) -> dict[str, Any]:
-        shape = (
-            self.rows,
-            self.columns,
-            self.depth,
-            self.stages if self.prefetches_scales else None,
-            self.band,
-            self.even,
-        )
-        return {"TILE": shape, "num_warps": self.warps, "num_stages": self.stages}
+        return {"TILE": self.shape, "num_warps": self.warps, "num_stages": self.stages}
 
 
 def _fp8_tile(squares: float) -> Tile:

@@ -7,6 +7,7 @@ when every rank's senders are running, so its waiting tiles cannot keep a sender
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,6 +27,18 @@ BLOCKS_PER_SENDER = 4
 COPY_WARPS = 16
 COPY_BYTES = 64 << 10
 _PIECE = tl.constexpr(256)  # rows
+
+
+class Senders(NamedTuple):
+    """What a tile needs to wait for its rows."""
+
+    own: Any
+    senders: Any
+    epochs: Any
+    flags: Any
+    state: Any
+    rank: Any
+    call: Any
 
 
 @triton.jit
@@ -73,10 +86,10 @@ def _matmul_as_rows_arrive(
     """In `out`, the ranks' rows start `out_own` apart."""
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, column = tile_position(index, RANKS * own, n, rank * own, TILE)
-        last = tl.minimum(row + TILE[0], RANKS * own) - 1
+        last = tl.minimum(row + TILE.rows, RANKS * own) - 1
         _wait_for_rows(arrivals, row, last, tl.arange(0, AT_ONCE))
         tile = tile_product(x, w, extras, row, column, RANKS * own, n, borders, steps, TILE, out.dtype.element_ty)
-        rows = row + tl.arange(0, TILE[0])
+        rows = row + tl.arange(0, TILE.rows)
         products.store_rows(out + (rows // own * out_own + rows % own).to(tl.int64) * n, tile, rows <= last, column, n)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         gdc_wait()  # the kernel after this one must also come after the senders
@@ -102,7 +115,7 @@ def all_gather_matmul(
     )  # fmt: skip
     # Triton specialises the numbers in a tuple by value, so each travels as the same kind of number: large and odd.
     numbers = [(1 << 33) + 2 * number + 1 for number in (own, senders, space.rank, space.call)]
-    arrivals = (*numbers[:2], *link[:3], *numbers[2:])
+    arrivals = Senders(*numbers[:2], *link[:3], *numbers[2:])
     waiting = specialised.Arrivals(_wait_for_rows, arrivals)
     if specialised.multiply(
         gathered, weight, bias, borders, scales, out.unbind(), first_row=space.rank * own, arrivals=waiting

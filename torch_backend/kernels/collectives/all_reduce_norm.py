@@ -14,6 +14,7 @@ from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.collectives import push, staged, waits
 from samesum.torch_backend.kernels.collectives.progress import grid_barrier
+from samesum.torch_backend.kernels.collectives.push import Link
 from samesum.torch_backend.kernels.collectives.sums import plan
 from samesum.torch_backend.kernels.collectives.workspace import MAX_SEGMENTS, MAX_TILES, PUSH_THREADS, Workspace
 from samesum.torch_backend.kernels.functions import inverse_root_of_mean, pairwise_sum
@@ -54,7 +55,7 @@ def _one_round_all_reduce_norm(
         values, weight = tl.load(x + index, inside, other=0), tl.load(weights + columns, inside, other=0)
         if residual is not None:
             earlier = tl.load(residual + index, inside, other=0)
-        totals, epoch = push.reduce((values,), firsts < width, epoch, (inboxes, inbox, state, rank, call), PLAN)
+        totals, epoch = push.reduce((values,), firsts < width, epoch, Link(inboxes, inbox, state, rank, call), PLAN)
         values = totals[0]
         if residual is not None:
             values += earlier
@@ -99,7 +100,7 @@ def _two_round_all_reduce_norm(
             parts = parts + (tl.load(x + row * width + columns, columns < width, other=0),)
             if residual is not None:
                 earlier = earlier + (tl.load(residual + row * width + columns, columns < width, other=0),)
-        totals, epoch = push.reduce(parts, firsts < width, epoch, (inboxes, inbox, state, rank, call), PLAN)
+        totals, epoch = push.reduce(parts, firsts < width, epoch, Link(inboxes, inbox, state, rank, call), PLAN)
         for peer in tl.static_range(len(inboxes)):
             slices = slices + (totals[peer] if residual is None else totals[peer] + earlier[peer],)
         normed = add_and_normalise(_side_by_side(slices), None, sums, row * width, weights, width, eps)

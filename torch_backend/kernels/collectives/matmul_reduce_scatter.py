@@ -30,7 +30,7 @@ def _matmul_to_owners(x, w, extras, stages, m, n, borders, steps, own, rank, TIL
     # Each rank starts at another owner, and ends with its own rows, which have no way to go.
     row, column = tile_position(tl.program_id(0), m, n, (rank + 1) * own, TILE)
     tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, stages[0].dtype.element_ty)
-    rows = row + tl.arange(0, TILE[0])
+    rows = row + tl.arange(0, TILE.rows)
     # Rows are addressed from one stage: among a tensor of pointers, newer compilers lose sight of the alignment.
     owners = pick([stage.to(tl.int64) - stages[0].to(tl.int64) for stage in stages], rows // own)
     starts = owners // 16 * (128 // tile.dtype.primitive_bitwidth) + (rank * own + rows % own) * n

@@ -9,6 +9,8 @@ stand for "not here yet". It has two inboxes, used in turn: it can be at most on
 needed that twin's words to finish the round before.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -24,6 +26,16 @@ from samesum.torch_backend.kernels.functions import pick
 _THREADS = tl.constexpr(PUSH_THREADS)
 _TOGETHER = tl.constexpr(128)  # threads whose slots lie side by side
 LEAST_THREADS = 64  # that a block puts to work
+
+
+class Link(NamedTuple):
+    """Every rank's inbox, this rank's own, and what a wait needs."""
+
+    inboxes: Any
+    inbox: Any
+    state: Any
+    rank: Any
+    call: Any
 
 
 @triton.jit
@@ -70,7 +82,7 @@ def _exchange(parts, active, epoch, link):
 @triton.jit
 def reduce(parts, active, epoch, link, PLAN: tl.constexpr):
     """Each of `parts` summed over the ranks, and the next epoch. One part takes one round, and one a rank take two."""
-    RANKS: tl.constexpr = len(link[0])
+    RANKS: tl.constexpr = len(link.inboxes)
     terms, epoch = _exchange(parts * RANKS if len(parts) == 1 else parts, active, epoch, link)
     sums = (add_in_order(terms, PLAN, RANKS),)
     if len(parts) > 1:
@@ -92,14 +104,14 @@ def _push_all_reduce(
             places = places + ((first + part * used + threads)[:, None] * EACH + tl.arange(0, EACH)[None, :],)
             parts = parts + (tl.load(x + places[part], ours & (places[part] < n), other=0),)
         active = (threads < used) & ((first + threads) * EACH < n)
-        sums, epoch = reduce(parts, active, epoch, (inboxes, inbox, state, rank, call), PLAN)
+        sums, epoch = reduce(parts, active, epoch, Link(inboxes, inbox, state, rank, call), PLAN)
         for part in tl.static_range(PARTS):
             tl.store(out + places[part], sums[part], ours & (places[part] < n))
     tl.store(own_epochs(epochs, THREADS), epoch)
 
 
 def link(space: Workspace) -> tuple[object, ...]:
-    """The arguments `epochs, inboxes, inbox, state, rank, call`. All but the first make up `reduce`'s link."""
+    """The arguments `epochs, inboxes, inbox, state, rank, call`. All but the first make up a `Link`."""
     inboxes = space.inboxes.views(torch.uint8)
     return space.push_epochs, inboxes, inboxes[space.rank], space.state, space.rank, space.call
 

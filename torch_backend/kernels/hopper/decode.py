@@ -5,6 +5,8 @@ Both products are transposed, so that the keys and not a few heads fill the tens
 does not tell the two factors apart.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from samesum.core.numerics.formats import next_power_of_two
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.hopper import pages, ring
-from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, product_layout
+from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, Stages, product_layout
 from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, weigh
 from samesum.torch_backend.kernels.tiles import SMS
 
@@ -22,18 +24,36 @@ STAGES = 3  # two blocks then fit on an SM; a block that has one to itself takes
 _REGISTERS = 120
 
 
+class Job(NamedTuple):
+    """A segment of `length` keys. `q` and `p` are buffers for the queries and the weights."""
+
+    queries: Any
+    parts: Any
+    stages: Any
+    q: Any
+    p: Any
+    length: Any
+    token: Any
+    first_head: Any
+    heads: Any
+    segments: Any
+    scale: Any
+
+
 @gluon.jit
 def _consume(job, GROUP: gl.constexpr):
-    queries, parts, stages, q, p, count, token, first_head, heads, segments, scale = job
+    stages, q, p, count = job.stages, job.q, job.p, job.length
     barriers, ks, vs = stages
     HEADS: gl.constexpr = q.shape[0]
     SIZE: gl.constexpr = q.shape[1]
     VECTORS: gl.constexpr = pages.vectors(SIZE)
     LAYOUT: gl.constexpr = product_layout(HEADS, q.dtype)
     rows = gl.arange(0, HEADS, gl.SliceLayout(1, VECTORS))[:, None]
-    place = (token * heads + first_head + rows) * SIZE + gl.arange(0, SIZE, gl.SliceLayout(0, VECTORS))[None, :]
-    ours = (rows < GROUP) & (first_head + rows >= 0) & (first_head + rows < heads)
-    ring.publish(q, gl.load(queries + place, ours, other=0.0))
+    place = (job.token * job.heads + job.first_head + rows) * SIZE + gl.arange(0, SIZE, gl.SliceLayout(0, VECTORS))[
+        None, :
+    ]
+    ours = (rows < GROUP) & (job.first_head + rows >= 0) & (job.first_head + rows < job.heads)
+    ring.publish(q, gl.load(job.queries + place, ours, other=0.0))
 
     ones = gl.full([BLOCK, BLOCK], 1.0, q.dtype, gl.DotOperandLayout(0, LAYOUT, 2))
     keys = gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))[:, None]
@@ -42,7 +62,7 @@ def _consume(job, GROUP: gl.constexpr):
     upcoming = pages.take(stages, 0, count)
     scores = warpgroup_mma(ks.index(upcoming), q.permute((1, 0)), sums, use_acc=False)
     for key in range(0, count, BLOCK):
-        scaled, slot = gl.where(key + keys < count, scores * scale, -float("inf")), upcoming
+        scaled, slot = gl.where(key + keys < count, scores * job.scale, -float("inf")), upcoming
         if key + BLOCK < count:
             upcoming = pages.take(stages, key + BLOCK, count)
         pending = warpgroup_mma(ks.index(upcoming), q.permute((1, 0)), scores, use_acc=False, is_async=True)
@@ -56,9 +76,9 @@ def _consume(job, GROUP: gl.constexpr):
         ring.release(barriers, slot)
 
     columns = gl.arange(0, HEADS, gl.SliceLayout(0, LAYOUT))[None, :]
-    head = first_head + columns
-    part = parts + (token * heads + head) * segments * (SIZE + 16)
-    ours = (columns < GROUP) & (head >= 0) & (head < heads)
+    head = job.first_head + columns
+    part = job.parts + (job.token * job.heads + head) * job.segments * (SIZE + 16)
+    ours = (columns < GROUP) & (head >= 0) & (head < job.heads)
     gl.store(part + gl.arange(0, SIZE, gl.SliceLayout(1, LAYOUT))[:, None], acc, ours)
     gl.store(part + SIZE + keys, gl.where(keys == 0, top, sums), ours & (keys < 2))
 
@@ -69,7 +89,7 @@ def _specialised_decode(
     GROUP: gl.constexpr, HEADS: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     SIZE: gl.constexpr = cache.block_shape[1]
-    stages = (ring.barriers(STAGES, 1), ring.buffers(cache, STAGES), ring.buffers(cache, STAGES))
+    stages = Stages(ring.barriers(STAGES, 1), ring.buffers(cache, STAGES), ring.buffers(cache, STAGES))
     q = gl.allocate_shared_memory(cache.dtype, [HEADS, SIZE], cache.layout)
     p = gl.allocate_shared_memory(cache.dtype, [HEADS, BLOCK], cache.layout)
     chaining.follow_and_lead()
@@ -80,7 +100,7 @@ def _specialised_decode(
     parts, table = parts + segment * (SIZE + 16), table + sequence * page_stride + segment * (SEGMENT // BLOCK)
     page = gl.load(table, volatile=True)  # or it would sink into the branch
     if count > 0:
-        job = (queries, parts, stages, q, p, count, token, kv * GROUP - skipped, heads, segments, scale)
+        job = Job(queries, parts, stages, q, p, count, token, kv * GROUP - skipped, heads, segments, scale)
         source = (cache, stages, table, page, kv, kv_heads, count)
         gl.warp_specialize([(_consume, (job, GROUP)), (pages.produce, source)], [1], [PRODUCER_REGISTERS])
 

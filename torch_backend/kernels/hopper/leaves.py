@@ -5,6 +5,8 @@ A node is a tuple of pieces of up to 128 columns. An open node waits in register
 larger in shared memory, and any above that in global memory.
 """
 
+from typing import Any, NamedTuple
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,10 +18,21 @@ from samesum.torch_backend.kernels.products import scale_leaf
 from samesum.torch_backend.kernels.quantize import BLOCK
 
 
+class Where(NamedTuple):
+    """A consumer's place in the whole product, for its scales."""
+
+    extras: Any
+    row: Any
+    column: Any
+    m: Any
+    n: Any
+    blocks: Any  # of K
+
+
 @gluon.jit
 def _chain(stages, first, steps, CONSUMER: gl.constexpr):
     ring, xs, ws = stages
-    CONSUMERS: gl.constexpr = xs.shape[0] // ring[0].shape[0]
+    CONSUMERS: gl.constexpr = xs.shape[0] // ring.full.shape[0]
     acc = gl.full([ROWS, ws.shape[1]], 0.0, gl.float32, product_layout(ws.shape[1], ws.dtype))
     before = 0
     step, more = first, gl.to_tensor(True)
@@ -43,17 +56,17 @@ def _chain(stages, first, steps, CONSUMER: gl.constexpr):
 
 @gluon.jit
 def _block_scales(extras, rows, column, m, block, blocks):
-    x_scales, x_step, by_block, w_step = extras[3], extras[4], extras[7], extras[8]
-    left = gl.load(x_scales + rows.to(gl.int64) * x_step + block, (rows < m) & (block < blocks), other=0.0)
-    return left, gl.load(by_block + column // BLOCK * w_step + block, block < blocks, other=0.0)
+    x_scales = extras.x_scales + rows.to(gl.int64) * extras.x_step
+    left = gl.load(x_scales + block, (rows < m) & (block < blocks), other=0.0)
+    return left, gl.load(extras.by_block + column // BLOCK * extras.w_step + block, block < blocks, other=0.0)
 
 
 @gluon.jit
 def _scaled_chains(stages, first, steps, leaf, where, CONSUMER: gl.constexpr):
     ring, xs, ws = stages
     extras, row, column, m, n, blocks = where
-    CONSUMERS: gl.constexpr = xs.shape[0] // ring[0].shape[0]
-    BY_BLOCK: gl.constexpr = extras[7] is not None
+    CONSUMERS: gl.constexpr = xs.shape[0] // ring.full.shape[0]
+    BY_BLOCK: gl.constexpr = extras.by_block is not None
     LAYOUT: gl.constexpr = product_layout(ws.shape[1], ws.dtype)
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     dot = gl.full([ROWS, ws.shape[1]], 0.0, gl.float32, LAYOUT)
@@ -103,7 +116,7 @@ def subtree(
     """The node over `LEAVES` leaves from leaf `FIRST`. The node that holds `SHARED` leaves waits in `kept`."""
     HALF: gl.constexpr = LEAVES // 2
     if LEAVES == 1:
-        if where[0][3] is None:
+        if where.extras.x_scales is None:
             pieces = _chain(stages, first + FIRST * steps, steps, CONSUMER)
         else:
             pieces = _scaled_chains(stages, first + FIRST * steps, steps, FIRST, where, CONSUMER)

@@ -15,8 +15,8 @@ from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.kernels import chaining, launcher, products
 from samesum.torch_backend.kernels.hopper import ring
-from samesum.torch_backend.kernels.hopper.leaves import subtree
-from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS
+from samesum.torch_backend.kernels.hopper.leaves import Where, subtree
+from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages
 from samesum.torch_backend.kernels.nodes import from_node
 from samesum.torch_backend.kernels.products import tile_position
 from samesum.torch_backend.kernels.tiles import SMS, specialised_tile
@@ -33,18 +33,34 @@ class Arrivals(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class Job(NamedTuple):
+    """What both consumers get."""
+
+    stages: Any
+    extras: Any
+    outs: Any
+    spill: Any
+    own: Any
+    tiles: Any
+    m: Any
+    n: Any
+    blocks: Any
+    first_row: Any
+    steps: Any
+
+
 @gluon.jit
 def _produce(x, w, stages, tiles, m, n, first_row, steps, arrivals, WAIT: gl.constexpr, TILE: gl.constexpr):
     barriers, xs, ws = stages
-    CONSUMERS: gl.constexpr = xs.shape[0] // barriers[0].shape[0]
+    CONSUMERS: gl.constexpr = xs.shape[0] // barriers.full.shape[0]
     BYTES: gl.constexpr = CONSUMERS * x.block_type.nbytes + w.block_type.nbytes
     step = 0
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
         row, column = tile_position(index, m, n, first_row, TILE)
         if WAIT is not None:
             lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-            WAIT(arrivals, row, gl.minimum(row + TILE[0], m) - 1, lanes)
-        for k in range(0, steps * TILE[2], TILE[2]):
+            WAIT(arrivals, row, gl.minimum(row + TILE.rows, m) - 1, lanes)
+        for k in range(0, steps * TILE.depth, TILE.depth):
             slot, landed = ring.reserve(barriers, step, BYTES)
             for i in gl.static_range(CONSUMERS):
                 buffer = xs.index(slot * CONSUMERS + i)
@@ -57,29 +73,29 @@ def _produce(x, w, stages, tiles, m, n, first_row, steps, arrivals, WAIT: gl.con
 
 @gluon.jit
 def _consume(job, kept, CONSUMER: gl.constexpr, LEAVES: gl.constexpr, SHARED: gl.constexpr, TILE: gl.constexpr):
-    stages, extras, outs, spill, own, tiles, m, n, blocks, first_row, steps = job
+    spill = job.spill
     if spill is not None:
         spill += (2 * gl.program_id(0) + CONSUMER) * SPILLED_PIECES * ROWS * kept.shape[2] // 2
     first = 0
     if CONSUMER == 1:
-        ring.pass_turn(CONSUMER, TILE[0] // ROWS)
-    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        row, column = tile_position(index, m, n, first_row, TILE)
+        ring.pass_turn(CONSUMER, TILE.rows // ROWS)
+    for index in range(gl.program_id(0), job.tiles, gl.num_programs(0)):
+        row, column = tile_position(index, job.m, job.n, job.first_row, TILE)
         row += CONSUMER * ROWS
-        where = (extras, row, column, m, n, blocks)
-        node = subtree(stages, first, steps, where, kept, spill, 0, LEAVES, SHARED, CONSUMER)
+        where = Where(job.extras, row, column, job.m, job.n, job.blocks)
+        node = subtree(job.stages, first, job.steps, where, kept, spill, 0, LEAVES, SHARED, CONSUMER)
         for piece in gl.static_range(len(node)):
-            buffer, place = kept.index(piece % kept.shape[0]), (row % own, column + piece * kept.shape[2])
+            buffer, place = kept.index(piece % kept.shape[0]), (row % job.own, column + piece * kept.shape[2])
             if piece % kept.shape[0] == 0:
                 tma.store_wait(0)
                 tl.debug_barrier()
             ring.publish(buffer, from_node(node[piece], kept.dtype))
-            for owner in gl.static_range(len(outs)):
-                if row // own == owner:
-                    ring.store(outs[owner], place, buffer)
-        first += LEAVES * steps
+            for owner in gl.static_range(len(job.outs)):
+                if row // job.own == owner:
+                    ring.store(job.outs[owner], place, buffer)
+        first += LEAVES * job.steps
     if CONSUMER == 0:
-        ring.await_turn(CONSUMER, TILE[0] // ROWS)  # the last that was passed
+        ring.await_turn(CONSUMER, TILE.rows // ROWS)  # the last that was passed
     tma.store_wait(0)
 
 
@@ -90,15 +106,15 @@ def _specialised_matmul(
     STAGES: gl.constexpr, TILE: gl.constexpr,
 ):  # fmt: skip
     outs = (out0, out1, out2, out3, out4, out5, out6, out7)[:OWNERS]  # Triton 3.6 takes no tuple of descriptors
-    CONSUMERS: gl.constexpr = TILE[0] // ROWS
-    KEPT: gl.constexpr = TILE[1] // outs[0].block_shape[1] if SHARED < LEAVES else 1
-    ws = ring.buffers(w, STAGES, TILE[1])
-    stages = (ring.barriers(STAGES, CONSUMERS), ring.buffers(x, STAGES * CONSUMERS), ws)
+    CONSUMERS: gl.constexpr = TILE.rows // ROWS
+    KEPT: gl.constexpr = TILE.columns // outs[0].block_shape[1] if SHARED < LEAVES else 1
+    ws = ring.buffers(w, STAGES, TILE.columns)
+    stages = Stages(ring.barriers(STAGES, CONSUMERS), ring.buffers(x, STAGES * CONSUMERS), ws)
     if weight is not None:
         products.prefetch_weight(weight, n, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), m, TILE)
     if WAIT is None:
         chaining.follow_and_lead()
-    job = (stages, extras, outs, spill, own, tiles, m, n, blocks, first_row, steps)
+    job = Job(stages, extras, outs, spill, own, tiles, m, n, blocks, first_row, steps)
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
@@ -143,8 +159,8 @@ def multiply(
     if arrivals:
         tile = tile._replace(band=tile.band // 2)  # the first tiles then wait for fewer rows
     (left, right, extras), fitted, steps = products.operands(x, weight, None, borders, scales, tile)
-    by_tma = extras[0] is None and all(map(products.suits_tma, outs))
-    if not (by_tma and fitted.even and fitted.depth == tile.depth and extras[6] is None):
+    by_tma = extras.x_stride is None and all(map(products.suits_tma, outs))
+    if not (by_tma and fitted.even and fitted.depth == tile.depth and extras.by_row is None):
         return False
     piece, tiles = min(tile.columns, fp8.BLOCK), tile.grid(m, n)
     accumulators = (tile.columns + piece * (scales is not None)) // 2
@@ -161,7 +177,7 @@ def multiply(
         *(ring.descriptor(out, ROWS.value, piece) for out in outs), *[None] * (MAX_SYMMETRIC_RANKS - len(outs)),
         products.prefetched(right.base, tile), extras, spill, len(outs[0]), tiles, m, n,
         ceil_div(weight.shape[1], fp8.BLOCK), first_row, steps, arrivals and arrivals.arguments,
-        arrivals and arrivals.wait, len(outs), leaves, shared, tile.stages, fitted.options["TILE"],
+        arrivals and arrivals.wait, len(outs), leaves, shared, tile.stages, fitted.shape,
         **ring.options(tile.rows // ROWS.value, REGISTERS.value), **chaining.early(),
     )  # fmt: skip
     return True

@@ -42,9 +42,9 @@ def produce(cache, stages, pages, page, kv, kv_heads, count):
 @gluon.jit
 def take(stages, key, length):
     """The slot of the page at `key`. Values from `length` on become zeros, or 0 x NaN would leak a stale entry."""
-    slot = ring.take(stages[0], key // BLOCK)
+    slot = ring.take(stages.ring, key // BLOCK)
     if key + BLOCK > length:
-        values = stages[2].index(slot)
+        values = stages.right.index(slot)
         LAYOUT: gl.constexpr = vectors(values.shape[1])
         fresh = key + gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))[:, None] < length
         ring.publish(values, gl.where(fresh, values.load(LAYOUT), 0.0))  # two consumers write the same

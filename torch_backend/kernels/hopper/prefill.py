@@ -1,6 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
 """Prefill attention in 16 bits. Its consumers share each page of keys and values."""
 
+from typing import Any, NamedTuple
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -9,18 +11,34 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.hopper import pages, ring
-from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, product_layout
-from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, fold_reached, weigh
+from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages, product_layout
+from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, fold_reached, weigh
 
 STAGES = 3
 CONSUMERS = gl.constexpr(2)
 _REGISTERS = gl.constexpr(232)
 
 
+class Job(NamedTuple):
+    """A sequence's `tokens` rows from `first` on, which see the keys before `end`."""
+
+    queries: Any
+    out: Any
+    stages: Any
+    ones: Any
+    first: Any
+    tokens: Any
+    length: Any
+    end: Any
+    first_head: Any
+    heads: Any
+    scale: Any
+
+
 @gluon.jit
 def _start_scores(q, stages, key, length, like):
     slot = pages.take(stages, key, length)
-    return slot, warpgroup_mma(q, stages[1].index(slot).permute((1, 0)), like, use_acc=False, is_async=True)
+    return slot, warpgroup_mma(q, stages.left.index(slot).permute((1, 0)), like, use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -44,7 +62,7 @@ def _start_sums(weights, values, ones, acc, sums):
 @gluon.jit
 def _segment(q, ones, stages, rows, start, stop, length, scale):
     """As `attention._segment`. A block's weights are computed while the tensor cores add the block before it."""
-    barriers, _, vs = stages
+    barriers, vs = stages.ring, stages.right
     SCORES: gl.constexpr = product_layout(BLOCK, vs.dtype)
     WIDE: gl.constexpr = product_layout(vs.shape[2], vs.dtype)
     NARROW: gl.constexpr = product_layout(ones.shape[0], vs.dtype)
@@ -60,36 +78,47 @@ def _segment(q, ones, stages, rows, start, stop, length, scale):
         scores = warpgroup_mma_wait(2, deps=(pending,))
         top, weights, carry = _weigh(top, scores, key, rows, scale, vs.dtype)
         ring.take(barriers, key // BLOCK)  # it returns at once, but ptxas cannot lift the next wait above its loop
-        added = warpgroup_mma_wait(0, deps=adding + (weights, carry))
-        weights, carry = added[4], added[5]
+        acc, sums, _left, _again, weights, carry = warpgroup_mma_wait(0, deps=adding + (weights, carry))
         ring.release(barriers, before)
-        acc, sums = added[0] * gl.convert_layout(carry, WIDE), added[1] * gl.convert_layout(carry, NARROW)
-    added = warpgroup_mma_wait(0, deps=_start_sums(weights, vs.index(slot), ones, acc, sums))
+        acc, sums = acc * gl.convert_layout(carry, WIDE), sums * gl.convert_layout(carry, NARROW)
+    acc, sums, _last_left, _last_again = warpgroup_mma_wait(
+        0, deps=_start_sums(weights, vs.index(slot), ones, acc, sums)
+    )
     ring.release(barriers, slot)
-    return gl.convert_layout(top, WIDE), gl.convert_layout(gl.max(added[1], axis=1, keep_dims=True), WIDE), added[0]
+    return Softmax(gl.convert_layout(top, WIDE), gl.convert_layout(gl.max(sums, axis=1, keep_dims=True), WIDE), acc)
 
 
 @gluon.jit
 def _consume(job, q, first_row, GROUP: gl.constexpr):
-    queries, out, stages, ones, first, count, length, end, first_head, heads, scale = job
     SIZE: gl.constexpr = q.shape[1]
     VECTORS: gl.constexpr = pages.vectors(SIZE)
     WIDE: gl.constexpr = product_layout(SIZE, q.dtype)
     rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))[:, None]
-    head, columns = first_head + rows % GROUP, gl.arange(0, SIZE, gl.SliceLayout(0, VECTORS))[None, :]
-    ours = (rows // GROUP < count) & (head >= 0) & (head < heads)
-    places = ((first + rows // GROUP).to(gl.int64) * heads + head) * SIZE + columns
-    ring.publish(q, gl.load(queries + places, ours, other=0.0))
+    head, columns = job.first_head + rows % GROUP, gl.arange(0, SIZE, gl.SliceLayout(0, VECTORS))[None, :]
+    ours = (rows // GROUP < job.tokens) & (head >= 0) & (head < job.heads)
+    places = ((job.first + rows // GROUP).to(gl.int64) * job.heads + head) * SIZE + columns
+    ring.publish(q, gl.load(job.queries + places, ours, other=0.0))
 
-    tokens = (first_row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(BLOCK, q.dtype))))[:, None] // GROUP
-    positions, least = length - count + tokens, length - count + first_row // GROUP
+    offsets = (first_row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(BLOCK, q.dtype))))[:, None] // GROUP
+    positions, least = job.length - job.tokens + offsets, job.length - job.tokens + first_row // GROUP
     top, total = gl.full([ROWS, 1], -float("inf"), gl.float32, WIDE), gl.full([ROWS, 1], 0.0, gl.float32, WIDE)
     acc = gl.full([ROWS, SIZE], 0.0, gl.float32, WIDE)
-    for start in range(0, end, SEGMENT):
-        right = _segment(q, ones, stages, (positions, least), start, gl.minimum(start + SEGMENT, end), length, scale)
-        top, total, acc = fold_reached((top, total, acc), right, gl.convert_layout(positions, WIDE) >= start, True)
+    for start in range(0, job.end, SEGMENT):
+        right = _segment(
+            q,
+            job.ones,
+            job.stages,
+            (positions, least),
+            start,
+            gl.minimum(start + SEGMENT, job.end),
+            job.length,
+            job.scale,
+        )
+        top, total, acc = fold_reached(
+            Softmax(top, total, acc), right, gl.convert_layout(positions, WIDE) >= start, True
+        )
     q.store(gl.div_rn(acc, total).to(q.dtype))
-    gl.store(out + places, q.load(VECTORS), ours)
+    gl.store(job.out + places, q.load(VECTORS), ours)
 
 
 @gluon.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "tiles"])
@@ -97,7 +126,7 @@ def _specialised_prefill(
     queries, cache, extents, table, page_stride, out, heads, kv_heads, skipped, tiles, scale,
     GROUP: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    stages = (ring.barriers(STAGES, CONSUMERS), ring.buffers(cache, STAGES), ring.buffers(cache, STAGES))
+    stages = Stages(ring.barriers(STAGES, CONSUMERS), ring.buffers(cache, STAGES), ring.buffers(cache, STAGES))
     qs = ring.buffers(cache, CONSUMERS)
     ones = gl.allocate_shared_memory(cache.dtype, [8, BLOCK], cache.layout)
     ring.publish(ones, gl.full([8, BLOCK], 1.0, cache.dtype, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])))
@@ -108,7 +137,7 @@ def _specialised_prefill(
     first, count, length = gl.load(extent), gl.load(extent + 1), gl.load(extent + 2)
     table += sequence * page_stride
     end = gl.minimum(length - count + (first_row + CONSUMERS * ROWS - 1) // GROUP + 1, length)
-    job = (queries, out, stages, ones, first, count, length, end, kv * GROUP - skipped, heads, scale)
+    job = Job(queries, out, stages, ones, first, count, length, end, kv * GROUP - skipped, heads, scale)
     source = (cache, stages, table, gl.load(table), kv, kv_heads, end)
     if first_row < count * GROUP:
         gl.warp_specialize(

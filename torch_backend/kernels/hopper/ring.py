@@ -5,6 +5,8 @@ A consumer is four warps with 64 rows of their own. While it works on its accumu
 busy. These waits are within a block, and end unless a kernel is wrong.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton.language as tl
 from triton.experimental import gluon
@@ -18,6 +20,21 @@ PRODUCER_REGISTERS = gl.constexpr(40)
 # Triton 3.6 has only the long names, and 3.9 only the short ones.
 load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+class Ring(NamedTuple):
+    """Two barriers for each slot."""
+
+    full: Any
+    free: Any
+
+
+class Stages(NamedTuple):
+    """The slots' two buffers: x and the weight, or the keys and the values."""
+
+    ring: Ring
+    left: Any
+    right: Any
 
 
 def descriptor(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -48,7 +65,7 @@ def barriers(STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
     for slot in gl.static_range(STAGES):
         mbarrier.init(full.index(slot), count=1)
         mbarrier.init(free.index(slot), count=CONSUMERS)
-    return full, free
+    return Ring(full, free)
 
 
 @gluon.jit
@@ -63,7 +80,7 @@ def reserve(ring, step, BYTES: gl.constexpr):
 
 @gluon.jit
 def take(ring, step):
-    full = ring[0]
+    full = ring.full
     slot = step % full.shape[0]
     mbarrier.wait(full.index(slot), step // full.shape[0] & 1)
     return slot
@@ -72,7 +89,7 @@ def take(ring, step):
 @gluon.jit
 def release(ring, slot, wanted=True):
     tl.debug_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring[1].index(slot), pred=wanted)
+    mbarrier.arrive(ring.free.index(slot), pred=wanted)
 
 
 @gluon.jit
