@@ -12,7 +12,7 @@ Work = Mapping[str, float]  # amounts that can each bound the time, such as byte
 # A link's stages add up. A kernel loads while it computes, so it takes little more than its longest bound.
 SUM, ROOFLINE = 1, 3
 _OUTLIER = 0.05  # past this error a point pulls no harder
-_ROUNDS, _LEAST_DAMPING = 300, 0.01
+_REACH = math.log(1000)  # a bound that no point meets ends this far from its start
 
 
 class Curve(NamedTuple):
@@ -38,26 +38,18 @@ def _short(value: float) -> float:
 
 
 def fit(points: Sequence[Point], power: int) -> Curve:
-    """Levenberg-Marquardt on the logarithms: errors count as ratios, and every constant stays positive."""
+    """On the logarithms: errors count as ratios, and every constant stays positive."""
+    from scipy.optimize import least_squares
+
     names, times = list(points[0].work), np.array([point.us for point in points])
     amounts = np.array([[point.work[name] for name in names] for point in points], float)
-    logs = np.log([times.min() / 2, *(times[:, None] / amounts).min(axis=0)])  # the latency, and times per unit
+    start = np.log([times.min() / 2, *(times[:, None] / amounts).min(axis=0)])  # the latency, and times per unit
 
-    def errors_and_slopes(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        latency, raised = math.exp(logs[0]), (amounts * np.exp(logs[1:])) ** power
-        busy = raised.sum(axis=1) ** (1 / power)
-        parts = np.column_stack([np.full(len(times), latency), raised * (busy ** (1 - power))[:, None]])
-        return np.log((latency + busy) / times), parts / (latency + busy)[:, None]
+    def errors(logs: np.ndarray) -> np.ndarray:
+        return np.log((np.exp(logs[0]) + np.linalg.norm(amounts * np.exp(logs[1:]), power, axis=1)) / times)
 
-    damping = _LEAST_DAMPING
-    for _ in range(_ROUNDS):
-        errors, slopes = errors_and_slopes(logs)
-        weighted = slopes.T / (losses := np.hypot(1, errors / _OUTLIER))
-        step = np.linalg.solve(weighted @ slopes + damping * np.eye(len(logs)), weighted @ errors).clip(-0.5, 0.5)
-        if np.hypot(1, errors_and_slopes(logs - step)[0] / _OUTLIER).sum() < losses.sum():
-            logs, damping = logs - step, max(damping / 2, _LEAST_DAMPING)
-        else:
-            damping *= 4
+    bounds = (start - _REACH, start + _REACH)
+    logs = least_squares(errors, start, "3-point", bounds, loss="soft_l1", f_scale=_OUTLIER, ftol=1e-14, gtol=1e-14).x
     rates = {name: _short(math.exp(-x)) for name, x in zip(names, logs[1:], strict=True)}
     return Curve(_short(math.exp(logs[0])), rates, power)
 

@@ -6,11 +6,15 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samesum.core.errors import InputError
 from samesum.core.records import read_record
 from samesum.experiments.harness.tables import Rows, columns_of, markdown
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
+    from pandas.api.typing import DataFrameGroupBy
 
 END = "<!-- end table -->"
 _BLOCK = re.compile(
@@ -20,11 +24,16 @@ _BLOCK = re.compile(
 )
 
 
-def _grouped(rows: Rows, names: Sequence[str]) -> Iterable[Rows]:
-    groups: dict[str, Rows] = {}
-    for row in rows:
-        groups.setdefault(repr([row.get(name) for name in names]), []).append(row)
-    return groups.values()
+def _frame(rows: Rows, columns: Iterable[str]) -> "DataFrame":
+    """Of Python's own objects, so that a whole number stays one beside a missing value."""
+    import pandas
+
+    return pandas.DataFrame({name: pandas.Series([row.get(name) for row in rows], dtype=object) for name in columns})
+
+
+def _groups(frame: "DataFrame", names: Sequence[str]) -> "DataFrameGroupBy":
+    """In the sequence in which they first occur. As texts, a missing value and a list can be keys too."""
+    return frame.groupby([frame[name].map(repr) for name in names] or [0] * len(frame), sort=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,32 +49,38 @@ class Choice:
     across: str = ""  # its values become columns, and the last of `columns` fills them
     headings: Mapping[str, str] = field(default_factory=dict)
 
-    def _keeps(self, row: dict[str, Any]) -> bool:
-        wanted = ((name, values if isinstance(values, list) else [values]) for name, values in self.where.items())
-        return all(row.get(name) in values for name, values in wanted) and None not in map(row.get, self.having)
+    def _kept(self, frame: "DataFrame") -> "DataFrame":
+        for name, values in self.where.items():
+            frame = frame.loc[
+                frame[name].map((values if isinstance(values, list) else [values]).__contains__).astype(bool)
+            ]
+        return frame.dropna(subset=list(self.having))
 
     def _with_ratios(self, row: dict[str, Any]) -> dict[str, Any]:
         terms = {name: [row.get(term.strip()) for term in ratio.split("/")] for name, ratio in self.ratios.items()}
         return row | {name: a / b if a and b else None for name, (a, b) in terms.items()}
 
-    def _summary(self, rows: Rows) -> dict[str, Any]:
+    def _joined(self, column: "Series") -> Any:
         """The geometric mean of a ratio, the total of one of `sums`, and the distinct values of any other column."""
+        values = [value for value in column if value not in (None, "")]
+        if values and column.name in (*self.ratios, *self.sums):
+            return sum(values) if column.name in self.sums else statistics.geometric_mean(values)
+        texts = dict.fromkeys(map(str, values))
+        return ", ".join(texts) if len(texts) > 1 else next(iter(values), None)
 
-        def joined(name: str) -> Any:
-            values = [row[name] for row in rows if row.get(name) not in (None, "")]
-            if values and name in (*self.ratios, *self.sums):
-                return sum(values) if name in self.sums else statistics.geometric_mean(values)
-            texts = dict.fromkeys(map(str, values))
-            return ", ".join(texts) if len(texts) > 1 else next(iter(values), None)
+    def _summaries(self, frame: "DataFrame") -> Rows:
+        groups = _groups(frame, self.group)
+        return [{name: self._joined(part[name]) for name in part} | {"rows": len(part)} for _, part in groups]
 
-        return {name: joined(name) for name in columns_of(rows)} | {"rows": len(rows)}
-
-    def _spread(self, rows: Rows) -> dict[str, Any]:
+    def _pivoted(self, frame: "DataFrame") -> Rows:
         *labels, figure = self.columns
-        cells = {str(row.get(self.across)): row.get(figure) for row in rows}
-        if len(cells) < len(rows):
+        groups = _groups(frame, labels)
+        cells = frame[[figure]].set_index([groups.ngroup(), headings := frame[self.across].map(str)])[figure]
+        if cells.index.has_duplicates:
             raise InputError(f"several rows share a cell; add to where, or to columns before {figure}")
-        return {name: rows[0].get(name) for name in labels} | cells
+        wide = cells.unstack()[headings.iloc[groups.ngroup().argsort(kind="stable")].unique()]
+        lines = zip(groups.head(1).to_dict("records"), wide.where(wide.notna(), None).to_dict("records"), strict=True)
+        return [{name: first[name] for name in labels} | line for first, line in lines]
 
     def table(self, records: Mapping[str, dict[str, Any]]) -> Rows:
         """Where a row lacks a column, its record's provenance may have it. `record` is the record's name."""
@@ -76,13 +91,14 @@ class Choice:
         for name in (*self.where, *self.having, *terms, *self.group, *self.sums, *self.columns, self.across):
             if name not in known:
                 raise InputError(f"there is no column {name!r}; use {', '.join(columns_of(own))}")
-        if not (rows := [self._with_ratios(row) for row in rows if self._keeps(row)]):
+        if not (rows := self._kept(_frame(rows, known)).to_dict("records")):
             raise InputError("no row fits its where and having")
+        rows = list(map(self._with_ratios, rows))
         if self.group:
-            rows = list(map(self._summary, _grouped(rows, self.group)))
+            rows = self._summaries(_frame(rows, known))
         rows = [row | {name: round(row[name], 2) for name in self.ratios if row[name]} for row in rows]
         if self.across:
-            rows = list(map(self._spread, _grouped(rows, self.columns[:-1])))
+            rows = self._pivoted(_frame(rows, known))
         else:
             usual = [*self.group, "rows", *self.sums] if self.group else columns_of(own)
             rows = [{name: row.get(name) for name in self.columns or [*usual, *self.ratios]} for row in rows]

@@ -1,21 +1,36 @@
 """Plots, from a record alone."""
 
 import io
+import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from samesum.core.errors import InputError
 from samesum.core.numerics.formats import ceil_div
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 PANELS_ACROSS = 3
 TITLE_WIDTH = 36
 MOST_TICKS = 7  # up to this many values of x each get a tick
 BAR_MARGIN = 0.15  # room for the longest bar's label
 MARKERS = "os^Dv<>PX*"
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart. Their yellow is too pale.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+# Users' text is never read as mathematics, and journals refuse PDF fonts of type 3.
+_STYLE = {
+    "text.parse_math": False,
+    "axes.formatter.use_mathtext": False,
+    "axes.titlesize": "medium",
+    "pdf.fonttype": 42,
+}
 
 Rows = Sequence[dict[str, Any]]
 
@@ -25,17 +40,22 @@ class Plot:
     """Column `y` against column `x`, with a line for each value of `lines` and a panel for each of `panels`.
 
     If `y` lists several columns, each gets its own line, and `y_label` names their axis. With `bars`, each value of `x`
-    is a horizontal bar, and `lines` gives its colour.
+    is a horizontal bar, and `lines` gives its colour. A figure whose row has its `samples` gets an error bar.
     """
 
     x: str
     y: str | Sequence[str]
-    lines: Sequence[str] = ()
-    panels: Sequence[str] = ()
+    lines: str | Sequence[str] = ()
+    panels: str | Sequence[str] = ()
     log_x: bool = False
     log_y: bool = False
     y_label: str = ""
     bars: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("lines", "panels"):
+            if isinstance(one := getattr(self, name), str):
+                object.__setattr__(self, name, [one])
 
     @classmethod
     def read(cls, fields: Any, source: Path) -> "Plot":
@@ -53,23 +73,44 @@ def _label(row: dict[str, Any], names: Sequence[str]) -> list[str]:
     return [value if isinstance(value := row.get(name), str) else f"{_spoken(name)} {value}" for name in names]
 
 
-def _panels(plot: Plot, rows: Rows) -> dict[str, dict[str, list[tuple[Any, Any]]]]:
-    """By title and line, the points. Rows without both values are left out."""
-    columns = [plot.y] if isinstance(plot.y, str) else plot.y
-    panels: dict[str, dict[str, list[tuple[Any, Any]]]] = {}
-    for row in rows:
-        for column in columns:
-            if row.get(plot.x) is not None and row.get(column) is not None:
-                line = ", ".join(_label(row, plot.lines) + [_spoken(column)] * (len(columns) > 1))
-                panel = panels.setdefault(", ".join(_label(row, plot.panels)), {})
-                panel.setdefault(line, []).append((row[plot.x], row[column]))
-    return panels
+def _spread(row: dict[str, Any], column: str) -> tuple[float, float]:
+    """How far the samples' quartiles lie below and above the figure, which is taken for their median in any unit.
+
+    `samples` is one list, or has one under the column's name, with or without its unit.
+    """
+    samples, figure = row.get("samples"), row[column]
+    if isinstance(samples, dict):
+        samples = samples.get(column, samples.get(column.rpartition("_")[0]))
+    numbers = isinstance(samples, list) and all(isinstance(x, int | float) for x in (*samples, figure))
+    if not (numbers and samples and len(samples) > 1):
+        return math.nan, math.nan
+    low, middle, high = np.percentile(samples, (25, 50, 75))
+    scale = abs(figure / middle) if middle else 1.0
+    return (middle - low) * scale, (high - middle) * scale
 
 
-def _scale(plot: Plot, axes: Any, points: list[tuple[Any, Any]]) -> None:
+def _points(plot: Plot, rows: Rows) -> "DataFrame":
+    """Rows without both values are left out."""
+    import pandas
+
+    columns, points = [plot.y] if isinstance(plot.y, str) else plot.y, []
+    for row, column in product(rows, columns):
+        if row.get(plot.x) is not None and row.get(column) is not None:
+            line = _label(row, plot.lines) + ([_spoken(column)] if len(columns) > 1 else [])
+            points.append(
+                [", ".join(_label(row, plot.panels)), ", ".join(line), row[plot.x], row[column], *_spread(row, column)]
+            )
+    return pandas.DataFrame(points, columns=["panel", "line", "x", "y", "below", "above"], dtype=object)
+
+
+def _errors(points: "DataFrame") -> np.ndarray | None:
+    return points[["below", "above"]].to_numpy(float).T if points["below"].notna().any() else None
+
+
+def _scale(plot: Plot, axes: Any, points: "DataFrame") -> None:
     from matplotlib.ticker import LogLocator
 
-    xs, ys = sorted({x for x, _ in points}, key=str), [y for _, y in points]
+    xs, ys = sorted(set(points["x"]), key=str), list(points["y"])
     for axis, logarithmic, set_scale in (
         (axes.xaxis, plot.log_x, axes.set_xscale),
         (axes.yaxis, plot.log_y, axes.set_yscale),
@@ -85,68 +126,93 @@ def _scale(plot: Plot, axes: Any, points: list[tuple[Any, Any]]) -> None:
         if all(b - a > (places[-1] - places[0]) / 12 for a, b in pairwise(places)):
             axes.set_xticks(xs, map(str, xs))
     if not plot.log_y and ys and all(isinstance(y, int | float) and y >= 0 for y in ys) and (top := max(ys)):
+        top = max(top, *(points["y"] + points["above"]).dropna(), 0)
         axes.set_ylim(-0.04 * top, 1.08 * top)  # from zero, so that a small difference looks small
 
 
-def _lines(plot: Plot, axes: Any, lines: dict[str, list[tuple[Any, Any]]], styles: list[str]) -> dict[str, Any]:
+def _lines(plot: Plot, axes: Any, panel: "DataFrame", styles: list[str]) -> dict[str, Any]:
     handles = {}
-    for label, points in lines.items():
-        (xs, ys), style = zip(*points, strict=True), styles.index(label)
-        joined = "" if isinstance(xs[0], str) else "-"
-        look = f"C{style % 10}{MARKERS[style % len(MARKERS)]}{joined}"
-        [handles[label]] = axes.plot(xs, ys, look, markerfacecolor="none")
-    _scale(plot, axes, [point for points in lines.values() for point in points])
+    for label, points in panel.groupby("line", sort=False):
+        xs, style = list(points["x"]), styles.index(label)
+        handles[label] = axes.errorbar(
+            xs,
+            list(points["y"]),
+            _errors(points),
+            color=COLOURS[style % len(COLOURS)],
+            marker=MARKERS[style % len(MARKERS)],
+            linestyle="" if isinstance(xs[0], str) else "-",
+            markerfacecolor="none",
+            capsize=2,
+        )
+    _scale(plot, axes, panel)
     axes.grid(alpha=0.3)
     return handles
 
 
-def _bars(axes: Any, lines: dict[str, list[tuple[Any, Any]]], styles: list[str], longest: float) -> dict[str, Any]:
+def _bars(axes: Any, panel: "DataFrame", styles: list[str], longest: float) -> dict[str, Any]:
     """A panel of zeros takes its scale from the `longest` bar of all."""
-    handles = {}
-    names = list(dict.fromkeys(x for points in lines.values() for x, _ in points))
-    sharing = {name: [label for label, points in lines.items() if name in dict(points)] for name in names}
-    for label, points in lines.items():
-        heights = [0.8 / len(sharing[x]) for x, _ in points]
-        tops = [names.index(x) - 0.4 + 0.8 * sharing[x].index(label) / len(sharing[x]) for x, _ in points]
-        lengths, colour = [y for _, y in points], f"C{styles.index(label) % 10}"
-        handles[label] = axes.barh(tops, lengths, heights, align="edge", color=colour)
+    handles, by_name = {}, panel.groupby("x", sort=False)
+    heights = 0.8 / by_name["y"].transform("size")
+    panel = panel.assign(height=heights, top=by_name.ngroup() - 0.4 + heights * by_name.cumcount())
+    for label, bars in panel.groupby("line", sort=False):
+        colour, sizes = (
+            COLOURS[styles.index(label) % len(COLOURS)],
+            (list(bars[name]) for name in ("top", "y", "height")),
+        )
+        handles[label] = axes.barh(*sizes, align="edge", color=colour, xerr=_errors(bars), capsize=2)
         axes.bar_label(handles[label], fmt=lambda y: f"{float(f'{y:.3g}'):g}", padding=2)
-    axes.set_yticks(range(len(names)), map(str, names))
+    axes.set_yticks(range(by_name.ngroups), map(str, panel["x"].unique()))
     axes.margins(x=BAR_MARGIN, y=0.02)
-    ys = [y for points in lines.values() for _, y in points]
+    ys = list(panel["y"])
     axes.set_xlim(min([0, *ys]), max(axes.get_xlim()[1] if any(ys) else (1 + BAR_MARGIN) * longest, 1))
     axes.invert_yaxis()
     return handles
 
 
-def draw(plot: Plot, rows: Rows) -> bytes:
-    """A PNG. Its title gives the kinds of the timings, if the rows have any."""
-    from matplotlib import rc_context
+def _title(rows: Rows, points: "DataFrame") -> str:
+    kinds = dict.fromkeys(row["kind"] for row in rows if isinstance(row.get("kind"), str))
+    parts = [f"timings: {', '.join(kinds)}"] if kinds else []
+    if _errors(points) is not None:
+        parts.append("error bars: the samples' quartiles")
+    return "; ".join(parts)
+
+
+def figure_of(plot: Plot, rows: Rows) -> Any:
     from matplotlib.figure import Figure
 
-    panels = _panels(plot, rows) or {"": {}}
-    styles = list(dict.fromkeys(label for lines in panels.values() for label in lines))
+    points = _points(plot, rows)
+    panels, styles = list(points.groupby("panel", sort=False)) or [("", points)], list(points["line"].unique())
     across = 1 if plot.bars else 2 if len(panels) == 4 else min(len(panels), PANELS_ACROSS)
     down = ceil_div(len(panels), across)
     labels = [_spoken(plot.x), plot.y_label or _spoken(plot.y if isinstance(plot.y, str) else ", ".join(plot.y))]
-    width, heights, longest = 3.4, [3.0] * down, 0
+    width, heights = 3.4, [3.0] * down
     if plot.bars:
-        bars = [[y for points in lines.values() for _, y in points] for lines in panels.values()]
-        width, heights, labels = 6.5, [0.2 * max(len(own), 2) for own in bars], [labels[1], ""]
-        longest = max((y for own in bars for y in own), default=0)
-    with rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False, "axes.titlesize": "medium"}):
-        figure = Figure(figsize=(width * across + 2, sum(heights) + 1.1 * down * plot.bars), layout="constrained")
-        grid = figure.add_gridspec(down, across, height_ratios=heights)
-        handles: dict[str, Any] = {}
-        for index, (title, lines) in enumerate(panels.items()):
-            axes = figure.add_subplot(
-                grid[index], title=textwrap.fill(title, TITLE_WIDTH), xlabel=labels[0], ylabel=labels[1]
-            )
-            handles |= _bars(axes, lines, styles, longest) if plot.bars else _lines(plot, axes, lines, styles)
-        if any(styles):
-            heading = _spoken(", ".join(plot.lines)) or None
-            figure.legend(list(handles.values()), list(handles), title=heading, loc="outside right center")
-        if kinds := dict.fromkeys(row["kind"] for row in rows if isinstance(row.get("kind"), str)):
-            figure.suptitle(f"timings: {', '.join(kinds)}", fontsize="medium")
-        figure.savefig(image := io.BytesIO(), format="png", dpi=110)
-    return image.getvalue()
+        width, heights, labels = 6.5, [0.2 * max(len(panel), 2) for _, panel in panels], [labels[1], ""]
+    figure = Figure(figsize=(width * across + 2, sum(heights) + 1.1 * down * plot.bars), layout="constrained")
+    grid = figure.add_gridspec(down, across, height_ratios=heights)
+    handles: dict[str, Any] = {}
+    for index, (title, panel) in enumerate(panels):
+        axes = figure.add_subplot(
+            grid[index], title=textwrap.fill(title, TITLE_WIDTH), xlabel=labels[0], ylabel=labels[1]
+        )
+        handles |= (
+            _bars(axes, panel, styles, max(points["y"], default=0)) if plot.bars else _lines(plot, axes, panel, styles)
+        )
+    if any(styles):
+        heading = _spoken(", ".join(plot.lines)) or None
+        figure.legend(list(handles.values()), list(handles), title=heading, loc="outside right center")
+    if title := _title(rows, points):
+        figure.suptitle(title, fontsize="medium")
+    return figure
+
+
+def draw(plot: Plot, rows: Rows) -> dict[str, bytes]:
+    """A PNG and a PDF, by suffix. The same rows give the same bytes."""
+    from matplotlib import rc_context
+
+    png, pdf = io.BytesIO(), io.BytesIO()
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        (figure := figure_of(plot, rows)).savefig(png, format="png", dpi=110)
+        figure.set_layout_engine("none")  # it is laid out now
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return {".png": png.getvalue(), ".pdf": pdf.getvalue()}

@@ -50,14 +50,15 @@ def markdown(rows: Rows) -> str:
 
 
 def latex(rows: Rows) -> str:
+    """It needs the package booktabs."""
+
     def escaped(cell: str) -> str:
         return re.sub(r"[\\~^<>|\[*&%$#_{}]", lambda found: _LATEX.get(found[0], f"\\{found[0]}"), cell)
 
     head, *body = (" & ".join(map(escaped, line)) + r" \\" for line in _cells(rows))
     layout = "".join("r" if figure else "l" for figure in _are_figures(rows))
-    return "\n".join(
-        [rf"\begin{{tabular}}{{{layout}}}", r"\hline", head, r"\hline", *body, r"\hline", "\\end{tabular}\n"]
-    )
+    lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([*lines, ""])
 
 
 def comma_separated(rows: Rows) -> str:
@@ -79,6 +80,7 @@ def write_reports(record_path: Path) -> None:
     """Beside the record."""
     record = read_record(record_path)
     if plot := record["provenance"].get("plot"):
-        write_whole(record_path.with_suffix(".png"), draw(Plot.read(plot, record_path), record["rows"]))
+        for suffix, image in draw(Plot.read(plot, record_path), record["rows"]).items():
+            write_whole(record_path.with_suffix(suffix), image)
     for suffix, table in FORMATS.items():
         write_whole(record_path.with_suffix(suffix), table(record["rows"]))

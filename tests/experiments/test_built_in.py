@@ -57,7 +57,7 @@ def test_each_experiment_writes_a_row_for_each_case_and_its_tables(quick, out, n
     assert len(quick(name)) == len(experiment.cases(QUICK)) > 0
     assert read_record(out / f"{name}.json")["provenance"]["complete"]
     assert {path.suffix for path in out.glob(f"{name}.*")} == {".json", ".md", ".tex", ".csv"} | (
-        {".png"} if experiment.plot else set()
+        {".png", ".pdf"} if experiment.plot else set()
     )
     assert all(row["kind"] in ("measured", "shared") for row in quick(name) if "samples" in row)
 
