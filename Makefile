@@ -33,8 +33,14 @@ lint: .venv/installed
 GPU_PYTHON := $(if $(wildcard .venv/installed),$(VENV)/python,$(PYTHON))
 RECORDS ?= papers/results
 
-test-gpu:
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m gpu --gpu-record $(RECORDS)/gpu_tests.json $(PYTEST_FLAGS)
+GPU_WORKERS ?= 6
+GPU_PARTS := ops collectives models commands
+
+test-gpu: $(addprefix test-gpu-,$(GPU_PARTS))
+
+test-gpu-%:
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m gpu -n $(GPU_WORKERS) --dist worksteal --gpu-part $* \
+		--gpu-record $(RECORDS)/gpu_tests_$*.json $(PYTEST_FLAGS)
 
 test-multi-gpu:
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m multi_gpu --gpu-record $(RECORDS)/multi_gpu_tests.json $(PYTEST_FLAGS)

@@ -5,15 +5,20 @@ from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from samesum.core.errors import InputError, NotFiniteError, whole_number
+from samesum.core.numerics.orders import Order
 from samesum.core.progress import showing_progress
 from samesum.core.serving.prompts import Prompt, as_prompts
 from samesum.core.serving.sampling import SamplingParams
 from samesum.core.serving.scheduler import Request, Result
 from samesum.loaded import LoadedModel, is_finite
 from samesum.options import Options
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
 
 Prompts = str | Mapping[str, Any] | Iterable[str | Sequence[int] | Mapping[str, Any] | Prompt]
 Output = TypeVar("Output")
@@ -72,17 +77,59 @@ def _score_of(request: Request, result: Result) -> Score:
 
 
 class Engine:
-    """`Engine(model, tp=4, enable_dbo=True, ...)` takes the command line's flags as keywords.
+    """`Engine(model, tp=4, enable_dbo=True, ...)` takes the command line's flags as keywords, and vLLM's names for
+    `tp` and `dp` too.
 
     A prompt is a text, a list of tokens, or a mapping like a line of a prompt file. The first call starts the ranks and
     loads the model, and `close`, or the end of a `with` block, ends them. Threads may share it, and take turns.
     """
 
-    def __init__(self, model: str | Path = Options.model, **options: Any) -> None:
-        options = {_VLLM_NAMES.get(name, name): value for name, value in options.items()}
+    def __init__(
+        self,
+        model: str | Path = Options.model,
+        *,
+        revision: str | None = Options.revision,
+        layers: int | None = Options.layers,
+        load_format: str = Options.load_format,
+        dtype: "str | torch.dtype | np.dtype" = Options.dtype,
+        quantization: str | None = Options.quantization,
+        calibration_prompts: str | Path | Prompts | None = Options.calibration_prompts,
+        max_model_len: int | None = Options.max_model_len,
+        seed: int = Options.seed,
+        backend: str = Options.backend,
+        device: str | None = Options.device,
+        tp: int = Options.tp,
+        dp: int = Options.dp,
+        enable_expert_parallel: bool = Options.enable_expert_parallel,
+        transport: str | None = Options.transport,
+        timeout: float = Options.timeout,
+        invariance: str = Options.invariance,
+        order: str | Order | None = Options.order,
+        size_limit: int | None = Options.size_limit,
+        order_above: str | None = Options.order_above,
+        enable_sp: bool | None = Options.enable_sp,
+        sp_min_token_num: int | None = Options.sp_min_token_num,
+        fuse_gemm_comms: bool | None = Options.fuse_gemm_comms,
+        fuse_allreduce_rms: bool | None = Options.fuse_allreduce_rms,
+        fusion_max_token_num: int | None = Options.fusion_max_token_num,
+        thresholds: str | Path | None = Options.thresholds,
+        prefer: str = Options.prefer,
+        fused_ops: str = Options.fused_ops,
+        enforce_eager: bool = Options.enforce_eager,
+        cudagraph_capture_sizes: Sequence[int | str] | None = Options.cudagraph_capture_sizes,
+        enable_dbo: bool = Options.enable_dbo,
+        dbo_decode_token_threshold: int = Options.dbo_decode_token_threshold,
+        dbo_prefill_token_threshold: int = Options.dbo_prefill_token_threshold,
+        max_num_batched_tokens: int = Options.max_num_batched_tokens,
+        max_num_seqs: int = Options.max_num_seqs,
+        kv_cache_tokens: int | None = Options.kv_cache_tokens,
+        **others: Any,
+    ) -> None:
+        options = {name: value for name, value in locals().items() if name not in ("self", "others")}
+        options |= {_VLLM_NAMES.get(name, name): value for name, value in others.items()}
         if unknown := options.keys() - {option.name for option in fields(Options)}:
             raise InputError(f"there is no option {min(unknown)}; `samesum generate --help` lists them")
-        self._model = LoadedModel(Options(model=model, **options))  # type: ignore[arg-type]
+        self._model = LoadedModel(Options(**options))
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,8 @@ from threading import RLock
 from typing import Any
 
 from samesum.arrays import named_arrays
-from samesum.backends import OnResult, calibrate, open_backend
+from samesum.backends import calibrate, open_backend
+from samesum.backends.backend import OnResult
 from samesum.core.diff.model_ops import recordable_tokens
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError, placed, some_of, warn

@@ -45,10 +45,13 @@ class Options:
     model: Annotated[
         str, Option(help=f"A hub name, a folder or its config.json, or a preset: {', '.join(PRESETS)}.")
     ] = "tiny"
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.", show_default="main")] = None
     layers: Annotated[int | None, Option(help="A preset's layer count, or a checkpoint's first layers.")] = None
     load_format: Annotated[str, Option(help="auto, or dummy for made-up weights.")] = "auto"
     seed: Annotated[int, Option(help="For dummy weights, random prompts and sampling.")] = 0
-    backend: Annotated[str, Option(help="torch, or jax to predict the device's bits on the CPU.")] = "torch"
+    backend: Annotated[str, Option(help="torch; jax, which predicts its bits on a CPU; in diff, transformers.")] = (
+        "torch"
+    )
     tp: Annotated[int, Option("--tp", "--tensor-parallel-size", "-tp", help="Ranks that share each layer.")] = 1
     dp: Annotated[int, Option("--dp", "--data-parallel-size", "-dp", help="Replicas that share the prompts.")] = 1
     enable_expert_parallel: Annotated[bool, Option(help="Spread the experts over all TP x DP ranks.")] = False
@@ -74,17 +77,21 @@ class Options:
     )
     fuse_gemm_comms: Annotated[bool | None, Option(help="Async TP.", show_default="where SP runs")] = None
     fuse_allreduce_rms: Annotated[bool | None, Option(help="Fuse all-reduce and norm.", show_default="on")] = None
-    fusion_max_token_num: Annotated[int | None, Option(help="Fuse up to this many.", show_default="by size")] = None
+    fusion_max_token_num: Annotated[int | None, Option(help="Fuse up to this many tokens.", show_default="by size")] = (
+        None
+    )
     thresholds: Annotated[Path | None, Option(help="The tuned_thresholds.json of `samesum run thresholds`.")] = None
     prefer: Annotated[str, Option(help="sp or fusion, where both apply.")] = Passes.prefer
     fused_ops: Annotated[str, Option(help="samesum, or in off mode pytorch, for async TP.")] = Passes.fused_ops
     enforce_eager: Annotated[bool, Option(help="Use no CUDA graphs.")] = False
-    cudagraph_capture_sizes: Annotated[list[str] | None, Option(help="Like 1,2,4,8.", show_default="vLLM's")] = None
+    cudagraph_capture_sizes: Annotated[
+        list[str] | None, Option(help="Batch sizes, like 1,2,4,8.", show_default="vLLM's")
+    ] = None
     enable_dbo: Annotated[bool, Option(help="Dual-batch overlap.")] = False
-    dbo_decode_token_threshold: Annotated[int, Option(help="Split a decode from here.")] = (
+    dbo_decode_token_threshold: Annotated[int, Option(help="Split a decode step from this many tokens.")] = (
         Settings.dbo_decode_token_threshold
     )
-    dbo_prefill_token_threshold: Annotated[int, Option(help="And any other step.")] = (
+    dbo_prefill_token_threshold: Annotated[int, Option(help="Split any other step from this many.")] = (
         Settings.dbo_prefill_token_threshold
     )
     max_num_batched_tokens: Annotated[int, Option(help="The most tokens in one step.")] = (
@@ -136,6 +143,7 @@ class Options:
         tuned = self._tuned()
         checkpoint = open_checkpoint(
             self.model,
+            revision=self.revision,
             layers=self.layers,
             load_format=self.load_format,
             seed=self.seed,

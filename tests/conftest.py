@@ -1,5 +1,7 @@
 import os
+import signal
 import sys
+import time
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,14 +18,40 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or Inductor first compiles a probe for each instruction set
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each rank starts a pool that imports torch anew
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins takes its core from the other worker
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 pytest_plugins = ["pytester"]
+STARTED = time.monotonic()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# The GPU tests, in parts that each end within five minutes. The last takes every file that is not named.
+GPU_PARTS = {
+    "ops": ("ops", "fp8_ops", "sequence_ops", "sampling", "experts", "padding"),
+    "collectives": (
+        "collectives",
+        "symmetric",
+        "fused_ops",
+        "pytorch_fused",
+        "joining",
+        "ranks",
+        "gradients",
+        "checks",
+    ),
+    "models": ("model", "fp8_model", "nn", "passes", "steps", "diff"),
+    "commands": (),
+}
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("--gpu-part"):
+        parts = {f"test_{name}.py": part for part, names in GPU_PARTS.items() for name in names}
+        items[:] = [item for item in items if parts.get(item.path.name, "commands") == wanted]
 
 
 def pytest_addoption(parser):
+    parser.addoption("--gpu-part", choices=list(GPU_PARTS), help="run only the files of this part")
     parser.addoption("--gpu-record", type=Path, help="fail if a test is skipped, and write a record of the run here")
 
 
@@ -47,7 +75,8 @@ def pytest_sessionfinish(session):
     if torch.cuda.is_available():  # without a GPU there is nothing to record, and an earlier record stays
         files = sorted({file for file, _ in by_file})
         rows = [{"file": file} | {name: by_file[file, name] for name in outcomes} for file in files]
-        path.write_text(record_text("gpu_tests", torch.cuda.get_device_name(), rows, counts=counts))
+        seconds = round(time.monotonic() - STARTED)
+        path.write_text(record_text("gpu_tests", torch.cuda.get_device_name(), rows, counts=counts, seconds=seconds))
 
 
 def pytest_runtest_setup(item):

@@ -129,3 +129,17 @@ def test_dtensors_sharded_over_three_ranks(folder, tmp_path):
     subprocess.run(
         [*TORCHRUN, "--nproc-per-node=3", tmp_path / "train.py", folder], env=ENVIRONMENT, check=True, timeout=200
     )
+
+
+def test_a_checkpoint_that_is_saved_over_is_never_mixed_with_the_old_one(tmp_path):
+    random_model(**SMALL).save_pretrained(tmp_path)
+    engine = Engine(tmp_path, backend="jax", device="cpu")
+    random_model(1, **SMALL).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"model\.safetensors has changed since the model was opened"):
+        engine.score([[1, 2]])
+
+
+def test_the_weights_of_a_tied_model_leave_an_untied_head_with_a_warning(tmp_path):
+    random_model(**SMALL).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"every tensor but lm_head\.weight"):
+        Engine(tmp_path, device="cpu").load_weights(random_model(**SMALL, tie_word_embeddings=True).named_parameters())

@@ -12,8 +12,12 @@ import numpy as np
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.errors import InputError
 from samesum.core.numerics.compare import differing_bits, ulps
+from samesum.core.numerics.formats import DTYPES, finfo
 
 Key = tuple[int | None, str]
+
+JUMP = 6  # times the largest gap before it. Rounding errors grow more slowly from one op to the next.
+LEAST_ROUNDING = 1e-5  # what long sums and library functions in float32 may differ by
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,14 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class Divergence:
-    """`first` is None if all bits are the same. `gaps` has an entry for each op that both runs have."""
+    """`first` is None if all bits are the same. `gaps` has an entry for each op that both runs have.
+
+    `jump` is the first whose gap rounding does not explain: it is far above both an ULP and every gap before it.
+    """
 
     first: Place | None
     gaps: list[Gap]
+    jump: Gap | None = None
 
     def __str__(self) -> str:
         return f"The runs first part at {self.first}" if self.first else f"All {len(self.gaps)} ops have the same bits"
@@ -129,6 +137,17 @@ def _place(left: Activation, right: Activation, differs: np.ndarray, prompts: li
     )
 
 
+def _jump(gaps: list[Gap], *runs: Recording) -> Gap | None:
+    """Bits that stand for FP8 values, and the scales that go with them, have no gap of this kind."""
+    dtypes = {x.values.dtype.name for run in runs for x in run.activations}
+    rounding = max([LEAST_ROUNDING, *(float(finfo(name).eps) / 2 for name in dtypes & DTYPES.keys())])
+    for gap in (gap for gap in gaps if not gap.op.endswith(("_quantized", "_scales", "routes"))):
+        if gap.relative > JUMP * rounding:
+            return gap
+        rounding = max(rounding, gap.relative)
+    return None
+
+
 def diff(left: Recording | str | Path, right: Recording | str | Path) -> Divergence:
     """Where two recordings, or their files, first part. Raises `InputError` if they cannot be compared."""
     left, right = (x if isinstance(x, Recording) else Recording.load(x) for x in (left, right))
@@ -161,4 +180,4 @@ def diff(left: Recording | str | Path, right: Recording | str | Path) -> Diverge
             )
     if not gaps:
         raise InputError("the runs cannot be compared: they have no op in common")
-    return Divergence(first, gaps)
+    return Divergence(first, gaps, _jump(gaps, left, right))

@@ -1,6 +1,7 @@
 """Reads logprobs as we write them, and as the servers of vLLM and SGLang return them."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,9 +111,18 @@ def _sequences(where: str, value: Any) -> Iterator[Sequence]:
             yield _ours(where, value)
 
 
+def _in_order_of_requests(lines: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A batch's output may come in any order. Ids like request-0 and request-1 give the first one."""
+    ids = [str(value.get("custom_id")) if isinstance(value, dict) else "" for _, value in lines]
+    found = [match for each in ids if (match := re.fullmatch(r"(\D*)(\d{1,18})", each))]
+    if len(found) < len(lines) or len({match[1] for match in found}) > 1:
+        return lines
+    return [line for _, line in sorted(zip(found, lines, strict=True), key=lambda pair: int(pair[0][2]))]
+
+
 def read_sequences(text: str, path: Path) -> list[Sequence]:
     found: list[Sequence] = []
-    for where, value in json_values(text, path):
+    for where, value in _in_order_of_requests(list(json_values(text, path))):
         with placed(where):
             try:
                 found += _sequences(where, value)

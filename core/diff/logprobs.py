@@ -32,8 +32,12 @@ def _may_be_same(a: Token, b: Token, spelling: Spelling) -> bool:
     if type(a) is type(b):
         return a == b
     texts = [spelling(x) if isinstance(x, int) else x for x in (a, b)]
-    plain = [text.strip() for text in texts if text and "\ufffd" not in text and not text.startswith("bytes:")]
-    return len(plain) < 2 or plain[0] == plain[1]
+    if any(not text or text.startswith(("bytes:", "<0x")) for text in texts):
+        return True
+    left, right = (str(text).strip() for text in texts)
+    if "\ufffd" not in left + right:
+        return left == right
+    return not (left.isascii() or right.isascii()) or left.replace("\ufffd", "") == right.replace("\ufffd", "")
 
 
 def _after_prompt_of(other: Sequence, own: Sequence) -> Sequence:

@@ -1,14 +1,9 @@
 """The ops that both backends record for our model."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
-
-import numpy as np
 
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.model.spec import ModelSpec
-from samesum.core.serving.steps import Chunk, StepOutput
 
 
 def _quantized(name: str) -> tuple[str, str]:
@@ -43,27 +38,6 @@ def recordable_tokens(spec: ModelSpec, tp: int) -> int:
         queries = block.attention.heads * block.attention.head_size
         elements += count * (10 * tp * spec.width + 6 * queries + 4 * block.mixer.width)
     return max(RECORDED_ELEMENTS // elements, 1)
-
-
-class RecordingRunner:
-    """Wraps a runner that scores the `own` of these prompts, and keeps what each step computed."""
-
-    def __init__(self, runner: Any, prompts: Sequence[Sequence[int]], own: Sequence[int]) -> None:
-        starts = list(accumulate(map(len, prompts), initial=0))
-        self._runner, self._waiting = runner, (starts[index] for index in own if len(prompts[index]) > 1)
-        self._starts: dict[int, int] = {}  # by a sequence's first page
-        self.activations: list[Activation] = []
-
-    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
-        self._starts |= {chunk.pages[0]: next(self._waiting) for chunk in chunks if not chunk.start}
-        tokens = np.concatenate([self._starts[chunk.pages[0]] + np.arange(chunk.start, chunk.stop) for chunk in chunks])
-        with self._runner.recording(tokens) as activations:
-            output = self._runner.step(chunks, keep_hidden=keep_hidden)
-        self.activations += activations
-        return output
-
-    def finish(self) -> None:
-        self._runner.finish()
 
 
 def in_sequence(activations: Sequence[Activation], prompts: Sequence[Sequence[int]]) -> Recording:

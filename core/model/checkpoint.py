@@ -161,7 +161,7 @@ def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], stored: Mode
     return replace(checkpoint, spec=spec, files=files, weight_scales=weight_scales, input_scales=input_scales)
 
 
-def _find(name: str) -> tuple[Source, str]:
+def _find(name: str, revision: str | None) -> tuple[Source, str]:
     """And the name of its config."""
     path = Path(name).expanduser().absolute()
     if name and path.is_dir():
@@ -172,7 +172,7 @@ def _find(name: str) -> tuple[Source, str]:
         raise InputError(
             f"no model {name!r}: give a folder, its {CONFIG}, a hub name like org/model, or {', '.join(PRESETS)}"
         )
-    return on_hub(name), CONFIG
+    return on_hub(name, str(revision or "main")), CONFIG
 
 
 def _refuse_adapter(name: str, source: Source) -> None:
@@ -215,6 +215,7 @@ def open_checkpoint(
     seed: int = 0,
     quantization: str | None = None,
     max_model_len: int | None = None,
+    revision: str | None = None,
 ) -> Checkpoint:
     """Opens a preset, a folder or a hub name. `layers` sets a preset's depth, or keeps a checkpoint's first layers."""
     require_choice("load format", load_format, LOAD_FORMATS)
@@ -227,10 +228,12 @@ def open_checkpoint(
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"the model is a {type(model).__name__}; give a folder, a hub name or a preset")
     name, seed, dummy = str(model), int(seed), load_format == "dummy"
+    if revision not in (None, "main") and (name.lower() in PRESETS or Path(name).expanduser().exists()):
+        raise InputError(f"--revision is for a model on the hub, and {name} is not; drop it")
     if isinstance(model, str) and name.lower() in PRESETS:
         spec = replace(preset(name.lower(), layers), quantization=_scheme(quantization, None))
         return Checkpoint(name, _with_context(spec, max_model_len), seed=seed)
-    source, file = _find(name)
+    source, file = _find(name, revision)
     if not (dummy and (source.folder / file).exists()):
         _refuse_adapter(name, source)
     fields, stored = _read_config(source, file)

@@ -28,7 +28,7 @@ _STACKED = {
 ALL_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def _our_name(name: str, renamings: Renamings) -> str:
+def our_name(name: str, renamings: Renamings) -> str:
     for pattern, replacement in (*_RENAMINGS, *renamings):
         name = re.sub(pattern, replacement, name)
     return name
@@ -37,7 +37,7 @@ def _our_name(name: str, renamings: Renamings) -> str:
 def _renamed(found: dict[str, Stored], renamings: Renamings) -> dict[str, Stored]:
     given: dict[str, str] = {}
     for name in found:
-        if given.setdefault(ours := _our_name(name, renamings), name) != name:
+        if given.setdefault(ours := our_name(name, renamings), name) != name:
             raise InputError(f"tensors {given[ours]} and {name} both stand for {ours}")
     return {ours: found[name]._replace(saved_as=name) for ours, name in given.items()}
 

@@ -77,24 +77,24 @@ def _download(repository: str, names: Sequence[str], revision: str) -> list[Path
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def on_hub(repository: str) -> Source:
-    """Its newest commit, or if the hub does not answer, what the cache holds."""
+def on_hub(repository: str, revision: str) -> Source:
+    """The commit that `revision` names now, or if the hub does not answer, what the cache holds."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 
     try:
-        get_hf_file_metadata(hf_hub_url(repository, CONFIG))
+        get_hf_file_metadata(hf_hub_url(repository, CONFIG, revision=revision))
     except HFValidationError as error:
         raise InputError(f"no model {repository!r}: {_reason(error)}") from None
     except EntryNotFoundError:
         pass
     except Exception as error:
-        if isinstance(cached := try_to_load_from_cache(repository, CONFIG), str):
+        if isinstance(cached := try_to_load_from_cache(repository, CONFIG, revision=revision), str):
             return Source(Path(cached).parent)
         raise InputError(
             f"no model {repository!r}: it is no folder, and the Hugging Face hub said: {_reason(error)}"
         ) from None
     for name in (CONFIG, ADAPTER_CONFIG):  # an adapter is found too, so that it is refused by name
-        for path in _download(repository, [name], "main"):
+        for path in _download(repository, [name], revision):
             return Source(path.parent, repository)
-    raise InputError(f"{repository} has no {CONFIG}")
+    raise InputError(f"{repository} has no {CONFIG} at {revision}")

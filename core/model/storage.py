@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,15 +21,24 @@ _INDEX = ".safetensors.index.json"
 _ROWS_AT_ONCE = 1024
 
 
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    return None
+
+
 class Stored(NamedTuple):
     path: Path
     offset: int
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
+    stamp: tuple[int, int] | None = None  # of a file that someone else may write
     saved_as: str = ""  # its name in the file, once it has one of ours
 
     def mapped(self) -> np.ndarray:
         """Only what is indexed is read. The library's own NumPy reader has no FP8."""
+        if self.stamp and self.stamp != _stamp(self.path):
+            raise InputError(f"{self.path} has changed since the model was opened; open it again, or use a copy")
         return np.memmap(self.path, (FLOATS | {STORED_E4M3: E4M3})[self.dtype], "r", self.offset, self.shape)
 
     def part(self, first: int, shape: Shape) -> "Stored":
@@ -41,14 +51,14 @@ def _header(path: Path) -> dict[str, Stored]:
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:  # the library checks the header
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
+            start, stamp = file.tell(), _stamp(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from None
     except SafetensorError as error:
         raise InputError(f"{path} is cut off or damaged ({error}); fetch it again") from None
     header.pop("__metadata__", None)
     return {
-        name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]), stamp)
         for name, entry in header.items()
     }
 

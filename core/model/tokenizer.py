@@ -11,9 +11,10 @@ from samesum.core.model.source import TOKENIZER_FILES, VOCABULARIES
 
 
 class Tokenizer:
-    """Nothing is loaded until there is text."""
+    """Nothing is loaded until there is text. `options` go to `from_pretrained`."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, **options: Any) -> None:
+        self._options = options
         self._name, self._source, self._fields = checkpoint.name, checkpoint.source, checkpoint.fields
         self._lock = RLock()  # a call may change the library's settings
 
@@ -39,7 +40,9 @@ class Tokenizer:
         kind = CONFIG_MAPPING[family] if family in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
         config = kind(name_or_path=self._name, **chosen_by)
         try:
-            return AutoTokenizer.from_pretrained(self._source.folder, config=config, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(
+                self._source.folder, config=config, trust_remote_code=False, **self._options
+            )
         except Exception as error:  # the library raises plain Exception
             reason = str(error).strip().partition("\n")[0]
             raise InputError(f"cannot read the tokenizer in {self._source.folder}: {reason}") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from samesum.core.errors import InputError, require_choice
+from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.names import under_our_names
 from samesum.core.model.storage import FLOATS, Stored, require_tensor, same_values
@@ -61,6 +61,8 @@ def _checked(found: dict[str, Stored], checkpoint: Checkpoint) -> dict[str, Stor
         if name not in shapes:
             raise InputError(f"{checkpoint.name} has no tensor {name}")
         require_tensor(found, name, shapes[name])
+    if shapes.keys() - found.keys() == {HEAD}:
+        warn(f"the weights have every tensor but {HEAD}, which {checkpoint.name} does not tie; it keeps its old one")
     return found
 
 

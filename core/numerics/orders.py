@@ -97,19 +97,6 @@ class Order:
         beginnings = {tuple((span.start, span.sum) for span in seen.spans) for seen in self.observed}
         return len(beginnings) > 1
 
-    def _observed_spans(self, ranks: int, elements: int, itemsize: int) -> tuple[Span, ...]:
-        if ranks != self.observed[0].ranks:
-            raise InputError(f"this order was observed on {self.observed[0].ranks} ranks, not {ranks}")
-        if self.is_uniform:
-            return (Span(0, elements, self.sums[0]),) * bool(elements)
-        for seen in self.observed:
-            if (seen.elements, seen.itemsize) == (elements, itemsize):
-                return seen.spans
-        raise InputError(
-            f"this order depends on the message, and was not observed on {elements} elements of {itemsize} bytes; "
-            "give reveal_order that shape and dtype"
-        )
-
     @property
     def is_uniform(self) -> bool:
         """Whether all elements are summed alike, whatever their place and the message's size."""
@@ -117,12 +104,27 @@ class Order:
             return len(self.sums) == 1
         return self.name not in ("two-stage", "two-stage-narrow", "nccl-ring", "by-size")
 
-    def _for_message(self, ranks: int, size: int) -> str:
-        if self.name != "by-size":
-            return str(self.name)
-        if ranks not in VLLM_ONE_STAGE_BELOW or size % PACK_BYTES or size >= self.size_limit:
-            return self.above
-        return "rank" if size < VLLM_ONE_STAGE_BELOW[ranks] else "two-stage"
+
+def _observed_spans(order: Order, ranks: int, elements: int, itemsize: int) -> tuple[Span, ...]:
+    if ranks != order.observed[0].ranks:
+        raise InputError(f"this order was observed on {order.observed[0].ranks} ranks, not {ranks}")
+    if order.is_uniform:
+        return (Span(0, elements, order.sums[0]),) * bool(elements)
+    for seen in order.observed:
+        if (seen.elements, seen.itemsize) == (elements, itemsize):
+            return seen.spans
+    raise InputError(
+        f"this order depends on the message, and was not observed on {elements} elements of {itemsize} bytes; "
+        "give reveal_order that shape and dtype"
+    )
+
+
+def _for_message(order: Order, ranks: int, size: int) -> str:
+    if order.name != "by-size":
+        return str(order.name)
+    if ranks not in VLLM_ONE_STAGE_BELOW or size % PACK_BYTES or size >= order.size_limit:
+        return order.above
+    return "rank" if size < VLLM_ONE_STAGE_BELOW[ranks] else "two-stage"
 
 
 @lru_cache(maxsize=256)
@@ -144,8 +146,8 @@ def as_order(order: str | Order) -> Order:
 def all_reduce_spans(order: Order, ranks: int, elements: int, itemsize: int) -> tuple[Span, ...]:
     """Cuts an all-reduce of `elements` into consecutive spans, none of them empty."""
     if order.name is None:
-        return order._observed_spans(ranks, elements, itemsize)
-    name = order._for_message(ranks, elements * itemsize)
+        return _observed_spans(order, ranks, elements, itemsize)
+    name = _for_message(order, ranks, elements * itemsize)
     pack = PACK_BYTES // itemsize
     if name.startswith("two-stage"):
         part = elements // pack // ranks * pack
@@ -173,8 +175,8 @@ def reduce_scatter_sum(order: Order, ranks: int, size: int, owner: int) -> Sum:
             raise InputError(
                 "this order was observed in an all-reduce and depends on the message, so it fits no other op"
             )
-        return order._observed_spans(ranks, 1, 1)[0].sum
-    return _SUMS[order._for_message(ranks, size)](ranks, owner)
+        return _observed_spans(order, ranks, 1, 1)[0].sum
+    return _SUMS[_for_message(order, ranks, size)](ranks, owner)
 
 
 def _as_observed(order: Order, ranks: int, elements: int, itemsize: int) -> Observation:

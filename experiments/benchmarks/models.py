@@ -1,6 +1,5 @@
 """Whole steps in `full` mode, against our `off` mode and compiled transformers. A time is the GPU's, in a graph."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
@@ -32,10 +31,13 @@ PEER_RATIO = 2.0  # of two errors: a peer rounds in other places than we do
 Step = Callable[[], tuple[torch.Tensor, ...]]  # its last result is the hidden states
 
 
-def _runner(group: Group, model: str, invariance: str) -> TorchRunner:
+def _settings(group: Group, invariance: str) -> Settings:
     most = CACHE.longest if group.size == 1 else 64  # it compiles the kernels for every step up to this size
-    settings = Settings(device=group.device.type, tp=group.size, invariance=invariance, max_num_batched_tokens=most)
-    runner = TorchRunner(open_checkpoint(model), settings, group, CACHE)
+    return Settings(device=group.device.type, tp=group.size, invariance=invariance, max_num_batched_tokens=most)
+
+
+def _runner(group: Group, model: str, invariance: str) -> TorchRunner:
+    runner = TorchRunner(open_checkpoint(model), _settings(group, invariance), group, CACHE)
     for layer, cache in enumerate(runner.caches):
         cache.normal_(generator=torch.Generator(group.device).manual_seed(layer))
     return runner
@@ -107,8 +109,7 @@ def parallel_decode(group: Group, model: str, sequences: int) -> Row:
 def graphs_against_eager(group: Group, model: str, steps: int, turns: int = 20) -> Row:
     """On the host's clock, at batch 1. Some steps are repeated eagerly, and must give the same bits."""
     graphed, pages = runners(group, model)[0], tuple(range(pages_for(steps)))
-    eager = copy.copy(graphed)
-    eager._settings = replace(graphed._settings, enforce_eager=True)
+    eager = graphed.under(replace(_settings(group, "full"), enforce_eager=True))
     each, memory = steps // turns, []
     logprobs: dict[int, bytes] = {}
 

@@ -5,32 +5,15 @@ fastest kernels.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samesum.core.model.spec import ModelSpec
 from samesum.experiments.benchmarks.attention import unpaged
 from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.nn.loading import saved_names
-
-
-def _config(spec: ModelSpec) -> Any:
-    from transformers import LlamaConfig
-
-    attention, mlp = spec.blocks[0].attention, spec.blocks[0].mixer
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": attention.rope.theta}
-    if attention.rope.scaling:
-        rope |= asdict(attention.rope.scaling) | {"rope_type": "llama3"}
-        rope["original_max_position_embeddings"] = int(rope.pop("original_context"))
-    return LlamaConfig(
-        num_hidden_layers=1, hidden_size=spec.width, intermediate_size=mlp.width,
-        num_attention_heads=attention.heads, num_key_value_heads=attention.kv_heads, head_dim=attention.head_size,
-        max_position_embeddings=spec.context, rms_norm_eps=spec.norm_eps, rope_parameters=rope,
-        attn_implementation="sdpa",
-    )  # fmt: skip
 
 
 def _layer(block: Any, config: Any) -> Any:
@@ -64,7 +47,9 @@ def compiled_step(ours: Any, caches: Sequence[Tensor], tokens: Tensor) -> Callab
     """`tokens` [S T] are the last of the sequences that fill our `caches` -> their best tokens and hidden states."""
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    config, (sequences, count) = _config(ours.spec), tokens.shape
+    from samesum.backends.transformers_model import preset_config
+
+    config, (sequences, count) = preset_config(replace(ours.spec, blocks=ours.spec.blocks[:1])), tokens.shape
     layers, embedding = [_layer(block, config) for block in ours.blocks], ours.model.embed_tokens.weight
     static = [_static_cache(config, *unpaged(cache, sequences)) for cache in caches]
     length = static[0].layers[0].max_cache_len

@@ -1,12 +1,11 @@
 """What the experiments on a whole model share: its shapes, its runners on standing ranks, and steps to time."""
 
-import copy
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,15 +23,12 @@ from samesum.experiments.harness.runner import Context
 from samesum.experiments.harness.timing import SAMPLES, Samples, kind_of, medians, time_on_host
 from samesum.torch_backend import Group
 from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.passes.dispatch import RangedModel
-from samesum.torch_backend.runtime.graphs import Graphs
-from samesum.torch_backend.runtime.runner import TorchRunner
+from samesum.torch_backend.runtime.runner import HELD_BY_THE_MODEL, TorchRunner
 
 LAYERS = 4
 EXPERTS = ExpertsSpec(count=32, chosen=4, width=1024)
 CONTEXT = 256  # tokens in a sequence, by default
 FEATURES = (FUSION, SP, ASYNC_TP, "graphs", "overlap", "dispatch")  # as `TorchRunner.counts` names them
-_HELD_BY_THE_MODEL = ("device", "dtype", "tp", "dp", "enable_expert_parallel", "invariance", "order", "transport")
 
 
 def is_small(context: Context) -> bool:
@@ -63,19 +59,6 @@ class StepRunner(TorchRunner):
     def _load_kernels(self, most: int) -> None:
         pass
 
-    def under(self, settings: Settings) -> Self:
-        """The same weights and KV cache, with other passes, graphs or overlap, and counts of its own."""
-        assert all(getattr(settings, name) == getattr(self._settings, name) for name in _HELD_BY_THE_MODEL)
-        other, ranges = copy.copy(self), settings.token_ranges(self.model.spec.width)
-        other._settings, other.counts = settings, Counter()
-        other.ranged = RangedModel(self.model, ranges, settings.passes, overlaps=settings.enable_dbo)
-        other._graphs = Graphs(self._group.device, captures=self._captures)
-        return other
-
-    @property
-    def _captures(self) -> bool:
-        return self._graphs._pool is not None
-
     @contextmanager
     def warming(self) -> Iterator[None]:
         """Each kind of step must first be taken in here, where no rank is late because it compiles."""
@@ -97,7 +80,7 @@ class StepRunner(TorchRunner):
 
     def ran(self) -> str:
         """The features that its steps have used, for a row."""
-        labels = {} if self._captures else {"graphs": "graphs (not captured)"}
+        labels = {} if self.captures else {"graphs": "graphs (not captured)"}
         return ", ".join(labels.get(name, name) for name in FEATURES if self.counts[name])
 
     def require(self, *, used: Iterable[str] = (), unused: Iterable[str] = ()) -> None:
@@ -121,7 +104,7 @@ def load(group: Group, checkpoint: Checkpoint, settings: Settings, size: CacheSi
 
     The KV cache starts with Gaussian values, so a decode step needs no prefill before it.
     """
-    plain = Settings(passes=NO_PASSES, **{name: getattr(settings, name) for name in _HELD_BY_THE_MODEL})
+    plain = Settings(passes=NO_PASSES, **{name: getattr(settings, name) for name in HELD_BY_THE_MODEL})
 
     def make() -> StepRunner:
         runner = StepRunner(checkpoint, plain, group, size)

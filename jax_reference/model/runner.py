@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on the reference model."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,7 +23,8 @@ LOGIT_ROWS = 128  # bounds the memory that the logits take
 
 
 class ReferenceRunner:
-    rank = replica = 0
+    rank: int = 0
+    replica: int = 0
 
     def __init__(
         self, model: Transformer, settings: Settings, report: Callable[[str], None] = note, least_rows: int = 16
@@ -34,17 +36,15 @@ class ReferenceRunner:
         self._model, self._settings, self._report = model, settings, report
         self._cache: Cache = {}
         self._keep: Any = None
-        self.counts: dict[str, int] = {}
+        self.counts: Counter[str] = Counter()
         self._largest_inputs: dict[str, float] | None = None
 
     def watch_inputs(self) -> dict[str, float]:
-        """From now on the result holds, by projection, the largest magnitude that it has read."""
         self._largest_inputs = {}
         return self._largest_inputs
 
     @contextmanager
     def recording(self, tokens: np.ndarray) -> Iterator[list[Activation]]:
-        """For one step, in which every token has a target."""
         activations: list[Activation] = []
 
         def keep(layer: int, op: str, values: Any, rows: slice = slice(None)) -> None:

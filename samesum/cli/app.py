@@ -9,14 +9,23 @@ import typer
 
 from samesum import __version__
 from samesum.cli import bench, check, diff, plan, reveal, run, serve
+from samesum.cli.help import GroupedFlags, WholeSummaries
 from samesum.core.errors import InputError
 from samesum.exits import with_exit_status
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check.check, serve.score, serve.generate, plan.plan, diff.diff, reveal.reveal, run.run, run.tables):
-    app.command()(command)
-app.add_typer(benchmarks := typer.Typer(no_args_is_help=True, help="Benchmarks."), name="bench")
-benchmarks.command()(bench.latency)
+app = typer.Typer(
+    cls=WholeSummaries,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (check.check, serve.score, serve.generate, plan.plan, diff.diff):
+    app.command(cls=GroupedFlags)(command)
+for plain_command in (reveal.reveal, run.run, run.tables):
+    app.command()(plain_command)
+app.add_typer(benchmarks := typer.Typer(cls=WholeSummaries, no_args_is_help=True, help="Benchmarks."), name="bench")
+benchmarks.command(cls=GroupedFlags)(bench.latency)
 
 
 @app.command(

@@ -4,11 +4,12 @@ import json
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from typer import Option
 
+from samesum.backends.on_ranks import OnRanks
 from samesum.cli.flags import Json, with_options
 from samesum.core.errors import InputError
 from samesum.core.files import reporting, require_writable, write_whole
@@ -100,8 +101,8 @@ def latency(
             raise InputError(error)
         figures = _measure(model, requests, num_iters_warmup, num_iters)
         if profile:
-            figures["traces"] = model.backend.trace(requests, profile_result_dir.absolute())
-        card, kind = model.backend.hardware()
+            figures["traces"] = cast(OnRanks, model.backend).trace(requests, profile_result_dir.absolute())
+        card, kind = cast(OnRanks, model.backend).hardware()
     results = {"model_id": options.model, **figures, "kind": kind, "provenance": provenance(card)}
     if is_first_process():
         print(json.dumps(results, indent=4)) if as_json else _print(results)

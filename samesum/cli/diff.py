@@ -32,15 +32,22 @@ SIDES = ("left", "right")
 
 def _print_logprobs(gap: LogprobGap) -> None:
     print(f"{gap.equal_prompts} of {gap.prompts} prompts are the same in both runs")
-    print(f"equal tokens: {gap.equal_token_share:.2%} ({gap.compared}); equal logprobs: {gap.equal_logprob_share:.2%}")
+    equal = f"{gap.equal_logprob_share:.2%}" if gap.compared else "none compared"
+    print(f"equal tokens: {gap.equal_token_share:.2%} ({gap.compared}); equal logprobs: {equal}")
     if gap.first_difference:
         print("first difference: prompt {}, token {}".format(*gap.first_difference))
     at = " at prompt {}, token {}".format(*gap.largest_gap_at) if gap.largest_gap_at else ""
-    print(f"largest gap: {gap.largest_gap:.3g}{at}\nKL estimate: {gap.kl_estimate:.3g} a token")
+    if gap.compared:
+        print(f"largest gap: {gap.largest_gap:.3g}{at}\nKL estimate: {gap.kl_estimate:.3g} a token")
 
 
 def _print_activations(divergence: Divergence) -> None:
     print(divergence)
+    if jump := divergence.jump:
+        where = f"op {jump.op}" if jump.layer is None else f"layer {jump.layer}, op {jump.op}"
+        print(f"The gap jumps past rounding at {where}, to a relative RMS of {jump.relative:.1e}")
+    elif divergence.first:
+        print("No gap jumps: rounding can explain each")
     for layer in dict.fromkeys(gap.layer for gap in divergence.gaps if gap.differing):
         worst = max((gap for gap in divergence.gaps if gap.layer == layer), key=lambda gap: gap.relative)
         where = "outside the layers" if layer is None else f"layer {layer}"
@@ -57,7 +64,7 @@ def _spelling(model: str) -> Spelling:
     return cache(lambda token: tokenizer().decode([token], skip_special_tokens=False))
 
 
-def _compare_files(files: list[Path], plot: Path | None, model: str) -> Divergence | LogprobGap:
+def _compare_files(files: list[Path], plot: Path | None, model: str, allow_rounding: bool) -> Divergence | LogprobGap:
     if len(files) != len(SIDES):
         raise InputError(f"give two files, not {len(files)}")
     contents = list(map(read_bytes, files))
@@ -65,8 +72,8 @@ def _compare_files(files: list[Path], plot: Path | None, model: str) -> Divergen
         raise InputError("the runs cannot be compared: one file holds activations, and the other does not")
     if kinds == {True}:
         return activations.diff(*(Recording.parse(contents.pop(0), path) for path in files))
-    if plot:
-        raise InputError("files of logprobs have no layers to plot; drop --plot")
+    if plot or allow_rounding:
+        raise InputError(f"files of logprobs have no layers; drop {'--plot' if plot else '--allow-rounding'}")
     left, right = (read_sequences(as_text(own, path), path) for own, path in zip(contents, files, strict=True))
     if len(left) != len(right) or not left:
         raise InputError(
@@ -90,16 +97,27 @@ def _compare_runs(options: list[Options], prompts: list[Prompt], save: Path | No
     return activations.diff(*recordings)
 
 
+def _report(result: Divergence | LogprobGap, plot: Path | None, *, as_json: bool) -> None:
+    if isinstance(result, LogprobGap):
+        print(json.dumps(asdict(result), indent=1)) if as_json else _print_logprobs(result)
+        return
+    gaps = {"gaps": [gap._asdict() for gap in result.gaps], "jump": result.jump and result.jump._asdict()}
+    print(json.dumps(asdict(result) | gaps, indent=1)) if as_json else _print_activations(result)
+    if plot:
+        plot_gaps(result, plot)
+
+
 @with_options()
 def diff(
     options: Options,
     files: Annotated[list[Path] | None, Argument(help="Two recordings, or two files of logprobs.")] = None,
     left: Annotated[str, Option(help='Flags for the left run alone, like "--tp 1".')] = "",
-    right: Annotated[str, Option(help='Flags for the right run alone, like "--backend jax".')] = "",
+    right: Annotated[str, Option(help='Flags for the right run alone, like "--backend transformers".')] = "",
     prompts: Prompts = None,
     texts: Texts = None,
     save: Annotated[Path | None, Option(help="Keep both recordings in this folder.")] = None,
     plot: Annotated[Path | None, Option(help="Plot the gap over the layers: .png, .svg or .pdf.")] = None,
+    allow_rounding: Annotated[bool, Option(help="Exit 0 unless the gap jumps at some op.")] = False,
     as_json: Json = False,
 ) -> None:
     """Say where two runs first part, and by how much. Exits 1 if they differ."""
@@ -108,17 +126,13 @@ def diff(
     if bool(files) == bool(left or right):
         raise InputError("give either two files, or the two runs' flags in --left and --right")
     if files:
-        result = _compare_files(files, plot, options.model)
+        result = _compare_files(files, plot, options.model, allow_rounding)
     else:
         result = _compare_runs(
             [options_from(flags, options) for flags in (left, right)], gather_prompts(prompts, texts, None), save
         )
     if is_first_process():
-        gaps = {"gaps": [gap._asdict() for gap in result.gaps]} if isinstance(result, Divergence) else {}
-        if as_json:
-            print(json.dumps(asdict(result) | gaps, indent=1))
-        else:
-            _print_activations(result) if isinstance(result, Divergence) else _print_logprobs(result)
-        if plot and isinstance(result, Divergence):
-            plot_gaps(result, plot)
-    raise typer.Exit(bool(result.first if isinstance(result, Divergence) else result.first_difference))
+        _report(result, plot, as_json=as_json)
+    if isinstance(result, Divergence):
+        raise typer.Exit(bool(result.jump if allow_rounding else result.first))
+    raise typer.Exit(bool(result.first_difference))

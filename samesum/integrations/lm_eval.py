@@ -13,6 +13,7 @@ from typing import Any
 
 import jinja2
 import lm_eval.models  # noqa: F401  # it registers its own models only if the registry is empty
+import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import handle_stop_sequences, has_bos_prefix, normalize_gen_kwargs, postprocess_generated_text
@@ -20,6 +21,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from samesum.core.errors import InputError, require_positive, warn
 from samesum.core.model.generation import effective_settings, is_known_setting, listed
+from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.progress import showing_progress
 from samesum.core.serving.prompts import Prompt
 from samesum.core.serving.sampling import SamplingParams
@@ -83,7 +85,11 @@ class SamesumLM(TemplateLM):
         if self.max_length > context:
             raise InputError(f"max_length is {max_length}; use at most the model's {context}")
         self.max_gen_toks = require_positive("max_gen_toks", max_gen_toks)
-        self.tokenizer: Any = None if model.tokenizer.takes_bytes else model.tokenizer.loaded
+        self._text = (
+            model.tokenizer if add_bos_token is None else Tokenizer(model.checkpoint, add_bos_token=add_bos_token)
+        )
+        self.tokenizer: Any = None if self._text.takes_bytes else self._text.loaded
+        self._has_seed = "seed" in options or model.options.seed != 0
         self._add_bos_token, self._prefix, self._think_end = add_bos_token, prefix_token_id, think_end_token
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_arguments = (chat_template_args or {}) | thinking
@@ -107,17 +113,17 @@ class SamesumLM(TemplateLM):
         return self._model.checkpoint.name.replace("/", "__")
 
     def _text_of(self, token: int | None) -> str | None:
-        return None if token is None else self._model.tokenizer.decode([token], skip_special_tokens=False)
+        return None if token is None else self._text.decode([token], skip_special_tokens=False)
 
     def _encode(self, string: str, first_token: str | None) -> list[int]:
         """A text that starts with that token, as a chat template's may, gets no second one."""
         adding = self._add_bos_token is not False and not has_bos_prefix(string, first_token)
-        return self._model.tokenizer.encode(string, add_special_tokens=adding)
+        return self._text.encode(string, add_special_tokens=adding)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
             return self._encode(string, self._text_of(self.prefix_token_id))
-        return self._model.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        return self._text.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         if not getattr(self.tokenizer, "chat_template", None):
@@ -183,7 +189,7 @@ class SamesumLM(TemplateLM):
             max_tokens=settings.pop("max_gen_toks"),
             temperature=temperature if sampling else 0.0,
             top_p=settings.pop("top_p", None) or 1.0,
-            seed=settings.pop("seed", self._model.options.seed),
+            seed=settings.pop("seed", self._model.options.seed if self._has_seed else torch.initial_seed()),
         )
         if params.max_tokens >= self.max_length:
             raise InputError(f"max_gen_toks is {params.max_tokens}; use less than max_length, {self.max_length}")
@@ -210,7 +216,7 @@ class SamesumLM(TemplateLM):
         ]
         results, texts = self._serve(prompts, stopping, disable_tqdm), []
         for request, (_, stops), result in zip(requests, settings, results, strict=True):
-            text = _from_bytes(result.tokens) if self.tokenizer is None else self._model.tokenizer.decode(result.tokens)
+            text = _from_bytes(result.tokens) if self.tokenizer is None else self._text.decode(result.tokens)
             texts.append(postprocess_generated_text(text or "", stops, self._think_end))
             self.cache_hook.add_partial("generate_until", request.args[:2], texts[-1])
         return texts

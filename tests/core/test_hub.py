@@ -27,7 +27,7 @@ def hub(tmp_path, monkeypatch):
     class Files(BaseHTTPRequestHandler):
         def do_HEAD(self):
             path = folder / self.path.split("/", 5)[-1]
-            found = self.path.startswith(f"/{NAME}/resolve/") and path.is_file()
+            found = self.path.startswith(tuple(f"/{NAME}/resolve/{x}/" for x in ("main", COMMIT))) and path.is_file()
             self.contents = path.read_bytes() if found else b""
             if self.path.startswith(f"/api/models/{NAME}"):  # only transformers asks for the list of files
                 files = [
@@ -105,3 +105,11 @@ def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, alone):
     with pytest.raises(InputError, match="adapter"):
         open_checkpoint(NAME)
     assert not any("safetensors" in name for name in downloaded)
+
+
+def test_a_revision_is_asked_for_by_name(hub):
+    assert open_checkpoint(NAME, revision=COMMIT).folder.name == COMMIT
+    with pytest.raises(InputError, match="has no config"):
+        Engine(NAME, revision="step-100")
+    with pytest.raises(InputError, match="--revision is for a model on the hub"):
+        Engine(hub[0], revision="step-100")

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from samesum import Engine
+from samesum.core.diff.logprob_files import Sequence, read_sequences
+from samesum.core.diff.logprobs import diff_logprobs
 from tests.checkpoints import save_small, save_tokenizer
 
 PROMPT, NEW, GIVEN, DRAWN = [30, 31, 32], [40, 41], [-1.0, -2.0], [-3.0, -4.0]
@@ -101,3 +103,15 @@ def test_texts_are_compared_through_the_models_tokenizer_or_with_a_warning(compa
 def test_what_cannot_be_compared_is_named(compared, theirs, cause):
     status, _, err = compared(GENERATED, theirs)
     assert status == 2 and cause in err
+
+
+def test_a_batchs_output_is_put_in_the_order_of_its_ids():
+    lines = [{"custom_id": f"request-{n}", "response": {"body": completion(ids([n]), [-1.0])}} for n in (10, 2, 9)]
+    found = read_sequences("\n".join(map(json.dumps, lines)), Path("batch.jsonl"))
+    assert [sequence.tokens for sequence in found] == [[2], [9], [10]]
+
+
+@pytest.mark.parametrize(("text", "same"), [("zz", False), ("é", True), ("\ufffd", True), ("bytes:\\xc3", True)])
+def test_a_part_of_a_character_is_no_plain_text(text, same):
+    runs = ([Sequence("here", [token], [-1.0], 0)] for token in (7, text))
+    assert diff_logprobs(*runs, lambda _: "\ufffd").equal_prompts == same

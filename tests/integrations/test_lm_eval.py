@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
@@ -63,6 +64,26 @@ def test_each_request_keeps_its_own_limit_and_a_string_is_one_stop(pair):
     settings = [{"max_gen_toks": 2}, {"max_gen_toks": 12}, {"until": "the end", "max_gen_toks": 12}]
     ours, theirs = both(pair, "generate_until", *(("the cat", each) for each in settings))
     assert ours == theirs and len(ours[0]) < len(ours[1]) == len(ours[2])
+
+
+def test_samples_follow_lm_evals_seed_unless_the_request_has_one(pair):
+    def sample(torch_seed, **own):
+        torch.manual_seed(torch_seed)
+        return both(
+            pair[:1], "generate_until", ("the", {"max_gen_toks": 9, "do_sample": True, "temperature": 2.0} | own)
+        )
+
+    assert sample(1) == sample(1) != sample(2)
+    assert sample(3, seed=2) == sample(2)
+
+
+def test_add_bos_token_adds_one_that_the_tokenizer_would_not(tmp_path):
+    random_model(vocab_size=100).save_pretrained(save_tokenizer(tmp_path, bos_token="<eos>"))
+    for adding in (None, True, False):
+        ours, theirs = (
+            kind(str(tmp_path), add_bos_token=adding, **FP32).tok_encode("the") for kind in (SamesumLM, HFLM)
+        )
+        assert ours == theirs and (ours[0] == 0) == bool(adding)
 
 
 def test_a_setting_that_is_not_applied_is_named(pair):

@@ -8,7 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samesum import Engine, InputError, Passes, testing
-from samesum.core.diff.model_ops import OPS, RecordingRunner, in_sequence
+from samesum.core.diff.model_ops import OPS, in_sequence
+from samesum.core.diff.runners import RecordingRunner
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.prompts import as_prompts
 from samesum.core.serving.scheduler import Request, deal, serve

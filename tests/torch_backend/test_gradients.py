@@ -73,6 +73,8 @@ def test_the_forward_call_keeps_its_bits_and_the_backward_pass_names_the_op(rank
                 expected = call(group, *inputs(group.device))
             x, w = inputs(group.device)
             assert_same_bits(result := call(group, x, w), expected, what=name)
+            if result.itemsize > 1:
+                result.mul_(2)
             with pytest.raises(NotImplementedError, match=f"samesum's {name} has no backward pass"):
                 (result.float().sum() + x.sum() + w.sum()).backward()
 

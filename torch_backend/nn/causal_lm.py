@@ -89,6 +89,7 @@ class CausalLM(Layer):
         invariance: str = "full",
         order: str | Order | None = None,
         quantization: str | None = None,
+        revision: str | None = None,
         layers: int | None = None,
         load_format: str = "auto",
         seed: int = 0,
@@ -97,6 +98,7 @@ class CausalLM(Layer):
         """From a hub name, a folder or a preset. `group` and `device` are `Layout`'s, and the rest the engine's."""
         checkpoint = open_checkpoint(
             model,
+            revision=revision,
             layers=layers,
             load_format=load_format,
             seed=seed,

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,7 +34,7 @@ class _WithoutBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, compute: Callable[[], Any], *inputs: Tensor) -> Any:
         ctx.op, ctx.inputs = name, [(x.shape, x.dtype) for x in inputs]
-        return compute()
+        return tree_map_only(Tensor, Tensor.detach, compute())  # autograd forbids changing a view in place
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

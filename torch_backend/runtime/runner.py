@@ -1,11 +1,12 @@
 """Runs the scheduler's steps on one rank."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -36,6 +37,7 @@ from samesum.torch_backend.runtime.graphs import Graphs, Staging, Step
 from samesum.torch_backend.runtime.sampling import next_tokens
 
 SHORT_CONTEXT = 2048  # up to here, one graph and one RoPE table serve all lengths
+HELD_BY_THE_MODEL = ("device", "dtype", "tp", "dp", "enable_expert_parallel", "invariance", "order", "transport")
 IDLE = Load(0, decode=True)
 
 
@@ -86,7 +88,7 @@ class TorchRunner:
     """`group` has all TP x DP ranks. `counts` has what ran: steps, tokens, padding, captures, and each feature."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> None:
-        self._settings, self._group = settings, group
+        self._group = group
         self.rank, self.replica = group.rank, group.rank // settings.tp
         settings.check_model(checkpoint.spec)
         _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens), group)
@@ -94,12 +96,23 @@ class TorchRunner:
             self.model = _model(checkpoint, settings, group)
         mixtures = sum(isinstance(module, Experts) for module in self.model.modules())
         self._expert_sites = {"experts": mixtures, "dispatch": mixtures * self.model.layout.dispatches}
-        self.ranged = RangedModel(
-            self.model, settings.token_ranges(checkpoint.spec.width), settings.passes, overlaps=settings.enable_dbo
-        )
-        self.counts: Counter[str] = Counter()
+        self.captures = group.device.type == "cuda" and (group.size == 1 or group.transport == "symmetric")
+        self._take(settings)
         self._size, self._steps = CacheSize(0, 0), 0
         self.reserve(size)
+
+    def _take(self, settings: Settings) -> None:
+        self._settings: Settings = settings
+        self.counts: Counter[str] = Counter()
+        ranges = settings.token_ranges(self.model.spec.width)
+        self.ranged = RangedModel(self.model, ranges, settings.passes, overlaps=settings.enable_dbo)
+        self._graphs = Graphs(self._group.device, captures=self.captures)
+
+    def under(self, settings: Settings) -> Self:
+        """The same weights and KV cache, with other passes, graphs or overlap, and counts of its own."""
+        assert all(getattr(settings, name) == getattr(self._settings, name) for name in HELD_BY_THE_MODEL)
+        (other := copy.copy(self))._take(settings)
+        return other
 
     def reserve(self, size: CacheSize) -> None:
         """Grows the cache, which must hold no request. Graphs know its address, so they are then captured again."""
@@ -110,8 +123,7 @@ class TorchRunner:
         pages = max(size.pages, old.pages, doubled, 1)
         longest = min(next_power_of_two(max(size.longest, old.longest, SHORT_CONTEXT)), spec.context)
         self._size = CacheSize(pages, longest)
-        captures = group.device.type == "cuda" and (group.size == 1 or group.transport == "symmetric")
-        self._graphs = Graphs(group.device, captures=captures)
+        self._graphs = Graphs(group.device, captures=self.captures)
         self.caches: list[Tensor] = []
         with _reporting_memory(group):
             self.caches += [block.self_attn.new_cache(pages) for block in self.model.blocks]
@@ -141,12 +153,10 @@ class TorchRunner:
         self.counts = counts
 
     def watch_inputs(self) -> dict[str, float]:
-        """From now on the result holds, by projection, the largest magnitude that it has read. Needs plain steps."""
         return watch_inputs(self.model)
 
     @contextmanager
     def recording(self, tokens: np.ndarray) -> Iterator[list[Activation]]:
-        """For one eager step, in which every token has a target."""
         from samesum.torch_backend.runtime.recorder import Recorder
 
         with (recorder := Recorder(self.model, tokens)):

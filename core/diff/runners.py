@@ -1,0 +1,47 @@
+"""The interface of a backend's runner, and a runner that records another's steps."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+
+from samesum.core.diff.recordings import Activation
+from samesum.core.serving.steps import Chunk, Runner, StepOutput
+
+
+class ModelRunner(Runner, Protocol):
+    """What each backend gives its callers: the model on one rank."""
+
+    rank: int
+    replica: int
+    counts: Counter[str]  # of what has run
+
+    def watch_inputs(self) -> dict[str, float]:
+        """From now on the result holds, by projection, the largest magnitude that it has read. Needs plain steps."""
+
+    def recording(self, tokens: np.ndarray) -> AbstractContextManager[list[Activation]]:
+        """For one eager step, whose rows are these tokens of the run, and all have a target."""
+
+
+class RecordingRunner:
+    """Wraps a runner that scores the `own` of these prompts, and keeps what each step computed."""
+
+    def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]], own: Sequence[int]) -> None:
+        starts = list(accumulate(map(len, prompts), initial=0))
+        self._runner, self._waiting = runner, (starts[index] for index in own if len(prompts[index]) > 1)
+        self._starts: dict[int, int] = {}  # by a sequence's first page
+        self.activations: list[Activation] = []
+
+    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
+        self._starts |= {chunk.pages[0]: next(self._waiting) for chunk in chunks if not chunk.start}
+        tokens = np.concatenate([self._starts[chunk.pages[0]] + np.arange(chunk.start, chunk.stop) for chunk in chunks])
+        with self._runner.recording(tokens) as activations:
+            output = self._runner.step(chunks, keep_hidden=keep_hidden)
+        self.activations += activations
+        return output
+
+    def finish(self) -> None:
+        self._runner.finish()

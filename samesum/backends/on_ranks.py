@@ -1,0 +1,101 @@
+"""Runs requests on the PyTorch path."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from samesum.backends.backend import Backend, Value, largest_cache
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.serving.memory import bytes_on_ranks, require_host_memory
+from samesum.core.serving.scheduler import Request, deal, serve
+from samesum.core.serving.settings import HOPPER, Settings
+from samesum.core.serving.steps import CacheSize
+from samesum.core.torchrun import torchrun_size
+
+if TYPE_CHECKING:
+    from samesum.torch_backend import Group, Ranks
+    from samesum.torch_backend.runtime.runner import TorchRunner
+
+_RESIDENT: dict[str, "TorchRunner"] = {}  # in a rank's process: its runners, by the key of their backend
+
+
+class OnRanks(Backend):
+    """After a failure the ranks are gone, and the next call loads the model again."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        self.replicas, self._key = settings.dp, uuid.uuid4().hex
+        self._ranks: Ranks | None = None
+        self._loaded = False
+
+    def by_rank(self, work: Callable[["TorchRunner"], Value], size: CacheSize) -> list[Value]:
+        key, settings, checkpoint = self._key, self.settings, None if self._loaded else self.checkpoint
+        if checkpoint and settings.device == "cpu":
+            require_host_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens))
+
+        from samesum.torch_backend import Ranks
+
+        self._ranks = self._ranks or Ranks(
+            settings.ranks, device=settings.device, transport=settings.transport, timeout=settings.timeout
+        )
+        self._loaded = False
+        results = self._ranks.run(
+            lambda group: work(_resident(key, checkpoint, settings, group, size)), replicas=settings.dp
+        )
+        self._loaded = True
+        return results
+
+    def hardware(self) -> tuple[str, str]:
+        """The device's name, and whether its timings are "measured" or "shared"."""
+        return self.by_rank(lambda runner: runner.hardware(), CacheSize(0, 0))[0]
+
+    def trace(self, requests: Sequence[Request], folder: Path) -> list[str]:
+        """Serves them under PyTorch's profiler, and gives the file of each rank's Chrome trace."""
+        dealt = [[requests[index] for index in share] for share in deal(requests, self.replicas)]
+        settings = self.settings
+
+        def work(runner: "TorchRunner") -> str:
+            with runner.traced(path := folder / f"rank-{runner.rank}.json"):
+                serve(runner, dealt[runner.replica], settings)
+            return str(path)
+
+        return self.by_rank(work, largest_cache(dealt, settings))
+
+    def device_kind(self) -> str:
+        import torch
+
+        on_gpu = self.settings.device == "cuda" and torch.cuda.device_count()
+        if on_gpu and (capability := torch.cuda.get_device_capability()) != HOPPER:
+            return str(capability)
+        return super().device_kind()
+
+    def from_first_process(self, value: Value) -> Value:
+        if not torchrun_size():
+            return value
+        from samesum.torch_backend.ranks.torchrun import from_first_process
+
+        return from_first_process(value, self.settings.device)
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        if self._loaded:
+            self.by_rank(lambda runner: runner.load_weights(checkpoint), CacheSize(0, 0))
+
+    def close(self) -> None:
+        _RESIDENT.pop(self._key, None)  # under torchrun, this process is the rank
+        self._loaded = False
+        if self._ranks:
+            self._ranks.close()
+
+
+def _resident(
+    key: str, checkpoint: Checkpoint | None, settings: Settings, group: "Group", size: CacheSize
+) -> "TorchRunner":
+    from samesum.torch_backend.runtime.runner import TorchRunner
+
+    if checkpoint:
+        _RESIDENT.pop(key, None)
+        _RESIDENT[key] = TorchRunner(checkpoint, settings, group, size)
+    _RESIDENT[key].reserve(size)
+    return _RESIDENT[key]

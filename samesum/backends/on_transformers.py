@@ -1,0 +1,34 @@
+"""transformers' own model, in this process, as one side of `samesum diff`."""
+
+from collections.abc import Callable, Sequence
+
+from samesum.backends.backend import Backend, Value
+from samesum.core.diff.model_ops import in_sequence
+from samesum.core.diff.recordings import Recording
+from samesum.core.diff.runners import ModelRunner
+from samesum.core.errors import InputError
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.serving.settings import Settings
+from samesum.core.serving.steps import CacheSize
+
+
+class OnTransformers(Backend):
+    """It takes the dtype and the device from the settings, and nothing else."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        if scheme := checkpoint.spec.quantization:
+            raise InputError(f"--backend transformers does not run {scheme}; give it a model that is not in FP8")
+
+    def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
+        raise InputError("--backend transformers only records a run, for `samesum diff`; use torch or jax")
+
+    def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:
+        from samesum.backends.transformers_model import load_model
+        from samesum.backends.transformers_ops import recorded_ops
+
+        model = load_model(self.checkpoint, self.settings.dtype).to(self.settings.device)
+        return in_sequence(recorded_ops(model, self.checkpoint.spec, prompts), prompts)
+
+    def close(self) -> None:
+        """It keeps no model."""

@@ -1,0 +1,128 @@
+"""`diff` against transformers: the bits part at once, so it must find the op whose gap is more than rounding."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from samesum import Engine, InputError, Passes, testing
+from samesum.core.diff.model_ops import in_sequence
+from samesum.core.diff.runners import RecordingRunner
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.serving.scheduler import Request, serve
+from samesum.core.serving.settings import Settings
+from samesum.core.serving.steps import CacheSize
+from samesum.loaded import LoadedModel
+from samesum.options import Options
+from samesum.torch_backend.runtime.runner import TorchRunner
+from tests.checkpoints import EXPERTS, TEXT, random_model
+
+PROMPTS = [tuple(range(3, 40)), (9,), (200, 7, 1)]
+GRANITE = {"model_type": "granitemoe", "num_local_experts": 5, "residual_multiplier": 0.3, "embedding_multiplier": 4.0}
+
+
+def ours(ranks, model, dtype="float32", prompts=PROMPTS, passes=None, **options):
+    checkpoint = open_checkpoint(model, **options)
+    settings = Settings(tp=2, dtype=dtype, enforce_eager=True, passes=passes or Passes())
+
+    def job(group):
+        runner = TorchRunner(checkpoint, settings, group, CacheSize(4, 128))
+        serve(recorder := RecordingRunner(runner, prompts, range(len(prompts))), list(map(Request, prompts)), settings)
+        return recorder.activations
+
+    return in_sequence([x for own in ranks.run(job, world_size=2) for x in own], prompts)
+
+
+def theirs(model, dtype="float32", prompts=PROMPTS, **options):
+    options = Options(model=str(model), backend="transformers", device="cpu", dtype=dtype, **options)
+    return LoadedModel(options).backend.record(prompts)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"model_type": "qwen3", "num_hidden_layers": 3}, {"layers": 2}),
+        (EXPERTS | {"mlp_only_layers": [0]}, {}),
+        (GRANITE, {}),
+        (GRANITE, {"load_format": "dummy"}),
+        ("tiny-moe", {}),
+    ],
+)
+def test_every_op_of_a_right_model_is_within_rounding(cpu_ranks, tmp_path, fields, options):
+    model = fields if isinstance(fields, str) else tmp_path
+    if model is tmp_path:
+        random_model(**fields).save_pretrained(tmp_path)
+    divergence = testing.diff(ours(cpu_ranks, model, **options), theirs(model, **options))
+    assert divergence.first and not divergence.jump and max(gap.relative for gap in divergence.gaps) < 1e-5
+    ops = {gap.op for gap in divergence.gaps if gap.layer == 1}
+    assert ops >= {
+        "v",
+        "rope_k",
+        "attention",
+        "attention_sum",
+        "mlp_sum",
+        "swiglu" if "layers" in options else "router",
+    }
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("tensor", "op"),
+    [
+        ("self_attn.k_proj", "k"),
+        ("self_attn.o_proj", "attention_sum"),
+        ("mlp.up_proj", "up"),
+        ("mlp.down_proj", "mlp_sum"),
+    ],
+)
+def test_the_op_that_differs_is_named_and_not_the_residual_after_it(cpu_ranks, tmp_path, tensor, op, dtype):
+    (model := random_model()).save_pretrained(tmp_path / "right")
+    with torch.no_grad():
+        model.get_parameter(f"model.layers.1.{tensor}.weight").mul_(1.5 if dtype == "bfloat16" else 1.001)
+    model.save_pretrained(tmp_path / "wrong")
+    right, wrong = (ours(cpu_ranks, tmp_path / name, dtype) for name in ("right", "wrong"))
+    assert testing.diff(wrong, theirs(tmp_path / "right", dtype)).jump[:2] == (1, op)
+    scattered = ours(cpu_ranks, tmp_path / "wrong", dtype, passes=Passes(sp_min_token_num=1, fuse_gemm_comms=False))
+    for run in (wrong, scattered):
+        gaps = [gap for gap in testing.diff(right, run).gaps if gap.differing and not gap.op.endswith("partial")]
+        assert gaps[0][:2] == (1, op)
+
+
+def test_a_changed_rope_is_found_by_the_command(samesum):
+    random_model().save_pretrained("model")
+    random_model(rope_parameters={"rope_type": "default", "rope_theta": 5e4}).save_pretrained("other")
+    Path("prompt.jsonl").write_text(json.dumps(PROMPTS[0]))
+    shared = (
+        "diff",
+        "--model",
+        "model",
+        "--prompts",
+        "prompt.jsonl",
+        "--device",
+        "cpu",
+        "--allow-rounding",
+        "--save",
+        "runs",
+    )
+    status, out, _ = samesum(*shared, "--right", "--backend transformers --model other")
+    assert status == 1 and "The gap jumps past rounding at layer 0, op rope_q" in out
+    assert json.loads(samesum("diff", *sorted(Path("runs").iterdir()), "--json").out)["jump"]["op"] == "rope_q"
+    assert (
+        samesum(*shared, "--left", "--backend transformers --dtype half", "--right", "--backend transformers").status
+        == 0
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_real_models_outliers_are_no_jump(cpu_ranks, smollm2, dtype):
+    prompts = [tuple(Engine(smollm2, device="cpu").encode(TEXT)[:24])]
+    divergence = testing.diff(ours(cpu_ranks, smollm2, dtype, prompts), theirs(smollm2, dtype, prompts))
+    assert len(divergence.gaps) > 400 and not divergence.jump
+
+
+def test_it_only_records():
+    with pytest.raises(InputError, match="only records a run"):
+        Engine(backend="transformers", device="cpu").score(["ab"])
+    with pytest.raises(InputError, match="does not run fp8-token"):
+        theirs("tiny", quantization="fp8")
