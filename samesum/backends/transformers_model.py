@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
@@ -38,7 +39,9 @@ def preset_config(spec: ModelSpec) -> Any:
         "attn_implementation": "sdpa",
     }
     if isinstance(mixer, MlpSpec):
-        return transformers.LlamaConfig(**fields)
+        config = transformers.LlamaConfig(**fields | {"hidden_size": attention.heads})
+        config.hidden_size = spec.width  # it would refuse one that the heads do not divide, though it runs it
+        return config
     return transformers.MixtralConfig(**fields, num_local_experts=mixer.count, num_experts_per_tok=mixer.chosen)
 
 
@@ -78,7 +81,10 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
         raise InputError(f"transformers {transformers.__version__} has no model_type {fields['model_type']!r}")
     options = {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa", "trust_remote_code": False}
     with _quietly():
-        config = preset_config(spec) if not fields else transformers.AutoConfig.for_model(**_with_layers(fields, spec))
+        try:
+            config = transformers.AutoConfig.for_model(**_with_layers(fields, spec)) if fields else preset_config(spec)
+        except (StrictDataclassError, ValueError) as error:
+            raise InputError(f"transformers refuses the config: {' '.join(str(error).split())}") from None
         if checkpoint.files:
             return kind.from_pretrained(checkpoint.folder, config=config, use_safetensors=True, **options).eval()
         return _with_dummy_weights(kind.from_config(config, **options), checkpoint, dtype).eval()

@@ -47,6 +47,7 @@ def theirs(model, dtype="float32", prompts=PROMPTS, **options):
         (GRANITE, {}),
         (GRANITE, {"load_format": "dummy"}),
         ("tiny-moe", {}),
+        ("tiny", {"layers": 2}),
     ],
 )
 def test_every_op_of_a_right_model_is_within_rounding(cpu_ranks, tmp_path, fields, options):
