@@ -44,10 +44,15 @@ GPU_PARTS = {
 }
 
 
-def pytest_collection_modifyitems(config, items):
-    if wanted := config.getoption("--gpu-part"):
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine need not have what only CPU tests import."""
+    if (wanted := config.getoption("--gpu-part")) and collection_path.match("test_*.py"):
         parts = {f"test_{name}.py": part for part, names in GPU_PARTS.items() for name in names}
-        items[:] = [item for item in items if parts.get(item.path.name, "commands") == wanted]
+        return (
+            collection_path.parent.name == "integrations"
+            or parts.get(collection_path.name, "commands") != wanted
+            or None
+        )
 
 
 def pytest_addoption(parser):

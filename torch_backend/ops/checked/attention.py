@@ -22,9 +22,10 @@ def rope(
     require_heads("x", x.shape)
     require_scaling(scaling)
     positions = whole_numbers("the positions", positions, x.device, x.shape[0])
-    return ops.turn(
-        x, positions, require_positive_number("rope_theta", theta), list(vars(scaling).values()) if scaling else []
+    factors = (
+        [scaling.factor, scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_context] if scaling else []
     )
+    return ops.turn(x, positions, require_positive_number("rope_theta", theta), factors)
 
 
 @without_backward
