@@ -13,7 +13,7 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
 from samesum.exits import with_exit_status
-from samesum.experiments import Context, main
+from samesum.experiments import Context, Plot, main
 from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models
 from samesum.experiments.benchmarks.suite import TOKENS, Benchmark, Row, experiment_of, matmuls_of
 from samesum.experiments.harness.command import run_script
@@ -153,14 +153,22 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
 
 
 QUESTION = "How fast are our kernels and whole steps against the fastest peer?"
-EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), parts=tuple(PARTS))
+WHOLE_STEPS = Plot(
+    x="case",
+    y=["ours_us", "peer_us"],
+    y_label="µs a step",
+    panels="kernel",
+    bars=True,
+    where={"kernel": ["decode", "prefill"]},
+)
+EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks, WHOLE_STEPS), parts=tuple(PARTS))
 
 
 def part_as_script(part: str, name: str) -> None:
     """Takes the record's file as its one argument."""
 
     def command(out: Path) -> None:
-        run_script(replace(EXPERIMENT, name=name), out, Context(device="cuda", part=part))
+        run_script(replace(EXPERIMENT, name=name, plot=None), out, Context(device="cuda", part=part))
 
     with_exit_status(partial(typer.run, command))
 

@@ -18,7 +18,7 @@ from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.names import under_our_names
 from samesum.core.model.presets import PRESETS, preset
 from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES, Source, on_hub
-from samesum.core.model.spec import ModelSpec, require_layer_count
+from samesum.core.model.spec import ModelSpec, require_built, require_layer_count
 from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, same_values, stored_tensors
 from samesum.core.model.tensors import (
     EMBEDDING,
@@ -240,7 +240,7 @@ def open_checkpoint(
     spec = read_spec(fields | {"num_hidden_layers": layers}) if layers else stored
     spec = _with_context(replace(spec, quantization=_scheme(quantization, stored.quantization)), max_model_len)
     with placed(f"the config in {source.folder}"):
-        spec.require_built()
+        require_built(spec)
     generation = GenerationDefaults.read(source, fields)
     checkpoint = Checkpoint(name, spec, source, seed=seed, fields=fields, generation=generation)
     if dummy:

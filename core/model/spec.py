@@ -1,5 +1,6 @@
 """A model as data: what each layer computes, with its sizes. Everything else reads this, and names no family."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +20,7 @@ Renamings = tuple[tuple[str, str], ...]
 
 def _require_counts(part: object, *names: str) -> None:
     for name in names:
-        require_positive(name, getattr(part, name))
+        object.__setattr__(part, name, require_positive(name, getattr(part, name)))
 
 
 def _round_scales(part: object, *names: str) -> None:
@@ -72,7 +73,9 @@ class AttentionSpec:
     latent: LatentSpec | None = None
 
     def __post_init__(self) -> None:
-        _require_counts(self, "heads", "kv_heads")
+        _require_counts(self, "heads", "kv_heads", "head_size")
+        if self.window is not None:
+            _require_counts(self, "window")
         require_head_groups(self.heads, self.kv_heads)
         require_head_size(self.head_size)
         _round_scales(self, "scale")
@@ -84,16 +87,6 @@ class AttentionSpec:
     @property
     def score_scale(self) -> float:
         return score_scale(self.head_size, self.scale)
-
-    def require_built(self, context: int | None = None) -> None:
-        """Refuses what no backend has a layer for. A window that spans the `context` hides no key."""
-        if self.window and not (context and context <= self.window):
-            raise InputError(
-                f"sliding_attention with a sliding_window of {self.window} is not supported; "
-                f"use a --max-model-len of at most {self.window}"
-            )
-        if self.sinks or self.latent:
-            raise InputError(f"attention with {'sinks' if self.sinks else 'a latent cache'} is not supported")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,10 +117,6 @@ class ExpertsSpec:
         if self.chosen > (most := min(self.count, MAX_CHOSEN_EXPERTS)):
             raise InputError(f"num_experts_per_tok is {self.chosen}; it must be at most {most}")
 
-    def require_built(self) -> None:
-        if self.shared:
-            raise InputError("a shared expert is not supported")
-
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
@@ -141,13 +130,6 @@ class BlockSpec:
 
     def __post_init__(self) -> None:
         _round_scales(self, "residual_scale")
-
-    def require_built(self, context: int) -> None:
-        self.attention.require_built(context)
-        if isinstance(self.mixer, ExpertsSpec):
-            self.mixer.require_built()
-        if self.output_norms:
-            raise InputError("a norm after attention or the MLP is not supported")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,7 +150,8 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", tuple(self.blocks))
-        _require_counts(self, "layers", "width", "vocabulary", "context")
+        require_layer_count("the layer count", self.layers)
+        _require_counts(self, "width", "vocabulary", "context")
         _round_scales(self, "embedding_scale", "logit_scale")
         if self.width > MAX_WIDTH:
             raise InputError(f"hidden_size is {self.width}; the limit is {MAX_WIDTH}")
@@ -191,6 +174,22 @@ class ModelSpec:
     def has_experts(self) -> bool:
         return any(isinstance(block.mixer, ExpertsSpec) for block in self.block_counts)
 
-    def require_built(self) -> None:
-        for block in self.block_counts:
-            block.require_built(self.context)
+
+def require_built(part: ModelSpec | AttentionSpec | MlpSpec | ExpertsSpec, context: float = math.inf) -> None:
+    """Refuses what no backend has a layer for. A window that spans the `context` hides no key."""
+    match part:
+        case ModelSpec():
+            for block in part.block_counts:
+                require_built(block.attention, part.context)
+                require_built(block.mixer)
+                if block.output_norms:
+                    raise InputError("a norm after attention or the MLP is not supported")
+        case AttentionSpec(window=int(window)) if window < context:
+            raise InputError(
+                f"sliding_attention with a sliding_window of {window} is not supported; "
+                f"use a --max-model-len of at most {window}"
+            )
+        case AttentionSpec() if part.sinks or part.latent:
+            raise InputError(f"attention with {'sinks' if part.sinks else 'a latent cache'} is not supported")
+        case ExpertsSpec() if part.shared:
+            raise InputError("a shared expert is not supported")

@@ -31,6 +31,10 @@ def _frame(rows: Rows, columns: Iterable[str]) -> "DataFrame":
     return pandas.DataFrame({name: pandas.Series([row.get(name) for row in rows], dtype=object) for name in columns})
 
 
+def _range(values: "Series") -> str | None:
+    return f"{values.min():.2f} to {values.max():.2f}" if len(values) else None
+
+
 def _groups(frame: "DataFrame", names: Sequence[str]) -> "DataFrameGroupBy":
     """In the sequence in which they first occur. As texts, a missing value and a list can be keys too."""
     return frame.groupby([frame[name].map(repr) for name in names] or [0] * len(frame), sort=False)
@@ -69,8 +73,12 @@ class Choice:
         return ", ".join(texts) if len(texts) > 1 else next(iter(values), None)
 
     def _summaries(self, frame: "DataFrame") -> Rows:
-        groups = _groups(frame, self.group)
-        return [{name: self._joined(part[name]) for name in part} | {"rows": len(part)} for _, part in groups]
+        return [
+            {name: self._joined(part[name]) for name in part}
+            | {f"{name}_range": _range(part[name].dropna()) for name in self.ratios}
+            | {"rows": len(part)}
+            for _, part in _groups(frame, self.group)
+        ]
 
     def _pivoted(self, frame: "DataFrame") -> Rows:
         *labels, figure = self.columns
@@ -86,7 +94,12 @@ class Choice:
         """Where a row lacks a column, its record's provenance may have it. `record` is the record's name."""
         own = [row for record in records.values() for row in record["rows"]]
         rows = [{"record": name} | each["provenance"] | row for name, each in records.items() for row in each["rows"]]
-        known = {name for row in rows for name in row} | {*self.ratios, "rows", ""}
+        known = {name for row in rows for name in row} | {
+            *self.ratios,
+            *(f"{name}_range" for name in self.ratios),
+            "rows",
+            "",
+        }
         terms = [term.strip() for ratio in self.ratios.values() for term in ratio.split("/")]
         for name in (*self.where, *self.having, *terms, *self.group, *self.sums, *self.columns, self.across):
             if name not in known:

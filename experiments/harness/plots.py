@@ -3,8 +3,8 @@
 import io
 import math
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,17 +51,20 @@ class Plot:
     log_y: bool = False
     y_label: str = ""
     bars: bool = False
+    where: Mapping[str, Any] = field(default_factory=dict)  # by column, the value or values to draw
 
     def __post_init__(self) -> None:
         for name in ("lines", "panels"):
             if isinstance(one := getattr(self, name), str):
                 object.__setattr__(self, name, [one])
+        lists = {name: list(x) if isinstance(x, list | tuple) else [x] for name, x in dict(self.where).items()}
+        object.__setattr__(self, "where", lists)
 
     @classmethod
     def read(cls, fields: Any, source: Path) -> "Plot":
         try:
             return cls(**fields)
-        except TypeError:
+        except (TypeError, ValueError):
             raise InputError(f"{source} is damaged: its plot is {fields!r:.80}") from None
 
 
@@ -73,14 +76,25 @@ def _label(row: dict[str, Any], names: Sequence[str]) -> list[str]:
     return [value if isinstance(value := row.get(name), str) else f"{_spoken(name)} {value}" for name in names]
 
 
+def _subject(row: dict[str, Any], column: str) -> str:
+    """Of `peer_us`: the text in the row's `peer`, or else "peer"."""
+    stem = column.rpartition("_")[0]
+    return row[stem] if isinstance(row.get(stem), str) else stem
+
+
+def _name(row: dict[str, Any], column: str) -> str:
+    """A time's unit belongs on the axis."""
+    return _spoken(_subject(row, column) if column.endswith(("_us", "_ms")) else column)
+
+
 def _spread(row: dict[str, Any], column: str) -> tuple[float, float]:
     """How far the samples' quartiles lie below and above the figure, which is taken for their median in any unit.
 
-    `samples` is one list, or has one under the column's name, with or without its unit.
+    `samples` is one list, or has one under the name of the column or of its subject.
     """
     samples, figure = row.get("samples"), row[column]
     if isinstance(samples, dict):
-        samples = samples.get(column, samples.get(column.rpartition("_")[0]))
+        samples = samples.get(column, samples.get(_subject(row, column)))
     numbers = isinstance(samples, list) and all(isinstance(x, int | float) for x in (*samples, figure))
     if not (numbers and samples and len(samples) > 1):
         return math.nan, math.nan
@@ -96,7 +110,7 @@ def _points(plot: Plot, rows: Rows) -> "DataFrame":
     columns, points = [plot.y] if isinstance(plot.y, str) else plot.y, []
     for row, column in product(rows, columns):
         if row.get(plot.x) is not None and row.get(column) is not None:
-            line = _label(row, plot.lines) + ([_spoken(column)] if len(columns) > 1 else [])
+            line = _label(row, plot.lines) + ([_name(row, column)] if len(columns) > 1 else [])
             points.append(
                 [", ".join(_label(row, plot.panels)), ", ".join(line), row[plot.x], row[column], *_spread(row, column)]
             )
@@ -180,6 +194,7 @@ def _title(rows: Rows, points: "DataFrame") -> str:
 def figure_of(plot: Plot, rows: Rows) -> Any:
     from matplotlib.figure import Figure
 
+    rows = [row for row in rows if all(row.get(name) in values for name, values in plot.where.items())]
     points = _points(plot, rows)
     panels, styles = list(points.groupby("panel", sort=False)) or [("", points)], list(points["line"].unique())
     across = 1 if plot.bars else 2 if len(panels) == 4 else min(len(panels), PANELS_ACROSS)

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
-from samesum.core.model.spec import AttentionSpec
+from samesum.core.model.spec import AttentionSpec, require_built
 from samesum.core.numerics.constants import KEY_BLOCK, fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch, table_key
-from samesum.torch_backend.nn.layout import Layer, Layout, require_spec, times
+from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, require_spec, times
 from samesum.torch_backend.nn.linear import Linear, Part, RowParallelLinear
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.ops.checked.dense import require_shape
@@ -21,7 +21,7 @@ class Attention(Layer):
     ) -> None:
         super().__init__(layout)
         self.spec, layout, width = require_spec(spec, AttentionSpec), self.layout, require_positive("the width", width)
-        spec.require_built()
+        require_built(spec)
         self.heads, self.kv_heads, size = layout.shard.heads(spec), layout.shard.kv_heads(spec), spec.head_size
         queries, keys = (range(size * own.start, size * own.stop) for own in (self.heads, self.kv_heads))
         parts = [
@@ -34,18 +34,15 @@ class Attention(Layer):
         )
         self.o_proj = RowParallelLinear(size * spec.heads, width, bias=spec.out_bias, unit=size, layout=layout)
         self.output_scale = self.o_proj.bias_scale = fp32(require_positive_number("output_scale", output_scale))
-        self._table, self._page = table_key(spec), (2, len(self.kv_heads), KEY_BLOCK, size)
+        self._table, self.page_shape = table_key(spec), (2, len(self.kv_heads), KEY_BLOCK, size)
         self._heads_and_scale = (spec.heads_per_kv, self.heads.start % spec.heads_per_kv, spec.score_scale)
-
-    def new_cache(self, pages: int) -> Tensor:
-        return self.o_proj.weight.new_empty((pages, *self._page), dtype=self.layout.dtype)
 
     def forward(self, x: Tensor, batch: Batch, cache: Tensor | None = None) -> Tensor:
         """[T D] -> [T D], on every rank. The engine keeps a `cache` between steps."""
         if self.layout.checked:
             self._check(x, batch, cache)
         if cache is None:
-            cache = self.new_cache(batch.cache_pages)
+            cache = new_cache(self, batch.cache_pages)
         norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else (None, None)
         table, eps = batch.tables[self._table], self.spec.qk_norm_eps or 0.0
         q = ops.rope(self.qkv_proj(x), batch.positions, batch.slots, table[0], table[1], *norms, eps, cache)
@@ -54,8 +51,12 @@ class Attention(Layer):
         return self.o_proj(times(heads, self.output_scale))
 
     def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:
-        self.layout.require_rows(x, self.qkv_proj.width, self, flat=True)
+        require_rows(self, x, self.qkv_proj.width, flat=True)
         require_batch(batch, x)
         if self._table not in batch.tables:
             raise InputError("the batch was made for a model without this Attention")
-        require_shape("the cache", cache, (batch.cache_pages, *self._page), x)
+        require_shape("the cache", cache, (batch.cache_pages, *self.page_shape), x)
+
+
+def new_cache(layer: Attention, pages: int) -> Tensor:
+    return layer.o_proj.weight.new_empty((pages, *layer.page_shape), dtype=layer.layout.dtype)

@@ -36,7 +36,7 @@ def tables_for(specs: Iterable[AttentionSpec], positions: int, device: torch.dev
 
 
 class Batch(NamedTuple):
-    """What `Attention` and `Experts` need to know of their rows. `Batch.of` makes one; `ops.cache` has the formats."""
+    """What `Attention` and `Experts` need to know of their rows. Make one with `of`: the fields may change."""
 
     positions: Tensor
     slots: Tensor

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec
+from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec, require_built
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order
 from samesum.core.serving.memory import model_bytes, require_host_memory
@@ -72,7 +72,7 @@ class CausalLM(Layer):
     def __init__(self, spec: ModelSpec, *, layout: Layout | None = None) -> None:
         super().__init__(layout)
         self.spec = require_spec(spec, ModelSpec)
-        spec.require_built()
+        require_built(spec)
         self.model = Decoder(spec, self.layout)
         self.lm_head = Head(spec.vocabulary, spec.width, scale=spec.logit_scale, layout=self.layout)
         if spec.tied_head:

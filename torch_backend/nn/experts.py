@@ -5,12 +5,12 @@ from torch import Tensor
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
-from samesum.core.model.spec import ExpertsSpec
+from samesum.core.model.spec import ExpertsSpec, require_built
 from samesum.core.numerics.constants import LEAVES, fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
-from samesum.torch_backend.nn.layout import Layer, Layout, require_spec
-from samesum.torch_backend.nn.linear import Linear, Part
+from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, require_spec
+from samesum.torch_backend.nn.linear import Linear, Part, quantized
 from samesum.torch_backend.ops.gradients import tie
 
 
@@ -18,9 +18,6 @@ class GroupedLinear(Linear):
     def __init__(self, ids: range, names: tuple[str, ...], inputs: int, outputs: int, layout: Layout) -> None:
         parts = [Part(f"experts.{expert}.{name}", outputs, range(outputs)) for expert in ids for name in names]
         super().__init__(parts, inputs, (0, inputs), bias=False, layout=layout)
-
-    def rows_read(self, x: Tensor, *bounds: Tensor) -> Tensor:
-        return x[: bounds[0][-1]]
 
     def forward(self, x: Tensor, bounds: Tensor) -> Tensor:  # type: ignore[override]
         """`x` is `quantized`, and sorted by expert."""
@@ -47,7 +44,7 @@ class Experts(Layer):
     ) -> None:
         super().__init__(layout)
         self.spec, layout, width = require_spec(spec, ExpertsSpec), self.layout, require_positive("the width", width)
-        spec.require_built()
+        require_built(spec)
         group = layout.group if layout.dispatches else None
         rank, ranks = (group.rank, group.size) if group else (layout.rank, layout.size)
         if ranks > LEAVES:
@@ -65,14 +62,14 @@ class Experts(Layer):
     def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         """[T D] -> [T D], on every rank. Expert parallelism needs the `batch`."""
         layout = self.layout
-        layout.require_rows(x, self.gate_up_proj.width, self, flat=True)
+        require_rows(self, x, self.gate_up_proj.width, flat=True)
         if layout.checked and (batch is not None or layout.dispatches):
             require_batch(batch, x)
         real = x.new_ones(x.shape[0], dtype=torch.int64) if batch is None else batch.slots + 1
         if batch is not None and layout.dispatches:
             mixed = self._dispatched(x, real, batch.capacity)
         else:
-            partial = self._own_experts(self.gate_up_proj.quantized(x), self.gate(x, real))
+            partial = self._own_experts(quantized(self.gate_up_proj, x), self.gate(x, real))
             mixed = layout.all_reduce(partial, "pairwise-narrow")  # in `batch` mode too: DP changes who owns an expert
         return tie(mixed, [x, *self.parameters()], "Experts") if layout.checked else mixed
 
@@ -82,7 +79,7 @@ class Experts(Layer):
         rows = ops.spread(x, places, min(self.spec.chosen, self._count))
         hidden = ops.swiglu(self.gate_up_proj(rows, bounds))
         return ops.sum_experts(
-            self.down_proj(self.down_proj.quantized(hidden), bounds), places, routes, self._leaf_borders
+            self.down_proj(quantized(self.down_proj, hidden), bounds), places, routes, self._leaf_borders
         )
 
     def _dispatched(self, x: Tensor, real: Tensor, capacity: int) -> Tensor:
@@ -91,6 +88,6 @@ class Experts(Layer):
         if layout.size > 1:
             x, real = ops.own_rows(x, layout.channel, -2), ops.own_rows(real, layout.channel, 0)
         routes = self.gate(x, real)
-        arrived = ops.dispatch(self.gate_up_proj.quantized(x), routes, capacity, *self._owners)
+        arrived = ops.dispatch(quantized(self.gate_up_proj, x), routes, capacity, *self._owners)
         own = ops.combine(self._own_experts(arrived[0], arrived[1]), arrived[1], routes, *self._owners)
         return ops.all_gather(own, rows, layout.channel, -2) if layout.size > 1 else own

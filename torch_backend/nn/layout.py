@@ -83,19 +83,6 @@ class Layout:
             return ops.library_all_reduce(partial, self.channel)
         return ops.all_reduce(partial, self._order or order or self._default_order, self.channel)
 
-    def require_rows(self, x: Tensor, width: int, layer: nn.Module, *, flat: bool = False) -> None:
-        """A kernel would read past the end of anything else."""
-        if not self.checked:
-            return
-        if not isinstance(x, Tensor):
-            raise InputError(f"{type(layer).__name__} got a {type(x).__name__}; give a tensor")
-        shape_fits = (x.dim() == 2 if flat else x.dim() > 0) and x.shape[-1] == width
-        if not shape_fits or x.dtype != self.dtype or x.device != self.device:
-            raise InputError(
-                f"{type(layer).__name__} got {describe(x)} on {x.device}; "
-                f"give {dtype_name(self.dtype)}[{'tokens' if flat else '...'}, {width}] on {self.device}"
-            )
-
 
 def as_layout(given: Layout | None) -> Layout:
     if not isinstance(given, Layout | None):
@@ -120,6 +107,20 @@ class Layer(nn.Module):
         if (moved.dtype, moved.device) != (self.layout.dtype, self.layout.device):
             raise InputError(f"{type(self).__name__} cannot be moved or cast; give its Layout the device and dtype")
         return self
+
+
+def require_rows(layer: Layer, x: Tensor, width: int, *, flat: bool = False) -> None:
+    """A kernel would read past the end of anything else."""
+    if not (layout := layer.layout).checked:
+        return
+    if not isinstance(x, Tensor):
+        raise InputError(f"{type(layer).__name__} got a {type(x).__name__}; give a tensor")
+    shape_fits = (x.dim() == 2 if flat else x.dim() > 0) and x.shape[-1] == width
+    if not shape_fits or x.dtype != layout.dtype or x.device != layout.device:
+        raise InputError(
+            f"{type(layer).__name__} got {describe(x)} on {x.device}; "
+            f"give {dtype_name(layout.dtype)}[{'tokens' if flat else '...'}, {width}] on {layout.device}"
+        )
 
 
 def times(x: Tensor, factor: float) -> Tensor:

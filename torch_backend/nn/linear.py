@@ -11,9 +11,8 @@ from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.layout import Layer, Layout, as_layout
+from samesum.torch_backend.nn.layout import Layer, Layout, as_layout, require_rows
 from samesum.torch_backend.ops.gradients import tie
-from samesum.torch_backend.ops.matmuls import library_scaled_linear
 
 
 class Part(NamedTuple):
@@ -46,26 +45,14 @@ class Linear(Layer):
         shape = (rows, ceil_div(self.width, BLOCK)) if self.scheme == BLOCKWISE else (rows,)
         for name, size, held in (("scales", shape, self.scheme), ("input_scale", (1,), self.scheme == TENSOR)):
             self.register_buffer(name, layout.parameter(*size, dtype=torch.float32).data if held else None)
-        self.in_library = False
-
-    def choose_kernel(self) -> None:
-        """Once the scales are loaded: their shape follows the checkpoint's."""
-        fits = self.scales is not None and library_scaled_linear.takes(self.weight, self.scales)
-        self.in_library = fits and not self.layout.invariant
-
-    def quantized(self, x: Tensor) -> Tensor:
-        return ops.quantize(x, self.scheme, self.borders, self.input_scale) if self.scheme else x
-
-    def rows_read(self, x: Tensor, *_: Tensor) -> Tensor:
-        """Of `forward`'s arguments."""
-        return x
+        self.in_library = False  # known once the scales are loaded: their shape follows the checkpoint's
 
     def partial(self, x: Tensor) -> Tensor:
         """Summed over this rank's columns only."""
-        self.layout.require_rows(x, self.width, self)
+        require_rows(self, x, self.width)
         if self.scheme:
             multiply = ops.library_scaled_linear if self.in_library else ops.scaled_linear
-            product = multiply(self.quantized(x), self.weight, self.bias, self.borders, self.scales, self.layout.dtype)
+            product = multiply(quantized(self, x), self.weight, self.bias, self.borders, self.scales, self.layout.dtype)
             return tie(product, [x], "scaled_linear")
         if self.layout.invariant:
             return ops.linear(x, self.weight, self.bias, self.borders)
@@ -77,6 +64,11 @@ class Linear(Layer):
     def extra_repr(self) -> str:
         outputs = " + ".join(str(part.outputs) for part in self.parts[:3]) + " + ..." * (len(self.parts) > 3)
         return f"{self.inputs} -> {outputs}, held: {list(self.weight.shape)}"
+
+
+def quantized(layer: Linear, x: Tensor) -> Tensor:
+    """As the layer's matmul takes it."""
+    return ops.quantize(x, layer.scheme, layer.borders, layer.input_scale) if layer.scheme else x
 
 
 class ColumnParallelLinear(Linear):

@@ -17,6 +17,7 @@ from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.nn.quantizing import read_in_fp8
 from samesum.torch_backend.nn.readers import WHOLE, CheckpointReader, Reader, TensorReader
 from samesum.torch_backend.nn.vocabulary import Table
+from samesum.torch_backend.ops.matmuls import library_scaled_linear
 
 
 class _Load(NamedTuple):
@@ -59,6 +60,7 @@ def _load_fp8(reader: Reader, layer: Linear, names: list[str], like: Tensor) -> 
     _put(layer.weight, weight)
     # With whole blocks, the kernel can take one scale a tile.
     _put(layer.scales, scales[::BLOCK] if layer.scheme == BLOCKWISE and not cuts_blocks else scales)
+    layer.in_library = not layer.layout.invariant and library_scaled_linear.takes(layer.weight, layer.scales)
     if layer.input_scale is not None and (static := reader.input_scale(joined_under(names[0]))) is not None:
         layer.input_scale.fill_(static)
 
@@ -75,7 +77,6 @@ def _load_linear(reader: Reader, layer: Linear, names: list[str], scheme: str | 
     if layer.bias is not None:
         biases = [reader.read(_path(name, "bias"), like, rows, WHOLE, layer.bias_scale) for name, rows in pieces]
         layer.bias.copy_(torch.cat(biases))
-    layer.choose_kernel()
 
 
 def _linear(reader: Reader, layer: Linear, path: str) -> _Load:

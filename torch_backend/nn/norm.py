@@ -7,7 +7,7 @@ from torch import Tensor
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.model.spec import MAX_WIDTH
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.layout import Layer, Layout
+from samesum.torch_backend.nn.layout import Layer, Layout, require_rows
 from samesum.torch_backend.ops.checked.dense import require_shape
 
 
@@ -23,7 +23,7 @@ class RMSNorm(Layer):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm of x. With a residual: the norm of x + residual, and that sum."""
-        self.layout.require_rows(x, self.width, self)
+        require_rows(self, x, self.width)
         if residual is None:
             return ops.norm(x, self.weight, self.eps)
         if self.layout.checked:

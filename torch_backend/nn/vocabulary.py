@@ -6,7 +6,7 @@ from torch import Tensor
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.numerics.constants import MAX_VOCABULARY, fp32
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.layout import Layer, Layout, times
+from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, times
 from samesum.torch_backend.ops.checked.vocabulary import checked_tokens
 from samesum.torch_backend.ops.gradients import tie
 from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax, in_pieces
@@ -44,22 +44,22 @@ class Embedding(Table):
 class Head(Table):
     """`scale` multiplies the logits. `head.weight = embedding.weight` ties it."""
 
-    @property
-    def softmax(self) -> SplitSoftmax:
-        return SplitSoftmax(self.first, self.layout.size, self.layout.channel)
-
     def forward(self, hidden: Tensor) -> Tensor:
         """[T D] -> float32 [T V/r]: the logits of the tokens `rows`"""
-        self.layout.require_rows(hidden, self.width, self, flat=True)
+        require_rows(self, hidden, self.width, flat=True)
         return times((ops.logits if self.layout.invariant else ops.library_logits)(hidden, self.weight), self.scale)
 
     def logprobs(self, hidden: Tensor, targets: Tensor, *, temperature: float = 1.0) -> Tensor:
         """[T D], [T] -> float32 [T], on every rank"""
-        self.layout.require_rows(hidden, self.width, self, flat=True)
+        require_rows(self, hidden, self.width, flat=True)
         if self.layout.checked:
             targets = checked_tokens("the targets", targets, self.vocabulary, self.layout.device, hidden.shape[0])
         parts = [
-            self.softmax.of_targets(self(rows), wanted, temperature)
+            softmax_of(self).of_targets(self(rows), wanted, temperature)
             for rows, wanted in in_pieces(self.vocabulary, hidden, targets)
         ]
         return tie(torch.cat(parts), [hidden, self.weight], "logprobs")
+
+
+def softmax_of(head: Head) -> SplitSoftmax:
+    return SplitSoftmax(head.first, head.layout.size, head.layout.channel)

@@ -27,6 +27,7 @@ from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn import Batch, CausalLM, Experts, Layout, load_weights
+from samesum.torch_backend.nn.attention import new_cache
 from samesum.torch_backend.nn.batch import tables_for
 from samesum.torch_backend.nn.loading import load_updates
 from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
@@ -126,7 +127,7 @@ class TorchRunner:
         self._graphs = Graphs(group.device, captures=self.captures)
         self.caches: list[Tensor] = []
         with _reporting_memory(group):
-            self.caches += [block.self_attn.new_cache(pages) for block in self.model.blocks]
+            self.caches += [new_cache(block.self_attn, pages) for block in self.model.blocks]
         self._tables = tables_for((block.attention for block in spec.block_counts), longest, group.device)
         with group.channel.patiently():
             if group.device.type == "cuda":

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from samesum.core.model.shards import vocabulary_borders
 from samesum.core.numerics.constants import BEST_TOKEN
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn import Head
+from samesum.torch_backend.nn.vocabulary import Head, softmax_of
 
 
 def _whole_rows(logits: Tensor, head: Head) -> Tensor:
@@ -43,9 +43,9 @@ def next_tokens(
     head: Head, hidden: Tensor, targets: Tensor, draws: Tensor | None, *, nucleus: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """[T D], [T] -> the targets with BEST_TOKEN resolved or sampled, their logprobs, and the best tokens"""
-    best = head.softmax.best(logits := head(hidden))
+    best = softmax_of(head).best(logits := head(hidden))
     tokens = torch.where(targets == BEST_TOKEN, best_tokens := 0x7FFFFFFF - (best & 0x7FFFFFFF), targets)
     if draws is not None:
         sampled = sample(_whole_rows(logits, head), best, draws, nucleus=nucleus)
         tokens = torch.where(draws[:, 0] > 0, sampled, tokens)
-    return tokens, head.softmax.logprobs(logits, best, tokens), best_tokens
+    return tokens, softmax_of(head).logprobs(logits, best, tokens), best_tokens
