@@ -28,6 +28,11 @@ OPS = (
 )
 
 
+RESIDUALS = {
+    "attention_residual": "the residual once the layer before has added its MLP's result",
+    "mlp_residual": "the residual once attention's result is added; the MLP comes after it",
+    "final_residual": "the residual once the last layer has added its MLP's result",
+}
 RECORDED_ELEMENTS = 1 << 30
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from samesum.core.errors import InputError
 from samesum.core.model.config import Config
-from samesum.core.model.spec import ModelSpec
+from samesum.core.model.spec import ModelSpec, require_part
 
 ENTRY_POINTS = "samesum.families"
 _BUILT_IN = "samesum.core.model.families"
@@ -61,4 +61,4 @@ def read_spec(fields: Mapping[str, Any]) -> ModelSpec:
     for architecture in fields.get("architectures") or ():
         if str(architecture).lower() not in map(str.lower, classes):
             raise InputError(f"architecture {architecture!r} is not supported; use {classes[0]}")
-    return family.read(config)
+    return require_part("what the family read", family.read(config), ModelSpec)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
+from typing import TypeVar
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.numerics.constants import MAX_VOCABULARY, fp32, score_scale
@@ -15,12 +16,19 @@ MAX_WIDTH = 32768
 MAX_LAYERS = 100_000
 MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 1024, 16
 
+Part = TypeVar("Part")
 Renamings = tuple[tuple[str, str], ...]
 
 
 def _require_counts(part: object, *names: str) -> None:
     for name in names:
         object.__setattr__(part, name, require_positive(name, getattr(part, name)))
+
+
+def require_part(name: str, given: Part, *kinds: type) -> Part:
+    if not isinstance(given, kinds):
+        raise InputError(f"{name} is {given!r:.40}; give a samesum.families.{' or '.join(x.__name__ for x in kinds)}")
+    return given
 
 
 def _round_scales(part: object, *names: str) -> None:
@@ -78,7 +86,10 @@ class AttentionSpec:
             _require_counts(self, "window")
         require_head_groups(self.heads, self.kv_heads)
         require_head_size(self.head_size)
+        require_part("rope", self.rope, Rope)
         _round_scales(self, "scale")
+        if self.qk_norm_eps is not None:
+            require_positive_number("qk_norm_eps", self.qk_norm_eps)
 
     @property
     def heads_per_kv(self) -> int:
@@ -129,6 +140,9 @@ class BlockSpec:
     output_norms: bool = False  # whether each result has an RMSNorm too, before it is added
 
     def __post_init__(self) -> None:
+        require_part("attention", self.attention, AttentionSpec)
+        require_part("the mixer", self.mixer, MlpSpec, ExpertsSpec)
+        require_positive_number("norm_eps", self.norm_eps)
         _round_scales(self, "residual_scale")
 
 
@@ -150,6 +164,8 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", tuple(self.blocks))
+        for block in self.blocks:
+            require_part("a block", block, BlockSpec)
         require_layer_count("the layer count", self.layers)
         _require_counts(self, "width", "vocabulary", "context")
         _round_scales(self, "embedding_scale", "logit_scale")
@@ -185,10 +201,8 @@ def require_built(part: ModelSpec | AttentionSpec | MlpSpec | ExpertsSpec, conte
                 if block.output_norms:
                     raise InputError("a norm after attention or the MLP is not supported")
         case AttentionSpec(window=int(window)) if window < context:
-            raise InputError(
-                f"sliding_attention with a sliding_window of {window} is not supported; "
-                f"use a --max-model-len of at most {window}"
-            )
+            remedy = f"; use a --max-model-len of at most {window}" if context < math.inf else ""
+            raise InputError(f"sliding_attention with a sliding_window of {window} is not supported{remedy}")
         case AttentionSpec() if part.sinks or part.latent:
             raise InputError(f"attention with {'sinks' if part.sinks else 'a latent cache'} is not supported")
         case ExpertsSpec() if part.shared:

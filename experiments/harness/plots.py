@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, warn
 from samesum.core.numerics.formats import ceil_div
 
 if TYPE_CHECKING:
@@ -88,9 +88,9 @@ def _name(row: dict[str, Any], column: str) -> str:
 
 
 def _spread(row: dict[str, Any], column: str) -> tuple[float, float]:
-    """How far the samples' quartiles lie below and above the figure, which is taken for their median in any unit.
+    """How far the samples' quartiles lie below and above the figure, if it is one of their kind.
 
-    `samples` is one list, or has one under the name of the column or of its subject.
+    `samples` is one list, or has one under the name of the column or of its subject. Units may differ by 1000^n.
     """
     samples, figure = row.get("samples"), row[column]
     if isinstance(samples, dict):
@@ -98,9 +98,11 @@ def _spread(row: dict[str, Any], column: str) -> tuple[float, float]:
     numbers = isinstance(samples, list) and all(isinstance(x, int | float) for x in (*samples, figure))
     if not (numbers and samples and len(samples) > 1):
         return math.nan, math.nan
-    low, middle, high = np.percentile(samples, (25, 50, 75))
-    scale = abs(figure / middle) if middle else 1.0
-    return (middle - low) * scale, (high - middle) * scale
+    least, low, middle, high, most = np.percentile(samples, (0, 25, 50, 75, 100))
+    unit = 1000.0 ** round(math.log(figure / middle, 1000)) if middle and 0 < figure / middle < math.inf else 1.0
+    if not least - 0.01 * abs(least) <= figure / unit <= most + 0.01 * abs(most):  # it may be rounded
+        return math.nan, math.nan
+    return max(figure - low * unit, 0), max(high * unit - figure, 0)
 
 
 def _points(plot: Plot, rows: Rows) -> "DataFrame":
@@ -195,7 +197,9 @@ def figure_of(plot: Plot, rows: Rows) -> Any:
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if all(row.get(name) in values for name, values in plot.where.items())]
-    points = _points(plot, rows)
+    points, known = _points(plot, rows), {name for row in rows for name in row}
+    if len(points) and (unknown := [name for name in (*plot.lines, *plot.panels) if name not in known]):
+        warn(f"the plot names the column {unknown[0]!r}, which no row has")
     panels, styles = list(points.groupby("panel", sort=False)) or [("", points)], list(points["line"].unique())
     across = 1 if plot.bars else 2 if len(panels) == 4 else min(len(panels), PANELS_ACROSS)
     down = ceil_div(len(panels), across)

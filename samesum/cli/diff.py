@@ -16,6 +16,7 @@ from samesum.core.diff import activations
 from samesum.core.diff.activations import Divergence
 from samesum.core.diff.logprob_files import read_sequences
 from samesum.core.diff.logprobs import LogprobGap, Spelling, diff_logprobs
+from samesum.core.diff.model_ops import RESIDUALS
 from samesum.core.diff.plot import plot_gaps, require_plot_path
 from samesum.core.diff.recordings import Recording, is_recording
 from samesum.core.errors import InputError
@@ -48,6 +49,8 @@ def _print_activations(divergence: Divergence) -> None:
         print(f"The gap jumps past rounding at {where}, to a relative RMS of {jump.relative:.1e}")
     elif divergence.first:
         print("No gap jumps: rounding can explain each")
+    for op in {place.op for place in (divergence.first, divergence.jump) if place} & RESIDUALS.keys():
+        print(f"{op} is {RESIDUALS[op]}")
     for layer in dict.fromkeys(gap.layer for gap in divergence.gaps if gap.differing):
         worst = max((gap for gap in divergence.gaps if gap.layer == layer), key=lambda gap: gap.relative)
         where = "outside the layers" if layer is None else f"layer {layer}"

@@ -39,7 +39,9 @@ def test_the_planned_weights_are_what_the_ranks_hold(cpu_ranks, model, scheme, o
     checkpoint, settings = open_checkpoint(model, quantization=scheme), Settings(**options)
     held = cpu_ranks.run(
         lambda group: sum(
-            x.nbytes for x in TorchRunner(checkpoint, settings, group, CacheSize(1, 1)).model.state_dict().values()
+            x.nbytes
+            for x in TorchRunner(checkpoint, settings, group, CacheSize(1, 1)).model.state_dict().values()
+            if x.is_floating_point()
         ),
         world_size=settings.ranks,
         replicas=settings.dp,

@@ -20,6 +20,12 @@ def test_error_bars_span_the_quartiles_in_the_figures_unit(bars):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["ours", "theirs"]
 
 
+def test_a_rate_gets_no_error_bar_from_times_and_a_misspelt_column_a_warning():
+    with pytest.warns(UserWarning, match="column 'nme', which no row has"):
+        figure = figure_of(Plot(x="n", y="per_s", lines="nme"), [{"n": 1, "per_s": 500, "samples": [1.5, 2, 2.5]}])
+    assert not figure.axes[0].collections
+
+
 def test_a_figure_without_samples_has_no_error_bar():
     figure = figure_of(Plot(x="n", y="n", panels="name"), ROWS)
     assert [(len(axes.collections), axes.lines[0].get_color()) for axes in figure.axes] == [(0, COLOURS[0])] * 2

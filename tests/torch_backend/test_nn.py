@@ -1,15 +1,17 @@
 """The public layers: a model that a user assembles from them has the engine's bits."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 
-from samesum import InputError, Passes, torch_backend
+from samesum import InputError, Passes, RankError, torch_backend
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.scheduler import Request
 from samesum.families import AttentionSpec, ExpertsSpec, MlpSpec
 from samesum.testing import assert_same_bits
-from samesum.torch_backend import PassBackend, nn
+from samesum.torch_backend import PassBackend, launch, nn
 from tests.checkpoints import EXPERTS, logprobs_in, random_model, save_fp8
 from tests.serving import on_jax, on_torch
 
@@ -187,6 +189,58 @@ def test_no_gradient_vanishes_in_a_layer(scheme):
         parameter.requires_grad_(False)
 
 
+def test_ranks_with_different_tokens_are_named(cpu_ranks):
+    def job(group):
+        nn.CausalLM.from_pretrained("tiny", group=group, layers=1).logprobs([[5, 6 + (group.rank == 1), 7]])
+
+    with pytest.raises(RankError, match="rank 1 is at the tokens, 2 with the checksum"):
+        launch(job, 3)
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8-block"])
+def test_a_copy_and_a_ranks_own_state_keep_the_bits_and_no_other_state_loads(cpu_ranks, scheme):
+    def job(group):
+        model = nn.CausalLM.from_pretrained("tiny-moe", group=group, layers=1, quantization=scheme)
+        fresh = nn.CausalLM(model.spec, layout=model.layout)
+        fresh.load_state_dict(model.state_dict())
+        for other in (fresh, copy.deepcopy(model)):
+            assert_same_bits(other.logprobs(SEQUENCES[2:])[0], model.logprobs(SEQUENCES[2:])[0])
+        with pytest.raises(InputError, match="goes to load_state_dict"):
+            nn.load_weights(fresh.blocks[0].self_attn, fresh.blocks[0].self_attn.state_dict())
+        layer = nn.RowParallelLinear(256, 8, layout=model.layout)
+        with pytest.raises(InputError, match="weight is not this rank's shard"):
+            layer.load_state_dict(layer.state_dict() | {"shard": torch.tensor([1 - group.rank, 2])})
+        with pytest.raises(InputError, match="weight is float32, not"):
+            layer.load_state_dict(layer.state_dict() | {"weight": torch.ones(8, 128)}, assign=not scheme)
+
+    cpu_ranks.run(job, world_size=2)
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8-token"])
+def test_autocast_and_torchs_defaults_change_no_bit(ranks, scheme):
+    def job(group):
+        def score():
+            return nn.CausalLM.from_pretrained("tiny-moe", group=group, layers=1, quantization=scheme).logprobs(
+                SEQUENCES
+            )[0]
+
+        try:
+            torch.set_default_dtype(torch.bfloat16)
+            with torch.autocast(group.device.type, torch.float16), torch.device("meta"):
+                changed = score()
+        finally:
+            torch.set_default_dtype(torch.float32)
+        assert_same_bits(changed, score())
+
+    ranks.run(job, world_size=2)
+
+
+def test_a_users_module_inside_a_layer_is_cast():
+    mlp = nn.Mlp(8, MlpSpec(width=8), layout=nn.Layout(quantization="fp8-token"))
+    mlp.extra = torch.nn.Linear(8, 1)
+    assert (mlp.to(torch.bfloat16).extra.weight.dtype, mlp.down_proj.scales.dtype) == (torch.bfloat16, torch.float32)
+
+
 X = torch.ones(3, 160, dtype=torch.bfloat16)
 
 
@@ -202,6 +256,7 @@ X = torch.ones(3, 160, dtype=torch.bfloat16)
         (lambda: nn.Attention(160, HEADS)(X, nn.Batch.of(nn.RMSNorm(1), [3])), "without this Attention"),
         (lambda: nn.Experts(160, ExpertsSpec(count=2, chosen=1, width=8))(X[None]), r"give bfloat16\[tokens, 160\]"),
         (lambda: nn.Mlp(160, 1104), r"give a samesum\.families\.MlpSpec"),
+        (lambda: AttentionSpec(heads=1, kv_heads=1, head_size=8, rope=5e5), r"give a samesum\.families\.Rope"),
         (lambda: nn.RMSNorm(8).half(), "cannot be moved or cast"),
         (lambda: nn.Layout("tp"), "give a Group"),
         (lambda: nn.Layout(dtype=torch.float64), "dtype 'float64'"),

@@ -68,8 +68,8 @@ class Peers:
     def share(self, call: str, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's `numbers`."""
         self.require_usable()
-        self.call, theirs = call, torch.empty(self.size, len(numbers), dtype=torch.int64)
-        self.exchange([torch.tensor(numbers, dtype=torch.int64)] * self.size, theirs.unbind())
+        self.call, theirs = call, torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
+        self.exchange([torch.tensor(numbers, dtype=torch.int64, device="cpu")] * self.size, theirs.unbind())
         return theirs.tolist()
 
     def agree(self, call: str) -> None:
@@ -81,7 +81,7 @@ class Peers:
         if len(text) > HEADER_BYTES:
             text = b"%s... (%08x)" % (text[: HEADER_BYTES - 16], zlib.crc32(text))
         ours = torch.frombuffer(bytearray(text.ljust(HEADER_BYTES)), dtype=torch.uint8)
-        theirs = torch.empty(self.size, HEADER_BYTES, dtype=torch.uint8)
+        theirs = torch.empty(self.size, HEADER_BYTES, dtype=torch.uint8, device="cpu")
         self.exchange([ours] * self.size, theirs.unbind())
         calls = [header.tobytes().decode(errors="replace").rstrip() for header in theirs.numpy()]
         usual = Counter(calls).most_common(1)[0][0]

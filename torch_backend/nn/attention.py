@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
-from samesum.core.model.spec import AttentionSpec, require_built
+from samesum.core.model.spec import AttentionSpec, require_built, require_part
 from samesum.core.numerics.constants import KEY_BLOCK, fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch, table_key
-from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, require_spec, times
+from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, times
 from samesum.torch_backend.nn.linear import Linear, Part, RowParallelLinear
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.ops.checked.dense import require_shape
@@ -20,7 +20,11 @@ class Attention(Layer):
         self, width: int, spec: AttentionSpec, *, output_scale: float = 1.0, layout: Layout | None = None
     ) -> None:
         super().__init__(layout)
-        self.spec, layout, width = require_spec(spec, AttentionSpec), self.layout, require_positive("the width", width)
+        self.spec, layout, width = (
+            require_part("the spec", spec, AttentionSpec),
+            self.layout,
+            require_positive("the width", width),
+        )
         require_built(spec)
         self.heads, self.kv_heads, size = layout.shard.heads(spec), layout.shard.kv_heads(spec), spec.head_size
         queries, keys = (range(size * own.start, size * own.stop) for own in (self.heads, self.kv_heads))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec, require_built
+from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec, require_built, require_part
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order
 from samesum.core.serving.memory import model_bytes, require_host_memory
@@ -22,7 +22,7 @@ from samesum.core.serving.prompts import as_tokens, require_fit
 from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.experts import Experts
-from samesum.torch_backend.nn.layout import Layer, Layout, require_spec
+from samesum.torch_backend.nn.layout import Layer, Layout
 from samesum.torch_backend.nn.loading import load_weights
 from samesum.torch_backend.nn.mlp import Mlp
 from samesum.torch_backend.nn.norm import RMSNorm
@@ -71,7 +71,7 @@ class CausalLM(Layer):
 
     def __init__(self, spec: ModelSpec, *, layout: Layout | None = None) -> None:
         super().__init__(layout)
-        self.spec = require_spec(spec, ModelSpec)
+        self.spec = require_part("the spec", spec, ModelSpec)
         require_built(spec)
         self.model = Decoder(spec, self.layout)
         self.lm_head = Head(spec.vocabulary, spec.width, scale=spec.logit_scale, layout=self.layout)
@@ -141,7 +141,7 @@ class CausalLM(Layer):
     def _score(self, sequences: list[tuple[int, ...]], temperature: float) -> Sequence[Tensor]:
         lengths = [len(tokens) - 1 for tokens in sequences]
         inputs, targets = (
-            torch.tensor([token for tokens in sequences for token in tokens[part]], dtype=torch.int64).to(
+            torch.tensor([token for tokens in sequences for token in tokens[part]], dtype=torch.int64, device="cpu").to(
                 self.layout.device
             )
             for part in (slice(-1), slice(1, None))

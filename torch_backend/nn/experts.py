@@ -5,11 +5,11 @@ from torch import Tensor
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
-from samesum.core.model.spec import ExpertsSpec, require_built
+from samesum.core.model.spec import ExpertsSpec, require_built, require_part
 from samesum.core.numerics.constants import LEAVES, fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
-from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, require_spec
+from samesum.torch_backend.nn.layout import Layer, Layout, require_rows
 from samesum.torch_backend.nn.linear import Linear, Part, quantized
 from samesum.torch_backend.ops.gradients import tie
 
@@ -43,7 +43,11 @@ class Experts(Layer):
         self, width: int, spec: ExpertsSpec, *, output_scale: float = 1.0, layout: Layout | None = None
     ) -> None:
         super().__init__(layout)
-        self.spec, layout, width = require_spec(spec, ExpertsSpec), self.layout, require_positive("the width", width)
+        self.spec, layout, width = (
+            require_part("the spec", spec, ExpertsSpec),
+            self.layout,
+            require_positive("the width", width),
+        )
         require_built(spec)
         group = layout.group if layout.dispatches else None
         rank, ranks = (group.rank, group.size) if group else (layout.rank, layout.size)

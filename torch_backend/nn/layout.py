@@ -1,7 +1,7 @@
 """What all layers of a model share: the ranks, the formats and the order of their sums."""
 
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,6 @@ from samesum.core.serving.settings import DEVICES, Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.ranks.group import Group
-
-Spec = TypeVar("Spec")
 
 
 def _device(group: Group | None, device: str | torch.device | None) -> torch.device:
@@ -70,6 +68,10 @@ class Layout:
         self.shard = Shard(self.size, self.rank, settings.in_leaves, quantization)
         self._order, self._default_order = str(settings.order or ""), str(settings.reduction)
 
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of a model runs on the same ranks."""
+        return self
+
     def parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         """NaN until it is loaded, so that a weight that was forgotten shows."""
         values = torch.full(shape, torch.nan, dtype=dtype or self.dtype, device=self.device)
@@ -90,13 +92,9 @@ def as_layout(given: Layout | None) -> Layout:
     return given or Layout()
 
 
-def require_spec(given: Spec, kind: type[Spec]) -> Spec:
-    if not isinstance(given, kind):
-        raise InputError(f"the spec is {given!r:.40}; give a samesum.families.{kind.__name__}")
-    return given
-
-
 class Layer(nn.Module):
+    _is_split = False  # whether its own tensors are shards. Such a layer has no other modules in it.
+
     def __init__(self, layout: Layout | None) -> None:
         super().__init__()
         self.layout = as_layout(layout)
@@ -106,7 +104,32 @@ class Layer(nn.Module):
         moved = fn(torch.empty(0, dtype=self.layout.dtype, device=self.layout.device))
         if (moved.dtype, moved.device) != (self.layout.dtype, self.layout.device):
             raise InputError(f"{type(self).__name__} cannot be moved or cast; give its Layout the device and dtype")
-        return self
+        return self if self._is_split else super()._apply(fn, recurse)
+
+    def _shard(self) -> Tensor | None:
+        """Tells this rank's saved tensors from those of another."""
+        group = self.layout.group if self.layout.dispatches else None
+        place = (self.layout.rank, self.layout.size, *((group.rank, group.size) if group else ()))
+        return torch.tensor(place, device="cpu") if self._is_split and max(place) > 1 else None
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (shard := self._shard()) is not None:
+            destination[f"{prefix}shard"] = shard
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        """PyTorch compares only the shapes."""
+        own, given = self._shard(), state.pop(f"{prefix}shard", None)
+        places = [None if x is None else x.tolist() for x in (own, given)]
+        if f"{prefix}weight" in state and places[0] != places[1]:
+            raise InputError(
+                f"{prefix}weight is not this rank's shard; load what it saved, or give whole tensors to load_weights"
+            )
+        for name, x in (*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)):
+            dtype = getattr(state.get(prefix + name), "dtype", x.dtype)
+            if dtype != x.dtype and (metadata.get("assign_to_params_buffers") or 1 in (dtype.itemsize, x.itemsize)):
+                raise InputError(f"{prefix}{name} is {dtype_name(dtype)}, not {dtype_name(x.dtype)}; use load_weights")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
 def require_rows(layer: Layer, x: Tensor, width: int, *, flat: bool = False) -> None:

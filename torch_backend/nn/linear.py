@@ -26,6 +26,7 @@ class Part(NamedTuple):
 class Linear(Layer):
     """This rank's parts, one below the other. `borders` cut its `columns` of the whole weights into chains."""
 
+    _is_split = True
     bias: Tensor | None
     scales: Tensor | None  # as `ops.scaled_linear` takes them
     input_scale: Tensor | None
@@ -42,7 +43,10 @@ class Linear(Layer):
         self.has_bias = bias  # on some rank
         # The rank with the first columns adds it.
         self.register_parameter("bias", layout.parameter(rows) if bias and not self.columns.start else None)
-        shape = (rows, ceil_div(self.width, BLOCK)) if self.scheme == BLOCKWISE else (rows,)
+        # With whole blocks, the kernel can take one scale a tile.
+        self.has_whole_blocks = not any(part.rows.start % BLOCK or part.rows.stop % BLOCK for part in parts)
+        blocks = (rows // BLOCK if self.has_whole_blocks else rows, ceil_div(self.width, BLOCK))
+        shape = blocks if self.scheme == BLOCKWISE else (rows,)
         for name, size, held in (("scales", shape, self.scheme), ("input_scale", (1,), self.scheme == TENSOR)):
             self.register_buffer(name, layout.parameter(*size, dtype=torch.float32).data if held else None)
         self.in_library = False  # known once the scales are loaded: their shape follows the checkpoint's

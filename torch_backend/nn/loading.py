@@ -54,12 +54,9 @@ def _load_fp8(reader: Reader, layer: Linear, names: list[str], like: Tensor) -> 
         for name, own in zip(names, rows, strict=True)
     ]
     weight, scales = (torch.cat(side) for side in zip(*pairs, strict=True))
-    cuts_blocks = any(own.start % BLOCK or own.stop % BLOCK for own in rows) or any(
-        map(reader.has_scales_by_row, names)
-    )
+    by_block = layer.scheme == BLOCKWISE and layer.has_whole_blocks and not any(map(reader.has_scales_by_row, names))
     _put(layer.weight, weight)
-    # With whole blocks, the kernel can take one scale a tile.
-    _put(layer.scales, scales[::BLOCK] if layer.scheme == BLOCKWISE and not cuts_blocks else scales)
+    _put(layer.scales, scales[::BLOCK] if by_block else scales)
     layer.in_library = not layer.layout.invariant and library_scaled_linear.takes(layer.weight, layer.scales)
     if layer.input_scale is not None and (static := reader.input_scale(joined_under(names[0]))) is not None:
         layer.input_scale.fill_(static)
@@ -133,7 +130,10 @@ def _checked(reader: Reader, module: nn.Module, prefix: str) -> list[_Load]:
     loads = list(_loads(reader, module, prefix))
     for name, shape in (item for load in loads for item in load.shapes.items()):
         if name not in reader.shapes:
-            raise InputError(f"tensor {name} is missing")
+            own = any(key.endswith(("qkv_proj.weight", "gate_up_proj.weight", ".shard")) for key in reader.shapes)
+            raise InputError(
+                f"tensor {name} is missing" + ("; a layer's own state goes to load_state_dict" if own else "")
+            )
         if reader.shapes[name] != shape:
             raise InputError(f"tensor {name} has shape {list(reader.shapes[name])}, but the module takes {list(shape)}")
     return loads
@@ -154,8 +154,9 @@ def load_weights(
         weights = open_checkpoint(weights)
     reader: Reader = CheckpointReader(weights) if isinstance(weights, Checkpoint) else TensorReader(weights)
     loads = _checked(reader, module, prefix := prefix.rstrip("."))
-    for load in loads:
-        load.run()
+    with torch._C._DisableAutocast():
+        for load in loads:
+            load.run()
     used = {joined_under(name) for load in loads for name in load.shapes}  # other ranks hold the other experts
     if unused := [
         x for x in reader.shapes if joined_under(x) not in used and (not prefix or x.startswith(f"{prefix}."))

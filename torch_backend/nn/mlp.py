@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from samesum.core.errors import require_positive_number
-from samesum.core.model.spec import MlpSpec
+from samesum.core.model.spec import MlpSpec, require_part
 from samesum.core.numerics.constants import fp32
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.layout import Layer, Layout, require_spec, times
+from samesum.torch_backend.nn.layout import Layer, Layout, times
 from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
 
 
@@ -15,7 +15,7 @@ class Mlp(Layer):
 
     def __init__(self, width: int, spec: MlpSpec, *, output_scale: float = 1.0, layout: Layout | None = None) -> None:
         super().__init__(layout)
-        self.spec, layout = require_spec(spec, MlpSpec), self.layout
+        self.spec, layout = require_part("the spec", spec, MlpSpec), self.layout
         joins = ("gate_proj", "up_proj")
         self.gate_up_proj = ColumnParallelLinear(width, spec.width, bias=spec.bias, joins=joins, layout=layout)
         self.down_proj = RowParallelLinear(spec.width, width, bias=spec.bias, layout=layout)

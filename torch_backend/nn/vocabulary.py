@@ -7,12 +7,14 @@ from samesum.core.errors import InputError, require_positive, require_positive_n
 from samesum.core.numerics.constants import MAX_VOCABULARY, fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, times
-from samesum.torch_backend.ops.checked.vocabulary import checked_tokens
+from samesum.torch_backend.ops.checked.vocabulary import whole_numbers
 from samesum.torch_backend.ops.gradients import tie
 from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax, in_pieces
 
 
 class Table(Layer):
+    _is_split = True
+
     def __init__(self, vocabulary: int, width: int, *, scale: float = 1.0, layout: Layout | None = None) -> None:
         super().__init__(layout)
         self.vocabulary, self.width = (
@@ -27,6 +29,11 @@ class Table(Layer):
         )
         self.first, self.weight = self.rows.start, self.layout.parameter(len(self.rows), self.width)
 
+    def _checked(self, name: str, given: Tensor, rows: int | None = None) -> Tensor:
+        """Ranks with different tokens would add up rows that belong to none of them."""
+        tokens = whole_numbers(name, given, self.layout.device, rows)
+        return ops.in_range(tokens, self.vocabulary, name, self.layout.channel if self.layout.size > 1 else "")
+
     def extra_repr(self) -> str:
         return f"{self.vocabulary} x {self.width}, held: {list(self.weight.shape)}"
 
@@ -37,7 +44,7 @@ class Embedding(Table):
     def forward(self, tokens: Tensor) -> Tensor:
         """[T] -> [T D], on every rank"""
         if self.layout.checked:
-            tokens = checked_tokens("the tokens", tokens, self.vocabulary, self.layout.device)
+            tokens = self._checked("the tokens", tokens)
         return self.layout.all_reduce(times(ops.embed(tokens, self.weight, self.first), self.scale))
 
 
@@ -53,7 +60,7 @@ class Head(Table):
         """[T D], [T] -> float32 [T], on every rank"""
         require_rows(self, hidden, self.width, flat=True)
         if self.layout.checked:
-            targets = checked_tokens("the targets", targets, self.vocabulary, self.layout.device, hidden.shape[0])
+            targets = self._checked("the targets", targets, hidden.shape[0])
         parts = [
             softmax_of(self).of_targets(self(rows), wanted, temperature)
             for rows, wanted in in_pieces(self.vocabulary, hidden, targets)

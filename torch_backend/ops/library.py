@@ -1,6 +1,7 @@
 """Defines the `samesum` ops. `torch.library.Library` costs less per call than `custom_op`, and loads no Dynamo."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -25,6 +26,12 @@ def triton_form(module: str, name: str) -> Callable[..., Any]:
     return launch
 
 
+def _without_autocast(op: Any, *arguments: Any) -> Any:
+    """It would change the dtypes of the torch calls inside."""
+    with torch._C._DisableAutocast():
+        return op(*arguments)
+
+
 def define(
     schema: str,
     *,
@@ -40,6 +47,8 @@ def define(
     torch.library.register_fake(f"samesum::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.samesum, name).default
     _LIBRARY.impl(name, autograd_form(op, name), "Autograd")
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        _LIBRARY.impl(name, partial(_without_autocast, op), key)
     if collective:
         _LIBRARY._register_effectful_op(f"samesum::{name}", EffectType.ORDERED)
         torch.fx.node.has_side_effect(op)

@@ -43,6 +43,10 @@ class Group(FusedMethods):
         self.process_group, self.transport, self.replica = process_group, transport, self
         self._fork_numbers = itertools.count()
 
+    def __deepcopy__(self, _: object) -> "Group":
+        """So that a module which holds one can be copied."""
+        return self
+
     @classmethod
     def from_process_group(
         cls,

@@ -18,7 +18,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) ->
     """q [S heads T d], k and v [S heads L d] in whole blocks, positions [S 1 T 1] -> [S heads T d]."""
     dtype, cubic = q.dtype, q.dtype != torch.float32
     end = pages_for(int(positions.max()) + 1) * KEY_BLOCK
-    total_top, total = torch.tensor(-torch.inf), torch.tensor(0.0)
+    total_top, total = torch.tensor([-torch.inf, 0.0], dtype=torch.float32)
     for start in range(0, end, KEY_SEGMENT):
         stop = min(start + KEY_SEGMENT, end)
         scores = (q.double() @ k[:, :, start:stop].double().mT).float() * scale
@@ -27,7 +27,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) ->
         weights = exp2(scores - tops[..., None], cubic=cubic).to(dtype).double()
         carries = exp2(pad(tops[..., :-1], (1, 0), value=-torch.inf) - tops, cubic=cubic)
         values_and_ones = pad(v[:, :, start:stop].double(), (0, 1), value=1.0).split(KEY_BLOCK, dim=2)
-        acc = torch.tensor(0.0)
+        acc = torch.tensor(0.0, dtype=torch.float32)
         for block, values in enumerate(values_and_ones):
             acc = ((acc * carries[..., block, None]).double() + weights[..., block, :] @ values).float() + 0.0
 

@@ -26,12 +26,6 @@ def whole_numbers(name: str, given: Tensor | Sequence[int], device: torch.device
     return x.long().contiguous()
 
 
-def checked_tokens(
-    name: str, given: Tensor | Sequence[int], vocabulary: int, device: torch.device, rows: int | None = None
-) -> Tensor:
-    return ops.in_range(whole_numbers(name, given, device, rows), vocabulary, name)
-
-
 @without_backward
 def logprobs(hidden: Tensor, head: Tensor, targets: Tensor | Sequence[int], *, temperature: float = 1.0) -> Tensor:
     """[T D], [V D], [T] -> float32 [T]: each target's logprob under softmax(hidden @ head.T / temperature)."""
@@ -41,7 +35,8 @@ def logprobs(hidden: Tensor, head: Tensor, targets: Tensor | Sequence[int], *, t
             f"give [T, D] and [V, D], with V from 1 to {MAX_VOCABULARY}"
         )
     require_shape("the head", head, (head.shape[0], hidden.shape[1]), hidden)
-    tokens = checked_tokens("the targets", targets, head.shape[0], hidden.device, hidden.shape[0])
+    tokens = whole_numbers("the targets", targets, hidden.device, hidden.shape[0])
+    tokens = ops.in_range(tokens, head.shape[0], "the targets", "")
     return torch.cat(
         [
             SplitSoftmax().of_targets(ops.logits(rows, head), wanted, temperature)

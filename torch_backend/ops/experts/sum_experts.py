@@ -11,7 +11,7 @@ from samesum.torch_backend.ops.matmuls.linear import join_leaves
 
 def on_cpu(outputs: Tensor, places: Tensor, routes: Tensor, borders: Sequence[int]) -> Tensor:
     ids, weights = routes.tensor_split(2, dim=1)
-    leaves = torch.full((len(borders) - 1, len(routes), outputs.shape[1]), -0.0)
+    leaves = torch.full((len(borders) - 1, len(routes), outputs.shape[1]), -0.0, dtype=torch.float32)
     leaf_of = torch.bucketize(ids.contiguous(), torch.tensor(borders), right=True) - 1
     for slot in range(places.shape[1]):
         tokens = (places[:, slot] >= 0).nonzero()[:, 0]
