@@ -9,7 +9,9 @@ check: .venv/installed
 	$(VENV)/samesum check
 
 # Reordered by their number of tests, the slowest files would come last and leave a worker idle.
+# Dozens of processes import the source, so it is compiled once beforehand.
 test: .venv/installed
+	$(VENV)/python -m compileall -q core jax_reference torch_backend experiments samesum
 	$(VENV)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 # The wheel with no extras, so with the newest release of each dependency but torch, used from another folder.

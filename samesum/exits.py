@@ -1,5 +1,7 @@
 """The exit status: 0 on success, 1 on a mismatch or a failed rank, and 2 on bad input or a failed write."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -47,6 +49,8 @@ def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def with_exit_status(command: Callable[[], object]) -> None:
     """Runs a command, which shows its progress, and prints each warning and error as a line."""
+    gc.set_threshold(100_000, 20, 20)  # importing torch and tracing make many objects and little garbage
+    atexit.register(gc.freeze)  # and the last collection would walk them all
     os.environ["JAX_PLATFORMS"] = "cpu"  # the GPU's memory is for the ranks
     try:
         with warnings.catch_warnings(), redirect_stdout(_StandardOutput(sys.stdout)), showing_progress():

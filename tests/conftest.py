@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -14,10 +16,12 @@ from hypothesis import settings
 
 from samesum.cli.app import main
 
+RARE_COLLECTIONS = (100_000, 20, 20)  # tracing and imports make many objects and little garbage
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or Inductor first compiles a probe for each instruction set
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each rank starts a pool that imports torch anew
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins takes its core from the other worker
+gc.set_threshold(*RARE_COLLECTIONS)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -53,6 +57,15 @@ def pytest_ignore_collect(collection_path, config):
             or parts.get(collection_path.name, "commands") != wanted
             or None
         )
+
+
+def pytest_configure(config):
+    """The workers and their children share what JAX compiles, for one run."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="samesum-jax-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
 
 def pytest_addoption(parser):
@@ -105,7 +118,8 @@ def arithmetic(device):
 
 @pytest.fixture(scope="session")
 def cpu_ranks(samesum_ranks):
-    return samesum_ranks(8)
+    (ranks := samesum_ranks(8)).run(lambda _, limits=RARE_COLLECTIONS: gc.set_threshold(*limits))
+    return ranks
 
 
 @pytest.fixture(autouse=True)

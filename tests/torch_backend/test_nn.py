@@ -72,8 +72,11 @@ def test_a_users_model_has_the_engines_bits_at_any_tp_size(ranks, tp, scheme):
         assert_same_bits(logprobs, expected)
 
 
-@pytest.mark.parametrize(("then", "grad"), [("eager", True), ("aot_eager", True), ("inductor", False)])
-def test_a_users_model_takes_the_passes_through_torch_compile(ranks, then, grad):
+@pytest.mark.parametrize("then", ["eager", "a compiler"])
+def test_a_users_model_takes_the_passes_through_torch_compile(ranks, device, then):
+    then = then if then == "eager" else {"cpu": "aot_eager", "cuda": "inductor"}[device]
+    grad = then != "inductor"
+
     def job(group):
         torch._dynamo.reset()
         nn.load_weights(model := MyTiny(nn.Layout(group)), "tiny")

@@ -166,6 +166,7 @@ def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
         else:
             _take_turns(len(pipes))
         gc.freeze()  # or each rank's collector would walk, and so copy, every object that the imports made
+        gc.enable()  # it was off for them, because they leave little garbage
         ranks: dict[int, int] = {}
         cleanup.callback(_end, ranks)
         for rank in range(len(pipes)):

@@ -29,7 +29,7 @@ class Processes:
         self.retired, self.reach = False, SymmetricReach(size)
         fds = [pipe.fileno() for pipe in theirs]
         program = (
-            f"import os, sys; sys.path[:] = {list(map(str, sys.path))!r}; "
+            f"import gc, os, sys; gc.disable(); sys.path[:] = {list(map(str, sys.path))!r}; "
             f"from samesum.torch_backend.ranks.helper import main; main({device!r}, {fds[0]}, {fds[1:]}); os._exit(0)"
         )
         # In a session of its own, Ctrl-C reaches only us, and the helper cleans up undisturbed.
