@@ -1,7 +1,7 @@
 """The reference: every sum's order and every rounding, computed with JAX on the CPU."""
 
+from samesum.jax_reference.block import tensor_parallel_block
 from samesum.jax_reference.collectives import all_gather, all_reduce, reduce_scatter
-from samesum.jax_reference.dots import matmul
 from samesum.jax_reference.fp8 import (
     all_gather_scaled_matmul,
     all_reduce_norm_quantize,
@@ -10,7 +10,17 @@ from samesum.jax_reference.fp8 import (
     scaled_matmul,
     scaled_matmul_reduce_scatter,
 )
-from samesum.jax_reference.functional import add_norm, linear, norm, swiglu
+from samesum.jax_reference.functional import add_norm, linear, matmul, norm, swiglu
+from samesum.jax_reference.mesh import (
+    matmul_psum_scatter,
+    pgather,
+    pgather_matmul,
+    psum,
+    psum_norm,
+    psum_scatter,
+    pvary,
+    sharded_norm,
+)
 from samesum.jax_reference.model.float64 import float64_logits
 from samesum.jax_reference.model.transformer import Transformer
 from samesum.jax_reference.sequences import attention, logprobs, rope
@@ -35,8 +45,15 @@ __all__ = [
     "linear",
     "logprobs",
     "matmul",
+    "matmul_psum_scatter",
     "matmul_reduce_scatter",
     "norm",
+    "pgather",
+    "pgather_matmul",
+    "psum",
+    "psum_norm",
+    "psum_scatter",
+    "pvary",
     "quantize",
     "quantize_weight",
     "reduce_scatter",
@@ -44,5 +61,7 @@ __all__ = [
     "scaled_matmul",
     "scaled_matmul_reduce_scatter",
     "sequence_parallel_block",
+    "sharded_norm",
     "swiglu",
+    "tensor_parallel_block",
 ]

@@ -4,6 +4,8 @@
 the transpose of what `quantize_weight` gives, and `b_scale` is the transpose of its scales.
 """
 
+from typing import Any
+
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,32 +13,32 @@ from jax.typing import ArrayLike
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import leaf_borders
 from samesum.core.numerics import fp8
+from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.orders import Order
-from samesum.jax_reference import ieee, sharded
-from samesum.jax_reference.arrays import as_rows, from_rows, on_cpu, to_dtype
+from samesum.jax_reference import sharded
+from samesum.jax_reference.arrays import as_float32, as_rows, from_rows, on_cpu, to_dtype, to_float64, xp
 from samesum.jax_reference.collectives import all_reduce
-from samesum.jax_reference.dots import ARITHMETICS
 from samesum.jax_reference.functional import checked_like, checked_rows
-from samesum.jax_reference.gradients import without_backward
 from samesum.jax_reference.model import scaled
+from samesum.jax_reference.tracing import traceable
 
 
-@without_backward
-@ieee.float64_on_cpu()
+@traceable(None)
 def quantize(
     x: ArrayLike, *, scheme: str, scale: ArrayLike | None = None, leaves: int = 1, unit: int = MLP_UNIT
 ) -> tuple[Array, Array]:
     """[..., K] -> e4m3 values, and float32 scales [..., ceil(K / 128)] or [..., leaves]. `fp8-tensor` takes `scale`."""
     fp8.check_static_scale(scheme, scale is not None)
-    x, static = checked_rows(x), None if scale is None else np.asarray(scale, np.float32).item()
+    if scale is not None and np.size(scale) != 1:
+        raise InputError(f"the static scale has shape {list(np.shape(scale))}; give one number")
+    x, static = checked_rows(x), None if scale is None else to_float64(as_float32(scale).reshape(()))
     values, scales = scaled.quantize(as_rows(x), scheme, leaf_borders(x.shape[-1], leaves, scheme, unit), static)
     return from_rows(values, x.shape, fp8.E4M3), from_rows(scales, x.shape, "float32")
 
 
-@without_backward
-@ieee.float64_on_cpu()
+@traceable(None)
 def quantize_weight(weight: ArrayLike, *, scheme: str) -> tuple[Array, Array]:
     """[N, K] -> e4m3 values, and float32 scales [1, 1], [N, 1] or [ceil(N / 128), ceil(K / 128)]."""
     require_choice("scheme", scheme, fp8.SCHEMES)
@@ -45,14 +47,13 @@ def quantize_weight(weight: ArrayLike, *, scheme: str) -> tuple[Array, Array]:
     return scaled.quantize_weight(on_cpu(weight), scheme)
 
 
-def _row_scales(a: np.ndarray, a_scale: ArrayLike, scheme: str, leaves: int) -> np.ndarray:
+def _row_scales(a: Any, a_scale: ArrayLike, scheme: str, leaves: int) -> Any:
     count = fp8.scales_per_row(scheme, a.shape[-1], leaves)
     fp8.check_row_scales(np.shape(a_scale), a.shape[:-1], count)
-    return np.broadcast_to(np.asarray(a_scale, np.float32), (*a.shape[:-1], count))
+    return xp.broadcast_to(as_float32(a_scale), (*a.shape[:-1], count))
 
 
-@without_backward
-@ieee.float64_on_cpu()
+@traceable(None)
 def scaled_matmul(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
     scheme: str, dtype: object = "bfloat16", bias: ArrayLike | None = None, leaves: int = 1, unit: int = MLP_UNIT,
@@ -61,10 +62,10 @@ def scaled_matmul(
     """[..., K] and [K, N] -> [..., N] of `dtype`."""
     require_choice("arithmetic", arithmetic, ARITHMETICS)
     require_choice("dtype", name := dtype_name(dtype), DTYPES)
-    left, right = (np.asarray(on_cpu(x, [fp8.E4M3])) for x in (a, b))
+    left, right = (xp.asarray(on_cpu(x, [fp8.E4M3])) for x in (a, b))
     if not left.ndim or right.ndim != 2 or left.shape[-1] != len(right):
         raise InputError(f"cannot multiply {list(left.shape)} by {list(right.shape)}; give [..., K] and [K, N]")
-    weight_scales = np.atleast_2d(np.asarray(b_scale, np.float32)).T
+    weight_scales = xp.atleast_2d(as_float32(b_scale)).T
     fp8.check_weight_scales(scheme, weight_scales.shape, right.shape[1], len(right), "b_scale transposed")
     bias = None if bias is None else checked_like("the bias", bias, right.shape[1:], DTYPES[name])
     scales, borders = (
@@ -77,15 +78,14 @@ def scaled_matmul(
 
 def _by_rank(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, scheme: str, leaves: int
-) -> tuple[np.ndarray, ...]:
+) -> tuple[Any, ...]:
     left, right = sharded.checked_factors(a, b, [fp8.E4M3])
-    if not np.ndim(b_scale) or len(np.asarray(b_scale)) != len(left):
+    if not np.ndim(b_scale) or np.shape(b_scale)[0] != len(left):
         raise InputError(f"b_scale has shape {list(np.shape(b_scale))}; give each of the {len(left)} ranks its own")
-    return left, right, _row_scales(left, a_scale, scheme, leaves), np.asarray(b_scale)
+    return left, right, _row_scales(left, a_scale, scheme, leaves), as_float32(b_scale)
 
 
-@without_backward
-@ieee.float64_on_cpu()
+@traceable(None)
 def all_gather_scaled_matmul(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
     scheme: str, dtype: object = "bfloat16", arithmetic: str = "hopper", rows: int | None = None, dim: int = 0,
@@ -93,15 +93,14 @@ def all_gather_scaled_matmul(
     """As `all_gather_matmul`. All four arrays start with the ranks, and a shard's scales travel with its rows."""
     left, right, scales, weight_scales = _by_rank(a, b, a_scale, b_scale, scheme, 1)
 
-    def multiply(rank: int, source: int) -> Array:
+    def multiply(rank: Any, source: Any) -> Array:
         factors = (left[source], right[rank], scales[source], weight_scales[rank])
         return scaled_matmul(*factors, scheme=scheme, dtype=dtype, arithmetic=arithmetic)
 
     return sharded.gather_and_multiply(len(left), multiply, sharded.split_axis(left, dim), rows)
 
 
-@without_backward
-@ieee.float64_on_cpu()
+@traceable(None)
 def scaled_matmul_reduce_scatter(
     a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
     scheme: str, dtype: object = "bfloat16", order: str | Order = "rank", arithmetic: str = "hopper",
@@ -112,17 +111,18 @@ def scaled_matmul_reduce_scatter(
     axis = sharded.split_axis(left, dim)
     blocks, block_scales = sharded.split_rows(left, axis), sharded.split_rows(scales, axis)
 
-    def multiply(source: int, owner: int) -> Array:
+    def multiply(source: Any, owner: Any, own_bias: Any) -> Array:
         factors = (blocks[owner][source], right[source], block_scales[owner][source], weight_scales[source])
-        own_bias = None if source else bias
         return scaled_matmul(
             *factors, scheme=scheme, dtype=dtype, bias=own_bias, leaves=leaves, unit=unit, arithmetic=arithmetic
         )
 
-    return sharded.scatter_products((*left.shape[:-1], right.shape[-1]), multiply, order, axis)
+    return sharded.scatter_products(
+        (*left.shape[:-1], right.shape[-1]), sharded.by_owner(len(left), multiply, bias), order, axis
+    )
 
 
-@without_backward
+@traceable(None)
 def all_reduce_norm_quantize(
     x: ArrayLike, residual: ArrayLike | None, weight: ArrayLike, *,
     scheme: str, scale: ArrayLike | None = None, eps: float = 1e-5, order: str | Order = "rank",

@@ -1,18 +1,25 @@
 """The model's local ops on users' arrays. `torch_backend` has the same names."""
 
+from typing import Any
+
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import leaf_borders
+from samesum.core.numerics.arithmetics import DOT_DTYPES, require_arithmetic
 from samesum.core.numerics.constants import MLP_UNIT
-from samesum.jax_reference import ieee
-from samesum.jax_reference.arrays import as_rows, from_rows, on_cpu, to_dtype, to_float64
+from samesum.core.numerics.formats import DTYPES
+from samesum.core.numerics.fp8 import E4M3
+from samesum.jax_reference import dots, ieee
+from samesum.jax_reference.arrays import as_rows, flat_rows, from_rows, on_cpu, to_dtype, to_float64, xp
 from samesum.jax_reference.collectives import all_reduce
-from samesum.jax_reference.dots import ARITHMETICS
-from samesum.jax_reference.gradients import without_backward
 from samesum.jax_reference.model import layers
+from samesum.jax_reference.model.gradients import rows as backward
+from samesum.jax_reference.tracing import traceable
+
+Gradients = dict[str, Array]
 
 
 def checked_like(name: str, array: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -29,8 +36,54 @@ def checked_rows(x: ArrayLike) -> Array:
     return rows
 
 
-@without_backward
-@ieee.float64_on_cpu()
+def rounded_to(x: Array, like: Array) -> Array:
+    """From float64."""
+    return to_dtype(ieee.rounded(x, like.dtype.name), like.dtype.name)
+
+
+def weight_gradient(grad: Array, x: Array, arithmetic: str) -> Array:
+    """[... N], [... K] -> [N K], each element one chain over the tokens"""
+    return linear(flat_rows(grad).T, flat_rows(x).T, arithmetic=arithmetic)
+
+
+def bias_gradient(grad: Array) -> Array:
+    return rounded_to(backward.sum_over_rows(as_rows(grad)), grad)
+
+
+def _matmul_backward(grad: Array, a: Array, b: Array, *, arithmetic: str, **_: Any) -> Gradients:
+    if a.dtype.name == E4M3:
+        raise NotImplementedError("samesum's matmul has no backward pass in FP8; use jax.lax.stop_gradient")
+    narrow = rounded_to(to_float64(grad), a)
+    return {"a": linear(narrow, b, arithmetic=arithmetic), "b": weight_gradient(a, narrow, arithmetic), "acc": grad}
+
+
+@traceable(_matmul_backward)
+def matmul(a: ArrayLike, b: ArrayLike, *, arithmetic: str = "hopper", acc: ArrayLike | None = None) -> Array:
+    """[M, K] and [K, N] of one dtype -> float32 [M, N]. Each element is one chain over K, from float32 `acc` or 0."""
+    require_arithmetic(arithmetic)
+    left, right = on_cpu(a, DOT_DTYPES), b if isinstance(b, Array) else np.asarray(b)
+    require_choice("dtype", right.dtype.name, DOT_DTYPES)
+    if left.ndim != 2 or right.ndim != 2 or left.shape[1] != right.shape[0]:
+        raise InputError(f"cannot multiply {list(left.shape)} by {list(right.shape)}; give [M, K] and [K, N]")
+    if left.dtype != right.dtype:
+        raise InputError(f"cannot multiply {left.dtype} by {right.dtype}; give both the same dtype")
+    start = None if acc is None else checked_like("acc", acc, (len(left), right.shape[1]), DTYPES["float32"])
+    bits = f"uint{8 * right.dtype.itemsize}"  # a view in NumPy, where XLA would copy the matrix
+    return dots.product(left, on_cpu(right.view(bits), [bits]), start, arithmetic)
+
+
+def _linear_backward(
+    grad: Array, x: Array, weight: Array, *, output_leaves: int, arithmetic: str, **_: Any
+) -> Gradients:
+    unit = max(len(weight) // output_leaves, 1)
+    return {
+        "x": linear(grad, weight.T, leaves=output_leaves, unit=unit, arithmetic=arithmetic),
+        "weight": weight_gradient(grad, x, arithmetic),
+        "bias": bias_gradient(grad),
+    }
+
+
+@traceable(_linear_backward)
 def linear(
     x: ArrayLike,
     weight: ArrayLike,
@@ -38,22 +91,30 @@ def linear(
     bias: ArrayLike | None = None,
     leaves: int = 1,
     unit: int = MLP_UNIT,
+    output_leaves: int = 1,
     arithmetic: str = "hopper",
 ) -> Array:
     """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise.
 
-    The cuts fall on multiples of `unit`. The model's `o_proj` has its head size there.
+    The cuts fall on multiples of `unit`. The model's `o_proj` has its head size there. For the gradient of x, N is cut
+    into `output_leaves` equal ones.
     """
-    require_choice("arithmetic", arithmetic, ARITHMETICS)
+    require_arithmetic(arithmetic)
     x, outputs = checked_rows(x), len(checked_rows(weight))
     weight = checked_like("the weight", weight, (outputs, x.shape[-1]), x.dtype)
     bias = None if bias is None else checked_like("the bias", bias, (outputs,), x.dtype)
+    if output_leaves not in (1, 2, 4, 8) or outputs % output_leaves:
+        raise InputError(f"output_leaves is {output_leaves!r}; use 1, 2, 4 or 8, and a divisor of N = {outputs}")
     chains = layers.partials(as_rows(x), weight, bias, leaf_borders(x.shape[-1], leaves, None, unit), arithmetic)
     return from_rows(all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow"), x.shape, x.dtype.name)
 
 
-@without_backward
-@ieee.float64_on_cpu()
+def norm_backward(grad: Array, x: Array, weight: Array, *, eps: float) -> Gradients:
+    rows, own = backward.norm(as_rows(grad), as_rows(x), to_float64(weight), eps, x.dtype.name)
+    return {"x": from_rows(rows, x.shape, x.dtype.name), "weight": rounded_to(own, weight)}
+
+
+@traceable(norm_backward)
 def norm(x: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> Array:
     """RMSNorm over the last dimension."""
     x = checked_rows(x)
@@ -61,8 +122,16 @@ def norm(x: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> Array:
     return from_rows(normed, x.shape, x.dtype.name)
 
 
-@without_backward
-@ieee.float64_on_cpu()
+def add_norm_backward(
+    grad: tuple[Array, Array], x: Array, residual: Array | None, weight: Array, *, eps: float
+) -> Gradients:
+    """The norm's gradient is rounded before the sum's is added, so that fusing the two changes nothing."""
+    found = norm_backward(grad[0], x if residual is None else all_reduce(xp.stack([x, residual])), weight, eps=eps)
+    both = all_reduce(xp.stack([found["x"], grad[1]]))
+    return found | {"x": both, "residual": both}
+
+
+@traceable(add_norm_backward)
 def add_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> tuple[Array, Array]:
     """The RMSNorm of x + residual, and that sum."""
     x = checked_rows(x)
@@ -74,11 +143,15 @@ def add_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike, *, eps: float
     return from_rows(normed, x.shape, x.dtype.name), from_rows(total, x.shape, x.dtype.name)
 
 
-@without_backward
-@ieee.float64_on_cpu()
+def swiglu_backward(grad: Array, x: Array) -> Gradients:
+    gate, up = xp.split(to_float64(x), 2, axis=-1)
+    return {"x": to_dtype(xp.concatenate(backward.swiglu(to_float64(grad), gate, up, x.dtype.name), -1), x.dtype.name)}
+
+
+@traceable(swiglu_backward)
 def swiglu(x: ArrayLike) -> Array:
     """[..., 2F], the gate first -> silu(gate) * up, [..., F]."""
     x = checked_rows(x)
     if x.shape[-1] % 2:
         raise InputError(f"the width is {x.shape[-1]}; give the gate and the up projection side by side")
-    return to_dtype(layers.swiglu(*np.split(to_float64(x), 2, axis=-1), x.dtype.name), x.dtype.name)
+    return to_dtype(layers.swiglu(*xp.split(xp.asarray(to_float64(x)), 2, axis=-1), x.dtype.name), x.dtype.name)

@@ -6,7 +6,7 @@ of fp32 values, rounding to float64 first never changes the fp32 result.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,14 @@ _EXPONENT_FIELD = 0x7FF << 52
 
 @contextmanager
 def float64_on_cpu() -> Iterator[None]:
-    """The context that all of the reference runs in. It leaves the caller's JAX settings as they were."""
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+    """The context of every eager call. It leaves the caller's JAX settings as they were."""
+    with (
+        jax.enable_x64(),
+        jax.default_device(jax.devices("cpu")[0]),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None),
+    ):
         yield
 
 

@@ -7,29 +7,40 @@ sharded array is the rank, and `dim` counts a rank's own dimensions.
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
+from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.orders import Order, as_order, reduce_scatter_sum
 from samesum.core.numerics.trees import Sum
 from samesum.jax_reference import ieee
-from samesum.jax_reference.arrays import on_cpu, to_dtype, to_float64
-from samesum.jax_reference.collectives import all_reduce, by_rank, sum_in_order
-from samesum.jax_reference.dots import ARITHMETICS, matmul
-from samesum.jax_reference.functional import add_norm, linear, norm, swiglu
-from samesum.jax_reference.gradients import without_backward
+from samesum.jax_reference.arrays import for_each, on_cpu, to_dtype, to_float64, xp
+from samesum.jax_reference.collectives import all_reduce, by_rank, reduce_scatter, sum_in_order
+from samesum.jax_reference.functional import (
+    Gradients,
+    add_norm,
+    add_norm_backward,
+    bias_gradient,
+    linear,
+    matmul,
+    norm,
+    swiglu,
+    swiglu_backward,
+    weight_gradient,
+)
+from samesum.jax_reference.tracing import traceable
 
-# Shards are cut and joined in NumPy, which moves bits as they are and compiles nothing.
-Shards = np.ndarray
+Shards = Any  # an array of `xp`
 
 
 def checked_factors(a: ArrayLike, b: ArrayLike, dtypes: Collection[str] = DTYPES) -> tuple[Shards, Shards]:
-    left, right = np.asarray(by_rank(a, 3, dtypes)), np.asarray(on_cpu(b, dtypes))
+    left, right = xp.asarray(by_rank(a, 3, dtypes)), xp.asarray(on_cpu(b, dtypes))
     if right.ndim != 3 or len(left) != len(right):
         raise InputError(f"a is {list(left.shape)} and b is {list(right.shape)}; give b as [{len(left)}, K, N]")
     return left, right
@@ -54,39 +65,63 @@ def _accumulated(a: Sequence[Shards], b: Sequence[Shards], how: Sum, arithmetic:
     return to_dtype(rounded(total), a[0].dtype.name).reshape(*a[0].shape[:-1], b[0].shape[-1])
 
 
-def gather_and_multiply(shards: int, multiply: Callable[[int, int], ArrayLike], axis: int, rows: int | None) -> Array:
-    """Each rank takes `multiply(rank, source)` for its own shard, and then for the others as they come round."""
-    results = []
-    for rank in range(shards):
-        blocks = {source % shards: multiply(rank, source % shards) for source in range(rank, rank + shards)}
-        results.append(np.concatenate([blocks[source] for source in range(shards)], axis - 1))
-    whole = np.stack(results)
+def _joined(blocks: Shards, axis: int) -> Shards:
+    """[ranks ...] -> the ranks' parts side by side, along what was `axis`"""
+    return xp.concatenate(list(blocks), axis - 1)
+
+
+def _first_rows(x: Shards, axis: int, rows: int | None) -> Shards:
+    return x[(slice(None),) * axis + (slice(rows),)]
+
+
+def gather_and_multiply(shards: int, multiply: Callable[[Any, Any], ArrayLike], axis: int, rows: int | None) -> Array:
+    """Each rank takes `multiply(rank, source)` for each shard."""
+    whole = for_each(shards, lambda rank: _joined(for_each(shards, partial(multiply, rank)), axis))
     if rows is not None and not 0 <= rows <= whole.shape[axis]:
         raise InputError(f"{rows} rows were asked for, and the ranks hold {whole.shape[axis]}")
-    return on_cpu(whole.take(range(whole.shape[axis])[:rows], axis))
+    return on_cpu(_first_rows(whole, axis, rows))
 
 
-def split_rows(x: Shards, axis: int) -> list[Shards]:
-    """By owner, its rows of [ranks, ...]. Rows past the end are zero."""
+def split_rows(x: Shards, axis: int) -> Shards:
+    """[owner, ranks, ...]: each owner's rows of [ranks, ...]. Rows past the end are zero."""
     padding = [(0, -x.shape[axis] % len(x) * (other == axis)) for other in range(x.ndim)]
-    return np.split(np.pad(x, padding), len(x), axis)
+    return xp.stack(xp.split(xp.pad(x, padding), len(x), axis))
 
 
-def scatter_products(
-    shape: Sequence[int], multiply: Callable[[int, int], ArrayLike], order: str | Order, axis: int
-) -> Array:
-    """`multiply(source, owner)` is a rounded block of the partials, which as a whole have `shape` [ranks, ...]."""
+def scatter_products(shape: Sequence[int], blocks: Shards, order: str | Order, axis: int) -> Array:
+    """`blocks[owner, source]` is a rounded block of the partials, which as a whole have `shape` [ranks, ...]."""
     ranks, own, results = shape[0], ceil_div(shape[axis], shape[0]), []
-    for owner in range(ranks):
-        terms = np.stack([multiply(source, owner) for source in range(ranks)])
-        terms.swapaxes(0, axis)[max(shape[axis] - owner * own, 0) :] = 0  # a bias stays out of the padding
-        how = reduce_scatter_sum(as_order(order), ranks, math.prod(shape[1:]) * terms.itemsize, owner)
-        results.append(sum_in_order(terms, how))
-    return on_cpu(np.stack(results))
+    for owner, terms in enumerate(blocks):
+        real = _first_rows(terms, axis, max(shape[axis] - owner * own, 0))  # a bias stays out of the padding
+        padded = xp.pad(real, [(0, whole - part) for whole, part in zip(terms.shape, real.shape, strict=True)])
+        how = reduce_scatter_sum(as_order(order), ranks, math.prod(shape[1:]) * terms.dtype.itemsize, owner)
+        results.append(sum_in_order(padded, how))
+    return on_cpu(xp.stack(results))
 
 
-@without_backward
-@ieee.float64_on_cpu()
+def by_owner(ranks: int, multiply: Callable[[Any, Any, Any], ArrayLike], bias: ArrayLike | None) -> Shards:
+    """[owner, source, ...] of `multiply(source, owner, bias)`. Only rank 0 gets the bias."""
+    blocks = for_each(ranks, lambda owner: for_each(ranks, lambda source: multiply(source, owner, None)))
+    if bias is None:
+        return blocks
+    return xp.concatenate([for_each(ranks, lambda owner: multiply(0, owner, bias))[:, None], blocks[:, 1:]], axis=1)
+
+
+def _all_gather_matmul_backward(
+    grad: Array, a: Array, b: Array, *, order: str | Order, arithmetic: str, dim: int, **_: Any
+) -> Gradients:
+    """A matmul and a reduce-scatter in `order`."""
+    axis = split_axis(a, dim, may_be_last=True)
+    partials = for_each(len(a), lambda rank: linear(grad[rank], b[rank], arithmetic=arithmetic))
+    whole = _first_rows(_joined(a, axis), axis - 1, rows := partials.shape[axis])
+    padding = [(0, len(a) * a.shape[axis] - rows if other == axis else 0) for other in range(a.ndim)]
+    return {
+        "a": xp.moveaxis(reduce_scatter(xp.moveaxis(xp.pad(partials, padding), axis, 1), order=order), 1, axis),
+        "b": for_each(len(a), lambda rank: weight_gradient(whole, grad[rank], arithmetic)),
+    }
+
+
+@traceable(_all_gather_matmul_backward)
 def all_gather_matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -109,16 +144,29 @@ def all_gather_matmul(
         )
     if right.shape[1] != len(left) * left.shape[-1]:
         raise InputError(f"the shards hold {len(left) * left.shape[-1]} columns of K, and b has {right.shape[1]} rows")
-    results = []
-    for rank, weight in enumerate(right):
-        parts = zip(left, np.split(weight, len(left)), strict=True)
-        terms = np.stack([linear(x, part.T, arithmetic=arithmetic) for x, part in parts])
+    results, ranks, parts = [], len(left), xp.stack(xp.split(right, len(left), axis=1), axis=1)
+    products = for_each(
+        ranks, lambda rank: for_each(ranks, lambda s: linear(left[s], parts[rank, s].T, arithmetic=arithmetic))
+    )
+    for rank, terms in enumerate(products):
         results.append(sum_in_order(terms, reduce_scatter_sum(order, len(left), terms.nbytes, rank)))
-    return on_cpu(np.stack(results))
+    return on_cpu(xp.stack(results))
 
 
-@without_backward
-@ieee.float64_on_cpu()
+def _matmul_reduce_scatter_backward(
+    grad: Array, a: Array, b: Array, *, arithmetic: str, dim: int, **_: Any
+) -> Gradients:
+    """An all-gather and a matmul."""
+    axis = split_axis(a, dim)
+    whole = _first_rows(_joined(grad, axis), axis - 1, a.shape[axis])
+    return {
+        "a": for_each(len(a), lambda rank: linear(whole, b[rank], arithmetic=arithmetic)),
+        "b": for_each(len(a), lambda rank: weight_gradient(a[rank], whole, arithmetic)),
+        "bias": bias_gradient(whole),
+    }
+
+
+@traceable(_matmul_reduce_scatter_backward)
 def matmul_reduce_scatter(
     a: ArrayLike,
     b: ArrayLike,
@@ -143,20 +191,28 @@ def matmul_reduce_scatter(
     if accumulate:
         if leaves != 1 or bias is not None:
             raise InputError("accumulate takes one chain a rank, with no leaves and no bias")
-        size = math.prod(shape[1:]) * left.itemsize
+        size = math.prod(shape[1:]) * left.dtype.itemsize
         sums = (reduce_scatter_sum(as_order(order), ranks, size, owner) for owner in range(ranks))
         parts = zip(blocks, sums, strict=True)
-        return on_cpu(np.stack([_accumulated(list(x), list(right), how, arithmetic) for x, how in parts]))
+        return on_cpu(xp.stack([_accumulated(list(x), list(right), how, arithmetic) for x, how in parts]))
 
-    def multiply(source: int, owner: int) -> Array:
+    def multiply(source: Any, owner: Any, own_bias: Any) -> Array:
         x, weight = blocks[owner][source], right[source].T
-        return linear(x, weight, bias=None if source else bias, leaves=leaves, unit=unit, arithmetic=arithmetic)
+        return linear(x, weight, bias=own_bias, leaves=leaves, unit=unit, arithmetic=arithmetic)
 
-    return scatter_products(shape, multiply, order, axis)
+    return scatter_products(shape, by_owner(ranks, multiply, bias), order, axis)
 
 
-@without_backward
-@ieee.float64_on_cpu()
+def _all_reduce_norm_backward(
+    grad: tuple[Array, Array], x: Array, residual: Array | None, weight: Array, **options: Any
+) -> Gradients:
+    found = add_norm_backward(
+        grad, all_reduce_norm(x, residual, weight, **options)[1], None, weight, eps=options["eps"]
+    )
+    return found | {"x": xp.broadcast_to(found["x"], x.shape)}
+
+
+@traceable(_all_reduce_norm_backward)
 def all_reduce_norm(
     x: ArrayLike,
     residual: ArrayLike | None,
@@ -172,22 +228,31 @@ def all_reduce_norm(
     arithmetics give the same bits.
     """
     require_choice("arithmetic", arithmetic, ARITHMETICS)
-    terms = np.asarray(by_rank(x, 3))
-    blocks = split_rows(terms, 1)
-    sums = np.asarray(scatter_products(terms.shape, lambda source, owner: blocks[owner][source], order, 1))
+    terms = xp.asarray(by_rank(x, 3))
+    sums = xp.asarray(scatter_products(terms.shape, split_rows(terms, 1), order, 1))
     if residual is None:
         shards = [(norm(own, weight, eps=eps), own) for own in sums]
     else:
         if np.shape(residual) != terms.shape[1:]:
             raise InputError(f"the residual has shape {list(np.shape(residual))}; give {list(terms.shape[1:])}")
-        earlier = split_rows(np.broadcast_to(residual, terms.shape), 1)
+        earlier = split_rows(xp.broadcast_to(xp.asarray(on_cpu(residual)), terms.shape), 1)
         shards = [add_norm(own, earlier[rank][rank], weight, eps=eps) for rank, own in enumerate(sums)]
-    normed, total = (on_cpu(np.concatenate(parts)[: terms.shape[1]]) for parts in zip(*shards, strict=True))
+    normed, total = (on_cpu(xp.concatenate(parts)[: terms.shape[1]]) for parts in zip(*shards, strict=True))
     return normed, total
 
 
-@without_backward
-@ieee.float64_on_cpu()
+def _sequence_parallel_backward(
+    grad: Array, x: Array, norm_weight: Array, gate_up: Array, down: Array, *, eps: float, **options: Any
+) -> Gradients:
+    normed, arithmetic = norm(x, norm_weight, eps=eps), options["arithmetic"]
+    both = all_gather_matmul(normed, gate_up, arithmetic=arithmetic)
+    second = _matmul_reduce_scatter_backward(grad, swiglu(both), down, dim=0, **options)
+    first = _all_gather_matmul_backward(swiglu_backward(second["a"], both)["x"], normed, gate_up, dim=0, **options)
+    found = add_norm_backward((first["a"], grad), x, None, norm_weight, eps=eps)
+    return {"x": found["x"], "norm_weight": found["weight"], "gate_up": first["b"], "down": second["b"]}
+
+
+@traceable(_sequence_parallel_backward)
 def sequence_parallel_block(
     x: ArrayLike,
     norm_weight: ArrayLike,
@@ -205,11 +270,11 @@ def sequence_parallel_block(
     `gate_up` is [ranks, D, 2F/r] with the gate first, and `down` is [ranks, F/r, D].
     """
     shards = by_rank(x, 3)
-    normed = np.stack([norm(shard, norm_weight, eps=eps) for shard in np.asarray(shards)])  # [T/r D]
+    normed = xp.stack([norm(shard, norm_weight, eps=eps) for shard in xp.asarray(shards)])  # [T/r D]
     hidden = swiglu(all_gather_matmul(normed, gate_up, arithmetic=arithmetic))  # [T F/r]
     update = matmul_reduce_scatter(
         hidden, down, order=order, arithmetic=arithmetic, leaves=leaves, accumulate=accumulate
     )
     if update.shape != shards.shape:
         raise InputError(f"down gives rows of {update.shape[-1]}, and x has rows of {shards.shape[-1]}")
-    return all_reduce(np.stack([update, shards]))  # one add, rounded once
+    return all_reduce(xp.stack([update, shards]))  # one add, rounded once

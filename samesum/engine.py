@@ -98,6 +98,7 @@ class Engine:
         seed: int = Options.seed,
         backend: str = Options.backend,
         device: str | None = Options.device,
+        arithmetic: str | None = Options.arithmetic,
         tp: int = Options.tp,
         dp: int = Options.dp,
         enable_expert_parallel: bool = Options.enable_expert_parallel,

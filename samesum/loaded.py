@@ -9,9 +9,9 @@ from pathlib import Path
 from threading import RLock
 from typing import Any
 
-from samesum.arrays import named_arrays
 from samesum.backends import calibrate, open_backend
 from samesum.backends.backend import OnResult
+from samesum.core.arrays import named_arrays
 from samesum.core.diff.model_ops import recordable_tokens
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError, placed, some_of, warn
@@ -33,6 +33,8 @@ class LoadedModel:
     """Threads take turns: the ranks run one call at a time."""
 
     def __init__(self, options: Options) -> None:
+        if options.arithmetic and options.backend != "jax":
+            raise InputError("--arithmetic says which card JAX predicts; add --backend jax, or drop it")
         self.options = options
         checkpoint, self.settings = options.resolve()
         self.tokenizer = Tokenizer(checkpoint)

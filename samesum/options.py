@@ -13,6 +13,7 @@ from samesum.core.errors import InputError, require_choice
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.tokenizer import Tokenizer
+from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
@@ -56,6 +57,9 @@ class Options:
     dp: Annotated[int, Option("--dp", "--data-parallel-size", "-dp", help="Replicas that share the prompts.")] = 1
     enable_expert_parallel: Annotated[bool, Option(help="Spread the experts over all TP x DP ranks.")] = False
     device: Annotated[str | None, Option(help="cpu or cuda.", show_default="the GPU if there is one")] = None
+    arithmetic: Annotated[
+        str | None, Option(help=f"That JAX predicts: {', '.join(ARITHMETICS)}.", show_default="the device's")
+    ] = None
     dtype: Annotated[str, Option(help="float32, bfloat16, float16 (half), or auto for the checkpoint's.")] = "auto"
     invariance: Annotated[str, Option(help="The bits ignore: nothing (off), the batch (batch), or TP too (full).")] = (
         "full"
@@ -135,6 +139,7 @@ class Options:
         dtype = _VLLM_DTYPES.get(name := dtype_name(self.dtype), name)
         given: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
             "order": self._order(),
+            "predicted": self.arithmetic,
             "passes": Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
             "cudagraph_capture_sizes": whole_numbers("--cudagraph-capture-sizes", self.cudagraph_capture_sizes),
         }

@@ -2,7 +2,6 @@ import gc
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ from hypothesis import settings
 from samesum.cli.app import main
 
 RARE_COLLECTIONS = (100_000, 20, 20)  # tracing and imports make many objects and little garbage
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"], os.environ["JAX_NUM_CPU_DEVICES"] = "cpu", "8"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or Inductor first compiles a probe for each instruction set
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each rank starts a pool that imports torch anew
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins takes its core from the other worker
@@ -57,15 +56,6 @@ def pytest_ignore_collect(collection_path, config):
             or parts.get(collection_path.name, "commands") != wanted
             or None
         )
-
-
-def pytest_configure(config):
-    """The workers and their children share what JAX compiles, for one run."""
-    if not hasattr(config, "workerinput"):
-        folder = tempfile.TemporaryDirectory(prefix="samesum-jax-")
-        config.add_cleanup(folder.cleanup)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
 
 def pytest_addoption(parser):

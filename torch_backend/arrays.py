@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from samesum.core.arrays import as_numpy
 from samesum.core.numerics.formats import dtype_name
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -13,7 +14,7 @@ def describe(x: torch.Tensor) -> str:
 
 
 def to_numpy(x: torch.Tensor) -> np.ndarray:
-    return x.detach().cpu().view(INTEGERS[x.itemsize]).numpy().view(dtype_name(x.dtype))
+    return as_numpy(x)
 
 
 def to_torch(x: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from samesum.core.errors import InputError
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics import trees
-from samesum.core.numerics.constants import LEAVES, MLP_UNIT
+from samesum.core.numerics.constants import LEAVES, MLP_UNIT, VOCABULARY_UNIT
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 
@@ -61,7 +61,7 @@ class Cuts:
 
 
 def vocabulary_borders(vocabulary: int, ranks: int) -> tuple[int, ...]:
-    return cut_points(vocabulary, 16, ranks)
+    return cut_points(vocabulary, VOCABULARY_UNIT, ranks)
 
 
 @dataclass(frozen=True)

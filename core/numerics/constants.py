@@ -8,6 +8,9 @@ LEAVES = 8  # a row-parallel K is cut into this many chains in `full` mode
 MLP_UNIT = 32  # leaves and shards cut the MLP at multiples of this
 KEY_BLOCK = 64  # keys in one step of the online softmax, and in one page of the KV cache
 KEY_SEGMENT = 512  # the online softmax starts afresh at multiples of this position
+VOCABULARY_UNIT = 16  # shards, and the leaves of the head's gradient, cut it at multiples of this
+GRADIENT_COLUMNS = 16  # in the chain of an input's gradient, each projection's part is padded to a multiple of this
+GRADIENT_ROWS = 128  # that are summed pairwise for the gradient of a norm's weight or a bias
 
 EXP_SUM_BITS = 40  # softmax terms are summed as integers with this many fraction bits
 EXP_SUM_DROPPED_BITS = 10  # dropped from that sum, so that it converts to float64 exactly

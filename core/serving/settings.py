@@ -7,15 +7,16 @@ from functools import cached_property
 from samesum.core.errors import InputError, require_choice, require_positive
 from samesum.core.model.shards import Shard
 from samesum.core.model.spec import ModelSpec
+from samesum.core.numerics.arithmetics import ARITHMETICS, EXACT, require_arithmetic
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES
+from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order
 from samesum.core.serving.ranges import Passes, TokenRange, token_ranges
 
 DEVICES = ("cpu", "cuda")
 INVARIANCES = ("off", "batch", "full")
 TRANSPORTS = ("symmetric", "gloo", "nccl")
-HOPPER = (9, 0)  # the compute capability whose bits are predicted
 MAX_RANKS = 64
 MAX_SYMMETRIC_RANKS = 8
 DEFAULT_TIMEOUT = 20.0
@@ -49,6 +50,7 @@ def check_ranks(world_size: int, device: str, transport: str | None, timeout: fl
 class Settings:
     device: str = "cpu"
     dtype: str = "bfloat16"
+    predicted: str | None = None  # the arithmetic that the reference takes, in place of the device's
     tp: int = 1
     dp: int = 1
     enable_expert_parallel: bool = False
@@ -69,6 +71,7 @@ class Settings:
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("invariance", self.invariance, INVARIANCES)
+        require_choice("arithmetic", self.arithmetic, ARITHMETICS)
         for name in _COUNTS:
             require_positive(f"--{name.replace('_', '-')}", getattr(self, name))
         if self.kv_cache_tokens is not None:
@@ -107,6 +110,8 @@ class Settings:
             )
 
     def check_model(self, spec: ModelSpec) -> None:
+        if spec.quantization:
+            require_arithmetic(self.arithmetic, E4M3)
         if self.enable_expert_parallel and not spec.has_experts:
             raise InputError("--enable-expert-parallel needs a model with experts; drop it")
         if spec.has_experts and self.expert_ranks > LEAVES:
@@ -176,9 +181,9 @@ class Settings:
     def keeps_bits_in_any_batch(self) -> bool:
         """On a CPU, float64 does not sum products of fp32 numbers exactly."""
         promised = self.invariance != "off" and self.reduction.is_uniform
-        return promised and (self.device, self.dtype) != ("cpu", "float32")
+        return promised and (self.arithmetic, self.dtype) != (EXACT, "float32")
 
     @property
     def arithmetic(self) -> str:
         """The reference's arithmetic that stands for this device."""
-        return "hopper" if self.device == "cuda" else "exact"
+        return self.predicted or ("hopper" if self.device == "cuda" else EXACT)

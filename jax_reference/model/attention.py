@@ -4,14 +4,15 @@ The keys are cut into segments, and those into blocks. Each segment starts afres
 segments are then folded from left to right. So a query's bits depend only on the keys up to its own position.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
-from jax import Array
+from jax import Array, lax
 
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.jax_reference.dots import dot
@@ -28,7 +29,7 @@ class Softmax(NamedTuple):
     acc: Array | np.ndarray  # [kv rows d+1]
 
 
-def _exp2(x: Array, dtype: str) -> Array:
+def softmax_exp2(x: Array, dtype: str) -> Array:
     return exp2(x, cubic=dtype != "float32")
 
 
@@ -39,8 +40,8 @@ def _take_block(
     def one_head(state: Softmax, q: Array, k: Array, v: Array) -> Softmax:
         scores = jnp.where(visible, mul(dot(q, k, dtype, arithmetic), scale), -jnp.inf)
         top = jnp.maximum(state.top, scores.max(axis=1, keepdims=True))
-        weights = rounded(_exp2(sub(scores, top), dtype), dtype)
-        carried = mul(jnp.asarray(state.acc), _exp2(sub(jnp.asarray(state.top), top), dtype))
+        weights = rounded(softmax_exp2(sub(scores, top), dtype), dtype)
+        carried = mul(jnp.asarray(state.acc), softmax_exp2(sub(jnp.asarray(state.top), top), dtype))
         values_and_ones = jnp.pad(v, ((0, 0), (0, 1)), constant_values=1.0)
         return Softmax(top, dot(weights, values_and_ones.T, dtype, arithmetic, carried))
 
@@ -50,12 +51,12 @@ def _take_block(
 @partial(jax.jit, static_argnames="dtype")
 def _fold(left: Softmax, right: Softmax, reaches_right: Array, dtype: str) -> Softmax:
     top = jnp.maximum(left.top, right.top)
-    a, b = (mul(jnp.asarray(side.acc), _exp2(sub(jnp.asarray(side.top), top), dtype)) for side in (left, right))
+    a, b = (mul(jnp.asarray(side.acc), softmax_exp2(sub(jnp.asarray(side.top), top), dtype)) for side in (left, right))
     return Softmax(jnp.where(reaches_right, top, left.top), jnp.where(reaches_right, add(a, b), left.acc))
 
 
 @partial(jax.jit, static_argnames="dtype")
-def _finish(acc: Array, dtype: str) -> Array:
+def finish(acc: Array, dtype: str) -> Array:
     return rounded(div(acc[..., :-1], acc[..., -1:]), dtype)
 
 
@@ -82,5 +83,43 @@ def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, dtype: 
                 visible = block + np.arange(KEY_BLOCK) <= positions
                 state = _take_block(state, queries, keys, values, visible, scale, dtype, arithmetic)
             total = _fold(total, state, positions >= segment, dtype)
-        outputs.append(_finish(total.acc, dtype))
+        outputs.append(finish(total.acc, dtype))
     return rearrange(np.stack(outputs), "tile kv (t g) d -> (tile t) (kv g) d", g=group)[: len(q)]
+
+
+def in_blocks(x: Array) -> Array:
+    return jnp.pad(x, ((0, -len(x) % KEY_BLOCK), (0, 0), (0, 0)))
+
+
+def whole_softmax(q: Array, k: Array, v: Array, scale: float, dtype: str, arithmetic: str) -> Softmax:
+    """As `attention` for all of a sequence's queries, with one copy of each step in the program."""
+    (kv_heads, size), group = k.shape[1:], q.shape[1] // k.shape[1]
+    queries, positions = (
+        rearrange(q, "t (kv g) d -> kv (t g) d", g=group),
+        jnp.repeat(jnp.arange(len(q)), group)[:, None],
+    )
+    empty = Softmax(jnp.full((kv_heads, len(positions), 1), -jnp.inf), jnp.zeros((kv_heads, len(positions), size + 1)))
+    keys, values = (rearrange(in_blocks(x), "(b l) kv d -> b kv l d", l=KEY_BLOCK) for x in (k, v))
+
+    def step(carried: tuple[Softmax, Softmax], block: tuple[Array, ...]) -> tuple[tuple[Softmax, Softmax], None]:
+        (total, state), (first, own_keys, own_values) = carried, block
+        visible, stop = first + jnp.arange(KEY_BLOCK) <= positions, first + KEY_BLOCK
+        state = _take_block(state, queries, own_keys, own_values, visible, scale, dtype, arithmetic)
+        ends = (stop % KEY_SEGMENT == 0) | (stop >= len(k))
+        total = _fold(total, state, ends & (positions >= first - first % KEY_SEGMENT), dtype)
+        return (total, jax.tree.map(partial(jnp.where, ends), empty, state)), None
+
+    return lax.scan(step, (empty, empty), (jnp.arange(0, len(k), KEY_BLOCK), keys, values))[0][0]
+
+
+def whole_attention(q: Array, k: Array, v: Array, scale: float, dtype: str, arithmetic: str) -> Array:
+    heads = finish(whole_softmax(q, k, v, scale, dtype, arithmetic).acc, dtype)
+    return rearrange(heads, "kv (t g) d -> t (kv g) d", t=len(q))
+
+
+def by_sequence(compute: Callable[..., Any], lengths: Sequence[int], *arrays: Array) -> Any:
+    """`compute` on each sequence of [T heads d] in a traced program. Each is padded with zeros to the longest."""
+    real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+    rows = np.where(real, real.cumsum().reshape(real.shape) - 1, sum(lengths))
+    padded = [jnp.pad(x, ((0, 1), (0, 0), (0, 0)))[rows] for x in arrays]
+    return jax.tree.map(lambda x: x[real], lax.map(lambda own: compute(*own), padded))

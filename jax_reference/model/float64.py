@@ -1,90 +1,127 @@
-"""The same model in plain float64, with no rounding and no fixed order: the yardstick for error."""
+"""The same model in plain float64, with no rounding and no fixed order: the yardstick for error.
 
-from collections.abc import Sequence
+NumPy computes it, in a traced program too. JAX follows the same code only to differentiate it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from einops import einsum, rearrange
+from einops import rearrange
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 from samesum.core.numerics.rope import frequencies
-from samesum.jax_reference.gradients import without_backward
-from samesum.jax_reference.ieee import float64_on_cpu
+from samesum.jax_reference.arrays import xp
+from samesum.jax_reference.model.blocks import Attention, Linear, Mixture, Mlp
+from samesum.jax_reference.model.parameters import Skeleton, weights_of
 from samesum.jax_reference.model.scaled import by_output_row
-from samesum.jax_reference.model.transformer import Attention, Linear, Mixture, Mlp, Transformer, checked_tokens
+from samesum.jax_reference.model.traced import nan_if_outside
+from samesum.jax_reference.model.transformer import Tokens, Transformer, checked_tokens
+from samesum.jax_reference.tracing import is_traced, traceable
 
 HEAD_ROWS = 8192  # that are widened at a time
 
 
-def _wide(parameter: nnx.Param) -> Array:
-    return parameter.get_value().astype(jnp.float64)
+def _wide(parameter: nnx.Param, rows: Any = slice(None)) -> Any:
+    return xp.asarray(parameter.get_value())[rows].astype(np.float64)
 
 
-def _linear(x: Array, layer: Linear) -> Array:
+def _softmax(x: Any, where: Any) -> Any:
+    terms = xp.exp((x := xp.where(where, x, -np.inf)) - x.max(axis=-1, keepdims=True))
+    return terms / terms.sum(axis=-1, keepdims=True)
+
+
+def _linear(x: Any, layer: Linear) -> Any:
     weight = _wide(layer.weight)
     if layer.scheme and layer.scales is not None:
         scales = by_output_row(_wide(layer.scales), layer.scheme, len(weight))
-        weight *= jnp.repeat(scales, BLOCK, axis=1)[:, : x.shape[1]] if layer.scheme == BLOCKWISE else scales
+        weight *= scales.repeat(BLOCK, axis=1)[:, : x.shape[1]] if layer.scheme == BLOCKWISE else scales
     return x @ weight.T + (0 if layer.bias is None else _wide(layer.bias))
 
 
-def _mlp(x: Array, mlp: Mlp | Mixture) -> Array:
+def _mlp(x: Any, mlp: Mlp | Mixture) -> Any:
     if isinstance(mlp, Mlp):
-        return _linear(jax.nn.silu(_linear(x, mlp.gate)) * _linear(x, mlp.up) * mlp.scale, mlp.down)
+        half = _linear(x, mlp.gate) / 2  # this form of SiLU cannot overflow
+        return _linear(half * (1 + xp.tanh(half)) * _linear(x, mlp.up) * mlp.scale, mlp.down)
     logits = x @ _wide(mlp.router).T
-    taken = jnp.argsort(jnp.argsort(-logits, axis=1), axis=1) < mlp.spec.chosen
-    weights = mlp.scale * taken * jax.nn.softmax(logits, where=taken | (not mlp.spec.normalised))
-    return jnp.einsum("te,etd->td", weights, jnp.stack([_mlp(x, expert) for expert in mlp.experts]))
+    taken = xp.argsort(xp.argsort(-logits, axis=1, stable=True), axis=1) < mlp.spec.chosen
+    weights = mlp.scale * taken * _softmax(logits, taken | (not mlp.spec.normalised))
+    return sum(weights[:, index, None] * _mlp(x, expert) for index, expert in enumerate(mlp.experts))
 
 
-def _norm(x: Array, weight: nnx.Param | None, eps: float | None) -> Array:
+def _norm(x: Any, weight: nnx.Param | None, eps: float | None) -> Any:
     if weight is None or eps is None:
         return x
-    return x / jnp.sqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * _wide(weight)
+    return x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps) * _wide(weight)
 
 
-def _attention(x: Array, layer: Attention, positions: np.ndarray) -> Array:
+def _attention(x: Any, layer: Attention, positions: np.ndarray) -> Any:
     spec, rows = layer.spec, np.arange(len(positions))
     visible = (rows <= rows[:, None]) & (rows >= (rows - positions)[:, None])
-    angles = np.outer(positions, frequencies(spec.rope, spec.head_size).astype(np.float64))[:, None]
+    angles = np.outer(positions, frequencies(spec.rope, spec.head_size).astype(np.float64))
     cos, sin = np.cos(angles), np.sin(angles)
 
-    def turned(y: Array, norm: nnx.Param | None) -> Array:
-        low, high = jnp.split(_norm(y, norm, spec.qk_norm_eps), 2, axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    def turned(y: Any, norm: nnx.Param | None) -> Any:
+        low, high = xp.split(_norm(y, norm, spec.qk_norm_eps), 2, axis=-1)
+        return xp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
     q, k, v = (
-        rearrange(_linear(x, y), "t (heads d) -> t heads d", d=spec.head_size) for y in (layer.q, layer.k, layer.v)
+        rearrange(_linear(x, y), "t (kv g d) -> kv g t d", kv=spec.kv_heads, d=spec.head_size)
+        for y in (layer.q, layer.k, layer.v)
     )
-    q = rearrange(turned(q, layer.q_norm), "t (kv g) d -> t kv g d", kv=spec.kv_heads)
-    scores = einsum(q, turned(k, layer.k_norm), "t kv g d, s kv d -> kv g t s")
-    weights = jax.nn.softmax(scores * (spec.scale or spec.head_size**-0.5), where=visible)
-    return _linear(einsum(weights, v, "kv g t s, s kv d -> t kv g d").reshape(len(x), -1) * layer.scale, layer.out)
+    scores = turned(q, layer.q_norm) @ turned(k, layer.k_norm).mT
+    heads = _softmax(scores * (spec.scale or spec.head_size**-0.5), visible) @ v
+    return _linear(rearrange(heads, "kv g t d -> t (kv g d)") * layer.scale, layer.out)
 
 
-def _hidden(model: Transformer, sequences: Sequence[Sequence[int]]) -> np.ndarray:
+def _hidden(model: Transformer, sequences: Sequence[Any]) -> Any:
     """[T D] after the final norm, sequence after sequence."""
-    tokens, positions = np.concatenate(sequences).astype(int), np.concatenate([np.arange(len(x)) for x in sequences])
-    with float64_on_cpu():
-        x = model.embedding[tokens].astype(jnp.float64) * model.spec.embedding_scale
-        for block in model.blocks:
-            x += _attention(_norm(x, block.attention_norm, block.spec.norm_eps), block.attention, positions)
-            x += _mlp(_norm(x, block.mlp_norm, block.spec.norm_eps), block.mlp)
-        return np.asarray(_norm(x, model.final_norm, model.spec.norm_eps))
+    tokens = xp.concatenate(sequences).astype(int)
+    positions = np.concatenate([np.arange(len(x)) for x in sequences])
+    x = _wide(model.embedding, tokens) * model.spec.embedding_scale
+    for block in model.blocks:
+        x += _attention(_norm(x, block.attention_norm, block.spec.norm_eps), block.attention, positions)
+        x += _mlp(_norm(x, block.mlp_norm, block.spec.norm_eps), block.mlp)
+    return _norm(x, model.final_norm, model.spec.norm_eps)
 
 
-def _logits(model: Transformer, hidden: np.ndarray) -> np.ndarray:
-    parts = np.split(head := np.asarray(model.head.get_value()), range(HEAD_ROWS, len(head), HEAD_ROWS))
-    return np.concatenate([hidden @ part.astype(np.float64).T for part in parts], axis=1) * model.spec.logit_scale
+def _logits(model: Transformer, hidden: Any) -> Any:
+    parts = (_wide(model.head, slice(first, first + HEAD_ROWS)) for first in range(0, model.spec.vocabulary, HEAD_ROWS))
+    return xp.concatenate([hidden @ part.T for part in parts], axis=1) * model.spec.logit_scale
 
 
-@without_backward
-def float64_logits(model: Transformer, token_ids: Sequence[int]) -> np.ndarray:
+def _backward(grad: Array, weights: Mapping[str, Array], tokens: Array, *, skeleton: Skeleton) -> dict[str, Any]:
+    def logits(wide: Mapping[str, Array]) -> Array:
+        return _logits(model := skeleton.filled(wide), _hidden(model, [tokens]))
+
+    wide = {name: x.astype(np.float64) for name, x in weights.items()}
+    [found] = jax.vjp(logits, wide)[1](nan_if_outside(grad, grad.shape[1], tokens))
+    return {"weights": {name: found[name].astype(x.dtype) for name, x in weights.items()}}
+
+
+@traceable(_backward)
+def float64_transformer(weights: Mapping[str, Array], tokens: Array, *, skeleton: Skeleton) -> Array:
+    vocabulary = skeleton.filled(weights).spec.vocabulary
+
+    def on_host(own: Mapping[str, Array], given: Array) -> np.ndarray:
+        """A callback can return only what a program without 64-bit mode can hold."""
+        model = skeleton.filled(jax.tree.map(np.asarray, own))
+        return _logits(model, _hidden(model, [np.asarray(given).clip(0, vocabulary - 1)]))[..., None].view(np.uint32)
+
+    halves = jax.ShapeDtypeStruct((len(tokens), vocabulary, 2), np.uint32)
+    found = jax.pure_callback(on_host, halves, weights, tokens, vmap_method="sequential")
+    return nan_if_outside(lax.bitcast_convert_type(found, np.float64), vocabulary, tokens)
+
+
+def float64_logits(model: Transformer, token_ids: Tokens) -> Any:
     """One sequence's logits, float64 [T, V], from the weights that `model` holds. No activation is quantised."""
-    return _logits(model, _hidden(model, [checked_tokens(model, token_ids)]))
+    tokens, weights = checked_tokens(model, token_ids), weights_of(model)
+    if is_traced(tokens, weights):
+        return float64_transformer(weights, jax.numpy.asarray(tokens), skeleton=Skeleton.of(model))
+    return _logits(model, _hidden(model, [tokens]))
 
 
 def float64_scores(model: Transformer, prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from samesum.core.numerics.constants import BEST_TOKEN, EXP_SUM_BITS, EXP_SUM_DROPPED_BITS, LOG2_E, fp32
 from samesum.jax_reference import ieee
-from samesum.jax_reference.dots import WIDE_VECTORS, dot_with_weight
+from samesum.jax_reference.dots import dot_with_weight, with_wide_vectors
 from samesum.jax_reference.ieee import add, div, mul, rounded, sub
 from samesum.jax_reference.model.functions import exp2, log, pairwise_sum
 
@@ -30,7 +30,7 @@ def times(x: Any, factor: float, dtype: str) -> Array:
     return x if factor == 1 else _times(x, factor, dtype)
 
 
-@partial(jax.jit, static_argnames=("borders", "arithmetic"), compiler_options=WIDE_VECTORS)
+@with_wide_vectors("borders", "arithmetic")
 def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ...], arithmetic: str) -> Array:
     """[T K], [N K] -> [parts T N]: one rounded chain between each two borders of K."""
     dtype, parts = weight.dtype.name, list(pairwise(borders))
@@ -53,17 +53,20 @@ def close_leaves(chains: Array, bias: Array | None, borders: tuple[int, ...], dt
     return rounded(chains, dtype)
 
 
-@partial(jax.jit, static_argnames="arithmetic", compiler_options=WIDE_VECTORS)
+@with_wide_vectors("arithmetic")
 def logits(x: Array, head: Array, arithmetic: str) -> Array:
     """[T D], [V D] -> [T V], left in fp32."""
     return dot_with_weight(x, ieee.raw_bits(head), head.dtype.name, arithmetic)
 
 
+def inverse_rms(x: Array, eps: float) -> Array:
+    return div(1.0, ieee.sqrt(add(div(pairwise_sum(mul(x, x)), float(x.shape[-1])), fp32(eps))))
+
+
 @partial(jax.jit, static_argnames="eps")
 def norm(x: Array, weight: Array, eps: float) -> Array:
     """RMSNorm over the last axis."""
-    scale = div(1.0, ieee.sqrt(add(div(pairwise_sum(mul(x, x)), float(x.shape[-1])), fp32(eps))))
-    return rounded(mul(mul(x, scale), ieee.widen(weight)), weight.dtype.name)
+    return rounded(mul(mul(x, inverse_rms(x, eps)), ieee.widen(weight)), weight.dtype.name)
 
 
 @partial(jax.jit, static_argnames="eps")
@@ -92,6 +95,12 @@ def _softmax_terms(logits: Array, scale: Array | float) -> Array:
     return jnp.round(exp2(mul(shifted, scale)) * 2.0**EXP_SUM_BITS).astype(jnp.int64)
 
 
+def softmax_total(logits: Array, scale: float) -> Array:
+    """[T V] -> [T]: the sum of 2^((logit - best) * scale)"""
+    total = _softmax_terms(logits, scale).sum(axis=1)
+    return rounded((total >> EXP_SUM_DROPPED_BITS).astype(jnp.float64)) * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
+
+
 @jax.jit
 def sample(logits: Array, targets: Array, draws: Array) -> Array:
     """[T V], [T], [T 3] -> the targets, with a sampled token in each row that has a draw. See `core`'s `sampling`."""
@@ -114,7 +123,6 @@ def logprobs(logits: Array, targets: Array, scales: tuple[float, float] = (LOG2_
     """
     tokens = jnp.where(targets == BEST_TOKEN, jnp.argmax(logits, axis=1), targets)
     shifted = sub(logits, jnp.max(logits, axis=1, keepdims=True))
-    total = _softmax_terms(logits, scales[0]).sum(axis=1)
-    total = rounded((total >> EXP_SUM_DROPPED_BITS).astype(jnp.float64)) * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
+    total = softmax_total(logits, scales[0])
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
     return tokens, ieee.narrow(sub(mul(chosen, scales[1]), log(total)), "float32")

@@ -17,7 +17,8 @@ from samesum.core.serving.steps import Chunk, StepOutput
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
 from samesum.jax_reference.model import layers
-from samesum.jax_reference.model.transformer import Cache, Pass, Transformer, hidden_states, logits_of
+from samesum.jax_reference.model.blocks import Cache, Pass
+from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
 
 LOGIT_ROWS = 128  # bounds the memory that the logits take
 
@@ -27,7 +28,7 @@ class ReferenceRunner:
     replica: int = 0
 
     def __init__(
-        self, model: Transformer, settings: Settings, report: Callable[[str], None] = note, least_rows: int = 16
+        self, model: Decoder, settings: Settings, report: Callable[[str], None] = note, least_rows: int = 16
     ) -> None:
         """Steps of up to `least_rows` tokens have one shape, which is compiled once. `report` hears how far
         a step has come, and may raise to end it.

@@ -11,7 +11,7 @@ from jax import Array, lax
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, E4M3, LARGEST, LEAST_MAGNITUDE, TENSOR, TOKEN
 from samesum.jax_reference import ieee
-from samesum.jax_reference.dots import WIDE_VECTORS, dot_with_weight
+from samesum.jax_reference.dots import dot_with_weight, with_wide_vectors
 from samesum.jax_reference.ieee import add, div, mul, rounded
 from samesum.jax_reference.model.layers import close_leaves
 
@@ -58,10 +58,10 @@ def by_output_row(scales: Array, scheme: str, outputs: int) -> Array:
     """A weight's scales as [N blocks] or [N 1]."""
     if len(scales) == outputs:
         return scales
-    return jnp.repeat(scales, BLOCK if scheme == BLOCKWISE else outputs, axis=0)[:outputs]
+    return scales.repeat(BLOCK if scheme == BLOCKWISE else outputs, axis=0)[:outputs]
 
 
-@partial(jax.jit, static_argnames=("scheme", "borders", "dtype", "arithmetic"), compiler_options=WIDE_VECTORS)
+@with_wide_vectors("scheme", "borders", "dtype", "arithmetic")
 def partials(
     x: Array, x_scales: Array, weight: Array, weight_scales: Array, bias: Array | None,
     scheme: str, borders: tuple[int, ...], dtype: str, arithmetic: str,

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from samesum.backends.backend import Backend, Value, largest_cache
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.numerics.arithmetics import BY_CAPABILITY
 from samesum.core.serving.memory import bytes_on_ranks, require_host_memory
 from samesum.core.serving.scheduler import Request, deal, serve
-from samesum.core.serving.settings import HOPPER, Settings
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
 from samesum.core.torchrun import torchrun_size
 
@@ -66,7 +67,7 @@ class OnRanks(Backend):
         import torch
 
         on_gpu = self.settings.device == "cuda" and torch.cuda.device_count()
-        if on_gpu and (capability := torch.cuda.get_device_capability()) != HOPPER:
+        if on_gpu and BY_CAPABILITY.get(capability := torch.cuda.get_device_capability()) != "hopper":
             return str(capability)
         return super().device_kind()
 

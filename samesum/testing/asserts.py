@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samesum.arrays import as_numpy
+from samesum.core.arrays import as_numpy
 from samesum.core.numerics.compare import compare_bits
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from samesum.arrays import as_numpy
+from samesum.core.arrays import as_numpy
 from samesum.core.errors import InputError, require_choice
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.testing.asserts import assert_same_bits

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from samesum.arrays import as_numpy
+from samesum.core.arrays import as_numpy
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.files import require_writable
 

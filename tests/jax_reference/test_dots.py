@@ -52,9 +52,41 @@ def test_exact_is_the_rounded_sum_of_fractions():
     [
         (np.ones((4, 2), "f"), "hopper", r"\[2, 3\] by \[4, 2\]"),
         (np.ones((3, 2), "float16"), "hopper", "float32 by float16"),
-        (np.ones((3, 2), "f"), "ampere", "'ampere'"),
+        (np.ones((3, 2), "f"), "volta", "'volta'"),
     ],
 )
 def test_bad_arguments_are_refused(b, arithmetic, cause):
     with pytest.raises(InputError, match=cause):
         matmul(np.ones((2, 3), "f"), b, arithmetic=arithmetic)
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "extra"), [("ampere", 0), ("ada", 0), ("hopper", 2**-22), ("blackwell", 2**-22)]
+)
+def test_a_card_keeps_as_many_bits_below_the_largest_term_as_the_table_says(arithmetic, extra):
+    """Each product is 2^-25 of the accumulator."""
+    a, b = np.full((1, 8), 2.0**-25, "bfloat16"), np.ones((8, 1), "bfloat16")
+    assert matmul(a, b, acc=np.ones((1, 1), "f"), arithmetic=arithmetic)[0, 0] == 1 + extra
+
+
+@pytest.mark.parametrize(("arithmetic", "dtype", "group"), [("ampere", "float16", 8), ("ada", "float8_e4m3fn", 16)])
+def test_a_small_term_is_cut_only_in_the_group_of_a_large_one(arithmetic, dtype, group):
+    a = np.array([[256, -256] + [0] * (group - 2) + [2.0**-9]], dtype)
+    b = np.array([[256]] * group + [[2.0**-9]], dtype)
+    assert (matmul(a, b, arithmetic=arithmetic)[0, 0], matmul(a, b)[0, 0]) == (2.0**-18, 0)
+
+
+@pytest.mark.parametrize("arithmetic", ["ampere", "hopper"])
+def test_a_chain_goes_on_from_its_accumulator(arithmetic):
+    a, b = gaussian((3, 48), "bfloat16"), gaussian((48, 5), "bfloat16", 1)
+    first = matmul(a[:, :32], b[:32], arithmetic=arithmetic)
+    assert_same_bits(matmul(a[:, 32:], b[32:], acc=first, arithmetic=arithmetic), matmul(a, b, arithmetic=arithmetic))
+    assert_same_bits(matmul(a[:, :0], b[:0], acc=first, arithmetic=arithmetic), first)
+    with pytest.raises(InputError, match=r"acc is bfloat16\[3, 5\]; give float32"):
+        matmul(a, b, acc=first.astype("bfloat16"))
+
+
+def test_a_card_without_a_row_for_fp8_is_refused():
+    x = np.ones((2, 2), "float8_e4m3fn")
+    with pytest.raises(InputError, match="'blackwell' has no float8_e4m3fn; use ada or hopper"):
+        matmul(x, x, arithmetic="blackwell")

@@ -8,13 +8,13 @@ import numpy as np
 
 from samesum.core.errors import InputError
 from samesum.core.model.updates import named_tensors
+from samesum.core.numerics.formats import dtype_name
 
 
 def as_numpy(x: Any) -> np.ndarray:
-    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
-        from samesum.torch_backend.arrays import to_numpy
-
-        return to_numpy(x)
+    """With the same bits. NumPy cannot read torch's bfloat16 or FP8."""
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        return x.detach().cpu().view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(dtype_name(x.dtype))
     return np.asarray(x)
 
 

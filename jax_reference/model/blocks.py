@@ -1,0 +1,256 @@
+"""A spec's blocks as Flax NNX modules.
+
+The weights stay whole. Tensor parallelism shows only where it touches the bits: in where a row-parallel K is cut,
+and in the order in which the parts meet.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from flax import nnx
+from jax import Array
+
+from samesum.core.model import tensors
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.shards import cut_points, leaf_unit, owned_leaves
+from samesum.core.model.spec import ExpertsSpec, MlpSpec
+from samesum.core.numerics.constants import LEAVES, MLP_UNIT
+from samesum.core.numerics.formats import DTYPES
+from samesum.core.numerics.orders import Order, all_reduce_spans
+from samesum.core.numerics.rope import rope_at
+from samesum.core.serving.settings import Settings
+from samesum.core.serving.steps import Chunk
+from samesum.jax_reference import ieee
+from samesum.jax_reference.arrays import on_cpu, pad_rows, to_float64, xp
+from samesum.jax_reference.collectives import sum_spans
+from samesum.jax_reference.model import experts, layers, scaled
+from samesum.jax_reference.model.attention import attention, by_sequence, whole_attention
+from samesum.jax_reference.model.parameters import parameter, scan_modules
+from samesum.jax_reference.staging import is_staging
+
+# Keys and values [L kv d], by layer and by the first page of their sequence.
+Cache = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
+EXPERT_ROWS = 16  # an expert takes its tokens in pieces of one shape, which is compiled once
+
+
+@dataclass
+class Pass:
+    """What the layers share during one forward pass."""
+
+    chunks: Sequence[Chunk]
+    settings: Settings
+    cache: Cache = field(default_factory=dict)
+    largest_inputs: dict[str, float] | None = None  # by projection, filled in if given
+    least_rows: int = 16
+    keep: Callable[[int, str, Any], None] = lambda *_: None  # is shown each op's result, with its layer and name
+
+    @classmethod
+    def of_sequences(cls, lengths: Sequence[int], settings: Settings) -> "Pass":
+        """Whole ones. The layers do not look at the tokens."""
+        return cls([Chunk(0, (0,) * length, (), (page,)) for page, length in enumerate(lengths)], settings)
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in self.chunks])
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(chunk.tokens) for chunk in self.chunks]
+
+    def add_norm(
+        self, x: Array, residual: Any, weight: nnx.Param, eps: float, layer: int, stage: str
+    ) -> tuple[Array, Array]:
+        x, residual = layers.add_norm(x, residual, weight.get_value(), eps)
+        self.keep(layer, f"{stage}_residual", residual)
+        self.keep(layer, f"{stage}_norm", x)
+        return x, residual
+
+    def all_reduce(self, partials: Array, order: Order, dtype: str) -> Array:
+        """[parts T D] -> [T D]. The message is the real rows."""
+        elements = len(self.positions) * partials.shape[2]
+        return sum_spans(partials, all_reduce_spans(order, len(partials), elements, DTYPES[dtype].itemsize), dtype)
+
+
+class Linear(nnx.Module):
+    """Under FP8 the weight is e4m3, quantised whole, with `scales` laid out like it."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, dtype: str, *, bias: bool, bias_scale: float = 1.0) -> None:
+        self.name, self.dtype = name, dtype
+        self.scheme, self.input_scale = checkpoint.scheme(name), checkpoint.input_scale(name)
+        self.weight, scales = parameter(checkpoint, f"{name}.weight", dtype), checkpoint.stored_scales(name)
+        if self.scheme and scales is None:
+            values, scales = scaled.quantize_weight(self.weight.get_value(), self.scheme)
+            self.weight.set_value(values)
+        self.scales = None if scales is None else nnx.Param(on_cpu(scales), tensor=f"{name}.weight_scale", times=1.0)
+        self.bias = parameter(checkpoint, f"{name}.bias", dtype, bias_scale) if bias else None
+
+    def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
+        if run.largest_inputs is not None:
+            seen = np.abs(np.asarray(x)[: len(run.positions)])
+            run.largest_inputs[self.name] = seen.max(initial=run.largest_inputs.get(self.name, 0.0))
+        weight, bias = self.weight.get_value(), None if self.bias is None else self.bias.get_value()
+        if self.scales is None:
+            return layers.partials(x, weight, bias, borders, run.settings.arithmetic)
+        factors = (*scaled.quantize(x, self.scheme, borders, self.input_scale), weight, self.scales.get_value())
+        return scaled.partials(*factors, bias, self.scheme, borders, self.dtype, run.settings.arithmetic)
+
+    def __call__(self, x: Array | np.ndarray, run: Pass) -> Array:
+        """Column-parallel: each output is one chain, whichever rank computes it."""
+        return to_float64(xp.asarray(self._partials(x, (0, x.shape[1]), run))[0])
+
+    def row_parallel(self, x: Array | np.ndarray, unit: int, run: Pass) -> Array:
+        """K is cut at multiples of `unit`, into the leaves or once per rank, and the partials are all-reduced."""
+        parts = LEAVES if run.settings.in_leaves else run.settings.tp
+        return run.all_reduce(
+            self._partials(x, cut_points(x.shape[1], unit, parts), run), run.settings.reduction, self.dtype
+        )
+
+
+class Attention(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
+        block, prefix = checkpoint.spec.blocks[layer], f"{tensors.layer_prefix(layer)}self_attn."
+        self.spec, self.scale, self.layer, self.dtype = block.attention, block.residual_scale, layer, dtype
+        self.unit = leaf_unit(self.spec.head_size, checkpoint.spec.quantization)
+        self.q, self.k, self.v = (
+            Linear(checkpoint, f"{prefix}{n}_proj", dtype, bias=self.spec.qkv_bias) for n in "qkv"
+        )
+        self.out = Linear(checkpoint, f"{prefix}o_proj", dtype, bias=self.spec.out_bias, bias_scale=self.scale)
+        self.q_norm, self.k_norm = (
+            parameter(checkpoint, f"{prefix}{n}_norm.weight", dtype) if self.spec.qk_norm_eps else None for n in "qk"
+        )
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        spec, positions = self.spec, pad_rows(run.positions, run.least_rows)
+        split = partial(rearrange, pattern="t (heads d) -> t heads d", d=spec.head_size)
+        q, k, v = (split(xp.asarray(project(x, run))) for project in (self.q, self.k, self.v))
+        for name, projected in zip("qkv", (q, k, v), strict=True):
+            run.keep(self.layer, name, projected)
+        if self.q_norm is not None and self.k_norm is not None:
+            q = layers.norm(q, self.q_norm.get_value(), spec.qk_norm_eps)
+            k = layers.norm(k, self.k_norm.get_value(), spec.qk_norm_eps)
+        cos, sin = rope_at(spec.rope, spec.head_size, positions)
+        q, k = (xp.asarray(layers.rope(y, cos, sin, self.dtype)) for y in (q, k))
+        heads = self._attend(q, k, v, run)
+        run.keep(self.layer, "rope_q", q)
+        run.keep(self.layer, "rope_k", k)
+        run.keep(self.layer, "attention", heads)
+        joined = layers.times(rearrange(heads, "t heads d -> t (heads d)"), self.scale, self.dtype)
+        return self.out.row_parallel(joined, self.unit, run)
+
+    def _attend(self, q: Any, k: Any, v: Any, run: Pass) -> Any:
+        """A traced program has whole sequences, and no cache."""
+        options = (self.spec.score_scale, self.dtype, run.settings.arithmetic)
+        if is_staging():
+            return by_sequence(lambda q, k, v: whole_attention(q, k, v, *options), run.lengths, q, k, v)
+        heads, row = np.zeros_like(q), 0
+        for chunk in run.chunks:
+            rows, entry = slice(row, row + len(chunk.tokens)), (self.layer, chunk.pages[0])
+            earlier = run.cache[entry] if chunk.start else (k[:0], v[:0])
+            run.cache[entry] = np.concatenate([earlier[0], k[rows]]), np.concatenate([earlier[1], v[rows]])
+            heads[rows] = attention(q[rows], run.cache[entry][0], run.cache[entry][1], *options)
+            row = rows.stop
+        return heads
+
+
+class Mlp(nnx.Module):
+    def __init__(
+        self, checkpoint: Checkpoint, prefix: str, dtype: str, *, bias: bool = False, scale: float = 1
+    ) -> None:
+        self.dtype, self.scale, self.unit = dtype, scale, leaf_unit(MLP_UNIT, checkpoint.spec.quantization)
+        self.gate, self.up = (Linear(checkpoint, f"{prefix}{name}_proj", dtype, bias=bias) for name in ("gate", "up"))
+        self.down = Linear(checkpoint, f"{prefix}down_proj", dtype, bias=bias, bias_scale=scale)
+
+    def __call__(self, x: Array, layer: int, run: Pass) -> Array:
+        for name, values in (hidden := self.hidden(x, run)).items():
+            run.keep(layer, name, values)
+        return self.down.row_parallel(layers.times(hidden["swiglu"], self.scale, self.dtype), self.unit, run)
+
+    def hidden(self, x: Array | np.ndarray, run: Pass) -> dict[str, Array]:
+        gate, up = self.gate(x, run), self.up(x, run)
+        return {"gate": gate, "up": up, "swiglu": layers.swiglu(gate, up, self.dtype)}
+
+
+class Mixture(nnx.Module):
+    """A leaf adds its experts' weighted outputs in ascending id, in fp32. The leaves meet as in `full` mode."""
+
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, spec: ExpertsSpec) -> None:
+        self.dtype, self.spec, self.scale = dtype, spec, checkpoint.spec.blocks[layer].residual_scale
+        self.router = parameter(checkpoint, tensors.layer_prefix(layer) + tensors.ROUTER, dtype)
+        self.experts = nnx.List([Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype) for e in range(spec.count)])
+
+    @property
+    def leaves(self) -> np.ndarray:
+        """Each expert's."""
+        return np.repeat(np.arange(LEAVES), np.diff(cut_points(self.spec.count, 1, LEAVES)))
+
+    def _of_own_tokens(self, x: Array, taken: Array, weights: Array, run: Pass) -> np.ndarray:
+        """-> [leaves T D]"""
+        inputs, takers, factors = np.asarray(x), np.asarray(taken)[: len(run.positions)], np.asarray(weights)
+        totals = np.full((LEAVES, *x.shape), -0.0)
+        for index, (leaf, expert) in enumerate(zip(self.leaves, self.experts, strict=True)):
+            tokens = np.flatnonzero(takers[:, index])
+            for rows in (tokens[start : start + EXPERT_ROWS] for start in range(0, len(tokens), EXPERT_ROWS)):
+                outputs = expert.down(expert.hidden(pad_rows(inputs[rows]), run)["swiglu"], run)
+                summed = experts.add_weighted(pad_rows(totals[leaf, rows]), outputs, pad_rows(factors[rows, index]))
+                totals[leaf, rows] = np.asarray(summed)[: len(rows)]
+        return totals
+
+    def _of_all_tokens(self, x: Array, taken: Array, weights: Array, run: Pass) -> Array:
+        """The same, where no shape may depend on the routes: each expert computes every token."""
+
+        def step(totals: Array, expert: Mlp, own: tuple[Array, ...]) -> tuple[Array, None]:
+            leaf, takers, factors = own
+            summed = experts.add_weighted(totals[leaf], expert.down(expert.hidden(x, run)["swiglu"], run), factors)
+            return totals.at[leaf].set(jnp.where(takers[:, None], summed, totals[leaf])), None
+
+        return scan_modules(step, jnp.full((LEAVES, *x.shape), -0.0), self.experts, (self.leaves, taken.T, weights.T))[
+            0
+        ]
+
+    def __call__(self, x: Array, layer: int, run: Pass) -> Array:
+        run.keep(layer, "router", logits := layers.logits(x, self.router.get_value(), run.settings.arithmetic))
+        taken, weights = experts.route(logits, self.spec.chosen, self.spec.normalised, self.scale)
+        totals = (self._of_all_tokens if is_staging() else self._of_own_tokens)(x, taken, weights, run)
+        leaves, tree, ranks = ieee.jitted_rounded(totals, self.dtype), Order("pairwise-narrow"), run.settings.tp
+        if run.settings.order is None:
+            return run.all_reduce(leaves, tree, self.dtype)
+        by_rank = [run.all_reduce(leaves[np.array(owned_leaves(ranks, r))], tree, self.dtype) for r in range(ranks)]
+        return run.all_reduce(jnp.stack(by_rank), run.settings.order, self.dtype)
+
+
+class Block(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
+        self.attention_norm, self.mlp_norm = (
+            parameter(checkpoint, f"{tensors.layer_prefix(layer)}{name}_layernorm.weight", dtype)
+            for name in ("input", "post_attention")
+        )
+        self.attention = Attention(checkpoint, layer, dtype)
+        self.spec, prefix = checkpoint.spec.blocks[layer], f"{tensors.layer_prefix(layer)}mlp."
+        self.mlp = (
+            Mlp(checkpoint, prefix, dtype, bias=mixer.bias, scale=self.spec.residual_scale)
+            if isinstance(mixer := self.spec.mixer, MlpSpec)
+            else Mixture(checkpoint, layer, dtype, mixer)
+        )
+
+    def __call__(self, x: Array, residual: Any, run: Pass) -> tuple[Array, Array]:
+        layer, eps = self.attention.layer, self.spec.norm_eps
+        x, residual = run.add_norm(x, residual, self.attention_norm, eps, layer, "attention")
+        run.keep(layer, "attention_sum", x := self.attention(x, run))
+        x, residual = run.add_norm(x, residual, self.mlp_norm, eps, layer, "mlp")
+        run.keep(layer, "mlp_sum", x := self.mlp(x, layer, run))
+        return x, residual
+
+
+def alike_blocks(blocks: Iterable[Block]) -> list[list[Block]]:
+    """The runs of blocks that differ only in their weights."""
+
+    def kind(block: Block) -> object:
+        return block.spec, [(x.scheme, x.input_scale) for _, x in nnx.iter_modules(block) if isinstance(x, Linear)]
+
+    return [list(run) for _, run in groupby(blocks, kind)]

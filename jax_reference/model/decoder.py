@@ -1,0 +1,49 @@
+"""The blocks of a model, between its embedding and its head."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samesum.core.model import tensors
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.progress import note
+from samesum.jax_reference import ieee
+from samesum.jax_reference.arrays import pad_rows, xp
+from samesum.jax_reference.model import layers
+from samesum.jax_reference.model.blocks import Block, Pass
+from samesum.jax_reference.model.parameters import parameter
+
+
+class Decoder(nnx.Module):
+    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
+        self.name, self.spec, self.dtype = checkpoint.name, checkpoint.spec, dtype
+        with ieee.float64_on_cpu():
+            self.embedding = parameter(checkpoint, tensors.EMBEDDING, dtype)
+            self.blocks = nnx.List([Block(checkpoint, layer, dtype) for layer in range(self.spec.layers)])
+            self.final_norm = parameter(checkpoint, tensors.FINAL_NORM, dtype)
+            self.head = self.embedding if self.spec.tied_head else parameter(checkpoint, tensors.HEAD, dtype)
+
+
+def embedded(model: Decoder, tokens: Any) -> tuple[Array, Any]:
+    """[T] -> [T D], and a residual that adds nothing"""
+    x = layers.times(layers.embed(tokens, model.embedding.get_value()), model.spec.embedding_scale, model.dtype)
+    return x, xp.full(x.shape, -0.0)
+
+
+def hidden_states(model: Decoder, run: Pass, report: Callable[[str], None] = note) -> np.ndarray:
+    """[T D] after the final norm, held in float64."""
+    tokens = np.concatenate([chunk.tokens for chunk in run.chunks])
+    x, residual = embedded(model, pad_rows(tokens, run.least_rows))
+    run.keep(0, "embedding_sum", x)
+    for layer, block in enumerate(model.blocks):
+        report(f"JAX: layer {layer + 1} of {len(model.blocks)}")
+        x, residual = block(x, residual, run)
+    x, _ = run.add_norm(x, residual, model.final_norm, model.spec.norm_eps, len(model.blocks), "final")
+    return np.asarray(x)[: len(tokens)]
+
+
+def logits_of(model: Decoder, hidden: Any, arithmetic: str) -> Array:
+    return layers.times(layers.logits(hidden, model.head.get_value(), arithmetic), model.spec.logit_scale, "float32")
