@@ -1,0 +1,50 @@
+"""Hands arrays over by DLPack. Both libraries then see the same memory, and JAX takes it that nobody writes to it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from samesum.core.errors import InputError
+from samesum.torch_backend import arrays
+
+
+def _one_to_jax(x: Any) -> Any:
+    if isinstance(x, np.ndarray | np.generic):
+        return jax.device_put(x)
+    if not isinstance(x, torch.Tensor):
+        return x
+    if x.is_meta or x.layout != torch.strided or hasattr(x, "full_tensor"):
+        raise InputError(f"a {type(x).__name__} on {x.device} with layout {x.layout} has no dense values of its own")
+    try:
+        return jax.dlpack.from_dlpack(x.detach().resolve_conj().resolve_neg().contiguous())
+    except RuntimeError as error:
+        raise InputError(f"JAX cannot take {arrays.describe(x)} on {x.device}: {error}") from None
+
+
+def to_jax(tree: Any) -> Any:
+    """Each torch or NumPy array of a nest as a JAX array with the same bits, 64 of them too. Other leaves stay.
+
+    A tensor is copied only if it is not contiguous or not aligned.
+    """
+    with jax.enable_x64():
+        return jax.tree.map(_one_to_jax, tree)
+
+
+def _one_to_torch(x: Any) -> Any:
+    if isinstance(x, jax.core.Tracer):
+        raise InputError("a traced array has no values yet; wrap the torch function in interop.from_torch")
+    if isinstance(x, np.ndarray | np.generic):
+        return arrays.to_torch(np.asarray(x))
+    if not isinstance(x, jax.Array):
+        return x
+    if len(x.devices()) > 1:
+        x = jax.device_put(x, min(x.devices(), key=lambda device: device.id))
+    return torch.from_dlpack(x)
+
+
+def to_torch(tree: Any) -> Any:
+    """Each JAX or NumPy array of a nest as a tensor with the same bits. Only one on several devices is copied."""
+    with jax.enable_x64():
+        return jax.tree.map(_one_to_torch, tree)

@@ -1,0 +1,133 @@
+"""Calls torch inside a JAX program, on the program's own buffers and, on a GPU, in its stream."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, ShapeDtypeStruct
+from jax.experimental.buffer_callback import buffer_callback
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from samesum.core.errors import InputError
+from samesum.core.numerics.formats import dtype_name
+from samesum.jax_reference.tracing import alike, varying_axes
+
+Flat = Callable[..., Sequence[Tensor]]
+
+
+def _shape_of(x: Any) -> ShapeDtypeStruct:
+    """Without 64-bit mode, a JAX program holds 32 bits."""
+    dtype = np.dtype(dtype_name(x.dtype)) if isinstance(x, Tensor) else x.dtype
+    return ShapeDtypeStruct(tuple(x.shape), jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _tried(function: Callable[..., Any], inputs: Sequence[Array], name: str) -> Any:
+    """Its results on tensors that have no values."""
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+            fakes = [torch.empty(x.shape, dtype=getattr(torch, x.dtype.name), device=device) for x in inputs]
+            results = function(*fakes)
+    except InputError:
+        raise
+    except Exception as error:  # whatever the user's function raises without values
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot work out what {name} returns ({reason}); give from_torch its results=") from error
+    if any(x._version for x in fakes):
+        raise InputError(f"{name} writes to an argument, and JAX's arrays never change; clone it first")
+    return results
+
+
+def _run(function: Flat, shapes: Sequence[ShapeDtypeStruct], inputs: Sequence[Array]) -> list[Array]:
+    def callback(context: Any, outs: Sequence[Any], *buffers: Any) -> None:
+        kind, index = outs[0].__dlpack_device__()
+        on_gpu = kind == torch.utils.dlpack.DLDeviceType.kDLCUDA
+        with torch.cuda.stream(torch.cuda.ExternalStream(context.stream, index)) if on_gpu else nullcontext():
+            with torch.no_grad():
+                results = function(*map(_view, buffers))
+            for out, result in zip(map(_view, outs), results, strict=True):
+                if result.shape != out.shape:
+                    raise InputError(f"a result has shape {list(result.shape)}, and {list(out.shape)} was expected")
+                out.copy_(result.detach())
+
+    results = buffer_callback(callback, list(shapes), vmap_method="sequential")(*inputs)
+    return jax.lax.pcast(results, tuple(varying_axes(inputs[0])) if inputs else (), to="varying")
+
+
+def _view(buffer: Any) -> Tensor:
+    """We are on the buffer's own stream, so nothing has to be waited for."""
+    return torch.from_dlpack(buffer.__dlpack__())
+
+
+def _floats(arrays: Sequence[Any]) -> list[int]:
+    return [place for place, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+
+def _gradients(function: Flat, inputs: Sequence[Array], grads: Sequence[Any]) -> tuple[Array | None, ...]:
+    """By torch's autograd, which runs the function again."""
+    wanted, given = _floats(inputs), _floats(grads)
+
+    def backward(*tensors: Tensor) -> Sequence[Tensor]:
+        own = [x.detach().requires_grad_(place in wanted) for place, x in enumerate(tensors[: len(inputs)])]
+        with torch.enable_grad():
+            results = function(*own)
+        pairs = [
+            (results[i], x) for i, x in zip(given, tensors[len(inputs) :], strict=True) if results[i].requires_grad
+        ]
+        if not pairs:
+            raise NotImplementedError("torch has no gradient for this function; use jax.lax.stop_gradient")
+        outputs, arrived = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, [own[i] for i in wanted], arrived, materialize_grads=True)
+
+    found = _run(backward, [_shape_of(inputs[i]) for i in wanted], [*inputs, *(grads[i] for i in given)])
+    return tuple(found[wanted.index(place)] if place in wanted else None for place in range(len(inputs)))
+
+
+def from_torch(fn: Callable[..., Any], *, results: Any = None) -> Callable[..., Any]:
+    """`fn` for JAX arrays, also under `jit`, `vmap`, `scan`, `shard_map` and `grad`. Other arguments pass as they are.
+
+    The shapes of its results come from a call on tensors with no values. Where that cannot work, as for a bare Triton
+    kernel, `results` is a nest of `jax.ShapeDtypeStruct`, or a function of the same arguments that gives one.
+    """
+    if not callable(fn):
+        raise InputError(f"the function is {fn!r:.40}; give a callable")
+    name = getattr(fn, "__name__", type(fn).__name__)
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        places = [place for place, x in enumerate(leaves) if isinstance(x, Array | np.ndarray)]
+        inputs, others = alike([jnp.asarray(leaves[place]) for place in places]), dict(enumerate(leaves))
+        others |= dict.fromkeys(places)  # the program must not hold on to tracers
+
+        def nested(*tensors: Tensor) -> Any:
+            own_args, own_kwargs = jax.tree.unflatten(
+                structure, (others | dict(zip(places, tensors, strict=True))).values()
+            )
+            return fn(*own_args, **own_kwargs)
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            return jax.tree.leaves(nested(*tensors))
+
+        expected = (
+            _tried(nested, inputs, name)
+            if results is None
+            else results(*args, **kwargs)
+            if callable(results)
+            else results
+        )
+        likes, nest = jax.tree.flatten(expected)
+        if not likes or not all(hasattr(x, "shape") for x in likes):
+            raise InputError(f"{name} must return a tensor, or a nest of tensors")
+        shapes = list(map(_shape_of, likes))
+        call = jax.custom_vjp(lambda *arrays: _run(flat, shapes, arrays))
+        call.defvjp(lambda *arrays: (_run(flat, shapes, arrays), arrays), functools.partial(_gradients, flat))
+        return jax.tree.unflatten(nest, call(*inputs))
+
+    return wrapped

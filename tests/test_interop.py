@@ -1,0 +1,119 @@
+import subprocess
+import sys
+from collections import OrderedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.sharding import PartitionSpec as P
+
+from samesum import InputError, jax_reference, torch_backend
+from samesum.interop import from_torch, to_jax, to_torch
+from samesum.testing import assert_same_bits
+from tests.commands import ENVIRONMENT
+from tests.values import gaussian
+
+X, WEIGHT = gaussian((2, 5, 64), "bfloat16"), gaussian((8, 64), "bfloat16", 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float64, torch.int64])
+def test_every_bit_survives_and_nothing_is_copied(dtype):
+    x = torch.randint(256, (64, 64), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    x[0] = 255  # a NaN with a payload
+    shared = to_jax(x.view(dtype))
+    assert shared.unsafe_buffer_pointer() == to_torch(shared).data_ptr() == x.data_ptr()
+    for view in (x.view(dtype), x.view(dtype).T, x.view(dtype)[1:, 1::2], x.view(dtype)[0, 0], x.view(dtype)[:0]):
+        back = to_torch(to_jax(view))
+        assert back.dtype == dtype and back.shape == view.shape
+        assert torch.equal(*(y.flatten().contiguous().view(torch.uint8) for y in (back, view)))
+
+
+def test_a_nest_keeps_its_form_and_its_other_leaves():
+    nest = OrderedDict(b=[torch.nn.Parameter(torch.ones(2)), None, "text"], a=(np.ones(1, "bfloat16"), 3))
+    back = to_torch(there := to_jax(nest))
+    assert isinstance(there["a"][0], jax.Array) and list(back) == ["b", "a"]
+    assert (back["b"][1:], back["a"][1], back["a"][0].dtype) == ([None, "text"], 3, torch.bfloat16)
+    split = jax.device_put(X, jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",)), P("i")))
+    assert_same_bits(to_torch(split), X)
+
+
+def test_our_torch_ops_run_under_each_transform():
+    linear, expected = from_torch(torch_backend.linear), jax_reference.linear(X, WEIGHT, leaves=2, arithmetic="exact")
+
+    def call(x):
+        return linear(x, WEIGHT, leaves=2)
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",))
+    sharded = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=P("i"), out_specs=P("i")))
+    for transformed in (call, jax.jit(call), jax.vmap(call), lambda x: jax.lax.map(call, x), sharded):
+        assert_same_bits(transformed(X), expected)
+
+
+def test_a_module_a_nest_of_results_and_a_gradient():
+    layer, x = torch.nn.Linear(4, 3), gaussian((2, 4), "float32")
+    call = from_torch(lambda x, scale: {"y": layer(x) * scale, "best": layer(x).argmax(1)})
+    found = jax.jit(lambda x: call(x, 2))(x)
+    assert_same_bits(found["y"], 2 * layer(torch.tensor(x)))
+    assert found["best"].dtype == np.int32
+    gradient = jax.grad(lambda x: call(x, 2)["y"].sum())(x)
+    np.testing.assert_allclose(gradient[0], 2 * layer.weight.detach().sum(0), rtol=1e-6)
+
+
+def test_a_function_that_reads_values_needs_its_results_stated():
+    def largest(x):
+        return torch.full((2,), max(x.numpy().tolist()))
+
+    with pytest.raises(InputError, match=r"cannot work out what largest returns .* results="):
+        from_torch(largest)(jnp.arange(3.0))
+    assert jax.jit(from_torch(largest, results=jax.ShapeDtypeStruct((2,), "f")))(jnp.arange(3.0)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: jax.jit(to_torch)(X), "wrap the torch function in interop.from_torch"),
+        (lambda: from_torch(torch.relu_)(X), "writes to an argument"),
+        (lambda: from_torch(len)(X), "must return a tensor"),
+        (lambda: jax.jit(from_torch(torch_backend.linear))(X, WEIGHT.T), "cannot multiply"),
+        (lambda: to_jax(torch.empty(2, device="meta")), "no dense values"),
+    ],
+)
+def test_bad_input_is_refused(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call()
+
+
+ON_THE_GPU = """
+import jax, numpy as np, torch
+from samesum import interop, jax_reference, testing, torch_backend
+from tests.values import gaussian, telling_terms
+
+assert not torch.cuda.is_initialized() and jax.default_backend() == "gpu"
+x, weight = (jax.numpy.asarray(gaussian((n, 256), "bfloat16", n)) for n in (70, 64))
+shared = interop.to_torch(x)
+assert shared.data_ptr() == x.unsafe_buffer_pointer() == interop.to_jax(shared).unsafe_buffer_pointer()
+linear = interop.from_torch(torch_backend.linear)
+chained = jax.jit(lambda x, w: -linear(-x, w, leaves=8))
+expected = -np.asarray(jax_reference.linear(-x, weight, leaves=8))
+for result in [chained(x, weight) for _ in range(200)]:
+    testing.assert_same_bits(result, expected)
+testing.assert_same_bits(jax.jit(lambda x, w: -jax_reference.linear(-x, w, leaves=8))(x, weight), expected)
+
+terms = telling_terms((4, 300), "bfloat16")
+total = jax.jit(jax.vmap(lambda x: jax_reference.psum(x, "tp", order="nccl-ring"), axis_name="tp"))(terms)
+assert total.device.platform == "gpu"
+testing.assert_same_bits(total[3], jax_reference.all_reduce(terms, order="nccl-ring"))
+"""
+
+
+@pytest.mark.gpu
+def test_our_kernels_run_on_jaxs_buffers_and_the_reference_on_its_gpu():
+    own = {name: value for name, value in ENVIRONMENT.items() if name != "JAX_PLATFORMS"}
+    subprocess.run(
+        [sys.executable, "-c", ON_THE_GPU],
+        env=own | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+        check=True,
+        timeout=200,
+    )
