@@ -10,7 +10,17 @@ from pathlib import Path
 import typer
 
 PINNED = Path(__file__).with_name("data") / "public_api.json"
-MODULES = ("", "core", "families", "jax_reference", "torch_backend", "torch_backend.nn", "testing", "experiments")
+MODULES = (
+    "",
+    "core",
+    "families",
+    "interop",
+    "jax_reference",
+    "torch_backend",
+    "torch_backend.nn",
+    "testing",
+    "experiments",
+)
 NOT_PROMISED = re.compile(r"\.nn\.Batch(?!\.of$)|\.extra_repr$")
 
 

@@ -68,6 +68,7 @@ class Row:
 class Report:
     device_name: str
     timing: str  # "measured", or "shared" if ranks shared a GPU or the CPU
+    arithmetic: str  # that JAX took
     notes: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
 

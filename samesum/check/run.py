@@ -9,8 +9,8 @@ from threading import Event
 from typing import Any
 
 import numpy as np
-import torch
 
+from samesum.check.dots import arithmetic_of, describe_device
 from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
 from samesum.check.rows import Report, Row
 from samesum.check.schedules import (
@@ -32,20 +32,21 @@ from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import parameter_count
+from samesum.core.numerics.arithmetics import EXACT
 from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.tolerances import compare_errors, relative_errors
 from samesum.core.progress import note, progress
-from samesum.core.serving.settings import HOPPER, Settings
+from samesum.core.serving.settings import Settings
 from samesum.core.torchrun import torchrun_size
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.runtime.runner import TorchRunner
 
 TP_SIZES = (1, 2, 3, 4, 8)
 # Multiply-adds that JAX spends on one reference: a few minutes on two cores.
-REFERENCE_BUDGET = {"exact": 2e12, "hopper": 2e11}
+EXACT_BUDGET, TENSOR_CORE_BUDGET = 2e12, 2e11
 # In one of its steps. With `exact`, compiling for another shape costs more than the padding.
-REFERENCE_ROWS = {"exact": 64, "hopper": 16}
+EXACT_ROWS, TENSOR_CORE_ROWS = 64, 16
 
 
 def _compare(actual: Outcome, expected: Outcome, truth: Outcome | None) -> Difference:
@@ -67,13 +68,6 @@ def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, truth: Ou
     return max((_compare(outcome.rows(part), expected, truth) for outcome in by_rank), key=lambda d: d.differing)
 
 
-def _describe_device(group: Group) -> tuple[str, bool, int]:
-    """Its name, whether JAX predicts its bits, and how many there are."""
-    if group.device.type == "cpu":
-        return "CPU", True, 1
-    return torch.cuda.get_device_name(), torch.cuda.get_device_capability() == HOPPER, torch.cuda.device_count()
-
-
 def _promised(settings: Settings) -> bool:
     return settings.invariance != "off" and settings.reduction.is_uniform
 
@@ -82,14 +76,16 @@ class _Check:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks, sampled: int | None) -> None:
         self.checkpoint, self.ranks = checkpoint, ranks
         self.prompts = random_prompts(checkpoint.spec, checkpoint.seed)
-        self.report, self.predictable = Report("", ""), True
+        self.report, self.unpredictable = Report("", "", settings.arithmetic), ""
         self.models: dict[ModelSpec, Any] = {}
         self.references: dict[object, Future[Outcome]] = {}
         self.jax_thread, self.stopped = ThreadPoolExecutor(1), Event()
         self.truths: dict[object, Outcome] = {}
         self.firsts: dict[object, Outcome] = {}
 
-        affordable = REFERENCE_BUDGET[settings.arithmetic] / parameter_count(checkpoint.spec)
+        affordable = (EXACT_BUDGET if settings.arithmetic == EXACT else TENSOR_CORE_BUDGET) / parameter_count(
+            checkpoint.spec
+        )
         fitting = sum(input_tokens(self.prompts[: n + 1]) <= affordable for n in range(len(self.prompts)))
         self.sampled = min(sampled or max(fitting, 2), len(self.prompts))
         if self.sampled < len(self.prompts):
@@ -99,8 +95,11 @@ class _Check:
             )
 
     def describe_device(self, settings: Settings) -> None:
-        self.report.device_name, self.predictable, devices = self.ranks.run(_describe_device, world_size=1)[0]
-        self.report.timing = "measured" if devices >= self.ranks.world_size else "shared"
+        device = self.ranks.run(describe_device, world_size=1)[0]
+        self.report.device_name = device.name
+        self.report.timing = "measured" if device.number >= self.ranks.world_size else "shared"
+        in_fp8 = bool(self.checkpoint.spec.quantization)
+        self.report.arithmetic, self.unpredictable = arithmetic_of(device, self.ranks, settings, in_fp8=in_fp8)
         if reason := self.why_bounded(settings):
             self.report.notes.append(
                 f"{reason}, so a row is 'within bound' if its error against float64 is close to JAX's own."
@@ -109,8 +108,8 @@ class _Check:
     def why_bounded(self, settings: Settings) -> str:
         if settings.invariance == "off":
             return "--invariance off promises no bits"
-        if not self.predictable:
-            return f"{self.report.device_name} is not an sm_90 card"
+        if self.unpredictable:
+            return self.unpredictable
         return (
             "float64 does not sum fp32 products exactly"
             if (settings.device, settings.dtype) == ("cpu", "float32")
@@ -169,11 +168,12 @@ class _Check:
 
     def reference(self, job: Job, schedule: Schedule) -> Future[Outcome]:
         """JAX follows the schedule only if the order looks at the message. Otherwise one run serves all."""
-        settings, spec, prompts = job.settings, job.checkpoint.spec, self.prompts_in_jax(job)
+        settings = replace(job.settings, predicted=self.report.arithmetic)
+        spec, prompts = job.checkpoint.spec, self.prompts_in_jax(job)
         schedule = EVEN if settings.reduction.is_uniform else schedule
         key = (spec, None if settings.in_leaves else (settings.tp, settings.reduction), schedule, len(prompts))
 
-        rows = REFERENCE_ROWS[settings.arithmetic]
+        rows = EXACT_ROWS if settings.arithmetic == EXACT else TENSOR_CORE_ROWS
 
         def compute() -> Outcome:
             from samesum.jax_reference import Transformer
@@ -248,10 +248,13 @@ class _Check:
         """JAX loads and computes in a thread, while the ranks start and work."""
         try:
             with progress("check", 2 * len(jobs), "runs and comparisons") as advance:
+                if settings.device == "cuda":  # only the card can say which arithmetic JAX needs
+                    self.describe_device(settings)
                 for job in filterfalse(self.why_skipped, jobs):
                     for schedule in job.schedules:
                         self.reference(job, schedule)
-                self.describe_device(settings)
+                if settings.device == "cpu":
+                    self.describe_device(settings)
                 kept, results = self.without_skipped(jobs), []
                 if all(job.expected_to_differ for job in kept):
                     raise InputError(f"no row can be checked: {self.report.rows[0].reason}")

@@ -70,7 +70,7 @@ def _print(results: dict[str, Any]) -> None:
         print(f"Trace: {path}")
 
 
-@with_options(without=("backend",))
+@with_options(without=("backend", "arithmetic"))
 def latency(
     options: Options,
     input_len: Annotated[int, Option(min=1, help="Tokens in each prompt.")] = 32,

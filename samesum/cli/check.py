@@ -83,7 +83,7 @@ def check(
             "dtype": settings.dtype,
             "quantization": checkpoint.spec.quantization,
             "invariance": settings.invariance,
-            "arithmetic": settings.arithmetic,
+            "arithmetic": report.arithmetic,
             "seed": checkpoint.seed,
             "timing": report.timing,
             "notes": report.notes,
@@ -92,5 +92,5 @@ def check(
     elif is_first_process():
         dtypes = " and ".join(filter(None, (settings.dtype, checkpoint.spec.quantization)))
         title = f"{checkpoint.name}, {dtypes}, invariance {settings.invariance}, on {report.device_name}"
-        _print(f"{title}, against JAX {settings.arithmetic}", report)
+        _print(f"{title}, against JAX {report.arithmetic}", report)
     raise typer.Exit(0 if report.passed else 1)

@@ -112,7 +112,9 @@ def _warn_unless_it_fits(plan: dict[str, Any], gib: float) -> None:
         )
 
 
-@with_options(without=("backend", "device", "load_format", "calibration_prompts", "seed", "timeout", "transport"))
+@with_options(
+    without=("backend", "device", "arithmetic", "load_format", "calibration_prompts", "seed", "timeout", "transport")
+)
 def plan(
     options: Options,
     config: Annotated[str | None, Argument(help="A config.json, or anything else that --model takes.")] = None,

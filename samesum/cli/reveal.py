@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
 from typing import Annotated, Any
 
@@ -41,6 +42,13 @@ def _symmetric(op: str) -> Callable[..., Any]:
     return all_reduce
 
 
+def _jax_psum(x: Any) -> Any:
+    import jax
+
+    return jax.lax.psum(x, AXIS)
+
+
+JAX_PSUM, AXIS = "jax-psum", "tp"
 # The function, its device and its set-up.
 LIBRARIES: dict[str, tuple[Callable[..., Any], str, Any]] = {
     "gloo": (_distributed, "cpu", None),
@@ -52,7 +60,7 @@ LIBRARIES: dict[str, tuple[Callable[..., Any], str, Any]] = {
 
 def _load(name: str) -> Callable[..., Any]:
     if ":" not in name:
-        raise InputError(f"there is no collective {name!r}; give {', '.join(LIBRARIES)} or module:function")
+        raise InputError(f"there is no collective {name!r}; give {', '.join(LIBRARIES)}, {JAX_PSUM} or module:function")
     sys.path.insert(0, "")
     try:
         return resolve_name(name.replace(".py:", ":"))
@@ -79,28 +87,37 @@ def _print(order: Order, dtype: str) -> None:
 
 
 def reveal(
-    collective: Annotated[str, Argument(help=f"{', '.join(LIBRARIES)}, or module:function that takes (x, group).")],
+    collective: Annotated[
+        str, Argument(help=f"{', '.join(LIBRARIES)}, {JAX_PSUM}, or module:function that takes (x, group).")
+    ],
     world_size: Annotated[int, Option("--world-size", "--tp", help="Ranks.")] = 4,
     device: Annotated[str | None, Option(help="cpu or cuda.", show_default="the library's, or cpu")] = None,
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "bfloat16",
     elements: Annotated[list[str] | None, Option(help="Message sizes.", show_default="2 KiB to 8 MiB")] = None,
     timeout: Annotated[float, Option(help="Seconds for each size.")] = DEFAULT_DEADLINE,
+    axis_name: Annotated[str | None, Option(help="The function is JAX's, takes (x), and sums over this axis.")] = None,
     as_json: Json = False,
 ) -> None:
     """Print the tree of additions of an all-reduce. Exits 1 if it has none."""
-    fn, usual, setup = LIBRARIES.get(collective) or (_load(collective), device or "cpu", None)
+    library: tuple[Callable[..., Any], str, Any]
+    if collective == JAX_PSUM:
+        library, axis_name = (_jax_psum, "cpu", None), AXIS
+    else:
+        library = LIBRARIES.get(collective) or (_load(collective), device or "cpu", None)
+    (fn, usual, setup), shapes = library, whole_numbers("--elements", elements) or None
     if device not in (None, usual):
         raise InputError(f"{collective} runs on {usual}; drop --device")
+    find = partial(reveal_order, fn, world_size, device=usual, dtype=dtype, shapes=shapes, setup=setup, timeout=timeout)
+    try:
+        if axis_name:
+            card, order = "CPU", find(axis_name=axis_name)
+        else:
+            from samesum.torch_backend import Ranks
 
-    from samesum.torch_backend import Ranks
-
-    with Ranks(world_size, device=usual) as ranks:
-        card = ranks.run(lambda group: group.channel.device_name)[0]
-        options = {"dtype": dtype, "shapes": whole_numbers("--elements", elements) or None, "timeout": timeout}
-        try:
-            order = reveal_order(fn, world_size, setup=setup, ranks=ranks, **options)  # type: ignore[arg-type]
-        except AssertionError as error:
-            raise RankError(str(error)) from None
+            with Ranks(world_size, device=usual) as ranks:
+                card, order = ranks.run(lambda group: group.channel.device_name)[0], find(ranks=ranks)
+    except AssertionError as error:
+        raise RankError(str(error)) from None
     if is_first_process() and as_json:
         found = {name: getattr(order, name) for name in ("depends_on_position", "depends_on_size")}
         context = {"collective": collective, "ranks": world_size, "dtype": dtype, "order": order.name, **found}

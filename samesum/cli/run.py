@@ -21,6 +21,7 @@ BUILT_IN = (
     "orders",
     "collectives",
     "invariance",
+    "cards",
     "thresholds",
     "graphs",
     "overlap",

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samesum.core.arrays import as_numpy
 from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.tolerances import compare_within
+from samesum.testing.on_mesh import OnAll
 from samesum.testing.subjects import Call, Subject
 
 LAYOUTS = ("contiguous", "unaligned", "strided")
@@ -41,11 +43,9 @@ def _inputs(case: Case, group: Any, layout: str = "contiguous") -> list[Any]:
 
 def _judge(results: Sequence[Any], case: Case, rank: int, where: str) -> str:
     """The first failure, or ""."""
-    from samesum.torch_backend.arrays import to_numpy
-
     for index, (result, expected, bound) in enumerate(zip(results, case.expected, case.bounds, strict=True)):
         compare: Callable[..., Difference] = partial(compare_within, bound=bound) if bound else compare_bits
-        if (difference := compare(to_numpy(result), expected[rank])).differing:
+        if (difference := compare(as_numpy(result), expected[rank])).differing:
             which = f", result {index}" * (len(results) > 1)
             return f"{case.what}, {where}: on rank {rank}{which}, {difference}"
     return ""
@@ -116,3 +116,16 @@ def run_cases(
             burst = what, cases
     if burst:
         run(f"{burst[0]} in a burst", partial(_in_a_burst, cases=burst[1]))
+
+
+def run_cases_on_mesh(on_all: OnAll, by_shape: Iterable[tuple[str, Sequence[Case]]]) -> None:
+    """JAX has one layout, and no calls that could overlap."""
+    __tracebackhide__ = True
+    for case in (case for _, cases in by_shape for case in cases):
+        results, [expected] = on_all(*case.inputs), case.expected
+        if (results.shape, results.dtype) != (expected.shape, expected.dtype):
+            got, wanted = (f"{x.dtype}{list(x.shape[1:])}" for x in (results, expected))
+            raise AssertionError(f"{case.what}: the function gave {got}; expected {wanted}")
+        for rank, result in enumerate(results):
+            if failure := _judge([result], case, rank, "under shard_map"):
+                raise AssertionError(failure)

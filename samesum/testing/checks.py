@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
@@ -12,7 +13,8 @@ from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.orders import Order, as_order
 from samesum.core.numerics.tolerances import op_bound
 from samesum.testing import probes
-from samesum.testing.cases import LAYOUTS, Case, run_cases
+from samesum.testing.cases import LAYOUTS, Case, run_cases, run_cases_on_mesh
+from samesum.testing.on_mesh import run_on_mesh
 from samesum.testing.subjects import DEFAULT_DEADLINE, Subject
 
 Shape = tuple[int, ...]
@@ -31,6 +33,7 @@ class CheckOptions(TypedDict, total=False):
     setup: Function  # `setup(group)` runs once on each rank, and its result is the function's last argument
     ranks: Any  # a `Ranks` to use
     timeout: float
+    axis_name: str  # given: the function is JAX's `fn(x)`, and runs under `shard_map` with this axis
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class _Check:
     setup: Function | None = None
     ranks: Any = None
     timeout: float = DEFAULT_DEADLINE
+    axis_name: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("world_size", self.world_size)
@@ -61,7 +65,9 @@ class _Check:
         """[ranks, *shape]"""
         yield "probes", probes.tiled(probes.probes(self.world_size, dtype), shape)
         if not finite:
-            yield "special values", probes.tiled(probes.special_values(self.world_size, dtype), shape)
+            on_xla = self.axis_name is not None  # which flushes subnormals on a CPU, whatever the function does
+            values = probes.special_values(self.world_size, dtype, subnormal=not on_xla)
+            yield "special values", probes.tiled(values, shape)
         yield "random data", probes.gaussian((self.world_size, *shape), dtype)
 
     def run(self, usual: Sequence[Shape], make: Callable[[Shape, str], Iterator[Case]]) -> None:
@@ -69,6 +75,12 @@ class _Check:
         shapes = [tuple(np.atleast_1d(shape).tolist()) for shape in (usual if self.shapes is None else self.shapes)]
         named = [(f"{d}{list(s)}", s, d) for s in sorted(shapes, key=math.prod) for d in map(dtype_name, self.dtypes)]
         by_shape = ((name, [case._replace(what=f"{name}, {case.what}") for case in make(s, d)]) for name, s, d in named)
+        if self.axis_name is not None:
+            if len((listed := list(by_shape))[0][1][0].inputs) > 1:
+                raise InputError("axis_name is for the collectives of one input")
+            job = partial(run_cases_on_mesh, by_shape=listed)
+            run_on_mesh(job, self.fn, self.world_size, self.axis_name, device=self.device, setup=self.setup)
+            return
         with Subject(self.fn, self.world_size, self.device, self.setup, self.ranks, self.timeout) as subject:
             run_cases(subject, by_shape, self.layouts, graphs=self.graphs)
 

@@ -33,9 +33,9 @@ def probes(ranks: int, dtype: str) -> np.ndarray:
     return np.stack([*columns, np.arange(1.0, ranks + 1)], axis=1).astype(dtype)
 
 
-def special_values(ranks: int, dtype: str) -> np.ndarray:
+def special_values(ranks: int, dtype: str, *, subnormal: bool = True) -> np.ndarray:
     """[ranks, n]. What a kernel might take for "not arrived yet": on all ranks, and on one alone."""
-    tiny = float(finfo(dtype).smallest_subnormal)
+    tiny = float(finfo(dtype).smallest_subnormal if subnormal else finfo(dtype).smallest_normal)
     values = np.array([-0.0, 0.0, -tiny, tiny, np.inf, -np.inf, np.nan])
     alone = [np.where(np.arange(ranks)[:, None] == rank, values, 1.0) for rank in range(ranks)]
     return np.hstack([np.tile(values, (ranks, 1)), *alone]).astype(dtype)

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from samesum import Order
-from samesum.check import jobs, run
+from samesum.check import dots, jobs, run
+from samesum.core.serving.settings import Settings
 from samesum.torch_backend.passes import dispatch
 from samesum.torch_backend.passes.graphs import PassReport
 
@@ -66,3 +67,20 @@ def test_experts_are_not_held_to_a_bound_in_16_bits(samesum):
         "check", "--device", "cpu", "--model", "tiny-moe", "--invariance", "off", "--tp", 1, "--layers", 1
     )
     assert status == 2 and "a rounding can change a token's experts" in err
+
+
+def test_a_card_whose_dot_products_do_not_match_the_table_gets_the_bound(samesum, monkeypatch, cpu_ranks):
+    monkeypatch.setattr(run, "tp_jobs", lambda *arguments: list(jobs.tp_jobs(*arguments))[:1])
+    monkeypatch.setattr(run, "feature_jobs", lambda *_: [])
+    monkeypatch.setattr(
+        run, "by_size_job", lambda *arguments: jobs.by_size_job(*arguments)._replace(skipped="left out")
+    )
+    flags = ("--device", "cpu", "--tp", 1, "--layers", 1, "--reference-prompts", 2, "--arithmetic", "ampere")
+    status, out, _ = samesum("check", *flags)
+    assert status == 0 and "the dot products of CPU are not those of ampere" in out and "same bits" not in out
+    unknown = dots.Device("a card", 1, "ada")
+    assert dots.arithmetic_of(unknown, cpu_ranks, Settings(predicted="exact"), in_fp8=True) == ("exact", "")
+    assert (
+        "no row for a card in FP8"
+        in dots.arithmetic_of(unknown._replace(arithmetic="ampere"), cpu_ranks, Settings(), in_fp8=True)[1]
+    )
