@@ -53,10 +53,18 @@ def to_dtype(x: ArrayLike, dtype: str) -> Array:
 
 
 def on_cpu(x: ArrayLike, dtypes: Collection[str] = DTYPES) -> Array:
-    """A NumPy or JAX array as a JAX array with the same bits. A traced one stays on its program's device."""
+    """A NumPy or JAX array as a JAX array with the same bits. A traced one stays on its program's device.
+
+    It is not committed to the CPU, so the user's program may take it to its own devices.
+    """
     array = x if isinstance(x, Array) else np.asarray(x)
     require_choice("dtype", array.dtype.name, dtypes)
-    return jnp.asarray(array) if is_staging() else jax.device_put(array, jax.devices("cpu")[0])
+    if is_staging():
+        return jnp.asarray(array)
+    if isinstance(array, Array) and not array.committed and array.device == jax.devices("cpu")[0]:
+        return array
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_put(np.asarray(array))
 
 
 def as_float32(x: Any) -> Any:

@@ -91,6 +91,7 @@ def test_optax_steps_lower_the_loss_and_the_weights_give_the_same_logprobs_in_to
         jax.tree.map(assert_same_bits, second, theirs.logprobs(sequences, temperature=0.7))
     jax.tree.map(assert_same_bits, second, before.logprobs(sequences, temperature=0.7, **EXACT))
     assert np.concatenate(second).sum() > np.concatenate(first).sum()
+    assert not any(x.committed for x in model.state_dict().values())  # or the second step would be compiled anew
 
 
 def test_loaded_weights_are_quantised():
