@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -28,6 +29,7 @@ settings.load_profile("seeded")
 pytest_plugins = ["pytester"]
 STARTED = time.monotonic()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SLOW_FILES = ("test_compile_sm90", "test_built_in", "test_traced_model", "test_docs", "test_passes", "test_ranks")
 
 # The GPU tests, in parts that each end within five minutes. The last takes every file that is not named.
 GPU_PARTS = {
@@ -56,6 +58,20 @@ def pytest_ignore_collect(collection_path, config):
             or parts.get(collection_path.name, "commands") != wanted
             or None
         )
+
+
+def pytest_configure(config):
+    """The workers and their children share what JAX compiles, for one run."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="samesum-jax-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+
+
+def pytest_collection_modifyitems(items):
+    """The quick files come last, so that both workers end together."""
+    items.sort(key=lambda item: (item.path.parent.name == "core", item.path.stem not in SLOW_FILES))
 
 
 def pytest_addoption(parser):
@@ -110,6 +126,18 @@ def arithmetic(device):
 def cpu_ranks(samesum_ranks):
     (ranks := samesum_ranks(8)).run(lambda _, limits=RARE_COLLECTIONS: gc.set_threshold(*limits))
     return ranks
+
+
+@pytest.fixture(scope="module")
+def borrowed_ranks(cpu_ranks):
+    """Engines and commands on the CPU take the shared ranks, which have done their imports, and start none."""
+    start = type(cpu_ranks)._run_on_own
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            type(cpu_ranks), "_run_on_own", lambda own, *job: start(cpu_ranks if own.device == "cpu" else own, *job)
+        )
+        yield
+    cpu_ranks.run(lambda _: getattr(sys.modules.get("samesum.backends.on_ranks"), "_RESIDENT", {}).clear())
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ from safetensors.numpy import load_file
 from samesum import Engine, InputError
 from tests.checkpoints import EXPERTS, save_small
 
+pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 PROMPTS = [[3, 4, 5, 6, 7], [200], [9] * 11, [1, 2]]
 SAMPLED = {"max_tokens": 4, "temperature": 0.8, "top_p": 0.9, "seed": 5}
 UP = "model.layers.0.mlp.experts.3.up_proj.weight"

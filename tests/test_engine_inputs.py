@@ -11,6 +11,7 @@ from samesum import Engine, InputError, NotFiniteError
 from tests.checkpoints import logprobs_in, random_model, save_small
 from tests.commands import ENVIRONMENT, TORCHRUN
 
+pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 TOKENS = [5, 17, 200, 3, 9]
 SMALL = {"num_hidden_layers": 1}
 

@@ -3,6 +3,9 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
+
+pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 
 
 def test_latency_has_vllms_format_and_more(samesum):

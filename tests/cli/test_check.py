@@ -69,7 +69,9 @@ def test_experts_are_not_held_to_a_bound_in_16_bits(samesum):
     assert status == 2 and "a rounding can change a token's experts" in err
 
 
-def test_a_card_whose_dot_products_do_not_match_the_table_gets_the_bound(samesum, monkeypatch, cpu_ranks):
+def test_a_card_whose_dot_products_do_not_match_the_table_gets_the_bound(
+    samesum, monkeypatch, cpu_ranks, borrowed_ranks
+):
     monkeypatch.setattr(run, "tp_jobs", lambda *arguments: list(jobs.tp_jobs(*arguments))[:1])
     monkeypatch.setattr(run, "feature_jobs", lambda *_: [])
     monkeypatch.setattr(

@@ -8,6 +8,7 @@ import pytest
 from tests.checkpoints import save_small
 from tests.commands import ENVIRONMENT, TORCHRUN
 
+pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 PROMPTS = '{"prompt": "sums"}\n{"token_ids": [7]}\n{"token_ids": [1, 2, 3, 1002]}\n'
 
 

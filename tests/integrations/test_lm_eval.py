@@ -14,6 +14,7 @@ from samesum import InputError
 from samesum.integrations.lm_eval import SamesumLM
 from tests.checkpoints import TEXT, random_model, save_tokenizer
 
+pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 FP32 = {"dtype": "float32", "device": "cpu"}
 
 

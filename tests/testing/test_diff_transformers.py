@@ -18,6 +18,7 @@ from samesum.options import Options
 from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import EXPERTS, TEXT, random_model
 
+pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 PROMPTS = [tuple(range(3, 40)), (9,), (200, 7, 1)]
 GRANITE = {"model_type": "granitemoe", "num_local_experts": 5, "residual_multiplier": 0.3, "embedding_multiplier": 4.0}
 

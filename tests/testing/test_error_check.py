@@ -16,6 +16,8 @@ from samesum.jax_reference.model.float64 import float64_scores
 from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import save_small
 
+pytestmark = pytest.mark.usefixtures("borrowed_ranks")
+
 
 def without_a_layer(checkpoint, layer):
     names = [f"model.layers.{layer}.{name}_proj.weight" for name in ("self_attn.o", "mlp.down")]
