@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from samesum.core.numerics.compare import differing_bits
-from samesum.core.serving.scheduler import Request, Result, serve
+from samesum.core.serving.requests import Request, Result
+from samesum.core.serving.scheduler import serve
 from samesum.core.serving.settings import Settings
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.harness.runner import Case

@@ -32,7 +32,7 @@ from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs
 from samesum.torch_backend import Group, ops, quantize_weight
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.ops.cache.attention import keys_and_values
-from samesum.torch_backend.runtime.runner import SHORT_CONTEXT
+from samesum.torch_backend.runtime.cache import SHORT_CONTEXT
 
 STEPS = (*(Step(n, 1, 1024) for n in (1, 4, 16, 64, 128)), *(Step(1, n, n) for n in (256, 512, 1024, 2048, 4096)))
 SMALL_STEPS = (Step(1, 1, 8), Step(2, 1, 8), Step(1, 3, 3), Step(1, 4, 4))

@@ -1,7 +1,7 @@
 """Runs steps of changing sizes with everything on, and compares each with a plain eager step on one rank.
 
-The two configurations are modelled on the crashes in vLLM's issue 25623. On a GPU it also profiles some steps, and
-reports how long kernels ran on two streams at once.
+Two configurations are modelled on the crashes in vLLM's issue 25623, and a third runs the scheduler on the first. On a
+GPU it also profiles some steps, and reports how long kernels ran on two streams at once.
 
 python -m samesum.experiments.stress papers/results/stress.json
 """
@@ -23,6 +23,7 @@ from samesum.core.serving.ranges import NO_PASSES, Passes
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
 from samesum.experiments.benchmarks.attempts import PROFILE_TIMEOUT, trace_of
+from samesum.experiments.benchmarks.rollouts import plain_calls, stressed_calls
 from samesum.experiments.harness.command import run_script
 from samesum.experiments.harness.runner import Case, Context, Experiment
 from samesum.torch_backend import Group
@@ -40,6 +41,8 @@ CONFIGURATIONS = {
     ),
     "TP 2, experts, overlap": (None, replace(OVERLAP, enforce_eager=True, passes=NO_PASSES)),
 }
+ROLLOUTS = "the first, with shared prefixes, preemption, aborts and new weights"
+CONFIGURATIONS[ROLLOUTS] = next(iter(CONFIGURATIONS.values()))
 PROFILE = "TP 2, experts, graphs, overlap"
 
 
@@ -95,9 +98,7 @@ def _profile(group: Group, trace: Path | None) -> dict[str, Any]:
     return overlap_in(trace_of(lambda: [runner.step(chunks) for _ in range(10)], None if runner.rank else trace))
 
 
-def _stressed(group: Group, name: str, steps: int, expected: list[Any]) -> dict[str, Any]:
-    scheme, settings = CONFIGURATIONS[name]
-    settings = replace(settings, device=group.device.type)
+def _stressed(group: Group, scheme: str | None, settings: Settings, steps: int, expected: list[Any]) -> dict[str, int]:
     runner, row = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group, CACHE), Counter[str]()
     for chunks, wanted in zip(random_steps(steps, runner.replica), expected[runner.replica], strict=True):
         actual = _bits(runner, chunks)
@@ -121,9 +122,17 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
         if name == PROFILE:
             return context.on_ranks(partial(_profile, trace=trace), OVERLAP.ranks)
         scheme, settings = CONFIGURATIONS[name]
-        plain = partial(_plain_steps, scheme=scheme, replicas=settings.dp, steps=steps)
+        plain: Any = partial(
+            plain_calls if name == ROLLOUTS else _plain_steps, scheme=scheme, replicas=settings.dp, steps=steps
+        )
         expected = context.on_ranks(plain, settings.ranks, replicas=settings.ranks)
-        stressed = partial(_stressed, name=name, steps=steps, expected=expected)
+        stressed = partial(
+            stressed_calls if name == ROLLOUTS else _stressed,
+            scheme=scheme,
+            settings=replace(settings, device=context.device),
+            steps=steps,
+            expected=expected,
+        )
         return context.on_ranks(stressed, settings.ranks, replicas=settings.dp)
 
     return Experiment(
@@ -136,9 +145,8 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
 
 def main(out: Path, steps: int = 1000, device: str = "cuda", trace: Path | None = None) -> None:
     """`--trace` keeps rank 0's profile, for Perfetto."""
-    raise typer.Exit(
-        any(row.get("differing") for row in run_script(experiment(steps, trace), out, Context(device=device)))
-    )
+    rows = run_script(experiment(steps, trace), out, Context(device=device))
+    raise typer.Exit(any(row.get("differing") or row.get("leaked_pages") for row in rows))
 
 
 if __name__ == "__main__":

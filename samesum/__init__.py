@@ -7,8 +7,10 @@ from samesum.core import ORDER_NAMES, InputError, Order, RankError
 from samesum.core.errors import NotFiniteError
 from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.records import VERSION
+from samesum.core.serving.params import SamplingParams
 from samesum.core.serving.ranges import Passes, token_ranges
-from samesum.engine import Engine, Generation, Score, Stats
+from samesum.engine import Engine
+from samesum.outputs import Generation, Score, Stats
 
 __version__ = VERSION
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "Order",
     "Passes",
     "RankError",
+    "SamplingParams",
     "Score",
     "Stats",
     "__version__",

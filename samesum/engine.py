@@ -1,20 +1,22 @@
 """A model that stays loaded, for scripts."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from samesum.core.errors import InputError, NotFiniteError, whole_number
+from samesum.core.errors import InputError, NotFiniteError
 from samesum.core.numerics.orders import Order
 from samesum.core.progress import showing_progress
-from samesum.core.serving.prompts import Prompt, as_prompts
-from samesum.core.serving.sampling import SamplingParams
-from samesum.core.serving.scheduler import Request, Result
-from samesum.loaded import LoadedModel, is_finite
+from samesum.core.serving.params import RAW, SETTINGS, SamplingParams, params_for, require_settings
+from samesum.core.serving.prompts import Prompt, as_conversations, as_prompts, placed_prompts
+from samesum.core.serving.requests import Request, Result
+from samesum.loaded import LoadedModel, Work, is_finite
 from samesum.options import Options
+from samesum.outputs import Generation, Score, Stats, generation_of, score_of, stats_of
+from samesum.submissions import Submissions
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,57 +25,6 @@ if TYPE_CHECKING:
 Prompts = str | Mapping[str, Any] | Iterable[str | Sequence[int] | Mapping[str, Any] | Prompt]
 Output = TypeVar("Output")
 _VLLM_NAMES = {"tensor_parallel_size": "tp", "data_parallel_size": "dp"}
-
-
-@dataclass(frozen=True)
-class Score:
-    """`logprobs` and `best_token_ids`, the most likely tokens, have an entry for each token after the first."""
-
-    token_ids: list[int]
-    logprobs: list[float]
-    best_token_ids: list[int]
-
-
-@dataclass(frozen=True)
-class Generation:
-    """The new tokens, with the logprobs of `score` at any temperature. With no tokenizer, `text` is None."""
-
-    prompt_token_ids: list[int]
-    token_ids: list[int]
-    logprobs: list[float]
-    text: str | None
-    finish_reason: str  # "stop" or "length"
-
-
-@dataclass(frozen=True)
-class Stats:
-    """Since the engine was made, summed over the DP replicas. The JAX backend counts nothing."""
-
-    steps: int
-    graph_steps: int
-    split_steps: int
-    captures: int
-    tokens: int
-    padded_rows: int
-
-    @property
-    def padded_share(self) -> float:
-        return self.padded_rows / max(self.tokens + self.padded_rows, 1)
-
-
-def stats_of(model: LoadedModel) -> Stats:
-    names = ("steps", "graphs", "splits", "captures", "tokens", "padding")
-    return Stats(*(model.backend.counts[name] for name in names))
-
-
-def generation_of(model: LoadedModel, request: Request, result: Result) -> Generation:
-    reason = "stop" if result.tokens[-1] in request.end_tokens else "length"
-    text = model.tokenizer.decode(result.tokens)
-    return Generation(list(request.prompt), result.tokens, result.logprobs, text, reason)
-
-
-def _score_of(request: Request, result: Result) -> Score:
-    return Score(list(request.prompt), result.logprobs, result.best)
 
 
 class Engine:
@@ -124,6 +75,8 @@ class Engine:
         max_num_batched_tokens: int = Options.max_num_batched_tokens,
         max_num_seqs: int = Options.max_num_seqs,
         kv_cache_tokens: int | None = Options.kv_cache_tokens,
+        gpu_memory_utilization: float = Options.gpu_memory_utilization,
+        enable_prefix_caching: bool | None = Options.enable_prefix_caching,
         **others: Any,
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "others")}
@@ -131,6 +84,7 @@ class Engine:
         if unknown := options.keys() - {option.name for option in fields(Options)}:
             raise InputError(f"there is no option {min(unknown)}; `samesum generate --help` lists them")
         self._model = LoadedModel(Options(**options))
+        self._submissions = Submissions(self._model)
 
     def __enter__(self) -> Self:
         return self
@@ -151,19 +105,16 @@ class Engine:
             raise InputError(f"the text is a {type(text).__name__}; give one string")
         return self._model.tokenizer.encode(text)
 
-    def _serve(
-        self, prompts: list[Prompt], requests: list[Request], output: Callable[[Request, Result], Output], shown: bool
-    ) -> list[Output]:
+    def _serve(self, work: Work, output: Callable[[Request, Result], Output], shown: bool) -> list[Output]:
         with showing_progress(as_bar=True) if shown else nullcontext():
-            results = self._model.serve(requests)
-        pairs = list(zip(requests, results, strict=True))
-        if error := self._model.not_finite(prompts, results):
+            results = self._model.serve(work.requests)
+        pairs = list(zip(work.requests, results, strict=True))
+        if error := self._model.not_finite(work.prompts, results):
             raise NotFiniteError(error, [output(*pair) if is_finite(pair[1]) else None for pair in pairs])
         return [output(*pair) for pair in pairs]
 
-    def score(self, prompts: Prompts, *, use_tqdm: bool = False) -> list[Score]:
-        given = as_prompts(prompts)
-        return self._serve(given, self._model.requests_to_score(given), _score_of, use_tqdm)
+    def score(self, prompts: Prompts, *, temperature: float = 1.0, use_tqdm: bool = False) -> list[Score]:
+        return self._serve(self._model.work_to_score(as_prompts(prompts), temperature=temperature), score_of, use_tqdm)
 
     def generate(
         self,
@@ -174,30 +125,76 @@ class Engine:
         top_p: float = 1.0,
         seed: int | Sequence[int] | None = None,
         ignore_eos: bool = False,
+        n: int = 1,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        stop: str | Sequence[str] | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        logprobs: int | None = None,
+        logprobs_mode: str = RAW,
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = False,
     ) -> list[Generation]:
-        """Greedy at temperature 0. `seed` is one for all prompts or one for each, and defaults to the engine's.
+        """Greedy at temperature 0. `seed` and `params` are one for all prompts or one for each. `params` takes the
+        place of the other keywords, and the seed defaults to the engine's.
 
         A sample depends on its seed and its prompt, and on no other prompt. Copies of a prompt in one call get
-        different samples.
+        different samples, and a prompt's `n` results are those of `n` copies.
         """
-        given, model = as_prompts(prompts), self._model
-        shared = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, ignore_eos=ignore_eos)
-        seeds: Any = model.options.seed if seed is None else seed
-        if isinstance(seeds, Iterable) and not isinstance(seeds, str) and whole_number(seeds) is None:
-            params = [replace(shared, seed=each) for each in seeds]
-        else:
-            params = [replace(shared, seed=seeds)] * len(given)
-        if len(params) != len(given):
-            raise InputError(f"there are {len(params)} seeds for {len(given)} prompts; give one, or one for each")
-        return self._serve(given, model.requests_for_text(given, params), partial(generation_of, model), use_tqdm)
+        keywords = {name: value for name, value in locals().items() if name in SETTINGS}
+        given = as_prompts(prompts)
+        work = self._model.work_to_continue(given, params_for(len(given), params, keywords))
+        return self._serve(work, partial(generation_of, self._model), use_tqdm)
+
+    def chat(
+        self,
+        conversations: Sequence[Mapping[str, Any]] | Iterable[Sequence[Mapping[str, Any]]],
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> list[Generation]:
+        """`generate`, with its keywords, for one list of messages or several, through the model's chat template."""
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+        }
+        require_settings(keywords.keys() - {"params", "use_tqdm"})
+        return self.generate(as_conversations(conversations, **options | dict(chat_template_kwargs or {})), **keywords)
+
+    def submit(
+        self, prompt: str | Sequence[int] | Mapping[str, Any], *, params: SamplingParams | None = None, **keywords: Any
+    ) -> int:
+        """Queues one prompt, with the keywords of `generate` and its result. Gives the id that `finished` will."""
+        work = self._model.work_to_continue(placed_prompts([("the prompt", prompt)]), params_for(1, params, keywords))
+        return self._submissions.submit(work.requests)
+
+    def finished(self) -> Iterator[tuple[int, Generation]]:
+        """Runs what was submitted, and yields each result as it ends, until none is left: with `n`, so many for an id.
+
+        More may be submitted meanwhile. A loop that is left loses nothing: call this again.
+        """
+        return self._submissions.finished()
+
+    def abort(self, id: int) -> None:
+        """Drops a submitted request, unless `finished` has already given it."""
+        self._submissions.abort(id)
+
+    def reset_prefix_cache(self) -> None:
+        self._model.reset_prefix_cache()
 
     def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Replaces some or all tensors, by transformers' names, with torch, JAX or NumPy arrays.
 
         It takes a mapping, or pairs as `named_parameters()` gives them. A DTensor is gathered, so every process of its
         mesh must make this call. No graph is captured again. Under FP8 the weights are quantised, and static activation
-        scales stay. If a tensor is refused, none is replaced.
+        scales stay. If a tensor is refused, none is replaced. No submitted request may be unfinished.
         """
         self._model.load_weights(state_dict)
 

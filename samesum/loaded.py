@@ -4,10 +4,10 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from threading import RLock
-from typing import Any
+from typing import Any, NamedTuple
 
 from samesum.backends import calibrate, open_backend
 from samesum.backends.backend import OnResult
@@ -19,14 +19,21 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.generation import listed
 from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.model.updates import updated
+from samesum.core.serving.demand import cache_size, require_room
+from samesum.core.serving.params import SETTINGS, SamplingParams, changed
 from samesum.core.serving.prompts import Prompt, tokens_of
-from samesum.core.serving.sampling import SETTINGS, SamplingParams, samplings
-from samesum.core.serving.scheduler import Request, Result, require_room
+from samesum.core.serving.requests import Request, Result
+from samesum.core.serving.sampling import samplings, scoring_at
 from samesum.options import Options
 
 
 def is_finite(result: Result) -> bool:
     return all(map(math.isfinite, result.logprobs))
+
+
+class Work(NamedTuple):
+    prompts: list[Prompt]  # that of each request
+    requests: list[Request]
 
 
 class LoadedModel:
@@ -55,41 +62,58 @@ class LoadedModel:
             self._warned.add(message)
             warn(message)
 
-    def _with_room(self, prompts: Sequence[Prompt], requests: list[Request]) -> list[Request]:
+    def _with_room(self, prompts: Sequence[Prompt], requests: list[Request]) -> Work:
         for prompt, request in zip(prompts, requests, strict=True):
             require_room(prompt.where, request, self.settings)
-        return requests
+        return Work(list(prompts), requests)
 
-    def requests_to_score(self, prompts: Sequence[Prompt], *, last_is_free: bool = False) -> list[Request]:
+    def work_to_score(self, prompts: Sequence[Prompt], *, temperature: float = 1.0, last_is_free: bool = False) -> Work:
         """The last token is only a target, so with `last_is_free` it need not fit the context."""
+        sampling = scoring_at(temperature)
         tokens = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, -last_is_free) for prompt in prompts]
         if idle := [name for name in SETTINGS if any(name in prompt.own for prompt in prompts)]:
             self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(idle)}")
-        return self._with_room(prompts, list(map(Request, tokens)))
+        return self._with_room(prompts, [Request(own, sampling=sampling) for own in tokens])
 
-    def requests_to_continue(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Request]:
-        """A prompt's own fields win against its `params`."""
-        tokens, chosen, ends = [], [], self.checkpoint.generation.end_tokens
+    def _params_of(self, prompt: Prompt, given: SamplingParams) -> SamplingParams:
+        """A prompt's own fields win."""
+        with placed(prompt.where):
+            own, vocabulary = changed(given, prompt.own), self.checkpoint.spec.vocabulary
+            if (token := max(own.stop_token_ids or (0,))) >= vocabulary:
+                raise InputError(f"stop token {token} is out of range; the vocabulary is 0 to {vocabulary - 1}")
+            if own.stop and not self.backend.decode:
+                self.backend.decode = self.tokenizer.bare_decode()
+        return own
+
+    def work_to_continue(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], *, for_text: bool = True
+    ) -> Work:
+        """A prompt's n requests follow each other. One who reads the text may expect the checkpoint's settings."""
+        spec, defaults, samples = self.checkpoint.spec, self.checkpoint.generation, []
         for prompt, given in zip(prompts, params, strict=True):
-            with placed(prompt.where):
-                chosen.append(given.changed(prompt.own))
-            tokens.append(tokens_of(prompt, self.tokenizer, self.checkpoint.spec, chosen[-1].max_tokens))
+            own = self._params_of(prompt, given)
+            samples += [(prompt, tokens_of(prompt, self.tokenizer, spec, own.max_tokens), own)] * own.n
+        drawn = samplings([x[1] for x in samples], [x[2] for x in samples], self.options.seed)
         requests = [
-            Request(prompt, own.max_tokens, () if own.ignore_eos else ends, sampling)
-            for prompt, own, sampling in zip(tokens, chosen, samplings(tokens, chosen), strict=True)
+            Request(
+                tokens,
+                own.max_tokens,
+                () if own.ignore_eos else defaults.end_tokens,
+                sampling,
+                stop_tokens=tuple(own.stop_token_ids or ()),
+                stop_texts=tuple(own.stop or ()),
+                top_logprobs=own.logprobs,
+            )
+            for (_, tokens, own), sampling in zip(samples, drawn, strict=True)
         ]
-        return self._with_room(prompts, requests)
-
-    def requests_for_text(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Request]:
-        """As `requests_to_continue`, for a caller who reads the text, and may expect the checkpoint's settings."""
-        requests = self.requests_to_continue(prompts, params)
-        self.tokenizer.decode([])  # one that cannot be read must not show only after the work
-        defaults, left_out = self.checkpoint.generation, dict[str, Any]()
-        for temperature, top_p in {(s.temperature, s.top_p) if (s := x.sampling) else (0.0, 1.0) for x in requests}:
-            left_out |= defaults.not_applied(temperature, top_p)
-        if left_out:
-            self.warn_once(f"these generation settings of {self.checkpoint.name} are not applied: {listed(left_out)}")
-        return requests
+        work = self._with_room([x[0] for x in samples], requests)
+        if for_text:
+            self.tokenizer.decode([])  # one that cannot be read must not show only after the work
+            distinct = dict.fromkeys(x[2] for x in samples)
+            if left_out := {name: value for own in distinct for name, value in defaults.not_applied(own).items()}:
+                name = self.checkpoint.name
+                self.warn_once(f"these generation settings of {name} are not applied: {listed(left_out)}")
+        return work
 
     def _prepare(self) -> None:
         if self.options.dtype == "auto":
@@ -98,12 +122,29 @@ class LoadedModel:
             self.backend.checkpoint = calibrate(self.options.backend, self.checkpoint, self.settings, self.calibration)
             self.calibration = []
 
+    def load(self, requests: Sequence[Request]) -> None:
+        """Now, and with a cache for these, where the first call would otherwise do it."""
+        with self._lock:
+            self._prepare()
+            self.backend.by_rank(lambda _: None, cache_size(requests, self.settings))
+
     def serve(self, requests: Sequence[Request], on_result: OnResult | None = None) -> list[Result]:
         if not requests:
             return []
         with self._lock:
             self._prepare()
             return self.backend.serve(requests, on_result)
+
+    def advance(self, ids: Container[int]) -> None:
+        """Runs a few steps of the backlog, unless one of these requests has ended."""
+        with self._lock:
+            if self.backend.backlog.unfinished and self.backend.backlog.first_done(ids) is None:
+                self._prepare()
+                self.backend.advance()
+
+    def reset_prefix_cache(self) -> None:
+        with self._lock:
+            self.backend.start_afresh()
 
     def not_finite(self, prompts: Sequence[Prompt], results: Sequence[Result]) -> str | None:
         """The error to give, if some logprobs are not."""
@@ -115,7 +156,7 @@ class LoadedModel:
         )
 
     def record(self, prompts: Sequence[Prompt]) -> Recording:
-        requests = self.requests_to_score(prompts)
+        requests = self.work_to_score(prompts).requests
         inputs, most = sum(x.inputs for x in requests), recordable_tokens(self.checkpoint.spec, self.settings.tp)
         if not 0 < inputs <= most:
             raise InputError(
@@ -127,6 +168,8 @@ class LoadedModel:
 
     def load_weights(self, weights: Any) -> None:
         with self._lock:
+            if count := len(self.backend.backlog.unfinished):
+                raise InputError(f"{count} requests are unfinished on the old weights; let them finish, or abort them")
             self._prepare()
             if not self._folder:
                 self._folder = tempfile.mkdtemp(prefix="samesum-weights-")

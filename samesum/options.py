@@ -104,6 +104,12 @@ class Options:
     max_num_seqs: Annotated[int, Option(help="The most prompts in one step.")] = Settings.max_num_seqs
     max_model_len: Annotated[int | None, Option(help="Refuse longer requests.", show_default="the model's")] = None
     kv_cache_tokens: Annotated[int | None, Option(help="A replica's KV cache.", show_default="by the requests")] = None
+    gpu_memory_utilization: Annotated[float, Option(help="The share of a GPU that the KV cache may fill it to.")] = (
+        Settings.gpu_memory_utilization
+    )
+    enable_prefix_caching: Annotated[
+        bool | None, Option(help="Share prefixes between requests.", show_default="where the batch changes no bit")
+    ] = None
     enable_eplb: Annotated[bool, Option(hidden=True)] = False
     pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "--pp", hidden=True)] = 1
 

@@ -54,7 +54,7 @@ def test_numpys_numbers_are_numbers(folder):
         ({"question": "hi"}, 'expected an object with "prompt"'),
         ({"a", "b"}, "the prompts are a set"),
         ([[True, False]], "whole numbers"),
-        ([{"messages": []}], "apply the chat template"),
+        ([{"messages": []}], 'a list of objects with "role"'),
         ([{"input_ids": [0, 5], "attention_mask": [0, 1]}], "no padding"),
         ([{"token_ids": [1], "max_tokens": 2.5}], r"prompts\[0\]: max_tokens is 2.5"),
     ],

@@ -16,10 +16,10 @@ from samesum.core.model.tensors import Shape, block_shapes, outer_shapes
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, scales_per_row
 from samesum.core.serving.agreement import Load, decide
+from samesum.core.serving.demand import CACHE_TOKENS
 from samesum.core.serving.memory import cache_bytes
 from samesum.core.serving.protocols import bytes_sent
 from samesum.core.serving.ranges import SP
-from samesum.core.serving.scheduler import CACHE_TOKENS
 from samesum.core.serving.settings import Settings
 
 CONTEXT = 1024

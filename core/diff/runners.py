@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from samesum.core.diff.recordings import Activation
-from samesum.core.serving.steps import Chunk, Runner, StepOutput
+from samesum.core.serving.steps import CacheSize, Chunk, Runner, StepByStep, StepOutput
 
 
 class ModelRunner(Runner, Protocol):
@@ -26,22 +26,23 @@ class ModelRunner(Runner, Protocol):
         """For one eager step, whose rows are these tokens of the run, and all have a target."""
 
 
-class RecordingRunner:
+class RecordingRunner(StepByStep):
     """Wraps a runner that scores the `own` of these prompts, and keeps what each step computed."""
 
     def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]], own: Sequence[int]) -> None:
         starts = list(accumulate(map(len, prompts), initial=0))
-        self._runner, self._waiting = runner, (starts[index] for index in own if len(prompts[index]) > 1)
-        self._starts: dict[int, int] = {}  # by a sequence's first page
+        self._runner, self._starts = runner, [starts[index] for index in own]
         self.activations: list[Activation] = []
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
-        self._starts |= {chunk.pages[0]: next(self._waiting) for chunk in chunks if not chunk.start}
-        tokens = np.concatenate([self._starts[chunk.pages[0]] + np.arange(chunk.start, chunk.stop) for chunk in chunks])
+        tokens = np.concatenate([self._starts[chunk.request] + np.arange(chunk.start, chunk.stop) for chunk in chunks])
         with self._runner.recording(tokens) as activations:
             output = self._runner.step(chunks, keep_hidden=keep_hidden)
         self.activations += activations
         return output
+
+    def reserve(self, size: CacheSize) -> int:
+        return self._runner.reserve(size)
 
     def finish(self) -> None:
         self._runner.finish()

@@ -51,12 +51,18 @@ class GenerationDefaults:
         ends = tuple(token for token in (ends if isinstance(ends, list) else [ends]) if isinstance(token, int))
         return cls(ends, {name: given[name] for name in ("do_sample", *_ALWAYS, *_WHEN_SAMPLING) if name in given})
 
-    def not_applied(self, temperature: float, top_p: float) -> dict[str, Any]:
-        """To a request with these values. One that the caller has set replaces the checkpoint's, and is no surprise."""
+    def not_applied(self, params: Any) -> dict[str, Any]:
+        """To a request with these `SamplingParams`. One that the caller has set replaces the checkpoint's."""
         samples = bool(self.settings.get("do_sample"))
-        settings = effective_settings(self.settings, sampling=samples or temperature > 0)
-        if temperature:
-            settings.pop("temperature", None)
-        if top_p < 1:
-            settings.pop("top_p", None)
-        return ({"do_sample": True} if samples and not temperature else {}) | settings
+        settings = effective_settings(self.settings, sampling=samples or params.temperature > 0)
+        is_set = {
+            "temperature": params.temperature,
+            "top_p": params.temperature and params.top_p < 1,
+            "top_k": params.temperature and params.top_k,
+            "min_p": params.temperature and params.min_p,
+            "repetition_penalty": params.repetition_penalty != 1,
+            "stop_strings": params.stop,
+            "num_return_sequences": params.n > 1,
+        }
+        left_out = {name: value for name, value in settings.items() if not is_set.get(name)}
+        return ({"do_sample": True} if samples and not params.temperature else {}) | left_out

@@ -1,6 +1,6 @@
 """Text to tokens and back, by transformers' `AutoTokenizer`. Presets have no tokenizer: their tokens are bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from threading import RLock
 from typing import Any
@@ -8,6 +8,10 @@ from typing import Any
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.source import TOKENIZER_FILES, VOCABULARIES
+
+
+def _from_bytes(tokens: list[int], *, skip_special_tokens: bool) -> str:
+    return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
 
 class Tokenizer:
@@ -61,3 +65,20 @@ class Tokenizer:
         """None if there is no tokenizer."""
         with self._lock:
             return self.loaded.decode(list(tokens), skip_special_tokens=skip_special_tokens) if self.exists else None
+
+    def bare_decode(self) -> Callable[..., str]:
+        """For the ranks, which it spares the import of transformers."""
+        if self.takes_bytes:
+            return _from_bytes
+        tokenizer = getattr(self.loaded, "backend_tokenizer", self.loaded)
+        return lambda tokens, skip_special_tokens: tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        """A conversation by the chat template, with its special tokens. `options` are `apply_chat_template`'s."""
+        if self.takes_bytes or not (self.loaded.chat_template or options.get("chat_template")):
+            raise InputError(f"{self._name} has no chat template")
+        try:
+            with self._lock:
+                return self.loaded.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # a template may raise anything
+            raise InputError(f"the chat template refuses it: {' '.join(str(error).split()):.200}") from None

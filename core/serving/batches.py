@@ -25,7 +25,8 @@ class BatchArrays(NamedTuple):
 class Targets(NamedTuple):
     rows: np.ndarray  # of the step
     tokens: np.ndarray
-    draws: np.ndarray  # float64 [rows 3], the fields of a `Draw`
+    draws: np.ndarray  # float64 [rows fields of a `Draw`]
+    seen: np.ndarray  # int32 [rows n]: the tokens that a row's penalty applies to, and then its last one again
 
 
 def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[Chunk]]:
@@ -71,15 +72,16 @@ def whole_sequences(lengths: Sequence[int]) -> BatchArrays:
     return batch_arrays(chunks, sum(lengths), pages_for(max(lengths, default=1)), padding_apart=False)
 
 
-def targets_of(chunks: Sequence[Chunk], padded: int = 0) -> Targets:
-    """The rows that have a target, and then row 0 again until there are `padded`."""
+def targets_of(chunks: Sequence[Chunk], padded: int = 0, longest: int = 0) -> Targets:
+    """The rows that have a target, and then row 0 again until there are `padded`. `seen` has room for `longest`."""
     tokens = np.array([target for chunk in chunks for target in chunk.targets], np.int64)
-    draws, end = np.tile(GREEDY, (len(tokens), 1)), 0
-    for chunk in chunks:
-        end += len(chunk.tokens)
-        if chunk.draw:
-            draws[end - 1] = chunk.draw
     rows = np.flatnonzero(tokens != NO_TARGET)
-    wanted = Targets(rows, tokens[rows], draws[rows])
+    counts = [len(chunk.targets) - chunk.targets.count(NO_TARGET) for chunk in chunks]
     missing = max(padded - len(rows), 0)
-    return Targets(*(np.concatenate([x, np.zeros((missing, *x.shape[1:]), x.dtype)]) for x in wanted))
+    draws = np.array([*(chunk.draw or GREEDY for chunk in chunks), GREEDY], np.float64).repeat([*counts, missing], 0)
+    ends = zip(chunks, accumulate(counts), strict=True)
+    penalised = [(chunk, end - 1) for chunk, end in ends if chunk.draw and chunk.draw.penalty != 1]
+    seen = np.zeros((len(draws), max((max(chunk.stop, longest) for chunk, _ in penalised), default=0)), np.int32)
+    for chunk, row in penalised:
+        seen[row, : chunk.stop - 1], seen[row, chunk.stop - 1 :] = chunk.earlier, chunk.tokens[-1]
+    return Targets(np.pad(rows, (0, missing)), np.pad(tokens[rows], (0, missing)), draws, seen)

@@ -1,22 +1,26 @@
 """The finished results of a long job, kept in a file so that the job can go on after an interruption.
 
 The first line is `{"samesum_journal": 1, "inputs": {name: digest}}`. Each later line holds the results that ended
-together, as `{index: [tokens, logprobs]}`. A line counts whole or not at all.
+together, as `{index: [tokens, logprobs, top]}`, where `top` may be left out. A line counts whole or not at all.
 """
 
 import fcntl
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from samesum.core.errors import InputError
 from samesum.core.files import reporting
-from samesum.core.serving.scheduler import Result
+from samesum.core.serving.requests import Result
 
 FORMAT_VERSION = 1
 _START = b'{"samesum_journal": '
+
+
+def _result(tokens: list[int], logprobs: list[float], top: Sequence[dict[str, float]] = ()) -> Result:
+    return Result(tokens, logprobs, [{int(token): logprob for token, logprob in own.items()} for own in top])
 
 
 class Journal:
@@ -60,7 +64,7 @@ class Journal:
         whole = self._file.tell()
         for line in self._file:
             try:
-                ended = {int(index): Result(tokens, logprobs) for index, (tokens, logprobs) in json.loads(line).items()}
+                ended = {int(index): _result(*parts) for index, parts in json.loads(line).items()}
             except (ValueError, TypeError, AttributeError):
                 break
             if line.endswith(b"\n"):
@@ -86,7 +90,7 @@ class Journal:
 
     def add(self, results: Mapping[int, Result]) -> None:
         lines: list[Any] = [] if self.results else [{"samesum_journal": FORMAT_VERSION, "inputs": self._digests}]
-        lines.append({index: [result.tokens, result.logprobs] for index, result in results.items()})
+        lines.append({index: [result.tokens, result.logprobs, result.top] for index, result in results.items()})
         with reporting(f"write {self.path}"):
             self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
             self._file.flush()

@@ -1,4 +1,4 @@
-"""Refuses a run that cannot fit, before anything is loaded."""
+"""The memory that a run needs. One that cannot fit is refused before anything is loaded."""
 
 import psutil
 
@@ -8,6 +8,8 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.settings import Settings
+
+GPU_LOGITS = 1 << 28  # that are held at a time
 
 
 def _weight_bytes(spec: ModelSpec, dtype: str, pattern: str = "") -> int:
@@ -42,3 +44,18 @@ def require_memory(needed: int, free: int, where: str) -> None:
 
 def require_host_memory(needed: int) -> None:
     require_memory(needed, psutil.virtual_memory().available, "this machine")
+
+
+def step_bytes(spec: ModelSpec, settings: Settings) -> int:
+    """A generous estimate of what the largest step takes on a rank: its activations, and the work on its logits."""
+    columns = max(
+        getattr(block.mixer, "chosen", 1) * (8 * spec.width + 3 * block.mixer.width) for block in spec.block_counts
+    )
+    tokens = settings.max_num_batched_tokens
+    return tokens * columns * DTYPES[settings.dtype].itemsize + 16 * min(tokens * spec.vocabulary, GPU_LOGITS)
+
+
+def room_for_cache(spec: ModelSpec, settings: Settings, *, total: int, free: int, held: int, sharing: int) -> int:
+    """The bytes that a rank's cache may grow by, on a GPU that `sharing` ranks use. This rank has `held` already."""
+    budget = int(settings.gpu_memory_utilization * total) // sharing
+    return max(min(budget - held, free // sharing) - step_bytes(spec, settings), 0)

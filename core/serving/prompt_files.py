@@ -12,8 +12,8 @@ from typing import Any
 
 from samesum.core.errors import InputError
 from samesum.core.files import json_values, numbered_lines, read_text
+from samesum.core.serving.params import SETTINGS
 from samesum.core.serving.prompts import TEXT_FIELDS, TOKEN_FIELDS, Prompt, placed_prompts
-from samesum.core.serving.sampling import SETTINGS
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
@@ -38,7 +38,7 @@ def _is_json(text: str, path: Path) -> bool:
         return False
     with suppress(InputError):
         return bool(json_values(text, path))
-    return any(f'"{name}"' in text[:4096] for name in _CONTENT_FIELDS)
+    return any(f'"{name}"' in text[:4096] for name in (*_CONTENT_FIELDS, "messages"))
 
 
 def _header(text: str, delimiter: str) -> list[str]:
@@ -52,7 +52,10 @@ def _can_only_be_a_header(text: str, delimiter: str) -> bool:
 
 
 def _cell(name: str, text: str) -> Any:
-    if name in (*TOKEN_FIELDS, *SETTINGS):
+    if name == "stop":  # one text, or a JSON list of them
+        with suppress(ValueError):
+            return json.loads(text) if text.lstrip().startswith('["') else text or None
+    elif name in (*TOKEN_FIELDS, *SETTINGS):
         with suppress(ValueError):
             return json.loads(text.strip().lower() or "null")
     return text

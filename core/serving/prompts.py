@@ -7,20 +7,26 @@ from typing import Any
 from samesum.core.errors import InputError, placed, some_of, warn, whole_number
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tokenizer import Tokenizer
-from samesum.core.serving.sampling import SETTINGS
+from samesum.core.serving.params import SETTINGS
 
 # No token is this long, so a longer text can be refused without tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 256
 TEXT_FIELDS = ("prompt", "text")
 TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids")
-_WRITTEN_BY_US = ("logprobs", "finish_reason", "error")
-_KNOWN = {"id", *TEXT_FIELDS, *TOKEN_FIELDS, *SETTINGS, *_WRITTEN_BY_US}
+_WRITTEN_BY_US = ("finish_reason", "stop_reason", "top_logprobs", "error")
+_KNOWN = {"id", "messages", *TEXT_FIELDS, *TOKEN_FIELDS, *SETTINGS, *_WRITTEN_BY_US}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
 
 
 @dataclass(frozen=True)
 class Prompt:
     where: str  # for error messages
-    content: str | list[int]
+    content: str | list[int] | Conversation
     own: Mapping[str, Any] = field(default_factory=dict)  # its `id`, and its own values for `SETTINGS`
 
 
@@ -33,10 +39,40 @@ def as_tokens(what: str, given: Any) -> list[int]:
     return [token for token in tokens if token is not None]
 
 
-def _content(where: str, fields: Mapping[str, Any]) -> str | list[int]:
+def _is_message(given: Any) -> bool:
+    return isinstance(given, Mapping) and isinstance(given.get("role"), str)
+
+
+def as_conversation(where: str, given: Any, **options: Any) -> Conversation:
+    if not isinstance(given, list | tuple) or not given or not all(map(_is_message, given)):
+        raise InputError(f'{where}: give the messages as a list of objects with "role" and "content"')
+    if lacking := [x["role"] for x in given if x.get("content") is None and not x.get("tool_calls")]:
+        raise InputError(f'{where}: a message of the {lacking[0]:.40} has no "content"')
+    return Conversation([_with_plain_content(where, message) for message in given], options)
+
+
+def _with_plain_content(where: str, message: Mapping[str, Any]) -> dict[str, Any]:
+    """As vLLM does, it joins a list of text parts by line breaks."""
+    if isinstance(content := message.get("content"), str | None):
+        return dict(message)
+    parts = [x.get("text") if isinstance(x, Mapping) else x for x in content] if isinstance(content, list) else [None]
+    if not all(isinstance(part, str) for part in parts):
+        raise InputError(f"{where}: a message's content is {content!r:.40}; give text")
+    return dict(message, content="\n".join(map(str, parts)))
+
+
+def as_conversations(given: Any, **options: Any) -> list[Prompt]:
+    """One list of messages, or several."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise InputError(f"the conversations are a {type(given).__name__}; give a list of messages, or a list of those")
+    several = [listed] if (listed := list(given)) and isinstance(listed[0], Mapping) else listed
+    return [Prompt(at := f"conversations[{n}]", as_conversation(at, x, **options)) for n, x in enumerate(several)]
+
+
+def _content(where: str, fields: Mapping[str, Any]) -> str | list[int] | Conversation:
     """Tokens win against text. A generation has the prompt's tokens and the new ones, which make one sequence."""
     if "messages" in fields and not fields.keys() & {*TEXT_FIELDS, *TOKEN_FIELDS}:
-        raise InputError(f'{where}: "messages" are not supported; apply the chat template, and give a "prompt"')
+        return as_conversation(where, fields["messages"])
     tokens = {name: as_tokens(f"{where}: {name}", fields[name]) for name in TOKEN_FIELDS if name in fields}
     if "input_ids" in tokens and (len(tokens) > 1 or 0 in as_tokens(where, fields.get("attention_mask", []))):
         raise InputError(f"{where}: input_ids must be the whole prompt, with no padding and no other tokens")
@@ -49,7 +85,7 @@ def _content(where: str, fields: Mapping[str, Any]) -> str | list[int]:
                 if isinstance(fields[name], str)
                 else as_tokens(f"{where}: {name}, if no text,", fields[name])
             )
-    raise InputError(f'{where}: expected an object with "prompt" (text) or "token_ids"')
+    raise InputError(f'{where}: expected an object with "prompt" (text), "token_ids" or "messages"')
 
 
 def _as_prompt(where: str, given: Any) -> Prompt:
@@ -58,6 +94,8 @@ def _as_prompt(where: str, given: Any) -> Prompt:
     if isinstance(given, Mapping):
         fields = {name: value for name, value in given.items() if value is not None}
         own = {name: fields[name] for name in ("id", *SETTINGS) if name in fields}
+        if isinstance(own.get("logprobs"), list):  # a result's, and no setting
+            del own["logprobs"]
         return Prompt(where, _content(where, fields), own)
     try:
         if isinstance(given, bytes):
@@ -74,7 +112,8 @@ def _unused_fields(given: Any) -> set[str]:
         return set()
     names = {str(name) for name, value in given.items() if value is not None}
     second_text = {"text"} if names >= set(TEXT_FIELDS) and not names & set(TOKEN_FIELDS) else set()
-    return names - _KNOWN - ({"attention_mask"} if "input_ids" in names else set()) | second_text
+    outranked = names & {"messages"} if names & {*TEXT_FIELDS, *TOKEN_FIELDS} else set()
+    return names - _KNOWN - ({"attention_mask"} if "input_ids" in names else set()) | second_text | outranked
 
 
 def placed_prompts(given: Iterable[tuple[str, Any]]) -> list[Prompt]:
@@ -110,10 +149,13 @@ def require_fit(where: str, tokens: list[int], spec: ModelSpec, new_tokens: int 
 
 
 def tokens_of(prompt: Prompt, tokenizer: Tokenizer, spec: ModelSpec, new_tokens: int = 0) -> tuple[int, ...]:
+    """A conversation that gets new tokens ends with the start of an answer."""
     where, content = prompt.where, prompt.content
-    if isinstance(content, str):
-        if len(content) > spec.context * MAX_CHARACTERS_PER_TOKEN:
-            raise InputError(f"{where}: {len(content)} characters exceed the context length of {spec.context} tokens")
-        with placed(where):
-            content = tokenizer.encode(content)
+    with placed(where):
+        if isinstance(content, Conversation):
+            content = tokenizer.render(content.messages, **{"add_generation_prompt": new_tokens > 0, **content.options})
+        if isinstance(content, str):
+            if len(content) > spec.context * MAX_CHARACTERS_PER_TOKEN:
+                raise InputError(f"{len(content)} characters exceed the context length of {spec.context} tokens")
+            content = tokenizer.encode(content, add_special_tokens=isinstance(prompt.content, str))
     return require_fit(where, content, spec, new_tokens)

@@ -1,31 +1,61 @@
 """Sampling that depends only on the seed, the request and the position.
 
-A token's weight is the integer round(e^((logit - best) / temperature) * 2^40). Top-p keeps the heaviest weights until
-they hold that share of the total, and all that tie with the last. The draw picks a point on the running sum of the
-kept weights, in the order of the tokens.
+The repetition penalty first divides the positive logits of the sequence's tokens, and multiplies their others. A
+token's weight is then the integer round(e^((logit - best) / temperature) * 2^40). Min-p, top-k and top-p, in that
+order, each raise a threshold below which weights are dropped, so ties stay in. The draw picks a point on the running
+sum of the kept weights, in the order of the tokens.
 """
 
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from samesum.core.errors import InputError, require_positive, require_positive_number, whole_number
-from samesum.core.numerics.constants import LOG2_E, fp32
+import numpy as np
+
+from samesum.core.errors import require_positive_number
+from samesum.core.numerics.constants import EXP_SUM_BITS, LOG2_E, MAX_VOCABULARY, fp32
+from samesum.core.numerics.formats import next_power_of_two
+from samesum.core.serving.params import PROCESSED, SamplingParams
 
 _SCALE_LIMIT = 1e30  # keeps 0 * scale a number, and the scale above 0
+_FEWEST_TOP = 8  # so that most counts share a graph
 
 
 class Draw(NamedTuple):
-    scale: float  # an fp32 number that turns logit - best into an exponent of 2; 0 takes the best token
-    top_p: float
-    uniform: float  # in [0, 1)
+    """What a step does with a row's logits. A step holds its rows' draws as float64, and each field as a column."""
+
+    uniform: Any = -1.0  # in [0, 1), or negative for no sampling
+    scale: Any = LOG2_E  # an fp32 number that turns logit - best into an exponent of 2
+    inverse: Any = 1.0  # and into one of e
+    penalty: Any = 1.0
+    lightest: Any = 0  # weight that min-p keeps
+    top_k: Any = 0  # 0 keeps all
+    top_p: Any = 1.0
+    processed: Any = False  # whether logprobs are those that the sample is drawn with, and not the model's own
+    top: Any = 0  # the likeliest tokens that are wanted with their logprobs
 
 
-GREEDY = Draw(0.0, 1.0, 0.0)
+GREEDY = Draw()
+
+
+class Needs(NamedTuple):
+    """The work that any of a step's draws asks for."""
+
+    sampling: bool
+    penalty: bool
+    top_k: bool
+    top_p: bool
+    processed: bool
+    top: int
+
+    @classmethod
+    def of(cls, draws: np.ndarray) -> "Needs":
+        differs, top = Draw(*(draws != GREEDY).any(axis=0).tolist()), int(Draw(*draws.T).top.max(initial=0))
+        most = next_power_of_two(max(top, _FEWEST_TOP)) if top else 0
+        return cls(differs.uniform, differs.penalty, differs.top_k, differs.top_p, differs.processed, most)
 
 
 def _scale(value: float) -> float:
@@ -38,67 +68,45 @@ def logit_scales(temperature: float) -> tuple[float, float]:
     return _scale(LOG2_E / temperature), _scale(1 / temperature)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float
-    top_p: float
-    stream: bytes
+class Sampling(NamedTuple):
+    """A request's draws. With no `stream` it is greedy, or scores."""
+
+    shared: Draw
+    stream: bytes = b""
 
     def draw(self, position: int) -> Draw:
+        if not self.stream:
+            return self.shared
         digest = hashlib.blake2b(position.to_bytes(8, "little"), key=self.stream, digest_size=8).digest()
-        return Draw(logit_scales(self.temperature)[0], self.top_p, (int.from_bytes(digest, "little") >> 11) / 2**53)
+        return Draw((int.from_bytes(digest, "little") >> 11) / 2**53, *self.shared[1:])
 
 
-def _number(what: str, value: Any) -> float:
-    with suppress(TypeError, ValueError):
-        if not isinstance(value, str | bool):
-            return float(value)
-    raise InputError(f"{what} is {value!r:.40}; use a number")
+def scoring_at(temperature: float) -> Sampling | None:
+    scale, inverse = logit_scales(temperature)
+    return None if temperature == 1 else Sampling(Draw(scale=scale, inverse=inverse, processed=True))
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How a prompt is continued. It is greedy at temperature 0."""
-
-    max_tokens: int = 16
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
-    ignore_eos: bool = False
-
-    def __post_init__(self) -> None:
-        if (seed := whole_number(self.seed)) is None:
-            raise InputError(f"the seed is {self.seed!r:.40}; use a whole number")
-        if self.ignore_eos not in (False, True, None):
-            raise InputError(f"ignore_eos is {self.ignore_eos!r:.40}; use true or false")
-        checked = {
-            "max_tokens": require_positive("max_tokens", self.max_tokens),
-            "temperature": _number("the temperature", self.temperature),
-            "top_p": _number("top-p", self.top_p),
-            "seed": seed,
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"the temperature is {self.temperature}; use 0 or more")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top-p is {self.top_p}; use a number above 0 and at most 1")
-
-    def changed(self, given: Mapping[str, Any]) -> "SamplingParams":
-        """By those entries that name a field."""
-        changes = {name: given[name] for name in SETTINGS if name in given}
-        return replace(self, **changes) if changes else self
+@lru_cache(maxsize=16)
+def _shared_draw(params: SamplingParams) -> Draw:
+    draw = Draw(
+        penalty=_scale(params.repetition_penalty), processed=params.logprobs_mode == PROCESSED, top=params.logprobs or 0
+    )
+    if not params.temperature:
+        return draw
+    (scale, inverse), lightest = logit_scales(params.temperature), math.ceil(params.min_p * 2**EXP_SUM_BITS)
+    top_k = min(params.top_k, MAX_VOCABULARY)
+    return draw._replace(scale=scale, inverse=inverse, lightest=lightest, top_k=top_k, top_p=params.top_p)
 
 
-SETTINGS = tuple(setting.name for setting in fields(SamplingParams))
-
-
-def samplings(prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams]) -> list[Sampling | None]:
+def samplings(
+    prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams], seed: int = 0
+) -> list[Sampling | None]:
     """A request is known by its seed, its tokens and how many copies came before it, so other prompts do not matter."""
     copies: Counter[object] = Counter()
     result: list[Sampling | None] = []
     for prompt, own in zip(prompts, params, strict=True):
-        stream = hashlib.blake2b(repr((own.seed, prompt, copies[own.seed, prompt])).encode()).digest()
-        copies[own.seed, prompt] += 1
-        result.append(Sampling(own.temperature, own.top_p, stream) if own.temperature else None)
+        known_by, draw = (seed if own.seed is None else own.seed, prompt), _shared_draw(own)
+        stream = hashlib.blake2b(repr((*known_by, copies[known_by])).encode()).digest() if own.temperature else b""
+        copies[known_by] += 1
+        result.append(Sampling(draw, stream) if stream or draw != GREEDY else None)
     return result

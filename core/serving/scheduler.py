@@ -1,146 +1,205 @@
-"""Batches requests into steps: first come, first served, with long prompts cut into chunks."""
+"""Batches requests into steps: first come, first served, with shared prefixes and long prompts cut into chunks.
+
+Where the bits are promised, nothing here can change one. So a page may serve any sequence with its tokens, and a
+sequence that had to give its pages up is simply computed again.
+"""
 
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from samesum.core.errors import InputError
-from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
-from samesum.core.serving.sampling import Sampling
+from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
+from samesum.core.serving.demand import cache_size
+from samesum.core.serving.pages import Pages, extend_keys
+from samesum.core.serving.requests import Decode, Request, Result
+from samesum.core.serving.sequence import Sequence
 from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, Chunk, Runner, pages_for
-
-CACHE_TOKENS = 1 << 16  # requests wait once this many tokens are held, unless one alone needs more or the size is set
-
-
-@dataclass(frozen=True)
-class Request:
-    """Scores the prompt if `max_tokens` is 0, and otherwise continues it: greedily, unless it has `sampling`."""
-
-    prompt: tuple[int, ...]
-    max_tokens: int = 0
-    end_tokens: tuple[int, ...] = ()
-    sampling: Sampling | None = None
-    stops: Callable[[Sequence[int]], bool] | None = None  # whether to end after these new tokens
-
-    @property
-    def inputs(self) -> int:
-        """The most tokens that go through the model. The last token is only ever a target."""
-        return len(self.prompt) + self.max_tokens - 1
-
-
-@dataclass
-class Result:
-    """The tokens after the first when scoring, or the new tokens, with their logprobs."""
-
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    best: list[int] = field(default_factory=list, compare=False)  # the most likely token in each place
-    seconds: list[float] = field(default_factory=list, compare=False)  # until each step that gave tokens
+from samesum.core.serving.steps import MAX_STEP_TOKENS, CacheSize, Chunk, Runner, StepOutput, pages_for
 
 
 class StepNews(NamedTuple):
-    tokens: int  # of the requests' `inputs`, those that the step ran or made needless
-    finished: dict[int, Result]  # by the request's index
+    tokens: int  # of the requests' `inputs`, those that were run for the first time, or made needless
+    finished: dict[int, Result]  # by id
 
 
-@dataclass
-class _Running:
-    index: int
-    request: Request
-    result: Result
-    pages: tuple[int, ...]
-    cached: int = 0
-
-    def next_chunk(self, budget: int) -> Chunk:
-        prompt, start = self.request.prompt, self.cached
-        if not self.request.max_tokens:
-            stop = min(start + budget, len(prompt) - 1)
-            return Chunk(start, prompt[start:stop], prompt[start + 1 : stop + 1], self.pages)
-        tokens = prompt[start : start + budget] or (self.result.tokens[-1],)
-        last = BEST_TOKEN if start + len(tokens) >= len(prompt) else NO_TARGET
-        sampling = self.request.sampling
-        draw = sampling.draw(start + len(tokens)) if sampling and last == BEST_TOKEN else None
-        return Chunk(start, tokens, (NO_TARGET,) * (len(tokens) - 1) + (last,), self.pages, draw)
-
-    def is_finished(self) -> bool:
-        request, tokens = self.request, self.result.tokens
-        if self.cached == request.inputs:
-            return True
-        return bool(tokens) and (tokens[-1] in request.end_tokens or bool(request.stops and request.stops(tokens)))
+class _Started(NamedTuple):
+    rows: list[tuple[Sequence, slice]]  # of the output
+    wait: Callable[[], StepOutput]
 
 
-def require_room(where: str, request: Request, settings: Settings) -> None:
-    if settings.kv_cache_tokens and request.inputs > (room := pages_for(settings.kv_cache_tokens) * KEY_BLOCK):
-        raise InputError(
-            f"{where}: it needs {request.inputs} tokens of the KV cache, which holds {room}; raise --kv-cache-tokens"
-        )
+class Scheduler:
+    """For one DP replica. Each of its ranks has one, and makes the same calls.
 
+    `counts` has the tokens that were `cached` when their request started, and the `preemptions`. Requests with stop
+    texts need `decode`.
+    """
 
-def deal(requests: Sequence[Request], replicas: int) -> list[list[int]]:
-    """For each DP replica, the indices of its requests. Each goes to the one with the fewest tokens so far."""
-    shares: list[list[int]] = [[] for _ in range(replicas)]
-    tokens = [0] * replicas
-    for index, request in enumerate(requests):
-        shares[least := tokens.index(min(tokens))].append(index)
-        tokens[least] += request.inputs
-    return shares
+    def __init__(self, runner: Runner, settings: Settings) -> None:
+        self.runner, self._settings = runner, settings
+        self.counts: Counter[str] = Counter()
+        self.decode: Decode | None = None
+        self.clear()
 
+    def clear(self) -> None:
+        """Forgets all requests, and what the cache holds."""
+        self.pages, self._progress = Pages(), 0
+        self.unfinished: dict[int, Sequence] = {}
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # the oldest first, and each older than all that wait
+        self._started: _Started | None = None
 
-def cache_size(requests: Sequence[Request], settings: Settings) -> CacheSize:
-    longest = max((request.inputs for request in requests), default=0)
-    if settings.kv_cache_tokens:
-        return CacheSize(pages_for(settings.kv_cache_tokens), longest)
-    at_once = sorted(pages_for(request.inputs) for request in requests)[-settings.max_num_seqs :]
-    return CacheSize(max(min(sum(at_once), pages_for(CACHE_TOKENS)), pages_for(longest)), longest)
+    def reserve(self, size: CacheSize) -> None:
+        """Every request that is added must fit the cache by itself."""
+        self.pages.grow(min(self.runner.reserve(size), size.pages))
+
+    def add(self, id: int, request: Request) -> None:
+        """It must have inputs."""
+        assert id not in self.unfinished and 0 < pages_for(request.inputs) <= self.pages.size
+        self.unfinished[id] = self._waiting[id] = Sequence(id, request)
+
+    def abort(self, id: int) -> None:
+        """Does nothing to a request that has ended."""
+        if sequence := self.unfinished.pop(id, None):
+            self._waiting.pop(id, None)
+            self._release(sequence)
+
+    def step(self) -> StepNews:
+        """Starts a step, and then takes in the one before it. So the device has work while the host does its own.
+
+        A request that turns out to have stopped wastes one row.
+        """
+        chunks, before, self._started = self._schedule(), self._started, None
+        scheduled = [self.unfinished[chunk.request] for chunk in chunks]
+        if chunks:
+            rows, stop = [], 0
+            for sequence, chunk in zip(scheduled, chunks, strict=True):
+                first, stop = stop, stop + len(chunk.targets) - chunk.targets.count(NO_TARGET)
+                if stop > first:
+                    rows.append((sequence, slice(first, stop)))
+                    sequence.last_row = stop - 1
+            self._started = _Started(rows, self.runner.start(chunks))
+        finished = self._take_in(before) if before else {}
+        for sequence in scheduled:
+            if sequence.scheduled == sequence.request.inputs:
+                self._release(sequence)
+        tokens, self._progress = self._progress, 0
+        return StepNews(tokens, finished)
+
+    def _schedule(self) -> list[Chunk]:
+        """Only the youngest running sequence can be in its prefill, so the others' rows come first."""
+        chunks: list[Chunk] = []
+        budget, preemptions = min(self._settings.max_num_batched_tokens, MAX_STEP_TOKENS), self.counts["preemptions"]
+        for sequence in list(self._running.values()):
+            if budget and sequence.id in self._running and self._has_room(sequence):
+                chunks.append(self._next_chunk(sequence, budget))
+                budget -= len(chunks[-1].tokens)
+        if not self._waiting or self.counts["preemptions"] > preemptions:
+            return chunks
+        spare = sum(sequence.will_grow for sequence in self._running.values())  # or a start would soon be undone
+        while budget and self._waiting and len(self._running) < self._settings.max_num_seqs:
+            if not self._admit(sequence := next(iter(self._waiting.values())), spare):
+                break
+            chunks.append(self._next_chunk(sequence, budget))
+            budget, spare = budget - len(chunks[-1].tokens), spare + sequence.will_grow
+        return chunks
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        """For one more token. The youngest give way, so the oldest always goes on."""
+        while sequence.scheduled == len(sequence.pages) * KEY_BLOCK:
+            if self.pages.available:
+                sequence.pages += (self.pages.take(),)
+                continue
+            self._release(youngest := next(reversed(self._running.values())))
+            self._waiting[youngest.id] = youngest
+            self._waiting.move_to_end(youngest.id, last=False)
+            self.counts["preemptions"] += 1
+            if youngest is sequence:
+                return False
+        return True
+
+    def _admit(self, sequence: Sequence, spare: int) -> bool:
+        """With pages for its known tokens. A row that has a target is computed even if its page is shared."""
+        keys = extend_keys(sequence.keys, sequence.tokens) if self._settings.shares_prefixes else []
+        shared, count = self.pages.holding(keys[: sequence.next_target // KEY_BLOCK]), pages_for(len(sequence.tokens))
+        if self.pages.needed(count, shared) + spare > self.pages.available:
+            return False
+        self.pages.share(shared)
+        sequence.pages = (*shared, *(self.pages.take() for _ in range(count - len(shared))))
+        sequence.offered, sequence.scheduled = len(shared), min(len(shared) * KEY_BLOCK, sequence.next_target - 1)
+        if not sequence.furthest:
+            self.counts["cached"] += sequence.scheduled
+        self._running[sequence.id] = self._waiting.pop(sequence.id)
+        return True
+
+    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        """Later chunks of the same step may already read the pages that this one fills."""
+        chunk = sequence.next_chunk(budget)
+        self._advance(sequence, sequence.scheduled)
+        self._offer(sequence)
+        return chunk
+
+    def _advance(self, sequence: Sequence, tokens: int) -> None:
+        if tokens > sequence.furthest:
+            self._progress, sequence.furthest = self._progress + tokens - sequence.furthest, tokens
+
+    def _offer(self, sequence: Sequence) -> None:
+        full = min(sequence.scheduled, len(sequence.tokens)) // KEY_BLOCK
+        if full > sequence.offered and self._settings.shares_prefixes:
+            keys = extend_keys(sequence.keys, sequence.tokens)
+            for index in range(sequence.offered, full):
+                self.pages.offer(sequence.pages[index], keys[index])
+            sequence.offered = full
+
+    def _release(self, sequence: Sequence) -> None:
+        """A step that has started may still use the pages: the device runs the steps in order."""
+        if self._running.pop(sequence.id, None):
+            self._offer(sequence)
+            self.pages.release(sequence.pages)
+            sequence.pages, sequence.scheduled = (), 0
+
+    def _take_in(self, started: _Started) -> dict[int, Result]:
+        output, now, finished = started.wait(), time.perf_counter(), {}
+        tokens, logprobs, best = (values.tolist() for values in (output.tokens, output.logprobs, output.best))
+        for sequence, rows in started.rows:
+            if self.unfinished.get(sequence.id) is not sequence:
+                continue
+            request, result = sequence.request, sequence.result
+            result.tokens += tokens[rows]
+            result.logprobs += logprobs[rows]
+            result.best += best[rows]
+            result.seconds.append(now - sequence.arrived)
+            if request.top_logprobs is not None:
+                sequence.note_top(output.top_tokens[rows.start].tolist(), output.top_logprobs[rows.start].tolist())
+            is_whole = request.first_target + len(result.tokens) > request.inputs
+            if request.max_tokens and not is_whole:
+                sequence.tokens.append(result.tokens[-1])
+                is_whole = request.stop_reason(result.tokens, self.decode) is not None
+            if is_whole:
+                finished[sequence.id] = result
+                self._advance(sequence, request.inputs)
+                self.abort(sequence.id)
+        return finished
 
 
 def serve(
     runner: Runner,
-    requests: Sequence[Request],
+    requests: Collection[Request],
     settings: Settings,
     after_step: Callable[[StepNews], object] | None = None,
 ) -> list[Result]:
-    """Runs all requests on a runner whose cache has at least `cache_size(requests, settings)`.
+    """Runs these alone, from an empty cache. A request's id is its index.
 
-    A request waits until there are pages for all of its tokens, so one that has started never has to give way.
+    On ranks, the runner must have reserved `cache_size(requests, settings)`.
     """
-    started = time.perf_counter()
-    results = [Result() for _ in requests]
-    waiting = deque(index for index, request in enumerate(requests) if request.inputs)
-    free = deque(range(cache_size(requests, settings).pages))
-    running: list[_Running] = []
-    while waiting or running:
-        chunks: list[Chunk] = []
-        budget = settings.max_num_batched_tokens
-        while budget and len(chunks) < settings.max_num_seqs:
-            if len(chunks) == len(running):
-                if not waiting or (needed := pages_for(requests[waiting[0]].inputs)) > len(free):
-                    break
-                index, pages = waiting.popleft(), tuple(free.popleft() for _ in range(needed))
-                running.append(_Running(index, requests[index], results[index], pages))
-            chunks.append(running[len(chunks)].next_chunk(budget))
-            budget -= len(chunks[-1].tokens)
-
-        output = runner.step(chunks)
-        tokens, logprobs, best = (values.tolist() for values in (output.tokens, output.logprobs, output.best))
-        seconds, first, done, finished = time.perf_counter() - started, 0, 0, {}
-        for sequence, chunk in zip(running, chunks, strict=False):
-            stop = first + len(chunk.targets) - chunk.targets.count(NO_TARGET)
-            sequence.result.tokens += tokens[first:stop]
-            sequence.result.logprobs += logprobs[first:stop]
-            sequence.result.best += best[first:stop]
-            sequence.result.seconds += [seconds] * (stop > first)
-            sequence.cached, first = chunk.stop, stop
-            done += len(chunk.tokens)
-            if sequence.is_finished():
-                finished[sequence.index] = sequence.result
-                free.extend(sequence.pages)
-                done += sequence.request.inputs - sequence.cached
-        running = [sequence for sequence in running if sequence.index not in finished]
+    (scheduler := Scheduler(runner, settings)).reserve(cache_size(requests, settings))
+    results = {index: Result() for index in range(len(requests))}
+    for index, request in enumerate(requests):
+        if request.inputs:
+            scheduler.add(index, request)
+    while scheduler.unfinished:
+        results |= (news := scheduler.step()).finished
         if after_step:
-            after_step(StepNews(done, finished))
+            after_step(news)
     runner.finish()
-    return results
+    return list(results.values())

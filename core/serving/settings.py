@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from samesum.core.errors import InputError, require_choice, require_positive
+from samesum.core.errors import InputError, require_choice, require_positive, require_positive_number
 from samesum.core.model.shards import Shard
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.arithmetics import ARITHMETICS, EXACT, require_arithmetic
@@ -66,6 +66,8 @@ class Settings:
     max_num_batched_tokens: int = 8192
     max_num_seqs: int = 256
     kv_cache_tokens: int | None = None  # of each DP replica; None sizes the cache by the requests
+    gpu_memory_utilization: float = 0.9  # the share of a GPU up to which its ranks' caches may fill it
+    enable_prefix_caching: bool | None = None  # None: where the batch changes no bit
     timeout: float = DEFAULT_TIMEOUT
 
     def __post_init__(self) -> None:
@@ -76,6 +78,10 @@ class Settings:
             require_positive(f"--{name.replace('_', '-')}", getattr(self, name))
         if self.kv_cache_tokens is not None:
             require_positive("--kv-cache-tokens", self.kv_cache_tokens)
+        if require_positive_number("--gpu-memory-utilization", self.gpu_memory_utilization) > 1:
+            raise InputError(f"--gpu-memory-utilization is {self.gpu_memory_utilization}; use a share of at most 1")
+        if self.enable_prefix_caching not in (False, True, None):
+            raise InputError(f"enable_prefix_caching is {self.enable_prefix_caching!r:.40}; use true or false")
         if self.in_leaves and self.tp > LEAVES:
             raise InputError(
                 f"{self.tp} ranks are more than the {LEAVES} leaves; use at most {LEAVES}, or --invariance batch"
@@ -131,9 +137,8 @@ class Settings:
 
     def token_ranges(self, width: int) -> list[TokenRange]:
         """The baseline, and an order that the passes would change, get no pass by default."""
-        by_default = self.invariance != "off" and self.reduction.is_uniform
         return token_ranges(
-            self.passes if by_default else self.passes.only_those_asked_for(),
+            self.passes if self.ignores_the_batch else self.passes.only_those_asked_for(),
             width=width,
             itemsize=DTYPES[self.dtype].itemsize,
             ranks=self.tp,
@@ -178,10 +183,18 @@ class Settings:
         return self.order or Order("pairwise-narrow" if self.in_leaves else "rank")
 
     @property
+    def ignores_the_batch(self) -> bool:
+        """Whether the order of each sum does."""
+        return self.invariance != "off" and self.reduction.is_uniform
+
+    @property
     def keeps_bits_in_any_batch(self) -> bool:
         """On a CPU, float64 does not sum products of fp32 numbers exactly."""
-        promised = self.invariance != "off" and self.reduction.is_uniform
-        return promised and (self.arithmetic, self.dtype) != (EXACT, "float32")
+        return self.ignores_the_batch and (self.arithmetic, self.dtype) != (EXACT, "float32")
+
+    @cached_property
+    def shares_prefixes(self) -> bool:
+        return self.ignores_the_batch if self.enable_prefix_caching is None else self.enable_prefix_caching
 
     @property
     def arithmetic(self) -> str:

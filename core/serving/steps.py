@@ -1,7 +1,7 @@
 """One forward pass, as both backends take it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,16 +10,23 @@ from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.serving.sampling import Draw
 
+MAX_STEP_TOKENS = 1 << 18  # whatever the settings allow
+
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive tokens of one sequence, whose earlier tokens are in the cache."""
+    """Consecutive tokens of one sequence, whose earlier tokens are in the cache.
+
+    The token `~k`, which is negative, stands for entry k of the tokens that the step before this one gives.
+    """
 
     start: int  # the position of the first token
     tokens: tuple[int, ...]
     targets: tuple[int, ...]  # for each token, whose logprob is wanted next: a token, BEST_TOKEN or NO_TARGET
     pages: tuple[int, ...]  # the sequence's pages of the KV cache
-    draw: Draw | None = None  # samples the last token's BEST_TOKEN instead
+    draw: Draw | None = None  # for each token with a target
+    earlier: Sequence[int] = ()  # the sequence's tokens before the last of these, if the draw has a penalty
+    request: int = 0  # the id that the scheduler knows it by
 
     @property
     def stop(self) -> int:
@@ -32,6 +39,8 @@ class StepOutput(NamedTuple):
     tokens: np.ndarray  # int64: the target, with BEST_TOKEN resolved
     logprobs: np.ndarray  # float32
     best: np.ndarray  # int64: the most likely token
+    top_tokens: np.ndarray  # int64 [rows n], the likeliest first; n may be more than a draw asked for
+    top_logprobs: np.ndarray  # float32 [rows n], -inf for a token that cannot be drawn
     hidden: np.ndarray | None = None  # [rows, D] after the final norm, if asked for
 
 
@@ -47,8 +56,31 @@ class CacheSize(NamedTuple):
 class Runner(Protocol):
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput: ...
 
+    def start(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
+        """Gives a function that waits for the step. The next one may be started before that."""
+
+    def reserve(self, size: CacheSize) -> int:
+        """Grows the cache as far toward `size` as its memory allows, and keeps what it holds. Gives its pages."""
+
     def finish(self) -> None:
         """Returns when the other DP replicas have no steps left either."""
+
+
+class StepByStep(Runner):
+    """For a runner that is done with a step when it returns, and whose cache has no size."""
+
+    def start(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
+        output = self.step(
+            [replace(x, tokens=(int(self._last[~x.tokens[0]]),)) if x.tokens[0] < 0 else x for x in chunks]
+        )
+        self._last: np.ndarray = output.tokens
+        return lambda: output
+
+    def reserve(self, size: CacheSize) -> int:
+        return size.pages
+
+    def finish(self) -> None:
+        pass
 
 
 def pages_for(tokens: int) -> int:

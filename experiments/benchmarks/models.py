@@ -38,7 +38,7 @@ def _settings(group: Group, invariance: str) -> Settings:
 
 def _runner(group: Group, model: str, invariance: str) -> TorchRunner:
     runner = TorchRunner(open_checkpoint(model), _settings(group, invariance), group, CACHE)
-    for layer, cache in enumerate(runner.caches):
+    for layer, cache in enumerate(runner.cache.layers):
         cache.normal_(generator=torch.Generator(group.device).manual_seed(layer))
     return runner
 
@@ -59,7 +59,7 @@ def last_tokens(sequences: int, tokens: int, keys: int) -> list[Chunk]:
 
 def _inputs(runner: TorchRunner, chunks: list[Chunk]) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The part of the caches that `last_tokens` fill, and their ids."""
-    caches = [cache[: chunks[-1].pages[-1] + 1] for cache in runner.caches]
+    caches = [cache[: chunks[-1].pages[-1] + 1] for cache in runner.cache.layers]
     return caches, torch.tensor([chunk.tokens for chunk in chunks], device=caches[0].device)
 
 
@@ -89,7 +89,7 @@ def step(group: Group, model: str, sequences: int, tokens: int, keys: int) -> Ro
 
 
 def _on_pytorchs_collectives(group: Group, off: TorchRunner, chunks: list[Chunk]) -> Iterator[tuple[str, Step]]:
-    like = off.caches[0].new_empty((len(chunks), off.model.spec.width))
+    like = off.cache.layers[0].new_empty((len(chunks), off.model.spec.width))
     for name, all_reduce in pytorch_all_reduces(group, like, copying=True).items():
 
         def with_it(step: Step = off.device_step(chunks), all_reduce: Any = all_reduce) -> Any:  # noqa: B008

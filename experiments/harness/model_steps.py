@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -70,11 +70,13 @@ class StepRunner(TorchRunner):
         finally:
             self._warming = False
 
-    def _run(self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False) -> StepOutput:
+    def _run(
+        self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False
+    ) -> Callable[[], StepOutput]:
         if self._warming:
             counts, self.counts = self.counts, Counter()
             with launcher.loading_only():
-                super()._run(chunks, decision._replace(graph=False))
+                super()._run(chunks, decision._replace(graph=False))()
             self.counts = counts
         return super()._run(chunks, decision, keep_hidden=keep_hidden)
 
@@ -109,7 +111,7 @@ def load(group: Group, checkpoint: Checkpoint, settings: Settings, size: CacheSi
     def make() -> StepRunner:
         runner = StepRunner(checkpoint, plain, group, size)
         generator = torch.Generator(group.device).manual_seed(checkpoint.seed)
-        for cache in runner.caches:
+        for cache in runner.cache.layers:
             cache.normal_(generator=generator)
         return runner
 

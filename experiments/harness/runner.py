@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from samesum.experiments.harness.sources import Sources
 from samesum.experiments.harness.tables import Rows, write_reports
 
 Case = Mapping[str, Any]
+_SHARED: ContextVar[tuple[dict[str, Any], Callable[[], None]]] = ContextVar("shared")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,14 @@ class Context:
     ) -> list[Result]:
         """As `Ranks.run`, on ranks that stay up until the experiment ends."""
         return STANDING.run(fn, self.device, world_size, transport, replicas)
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """What `compute` gives, as JSON values, for several rows. A run that is resumed does not compute it again."""
+        shared, save = _SHARED.get(({}, lambda: None))
+        if name not in shared:
+            shared[name] = json.loads(json.dumps(compute(), default=plain))
+            save()
+        return shared[name]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,15 +85,15 @@ def _card(device: str) -> str:
     return torch.cuda.get_device_name()
 
 
-def _finished_rows(
+def _finished(
     path: Path, cases: Sequence[Case], conditions: dict[str, Any], sources: Sources
-) -> list[dict[str, Any]]:
-    """Those of an interrupted run under the same conditions. A record that we cannot read is never overwritten."""
-    if not path.exists():
-        return []
-    record = read_record(path)
-    if record["provenance"].get("complete", True):
-        return []
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The rows of an interrupted run under the same conditions, and what they share.
+
+    A record that we cannot read is never overwritten.
+    """
+    if not path.exists() or (record := read_record(path))["provenance"].get("complete", True):
+        return [], {}
     rows, earlier = record["rows"], record["provenance"]
     changed = [name for name, value in conditions.items() if earlier.get(name) != value]
     changed += ["the cases"] * (
@@ -95,7 +105,7 @@ def _finished_rows(
         raise InputError(
             f"{path} is from an interrupted run that differs in {changed[0]}; remove it, or use another --out"
         )
-    return rows
+    return rows, earlier.get("shared", {})
 
 
 def check_output(experiment: Experiment, out: Path) -> None:
@@ -128,15 +138,18 @@ def run(experiment: Experiment, out: str | Path, context: Context | None = None)
         _card(context.device),
     )
     conditions = asdict(context) | {name: provenance(card)[name] for name in ("card", "commit", "versions")}
-    rows = _finished_rows(path, cases, conditions, sources)
+    rows, shared = _finished(path, cases, conditions, sources)
     about = {"question": experiment.question, "plot": experiment.plot and asdict(experiment.plot), **asdict(context)}
 
     def save() -> None:
         if is_first_process():
-            state = {"complete": True} if len(rows) == len(cases) else {"complete": False, "sources": sources.digests()}
+            state: dict[str, Any] = {"complete": len(rows) == len(cases)}
+            if not state["complete"]:
+                state |= {"sources": sources.digests(), "shared": shared}
             write_whole(path, record_text(experiment.name, card, rows, **about, **state))
 
-    with closing(STANDING), progress(experiment.name, len(cases), "cases") as advance:
+    with closing(STANDING), ExitStack() as stack, progress(experiment.name, len(cases), "cases") as advance:
+        stack.callback(_SHARED.reset, _SHARED.set((shared, save)))
         advance(len(rows))
         for case in cases[len(rows) :]:
             try:

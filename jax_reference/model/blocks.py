@@ -20,12 +20,12 @@ from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import cut_points, leaf_unit, owned_leaves
 from samesum.core.model.spec import ExpertsSpec, MlpSpec
-from samesum.core.numerics.constants import LEAVES, MLP_UNIT
+from samesum.core.numerics.constants import KEY_BLOCK, LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order, all_reduce_spans
 from samesum.core.numerics.rope import rope_at
 from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import Chunk
+from samesum.core.serving.steps import Chunk, pages_for
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_float64, xp
 from samesum.jax_reference.collectives import sum_spans
@@ -34,8 +34,7 @@ from samesum.jax_reference.model.attention import attention, by_sequence, whole_
 from samesum.jax_reference.model.parameters import parameter, scan_modules
 from samesum.jax_reference.staging import is_staging
 
-# Keys and values [L kv d], by layer and by the first page of their sequence.
-Cache = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
+Cache = dict[tuple[int, int], np.ndarray]  # keys and values, float32 [64 2 kv d], by layer and page
 EXPERT_ROWS = 16  # an expert takes its tokens in pieces of one shape, which is compiled once
 
 
@@ -52,8 +51,8 @@ class Pass:
 
     @classmethod
     def of_sequences(cls, lengths: Sequence[int], settings: Settings) -> "Pass":
-        """Whole ones. The layers do not look at the tokens."""
-        return cls([Chunk(0, (0,) * length, (), (page,)) for page, length in enumerate(lengths)], settings)
+        """Whole ones, which need no pages. The layers do not look at the tokens."""
+        return cls([Chunk(0, (0,) * length, (), ()) for length in lengths], settings)
 
     @property
     def positions(self) -> np.ndarray:
@@ -70,6 +69,17 @@ class Pass:
         self.keep(layer, f"{stage}_residual", residual)
         self.keep(layer, f"{stage}_norm", x)
         return x, residual
+
+    def with_earlier(self, layer: int, chunk: Chunk, k: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Writes the chunk's keys and values to its pages, if it has any, and gives those of its whole sequence."""
+        if not chunk.pages:
+            return k, v
+        empty = partial(np.zeros, (KEY_BLOCK, 2, *k.shape[1:]), np.float32)
+        pages = [self.cache.setdefault((layer, page), empty()) for page in chunk.pages[: pages_for(chunk.stop)]]
+        for position, both in enumerate(np.stack([k, v], axis=1), chunk.start):
+            pages[position // KEY_BLOCK][position % KEY_BLOCK] = both
+        whole = np.concatenate(pages)[: chunk.stop].astype(np.float64)
+        return whole[:, 0], whole[:, 1]
 
     def all_reduce(self, partials: Array, order: Order, dtype: str) -> Array:
         """[parts T D] -> [T D]. The message is the real rows."""
@@ -150,10 +160,9 @@ class Attention(nnx.Module):
             return by_sequence(lambda q, k, v: whole_attention(q, k, v, *options), run.lengths, q, k, v)
         heads, row = np.zeros_like(q), 0
         for chunk in run.chunks:
-            rows, entry = slice(row, row + len(chunk.tokens)), (self.layer, chunk.pages[0])
-            earlier = run.cache[entry] if chunk.start else (k[:0], v[:0])
-            run.cache[entry] = np.concatenate([earlier[0], k[rows]]), np.concatenate([earlier[1], v[rows]])
-            heads[rows] = attention(q[rows], run.cache[entry][0], run.cache[entry][1], *options)
+            rows = slice(row, row + len(chunk.tokens))
+            keys, values = run.with_earlier(self.layer, chunk, k[rows], v[rows])
+            heads[rows] = attention(q[rows], keys, values, *options)
             row = rows.stop
         return heads
 

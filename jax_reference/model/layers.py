@@ -90,29 +90,20 @@ def swiglu(gate: Array, up: Array, dtype: str) -> Array:
     return rounded(mul(div(gate, add(1.0, exp2(mul(gate, -LOG2_E)))), up), dtype)
 
 
-def _softmax_terms(logits: Array, scale: Array | float) -> Array:
+def softmax_weights(logits: Array, scale: Array | float) -> Array:
     shifted = sub(logits, jnp.max(logits, axis=1, keepdims=True))
     return jnp.round(exp2(mul(shifted, scale)) * 2.0**EXP_SUM_BITS).astype(jnp.int64)
 
 
+def as_total(weights: Array) -> Array:
+    """[T V] -> their sum [T], as an fp32 number"""
+    total = weights.sum(axis=1) >> EXP_SUM_DROPPED_BITS
+    return rounded(total.astype(jnp.float64)) * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
+
+
 def softmax_total(logits: Array, scale: float) -> Array:
     """[T V] -> [T]: the sum of 2^((logit - best) * scale)"""
-    total = _softmax_terms(logits, scale).sum(axis=1)
-    return rounded((total >> EXP_SUM_DROPPED_BITS).astype(jnp.float64)) * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
-
-
-@jax.jit
-def sample(logits: Array, targets: Array, draws: Array) -> Array:
-    """[T V], [T], [T 3] -> the targets, with a sampled token in each row that has a draw. See `core`'s `sampling`."""
-    scale, top_p, uniform = jnp.split(draws, 3, axis=1)
-    weights = _softmax_terms(logits, scale)
-    heaviest_first = -jnp.sort(-weights, axis=1)
-    needed = jnp.ceil(top_p * weights.sum(axis=1, keepdims=True).astype(jnp.float64)).astype(jnp.int64)
-    enters = (jnp.cumsum(heaviest_first, axis=1) - heaviest_first < needed) | (top_p == 1)
-    lightest = jnp.where(enters, heaviest_first, 1 << EXP_SUM_BITS).min(axis=1, keepdims=True)
-    running = jnp.cumsum(jnp.where(weights >= lightest, weights, 0), axis=1)
-    point = jnp.minimum((uniform * running[:, -1:].astype(jnp.float64)).astype(jnp.int64), running[:, -1:] - 1)
-    return jnp.where(scale[:, 0] > 0, jnp.argmax(running > point, axis=1), targets)
+    return as_total(softmax_weights(logits, scale))
 
 
 @jax.jit

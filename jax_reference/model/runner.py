@@ -11,19 +11,20 @@ import numpy as np
 from samesum.core.diff.recordings import Activation
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.progress import note
-from samesum.core.serving.batches import targets_of
+from samesum.core.serving.batches import Targets, targets_of
+from samesum.core.serving.sampling import GREEDY, Needs
 from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import Chunk, StepOutput
+from samesum.core.serving.steps import Chunk, StepByStep, StepOutput
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
-from samesum.jax_reference.model import layers
+from samesum.jax_reference.model import layers, sampling
 from samesum.jax_reference.model.blocks import Cache, Pass
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
 
 LOGIT_ROWS = 128  # bounds the memory that the logits take
 
 
-class ReferenceRunner:
+class ReferenceRunner(StepByStep):
     rank: int = 0
     replica: int = 0
 
@@ -57,28 +58,35 @@ class ReferenceRunner:
         yield activations
         self._keep = None
 
+    def _next_tokens(self, logits: Any, own: Targets, top: int) -> tuple[Any, ...]:
+        """With padded rows: tokens, logprobs, and the `top` of both."""
+        pad = partial(pad_rows, least=self._least_rows)
+        if not top and (own.draws == GREEDY).all():
+            return *layers.logprobs(logits, pad(own.tokens)), *[np.zeros((len(logits), 0))] * 2
+        shaped, draws = logits, pad(own.draws)
+        if own.seen.size:
+            np.put_along_axis(seen := np.zeros(logits.shape, bool), pad(own.seen), True, axis=1)
+            shaped = sampling.penalised(logits, seen, draws)
+        return sampling.next_tokens(logits, shaped, pad(own.tokens), draws, top)
+
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
-        wanted, tokens, draws = targets_of(chunks)
-        logprobs, best = np.zeros(len(tokens), np.float32), np.zeros_like(tokens)
+        targets = targets_of(chunks)
+        count, top = len(targets.rows), min(Needs.of(targets.draws).top, self._model.spec.vocabulary)
+        tokens, best, top_tokens = (np.zeros(shape, np.int64) for shape in (count, count, (count, top)))
+        logprobs, top_logprobs = (np.zeros(shape, np.float32) for shape in (count, (count, top)))
         with ieee.float64_on_cpu():
             run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
             run.keep = self._keep or run.keep
-            pad = partial(pad_rows, least=self._least_rows)
-            hidden = hidden_states(self._model, run, self._report)[wanted]
-            for first in range(0, len(hidden), LOGIT_ROWS):
-                rows = slice(first, min(first + LOGIT_ROWS, len(hidden)))
-                logits, targets = (
-                    logits_of(self._model, pad(hidden[rows]), self._settings.arithmetic),
-                    pad(tokens[rows]),
+            hidden = hidden_states(self._model, run, self._report)[targets.rows]
+            for first in range(0, count, LOGIT_ROWS):
+                rows = slice(first, min(first + LOGIT_ROWS, count))
+                logits = logits_of(self._model, pad_rows(hidden[rows], self._least_rows), self._settings.arithmetic)
+                found = self._next_tokens(logits, Targets(*(x[rows] for x in targets)), top)
+                tokens[rows], logprobs[rows], top_tokens[rows], top_logprobs[rows], best[rows] = (
+                    np.asarray(x)[: rows.stop - first] for x in (*found, np.asarray(logits).argmax(axis=1))
                 )
-                if draws[rows, 0].any():
-                    targets = layers.sample(logits, targets, pad(draws[rows]))
-                padded = (*layers.logprobs(logits, targets), np.asarray(logits).argmax(axis=1))
-                tokens[rows], logprobs[rows], best[rows] = (np.asarray(x)[: rows.stop - first] for x in padded)
-                for op, values in (("logits", logits), ("logprobs", padded[1])) if self._keep else ():
+                for op, values in (("logits", logits), ("logprobs", found[1])) if self._keep else ():
                     self._keep(len(self._model.blocks), op, values, rows)
-                self._report(f"JAX: {rows.stop} of a step's {len(hidden)} logprobs")
-        return StepOutput(tokens, logprobs, best, hidden.astype(DTYPES[self._model.dtype]) if keep_hidden else None)
-
-    def finish(self) -> None:
-        self._cache.clear()
+                self._report(f"JAX: {rows.stop} of a step's {count} logprobs")
+        kept = hidden.astype(DTYPES[self._model.dtype]) if keep_hidden else None
+        return StepOutput(tokens, logprobs, best, top_tokens, top_logprobs, kept)

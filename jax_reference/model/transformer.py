@@ -134,7 +134,7 @@ def _settings(model: Transformer, arithmetic: str, **options: Any) -> Settings:
 
 def _logits(model: Transformer, tokens: Any, settings: Settings) -> Array:
     """With padded rows."""
-    hidden = hidden_states(model, Pass([Chunk(0, tuple(tokens), (), (0,))], settings))
+    hidden = hidden_states(model, Pass([Chunk(0, tuple(tokens), (), ())], settings))
     return logits_of(model, pad_rows(hidden), settings.arithmetic)
 
 

@@ -13,8 +13,10 @@ from samesum.backends.on_transformers import OnTransformers
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.errors import require_choice
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.serving.demand import cache_size
 from samesum.core.serving.ranges import NO_PASSES
-from samesum.core.serving.scheduler import Request, cache_size, serve
+from samesum.core.serving.requests import Request
+from samesum.core.serving.scheduler import serve
 from samesum.core.serving.settings import Settings
 
 BACKENDS: dict[str, type[Backend]] = {"torch": OnRanks, "jax": OnJax, "transformers": OnTransformers}

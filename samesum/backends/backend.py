@@ -1,9 +1,9 @@
-"""What the backends share: dealing requests to the replicas, and hearing of their progress."""
+"""What the backends share: a backlog of requests, whose steps the replicas' schedulers run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple, TypeVar
 
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Activation, Recording
@@ -11,12 +11,57 @@ from samesum.core.diff.runners import ModelRunner, RecordingRunner
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.notes import listening, tell
 from samesum.core.progress import is_watched, progress
-from samesum.core.serving.scheduler import Request, Result, StepNews, cache_size, deal, serve
+from samesum.core.serving.backlog import Backlog, Orders
+from samesum.core.serving.dealing import deal
+from samesum.core.serving.demand import cache_size
+from samesum.core.serving.requests import Decode, Request, Result
+from samesum.core.serving.scheduler import Scheduler, StepNews, serve
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
 
 Value = TypeVar("Value")
 OnResult = Callable[[dict[int, Result]], object]  # given the requests that have just ended, by index
+Around = Callable[[ModelRunner], AbstractContextManager[object]]
+
+STEPS_IN_A_TURN = 8  # after which the ranks hear of new requests, and replicas hand in their results
+
+
+class Resident(NamedTuple):
+    """What stays on a rank between two calls."""
+
+    runner: ModelRunner
+    scheduler: Scheduler
+
+
+class _Turn(NamedTuple):
+    """Steps until the `awaited` have ended. With none, a few steps, or until any request ends."""
+
+    orders: Orders
+    decode: Decode | None  # if the ranks need it, and lack it
+    awaited: Collection[int]
+    after_step: Callable[[StepNews], object] | None
+
+    def run(self, scheduler: Scheduler, replica: int) -> dict[int, Result]:
+        if self.orders.afresh:
+            scheduler.clear()
+        scheduler.decode = self.decode or scheduler.decode
+        scheduler.reserve(self.orders.size)
+        for id in self.orders.aborted:
+            scheduler.abort(id)
+        for id, request in self.orders.added[replica].items():
+            scheduler.add(id, request)
+        finished, is_alone = dict[int, Result](), len(self.orders.added) == 1
+        left = sum(id in scheduler.unfinished for id in self.awaited) if self.awaited else STEPS_IN_A_TURN
+        while left > 0 and scheduler.unfinished:
+            finished |= (news := scheduler.step()).finished
+            if self.after_step:
+                self.after_step(news)
+            if self.awaited:
+                left -= sum(id in self.awaited for id in news.finished)
+            else:
+                left = 0 if finished and is_alone else left - 1
+        scheduler.runner.finish()
+        return finished
 
 
 def tell_tokens(news: StepNews) -> None:
@@ -37,20 +82,20 @@ def shown(label: str, requests: Sequence[Request], on_result: OnResult | None = 
             yield
 
 
-def largest_cache(dealt: Sequence[Sequence[Request]], settings: Settings) -> CacheSize:
-    return CacheSize(*map(max, zip(*(cache_size(share, settings) for share in dealt), strict=True)))
-
-
 class Backend:
-    """A model that is loaded by the first call and then stays. `counts` adds up what the replicas ran."""
+    """A model that is loaded by the first call and then stays. `counts` adds up what the replicas ran.
 
-    replicas = 1
+    Requests with stop texts need `decode`.
+    """
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.checkpoint, self.settings = checkpoint, settings
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, replicas: int = 1) -> None:
+        self.checkpoint, self.settings, self.replicas = checkpoint, settings, replicas
         self.counts: Counter[str] = Counter()
+        self.backlog, self._has_sent_decode = Backlog(replicas, settings), False
+        self.decode: Decode | None = None
 
-    def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
+    def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
+        """The runners have reserved `size`. If it fails, or loses them, it calls `start_afresh`."""
         raise NotImplementedError
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
@@ -58,6 +103,16 @@ class Backend:
 
     def close(self) -> None:
         raise NotImplementedError
+
+    def start_afresh(self) -> None:
+        """Empties the cache of shared prefixes."""
+        self.backlog.start_afresh()
+        self._has_sent_decode = False
+
+    def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
+        """For work that may overwrite the cache."""
+        self.start_afresh()
+        return self.on_residents(lambda resident: work(resident.runner), size)
 
     def device_kind(self) -> str:
         """Two devices of one kind give the same bits. Needs no loaded model."""
@@ -81,27 +136,43 @@ class Backend:
         with shown("recording", requests):
             return in_sequence([x for own in self.by_rank(work, cache_size(requests, settings)) for x in own], prompts)
 
-    def serve(self, requests: Sequence[Request], on_result: OnResult | None = None) -> list[Result]:
-        """Under torchrun, `on_result` hears only of the results of this process's own replica."""
-        shares, settings = deal(requests, self.replicas), self.settings
-        dealt = [[requests[index] for index in share] for share in shares]
-        wants_results, wants_news = bool(on_result), bool(on_result) or is_watched()
+    def advance(
+        self,
+        awaited: Collection[int] = (),
+        after_step: Callable[[StepNews], object] | None = None,
+        around: Around = nullcontext,
+    ) -> None:
+        """Runs a turn, whose results go to the backlog. `after_step` runs on each replica's first rank."""
+        orders, tp = self.backlog.orders(), self.settings.tp
+        decode = None if self._has_sent_decode else self.decode
+        turn, self._has_sent_decode = _Turn(orders, decode, awaited, after_step), self._has_sent_decode or bool(decode)
 
-        def work(runner: ModelRunner) -> tuple[list[Result], Counter[str]] | None:
-            first, share = not runner.rank % settings.tp, shares[runner.replica]
-
-            def after_step(news: StepNews) -> None:
-                finished = news.finished if wants_results else {}
-                tell(StepNews(news.tokens, {share[index]: result for index, result in finished.items()}))
-
+        def work(resident: Resident) -> tuple[dict[int, Result], int, Counter[str]] | None:
+            runner, scheduler = resident
             runner.counts.clear()
-            results = serve(runner, dealt[runner.replica], settings, after_step if first and wants_news else None)
-            return (results, runner.counts) if first else None
+            scheduler.counts.clear()
+            with around(runner):
+                own = turn._replace(after_step=None) if runner.rank % tp else turn
+                finished = own.run(scheduler, runner.replica)
+            return None if runner.rank % tp else (finished, scheduler.pages.idle, runner.counts + scheduler.counts)
 
-        with shown(self.checkpoint.name, requests, on_result):
-            by_replica = filter(None, self.by_rank(work, largest_cache(dealt, settings)))
-        by_index: dict[int, Result] = {}
-        for share, (results, counts) in zip(shares, by_replica, strict=True):
-            by_index |= zip(share, results, strict=True)
+        for replica, (finished, idle, counts) in enumerate(filter(None, self.on_residents(work, orders.size))):
+            self.backlog.hear(replica, finished, idle)
             self.counts.update(counts)
-        return [by_index[index] for index in range(len(requests))]
+
+    def serve(
+        self, requests: Sequence[Request], on_result: OnResult | None = None, around: Around = nullcontext
+    ) -> list[Result]:
+        """Under torchrun, `on_result` hears only of the results of this process's own replica."""
+        ids, wants_results = self.backlog.add(requests), bool(on_result)
+
+        def after_step(news: StepNews) -> None:
+            own = {id - ids.start: x for id, x in news.finished.items() if wants_results and id in ids}
+            tell(StepNews(news.tokens, own))
+
+        try:
+            with shown(self.checkpoint.name, requests, on_result):
+                self.advance(ids, after_step if wants_results or is_watched() else None, around)
+            return [self.backlog.done[id] for id in ids]
+        finally:
+            self.backlog.abort(ids)

@@ -2,27 +2,34 @@
 
 from collections.abc import Callable
 
-from samesum.backends.backend import Backend, Value
-from samesum.core.diff.runners import ModelRunner
+from samesum.backends.backend import Backend, Resident, Value
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.serving.scheduler import Scheduler
 from samesum.core.serving.steps import CacheSize
 
 
 class OnJax(Backend):
     """DP, graphs and overlap change no bit, so it has none of them."""
 
-    _runner: ModelRunner | None = None
+    _resident: Resident | None = None
 
-    def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
-        from samesum.jax_reference import Transformer
-        from samesum.jax_reference.model.runner import ReferenceRunner
+    def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
+        try:
+            from samesum.jax_reference import Transformer
+            from samesum.jax_reference.model.runner import ReferenceRunner
 
-        if self._runner is None:
-            self._runner = ReferenceRunner(Transformer(self.checkpoint, dtype=self.settings.dtype), self.settings)
-        return [work(self._runner)]
+            if self._resident is None:
+                runner = ReferenceRunner(Transformer(self.checkpoint, dtype=self.settings.dtype), self.settings)
+                self._resident = Resident(runner, Scheduler(runner, self.settings))
+            return [work(self._resident)]
+        except BaseException:
+            self.start_afresh()
+            raise
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self._runner = checkpoint, None
+        self.checkpoint = checkpoint
+        self.close()
 
     def close(self) -> None:
-        self._runner = None
+        self._resident = None
+        self.start_afresh()

@@ -3,13 +3,15 @@
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from samesum.backends.backend import Backend, Value, largest_cache
+from samesum.backends.backend import Backend, Resident, Value
+from samesum.core.diff.runners import ModelRunner
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.arithmetics import BY_CAPABILITY
 from samesum.core.serving.memory import bytes_on_ranks, require_host_memory
-from samesum.core.serving.scheduler import Request, deal, serve
+from samesum.core.serving.requests import Request
+from samesum.core.serving.scheduler import Scheduler
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
 from samesum.core.torchrun import torchrun_size
@@ -18,50 +20,47 @@ if TYPE_CHECKING:
     from samesum.torch_backend import Group, Ranks
     from samesum.torch_backend.runtime.runner import TorchRunner
 
-_RESIDENT: dict[str, "TorchRunner"] = {}  # in a rank's process: its runners, by the key of their backend
+_RESIDENT: dict[str, Resident] = {}  # in a rank's process, by the key of their backend
 
 
 class OnRanks(Backend):
     """After a failure the ranks are gone, and the next call loads the model again."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        super().__init__(checkpoint, settings)
-        self.replicas, self._key = settings.dp, uuid.uuid4().hex
+        super().__init__(checkpoint, settings, settings.dp)
+        self._key, self._loaded = uuid.uuid4().hex, False
         self._ranks: Ranks | None = None
-        self._loaded = False
 
-    def by_rank(self, work: Callable[["TorchRunner"], Value], size: CacheSize) -> list[Value]:
+    def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
         key, settings, checkpoint = self._key, self.settings, None if self._loaded else self.checkpoint
-        if checkpoint and settings.device == "cpu":
-            require_host_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens))
+        try:
+            if checkpoint and settings.device == "cpu":
+                require_host_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens))
 
-        from samesum.torch_backend import Ranks
+            from samesum.torch_backend import Ranks
 
-        self._ranks = self._ranks or Ranks(
-            settings.ranks, device=settings.device, transport=settings.transport, timeout=settings.timeout
-        )
-        self._loaded = False
-        results = self._ranks.run(
-            lambda group: work(_resident(key, checkpoint, settings, group, size)), replicas=settings.dp
-        )
+            self._ranks = self._ranks or Ranks(
+                settings.ranks, device=settings.device, transport=settings.transport, timeout=settings.timeout
+            )
+            results = self._ranks.run(
+                lambda group: work(_resident(key, checkpoint, settings, group, size)), replicas=settings.dp
+            )
+        except BaseException:
+            self._loaded = False
+            self.start_afresh()
+            raise
         self._loaded = True
         return results
 
     def hardware(self) -> tuple[str, str]:
         """The device's name, and whether its timings are "measured" or "shared"."""
-        return self.by_rank(lambda runner: runner.hardware(), CacheSize(0, 0))[0]
+        return self.on_residents(lambda resident: _torchs(resident.runner).hardware(), CacheSize(0, 0))[0]
 
     def trace(self, requests: Sequence[Request], folder: Path) -> list[str]:
         """Serves them under PyTorch's profiler, and gives the file of each rank's Chrome trace."""
-        dealt = [[requests[index] for index in share] for share in deal(requests, self.replicas)]
-        settings = self.settings
-
-        def work(runner: "TorchRunner") -> str:
-            with runner.traced(path := folder / f"rank-{runner.rank}.json"):
-                serve(runner, dealt[runner.replica], settings)
-            return str(path)
-
-        return self.by_rank(work, largest_cache(dealt, settings))
+        paths = [folder / f"rank-{rank}.json" for rank in range(self.settings.ranks)]
+        self.serve(requests, around=lambda runner: _torchs(runner).traced(paths[runner.rank]))
+        return list(map(str, paths))
 
     def device_kind(self) -> str:
         import torch
@@ -81,22 +80,26 @@ class OnRanks(Backend):
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         if self._loaded:
-            self.by_rank(lambda runner: runner.load_weights(checkpoint), CacheSize(0, 0))
+            self.by_rank(lambda runner: _torchs(runner).load_weights(checkpoint), CacheSize(0, 0))
 
     def close(self) -> None:
         _RESIDENT.pop(self._key, None)  # under torchrun, this process is the rank
         self._loaded = False
+        self.start_afresh()
         if self._ranks:
             self._ranks.close()
 
 
-def _resident(
-    key: str, checkpoint: Checkpoint | None, settings: Settings, group: "Group", size: CacheSize
-) -> "TorchRunner":
+def _torchs(runner: ModelRunner) -> "TorchRunner":
+    return cast("TorchRunner", runner)
+
+
+def _resident(key: str, checkpoint: Checkpoint | None, settings: Settings, group: "Group", size: CacheSize) -> Resident:
     from samesum.torch_backend.runtime.runner import TorchRunner
 
     if checkpoint:
         _RESIDENT.pop(key, None)
-        _RESIDENT[key] = TorchRunner(checkpoint, settings, group, size)
-    _RESIDENT[key].reserve(size)
+        runner = TorchRunner(checkpoint, settings, group, size)
+        _RESIDENT[key] = Resident(runner, Scheduler(runner, settings))
+    _RESIDENT[key].runner.reserve(size)
     return _RESIDENT[key]

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from samesum.backends.backend import Backend, Value
+from samesum.backends.backend import Backend, Resident, Value
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Recording
-from samesum.core.diff.runners import ModelRunner
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.serving.settings import Settings
@@ -20,7 +19,7 @@ class OnTransformers(Backend):
         if scheme := checkpoint.spec.quantization:
             raise InputError(f"--backend transformers does not run {scheme}; give it a model that is not in FP8")
 
-    def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
+    def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
         raise InputError("--backend transformers only records a run, for `samesum diff`; use torch or jax")
 
     def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:

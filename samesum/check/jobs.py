@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from samesum.check.schedules import ALONE, CUT, DECODE, LENGTHS, TOGETHER, Prompts, Schedule, threshold_for
+from samesum.check.schedules import ALONE, CUT, DECODE, LENGTHS, SHARED, TOGETHER, Prompts, Schedule, threshold_for
+from samesum.check.sharing import grows_by_a_page
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
@@ -83,7 +84,7 @@ def tp_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts, sizes:
 
 
 def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Iterator[Job]:
-    """Graphs, DP, overlap and experts, alone and all at once, on 4 ranks."""
+    """Graphs, DP, overlap, the scheduler and experts, on 4 ranks."""
     if not settings.reduction.is_uniform:
         return
     eager, prompts = replace(settings.plain(), tp=MAIN_RANKS, passes=NO_PASSES), _for_variants(settings, prompts)
@@ -92,6 +93,10 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
         yield Job(checkpoint, replace(eager, enforce_eager=False), prompts, (DECODE,), graphs)
     yield Job(checkpoint, replicated, prompts, (DECODE,), ("dp",))
     yield Job(checkpoint, _with_overlap(eager), prompts, (DECODE,), ("overlap",))
+    if settings.ignores_the_batch:
+        scheduled = replace(_with_overlap(eager), enforce_eager=not graphs)
+        skipped = "" if grows_by_a_page(prompts[-1]) else "needs a context that fills more than a page"
+        yield Job(checkpoint, scheduled, prompts, (SHARED,), ("sharing", "preemption"), skipped=skipped)
 
     if not checkpoint.spec.has_experts:
         checkpoint = open_checkpoint("tiny-moe", seed=checkpoint.seed, quantization=checkpoint.spec.quantization)

@@ -7,7 +7,7 @@ from samesum.core.numerics.compare import Difference
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP
 
 PASSES = (SP, ASYNC_TP, FUSION)
-FEATURES = ("graphs", "overlap", "experts", "dispatch")
+FEATURES = ("graphs", "overlap", "experts", "dispatch", "sharing", "preemption")
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Row:
     dp: int = 1
     model: str = ""  # if it is not the one that was asked for
     passes: str = ""  # joined by "+"
-    features: str = ""  # likewise: graphs, overlap, experts and dispatch
+    features: str = ""  # likewise, of `FEATURES`
     sites: dict[str, int] = field(default_factory=dict)  # by pass or feature: how often the steps went through it
     compared: int = 0
     differing: int = 0

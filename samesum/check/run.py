@@ -1,5 +1,6 @@
 """Runs the schedules on both backends and fills in the rows."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
@@ -16,6 +17,7 @@ from samesum.check.rows import Report, Row
 from samesum.check.schedules import (
     ALONE,
     EVEN,
+    SHARED,
     TOGETHER,
     Outcome,
     Prompts,
@@ -28,6 +30,7 @@ from samesum.check.schedules import (
     share_of,
     threshold_for,
 )
+from samesum.check.sharing import run_shared
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import ModelSpec
@@ -66,10 +69,6 @@ def _compare(actual: Outcome, expected: Outcome, truth: Outcome | None) -> Diffe
 
 def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, truth: Outcome | None) -> Difference:
     return max((_compare(outcome.rows(part), expected, truth) for outcome in by_rank), key=lambda d: d.differing)
-
-
-def _promised(settings: Settings) -> bool:
-    return settings.invariance != "off" and settings.reduction.is_uniform
 
 
 class _Check:
@@ -132,8 +131,11 @@ class _Check:
             for schedule in job.schedules:
                 runner.counts.clear()
                 prompts = job.prompts_for(schedule)
-                outcome = run_schedule(runner, share_of(prompts, runner.replica, settings.dp), schedule, threshold)
-                outcomes.append(outcome._replace(sites=dict(+runner.counts)))
+                if schedule == SHARED:
+                    outcome = run_shared(runner, prompts, settings)
+                else:
+                    outcome = run_schedule(runner, share_of(prompts, runner.replica, settings.dp), schedule, threshold)
+                outcomes.append(outcome._replace(sites=dict(runner.counts + Counter(outcome.sites))))
             return group.transport, outcomes
 
         results = self.ranks.run(work, world_size=settings.ranks, transport=settings.transport, replicas=settings.dp)
@@ -283,7 +285,7 @@ def run_check(
         )
     with Ranks(world_size, device=settings.device, timeout=settings.timeout) as ranks:
         check = _Check(checkpoint, settings, ranks, reference_prompts)
-        prompts = check.prompts if _promised(settings) else check.prompts[: check.sampled]
+        prompts = check.prompts if settings.ignores_the_batch else check.prompts[: check.sampled]
         by_size = by_size_job(checkpoint, settings, check.prompts[: max(check.sampled, 3)])
         check.run(
             settings,

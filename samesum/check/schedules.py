@@ -20,12 +20,13 @@ LENGTHS = (17, 4, 9, 12, 2, 6, 19, 3, 11, 8, 14, 5, 10, 7, 16, 13, 4, 18, 9, 6, 
 
 
 class Schedule(NamedTuple):
-    batch: str  # "together", "alone", or "cut" into steps round a threshold
+    batch: str  # "together", "alone", "cut" into steps round a threshold, or "shared" by the scheduler
     phase: str  # "prefill" or "decode"
 
 
 TOGETHER, ALONE, DECODE = Schedule("together", "prefill"), Schedule("alone", "prefill"), Schedule("together", "decode")
 CUT = Schedule("cut", "prefill")
+SHARED = Schedule("shared", "decode")
 EVEN = Schedule("even", "prefill")  # steps of the threshold's size, for JAX
 
 

@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -15,21 +16,21 @@ from samesum.core.errors import InputError
 from samesum.core.files import reporting, require_writable, write_whole
 from samesum.core.progress import progress
 from samesum.core.records import provenance
+from samesum.core.serving.params import SamplingParams
 from samesum.core.serving.prompts import Prompt, as_prompts
-from samesum.core.serving.sampling import SamplingParams
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.core.torchrun import is_first_process
-from samesum.engine import stats_of
 from samesum.loaded import LoadedModel
 from samesum.options import Options
+from samesum.outputs import stats_of
 
 PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
 def _requests(model: LoadedModel, prompts: list[Prompt], output_len: int) -> list[Request]:
     """As vLLM's benchmark, it samples at temperature 1 and ignores the end token."""
-    params = SamplingParams(max_tokens=output_len, temperature=1.0, ignore_eos=True)
-    return model.requests_to_continue(prompts, [params] * len(prompts))
+    params = SamplingParams(max_tokens=output_len, temperature=1.0, seed=0, ignore_eos=True)
+    return model.work_to_continue(prompts, [params] * len(prompts), for_text=False).requests
 
 
 def _measure(model: LoadedModel, requests: list[Request], warm_up: int, iterations: int) -> dict[str, Any]:
@@ -92,7 +93,8 @@ def latency(
         with reporting(f"make the folder {profile_result_dir}"):
             profile_result_dir.mkdir(parents=True, exist_ok=True)
         require_writable(profile_result_dir / "rank-0.json")
-    with closing(LoadedModel(options)) as model:
+    # As in vLLM, or every batch after the first would find its prompts cached.
+    with closing(LoadedModel(replace(options, enable_prefix_caching=bool(options.enable_prefix_caching)))) as model:
         vocabulary = min(model.checkpoint.spec.vocabulary, 10_000)
         drawn = np.random.default_rng(options.seed).integers(vocabulary, size=(batch_size, input_len))
         prompts = as_prompts(drawn.repeat(n, axis=0))

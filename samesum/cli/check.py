@@ -9,6 +9,7 @@ from samesum.backends import calibrate
 from samesum.check.rows import Report, Row
 from samesum.check.schedules import random_prompts
 from samesum.cli.flags import Json, with_options
+from samesum.cli.help import GROUPS
 from samesum.cli.tables import print_table
 from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.constants import LEAVES
@@ -50,7 +51,7 @@ def _print(title: str, report: Report) -> None:
     print(f"{counts_text}, {statuses.count('skipped')} skipped. Times are {report.timing} and include any compilation.")
 
 
-@with_options(without=("tp", "backend", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "thresholds"))
+@with_options(without=("tp", "backend", "thresholds", *GROUPS["Batching"]))
 def check(
     options: Options,
     tp: Annotated[

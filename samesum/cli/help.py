@@ -35,7 +35,13 @@ GROUPS = {
         "dbo_decode_token_threshold",
         "dbo_prefill_token_threshold",
     ],
-    "Batching": ["max_num_batched_tokens", "max_num_seqs", "kv_cache_tokens"],
+    "Batching": [
+        "max_num_batched_tokens",
+        "max_num_seqs",
+        "kv_cache_tokens",
+        "gpu_memory_utilization",
+        "enable_prefix_caching",
+    ],
 }
 _GROUP_OF = {name: title for title, names in GROUPS.items() for name in names}
 

@@ -18,7 +18,7 @@ from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.progress import aside, progress
 from samesum.core.serving.journal import Journal
 from samesum.core.serving.prompts import Prompt
-from samesum.core.serving.scheduler import Request, Result
+from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.settings import DEFAULT_TIMEOUT
 from samesum.core.torchrun import is_first_process, torchrun_size
 from samesum.loaded import LoadedModel, is_finite
@@ -45,7 +45,7 @@ class Job:
         return {
             "the model": (checkpoint.spec, [(x.st_size, x.st_mtime_ns) for x in files] or checkpoint.seed),
             "the prompts": [(x.prompt, prompt.own) for prompt, x in zip(self.prompts, self.requests, strict=True)],
-            "the generation settings": [(x.max_tokens, x.end_tokens, x.sampling) for x in self.requests],
+            "the generation settings": [replace(x, prompt=()) for x in self.requests],
             "the calibration prompts": model.calibration,
             "the dtype": settings.dtype,
             "the device": model.backend.device_kind(),
@@ -72,6 +72,8 @@ class Job:
                         results.update(new)
                         keep(new)
 
+                if in_waves:
+                    self.model.reset_prefix_cache()
                 served = self.model.serve([self.requests[index] for index in wave], None if in_waves else ended)
                 ended(dict(enumerate(served)))
                 advance(len(wave))

@@ -113,7 +113,18 @@ def _warn_unless_it_fits(plan: dict[str, Any], gib: float) -> None:
 
 
 @with_options(
-    without=("backend", "device", "arithmetic", "load_format", "calibration_prompts", "seed", "timeout", "transport")
+    without=(
+        "backend",
+        "device",
+        "arithmetic",
+        "load_format",
+        "calibration_prompts",
+        "seed",
+        "timeout",
+        "transport",
+        "gpu_memory_utilization",
+        "enable_prefix_caching",
+    )
 )
 def plan(
     options: Options,

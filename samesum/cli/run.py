@@ -31,6 +31,8 @@ BUILT_IN = (
     "cost_model",
     "published_overlap",
     "speed",
+    "jobs",
+    "scheduling",
     "tuning",
 )
 

@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,17 +13,18 @@ from samesum.cli.flags import Json, with_options
 from samesum.cli.jobs import Job
 from samesum.core.errors import InputError
 from samesum.core.files import is_stream, require_writable
+from samesum.core.serving.params import PROCESSED, RAW, SETTINGS, SamplingParams
 from samesum.core.serving.prompt_files import read_prompts
-from samesum.core.serving.prompts import Prompt
-from samesum.core.serving.sampling import SamplingParams
-from samesum.core.serving.scheduler import Request, Result
+from samesum.core.serving.prompts import Conversation, Prompt
+from samesum.core.serving.requests import Request, Result
 from samesum.core.torchrun import is_first_process
-from samesum.engine import generation_of, stats_of
 from samesum.loaded import LoadedModel, is_finite
-from samesum.options import Options
+from samesum.options import Options, whole_numbers
+from samesum.outputs import generation_of, stats_of
 
 Prompts = Annotated[
-    Path | None, Option(help='JSON or CSV with "prompt" or "token_ids", or one prompt a line. - is standard input.')
+    Path | None,
+    Option(help='JSON or CSV with "prompt", "token_ids" or "messages", or one prompt a line. - is standard input.'),
 ]
 Texts = Annotated[list[str] | None, Option("--prompt", help="A prompt as text. May be repeated.")]
 Out = Annotated[
@@ -47,6 +48,14 @@ def _json_line(prompt: Prompt, fields: dict[str, Any]) -> str:
     return json.dumps(({"id": prompt.own["id"]} if "id" in prompt.own else {}) | fields)
 
 
+def _from_user(prompt: Prompt) -> Prompt:
+    if isinstance(prompt.content, list):
+        raise InputError(f"{prompt.where}: --chat takes texts, and these are tokens")
+    if isinstance(prompt.content, str):
+        return replace(prompt, content=Conversation([{"role": "user", "content": prompt.content}]))
+    return prompt
+
+
 def _run(job: Job, out: Path | None) -> None:
     job.run(out)
     if job.model.settings.dp > 1 and (stats := stats_of(job.model)).steps and is_first_process():
@@ -60,6 +69,7 @@ def score(
     texts: Texts = None,
     out: Out = None,
     as_json: Annotated[bool, Option("--json", help="Has no effect: the output is always JSON.")] = False,
+    temperature: Annotated[float, Option(help="Divides the logits.")] = 1.0,
 ) -> None:
     """Write each prompt's token_ids, and the logprobs of its tokens after the first, as one JSON line."""
 
@@ -69,7 +79,7 @@ def score(
 
     given = gather_prompts(prompts, texts, out)
     with closing(LoadedModel(options)) as model:
-        _run(Job(model, given, model.requests_to_score(given), line), out)
+        _run(Job(model, *model.work_to_score(given, temperature=temperature), line), out)
 
 
 @with_options()
@@ -83,8 +93,18 @@ def generate(
     top_p: Annotated[float, Option(help="Sample among the likeliest tokens that hold this share.")] = 1.0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not stop at the model's end token.")] = False,
     as_json: Json = False,
+    n: Annotated[int, Option("--n", help="Samples of each prompt.")] = 1,
+    top_k: Annotated[int, Option(help="Sample among so many of the likeliest tokens. 0 keeps all.")] = 0,
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest one's probability.")] = 0.0,
+    repetition_penalty: Annotated[float, Option(help="Above 1, makes the sequence's tokens less likely.")] = 1.0,
+    stop: Annotated[list[str] | None, Option(help="End at this text. May be repeated.")] = None,
+    stop_token_ids: Annotated[list[str] | None, Option(help="End at these tokens, like 2,13.")] = None,
+    logprobs: Annotated[int | None, Option(help="Add those of so many of the likeliest tokens to the JSON.")] = None,
+    logprobs_mode: Annotated[str, Option(help=f"{RAW}, or {PROCESSED}: those that it samples with.")] = RAW,
+    chat: Annotated[bool, Option("--chat", help="Give each text to the chat template, as a user's message.")] = False,
 ) -> None:
     """Continue each prompt. With --json or --out, give the new tokens and their logprobs too."""
+    keywords = {name: value for name, value in locals().items() if name in SETTINGS}
 
     def line(prompt: Prompt, request: Request, result: Result) -> str:
         if not is_finite(result):
@@ -92,12 +112,15 @@ def generate(
             return _json_line(prompt, failure) if as_json or out else ""
         generation = generation_of(model, request, result)
         if as_json or out:
-            return _json_line(prompt, asdict(generation))
+            fields = asdict(generation)
+            return _json_line(prompt, {name: x for name, x in fields.items() if x is not None or name == "text"})
         return str(generation.token_ids) if generation.text is None else generation.text
 
     given = gather_prompts(prompts, texts, out)
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=options.seed, ignore_eos=ignore_eos
-    )
+    keywords["stop_token_ids"] = whole_numbers("--stop-token-ids", stop_token_ids)
+    params = SamplingParams(**keywords)
+    if logprobs is not None and not (as_json or out):
+        raise InputError("--logprobs shows only in the JSON; add --json or --out")
     with closing(LoadedModel(options)) as model:
-        _run(Job(model, given, model.requests_for_text(given, [params] * len(given)), line), out)
+        work = model.work_to_continue(list(map(_from_user, given)) if chat else given, [params] * len(given))
+        _run(Job(model, *work, line), out)

@@ -4,7 +4,7 @@ python -m samesum.integrations.lm_eval --model samesum --model_args pretrained=.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -23,27 +23,14 @@ from samesum.core.errors import InputError, require_positive, warn
 from samesum.core.model.generation import effective_settings, is_known_setting, listed
 from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.progress import showing_progress
+from samesum.core.serving.params import SamplingParams
 from samesum.core.serving.prompts import Prompt
-from samesum.core.serving.sampling import SamplingParams
-from samesum.core.serving.scheduler import Request, Result
+from samesum.core.serving.requests import Request, Result
 from samesum.engine import Engine, loaded_model
 
 __all__ = ["SamesumLM"]
 
 MAX_GEN_TOKS = 256  # lm-eval's default
-_Decode = Callable[[list[int]], str]
-
-
-def _from_bytes(tokens: list[int]) -> str:
-    return bytes(token for token in tokens if token < 256).decode(errors="replace")
-
-
-def _stopping_at(stops: list[str], decode: _Decode) -> Callable[[Sequence[int]], bool] | None:
-    """It runs on the ranks. A token has at least a byte, so only the last few are decoded."""
-    if not (stops := list(filter(None, stops))):
-        return None
-    last = max(len(stop.encode()) for stop in stops) + 2
-    return lambda tokens: any(map(decode(list(tokens[-last:])).__contains__, stops))
 
 
 @register_model("samesum")
@@ -159,11 +146,14 @@ class SamesumLM(TemplateLM):
                 )
             whole = (context or [self.prefix_token_id]) + continuation
             prompts.append(Prompt(f"request {index}", self._fitting(whole, self.max_length + 1)))
-        results = self._serve(prompts, self._model.requests_to_score(prompts, last_is_free=True), disable_tqdm)
+        whole_requests = self._model.work_to_score(prompts, last_is_free=True).requests
+        endings = [
+            replace(x, context=len(x.prompt) - len(own[2])) for x, own in zip(whole_requests, requests, strict=True)
+        ]
+        results = self._serve(prompts, endings, disable_tqdm)
         answers = []
         for (key, _context, continuation), result in zip(requests, results, strict=True):
-            last = slice(-len(continuation), None)
-            answers.append((math.fsum(result.logprobs[last]), result.best[last] == continuation))
+            answers.append((math.fsum(result.logprobs), result.best == continuation))
             if key is not None:
                 self.cache_hook.add_partial("loglikelihood", key, answers[-1])
         return answers
@@ -189,6 +179,10 @@ class SamesumLM(TemplateLM):
             max_tokens=settings.pop("max_gen_toks"),
             temperature=temperature if sampling else 0.0,
             top_p=settings.pop("top_p", None) or 1.0,
+            top_k=settings.pop("top_k", None) or 0,
+            min_p=settings.pop("min_p", None) or 0.0,
+            repetition_penalty=settings.pop("repetition_penalty", None) or 1.0,
+            stop=list(filter(None, stops)),
             seed=settings.pop("seed", self._model.options.seed if self._has_seed else torch.initial_seed()),
         )
         if params.max_tokens >= self.max_length:
@@ -198,25 +192,16 @@ class SamesumLM(TemplateLM):
             self._model.warn_once(f"these generation settings of a request are not applied: {listed(left_out)}")
         return params, stops
 
-    def _decoder(self) -> _Decode:
-        """It keeps special tokens. The ranks get the bare tokenizer, which spares them the import of transformers."""
-        if self.tokenizer is None:
-            return _from_bytes
-        tokenizer = getattr(self.tokenizer, "backend_tokenizer", self.tokenizer)
-        return lambda tokens: tokenizer.decode(tokens, skip_special_tokens=False)
-
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         settings, prompts = [self._settings(request.args[1]) for request in requests], []
         for index, (request, (params, _)) in enumerate(zip(requests, settings, strict=True)):
             tokens = self._encode(request.args[0], getattr(self.tokenizer, "bos_token", None)) or [self.prefix_token_id]
             prompts.append(Prompt(f"request {index}", self._fitting(tokens, self.max_length - params.max_tokens)))
-        decode, plain = self._decoder(), self._model.requests_for_text(prompts, [params for params, _ in settings])
-        stopping = [
-            replace(x, stops=_stopping_at(stops, decode)) for x, (_, stops) in zip(plain, settings, strict=True)
-        ]
-        results, texts = self._serve(prompts, stopping, disable_tqdm), []
+        plain = self._model.work_to_continue(prompts, [params for params, _ in settings]).requests
+        results, texts = self._serve(prompts, [replace(x, skips_special_tokens=False) for x in plain], disable_tqdm), []
         for request, (_, stops), result in zip(requests, settings, results, strict=True):
-            text = _from_bytes(result.tokens) if self.tokenizer is None else self._text.decode(result.tokens)
+            decode = self._text.bare_decode() if self.tokenizer is None else self._text.decode
+            text = decode(result.tokens, skip_special_tokens=True)
             texts.append(postprocess_generated_text(text or "", stops, self._think_end))
             self.cache_hook.add_partial("generate_until", request.args[:2], texts[-1])
         return texts

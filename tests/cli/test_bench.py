@@ -30,3 +30,16 @@ def test_the_profile_is_a_trace_for_each_rank(samesum, device):
         events = json.loads(Path(f"profile/rank-{rank}.json").read_text())["traceEvents"]
         assert "samesum::linear" in {event.get("name") for event in events}
         assert ("kernel" in {event.get("cat") for event in events}) == (device == "cuda")
+
+
+def test_throughput_has_vllms_format_and_counts_a_prompt_once(samesum):
+    flags = ("--layers", 1, "--device", "cpu", "--prefix-len", 64, "--input-len", 3, "--output-len", 2, "--n", 2)
+    status, out, _ = samesum("bench", "throughput", *flags, "--num-prompts", 3, "--output-json", "out.json")
+    results = json.loads(Path("out.json").read_text())
+    assert status == 0 and re.match(
+        r"Throughput: [\d.]+ requests/s, [\d.]+ total tokens/s, [\d.]+ output tokens/s", out
+    )
+    assert "Total num prompt tokens:  201\nTotal num output tokens:  12\n" in out
+    assert (results["num_requests"], results["total_num_tokens"], results["cached_tokens"]) == (3, 213, 5 * 64)
+    assert results["tokens_per_second"] == 213 / results["elapsed_time"]
+    assert "exceed the context length" in samesum("bench", "throughput", "--input-len", 10**9).err

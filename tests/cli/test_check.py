@@ -22,11 +22,13 @@ def test_the_main_job(samesum, device):
         ("alone", "prefill"),
         ("together", "decode"),
         ("cut", "prefill"),
+        ("shared", "decode"),
     }
     assert {row["passes"] for row in rows} == {"", "sp", "sp+async-tp", "fusion", "sp+fusion", "sp+async-tp+fusion"}
     assert {row["transport"] for row in rows} == ({"gloo"} if device == "cpu" else {"symmetric", "nccl", "gloo"})
     assert {row["features"] for row in rows} == {
-        *("", "graphs", "overlap", "experts", "experts+dispatch", "graphs+overlap+experts+dispatch")
+        *("", "graphs", "overlap", "experts", "experts+dispatch", "graphs+overlap+experts+dispatch"),
+        "graphs+overlap+sharing+preemption",
     }
     assert {row["dp"] for row in rows} == {1, 2}
     assert min(row["compared"] for row in invariant) > 7000 and invariant[0]["compared"] > 100_000
@@ -37,7 +39,7 @@ def test_the_main_job(samesum, device):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_other_dtypes_on_the_gpu(samesum, dtype):
     status, out, _ = samesum("check", "--device", "cuda", "--dtype", dtype, "--tp", "3", "--transport", "symmetric")
-    assert (status, out.count("same bits")) == (0, 14)
+    assert (status, out.count("same bits")) == (0, 15)
 
 
 def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_does_not_differ(samesum, monkeypatch):

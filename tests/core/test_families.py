@@ -14,7 +14,7 @@ from samesum import Engine, InputError, families
 from samesum.core.model import family
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.family import read_spec
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.testing import assert_same_bits
 from tests.checkpoints import FIELDS, logprobs_in, random_model, save_small
 from tests.serving import on_jax, on_torch

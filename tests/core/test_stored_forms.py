@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from samesum import Engine, InputError, jax_reference
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from tests.checkpoints import EXPERTS, FP8_FORMATS, logprobs_in, random_model, save_small, save_tokenizer
 from tests.serving import on_torch
 

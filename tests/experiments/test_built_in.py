@@ -4,18 +4,19 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from importlib import import_module
 from types import SimpleNamespace
 from unittest import SkipTest
 
 import pytest
 
-from samesum import torch_backend
+from samesum import RankError, torch_backend
 from samesum.cli.run import BUILT_IN
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import RECORD
-from samesum.experiments import Context, Experiment, ablation, accumulation, invariance, read_record, run, stress
+from samesum.experiments import Context, Experiment, ablation, accumulation, invariance, jobs, read_record, run, stress
 from samesum.experiments.harness import model_steps, ranks
 from samesum.options import Options
 from tests.commands import ENVIRONMENT, ROOT
@@ -178,9 +179,38 @@ def test_the_kernels_fit_is_checked_on_whole_steps_that_it_never_saw(quick, out)
     assert (check["check"], check["held_out"]) == ("whole step", len(steps))
 
 
+STAND_IN = """
+import os
+SamplingParams = dict
+
+class LLM:
+    def __init__(self, folder, **options):
+        assert os.path.exists(f"{folder}/config.json") and options["load_format"] == "dummy"
+
+    def generate(self, prompts, params, use_tqdm):
+        if os.environ["VLLM_BATCH_INVARIANT"] == os.environ["FAILING_MODE"]:
+            raise ValueError("no such kernel")
+"""
+
+
+def test_jobs_resumes_after_a_peer_fails_without_running_the_other_engines_again(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text(STAND_IN)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}")
+    monkeypatch.setattr(jobs, "version", lambda _: "0")
+    monkeypatch.setattr(jobs, "OURS", {})
+    monkeypatch.setenv("FAILING_MODE", "1")
+    with pytest.raises(RankError, match="no such kernel"):
+        run(jobs.EXPERIMENT, tmp_path, QUICK)
+    monkeypatch.setenv("FAILING_MODE", "0")
+    rows = run(replace(jobs.EXPERIMENT, plot=None), tmp_path, QUICK)
+    assert len(rows) == 8 and all(row["peer_us"] and row["invariant_peer_us"] for row in rows)
+
+
 def test_no_bit_changes_under_stress(tmp_path):
     rows = run(stress.experiment(3, None), tmp_path)
-    assert len(rows) == 6 and all(row["compared"] and row["dispatch"] and not row["differing"] for row in rows)
+    assert len(rows) == 10 and all(row["compared"] and row["dispatch"] and not row["differing"] for row in rows)
+    assert all(row["cached"] and row["preemptions"] and not row["leaked_pages"] for row in rows[6:])
 
 
 def test_overlap_in_a_trace_needs_two_streams():

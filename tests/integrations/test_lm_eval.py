@@ -87,9 +87,12 @@ def test_add_bos_token_adds_one_that_the_tokenizer_would_not(tmp_path):
         assert ours == theirs and (ours[0] == 0) == bool(adding)
 
 
-def test_a_setting_that_is_not_applied_is_named(pair):
-    with pytest.warns(UserWarning, match="repetition_penalty=2.0, colour='red'"):
-        both(pair[:1], "generate_until", ("the", {"max_gen_toks": 2, "repetition_penalty": 2.0, "colour": "red"}))
+def test_a_penalty_is_applied_and_a_setting_that_is_not_is_named(pair):
+    plain, penalised = ({"until": [], "max_gen_toks": 24, "repetition_penalty": penalty} for penalty in (1.0, 2.0))
+    ours, theirs = both(pair, "generate_until", ("the", plain), ("the", penalised))
+    assert ours == theirs and ours[0] != ours[1]
+    with pytest.warns(UserWarning, match="num_beams=2, colour='red'"):
+        both(pair[:1], "generate_until", ("the", {"max_gen_toks": 2, "num_beams": 2, "colour": "red"}))
 
 
 def test_bad_arguments_are_named(pair, folder):

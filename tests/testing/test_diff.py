@@ -11,8 +11,10 @@ from samesum import Engine, InputError, Passes, testing
 from samesum.core.diff.model_ops import OPS, in_sequence
 from samesum.core.diff.runners import RecordingRunner
 from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.serving.dealing import deal
 from samesum.core.serving.prompts import as_prompts
-from samesum.core.serving.scheduler import Request, deal, serve
+from samesum.core.serving.requests import Request
+from samesum.core.serving.scheduler import serve
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
 from samesum.torch_backend.runtime.runner import TorchRunner

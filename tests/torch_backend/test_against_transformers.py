@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.jax_reference import Transformer, float64_logits
 from tests.checkpoints import EXPERTS, random_model
 from tests.serving import on_torch

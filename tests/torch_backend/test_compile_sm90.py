@@ -8,7 +8,17 @@ import torch
 from samesum.core.numerics import trees
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import activation, attention, experts, matmul, norm, quantize, rope, softmax
+from samesum.torch_backend.kernels import (
+    activation,
+    attention,
+    experts,
+    matmul,
+    norm,
+    quantize,
+    rope,
+    softmax,
+    threshold,
+)
 from samesum.torch_backend.kernels.collectives import dispatch, push, staged
 from samesum.torch_backend.kernels.collectives.all_gather_matmul import all_gather_matmul
 from samesum.torch_backend.kernels.collectives.all_reduce_norm import all_reduce_norm
@@ -65,6 +75,12 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
     softmax.logprobs(softmax.softmax_terms(x.float(), softmax.best_logit(x.float(), 0), index, 0))
     softmax.sampling_weights(x.float(), index, index.float())
     assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
+
+
+def test_the_search_for_a_threshold_has_no_spills(kernels):
+    for by_weight in (False, True):
+        threshold.threshold(torch.empty(3, 128256), torch.empty(3, dtype=torch.int64), by_weight)
+    assert not any(sm90.resources(kernel)[1] for kernel in kernels)
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float16, 24), (torch.float32, 64)])

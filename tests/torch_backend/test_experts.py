@@ -6,7 +6,7 @@ import torch
 
 from samesum import Order, Passes
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.jax_reference import ieee
 from samesum.jax_reference.model import experts
 from samesum.testing import assert_same_bits

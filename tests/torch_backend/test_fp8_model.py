@@ -8,7 +8,7 @@ from samesum import Passes
 from samesum.backends import calibrate
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.fp8 import E4M3, SCHEMES
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
 from samesum.torch_backend.nn import CausalLM

@@ -6,7 +6,7 @@ import pytest
 
 from samesum import Order
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.families import AttentionSpec, BlockSpec, MlpSpec
 from tests.checkpoints import save_small
 from tests.serving import assert_errs_like, on_jax, on_torch

@@ -8,7 +8,7 @@ import torch
 
 from samesum import InputError, Passes, RankError, torch_backend
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.families import AttentionSpec, ExpertsSpec, MlpSpec
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import PassBackend, launch, nn

@@ -6,7 +6,7 @@ import torch
 
 from samesum import Passes
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
 from samesum.testing import assert_same_bits

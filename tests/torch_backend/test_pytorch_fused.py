@@ -9,7 +9,7 @@ import torch
 from samesum import Passes
 from samesum import jax_reference as ref
 from samesum.core.numerics.tolerances import compare_within, op_bound
-from samesum.core.serving.scheduler import Request
+from samesum.core.serving.requests import Request
 from samesum.core.serving.settings import Settings
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops, quantize_weight

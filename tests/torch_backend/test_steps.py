@@ -88,14 +88,14 @@ def test_a_padded_row_reaches_no_real_row_and_no_slot_of_the_cache(ranks, device
             TorchRunner(checkpoint, Settings(device=device, tp=2, enforce_eager=flag), group, CACHE)
             for flag in (True, False)
         )
-        for cache in (*eager.caches, *graphed.caches):
+        for cache in (*eager.cache.layers, *graphed.cache.layers):
             cache.fill_(7)
         expected = run(eager, decode(3))
         for value in (0, torch.nan, torch.inf, 1e30):
             if not group.rank:
                 graphed.model.model.embed_tokens.weight[0] = value  # the token that pads
             assert_same_bits(run(graphed, decode(3)), expected)
-            assert_same_bits(torch.stack(graphed.caches), torch.stack(eager.caches))
+            assert_same_bits(torch.stack(graphed.cache.layers), torch.stack(eager.cache.layers))
         return graphed.counts["padding"], graphed.counts["captures"]
 
     assert ranks.run(job, world_size=2) == [(4, 1)] * 2

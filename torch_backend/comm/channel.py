@@ -91,6 +91,10 @@ class Channel:
         self.peers.require_usable()
         self.transport.synchronize()
 
+    def mark(self) -> Callable[[], None]:
+        self.peers.require_usable()
+        return self.transport.mark()
+
     def _family(self) -> Iterator["Channel"]:
         yield self
         for fork in self.forks:

@@ -109,8 +109,17 @@ class Symmetric(Transport):
 
     def synchronize(self) -> None:
         super().synchronize()
+        self.mark()()
+
+    def mark(self) -> Callable[[], None]:
         self._update_deadline()  # for the graphs that are replayed next
-        if expired := self.workspace.expired_wait():
-            peer, number = expired
-            call = self._captured_calls.get(number) or self._recent_calls.get(number, f"call {number}")
-            self.peers.fail(self.peers.stalled(peer, call))
+        expired_wait, reached = self.workspace.expired_wait(), super().mark()
+
+        def wait() -> None:
+            reached()
+            if expired := expired_wait():
+                peer, number = expired
+                call = self._captured_calls.get(number) or self._recent_calls.get(number, f"call {number}")
+                self.peers.fail(self.peers.stalled(peer, call))
+
+        return wait

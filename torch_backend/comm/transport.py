@@ -45,3 +45,11 @@ class Transport(ABC):
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a `synchronize` for the current stream's work so far, which does not wait for what follows."""
+        return (
+            torch.cuda.current_stream(self.device).record_event().synchronize
+            if self.device.type == "cuda"
+            else lambda: None
+        )

@@ -37,6 +37,7 @@ from samesum.torch_backend.ops.vocabulary.in_range import in_range
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs
 from samesum.torch_backend.ops.vocabulary.sampling_weights import sampling_weights
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
+from samesum.torch_backend.ops.vocabulary.threshold import threshold
 
 __all__ = [
     "add_norm",
@@ -78,6 +79,7 @@ __all__ = [
     "spread",
     "sum_experts",
     "swiglu",
+    "threshold",
     "times",
     "turn",
 ]

@@ -31,7 +31,8 @@ class Staging:
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
         for target, x in zip(self._arrays, arrays, strict=True):
             target[...] = x
-        self._buffer.copy_(torch.from_numpy(self._host))
+        host = torch.from_numpy(self._host)  # a pinned copy of it lets the host go on, and fill it again
+        self._buffer.copy_(host.pin_memory() if self._buffer.is_cuda else host, non_blocking=True)
 
 
 class Graphs:

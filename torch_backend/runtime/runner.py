@@ -20,26 +20,24 @@ from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.serving.agreement import Decision, Load, decide
 from samesum.core.serving.batches import BatchArrays, batch_arrays, split_chunks, targets_of
 from samesum.core.serving.memory import bytes_on_ranks, require_host_memory, require_memory
-from samesum.core.serving.sampling import Draw
-from samesum.core.serving.scheduler import CACHE_TOKENS
+from samesum.core.serving.sampling import Draw, Needs
 from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
+from samesum.core.serving.steps import MAX_STEP_TOKENS, CacheSize, Chunk, StepOutput, pages_for
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn import Batch, CausalLM, Experts, Layout, load_weights
-from samesum.torch_backend.nn.attention import new_cache
-from samesum.torch_backend.nn.batch import tables_for
 from samesum.torch_backend.nn.loading import load_updates
 from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
 from samesum.torch_backend.passes.dispatch import Form, RangedModel
 from samesum.torch_backend.ranks.group import Group
+from samesum.torch_backend.runtime.cache import SHORT_CONTEXT, Cache
 from samesum.torch_backend.runtime.calibration import watch_inputs
 from samesum.torch_backend.runtime.graphs import Graphs, Staging, Step
 from samesum.torch_backend.runtime.sampling import next_tokens
 
-SHORT_CONTEXT = 2048  # up to here, one graph and one RoPE table serve all lengths
 HELD_BY_THE_MODEL = ("device", "dtype", "tp", "dp", "enable_expert_parallel", "invariance", "order", "transport")
 IDLE = Load(0, decode=True)
+EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1)
 
 
 class _Prepared(NamedTuple):
@@ -92,14 +90,17 @@ class TorchRunner:
         self._group = group
         self.rank, self.replica = group.rank, group.rank // settings.tp
         settings.check_model(checkpoint.spec)
-        _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens), group)
+        by_memory = group.device.type == "cuda" and not settings.kv_cache_tokens
+        _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.longest if by_memory else size.tokens), group)
         with _reporting_memory(group):
             self.model = _model(checkpoint, settings, group)
         mixtures = sum(isinstance(module, Experts) for module in self.model.modules())
         self._expert_sites = {"experts": mixtures, "dispatch": mixtures * self.model.layout.dispatches}
         self.captures = group.device.type == "cuda" and (group.size == 1 or group.transport == "symmetric")
         self._take(settings)
-        self._size, self._steps = CacheSize(0, 0), 0
+        self.cache, self._steps = Cache(self.model, settings, group), 0
+        # Indexed by a token, it gives that token. After the vocabulary come those that the latest step gave.
+        self._tokens = torch.arange(checkpoint.spec.vocabulary + MAX_STEP_TOKENS, device=group.device)
         self.reserve(size)
 
     def _take(self, settings: Settings) -> None:
@@ -115,24 +116,18 @@ class TorchRunner:
         (other := copy.copy(self))._take(settings)
         return other
 
-    def reserve(self, size: CacheSize) -> None:
-        """Grows the cache, which must hold no request. Graphs know its address, so they are then captured again."""
-        old, spec, group = self._size, self.model.spec, self._group
-        if old.longest and size.pages <= old.pages and size.longest <= old.longest:
-            return
-        doubled = min(2 * old.pages, pages_for(CACHE_TOKENS)) * (size.pages > old.pages)
-        pages = max(size.pages, old.pages, doubled, 1)
-        longest = min(next_power_of_two(max(size.longest, old.longest, SHORT_CONTEXT)), spec.context)
-        self._size = CacheSize(pages, longest)
-        self._graphs = Graphs(group.device, captures=self.captures)
-        self.caches: list[Tensor] = []
+    def reserve(self, size: CacheSize) -> int:
+        """Graphs know the cache's address, so they are captured again if it grows."""
+        group = self._group
         with _reporting_memory(group):
-            self.caches += [new_cache(block.self_attn, pages) for block in self.model.blocks]
-        self._tables = tables_for((block.attention for block in spec.block_counts), longest, group.device)
-        with group.channel.patiently():
-            if group.device.type == "cuda":
-                self._load_kernels(min(self._settings.max_num_batched_tokens, self._size.tokens))
-            group.channel.peers.agree("the end of loading")
+            moved = self.cache.grow(size)
+        if moved:
+            self._graphs = Graphs(group.device, captures=self.captures)
+            with group.channel.patiently():
+                if group.device.type == "cuda":
+                    self._load_kernels(min(self._settings.max_num_batched_tokens, self.cache.size.tokens))
+                group.channel.peers.agree("the end of loading")
+        return self.cache.size.pages
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         with _reporting_memory(self._group):
@@ -147,10 +142,10 @@ class TorchRunner:
         counts, self.counts = self.counts, Counter()
         with launcher.loading_only():
             for tokens in sorted(ends | {min(1 << bits, most) for bits in range(most.bit_length() + 1)}):
-                longest, draw = min(self._size.longest, KEY_BLOCK), Draw(1, 1, 0) if tokens == 1 else None
+                longest, draw = min(self.cache.size.longest, KEY_BLOCK), EVERY_KERNEL if tokens == 1 else None
                 lengths = [min(longest, tokens - first) for first in range(0, tokens, longest)]
                 chunks = [Chunk(0, (0,) * n, (BEST_TOKEN,) * n, (0,), draw) for n in lengths]
-                self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens))
+                self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens))()
         self.counts = counts
 
     def watch_inputs(self) -> dict[str, float]:
@@ -185,6 +180,9 @@ class TorchRunner:
         return [Load(tokens, bool(decode)) for tokens, decode in by_rank[:: self._settings.tp]]
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
+        return self.start(chunks, keep_hidden=keep_hidden)()
+
+    def start(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> Callable[[], StepOutput]:
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         loads = self._loads(Load(tokens, decode=tokens == len(chunks)))
         self.counts["dp"] += sum(load.tokens > 0 for load in loads) > 1
@@ -194,7 +192,7 @@ class TorchRunner:
         """An idle replica still serves its experts."""
         while set(loads := self._loads(IDLE)) != {IDLE}:
             if (decision := decide(loads, self.replica, self._settings)).most:
-                self._run([], decision)
+                self._run([], decision)()
 
     def _page_count(self, chunks: Sequence[Chunk], *, graph: bool) -> int:
         """A graph serves a range of lengths. Our kernel skips pages past a sequence's end, but SDPA reads them."""
@@ -203,23 +201,25 @@ class TorchRunner:
         return next_power_of_two(max(pages, least)) if graph else pages
 
     def _compute(
-        self, form: Form, constants: Sequence[tuple[Tensor, int]], sampling: tuple[bool, bool], inputs: list[Tensor]
+        self, form: Form, constants: Sequence[tuple[Tensor, int]], needs: Needs, inputs: list[Tensor]
     ) -> tuple[Tensor, ...]:
-        """The whole step on the device -> tokens, logprobs, best tokens and hidden states."""
-        *arrays, rows, targets, draws = inputs
-        fields, (samples, nucleus) = len(BatchArrays._fields), sampling
-        batches = []
+        """The whole step on the device -> the fields of a `StepOutput`"""
+        *arrays, rows, targets, draws, seen = inputs
+        fields, cache, batches = len(BatchArrays._fields), self.cache, []
         for index, (host_extents, capacity) in enumerate(constants):
             tokens, *places = arrays[index * fields : (index + 1) * fields]
-            batches += [tokens, Batch._make([*places, host_extents, self._tables, self._size.pages, capacity])]
+            batches += [
+                self._tokens[tokens],
+                Batch._make([*places, host_extents, cache.tables, cache.size.pages, capacity]),
+            ]
         with torch._C._AutoDispatchBelowAutograd():  # spares each op a call into Python
-            halves = form.forward(*batches, self.caches)
+            halves = form.forward(*batches, cache.layers)
         hidden, head = (torch.cat(halves) if len(constants) > 1 else halves)[rows], self.model.lm_head
         parts = [
-            next_tokens(head, states, wanted, own_draws if samples else None, nucleus=nucleus)
-            for states, wanted, own_draws in in_pieces(head.vocabulary, hidden, targets, draws)
+            next_tokens(head, *piece, needs=needs)
+            for piece in in_pieces(head.vocabulary, hidden, targets, draws, self._tokens[seen])
             if len(rows)
-        ] or [(targets, draws[:, 0].float(), targets)]
+        ] or [(targets, draws[:, 0].float(), targets, draws[:, :0].long(), draws[:, :0].float())]
         return *(torch.cat(column) if len(parts) > 1 else column[0] for column in zip(*parts, strict=True)), hidden
 
     def _prepare(self, chunks: Sequence[Chunk], decision: Decision) -> _Prepared:
@@ -229,17 +229,18 @@ class TorchRunner:
             batch_arrays(half, rows, self._page_count(chunks if graph else half, graph=graph), padding_apart=graph)
             for half, (rows, _) in zip(halves, decision.batches, strict=True)
         ]
-        targets = targets_of(chunks, padded=decision.rows * graph)
-        arrays = [*(array for batch in batches for array in batch), *targets]
-        samples = bool(targets.draws[:, 0].any())
-        sampling = (samples, samples and any(chunk.draw.top_p < 1 for chunk in chunks if chunk.draw))
+        page_count = batches[0].pages.shape[1]
+        targets = targets_of(chunks, decision.rows * graph, page_count * KEY_BLOCK * graph)
+        for tokens in (targets.seen, *(batch.tokens for batch in batches)):
+            tokens[tokens < 0] = self.model.spec.vocabulary + ~tokens[tokens < 0]
+        arrays, needs = [*(array for batch in batches for array in batch), *targets], Needs.of(targets.draws)
         constants = [
             (to_torch(batch.extents), ceil_div(most, settings.tp))
             for batch, (_, most) in zip(batches, decision.batches, strict=True)
         ]
         form = self.ranged.form(decision.batches[-1][0], split=decision.split)
-        key = (decision.rows, batches[0].pages.shape[1], sampling)
-        return _Prepared(partial(self._compute, form, constants, sampling), arrays, key, form, len(targets.rows))
+        key = (decision.rows, page_count, needs)
+        return _Prepared(partial(self._compute, form, constants, needs), arrays, key, form, len(targets.rows))
 
     def device_step(self, chunks: Sequence[Chunk]) -> Callable[[], tuple[Tensor, ...]]:
         """A step's work on the device alone, for a caller that repeats or captures it. All replicas get `chunks`."""
@@ -249,10 +250,14 @@ class TorchRunner:
         return partial(compute, Staging(arrays, self._group.device).tensors)
 
     @torch.no_grad()  # a capture in inference mode would make the caller's own captures fail
-    def _run(self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False) -> StepOutput:
+    def _run(
+        self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False
+    ) -> Callable[[], StepOutput]:
+        """It waits for nothing on the device."""
         graph, settings, replica = decision.graph, self._settings, self._group.replica
         compute, arrays, key, form, targets = self._prepare(chunks, decision)
-        self._steps += 1
+        tokens, self._steps = sum(len(chunk.tokens) for chunk in chunks), self._steps + 1
+        wanted = tokens - sum(chunk.targets.count(NO_TARGET) for chunk in chunks)
         with ExitStack() as stack:
             stack.enter_context(_reporting_memory(self._group))
             stack.enter_context(replica.agreed(f"step {self._steps} with {decision.rows} rows and {targets} targets"))
@@ -266,10 +271,16 @@ class TorchRunner:
             outputs = (
                 self._graphs.replay(key, arrays) if graph else compute(Staging(arrays, self._group.device).tensors)
             )
-            for group in dict.fromkeys((self._group, replica)):
-                group.synchronize()
-        tokens = sum(len(chunk.tokens) for chunk in chunks)
+            if not launcher.is_loading_only():
+                self._tokens[self.model.spec.vocabulary :][:wanted] = outputs[0][:wanted]
+            on_host = [x[:wanted].to("cpu", non_blocking=True) for x in outputs[: None if keep_hidden else -1]]
+            marks = [group.channel.mark() for group in dict.fromkeys((self._group, replica))]
         self.counts.update(form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens, graphs=int(graph))
         self.counts.update(self._expert_sites, splits=int(decision.split))
-        wanted = tokens - sum(chunk.targets.count(NO_TARGET) for chunk in chunks)
-        return StepOutput(*(np.array(to_numpy(x[:wanted])) for x in outputs[: 4 if keep_hidden else 3]))
+
+        def wait() -> StepOutput:
+            for reached in marks:
+                reached()
+            return StepOutput(*(np.array(to_numpy(x)) for x in on_host))
+
+        return wait

@@ -57,7 +57,7 @@ class Workspace:
     def set_deadline(self, seconds: float) -> None:
         self.state[DEADLINE].fill_(int(min(seconds, 1e9) * 1e9))
 
-    def expired_wait(self) -> tuple[int, int] | None:
-        """The peer and the call of the first wait that ran out."""
-        error = int(self.state[ERROR])
-        return ((error & 0xFF) - 1, error >> 8) if error else None
+    def expired_wait(self) -> Callable[[], tuple[int, int] | None]:
+        """Once the stream has come this far, it gives the peer and the call of the first wait that ran out."""
+        word = self.state[ERROR].to("cpu", non_blocking=True)
+        return lambda: ((error & 0xFF) - 1, error >> 8) if (error := int(word)) else None

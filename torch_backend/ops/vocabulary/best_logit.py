@@ -11,16 +11,29 @@ def _ordered(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
+def ranking_keys(logits: Tensor, tokens: Tensor) -> Tensor:
+    """int64, in the order of the logits, and among equals with the lowest token on top."""
+    logits = torch.where(logits.isnan(), torch.nan, logits)  # a positive NaN, which beats every number
+    return _ordered(logits.view(torch.int32)).long() << 32 | (0x7FFFFFFF - tokens)
+
+
+def token_of(keys: Tensor) -> Tensor:
+    return 0x7FFFFFFF - (keys & 0x7FFFFFFF)
+
+
+def logit_of(keys: Tensor) -> Tensor:
+    return _ordered((keys >> 32).int()).view(torch.float32)
+
+
 def on_cpu(logits: Tensor, first: int) -> Tensor:
     if not logits.shape[1]:
         return torch.full((len(logits),), torch.iinfo(torch.int64).min)
     top, column = logits.max(dim=1)
-    top = torch.where(top.isnan(), torch.nan, top)  # a positive NaN, which beats every number
-    return _ordered(top.view(torch.int32)).long() << 32 | (0x7FFFFFFF - first - column)
+    return ranking_keys(top, first + column)
 
 
 def below_best(logits: Tensor, best: Tensor) -> Tensor:
-    return logits - _ordered((best >> 32).int()).view(torch.float32)[:, None]
+    return logits - logit_of(best)[:, None]
 
 
 # [T V/r] -> int64 [T], to be maximised over the ranks: the logit's ordered bits, above 2^31 - 1 - token.

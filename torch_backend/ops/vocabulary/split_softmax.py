@@ -6,13 +6,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samesum.core.errors import require_positive_number
+from samesum.core.serving.memory import GPU_LOGITS
 from samesum.torch_backend.ops.collectives.all_gather import all_gather
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
 from samesum.torch_backend.ops.vocabulary.tempered_terms import tempered_terms
 
-LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 28}  # of the whole vocabulary, held at a time
+LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": GPU_LOGITS}  # of the whole vocabulary, held at a time
 
 
 def in_pieces(vocabulary: int, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -30,21 +31,23 @@ class SplitSoftmax(NamedTuple):
     ranks: int = 1
     channel: str = ""
 
+    def gathered(self, own: Tensor) -> Tensor:
+        """[T ...] -> [ranks T ...]"""
+        return own[None] if self.ranks == 1 else all_gather(own, None, self.channel, 0).view(self.ranks, *own.shape)
+
     def best(self, logits: Tensor) -> Tensor:
         """[T V/r] -> `best_logit`'s maximum over the ranks"""
         own = best_logit(logits, self.first)
-        return own if self.ranks == 1 else all_gather(own, None, self.channel, 0).view(self.ranks, len(own)).amax(0)
+        return own if self.ranks == 1 else self.gathered(own).amax(0)
 
-    def _summed(self, terms: Tensor) -> Tensor:
-        if self.ranks == 1:
-            return terms
-        return all_gather(terms, None, self.channel, 0).view(self.ranks, *terms.shape).sum(0)
+    def summed(self, terms: Tensor) -> Tensor:
+        return terms if self.ranks == 1 else self.gathered(terms).sum(0)
 
-    def logprobs(self, logits: Tensor, best: Tensor, tokens: Tensor) -> Tensor:
-        return logprobs(self._summed(softmax_terms(logits, best, tokens, self.first)))
+    def terms(self, logits: Tensor, best: Tensor, tokens: Tensor) -> Tensor:
+        return self.summed(softmax_terms(logits, best, tokens, self.first))
 
     def of_targets(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         temperature, best = require_positive_number("the temperature", temperature), self.best(logits)
         if temperature == 1:
-            return self.logprobs(logits, best, targets)
-        return logprobs(self._summed(tempered_terms(logits, best, targets, self.first, temperature)))
+            return logprobs(self.terms(logits, best, targets))
+        return logprobs(self.summed(tempered_terms(logits, best, targets, self.first, temperature)))

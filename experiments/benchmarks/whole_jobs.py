@@ -1,0 +1,69 @@
+"""Times whole jobs on one engine, in a process of its own: `python -m ... ENGINE FOLDER DEVICE SEED`.
+
+FOLDER has the model's config.json and `jobs.json`, and gets `seconds.json`. Every call has new prompts, so that it
+finds none cached.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+START_UP = "start-up"
+Generate = Callable[..., object]  # of prompts, and vLLM's sampling parameters
+
+
+class Job(NamedTuple):
+    name: str
+    prompts: int
+    length: int
+    new_tokens: int
+    repeats: int = 3
+    sampling: dict[str, Any] = {}  # noqa: RUF012 (a default, and never changed)
+
+
+def _samesum(folder: Path, device: str) -> Generate:
+    from samesum import Engine
+
+    return Engine(folder, load_format="dummy", device=device).generate
+
+
+def _vllm(folder: Path, _: str) -> Generate:
+    """Only RL asks it for the chosen tokens' logprobs. We always give them."""
+    from vllm import LLM, SamplingParams  # type: ignore[import-not-found, unused-ignore]
+
+    model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True)
+
+    def generate(prompts: list[list[int]], **sampling: Any) -> object:
+        params = SamplingParams(**sampling, detokenize=False, logprobs=0 if "n" in sampling else None)
+        return model.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+
+    return generate
+
+
+def main(engine: str, folder: Path, device: str, seed: int) -> None:
+    """The first job ends the start-up. Each other job runs once before it is timed, with few new tokens."""
+    started, random = time.perf_counter(), np.random.default_rng(seed)
+    vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+    first, *jobs = (Job(*fields) for fields in json.loads((folder / "jobs.json").read_text()))
+    generate = {"samesum": _samesum, "vllm": _vllm}[engine](folder, device)
+
+    def timed(job: Job) -> float:
+        prompts, before = random.integers(vocabulary, size=(job.prompts, job.length)).tolist(), time.perf_counter()
+        generate(prompts, **{"temperature": 0.0} | job.sampling, max_tokens=job.new_tokens, ignore_eos=True)
+        return time.perf_counter() - before
+
+    timed(first)
+    seconds = {START_UP: [time.perf_counter() - started]}
+    for job in jobs:
+        timed(job._replace(new_tokens=min(job.new_tokens, 4)))
+        seconds[job.name] = [timed(job) for _ in range(job.repeats)]
+    (folder / "seconds.json").write_text(json.dumps(seconds))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

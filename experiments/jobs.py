@@ -1,0 +1,121 @@
+"""Whole jobs on one GPU beside vLLM, with dummy weights and each engine's defaults."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from samesum.core.errors import RankError
+from samesum.experiments import Context, Experiment, Plot, main
+from samesum.experiments.benchmarks import whole_jobs
+from samesum.experiments.benchmarks.whole_jobs import START_UP, Job
+from samesum.experiments.harness.runner import Case
+
+_LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "max_position_embeddings": 16384,
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 128256,
+    "rope_theta": 5e5,
+    "rms_norm_eps": 1e-5,
+}
+MODELS = {
+    "llama8b": _LLAMA,
+    "qwen3moe": _LLAMA
+    | {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "num_key_value_heads": 4,
+        "vocab_size": 151936,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-6,
+    },
+}
+TINY = _LLAMA | {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 256}
+JOBS = (
+    Job(START_UP, 1, 8192, 2),
+    *(Job(f"latency-{batch}", batch, 32, 128) for batch in (1, 8, 64)),
+    *(Job(f"prefill-{length}", 1, length, 1) for length in (2048, 8192)),
+    Job("throughput", 256, 512, 256, 1, {"temperature": 1.0, "top_p": 0.95}),
+    Job("rollouts", 32, 1024, 256, 1, {"temperature": 1.0, "n": 8}),
+)
+# By column: the engine, and what it gets in its environment.
+OURS = {"ours": ("samesum", dict[str, str]())}
+PEERS = {
+    name: ("vllm", {"VLLM_BATCH_INVARIANT": mode, "VLLM_NO_USAGE_STATS": "1"})
+    for name, mode in (("peer", "0"), ("invariant_peer", "1"))
+}
+
+
+def _is_small(context: Context) -> bool:
+    return context.quick or context.device == "cpu"
+
+
+def _seconds(context: Context, model: str, engine: str, environment: dict[str, str]) -> dict[str, list[float]]:
+    small = [job._replace(prompts=min(job.prompts, 2), length=8, new_tokens=min(job.new_tokens, 2)) for job in JOBS]
+    with tempfile.TemporaryDirectory(prefix="samesum-jobs-") as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS.get(model, TINY)))
+        Path(folder, "jobs.json").write_text(json.dumps(small if _is_small(context) else JOBS))
+        command = [sys.executable, "-m", whole_jobs.__name__, engine, folder, context.device, str(context.seed)]
+        ended = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+        if not (path := Path(folder, "seconds.json")).exists():
+            raise RankError(f"{engine} ended with status {ended.returncode} on {model}:\n{ended.stderr[-2000:]}")
+        return json.loads(path.read_text())
+
+
+def row(context: Context, case: Case) -> dict[str, Any]:
+    has_vllm, samples = find_spec("vllm") is not None, {}
+    for column, how in (OURS | PEERS if has_vllm else OURS).items():
+        by_job = context.once(f"{case['kernel']} {column}", partial(_seconds, context, case["kernel"], *how))
+        samples[column] = [1e6 * seconds for seconds in by_job[case["case"]]]
+    times = {f"{column}_us": statistics.median(own) for column, own in samples.items()}
+    if not has_vllm:
+        return {"kind": "measured", **times, "peer": "skipped: vLLM is not installed", "samples": samples}
+    peers = {"peer": (name := f"vLLM {version('vllm')}"), "invariant_peer": f"{name}, batch-invariant"}
+    return {"kind": "measured", **times, **peers, "samples": samples}
+
+
+def cases(context: Context) -> list[Case]:
+    models = ["tiny"] if _is_small(context) else [context.part] if context.part else list(MODELS)
+    return [{"kernel": model, "case": job.name} for model in models for job in JOBS]
+
+
+EXPERIMENT = Experiment(
+    name="jobs",
+    question="How long do whole jobs take, beside vLLM's default and batch-invariant modes?",
+    cases=cases,
+    row=row,
+    plot=Plot(
+        x="case",
+        y=("ours_us", "peer_us", "invariant_peer_us"),
+        y_label="µs",
+        panels="kernel",
+        bars=True,
+        where={"case": [job.name for job in JOBS[1:]]},
+    ),
+    parts=tuple(MODELS),
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT)

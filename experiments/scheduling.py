@@ -1,0 +1,54 @@
+"""The host's time for a step, by the number of requests that wait. It runs no model."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from samesum.core.numerics.constants import NO_TARGET
+from samesum.core.serving.demand import cache_size
+from samesum.core.serving.params import SamplingParams
+from samesum.core.serving.requests import Request
+from samesum.core.serving.sampling import samplings
+from samesum.core.serving.scheduler import Scheduler
+from samesum.core.serving.settings import Settings
+from samesum.core.serving.steps import Chunk, StepByStep, StepOutput
+from samesum.experiments import Context, Experiment, main
+from samesum.experiments.harness.runner import Case
+
+LENGTH, SETTINGS = 128, Settings(device="cuda")
+
+
+class _NoModel(StepByStep):
+    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
+        rows = np.zeros(sum(chunk.targets[-1] != NO_TARGET for chunk in chunks), int)
+        return StepOutput(rows, rows, rows, rows, rows)
+
+
+def row(context: Context, case: Case) -> dict[str, Any]:
+    """Requests of different lengths end all the time, and one is added for each."""
+    random, steps = np.random.default_rng(context.seed), 20 if context.quick else 1000
+    [sampling] = samplings([()], [SamplingParams(temperature=1)])
+    stem, scheduler, added, samples = (0,) * (LENGTH - 1), Scheduler(_NoModel(), SETTINGS), 0, []
+    scheduler.reserve(cache_size([Request(stem, 256)] * SETTINGS.max_num_seqs, SETTINGS))
+    for _ in range(steps):
+        while len(scheduler.unfinished) < SETTINGS.max_num_seqs + case["waiting"]:
+            scheduler.add(added, Request((added, *stem), int(random.integers(1, 256)), (), sampling))
+            added += 1
+        started = time.perf_counter()
+        scheduler.step()
+        samples.append(1e6 * (time.perf_counter() - started))
+    return {"kind": "measured", "median_us": statistics.median(samples), "mean_us": statistics.fmean(samples)}
+
+
+EXPERIMENT = Experiment(
+    name="scheduling",
+    question="Does the scheduler's time for a step of 256 requests grow with the number that wait?",
+    cases=lambda context: [{"waiting": count} for count in (100, 10_000, 100_000)[: 1 if context.quick else None]],
+    row=row,
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT)

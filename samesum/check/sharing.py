@@ -1,0 +1,53 @@
+"""Feeds a check's prompts through the scheduler, with shared prefixes and a cache that is too small."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from samesum.check.schedules import DECODED, Outcome, Prompts
+from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
+from samesum.core.serving.requests import Request
+from samesum.core.serving.scheduler import Scheduler
+from samesum.core.serving.settings import Settings
+from samesum.core.serving.steps import CacheSize, Chunk, Runner, StepByStep, StepOutput, pages_for
+
+
+def grows_by_a_page(prompt: Sequence[int]) -> bool:
+    """While its last tokens are decoded."""
+    return len(prompt) > KEY_BLOCK and pages_for(len(prompt) - DECODED) < pages_for(len(prompt) - 1)
+
+
+class _Forced(StepByStep):
+    """Makes each request's next token that of its prompt, and keeps each row's latest results."""
+
+    def __init__(self, runner: Runner, prompts: Prompts) -> None:
+        self._runner, self._prompts = runner, prompts
+        self.rows: dict[tuple[tuple[int, ...], int], tuple[np.ndarray, np.ndarray]] = {}
+
+    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
+        forced = [replace(x, targets=self._prompts[x.request][x.start + 1 : x.stop + 1]) for x in chunks]
+        output = self._runner.step(forced, keep_hidden=True)
+        assert output.hidden is not None
+        places = [(self._prompts[x.request], position) for x in chunks for position in range(x.start, x.stop)]
+        self.rows |= zip(places, zip(output.hidden, output.logprobs, strict=True), strict=True)
+        wanted = np.concatenate([chunk.targets for chunk in chunks]) == BEST_TOKEN
+        return StepOutput(*(x[wanted] for x in output if x is not None))
+
+
+def run_shared(runner: Runner, prompts: Prompts, settings: Settings) -> Outcome:
+    """Two copies of the last prompt go first, and cannot both grow. The prompt itself then finds their pages."""
+    started, queued = time.perf_counter(), [prompts[-1], prompts[-1], *reversed(prompts)]
+    scheduler = Scheduler(forced := _Forced(runner, queued), replace(settings, enable_prefix_caching=True))
+    scheduler.reserve(CacheSize(pages_for(len(prompts[-1]) - 1) + 1, len(prompts[-1])))
+    for id, prompt in enumerate(queued):
+        new_tokens = DECODED if id < 2 else 1
+        scheduler.add(id, Request(prompt[:-new_tokens], new_tokens))
+    while scheduler.unfinished:
+        scheduler.step()
+    runner.finish()
+    rows = [forced.rows[prompt, position] for prompt in prompts for position in range(len(prompt) - 1)]
+    counts = {"sharing": scheduler.counts["cached"], "preemption": scheduler.counts["preemptions"]}
+    hidden, logprobs = map(np.array, zip(*rows, strict=True))
+    return Outcome(hidden, logprobs, time.perf_counter() - started, counts)
