@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from samesum.core.errors import InputError
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
+from samesum.core.serving.calls import checked_lengths
 from samesum.jax_reference.functional import add_norm, linear, swiglu
 from samesum.jax_reference.mesh import pgather, psum, psum_scatter, pvary, sharded_norm
 from samesum.jax_reference.sequences import attention, rope
@@ -65,9 +66,11 @@ def tensor_parallel_block(
         raise InputError(
             f"this block needs multiples of {LEAVES} heads and KV heads, and of {LEAVES * MLP_UNIT} MLP columns"
         )
+    if x.shape != (len(x), q.shape[1]) or residual.shape != x.shape:
+        raise InputError(f"x is {list(x.shape)} and the residual {list(residual.shape)}; give [T, {q.shape[1]}] twice")
     if sequence_parallel and len(x) % ranks:
         raise InputError(f"{len(x)} tokens do not divide by {ranks} devices; pad them with one more sequence")
-    leaves, positions = LEAVES // ranks, np.concatenate([np.arange(n) for n in lengths or (len(x),)])
+    leaves, positions = LEAVES // ranks, np.concatenate([np.arange(n) for n in checked_lengths(lengths, len(x))])
 
     def column_parallel(x: Array, weight: Array) -> Array:
         """-> [T leaves n]"""
@@ -91,6 +94,12 @@ def tensor_parallel_block(
 
     tokens, by_leaf, by_column = P(axis_name) if sequence_parallel else P(), P(axis_name), P(None, axis_name)
     specs = (tokens, tokens, P(), by_leaf, by_leaf, by_column, by_column)
-    automatic = Mesh(mesh.devices, mesh.axis_names)  # JAX then moves the arrays to where the specs want them
-    sharded = jax.shard_map(on_device, mesh=automatic, in_specs=specs, out_specs=(tokens, tokens))
-    return sharded(x, residual, norms, _by_leaf(q, k, v), _by_leaf(gate, up), out, down)
+    explicit = mesh.axis_types[mesh.axis_names.index(axis_name)] == AxisType.Explicit
+
+    def placed(spec: P, array: Any) -> Any:
+        """On any other axis, JAX moves the arrays itself."""
+        return jax.sharding.reshard(array, NamedSharding(mesh, spec)) if explicit else array
+
+    q, k, v, gate, up = (placed(P(), weight) for weight in (q, k, v, gate, up))
+    arrays = (x, residual, norms, _by_leaf(q, k, v), _by_leaf(gate, up), out, down)
+    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=(tokens, tokens))(*map(placed, specs, arrays))

@@ -23,10 +23,10 @@ Gradients = dict[str, Array]
 
 
 def checked_like(name: str, array: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    given = on_cpu(array)
+    given = array if isinstance(array, Array) else np.asarray(array)
     if (given.shape, given.dtype) != (shape, dtype):
         raise InputError(f"{name} is {given.dtype}{list(given.shape)}; give {dtype}{list(shape)}")
-    return given
+    return on_cpu(given)
 
 
 def checked_rows(x: ArrayLike) -> Array:

@@ -1,5 +1,6 @@
 """Lets a public function run under `jit`, `vmap`, `scan`, `shard_map` and `grad`, with the bits of its eager call."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -36,7 +37,8 @@ def alike(arrays: Sequence[Array]) -> list[Array]:
     """Whole on each device, and all varying over the same mesh axes, as the gradients will be."""
     axes, alike = frozenset().union(*map(varying_axes, arrays)), []
     for x in arrays:
-        whole = jax.sharding.reshard(x, PartitionSpec()) if any(jax.typeof(x).sharding.spec) else x
+        sharding = jax.typeof(x).sharding
+        whole = jax.sharding.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
         alike.append(lax.pcast(whole, tuple(axes - varying_axes(x)), to="varying"))
     return alike
 
@@ -95,7 +97,7 @@ def _key(option: Any) -> Hashable:
 
 def _staged(function: Callable[..., Any], backward: Backward | None, given: inspect.BoundArguments) -> Any:
     operands: dict[str, Any] = {}
-    options = {}
+    options: dict[str, Any] = {}
     for name, value in given.arguments.items():
         is_array = "Array" in str(annotation := given.signature.parameters[name].annotation)
         if annotation in (Array, Array | None, Mapping[str, Array]) and value is not None:  # our own callers' arrays
@@ -106,8 +108,10 @@ def _staged(function: Callable[..., Any], backward: Backward | None, given: insp
             operands[name] = jnp.asarray(value)
         elif is_array and isinstance(value, Array | np.ndarray | np.generic) and value.dtype.name in DOT_DTYPES:
             operands[name] = jnp.asarray(value)
+        elif isinstance(value, Array | np.ndarray):
+            options[name] = np.array(value)  # a copy: the backward pass is traced later, and kept
         else:
-            options[name] = np.asarray(value) if isinstance(value, Array) else value
+            options[name] = copy.deepcopy(value) if isinstance(value, list) else value
     arrays, structure = jax.tree.flatten(operands)
     shapes = tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
     call = _Call(function, backward, structure, shapes, tuple(map(_key, options.values())), options)

@@ -70,6 +70,34 @@ def test_a_function_that_reads_values_needs_its_results_stated():
     assert jax.jit(from_torch(largest, results=jax.ShapeDtypeStruct((2,), "f")))(jnp.arange(3.0)).tolist() == [2, 2]
 
 
+def test_torch_behaves_as_it_does_outside_jax():
+    assert_same_bits(jax.jit(from_torch(lambda x: x * 0.5))(np.float32([2e-38])), np.float32([2e-38]) / 2)
+    assert from_torch(lambda x: x.topk(2))(jnp.arange(3.0)).indices.tolist() == [2, 1]
+    jax.jit(from_torch(norm := torch.nn.BatchNorm1d(2)))(jnp.eye(2)).block_until_ready()
+    assert norm.num_batches_tracked == 1
+    with torch.inference_mode():
+        assert jax.grad(from_torch(lambda x: x * torch.tensor(3.0)))(jnp.float32(1)) == 3
+    assert not to_jax(torch.ones(2)).committed
+
+
+def stated(function):
+    return from_torch(function, results=lambda x: (x, x))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (jax.grad(lambda x: from_torch(torch.nn.Dropout())(x).sum()), "draws random numbers"),
+        (jax.grad(lambda x: stated(lambda x: (x.detach(), x * 1))(x)[0].sum()), "no gradient for a result"),
+        (stated(lambda x: (x.relu_(), x)), "writes to an argument"),
+        (stated(lambda x: (x.half(), x)), r"is float16\[2\], and float32\[2\] was expected"),
+    ],
+)
+def test_what_would_be_wrong_is_refused_when_it_runs(call, cause):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=cause):
+        jax.block_until_ready(call(jnp.ones(2)))
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [

@@ -34,7 +34,7 @@ from samesum.jax_reference.model.blocks import Linear, Pass
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
 from samesum.jax_reference.model.parameters import Skeleton, parameter, parameters, weights_of
 from samesum.jax_reference.model.traced import transformer
-from samesum.jax_reference.tracing import is_traced
+from samesum.jax_reference.tracing import alike, is_traced
 
 Tokens = Sequence[int] | np.ndarray | Array
 
@@ -92,6 +92,7 @@ class Transformer(Decoder):
         if isinstance(token_ids, str) or not isinstance(token_ids, Iterable):
             raise InputError(f"token_ids is a {type(token_ids).__name__}; give a list of sequences of tokens")
         settings, scales, weights = _settings(self, arithmetic), logit_scales(temperature), checked_weights(self)
+        token_ids = alike([token_ids])[0] if isinstance(token_ids, Array) else token_ids
         sequences = [checked_tokens(self, given, f"token_ids[{index}]") for index, given in enumerate(token_ids)]
         if not any(lengths := tuple(len(tokens) - 1 for tokens in sequences)):
             return [jnp.zeros(0, jnp.float32) for _ in sequences]
@@ -148,6 +149,8 @@ def _logprobs(model: Transformer, tokens: Any, settings: Settings, scales: tuple
 
 def checked_tokens(model: Transformer, token_ids: Tokens, where: str = "token_ids") -> Any:
     """int32 [T]"""
+    if getattr(token_ids, "ndim", 1) > 1:
+        raise InputError(f"{where} has shape {list(np.shape(token_ids))}; give one sequence, or use vmap")
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(token_ids)):
         given = list(token_ids.encode()) if isinstance(token_ids, str) else token_ids
         return np.array(require_fit(where, as_tokens(where, given), model.spec), np.int32)

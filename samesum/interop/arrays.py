@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from samesum.core.errors import InputError
+from samesum.jax_reference.arrays import on_cpu
 from samesum.torch_backend import arrays
 
 
@@ -18,9 +19,10 @@ def _one_to_jax(x: Any) -> Any:
     if x.is_meta or x.layout != torch.strided or hasattr(x, "full_tensor"):
         raise InputError(f"a {type(x).__name__} on {x.device} with layout {x.layout} has no dense values of its own")
     try:
-        return jax.dlpack.from_dlpack(x.detach().resolve_conj().resolve_neg().contiguous())
+        array = jax.dlpack.from_dlpack(x.detach().resolve_conj().resolve_neg().contiguous())
     except RuntimeError as error:
         raise InputError(f"JAX cannot take {arrays.describe(x)} on {x.device}: {error}") from None
+    return on_cpu(array, [array.dtype.name]) if x.is_cpu else array  # uncommitted, so that it can go to a mesh
 
 
 def to_jax(tree: Any) -> Any:

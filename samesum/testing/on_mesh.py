@@ -23,7 +23,12 @@ def _on_all(fn: Callable[[Any], Any], size: int, axis_name: str) -> OnAll:
         return result[None]
 
     run = jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
-    return lambda x: np.asarray(run(x))
+
+    def on_all(x: np.ndarray) -> np.ndarray:
+        with jax.set_mesh(mesh):  # in place of one that the caller has set
+            return np.asarray(run(x))
+
+    return on_all
 
 
 def _use_host_devices(size: int) -> None:

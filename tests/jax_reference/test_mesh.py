@@ -110,6 +110,16 @@ def test_the_blocks_gradients_have_the_same_bits_on_1_and_8_devices():
     assert all(np.isfinite(x).all() and x.any() for x in map(np.float32, jax.tree.leaves(one)))
 
 
+def test_the_block_and_the_model_trace_on_explicit_axes():
+    mesh, model = jax.make_mesh((2,), ("tp",)), reference.Transformer("tiny", layers=1)
+    explicit = partial(block(2, True), mesh=mesh)
+    x, tokens = jax.device_put((INPUTS[0], np.ones((2, 3), np.int32)), jax.NamedSharding(mesh, P("tp")))
+    with jax.set_mesh(mesh):
+        gradient = jax.eval_shape(jax.grad(lambda x: explicit(x, x, WEIGHTS)[0].sum()), x)
+        assert jax.eval_shape(partial(model.logprobs, **EXACT), tokens)[1].shape == (2,)
+    assert gradient.sharding.spec == P("tp", None)
+
+
 def test_the_kit_takes_a_collective_for_shard_map():
     ring, options = partial(reference.psum, axis_name="tp", order="nccl-ring"), {"axis_name": "tp", "shapes": [64]}
     assert testing.reveal_order(ring, 4, **options).name == "nccl-ring"

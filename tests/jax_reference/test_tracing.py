@@ -169,3 +169,15 @@ def test_a_torch_tensor_in_bfloat16_is_an_array_too():
 def test_a_gradient_in_fp8_is_refused_by_name(name):
     with pytest.raises(NotImplementedError, match=f"samesum's {name} has no backward pass in FP8"):
         jax.eval_shape(jax.grad(lambda x: jax.tree.leaves(CALLS[name](x))[-1].astype(jnp.float32).sum()), X[0])
+
+
+def test_an_option_that_is_changed_after_a_call_changes_no_gradient():
+    x, positions = jnp.ones((1, 1, 6)), np.zeros(1, int)
+    _, backward = jax.vjp(lambda x: reference.rope(x, positions), x)
+    positions += 100
+    assert_same_bits(backward(x)[0], x)
+
+
+def test_an_input_that_is_split_over_an_explicit_axis():
+    x = jax.device_put(gaussian((4, 8), "float32"), jax.NamedSharding(jax.make_mesh((2,), ("d",)), P("d")))
+    assert_same_bits(jax.jit(reference.swiglu)(x), reference.swiglu(x))
