@@ -102,6 +102,6 @@ def test_or_it_is_refused(tmp_path, name, contents, cause):
 
 
 def test_a_field_with_no_effect_is_named(tmp_path):
-    (tmp_path / "p.csv").write_text("prompt,max_tokens,stop\na,3,b\n")
-    with pytest.warns(UserWarning, match=r"no effect: stop \(.*line 2\)"):
+    (tmp_path / "p.csv").write_text("prompt,max_tokens,best_of\na,3,b\n")
+    with pytest.warns(UserWarning, match=r"no effect: best_of \(.*line 2\)"):
         assert read_prompts(tmp_path / "p.csv")[0].own == {"max_tokens": 3}
