@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from contextvars import ContextVar
 from typing import Any
 
-from samesum.core.torchrun import is_first_process
+from samesum.core.launchers import is_first_process
 
 LOG_INTERVAL = 30.0  # seconds between two lines, so that short work prints nothing and a log stays readable
 
@@ -50,7 +50,7 @@ _current: ContextVar[Any] = ContextVar("current", default=None)
 @contextmanager
 def showing_progress(*, as_bar: bool = False) -> Iterator[None]:
     """Asks for progress in this thread: a bar on a terminal or if `as_bar`, and otherwise a line now and then."""
-    token = _display.set((_bar if as_bar or sys.stderr.isatty() else _Lines) if is_first_process() else None)
+    token = _display.set(_bar if as_bar or sys.stderr.isatty() else _Lines)
     try:
         yield
     finally:
@@ -59,7 +59,7 @@ def showing_progress(*, as_bar: bool = False) -> Iterator[None]:
 
 def is_watched() -> bool:
     """Whether work that starts now would show its progress."""
-    return _display.get() is not None and _current.get() is None
+    return _display.get() is not None and _current.get() is None and is_first_process()
 
 
 @contextmanager

@@ -55,6 +55,7 @@ class Engine:
         enable_expert_parallel: bool = Options.enable_expert_parallel,
         transport: str | None = Options.transport,
         timeout: float = Options.timeout,
+        launcher: str | None = Options.launcher,
         invariance: str = Options.invariance,
         order: str | Order | None = Options.order,
         size_limit: int | None = Options.size_limit,

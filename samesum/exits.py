@@ -8,11 +8,12 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+from contextvars import copy_context
 from typing import Any, TextIO
 
 from samesum.core.errors import InputError, RankError
+from samesum.core.launchers import is_first_process
 from samesum.core.progress import aside, showing_progress
-from samesum.core.torchrun import is_first_process
 
 
 class _StandardOutput:
@@ -56,7 +57,7 @@ def with_exit_status(command: Callable[[], object]) -> None:
         with warnings.catch_warnings(), redirect_stdout(_StandardOutput(sys.stdout)), showing_progress():
             warnings.showwarning = _print_warning
             try:
-                command()
+                copy_context().run(command)  # what its flags set ends with it
             finally:
                 sys.stdout.flush()
     except MemoryError:

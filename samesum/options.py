@@ -75,6 +75,10 @@ class Options:
     calibration_prompts: Annotated[Path | None, Option(help="Prompts that give fp8-tensor its static scales.")] = None
     transport: Annotated[str | None, Option(help="symmetric, gloo or nccl.", show_default="the fastest")] = None
     timeout: Annotated[float, Option(help="Seconds that a rank waits for a peer.")] = DEFAULT_TIMEOUT
+    launcher: Annotated[
+        str | None,
+        Option(help="own starts the ranks, and external joins srun's.", show_default="external under torchrun"),
+    ] = None
     enable_sp: Annotated[bool | None, Option(help="Sequence parallelism.", show_default="from a width of 8192")] = None
     sp_min_token_num: Annotated[int | None, Option(help="SP runs from this many tokens.", show_default="by size")] = (
         None

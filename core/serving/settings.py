@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from samesum.core.errors import InputError, require_choice, require_positive, require_positive_number
+from samesum.core.launchers import LAUNCHERS
 from samesum.core.model.shards import Shard
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.arithmetics import ARITHMETICS, EXACT, require_arithmetic
@@ -69,6 +70,7 @@ class Settings:
     gpu_memory_utilization: float = 0.9  # the share of a GPU up to which its ranks' caches may fill it
     enable_prefix_caching: bool | None = None  # None: where the batch changes no bit
     timeout: float = DEFAULT_TIMEOUT
+    launcher: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPES)
@@ -87,6 +89,8 @@ class Settings:
                 f"{self.tp} ranks are more than the {LEAVES} leaves; use at most {LEAVES}, or --invariance batch"
             )
         check_ranks(self.ranks, self.device, self.transport, self.timeout)
+        if self.launcher is not None:
+            require_choice("launcher", self.launcher, LAUNCHERS)
         self._check_passes()
         self._check_steps()
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 from unittest import SkipTest
 
-from samesum.core.torchrun import torchrun_size
+from samesum.core.launchers import existing_ranks
 
 Result = TypeVar("Result")
 
@@ -50,8 +50,8 @@ class StandingRanks:
     ) -> list[Result]:
         from samesum.torch_backend import Ranks
 
-        if size > (torchrun_size() or size):
-            raise SkipTest(f"needs {size} ranks, and torchrun started {torchrun_size()}")
+        if size > (existing_ranks() or size):
+            raise SkipTest(f"needs {size} ranks, and torchrun started {existing_ranks()}")
         if self._ranks and (self._ranks.device != device or self._ranks.world_size < size):
             self.close()
         if self._ranks and self._layout != (size, transport, replicas):

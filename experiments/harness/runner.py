@@ -12,9 +12,9 @@ from unittest import SkipTest
 
 from samesum.core.errors import InputError
 from samesum.core.files import require_writable, write_whole
+from samesum.core.launchers import is_first_process
 from samesum.core.progress import progress
 from samesum.core.records import plain, provenance, read_record, record_text
-from samesum.core.torchrun import is_first_process
 from samesum.experiments.harness.plots import Plot
 from samesum.experiments.harness.ranks import STANDING, Result
 from samesum.experiments.harness.sources import Sources

@@ -119,7 +119,7 @@ class Backend:
         return self.settings.arithmetic
 
     def from_first_process(self, value: Value) -> Value:
-        """Under torchrun, where every process calls this, the first one's value."""
+        """Under another launcher, where every process calls this, the first one's value."""
         return value
 
     def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:
@@ -163,7 +163,7 @@ class Backend:
     def serve(
         self, requests: Sequence[Request], on_result: OnResult | None = None, around: Around = nullcontext
     ) -> list[Result]:
-        """Under torchrun, `on_result` hears only of the results of this process's own replica."""
+        """Under another launcher, `on_result` hears only of the results of this process's own replica."""
         ids, wants_results = self.backlog.add(requests), bool(on_result)
 
         def after_step(news: StepNews) -> None:

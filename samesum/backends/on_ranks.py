@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from samesum.backends.backend import Backend, Resident, Value
 from samesum.core.diff.runners import ModelRunner
+from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.arithmetics import BY_CAPABILITY
 from samesum.core.serving.memory import bytes_on_ranks, require_host_memory
@@ -14,7 +15,6 @@ from samesum.core.serving.requests import Request
 from samesum.core.serving.scheduler import Scheduler
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
-from samesum.core.torchrun import torchrun_size
 
 if TYPE_CHECKING:
     from samesum.torch_backend import Group, Ranks
@@ -40,7 +40,11 @@ class OnRanks(Backend):
             from samesum.torch_backend import Ranks
 
             self._ranks = self._ranks or Ranks(
-                settings.ranks, device=settings.device, transport=settings.transport, timeout=settings.timeout
+                settings.ranks,
+                device=settings.device,
+                transport=settings.transport,
+                timeout=settings.timeout,
+                launcher=settings.launcher,
             )
             results = self._ranks.run(
                 lambda group: work(_resident(key, checkpoint, settings, group, size)), replicas=settings.dp
@@ -71,11 +75,11 @@ class OnRanks(Backend):
         return super().device_kind()
 
     def from_first_process(self, value: Value) -> Value:
-        if not torchrun_size():
+        if not (place := existing_place(self.settings.launcher)):
             return value
-        from samesum.torch_backend.ranks.torchrun import from_first_process
+        from samesum.torch_backend.ranks.external import from_first_process
 
-        return from_first_process(value, self.settings.device)
+        return from_first_process(value, place, self.settings.device)
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -83,7 +87,7 @@ class OnRanks(Backend):
             self.by_rank(lambda runner: _torchs(runner).load_weights(checkpoint), CacheSize(0, 0))
 
     def close(self) -> None:
-        _RESIDENT.pop(self._key, None)  # under torchrun, this process is the rank
+        _RESIDENT.pop(self._key, None)  # under another launcher, this process is the rank
         self._loaded = False
         self.start_afresh()
         if self._ranks:

@@ -32,6 +32,7 @@ from samesum.check.schedules import (
 )
 from samesum.check.sharing import run_shared
 from samesum.core.errors import InputError
+from samesum.core.launchers import existing_ranks, require_ranks
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import parameter_count
@@ -41,7 +42,6 @@ from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.tolerances import compare_errors, relative_errors
 from samesum.core.progress import note, progress
 from samesum.core.serving.settings import Settings
-from samesum.core.torchrun import torchrun_size
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.runtime.runner import TorchRunner
 
@@ -276,14 +276,11 @@ def run_check(
     checkpoint: Checkpoint, settings: Settings, tp_sizes: Sequence[int] = (), reference_prompts: int | None = None
 ) -> Report:
     """Checks `settings` at each of `tp_sizes`: by default 1, 2, 3, 4 and 8, as far as the ranks go."""
-    available = torchrun_size()
+    available = existing_ranks(settings.launcher)
     sizes = tp_sizes or [tp for tp in TP_SIZES if tp * settings.dp <= (available or LEAVES)] or [1]
     world_size = available or max(max(sizes) * settings.dp, MAIN_RANKS)
-    if max(sizes) * settings.dp > world_size:
-        raise InputError(
-            f"{max(sizes) * settings.dp} ranks are needed, but torchrun started {available}; raise --nproc-per-node"
-        )
-    with Ranks(world_size, device=settings.device, timeout=settings.timeout) as ranks:
+    require_ranks(max(sizes) * settings.dp, available)
+    with Ranks(world_size, device=settings.device, timeout=settings.timeout, launcher=settings.launcher) as ranks:
         check = _Check(checkpoint, settings, ranks, reference_prompts)
         prompts = check.prompts if settings.ignores_the_batch else check.prompts[: check.sampled]
         by_size = by_size_job(checkpoint, settings, check.prompts[: max(check.sampled, 3)])

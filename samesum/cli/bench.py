@@ -14,12 +14,12 @@ from samesum.backends.on_ranks import OnRanks
 from samesum.cli.flags import Json, with_options
 from samesum.core.errors import InputError
 from samesum.core.files import reporting, require_writable, write_whole
+from samesum.core.launchers import is_first_process
 from samesum.core.progress import progress
 from samesum.core.records import provenance
 from samesum.core.serving.params import SamplingParams
 from samesum.core.serving.prompts import Prompt, as_prompts
 from samesum.core.serving.requests import Request
-from samesum.core.torchrun import is_first_process
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.outputs import stats_of

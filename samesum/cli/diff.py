@@ -21,10 +21,10 @@ from samesum.core.diff.plot import plot_gaps, require_plot_path
 from samesum.core.diff.recordings import Recording, is_recording
 from samesum.core.errors import InputError
 from samesum.core.files import as_text, read_bytes, require_writable
+from samesum.core.launchers import is_first_process
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.serving.prompts import Prompt
-from samesum.core.torchrun import is_first_process
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 

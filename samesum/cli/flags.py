@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 from samesum.core.errors import InputError
+from samesum.core.launchers import COMMANDS_LAUNCHER, existing_place
 from samesum.options import Options
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -23,7 +24,10 @@ def with_options(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., No
 
         @functools.wraps(command)
         def expanded(**flags: Any) -> None:
-            command(Options(**{name: flags.pop(name) for name in shared}), **flags)
+            options = Options(**{name: flags.pop(name) for name in shared})
+            existing_place(options.launcher)  # which refuses an environment that describes no ranks
+            COMMANDS_LAUNCHER.set(options.launcher)
+            command(options, **flags)
 
         parameters = [*own, *shared.values()]
         expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -16,7 +16,17 @@ GROUPS = {
         "max_model_len",
         "seed",
     ],
-    "Ranks": ["backend", "device", "arithmetic", "tp", "dp", "enable_expert_parallel", "transport", "timeout"],
+    "Ranks": [
+        "backend",
+        "device",
+        "arithmetic",
+        "tp",
+        "dp",
+        "enable_expert_parallel",
+        "transport",
+        "timeout",
+        "launcher",
+    ],
     "Order of sums": ["invariance", "order", "size_limit", "order_above"],
     "Graph passes": [
         "enable_sp",

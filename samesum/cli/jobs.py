@@ -14,13 +14,13 @@ from typing import Any
 
 from samesum.core.errors import InputError
 from samesum.core.files import is_stream, open_stream, reporting, write_whole
+from samesum.core.launchers import existing_ranks, is_first_process
 from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.progress import aside, progress
 from samesum.core.serving.journal import Journal
 from samesum.core.serving.prompts import Prompt
 from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.settings import DEFAULT_TIMEOUT
-from samesum.core.torchrun import is_first_process, torchrun_size
 from samesum.loaded import LoadedModel, is_finite
 
 BATCHES_IN_A_WAVE = 4
@@ -41,7 +41,7 @@ class Job:
         model, settings, checkpoint = self.model, self.model.settings, self.model.checkpoint
         files = [path.stat() for path in sorted({stored.path for stored in checkpoint.files.values()})]
         layout = (None if settings.in_leaves else settings.tp, settings.reduction)
-        everything = (replace(settings, timeout=DEFAULT_TIMEOUT), model.options.backend)
+        everything = (replace(settings, timeout=DEFAULT_TIMEOUT, launcher=None), model.options.backend)
         return {
             "the model": (checkpoint.spec, [(x.st_size, x.st_mtime_ns) for x in files] or checkpoint.seed),
             "the prompts": [(x.prompt, prompt.own) for prompt, x in zip(self.prompts, self.requests, strict=True)],
@@ -60,7 +60,7 @@ class Job:
         waves, which count only when whole. So they do where results are heard of only as a call ends.
         """
         settings, left = self.model.settings, [i for i in range(len(self.requests)) if i not in results]
-        in_waves = not settings.keeps_bits_in_any_batch or bool(torchrun_size() and settings.dp > 1)
+        in_waves = not settings.keeps_bits_in_any_batch or bool(existing_ranks(settings.launcher) and settings.dp > 1)
         size = BATCHES_IN_A_WAVE * settings.max_num_seqs * settings.dp if in_waves else len(self.requests)
         shown = progress(self.model.checkpoint.name, len(left), "prompts")
         with shown if len(left) > size else nullcontext(lambda _: None) as advance:

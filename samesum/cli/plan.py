@@ -121,6 +121,7 @@ def _warn_unless_it_fits(plan: dict[str, Any], gib: float) -> None:
         "calibration_prompts",
         "seed",
         "timeout",
+        "launcher",
         "transport",
         "gpu_memory_utilization",
         "enable_prefix_caching",

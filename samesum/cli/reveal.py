@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 from samesum.cli.flags import Json
 from samesum.core.errors import InputError, RankError
+from samesum.core.launchers import is_first_process
 from samesum.core.numerics import trees
 from samesum.core.numerics.orders import Observation, Order
 from samesum.core.records import record_text
-from samesum.core.torchrun import is_first_process
 from samesum.options import whole_numbers
 from samesum.testing import reveal_order
 from samesum.testing.subjects import DEFAULT_DEADLINE

@@ -14,10 +14,10 @@ from samesum.backends.on_ranks import OnRanks
 from samesum.cli.flags import Json, with_options
 from samesum.core.errors import InputError, require_choice
 from samesum.core.files import require_writable, write_whole
+from samesum.core.launchers import is_first_process
 from samesum.core.records import provenance
 from samesum.core.serving.params import SamplingParams
 from samesum.core.serving.prompts import as_prompts
-from samesum.core.torchrun import is_first_process
 from samesum.loaded import LoadedModel, Work
 from samesum.options import Options
 from samesum.outputs import stats_of

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -199,20 +200,44 @@ def test_a_kernel_with_no_source_file_travels(device):
     assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], env=ENVIRONMENT) == b"[7]\n"
 
 
-def test_under_torchrun_every_process_gets_all_results(device, tmp_path):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_under_two_torchrun_agents_every_process_gets_all_results_and_one_starts_its_own(device, tmp_path):
     (script := tmp_path / "script.py").write_text(
         textwrap.dedent(f"""
             import os, pathlib, torch
             from samesum.torch_backend import launch
             def job(group):
                 return group.all_reduce(torch.full((1,), 1.0 + group.rank, device=group.device)).item(), os.getpid()
-            results = [launch(job, size, device={device!r}) for size in (3, 2)]
+            results = [launch(job, size, device={device!r}, transport=how) for size, how in ((3, "gloo"), (2, None))]
             assert results[0][int(os.environ["RANK"])][1] == os.getpid()
+            if os.environ["RANK"] == "1":
+                assert [total for total, pid in launch(job, 2, launcher="own") if pid != os.getpid()] == [3, 3]
             pathlib.Path(os.environ["RANK"]).write_text(str([[total for total, _ in run] for run in results]))
         """)
     )
-    subprocess.run([*TORCHRUN, "--nproc-per-node=3", script], env=ENVIRONMENT, cwd=tmp_path, check=True, timeout=200)
+    both = [*TORCHRUN[:3], "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    agents = [
+        subprocess.Popen(
+            [*both, f"--node-rank={node}", f"--nproc-per-node={2 - node}", script], env=ENVIRONMENT, cwd=tmp_path
+        )
+        for node in range(2)
+    ]
+    assert [agent.wait(200) for agent in agents] == [0, 0]
     assert [(tmp_path / rank).read_text() for rank in "012"] == ["[[6.0, 6.0, 6.0], [3.0, 3.0]]"] * 3
+
+
+def test_a_command_joins_the_ranks_of_srun_and_only_the_first_prints():
+    step = {"JOB_ID": "1", "STEP_ID": "0", "STEP_NUM_TASKS": "2", "STEP_NODELIST": "127.0.0.[1]"}
+    shared = ENVIRONMENT | {f"SLURM_{name}": value for name, value in step.items()} | {"MASTER_PORT": str(free_port())}
+    flags = ["--launcher=external", "--device=cpu", "--layers=1", "--tp=2", "--prompt=ab"]
+    command = [sys.executable, "-m", "samesum", "score", *flags]
+    tasks = [subprocess.Popen(command, env=shared | {"SLURM_PROCID": rank}, stdout=subprocess.PIPE) for rank in "01"]
+    first, second = (task.communicate(timeout=200)[0] for task in tasks)
+    assert first.startswith(b'{"token_ids": [97, 98], "logprobs": [-') and (second, tasks[1].returncode) == (b"", 0)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,17 @@
 """Runs a function on several ranks."""
 
 import math
-import os
 from collections.abc import Callable
 from threading import RLock
 from typing import Any, Self, TypeVar
 
 from samesum.core.errors import InputError
+from samesum.core.launchers import OWN, existing_place, require_ranks
 from samesum.core.serving.settings import DEFAULT_TIMEOUT, check_ranks
-from samesum.core.torchrun import torchrun_size
+from samesum.torch_backend.ranks.external import nodes_of, run_on_existing_ranks
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.ranks.joining import default_transport
 from samesum.torch_backend.ranks.processes import Processes
-from samesum.torch_backend.ranks.torchrun import run_on_existing_ranks
 from samesum.torch_backend.ranks.world import Job
 
 Result = TypeVar("Result")
@@ -21,18 +20,25 @@ Result = TypeVar("Result")
 class Ranks:
     """Ranks that stay up from one `run` to the next, until the context ends.
 
-    On `cuda` each rank gets a GPU; if there are too few, ranks share them under a private MPS daemon. Under torchrun
-    the ranks that exist are used. `transport` is `symmetric`, `gloo` or `nccl`, and defaults to the fastest that
-    applies. A collective waits `timeout` seconds for a peer.
+    On `cuda` each rank gets a GPU; if there are too few, ranks share them under a private MPS daemon. `transport` is
+    `symmetric`, `gloo` or `nccl`, and defaults to the fastest that applies. A collective waits `timeout` seconds for a
+    peer. `launcher="external"` joins the ranks that exist, as the default does under torchrun, and `"own"` starts ours.
     """
 
     def __init__(
-        self, world_size: int, *, device: str = "cpu", transport: str | None = None, timeout: float = DEFAULT_TIMEOUT
+        self,
+        world_size: int,
+        *,
+        device: str = "cpu",
+        transport: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        launcher: str | None = None,
     ) -> None:
         check_ranks(world_size, device, transport, timeout)
         self.world_size, self.device = int(world_size), device
-        self._transport, self._timeout = transport, timeout
+        self._transport, self._timeout, self._place = transport, timeout, existing_place(launcher)
         self._processes: Processes | None = None
+        self._private = launcher == OWN
         self._lock = RLock()  # threads take turns
 
     def __enter__(self) -> Self:
@@ -68,21 +74,21 @@ class Ranks:
         size = self.world_size if world_size is None else world_size
         transport, timeout = transport or self._transport, self._timeout if timeout is None else timeout
         check_ranks(size, self.device, transport, timeout)
-        local_size = int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun_size() else size
-        job = Job(
-            fn, int(size), transport or default_transport(self.device, size, local_size), float(timeout), replicas
-        )
         if replicas < 1 or size % replicas:
             raise InputError(f"{size} ranks do not make {replicas} equal replicas")
-        if job.size > self.world_size:
-            raise InputError(f"{job.size} ranks are more than the {self.world_size} that were started")
+        if size > self.world_size:
+            raise InputError(f"{size} ranks are more than the {self.world_size} that were started")
+        require_ranks(size, place.size if (place := self._place) else None)
         with self._lock:
-            return run_on_existing_ranks(job, self.device) if torchrun_size() else self._run_on_own(job, deadline)
+            nodes = nodes_of(place)[:size] if place else [b""] * size
+            transport = transport or default_transport(self.device, size, nodes.count(nodes[0]))
+            job = Job(fn, int(size), transport, float(timeout), replicas)
+            return run_on_existing_ranks(job, place, self.device) if place else self._run_on_own(job, deadline)
 
     def _run_on_own(self, job: Job, deadline: float) -> list[Any]:
         while not (self._processes and self._processes.reach.admit(job.size, job.transport)):
             self.close()
-            self._processes = Processes(self.world_size, self.device)
+            self._processes = Processes(self.world_size, self.device, private=self._private)
         processes = self._processes
         try:
             return processes.run(job, deadline)
@@ -101,7 +107,8 @@ def launch(
     device: str = "cpu",
     transport: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    launcher: str | None = None,
 ) -> list[Result]:
     """Starts ranks, runs `fn(group)` on each, ends them, and returns the results by rank. See `Ranks`."""
-    with Ranks(world_size, device=device, transport=transport, timeout=timeout) as ranks:
+    with Ranks(world_size, device=device, transport=transport, timeout=timeout, launcher=launcher) as ranks:
         return ranks.run(fn)

@@ -12,7 +12,10 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, cast
 from unittest import SkipTest
 
+import torch
+
 from samesum.core.errors import InputError, RankError
+from samesum.core.launchers import for_own_ranks
 from samesum.core.notes import tell
 from samesum.torch_backend.comm.peers import PATIENCE
 from samesum.torch_backend.ranks.helper import News, Reply, Stopped
@@ -23,7 +26,8 @@ GRACE = 0.3  # seconds to wait, after a rank has lost a peer, for that peer's ow
 
 
 class Processes:
-    def __init__(self, size: int, device: str) -> None:
+    def __init__(self, size: int, device: str, *, private: bool = False) -> None:
+        """`private` ranks belong to a process that may itself be one of another launcher's."""
         ours, theirs = zip(*(Pipe() for _ in range(size + 1)), strict=True)
         self._helper_pipe, *self._pipes = ours
         self.retired, self.reach = False, SymmetricReach(size)
@@ -32,9 +36,14 @@ class Processes:
             f"import gc, os, sys; gc.disable(); sys.path[:] = {list(map(str, sys.path))!r}; "
             f"from samesum.torch_backend.ranks.helper import main; main({device!r}, {fds[0]}, {fds[1:]}); os._exit(0)"
         )
+        environment = for_own_ranks(os.environ, torch.cuda.device_count() if device == "cuda" and private else 0)
         # In a session of its own, Ctrl-C reaches only us, and the helper cleans up undisturbed.
         self._helper = subprocess.Popen(
-            [sys.executable, "-c", program], pass_fds=fds, stdin=subprocess.DEVNULL, start_new_session=True
+            [sys.executable, "-c", program],
+            pass_fds=fds,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            env=environment,
         )
         for pipe in theirs:
             pipe.close()

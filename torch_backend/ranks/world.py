@@ -87,7 +87,7 @@ class World:
             raise InputError("the symmetric transport stays within one node; use nccl")
         if not self._reach.admit(size, transport):
             raise InputError(
-                f"symmetric memory cannot grow from {self._reach.ranks} of torchrun's ranks to {size}; "
+                f"symmetric memory cannot grow from {self._reach.ranks} of the launcher's ranks to {size}; "
                 "run the larger job first, or use nccl"
             )
 
