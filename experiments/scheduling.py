@@ -46,7 +46,7 @@ def row(context: Context, case: Case) -> dict[str, Any]:
 EXPERIMENT = Experiment(
     name="scheduling",
     question="Does the scheduler's time for a step of 256 requests grow with the number that wait?",
-    cases=lambda context: [{"waiting": count} for count in (100, 10_000, 100_000)[: 1 if context.quick else None]],
+    cases=lambda context: [{"waiting": count} for count in ((100, 1000) if context.quick else (100, 10_000, 100_000))],
     row=row,
 )
 

@@ -167,7 +167,7 @@ class Engine:
             "tools": tools,
         }
         require_settings(keywords.keys() - {"params", "use_tqdm"})
-        return self.generate(as_conversations(conversations, **options | dict(chat_template_kwargs or {})), **keywords)
+        return self.generate(as_conversations(conversations, options | dict(chat_template_kwargs or {})), **keywords)
 
     def submit(
         self, prompt: str | Sequence[int] | Mapping[str, Any], *, params: SamplingParams | None = None, **keywords: Any

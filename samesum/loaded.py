@@ -48,12 +48,14 @@ class LoadedModel:
         self.calibration = options.calibration(checkpoint, self.tokenizer)  # empty once it has run
         self.backend = open_backend(options.backend, checkpoint, self.settings)
         self._lock, self._folder, self._warned = RLock(), "", set[str]()
+        self.closings = 0
 
     @property
     def checkpoint(self) -> Checkpoint:
         return self.backend.checkpoint
 
     def close(self) -> None:
+        self.closings += 1  # before the lock, which a loop in another thread would keep taking
         with self._lock:
             self.backend.close()
 
@@ -83,6 +85,8 @@ class LoadedModel:
                 raise InputError(f"stop token {token} is out of range; the vocabulary is 0 to {vocabulary - 1}")
             if own.stop and not self.backend.decode:
                 self.backend.decode = self.tokenizer.bare_decode()
+        if not own.temperature and (own.n > 1 or own.top_k or own.top_p < 1 or own.min_p):
+            self.warn_once("temperature 0 is greedy: n gives copies, and top-k, top-p and min-p have no effect")
         return own
 
     def work_to_continue(
@@ -135,9 +139,11 @@ class LoadedModel:
             self._prepare()
             return self.backend.serve(requests, on_result)
 
-    def advance(self, ids: Container[int]) -> None:
-        """Runs a few steps of the backlog, unless one of these requests has ended."""
+    def advance(self, ids: Container[int], closings: int) -> None:
+        """Runs a few steps of the backlog, unless one of these requests has ended. It undoes no later `close`."""
         with self._lock:
+            if closings != self.closings:
+                raise InputError("the engine was closed; call finished() again to start it and go on")
             if self.backend.backlog.unfinished and self.backend.backlog.first_done(ids) is None:
                 self._prepare()
                 self.backend.advance()

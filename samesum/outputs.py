@@ -1,8 +1,9 @@
 """What an `Engine` gives."""
 
 from dataclasses import dataclass
+from typing import cast
 
-from samesum.core.serving.requests import Request, Result
+from samesum.core.serving.requests import Decode, Request, Result, text_after
 from samesum.loaded import LoadedModel
 
 
@@ -54,7 +55,8 @@ def stats_of(model: LoadedModel) -> Stats:
 def generation_of(model: LoadedModel, request: Request, result: Result) -> Generation:
     tokens, reason = result.tokens, request.stop_reason(result.tokens, model.backend.decode)
     finish_reason, own_reason = "length" if reason is None else "stop", None if reason in request.end_tokens else reason
-    text = model.tokenizer.decode(tokens[:-1] if isinstance(own_reason, int) else tokens)
+    in_text, decode = tokens[:-1] if isinstance(own_reason, int) else tokens, cast(Decode, model.tokenizer.decode)
+    text = text_after(request.prompt, in_text, decode) if model.tokenizer.exists else None
     if text and isinstance(own_reason, str):
         text = text.partition(own_reason)[0]
     top = None if request.top_logprobs is None else result.top

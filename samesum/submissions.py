@@ -32,14 +32,13 @@ class Submissions:
                 self._streams[sampling.stream] = ids.start
         return ids.start
 
-    def _close(self, id: int) -> tuple[range, Request]:
+    def _close(self, id: int) -> None:
         ids, request = self._open.pop(id)
         self._backlog.abort([id])
         if request.sampling and self._streams.get(request.sampling.stream) == id:
             del self._streams[request.sampling.stream]
         if not any(map(self._open.__contains__, reversed(ids))):
             del self._ids[ids.start]
-        return ids, request
 
     def abort(self, given: Any) -> None:
         if (first := whole_number(given)) is None or not 0 <= first <= self._latest:
@@ -49,12 +48,16 @@ class Submissions:
                 self._close(id)
 
     def finished(self) -> Iterator[tuple[int, Generation]]:
+        model, closings = self._model, self._model.closings
         while self._open:
-            self._model.advance(self._open)
+            model.advance(self._open, closings)
             with self._lock:
                 if (id := self._backlog.first_done(self._open)) is None:
                     continue
-                result, (ids, request) = self._backlog.done[id], self._close(id)
-            if error := self._model.not_finite([Prompt(f"request {ids.start}", [])], [result]):
+                result, (ids, request) = self._backlog.done[id], self._open[id]
+                error = model.not_finite([Prompt(f"request {ids.start}", [])], [result])
+                generation = generation_of(model, request, result)
+                self._close(id)  # last, so that an interruption above loses nothing
+            if error:
                 raise NotFiniteError(error, [None])
-            yield ids.start, generation_of(self._model, request, result)
+            yield ids.start, generation

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 
 from samesum import Engine, InputError, SamplingParams
 from tests.checkpoints import save_small, save_tokenizer
@@ -76,11 +78,25 @@ def test_a_stop_ends_the_tokens_and_is_left_out_of_the_text(engine):
     assert (by_token.text, by_token.stop_reason, whole.finish_reason) == (three.text, whole.token_ids[3], "length")
 
 
+def test_a_text_keeps_its_first_space_under_sentencepiece(tmp_path, device):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"▁w{n}": n for n in range(211)}, "▁w0"))
+    words.decoder = tokenizers.decoders.Metaspace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(save_small(tmp_path))
+    with Engine(tmp_path, device=device, layers=1) as engine:
+        with pytest.warns(UserWarning, match="n gives copies"):
+            whole, _ = engine.generate([[1, 2]], max_tokens=2, n=2)
+        assert whole.text == " w{} w{}".format(*whole.token_ids)
+        assert engine.generate([[1, 2]], stop=" w")[0].token_ids == whole.token_ids[:1]
+
+
 def test_chat_applies_the_template(engine):
     messages, expected = [{"role": "user", "content": "the cat"}], engine.generate("user: the cat<eos>the", **SAMPLED)
     assert engine.chat(messages, **SAMPLED) == engine.generate({"messages": messages}, **SAMPLED) == expected
     in_parts = [{"role": "user", "content": [{"type": "text", "text": "the cat"}]}]
     assert engine.chat([in_parts, messages], max_tokens=1)[0].prompt_token_ids == expected[0].prompt_token_ids
+    template = {"chat_template": "{{ tools[0].name }}{{ end }}", "end": " sat"}
+    with_tools = {"messages": messages, "tools": [{"name": "the"}], "chat_template_kwargs": template}
+    assert engine.score(with_tools)[0].token_ids == engine.encode("the sat")
     assert engine.score({"messages": messages})[0].token_ids == engine.encode("user: the cat<eos>")
 
 
@@ -105,8 +121,11 @@ def test_a_slow_request_holds_up_no_turn_and_a_next_turn_finds_its_history(folde
 def test_submitted_requests_outlive_the_ranks_and_a_loop_that_is_left(engine):
     expected = engine.generate([[5]], n=2, **SAMPLED)
     quick, both = engine.submit([6], max_tokens=1), engine.submit([5], n=2, **SAMPLED)
-    assert next(engine.finished())[0] == quick
+    loop = engine.finished()
+    assert next(loop)[0] == quick
     engine.close()
+    with pytest.raises(InputError, match="was closed"):
+        next(loop)
     assert list(engine.finished()) == [(both, sample) for sample in expected]
     with pytest.warns(UserWarning, match="submitted twice with one seed"):
         ids = [engine.submit([5], **SAMPLED) for _ in range(2)]

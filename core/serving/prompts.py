@@ -13,8 +13,9 @@ from samesum.core.serving.params import SETTINGS
 MAX_CHARACTERS_PER_TOKEN = 256
 TEXT_FIELDS = ("prompt", "text")
 TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids")
+CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 _WRITTEN_BY_US = ("finish_reason", "stop_reason", "top_logprobs", "error")
-_KNOWN = {"id", "messages", *TEXT_FIELDS, *TOKEN_FIELDS, *SETTINGS, *_WRITTEN_BY_US}
+_KNOWN = {"id", *CHAT_FIELDS, *TEXT_FIELDS, *TOKEN_FIELDS, *SETTINGS, *_WRITTEN_BY_US}
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def _is_message(given: Any) -> bool:
     return isinstance(given, Mapping) and isinstance(given.get("role"), str)
 
 
-def as_conversation(where: str, given: Any, **options: Any) -> Conversation:
+def as_conversation(where: str, given: Any, options: Mapping[str, Any]) -> Conversation:
     if not isinstance(given, list | tuple) or not given or not all(map(_is_message, given)):
         raise InputError(f'{where}: give the messages as a list of objects with "role" and "content"')
     if lacking := [x["role"] for x in given if x.get("content") is None and not x.get("tool_calls")]:
@@ -61,18 +62,20 @@ def _with_plain_content(where: str, message: Mapping[str, Any]) -> dict[str, Any
     return dict(message, content="\n".join(map(str, parts)))
 
 
-def as_conversations(given: Any, **options: Any) -> list[Prompt]:
+def as_conversations(given: Any, options: Mapping[str, Any]) -> list[Prompt]:
     """One list of messages, or several."""
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         raise InputError(f"the conversations are a {type(given).__name__}; give a list of messages, or a list of those")
     several = [listed] if (listed := list(given)) and isinstance(listed[0], Mapping) else listed
-    return [Prompt(at := f"conversations[{n}]", as_conversation(at, x, **options)) for n, x in enumerate(several)]
+    return [Prompt(at := f"conversations[{n}]", as_conversation(at, x, options)) for n, x in enumerate(several)]
 
 
 def _content(where: str, fields: Mapping[str, Any]) -> str | list[int] | Conversation:
     """Tokens win against text. A generation has the prompt's tokens and the new ones, which make one sequence."""
     if "messages" in fields and not fields.keys() & {*TEXT_FIELDS, *TOKEN_FIELDS}:
-        return as_conversation(where, fields["messages"])
+        if not isinstance(options := fields.get("chat_template_kwargs", {}), Mapping):
+            raise InputError(f"{where}: chat_template_kwargs is {options!r:.40}; give an object")
+        return as_conversation(where, fields["messages"], {"tools": fields.get("tools"), **options})
     tokens = {name: as_tokens(f"{where}: {name}", fields[name]) for name in TOKEN_FIELDS if name in fields}
     if "input_ids" in tokens and (len(tokens) > 1 or 0 in as_tokens(where, fields.get("attention_mask", []))):
         raise InputError(f"{where}: input_ids must be the whole prompt, with no padding and no other tokens")
@@ -102,8 +105,9 @@ def _as_prompt(where: str, given: Any) -> Prompt:
             return Prompt(where, given.decode())
         return Prompt(where, given if isinstance(given, str) else as_tokens(where, given))
     except (InputError, UnicodeDecodeError):
+        each = "a list of prompts, each " if where.endswith("]") else ""
         raise InputError(
-            f"{where} is {given!r:.40}; give a list of prompts, each a text or a list of whole numbers"
+            f'{where} is {given!r:.40}; give {each}a text, a list of whole numbers or {{"messages": [...]}}'
         ) from None
 
 
@@ -112,7 +116,7 @@ def _unused_fields(given: Any) -> set[str]:
         return set()
     names = {str(name) for name, value in given.items() if value is not None}
     second_text = {"text"} if names >= set(TEXT_FIELDS) and not names & set(TOKEN_FIELDS) else set()
-    outranked = names & {"messages"} if names & {*TEXT_FIELDS, *TOKEN_FIELDS} else set()
+    outranked = names & set(CHAT_FIELDS) if names & {*TEXT_FIELDS, *TOKEN_FIELDS} else set()
     return names - _KNOWN - ({"attention_mask"} if "input_ids" in names else set()) | second_text | outranked
 
 

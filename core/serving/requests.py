@@ -11,6 +11,12 @@ class Decode(Protocol):
     def __call__(self, tokens: list[int], *, skip_special_tokens: bool) -> str: ...
 
 
+def text_after(prompt: Sequence[int], tokens: Sequence[int], decode: Decode) -> str:
+    """Decoded alone, the tokens would lose their first space under SentencePiece."""
+    before, whole = (decode([*prompt[-8:], *own], skip_special_tokens=True) for own in ((), tokens))
+    return whole[len(before) :] if whole.startswith(before) else decode(list(tokens), skip_special_tokens=True)
+
+
 @dataclass(frozen=True)
 class Request:
     """Scores the prompt if `max_tokens` is 0, and otherwise continues it: greedily, unless it has `sampling`."""
@@ -21,7 +27,7 @@ class Request:
     sampling: Sampling | None = None
     stop_tokens: tuple[int, ...] = ()
     stop_texts: tuple[str, ...] = ()
-    skips_special_tokens: bool = True  # in the text that `stop_texts` are looked for in
+    stops_as_transformers: bool = False  # in a text that keeps special tokens, and ignores the prompt
     top_logprobs: int | None = None
     context: int = 1  # when scoring: the first tokens, whose logprobs are not wanted
 
@@ -44,7 +50,9 @@ class Request:
         assert decode
 
         def text(part: Sequence[int]) -> str:
-            return decode(list(part), skip_special_tokens=self.skips_special_tokens)
+            if self.stops_as_transformers:
+                return decode(list(part), skip_special_tokens=False)
+            return text_after(self.prompt if len(part) == len(tokens) else (), part, decode)
 
         # A text's start may decode differently, by a space or by the bytes of a cut character.
         window = needed = max(map(len, self.stop_texts)) + 4

@@ -108,14 +108,14 @@ class Job:
         with Journal(out.resolve().with_name(f"{out.resolve().name}.partial"), self._inputs()) as journal:
             results, total = self.model.backend.from_first_process(dict(journal.results)), len(self.requests)
             if results:
-                print(f"resuming: {len(results)} of {total} prompts are done in {journal.path}", file=sys.stderr)
+                print(f"resuming: {len(results)} of {total} results are done in {journal.path}", file=sys.stderr)
             try:
                 self._serve(results, journal.add)
                 if any(map(is_finite, results.values())):
                     write_whole(out, self._text(range(total), results))
             except BaseException:
                 if done := len(journal.results):
-                    print(f"{done} of {total} prompts are kept in {journal.path}; run again to go on", file=sys.stderr)
+                    print(f"{done} of {total} results are kept in {journal.path}; run again to go on", file=sys.stderr)
                 raise
             journal.discard()
         return results

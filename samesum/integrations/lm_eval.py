@@ -198,7 +198,7 @@ class SamesumLM(TemplateLM):
             tokens = self._encode(request.args[0], getattr(self.tokenizer, "bos_token", None)) or [self.prefix_token_id]
             prompts.append(Prompt(f"request {index}", self._fitting(tokens, self.max_length - params.max_tokens)))
         plain = self._model.work_to_continue(prompts, [params for params, _ in settings]).requests
-        results, texts = self._serve(prompts, [replace(x, skips_special_tokens=False) for x in plain], disable_tqdm), []
+        results, texts = self._serve(prompts, [replace(x, stops_as_transformers=True) for x in plain], disable_tqdm), []
         for request, (_, stops), result in zip(requests, settings, results, strict=True):
             decode = self._text.bare_decode() if self.tokenizer is None else self._text.decode
             text = decode(result.tokens, skip_special_tokens=True)
