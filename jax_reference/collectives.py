@@ -25,7 +25,8 @@ _add = jax.jit(ieee.add)
 
 
 def _sum_tile(terms: np.ndarray, how: Sum, dtype: str) -> np.ndarray:
-    padded = np.pad(terms, ((0, 0), (0, TILE - terms.shape[1])))
+    with np.errstate(invalid="ignore"):
+        (padded := np.zeros((len(terms), TILE)))[:, : terms.shape[1]] = terms
     return np.asarray(how.evaluate(list(padded), _add, partial(ieee.jitted_rounded, dtype=dtype)))[: terms.shape[1]]
 
 
@@ -34,7 +35,7 @@ def sum_spans(terms: Array | np.ndarray, spans: Sequence[Span], dtype: str) -> A
     flat = xp.asarray(terms).reshape(len(terms), count := math.prod(terms.shape[1:]))
     if is_staging():
         rounded = partial(ieee.jitted_rounded, dtype=dtype)
-        sums = [how.evaluate(list(flat[:, start:stop]), _add, rounded) for start, stop, how in spans]
+        sums = [how.evaluate(list(to_float64(flat[:, start:stop])), _add, rounded) for start, stop, how in spans]
         return xp.concatenate([*sums, xp.zeros(count - sum(map(len, sums)))]).reshape(terms.shape[1:])
     totals, alike = np.zeros(count), defaultdict(list)
     for start, stop, how in spans:
@@ -49,7 +50,7 @@ def sum_spans(terms: Array | np.ndarray, spans: Sequence[Span], dtype: str) -> A
 def sum_in_order(terms: Any, how: Sum) -> Array:
     """[ranks ...] -> [...], in the terms' dtype."""
     dtype = terms.dtype.name
-    return to_dtype(sum_spans(to_float64(terms), [Span(0, terms[0].size, how)], dtype), dtype)
+    return to_dtype(sum_spans(terms, [Span(0, terms[0].size, how)], dtype), dtype)
 
 
 def sum_and_scatter(terms: Array, order: Order, dtype: str) -> Any:
@@ -79,7 +80,7 @@ def all_reduce(x: ArrayLike, *, order: str | Order = "rank") -> Array:
     """[ranks, ...] -> [...]: the sum that every rank receives."""
     terms = by_rank(x, 1)
     spans = all_reduce_spans(as_order(order), len(terms), terms.size // len(terms), terms.dtype.itemsize)
-    return to_dtype(sum_spans(to_float64(terms), spans, terms.dtype.name), terms.dtype.name)
+    return to_dtype(sum_spans(terms, spans, terms.dtype.name), terms.dtype.name)
 
 
 def _reduce_scatter_backward(grad: Array, x: Array, **_: Any) -> dict[str, Array]:
