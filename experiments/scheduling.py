@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from samesum.core.numerics.constants import NO_TARGET
 from samesum.core.serving.demand import cache_size
 from samesum.core.serving.params import SamplingParams
 from samesum.core.serving.requests import Request
@@ -23,7 +22,7 @@ LENGTH, SETTINGS = 128, Settings(device="cuda")
 
 class _NoModel(StepByStep):
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
-        rows = np.zeros(sum(chunk.targets[-1] != NO_TARGET for chunk in chunks), int)
+        rows = np.zeros(sum(chunk.outputs for chunk in chunks), int)
         return StepOutput(rows, rows, rows, rows, rows)
 
 

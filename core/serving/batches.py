@@ -76,7 +76,7 @@ def targets_of(chunks: Sequence[Chunk], padded: int = 0, longest: int = 0) -> Ta
     """The rows that have a target, and then row 0 again until there are `padded`. `seen` has room for `longest`."""
     tokens = np.array([target for chunk in chunks for target in chunk.targets], np.int64)
     rows = np.flatnonzero(tokens != NO_TARGET)
-    counts = [len(chunk.targets) - chunk.targets.count(NO_TARGET) for chunk in chunks]
+    counts = [chunk.outputs for chunk in chunks]
     missing = max(padded - len(rows), 0)
     draws = np.array([*(chunk.draw or GREEDY for chunk in chunks), GREEDY], np.float64).repeat([*counts, missing], 0)
     ends = zip(chunks, accumulate(counts), strict=True)

@@ -30,7 +30,8 @@ class Demand:
 
     def remove(self, request: Request) -> None:
         self._pages -= pages_for(request.inputs)
-        self._longest *= bool(self._pages)
+        if not self._pages:
+            self._longest = 0
 
     def size(self, idle: int = 0) -> CacheSize:
         """Room for all that may run at once, and for the `idle` pages of earlier requests, up to the largest demand."""

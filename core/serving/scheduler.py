@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
+from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.serving.demand import cache_size
 from samesum.core.serving.pages import Pages, extend_keys
 from samesum.core.serving.requests import Decode, Request, Result
@@ -74,7 +74,7 @@ class Scheduler:
         if chunks:
             rows, stop = [], 0
             for sequence, chunk in zip(scheduled, chunks, strict=True):
-                first, stop = stop, stop + len(chunk.targets) - chunk.targets.count(NO_TARGET)
+                first, stop = stop, stop + chunk.outputs
                 if stop > first:
                     rows.append((sequence, slice(first, stop)))
                     sequence.last_row = stop - 1

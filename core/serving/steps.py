@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.serving.sampling import Draw
 
@@ -31,6 +31,11 @@ class Chunk:
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def outputs(self) -> int:
+        """Its rows in the step's output: one for each target."""
+        return len(self.targets) - self.targets.count(NO_TARGET)
 
 
 class StepOutput(NamedTuple):

@@ -15,7 +15,7 @@ from torch import Tensor
 from samesum.core.diff.recordings import Activation
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
+from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.serving.agreement import Decision, Load, decide
 from samesum.core.serving.batches import BatchArrays, batch_arrays, split_chunks, targets_of
@@ -257,7 +257,7 @@ class TorchRunner:
         graph, settings, replica = decision.graph, self._settings, self._group.replica
         compute, arrays, key, form, targets = self._prepare(chunks, decision)
         tokens, self._steps = sum(len(chunk.tokens) for chunk in chunks), self._steps + 1
-        wanted = tokens - sum(chunk.targets.count(NO_TARGET) for chunk in chunks)
+        wanted = sum(chunk.outputs for chunk in chunks)
         with ExitStack() as stack:
             stack.enter_context(_reporting_memory(self._group))
             stack.enter_context(replica.agreed(f"step {self._steps} with {decision.rows} rows and {targets} targets"))
