@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from samesum.core.errors import InputError
-from samesum.core.model.updates import named_tensors
+from samesum.core.model.updates import gathered, named_tensors
 from samesum.core.numerics.formats import dtype_name
 
 
@@ -18,11 +18,18 @@ def as_numpy(x: Any) -> np.ndarray:
     return np.asarray(x)
 
 
+def is_on_a_gpu(x: Any) -> bool:
+    """A JAX array must lie on only one."""
+    if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
+        return [device.platform for device in x.devices()] == ["gpu"]
+    return getattr(x, "is_cuda", False)
+
+
 def named_arrays(given: Any) -> Iterator[tuple[str, np.ndarray]]:
     """Only one tensor is held whole at a time."""
     for name, tensor in named_tensors(given):
         try:
-            array = as_numpy(tensor)
+            array = as_numpy(gathered(tensor))
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"tensor {name}, a {type(tensor).__name__}, cannot be read: {error}") from None
         yield name, array

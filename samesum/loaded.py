@@ -4,13 +4,15 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Container, Sequence, Sized
+from itertools import chain, islice
 from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple
 
 from samesum.backends import calibrate, open_backend
 from samesum.backends.backend import OnResult
+from samesum.backends.on_ranks import OnRanks
 from samesum.core.arrays import named_arrays
 from samesum.core.diff.model_ops import recordable_tokens
 from samesum.core.diff.recordings import Recording
@@ -18,7 +20,7 @@ from samesum.core.errors import InputError, placed, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.generation import listed
 from samesum.core.model.tokenizer import Tokenizer
-from samesum.core.model.updates import updated
+from samesum.core.model.updates import named_tensors, updated
 from samesum.core.serving.demand import cache_size, require_room
 from samesum.core.serving.params import SETTINGS, SamplingParams, changed
 from samesum.core.serving.prompts import Prompt, tokens_of
@@ -177,7 +179,16 @@ class LoadedModel:
             if count := len(self.backend.backlog.unfinished):
                 raise InputError(f"{count} requests are unfinished on the old weights; let them finish, or abort them")
             self._prepare()
+            pairs = named_tensors(weights)
+            first = list(islice(pairs, 1))
+            pairs = chain(first, pairs)
+            if first and isinstance(self.backend, OnRanks) and self.backend.takes_directly(first[0][1]):
+                return self.backend.hand_over(
+                    pairs, lasting=isinstance(weights, Sized) or hasattr(weights, "state_dict")
+                )
             if not self._folder:
                 self._folder = tempfile.mkdtemp(prefix="samesum-weights-")
                 weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-            self.backend.load_weights(updated(self.checkpoint, named_arrays(weights), Path(self._folder)))
+            self.backend.load_weights(
+                updated(self.checkpoint, named_arrays(pairs if first else ()), Path(self._folder))
+            )

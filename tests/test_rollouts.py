@@ -134,6 +134,18 @@ def test_submitted_requests_outlive_the_ranks_and_a_loop_that_is_left(engine):
     assert not list(engine.finished())
 
 
+def test_the_cache_grows_under_its_graphs_and_keeps_its_pages(device):
+    long = [list(range(1000)) * 3] if device == "cuda" else [LONG * 3]
+    with Engine("tiny", layers=1, device=device) as engine, Engine("tiny", layers=1, device=device) as fresh:
+        first = engine.generate([LONG * 2], max_tokens=3)
+        fresh.generate([[n] * 99 for n in range(300 if device == "cuda" else 0)] + long, max_tokens=1)
+        assert engine.generate(long, max_tokens=3) == fresh.generate(long, max_tokens=3)
+        captures, cached = engine.stats.captures, engine.stats.cached_tokens
+        engine.score([[n] * 99 for n in range(300 if device == "cuda" else 9)])
+        assert engine.generate([LONG * 2], max_tokens=3) == first
+        assert (engine.stats.captures, engine.stats.cached_tokens) == (captures, cached + 64)
+
+
 def test_new_weights_empty_the_cache(folder, device):
     with Engine(folder, device=device) as engine:
         before = engine.generate([LONG * 2], max_tokens=1)

@@ -9,7 +9,7 @@ from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.settings import Settings
 
-GPU_LOGITS = 1 << 28  # that are held at a time
+GPU_LOGITS = 1 << 26  # that are held at a time
 
 
 def _weight_bytes(spec: ModelSpec, dtype: str, pattern: str = "") -> int:
@@ -47,10 +47,9 @@ def require_host_memory(needed: int) -> None:
 
 
 def step_bytes(spec: ModelSpec, settings: Settings) -> int:
-    """A generous estimate of what the largest step takes on a rank: its activations, and the work on its logits."""
-    columns = max(
-        getattr(block.mixer, "chosen", 1) * (8 * spec.width + 3 * block.mixer.width) for block in spec.block_counts
-    )
+    """An estimate of what the largest step takes on a rank: its activations, and the work on its logits."""
+    mixers = (block.mixer for block in spec.block_counts)
+    columns = 4 * spec.width + max(getattr(x, "chosen", 1) * (2 * spec.width + 3 * x.width) for x in mixers)
     tokens = settings.max_num_batched_tokens
     return tokens * columns * DTYPES[settings.dtype].itemsize + 16 * min(tokens * spec.vocabulary, GPU_LOGITS)
 

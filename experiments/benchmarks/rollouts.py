@@ -20,7 +20,7 @@ from samesum.torch_backend import Group
 from samesum.torch_backend.runtime.runner import TorchRunner
 
 CHANGED = "model.layers.0.self_attn.k_proj.weight"  # so a page that outlived its weights would show
-STEPS_IN_A_CALL = 100  # or more
+STEPS_IN_A_CALL = 150  # or more
 ROOMY = CacheSize(256, 8 * KEY_BLOCK)
 PARAMS = (
     SamplingParams(temperature=1),
@@ -32,12 +32,16 @@ Expected = list[list[Result]]  # by call
 
 
 def _requests(steps: int, replica: int) -> list[Request]:
-    """Each call has the same. The first two reach the end of a page together, and the third shares its first page."""
-    random, count = np.random.default_rng(replica), min(steps // 3, 24)
-    stems = random.integers(1000, size=(3, 3 * KEY_BLOCK)).tolist()
+    """Each call has the same. The first two reach the end of a page together, and the third shares its first page.
+
+    Most of the others need a new page soon after they start, which is when one is preempted.
+    """
+    random, count = np.random.default_rng(replica), min(steps // 3, 24) - 1
+    stems = random.integers(1000, size=(3, 4 * KEY_BLOCK)).tolist()
     prompts = [tuple(stems[0][:length]) for length in (KEY_BLOCK - 1, KEY_BLOCK - 1, KEY_BLOCK, KEY_BLOCK)]
-    prompts += [tuple(stems[random.integers(3)][: random.integers(1, 3 * KEY_BLOCK)]) for _ in range(count - 1)]
-    lengths = [3, 3, 1, 1, *random.integers(1, 2 * KEY_BLOCK, size=count - 1).tolist()]
+    ends = random.integers(1, 5, count) * KEY_BLOCK - random.geometric(0.2, count).clip(max=KEY_BLOCK - 1)
+    prompts += [tuple(stems[random.integers(3)][:end]) for end in ends]
+    lengths = [3, 3, 1, 1, *random.integers(1, KEY_BLOCK // 2, size=count).tolist()]
     params = [PARAMS[index % len(PARAMS)] for index in range(len(prompts))]
     parts = zip(prompts, lengths, samplings(prompts, params), params, strict=True)
     return [Request(prompt, n, tuple(range(10)), drawn, top_logprobs=own.logprobs) for prompt, n, drawn, own in parts]
@@ -65,7 +69,7 @@ def plain_calls(group: Group, scheme: str | None, replicas: int, steps: int) -> 
 def stressed_calls(
     group: Group, scheme: str | None, settings: Settings, steps: int, expected: list[Expected]
 ) -> dict[str, int]:
-    size = ROOMY._replace(pages=3 + 5 * (steps >= 6))
+    size = ROOMY._replace(pages=3 + 3 * (steps >= 6))
     runner = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group, size)
     scheduler, requests = Scheduler(runner, settings), _requests(steps, runner.replica)
     random, row = np.random.default_rng(runner.replica), Counter(differing=0, leaked_pages=0)

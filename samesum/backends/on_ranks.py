@@ -1,11 +1,13 @@
 """Runs requests on the PyTorch path."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from samesum.backends.backend import Backend, Resident, Value
+from samesum.core.arrays import is_on_a_gpu
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
@@ -18,8 +20,10 @@ from samesum.core.serving.steps import CacheSize
 
 if TYPE_CHECKING:
     from samesum.torch_backend import Group, Ranks
+    from samesum.torch_backend.runtime.handover import Bucket, Handover
     from samesum.torch_backend.runtime.runner import TorchRunner
 
+NO_CACHE = CacheSize(0, 0)
 _RESIDENT: dict[str, Resident] = {}  # in a rank's process, by the key of their backend
 
 
@@ -30,8 +34,20 @@ class OnRanks(Backend):
         super().__init__(checkpoint, settings, settings.dp)
         self._key, self._loaded = uuid.uuid4().hex, False
         self._ranks: Ranks | None = None
+        self._handover: Handover | None = None
 
     def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
+        if self._handover:
+            if not self._loaded:
+                self._run(lambda _: None, size)
+            try:
+                self._handover.restore(self._deliver)
+            except BaseException:
+                self.start_afresh()
+                raise
+        return self._run(work, size)
+
+    def _run(self, work: Callable[[Resident], Value], size: CacheSize = NO_CACHE) -> list[Value]:
         key, settings, checkpoint = self._key, self.settings, None if self._loaded else self.checkpoint
         try:
             if checkpoint and settings.device == "cpu":
@@ -53,12 +69,14 @@ class OnRanks(Backend):
             self._loaded = False
             self.start_afresh()
             raise
+        if self._handover and not self._loaded:
+            self._handover.ranks_have_started()
         self._loaded = True
         return results
 
     def hardware(self) -> tuple[str, str]:
         """The device's name, and whether its timings are "measured" or "shared"."""
-        return self.on_residents(lambda resident: _torchs(resident.runner).hardware(), CacheSize(0, 0))[0]
+        return self.on_residents(lambda resident: _torchs(resident.runner).hardware(), NO_CACHE)[0]
 
     def trace(self, requests: Sequence[Request], folder: Path) -> list[str]:
         """Serves them under PyTorch's profiler, and gives the file of each rank's Chrome trace."""
@@ -83,8 +101,31 @@ class OnRanks(Backend):
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        if self._handover:
+            self._handover.forget(checkpoint.updates)
         if self._loaded:
-            self.by_rank(lambda runner: _torchs(runner).load_weights(checkpoint), CacheSize(0, 0))
+            self.start_afresh()
+            self._run(lambda resident: _torchs(resident.runner).load_weights(checkpoint))
+
+    def _deliver(self, bucket: "Bucket") -> None:
+        self._run(lambda resident: _torchs(resident.runner).load_tensors(bucket.tensors()))
+
+    def takes_directly(self, tensor: Any) -> bool:
+        return self.settings.device == "cuda" and is_on_a_gpu(tensor)
+
+    def hand_over(self, tensors: Iterable[tuple[str, Any]], *, lasting: bool) -> None:
+        """New weights, with no file. Tensors are `lasting` if asking for the next one cannot change them."""
+        from samesum.torch_backend.runtime.handover import Handover, checked
+
+        given, self._handover = checked(tensors, self.checkpoint, lasting=lasting), self._handover or Handover()
+        self.start_afresh()
+        try:
+            self._handover.send(given, self._deliver)
+        except BaseException:
+            self.close()  # the ranks may have some of them
+            raise
+        updates = {name: stored for name, stored in self.checkpoint.updates.items() if name not in given.pieces}
+        self.checkpoint = replace(self.checkpoint, updates=updates)
 
     def close(self) -> None:
         _RESIDENT.pop(self._key, None)  # under another launcher, this process is the rank

@@ -33,6 +33,7 @@ BUILT_IN = (
     "speed",
     "jobs",
     "scheduling",
+    "crossings",
     "tuning",
 )
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 from unittest import SkipTest
@@ -27,8 +28,12 @@ QUICK = Context(quick=True)
 @pytest.fixture(autouse=True)
 def shared_ranks(cpu_ranks, monkeypatch):
     """Where an experiment would end its ranks, these only drop what they have loaded."""
-    kept_up = SimpleNamespace(device="cpu", world_size=8, run=cpu_ranks.run, close=lambda: cpu_ranks.run(ranks._forget))
-    monkeypatch.setattr(torch_backend, "Ranks", lambda *_, **__: kept_up)
+
+    def kept_up(size, **_):
+        run = partial(cpu_ranks.run, world_size=size)
+        return SimpleNamespace(device="cpu", world_size=8, run=run, close=lambda: cpu_ranks.run(ranks._forget))
+
+    monkeypatch.setattr(torch_backend, "Ranks", kept_up)
     with closing(ranks.STANDING):
         yield
 

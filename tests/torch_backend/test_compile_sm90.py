@@ -74,6 +74,7 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
     rope.rope(x, index, index, table, table, x[0, :80], x[1, :80], 1e-5, cache)
     softmax.logprobs(softmax.softmax_terms(x.float(), softmax.best_logit(x.float(), 0), index, 0))
     softmax.sampling_weights(x.float(), index, index.float())
+    softmax.kept_sums(x.float(), index, index.float(), index, 512)
     assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
 
 

@@ -122,9 +122,9 @@ def test_rope_fills_only_its_slots(device, dtype, normed):
 @pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 128), ("float16", 24), ("float32", 64)])
 def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, size):
     """This rank holds 4 of 6 heads, so one KV head has only one of its three queries. Stale entries are NaN."""
-    sequences = [(45, 1040), (1, 1), (3, 64), (19, 19), (2, 513)]  # new tokens, length
-    cache, pages = np.full((40, 2, 2, 64, size), np.nan, dtype), np.zeros((len(sequences), 17), np.int32)
-    free, queries, expected = iter(np.random.default_rng(0).permutation(40)), [], []
+    sequences = [(1, 513), (45, 1040), (1, 1), (3, 64), (19, 19), (2, 513)]  # new tokens, length
+    cache, pages = np.full((50, 2, 2, 64, size), np.nan, dtype), np.zeros((len(sequences), 17), np.int32)
+    free, queries, expected = iter(np.random.default_rng(0).permutation(50)), [], []
     for index, (count, length) in enumerate(sequences):
         q, kv = gaussian((count, 6, size), dtype, index, scale=3), gaussian((length, 2, 2, size), dtype, 10 + index)
         for first in range(0, length, 64):
@@ -159,7 +159,7 @@ def test_the_specialised_attention_has_the_bits_of_the_triton_kernel(monkeypatch
         q = to_torch(gaussian((counts.sum(), 3 * group, size), dtype, 1, scale=3), "cuda")
         return ops.attention(q, cache, extents.cuda(), extents, pages, group, 0, score_scale(size))
 
-    steps = (np.minimum(lengths, 1111), np.ones_like(lengths))
+    steps = (np.minimum(lengths, 1111), np.ones_like(lengths), np.array([1, 1, 32, 1, 2048, 33]))
     specialised = list(map(attend, steps))
     monkeypatch.setattr("samesum.torch_backend.kernels.attention.takes", lambda _: False)
     for counts, actual in zip(steps, specialised, strict=True):

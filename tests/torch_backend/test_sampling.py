@@ -40,6 +40,17 @@ def test_samples_follow_the_distribution_and_ties_stay_in(device, settings, expe
     assert (abs(np.bincount(tokens.tolist(), minlength=5) / count - expected) <= 4 * np.sqrt(expected / count)).all()
 
 
+def test_a_draw_by_tiles_finds_the_token_of_one_running_sum(device):
+    logits, draws = to_torch(gaussian((60, 4100), "float32"), device), draws_for([SamplingParams(temperature=1)] * 60)
+    logits[:20, :4096] -= 9
+    draws[:2, Draw._fields.index("uniform")] = 0, 1
+    draw, best = Draw(*to_torch(draws, device).T), ops.best_logit(logits, 0)
+    running = to_numpy(ops.sampling_weights(logits, best, draw.scale.float())).cumsum(axis=1)
+    points = np.minimum((to_numpy(draw.uniform) * running[:, -1]).astype(int), running[:, -1] - 1)
+    tokens = sample(logits, best, draw, Needs.of(draws)).tokens.tolist()
+    assert tokens == (running <= points[:, None]).sum(axis=1).tolist() and {x // 2048 for x in tokens} == {0, 1, 2}
+
+
 @pytest.mark.parametrize("by_weight", [False, True])
 def test_the_threshold_is_the_one_that_a_sort_gives(device, by_weight):
     random = np.random.default_rng(0)

@@ -6,6 +6,7 @@ dtype, and their sum is a dot with ones. Segments are folded left to right in fp
 and by a second kernel in decode, where they run in parallel. A tile's rows are the (token, head) pairs of one KV head.
 """
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -47,14 +48,14 @@ def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE:
     return Softmax(top, tl.max(sums, axis=1, keep_dims=True), acc)
 
 
-@triton.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "tiles"])
+@triton.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "first_sequence", "tiles"])
 def _attention(
-    queries, cache, extents, pages, page_stride, out, parts, heads, kv_heads, skipped, tiles, scale,
+    queries, cache, extents, pages, page_stride, out, parts, heads, kv_heads, skipped, first_sequence, tiles, scale,
     GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """A sequence has `tiles` programs: its tiles of rows, or with `parts`, the segments of its one token."""
     chaining.follow_and_lead()
-    sequence, kv = tl.program_id(0) // tiles, tl.program_id(1)
+    sequence, kv = first_sequence + tl.program_id(0) // tiles, tl.program_id(1)
     tile = tiles - 1 - tl.program_id(0) % tiles  # the longest first
     first, count, length = (
         tl.load(extents + 3 * sequence),
@@ -124,29 +125,34 @@ def attention(
     skipped: int,
     scale: float,
 ) -> torch.Tensor:
-    tokens, heads, size = q.shape
-    out = q.new_empty((tokens, heads * size))
+    """The sequences of one token that come first take the decode kernel, and all after them the prefill kernel."""
+    (tokens, heads, size), counts, kv_heads = q.shape, host_extents.numpy()[:, 1], cache.shape[2]
+    q, out, padded = q.contiguous(), q.new_empty((tokens, heads * size)), max(next_power_of_two(size), 16)
     if not out.numel():
         return out
-    padded, kv_heads, longest = max(next_power_of_two(size), 16), cache.shape[2], int(host_extents.numpy()[:, 1].max())
-    if longest > 1 and takes(cache):
-        prefill.attention(q.contiguous(), cache, extents, pages, out, longest, group, skipped, scale)
-        return out
-    if longest == 1:
-        rows, tiles = max(next_power_of_two(group), 16), ceil_div(pages.shape[1] * KEY_BLOCK, KEY_SEGMENT)
-        parts = q.new_empty((tokens, heads, tiles, padded + 16), dtype=torch.float32)
-    else:
-        rows, parts = 16 if q.itemsize == 4 else 64, None
-        tiles = ceil_div(longest * group, rows)
-    if parts is not None and takes(cache) and group <= decode.MOST_HEADS:
-        decode.segments(q.contiguous(), cache, extents, pages, parts, group, skipped, scale)
-    else:
+    decoded = int(np.argmax(np.append(counts, 0) != 1))
+
+    def in_triton(sequences: range, rows: int, tiles: int, parts: torch.Tensor | None) -> None:
         launcher.run(
-            _attention, (len(extents) * tiles, kv_heads),
-            q.contiguous(), cache, extents, pages, pages.stride(0), out, parts, heads, kv_heads, skipped, tiles,
+            _attention, (len(sequences) * tiles, kv_heads),
+            q, cache, extents, pages, pages.stride(0), out, parts, heads, kv_heads, skipped, sequences.start, tiles,
             scale, group, size, padded, rows, num_warps=4, num_stages=1 if q.itemsize == 4 else 3, **chaining.early(),
         )  # fmt: skip
-    if parts is not None:
-        arguments = (parts, extents, out, heads, tiles, size, padded)
-        launcher.run(_fold_segments, (len(extents), heads), *arguments, num_warps=1, **chaining.early())
+
+    if decoded:
+        segments = ceil_div(pages.shape[1] * KEY_BLOCK, KEY_SEGMENT)
+        if decoded < len(counts):  # a prompt may be far longer, and no graph takes such a step
+            segments = max(ceil_div(int(host_extents.numpy()[:decoded, 2].max()), KEY_SEGMENT), 1)
+        parts = q.new_empty((decoded, heads, segments, padded + 16), dtype=torch.float32)
+        if takes(cache) and group <= decode.MOST_HEADS:
+            decode.segments(q, cache, extents, pages, parts, group, skipped, scale)
+        else:
+            in_triton(range(decoded), max(next_power_of_two(group), 16), segments, parts)
+        arguments = (parts, extents, out, heads, segments, size, padded)
+        launcher.run(_fold_segments, (decoded, heads), *arguments, num_warps=1, **chaining.early())
+    if (others := range(decoded, len(counts))) and takes(cache):
+        prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale)
+    elif others:
+        rows = 16 if q.itemsize == 4 else 64
+        in_triton(others, rows, ceil_div(int(counts.max()) * group, rows), None)
     return out

@@ -14,7 +14,7 @@ import triton.language as tl
 from samesum.core.numerics import trees
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
 from samesum.torch_backend.kernels.functions import LOG2_E, exp2, negative_zero, pairwise_sum
 from samesum.torch_backend.kernels.softmax import ranking_keys
@@ -25,6 +25,7 @@ _LEAST_KEY = tl.constexpr(-(2**63))
 
 @triton.jit
 def _route(logits, real, routes, experts, scale, CHOSEN: tl.constexpr, NORMALISED: tl.constexpr, PADDED: tl.constexpr):
+    chaining.follow_and_lead()
     row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
     x = tl.load(logits + row * experts + ids, ids < experts, other=-float("inf"))
     keys, taken = ranking_keys(x, ids), ids < 0
@@ -46,6 +47,7 @@ def _pair_ids(routes, index, pairs, CHOSEN: tl.constexpr):
 @triton.jit(do_not_specialize=["pairs", "first", "count"])
 def _sort_pairs(routes, places, bounds, pairs, first, count, CHOSEN: tl.constexpr, TILE: tl.constexpr):
     """A program for each expert. The first also marks the pairs that are not ours."""
+    chaining.follow_and_lead()
     expert, place = tl.program_id(0), 0
     for start in range(0, pairs, TILE):
         ids = _pair_ids(routes, start + tl.arange(0, TILE), pairs, CHOSEN) - first
@@ -64,6 +66,7 @@ def _sort_pairs(routes, places, bounds, pairs, first, count, CHOSEN: tl.constexp
 
 @triton.jit
 def _spread(x, places, out, width, CHOSEN: tl.constexpr, TILE: tl.constexpr):
+    chaining.follow_and_lead()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     values = tl.load(x + token * width + columns, columns < width)
     for slot in tl.static_range(CHOSEN):
@@ -76,6 +79,7 @@ def _sum_experts(
     outputs, places, routes, out, width, borders, PLAN: tl.constexpr, CHOSEN: tl.constexpr, TILE: tl.constexpr
 ):
     LEAVES: tl.constexpr = len(borders) - 1
+    chaining.follow_and_lead()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     ids, terms, leaves = (), (), ()
     for slot in tl.static_range(CHOSEN):
@@ -95,22 +99,22 @@ def route(logits: torch.Tensor, real: torch.Tensor, chosen: int, normalised: boo
     (tokens, experts), routes = logits.shape, logits.new_empty((len(logits), 2 * chosen), dtype=torch.int32)
     launcher.run(
         _route, (tokens,), logits.contiguous(), real, routes, experts, scale, chosen, normalised,
-        next_power_of_two(experts), num_warps=1,
+        next_power_of_two(experts), num_warps=1, **chaining.early(),
     )  # fmt: skip
     return routes
 
 
 def sort_pairs(routes: torch.Tensor, first: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     places, bounds = routes.new_empty((len(routes), routes.shape[1] // 2)), routes.new_empty(max(count, 1) + 1)
-    launcher.run(
-        _sort_pairs, (len(bounds) - 1,), routes, places, bounds, places.numel(), first, count, places.shape[1], TILE
-    )
+    arguments = (routes, places, bounds, places.numel(), first, count, places.shape[1], TILE)
+    launcher.run(_sort_pairs, (len(bounds) - 1,), *arguments, **chaining.early())
     return places, bounds
 
 
 def spread(x: torch.Tensor, places: torch.Tensor, most: int) -> torch.Tensor:
     (tokens, width), out = x.shape, x.new_empty((len(x) * most, x.shape[1]))
-    launcher.run(_spread, (tokens, ceil_div(width, TILE)), x.contiguous(), places, out, width, places.shape[1], TILE)
+    arguments = (x.contiguous(), places, out, width, places.shape[1], TILE)
+    launcher.run(_spread, (tokens, ceil_div(width, TILE)), *arguments, **chaining.early())
     return out
 
 
@@ -119,17 +123,6 @@ def sum_experts(
 ) -> torch.Tensor:
     (tokens, chosen), width, leaves = places.shape, outputs.shape[1], len(borders) - 1
     out, tree = outputs.new_empty((tokens, width)), plan(Sum(trees.pairwise(leaves), narrow=True), leaves)
-    launcher.run(
-        _sum_experts,
-        (tokens, ceil_div(width, TILE)),
-        outputs,
-        places,
-        routes,
-        out,
-        width,
-        tuple(borders),
-        tree,
-        chosen,
-        TILE,
-    )
+    arguments = (outputs, places, routes, out, width, tuple(borders), tree, chosen, TILE)
+    launcher.run(_sum_experts, (tokens, ceil_div(width, TILE)), *arguments, **chaining.early())
     return out

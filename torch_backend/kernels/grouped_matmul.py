@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.torch_backend.kernels import launcher, products
+from samesum.torch_backend.kernels import chaining, launcher, products
 from samesum.torch_backend.kernels.products import tile_product
 from samesum.torch_backend.kernels.tiles import grouped_tile
 
 
 @triton.jit(do_not_specialize=["m", "experts", "steps"])
 def _grouped_matmul(x, w, extras, out, bounds, m, n, experts, borders, steps, PADDED: tl.constexpr, TILE: tl.constexpr):
+    chaining.follow_and_lead()
     column_tiles, ids = tl.cdiv(n, TILE.columns), tl.arange(0, PADDED)
     row_tile, column = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * TILE.columns
     counts = tl.load(bounds + ids + 1, ids < experts, other=0) - tl.load(bounds + ids, ids < experts, other=0)
@@ -43,5 +44,6 @@ def grouped_linear(
         launcher.run(
             _grouped_matmul, (min(m // tile.rows + experts, m) * ceil_div(n, tile.columns),),
             *factors, out, bounds, m, n, experts, borders, steps, next_power_of_two(experts), **tile.options,
+            **chaining.early(),
         )  # fmt: skip
     return out

@@ -37,8 +37,9 @@ def ranking_keys(x, ids):
 
 @triton.jit
 def _fixed_point_exp2(x):
+    """Whole numbers, in fp32."""
     terms = exp2(x, False) * _ONE
-    return tl.where(terms < _WHOLE, (terms + _WHOLE) - _WHOLE, terms).to(tl.int64)
+    return tl.where(terms < _WHOLE, (terms + _WHOLE) - _WHOLE, terms)
 
 
 @triton.jit
@@ -46,6 +47,15 @@ def _sampling_weights(logits, best, scales, out, width, TILE: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     shifted = tl.load(logits + row * width + columns, columns < width) - _largest_logit(tl.load(best + row))
     tl.store(out + row * width + columns, _fixed_point_exp2(shifted * tl.load(scales + row)), columns < width)
+
+
+@triton.jit
+def _kept_sums(logits, best, scales, lightest, out, width, TILE: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    shifted = tl.load(logits + row * width + columns, columns < width) - _largest_logit(tl.load(best + row))
+    weights = _fixed_point_exp2(shifted * tl.load(scales + row)).to(tl.int64)
+    kept = tl.where((columns < width) & (weights >= tl.load(lightest + row)), weights, 0)
+    tl.store(out + row * tl.num_programs(1) + tl.program_id(1), tl.sum(kept))
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -60,7 +70,7 @@ def _softmax_terms(logits, best, tokens, out, width, first, TILE: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
     shifted = x - _largest_logit(tl.load(best + row))
-    tl.atomic_add(out + 2 * row, tl.sum(_fixed_point_exp2(shifted * LOG2_E)), sem="relaxed")
+    tl.atomic_add(out + 2 * row, tl.sum(_fixed_point_exp2(shifted * LOG2_E).to(tl.int64)), sem="relaxed")
     chosen = (columns < width) & (first + columns == tl.load(tokens + row))
     tl.store(out + 2 * row + 1 + 0 * columns, shifted.to(tl.int32, bitcast=True), chosen)
 
@@ -88,17 +98,21 @@ def softmax_terms(logits: torch.Tensor, best: torch.Tensor, tokens: torch.Tensor
     return out
 
 
-def sampling_weights(logits: torch.Tensor, best: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    (rows, width), out = logits.shape, best.new_empty(logits.shape)
+def sampling_weights(
+    logits: torch.Tensor, best: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype = torch.int64
+) -> torch.Tensor:
+    (rows, width), out = logits.shape, best.new_empty(logits.shape, dtype=dtype)
+    grid = (rows, ceil_div(width, TILE))
+    launcher.run(_sampling_weights, grid, logits.contiguous(), best, scales.contiguous(), out, width, TILE)
+    return out
+
+
+def kept_sums(
+    logits: torch.Tensor, best: torch.Tensor, scales: torch.Tensor, lightest: torch.Tensor, tile: int
+) -> torch.Tensor:
+    out = best.new_empty(grid := (len(logits), ceil_div(width := logits.shape[1], tile)))
     launcher.run(
-        _sampling_weights,
-        (rows, ceil_div(width, TILE)),
-        logits.contiguous(),
-        best,
-        scales.contiguous(),
-        out,
-        width,
-        TILE,
+        _kept_sums, grid, logits.contiguous(), best, scales.contiguous(), lightest.contiguous(), out, width, tile
     )
     return out
 

@@ -1,7 +1,7 @@
 """Fills a module's parameters with this rank's parts of whole tensors. A module's path gives its tensors' names."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -164,9 +164,29 @@ def load_weights(
         warn(f"the module has no use for these tensors, and they are left out: {some_of(unused)}")
 
 
+def _update_linear(reader: Reader, layer: Linear, path: str, names: Container[str]) -> None:
+    like, columns, stop = layer.weight.new_empty(0, dtype=layer.layout.dtype), _slice(layer.columns), 0
+    for name, part in zip(saved_names(layer, path), layer.parts, strict=True):
+        rows, first, stop = _slice(part.rows), stop, stop + len(part.rows)
+        if f"{name}.bias" in names and layer.bias is not None:
+            layer.bias[first:stop] = reader.read(f"{name}.bias", like, rows, WHOLE, layer.bias_scale)
+        if f"{name}.weight" not in names:
+            continue
+        if layer.scheme and layer.scales is not None:
+            layer.weight[first:stop], scales = read_in_fp8(reader, name, layer.scheme, like, rows, columns)
+            each = 1 if len(layer.scales) == len(layer.weight) else BLOCK
+            layer.scales[first // each : stop // each] = scales[::each]
+        else:
+            layer.weight[first:stop] = reader.read(f"{name}.weight", like, rows, columns)
+
+
 @torch.no_grad()
-def load_updates(module: nn.Module, checkpoint: Checkpoint) -> None:
-    """Only the layers that read one of `checkpoint.updates`."""
-    for load in _loads(CheckpointReader(checkpoint), module, ""):
-        if not load.shapes.keys().isdisjoint(checkpoint.updates):
-            load.run()
+def load_updates(module: nn.Module, reader: Reader, names: Container[str]) -> None:
+    """Reads only these tensors, into a module that has been loaded. No parameter moves, so a CUDA graph stays valid."""
+    for path, layer in module.named_modules():
+        if isinstance(layer, Linear):
+            _update_linear(reader, layer, path, names)
+            continue
+        for own, target in layer.named_parameters(recurse=False):
+            if (name := _path(path, own)) in names:
+                _copy(reader, name, target, _slice(layer.rows) if isinstance(layer, Table) else WHOLE)

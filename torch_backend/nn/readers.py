@@ -15,7 +15,7 @@ from samesum.core.model.dummy import dummy_pool
 from samesum.core.model.names import ALL_EXPERTS
 from samesum.core.model.storage import FLOATS, same_values
 from samesum.core.model.tensors import Shape
-from samesum.core.model.updates import named_tensors
+from samesum.core.model.updates import gathered, named_tensors
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.fp8 import TENSOR
 from samesum.torch_backend.arrays import to_torch
@@ -96,7 +96,7 @@ class TensorReader:
     def __init__(self, given: Any) -> None:
         self._tensors: dict[str, Tensor] = {}
         for name, values in named_tensors(given):
-            self._tensors |= self._apart(name, _as_tensor(name, values))
+            self._tensors |= self._apart(name, _as_tensor(name, gathered(values)))
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
     def same(self, first: str, second: str) -> bool:

@@ -34,6 +34,7 @@ from samesum.torch_backend.ops.rows.times import times
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
 from samesum.torch_backend.ops.vocabulary.embed import embed
 from samesum.torch_backend.ops.vocabulary.in_range import in_range
+from samesum.torch_backend.ops.vocabulary.kept_sums import kept_sums
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs
 from samesum.torch_backend.ops.vocabulary.sampling_weights import sampling_weights
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
@@ -53,6 +54,7 @@ __all__ = [
     "embed",
     "grouped_linear",
     "in_range",
+    "kept_sums",
     "library_all_reduce",
     "library_attention",
     "library_linear",

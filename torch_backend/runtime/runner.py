@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn import Batch, CausalLM, Experts, Layout, load_weights
 from samesum.torch_backend.nn.loading import load_updates
+from samesum.torch_backend.nn.readers import CheckpointReader, TensorReader
 from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
 from samesum.torch_backend.passes.dispatch import Form, RangedModel
 from samesum.torch_backend.ranks.group import Group
@@ -98,7 +99,7 @@ class TorchRunner:
         self._expert_sites = {"experts": mixtures, "dispatch": mixtures * self.model.layout.dispatches}
         self.captures = group.device.type == "cuda" and (group.size == 1 or group.transport == "symmetric")
         self._take(settings)
-        self.cache, self._steps = Cache(self.model, settings, group), 0
+        self.cache, self._steps, self._loaded_up_to = Cache(self.model, settings, group), 0, 0
         # Indexed by a token, it gives that token. After the vocabulary come those that the latest step gave.
         self._tokens = torch.arange(checkpoint.spec.vocabulary + MAX_STEP_TOKENS, device=group.device)
         self.reserve(size)
@@ -117,21 +118,27 @@ class TorchRunner:
         return other
 
     def reserve(self, size: CacheSize) -> int:
-        """Graphs know the cache's address, so they are captured again if it grows."""
         group = self._group
         with _reporting_memory(group):
-            moved = self.cache.grow(size)
-        if moved:
-            self._graphs = Graphs(group.device, captures=self.captures)
+            self.cache.grow(size)
+        if (most := min(self._settings.max_num_batched_tokens, self.cache.size.tokens)) > self._loaded_up_to:
             with group.channel.patiently():
                 if group.device.type == "cuda":
-                    self._load_kernels(min(self._settings.max_num_batched_tokens, self.cache.size.tokens))
+                    self._load_kernels(most)
                 group.channel.peers.agree("the end of loading")
+            self._loaded_up_to = most
         return self.cache.size.pages
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Its `updates`."""
         with _reporting_memory(self._group):
-            load_updates(self.model, checkpoint)
+            load_updates(self.model, CheckpointReader(checkpoint), checkpoint.updates)
+
+    def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """Whole ones, under our names. It has read them when it returns."""
+        with _reporting_memory(self._group):
+            load_updates(self.model, TensorReader(tensors), tensors)
+        self._group.synchronize()
 
     def _load_kernels(self, most: int) -> None:
         """Goes through steps without launching our kernels, so that no real step compiles or keeps a peer waiting.
@@ -139,9 +146,10 @@ class TorchRunner:
         A kernel's choice changes only with the range, above a power of two, or between prefill and decode.
         """
         ends = {count for part in self.ranged.ranges for count in part[:2] if count <= most}
+        sizes = ends | {min(1 << bits, most) for bits in range(most.bit_length() + 1)}
         counts, self.counts = self.counts, Counter()
         with launcher.loading_only():
-            for tokens in sorted(ends | {min(1 << bits, most) for bits in range(most.bit_length() + 1)}):
+            for tokens in sorted(size for size in sizes if size > self._loaded_up_to):
                 longest, draw = min(self.cache.size.longest, KEY_BLOCK), EVERY_KERNEL if tokens == 1 else None
                 lengths = [min(longest, tokens - first) for first in range(0, tokens, longest)]
                 chunks = [Chunk(0, (0,) * n, (BEST_TOKEN,) * n, (0,), draw) for n in lengths]
@@ -213,7 +221,7 @@ class TorchRunner:
                 Batch._make([*places, host_extents, cache.tables, cache.size.pages, capacity]),
             ]
         with torch._C._AutoDispatchBelowAutograd():  # spares each op a call into Python
-            halves = form.forward(*batches, cache.layers)
+            halves = form.forward(*batches, cache.whole_layers)
         hidden, head = (torch.cat(halves) if len(constants) > 1 else halves)[rows], self.model.lm_head
         parts = [
             next_tokens(head, *piece, needs=needs)

@@ -9,10 +9,12 @@ from torch.nn.functional import pad
 
 from samesum.core.model.shards import vocabulary_borders
 from samesum.core.numerics.constants import BEST_TOKEN
+from samesum.core.numerics.formats import next_power_of_two
 from samesum.core.serving.sampling import Draw, Needs
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.vocabulary import Head, softmax_of
 from samesum.torch_backend.ops.vocabulary.best_logit import logit_of, ranking_keys, token_of
+from samesum.torch_backend.ops.vocabulary.kept_sums import TILE, total_weight
 
 
 class Sample(NamedTuple):
@@ -40,19 +42,25 @@ def _penalised(logits: Tensor, columns: Tensor, penalty: Tensor) -> Tensor:
 
 def sample(logits: Tensor, best: Tensor, draw: Draw, needs: Needs) -> Sample:
     """From [T V], `best_logit`'s keys [T], and a draw whose fields are [T]."""
-    weights, lightest = ops.sampling_weights(logits, best, draw.scale.float()), draw.lightest.long()
-    in_fp32 = weights.float() if needs.top_k or needs.top_p else None  # which holds them exactly
+    scales, lightest, last = draw.scale.float(), draw.lightest.long(), logits.shape[1] - 1
+    tile = min(next_power_of_two(logits.shape[1]), TILE)
+    weights = ops.sampling_weights(logits, best, scales, torch.float32) if needs.top_k or needs.top_p else None
     if needs.top_k:
-        of_k = ops.threshold(in_fp32, draw.top_k.long().clamp_(min=1), False).long()
+        of_k = ops.threshold(weights, draw.top_k.long().clamp_(min=1), False).long()
         lightest = torch.where(draw.top_k > 0, torch.maximum(lightest, of_k), lightest)
     if needs.top_p:
-        needed = (draw.top_p * weights.masked_fill_(weights < lightest[:, None], 0).sum(1)).ceil_().long()
-        of_p = ops.threshold(in_fp32, needed.clamp_(min=1), True).long()
+        needed = (draw.top_p * ops.kept_sums(logits, best, scales, lightest, tile).sum(1)).ceil_().long()
+        of_p = ops.threshold(weights, needed.clamp_(min=1), True).long()
         lightest = torch.where(draw.top_p < 1, torch.maximum(lightest, of_p), lightest)
-    running = weights.masked_fill_(weights < lightest[:, None], 0).cumsum(1)
-    point = torch.minimum((draw.uniform * running[:, -1]).long(), running[:, -1] - 1)
-    tokens = torch.searchsorted(running, point[:, None], right=True)[:, 0].clamp_(max=logits.shape[1] - 1)
-    return Sample(tokens, running[:, -1], lightest)
+
+    sums = ops.kept_sums(logits, best, scales, lightest, tile)
+    total = (running := sums.cumsum(1))[:, -1]
+    point = torch.minimum((draw.uniform * total).long(), total - 1)[:, None]
+    first = (earlier := running <= point).sum(1, keepdim=True) * tile
+    columns = (first + torch.arange(tile, device=first.device)).clamp_(max=last)  # the point lies before the repeats
+    own = ops.sampling_weights(logits.gather(1, columns), best, scales)
+    within = own.masked_fill_(own < lightest[:, None], 0).cumsum(1) <= point - (sums * earlier).sum(1, keepdim=True)
+    return Sample((first[:, 0] + within.sum(1)).clamp_(max=last), total, lightest)
 
 
 def _logprobs(total: Tensor, exponents: Tensor) -> Tensor:
@@ -89,7 +97,7 @@ def next_tokens(
 
     processed, (total, shifted) = draw.processed > 0, terms.unbind(1)
     if needs.processed:
-        kept = drawn.total if drawn else softmax.summed(ops.sampling_weights(logits, best, draw.scale.float()).sum(1))
+        kept = drawn.total if drawn else softmax.summed(total_weight(logits, best, draw.scale.float()))
         total = torch.where(processed, kept, total)
         if needs.penalty:
             shifted = torch.where(processed, softmax.terms(logits, best, tokens)[:, 1], shifted)

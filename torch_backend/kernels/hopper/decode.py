@@ -116,8 +116,8 @@ def segments(
     scale: float,
 ) -> None:
     """Fills `parts` [T heads segments d+16] with each segment's weighted values, largest score and sum of weights."""
-    (_, heads, count, _), kv_heads = parts.shape, cache.shape[2]
-    blocks = len(extents) * count * kv_heads
+    (sequences, heads, count, _), kv_heads = parts.shape, cache.shape[2]
+    blocks = sequences * count * kv_heads
     launcher.run(
         _specialised_decode, (blocks,),
         q, pages.descriptor(cache), extents, table, table.stride(0), parts, heads, kv_heads, skipped, count, scale,

@@ -8,7 +8,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.hopper import pages, ring
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages, product_layout
@@ -121,9 +120,25 @@ def _consume(job, q, first_row, GROUP: gl.constexpr):
     gl.store(job.out + places, q.load(VECTORS), ours)
 
 
-@gluon.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "tiles"])
+@gluon.jit
+def _first_tile(extents, sequence, GROUP: gl.constexpr):
+    """In the list of all sequences' tiles. It has gaps of at most one, and so needs no running sum."""
+    return gl.load(extents + 3 * sequence) * GROUP // (CONSUMERS * ROWS) + sequence
+
+
+@gluon.jit
+def _locate(extents, low, high, tile, GROUP: gl.constexpr):
+    """The sequence, from `low` up to `high`, that has this tile, and the tile's first row in it."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = _first_tile(extents, middle, GROUP) <= tile
+        low, high = gl.where(reached, middle, low), gl.where(reached, high, middle)
+    return low, (tile - _first_tile(extents, low, GROUP)) * CONSUMERS * ROWS
+
+
+@gluon.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "low", "high", "last_tile"])
 def _specialised_prefill(
-    queries, cache, extents, table, page_stride, out, heads, kv_heads, skipped, tiles, scale,
+    queries, cache, extents, table, page_stride, out, heads, kv_heads, skipped, low, high, last_tile, scale,
     GROUP: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     stages = Stages(ring.barriers(STAGES, CONSUMERS), ring.buffers(cache, STAGES), ring.buffers(cache, STAGES))
@@ -132,7 +147,7 @@ def _specialised_prefill(
     ring.publish(ones, gl.full([8, BLOCK], 1.0, cache.dtype, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])))
     chaining.follow_and_lead()
     kv, index = gl.program_id(0) % kv_heads, gl.program_id(0) // kv_heads
-    sequence, first_row = index // tiles, (tiles - 1 - index % tiles) * CONSUMERS * ROWS  # the longest first
+    sequence, first_row = _locate(extents, low, high, last_tile - index, GROUP)  # the longest first
     extent = extents + 3 * sequence
     first, count, length = gl.load(extent), gl.load(extent + 1), gl.load(extent + 2)
     table += sequence * page_stride
@@ -157,14 +172,16 @@ def attention(
     extents: torch.Tensor,
     table: torch.Tensor,
     out: torch.Tensor,
-    longest: int,
+    sequences: range,
     group: int,
     skipped: int,
     scale: float,
 ) -> None:
-    heads, kv_heads, tiles = q.shape[1], cache.shape[2], ceil_div(longest * group, CONSUMERS.value * ROWS.value)
+    """`sequences` are the last, and each before them has one row."""
+    (tokens, heads, _), kv_heads, (low, high) = q.shape, cache.shape[2], (sequences.start, sequences.stop)
+    first, last = (row * group // (CONSUMERS.value * ROWS.value) + n for row, n in ((low, low), (tokens, high - 1)))
     launcher.run(
-        _specialised_prefill, (len(extents) * tiles * kv_heads,),
-        q, pages.descriptor(cache), extents, table, table.stride(0), out, heads, kv_heads, skipped, tiles, scale,
-        group, STAGES, **ring.options(CONSUMERS.value, _REGISTERS.value), **chaining.early(),
+        _specialised_prefill, ((last + 1 - first) * kv_heads,),
+        q, pages.descriptor(cache), extents, table, table.stride(0), out, heads, kv_heads, skipped, low, high, last,
+        scale, group, STAGES, **ring.options(CONSUMERS.value, _REGISTERS.value), **chaining.early(),
     )  # fmt: skip

@@ -1,5 +1,6 @@
 """A softmax's terms at a temperature."""
 
+import torch
 from torch import Tensor
 
 from samesum.torch_backend.ops.library import define, triton_form
@@ -7,14 +8,14 @@ from samesum.torch_backend.ops.vocabulary.best_logit import below_best
 from samesum.torch_backend.ops.vocabulary.softmax_terms import fixed_point_exp2
 
 
-def on_cpu(logits: Tensor, best: Tensor, scales: Tensor) -> Tensor:
-    return fixed_point_exp2(below_best(logits, best) * scales[:, None])
+def on_cpu(logits: Tensor, best: Tensor, scales: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    return fixed_point_exp2(below_best(logits, best) * scales[:, None]).to(dtype)
 
 
-# [T V], `best_logit`'s maximum, fp32 [T] -> int64 [T V]: 2^((logit - best) * scale) in fixed point
+# [T V], `best_logit`'s maximum, fp32 [T] -> [T V]: 2^((logit - best) * scale) in fixed point. fp32 holds them exactly.
 sampling_weights = define(
-    "sampling_weights(Tensor logits, Tensor best, Tensor scales) -> Tensor",
+    "sampling_weights(Tensor logits, Tensor best, Tensor scales, ScalarType dtype=long) -> Tensor",
     cpu=on_cpu,
     cuda=triton_form("softmax", "sampling_weights"),
-    fake=lambda logits, best, _: best.new_empty(logits.shape),
+    fake=lambda logits, best, _, dtype=torch.int64: best.new_empty(logits.shape, dtype=dtype),
 )

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from samesum.core.serving.sampling import logit_scales
 from samesum.torch_backend.ops.library import define
-from samesum.torch_backend.ops.vocabulary.sampling_weights import sampling_weights
+from samesum.torch_backend.ops.vocabulary.kept_sums import total_weight
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
 
 
 def _terms(logits: Tensor, best: Tensor, tokens: Tensor, first: int, temperature: float) -> Tensor:
     exponent, inverse = logit_scales(temperature)
     chosen = softmax_terms(logits, best, tokens, first)[:, 1].int().view(torch.float32) * inverse
-    total = sampling_weights(logits, best, logits.new_full((len(logits),), exponent)).sum(1)
+    total = total_weight(logits, best, logits.new_full((len(logits),), exponent))
     return torch.stack([total, chosen.view(torch.int32).long()], dim=1)
 
 

@@ -1,0 +1,81 @@
+"""What it costs to cross from another program: a torch call inside a jitted one, and new weights from a trainer."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samesum import Engine, torch_backend
+from samesum.core.model.presets import preset
+from samesum.core.model.tensors import tensor_shapes
+from samesum.experiments import Context, Experiment, main
+from samesum.experiments.harness.runner import Case
+
+CHAINED = 100  # calls, each on the result of the one before
+CALLS = {
+    "negation in JAX": ("jax", "negation"),
+    "negation through from_torch": ("from_torch", "negation"),
+    "our linear in torch": ("torch", "linear"),
+    "our linear through from_torch": ("from_torch", "linear"),
+}
+WEIGHTS = "load_weights"
+
+
+def _timed(run: Callable[[], object], repeats: int, calls: int = 1) -> dict[str, Any]:
+    samples = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        run()
+        samples.append(1e6 * (time.perf_counter() - started) / calls)
+    return {"kind": "measured", "median_us": statistics.median(samples), "most_us": max(samples), "samples": samples}
+
+
+def _call(context: Context, how: str, op: str) -> dict[str, Any]:
+    """On [64, 64] in bf16, so that the time is that of the call."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    from samesum import interop
+
+    count, x = 2 if context.quick else CHAINED, torch.eye(64, dtype=torch.bfloat16, device=context.device)
+    step: Callable[[Any, Any], Any] = torch_backend.linear if op == "linear" else lambda x, _: -x
+    step = interop.from_torch(step) if how == "from_torch" else step
+
+    def chain(x: Any, weight: Any) -> Any:
+        for _ in range(count):
+            x = step(x, weight) if how == "torch" else jax.lax.optimization_barrier(step(x, weight))
+        return x
+
+    given, whole = (x, chain) if how == "torch" else (interop.to_jax(x), jax.jit(chain))
+    assert torch.equal(interop.to_torch(whole(given, given)), x)
+    return _timed(lambda: float(whole(given, given)[0, 0]), 3 if context.quick else 21, count)
+
+
+def _weights(context: Context) -> dict[str, Any]:
+    """Every tensor of the 8B shape, in bf16 on the engine's device. The first call is timed too."""
+    model = "tiny" if context.quick or context.device == "cpu" else "llama-3.1-8b"
+    like, prompts = torch.empty(0, dtype=torch.bfloat16, device=context.device), [[1, 2, 3]]
+    weights = {name: like.new_empty(shape).normal_(0, 0.02) for name, shape in tensor_shapes(preset(model))}
+    with Engine(model, device=context.device) as engine:
+        before = engine.score(prompts)
+        times = _timed(lambda: engine.load_weights(weights), 5)
+        assert engine.score(prompts) != before
+    return {"model": model, "bytes": sum(x.nbytes for x in weights.values()), **times}
+
+
+def row(context: Context, case: Case) -> dict[str, Any]:
+    return _weights(context) if case["case"] == WEIGHTS else _call(context, *CALLS[case["case"]])
+
+
+EXPERIMENT = Experiment(
+    name="crossings",
+    question="What does it cost to call torch from a jitted program, and to give a running engine new weights?",
+    cases=lambda _: [{"case": name} for name in (WEIGHTS, *CALLS)],
+    row=row,
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT)
