@@ -15,7 +15,7 @@ from typing import Any
 
 from samesum.core.errors import InputError
 from samesum.core.files import read_json
-from samesum.core.numerics.constants import BITS_VERSION
+from samesum.core.numerics.versions import chosen_version
 
 VERSION = "0.1.0"  # of samesum
 FORMAT_VERSION = 1
@@ -37,14 +37,14 @@ def _installed() -> dict[str, str]:
     return {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
 
 
-def provenance(card: str) -> dict[str, Any]:
+def provenance(card: str, bits_version: int | None = None) -> dict[str, Any]:
     module = getattr(sys.modules["__main__"].__spec__, "name", Path(sys.argv[0]).name).removesuffix(".__main__")
     return {
         "commit": _commit(),
         "command": shlex.join([module, *sys.argv[1:]]),
         "date": datetime.now(UTC).date().isoformat(),
         "card": card,
-        "bits_version": BITS_VERSION,
+        "bits_version": chosen_version(bits_version),
         "versions": {"samesum": VERSION, "python": platform.python_version(), **_installed()},
     }
 

@@ -20,6 +20,7 @@ from samesum.core.numerics.constants import KEY_BLOCK, LN_2
 from samesum.core.numerics.fp8 import BLOCKWISE, E4M3
 from samesum.core.numerics.rope import rope_tables
 from samesum.core.numerics.tolerances import op_bound
+from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.batches import BatchArrays, batch_arrays
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, pages_for
@@ -119,7 +120,7 @@ def _attention(random: Random, spec: AttentionSpec, shard: Shard, step: Step) ->
     arrays, cache = _cached(random, spec, shard, step)
     q, extents = random(step.rows, len(shard.heads(spec)), spec.head_size), to_torch(arrays.extents, cache.device)
     pages, caches = to_torch(arrays.pages, cache.device), [cache.clone() for _ in range(CALLS)]  # as layers have
-    layout = (extents, to_torch(arrays.extents), pages, spec.heads_per_kv, 0, spec.score_scale)
+    layout = (extents, to_torch(arrays.extents), pages, spec.heads_per_kv, 0, spec.score_scale, chosen_version())
     k, v = (x[0, :, : step.context].float() for x in keys_and_values(cache, pages[-1:], extents[-1:, 2]))
     scores = q[-1].float().unflatten(0, (len(k), -1)) @ k.mT * (spec.score_scale * LN_2)
     expected = (scores.softmax(-1) @ v).flatten()

@@ -10,7 +10,7 @@ from samesum.jax_reference.fp8 import (
     scaled_matmul,
     scaled_matmul_reduce_scatter,
 )
-from samesum.jax_reference.functional import add_norm, linear, matmul, norm, swiglu
+from samesum.jax_reference.functional import add_norm, exp2, linear, matmul, norm, swiglu
 from samesum.jax_reference.mesh import (
     matmul_psum_scatter,
     pgather,
@@ -41,6 +41,7 @@ __all__ = [
     "all_reduce_norm",
     "all_reduce_norm_quantize",
     "attention",
+    "exp2",
     "float64_logits",
     "linear",
     "logprobs",

@@ -44,6 +44,7 @@ def tensor_parallel_block(
     theta: float = 10000.0,
     eps: float = 1e-5,
     arithmetic: str = "hopper",
+    bits_version: int | None = None,
 ) -> tuple[Array, Array]:
     """[T D] twice -> the MLP's result and the residual, which the next norm adds.
 
@@ -88,7 +89,7 @@ def tensor_parallel_block(
         parts = jnp.split(column_parallel(x, qkv), [len(q) // LEAVES, (len(q) + len(k)) // LEAVES], axis=2)
         queries, keys, values = (part.reshape(len(part), -1, head_size) for part in parts)
         queries, keys = (rope(part, positions, theta=theta) for part in (queries, keys))
-        heads = attention(queries, keys, values, lengths=lengths, arithmetic=arithmetic)
+        heads = attention(queries, keys, values, lengths=lengths, arithmetic=arithmetic, bits_version=bits_version)
         x, residual = normalise(row_parallel(heads, out, head_size), residual, norms[1], eps=eps)
         return row_parallel(swiglu(column_parallel(x, gate_up)), down, MLP_UNIT), residual
 

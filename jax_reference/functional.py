@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -9,13 +10,14 @@ from jax.typing import ArrayLike
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import leaf_borders
 from samesum.core.numerics.arithmetics import DOT_DTYPES, require_arithmetic
-from samesum.core.numerics.constants import MLP_UNIT
+from samesum.core.numerics.constants import LN_2, MLP_UNIT
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.fp8 import E4M3
 from samesum.jax_reference import dots, ieee
 from samesum.jax_reference.arrays import as_rows, flat_rows, from_rows, on_cpu, to_dtype, to_float64, xp
 from samesum.jax_reference.collectives import all_reduce
 from samesum.jax_reference.model import layers
+from samesum.jax_reference.model.functions import instruction_exp2
 from samesum.jax_reference.model.gradients import rows as backward
 from samesum.jax_reference.tracing import traceable
 
@@ -155,3 +157,17 @@ def swiglu(x: ArrayLike) -> Array:
     if x.shape[-1] % 2:
         raise InputError(f"the width is {x.shape[-1]}; give the gate and the up projection side by side")
     return to_dtype(layers.swiglu(*xp.split(xp.asarray(to_float64(x)), 2, axis=-1), x.dtype.name), x.dtype.name)
+
+
+_instruction_exp2 = jax.jit(instruction_exp2)
+
+
+def _exp2_backward(grad: Array, x: Array) -> Gradients:
+    return {"x": to_dtype(ieee.mul(ieee.mul(to_float64(grad), to_float64(exp2(x))), LN_2), "float32")}
+
+
+@traceable(_exp2_backward)
+def exp2(x: ArrayLike) -> Array:
+    """2^x of float32, as the GPU's instruction `ex2.approx.ftz.f32` gives it. Below -126 it is 0."""
+    x = checked_like("x", x, np.shape(x), np.dtype(np.float32))
+    return to_dtype(_instruction_exp2(to_float64(x)), "float32")

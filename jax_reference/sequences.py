@@ -14,13 +14,14 @@ from samesum.core.errors import InputError, require_choice
 from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.constants import LEAVES, MAX_VOCABULARY, VOCABULARY_UNIT, score_scale
 from samesum.core.numerics.rope import MAX_POSITION, Llama3Scaling, Rope, rope_at
+from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.calls import checked_attention, require_heads
 from samesum.core.serving.sampling import logit_scales
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_dtype, to_float64, xp
 from samesum.jax_reference.functional import Gradients, checked_like, linear, weight_gradient
 from samesum.jax_reference.model import layers
+from samesum.jax_reference.model.attention import Rules, by_sequence, whole_attention
 from samesum.jax_reference.model.attention import attention as one_sequence
-from samesum.jax_reference.model.attention import by_sequence, whole_attention
 from samesum.jax_reference.model.gradients import rows as backward
 from samesum.jax_reference.model.gradients.attention import attention_backward
 from samesum.jax_reference.model.runner import LOGIT_ROWS
@@ -82,13 +83,21 @@ def _by_sequence(compute: Callable[..., Any], lengths: list[int], *arrays: Array
 
 
 def _attention_backward(
-    grad: Array, q: Array, k: Array, v: Array, *, lengths: Any, scale: float | None, arithmetic: str, **_: Any
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    lengths: Any,
+    scale: float | None,
+    arithmetic: str,
+    bits_version: int | None,
+    **_: Any,
 ) -> Gradients:
     if not (lengths := checked_attention(q.shape, k.shape, lengths, scale, None)):
         return {"q": q, "k": k, "v": v}
-    compute = partial(
-        attention_backward, scale=score_scale(q.shape[2], scale), dtype=q.dtype.name, arithmetic=arithmetic
-    )
+    rules = Rules.of(q.dtype.name, arithmetic, chosen_version(bits_version))
+    compute = partial(attention_backward, scale=score_scale(q.shape[2], scale), rules=rules)
     return dict(zip("qkv", _by_sequence(compute, lengths, grad, q, k, v), strict=True))
 
 
@@ -102,6 +111,7 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     arithmetic: str = "hopper",
+    bits_version: int | None = None,
 ) -> Array:
     """[T H d], [T Hkv d] twice -> [T H d]. Causal within each of the sequences that `lengths` cuts the rows into.
 
@@ -111,13 +121,14 @@ def attention(
     q, k = on_cpu(q), on_cpu(k)
     lengths, factor = checked_attention(q.shape, k.shape, lengths, scale, window), score_scale(q.shape[2], scale)
     arrays = (q, checked_like("k", k, k.shape, q.dtype), checked_like("v", v, k.shape, q.dtype))
+    rules = Rules.of(q.dtype.name, arithmetic, chosen_version(bits_version))
     if is_staging() and lengths:
-        compute = partial(whole_attention, scale=factor, dtype=q.dtype.name, arithmetic=arithmetic)
+        compute = partial(whole_attention, scale=factor, rules=rules)
         return _by_sequence(compute, lengths, *arrays)
     wide, heads = list(map(_wide, arrays)), np.zeros(q.shape)
     for start, stop in pairwise(accumulate(lengths, initial=0)):
         queries, keys, values = (x[start:stop] for x in wide)
-        heads[start:stop] = one_sequence(queries, keys, values, factor, q.dtype.name, arithmetic)
+        heads[start:stop] = one_sequence(queries, keys, values, factor, rules)
     return to_dtype(heads, q.dtype.name)
 
 

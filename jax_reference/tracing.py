@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from samesum.core.arrays import as_numpy
 from samesum.core.errors import InputError
 from samesum.core.numerics.arithmetics import DOT_DTYPES
+from samesum.core.numerics.versions import chosen_version
 from samesum.jax_reference import ieee
 from samesum.jax_reference.staging import Program, is_compiling, is_staging
 
@@ -112,6 +113,8 @@ def _staged(function: Callable[..., Any], backward: Backward | None, given: insp
             options[name] = np.array(value)  # a copy: the backward pass is traced later, and kept
         else:
             options[name] = copy.deepcopy(value) if isinstance(value, list) else value
+    if "bits_version" in options:  # the program is kept, and the environment may change
+        options["bits_version"] = chosen_version(options["bits_version"])
     arrays, structure = jax.tree.flatten(operands)
     shapes = tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
     call = _Call(function, backward, structure, shapes, tuple(map(_key, options.values())), options)

@@ -57,6 +57,7 @@ class Engine:
         timeout: float = Options.timeout,
         launcher: str | None = Options.launcher,
         invariance: str = Options.invariance,
+        bits_version: int | None = Options.bits_version,
         order: str | Order | None = Options.order,
         size_limit: int | None = Options.size_limit,
         order_above: str | None = Options.order_above,

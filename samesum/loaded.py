@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Container, Sequence, Sized
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from threading import RLock
@@ -172,7 +173,9 @@ class LoadedModel:
             )
         with self._lock:
             self._prepare()
-            return self.backend.record([request.prompt for request in requests])
+            recording = self.backend.record([request.prompt for request in requests])
+        is_ours = self.options.backend != "transformers" and self.settings.invariance != "off"
+        return replace(recording, bits_version=self.settings.bits_version if is_ours else None)
 
     def load_weights(self, weights: Any) -> None:
         with self._lock:

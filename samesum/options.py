@@ -14,9 +14,11 @@ from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.arithmetics import ARITHMETICS
+from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
+from samesum.core.numerics.versions import VARIABLE, chosen_version
 from samesum.core.records import read_record
 from samesum.core.serving.prompt_files import read_prompts
 from samesum.core.serving.prompts import as_prompts, tokens_of
@@ -64,6 +66,9 @@ class Options:
     invariance: Annotated[str, Option(help="The bits ignore: nothing (off), the batch (batch), or TP too (full).")] = (
         "full"
     )
+    bits_version: Annotated[
+        int | None, Option(help="1 gives the bits of the first release.", show_default=f"{VARIABLE}, or {BITS_VERSION}")
+    ] = None
     order: Annotated[str | None, Option(help=f"Sum one partial per rank in this order: {', '.join(ORDER_NAMES)}.")] = (
         None
     )
@@ -149,6 +154,7 @@ class Options:
         dtype = _VLLM_DTYPES.get(name := dtype_name(self.dtype), name)
         given: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
             "order": self._order(),
+            "bits_version": chosen_version(self.bits_version),
             "predicted": self.arithmetic,
             "passes": Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
             "cudagraph_capture_sizes": whole_numbers("--cudagraph-capture-sizes", self.cudagraph_capture_sizes),

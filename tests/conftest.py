@@ -33,7 +33,7 @@ SLOW_FILES = ("test_compile_sm90", "test_built_in", "test_traced_model", "test_d
 
 # The GPU tests, in parts that each end within five minutes. The last takes every file that is not named.
 GPU_PARTS = {
-    "ops": ("ops", "fp8_ops", "sequence_ops", "sampling", "experts", "padding"),
+    "ops": ("ops", "chained", "versions", "fp8_ops", "sequence_ops", "sampling", "experts", "padding"),
     "collectives": (
         "collectives",
         "symmetric",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samesum.core.diff.recordings import Activation, Recording
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, warn
 from samesum.core.numerics.compare import differing_bits, ulps
 from samesum.core.numerics.formats import DTYPES, finfo
 
@@ -153,6 +153,11 @@ def diff(left: Recording | str | Path, right: Recording | str | Path) -> Diverge
     left, right = (x if isinstance(x, Recording) else Recording.load(x) for x in (left, right))
     if left.prompts != right.prompts:
         raise InputError("the runs cannot be compared: they had different prompts")
+    if left.bits_version and right.bits_version and left.bits_version != right.bits_version:
+        warn(
+            f"the runs have bits versions {left.bits_version} and {right.bits_version}, which differ in 16-bit "
+            "attention; give both the same --bits-version"
+        )
     first, gaps, rights = None, [], _by_op(right)
     for key, lefts in _by_op(left).items():
         if key not in rights:

@@ -35,10 +35,11 @@ class Activation(NamedTuple):
 
 @dataclass
 class Recording:
-    """`prompts` has the tokens of each prompt, if they are known."""
+    """`prompts` has the tokens of each prompt, if they are known. Only a run of ours has a `bits_version`."""
 
     activations: list[Activation] = field(default_factory=list)
     prompts: list[list[int]] | None = None
+    bits_version: int | None = None
 
     def save(self, path: str | Path) -> None:
         """As safetensors, with the labels in its metadata."""
@@ -47,7 +48,8 @@ class Recording:
         for index, each in enumerate(self.activations):
             arrays |= {f"{index}.tokens": each.tokens, f"{index}.bits": as_bits(each.values)}
             labels.append([each.layer, each.op, each.rank, each.values.dtype.name, each.first_column, each.share])
-        header = json.dumps({"format": FORMAT_VERSION, "prompts": self.prompts, "activations": labels})
+        about = {"format": FORMAT_VERSION, "prompts": self.prompts, "bits_version": self.bits_version}
+        header = json.dumps(about | {"activations": labels})
         write_whole(
             Path(path), save({name: np.ascontiguousarray(x) for name, x in arrays.items()}, {"samesum": header})
         )
@@ -76,4 +78,5 @@ class Recording:
             Activation(layer, op, rank, arrays[f"{i}.tokens"], arrays[f"{i}.bits"].view(dtype), *rest)
             for i, (layer, op, rank, dtype, *rest) in enumerate(header["activations"])
         ]
-        return cls(activations, header["prompts"])
+        unstated = None if header["prompts"] is None else 1  # only our runs had prompts, and all were of that version
+        return cls(activations, header["prompts"], header.get("bits_version", unstated))

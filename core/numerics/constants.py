@@ -2,7 +2,7 @@
 
 import numpy as np
 
-BITS_VERSION = 1
+BITS_VERSION = 2  # the newest; `versions` has what they differ in
 
 LEAVES = 8  # a row-parallel K is cut into this many chains in `full` mode
 MLP_UNIT = 32  # leaves and shards cut the MLP at multiples of this

@@ -33,6 +33,8 @@ class Prompt:
 
 def as_tokens(what: str, given: Any) -> list[int]:
     given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, list | tuple) and set(map(type, given)) == {int}:  # far quicker
+        return list(given)
     is_sequence = isinstance(given, Iterable) and not isinstance(given, str | Mapping | Set)
     tokens = list(map(whole_number, given)) if is_sequence else [None]
     if None in tokens:

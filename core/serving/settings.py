@@ -13,6 +13,7 @@ from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order
+from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.ranges import Passes, TokenRange, token_ranges
 
 DEVICES = ("cpu", "cuda")
@@ -52,6 +53,7 @@ class Settings:
     device: str = "cpu"
     dtype: str = "bfloat16"
     predicted: str | None = None  # the arithmetic that the reference takes, in place of the device's
+    bits_version: int = field(default_factory=chosen_version)
     tp: int = 1
     dp: int = 1
     enable_expert_parallel: bool = False

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.core.numerics.versions import chosen_version
 from samesum.experiments.benchmarks.suite import Row, gaussian, require_close, rotated
 from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs
 from samesum.torch_backend import Group, ops
@@ -43,7 +44,7 @@ def attention_candidates(
     caches, theirs = (rotated(x) if tokens == 1 else [x] for x in (cache, unpaged(cache, sequences)))
     extents = torch.tensor([[i * tokens, tokens, keys] for i in range(sequences)], dtype=torch.int32)
     pages = torch.arange(page_count, dtype=torch.int32, device=device).view(sequences, -1)
-    layout = (extents.to(device), extents, pages, spec.heads_per_kv, 0, spec.score_scale)
+    layout = (extents.to(device), extents, pages, spec.heads_per_kv, 0, spec.score_scale, chosen_version())
     candidates = {"ours": lambda call: ops.attention(q, caches[call % len(caches)], *layout)}
 
     ours = candidates["ours"](0).view(sequences, tokens, spec.heads, -1).transpose(1, 2)

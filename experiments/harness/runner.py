@@ -137,7 +137,9 @@ def run(experiment: Experiment, out: str | Path, context: Context | None = None)
         json.loads(json.dumps(list(map(dict, experiment.cases(context))), default=plain)),
         _card(context.device),
     )
-    conditions = asdict(context) | {name: provenance(card)[name] for name in ("card", "commit", "versions")}
+    conditions = asdict(context) | {
+        name: provenance(card)[name] for name in ("card", "commit", "versions", "bits_version")
+    }
     rows, shared = _finished(path, cases, conditions, sources)
     about = {"question": experiment.question, "plot": experiment.plot and asdict(experiment.plot), **asdict(context)}
 

@@ -15,11 +15,22 @@ from einops import rearrange
 from jax import Array, lax
 
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
+from samesum.core.numerics.versions import CUBIC, INSTRUCTION, softmax_power
 from samesum.jax_reference.dots import dot
-from samesum.jax_reference.ieee import add, div, mul, rounded, sub
-from samesum.jax_reference.model.functions import exp2
+from samesum.jax_reference.ieee import add, div, fma, mul, rounded, sub
+from samesum.jax_reference.model.functions import exp2, instruction_exp2
 
 QUERY_TILE = 16  # has no effect on the bits; one fixed shape means one compilation
+
+
+class Rules(NamedTuple):
+    dtype: str
+    arithmetic: str
+    power: str  # its 2^x
+
+    @classmethod
+    def of(cls, dtype: str, arithmetic: str, version: int) -> "Rules":
+        return cls(dtype, arithmetic, softmax_power(dtype, version))
 
 
 class Softmax(NamedTuple):
@@ -29,35 +40,40 @@ class Softmax(NamedTuple):
     acc: Array | np.ndarray  # [kv rows d+1]
 
 
-def softmax_exp2(x: Array, dtype: str) -> Array:
-    return exp2(x, cubic=dtype != "float32")
+def _exp2(x: Array, power: str) -> Array:
+    return instruction_exp2(x) if power == INSTRUCTION else exp2(x, cubic=power == CUBIC)
 
 
-@partial(jax.jit, static_argnames=("dtype", "arithmetic"))
-def _take_block(
-    state: Softmax, q: Array, k: Array, v: Array, visible: Array, scale: float, dtype: str, arithmetic: str
-) -> Softmax:
+def raw_weights(dots: Array, scale: float, top: Array, power: str) -> Array:
+    return _exp2(fma(dots, scale, -top) if power == INSTRUCTION else sub(mul(dots, scale), top), power)
+
+
+@partial(jax.jit, static_argnames="rules")
+def _take_block(state: Softmax, q: Array, k: Array, v: Array, visible: Array, scale: float, rules: Rules) -> Softmax:
+    dtype, arithmetic, power = rules
+
     def one_head(state: Softmax, q: Array, k: Array, v: Array) -> Softmax:
-        scores = jnp.where(visible, mul(dot(q, k, dtype, arithmetic), scale), -jnp.inf)
-        top = jnp.maximum(state.top, scores.max(axis=1, keepdims=True))
-        weights = rounded(softmax_exp2(sub(scores, top), dtype), dtype)
-        carried = mul(jnp.asarray(state.acc), softmax_exp2(sub(jnp.asarray(state.top), top), dtype))
+        dots = jnp.where(visible, dot(q, k, dtype, arithmetic), -jnp.inf)
+        top = jnp.maximum(state.top, mul(dots.max(axis=1, keepdims=True), scale))
+        weights = rounded(raw_weights(dots, scale, top, power), dtype)
+        carried = mul(jnp.asarray(state.acc), _exp2(sub(jnp.asarray(state.top), top), power))
         values_and_ones = jnp.pad(v, ((0, 0), (0, 1)), constant_values=1.0)
         return Softmax(top, dot(weights, values_and_ones.T, dtype, arithmetic, carried))
 
     return jax.vmap(one_head)(state, q, k, v)
 
 
-@partial(jax.jit, static_argnames="dtype")
-def _fold(left: Softmax, right: Softmax, reaches_right: Array, dtype: str) -> Softmax:
+@partial(jax.jit, static_argnames="power")
+def _fold(left: Softmax, right: Softmax, reaches_right: Array, power: str) -> Softmax:
     top = jnp.maximum(left.top, right.top)
-    a, b = (mul(jnp.asarray(side.acc), softmax_exp2(sub(jnp.asarray(side.top), top), dtype)) for side in (left, right))
+    a, b = mul(jnp.stack([left.acc, right.acc]), _exp2(sub(jnp.stack([left.top, right.top]), top), power))
     return Softmax(jnp.where(reaches_right, top, left.top), jnp.where(reaches_right, add(a, b), left.acc))
 
 
-@partial(jax.jit, static_argnames="dtype")
-def finish(acc: Array, dtype: str) -> Array:
-    return rounded(div(acc[..., :-1], acc[..., -1:]), dtype)
+@partial(jax.jit, static_argnames=("dtype", "power"))
+def finish(acc: Array, dtype: str, power: str) -> Array:
+    values, total = acc[..., :-1], acc[..., -1:]
+    return rounded(mul(values, div(1.0, total)) if power == INSTRUCTION else div(values, total), dtype)
 
 
 def _window(x: np.ndarray, first: int, rows: int) -> np.ndarray:
@@ -66,7 +82,7 @@ def _window(x: np.ndarray, first: int, rows: int) -> np.ndarray:
     return np.pad(part, ((0, rows - len(part)), (0, 0), (0, 0)))
 
 
-def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, dtype: str, arithmetic: str) -> np.ndarray:
+def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, rules: Rules) -> np.ndarray:
     """One sequence: q [T heads d] are its last T queries, and k, v [L kv d] all its keys and values."""
     kv_heads, size = k.shape[1:]
     group, tile = q.shape[1] // kv_heads, 1 if len(q) == 1 else QUERY_TILE
@@ -81,9 +97,9 @@ def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, dtype: 
             for block in range(segment, min(segment + KEY_SEGMENT, end), KEY_BLOCK):
                 keys, values = (rearrange(_window(x, block, KEY_BLOCK), "l kv d -> kv l d") for x in (k, v))
                 visible = block + np.arange(KEY_BLOCK) <= positions
-                state = _take_block(state, queries, keys, values, visible, scale, dtype, arithmetic)
-            total = _fold(total, state, positions >= segment, dtype)
-        outputs.append(finish(total.acc, dtype))
+                state = _take_block(state, queries, keys, values, visible, scale, rules)
+            total = _fold(total, state, positions >= segment, rules.power)
+        outputs.append(finish(total.acc, rules.dtype, rules.power))
     return rearrange(np.stack(outputs), "tile kv (t g) d -> (tile t) (kv g) d", g=group)[: len(q)]
 
 
@@ -91,7 +107,7 @@ def in_blocks(x: Array) -> Array:
     return jnp.pad(x, ((0, -len(x) % KEY_BLOCK), (0, 0), (0, 0)))
 
 
-def whole_softmax(q: Array, k: Array, v: Array, scale: float, dtype: str, arithmetic: str) -> Softmax:
+def whole_softmax(q: Array, k: Array, v: Array, scale: float, rules: Rules) -> Softmax:
     """As `attention` for all of a sequence's queries, with one copy of each step in the program."""
     (kv_heads, size), group = k.shape[1:], q.shape[1] // k.shape[1]
     queries, positions = (
@@ -104,16 +120,16 @@ def whole_softmax(q: Array, k: Array, v: Array, scale: float, dtype: str, arithm
     def step(carried: tuple[Softmax, Softmax], block: tuple[Array, ...]) -> tuple[tuple[Softmax, Softmax], None]:
         (total, state), (first, own_keys, own_values) = carried, block
         visible, stop = first + jnp.arange(KEY_BLOCK) <= positions, first + KEY_BLOCK
-        state = _take_block(state, queries, own_keys, own_values, visible, scale, dtype, arithmetic)
+        state = _take_block(state, queries, own_keys, own_values, visible, scale, rules)
         ends = (stop % KEY_SEGMENT == 0) | (stop >= len(k))
-        total = _fold(total, state, ends & (positions >= first - first % KEY_SEGMENT), dtype)
+        total = _fold(total, state, ends & (positions >= first - first % KEY_SEGMENT), rules.power)
         return (total, jax.tree.map(partial(jnp.where, ends), empty, state)), None
 
     return lax.scan(step, (empty, empty), (jnp.arange(0, len(k), KEY_BLOCK), keys, values))[0][0]
 
 
-def whole_attention(q: Array, k: Array, v: Array, scale: float, dtype: str, arithmetic: str) -> Array:
-    heads = finish(whole_softmax(q, k, v, scale, dtype, arithmetic).acc, dtype)
+def whole_attention(q: Array, k: Array, v: Array, scale: float, rules: Rules) -> Array:
+    heads = finish(whole_softmax(q, k, v, scale, rules).acc, rules.dtype, rules.power)
     return rearrange(heads, "kv (t g) d -> t (kv g) d", t=len(q))
 
 

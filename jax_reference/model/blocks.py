@@ -30,7 +30,7 @@ from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_float64, xp
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.model import experts, layers, scaled
-from samesum.jax_reference.model.attention import attention, by_sequence, whole_attention
+from samesum.jax_reference.model.attention import Rules, attention, by_sequence, whole_attention
 from samesum.jax_reference.model.parameters import parameter, scan_modules
 from samesum.jax_reference.staging import is_staging
 
@@ -155,7 +155,7 @@ class Attention(nnx.Module):
 
     def _attend(self, q: Any, k: Any, v: Any, run: Pass) -> Any:
         """A traced program has whole sequences, and no cache."""
-        options = (self.spec.score_scale, self.dtype, run.settings.arithmetic)
+        options = (self.spec.score_scale, Rules.of(self.dtype, run.settings.arithmetic, run.settings.bits_version))
         if is_staging():
             return by_sequence(lambda q, k, v: whole_attention(q, k, v, *options), run.lengths, q, k, v)
         heads, row = np.zeros_like(q), 0

@@ -1,10 +1,11 @@
-"""2^x and log x in fp32, from the polynomials in `core`, and the sum of a row."""
+"""2^x and log x in fp32, from the constants in `core`, and the sum of a row."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from samesum.core.numerics import ex2
 from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2
 from samesum.core.numerics.formats import next_power_of_two
 from samesum.jax_reference import ieee
@@ -25,6 +26,16 @@ def exp2(x: Array, *, cubic: bool = False) -> Array:
     whole = jnp.round(x)
     fraction = _horner(EXP2_CUBIC if cubic else EXP2_SEXTIC, x - whole, fused=cubic)
     return mul(fraction, jnp.where(whole == -127, 0.0, ieee.power_of_two(whole)))
+
+
+def instruction_exp2(x: Array) -> Array:
+    """The GPU's own."""
+    fixed = (jnp.minimum(jnp.abs(x), 256) * 2.0**ex2.FRACTION_BITS).astype(jnp.int64)
+    fixed = jnp.where(x < 0, -fixed - (fixed % (1 << ex2.FRACTION_BITS) != 0), fixed)
+    row, u = jnp.asarray(ex2.ROWS)[fixed >> ex2.WITHIN_ROW & 63], fixed % (1 << ex2.WITHIN_ROW)
+    significand = row[..., 0] + row[..., 1] * u + row[..., 2] * ex2.cut_square(u.astype(jnp.int32)) >> ex2.DROPPED_BITS
+    power = significand.astype(jnp.float64) * ieee.power_of_two((fixed >> ex2.FRACTION_BITS) - 23)
+    return jnp.where(x < -126, 0.0, jnp.where(x < 128, power, x * jnp.inf))
 
 
 def log(x: Array) -> Array:

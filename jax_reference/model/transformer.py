@@ -22,6 +22,7 @@ from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order, as_order
+from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.memory import model_bytes, require_host_memory
 from samesum.core.serving.prompts import as_tokens, require_fit
 from samesum.core.serving.sampling import logit_scales
@@ -50,7 +51,9 @@ class Transformer(Decoder):
         layers: int | None = None,
         quantization: str | None = None,
         max_model_len: int | None = None,
+        bits_version: int | None = None,
     ) -> None:
+        self.bits_version = chosen_version(bits_version)
         checkpoint = (
             model
             if isinstance(model, Checkpoint)
@@ -129,7 +132,7 @@ class Transformer(Decoder):
 
 def _settings(model: Transformer, arithmetic: str, **options: Any) -> Settings:
     require_choice("arithmetic", arithmetic, ARITHMETICS)
-    (settings := Settings(predicted=arithmetic, **options)).check_model(model.spec)
+    (settings := Settings(predicted=arithmetic, bits_version=model.bits_version, **options)).check_model(model.spec)
     return settings
 
 

@@ -105,7 +105,7 @@ def latency(
         if profile:
             figures["traces"] = cast(OnRanks, model.backend).trace(requests, profile_result_dir.absolute())
         card, kind = cast(OnRanks, model.backend).hardware()
-    results = {"model_id": options.model, **figures, "kind": kind, "provenance": provenance(card)}
+    results = {"model_id": options.model, **figures, "kind": kind, "provenance": provenance(card, options.bits_version)}
     if is_first_process():
         print(json.dumps(results, indent=4)) if as_json else _print(results)
         if output_json:

@@ -84,6 +84,7 @@ def check(
             "dtype": settings.dtype,
             "quantization": checkpoint.spec.quantization,
             "invariance": settings.invariance,
+            "bits_version": settings.bits_version,
             "arithmetic": report.arithmetic,
             "seed": checkpoint.seed,
             "timing": report.timing,

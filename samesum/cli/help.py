@@ -27,7 +27,7 @@ GROUPS = {
         "timeout",
         "launcher",
     ],
-    "Order of sums": ["invariance", "order", "size_limit", "order_above"],
+    "Order of sums": ["invariance", "bits_version", "order", "size_limit", "order_above"],
     "Graph passes": [
         "enable_sp",
         "sp_min_token_num",

@@ -15,7 +15,6 @@ from typing import Any
 from samesum.core.errors import InputError
 from samesum.core.files import is_stream, open_stream, reporting, write_whole
 from samesum.core.launchers import existing_ranks, is_first_process
-from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.progress import aside, progress
 from samesum.core.serving.journal import Journal
 from samesum.core.serving.prompts import Prompt
@@ -49,7 +48,7 @@ class Job:
             "the calibration prompts": model.calibration,
             "the dtype": settings.dtype,
             "the device": model.backend.device_kind(),
-            "the bits version": BITS_VERSION,
+            "the bits version": settings.bits_version,
             "the flags that decide the bits": layout if settings.keeps_bits_in_any_batch else everything,
         }
 

@@ -34,6 +34,7 @@ BUILT_IN = (
     "jobs",
     "scheduling",
     "crossings",
+    "versions",
     "tuning",
 )
 

@@ -104,7 +104,7 @@ def throughput(
         "cached_tokens": after.cached_tokens - before.cached_tokens,
         "preemptions": after.preemptions - before.preemptions,
         "kind": kind,
-        "provenance": provenance(card),
+        "provenance": provenance(card, options.bits_version),
     }
     if is_first_process():
         print(json.dumps(results, indent=4)) if as_json else _print(results)

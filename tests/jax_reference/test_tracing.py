@@ -30,6 +30,7 @@ CALLS = {
     "linear": lambda x: reference.linear(x, W[1], bias=x[0, 1], leaves=2, unit=8, **EXACT),
     "norm": lambda x: reference.norm(x, W[0, 0]),
     "add_norm": lambda x: reference.add_norm(x, x, W[0, 0]),
+    "exp2": lambda x: reference.exp2(x.astype("f") * 40),
     "swiglu": reference.swiglu,
     "rope": lambda x: reference.rope(x, (x[:, 1, 1] > 0) * 4000),
     "attention": lambda x: reference.attention(x, W[:, :2], x[:, :2], lengths=[2, 1], **EXACT),

@@ -11,6 +11,7 @@ from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import (
     activation,
     attention,
+    epilogues,
     experts,
     matmul,
     norm,
@@ -24,13 +25,14 @@ from samesum.torch_backend.kernels.collectives.all_gather_matmul import all_gath
 from samesum.torch_backend.kernels.collectives.all_reduce_norm import all_reduce_norm
 from samesum.torch_backend.kernels.collectives.matmul_reduce_scatter import matmul_reduce_scatter
 from samesum.torch_backend.kernels.collectives.sharded_norm import sharded_norm
-from samesum.torch_backend.kernels.grouped_matmul import grouped_linear
+from samesum.torch_backend.kernels.grouped_matmul import grouped_linear, grouped_swiglu
 from samesum.torch_backend.packing import packed_like
 from tests import sm90
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SCALARS = 16  # bytes of spills that a few counters may take; a tile would take hundreds
 INEXACT = re.compile(r"\.approx|div\.full|\.ftz|tf32")
+PREDICTED = re.compile(r"(ex2|rcp)\.approx\.ftz")  # tests on the GPU go through all their inputs
 
 
 def waits_with_deadlines(kernel, most=2):
@@ -44,7 +46,7 @@ def kernels():
         yield compiled
     assert compiled
     for kernel in compiled:
-        assert not INEXACT.search(kernel.asm["ptx"]), kernel.name
+        assert not INEXACT.search(PREDICTED.sub("", kernel.asm["ptx"])), kernel.name
 
 
 @pytest.mark.parametrize(("tokens", "leaves"), [(1, 8), (64, 1), (512, 8), (4096, 1), (4096, 8)])
@@ -70,12 +72,14 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
     cache, table = torch.empty(1, 2, 1, 64, 80, dtype=dtype), torch.empty(3, 40)
     norm.norm(x, x[0], 1e-5)
     norm.add_norm(x, x, x[0], 1e-5)
-    activation.swiglu(x)
     rope.rope(x, index, index, table, table, x[0, :80], x[1, :80], 1e-5, cache)
     softmax.logprobs(softmax.softmax_terms(x.float(), softmax.best_logit(x.float(), 0), index, 0))
     softmax.sampling_weights(x.float(), index, index.float())
     softmax.kept_sums(x.float(), index, index.float(), index, 512)
     assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
+    activation.swiglu(x)  # in 16 bits its division is spelled out, in 4 FMAs
+    ptx = kernels[-1].asm["ptx"]
+    assert ptx.count("fma.rn.f32") == 4 * ptx.count("rcp.approx")
 
 
 def test_the_search_for_a_threshold_has_no_spills(kernels):
@@ -89,10 +93,22 @@ def test_the_search_for_a_threshold_has_no_spills(kernels):
 def test_attention(kernels, dtype, size, tokens):
     q, cache = torch.empty(tokens, 8, size, dtype=dtype), torch.empty(2, 2, 2, 64, size, dtype=dtype)
     extents = torch.tensor([[0, tokens, 128]], dtype=torch.int32)
-    attention.attention(q, cache, extents, extents, torch.zeros(1, 2, dtype=torch.int32), 4, 0, 0.1)
+    attention.attention(q, cache, extents, extents, torch.zeros(1, 2, dtype=torch.int32), 4, 0, 0.1, 2)
+    assert ("ex2.approx" in kernels[0].asm["ptx"]) == (dtype != torch.float32)
     assert len(kernels) == (2 if tokens == 1 else 1)
     assert kernels[0].name.startswith("_specialised") == (dtype == torch.bfloat16)
     assert dtype != torch.bfloat16 or not sm90.serialises_wgmma(kernels[0])
+
+
+def test_epilogues_are_one_launch_without_spills(kernels):
+    x, weight = (torch.empty(rows, 512, dtype=torch.bfloat16) for rows in (4096, 6144))
+    index, table, cache = torch.empty(9, dtype=torch.int64), torch.empty(9, 64), x.view(-1, 2, 8, 64, 128)
+    epilogues.linear_swiglu(x[:1], weight, None)
+    epilogues.linear_rope(x, weight, None, None, index, index, table, table, cache)
+    grouped_swiglu(x, torch.empty(5, dtype=torch.int32), weight)
+    assert [kernel.name for kernel in kernels] == ["_paired_matmul", "_specialised_matmul", "_specialised_grouped"]
+    assert max(sm90.resources(kernel)[1] for kernel in kernels) <= 2 * SCALARS
+    assert not any(map(sm90.serialises_wgmma, kernels))
 
 
 @pytest.mark.parametrize(("ranks", "dtype"), [(3, torch.float32), (4, torch.bfloat16), (8, torch.float16)])

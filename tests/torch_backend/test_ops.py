@@ -10,7 +10,7 @@ from samesum.core.numerics.formats import finfo
 from samesum.core.numerics.rope import Rope, rope_tables
 from samesum.jax_reference import ieee
 from samesum.jax_reference.model import layers
-from samesum.jax_reference.model.attention import attention
+from samesum.jax_reference.model.attention import Rules, attention
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_torch
@@ -119,8 +119,10 @@ def test_rope_fills_only_its_slots(device, dtype, normed):
     check(cache, expected, dtype)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 128), ("float16", 24), ("float32", 64)])
-def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, size):
+@pytest.mark.parametrize(
+    ("dtype", "size", "version"), [("bfloat16", 128, 2), ("bfloat16", 64, 1), ("float16", 24, 2), ("float32", 64, 2)]
+)
+def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, size, version):
     """This rank holds 4 of 6 heads, so one KV head has only one of its three queries. Stale entries are NaN."""
     sequences = [(1, 513), (45, 1040), (1, 1), (3, 64), (19, 19), (2, 513)]  # new tokens, length
     cache, pages = np.full((50, 2, 2, 64, size), np.nan, dtype), np.zeros((len(sequences), 17), np.int32)
@@ -131,21 +133,22 @@ def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, si
             pages[index, first // 64] = page = next(free)
             cache[page, :, :, : len(kv[first : first + 64])] = kv[first : first + 64].transpose(1, 2, 0, 3)
         queries.append(q[:, 2:])
-        expected.append(
-            attention(wide(q), wide(kv[:, 0]), wide(kv[:, 1]), score_scale(size), dtype, arithmetic)[:, 2:].reshape(
-                count, -1
-            )
+        heads = attention(
+            wide(q), wide(kv[:, 0]), wide(kv[:, 1]), score_scale(size), Rules.of(dtype, arithmetic, version)
         )
+        expected.append(heads[:, 2:].reshape(count, -1))
     for kept in (slice(None), slice(-1, None)):
         counts = np.array([len(q[kept]) for q in queries])
         extents = np.stack([counts.cumsum() - counts, counts, [n for _, n in sequences]], axis=1).astype(np.int32)
         inputs = on(device, np.concatenate([q[kept] for q in queries]), cache, extents)
-        actual = ops.attention(*inputs, to_torch(extents), *on(device, pages), 3, 2, score_scale(size))
+        actual = ops.attention(*inputs, to_torch(extents), *on(device, pages), 3, 2, score_scale(size), version)
         check(actual, np.concatenate([rows[kept] for rows in expected]), dtype)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "size", "group"), [("bfloat16", 128, 4), ("float16", 64, 1), ("bfloat16", 64, 16)])
+@pytest.mark.parametrize(
+    ("dtype", "size", "group"), [("bfloat16", 128, 4), ("float16", 64, 1), ("bfloat16", 64, 16), ("bfloat16", 256, 3)]
+)
 def test_the_specialised_attention_has_the_bits_of_the_triton_kernel(monkeypatch, dtype, size, group):
     """On more segments and blocks than the reference could afford."""
     lengths, random = np.array([5000, 1, 64, 513, 2048, 700]), np.random.default_rng(0)
@@ -157,7 +160,7 @@ def test_the_specialised_attention_has_the_bits_of_the_triton_kernel(monkeypatch
     def attend(counts):
         extents = to_torch(np.stack([counts.cumsum() - counts, counts, lengths], axis=1).astype(np.int32))
         q = to_torch(gaussian((counts.sum(), 3 * group, size), dtype, 1, scale=3), "cuda")
-        return ops.attention(q, cache, extents.cuda(), extents, pages, group, 0, score_scale(size))
+        return ops.attention(q, cache, extents.cuda(), extents, pages, group, 0, score_scale(size), 2)
 
     steps = (np.minimum(lengths, 1111), np.ones_like(lengths), np.array([1, 1, 32, 1, 2048, 33]))
     specialised = list(map(attend, steps))

@@ -176,11 +176,11 @@ def test_in_our_model_every_site_is_rewritten_and_the_residual_stays_split(cpu_r
     def job(group):
         settings = Settings(tp=2, passes=Passes(sp_min_token_num=9, fusion_max_token_num=4))
         runner = TorchRunner(open_checkpoint("tiny"), settings, group, CacheSize(1, 64))
-        graphs = [getattr(form, "code", "") for form, _ in runner.ranged._forms.values()]
+        graphs = [form.code for form, _ in runner.ranged._forms.values()]
         names = ("all_reduce", "all_reduce_norm", "reduce_scatter", "all_gather", "own_rows", "matmul_reduce_scatter")
         return [[code.count(f"samesum.{name}.") for name in (*names, "all_gather_matmul")] for code in graphs]
 
-    assert cpu_ranks.run(job, world_size=2)[0] == [[0, 5, 0, 0, 0, 0, 0], [0] * 7, [0, 0, 1, 1, 0, 4, 4]]
+    assert cpu_ranks.run(job, world_size=2)[0] == [[0, 5, 0, 0, 0, 0, 0], [5] + [0] * 6, [0, 0, 1, 1, 0, 4, 4]]
 
 
 def test_ranks_that_own_nothing_and_biases_keep_their_bits(ranks, device, tmp_path):

@@ -101,6 +101,19 @@ def test_a_padded_row_reaches_no_real_row_and_no_slot_of_the_cache(ranks, device
     assert ranks.run(job, world_size=2) == [(4, 1)] * 2
 
 
+def test_a_shrinking_batch_borrows_a_larger_graph_until_its_size_stays(ranks, device, folder):
+    def job(group):
+        runner = TorchRunner(open_checkpoint(folder), Settings(device=device), group, CACHE)
+        runner._borrows_graphs = True  # as on a GPU
+        whole = run(runner, decode(16))
+        for count, steps in ((7, 1), (4, 1), (2, 9), (1, 1)):
+            for _ in range(steps):
+                assert_same_bits(run(runner, decode(count)), whole[:count])
+        return runner.counts["captures"], runner.counts["padding"]
+
+    assert ranks.run(job, world_size=1) == [(2, 9 + 12 + 8 * 14 + 1)]
+
+
 def test_an_exception_in_the_second_half_reaches_the_caller(device, folder):
     settings = Settings(
         device=device, dp=2, enable_expert_parallel=True, enable_dbo=True, dbo_prefill_token_threshold=2

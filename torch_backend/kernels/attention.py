@@ -12,18 +12,19 @@ import triton
 import triton.language as tl
 
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
-from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.core.numerics.formats import ceil_div, dtype_name, next_power_of_two
+from samesum.core.numerics.versions import softmax_power
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import decode, prefill
 from samesum.torch_backend.kernels.hopper.pages import takes
-from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, fold_reached, weigh
+from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, finish, fold_reached, weigh
 
 _FOLDED_AT_ONCE = tl.constexpr(8)  # segments, whose loads are then in flight together
 
 
 @triton.jit
-def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE: tl.constexpr):
+def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE: tl.constexpr, POWER: tl.constexpr):
     """The largest score [rows, 1], the weights' sum [rows, 1] and the weighted values over the keys [start, stop)."""
     columns = tl.arange(0, q.shape[1])[None, :]
     ones = tl.full((BLOCK, 16), 1.0, q.dtype)
@@ -37,9 +38,10 @@ def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE:
         keys = block + tl.arange(0, BLOCK)
         place = cache + (page * 2 * kv_heads + kv) * BLOCK * SIZE + tl.arange(0, BLOCK)[:, None] * SIZE + columns
         inside = (keys < stop)[:, None] & (columns < SIZE)  # 0 x NaN would leak a stale entry
-        scores = tl.dot(q, tl.load(place, inside, other=0).T, input_precision="ieee") * scale
-        scores = tl.where(keys[None, :] <= positions, scores, -float("inf"))
-        top, weights, carry = weigh(top, scores, q.dtype)
+        dots = tl.dot(q, tl.load(place, inside, other=0).T, input_precision="ieee")
+        top, weights, carry = weigh(
+            top, tl.where(keys[None, :] <= positions, dots, -float("inf")), scale, q.dtype, POWER
+        )
         values = tl.load(place + kv_heads * BLOCK * SIZE, inside, other=0)
         acc = tl.dot(weights, values, acc * carry, input_precision="ieee")
         sums = tl.dot(weights, ones, sums * carry, input_precision="ieee")
@@ -51,7 +53,7 @@ def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE:
 @triton.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "first_sequence", "tiles"])
 def _attention(
     queries, cache, extents, pages, page_stride, out, parts, heads, kv_heads, skipped, first_sequence, tiles, scale,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, POWER: tl.constexpr,
 ):  # fmt: skip
     """A sequence has `tiles` programs: its tiles of rows, or with `parts`, the segments of its one token."""
     chaining.follow_and_lead()
@@ -76,7 +78,7 @@ def _attention(
         start = tile * SEGMENT
         if start < end:
             top, total, acc = _segment(
-                q, cache, pages, kv, kv_heads, positions, start, tl.minimum(start + SEGMENT, end), scale, SIZE
+                q, cache, pages, kv, kv_heads, positions, start, tl.minimum(start + SEGMENT, end), scale, SIZE, POWER
             )
             part = parts + (place * tiles + tile) * (PADDED + 16)
             tl.store(part + columns, acc, ours)
@@ -87,20 +89,19 @@ def _attention(
         total, acc = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, PADDED), tl.float32)
         for start in range(0, end, SEGMENT):
             right = _segment(
-                q, cache, pages, kv, kv_heads, positions, start, tl.minimum(start + SEGMENT, end), scale, SIZE
+                q, cache, pages, kv, kv_heads, positions, start, tl.minimum(start + SEGMENT, end), scale, SIZE, POWER
             )
-            top, total, acc = fold_reached(Softmax(top, total, acc), right, positions >= start, q.dtype != tl.float32)
-        tl.store(out + place * SIZE + columns, tl.div_rn(acc, total), ours & (columns < SIZE))
+            top, total, acc = fold_reached(Softmax(top, total, acc), right, positions >= start, POWER)
+        tl.store(out + place * SIZE + columns, finish(Softmax(top, total, acc), POWER), ours & (columns < SIZE))
 
 
 @triton.jit(do_not_specialize=["heads", "segments"])
-def _fold_segments(parts, extents, out, heads, segments, SIZE: tl.constexpr, PADDED: tl.constexpr):
+def _fold_segments(parts, extents, out, heads, segments, SIZE: tl.constexpr, PADDED: tl.constexpr, POWER: tl.constexpr):
     """It reads the extents early: the kernel before it leaves them alone, and has followed whatever wrote them."""
     extent, columns = extents + 3 * tl.program_id(0), tl.arange(0, PADDED)
     place = tl.load(extent).to(tl.int64) * heads + tl.program_id(1)
     top = tl.full((1,), -float("inf"), tl.float32)
     total, acc = tl.zeros((1,), tl.float32), tl.zeros((PADDED,), tl.float32)
-    CUBIC: tl.constexpr = out.dtype.element_ty != tl.float32
     count = tl.cdiv(tl.load(extent + 2), SEGMENT)
     chaining.follow_and_lead()
     for first in range(0, count, _FOLDED_AT_ONCE):
@@ -111,8 +112,8 @@ def _fold_segments(parts, extents, out, heads, segments, SIZE: tl.constexpr, PAD
             accs = accs + (tl.load(part + columns),)
         for i in tl.static_range(_FOLDED_AT_ONCE):
             right = Softmax(tops[i], totals[i], accs[i])
-            top, total, acc = fold_reached(Softmax(top, total, acc), right, first + i < count, CUBIC)
-    tl.store(out + place * SIZE + columns, tl.div_rn(acc, total), columns < SIZE)
+            top, total, acc = fold_reached(Softmax(top, total, acc), right, first + i < count, POWER)
+    tl.store(out + place * SIZE + columns, finish(Softmax(top, total, acc), POWER), columns < SIZE)
 
 
 def attention(
@@ -124,19 +125,21 @@ def attention(
     group: int,
     skipped: int,
     scale: float,
+    version: int,
 ) -> torch.Tensor:
     """The sequences of one token that come first take the decode kernel, and all after them the prefill kernel."""
     (tokens, heads, size), counts, kv_heads = q.shape, host_extents.numpy()[:, 1], cache.shape[2]
     q, out, padded = q.contiguous(), q.new_empty((tokens, heads * size)), max(next_power_of_two(size), 16)
     if not out.numel():
         return out
-    decoded = int(np.argmax(np.append(counts, 0) != 1))
+    decoded, power = int(np.argmax(np.append(counts, 0) != 1)), softmax_power(dtype_name(q.dtype), version)
 
     def in_triton(sequences: range, rows: int, tiles: int, parts: torch.Tensor | None) -> None:
         launcher.run(
             _attention, (len(sequences) * tiles, kv_heads),
             q, cache, extents, pages, pages.stride(0), out, parts, heads, kv_heads, skipped, sequences.start, tiles,
-            scale, group, size, padded, rows, num_warps=4, num_stages=1 if q.itemsize == 4 else 3, **chaining.early(),
+            scale, group, size, padded, rows, power, num_warps=4, num_stages=1 if q.itemsize == 4 else 3,
+            **chaining.early(),
         )  # fmt: skip
 
     if decoded:
@@ -145,13 +148,13 @@ def attention(
             segments = max(ceil_div(int(host_extents.numpy()[:decoded, 2].max()), KEY_SEGMENT), 1)
         parts = q.new_empty((decoded, heads, segments, padded + 16), dtype=torch.float32)
         if takes(cache) and group <= decode.MOST_HEADS:
-            decode.segments(q, cache, extents, pages, parts, group, skipped, scale)
+            decode.segments(q, cache, extents, pages, parts, group, skipped, scale, power)
         else:
             in_triton(range(decoded), max(next_power_of_two(group), 16), segments, parts)
-        arguments = (parts, extents, out, heads, segments, size, padded)
+        arguments = (parts, extents, out, heads, segments, size, padded, power)
         launcher.run(_fold_segments, (decoded, heads), *arguments, num_warps=1, **chaining.early())
     if (others := range(decoded, len(counts))) and takes(cache):
-        prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale)
+        prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale, power)
     elif others:
         rows = 16 if q.itemsize == 4 else 64
         in_triton(others, rows, ceil_div(int(counts.max()) * group, rows), None)

@@ -20,7 +20,21 @@ from samesum.torch_backend.kernels.functions import LOG2_E, exp2, negative_zero,
 from samesum.torch_backend.kernels.softmax import ranking_keys
 
 TILE = 1024
+FEW_TOKENS = 8  # up to here, routing all tokens in each program is faster than three kernels
 _LEAST_KEY = tl.constexpr(-(2**63))
+
+
+@triton.jit
+def _choose(x, ids, experts, scale, CHOSEN: tl.constexpr, NORMALISED: tl.constexpr):
+    """Logits [rows, 2^k] -> which experts a row takes, and their weights' bits."""
+    keys = ranking_keys(x, ids)
+    taken = keys != keys
+    for _ in range(CHOSEN):
+        left = tl.where(taken | (ids >= experts), _LEAST_KEY, keys)
+        taken |= left == tl.max(left, axis=1, keep_dims=True)
+    terms = exp2((x - tl.max(x, axis=1, keep_dims=True)) * LOG2_E, False)
+    weights = tl.div_rn(terms, pairwise_sum(tl.where(taken, terms, 0.0) if NORMALISED else terms)) * scale
+    return taken, weights.to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -28,15 +42,39 @@ def _route(logits, real, routes, experts, scale, CHOSEN: tl.constexpr, NORMALISE
     chaining.follow_and_lead()
     row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
     x = tl.load(logits + row * experts + ids, ids < experts, other=-float("inf"))
-    keys, taken = ranking_keys(x, ids), ids < 0
-    for _ in range(CHOSEN):
-        left = tl.where(taken | (ids >= experts), _LEAST_KEY, keys)
-        taken |= left == tl.max(left)
-    terms = exp2((x - tl.max(x)) * LOG2_E, False)
-    weights = tl.div_rn(terms, pairwise_sum(tl.where(taken, terms, 0.0) if NORMALISED else terms)) * scale
+    taken, weights = _choose(x, ids, experts, scale, CHOSEN, NORMALISED)
     slots = routes + row * 2 * CHOSEN + tl.cumsum(taken.to(tl.int32), axis=1) - 1
     tl.store(slots, tl.where(tl.load(real + row) != 0, ids, -1), taken)
-    tl.store(slots + CHOSEN, weights.to(tl.int32, bitcast=True), taken)
+    tl.store(slots + CHOSEN, weights, taken)
+
+
+@triton.jit(do_not_specialize=["tokens", "first", "count"])
+def _route_and_spread(
+    logits, real, x, routes, places, bounds, out, tokens, experts, first, count, width, scale,
+    CHOSEN: tl.constexpr, NORMALISED: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """The three kernels in one, for a few tokens. A program routes them all, and then copies one pair's row."""
+    chaining.follow_and_lead()
+    token, slot, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, WIDE)
+    values = tl.load(x + token * width + columns, columns < width)
+    rows, ids = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    is_real = tl.load(real + rows, rows < tokens, other=0) != 0
+    own = tl.load(logits + rows * experts + ids, (rows < tokens) & (ids < experts), other=-float("inf"))
+    taken, weights = _choose(own, ids, experts, scale, CHOSEN, NORMALISED)
+    held = (ids >= first) & (ids < first + count)
+    ours = (taken & is_real & held).to(tl.int32)
+    is_pair = taken & (rows == token) & (tl.cumsum(taken.to(tl.int32), axis=1) == slot + 1)
+    expert = tl.sum(tl.where(is_pair, ids, 0))
+    place = tl.sum(tl.where((ids < expert) | ((ids == expert) & (rows < token)), ours, 0))
+    is_routed = tl.load(real + token) != 0
+    is_ours = is_routed & (expert >= first) & (expert < first + count)
+    tl.store(out + place * width + columns, values, (columns < width) & is_ours)
+    tl.store(places + token * CHOSEN + slot, tl.where(is_ours, place, -1))
+    tl.store(routes + token * 2 * CHOSEN + slot, tl.where(is_routed, expert, -1))
+    tl.store(routes + (token * 2 + 1) * CHOSEN + slot + 0 * (rows + ids), weights, is_pair)
+    if token + slot == 0:
+        tl.store(bounds, 0)
+        tl.store(bounds + 1 + ids - first, tl.cumsum(tl.sum(ours, axis=0, keep_dims=True), axis=1), held)
 
 
 @triton.jit
@@ -116,6 +154,31 @@ def spread(x: torch.Tensor, places: torch.Tensor, most: int) -> torch.Tensor:
     arguments = (x.contiguous(), places, out, width, places.shape[1], TILE)
     launcher.run(_spread, (tokens, ceil_div(width, TILE)), *arguments, **chaining.early())
     return out
+
+
+def route_and_spread(
+    logits: torch.Tensor,
+    real: torch.Tensor,
+    chosen: int,
+    normalised: bool,
+    scale: float,
+    first: int,
+    count: int,
+    x: torch.Tensor,
+) -> tuple[torch.Tensor, ...]:
+    (tokens, experts), width, most = logits.shape, x.shape[1], min(chosen, count)
+    if not (count and 0 < tokens <= FEW_TOKENS):
+        places, bounds = sort_pairs(routes := route(logits, real, chosen, normalised, scale), first, count)
+        return routes, places, bounds, spread(x, places, most)
+    shapes = ((tokens, 2 * chosen), (tokens, chosen), (count + 1,))
+    found = (*(logits.new_empty(shape, dtype=torch.int32) for shape in shapes), x.new_empty((tokens * most, width)))
+    rows, padded, wide = map(next_power_of_two, (tokens, experts, width))
+    launcher.run(
+        _route_and_spread, (tokens, chosen),
+        logits.contiguous(), real, x.contiguous(), *found, tokens, experts, first, count, width, scale,
+        chosen, normalised, rows, padded, wide, num_warps=min(rows, 8), **chaining.early(),
+    )  # fmt: skip
+    return found
 
 
 def sum_experts(

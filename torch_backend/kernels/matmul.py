@@ -15,7 +15,7 @@ from samesum.torch_backend.kernels.products import store_rows, tile_position, ti
 @triton.jit(do_not_specialize=["m", "steps"])
 def _matmul(x, w, extras, weight, out, m, n, borders, steps, TILE: tl.constexpr):
     if weight is not None:
-        products.prefetch_weight(weight, n, tl.arange(0, 128), m, TILE)
+        products.prefetch_weight(weight, n, tl.arange(0, 128), m, None, TILE)
     chaining.follow_and_lead()
     row, column = tile_position(tl.program_id(0), m, n, 0, TILE)
     tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, out.dtype.element_ty)

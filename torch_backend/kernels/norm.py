@@ -5,9 +5,10 @@ import torch
 import triton
 import triton.language as tl
 
-from samesum.core.numerics.formats import next_power_of_two
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.functions import inverse_rms
+from samesum.torch_backend.kernels.quantize import padded_width, store_part
+from samesum.torch_backend.packing import packed_like
 
 
 @triton.jit
@@ -24,24 +25,30 @@ def add_and_normalise(values, residual, sums, first, weights, width, eps):
 
 
 @triton.jit
-def _norm(x, residual, weights, out, new_residual, width, eps, PADDED: tl.constexpr):
+def _norm(
+    x, residual, weights, out, out_width, new_residual, width, eps, static, SCHEME: tl.constexpr, PADDED: tl.constexpr
+):
     chaining.follow_and_lead()
-    columns = tl.arange(0, PADDED)[None, :]
-    first, inside = tl.program_id(0).to(tl.int64) * width, columns < width
-    values = tl.load(x + first + columns, inside, other=0)
-    tl.store(
-        out + first + columns, add_and_normalise(values, residual, new_residual, first, weights, width, eps), inside
-    )
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    values = tl.load(x + row * width + columns, columns < width, other=0)
+    normed = add_and_normalise(values, residual, new_residual, row * width, weights, width, eps)
+    store_part(out + row * out_width, normed, 0, width, width, 0, static, None, SCHEME)
 
 
 def _run(
-    x: torch.Tensor, residual: torch.Tensor | None, new_residual: torch.Tensor | None, weight: torch.Tensor, eps: float
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    new_residual: torch.Tensor | None,
+    weight: torch.Tensor,
+    eps: float,
+    scheme: str | None = None,
+    static: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    out, width = x.new_empty(x.shape), len(weight)
-    padded = next_power_of_two(width)
+    out, width = packed_like(x, scheme), len(weight)
+    padded = padded_width(width, scheme)
     launcher.run(
-        _norm, (x.numel() // width,), x.contiguous(), residual, weight.contiguous(), out, new_residual, width, eps,
-        padded, num_warps=min(max(padded // 512, 1), 16), **chaining.early(),
+        _norm, (x.numel() // width,), x.contiguous(), residual, weight.contiguous(), out, out.shape[-1], new_residual,
+        width, eps, static, scheme, padded, num_warps=min(max(padded // 512, 1), 16), **chaining.early(),
     )  # fmt: skip
     return out
 
@@ -51,7 +58,13 @@ def norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 def add_norm(
-    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    scheme: str | None = None,
+    static: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """With a `scheme`, the norm is quantised."""
     new_residual = x.new_empty(x.shape)
-    return _run(x, residual.contiguous(), new_residual, weight, eps), new_residual
+    return _run(x, residual.contiguous(), new_residual, weight, eps, scheme, static), new_residual

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from samesum.core.numerics import versions
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.torch_backend.kernels.functions import decay
 
 BLOCK = tl.constexpr(KEY_BLOCK)
 SEGMENT = tl.constexpr(KEY_SEGMENT)
+_CUBIC = tl.constexpr(versions.CUBIC)
+_INSTRUCTION = tl.constexpr(versions.INSTRUCTION)
 
 
 class Softmax(NamedTuple):
@@ -20,18 +23,33 @@ class Softmax(NamedTuple):
 
 
 @triton.jit
-def weigh(top, scores, DTYPE: tl.constexpr, KEYS: tl.constexpr = 1):
-    """For a block of keys along axis `KEYS` -> the largest score, the weights, and the factor for earlier blocks."""
-    CUBIC: tl.constexpr = tl.float32 != DTYPE
-    new_top = tl.maximum(top, tl.max(scores, axis=KEYS, keep_dims=True))
-    return new_top, decay(scores - new_top, CUBIC).to(DTYPE), decay(top - new_top, CUBIC)
+def instruction_exp2(x):
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
-def fold_reached(state, right, reached, CUBIC: tl.constexpr):
+def _power(x, POWER: tl.constexpr):
+    return instruction_exp2(x) if POWER == _INSTRUCTION else decay(x, POWER == _CUBIC)
+
+
+@triton.jit
+def weigh(top, dots, scale, DTYPE: tl.constexpr, POWER: tl.constexpr, KEYS: tl.constexpr = 1):
+    """For a block of keys along axis `KEYS` -> the largest score, the weights, and the factor for earlier blocks."""
+    new_top = tl.maximum(top, tl.max(dots, axis=KEYS, keep_dims=True) * scale)
+    exponents = tl.fma(dots, scale, -new_top) if POWER == _INSTRUCTION else dots * scale - new_top
+    return new_top, _power(exponents, POWER).to(DTYPE), _power(top - new_top, POWER)
+
+
+@triton.jit
+def fold_reached(state, right, reached, POWER: tl.constexpr):
     """Joins the next segment's state, for the rows that have `reached` it."""
     top = tl.maximum(state.top, right.top)
-    old, new = decay(state.top - top, CUBIC), decay(right.top - top, CUBIC)
+    old, new = _power(state.top - top, POWER), _power(right.top - top, POWER)
     total, acc = state.total * old + right.total * new, state.acc * old + right.acc * new
     top, total = tl.where(reached, top, state.top), tl.where(reached, total, state.total)
     return Softmax(top, total, tl.where(reached, acc, state.acc))
+
+
+@triton.jit
+def finish(state, POWER: tl.constexpr):
+    return state.acc * tl.div_rn(1.0, state.total) if POWER == _INSTRUCTION else tl.div_rn(state.acc, state.total)

@@ -39,6 +39,7 @@ class Extras(NamedTuple):
     by_row: torch.Tensor | None = None  # and by block of K
     by_block: torch.Tensor | None = None
     w_step: int | None = None  # the stride of the last two
+    apart: int | None = None  # given: a tile's second half has the columns this far from those of its first
 
 
 class Prefetch(NamedTuple):
@@ -95,6 +96,25 @@ def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, FMAS: tl.con
 
 
 @triton.jit
+def tile_columns(first, offsets, apart, TILE: tl.constexpr):
+    if apart is None:
+        return first + offsets
+    else:
+        return first + offsets % (TILE.columns // 2) + offsets // (TILE.columns // 2) * apart
+
+
+@triton.jit
+def paired(column, apart):
+    """The first column of a tile in two halves, from that of a plain one. The halves fill `apart`."""
+    return column if apart is None else column // (2 * apart) * 2 * apart + column % (2 * apart) // 2
+
+
+@triton.jit
+def halves(tile):
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
 def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.constexpr, DTYPE: tl.constexpr):
     """The tile at (row, column). Every leaf takes `steps` steps, in one loop, so that the loads never pause."""
     ROWS: tl.constexpr = TILE.rows
@@ -104,7 +124,7 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
     LEAVES: tl.constexpr = len(borders) - 1
     SCALED: tl.constexpr = extras.x_scales is not None
     FMAS: tl.constexpr = SCALED or x.dtype == tl.pointer_type(tl.float32)
-    rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
+    rows, columns = row + tl.arange(0, ROWS), tile_columns(column, tl.arange(0, COLUMNS), extras.apart, TILE)
     bias = None
     if extras.bias is not None:
         bias = tl.load(extras.bias + columns, columns < n).to(tl.float32)[None, :]
@@ -120,7 +140,10 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
             k = start + i % steps * DEPTH
             k = tl.where(k < stop, k, borders[LEAVES])  # past a short leaf's end, load the zeros beyond K
         a = _load(x, extras.x_stride, row, m, k, stop, ROWS, DEPTH)
-        b = _load(w, extras.w_stride, column, n, k, stop, COLUMNS, DEPTH)
+        if extras.apart is None:
+            b = _load(w, extras.w_stride, column, n, k, stop, COLUMNS, DEPTH)
+        else:
+            b = w.load([column // extras.apart, column % extras.apart, k]).reshape(COLUMNS, DEPTH)
         if not SCALED:
             acc = tl.dot(a, b.T, acc, input_precision="ieee")
         elif extras.by_channel is not None:
@@ -170,10 +193,11 @@ def store_rows(starts, tile, real, column, n):
 
 
 @triton.jit
-def prefetch_weight(weight, n, lanes, m, TILE: tl.constexpr):
+def prefetch_weight(weight, n, lanes, m, apart, TILE: tl.constexpr):
     """Asks for the start of this block's first rows, which the kernel before this one leaves the memory idle for."""
     EACH: tl.constexpr = max(lanes.shape[0] // TILE.columns, 1)
-    rows = tl.minimum(tile_position(tl.program_id(0), m, n, 0, TILE)[1] + lanes // EACH, n - 1).to(tl.int64)
+    first = paired(tile_position(tl.program_id(0), m, n, 0, TILE)[1], apart)
+    rows = tl.minimum(tile_columns(first, lanes // EACH, apart, TILE), n - 1).to(tl.int64)
     chaining.prefetch(
         weight.start + rows * weight.row_bytes + lanes % EACH * (weight.wanted // EACH), weight.wanted // EACH
     )
@@ -197,10 +221,13 @@ def operands(
     borders: Sequence[int],
     scales: torch.Tensor | None,
     tile: Tile | None = None,
+    *,
+    describe: bool = True,
 ) -> tuple[tuple[Any, ...], Tile, int]:
     """`tile_product`'s arguments `x, w, extras`, with the tile and the steps a leaf. With `scales`, `x` is packed.
 
-    TMA cannot mask, so it serves only where every leaf ends at a step's end or at the end of K.
+    TMA cannot mask, so it serves only where every leaf ends at a step's end or at the end of K. Its factors are
+    descriptors, unless the caller will `describe` them itself.
     """
     weight, extras = weight.contiguous(), Extras(bias=None if bias is None else bias.contiguous())
     if scales is not None:
@@ -223,7 +250,7 @@ def operands(
     if aligned and depths:
         tile = tile._replace(depth=depths[0])
         sides = ((x, tile.rows), (weight, tile.columns))
-        left, right = (TensorDescriptor.from_tensor(side, [rows, tile.depth]) for side, rows in sides)
+        left, right = (TensorDescriptor.from_tensor(a, [rows, tile.depth]) if describe else a for a, rows in sides)
         factors = (left, right, extras)
     else:
         tile = tile._replace(depth=min(tile.depth, allowed[-1]), stages=min(tile.stages, 3))
@@ -231,3 +258,12 @@ def operands(
     steps = ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
     even = len(borders) == 2 or inner == [leaf * steps * tile.depth for leaf in range(len(borders) - 1)]
     return factors, tile._replace(even=even), steps
+
+
+def in_pairs(factors: tuple[Any, ...], tile: Tile, apart: int) -> tuple[Any, ...] | None:
+    """From `operands`, those for tiles in two halves. They need TMA, 16 bits, and halves that fill `apart`."""
+    left, right, extras = factors
+    if extras.w_stride is not None or extras.x_scales is not None or apart % (tile.columns // 2):
+        return None
+    blocks = TensorDescriptor.from_tensor(right.base.unflatten(0, (-1, apart)), [2, tile.columns // 2, tile.depth])
+    return left, blocks, extras._replace(apart=apart)

@@ -15,6 +15,7 @@ import triton.language as tl
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import next_power_of_two
 from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels.activation import gated
 from samesum.torch_backend.packing import packed_like
 
 BLOCK = tl.constexpr(fp8.BLOCK)
@@ -72,7 +73,9 @@ def leaf_borders(borders, leaf):
 
 
 @triton.jit
-def _quantize(x, out, out_width, width, borders, static, SCHEME: tl.constexpr, PADDED: tl.constexpr):
+def _quantize(
+    x, out, out_width, width, borders, static, SCHEME: tl.constexpr, PADDED: tl.constexpr, GATED: tl.constexpr
+):
     chaining.follow_and_lead()
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if SCHEME == _BLOCKWISE:
@@ -80,7 +83,11 @@ def _quantize(x, out, out_width, width, borders, static, SCHEME: tl.constexpr, P
     else:
         start, stop = leaf_borders(borders, part)
     columns = start + tl.arange(0, PADDED)[None, :]
-    values = tl.load(x + row * width + columns, columns < stop)
+    if GATED:
+        gates = x + 2 * row * width + columns
+        values = gated(tl.load(gates, columns < stop), tl.load(gates + width, columns < stop))
+    else:
+        values = tl.load(x + row * width + columns, columns < stop)
     store_part(out + row * out_width, values, start, stop, width, part, static, None, SCHEME)
 
 
@@ -88,8 +95,12 @@ def padded_width(width: int, scheme: str | None) -> int:
     return max(next_power_of_two(width), fp8.BLOCK if scheme else 1)
 
 
-def quantize(x: torch.Tensor, scheme: str, borders: Sequence[int], static: torch.Tensor | None) -> torch.Tensor:
-    out, width = packed_like(x, scheme, len(borders) - 1), x.shape[-1]
+def quantize(
+    x: torch.Tensor, scheme: str, borders: Sequence[int], static: torch.Tensor | None, is_gated: bool = False
+) -> torch.Tensor:
+    """If it `is_gated`, of `swiglu(x)`."""
+    width = x.shape[-1] // 2 if is_gated else x.shape[-1]
+    out = packed_like(x[..., :width], scheme, len(borders) - 1)
     if scheme == fp8.BLOCKWISE:
         padded = _BLOCKS_AT_ONCE * fp8.BLOCK
         parts, borders = triton.cdiv(width, padded), (0, width)
@@ -97,6 +108,10 @@ def quantize(x: torch.Tensor, scheme: str, borders: Sequence[int], static: torch
         parts, padded = len(borders) - 1, padded_width(max(b - a for a, b in pairwise(borders)), scheme)
     launcher.run(
         _quantize, (x.shape[:-1].numel(), parts), x.contiguous(), out, out.shape[-1], width, tuple(borders), static,
-        scheme, padded, num_warps=min(max(padded // 512, 1), 16), **chaining.early(),
+        scheme, padded, is_gated, num_warps=min(max(padded // 512, 1), 16), **chaining.early(),
     )  # fmt: skip
     return out
+
+
+def swiglu_quantize(x: torch.Tensor, scheme: str, borders: Sequence[int], static: torch.Tensor | None) -> torch.Tensor:
+    return quantize(x, scheme, borders, static, is_gated=True)

@@ -16,6 +16,7 @@ class Shape(NamedTuple):
     stages: int | None  # given: the loop pipelines its loads of scales too
     band: int
     even: bool
+    transposed: bool
 
 
 class Tile(NamedTuple):
@@ -28,6 +29,7 @@ class Tile(NamedTuple):
     band: int = 2048  # rows that go through the columns together, to share the weight in the L2 cache
     prefetch: int = 0  # bytes of each of the weight's rows that a block asks for before it may start
     even: bool = False  # no leaf is empty, and each but the last fills its steps
+    transposed: bool = False  # its rows are the weight's, and its columns the tokens
 
     def grid(self, m: int, n: int) -> int:
         return ceil_div(m, self.rows) * max(ceil_div(n, self.columns), 1)
@@ -39,7 +41,7 @@ class Tile(NamedTuple):
     @property
     def shape(self) -> Shape:
         stages = self.stages if self.prefetches_scales else None
-        return Shape(self.rows, self.columns, self.depth, stages, self.band, self.even)
+        return Shape(self.rows, self.columns, self.depth, stages, self.band, self.even, self.transposed)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -61,11 +63,12 @@ def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
         return _fp8_tile(squares)
     if itemsize == 4:
         return Tile(32, 64, 32, 4, 2)
+    if rows <= 64 and columns > 8192:  # several blocks share an SM
+        return Tile(16 if rows <= 16 else 64, 64, 128, 4, 3)
     if rows <= 16:
-        return Tile(16, 32, 256, 4, 5) if not 4224 < columns <= 8192 else Tile(16, 64, 128, 4, 4)
+        return Tile(16, 32, 256, 4, 8, prefetch=1024) if columns <= 4224 else Tile(16, 64, 256, 4, 4, prefetch=1024)
     if rows <= 64:
-        tile = Tile(64, 32, 256, 4, 4) if columns <= 4224 else Tile(64, 64, 128, 4, 4)
-        return tile._replace(prefetch=1024 * (squares <= 0.25))
+        return Tile(64, 32, 256, 4, 4, prefetch=1024) if columns <= 4224 else Tile(64, 64, 128, 4, 6, prefetch=1024)
     if rows <= 128 or squares <= 0.5:
         return Tile(64, 128, 128, 4, 4)
     if leaves > 2:  # the tree's open nodes take registers: with more than one, a larger tile spills
@@ -74,12 +77,18 @@ def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
 
 
 def grouped_tile(rows_each: int, itemsize: int) -> Tile:
-    """For experts that have at most this many rows on average. These have not been swept."""
+    """For experts that have at most this many rows on average."""
     if itemsize == 4:
         return Tile(32, 64, 32, 4, 2)
     if itemsize == 1:
         return Tile(64, 64, 128, 4, 6, True) if rows_each <= 64 else Tile(64, 128, 128, 4, 3, True)
-    return Tile(16, 64, 128, 4, 4) if rows_each <= 16 else Tile(64, 128, 64, 4, 4)
+    if rows_each <= 8:
+        return Tile(16, 64, 256, 4, 3)
+    return Tile(64, 128, 128, 4, 4) if rows_each <= 64 else Tile(128, 128, 64, 8, 3)
+
+
+def specialised_grouped_tile(rows_each: int, itemsize: int) -> Tile | None:
+    return Tile(128, 256, 64, 4, 4) if itemsize == 2 and rows_each > 128 else None
 
 
 def _busy_share(tile: Tile, rows: int, columns: int) -> float:
@@ -87,7 +96,7 @@ def _busy_share(tile: Tile, rows: int, columns: int) -> float:
     return tiles / (ceil_div(tiles, SMS) * SMS)
 
 
-def specialised_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile | None:
+def specialised_tile(rows: int, columns: int, leaves: int, itemsize: int, may_transpose: bool = False) -> Tile | None:
     """For the kernel in `hopper`, where that is the faster."""
     rows = next_power_of_two(rows)
     squares = max(rows, 64) * columns / (128 * 128 * SMS)
@@ -97,11 +106,20 @@ def specialised_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Til
             return narrow if squares <= 0.25 else Tile(64, 128, 128, 4, 8)
         if squares <= 0.5:
             return Tile(64, 64, 128, 4, 12) if squares <= 0.25 else Tile(128, 64, 128, 4, 8)
-        return Tile(128, 128, 128, 4, 6)
+        square, wide = Tile(128, 128, 128, 4, 5), Tile(128, 256, 128, 4, 4)
+        is_wide = leaves == 1 and _busy_share(wide, rows, columns) > 0.9 * _busy_share(square, rows, columns)
+        return wide if is_wide else square
     if itemsize == 4 or rows <= 64:
         return None
     if rows <= 128 or squares <= 0.5:
-        return Tile(64, 64, 128, 4, 6) if 0.125 < squares <= 0.25 else None
+        if 0.125 < squares <= 0.25:
+            return Tile(64, 64, 128, 4, 6)
+        return Tile(128, 64, 64, 4, 8) if rows > 128 and squares > 0.25 else None
     square, wide = Tile(128, 128, 64, 4, 6), Tile(128, 256, 64, 4, 4 if leaves <= 2 else 3)
-    few_waves = rows <= 1024 or squares <= 1
-    return square if few_waves and 0.9 * _busy_share(square, rows, columns) > _busy_share(wide, rows, columns) else wide
+    if rows > 1024 and squares > 1:
+        return wide
+    speeds = {wide: _busy_share(wide, rows, columns), square: 0.9 * _busy_share(square, rows, columns)}
+    if leaves == 1 and may_transpose:
+        tall = Tile(192, 128, 64, 4, 4, transposed=True)
+        speeds[tall] = 0.88 * _busy_share(tall, columns, rows)
+    return max(speeds, key=speeds.__getitem__)

@@ -50,8 +50,9 @@ class Attention(Layer):
         norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else (None, None)
         table, eps = batch.tables[self._table], self.spec.qk_norm_eps or 0.0
         q = ops.rope(self.qkv_proj(x), batch.positions, batch.slots, table[0], table[1], *norms, eps, cache)
-        attend = ops.attention if self.layout.invariant else ops.library_attention
-        heads = attend(q, cache, batch.extents, batch.host_extents, batch.pages, *self._heads_and_scale)
+        given = (q, cache, batch.extents, batch.host_extents, batch.pages, *self._heads_and_scale)
+        layout = self.layout
+        heads = ops.attention(*given, layout.bits_version) if layout.invariant else ops.library_attention(*given)
         return self.o_proj(times(heads, self.output_scale))
 
     def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:

@@ -94,6 +94,7 @@ class CausalLM(Layer):
         load_format: str = "auto",
         seed: int = 0,
         max_model_len: int | None = None,
+        bits_version: int | None = None,
     ) -> Self:
         """From a hub name, a folder or a preset. `group` and `device` are `Layout`'s, and the rest the engine's."""
         checkpoint = open_checkpoint(
@@ -108,7 +109,13 @@ class CausalLM(Layer):
         spec = checkpoint.spec
         dtype = checkpoint.default_dtype() if dtype == "auto" else dtype
         layout = Layout(
-            group, device=device, dtype=dtype, invariance=invariance, order=order, quantization=spec.quantization
+            group,
+            device=device,
+            dtype=dtype,
+            invariance=invariance,
+            order=order,
+            quantization=spec.quantization,
+            bits_version=bits_version,
         )
         if layout.device.type == "cpu":
             require_host_memory(model_bytes(spec, dtype_name(layout.dtype), 0) // layout.size)

@@ -11,6 +11,7 @@ from samesum.core.model.shards import Shard
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order, as_order
+from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.settings import DEVICES, Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
@@ -46,6 +47,7 @@ class Layout:
         quantization: str | None = None,
         enable_expert_parallel: bool = False,
         checked: bool = True,
+        bits_version: int | None = None,
     ) -> None:
         if not isinstance(group, Group | None):
             raise InputError(f"the group is a {type(group).__name__}; give a Group, as from Group.from_process_group")
@@ -64,6 +66,7 @@ class Layout:
         )
         self.group, self.device, self.dtype = group, _device(group, device), getattr(torch, settings.dtype)
         self.quantization, self.checked, self.invariant = quantization, checked, invariance != "off"
+        self.bits_version = chosen_version(bits_version)
         self.dispatches = enable_expert_parallel and group is not None and group.size > 1
         self.shard = Shard(self.size, self.rank, settings.in_leaves, quantization)
         self._order, self._default_order = str(settings.order or ""), str(settings.reduction)

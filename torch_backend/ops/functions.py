@@ -1,11 +1,14 @@
 """fp32 functions from correctly rounded steps. torch's own fp32 sqrt and `scalar / tensor` are not."""
 
 from collections.abc import Sequence
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from samesum.core.numerics import ex2
 from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2, fp32
 from samesum.core.numerics.formats import next_power_of_two
 
@@ -48,6 +51,22 @@ def exp2(x: Tensor, *, cubic: bool = False) -> Tensor:
     whole = x.round()
     power = ((whole.int() + 127) << 23).view(torch.float32)
     return (_fused_horner(EXP2_CUBIC, x - whole) if cubic else _horner(EXP2_SEXTIC, x - whole)) * power
+
+
+@cache
+def _ex2_tables() -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(ex2.ROWS.T.copy()), torch.from_numpy(ex2.cut_square(np.arange(1 << ex2.WITHIN_ROW)))
+
+
+def instruction_exp2(x: Tensor) -> Tensor:
+    """The GPU's own."""
+    (c0, c1, c2), squares = (table.to(x.device) for table in _ex2_tables())
+    fixed = (x.nan_to_num().clamp_(-127, 128) * 2.0**ex2.FRACTION_BITS).long()
+    fixed -= ((fixed < 0) & (fixed & (1 << ex2.FRACTION_BITS) - 1 != 0)).long()
+    row, u = fixed >> ex2.WITHIN_ROW & 63, fixed & (1 << ex2.WITHIN_ROW) - 1
+    significand = c0.take(row).addcmul_(c1.take(row), u).addcmul_(c2.take(row), squares.take(u)) >> ex2.DROPPED_BITS
+    power = (significand + (126 + (fixed >> ex2.FRACTION_BITS) << 23)).int().view(torch.float32)
+    return torch.where(x >= -126, power, x.clamp(min=0))
 
 
 def log(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes, TokenRange
 from samesum.torch_backend.passes.async_tp import async_tp
+from samesum.torch_backend.passes.epilogues import EPILOGUES, epilogues
 from samesum.torch_backend.passes.graphs import PassReport
 from samesum.torch_backend.passes.norm_fusion import norm_fusion
 from samesum.torch_backend.passes.overlap import overlap
@@ -35,17 +36,23 @@ class Form(NamedTuple):
 class RangedModel:
     """A model traced once, and rewritten for each range. The graphs share its weights."""
 
-    def __init__(self, model: nn.Module, ranges: Sequence[TokenRange], passes: Passes, *, overlaps: bool) -> None:
+    def __init__(
+        self, model: nn.Module, ranges: Sequence[TokenRange], passes: Passes, *, overlaps: bool, joins_ops: bool = False
+    ) -> None:
         self.ranges = ranges
         self._forms: dict[tuple[TokenRange, bool], Form] = {}
-        traced = fx.Tracer().trace(model) if overlaps or any(part.passes for part in ranges) else fx.Graph()
+        traced = (
+            fx.Tracer().trace(model) if overlaps or joins_ops or any(part.passes for part in ranges) else fx.Graph()
+        )
         for part in ranges:
             graph = copy.deepcopy(traced)
             sites = {report.name: report.sites for report in rewrite(graph, part.passes, passes)}
+            if joins_ops:
+                sites[EPILOGUES] = epilogues(graph).sites
             if overlaps:
                 both, collectives = overlap(graph)
                 self._forms[part, True] = Form(fx.GraphModule(model, both), sites | {"overlap": collectives})
-            self._forms[part, False] = Form(fx.GraphModule(model, graph) if part.passes else model, sites)
+            self._forms[part, False] = Form(fx.GraphModule(model, graph) if sites else model, sites)
 
     def form(self, tokens: int, *, split: bool = False) -> Form:
         """For a batch of `tokens`, or if `split`, for two such."""

@@ -5,6 +5,7 @@ Where nothing can be captured, on a CPU or over gloo and NCCL, a step runs eager
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,14 @@ from samesum.torch_backend.kernels import launcher
 
 Step = Callable[[list[Tensor]], tuple[Tensor, ...]]
 ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned less
+BORROWED_STEPS = 8  # a capture takes about as long as so many steps
+
+
+class Key(NamedTuple):
+    """Steps with the same one can share a graph."""
+
+    rows: int
+    kind: Hashable
 
 
 class Staging:
@@ -40,12 +49,19 @@ class Graphs:
 
     def __init__(self, device: torch.device, *, captures: bool) -> None:
         self._device, self._pool = device, torch.cuda.graph_pool_handle() if captures else None
-        self._graphs: dict[Hashable, tuple[Staging, Callable[[], tuple[Tensor, ...]]]] = {}
+        self._graphs: dict[Key, tuple[Staging, Callable[[], tuple[Tensor, ...]]]] = {}
+        self._latest, self._repeats = Key(0, None), 0
 
-    def __contains__(self, key: Hashable) -> bool:
+    def rows_for(self, key: Key) -> int:
+        """A shrinking batch passes through many sizes. So a step pads to a larger graph, unless its size stays."""
+        self._latest, self._repeats = key, self._repeats + 1 if key == self._latest else 1
+        fitting = (rows for rows, kind in self._graphs if kind == key.kind and rows >= key.rows)
+        return key.rows if self._repeats > BORROWED_STEPS else min(fitting, default=key.rows)
+
+    def __contains__(self, key: Key) -> bool:
         return key in self._graphs
 
-    def capture(self, key: Hashable, step: Step, arrays: Sequence[np.ndarray]) -> None:
+    def capture(self, key: Key, step: Step, arrays: Sequence[np.ndarray]) -> None:
         staging = Staging(arrays, self._device)
         if self._pool is None:
             self._graphs[key] = staging, lambda: step(staging.tensors)
@@ -61,7 +77,7 @@ class Graphs:
 
         self._graphs[key] = staging, replay
 
-    def replay(self, key: Hashable, arrays: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
+    def replay(self, key: Key, arrays: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
         """The results last until the next replay of any graph."""
         staging, replay = self._graphs[key]
         staging.fill(arrays)

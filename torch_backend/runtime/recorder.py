@@ -19,6 +19,7 @@ from samesum.core.numerics.fp8 import scales_per_row
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.nn import CausalLM, Mlp
+from samesum.torch_backend.ops.chained import IN_TURN
 from samesum.torch_backend.packing import unpack
 
 PADDING = -1
@@ -51,6 +52,9 @@ class Recorder(TorchDispatchMode):
             self._norms[id(block.post_attention_layernorm.weight)] = layer, "mlp"
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in IN_TURN:  # whose results in between are wanted too
+            with self:
+                return IN_TURN[op](*args)
         result = op(*args, **(kwargs or {}))
         if op.namespace == "samesum":
             given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))

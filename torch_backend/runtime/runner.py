@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -33,10 +33,20 @@ from samesum.torch_backend.passes.dispatch import Form, RangedModel
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.runtime.cache import SHORT_CONTEXT, Cache
 from samesum.torch_backend.runtime.calibration import watch_inputs
-from samesum.torch_backend.runtime.graphs import Graphs, Staging, Step
+from samesum.torch_backend.runtime.graphs import Graphs, Key, Staging, Step
 from samesum.torch_backend.runtime.sampling import next_tokens
 
-HELD_BY_THE_MODEL = ("device", "dtype", "tp", "dp", "enable_expert_parallel", "invariance", "order", "transport")
+HELD_BY_THE_MODEL = (
+    "device",
+    "dtype",
+    "tp",
+    "dp",
+    "enable_expert_parallel",
+    "invariance",
+    "order",
+    "transport",
+    "bits_version",
+)
 IDLE = Load(0, decode=True)
 EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1)
 
@@ -44,7 +54,7 @@ EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, to
 class _Prepared(NamedTuple):
     compute: Step
     arrays: list[np.ndarray]  # its inputs
-    key: Hashable  # steps with the same key can share a graph
+    key: Key
     form: Form
     targets: int
 
@@ -78,6 +88,7 @@ def _model(checkpoint: Checkpoint, settings: Settings, group: Group) -> CausalLM
         quantization=checkpoint.spec.quantization,
         enable_expert_parallel=settings.enable_expert_parallel,
         checked=False,
+        bits_version=settings.bits_version,
     )
     checkpoint.require_static_scales()
     load_weights(model := CausalLM(checkpoint.spec, layout=layout).requires_grad_(False), checkpoint)
@@ -104,12 +115,17 @@ class TorchRunner:
         self._tokens = torch.arange(checkpoint.spec.vocabulary + MAX_STEP_TOKENS, device=group.device)
         self.reserve(size)
 
-    def _take(self, settings: Settings) -> None:
+    def _take(self, settings: Settings, *, joins_ops: bool = True) -> None:
         self._settings: Settings = settings
         self.counts: Counter[str] = Counter()
         ranges = settings.token_ranges(self.model.spec.width)
-        self.ranged = RangedModel(self.model, ranges, settings.passes, overlaps=settings.enable_dbo)
+        joins_ops &= settings.invariance != "off"
+        self.ranged = RangedModel(
+            self.model, ranges, settings.passes, overlaps=settings.enable_dbo, joins_ops=joins_ops
+        )
         self._graphs = Graphs(self._group.device, captures=self.captures)
+        must_agree = settings.enable_expert_parallel and settings.dp > 1
+        self._borrows_graphs = self.captures and not settings.cudagraph_capture_sizes and not must_agree
 
     def under(self, settings: Settings) -> Self:
         """The same weights and KV cache, with other passes, graphs or overlap, and counts of its own."""
@@ -157,6 +173,7 @@ class TorchRunner:
         self.counts = counts
 
     def watch_inputs(self) -> dict[str, float]:
+        self._take(self._settings, joins_ops=False)  # a traced model calls no hook
         return watch_inputs(self.model)
 
     @contextmanager
@@ -247,7 +264,7 @@ class TorchRunner:
             for batch, (_, most) in zip(batches, decision.batches, strict=True)
         ]
         form = self.ranged.form(decision.batches[-1][0], split=decision.split)
-        key = (decision.rows, page_count, needs)
+        key = Key(decision.rows, (page_count, needs))
         return _Prepared(partial(self._compute, form, constants, needs), arrays, key, form, len(targets.rows))
 
     def device_step(self, chunks: Sequence[Chunk]) -> Callable[[], tuple[Tensor, ...]]:
@@ -264,6 +281,9 @@ class TorchRunner:
         """It waits for nothing on the device."""
         graph, settings, replica = decision.graph, self._settings, self._group.replica
         compute, arrays, key, form, targets = self._prepare(chunks, decision)
+        if graph and self._borrows_graphs and (rows := self._graphs.rows_for(key)) > key.rows:
+            decision = decide([Load(rows, decode=True)], 0, settings)
+            compute, arrays, key, form, targets = self._prepare(chunks, decision)
         tokens, self._steps = sum(len(chunk.tokens) for chunk in chunks), self._steps + 1
         wanted = sum(chunk.outputs for chunk in chunks)
         with ExitStack() as stack:

@@ -10,26 +10,25 @@ from jax import Array
 from samesum.core.numerics.constants import LN_2, fp32
 from samesum.jax_reference.dots import dot
 from samesum.jax_reference.ieee import div, mul, rounded, sub
-from samesum.jax_reference.model.attention import finish, in_blocks, softmax_exp2, whole_softmax
+from samesum.jax_reference.model.attention import Rules, finish, in_blocks, raw_weights, whole_softmax
 from samesum.jax_reference.model.functions import pairwise_sum
 
 
-def attention_backward(
-    grad: Array, q: Array, k: Array, v: Array, scale: float, dtype: str, arithmetic: str
-) -> tuple[Array, ...]:
+def attention_backward(grad: Array, q: Array, k: Array, v: Array, scale: float, rules: Rules) -> tuple[Array, ...]:
     """One sequence's dQ, dK and dV. The weights are computed again from each row's largest score and sum.
 
     dQ is a chain over the keys. dK and dV are a chain over a KV head's query heads, and within each over its queries,
     which start at a block's border.
     """
+    dtype, arithmetic, power = rules
     length, (grad, q, k, v) = len(q), map(in_blocks, (grad, q, k, v))
-    softmax, tokens = whole_softmax(q, k, v, scale, dtype, arithmetic), jnp.arange(len(q))
+    softmax, tokens = whole_softmax(q, k, v, scale, rules), jnp.arange(len(q))
     visible = jnp.tile((tokens <= tokens[:, None]) & (tokens[:, None] < length), (q.shape[1] // k.shape[1], 1))
     product = partial(dot, dtype=dtype, arithmetic=arithmetic)
 
     def one_head(grad: Array, q: Array, k: Array, v: Array, top: Array, acc: Array) -> tuple[Array, ...]:
-        weights = jnp.where(visible, div(softmax_exp2(sub(mul(product(q, k), scale), top), dtype), acc[:, -1:]), 0.0)
-        along = pairwise_sum(mul(grad, finish(acc, dtype)))
+        weights = jnp.where(visible, div(raw_weights(product(q, k), scale, top, power), acc[:, -1:]), 0.0)
+        along = pairwise_sum(mul(grad, finish(acc, dtype, power)))
         scores = rounded(mul(mul(weights, sub(product(grad, v), along)), fp32(scale * LN_2)), dtype)
         return product(scores, k.T), product(scores.T, q.T), product(rounded(weights, dtype).T, grad.T)
 

@@ -18,7 +18,7 @@ from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.dots import dot_with_weight
 from samesum.jax_reference.ieee import add, mul, raw_bits, rounded, widen
 from samesum.jax_reference.model import experts, layers
-from samesum.jax_reference.model.attention import by_sequence
+from samesum.jax_reference.model.attention import Rules, by_sequence
 from samesum.jax_reference.model.blocks import Attention, Block, Linear, Mixture, Mlp, Pass
 from samesum.jax_reference.model.functions import pairwise_sum
 from samesum.jax_reference.model.gradients import rows
@@ -160,9 +160,9 @@ class Backward:
         leaves, kv_heads, readers = Copies.of(spec)
         of_heads = self.row_parallel(layer.out, grad, seen["attention"].reshape(tokens, -1), layer.scale)
         queries = (_taken(y.reshape(tokens, -1, size), readers.ravel(), 1) for y in (of_heads, seen["rope_q"]))
-        options = (spec.score_scale, self.dtype, self.run.settings.arithmetic)
+        rules = Rules.of(self.dtype, self.run.settings.arithmetic, self.run.settings.bits_version)
         of_q, of_k, of_v = by_sequence(
-            lambda grad, q, k, v: attention_backward(grad, q, k, v, *options),
+            lambda grad, q, k, v: attention_backward(grad, q, k, v, spec.score_scale, rules),
             self.run.lengths,
             *queries,
             *(seen[name][:, kv_heads] for name in ("rope_k", "v")),

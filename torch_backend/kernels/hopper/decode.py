@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from samesum.core.numerics.formats import next_power_of_two
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.hopper import pages, ring
+from samesum.torch_backend.kernels.hopper.pages import Keys
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, Stages, product_layout
 from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, weigh
 from samesum.torch_backend.kernels.tiles import SMS
@@ -41,12 +42,19 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def _consume(job, GROUP: gl.constexpr):
+def _take(stages, key, length):
+    slot = ring.take(stages.ring, key // BLOCK)
+    pages.clear_stale(stages.right.index(slot), length - key)
+    return slot
+
+
+@gluon.jit
+def _consume(job, GROUP: gl.constexpr, POWER: gl.constexpr):
     stages, q, p, count = job.stages, job.q, job.p, job.length
     barriers, ks, vs = stages
     HEADS: gl.constexpr = q.shape[0]
     SIZE: gl.constexpr = q.shape[1]
-    VECTORS: gl.constexpr = pages.vectors(SIZE)
+    VECTORS: gl.constexpr = ring.vectors(SIZE)
     LAYOUT: gl.constexpr = product_layout(HEADS, q.dtype)
     rows = gl.arange(0, HEADS, gl.SliceLayout(1, VECTORS))[:, None]
     place = (job.token * job.heads + job.first_head + rows) * SIZE + gl.arange(0, SIZE, gl.SliceLayout(0, VECTORS))[
@@ -59,14 +67,14 @@ def _consume(job, GROUP: gl.constexpr):
     keys = gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))[:, None]
     top, acc = gl.full([1, HEADS], -float("inf"), gl.float32, LAYOUT), gl.full([SIZE, HEADS], 0.0, gl.float32, LAYOUT)
     sums = gl.full([BLOCK, HEADS], 0.0, gl.float32, LAYOUT)
-    upcoming = pages.take(stages, 0, count)
+    upcoming = _take(stages, 0, count)
     scores = warpgroup_mma(ks.index(upcoming), q.permute((1, 0)), sums, use_acc=False)
     for key in range(0, count, BLOCK):
-        scaled, slot = gl.where(key + keys < count, scores * job.scale, -float("inf")), upcoming
+        visible, slot = gl.where(key + keys < count, scores, -float("inf")), upcoming
         if key + BLOCK < count:
-            upcoming = pages.take(stages, key + BLOCK, count)
+            upcoming = _take(stages, key + BLOCK, count)
         pending = warpgroup_mma(ks.index(upcoming), q.permute((1, 0)), scores, use_acc=False, is_async=True)
-        top, weights, carry = weigh(top, scaled, q.dtype, 0)
+        top, weights, carry = weigh(top, visible, job.scale, q.dtype, POWER, 0)
         ring.publish(p, weights.permute(1, 0))
         scores = warpgroup_mma_wait(0, deps=(pending,))
         acc, sums = acc * carry, sums * carry
@@ -86,7 +94,7 @@ def _consume(job, GROUP: gl.constexpr):
 @gluon.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "segments"])
 def _specialised_decode(
     queries, cache, extents, table, page_stride, parts, heads, kv_heads, skipped, segments, scale,
-    GROUP: gl.constexpr, HEADS: gl.constexpr, STAGES: gl.constexpr,
+    GROUP: gl.constexpr, HEADS: gl.constexpr, STAGES: gl.constexpr, POWER: gl.constexpr,
 ):  # fmt: skip
     SIZE: gl.constexpr = cache.block_shape[1]
     stages = Stages(ring.barriers(STAGES, 1), ring.buffers(cache, STAGES), ring.buffers(cache, STAGES))
@@ -101,8 +109,8 @@ def _specialised_decode(
     page = gl.load(table, volatile=True)  # or it would sink into the branch
     if count > 0:
         job = Job(queries, parts, stages, q, p, count, token, kv * GROUP - skipped, heads, segments, scale)
-        source = (cache, stages, table, page, kv, kv_heads, count)
-        gl.warp_specialize([(_consume, (job, GROUP)), (pages.produce, source)], [1], [PRODUCER_REGISTERS])
+        source = (cache, cache, stages, Keys(table, page, kv, kv_heads, count, 0), 0)
+        gl.warp_specialize([(_consume, (job, GROUP, POWER)), (pages.produce, source)], [1], [PRODUCER_REGISTERS])
 
 
 def segments(
@@ -114,6 +122,7 @@ def segments(
     group: int,
     skipped: int,
     scale: float,
+    power: str,
 ) -> None:
     """Fills `parts` [T heads segments d+16] with each segment's weighted values, largest score and sum of weights."""
     (sequences, heads, count, _), kv_heads = parts.shape, cache.shape[2]
@@ -121,6 +130,6 @@ def segments(
     launcher.run(
         _specialised_decode, (blocks,),
         q, pages.descriptor(cache), extents, table, table.stride(0), parts, heads, kv_heads, skipped, count, scale,
-        group, max(next_power_of_two(group), 8), STAGES + (blocks <= SMS),
+        group, max(next_power_of_two(group), 8), STAGES + (blocks <= SMS and cache.shape[4] < 256), power,
         **ring.options(1, _REGISTERS), **chaining.early(),
     )  # fmt: skip

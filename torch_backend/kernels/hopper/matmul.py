@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -14,14 +13,16 @@ from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.kernels import chaining, launcher, products
-from samesum.torch_backend.kernels.hopper import ring
-from samesum.torch_backend.kernels.hopper.leaves import Where, subtree
+from samesum.torch_backend.kernels.hopper import results, ring
+from samesum.torch_backend.kernels.hopper.leaves import Where, first_scales, subtree
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages
 from samesum.torch_backend.kernels.nodes import from_node
-from samesum.torch_backend.kernels.products import tile_position
+from samesum.torch_backend.kernels.products import paired, tile_position
+from samesum.torch_backend.kernels.rope import Turning
 from samesum.torch_backend.kernels.tiles import SMS, specialised_tile
 
 REGISTERS = gl.constexpr(232)
+REGISTERS_OF_THREE = gl.constexpr(152)
 NODE_REGISTERS = 192  # for the accumulators and the open nodes together
 SPILLED_PIECES = gl.constexpr(4)  # by each consumer
 
@@ -47,27 +48,42 @@ class Job(NamedTuple):
     blocks: Any
     first_row: Any
     steps: Any
+    turning: Any
+    heads: Any  # None without RoPE
+    kv_heads: Any
 
 
 @gluon.jit
-def _produce(x, w, stages, tiles, m, n, first_row, steps, arrivals, WAIT: gl.constexpr, TILE: gl.constexpr):
+def load_step(x, w, stages, step, row, column, k, apart):
+    """With `apart`, `w` loads half of a tile's columns at a time."""
     barriers, xs, ws = stages
     CONSUMERS: gl.constexpr = xs.shape[0] // barriers.full.shape[0]
-    BYTES: gl.constexpr = CONSUMERS * x.block_type.nbytes + w.block_type.nbytes
+    COLUMNS: gl.constexpr = w.block_shape[0]
+    BYTES: gl.constexpr = CONSUMERS * x.block_type.nbytes + ws.shape[1] // COLUMNS * w.block_type.nbytes
+    slot, landed = ring.reserve(barriers, step, BYTES)
+    for i in gl.static_range(CONSUMERS):
+        buffer = xs.index(slot * CONSUMERS + i)
+        if x.block_shape[0] < ROWS:
+            buffer = buffer.slice(0, x.block_shape[0])
+        ring.load(x, [row + i * ROWS, k], landed, buffer)
+    if apart is None:
+        ring.load(w, [column, k], landed, ws.index(slot))
+    else:
+        ring.load(w, [column, k], landed, ws.index(slot).slice(0, COLUMNS))
+        ring.load(w, [column + apart, k], landed, ws.index(slot).slice(COLUMNS, COLUMNS))
+
+
+@gluon.jit
+def _produce(x, w, job, arrivals, WAIT: gl.constexpr, LEAVES: gl.constexpr, TILE: gl.constexpr):
     step = 0
-    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        row, column = tile_position(index, m, n, first_row, TILE)
+    for index in range(gl.program_id(0), job.tiles, gl.num_programs(0)):
+        row, column = tile_position(index, job.m, job.n, job.first_row, TILE)
+        column = paired(column, job.extras.apart)
         if WAIT is not None:
             lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-            WAIT(arrivals, row, gl.minimum(row + TILE.rows, m) - 1, lanes)
-        for k in range(0, steps * TILE.depth, TILE.depth):
-            slot, landed = ring.reserve(barriers, step, BYTES)
-            for i in gl.static_range(CONSUMERS):
-                buffer = xs.index(slot * CONSUMERS + i)
-                if x.block_shape[0] < ROWS:
-                    buffer = buffer.slice(0, x.block_shape[0])
-                ring.load(x, [row + i * ROWS, k], landed, buffer)
-            ring.load(w, [column, k], landed, ws.index(slot))
+            WAIT(arrivals, row, gl.minimum(row + TILE.rows, job.m) - 1, lanes)
+        for k in range(0, LEAVES * job.steps * TILE.depth, TILE.depth):
+            load_step(x, w, job.stages, step, row, column, k, job.extras.apart)
             step += 1
 
 
@@ -82,28 +98,34 @@ def _consume(job, kept, CONSUMER: gl.constexpr, LEAVES: gl.constexpr, SHARED: gl
     for index in range(gl.program_id(0), job.tiles, gl.num_programs(0)):
         row, column = tile_position(index, job.m, job.n, job.first_row, TILE)
         row += CONSUMER * ROWS
-        where = Where(job.extras, row, column, job.m, job.n, job.blocks)
-        node = subtree(job.stages, first, job.steps, where, kept, spill, 0, LEAVES, SHARED, CONSUMER)
-        for piece in gl.static_range(len(node)):
-            buffer, place = kept.index(piece % kept.shape[0]), (row % job.own, column + piece * kept.shape[2])
-            if piece % kept.shape[0] == 0:
-                tma.store_wait(0)
-                tl.debug_barrier()
-            ring.publish(buffer, from_node(node[piece], kept.dtype))
-            for owner in gl.static_range(len(job.outs)):
-                if row // job.own == owner:
-                    ring.store(job.outs[owner], place, buffer)
+        where = Where(job.extras, row, paired(column, job.extras.apart), job.m, job.n, job.blocks)
+        scales = first_scales(job.stages, first, where)
+        node, scales = subtree(job.stages, first, job.steps, where, scales, kept, spill, 0, LEAVES, SHARED, CONSUMER)
+        if job.heads is not None:
+            results.turn_and_store(kept.index(0), node, job.turning, row, column, job.m, job.heads, job.kv_heads)
+        elif job.extras.apart is not None:
+            results.store_tile(
+                kept.index(0), results.gated(node, kept.dtype), job.outs, job.own, row, column // 2, True
+            )
+        elif TILE.transposed:
+            values = from_node(node[0], kept.dtype).permute(1, 0)
+            results.store_tile(kept.index(0), values, job.outs, job.own, column, row, True)
+        else:
+            for piece in gl.static_range(len(node)):
+                buffer, values = kept.index(piece % kept.shape[0]), from_node(node[piece], kept.dtype)
+                start = column + piece * kept.shape[2]
+                results.store_tile(buffer, values, job.outs, job.own, row, start, piece % kept.shape[0] == 0)
         first += LEAVES * job.steps
     if CONSUMER == 0:
         ring.await_turn(CONSUMER, TILE.rows // ROWS)  # the last that was passed
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["own", "tiles", "m", "blocks", "first_row", "steps"])
+@gluon.jit(do_not_specialize=["own", "tiles", "m", "blocks", "first_row", "steps", "heads", "kv_heads"])
 def _specialised_matmul(
     x, w, out0, out1, out2, out3, out4, out5, out6, out7, weight, extras, spill, own, tiles, m, n, blocks, first_row,
-    steps, arrivals, WAIT: gl.constexpr, OWNERS: gl.constexpr, LEAVES: gl.constexpr, SHARED: gl.constexpr,
-    STAGES: gl.constexpr, TILE: gl.constexpr,
+    steps, turning, heads, kv_heads, arrivals, WAIT: gl.constexpr, OWNERS: gl.constexpr, LEAVES: gl.constexpr,
+    SHARED: gl.constexpr, STAGES: gl.constexpr, TILE: gl.constexpr,
 ):  # fmt: skip
     outs = (out0, out1, out2, out3, out4, out5, out6, out7)[:OWNERS]  # Triton 3.6 takes no tuple of descriptors
     CONSUMERS: gl.constexpr = TILE.rows // ROWS
@@ -111,28 +133,42 @@ def _specialised_matmul(
     ws = ring.buffers(w, STAGES, TILE.columns)
     stages = Stages(ring.barriers(STAGES, CONSUMERS), ring.buffers(x, STAGES * CONSUMERS), ws)
     if weight is not None:
-        products.prefetch_weight(weight, n, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), m, TILE)
+        products.prefetch_weight(
+            weight, n, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), m, extras.apart, TILE
+        )
     if WAIT is None:
         chaining.follow_and_lead()
-    job = Job(stages, extras, outs, spill, own, tiles, m, n, blocks, first_row, steps)
+    job = Job(stages, extras, outs, spill, own, tiles, m, n, blocks, first_row, steps, turning, heads, kv_heads)
+    HEIGHT: gl.constexpr = outs[0].block_shape[0]
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (job, ring.buffers(outs[0], KEPT), 0, LEAVES, SHARED, TILE)),
-                (_produce, (x, w, stages, tiles, m, n, first_row, LEAVES * steps, arrivals, WAIT, TILE)),
+                (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 0, LEAVES, SHARED, TILE)),
+                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE)),
             ],
             [1],
             [PRODUCER_REGISTERS],
         )
-    else:
+    elif CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consume, (job, ring.buffers(outs[0], KEPT), 0, LEAVES, SHARED, TILE)),
-                (_consume, (job, ring.buffers(outs[0], KEPT), 1, LEAVES, SHARED, TILE)),
-                (_produce, (x, w, stages, tiles, m, n, first_row, LEAVES * steps, arrivals, WAIT, TILE)),
+                (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 0, LEAVES, SHARED, TILE)),
+                (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 1, LEAVES, SHARED, TILE)),
+                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE)),
             ],
             [4, 1],
             [REGISTERS, PRODUCER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 0, LEAVES, SHARED, TILE)),
+                (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 1, LEAVES, SHARED, TILE)),
+                (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 2, LEAVES, SHARED, TILE)),
+                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE)),
+            ],
+            [4, 4, 1],
+            [REGISTERS_OF_THREE, REGISTERS_OF_THREE, PRODUCER_REGISTERS],
         )
     if WAIT is not None:  # noqa: SIM102 (decided at compile time)
         if gl.program_id(0) == gl.num_programs(0) - 1:
@@ -149,35 +185,53 @@ def multiply(
     *,
     first_row: int = 0,
     arrivals: Arrivals | None = None,
+    apart: int | None = None,
+    turning: Turning | None = None,
 ) -> bool:
-    """Each of `outs` gets as many rows, in turn. Returns False, and does nothing, where the Triton kernel must run."""
+    """Each of `outs` gets as many rows, in turn. Returns False, and does nothing, where the Triton kernel must run.
+
+    With `turning` RoPE follows, and with `apart` alone the activation.
+    """
     m, n, leaves = len(x), len(weight), len(borders) - 1
-    tile = specialised_tile(m, n, leaves, weight.itemsize) if m and weight.numel() and bias is None else None
+    is_plain = len(outs) == 1 and not arrivals and not apart
+    tile = specialised_tile(m, n, leaves, weight.itemsize, is_plain) if m and weight.numel() and bias is None else None
     whole_tiles = len(outs) == 1 or not len(outs[0]) % ROWS.value
     if not (tile and whole_tiles and outs[0].itemsize == 2 and chaining.architecture() == 90):
         return False
     if arrivals:
         tile = tile._replace(band=tile.band // 2)  # the first tiles then wait for fewer rows
-    (left, right, extras), fitted, steps = products.operands(x, weight, None, borders, scales, tile)
+    (left, right, extras), fitted, steps = products.operands(x, weight, None, borders, scales, tile, describe=False)
     by_tma = extras.x_stride is None and all(map(products.suits_tma, outs))
     if not (by_tma and fitted.even and fitted.depth == tile.depth and extras.by_row is None):
         return False
-    piece, tiles = min(tile.columns, fp8.BLOCK), tile.grid(m, n)
+    # A part of a buffer is a buffer only if its rows are no longer than the swizzle.
+    has_short_rows, piece, loaded_columns = tile.depth * x.itemsize == 128, min(tile.columns, fp8.BLOCK), tile.columns
+    if turning:
+        if turning.q.shape[2] != piece:
+            return False
+    elif apart:
+        piece = loaded_columns = tile.columns // 2
+        if apart % piece or not has_short_rows or scales is not None:
+            return False
+        extras = extras._replace(apart=apart)
+    stored = (piece, ROWS.value) if tile.transposed else (ROWS.value, piece)
+    if tile.transposed:
+        left, right, m, n = right, left, n, m
+    tiles, consumers = tile.grid(m, n), tile.rows // ROWS.value
     accumulators = (tile.columns + piece * (scales is not None)) // 2
     shared, blocks = min(1 << (NODE_REGISTERS - accumulators) // (tile.columns // 4), leaves), min(tiles, SMS)
     spill_shape = (blocks, SPILLED_PIECES.value, ROWS.value, piece)
     spill = x.new_empty(spill_shape, dtype=torch.int32) if 2 * shared < leaves else None
     # TMA is slow to fill in rows past the end. Left stale, they reach only rows of the result that are not stored.
-    # A buffer starts with its first rows only if they are no longer than the swizzle.
-    loaded_rows = min(max(next_power_of_two(m), 8), ROWS.value) if tile.depth * x.itemsize == 128 else ROWS.value
+    loaded_rows = min(max(next_power_of_two(m), 8), ROWS.value) if has_short_rows else ROWS.value
+    heads = (turning.q.shape[1], turning.cache.shape[2]) if turning else (None, None)
     launcher.run(
         _specialised_matmul, (blocks,),
-        ring.descriptor(left.base, loaded_rows, tile.depth),
-        ring.descriptor(right.base, tile.columns, tile.depth),
-        *(ring.descriptor(out, ROWS.value, piece) for out in outs), *[None] * (MAX_SYMMETRIC_RANKS - len(outs)),
-        products.prefetched(right.base, tile), extras, spill, len(outs[0]), tiles, m, n,
-        ceil_div(weight.shape[1], fp8.BLOCK), first_row, steps, arrivals and arrivals.arguments,
+        ring.descriptor(left, loaded_rows, tile.depth), ring.descriptor(right, loaded_columns, tile.depth),
+        *(ring.descriptor(out, *stored) for out in outs), *[None] * (MAX_SYMMETRIC_RANKS - len(outs)),
+        products.prefetched(right, tile), extras, spill, len(outs[0]), tiles, m, n,
+        ceil_div(weight.shape[1], fp8.BLOCK), first_row, steps, turning, *heads, arrivals and arrivals.arguments,
         arrivals and arrivals.wait, len(outs), leaves, shared, tile.stages, fitted.shape,
-        **ring.options(tile.rows // ROWS.value, REGISTERS.value), **chaining.early(),
+        **ring.options(consumers, (REGISTERS_OF_THREE if consumers == 3 else REGISTERS).value), **chaining.early(),
     )  # fmt: skip
     return True

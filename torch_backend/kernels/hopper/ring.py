@@ -52,6 +52,11 @@ def product_layout(columns, dtype):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
 
 
+@gluon.constexpr_function
+def vectors(size):
+    return gl.BlockedLayout([1, 8], [256 // size, size // 8], [4, 1], [1, 0])
+
+
 @gluon.jit
 def buffers(like, COUNT: gl.constexpr, HEIGHT: gl.constexpr = ROWS):
     """For blocks of the descriptor `like`."""

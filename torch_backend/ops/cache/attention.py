@@ -1,42 +1,50 @@
 """Causal attention. The CPU form has the blocks, segments and roundings of the kernel."""
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
+from samesum.core.numerics.formats import dtype_name
+from samesum.core.numerics.versions import CUBIC, INSTRUCTION, softmax_power
 from samesum.core.serving.steps import pages_for
-from samesum.torch_backend.ops.functions import exp2
+from samesum.torch_backend.ops.functions import exp2, fma, instruction_exp2
 from samesum.torch_backend.ops.library import define, triton_form
 
 QUERY_TILE = 32  # keeps the scores in the cache
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float, version: int) -> Tensor:
     """q [S heads T d], k and v [S heads L d] in whole blocks, positions [S 1 T 1] -> [S heads T d]."""
-    dtype, cubic = q.dtype, q.dtype != torch.float32
+    power = softmax_power(dtype_name(dtype := q.dtype), version)
+    two_to = instruction_exp2 if power == INSTRUCTION else partial(exp2, cubic=power == CUBIC)
     end = pages_for(int(positions.max()) + 1) * KEY_BLOCK
     total_top, total = torch.tensor([-torch.inf, 0.0], dtype=torch.float32)
     for start in range(0, end, KEY_SEGMENT):
         stop = min(start + KEY_SEGMENT, end)
-        scores = (q.double() @ k[:, :, start:stop].double().mT).float() * scale
-        scores = scores.masked_fill(torch.arange(start, stop) > positions, -torch.inf).unflatten(-1, (-1, KEY_BLOCK))
-        tops = scores.amax(-1).cummax(-1).values  # the running maximum after each block
-        weights = exp2(scores - tops[..., None], cubic=cubic).to(dtype).double()
-        carries = exp2(pad(tops[..., :-1], (1, 0), value=-torch.inf) - tops, cubic=cubic)
+        dots = (q.double() @ k[:, :, start:stop].double().mT).float()
+        dots = dots.masked_fill(torch.arange(start, stop) > positions, -torch.inf).unflatten(-1, (-1, KEY_BLOCK))
+        tops = dots.amax(-1).cummax(-1).values * scale  # the running maximum after each block
+        if power == INSTRUCTION:
+            weights = two_to(fma(dots, dots.new_tensor(scale), -tops[..., None])).to(dtype).double()
+        else:
+            weights = two_to(dots * scale - tops[..., None]).to(dtype).double()
+        carries = two_to(pad(tops[..., :-1], (1, 0), value=-torch.inf) - tops)
         values_and_ones = pad(v[:, :, start:stop].double(), (0, 1), value=1.0).split(KEY_BLOCK, dim=2)
         acc = torch.tensor(0.0, dtype=torch.float32)
         for block, values in enumerate(values_and_ones):
             acc = ((acc * carries[..., block, None]).double() + weights[..., block, :] @ values).float() + 0.0
 
         top = torch.maximum(total_top, tops[..., -1:])
-        left, right = exp2(torch.stack([total_top - top, tops[..., -1:] - top]), cubic=cubic)
+        left, right = two_to(torch.stack([total_top - top, tops[..., -1:] - top]))
         reached = positions >= start
         total_top = torch.where(reached, top, total_top)
         total = torch.where(reached, total * left + acc * right, total)
-    return (total[..., :-1] / total[..., -1:]).to(dtype)
+    values, sums = total[..., :-1], total[..., -1:]
+    return (values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums).to(dtype)
 
 
 def keys_and_values(cache: Tensor, pages: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +56,15 @@ def keys_and_values(cache: Tensor, pages: Tensor, lengths: Tensor) -> tuple[Tens
 
 
 def on_cpu(
-    q: Tensor, cache: Tensor, extents: Tensor, _: Tensor, pages: Tensor, group: int, skipped: int, scale: float
+    q: Tensor,
+    cache: Tensor,
+    extents: Tensor,
+    _: Tensor,
+    pages: Tensor,
+    group: int,
+    skipped: int,
+    scale: float,
+    version: int,
 ) -> Tensor:
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     kv_of_head = (torch.arange(q.shape[1]) + skipped) // group
@@ -61,7 +77,8 @@ def on_cpu(
         k, v = (x[:, kv_of_head] for x in keys_and_values(cache, pages[sequences, :page_count], lengths))
         for offsets in torch.arange(count).split(QUERY_TILE):
             rows, positions = firsts[:, None] + offsets, lengths[:, None] - count + offsets
-            out[rows] = _attend(q[rows].transpose(1, 2), k, v, positions[:, None, :, None], scale).transpose(1, 2)
+            heads = _attend(q[rows].transpose(1, 2), k, v, positions[:, None, :, None], scale, version)
+            out[rows] = heads.transpose(1, 2)
     return out.flatten(1)
 
 
@@ -72,10 +89,10 @@ def heads_like(q: Tensor, *_: object) -> Tensor:
 # [T heads d] -> [T (heads d)]. A KV head serves `group` queries, and other ranks hold the first `skipped` of those.
 # `scale` turns q.k into an exponent of 2. A sequence of length 0 is padding, and its rows may come out as anything.
 ARGUMENTS = (
-    "(Tensor q, Tensor cache, Tensor extents, Tensor host_extents, Tensor pages, int group, int skipped, float scale)"
+    "Tensor q, Tensor cache, Tensor extents, Tensor host_extents, Tensor pages, int group, int skipped, float scale"
 )
 attention = define(
-    f"attention{ARGUMENTS} -> Tensor",
+    f"attention({ARGUMENTS}, int version) -> Tensor",
     cpu=on_cpu,
     cuda=triton_form("attention", "attention"),
     fake=heads_like,

@@ -50,4 +50,4 @@ def _attention(
     return out.flatten(1)
 
 
-library_attention = define(f"library_attention{ARGUMENTS} -> Tensor", cpu=_attention, fake=heads_like)
+library_attention = define(f"library_attention({ARGUMENTS}) -> Tensor", cpu=_attention, fake=heads_like)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from samesum.core.errors import require_positive_number
 from samesum.core.numerics.rope import Llama3Scaling, require_scaling
+from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.calls import checked_attention, require_heads
 from samesum.torch_backend import ops
 from samesum.torch_backend.ops.checked.dense import require_shape
@@ -37,6 +38,7 @@ def attention(
     lengths: Sequence[int] | None = None,
     scale: float | None = None,
     window: int | None = None,
+    bits_version: int | None = None,
 ) -> Tensor:
     """[T H d], [T Hkv d] twice -> [T H d]. Causal within each of the sequences that `lengths` cuts the rows into.
 
@@ -45,4 +47,4 @@ def attention(
     lengths = checked_attention(q.shape, k.shape, lengths, scale, window)
     require_shape("k", k, tuple(k.shape), q)
     require_shape("v", v, tuple(k.shape), q)
-    return ops.attend(q, k, v, lengths, scale)
+    return ops.attend(q, k, v, lengths, scale, chosen_version(bits_version))

@@ -1,0 +1,77 @@
+"""Each bits version's error against float64, in attention alone and in a model, as on an H100. It needs no GPU."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from samesum.core.numerics.constants import BITS_VERSION, LN_2, score_scale
+from samesum.core.serving.requests import Request
+from samesum.core.serving.scheduler import serve
+from samesum.core.serving.settings import Settings
+from samesum.experiments import Context, Experiment, main
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.scoring import model_name, paragraphs, real_model
+
+HEADS, SIZE, QUERIES = 4, 128, 16
+
+
+def _attention(context: Context, case: Case) -> dict[str, Any]:
+    """The last queries of a Gaussian sequence. `spread` is the standard deviation of their scores."""
+    from samesum.jax_reference import ieee
+    from samesum.jax_reference.model.attention import Rules, attention
+
+    random, keys, scale = np.random.default_rng(context.seed), case["keys"], score_scale(SIZE)
+    q, k, v = (
+        random.normal(0, spread, (rows, HEADS, SIZE)).astype(case["dtype"]).astype(np.float64)
+        for spread, rows in ((case["spread"], QUERIES), (1, keys), (1, keys))
+    )
+    with ieee.float64_on_cpu():
+        ours = attention(q, k, v, scale, Rules.of(case["dtype"], "hopper", case["version"]))
+    weights = np.tril(np.exp(np.einsum("thd,lhd->htl", q, k) * scale * LN_2), keys - QUERIES)
+    truth = np.einsum("htl,lhd->thd", weights / weights.sum(axis=2, keepdims=True), v)
+    return {"compared": truth.size, "rms_error": np.linalg.norm(ours - truth) / np.linalg.norm(truth)}
+
+
+@cache
+def _model(context: Context) -> tuple[Any, Any, np.ndarray]:
+    from samesum.jax_reference import Transformer
+    from samesum.jax_reference.model.float64 import float64_scores
+
+    model = Transformer(checkpoint := real_model(context), dtype="bfloat16")
+    prompts = paragraphs(checkpoint, "evaluation", None, 48)
+    return model, prompts, float64_scores(model, prompts)[1]
+
+
+def _logprobs(context: Context, case: Case) -> dict[str, Any]:
+    from samesum.jax_reference.model.runner import ReferenceRunner
+
+    model, prompts, truth = _model(context)
+    settings = Settings(predicted="hopper", bits_version=case["version"], max_num_batched_tokens=16)
+    results = serve(ReferenceRunner(model, settings), list(map(Request, prompts)), settings)
+    squares = np.square(np.concatenate([result.logprobs for result in results]) - truth)
+    error = np.sqrt(squares.mean())
+    return {"compared": len(truth), "rms_error": error, "standard_error": squares.std() / len(truth) ** 0.5 / error / 2}
+
+
+def cases(context: Context) -> list[Case]:
+    shapes = [(dtype, keys, spread) for dtype in ("bfloat16", "float16") for keys in (64, 4096) for spread in (1, 4)]
+    subjects: list[dict[str, Any]] = [
+        {"of": "attention", "dtype": dtype, "keys": keys, "spread": spread}
+        for dtype, keys, spread in shapes[: 1 if context.quick else None]
+    ]
+    if not context.quick:
+        subjects.append({"of": model_name(context), "dtype": "bfloat16"})
+    return [subject | {"version": version} for subject in subjects for version in range(1, BITS_VERSION + 1)]
+
+
+EXPERIMENT = Experiment(
+    name="versions",
+    question="Does a newer bits version err more against float64?",
+    cases=cases,
+    row=lambda context, case: (_attention if "keys" in case else _logprobs)(context, case),
+    takes_model=True,
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT)
