@@ -35,6 +35,7 @@ _LLAMA = {
 }
 MODELS = {
     "llama8b": _LLAMA,
+    "llama8b-fp8": _LLAMA,
     "qwen3moe": _LLAMA
     | {
         "model_type": "qwen3_moe",
@@ -52,6 +53,7 @@ MODELS = {
         "rms_norm_eps": 1e-6,
     },
 }
+BRIEF = "brief"  # the part with only the models in bf16, and only vLLM's default mode
 TINY = _LLAMA | {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 256}
 JOBS = (
     Job(START_UP, 1, 8192, 2),
@@ -78,6 +80,7 @@ def _seconds(context: Context, model: str, engine: str, environment: dict[str, s
         Path(folder, "config.json").write_text(json.dumps(MODELS.get(model, TINY)))
         Path(folder, "jobs.json").write_text(json.dumps(small if _is_small(context) else JOBS))
         command = [sys.executable, "-m", whole_jobs.__name__, engine, folder, context.device, str(context.seed)]
+        command += ["fp8"] * model.endswith("-fp8")
         ended = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
         if not (path := Path(folder, "seconds.json")).exists():
             raise RankError(f"{engine} ended with status {ended.returncode} on {model}:\n{ended.stderr[-2000:]}")
@@ -86,19 +89,20 @@ def _seconds(context: Context, model: str, engine: str, environment: dict[str, s
 
 def row(context: Context, case: Case) -> dict[str, Any]:
     has_vllm, samples = find_spec("vllm") is not None, {}
-    for column, how in (OURS | PEERS if has_vllm else OURS).items():
+    peers = {name: how for name, how in PEERS.items() if has_vllm and (name == "peer" or context.part != BRIEF)}
+    for column, how in (OURS | peers).items():
         by_job = context.once(f"{case['kernel']} {column}", partial(_seconds, context, case["kernel"], *how))
         samples[column] = [1e6 * seconds for seconds in by_job[case["case"]]]
     times = {f"{column}_us": statistics.median(own) for column, own in samples.items()}
-    if not has_vllm:
-        return {"kind": "measured", **times, "peer": "skipped: vLLM is not installed", "samples": samples}
-    peers = {"peer": (name := f"vLLM {version('vllm')}"), "invariant_peer": f"{name}, batch-invariant"}
-    return {"kind": "measured", **times, **peers, "samples": samples}
+    names = {name: f"vLLM {version('vllm')}" + ", batch-invariant" * (name != "peer") for name in peers}
+    return {"kind": "measured", **times, **(names or {"peer": "skipped: vLLM is not installed"}), "samples": samples}
 
 
 def cases(context: Context) -> list[Case]:
-    models = ["tiny"] if _is_small(context) else [context.part] if context.part else list(MODELS)
-    return [{"kernel": model, "case": job.name} for model in models for job in JOBS]
+    models = ["llama8b", "qwen3moe"] if context.part == BRIEF else [context.part] if context.part else list(MODELS)
+    return [
+        {"kernel": model, "case": job.name} for model in (["tiny"] if _is_small(context) else models) for job in JOBS
+    ]
 
 
 EXPERIMENT = Experiment(
@@ -114,7 +118,7 @@ EXPERIMENT = Experiment(
         bars=True,
         where={"case": [job.name for job in JOBS[1:]]},
     ),
-    parts=tuple(MODELS),
+    parts=(*MODELS, BRIEF),
 )
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times whole jobs on one engine, in a process of its own: `python -m ... ENGINE FOLDER DEVICE SEED`.
+"""Times whole jobs on one engine, in a process of its own: `python -m ... ENGINE FOLDER DEVICE SEED [QUANTIZATION]`.
 
 FOLDER has the model's config.json and `jobs.json`, and gets `seconds.json`. Every call has new prompts, so that it
 finds none cached.
@@ -26,17 +26,17 @@ class Job(NamedTuple):
     sampling: dict[str, Any] = {}  # noqa: RUF012 (a default, and never changed)
 
 
-def _samesum(folder: Path, device: str) -> Generate:
+def _samesum(folder: Path, device: str, quantization: str | None) -> Generate:
     from samesum import Engine
 
-    return Engine(folder, load_format="dummy", device=device).generate
+    return Engine(folder, load_format="dummy", device=device, quantization=quantization).generate
 
 
-def _vllm(folder: Path, _: str) -> Generate:
+def _vllm(folder: Path, _: str, quantization: str | None) -> Generate:
     """Only RL asks it for the chosen tokens' logprobs. We always give them."""
     from vllm import LLM, SamplingParams  # type: ignore[import-not-found, unused-ignore]
 
-    model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True)
+    model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, quantization=quantization)
 
     def generate(prompts: list[list[int]], **sampling: Any) -> object:
         params = SamplingParams(**sampling, detokenize=False, logprobs=0 if "n" in sampling else None)
@@ -45,12 +45,12 @@ def _vllm(folder: Path, _: str) -> Generate:
     return generate
 
 
-def main(engine: str, folder: Path, device: str, seed: int) -> None:
+def main(engine: str, folder: Path, device: str, seed: int, quantization: str | None = None) -> None:
     """The first job ends the start-up. Each other job runs once before it is timed, with few new tokens."""
     started, random = time.perf_counter(), np.random.default_rng(seed)
     vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
     first, *jobs = (Job(*fields) for fields in json.loads((folder / "jobs.json").read_text()))
-    generate = {"samesum": _samesum, "vllm": _vllm}[engine](folder, device)
+    generate = {"samesum": _samesum, "vllm": _vllm}[engine](folder, device, quantization)
 
     def timed(job: Job) -> float:
         prompts, before = random.integers(vocabulary, size=(job.prompts, job.length)).tolist(), time.perf_counter()
@@ -66,4 +66,4 @@ def main(engine: str, folder: Path, device: str, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]), *sys.argv[5:])

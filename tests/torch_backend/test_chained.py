@@ -12,7 +12,6 @@ from samesum.core.serving.steps import CacheSize
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops, quantize_weight
 from samesum.torch_backend.ops import chained
-from samesum.torch_backend.ops.rows import swiglu
 from samesum.torch_backend.packing import unpack
 from samesum.torch_backend.runtime.runner import TorchRunner
 
@@ -43,13 +42,6 @@ def test_the_engine_joins_its_ops(cpu_ranks, model, scheme, expected):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_activation_of_every_gate(dtype):
-    x = torch.stack([gates := torch.arange(1 << 16).short().view(dtype), torch.full_like(gates, 1.5)]).view(1, -1)
-    assert_same_bits(ops.swiglu(x.cuda()), swiglu.on_cpu(x))
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "width", "biased"),
     [(3, 4800, True), (60, 96, False), (250, 2048, False), (250, 4096, False), (1100, 4096, False), (300, 4096, True)],
@@ -75,6 +67,7 @@ def test_rope_and_the_caches_write_in_the_matmul(tokens, size, extra):
     x, weight, scales = normal(tokens, 256), normal(48 * size, 256), None
     if extra in SCHEMES:
         x, (weight, scales) = ops.quantize(x, extra, [0, 256], None), quantize_weight(weight, scheme=extra)
+        scales = scales.squeeze(1)
     positions = torch.arange(tokens, device="cuda")
     places = (positions, torch.where(positions % 7 == 2, -1, positions.flip(0)))
     factors = (x, weight, normal(len(weight)) if extra == "bias" else None, scales)

@@ -64,7 +64,7 @@ def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return Tile(32, 64, 32, 4, 2)
     if rows <= 64 and columns > 8192:  # several blocks share an SM
-        return Tile(16 if rows <= 16 else 64, 64, 128, 4, 3)
+        return Tile(16, 64, 256, 4, 3) if rows <= 16 else Tile(64, 64, 128, 4, 3)
     if rows <= 16:
         return Tile(16, 32, 256, 4, 8, prefetch=1024) if columns <= 4224 else Tile(16, 64, 256, 4, 4, prefetch=1024)
     if rows <= 64:
@@ -106,7 +106,7 @@ def specialised_tile(rows: int, columns: int, leaves: int, itemsize: int, may_tr
             return narrow if squares <= 0.25 else Tile(64, 128, 128, 4, 8)
         if squares <= 0.5:
             return Tile(64, 64, 128, 4, 12) if squares <= 0.25 else Tile(128, 64, 128, 4, 8)
-        square, wide = Tile(128, 128, 128, 4, 5), Tile(128, 256, 128, 4, 4)
+        square, wide = Tile(128, 128, 128, 4, 5 if leaves == 1 else 6), Tile(128, 256, 128, 4, 4)
         is_wide = leaves == 1 and _busy_share(wide, rows, columns) > 0.9 * _busy_share(square, rows, columns)
         return wide if is_wide else square
     if itemsize == 4 or rows <= 64:
