@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV := .venv/bin
 
-.PHONY: check test test-install test-large papers lint test-gpu test-multi-gpu test-sanitizer
+.PHONY: check test test-install test-large test-protocols papers lint test-gpu test-multi-gpu test-sanitizer
 
 check: .venv/installed
 	$(VENV)/samesum check
@@ -20,6 +20,9 @@ test-install:
 
 test-large: .venv/installed
 	$(VENV)/python -m pytest -q -m large
+
+test-protocols: .venv/installed
+	$(VENV)/python -m pytest -q -n 2 -m protocols tests/protocols
 
 # An experiment's record has a question. Those of `check` and `reveal` have none, and no tables beside them.
 papers: .venv/installed
