@@ -1,9 +1,13 @@
 """What it costs to cross from another program: a torch call inside a jitted one, and new weights from a trainer."""
 
+import json
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +39,6 @@ def _timed(run: Callable[[], object], repeats: int, calls: int = 1) -> dict[str,
 
 def _call(context: Context, how: str, op: str) -> dict[str, Any]:
     """On [64, 64] in bf16, so that the time is that of the call."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
     from samesum import interop
@@ -66,8 +69,23 @@ def _weights(context: Context) -> dict[str, Any]:
     return {"model": model, "bytes": sum(x.nbytes for x in weights.values()), **times}
 
 
+def _calls_on_the_gpu(context: Context) -> dict[str, Any]:
+    """In a process of its own, because our commands keep JAX off the GPU."""
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    program = (
+        "import json; from samesum.experiments import Context, crossings; "
+        f"print(json.dumps({{name: crossings._call({context!r}, *how) for name, how in crossings.CALLS.items()}}))"
+    )
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return json.loads(subprocess.check_output([sys.executable, "-c", program], env=environment).splitlines()[-1])
+
+
 def row(context: Context, case: Case) -> dict[str, Any]:
-    return _weights(context) if case["case"] == WEIGHTS else _call(context, *CALLS[case["case"]])
+    if case["case"] == WEIGHTS:
+        return _weights(context)
+    if context.device == "cpu":
+        return _call(context, *CALLS[case["case"]])
+    return context.once("calls", partial(_calls_on_the_gpu, context))[case["case"]]
 
 
 EXPERIMENT = Experiment(

@@ -137,10 +137,6 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
     yield from fused_norms("all-reduce-norm", collectives.all_reduce_norm)
     yield from fused_norms("all-reduce-norm-apart", collectives.all_reduce_norm_apart)
     yield from fused_matmuls()
-    for batch in BATCHES:
-        yield Benchmark(
-            f"decode-tp{RANKS}", f"batch {batch}", RANKS, partial(models.parallel_decode, model=MODEL, sequences=batch)
-        )
     yield from all_reduces(2)
     for kernel in ("matmul-batch", "matmul-full", "matmul-fp8-block"):
         yield from plain_matmuls(kernel)

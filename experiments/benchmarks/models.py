@@ -1,9 +1,8 @@
 """Whole steps in `full` mode, against our `off` mode and compiled transformers. A time is the GPU's, in a graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 from unittest import SkipTest
 
 import numpy as np
@@ -14,9 +13,8 @@ from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
 from samesum.core.numerics.tolerances import compare_errors
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk, pages_for
-from samesum.experiments.benchmarks.collectives import pytorch_all_reduces
 from samesum.experiments.benchmarks.float64_step import float64_hidden
-from samesum.experiments.benchmarks.suite import Row, require_gpu
+from samesum.experiments.benchmarks.suite import Row
 from samesum.experiments.benchmarks.transformers_peer import compiled_step
 from samesum.experiments.harness.ranks import kept
 from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs, time_on_host
@@ -32,8 +30,7 @@ Step = Callable[[], tuple[torch.Tensor, ...]]  # its last result is the hidden s
 
 
 def _settings(group: Group, invariance: str) -> Settings:
-    most = CACHE.longest if group.size == 1 else 64  # it compiles the kernels for every step up to this size
-    return Settings(device=group.device.type, tp=group.size, invariance=invariance, max_num_batched_tokens=most)
+    return Settings(device=group.device.type, invariance=invariance, max_num_batched_tokens=CACHE.longest)
 
 
 def _runner(group: Group, model: str, invariance: str) -> TorchRunner:
@@ -86,24 +83,6 @@ def step_candidates(group: Group, model: str, sequences: int, tokens: int, keys:
 def step(group: Group, model: str, sequences: int, tokens: int, keys: int) -> Row:
     candidates = step_candidates(group, model, sequences, tokens, keys)
     return comparison(group, time_in_graphs(group, candidates, 1, TURNS))
-
-
-def _on_pytorchs_collectives(group: Group, off: TorchRunner, chunks: list[Chunk]) -> Iterator[tuple[str, Step]]:
-    like = off.cache.layers[0].new_empty((len(chunks), off.model.spec.width))
-    for name, all_reduce in pytorch_all_reduces(group, like, copying=True).items():
-
-        def with_it(step: Step = off.device_step(chunks), all_reduce: Any = all_reduce) -> Any:  # noqa: B008
-            off.model.layout.all_reduce = all_reduce  # type: ignore[method-assign]
-            return step()
-
-        yield f"our off mode, {name}", with_it
-
-
-def parallel_decode(group: Group, model: str, sequences: int) -> Row:
-    require_gpu(group)
-    (ours, off), chunks = runners(group, model), last_tokens(sequences, 1, DECODE_KEYS)
-    steps = {"ours": ours.device_step(chunks), **dict(_on_pytorchs_collectives(group, off, chunks))}
-    return comparison(group, time_in_graphs(group, _checked(ours, chunks, steps), 1, TURNS))
 
 
 def graphs_against_eager(group: Group, model: str, steps: int, turns: int = 20) -> Row:

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -200,6 +200,8 @@ def figure_of(plot: Plot, rows: Rows) -> Any:
     points, known = _points(plot, rows), {name for row in rows for name in row}
     if len(points) and (unknown := [name for name in (*plot.lines, *plot.panels) if name not in known]):
         warn(f"the plot names the column {unknown[0]!r}, which no row has")
+    if plot.y_label == "µs" and max(points["y"], default=0) >= 1e6:
+        plot, points = replace(plot, y_label="s"), points.assign(**points[["y", "below", "above"]] / 1e6)
     panels, styles = list(points.groupby("panel", sort=False)) or [("", points)], list(points["line"].unique())
     across = 1 if plot.bars else 2 if len(panels) == 4 else min(len(panels), PANELS_ACROSS)
     down = ceil_div(len(panels), across)

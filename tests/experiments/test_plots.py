@@ -20,6 +20,12 @@ def test_error_bars_span_the_quartiles_in_the_figures_unit(bars):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["ours", "theirs"]
 
 
+def test_microseconds_that_reach_a_second_are_drawn_in_seconds():
+    rows = [{"job": "a", "ours_us": 2.5e6}, {"job": "b", "ours_us": 5e4}]
+    [axes] = figure_of(Plot(x="job", y="ours_us", y_label="µs", bars=True), rows).axes
+    assert (axes.get_xlabel(), [bar.get_width() for bar in axes.patches]) == ("s", [2.5, 0.05])
+
+
 def test_a_rate_gets_no_error_bar_from_times_and_a_misspelt_column_a_warning():
     with pytest.warns(UserWarning, match="column 'nme', which no row has"):
         figure = figure_of(Plot(x="n", y="per_s", lines="nme"), [{"n": 1, "per_s": 500, "samples": [1.5, 2, 2.5]}])

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import triton
 
 from samesum.core.numerics import trees
 from samesum.core.numerics.fp8 import SCHEMES
@@ -13,6 +14,7 @@ from samesum.torch_backend.kernels import (
     attention,
     epilogues,
     experts,
+    launcher,
     matmul,
     norm,
     quantize,
@@ -80,6 +82,17 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
     activation.swiglu(x)  # in 16 bits its division is spelled out, in 4 FMAs
     ptx = kernels[-1].asm["ptx"]
     assert ptx.count("fma.rn.f32") == 4 * ptx.count("rcp.approx")
+
+
+def test_kernels_that_compile_in_threads_are_all_loaded_at_the_end(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(triton.runtime.driver, "_active", sm90.Hopper())
+    monkeypatch.setattr(triton.compiler.CompiledKernel, "_init_handles", lambda kernel: loaded.append(kernel.name))
+    with launcher.loading_in_threads():
+        for width in (24, 24, 48):
+            norm.norm(x := torch.empty(3, width), x[0], 1e-5)
+        assert not loaded
+    assert loaded == ["_norm"] * 2 and not launcher.is_loading_only()
 
 
 def test_the_search_for_a_threshold_has_no_spills(kernels):

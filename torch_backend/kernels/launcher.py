@@ -1,12 +1,16 @@
 """Launches a kernel with the options that keep its bits."""
 
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 OPTIONS = {"enable_fp_fusion": False}  # left on, it turns a*b+c into one FMA wherever the compiler likes
+THREADS = 8
 _loading_only = ContextVar("loading_only", default=False)
+_compiling: ContextVar[dict[Any, tuple[int, ...]] | None] = ContextVar("compiling", default=None)
 
 
 @contextmanager
@@ -19,6 +23,26 @@ def loading_only() -> Iterator[None]:
         _loading_only.reset(token)
 
 
+@contextmanager
+def loading_in_threads() -> Iterator[None]:
+    """As `loading_only`, for many kernels. They compile side by side, and are loaded at the end."""
+    import triton
+
+    kernels: dict[Any, tuple[int, ...]] = {}
+    token = _compiling.set(kernels)
+    try:
+        with (
+            loading_only(),
+            ThreadPoolExecutor(min(os.cpu_count() or 1, THREADS)) as pool,
+            triton.AsyncCompileMode(pool),
+        ):
+            yield
+    finally:
+        _compiling.reset(token)
+    for compiled, grid in kernels.items():
+        (compiled.result() if hasattr(compiled, "result") else compiled)[grid]
+
+
 def is_loading_only() -> bool:
     return _loading_only.get()
 
@@ -28,5 +52,7 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         return
 
     compiled = kernel.run(*args, grid=grid, warmup=_loading_only.get(), **OPTIONS, **options)
-    if _loading_only.get():
+    if (kernels := _compiling.get()) is not None:
+        kernels[compiled] = grid
+    elif _loading_only.get():
         compiled[grid]  # indexing loads it

@@ -164,7 +164,7 @@ class TorchRunner:
         ends = {count for part in self.ranged.ranges for count in part[:2] if count <= most}
         sizes = ends | {min(1 << bits, most) for bits in range(most.bit_length() + 1)}
         counts, self.counts = self.counts, Counter()
-        with launcher.loading_only():
+        with launcher.loading_in_threads():
             for tokens in sorted(size for size in sizes if size > self._loaded_up_to):
                 longest, draw = min(self.cache.size.longest, KEY_BLOCK), EVERY_KERNEL if tokens == 1 else None
                 lengths = [min(longest, tokens - first) for first in range(0, tokens, longest)]
