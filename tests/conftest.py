@@ -21,6 +21,7 @@ os.environ["JAX_PLATFORMS"], os.environ["JAX_NUM_CPU_DEVICES"] = "cpu", "8"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or Inductor first compiles a probe for each instruction set
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each rank starts a pool that imports torch anew
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins takes its core from the other worker
+os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # kernels then compile faster
 gc.set_threshold(*RARE_COLLECTIONS)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -69,9 +70,26 @@ def pytest_configure(config):
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
 
+def guards_against_xla(path):
+    """These hold that XLA's optimisations change no bit. Elsewhere the time goes into compiling, so it does fewer."""
+    return (path.parent.name == "jax_reference" and path.stem != "test_traced_model") or path.stem == "test_check"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _xla_optimises_where_it_matters(request):
+    quick = not guards_against_xla(request.path) and not request.config.getoption("--gpu-part")
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_disable_most_optimizations", quick)
+
+
 def pytest_collection_modifyitems(items):
-    """The quick files come last, so that both workers end together."""
-    items.sort(key=lambda item: (item.path.parent.name == "core", item.path.stem not in SLOW_FILES))
+    """No guard may find a function that was compiled quickly. Short files come last, so both workers end together."""
+
+    def place(path):
+        return not guards_against_xla(path), path.parent.name == "core", path.stem not in SLOW_FILES
+
+    items.sort(key=lambda item: place(item.path))
 
 
 def pytest_addoption(parser):
