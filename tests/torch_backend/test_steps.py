@@ -65,6 +65,18 @@ def test_replicas_make_one_sequence_of_calls_also_when_idle(ranks, device, folde
     assert [each["padding"] for each in counts] == [8, 15, 11, 7]
 
 
+def test_dense_replicas_do_not_wait_for_each_others_steps(cpu_ranks):
+    def job(group):
+        runner = TorchRunner(open_checkpoint("tiny", layers=1), Settings(dp=2), group, CACHE)
+        with mock.patch.object(group.channel.peers, "share", wraps=group.channel.peers.share) as meetings:
+            for _ in range(70 if group.rank else 3):
+                runner.step(decode(1))
+            runner.finish()
+        return meetings.call_count
+
+    assert cpu_ranks.run(job, world_size=2, replicas=2) == [3, 3]
+
+
 @pytest.mark.parametrize("chunks", [decode, prefill])
 def test_an_empty_half_or_a_split_vote_changes_nothing(ranks, device, folder, chunks):
     steps = [[chunks(n) for n in tokens] for tokens in ((3, 16), (1, 16), (0, 16), (17, 17))]

@@ -64,10 +64,10 @@ class Channel:
         self.peers.timeout = self.replica.peers.timeout = timeout
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
+    def patiently(self, times: int = 1) -> Iterator[None]:
         """For waits in which a peer may be loading weights or compiling."""
         timeout = self.peers.timeout
-        self.set_timeout(max(timeout, PATIENCE))
+        self.set_timeout(max(timeout, times * PATIENCE))
         try:
             yield
         finally:

@@ -21,7 +21,10 @@ def triton_form(module: str, name: str) -> Callable[..., Any]:
     def launch(*args: Any) -> Any:
         if not launchers:
             launchers.append(getattr(import_module(f"samesum.torch_backend.kernels.{module}"), name))
-        return launchers[0](*args)
+        if args[0].get_device() == torch.cuda.current_device():
+            return launchers[0](*args)
+        with torch.cuda.device(args[0].device):  # Triton launches on the current one
+            return launchers[0](*args)
 
     return launch
 

@@ -35,13 +35,6 @@ def _store(place: Place) -> dist.Store:
     return dist.PrefixStore(f"samesum-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-@cache
-def nodes_of(place: Place) -> list[bytes]:
-    """Each rank's. Every agent of torchrun counts as a node."""
-    (store := _store(place)).set(f"node {place.rank}", f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}")
-    return [store.get(f"node {rank}") for rank in range(place.size)]
-
-
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -51,9 +44,8 @@ def _leave() -> None:
 def _join(place: Place, device: str) -> tuple[World, Any]:
     if not dist.is_initialized():
         atexit.register(_leave)
-    own = (nodes := nodes_of(place))[place.rank]
-    store, local_rank = dist.PrefixStore(device, _store(place)), nodes[: place.rank].count(own)
-    world = World(store, place.rank, place.size, local_rank, nodes.count(own), device)
+    node = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # every agent of torchrun counts as one
+    world = World(dist.PrefixStore(device, _store(place)), place.rank, place.size, node, device)
     return world, dist.new_group(timeout=IDLE_WAIT, backend="gloo")
 
 

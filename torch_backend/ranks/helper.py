@@ -76,7 +76,7 @@ def _serve(pipe: Connection, rank: int, size: int, device: str, folder: Path) ->
         sys.path[:], directory, packed_job = unpack(pipe.recv_bytes())
         try:
             os.chdir(directory)
-            world = world or World(dist.FileStore(str(folder / "store"), size), rank, size, rank, size, device)
+            world = world or World(dist.FileStore(str(folder / "store"), size), rank, size, "", device)
             with listening(lambda content: pipe.send_bytes(pack(News(content)))):
                 reply = pack(Reply(world.run(unpack(packed_job)), retired=world.failure))
         except BaseException as error:
@@ -157,7 +157,7 @@ def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="samesum-")))
         try:
             if device == "cuda" and ranks_per_gpu(len(pipes)) > 1:
-                cleanup.enter_context(private_mps(folder))
+                cleanup.enter_context(private_mps(folder, torch.cuda.device_count()))
         except InputError as error:
             launcher.send(error)
             return

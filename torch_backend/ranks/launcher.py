@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from samesum.core.errors import InputError
 from samesum.core.launchers import OWN, existing_place, require_ranks
 from samesum.core.serving.settings import DEFAULT_TIMEOUT, check_ranks
-from samesum.torch_backend.ranks.external import nodes_of, run_on_existing_ranks
+from samesum.torch_backend.ranks.external import run_on_existing_ranks
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.ranks.joining import default_transport
 from samesum.torch_backend.ranks.processes import Processes
@@ -80,13 +80,12 @@ class Ranks:
             raise InputError(f"{size} ranks are more than the {self.world_size} that were started")
         require_ranks(size, place.size if (place := self._place) else None)
         with self._lock:
-            nodes = nodes_of(place)[:size] if place else [b""] * size
-            transport = transport or default_transport(self.device, size, nodes.count(nodes[0]))
             job = Job(fn, int(size), transport, float(timeout), replicas)
             return run_on_existing_ranks(job, place, self.device) if place else self._run_on_own(job, deadline)
 
     def _run_on_own(self, job: Job, deadline: float) -> list[Any]:
-        while not (self._processes and self._processes.reach.admit(job.size, job.transport)):
+        transport = job.transport or default_transport(self.device, job.size // job.replicas, job.size)
+        while not (self._processes and self._processes.reach.admit(job.size, transport)):
             self.close()
             self._processes = Processes(self.world_size, self.device, private=self._private)
         processes = self._processes

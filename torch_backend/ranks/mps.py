@@ -24,7 +24,7 @@ def _daemons(pipes: str) -> list[psutil.Process]:
 
 
 @contextmanager
-def private_mps(folder: Path) -> Iterator[None]:
+def private_mps(folder: Path, gpus: int) -> Iterator[None]:
     """Processes forked inside this context are the daemon's clients. A daemon that the user has set up is kept."""
     if _PIPES in os.environ:
         yield
@@ -40,8 +40,9 @@ def private_mps(folder: Path) -> Iterator[None]:
         os.environ[variable] = str(folder / name)
     try:
         subprocess.run([CONTROL, "-d"], check=True, timeout=30, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        # The daemon keeps this choice of GPUs and numbers them from 0 for its clients.
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        # The daemon keeps this choice of GPUs and numbers them from 0 for its clients. Unset, PyTorch counts all.
+        if "CUDA_VISIBLE_DEVICES" in os.environ:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(gpus)))
         yield
     finally:
         daemons = _daemons(os.environ[_PIPES])

@@ -1,9 +1,11 @@
 """One process's place among the ranks, however they were started."""
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import torch.distributed as dist
 
 from samesum.core.errors import InputError
 from samesum.core.numerics.formats import ceil_div
+from samesum.core.serving.placement import Machine, View
 from samesum.torch_backend.comm.channel import Placement
 from samesum.torch_backend.comm.peers import PATIENCE
 from samesum.torch_backend.ranks.group import Group
@@ -26,7 +29,7 @@ class Job:
 
     fn: Callable[[Group], Any]
     size: int
-    transport: str
+    transport: str | None  # None leaves each group the fastest
     timeout: float
     replicas: int
 
@@ -62,43 +65,56 @@ def _allow_shared_gpu(rank: int) -> None:
         os.environ.setdefault(f"NCCL_{name}", value)
 
 
+def _view(node: str) -> View:
+    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count_gpus())]
+    pairs = permutations(range(len(gpus)), 2)
+    return View(node, gpus, [(gpus[a], gpus[b]) for a, b in pairs if not torch.cuda.can_device_access_peer(a, b)])
+
+
+def _machine(store: dist.Store, rank: int, size: int, node: str) -> Machine:
+    store.set(f"view {rank}", json.dumps(_view(node)))
+    return Machine([View(*json.loads(store.get(f"view {peer}"))) for peer in range(size)])
+
+
 class World:
-    def __init__(self, store: dist.Store, rank: int, size: int, local_rank: int, local_size: int, device: str) -> None:
-        self.rank, self.size = rank, size
-        self._store, self._local_size = store, local_size
-        self._device = torch.device("cpu")
-        if device == "cuda":
-            if ranks_per_gpu(local_size) > 1:
+    def __init__(self, store: dist.Store, rank: int, size: int, node: str, device: str) -> None:
+        self.rank, self.size, self._store = rank, size, store
+        self._device, self._machine = (
+            torch.device("cpu"),
+            _machine(store, rank, size, node) if device == "cuda" else None,
+        )
+        if self._machine:
+            if self._machine.sharing(size) > 1:
                 _allow_shared_gpu(rank)
-            self._device = torch.device("cuda", local_rank % torch.cuda.device_count())
+            self._device = torch.device("cuda", self._machine.index(rank))
             torch.cuda.set_device(self._device)
         if not dist.is_initialized():
             world_store = dist.PrefixStore("default", store)
             dist.init_process_group(self._backend, store=world_store, rank=rank, world_size=size, timeout=IDLE_WAIT)
-        self._reach = SymmetricReach(local_size)
+        self._reach = SymmetricReach(size)
         self._groups: dict[tuple[range, int, str], Group | None] = {}
 
     @property
     def _backend(self) -> str:
         return "cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo"
 
-    def _admit(self, size: int, transport: str) -> None:
-        if transport == "symmetric" and size > self._local_size:
-            raise InputError("the symmetric transport stays within one node; use nccl")
-        if not self._reach.admit(size, transport):
+    def _transport(self, groups: list[range], job: Job) -> str:
+        transport = self._machine.transport(groups, job.transport) if self._machine else "gloo"
+        if len(groups[0]) > 1 and not self._reach.admit(job.size, transport):
             raise InputError(
-                f"symmetric memory cannot grow from {self._reach.ranks} of the launcher's ranks to {size}; "
+                f"symmetric memory cannot grow from {self._reach.ranks} of the launcher's ranks to {job.size}; "
                 "run the larger job first, or use nccl"
             )
+        return transport
 
-    def _group(self, ranks: range, job: Job) -> Group | None:
+    def _group(self, ranks: range, job: Job, transport: str) -> Group | None:
         """Every rank calls this, members or not, because `new_group` needs them all."""
-        if (key := (ranks, job.size, job.transport)) not in self._groups:
+        if (key := (ranks, job.size, transport)) not in self._groups:
             members = dist.new_group(list(ranks), timedelta(seconds=PATIENCE), self._backend)
-            sharing = ranks_per_gpu(min(job.size, self._local_size)) if self._device.type == "cuda" else 1
+            sharing = self._machine.sharing(job.size) if self._machine else 1
             store = dist.PrefixStore(str(key), self._store)
             placement = Placement(self.rank - ranks.start, ranks, self._device, sharing)
-            self._groups[key] = Group(members, store, placement, job.transport) if self.rank in ranks else None
+            self._groups[key] = Group(members, store, placement, transport) if self.rank in ranks else None
         return self._groups[key]
 
     @property
@@ -108,9 +124,10 @@ class World:
         return next(filter(None, failures), None)
 
     def run(self, job: Job) -> Any:
-        self._admit(job.size, job.transport)
-        group, each = self._group(range(job.size), job), job.size // job.replicas
-        replicas = [self._group(range(first, first + each), job) for first in range(0, job.size, each)]
+        everyone, each = range(job.size), job.size // job.replicas
+        parts = [range(first, first + each) for first in range(0, job.size, each)]
+        across, within = self._transport([everyone], job), self._transport(parts, job)
+        group, replicas = self._group(everyone, job, across), [self._group(ranks, job, within) for ranks in parts]
         if group is None:
             return None
         group.replica = next(filter(None, replicas))

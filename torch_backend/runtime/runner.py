@@ -47,6 +47,7 @@ HELD_BY_THE_MODEL = (
     "transport",
     "bits_version",
 )
+STEPS_APART = 64  # replicas that share nothing meet only so often, to show that they are alive
 IDLE = Load(0, decode=True)
 EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1)
 
@@ -108,7 +109,10 @@ class TorchRunner:
             self.model = _model(checkpoint, settings, group)
         mixtures = sum(isinstance(module, Experts) for module in self.model.modules())
         self._expert_sites = {"experts": mixtures, "dispatch": mixtures * self.model.layout.dispatches}
-        self.captures = group.device.type == "cuda" and (group.size == 1 or group.transport == "symmetric")
+        talking = group if settings.enable_expert_parallel else group.replica
+        self.captures = group.device.type == "cuda" and (talking.size == 1 or talking.transport == "symmetric")
+        self._steps_apart = 1 if settings.enable_expert_parallel else STEPS_APART
+        self._since_finish = 0
         self._take(settings)
         self.cache, self._steps, self._loaded_up_to = Cache(self.model, settings, group), 0, 0
         # Indexed by a token, it gives that token. After the vocabulary come those that the latest step gave.
@@ -200,7 +204,7 @@ class TorchRunner:
     def _loads(self, own: Load) -> list[Load]:
         if self._settings.dp == 1:
             return [own]
-        with self._group.channel.patiently():  # a replica may be in a long prefill
+        with self._group.channel.patiently(self._steps_apart):  # a replica may be in a long prefill
             by_rank = self._group.channel.peers.share(f"the agreement on step {self._steps + 1}", own)
         return [Load(tokens, bool(decode)) for tokens, decode in by_rank[:: self._settings.tp]]
 
@@ -209,12 +213,16 @@ class TorchRunner:
 
     def start(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> Callable[[], StepOutput]:
         tokens = sum(len(chunk.tokens) for chunk in chunks)
-        loads = self._loads(Load(tokens, decode=tokens == len(chunks)))
-        self.counts["dp"] += sum(load.tokens > 0 for load in loads) > 1
+        loads = [own := Load(tokens, decode=tokens == len(chunks))] * self._settings.dp
+        if not self._since_finish % self._steps_apart:
+            loads = self._loads(own)
+            self.counts["dp"] += sum(load.tokens > 0 for load in loads) > 1
+        self._since_finish += 1
         return self._run(chunks, decide(loads, self.replica, self._settings), keep_hidden=keep_hidden)
 
     def finish(self) -> None:
         """An idle replica still serves its experts."""
+        self._since_finish = 0
         while set(loads := self._loads(IDLE)) != {IDLE}:
             if (decision := decide(loads, self.replica, self._settings)).most:
                 self._run([], decision)()
