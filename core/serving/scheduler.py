@@ -26,6 +26,7 @@ class StepNews(NamedTuple):
 class _Started(NamedTuple):
     rows: list[tuple[Sequence, slice]]  # of the output
     wait: Callable[[], StepOutput]
+    ended: float | None  # known on a CPU, which is done with a step once it has started it
 
 
 class Scheduler:
@@ -78,7 +79,8 @@ class Scheduler:
                 if stop > first:
                     rows.append((sequence, slice(first, stop)))
                     sequence.last_row = stop - 1
-            self._started = _Started(rows, self.runner.start(chunks))
+            wait = self.runner.start(chunks)
+            self._started = _Started(rows, wait, time.perf_counter() if self._settings.device == "cpu" else None)
         finished = self._take_in(before) if before else {}
         for sequence in scheduled:
             if sequence.scheduled == sequence.request.inputs:
@@ -159,7 +161,7 @@ class Scheduler:
             sequence.pages, sequence.scheduled = (), 0
 
     def _take_in(self, started: _Started) -> dict[int, Result]:
-        output, now, finished = started.wait(), time.perf_counter(), {}
+        output, now, finished = started.wait(), started.ended or time.perf_counter(), {}
         tokens, logprobs, best = (values.tolist() for values in (output.tokens, output.logprobs, output.best))
         for sequence, rows in started.rows:
             if self.unfinished.get(sequence.id) is not sequence:

@@ -195,3 +195,10 @@ def test_a_replica_gets_the_prompts_that_it_has_seen_unless_it_is_much_fuller():
         dealer.ended(0, first)
     assert dealer.deal(Request((*second.prompt, *(3,) * 12), 1)) == 1
     assert {dealer.deal(first) for _ in range(20)} == {0, 1}
+
+
+def test_on_a_cpu_a_token_is_timed_at_the_end_of_its_own_step(monkeypatch):
+    runner = Hashing(limits := Settings(device="cpu"))
+    monkeypatch.setattr("time.perf_counter", lambda: len(runner.steps))
+    [result] = serve(runner, [Request((1, 2), max_tokens=3)], limits)
+    assert result.seconds == [1, 2, 3]
