@@ -169,5 +169,5 @@ def _exp2_backward(grad: Array, x: Array) -> Gradients:
 @traceable(_exp2_backward)
 def exp2(x: ArrayLike) -> Array:
     """2^x of float32, as the GPU's instruction `ex2.approx.ftz.f32` gives it. Below -126 it is 0."""
-    x = checked_like("x", x, np.shape(x), np.dtype(np.float32))
+    x = checked_like("x", np.float32(x) if type(x) is float else x, np.shape(x), np.dtype(np.float32))
     return to_dtype(_instruction_exp2(to_float64(x)), "float32")

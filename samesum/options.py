@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from samesum.core.errors import InputError, require_choice
+from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.tokenizer import Tokenizer
@@ -151,6 +151,8 @@ class Options:
             raise InputError("pipeline parallelism is not supported; use --tp")
         if self.enable_eplb:
             raise InputError("expert load balancing is not supported; drop --enable-eplb")
+        if self.bits_version is not None and self.invariance == "off":
+            warn("--bits-version has no effect with --invariance off")
         dtype = _VLLM_DTYPES.get(name := dtype_name(self.dtype), name)
         given: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
             "order": self._order(),

@@ -24,7 +24,7 @@ PINNED = {
 
 @pytest.mark.parametrize("version", range(1, BITS_VERSION + 1))
 def test_the_engine_has_the_pinned_bits_in_prefill_and_in_decode(device, version, monkeypatch):
-    monkeypatch.setenv("SAMESUM_BITS_VERSION", str(3 - version))
+    monkeypatch.setenv("SAMESUM_BITS_VERSION", {1: "2", 2: "none"}[version])
     with Engine("tiny", layers=1, device=device, bits_version=version) as engine:
         assert digest(np.float32(engine.score([TOKENS])[0].logprobs)) == PINNED[version][device]
         [new] = engine.generate([TOKENS], max_tokens=4)
@@ -58,6 +58,14 @@ def test_diff_warns_of_two_versions_also_in_a_recording_that_names_none(samesum,
     assert Recording.parse(old, "old").bits_version == 1 == Recording.load("runs/left.safetensors").bits_version
 
 
+def test_where_the_version_changes_no_bit(samesum):
+    flags = ("--layers", 1, "--device", "cpu", "--prompt", "Sums have an order.")
+    status, _, err = samesum("diff", "--left", "--bits-version 1", "--dtype", "float32", *flags)
+    assert status == 0 and "version" not in err
+    with pytest.warns(UserWarning, match="--bits-version has no effect with --invariance off"):
+        Engine(invariance="off", bits_version=1)
+
+
 def test_the_instructions_corners_and_error_in_both_backends():
     corners = {-0.0: 1, -1: 0.5, -1e-8: 1, -126: 2.0**-126, -126.00001: 0, 128: np.inf, -np.inf: 0, np.nan: np.nan}
     x = np.concatenate([np.float32(list(corners)), np.random.default_rng(0).uniform(-126, 128, 50000).astype("f")])
@@ -65,6 +73,7 @@ def test_the_instructions_corners_and_error_in_both_backends():
     testing.assert_same_bits(instruction_exp2(to_torch(x)), found)
     testing.assert_same_bits(found[: len(corners)], np.float32(list(corners.values())))
     np.testing.assert_allclose(found[len(corners) :], np.exp2(x[len(corners) :].astype("d")), rtol=2**-22)
+    assert jax_reference.exp2(3.0) == 8
     with pytest.raises(InputError, match=r"x is float64\[2\]; give float32"):
         jax_reference.exp2(np.ones(2))
 

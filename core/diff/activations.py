@@ -153,7 +153,8 @@ def diff(left: Recording | str | Path, right: Recording | str | Path) -> Diverge
     left, right = (x if isinstance(x, Recording) else Recording.load(x) for x in (left, right))
     if left.prompts != right.prompts:
         raise InputError("the runs cannot be compared: they had different prompts")
-    if left.bits_version and right.bits_version and left.bits_version != right.bits_version:
+    narrow = all(any(x.values.itemsize == 2 for x in run.activations) for run in (left, right))
+    if narrow and left.bits_version and right.bits_version and left.bits_version != right.bits_version:
         warn(
             f"the runs have bits versions {left.bits_version} and {right.bits_version}, which differ in 16-bit "
             "attention; give both the same --bits-version"

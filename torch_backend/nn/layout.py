@@ -63,10 +63,11 @@ class Layout:
             invariance=invariance,
             order=as_order(order) if order else None,
             enable_expert_parallel=enable_expert_parallel,
+            bits_version=chosen_version(bits_version),
         )
         self.group, self.device, self.dtype = group, _device(group, device), getattr(torch, settings.dtype)
         self.quantization, self.checked, self.invariant = quantization, checked, invariance != "off"
-        self.bits_version = chosen_version(bits_version)
+        self.bits_version = settings.bits_version
         self.dispatches = enable_expert_parallel and group is not None and group.size > 1
         self.shard = Shard(self.size, self.rank, settings.in_leaves, quantization)
         self._order, self._default_order = str(settings.order or ""), str(settings.reduction)
