@@ -19,6 +19,7 @@ from samesum.core.numerics.versions import chosen_version
 
 VERSION = "0.1.0"  # of samesum
 FORMAT_VERSION = 1
+DOCTOR = "doctor"  # the one record whose rows are of several tables
 _PACKAGES = ("torch", "triton", "jax", "flax", "numpy", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
@@ -62,6 +63,13 @@ def read_record(path: str | Path) -> dict[str, Any]:
         case {"format": 1, "provenance": dict(), "rows": list(rows)} if all(isinstance(row, dict) for row in rows):
             return record
     raise InputError(f"{path} is no record, or is damaged: it needs a format, a provenance and rows")
+
+
+def read_table(path: str | Path, name: str) -> dict[str, Any]:
+    """Of the doctor's record, the table `name` as a record of its own. Any other record as it is."""
+    if (record := read_record(path)).get("name") != DOCTOR:
+        return record
+    return record | {"name": name, "rows": [row for row in record["rows"] if row.get("table") == name]}
 
 
 def record_text(name: str, card: str, rows: Sequence[dict[str, Any]], **context: Any) -> str:

@@ -108,7 +108,7 @@ def _input_and_result(group: Group, op: str, count: int, seed: int) -> tuple[Ten
     return x.flatten().clone(), result.flatten()
 
 
-def _timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
+def timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
     if reason := _why_not(group, case["implementation"], size := case["kib"] * KIB):
         return {"skipped": reason}
     x, expected = _input_and_result(group, case["op"], size // 2, context.seed)
@@ -133,7 +133,7 @@ def cases(context: Context) -> list[Case]:
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    return context.on_ranks(partial(_timed, context=context, case=case), case["ranks"])[0]
+    return context.on_ranks(partial(timed, context=context, case=case), case["ranks"])[0]
 
 
 def link_fit(rows: Rows) -> Rows:

@@ -134,14 +134,14 @@ def cases(context: Context) -> list[Case]:
     return [*sites(8, 4), case(END_TO_END, 4, MODELS[0], 2048) | {"batch": 64} | dummy, *sites(2)]
 
 
-def _timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
+def timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
     if group.transport == "nccl":
         return {"skipped": "needs its ranks in one node"}
     return (_time_site if case["part"] == SITE else _time_requests)(group, context, case)
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    return context.on_ranks(partial(_timed, context=context, case=case), case["ranks"])[0]
+    return context.on_ranks(partial(timed, context=context, case=case), case["ranks"])[0]
 
 
 def tuned(rows: Rows) -> Rows:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from unittest import SkipTest
 
 from samesum.core.model.presets import PRESETS
+from samesum.core.serving.protocols import PROTOCOLS
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.benchmarks import attention, collectives, matmuls, models
 from samesum.experiments.benchmarks.attempts import CHOSEN, Attempt, compare_attempts, profile
@@ -34,7 +35,6 @@ def _with_calls(calls: int, make: Callable[..., Candidates], *args: Any) -> Call
 
 TRITON_MATMUL = {"matmul in plain Triton": {"kernels.hopper.matmul.specialised_tile": lambda *_: None}}
 TRITON_ATTENTION = {"attention in plain Triton": {"kernels.attention.takes": lambda _: False}}
-PROTOCOLS = ("two stages", "one round", "two rounds")
 LATE_LAUNCHES = {"no dependent launches": {"kernels.chaining.early": dict}}
 
 

@@ -19,12 +19,12 @@ from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
 from samesum.core.numerics.versions import VARIABLE, chosen_version
-from samesum.core.records import read_record
+from samesum.core.records import read_table
 from samesum.core.serving.prompt_files import read_prompts
 from samesum.core.serving.prompts import as_prompts, tokens_of
 from samesum.core.serving.ranges import Passes
 from samesum.core.serving.settings import DEFAULT_TIMEOUT, Settings
-from samesum.core.serving.thresholds import with_thresholds
+from samesum.core.serving.thresholds import RECORD, with_thresholds
 
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
@@ -143,7 +143,7 @@ class Options:
             return None
         if not isinstance(self.thresholds, str | Path):
             raise InputError(f"--thresholds is {self.thresholds!r:.80}; give a file's path")
-        return read_record(self.thresholds)
+        return read_table(self.thresholds, RECORD)
 
     def resolve(self) -> tuple[Checkpoint, Settings]:
         """Checks the flags before it opens the model, which may need a download."""

@@ -2,6 +2,8 @@
 
 from samesum.core.numerics.orders import KIB
 
+PROTOCOLS = ("two stages", "one round", "two rounds")  # by `push_rounds`
+
 
 def push_rounds(size: int, ranks: int) -> int:
     """For `size` bytes: the rounds of the barrier-free protocol, or 0 for the two stages between barriers."""

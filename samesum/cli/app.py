@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from samesum import __version__
-from samesum.cli import bench, check, diff, plan, reveal, run, serve, throughput
+from samesum.cli import bench, check, diff, doctor, plan, reveal, run, serve, throughput
 from samesum.cli.help import GroupedFlags, WholeSummaries
 from samesum.core.errors import InputError
 from samesum.exits import with_exit_status
@@ -22,7 +22,7 @@ app = typer.Typer(
 )
 for command in (check.check, serve.score, serve.generate, plan.plan, diff.diff):
     app.command(cls=GroupedFlags)(command)
-for plain_command in (reveal.reveal, run.run, run.tables):
+for plain_command in (doctor.doctor, reveal.reveal, run.run, run.tables):
     app.command()(plain_command)
 app.add_typer(benchmarks := typer.Typer(cls=WholeSummaries, no_args_is_help=True, help="Benchmarks."), name="bench")
 benchmarks.command(cls=GroupedFlags)(bench.latency)

@@ -10,11 +10,11 @@ from typer import Argument, Option
 
 from samesum.cli.flags import Json, with_options
 from samesum.cli.tables import print_table
-from samesum.core.cost.constants import built_in
+from samesum.core.cost.constants import LINK_RECORD, built_in
 from samesum.core.cost.links import Cluster
 from samesum.core.cost.plan import CONTEXT, make_plan, predictions
 from samesum.core.errors import InputError, warn
-from samesum.core.records import read_record
+from samesum.core.records import read_table
 from samesum.options import Options
 
 H100_GIB = 79.6
@@ -132,7 +132,7 @@ def plan(
     config: Annotated[str | None, Argument(help="A config.json, or anything else that --model takes.")] = None,
     gpu_memory: Annotated[float, Option(help="A card's memory, in GiB. The default is an H100's.")] = H100_GIB,
     context: Annotated[int | None, Option(help="Tokens in a predicted sequence.", show_default=str(CONTEXT))] = None,
-    fit: Annotated[list[Path] | None, Option(help="A link_fit.json or kernel_fit.json from your node.")] = None,
+    fit: Annotated[list[Path] | None, Option(help="Your doctor.json, link_fit.json or kernel_fit.json.")] = None,
     gpus_per_node: Annotated[int, Option(help="More ranks than this cross nodes.")] = Cluster.gpus_per_node,
     network_gbps: Annotated[float | None, Option(help="Between nodes, in gigabits a second for each GPU.")] = None,
     network_latency_us: Annotated[float | None, Option(help="Of one message between nodes.")] = None,
@@ -148,7 +148,7 @@ def plan(
     cluster = Cluster(gpus_per_node=gpus_per_node, gbps=network_gbps, latency_us=network_latency_us)
     constants = built_in()
     for path in fit or ():
-        constants = constants.updated(read_record(path), str(path))
+        constants = constants.updated(read_table(path, LINK_RECORD), str(path))
     checkpoint, settings = replace(options, device="cuda", load_format="dummy").resolve()
     made = make_plan(checkpoint.spec, settings)
     made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context)

@@ -1,0 +1,57 @@
+"""`samesum doctor`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from samesum.cli.flags import Json
+from samesum.cli.tables import print_table
+from samesum.core.errors import InputError
+from samesum.core.files import require_writable, write_whole
+from samesum.core.launchers import existing_ranks, is_first_process
+from samesum.core.records import DOCTOR, record_text
+from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
+from samesum.options import default_device
+
+SHARED_RANKS = 4  # two would hide a wrong order
+
+
+def doctor(
+    world_size: Annotated[
+        int | None, Option("--world-size", "--tp", min=2, help="Ranks.", show_default="one for each GPU, or 4")
+    ] = None,
+    device: Annotated[str | None, Option(help="cpu or cuda.", show_default="cuda if there is a GPU")] = None,
+    timeout: Annotated[float, Option(help="Seconds for each step.")] = 120.0,
+    out: Annotated[Path, Option(help="The record, which plan --fit and --thresholds take.")] = Path("doctor.json"),
+    as_json: Json = False,
+) -> None:
+    """Describe this node, check each protocol and fused op on it, and time its links. Exits 1 on a failure."""
+    if not timeout > 0:
+        raise InputError(f"--timeout is {timeout}; use a positive number of seconds")
+    require_writable(out)
+    import torch
+
+    from samesum.doctor.run import Doctor
+    from samesum.torch_backend import Ranks
+
+    device = device or default_device()
+    gpus = min(torch.cuda.device_count(), MAX_SYMMETRIC_RANKS) if device == "cuda" else 0
+    if (size := world_size or existing_ranks() or (gpus if gpus > 1 else SHARED_RANKS)) < 2:
+        raise InputError("doctor needs at least 2 ranks, and the launcher started 1")
+    with Ranks(size, device=device) as ranks:
+        (visit := Doctor(ranks, timeout)).examine()
+    counts = Counter(finding["status"] for finding in visit.findings)
+    if is_first_process():
+        text = record_text(DOCTOR, visit.card, visit.rows())
+        if as_json:
+            print(text, end="")
+        else:
+            lines = [(x["what"], "FAIL" if "remedy" in x else x["status"], x["detail"]) for x in visit.findings]
+            print_table(("what", "status", "detail"), (), lines)
+            for finding in filter(lambda x: "remedy" in x, visit.findings):
+                print(f"remedy for {finding['what']}: {finding['remedy']}")
+            print(f"{counts['pass']} pass, {counts['fail']} fail, {counts['skipped']} skipped. The record is {out}.")
+        write_whole(out, text)
+    raise Exit(1 if counts["fail"] else 0)

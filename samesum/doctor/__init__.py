@@ -1,0 +1,1 @@
+"""`samesum doctor`: what a node has, whether our collectives are right on it, and how fast they are."""

@@ -1,0 +1,91 @@
+"""Each protocol and fused op, on inputs whose result the reference gives."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samesum.core.numerics.compare import compare_bits
+from samesum.core.numerics.fp8 import E4M3, TOKEN
+from samesum.core.serving.protocols import PROTOCOLS, push_rounds
+from samesum.testing.probes import gaussian
+from samesum.torch_backend import Group
+from samesum.torch_backend.arrays import to_numpy, to_torch
+
+DTYPE, WIDTH, DEPTH, COLUMNS = "bfloat16", 4096, 128, 64
+TREE = {"order": "pairwise-narrow"}
+CALLS = 3  # back to back and on other inputs, so that a value left from the call before would show
+
+
+class Probe(NamedTuple):
+    """`op` is a method of `Group` and a function of the reference. Its arguments are `own` and then `shared`."""
+
+    what: str
+    op: str
+    own: Sequence[tuple[tuple[int, ...], str]]  # the shape and dtype of what each rank has one of
+    shared: Sequence[tuple[int, ...]]
+    options: Mapping[str, Any]
+    transport: str | None = None
+
+    @property
+    def multiplies(self) -> bool:
+        return "matmul" in self.op
+
+    def inputs(self, ranks: int, call: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        own = [gaussian((ranks, *shape), dtype, 10 * call + i) for i, (shape, dtype) in enumerate(self.own)]
+        return own, [gaussian(shape, DTYPE, 10 * call + 5 + i) for i, shape in enumerate(self.shared)]
+
+    def on_rank(self, group: Group) -> list[list[np.ndarray]]:
+        calls = []
+        for own, shared in map(partial(self.inputs, group.size), range(CALLS)):
+            calls.append([to_torch(x, group.device) for x in (*(each[group.rank] for each in own), *shared)])
+        results = [getattr(group, self.op)(*arguments, **self.options) for arguments in calls]
+        group.synchronize()
+        return [list(map(to_numpy, _outputs(result))) for result in results]
+
+    def mismatches(self, by_rank: list[list[list[np.ndarray]]], arithmetic: str) -> Iterator[str]:
+        from samesum import jax_reference
+
+        reference: Callable[..., Any] = getattr(jax_reference, self.op)
+        options = {**self.options, **({"arithmetic": arithmetic} if self.multiplies else {})}
+        is_by_rank = self.multiplies or self.op == "reduce_scatter"
+        for call in range(CALLS):
+            own, shared = self.inputs(len(by_rank), call)
+            expected = list(map(np.asarray, _outputs(reference(*own, *shared, **options))))
+            for rank, results in enumerate(by_rank):
+                for found, right in zip(results[call], expected, strict=True):
+                    if (difference := compare_bits(found, right[rank] if is_by_rank else right)).differing:
+                        yield f"rank {rank}, call {call}: {difference}"
+
+
+def _outputs(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _sums(name: str, rows: int, transport: str) -> Iterator[Probe]:
+    terms, norm = [((rows, WIDTH), DTYPE)], [(rows, WIDTH), (WIDTH,)]
+    yield Probe(f"all_reduce, {name}", "all_reduce", terms, [], TREE, transport)
+    yield Probe(f"all_reduce_norm, {name}", "all_reduce_norm", terms, norm, TREE, transport)
+
+
+def probes(ranks: int) -> Iterator[Probe]:
+    """A protocol gets the smallest message that takes it. Those with no `transport` take the fastest."""
+    smallest = {push_rounds(2 * rows * WIDTH, ranks): rows for rows in range(128, 0, -1)}
+    for rounds, rows in sorted(smallest.items(), key=lambda pair: pair[1]):
+        yield from _sums(PROTOCOLS[rounds], rows, "symmetric")
+    for transport in ("nccl", "gloo"):
+        yield from _sums(transport, 2, transport)
+    terms, norm = [((2 * ranks + 1, WIDTH), DTYPE)], [(2 * ranks + 1, WIDTH), (WIDTH,)]
+    factors = [((4 * ranks, DEPTH), DTYPE), ((DEPTH, COLUMNS), DTYPE)]
+    scaled = [(shape, E4M3) for shape, _ in factors] + [((4 * ranks, 1), "float32"), ((1, COLUMNS), "float32")]
+    rest: list[tuple[str, Any, Any, Any]] = [
+        ("reduce_scatter", terms, [], TREE),
+        ("all_gather", terms, [], {}),
+        ("all_gather_matmul", factors, [], {}),
+        ("matmul_reduce_scatter", factors, [], TREE),
+        ("all_reduce_norm_quantize", terms, norm, TREE | {"scheme": TOKEN}),
+        ("all_gather_scaled_matmul", scaled, [], {"scheme": TOKEN}),
+        ("scaled_matmul_reduce_scatter", scaled, [], TREE | {"scheme": TOKEN}),
+    ]
+    yield from (Probe(op, op, *arguments) for op, *arguments in rest)

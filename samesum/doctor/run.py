@@ -1,0 +1,120 @@
+"""Runs the doctor's steps, each under a deadline. One that fails does not stop the others."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from samesum.check.dots import arithmetic_of, describe_device
+from samesum.core.cost.constants import LINK_RECORD
+from samesum.core.errors import InputError, RankError
+from samesum.core.progress import progress
+from samesum.core.serving.settings import Settings
+from samesum.core.serving.thresholds import RECORD
+from samesum.doctor.findings import Finding, failed, noted, passed, skipped
+from samesum.doctor.machine import describe_node, node_findings
+from samesum.doctor.probes import CALLS, Probe, probes
+from samesum.experiments import Context, collectives, thresholds
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.tables import Rows
+from samesum.torch_backend import Ranks
+
+REMEDIES = {
+    "symmetric": "run with --transport nccl, which gives the same bits, and report this record",
+    "nccl": "run again with NCCL_DEBUG=WARN; on a machine with several interfaces, set NCCL_SOCKET_IFNAME",
+    "gloo": "name an interface that all ranks can reach in GLOO_SOCKET_IFNAME",
+}
+SLOW = "if the node is busy or compiles slowly, raise --timeout"
+TIMED_SIZES = (8, 4, 2)  # those that the cost model has curves for
+
+
+class Doctor:
+    """`findings` are for people. `tables` has the timings, and their fits under the names of those records."""
+
+    def __init__(self, ranks: Ranks, deadline: float) -> None:
+        self.ranks, self._run = ranks, partial(ranks.run, deadline=deadline)
+        self._context = Context(device=ranks.device)
+        self._timed_size = next(size for size in TIMED_SIZES if size <= ranks.world_size)
+        self.card = "unknown"
+        self.findings: list[Finding] = []
+        self.tables: dict[str, Rows] = {}
+
+    def examine(self) -> None:
+        try:
+            node, device, self._fastest = self._run(
+                lambda group: (describe_node(group), describe_device(group), group.transport)
+            )[0]
+            settings = Settings(device=self.ranks.device)
+            self._arithmetics = [arithmetic_of(device, self.ranks, settings, in_fp8=fp8) for fp8 in (False, True)]
+        except RankError as error:
+            remedy = f"see that nvidia-smi lists the cards and that they have free memory; {SLOW}"
+            self.findings.append(failed("ranks", str(error), remedy if self.ranks.device == "cuda" else SLOW))
+            return
+        self.card = device.name
+        self.findings += [*node_findings(node), noted("ranks", f"{self.ranks.world_size}, over {self._fastest}")]
+        steps: list[Callable[[], None]] = [partial(self._probe, probe) for probe in probes(self.ranks.world_size)]
+        with progress("doctor", len(steps) + 2, "steps") as advance:
+            for step in (*steps, self._time_collectives, self._time_thresholds):
+                step()
+                advance(1)
+
+    def _why_not(self, probe: Probe) -> str:
+        if self.ranks.device == "cpu" and probe.transport not in (None, "gloo"):
+            return "needs a GPU"
+        if probe.transport == "symmetric" != self._fastest:
+            return "needs ranks in one node, with peer access"
+        in_fp8 = "scheme" in probe.options
+        return self._arithmetics[in_fp8][1] if probe.multiplies or in_fp8 else ""
+
+    def _probe(self, probe: Probe) -> None:
+        if reason := self._why_not(probe):
+            self.findings.append(skipped(probe.what, reason))
+            return
+        transport = probe.transport or self._fastest
+        remedy = REMEDIES[transport] if transport == "symmetric" else "report this record"
+        try:
+            results = self._run(probe.on_rank, transport=probe.transport)
+            cause = next(probe.mismatches(results, self._arithmetics["scheme" in probe.options][0]), "")
+        except (RankError, InputError) as error:
+            cause, remedy = str(error), f"{REMEDIES[transport]}; {SLOW}"
+        agreed = f"the reference's bits in {CALLS} calls"
+        self.findings.append(failed(probe.what, cause, remedy) if cause else passed(probe.what, agreed))
+
+    def _timed(self, what: str, timed: Callable[..., Any], cases: Sequence[Case]) -> Rows:
+        """The cases of an experiment's smallest rank count, on as many ranks as it can take."""
+        size, rows = self._timed_size, []
+        try:
+            for case in ({**case, "ranks": size} for case in cases if case["ranks"] == TIMED_SIZES[-1]):
+                rows.append(case | self._run(partial(timed, context=self._context, case=case), world_size=size)[0])
+        except (RankError, InputError) as error:
+            self.findings.append(failed(what, str(error), f"mend any failure above; {SLOW}"))
+            return []
+        return rows
+
+    def _time_collectives(self) -> None:
+        cases = collectives.cases(self._context)
+        fitted = [case for case in cases if collectives.LINES[case["op"], case["implementation"]]]
+        rows = self._timed("the collectives' times", collectives.timed, fitted)
+        self.tables |= {"collectives": rows, LINK_RECORD: collectives.link_fit(rows)}
+        for name in (collectives.OURS, collectives.NCCL):
+            if line := [row for row in rows if (row["op"], row["implementation"]) == ("all_reduce", name)]:
+                what, ends = f"all-reduce time, {name}", (line[0], line[-1])
+                if "skipped" in line[0]:
+                    self.findings.append(skipped(what, line[0]["skipped"]))
+                else:
+                    times = " and ".join(f"{row['latency_us']:.1f} us for {row['kib']} KiB" for row in ends)
+                    self.findings.append(noted(what, f"{times}, on {line[0]['ranks']} ranks ({line[0]['kind']})"))
+
+    def _time_thresholds(self) -> None:
+        cases = thresholds.cases(self._context)
+        sites = [case for case in cases if case["part"] == thresholds.SITE and case["tokens"] >= self._timed_size]
+        rows = self._timed("thresholds", thresholds.timed, sites)
+        self.tables |= {"thresholds": rows, RECORD: (tuned := thresholds.tuned(rows))}
+        if tuned:
+            widths = " and ".join(str(row["width"]) for row in tuned)
+            self.findings.append(noted("thresholds", f"for TP {tuned[0]['ranks']} x {widths} ({tuned[0]['kind']})"))
+        elif rows:
+            self.findings.append(skipped("thresholds", rows[0]["skipped"]))
+
+    def rows(self) -> Rows:
+        tables = {"findings": self.findings} | self.tables
+        return [{"table": name, **row} for name, rows in tables.items() for row in rows]

@@ -1,0 +1,85 @@
+"""`samesum doctor`."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from samesum.core.records import read_table
+from samesum.doctor import probes, run
+from samesum.doctor.machine import Node, node_findings
+from samesum.torch_backend import Ranks
+
+TOPOLOGY = """\t\x1b[4mGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\x1b[0m
+GPU0\t X \tNV18\tSYS\tPIX\t0-47
+GPU1\tNV18\t X \tSYS\tSYS\t0-47
+GPU2\tSYS\tSYS\t X \tSYS\t48-95
+NIC0\tPIX\tSYS\tSYS\t X
+"""
+
+
+def by_name(findings):
+    return {finding["what"]: finding for finding in findings}
+
+
+def test_it_runs_what_it_can_and_its_record_tunes_a_plan(samesum, device, borrowed_ranks):
+    status, out, _ = samesum("doctor", "--device", device, "--tp", 3)
+    found = by_name(read_table("doctor.json", "findings")["rows"])
+    assert status == 0 and " 0 fail" in out, out
+    for probe in probes.probes(3):
+        cannot = device == "cpu" and probe.transport in ("symmetric", "nccl")
+        assert found[probe.what]["status"] == ("skipped" if cannot else "pass")
+    assert "on 2 ranks" in found["all-reduce time, ours"]["detail"]
+
+    record = json.loads(Path("doctor.json").read_text())
+    for kind, expected in (("shared", "has no measured timing"), ("measured", "links of 2 ranks: doctor.json")):
+        Path("doctor.json").write_text(json.dumps(record | {"rows": [row | {"kind": kind} for row in record["rows"]]}))
+        assert expected in "".join(samesum("plan", "--model", "llama-3.1-8b", "--tp", 2, "--fit", "doctor.json")[1:])
+    model = "tiny" if device == "cpu" else "llama-3.1-8b"
+    assert samesum("plan", "--model", model, "--tp", 2, "--thresholds", "doctor.json").status == 0
+
+
+def test_a_wrong_order_and_a_stall_each_fail_with_a_remedy(samesum, monkeypatch, borrowed_ranks):
+    class Misordered(probes.Probe):
+        def on_rank(self, group):
+            return probes.Probe(*self._replace(options={"order": "rank-narrow"})).on_rank(group)
+
+    right = next(probe for probe in probes.probes(4) if probe.what == "all_reduce, gloo")
+    monkeypatch.setattr(run, "probes", lambda _: [Misordered(*right._replace(what="misordered")), right])
+    monkeypatch.setattr(run.Doctor, "_timed", lambda *_: [])
+    status, out, _ = samesum("doctor", "--device", "cpu")
+    assert status == 1 and "elements differ" in out and "remedy for misordered: " in out and "1 pass, 1 fail" in out
+
+    class Stalled(Ranks):
+        def run(self, fn, **options):
+            return super().run(lambda _: time.sleep(60), **options)
+
+    with Stalled(2) as ranks:
+        (visit := run.Doctor(ranks, deadline=0.5)).examine()
+    [finding] = visit.findings
+    assert finding["status"] == "fail" and "--timeout" in finding["remedy"]
+
+
+def test_each_protocol_gets_a_message_of_its_size():
+    for ranks in range(2, 9):
+        names = {probe.what for probe in probes.probes(ranks) if probe.transport == "symmetric"}
+        assert len(names) == (4 if ranks == 2 else 6)
+
+
+def test_described_nodes():
+    found = by_name(node_findings(Node(["H100"] * 3, [], TOPOLOGY)))
+    assert found["links"]["detail"] == "NV18 for 1 of 3 pairs, SYS for 2 of 3 pairs"
+    assert found["cards"]["status"] == found["peer access"]["status"] == "pass"
+    found = by_name(node_findings(Node(["H100", "A100"], [(1, 0)], "")))
+    assert "CUDA_VISIBLE_DEVICES" in found["cards"]["remedy"] and found["links"]["status"] == "skipped"
+    assert found["peer access"]["status"] == "fail" and "GPU 1 cannot reach GPU 0" in found["peer access"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(("--timeout", 0), "--timeout is 0"), (("--device", "tpu"), "tpu"), (("--out", "no/doctor.json"), "cannot write")],
+)
+def test_bad_flags(samesum, flags, cause):
+    status, _, err = samesum("doctor", *flags)
+    assert status == 2 and cause in err
