@@ -1,4 +1,4 @@
-"""Compiles what a launcher would launch, for Hopper, on a machine with no GPU."""
+"""Compiles what a launcher would launch, for Hopper or Ampere, on a machine with no GPU."""
 
 import os
 import subprocess
@@ -11,35 +11,39 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspace
 
-SHARED_MEMORY = 227 * 1024
+SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024}
 
 
-class Hopper:
+class Card:
+    def __init__(self, architecture):
+        self.architecture = architecture
+
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", self.architecture, 32)
 
     def get_current_device(self):
-        return "sm90"
+        return f"sm{self.architecture}"
 
     def get_current_stream(self, device):
         return 0
 
 
 @contextmanager
-def compiling():
+def compiling(architecture=90):
     """Yields the list of compiled kernels. Launchers can be called with CPU tensors."""
     kernels = []
 
     def compile_only(kernel, grid, *args, **options):
         kernels.append(kernel.run(*args, grid=grid, warmup=True, **launcher.OPTIONS, **options))
-        assert kernels[-1].metadata.shared <= SHARED_MEMORY
+        assert kernels[-1].metadata.shared <= SHARED_MEMORY[architecture]
 
     with (
-        mock.patch.object(triton.runtime.driver, "_active", Hopper()),
+        mock.patch.object(triton.runtime.driver, "_active", Card(architecture)),
         mock.patch.object(launcher, "run", compile_only),
+        mock.patch.object(chaining, "architecture", lambda: architecture),
     ):
         yield kernels
 

@@ -30,9 +30,8 @@ def describe_node(group: Group) -> Node:
     ]
     if which("nvidia-smi"):
         topology = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, text=True, check=False).stdout
-    return Node(
-        cards, [pair for pair in permutations(gpus, 2) if not torch.cuda.can_device_access_peer(*pair)], topology
-    )
+    cut_off = [pair for pair in permutations(gpus, 2) if not torch.cuda.can_device_access_peer(*pair)]
+    return Node(cards, cut_off, topology)
 
 
 def _cards(node: Node) -> Finding:

@@ -86,7 +86,7 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
 
 def test_kernels_that_compile_in_threads_are_all_loaded_at_the_end(monkeypatch):
     loaded = []
-    monkeypatch.setattr(triton.runtime.driver, "_active", sm90.Hopper())
+    monkeypatch.setattr(triton.runtime.driver, "_active", sm90.Card(90))
     monkeypatch.setattr(triton.compiler.CompiledKernel, "_init_handles", lambda kernel: loaded.append(kernel.name))
     with launcher.loading_in_threads():
         for width in (24, 24, 48):
@@ -152,6 +152,15 @@ def test_fused_matmuls(kernels, ranks, dtype, own, depth):
         assert "cp.async.bulk.tensor" in kernel.asm["ptx"] and "wgmma" in kernel.asm["ptx"]
         assert kernel.name == "_specialised_matmul" and "st.global.b16" not in kernel.asm["ptx"]
         assert not sm90.serialises_wgmma(kernel) and sm90.resources(kernel)[1] <= SCALARS
+
+
+def test_async_tp_builds_for_ampere():
+    space, how = sm90.workspace(4, stage_bytes=64 << 20), Sum(trees.pairwise(4), True)
+    x, weight, out = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((2048, 1024), (4096, 1024), (512, 4096)))
+    with sm90.compiling(80) as kernels:
+        matmul_reduce_scatter(x, weight, None, [0, 1024], None, out, how, space)
+        all_gather_matmul(out, weight.T.contiguous(), None, [0, 4096], None, x.view(4, 512, 1024), space)
+    assert kernels and all(".target sm_80" in k.asm["ptx"] and not k.metadata.launch_pdl for k in kernels)
 
 
 @pytest.mark.parametrize(

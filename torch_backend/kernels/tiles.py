@@ -1,10 +1,19 @@
 """The matmul's tiles, from sweeps on an H100. They change its speed and never its bits."""
 
+from functools import cache
 from typing import Any, NamedTuple
+
+import torch
 
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 
-SMS = 132
+H100_SMS = 132
+
+
+@cache
+def count_sms() -> int:
+    """With no GPU, kernels can still be compiled, and are those of an H100 SXM."""
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else H100_SMS
 
 
 class Shape(NamedTuple):
@@ -58,7 +67,7 @@ def _fp8_tile(squares: float) -> Tile:
 def choose_tile(rows: int, columns: int, leaves: int, itemsize: int) -> Tile:
     """The choice changes only above a power of two of rows, so a few token counts compile all kernels."""
     rows = next_power_of_two(rows)
-    squares = max(rows, 64) * columns / (128 * 128 * SMS)  # for each SM
+    squares = max(rows, 64) * columns / (128 * 128 * count_sms())  # for each SM
     if itemsize == 1:
         return _fp8_tile(squares)
     if itemsize == 4:
@@ -93,13 +102,13 @@ def specialised_grouped_tile(rows_each: int, itemsize: int) -> Tile | None:
 
 def _busy_share(tile: Tile, rows: int, columns: int) -> float:
     tiles = tile.grid(rows, columns)
-    return tiles / (ceil_div(tiles, SMS) * SMS)
+    return tiles / (ceil_div(tiles, count_sms()) * count_sms())
 
 
 def specialised_tile(rows: int, columns: int, leaves: int, itemsize: int, may_transpose: bool = False) -> Tile | None:
     """For the kernel in `hopper`, where that is the faster."""
     rows = next_power_of_two(rows)
-    squares = max(rows, 64) * columns / (128 * 128 * SMS)
+    squares = max(rows, 64) * columns / (128 * 128 * count_sms())
     if itemsize == 1:
         if rows <= 64:
             narrow = Tile(64, 64 if squares > 0.125 else 32, 128, 4, 12, prefetch=1024)

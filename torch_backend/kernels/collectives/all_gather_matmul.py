@@ -3,7 +3,8 @@
 
 A few blocks send this rank's rows round the ring, a piece at a time. The matmul is a dependent launch that starts
 while they run. It takes this rank's own rows first, and a tile waits only for the pieces that it reads. It starts only
-when every rank's senders are running, so its waiting tiles cannot keep a sender off a shared GPU.
+when every rank's senders are running, so its waiting tiles cannot keep a sender off a shared GPU. Before
+Hopper there is no dependent launch, so the matmul starts when the senders end.
 """
 
 from collections.abc import Sequence
@@ -12,16 +13,15 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from samesum.torch_backend.kernels import launcher, products
+from samesum.torch_backend.kernels import chaining, launcher, products
 from samesum.torch_backend.kernels.collectives import staged, waits
 from samesum.torch_backend.kernels.collectives.progress import AT_ONCE, announce, grid_barrier, wait_for
 from samesum.torch_backend.kernels.collectives.workspace import Workspace
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import tile_position, tile_product
-from samesum.torch_backend.kernels.tiles import SMS
+from samesum.torch_backend.kernels.tiles import count_sms
 
 BLOCKS_PER_SENDER = 4
 COPY_WARPS = 16
@@ -56,7 +56,7 @@ def _send_rows(shard, stages, own, width, senders, epochs, flags, state, rank, c
     tl.debug_barrier()  # every warp has read the old epoch
     tl.store(epochs + tl.program_id(0), epoch + 1 + pieces)
     grid_barrier(state, flags, rank, epoch + 1, call, RANKS)  # our own rows are in place, and all senders are running
-    gdc_launch_dependents()
+    chaining.lead()
     if tl.program_id(0) < senders:
         for step in range(1, RANKS):
             peer = (rank + RANKS - step) % RANKS
@@ -92,7 +92,7 @@ def _matmul_as_rows_arrive(
         rows = row + tl.arange(0, TILE.rows)
         products.store_rows(out + (rows // own * out_own + rows % own).to(tl.int64) * n, tile, rows <= last, column, n)
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        gdc_wait()  # the kernel after this one must also come after the senders
+        chaining.follow()  # the kernel after this one must also come after the senders
 
 
 def all_gather_matmul(
@@ -125,10 +125,10 @@ def all_gather_matmul(
     tiles = tile.grid(len(gathered), n)  # with no columns we still wait for every row, so that the stage falls quiet
     blocks = tiles
     if tile.fills_an_sm:  # blocks that loop over the tiles then stay in step, and share the L2 cache
-        tile, blocks = tile._replace(stages=3), min(tiles, SMS)
+        tile, blocks = tile._replace(stages=3), min(tiles, count_sms())
     launcher.run(
         _matmul_as_rows_arrive, (blocks,),
         *factors, out, own, out.stride(0) // max(n, 1), n, tuple(borders), steps, tiles, space.rank, arrivals,
-        space.ranks, **tile.options, launch_pdl=True,
+        space.ranks, **tile.options, **chaining.early(),
     )  # fmt: skip
     return gathered.view(space.ranks, own, width)

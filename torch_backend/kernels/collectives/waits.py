@@ -8,6 +8,7 @@ that word and return soon, and the host raises when it next reads it.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.kernels.collectives.workspace import DEADLINE, ERROR, FLAG_POINTERS
@@ -91,7 +92,8 @@ def reach(words, value, peers, state, call, ORDER: tl.constexpr):
 @triton.jit
 def fence_for_tma():
     """TMA reads by another path, which a barrier alone does not order after ordinary stores."""
-    tl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.constexpr_function

@@ -18,7 +18,7 @@ from samesum.torch_backend.kernels.hopper import pages, ring
 from samesum.torch_backend.kernels.hopper.pages import Keys
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, Stages, product_layout
 from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, weigh
-from samesum.torch_backend.kernels.tiles import SMS
+from samesum.torch_backend.kernels.tiles import count_sms
 
 MOST_HEADS = 16  # for one KV head
 STAGES = 3  # two blocks then fit on an SM; a block that has one to itself takes another
@@ -130,6 +130,6 @@ def segments(
     launcher.run(
         _specialised_decode, (blocks,),
         q, pages.descriptor(cache), extents, table, table.stride(0), parts, heads, kv_heads, skipped, count, scale,
-        group, max(next_power_of_two(group), 8), STAGES + (blocks <= SMS and cache.shape[4] < 256), power,
+        group, max(next_power_of_two(group), 8), STAGES + (blocks <= count_sms() and cache.shape[4] < 256), power,
         **ring.options(1, _REGISTERS), **chaining.early(),
     )  # fmt: skip

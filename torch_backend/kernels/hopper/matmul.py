@@ -19,7 +19,7 @@ from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, 
 from samesum.torch_backend.kernels.nodes import from_node
 from samesum.torch_backend.kernels.products import paired, tile_position
 from samesum.torch_backend.kernels.rope import Turning
-from samesum.torch_backend.kernels.tiles import SMS, specialised_tile
+from samesum.torch_backend.kernels.tiles import count_sms, specialised_tile
 
 REGISTERS = gl.constexpr(232)
 REGISTERS_OF_THREE = gl.constexpr(152)
@@ -219,7 +219,7 @@ def multiply(
         left, right, m, n = right, left, n, m
     tiles, consumers = tile.grid(m, n), tile.rows // ROWS.value
     accumulators = (tile.columns + piece * (scales is not None)) // 2
-    shared, blocks = min(1 << (NODE_REGISTERS - accumulators) // (tile.columns // 4), leaves), min(tiles, SMS)
+    shared, blocks = min(1 << (NODE_REGISTERS - accumulators) // (tile.columns // 4), leaves), min(tiles, count_sms())
     spill_shape = (blocks, SPILLED_PIECES.value, ROWS.value, piece)
     spill = x.new_empty(spill_shape, dtype=torch.int32) if 2 * shared < leaves else None
     # TMA is slow to fill in rows past the end. Left stale, they reach only rows of the result that are not stored.
