@@ -12,6 +12,7 @@ from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import (
     activation,
     attention,
+    chaining,
     epilogues,
     experts,
     launcher,
@@ -152,6 +153,22 @@ def test_fused_matmuls(kernels, ranks, dtype, own, depth):
         assert "cp.async.bulk.tensor" in kernel.asm["ptx"] and "wgmma" in kernel.asm["ptx"]
         assert kernel.name == "_specialised_matmul" and "st.global.b16" not in kernel.asm["ptx"]
         assert not sm90.serialises_wgmma(kernel) and sm90.resources(kernel)[1] <= SCALARS
+        assert "cp.async.bulk.wait_group 0" in kernel.asm["ptx"]
+
+
+def test_no_copy_comes_between_the_senders_and_their_matmul(monkeypatch):
+    events, contiguous = [], torch.Tensor.contiguous
+
+    def noting_copies(x):
+        events.extend([] if x.is_contiguous() else ["copy"])
+        return contiguous(x)
+
+    monkeypatch.setattr(launcher, "run", lambda kernel, *_, **__: events.append(kernel.__name__))
+    monkeypatch.setattr(chaining, "architecture", lambda: 90)
+    monkeypatch.setattr(torch.Tensor, "contiguous", noting_copies)
+    x, weight, out = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((8, 64), (64, 48), (4, 8, 48)))
+    all_gather_matmul(x, weight.T, weight[:48, 0], [0, 64], None, out, sm90.workspace(4))
+    assert events[:2] == ["copy"] * 2 and events[-2:] == ["_send_rows", "_matmul_as_rows_arrive"]
 
 
 def test_async_tp_builds_for_ampere():

@@ -108,6 +108,9 @@ def all_gather_matmul(
     (own, width), stages, n = shard.shape, space.stage.views(shard.dtype), len(weight)
     gathered = stages[space.rank][: space.ranks * own * width].view(-1, width)
     senders, link = max(space.blocks // BLOCKS_PER_SENDER, 1), space.link(space.grid_epochs)
+    # The matmul does not wait for the kernel before it, so no copy may come between it and the senders.
+    weight = weight.contiguous()
+    bias, scales = (x if x is None else x.contiguous() for x in (bias, scales))
     staged.meet(space)
     launcher.run(
         _send_rows, (space.blocks,), shard, stages, own, width, senders, *link, COPY_BYTES // shard.itemsize,

@@ -119,6 +119,8 @@ def _consume(job, kept, CONSUMER: gl.constexpr, LEAVES: gl.constexpr, SHARED: gl
     if CONSUMER == 0:
         ring.await_turn(CONSUMER, TILE.rows // ROWS)  # the last that was passed
     tma.store_wait(0)
+    if len(job.outs) > 1:  # they may be a peer's
+        results.await_writes()
 
 
 @gluon.jit(do_not_specialize=["own", "tiles", "m", "blocks", "first_row", "steps", "heads", "kv_heads"])

@@ -13,6 +13,12 @@ from samesum.torch_backend.kernels.nodes import from_node
 
 
 @gluon.jit
+def await_writes():
+    """`tma.store_wait` waits only until the stores have read their source."""
+    tl.inline_asm_elementwise("cp.async.bulk.wait_group 0; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def _as_product(x):
     return gl.convert_layout(x, product_layout(x.shape[1], x.dtype), assert_trivial=True)
 
