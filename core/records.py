@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, warn
 from samesum.core.files import read_json
 from samesum.core.numerics.versions import chosen_version
 
@@ -69,6 +69,8 @@ def read_table(path: str | Path, name: str) -> dict[str, Any]:
     """Of the doctor's record, the table `name` as a record of its own. Any other record as it is."""
     if (record := read_record(path)).get("name") != DOCTOR:
         return record
+    if any(row.get("status") == "fail" for row in record["rows"]):
+        warn(f"{path} records a failure; mend it, and run samesum doctor again")
     return record | {"name": name, "rows": [row for row in record["rows"] if row.get("table") == name]}
 
 

@@ -15,7 +15,7 @@ from samesum.core.numerics.orders import KIB
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.collectives import pytorch_all_reduces
 from samesum.experiments.harness.model_steps import is_small
-from samesum.experiments.harness.ranks import kept
+from samesum.experiments.harness.ranks import NO_SYMMETRIC_MEMORY, kept
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.tables import Rows
 from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs
@@ -50,7 +50,7 @@ def _why_not(group: Group, implementation: str, size: int) -> str:
     if group.device.type == "cpu":
         return "" if implementation in (OURS, CHUNKED) else "needs a GPU"
     if group.transport != "symmetric":
-        return "needs its ranks in one node"
+        return NO_SYMMETRIC_MEMORY
     if implementation in (NCCL, ONE_CHANNEL) and kind_of(group) == "shared":
         return "needs a GPU for each rank"
     sms, theirs = torch.cuda.get_device_properties().multi_processor_count, implementation in (ONE_SHOT, TWO_SHOT)

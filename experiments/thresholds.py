@@ -21,7 +21,7 @@ from samesum.core.serving.thresholds import RECORD, SCHEDULES, best_thresholds, 
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.suite import gaussian
 from samesum.experiments.harness.model_steps import is_small, load, timed_columns
-from samesum.experiments.harness.ranks import kept
+from samesum.experiments.harness.ranks import NO_SYMMETRIC_MEMORY, kept
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.tables import Rows
 from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs, time_on_host
@@ -136,7 +136,7 @@ def cases(context: Context) -> list[Case]:
 
 def timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
     if group.transport == "nccl":
-        return {"skipped": "needs its ranks in one node"}
+        return {"skipped": NO_SYMMETRIC_MEMORY}
     return (_time_site if case["part"] == SITE else _time_requests)(group, context, case)
 
 

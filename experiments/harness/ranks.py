@@ -10,6 +10,7 @@ from samesum.core.launchers import existing_ranks
 
 Result = TypeVar("Result")
 
+NO_SYMMETRIC_MEMORY = "needs at most 8 ranks in one node, with peer access"
 _KEPT: dict[Hashable, Any] = {}  # in a rank's process
 
 

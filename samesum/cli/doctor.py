@@ -15,6 +15,7 @@ from samesum.core.records import DOCTOR, record_text
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 from samesum.options import default_device
 
+PATIENCE = 3600.0  # the longest wait for a peer, in seconds
 SHARED_RANKS = 4  # two would hide a wrong order
 
 
@@ -33,15 +34,19 @@ def doctor(
     require_writable(out)
     import torch
 
+    from samesum.doctor.machine import unseen_gpus
     from samesum.doctor.run import Doctor
     from samesum.torch_backend import Ranks
 
-    device = device or default_device()
+    asked, device = device, device or default_device()
     gpus = min(torch.cuda.device_count(), MAX_SYMMETRIC_RANKS) if device == "cuda" else 0
     if (size := world_size or existing_ranks() or (gpus if gpus > 1 else SHARED_RANKS)) < 2:
         raise InputError("doctor needs at least 2 ranks, and the launcher started 1")
-    with Ranks(size, device=device) as ranks:
+    # A wait for a peer ends before the step's deadline, so that the error names the late rank.
+    with Ranks(size, device=device, timeout=min(timeout / 2, PATIENCE)) as ranks:
         (visit := Doctor(ranks, timeout)).examine()
+    if device == "cpu" and not asked:
+        visit.findings += unseen_gpus()
     counts = Counter(finding["status"] for finding in visit.findings)
     if is_first_process():
         text = record_text(DOCTOR, visit.card, visit.rows())

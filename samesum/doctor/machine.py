@@ -34,6 +34,14 @@ def describe_node(group: Group) -> Node:
     return Node(cards, cut_off, topology)
 
 
+def unseen_gpus() -> list[Finding]:
+    """For a run that fell back to the CPU by itself."""
+    if not which("nvidia-smi"):
+        return []
+    remedy = "check nvidia-smi, CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or give --device cpu"
+    return [failed("GPUs", "this machine has NVIDIA's driver, but torch finds no GPU", remedy)]
+
+
 def _cards(node: Node) -> Finding:
     kinds = Counter(node.cards)
     listed = ", ".join(f"{count} x {name}" for name, count in kinds.items())

@@ -1,4 +1,4 @@
-"""Runs the doctor's steps, each under a deadline. One that fails does not stop the others."""
+"""Runs the doctor's steps, each under a deadline. Ranks of our own are started again after a failure."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,7 +6,8 @@ from typing import Any
 
 from samesum.check.dots import arithmetic_of, describe_device
 from samesum.core.cost.constants import LINK_RECORD
-from samesum.core.errors import InputError, RankError
+from samesum.core.errors import RankError
+from samesum.core.launchers import existing_ranks
 from samesum.core.progress import progress
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import RECORD
@@ -14,16 +15,19 @@ from samesum.doctor.findings import Finding, failed, noted, passed, skipped
 from samesum.doctor.machine import describe_node, node_findings
 from samesum.doctor.probes import CALLS, Probe, probes
 from samesum.experiments import Context, collectives, thresholds
+from samesum.experiments.harness.ranks import NO_SYMMETRIC_MEMORY
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.tables import Rows
-from samesum.torch_backend import Ranks
+from samesum.torch_backend import Group, Ranks
 
 REMEDIES = {
-    "symmetric": "run with --transport nccl, which gives the same bits, and report this record",
+    "symmetric": "report this record, and meanwhile give other commands --transport nccl, which has the same bits",
     "nccl": "run again with NCCL_DEBUG=WARN; on a machine with several interfaces, set NCCL_SOCKET_IFNAME",
     "gloo": "name an interface that all ranks can reach in GLOO_SOCKET_IFNAME",
 }
 SLOW = "if the node is busy or compiles slowly, raise --timeout"
+REPORT = "report this record, and do not rely on this node's bits"
+COMPILING = 5  # deadlines, for a timing: the first of the thresholds compiles the kernels of all
 TIMED_SIZES = (8, 4, 2)  # those that the cost model has curves for
 
 
@@ -31,12 +35,20 @@ class Doctor:
     """`findings` are for people. `tables` has the timings, and their fits under the names of those records."""
 
     def __init__(self, ranks: Ranks, deadline: float) -> None:
-        self.ranks, self._run = ranks, partial(ranks.run, deadline=deadline)
+        self.ranks, self._deadline, self._ranks_lost = ranks, deadline, False
         self._context = Context(device=ranks.device)
         self._timed_size = next(size for size in TIMED_SIZES if size <= ranks.world_size)
         self.card = "unknown"
         self.findings: list[Finding] = []
         self.tables: dict[str, Rows] = {}
+
+    def _run(self, fn: Callable[[Group], Any], deadlines: int = 1, **options: Any) -> list[Any]:
+        """A launcher's ranks raise their errors as they are, and cannot be started again."""
+        try:
+            return self.ranks.run(fn, deadline=deadlines * self._deadline, **options)
+        except Exception as error:
+            self._ranks_lost = bool(existing_ranks())
+            raise RankError(str(error) if isinstance(error, RankError) else repr(error)) from error
 
     def examine(self) -> None:
         try:
@@ -54,6 +66,9 @@ class Doctor:
         steps: list[Callable[[], None]] = [partial(self._probe, probe) for probe in probes(self.ranks.world_size)]
         with progress("doctor", len(steps) + 2, "steps") as advance:
             for step in (*steps, self._time_collectives, self._time_thresholds):
+                if self._ranks_lost:
+                    self.findings.append(skipped("all later steps", "a launcher's ranks end at their first error"))
+                    break
                 step()
                 advance(1)
 
@@ -61,7 +76,7 @@ class Doctor:
         if self.ranks.device == "cpu" and probe.transport not in (None, "gloo"):
             return "needs a GPU"
         if probe.transport == "symmetric" != self._fastest:
-            return "needs ranks in one node, with peer access"
+            return NO_SYMMETRIC_MEMORY
         in_fp8 = "scheme" in probe.options
         return self._arithmetics[in_fp8][1] if probe.multiplies or in_fp8 else ""
 
@@ -70,11 +85,11 @@ class Doctor:
             self.findings.append(skipped(probe.what, reason))
             return
         transport = probe.transport or self._fastest
-        remedy = REMEDIES[transport] if transport == "symmetric" else "report this record"
+        remedy = REMEDIES[transport] if transport == "symmetric" else REPORT
         try:
             results = self._run(probe.on_rank, transport=probe.transport)
             cause = next(probe.mismatches(results, self._arithmetics["scheme" in probe.options][0]), "")
-        except (RankError, InputError) as error:
+        except RankError as error:
             cause, remedy = str(error), f"{REMEDIES[transport]}; {SLOW}"
         agreed = f"the reference's bits in {CALLS} calls"
         self.findings.append(failed(probe.what, cause, remedy) if cause else passed(probe.what, agreed))
@@ -84,9 +99,11 @@ class Doctor:
         size, rows = self._timed_size, []
         try:
             for case in ({**case, "ranks": size} for case in cases if case["ranks"] == TIMED_SIZES[-1]):
-                rows.append(case | self._run(partial(timed, context=self._context, case=case), world_size=size)[0])
-        except (RankError, InputError) as error:
-            self.findings.append(failed(what, str(error), f"mend any failure above; {SLOW}"))
+                job = partial(timed, context=self._context, case=case)
+                rows.append(case | self._run(job, COMPILING, world_size=size)[0])
+        except RankError as error:
+            is_wrong = "AssertionError" in str(error)  # each result is checked before it is timed
+            self.findings.append(failed(what, str(error), REPORT if is_wrong else f"mend any failure above; {SLOW}"))
             return []
         return rows
 
@@ -111,7 +128,7 @@ class Doctor:
         self.tables |= {"thresholds": rows, RECORD: (tuned := thresholds.tuned(rows))}
         if tuned:
             widths = " and ".join(str(row["width"]) for row in tuned)
-            self.findings.append(noted("thresholds", f"for TP {tuned[0]['ranks']} x {widths} ({tuned[0]['kind']})"))
+            self.findings.append(noted("thresholds", f"TP {self._timed_size}, width {widths} ({tuned[0]['kind']})"))
         elif rows:
             self.findings.append(skipped("thresholds", rows[0]["skipped"]))
 

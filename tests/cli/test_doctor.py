@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from samesum.core.records import read_table
-from samesum.doctor import probes, run
+from samesum.doctor import machine, probes, run
 from samesum.doctor.machine import Node, node_findings
 from samesum.torch_backend import Ranks
+from samesum.torch_backend.kernels.tiles import specialised_tile
 
 TOPOLOGY = """\t\x1b[4mGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\x1b[0m
 GPU0\t X \tNV18\tSYS\tPIX\t0-47
@@ -49,6 +50,7 @@ def test_a_wrong_order_and_a_stall_each_fail_with_a_remedy(samesum, monkeypatch,
     monkeypatch.setattr(run, "probes", lambda _: [Misordered(*right._replace(what="misordered")), right])
     monkeypatch.setattr(run.Doctor, "_timed", lambda *_: [])
     status, out, _ = samesum("doctor", "--device", "cpu")
+    assert "records a failure" in samesum("plan", "--fit", "doctor.json").err
     assert status == 1 and "elements differ" in out and "remedy for misordered: " in out and "1 pass, 1 fail" in out
 
     class Stalled(Ranks):
@@ -59,6 +61,18 @@ def test_a_wrong_order_and_a_stall_each_fail_with_a_remedy(samesum, monkeypatch,
         (visit := run.Doctor(ranks, deadline=0.5)).examine()
     [finding] = visit.findings
     assert finding["status"] == "fail" and "--timeout" in finding["remedy"]
+
+
+def test_a_driver_whose_gpus_torch_cannot_use_is_a_failure(samesum, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr(machine, "which", lambda name: name)
+    monkeypatch.setattr(run.Doctor, "examine", lambda _: None)
+    status, out, _ = samesum("doctor")
+    assert status == 1 and "torch finds no GPU" in out and samesum("doctor", "--device", "cpu").status == 0
+
+
+def test_the_matmuls_are_large_enough_for_hoppers_kernel():
+    assert all(specialised_tile(n * probes.OWN_ROWS, probes.COLUMNS, 1, size) for n in range(2, 9) for size in (1, 2))
 
 
 def test_each_protocol_gets_a_message_of_its_size():
