@@ -22,7 +22,7 @@ def test_a_wrong_sum_is_never_timed(cpu_ranks):
     def planted(group):
         group.all_reduce = lambda x: x
         try:
-            collectives._timed(group, QUICK, collectives.cases(QUICK)[0])
+            collectives.timed(group, QUICK, collectives.cases(QUICK)[0])
         except AssertionError as error:
             return str(error)
         finally:
