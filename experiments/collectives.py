@@ -20,6 +20,7 @@ from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.tables import Rows
 from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs
 from samesum.torch_backend import Group
+from samesum.torch_backend.kernels.tiles import count_sms
 
 KIBS, SMALL_KIBS = (2, 8, 24, 128, 512, 2048, 8192, 16384, 32768), (2, 8, 24)  # of the whole tensor
 CHUNK_KIB, SMALL_CHUNK_KIB = 1024, 8
@@ -53,7 +54,7 @@ def _why_not(group: Group, implementation: str, size: int) -> str:
         return NO_SYMMETRIC_MEMORY
     if implementation in (NCCL, ONE_CHANNEL) and kind_of(group) == "shared":
         return "needs a GPU for each rank"
-    sms, theirs = torch.cuda.get_device_properties().multi_processor_count, implementation in (ONE_SHOT, TWO_SHOT)
+    sms, theirs = count_sms(), implementation in (ONE_SHOT, TWO_SHOT)
     if theirs and could_stall(implementation, size, group.size, group.channel.placement.sharing, sms):
         return "could stall on a shared GPU"
     return ""

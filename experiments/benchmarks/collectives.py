@@ -12,6 +12,7 @@ from samesum.experiments.benchmarks.suite import Row, gaussian, require_close, r
 from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Group, add_norm
+from samesum.torch_backend.kernels.tiles import count_sms
 
 FULL = "pairwise-narrow"
 LARGEST = 32 * MIB
@@ -34,7 +35,7 @@ def symmetric_copies(group: Group, x: Tensor) -> list[Tensor]:
 def _two_shot_fits(group: Group, size: int) -> bool:
     """Its blocks wait with no deadline, so ranks that share a GPU need room for all of them at once."""
     blocks = min(size / group.size / TWO_SHOT_BLOCK_BYTES, TWO_SHOT_BLOCKS)
-    return blocks * group.channel.placement.sharing <= torch.cuda.get_device_properties().multi_processor_count
+    return blocks * group.channel.placement.sharing <= count_sms()
 
 
 def pytorch_all_reduces(group: Group, like: Tensor, *, copying: bool) -> dict[str, Callable[[Tensor], Tensor]]:

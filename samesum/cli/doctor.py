@@ -15,7 +15,7 @@ from samesum.core.records import DOCTOR, record_text
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 from samesum.options import default_device
 
-PATIENCE = 3600.0  # the longest wait for a peer, in seconds
+LONGEST_WAIT = 3600.0  # for a peer, in seconds
 SHARED_RANKS = 4  # two would hide a wrong order
 
 
@@ -43,7 +43,7 @@ def doctor(
     if (size := world_size or existing_ranks() or (gpus if gpus > 1 else SHARED_RANKS)) < 2:
         raise InputError("doctor needs at least 2 ranks, and the launcher started 1")
     # A wait for a peer ends before the step's deadline, so that the error names the late rank.
-    with Ranks(size, device=device, timeout=min(timeout / 2, PATIENCE)) as ranks:
+    with Ranks(size, device=device, timeout=min(timeout / 2, LONGEST_WAIT)) as ranks:
         (visit := Doctor(ranks, timeout)).examine()
     if device == "cpu" and not asked:
         visit.findings += unseen_gpus()

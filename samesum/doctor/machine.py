@@ -3,7 +3,6 @@
 import re
 import subprocess
 from collections import Counter
-from itertools import permutations
 from shutil import which
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import torch
 from samesum.core.records import provenance
 from samesum.doctor.findings import Finding, failed, noted, passed, skipped
 from samesum.torch_backend import Group
+from samesum.torch_backend.ranks.world import without_peer_access
 
 
 class Node(NamedTuple):
@@ -30,8 +30,7 @@ def describe_node(group: Group) -> Node:
     ]
     if which("nvidia-smi"):
         topology = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, text=True, check=False).stdout
-    cut_off = [pair for pair in permutations(gpus, 2) if not torch.cuda.can_device_access_peer(*pair)]
-    return Node(cards, cut_off, topology)
+    return Node(cards, without_peer_access(), topology)
 
 
 def unseen_gpus() -> list[Finding]:

@@ -65,10 +65,14 @@ def _allow_shared_gpu(rank: int) -> None:
         os.environ.setdefault(f"NCCL_{name}", value)
 
 
+def without_peer_access() -> list[tuple[int, int]]:
+    """The pairs of visible GPUs of which the first cannot reach the second."""
+    return [pair for pair in permutations(range(count_gpus()), 2) if not torch.cuda.can_device_access_peer(*pair)]
+
+
 def _view(node: str) -> View:
     gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count_gpus())]
-    pairs = permutations(range(len(gpus)), 2)
-    return View(node, gpus, [(gpus[a], gpus[b]) for a, b in pairs if not torch.cuda.can_device_access_peer(a, b)])
+    return View(node, gpus, [(gpus[a], gpus[b]) for a, b in without_peer_access()])
 
 
 def _machine(store: dist.Store, rank: int, size: int, node: str) -> Machine:
@@ -79,10 +83,8 @@ def _machine(store: dist.Store, rank: int, size: int, node: str) -> Machine:
 class World:
     def __init__(self, store: dist.Store, rank: int, size: int, node: str, device: str) -> None:
         self.rank, self.size, self._store = rank, size, store
-        self._device, self._machine = (
-            torch.device("cpu"),
-            _machine(store, rank, size, node) if device == "cuda" else None,
-        )
+        self._device = torch.device("cpu")
+        self._machine = _machine(store, rank, size, node) if device == "cuda" else None
         if self._machine:
             if self._machine.sharing(size) > 1:
                 _allow_shared_gpu(rank)
