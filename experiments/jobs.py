@@ -53,7 +53,7 @@ MODELS = {
         "rms_norm_eps": 1e-6,
     },
 }
-BRIEF = "brief"  # the part with only the models in bf16, and only vLLM's default mode
+BF16 = "bf16"  # the part without FP8
 TINY = _LLAMA | {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 256}
 JOBS = (
     Job(START_UP, 1, 8192, 2),
@@ -88,8 +88,7 @@ def _seconds(context: Context, model: str, engine: str, environment: dict[str, s
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    has_vllm, samples = find_spec("vllm") is not None, {}
-    peers = {name: how for name, how in PEERS.items() if has_vllm and (name == "peer" or context.part != BRIEF)}
+    peers, samples = PEERS if find_spec("vllm") else {}, {}
     for column, how in (OURS | peers).items():
         by_job = context.once(f"{case['kernel']} {column}", partial(_seconds, context, case["kernel"], *how))
         samples[column] = [1e6 * seconds for seconds in by_job[case["case"]]]
@@ -99,7 +98,7 @@ def row(context: Context, case: Case) -> dict[str, Any]:
 
 
 def cases(context: Context) -> list[Case]:
-    models = ["llama8b", "qwen3moe"] if context.part == BRIEF else [context.part] if context.part else list(MODELS)
+    models = ["llama8b", "qwen3moe"] if context.part == BF16 else [context.part] if context.part else list(MODELS)
     return [
         {"kernel": model, "case": job.name} for model in (["tiny"] if _is_small(context) else models) for job in JOBS
     ]
@@ -118,7 +117,7 @@ EXPERIMENT = Experiment(
         bars=True,
         where={"case": [job.name for job in JOBS[1:]]},
     ),
-    parts=(*MODELS, BRIEF),
+    parts=(*MODELS, BF16),
 )
 
 if __name__ == "__main__":
