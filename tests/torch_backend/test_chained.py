@@ -28,8 +28,12 @@ def both(op, *arguments):
     ("model", "scheme", "expected"),
     [
         ("tiny", None, {"linear_rope": 2, "linear_swiglu": 2}),
-        ("tiny", "fp8-tensor", {"linear_rope": 2, "swiglu_quantize": 2, "add_norm_quantize": 3}),
-        ("tiny-moe", None, {"linear_rope": 2, "grouped_swiglu": 2, "route_and_spread": 2}),
+        (
+            "tiny",
+            "fp8-tensor",
+            {"linear_rope": 2, "swiglu_quantize": 2, "add_norm_quantize": 3, "attention_quantize": 2},
+        ),
+        ("tiny-moe", None, {"linear_rope": 2, "grouped_swiglu": 2, "route_and_spread": 2, "sum_experts_norm": 2}),
     ],
 )
 def test_the_engine_joins_its_ops(cpu_ranks, model, scheme, expected):
@@ -107,6 +111,35 @@ def test_quantising_in_the_norm_and_the_activation(scheme):
     (actual, sums), (expected, their_sums) = both(chained.add_norm_quantize, x, x.flip(0), x[0], 1e-5, scheme, static)
     assert_same_bits(sums, their_sums)
     gated = both(chained.swiglu_quantize, x, scheme, [0, 128, 300], static)
-    for pair, width, leaves in (((actual, expected), 600, 1), (gated, 300, 2)):
-        for parts in zip(*(unpack(rows, width, scales_per_row(scheme, width, leaves)) for rows in pair), strict=True):
-            assert_same_bits(*parts)
+    assert_same_rows(actual, expected, scheme, 600)
+    assert_same_rows(*gated, scheme, 300, 2)
+
+
+def assert_same_rows(actual, expected, scheme, width, leaves=1):
+    pair = (
+        unpack(rows, width, scales_per_row(scheme, width, leaves)) if scheme else [rows] for rows in (actual, expected)
+    )
+    for parts in zip(*pair, strict=True):
+        assert_same_bits(*parts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_quantising_in_decode_attention(scheme):
+    extents, static = (
+        torch.tensor([[0, 1, 5], [1, 1, 700]]).int(),
+        torch.tensor([0.01]) if scheme == "fp8-tensor" else None,
+    )
+    layout = (extents.cuda(), extents, torch.arange(22, device="cuda").int().view(2, 11), 4, 0, 0.1, 2)
+    given = (normal(2, 8, 128), normal(22, 2, 2, 64, 128), *layout, scheme, [0, 512, 1024], static and static.cuda())
+    assert_same_rows(*both(chained.attention_quantize, *given), scheme, 1024, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "scheme"), [(2048, None), (200, "fp8-block")])
+def test_the_norm_in_the_sum_of_experts(width, scheme):
+    routes = ops.route(normal(9, 16).float(), torch.arange(9, device="cuda"), 3, True, 1.0)
+    summed = (normal(27, width), ops.sort_pairs(routes, 0, 16)[0], routes, list(range(0, 17, 2)))
+    actual, expected = both(chained.sum_experts_norm, *summed, normal(9, width), normal(width), 1e-5, scheme, None)
+    assert_same_rows(actual[0], expected[0], scheme, width)
+    assert_same_bits(actual[1], expected[1])

@@ -6,19 +6,24 @@ dtype, and their sum is a dot with ones. Segments are folded left to right in fp
 and by a second kernel in decode, where they run in parallel. A tile's rows are the (token, head) pairs of one KV head.
 """
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from samesum.core.numerics import fp8
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.core.numerics.formats import ceil_div, dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, launcher, quantize
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import decode, prefill
 from samesum.torch_backend.kernels.hopper.pages import takes
 from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, finish, fold_reached, weigh
+from samesum.torch_backend.packing import packed_like
 
 _FOLDED_AT_ONCE = tl.constexpr(8)  # segments, whose loads are then in flight together
 
@@ -96,12 +101,19 @@ def _attention(
 
 
 @triton.jit(do_not_specialize=["heads", "segments"])
-def _fold_segments(parts, extents, out, heads, segments, SIZE: tl.constexpr, PADDED: tl.constexpr, POWER: tl.constexpr):
-    """It reads the extents early: the kernel before it leaves them alone, and has followed whatever wrote them."""
-    extent, columns = extents + 3 * tl.program_id(0), tl.arange(0, PADDED)
-    place = tl.load(extent).to(tl.int64) * heads + tl.program_id(1)
-    top = tl.full((1,), -float("inf"), tl.float32)
-    total, acc = tl.zeros((1,), tl.float32), tl.zeros((PADDED,), tl.float32)
+def _fold_segments(
+    parts, extents, queries, out, out_width, heads, segments, static,
+    SIZE: tl.constexpr, PADDED: tl.constexpr, POWER: tl.constexpr, HEADS: tl.constexpr, SCHEME: tl.constexpr,
+):  # fmt: skip
+    """A program takes `HEADS` of a token. With a `SCHEME` they are a leaf, which it quantises.
+
+    It reads the extents early: the kernel before it leaves them alone, and has followed whatever wrote them.
+    """
+    extent, columns = extents + 3 * tl.program_id(0), tl.arange(0, PADDED)[None, :]
+    token, leaf = tl.load(extent).to(tl.int64), tl.program_id(1)
+    place = token * heads + leaf * HEADS + tl.arange(0, HEADS)[:, None]
+    top = tl.full((HEADS, 1), -float("inf"), tl.float32)
+    total, acc = tl.zeros((HEADS, 1), tl.float32), tl.zeros((HEADS, PADDED), tl.float32)
     count = tl.cdiv(tl.load(extent + 2), SEGMENT)
     chaining.follow_and_lead()
     for first in range(0, count, _FOLDED_AT_ONCE):
@@ -113,7 +125,16 @@ def _fold_segments(parts, extents, out, heads, segments, SIZE: tl.constexpr, PAD
         for i in tl.static_range(_FOLDED_AT_ONCE):
             right = Softmax(tops[i], totals[i], accs[i])
             top, total, acc = fold_reached(Softmax(top, total, acc), right, first + i < count, POWER)
-    tl.store(out + place * SIZE + columns, finish(Softmax(top, total, acc), POWER), columns < SIZE)
+    values = tl.reshape(finish(Softmax(top, total, acc), POWER).to(queries.dtype.element_ty), (1, HEADS * PADDED))
+    start, stop = leaf * HEADS * SIZE, (leaf + 1) * HEADS * SIZE
+    quantize.store_part(out + token * out_width, values, start, stop, heads * SIZE, leaf, static, None, SCHEME)
+
+
+def _heads_in_a_leaf(borders: Sequence[int], size: int) -> int:
+    """Or 0, unless all leaves fill the same small tile."""
+    width, *others = {stop - start for start, stop in pairwise(borders)}
+    fits = not others and width.bit_count() == 1 and max(size, fp8.BLOCK) <= width <= 1024
+    return width // size if fits and size.bit_count() == 1 and size >= 16 else 0
 
 
 def attention(
@@ -126,13 +147,25 @@ def attention(
     skipped: int,
     scale: float,
     version: int,
+    scheme: str | None = None,
+    borders: Sequence[int] = (),
+    static: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The sequences of one token that come first take the decode kernel, and all after them the prefill kernel."""
+    """The sequences of one token that come first take the decode kernel, and all after them the prefill kernel.
+
+    With a `scheme` the result is quantised, in decode by the kernel that folds it.
+    """
     (tokens, heads, size), counts, kv_heads = q.shape, host_extents.numpy()[:, 1], cache.shape[2]
     q, out, padded = q.contiguous(), q.new_empty((tokens, heads * size)), max(next_power_of_two(size), 16)
+    decoded, power = int(np.argmax(np.append(counts, 0) != 1)), softmax_power(dtype_name(q.dtype), version)
+    quantized_heads = _heads_in_a_leaf(borders, size) if scheme and decoded == len(counts) else 0
+    if scheme and not quantized_heads:
+        plain = attention(q, cache, extents, host_extents, pages, group, skipped, scale, version)
+        return quantize.quantize(plain, scheme, borders, static)
+    if scheme:
+        out = packed_like(out, scheme, len(borders) - 1)
     if not out.numel():
         return out
-    decoded, power = int(np.argmax(np.append(counts, 0) != 1)), softmax_power(dtype_name(q.dtype), version)
 
     def in_triton(sequences: range, rows: int, tiles: int, parts: torch.Tensor | None) -> None:
         launcher.run(
@@ -144,15 +177,18 @@ def attention(
 
     if decoded:
         segments = ceil_div(pages.shape[1] * KEY_BLOCK, KEY_SEGMENT)
-        if decoded < len(counts):  # a prompt may be far longer, and no graph takes such a step
+        if decoded < len(counts):  # a prompt may be far longer
             segments = max(ceil_div(int(host_extents.numpy()[:decoded, 2].max()), KEY_SEGMENT), 1)
         parts = q.new_empty((decoded, heads, segments, padded + 16), dtype=torch.float32)
         if takes(cache) and group <= decode.MOST_HEADS:
             decode.segments(q, cache, extents, pages, parts, group, skipped, scale, power)
         else:
             in_triton(range(decoded), max(next_power_of_two(group), 16), segments, parts)
-        arguments = (parts, extents, out, heads, segments, size, padded, power)
-        launcher.run(_fold_segments, (decoded, heads), *arguments, num_warps=1, **chaining.early())
+        each = quantized_heads or 1
+        launcher.run(
+            _fold_segments, (decoded, heads // each), parts, extents, q, out, out.shape[1], heads, segments, static,
+            size, padded, power, each, scheme, num_warps=min(each, 8), **chaining.early(),
+        )  # fmt: skip
     if (others := range(decoded, len(counts))) and takes(cache):
         prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale, power)
     elif others:

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, assignment"
-"""Routing, sorting tokens by expert, and the sum of the experts' outputs. `expert_ops` has the shapes.
+"""Routing, sorting tokens by expert, and the sum of the experts' outputs. `ops.experts` has the shapes.
 
 A leaf adds its experts' outputs in ascending id, in fp32, each first multiplied by its weight. It is rounded to the
 dtype, and the leaves meet pairwise with a rounding after each add.
@@ -14,13 +14,16 @@ import triton.language as tl
 from samesum.core.numerics import trees
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, launcher, norm
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
 from samesum.torch_backend.kernels.functions import LOG2_E, exp2, negative_zero, pairwise_sum
+from samesum.torch_backend.kernels.quantize import padded_width, store_part
 from samesum.torch_backend.kernels.softmax import ranking_keys
+from samesum.torch_backend.packing import packed_like
 
 TILE = 1024
 FEW_TOKENS = 8  # up to here, routing all tokens in each program is faster than three kernels
+WIDEST_ROW = 4096  # of which one block holds all chosen experts' outputs
 _LEAST_KEY = tl.constexpr(-(2**63))
 
 
@@ -86,10 +89,11 @@ def _pair_ids(routes, index, pairs, CHOSEN: tl.constexpr):
 def _sort_pairs(routes, places, bounds, pairs, first, count, CHOSEN: tl.constexpr, TILE: tl.constexpr):
     """A program for each expert. The first also marks the pairs that are not ours."""
     chaining.follow_and_lead()
-    expert, place = tl.program_id(0), 0
+    expert, earlier = tl.program_id(0), tl.zeros((TILE,), tl.int32)
     for start in range(0, pairs, TILE):
         ids = _pair_ids(routes, start + tl.arange(0, TILE), pairs, CHOSEN) - first
-        place += tl.sum(((ids >= 0) & (ids < expert)).to(tl.int32))
+        earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
+    place = tl.sum(earlier)
     tl.store(bounds, 0, expert == 0)
     for start in range(0, pairs, TILE):
         index = start + tl.arange(0, TILE)
@@ -113,24 +117,43 @@ def _spread(x, places, out, width, CHOSEN: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _sum_experts(
-    outputs, places, routes, out, width, borders, PLAN: tl.constexpr, CHOSEN: tl.constexpr, TILE: tl.constexpr
-):
+def _token_sum(outputs, places, routes, columns, width, borders, PLAN: tl.constexpr, CHOSEN: tl.constexpr):
     LEAVES: tl.constexpr = len(borders) - 1
-    chaining.follow_and_lead()
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    ids, terms, leaves = (), (), ()
+    token, ids, terms, leaves = tl.program_id(0).to(tl.int64), (), (), ()
     for slot in tl.static_range(CHOSEN):
         place, route = tl.load(places + token * CHOSEN + slot).to(tl.int64), routes + token * 2 * CHOSEN + slot
         output = tl.load(outputs + place * width + columns, (columns < width) & (place >= 0)).to(tl.float32)
         ids = ids + (tl.load(route),)
         terms = terms + (output * tl.load(route + CHOSEN).to(tl.float32, bitcast=True),)
     for leaf in tl.static_range(LEAVES):
-        total = tl.broadcast_to(negative_zero(), (TILE,))
+        total = tl.broadcast_to(negative_zero(), columns.shape)
         for slot in tl.static_range(CHOSEN):
             total = tl.where((ids[slot] >= borders[leaf]) & (ids[slot] < borders[leaf + 1]), total + terms[slot], total)
-        leaves = leaves + (total.to(out.dtype.element_ty),)
-    tl.store(out + token * width + columns, add_in_order(leaves, PLAN, LEAVES), columns < width)
+        leaves = leaves + (total.to(outputs.dtype.element_ty),)
+    return add_in_order(leaves, PLAN, LEAVES)
+
+
+@triton.jit
+def _sum_experts(
+    outputs, places, routes, out, width, borders, PLAN: tl.constexpr, CHOSEN: tl.constexpr, TILE: tl.constexpr
+):
+    chaining.follow_and_lead()
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    values = _token_sum(outputs, places, routes, columns, width, borders, PLAN, CHOSEN)
+    tl.store(out + token * width + columns, values, columns < width)
+
+
+@triton.jit
+def _sum_experts_and_norm(
+    outputs, places, routes, residual, weights, out, out_width, sums, width, borders, eps, static,
+    PLAN: tl.constexpr, CHOSEN: tl.constexpr, PADDED: tl.constexpr, SCHEME: tl.constexpr,
+):  # fmt: skip
+    chaining.follow_and_lead()
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    values = _token_sum(outputs, places, routes, columns, width, borders, PLAN, CHOSEN)
+    values = tl.where(columns < width, values, tl.zeros_like(values))
+    normed = norm.add_and_normalise(values, residual, sums, token * width, weights, width, eps)
+    store_part(out + token * out_width, normed, 0, width, width, 0, static, None, SCHEME)
 
 
 def route(logits: torch.Tensor, real: torch.Tensor, chosen: int, normalised: bool, scale: float) -> torch.Tensor:
@@ -144,8 +167,9 @@ def route(logits: torch.Tensor, real: torch.Tensor, chosen: int, normalised: boo
 
 def sort_pairs(routes: torch.Tensor, first: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     places, bounds = routes.new_empty((len(routes), routes.shape[1] // 2)), routes.new_empty(max(count, 1) + 1)
-    arguments = (routes, places, bounds, places.numel(), first, count, places.shape[1], TILE)
-    launcher.run(_sort_pairs, (len(bounds) - 1,), *arguments, **chaining.early())
+    tile = TILE if len(routes) <= 512 else 8 * TILE
+    arguments = (routes, places, bounds, places.numel(), first, count, places.shape[1], tile)
+    launcher.run(_sort_pairs, (len(bounds) - 1,), *arguments, num_warps=tile // 256, **chaining.early())
     return places, bounds
 
 
@@ -181,11 +205,39 @@ def route_and_spread(
     return found
 
 
+def _tree(borders: Sequence[int]) -> int:
+    return plan(Sum(trees.pairwise(len(borders) - 1), narrow=True), len(borders) - 1)
+
+
 def sum_experts(
     outputs: torch.Tensor, places: torch.Tensor, routes: torch.Tensor, borders: Sequence[int]
 ) -> torch.Tensor:
-    (tokens, chosen), width, leaves = places.shape, outputs.shape[1], len(borders) - 1
-    out, tree = outputs.new_empty((tokens, width)), plan(Sum(trees.pairwise(leaves), narrow=True), leaves)
-    arguments = (outputs, places, routes, out, width, tuple(borders), tree, chosen, TILE)
+    (tokens, chosen), width = places.shape, outputs.shape[1]
+    out = outputs.new_empty((tokens, width))
+    arguments = (outputs, places, routes, out, width, tuple(borders), _tree(borders), chosen, TILE)
     launcher.run(_sum_experts, (tokens, ceil_div(width, TILE)), *arguments, **chaining.early())
     return out
+
+
+def sum_experts_norm(
+    outputs: torch.Tensor,
+    places: torch.Tensor,
+    routes: torch.Tensor,
+    borders: Sequence[int],
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    scheme: str | None,
+    static: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    (tokens, chosen), width = places.shape, outputs.shape[1]
+    if (padded := padded_width(width, scheme)) > WIDEST_ROW:
+        return norm.add_norm(sum_experts(outputs, places, routes, borders), residual, weight, eps, scheme, static)
+    out, sums = packed_like(residual, scheme), residual.new_empty(residual.shape)
+    launcher.run(
+        _sum_experts_and_norm, (tokens,),
+        outputs, places, routes, residual.contiguous(), weight.contiguous(), out, out.shape[1], sums, width,
+        tuple(borders), eps, static, _tree(borders), chosen, padded, scheme, num_warps=max(padded // 256, 1),
+        **chaining.early(),
+    )  # fmt: skip
+    return out, sums

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from samesum.torch_backend.ops.cache.attention import ARGUMENTS, attention
 from samesum.torch_backend.ops.cache.rope import rope
 from samesum.torch_backend.ops.experts.grouped_linear import grouped_linear
 from samesum.torch_backend.ops.experts.route import route
 from samesum.torch_backend.ops.experts.sort_pairs import sort_pairs
 from samesum.torch_backend.ops.experts.spread import spread
+from samesum.torch_backend.ops.experts.sum_experts import sum_experts
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.linear import linear
 from samesum.torch_backend.ops.matmuls.quantize import quantize
@@ -36,10 +38,10 @@ def _linear_rope(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor 
 
 
 def _add_norm_quantize(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, scheme: str, scale: Tensor | None
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, scheme: str | None, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     normed, sums = add_norm(x, residual, weight, eps)
-    return quantize(normed, scheme, [0, x.shape[-1]], scale), sums
+    return quantize(normed, scheme, [0, x.shape[-1]], scale) if scheme else normed, sums
 
 
 def _swiglu_quantize(x: Tensor, scheme: str, borders: Sequence[int], scale: Tensor | None) -> Tensor:
@@ -79,6 +81,18 @@ add_norm_quantize = _chained(
 )
 swiglu_quantize = _chained(
     "swiglu_quantize(Tensor x, str scheme, int[] borders, Tensor? scale) -> Tensor", "quantize", _swiglu_quantize
+)
+attention_quantize = _chained(
+    f"attention_quantize({ARGUMENTS}, int version, str scheme, int[] borders, Tensor? static) -> Tensor",
+    "attention",
+    lambda *given: quantize(attention(*given[:-3]), *given[-3:]),
+    "attention",
+)
+sum_experts_norm = _chained(
+    "sum_experts_norm(Tensor outputs, Tensor places, Tensor routes, int[] borders, Tensor residual, Tensor weight, "
+    "float eps, str? scheme, Tensor? scale) -> (Tensor, Tensor)",
+    "experts",
+    lambda *given: _add_norm_quantize(sum_experts(*given[:4]), *given[4:]),
 )
 # -> routes, places, bounds and the sorted rows
 route_and_spread = _chained(

@@ -43,8 +43,9 @@ def _after_matmuls(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def _before_quantizing(graph: fx.Graph) -> Iterator[fx.Node]:
-    for first, second in _pairs(graph, ops.swiglu, ops.quantize):
-        yield _join(first, second, chained.swiglu_quantize, *first.args, *second.args[1:])
+    for op, joined in ((ops.swiglu, chained.swiglu_quantize), (ops.attention, chained.attention_quantize)):
+        for first, second in _pairs(graph, op, ops.quantize):
+            yield _join(first, second, joined, *first.args, *second.args[1:])
     for norm in calls(graph, ops.add_norm):
         match [user for normed in items(norm, 0) for user in normed.users]:
             case [quantize] if our_op(quantize) is ops.quantize and len(arguments(quantize)["borders"]) == 2:
@@ -70,6 +71,13 @@ def _routing(graph: fx.Graph) -> Iterator[fx.Node]:
         yield joined
 
 
+def _after_experts(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Only where no sum over the ranks comes between."""
+    for norm, no_scheme in ((ops.add_norm, (None, None)), (chained.add_norm_quantize, ())):
+        for first, second in _pairs(graph, ops.sum_experts, norm):
+            yield _join(first, second, chained.sum_experts_norm, *first.args, *second.args[1:], *no_scheme)
+
+
 def _once(graph: fx.Graph) -> None:
     """What each layer works out from the batch alone, such as which rows are real."""
     seen: dict[Any, fx.Node] = {}
@@ -85,4 +93,5 @@ def _once(graph: fx.Graph) -> None:
 
 def epilogues(graph: fx.Graph) -> PassReport:
     _once(graph)
-    return PassReport(EPILOGUES, len([*_after_matmuls(graph), *_before_quantizing(graph), *_routing(graph)]))
+    joins = (_after_matmuls, _before_quantizing, _routing, _after_experts)
+    return PassReport(EPILOGUES, sum(1 for join in joins for _ in join(graph)))

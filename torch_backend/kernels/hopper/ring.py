@@ -5,6 +5,7 @@ A consumer is four warps with 64 rows of their own. While it works on its accumu
 busy. These waits are within a block, and end unless a kernel is wrong.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -37,9 +38,13 @@ class Stages(NamedTuple):
     right: Any
 
 
+@cache
+def _layout(columns: int, itemsize: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(columns * itemsize, 128), 8 * itemsize, rank=2)
+
+
 def descriptor(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(min(columns * x.itemsize, 128), 8 * x.itemsize, rank=2)
-    return TensorDescriptor.from_tensor(x, [rows, columns], layout)
+    return TensorDescriptor.from_tensor(x, [rows, columns], _layout(columns, x.itemsize))
 
 
 def options(consumers: int, registers: int) -> dict[str, int]:
