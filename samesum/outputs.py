@@ -31,16 +31,18 @@ class Generation:
 
 @dataclass(frozen=True)
 class Stats:
-    """Since the engine was made, summed over the DP replicas. The JAX backend counts only the last two."""
+    """Since the engine was made, summed over the DP replicas. The JAX backend counts only the cache's two."""
 
     steps: int
-    graph_steps: int
+    graph_steps: int  # of decode, as are the `captures`
     split_steps: int
     captures: int
     tokens: int
     padded_rows: int
     cached_tokens: int = 0  # of prompts, that a shared prefix spared
     preemptions: int = 0
+    mixed_graph_steps: int = 0  # with prompts
+    mixed_captures: int = 0
 
     @property
     def padded_share(self) -> float:
@@ -49,7 +51,7 @@ class Stats:
 
 def stats_of(model: LoadedModel) -> Stats:
     names = ("steps", "graphs", "splits", "captures", "tokens", "padding", "cached", "preemptions")
-    return Stats(*(model.backend.counts[name] for name in names))
+    return Stats(*(model.backend.counts[name] for name in (*names, "mixed_graphs", "mixed_captures")))
 
 
 def generation_of(model: LoadedModel, request: Request, result: Result) -> Generation:

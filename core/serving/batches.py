@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
+from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.serving.sampling import GREEDY
 from samesum.core.serving.steps import Chunk, pages_for
 
@@ -29,6 +30,42 @@ class Targets(NamedTuple):
     seen: np.ndarray  # int32 [rows n]: the tokens that a row's penalty applies to, and then its last one again
 
 
+class Mix(NamedTuple):
+    """The padded sizes of a step with prompts. They are coarse, so that many steps share a graph."""
+
+    rows: int
+    decoded: int  # sequences of one token, which come first
+    prompts: int
+    targets: int
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> "Mix":
+        count = _count_decoded(chunks)
+        decoded, prompts = count and max(next_power_of_two(count), 16), max(next_power_of_two(len(chunks) - count), 4)
+        rows = decoded + sum(len(chunk.tokens) for chunk in chunks[count:])
+        step, targets = max(next_power_of_two(rows) // 8, 32), sum(chunk.outputs for chunk in chunks)
+        return cls(ceil_div(rows, step) * step, decoded, prompts, next_power_of_two(max(targets, decoded, prompts)))
+
+    def pad(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        """The padding comes before the prompts, where it does not unbalance attention's list of tiles."""
+        count = _count_decoded(chunks)
+        rows = self.rows - self.decoded - sum(len(chunk.tokens) for chunk in chunks[count:])
+        counts = [1] * (self.decoded - count) + [rows] + [0] * (self.prompts - len(chunks) + count)
+        return [
+            *chunks[:count],
+            *(Chunk(-n, (PADDING_TOKEN,) * n, (NO_TARGET,) * n, ()) for n in counts),
+            *chunks[count:],
+        ]
+
+    def bounds(self, longest: int) -> np.ndarray:
+        """Extents that a launch must have room for: no sequence of a padded step has more rows or keys."""
+        return np.array([(0, 1, longest)] * self.decoded + [(0, self.rows, longest)] * (self.prompts + 1), np.int32)
+
+
+def _count_decoded(chunks: Sequence[Chunk]) -> int:
+    return next((index for index, chunk in enumerate(chunks) if len(chunk.tokens) != 1), len(chunks))
+
+
 def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[Chunk]]:
     """The first `rows` tokens, and the rest. A chunk that is cut appears in both."""
     first, second = [], []
@@ -42,7 +79,10 @@ def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[
 
 
 def batch_arrays(chunks: Sequence[Chunk], rows: int, page_count: int, *, padding_apart: bool) -> BatchArrays:
-    """Padded rows form a sequence of length 0, or one each, so that a graph's shapes follow `rows` alone."""
+    """Padded rows form a sequence of length 0, or one each, so that a graph's shapes follow `rows` alone.
+
+    A chunk that stops at 0 is padding too.
+    """
     counts = [len(chunk.tokens) for chunk in chunks]
     real, sequences = sum(counts), len(chunks)
     counts += [1] * (rows - real) if padding_apart else [rows - real] * (rows > real)
@@ -57,8 +97,9 @@ def batch_arrays(chunks: Sequence[Chunk], rows: int, page_count: int, *, padding
     sequence = np.repeat(np.arange(sequences), extents[:sequences, 1])
     tokens[:real] = [token for chunk in chunks for token in chunk.tokens]
     positions[:real] = np.arange(real) + (extents[:, 2] - extents[:, 1] - extents[:, 0])[sequence]
+    is_padding, positions = positions[:real] < 0, positions.clip(0)
     page, offset = np.divmod(positions[:real], KEY_BLOCK)
-    slots[:real] = pages[sequence, page].astype(np.int64) * KEY_BLOCK + offset
+    slots[:real] = np.where(is_padding, -1, pages[sequence, page].astype(np.int64) * KEY_BLOCK + offset)
     return BatchArrays(tokens, positions, slots, extents, pages)
 
 

@@ -10,6 +10,7 @@ from samesum.core.numerics.formats import DTYPES
 from samesum.core.serving.settings import Settings
 
 GPU_LOGITS = 1 << 26  # that are held at a time
+MIXED_GRAPH_ROWS = 2048  # the most in a graph with prompts. In a larger step the GPU hides the launches
 
 
 def _weight_bytes(spec: ModelSpec, dtype: str, pattern: str = "") -> int:
@@ -47,10 +48,10 @@ def require_host_memory(needed: int) -> None:
 
 
 def step_bytes(spec: ModelSpec, settings: Settings) -> int:
-    """An estimate of what the largest step takes on a rank: its activations, and the work on its logits."""
+    """An estimate of what the largest step takes on a rank: its activations, those of graphs, and its logits."""
     mixers = (block.mixer for block in spec.block_counts)
     columns = 4 * spec.width + max(getattr(x, "chosen", 1) * (2 * spec.width + 3 * x.width) for x in mixers)
-    tokens = settings.max_num_batched_tokens
+    tokens = settings.max_num_batched_tokens + min(settings.max_num_batched_tokens, MIXED_GRAPH_ROWS)
     return tokens * columns * DTYPES[settings.dtype].itemsize + 16 * min(tokens * spec.vocabulary, GPU_LOGITS)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from samesum import RankError
 from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.numerics.constants import NO_TARGET
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
@@ -116,7 +117,7 @@ def test_a_padded_row_reaches_no_real_row_and_no_slot_of_the_cache(ranks, device
 def test_a_shrinking_batch_borrows_a_larger_graph_until_its_size_stays(ranks, device, folder):
     def job(group):
         runner = TorchRunner(open_checkpoint(folder), Settings(device=device), group, CACHE)
-        runner._borrows_graphs = True  # as on a GPU
+        runner._pads_freely = True  # as on a GPU
         whole = run(runner, decode(16))
         for count, steps in ((7, 1), (4, 1), (2, 9), (1, 1)):
             for _ in range(steps):
@@ -124,6 +125,34 @@ def test_a_shrinking_batch_borrows_a_larger_graph_until_its_size_stays(ranks, de
         return runner.counts["captures"], runner.counts["padding"]
 
     assert ranks.run(job, world_size=1) == [(2, 9 + 12 + 8 * 14 + 1)]
+
+
+@pytest.mark.parametrize(("model", "tp"), [("heads of 64", 1), ("experts", 2)])
+def test_steps_with_prompts_share_a_graph_from_the_second_on(ranks, device, folder, tmp_path, model, tp):
+    checkpoint = open_checkpoint(folder if model == "experts" else save_small(tmp_path, head_dim=64))
+
+    def continued(*lengths):
+        return [Chunk(30, tuple(range(n)), (NO_TARGET,) * (n - 1) + (7,), (i,)) for i, n in enumerate(lengths)]
+
+    steps = [
+        prefill(*[30] * 6),
+        *(continued(*x) for x in ((1, 9), (1, 1, 3, 5), (1, 2, 1, 4, 9), (30,), (31,), (2, 7))),
+    ]
+
+    def job(group):
+        eager, graphed = (
+            TorchRunner(checkpoint, Settings(device=device, tp=tp, enforce_eager=flag), group, CACHE)
+            for flag in (True, False)
+        )
+        graphed._pads_freely = True  # as on a GPU
+        for cache in (*eager.cache.layers, *graphed.cache.layers):
+            cache.fill_(7)
+        for chunks in steps:
+            assert_same_bits(run(graphed, chunks), run(eager, chunks))
+            assert_same_bits(torch.stack(graphed.cache.layers), torch.stack(eager.cache.layers))
+        return graphed.counts["mixed_captures"], graphed.counts["mixed_graphs"]
+
+    assert ranks.run(job, world_size=tp) == [(2, 4)] * tp
 
 
 def test_an_exception_in_the_second_half_reaches_the_caller(device, folder):

@@ -17,6 +17,7 @@ from samesum.torch_backend.kernels import launcher
 Step = Callable[[list[Tensor]], tuple[Tensor, ...]]
 ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned less
 BORROWED_STEPS = 8  # a capture takes about as long as so many steps
+MOST_GRAPHS = 128  # beyond which a step with prompts gets no new one
 
 
 class Key(NamedTuple):
@@ -50,13 +51,19 @@ class Graphs:
     def __init__(self, device: torch.device, *, captures: bool) -> None:
         self._device, self._pool = device, torch.cuda.graph_pool_handle() if captures else None
         self._graphs: dict[Key, tuple[Staging, Callable[[], tuple[Tensor, ...]]]] = {}
-        self._latest, self._repeats = Key(0, None), 0
+        self._latest, self._repeats, self._seen = Key(0, None), 0, set[Key]()
 
     def rows_for(self, key: Key) -> int:
         """A shrinking batch passes through many sizes. So a step pads to a larger graph, unless its size stays."""
         self._latest, self._repeats = key, self._repeats + 1 if key == self._latest else 1
         fitting = (rows for rows, kind in self._graphs if kind == key.kind and rows >= key.rows)
         return key.rows if self._repeats > BORROWED_STEPS else min(fitting, default=key.rows)
+
+    def is_worth_having(self, key: Key) -> bool:
+        """For a step that can also run eagerly. Many keys occur only once."""
+        was_seen = key in self._seen
+        self._seen.add(key)
+        return key in self._graphs or (was_seen and len(self._graphs) < MOST_GRAPHS)
 
     def __contains__(self, key: Key) -> bool:
         return key in self._graphs

@@ -13,19 +13,18 @@ import torch
 from torch import Tensor
 
 from samesum.core.diff.recordings import Activation
-from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.serving.agreement import Decision, Load, decide
-from samesum.core.serving.batches import BatchArrays, batch_arrays, split_chunks, targets_of
-from samesum.core.serving.memory import bytes_on_ranks, require_host_memory, require_memory
+from samesum.core.serving.batches import BatchArrays, Mix, batch_arrays, split_chunks, targets_of
+from samesum.core.serving.memory import MIXED_GRAPH_ROWS
 from samesum.core.serving.sampling import Draw, Needs
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import MAX_STEP_TOKENS, CacheSize, Chunk, StepOutput, pages_for
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.nn import Batch, CausalLM, Experts, Layout, load_weights
+from samesum.torch_backend.nn import Batch, Experts
 from samesum.torch_backend.nn.loading import load_updates
 from samesum.torch_backend.nn.readers import CheckpointReader, TensorReader
 from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
@@ -34,6 +33,7 @@ from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.runtime.cache import SHORT_CONTEXT, Cache
 from samesum.torch_backend.runtime.calibration import watch_inputs
 from samesum.torch_backend.runtime.graphs import Graphs, Key, Staging, Step
+from samesum.torch_backend.runtime.loading import load_model, reporting_memory
 from samesum.torch_backend.runtime.sampling import next_tokens
 
 HELD_BY_THE_MODEL = (
@@ -58,42 +58,8 @@ class _Prepared(NamedTuple):
     key: Key
     form: Form
     targets: int
-
-
-@contextmanager
-def _reporting_memory(group: Group) -> Iterator[None]:
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError):
-        raise InputError(
-            f"too little memory on rank {group.rank}; use fewer --layers, or lower --max-num-batched-tokens or "
-            "--kv-cache-tokens"
-        ) from None
-
-
-def _require_memory(needed: int, group: Group) -> None:
-    if group.device.type == "cpu":
-        require_host_memory(needed)
-    else:
-        torch.cuda.empty_cache()
-        require_memory(needed * group.channel.placement.sharing // group.size, torch.cuda.mem_get_info()[0], "the GPU")
-    group.channel.barrier("the check of free memory")  # a faster rank would take memory before a slower one looks
-
-
-def _model(checkpoint: Checkpoint, settings: Settings, group: Group) -> CausalLM:
-    layout = Layout(
-        group,
-        dtype=settings.dtype,
-        invariance=settings.invariance,
-        order=settings.order,
-        quantization=checkpoint.spec.quantization,
-        enable_expert_parallel=settings.enable_expert_parallel,
-        checked=False,
-        bits_version=settings.bits_version,
-    )
-    checkpoint.require_static_scales()
-    load_weights(model := CausalLM(checkpoint.spec, layout=layout).requires_grad_(False), checkpoint)
-    return model
+    decision: Decision
+    counted_as: str = ""  # the prefix of its graph's counts
 
 
 class TorchRunner:
@@ -102,11 +68,7 @@ class TorchRunner:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> None:
         self._group = group
         self.rank, self.replica = group.rank, group.rank // settings.tp
-        settings.check_model(checkpoint.spec)
-        by_memory = group.device.type == "cuda" and not settings.kv_cache_tokens
-        _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.longest if by_memory else size.tokens), group)
-        with _reporting_memory(group):
-            self.model = _model(checkpoint, settings, group)
+        self.model = load_model(checkpoint, settings, group, size)
         mixtures = sum(isinstance(module, Experts) for module in self.model.modules())
         self._expert_sites = {"experts": mixtures, "dispatch": mixtures * self.model.layout.dispatches}
         talking = group if settings.enable_expert_parallel else group.replica
@@ -129,7 +91,7 @@ class TorchRunner:
         )
         self._graphs = Graphs(self._group.device, captures=self.captures)
         must_agree = settings.enable_expert_parallel and settings.dp > 1
-        self._borrows_graphs = self.captures and not settings.cudagraph_capture_sizes and not must_agree
+        self._pads_freely = self.captures and not settings.cudagraph_capture_sizes and not must_agree
 
     def under(self, settings: Settings) -> Self:
         """The same weights and KV cache, with other passes, graphs or overlap, and counts of its own."""
@@ -139,7 +101,7 @@ class TorchRunner:
 
     def reserve(self, size: CacheSize) -> int:
         group = self._group
-        with _reporting_memory(group):
+        with reporting_memory(group):
             self.cache.grow(size)
         if (most := min(self._settings.max_num_batched_tokens, self.cache.size.tokens)) > self._loaded_up_to:
             with group.channel.patiently():
@@ -151,12 +113,12 @@ class TorchRunner:
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         """Its `updates`."""
-        with _reporting_memory(self._group):
+        with reporting_memory(self._group):
             load_updates(self.model, CheckpointReader(checkpoint), checkpoint.updates)
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """Whole ones, under our names. It has read them when it returns."""
-        with _reporting_memory(self._group):
+        with reporting_memory(self._group):
             load_updates(self.model, TensorReader(tensors), tensors)
         self._group.synchronize()
 
@@ -255,25 +217,42 @@ class TorchRunner:
         ] or [(targets, draws[:, 0].float(), targets, draws[:, :0].long(), draws[:, :0].float())]
         return *(torch.cat(column) if len(parts) > 1 else column[0] for column in zip(*parts, strict=True)), hidden
 
-    def _prepare(self, chunks: Sequence[Chunk], decision: Decision) -> _Prepared:
-        graph, settings = decision.graph, self._settings
+    def _prepare(self, chunks: Sequence[Chunk], decision: Decision, mix: Mix | None = None) -> _Prepared:
+        graph, settings, chunks = decision.graph, self._settings, mix.pad(chunks) if mix else chunks
         halves = split_chunks(chunks, decision.batches[0][0]) if decision.split else [chunks]
         batches = [
             batch_arrays(half, rows, self._page_count(chunks if graph else half, graph=graph), padding_apart=graph)
             for half, (rows, _) in zip(halves, decision.batches, strict=True)
         ]
-        page_count = batches[0].pages.shape[1]
-        targets = targets_of(chunks, decision.rows * graph, page_count * KEY_BLOCK * graph)
+        longest = batches[0].pages.shape[1] * KEY_BLOCK
+        targets = targets_of(chunks, mix.targets if mix else decision.rows * graph, longest * graph)
         for tokens in (targets.seen, *(batch.tokens for batch in batches)):
             tokens[tokens < 0] = self.model.spec.vocabulary + ~tokens[tokens < 0]
         arrays, needs = [*(array for batch in batches for array in batch), *targets], Needs.of(targets.draws)
         constants = [
-            (to_torch(batch.extents), ceil_div(most, settings.tp))
+            (to_torch(mix.bounds(longest) if mix else batch.extents), ceil_div(most, settings.tp))
             for batch, (_, most) in zip(batches, decision.batches, strict=True)
         ]
         form = self.ranged.form(decision.batches[-1][0], split=decision.split)
-        key = Key(decision.rows, (page_count, needs))
-        return _Prepared(partial(self._compute, form, constants, needs), arrays, key, form, len(targets.rows))
+        key = Key(decision.rows, (longest, needs, mix))
+        return _Prepared(partial(self._compute, form, constants, needs), arrays, key, form, len(targets.rows), decision)
+
+    def _choose(self, chunks: Sequence[Chunk], decision: Decision) -> _Prepared:
+        """With more padding than the `decision` has, where a graph then spares a capture or the launches."""
+        settings = self._settings
+        if self._pads_freely and decision.graph:
+            step = self._prepare(chunks, decision)
+            if (rows := self._graphs.rows_for(step.key)) == decision.rows:
+                return step
+            return self._prepare(chunks, decide([Load(rows, decode=True)], 0, settings))
+        may_mix = self._pads_freely and settings.capture_sizes and settings.invariance != "off" and not decision.split
+        if may_mix and len(chunks) < decision.rows <= (most := min(MIXED_GRAPH_ROWS, self._loaded_up_to)):
+            rows = (mix := Mix.of(chunks)).rows
+            if rows <= min(most, settings.max_num_batched_tokens):
+                step = self._prepare(chunks, Decision(graph=True, split=False, rows=rows, most=rows), mix)
+                if self._graphs.is_worth_having(step.key):
+                    return step._replace(counted_as="mixed_")
+        return self._prepare(chunks, decision)
 
     def device_step(self, chunks: Sequence[Chunk]) -> Callable[[], tuple[Tensor, ...]]:
         """A step's work on the device alone, for a caller that repeats or captures it. All replicas get `chunks`."""
@@ -287,15 +266,12 @@ class TorchRunner:
         self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False
     ) -> Callable[[], StepOutput]:
         """It waits for nothing on the device."""
+        compute, arrays, key, form, targets, decision, counted_as = self._choose(chunks, decision)
         graph, settings, replica = decision.graph, self._settings, self._group.replica
-        compute, arrays, key, form, targets = self._prepare(chunks, decision)
-        if graph and self._borrows_graphs and (rows := self._graphs.rows_for(key)) > key.rows:
-            decision = decide([Load(rows, decode=True)], 0, settings)
-            compute, arrays, key, form, targets = self._prepare(chunks, decision)
         tokens, self._steps = sum(len(chunk.tokens) for chunk in chunks), self._steps + 1
         wanted = sum(chunk.outputs for chunk in chunks)
         with ExitStack() as stack:
-            stack.enter_context(_reporting_memory(self._group))
+            stack.enter_context(reporting_memory(self._group))
             stack.enter_context(replica.agreed(f"step {self._steps} with {decision.rows} rows and {targets} targets"))
             if settings.enable_expert_parallel and replica is not self._group:
                 stack.enter_context(
@@ -303,7 +279,7 @@ class TorchRunner:
                 )
             if graph and key not in self._graphs:
                 self._graphs.capture(key, compute, arrays)
-                self.counts["captures"] += 1
+                self.counts[f"{counted_as}captures"] += 1
             outputs = (
                 self._graphs.replay(key, arrays) if graph else compute(Staging(arrays, self._group.device).tensors)
             )
@@ -311,7 +287,8 @@ class TorchRunner:
                 self._tokens[self.model.spec.vocabulary :][:wanted] = outputs[0][:wanted]
             on_host = [x[:wanted].to("cpu", non_blocking=True) for x in outputs[: None if keep_hidden else -1]]
             marks = [group.channel.mark() for group in dict.fromkeys((self._group, replica))]
-        self.counts.update(form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens, graphs=int(graph))
+        self.counts.update(form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens)
+        self.counts[f"{counted_as}graphs"] += graph
         self.counts.update(self._expert_sites, splits=int(decision.split))
 
         def wait() -> StepOutput:

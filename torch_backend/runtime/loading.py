@@ -1,0 +1,54 @@
+"""Loads a rank's part of the engine's model, if there is room for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from samesum.core.errors import InputError
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.serving.memory import bytes_on_ranks, require_host_memory, require_memory
+from samesum.core.serving.settings import Settings
+from samesum.core.serving.steps import CacheSize
+from samesum.torch_backend.nn import CausalLM, Layout, load_weights
+from samesum.torch_backend.ranks.group import Group
+
+
+@contextmanager
+def reporting_memory(group: Group) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise InputError(
+            f"too little memory on rank {group.rank}; use fewer --layers, or lower --max-num-batched-tokens or "
+            "--kv-cache-tokens"
+        ) from None
+
+
+def _require_memory(needed: int, group: Group) -> None:
+    if group.device.type == "cpu":
+        require_host_memory(needed)
+    else:
+        torch.cuda.empty_cache()
+        require_memory(needed * group.channel.placement.sharing // group.size, torch.cuda.mem_get_info()[0], "the GPU")
+    group.channel.barrier("the check of free memory")  # a faster rank would take memory before a slower one looks
+
+
+def load_model(checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> CausalLM:
+    settings.check_model(checkpoint.spec)
+    by_memory = group.device.type == "cuda" and not settings.kv_cache_tokens
+    _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.longest if by_memory else size.tokens), group)
+    layout = Layout(
+        group,
+        dtype=settings.dtype,
+        invariance=settings.invariance,
+        order=settings.order,
+        quantization=checkpoint.spec.quantization,
+        enable_expert_parallel=settings.enable_expert_parallel,
+        checked=False,
+        bits_version=settings.bits_version,
+    )
+    checkpoint.require_static_scales()
+    with reporting_memory(group):
+        load_weights(model := CausalLM(checkpoint.spec, layout=layout).requires_grad_(False), checkpoint)
+    return model
