@@ -46,6 +46,8 @@ GPU_PARTS = {
         "checks",
     ),
     "models": ("model", "fp8_model", "nn", "passes", "steps", "diff"),
+    "engine": ("engine", "handover", "rollouts", "interop"),
+    "doctor": ("doctor",),
     "commands": (),
 }
 
