@@ -69,7 +69,7 @@ class Settings:
     max_num_batched_tokens: int = 8192
     max_num_seqs: int = 256
     kv_cache_tokens: int | None = None  # of each DP replica; None sizes the cache by the requests
-    gpu_memory_utilization: float = 0.9  # the share of a GPU up to which its ranks' caches may fill it
+    gpu_memory_utilization: float = 0.92  # the share of a GPU up to which its ranks' caches may fill it
     enable_prefix_caching: bool | None = None  # None: where the batch changes no bit
     timeout: float = DEFAULT_TIMEOUT
     launcher: str | None = None

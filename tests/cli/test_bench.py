@@ -24,7 +24,8 @@ def test_latency_has_vllms_format_and_more(samesum):
 
 def test_the_profile_is_a_trace_for_each_rank(samesum, device):
     sizes = ("--input-len", 3, "--output-len", 2, "--batch-size", 1, "--num-iters-warmup", 0, "--num-iters", 1)
-    status, out, _ = samesum("bench", "latency", "--device", device, "--layers", 1, "--tp", 2, *sizes, "--profile")
+    flags = ("--device", device, "--layers", 1, "--tp", 2, "--enforce-eager")
+    status, out, _ = samesum("bench", "latency", *flags, *sizes, "--profile")
     assert status == 0 and out.count("Trace: ") == 2
     for rank in (0, 1):
         events = json.loads(Path(f"profile/rank-{rank}.json").read_text())["traceEvents"]
