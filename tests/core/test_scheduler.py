@@ -175,7 +175,7 @@ def test_a_text_stops_a_request_even_behind_tokens_that_have_none():
 
 
 def test_a_cache_follows_the_demand_and_on_a_gpu_its_memory():
-    many, gpu = [Request((1,) * 1024, 257)] * 1000, Settings(device="cuda")
+    many, gpu = [Request((1,) * 1024, 257)] * 1000, Settings(device="cuda", gpu_memory_utilization=0.9)
     assert cache_size(many[:2], gpu) == (40, 1280) and cache_size(many, gpu).pages == 256 * 20
     assert cache_size(many, Settings()).tokens == 65536 and Demand(gpu).size(idle=10**6).tokens == 65536
     spec, gib = PRESETS["llama-3.1-8b"], 1 << 30

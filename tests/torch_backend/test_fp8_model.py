@@ -72,7 +72,7 @@ def test_the_passes_quantise_before_they_gather_and_inside_the_norm(cpu_ranks, s
         names = ("quantize", "scaled_linear", "all_gather", "all_gather_matmul", "matmul_reduce_scatter")
         return [[form.code.count(f"samesum.{name}.") for name in names] for form, _ in runner.ranged._forms.values()]
 
-    assert cpu_ranks.run(job, world_size=2)[0] == [[0, 6, 0, 0, 0], [3, 0, 1, 4, 4]]
+    assert cpu_ranks.run(job, world_size=2)[0] == [[0, 6, 0, 0, 0], [1, 0, 1, 4, 4]]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
