@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV := .venv/bin
 
-.PHONY: check test test-install test-large test-protocols papers lint test-gpu test-multi-gpu test-sanitizer
+.PHONY: check test test-slow test-install test-large test-protocols papers lint test-gpu test-multi-gpu test-sanitizer
 
 check: .venv/installed
 	$(VENV)/samesum check
@@ -13,6 +13,9 @@ check: .venv/installed
 test: .venv/installed
 	$(VENV)/python -m compileall -q core jax_reference torch_backend experiments samesum
 	$(VENV)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+test-slow:
+	$(MAKE) test PYTEST_FLAGS="-m 'slow and not gpu' $(PYTEST_FLAGS)"
 
 # The wheel with no extras, so with the newest release of each dependency but torch, used from another folder.
 test-install:

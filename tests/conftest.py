@@ -85,6 +85,11 @@ def _xla_optimises_where_it_matters(request):
         jax.config.update("jax_disable_most_optimizations", quick)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _collections_skip_what_earlier_files_left():
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     """No guard may find a function that was compiled quickly. Short files come last, so both workers end together."""
 

@@ -125,6 +125,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_dtensors_sharded_over_three_ranks(folder, tmp_path):
     (tmp_path / "train.py").write_text(SHARDED)
     subprocess.run(

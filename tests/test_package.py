@@ -22,6 +22,7 @@ def test_each_part_loads_only_its_own_framework(modules, allowed):
     assert subprocess.check_output([sys.executable, "-c", program], env=ENVIRONMENT, text=True).split() == allowed
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_one_package_that_runs_outside_the_checkout(tmp_path):
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "build"))
     subprocess.run(

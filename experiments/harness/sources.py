@@ -29,6 +29,7 @@ class Sources:
         self._own = [Path(name).resolve() for name in named if name and Path(name).is_file()]
         self._folder = self._own[0].parent if self._own else None
         self._digests: dict[str, str | None] = {}
+        self._seen: set[str] = set()
         self.digests()
 
     def digests(self) -> dict[str, str | None]:
@@ -37,7 +38,8 @@ class Sources:
             return {}
         files = (vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module))
         named = [name for name in files if isinstance(name, str) and os.path.isabs(name)]
-        loaded = [Path(name).resolve() for name in named if "site-packages" not in name]
+        loaded = [Path(name).resolve() for name in named if name not in self._seen and "site-packages" not in name]
+        self._seen.update(named)
         for path in (*self._own, *(path for path in loaded if path.is_relative_to(self._folder))):
             if (name := os.path.relpath(path, self._folder)) not in self._digests:
                 self._digests[name] = _digest(path)

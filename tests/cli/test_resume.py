@@ -98,6 +98,7 @@ def wait_for_results(process):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_one_rank_and_the_rest_under_torchrun_on_two(samesum):
     write_prompts(120)
     command = (*GENERATE, "--device", "cpu", "--model", save_small(Path("model"), num_hidden_layers=1), "--out", "out")

@@ -16,6 +16,7 @@ def lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+@pytest.mark.slow
 def test_score_writes_the_same_file_on_ranks_on_jax_and_under_torchrun(samesum, device):
     Path("p.jsonl").write_text(PROMPTS)
     score = ("score", "--prompts", "p.jsonl", "--device", device)
@@ -40,6 +41,7 @@ def test_generate_stops_at_the_end_token(samesum, tmp_path):
     assert cut["logprobs"] == whole["logprobs"][:2]
 
 
+@pytest.mark.slow
 def test_generate_prints_text(samesum, smollm2):
     flags = ("--model", smollm2, "--device", "cpu", "--max-tokens", 2)
     assert samesum("generate", "--prompt", "The capital of France is", *flags)[:2] == (0, " Paris.\n")

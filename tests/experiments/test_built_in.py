@@ -1,5 +1,6 @@
 """Each built-in experiment runs once with --quick, on the ranks that all tests share."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -34,6 +35,7 @@ def shared_ranks(cpu_ranks, monkeypatch):
         return SimpleNamespace(device="cpu", world_size=8, run=run, close=lambda: cpu_ranks.run(ranks._forget))
 
     monkeypatch.setattr(torch_backend, "Ranks", kept_up)
+    cpu_ranks.run(lambda _: gc.freeze())  # or each drop would walk all that they have imported
     with closing(ranks.STANDING):
         yield
 
@@ -96,6 +98,7 @@ def test_each_mode_keeps_its_promise_and_a_size_limit_breaks_it(quick):
     assert rows[4, "full"]["perplexity"] == rows[1, "full"]["perplexity"] != rows[4, "batch"]["perplexity"]
 
 
+@pytest.mark.slow
 def test_a_script_on_its_own_ranks_gives_the_same_rows(quick, tmp_path):
     script = [sys.executable, ROOT / "experiments/fp8.py", "--quick", "--name", "again", "--out", tmp_path]
     subprocess.run(script, env=ENVIRONMENT, check=True, capture_output=True)

@@ -107,6 +107,7 @@ def test_bad_arguments_are_named(pair, folder):
             call()
 
 
+@pytest.mark.slow
 def test_smollm2_with_its_chat_template(smollm2):
     with closing(SamesumLM(smollm2, **FP32)) as ours:
         pair, chat = (ours, HFLM(str(smollm2), **FP32)), [{"role": "user", "content": "Name a colour."}]
@@ -122,6 +123,7 @@ def test_smollm2_with_its_chat_template(smollm2):
         assert texts[0] == texts[1] and texts[0][0] == " Paris"
 
 
+@pytest.mark.slow
 def test_from_lm_evals_command_line(samesum, folder, pair):
     Path("rows.jsonl").write_text(json.dumps({"text": TEXT}))
     Path("tasks").mkdir()

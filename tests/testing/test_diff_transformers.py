@@ -118,6 +118,7 @@ def test_a_changed_rope_is_found_by_the_command(samesum):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_real_models_outliers_are_no_jump(cpu_ranks, smollm2, dtype):
     prompts = [tuple(Engine(smollm2, device="cpu").encode(TEXT)[:24])]
     divergence = testing.diff(ours(cpu_ranks, smollm2, dtype, prompts), theirs(smollm2, dtype, prompts))

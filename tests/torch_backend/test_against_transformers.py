@@ -73,6 +73,7 @@ def test_granite_in_fp32(cpu_ranks):
     assert_agrees(cpu_ranks, folder, tuple(transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)), 4)
 
 
+@pytest.mark.slow
 def test_smollm2_in_fp32(cpu_ranks, smollm2):
     tokens = (504, 3575, 282, 4649, 314, *transformers.AutoTokenizer.from_pretrained(smollm2).encode(" Paris. " + TEXT))
     generated = assert_agrees(cpu_ranks, smollm2, tokens, 12)
@@ -80,6 +81,7 @@ def test_smollm2_in_fp32(cpu_ranks, smollm2):
     assert generated.logprobs[0] == pytest.approx(-0.75646, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_smollm2_in_bf16_errs_no_more_than_transformers(cpu_ranks, smollm2):
     tokens = tuple(transformers.AutoTokenizer.from_pretrained(smollm2).encode(TEXT))
     true = logprobs_of(float64_logits(Transformer(smollm2), tokens), tokens)

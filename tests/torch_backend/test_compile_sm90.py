@@ -32,6 +32,7 @@ from samesum.torch_backend.kernels.grouped_matmul import grouped_linear, grouped
 from samesum.torch_backend.packing import packed_like
 from tests import sm90
 
+pytestmark = pytest.mark.slow
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SCALARS = 16  # bytes of spills that a few counters may take; a tile would take hundreds
 INEXACT = re.compile(r"\.approx|div\.full|\.ftz|tf32")

@@ -205,6 +205,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_under_two_torchrun_agents_every_process_gets_all_results_and_one_starts_its_own(device, tmp_path):
     (script := tmp_path / "script.py").write_text(
         textwrap.dedent(f"""
