@@ -10,6 +10,7 @@ from samesum.torch_backend.passes import dispatch
 from samesum.torch_backend.passes.graphs import PassReport
 
 
+@pytest.mark.slow
 def test_the_main_job(samesum, device):
     status, out, _ = samesum("check", "--device", device, "--json")
     rows = json.loads(out)["rows"]

@@ -23,6 +23,7 @@ from samesum.experiments.harness import model_steps, ranks
 from samesum.options import Options
 from tests.commands import ENVIRONMENT, ROOT
 
+pytestmark = pytest.mark.slow
 QUICK = Context(quick=True)
 
 
@@ -98,7 +99,6 @@ def test_each_mode_keeps_its_promise_and_a_size_limit_breaks_it(quick):
     assert rows[4, "full"]["perplexity"] == rows[1, "full"]["perplexity"] != rows[4, "batch"]["perplexity"]
 
 
-@pytest.mark.slow
 def test_a_script_on_its_own_ranks_gives_the_same_rows(quick, tmp_path):
     script = [sys.executable, ROOT / "experiments/fp8.py", "--quick", "--name", "again", "--out", tmp_path]
     subprocess.run(script, env=ENVIRONMENT, check=True, capture_output=True)
