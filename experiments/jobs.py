@@ -92,8 +92,9 @@ def row(context: Context, case: Case) -> dict[str, Any]:
     for column, how in (OURS | peers).items():
         by_job = context.once(f"{case['kernel']} {column}", partial(_seconds, context, case["kernel"], *how))
         samples[column] = [1e6 * seconds for seconds in by_job[case["case"]]]
-    times = {f"{column}_us": statistics.median(own) for column, own in samples.items()}
+    times: dict[str, Any] = {f"{column}_us": statistics.median(own) for column, own in samples.items()}
     names = {name: f"vLLM {version('vllm')}" + ", batch-invariant" * (name != "peer") for name in peers}
+    times |= {"note": "cut to 8 tokens"} if _is_small(context) else {}
     return {"kind": "measured", **times, **(names or {"peer": "skipped: vLLM is not installed"}), "samples": samples}
 
 

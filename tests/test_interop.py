@@ -61,6 +61,12 @@ def test_a_module_a_nest_of_results_and_a_gradient():
     np.testing.assert_allclose(gradient[0], 2 * layer.weight.detach().sum(0), rtol=1e-6)
 
 
+def test_a_gradient_moves_a_modules_buffers_only_once():
+    norm = torch.nn.BatchNorm1d(4)
+    jax.block_until_ready(jax.value_and_grad(lambda x: from_torch(norm)(x).sum())(jnp.ones((3, 4))))
+    assert (norm.running_mean.tolist(), int(norm.num_batches_tracked)) == ([pytest.approx(0.1)] * 4, 1)
+
+
 def test_a_function_that_reads_values_needs_its_results_stated():
     def largest(x):
         return torch.full((2,), max(x.numpy().tolist()))

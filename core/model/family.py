@@ -19,7 +19,7 @@ _BUILT_IN = "samesum.core.model.families"
 @dataclass(frozen=True, kw_only=True)
 class Family:
     model_type: str  # as in config.json
-    architecture: str  # its class in transformers, without "ForCausalLM"
+    architecture: str  # its class in transformers, with or without "ForCausalLM"
     read: Callable[[Config], ModelSpec]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for a field that is left out
 
@@ -57,7 +57,7 @@ def read_spec(fields: Mapping[str, Any]) -> ModelSpec:
     """From the contents of a config.json."""
     family = _find(fields.get("model_type"))
     config = Config({**family.defaults, **fields})
-    classes = [f"{family.architecture}{end}" for end in ("ForCausalLM", "Model")]
+    classes = [family.architecture.removesuffix("ForCausalLM") + end for end in ("ForCausalLM", "Model")]
     for architecture in fields.get("architectures") or ():
         if str(architecture).lower() not in map(str.lower, classes):
             raise InputError(f"architecture {architecture!r} is not supported; use {classes[0]}")

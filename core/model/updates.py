@@ -28,6 +28,8 @@ def named_tensors(given: Any) -> Iterator[tuple[str, Any]]:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise InputError(f"the weights hold a {type(pair).__name__} without a name; give named_parameters()")
         (name, tensor), count = pair, count + 1
+        if isinstance(tensor, Mapping):
+            raise InputError(f"the weights are nested under {name}; give the model, or its state_dict()")
         if getattr(tensor, "is_meta", False):
             raise InputError(f"tensor {name} is on the meta device, so it has no values")
         yield name, tensor

@@ -42,7 +42,7 @@ def _print(results: dict[str, Any]) -> None:
     print(f"Total num prompt tokens:  {results['total_num_tokens'] - results['total_output_tokens']}")
     print(f"Total num output tokens:  {results['total_output_tokens']}")
     print(
-        f"Cached tokens: {results['cached_tokens']}. Preemptions: {results['preemptions']}. "
+        f"Cached tokens, over all samples: {results['cached_tokens']}. Preemptions: {results['preemptions']}. "
         f"Times are {results['kind']}, on {results['provenance']['card']}."
     )
 

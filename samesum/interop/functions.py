@@ -114,10 +114,24 @@ def _random_state(like: Tensor) -> Tensor:
     return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(like.device)] if like.is_cuda else [])])
 
 
-def _gradients(function: Flat, opaque: bool, inputs: Sequence[Array], grads: Sequence[Any]) -> tuple[Array | None, ...]:
+@contextmanager
+def _keeping_buffers(fn: object) -> Iterator[None]:
+    """Such as a batch norm's statistics, which the first run has already moved."""
+    saved = [(x, x.clone()) for x in fn.buffers()] if isinstance(fn, torch.nn.Module) and fn.training else []
+    try:
+        yield
+    finally:
+        for x, before in saved:
+            x.copy_(before)
+
+
+def _gradients(
+    fn: object, function: Flat, opaque: bool, inputs: Sequence[Array], grads: Sequence[Any]
+) -> tuple[Array | None, ...]:
     """By torch's autograd, which runs the function again. It may not see into an `opaque` one."""
     wanted, given = _floats(inputs), _floats(grads)
 
+    @_keeping_buffers(fn)
     def backward(*tensors: Tensor) -> Sequence[Tensor]:
         own = [x.detach().requires_grad_(place in wanted) for place, x in enumerate(tensors[: len(inputs)])]
         before = _random_state(own[0])
@@ -188,7 +202,7 @@ def from_torch(fn: Callable[..., Any], *, results: Any = None) -> Callable[..., 
         call = jax.custom_vjp(lambda *arrays: _run(flat, shapes, arrays))
         call.defvjp(
             lambda *arrays: (_run(flat, shapes, arrays), arrays),
-            functools.partial(_gradients, flat, results is not None),
+            functools.partial(_gradients, fn, flat, results is not None),
         )
         return jax.tree.unflatten(nest, call(*inputs))
 
