@@ -22,6 +22,7 @@ from samesum.core.numerics.versions import VARIABLE, chosen_version
 from samesum.core.records import read_table
 from samesum.core.serving.prompt_files import read_prompts
 from samesum.core.serving.prompts import as_prompts, tokens_of
+from samesum.core.serving.protocols import COMM_SMS, Tuning
 from samesum.core.serving.ranges import Passes
 from samesum.core.serving.settings import DEFAULT_TIMEOUT, Settings
 from samesum.core.serving.thresholds import RECORD, with_thresholds
@@ -84,6 +85,13 @@ class Options:
         str | None,
         Option(help="own starts the ranks, and external joins srun's.", show_default="external under torchrun"),
     ] = None
+    comm_sms: Annotated[
+        int | None, Option(help="SMs for a collective that overlaps with other work.", show_default=str(COMM_SMS))
+    ] = None
+    one_round_bytes: Annotated[
+        int | None, Option(help="The largest all-reduce in one round.", show_default="by the ranks")
+    ] = None
+    two_round_bytes: Annotated[int | None, Option(help="The largest in two.", show_default="by the ranks")] = None
     enable_sp: Annotated[bool | None, Option(help="Sequence parallelism.", show_default="from a width of 8192")] = None
     sp_min_token_num: Annotated[int | None, Option(help="SP runs from this many tokens.", show_default="by size")] = (
         None
@@ -159,6 +167,7 @@ class Options:
             "bits_version": chosen_version(self.bits_version),
             "predicted": self.arithmetic,
             "passes": Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
+            "tuning": Tuning(**{flag.name: getattr(self, flag.name) for flag in fields(Tuning)}),
             "cudagraph_capture_sizes": whole_numbers("--cudagraph-capture-sizes", self.cudagraph_capture_sizes),
         }
         settings: Any = functools.partial(Settings, **given)

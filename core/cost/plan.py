@@ -83,7 +83,7 @@ def wire_bytes(spec: ModelSpec, settings: Settings, tokens: int, *, sp: bool) ->
     tp, row = settings.tp, spec.width * DTYPES[settings.dtype].itemsize
     own, scheme = ceil_div(tokens, tp), spec.quantization
     packed = spec.width + 4 * scales_per_row(scheme, spec.width, 1) if scheme else row
-    total = reduction = (tp - 1) * own * (row + packed) if sp else bytes_sent(tokens * row, tp)
+    total = reduction = (tp - 1) * own * (row + packed) if sp else bytes_sent(tokens * row, tp, settings.tuning)
     for block, count in spec.block_counts.items():
         mixer = reduction
         if isinstance(block.mixer, ExpertsSpec) and settings.enable_expert_parallel:

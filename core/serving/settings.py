@@ -14,6 +14,7 @@ from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order
 from samesum.core.numerics.versions import chosen_version
+from samesum.core.serving.protocols import Tuning
 from samesum.core.serving.ranges import Passes, TokenRange, token_ranges
 
 DEVICES = ("cpu", "cuda")
@@ -61,6 +62,7 @@ class Settings:
     order: Order | None = None  # given: one partial per rank in this order, and no promise
     transport: str | None = None
     passes: Passes = field(default_factory=Passes)
+    tuning: Tuning = field(default_factory=Tuning)
     enforce_eager: bool = False
     cudagraph_capture_sizes: tuple[int, ...] = ()  # none: vLLM's
     enable_dbo: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 from samesum.core.errors import InputError, require_choice, require_positive
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.formats import DTYPES
+from samesum.core.serving.protocols import Tuning
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes, token_ranges
 from samesum.core.serving.settings import Settings
 
@@ -75,7 +76,8 @@ def with_thresholds(settings: Settings, spec: ModelSpec, record: Mapping[str, An
             require_choice("kind", row["kind"], ("measured", "shared"))
             thresholds = Thresholds(*(row[field.name] for field in fields(Thresholds)))
             require_choice("dtype", row["dtype"], DTYPES)
-            found[row["ranks"], row["width"]] = thresholds, row["kind"], DTYPES[row["dtype"]]
+            limits = Tuning(one_round_bytes=row.get("one_round_bytes"), two_round_bytes=row.get("two_round_bytes"))
+            found[row["ranks"], row["width"]] = thresholds, limits, row["kind"], DTYPES[row["dtype"]]
     except InputError as error:
         raise InputError(f"{where} is damaged: {error}") from None
     except (KeyError, TypeError) as error:
@@ -83,10 +85,11 @@ def with_thresholds(settings: Settings, spec: ModelSpec, record: Mapping[str, An
     if (settings.tp, spec.width) not in found:
         held = ", ".join(f"TP {ranks} x {width}" for ranks, width in found) or "none"
         raise InputError(f"{where} has no thresholds for TP {settings.tp} x width {spec.width}; it has {held}")
-    thresholds, kind, dtype = found[settings.tp, spec.width]
+    thresholds, limits, kind, dtype = found[settings.tp, spec.width]
     if spec.quantization or DTYPES[settings.dtype].itemsize != dtype.itemsize:
         raise InputError(f"{where} was timed in {dtype}, not {spec.quantization or settings.dtype}; drop --thresholds")
     settings.require_uniform_order("--thresholds")
     if kind == "shared":
         logging.getLogger("samesum").warning(f"warning: {where} has shared timings, which say nothing of NVLink")
-    return replace(settings, passes=thresholds.under(settings.passes, settings.max_num_batched_tokens))
+    passes = thresholds.under(settings.passes, settings.max_num_batched_tokens)
+    return replace(settings, passes=passes, tuning=settings.tuning.over(limits))

@@ -27,6 +27,7 @@ GROUPS = {
         "timeout",
         "launcher",
     ],
+    "Collectives": ["comm_sms", "one_round_bytes", "two_round_bytes"],
     "Order of sums": ["invariance", "bits_version", "order", "size_limit", "order_above"],
     "Graph passes": [
         "enable_sp",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.fp8 import E4M3, TOKEN
-from samesum.core.serving.protocols import PROTOCOLS, push_rounds
+from samesum.core.serving.protocols import PROTOCOLS, Tuning
 from samesum.testing.probes import gaussian
 from samesum.torch_backend import Group
 from samesum.torch_backend.arrays import to_numpy, to_torch
@@ -31,6 +31,7 @@ class Probe(NamedTuple):
     options: Mapping[str, Any]
     transport: str | None = None
     in_its_place: Callable[..., Any] | None = None  # takes the group first, and must give what `op` does
+    tuning: Tuning = Tuning()
 
     @property
     def multiplies(self) -> bool:
@@ -45,7 +46,8 @@ class Probe(NamedTuple):
         for own, shared in map(partial(self.inputs, group.size), range(CALLS)):
             calls.append([to_torch(x, group.device) for x in (*(each[group.rank] for each in own), *shared)])
         op = self.in_its_place or getattr(Group, self.op)
-        results = [op(group, *arguments, **self.options) for arguments in calls]
+        with group.channel.tuned(self.tuning):
+            results = [op(group, *arguments, **self.options) for arguments in calls]
         group.synchronize()
         return [[to_numpy(x[:, ::STRIDE] if self.multiplies else x) for x in _outputs(each)] for each in results]
 
@@ -87,19 +89,18 @@ def _factors(rows: int, *, scaled: bool) -> list[tuple[tuple[int, ...], str]]:
     return [*((shape, E4M3 if scaled else DTYPE) for shape in ((rows, DEPTH), (DEPTH, COLUMNS))), *scales]
 
 
-def _sums(name: str, rows: int, transport: str) -> Iterator[Probe]:
+def _sums(name: str, rows: int, transport: str, tuning: Tuning) -> Iterator[Probe]:
     terms, norm = [((rows, WIDTH), DTYPE)], [(rows, WIDTH), (WIDTH,)]
-    yield Probe(f"all_reduce, {name}", "all_reduce", terms, [], TREE, transport)
-    yield Probe(f"all_reduce_norm, {name}", "all_reduce_norm", terms, norm, TREE, transport)
+    for op, shared in (("all_reduce", []), ("all_reduce_norm", norm)):
+        yield Probe(f"{op}, {name}", op, terms, shared, TREE, transport, tuning=tuning)
 
 
 def probes(ranks: int) -> Iterator[Probe]:
-    """A protocol gets the smallest message that takes it. Those with no `transport` take the fastest."""
-    smallest = {push_rounds(2 * rows * WIDTH, ranks): rows for rows in range(128, 0, -1)}
-    for rounds, rows in sorted(smallest.items(), key=lambda pair: pair[1]):
-        yield from _sums(PROTOCOLS[rounds], rows, "symmetric")
+    """Those with no `transport` take the fastest."""
+    for rounds, rows in ((1, 2), (2, 16), (0, 80)):
+        yield from _sums(PROTOCOLS[rounds], rows, "symmetric", Tuning.only(rounds))
     for transport in ("nccl", "gloo"):
-        yield from _sums(transport, 2, transport)
+        yield from _sums(transport, 2, transport, Tuning())
     terms, norm = [((2 * ranks, WIDTH), DTYPE)], [(2 * ranks, WIDTH), (WIDTH,)]
     yield Probe("reduce_scatter_norm", "all_reduce_norm", terms, norm, TREE, None, _reduce_scatter_norm)
     yield Probe("norm_all_gather", "all_reduce_norm", terms, norm, TREE, None, _norm_all_gather)

@@ -43,6 +43,12 @@ def test_the_file_counts_only_when_asked_for_and_a_flag_wins(path, monkeypatch):
     assert ranges(path, max_num_batched_tokens=8) == [(4, "fusion"), (8, "")]
 
 
+def test_the_file_may_hold_protocol_limits(path):
+    write_record(path, RECORD, [ROW | {"one_round_bytes": 8, "two_round_bytes": 64}])
+    tuning = Options(tp=2, device="cpu", thresholds=path, two_round_bytes=0).resolve()[1].tuning
+    assert (tuning.one_round_bytes, tuning.two_round_bytes) == (8, 0)
+
+
 def test_the_engine_and_the_commands_read_it(path, samesum):
     assert Engine(tp=2, device="cpu", thresholds=str(path))._model.settings.passes.sp_min_token_num == 16
     plan = json.loads(samesum("plan", "--tp", 2, "--thresholds", path, "--json").out)

@@ -4,12 +4,12 @@
  */
 
 #define PIECES (4 - RANKS) /* two for 2 ranks; 3 ranks have too many states for that */
-#define WORDS (RANKS + RANKS * PIECES)
+#define WORDS (2 * RANKS + RANKS * PIECES)
 #include "memory.pml"
 #include "flags.pml"
 
-#define PIECE(rank, source, piece) WORD(rank, RANKS + (source) * PIECES + (piece))
-#define EPOCH_OF(piece) ((FIRST_EPOCH + (call - 1) * (1 + PIECES) + 2 + (piece)) % WRAP)
+#define PROGRESS(rank, source) WORD(rank, RANKS + (source))
+#define PIECE(rank, source, piece) WORD(rank, 2 * RANKS + (source) * PIECES + (piece))
 
 byte started[RANKS], ended[RANKS]; /* matmuls */
 
@@ -17,19 +17,20 @@ proctype sender(byte me) {
     byte epoch = FIRST_EPOCH, peer, call, piece;
     for (call : 1 .. 2) {
         store(PIECE(me, me, 0), call);
-#ifdef NO_GRID_BARRIER
-        epoch = (epoch + 1) % WRAP;
-#else
+#ifndef NO_CLEARING
+        d_step { EACH_PEER { memory[PROGRESS(me, peer)] = 0 }; peer = 0 }
+#endif
+#ifndef NO_GRID_BARRIER
         barrier();
 #endif
         started[me] = call;
         EACH_PEER {
             for (piece : 0 .. (peer == me -> -1 : PIECES - 1)) {
                 store(PIECE(peer, me, piece), call);
-                atomic { release(); store(WORD(peer, me), EPOCH_OF(piece)) }
+                atomic { release(); store(PROGRESS(peer, me), piece + 1) }
             }
         }
-        atomic { drain(); epoch = (epoch + PIECES) % WRAP; ended[me] == call }
+        atomic { drain(); ended[me] == call }
     }
 }
 
@@ -43,7 +44,7 @@ proctype matmul(byte me) {
                 before_waiting(PIECE(me, peer, piece));
 #endif
 #ifndef NO_WAIT_FOR_A_PIECE
-                REACHED(WORD(me, peer), EPOCH_OF(piece));
+                memory[PROGRESS(me, peer)] > piece;
 #endif
                 d_step { read_after_waiting(PIECE(me, peer, piece), call) }
             }

@@ -4,6 +4,9 @@
  * held up at any point, so every late rank is covered.
  */
 
+#ifndef SENDERS
+#define SENDERS RANKS /* a release covers the stores of one */
+#endif
 #define WRAP 8 /* epochs count modulo this */
 #define FIRST_EPOCH (WRAP - 2)
 #define WORD(rank, index) ((rank) * WORDS + (index))
@@ -11,8 +14,8 @@
 #define EACH_PEER for (peer : 0 .. RANKS - 1)
 
 byte memory[ALL_WORDS];
-byte on_its_way[RANKS * ALL_WORDS]; /* by sender and word: 1 + the value, or 0 */
-byte unseen[RANKS];                 /* how many of a rank's stores are on their way */
+byte on_its_way[SENDERS * ALL_WORDS]; /* by sender and word: 1 + the value, or 0 */
+byte unseen[SENDERS];                 /* how many of a sender's stores are on their way */
 
 inline store(word, value) {
     d_step { !on_its_way[me * ALL_WORDS + word] -> on_its_way[me * ALL_WORDS + word] = 1 + (value); unseen[me]++ }
@@ -34,7 +37,7 @@ end:
 }
 
 inline start_memory() {
-    for (rank : 0 .. RANKS - 1) {
+    for (rank : 0 .. SENDERS - 1) {
         for (index : 0 .. ALL_WORDS - 1) { run carry(rank, index) }
     }
 }

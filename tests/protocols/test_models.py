@@ -20,8 +20,11 @@ FAULTS = {
         "WRAPPING_COMPARISON": WRONG_READ,
         "ROOM_FOR_A_PEER_AHEAD": DEADLOCK,
     },
-    "dispatch": dict.fromkeys(("BARRIER_BEFORE_THE_ROWS", "BARRIER_AFTER_THE_ROWS", "RELEASE", "ACQUIRE"), WRONG_READ),
-    "arrivals": dict.fromkeys(("GRID_BARRIER", "WAIT_FOR_A_PIECE", "RELEASE", "ACQUIRE"), WRONG_READ),
+    "dispatch": dict.fromkeys(
+        ("SECOND_HALF", "COUNT_OF_THE_BLOCKS", "RELEASE_ON_ARRIVAL", "WAIT_FOR_THE_PEERS", "ACQUIRE"), WRONG_READ
+    ),
+    "scatter": dict.fromkeys(("BARRIER_BEFORE_THE_ROWS", "BARRIER_AFTER_THE_ROWS", "RELEASE", "ACQUIRE"), WRONG_READ),
+    "arrivals": dict.fromkeys(("GRID_BARRIER", "CLEARING", "WAIT_FOR_A_PIECE", "RELEASE", "ACQUIRE"), WRONG_READ),
     "forks": {"ROOM_FOR_BOTH": DEADLOCK},
 }
 

@@ -1,12 +1,14 @@
 """The collectives give the reference's bits for every order, size and layout, on each transport."""
 
 import time
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 
 from samesum import ORDER_NAMES, InputError, Order, jax_reference
+from samesum.core.serving.protocols import Tuning
 from samesum.testing import assert_same_bits
 from tests.values import A, B, assert_on_every_rank, own, probe, special_values, telling_terms
 
@@ -28,11 +30,10 @@ def run(request):
 
     def run(fn, world_size=4, workspace_bytes=None):
         def job(group):
-            if workspace_bytes or rounds is not None:
-                group = group.fork(workspace_bytes=workspace_bytes or 4 << 20)
-            if rounds is not None:
-                group.channel.transport.rounds = rounds
-            return fn(group)
+            if workspace_bytes:
+                group = group.fork(workspace_bytes=workspace_bytes)
+            with group.tuned(**({} if rounds is None else asdict(Tuning.only(rounds)))):
+                return fn(group)
 
         return ranks.run(job, world_size=world_size, transport=transport)
 

@@ -22,6 +22,7 @@ from samesum.torch_backend.kernels import (
     rope,
     softmax,
     threshold,
+    tiles,
 )
 from samesum.torch_backend.kernels.collectives import dispatch, push, staged
 from samesum.torch_backend.kernels.collectives.all_gather_matmul import all_gather_matmul
@@ -170,6 +171,27 @@ def test_no_copy_comes_between_the_senders_and_their_matmul(monkeypatch):
     x, weight, out = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((8, 64), (64, 48), (4, 8, 48)))
     all_gather_matmul(x, weight.T, weight[:48, 0], [0, 64], None, out, sm90.workspace(4))
     assert events[:2] == ["copy"] * 2 and events[-2:] == ["_send_rows", "_matmul_as_rows_arrive"]
+
+
+def test_only_an_imitating_group_has_kernels_that_pause(kernels):
+    space, x = sm90.workspace(2), torch.empty(2, 64, dtype=torch.int16)
+    staged.all_gather(x[0], x, space)
+    with space.imitating(10, 5):
+        staged.all_gather(x[0], x, space)
+    assert [(k.name, "nanosleep" in k.asm["ptx"]) for k in kernels] == [("_gather", 0), ("_book", 0), ("_gather", 1)]
+
+
+def test_communication_takes_its_sms_and_the_matmul_the_rest(monkeypatch):
+    grids = []
+    monkeypatch.setattr(launcher, "run", lambda _, grid, *__, **___: grids.append(grid[0]))
+    monkeypatch.setattr(chaining, "architecture", lambda: 90)
+    space, x = sm90.workspace(2, stage_bytes=64 << 20), torch.empty(2, 2048, 4096, dtype=torch.bfloat16)
+    for space.is_forked, space.overlaps, space.comm_sms in ((False, False, 7), (True, False, 7), (True, True, 7)):
+        staged.all_gather(x[0].view(-1), x.flatten(1), space)
+    with tiles.leaving_sms(7):
+        matmul.linear(x[0], x[1].repeat(2, 1), None, [0, 4096])
+    all_gather_matmul(x[0], x.flatten(0, 1), None, [0, 4096], None, x, space)
+    assert grids == [66, 33, 7, tiles.count_sms() - 7, 1, 7, 4096 // 128 * 4096 // 256]
 
 
 def test_async_tp_builds_for_ampere():

@@ -1,7 +1,7 @@
 """What an op needs of its group: the transport, and the check that all ranks make the same call."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from samesum.core.errors import InputError, require_choice
 from samesum.core.numerics.formats import DTYPES, ceil_div, dtype_name
+from samesum.core.serving.protocols import Tuning
 from samesum.torch_backend.comm.distributed import Gloo, Nccl
 from samesum.torch_backend.comm.peers import PATIENCE, Peers
 from samesum.torch_backend.comm.transport import Transport
@@ -72,6 +73,30 @@ class Channel:
             yield
         finally:
             self.set_timeout(timeout)
+
+    def _on_symmetric_memory(self) -> list["Symmetric"]:
+        return [channel.symmetric for channel in dict.fromkeys((self, self.replica)) if channel.is_symmetric]
+
+    @contextmanager
+    def tuned(self, tuning: Tuning, *, overlaps: bool = False) -> Iterator[None]:
+        """Also its replica. All ranks must give the same."""
+        with ExitStack() as stack:
+            for transport in self._on_symmetric_memory():
+                stack.enter_context(transport.tuned(tuning, overlaps=overlaps))
+            yield
+
+    @contextmanager
+    def imitating(self, gb_per_s: float | None, delay_us: float) -> Iterator[None]:
+        with ExitStack() as stack:
+            for transport in self._on_symmetric_memory():
+                stack.enter_context(transport.workspace.imitating(gb_per_s, delay_us))
+            yield
+
+    def add_fork(self, fork: "Channel") -> None:
+        fork.set_timeout(self.peers.timeout)
+        self.forks.append(fork)
+        if self.is_symmetric:
+            self.symmetric.workspace.is_forked = fork.symmetric.workspace.is_forked = True
 
     def barrier(self, what: str) -> None:
         """Waits patiently for all ranks."""

@@ -1,22 +1,37 @@
 """The transport within a node: our kernels on PyTorch's symmetric memory."""
 
 import math
+import os
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 
 from samesum.core.numerics.trees import Sum
-from samesum.core.serving.protocols import push_rounds
+from samesum.core.serving.protocols import Tuning, push_rounds
 from samesum.torch_backend.comm.peers import Peers
 from samesum.torch_backend.comm.transport import Transport
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.collectives import push, staged
 from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspace
+from samesum.torch_backend.kernels.tiles import leaving_sms
 
 REMEMBERED_CALLS = 4096  # more than CUDA queues before it blocks the host
+_NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
+
+
+@contextmanager
+def _without_multicast() -> Iterator[None]:
+    """The switch would add in an order of its own, so we never use it. Setting it up takes time, and can fail."""
+    before = os.environ.get(_NO_MULTICAST)
+    os.environ[_NO_MULTICAST] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_NO_MULTICAST) if before is None else os.environ.update({_NO_MULTICAST: before})
 
 
 class Symmetric(Transport):
@@ -30,7 +45,8 @@ class Symmetric(Transport):
         # Blocks that wait for a peer must all be on the GPU at once, those of the ranks that share it too.
         blocks = torch.cuda.get_device_properties(device).multi_processor_count // sharing
         self.workspace = Workspace(self._allocate, peers.rank, peers.size, blocks, stage_bytes)
-        self.rounds: int | None = None  # for every all-reduce, in place of the choice by size
+        self._sharing, self._tuning = sharing, Tuning.default(peers.size, shared=sharing > 1)
+        self.workspace.comm_sms = self._tuning.comm_sms
         self._timeout = math.nan
         self._stream = torch.cuda.current_stream()
         self._recent_calls: OrderedDict[int, str] = OrderedDict()
@@ -40,7 +56,8 @@ class Symmetric(Transport):
     def _allocate(self, size: int) -> Buffer:
         """Zeroed. The caller lets the ranks meet before any of them writes to a peer."""
         own = symmetric_memory.empty(size, dtype=torch.uint8, device=self.device).zero_()
-        handle = symmetric_memory.rendezvous(own, self._process_group)
+        with _without_multicast():
+            handle = symmetric_memory.rendezvous(own, self._process_group)
         self._handles.append(handle)
         Transport.symmetric_buffers += 1
         ranks = range(self.peers.size)
@@ -87,11 +104,23 @@ class Symmetric(Transport):
             self._timeout = self.peers.timeout
             self.workspace.set_deadline(self._timeout)
 
+    @contextmanager
+    def tuned(self, tuning: Tuning, *, overlaps: bool) -> Iterator[None]:
+        space, before = self.workspace, (self._tuning, self.workspace.overlaps)
+        self._tuning = tuning.over(self._tuning)
+        space.comm_sms, space.overlaps = self._tuning.comm_sms, overlaps
+        try:
+            with leaving_sms(self._sharing * space.senders if overlaps and space.comm_sms else 0):
+                yield
+        finally:
+            self._tuning, space.overlaps = before
+            space.comm_sms = self._tuning.comm_sms
+
     def meet(self) -> None:
         staged.meet(self.workspace)
 
     def rounds_for(self, size: int) -> int:
-        return push_rounds(size, self.peers.size) if self.rounds is None else self.rounds
+        return push_rounds(size, self._tuning)
 
     def all_reduce(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
         if rounds := self.rounds_for(x.nbytes):

@@ -1,5 +1,8 @@
 """The matmul's tiles, from sweeps on an H100. They change its speed and never its bits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,12 +11,28 @@ import torch
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 
 H100_SMS = 132
+_left = ContextVar("left", default=0)
 
 
 @cache
 def count_sms() -> int:
     """With no GPU, kernels can still be compiled, and are those of an H100 SXM."""
     return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else H100_SMS
+
+
+@contextmanager
+def leaving_sms(count: int) -> Iterator[None]:
+    """For collectives on another stream."""
+    token = _left.set(count)
+    try:
+        yield
+    finally:
+        _left.reset(token)
+
+
+def free_sms() -> int:
+    """For a kernel that keeps a block on each."""
+    return max(count_sms() - _left.get(), 1)
 
 
 class Shape(NamedTuple):

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, require_positive_number
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order, as_order
+from samesum.core.serving.protocols import Tuning
 from samesum.core.serving.settings import DEFAULT_TIMEOUT
 from samesum.torch_backend import ops
 from samesum.torch_backend.comm.channel import Channel, Placement
@@ -21,6 +22,7 @@ from samesum.torch_backend.ranks.joining import join
 
 WORKSPACE_BYTES = 64 << 20
 WORKSPACE_UNIT = 1 << 10  # gives each of 8 ranks whole, aligned vectors
+MOST_DELAY_US = 1000  # the longest that a warp can sleep
 
 
 class Group(FusedMethods):
@@ -97,7 +99,8 @@ class Group(FusedMethods):
     def fork(self, *, workspace_bytes: int = WORKSPACE_BYTES) -> "Group":
         """The same ranks with a workspace of their own, so that its calls can overlap ours on another stream.
 
-        A message above `workspace_bytes` goes in chunks, with the same bits.
+        A message above `workspace_bytes` goes in chunks, with the same bits. From now on this group and its forks each
+        take half of the SMs, so that any two of them can run at once.
         """
         if workspace_bytes < 1 or workspace_bytes % WORKSPACE_UNIT:
             raise InputError(f"the workspace is {workspace_bytes} bytes; use a multiple of {WORKSPACE_UNIT}")
@@ -105,9 +108,35 @@ class Group(FusedMethods):
         channel.peers.agree(f"a fork with {workspace_bytes} bytes")
         store = dist.PrefixStore(f"fork-{next(self._fork_numbers)}", channel.store)
         fork = Group(self.process_group, store, channel.placement, self.transport, workspace_bytes)
-        fork.channel.set_timeout(channel.peers.timeout)
-        channel.forks.append(fork.channel)
+        channel.add_fork(fork.channel)
         return fork
+
+    def tuned(
+        self,
+        *,
+        comm_sms: int | None = None,
+        one_round_bytes: int | None = None,
+        two_round_bytes: int | None = None,
+        overlaps: bool = False,
+    ) -> AbstractContextManager[None]:
+        """A context with other protocol limits, or other SMs for async TP's senders. It changes no bit.
+
+        With `overlaps`, for work on two streams, each collective takes only `comm_sms`, and our other kernels the rest.
+        """
+        tuning = Tuning(comm_sms=comm_sms, one_round_bytes=one_round_bytes, two_round_bytes=two_round_bytes)
+        self.channel.peers.agree(f"{tuning}, overlaps={overlaps}")
+        return self.channel.tuned(tuning, overlaps=overlaps)
+
+    def imitating(self, *, gb_per_s: float | None = None, delay_us: float = 0) -> AbstractContextManager[None]:
+        """A context in which this rank's kernels on symmetric memory send over a slow link, or pause at random.
+
+        `gb_per_s` is in gigabytes. A pause lasts up to `delay_us`, before and after each wait for a peer.
+        """
+        if gb_per_s is not None:
+            require_positive_number("gb_per_s", gb_per_s)
+        if not 0 <= delay_us <= MOST_DELAY_US:
+            raise InputError(f"delay_us is {delay_us}; use 0 to {MOST_DELAY_US}")
+        return self.channel.imitating(gb_per_s, delay_us)
 
     def agreed(self, description: str) -> AbstractContextManager[None]:
         """Compares `description` between the ranks once, in place of comparing each call inside.

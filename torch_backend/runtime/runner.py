@@ -207,7 +207,8 @@ class TorchRunner:
                 self._tokens[tokens],
                 Batch._make([*places, host_extents, cache.tables, cache.size.pages, capacity]),
             ]
-        with torch._C._AutoDispatchBelowAutograd():  # spares each op a call into Python
+        tuned = self._group.channel.tuned(self._settings.tuning, overlaps=len(constants) > 1)
+        with tuned, torch._C._AutoDispatchBelowAutograd():  # the second spares each op a call into Python
             halves = form.forward(*batches, cache.whole_layers)
         hidden, head = (torch.cat(halves) if len(constants) > 1 else halves)[rows], self.model.lm_head
         parts = [

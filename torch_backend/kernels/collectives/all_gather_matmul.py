@@ -5,6 +5,9 @@ A few blocks send this rank's rows round the ring, a piece at a time. The matmul
 while they run. It takes this rank's own rows first, and a tile waits only for the pieces that it reads. It starts only
 when every rank's senders are running, so its waiting tiles cannot keep a sender off a shared GPU. Before
 Hopper there is no dependent launch, so the matmul starts when the senders end.
+
+Where communication has its number of SMs, the matmul has a block for each tile. It then takes the other SMs at once,
+and the senders' as they end. A block with a fixed list of tiles would start that list late.
 """
 
 from collections.abc import Sequence
@@ -14,16 +17,21 @@ import torch
 import triton
 import triton.language as tl
 
-from samesum.torch_backend.kernels import chaining, launcher, products
+from samesum.torch_backend.kernels import chaining, imitation, launcher, products
 from samesum.torch_backend.kernels.collectives import staged, waits
-from samesum.torch_backend.kernels.collectives.progress import AT_ONCE, announce, grid_barrier, wait_for
+from samesum.torch_backend.kernels.collectives.progress import (
+    announce,
+    clear_progress,
+    grid_barrier,
+    grid_epoch,
+    wait_for,
+)
 from samesum.torch_backend.kernels.collectives.workspace import Workspace
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import tile_position, tile_product
 from samesum.torch_backend.kernels.tiles import count_sms
 
-BLOCKS_PER_SENDER = 4
 COPY_WARPS = 16
 COPY_BYTES = 64 << 10
 _PIECE = tl.constexpr(256)  # rows
@@ -34,7 +42,6 @@ class Senders(NamedTuple):
 
     own: Any
     senders: Any
-    epochs: Any
     flags: Any
     state: Any
     rank: Any
@@ -49,32 +56,32 @@ def _copy_share(source, target, start, stop, blocks, TILE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["own", "senders", "rank", "call"])
-def _send_rows(shard, stages, own, width, senders, epochs, flags, state, rank, call, TILE: tl.constexpr):
+def _send_rows(
+    shard, stages, own, width, senders, arrived, flags, state, rank, call, TILE: tl.constexpr, THREADS: tl.constexpr
+):
     RANKS: tl.constexpr = len(stages)
-    epoch, pieces = tl.load(epochs + tl.program_id(0)), tl.cdiv(own, _PIECE)
+    epoch = grid_epoch(flags, rank) + 1
     _copy_share(shard, pick(stages, rank) + rank * own * width, 0, own * width, tl.num_programs(0), TILE)
-    tl.debug_barrier()  # every warp has read the old epoch
-    tl.store(epochs + tl.program_id(0), epoch + 1 + pieces)
-    grid_barrier(state, flags, rank, epoch + 1, call, RANKS)  # our own rows are in place, and all senders are running
+    clear_progress(flags)
+    grid_barrier(arrived, flags, state, rank, epoch, call, RANKS)  # our rows are in place, and all senders are running
     chaining.lead()
     if tl.program_id(0) < senders:
         for step in range(1, RANKS):
             peer = (rank + RANKS - step) % RANKS
-            for piece in range(pieces):
+            for piece in range(tl.cdiv(own, _PIECE)):
                 start, stop = piece * _PIECE * width, tl.minimum((piece + 1) * _PIECE, own) * width
+                imitation.book(state, (stop - start) // senders * shard.dtype.element_ty.itemsize, THREADS)
                 _copy_share(shard, pick(stages, peer) + rank * own * width, start, stop, senders, TILE)
-                announce(state, rank, epoch + 2 + piece, peer, 1)
+                announce(state, rank, piece + 1, peer)
 
 
 @triton.jit
 def _wait_for_rows(arrivals, row, last, lanes):
-    own, senders, epochs, flags, state, rank, call = arrivals
+    own, senders, flags, state, rank, call = arrivals
     own, senders, rank, call = [(number >> 1).to(tl.int32) for number in (own, senders, rank, call)]
-    first_piece = tl.load(epochs, volatile=True) + 1 - tl.cdiv(own, _PIECE)  # the epoch is that of the last piece
     for source in range(row // own, last // own + 1):
         if source != rank:
-            piece = tl.minimum(last - source * own, own - 1) // _PIECE
-            wait_for(flags, state, call, first_piece + piece, source, 1, senders, lanes)
+            wait_for(flags, state, call, tl.minimum(last - source * own, own - 1) // _PIECE + 1, source, senders, lanes)
     waits.fence_for_tma()
 
 
@@ -87,7 +94,7 @@ def _matmul_as_rows_arrive(
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, column = tile_position(index, RANKS * own, n, rank * own, TILE)
         last = tl.minimum(row + TILE.rows, RANKS * own) - 1
-        _wait_for_rows(arrivals, row, last, tl.arange(0, AT_ONCE))
+        _wait_for_rows(arrivals, row, last, tl.arange(0, 256))
         tile = tile_product(x, w, extras, row, column, RANKS * own, n, borders, steps, TILE, out.dtype.element_ty)
         rows = row + tl.arange(0, TILE.rows)
         products.store_rows(out + (rows // own * out_own + rows % own).to(tl.int64) * n, tile, rows <= last, column, n)
@@ -107,19 +114,19 @@ def all_gather_matmul(
     """[own K], [N K] -> `out` [ranks own N]. Returns the gathered rows, which last until the next collective."""
     (own, width), stages, n = shard.shape, space.stage.views(shard.dtype), len(weight)
     gathered = stages[space.rank][: space.ranks * own * width].view(-1, width)
-    senders, link = max(space.blocks // BLOCKS_PER_SENDER, 1), space.link(space.grid_epochs)
+    senders, link = min(space.senders, space.blocks), space.link(space.arrived)
     # The matmul does not wait for the kernel before it, so no copy may come between it and the senders.
     weight = weight.contiguous()
     bias, scales = (x if x is None else x.contiguous() for x in (bias, scales))
     staged.meet(space)
     launcher.run(
         _send_rows, (space.blocks,), shard, stages, own, width, senders, *link, COPY_BYTES // shard.itemsize,
-        num_warps=COPY_WARPS, num_stages=1,
+        32 * COPY_WARPS, num_warps=COPY_WARPS, num_stages=1,
     )  # fmt: skip
     # Triton specialises the numbers in a tuple by value, so each travels as the same kind of number: large and odd.
     numbers = [(1 << 33) + 2 * number + 1 for number in (own, senders, space.rank, space.call)]
-    arrivals = Senders(*numbers[:2], *link[:3], *numbers[2:])
-    waiting = specialised.Arrivals(_wait_for_rows, arrivals)
+    arrivals = Senders(*numbers[:2], *link[1:3], *numbers[2:])
+    waiting = specialised.Arrivals(_wait_for_rows, arrivals, by_tile=bool(space.comm_sms))
     if specialised.multiply(
         gathered, weight, bias, borders, scales, out.unbind(), first_row=space.rank * own, arrivals=waiting
     ):
@@ -128,7 +135,7 @@ def all_gather_matmul(
     tiles = tile.grid(len(gathered), n)  # with no columns we still wait for every row, so that the stage falls quiet
     blocks = tiles
     if tile.fills_an_sm:  # blocks that loop over the tiles then stay in step, and share the L2 cache
-        tile, blocks = tile._replace(stages=3), min(tiles, count_sms())
+        tile, blocks = tile._replace(stages=3), tiles if space.comm_sms else min(tiles, count_sms())
     launcher.run(
         _matmul_as_rows_arrive, (blocks,),
         *factors, out, own, out.stride(0) // max(n, 1), n, tuple(borders), steps, tiles, space.rank, arrivals,

@@ -13,7 +13,7 @@ from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.collectives import push, staged, waits
-from samesum.torch_backend.kernels.collectives.progress import grid_barrier
+from samesum.torch_backend.kernels.collectives.progress import grid_barrier, grid_epoch
 from samesum.torch_backend.kernels.collectives.push import Link
 from samesum.torch_backend.kernels.collectives.sums import plan
 from samesum.torch_backend.kernels.collectives.workspace import MAX_SEGMENTS, MAX_TILES, PUSH_THREADS, Workspace
@@ -121,16 +121,16 @@ def _load_terms(x, residual, row, rows, width, PADDED: tl.constexpr):
 @triton.jit(do_not_specialize=["rows", "rank", "call"])
 def _staged_all_reduce_norm(
     x, stage, sources, targets, length, residual, weights, out, out_width, sums, rows, width, eps, static,
-    barrier_epochs, epochs, flags, state, rank, call, SCHEME: tl.constexpr,
+    barrier_epochs, arrived, flags, state, rank, call, SCHEME: tl.constexpr,
     PLAN: tl.constexpr, RANKS: tl.constexpr, TILE: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     chaining.follow()
-    epoch, twin_epoch = tl.load(epochs + tl.program_id(0)), tl.load(barrier_epochs + tl.program_id(0))
+    epoch, twin_epoch = grid_epoch(flags, rank), tl.load(barrier_epochs + tl.program_id(0))
     staged.copy_peer_slices(x, length, stage, length, length, rows * width, rank, RANKS, TILE)
     waits.barrier(state, flags, rank, twin_epoch + 1, call, RANKS)  # every rank's terms are in place
     chaining.lead()
     staged.sum_own_slice(sources, targets, length, rows * width, rank, PLAN, RANKS, TILE)
-    grid_barrier(state, flags, rank, epoch + 1, call, RANKS)  # a row's sums come from any block of any rank
+    grid_barrier(arrived, flags, state, rank, epoch + 1, call, RANKS)  # a row's sums come from any block of any rank
 
     upcoming = _load_terms(stage, residual, tl.program_id(0), rows, width, PADDED)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
@@ -138,7 +138,6 @@ def _staged_all_reduce_norm(
         upcoming = _load_terms(stage, residual, row + tl.num_programs(0), rows, width, PADDED)
         normed = add_and_normalise(values, None, sums, row * width, weights, width, eps)
         store_part(out + row * out_width, normed, 0, width, width, 0, static, None, SCHEME)
-    tl.store(epochs + tl.program_id(0), epoch + 1)
     tl.store(barrier_epochs + tl.program_id(0), twin_epoch + 1)
 
 
@@ -177,9 +176,10 @@ def all_reduce_norm(
     length, stage = staged.slice_length(x.numel(), space.ranks), space.stage.views(x.dtype)[space.rank]
     first = space.rank * length
     sources, targets = (staged.own_slices(space.stage, first, ours[first:], space) for ours in (x.view(-1), stage))
+    space.book(2 * (space.ranks - 1) * length * x.itemsize)
     launcher.run(
         _staged_all_reduce_norm, (space.blocks,),
-        x, stage, sources, targets, length, *norm, space.barrier_epochs, *space.link(space.grid_epochs),
+        x, stage, sources, targets, length, *norm, space.barrier_epochs, *space.link(space.arrived),
         scheme, order, space.ranks, staged.TILE_BYTES // x.itemsize, padded_width(width, scheme),
         num_warps=staged.WARPS, num_stages=1, **chaining.early(),
     )  # fmt: skip

@@ -1,8 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, assignment"
 """Dispatch and combine: a token's row goes only to the ranks that hold its experts, and their partials come back.
 
-A stage holds `capacity` rows for each source. Block b handles the same rows on every rank, so only blocks of one index
-need to meet. Combine adds the partials along the ranks' pairwise tree, with -0.0 for a rank that had no part.
+Each has one barrier, between its writes and its reads. Calls take the two halves of the exchange buffer in turn: a rank
+that has passed the next call's barrier knows that its peers have read this half. A half holds `capacity` rows for each
+source. Combine adds the partials along the ranks' pairwise tree, with -0.0 for a rank that had no part.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ import triton
 import triton.language as tl
 
 from samesum.core.numerics import trees
-from samesum.core.numerics.formats import next_power_of_two
+from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels.collectives.progress import grid_barrier, grid_epoch
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
-from samesum.torch_backend.kernels.collectives.waits import barrier
 from samesum.torch_backend.kernels.collectives.workspace import Workspace
 from samesum.torch_backend.kernels.functions import negative_zero
 
@@ -53,12 +54,14 @@ def _copy_row(source, target, width, TILE: tl.constexpr):
 @triton.jit(do_not_specialize=_COUNTS)
 def _dispatch(
     x, routes, stages, route_stages, stage, route_stage, out, out_routes, own, capacity, stride, width, borders,
-    epochs, flags, state, rank, call, CHOSEN: tl.constexpr, TILE: tl.constexpr,
+    half, route_half, counter, flags, state, rank, call, CHOSEN: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """In `out` and `out_routes`, the sources' rows start `stride` apart."""
     RANKS: tl.constexpr = len(stages)
-    epoch = tl.load(epochs + tl.program_id(0))
-    barrier(state, flags, rank, epoch + 1, call, RANKS)  # every rank's earlier kernels are done with its stage
+    epoch = grid_epoch(flags, rank) + 1
+    stages, stage = [each + (epoch & 1) * half for each in stages], stage + (epoch & 1) * half
+    route_stages = [each + (epoch & 1) * route_half for each in route_stages]
+    route_stage += (epoch & 1) * route_half
     for row in range(tl.program_id(0), capacity, tl.num_programs(0)):
         route, there = _load_route(routes, row, row < own, CHOSEN), rank * capacity + row
         for peer in tl.static_range(RANKS):
@@ -66,7 +69,7 @@ def _dispatch(
             _store_route(route_stages[peer], there, tl.where(wanted, route, -1), CHOSEN)
             if wanted:
                 _copy_row(x + row * width, stages[peer] + there * width, width, TILE)
-    barrier(state, flags, rank, epoch + 2, call, RANKS)  # every row has arrived
+    grid_barrier(counter, flags, state, rank, epoch, call, RANKS)  # every row has arrived
 
     for row in range(tl.program_id(0), capacity, tl.num_programs(0)):
         for source in range(RANKS):
@@ -74,23 +77,22 @@ def _dispatch(
             _store_route(out_routes, there, _load_route(route_stage, here, True, CHOSEN), CHOSEN)
             if tl.load(route_stage + here * 2 * CHOSEN) >= 0:
                 _copy_row(stage + here * width, out + there * width, width, TILE)
-    tl.store(epochs + tl.program_id(0), epoch + 2)
 
 
 @triton.jit(do_not_specialize=_COUNTS)
 def _combine(
     partial, arrived, routes, stages, stage, out, own, capacity, stride, width, borders,
-    epochs, flags, state, rank, call, PLAN: tl.constexpr, CHOSEN: tl.constexpr, TILE: tl.constexpr,
+    half, counter, flags, state, rank, call, PLAN: tl.constexpr, CHOSEN: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     RANKS: tl.constexpr = len(stages)
-    epoch = tl.load(epochs + tl.program_id(0))
-    barrier(state, flags, rank, epoch + 1, call, RANKS)  # every rank's earlier kernels are done with its stage
+    epoch = grid_epoch(flags, rank) + 1
+    stages, stage = [each + (epoch & 1) * half for each in stages], stage + (epoch & 1) * half
     for row in range(tl.program_id(0), capacity, tl.num_programs(0)):
         for source in tl.static_range(RANKS):
             here = (source * stride + row).to(tl.int64)
             if tl.load(arrived + here * 2 * CHOSEN) >= 0:
                 _copy_row(partial + here * width, stages[source] + (rank * capacity + row) * width, width, TILE)
-    barrier(state, flags, rank, epoch + 2, call, RANKS)  # every partial has arrived
+    grid_barrier(counter, flags, state, rank, epoch, call, RANKS)  # every partial has arrived
 
     for row in range(tl.program_id(0), own, tl.num_programs(0)):
         route, asked = _load_route(routes, row, True, CHOSEN), ()
@@ -102,7 +104,6 @@ def _combine(
                 term = tl.load(stage + (peer * capacity + row) * width + columns, (columns < width) & asked[peer])
                 terms = terms + (tl.where(asked[peer], term, negative_zero().to(term.dtype)),)
             tl.store(out + row * width + columns, add_in_order(terms, PLAN, RANKS), columns < width)
-    tl.store(epochs + tl.program_id(0), epoch + 2)
 
 
 def dispatch(
@@ -113,14 +114,16 @@ def dispatch(
     out_routes: torch.Tensor,
     space: Workspace,
 ) -> None:
-    """[own W] -> `out` [ranks capacity W]. Rows lie in the first half of the stage, and routes in the second."""
-    (_, capacity, width), stages = out.shape, space.stage.views(x.dtype)
-    route_stages = tuple(stage[len(stage) // 2 :] for stage in space.stage.views(torch.int32))
+    """[own W] -> `out` [ranks capacity W]. In a half of the buffer, the routes follow the rows."""
+    (_, capacity, width), stages = out.shape, space.exchange.views(x.dtype)
+    route_stages = tuple(stage[ceil_div(out.nbytes, 16) * 4 :] for stage in space.exchange.views(torch.int32))
+    space.book(x.nbytes * min(routes.shape[1] // 2, space.ranks - 1))  # at most
     launcher.run(
         _dispatch, (min(capacity, space.blocks),),
         x, routes, stages, route_stages, stages[space.rank], route_stages[space.rank], out, out_routes, len(x),
-        capacity, out.stride(0) // width, width, tuple(borders), *space.link(space.barrier_epochs),
-        routes.shape[1] // 2, min(TILE_BYTES // x.itemsize, next_power_of_two(width)), num_warps=WARPS, num_stages=1,
+        capacity, out.stride(0) // width, width, tuple(borders), len(stages[0]) // 2, space.stage_bytes // 8,
+        *space.link(space.arrived), routes.shape[1] // 2, min(TILE_BYTES // x.itemsize, next_power_of_two(width)),
+        num_warps=WARPS, num_stages=1,
     )  # fmt: skip
 
 
@@ -133,10 +136,12 @@ def combine(
     space: Workspace,
 ) -> None:
     """[ranks capacity D] -> `out` [own D]."""
-    (ranks, capacity, width), stages = partial.shape, space.stage.views(out.dtype)
+    (ranks, capacity, width), stages = partial.shape, space.exchange.views(out.dtype)
+    space.book(out.nbytes * min(routes.shape[1] // 2, ranks - 1))
     launcher.run(
         _combine, (min(capacity, space.blocks),),
         partial, arrived, routes, stages, stages[space.rank], out, len(out), capacity, partial.stride(0) // width,
-        width, tuple(borders), *space.link(space.barrier_epochs), plan(Sum(trees.pairwise(ranks), narrow=True), ranks),
-        routes.shape[1] // 2, min(TILE_BYTES // out.itemsize, next_power_of_two(width)), num_warps=WARPS, num_stages=1,
+        width, tuple(borders), len(stages[0]) // 2, *space.link(space.arrived),
+        plan(Sum(trees.pairwise(ranks), narrow=True), ranks), routes.shape[1] // 2,
+        min(TILE_BYTES // out.itemsize, next_power_of_two(width)), num_warps=WARPS, num_stages=1,
     )  # fmt: skip

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import launcher, products
+from samesum.torch_backend.kernels import imitation, launcher, products
 from samesum.torch_backend.kernels.collectives import staged
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
 from samesum.torch_backend.kernels.collectives.workspace import Workspace
@@ -26,11 +26,16 @@ SUM_TILE = 1024
 
 
 @triton.jit(do_not_specialize=["m", "steps", "own", "rank"])
-def _matmul_to_owners(x, w, extras, stages, m, n, borders, steps, own, rank, TILE: tl.constexpr):
+def _matmul_to_owners(
+    x, w, extras, stages, m, n, borders, steps, own, rank, link, TILE: tl.constexpr, THREADS: tl.constexpr
+):
     # Each rank starts at another owner, and ends with its own rows, which have no way to go.
     row, column = tile_position(tl.program_id(0), m, n, (rank + 1) * own, TILE)
     tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, stages[0].dtype.element_ty)
     rows = row + tl.arange(0, TILE.rows)
+    if link is not None:  # noqa: SIM102 (decided at compile time)
+        if row // own != rank:
+            imitation.send_tile(link, tile.numel * tile.dtype.itemsize, THREADS)
     # Rows are addressed from one stage: among a tensor of pointers, newer compilers lose sight of the alignment.
     owners = pick([stage.to(tl.int64) - stages[0].to(tl.int64) for stage in stages], rows // own)
     starts = owners // 16 * (128 // tile.dtype.primitive_bitwidth) + (rank * own + rows % own) * n
@@ -59,11 +64,12 @@ def matmul_reduce_scatter(
     (own, n), stages = out.shape, space.stage.views(out.dtype)
     slots = [stage[space.rank * own * n :][: own * n].view(own, n) for stage in stages]
     staged.meet(space)  # every rank's earlier kernels are done with its stage
-    if not specialised.multiply(x, weight, bias, borders, scales, slots, first_row=(space.rank + 1) * own):
+    link = space.state if space.imitates else None
+    if not specialised.multiply(x, weight, bias, borders, scales, slots, first_row=(space.rank + 1) * own, link=link):
         factors, tile, steps = products.operands(x, weight, bias, borders, scales)
         launcher.run(
             _matmul_to_owners, (tile.grid(len(x), n),), *factors, stages, len(x), n, tuple(borders), steps, own,
-            space.rank, **tile.options,
+            space.rank, link, THREADS=32 * tile.warps, **tile.options,
         )  # fmt: skip
     staged.meet(space)  # every term has arrived
     launcher.run(

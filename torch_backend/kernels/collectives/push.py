@@ -17,7 +17,7 @@ import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, imitation, launcher
 from samesum.torch_backend.kernels.collectives import waits
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
 from samesum.torch_backend.kernels.collectives.workspace import PUSH_THREADS, Workspace
@@ -71,8 +71,10 @@ def _exchange(parts, active, epoch, link):
     epoch, words = epoch + active.to(tl.int32), [_packed(part) for part in parts]
     thread = tl.program_id(0) * _THREADS + tl.arange(0, epoch.shape[0])
     slots = ((thread // _TOGETHER * 2 + (epoch & 1)) * RANKS * _TOGETHER + thread % _TOGETHER) * 16
+    imitation.dawdle(state)
     for peer in tl.static_range(RANKS):
         waits.send(inboxes[peer] + slots + rank * _TOGETHER * 16, words[peer], epoch, active & (rank != peer))
+    imitation.dawdle(state)
     received = waits.receive(inbox + slots, pick(words, rank), epoch, active, rank, state, call, RANKS, _TOGETHER * 16)
     tl.debug_barrier()  # the compiler may give one element to several threads, and none may fall a round behind
     chaining.lead()

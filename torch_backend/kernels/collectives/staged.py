@@ -2,7 +2,8 @@
 """Collectives between two barriers, through each rank's stage: two-stage all-reduce, reduce-scatter and all-gather.
 
 A message is one slice a rank. Block b handles the same tiles of every slice on every rank, so only blocks of one index
-need to meet.
+need to meet. A write crosses a link once and a read twice, but a write needs a barrier before it and one after. So the
+all-reduce reads its terms, which spares it a third barrier, and the all-gather reads straight into its result.
 """
 
 import torch
@@ -51,14 +52,14 @@ def sum_own_slice(sources, targets, length, n, rank, PLAN: tl.constexpr, RANKS: 
 
 @triton.jit(do_not_specialize=["rank", "call"])
 def _reduce(
-    x, stride, stage, out, sources, targets, length, n, epochs, flags, state, rank, call,
+    x, stage, sources, targets, out, length, n, epochs, flags, state, rank, call,
     PLAN: tl.constexpr, RANKS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Stages `x` if given, sums `sources` into each of `targets`, and copies the peers' sums to `out` if given."""
     chaining.follow()
     epoch = tl.load(epochs + tl.program_id(0))
     if x is not None:
-        copy_peer_slices(x, stride, stage, length, length, n, rank, RANKS, TILE)
+        copy_peer_slices(x, length, stage, length, length, n, rank, RANKS, TILE)
     barrier(state, flags, rank, epoch + 1, call, RANKS)  # every rank's terms are in place
     chaining.lead()
     sum_own_slice(sources, targets, length, n, rank, PLAN, RANKS, TILE)
@@ -66,6 +67,26 @@ def _reduce(
 
     if out is not None:
         copy_peer_slices(stage, length, out, length, length, n, rank, RANKS, TILE)
+    tl.store(epochs + tl.program_id(0), epoch + 2)
+
+
+@triton.jit(do_not_specialize=["rank", "call"])
+def _scatter(
+    x, stride, targets, sources, out, length, epochs, flags, state, rank, call,
+    PLAN: tl.constexpr, RANKS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    chaining.follow()
+    epoch = tl.load(epochs + tl.program_id(0))
+    barrier(state, flags, rank, epoch + 1, call, RANKS)  # every rank's earlier kernels are done with its stage
+    chaining.lead()
+    for start in range(tl.program_id(0) * TILE, length, tl.num_programs(0) * TILE):
+        index, tiles = start + tl.arange(0, TILE), ()
+        for peer in tl.static_range(RANKS):
+            tiles = tiles + (tl.load(x + tl.cast(stride, tl.int64) * peer + index, (index < length) & (rank != peer)),)
+        for peer in tl.static_range(RANKS):
+            tl.store(targets[peer] + index, tiles[peer], (index < length) & (rank != peer))
+    barrier(state, flags, rank, epoch + 2, call, RANKS)  # every term has arrived
+    sum_own_slice(sources, (out,), length, RANKS * length, rank, PLAN, RANKS, TILE)
     tl.store(epochs + tl.program_id(0), epoch + 2)
 
 
@@ -108,6 +129,7 @@ def _run(
     kernel: triton.JITFunction, length: int, itemsize: int, space: Workspace, *args: object, **options: int
 ) -> None:
     tile = TILE_BYTES // itemsize
+    space.book((space.ranks - 1) * length * itemsize * (2 if kernel is _reduce else 1))
     launcher.run(
         kernel, (min(ceil_div(length, tile), space.blocks),),
         *args, *space.link(space.barrier_epochs),
@@ -129,7 +151,7 @@ def all_reduce(x: torch.Tensor, out: torch.Tensor, how: Sum, space: Workspace) -
     length, stage = slice_length(len(x), space.ranks), space.stage.views(x.dtype)[space.rank]
     first = space.rank * length
     sources, targets = (own_slices(space.stage, first, ours[first:], space) for ours in (x, out))
-    arguments = (x, length, stage, out, sources, targets, length, len(x))
+    arguments = (x, stage, sources, targets, out, length, len(x))
     _run(_reduce, length, x.itemsize, space, *arguments, PLAN=plan(how, space.ranks))
 
 
@@ -137,15 +159,17 @@ def all_reduce_in_place(buffer: Buffer, offset: int, x: torch.Tensor, how: Sum, 
     """For an `x` that starts at element `offset` of `buffer`, where the peers can reach it."""
     length = slice_length(len(x), space.ranks)
     slices = tuple(copy[offset + space.rank * length :] for copy in buffer.views(x.dtype))
-    arguments = (None, 0, None, None, slices, slices, length, len(x))
+    arguments = (None, None, slices, slices, None, length, len(x))
     _run(_reduce, length, x.itemsize, space, *arguments, PLAN=plan(how, space.ranks))
 
 
 def reduce_scatter(x: torch.Tensor, out: torch.Tensor, how: Sum, space: Workspace) -> None:
     length, stage = len(out), space.stage.views(x.dtype)[space.rank]
-    sources = own_slices(space.stage, space.rank * length, x[space.rank], space)
-    arguments = (x, x.stride(0), stage, None, sources, (out,), length, x.numel())
-    _run(_reduce, length, x.itemsize, space, *arguments, PLAN=plan(how, space.ranks))
+    targets = own_slices(space.stage, space.rank * length, out, space)
+    sources = tuple(x[peer] if peer == space.rank else stage[peer * length :] for peer in range(space.ranks))
+    _run(
+        _scatter, length, x.itemsize, space, x, x.stride(0), targets, sources, out, length, PLAN=plan(how, space.ranks)
+    )
 
 
 def all_gather(x: torch.Tensor, out: torch.Tensor, space: Workspace) -> None:

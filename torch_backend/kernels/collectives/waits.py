@@ -11,7 +11,8 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
-from samesum.torch_backend.kernels.collectives.workspace import DEADLINE, ERROR, FLAG_POINTERS
+from samesum.torch_backend.kernels import imitation
+from samesum.torch_backend.kernels.state import DEADLINE, ERROR, FLAG_POINTERS
 
 _FLAGS_PER_BLOCK = tl.constexpr(MAX_SYMMETRIC_RANKS)
 
@@ -71,6 +72,8 @@ def _spin(before, poll, blame, after, state, call):
 def signal(state, index, value, first_peer, peers):
     """Sets word `index` of these ranks' flags, one thread a rank, after all that the block has written."""
     operands = [(state + first_peer).to(tl.int64), index, value, peers]
+    imitation.dawdle(state)
+    imitation.await_link(state, 0)
     tl.debug_barrier()
     tl.inline_asm_elementwise(_SIGNAL, "=r,l,r,r,r", operands, tl.int32, is_pure=False, pack=1)
 
@@ -98,7 +101,7 @@ def fence_for_tma():
 
 @triton.constexpr_function
 def _barrier_ptx(ranks):
-    """Thread p waits for p's flag. Operands: see `barrier`."""
+    """Thread p waits for p's flag. Operands: see `await_flags`."""
     before = f"""
     .reg .pred idle;
     .reg .b32 thread, seen;
@@ -113,13 +116,23 @@ def _barrier_ptx(ranks):
 
 
 @triton.jit
-def barrier(state, flags, rank, epoch, call, RANKS: tl.constexpr):
-    """Joins this block with the block of the same index on every rank. What each wrote before, all can read after."""
-    first = tl.program_id(0) * _FLAGS_PER_BLOCK
-    signal(state, first + rank, epoch, 0, RANKS)
-    operands = [state.to(tl.int64), (flags + first).to(tl.int64), epoch, call]
+def await_flags(state, flags, epoch, call, RANKS: tl.constexpr):
+    """Until the first words of `flags`, one from each rank, have reached the epoch."""
+    operands = [state.to(tl.int64), flags.to(tl.int64), epoch, call]
     tl.inline_asm_elementwise(_barrier_ptx(RANKS), "=r,l,l,r,r", operands, tl.int32, is_pure=False, pack=1)
     tl.debug_barrier()
+    imitation.dawdle(state)
+
+
+@triton.jit
+def barrier(state, flags, rank, epoch, call, RANKS: tl.constexpr):
+    """Joins this block with the block of the same index on every rank. What each wrote before, all can read after.
+
+    The signalling threads are of one warp, so their releases are one fence.
+    """
+    first = tl.program_id(0) * _FLAGS_PER_BLOCK
+    signal(state, first + rank, epoch, 0, RANKS)
+    await_flags(state, flags + first, epoch, call, RANKS)
 
 
 @triton.jit

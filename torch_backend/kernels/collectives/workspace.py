@@ -1,24 +1,28 @@
 """The memory that a group's kernels share, allocated once so that graphs can capture them.
 
-Peers touch a rank's stage only while that rank is inside the same op, so the next op can reuse it at once.
+Peers touch a rank's stage only while that rank is inside the same op, so the next op can reuse it at once. Dispatch
+and combine have a buffer of their own, whose two halves they take in turn.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
+from samesum.torch_backend.kernels import imitation
+from samesum.torch_backend.kernels.state import DEADLINE, DELAY, ERROR, FLAG_POINTERS, PACE
 
 MAX_BLOCKS = 132
 PUSH_THREADS = 512  # each sends 8 bytes at a time, as 16 with their epochs
 MAX_TILES = 256  # of a norm whose rows are cut into several
 MAX_SEGMENTS = 32  # tiles in one row of a norm
+BLOCKS_PER_SENDER = 4  # of async TP, where communication has no number of SMs
 
-# Words of `Workspace.state`. The PTX in `waits` reads them.
-ERROR, DEADLINE, FLAG_POINTERS = 0, 1, 2
-# In `Workspace.flags`, the barriers' flags [block, source] are followed by the progress words [source, block].
+# `Workspace.flags` has the twins' flags [block, source], the senders' progress [source, block], and the grid's flags.
 PROGRESS = MAX_BLOCKS * MAX_SYMMETRIC_RANKS
+GRID_FLAGS = 2 * PROGRESS
 
 
 class Buffer:
@@ -36,28 +40,62 @@ class Buffer:
 class Workspace:
     """Epochs and the deadline live on the device, and the kernels advance the epochs, so a graph can be replayed."""
 
-    def __init__(self, allocate: Callable[[int], Buffer], rank: int, ranks: int, blocks: int, stage_bytes: int) -> None:
-        self.rank, self.ranks, self.blocks = rank, ranks, min(blocks, MAX_BLOCKS)
+    def __init__(self, allocate: Callable[[int], Buffer], rank: int, ranks: int, sms: int, stage_bytes: int) -> None:
+        self.rank, self.ranks, self._sms = rank, ranks, min(sms, MAX_BLOCKS)
         self.call = 0  # the number that a kernel reports if it gives up
-        self.flags = allocate(2 * PROGRESS * 4)
-        self.inboxes = allocate(self.blocks * PUSH_THREADS * 2 * ranks * 16)
-        self.stage, self.stage_bytes = allocate(stage_bytes), stage_bytes
+        self.comm_sms: int | None = None
+        self.overlaps = self.is_forked = False
+        self.flags = allocate((GRID_FLAGS + MAX_SYMMETRIC_RANKS) * 4)
+        self.inboxes = allocate(self._sms * PUSH_THREADS * 2 * ranks * 16)
+        self.stage, self.exchange, self.stage_bytes = allocate(stage_bytes), allocate(stage_bytes), stage_bytes
         flags = self.flags.views(torch.int32)
-        device = flags[rank].device
-        self.state = torch.tensor([0, 0, *(copy.data_ptr() for copy in flags)], dtype=torch.int64, device=device)
-        self.barrier_epochs, self.grid_epochs, self.push_epochs, self.squares, self.magnitudes = (
+        device, pointers = flags[rank].device, [copy.data_ptr() for copy in flags]
+        self.state = self._words = torch.tensor([0] * FLAG_POINTERS + pointers, dtype=torch.int64, device=device)
+        self.barrier_epochs, self.arrived, self.push_epochs, self.squares, self.magnitudes = (
             torch.zeros(size, dtype=torch.int32, device=device)
-            for size in (MAX_BLOCKS, MAX_BLOCKS, self.blocks * PUSH_THREADS, *[MAX_TILES * MAX_SEGMENTS] * 2)
+            for size in (MAX_BLOCKS, 1, self._sms * PUSH_THREADS, *[MAX_TILES * MAX_SEGMENTS] * 2)
         )
 
-    def link(self, epochs: torch.Tensor) -> tuple[Any, ...]:
-        """A waiting kernel's arguments `epochs, flags, state, rank, call`."""
-        return epochs, self.flags.views(torch.int32)[self.rank], self.state, self.rank, self.call
+    @property
+    def senders(self) -> int:
+        """The blocks of a collective that runs beside other work."""
+        return max(min(self.comm_sms, self._sms // 2) if self.comm_sms else self._sms // BLOCKS_PER_SENDER, 1)
+
+    @property
+    def blocks(self) -> int:
+        """The most in a kernel that waits. All must be on the GPU at once, also beside those of one fork."""
+        if self.overlaps and self.comm_sms:
+            return self.senders
+        return max(self._sms // 2, 1) if self.is_forked else self._sms
+
+    def link(self, counters: torch.Tensor) -> tuple[Any, ...]:
+        """A waiting kernel's arguments: `barrier_epochs` or `arrived`, and `flags, state, rank, call`."""
+        return counters, self.flags.views(torch.int32)[self.rank], self.state, self.rank, self.call
 
     def set_deadline(self, seconds: float) -> None:
-        self.state[DEADLINE].fill_(int(min(seconds, 1e9) * 1e9))
+        self._words[DEADLINE].fill_(int(min(seconds, 1e9) * 1e9))
+
+    @property
+    def imitates(self) -> bool:
+        return self.state is not self._words
+
+    @contextmanager
+    def imitating(self, gb_per_s: float | None, delay_us: float) -> Iterator[None]:
+        """The two figures stay on the device afterwards, for the graphs that were captured meanwhile."""
+        self._words[PACE].fill_(round(2**20 / gb_per_s) if gb_per_s else 0)
+        self._words[DELAY].fill_(round(1000 * delay_us) | 7919 * self.rank << 32)
+        before, self.state = self.state, self._words.view(torch.uint64)
+        try:
+            yield
+        finally:
+            self.state = before
+
+    def book(self, count: int) -> None:
+        """The bytes that the next kernel sends, for an imitated link."""
+        if self.imitates:
+            imitation.book_next(self.state, count)
 
     def expired_wait(self) -> Callable[[], tuple[int, int] | None]:
         """Once the stream has come this far, it gives the peer and the call of the first wait that ran out."""
-        word = self.state[ERROR].to("cpu", non_blocking=True)
+        word = self._words[ERROR].to("cpu", non_blocking=True)
         return lambda: ((error & 0xFF) - 1, error >> 8) if (error := int(word)) else None

@@ -15,7 +15,7 @@ from samesum.torch_backend.kernels.hopper.matmul import REGISTERS, load_step
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages
 from samesum.torch_backend.kernels.nodes import from_node, to_node
 from samesum.torch_backend.kernels.products import paired, suits_tma
-from samesum.torch_backend.kernels.tiles import count_sms, specialised_grouped_tile
+from samesum.torch_backend.kernels.tiles import free_sms, specialised_grouped_tile
 
 PIECE = gl.constexpr(128)
 
@@ -122,7 +122,7 @@ def multiply(x: torch.Tensor, bounds: torch.Tensor, weight: torch.Tensor, out: t
     if not tile or n % tile.columns or chaining.architecture() != 90 or not (suits_tma(x) and suits_tma(weight)):
         return False
     launcher.run(
-        _specialised_grouped, (count_sms(),),
+        _specialised_grouped, (free_sms(),),
         ring.descriptor(x, ROWS.value, tile.depth), ring.descriptor(weight, tile.columns // (1 + gated), tile.depth),
         out, bounds, experts, n, ceil_div(weight.shape[1], tile.depth), n // 2 if gated else None, tile.stages,
         tile.shape, **ring.options(2, REGISTERS.value), **chaining.early(),

@@ -12,14 +12,14 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
-from samesum.torch_backend.kernels import chaining, launcher, products
+from samesum.torch_backend.kernels import chaining, imitation, launcher, products
 from samesum.torch_backend.kernels.hopper import results, ring
 from samesum.torch_backend.kernels.hopper.leaves import Where, first_scales, subtree
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages
 from samesum.torch_backend.kernels.nodes import from_node
 from samesum.torch_backend.kernels.products import paired, tile_position
 from samesum.torch_backend.kernels.rope import Turning
-from samesum.torch_backend.kernels.tiles import count_sms, specialised_tile
+from samesum.torch_backend.kernels.tiles import free_sms, specialised_tile
 
 REGISTERS = gl.constexpr(232)
 REGISTERS_OF_THREE = gl.constexpr(152)
@@ -32,6 +32,7 @@ class Arrivals(NamedTuple):
 
     wait: Any
     arguments: tuple[Any, ...]
+    by_tile: bool  # whether each tile has a block
 
 
 class Job(NamedTuple):
@@ -51,6 +52,7 @@ class Job(NamedTuple):
     turning: Any
     heads: Any  # None without RoPE
     kv_heads: Any
+    link: Any  # an imitated one to the other owners, or None
 
 
 @gluon.jit
@@ -101,6 +103,9 @@ def _consume(job, kept, CONSUMER: gl.constexpr, LEAVES: gl.constexpr, SHARED: gl
         where = Where(job.extras, row, paired(column, job.extras.apart), job.m, job.n, job.blocks)
         scales = first_scales(job.stages, first, where)
         node, scales = subtree(job.stages, first, job.steps, where, scales, kept, spill, 0, LEAVES, SHARED, CONSUMER)
+        if job.link is not None:  # noqa: SIM102 (decided at compile time)
+            if row // job.own != job.first_row // job.own - 1:
+                imitation.send_tile(job.link, ROWS * TILE.columns * 2, 128)
         if job.heads is not None:
             results.turn_and_store(kept.index(0), node, job.turning, row, column, job.m, job.heads, job.kv_heads)
         elif job.extras.apart is not None:
@@ -126,7 +131,7 @@ def _consume(job, kept, CONSUMER: gl.constexpr, LEAVES: gl.constexpr, SHARED: gl
 @gluon.jit(do_not_specialize=["own", "tiles", "m", "blocks", "first_row", "steps", "heads", "kv_heads"])
 def _specialised_matmul(
     x, w, out0, out1, out2, out3, out4, out5, out6, out7, weight, extras, spill, own, tiles, m, n, blocks, first_row,
-    steps, turning, heads, kv_heads, arrivals, WAIT: gl.constexpr, OWNERS: gl.constexpr, LEAVES: gl.constexpr,
+    steps, turning, heads, kv_heads, link, arrivals, WAIT: gl.constexpr, OWNERS: gl.constexpr, LEAVES: gl.constexpr,
     SHARED: gl.constexpr, STAGES: gl.constexpr, TILE: gl.constexpr,
 ):  # fmt: skip
     outs = (out0, out1, out2, out3, out4, out5, out6, out7)[:OWNERS]  # Triton 3.6 takes no tuple of descriptors
@@ -140,7 +145,7 @@ def _specialised_matmul(
         )
     if WAIT is None:
         chaining.follow_and_lead()
-    job = Job(stages, extras, outs, spill, own, tiles, m, n, blocks, first_row, steps, turning, heads, kv_heads)
+    job = Job(stages, extras, outs, spill, own, tiles, m, n, blocks, first_row, steps, turning, heads, kv_heads, link)
     HEIGHT: gl.constexpr = outs[0].block_shape[0]
     if CONSUMERS == 1:
         gl.warp_specialize(
@@ -189,6 +194,7 @@ def multiply(
     arrivals: Arrivals | None = None,
     apart: int | None = None,
     turning: Turning | None = None,
+    link: torch.Tensor | None = None,
 ) -> bool:
     """Each of `outs` gets as many rows, in turn. Returns False, and does nothing, where the Triton kernel must run.
 
@@ -221,7 +227,8 @@ def multiply(
         left, right, m, n = right, left, n, m
     tiles, consumers = tile.grid(m, n), tile.rows // ROWS.value
     accumulators = (tile.columns + piece * (scales is not None)) // 2
-    shared, blocks = min(1 << (NODE_REGISTERS - accumulators) // (tile.columns // 4), leaves), min(tiles, count_sms())
+    shared = min(1 << (NODE_REGISTERS - accumulators) // (tile.columns // 4), leaves)
+    blocks = tiles if arrivals and arrivals.by_tile else min(tiles, free_sms())
     spill_shape = (blocks, SPILLED_PIECES.value, ROWS.value, piece)
     spill = x.new_empty(spill_shape, dtype=torch.int32) if 2 * shared < leaves else None
     # TMA is slow to fill in rows past the end. Left stale, they reach only rows of the result that are not stored.
@@ -232,7 +239,7 @@ def multiply(
         ring.descriptor(left, loaded_rows, tile.depth), ring.descriptor(right, loaded_columns, tile.depth),
         *(ring.descriptor(out, *stored) for out in outs), *[None] * (MAX_SYMMETRIC_RANKS - len(outs)),
         products.prefetched(right, tile), extras, spill, len(outs[0]), tiles, m, n,
-        ceil_div(weight.shape[1], fp8.BLOCK), first_row, steps, turning, *heads, arrivals and arrivals.arguments,
+        ceil_div(weight.shape[1], fp8.BLOCK), first_row, steps, turning, *heads, link, arrivals and arrivals.arguments,
         arrivals and arrivals.wait, len(outs), leaves, shared, tile.stages, fitted.shape,
         **ring.options(consumers, (REGISTERS_OF_THREE if consumers == 3 else REGISTERS).value), **chaining.early(),
     )  # fmt: skip

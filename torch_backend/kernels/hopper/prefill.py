@@ -19,7 +19,7 @@ from samesum.torch_backend.kernels.hopper import pages, ring
 from samesum.torch_backend.kernels.hopper.pages import Keys
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages, product_layout
 from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, finish, fold_reached, weigh
-from samesum.torch_backend.kernels.tiles import count_sms
+from samesum.torch_backend.kernels.tiles import free_sms
 
 STAGES = 4
 CONSUMERS = gl.constexpr(2)
@@ -251,7 +251,7 @@ def attention(
     parts, of_keys = max(size // VALUE_COLUMNS, 1), pages.descriptor(cache)
     items = (last + 1 - first) * kv_heads * parts
     launcher.run(
-        _specialised_prefill, (min(items, count_sms()),),
+        _specialised_prefill, (min(items, free_sms()),),
         q, of_keys, pages.descriptor(cache, VALUE_COLUMNS) if parts > 1 else of_keys, extents, table, table.stride(0),
         out, heads, kv_heads, skipped, low, high, last, items, scale, Form(group, parts), power,
         STAGES if parts == 1 else 3, **ring.options(CONSUMERS.value, _REGISTERS.value), **chaining.early(),

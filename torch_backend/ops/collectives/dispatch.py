@@ -31,7 +31,7 @@ def _dispatch(x: Tensor, routes: Tensor, capacity: int, borders: Sequence[int], 
         return all_gather(pad(x, padding), None, name, 0), all_gather(pad(routes, padding, value=-1), None, name, 0)
     arrivals = _arrivals_like(x, routes, capacity, borders, name)
     out, out_routes = (y.unflatten(0, (channel.size, capacity)) for y in arrivals)
-    chunks = channel.fitting(capacity, 2 * channel.size * max(out[0, 0].nbytes, out_routes[0, 0].nbytes))
+    chunks = channel.fitting(capacity, 2 * channel.size * (out[0, 0].nbytes + out_routes[0, 0].nbytes + 16))
 
     def move() -> None:
         for rows in chunks:
@@ -49,7 +49,7 @@ def _combine(partial: Tensor, arrived: Tensor, routes: Tensor, borders: Sequence
         return reduce_scatter(partial, "pairwise-narrow", name, 0)[: len(routes)]
     out = partial.new_empty((len(routes), partial.shape[1]))
     partial, arrived = (y.unflatten(0, (channel.size, -1)) for y in (partial, arrived))
-    chunks = channel.fitting(partial.shape[1], channel.size * partial[0, 0].nbytes)
+    chunks = channel.fitting(partial.shape[1], 2 * channel.size * partial[0, 0].nbytes)
 
     def move() -> None:
         for rows in chunks:
