@@ -27,7 +27,8 @@ MATMULS = (
 )
 # Llama-3.3-70B in FP8, on GPUs that it does not name: seconds without SP and async TP, and with them.
 RANKS, BATCH, LENGTH, WITHOUT = 4, 64, 1024, 19.72
-REQUESTS = {"SP thresholded": (Passes(), 18.91), "SP always": (Passes(sp_min_token_num=1), 50.32)}
+THEIRS = Passes(enable_sp=True, fused_ops="pytorch")
+REQUESTS = {"SP thresholded": (THEIRS, 18.91), "SP always": (replace(THEIRS, sp_min_token_num=1), 50.32)}
 
 
 def cases(_: Context) -> list[Case]:
@@ -53,7 +54,7 @@ def _matmul_us(constants: Constants, ranks: int, m: int, n: int, k: int, us: flo
 def _requests_s(constants: Constants, passes: Passes) -> float:
     """Full steps of prefill, and then decode at the mean length."""
     spec = replace(PRESETS["llama-3.3-70b"], quantization=TENSOR)
-    settings = Settings(tp=RANKS, invariance="batch", passes=passes)
+    settings = Settings(device="cuda", tp=RANKS, invariance="off", passes=passes)
     prompts = settings.max_num_batched_tokens // LENGTH
     steps = {Step(prompts, LENGTH, LENGTH): BATCH // prompts, Step(BATCH, 1, LENGTH * 3 // 2): LENGTH - 1}
     return sum(count * predict(spec, settings, step, constants).us for step, count in steps.items()) / 1e6

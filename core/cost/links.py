@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from samesum.core.cost.constants import Constants, is_positive
 from samesum.core.cost.curves import SUM, Point, error_summary, fit_on_half
 from samesum.core.errors import InputError, require_positive
+from samesum.core.serving.protocols import COMM_SMS
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 
 NCCL_ALL_REDUCE = "nccl_all_reduce"
-SENDERS_SHARE = 1 / 4  # of the SMs, which the all-gather matmul gives to copying while rows are on their way
-WAVE = 132 * 128 * 256  # the outputs that a matmul works on at once: its largest tile on each SM
+SMS = 132
+WAVE = SMS * 128 * 256  # the outputs that a matmul works on at once: its largest tile on each SM
 
 
 class Overlapped(NamedTuple):
@@ -73,11 +74,17 @@ class Links:
     ranks: int
     world: int
     cluster: Cluster
+    comm_sms: int = COMM_SMS
+
+    @property
+    def senders_share(self) -> float:
+        """Of the SMs, while an overlapped collective runs."""
+        return min(self.comm_sms / SMS, 0.5)
 
     @property
     def symmetric(self) -> bool:
         """If not, NCCL moves the terms as all-to-alls, and the fused ops run as their parts."""
-        return self.world <= self.cluster.gpus_per_node
+        return self._local == self.ranks
 
     @property
     def _local(self) -> int:
@@ -111,5 +118,5 @@ class Links:
             return whole
         latency, foreign = self.us(op, 0), 1 - 1 / self.ranks
         waiting = max(min(WAVE / matmul.outputs, 1) - 1 / self.ranks, 0) / foreign
-        share = waiting + (1 - waiting) * SENDERS_SHARE * (op == "all_gather")
+        share = waiting + (1 - waiting) * self.senders_share * (op == "all_gather")
         return max(latency + share * (whole - latency), whole - matmul.us * foreign)

@@ -8,6 +8,7 @@ from samesum.core.cost.work import Kernel, Projection, Step, fullest_shard, kern
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.serving.agreement import Load, decide
+from samesum.core.serving.protocols import COMM_SMS
 from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP
 from samesum.core.serving.settings import Settings
 
@@ -47,6 +48,10 @@ def _experts_us(spec: ModelSpec, settings: Settings, experts: ExpertsSpec, rows:
     return sum(map(constants.us, kernels))
 
 
+def _tp_links(settings: Settings, constants: Constants, cluster: Cluster) -> Links:
+    return Links(constants, settings.tp, settings.ranks, cluster, settings.tuning.comm_sms or COMM_SMS)
+
+
 def _pieces(
     spec: ModelSpec,
     block: BlockSpec,
@@ -59,13 +64,15 @@ def _pieces(
     """The times in one such block, and those of the embedding's sum and the head."""
     kernels, tp = kernels_of(spec, block, settings, step), settings.tp
     time = {name: constants.us(kernel) for name, kernel in kernels.items()}
-    links, size = Links(constants, tp, settings.ranks, cluster), step.rows * spec.width * 2
+    links, size = _tp_links(settings, constants, cluster), step.rows * spec.width * 2
     norm, library = constants.kernel("norm"), settings.invariance == "off" and not settings.order
-    matmuls = {
-        name: Overlapped(time[name], step.rows * shape.outputs)
-        for name, shape in projections(block, spec.width, fullest_shard(spec, block, settings)).items()
-        if ASYNC_TP in passes and links.symmetric
-    }
+    shapes = projections(block, spec.width, fullest_shard(spec, block, settings))
+    fused = shapes if ASYNC_TP in passes and links.symmetric else {}
+    if settings.passes.fused_ops == "pytorch":  # a matmul and a barrier for each rank's rows
+        for name, shape in fused.items():
+            own = constants.us(matmul(step.rows / tp, shape, fp8=bool(spec.quantization)))
+            time[name] = tp * own + (tp - 1) * links.us("all_gather", 0)
+    matmuls = {name: Overlapped(time[name], step.rows * shape.outputs) for name, shape in fused.items()}
     adds = 0 if links.symmetric else (tp - 1) * norm.us({"bytes": ADD_BYTES * size / tp})
 
     def site(before: str, after: str) -> Times:
@@ -129,8 +136,10 @@ def predict(
         passes = next(part.passes for part in settings.token_ranges(spec.width) if rows <= part.last)
     if not decision.split:
         return _batch(spec, settings, step, constants, cluster, passes)
-    # At best, each half's collectives lie wholly under the other's kernels.
+    # At best, each half's collectives lie wholly under the other's kernels. In prefill those are bound by their SMs.
     halves = [_batch(spec, settings, half, constants, cluster, passes) for half in _halves(step)]
     link_us = sum(half.link_us for half in halves)
     kernel_us = sum(half.us for half in halves) - link_us
+    if step.tokens > 1:
+        kernel_us /= 1 - _tp_links(settings, constants, cluster).senders_share
     return Prediction(max(kernel_us, link_us), max(link_us - kernel_us, 0), passes, split=True)

@@ -150,6 +150,13 @@ def plan(
     for path in fit or ():
         constants = constants.updated(read_table(path, LINK_RECORD), str(path))
     checkpoint, settings = replace(options, device="cuda", load_format="dummy").resolve()
+    ranks, usual = cluster.local(settings.tp, settings.ranks), built_in()
+    if (
+        constants.links != usual.links
+        and ranks > 1
+        and constants.link("all_reduce", ranks) is usual.link("all_reduce", ranks)
+    ):
+        warn(f"--fit has no links for {ranks} ranks, so the built-in ones stand")
     made = make_plan(checkpoint.spec, settings)
     made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context)
     _warn_unless_it_fits(made, gpu_memory)

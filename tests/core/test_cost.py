@@ -76,7 +76,7 @@ def test_overlap_hides_only_what_the_matmul_has_time_and_waves_for():
     for op, matmul, expected in [
         ("reduce_scatter", None, 1005),
         ("reduce_scatter", Overlapped(1e5, 4 * WAVE), 5),  # the last wave is the rank's own rows
-        ("all_gather", Overlapped(1e5, 4 * WAVE), 5 + 1000 / 4),
+        ("all_gather", Overlapped(1e5, 4 * WAVE), 5 + 1000 * 20 / 132),
         ("reduce_scatter", Overlapped(1e5, 2 * WAVE), 5 + 1000 / 3),
         ("reduce_scatter", Overlapped(1e5, WAVE), 1005),
         ("reduce_scatter", Overlapped(400, 4 * WAVE), 1005 - 300),
@@ -88,6 +88,11 @@ def test_across_nodes_the_stated_network_bounds_a_collective():
     links = Links(made_up(), 16, 16, Cluster(gbps=8, latency_us=10))  # 1000 bytes a microsecond
     assert links.us("all_reduce", 1e8) == 2 * (10 + 1e8 / 2 / 1000)
     assert links.library_all_reduce_us(1e8) < links.us("all_reduce", 1e8) / 4
+
+
+def test_tp_within_a_node_keeps_its_links_when_dp_crosses_nodes():
+    alone, wide = (predict(BIG, Settings(tp=8, dp=dp), PREFILL, made_up()) for dp in (1, 4))
+    assert alone == wide and ASYNC_TP in wide.passes
 
 
 def test_a_step_on_one_rank_is_the_sum_of_its_kernels():
