@@ -12,6 +12,7 @@ from samesum.core.cost.constants import LINK_RECORD
 from samesum.core.cost.links import NCCL_ALL_REDUCE, fit_links
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import KIB
+from samesum.core.serving.protocols import PROTOCOLS, Tuning, best_limits
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.collectives import pytorch_all_reduces
 from samesum.experiments.harness.model_steps import is_small
@@ -26,9 +27,10 @@ KIBS, SMALL_KIBS = (2, 8, 24, 128, 512, 2048, 8192, 16384, 32768), (2, 8, 24)  #
 CHUNK_KIB, SMALL_CHUNK_KIB = 1024, 8
 OURS, CHUNKED, ONE_SHOT, TWO_SHOT = "ours", "ours, chunked", "PyTorch one-shot", "PyTorch two-shot"
 NCCL, ONE_CHANNEL = "NCCL", "NCCL, one channel"
+BY_PROTOCOL = {f"ours, {name}": rounds for rounds, name in enumerate(PROTOCOLS)}
 LINES = {  # with the curve of the cost model that each refits
     ("all_reduce", OURS): "all_reduce",
-    ("all_reduce", CHUNKED): None,
+    **{("all_reduce", name): None for name in BY_PROTOCOL},
     ("all_reduce", ONE_SHOT): None,
     ("all_reduce", TWO_SHOT): None,
     ("all_reduce", NCCL): NCCL_ALL_REDUCE,
@@ -36,7 +38,9 @@ LINES = {  # with the curve of the cost model that each refits
     ("reduce_scatter", OURS): "reduce_scatter",
     ("all_gather", OURS): "all_gather",
     ("all_to_all", NCCL): "all_to_all",
+    ("all_reduce", CHUNKED): None,  # last, because its fork halves the group's grids
 }
+PUSHED_KIB = 2048  # the largest message for which the protocols are timed apart
 LARGEST_TERM = 15  # 8 whole numbers up to here add exactly in bf16, so every order has one right result
 PYTORCH_BLOCKS, PYTORCH_BLOCK_BYTES = 24, 512 * 16  # the most blocks, and the least that a full one takes
 
@@ -91,7 +95,13 @@ def _call(group: Group, case: Case, x: Tensor) -> Callable[[], Tensor]:
         return partial(pytorch_all_reduces(group, x, copying=True)[implementation.removeprefix("PyTorch ")], x)
     if implementation == CHUNKED:
         return partial(kept(CHUNKED, partial(group.fork, workspace_bytes=case["chunk_kib"] * KIB)).all_reduce, x)
-    return partial(getattr(group, case["op"]), x)
+    tuning = Tuning.only(BY_PROTOCOL[implementation]) if implementation in BY_PROTOCOL else Tuning()
+
+    def call() -> Tensor:
+        with group.channel.tuned(tuning):
+            return getattr(group, case["op"])(x)
+
+    return call
 
 
 def _input_and_result(group: Group, op: str, count: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -129,7 +139,7 @@ def cases(context: Context) -> list[Case]:
         for ranks in counts
         for op, implementation in LINES
         for kib in kibs
-        if implementation != CHUNKED or kib > chunk
+        if (kib > chunk if implementation == CHUNKED else kib <= PUSHED_KIB or implementation not in BY_PROTOCOL)
     ]
 
 
@@ -143,6 +153,15 @@ def link_fit(rows: Rows) -> Rows:
         if (curve := LINES[each["op"], each["implementation"]]) and "skipped" not in each:
             times.setdefault((curve, each["ranks"], each["kind"]), []).append((each["kib"] * KIB, each["latency_us"]))
     return fit_links(times)
+
+
+def protocol_limits(rows: Rows) -> dict[str, int]:
+    """From the rows of one rank count. It is empty if the protocols were skipped."""
+    times: dict[int, dict[int, float]] = {}
+    for each in rows:
+        if each["implementation"] in BY_PROTOCOL and "skipped" not in each:
+            times.setdefault(each["kib"] * KIB, {})[BY_PROTOCOL[each["implementation"]]] = each["latency_us"]
+    return best_limits(times) if times else {}
 
 
 EXPERIMENT = Experiment(

@@ -1,13 +1,13 @@
 """Runs steps of changing sizes with everything on, and compares each with a plain eager step on one rank.
 
 Two configurations are modelled on the crashes in vLLM's issue 25623, and a third runs the scheduler on the first. On a
-GPU it also profiles some steps, and reports how long kernels ran on two streams at once.
+GPU it also delays warps at random. And it profiles some steps, and reports how long kernels ran on two streams at once.
 
 python -m samesum.experiments.stress papers/results/stress.json
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +19,7 @@ import typer
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
+from samesum.core.serving.protocols import Tuning
 from samesum.core.serving.ranges import NO_PASSES, Passes
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize, Chunk
@@ -43,6 +44,8 @@ CONFIGURATIONS = {
 }
 ROLLOUTS = "the first, with shared prefixes, preemption, aborts and new weights"
 CONFIGURATIONS[ROLLOUTS] = next(iter(CONFIGURATIONS.values()))
+DELAYED, DELAY_US = "the first, with random delays and 4 SMs for communication", 100
+CONFIGURATIONS[DELAYED] = CONFIGURATIONS[ROLLOUTS][0], replace(CONFIGURATIONS[ROLLOUTS][1], tuning=Tuning(comm_sms=4))
 PROFILE = "TP 2, experts, graphs, overlap"
 
 
@@ -109,11 +112,17 @@ def _stressed(group: Group, scheme: str | None, settings: Settings, steps: int, 
     return dict(row)
 
 
+def _delayed(job: Callable[[Group], dict[str, int]], group: Group) -> dict[str, int]:
+    with group.imitating(delay_us=DELAY_US):
+        return job(group)
+
+
 def experiment(steps: int, trace: Path | None) -> Experiment:
     """A row for each rank."""
 
     def cases(context: Context) -> list[Case]:
-        jobs = [("configuration", name, settings.ranks) for name, (_, settings) in CONFIGURATIONS.items()]
+        names = [name for name in CONFIGURATIONS if name != DELAYED or context.device == "cuda"]
+        jobs = [("configuration", name, CONFIGURATIONS[name][1].ranks) for name in names]
         jobs += [("profile", PROFILE, OVERLAP.ranks)] * (context.device == "cuda")
         return [{column: name, "rank": rank} for column, name, ranks in jobs for rank in range(ranks)]
 
@@ -133,7 +142,8 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
             steps=steps,
             expected=expected,
         )
-        return context.on_ranks(stressed, settings.ranks, replicas=settings.dp)
+        job = partial(_delayed, stressed) if name == DELAYED else stressed
+        return context.on_ranks(job, settings.ranks, replicas=settings.dp)
 
     return Experiment(
         name="stress",

@@ -25,6 +25,7 @@ BUILT_IN = (
     "thresholds",
     "graphs",
     "overlap",
+    "slow_link",
     "fp8",
     "ablation",
     "step_kernels",

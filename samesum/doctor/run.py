@@ -109,8 +109,12 @@ class Doctor:
 
     def _time_collectives(self) -> None:
         cases = collectives.cases(self._context)
-        fitted = [case for case in cases if collectives.LINES[case["op"], case["implementation"]]]
-        rows = self._timed("the collectives' times", collectives.timed, fitted)
+        lines = [line for line, curve in collectives.LINES.items() if curve or line[1] in collectives.BY_PROTOCOL]
+        wanted = [case for case in cases if (case["op"], case["implementation"]) in lines]
+        rows = self._timed("the collectives' times", collectives.timed, wanted)
+        if limits := collectives.protocol_limits(rows):
+            flags = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in limits.items())
+            self.findings.append(noted("protocol limits", f"{flags}, on {self._timed_size} ranks ({rows[0]['kind']})"))
         self.tables |= {"collectives": rows, LINK_RECORD: collectives.link_fit(rows)}
         for name in (collectives.OURS, collectives.NCCL):
             if line := [row for row in rows if (row["op"], row["implementation"]) == ("all_reduce", name)]:
@@ -125,7 +129,8 @@ class Doctor:
         cases = thresholds.cases(self._context)
         sites = [case for case in cases if case["part"] == thresholds.SITE and case["tokens"] >= self._timed_size]
         rows = self._timed("thresholds", thresholds.timed, sites)
-        self.tables |= {"thresholds": rows, RECORD: (tuned := thresholds.tuned(rows))}
+        limits = collectives.protocol_limits(self.tables["collectives"])
+        self.tables |= {"thresholds": rows, RECORD: (tuned := [{**row, **limits} for row in thresholds.tuned(rows)])}
         if tuned:
             widths = " and ".join(str(row["width"]) for row in tuned)
             self.findings.append(noted("thresholds", f"TP {self._timed_size}, width {widths} ({tuned[0]['kind']})"))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from samesum.core.records import read_table
+from samesum.core.serving.protocols import push_rounds
 from samesum.doctor import machine, probes, run
 from samesum.doctor.machine import Node, node_findings
 from samesum.torch_backend import Ranks
@@ -37,6 +38,8 @@ def test_it_runs_what_it_can_and_its_record_tunes_a_plan(samesum, device, borrow
     for kind, expected in (("shared", "has no measured timing"), ("measured", "links of 2 ranks: doctor.json")):
         Path("doctor.json").write_text(json.dumps(record | {"rows": [row | {"kind": kind} for row in record["rows"]]}))
         assert expected in "".join(samesum("plan", "--model", "llama-3.1-8b", "--tp", 2, "--fit", "doctor.json")[1:])
+    assert "no links for 4 ranks" in samesum("plan", "--model", "llama-3.1-8b", "--tp", 4, "--fit", "doctor.json").err
+    assert ("protocol limits" in found) == (device == "cuda")
     model = "tiny" if device == "cpu" else "llama-3.1-8b"
     assert samesum("plan", "--model", model, "--tp", 2, "--thresholds", "doctor.json").status == 0
 
@@ -75,10 +78,10 @@ def test_the_matmuls_are_large_enough_for_hoppers_kernel():
     assert all(specialised_tile(n * probes.OWN_ROWS, probes.COLUMNS, 1, size) for n in range(2, 9) for size in (1, 2))
 
 
-def test_each_protocol_gets_a_message_of_its_size():
-    for ranks in range(2, 9):
-        names = {probe.what for probe in probes.probes(ranks) if probe.transport == "symmetric"}
-        assert len(names) == (4 if ranks == 2 else 6)
+def test_each_protocol_is_probed_alone_and_in_the_fused_norm():
+    own = [probe for probe in probes.probes(2) if probe.transport == "symmetric"]
+    taken = [(probe.op, push_rounds(1000, probe.tuning)) for probe in own]
+    assert sorted(taken) == [(op, rounds) for op in ("all_reduce", "all_reduce_norm") for rounds in range(3)]
 
 
 def test_described_nodes():
