@@ -47,7 +47,7 @@ GPU_PARTS = {
     ),
     "models": ("model", "fp8_model", "nn", "passes", "steps", "diff"),
     "engine": ("engine", "handover", "rollouts", "interop"),
-    "doctor": ("doctor",),
+    "node": ("doctor", "multi_gpu"),
     "commands": (),
 }
 
@@ -129,7 +129,7 @@ def pytest_sessionfinish(session):
 
 
 def pytest_runtest_setup(item):
-    needed = 4 if item.get_closest_marker("multi_gpu") else 1 if item.get_closest_marker("gpu") else 0
+    needed = 8 if item.get_closest_marker("multi_gpu") else 1 if item.get_closest_marker("gpu") else 0
     if needed:
         import torch
 
