@@ -43,7 +43,7 @@ def _collectives() -> Iterator[tuple[str, str, Subject]]:
         rounds = {PROTOCOLS[n]: {"comm.symmetric.push_rounds": lambda *_, n=n: n} for n in counts}
         candidates = _with_calls(20, collectives.all_reduce_norm_candidates, tokens, LARGE.width)
         yield "all-reduce-norm", f"{tokens} tokens", Subject(RANKS, candidates, rounds)
-    senders = {"every block sends": {"kernels.collectives.workspace.BLOCKS_PER_SENDER": 1}}
+    senders = {"every block sends": {"kernels.collectives.workspace.Workspace.senders": 1 << 10}}
     for name in ("qkv", "gate-up"):
         candidates = _with_calls(4, matmuls.fused_candidates, 4096, *matmuls_of(LARGE)[name])
         yield "async-tp-4096", f"all-gather + {name}", Subject(RANKS, candidates, TRITON_MATMUL | senders)

@@ -72,7 +72,7 @@ def test_under_torchrun(visible, tmp_path):
     on_ranks, predicted = (
         subprocess.run(command, env=environment, check=True, capture_output=True, timeout=240).stdout
         for command in (
-            [*TORCHRUN, "--nproc-per-node=4", *score, "--tp", "4"],
+            [*TORCHRUN, "--nproc-per-node=2", *score, "--tp", "2"],
             [sys.executable, *score, "--backend", "jax"],
         )
     )

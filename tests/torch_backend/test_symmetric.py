@@ -52,7 +52,7 @@ def test_a_graph_replays_all_collectives_on_new_data(gpu_ranks):
 @pytest.mark.parametrize("replayed", [False, True])
 def test_the_epochs_may_wrap(gpu_ranks, start, replayed):
     def job(group):
-        group, inputs = group.fork(), [torch.zeros(size, device=group.device) for size in SIZES]
+        group, inputs = group.fork(), [torch.zeros(size, device=group.device) for size in (4096, 1 << 15, 1 << 18)]
         graph, outputs = captured(lambda: [group.all_reduce(x) for x in inputs])
         group.synchronize()
         space = group.channel.transport.workspace
@@ -112,6 +112,11 @@ def exact_checks(group):
         rows, arrived = ops.dispatch(x, routes, len(x), *owners)
         return ops.combine(rows, arrived, routes, *owners)
 
+    def met(product):
+        """An early rank's waiting blocks would leave no whole SM for a late rank's matmul."""
+        group.channel.call("a barrier", group.channel.symmetric.meet)
+        return product
+
     def with_rounds(rounds, op, *arguments):
         with group.channel.tuned(Tuning.only(rounds)):
             return op(*arguments)
@@ -120,8 +125,8 @@ def exact_checks(group):
         (lambda: group.reduce_scatter(x), own),
         (lambda: group.all_gather(own), total),
         (lambda: group.reduce_scatter_norm(x, own, total[0], gather=True)[0], normed),
-        (lambda: group.all_gather_matmul(own, weight.T), linear(total, weight)),
-        (lambda: group.matmul_reduce_scatter(x, weight.T), group.reduce_scatter(linear(x, weight))),
+        (lambda: met(group.all_gather_matmul(own, weight.T)), linear(total, weight)),
+        (lambda: group.matmul_reduce_scatter(x, weight.T), group.reduce_scatter(met(linear(x, weight)))),
         (there_and_back, x),
     ]
     for n in range(3):

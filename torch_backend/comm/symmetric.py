@@ -107,7 +107,7 @@ class Symmetric(Transport):
     @contextmanager
     def tuned(self, tuning: Tuning, *, overlaps: bool) -> Iterator[None]:
         space, before = self.workspace, (self._tuning, self.workspace.overlaps)
-        self._tuning = tuning.over(self._tuning)
+        self._tuning, overlaps = tuning.over(self._tuning), overlaps or space.overlaps
         space.comm_sms, space.overlaps = self._tuning.comm_sms, overlaps
         try:
             with leaving_sms(self._sharing * space.senders if overlaps and space.comm_sms else 0):

@@ -4,7 +4,8 @@
 A group's state words stand for them when they are unsigned. Otherwise all of this compiles to nothing.
 
 The link is a queue in front of each rank. A sender books its bytes, which moves the time at which the link is free, and
-a signal waits for that time, as a release waits for earlier stores. The data itself moves at the speed of memory.
+the signal that ends a transfer waits for that time, as a release waits for earlier stores.
+The data itself moves at the speed of memory.
 """
 
 import triton

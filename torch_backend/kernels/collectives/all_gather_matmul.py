@@ -72,6 +72,7 @@ def _send_rows(
                 start, stop = piece * _PIECE * width, tl.minimum((piece + 1) * _PIECE, own) * width
                 imitation.book(state, (stop - start) // senders * shard.dtype.element_ty.itemsize, THREADS)
                 _copy_share(shard, pick(stages, peer) + rank * own * width, start, stop, senders, TILE)
+                imitation.await_link(state, 0)
                 announce(state, rank, piece + 1, peer)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, imitation, launcher
 from samesum.torch_backend.kernels.collectives import push, staged, waits
 from samesum.torch_backend.kernels.collectives.progress import grid_barrier, grid_epoch
 from samesum.torch_backend.kernels.collectives.push import Link
@@ -130,6 +130,7 @@ def _staged_all_reduce_norm(
     waits.barrier(state, flags, rank, twin_epoch + 1, call, RANKS)  # every rank's terms are in place
     chaining.lead()
     staged.sum_own_slice(sources, targets, length, rows * width, rank, PLAN, RANKS, TILE)
+    imitation.await_link(state, 0)
     grid_barrier(arrived, flags, state, rank, epoch + 1, call, RANKS)  # a row's sums come from any block of any rank
 
     upcoming = _load_terms(stage, residual, tl.program_id(0), rows, width, PADDED)

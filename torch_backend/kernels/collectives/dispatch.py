@@ -15,7 +15,7 @@ import triton.language as tl
 from samesum.core.numerics import trees
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels import imitation, launcher
 from samesum.torch_backend.kernels.collectives.progress import grid_barrier, grid_epoch
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
 from samesum.torch_backend.kernels.collectives.workspace import Workspace
@@ -69,6 +69,7 @@ def _dispatch(
             _store_route(route_stages[peer], there, tl.where(wanted, route, -1), CHOSEN)
             if wanted:
                 _copy_row(x + row * width, stages[peer] + there * width, width, TILE)
+    imitation.await_link(state, 0)
     grid_barrier(counter, flags, state, rank, epoch, call, RANKS)  # every row has arrived
 
     for row in range(tl.program_id(0), capacity, tl.num_programs(0)):
@@ -92,6 +93,7 @@ def _combine(
             here = (source * stride + row).to(tl.int64)
             if tl.load(arrived + here * 2 * CHOSEN) >= 0:
                 _copy_row(partial + here * width, stages[source] + (rank * capacity + row) * width, width, TILE)
+    imitation.await_link(state, 0)
     grid_barrier(counter, flags, state, rank, epoch, call, RANKS)  # every partial has arrived
 
     for row in range(tl.program_id(0), own, tl.num_programs(0)):

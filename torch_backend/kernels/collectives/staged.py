@@ -12,7 +12,7 @@ import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, imitation, launcher
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
 from samesum.torch_backend.kernels.collectives.waits import barrier
 from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspace
@@ -63,6 +63,7 @@ def _reduce(
     barrier(state, flags, rank, epoch + 1, call, RANKS)  # every rank's terms are in place
     chaining.lead()
     sum_own_slice(sources, targets, length, n, rank, PLAN, RANKS, TILE)
+    imitation.await_link(state, 0)
     barrier(state, flags, rank, epoch + 2, call, RANKS)  # every sum has arrived, and nobody reads our terms any more
 
     if out is not None:
@@ -85,6 +86,7 @@ def _scatter(
             tiles = tiles + (tl.load(x + tl.cast(stride, tl.int64) * peer + index, (index < length) & (rank != peer)),)
         for peer in tl.static_range(RANKS):
             tl.store(targets[peer] + index, tiles[peer], (index < length) & (rank != peer))
+    imitation.await_link(state, 0)
     barrier(state, flags, rank, epoch + 2, call, RANKS)  # every term has arrived
     sum_own_slice(sources, (out,), length, RANKS * length, rank, PLAN, RANKS, TILE)
     tl.store(epochs + tl.program_id(0), epoch + 2)
@@ -109,6 +111,7 @@ def _gather(
             tiles = tiles + (tl.load(stages[peer] + index, index < length),)
         for peer in tl.static_range(RANKS):
             tl.store(out + tl.cast(stride, tl.int64) * peer + index, tiles[peer], index < length)
+    imitation.await_link(state, 0)
     barrier(state, flags, rank, epoch + 2, call, RANKS)  # a slower peer may still be reading what we overwrite next
     tl.store(epochs + tl.program_id(0), epoch + 2)
 
@@ -116,6 +119,7 @@ def _gather(
 @triton.jit(do_not_specialize=["rank", "call"])
 def _meet(epochs, flags, state, rank, call, RANKS: tl.constexpr):
     epoch = tl.load(epochs) + 1
+    imitation.await_link(state, 0)
     barrier(state, flags, rank, epoch, call, RANKS)
     tl.store(epochs, epoch)
 

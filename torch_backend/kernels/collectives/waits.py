@@ -73,7 +73,6 @@ def signal(state, index, value, first_peer, peers):
     """Sets word `index` of these ranks' flags, one thread a rank, after all that the block has written."""
     operands = [(state + first_peer).to(tl.int64), index, value, peers]
     imitation.dawdle(state)
-    imitation.await_link(state, 0)
     tl.debug_barrier()
     tl.inline_asm_elementwise(_SIGNAL, "=r,l,r,r,r", operands, tl.int32, is_pure=False, pack=1)
 

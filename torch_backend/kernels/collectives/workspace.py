@@ -44,6 +44,7 @@ class Workspace:
         self.rank, self.ranks, self._sms = rank, ranks, min(sms, MAX_BLOCKS)
         self.call = 0  # the number that a kernel reports if it gives up
         self.comm_sms: int | None = None
+        self._imitated: tuple[float | None, float] = None, 0
         self.overlaps = self.is_forked = False
         self.flags = allocate((GRID_FLAGS + MAX_SYMMETRIC_RANKS) * 4)
         self.inboxes = allocate(self._sms * PUSH_THREADS * 2 * ranks * 16)
@@ -82,8 +83,10 @@ class Workspace:
     @contextmanager
     def imitating(self, gb_per_s: float | None, delay_us: float) -> Iterator[None]:
         """The two figures stay on the device afterwards, for the graphs that were captured meanwhile."""
-        self._words[PACE].fill_(round(2**20 / gb_per_s) if gb_per_s else 0)
-        self._words[DELAY].fill_(round(1000 * delay_us) | 7919 * self.rank << 32)
+        if (gb_per_s, delay_us) != self._imitated:
+            self._imitated = gb_per_s, delay_us
+            self._words[PACE].fill_(round(2**20 / gb_per_s) if gb_per_s else 0)
+            self._words[DELAY].fill_(round(1000 * delay_us) | 7919 * self.rank << 32)
         before, self.state = self.state, self._words.view(torch.uint64)
         try:
             yield
