@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from samesum.core.errors import InputError, require_choice
 from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.constants import LEAVES, MAX_VOCABULARY, VOCABULARY_UNIT, score_scale
-from samesum.core.numerics.rope import MAX_POSITION, Llama3Scaling, Rope, rope_at
+from samesum.core.numerics.rope import MAX_POSITION, Rope, Scaling, rope_at
 from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.calls import checked_attention, require_heads
 from samesum.core.serving.sampling import logit_scales
@@ -71,7 +71,7 @@ def _rope_backward(grad: Array, positions: Any, *, theta: float, scaling: Any, *
 
 @traceable(_rope_backward)
 def rope(
-    x: ArrayLike, positions: ArrayLike | Sequence[int], *, theta: float = 10000.0, scaling: Llama3Scaling | None = None
+    x: ArrayLike, positions: ArrayLike | Sequence[int], *, theta: float = 10000.0, scaling: Scaling | None = None
 ) -> Array:
     """[T H d] and [T] -> [T H d]. It turns the pairs (i, i + d/2), as transformers does."""
     return _turned(x, positions, Rope(theta, scaling), 1)
@@ -90,13 +90,14 @@ def _attention_backward(
     *,
     lengths: Any,
     scale: float | None,
+    window: int | None,
     arithmetic: str,
     bits_version: int | None,
     **_: Any,
 ) -> Gradients:
     if not (lengths := checked_attention(q.shape, k.shape, lengths, scale, None)):
         return {"q": q, "k": k, "v": v}
-    rules = Rules.of(q.dtype.name, arithmetic, chosen_version(bits_version))
+    rules = Rules.of(q.dtype.name, arithmetic, chosen_version(bits_version), window)
     compute = partial(attention_backward, scale=score_scale(q.shape[2], scale), rules=rules)
     return dict(zip("qkv", _by_sequence(compute, lengths, grad, q, k, v), strict=True))
 
@@ -115,13 +116,13 @@ def attention(
 ) -> Array:
     """[T H d], [T Hkv d] twice -> [T H d]. Causal within each of the sequences that `lengths` cuts the rows into.
 
-    `scale` defaults to 1 / sqrt(d). A `window` must span every sequence.
+    `scale` defaults to 1 / sqrt(d). With a `window`, a query sees only so many keys, its own among them.
     """
     require_choice("arithmetic", arithmetic, ARITHMETICS)
     q, k = on_cpu(q), on_cpu(k)
     lengths, factor = checked_attention(q.shape, k.shape, lengths, scale, window), score_scale(q.shape[2], scale)
     arrays = (q, checked_like("k", k, k.shape, q.dtype), checked_like("v", v, k.shape, q.dtype))
-    rules = Rules.of(q.dtype.name, arithmetic, chosen_version(bits_version))
+    rules = Rules.of(q.dtype.name, arithmetic, chosen_version(bits_version), window)
     if is_staging() and lengths:
         compute = partial(whole_attention, scale=factor, rules=rules)
         return _by_sequence(compute, lengths, *arrays)

@@ -2,19 +2,30 @@
 
 from samesum.core.model.config import Config
 from samesum.core.model.family import Family, register
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, LatentSpec, MlpSpec, ModelSpec
-from samesum.core.numerics.rope import Llama3Scaling, Rope
+from samesum.core.model.spec import (
+    ActivationSpec,
+    AttentionSpec,
+    BlockSpec,
+    ExpertsSpec,
+    LatentSpec,
+    MlpSpec,
+    ModelSpec,
+)
+from samesum.core.numerics.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 __all__ = [
+    "ActivationSpec",
     "AttentionSpec",
     "BlockSpec",
     "Config",
     "ExpertsSpec",
     "Family",
     "LatentSpec",
+    "LinearScaling",
     "Llama3Scaling",
     "MlpSpec",
     "ModelSpec",
     "Rope",
+    "YarnScaling",
     "register",
 ]

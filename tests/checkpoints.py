@@ -24,6 +24,17 @@ FIELDS = {
 }
 # 11 experts, so the leaves hold one or two.
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 20,
+    "final_logit_softcapping": 3.0,
+    "attention_bias": True,
+    "rope_theta": 500.0,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
 TEXT = (
     "the cat sat on the mat, and then the end of the day came quickly.\nbefore dawn the boats arrive, and by six "
     "the market is loud with gulls and prices: nobody there agrees how to add up a long bill, just the total."

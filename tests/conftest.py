@@ -45,7 +45,7 @@ GPU_PARTS = {
         "gradients",
         "checks",
     ),
-    "models": ("model", "fp8_model", "nn", "passes", "steps", "diff"),
+    "models": ("model", "model_parts", "fp8_model", "nn", "passes", "steps", "diff"),
     "engine": ("engine", "handover", "rollouts", "interop"),
     "node": ("doctor", "multi_gpu"),
     "commands": (),

@@ -65,11 +65,13 @@ def matmul(rows: float, shape: Projection, *, fp8: bool, weights: float = 1) -> 
 
 
 def _attention(spec: AttentionSpec, shard: Shard, step: Step, itemsize: int) -> Kernel:
+    keys = min(step.context, spec.window or step.context)
     if step.tokens == 1:
-        cached = 2 * step.sequences * step.context * len(shard.kv_heads(spec)) * spec.head_size
+        cached = 2 * step.sequences * keys * len(shard.kv_heads(spec)) * spec.head_size
         return Kernel("decode-attention", {"bytes": cached * itemsize})
-    pairs = step.rows * (step.context - (step.tokens - 1) / 2)
-    return Kernel("prefill-attention", {"flops": 4 * pairs * len(shard.head_cuts(spec).columns), "depth": step.context})
+    short = max(keys - (step.context - step.tokens), 1)  # the queries up to the first that sees so many keys
+    pairs = step.sequences * (step.tokens * keys - short * (short - 1) / 2)
+    return Kernel("prefill-attention", {"flops": 4 * pairs * len(shard.head_cuts(spec).columns), "depth": keys})
 
 
 def kernels_of(spec: ModelSpec, block: BlockSpec, settings: Settings, step: Step) -> dict[str, Kernel]:

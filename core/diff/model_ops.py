@@ -11,7 +11,8 @@ def _quantized(name: str) -> tuple[str, str]:
 
 
 def _stage(name: str, *inside: str) -> tuple[str, ...]:
-    return f"{name}_residual", f"{name}_norm", *_quantized(name), *inside, f"{name}_partial", f"{name}_sum"
+    ends = (f"{name}_{op}" for op in ("partial", "sum", "output_norm"))
+    return f"{name}_residual", f"{name}_norm", *_quantized(name), *inside, *ends
 
 
 _EXPERT_OPS = ("experts_gate_up", "experts_swiglu", *_quantized("experts"), "experts_down")

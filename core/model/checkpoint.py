@@ -237,7 +237,7 @@ def open_checkpoint(
     if not (dummy and (source.folder / file).exists()):
         _refuse_adapter(name, source)
     fields, stored = _read_config(source, file)
-    spec = read_spec(fields | {"num_hidden_layers": layers}) if layers else stored
+    spec = read_spec(fields, layers) if layers else stored
     spec = _with_context(replace(spec, quantization=_scheme(quantization, stored.quantization)), max_model_len)
     with placed(f"the config in {source.folder}"):
         require_built(spec)

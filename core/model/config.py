@@ -1,6 +1,6 @@
 """A Hugging Face config.json as a family reads it: checked fields, and the parts that most families spell alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from samesum.core.errors import InputError, require_choice, require_positive, require_positive_number
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec, require_layer_count
 from samesum.core.numerics.formats import DTYPES
-from samesum.core.numerics.rope import Llama3Scaling, Rope
+from samesum.core.numerics.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling, yarn_magnitude
 
 # Fields that change the result, with the values that leave it as we compute it.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -31,10 +31,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 class Config:
     """`fields` has the file's contents, over the family's defaults. Keywords replace what a method would read."""
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    def __init__(self, fields: Mapping[str, Any], *, handled: Container[str] = ()) -> None:
         self.fields = dict(fields)
         for name, neutral in _NEUTRAL.items():
-            if fields.get(name) not in (None, *neutral):
+            if name not in handled and fields.get(name) not in (None, *neutral):
                 raise InputError(f"{name} = {fields[name]!r:.80} is not supported")
 
     def count(self, name: str, default: int | None = None) -> int:
@@ -63,10 +63,14 @@ class Config:
     def window(self) -> int | None:
         return self.count("sliding_window") if self.flag("sliding_window") else None
 
-    def windows(self, size: int | None, *, first: int = 0) -> list[int | None]:
-        """By layer: `size` where `layer_types` says so, or without that field, from layer `first` on."""
+    def windows(self, size: int | None, *, first: int = 0, full_each: int | None = None) -> list[int | None]:
+        """By layer: `size` where `layer_types` says so.
+
+        Without that field it is from layer `first` on, but for the last of each `full_each` layers.
+        """
         if not (kinds := self.fields.get("layer_types")):
-            return [size if layer >= first else None for layer in range(self.layers)]
+            period = full_each or self.layers + 1
+            return [size if layer >= first and (layer + 1) % period else None for layer in range(self.layers)]
         if not isinstance(kinds, list):
             raise InputError(f"layer_types is {kinds!r:.80}; use a list")
         for kind in kinds:
@@ -75,19 +79,38 @@ class Config:
             raise InputError("layer_types has 'sliding_attention', but no sliding_window is in use")
         return [None if kind == "full_attention" else size for kind in islice(cycle(kinds), self.layers)]
 
-    def rope(self) -> Rope:
-        given = self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}
+    def require_no_window(self) -> None:
+        """For a family whose attention in transformers ignores one, while its cache does not."""
+        if any(size and size < self.count("max_position_embeddings") for size in self.windows(self.window)):
+            raise InputError(f"a sliding_window of {self.window} is not supported in {self.fields['model_type']}")
+
+    def rope(self, given: Any = None) -> Rope:
+        """`given` stands in place of the config's RoPE parameters."""
+        given = (
+            (self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}) if given is None else given
+        )
         if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
             raise InputError(f"the RoPE parameters {given!r} are not supported")
         kind = given.get("rope_type", given.get("type", "default"))
-        require_choice("rope_type", kind, ("default", "llama3"))
+        require_choice("rope_type", kind, ("default", "linear", "llama3", "yarn"))
         rope = Config({"rope_theta": self.fields.get("rope_theta", 10000.0)} | given)
-        if kind == "default":
-            return Rope(rope.number("rope_theta"))
-        original = "original_max_position_embeddings"
-        context = (self if self.flag(original) else rope).number(original, self.count("max_position_embeddings"))
-        factors = map(rope.number, ("factor", "low_freq_factor", "high_freq_factor"))
-        return Rope(rope.number("rope_theta"), Llama3Scaling(*(*factors, context)))
+        return Rope(rope.number("rope_theta"), None if kind == "default" else self._scaling(str(kind), rope))
+
+    def _scaling(self, kind: str, rope: "Config") -> Scaling:
+        if kind == "linear":
+            return LinearScaling(rope.number("factor"))
+        original, longest = "original_max_position_embeddings", self.count("max_position_embeddings")
+        context = (self if self.flag(original) else rope).number(original, longest)
+        if kind == "llama3":
+            return Llama3Scaling(*(*map(rope.number, ("factor", "low_freq_factor", "high_freq_factor")), context))
+        given = Config({name: value for name, value in rope.fields.items() if value})
+        magnitude = yarn_magnitude(factor := given.number("factor", longest / context))
+        if given.flag("mscale") and given.flag("mscale_all_dim"):
+            above, below = (yarn_magnitude(factor, given.number(name)) for name in ("mscale", "mscale_all_dim"))
+            magnitude = above / below
+        betas = given.number("beta_fast", 32), given.number("beta_slow", 1)
+        truncate = bool(rope.fields.get("truncate", True))
+        return YarnScaling(factor, context, given.number("attention_factor", magnitude), *betas, truncate)
 
     def attention(self, **changes: Any) -> AttentionSpec:
         width, heads = self.count("hidden_size"), self.count("num_attention_heads")
@@ -95,24 +118,27 @@ class Config:
             "heads": heads,
             "kv_heads": self.count("num_key_value_heads", heads),
             "head_size": self.count("head_dim", width // heads),
-            "rope": self.rope(),
+            "rope": changes.get("rope") or self.rope(),
         }
         return AttentionSpec(**read | changes)
 
-    def mlp(self, *, bias: bool = False) -> MlpSpec:
-        return MlpSpec(width=self.count("intermediate_size"), bias=bias)
+    def mlp(self, **changes: Any) -> MlpSpec:
+        return replace(MlpSpec(width=self.count("intermediate_size")), **changes)
 
     def block(self, attention: AttentionSpec, mixer: MlpSpec | ExpertsSpec, **changes: Any) -> BlockSpec:
         return replace(BlockSpec(attention=attention, mixer=mixer, norm_eps=self.norm_eps), **changes)
 
     def model(self, blocks: Iterable[BlockSpec], **changes: Any) -> ModelSpec:
-        dtype = str(self.fields.get("dtype") or self.fields.get("torch_dtype"))
+        """As in vLLM, YaRN lengthens the context."""
+        blocks, dtype = tuple(blocks), str(self.fields.get("dtype") or self.fields.get("torch_dtype"))
+        scalings = {getattr(getattr(block, "attention", None), "rope", Rope()).scaling for block in blocks}
+        scaled = [int(x.factor * x.original_context) for x in scalings if isinstance(x, YarnScaling)]
         read: dict[str, Any] = {
             "width": self.count("hidden_size"),
             "vocabulary": self.count("vocab_size"),
-            "context": self.count("max_position_embeddings"),
+            "context": max([self.count("max_position_embeddings"), *scaled]),
             "norm_eps": self.norm_eps,
             "tied_head": self.flag("tie_word_embeddings"),
             "dtype": dtype if dtype in DTYPES else "bfloat16",
         }
-        return ModelSpec(blocks=tuple(blocks), **read | changes)
+        return ModelSpec(blocks=blocks, **read | changes)

@@ -22,6 +22,8 @@ class Family:
     architecture: str  # its class in transformers, with or without "ForCausalLM"
     read: Callable[[Config], ModelSpec]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for a field that is left out
+    handles: tuple[str, ...] = ()  # fields that `read` takes care of, and `Config` would otherwise refuse
+    text_part_of: str | None = None  # the `model_type` whose `text_config` is of this family
 
 
 _registered: dict[str, Family] = {}
@@ -43,6 +45,7 @@ def register(family: Family) -> Family:
 
 def _find(model_type: Any) -> Family:
     known = _built_in() | _registered
+    known = {family.text_part_of: family for family in known.values() if family.text_part_of} | known
     if isinstance(model_type, str) and model_type in known:
         return known[model_type]
     installed = entry_points(group=ENTRY_POINTS)
@@ -53,11 +56,21 @@ def _find(model_type: Any) -> Family:
     raise InputError(f"model_type {model_type!r} is not supported; use one of {names}, or register a family")
 
 
-def read_spec(fields: Mapping[str, Any]) -> ModelSpec:
-    """From the contents of a config.json."""
+def _text_part(fields: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := fields.get("text_config") or {}, dict):
+        raise InputError(f"text_config is {text!r:.80}; use an object")
+    outer = {name: fields[name] for name in ("dtype", "torch_dtype", "tie_word_embeddings") if name in fields}
+    return text | {name: value for name, value in outer.items() if value is not None}
+
+
+def read_spec(fields: Mapping[str, Any], layers: int | None = None) -> ModelSpec:
+    """From the contents of a config.json, with another count of `layers` if one is given."""
     family = _find(fields.get("model_type"))
-    config = Config({**family.defaults, **fields})
-    classes = [family.architecture.removesuffix("ForCausalLM") + end for end in ("ForCausalLM", "Model")]
+    is_part = fields["model_type"] != family.model_type
+    own = {**family.defaults, **(_text_part(fields) if is_part else fields)}
+    config = Config(own | ({"num_hidden_layers": layers} if layers else {}), handled=family.handles)
+    ends = ("ForConditionalGeneration", "Model") if is_part else ("ForCausalLM", "Model", "TextModel")
+    classes = [family.architecture.removesuffix("ForCausalLM") + end for end in ends]
     for architecture in fields.get("architectures") or ():
         if str(architecture).lower() not in map(str.lower, classes):
             raise InputError(f"architecture {architecture!r} is not supported; use {classes[0]}")

@@ -98,7 +98,8 @@ def _take_joined(found: dict[str, Stored], layer: int, spec: ModelSpec) -> Itera
 
 
 def under_our_names(found: dict[str, Stored], spec: ModelSpec) -> dict[str, Stored]:
-    found = _renamed(found, spec.renamings)
+    kept = {name: x for name, x in found.items() if not (spec.ignored and re.match(spec.ignored, our_name(name, ())))}
+    found = _renamed(kept, spec.renamings)
     for layer in range(spec.layers):
         for views in _take_joined(found, layer, spec):
             if twice := min(views.keys() & found.keys(), default=None):

@@ -19,12 +19,19 @@ def _tiny(mixer: MlpSpec | ExpertsSpec) -> ModelSpec:
     return ModelSpec(blocks=(block,) * 2, width=160, vocabulary=1003, context=4096)
 
 
+def _qwen3_30b() -> ModelSpec:
+    attention = AttentionSpec(heads=32, kv_heads=4, head_size=128, rope=Rope(1e6), qk_norm_eps=1e-6)
+    block = BlockSpec(attention=attention, mixer=ExpertsSpec(count=128, chosen=8, width=768), norm_eps=1e-6)
+    return ModelSpec(blocks=(block,) * 48, width=2048, vocabulary=151936, context=40960, norm_eps=1e-6)
+
+
 # All blocks of a preset are alike.
 PRESETS = {
     "tiny": _tiny(MlpSpec(width=1104)),
     "tiny-moe": _tiny(ExpertsSpec(count=19, chosen=5, width=144)),
     "llama-3.1-8b": _llama_3(layers=32, width=4096, heads=32, mlp_width=14336),
     "llama-3.3-70b": _llama_3(layers=80, width=8192, heads=64, mlp_width=28672),
+    "qwen3-30b-a3b": _qwen3_30b(),
 }
 
 

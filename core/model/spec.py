@@ -1,20 +1,21 @@
 """A model as data: what each layer computes, with its sizes. Everything else reads this, and names no family."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import TypeVar
 
-from samesum.core.errors import InputError, require_positive, require_positive_number
+from samesum.core.errors import InputError, require_choice, require_positive, require_positive_number
 from samesum.core.numerics.constants import MAX_VOCABULARY, fp32, score_scale
+from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.rope import Rope
 
 MAX_HEAD_SIZE = 256
 MAX_WIDTH = 32768
 MAX_LAYERS = 100_000
 MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 1024, 16
+SILU, GELU_TANH, CLAMPED = "silu", "gelu_tanh", "clamped"
 
 Part = TypeVar("Part")
 Renamings = tuple[tuple[str, str], ...]
@@ -76,6 +77,7 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm_eps: float | None = None  # given: each head's query and key have an RMSNorm before RoPE
+    qk_norm_offset: float = 0.0  # as a block's `norm_offset`
     window: int | None = None  # the keys that a query sees, with its own
     sinks: bool = False  # whether each head's softmax has one more, learned, term
     latent: LatentSpec | None = None
@@ -101,14 +103,32 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ActivationSpec:
+    """A function of the gate, times the up projection.
+
+    `clamped` is min(gate, limit) through x sigmoid(alpha x), times 1 + the up projection within plus and minus `limit`.
+    """
+
+    kind: str = SILU
+    alpha: float = 1.702
+    limit: float = 7.0
+
+    def __post_init__(self) -> None:
+        require_choice("the activation", self.kind, (SILU, GELU_TANH, CLAMPED))
+        _round_scales(self, "alpha", "limit")
+
+
+@dataclass(frozen=True, kw_only=True)
 class MlpSpec:
-    """SwiGLU."""
+    """A gated MLP."""
 
     width: int
     bias: bool = False
+    activation: ActivationSpec = ActivationSpec()
 
     def __post_init__(self) -> None:
         _require_counts(self, "width")
+        require_part("the activation", self.activation, ActivationSpec)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +148,10 @@ class ExpertsSpec:
         if self.chosen > (most := min(self.count, MAX_CHOSEN_EXPERTS)):
             raise InputError(f"num_experts_per_tok is {self.chosen}; it must be at most {most}")
 
+    @property
+    def expert(self) -> MlpSpec:
+        return MlpSpec(width=self.width)
+
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
@@ -138,12 +162,15 @@ class BlockSpec:
     norm_eps: float = 1e-5
     residual_scale: float = 1.0  # multiplies both results
     output_norms: bool = False  # whether each result has an RMSNorm too, before it is added
+    norm_offset: float = 0.0  # is added to its norms' weights, in fp32
 
     def __post_init__(self) -> None:
         require_part("attention", self.attention, AttentionSpec)
         require_part("the mixer", self.mixer, MlpSpec, ExpertsSpec)
         require_positive_number("norm_eps", self.norm_eps)
         _round_scales(self, "residual_scale")
+        if self.output_norms and self.residual_scale != 1:
+            raise InputError("a residual_scale together with output_norms is not supported")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,12 +182,16 @@ class ModelSpec:
     vocabulary: int
     context: int
     norm_eps: float = 1e-5  # of the final norm
+    norm_offset: float = 0.0
     tied_head: bool = False
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the dtype that it runs in
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # given: the logits x become cap tanh(x / cap)
     dtype: str = "bfloat16"
     quantization: str | None = None  # the FP8 scheme of the blocks' projections
     renamings: Renamings = ()  # arguments of `re.sub` that turn a saved tensor's name into the one in `tensors`
+    ignored: str | None = None  # matches the start of saved tensors that are no part of this model
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", tuple(self.blocks))
@@ -168,7 +199,7 @@ class ModelSpec:
             require_part("a block", block, BlockSpec)
         require_layer_count("the layer count", self.layers)
         _require_counts(self, "width", "vocabulary", "context")
-        _round_scales(self, "embedding_scale", "logit_scale")
+        _round_scales(self, "embedding_scale", "logit_scale", "logit_cap")
         if self.width > MAX_WIDTH:
             raise InputError(f"hidden_size is {self.width}; the limit is {MAX_WIDTH}")
         if self.vocabulary > MAX_VOCABULARY:
@@ -177,6 +208,9 @@ class ModelSpec:
     @property
     def layers(self) -> int:
         return len(self.blocks)
+
+    def embedding_scale_in(self, dtype: str) -> float:
+        return float(DTYPES[dtype].type(self.embedding_scale)) if self.rounds_embedding_scale else self.embedding_scale
 
     @cached_property
     def block_counts(self) -> dict[BlockSpec, int]:
@@ -191,19 +225,14 @@ class ModelSpec:
         return any(isinstance(block.mixer, ExpertsSpec) for block in self.block_counts)
 
 
-def require_built(part: ModelSpec | AttentionSpec | MlpSpec | ExpertsSpec, context: float = math.inf) -> None:
-    """Refuses what no backend has a layer for. A window that spans the `context` hides no key."""
+def require_built(part: ModelSpec | AttentionSpec | MlpSpec | ExpertsSpec) -> None:
+    """Refuses what no backend has a layer for."""
     match part:
         case ModelSpec():
             for block in part.block_counts:
-                require_built(block.attention, part.context)
+                require_built(block.attention)
                 require_built(block.mixer)
-                if block.output_norms:
-                    raise InputError("a norm after attention or the MLP is not supported")
-        case AttentionSpec(window=int(window)) if window < context:
-            remedy = f"; use a --max-model-len of at most {window}" if context < math.inf else ""
-            raise InputError(f"sliding_attention with a sliding_window of {window} is not supported{remedy}")
-        case AttentionSpec() if part.sinks or part.latent:
-            raise InputError(f"attention with {'sinks' if part.sinks else 'a latent cache'} is not supported")
+        case AttentionSpec() if part.latent:
+            raise InputError("attention with a latent cache is not supported")
         case ExpertsSpec() if part.shared:
             raise InputError("a shared expert is not supported")

@@ -37,6 +37,8 @@ def _attention(spec: AttentionSpec, width: int) -> dict[str, Shape]:
     shapes |= _linear("self_attn.k_proj", keys, width, spec.qkv_bias)
     shapes |= _linear("self_attn.v_proj", keys, width, spec.qkv_bias)
     shapes |= _linear("self_attn.o_proj", width, queries, spec.out_bias)
+    if spec.sinks:
+        shapes["self_attn.sinks"] = (spec.heads,)
     if spec.qk_norm_eps:
         shapes |= {f"self_attn.{name}_norm.weight": (spec.head_size,) for name in "qk"}
     return shapes
@@ -51,14 +53,26 @@ def _mlp(name: str, spec: MlpSpec, width: int) -> dict[str, Shape]:
 def _experts(spec: ExpertsSpec, width: int) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {ROUTER: (spec.count, width)}
     for expert in range(spec.count):
-        shapes |= _mlp(f"mlp.experts.{expert}", MlpSpec(width=spec.width), width)
+        shapes |= _mlp(f"mlp.experts.{expert}", spec.expert, width)
     return shapes
+
+
+def norm_names(block: BlockSpec) -> dict[str, str]:
+    """By the name of its result in a recording. With four norms, the names are Gemma's."""
+    if not block.output_norms:
+        return {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+    return {
+        "attention_norm": "input_layernorm",
+        "attention_output_norm": "post_attention_layernorm",
+        "mlp_norm": "pre_feedforward_layernorm",
+        "mlp_output_norm": "post_feedforward_layernorm",
+    }
 
 
 @lru_cache(maxsize=16)
 def block_shapes(block: BlockSpec, width: int) -> dict[str, Shape]:
     """Without the layer's prefix."""
-    norms: dict[str, Shape] = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
+    norms: dict[str, Shape] = {f"{name}.weight": (width,) for name in norm_names(block).values()}
     mixer = _mlp("mlp", block.mixer, width) if isinstance(block.mixer, MlpSpec) else _experts(block.mixer, width)
     return norms | _attention(block.attention, width) | mixer
 

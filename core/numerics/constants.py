@@ -8,6 +8,7 @@ LEAVES = 8  # a row-parallel K is cut into this many chains in `full` mode
 MLP_UNIT = 32  # leaves and shards cut the MLP at multiples of this
 KEY_BLOCK = 64  # keys in one step of the online softmax, and in one page of the KV cache
 KEY_SEGMENT = 512  # the online softmax starts afresh at multiples of this position
+LEAST_TOP = -(2.0**127)  # where a window may hide a whole block, the largest score starts here: -inf less -inf is NaN
 VOCABULARY_UNIT = 16  # shards, and the leaves of the head's gradient, cut it at multiples of this
 GRADIENT_COLUMNS = 16  # in the chain of an input's gradient, each projection's part is padded to a multiple of this
 GRADIENT_ROWS = 128  # that are summed pairwise for the gradient of a norm's weight or a bias
@@ -29,6 +30,8 @@ LOG2_E = fp32(1.4426950408889634)
 LN_2 = fp32(0.6931471805599453)
 SQRT_2 = fp32(1.4142135623730951)
 
+GELU = tuple(fp32(-2.302208198144325 * x) for x in (0.044715, 1))  # the tanh form is x / (1 + 2^(x p(x^2)))
+
 # Coefficients, highest power first. The fits of 2^x minimise the relative error on [-1/2, 1/2] with p(0) = 1.
 EXP2_CUBIC = tuple(map(fp32, (0.05500893, 0.24221097, 0.6932829, 1)))  # error 1e-4
 EXP2_SEXTIC = tuple(map(fp32, (0.00015353362, 0.0013398875, 0.009618437, 0.055503324, 0.24022648, 0.6931472, 1)))
@@ -39,3 +42,8 @@ LOG_SERIES = tuple(fp32(2 / n) for n in (9, 7, 5, 3, 1))
 def score_scale(head_size: int, scale: float | None = None) -> float:
     """Turns q.k into the exponent of 2 that softmax needs. `scale` stands in place of 1 / sqrt(head size)."""
     return fp32(LOG2_E / np.sqrt(head_size) if scale is None else LOG2_E * fp32(scale))
+
+
+def to_exponent(factor: float) -> float:
+    """Turns x into the exponent of 2 that stands for e^(-factor x)."""
+    return fp32(-LOG2_E * factor)

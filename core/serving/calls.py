@@ -34,8 +34,8 @@ def checked_attention(
     if (q[0], q[2]) != (k[0], k[2]):
         raise InputError(f"q has shape {list(q)} and k {list(k)}; give the same tokens and head size")
     lengths = checked_lengths(lengths, q[0])
-    if window is not None and require_positive("the window", window) < max(lengths, default=0):
-        raise InputError(f"a sliding window is not supported: {window} is less than a length of {max(lengths)}")
+    if window is not None:
+        require_positive("the window", window)
     require_head_groups(q[1], k[1])
     if scale is not None:
         require_positive_number("the scale", scale)

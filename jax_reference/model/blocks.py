@@ -19,7 +19,7 @@ from jax import Array
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import cut_points, leaf_unit, owned_leaves
-from samesum.core.model.spec import ExpertsSpec, MlpSpec
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.constants import KEY_BLOCK, LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order, all_reduce_spans
@@ -63,9 +63,9 @@ class Pass:
         return [len(chunk.tokens) for chunk in self.chunks]
 
     def add_norm(
-        self, x: Array, residual: Any, weight: nnx.Param, eps: float, layer: int, stage: str
+        self, x: Array, residual: Any, weight: nnx.Param, spec: BlockSpec | ModelSpec, layer: int, stage: str
     ) -> tuple[Array, Array]:
-        x, residual = layers.add_norm(x, residual, weight.get_value(), eps)
+        x, residual = layers.add_norm(x, residual, weight.get_value(), spec.norm_eps, spec.norm_offset)
         self.keep(layer, f"{stage}_residual", residual)
         self.keep(layer, f"{stage}_norm", x)
         return x, residual
@@ -134,6 +134,7 @@ class Attention(nnx.Module):
         self.q_norm, self.k_norm = (
             parameter(checkpoint, f"{prefix}{n}_norm.weight", dtype) if self.spec.qk_norm_eps else None for n in "qk"
         )
+        self.sinks = parameter(checkpoint, f"{prefix}sinks", dtype) if self.spec.sinks else None
 
     def __call__(self, x: Array, run: Pass) -> Array:
         spec, positions = self.spec, pad_rows(run.positions, run.least_rows)
@@ -142,8 +143,8 @@ class Attention(nnx.Module):
         for name, projected in zip("qkv", (q, k, v), strict=True):
             run.keep(self.layer, name, projected)
         if self.q_norm is not None and self.k_norm is not None:
-            q = layers.norm(q, self.q_norm.get_value(), spec.qk_norm_eps)
-            k = layers.norm(k, self.k_norm.get_value(), spec.qk_norm_eps)
+            q = layers.norm(q, self.q_norm.get_value(), spec.qk_norm_eps, spec.qk_norm_offset)
+            k = layers.norm(k, self.k_norm.get_value(), spec.qk_norm_eps, spec.qk_norm_offset)
         cos, sin = rope_at(spec.rope, spec.head_size, positions)
         q, k = (xp.asarray(layers.rope(y, cos, sin, self.dtype)) for y in (q, k))
         heads = self._attend(q, k, v, run)
@@ -155,7 +156,8 @@ class Attention(nnx.Module):
 
     def _attend(self, q: Any, k: Any, v: Any, run: Pass) -> Any:
         """A traced program has whole sequences, and no cache."""
-        options = (self.spec.score_scale, Rules.of(self.dtype, run.settings.arithmetic, run.settings.bits_version))
+        rules = Rules.of(self.dtype, run.settings.arithmetic, run.settings.bits_version, self.spec.window)
+        options = (self.spec.score_scale, rules, None if self.sinks is None else to_float64(self.sinks.get_value()))
         if is_staging():
             return by_sequence(lambda q, k, v: whole_attention(q, k, v, *options), run.lengths, q, k, v)
         heads, row = np.zeros_like(q), 0
@@ -168,9 +170,8 @@ class Attention(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(
-        self, checkpoint: Checkpoint, prefix: str, dtype: str, *, bias: bool = False, scale: float = 1
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, prefix: str, dtype: str, spec: MlpSpec, scale: float = 1) -> None:
+        self.activation, bias = spec.activation, spec.bias
         self.dtype, self.scale, self.unit = dtype, scale, leaf_unit(MLP_UNIT, checkpoint.spec.quantization)
         self.gate, self.up = (Linear(checkpoint, f"{prefix}{name}_proj", dtype, bias=bias) for name in ("gate", "up"))
         self.down = Linear(checkpoint, f"{prefix}down_proj", dtype, bias=bias, bias_scale=scale)
@@ -182,7 +183,7 @@ class Mlp(nnx.Module):
 
     def hidden(self, x: Array | np.ndarray, run: Pass) -> dict[str, Array]:
         gate, up = self.gate(x, run), self.up(x, run)
-        return {"gate": gate, "up": up, "swiglu": layers.swiglu(gate, up, self.dtype)}
+        return {"gate": gate, "up": up, "swiglu": layers.glu(gate, up, self.activation, self.dtype)}
 
 
 class Mixture(nnx.Module):
@@ -191,7 +192,9 @@ class Mixture(nnx.Module):
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, spec: ExpertsSpec) -> None:
         self.dtype, self.spec, self.scale = dtype, spec, checkpoint.spec.blocks[layer].residual_scale
         self.router = parameter(checkpoint, tensors.layer_prefix(layer) + tensors.ROUTER, dtype)
-        self.experts = nnx.List([Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype) for e in range(spec.count)])
+        self.experts = nnx.List(
+            [Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype, spec.expert) for e in range(spec.count)]
+        )
 
     @property
     def leaves(self) -> np.ndarray:
@@ -235,24 +238,24 @@ class Mixture(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
-        self.attention_norm, self.mlp_norm = (
-            parameter(checkpoint, f"{tensors.layer_prefix(layer)}{name}_layernorm.weight", dtype)
-            for name in ("input", "post_attention")
-        )
+        self.spec, prefix = checkpoint.spec.blocks[layer], tensors.layer_prefix(layer)
+        names = tensors.norm_names(self.spec)
+        self.norms = nnx.Dict({op: parameter(checkpoint, f"{prefix}{x}.weight", dtype) for op, x in names.items()})
         self.attention = Attention(checkpoint, layer, dtype)
-        self.spec, prefix = checkpoint.spec.blocks[layer], f"{tensors.layer_prefix(layer)}mlp."
         self.mlp = (
-            Mlp(checkpoint, prefix, dtype, bias=mixer.bias, scale=self.spec.residual_scale)
+            Mlp(checkpoint, f"{prefix}mlp.", dtype, mixer, self.spec.residual_scale)
             if isinstance(mixer := self.spec.mixer, MlpSpec)
             else Mixture(checkpoint, layer, dtype, mixer)
         )
 
     def __call__(self, x: Array, residual: Any, run: Pass) -> tuple[Array, Array]:
-        layer, eps = self.attention.layer, self.spec.norm_eps
-        x, residual = run.add_norm(x, residual, self.attention_norm, eps, layer, "attention")
-        run.keep(layer, "attention_sum", x := self.attention(x, run))
-        x, residual = run.add_norm(x, residual, self.mlp_norm, eps, layer, "mlp")
-        run.keep(layer, "mlp_sum", x := self.mlp(x, layer, run))
+        layer, spec = self.attention.layer, self.spec
+        for stage in ("attention", "mlp"):
+            x, residual = run.add_norm(x, residual, self.norms[f"{stage}_norm"], spec, layer, stage)
+            run.keep(layer, f"{stage}_sum", x := self.mlp(x, layer, run) if stage == "mlp" else self.attention(x, run))
+            if spec.output_norms:
+                weight = self.norms[op := f"{stage}_output_norm"].get_value()
+                run.keep(layer, op, x := layers.norm(x, weight, spec.norm_eps, spec.norm_offset))
         return x, residual
 
 

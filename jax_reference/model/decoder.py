@@ -29,7 +29,8 @@ class Decoder(nnx.Module):
 
 def embedded(model: Decoder, tokens: Any) -> tuple[Array, Any]:
     """[T] -> [T D], and a residual that adds nothing"""
-    x = layers.times(layers.embed(tokens, model.embedding.get_value()), model.spec.embedding_scale, model.dtype)
+    scale = model.spec.embedding_scale_in(model.dtype)
+    x = layers.times(layers.embed(tokens, model.embedding.get_value()), scale, model.dtype)
     return x, xp.full(x.shape, -0.0)
 
 
@@ -41,9 +42,10 @@ def hidden_states(model: Decoder, run: Pass, report: Callable[[str], None] = not
     for layer, block in enumerate(model.blocks):
         report(f"JAX: layer {layer + 1} of {len(model.blocks)}")
         x, residual = block(x, residual, run)
-    x, _ = run.add_norm(x, residual, model.final_norm, model.spec.norm_eps, len(model.blocks), "final")
+    x, _ = run.add_norm(x, residual, model.final_norm, model.spec, len(model.blocks), "final")
     return np.asarray(x)[: len(tokens)]
 
 
 def logits_of(model: Decoder, hidden: Any, arithmetic: str) -> Array:
-    return layers.times(layers.logits(hidden, model.head.get_value(), arithmetic), model.spec.logit_scale, "float32")
+    logits = layers.times(layers.logits(hidden, model.head.get_value(), arithmetic), model.spec.logit_scale, "float32")
+    return layers.soft_cap(logits, model.spec.logit_cap) if model.spec.logit_cap else logits

@@ -4,6 +4,7 @@ NumPy computes it, in a traced program too. JAX follows the same code only to di
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from einops import rearrange
 from flax import nnx
 from jax import Array, lax
 
+from samesum.core.model.spec import CLAMPED, GELU_TANH, ActivationSpec
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 from samesum.core.numerics.rope import frequencies
 from samesum.jax_reference.arrays import xp
@@ -42,38 +44,52 @@ def _linear(x: Any, layer: Linear) -> Any:
     return x @ weight.T + (0 if layer.bias is None else _wide(layer.bias))
 
 
+def _glu(gate: Any, up: Any, spec: ActivationSpec) -> Any:
+    """Written with tanh, a sigmoid cannot overflow."""
+    inner = gate / 2
+    if spec.kind == CLAMPED:
+        gate, up = xp.minimum(gate, spec.limit), xp.clip(up, -spec.limit, spec.limit) + 1
+        inner = spec.alpha * gate / 2
+    elif spec.kind == GELU_TANH:
+        inner = np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)
+    return gate / 2 * (1 + xp.tanh(inner)) * up
+
+
 def _mlp(x: Any, mlp: Mlp | Mixture) -> Any:
     if isinstance(mlp, Mlp):
-        half = _linear(x, mlp.gate) / 2  # this form of SiLU cannot overflow
-        return _linear(half * (1 + xp.tanh(half)) * _linear(x, mlp.up) * mlp.scale, mlp.down)
+        return _linear(_glu(_linear(x, mlp.gate), _linear(x, mlp.up), mlp.activation) * mlp.scale, mlp.down)
     logits = x @ _wide(mlp.router).T
     taken = xp.argsort(xp.argsort(-logits, axis=1, stable=True), axis=1) < mlp.spec.chosen
     weights = mlp.scale * taken * _softmax(logits, taken | (not mlp.spec.normalised))
     return sum(weights[:, index, None] * _mlp(x, expert) for index, expert in enumerate(mlp.experts))
 
 
-def _norm(x: Any, weight: nnx.Param | None, eps: float | None) -> Any:
+def _norm(x: Any, weight: nnx.Param | None, eps: float | None, offset: float) -> Any:
     if weight is None or eps is None:
         return x
-    return x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps) * _wide(weight)
+    return x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps) * (_wide(weight) + offset)
 
 
 def _attention(x: Any, layer: Attention, positions: np.ndarray) -> Any:
     spec, rows = layer.spec, np.arange(len(positions))
-    visible = (rows <= rows[:, None]) & (rows >= (rows - positions)[:, None])
+    earlier = np.minimum(positions, (spec.window or len(rows)) - 1)
+    visible = (rows <= rows[:, None]) & (rows >= (rows - earlier)[:, None])
     angles = np.outer(positions, frequencies(spec.rope, spec.head_size).astype(np.float64))
-    cos, sin = np.cos(angles), np.sin(angles)
+    cos, sin = np.cos(angles) * spec.rope.magnitude, np.sin(angles) * spec.rope.magnitude
 
     def turned(y: Any, norm: nnx.Param | None) -> Any:
-        low, high = xp.split(_norm(y, norm, spec.qk_norm_eps), 2, axis=-1)
+        low, high = xp.split(_norm(y, norm, spec.qk_norm_eps, spec.qk_norm_offset), 2, axis=-1)
         return xp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
     q, k, v = (
         rearrange(_linear(x, y), "t (kv g d) -> kv g t d", kv=spec.kv_heads, d=spec.head_size)
         for y in (layer.q, layer.k, layer.v)
     )
-    scores = turned(q, layer.q_norm) @ turned(k, layer.k_norm).mT
-    heads = _softmax(scores * (spec.scale or spec.head_size**-0.5), visible) @ v
+    scores = turned(q, layer.q_norm) @ turned(k, layer.k_norm).mT * (spec.scale or spec.head_size**-0.5)
+    if layer.sinks is not None:
+        sinks = xp.broadcast_to(_wide(layer.sinks).reshape(spec.kv_heads, -1, 1, 1), (*scores.shape[:3], 1))
+        scores, visible = xp.concatenate([scores, sinks], -1), np.pad(visible, ((0, 0), (0, 1)), constant_values=True)
+    heads = _softmax(scores, visible)[..., : len(rows)] @ v
     return _linear(rearrange(heads, "kv g t d -> t (kv g d)") * layer.scale, layer.out)
 
 
@@ -81,16 +97,19 @@ def _hidden(model: Transformer, sequences: Sequence[Any]) -> Any:
     """[T D] after the final norm, sequence after sequence."""
     tokens = xp.concatenate(sequences).astype(int)
     positions = np.concatenate([np.arange(len(x)) for x in sequences])
-    x = _wide(model.embedding, tokens) * model.spec.embedding_scale
-    for block in model.blocks:
-        x += _attention(_norm(x, block.attention_norm, block.spec.norm_eps), block.attention, positions)
-        x += _mlp(_norm(x, block.mlp_norm, block.spec.norm_eps), block.mlp)
-    return _norm(x, model.final_norm, model.spec.norm_eps)
+    x = _wide(model.embedding, tokens) * model.spec.embedding_scale_in(model.dtype)
+    for block, stage in product(model.blocks, ("attention", "mlp")):
+        how = block.spec.norm_eps, block.spec.norm_offset
+        normed = _norm(x, block.norms[f"{stage}_norm"], *how)
+        result = _mlp(normed, block.mlp) if stage == "mlp" else _attention(normed, block.attention, positions)
+        x += _norm(result, block.norms[f"{stage}_output_norm"], *how) if block.spec.output_norms else result
+    return _norm(x, model.final_norm, model.spec.norm_eps, model.spec.norm_offset)
 
 
 def _logits(model: Transformer, hidden: Any) -> Any:
     parts = (_wide(model.head, slice(first, first + HEAD_ROWS)) for first in range(0, model.spec.vocabulary, HEAD_ROWS))
-    return xp.concatenate([hidden @ part.T for part in parts], axis=1) * model.spec.logit_scale
+    logits = xp.concatenate([hidden @ part.T for part in parts], axis=1) * model.spec.logit_scale
+    return cap * xp.tanh(logits / cap) if (cap := model.spec.logit_cap) else logits
 
 
 def _backward(grad: Array, weights: Mapping[str, Array], tokens: Array, *, skeleton: Skeleton) -> dict[str, Any]:

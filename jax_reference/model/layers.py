@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from samesum.core.numerics.constants import BEST_TOKEN, EXP_SUM_BITS, EXP_SUM_DROPPED_BITS, LOG2_E, fp32
+from samesum.core.model.spec import CLAMPED, SILU, ActivationSpec
+from samesum.core.numerics.constants import (
+    BEST_TOKEN,
+    EXP_SUM_BITS,
+    EXP_SUM_DROPPED_BITS,
+    GELU,
+    LOG2_E,
+    fp32,
+    to_exponent,
+)
 from samesum.jax_reference import ieee
 from samesum.jax_reference.dots import dot_with_weight, with_wide_vectors
 from samesum.jax_reference.ieee import add, div, mul, rounded, sub
@@ -63,17 +72,21 @@ def inverse_rms(x: Array, eps: float) -> Array:
     return div(1.0, ieee.sqrt(add(div(pairwise_sum(mul(x, x)), float(x.shape[-1])), fp32(eps))))
 
 
-@partial(jax.jit, static_argnames="eps")
-def norm(x: Array, weight: Array, eps: float) -> Array:
+def norm_weight(weight: Array, offset: float) -> Array:
+    return add(ieee.widen(weight), offset) if offset else ieee.widen(weight)
+
+
+@partial(jax.jit, static_argnames=("eps", "offset"))
+def norm(x: Array, weight: Array, eps: float, offset: float = 0.0) -> Array:
     """RMSNorm over the last axis."""
-    return rounded(mul(mul(x, inverse_rms(x, eps)), ieee.widen(weight)), weight.dtype.name)
+    return rounded(mul(mul(x, inverse_rms(x, eps)), norm_weight(weight, offset)), weight.dtype.name)
 
 
-@partial(jax.jit, static_argnames="eps")
-def add_norm(x: Array, residual: Array, weight: Array, eps: float) -> tuple[Array, Array]:
+@partial(jax.jit, static_argnames=("eps", "offset"))
+def add_norm(x: Array, residual: Array, weight: Array, eps: float, offset: float = 0.0) -> tuple[Array, Array]:
     """The norm of x + residual, and that sum. The sum is rounded before the norm reads it."""
     residual = rounded(add(x, residual), weight.dtype.name)
-    return norm(residual, weight, eps), residual
+    return norm(residual, weight, eps, offset), residual
 
 
 @partial(jax.jit, static_argnames="dtype")
@@ -88,6 +101,26 @@ def rope(x: Array, cos: Array, sin: Array, dtype: str) -> Array:
 @partial(jax.jit, static_argnames="dtype")
 def swiglu(gate: Array, up: Array, dtype: str) -> Array:
     return rounded(mul(div(gate, add(1.0, exp2(mul(gate, -LOG2_E)))), up), dtype)
+
+
+def gelu_exponent(gate: Array) -> Array:
+    return mul(gate, add(mul(mul(gate, gate), GELU[0]), GELU[1]))
+
+
+@partial(jax.jit, static_argnames=("spec", "dtype"))
+def glu(gate: Array, up: Array, spec: ActivationSpec, dtype: str) -> Array:
+    if spec.kind == SILU:
+        return swiglu(gate, up, dtype)
+    if spec.kind == CLAMPED:
+        gate, up = jnp.minimum(gate, spec.limit), add(jnp.clip(up, -spec.limit, spec.limit), 1.0)
+    exponent = mul(gate, to_exponent(spec.alpha)) if spec.kind == CLAMPED else gelu_exponent(gate)
+    return rounded(mul(div(gate, add(1.0, exp2(exponent))), up), dtype)
+
+
+@partial(jax.jit, static_argnames="cap")
+def soft_cap(logits: Array, cap: float) -> Array:
+    """cap tanh(x / cap) in fp32, with tanh y = 2 / (1 + e^-2y) - 1"""
+    return mul(sub(div(2.0, add(1.0, exp2(mul(logits, to_exponent(2 / cap))))), 1.0), cap)
 
 
 def softmax_weights(logits: Array, scale: Array | float) -> Array:

@@ -37,7 +37,9 @@ def _forward(model: Decoder, tokens: Array, run: Pass) -> Forward:
     for blocks in alike_blocks(model.blocks):
         stream, stacked = scan_modules(step, stream, blocks)
         seen.append(stacked)
-    hidden, residual = layers.add_norm(*stream, model.final_norm.get_value(), model.spec.norm_eps)
+    hidden, residual = layers.add_norm(
+        *stream, model.final_norm.get_value(), model.spec.norm_eps, model.spec.norm_offset
+    )
     return Forward(logits_of(model, hidden, run.settings.arithmetic), hidden, residual, seen)
 
 
@@ -61,16 +63,20 @@ def _backward(
     model: Decoder = skeleton.filled(weights)
     if model.spec.quantization:
         raise NotImplementedError("samesum's Transformer has no backward pass in FP8; use jax.lax.stop_gradient")
+    if any(block.attention.sinks for block in model.spec.block_counts):
+        raise NotImplementedError("samesum's Transformer has no backward pass with sinks; use jax.lax.stop_gradient")
     spec, dtype, run = model.spec, model.dtype, Pass.of_sequences(lengths, settings)
     forward, back = _forward(model, tokens, run), Backward(run, dtype)
 
     grad = nan_if_outside(widen(grad), spec.vocabulary, tokens, targets)
     if targets is not None:
         grad = rows.logprobs(grad, forward.logits, targets, logit_scales(temperature), "float32")
+    if spec.logit_cap:
+        grad = rows.soft_cap(grad, forward.logits, spec.logit_cap)
     grad = rounded(mul(grad, spec.logit_scale), dtype)
     back.found[model.head.tensor] = back.product(grad.T, forward.hidden)
     outputs = Outputs(grad, model.head.get_value(), cut_points(spec.vocabulary, VOCABULARY_UNIT, LEAVES))
-    grad = back.norm(model.final_norm, back.sum_of_leaves(back.by_leaf(outputs)), forward.residual, spec.norm_eps)
+    grad = back.norm(model.final_norm, back.sum_of_leaves(back.by_leaf(outputs)), forward.residual, spec)
 
     def step(grad: Array, block: Block, seen: Seen) -> tuple[Array, Seen]:
         own = back.apart()
@@ -79,7 +85,7 @@ def _backward(
     for blocks, seen in reversed(list(zip(alike_blocks(model.blocks), forward.seen, strict=True))):
         grad, stacked = scan_modules(step, grad, blocks, seen, reverse=True)
         back.found |= unstacked(stacked, blocks)
-    table = rows.embedding(layers.times(grad, spec.embedding_scale, dtype), tokens, spec.vocabulary)
+    table = rows.embedding(layers.times(grad, spec.embedding_scale_in(dtype), dtype), tokens, spec.vocabulary)
     back.found[model.embedding.tensor] = add(back.found[model.head.tensor], table) if spec.tied_head else table
     return {"weights": {name: narrow(rounded(x, dtype), dtype) for name, x in back.found.items()}}
 

@@ -19,7 +19,7 @@ from samesum.torch_backend.arrays import to_torch
 
 
 def preset_config(spec: ModelSpec) -> Any:
-    """A preset computes what Llama does, or with experts, Mixtral."""
+    """A preset computes what Llama does, or with experts, Mixtral, or with a norm of each head too, Qwen3-MoE."""
     attention, mixer = spec.blocks[0].attention, spec.blocks[0].mixer
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": attention.rope.theta}
     if attention.rope.scaling:
@@ -42,6 +42,9 @@ def preset_config(spec: ModelSpec) -> Any:
         config = transformers.LlamaConfig(**fields | {"hidden_size": attention.heads})
         config.hidden_size = spec.width  # it would refuse one that the heads do not divide, though it runs it
         return config
+    if attention.qk_norm_eps:
+        sizes = {"num_experts": mixer.count, "num_experts_per_tok": mixer.chosen, "moe_intermediate_size": mixer.width}
+        return transformers.Qwen3MoeConfig(**fields | sizes, norm_topk_prob=True)
     return transformers.MixtralConfig(**fields, num_local_experts=mixer.count, num_experts_per_tok=mixer.chosen)
 
 
@@ -92,6 +95,8 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
 
 def _with_layers(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
     """For `--layers`."""
+    if text := fields.get("text_config"):
+        return fields | {"text_config": _with_layers(text, spec)}
     cut = fields | {"num_hidden_layers": spec.layers}
     if kinds := fields.get("layer_types"):
         cut["layer_types"] = (kinds * spec.layers)[: spec.layers]

@@ -11,24 +11,27 @@ from torch.overrides import TorchFunctionMode
 
 from samesum.core.diff.recordings import Activation
 from samesum.core.model.names import our_name
-from samesum.core.model.spec import ExpertsSpec, ModelSpec
-from samesum.core.model.tensors import layer_prefix
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.tensors import layer_prefix, norm_names
 from samesum.torch_backend.arrays import to_numpy
 
 # By a block's module: the op that gave its input, and the one that it computes.
 _BLOCK_OPS = {
-    "input_layernorm": ("attention_residual", "attention_norm"),
     "self_attn.q_proj": (None, "q"),
     "self_attn.k_proj": (None, "k"),
     "self_attn.v_proj": (None, "v"),
     "self_attn.o_proj": ("attention", "attention_sum"),
-    "post_attention_layernorm": ("mlp_residual", "mlp_norm"),
     "mlp.gate": (None, "router"),
     "mlp.gate_proj": (None, "gate"),
     "mlp.up_proj": (None, "up"),
     "mlp.down_proj": ("swiglu", None),
     "mlp": (None, "mlp_sum"),
 }
+
+
+def _ops(block: BlockSpec) -> dict[str, tuple[str | None, str | None]]:
+    residuals = {"attention_norm": "attention_residual", "mlp_norm": "mlp_residual"}
+    return {**_BLOCK_OPS, **{name: (residuals.get(op), op) for op, name in norm_names(block).items()}}
 
 
 class _Hooks(TorchFunctionMode):
@@ -77,7 +80,7 @@ def recorded_ops(model: Any, spec: ModelSpec, prompts: Sequence[Sequence[int]]) 
     """Each prompt runs alone. The hooks stay on the model."""
     hooks, first = _Hooks(spec), 0
     modules = {our_name(f"{name}.", spec.renamings): module for name, module in model.named_modules()}
-    wanted = {f"{layer_prefix(n)}{name}.": (n, ops) for n in range(spec.layers) for name, ops in _BLOCK_OPS.items()}
+    wanted = {f"{layer_prefix(n)}{name}.": (n, ops) for n, x in enumerate(spec.blocks) for name, ops in _ops(x).items()}
     for name, place in (wanted | {"model.norm.": (spec.layers, ("final_residual", "final_norm"))}).items():
         if name in modules:
             modules[name].register_forward_hook(partial(hooks.after, *place))

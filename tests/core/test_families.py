@@ -19,7 +19,7 @@ from samesum.testing import assert_same_bits
 from tests.checkpoints import FIELDS, logprobs_in, random_model, save_small
 from tests.serving import on_jax, on_torch
 
-BUILT_IN = ("granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+BUILT_IN = ("gemma3_text", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 TOKENS = tuple(range(5, 60))
 PHI3 = """
 from samesum.families import Family
@@ -100,11 +100,9 @@ SHARED = families.ExpertsSpec(count=4, chosen=2, width=8, shared=families.MlpSpe
 @pytest.mark.parametrize(
     ("attention", "block", "cause"),
     [
-        ({"window": 16}, {}, "sliding_window of 16"),
-        ({"sinks": True}, {}, "sinks"),
         ({"latent": LATENT}, {}, "latent"),
         ({}, {"mixer": SHARED}, "shared expert"),
-        ({}, {"output_norms": True}, "a norm after"),
+        ({}, {"output_norms": True, "residual_scale": 2}, "output_norms"),
     ],
 )
 def test_a_part_that_no_backend_has_is_refused_by_name(tmp_path, attention, block, cause):
@@ -112,15 +110,6 @@ def test_a_part_that_no_backend_has_is_refused_by_name(tmp_path, attention, bloc
     (tmp_path / "config.json").write_text(json.dumps(FIELDS | {"model_type": "mine"}))
     with pytest.raises(InputError, match=f"{cause}.* not supported"):
         open_checkpoint(tmp_path, load_format="dummy")
-
-
-def test_a_window_that_spans_the_context_hides_nothing(tmp_path):
-    model = random_model(model_type="mistral", sliding_window=len(TOKENS))
-    model.save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=f"use a --max-model-len of at most {len(TOKENS)}"):
-        Engine(tmp_path, max_model_len=len(TOKENS) + 1)
-    [score] = Engine(tmp_path, backend="jax", device="cpu", max_model_len=len(TOKENS)).score([TOKENS])
-    np.testing.assert_allclose(score.logprobs, logprobs_in(model, TOKENS), atol=1e-4)
 
 
 def test_blocks_may_differ_in_every_size(cpu_ranks, samesum, tmp_path):

@@ -168,9 +168,6 @@ REFUSED = {
     "has no other.safetensors": edited(transformers_weights="other.safetensors"),
     "configuration_files": edited(configuration_files=["config.5.0.json"]),
     "per_layer_config": edited(per_layer_config={"1": {"intermediate_size": 8}}),
-    "sliding_window of 8": edited(
-        "architectures", **EXPERTS, use_sliding_window=True, sliding_window=8, layer_types=["full_attention"] * 2
-    ),
     "both stand for": lambda s: s.save(s.weights | {UP.removeprefix("model."): s.weights[UP]}),
     "pickled": lambda s: s.only_shards({}, {UP: "pytorch_model.bin"}),
     "has no b.safetensors": lambda s: s.only_shards({"a.safetensors": s.weights}, {UP: "b.safetensors"}),

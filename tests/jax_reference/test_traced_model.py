@@ -12,7 +12,7 @@ from flax import nnx
 
 from samesum import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.families import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.families import ActivationSpec, AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn
@@ -23,6 +23,12 @@ EXACT = {"arithmetic": "exact"}
 ATTENTION = AttentionSpec(heads=9, kv_heads=3, head_size=4, qkv_bias=True, out_bias=True, qk_norm_eps=1e-6)
 DENSE = BlockSpec(attention=ATTENTION, mixer=MlpSpec(width=72, bias=True), residual_scale=0.75)
 SPARSE = replace(DENSE, mixer=ExpertsSpec(count=9, chosen=2, width=8, normalised=True))
+WINDOWED = BlockSpec(
+    attention=replace(ATTENTION, window=3, qk_norm_offset=1),
+    mixer=MlpSpec(width=72, activation=ActivationSpec(kind="gelu_tanh")),
+    output_norms=True,
+    norm_offset=1,
+)
 SPEC = ModelSpec(
     blocks=(DENSE,) * 2, width=16, vocabulary=150, context=64, tied_head=True, embedding_scale=3, logit_scale=0.5
 )
@@ -46,14 +52,19 @@ def test_traced_logits_have_the_eager_bits_with_experts_and_fp8():
         nnx.grad(lambda model: model(TOKENS[0], **EXACT).sum())(model)
 
 
-def test_gradients_against_float64():
-    model, grad = model_of("float32", blocks=(SPARSE,), tied_head=False), gaussian((6, 150), "float32")
+@pytest.mark.parametrize(
+    "changes",
+    [{"blocks": (SPARSE,)}, {"blocks": (WINDOWED,), "norm_offset": 1, "logit_cap": 0.5}],
+    ids=["experts", "gemma"],
+)
+def test_gradients_against_float64(changes):
+    model, grad = model_of("float32", tied_head=False, **changes), gaussian((6, 150), "float32")
     graph, state = nnx.split(model)
     ours = jax.vjp(lambda own: nnx.merge(graph, own)(TOKENS[0], **EXACT), state)[1](jnp.asarray(grad))
     with jax.enable_x64():
         true = jax.vjp(lambda own: float64_logits(nnx.merge(graph, own), TOKENS[0]), state)[1](jnp.float64(grad))
     ours, true = (nnx.merge(graph, *found).state_dict() for found in (ours, true))
-    assert sum(bool(x.any()) for name, x in true.items() if "experts" in name) >= 12
+    assert sum(bool(x.any()) for name, x in true.items() if "experts" in name) >= 12 * (SPARSE in changes["blocks"])
     for name, x in true.items():
         assert np.linalg.norm(ours[name] - x) <= 2e-5 * np.linalg.norm(x), name
 

@@ -17,7 +17,7 @@ from samesum.core.serving.steps import CacheSize
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.torch_backend.runtime.runner import TorchRunner
-from tests.checkpoints import EXPERTS, TEXT, random_model
+from tests.checkpoints import EXPERTS, GEMMA, TEXT, random_model
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 PROMPTS = [tuple(range(3, 40)), (9,), (200, 7, 1)]
@@ -46,6 +46,7 @@ def theirs(model, dtype="float32", prompts=PROMPTS, **options):
     [
         ({"model_type": "qwen3", "num_hidden_layers": 3}, {"layers": 2}),
         (EXPERTS | {"mlp_only_layers": [0]}, {}),
+        (GEMMA, {"layers": 2}),
         (GRANITE, {}),
         (GRANITE, {"load_format": "dummy"}),
         ("tiny-moe", {}),

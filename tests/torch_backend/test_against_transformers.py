@@ -1,5 +1,7 @@
 """The bits could agree with JAX and still be the wrong model."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ import transformers
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.requests import Request
 from samesum.jax_reference import Transformer, float64_logits
-from tests.checkpoints import EXPERTS, random_model
+from tests.checkpoints import EXPERTS, FIELDS, GEMMA, random_model
 from tests.serving import on_torch
 
 TEXT = (
@@ -16,6 +18,8 @@ TEXT = (
     "Nobody there agrees on the best way to add up a long bill, but everybody expects the total to be the same."
 )
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 2.0}
+LINEAR, WINDOW = {"rope_type": "linear", "factor": 4.0}, {"use_sliding_window": True, "sliding_window": 9}
 FAMILIES = {
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 24, "attention_bias": True},
@@ -24,6 +28,11 @@ FAMILIES = {
     "qwen3-moe-normalised": EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2},
     "mistral": {"model_type": "mistral", "sliding_window": None},
     "mixtral": {"model_type": "mixtral", "num_local_experts": 5},
+    "mistral-window-yarn": {"model_type": "mistral", "sliding_window": 7, "rope_parameters": YARN},
+    "mixtral-window-linear": {"model_type": "mixtral", "sliding_window": 70, "rope_parameters": LINEAR},
+    "qwen2-window": {"model_type": "qwen2", **WINDOW, "max_window_layers": 1},
+    "qwen3-moe-window": EXPERTS | WINDOW | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    "gemma3": GEMMA,
     "granite-moe": {
         "model_type": "granitemoe",
         "num_local_experts": 5,
@@ -63,8 +72,27 @@ def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, t
     model = random_model(**FAMILIES[family])
     model.save_pretrained(tmp_path, max_shard_size="300KB")
     assert_agrees(cpu_ranks, tmp_path, tokens := tuple(torch.randint(211, (90,)).tolist()), 8)
-    if family == "granite-moe":
+    if family in ("granite-moe", "mistral-window-yarn", "gemma3"):
         np.testing.assert_allclose(float64_logits(Transformer(tmp_path), tokens), theirs(model, tokens), atol=1e-3)
+
+
+def test_the_text_part_of_a_multimodal_gemma(cpu_ranks, tmp_path):
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    text = FIELDS | GEMMA | {"final_logit_softcapping": None}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, 0, 0.2)
+    model.save_pretrained(tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert open_checkpoint(tmp_path, layers=1).spec.layers == 1
+    assert_agrees(cpu_ranks, tmp_path, tuple(range(30, 60)), 3)
 
 
 @pytest.mark.large

@@ -81,6 +81,9 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
     softmax.logprobs(softmax.softmax_terms(x.float(), softmax.best_logit(x.float(), 0), index, 0))
     softmax.sampling_weights(x.float(), index, index.float())
     softmax.kept_sums(x.float(), index, index.float(), index, 512)
+    activation.soft_cap(x.float(), 30.0)
+    for kind in ("gelu_tanh", "clamped"):
+        activation.glu(x, kind, 1.702, 7.0)
     assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
     activation.swiglu(x)  # in 16 bits its division is spelled out, in 4 FMAs
     ptx = kernels[-1].asm["ptx"]
@@ -106,10 +109,12 @@ def test_the_search_for_a_threshold_has_no_spills(kernels):
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float16, 24), (torch.float32, 64)])
 @pytest.mark.parametrize("tokens", [1, 100])
-def test_attention(kernels, dtype, size, tokens):
+@pytest.mark.parametrize("window", [None, 70])
+def test_attention(kernels, dtype, size, tokens, window):
     q, cache = torch.empty(tokens, 8, size, dtype=dtype), torch.empty(2, 2, 2, 64, size, dtype=dtype)
     extents = torch.tensor([[0, tokens, 128]], dtype=torch.int32)
-    attention.attention(q, cache, extents, extents, torch.zeros(1, 2, dtype=torch.int32), 4, 0, 0.1, 2)
+    pages, sinks = torch.zeros(1, 2, dtype=torch.int32), window and torch.empty(8, dtype=dtype)
+    attention.attention(q, cache, extents, extents, pages, 4, 0, 0.1, 2, window, sinks)
     assert ("ex2.approx" in kernels[0].asm["ptx"]) == (dtype != torch.float32)
     assert len(kernels) == (2 if tokens == 1 else 1)
     assert kernels[0].name.startswith("_specialised") == (dtype == torch.bfloat16)
@@ -174,11 +179,13 @@ def test_no_copy_comes_between_the_senders_and_their_matmul(monkeypatch):
 
 
 def test_only_an_imitating_group_has_kernels_that_pause(kernels):
-    space, x = sm90.workspace(2), torch.empty(2, 64, dtype=torch.int16)
+    space, x, whole = sm90.workspace(2), torch.empty(2, 64, dtype=torch.int16), torch.empty(2, 2, 64)
     staged.all_gather(x[0], x, space)
     with space.imitating(10, 5):
         staged.all_gather(x[0], x, space)
-    assert [(k.name, "nanosleep" in k.asm["ptx"]) for k in kernels] == [("_gather", 0), ("_book", 0), ("_gather", 1)]
+        sharded_norm(whole[0], whole[0], whole[0, 0], 1e-5, None, None, whole, whole[0], None, space)
+    pausing = [(k.name, "nanosleep" in k.asm["ptx"]) for k in kernels if k.name != "_book"]
+    assert pausing == [("_gather", 0), ("_gather", 1), ("_sharded_norm", 1)]
 
 
 def test_communication_takes_its_sms_and_the_matmul_the_rest(monkeypatch):

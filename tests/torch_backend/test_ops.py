@@ -120,13 +120,23 @@ def test_rope_fills_only_its_slots(device, dtype, normed):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "version"), [("bfloat16", 128, 2), ("bfloat16", 64, 1), ("float16", 24, 2), ("float32", 64, 2)]
+    ("dtype", "size", "version", "window", "has_sinks"),
+    [
+        ("bfloat16", 128, 2, None, False),
+        ("bfloat16", 64, 1, None, False),
+        ("float16", 24, 2, None, False),
+        ("float32", 64, 2, None, False),
+        ("bfloat16", 64, 2, 5, True),
+        ("bfloat16", 256, 2, 530, False),
+        ("float32", 24, 2, 70, True),
+    ],
 )
-def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, size, version):
+def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, size, version, window, has_sinks):
     """This rank holds 4 of 6 heads, so one KV head has only one of its three queries. Stale entries are NaN."""
     sequences = [(1, 513), (45, 1040), (1, 1), (3, 64), (19, 19), (2, 513)]  # new tokens, length
     cache, pages = np.full((50, 2, 2, 64, size), np.nan, dtype), np.zeros((len(sequences), 17), np.int32)
     free, queries, expected = iter(np.random.default_rng(0).permutation(50)), [], []
+    rules, sinks = Rules.of(dtype, arithmetic, version, window), gaussian(6, dtype, scale=3)
     for index, (count, length) in enumerate(sequences):
         q, kv = gaussian((count, 6, size), dtype, index, scale=3), gaussian((length, 2, 2, size), dtype, 10 + index)
         for first in range(0, length, 64):
@@ -134,14 +144,15 @@ def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, si
             cache[page, :, :, : len(kv[first : first + 64])] = kv[first : first + 64].transpose(1, 2, 0, 3)
         queries.append(q[:, 2:])
         heads = attention(
-            wide(q), wide(kv[:, 0]), wide(kv[:, 1]), score_scale(size), Rules.of(dtype, arithmetic, version)
+            wide(q), wide(kv[:, 0]), wide(kv[:, 1]), score_scale(size), rules, wide(sinks) if has_sinks else None
         )
         expected.append(heads[:, 2:].reshape(count, -1))
     for kept in (slice(None), slice(-1, None)):
         counts = np.array([len(q[kept]) for q in queries])
         extents = np.stack([counts.cumsum() - counts, counts, [n for _, n in sequences]], axis=1).astype(np.int32)
         inputs = on(device, np.concatenate([q[kept] for q in queries]), cache, extents)
-        actual = ops.attention(*inputs, to_torch(extents), *on(device, pages), 3, 2, score_scale(size), version)
+        options = (score_scale(size), version, window, to_torch(sinks[2:], device) if has_sinks else None)
+        actual = ops.attention(*inputs, to_torch(extents), *on(device, pages), 3, 2, *options)
         check(actual, np.concatenate([rows[kept] for rows in expected]), dtype)
 
 

@@ -57,6 +57,14 @@ def test_attention_is_causal_within_each_sequence(device, arithmetic, scale):
     assert_same_bits(alone.double(), heads[5:75])
 
 
+@pytest.mark.parametrize("window", [1, 3, 66])
+def test_a_window_hides_the_earlier_keys(device, arithmetic, window):
+    heads, ages = both("attention", device, Q, K, V, window=window, arithmetic=arithmetic), torch.arange(76)
+    ages, (q, k, v) = ages[:, None] - ages, (wide(x).transpose(0, 1) for x in (Q, K, V))
+    expected = scaled_dot_product_attention(q, k, v, (ages >= 0) & (ages < window), enable_gqa=True)
+    torch.testing.assert_close(heads.transpose(0, 1), expected, atol=0.02, rtol=0)
+
+
 def test_attention_takes_views_single_tokens_and_no_tokens(device, arithmetic):
     q, k, v = to_torch(np.concatenate([Q, K, V], axis=1)[:3], device).split([6, 2, 2], dim=1)
     assert_same_bits(torch_backend.attention(q, k, v, lengths=torch.ones(3, dtype=int)), V[:3].repeat(3, axis=1))
@@ -83,7 +91,7 @@ def test_linear_cuts_k_at_its_unit(device, arithmetic, unit):
     [
         ("attention", (Q, K, V), {"lengths": [5, 70]}, "add up to 75, but there are 76 rows"),
         ("attention", (Q, K, V), {"lengths": [80, -4]}, "give a list of whole numbers"),
-        ("attention", (Q, K, V), {"window": 75}, "a sliding window is not supported"),
+        ("attention", (Q, K, V), {"window": 0}, "the window is 0"),
         ("attention", (Q, K, V), {"scale": 0}, "scale is 0"),
         ("attention", (Q[:, :5], K, V), {}, "5 attention heads are no multiple of 2"),
         ("attention", (Q, K[:9], V[:9]), {}, "the same tokens"),

@@ -22,18 +22,31 @@ from samesum.torch_backend.kernels import chaining, launcher, quantize
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import decode, prefill
 from samesum.torch_backend.kernels.hopper.pages import takes
-from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, finish, fold_reached, weigh
+from samesum.torch_backend.kernels.online_softmax import (
+    BLOCK,
+    SEGMENT,
+    Softmax,
+    finish,
+    first_block,
+    fold_reached,
+    least_top,
+    visible,
+    weigh,
+    with_sinks,
+)
 from samesum.torch_backend.packing import packed_like
 
 _FOLDED_AT_ONCE = tl.constexpr(8)  # segments, whose loads are then in flight together
 
 
 @triton.jit
-def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE: tl.constexpr, POWER: tl.constexpr):
+def _segment(
+    q, cache, pages, kv, kv_heads, positions, start, stop, scale, window, SIZE: tl.constexpr, POWER: tl.constexpr
+):
     """The largest score [rows, 1], the weights' sum [rows, 1] and the weighted values over the keys [start, stop)."""
     columns = tl.arange(0, q.shape[1])[None, :]
     ones = tl.full((BLOCK, 16), 1.0, q.dtype)
-    top = tl.full((q.shape[0], 1), -float("inf"), tl.float32)
+    top = tl.full((q.shape[0], 1), least_top(window), tl.float32)
     sums, acc = tl.zeros((q.shape[0], 16), tl.float32), tl.zeros(q.shape, tl.float32)
     ids = ()  # loaded in the loop, they would halve the depth of its pipeline
     for i in tl.static_range(SEGMENT // BLOCK):
@@ -45,7 +58,7 @@ def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE:
         inside = (keys < stop)[:, None] & (columns < SIZE)  # 0 x NaN would leak a stale entry
         dots = tl.dot(q, tl.load(place, inside, other=0).T, input_precision="ieee")
         top, weights, carry = weigh(
-            top, tl.where(keys[None, :] <= positions, dots, -float("inf")), scale, q.dtype, POWER
+            top, tl.where(visible(keys[None, :], positions, window), dots, -float("inf")), scale, q.dtype, POWER
         )
         values = tl.load(place + kv_heads * BLOCK * SIZE, inside, other=0)
         acc = tl.dot(weights, values, acc * carry, input_precision="ieee")
@@ -55,9 +68,10 @@ def _segment(q, cache, pages, kv, kv_heads, positions, start, stop, scale, SIZE:
     return Softmax(top, tl.max(sums, axis=1, keep_dims=True), acc)
 
 
-@triton.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "first_sequence", "tiles"])
+@triton.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "first_sequence", "tiles", "window"])
 def _attention(
     queries, cache, extents, pages, page_stride, out, parts, heads, kv_heads, skipped, first_sequence, tiles, scale,
+    window, sinks,
     GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, POWER: tl.constexpr,
 ):  # fmt: skip
     """A sequence has `tiles` programs: its tiles of rows, or with `parts`, the segments of its one token."""
@@ -76,15 +90,15 @@ def _attention(
     place = (first + rows // GROUP).to(tl.int64) * heads + head
     positions = length - count + rows // GROUP
     end = tl.minimum(length - count + (first_row + ROWS - 1) // GROUP + 1, length)
+    begin = first_block(length - count + first_row // GROUP, window)
     pages += sequence * page_stride
     q = tl.load(queries + place * SIZE + columns, ours & (columns < SIZE), other=0)
 
     if parts is not None:
-        start = tile * SEGMENT
+        start = (begin // SEGMENT + tile) * SEGMENT
         if start < end:
-            top, total, acc = _segment(
-                q, cache, pages, kv, kv_heads, positions, start, tl.minimum(start + SEGMENT, end), scale, SIZE, POWER
-            )
+            low, high = tl.maximum(start, begin), tl.minimum(start + SEGMENT, end)
+            top, total, acc = _segment(q, cache, pages, kv, kv_heads, positions, low, high, scale, window, SIZE, POWER)
             part = parts + (place * tiles + tile) * (PADDED + 16)
             tl.store(part + columns, acc, ours)
             tl.store(part + PADDED, top, ours)
@@ -92,17 +106,18 @@ def _attention(
     elif first_row < count * GROUP:
         top = tl.full((ROWS, 1), -float("inf"), tl.float32)
         total, acc = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, PADDED), tl.float32)
-        for start in range(0, end, SEGMENT):
-            right = _segment(
-                q, cache, pages, kv, kv_heads, positions, start, tl.minimum(start + SEGMENT, end), scale, SIZE, POWER
-            )
+        for start in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
+            low, high = tl.maximum(start, begin), tl.minimum(start + SEGMENT, end)
+            right = _segment(q, cache, pages, kv, kv_heads, positions, low, high, scale, window, SIZE, POWER)
             top, total, acc = fold_reached(Softmax(top, total, acc), right, positions >= start, POWER)
+        if sinks is not None:
+            top, total, acc = with_sinks(Softmax(top, total, acc), tl.load(sinks + head, ours), POWER)
         tl.store(out + place * SIZE + columns, finish(Softmax(top, total, acc), POWER), ours & (columns < SIZE))
 
 
-@triton.jit(do_not_specialize=["heads", "segments"])
+@triton.jit(do_not_specialize=["heads", "segments", "window"])
 def _fold_segments(
-    parts, extents, queries, out, out_width, heads, segments, static,
+    parts, extents, queries, out, out_width, heads, segments, window, sinks, static,
     SIZE: tl.constexpr, PADDED: tl.constexpr, POWER: tl.constexpr, HEADS: tl.constexpr, SCHEME: tl.constexpr,
 ):  # fmt: skip
     """A program takes `HEADS` of a token. With a `SCHEME` they are a leaf, which it quantises.
@@ -114,7 +129,8 @@ def _fold_segments(
     place = token * heads + leaf * HEADS + tl.arange(0, HEADS)[:, None]
     top = tl.full((HEADS, 1), -float("inf"), tl.float32)
     total, acc = tl.zeros((HEADS, 1), tl.float32), tl.zeros((HEADS, PADDED), tl.float32)
-    count = tl.cdiv(tl.load(extent + 2), SEGMENT)
+    length = tl.load(extent + 2)
+    count = tl.cdiv(length, SEGMENT) - first_block(length - 1, window) // SEGMENT
     chaining.follow_and_lead()
     for first in range(0, count, _FOLDED_AT_ONCE):
         tops, totals, accs = (), (), ()
@@ -125,6 +141,9 @@ def _fold_segments(
         for i in tl.static_range(_FOLDED_AT_ONCE):
             right = Softmax(tops[i], totals[i], accs[i])
             top, total, acc = fold_reached(Softmax(top, total, acc), right, first + i < count, POWER)
+    if sinks is not None:
+        own = tl.load(sinks + leaf * HEADS + tl.arange(0, HEADS)[:, None])
+        top, total, acc = with_sinks(Softmax(top, total, acc), own, POWER)
     values = tl.reshape(finish(Softmax(top, total, acc), POWER).to(queries.dtype.element_ty), (1, HEADS * PADDED))
     start, stop = leaf * HEADS * SIZE, (leaf + 1) * HEADS * SIZE
     quantize.store_part(out + token * out_width, values, start, stop, heads * SIZE, leaf, static, None, SCHEME)
@@ -147,6 +166,8 @@ def attention(
     skipped: int,
     scale: float,
     version: int,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
     scheme: str | None = None,
     borders: Sequence[int] = (),
     static: torch.Tensor | None = None,
@@ -160,7 +181,7 @@ def attention(
     decoded, power = int(np.argmax(np.append(counts, 0) != 1)), softmax_power(dtype_name(q.dtype), version)
     quantized_heads = _heads_in_a_leaf(borders, size) if scheme and decoded == len(counts) else 0
     if scheme and not quantized_heads:
-        plain = attention(q, cache, extents, host_extents, pages, group, skipped, scale, version)
+        plain = attention(q, cache, extents, host_extents, pages, group, skipped, scale, version, window, sinks)
         return quantize.quantize(plain, scheme, borders, static)
     if scheme:
         out = packed_like(out, scheme, len(borders) - 1)
@@ -171,7 +192,7 @@ def attention(
         launcher.run(
             _attention, (len(sequences) * tiles, kv_heads),
             q, cache, extents, pages, pages.stride(0), out, parts, heads, kv_heads, skipped, sequences.start, tiles,
-            scale, group, size, padded, rows, power, num_warps=4, num_stages=1 if q.itemsize == 4 else 3,
+            scale, window, sinks, group, size, padded, rows, power, num_warps=4, num_stages=1 if q.itemsize == 4 else 3,
             **chaining.early(),
         )  # fmt: skip
 
@@ -179,18 +200,20 @@ def attention(
         segments = ceil_div(pages.shape[1] * KEY_BLOCK, KEY_SEGMENT)
         if decoded < len(counts):  # a prompt may be far longer
             segments = max(ceil_div(int(host_extents.numpy()[:decoded, 2].max()), KEY_SEGMENT), 1)
+        if window:  # they count from the first that it reaches
+            segments = min(segments, ceil_div(window - 1, KEY_SEGMENT) + 1)
         parts = q.new_empty((decoded, heads, segments, padded + 16), dtype=torch.float32)
         if takes(cache) and group <= decode.MOST_HEADS:
-            decode.segments(q, cache, extents, pages, parts, group, skipped, scale, power)
+            decode.segments(q, cache, extents, pages, parts, group, skipped, scale, power, window)
         else:
             in_triton(range(decoded), max(next_power_of_two(group), 16), segments, parts)
         each = quantized_heads or 1
         launcher.run(
-            _fold_segments, (decoded, heads // each), parts, extents, q, out, out.shape[1], heads, segments, static,
-            size, padded, power, each, scheme, num_warps=min(each, 8), **chaining.early(),
+            _fold_segments, (decoded, heads // each), parts, extents, q, out, out.shape[1], heads, segments, window,
+            sinks, static, size, padded, power, each, scheme, num_warps=min(each, 8), **chaining.early(),
         )  # fmt: skip
     if (others := range(decoded, len(counts))) and takes(cache):
-        prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale, power)
+        prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale, power, window, sinks)
     elif others:
         rows = 16 if q.itemsize == 4 else 64
         in_triton(others, rows, ceil_div(int(counts.max()) * group, rows), None)

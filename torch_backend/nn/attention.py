@@ -34,8 +34,10 @@ class Attention(Layer):
         ]
         self.qkv_proj = Linear(parts, width, (0, width), bias=spec.qkv_bias, layout=layout)
         self.q_norm, self.k_norm = (
-            RMSNorm(size, eps=spec.qk_norm_eps, layout=layout) if spec.qk_norm_eps else None for _ in "qk"
+            RMSNorm(size, eps=spec.qk_norm_eps, offset=spec.qk_norm_offset, layout=layout) if spec.qk_norm_eps else None
+            for _ in "qk"
         )
+        self.sinks = layout.parameter(spec.heads) if spec.sinks else None
         self.o_proj = RowParallelLinear(size * spec.heads, width, bias=spec.out_bias, unit=size, layout=layout)
         self.output_scale = self.o_proj.bias_scale = fp32(require_positive_number("output_scale", output_scale))
         self._table, self.page_shape = table_key(spec), (2, len(self.kv_heads), KEY_BLOCK, size)
@@ -51,8 +53,11 @@ class Attention(Layer):
         table, eps = batch.tables[self._table], self.spec.qk_norm_eps or 0.0
         q = ops.rope(self.qkv_proj(x), batch.positions, batch.slots, table[0], table[1], *norms, eps, cache)
         given = (q, cache, batch.extents, batch.host_extents, batch.pages, *self._heads_and_scale)
-        layout = self.layout
-        heads = ops.attention(*given, layout.bits_version) if layout.invariant else ops.library_attention(*given)
+        if self.layout.invariant or self.spec.sinks:  # the library has no sinks
+            sinks = None if self.sinks is None else self.sinks[self.heads.start : self.heads.stop]
+            heads = ops.attention(*given, self.layout.bits_version, self.spec.window, sinks)
+        else:
+            heads = ops.library_attention(*given, self.spec.window)
         return self.o_proj(times(heads, self.output_scale))
 
     def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:

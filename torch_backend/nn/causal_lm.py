@@ -5,7 +5,6 @@ passes rewrite that graph.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Self, cast
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec, require_built, require_part
+from samesum.core.model.tensors import norm_names
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order
 from samesum.core.serving.memory import model_bytes, require_host_memory
@@ -35,29 +35,40 @@ ROWS_AT_ONCE = 8192  # `logprobs` takes whole sequences until a pass has this ma
 class Block(nn.Module):
     def __init__(self, width: int, spec: BlockSpec, layout: Layout) -> None:
         super().__init__()
-        scale, attention = spec.residual_scale, replace(spec.attention, window=None)  # it spans the context
-        self.input_layernorm = RMSNorm(width, eps=spec.norm_eps, layout=layout)
-        self.self_attn = Attention(width, attention, output_scale=scale, layout=layout)
-        self.post_attention_layernorm = RMSNorm(width, eps=spec.norm_eps, layout=layout)
+        scale, self._norm_names = spec.residual_scale, norm_names(spec)
+        for name in self._norm_names.values():
+            self.add_module(name, RMSNorm(width, eps=spec.norm_eps, offset=spec.norm_offset, layout=layout))
+        self.self_attn = Attention(width, spec.attention, output_scale=scale, layout=layout)
         self.mlp = (
             Mlp(width, spec.mixer, output_scale=scale, layout=layout)
             if isinstance(spec.mixer, MlpSpec)
             else Experts(width, spec.mixer, output_scale=scale, layout=layout)
         )
 
+    @property
+    def norms(self) -> dict[str, nn.Module]:
+        """By the name of its result."""
+        return {op: getattr(self, name) for op, name in self._norm_names.items()}
+
     def forward(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor | None) -> tuple[Tensor, Tensor]:
         """The next norm adds the result to the residual."""
-        x, residual = (self.input_layernorm(x), x) if residual is None else self.input_layernorm(x, residual)
-        x, residual = self.post_attention_layernorm(self.self_attn(x, batch, cache), residual)
-        return self.mlp(x) if isinstance(self.mlp, Mlp) else self.mlp(x, batch), residual
+        norms = self.norms
+        x, residual = (norms["attention_norm"](x), x) if residual is None else norms["attention_norm"](x, residual)
+        x = self.self_attn(x, batch, cache)
+        if "attention_output_norm" in norms:
+            x = norms["attention_output_norm"](x)
+        x, residual = norms["mlp_norm"](x, residual)
+        x = self.mlp(x) if isinstance(self.mlp, Mlp) else self.mlp(x, batch)
+        return norms["mlp_output_norm"](x) if "mlp_output_norm" in norms else x, residual
 
 
 class Decoder(nn.Module):
     def __init__(self, spec: ModelSpec, layout: Layout) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(spec.vocabulary, spec.width, scale=spec.embedding_scale, layout=layout)
+        scale = spec.embedding_scale_in(dtype_name(layout.dtype))
+        self.embed_tokens = Embedding(spec.vocabulary, spec.width, scale=scale, layout=layout)
         self.layers = nn.ModuleList(Block(spec.width, block, layout) for block in spec.blocks)
-        self.norm = RMSNorm(spec.width, eps=spec.norm_eps, layout=layout)
+        self.norm = RMSNorm(spec.width, eps=spec.norm_eps, offset=spec.norm_offset, layout=layout)
 
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[Tensor] | None) -> Tensor:
         x, residual = self.embed_tokens(tokens), None
@@ -74,7 +85,7 @@ class CausalLM(Layer):
         self.spec = require_part("the spec", spec, ModelSpec)
         require_built(spec)
         self.model = Decoder(spec, self.layout)
-        self.lm_head = Head(spec.vocabulary, spec.width, scale=spec.logit_scale, layout=self.layout)
+        self.lm_head = Head(spec.vocabulary, spec.width, scale=spec.logit_scale, cap=spec.logit_cap, layout=self.layout)
         if spec.tied_head:
             self.lm_head.weight = self.model.embed_tokens.weight
 

@@ -79,7 +79,7 @@ class Layout:
     def parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         """NaN until it is loaded, so that a weight that was forgotten shows."""
         values = torch.full(shape, torch.nan, dtype=dtype or self.dtype, device=self.device)
-        return nn.Parameter(values, requires_grad=dtype is None)
+        return nn.Parameter(values, requires_grad=values.itemsize > 1)
 
     def all_reduce(self, partial: Tensor, order: str | None = None) -> Tensor:
         """`order` replaces the mode's, but not one that the layout was given."""
@@ -108,7 +108,7 @@ class Layer(nn.Module):
         moved = fn(torch.empty(0, dtype=self.layout.dtype, device=self.layout.device))
         if (moved.dtype, moved.device) != (self.layout.dtype, self.layout.device):
             raise InputError(f"{type(self).__name__} cannot be moved or cast; give its Layout the device and dtype")
-        return self if self._is_split else super()._apply(fn, recurse)
+        return super()._apply(fn, recurse) if next(self.children(), None) is not None else self
 
     def _shard(self) -> Tensor | None:
         """Tells this rank's saved tensors from those of another."""

@@ -14,6 +14,7 @@ from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.tensors import EMBEDDING, HEAD, Shape, joined_under
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR
 from samesum.torch_backend.nn.linear import Linear
+from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.quantizing import read_in_fp8
 from samesum.torch_backend.nn.readers import WHOLE, CheckpointReader, Reader, TensorReader
 from samesum.torch_backend.nn.vocabulary import Table
@@ -97,8 +98,11 @@ def _linear(reader: Reader, layer: Linear, path: str) -> _Load:
     return _Load(shapes, partial(_load_linear, reader, layer, names, scheme))
 
 
-def _copy(reader: Reader, name: str, target: Tensor, rows: slice) -> None:
-    target.copy_(reader.read(name, target, rows))
+def _copy(reader: Reader, name: str, target: Tensor, layer: nn.Module) -> None:
+    if isinstance(layer, RMSNorm) and layer.offset:
+        target.copy_(reader.read(name, target.new_empty(0, dtype=layer.layout.dtype)).float() + layer.offset)
+    else:
+        target.copy_(reader.read(name, target, _slice(layer.rows) if isinstance(layer, Table) else WHOLE))
 
 
 def _loads(reader: Reader, module: nn.Module, prefix: str) -> Iterator[_Load]:
@@ -111,12 +115,12 @@ def _loads(reader: Reader, module: nn.Module, prefix: str) -> Iterator[_Load]:
         kept = layer.state_dict(keep_vars=True).keys() if next(layer.buffers(recurse=False), None) is not None else ()
         buffers = [(name, x) for name, x in layer.named_buffers(recurse=False) if name in kept]
         for own, target in (*layer.named_parameters(recurse=False), *buffers):
-            name, shape, rows = _path(path, own), tuple(target.shape), WHOLE
+            name, shape = _path(path, own), tuple(target.shape)
             if isinstance(layer, Table):
-                shape, rows = (layer.vocabulary, layer.width), _slice(layer.rows)
+                shape = (layer.vocabulary, layer.width)
                 name = EMBEDDING if name == HEAD and reader.has_tied_head else name
             by_tensor.setdefault(id(target), []).append(
-                _Load({name: shape}, partial(_copy, reader, name, target, rows))
+                _Load({name: shape}, partial(_copy, reader, name, target, layer))
             )
     for loads in by_tensor.values():
         given = [load for load in loads if load.shapes.keys() <= reader.shapes.keys()] or loads
@@ -189,4 +193,4 @@ def load_updates(module: nn.Module, reader: Reader, names: Container[str]) -> No
             continue
         for own, target in layer.named_parameters(recurse=False):
             if (name := _path(path, own)) in names:
-                _copy(reader, name, target, _slice(layer.rows) if isinstance(layer, Table) else WHOLE)
+                _copy(reader, name, target, layer)

@@ -3,15 +3,19 @@
 from torch import Tensor
 
 from samesum.core.errors import require_positive_number
-from samesum.core.model.spec import MlpSpec, require_part
+from samesum.core.model.spec import SILU, ActivationSpec, MlpSpec, require_part
 from samesum.core.numerics.constants import fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.layout import Layer, Layout, times
 from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
 
 
+def activated(x: Tensor, spec: ActivationSpec) -> Tensor:
+    return ops.swiglu(x) if spec.kind == SILU else ops.glu(x, spec.kind, spec.alpha, spec.limit)
+
+
 class Mlp(Layer):
-    """SwiGLU. `output_scale` multiplies what the last projection reads, and its bias."""
+    """A gated MLP. `output_scale` multiplies what the last projection reads, and its bias."""
 
     def __init__(self, width: int, spec: MlpSpec, *, output_scale: float = 1.0, layout: Layout | None = None) -> None:
         super().__init__(layout)
@@ -23,4 +27,4 @@ class Mlp(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., D] -> [..., D], on every rank"""
-        return self.down_proj(times(ops.swiglu(self.gate_up_proj(x)), self.output_scale))
+        return self.down_proj(times(activated(self.gate_up_proj(x), self.spec.activation), self.output_scale))

@@ -2,24 +2,30 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.model.spec import MAX_WIDTH
+from samesum.core.numerics.constants import fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.layout import Layer, Layout, require_rows
 from samesum.torch_backend.ops.checked.dense import require_shape
 
 
 class RMSNorm(Layer):
-    """Every rank holds it whole. The passes rewrite it together with the sum over the ranks that it reads."""
+    """Every rank holds it whole. The passes rewrite it together with the sum over the ranks that it reads.
 
-    def __init__(self, width: int, *, eps: float = 1e-5, layout: Layout | None = None) -> None:
+    With an `offset`, `weight` is float32 and holds the loaded one plus that.
+    """
+
+    def __init__(self, width: int, *, eps: float = 1e-5, offset: float = 0.0, layout: Layout | None = None) -> None:
         super().__init__(layout)
         self.width, self.eps = require_positive("the width", width), require_positive_number("eps", eps)
         if self.width > MAX_WIDTH:
             raise InputError(f"the width is {width}; the limit is {MAX_WIDTH}")
-        self.weight = self.layout.parameter(self.width)
+        self.offset = fp32(offset)
+        self.weight = self.layout.parameter(self.width, dtype=torch.float32 if offset else None)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm of x. With a residual: the norm of x + residual, and that sum."""

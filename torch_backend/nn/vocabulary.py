@@ -49,12 +49,19 @@ class Embedding(Table):
 
 
 class Head(Table):
-    """`scale` multiplies the logits. `head.weight = embedding.weight` ties it."""
+    """`scale` multiplies the logits, and then `cap` bounds them softly. `head.weight = embedding.weight` ties it."""
+
+    def __init__(
+        self, vocabulary: int, width: int, *, scale: float = 1.0, cap: float | None = None, layout: Layout | None = None
+    ) -> None:
+        super().__init__(vocabulary, width, scale=scale, layout=layout)
+        self.cap = None if cap is None else fp32(require_positive_number("cap", cap))
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[T D] -> float32 [T V/r]: the logits of the tokens `rows`"""
         require_rows(self, hidden, self.width, flat=True)
-        return times((ops.logits if self.layout.invariant else ops.library_logits)(hidden, self.weight), self.scale)
+        logits = times((ops.logits if self.layout.invariant else ops.library_logits)(hidden, self.weight), self.scale)
+        return ops.soft_cap(logits, self.cap) if self.cap else logits
 
     def logprobs(self, hidden: Tensor, targets: Tensor, *, temperature: float = 1.0) -> Tensor:
         """[T D], [T] -> float32 [T], on every rank"""

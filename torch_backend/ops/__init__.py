@@ -28,6 +28,7 @@ from samesum.torch_backend.ops.matmuls.linear import library_linear, linear
 from samesum.torch_backend.ops.matmuls.logits import library_logits, logits
 from samesum.torch_backend.ops.matmuls.quantize import pack, quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
+from samesum.torch_backend.ops.rows.glu import glu
 from samesum.torch_backend.ops.rows.norm import add_norm, norm
 from samesum.torch_backend.ops.rows.swiglu import swiglu
 from samesum.torch_backend.ops.rows.times import times
@@ -37,6 +38,7 @@ from samesum.torch_backend.ops.vocabulary.in_range import in_range
 from samesum.torch_backend.ops.vocabulary.kept_sums import kept_sums
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs
 from samesum.torch_backend.ops.vocabulary.sampling_weights import sampling_weights
+from samesum.torch_backend.ops.vocabulary.soft_cap import soft_cap
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
 from samesum.torch_backend.ops.vocabulary.threshold import threshold
 
@@ -52,6 +54,7 @@ __all__ = [
     "combine",
     "dispatch",
     "embed",
+    "glu",
     "grouped_linear",
     "in_range",
     "kept_sums",
@@ -76,6 +79,7 @@ __all__ = [
     "sampling_weights",
     "scaled_linear",
     "sharded_norm",
+    "soft_cap",
     "softmax_terms",
     "sort_pairs",
     "spread",

@@ -83,7 +83,8 @@ swiglu_quantize = _chained(
     "swiglu_quantize(Tensor x, str scheme, int[] borders, Tensor? scale) -> Tensor", "quantize", _swiglu_quantize
 )
 attention_quantize = _chained(
-    f"attention_quantize({ARGUMENTS}, int version, str scheme, int[] borders, Tensor? static) -> Tensor",
+    f"attention_quantize({ARGUMENTS}, int version, int? window, Tensor? sinks, str scheme, int[] borders, "
+    "Tensor? static) -> Tensor",
     "attention",
     lambda *given: quantize(attention(*given[:-3]), *given[-3:]),
     "attention",

@@ -46,10 +46,9 @@ class Recorder(TorchDispatchMode):
         self.activations: list[Activation] = []
         self._model, self._blocks, self._tokens, self._labels = model, model.blocks, tokens, WeakIdKeyDictionary()
         self._embedded, self._scored = 0, 0
-        self._norms = {id(model.model.norm.weight): (len(self._blocks), "final")}
+        self._norms = {id(model.model.norm.weight): (len(self._blocks), "final_norm")}
         for layer, block in enumerate(self._blocks):
-            self._norms[id(block.input_layernorm.weight)] = layer, "attention"
-            self._norms[id(block.post_attention_layernorm.weight)] = layer, "mlp"
+            self._norms |= {id(norm.weight): (layer, op) for op, norm in block.norms.items()}
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in IN_TURN:  # whose results in between are wanted too
@@ -59,7 +58,12 @@ class Recorder(TorchDispatchMode):
         if op.namespace == "samesum":
             given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
             name = op.__name__.partition(".")[0].removeprefix("library_").removeprefix("pytorch_")
-            self._follow(name, given, args[0], result if isinstance(result, tuple | list) else (result,))
+            self._follow(
+                "swiglu" if name == "glu" else name,
+                given,
+                args[0],
+                result if isinstance(result, tuple | list) else (result,),
+            )
         return result
 
     def _keep(self, x: Tensor, label: Label, first_column: int = 0, *, by_layout: bool = False) -> None:
@@ -105,8 +109,9 @@ class Recorder(TorchDispatchMode):
     def _follow_head(self, name: str, result: Tensor) -> None:
         """The head takes the step's rows in pieces, in order."""
         label = Label(self._tokens[self._scored :], len(self._blocks), "final", name)
-        if name == ("logits" if self._model.spec.logit_scale == 1 else "times"):
-            self._keep(result, label._replace(op="logits"), self._model.lm_head.first)
+        head = self._model.lm_head
+        if name == ("soft_cap" if head.cap else "logits" if head.scale == 1 else "times"):
+            self._keep(result, label._replace(op="logits"), head.first)
         elif name == "logprobs":
             self._keep(result, label)
             self._scored += len(result)
@@ -120,11 +125,13 @@ class Recorder(TorchDispatchMode):
     def _follow_norm(self, name: str, given: dict[str, Any], label: Label, results: Any) -> None:
         if given.get("order"):
             self._keep_fused_sum(name, given, label)
-        layer, stage = self._norms[id(given["weight"])]
+        layer, op = self._norms[id(given["weight"])]
+        stage = op.partition("_")[0]
         scattered, width = label.scattered or name == "sharded_norm", len(given["weight"])
         summed = label._replace(layer=layer, stage=stage, op=f"{stage}_residual", scattered=scattered)
-        normed = summed._replace(op=f"{stage}_norm", scattered=scattered and not given.get("gather"))
-        self._keep(results[-1] if len(results) > 1 else given["x"], summed)
+        normed = summed._replace(op=op, scattered=scattered and not given.get("gather"))
+        if not op.endswith("_output_norm"):
+            self._keep(results[-1] if len(results) > 1 else given["x"], summed)
         if scheme := given.get("scheme"):
             self._keep_quantized(results[0], normed, stage, width, scales_per_row(scheme, width, 1), 0)
         else:
@@ -138,7 +145,7 @@ class Recorder(TorchDispatchMode):
         attention, hidden = block.self_attn, block.mlp.down_proj.columns.start if isinstance(block.mlp, Mlp) else 0
         size = attention.spec.head_size
         heads, keys = size * attention.heads.start, size * attention.kv_heads.start
-        embeds = (name, label.stage) == ("embed" if self._model.spec.embedding_scale == 1 else "times", "embedding")
+        embeds = (name, label.stage) == ("embed" if self._model.model.embed_tokens.scale == 1 else "times", "embedding")
         multiplies = name in ("linear", "scaled_linear", "all_gather_matmul")
         row_parallel = multiplies and label.op in ("attention", "heads_quantized", "swiglu", "swiglu_quantized")
         if name == "quantize":

@@ -21,16 +21,11 @@ def read(config: Config) -> ModelSpec:
         width=config.count("intermediate_size"),
     )
     bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
-    blocks = (
-        config.block(
-            config.attention(scale=scale, qkv_bias=bias, out_bias=bias, window=window),
-            experts,
-            residual_scale=config.number("residual_multiplier", 1),
-        )
-        for window in config.windows(config.window)
-    )
+    config.require_no_window()
+    attention = config.attention(scale=scale, qkv_bias=bias, out_bias=bias)
+    block = config.block(attention, experts, residual_scale=config.number("residual_multiplier", 1))
     return config.model(
-        blocks,
+        [block] * config.layers,
         embedding_scale=config.number("embedding_multiplier", 1),
         logit_scale=1 / config.number("logits_scaling", 1),
         renamings=RENAMINGS,

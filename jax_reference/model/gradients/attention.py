@@ -20,10 +20,12 @@ def attention_backward(grad: Array, q: Array, k: Array, v: Array, scale: float, 
     dQ is a chain over the keys. dK and dV are a chain over a KV head's query heads, and within each over its queries,
     which start at a block's border.
     """
-    dtype, arithmetic, power = rules
+    dtype, arithmetic, power, _ = rules
     length, (grad, q, k, v) = len(q), map(in_blocks, (grad, q, k, v))
     softmax, tokens = whole_softmax(q, k, v, scale, rules), jnp.arange(len(q))
-    visible = jnp.tile((tokens <= tokens[:, None]) & (tokens[:, None] < length), (q.shape[1] // k.shape[1], 1))
+    visible = jnp.tile(
+        rules.visible(tokens, tokens[:, None]) & (tokens[:, None] < length), (q.shape[1] // k.shape[1], 1)
+    )
     product = partial(dot, dtype=dtype, arithmetic=arithmetic)
 
     def one_head(grad: Array, q: Array, k: Array, v: Array, top: Array, acc: Array) -> tuple[Array, ...]:

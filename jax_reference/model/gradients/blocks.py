@@ -11,12 +11,12 @@ from flax import nnx
 from jax import Array, lax
 
 from samesum.core.model.shards import Shard, cut_points
-from samesum.core.model.spec import AttentionSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ModelSpec
 from samesum.core.numerics.constants import GRADIENT_COLUMNS, LEAVES
 from samesum.core.numerics.orders import Order
 from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.dots import dot_with_weight
-from samesum.jax_reference.ieee import add, mul, raw_bits, rounded, widen
+from samesum.jax_reference.ieee import add, mul, raw_bits, rounded
 from samesum.jax_reference.model import experts, layers
 from samesum.jax_reference.model.attention import Rules, by_sequence
 from samesum.jax_reference.model.blocks import Attention, Block, Linear, Mixture, Mlp, Pass
@@ -108,14 +108,16 @@ class Backward:
         weight = lax.bitcast_convert_type(bits.T, self.dtype)
         return layers.partials(grad, weight, None, tuple(borders), self.run.settings.arithmetic)
 
-    def norm(self, weight: nnx.Param, grad: Array, x: Array, eps: float) -> Array:
-        grad, self.found[weight.tensor] = rows.norm(grad, x, widen(weight.get_value()), eps, self.dtype)
+    def norm(self, weight: nnx.Param, grad: Array, x: Array, spec: BlockSpec | ModelSpec) -> Array:
+        whole = layers.norm_weight(weight.get_value(), spec.norm_offset)
+        grad, self.found[weight.tensor] = rows.norm(grad, x, whole, spec.norm_eps, self.dtype)
         return grad
 
     def _mlp(self, mlp: Mlp, grad: Array, x: Array, seen: Seen, leaves: int) -> Array:
         grad = self.row_parallel(mlp.down, grad, seen["swiglu"], mlp.scale)
         borders, outputs = cut_points(grad.shape[1], mlp.unit, leaves), []
-        for layer, own in zip((mlp.gate, mlp.up), rows.swiglu(grad, seen["gate"], seen["up"], self.dtype), strict=True):
+        both = rows.glu(grad, seen["gate"], seen["up"], mlp.activation, self.dtype)
+        for layer, own in zip((mlp.gate, mlp.up), both, strict=True):
             self.of_weights(layer, own, x)
             outputs.append(Outputs(own, layer.weight.get_value(), borders))
         return self.by_leaf(*outputs)
@@ -149,7 +151,8 @@ class Backward:
         grad = layers.rope(grad, cos, -sin, self.dtype)
         if norm is None or layer.spec.qk_norm_eps is None:
             return grad
-        grad, by_head = rows.norm(grad, x, widen(norm.get_value()), layer.spec.qk_norm_eps, self.dtype)
+        weight = layers.norm_weight(norm.get_value(), layer.spec.qk_norm_offset)
+        grad, by_head = rows.norm(grad, x, weight, layer.spec.qk_norm_eps, self.dtype)
         places = np.arange(len(leaves)) - np.searchsorted(leaves, leaves)
         by_leaf = jnp.zeros((places.max() + 1, by_head.shape[1], LEAVES)).at[places, :, leaves].set(by_head)
         self.found[norm.tensor] = pairwise_sum(rows.fold(by_leaf))[:, 0]
@@ -160,7 +163,7 @@ class Backward:
         leaves, kv_heads, readers = Copies.of(spec)
         of_heads = self.row_parallel(layer.out, grad, seen["attention"].reshape(tokens, -1), layer.scale)
         queries = (_taken(y.reshape(tokens, -1, size), readers.ravel(), 1) for y in (of_heads, seen["rope_q"]))
-        rules = Rules.of(self.dtype, self.run.settings.arithmetic, self.run.settings.bits_version)
+        rules = Rules.of(self.dtype, self.run.settings.arithmetic, self.run.settings.bits_version, spec.window)
         of_q, of_k, of_v = by_sequence(
             lambda grad, q, k, v: attention_backward(grad, q, k, v, spec.score_scale, rules),
             self.run.lengths,
@@ -186,15 +189,16 @@ class Backward:
     def block(self, block: Block, grad: Array, seen: Seen) -> Array:
         """A block's result and the residual are only ever added, so they have one gradient."""
 
-        def with_residual(grad: Array, of_norm: Array, weight: nnx.Param, stage: str) -> Array:
-            return rounded(
-                add(self.norm(weight, of_norm, seen[f"{stage}_residual"], block.spec.norm_eps), grad), self.dtype
-            )
-
-        if isinstance(block.mlp, Mlp):
-            of_norm = self.sum_of_leaves(self._mlp(block.mlp, grad, seen["mlp_norm"], seen, LEAVES))
-        else:
-            of_norm = self._mixture(block.mlp, grad, seen["mlp_norm"], seen)
-        grad = with_residual(grad, of_norm, block.mlp_norm, "mlp")
-        of_norm = self._attention(block.attention, grad, seen["attention_norm"], seen)
-        return with_residual(grad, of_norm, block.attention_norm, "attention")
+        for stage in ("mlp", "attention"):
+            own, x = grad, seen[f"{stage}_norm"]
+            if block.spec.output_norms:
+                own = self.norm(block.norms[f"{stage}_output_norm"], grad, seen[f"{stage}_sum"], block.spec)
+            if stage == "attention":
+                own = self._attention(block.attention, own, x, seen)
+            elif isinstance(block.mlp, Mlp):
+                own = self.sum_of_leaves(self._mlp(block.mlp, own, x, seen, LEAVES))
+            else:
+                own = self._mixture(block.mlp, own, x, seen)
+            own = self.norm(block.norms[f"{stage}_norm"], own, seen[f"{stage}_residual"], block.spec)
+            grad = rounded(add(own, grad), self.dtype)
+        return grad

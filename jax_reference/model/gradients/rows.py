@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from samesum.core.numerics.constants import GRADIENT_ROWS, LOG2_E
+from samesum.core.model.spec import CLAMPED, SILU, ActivationSpec
+from samesum.core.numerics.constants import GELU, GRADIENT_ROWS, LN_2, LOG2_E, fp32
 from samesum.jax_reference.ieee import add, div, mul, rounded, sub
 from samesum.jax_reference.model.functions import exp2, pairwise_sum
-from samesum.jax_reference.model.layers import inverse_rms, softmax_total
+from samesum.jax_reference.model.layers import gelu_exponent, inverse_rms, softmax_total
 
 
 def fold(terms: Array) -> Array:
@@ -41,6 +42,23 @@ def swiglu(grad: Array, gate: Array, up: Array, dtype: str) -> tuple[Array, Arra
     sigmoid = div(1.0, add(1.0, exp2(mul(gate, -LOG2_E))))
     slope = mul(sigmoid, add(1.0, mul(gate, sub(1.0, sigmoid))))
     return rounded(mul(mul(grad, up), slope), dtype), rounded(mul(grad, mul(gate, sigmoid)), dtype)
+
+
+def glu(grad: Array, gate: Array, up: Array, spec: ActivationSpec, dtype: str) -> tuple[Array, Array]:
+    """GELU is the gate times a sigmoid, whose argument has the slope `inner`."""
+    if spec.kind == SILU:
+        return swiglu(grad, gate, up, dtype)
+    if spec.kind == CLAMPED:
+        raise NotImplementedError("the clamped activation has no backward pass; use jax.lax.stop_gradient")
+    sigmoid = div(1.0, add(1.0, exp2(gelu_exponent(gate))))
+    inner = add(mul(mul(gate, gate), fp32(-3 * LN_2 * GELU[0])), fp32(-LN_2 * GELU[1]))
+    slope = mul(sigmoid, add(1.0, mul(mul(gate, sub(1.0, sigmoid)), inner)))
+    return rounded(mul(mul(grad, up), slope), dtype), rounded(mul(grad, mul(gate, sigmoid)), dtype)
+
+
+def soft_cap(grad: Array, capped: Array, cap: float) -> Array:
+    tanh = div(capped, cap)
+    return mul(grad, sub(1.0, mul(tanh, tanh)))
 
 
 def logprobs(grad: Array, logits: Array, targets: Array, scales: tuple[float, float], dtype: str) -> Array:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, imitation, launcher
 from samesum.torch_backend.kernels.collectives import staged
 from samesum.torch_backend.kernels.collectives.progress import grid_barrier, grid_epoch
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
@@ -39,9 +39,9 @@ def _sharded_norm(
         normed = add_and_normalise(values, residual, sums, row * width, weights, width, eps)
         for peer in tl.static_range(len(targets)):
             store_part(targets[peer] + row * out_width, normed, 0, width, width, 0, static, None, SCHEME)
-    grid_barrier(
-        arrived, flags, state, rank, epoch + 2, call, RANKS
-    )  # every row has arrived, and nobody reads our terms
+    imitation.await_link(state, 0)
+    # Every row has arrived, and nobody reads our terms.
+    grid_barrier(arrived, flags, state, rank, epoch + 2, call, RANKS)
 
     if out is not None:
         staged.copy_peer_slices(

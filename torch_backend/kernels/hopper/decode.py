@@ -17,7 +17,7 @@ from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.hopper import pages, ring
 from samesum.torch_backend.kernels.hopper.pages import Keys
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, Stages, product_layout
-from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, weigh
+from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, first_block, weigh
 from samesum.torch_backend.kernels.tiles import count_sms
 
 MOST_HEADS = 16  # for one KV head
@@ -26,7 +26,7 @@ _REGISTERS = 120
 
 
 class Job(NamedTuple):
-    """A segment of `length` keys. `q` and `p` are buffers for the queries and the weights."""
+    """A segment of `length` keys, of which a window has `hidden` some. `q` and `p` hold queries and weights."""
 
     queries: Any
     parts: Any
@@ -39,6 +39,7 @@ class Job(NamedTuple):
     heads: Any
     segments: Any
     scale: Any
+    hidden: Any
 
 
 @gluon.jit
@@ -71,6 +72,8 @@ def _consume(job, GROUP: gl.constexpr, POWER: gl.constexpr):
     scores = warpgroup_mma(ks.index(upcoming), q.permute((1, 0)), sums, use_acc=False)
     for key in range(0, count, BLOCK):
         visible, slot = gl.where(key + keys < count, scores, -float("inf")), upcoming
+        if job.hidden is not None:
+            visible = gl.where(key + keys >= job.hidden, visible, -float("inf"))
         if key + BLOCK < count:
             upcoming = _take(stages, key + BLOCK, count)
         pending = warpgroup_mma(ks.index(upcoming), q.permute((1, 0)), scores, use_acc=False, is_async=True)
@@ -91,9 +94,9 @@ def _consume(job, GROUP: gl.constexpr, POWER: gl.constexpr):
     gl.store(part + SIZE + keys, gl.where(keys == 0, top, sums), ours & (keys < 2))
 
 
-@gluon.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "segments"])
+@gluon.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "segments", "window"])
 def _specialised_decode(
-    queries, cache, extents, table, page_stride, parts, heads, kv_heads, skipped, segments, scale,
+    queries, cache, extents, table, page_stride, parts, heads, kv_heads, skipped, segments, scale, window,
     GROUP: gl.constexpr, HEADS: gl.constexpr, STAGES: gl.constexpr, POWER: gl.constexpr,
 ):  # fmt: skip
     SIZE: gl.constexpr = cache.block_shape[1]
@@ -104,11 +107,18 @@ def _specialised_decode(
     kv, index = gl.program_id(0) % kv_heads, gl.program_id(0) // kv_heads
     sequence, segment = index // segments, index % segments
     token, length = gl.load(extents + 3 * sequence).to(gl.int64), gl.load(extents + 3 * sequence + 2)
-    count = gl.minimum(length - segment * SEGMENT, SEGMENT)
-    parts, table = parts + segment * (SIZE + 16), table + sequence * page_stride + segment * (SEGMENT // BLOCK)
+    count, hidden = gl.minimum(length - segment * SEGMENT, SEGMENT), None
+    first_page = segment * (SEGMENT // BLOCK)
+    if window is not None:  # segments count from the first that it reaches
+        begin = first_block(length - 1, window)
+        border = (begin // SEGMENT + segment) * SEGMENT
+        start = gl.maximum(border, begin)
+        count, hidden = gl.minimum(length, border + SEGMENT) - start, length - window - start
+        first_page = gl.minimum(start // BLOCK, page_stride - 1)
+    parts, table = parts + segment * (SIZE + 16), table + sequence * page_stride + first_page
     page = gl.load(table, volatile=True)  # or it would sink into the branch
     if count > 0:
-        job = Job(queries, parts, stages, q, p, count, token, kv * GROUP - skipped, heads, segments, scale)
+        job = Job(queries, parts, stages, q, p, count, token, kv * GROUP - skipped, heads, segments, scale, hidden)
         source = (cache, cache, stages, Keys(table, page, kv, kv_heads, count, 0), 0)
         gl.warp_specialize([(_consume, (job, GROUP, POWER)), (pages.produce, source)], [1], [PRODUCER_REGISTERS])
 
@@ -123,6 +133,7 @@ def segments(
     skipped: int,
     scale: float,
     power: str,
+    window: int | None,
 ) -> None:
     """Fills `parts` [T heads segments d+16] with each segment's weighted values, largest score and sum of weights."""
     (sequences, heads, count, _), kv_heads = parts.shape, cache.shape[2]
@@ -130,6 +141,6 @@ def segments(
     launcher.run(
         _specialised_decode, (blocks,),
         q, pages.descriptor(cache), extents, table, table.stride(0), parts, heads, kv_heads, skipped, count, scale,
-        group, max(next_power_of_two(group), 8), STAGES + (blocks <= count_sms() and cache.shape[4] < 256), power,
-        **ring.options(1, _REGISTERS), **chaining.early(),
+        window, group, max(next_power_of_two(group), 8), STAGES + (blocks <= count_sms() and cache.shape[4] < 256),
+        power, **ring.options(1, _REGISTERS), **chaining.early(),
     )  # fmt: skip

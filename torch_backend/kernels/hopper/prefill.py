@@ -18,7 +18,18 @@ from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.hopper import pages, ring
 from samesum.torch_backend.kernels.hopper.pages import Keys
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages, product_layout
-from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, finish, fold_reached, weigh
+from samesum.torch_backend.kernels.online_softmax import (
+    BLOCK,
+    SEGMENT,
+    Softmax,
+    finish,
+    first_block,
+    fold_reached,
+    least_top,
+    visible,
+    weigh,
+    with_sinks,
+)
 from samesum.torch_backend.kernels.tiles import free_sms
 
 STAGES = 4
@@ -46,6 +57,8 @@ class Job(NamedTuple):
     last_tile: Any
     items: Any
     scale: Any
+    window: Any
+    sinks: Any
 
 
 class Form(NamedTuple):
@@ -54,7 +67,7 @@ class Form(NamedTuple):
 
 
 class Item(NamedTuple):
-    """Rows from `row` on, of a sequence's `tokens` from `first` on. They see the keys before `end`; 0 is a gap."""
+    """Rows from `row` on, of a sequence's `tokens` from `first` on. They see keys from `begin` up to `end`, or none."""
 
     sequence: Any
     row: Any
@@ -63,6 +76,7 @@ class Item(NamedTuple):
     first: Any
     tokens: Any
     length: Any
+    begin: Any
     end: Any
 
 
@@ -86,7 +100,8 @@ def _item(job, turn, FORM: gl.constexpr):
     first, tokens, length = gl.load(extent), gl.load(extent + 1), gl.load(extent + 2)
     end = gl.minimum(length - tokens + (row + CONSUMERS * ROWS - 1) // FORM.group + 1, length)
     end = gl.where((index < job.items) & (row < tokens * FORM.group), gl.maximum(end, 0), 0)
-    return Item(low, row, index // FORM.parts % job.kv_heads, index % FORM.parts, first, tokens, length, end)
+    begin = gl.where(end > 0, first_block(length - tokens + row // FORM.group, job.window), 0)
+    return Item(low, row, index // FORM.parts % job.kv_heads, index % FORM.parts, first, tokens, length, begin, end)
 
 
 @gluon.jit
@@ -94,10 +109,11 @@ def _produce(job, of_keys, of_values, stages, FORM: gl.constexpr):
     step = 0
     for turn in range(gl.cdiv(job.items, gl.num_programs(0))):
         item = _item(job, turn, FORM)
-        table, column = job.table + item.sequence * job.page_stride, item.part * stages.right.shape[2]
-        keys = Keys(table, gl.load(table), item.kv, job.kv_heads, item.end, column)
+        table = job.table + item.sequence * job.page_stride + item.begin // BLOCK
+        column = item.part * stages.right.shape[2]
+        keys = Keys(table, gl.load(table), item.kv, job.kv_heads, item.end - item.begin, column)
         pages.produce(of_keys, of_values, stages, keys, step)
-        step += gl.cdiv(item.end, BLOCK)
+        step += gl.cdiv(item.end - item.begin, BLOCK)
 
 
 @gluon.jit
@@ -119,12 +135,15 @@ def _fetch(job, item, q, CONSUMER: gl.constexpr, FORM: gl.constexpr):
 
 
 @gluon.jit
-def _weigh(top, dots, key, rows, scale, DTYPE: gl.constexpr, POWER: gl.constexpr):
+def _weigh(top, dots, key, rows, job, DTYPE: gl.constexpr, POWER: gl.constexpr):
     positions, least = rows
-    if key + BLOCK - 1 > least:
+    is_cut = key + BLOCK - 1 > least
+    if job.window is not None:
+        is_cut |= key < least + ROWS - job.window
+    if is_cut:
         keys = gl.arange(0, BLOCK, gl.SliceLayout(0, dots.type.layout))[None, :]
-        dots = gl.where(keys <= positions - key, dots, -float("inf"))
-    return weigh(top, dots, scale, DTYPE, POWER)
+        dots = gl.where(visible(keys, positions - key, job.window), dots, -float("inf"))
+    return weigh(top, dots, job.scale, DTYPE, POWER)
 
 
 @gluon.jit
@@ -142,7 +161,7 @@ def _segment(top, sums, acc):
 
 
 @gluon.jit
-def _attend(q, ones, stages, step, item, scale, CONSUMER: gl.constexpr, GROUP: gl.constexpr, POWER: gl.constexpr):
+def _attend(q, ones, stages, step, item, job, CONSUMER: gl.constexpr, GROUP: gl.constexpr, POWER: gl.constexpr):
     """As `attention._attention`. A block's weights are computed while the tensor cores add the block before it."""
     barriers, ks, vs = stages
     DOTS: gl.constexpr = product_layout(BLOCK, vs.dtype)
@@ -157,14 +176,16 @@ def _attend(q, ones, stages, step, item, scale, CONSUMER: gl.constexpr, GROUP: g
 
     slot, dots = ring.take(barriers, step), gl.full([ROWS, BLOCK], 0.0, gl.float32, DOTS)
     dots = warpgroup_mma(q, ks.index(slot).permute((1, 0)), dots, use_acc=False)
-    top = gl.full([ROWS, 1], -float("inf"), gl.float32, DOTS)
-    top, weights, carry = _weigh(top, dots, 0, rows, scale, vs.dtype, POWER)
-    for key in range(BLOCK, item.end, BLOCK):
+    top = gl.full([ROWS, 1], least_top(job.window), gl.float32, DOTS)
+    top, weights, carry = _weigh(top, dots, item.begin, rows, job, vs.dtype, POWER)
+    step -= item.begin // BLOCK
+    for key in range(item.begin + BLOCK, item.end, BLOCK):
         before, slot = slot, ring.take(barriers, step + key // BLOCK)
         pending = warpgroup_mma(q, ks.index(slot).permute((1, 0)), dots, use_acc=False, is_async=True)
         adding = _start_sums(weights, vs.index(before), ones, acc, sums)
         dots, is_new, old_top = warpgroup_mma_wait(2, deps=(pending,)), key % SEGMENT == 0, top
-        top, weights, carry = _weigh(gl.where(is_new, -float("inf"), top), dots, key, rows, scale, vs.dtype, POWER)
+        top = gl.where(is_new, least_top(job.window), top)
+        top, weights, carry = _weigh(top, dots, key, rows, job, vs.dtype, POWER)
         ring.take(barriers, step + key // BLOCK)  # it returns at once, but ptxas cannot lift the next wait above it
         acc, sums, _left, _again, weights, carry = warpgroup_mma_wait(0, deps=adding + (weights, carry))
         ring.release(barriers, before)
@@ -182,6 +203,9 @@ def _attend(q, ones, stages, step, item, scale, CONSUMER: gl.constexpr, GROUP: g
     whole = _segment(top, sums, acc)
     if last >= SEGMENT:  # folding a first segment changes no bit
         whole = fold_reached(done, whole, gl.convert_layout(positions, WIDE) >= last // SEGMENT * SEGMENT, POWER)
+    if job.sinks is not None:
+        head = item.kv * GROUP - job.skipped + (row + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))[:, None]) % GROUP
+        whole = with_sinks(whole, gl.load(job.sinks + head, (head >= 0) & (head < job.heads), other=0.0), POWER)
     return finish(whole, POWER)
 
 
@@ -200,28 +224,33 @@ def _consume(job, stages, ones, qs, CONSUMER: gl.constexpr, FORM: gl.constexpr, 
         if qs.shape[0] == 2:
             _fetch(job, upcoming, qs.index((turn + 1) % 2), CONSUMER, FORM)
         if item.end > 0:
-            heads = _attend(q, ones, stages, step, item, job.scale, CONSUMER, FORM.group, POWER)
+            heads = _attend(q, ones, stages, step, item, job, CONSUMER, FORM.group, POWER)
             buffer = q.slice(0, COLUMNS, dim=1) if COLUMNS < SIZE else q
             buffer.store(heads.to(q.dtype))
             places, ours = _places(job, item, CONSUMER, SIZE, COLUMNS, FORM)
             gl.store(job.out + item.part * COLUMNS + places, buffer.load(ring.vectors(COLUMNS)), ours)
-        step += gl.cdiv(item.end, BLOCK)
+        step += gl.cdiv(item.end - item.begin, BLOCK)
         if qs.shape[0] == 1:
             tl.debug_barrier()
             _fetch(job, upcoming, q, CONSUMER, FORM)
     async_copy.wait_group(0)
 
 
-@gluon.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "low", "high", "last_tile", "items"])
+@gluon.jit(
+    do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "low", "high", "last_tile", "items", "window"]
+)
 def _specialised_prefill(
     queries, of_keys, of_values, extents, table, page_stride, out, heads, kv_heads, skipped, low, high, last_tile,
-    items, scale, FORM: gl.constexpr, POWER: gl.constexpr, STAGES: gl.constexpr,
+    items, scale, window, sinks, FORM: gl.constexpr, POWER: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     stages = Stages(ring.barriers(STAGES, CONSUMERS), ring.buffers(of_keys, STAGES), ring.buffers(of_values, STAGES))
     ones = gl.allocate_shared_memory(of_keys.dtype, [8, BLOCK], of_keys.layout)
     ring.publish(ones, gl.full([8, BLOCK], 1.0, of_keys.dtype, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])))
     chaining.follow_and_lead()
-    job = Job(queries, out, extents, table, page_stride, heads, kv_heads, skipped, low, high, last_tile, items, scale)
+    job = Job(
+        queries, out, extents, table, page_stride, heads, kv_heads, skipped, low, high, last_tile, items, scale,
+        window, sinks,
+    )  # fmt: skip
     gl.warp_specialize(
         [
             (_consume, (job, stages, ones, ring.buffers(of_keys, 2 // FORM.parts), 0, FORM, POWER)),
@@ -244,6 +273,8 @@ def attention(
     skipped: int,
     scale: float,
     power: str,
+    window: int | None,
+    sinks: torch.Tensor | None,
 ) -> None:
     """`sequences` are the last, and each before them has one row."""
     (tokens, heads, size), kv_heads, low, high = q.shape, cache.shape[2], sequences.start, sequences.stop
@@ -253,6 +284,6 @@ def attention(
     launcher.run(
         _specialised_prefill, (min(items, free_sms()),),
         q, of_keys, pages.descriptor(cache, VALUE_COLUMNS) if parts > 1 else of_keys, extents, table, table.stride(0),
-        out, heads, kv_heads, skipped, low, high, last, items, scale, Form(group, parts), power,
+        out, heads, kv_heads, skipped, low, high, last, items, scale, window, sinks, Form(group, parts), power,
         STAGES if parts == 1 else 3, **ring.options(CONSUMERS.value, _REGISTERS.value), **chaining.early(),
     )  # fmt: skip

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
+from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT, LEAST_TOP, LOG2_E
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.versions import CUBIC, INSTRUCTION, softmax_power
 from samesum.core.serving.steps import pages_for
@@ -17,17 +17,40 @@ from samesum.torch_backend.ops.library import define, triton_form
 QUERY_TILE = 32  # keeps the scores in the cache
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float, version: int) -> Tensor:
+def visible(keys: Tensor, positions: Tensor, window: int | None) -> Tensor:
+    return (keys <= positions) & (keys > positions - window) if window else keys <= positions
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    scale: float,
+    version: int,
+    window: int | None,
+    sinks: Tensor | None,
+) -> Tensor:
     """q [S heads T d], k and v [S heads L d] in whole blocks, positions [S 1 T 1] -> [S heads T d]."""
     power = softmax_power(dtype_name(dtype := q.dtype), version)
     two_to = instruction_exp2 if power == INSTRUCTION else partial(exp2, cubic=power == CUBIC)
     end = pages_for(int(positions.max()) + 1) * KEY_BLOCK
+    begin = max(int(positions.min()) + 1 - (window or end), 0) // KEY_BLOCK * KEY_BLOCK
     total_top, total = torch.tensor([-torch.inf, 0.0], dtype=torch.float32)
-    for start in range(0, end, KEY_SEGMENT):
-        stop = min(start + KEY_SEGMENT, end)
+
+    def folded(own_top: Tensor, acc: Tensor) -> tuple[Tensor, Tensor]:
+        top = torch.maximum(total_top, own_top)
+        left, right = two_to(torch.stack([total_top - top, own_top - top]))
+        return top, total * left + acc * right
+
+    for segment in range(begin - begin % KEY_SEGMENT, end, KEY_SEGMENT):
+        start, stop = max(segment, begin), min(segment + KEY_SEGMENT, end)
         dots = (q.double() @ k[:, :, start:stop].double().mT).float()
-        dots = dots.masked_fill(torch.arange(start, stop) > positions, -torch.inf).unflatten(-1, (-1, KEY_BLOCK))
+        seen = visible(torch.arange(start, stop), positions, window)
+        dots = dots.where(seen, -torch.inf).unflatten(-1, (-1, KEY_BLOCK))
         tops = dots.amax(-1).cummax(-1).values * scale  # the running maximum after each block
+        if window:
+            tops.clamp_(min=LEAST_TOP)
         if power == INSTRUCTION:
             weights = two_to(fma(dots, dots.new_tensor(scale), -tops[..., None])).to(dtype).double()
         else:
@@ -38,11 +61,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float, ve
         for block, values in enumerate(values_and_ones):
             acc = ((acc * carries[..., block, None]).double() + weights[..., block, :] @ values).float() + 0.0
 
-        top = torch.maximum(total_top, tops[..., -1:])
-        left, right = two_to(torch.stack([total_top - top, tops[..., -1:] - top]))
-        reached = positions >= start
-        total_top = torch.where(reached, top, total_top)
-        total = torch.where(reached, total * left + acc * right, total)
+        (top, both), reached = folded(tops[..., -1:], acc), positions >= segment
+        total_top, total = torch.where(reached, top, total_top), torch.where(reached, both, total)
+    if sinks is not None:
+        _, total = folded(sinks.float()[:, None, None] * LOG2_E, pad(total.new_ones(1), (v.shape[3], 0)))
     values, sums = total[..., :-1], total[..., -1:]
     return (values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums).to(dtype)
 
@@ -65,6 +87,8 @@ def on_cpu(
     skipped: int,
     scale: float,
     version: int,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     kv_of_head = (torch.arange(q.shape[1]) + skipped) // group
@@ -77,7 +101,7 @@ def on_cpu(
         k, v = (x[:, kv_of_head] for x in keys_and_values(cache, pages[sequences, :page_count], lengths))
         for offsets in torch.arange(count).split(QUERY_TILE):
             rows, positions = firsts[:, None] + offsets, lengths[:, None] - count + offsets
-            heads = _attend(q[rows].transpose(1, 2), k, v, positions[:, None, :, None], scale, version)
+            heads = _attend(q[rows].transpose(1, 2), k, v, positions[:, None, :, None], scale, version, window, sinks)
             out[rows] = heads.transpose(1, 2)
     return out.flatten(1)
 
@@ -92,7 +116,7 @@ ARGUMENTS = (
     "Tensor q, Tensor cache, Tensor extents, Tensor host_extents, Tensor pages, int group, int skipped, float scale"
 )
 attention = define(
-    f"attention({ARGUMENTS}, int version) -> Tensor",
+    f"attention({ARGUMENTS}, int version, int? window=None, Tensor? sinks=None) -> Tensor",
     cpu=on_cpu,
     cuda=triton_form("attention", "attention"),
     fake=heads_like,

@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from samesum.core.numerics.constants import LN_2
 from samesum.core.serving.steps import pages_for
-from samesum.torch_backend.ops.cache.attention import ARGUMENTS, heads_like, keys_and_values
+from samesum.torch_backend.ops.cache.attention import ARGUMENTS, heads_like, keys_and_values, visible
 from samesum.torch_backend.ops.library import define
 
 
@@ -19,6 +19,7 @@ def _attention(
     group: int,
     skipped: int,
     scale: float,
+    window: int | None,
 ) -> Tensor:
     out = q.new_zeros(q.shape)
     if not q.numel():
@@ -34,7 +35,7 @@ def _attention(
         mask = None
         if not fresh:
             positions = lengths[:, None, None, None] + torch.arange(-count, 0, device=q.device)[:, None]
-            mask = torch.arange(k.shape[2], device=q.device) <= positions
+            mask = visible(torch.arange(k.shape[2], device=q.device), positions, window)
         heads = scaled_dot_product_attention(
             queries.transpose(1, 2), k, v, mask, is_causal=fresh, scale=scale * LN_2, enable_gqa=True
         )
@@ -46,8 +47,9 @@ def _attention(
         for sequence, (first, count, length) in enumerate(host_extents.tolist()):
             rows = slice(first, first + count)
             if length:
-                out[None, rows] = attend(q[None, rows], slice(sequence, sequence + 1), length, fresh=count == length)
+                fresh = count == length <= (window or length)
+                out[None, rows] = attend(q[None, rows], slice(sequence, sequence + 1), length, fresh=fresh)
     return out.flatten(1)
 
 
-library_attention = define(f"library_attention({ARGUMENTS}) -> Tensor", cpu=_attention, fake=heads_like)
+library_attention = define(f"library_attention({ARGUMENTS}, int? window) -> Tensor", cpu=_attention, fake=heads_like)

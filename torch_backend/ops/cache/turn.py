@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from samesum.core.numerics.constants import KEY_BLOCK
-from samesum.core.numerics.rope import Llama3Scaling, Rope, rope_at
+from samesum.core.numerics.rope import SCALINGS, Rope, rope_at
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.ops.cache.rope import rope
 from samesum.torch_backend.ops.library import define
 
 
-def _turn(x: Tensor, positions: Tensor, theta: float, scaling: Sequence[float]) -> Tensor:
+def _turn(x: Tensor, positions: Tensor, theta: float, kind: str, scaling: Sequence[float]) -> Tensor:
     distinct, rows = np.unique(to_numpy(positions), return_inverse=True)
-    tables = rope_at(Rope(theta, Llama3Scaling(*scaling) if scaling else None), x.shape[2], distinct)
+    tables = rope_at(Rope(theta, SCALINGS[kind](*scaling) if kind else None), x.shape[2], distinct)
     cos, sin, places = (to_torch(array, x.device) for array in (*tables, rows))
     no_cache = x.new_empty((0, 2, 0, KEY_BLOCK, x.shape[2]))
     return rope(x.flatten(1).contiguous(), places, torch.full_like(places, -1), cos, sin, None, None, 0.0, no_cache)
 
 
-# [T H d], [T] -> [T H d]. `scaling` is empty, or the fields of `Llama3Scaling`.
+# [T H d], [T] -> [T H d]. `kind` is empty, or names the class that has the fields `scaling`.
 turn = define(
-    "turn(Tensor x, Tensor positions, float theta, float[] scaling) -> Tensor",
+    "turn(Tensor x, Tensor positions, float theta, str kind, float[] scaling) -> Tensor",
     cpu=_turn,
     fake=lambda x, *_: x.new_empty(x.shape),
 )

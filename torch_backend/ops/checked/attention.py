@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from samesum.core.errors import require_positive_number
-from samesum.core.numerics.rope import Llama3Scaling, require_scaling
+from samesum.core.numerics.rope import Scaling, require_scaling
 from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.calls import checked_attention, require_heads
 from samesum.torch_backend import ops
@@ -16,17 +16,15 @@ from samesum.torch_backend.ops.gradients import without_backward
 
 @without_backward
 def rope(
-    x: Tensor, positions: Tensor | Sequence[int], *, theta: float = 10000.0, scaling: Llama3Scaling | None = None
+    x: Tensor, positions: Tensor | Sequence[int], *, theta: float = 10000.0, scaling: Scaling | None = None
 ) -> Tensor:
     """[T H d] and [T] -> [T H d]. It turns the pairs (i, i + d/2), as transformers does."""
     require_shape("x", None, (), x)
     require_heads("x", x.shape)
     require_scaling(scaling)
     positions = whole_numbers("the positions", positions, x.device, x.shape[0])
-    factors = (
-        [scaling.factor, scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_context] if scaling else []
-    )
-    return ops.turn(x, positions, require_positive_number("rope_theta", theta), factors)
+    kind, factors = (type(scaling).__name__, list(map(float, vars(scaling).values()))) if scaling else ("", [])
+    return ops.turn(x, positions, require_positive_number("rope_theta", theta), kind, factors)
 
 
 @without_backward
@@ -42,9 +40,9 @@ def attention(
 ) -> Tensor:
     """[T H d], [T Hkv d] twice -> [T H d]. Causal within each of the sequences that `lengths` cuts the rows into.
 
-    `scale` defaults to 1 / sqrt(d). A `window` must span every sequence.
+    `scale` defaults to 1 / sqrt(d). With a `window`, a query sees only so many keys, its own among them.
     """
     lengths = checked_attention(q.shape, k.shape, lengths, scale, window)
     require_shape("k", k, tuple(k.shape), q)
     require_shape("v", v, tuple(k.shape), q)
-    return ops.attend(q, k, v, lengths, scale, chosen_version(bits_version))
+    return ops.attend(q, k, v, lengths, scale, chosen_version(bits_version), window and int(window))
