@@ -122,8 +122,8 @@ class Config:
         }
         return AttentionSpec(**read | changes)
 
-    def mlp(self, **changes: Any) -> MlpSpec:
-        return replace(MlpSpec(width=self.count("intermediate_size")), **changes)
+    def mlp(self, *, bias: bool = False, **changes: Any) -> MlpSpec:
+        return replace(MlpSpec(width=self.count("intermediate_size"), bias=bias), **changes)
 
     def block(self, attention: AttentionSpec, mixer: MlpSpec | ExpertsSpec, **changes: Any) -> BlockSpec:
         return replace(BlockSpec(attention=attention, mixer=mixer, norm_eps=self.norm_eps), **changes)

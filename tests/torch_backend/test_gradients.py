@@ -60,7 +60,9 @@ def test_every_public_op_is_covered():
         "empty",
         "fork",
         "from_process_group",
+        "imitating",
         "synchronize",
+        "tuned",
     }
     methods = {name for name in dir(torch_backend.Group) if not name.startswith("_")}
     assert {*torch_backend.__all__, *methods} - others == CALLS.keys()
