@@ -35,6 +35,14 @@ GEMMA = {
     "rope_local_base_freq": 50.0,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+# 19 experts in 32 leaves. The limit is low enough to be met.
+GPT_OSS = {
+    "model_type": "gpt_oss",
+    "num_local_experts": 19,
+    "intermediate_size": 32,
+    "sliding_window": 6,
+    "swiglu_limit": 1.0,
+}
 TEXT = (
     "the cat sat on the mat, and then the end of the day came quickly.\nbefore dawn the boats arrive, and by six "
     "the market is loud with gulls and prices: nobody there agrees how to add up a long bill, just the total."

@@ -9,7 +9,7 @@ import torch
 from samesum import Engine, InputError
 from samesum.backends.on_ranks import OnRanks
 from samesum.torch_backend.runtime import handover
-from tests.checkpoints import EXPERTS, random_model, save_small
+from tests.checkpoints import EXPERTS, GPT_OSS, random_model, save_small
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 PROMPTS, KEYS, NORM = [[5, 17, 200, 3]], "model.layers.0.self_attn.k_proj.weight", "model.norm.weight"
@@ -29,7 +29,11 @@ def on_host(weights):
 
 @pytest.mark.parametrize(
     ("config", "options"),
-    [(EXPERTS | {"tie_word_embeddings": True}, {"tp": 3}), ({"attention_bias": True}, {"quantization": "fp8-block"})],
+    [
+        (EXPERTS | {"tie_word_embeddings": True}, {"tp": 3}),
+        (GPT_OSS, {}),
+        ({"attention_bias": True}, {"quantization": "fp8-block"}),
+    ],
 )
 def test_they_give_the_bits_of_a_file_and_write_none(device, tmp_path, config, options):
     folder, model = save_small(tmp_path, **config), random_model(1, **config).to(device)

@@ -31,7 +31,7 @@ def _held(spec: ModelSpec, block: BlockSpec, settings: Settings, rank: int) -> d
     held = {"heads": shard.heads(block.attention), "kv_heads": shard.kv_heads(block.attention)}
     if isinstance(mixer, MlpSpec):
         return held | {"mlp_columns": shard.cuts(mixer.width).columns}
-    borders = expert_borders(mixer.count, settings.expert_ranks)
+    borders = expert_borders(mixer.count, settings.expert_ranks, mixer.leaves)
     return held | {"experts": range(*borders[rank % settings.expert_ranks :][:2])}
 
 

@@ -75,7 +75,7 @@ class Checkpoint:
         shape = tensor_shape(self.spec, name)
         index = (rows, columns)[: len(shape)]
         if source := self.updates.get(name) or self.files.get(name):
-            values = np.array(source.mapped()[index])
+            values = np.array(source.mapped()[index], order="C")
         else:
             values = dummy_tensor(self.seed, name, shape, DTYPES[dtype], index)
         if times != 1:
@@ -189,7 +189,9 @@ def _read_config(source: Source, file: str) -> tuple[dict[str, Any], ModelSpec]:
     with placed(f"the config in {source.folder}"):
         spec = read_spec(fields)
         quantization = quantization or source.json("hf_quant_config.json")
-        scheme = fp8_formats.stored_scheme(quantization) if quantization else None
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        is_expanded = spec.interleaved_experts and method == "mxfp4"
+        scheme = fp8_formats.stored_scheme(quantization) if quantization and not is_expanded else None
     if fields.get("auto_map"):
         warn(f"the config in {source.folder} has an auto_map; that code is not run, and {fields['model_type']} is")
     return fields, replace(spec, quantization=scheme)

@@ -7,6 +7,7 @@ from itertools import accumulate, product
 
 from samesum.core.errors import InputError
 from samesum.core.model.fp8_formats import INPUT_SCALES, WEIGHT_SCALES
+from samesum.core.model.interleaved import take_interleaved
 from samesum.core.model.spec import ExpertsSpec, ModelSpec, Renamings
 from samesum.core.model.storage import Stored, require_tensor
 from samesum.core.model.tensors import block_shapes, expert_prefix, layer_prefix, tensor_shape
@@ -91,10 +92,15 @@ def _take_joined(found: dict[str, Stored], layer: int, spec: ModelSpec) -> Itera
     for (joined, own), kind in product(_STACKED.items(), ("weight", "bias")):
         if (name := f"{prefix}{joined}.{kind}") in found and f"{own[0]}.{kind}" in block_shapes(block, spec.width):
             yield _take_stacked(found, name, [f"{prefix}{part}.{kind}" for part in own], spec)
+    if not isinstance(mixer := block.mixer, ExpertsSpec):
+        return
     for joined, own in ALL_EXPERTS.items():
-        if (name := f"{prefix}mlp.experts.{joined}") in found and isinstance(block.mixer, ExpertsSpec):
-            parts = [f"{expert_prefix(layer, e)}{part}.weight" for e in range(block.mixer.count) for part in own]
-            yield _take_experts(found, name, parts, block.mixer.count, spec)
+        name = f"{prefix}mlp.experts.{joined}"
+        parts = [expert_prefix(layer, expert) + part for expert in range(mixer.count) for part in own]
+        if spec.interleaved_experts:
+            yield from take_interleaved(found, name, parts, mixer.count, tensor_shape(spec, f"{parts[0]}.weight"))
+        elif name in found:
+            yield _take_experts(found, name, [f"{part}.weight" for part in parts], mixer.count, spec)
 
 
 def under_our_names(found: dict[str, Stored], spec: ModelSpec) -> dict[str, Stored]:

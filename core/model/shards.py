@@ -31,17 +31,17 @@ def leaf_borders(length: int, leaves: int, scheme: str | None = None, unit: int 
     return cut_points(length, leaf_unit(unit, scheme), leaves)
 
 
-def owned_leaves(ranks: int, rank: int) -> range:
-    """The subtree of the 8 leaves that sits where `rank` sits in the pairwise tree over `ranks`."""
+def owned_leaves(ranks: int, rank: int, leaves: int = LEAVES) -> range:
+    """The subtree of the leaves that sits where `rank` sits in the pairwise tree over `ranks`."""
     depth = trees.depths(trees.pairwise(ranks))
-    first = sum(LEAVES >> depth[before] for before in range(rank))
-    return range(first, first + (LEAVES >> depth[rank]))
+    first = sum(leaves >> depth[before] for before in range(rank))
+    return range(first, first + (leaves >> depth[rank]))
 
 
-def expert_borders(experts: int, ranks: int) -> tuple[int, ...]:
+def expert_borders(experts: int, ranks: int, leaves: int = LEAVES) -> tuple[int, ...]:
     """Each rank's first expert, and the end. An expert is never split: the leaves are ranges of their ids."""
-    leaves = cut_points(experts, 1, LEAVES)
-    return (*(leaves[owned_leaves(ranks, rank).start] for rank in range(ranks)), experts)
+    borders = cut_points(experts, 1, leaves)
+    return (*(borders[owned_leaves(ranks, rank, leaves).start] for rank in range(ranks)), experts)
 
 
 @dataclass(frozen=True)

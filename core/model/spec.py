@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TypeVar
 
 from samesum.core.errors import InputError, require_choice, require_positive, require_positive_number
-from samesum.core.numerics.constants import MAX_VOCABULARY, fp32, score_scale
+from samesum.core.numerics.constants import LEAVES, MAX_VOCABULARY, fp32, score_scale
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.rope import Rope
 
@@ -15,6 +15,7 @@ MAX_HEAD_SIZE = 256
 MAX_WIDTH = 32768
 MAX_LAYERS = 100_000
 MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 1024, 16
+EXPERT_LEAVES = (8, 16, 32, 64)
 SILU, GELU_TANH, CLAMPED = "silu", "gelu_tanh", "clamped"
 
 Part = TypeVar("Part")
@@ -133,16 +134,22 @@ class MlpSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
-    """SwiGLU experts, chosen by a softmax router."""
+    """Gated MLPs, chosen by a softmax router."""
 
     count: int
     chosen: int  # for each token
     width: int
     normalised: bool = True  # whether the chosen experts' weights add up to 1
     shared: MlpSpec | None = None  # takes every token
+    bias: bool = False  # in the router, and in each expert's projections
+    activation: ActivationSpec = ActivationSpec()
+    leaves: int = LEAVES  # of the sum of the experts: the most ranks that they can be spread over
 
     def __post_init__(self) -> None:
-        _require_counts(self, "count", "chosen", "width")
+        _require_counts(self, "count", "chosen", "width", "leaves")
+        require_part("the activation", self.activation, ActivationSpec)
+        if self.leaves not in EXPERT_LEAVES:
+            raise InputError(f"leaves is {self.leaves}; use {', '.join(map(str, EXPERT_LEAVES))}")
         if self.count > MAX_EXPERTS:
             raise InputError(f"{self.count} experts are more than the limit of {MAX_EXPERTS}")
         if self.chosen > (most := min(self.count, MAX_CHOSEN_EXPERTS)):
@@ -150,7 +157,17 @@ class ExpertsSpec:
 
     @property
     def expert(self) -> MlpSpec:
-        return MlpSpec(width=self.width)
+        return MlpSpec(width=self.width, bias=self.bias, activation=self.activation)
+
+
+def leaves_for(experts: int) -> int:
+    """One for each expert, as far as that goes."""
+    return next((leaves for leaves in EXPERT_LEAVES if leaves >= experts), EXPERT_LEAVES[-1])
+
+
+def require_expert_ranks(spec: ExpertsSpec, ranks: int) -> None:
+    if ranks > spec.leaves:
+        raise InputError(f"these experts are spread over at most {spec.leaves} ranks, not {ranks}; use fewer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,6 +209,7 @@ class ModelSpec:
     quantization: str | None = None  # the FP8 scheme of the blocks' projections
     renamings: Renamings = ()  # arguments of `re.sub` that turn a saved tensor's name into the one in `tensors`
     ignored: str | None = None  # matches the start of saved tensors that are no part of this model
+    interleaved_experts: bool = False  # whether they are saved as [experts inputs outputs], gate and up in turn
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", tuple(self.blocks))

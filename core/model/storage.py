@@ -1,6 +1,7 @@
 """Where a checkpoint's tensors lie in its safetensors files."""
 
 import json
+import math
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -11,12 +12,14 @@ from safetensors import SafetensorError, safe_open
 
 from samesum.core.errors import InputError, require_choice, some_of, warn
 from samesum.core.files import read_json
+from samesum.core.model import mxfp4
 from samesum.core.model.source import Source
 from samesum.core.model.tensors import Shape
 from samesum.core.numerics.fp8 import E4M3
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
-STORED_E4M3 = "F8_E4M3"
+STORED_E4M3, STORED_BYTES = "F8_E4M3", "U8"
+_DTYPES = FLOATS | {STORED_E4M3: E4M3, STORED_BYTES: "uint8"}
 _INDEX = ".safetensors.index.json"
 _ROWS_AT_ONCE = 1024
 
@@ -34,17 +37,30 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     stamp: tuple[int, int] | None = None  # of a file that someone else may write
     saved_as: str = ""  # its name in the file, once it has one of ours
+    strides: Shape | None = None  # in elements; None for one row after the other
+    packed: "tuple[Stored, Stored] | None" = None  # the blocks and exponents of MXFP4, from which it is expanded
+
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        if self.strides is None:
+            return math.prod(self.shape)
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     def mapped(self) -> np.ndarray:
-        """Only what is indexed is read. The library's own NumPy reader has no FP8."""
+        """Only what is indexed is read, unless it is packed. The library's own NumPy reader has no FP8."""
+        if self.packed:
+            return mxfp4.expanded(*(part.mapped() for part in self.packed))
         if self.stamp and self.stamp != _stamp(self.path):
             raise InputError(f"{self.path} has changed since the model was opened; open it again, or use a copy")
-        return np.memmap(self.path, (FLOATS | {STORED_E4M3: E4M3})[self.dtype], "r", self.offset, self.shape)
+        flat = np.memmap(self.path, _DTYPES[self.dtype], "r", self.offset, self.span)
+        strides = self.strides and tuple(stride * flat.itemsize for stride in self.strides)
+        return np.ndarray(self.shape, flat.dtype, flat, strides=strides)
 
-    def part(self, first: int, shape: Shape) -> "Stored":
+    def part(self, first: int, shape: Shape, strides: Shape | None = None) -> "Stored":
         """The elements from the `first` on."""
-        itemsize = 1 if self.dtype == STORED_E4M3 else np.dtype(FLOATS[self.dtype]).itemsize
-        return self._replace(offset=self.offset + first * itemsize, shape=shape)
+        offset = self.offset + first * np.dtype(_DTYPES[self.dtype]).itemsize
+        return self._replace(offset=offset, shape=shape, strides=strides)
 
 
 def _header(path: Path) -> dict[str, Stored]:
@@ -102,13 +118,14 @@ def stored_tensors(source: Source, named_in_config: object = None) -> dict[str, 
 
 
 def require_tensor(
-    found: dict[str, Stored], name: str, shape: Shape | None = None, *, may_be_fp8: bool = False
+    found: dict[str, Stored], name: str, shape: Shape | None = None, *, may_be_fp8: bool = False, of_bytes: bool = False
 ) -> Stored:
     if name not in found:
         raise InputError(f"tensor {name} is missing")
     stored = found[name]
     name = stored.saved_as or name
-    require_choice(f"tensor {name}: dtype", stored.dtype, [*FLOATS, STORED_E4M3] if may_be_fp8 else FLOATS)
+    dtypes = [STORED_BYTES] if of_bytes else [*FLOATS, *[STORED_E4M3] * may_be_fp8]
+    require_choice(f"tensor {name}: dtype", stored.dtype, dtypes)
     if shape not in (None, stored.shape):
         raise InputError(f"tensor {name} has shape {list(stored.shape)}, but the config implies {list(shape or ())}")
     return stored

@@ -10,7 +10,7 @@ from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSp
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
-ROUTER = "mlp.gate.weight"
+ROUTER = "mlp.gate"
 _FIRST_OF_JOINED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 Shape = tuple[int, ...]
@@ -51,7 +51,7 @@ def _mlp(name: str, spec: MlpSpec, width: int) -> dict[str, Shape]:
 
 
 def _experts(spec: ExpertsSpec, width: int) -> dict[str, Shape]:
-    shapes: dict[str, Shape] = {ROUTER: (spec.count, width)}
+    shapes = _linear(ROUTER, spec.count, width, spec.bias)
     for expert in range(spec.count):
         shapes |= _mlp(f"mlp.experts.{expert}", spec.expert, width)
     return shapes

@@ -7,7 +7,7 @@ from functools import cached_property
 from samesum.core.errors import InputError, require_choice, require_positive, require_positive_number
 from samesum.core.launchers import LAUNCHERS
 from samesum.core.model.shards import Shard
-from samesum.core.model.spec import ModelSpec
+from samesum.core.model.spec import ExpertsSpec, ModelSpec, require_expert_ranks
 from samesum.core.numerics.arithmetics import ARITHMETICS, EXACT, require_arithmetic
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES
@@ -128,8 +128,9 @@ class Settings:
             require_arithmetic(self.arithmetic, E4M3)
         if self.enable_expert_parallel and not spec.has_experts:
             raise InputError("--enable-expert-parallel needs a model with experts; drop it")
-        if spec.has_experts and self.expert_ranks > LEAVES:
-            raise InputError(f"experts are spread over at most {LEAVES} ranks, not {self.expert_ranks}; use fewer")
+        for block in spec.block_counts:
+            if isinstance(block.mixer, ExpertsSpec):
+                require_expert_ranks(block.mixer, self.expert_ranks)
 
     def _check_passes(self) -> None:
         self.passes.require_within(self.max_num_batched_tokens)

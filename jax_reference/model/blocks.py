@@ -191,7 +191,9 @@ class Mixture(nnx.Module):
 
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, spec: ExpertsSpec) -> None:
         self.dtype, self.spec, self.scale = dtype, spec, checkpoint.spec.blocks[layer].residual_scale
-        self.router = parameter(checkpoint, tensors.layer_prefix(layer) + tensors.ROUTER, dtype)
+        router = tensors.layer_prefix(layer) + tensors.ROUTER
+        self.router = parameter(checkpoint, f"{router}.weight", dtype)
+        self.router_bias = parameter(checkpoint, f"{router}.bias", dtype) if spec.bias else None
         self.experts = nnx.List(
             [Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype, spec.expert) for e in range(spec.count)]
         )
@@ -199,12 +201,12 @@ class Mixture(nnx.Module):
     @property
     def leaves(self) -> np.ndarray:
         """Each expert's."""
-        return np.repeat(np.arange(LEAVES), np.diff(cut_points(self.spec.count, 1, LEAVES)))
+        return np.repeat(np.arange(self.spec.leaves), np.diff(cut_points(self.spec.count, 1, self.spec.leaves)))
 
     def _of_own_tokens(self, x: Array, taken: Array, weights: Array, run: Pass) -> np.ndarray:
         """-> [leaves T D]"""
         inputs, takers, factors = np.asarray(x), np.asarray(taken)[: len(run.positions)], np.asarray(weights)
-        totals = np.full((LEAVES, *x.shape), -0.0)
+        totals = np.full((self.spec.leaves, *x.shape), -0.0)
         for index, (leaf, expert) in enumerate(zip(self.leaves, self.experts, strict=True)):
             tokens = np.flatnonzero(takers[:, index])
             for rows in (tokens[start : start + EXPERT_ROWS] for start in range(0, len(tokens), EXPERT_ROWS)):
@@ -221,18 +223,21 @@ class Mixture(nnx.Module):
             summed = experts.add_weighted(totals[leaf], expert.down(expert.hidden(x, run)["swiglu"], run), factors)
             return totals.at[leaf].set(jnp.where(takers[:, None], summed, totals[leaf])), None
 
-        return scan_modules(step, jnp.full((LEAVES, *x.shape), -0.0), self.experts, (self.leaves, taken.T, weights.T))[
-            0
-        ]
+        empty = jnp.full((self.spec.leaves, *x.shape), -0.0)
+        return scan_modules(step, empty, self.experts, (self.leaves, taken.T, weights.T))[0]
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
-        run.keep(layer, "router", logits := layers.logits(x, self.router.get_value(), run.settings.arithmetic))
+        logits = layers.logits(x, self.router.get_value(), run.settings.arithmetic)
+        if self.router_bias is not None:
+            logits = experts.with_bias(logits, self.router_bias.get_value())
+        run.keep(layer, "router", logits)
         taken, weights = experts.route(logits, self.spec.chosen, self.spec.normalised, self.scale)
         totals = (self._of_all_tokens if is_staging() else self._of_own_tokens)(x, taken, weights, run)
         leaves, tree, ranks = ieee.jitted_rounded(totals, self.dtype), Order("pairwise-narrow"), run.settings.tp
         if run.settings.order is None:
             return run.all_reduce(leaves, tree, self.dtype)
-        by_rank = [run.all_reduce(leaves[np.array(owned_leaves(ranks, r))], tree, self.dtype) for r in range(ranks)]
+        owned = (np.array(owned_leaves(ranks, rank, self.spec.leaves)) for rank in range(ranks))
+        by_rank = [run.all_reduce(leaves[own], tree, self.dtype) for own in owned]
         return run.all_reduce(jnp.stack(by_rank), run.settings.order, self.dtype)
 
 

@@ -7,8 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from samesum.core.numerics.constants import LOG2_E
-from samesum.jax_reference.ieee import add, div, mul, sub
+from samesum.jax_reference.ieee import add, div, mul, sub, widen
 from samesum.jax_reference.model.functions import exp2, pairwise_sum
+
+
+@jax.jit
+def with_bias(logits: Array, bias: Array) -> Array:
+    return add(logits, widen(bias))
 
 
 @partial(jax.jit, static_argnames=("chosen", "normalised"))

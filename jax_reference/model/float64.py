@@ -58,7 +58,7 @@ def _glu(gate: Any, up: Any, spec: ActivationSpec) -> Any:
 def _mlp(x: Any, mlp: Mlp | Mixture) -> Any:
     if isinstance(mlp, Mlp):
         return _linear(_glu(_linear(x, mlp.gate), _linear(x, mlp.up), mlp.activation) * mlp.scale, mlp.down)
-    logits = x @ _wide(mlp.router).T
+    logits = x @ _wide(mlp.router).T + (0 if mlp.router_bias is None else _wide(mlp.router_bias))
     taken = xp.argsort(xp.argsort(-logits, axis=1, stable=True), axis=1) < mlp.spec.chosen
     weights = mlp.scale * taken * _softmax(logits, taken | (not mlp.spec.normalised))
     return sum(weights[:, index, None] * _mlp(x, expert) for index, expert in enumerate(mlp.experts))

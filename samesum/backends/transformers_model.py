@@ -82,7 +82,8 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
     spec, fields, kind = checkpoint.spec, checkpoint.fields, transformers.AutoModelForCausalLM
     if fields and fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no model_type {fields['model_type']!r}")
-    options = {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa", "trust_remote_code": False}
+    attention = "eager" if any(block.attention.sinks for block in spec.block_counts) else "sdpa"
+    options = {"dtype": getattr(torch, dtype), "attn_implementation": attention, "trust_remote_code": False}
     with _quietly():
         try:
             config = transformers.AutoConfig.for_model(**_with_layers(fields, spec)) if fields else preset_config(spec)

@@ -19,7 +19,7 @@ from samesum.testing import assert_same_bits
 from tests.checkpoints import FIELDS, logprobs_in, random_model, save_small
 from tests.serving import on_jax, on_torch
 
-BUILT_IN = ("gemma3_text", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+BUILT_IN = ("gemma3_text", "gpt_oss", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 TOKENS = tuple(range(5, 60))
 PHI3 = """
 from samesum.families import Family

@@ -23,6 +23,7 @@ EXACT = {"arithmetic": "exact"}
 ATTENTION = AttentionSpec(heads=9, kv_heads=3, head_size=4, qkv_bias=True, out_bias=True, qk_norm_eps=1e-6)
 DENSE = BlockSpec(attention=ATTENTION, mixer=MlpSpec(width=72, bias=True), residual_scale=0.75)
 SPARSE = replace(DENSE, mixer=ExpertsSpec(count=9, chosen=2, width=8, normalised=True))
+BIASED = replace(SPARSE, mixer=replace(SPARSE.mixer, bias=True, leaves=16))
 WINDOWED = BlockSpec(
     attention=replace(ATTENTION, window=3, qk_norm_offset=1),
     mixer=MlpSpec(width=72, activation=ActivationSpec(kind="gelu_tanh")),
@@ -52,9 +53,10 @@ def test_traced_logits_have_the_eager_bits_with_experts_and_fp8():
         nnx.grad(lambda model: model(TOKENS[0], **EXACT).sum())(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
-    [{"blocks": (SPARSE,)}, {"blocks": (WINDOWED,), "norm_offset": 1, "logit_cap": 0.5}],
+    [{"blocks": (BIASED,)}, {"blocks": (WINDOWED,), "norm_offset": 1, "logit_cap": 0.5}],
     ids=["experts", "gemma"],
 )
 def test_gradients_against_float64(changes):
@@ -64,11 +66,12 @@ def test_gradients_against_float64(changes):
     with jax.enable_x64():
         true = jax.vjp(lambda own: float64_logits(nnx.merge(graph, own), TOKENS[0]), state)[1](jnp.float64(grad))
     ours, true = (nnx.merge(graph, *found).state_dict() for found in (ours, true))
-    assert sum(bool(x.any()) for name, x in true.items() if "experts" in name) >= 12 * (SPARSE in changes["blocks"])
+    assert sum(bool(x.any()) for name, x in true.items() if "experts" in name) >= 12 * (BIASED in changes["blocks"])
     for name, x in true.items():
         assert np.linalg.norm(ours[name] - x) <= 2e-5 * np.linalg.norm(x), name
 
 
+@pytest.mark.slow
 def test_optax_steps_lower_the_loss_and_the_weights_give_the_same_logprobs_in_torch():
     model, before = model_of(), model_of()
     optimizer = nnx.Optimizer(model, optax.sgd(0.02), wrt=nnx.Param)

@@ -17,7 +17,7 @@ from samesum.core.serving.steps import CacheSize
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.torch_backend.runtime.runner import TorchRunner
-from tests.checkpoints import EXPERTS, GEMMA, TEXT, random_model
+from tests.checkpoints import EXPERTS, GEMMA, GPT_OSS, TEXT, random_model
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 PROMPTS = [tuple(range(3, 40)), (9,), (200, 7, 1)]
@@ -47,6 +47,7 @@ def theirs(model, dtype="float32", prompts=PROMPTS, **options):
         ({"model_type": "qwen3", "num_hidden_layers": 3}, {"layers": 2}),
         (EXPERTS | {"mlp_only_layers": [0]}, {}),
         (GEMMA, {"layers": 2}),
+        (GPT_OSS, {}),
         (GRANITE, {}),
         (GRANITE, {"load_format": "dummy"}),
         ("tiny-moe", {}),
@@ -62,7 +63,7 @@ def test_every_op_of_a_right_model_is_within_rounding(cpu_ranks, tmp_path, field
     ops = {gap.op for gap in divergence.gaps if gap.layer == 1}
     assert ops >= {
         "v",
-        "rope_k",
+        "k" if fields is GPT_OSS else "rope_k",  # transformers has no SDPA with sinks
         "attention",
         "attention_sum",
         "mlp_sum",

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.requests import Request
 from samesum.jax_reference import Transformer, float64_logits
-from tests.checkpoints import EXPERTS, FIELDS, GEMMA, random_model
+from samesum.testing import assert_same_bits
+from tests.checkpoints import EXPERTS, FIELDS, GEMMA, GPT_OSS, random_model
 from tests.serving import on_torch
 
 TEXT = (
@@ -33,6 +36,7 @@ FAMILIES = {
     "qwen2-window": {"model_type": "qwen2", **WINDOW, "max_window_layers": 1},
     "qwen3-moe-window": EXPERTS | WINDOW | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
     "gemma3": GEMMA,
+    "gpt-oss": GPT_OSS,
     "granite-moe": {
         "model_type": "granitemoe",
         "num_local_experts": 5,
@@ -72,8 +76,27 @@ def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, t
     model = random_model(**FAMILIES[family])
     model.save_pretrained(tmp_path, max_shard_size="300KB")
     assert_agrees(cpu_ranks, tmp_path, tokens := tuple(torch.randint(211, (90,)).tolist()), 8)
-    if family in ("granite-moe", "mistral-window-yarn", "gemma3"):
+    if family in ("granite-moe", "mistral-window-yarn", "gemma3", "gpt-oss"):
         np.testing.assert_allclose(float64_logits(Transformer(tmp_path), tokens), theirs(model, tokens), atol=1e-3)
+
+
+def test_mxfp4_is_expanded_as_transformers_does(tmp_path):
+    model = random_model(**GPT_OSS, hidden_size=96, num_hidden_layers=1)
+    packed, plain = dict(model.state_dict()), model.state_dict()
+    for name in (f"model.layers.0.mlp.experts.{joined}" for joined in ("gate_up_proj", "down_proj")):
+        experts, inputs, outputs = packed.pop(name).shape
+        blocks = packed[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = packed[f"{name}_scales"] = torch.randint(110, 140, blocks.shape[:3], dtype=torch.uint8)
+        plain[name].copy_(convert_moe_packed_tensors(blocks, scales))
+    model.save_pretrained(tmp_path / "plain")
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+    save_file(packed, tmp_path / "model.safetensors")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        ours, expected = map(open_checkpoint, (tmp_path, tmp_path / "plain"))
+    assert ours.spec == expected.spec
+    for name in expected.files:
+        assert_same_bits(*(checkpoint.read(name, "bfloat16", slice(1, None)) for checkpoint in (ours, expected)))
 
 
 def test_the_text_part_of_a_multimodal_gemma(cpu_ranks, tmp_path):

@@ -68,7 +68,7 @@ def test_matmul_uses_tensor_cores_and_tma_without_spills(kernels, tokens, leaves
 def test_matmul_with_ragged_leaves_and_a_bias(kernels, dtype):
     x, weight = torch.empty(5, 75, dtype=dtype), torch.empty(9, 75, dtype=dtype)
     matmul.linear(x, weight, torch.empty(9, dtype=dtype), [0, 32, 64, 75, 75])
-    matmul.logits(x, weight)
+    matmul.logits(x, weight, torch.empty(9, dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -276,7 +276,9 @@ def test_fused_scaled_matmuls(kernels):
     assert sum(map(has_only_wgmma, kernels)) == 2
 
 
-@pytest.mark.parametrize(("count", "chosen", "borders"), [(128, 8, range(0, 129, 16)), (1, 1, (0, 1))])
+@pytest.mark.parametrize(
+    ("count", "chosen", "borders"), [(128, 8, range(0, 129, 16)), (128, 4, range(0, 129, 2)), (1, 1, (0, 1))]
+)
 def test_routing_and_summing_experts_contracts_no_multiply_and_add(kernels, count, chosen, borders):
     x = torch.empty(5, 2048, dtype=torch.bfloat16)
     routes = experts.route(torch.empty(5, count), torch.empty(5, dtype=torch.int64), chosen, count > 1, 1.0)
@@ -285,12 +287,12 @@ def test_routing_and_summing_experts_contracts_no_multiply_and_add(kernels, coun
     assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
 
 
-@pytest.mark.parametrize("scheme", [None, "fp8-token", "fp8-block"])
-def test_the_grouped_matmul_is_one_launch(kernels, scheme):
+@pytest.mark.parametrize(("scheme", "bias"), [(None, False), (None, True), ("fp8-token", False), ("fp8-block", False)])
+def test_the_grouped_matmul_is_one_launch(kernels, scheme, bias):
     x, weight, scales = (torch.empty(512, 1024, dtype=torch.bfloat16),) * 2 + (None,)
     if scheme:
         x, weight, _, _, scales = fp8_operands(scheme, 512, 512, [0, 1024])
-    grouped_linear(x, torch.empty(5, dtype=torch.int32), weight, scales, torch.bfloat16)
+    grouped_linear(x, torch.empty(5, dtype=torch.int32), weight, scales, torch.bfloat16, x[0, :512] if bias else None)
     [kernel] = kernels
     assert has_only_wgmma(kernel) and "cp.async.bulk.tensor" in kernel.asm["ptx"]
     assert not sm90.resources(kernel)[1] and not sm90.serialises_wgmma(kernel)

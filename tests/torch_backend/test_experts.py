@@ -1,18 +1,21 @@
 """Experts have the reference's bits however they are spread."""
 
+from bisect import bisect_right
+
 import numpy as np
 import pytest
 import torch
 
 from samesum import Order, Passes
 from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.shards import cut_points
 from samesum.core.serving.requests import Request
 from samesum.jax_reference import ieee
 from samesum.jax_reference.model import experts
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import linear, ops
 from samesum.torch_backend.arrays import to_numpy, to_torch
-from tests.checkpoints import EXPERTS, save_small
+from tests.checkpoints import EXPERTS, GPT_OSS, save_small
 from tests.serving import on_jax, on_torch
 from tests.values import gaussian
 
@@ -48,13 +51,43 @@ def test_the_grouped_matmul_drops_no_token(device, skewed, dtype):
         assert_same_bits(products[places[chose]], linear(x, own)[chose.any(1)])
 
 
-@pytest.mark.parametrize("fields", [EXPERTS, GRANITE | MULTIPLIERS], ids=["qwen3", "granite"])
+@pytest.mark.parametrize(
+    "fields",
+    [EXPERTS, GRANITE | MULTIPLIERS, pytest.param(GPT_OSS, marks=pytest.mark.slow)],
+    ids=["qwen3", "granite", "gpt-oss"],
+)
 def test_any_spread_of_the_experts_has_the_bits_of_jax(ranks, device, fields, tmp_path):
     """Of 8 ranks, some hold none of Granite's 5 experts."""
     model = save_small(tmp_path, **fields)
     expected = on_jax(model, REQUESTS, device=device)
     for options in ({"tp": 2, "dp": 4, **SPREAD}, {"tp": 3, "passes": Passes(sp_min_token_num=2), **SPREAD}, {"tp": 3}):
         assert on_torch(ranks, model, REQUESTS, device=device, **options) == expected, options
+
+
+@pytest.mark.large
+def test_experts_on_16_ranks(samesum_ranks, tmp_path):
+    model, ranks = save_small(tmp_path, **GPT_OSS), samesum_ranks(16)
+    expected = on_jax(model, REQUESTS, device="cpu")
+    for tp, dp in ((2, 8), (3, 3)):
+        assert on_torch(ranks, model, REQUESTS, device="cpu", tp=tp, dp=dp, **SPREAD) == expected
+
+
+@pytest.mark.parametrize(("count", "leaves"), [(128, range(64)), (19, range(32, 64)), (70, range(16, 32))])
+def test_the_sum_over_many_leaves(device, count, leaves):
+    borders = cut_points(count, 1, 64)[leaves.start : leaves.stop + 1]
+    routes = ops.route(
+        to_torch(gaussian((50, count), "float32"), device), torch.arange(50, device=device), 9, True, 1.0
+    )
+    places, _ = ops.sort_pairs(routes, borders[0], borders[-1] - borders[0])
+    outputs = to_torch(gaussian((450, 40), "bfloat16"), device)
+    nodes = torch.full((len(leaves), 50, 40), -0.0)
+    for token, slot in (places >= 0).nonzero().tolist():
+        leaf = bisect_right(borders, routes[token, slot].item()) - 1
+        nodes[leaf, token] += (outputs[places[token, slot]].float() * routes[token, 9 + slot].view(torch.float32)).cpu()
+    nodes = nodes.bfloat16()
+    while len(nodes) > 1:
+        nodes = nodes[::2] + nodes[1::2]
+    assert_same_bits(ops.sum_experts(outputs, places, routes, borders), nodes[0])
 
 
 @pytest.mark.gpu

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from samesum import Passes, families
-from samesum.core.model import family
+from samesum import Passes
 from samesum.core.serving.requests import Request
-from tests.checkpoints import GEMMA, save_small
+from tests.checkpoints import GEMMA, GPT_OSS, save_small
 from tests.serving import on_jax, on_torch
 
-MODELS = {"gemma": GEMMA, "sinks": {"model_type": "with_sinks"}}
+pytestmark = pytest.mark.slow
+MODELS = {"gemma": GEMMA, "gpt-oss": GPT_OSS}
 PROMPT = tuple(range(3, 73))
 REQUESTS = [Request(PROMPT), Request((*PROMPT[:66], 7), 3), Request((9, 9), 2)]
 SCHEDULES = (
@@ -18,16 +18,9 @@ SCHEDULES = (
 )
 
 
-def with_sinks(config):
-    mlp = config.mlp(activation=families.ActivationSpec(kind="clamped", limit=0.5))
-    return config.model([config.block(config.attention(sinks=True, window=size), mlp) for size in (5, None)])
-
-
-@pytest.fixture(params=MODELS)
-def folder(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(family, "_registered", {})
-    families.register(families.Family(model_type="with_sinks", architecture="WithSinks", read=with_sinks))
-    return save_small(tmp_path, **MODELS[request.param])
+@pytest.fixture(scope="module", params=MODELS)
+def folder(request, tmp_path_factory):
+    return save_small(tmp_path_factory.mktemp(request.param), **MODELS[request.param])
 
 
 def test_every_schedule_has_the_bits_of_jax_and_decode_those_of_prefill(ranks, device, folder):

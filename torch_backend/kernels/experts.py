@@ -11,7 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+from samesum.core.model.spec import EXPERT_LEAVES
 from samesum.core.numerics import trees
+from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import chaining, launcher, norm
@@ -23,6 +25,7 @@ from samesum.torch_backend.packing import packed_like
 
 TILE = 1024
 FEW_TOKENS = 8  # up to here, routing all tokens in each program is faster than three kernels
+_MOST_LEVELS = tl.constexpr(EXPERT_LEAVES[-1].bit_length() - 1)
 WIDEST_ROW = 4096  # of which one block holds all chosen experts' outputs
 _LEAST_KEY = tl.constexpr(-(2**63))
 
@@ -117,20 +120,54 @@ def _spread(x, places, out, width, CHOSEN: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
+def _sum_of_many_leaves(ids, terms, borders, DTYPE: tl.constexpr):
+    """An empty leaf changes no sum, so the work follows the terms. The last term under a node holds that node's sum."""
+    zero, leaves, sums = tl.broadcast_to(negative_zero(), terms[0].shape), (), ()
+    leaf, chain = 0, zero
+    for slot in tl.static_range(len(ids)):
+        own = 0
+        for later in tl.static_range(1, len(borders) - 1):
+            own += (ids[slot] >= borders[later]).to(tl.int32)
+        chain = tl.where(own > leaf, zero, chain)
+        chain = tl.where(
+            (ids[slot] >= borders[0]) & (ids[slot] < borders[len(borders) - 1]), chain + terms[slot], chain
+        )
+        leaf = tl.maximum(leaf, own)
+        leaves, sums = leaves + (leaf,), sums + (chain.to(DTYPE),)
+    for level in tl.static_range(_MOST_LEVELS):
+        left, joined = zero, (sums[0],)  # type: ignore[misc]
+        for slot in tl.static_range(1, len(ids)):
+            apart = (leaves[slot] ^ leaves[slot - 1]) >> level  # 0: in one node; 1: in siblings
+            left = tl.where(apart == 0, left, tl.where(apart == 1, sums[slot - 1].to(tl.float32), zero))
+            joined = joined + ((left + sums[slot].to(tl.float32)).to(DTYPE),)
+        sums = joined
+    return sums[len(ids) - 1]
+
+
+@triton.jit
+def _sum_of_few_leaves(ids, terms, borders, PLAN: tl.constexpr, DTYPE: tl.constexpr):
+    leaves = ()
+    for leaf in tl.static_range(len(borders) - 1):
+        total = tl.broadcast_to(negative_zero(), terms[0].shape)
+        for slot in tl.static_range(len(ids)):
+            total = tl.where((ids[slot] >= borders[leaf]) & (ids[slot] < borders[leaf + 1]), total + terms[slot], total)
+        leaves = leaves + (total.to(DTYPE),)
+    return add_in_order(leaves, PLAN, len(borders) - 1)
+
+
+@triton.jit
 def _token_sum(outputs, places, routes, columns, width, borders, PLAN: tl.constexpr, CHOSEN: tl.constexpr):
-    LEAVES: tl.constexpr = len(borders) - 1
-    token, ids, terms, leaves = tl.program_id(0).to(tl.int64), (), (), ()
+    token, ids, terms = tl.program_id(0).to(tl.int64), (), ()
     for slot in tl.static_range(CHOSEN):
         place, route = tl.load(places + token * CHOSEN + slot).to(tl.int64), routes + token * 2 * CHOSEN + slot
         output = tl.load(outputs + place * width + columns, (columns < width) & (place >= 0)).to(tl.float32)
         ids = ids + (tl.load(route),)
         terms = terms + (output * tl.load(route + CHOSEN).to(tl.float32, bitcast=True),)
-    for leaf in tl.static_range(LEAVES):
-        total = tl.broadcast_to(negative_zero(), columns.shape)
-        for slot in tl.static_range(CHOSEN):
-            total = tl.where((ids[slot] >= borders[leaf]) & (ids[slot] < borders[leaf + 1]), total + terms[slot], total)
-        leaves = leaves + (total.to(outputs.dtype.element_ty),)
-    return add_in_order(leaves, PLAN, LEAVES)
+    if PLAN is None:
+        whole = _sum_of_many_leaves(ids, terms, borders, outputs.dtype.element_ty)
+    else:
+        whole = _sum_of_few_leaves(ids, terms, borders, PLAN, outputs.dtype.element_ty)
+    return whole
 
 
 @triton.jit
@@ -205,8 +242,9 @@ def route_and_spread(
     return found
 
 
-def _tree(borders: Sequence[int]) -> int:
-    return plan(Sum(trees.pairwise(len(borders) - 1), narrow=True), len(borders) - 1)
+def _tree(borders: Sequence[int]) -> int | None:
+    leaves = len(borders) - 1
+    return plan(Sum(trees.pairwise(leaves), narrow=True), leaves) if leaves <= LEAVES else None
 
 
 def sum_experts(

@@ -39,15 +39,20 @@ def _grouped_matmul(x, w, extras, out, bounds, m, n, experts, borders, steps, PA
 
 
 def _multiply(
-    x: torch.Tensor, bounds: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor | None, out: torch.Tensor
+    x: torch.Tensor,
+    bounds: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor | None,
+    out: torch.Tensor,
+    bias: torch.Tensor | None = None,
 ) -> bool:
     """The activation follows if `out` is half as wide. Returns False, and does nothing, if it cannot."""
     m, experts, borders = len(x), len(bounds) - 1, (0, weight.shape[1])
     is_gated = out.shape[1] < (n := len(weight) // experts)
-    if not m or grouped.multiply(x, bounds, weight, out, is_gated):
+    if not m or (bias is None and grouped.multiply(x, bounds, weight, out, is_gated)):
         return True
     tile = grouped_tile(ceil_div(m, experts), weight.itemsize)
-    plain, tile, steps = products.operands(x, weight, None, borders, scales, tile)
+    plain, tile, steps = products.operands(x, weight, bias, borders, scales, tile)
     if not (factors := products.in_pairs(plain, tile, n // 2) if is_gated else plain):
         return False
     launcher.run(
@@ -59,9 +64,15 @@ def _multiply(
 
 
 def grouped_linear(
-    x: torch.Tensor, bounds: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor | None, dtype: torch.dtype
+    x: torch.Tensor,
+    bounds: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor | None,
+    dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    _multiply(x, bounds, weight, scales, out := x.new_empty((len(x), len(weight) // (len(bounds) - 1)), dtype=dtype))
+    out = x.new_empty((len(x), len(weight) // (len(bounds) - 1)), dtype=dtype)
+    _multiply(x, bounds, weight, scales, out, bias)
     return out
 
 

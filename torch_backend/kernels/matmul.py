@@ -51,5 +51,5 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, bor
     return multiply(x, weight, bias, borders, None, x.dtype)
 
 
-def logits(x: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
-    return multiply(x, head, None, (0, x.shape[-1]), None, torch.float32)
+def logits(x: torch.Tensor, head: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return multiply(x, head, bias, (0, x.shape[-1]), None, torch.float32)

@@ -3,34 +3,38 @@
 import torch
 from torch import Tensor
 
-from samesum.core.errors import InputError, require_positive, require_positive_number
+from samesum.core.errors import require_positive, require_positive_number
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
-from samesum.core.model.spec import ExpertsSpec, require_built, require_part
-from samesum.core.numerics.constants import LEAVES, fp32
+from samesum.core.model.spec import ExpertsSpec, require_built, require_expert_ranks, require_part
+from samesum.core.numerics.constants import fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
 from samesum.torch_backend.nn.layout import Layer, Layout, require_rows
 from samesum.torch_backend.nn.linear import Linear, Part, quantized
+from samesum.torch_backend.nn.mlp import activated
 from samesum.torch_backend.ops.gradients import tie
 
 
 class GroupedLinear(Linear):
-    def __init__(self, ids: range, names: tuple[str, ...], inputs: int, outputs: int, layout: Layout) -> None:
+    def __init__(
+        self, ids: range, names: tuple[str, ...], inputs: int, outputs: int, bias: bool, layout: Layout
+    ) -> None:
         parts = [Part(f"experts.{expert}.{name}", outputs, range(outputs)) for expert in ids for name in names]
-        super().__init__(parts, inputs, (0, inputs), bias=False, layout=layout)
+        super().__init__(parts, inputs, (0, inputs), bias=bias, layout=layout)
 
     def forward(self, x: Tensor, bounds: Tensor) -> Tensor:  # type: ignore[override]
         """`x` is `quantized`, and sorted by expert."""
-        return ops.grouped_linear(x, bounds, self.weight, self.scales, self.layout.dtype)
+        return ops.grouped_linear(x, bounds, self.weight, self.scales, self.layout.dtype, self.bias)
 
 
 class Router(Layer):
     def __init__(self, width: int, spec: ExpertsSpec, scale: float, layout: Layout) -> None:
         super().__init__(layout)
         self.weight, self.choice = layout.parameter(spec.count, width), (spec.chosen, spec.normalised, scale)
+        self.bias = layout.parameter(spec.count) if spec.bias else None
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        return ops.route(ops.logits(x, self.weight), real, *self.choice)
+        return ops.route(ops.logits(x, self.weight, self.bias), real, *self.choice)
 
 
 class Experts(Layer):
@@ -51,17 +55,16 @@ class Experts(Layer):
         require_built(spec)
         group = layout.group if layout.dispatches else None
         rank, ranks = (group.rank, group.size) if group else (layout.rank, layout.size)
-        if ranks > LEAVES:
-            raise InputError(f"experts are spread over at most {LEAVES} ranks, not {ranks}; use fewer")
-        leaves = owned_leaves(ranks, rank)
-        self._leaf_borders = list(cut_points(spec.count, 1, LEAVES)[leaves.start : leaves.stop + 1])
-        self._owners = (list(expert_borders(spec.count, ranks)), group.channel.name) if group else ()
+        require_expert_ranks(spec, ranks)
+        leaves = owned_leaves(ranks, rank, spec.leaves)
+        self._leaf_borders = list(cut_points(spec.count, 1, spec.leaves)[leaves.start : leaves.stop + 1])
+        self._owners = (list(expert_borders(spec.count, ranks, spec.leaves)), group.channel.name) if group else ()
         self.ids = range(self._leaf_borders[0], self._leaf_borders[-1])
         self._first, self._count = self.ids.start, len(self.ids)
         held = self.ids or range(1)  # a rank with no expert still needs the projections' shapes and static scales
         self.gate = Router(width, spec, fp32(require_positive_number("output_scale", output_scale)), layout)
-        self.gate_up_proj = GroupedLinear(held, ("gate_proj", "up_proj"), width, spec.width, layout)
-        self.down_proj = GroupedLinear(held, ("down_proj",), spec.width, width, layout)
+        self.gate_up_proj = GroupedLinear(held, ("gate_proj", "up_proj"), width, spec.width, spec.bias, layout)
+        self.down_proj = GroupedLinear(held, ("down_proj",), spec.width, width, spec.bias, layout)
 
     def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         """[T D] -> [T D], on every rank. Expert parallelism needs the `batch`."""
@@ -81,7 +84,7 @@ class Experts(Layer):
         sorting = ops.sort_pairs(routes, self._first, self._count)
         places, bounds = sorting[0], sorting[1]
         rows = ops.spread(x, places, min(self.spec.chosen, self._count))
-        hidden = ops.swiglu(self.gate_up_proj(rows, bounds))
+        hidden = activated(self.gate_up_proj(rows, bounds), self.spec.activation)
         return ops.sum_experts(
             self.down_proj(quantized(self.down_proj, hidden), bounds), places, routes, self._leaf_borders
         )

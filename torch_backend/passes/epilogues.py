@@ -38,7 +38,7 @@ def _after_matmuls(graph: fx.Graph) -> Iterator[fx.Node]:
         if len(arguments(first)["borders"]) == 2:
             yield _join(first, second, chained.linear_swiglu, *first.args[:3])
     for first, second in _pairs(graph, ops.grouped_linear, ops.swiglu):
-        if arguments(first)["scales"] is None:
+        if arguments(first)["scales"] is None and arguments(first).get("bias") is None:
             yield _join(first, second, chained.grouped_swiglu, *first.args[:3])
 
 

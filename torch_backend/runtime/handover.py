@@ -1,6 +1,5 @@
 """Hands new weights from this process's GPU tensors to the ranks, a bucketful at a time through shared GPU memory."""
 
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -30,7 +29,7 @@ def _dtype(piece: Stored) -> torch.dtype:
 
 
 def _size(piece: Stored) -> int:
-    return math.prod(piece.shape) * _dtype(piece).itemsize
+    return piece.span * _dtype(piece).itemsize
 
 
 def _room(piece: Stored) -> int:
@@ -38,7 +37,8 @@ def _room(piece: Stored) -> int:
 
 
 def _view(data: Tensor, piece: Stored) -> Tensor:
-    return data[piece.offset : piece.offset + _size(piece)].view(_dtype(piece)).view(piece.shape)
+    flat = data[piece.offset : piece.offset + _size(piece)].view(_dtype(piece))
+    return flat.as_strided(piece.shape, piece.strides) if piece.strides else flat.view(piece.shape)
 
 
 class Bucket(NamedTuple):

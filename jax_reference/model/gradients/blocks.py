@@ -134,12 +134,14 @@ class Backward:
             [of_inputs] = back._mlp(expert, rounded(mul(arrived, factors[order, None]), self.dtype), inputs, hidden, 1)
             return totals.at[leaf].set(add(totals[leaf], of_inputs[undo])), (of_factors, back.found)
 
-        start, inputs = jnp.zeros((LEAVES, *x.shape)), (mixture.leaves, taken.T, weights.T)
+        start, inputs = jnp.zeros((mixture.spec.leaves, *x.shape)), (mixture.leaves, taken.T, weights.T)
         totals, (of_weights, found) = scan_modules(step, start, mixture.experts, inputs)
         shares = experts.route(seen["router"], mixture.spec.chosen, mixture.spec.normalised, 1.0)[1]
         shares = jnp.where(taken | (not mixture.spec.normalised), shares, 0.0)
         of_logits = rows.route(of_weights.T, shares, mixture.scale, self.dtype)
         self.found |= unstacked(found, mixture.experts) | {mixture.router.tensor: self.product(of_logits.T, x)}
+        if mixture.router_bias is not None:
+            self.found[mixture.router_bias.tensor] = rows.sum_over_rows(of_logits)
         through_router = rounded(self.product(of_logits, raw_bits(mixture.router.get_value())), self.dtype)
         return rounded(add(self.sum_of_leaves(rounded(totals, self.dtype)), through_router), self.dtype)
 

@@ -13,20 +13,24 @@ def exact_product(x: Tensor, head: Tensor) -> Tensor:
     return torch.cat([(wide @ part.double().T).float() for part in head.split(rows)], dim=-1) + 0.0
 
 
+def _on_cpu(x: Tensor, head: Tensor, bias: Tensor | None = None) -> Tensor:
+    return exact_product(x, head) if bias is None else exact_product(x, head) + bias.float()
+
+
 def _library(x: Tensor, head: Tensor) -> Tensor:
     if x.is_cuda and x.dtype != torch.float32 and len(head):
         return torch.mm(x, head.T, out_dtype=torch.float32)
     return x.float() @ head.float().T
 
 
-def _fp32_product(x: Tensor, weight: Tensor) -> Tensor:
+def _fp32_product(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float32)
 
 
 # [T D], [V/r D] -> fp32 [T V/r]
 logits = define(
-    "logits(Tensor x, Tensor head) -> Tensor",
-    cpu=exact_product,
+    "logits(Tensor x, Tensor head, Tensor? bias=None) -> Tensor",
+    cpu=_on_cpu,
     cuda=triton_form("matmul", "logits"),
     fake=_fp32_product,
 )

@@ -1,0 +1,60 @@
+"""The sizes in published configs give the parameter counts and tensor shapes of the published files."""
+
+from pathlib import Path
+
+import pytest
+
+from samesum.core.model.family import read_spec
+from samesum.core.model.names import under_our_names
+from samesum.core.model.presets import PRESETS
+from samesum.core.model.storage import Stored
+from samesum.core.model.tensors import parameter_count, tensor_shapes
+
+GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+GEMMA_3_27B = {
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "model_type": "gemma3",
+    "text_config": {
+        "head_dim": 128,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 62,
+        "num_key_value_heads": 16,
+        "query_pre_attn_scalar": 168,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "sliding_window": 1024,
+    },
+    "vision_config": {"model_type": "siglip_vision_model"},
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "parameters", "windows"),
+    [
+        (GPT_OSS_20B, 20_914_757_184, [128, None] * 12),
+        ({"model_type": "gpt_oss"}, 116_829_156_672, [128, None] * 18),
+        (GEMMA_3_27B, 27_009_346_304, ([1024] * 5 + [None]) * 10 + [1024] * 2),
+    ],
+)
+def test_parameters_and_windows(fields, parameters, windows):
+    spec = read_spec(fields)
+    assert (parameter_count(spec), [block.attention.window for block in spec.blocks]) == (parameters, windows)
+
+
+def test_the_preset_of_qwen3():
+    assert parameter_count(PRESETS["qwen3-30b-a3b"]) == 30_532_122_624
+
+
+def test_the_experts_of_gpt_oss():
+    shapes = {"router.weight": (32, 2880), "router.bias": (32,)}
+    for joined, outputs in (("gate_up_proj", 5760), ("down_proj", 2880)):
+        ends = {"blocks": (90, 16), "scales": (90,), "bias": ()}
+        shapes |= {f"experts.{joined}_{kind}": (32, outputs, *end) for kind, end in ends.items()}
+    found = {
+        f"model.layers.0.mlp.{name}": Stored(Path(), 0, "U8" if len(shape) > 2 else "BF16", shape)
+        for name, shape in shapes.items()
+    }
+    spec = read_spec(GPT_OSS_20B, layers=1)
+    expected = {name: shape for name, shape in tensor_shapes(spec) if ".mlp." in name}
+    assert {name: stored.shape for name, stored in under_our_names(found, spec).items()} == expected
