@@ -169,7 +169,8 @@ def test_a_step_is_not_timed_if_its_bits_differ_or_its_feature_did_not_run():
 
 
 def test_on_a_cpu_only_our_collectives_are_timed_and_their_fit_is_shared(quick, out):
-    assert all(("skipped" in row) != row["implementation"].startswith("ours") for row in quick("collectives"))
+    timed = ("ours", "ours, chunked")  # the rows that pin a protocol need symmetric memory
+    assert all(("skipped" in row) != (row["implementation"] in timed) for row in quick("collectives"))
     assert {row["kind"] for row in read_record(out / "link_fit.json")["rows"] if "curve" in row} == {"shared"}
 
 
