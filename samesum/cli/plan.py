@@ -14,6 +14,7 @@ from samesum.core.cost.constants import LINK_RECORD, built_in
 from samesum.core.cost.links import Cluster
 from samesum.core.cost.plan import CONTEXT, make_plan, predictions
 from samesum.core.errors import InputError, warn
+from samesum.core.numerics.formats import ceil_div
 from samesum.core.records import read_table
 from samesum.options import Options
 
@@ -100,6 +101,16 @@ def _print_predictions(modelled: dict[str, Any]) -> None:
         print(network.format_map(modelled["cluster"]))
 
 
+def _warn_of_uneven_experts(plan: dict[str, Any], ranks: int) -> None:
+    """`ranks` share one copy of them."""
+    counts = [len(range(*row["experts"])) for row in plan["ranks"][:ranks]]
+    if ranks.bit_count() > 1 and (most := max(counts)) > 2 * ceil_div(sum(counts), ranks):
+        warn(
+            f"rank {counts.index(most)} holds {most} of the {sum(counts)} experts, because each of the {ranks} ranks "
+            "takes a subtree of their sum; use a power of two of ranks"
+        )
+
+
 def _warn_unless_it_fits(plan: dict[str, Any], gib: float) -> None:
     row = max(plan["ranks"], key=lambda row: row["weight_bytes"] + row["kv_cache_bytes"])
     weights, cache, room = row["weight_bytes"], row["kv_cache_bytes"], gib * 2**30
@@ -159,6 +170,7 @@ def plan(
         warn(f"--fit has no links for {ranks} ranks, so the built-in ones stand")
     made = make_plan(checkpoint.spec, settings)
     made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context)
+    _warn_of_uneven_experts(made, settings.expert_ranks)
     _warn_unless_it_fits(made, gpu_memory)
     if as_json:
         print(json.dumps({"model": checkpoint.name, "dtype": settings.dtype} | made))

@@ -98,6 +98,14 @@ def test_it_takes_a_config_and_vllms_names(samesum, tmp_path):
         assert (status, err) == (0, "") and "2 layers, float16 and fp8-token" in out
 
 
+@pytest.mark.parametrize("ranks", [9, 16])
+def test_it_warns_when_one_rank_holds_half_of_the_experts(samesum, tmp_path, ranks):
+    config = {"model_type": "gpt_oss", "num_hidden_layers": 1, "num_local_experts": 32}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    status, _, err = samesum("plan", path, "--dp", ranks, "--enable-expert-parallel", "--json")
+    assert status == 0 and ("rank 8 holds 16 of the 32 experts" in err if ranks == 9 else not err)
+
+
 def test_it_warns_when_the_weights_and_cache_do_not_fit(samesum):
     def warning(*flags):
         status, _, err = samesum("plan", "--model", "llama-3.3-70b", "--json", *flags)
