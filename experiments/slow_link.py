@@ -1,10 +1,15 @@
-"""How much of a transfer overlap hides, on a link that is imitated by holding the senders back."""
+"""How much of a transfer overlap hides, on a link that is imitated by holding the senders back.
 
+MPS keeps each of the two ranks to half of the SMs. Otherwise the tiles of one, waiting for the link, would take the
+whole GPU from the other, as they never could with a GPU each.
+"""
+
+import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 from torch import Tensor
 
@@ -18,8 +23,10 @@ from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.timing import medians, time_in_graphs
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Group, linear
+from samesum.torch_backend.kernels.tiles import count_sms
 
-RANKS, SMS, RATES = 2, (2, 4, 10), (200, 100, 50, 25, 12.5)  # the ranks share a GPU, so 10 SMs stand for 20
+RANKS, HALF_A_GPU = 2, {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50"}
+SMS, RATES = (4, 10), (100, 70, 50, 35, 25)  # of half a GPU, so they stand for twice as many
 GATHER, SCATTER, DBO = "all-gather + matmul", "matmul + reduce-scatter", "dual-batch overlap"
 SHAPE, SMALL_SHAPE = (4096, 8192, 7168), (4, 32, 16)  # tokens, the width, and one of 4 ranks' part of the 70B's MLP
 Calls = tuple[Callable[[], Tensor], ...]  # with no transfer, with it apart, and overlapped
@@ -38,7 +45,7 @@ def _async_tp(group: Group, context: Context, case: Case) -> Calls:
 
 def _dual_batch(group: Group, context: Context, case: Case) -> Calls:
     """With no link, a step still has its collectives, at the speed of memory."""
-    checkpoint, tokens = timed_model(context), (SMALL_SHAPE if is_small(context) else SHAPE)[0]
+    checkpoint, tokens = timed_model(context, layers=8), (SMALL_SHAPE if is_small(context) else SHAPE)[0]
     whole = Settings(device=context.device, tp=RANKS, passes=NO_PASSES)
     split = replace(whole, enable_dbo=True, dbo_prefill_token_threshold=2)
     runner, chunks = load(group, checkpoint, whole, cache_for(16)), prefill_step(checkpoint, tokens)
@@ -47,21 +54,31 @@ def _dual_batch(group: Group, context: Context, case: Case) -> Calls:
 
 
 def timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
-    calls = (_dual_batch if case["schedule"] == DBO else _async_tp)(group, context, case)
+    """`price_us` is what the overlapped schedule costs with no slow link. It counts as not hidden."""
+    alone, in_turn, at_once = (_dual_batch if case["schedule"] == DBO else _async_tp)(group, context, case)
 
-    def candidate(call: Callable[[], Tensor], is_slow: bool, _: int) -> Tensor:
-        with group.channel.imitating(case["gb_per_s"], 0) if is_slow else nullcontext():
+    def slowly(call: Callable[[], Tensor], _: int) -> Tensor:
+        with group.channel.imitating(case["gb_per_s"], 0):
             return call()
 
-    names = ("compute", "apart", "overlapped")
-    candidates = {name: partial(candidate, call, name != "compute") for name, call in zip(names, calls, strict=True)}
+    candidates: dict[str, Callable[[int], Tensor]] = {"compute": lambda _: alone(), "fast link": lambda _: at_once()}
+    candidates |= {"apart": partial(slowly, in_turn), "overlapped": partial(slowly, at_once)}
     with group.channel.patiently(), group.channel.tuned(Tuning(comm_sms=case["comm_sms"])):
         assert_same_bits(candidates["overlapped"](0), candidates["apart"](0))
-        compute, apart, overlapped = medians(samples := time_in_graphs(group, candidates, calls=2, turns=7)).values()
+        samples = time_in_graphs(group, candidates, calls=1 if case["schedule"] == DBO else 4, turns=5)
+    compute, fast, apart, overlapped = medians(samples).values()
     times = {"compute_us": compute, "transfer_us": round(apart - compute, 2), "overlapped_us": overlapped}
     hidden = round(100 * (apart - overlapped) / (apart - compute)) if apart > compute else None
     kind = "imitated" if group.transport == "symmetric" else "shared"
-    return {"kind": kind, **times, "percent_hidden": hidden, "samples": samples}
+    return {"kind": kind, "sms": count_sms(), **times, "price_us": round(fast - compute, 2)} | {
+        "percent_hidden": hidden,
+        "samples": samples,
+    }
+
+
+def row(context: Context, case: Case) -> dict[str, Any]:
+    with mock.patch.dict(os.environ, HALF_A_GPU):  # for the ranks that start
+        return context.on_ranks(partial(timed, context=context, case=case), RANKS)[0]
 
 
 def cases(context: Context) -> list[Case]:
@@ -78,7 +95,7 @@ EXPERIMENT = Experiment(
     name="slow_link",
     question="How much of a transfer over an imitated link do async TP and dual-batch overlap hide?",
     cases=cases,
-    row=lambda context, case: context.on_ranks(partial(timed, context=context, case=case), RANKS)[0],
+    row=row,
     plot=Plot(x="gb_per_s", y="percent_hidden", lines="comm_sms", panels="schedule", log_x=True),
 )
 

@@ -36,12 +36,14 @@ def is_small(context: Context) -> bool:
     return context.quick or context.device == "cpu"
 
 
-def timed_model(context: Context, *, experts: bool = False, quantization: str | None = None) -> Checkpoint:
+def timed_model(
+    context: Context, *, experts: bool = False, quantization: str | None = None, layers: int = LAYERS
+) -> Checkpoint:
     """By default, dummy weights: 4 layers of the 8B shape, or one tiny layer. The name is a label for a row."""
     if context.model:
         return open_checkpoint(context.model, seed=context.seed, quantization=quantization)
     small = is_small(context)
-    preset, layers = ("tiny-moe" if experts else "tiny", 1) if small else ("llama-3.1-8b", LAYERS)
+    preset, layers = ("tiny-moe" if experts else "tiny", 1) if small else ("llama-3.1-8b", layers)
     checkpoint = open_checkpoint(preset, layers=layers, seed=context.seed, quantization=quantization)
     name = f"{preset}, {layers} layer{'s' * (layers > 1)}"
     if experts and not small:

@@ -23,7 +23,8 @@ def rope(
     require_heads("x", x.shape)
     require_scaling(scaling)
     positions = whole_numbers("the positions", positions, x.device, x.shape[0])
-    kind, factors = (type(scaling).__name__, list(map(float, vars(scaling).values()))) if scaling else ("", [])
+    kind, names = (type(scaling).__name__, scaling.__match_args__) if scaling else ("", ())
+    factors = [float(getattr(scaling, name)) for name in names]  # torch 2.11 cannot compile `vars`
     return ops.turn(x, positions, require_positive_number("rope_theta", theta), kind, factors)
 
 
