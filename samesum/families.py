@@ -10,6 +10,7 @@ from samesum.core.model.spec import (
     LatentSpec,
     MlpSpec,
     ModelSpec,
+    RouterSpec,
 )
 from samesum.core.numerics.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
@@ -26,6 +27,7 @@ __all__ = [
     "MlpSpec",
     "ModelSpec",
     "Rope",
+    "RouterSpec",
     "YarnScaling",
     "register",
 ]

@@ -43,6 +43,34 @@ GPT_OSS = {
     "sliding_window": 6,
     "swiglu_limit": 1.0,
 }
+# Without a latent for the queries. 12 experts in 16 leaves.
+DEEPSEEK_V2 = {
+    "model_type": "deepseek_v2",
+    "num_key_value_heads": 9,
+    "head_dim": 12,
+    "q_lora_rank": None,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 40,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "topk_method": "group_limited_greedy",
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 4.0,
+        "original_max_position_embeddings": 32,
+        "mscale": 0.7,
+        "mscale_all_dim": 1.3,
+    },
+}
+DEEPSEEK_V3 = DEEPSEEK_V2 | {"model_type": "deepseek_v3", "q_lora_rank": 40, "topk_method": "noaux_tc"}
 TEXT = (
     "the cat sat on the mat, and then the end of the day came quickly.\nbefore dawn the boats arrive, and by six "
     "the market is loud with gulls and prices: nobody there agrees how to add up a long bill, just the total."
@@ -80,7 +108,7 @@ def random_model(seed=0, **fields):
 
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**FIELDS | fields))
-    for name, parameter in model.named_parameters():
+    for name, parameter in (*model.named_parameters(), *(x for x in model.named_buffers() if x[0].endswith("bias"))):
         torch.nn.init.normal_(parameter, float("norm" in name), 0.2)
     return model.eval()
 

@@ -1,6 +1,7 @@
 """What a run would do, from the config and the settings alone."""
 
 import math
+import re
 from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
@@ -11,8 +12,8 @@ from samesum.core.cost.steps import predict, why_not
 from samesum.core.cost.work import Step
 from samesum.core.errors import InputError
 from samesum.core.model.shards import expert_borders
-from samesum.core.model.spec import BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
-from samesum.core.model.tensors import Shape, block_shapes, outer_shapes
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.model.tensors import ABSORBED, PROJECTION, ROUTER, Shape, block_shapes, outer_shapes
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, scales_per_row
 from samesum.core.serving.agreement import Load, decide
@@ -29,20 +30,23 @@ DECODE_BATCHES, PREFILL_TOKENS = (1, 8, 64), (512, 2048)  # each is followed by 
 def _held(spec: ModelSpec, block: BlockSpec, settings: Settings, rank: int) -> dict[str, range]:
     shard, mixer = settings.shard(spec, rank), block.mixer
     held = {"heads": shard.heads(block.attention), "kv_heads": shard.kv_heads(block.attention)}
+    if block.dense:
+        held["mlp_columns"] = shard.cuts(block.dense.width).columns
     if isinstance(mixer, MlpSpec):
-        return held | {"mlp_columns": shard.cuts(mixer.width).columns}
+        return held
     borders = expert_borders(mixer.count, settings.expert_ranks, mixer.leaves)
     return held | {"experts": range(*borders[rank % settings.expert_ranks :][:2])}
 
 
-def _held_shape(name: str, shape: Shape, head_size: int, held: dict[str, range]) -> Shape:
+def _held_shape(name: str, shape: Shape, spec: AttentionSpec, held: dict[str, range]) -> Shape:
     """Of a block's tensor. A rank with no expert holds the first."""
     if ".experts." in name:
         return shape if int(name.split(".")[2]) in (held["experts"] or range(1)) else (0, 0)
-    heads, keys = len(held["heads"]) * head_size, len(held["kv_heads"]) * head_size
-    hidden = len(held.get("mlp_columns", ()))
-    rows = {"q_proj": heads, "k_proj": keys, "v_proj": keys, "gate_proj": hidden, "up_proj": hidden}
-    columns = {"o_proj": heads, "down_proj": hidden}
+    heads, keys = len(held["heads"]), len(held["kv_heads"]) * spec.head_size
+    hidden, by_head = len(held.get("mlp_columns", ())), shape[0] // spec.heads * heads
+    rows = dict.fromkeys(("q_proj", "q_b_proj", ABSORBED), by_head)
+    rows |= {"k_proj": keys, "v_proj": keys, "gate_proj": hidden, "up_proj": hidden}
+    columns = {"o_proj": heads * spec.value_size, "down_proj": hidden}
     projection = name.split(".")[-2]
     return (rows.get(projection, shape[0]), *(columns.get(projection, size) for size in shape[1:]))
 
@@ -51,12 +55,15 @@ def _block_bytes(spec: ModelSpec, block: BlockSpec, held: dict[str, range], item
     """Block scales are counted by block. A shard that cuts one holds them by row, which adds up to 3%."""
     total = 0
     for name, whole in block_shapes(block, spec.width).items():
-        shape = _held_shape(name, whole, block.attention.head_size, held)
-        if spec.quantization and name.endswith("_proj.weight"):
+        shape = _held_shape(name, whole, block.attention, held)
+        if spec.quantization and re.search(PROJECTION, name):
             scales = math.prod(ceil_div(n, BLOCK) for n in shape) if spec.quantization == BLOCKWISE else shape[0]
             total += math.prod(shape) + 4 * scales
         else:
-            total += math.prod(shape) * itemsize
+            is_wide = (
+                name.startswith(f"{ROUTER}.") and isinstance(block.mixer, ExpertsSpec) and block.mixer.router.float32
+            )
+            total += math.prod(shape) * (4 if is_wide else itemsize)
     return total
 
 
@@ -88,7 +95,8 @@ def wire_bytes(spec: ModelSpec, settings: Settings, tokens: int, *, sp: bool) ->
         mixer = reduction
         if isinstance(block.mixer, ExpertsSpec) and settings.enable_expert_parallel:
             mixer = own * (min(block.mixer.chosen, settings.ranks - 1) * (packed + row) + (tp - 1) * row)
-        total += count * (reduction + mixer)
+        shared = isinstance(block.mixer, ExpertsSpec) and block.mixer.shared
+        total += count * (reduction + mixer + (((tp - 1) * own * row if sp else reduction) if shared else 0))
     return total
 
 

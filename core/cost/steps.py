@@ -5,7 +5,7 @@ from typing import NamedTuple
 from samesum.core.cost.constants import Constants
 from samesum.core.cost.links import Cluster, Links, Overlapped
 from samesum.core.cost.work import Kernel, Projection, Step, fullest_shard, kernels_of, matmul, projections
-from samesum.core.model.spec import BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.serving.agreement import Load, decide
 from samesum.core.serving.protocols import COMM_SMS
@@ -87,11 +87,12 @@ def _pieces(
         summing = norm.us({"bytes": size}) if before in matmuls else adds  # the terms that have arrived
         return norm.us({"bytes": kernels["norm"].work["bytes"] / tp}) + summing - saved_launch, scatter + gather
 
-    layer = [(time["qkv"] + time["rope"] + time["attention"] + time["out"], 0.0)]
-    if isinstance(block.mixer, MlpSpec):
-        layer += [site("out", "gate-up"), site("down", "qkv"), (time["gate-up"] + time["swiglu"] + time["down"], 0)]
-    else:
-        layer += [site("out", ""), (_experts_us(spec, settings, block.mixer, step.rows, constants), 0)]
+    names = ("qkv", "queries", "rope", "absorb", "attention", "values", "out", "gate-up", "swiglu", "down")
+    layer = [(sum(time.get(name, 0) for name in names), 0.0), site("out", "gate-up")]
+    if block.dense:
+        layer += [site("down", "qkv")]  # for a shared expert, its norm stands for the add
+    if isinstance(block.mixer, ExpertsSpec):
+        layer += [(_experts_us(spec, settings, block.mixer, step.rows, constants), 0)]
         if settings.enable_expert_parallel:
             everyone = Links(constants, settings.ranks, settings.ranks, cluster)
             sent = size / tp * min(block.mixer.chosen, settings.ranks)

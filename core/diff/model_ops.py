@@ -4,24 +4,32 @@ from collections.abc import Sequence
 
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.model.spec import ModelSpec
+from samesum.core.model.tensors import LATENT
 
 
 def _quantized(name: str) -> tuple[str, str]:
     return f"{name}_scales", f"{name}_quantized"
 
 
+def _sum(name: str) -> tuple[str, str]:
+    return f"{name}_partial", f"{name}_sum"
+
+
 def _stage(name: str, *inside: str) -> tuple[str, ...]:
-    ends = (f"{name}_{op}" for op in ("partial", "sum", "output_norm"))
-    return f"{name}_residual", f"{name}_norm", *_quantized(name), *inside, *ends
+    return f"{name}_residual", f"{name}_norm", *_quantized(name), *inside, *_sum(name), f"{name}_output_norm"
 
 
+ATTENTION_PROJECTIONS = {f"{x}_proj": x for x in "qkv"} | {"q_a_proj": "q_latent", "q_b_proj": "q", LATENT: "latent"}
+_LATENTS = ("latent", "q_latent", "q_latent_norm", *_quantized("q_latent"))
+_ABSORBED = ("cached_latent", "absorbed_q", "latent_attention")
+_MLP_OPS = ("gate", "up", "swiglu", *_quantized("swiglu"))
 _EXPERT_OPS = ("experts_gate_up", "experts_swiglu", *_quantized("experts"), "experts_down")
 # In the sequence in which a layer computes them. A residual is the sum that the norm after it reads.
 OPS = (
     "embedding_partial",
     "embedding_sum",
-    *_stage("attention", "q", "k", "v", "rope_q", "rope_k", "attention", *_quantized("heads")),
-    *_stage("mlp", "router", "routes", *_EXPERT_OPS, "gate", "up", "swiglu", *_quantized("swiglu")),
+    *_stage("attention", *_LATENTS, "q", "k", "v", "rope_q", "rope_k", *_ABSORBED, "attention", *_quantized("heads")),
+    *_stage("mlp", "router", "routes", *_EXPERT_OPS, *_sum("routed"), *_MLP_OPS, *_sum("shared")),
     "final_residual",
     "final_norm",
     "logits",
@@ -41,7 +49,9 @@ def recordable_tokens(spec: ModelSpec, tp: int) -> int:
     """Every rank keeps its own copy of the ops that all hold."""
     elements = 2 * spec.vocabulary
     for block, count in spec.block_counts.items():
-        queries = block.attention.heads * block.attention.head_size
+        queries = block.attention.heads * (
+            block.attention.latent.width if block.attention.latent else block.attention.head_size
+        )
         elements += count * (10 * tp * spec.width + 6 * queries + 4 * block.mixer.width)
     return max(RECORDED_ELEMENTS // elements, 1)
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,13 +17,15 @@ from samesum.core.model.dummy import DUMMY_INPUT_SCALE, dummy_tensor
 from samesum.core.model.family import read_spec
 from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.names import under_our_names
-from samesum.core.model.presets import PRESETS, preset
+from samesum.core.model.presets import CONFIGS, PRESETS, preset
 from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES, Source, on_hub
-from samesum.core.model.spec import ModelSpec, require_built, require_layer_count
+from samesum.core.model.spec import ModelSpec, require_layer_count
 from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, same_values, stored_tensors
 from samesum.core.model.tensors import (
+    ABSORBED,
     EMBEDDING,
     HEAD,
+    PROJECTION,
     joined_under,
     layer_prefix,
     projections,
@@ -140,18 +143,22 @@ def _with_head(name: str, spec: ModelSpec, found: dict[str, Stored]) -> ModelSpe
 
 def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], stored: ModelSpec) -> Checkpoint:
     """`stored` is the config as it was saved, with all its layers."""
-    found = under_our_names(found, replace(checkpoint.spec, quantization=stored.quantization))
+    found = under_our_names(found, replace(checkpoint.spec, quantization=stored.quantization, ignored=stored.ignored))
     spec, in_fp8 = _with_head(checkpoint.name, checkpoint.spec, found), bool(stored.quantization)
+    for name in [name for name, x in found.items() if name.endswith(f"{ABSORBED}.weight") and x.dtype == STORED_E4M3]:
+        if in_fp8 and len(found[name].shape) == 2:
+            found[name] = fp8_formats.take_dequantized(found, name.removesuffix(".weight"), str(spec.quantization))
     files = {
-        name: require_tensor(found, name, shape, may_be_fp8=in_fp8 and name.endswith("_proj.weight"))
+        name: require_tensor(found, name, shape, may_be_fp8=in_fp8 and bool(re.search(PROJECTION, name)))
         for name, shape in tensor_shapes(spec)
     }
     quantized = dict.fromkeys(name for name in projections(spec) if files[f"{name}.weight"].dtype == STORED_E4M3)
     if in_fp8 and not quantized:
         raise InputError(f"its config says {spec.quantization}, but no weight is stored as {STORED_E4M3}")
+    firsts: dict[str, str] = {}
     for name in projections(spec):
-        if (name in quantized) != (joined_under(name) in quantized):
-            raise InputError(f"tensors {name} and {joined_under(name)} run as one matmul, but only one is in FP8")
+        if (name in quantized) != ((first := firsts.setdefault(joined_under(name), name)) in quantized):
+            raise InputError(f"tensors {name} and {first} run as one matmul, but only one is in FP8")
     static = quantized if spec.quantization == fp8.TENSOR else ()
     weight_scales = {name: fp8_formats.take_weight_scales(found, name, str(spec.quantization)) for name in quantized}
     input_scales = _joined((name, fp8_formats.take_input_scale(found, name)) for name in static)
@@ -233,16 +240,15 @@ def open_checkpoint(
     if revision not in (None, "main") and (name.lower() in PRESETS or Path(name).expanduser().exists()):
         raise InputError(f"--revision is for a model on the hub, and {name} is not; drop it")
     if isinstance(model, str) and name.lower() in PRESETS:
-        spec = replace(preset(name.lower(), layers), quantization=_scheme(quantization, None))
-        return Checkpoint(name, _with_context(spec, max_model_len), seed=seed)
+        spec = preset(name.lower(), layers)
+        spec = replace(spec, quantization=_scheme(quantization, spec.quantization))
+        return Checkpoint(name, _with_context(spec, max_model_len), seed=seed, fields=CONFIGS.get(name.lower(), {}))
     source, file = _find(name, revision)
     if not (dummy and (source.folder / file).exists()):
         _refuse_adapter(name, source)
     fields, stored = _read_config(source, file)
     spec = read_spec(fields, layers) if layers else stored
     spec = _with_context(replace(spec, quantization=_scheme(quantization, stored.quantization)), max_model_len)
-    with placed(f"the config in {source.folder}"):
-        require_built(spec)
     generation = GenerationDefaults.read(source, fields)
     checkpoint = Checkpoint(name, spec, source, seed=seed, fields=fields, generation=generation)
     if dummy:

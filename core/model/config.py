@@ -84,11 +84,13 @@ class Config:
         if any(size and size < self.count("max_position_embeddings") for size in self.windows(self.window)):
             raise InputError(f"a sliding_window of {self.window} is not supported in {self.fields['model_type']}")
 
+    @property
+    def rope_fields(self) -> Any:
+        return self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}
+
     def rope(self, given: Any = None) -> Rope:
-        """`given` stands in place of the config's RoPE parameters."""
-        given = (
-            (self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}) if given is None else given
-        )
+        """`given` stands in place of `rope_fields`."""
+        given = self.rope_fields if given is None else given
         if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
             raise InputError(f"the RoPE parameters {given!r} are not supported")
         kind = given.get("rope_type", given.get("type", "default"))

@@ -29,7 +29,7 @@ def dummy_pool(seed: int, name: str, shape: Shape, dtype: np.dtype) -> tuple[np.
 
 def dummy_tensor(seed: int, name: str, shape: Shape, dtype: np.dtype, index: tuple[slice, ...]) -> np.ndarray:
     if len(shape) == 1:
-        values = 0.1 * bell_curve(seed, name, shape[0]) + (0 if name.endswith(".bias") else 1)
+        values = 0.1 * bell_curve(seed, name, shape[0]) + (0 if name.endswith("bias") else 1)
         return values.astype(np.float32).astype(dtype)[index]
     pool, starts = dummy_pool(seed, name, shape, dtype)
     return np.lib.stride_tricks.sliding_window_view(pool, shape[1])[:, *index[1:]][starts[index[0]]]

@@ -1,5 +1,6 @@
 """FP8 checkpoints as they are published: `quant_method: fp8`, compressed-tensors and ModelOpt."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -95,6 +96,21 @@ def take_weight_scales(found: dict[str, Stored], projection: str, scheme: str) -
     outputs, inputs = found[f"{projection}.weight"].shape
     check_weight_scales(scheme, values.shape, outputs, inputs, f"tensor {name}")
     return values
+
+
+def _dequantized(values: Stored, scales: np.ndarray, scheme: str) -> np.ndarray:
+    outputs, inputs = values.shape
+    if scheme == BLOCKWISE:
+        scales = scales.repeat(BLOCK, axis=1)[:, :inputs].repeat(1 if len(scales) == outputs else BLOCK, axis=0)
+    return values.mapped().astype(np.float32) * scales[:outputs]
+
+
+def take_dequantized(found: dict[str, Stored], projection: str, scheme: str) -> Stored:
+    """For a weight that is stored in FP8 and does not run in it: each value times its scale, in fp32."""
+    for kind in INPUT_SCALES:
+        found.pop(f"{projection}.{kind}", None)
+    values, scales = found[f"{projection}.weight"], take_weight_scales(found, projection, scheme)
+    return values._replace(dtype="F32", expanded=partial(_dequantized, values, scales, scheme))
 
 
 def take_input_scale(found: dict[str, Stored], projection: str) -> float:

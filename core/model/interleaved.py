@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from samesum.core.errors import InputError
 from samesum.core.model import mxfp4
@@ -45,4 +46,5 @@ def take_interleaved(
         blocks = _take(found, f"{name}_blocks", (*by_block, mxfp4.BLOCK // 2), of_bytes=True)
         exponents = _take(found, f"{name}_scales", by_block, of_bytes=True)
         pairs = zip(_alternating(blocks, parts, 1), _alternating(exponents, parts, 1), strict=True)
-        yield named("weight", [blocks._replace(dtype="F32", shape=shape, packed=pair) for pair in pairs])
+        like = blocks._replace(dtype="F32", shape=shape)
+        yield named("weight", [like._replace(expanded=partial(mxfp4.expanded, *pair)) for pair in pairs])

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from samesum.core.model.storage import Stored
+
 BLOCK = 32
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
 _PAIRS = np.stack([np.tile(_VALUES, 16), np.repeat(_VALUES, 16)], axis=1)  # by byte: the low half comes first
 
 
-def expanded(blocks: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+def expanded(blocks: Stored, exponents: Stored) -> np.ndarray:
     """Bytes [N K/32 16] and [N K/32] -> float32 [N K]"""
-    return np.ldexp(_PAIRS[blocks], exponents.astype(np.int32)[:, :, None, None] - 127).reshape(len(blocks), -1)
+    powers = exponents.mapped().astype(np.int32)[:, :, None, None] - 127
+    return np.ldexp(_PAIRS[blocks.mapped()], powers).reshape(len(powers), -1)

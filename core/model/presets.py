@@ -1,8 +1,11 @@
 """Models that need no files: they have dummy weights."""
 
 from dataclasses import replace
+from typing import Any
 
+from samesum.core.model.family import read_spec
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.numerics.fp8 import BLOCKWISE
 from samesum.core.numerics.rope import Llama3Scaling, Rope
 
 
@@ -25,16 +28,43 @@ def _qwen3_30b() -> ModelSpec:
     return ModelSpec(blocks=(block,) * 48, width=2048, vocabulary=151936, context=40960, norm_eps=1e-6)
 
 
-# All blocks of a preset are alike.
+def _deepseek(model_type: str, mscale: float, **fields: Any) -> dict[str, Any]:
+    yarn = {"type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+    yarn |= {"mscale": mscale, "mscale_all_dim": mscale}
+    return {"model_type": model_type, "rope_scaling": yarn, "max_position_embeddings": 163840} | fields
+
+
+def _heads(count: int) -> dict[str, int]:
+    return {"num_attention_heads": count, "num_key_value_heads": count}
+
+
+# Presets that are given as a config.json, over their family's defaults.
+CONFIGS = {
+    "tiny-latent": _deepseek(
+        "deepseek_v3", 0.707, num_hidden_layers=2, hidden_size=160, vocab_size=1003, **_heads(10),
+        q_lora_rank=72, kv_lora_rank=144, qk_nope_head_dim=40, qk_rope_head_dim=16, v_head_dim=32,
+        first_k_dense_replace=1, intermediate_size=272, moe_intermediate_size=144, n_shared_experts=2,
+        n_routed_experts=20, num_experts_per_tok=5, n_group=4, topk_group=2,
+    ),
+    "deepseek-v2-lite": _deepseek(
+        "deepseek_v2", 0.707, num_hidden_layers=27, hidden_size=2048, vocab_size=102400, **_heads(16),
+        q_lora_rank=None, first_k_dense_replace=1, intermediate_size=10944, moe_intermediate_size=1408,
+        num_experts_per_tok=6, n_group=1, topk_group=1,
+    ),
+    "deepseek-r1": _deepseek("deepseek_v3", 1.0),
+}  # fmt: skip
+
 PRESETS = {
     "tiny": _tiny(MlpSpec(width=1104)),
     "tiny-moe": _tiny(ExpertsSpec(count=19, chosen=5, width=144)),
     "llama-3.1-8b": _llama_3(layers=32, width=4096, heads=32, mlp_width=14336),
     "llama-3.3-70b": _llama_3(layers=80, width=8192, heads=64, mlp_width=28672),
     "qwen3-30b-a3b": _qwen3_30b(),
-}
+} | {name: read_spec(fields) for name, fields in CONFIGS.items()}
+PRESETS["deepseek-r1"] = replace(PRESETS["deepseek-r1"], quantization=BLOCKWISE)  # as it is published
 
 
 def preset(name: str, layers: int | None = None) -> ModelSpec:
+    """With its first `layers`. Any more are like its last."""
     spec = PRESETS[name]
-    return replace(spec, blocks=spec.blocks[:1] * (layers or spec.layers))
+    return replace(spec, blocks=(spec.blocks + spec.blocks[-1:] * (layers or 0))[: layers or spec.layers])

@@ -79,16 +79,21 @@ class Shard:
         return Cuts(borders[parts.start : parts.stop + 1])
 
     def head_cuts(self, attention: AttentionSpec) -> Cuts:
-        return self.cuts(attention.heads * attention.head_size, attention.head_size)
+        """Of the heads' results."""
+        return self.cuts(attention.heads * attention.value_size, attention.value_size)
 
     def heads(self, attention: AttentionSpec) -> range:
         columns = self.head_cuts(attention).columns
-        return range(columns.start // attention.head_size, columns.stop // attention.head_size)
+        return range(columns.start // attention.value_size, columns.stop // attention.value_size)
 
     def kv_heads(self, attention: AttentionSpec) -> range:
         """Every KV head that one of `heads` reads, so neighbours may hold copies."""
         heads, group = self.heads(attention), attention.heads_per_kv
         return range(heads.start // group, ceil_div(heads.stop, group)) if heads else range(0)
+
+    def cached_columns(self, attention: AttentionSpec) -> int:
+        """For a token. Every rank has a copy of a latent."""
+        return attention.latent.width if attention.latent else 2 * len(self.kv_heads(attention)) * attention.head_size
 
     def vocabulary(self, size: int) -> range:
         return range(*vocabulary_borders(size, self.ranks)[self.rank : self.rank + 2])

@@ -13,6 +13,7 @@ from samesum.core.numerics.rope import Rope
 
 MAX_HEAD_SIZE = 256
 MAX_WIDTH = 32768
+MAX_KV_RANK, KV_RANK_UNIT, MAX_LATENT_ROPE = 512, 16, 64
 MAX_LAYERS = 100_000
 MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 1024, 16
 EXPERT_LEAVES = (8, 16, 32, 64)
@@ -58,12 +59,38 @@ def require_layer_count(what: str, count: object) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class LatentSpec:
-    """Keys and values, and maybe queries, come from projections of these widths. `rope_size` of a head is turned."""
+    """All heads' keys and values are projections of one normed latent, and maybe their queries are of another.
+
+    The last `rope_size` of a head is turned. In a key that part stands beside the latent, and all heads share it.
+    """
 
     kv_rank: int
     query_rank: int | None
     rope_size: int
     value_size: int
+    norm_eps: float = 1e-6
+    interleaved: bool = True  # whether RoPE turns the pairs (2i, 2i + 1), or (i, i + d/2)
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "kv_rank", "rope_size", "value_size")
+        require_positive_number("norm_eps", self.norm_eps)
+        if self.query_rank is not None:
+            _require_counts(self, "query_rank")
+        for name, size, unit, most in (
+            ("kv_lora_rank", self.kv_rank, KV_RANK_UNIT, MAX_KV_RANK),
+            ("q_lora_rank", self.query_rank or 1, 1, MAX_WIDTH),
+            ("qk_rope_head_dim", self.rope_size, 2, MAX_LATENT_ROPE),
+            ("v_head_dim", self.value_size, 1, MAX_HEAD_SIZE),
+        ):
+            if size % unit or size > most:
+                raise InputError(
+                    f"{name} is {size}; it must be {f'a multiple of {unit} and ' * (unit > 1)}at most {most}"
+                )
+
+    @property
+    def width(self) -> int:
+        """Of a token in the cache."""
+        return self.kv_rank + self.rope_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +108,7 @@ class AttentionSpec:
     qk_norm_offset: float = 0.0  # as a block's `norm_offset`
     window: int | None = None  # the keys that a query sees, with its own
     sinks: bool = False  # whether each head's softmax has one more, learned, term
-    latent: LatentSpec | None = None
+    latent: LatentSpec | None = None  # it is the one KV head
 
     def __post_init__(self) -> None:
         _require_counts(self, "heads", "kv_heads", "head_size")
@@ -93,6 +120,25 @@ class AttentionSpec:
         _round_scales(self, "scale")
         if self.qk_norm_eps is not None:
             require_positive_number("qk_norm_eps", self.qk_norm_eps)
+        if self.latent is not None:
+            self._check_latent(require_part("latent", self.latent, LatentSpec))
+
+    def _check_latent(self, latent: LatentSpec) -> None:
+        for name in ("qkv_bias", "qk_norm_eps", "window", "sinks"):
+            if getattr(self, name):
+                raise InputError(f"latent attention with {name} is not supported")
+        if self.kv_heads != 1:
+            raise InputError(f"kv_heads is {self.kv_heads}; with a latent it must be 1")
+        if latent.rope_size >= self.head_size:
+            raise InputError(f"rope_size is {latent.rope_size}; it must be less than the head's {self.head_size}")
+
+    @property
+    def rope_size(self) -> int:
+        return self.latent.rope_size if self.latent else self.head_size
+
+    @property
+    def value_size(self) -> int:
+        return self.latent.value_size if self.latent else self.head_size
 
     @property
     def heads_per_kv(self) -> int:
@@ -133,8 +179,29 @@ class MlpSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RouterSpec:
+    """A token takes the experts with the best scores, from among the best `chosen_groups` of equal ranges of ids.
+
+    The scores are a softmax, and a group counts as its best expert. With `sigmoid` they are sigmoids, a learned bias is
+    added for the choice alone, and a group counts as its best two.
+    """
+
+    sigmoid: bool = False
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0  # multiplies the chosen experts' weights
+    float32: bool = False  # whether its weight stays in that, whatever the model's dtype
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "groups", "chosen_groups")
+        _round_scales(self, "scale")
+        if self.chosen_groups > self.groups:
+            raise InputError(f"topk_group is {self.chosen_groups}; it must be at most the {self.groups} groups")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
-    """Gated MLPs, chosen by a softmax router."""
+    """Gated MLPs, chosen by a router."""
 
     count: int
     chosen: int  # for each token
@@ -144,6 +211,7 @@ class ExpertsSpec:
     bias: bool = False  # in the router, and in each expert's projections
     activation: ActivationSpec = ActivationSpec()
     leaves: int = LEAVES  # of the sum of the experts: the most ranks that they can be spread over
+    router: RouterSpec = RouterSpec()
 
     def __post_init__(self) -> None:
         _require_counts(self, "count", "chosen", "width", "leaves")
@@ -152,8 +220,19 @@ class ExpertsSpec:
             raise InputError(f"leaves is {self.leaves}; use {', '.join(map(str, EXPERT_LEAVES))}")
         if self.count > MAX_EXPERTS:
             raise InputError(f"{self.count} experts are more than the limit of {MAX_EXPERTS}")
-        if self.chosen > (most := min(self.count, MAX_CHOSEN_EXPERTS)):
+        if self.shared is not None:
+            require_part("the shared expert", self.shared, MlpSpec)
+        router = require_part("the router", self.router, RouterSpec)
+        each, left = divmod(self.count, router.groups)
+        if left or (router.sigmoid and each == 1 < router.groups):
+            raise InputError(f"{self.count} experts do not make {router.groups} equal groups" + " of two" * (not left))
+        if self.chosen > (most := min(each * router.chosen_groups, MAX_CHOSEN_EXPERTS)):
             raise InputError(f"num_experts_per_tok is {self.chosen}; it must be at most {most}")
+        if self.bias and router.float32:
+            raise InputError("a bias together with a float32 router is not supported")
+
+    def weight_scale(self, output_scale: float) -> float:
+        return fp32(fp32(output_scale) * self.router.scale)
 
     @property
     def expert(self) -> MlpSpec:
@@ -188,6 +267,11 @@ class BlockSpec:
         _round_scales(self, "residual_scale")
         if self.output_norms and self.residual_scale != 1:
             raise InputError("a residual_scale together with output_norms is not supported")
+
+    @property
+    def dense(self) -> MlpSpec | None:
+        """The MLP that every token takes."""
+        return self.mixer if isinstance(self.mixer, MlpSpec) else self.mixer.shared
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -241,16 +325,3 @@ class ModelSpec:
     @property
     def has_experts(self) -> bool:
         return any(isinstance(block.mixer, ExpertsSpec) for block in self.block_counts)
-
-
-def require_built(part: ModelSpec | AttentionSpec | MlpSpec | ExpertsSpec) -> None:
-    """Refuses what no backend has a layer for."""
-    match part:
-        case ModelSpec():
-            for block in part.block_counts:
-                require_built(block.attention)
-                require_built(block.mixer)
-        case AttentionSpec() if part.latent:
-            raise InputError("attention with a latent cache is not supported")
-        case ExpertsSpec() if part.shared:
-            raise InputError("a shared expert is not supported")

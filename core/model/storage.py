@@ -3,6 +3,7 @@
 import json
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 
 from samesum.core.errors import InputError, require_choice, some_of, warn
 from samesum.core.files import read_json
-from samesum.core.model import mxfp4
 from samesum.core.model.source import Source
 from samesum.core.model.tensors import Shape
 from samesum.core.numerics.fp8 import E4M3
@@ -38,7 +38,7 @@ class Stored(NamedTuple):
     stamp: tuple[int, int] | None = None  # of a file that someone else may write
     saved_as: str = ""  # its name in the file, once it has one of ours
     strides: Shape | None = None  # in elements; None for one row after the other
-    packed: "tuple[Stored, Stored] | None" = None  # the blocks and exponents of MXFP4, from which it is expanded
+    expanded: Callable[[], np.ndarray] | None = None  # gives its values, if they are stored in fewer bits
 
     @property
     def span(self) -> int:
@@ -48,9 +48,9 @@ class Stored(NamedTuple):
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     def mapped(self) -> np.ndarray:
-        """Only what is indexed is read, unless it is packed. The library's own NumPy reader has no FP8."""
-        if self.packed:
-            return mxfp4.expanded(*(part.mapped() for part in self.packed))
+        """Only what is indexed is read, unless it is expanded. The library's own NumPy reader has no FP8."""
+        if self.expanded:
+            return self.expanded()
         if self.stamp and self.stamp != _stamp(self.path):
             raise InputError(f"{self.path} has changed since the model was opened; open it again, or use a copy")
         flat = np.memmap(self.path, _DTYPES[self.dtype], "r", self.offset, self.span)

@@ -1,17 +1,22 @@
-"""The tensors of a spec, under the names that transformers saves Qwen3 and Qwen3-MoE with."""
+"""The tensors of a spec, under the names that transformers saves Qwen3, Qwen3-MoE and DeepSeek with."""
 
 import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, LatentSpec, MlpSpec, ModelSpec
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
 ROUTER = "mlp.gate"
-_FIRST_OF_JOINED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+SELECTION_BIAS = "e_score_correction_bias"
+SHARED_EXPERT = "mlp.shared_experts"
+LATENT = "kv_a_proj_with_mqa"
+ABSORBED = "kv_b_proj"  # multiplies queries and results head by head, so it never runs in FP8
+PROJECTION = rf"(?:(?<!kv_b)_proj|{LATENT})\.weight$"  # the weights that FP8 applies to
+_JOINED_UNDER = dict.fromkeys(("k_proj", "v_proj", "q_a_proj", LATENT), "q_proj") | {"up_proj": "gate_proj"}
 
 Shape = tuple[int, ...]
 
@@ -31,7 +36,20 @@ def _linear(name: str, outputs: int, inputs: int, bias: bool) -> dict[str, Shape
     return shapes
 
 
+def _latent_attention(spec: AttentionSpec, latent: LatentSpec, width: int) -> dict[str, Shape]:
+    queries, rank = spec.heads * spec.head_size, latent.query_rank
+    shapes: dict[str, Shape] = {"q_proj": (queries, width)}
+    if rank:
+        shapes = {"q_a_proj": (rank, width), "q_a_layernorm": (rank,), "q_b_proj": (queries, rank)}
+    shapes |= {LATENT: (latent.width, width), "kv_a_layernorm": (latent.kv_rank,)}
+    shapes[ABSORBED] = (spec.heads * (spec.head_size - latent.rope_size + latent.value_size), latent.kv_rank)
+    output = _linear("self_attn.o_proj", width, spec.heads * latent.value_size, spec.out_bias)
+    return {f"self_attn.{name}.weight": shape for name, shape in shapes.items()} | output
+
+
 def _attention(spec: AttentionSpec, width: int) -> dict[str, Shape]:
+    if spec.latent:
+        return _latent_attention(spec, spec.latent, width)
     queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
     shapes = _linear("self_attn.q_proj", queries, width, spec.qkv_bias)
     shapes |= _linear("self_attn.k_proj", keys, width, spec.qkv_bias)
@@ -52,6 +70,10 @@ def _mlp(name: str, spec: MlpSpec, width: int) -> dict[str, Shape]:
 
 def _experts(spec: ExpertsSpec, width: int) -> dict[str, Shape]:
     shapes = _linear(ROUTER, spec.count, width, spec.bias)
+    if spec.router.sigmoid:
+        shapes[f"{ROUTER}.{SELECTION_BIAS}"] = (spec.count,)
+    if spec.shared:
+        shapes |= _mlp(SHARED_EXPERT, spec.shared, width)
     for expert in range(spec.count):
         shapes |= _mlp(f"mlp.experts.{expert}", spec.expert, width)
     return shapes
@@ -106,10 +128,10 @@ def parameter_count(spec: ModelSpec, pattern: str = "") -> int:
 
 def projections(spec: ModelSpec) -> list[str]:
     """The matmuls that FP8 applies to, without ".weight"."""
-    return [name.removesuffix(".weight") for name, _ in tensor_shapes(spec) if name.endswith("_proj.weight")]
+    return [name.removesuffix(".weight") for name, _ in tensor_shapes(spec) if re.search(PROJECTION, name)]
 
 
 def joined_under(projection: str) -> str:
-    """The first of the projections that run as one matmul with this one: those with its input, and all experts'."""
+    """One name for the projections that run as one matmul with this one: those with its input, and all experts'."""
     parent, _, name = re.sub(r"experts\.\d+", "experts.0", projection).rpartition(".")
-    return f"{parent}.{_FIRST_OF_JOINED.get(name, name)}"
+    return f"{parent}.{_JOINED_UNDER.get(name, name)}"

@@ -29,6 +29,7 @@ def fp32(x: float) -> float:
 LOG2_E = fp32(1.4426950408889634)
 LN_2 = fp32(0.6931471805599453)
 SQRT_2 = fp32(1.4142135623730951)
+LEAST_SIGMOID_SUM = fp32(1e-20)  # is added to the sum that a router's sigmoids are divided by, as in DeepSeek's code
 
 GELU = tuple(fp32(-2.302208198144325 * x) for x in (0.044715, 1))  # the tanh form is x / (1 + 2^(x p(x^2)))
 

@@ -4,9 +4,9 @@ import psutil
 
 from samesum.core.errors import InputError
 from samesum.core.model.shards import Shard
-from samesum.core.model.spec import ModelSpec
-from samesum.core.model.tensors import parameter_count
-from samesum.core.numerics.formats import DTYPES
+from samesum.core.model.spec import BlockSpec, ModelSpec
+from samesum.core.model.tensors import PROJECTION, parameter_count
+from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.serving.settings import Settings
 
 GPU_LOGITS = 1 << 26  # that are held at a time
@@ -14,14 +14,13 @@ MIXED_GRAPH_ROWS = 2048  # the most in a graph with prompts. In a larger step th
 
 
 def _weight_bytes(spec: ModelSpec, dtype: str, pattern: str = "") -> int:
-    in_fp8 = parameter_count(spec, rf"{pattern}.*_proj\.weight") if spec.quantization else 0
+    in_fp8 = parameter_count(spec, f"{pattern}.*{PROJECTION}") if spec.quantization else 0
     return (parameter_count(spec, pattern) - in_fp8) * DTYPES[dtype].itemsize + in_fp8
 
 
 def cache_bytes(spec: ModelSpec, dtype: str, shard: Shard) -> int:
     """For one token."""
-    columns = (n * len(shard.kv_heads(x.attention)) * x.attention.head_size for x, n in spec.block_counts.items())
-    return 2 * sum(columns) * DTYPES[dtype].itemsize
+    return sum(n * shard.cached_columns(x.attention) for x, n in spec.block_counts.items()) * DTYPES[dtype].itemsize
 
 
 def model_bytes(spec: ModelSpec, dtype: str, cached_tokens: int) -> int:
@@ -47,10 +46,16 @@ def require_host_memory(needed: int) -> None:
     require_memory(needed, psutil.virtual_memory().available, "this machine")
 
 
+def _working_columns(block: BlockSpec, width: int, tp: int) -> int:
+    """Of the mixer, or of latent attention's queries, results and fp32 sums."""
+    mixer, latent = block.mixer, block.attention.latent
+    absorbed = 5 * latent.width * ceil_div(block.attention.heads, tp) if latent else 0
+    return max(getattr(mixer, "chosen", 1) * (2 * width + 3 * mixer.width), absorbed)
+
+
 def step_bytes(spec: ModelSpec, settings: Settings) -> int:
     """An estimate of what the largest step takes on a rank: its activations, those of graphs, and its logits."""
-    mixers = (block.mixer for block in spec.block_counts)
-    columns = 4 * spec.width + max(getattr(x, "chosen", 1) * (2 * spec.width + 3 * x.width) for x in mixers)
+    columns = 4 * spec.width + max(_working_columns(block, spec.width, settings.tp) for block in spec.block_counts)
     tokens = settings.max_num_batched_tokens + min(settings.max_num_batched_tokens, MIXED_GRAPH_ROWS)
     return tokens * columns * DTYPES[settings.dtype].itemsize + 16 * min(tokens * spec.vocabulary, GPU_LOGITS)
 

@@ -106,7 +106,7 @@ def attention(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, rules: Rules, sinks: Array | None = None
 ) -> np.ndarray:
     """One sequence: q [T heads d] are its last T queries, and k, v [L kv d] all its keys and values."""
-    kv_heads, size = k.shape[1:]
+    kv_heads, size = v.shape[1:]
     group, tile = q.shape[1] // kv_heads, 1 if len(q) == 1 else QUERY_TILE
     empty = Softmax(np.full((kv_heads, tile * group, 1), rules.least_top), np.zeros((kv_heads, tile * group, size + 1)))
     outputs = []
@@ -132,7 +132,7 @@ def in_blocks(x: Array) -> Array:
 
 def whole_softmax(q: Array, k: Array, v: Array, scale: float, rules: Rules) -> Softmax:
     """As `attention` for all of a sequence's queries, with one copy of each step in the program."""
-    (kv_heads, size), group = k.shape[1:], q.shape[1] // k.shape[1]
+    (kv_heads, size), group = v.shape[1:], q.shape[1] // k.shape[1]
     queries, positions = (
         rearrange(q, "t (kv g) d -> kv (t g) d", g=group),
         jnp.repeat(jnp.arange(len(q)), group)[:, None],

@@ -19,7 +19,7 @@ from jax import Array
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import cut_points, leaf_unit, owned_leaves
-from samesum.core.model.spec import BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, LatentSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.constants import KEY_BLOCK, LEAVES, MLP_UNIT
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order, all_reduce_spans
@@ -29,12 +29,12 @@ from samesum.core.serving.steps import Chunk, pages_for
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_float64, xp
 from samesum.jax_reference.collectives import sum_spans
-from samesum.jax_reference.model import experts, layers, scaled
+from samesum.jax_reference.model import experts, latent, layers, scaled
 from samesum.jax_reference.model.attention import Rules, attention, by_sequence, whole_attention
 from samesum.jax_reference.model.parameters import parameter, scan_modules
 from samesum.jax_reference.staging import is_staging
 
-Cache = dict[tuple[int, int], np.ndarray]  # keys and values, float32 [64 2 kv d], by layer and page
+Cache = dict[tuple[int, int], np.ndarray]  # keys and values, float32 [64 kv d+d], by layer and page
 EXPERT_ROWS = 16  # an expert takes its tokens in pieces of one shape, which is compiled once
 
 
@@ -70,16 +70,31 @@ class Pass:
         self.keep(layer, f"{stage}_norm", x)
         return x, residual
 
-    def with_earlier(self, layer: int, chunk: Chunk, k: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _with_earlier(self, layer: int, chunk: Chunk, k: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
         """Writes the chunk's keys and values to its pages, if it has any, and gives those of its whole sequence."""
         if not chunk.pages:
-            return k, v
-        empty = partial(np.zeros, (KEY_BLOCK, 2, *k.shape[1:]), np.float32)
+            return [k, v]
+        empty = partial(np.zeros, (KEY_BLOCK, k.shape[1], k.shape[2] + v.shape[2]), np.float32)
         pages = [self.cache.setdefault((layer, page), empty()) for page in chunk.pages[: pages_for(chunk.stop)]]
-        for position, both in enumerate(np.stack([k, v], axis=1), chunk.start):
+        for position, both in enumerate(np.concatenate([k, v], axis=2), chunk.start):
             pages[position // KEY_BLOCK][position % KEY_BLOCK] = both
-        whole = np.concatenate(pages)[: chunk.stop].astype(np.float64)
-        return whole[:, 0], whole[:, 1]
+        return np.split(np.concatenate(pages)[: chunk.stop].astype(np.float64), [k.shape[2]], axis=2)
+
+    def attend(
+        self, layer: int, spec: AttentionSpec, dtype: str, q: Any, k: Any, v: Any, sinks: Array | None = None
+    ) -> Any:
+        """A traced program has whole sequences, and no cache."""
+        rules = Rules.of(dtype, self.settings.arithmetic, self.settings.bits_version, spec.window)
+        options = (spec.score_scale, rules, sinks)
+        if is_staging():
+            return by_sequence(lambda q, k, v: whole_attention(q, k, v, *options), self.lengths, q, k, v)
+        heads, row = np.zeros((*q.shape[:2], v.shape[2])), 0
+        for chunk in self.chunks:
+            rows = slice(row, row + len(chunk.tokens))
+            keys, values = self._with_earlier(layer, chunk, k[rows], v[rows])
+            heads[rows] = attention(q[rows], keys, values, *options)
+            row = rows.stop
+        return heads
 
     def all_reduce(self, partials: Array, order: Order, dtype: str) -> Array:
         """[parts T D] -> [T D]. The message is the real rows."""
@@ -97,7 +112,8 @@ class Linear(nnx.Module):
         if self.scheme and scales is None:
             values, scales = scaled.quantize_weight(self.weight.get_value(), self.scheme)
             self.weight.set_value(values)
-        self.scales = None if scales is None else nnx.Param(on_cpu(scales), tensor=f"{name}.weight_scale", times=1.0)
+        about: dict[str, Any] = {"tensor": f"{name}.weight_scale", "times": 1.0, "held_in": "float32"}
+        self.scales = None if scales is None else nnx.Param(on_cpu(scales), **about)
         self.bias = parameter(checkpoint, f"{name}.bias", dtype, bias_scale) if bias else None
 
     def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
@@ -147,26 +163,53 @@ class Attention(nnx.Module):
             k = layers.norm(k, self.k_norm.get_value(), spec.qk_norm_eps, spec.qk_norm_offset)
         cos, sin = rope_at(spec.rope, spec.head_size, positions)
         q, k = (xp.asarray(layers.rope(y, cos, sin, self.dtype)) for y in (q, k))
-        heads = self._attend(q, k, v, run)
+        sinks = None if self.sinks is None else to_float64(self.sinks.get_value())
+        heads = run.attend(self.layer, spec, self.dtype, q, k, v, sinks)
         run.keep(self.layer, "rope_q", q)
         run.keep(self.layer, "rope_k", k)
         run.keep(self.layer, "attention", heads)
         joined = layers.times(rearrange(heads, "t heads d -> t (heads d)"), self.scale, self.dtype)
         return self.out.row_parallel(joined, self.unit, run)
 
-    def _attend(self, q: Any, k: Any, v: Any, run: Pass) -> Any:
-        """A traced program has whole sequences, and no cache."""
-        rules = Rules.of(self.dtype, run.settings.arithmetic, run.settings.bits_version, self.spec.window)
-        options = (self.spec.score_scale, rules, None if self.sinks is None else to_float64(self.sinks.get_value()))
-        if is_staging():
-            return by_sequence(lambda q, k, v: whole_attention(q, k, v, *options), run.lengths, q, k, v)
-        heads, row = np.zeros_like(q), 0
-        for chunk in run.chunks:
-            rows = slice(row, row + len(chunk.tokens))
-            keys, values = run.with_earlier(self.layer, chunk, k[rows], v[rows])
-            heads[rows] = attention(q[rows], keys, values, *options)
-            row = rows.stop
-        return heads
+
+class LatentAttention(nnx.Module):
+    """In the absorbed form, for prefill too: every head attends to the latents themselves, as keys and as values."""
+
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, spec: LatentSpec) -> None:
+        block, prefix = checkpoint.spec.blocks[layer], f"{tensors.layer_prefix(layer)}self_attn."
+        self.spec, self.latent, self.scale = block.attention, spec, block.residual_scale
+        self.layer, self.dtype, self.unit = layer, dtype, leaf_unit(spec.value_size, checkpoint.spec.quantization)
+        linear = partial(Linear, checkpoint, dtype=dtype, bias=False)
+        self.q_a = linear(f"{prefix}q_a_proj") if spec.query_rank else None
+        self.q_norm = parameter(checkpoint, f"{prefix}q_a_layernorm.weight", dtype) if spec.query_rank else None
+        self.q, self.kv_a = (
+            linear(prefix + ("q_b_proj" if spec.query_rank else "q_proj")),
+            linear(prefix + tensors.LATENT),
+        )
+        self.kv_norm, self.kv_b = (
+            parameter(checkpoint, f"{prefix}{name}.weight", dtype) for name in ("kv_a_layernorm", tensors.ABSORBED)
+        )
+        self.out = linear(f"{prefix}o_proj", bias=self.spec.out_bias, bias_scale=self.scale)
+
+    def __call__(self, x: Array, run: Pass) -> Array:
+        spec, rank, keep = self.latent, self.latent.kv_rank, partial(run.keep, self.layer)
+        keep("latent", kv := xp.asarray(self.kv_a(x, run))[:, None])
+        if self.q_a is not None and self.q_norm is not None:
+            keep("q_latent", x := self.q_a(x, run))
+            keep("q_latent_norm", x := layers.norm(x, self.q_norm.get_value(), spec.norm_eps))
+        keep("q", q := xp.asarray(self.q(x, run)).reshape(len(x), self.spec.heads, -1))
+        angles = rope_at(self.spec.rope, spec.rope_size, pad_rows(run.positions, run.least_rows))
+        weight, arithmetic = self.kv_b.get_value(), run.settings.arithmetic
+        normed = layers.norm(kv[..., :rank], self.kv_norm.get_value(), spec.norm_eps)
+        q, k = (
+            xp.concatenate([first, latent.turned(whole, *angles, spec, self.dtype)], axis=2)
+            for first, whole in ((latent.absorbed(q, weight, spec, arithmetic), q), (normed, kv))
+        )
+        keep("absorbed_q", q)
+        keep("cached_latent", k)
+        keep("latent_attention", heads := run.attend(self.layer, self.spec, self.dtype, q, k, k[..., :rank]))
+        keep("attention", heads := latent.values(heads, weight, spec, arithmetic))
+        return self.out.row_parallel(layers.times(heads.reshape(len(x), -1), self.scale, self.dtype), self.unit, run)
 
 
 class Mlp(nnx.Module):
@@ -190,9 +233,14 @@ class Mixture(nnx.Module):
     """A leaf adds its experts' weighted outputs in ascending id, in fp32. The leaves meet as in `full` mode."""
 
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, spec: ExpertsSpec) -> None:
-        self.dtype, self.spec, self.scale = dtype, spec, checkpoint.spec.blocks[layer].residual_scale
-        router = tensors.layer_prefix(layer) + tensors.ROUTER
-        self.router = parameter(checkpoint, f"{router}.weight", dtype)
+        scale, prefix = checkpoint.spec.blocks[layer].residual_scale, tensors.layer_prefix(layer)
+        self.dtype, self.spec, self.scale, router = dtype, spec, spec.weight_scale(scale), prefix + tensors.ROUTER
+        self.router = parameter(checkpoint, f"{router}.weight", "float32" if spec.router.float32 else dtype)
+        self.selection_bias = (
+            parameter(checkpoint, f"{router}.{tensors.SELECTION_BIAS}", "float32") if spec.router.sigmoid else None
+        )
+        shared = f"{prefix}{tensors.SHARED_EXPERT}."
+        self.shared = Mlp(checkpoint, shared, dtype, spec.shared, scale) if spec.shared else None
         self.router_bias = parameter(checkpoint, f"{router}.bias", dtype) if spec.bias else None
         self.experts = nnx.List(
             [Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype, spec.expert) for e in range(spec.count)]
@@ -227,11 +275,22 @@ class Mixture(nnx.Module):
         return scan_modules(step, empty, self.experts, (self.leaves, taken.T, weights.T))[0]
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
-        logits = layers.logits(x, self.router.get_value(), run.settings.arithmetic)
+        if self.shared is None:
+            return self._routed(x, layer, run)
+        run.keep(layer, "shared_sum", shared := self.shared(x, layer, run))
+        run.keep(layer, "routed_sum", routed := self._routed(x, layer, run))
+        return layers.plus(routed, shared, self.dtype)
+
+    def _routed(self, x: Array, layer: int, run: Pass) -> Array:
+        if self.spec.router.float32:
+            logits = experts.wide_logits(x, self.router.get_value(), self.dtype, run.settings.arithmetic)
+        else:
+            logits = layers.logits(x, self.router.get_value(), run.settings.arithmetic)
         if self.router_bias is not None:
             logits = experts.with_bias(logits, self.router_bias.get_value())
         run.keep(layer, "router", logits)
-        taken, weights = experts.route(logits, self.spec.chosen, self.spec.normalised, self.scale)
+        bias = None if self.selection_bias is None else self.selection_bias.get_value()
+        taken, weights = experts.route(logits, self.spec, self.scale, bias)
         totals = (self._of_all_tokens if is_staging() else self._of_own_tokens)(x, taken, weights, run)
         leaves, tree, ranks = ieee.jitted_rounded(totals, self.dtype), Order("pairwise-narrow"), run.settings.tp
         if run.settings.order is None:
@@ -246,7 +305,11 @@ class Block(nnx.Module):
         self.spec, prefix = checkpoint.spec.blocks[layer], tensors.layer_prefix(layer)
         names = tensors.norm_names(self.spec)
         self.norms = nnx.Dict({op: parameter(checkpoint, f"{prefix}{x}.weight", dtype) for op, x in names.items()})
-        self.attention = Attention(checkpoint, layer, dtype)
+        self.attention = (
+            LatentAttention(checkpoint, layer, dtype, self.spec.attention.latent)
+            if self.spec.attention.latent
+            else Attention(checkpoint, layer, dtype)
+        )
         self.mlp = (
             Mlp(checkpoint, f"{prefix}mlp.", dtype, mixer, self.spec.residual_scale)
             if isinstance(mixer := self.spec.mixer, MlpSpec)

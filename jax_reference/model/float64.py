@@ -4,6 +4,7 @@ NumPy computes it, in a traced program too. JAX follows the same code only to di
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,11 +14,12 @@ from einops import rearrange
 from flax import nnx
 from jax import Array, lax
 
-from samesum.core.model.spec import CLAMPED, GELU_TANH, ActivationSpec
+from samesum.core.model.spec import CLAMPED, GELU_TANH, ActivationSpec, AttentionSpec
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 from samesum.core.numerics.rope import frequencies
 from samesum.jax_reference.arrays import xp
-from samesum.jax_reference.model.blocks import Attention, Linear, Mixture, Mlp
+from samesum.jax_reference.model.blocks import Attention, LatentAttention, Linear, Mixture, Mlp
+from samesum.jax_reference.model.experts import best
 from samesum.jax_reference.model.parameters import Skeleton, weights_of
 from samesum.jax_reference.model.scaled import by_output_row
 from samesum.jax_reference.model.traced import nan_if_outside
@@ -55,13 +57,26 @@ def _glu(gate: Any, up: Any, spec: ActivationSpec) -> Any:
     return gate / 2 * (1 + xp.tanh(inner)) * up
 
 
+def _routes(x: Any, mixture: Mixture) -> Any:
+    """[T E]: each expert's weight, or 0."""
+    spec, router = mixture.spec, mixture.spec.router
+    scores = logits = x @ _wide(mixture.router).T + (0 if mixture.router_bias is None else _wide(mixture.router_bias))
+    if mixture.selection_bias is not None:
+        scores = (sigmoids := (1 + xp.tanh(logits / 2)) / 2) + _wide(mixture.selection_bias)
+    if router.groups > 1:
+        tops = xp.sort(scores.reshape(len(x), router.groups, -1), axis=2)[..., -1 - router.sigmoid :].sum(axis=2)
+        scores = xp.where(best(tops, router.chosen_groups, xp).repeat(spec.count // router.groups, 1), scores, -np.inf)
+    taken = best(scores, spec.chosen, xp)
+    if not router.sigmoid:
+        return taken * _softmax(logits, taken | (not spec.normalised))
+    return taken * sigmoids / ((taken * sigmoids).sum(axis=1, keepdims=True) if spec.normalised else 1)
+
+
 def _mlp(x: Any, mlp: Mlp | Mixture) -> Any:
     if isinstance(mlp, Mlp):
         return _linear(_glu(_linear(x, mlp.gate), _linear(x, mlp.up), mlp.activation) * mlp.scale, mlp.down)
-    logits = x @ _wide(mlp.router).T + (0 if mlp.router_bias is None else _wide(mlp.router_bias))
-    taken = xp.argsort(xp.argsort(-logits, axis=1, stable=True), axis=1) < mlp.spec.chosen
-    weights = mlp.scale * taken * _softmax(logits, taken | (not mlp.spec.normalised))
-    return sum(weights[:, index, None] * _mlp(x, expert) for index, expert in enumerate(mlp.experts))
+    weights, shared = mlp.scale * _routes(x, mlp), 0 if mlp.shared is None else _mlp(x, mlp.shared)
+    return sum(weights[:, index, None] * _mlp(x, expert) for index, expert in enumerate(mlp.experts)) + shared
 
 
 def _norm(x: Any, weight: nnx.Param | None, eps: float | None, offset: float) -> Any:
@@ -70,23 +85,46 @@ def _norm(x: Any, weight: nnx.Param | None, eps: float | None, offset: float) ->
     return x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps) * (_wide(weight) + offset)
 
 
-def _attention(x: Any, layer: Attention, positions: np.ndarray) -> Any:
-    spec, rows = layer.spec, np.arange(len(positions))
-    earlier = np.minimum(positions, (spec.window or len(rows)) - 1)
-    visible = (rows <= rows[:, None]) & (rows >= (rows - earlier)[:, None])
-    angles = np.outer(positions, frequencies(spec.rope, spec.head_size).astype(np.float64))
+def _turned(x: Any, spec: AttentionSpec, positions: np.ndarray) -> Any:
+    angles = np.outer(positions, frequencies(spec.rope, spec.rope_size).astype(np.float64))
     cos, sin = np.cos(angles) * spec.rope.magnitude, np.sin(angles) * spec.rope.magnitude
+    low, high = (x[..., 0::2], x[..., 1::2]) if spec.latent and spec.latent.interleaved else xp.split(x, 2, axis=-1)
+    return xp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
-    def turned(y: Any, norm: nnx.Param | None) -> Any:
-        low, high = xp.split(_norm(y, norm, spec.qk_norm_eps, spec.qk_norm_offset), 2, axis=-1)
-        return xp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
+def _expanded(x: Any, layer: LatentAttention, positions: np.ndarray) -> tuple[Any, Any]:
+    """As `_projected`, with each head's own keys and values, as the model is defined."""
+    spec, rank, size = layer.latent, layer.latent.kv_rank, layer.spec.head_size - layer.latent.rope_size
+    kv, split = _linear(x, layer.kv_a), partial(rearrange, pattern="t (h d) -> h 1 t d", h=layer.spec.heads)
+    q = split(
+        _linear(x if layer.q_a is None else _norm(_linear(x, layer.q_a), layer.q_norm, spec.norm_eps, 0), layer.q)
+    )
+    k, v = xp.split(split(_norm(kv[:, :rank], layer.kv_norm, spec.norm_eps, 0) @ _wide(layer.kv_b).T), [size], axis=-1)
+    ends = [_turned(end, layer.spec, positions) for end in (q[..., size:], kv[:, rank:])]
+    return q[..., :size] @ k.mT + ends[0] @ ends[1].T, v
+
+
+def _projected(x: Any, layer: Attention, positions: np.ndarray) -> tuple[Any, Any]:
+    """q.k [kv g T T], and the values [kv 1 T d]"""
+    spec = layer.spec
     q, k, v = (
         rearrange(_linear(x, y), "t (kv g d) -> kv g t d", kv=spec.kv_heads, d=spec.head_size)
         for y in (layer.q, layer.k, layer.v)
     )
-    scores = turned(q, layer.q_norm) @ turned(k, layer.k_norm).mT * (spec.scale or spec.head_size**-0.5)
-    if layer.sinks is not None:
+    q, k = (
+        _turned(_norm(y, norm, spec.qk_norm_eps, spec.qk_norm_offset), spec, positions)
+        for y, norm in ((q, layer.q_norm), (k, layer.k_norm))
+    )
+    return q @ k.mT, v
+
+
+def _attention(x: Any, layer: Attention | LatentAttention, positions: np.ndarray) -> Any:
+    spec, rows = layer.spec, np.arange(len(positions))
+    earlier = np.minimum(positions, (spec.window or len(rows)) - 1)
+    visible = (rows <= rows[:, None]) & (rows >= (rows - earlier)[:, None])
+    dots, v = _projected(x, layer, positions) if isinstance(layer, Attention) else _expanded(x, layer, positions)
+    scores = dots * (spec.scale or spec.head_size**-0.5)
+    if isinstance(layer, Attention) and layer.sinks is not None:
         sinks = xp.broadcast_to(_wide(layer.sinks).reshape(spec.kv_heads, -1, 1, 1), (*scores.shape[:3], 1))
         scores, visible = xp.concatenate([scores, sinks], -1), np.pad(visible, ((0, 0), (0, 1)), constant_values=True)
     heads = _softmax(scores, visible)[..., : len(rows)] @ v

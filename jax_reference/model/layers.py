@@ -39,6 +39,11 @@ def times(x: Any, factor: float, dtype: str) -> Array:
     return x if factor == 1 else _times(x, factor, dtype)
 
 
+@partial(jax.jit, static_argnames="dtype")
+def plus(x: Array, y: Array, dtype: str) -> Array:
+    return rounded(add(x, y), dtype)
+
+
 @with_wide_vectors("borders", "arithmetic")
 def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ...], arithmetic: str) -> Array:
     """[T K], [N K] -> [parts T N]: one rounded chain between each two borders of K."""
@@ -85,7 +90,7 @@ def norm(x: Array, weight: Array, eps: float, offset: float = 0.0) -> Array:
 @partial(jax.jit, static_argnames=("eps", "offset"))
 def add_norm(x: Array, residual: Array, weight: Array, eps: float, offset: float = 0.0) -> tuple[Array, Array]:
     """The norm of x + residual, and that sum. The sum is rounded before the norm reads it."""
-    residual = rounded(add(x, residual), weight.dtype.name)
+    residual = plus(x, residual, weight.dtype.name)
     return norm(residual, weight, eps, offset), residual
 
 

@@ -19,7 +19,8 @@ Carry = TypeVar("Carry")
 
 def parameter(checkpoint: Checkpoint, name: str, dtype: str, times: float = 1.0) -> nnx.Param:
     """It holds `times` the checkpoint's tensor."""
-    return nnx.Param(on_cpu(checkpoint.read(name, dtype, times=times), (dtype, E4M3)), tensor=name, times=times)
+    values = on_cpu(checkpoint.read(name, dtype, times=times), (dtype, E4M3))
+    return nnx.Param(values, tensor=name, times=times, held_in=dtype)
 
 
 def parameters(module: nnx.Module) -> dict[str, nnx.Param]:

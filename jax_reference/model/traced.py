@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from samesum.core.model.shards import cut_points
+from samesum.core.model.spec import ExpertsSpec, ModelSpec
 from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
 from samesum.core.serving.sampling import logit_scales
 from samesum.core.serving.settings import Settings
@@ -49,6 +50,18 @@ def nan_if_outside(x: Array, vocabulary: int, *given: Array | None) -> Array:
     return jnp.where(((tokens < 0) | (tokens >= vocabulary)).any(), jnp.nan, x)
 
 
+def _without_backward(spec: ModelSpec) -> str | None:
+    mixtures = [block.mixer for block in spec.block_counts if isinstance(block.mixer, ExpertsSpec)]
+    parts = {
+        "in FP8": spec.quantization,
+        "with sinks": any(block.attention.sinks for block in spec.block_counts),
+        "with latent attention": any(block.attention.latent for block in spec.block_counts),
+        "with a shared expert": any(x.shared for x in mixtures),
+        "with a sigmoid or float32 router": any(x.router.sigmoid or x.router.float32 for x in mixtures),
+    }
+    return next((name for name, is_used in parts.items() if is_used), None)
+
+
 def _backward(
     grad: Array,
     weights: Mapping[str, Array],
@@ -61,10 +74,8 @@ def _backward(
     temperature: float,
 ) -> dict[str, Any]:
     model: Decoder = skeleton.filled(weights)
-    if model.spec.quantization:
-        raise NotImplementedError("samesum's Transformer has no backward pass in FP8; use jax.lax.stop_gradient")
-    if any(block.attention.sinks for block in model.spec.block_counts):
-        raise NotImplementedError("samesum's Transformer has no backward pass with sinks; use jax.lax.stop_gradient")
+    if part := _without_backward(model.spec):
+        raise NotImplementedError(f"samesum's Transformer has no backward pass {part}; use jax.lax.stop_gradient")
     spec, dtype, run = model.spec, model.dtype, Pass.of_sequences(lengths, settings)
     forward, back = _forward(model, tokens, run), Backward(run, dtype)
 

@@ -122,7 +122,7 @@ class Transformer(Decoder):
         with tempfile.TemporaryDirectory(prefix="samesum-weights-") as folder, ieee.float64_on_cpu():
             given = updated(Checkpoint(self.name, self.spec), named_arrays(state_dict), Path(folder))
             for name in given.updates:
-                own[name].set_value(parameter(given, name, self.dtype, own[name].times).get_value())
+                own[name].set_value(parameter(given, name, own[name].held_in, own[name].times).get_value())
             for _, layer in nnx.iter_modules(self):
                 if isinstance(layer, Linear) and layer.scales is not None and layer.weight.tensor in given.updates:
                     values, scales = scaled.quantize_weight(layer.weight.get_value(), layer.scheme)
@@ -165,7 +165,7 @@ def checked_tokens(model: Transformer, token_ids: Tokens, where: str = "token_id
 
 def checked_weights(model: Transformer) -> dict[str, Array]:
     """An optimiser may have left them in another dtype, which would silently change the roundings."""
-    for name, x in (weights := weights_of(model)).items():
-        if not name.endswith("_scale") and x.dtype.name not in (model.dtype, E4M3):
-            raise InputError(f"tensor {name} is {x.dtype}, and the model is {model.dtype}; cast it")
-    return weights
+    for name, x in parameters(model).items():
+        if (dtype := x.get_value().dtype.name) not in (x.held_in, E4M3):
+            raise InputError(f"tensor {name} is {dtype}, and the model holds it in {x.held_in}; cast it")
+    return weights_of(model)

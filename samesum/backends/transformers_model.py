@@ -14,7 +14,8 @@ from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.names import ALL_EXPERTS, our_name
 from samesum.core.model.spec import MlpSpec, ModelSpec
-from samesum.core.model.tensors import tensor_shapes
+from samesum.core.model.tensors import HEAD, tensor_shapes
+from samesum.core.numerics.formats import dtype_name
 from samesum.torch_backend.arrays import to_torch
 
 
@@ -64,16 +65,22 @@ def _quietly() -> Iterator[None]:
 
 
 @torch.no_grad()
-def _with_dummy_weights(model: Any, checkpoint: Checkpoint, dtype: str) -> Any:
+def _with_dummy_weights(model: Any, checkpoint: Checkpoint) -> Any:
     known = dict(tensor_shapes(checkpoint.spec))
-    for theirs, parameter in model.named_parameters():
+    for theirs, parameter in model.state_dict(keep_vars=True).items():
+        if theirs == HEAD and checkpoint.spec.tied_head:
+            continue
         parent, _, last = (name := our_name(theirs, checkpoint.spec.renamings)).rpartition(".")
         names = [name]
         if parameter.dim() == 3:
             names = [f"{parent}.{e}.{part}.weight" for e in range(len(parameter)) for part in ALL_EXPERTS.get(last, ())]
         if not (names and known.keys() >= set(names)):
             raise InputError(f"there are no dummy weights for transformers' {theirs}; use a checkpoint")
-        parameter.copy_(to_torch(np.concatenate([checkpoint.read(x, dtype) for x in names])).view_as(parameter))
+        parameter.copy_(
+            to_torch(np.concatenate([checkpoint.read(x, dtype_name(parameter.dtype)) for x in names])).view_as(
+                parameter
+            )
+        )
     return model
 
 
@@ -91,7 +98,7 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
             raise InputError(f"transformers refuses the config: {' '.join(str(error).split())}") from None
         if checkpoint.files:
             return kind.from_pretrained(checkpoint.folder, config=config, use_safetensors=True, **options).eval()
-        return _with_dummy_weights(kind.from_config(config, **options), checkpoint, dtype).eval()
+        return _with_dummy_weights(kind.from_config(config, **options), checkpoint).eval()
 
 
 def _with_layers(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:

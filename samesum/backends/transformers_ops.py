@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from samesum.core.diff.model_ops import ATTENTION_PROJECTIONS
 from samesum.core.diff.recordings import Activation
 from samesum.core.model.names import our_name
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
-from samesum.core.model.tensors import layer_prefix, norm_names
+from samesum.core.model.tensors import SHARED_EXPERT, layer_prefix, norm_names
 from samesum.torch_backend.arrays import to_numpy
 
 # By a block's module: the op that gave its input, and the one that it computes.
 _BLOCK_OPS = {
-    "self_attn.q_proj": (None, "q"),
-    "self_attn.k_proj": (None, "k"),
-    "self_attn.v_proj": (None, "v"),
+    **{f"self_attn.{name}": (None, op) for name, op in ATTENTION_PROJECTIONS.items()},
+    "self_attn.q_a_layernorm": (None, "q_latent_norm"),
     "self_attn.o_proj": ("attention", "attention_sum"),
     "mlp.gate": (None, "router"),
-    "mlp.gate_proj": (None, "gate"),
-    "mlp.up_proj": (None, "up"),
+    **{f"{mlp}.{op}_proj": (None, op) for mlp in ("mlp", SHARED_EXPERT) for op in ("gate", "up")},
     "mlp.down_proj": ("swiglu", None),
+    f"{SHARED_EXPERT}.down_proj": ("swiglu", "shared_sum"),
     "mlp": (None, "mlp_sum"),
 }
 
@@ -47,10 +47,11 @@ class _Hooks(TorchFunctionMode):
         self.activations.append(Activation(layer, op, None, self.tokens, to_numpy(x.reshape(len(self.tokens), -1))))
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
+        is_attention = function is torch.nn.functional.scaled_dot_product_attention
+        if is_attention and not (spec := self._spec.blocks[self._layer].attention).latent:  # we never expand a latent
             q, k = (x[0].transpose(0, 1) for x in args[:2])
             self.keep(self._layer, "rope_q", q)
-            self.keep(self._layer, "rope_k", k[:, :: k.shape[1] // self._spec.blocks[self._layer].attention.kv_heads])
+            self.keep(self._layer, "rope_k", k[:, :: k.shape[1] // spec.kv_heads])
         return function(*args, **(kwargs or {}))
 
     def after(self, layer: int, ops: tuple[str | None, str | None], _: Any, inputs: Any, result: Any) -> None:

@@ -16,6 +16,7 @@ MAIN_RANKS = 4
 PASS_SETS = ((SP,), (SP, ASYNC_TP), (FUSION,), (SP, FUSION), (SP, ASYNC_TP, FUSION))
 BY_SIZE_PROMPTS = 4
 FEW_PROMPTS = 6
+LATENT_STAND_IN = "tiny-latent"
 
 
 class Job(NamedTuple):
@@ -98,24 +99,26 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
         skipped = "" if grows_by_a_page(prompts[-1]) else "needs a context that fills more than a page"
         yield Job(checkpoint, scheduled, prompts, (SHARED,), ("sharing", "preemption"), skipped=skipped)
 
-    if not checkpoint.spec.has_experts:
-        checkpoint = open_checkpoint("tiny-moe", seed=checkpoint.seed, quantization=checkpoint.spec.quantization)
-        prompts = [tuple(token % checkpoint.spec.vocabulary for token in prompt) for prompt in prompts[:FEW_PROMPTS]]
-    yield Job(checkpoint, eager, prompts, (TOGETHER,), ("experts",))
-    if settings.order is None:
+    for model, own in _with_experts(checkpoint, prompts):
+        yield Job(model, eager, own, (TOGETHER,), ("experts",))
+        if settings.order is not None:
+            continue
         spread = replace(replicated, enable_expert_parallel=True)
-        yield Job(checkpoint, spread, prompts, (DECODE,), ("dp", "experts", "dispatch"))
-        everything = replace(
-            _with_overlap(_with_passes(spread, PASS_SETS[-1], 2, spread.max_num_batched_tokens)),
-            enforce_eager=not graphs,
-        )
-        yield Job(
-            checkpoint,
-            everything,
-            prompts,
-            (DECODE,),
-            (*PASS_SETS[-1], *graphs, "dp", "overlap", "experts", "dispatch"),
-        )
+        if model.name != LATENT_STAND_IN or model is checkpoint:
+            yield Job(model, spread, own, (DECODE,), ("dp", "experts", "dispatch"))
+        everything = _with_overlap(_with_passes(spread, PASS_SETS[-1], 2, spread.max_num_batched_tokens))
+        required = (*PASS_SETS[-1], *graphs, "dp", "overlap", "experts", "dispatch")
+        yield Job(model, replace(everything, enforce_eager=not graphs), own, (DECODE,), required)
+
+
+def _with_experts(checkpoint: Checkpoint, prompts: Prompts) -> Iterator[tuple[Checkpoint, Prompts]]:
+    """For a model that has none, two presets stand in: the second has latent attention and a shared expert too."""
+    if checkpoint.spec.has_experts:
+        yield checkpoint, prompts
+        return
+    for name in ("tiny-moe", LATENT_STAND_IN):
+        model = open_checkpoint(name, seed=checkpoint.seed, quantization=checkpoint.spec.quantization)
+        yield model, [tuple(token % model.spec.vocabulary for token in prompt) for prompt in prompts[:FEW_PROMPTS]]
 
 
 def by_size_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Job:

@@ -288,7 +288,7 @@ def run_check(
             settings,
             [*tp_jobs(checkpoint, settings, prompts, sizes), *feature_jobs(checkpoint, settings, prompts), by_size],
         )
-    if stand_in := next((row.model for row in check.report.rows if row.model), None):
-        check.report.notes.append(f"{checkpoint.name} has no experts, so the rows with experts ran {stand_in}.")
+    if stand_ins := " and ".join(dict.fromkeys(row.model for row in check.report.rows if row.model)):
+        check.report.notes.append(f"{checkpoint.name} has no experts, so the rows with experts ran {stand_ins}.")
     check.report.rows.sort(key=lambda row: (row.expected_to_differ, bool(row.features or row.dp > 1), row.tp * row.dp))
     return check.report

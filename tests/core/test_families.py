@@ -93,15 +93,13 @@ def test_the_ranks_run_a_family_that_only_the_caller_knows(cpu_ranks, tmp_path):
     np.testing.assert_allclose(wide.logprobs, logprobs_in(model, TOKENS), atol=1e-4)
 
 
-LATENT = families.LatentSpec(kv_rank=8, query_rank=None, rope_size=4, value_size=8)
-SHARED = families.ExpertsSpec(count=4, chosen=2, width=8, shared=families.MlpSpec(width=8))
+LATENT = families.LatentSpec(kv_rank=16, query_rank=None, rope_size=4, value_size=8)
 
 
 @pytest.mark.parametrize(
     ("attention", "block", "cause"),
     [
-        ({"latent": LATENT}, {}, "latent"),
-        ({}, {"mixer": SHARED}, "shared expert"),
+        ({"latent": LATENT, "kv_heads": 1, "window": 5}, {}, "latent attention with window"),
         ({}, {"output_norms": True, "residual_scale": 2}, "output_norms"),
     ],
 )

@@ -8,7 +8,7 @@ from samesum.core.model.family import read_spec
 from samesum.core.model.names import under_our_names
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.storage import Stored
-from samesum.core.model.tensors import parameter_count, tensor_shapes
+from samesum.core.model.tensors import parameter_count, tensor_shape, tensor_shapes
 
 GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
 GEMMA_3_27B = {
@@ -58,3 +58,21 @@ def test_the_experts_of_gpt_oss():
     spec = read_spec(GPT_OSS_20B, layers=1)
     expected = {name: shape for name, shape in tensor_shapes(spec) if ".mlp." in name}
     assert {name: stored.shape for name, stored in under_our_names(found, spec).items()} == expected
+
+
+def test_the_presets_of_deepseek():
+    lite, r1 = PRESETS["deepseek-v2-lite"], PRESETS["deepseek-r1"]
+    assert (parameter_count(lite), parameter_count(r1)) == (15_706_484_224, 671_026_419_200)
+    assert [block.attention.scale for block in (lite.blocks[0], r1.blocks[0])] == pytest.approx([0.1147214, 0.1352338])
+    assert (lite.context, lite.blocks[0].attention.rope.magnitude) == (163840, 1)
+    published = {
+        "self_attn.q_a_proj.weight": (1536, 7168),
+        "self_attn.q_b_proj.weight": (24576, 1536),
+        "self_attn.kv_a_proj_with_mqa.weight": (576, 7168),
+        "self_attn.kv_b_proj.weight": (32768, 512),
+        "self_attn.o_proj.weight": (7168, 16384),
+        "mlp.gate.e_score_correction_bias": (256,),
+        "mlp.shared_experts.down_proj.weight": (7168, 2048),
+        "mlp.experts.255.up_proj.weight": (2048, 7168),
+    }
+    assert {name: tensor_shape(r1, f"model.layers.3.{name}") for name in published} == published

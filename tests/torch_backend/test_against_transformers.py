@@ -13,7 +13,7 @@ from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.requests import Request
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.testing import assert_same_bits
-from tests.checkpoints import EXPERTS, FIELDS, GEMMA, GPT_OSS, random_model
+from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, EXPERTS, FIELDS, GEMMA, GPT_OSS, random_model
 from tests.serving import on_torch
 
 TEXT = (
@@ -37,6 +37,10 @@ FAMILIES = {
     "qwen3-moe-window": EXPERTS | WINDOW | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
     "gemma3": GEMMA,
     "gpt-oss": GPT_OSS,
+    "deepseek-v2": DEEPSEEK_V2 | {"mlp_bias": True, "norm_topk_prob": True},
+    "deepseek-v2-greedy": DEEPSEEK_V2 | {"topk_method": "greedy", "q_lora_rank": 24, "first_k_dense_replace": 0},
+    "deepseek-v3": DEEPSEEK_V3,
+    "deepseek-v3-halves": DEEPSEEK_V3 | {"rope_interleave": False, "norm_topk_prob": False, "rope_scaling": None},
     "granite-moe": {
         "model_type": "granitemoe",
         "num_local_experts": 5,
@@ -76,7 +80,7 @@ def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, t
     model = random_model(**FAMILIES[family])
     model.save_pretrained(tmp_path, max_shard_size="300KB")
     assert_agrees(cpu_ranks, tmp_path, tokens := tuple(torch.randint(211, (90,)).tolist()), 8)
-    if family in ("granite-moe", "mistral-window-yarn", "gemma3", "gpt-oss"):
+    if family in ("granite-moe", "mistral-window-yarn", "gemma3", "gpt-oss", "deepseek-v2", "deepseek-v3"):
         np.testing.assert_allclose(float64_logits(Transformer(tmp_path), tokens), theirs(model, tokens), atol=1e-3)
 
 

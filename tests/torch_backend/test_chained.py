@@ -96,10 +96,11 @@ def test_the_experts_matmuls_have_the_bits_of_one_each(counts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "first", "count"), [(1, 0, 19), (7, 5, 3)])
-def test_routing_few_tokens(tokens, first, count):
-    logits, real = normal(tokens, 19).float().round(), torch.arange(tokens, device="cuda") - 2
-    actual, expected = both(chained.route_and_spread, logits, real, 5, True, 0.5, first, count, normal(tokens, 160))
+@pytest.mark.parametrize(("tokens", "first", "count", "groups"), [(1, 0, 20, 1), (7, 5, 3, 1), (7, 0, 20, 4)])
+def test_routing_few_tokens(tokens, first, count, groups):
+    how = (5, True, 0.5, *((normal(20).float(), groups, 2) if groups > 1 else (None, 1, 1)))
+    logits, real = normal(tokens, 20).float().round(), torch.arange(tokens, device="cuda") - 2
+    actual, expected = both(chained.route_and_spread, normal(tokens, 160), first, count, logits, real, *how)
     assert all(map(torch.equal, actual[:3], expected[:3]))
     assert_same_bits(*(rows[: int(bounds[-1])] for *_, bounds, rows in (actual, expected)))
 

@@ -20,6 +20,7 @@ from samesum.torch_backend.kernels import (
     norm,
     quantize,
     rope,
+    routing,
     softmax,
     threshold,
     tiles,
@@ -30,6 +31,10 @@ from samesum.torch_backend.kernels.collectives.all_reduce_norm import all_reduce
 from samesum.torch_backend.kernels.collectives.matmul_reduce_scatter import matmul_reduce_scatter
 from samesum.torch_backend.kernels.collectives.sharded_norm import sharded_norm
 from samesum.torch_backend.kernels.grouped_matmul import grouped_linear, grouped_swiglu
+from samesum.torch_backend.kernels.latent import by_head
+from samesum.torch_backend.kernels.latent.attention import latent_attention
+from samesum.torch_backend.kernels.latent.compress import compress
+from samesum.torch_backend.kernels.wide_logits import wide_logits
 from samesum.torch_backend.packing import packed_like
 from tests import sm90
 
@@ -119,6 +124,21 @@ def test_attention(kernels, dtype, size, tokens, window):
     assert len(kernels) == (2 if tokens == 1 else 1)
     assert kernels[0].name.startswith("_specialised") == (dtype == torch.bfloat16)
     assert dtype != torch.bfloat16 or not sm90.serialises_wgmma(kernels[0])
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [(torch.bfloat16, 512), (torch.float32, 48)])
+def test_latent_attention(kernels, dtype, rank):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    index, cache, weight = torch.zeros(80, dtype=torch.int64), empty(2, 64, rank + 64), empty(16 * 256, rank)
+    angles, extents = (index, *torch.empty(2, 80, 32), True), torch.tensor([[0, 1, 9], [1, 79, 79]]).int()
+    compress(empty(80, 96 + rank + 64), empty(96), empty(rank), 1e-6, index, cache, *angles)
+    q = by_head.absorb(empty(80, 16 * 192), weight, 192, *angles)
+    by_head.head_values(latent_attention(q, cache, extents, extents, extents, rank, 0.1, 2), weight, 128)
+    if dtype != torch.float32:
+        wide_logits(empty(3, 512), torch.empty(64, 512))
+        assert not any(re.search("kWidth = [48]", kernel.asm["ttgir"]) for kernel in kernels)  # it would shuffle K
 
 
 def test_epilogues_are_one_launch_without_spills(kernels):
@@ -281,9 +301,9 @@ def test_fused_scaled_matmuls(kernels):
 )
 def test_routing_and_summing_experts_contracts_no_multiply_and_add(kernels, count, chosen, borders):
     x = torch.empty(5, 2048, dtype=torch.bfloat16)
-    routes = experts.route(torch.empty(5, count), torch.empty(5, dtype=torch.int64), chosen, count > 1, 1.0)
-    places, _ = experts.sort_pairs(routes, 0, count)
-    experts.sum_experts(experts.spread(x, places, chosen), places, routes, borders)
+    routes = routing.route(torch.empty(5, count), torch.empty(5, dtype=torch.int64), chosen, count > 1, 1.0)
+    places, _ = routing.sort_pairs(routes, 0, count)
+    experts.sum_experts(routing.spread(x, places, chosen), places, routes, borders)
     assert not any("fma.rn.f32" in kernel.asm["ptx"] for kernel in kernels)
 
 

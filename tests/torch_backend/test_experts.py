@@ -9,13 +9,14 @@ import torch
 from samesum import Order, Passes
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.shards import cut_points
+from samesum.core.model.spec import ExpertsSpec, RouterSpec
 from samesum.core.serving.requests import Request
 from samesum.jax_reference import ieee
 from samesum.jax_reference.model import experts
 from samesum.testing import assert_same_bits
-from samesum.torch_backend import linear, ops
+from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_numpy, to_torch
-from tests.checkpoints import EXPERTS, GPT_OSS, save_small
+from tests.checkpoints import DEEPSEEK_V3, EXPERTS, GPT_OSS, save_small
 from tests.serving import on_jax, on_torch
 from tests.values import gaussian
 
@@ -25,16 +26,39 @@ GRANITE = {"model_type": "granitemoe", "num_local_experts": 5, "intermediate_siz
 MULTIPLIERS = {"embedding_multiplier": 12, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
 
 
-@pytest.mark.parametrize("normalised", [False, True])
-def test_routing_breaks_ties_by_the_lowest_id_and_skips_padding(device, normalised):
-    logits = np.round(gaussian((40, 19), "float32"), 1) + np.float32(0)
-    logits[0], logits[-1] = 1, np.nan
-    routes = to_numpy(ops.route(to_torch(logits, device), (torch.arange(40, device=device) - 39), 5, normalised, 0.25))
+@pytest.mark.parametrize(
+    ("count", "normalised", "router"),
+    [
+        (19, False, RouterSpec()),
+        (19, True, RouterSpec()),
+        (20, False, RouterSpec(groups=4, chosen_groups=2)),
+        (20, True, RouterSpec(sigmoid=True, groups=4, chosen_groups=2)),
+        (19, False, RouterSpec(sigmoid=True)),
+    ],
+)
+def test_routing_breaks_ties_by_the_lowest_id_and_skips_padding(device, count, normalised, router):
+    logits = np.round(gaussian((40, count), "float32"), 0 if router.groups > 1 else 1) + np.float32(0)
+    logits[0], logits[1], logits[-1] = 1, -200, np.nan
+    bias = np.float32(np.arange(count) % 5 == 0) / 4 if router.sigmoid else None
+    how = (normalised, 0.25, None if bias is None else to_torch(bias, device), router.groups, router.chosen_groups)
+    routes = to_numpy(ops.route(to_torch(logits, device), torch.arange(40, device=device) - 39, 5, *how))
+    spec = ExpertsSpec(count=count, chosen=5, width=1, normalised=normalised, router=router)
     with ieee.float64_on_cpu():
-        taken, weights = map(np.asarray, experts.route(logits[:-1].astype(np.float64), 5, normalised, 0.25))
-    assert routes[[0, -1], :5].tolist() == [[0, 1, 2, 3, 4], [-1] * 5]
+        taken, weights = map(np.asarray, experts.route(logits[:-1].astype(np.float64), spec, 0.25, bias))
+    tied = [0, 1, 2, 3, 4] if bias is None else [0, 1, 2, 3, 5] if router.groups > 1 else [0, 1, 5, 10, 15]
+    assert routes[[0, -1], :5].tolist() == [tied, [-1] * 5]
     assert routes[:-1, :5].flatten().tolist() == taken.nonzero()[1].tolist()
     assert_same_bits(routes[:-1, 5:].view(np.float32).flatten(), weights[taken].astype(np.float32))
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(5, "bfloat16"), (530, "bfloat16"), (5, "float16")])
+def test_a_float32_router_loses_nothing_to_the_models_dtype(device, arithmetic, tokens, dtype):
+    x, weight = gaussian((tokens, 328), dtype), gaussian((20, 328), "float32", 1) / np.float32(8)
+    logits = ops.wide_logits(to_torch(x, device), to_torch(weight, device))
+    with ieee.float64_on_cpu():
+        expected = np.asarray(experts.wide_logits(x.astype(np.float64), weight, dtype, arithmetic))
+    assert_same_bits(logits, expected.astype(np.float32))
+    np.testing.assert_allclose(expected, x.astype(np.float64) @ weight.astype(np.float64).T, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("skewed", "dtype"), [(False, "bfloat16"), (True, "bfloat16"), (False, "float16")])
@@ -44,17 +68,21 @@ def test_the_grouped_matmul_drops_no_token(device, skewed, dtype):
     logits = gaussian((700, 8), "float32") + np.float32(99 * skewed) * (np.arange(8) % 2 == 1) * (np.arange(8) > 2)
     routes = ops.route(to_torch(logits, device), torch.ones(700, dtype=torch.int64, device=device), 3, True, 1.0)
     places, bounds = ops.sort_pairs(routes, 2, 4)
-    products = ops.grouped_linear(ops.spread(x, places, 3), bounds, weight, None, x.dtype)
+    bias = weight[:, 0].contiguous() if skewed else None
+    products = ops.grouped_linear(ops.spread(x, places, 3), bounds, weight, None, x.dtype, bias)
     assert not skewed or bounds.tolist() == [0, 0, 700, 700, 1400]
     for expert, own in enumerate(weight.chunk(4), 2):
         chose = routes[:, :3] == expert
-        assert_same_bits(products[places[chose]], linear(x, own)[chose.any(1)])
+        assert_same_bits(
+            products[places[chose]],
+            ops.linear(x, own, own[:, 0].contiguous() if skewed else None, [0, 128])[chose.any(1)],
+        )
 
 
 @pytest.mark.parametrize(
     "fields",
-    [EXPERTS, GRANITE | MULTIPLIERS, pytest.param(GPT_OSS, marks=pytest.mark.slow)],
-    ids=["qwen3", "granite", "gpt-oss"],
+    [EXPERTS, GRANITE | MULTIPLIERS, *(pytest.param(x, marks=pytest.mark.slow) for x in (GPT_OSS, DEEPSEEK_V3))],
+    ids=["qwen3", "granite", "gpt-oss", "deepseek"],
 )
 def test_any_spread_of_the_experts_has_the_bits_of_jax(ranks, device, fields, tmp_path):
     """Of 8 ranks, some hold none of Granite's 5 experts."""
@@ -65,8 +93,9 @@ def test_any_spread_of_the_experts_has_the_bits_of_jax(ranks, device, fields, tm
 
 
 @pytest.mark.large
-def test_experts_on_16_ranks(samesum_ranks, tmp_path):
-    model, ranks = save_small(tmp_path, **GPT_OSS), samesum_ranks(16)
+@pytest.mark.parametrize("fields", [GPT_OSS, DEEPSEEK_V3], ids=["gpt-oss", "deepseek"])
+def test_experts_on_16_ranks(samesum_ranks, tmp_path, fields):
+    model, ranks = save_small(tmp_path, **fields), samesum_ranks(16)
     expected = on_jax(model, REQUESTS, device="cpu")
     for tp, dp in ((2, 8), (3, 3)):
         assert on_torch(ranks, model, REQUESTS, device="cpu", tp=tp, dp=dp, **SPREAD) == expected

@@ -1,15 +1,15 @@
-"""Windows, sinks, output norms and the other activations keep every promise."""
+"""Windows, sinks, latents, shared experts, output norms and the other routers and activations keep every promise."""
 
 import numpy as np
 import pytest
 
 from samesum import Passes
 from samesum.core.serving.requests import Request
-from tests.checkpoints import GEMMA, GPT_OSS, save_small
+from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, GEMMA, GPT_OSS, save_small
 from tests.serving import on_jax, on_torch
 
 pytestmark = pytest.mark.slow
-MODELS = {"gemma": GEMMA, "gpt-oss": GPT_OSS}
+MODELS = {"gemma": GEMMA, "gpt-oss": GPT_OSS, "deepseek-v2": DEEPSEEK_V2, "deepseek-v3": DEEPSEEK_V3}
 PROMPT = tuple(range(3, 73))
 REQUESTS = [Request(PROMPT), Request((*PROMPT[:66], 7), 3), Request((9, 9), 2)]
 SCHEDULES = (

@@ -156,6 +156,30 @@ def _heads_in_a_leaf(borders: Sequence[int], size: int) -> int:
     return width // size if fits and size.bit_count() == 1 and size >= 16 else 0
 
 
+def count_decoded(host_extents: torch.Tensor) -> int:
+    """The sequences of one token that come first."""
+    return int(np.argmax(np.append(host_extents.numpy()[:, 1], 0) != 1))
+
+
+def count_segments(host_extents: torch.Tensor, pages: torch.Tensor, decoded: int) -> int:
+    """The most that one of those can have."""
+    if decoded == len(host_extents):
+        return ceil_div(pages.shape[1] * KEY_BLOCK, KEY_SEGMENT)
+    return max(ceil_div(int(host_extents.numpy()[:decoded, 2].max()), KEY_SEGMENT), 1)  # a prompt may be far longer
+
+
+def fold_segments(
+    parts: torch.Tensor, extents: torch.Tensor, q: torch.Tensor, out: torch.Tensor, size: int, power: str,
+    window: int | None = None, sinks: torch.Tensor | None = None,
+    scheme: str | None = None, static: torch.Tensor | None = None, each: int = 1,
+) -> None:  # fmt: skip
+    decoded, heads, segments, width = parts.shape
+    launcher.run(
+        _fold_segments, (decoded, heads // each), parts, extents, q, out, out.shape[1], heads, segments, window,
+        sinks, static, size, width - 16, power, each, scheme, num_warps=min(each, 8), **chaining.early(),
+    )  # fmt: skip
+
+
 def attention(
     q: torch.Tensor,
     cache: torch.Tensor,
@@ -178,7 +202,7 @@ def attention(
     """
     (tokens, heads, size), counts, kv_heads = q.shape, host_extents.numpy()[:, 1], cache.shape[2]
     q, out, padded = q.contiguous(), q.new_empty((tokens, heads * size)), max(next_power_of_two(size), 16)
-    decoded, power = int(np.argmax(np.append(counts, 0) != 1)), softmax_power(dtype_name(q.dtype), version)
+    decoded, power = count_decoded(host_extents), softmax_power(dtype_name(q.dtype), version)
     quantized_heads = _heads_in_a_leaf(borders, size) if scheme and decoded == len(counts) else 0
     if scheme and not quantized_heads:
         plain = attention(q, cache, extents, host_extents, pages, group, skipped, scale, version, window, sinks)
@@ -197,9 +221,7 @@ def attention(
         )  # fmt: skip
 
     if decoded:
-        segments = ceil_div(pages.shape[1] * KEY_BLOCK, KEY_SEGMENT)
-        if decoded < len(counts):  # a prompt may be far longer
-            segments = max(ceil_div(int(host_extents.numpy()[:decoded, 2].max()), KEY_SEGMENT), 1)
+        segments = count_segments(host_extents, pages, decoded)
         if window:  # they count from the first that it reaches
             segments = min(segments, ceil_div(window - 1, KEY_SEGMENT) + 1)
         parts = q.new_empty((decoded, heads, segments, padded + 16), dtype=torch.float32)
@@ -207,11 +229,7 @@ def attention(
             decode.segments(q, cache, extents, pages, parts, group, skipped, scale, power, window)
         else:
             in_triton(range(decoded), max(next_power_of_two(group), 16), segments, parts)
-        each = quantized_heads or 1
-        launcher.run(
-            _fold_segments, (decoded, heads // each), parts, extents, q, out, out.shape[1], heads, segments, window,
-            sinks, static, size, padded, power, each, scheme, num_warps=min(each, 8), **chaining.early(),
-        )  # fmt: skip
+        fold_segments(parts, extents, q, out, size, power, window, sinks, scheme, static, quantized_heads or 1)
     if (others := range(decoded, len(counts))) and takes(cache):
         prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale, power, window, sinks)
     elif others:

@@ -4,6 +4,7 @@ from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.causal_lm import CausalLM
 from samesum.torch_backend.nn.experts import Experts
+from samesum.torch_backend.nn.latent_attention import LatentAttention
 from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
 from samesum.torch_backend.nn.loading import load_weights
@@ -19,6 +20,7 @@ __all__ = [
     "Embedding",
     "Experts",
     "Head",
+    "LatentAttention",
     "Layout",
     "Mlp",
     "RMSNorm",

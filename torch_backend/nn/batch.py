@@ -21,7 +21,7 @@ Tables = dict[str, tuple[Tensor, Tensor]]  # RoPE's cosines and sines, by `table
 
 
 def table_key(spec: AttentionSpec) -> str:
-    return f"{spec.rope} {spec.head_size}"
+    return f"{spec.rope} {spec.rope_size}"
 
 
 @lru_cache(maxsize=4)
@@ -32,7 +32,7 @@ def _on_device(rope: Rope, head_size: int, positions: int, device: torch.device)
 
 
 def tables_for(specs: Iterable[AttentionSpec], positions: int, device: torch.device) -> Tables:
-    return {table_key(spec): _on_device(spec.rope, spec.head_size, positions, device) for spec in specs}
+    return {table_key(spec): _on_device(spec.rope, spec.rope_size, positions, device) for spec in specs}
 
 
 class Batch(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec, require_built, require_part
+from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec, require_part
 from samesum.core.model.tensors import norm_names
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order
@@ -22,6 +22,7 @@ from samesum.core.serving.prompts import as_tokens, require_fit
 from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.experts import Experts
+from samesum.torch_backend.nn.latent_attention import LatentAttention
 from samesum.torch_backend.nn.layout import Layer, Layout
 from samesum.torch_backend.nn.loading import load_weights
 from samesum.torch_backend.nn.mlp import Mlp
@@ -38,7 +39,8 @@ class Block(nn.Module):
         scale, self._norm_names = spec.residual_scale, norm_names(spec)
         for name in self._norm_names.values():
             self.add_module(name, RMSNorm(width, eps=spec.norm_eps, offset=spec.norm_offset, layout=layout))
-        self.self_attn = Attention(width, spec.attention, output_scale=scale, layout=layout)
+        attention = LatentAttention if spec.attention.latent else Attention
+        self.self_attn = attention(width, spec.attention, output_scale=scale, layout=layout)
         self.mlp = (
             Mlp(width, spec.mixer, output_scale=scale, layout=layout)
             if isinstance(spec.mixer, MlpSpec)
@@ -83,7 +85,6 @@ class CausalLM(Layer):
     def __init__(self, spec: ModelSpec, *, layout: Layout | None = None) -> None:
         super().__init__(layout)
         self.spec = require_part("the spec", spec, ModelSpec)
-        require_built(spec)
         self.model = Decoder(spec, self.layout)
         self.lm_head = Head(spec.vocabulary, spec.width, scale=spec.logit_scale, cap=spec.logit_cap, layout=self.layout)
         if spec.tied_head:

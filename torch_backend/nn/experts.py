@@ -5,13 +5,12 @@ from torch import Tensor
 
 from samesum.core.errors import require_positive, require_positive_number
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
-from samesum.core.model.spec import ExpertsSpec, require_built, require_expert_ranks, require_part
-from samesum.core.numerics.constants import fp32
+from samesum.core.model.spec import ExpertsSpec, require_expert_ranks, require_part
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
 from samesum.torch_backend.nn.layout import Layer, Layout, require_rows
 from samesum.torch_backend.nn.linear import Linear, Part, quantized
-from samesum.torch_backend.nn.mlp import activated
+from samesum.torch_backend.nn.mlp import Mlp, activated
 from samesum.torch_backend.ops.gradients import tie
 
 
@@ -30,17 +29,23 @@ class GroupedLinear(Linear):
 class Router(Layer):
     def __init__(self, width: int, spec: ExpertsSpec, scale: float, layout: Layout) -> None:
         super().__init__(layout)
-        self.weight, self.choice = layout.parameter(spec.count, width), (spec.chosen, spec.normalised, scale)
+        self.spec, self.scale, router = spec, spec.weight_scale(scale), spec.router
+        self._is_wide = router.float32 and layout.dtype != torch.float32
+        self.weight = layout.parameter(spec.count, width, dtype=torch.float32 if router.float32 else None)
         self.bias = layout.parameter(spec.count) if spec.bias else None
+        self.e_score_correction_bias = layout.parameter(spec.count, dtype=torch.float32) if router.sigmoid else None
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        return ops.route(ops.logits(x, self.weight, self.bias), real, *self.choice)
+        spec, groups = self.spec, (self.spec.router.groups, self.spec.router.chosen_groups)
+        logits = ops.wide_logits(x, self.weight) if self._is_wide else ops.logits(x, self.weight, self.bias)
+        return ops.route(logits, real, spec.chosen, spec.normalised, self.scale, self.e_score_correction_bias, *groups)
 
 
 class Experts(Layer):
     """Spread over the TP ranks, which all hold every token, or with expert parallelism over the whole group.
 
-    This rank holds the experts `ids`. `output_scale` multiplies the router's weights.
+    This rank holds the experts `ids`. A shared expert is an `Mlp` over the TP ranks. `output_scale` multiplies the
+    router's weights, and is that `Mlp`'s.
     """
 
     def __init__(
@@ -52,7 +57,6 @@ class Experts(Layer):
             self.layout,
             require_positive("the width", width),
         )
-        require_built(spec)
         group = layout.group if layout.dispatches else None
         rank, ranks = (group.rank, group.size) if group else (layout.rank, layout.size)
         require_expert_ranks(spec, ranks)
@@ -62,9 +66,10 @@ class Experts(Layer):
         self.ids = range(self._leaf_borders[0], self._leaf_borders[-1])
         self._first, self._count = self.ids.start, len(self.ids)
         held = self.ids or range(1)  # a rank with no expert still needs the projections' shapes and static scales
-        self.gate = Router(width, spec, fp32(require_positive_number("output_scale", output_scale)), layout)
+        self.gate = Router(width, spec, require_positive_number("output_scale", output_scale), layout)
         self.gate_up_proj = GroupedLinear(held, ("gate_proj", "up_proj"), width, spec.width, spec.bias, layout)
         self.down_proj = GroupedLinear(held, ("down_proj",), spec.width, width, spec.bias, layout)
+        self.shared_experts = Mlp(width, spec.shared, output_scale=output_scale, layout=layout) if spec.shared else None
 
     def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         """[T D] -> [T D], on every rank. Expert parallelism needs the `batch`."""
@@ -73,11 +78,14 @@ class Experts(Layer):
         if layout.checked and (batch is not None or layout.dispatches):
             require_batch(batch, x)
         real = x.new_ones(x.shape[0], dtype=torch.int64) if batch is None else batch.slots + 1
+        shared = None if self.shared_experts is None else self.shared_experts(x)
         if batch is not None and layout.dispatches:
             mixed = self._dispatched(x, real, batch.capacity)
         else:
             partial = self._own_experts(quantized(self.gate_up_proj, x), self.gate(x, real))
             mixed = layout.all_reduce(partial, "pairwise-narrow")  # in `batch` mode too: DP changes who owns an expert
+        if shared is not None:
+            mixed = ops.plus(mixed, shared)
         return tie(mixed, [x, *self.parameters()], "Experts") if layout.checked else mixed
 
     def _own_experts(self, x: Tensor, routes: Tensor) -> Tensor:

@@ -32,12 +32,19 @@ class Linear(Layer):
     input_scale: Tensor | None
 
     def __init__(
-        self, parts: Sequence[Part], inputs: int, borders: Sequence[int], *, bias: bool, layout: Layout | None
+        self,
+        parts: Sequence[Part],
+        inputs: int,
+        borders: Sequence[int],
+        *,
+        bias: bool,
+        layout: Layout | None,
+        takes_fp8: bool = True,
     ) -> None:
         super().__init__(layout)
         layout, self.parts, self.inputs = self.layout, tuple(parts), inputs
         self.columns, self.borders = range(borders[0], borders[-1]), [border - borders[0] for border in borders]
-        self.scheme, self.bias_scale = layout.quantization, 1.0
+        self.scheme, self.bias_scale = layout.quantization if takes_fp8 else None, 1.0
         rows, self.width = sum(len(part.rows) for part in parts), len(self.columns)
         self.weight = layout.parameter(rows, self.width, dtype=torch.float8_e4m3fn if self.scheme else None)
         self.has_bias = bias  # on some rank

@@ -59,7 +59,7 @@ def _load_fp8(reader: Reader, layer: Linear, names: list[str], like: Tensor) -> 
     _put(layer.weight, weight)
     _put(layer.scales, scales[::BLOCK] if by_block else scales)
     layer.in_library = not layer.layout.invariant and library_scaled_linear.takes(layer.weight, layer.scales)
-    if layer.input_scale is not None and (static := reader.input_scale(joined_under(names[0]))) is not None:
+    if layer.input_scale is not None and (static := reader.input_scale(names[0])) is not None:
         layer.input_scale.fill_(static)
 
 
@@ -91,7 +91,7 @@ def _linear(reader: Reader, layer: Linear, path: str) -> _Load:
             )
         scheme = None
     unscaled = scheme == TENSOR and layer.input_scale is not None and layer.input_scale.isnan().any()
-    if unscaled and reader.input_scale(joined_under(names[0])) is None:
+    if unscaled and reader.input_scale(names[0]) is None:
         raise InputError(
             f"{TENSOR} needs static scales, and {names[0]} has none; load a checkpoint that is stored in it"
         )

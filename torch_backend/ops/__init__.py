@@ -23,13 +23,17 @@ from samesum.torch_backend.ops.fused.all_reduce_norm import all_reduce_norm
 from samesum.torch_backend.ops.fused.matmul_reduce_scatter import matmul_reduce_scatter
 from samesum.torch_backend.ops.fused.pytorch import pytorch_all_gather_matmul, pytorch_matmul_reduce_scatter
 from samesum.torch_backend.ops.fused.sharded_norm import sharded_norm
+from samesum.torch_backend.ops.latent.attention import latent_attention
+from samesum.torch_backend.ops.latent.by_head import absorb, head_values
+from samesum.torch_backend.ops.latent.compress import compress
 from samesum.torch_backend.ops.matmuls.library_scaled_linear import library_scaled_linear
 from samesum.torch_backend.ops.matmuls.linear import library_linear, linear
-from samesum.torch_backend.ops.matmuls.logits import library_logits, logits
+from samesum.torch_backend.ops.matmuls.logits import library_logits, logits, wide_logits
 from samesum.torch_backend.ops.matmuls.quantize import pack, quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
 from samesum.torch_backend.ops.rows.glu import glu
 from samesum.torch_backend.ops.rows.norm import add_norm, norm
+from samesum.torch_backend.ops.rows.plus import plus
 from samesum.torch_backend.ops.rows.swiglu import swiglu
 from samesum.torch_backend.ops.rows.times import times
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
@@ -43,6 +47,7 @@ from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
 from samesum.torch_backend.ops.vocabulary.threshold import threshold
 
 __all__ = [
+    "absorb",
     "add_norm",
     "all_gather",
     "all_gather_matmul",
@@ -52,12 +57,15 @@ __all__ = [
     "attention",
     "best_logit",
     "combine",
+    "compress",
     "dispatch",
     "embed",
     "glu",
     "grouped_linear",
+    "head_values",
     "in_range",
     "kept_sums",
+    "latent_attention",
     "library_all_reduce",
     "library_attention",
     "library_linear",
@@ -70,6 +78,7 @@ __all__ = [
     "norm",
     "own_rows",
     "pack",
+    "plus",
     "pytorch_all_gather_matmul",
     "pytorch_matmul_reduce_scatter",
     "quantize",
@@ -88,4 +97,5 @@ __all__ = [
     "threshold",
     "times",
     "turn",
+    "wide_logits",
 ]

@@ -48,11 +48,9 @@ def _swiglu_quantize(x: Tensor, scheme: str, borders: Sequence[int], scale: Tens
     return quantize(swiglu(x), scheme, borders, scale)
 
 
-def _route_and_spread(
-    logits: Tensor, real: Tensor, chosen: int, normalised: bool, scale: float, first: int, count: int, x: Tensor
-) -> tuple[Tensor, ...]:
-    places, bounds = sort_pairs(routes := route(logits, real, chosen, normalised, scale), first, count)
-    return routes, places, bounds, spread(x, places, min(chosen, count))
+def _route_and_spread(x: Tensor, first: int, count: int, logits: Tensor, real: Tensor, *how: Any) -> tuple[Tensor, ...]:
+    places, bounds = sort_pairs(routes := route(logits, real, *how), first, count)
+    return routes, places, bounds, spread(x, places, min(places.shape[1], count))
 
 
 # The matmuls take [T K], and have one chain.
@@ -97,8 +95,8 @@ sum_experts_norm = _chained(
 )
 # -> routes, places, bounds and the sorted rows
 route_and_spread = _chained(
-    "route_and_spread(Tensor logits, Tensor real, int chosen, bool normalised, float scale, int first, int count, "
-    "Tensor x) -> (Tensor, Tensor, Tensor, Tensor)",
-    "experts",
+    "route_and_spread(Tensor x, int first, int count, Tensor logits, Tensor real, int chosen, bool normalised, "
+    "float scale, Tensor? bias, int groups, int chosen_groups) -> (Tensor, Tensor, Tensor, Tensor)",
+    "routing",
     _route_and_spread,
 )

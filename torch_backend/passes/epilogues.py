@@ -63,7 +63,7 @@ def _routing(graph: fx.Graph) -> Iterator[fx.Node]:
         [places], [bounds] = items(sorting, 0), items(sorting, 1)
         [spread] = (user for user in places.users if our_op(user) is ops.spread)
         with graph.inserting_before(spread):
-            joined = graph.call_function(chained.route_and_spread, (*route.args, *sorting.args[1:], spread.args[0]))
+            joined = graph.call_function(chained.route_and_spread, (spread.args[0], *sorting.args[1:], *route.args))
             results = [item(graph, joined, index) for index in range(4)]
         for old, new in zip((spread, places, bounds, route), (results[3], *results[1:3], results[0]), strict=True):
             replace(old, new)

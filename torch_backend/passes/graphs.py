@@ -13,6 +13,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from samesum.core.numerics.orders import as_order
 from samesum.torch_backend import ops
 
+ALL_REDUCES = (ops.all_reduce, ops.library_all_reduce)
 _FUNCTIONAL_MODULES = ("builtins", "math", "torch", "torch._C._nn", "torch.functional", "torch.nn.functional")
 _IN_PLACE_OPERATORS = {operator.setitem} | {
     function for name, function in vars(operator).items() if name[0] == "i" and hasattr(operator, f"__{name[1:]}__")
@@ -138,7 +139,7 @@ class Norm(NamedTuple):
 
 def all_reduces_before_norms(graph: fx.Graph, report: PassReport) -> Iterator[tuple[fx.Node, Norm]]:
     """Yields each all-reduce that SP or the fusion may take, with its norm. The graph may change meanwhile."""
-    for node in calls(graph, ops.all_reduce, ops.library_all_reduce):
+    for node in calls(graph, *ALL_REDUCES):
         order = as_order(arguments(node)["order"])
         if not (norm := Norm.reading(node)):
             report.leave(node, "no samesum norm reads it")

@@ -32,7 +32,7 @@ class Cache:
         self._tables = {
             key: [Growing(like, model.spec.context) for _ in ("cos", "sin")]
             for key, own in self._attentions.items()
-            for like in [torch.empty((0, own.head_size // 2), dtype=torch.float32, device=group.device)]
+            for like in [torch.empty((0, own.rope_size // 2), dtype=torch.float32, device=group.device)]
         }
         self.size, self._asked = CacheSize(0, 0), 0
 
@@ -74,7 +74,7 @@ class Cache:
             self._asked = max(wanted.pages, old.pages + min(old.pages, pages_for(CACHE_TOKENS)))
             pages = max(pages, self._affordable(self._asked))
         for key, own in self._attentions.items() if longest > old.longest else ():
-            for table, values in zip(self._tables[key], rope_tables(own.rope, own.head_size, longest), strict=True):
+            for table, values in zip(self._tables[key], rope_tables(own.rope, own.rope_size, longest), strict=True):
                 table.grow(longest)
                 table.held.copy_(to_torch(values))
         for layer in self._layers:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from samesum.core.diff.model_ops import ATTENTION_PROJECTIONS
 from samesum.core.diff.recordings import Activation
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div
@@ -19,12 +20,14 @@ from samesum.core.numerics.fp8 import scales_per_row
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.nn import CausalLM, Mlp
+from samesum.torch_backend.nn.attention import SelfAttention
 from samesum.torch_backend.ops.chained import IN_TURN
 from samesum.torch_backend.packing import unpack
 
 PADDING = -1
 _SCATTERS = ("reduce_scatter", "matmul_reduce_scatter", "own_rows")
 _GATHERS = ("all_gather", "all_gather_matmul")
+_INSIDE_ATTENTION = ("rope", "compress", "absorb", "latent_attention")
 _NORMS = ("norm", "add_norm", "all_reduce_norm", "sharded_norm")
 
 
@@ -36,6 +39,7 @@ class Label(NamedTuple):
     scattered: bool = False
     dispatched: bool = False  # its rows are no longer this replica's tokens
     places: Tensor | None = None  # if its rows are sorted by expert
+    part: str = ""  # "shared" or "routed", until the two are added
 
 
 class Recorder(TorchDispatchMode):
@@ -59,7 +63,7 @@ class Recorder(TorchDispatchMode):
             given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
             name = op.__name__.partition(".")[0].removeprefix("library_").removeprefix("pytorch_")
             self._follow(
-                "swiglu" if name == "glu" else name,
+                {"glu": "swiglu", "wide_logits": "logits", "head_values": "attention"}.get(name, name),
                 given,
                 args[0],
                 result if isinstance(result, tuple | list) else (result,),
@@ -142,17 +146,17 @@ class Recorder(TorchDispatchMode):
     def _name(self, name: str, given: dict[str, Any], label: Label, result: Tensor) -> Label:
         """Keeps the result if it is one of the model's ops."""
         block = self._blocks[min(label.layer, len(self._blocks) - 1)]
-        attention, hidden = block.self_attn, block.mlp.down_proj.columns.start if isinstance(block.mlp, Mlp) else 0
-        size = attention.spec.head_size
-        heads, keys = size * attention.heads.start, size * attention.kv_heads.start
+        attention, shared = block.self_attn, getattr(block.mlp, "shared_experts", None)
+        hidden = dense.down_proj.columns.start if isinstance(dense := shared or block.mlp, Mlp) else 0
+        heads = attention.spec.value_size * attention.heads.start
         embeds = (name, label.stage) == ("embed" if self._model.model.embed_tokens.scale == 1 else "times", "embedding")
         multiplies = name in ("linear", "scaled_linear", "all_gather_matmul")
         row_parallel = multiplies and label.op in ("attention", "heads_quantized", "swiglu", "swiglu_quantized")
+        if shared and label.stage == "mlp" and (multiplies or name in ("sum_experts", "combine", "plus")):
+            label = label._replace(part="shared" if multiplies else "" if name == "plus" else "routed")
         if name == "quantize":
-            width, inputs = (
-                given["x"].shape[1],
-                {"attention": ("heads", heads), "swiglu": ("swiglu", hidden), "experts_swiglu": ("experts", 0)},
-            )
+            width, inputs = given["x"].shape[1], {"attention": ("heads", heads), "swiglu": ("swiglu", hidden)}
+            inputs |= {"experts_swiglu": ("experts", 0), "q_latent_norm": ("q_latent", 0)}
             (op, first), count = (
                 inputs.get(label.op, (label.stage, 0)),
                 scales_per_row(given["scheme"], width, len(given["borders"]) - 1),
@@ -162,22 +166,16 @@ class Recorder(TorchDispatchMode):
             alone = self._model.layout.size == 1  # then a partial is the sum
             self._keep(
                 result,
-                label := label._replace(op=f"{label.stage}_{'sum' if alone else 'partial'}"),
+                label := label._replace(op=f"{label.part or label.stage}_{'sum' if alone else 'partial'}"),
                 by_layout=not alone,
             )
-        elif name in ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine"):
-            self._keep(result, label := label._replace(op=f"{label.stage}_sum"))
-        elif multiplies and label.stage == "attention":
-            parts = result.split([len(part.rows) for part in attention.qkv_proj.parts], dim=1)
-            for op, part, first in zip("qkv", parts, (heads, keys, keys), strict=True):
-                self._keep(part, label._replace(op=op), first)
+        elif name in ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine", "plus"):
+            self._keep(result, label := label._replace(op=f"{label.part or label.stage}_sum"))
+        elif label.stage == "attention" and (multiplies or name in _INSIDE_ATTENTION):
+            return self._name_inside(attention, name, given, label, result)
         elif multiplies:
             for op, part in zip(("gate", "up"), result.tensor_split(2, dim=1), strict=True):
                 self._keep(part, label._replace(op=op), hidden)
-        elif name == "rope":
-            slots = given["slots"].clamp(min=0)
-            self._keep(result, label._replace(op="rope_q"), heads)
-            self._keep(given["cache"][slots // KEY_BLOCK, 0, :, slots % KEY_BLOCK], label._replace(op="rope_k"), keys)
         elif label.places is not None and name in ("grouped_linear", "swiglu"):
             op = "swiglu" if name == "swiglu" else "down" if label.op.startswith("experts") else "gate_up"
             self._keep(result, label := label._replace(op=f"experts_{op}"))
@@ -185,4 +183,30 @@ class Recorder(TorchDispatchMode):
             self._keep(result, label := label._replace(op=name), heads if name == "attention" else hidden)
         elif name in ("logits", "route"):
             self._keep(result, label._replace(op="router" if name == "logits" else "routes"))
+        return label
+
+    def _name_inside(
+        self, layer: SelfAttention, name: str, given: dict[str, Any], label: Label, result: Tensor
+    ) -> Label:
+        """Of attention, before the heads' results."""
+
+        def keep(op: str, x: Tensor, first_column: int = 0) -> None:
+            self._keep(x, label._replace(op=op), first_column)
+
+        if name in ("rope", "compress"):
+            slots, cache = given["slots"].clamp(min=0), given["cache"]
+            pages, rows = slots // KEY_BLOCK, slots % KEY_BLOCK
+        if name == "rope":
+            keep("rope_q", result, result.shape[2] * layer.heads.start)
+            keep("rope_k", cache[pages, 0, :, rows], result.shape[2] * layer.kv_heads.start)
+        elif name == "compress":
+            keep("cached_latent", cache[pages, rows])
+            if given["q_norm"] is not None:
+                self._keep(result, label := label._replace(op="q_latent_norm"))
+        elif name in _INSIDE_ATTENTION:
+            keep("absorbed_q" if name == "absorb" else name, result, result.shape[2] * layer.heads.start)
+        else:
+            parts = getattr(layer, "q_b_proj" if label.op.startswith("q_latent") else "qkv_proj").parts
+            for part, own in zip(parts, result.split([len(part.rows) for part in parts], dim=1), strict=True):
+                keep(ATTENTION_PROJECTIONS[part.name], own, part.rows.start)
         return label

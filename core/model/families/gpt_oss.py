@@ -19,7 +19,7 @@ def read(config: Config) -> ModelSpec:
         ),
         leaves=leaves_for(count),
     )
-    rope = config.rope(None if config.flag("rope_scaling") or config.flag("rope_parameters") else YARN)
+    rope = config.rope(config.rope_fields or YARN)
     bias, windows = config.flag("attention_bias"), config.windows(config.window, full_each=2)
     blocks = {
         size: config.block(config.attention(rope=rope, qkv_bias=bias, out_bias=bias, sinks=True, window=size), experts)

@@ -123,7 +123,7 @@ class Backward:
         return self.by_leaf(*outputs)
 
     def _mixture(self, mixture: Mixture, grad: Array, x: Array, seen: Seen) -> Array:
-        taken, weights = experts.route(seen["router"], mixture.spec.chosen, mixture.spec.normalised, mixture.scale)
+        taken, weights = experts.route(seen["router"], mixture.spec, mixture.scale)
 
         def step(totals: Array, expert: Mlp, own: tuple[Array, ...]) -> tuple[Array, tuple[Array, Seen]]:
             leaf, takers, factors = own
@@ -136,7 +136,7 @@ class Backward:
 
         start, inputs = jnp.zeros((mixture.spec.leaves, *x.shape)), (mixture.leaves, taken.T, weights.T)
         totals, (of_weights, found) = scan_modules(step, start, mixture.experts, inputs)
-        shares = experts.route(seen["router"], mixture.spec.chosen, mixture.spec.normalised, 1.0)[1]
+        shares = experts.route(seen["router"], mixture.spec, 1.0)[1]
         shares = jnp.where(taken | (not mixture.spec.normalised), shares, 0.0)
         of_logits = rows.route(of_weights.T, shares, mixture.scale, self.dtype)
         self.found |= unstacked(found, mixture.experts) | {mixture.router.tensor: self.product(of_logits.T, x)}
@@ -196,6 +196,7 @@ class Backward:
             if block.spec.output_norms:
                 own = self.norm(block.norms[f"{stage}_output_norm"], grad, seen[f"{stage}_sum"], block.spec)
             if stage == "attention":
+                assert isinstance(block.attention, Attention)
                 own = self._attention(block.attention, own, x, seen)
             elif isinstance(block.mlp, Mlp):
                 own = self.sum_of_leaves(self._mlp(block.mlp, own, x, seen, LEAVES))

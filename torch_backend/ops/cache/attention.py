@@ -21,7 +21,7 @@ def visible(keys: Tensor, positions: Tensor, window: int | None) -> Tensor:
     return (keys <= positions) & (keys > positions - window) if window else keys <= positions
 
 
-def _attend(
+def online_softmax(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -101,7 +101,8 @@ def on_cpu(
         k, v = (x[:, kv_of_head] for x in keys_and_values(cache, pages[sequences, :page_count], lengths))
         for offsets in torch.arange(count).split(QUERY_TILE):
             rows, positions = firsts[:, None] + offsets, lengths[:, None] - count + offsets
-            heads = _attend(q[rows].transpose(1, 2), k, v, positions[:, None, :, None], scale, version, window, sinks)
+            given = (q[rows].transpose(1, 2), k, v, positions[:, None, :, None])
+            heads = online_softmax(*given, scale, version, window, sinks)
             out[rows] = heads.transpose(1, 2)
     return out.flatten(1)
 

@@ -8,6 +8,11 @@ from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.rows.norm import norm_on_cpu
 
 
+def turned(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (low, high), cos, sin = x.float().tensor_split(2, dim=-1), cos[positions, None], sin[positions, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
 def on_cpu(
     qkv: Tensor,
     positions: Tensor,
@@ -24,15 +29,9 @@ def on_cpu(
     q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, size).split([heads, kv_heads, kv_heads], dim=1)
     if q_norm is not None and k_norm is not None:
         q, k = norm_on_cpu(q, q_norm, eps), norm_on_cpu(k, k_norm, eps)
-    cos, sin = cos[positions, None], sin[positions, None]
-
-    def turn(x: Tensor) -> Tensor:
-        low, high = x.float().tensor_split(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
-
-    real = slots >= 0
-    cache[slots[real] // KEY_BLOCK, :, :, slots[real] % KEY_BLOCK] = torch.stack([turn(k), v], dim=1)[real]
-    return turn(q)
+    real, both = slots >= 0, torch.stack([turned(k, positions, cos, sin), v], dim=1)
+    cache[slots[real] // KEY_BLOCK, :, :, slots[real] % KEY_BLOCK] = both[real]
+    return turned(q, positions, cos, sin)
 
 
 def _queries(qkv: Tensor, *arguments: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def on_cpu(routes: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
 sort_pairs = define(
     "sort_pairs(Tensor routes, int first, int count) -> (Tensor, Tensor)",
     cpu=on_cpu,
-    cuda=triton_form("experts", "sort_pairs"),
+    cuda=triton_form("routing", "sort_pairs"),
     fake=lambda routes, _, count: (
         routes.new_empty((routes.shape[0], routes.shape[1] // 2)),
         routes.new_empty(max(count, 1) + 1),

@@ -15,6 +15,6 @@ def on_cpu(x: Tensor, places: Tensor, most: int) -> Tensor:
 spread = define(
     "spread(Tensor x, Tensor places, int most) -> Tensor",
     cpu=on_cpu,
-    cuda=triton_form("experts", "spread"),
+    cuda=triton_form("routing", "spread"),
     fake=lambda x, _, most: x.new_empty((x.shape[0] * most, x.shape[1])),
 )

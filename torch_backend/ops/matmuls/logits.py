@@ -17,6 +17,14 @@ def _on_cpu(x: Tensor, head: Tensor, bias: Tensor | None = None) -> Tensor:
     return exact_product(x, head) if bias is None else exact_product(x, head) + bias.float()
 
 
+def _with_wide_weight(x: Tensor, weight: Tensor) -> Tensor:
+    chains = []
+    for _ in range(3):
+        chains.append(exact_product(x, term := weight.to(x.dtype)))
+        weight = weight - term.float()
+    return chains[2] + chains[1] + chains[0]
+
+
 def _library(x: Tensor, head: Tensor) -> Tensor:
     if x.is_cuda and x.dtype != torch.float32 and len(head):
         return torch.mm(x, head.T, out_dtype=torch.float32)
@@ -35,3 +43,10 @@ logits = define(
     fake=_fp32_product,
 )
 library_logits = define("library_logits(Tensor x, Tensor head) -> Tensor", cpu=_library, fake=_fp32_product)
+# For 16-bit x. The float32 weight is cut into three terms of that dtype, whose chains are added from the least up.
+wide_logits = define(
+    "wide_logits(Tensor x, Tensor weight) -> Tensor",
+    cpu=_with_wide_weight,
+    cuda=triton_form("wide_logits", "wide_logits"),
+    fake=_fp32_product,
+)

@@ -1,0 +1,90 @@
+"""DeepSeek-V2 and V2-Lite: latent attention, dense first layers, and then routed experts beside shared ones."""
+
+import math
+
+from samesum.core.errors import InputError, require_choice, whole_number
+from samesum.core.model.config import Config
+from samesum.core.model.family import Family
+from samesum.core.model.spec import AttentionSpec, ExpertsSpec, LatentSpec, MlpSpec, ModelSpec, RouterSpec, leaves_for
+from samesum.core.numerics.rope import yarn_magnitude
+
+SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+
+
+def count_or_zero(config: Config, name: str) -> int:
+    if (count := whole_number(config.fields.get(name) or 0)) is None or count < 0:
+        raise InputError(f"{name} is {config.fields[name]!r:.80}; use a whole number of 0 or more")
+    return count
+
+
+def attention(config: Config, *, interleaved: bool = True) -> AttentionSpec:
+    """YaRN's `mscale_all_dim` scales the whole score, squared."""
+    if config.flag("attention_bias"):
+        raise InputError("attention_bias is not supported with latent attention")
+    if config.count("num_key_value_heads", heads := config.count("num_attention_heads")) != heads:
+        raise InputError(f"num_key_value_heads must be the {heads} of num_attention_heads, with latent attention")
+    latent = LatentSpec(
+        kv_rank=config.count("kv_lora_rank"),
+        query_rank=count_or_zero(config, "q_lora_rank") or None,
+        rope_size=config.count("qk_rope_head_dim"),
+        value_size=config.count("v_head_dim"),
+        interleaved=interleaved,
+    )
+    size, rope, magnitude = config.count("qk_nope_head_dim") + latent.rope_size, config.rope(), 1.0
+    if rope.scaling and (given := Config(config.rope_fields)).flag("mscale_all_dim"):
+        magnitude = yarn_magnitude(rope.scaling.factor, given.number("mscale_all_dim"))
+    scale = magnitude * magnitude / math.sqrt(size)
+    return AttentionSpec(heads=heads, kv_heads=1, head_size=size, rope=rope, scale=scale, latent=latent)
+
+
+def model(config: Config, attention: AttentionSpec, router: RouterSpec, *, normalised: bool, bias: bool) -> ModelSpec:
+    """`bias` is for the dense and the shared MLPs."""
+    if (step := config.count("moe_layer_freq", 1)) != 1:
+        raise InputError(f"moe_layer_freq = {step} is not supported")
+    dense = min(count_or_zero(config, "first_k_dense_replace"), config.layers)
+    blocks = [config.block(attention, config.mlp(bias=bias))] * dense
+    if dense < config.layers:
+        width, shared = config.count("moe_intermediate_size"), count_or_zero(config, "n_shared_experts")
+        experts = ExpertsSpec(
+            count=(count := config.count("n_routed_experts")),
+            chosen=config.count("num_experts_per_tok"),
+            width=width,
+            normalised=normalised,
+            shared=MlpSpec(width=shared * width, bias=bias) if shared else None,
+            leaves=leaves_for(count),
+            router=router,
+        )
+        blocks += [config.block(attention, experts)] * (config.layers - dense)
+    return config.model(blocks)
+
+
+def router(config: Config, *, sigmoid: bool, grouped: bool) -> RouterSpec:
+    scores = "sigmoid" if sigmoid else "softmax"
+    require_choice("scoring_func", config.fields.get("scoring_func", scores), (scores,))
+    groups, chosen = (config.count(name) if grouped else 1 for name in ("n_group", "topk_group"))
+    scale = config.number("routed_scaling_factor")
+    return RouterSpec(sigmoid=sigmoid, groups=groups, chosen_groups=chosen, scale=scale, float32=True)
+
+
+def read(config: Config) -> ModelSpec:
+    """As in transformers, `norm_topk_prob` has no effect."""
+    require_choice("topk_method", method := config.fields["topk_method"], ("greedy", "group_limited_greedy"))
+    softmax = router(config, sigmoid=False, grouped=method != "greedy")
+    return model(config, attention(config), softmax, normalised=False, bias=config.flag("mlp_bias"))
+
+
+FAMILY = Family(
+    model_type="deepseek_v2",
+    architecture="DeepseekV2",
+    read=read,
+    defaults=SIZES
+    | {
+        "max_position_embeddings": 2048,
+        "moe_intermediate_size": 1407,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 1.0,
+        "topk_method": "greedy",
+    },
+    handles=("kv_lora_rank",),
+)

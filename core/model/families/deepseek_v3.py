@@ -1,0 +1,45 @@
+"""DeepSeek-V3 and R1: V2 with a sigmoid router. The extra layer that predicts a second token is not read."""
+
+from dataclasses import replace
+
+from samesum.core.errors import require_choice
+from samesum.core.model.config import Config
+from samesum.core.model.families import deepseek_v2
+from samesum.core.model.family import Family
+from samesum.core.model.spec import ModelSpec
+
+
+def read(config: Config) -> ModelSpec:
+    require_choice("topk_method", config.fields["topk_method"], ("noaux_tc",))
+    attention = deepseek_v2.attention(config, interleaved=config.flag("rope_interleave"))
+    router = deepseek_v2.router(config, sigmoid=True, grouped=True)
+    spec = deepseek_v2.model(config, attention, router, normalised=config.flag("norm_topk_prob"), bias=False)
+    return replace(spec, ignored=rf"model\.layers\.{spec.layers}\.")
+
+
+FAMILY = Family(
+    model_type="deepseek_v3",
+    architecture="DeepseekV3",
+    read=read,
+    defaults=deepseek_v2.SIZES
+    | {
+        "vocab_size": 129280,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "num_hidden_layers": 61,
+        "num_attention_heads": 128,
+        "max_position_embeddings": 4096,
+        "first_k_dense_replace": 3,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "topk_method": "noaux_tc",
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "rope_interleave": True,
+    },
+    handles=("kv_lora_rank",),
+)

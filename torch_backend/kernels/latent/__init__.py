@@ -1,0 +1,1 @@
+"""Latent attention. `ops.latent` has the shapes."""

@@ -1,0 +1,8 @@
+"""The sum of a shared expert and the routed ones."""
+
+import torch
+
+from samesum.torch_backend.ops.library import define
+
+# Rounded once
+plus = define("plus(Tensor x, Tensor y) -> Tensor", cpu=torch.add, fake=lambda x, _: x.new_empty(x.shape))
