@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from samesum.core.errors import InputError, require_choice
+from samesum.core.errors import InputError, require_choice, warn
 
 OWN, EXTERNAL = LAUNCHERS = ("own", "external")
 TORCHRUN = "TORCHELASTIC_RUN_ID"
@@ -25,7 +25,7 @@ class Place(NamedTuple):
 
 def _number(environment: Mapping[str, str], name: str) -> int:
     if not (text := environment.get(name, "").strip()).isdecimal():
-        raise InputError(f"{name} is {environment.get(name)!r:.40}; set it to a whole number")
+        raise InputError(f"{name} is {repr(text)[:40] if text else 'not set'}; set it to a whole number")
     return int(text)
 
 
@@ -52,11 +52,20 @@ def existing_place(launcher: str | None, environment: Mapping[str, str] = os.env
     if rank >= size:
         raise InputError(f"{names[0]} is {rank}, and {names[1]} only {size}; ranks count from 0")
     port = _number(environment, "MASTER_PORT") if "MASTER_PORT" in environment else port
+    if not 0 < port < 1 << 16:
+        raise InputError(f"MASTER_PORT is {port}; use 1 to 65535")
     return Place(rank, size, environment.get("MASTER_ADDR") or host, port)
 
 
 def existing_ranks(launcher: str | None = None) -> int | None:
     return place.size if (place := existing_place(launcher)) else None
+
+
+def take_for_command(launcher: str | None) -> None:
+    """Also refuses an environment that describes no ranks."""
+    if not existing_place(launcher) and not launcher and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        warn("each of srun's tasks starts ranks of its own; give --launcher external to use the tasks as ranks")
+    COMMANDS_LAUNCHER.set(launcher)
 
 
 def is_first_process() -> bool:

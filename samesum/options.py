@@ -27,6 +27,10 @@ from samesum.core.serving.ranges import Passes
 from samesum.core.serving.settings import DEFAULT_TIMEOUT, Settings
 from samesum.core.serving.thresholds import RECORD, with_thresholds
 
+Launcher = Annotated[
+    str | None,
+    Option(help="own starts the ranks, and external joins srun's.", show_default="external under torchrun"),
+]
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
 
@@ -42,6 +46,14 @@ def default_device() -> str:
     import torch
 
     return "cuda" if torch.cuda.device_count() else "cpu"
+
+
+def _warn_of_unused_tuning(settings: Settings) -> None:
+    tuning, symmetric = settings.tuning, settings.device == "cuda" and settings.transport in (None, "symmetric")
+    if tuning != Tuning() and not (symmetric and settings.ranks > 1):
+        warn("--comm-sms and the protocol limits have no effect without several ranks on symmetric memory")
+    elif 0 < (tuning.two_round_bytes or 0) <= (tuning.one_round_bytes or 0):
+        warn("--two-round-bytes has no effect unless it is above --one-round-bytes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +93,7 @@ class Options:
     calibration_prompts: Annotated[Path | None, Option(help="Prompts that give fp8-tensor its static scales.")] = None
     transport: Annotated[str | None, Option(help="symmetric, gloo or nccl.", show_default="the fastest")] = None
     timeout: Annotated[float, Option(help="Seconds that a rank waits for a peer.")] = DEFAULT_TIMEOUT
-    launcher: Annotated[
-        str | None,
-        Option(help="own starts the ranks, and external joins srun's.", show_default="external under torchrun"),
-    ] = None
+    launcher: Launcher = None
     comm_sms: Annotated[
         int | None, Option(help="SMs for a collective that overlaps with other work.", show_default=str(COMM_SMS))
     ] = None
@@ -185,6 +194,7 @@ class Options:
         spec = checkpoint.spec
         resolved = settings(device=self.device or default_device(), dtype=spec.dtype if dtype == "auto" else dtype)
         resolved.check_model(spec)
+        _warn_of_unused_tuning(resolved)
         return checkpoint, with_thresholds(resolved, spec, tuned, str(self.thresholds)) if tuned else resolved
 
     def calibration(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[tuple[int, ...]]:

@@ -42,7 +42,9 @@ class RecordingRunner(StepByStep):
         return output
 
     def reserve(self, size: CacheSize) -> int:
-        return self._runner.reserve(size)
+        pages = self._runner.reserve(size)
+        self.window_cache = self._runner.window_cache
+        return pages
 
     def finish(self) -> None:
         self._runner.finish()

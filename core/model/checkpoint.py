@@ -36,6 +36,7 @@ from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import DTYPES
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+FINGERPRINTED = 16  # tensors
 ANY_FP8 = "fp8"  # vLLM's name: the checkpoint's own scheme, or else the one that needs no calibration
 
 
@@ -84,6 +85,13 @@ class Checkpoint:
         if times != 1:
             values = values.astype(np.float32) * np.float32(times)
         return values if values.dtype.name in (dtype, fp8.E4M3) else values.astype(np.float32).astype(DTYPES[dtype])
+
+    def fingerprint(self) -> object:
+        """Tells most other models from this one, on any machine: it has the first values of some tensors."""
+        stored = sorted(self.files | self.updates)
+        names = stored[:: len(stored) // FINGERPRINTED + 1]
+        starts = [self.read(name, "float32", slice(4), slice(64)).tobytes() for name in names]
+        return self.spec, None if self.files else self.seed, sorted(self.input_scales.items()), starts
 
     def stored_scales(self, projection: str) -> np.ndarray | None:
         """None if `read` does not give its weight in FP8."""

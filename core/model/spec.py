@@ -323,5 +323,10 @@ class ModelSpec:
         return counts
 
     @property
+    def widest_window(self) -> int:
+        """Or 0, if no layer has one."""
+        return max(block.attention.window or 0 for block in self.block_counts)
+
+    @property
     def has_experts(self) -> bool:
         return any(isinstance(block.mixer, ExpertsSpec) for block in self.block_counts)

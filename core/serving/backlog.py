@@ -72,6 +72,11 @@ class Backlog:
             self._afresh, self._unsent, self._aborted = True, dict.fromkeys(self.unfinished), []
             self._idle_pages = [0] * len(self._idle_pages)
 
+    def news(self) -> object:
+        """What the next `orders` will be made from."""
+        with self._lock:
+            return [(id, self.unfinished[id]) for id in self._unsent], list(self._aborted)
+
     def orders(self) -> Orders:
         with self._lock:
             added: list[dict[int, Request]] = [{} for _ in self._demands]

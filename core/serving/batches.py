@@ -1,6 +1,6 @@
 """A step's chunks as padded arrays. `torch_backend.ops.cache` describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -21,6 +21,8 @@ class BatchArrays(NamedTuple):
     slots: np.ndarray  # negative in a padded row, so it writes to no cache and goes to no expert
     extents: np.ndarray
     pages: np.ndarray
+    window_slots: np.ndarray  # these two are empty unless they are asked for
+    window_pages: np.ndarray
 
 
 class Targets(NamedTuple):
@@ -78,7 +80,9 @@ def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[
     return first, second
 
 
-def batch_arrays(chunks: Sequence[Chunk], rows: int, page_count: int, *, padding_apart: bool) -> BatchArrays:
+def batch_arrays(
+    chunks: Sequence[Chunk], rows: int, page_count: int, *, padding_apart: bool, windows: bool = False
+) -> BatchArrays:
     """Padded rows form a sequence of length 0, or one each, so that a graph's shapes follow `rows` alone.
 
     A chunk that stops at 0 is padding too.
@@ -86,21 +90,28 @@ def batch_arrays(chunks: Sequence[Chunk], rows: int, page_count: int, *, padding
     counts = [len(chunk.tokens) for chunk in chunks]
     real, sequences = sum(counts), len(chunks)
     counts += [1] * (rows - real) if padding_apart else [rows - real] * (rows > real)
-    extents, pages = np.zeros((len(counts), 3), np.int32), np.zeros((len(counts), page_count), np.int32)
+    extents = np.zeros((len(counts), 3), np.int32)
     extents[:, 1] = counts
     extents[:, 0] = extents[:, 1].cumsum() - extents[:, 1]
     extents[:sequences, 2] = [chunk.stop for chunk in chunks]
-    for row, chunk in zip(pages, chunks, strict=False):
-        row[: pages_for(chunk.stop)] = chunk.pages[: pages_for(chunk.stop)]
 
-    tokens, positions, slots = (np.full(rows, fill, np.int64) for fill in (PADDING_TOKEN, 0, -1))
+    tokens, positions = (np.full(rows, fill, np.int64) for fill in (PADDING_TOKEN, 0))
     sequence = np.repeat(np.arange(sequences), extents[:sequences, 1])
     tokens[:real] = [token for chunk in chunks for token in chunk.tokens]
     positions[:real] = np.arange(real) + (extents[:, 2] - extents[:, 1] - extents[:, 0])[sequence]
     is_padding, positions = positions[:real] < 0, positions.clip(0)
     page, offset = np.divmod(positions[:real], KEY_BLOCK)
-    slots[:real] = np.where(is_padding, -1, pages[sequence, page].astype(np.int64) * KEY_BLOCK + offset)
-    return BatchArrays(tokens, positions, slots, extents, pages)
+
+    def places(by_chunk: Iterable[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        slots, pages = np.full(rows, -1, np.int64), np.zeros((len(counts), page_count), np.int32)
+        for row, chunk, own in zip(pages, chunks, by_chunk, strict=False):
+            row[: pages_for(chunk.stop)] = own[: pages_for(chunk.stop)]
+        slots[:real] = np.where(is_padding, -1, pages[sequence, page].astype(np.int64) * KEY_BLOCK + offset)
+        return slots, pages
+
+    slots, pages = places(chunk.pages for chunk in chunks)
+    of_windows = places(chunk.window_pages or chunk.pages for chunk in chunks) if windows else (slots[:0], pages[:0])
+    return BatchArrays(tokens, positions, slots, extents, pages, *of_windows)
 
 
 def whole_sequences(lengths: Sequence[int]) -> BatchArrays:

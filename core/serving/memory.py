@@ -18,14 +18,16 @@ def _weight_bytes(spec: ModelSpec, dtype: str, pattern: str = "") -> int:
     return (parameter_count(spec, pattern) - in_fp8) * DTYPES[dtype].itemsize + in_fp8
 
 
-def cache_bytes(spec: ModelSpec, dtype: str, shard: Shard) -> int:
-    """For one token."""
-    return sum(n * shard.cached_columns(x.attention) for x, n in spec.block_counts.items()) * DTYPES[dtype].itemsize
+def cache_bytes(spec: ModelSpec, dtype: str, shard: Shard, *, windows: bool | None = None) -> int:
+    """For one token: in all layers, or in those with or without a window."""
+    blocks = ((x.attention, n) for x, n in spec.block_counts.items() if windows in (None, bool(x.attention.window)))
+    return sum(n * shard.cached_columns(attention) for attention, n in blocks) * DTYPES[dtype].itemsize
 
 
 def model_bytes(spec: ModelSpec, dtype: str, cached_tokens: int) -> int:
     """The weights and the KV cache over all ranks. A lower bound: it leaves out activations and copied KV heads."""
-    return _weight_bytes(spec, dtype) + cached_tokens * cache_bytes(spec, dtype, Shard())
+    full, windowed = (cache_bytes(spec, dtype, Shard(), windows=windows) for windows in (False, True))
+    return _weight_bytes(spec, dtype) + cached_tokens * full + min(cached_tokens, spec.widest_window) * windowed
 
 
 def bytes_on_ranks(spec: ModelSpec, settings: Settings, cached_tokens: int) -> int:

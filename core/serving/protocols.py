@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Self
 
-from samesum.core.errors import InputError, require_positive
+from samesum.core.errors import InputError, require_positive, whole_number
 from samesum.core.numerics.orders import KIB
 
 PROTOCOLS = ("two stages", "one round", "two rounds")  # by `push_rounds`
@@ -22,10 +22,14 @@ class Tuning:
 
     def __post_init__(self) -> None:
         if self.comm_sms is not None:
-            require_positive("--comm-sms", self.comm_sms)
-        for flag, size in (("--one-round-bytes", self.one_round_bytes), ("--two-round-bytes", self.two_round_bytes)):
-            if size is not None and (type(size) is not int or size < 0):
-                raise InputError(f"{flag} is {size!r:.40}; use a whole number of bytes, or 0 for never")
+            object.__setattr__(self, "comm_sms", require_positive("--comm-sms", self.comm_sms))
+        for name in ("one_round_bytes", "two_round_bytes"):
+            if (given := getattr(self, name)) is None:
+                continue
+            if (size := whole_number(given)) is None or size < 0:
+                flag = name.replace("_", "-")
+                raise InputError(f"--{flag} is {given!r:.40}; use a whole number of bytes, or 0 for never")
+            object.__setattr__(self, name, size)
 
     @classmethod
     def only(cls, rounds: int) -> Self:

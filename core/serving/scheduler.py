@@ -16,6 +16,7 @@ from samesum.core.serving.requests import Decode, Request, Result
 from samesum.core.serving.sequence import Sequence
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import MAX_STEP_TOKENS, CacheSize, Chunk, Runner, StepOutput, pages_for
+from samesum.core.serving.windows import Windows
 
 
 class StepNews(NamedTuple):
@@ -45,6 +46,7 @@ class Scheduler:
     def clear(self) -> None:
         """Forgets all requests, and what the cache holds."""
         self.pages, self._progress = Pages(), 0
+        self.windows: Windows | None = None
         self.unfinished: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # the oldest first, and each older than all that wait
@@ -53,6 +55,9 @@ class Scheduler:
     def reserve(self, size: CacheSize) -> None:
         """Every request that is added must fit the cache by itself."""
         self.pages.grow(min(self.runner.reserve(size), size.pages))
+        if cache := self.runner.window_cache:
+            self.windows = self.windows or Windows(cache)
+            self.windows.pages.grow(min(cache.pages, self.pages.size))
 
     def add(self, id: int, request: Request) -> None:
         """It must have inputs."""
@@ -92,6 +97,9 @@ class Scheduler:
         """Only the youngest running sequence can be in its prefill, so the others' rows come first."""
         chunks: list[Chunk] = []
         budget, preemptions = min(self._settings.max_num_batched_tokens, MAX_STEP_TOKENS), self.counts["preemptions"]
+        if self.windows:
+            for sequence in self._running.values():
+                self.windows.slide(sequence)
         for sequence in list(self._running.values()):
             if budget and sequence.id in self._running and self._has_room(sequence):
                 chunks.append(self._next_chunk(sequence, budget))
@@ -100,6 +108,8 @@ class Scheduler:
             return chunks
         spare = sum(sequence.will_grow for sequence in self._running.values())  # or a start would soon be undone
         while budget and self._waiting and len(self._running) < self._settings.max_num_seqs:
+            if chunks and chunks[-1].stop < len(self.unfinished[chunks[-1].request].tokens):
+                break  # the windows' pages have cut a prompt short
             if not self._admit(sequence := next(iter(self._waiting.values())), spare):
                 break
             chunks.append(self._next_chunk(sequence, budget))
@@ -108,27 +118,33 @@ class Scheduler:
 
     def _has_room(self, sequence: Sequence) -> bool:
         """For one more token. The youngest give way, so the oldest always goes on."""
-        while sequence.scheduled == len(sequence.pages) * KEY_BLOCK:
-            if self.pages.available:
+        while True:
+            if sequence.scheduled == len(sequence.pages) * KEY_BLOCK and self.pages.available:
                 sequence.pages += (self.pages.take(),)
-                continue
+            if sequence.scheduled < len(sequence.pages) * KEY_BLOCK and (
+                not self.windows or self.windows.room(sequence)
+            ):
+                return True
             self._release(youngest := next(reversed(self._running.values())))
             self._waiting[youngest.id] = youngest
             self._waiting.move_to_end(youngest.id, last=False)
             self.counts["preemptions"] += 1
             if youngest is sequence:
                 return False
-        return True
 
     def _admit(self, sequence: Sequence, spare: int) -> bool:
         """With pages for its known tokens. A row that has a target is computed even if its page is shared."""
         keys = extend_keys(sequence.keys, sequence.tokens) if self._settings.shares_prefixes else []
         shared, count = self.pages.holding(keys[: sequence.next_target // KEY_BLOCK]), pages_for(len(sequence.tokens))
+        if self.windows:
+            shared = shared[: self.windows.longest_prefix(sequence, keys[: len(shared)])]
         if self.pages.needed(count, shared) + spare > self.pages.available:
+            return False
+        if self.windows and not self.windows.admit(sequence, keys[: len(shared)], spare):
             return False
         self.pages.share(shared)
         sequence.pages = (*shared, *(self.pages.take() for _ in range(count - len(shared))))
-        sequence.offered, sequence.scheduled = len(shared), min(len(shared) * KEY_BLOCK, sequence.next_target - 1)
+        sequence.offered, sequence.scheduled = len(shared), sequence.start_after(len(shared))
         if not sequence.furthest:
             self.counts["cached"] += sequence.scheduled
         self._running[sequence.id] = self._waiting.pop(sequence.id)
@@ -136,6 +152,9 @@ class Scheduler:
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
         """Later chunks of the same step may already read the pages that this one fills."""
+        if self.windows:
+            budget = min(budget, self.windows.room(sequence), max(len(sequence.tokens) - sequence.scheduled, 1))
+            self.windows.extend(sequence, budget)
         chunk = sequence.next_chunk(budget)
         self._advance(sequence, sequence.scheduled)
         self._offer(sequence)
@@ -151,6 +170,8 @@ class Scheduler:
             keys = extend_keys(sequence.keys, sequence.tokens)
             for index in range(sequence.offered, full):
                 self.pages.offer(sequence.pages[index], keys[index])
+                if self.windows:
+                    self.windows.offer(sequence, index)
             sequence.offered = full
 
     def _release(self, sequence: Sequence) -> None:
@@ -159,6 +180,8 @@ class Scheduler:
             self._offer(sequence)
             self.pages.release(sequence.pages)
             sequence.pages, sequence.scheduled = (), 0
+            if self.windows:
+                self.windows.release(sequence)
 
     def _take_in(self, started: _Started) -> dict[int, Result]:
         output, now, finished = started.wait(), started.ended or time.perf_counter(), {}

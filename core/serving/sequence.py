@@ -5,7 +5,7 @@ import time
 from array import array
 from functools import cached_property
 
-from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
+from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.steps import Chunk, pages_for
 
@@ -14,6 +14,8 @@ class Sequence:
     def __init__(self, id: int, request: Request) -> None:
         self.id, self.request, self.result, self.arrived = id, request, Result(), time.perf_counter()
         self.pages: tuple[int, ...] = ()
+        self.window_pages: tuple[int, ...] = ()
+        self.behind = 0  # of those, how many it has given back
         self.keys: list[bytes] = []  # of its full pages
         self.offered = 0  # of those, how many the cache knows of
         self.scheduled = 0  # tokens that are in the cache once the steps that have started end
@@ -30,6 +32,10 @@ class Sequence:
     def will_grow(self) -> bool:
         return len(self.pages) < pages_for(self.request.inputs)
 
+    def start_after(self, shared: int) -> int:
+        """The first position to compute, with so many shared pages."""
+        return min(shared * KEY_BLOCK, self.next_target - 1)
+
     def next_chunk(self, budget: int) -> Chunk:
         """A token gets a target only once, even if it is computed again."""
         request, start = self.request, self.scheduled
@@ -40,9 +46,8 @@ class Sequence:
         self.next_target += len(wanted)
         draw = request.sampling.draw(stop) if request.sampling and wanted else None
         earlier = self.tokens[: stop - 1] if draw and draw.penalty != 1 else ()
-        return Chunk(
-            start, tokens, (NO_TARGET,) * (len(tokens) - len(wanted)) + targets, self.pages, draw, earlier, self.id
-        )
+        targets = (NO_TARGET,) * (len(tokens) - len(wanted)) + targets
+        return Chunk(start, tokens, targets, self.pages, draw, earlier, self.id, self.window_pages)
 
     def note_top(self, tokens: list[int], logprobs: list[float]) -> None:
         """For the newest token. As in vLLM, that token is among them too."""

@@ -27,6 +27,7 @@ class Chunk:
     draw: Draw | None = None  # for each token with a target
     earlier: Sequence[int] = ()  # the sequence's tokens before the last of these, if the draw has a penalty
     request: int = 0  # the id that the scheduler knows it by
+    window_pages: tuple[int, ...] = ()  # those of layers with a window, if they have others. It may hide the first ones
 
     @property
     def stop(self) -> int:
@@ -52,13 +53,37 @@ class StepOutput(NamedTuple):
 class CacheSize(NamedTuple):
     pages: int
     longest: int  # tokens in the longest sequence
+    sequences: int = 0  # the most that run at once. With 0, layers with a window get all the pages too
 
     @property
     def tokens(self) -> int:
         return self.pages * KEY_BLOCK
 
 
+class WindowCache(NamedTuple):
+    """The pages of the layers with a window. They are numbered apart, and need not hold a whole sequence."""
+
+    keys: int  # that the widest window sees
+    pages: int = 0
+
+    @property
+    def most_pages(self) -> int:
+        """That one token reads."""
+        return pages_for(self.keys - 1) + 1
+
+    def first_page(self, position: int) -> int:
+        """That the token at this position reads."""
+        return max(position + 1 - self.keys, 0) // KEY_BLOCK
+
+    def demand(self, size: CacheSize, step_tokens: int) -> int:
+        return (
+            min(size.pages, size.sequences * self.most_pages + pages_for(step_tokens)) if size.sequences else size.pages
+        )
+
+
 class Runner(Protocol):
+    window_cache: WindowCache | None = None  # after `reserve`. With None, all layers take a chunk's `pages`
+
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput: ...
 
     def start(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:

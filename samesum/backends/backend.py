@@ -122,10 +122,14 @@ class Backend:
         """Under another launcher, where every process calls this, the first one's value."""
         return value
 
+    def require_same(self, **values: Callable[[], object]) -> None:
+        """Under another launcher, the processes compare the `repr` of each."""
+
     def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:
         """Scores the prompts, and keeps every op's result. Needs eager steps."""
         requests, settings = list(map(Request, prompts)), self.settings
         shares = deal(requests, self.replicas)
+        self.require_same(requests=lambda: requests)
 
         def work(runner: ModelRunner) -> list[Activation]:
             recorder = RecordingRunner(runner, prompts, own := shares[runner.replica])
@@ -143,6 +147,7 @@ class Backend:
         around: Around = nullcontext,
     ) -> None:
         """Runs a turn, whose results go to the backlog. `after_step` runs on each replica's first rank."""
+        self.require_same(requests=self.backlog.news)
         orders, tp = self.backlog.orders(), self.settings.tp
         decode = None if self._has_sent_decode else self.decode
         turn, self._has_sent_decode = _Turn(orders, decode, awaited, after_step), self._has_sent_decode or bool(decode)

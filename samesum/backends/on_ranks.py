@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -53,6 +54,9 @@ class OnRanks(Backend):
             if checkpoint and settings.device == "cpu":
                 require_host_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens))
 
+            if checkpoint:
+                self.require_same(settings=partial(replace, settings, timeout=1), weights=checkpoint.fingerprint)
+
             from samesum.torch_backend import Ranks
 
             self._ranks = self._ranks or Ranks(
@@ -97,7 +101,14 @@ class OnRanks(Backend):
             return value
         from samesum.torch_backend.ranks.external import from_first_process
 
-        return from_first_process(value, place, self.settings.device)
+        return from_first_process(value, place, self.settings.device, self.settings.timeout)
+
+    def require_same(self, **values: Callable[[], object]) -> None:
+        if place := existing_place(self.settings.launcher):
+            from samesum.torch_backend.ranks.external import require_same
+
+            texts = {name: repr(value()) for name, value in values.items()}
+            require_same(texts, place, self.settings.device, self.settings.timeout)
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

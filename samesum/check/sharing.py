@@ -23,7 +23,7 @@ class _Forced(StepByStep):
     """Makes each request's next token that of its prompt, and keeps each row's latest results."""
 
     def __init__(self, runner: Runner, prompts: Prompts) -> None:
-        self._runner, self._prompts = runner, prompts
+        self._runner, self._prompts, self.window_cache = runner, prompts, runner.window_cache
         self.rows: dict[tuple[tuple[int, ...], int], tuple[np.ndarray, np.ndarray]] = {}
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:

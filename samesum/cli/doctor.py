@@ -10,10 +10,10 @@ from samesum.cli.flags import Json
 from samesum.cli.tables import print_table
 from samesum.core.errors import InputError
 from samesum.core.files import require_writable, write_whole
-from samesum.core.launchers import existing_ranks, is_first_process
+from samesum.core.launchers import existing_ranks, is_first_process, take_for_command
 from samesum.core.records import DOCTOR, record_text
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
-from samesum.options import default_device
+from samesum.options import Launcher, default_device
 
 LONGEST_WAIT = 3600.0  # for a peer, in seconds
 SHARED_RANKS = 4  # two would hide a wrong order
@@ -26,24 +26,25 @@ def doctor(
     device: Annotated[str | None, Option(help="cpu or cuda.", show_default="cuda if there is a GPU")] = None,
     timeout: Annotated[float, Option(help="Seconds for each step.")] = 120.0,
     out: Annotated[Path, Option(help="The record, which plan --fit and --thresholds take.")] = Path("doctor.json"),
+    launcher: Launcher = None,
     as_json: Json = False,
 ) -> None:
     """Describe this node, check each protocol and fused op on it, and time its links. Exits 1 on a failure."""
     if not timeout > 0:
         raise InputError(f"--timeout is {timeout}; use a positive number of seconds")
     require_writable(out)
-    import torch
-
+    take_for_command(launcher)
     from samesum.doctor.machine import unseen_gpus
     from samesum.doctor.run import Doctor
     from samesum.torch_backend import Ranks
+    from samesum.torch_backend.ranks.joining import count_gpus
 
     asked, device = device, device or default_device()
-    gpus = min(torch.cuda.device_count(), MAX_SYMMETRIC_RANKS) if device == "cuda" else 0
-    if (size := world_size or existing_ranks() or (gpus if gpus > 1 else SHARED_RANKS)) < 2:
+    gpus = min(count_gpus(), MAX_SYMMETRIC_RANKS) if device == "cuda" else 0
+    if (size := world_size or existing_ranks(launcher) or (gpus if gpus > 1 else SHARED_RANKS)) < 2:
         raise InputError("doctor needs at least 2 ranks, and the launcher started 1")
     # A wait for a peer ends before the step's deadline, so that the error names the late rank.
-    with Ranks(size, device=device, timeout=min(timeout / 2, LONGEST_WAIT)) as ranks:
+    with Ranks(size, device=device, timeout=min(timeout / 2, LONGEST_WAIT), launcher=launcher) as ranks:
         (visit := Doctor(ranks, timeout)).examine()
     if device == "cpu" and not asked:
         visit.findings += unseen_gpus()
@@ -57,6 +58,7 @@ def doctor(
             print_table(("what", "status", "detail"), (), lines)
             for finding in filter(lambda x: "remedy" in x, visit.findings):
                 print(f"remedy for {finding['what']}: {finding['remedy']}")
-            print(f"{counts['pass']} pass, {counts['fail']} fail, {counts['skipped']} skipped. The record is {out}.")
         write_whole(out, text)
+        if not as_json:
+            print(f"{counts['pass']} pass, {counts['fail']} fail, {counts['skipped']} skipped. The record is {out}.")
     raise Exit(1 if counts["fail"] else 0)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 from samesum.core.errors import InputError
-from samesum.core.launchers import COMMANDS_LAUNCHER, existing_place
+from samesum.core.launchers import take_for_command
 from samesum.options import Options
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -25,8 +25,7 @@ def with_options(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., No
         @functools.wraps(command)
         def expanded(**flags: Any) -> None:
             options = Options(**{name: flags.pop(name) for name in shared})
-            existing_place(options.launcher)  # which refuses an environment that describes no ranks
-            COMMANDS_LAUNCHER.set(options.launcher)
+            take_for_command(options.launcher)
             command(options, **flags)
 
         parameters = [*own, *shared.values()]

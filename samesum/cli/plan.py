@@ -1,7 +1,7 @@
 """`samesum plan`."""
 
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +16,7 @@ from samesum.core.cost.plan import CONTEXT, make_plan, predictions
 from samesum.core.errors import InputError, warn
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.records import read_table
+from samesum.core.serving.protocols import Tuning
 from samesum.options import Options
 
 H100_GIB = 79.6
@@ -161,6 +162,8 @@ def plan(
     for path in fit or ():
         constants = constants.updated(read_table(path, LINK_RECORD), str(path))
     checkpoint, settings = replace(options, device="cuda", load_format="dummy").resolve()
+    if any(getattr(options, flag.name) is not None for flag in fields(Tuning)):
+        warn("the times follow no protocol limit, and assume that any --comm-sms fills the link; measure with doctor")
     ranks, usual = cluster.local(settings.tp, settings.ranks), built_in()
     if (
         constants.links != usual.links

@@ -6,8 +6,8 @@ from typing import Any
 
 from samesum.check.dots import arithmetic_of, describe_device
 from samesum.core.cost.constants import LINK_RECORD
-from samesum.core.errors import RankError
-from samesum.core.launchers import existing_ranks
+from samesum.core.errors import InputError, RankError
+from samesum.core.launchers import COMMANDS_LAUNCHER, existing_ranks
 from samesum.core.progress import progress
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import RECORD
@@ -47,8 +47,8 @@ class Doctor:
         try:
             return self.ranks.run(fn, deadline=deadlines * self._deadline, **options)
         except Exception as error:
-            self._ranks_lost = bool(existing_ranks())
-            raise RankError(str(error) if isinstance(error, RankError) else repr(error)) from error
+            self._ranks_lost = bool(existing_ranks(COMMANDS_LAUNCHER.get()))
+            raise RankError(str(error) if isinstance(error, RankError | InputError) else repr(error)) from error
 
     def examine(self) -> None:
         try:

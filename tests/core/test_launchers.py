@@ -28,7 +28,7 @@ def test_a_place_among_another_launchers_ranks(launcher, environment, expected):
     ("launcher", "environment", "cause"),
     [
         ("external", {"SLURM_PROCID": "0"}, "found no ranks"),
-        ("external", {"RANK": "0"}, "WORLD_SIZE is None"),
+        ("external", {"RANK": "0"}, "WORLD_SIZE is not set"),
         ("external", PLAIN | {"RANK": "4"}, "ranks count from 0"),
         ("srun", PLAIN, "use one of own, external"),
     ],

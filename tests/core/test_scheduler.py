@@ -16,7 +16,7 @@ from samesum.core.serving.memory import room_for_cache, step_bytes
 from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.scheduler import Scheduler, serve
 from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, StepByStep, StepOutput
+from samesum.core.serving.steps import CacheSize, StepByStep, StepOutput, WindowCache
 
 
 def total_after(total, token):
@@ -26,8 +26,19 @@ def total_after(total, token):
 class Hashing(StepByStep):
     """A slot holds a hash of its sequence so far. The logprob is the sum of those, and the best token that modulo 7."""
 
-    def __init__(self, limits):
+    def __init__(self, limits, window_cache=None):
         self.limits, self.slots, self.steps = limits, {}, []
+        self.window_cache, self.window_slots = window_cache, {}
+
+    def check_windows(self, chunks, places):
+        """A layer with a window must find there what one without has."""
+        slots = [[(x.window_pages[p // KEY_BLOCK], p % KEY_BLOCK) for p in range(x.stop)] for x in chunks]
+        for chunk, own, full in zip(chunks, slots, places, strict=True):
+            assert max(chunk.window_pages) < self.window_cache.pages
+            self.window_slots |= {own[p]: self.slots[full[p]] for p in range(chunk.start, chunk.stop)}
+        for chunk, own, full in zip(chunks, slots, places, strict=True):
+            seen = range(max(chunk.start + 1 - self.window_cache.keys, 0), chunk.stop)
+            assert [self.window_slots[own[p]] for p in seen] == [self.slots[full[p]] for p in seen]
 
     def step(self, chunks):
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits.max_num_batched_tokens
@@ -37,6 +48,8 @@ class Hashing(StepByStep):
         for chunk, own in zip(chunks, places, strict=True):  # as on a device, all writes come before all reads
             for position, token in enumerate(chunk.tokens, chunk.start):
                 self.slots[own[position]] = total_after(position and self.slots[own[position - 1]], token)
+        if self.window_cache:
+            self.check_windows(chunks, places)
         outputs = []
         for chunk, own in zip(chunks, places, strict=True):
             pairs = zip(chunk.targets, np.cumsum([self.slots[place] for place in own])[chunk.start :], strict=True)
@@ -58,8 +71,8 @@ def alone(request):
     return result
 
 
-def scheduler_with(pages, **limits):
-    (scheduler := Scheduler(Hashing(own := Settings(**limits)), own)).reserve(CacheSize(pages, 0))
+def scheduler_with(pages, window=None, **limits):
+    (scheduler := Scheduler(Hashing(own := Settings(**limits), window), own)).reserve(CacheSize(pages, 0))
     return scheduler
 
 
@@ -82,12 +95,21 @@ TO_SCORE = st.builds(lambda prompt, last: Request(prompt, context=max(len(prompt
 EVENTS = st.lists(TO_CONTINUE | TO_CONTINUE | TO_SCORE | st.integers(0, 8), max_size=16)
 
 
-@settings(max_examples=150)
-@given(EVENTS, st.sampled_from([1, 7, 64, 200]), st.integers(1, 5), st.integers(4, 7), st.booleans())
-def test_each_request_gets_what_it_would_alone_and_no_page_leaks(events, tokens, sequences, pages, sharing):
+WINDOWS = st.builds(
+    lambda keys, spare: WindowCache(keys, WindowCache(keys).most_pages + spare),
+    st.sampled_from([1, 5, 64, 65, 66]),
+    st.integers(0, 3),
+)
+
+
+@settings(max_examples=250)
+@given(
+    EVENTS, st.sampled_from([1, 7, 64, 200]), st.integers(1, 5), st.integers(4, 7), st.booleans(), st.none() | WINDOWS
+)
+def test_each_request_gets_what_it_would_alone_and_no_page_leaks(events, tokens, sequences, pages, sharing, window):
     """A number aborts that request, if there is one, after as many steps."""
     limits = {"max_num_batched_tokens": tokens, "max_num_seqs": sequences, "enable_prefix_caching": sharing}
-    scheduler, expected, finished = scheduler_with(pages, **limits), {}, {}
+    scheduler, expected, finished = scheduler_with(pages, window, **limits), {}, {}
     for id, event in enumerate(events):
         if isinstance(event, Request):
             scheduler.add(id, event)
@@ -102,6 +124,7 @@ def test_each_request_gets_what_it_would_alone_and_no_page_leaks(events, tokens,
         finished |= scheduler.step().finished  # so the oldest gets at least a token in each step
     assert finished == expected and not scheduler.unfinished
     assert scheduler.pages.available == pages and (sharing or not scheduler.counts["cached"])
+    assert not window or scheduler.windows.pages.available == min(window.pages, pages)
     assert all(page < pages for step in scheduler.runner.steps for chunk in step for page in chunk.pages)
 
 
@@ -121,6 +144,13 @@ def test_a_next_turn_finds_the_answer_cached_and_a_score_only_what_it_does_not_w
         assert scheduler.counts["cached"] == cached
     run(scheduler, [Request(history, context=70)], 3)
     assert scheduler.counts["cached"] == 64
+
+
+def test_a_window_needs_no_more_pages_for_a_longer_context_and_its_prefix_is_still_shared():
+    scheduler, first = scheduler_with(40, WindowCache(100, 6)), Request(tuple(range(1000)), 300)
+    run(scheduler, [first])
+    run(scheduler, [Request((*first.prompt, *alone(first).tokens, 1), 2)], 1)
+    assert scheduler.counts == {"cached": 1280}
 
 
 def test_the_youngest_gives_way_and_all_end_in_their_order():
@@ -176,7 +206,7 @@ def test_a_text_stops_a_request_even_behind_tokens_that_have_none():
 
 def test_a_cache_follows_the_demand_and_on_a_gpu_its_memory():
     many, gpu = [Request((1,) * 1024, 257)] * 1000, Settings(device="cuda", gpu_memory_utilization=0.9)
-    assert cache_size(many[:2], gpu) == (40, 1280) and cache_size(many, gpu).pages == 256 * 20
+    assert cache_size(many[:2], gpu) == (40, 1280, 2) and cache_size(many, gpu).pages == 256 * 20
     assert cache_size(many, Settings()).tokens == 65536 and Demand(gpu).size(idle=10**6).tokens == 65536
     spec, gib = PRESETS["llama-3.1-8b"], 1 << 30
     memory = {"total": 80 * gib, "held": 16 * gib}

@@ -1,10 +1,18 @@
 """Windows, sinks, latents, shared experts, output norms and the other routers and activations keep every promise."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 
 from samesum import Passes
+from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.serving.demand import cache_size
 from samesum.core.serving.requests import Request
+from samesum.core.serving.scheduler import serve
+from samesum.core.serving.settings import Settings
+from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, GEMMA, GPT_OSS, save_small
 from tests.serving import on_jax, on_torch
 
@@ -36,3 +44,25 @@ def test_off_mode_computes_the_same_model(ranks, device, folder):
         on_torch(ranks, folder, REQUESTS, device=device, dtype="float32", invariance=x) for x in ("full", "off")
     )
     np.testing.assert_allclose(*(np.hstack([x.logprobs for x in results]) for results in (off, full)), atol=1e-3)
+
+
+@pytest.mark.parametrize("invariance", ["full", "off"])
+def test_a_layer_with_a_window_holds_few_pages_of_a_long_context(ranks, device, tmp_path, invariance):
+    model = open_checkpoint(save_small(tmp_path, **GEMMA, max_position_embeddings=700))
+    prompt = tuple(token % 211 for token in range(600))
+    requests = [Request(prompt, 70), Request((*prompt[:590], 1), 3), Request(prompt[5:200], 70)]
+    settings = Settings(device=device, invariance=invariance, dtype="float32" if invariance == "off" else "bfloat16")
+
+    def job(group):
+        small = replace(settings, max_num_batched_tokens=100, max_num_seqs=2)
+        runner = TorchRunner(model, small, group, cache_size(requests, small))
+        for layer in runner.cache.layers:
+            layer.fill_(torch.nan)
+        freeing, sizes = serve(runner, requests, small), [len(layer) for layer in runner.cache.layers]
+        roomy = TorchRunner(model, settings, group, cache_size(requests, settings)._replace(sequences=0))
+        return freeing, serve(roomy, requests, settings), sizes
+
+    [(freeing, whole, sizes)] = ranks.run(job, world_size=1)
+    assert sizes == [6, 22]
+    np.testing.assert_allclose(*(np.hstack([x.logprobs for x in own]) for own in (freeing, whole)), atol=1e-3)
+    assert invariance == "off" or freeing == whole

@@ -241,6 +241,47 @@ def test_a_command_joins_the_ranks_of_srun_and_only_the_first_prints():
     assert first.startswith(b'{"token_ids": [97, 98], "logprobs": [-') and (second, tasks[1].returncode) == (b"", 0)
 
 
+def as_external_ranks(program, *changes):
+    """The last line that each prints."""
+    shared = ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
+    command, pipes = [sys.executable, "-c", textwrap.dedent(program)], {"stdout": -1, "stderr": -2, "text": True}
+    tasks = [subprocess.Popen(command, env=shared | {"RANK": str(n)} | own, **pipes) for n, own in enumerate(changes)]
+    return [task.communicate(timeout=200)[0].splitlines()[-1] for task in tasks]
+
+
+@pytest.mark.slow
+def test_external_ranks_that_differ_in_settings_weights_or_prompts_are_refused():
+    program = """
+        import os
+        from samesum import Engine, RankError
+        rank, causes = int(os.environ["RANK"]), []
+        for options, token in (({"bits_version": 1 + rank}, 0), ({"seed": rank}, 0), ({}, rank)):
+            with Engine("tiny", layers=1, device="cpu", launcher="external", **options) as engine:
+                try:
+                    engine.score([[5, token]])
+                except RankError as error:
+                    causes.append(str(error).partition(" than")[0].removeprefix("rank 1 has other "))
+        with Engine("tiny", layers=1, device="cpu", launcher="external", tp=2) as engine:
+            print(causes, len(engine.generate([[5, 6]], max_tokens=2, temperature=1.0, stop=["ab"], n=2)))
+    """
+    assert as_external_ranks(program, {}, {}) == ["['settings', 'weights', 'requests'] 2"] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ([{}], "s for rank 1 of 2 at 127.0.0.1"),
+        ([{"RANK": "1"}], "s for rank 0 of 2 at 127.0.0.1"),
+        ([{}, {"WORLD_SIZE": "3"}], "rank 1 counts 3 ranks, and rank 0 counts 2"),
+    ],
+)
+def test_an_external_rank_that_is_missing_or_counts_otherwise_is_named(changes, cause):
+    timeout = 0.01 if len(changes) == 1 else 2
+    program = f"from samesum.torch_backend import launch; launch(print, 2, launcher='external', timeout={timeout})"
+    assert cause in as_external_ranks(program, *changes)[0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

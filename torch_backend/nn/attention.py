@@ -75,8 +75,9 @@ class Attention(SelfAttention):
     def _attend(self, x: Tensor, batch: Batch, cache: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else (None, None)
         eps = self.spec.qk_norm_eps or 0.0
-        q = ops.rope(self.qkv_proj(x), batch.positions, batch.slots, cos, sin, *norms, eps, cache)
-        given = (q, cache, batch.extents, batch.host_extents, batch.pages, *self._heads_and_scale)
+        slots, pages = (batch.window_slots, batch.window_pages) if self.spec.window else (batch.slots, batch.pages)
+        q = ops.rope(self.qkv_proj(x), batch.positions, slots, cos, sin, *norms, eps, cache)
+        given = (q, cache, batch.extents, batch.host_extents, pages, *self._heads_and_scale)
         if not (self.layout.invariant or self.spec.sinks):  # the library has no sinks
             return ops.library_attention(*given, self.spec.window)
         sinks = None if self.sinks is None else self.sinks[self.heads.start : self.heads.stop]

@@ -42,6 +42,8 @@ class Batch(NamedTuple):
     slots: Tensor
     extents: Tensor
     pages: Tensor
+    window_slots: Tensor
+    window_pages: Tensor
     host_extents: Tensor
     tables: Tables
     cache_pages: int
@@ -54,11 +56,11 @@ class Batch(NamedTuple):
         if not layers:
             raise InputError(f"the {type(model).__name__} has no samesum layer")
         lengths, layout = checked_lengths(lengths), layers[0].layout
-        _, positions, slots, extents, pages = (to_torch(x, layout.device) for x in whole_sequences(lengths))
+        positions, slots, extents, pages = (to_torch(x, layout.device) for x in whole_sequences(lengths)[1:5])
         specs = {spec for layer in layers if isinstance(spec := getattr(layer, "spec", None), AttentionSpec)}
         tables = tables_for(specs, next_power_of_two(max(lengths, default=1)), layout.device)
         sizes = sum(map(pages_for, lengths)), ceil_div(sum(lengths), layout.size)
-        return cls(positions, slots, extents, pages, extents.cpu(), tables, *sizes)
+        return cls(positions, slots, extents, pages, slots, pages, extents.cpu(), tables, *sizes)
 
 
 def require_batch(batch: Batch | None, x: Tensor) -> None:

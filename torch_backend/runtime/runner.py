@@ -103,6 +103,7 @@ class TorchRunner:
         group = self._group
         with reporting_memory(group):
             self.cache.grow(size)
+        self.window_cache = self.cache.window
         if (most := min(self._settings.max_num_batched_tokens, self.cache.size.tokens)) > self._loaded_up_to:
             with group.channel.patiently():
                 if group.device.type == "cuda":
@@ -221,8 +222,9 @@ class TorchRunner:
     def _prepare(self, chunks: Sequence[Chunk], decision: Decision, mix: Mix | None = None) -> _Prepared:
         graph, settings, chunks = decision.graph, self._settings, mix.pad(chunks) if mix else chunks
         halves = split_chunks(chunks, decision.batches[0][0]) if decision.split else [chunks]
+        arrays_of = partial(batch_arrays, padding_apart=graph, windows=bool(self.window_cache))
         batches = [
-            batch_arrays(half, rows, self._page_count(chunks if graph else half, graph=graph), padding_apart=graph)
+            arrays_of(half, rows, self._page_count(chunks if graph else half, graph=graph))
             for half, (rows, _) in zip(halves, decision.batches, strict=True)
         ]
         longest = batches[0].pages.shape[1] * KEY_BLOCK

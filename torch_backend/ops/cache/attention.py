@@ -69,10 +69,13 @@ def online_softmax(
     return (values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums).to(dtype)
 
 
-def keys_and_values(cache: Tensor, pages: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Each [S kv L d], from the pages [S n] of S sequences. Entries past a sequence's length are zero."""
+def keys_and_values(
+    cache: Tensor, pages: Tensor, lengths: Tensor, count: int = 1, window: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each [S kv L d], from the pages [S n] of S sequences. What their last `count` tokens cannot see is zero."""
     both = cache[pages.long()].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-    stale = torch.arange(both.shape[3], device=cache.device) >= lengths[:, None]
+    keys = torch.arange(both.shape[3], device=cache.device)
+    stale = ~visible(keys, lengths[:, None] - 1, window and window + count - 1)
     k, v = both.masked_fill(stale[:, None, :, None], 0)
     return k, v
 
@@ -98,7 +101,7 @@ def on_cpu(
             alike[count, pages_for(length)].append(sequence)
     for (count, page_count), sequences in alike.items():
         firsts, _, lengths = extents[sequences].long().T
-        k, v = (x[:, kv_of_head] for x in keys_and_values(cache, pages[sequences, :page_count], lengths))
+        k, v = (x[:, kv_of_head] for x in keys_and_values(cache, pages[sequences, :page_count], lengths, count, window))
         for offsets in torch.arange(count).split(QUERY_TILE):
             rows, positions = firsts[:, None] + offsets, lengths[:, None] - count + offsets
             given = (q[rows].transpose(1, 2), k, v, positions[:, None, :, None])

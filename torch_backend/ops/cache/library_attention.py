@@ -28,7 +28,8 @@ def _attention(
     def attend(queries: Tensor, sequences: slice, length: int, *, fresh: bool) -> Tensor:
         """[S T heads d] -> the same."""
         lengths, count = extents[sequences, 2], queries.shape[1]
-        k, v = (x[:, :, :length] for x in keys_and_values(cache, pages[sequences, : pages_for(length)], lengths))
+        both = keys_and_values(cache, pages[sequences, : pages_for(length)], lengths, count, window)
+        k, v = (x[:, :, :length] for x in both)
         if skipped or q.shape[1] != group * k.shape[1]:  # this rank has only some of a KV head's queries
             kv_of_head = (torch.arange(q.shape[1], device=q.device) + skipped) // group
             k, v = k[:, kv_of_head], v[:, kv_of_head]
