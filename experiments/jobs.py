@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from samesum.core.errors import RankError
+from samesum.core.model.families import deepseek_v2
+from samesum.core.model.presets import CONFIGS
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks import whole_jobs
 from samesum.experiments.benchmarks.whole_jobs import START_UP, Job
@@ -52,8 +54,11 @@ MODELS = {
         "rope_theta": 1e6,
         "rms_norm_eps": 1e-6,
     },
+    "deepseek-v2-lite": dict(deepseek_v2.FAMILY.defaults)
+    | CONFIGS["deepseek-v2-lite"]
+    | {"architectures": ["DeepseekV2ForCausalLM"], "torch_dtype": "bfloat16", "moe_layer_freq": 1},
 }
-BF16 = "bf16"  # the part without FP8
+BF16 = "bf16"  # the part with llama8b and qwen3moe
 TINY = _LLAMA | {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 256}
 JOBS = (
     Job(START_UP, 1, 8192, 2),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import typer
@@ -106,11 +106,25 @@ def _fp8() -> Iterator[Benchmark]:
         yield from plain_matmuls(f"matmul-fp8-block-{mode}")
 
 
+def _families(window: int = 1024, lengths: Sequence[int] = (2048, 8192)) -> Iterator[Benchmark]:
+    """A window on the 8B's heads, and latent attention on V2-Lite's."""
+    heads, latent = (PRESETS[name].blocks[0].attention for name in (MODEL, "deepseek-v2-lite"))
+    row = partial(attention.window, spec=heads, tokens=lengths[-1], size=window)
+    yield Benchmark("attention-window", f"{window} of {lengths[-1]} tokens", 1, row)
+    for tokens in lengths:
+        row = partial(attention.latent, spec=latent, sequences=1, tokens=tokens, keys=tokens)
+        yield Benchmark("latent-prefill", f"{tokens} tokens", 1, row)
+    for batch in (8, 256):
+        row = partial(attention.latent, spec=latent, sequences=batch, tokens=1, keys=window)
+        yield Benchmark("latent-decode", f"batch {batch}, {window} keys", 1, row)
+
+
 PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
     "kernels": _kernels,
     "fused": _fused,
     "decode": lambda: [graphs_against_eager()],
     "fp8": _fp8,
+    "families": _families,
 }
 
 
@@ -118,6 +132,7 @@ def _quick() -> Iterator[Benchmark]:
     yield from plain_matmuls("matmul-full", PRESETS["tiny"], (16,))
     yield from plain_matmuls("matmul-fp8-block", PRESETS["tiny"], (16,))
     yield from attentions(PRESETS["tiny"], (128,), (2,))
+    yield from islice(_families(64, (128,)), 3)
     yield graphs_against_eager("tiny", 20)
     yield Benchmark("time-growth", "10 to 100 tokens", 1, partial(limits.time_growth, model="tiny", tokens=10))
 

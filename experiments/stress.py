@@ -1,7 +1,8 @@
 """Runs steps of changing sizes with everything on, and compares each with a plain eager step on one rank.
 
-Two configurations are modelled on the crashes in vLLM's issue 25623, and a third runs the scheduler on the first. On a
-GPU it also delays warps at random. And it profiles some steps, and reports how long kernels ran on two streams at once.
+Two configurations on a tiny model follow the crashes in vLLM's issue 25623, and a third runs the scheduler on the
+first. A GPU also runs those two on the DeepSeek shapes that crashed, and delays warps at random. And it profiles some
+steps, and reports how long kernels ran on two streams at once.
 
 python -m samesum.experiments.stress papers/results/stress.json
 """
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 import typer
 
-from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
 from samesum.core.serving.protocols import Tuning
@@ -46,6 +47,9 @@ ROLLOUTS = "the first, with shared prefixes, preemption, aborts and new weights"
 CONFIGURATIONS[ROLLOUTS] = next(iter(CONFIGURATIONS.values()))
 DELAYED, DELAY_US = "the first, with random delays and 4 SMs for communication", 100
 CONFIGURATIONS[DELAYED] = CONFIGURATIONS[ROLLOUTS][0], replace(CONFIGURATIONS[ROLLOUTS][1], tuning=Tuning(comm_sms=4))
+R1, V2_LITE = "the first, on 4 layers of deepseek-r1", "the second, on deepseek-v2-lite"
+CONFIGURATIONS |= dict(zip((R1, V2_LITE), CONFIGURATIONS.values(), strict=False))
+MODELS = {R1: ("deepseek-r1", 4), V2_LITE: ("deepseek-v2-lite", None)}  # with their layers
 PROFILE = "TP 2, experts, graphs, overlap"
 
 
@@ -68,14 +72,12 @@ def _bits(runner: TorchRunner, chunks: list[Chunk]) -> np.ndarray:
     return np.column_stack([np.asarray(output.hidden, np.float32), output.logprobs])
 
 
-def _plain_steps(group: Group, scheme: str | None, replicas: int, steps: int) -> list[np.ndarray | None]:
+def _plain_steps(group: Group, checkpoint: Checkpoint, replicas: int, steps: int) -> list[np.ndarray | None]:
     """Rank r computes the steps of replica r, if there is one, alone."""
-    settings = Settings(device=group.device.type, enforce_eager=True)
-    runner = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group.replica, CACHE)
-    return [
-        _bits(runner, chunks) if chunks else None
-        for chunks in random_steps(steps * (group.rank < replicas), group.rank)
-    ]
+    if group.rank >= replicas:
+        return []
+    runner = TorchRunner(checkpoint, Settings(device=group.device.type, enforce_eager=True), group.replica, CACHE)
+    return [_bits(runner, chunks) if chunks else None for chunks in random_steps(steps, group.rank)]
 
 
 def overlap_in(trace: dict[str, Any]) -> dict[str, float]:
@@ -101,8 +103,10 @@ def _profile(group: Group, trace: Path | None) -> dict[str, Any]:
     return overlap_in(trace_of(lambda: [runner.step(chunks) for _ in range(10)], None if runner.rank else trace))
 
 
-def _stressed(group: Group, scheme: str | None, settings: Settings, steps: int, expected: list[Any]) -> dict[str, int]:
-    runner, row = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group, CACHE), Counter[str]()
+def _stressed(
+    group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[Any]
+) -> dict[str, int]:
+    runner, row = TorchRunner(checkpoint, settings, group, CACHE), Counter[str]()
     for chunks, wanted in zip(random_steps(steps, runner.replica), expected[runner.replica], strict=True):
         actual = _bits(runner, chunks)
         if chunks:
@@ -121,7 +125,7 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
     """A row for each rank."""
 
     def cases(context: Context) -> list[Case]:
-        names = [name for name in CONFIGURATIONS if name != DELAYED or context.device == "cuda"]
+        names = [name for name in CONFIGURATIONS if name not in (DELAYED, *MODELS) or context.device == "cuda"]
         jobs = [("configuration", name, CONFIGURATIONS[name][1].ranks) for name in names]
         jobs += [("profile", PROFILE, OVERLAP.ranks)] * (context.device == "cuda")
         return [{column: name, "rank": rank} for column, name, ranks in jobs for rank in range(ranks)]
@@ -130,14 +134,15 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
     def by_rank(context: Context, name: str) -> list[dict[str, Any]]:
         if name == PROFILE:
             return context.on_ranks(partial(_profile, trace=trace), OVERLAP.ranks)
-        scheme, settings = CONFIGURATIONS[name]
+        (scheme, settings), (model, layers) = CONFIGURATIONS[name], MODELS.get(name, ("tiny-moe", None))
+        checkpoint = open_checkpoint(model, layers=layers, quantization=scheme)
         plain: Any = partial(
-            plain_calls if name == ROLLOUTS else _plain_steps, scheme=scheme, replicas=settings.dp, steps=steps
+            plain_calls if name == ROLLOUTS else _plain_steps, checkpoint=checkpoint, replicas=settings.dp, steps=steps
         )
         expected = context.on_ranks(plain, settings.ranks, replicas=settings.ranks)
         stressed = partial(
             stressed_calls if name == ROLLOUTS else _stressed,
-            scheme=scheme,
+            checkpoint=checkpoint,
             settings=replace(settings, device=context.device),
             steps=steps,
             expected=expected,

@@ -71,6 +71,24 @@ DEEPSEEK_V2 = {
     },
 }
 DEEPSEEK_V3 = DEEPSEEK_V2 | {"model_type": "deepseek_v3", "q_lora_rank": 40, "topk_method": "noaux_tc"}
+# The sizes of two published models.
+GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+GEMMA_3_27B = {
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "model_type": "gemma3",
+    "text_config": {
+        "head_dim": 128,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 62,
+        "num_key_value_heads": 16,
+        "query_pre_attn_scalar": 168,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "sliding_window": 1024,
+    },
+    "vision_config": {"model_type": "siglip_vision_model"},
+}
 TEXT = (
     "the cat sat on the mat, and then the end of the day came quickly.\nbefore dawn the boats arrive, and by six "
     "the market is loud with gulls and prices: nobody there agrees how to add up a long bill, just the total."

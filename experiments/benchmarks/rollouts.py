@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.updates import updated
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.serving.params import PROCESSED, SamplingParams
@@ -47,33 +47,32 @@ def _requests(steps: int, replica: int) -> list[Request]:
     return [Request(prompt, n, tuple(range(10)), drawn, top_logprobs=own.logprobs) for prompt, n, drawn, own in parts]
 
 
-def _calls(runner: TorchRunner, scheme: str | None, steps: int) -> Iterator[int]:
+def _calls(runner: TorchRunner, checkpoint: Checkpoint, steps: int) -> Iterator[int]:
     """Gives the runner other weights before each."""
-    checkpoint = open_checkpoint("tiny-moe", quantization=scheme)
     for call in range(max(steps // STEPS_IN_A_CALL, 2)):
-        weight = open_checkpoint("tiny-moe", seed=call).read(CHANGED, "bfloat16")
+        weight = open_checkpoint(checkpoint.name, seed=call).read(CHANGED, "bfloat16")
         with tempfile.TemporaryDirectory() as folder:
             runner.load_weights(updated(checkpoint, [(CHANGED, weight)], Path(folder)))
         yield call
 
 
-def plain_calls(group: Group, scheme: str | None, replicas: int, steps: int) -> Expected:
+def plain_calls(group: Group, checkpoint: Checkpoint, replicas: int, steps: int) -> Expected:
     """Rank r serves the requests of replica r, if there is one, alone and with nothing shared."""
     settings = Settings(device=group.device.type, enforce_eager=True, enable_prefix_caching=False)
     if group.rank >= replicas:
         return []
-    runner = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group.replica, ROOMY)
-    return [serve(runner, _requests(steps, group.rank), settings) for _ in _calls(runner, scheme, steps)]
+    runner = TorchRunner(checkpoint, settings, group.replica, ROOMY)
+    return [serve(runner, _requests(steps, group.rank), settings) for _ in _calls(runner, checkpoint, steps)]
 
 
 def stressed_calls(
-    group: Group, scheme: str | None, settings: Settings, steps: int, expected: list[Expected]
+    group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[Expected]
 ) -> dict[str, int]:
     size = ROOMY._replace(pages=3 + 3 * (steps >= 6))
-    runner = TorchRunner(open_checkpoint("tiny-moe", quantization=scheme), settings, group, size)
+    runner = TorchRunner(checkpoint, settings, group, size)
     scheduler, requests = Scheduler(runner, settings), _requests(steps, runner.replica)
     random, row = np.random.default_rng(runner.replica), Counter(differing=0, leaked_pages=0)
-    for call in _calls(runner, scheme, steps):
+    for call in _calls(runner, checkpoint, steps):
         scheduler.clear()
         scheduler.reserve(size)
         for id, request in enumerate(requests):

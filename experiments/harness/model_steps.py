@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.spec import ExpertsSpec
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
 from samesum.core.serving.agreement import Decision
@@ -26,7 +25,6 @@ from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.runtime.runner import HELD_BY_THE_MODEL, TorchRunner
 
 LAYERS = 4
-EXPERTS = ExpertsSpec(count=32, chosen=4, width=1024)
 CONTEXT = 256  # tokens in a sequence, by default
 FEATURES = (FUSION, SP, ASYNC_TP, "graphs", "overlap", "dispatch")  # as `TorchRunner.counts` names them
 
@@ -39,18 +37,13 @@ def is_small(context: Context) -> bool:
 def timed_model(
     context: Context, *, experts: bool = False, quantization: str | None = None, layers: int = LAYERS
 ) -> Checkpoint:
-    """By default, dummy weights: 4 layers of the 8B shape, or one tiny layer. The name is a label for a row."""
+    """By default, dummy weights: the first layers of the 8B shape or of V2-Lite, or one tiny layer."""
     if context.model:
         return open_checkpoint(context.model, seed=context.seed, quantization=quantization)
-    small = is_small(context)
-    preset, layers = ("tiny-moe" if experts else "tiny", 1) if small else ("llama-3.1-8b", layers)
+    tiny, real = ("tiny-moe", "deepseek-v2-lite") if experts else ("tiny", "llama-3.1-8b")
+    preset, layers = (tiny, 1) if is_small(context) else (real, layers)
     checkpoint = open_checkpoint(preset, layers=layers, seed=context.seed, quantization=quantization)
-    name = f"{preset}, {layers} layer{'s' * (layers > 1)}"
-    if experts and not small:
-        name += f", {EXPERTS.count} experts"
-        blocks = tuple(replace(block, mixer=EXPERTS) for block in checkpoint.spec.blocks)
-        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, blocks=blocks))
-    return replace(checkpoint, name=name)
+    return replace(checkpoint, name=f"{preset}, {layers} layer{'s' * (layers > 1)}")
 
 
 class StepRunner(TorchRunner):

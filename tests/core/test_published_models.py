@@ -9,24 +9,7 @@ from samesum.core.model.names import under_our_names
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.storage import Stored
 from samesum.core.model.tensors import parameter_count, tensor_shape, tensor_shapes
-
-GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
-GEMMA_3_27B = {
-    "architectures": ["Gemma3ForConditionalGeneration"],
-    "model_type": "gemma3",
-    "text_config": {
-        "head_dim": 128,
-        "hidden_size": 5376,
-        "intermediate_size": 21504,
-        "num_attention_heads": 32,
-        "num_hidden_layers": 62,
-        "num_key_value_heads": 16,
-        "query_pre_attn_scalar": 168,
-        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
-        "sliding_window": 1024,
-    },
-    "vision_config": {"model_type": "siglip_vision_model"},
-}
+from tests.checkpoints import GEMMA_3_27B, GPT_OSS_20B
 
 
 @pytest.mark.parametrize(

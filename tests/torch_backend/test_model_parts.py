@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from samesum import Passes
-from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.family import read_spec
+from samesum.core.model.presets import CONFIGS
 from samesum.core.serving.demand import cache_size
 from samesum.core.serving.requests import Request
 from samesum.core.serving.scheduler import serve
 from samesum.core.serving.settings import Settings
 from samesum.torch_backend.runtime.runner import TorchRunner
-from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, GEMMA, GPT_OSS, save_small
+from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, GEMMA, GEMMA_3_27B, GPT_OSS, GPT_OSS_20B, save_small
 from tests.serving import on_jax, on_torch
 
 pytestmark = pytest.mark.slow
@@ -66,3 +68,26 @@ def test_a_layer_with_a_window_holds_few_pages_of_a_long_context(ranks, device, 
     assert sizes == [6, 22]
     np.testing.assert_allclose(*(np.hstack([x.logprobs for x in own]) for own in (freeing, whole)), atol=1e-3)
     assert invariance == "off" or freeing == whole
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fields", "layer", "scheme"),
+    [
+        (CONFIGS["deepseek-v2-lite"], 1, None),
+        (CONFIGS["deepseek-r1"] | {"n_routed_experts": 16}, 3, "fp8-block"),
+        (GEMMA_3_27B, 0, None),
+        (GPT_OSS_20B, 0, None),
+    ],
+    ids=["deepseek-v2-lite", "deepseek-r1", "gemma-3-27b", "gpt-oss-20b"],
+)
+def test_one_layer_at_its_real_sizes(gpu_ranks, fields, layer, scheme):
+    """JAX predicts a few tokens. A long prompt is compared between schedules."""
+    spec = read_spec(fields)
+    model = Checkpoint("layer", replace(spec, blocks=[spec.blocks[layer]], vocabulary=211, quantization=scheme))
+    requests = [Request((5, 6, 7), 1), Request(tuple(token % 211 for token in range(1100)), 3)]
+    short, long = on_torch(gpu_ranks, model, requests, device="cuda")
+    assert [short] == on_jax(model, requests[:1], device="cuda")
+    again = Request((*requests[1].prompt, *long.tokens))
+    [scored] = on_torch(gpu_ranks, model, [again], device="cuda", tp=2, max_num_batched_tokens=512)
+    assert scored.logprobs[-3:] == long.logprobs
