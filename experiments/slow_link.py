@@ -1,15 +1,13 @@
 """How much of a transfer overlap hides, on a link that is imitated by holding the senders back.
 
-MPS keeps each of the two ranks to half of the SMs. Otherwise the tiles of one, waiting for the link, would take the
-whole GPU from the other, as they never could with a GPU each.
+Each of the two ranks keeps its matmuls to half of the SMs. Otherwise the tiles of one, waiting for the link, would take
+the whole GPU from the other, as they never could with a GPU each.
 """
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 from torch import Tensor
 
@@ -23,10 +21,9 @@ from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.timing import medians, time_in_graphs
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Group, linear
-from samesum.torch_backend.kernels.tiles import count_sms
+from samesum.torch_backend.kernels.tiles import in_parts
 
-RANKS, HALF_A_GPU = 2, {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50"}
-SMS, RATES = (4, 10), (100, 70, 50, 35, 25)  # of half a GPU, so they stand for twice as many
+RANKS, SMS, RATES = 2, (2, 4, 10), (100, 70, 50, 35, 25)  # of half a GPU, so they stand for twice as many
 GATHER, SCATTER, DBO = "all-gather + matmul", "matmul + reduce-scatter", "dual-batch overlap"
 SHAPE, SMALL_SHAPE = (4096, 8192, 7168), (4, 32, 16)  # tokens, the width, and one of 4 ranks' part of the 70B's MLP
 Calls = tuple[Callable[[], Tensor], ...]  # with no transfer, with it apart, and overlapped
@@ -63,22 +60,14 @@ def timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
 
     candidates: dict[str, Callable[[int], Tensor]] = {"compute": lambda _: alone(), "fast link": lambda _: at_once()}
     candidates |= {"apart": partial(slowly, in_turn), "overlapped": partial(slowly, at_once)}
-    with group.channel.patiently(), group.channel.tuned(Tuning(comm_sms=case["comm_sms"])):
+    with group.channel.patiently(), in_parts(RANKS), group.channel.tuned(Tuning(comm_sms=case["comm_sms"])):
         assert_same_bits(candidates["overlapped"](0), candidates["apart"](0))
         samples = time_in_graphs(group, candidates, calls=1 if case["schedule"] == DBO else 4, turns=5)
     compute, fast, apart, overlapped = medians(samples).values()
     times = {"compute_us": compute, "transfer_us": round(apart - compute, 2), "overlapped_us": overlapped}
     hidden = round(100 * (apart - overlapped) / (apart - compute)) if apart > compute else None
     kind = "imitated" if group.transport == "symmetric" else "shared"
-    return {"kind": kind, "sms": count_sms(), **times, "price_us": round(fast - compute, 2)} | {
-        "percent_hidden": hidden,
-        "samples": samples,
-    }
-
-
-def row(context: Context, case: Case) -> dict[str, Any]:
-    with mock.patch.dict(os.environ, HALF_A_GPU):  # for the ranks that start
-        return context.on_ranks(partial(timed, context=context, case=case), RANKS)[0]
+    return {"kind": kind, **times, "price_us": round(fast - compute, 2), "percent_hidden": hidden, "samples": samples}
 
 
 def cases(context: Context) -> list[Case]:
@@ -86,7 +75,7 @@ def cases(context: Context) -> list[Case]:
     return [
         {"schedule": schedule, "comm_sms": sms, "gb_per_s": rate}
         for schedule in (GATHER, SCATTER, DBO)
-        for sms in (counts[-1:] if schedule == SCATTER else counts)  # its matmul does its own sending
+        for sms in {GATHER: counts, SCATTER: counts[-1:], DBO: counts[-2:]}[schedule]  # the second has no senders
         for rate in rates
     ]
 
@@ -95,7 +84,7 @@ EXPERIMENT = Experiment(
     name="slow_link",
     question="How much of a transfer over an imitated link do async TP and dual-batch overlap hide?",
     cases=cases,
-    row=row,
+    row=lambda context, case: context.on_ranks(partial(timed, context=context, case=case), RANKS)[0],
     plot=Plot(x="gb_per_s", y="percent_hidden", lines="comm_sms", panels="schedule", log_x=True),
 )
 

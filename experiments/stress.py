@@ -1,8 +1,8 @@
 """Runs steps of changing sizes with everything on, and compares each with a plain eager step on one rank.
 
 Two configurations on a tiny model follow the crashes in vLLM's issue 25623, and a third runs the scheduler on the
-first. A GPU also runs those two on the DeepSeek shapes that crashed, and delays warps at random. And it profiles some
-steps, and reports how long kernels ran on two streams at once.
+first. On a GPU it also profiles some steps, and reports how long kernels ran on two streams at once. `--part delays`
+delays warps at random, and `--part deepseek` runs the two on the shapes that crashed.
 
 python -m samesum.experiments.stress papers/results/stress.json
 """
@@ -50,6 +50,7 @@ CONFIGURATIONS[DELAYED] = CONFIGURATIONS[ROLLOUTS][0], replace(CONFIGURATIONS[RO
 R1, V2_LITE = "the first, on 4 layers of deepseek-r1", "the second, on deepseek-v2-lite"
 CONFIGURATIONS |= dict(zip((R1, V2_LITE), CONFIGURATIONS.values(), strict=False))
 MODELS = {R1: ("deepseek-r1", 4), V2_LITE: ("deepseek-v2-lite", None)}  # with their layers
+PARTS = {"delays": [DELAYED], "deepseek": list(MODELS)}
 PROFILE = "TP 2, experts, graphs, overlap"
 
 
@@ -125,9 +126,9 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
     """A row for each rank."""
 
     def cases(context: Context) -> list[Case]:
-        names = [name for name in CONFIGURATIONS if name not in (DELAYED, *MODELS) or context.device == "cuda"]
+        names = PARTS[context.part] if context.part else list(CONFIGURATIONS)[:3]
         jobs = [("configuration", name, CONFIGURATIONS[name][1].ranks) for name in names]
-        jobs += [("profile", PROFILE, OVERLAP.ranks)] * (context.device == "cuda")
+        jobs += [("profile", PROFILE, OVERLAP.ranks)] * (context.device == "cuda" and not context.part)
         return [{column: name, "rank": rank} for column, name, ranks in jobs for rank in range(ranks)]
 
     @cache
@@ -158,9 +159,13 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
     )
 
 
-def main(out: Path, steps: int = 1000, device: str = "cuda", trace: Path | None = None) -> None:
-    """`--trace` keeps rank 0's profile, for Perfetto."""
-    rows = run_script(experiment(steps, trace), out, Context(device=device))
+def main(
+    out: Path, steps: int = 1000, device: str = "cuda", trace: Path | None = None, part: str | None = None
+) -> None:
+    """`--trace` keeps rank 0's profile, for Perfetto. `--part` is delays or deepseek, for a GPU."""
+    if part is not None and (part not in PARTS or device != "cuda"):
+        raise typer.BadParameter(f"--part is {' or '.join(PARTS)}, and needs a GPU")
+    rows = run_script(experiment(steps, trace), out, Context(device=device, part=part))
     raise typer.Exit(any(row.get("differing") or row.get("leaked_pages") for row in rows))
 
 

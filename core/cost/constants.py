@@ -63,7 +63,7 @@ class Constants:
                 curves[key] = curve
         if not curves:
             raise InputError(f"{where} has no measured timing; fit it on a node with a GPU for each rank")
-        if about.get("card") == "CPU":
+        if not link and about.get("card") == "CPU":
             raise InputError(f"{where} was timed on a CPU, and the model is of a GPU; fit it on one")
         source = f"{about.get('source', where)}, on {about.get('card')}"
         if not link:

@@ -45,7 +45,8 @@ def test_the_file_counts_only_when_asked_for_and_a_flag_wins(path, monkeypatch):
 
 def test_the_file_may_hold_protocol_limits(path):
     write_record(path, RECORD, [ROW | {"one_round_bytes": 8, "two_round_bytes": 64}])
-    tuning = Options(tp=2, device="cpu", thresholds=path, two_round_bytes=0).resolve()[1].tuning
+    with pytest.warns(UserWarning, match="no effect without several ranks on symmetric memory"):
+        tuning = Options(tp=2, device="cpu", thresholds=path, two_round_bytes=0).resolve()[1].tuning
     assert (tuning.one_round_bytes, tuning.two_round_bytes) == (8, 0)
 
 

@@ -127,5 +127,5 @@ def test_bad_tokens_get_the_same_error_under_jit(tokens):
 
 def test_weights_in_another_dtype_are_refused():
     (model := model_of()).final_norm.set_value(jnp.ones(16))
-    with pytest.raises(InputError, match=r"model\.norm\.weight is float32, and the model is bfloat16"):
+    with pytest.raises(InputError, match=r"model\.norm\.weight is float32, and the model holds it in bfloat16"):
         model([1, 2])

@@ -1,7 +1,7 @@
 """The matmul's tiles, from sweeps on an H100. They change its speed and never its bits."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 
 H100_SMS = 132
-_left = ContextVar("left", default=0)
+_left, _parts = ContextVar("left", default=0), ContextVar("parts", default=1)
 
 
 @cache
@@ -21,18 +21,32 @@ def count_sms() -> int:
 
 
 @contextmanager
-def leaving_sms(count: int) -> Iterator[None]:
-    """For collectives on another stream."""
-    token = _left.set(count)
+def _holding(variable: ContextVar[int], value: int) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _left.reset(token)
+        variable.reset(token)
+
+
+def leaving_sms(count: int) -> AbstractContextManager[None]:
+    """For collectives on another stream."""
+    return _holding(_left, count)
+
+
+def in_parts(count: int) -> AbstractContextManager[None]:
+    """So many ranks on one GPU each keep to their part of it, as if that were a GPU of their own."""
+    return _holding(_parts, count)
 
 
 def free_sms() -> int:
     """For a kernel that keeps a block on each."""
-    return max(count_sms() - _left.get(), 1)
+    return max((count_sms() - _left.get()) // _parts.get(), 1)
+
+
+def blocks_beside(senders: int, tiles: int) -> int:
+    """For a matmul. With a block for each tile it would take the senders' SMs as they end, but other ranks' too."""
+    return tiles if _parts.get() == 1 else min(tiles, max(free_sms() - senders, 1))
 
 
 class Shape(NamedTuple):

@@ -132,7 +132,8 @@ def _loads(reader: Reader, module: nn.Module, prefix: str) -> Iterator[_Load]:
 
 def _checked(reader: Reader, module: nn.Module, prefix: str) -> list[_Load]:
     loads = list(_loads(reader, module, prefix))
-    for name, shape in (item for load in loads for item in load.shapes.items()):
+    wanted = [item for load in loads for item in load.shapes.items()]
+    for name, shape in sorted(wanted, key=lambda item: item[0] in reader.shapes):  # a missing one says the most
         if name not in reader.shapes:
             own = any(key.endswith(("qkv_proj.weight", "gate_up_proj.weight", ".shard")) for key in reader.shapes)
             raise InputError(

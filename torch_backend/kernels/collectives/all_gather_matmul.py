@@ -127,7 +127,7 @@ def all_gather_matmul(
     # Triton specialises the numbers in a tuple by value, so each travels as the same kind of number: large and odd.
     numbers = [(1 << 33) + 2 * number + 1 for number in (own, senders, space.rank, space.call)]
     arrivals = Senders(*numbers[:2], *link[1:3], *numbers[2:])
-    waiting = specialised.Arrivals(_wait_for_rows, arrivals, by_tile=bool(space.comm_sms))
+    waiting = specialised.Arrivals(_wait_for_rows, arrivals, senders if space.comm_sms else 0)
     if specialised.multiply(
         gathered, weight, bias, borders, scales, out.unbind(), first_row=space.rank * own, arrivals=waiting
     ):

@@ -19,7 +19,7 @@ from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, 
 from samesum.torch_backend.kernels.nodes import from_node
 from samesum.torch_backend.kernels.products import paired, tile_position
 from samesum.torch_backend.kernels.rope import Turning
-from samesum.torch_backend.kernels.tiles import free_sms, specialised_tile
+from samesum.torch_backend.kernels.tiles import blocks_beside, free_sms, specialised_tile
 
 REGISTERS = gl.constexpr(232)
 REGISTERS_OF_THREE = gl.constexpr(152)
@@ -32,7 +32,7 @@ class Arrivals(NamedTuple):
 
     wait: Any
     arguments: tuple[Any, ...]
-    by_tile: bool  # whether each tile has a block
+    senders: int  # the SMs that communication has been given, or 0
 
 
 class Job(NamedTuple):
@@ -228,7 +228,7 @@ def multiply(
     tiles, consumers = tile.grid(m, n), tile.rows // ROWS.value
     accumulators = (tile.columns + piece * (scales is not None)) // 2
     shared = min(1 << (NODE_REGISTERS - accumulators) // (tile.columns // 4), leaves)
-    blocks = tiles if arrivals and arrivals.by_tile else min(tiles, free_sms())
+    blocks = blocks_beside(arrivals.senders, tiles) if arrivals and arrivals.senders else min(tiles, free_sms())
     spill_shape = (blocks, SPILLED_PIECES.value, ROWS.value, piece)
     spill = x.new_empty(spill_shape, dtype=torch.int32) if 2 * shared < leaves else None
     # TMA is slow to fill in rows past the end. Left stale, they reach only rows of the result that are not stored.
