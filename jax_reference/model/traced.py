@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from samesum.core.model.shards import cut_points
-from samesum.core.model.spec import ExpertsSpec, ModelSpec
+from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
 from samesum.core.serving.sampling import logit_scales
 from samesum.core.serving.settings import Settings
@@ -51,13 +51,10 @@ def nan_if_outside(x: Array, vocabulary: int, *given: Array | None) -> Array:
 
 
 def _without_backward(spec: ModelSpec) -> str | None:
-    mixtures = [block.mixer for block in spec.block_counts if isinstance(block.mixer, ExpertsSpec)]
     parts = {
         "in FP8": spec.quantization,
         "with sinks": any(block.attention.sinks for block in spec.block_counts),
         "with latent attention": any(block.attention.latent for block in spec.block_counts),
-        "with a shared expert": any(x.shared for x in mixtures),
-        "with a sigmoid or float32 router": any(x.router.sigmoid or x.router.float32 for x in mixtures),
     }
     return next((name for name, is_used in parts.items() if is_used), None)
 
@@ -98,7 +95,8 @@ def _backward(
         back.found |= unstacked(stacked, blocks)
     table = rows.embedding(layers.times(grad, spec.embedding_scale_in(dtype), dtype), tokens, spec.vocabulary)
     back.found[model.embedding.tensor] = add(back.found[model.head.tensor], table) if spec.tied_head else table
-    return {"weights": {name: narrow(rounded(x, dtype), dtype) for name, x in back.found.items()}}
+    held_in = {name: x.dtype.name for name, x in weights.items()}
+    return {"weights": {name: narrow(rounded(x, held_in[name]), held_in[name]) for name, x in back.found.items()}}
 
 
 @traceable(_backward)

@@ -12,7 +12,7 @@ from flax import nnx
 
 from samesum import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.families import ActivationSpec, AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.families import ActivationSpec, AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec, RouterSpec
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn
@@ -24,6 +24,17 @@ ATTENTION = AttentionSpec(heads=9, kv_heads=3, head_size=4, qkv_bias=True, out_b
 DENSE = BlockSpec(attention=ATTENTION, mixer=MlpSpec(width=72, bias=True), residual_scale=0.75)
 SPARSE = replace(DENSE, mixer=ExpertsSpec(count=9, chosen=2, width=8, normalised=True))
 BIASED = replace(SPARSE, mixer=replace(SPARSE.mixer, bias=True, leaves=16))
+GROUPED = replace(
+    DENSE,
+    mixer=ExpertsSpec(
+        count=8,
+        chosen=3,
+        width=8,
+        shared=MlpSpec(width=40),
+        activation=ActivationSpec(kind="clamped", limit=0.8),
+        router=RouterSpec(sigmoid=True, groups=4, chosen_groups=2, scale=2.5, float32=True),
+    ),
+)
 WINDOWED = BlockSpec(
     attention=replace(ATTENTION, window=3, qk_norm_offset=1),
     mixer=MlpSpec(width=72, activation=ActivationSpec(kind="gelu_tanh")),
@@ -56,8 +67,8 @@ def test_traced_logits_have_the_eager_bits_with_experts_and_fp8():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
-    [{"blocks": (BIASED,)}, {"blocks": (WINDOWED,), "norm_offset": 1, "logit_cap": 0.5}],
-    ids=["experts", "gemma"],
+    [{"blocks": (BIASED,)}, {"blocks": (WINDOWED,), "norm_offset": 1, "logit_cap": 0.5}, {"blocks": (GROUPED,)}],
+    ids=["experts", "gemma", "sigmoid"],
 )
 def test_gradients_against_float64(changes):
     model, grad = model_of("float32", tied_head=False, **changes), gaussian((6, 150), "float32")

@@ -127,6 +127,32 @@ def test_batch_invariance(device):
             testing.check_batch_invariant(fn, device=device, dtypes=["float32"], timeout=4)
 
 
+def test_batch_invariance_of_a_backward_pass():
+    import jax.numpy as jnp
+    from jax import lax
+
+    class Faulty(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return 3 * x
+
+        @staticmethod
+        def backward(_, grad):
+            return 3 * grad if len(grad) > 8 else grad / (1 / 3.0000002)
+
+    options = {"dtypes": ["float32"], "shapes": [(20, 5)]}
+    testing.check_batch_invariant(lambda x: (x * x, x.argmax(1)), backward=True, **options)
+    testing.check_batch_invariant(Faulty.apply, **options)
+    with pytest.raises(AssertionError, match=r"the gradient of float32\[20, 5\], rows 0 to 0 alone"):
+        testing.check_batch_invariant(Faulty.apply, backward=True, **options)
+    x = jnp.arange(12.0).reshape(4, 3)
+    testing.check_batch_invariant(lambda x: x * x, x, backward=True)
+    with pytest.raises(AssertionError, match=r"the gradient of .* is all zeros"):
+        testing.check_batch_invariant(lax.stop_gradient, x, backward=True)
+    with pytest.raises(AssertionError, match=r"the gradient of float32\[4, 3\], rows"):
+        testing.check_batch_invariant(lambda x: x + (x - lax.stop_gradient(x)).sum(), x, backward=True)
+
+
 @pytest.mark.parametrize(
     ("fn", "report"),
     [

@@ -16,7 +16,7 @@ from samesum.core.numerics.constants import GRADIENT_COLUMNS, LEAVES
 from samesum.core.numerics.orders import Order
 from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.dots import dot_with_weight
-from samesum.jax_reference.ieee import add, mul, raw_bits, rounded
+from samesum.jax_reference.ieee import add, mul, raw_bits, rounded, widen
 from samesum.jax_reference.model import experts, layers
 from samesum.jax_reference.model.attention import Rules, by_sequence
 from samesum.jax_reference.model.blocks import Attention, Block, Linear, Mixture, Mlp, Pass
@@ -123,7 +123,8 @@ class Backward:
         return self.by_leaf(*outputs)
 
     def _mixture(self, mixture: Mixture, grad: Array, x: Array, seen: Seen) -> Array:
-        taken, weights = experts.route(seen["router"], mixture.spec, mixture.scale)
+        spec, bias = mixture.spec, None if mixture.selection_bias is None else mixture.selection_bias.get_value()
+        taken, weights = experts.route(seen["router"], spec, mixture.scale, bias)
 
         def step(totals: Array, expert: Mlp, own: tuple[Array, ...]) -> tuple[Array, tuple[Array, Seen]]:
             leaf, takers, factors = own
@@ -134,16 +135,21 @@ class Backward:
             [of_inputs] = back._mlp(expert, rounded(mul(arrived, factors[order, None]), self.dtype), inputs, hidden, 1)
             return totals.at[leaf].set(add(totals[leaf], of_inputs[undo])), (of_factors, back.found)
 
-        start, inputs = jnp.zeros((mixture.spec.leaves, *x.shape)), (mixture.leaves, taken.T, weights.T)
+        start, inputs = jnp.zeros((spec.leaves, *x.shape)), (mixture.leaves, taken.T, weights.T)
         totals, (of_weights, found) = scan_modules(step, start, mixture.experts, inputs)
-        shares = experts.route(seen["router"], mixture.spec, 1.0)[1]
-        shares = jnp.where(taken | (not mixture.spec.normalised), shares, 0.0)
-        of_logits = rows.route(of_weights.T, shares, mixture.scale, self.dtype)
+        shares = experts.route(seen["router"], spec, 1.0, bias)[1]
+        shares = jnp.where(taken | (not spec.normalised), shares, 0.0)
+        of_logits = rows.route(of_weights.T, shares, seen["router"], spec, mixture.scale, self.dtype)
         self.found |= unstacked(found, mixture.experts) | {mixture.router.tensor: self.product(of_logits.T, x)}
         if mixture.router_bias is not None:
             self.found[mixture.router_bias.tensor] = rows.sum_over_rows(of_logits)
-        through_router = rounded(self.product(of_logits, raw_bits(mixture.router.get_value())), self.dtype)
-        return rounded(add(self.sum_of_leaves(rounded(totals, self.dtype)), through_router), self.dtype)
+        if mixture.selection_bias is not None:  # it only chooses
+            self.found[mixture.selection_bias.tensor] = jnp.zeros(spec.count)
+        total = self.sum_of_leaves(rounded(totals, self.dtype))
+        if mixture.shared is not None:
+            total = layers.plus(total, self.sum_of_leaves(self._mlp(mixture.shared, grad, x, seen, LEAVES)), self.dtype)
+        router = rounded(widen(mixture.router.get_value()), self.dtype)
+        return layers.plus(total, rounded(self.product(of_logits, router), self.dtype), self.dtype)
 
     def _before_rope(
         self, layer: Attention, norm: nnx.Param | None, grad: Array, x: Array, leaves: np.ndarray

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from samesum.core.model.spec import CLAMPED, SILU, ActivationSpec
-from samesum.core.numerics.constants import GELU, GRADIENT_ROWS, LN_2, LOG2_E, fp32
+from samesum.core.model.spec import CLAMPED, SILU, ActivationSpec, ExpertsSpec
+from samesum.core.numerics.constants import GELU, GRADIENT_ROWS, LN_2, LOG2_E, fp32, to_exponent
 from samesum.jax_reference.ieee import add, div, mul, rounded, sub
 from samesum.jax_reference.model.functions import exp2, pairwise_sum
 from samesum.jax_reference.model.layers import gelu_exponent, inverse_rms, softmax_total
@@ -44,12 +44,21 @@ def swiglu(grad: Array, gate: Array, up: Array, dtype: str) -> tuple[Array, Arra
     return rounded(mul(mul(grad, up), slope), dtype), rounded(mul(grad, mul(gate, sigmoid)), dtype)
 
 
+def _clamped(grad: Array, gate: Array, up: Array, spec: ActivationSpec, dtype: str) -> tuple[Array, Array]:
+    """As in PyTorch, a value at its limit still has a gradient."""
+    low, factor = jnp.minimum(gate, spec.limit), add(jnp.clip(up, -spec.limit, spec.limit), 1.0)
+    sigmoid = div(1.0, add(1.0, exp2(mul(low, to_exponent(spec.alpha)))))
+    slope = mul(sigmoid, add(1.0, mul(mul(low, sub(1.0, sigmoid)), spec.alpha)))
+    of_gate, of_up = rounded(mul(mul(grad, factor), slope), dtype), rounded(mul(grad, mul(low, sigmoid)), dtype)
+    return jnp.where(gate > spec.limit, 0.0, of_gate), jnp.where(jnp.abs(up) > spec.limit, 0.0, of_up)
+
+
 def glu(grad: Array, gate: Array, up: Array, spec: ActivationSpec, dtype: str) -> tuple[Array, Array]:
     """GELU is the gate times a sigmoid, whose argument has the slope `inner`."""
     if spec.kind == SILU:
         return swiglu(grad, gate, up, dtype)
     if spec.kind == CLAMPED:
-        raise NotImplementedError("the clamped activation has no backward pass; use jax.lax.stop_gradient")
+        return _clamped(grad, gate, up, spec, dtype)
     sigmoid = div(1.0, add(1.0, exp2(gelu_exponent(gate))))
     inner = add(mul(mul(gate, gate), fp32(-3 * LN_2 * GELU[0])), fp32(-LN_2 * GELU[1]))
     slope = mul(sigmoid, add(1.0, mul(mul(gate, sub(1.0, sigmoid)), inner)))
@@ -69,7 +78,10 @@ def logprobs(grad: Array, logits: Array, targets: Array, scales: tuple[float, fl
     return rounded(mul(sub(chosen, probabilities), mul(grad, scales[1])[:, None]), dtype)
 
 
-def route(grad: Array, shares: Array, scale: float, dtype: str) -> Array:
+def route(grad: Array, shares: Array, logits: Array, spec: ExpertsSpec, scale: float, dtype: str) -> Array:
     """The gradient of the experts' weights [T E], which are `scale` times their `shares` -> that of the logits"""
-    scaled = mul(grad, scale)
-    return rounded(mul(shares, sub(scaled, pairwise_sum(mul(shares, scaled)))), dtype)
+    scaled, sigmoid = mul(grad, scale), spec.router.sigmoid
+    if spec.normalised or not sigmoid:
+        scaled = sub(scaled, pairwise_sum(mul(shares, scaled)))
+    slopes = div(shares, add(1.0, exp2(mul(logits, LOG2_E)))) if sigmoid else shares
+    return rounded(mul(slopes, scaled), dtype)
