@@ -151,7 +151,7 @@ def _with_head(name: str, spec: ModelSpec, found: dict[str, Stored]) -> ModelSpe
 
 def _with_tensors(checkpoint: Checkpoint, found: dict[str, Stored], stored: ModelSpec) -> Checkpoint:
     """`stored` is the config as it was saved, with all its layers."""
-    found = under_our_names(found, replace(checkpoint.spec, quantization=stored.quantization, ignored=stored.ignored))
+    found = under_our_names(found, replace(checkpoint.spec, quantization=stored.quantization))
     spec, in_fp8 = _with_head(checkpoint.name, checkpoint.spec, found), bool(stored.quantization)
     for name in [name for name, x in found.items() if name.endswith(f"{ABSORBED}.weight") and x.dtype == STORED_E4M3]:
         if in_fp8 and len(found[name].shape) == 2:
@@ -255,7 +255,7 @@ def open_checkpoint(
     if not (dummy and (source.folder / file).exists()):
         _refuse_adapter(name, source)
     fields, stored = _read_config(source, file)
-    spec = read_spec(fields, layers) if layers else stored
+    spec = replace(read_spec(fields, layers), ignored=stored.ignored) if layers else stored
     spec = _with_context(replace(spec, quantization=_scheme(quantization, stored.quantization)), max_model_len)
     generation = GenerationDefaults.read(source, fields)
     checkpoint = Checkpoint(name, spec, source, seed=seed, fields=fields, generation=generation)

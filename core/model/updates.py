@@ -1,5 +1,6 @@
 """New weights for a model that is running. Those on the host go through a file, of which a rank reads its shard."""
 
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.names import under_our_names
 from samesum.core.model.storage import FLOATS, Stored, require_tensor, same_values
-from samesum.core.model.tensors import EMBEDDING, HEAD, tensor_shapes
+from samesum.core.model.tensors import EMBEDDING, HEAD, SELECTION_BIAS, tensor_shapes
 from samesum.core.numerics.formats import as_bits, dtype_name
 
 _STORED_AS = {name: stored for stored, name in FLOATS.items()}
@@ -46,7 +47,7 @@ def note_tensor(found: dict[str, Stored], name: str, tensor: Any, path: Path = P
     require_choice(f"tensor {name}: dtype", dtype := dtype_name(tensor.dtype), _STORED_AS)
     if name in found:
         raise InputError(f"tensor {name} is given twice")
-    if 0 in tensor.shape:
+    if tuple(tensor.shape) == (0,):
         raise InputError(f"tensor {name} is empty, as DeepSpeed's ZeRO-3 leaves it; gather the parameters first")
     found[name] = Stored(path, offset, _STORED_AS[dtype], tuple(tensor.shape))
 
@@ -71,10 +72,18 @@ def fitted(
             raise InputError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
     for name in found:
         if name not in shapes:
-            raise InputError(f"{checkpoint.name} has no tensor {name}")
+            layer = re.match(r"model\.layers\.(\d+)\.", name)
+            is_cut = layer and int(layer[1]) >= checkpoint.spec.layers
+            raise InputError(
+                f"{checkpoint.name} has no tensor {name}"
+                + (f": its last layer here is {checkpoint.spec.layers - 1}" if is_cut else "")
+            )
         require_tensor(found, name, shapes[name])
-    if shapes.keys() - found.keys() == {HEAD}:
+    missing = sorted(shapes.keys() - found.keys())
+    if missing == [HEAD]:
         warn(f"the weights have every tensor but {HEAD}, which {checkpoint.name} does not tie; it keeps its old one")
+    elif missing and all(name.endswith(SELECTION_BIAS) for name in missing):
+        warn(f"the weights lack the routers' {SELECTION_BIAS}, a buffer, so the old stays; give the state_dict()")
     return found
 
 

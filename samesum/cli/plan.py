@@ -14,9 +14,12 @@ from samesum.core.cost.constants import LINK_RECORD, built_in
 from samesum.core.cost.links import Cluster
 from samesum.core.cost.plan import CONTEXT, make_plan, predictions
 from samesum.core.errors import InputError, warn
+from samesum.core.model.spec import ModelSpec
+from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.records import read_table
 from samesum.core.serving.protocols import Tuning
+from samesum.core.serving.settings import Settings
 from samesum.options import Options
 
 H100_GIB = 79.6
@@ -112,12 +115,21 @@ def _warn_of_uneven_experts(plan: dict[str, Any], ranks: int) -> None:
         )
 
 
-def _warn_unless_it_fits(plan: dict[str, Any], gib: float) -> None:
+def _ways_to_shrink(spec: ModelSpec, settings: Settings) -> str:
+    ways = {
+        "raise --tp": settings.tp < LEAVES or not settings.in_leaves,
+        "spread the experts with --enable-expert-parallel and a larger --dp": spec.has_experts,
+        "use --quantization fp8": not spec.quantization,
+    }
+    return ", or ".join(way for way, helps in ways.items() if helps) or "raise --tp with --invariance batch"
+
+
+def _warn_unless_it_fits(plan: dict[str, Any], gib: float, ways: str) -> None:
     row = max(plan["ranks"], key=lambda row: row["weight_bytes"] + row["kv_cache_bytes"])
     weights, cache, room = row["weight_bytes"], row["kv_cache_bytes"], gib * 2**30
     if weights + cache > room:
         fitting = int(room - weights) // max(row["kv_bytes_per_token"], 1)
-        remedy = f"at most {fitting} --kv-cache-tokens fit" if fitting > 0 else "raise --tp, or use --quantization fp8"
+        remedy = f"at most {fitting} --kv-cache-tokens fit" if fitting > 0 else ways
         warn(
             f"rank {row['rank']}'s weights ({_size(weights)}) and KV cache ({_size(cache)}) do not fit "
             f"a card's {gib:g} GiB of memory; {remedy}"
@@ -174,7 +186,7 @@ def plan(
     made = make_plan(checkpoint.spec, settings)
     made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context)
     _warn_of_uneven_experts(made, settings.expert_ranks)
-    _warn_unless_it_fits(made, gpu_memory)
+    _warn_unless_it_fits(made, gpu_memory, _ways_to_shrink(checkpoint.spec, settings))
     if as_json:
         print(json.dumps({"model": checkpoint.name, "dtype": settings.dtype} | made))
         return

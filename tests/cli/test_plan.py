@@ -115,3 +115,12 @@ def test_it_warns_when_the_weights_and_cache_do_not_fit(samesum):
     assert "do not fit" in warning() and "raise --tp" in warning() and not warning("--gpu-memory", 200)
     most = int(re.search(r"at most (\d+)", warning("--tp", 2, "--kv-cache-tokens", 100_000))[1])
     assert not warning("--tp", 2, "--kv-cache-tokens", most) and warning("--tp", 2, "--kv-cache-tokens", most + 1)
+
+
+def test_r1_fits_two_nodes_only_with_its_experts_spread(samesum):
+    flags = ("plan", "deepseek-r1", "--tp", 8, "--dp", 2, "--network-gbps", 400, "--network-latency-us", 5, "--json")
+    assert samesum(*flags).err.endswith("; spread the experts with --enable-expert-parallel and a larger --dp\n")
+    status, out, warnings = samesum(*flags, "--enable-expert-parallel")
+    plan = json.loads(out)
+    assert (status, warnings, plan["ranks"][15]["experts"]) == (0, "", [240, 256])
+    assert plan["ranks"][0]["kv_bytes_per_token"] == 61 * 576 * 2 and len(plan["predictions"]["steps"]) == 7

@@ -9,10 +9,14 @@ import transformers
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from samesum import InputError
+from samesum.core.arrays import named_arrays
 from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.updates import updated
 from samesum.core.serving.requests import Request
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.testing import assert_same_bits
+from samesum.torch_backend import nn
 from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, EXPERTS, FIELDS, GEMMA, GPT_OSS, random_model
 from tests.serving import on_torch
 
@@ -82,6 +86,26 @@ def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, t
     assert_agrees(cpu_ranks, tmp_path, tokens := tuple(torch.randint(211, (90,)).tolist()), 8)
     if family in ("granite-moe", "mistral-window-yarn", "gemma3", "gpt-oss", "deepseek-v2", "deepseek-v3"):
         np.testing.assert_allclose(float64_logits(Transformer(tmp_path), tokens), theirs(model, tokens), atol=1e-3)
+
+
+@pytest.mark.parametrize("fields", [GEMMA, GPT_OSS, DEEPSEEK_V3 | {"n_shared_experts": 0}], ids=["gemma", "oss", "v3"])
+def test_a_state_dict_of_transformers_loads_as_its_files_do(fields, tmp_path):
+    (model := random_model(**fields)).save_pretrained(tmp_path)
+    saved, checkpoint = nn.CausalLM.from_pretrained(tmp_path), open_checkpoint(tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        nn.load_weights(given := nn.CausalLM(saved.spec, layout=saved.layout), model.state_dict())
+        (tmp_path / "new").mkdir()
+        assert updated(checkpoint, named_arrays(model), tmp_path / "new").updates.keys() == checkpoint.files.keys()
+    for pair in zip(given.parameters(), saved.parameters(), strict=True):
+        assert_same_bits(*pair)
+    if fields is GEMMA:
+        with pytest.raises(InputError, match=r"has no tensor .*weight_plus_offset"):
+            updated(checkpoint, named_arrays(saved), tmp_path / "new")
+    elif fields is not GPT_OSS:
+        with pytest.warns(UserWarning, match="lack the routers' e_score_correction_bias"):
+            updated(checkpoint, named_arrays(model.named_parameters()), tmp_path / "new")
+        with pytest.raises(InputError, match="its last layer here is 0"):
+            updated(open_checkpoint(tmp_path, layers=1), named_arrays(model), tmp_path / "new")
 
 
 def test_mxfp4_is_expanded_as_transformers_does(tmp_path):

@@ -73,7 +73,7 @@ class Attention(SelfAttention):
         self._heads_and_scale = (spec.heads_per_kv, self.heads.start % spec.heads_per_kv, spec.score_scale)
 
     def _attend(self, x: Tensor, batch: Batch, cache: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else (None, None)
+        norms = (self.q_norm.factors, self.k_norm.factors) if self.q_norm and self.k_norm else (None, None)
         eps = self.spec.qk_norm_eps or 0.0
         slots, pages = (batch.window_slots, batch.window_pages) if self.spec.window else (batch.slots, batch.pages)
         q = ops.rope(self.qkv_proj(x), batch.positions, slots, cos, sin, *norms, eps, cache)

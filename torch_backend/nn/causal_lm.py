@@ -48,7 +48,7 @@ class Block(nn.Module):
         )
 
     @property
-    def norms(self) -> dict[str, nn.Module]:
+    def norms(self) -> dict[str, RMSNorm]:
         """By the name of its result."""
         return {op: getattr(self, name) for op, name in self._norm_names.items()}
 

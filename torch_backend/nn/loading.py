@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from samesum.core.errors import InputError, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import EMBEDDING, HEAD, Shape, joined_under
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR
 from samesum.torch_backend.nn.linear import Linear
@@ -32,6 +33,10 @@ def _slice(part: range) -> slice:
 
 def _path(*names: str) -> str:
     return ".".join(filter(None, names))
+
+
+def _saved_name(layer: nn.Module, path: str, own: str) -> str:
+    return _path(path, "weight" if isinstance(layer, RMSNorm) else own)
 
 
 def saved_names(layer: Linear, path: str) -> list[str]:
@@ -115,7 +120,7 @@ def _loads(reader: Reader, module: nn.Module, prefix: str) -> Iterator[_Load]:
         kept = layer.state_dict(keep_vars=True).keys() if next(layer.buffers(recurse=False), None) is not None else ()
         buffers = [(name, x) for name, x in layer.named_buffers(recurse=False) if name in kept]
         for own, target in (*layer.named_parameters(recurse=False), *buffers):
-            name, shape = _path(path, own), tuple(target.shape)
+            name, shape = _saved_name(layer, path, own), tuple(target.shape)
             if isinstance(layer, Table):
                 shape = (layer.vocabulary, layer.width)
                 name = EMBEDDING if name == HEAD and reader.has_tied_head else name
@@ -157,7 +162,8 @@ def load_weights(
     """
     if isinstance(weights, str | os.PathLike):
         weights = open_checkpoint(weights)
-    reader: Reader = CheckpointReader(weights) if isinstance(weights, Checkpoint) else TensorReader(weights)
+    spec = given if not prefix and isinstance(given := getattr(module, "spec", None), ModelSpec) else None
+    reader: Reader = CheckpointReader(weights) if isinstance(weights, Checkpoint) else TensorReader(weights, spec)
     loads = _checked(reader, module, prefix := prefix.rstrip("."))
     with torch._C._DisableAutocast():
         for load in loads:
@@ -193,5 +199,5 @@ def load_updates(module: nn.Module, reader: Reader, names: Container[str]) -> No
             _update_linear(reader, layer, path, names)
             continue
         for own, target in layer.named_parameters(recurse=False):
-            if (name := _path(path, own)) in names:
+            if (name := _saved_name(layer, path, own)) in names:
                 _copy(reader, name, target, layer)

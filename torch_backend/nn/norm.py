@@ -16,7 +16,7 @@ from samesum.torch_backend.ops.checked.dense import require_shape
 class RMSNorm(Layer):
     """Every rank holds it whole. The passes rewrite it together with the sum over the ranks that it reads.
 
-    With an `offset`, `weight` is float32 and holds the loaded one plus that.
+    With an `offset` it has no `weight` but `weight_plus_offset`, in float32, which nothing can mistake for a saved one.
     """
 
     def __init__(self, width: int, *, eps: float = 1e-5, offset: float = 0.0, layout: Layout | None = None) -> None:
@@ -24,17 +24,22 @@ class RMSNorm(Layer):
         self.width, self.eps = require_positive("the width", width), require_positive_number("eps", eps)
         if self.width > MAX_WIDTH:
             raise InputError(f"the width is {width}; the limit is {MAX_WIDTH}")
-        self.offset = fp32(offset)
-        self.weight = self.layout.parameter(self.width, dtype=torch.float32 if offset else None)
+        self.offset, self._held_as = fp32(offset), "weight_plus_offset" if offset else "weight"
+        setattr(self, self._held_as, self.layout.parameter(self.width, dtype=torch.float32 if offset else None))
+
+    @property
+    def factors(self) -> Tensor:
+        """What the normed rows are multiplied by."""
+        return getattr(self, self._held_as)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm of x. With a residual: the norm of x + residual, and that sum."""
         require_rows(self, x, self.width)
         if residual is None:
-            return ops.norm(x, self.weight, self.eps)
+            return ops.norm(x, self.factors, self.eps)
         if self.layout.checked:
             require_shape("the residual", residual, tuple(x.shape), x)
-        return ops.add_norm(x, residual, self.weight, self.eps)
+        return ops.add_norm(x, residual, self.factors, self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.width}, eps={self.eps}"

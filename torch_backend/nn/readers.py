@@ -12,10 +12,11 @@ from samesum.core.errors import InputError, require_choice
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.dummy import dummy_pool
-from samesum.core.model.names import ALL_EXPERTS
-from samesum.core.model.storage import FLOATS, same_values
+from samesum.core.model.names import ALL_EXPERTS, under_our_names
+from samesum.core.model.spec import ModelSpec
+from samesum.core.model.storage import FLOATS, Stored, same_values
 from samesum.core.model.tensors import Shape
-from samesum.core.model.updates import gathered, named_tensors
+from samesum.core.model.updates import gathered, named_tensors, note_tensor
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.fp8 import TENSOR
 from samesum.torch_backend.arrays import to_torch
@@ -88,15 +89,28 @@ def _as_tensor(name: str, given: Any) -> Tensor:
     return to_torch(array)
 
 
+def _under_our_names(given: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
+    found: dict[str, Stored] = {}
+    for name, tensor in given.items():
+        note_tensor(found, name, tensor)
+
+    def view(piece: Stored) -> Tensor:
+        flat = (whole := given[piece.saved_as]).reshape(-1)[piece.offset // whole.itemsize :][: piece.span]
+        return flat.as_strided(piece.shape, piece.strides) if piece.strides else flat.view(piece.shape)
+
+    return {name: view(piece) for name, piece in under_our_names(found, spec).items()}
+
+
 class TensorReader:
-    """Whole tensors that are not in FP8. Experts may be apart, or in one tensor."""
+    """Whole tensors that are not in FP8. Experts may be apart, or in one tensor. A `spec` has its family's names."""
 
     has_tied_head = False
 
-    def __init__(self, given: Any) -> None:
-        self._tensors: dict[str, Tensor] = {}
-        for name, values in named_tensors(given):
-            self._tensors |= self._apart(name, _as_tensor(name, gathered(values)))
+    def __init__(self, given: Any, spec: ModelSpec | None = None) -> None:
+        whole = {name: _as_tensor(name, gathered(values)) for name, values in named_tensors(given)}
+        if spec and (spec.renamings or spec.ignored or spec.interleaved_experts):
+            whole = _under_our_names(whole, spec)
+        self._tensors = {part: x for name, tensor in whole.items() for part, x in self._apart(name, tensor).items()}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
     def same(self, first: str, second: str) -> bool:

@@ -50,9 +50,9 @@ class Recorder(TorchDispatchMode):
         self.activations: list[Activation] = []
         self._model, self._blocks, self._tokens, self._labels = model, model.blocks, tokens, WeakIdKeyDictionary()
         self._embedded, self._scored = 0, 0
-        self._norms = {id(model.model.norm.weight): (len(self._blocks), "final_norm")}
+        self._norms = {id(model.model.norm.factors): (len(self._blocks), "final_norm")}
         for layer, block in enumerate(self._blocks):
-            self._norms |= {id(norm.weight): (layer, op) for op, norm in block.norms.items()}
+            self._norms |= {id(norm.factors): (layer, op) for op, norm in block.norms.items()}
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in IN_TURN:  # whose results in between are wanted too

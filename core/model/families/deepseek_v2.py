@@ -37,14 +37,24 @@ def attention(config: Config, *, interleaved: bool = True) -> AttentionSpec:
     return AttentionSpec(heads=heads, kv_heads=1, head_size=size, rope=rope, scale=scale, latent=latent)
 
 
-def model(config: Config, attention: AttentionSpec, router: RouterSpec, *, normalised: bool, bias: bool) -> ModelSpec:
-    """`bias` is for the dense and the shared MLPs."""
+def model(
+    config: Config,
+    attention: AttentionSpec,
+    router: RouterSpec,
+    *,
+    normalised: bool,
+    bias: bool = False,
+    extra_layers: int = 0,
+) -> ModelSpec:
+    """`bias` is for the dense and the shared MLPs. The `extra_layers` follow the model's, and are not read."""
     if (step := config.count("moe_layer_freq", 1)) != 1:
         raise InputError(f"moe_layer_freq = {step} is not supported")
     dense = min(count_or_zero(config, "first_k_dense_replace"), config.layers)
     blocks = [config.block(attention, config.mlp(bias=bias))] * dense
     if dense < config.layers:
         width, shared = config.count("moe_intermediate_size"), count_or_zero(config, "n_shared_experts")
+        if bias and not shared:
+            raise InputError("mlp_bias with no shared expert is not supported")
         experts = ExpertsSpec(
             count=(count := config.count("n_routed_experts")),
             chosen=config.count("num_experts_per_tok"),
@@ -55,7 +65,10 @@ def model(config: Config, attention: AttentionSpec, router: RouterSpec, *, norma
             router=router,
         )
         blocks += [config.block(attention, experts)] * (config.layers - dense)
-    return config.model(blocks)
+    unread = [rf"model\.layers\.{config.layers + layer}\." for layer in range(extra_layers)]
+    if not config.flag("n_shared_experts"):  # transformers then keeps an MLP of no width
+        unread.append(r".*\.shared_experts\.")
+    return config.model(blocks, ignored="|".join(unread) or None)
 
 
 def router(config: Config, *, sigmoid: bool, grouped: bool) -> RouterSpec:

@@ -1,20 +1,19 @@
 """DeepSeek-V3 and R1: V2 with a sigmoid router. The extra layer that predicts a second token is not read."""
 
-from dataclasses import replace
-
 from samesum.core.errors import require_choice
 from samesum.core.model.config import Config
 from samesum.core.model.families import deepseek_v2
 from samesum.core.model.family import Family
-from samesum.core.model.spec import ModelSpec
+from samesum.core.model.spec import MAX_LAYERS, ModelSpec
 
 
 def read(config: Config) -> ModelSpec:
     require_choice("topk_method", config.fields["topk_method"], ("noaux_tc",))
     attention = deepseek_v2.attention(config, interleaved=config.flag("rope_interleave"))
     router = deepseek_v2.router(config, sigmoid=True, grouped=True)
-    spec = deepseek_v2.model(config, attention, router, normalised=config.flag("norm_topk_prob"), bias=False)
-    return replace(spec, ignored=rf"model\.layers\.{spec.layers}\.")
+    name = "num_mtp_layers" if "num_mtp_layers" in config.fields else "num_nextn_predict_layers"
+    extra = min(deepseek_v2.count_or_zero(config, name), MAX_LAYERS)
+    return deepseek_v2.model(config, attention, router, normalised=config.flag("norm_topk_prob"), extra_layers=extra)
 
 
 FAMILY = Family(
@@ -40,6 +39,7 @@ FAMILY = Family(
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
         "rope_interleave": True,
+        "num_nextn_predict_layers": 1,
     },
     handles=("kv_lora_rank",),
 )
