@@ -13,7 +13,8 @@ from samesum.core.progress import note
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows, xp
 from samesum.jax_reference.model import layers
-from samesum.jax_reference.model.blocks import Block, Pass
+from samesum.jax_reference.model.modules.block import Block
+from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import parameter
 
 

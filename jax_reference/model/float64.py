@@ -18,8 +18,10 @@ from samesum.core.model.spec import CLAMPED, GELU_TANH, ActivationSpec, Attentio
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 from samesum.core.numerics.rope import frequencies
 from samesum.jax_reference.arrays import xp
-from samesum.jax_reference.model.blocks import Attention, LatentAttention, Linear, Mixture, Mlp
 from samesum.jax_reference.model.experts import best
+from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
+from samesum.jax_reference.model.modules.linear import Linear
+from samesum.jax_reference.model.modules.mixers import Mixture, Mlp
 from samesum.jax_reference.model.parameters import Skeleton, weights_of
 from samesum.jax_reference.model.scaled import by_output_row
 from samesum.jax_reference.model.traced import nan_if_outside

@@ -18,8 +18,8 @@ from samesum.core.serving.steps import Chunk, StepByStep, StepOutput
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
 from samesum.jax_reference.model import layers, sampling
-from samesum.jax_reference.model.blocks import Cache, Pass
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
+from samesum.jax_reference.model.modules.run import Cache, Pass
 
 LOGIT_ROWS = 128  # bounds the memory that the logits take
 

@@ -14,10 +14,11 @@ from samesum.core.serving.sampling import logit_scales
 from samesum.core.serving.settings import Settings
 from samesum.jax_reference.ieee import add, mul, narrow, rounded, widen
 from samesum.jax_reference.model import layers
-from samesum.jax_reference.model.blocks import Block, Pass, alike_blocks
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.blocks import Backward, Outputs, Seen
+from samesum.jax_reference.model.modules.block import Block, alike_blocks
+from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import Skeleton, scan_modules, unstacked
 from samesum.jax_reference.tracing import traceable
 

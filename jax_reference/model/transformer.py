@@ -31,8 +31,9 @@ from samesum.core.serving.steps import Chunk
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, pad_rows
 from samesum.jax_reference.model import layers, scaled
-from samesum.jax_reference.model.blocks import Linear, Pass
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
+from samesum.jax_reference.model.modules.linear import Linear
+from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import Skeleton, parameter, parameters, weights_of
 from samesum.jax_reference.model.traced import transformer
 from samesum.jax_reference.tracing import alike, is_traced

@@ -19,10 +19,14 @@ from samesum.jax_reference.dots import dot_with_weight
 from samesum.jax_reference.ieee import add, mul, raw_bits, rounded, widen
 from samesum.jax_reference.model import experts, layers
 from samesum.jax_reference.model.attention import Rules, by_sequence
-from samesum.jax_reference.model.blocks import Attention, Block, Linear, Mixture, Mlp, Pass
 from samesum.jax_reference.model.functions import pairwise_sum
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.attention import attention_backward
+from samesum.jax_reference.model.modules.attention import Attention
+from samesum.jax_reference.model.modules.block import Block
+from samesum.jax_reference.model.modules.linear import Linear
+from samesum.jax_reference.model.modules.mixers import Mixture, Mlp
+from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import scan_modules, unstacked
 
 Seen = Mapping[str, Array]  # the results of a forward pass, by op

@@ -1,0 +1,51 @@
+"""A projection, in the dtype or in FP8."""
+
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.shards import cut_points
+from samesum.core.numerics.constants import LEAVES
+from samesum.jax_reference.arrays import on_cpu, to_float64, xp
+from samesum.jax_reference.model import layers, scaled
+from samesum.jax_reference.model.modules.run import Pass
+from samesum.jax_reference.model.parameters import parameter
+
+
+class Linear(nnx.Module):
+    """Under FP8 the weight is e4m3, quantised whole, with `scales` laid out like it."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, dtype: str, *, bias: bool, bias_scale: float = 1.0) -> None:
+        self.name, self.dtype = name, dtype
+        self.scheme, self.input_scale = checkpoint.scheme(name), checkpoint.input_scale(name)
+        self.weight, scales = parameter(checkpoint, f"{name}.weight", dtype), checkpoint.stored_scales(name)
+        if self.scheme and scales is None:
+            values, scales = scaled.quantize_weight(self.weight.get_value(), self.scheme)
+            self.weight.set_value(values)
+        about: dict[str, Any] = {"tensor": f"{name}.weight_scale", "times": 1.0, "held_in": "float32"}
+        self.scales = None if scales is None else nnx.Param(on_cpu(scales), **about)
+        self.bias = parameter(checkpoint, f"{name}.bias", dtype, bias_scale) if bias else None
+
+    def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
+        if run.largest_inputs is not None:
+            seen = np.abs(np.asarray(x)[: len(run.positions)])
+            run.largest_inputs[self.name] = seen.max(initial=run.largest_inputs.get(self.name, 0.0))
+        weight, bias = self.weight.get_value(), None if self.bias is None else self.bias.get_value()
+        if self.scales is None:
+            return layers.partials(x, weight, bias, borders, run.settings.arithmetic)
+        factors = (*scaled.quantize(x, self.scheme, borders, self.input_scale), weight, self.scales.get_value())
+        return scaled.partials(*factors, bias, self.scheme, borders, self.dtype, run.settings.arithmetic)
+
+    def __call__(self, x: Array | np.ndarray, run: Pass) -> Array:
+        """Column-parallel: each output is one chain, whichever rank computes it."""
+        return to_float64(xp.asarray(self._partials(x, (0, x.shape[1]), run))[0])
+
+    def row_parallel(self, x: Array | np.ndarray, unit: int, run: Pass) -> Array:
+        """K is cut at multiples of `unit`, into the leaves or once per rank, and the partials are all-reduced."""
+        parts = LEAVES if run.settings.in_leaves else run.settings.tp
+        return run.all_reduce(
+            self._partials(x, cut_points(x.shape[1], unit, parts), run), run.settings.reduction, self.dtype
+        )
