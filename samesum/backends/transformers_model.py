@@ -76,11 +76,8 @@ def _with_dummy_weights(model: Any, checkpoint: Checkpoint) -> Any:
             names = [f"{parent}.{e}.{part}.weight" for e in range(len(parameter)) for part in ALL_EXPERTS.get(last, ())]
         if not (names and known.keys() >= set(names)):
             raise InputError(f"there are no dummy weights for transformers' {theirs}; use a checkpoint")
-        parameter.copy_(
-            to_torch(np.concatenate([checkpoint.read(x, dtype_name(parameter.dtype)) for x in names])).view_as(
-                parameter
-            )
-        )
+        values = np.concatenate([checkpoint.read(x, dtype_name(parameter.dtype)) for x in names])
+        parameter.copy_(to_torch(values).view_as(parameter))
     return model
 
 

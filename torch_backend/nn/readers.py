@@ -89,16 +89,26 @@ def _as_tensor(name: str, given: Any) -> Tensor:
     return to_torch(array)
 
 
+def _dtype(piece: Stored) -> torch.dtype:
+    return getattr(torch, FLOATS[piece.dtype])
+
+
+def bytes_of(piece: Stored) -> int:
+    return piece.span * _dtype(piece).itemsize
+
+
+def view_of(data: Tensor, piece: Stored) -> Tensor:
+    """In a flat tensor of bytes."""
+    flat = data[piece.offset : piece.offset + bytes_of(piece)].view(_dtype(piece))
+    return flat.as_strided(piece.shape, piece.strides) if piece.strides else flat.view(piece.shape)
+
+
 def _under_our_names(given: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
     found: dict[str, Stored] = {}
     for name, tensor in given.items():
         note_tensor(found, name, tensor)
-
-    def view(piece: Stored) -> Tensor:
-        flat = (whole := given[piece.saved_as]).reshape(-1)[piece.offset // whole.itemsize :][: piece.span]
-        return flat.as_strided(piece.shape, piece.strides) if piece.strides else flat.view(piece.shape)
-
-    return {name: view(piece) for name, piece in under_our_names(found, spec).items()}
+    data = {name: tensor.contiguous().view(-1).view(torch.uint8) for name, tensor in given.items()}
+    return {name: view_of(data[piece.saved_as], piece) for name, piece in under_our_names(found, spec).items()}
 
 
 class TensorReader:

@@ -12,10 +12,11 @@ from torch import Tensor
 from samesum.core.arrays import is_on_a_gpu, named_arrays
 from samesum.core.errors import InputError, some_of
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.storage import FLOATS, Stored
+from samesum.core.model.storage import Stored
 from samesum.core.model.updates import fitted, gathered, note_tensor
 from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.nn.readers import bytes_of, view_of
 from samesum.torch_backend.runtime.gpu_memory import SharedBytes
 
 BUCKET_BYTES = 1 << 28  # or as many as the largest tensor has
@@ -24,21 +25,8 @@ ALIGNMENT = 256
 ROWS_AT_ONCE = 4096
 
 
-def _dtype(piece: Stored) -> torch.dtype:
-    return getattr(torch, FLOATS[piece.dtype])
-
-
-def _size(piece: Stored) -> int:
-    return piece.span * _dtype(piece).itemsize
-
-
 def _room(piece: Stored) -> int:
-    return ceil_div(_size(piece), ALIGNMENT) * ALIGNMENT
-
-
-def _view(data: Tensor, piece: Stored) -> Tensor:
-    flat = data[piece.offset : piece.offset + _size(piece)].view(_dtype(piece))
-    return flat.as_strided(piece.shape, piece.strides) if piece.strides else flat.view(piece.shape)
+    return ceil_div(bytes_of(piece), ALIGNMENT) * ALIGNMENT
 
 
 class Bucket(NamedTuple):
@@ -46,7 +34,7 @@ class Bucket(NamedTuple):
     places: dict[str, Stored]
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: _view(self.shared.tensor, place) for name, place in self.places.items()}
+        return {name: view_of(self.shared.tensor, place) for name, place in self.places.items()}
 
 
 Deliver = Callable[[Bucket], object]  # returns when the ranks have read it
@@ -134,11 +122,11 @@ def _send(
     for names in by_tensor.values():
         data = source(names[0]).contiguous().view(-1).view(torch.uint8)
         for name in names:
-            if used + _size(piece := pieces[name]) > len(bucket.shared.tensor):
+            if used + bytes_of(piece := pieces[name]) > len(bucket.shared.tensor):
                 deliver(bucket)
                 bucket, used = bucket._replace(places={}), 0
             bucket.places[name], used = piece._replace(offset=used), used + _room(piece)
-            _view(bucket.shared.tensor, bucket.places[name]).copy_(_view(data, piece))
+            view_of(bucket.shared.tensor, bucket.places[name]).copy_(view_of(data, piece))
     deliver(bucket)
 
 
