@@ -58,7 +58,7 @@ MODELS = {
     | CONFIGS["deepseek-v2-lite"]
     | {"architectures": ["DeepseekV2ForCausalLM"], "torch_dtype": "bfloat16", "moe_layer_freq": 1},
 }
-BF16 = "bf16"  # the part with llama8b and qwen3moe
+PARTS = {name: [name] for name in MODELS} | {name: ["llama8b", "qwen3moe"] for name in ("bf16", "bf16-default")}
 TINY = _LLAMA | {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 256}
 JOBS = (
     Job(START_UP, 1, 8192, 2),
@@ -92,8 +92,14 @@ def _seconds(context: Context, model: str, engine: str, environment: dict[str, s
         return json.loads(path.read_text())
 
 
+def _peers(context: Context, model: str) -> dict[str, tuple[str, dict[str, str]]]:
+    if not find_spec("vllm"):
+        return {}
+    return {"peer": PEERS["peer"]} if context.part == "bf16-default" or model == "deepseek-v2-lite" else PEERS
+
+
 def row(context: Context, case: Case) -> dict[str, Any]:
-    peers, samples = PEERS if find_spec("vllm") else {}, {}
+    peers, samples = _peers(context, case["kernel"]), {}
     for column, how in (OURS | peers).items():
         by_job = context.once(f"{case['kernel']} {column}", partial(_seconds, context, case["kernel"], *how))
         samples[column] = [1e6 * seconds for seconds in by_job[case["case"]]]
@@ -104,7 +110,7 @@ def row(context: Context, case: Case) -> dict[str, Any]:
 
 
 def cases(context: Context) -> list[Case]:
-    models = ["llama8b", "qwen3moe"] if context.part == BF16 else [context.part] if context.part else list(MODELS)
+    models = PARTS[context.part] if context.part else list(MODELS)
     return [
         {"kernel": model, "case": job.name} for model in (["tiny"] if _is_small(context) else models) for job in JOBS
     ]
@@ -123,7 +129,7 @@ EXPERIMENT = Experiment(
         bars=True,
         where={"case": [job.name for job in JOBS[1:]]},
     ),
-    parts=(*MODELS, BF16),
+    parts=tuple(PARTS),
 )
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.timing import Candidates
 from samesum.experiments.speed import LARGE, MODEL, RANKS
 from samesum.torch_backend import Group
-from samesum.torch_backend.kernels.tiles import Tile
+from samesum.torch_backend.kernels.tiles import Tile, specialised_tile
 
 
 class Subject(NamedTuple):
@@ -27,6 +27,13 @@ class Subject(NamedTuple):
 
 def _tile(rows: int, columns: int, depth: int, stages: int) -> Attempt:
     return {"kernels.hopper.matmul.specialised_tile": lambda *_: Tile(rows, columns, depth, 4, stages)}
+
+
+def _band(rows: int) -> Attempt:
+    def choose(*shape: Any) -> Tile | None:
+        return (tile := specialised_tile(*shape)) and tile._replace(band=rows)
+
+    return {"kernels.hopper.matmul.specialised_tile": choose}
 
 
 def _with_calls(calls: int, make: Callable[..., Candidates], *args: Any) -> Callable[[Group], tuple[Candidates, int]]:
@@ -52,15 +59,15 @@ def _collectives() -> Iterator[tuple[str, str, Subject]]:
 def _matmuls() -> Iterator[tuple[str, str, Subject]]:
     tiles = {
         "128 x 128": _tile(128, 128, 64, 6),
-        "128 x 256": _tile(128, 256, 64, 4),
+        "128 x 256": _tile(128, 256, 64, 3),
         "64 x 128": _tile(64, 128, 64, 8),
     }
-    for name, tokens in (("qkv", 512), ("out", 512), ("gate-up", 16)):
-        n, k, _ = MATMULS_8B[name]
-        candidates = partial(matmuls.matmul_candidates, tokens=tokens, n=n, k=k, leaves=1)
-        yield "matmul-batch", f"{name}, {tokens} tokens", Subject(1, candidates, TRITON_MATMUL | tiles)
+    for name, tokens in (("qkv", 512), ("out", 4096)):
+        n, k, leaves = MATMULS_8B[name]
+        candidates = partial(matmuls.matmul_candidates, tokens=tokens, n=n, k=k, leaves=leaves)
+        yield "matmul-full", f"{name}, {tokens} tokens", Subject(1, candidates, TRITON_MATMUL | tiles)
     tiles = {"128 x 64": _tile(128, 64, 128, 8), "64 x 128": _tile(64, 128, 128, 8)}
-    for name, tokens in (("qkv", 4096), ("down", 512)):
+    for name, tokens in (("out", 512), ("out", 4096)):
         n, k, leaves = MATMULS_8B[name]
         candidates = partial(matmuls.block_fp8_candidates, tokens=tokens, n=n, k=k, leaves=leaves)
         yield "matmul-fp8-block", f"{name}, {tokens} tokens", Subject(1, candidates, TRITON_MATMUL | tiles)
@@ -69,14 +76,13 @@ def _matmuls() -> Iterator[tuple[str, str, Subject]]:
 def _attentions() -> Iterator[tuple[str, str, Subject]]:
     of_model = partial(attention.attention_candidates, spec=PRESETS[MODEL].blocks[0].attention)
     stages = {f"{count} stages": {"kernels.hopper.prefill.STAGES": count} for count in (2, 5)}
-    for tokens in (1024, 8192):
-        candidates = partial(of_model, sequences=1, tokens=tokens, keys=tokens)
-        yield "attention-prefill", f"{tokens} tokens", Subject(1, candidates, TRITON_ATTENTION | stages)
+    candidates = partial(of_model, sequences=1, tokens=8192, keys=8192)
+    yield "attention-prefill", "8192 tokens", Subject(1, candidates, TRITON_ATTENTION | stages)
     stages = {
         "a stage fewer": {"kernels.hopper.decode.STAGES": 2},
         "2 stages more": {"kernels.hopper.decode.STAGES": 5},
     }
-    for batch, keys in ((1, 1024), (64, 8192)):
+    for batch, keys in ((64, 1024), (64, 8192)):
         candidates = partial(of_model, sequences=batch, tokens=1, keys=keys)
         yield "attention-decode", f"batch {batch}, {keys} keys", Subject(1, candidates, TRITON_ATTENTION | stages)
 
@@ -85,7 +91,8 @@ def _steps() -> Iterator[tuple[str, str, Subject]]:
     decode = _with_calls(1, models.step_candidates, MODEL, 1, 1, models.DECODE_KEYS)
     yield "decode", "batch 1", Subject(1, decode, TRITON_ATTENTION | LATE_LAUNCHES, models.TURNS)
     prefill = _with_calls(1, models.step_candidates, MODEL, 1, 8192, 8192)
-    yield "prefill", "8192 tokens", Subject(1, prefill, TRITON_ATTENTION | TRITON_MATMUL, 3)
+    bands = {f"bands of {rows} rows": _band(rows) for rows in (1024, 4096)}
+    yield "prefill", "8192 tokens", Subject(1, prefill, TRITON_MATMUL | bands, 3)
 
 
 SUBJECTS = {
