@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -14,7 +15,7 @@ from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
 from samesum.exits import with_exit_status
 from samesum.experiments import Context, Plot, main
-from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models
+from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models, training
 from samesum.experiments.benchmarks.suite import TOKENS, Benchmark, Row, experiment_of, matmuls_of
 from samesum.experiments.harness.command import run_script
 
@@ -119,12 +120,26 @@ def _families(window: int = 1024, lengths: Sequence[int] = (2048, 8192)) -> Iter
         yield Benchmark("latent-decode", f"batch {batch}, {window} keys", 1, row)
 
 
+def _training(
+    config: dict[str, Any] = training.QWEN3_1_7B, lengths: Sequence[int] = (1024, 2048, 4096, 8192)
+) -> Iterator[Benchmark]:
+    """The Qwen3-1.7B shape, on as many tokens as the longest length."""
+    for kernel, row, own in (
+        ("attention-backward", training.attention, lengths),
+        ("forward-backward", training.step, dict.fromkeys((lengths[0], lengths[-1]))),
+    ):
+        for tokens in own:
+            sizes: dict[str, Any] = {"sequences": lengths[-1] // tokens, "tokens": tokens}
+            yield Benchmark(kernel, f"{sizes['sequences']} x {tokens} tokens", 1, partial(row, config=config, **sizes))
+
+
 PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
     "kernels": _kernels,
     "fused": _fused,
     "decode": lambda: [graphs_against_eager()],
     "fp8": _fp8,
     "families": _families,
+    "training": _training,
 }
 
 
@@ -133,6 +148,7 @@ def _quick() -> Iterator[Benchmark]:
     yield from plain_matmuls("matmul-fp8-block", PRESETS["tiny"], (16,))
     yield from attentions(PRESETS["tiny"], (128,), (2,))
     yield from islice(_families(64, (128,)), 3)
+    yield from _training(training.TINY, (64,))
     yield graphs_against_eager("tiny", 20)
     yield Benchmark("time-growth", "10 to 100 tokens", 1, partial(limits.time_growth, model="tiny", tokens=10))
 
@@ -161,6 +177,7 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
     yield Benchmark("weight-streaming", "decode at batch 1", 1, partial(limits.weight_streaming, model=MODEL))
     for kernel, row in (("time-growth", limits.time_growth), ("memory-growth", limits.memory_growth)):
         yield Benchmark(kernel, "800 to 8000 tokens", 1, partial(row, model=MODEL, tokens=800))
+    yield from _training()
 
 
 QUESTION = "How fast are our kernels and whole steps against the fastest peer?"

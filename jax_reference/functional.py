@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
-from samesum.core.model.shards import leaf_borders
+from samesum.core.model.shards import equal_borders, leaf_borders
 from samesum.core.numerics.arithmetics import DOT_DTYPES, require_arithmetic
 from samesum.core.numerics.constants import LN_2, MLP_UNIT
 from samesum.core.numerics.formats import DTYPES
@@ -105,8 +105,7 @@ def linear(
     x, outputs = checked_rows(x), len(checked_rows(weight))
     weight = checked_like("the weight", weight, (outputs, x.shape[-1]), x.dtype)
     bias = None if bias is None else checked_like("the bias", bias, (outputs,), x.dtype)
-    if output_leaves not in (1, 2, 4, 8) or outputs % output_leaves:
-        raise InputError(f"output_leaves is {output_leaves!r}; use 1, 2, 4 or 8, and a divisor of N = {outputs}")
+    equal_borders(outputs, output_leaves)
     chains = layers.partials(as_rows(x), weight, bias, leaf_borders(x.shape[-1], leaves, None, unit), arithmetic)
     return from_rows(all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow"), x.shape, x.dtype.name)
 

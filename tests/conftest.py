@@ -42,12 +42,12 @@ GPU_PARTS = {
         "pytorch_fused",
         "joining",
         "ranks",
-        "gradients",
         "checks",
     ),
     "models": ("model", "fp8_model", "nn", "passes", "steps", "diff"),
     "families": ("model_parts", "latent"),
     "engine": ("engine", "handover", "rollouts", "interop"),
+    "training": ("gradients", "model_gradients", "patch"),
     "node": ("doctor", "multi_gpu"),
     "commands": (),
 }

@@ -56,7 +56,7 @@ def _flags(command, path):
     return found
 
 
-def current(modules=(*MODULES, "integrations.lm_eval")):
+def current(modules=(*MODULES, "integrations.lm_eval", "integrations.transformers")):
     """By name, its parameters or flags."""
     found = _flags(typer.main.get_command(import_module("samesum.cli.app").app), "samesum")
     for module in (import_module(f"samesum.{name}".rstrip(".")) for name in modules):

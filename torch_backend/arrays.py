@@ -1,5 +1,8 @@
 """Between torch and NumPy, bit for bit. Neither knows the other's bfloat16 or FP8."""
 
+from functools import lru_cache
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -20,3 +23,9 @@ def to_numpy(x: torch.Tensor) -> np.ndarray:
 def to_torch(x: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
     bits = np.require(x, requirements=("C", "W")).view(f"i{x.itemsize}")
     return torch.from_numpy(bits).view(getattr(torch, x.dtype.name)).to(device)
+
+
+@lru_cache(maxsize=64)
+def table_on(device: torch.device, values: tuple[Any, ...]) -> torch.Tensor:
+    """int32. Each layer asks for the same few, and a copy from the host would wait for the GPU."""
+    return torch.tensor(values, dtype=torch.int32, device=device)

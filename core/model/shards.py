@@ -1,7 +1,10 @@
 """Which heads, MLP columns and vocabulary rows a rank owns, and where its dot products restart."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 from samesum.core.errors import InputError
 from samesum.core.model.spec import AttentionSpec
@@ -29,6 +32,13 @@ def leaf_borders(length: int, leaves: int, scheme: str | None = None, unit: int 
     if not isinstance(unit, int) or unit < 1:
         raise InputError(f"unit is {unit!r}; use a whole number of at least 1")
     return cut_points(length, leaf_unit(unit, scheme), leaves)
+
+
+def equal_borders(outputs: int, leaves: int) -> tuple[int, ...]:
+    """For the gradient of a matmul's input."""
+    if leaves not in (1, 2, 4, LEAVES) or outputs % leaves:
+        raise InputError(f"output_leaves is {leaves!r}; use 1, 2, 4 or {LEAVES}, and a divisor of N = {outputs}")
+    return tuple(leaf * outputs // leaves for leaf in range(leaves + 1))
 
 
 def owned_leaves(ranks: int, rank: int, leaves: int = LEAVES) -> range:
@@ -61,7 +71,29 @@ class Cuts:
 
 
 def vocabulary_borders(vocabulary: int, ranks: int) -> tuple[int, ...]:
-    return cut_points(vocabulary, VOCABULARY_UNIT, ranks)
+    """A rank owns whole leaves of it, if there are enough."""
+    if ranks > LEAVES:
+        return cut_points(vocabulary, VOCABULARY_UNIT, ranks)
+    borders = cut_points(vocabulary, VOCABULARY_UNIT, LEAVES)
+    return (*(borders[owned_leaves(ranks, rank).start] for rank in range(ranks)), vocabulary)
+
+
+class KvCopy(NamedTuple):
+    """A leaf has a copy of each KV head that it reads, whose gradient comes from its own query heads alone."""
+
+    leaf: int
+    kv_head: int
+    first: int  # of those heads
+    stop: int
+
+
+def kv_copies(head_borders: Sequence[int], group: int) -> list[KvCopy]:
+    """For the leaves between these borders, where a KV head serves `group` heads."""
+    return [
+        KvCopy(leaf, kv, max(kv * group, start), min((kv + 1) * group, stop))
+        for leaf, (start, stop) in enumerate(pairwise(head_borders))
+        for kv in (range(start // group, ceil_div(stop, group)) if stop > start else ())
+    ]
 
 
 @dataclass(frozen=True)
@@ -77,6 +109,11 @@ class Shard:
         parts = owned_leaves(self.ranks, self.rank) if self.in_leaves else range(self.rank, self.rank + 1)
         borders = cut_points(length, leaf_unit(unit, self.quantization), LEAVES if self.in_leaves else self.ranks)
         return Cuts(borders[parts.start : parts.stop + 1])
+
+    @property
+    def in_backward(self) -> "Shard":
+        """Gradients follow the leaves in any mode, wherever this rank's part is made of whole ones."""
+        return replace(self, in_leaves=self.in_leaves or not LEAVES % self.ranks)
 
     def head_cuts(self, attention: AttentionSpec) -> Cuts:
         """Of the heads' results."""
@@ -97,3 +134,7 @@ class Shard:
 
     def vocabulary(self, size: int) -> range:
         return range(*vocabulary_borders(size, self.ranks)[self.rank : self.rank + 2])
+
+    def vocabulary_cuts(self, size: int) -> Cuts:
+        """Into the chains of the gradient of the head's input."""
+        return replace(self, in_leaves=self.ranks <= LEAVES, quantization=None).cuts(size, VOCABULARY_UNIT)

@@ -32,6 +32,7 @@ SQRT_2 = fp32(1.4142135623730951)
 LEAST_SIGMOID_SUM = fp32(1e-20)  # is added to the sum that a router's sigmoids are divided by, as in DeepSeek's code
 
 GELU = tuple(fp32(-2.302208198144325 * x) for x in (0.044715, 1))  # the tanh form is x / (1 + 2^(x p(x^2)))
+GELU_SLOPE = (fp32(-3 * LN_2 * GELU[0]), fp32(-LN_2 * GELU[1]))  # of that sigmoid's argument
 
 # Coefficients, highest power first. The fits of 2^x minimise the relative error on [-1/2, 1/2] with p(0) = 1.
 EXP2_CUBIC = tuple(map(fp32, (0.05500893, 0.24221097, 0.6932829, 1)))  # error 1e-4

@@ -38,7 +38,7 @@ def _sdpa(back_end: SDPBackend, q: Tensor, caches: Sequence[Any], causal: bool, 
         return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
 
-def _places(sequences: int, tokens: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def places_of(sequences: int, tokens: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The extents on both sides, and consecutive pages."""
     extents = torch.tensor([[i * tokens, tokens, keys] for i in range(sequences)], dtype=torch.int32)
     pages = torch.arange(sequences * keys // KEY_BLOCK, dtype=torch.int32, device=device).view(sequences, -1)
@@ -53,7 +53,7 @@ def attention_candidates(
     q = gaussian(sequences * tokens, spec.heads, spec.head_size, seed=0, device=device)
     cache = gaussian(page_count, 2, spec.kv_heads, KEY_BLOCK, spec.head_size, seed=1, device=device)
     caches, theirs = (rotated(x) if tokens == 1 else [x] for x in (cache, unpaged(cache, sequences)))
-    layout = (*_places(sequences, tokens, keys, device), spec.heads_per_kv, 0, spec.score_scale, chosen_version())
+    layout = (*places_of(sequences, tokens, keys, device), spec.heads_per_kv, 0, spec.score_scale, chosen_version())
     candidates = {"ours": lambda call: ops.attention(q, caches[call % len(caches)], *layout)}
 
     ours = candidates["ours"](0).view(sequences, tokens, spec.heads, -1).transpose(1, 2)
@@ -77,7 +77,7 @@ def window(group: Group, spec: AttentionSpec, tokens: int, size: int) -> Row:
     """A prefill, against our own with no window. Up to the window's size the two must agree."""
     q = gaussian(tokens, spec.heads, spec.head_size, seed=0, device=group.device)
     cache = gaussian(tokens // KEY_BLOCK, 2, spec.kv_heads, KEY_BLOCK, spec.head_size, seed=1, device=group.device)
-    given = (q, cache, *_places(1, tokens, tokens, group.device), spec.heads_per_kv, 0, spec.score_scale)
+    given = (q, cache, *places_of(1, tokens, tokens, group.device), spec.heads_per_kv, 0, spec.score_scale)
     candidates: Candidates = {
         "ours": lambda _: ops.attention(*given, chosen_version(), size),
         "no window": lambda _: ops.attention(*given, chosen_version()),
@@ -92,7 +92,7 @@ def latent(group: Group, spec: AttentionSpec, sequences: int, tokens: int, keys:
     rank, width, device = spec.latent.kv_rank, spec.latent.width, group.device
     q = gaussian(sequences * tokens, spec.heads, width, seed=0, device=device) / 2
     cache = gaussian(sequences * keys // KEY_BLOCK, KEY_BLOCK, width, seed=1, device=device)
-    caches, places = rotated(cache) if tokens == 1 else [cache], _places(sequences, tokens, keys, device)
+    caches, places = rotated(cache) if tokens == 1 else [cache], places_of(sequences, tokens, keys, device)
     layout = (*places, rank, spec.score_scale, chosen_version())
     candidates: Any = {"ours": lambda call: ops.latent_attention(q, caches[call % len(caches)], *layout)}
     rows = cache.view(sequences, keys, width)[-1].float()

@@ -95,7 +95,9 @@ def _backward(
         grad, stacked = scan_modules(step, grad, blocks, seen, reverse=True)
         back.found |= unstacked(stacked, blocks)
     table = rows.embedding(layers.times(grad, spec.embedding_scale_in(dtype), dtype), tokens, spec.vocabulary)
-    back.found[model.embedding.tensor] = add(back.found[model.head.tensor], table) if spec.tied_head else table
+    if spec.tied_head:  # autograd rounds each before it adds them
+        table = add(rounded(back.found[model.head.tensor], dtype), rounded(table, dtype))
+    back.found[model.embedding.tensor] = table
     held_in = {name: x.dtype.name for name, x in weights.items()}
     return {"weights": {name: narrow(rounded(x, held_in[name]), held_in[name]) for name, x in back.found.items()}}
 

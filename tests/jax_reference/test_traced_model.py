@@ -12,38 +12,13 @@ from flax import nnx
 
 from samesum import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.families import ActivationSpec, AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec, RouterSpec
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn
+from tests.specs import BIASED, GROUPED, SPARSE, SPEC, WINDOWED
 from tests.values import gaussian
 
 EXACT = {"arithmetic": "exact"}
-# The first leaf has two query heads, and three leaves share each KV head.
-ATTENTION = AttentionSpec(heads=9, kv_heads=3, head_size=4, qkv_bias=True, out_bias=True, qk_norm_eps=1e-6)
-DENSE = BlockSpec(attention=ATTENTION, mixer=MlpSpec(width=72, bias=True), residual_scale=0.75)
-SPARSE = replace(DENSE, mixer=ExpertsSpec(count=9, chosen=2, width=8, normalised=True))
-BIASED = replace(SPARSE, mixer=replace(SPARSE.mixer, bias=True, leaves=16))
-GROUPED = replace(
-    DENSE,
-    mixer=ExpertsSpec(
-        count=8,
-        chosen=3,
-        width=8,
-        shared=MlpSpec(width=40),
-        activation=ActivationSpec(kind="clamped", limit=0.8),
-        router=RouterSpec(sigmoid=True, groups=4, chosen_groups=2, scale=2.5, float32=True),
-    ),
-)
-WINDOWED = BlockSpec(
-    attention=replace(ATTENTION, window=3, qk_norm_offset=1),
-    mixer=MlpSpec(width=72, activation=ActivationSpec(kind="gelu_tanh")),
-    output_norms=True,
-    norm_offset=1,
-)
-SPEC = ModelSpec(
-    blocks=(DENSE,) * 2, width=16, vocabulary=150, context=64, tied_head=True, embedding_scale=3, logit_scale=0.5
-)
 TOKENS = np.array([[5, 149, 5, 7, 0, 5], [9, 8, 7, 6, 5, 4]])
 
 

@@ -177,21 +177,6 @@ def test_an_fp8_checkpoint_needs_its_scheme(tmp_path):
         )
 
 
-@pytest.mark.parametrize("scheme", [None, "fp8-token"])
-def test_no_gradient_vanishes_in_a_layer(scheme):
-    model = nn.CausalLM.from_pretrained("tiny-moe", layers=1, quantization=scheme)
-    block, x = model.blocks[0], torch.ones(3, 160, dtype=torch.bfloat16, requires_grad=True)
-    calls = [lambda: block.self_attn(x, nn.Batch.of(model, [3])), lambda: block.mlp(x), lambda: model.lm_head(x)]
-    model.requires_grad_(False)
-    for call in [*calls, lambda: model.lm_head.logprobs(x, [1, 2, 3])]:
-        with pytest.raises(NotImplementedError, match="has no backward pass"):
-            (call().sum() + x.sum()).backward()
-    for parameter in (x for x in model.parameters() if x.dtype == torch.bfloat16):
-        with pytest.raises(NotImplementedError, match="has no backward pass"):
-            (parameter.requires_grad_().sum() + model.logprobs([[1, 2]])[0].sum()).backward()
-        parameter.requires_grad_(False)
-
-
 def test_ranks_with_different_tokens_are_named(cpu_ranks):
     def job(group):
         nn.CausalLM.from_pretrained("tiny", group=group, layers=1).logprobs([[5, 6 + (group.rank == 1), 7]])

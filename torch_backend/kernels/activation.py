@@ -63,11 +63,15 @@ def _swiglu(x, out, width, factor, limit, TILE: tl.constexpr):
 
 
 @triton.jit
+def capped(logits, factor, cap):
+    return (tl.div_rn(2.0, 1.0 + exp2(logits * factor, False)) - 1.0) * cap
+
+
+@triton.jit
 def _soft_cap(logits, out, count, factor, cap, TILE: tl.constexpr):
     chaining.follow_and_lead()
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    tanh = tl.div_rn(2.0, 1.0 + exp2(tl.load(logits + index, index < count) * factor, False)) - 1.0
-    tl.store(out + index, tanh * cap, index < count)
+    tl.store(out + index, capped(tl.load(logits + index, index < count), factor, cap), index < count)
 
 
 def swiglu(x: torch.Tensor, factor: float | None = None, limit: float | None = None) -> torch.Tensor:

@@ -71,7 +71,7 @@ def _segment(
 @triton.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "first_sequence", "tiles", "window"])
 def _attention(
     queries, cache, extents, pages, page_stride, out, parts, heads, kv_heads, skipped, first_sequence, tiles, scale,
-    window, sinks,
+    window, sinks, sums,
     GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, POWER: tl.constexpr,
 ):  # fmt: skip
     """A sequence has `tiles` programs: its tiles of rows, or with `parts`, the segments of its one token."""
@@ -113,6 +113,9 @@ def _attention(
         if sinks is not None:
             top, total, acc = with_sinks(Softmax(top, total, acc), tl.load(sinks + head, ours), POWER)
         tl.store(out + place * SIZE + columns, finish(Softmax(top, total, acc), POWER), ours & (columns < SIZE))
+        if sums is not None:
+            tl.store(sums + 2 * place, top, ours)
+            tl.store(sums + 2 * place + 1, total, ours)
 
 
 @triton.jit(do_not_specialize=["heads", "segments", "window"])
@@ -195,14 +198,15 @@ def attention(
     scheme: str | None = None,
     borders: Sequence[int] = (),
     static: torch.Tensor | None = None,
+    sums: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The sequences of one token that come first take the decode kernel, and all after them the prefill kernel.
 
-    With a `scheme` the result is quantised, in decode by the kernel that folds it.
+    With a `scheme` the result is quantised, in decode by the kernel that folds it. Only prefill can fill `sums`.
     """
     (tokens, heads, size), counts, kv_heads = q.shape, host_extents.numpy()[:, 1], cache.shape[2]
     q, out, padded = q.contiguous(), q.new_empty((tokens, heads * size)), max(next_power_of_two(size), 16)
-    decoded, power = count_decoded(host_extents), softmax_power(dtype_name(q.dtype), version)
+    decoded, power = count_decoded(host_extents) if sums is None else 0, softmax_power(dtype_name(q.dtype), version)
     quantized_heads = _heads_in_a_leaf(borders, size) if scheme and decoded == len(counts) else 0
     if scheme and not quantized_heads:
         plain = attention(q, cache, extents, host_extents, pages, group, skipped, scale, version, window, sinks)
@@ -216,8 +220,8 @@ def attention(
         launcher.run(
             _attention, (len(sequences) * tiles, kv_heads),
             q, cache, extents, pages, pages.stride(0), out, parts, heads, kv_heads, skipped, sequences.start, tiles,
-            scale, window, sinks, group, size, padded, rows, power, num_warps=4, num_stages=1 if q.itemsize == 4 else 3,
-            **chaining.early(),
+            scale, window, sinks, sums, group, size, padded, rows, power, num_warps=4,
+            num_stages=1 if q.itemsize == 4 else 3, **chaining.early(),
         )  # fmt: skip
 
     if decoded:
@@ -231,7 +235,7 @@ def attention(
             in_triton(range(decoded), max(next_power_of_two(group), 16), segments, parts)
         fold_segments(parts, extents, q, out, size, power, window, sinks, scheme, static, quantized_heads or 1)
     if (others := range(decoded, len(counts))) and takes(cache):
-        prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale, power, window, sinks)
+        prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale, power, window, sinks, sums)
     elif others:
         rows = 16 if q.itemsize == 4 else 64
         in_triton(others, rows, ceil_div(int(counts.max()) * group, rows), None)

@@ -51,11 +51,15 @@ def visible(keys, positions, window):
 
 
 @triton.jit
+def raw_weights(dots, scale, top, POWER: tl.constexpr):
+    return _power(tl.fma(dots, scale, -top) if POWER == _INSTRUCTION else dots * scale - top, POWER)
+
+
+@triton.jit
 def weigh(top, dots, scale, DTYPE: tl.constexpr, POWER: tl.constexpr, KEYS: tl.constexpr = 1):
     """For a block of keys along axis `KEYS` -> the largest score, the weights, and the factor for earlier blocks."""
     new_top = tl.maximum(top, tl.max(dots, axis=KEYS, keep_dims=True) * scale)
-    exponents = tl.fma(dots, scale, -new_top) if POWER == _INSTRUCTION else dots * scale - new_top
-    return new_top, _power(exponents, POWER).to(DTYPE), _power(top - new_top, POWER)
+    return new_top, raw_weights(dots, scale, new_top, POWER).to(DTYPE), _power(top - new_top, POWER)
 
 
 @triton.jit

@@ -49,7 +49,7 @@ class Prefetch(NamedTuple):
 
 
 @triton.jit
-def _load(source, stride, first, count, k, stop, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+def load_tile(source, stride, first, count, k, stop, ROWS: tl.constexpr, DEPTH: tl.constexpr):
     if stride is None:
         return source.load([first, k])
     else:
@@ -139,9 +139,9 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
             start, stop = leaf_borders(borders, i // steps)
             k = start + i % steps * DEPTH
             k = tl.where(k < stop, k, borders[LEAVES])  # past a short leaf's end, load the zeros beyond K
-        a = _load(x, extras.x_stride, row, m, k, stop, ROWS, DEPTH)
+        a = load_tile(x, extras.x_stride, row, m, k, stop, ROWS, DEPTH)
         if extras.apart is None:
-            b = _load(w, extras.w_stride, column, n, k, stop, COLUMNS, DEPTH)
+            b = load_tile(w, extras.w_stride, column, n, k, stop, COLUMNS, DEPTH)
         else:
             b = w.load([column // extras.apart, column % extras.apart, k]).reshape(COLUMNS, DEPTH)
         if not SCALED:

@@ -50,7 +50,7 @@ def _in_best_groups(scores, ids, HOW: tl.constexpr, BY_TWO: tl.constexpr):
 
 
 @triton.jit
-def _choose(x, ids, scale, bias, CHOSEN: tl.constexpr, HOW: tl.constexpr):
+def choose(x, ids, scale, bias, CHOSEN: tl.constexpr, HOW: tl.constexpr):
     """Logits [rows, 2^k] -> which experts a row takes, and their weights' bits."""
     if bias is None:
         scores, terms = x, exp2((x - tl.max(x, axis=1, keep_dims=True)) * LOG2_E, False)
@@ -71,7 +71,7 @@ def _route(logits, real, routes, scale, bias, CHOSEN: tl.constexpr, HOW: tl.cons
     chaining.follow_and_lead()
     row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
     x = tl.load(logits + row * HOW.experts + ids, ids < HOW.experts, other=-float("inf"))
-    taken, weights = _choose(x, ids, scale, bias, CHOSEN, HOW)
+    taken, weights = choose(x, ids, scale, bias, CHOSEN, HOW)
     slots = routes + row * 2 * CHOSEN + tl.cumsum(taken.to(tl.int32), axis=1) - 1
     tl.store(slots, tl.where(tl.load(real + row) != 0, ids, -1), taken)
     tl.store(slots + CHOSEN, weights, taken)
@@ -89,7 +89,7 @@ def _route_and_spread(
     rows, ids = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     is_real = tl.load(real + rows, rows < tokens, other=0) != 0
     own = tl.load(logits + rows * HOW.experts + ids, (rows < tokens) & (ids < HOW.experts), other=-float("inf"))
-    taken, weights = _choose(own, ids, scale, bias, CHOSEN, HOW)
+    taken, weights = choose(own, ids, scale, bias, CHOSEN, HOW)
     held = (ids >= first) & (ids < first + count)
     ours = (taken & is_real & held).to(tl.int32)
     is_pair = taken & (rows == token) & (tl.cumsum(taken.to(tl.int32), axis=1) == slot + 1)

@@ -129,6 +129,16 @@ def grouped_tile(rows_each: int, itemsize: int) -> Tile:
     return Tile(64, 128, 128, 4, 4) if rows_each <= 64 else Tile(128, 128, 64, 8, 3)
 
 
+def gradient_tile(rows: int, columns: int, groups: int, itemsize: int, by_tma: bool) -> Tile:
+    """For a weight's gradient, whose depth is the tokens."""
+    squares = groups * rows * columns / (128 * 128 * count_sms())
+    if itemsize == 4:
+        return Tile(32, 64, 32, 4, 2)
+    if squares <= 0.5:
+        return Tile(64, 64, 64, 4, 4)
+    return Tile(128, 256, 64, 8, 4) if by_tma and squares > 1 else Tile(128, 128, 64, 8, 4)
+
+
 def specialised_grouped_tile(rows_each: int, itemsize: int) -> Tile | None:
     return Tile(128, 256, 64, 4, 4) if itemsize == 2 and rows_each > 128 else None
 
@@ -159,7 +169,7 @@ def specialised_tile(rows: int, columns: int, leaves: int, itemsize: int, may_tr
         return Tile(128, 64, 64, 4, 8) if rows > 128 and squares > 0.25 else None
     square, wide = Tile(128, 128, 64, 4, 6), Tile(128, 256, 64, 4, 4 if leaves <= 2 else 3)
     if rows > 1024 and squares > 1:
-        return wide
+        return wide._replace(band=4096) if rows > 4096 else wide
     speeds = {wide: _busy_share(wide, rows, columns), square: 0.9 * _busy_share(square, rows, columns)}
     if leaves == 1 and may_transpose:
         tall = Tile(192, 128, 64, 4, 4, transposed=True)

@@ -7,10 +7,12 @@ from samesum.core.model.spec import AttentionSpec, require_part
 from samesum.core.numerics.constants import KEY_BLOCK, fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch, table_key
+from samesum.torch_backend.nn.differentiable import Heads
 from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, times
 from samesum.torch_backend.nn.linear import Linear, Part, RowParallelLinear
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.ops.checked.dense import require_shape
+from samesum.torch_backend.ops.gradients import tie
 
 
 class SelfAttention(Layer):
@@ -38,10 +40,19 @@ class SelfAttention(Layer):
         """[T D] -> [T D], on every rank. The engine keeps a `cache` between steps."""
         if self.layout.checked:
             self._check(x, batch, cache)
-        if cache is None:
-            cache = new_cache(self, batch.cache_pages)
+        return self.o_proj(times(self._heads(x, batch, cache), self.output_scale))
+
+    def _heads(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
         table = batch.tables[self._table]
-        return self.o_proj(times(self._attend(x, batch, cache, table[0], table[1]), self.output_scale))
+        heads = self._attend(
+            x, batch, new_cache(self, batch.cache_pages) if cache is None else cache, table[0], table[1]
+        )
+        if not self._is_differentiated(x):
+            return heads
+        reason = (
+            "a latent" if self.spec.latent else "sinks" if self.spec.sinks else "FP8" if cache is None else "a cache"
+        )
+        return tie(heads, [x, *self.parameters()], f"attention with {reason}")
 
     def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:
         require_rows(self, x, self.width, flat=True)
@@ -71,12 +82,29 @@ class Attention(SelfAttention):
         self.sinks = layout.parameter(spec.heads) if spec.sinks else None
         self.page_shape = (2, len(self.kv_heads), KEY_BLOCK, size)
         self._heads_and_scale = (spec.heads_per_kv, self.heads.start % spec.heads_per_kv, spec.score_scale)
+        self._in_leaves = Heads(spec, layout.shard, layout.peers)
+
+    @property
+    def _norms(self) -> tuple[Tensor | None, Tensor | None]:
+        return (self.q_norm.factors, self.k_norm.factors) if self.q_norm and self.k_norm else (None, None)
+
+    def _heads(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
+        layer, heads = self.qkv_proj, self._in_leaves
+        if cache is not None or not self._is_differentiated(x) or self.spec.sinks or layer.scheme:
+            return super()._heads(x, batch, cache)
+        sizes = [len(part.rows) for part in layer.parts]
+        weights, biases = (
+            [] if own is None else list(own.split(sizes)) if heads.are_shared else [own]
+            for own in (layer.weight, layer.bias)
+        )
+        return heads.attend(
+            heads.project(x, weights, biases, layer.form), *self._norms, batch, self.layout.bits_version
+        )
 
     def _attend(self, x: Tensor, batch: Batch, cache: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        norms = (self.q_norm.factors, self.k_norm.factors) if self.q_norm and self.k_norm else (None, None)
         eps = self.spec.qk_norm_eps or 0.0
         slots, pages = (batch.window_slots, batch.window_pages) if self.spec.window else (batch.slots, batch.pages)
-        q = ops.rope(self.qkv_proj(x), batch.positions, slots, cos, sin, *norms, eps, cache)
+        q = ops.rope(self.qkv_proj(x), batch.positions, slots, cos, sin, *self._norms, eps, cache)
         given = (q, cache, batch.extents, batch.host_extents, pages, *self._heads_and_scale)
         if not (self.layout.invariant or self.spec.sinks):  # the library has no sinks
             return ops.library_attention(*given, self.spec.window)

@@ -55,12 +55,16 @@ class Batch(NamedTuple):
         layers = [layer for layer in model.modules() if isinstance(layer, Layer)]
         if not layers:
             raise InputError(f"the {type(model).__name__} has no samesum layer")
-        lengths, layout = checked_lengths(lengths), layers[0].layout
-        positions, slots, extents, pages = (to_torch(x, layout.device) for x in whole_sequences(lengths)[1:5])
         specs = {spec for layer in layers if isinstance(spec := getattr(layer, "spec", None), AttentionSpec)}
-        tables = tables_for(specs, next_power_of_two(max(lengths, default=1)), layout.device)
-        sizes = sum(map(pages_for, lengths)), ceil_div(sum(lengths), layout.size)
-        return cls(positions, slots, extents, pages, slots, pages, extents.cpu(), tables, *sizes)
+        return batch_of(specs, checked_lengths(lengths), layers[0].layout.device, layers[0].layout.size)
+
+
+def batch_of(specs: Iterable[AttentionSpec], lengths: Sequence[int], device: torch.device, ranks: int = 1) -> Batch:
+    arrays = whole_sequences(lengths)
+    positions, slots, extents, pages = (to_torch(x, device) for x in arrays[1:5])
+    tables = tables_for(specs, next_power_of_two(max(lengths, default=1)), device)
+    sizes = sum(map(pages_for, lengths)), ceil_div(sum(lengths), ranks)
+    return Batch(positions, slots, extents, pages, slots, pages, to_torch(arrays.extents), tables, *sizes)
 
 
 def require_batch(batch: Batch | None, x: Tensor) -> None:

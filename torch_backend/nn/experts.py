@@ -8,6 +8,7 @@ from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
 from samesum.core.model.spec import ExpertsSpec, require_expert_ranks, require_part
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
+from samesum.torch_backend.nn.differentiable import routed
 from samesum.torch_backend.nn.layout import Layer, Layout, require_rows
 from samesum.torch_backend.nn.linear import Linear, Part, quantized
 from samesum.torch_backend.nn.mlp import Mlp, activated
@@ -79,14 +80,24 @@ class Experts(Layer):
             require_batch(batch, x)
         real = x.new_ones(x.shape[0], dtype=torch.int64) if batch is None else batch.slots + 1
         shared = None if self.shared_experts is None else self.shared_experts(x)
+        is_differentiated = self._is_differentiated(x)
+        refusal = "with expert parallelism" if layout.dispatches else "in FP8" if self.gate_up_proj.scheme else ""
         if batch is not None and layout.dispatches:
             mixed = self._dispatched(x, real, batch.capacity)
         else:
-            partial = self._own_experts(quantized(self.gate_up_proj, x), self.gate(x, real))
+            if is_differentiated and not refusal:
+                partial = routed(x, self._weights, real, self.spec, self.gate.scale, self._leaf_borders, layout.peers)
+            else:
+                partial = self._own_experts(quantized(self.gate_up_proj, x), self.gate(x, real))
             mixed = layout.all_reduce(partial, "pairwise-narrow")  # in `batch` mode too: DP changes who owns an expert
         if shared is not None:
             mixed = ops.plus(mixed, shared)
-        return tie(mixed, [x, *self.parameters()], "Experts") if layout.checked else mixed
+        return tie(mixed, [x, *self.parameters()], f"Experts {refusal}") if is_differentiated and refusal else mixed
+
+    @property
+    def _weights(self) -> list[Tensor | None]:
+        pairs = [(layer.weight, layer.bias) for layer in (self.gate, self.gate_up_proj, self.down_proj)]
+        return [*(x for pair in pairs for x in pair), self.gate.e_score_correction_bias]
 
     def _own_experts(self, x: Tensor, routes: Tensor) -> Tensor:
         sorting = ops.sort_pairs(routes, self._first, self._count)

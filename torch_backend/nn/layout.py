@@ -15,6 +15,7 @@ from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.settings import DEVICES, Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
+from samesum.torch_backend.ops.gradients import wants_gradient
 from samesum.torch_backend.ranks.group import Group
 
 
@@ -57,6 +58,7 @@ class Layout:
         self.rank, self.size, self.channel = (
             (replica.rank, replica.size, replica.channel.name) if replica else (0, 1, "")
         )
+        self.peers = self.channel if self.size > 1 else ""  # as the ops take a group that there may not be
         settings = Settings(
             dtype=dtype_name(dtype),
             tp=self.size,
@@ -109,6 +111,10 @@ class Layer(nn.Module):
         if (moved.dtype, moved.device) != (self.layout.dtype, self.layout.device):
             raise InputError(f"{type(self).__name__} cannot be moved or cast; give its Layout the device and dtype")
         return super()._apply(fn, recurse) if next(self.children(), None) is not None else self
+
+    def _is_differentiated(self, x: Tensor) -> bool:
+        """Never in the engine's own trace, where x is no tensor."""
+        return torch.is_grad_enabled() and isinstance(x, Tensor) and wants_gradient(x, *self.parameters())
 
     def _shard(self) -> Tensor | None:
         """Tells this rank's saved tensors from those of another."""

@@ -11,6 +11,7 @@ from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR
 from samesum.torch_backend import ops
+from samesum.torch_backend.nn.differentiable import side_by_side
 from samesum.torch_backend.nn.layout import Layer, Layout, as_layout, require_rows
 from samesum.torch_backend.ops.gradients import tie
 
@@ -57,6 +58,8 @@ class Linear(Layer):
         for name, size, held in (("scales", shape, self.scheme), ("input_scale", (1,), self.scheme == TENSOR)):
             self.register_buffer(name, layout.parameter(*size, dtype=torch.float32).data if held else None)
         self.in_library = False  # known once the scales are loaded: their shape follows the checkpoint's
+        self.form = "linear" if layout.invariant else "library_linear"
+        self._backward = ([0, rows], 1, "")  # the last arguments of `ops.projection`
 
     def partial(self, x: Tensor) -> Tensor:
         """Summed over this rank's columns only."""
@@ -65,6 +68,8 @@ class Linear(Layer):
             multiply = ops.library_scaled_linear if self.in_library else ops.scaled_linear
             product = multiply(quantized(self, x), self.weight, self.bias, self.borders, self.scales, self.layout.dtype)
             return tie(product, [x], "scaled_linear")
+        if self._is_differentiated(x):
+            return ops.projection(x, [self.weight], self.bias, self.borders, self.form, *self._backward)
         if self.layout.invariant:
             return ops.linear(x, self.weight, self.bias, self.borders)
         return ops.library_linear(x, self.weight, self.bias)
@@ -104,6 +109,8 @@ class ColumnParallelLinear(Linear):
         self.rows = (layout := as_layout(layout)).shard.cuts(outputs, require_positive("unit", unit)).columns
         parts = [Part(name, outputs, self.rows) for name in joins] or [Part(None, outputs, self.rows)]
         super().__init__(parts, inputs, (0, inputs), bias=bias, layout=layout)
+        borders = layout.shard.in_backward.cuts(outputs, unit).local
+        self._backward = (side_by_side(borders, len(parts)), len(borders) - 1, layout.peers)
 
 
 class RowParallelLinear(Linear):

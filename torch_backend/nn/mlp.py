@@ -3,15 +3,15 @@
 from torch import Tensor
 
 from samesum.core.errors import require_positive_number
-from samesum.core.model.spec import SILU, ActivationSpec, MlpSpec, require_part
+from samesum.core.model.spec import ActivationSpec, MlpSpec, require_part
 from samesum.core.numerics.constants import fp32
-from samesum.torch_backend import ops
 from samesum.torch_backend.nn.layout import Layer, Layout, times
 from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
+from samesum.torch_backend.ops.rows import swiglu
 
 
 def activated(x: Tensor, spec: ActivationSpec) -> Tensor:
-    return ops.swiglu(x) if spec.kind == SILU else ops.glu(x, spec.kind, spec.alpha, spec.limit)
+    return swiglu.activated(x, spec.kind, spec.alpha, spec.limit)
 
 
 class Mlp(Layer):

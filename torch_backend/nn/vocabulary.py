@@ -1,6 +1,5 @@
 """The two ends of a model. Each rank holds some rows of the vocabulary."""
 
-import torch
 from torch import Tensor
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
@@ -8,8 +7,8 @@ from samesum.core.numerics.constants import MAX_VOCABULARY, fp32
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, times
 from samesum.torch_backend.ops.checked.vocabulary import whole_numbers
-from samesum.torch_backend.ops.gradients import tie
-from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax, in_pieces
+from samesum.torch_backend.ops.vocabulary.head_logprobs import finished
+from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax
 
 
 class Table(Layer):
@@ -32,7 +31,7 @@ class Table(Layer):
     def _checked(self, name: str, given: Tensor, rows: int | None = None) -> Tensor:
         """Ranks with different tokens would add up rows that belong to none of them."""
         tokens = whole_numbers(name, given, self.layout.device, rows)
-        return ops.in_range(tokens, self.vocabulary, name, self.layout.channel if self.layout.size > 1 else "")
+        return ops.in_range(tokens, self.vocabulary, name, self.layout.peers)
 
     def extra_repr(self) -> str:
         return f"{self.vocabulary} x {self.width}, held: {list(self.weight.shape)}"
@@ -56,23 +55,27 @@ class Head(Table):
     ) -> None:
         super().__init__(vocabulary, width, scale=scale, layout=layout)
         self.cap = None if cap is None else fp32(require_positive_number("cap", cap))
+        cuts = self.layout.shard.vocabulary_cuts(self.vocabulary)
+        self._borders, self._backward = list(cuts.borders), (cuts.local, len(cuts.borders) - 1, self.layout.peers)
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[T D] -> float32 [T V/r]: the logits of the tokens `rows`"""
         require_rows(self, hidden, self.width, flat=True)
-        logits = times((ops.logits if self.layout.invariant else ops.library_logits)(hidden, self.weight), self.scale)
-        return ops.soft_cap(logits, self.cap) if self.cap else logits
+        form = "logits" if self.layout.invariant else "library_logits"
+        if self._is_differentiated(hidden):
+            product = ops.projection(hidden, [self.weight], None, [], form, *self._backward)
+        else:
+            product = getattr(ops, form)(hidden, self.weight)
+        return finished(product, self.scale, self.cap)
 
     def logprobs(self, hidden: Tensor, targets: Tensor, *, temperature: float = 1.0) -> Tensor:
         """[T D], [T] -> float32 [T], on every rank"""
         require_rows(self, hidden, self.width, flat=True)
         if self.layout.checked:
             targets = self._checked("the targets", targets, hidden.shape[0])
-        parts = [
-            softmax_of(self).of_targets(self(rows), wanted, temperature)
-            for rows, wanted in in_pieces(self.vocabulary, hidden, targets)
-        ]
-        return tie(torch.cat(parts), [hidden, self.weight], "logprobs")
+        softmax = (require_positive_number("the temperature", temperature), self.scale, self.cap)
+        shard = (self._borders, self.vocabulary, self.layout.invariant, self.layout.peers)
+        return ops.head_logprobs(hidden, self.weight, targets, *softmax, *shard)[0]
 
 
 def softmax_of(head: Head) -> SplitSoftmax:

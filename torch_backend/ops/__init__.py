@@ -1,20 +1,23 @@
 """The `samesum` ops, unchecked: a Triton kernel on the GPU, and the `exact` arithmetic on the CPU.
 
-A file has an op's schema, its shapes, its CPU form and its kernel's call. The `library_` and `pytorch_` ops are
-PyTorch's, for `off` mode.
+A file has an op's schema, its shapes, its CPU form, its kernel's call and its backward pass. The `library_` and
+`pytorch_` ops are PyTorch's, for `off` mode.
 """
 
 from samesum.torch_backend.ops.cache.attend import attend
 from samesum.torch_backend.ops.cache.attention import attention
+from samesum.torch_backend.ops.cache.kv_copies import copied_heads
 from samesum.torch_backend.ops.cache.library_attention import library_attention
 from samesum.torch_backend.ops.cache.rope import rope
+from samesum.torch_backend.ops.cache.self_attention import self_attention
 from samesum.torch_backend.ops.cache.turn import turn
 from samesum.torch_backend.ops.collectives.all_gather import all_gather
-from samesum.torch_backend.ops.collectives.all_reduce import all_reduce, library_all_reduce
+from samesum.torch_backend.ops.collectives.all_reduce import all_reduce, library_all_reduce, vary
 from samesum.torch_backend.ops.collectives.dispatch import combine, dispatch
 from samesum.torch_backend.ops.collectives.reduce_scatter import own_rows, reduce_scatter
 from samesum.torch_backend.ops.experts.grouped_linear import grouped_linear
 from samesum.torch_backend.ops.experts.route import route
+from samesum.torch_backend.ops.experts.routed import routed_experts
 from samesum.torch_backend.ops.experts.sort_pairs import sort_pairs
 from samesum.torch_backend.ops.experts.spread import spread
 from samesum.torch_backend.ops.experts.sum_experts import sum_experts
@@ -29,6 +32,7 @@ from samesum.torch_backend.ops.latent.compress import compress
 from samesum.torch_backend.ops.matmuls.library_scaled_linear import library_scaled_linear
 from samesum.torch_backend.ops.matmuls.linear import library_linear, linear
 from samesum.torch_backend.ops.matmuls.logits import library_logits, logits, wide_logits
+from samesum.torch_backend.ops.matmuls.projection import joined, projection
 from samesum.torch_backend.ops.matmuls.quantize import pack, quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
 from samesum.torch_backend.ops.rows.glu import glu
@@ -38,6 +42,7 @@ from samesum.torch_backend.ops.rows.swiglu import swiglu
 from samesum.torch_backend.ops.rows.times import times
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
 from samesum.torch_backend.ops.vocabulary.embed import embed
+from samesum.torch_backend.ops.vocabulary.head_logprobs import head_logprobs
 from samesum.torch_backend.ops.vocabulary.in_range import in_range
 from samesum.torch_backend.ops.vocabulary.kept_sums import kept_sums
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs
@@ -58,12 +63,15 @@ __all__ = [
     "best_logit",
     "combine",
     "compress",
+    "copied_heads",
     "dispatch",
     "embed",
     "glu",
     "grouped_linear",
+    "head_logprobs",
     "head_values",
     "in_range",
+    "joined",
     "kept_sums",
     "latent_attention",
     "library_all_reduce",
@@ -79,14 +87,17 @@ __all__ = [
     "own_rows",
     "pack",
     "plus",
+    "projection",
     "pytorch_all_gather_matmul",
     "pytorch_matmul_reduce_scatter",
     "quantize",
     "reduce_scatter",
     "rope",
     "route",
+    "routed_experts",
     "sampling_weights",
     "scaled_linear",
+    "self_attention",
     "sharded_norm",
     "soft_cap",
     "softmax_terms",
@@ -97,5 +108,6 @@ __all__ = [
     "threshold",
     "times",
     "turn",
+    "vary",
     "wide_logits",
 ]

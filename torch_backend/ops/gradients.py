@@ -1,17 +1,33 @@
-"""The ops have no backward pass. They take tensors that require grad, and a gradient that reaches one is refused."""
+"""How autograd sees an op. One with no `Rule` takes tensors that require grad, and refuses a gradient that reaches it.
+
+A tensor that all ranks hold has its whole gradient on each of them: the loss counts once.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("samesum", "FRAGMENT")
+
+
+class Rule(NamedTuple):
+    """`keep(results, *arguments)` gives what `backward(needed, grads, *kept)` takes, or None to refuse this call.
+
+    `needed` has a flag for each argument, and `backward` gives the first arguments' gradients. `grads` has the shape of
+    the results, with None for one that nothing used.
+    """
+
+    keep: Callable[..., tuple[Any, ...] | None]
+    backward: Callable[..., Sequence[Any]]
+
+
+_REFUSING = Rule(lambda *_: None, lambda *_: ())
 
 
 def _refusal(name: str) -> NotImplementedError:
@@ -30,24 +46,16 @@ torch.library.register_fake(
 )
 
 
-class _WithoutBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, compute: Callable[[], Any], *inputs: Tensor) -> Any:
-        ctx.op, ctx.inputs = name, [(x.shape, x.dtype) for x in inputs]
-        return tree_map_only(Tensor, Tensor.detach, compute())  # autograd forbids changing a view in place
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        arrived = torch.stack([grad.float().sum() for grad in grads if grad is not None and grad.is_floating_point()])
-        return None, None, *(torch.ops.samesum.missing_gradient(arrived, *like, ctx.op) for like in ctx.inputs)
+def _flat(values: Iterable[Any]) -> list[Any]:
+    return [x for value in values for x in (value if isinstance(value, list) else [value])]
 
 
-def _differentiated(name: str, arguments: Iterable[Any]) -> list[Tensor]:
-    """Those of the arguments whose gradient may be asked for."""
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise NotImplementedError(f"samesum's {name} has no forward-mode derivative")
-    return [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
+def _is_tracked(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def wants_gradient(*inputs: Any) -> bool:
+    return torch.is_grad_enabled() and any(map(_is_tracked, _flat(inputs)))
 
 
 def _below_autograd(op: Any, arguments: Sequence[Any]) -> Any:
@@ -55,24 +63,66 @@ def _below_autograd(op: Any, arguments: Sequence[Any]) -> Any:
         return op(*arguments)
 
 
-def _call(op: Any, arguments: Sequence[Any], name: str, sources: Iterable[Any]) -> Any:
+def _changed(values: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
+    return [list(map(change, value)) if isinstance(value, list) else change(value) for value in values]
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Any, name: str, rule: Rule, arguments: Sequence[Any], *inputs: Tensor) -> Any:
+        found = _below_autograd(op, arguments)
+        # Autograd forbids changing a view in place.
+        results = found.detach() if isinstance(found, Tensor) else tuple(x.detach() for x in found)
+        ctx.set_materialize_grads(False)
+        ctx.op, ctx.rule, ctx.inputs, ctx.kept = name, rule, [(x.shape, x.dtype) for x in inputs], None
+        if (kept := rule.keep(results, *arguments)) is not None:
+            ctx.save_for_backward(*(x for x in _flat(kept) if isinstance(x, Tensor)))
+            ctx.kept = _changed(kept, lambda x: Tensor if isinstance(x, Tensor) else x)
+            ctx.tracked = _changed(arguments, _is_tracked)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        found: list[Any] = [None] * len(ctx.inputs)
+        if (arrived := [grad for grad in grads if grad is not None]) and ctx.kept is None:
+            total = torch.stack([grad.float().sum() for grad in arrived])
+            found = [torch.ops.samesum.missing_gradient(total, *like, ctx.op) for like in ctx.inputs]
+        elif arrived:
+            saved, needed = iter(ctx.saved_tensors), [any(_flat([flags])) for flags in ctx.tracked]
+            kept = _changed(ctx.kept, lambda x: next(saved) if x is Tensor else x)
+            given = ctx.rule.backward(needed, grads if len(grads) > 1 else grads[0], *kept)
+            pairs = [pair for pair, is_needed in zip(zip(given, ctx.tracked), needed) if is_needed]  # noqa: B905
+            found = [x for own, flags in pairs for x, flag in zip(_flat([own]), _flat([flags]), strict=True) if flag]
+        return None, None, None, None, *found
+
+
+def _differentiated(name: str, arguments: Iterable[Any]) -> list[Tensor]:
+    """Those of the arguments whose gradient may be asked for."""
+    if forward_ad._current_level >= 0:
+        tensors = [x for x in _flat(arguments) if isinstance(x, Tensor)]
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise NotImplementedError(f"samesum's {name} has no forward-mode derivative")
+    return [x for x in _flat(arguments) if _is_tracked(x)] if torch.is_grad_enabled() else []
+
+
+def _call(op: Any, name: str, rule: Rule, arguments: Sequence[Any], sources: Iterable[Any]) -> Any:
     if not (inputs := _differentiated(name, sources)):
         return _below_autograd(op, arguments)
     if torch._C._are_functorch_transforms_active():
-        raise _refusal(name)
-    return _WithoutBackward.apply(name, functools.partial(_below_autograd, op, arguments), *inputs)
+        raise NotImplementedError(f"samesum's {name} does not run under torch.func; use torch.autograd")
+    return _Call.apply(op, name, rule, arguments, *inputs)
 
 
-def autograd_form(op: Any, name: str) -> Callable[..., Any]:
+def autograd_form(op: Any, name: str, rule: Rule | None) -> Callable[..., Any]:
     """An op's kernel for the Autograd key."""
-    return lambda *arguments: _call(op, arguments, name, arguments)
+    return lambda *arguments: _call(op, name, rule or _REFUSING, arguments, arguments)
 
 
 # A copy of x, which autograd takes to be computed from `sources` by the op `name`.
 _LIBRARY.define("tied(Tensor x, Tensor[] sources, str name) -> Tensor")
 tied = torch.ops.samesum.tied.default
 _LIBRARY.impl("tied", lambda x, *_: x.clone(), "CompositeExplicitAutograd")
-_LIBRARY.impl("tied", lambda x, sources, name: _call(tied, (x, sources, name), name, sources), "Autograd")
+_LIBRARY.impl("tied", lambda x, sources, name: _call(tied, name, _REFUSING, (x, sources, name), sources), "Autograd")
 
 
 def tie(result: Tensor, inputs: Iterable[Any], name: str) -> Tensor:
@@ -81,7 +131,7 @@ def tie(result: Tensor, inputs: Iterable[Any], name: str) -> Tensor:
 
 
 def without_backward(function: Function) -> Function:
-    """For a function that autograd cannot follow, as FP8 values pass through it as bytes, or that joins several ops."""
+    """For a function that autograd cannot follow, as FP8 values pass through it as bytes."""
     name = function.__name__
 
     @functools.wraps(function)
@@ -95,3 +145,11 @@ def without_backward(function: Function) -> Function:
         return tuple([tied(x, sources, name) for x in results])
 
     return cast(Function, wrapped)
+
+
+def backward_pass(op: str) -> Any:
+    """An op that another's rule calls, where their files cannot import each other."""
+    return getattr(torch.ops.samesum, op).default
+
+
+PASSED_ON = Rule(lambda *_: (), lambda _, grad: (grad,))  # the first argument's gradient is the result's

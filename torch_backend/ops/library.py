@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 
-from samesum.torch_backend.ops.gradients import autograd_form
+from samesum.torch_backend.ops.gradients import Rule, autograd_form
 
 _LIBRARY = torch.library.Library("samesum", "DEF")
 COLLECTIVES: set[Any] = set()
@@ -18,13 +18,14 @@ def triton_form(module: str, name: str) -> Callable[..., Any]:
     """A launcher from `kernels`, which loads Triton when it is first called."""
     launchers: list[Callable[..., Any]] = []
 
-    def launch(*args: Any) -> Any:
+    def launch(*args: Any, **options: Any) -> Any:
         if not launchers:
             launchers.append(getattr(import_module(f"samesum.torch_backend.kernels.{module}"), name))
-        if args[0].get_device() == torch.cuda.current_device():
-            return launchers[0](*args)
-        with torch.cuda.device(args[0].device):  # Triton launches on the current one
-            return launchers[0](*args)
+        first = args[0][0] if isinstance(args[0], list) else args[0]
+        if first.get_device() == torch.cuda.current_device():
+            return launchers[0](*args, **options)
+        with torch.cuda.device(first.device):  # Triton launches on the current one
+            return launchers[0](*args, **options)
 
     return launch
 
@@ -41,6 +42,7 @@ def define(
     cpu: Callable[..., Any],
     cuda: Callable[..., Any] | None = None,
     fake: Callable[..., Any],
+    backward: Rule | None = None,
     collective: bool = False,
 ) -> Any:
     """`cuda` defaults to the `cpu` form. A collective keeps its place in a graph, even if its result is unused."""
@@ -49,7 +51,7 @@ def define(
     _LIBRARY.impl(name, cuda or cpu, "CUDA")
     torch.library.register_fake(f"samesum::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.samesum, name).default
-    _LIBRARY.impl(name, autograd_form(op, name), "Autograd")
+    _LIBRARY.impl(name, autograd_form(op, name, backward), "Autograd")
     for key in ("AutocastCPU", "AutocastCUDA"):
         _LIBRARY.impl(name, partial(_without_autocast, op), key)
     if collective:

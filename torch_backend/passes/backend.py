@@ -13,8 +13,8 @@ from samesum.core.serving.ranges import Passes, token_ranges
 from samesum.core.serving.settings import Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.comm.channel import CHANNELS
-from samesum.torch_backend.ops.gradients import tied
 from samesum.torch_backend.passes.dispatch import rewrite
+from samesum.torch_backend.passes.gradients import set_gradients_aside
 from samesum.torch_backend.passes.graphs import PassReport, arguments, calls, example
 
 COLLECTIVES = (ops.all_reduce, ops.reduce_scatter, ops.all_gather)
@@ -31,33 +31,6 @@ class CompiledGraph:
     @property
     def sites(self) -> dict[str, int]:
         return {report.name: report.sites for report in self.reports}
-
-
-def _untie(graph: fx.Graph) -> tuple[str, list[bool]] | None:
-    """Takes out the marks of refused gradients, which would hide the passes' patterns.
-
-    Gives an op's name, and for each of the graph's results whether it came after a mark.
-    """
-    if not (marks := calls(graph, tied)):
-        return None
-    after: set[fx.Node] = set()
-    for node in graph.nodes:
-        if node in marks or after.intersection(node.all_input_nodes):
-            after.add(node)
-    results: Any = graph.output_node().args[0]
-    name, marked = arguments(marks[0])["name"], [x in after and example(x).requires_grad for x in results]
-    for mark in marks:
-        mark.replace_all_uses_with(arguments(mark)["x"])
-        graph.erase_node(mark)
-    return name, marked
-
-
-def _tying(forward: Callable[..., Any], name: str, marked: list[bool]) -> Callable[..., Any]:
-    def run(*inputs: Any) -> list[Any]:
-        sources = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
-        return [tied(x, sources, name) if mark else x for x, mark in zip(forward(*inputs), marked, strict=True)]
-
-    return run
 
 
 class PassBackend:
@@ -82,7 +55,7 @@ class PassBackend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nodes = [node for op in COLLECTIVES for node in calls(module.graph, op)]
-        done, refused = [], None
+        done, with_gradients = [], None
         if node := next((node for node in nodes if example(node).dim() > 1), None):
             given = arguments(node)
             whole = example(given["x"] if "order" in given else node)
@@ -96,9 +69,10 @@ class PassBackend:
             # Comparing a symbolic count adds a guard, so Dynamo itself picks the graph by range.
             tokens = math.prod(whole.shape[:-1])
             part = next((part for part in ranges[:-1] if tokens <= part.last), ranges[-1])
-            refused = _untie(module.graph)
+            with_gradients = set_gradients_aside(module)
             done.append(CompiledGraph(part.first, part.last, rewrite(module.graph, part.passes, self._passes)))
             module.recompile()
-        forward = torch._dynamo.lookup_backend(self._then)(module, inputs)  # type: ignore[arg-type]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not with_gradients):
+            forward = torch._dynamo.lookup_backend(self._then)(module, inputs)  # type: ignore[arg-type]
         self.compiled += done  # only now: Inductor may make Dynamo trace again
-        return _tying(forward, *refused) if refused else forward
+        return with_gradients(forward) if with_gradients else forward

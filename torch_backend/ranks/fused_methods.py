@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from samesum.core.errors import InputError
+from samesum.core.model.shards import equal_borders
 from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.fp8 import scales_per_row
 from samesum.core.numerics.orders import Order
@@ -36,12 +37,21 @@ class FusedMethods:
     channel: Channel
 
     def all_gather_matmul(
-        self, a: Tensor, b: Tensor, *, bias: Tensor | None = None, rows: int | None = None, dim: int = 0
+        self,
+        a: Tensor,
+        b: Tensor,
+        *,
+        bias: Tensor | None = None,
+        rows: int | None = None,
+        dim: int = 0,
+        order: str | Order = "rank",
+        output_leaves: int = 1,
     ) -> Tensor:
-        """[T/r, ..., K] and [K, N] -> [T, ..., N], or the first `rows` of those."""
+        """[T/r, ..., K] and [K, N] -> [T, ..., N], or the first `rows` of those. The last two are the gradient's."""
         _check_dim(a, dim)
-        borders = checked_borders(a, weight := _transposed(b), bias, 1)
-        return ops.all_gather_matmul(a, weight, bias, borders, None, None, rows, self.channel.name, dim, False)[0]
+        factors = (weight := _transposed(b), bias, checked_borders(a, weight, bias, 1), None, None)
+        backward = (str(order), list(equal_borders(int(b.shape[1]), output_leaves)))
+        return ops.all_gather_matmul(a, *factors, rows, self.channel.name, dim, False, *backward)[0]
 
     def matmul_reduce_scatter(
         self,
@@ -66,7 +76,6 @@ class FusedMethods:
         check_norm(x, residual, weight, tuple(x.shape))
         return ops.all_reduce_norm(x, residual, weight, eps, None, None, str(order), self.channel.name)
 
-    @without_backward
     def reduce_scatter_norm(
         self,
         x: Tensor,
@@ -85,7 +94,6 @@ class FusedMethods:
         rows = x.shape[dim] if gather else None
         return ops.sharded_norm(x, residual, weight, eps, None, None, str(order), gather, rows, self.channel.name, dim)
 
-    @without_backward
     def norm_all_gather(
         self,
         x: Tensor,

@@ -16,7 +16,6 @@ from samesum.core.serving.settings import DEFAULT_TIMEOUT
 from samesum.torch_backend import ops
 from samesum.torch_backend.comm.channel import Channel, Placement
 from samesum.torch_backend.ops.collectives.all_reduce import sum_on
-from samesum.torch_backend.ops.gradients import tied
 from samesum.torch_backend.ranks.fused_methods import FusedMethods
 from samesum.torch_backend.ranks.joining import join
 
@@ -79,6 +78,10 @@ class Group(FusedMethods):
         """[n, ...] -> [size * n, ...] in rank order, or the first `rows` of those."""
         return ops.all_gather(x, rows, self.channel.name, 0)
 
+    def vary(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
+        """Hands what all ranks hold to steps that differ between them. Its gradient is an `all_reduce` in `order`."""
+        return ops.vary(x, str(order), self.channel.name)
+
     def all_reduce_(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
         """`all_reduce` in place. A contiguous tensor from `empty` is reduced with no copy."""
         tracked = x.requires_grad and torch.is_grad_enabled()
@@ -89,7 +92,7 @@ class Group(FusedMethods):
             sum_on(self.channel, values, as_order(order), in_place=True)
         else:
             values.copy_(self.all_reduce(values, order=order))
-        return tied(values, [x], "all_reduce_") if tracked else values
+        return x if tracked else values
 
     def empty(self, shape: Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
         """A tensor that the peers can reach, for `all_reduce_`. Its memory is held until the ranks end."""

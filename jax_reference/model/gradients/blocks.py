@@ -149,11 +149,11 @@ class Backward:
             self.found[mixture.router_bias.tensor] = rows.sum_over_rows(of_logits)
         if mixture.selection_bias is not None:  # it only chooses
             self.found[mixture.selection_bias.tensor] = jnp.zeros(spec.count)
-        total = self.sum_of_leaves(rounded(totals, self.dtype))
-        if mixture.shared is not None:
-            total = layers.plus(total, self.sum_of_leaves(self._mlp(mixture.shared, grad, x, seen, LEAVES)), self.dtype)
-        router = rounded(widen(mixture.router.get_value()), self.dtype)
-        return layers.plus(total, rounded(self.product(of_logits, router), self.dtype), self.dtype)
+        of_router = rounded(self.product(of_logits, rounded(widen(mixture.router.get_value()), self.dtype)), self.dtype)
+        total = layers.plus(self.sum_of_leaves(rounded(totals, self.dtype)), of_router, self.dtype)
+        if mixture.shared is None:
+            return total
+        return layers.plus(total, self.sum_of_leaves(self._mlp(mixture.shared, grad, x, seen, LEAVES)), self.dtype)
 
     def _before_rope(
         self, layer: Attention, norm: nnx.Param | None, grad: Array, x: Array, leaves: np.ndarray

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from samesum.core.model.spec import CLAMPED, SILU, ActivationSpec, ExpertsSpec
-from samesum.core.numerics.constants import GELU, GRADIENT_ROWS, LN_2, LOG2_E, fp32, to_exponent
+from samesum.core.numerics.constants import GELU_SLOPE, GRADIENT_ROWS, LOG2_E, to_exponent
 from samesum.jax_reference.ieee import add, div, mul, rounded, sub
 from samesum.jax_reference.model.functions import exp2, pairwise_sum
 from samesum.jax_reference.model.layers import gelu_exponent, inverse_rms, softmax_total
@@ -60,7 +60,7 @@ def glu(grad: Array, gate: Array, up: Array, spec: ActivationSpec, dtype: str) -
     if spec.kind == CLAMPED:
         return _clamped(grad, gate, up, spec, dtype)
     sigmoid = div(1.0, add(1.0, exp2(gelu_exponent(gate))))
-    inner = add(mul(mul(gate, gate), fp32(-3 * LN_2 * GELU[0])), fp32(-LN_2 * GELU[1]))
+    inner = add(mul(mul(gate, gate), GELU_SLOPE[0]), GELU_SLOPE[1])
     slope = mul(sigmoid, add(1.0, mul(mul(gate, sub(1.0, sigmoid)), inner)))
     return rounded(mul(mul(grad, up), slope), dtype), rounded(mul(grad, mul(gate, sigmoid)), dtype)
 
@@ -74,7 +74,7 @@ def logprobs(grad: Array, logits: Array, targets: Array, scales: tuple[float, fl
     """[T], [T V], [T] -> the gradient of the logits"""
     terms = exp2(mul(sub(logits, logits.max(axis=1, keepdims=True)), scales[0]))
     chosen = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], 1.0, 0.0)
-    probabilities = div(terms, softmax_total(logits, scales[0])[:, None])
+    probabilities = mul(terms, div(1.0, softmax_total(logits, scales[0]))[:, None])
     return rounded(mul(sub(chosen, probabilities), mul(grad, scales[1])[:, None]), dtype)
 
 

@@ -76,7 +76,18 @@ def load_step(x, w, stages, step, row, column, k, apart):
 
 
 @gluon.jit
-def _produce(x, w, job, arrivals, WAIT: gl.constexpr, LEAVES: gl.constexpr, TILE: gl.constexpr):
+def _in_parts(k, leaf_width, LEAVES: gl.constexpr, PARTS: gl.constexpr):
+    """Where column k of the chains is stored. A leaf has so many columns of each part, and the parts lie in turn."""
+    leaf, offset = k // leaf_width, k % leaf_width
+    stored, before = offset + leaf * PARTS[0], PARTS[0]
+    for part in gl.static_range(1, len(PARTS)):
+        stored = gl.where(offset >= before, offset + (LEAVES - 1) * before + leaf * PARTS[part], stored)
+        before += PARTS[part]
+    return stored
+
+
+@gluon.jit
+def _produce(x, w, job, arrivals, WAIT: gl.constexpr, LEAVES: gl.constexpr, TILE: gl.constexpr, PARTS: gl.constexpr):
     step = 0
     for index in range(gl.program_id(0), job.tiles, gl.num_programs(0)):
         row, column = tile_position(index, job.m, job.n, job.first_row, TILE)
@@ -85,7 +96,8 @@ def _produce(x, w, job, arrivals, WAIT: gl.constexpr, LEAVES: gl.constexpr, TILE
             lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
             WAIT(arrivals, row, gl.minimum(row + TILE.rows, job.m) - 1, lanes)
         for k in range(0, LEAVES * job.steps * TILE.depth, TILE.depth):
-            load_step(x, w, job.stages, step, row, column, k, job.extras.apart)
+            stored = k if PARTS is None else _in_parts(k, job.steps * TILE.depth, LEAVES, PARTS)
+            load_step(x, w, job.stages, step, row, column, stored, job.extras.apart)
             step += 1
 
 
@@ -132,7 +144,7 @@ def _consume(job, kept, CONSUMER: gl.constexpr, LEAVES: gl.constexpr, SHARED: gl
 def _specialised_matmul(
     x, w, out0, out1, out2, out3, out4, out5, out6, out7, weight, extras, spill, own, tiles, m, n, blocks, first_row,
     steps, turning, heads, kv_heads, link, arrivals, WAIT: gl.constexpr, OWNERS: gl.constexpr, LEAVES: gl.constexpr,
-    SHARED: gl.constexpr, STAGES: gl.constexpr, TILE: gl.constexpr,
+    SHARED: gl.constexpr, STAGES: gl.constexpr, TILE: gl.constexpr, PARTS: gl.constexpr,
 ):  # fmt: skip
     outs = (out0, out1, out2, out3, out4, out5, out6, out7)[:OWNERS]  # Triton 3.6 takes no tuple of descriptors
     CONSUMERS: gl.constexpr = TILE.rows // ROWS
@@ -151,7 +163,7 @@ def _specialised_matmul(
         gl.warp_specialize(
             [
                 (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 0, LEAVES, SHARED, TILE)),
-                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE)),
+                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE, PARTS)),
             ],
             [1],
             [PRODUCER_REGISTERS],
@@ -161,7 +173,7 @@ def _specialised_matmul(
             [
                 (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 0, LEAVES, SHARED, TILE)),
                 (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 1, LEAVES, SHARED, TILE)),
-                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE)),
+                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE, PARTS)),
             ],
             [4, 1],
             [REGISTERS, PRODUCER_REGISTERS],
@@ -172,7 +184,7 @@ def _specialised_matmul(
                 (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 0, LEAVES, SHARED, TILE)),
                 (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 1, LEAVES, SHARED, TILE)),
                 (_consume, (job, ring.buffers(outs[0], KEPT, HEIGHT), 2, LEAVES, SHARED, TILE)),
-                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE)),
+                (_produce, (x, w, job, arrivals, WAIT, LEAVES, TILE, PARTS)),
             ],
             [4, 4, 1],
             [REGISTERS_OF_THREE, REGISTERS_OF_THREE, PRODUCER_REGISTERS],
@@ -195,10 +207,11 @@ def multiply(
     apart: int | None = None,
     turning: Turning | None = None,
     link: torch.Tensor | None = None,
+    parts: tuple[int, ...] | None = None,
 ) -> bool:
     """Each of `outs` gets as many rows, in turn. Returns False, and does nothing, where the Triton kernel must run.
 
-    With `turning` RoPE follows, and with `apart` alone the activation.
+    With `turning` RoPE follows, and with `apart` alone the activation. `parts` are those of `_in_parts`.
     """
     m, n, leaves = len(x), len(weight), len(borders) - 1
     is_plain = len(outs) == 1 and not arrivals and not apart
@@ -207,10 +220,12 @@ def multiply(
     if not (tile and whole_tiles and outs[0].itemsize == 2 and chaining.architecture() == 90):
         return False
     if arrivals:
-        tile = tile._replace(band=tile.band // 2)  # the first tiles then wait for fewer rows
+        tile = tile._replace(band=1024)  # the first tiles then wait for fewer rows
     (left, right, extras), fitted, steps = products.operands(x, weight, None, borders, scales, tile, describe=False)
     by_tma = extras.x_stride is None and all(map(products.suits_tma, outs))
     if not (by_tma and fitted.even and fitted.depth == tile.depth and extras.by_row is None):
+        return False
+    if parts and any(width % tile.depth for width in parts):
         return False
     # A part of a buffer is a buffer only if its rows are no longer than the swizzle.
     has_short_rows, piece, loaded_columns = tile.depth * x.itemsize == 128, min(tile.columns, fp8.BLOCK), tile.columns
@@ -240,7 +255,7 @@ def multiply(
         *(ring.descriptor(out, *stored) for out in outs), *[None] * (MAX_SYMMETRIC_RANKS - len(outs)),
         products.prefetched(right, tile), extras, spill, len(outs[0]), tiles, m, n,
         ceil_div(weight.shape[1], fp8.BLOCK), first_row, steps, turning, *heads, link, arrivals and arrivals.arguments,
-        arrivals and arrivals.wait, len(outs), leaves, shared, tile.stages, fitted.shape,
+        arrivals and arrivals.wait, len(outs), leaves, shared, tile.stages, fitted.shape, parts,
         **ring.options(consumers, (REGISTERS_OF_THREE if consumers == 3 else REGISTERS).value), **chaining.early(),
     )  # fmt: skip
     return True

@@ -59,6 +59,7 @@ class Job(NamedTuple):
     scale: Any
     window: Any
     sinks: Any
+    sums: Any
 
 
 class Form(NamedTuple):
@@ -203,9 +204,15 @@ def _attend(q, ones, stages, step, item, job, CONSUMER: gl.constexpr, GROUP: gl.
     whole = _segment(top, sums, acc)
     if last >= SEGMENT:  # folding a first segment changes no bit
         whole = fold_reached(done, whole, gl.convert_layout(positions, WIDE) >= last // SEGMENT * SEGMENT, POWER)
+    own = row + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))[:, None]
+    head = item.kv * GROUP - job.skipped + own % GROUP
     if job.sinks is not None:
-        head = item.kv * GROUP - job.skipped + (row + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))[:, None]) % GROUP
         whole = with_sinks(whole, gl.load(job.sinks + head, (head >= 0) & (head < job.heads), other=0.0), POWER)
+    if job.sums is not None:
+        pair = job.sums + 2 * ((item.first + own // GROUP).to(gl.int64) * job.heads + head)
+        ours = (own // GROUP < item.tokens) & (head >= 0) & (head < job.heads) & (item.part == 0)
+        gl.store(pair, whole.top, ours)
+        gl.store(pair + 1, whole.total, ours)
     return finish(whole, POWER)
 
 
@@ -241,7 +248,7 @@ def _consume(job, stages, ones, qs, CONSUMER: gl.constexpr, FORM: gl.constexpr, 
 )
 def _specialised_prefill(
     queries, of_keys, of_values, extents, table, page_stride, out, heads, kv_heads, skipped, low, high, last_tile,
-    items, scale, window, sinks, FORM: gl.constexpr, POWER: gl.constexpr, STAGES: gl.constexpr,
+    items, scale, window, sinks, sums, FORM: gl.constexpr, POWER: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     stages = Stages(ring.barriers(STAGES, CONSUMERS), ring.buffers(of_keys, STAGES), ring.buffers(of_values, STAGES))
     ones = gl.allocate_shared_memory(of_keys.dtype, [8, BLOCK], of_keys.layout)
@@ -249,7 +256,7 @@ def _specialised_prefill(
     chaining.follow_and_lead()
     job = Job(
         queries, out, extents, table, page_stride, heads, kv_heads, skipped, low, high, last_tile, items, scale,
-        window, sinks,
+        window, sinks, sums,
     )  # fmt: skip
     gl.warp_specialize(
         [
@@ -275,6 +282,7 @@ def attention(
     power: str,
     window: int | None,
     sinks: torch.Tensor | None,
+    sums: torch.Tensor | None,
 ) -> None:
     """`sequences` are the last, and each before them has one row."""
     (tokens, heads, size), kv_heads, low, high = q.shape, cache.shape[2], sequences.start, sequences.stop
@@ -284,6 +292,6 @@ def attention(
     launcher.run(
         _specialised_prefill, (min(items, free_sms()),),
         q, of_keys, pages.descriptor(cache, VALUE_COLUMNS) if parts > 1 else of_keys, extents, table, table.stride(0),
-        out, heads, kv_heads, skipped, low, high, last, items, scale, window, sinks, Form(group, parts), power,
+        out, heads, kv_heads, skipped, low, high, last, items, scale, window, sinks, sums, Form(group, parts), power,
         STAGES if parts == 1 else 3, **ring.options(CONSUMERS.value, _REGISTERS.value), **chaining.early(),
     )  # fmt: skip

@@ -1,6 +1,7 @@
 """Causal attention. The CPU form has the blocks, segments and roundings of the kernel."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -21,6 +22,14 @@ def visible(keys: Tensor, positions: Tensor, window: int | None) -> Tensor:
     return (keys <= positions) & (keys > positions - window) if window else keys <= positions
 
 
+def _two_to(x: Tensor, power: str) -> Tensor:
+    return instruction_exp2(x) if power == INSTRUCTION else exp2(x, cubic=power == CUBIC)
+
+
+def raw_weights(dots: Tensor, scale: float, top: Tensor, power: str) -> Tensor:
+    return _two_to(fma(dots, dots.new_tensor(scale), -top) if power == INSTRUCTION else dots * scale - top, power)
+
+
 def online_softmax(
     q: Tensor,
     k: Tensor,
@@ -30,10 +39,13 @@ def online_softmax(
     version: int,
     window: int | None,
     sinks: Tensor | None,
-) -> Tensor:
-    """q [S heads T d], k and v [S heads L d] in whole blocks, positions [S 1 T 1] -> [S heads T d]."""
+) -> tuple[Tensor, Tensor]:
+    """q [S heads T d], k and v [S heads L d] in whole blocks, positions [S 1 T 1] -> [S heads T d].
+
+    And [S heads T 2]: each row's largest score, and the sum of its weights.
+    """
     power = softmax_power(dtype_name(dtype := q.dtype), version)
-    two_to = instruction_exp2 if power == INSTRUCTION else partial(exp2, cubic=power == CUBIC)
+    two_to = partial(_two_to, power=power)
     end = pages_for(int(positions.max()) + 1) * KEY_BLOCK
     begin = max(int(positions.min()) + 1 - (window or end), 0) // KEY_BLOCK * KEY_BLOCK
     total_top, total = torch.tensor([-torch.inf, 0.0], dtype=torch.float32)
@@ -51,10 +63,7 @@ def online_softmax(
         tops = dots.amax(-1).cummax(-1).values * scale  # the running maximum after each block
         if window:
             tops.clamp_(min=LEAST_TOP)
-        if power == INSTRUCTION:
-            weights = two_to(fma(dots, dots.new_tensor(scale), -tops[..., None])).to(dtype).double()
-        else:
-            weights = two_to(dots * scale - tops[..., None]).to(dtype).double()
+        weights = raw_weights(dots, scale, tops[..., None], power).to(dtype).double()
         carries = two_to(pad(tops[..., :-1], (1, 0), value=-torch.inf) - tops)
         values_and_ones = pad(v[:, :, start:stop].double(), (0, 1), value=1.0).split(KEY_BLOCK, dim=2)
         acc = torch.tensor(0.0, dtype=torch.float32)
@@ -66,7 +75,8 @@ def online_softmax(
     if sinks is not None:
         _, total = folded(sinks.float()[:, None, None] * LOG2_E, pad(total.new_ones(1), (v.shape[3], 0)))
     values, sums = total[..., :-1], total[..., -1:]
-    return (values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums).to(dtype)
+    heads = values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums
+    return heads.to(dtype), torch.cat([total_top, sums], dim=-1)
 
 
 def keys_and_values(
@@ -92,6 +102,7 @@ def on_cpu(
     version: int,
     window: int | None = None,
     sinks: Tensor | None = None,
+    sums: Tensor | None = None,
 ) -> Tensor:
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     kv_of_head = (torch.arange(q.shape[1]) + skipped) // group
@@ -105,8 +116,9 @@ def on_cpu(
         for offsets in torch.arange(count).split(QUERY_TILE):
             rows, positions = firsts[:, None] + offsets, lengths[:, None] - count + offsets
             given = (q[rows].transpose(1, 2), k, v, positions[:, None, :, None])
-            heads = online_softmax(*given, scale, version, window, sinks)
-            out[rows] = heads.transpose(1, 2)
+            out[rows], own = (x.transpose(1, 2) for x in online_softmax(*given, scale, version, window, sinks))
+            if sums is not None:
+                sums[rows] = own
     return out.flatten(1)
 
 
@@ -124,4 +136,24 @@ attention = define(
     cpu=on_cpu,
     cuda=triton_form("attention", "attention"),
     fake=heads_like,
+)
+
+
+def sums_like(q: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:2], 2), dtype=torch.float32)
+
+
+def _with_sums(form: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def call(q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+        return form(q, *rest, sums=(sums := sums_like(q))), sums
+
+    return call
+
+
+# The same, and for the backward pass fp32 [T heads 2]: each row's largest score, and the sum of its weights
+attention_with_sums = define(
+    f"attention_with_sums({ARGUMENTS}, int version, int? window) -> (Tensor, Tensor)",
+    cpu=_with_sums(on_cpu),
+    cuda=_with_sums(triton_form("attention", "attention")),
+    fake=lambda q, *_: (heads_like(q), sums_like(q)),
 )

@@ -11,10 +11,8 @@ from samesum.core.serving.calls import checked_attention, require_heads
 from samesum.torch_backend import ops
 from samesum.torch_backend.ops.checked.dense import require_shape
 from samesum.torch_backend.ops.checked.vocabulary import whole_numbers
-from samesum.torch_backend.ops.gradients import without_backward
 
 
-@without_backward
 def rope(
     x: Tensor, positions: Tensor | Sequence[int], *, theta: float = 10000.0, scaling: Scaling | None = None
 ) -> Tensor:
@@ -25,10 +23,9 @@ def rope(
     positions = whole_numbers("the positions", positions, x.device, x.shape[0])
     kind, names = (type(scaling).__name__, scaling.__match_args__) if scaling else ("", ())
     factors = [float(getattr(scaling, name)) for name in names]  # torch 2.11 cannot compile `vars`
-    return ops.turn(x, positions, require_positive_number("rope_theta", theta), kind, factors)
+    return ops.turn(x, positions, require_positive_number("rope_theta", theta), kind, factors, False)
 
 
-@without_backward
 def attention(
     q: Tensor,
     k: Tensor,
@@ -46,4 +43,4 @@ def attention(
     lengths = checked_attention(q.shape, k.shape, lengths, scale, window)
     require_shape("k", k, tuple(k.shape), q)
     require_shape("v", v, tuple(k.shape), q)
-    return ops.attend(q, k, v, lengths, scale, chosen_version(bits_version), window and int(window))
+    return ops.attend(q, k, v, lengths, scale, chosen_version(bits_version), window and int(window))[0]

@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from samesum.core.errors import InputError, require_choice
-from samesum.core.model.shards import leaf_borders
+from samesum.core.model.shards import equal_borders, leaf_borders
 from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
+from samesum.torch_backend.ops.gradients import wants_gradient
 
 
 def require_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
@@ -41,12 +42,25 @@ def check_norm(x: Tensor, residual: Tensor | None, weight: Tensor, residual_shap
     require_shape("the residual", residual, residual_shape, x)
 
 
-def linear(x: Tensor, weight: Tensor, *, bias: Tensor | None = None, leaves: int = 1, unit: int = MLP_UNIT) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None = None,
+    leaves: int = 1,
+    unit: int = MLP_UNIT,
+    output_leaves: int = 1,
+) -> Tensor:
     """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise.
 
-    The cuts fall on multiples of `unit`. The model's `o_proj` has its head size there.
+    The cuts fall on multiples of `unit`. The model's `o_proj` has its head size there. For the gradient of x, N is cut
+    into `output_leaves` equal ones.
     """
-    return ops.linear(x, weight, bias, checked_borders(x, weight, bias, leaves, unit))
+    borders = checked_borders(x, weight, bias, leaves, unit)
+    cuts = list(equal_borders(int(weight.shape[0]), output_leaves))
+    if wants_gradient(x, weight, bias):
+        return ops.projection(x, [weight], bias, borders, "linear", cuts, output_leaves, "")
+    return ops.linear(x, weight, bias, borders)
 
 
 def norm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:

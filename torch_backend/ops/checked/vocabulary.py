@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, require_positive_number
+from samesum.core.model.shards import Shard
 from samesum.core.numerics.constants import MAX_VOCABULARY
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.ops.checked.dense import require_shape
-from samesum.torch_backend.ops.gradients import without_backward
-from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax, in_pieces
 
 
 def whole_numbers(name: str, given: Tensor | Sequence[int], device: torch.device, rows: int | None = None) -> Tensor:
@@ -26,7 +25,6 @@ def whole_numbers(name: str, given: Tensor | Sequence[int], device: torch.device
     return x.long().contiguous()
 
 
-@without_backward
 def logprobs(hidden: Tensor, head: Tensor, targets: Tensor | Sequence[int], *, temperature: float = 1.0) -> Tensor:
     """[T D], [V D], [T] -> float32 [T]: each target's logprob under softmax(hidden @ head.T / temperature)."""
     if hidden.dim() != 2 or head.dim() != 2 or not 0 < head.shape[0] <= MAX_VOCABULARY:
@@ -37,9 +35,8 @@ def logprobs(hidden: Tensor, head: Tensor, targets: Tensor | Sequence[int], *, t
     require_shape("the head", head, (head.shape[0], hidden.shape[1]), hidden)
     tokens = whole_numbers("the targets", targets, hidden.device, hidden.shape[0])
     tokens = ops.in_range(tokens, head.shape[0], "the targets", "")
-    return torch.cat(
-        [
-            SplitSoftmax().of_targets(ops.logits(rows, head), wanted, temperature)
-            for rows, wanted in in_pieces(head.shape[0], hidden, tokens)
-        ]
+    borders, temperature = (
+        Shard().vocabulary_cuts(count := int(head.shape[0])).borders,
+        require_positive_number("the temperature", temperature),
     )
+    return ops.head_logprobs(hidden, head, tokens, temperature, 1.0, None, borders, count, True, "")[0]

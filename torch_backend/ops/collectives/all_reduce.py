@@ -7,6 +7,7 @@ from torch import Tensor
 from samesum.core.numerics.orders import Order, all_reduce_spans, as_order
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.comm.channel import CHANNELS, Channel
+from samesum.torch_backend.ops.gradients import PASSED_ON, Rule
 from samesum.torch_backend.ops.library import define
 
 
@@ -45,11 +46,20 @@ all_reduce = define(
     "all_reduce(Tensor x, str order, str group) -> Tensor",
     cpu=lambda x, order, group: sum_on(CHANNELS[group], x.detach(), as_order(order)),
     fake=lambda x, *_: x.new_empty(x.shape),
+    backward=PASSED_ON,
     collective=True,
 )
 library_all_reduce = define(
     "library_all_reduce(Tensor x, str group) -> Tensor",
     cpu=_library_all_reduce,
     fake=lambda x, *_: x.new_empty(x.shape),
+    backward=PASSED_ON,
     collective=True,
+)
+# A copy of what all ranks hold, for steps that differ between them. Its gradient is the sum of theirs.
+vary = define(
+    "vary(Tensor x, str order, str group) -> Tensor",
+    cpu=lambda x, *_: x.clone(),
+    fake=lambda x, *_: torch.empty_like(x),
+    backward=Rule(lambda _, __, *how: how, lambda _, grad, *how: (all_reduce(grad, *how),)),
 )

@@ -7,7 +7,9 @@ from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import Order, as_order, reduce_scatter_sum
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.comm.channel import CHANNELS, Channel
+from samesum.torch_backend.ops.collectives.all_gather import all_gather
 from samesum.torch_backend.ops.collectives.shapes import padded_rows, scattered_like, to_dim, to_front
+from samesum.torch_backend.ops.gradients import Rule
 from samesum.torch_backend.ops.library import define
 
 
@@ -37,6 +39,7 @@ reduce_scatter = define(
     "reduce_scatter(Tensor x, str order, str group, int dim) -> Tensor",
     cpu=lambda x, order, group, dim: to_dim(_scatter(CHANNELS[group], to_front(x, dim), as_order(order)), dim),
     fake=scattered_like,
+    backward=Rule(lambda _, x, __, group, dim: (x.shape[dim], group, dim), lambda _, *given: (all_gather(*given),)),
     collective=True,
 )
 # The rows that reduce_scatter would give this rank, of a tensor that all ranks hold.

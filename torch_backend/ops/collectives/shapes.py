@@ -20,10 +20,15 @@ def _resized(x: Tensor, dim: int, length: int) -> list[int]:
     return [length if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)]
 
 
-def padded_rows(x: Tensor, ranks: int, dim: int = 0) -> Tensor:
-    """With zeros along `dim`, up to a multiple of `ranks`."""
-    missing = -x.shape[dim] % ranks
+def resized_rows(x: Tensor, rows: int, dim: int) -> Tensor:
+    """With zeros along `dim`, up to so many."""
+    missing = rows - x.shape[dim]
     return torch.cat([x, x.new_zeros(_resized(x, dim, missing))], dim) if missing else x
+
+
+def padded_rows(x: Tensor, ranks: int, dim: int = 0) -> Tensor:
+    """Up to a multiple of `ranks`."""
+    return resized_rows(x, x.shape[dim] + -x.shape[dim] % ranks, dim)
 
 
 def scattered_like(x: Tensor, _: object, group: Any, dim: Any) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from samesum.torch_backend.ops.functions import pairwise_sum
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.linear import join_leaves
 
@@ -26,4 +27,22 @@ sum_experts = define(
     cpu=on_cpu,
     cuda=triton_form("experts", "sum_experts"),
     fake=lambda outputs, places, *_: outputs.new_empty((places.shape[0], outputs.shape[1])),
+)
+
+
+def _backward(grad: Tensor, outputs: Tensor, places: Tensor, routes: Tensor) -> tuple[Tensor, Tensor]:
+    of_outputs, of_weights = torch.zeros_like(outputs), grad.new_zeros(places.shape, dtype=torch.float32)
+    ours, weights = places >= 0, routes[:, places.shape[1] :].view(torch.float32)
+    arrived = grad[ours.nonzero()[:, 0]].float()
+    of_outputs[places[ours]] = (arrived * weights[ours][:, None]).to(grad.dtype)
+    of_weights[ours] = pairwise_sum(arrived * outputs[places[ours]].float())[:, 0]
+    return of_outputs, of_weights
+
+
+# [T D] -> the gradients of the outputs [P D], and of the weights, fp32 [T k], with 0 for another rank's
+sum_experts_backward = define(
+    "sum_experts_backward(Tensor grad, Tensor outputs, Tensor places, Tensor routes) -> (Tensor, Tensor)",
+    cpu=_backward,
+    cuda=triton_form("backward.experts", "sum_experts_backward"),
+    fake=lambda _, x, places, __: (x.new_empty(x.shape), x.new_empty(places.shape, dtype=torch.float32)),
 )

@@ -1,5 +1,7 @@
 """An all-reduce and the norm after it."""
 
+from typing import Any
+
 from torch import Tensor
 
 from samesum.core.errors import InputError
@@ -8,7 +10,9 @@ from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.comm.channel import CHANNELS
 from samesum.torch_backend.ops.collectives.all_reduce import all_reduce
 from samesum.torch_backend.ops.fused.operands import NORM_ARGUMENTS, as_rows, fuses, local_norm
+from samesum.torch_backend.ops.gradients import Rule
 from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.rows.norm import add_norm_backward
 from samesum.torch_backend.packing import packed_like
 
 _norm_kernel = triton_form("collectives.all_reduce_norm", "all_reduce_norm")
@@ -46,10 +50,15 @@ def _all_reduce_norm_like(
     return packed_like(x, scheme), x.new_empty(x.shape)
 
 
+def _kept(results: Any, x: Tensor, residual: object, weight: Tensor, eps: float, scheme: str | None, *_: object) -> Any:
+    return None if scheme else (results[1], weight, eps)
+
+
 # all_reduce; add_norm, or with no residual, norm; and with a scheme, quantize -> that, and what the norm read
 all_reduce_norm = define(
     f"all_reduce_norm({NORM_ARGUMENTS}, str order, str group) -> (Tensor, Tensor)",
     cpu=_all_reduce_norm,
     fake=_all_reduce_norm_like,
+    backward=Rule(_kept, add_norm_backward),
     collective=True,
 )

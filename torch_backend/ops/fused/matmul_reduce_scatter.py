@@ -1,5 +1,8 @@
 """A matmul that overlaps the reduce-scatter after it."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,9 +12,13 @@ from samesum.core.numerics.orders import as_order, reduce_scatter_sum
 from samesum.torch_backend.comm.channel import CHANNELS
 from samesum.torch_backend.ops.collectives.reduce_scatter import reduce_scatter
 from samesum.torch_backend.ops.collectives.shapes import scattered_like
+from samesum.torch_backend.ops.fused.all_gather_matmul import all_gather_matmul
 from samesum.torch_backend.ops.fused.operands import Factors, as_rows, from_rows, fuses, local_matmul, taking_factors
+from samesum.torch_backend.ops.gradients import Rule
 from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.matmuls.gradients import transposed, weight_gradient
 from samesum.torch_backend.ops.matmuls.linear import product_like
+from samesum.torch_backend.ops.matmuls.projection import bias_gradient, flat_rows
 from samesum.torch_backend.ops.matmuls.scaled_linear import FACTORS
 
 _scatter_kernel = triton_form("collectives.matmul_reduce_scatter", "matmul_reduce_scatter")
@@ -42,10 +49,26 @@ def scattered_product_like(x: Tensor, factors: Factors, order: str, name: str, d
     return scattered_like(product_like(x, *factors), order, name, dim)
 
 
+@taking_factors
+def _kept(x: Tensor, factors: Factors, _: str, name: str, dim: int) -> tuple[Any, ...] | None:
+    return (x, factors.weight, factors.bias, name, dim) if factors.scales is None else None
+
+
+def _backward(
+    needed: Sequence[bool], grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, name: str, dim: int
+) -> tuple[Tensor | None, ...]:
+    """An all-gather and a matmul."""
+    factors = (transposed([weight], 1, x.dtype), None, [0, len(weight)], None, None)
+    of_x, whole = all_gather_matmul(grad, *factors, x.shape[dim], name, dim, True)
+    of_weight = weight_gradient(flat_rows(whole), flat_rows(x), None, weight.dtype) if needed[1] else None
+    return of_x, of_weight, bias_gradient(whole, bias) if needed[2] else None
+
+
 # linear or scaled_linear, then reduce_scatter
 matmul_reduce_scatter = define(
     f"matmul_reduce_scatter(Tensor x, {FACTORS}, str order, str group, int dim) -> Tensor",
     cpu=_matmul_reduce_scatter,
     fake=scattered_product_like,
+    backward=Rule(lambda _, *given: _kept(*given), _backward),
     collective=True,
 )

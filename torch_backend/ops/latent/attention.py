@@ -20,7 +20,7 @@ def on_cpu(
         for offsets in torch.arange(count).split(QUERY_TILE):
             queries = q[first + offsets].flatten(0, 1)[None, None]
             positions = (length - count + offsets).repeat_interleave(heads)[:, None]
-            found = online_softmax(queries, keys, keys[..., :rank], positions, scale, version, None, None)
+            found, _ = online_softmax(queries, keys, keys[..., :rank], positions, scale, version, None, None)
             out[first + offsets] = found.view(len(offsets), heads, rank)
     return out
 

@@ -2,9 +2,12 @@
 
 from torch import Tensor
 
+from samesum.core.model.spec import SILU
 from samesum.core.numerics.constants import LOG2_E
 from samesum.torch_backend.ops.functions import exp2
+from samesum.torch_backend.ops.gradients import Rule
 from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.rows.glu import glu, glu_backward
 
 
 def on_cpu(x: Tensor) -> Tensor:
@@ -18,4 +21,9 @@ swiglu = define(
     cpu=on_cpu,
     cuda=triton_form("activation", "swiglu"),
     fake=lambda x: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)),
+    backward=Rule(lambda _, x: (x,), lambda _, grad, x: (glu_backward(grad, x, SILU, 1.0, 0.0),)),
 )
+
+
+def activated(x: Tensor, kind: str, alpha: float, limit: float) -> Tensor:
+    return swiglu(x) if kind == SILU else glu(x, kind, alpha, limit)

@@ -8,9 +8,12 @@ from samesum.torch_backend.ops.functions import log
 from samesum.torch_backend.ops.library import define, triton_form
 
 
+def total_of(terms: Tensor) -> Tensor:
+    return (terms[:, 0] >> EXP_SUM_DROPPED_BITS).double().float() * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
+
+
 def on_cpu(terms: Tensor) -> Tensor:
-    total = (terms[:, 0] >> EXP_SUM_DROPPED_BITS).double().float() * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
-    return terms[:, 1].int().view(torch.float32) - log(total)
+    return terms[:, 1].int().view(torch.float32) - log(total_of(terms))
 
 
 # The sum of `softmax_terms` over the ranks -> fp32 [T]

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samesum.core.errors import require_positive_number
 from samesum.core.serving.memory import GPU_LOGITS
 from samesum.torch_backend.ops.collectives.all_gather import all_gather
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
-from samesum.torch_backend.ops.vocabulary.logprobs import logprobs
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
 from samesum.torch_backend.ops.vocabulary.tempered_terms import tempered_terms
 
@@ -19,9 +17,10 @@ LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": GPU_LOGITS}  # of the whole vocabulary
 def in_pieces(vocabulary: int, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Of so few rows that their logits can be held. There is at least one."""
     at_once = max(LOGIT_ELEMENTS[by_row[0].device.type] // vocabulary, 1)
-    if by_row[0].shape[0] <= at_once:  # so a compiled graph serves every such count
+    if by_row[0].shape[0] <= at_once:
         return iter([by_row])
-    return zip(*(x.split(at_once) for x in by_row), strict=True)
+    whole_tiles = at_once // 128 * 128
+    return zip(*(x.split(whole_tiles or at_once) for x in by_row), strict=True)
 
 
 class SplitSoftmax(NamedTuple):
@@ -46,8 +45,8 @@ class SplitSoftmax(NamedTuple):
     def terms(self, logits: Tensor, best: Tensor, tokens: Tensor) -> Tensor:
         return self.summed(softmax_terms(logits, best, tokens, self.first))
 
-    def of_targets(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        temperature, best = require_positive_number("the temperature", temperature), self.best(logits)
+    def tempered(self, logits: Tensor, best: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+        """As `terms`."""
         if temperature == 1:
-            return logprobs(self.terms(logits, best, targets))
-        return logprobs(self.summed(tempered_terms(logits, best, targets, self.first, temperature)))
+            return self.terms(logits, best, tokens)
+        return self.summed(tempered_terms(logits, best, tokens, self.first, temperature))

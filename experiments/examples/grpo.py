@@ -1,0 +1,99 @@
+"""GRPO that is exactly on-policy: the engine samples, and a patched model of transformers trains with torch's AdamW.
+
+python -m samesum.experiments.examples.grpo --steps 20 --tp 2
+"""
+
+import random
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+import typer
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from samesum import Engine, Generation
+from samesum.integrations.transformers import logprobs, patch
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPERATURE, CLIP = 0.8, 0.2
+
+
+class Step(NamedTuple):
+    reward: float
+    ratios: Tensor  # of the trainer's probability to the sampler's, for each sampled token
+
+
+def problems(count: int, seed: int) -> tuple[list[str], list[str]]:
+    """Prompts and their answers."""
+    draw = random.Random(seed)
+    pairs = [(draw.randint(2, 19), draw.randint(2, 19)) for _ in range(count)]
+    return [f"Q: What is {a} + {b}?\nA:" for a, b in pairs], [str(a + b) for a, b in pairs]
+
+
+def reward(text: str, answer: str) -> float:
+    """For the right sum, and a little for being brief."""
+    return float(answer in text.replace(".", " ").split()) - len(text) / 100
+
+
+def sampled_logprobs(model: Any, samples: list[Generation]) -> list[Tensor]:
+    """The trainer's, of each sample's new tokens."""
+    rows = [torch.tensor(sample.prompt_token_ids + sample.token_ids) for sample in samples]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(model.device)
+    with torch.autocast(model.device.type, torch.bfloat16):
+        found = logprobs(model, ids, ids >= 0, temperature=TEMPERATURE)
+    return [row[-len(sample.token_ids) :] for row, sample in zip(found, samples, strict=True)]
+
+
+def train(model: Any, engine: Engine, steps: int, prompts: int, group: int, tokens: int, lr: float) -> Iterator[Step]:
+    """`model` holds the fp32 master weights, which the engine rounds as autocast does."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    for step in range(steps):
+        texts, answers = problems(prompts, step)
+        samples = engine.generate(
+            texts, n=group, max_tokens=tokens, temperature=TEMPERATURE, seed=step, logprobs_mode="processed_logprobs"
+        )
+        rewards = torch.tensor([reward(x.text or "", answers[i // group]) for i, x in enumerate(samples)]).view(
+            -1, group
+        )
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        by_token = advantages.flatten().repeat_interleave(torch.tensor([len(x.token_ids) for x in samples]))
+        sampler = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+        ratios = (torch.cat(sampled_logprobs(model, samples)).cpu() - sampler).exp()
+        loss = -torch.minimum(ratios * by_token, ratios.clamp(1 - CLIP, 1 + CLIP) * by_token).mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        engine.load_weights(model.named_parameters())
+        yield Step(rewards.mean().item(), ratios.detach())
+
+
+def checksum(model: torch.nn.Module) -> str:
+    total = 0
+    for parameter in model.parameters():
+        total = zlib.crc32(parameter.detach().cpu().numpy().data, total)
+    return f"{total:08x}"
+
+
+def main(
+    model: str = SMOLLM2,
+    steps: int = 20,
+    prompts: int = 4,
+    group: int = 4,
+    tokens: int = 8,
+    lr: float = 1e-5,
+    tp: int = 1,
+    device: str = "cuda" if torch.cuda.is_available() else "cpu",
+) -> None:
+    """Each step samples `--group` answers of up to `--tokens` tokens to each of `--prompts` sums."""
+    policy = patch(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device))
+    with Engine(model, tp=tp, dtype="bfloat16", device=device) as engine:
+        for number, (mean, ratios) in enumerate(train(policy, engine, steps, prompts, group, tokens, lr), 1):
+            print(f"step {number}: reward {mean:.3f}, {int((ratios == 1).sum())} of {len(ratios)} ratios are exactly 1")
+    print(f"the weights' checksum is {checksum(policy)}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,89 @@
+"""The same GRPO in TRL's `GRPOTrainer`, with the engine as its `rollout_func`. It needs `pip install trl`.
+
+python -m samesum.experiments.examples.grpo_trl --steps 2
+"""
+
+import tempfile
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+import typer
+from datasets import Dataset
+from torch import Tensor
+from trl import GRPOConfig, GRPOTrainer
+
+from samesum import Engine
+from samesum.experiments.examples.grpo import SMOLLM2, TEMPERATURE, checksum, problems, reward
+from samesum.integrations.transformers import logprobs, patch
+
+GROUP = 4
+
+
+class OnPolicyTrainer(GRPOTrainer):
+    """TRL multiplies by the head and takes the softmax itself, with other roundings. This bypasses both."""
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor, None]:
+        with self.accelerator.autocast():
+            found = logprobs(model, input_ids, attention_mask, temperature=self.temperature)[:, -logits_to_keep:]
+        return found, -found.detach(), None  # of sampled tokens, the mean of the second estimates the entropy
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        """Only to show the equality: training needs no such pass."""
+        ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
+        real = inputs["completion_mask"].bool()
+        with torch.no_grad():
+            found = self._get_per_token_logps_and_entropies(model, ids, mask, real.shape[1])[0]
+        equal = int((found == inputs["sampling_per_token_logps"])[real].sum())
+        print(f"step {self.state.global_step + 1}: {equal} of {int(real.sum())} logprobs equal the sampler's")
+        return super()._compute_loss(model, inputs)
+
+
+def rollouts(engine: Engine, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
+    """TRL has repeated each prompt, and copies of a prompt get different samples."""
+    engine.load_weights(trainer.model.named_parameters())
+    samples = engine.generate(
+        prompts,
+        max_tokens=trainer.args.max_completion_length,
+        temperature=trainer.temperature,
+        seed=trainer.state.global_step,
+        logprobs_mode="processed_logprobs",
+    )
+    return {
+        "prompt_ids": [sample.prompt_token_ids for sample in samples],
+        "completion_ids": [sample.token_ids for sample in samples],
+        "logprobs": [sample.logprobs for sample in samples],
+    }
+
+
+def rewards(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    return list(map(reward, completions, answer))
+
+
+def main(model: str = SMOLLM2, steps: int = 20, tp: int = 1) -> None:
+    texts, answers = problems(2 * steps, 0)
+    policy = patch(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32))
+    with tempfile.TemporaryDirectory() as folder, Engine(model, tp=tp, dtype="bfloat16") as engine:
+        config = GRPOConfig(
+            folder,
+            max_steps=steps,
+            per_device_train_batch_size=2 * GROUP,
+            num_generations=GROUP,
+            max_completion_length=8,
+            temperature=TEMPERATURE,
+            learning_rate=1e-5,
+            bf16=True,
+            use_cpu=not torch.cuda.is_available(),
+            save_strategy="no",
+            report_to="none",
+        )
+        data = Dataset.from_dict({"prompt": texts, "answer": answers})
+        OnPolicyTrainer(policy, rewards, config, data, rollout_func=partial(rollouts, engine)).train()
+    print(f"the weights' checksum is {checksum(policy)}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

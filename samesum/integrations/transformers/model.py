@@ -1,0 +1,207 @@
+"""Patching and its undoing, and the forward passes of the whole model and of its decoder.
+
+The decoder's layers keep their own forward, and every module that holds others is still called. So gradient
+checkpointing and FSDP2 see what they saw before.
+"""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+
+from samesum.core.errors import InputError, require_choice, require_positive_number
+from samesum.core.model.spec import ModelSpec
+from samesum.core.numerics.formats import DTYPES, dtype_name
+from samesum.core.numerics.versions import chosen_version
+from samesum.integrations.transformers import layers
+from samesum.integrations.transformers.modules import (
+    decoder_of,
+    is_patched,
+    parts_of,
+    require_modules,
+    require_tensors,
+    spec_of,
+    unwrapped,
+)
+from samesum.integrations.transformers.padding import find_sequences
+from samesum.torch_backend import ops
+from samesum.torch_backend.arrays import describe, to_torch
+from samesum.torch_backend.nn.batch import batch_of
+from samesum.torch_backend.ops.vocabulary.head_logprobs import finished
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MARK = "_samesum_patch"
+_OF_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index")
+_HARMLESS = ("use_cache", "cache_position")
+_AS_POSITION_IDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+class Patch(NamedTuple):
+    spec: ModelSpec
+    bits_version: int
+
+
+def _refuse_others(options: dict[str, Any], has_positions: bool) -> None:
+    for name, value in options.items():
+        is_idle = value is None or value is False or (name == "token_type_ids" and not value.any())
+        if is_idle or name in _HARMLESS or (name in _AS_POSITION_IDS and has_positions):
+            continue
+        if name in ("past_key_values", "cache"):
+            raise InputError("a patched model keeps no KV cache; generate with samesum.Engine, or give use_cache=False")
+        raise InputError(f"a patched model does not take {name}")
+
+
+def _require_ids(input_ids: Any) -> None:
+    if not isinstance(input_ids, Tensor) or input_ids.dim() != 2 or input_ids.dtype not in (torch.int32, torch.int64):
+        kind = describe(input_ids) if isinstance(input_ids, Tensor) else f"a {type(input_ids).__name__}"
+        raise InputError(f"input_ids is {kind}; give a tensor of integers [batch, tokens]")
+
+
+def _current(model: Any) -> Patch:
+    """Since the last call the vocabulary may have been resized, or the `kernels` package have reset the norms."""
+    require_modules(model)
+    spec, version = getattr(model, _MARK)
+    is_resized = model.lm_head.weight.shape[0] != spec.vocabulary
+    if is_resized or not all(is_patched(part.module) for part in parts_of(model, spec)):
+        patch(model, bits_version=version)
+    return getattr(model, _MARK)
+
+
+@torch.compiler.disable
+def _decoder(
+    model: Any,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    inputs_embeds: Tensor | None = None,
+    output_hidden_states: bool | None = None,
+    return_dict: bool | None = None,
+    **options: Any,
+) -> Any:
+    """The layers see one row, of all sequences without their padding. Padding comes out as zeros."""
+    decoder, (spec, version) = decoder_of(model), _current(model)
+    routers = {"output_router_logits": getattr(decoder.config, "output_router_logits", False)}
+    _refuse_others(routers | options, position_ids is not None)
+    if (input_ids is None) == (inputs_embeds is None):
+        raise InputError("give input_ids or inputs_embeds, and not both")
+    if inputs_embeds is None:
+        _require_ids(input_ids)
+    given: Any = input_ids if inputs_embeds is None else inputs_embeds
+    sequences = find_sequences(shape := tuple(given.shape[:2]), attention_mask, position_ids)
+    places, rows = to_torch(sequences.places, given.device), given.flatten(0, 1)
+    x = (rows if len(places) == len(rows) else rows[places])[None]
+    x = decoder.embed_tokens(x) if inputs_embeds is None else layers.in_autocast_dtype(x)
+    require_choice("dtype", dtype_name(x.dtype), DTYPES)
+    states = [x if layers.scales_itself(decoder.embed_tokens) else layers.scaled(x, spec)]
+    batch = batch_of({block.attention for block in spec.block_counts}, sequences.lengths, x.device)
+    shared = SimpleNamespace(batch=batch, bits_version=version)  # FSDP would cast a tuple's RoPE tables
+    keeps_all = decoder.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+    for layer in decoder.layers:
+        states = [*(states if keeps_all else ()), layer(states[-1], position_embeddings=shared)]
+    states[-1] = decoder.norm(states[-1])
+    if len(places) < len(rows):
+        states = [x.new_zeros((1, len(rows), x.shape[2])).index_copy(1, places, x) for x in states]
+    states = [x.view(*shape, x.shape[2]) for x in states]
+    output = BaseModelOutputWithPast(last_hidden_state=states[-1], hidden_states=tuple(states) if keeps_all else None)
+    return output.to_tuple() if return_dict is False else output
+
+
+def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: Any, temperature: float) -> Tensor:
+    sequences = find_sequences(tuple(input_ids.shape), mask, position_ids).followed()
+    places, tokens = to_torch(sequences.places, input_ids.device), input_ids.flatten().long()
+    hidden = decoder_of(model)(tokens[places][None], None, to_torch(sequences.positions)[None]).last_hidden_state
+    targets = ops.in_range(tokens[places + 1], getattr(model, _MARK).spec.vocabulary, "input_ids", "")
+    found = model.lm_head(hidden.squeeze(0), targets, temperature)
+    return found.new_zeros(len(tokens)).index_copy(0, places, found).view(input_ids.shape)[:, :-1].clone()
+
+
+@torch.compiler.disable
+def _causal_lm(
+    model: Any,
+    input_ids: Any = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    inputs_embeds: Tensor | None = None,
+    labels: Tensor | None = None,
+    logits_to_keep: int | Tensor = 0,
+    return_dict: bool | None = None,
+    logprobs_at: float | None = None,
+    **kwargs: Any,
+) -> Any:
+    """`logprobs` comes through here too, with its temperature, so that wrappers of the model see the call."""
+    given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+    given |= {"inputs_embeds": inputs_embeds}
+    if not hasattr(model, _MARK):  # another library has wrapped this function, and kept it past `unpatch`
+        return type(model).forward(model, **given, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
+    if logprobs_at is not None:
+        return _logprobs(model, input_ids, attention_mask, position_ids, logprobs_at)
+    of_loss = {name: kwargs.pop(name) for name in _OF_THE_LOSS if name in kwargs}
+    found, spec = decoder_of(model)(**given, **kwargs), getattr(model, _MARK).spec
+    kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+    logits = finished(model.lm_head(found.last_hidden_state[:, kept]), spec.logit_scale, spec.logit_cap)
+    loss = None if labels is None else model.loss_function(logits, labels, spec.vocabulary, **of_loss)
+    output = CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=found.hidden_states)
+    return output.to_tuple() if return_dict is False else output
+
+
+def _set_multipliers(model: Any, value: float | None) -> None:
+    """Granite's layers scale their results. The engine scales what the last projections read, and so does the patch."""
+    for layer in map(unwrapped, decoder_of(model).layers):
+        if hasattr(layer, "residual_multiplier"):
+            layer.residual_multiplier = value or model.config.residual_multiplier
+
+
+def patch(model: Model, *, bits_version: int | None = None) -> Model:
+    """In place. Parameters keep their names and their identity. Call it before anything wraps the model."""
+    state = Patch(spec := spec_of(model), chosen_version(bits_version))
+    if "forward" in vars(model) and not hasattr(model, _MARK) and not is_patched(model):
+        raise InputError("the model has a forward of another library; patch it before a trainer or accelerate gets it")
+    require_modules(model)
+    require_tensors(model, spec)
+    for module, forward, own in list(parts_of(model, spec)):
+        module.forward = partial(forward, module, own)
+    unwrapped(decoder_of(model)).forward = partial(_decoder, model)
+    vars(model).setdefault("forward", partial(_causal_lm, model))
+    _set_multipliers(model, 1.0)
+    setattr(model, _MARK, state)
+    return model
+
+
+def _patched_in(model: Any) -> Any:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    if (found := next((module for module in modules if _MARK in vars(module)), None)) is None:
+        raise InputError("the model is not patched; call samesum.integrations.transformers.patch(model) first")
+    return found
+
+
+def unpatch(model: Model) -> Model:
+    """It computes again what transformers does."""
+    for module in filter(is_patched, (own := _patched_in(model)).modules()):
+        del module.forward
+    _set_multipliers(own, None)
+    delattr(own, _MARK)
+    return model
+
+
+def logprobs(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    position_ids: Tensor | None = None,
+    temperature: float = 1.0,
+) -> Tensor:
+    """[B T] -> float32 [B T-1]: the logprob of each next token, or 0 where that is padding or starts a sequence.
+
+    `model` is patched, or wraps a model that is. `position_ids` that go back to 0 mark packed sequences.
+    """
+    _patched_in(model)
+    _require_ids(input_ids)
+    given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+    return model(**given, logprobs_at=require_positive_number("the temperature", temperature))

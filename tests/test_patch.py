@@ -1,0 +1,250 @@
+"""A patched model of transformers: the engine's logprobs, in a training loop that goes on working."""
+
+import copy
+import itertools
+import re
+from contextlib import nullcontext
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+from flax import nnx
+
+from samesum import Engine, InputError, integrations
+from samesum.experiments.examples import grpo
+from samesum.jax_reference import Transformer
+from samesum.testing import assert_same_bits
+from samesum.torch_backend.nn import CausalLM
+from tests.checkpoints import DEEPSEEK_V2, EXPERTS, GEMMA, GPT_OSS, random_model
+
+patch, unpatch, logprobs = (getattr(integrations.transformers, name) for name in ("patch", "unpatch", "logprobs"))
+pytestmark = pytest.mark.usefixtures("borrowed_ranks")
+
+SPARSE = {"num_local_experts": 5, "intermediate_size": 40}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 6},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
+    "mixtral": SPARSE,
+    "granitemoe": SPARSE
+    | {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 6.0, "attention_bias": True},
+    "gemma3_text": GEMMA,
+}
+SEQUENCES = [[5, 17, 200, 0, 3, 9, 9, 4, 1, 8, 150], [7], [8, 2, 8, 2]]
+
+
+def padded(side="right", sequences=SEQUENCES, device="cpu"):
+    """The padding is no token of the vocabulary."""
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), True, -100, side).to(device)
+    return ids, (ids >= 0).long()
+
+
+def scored(model, side="right", **options):
+    ids, mask = padded(side, device=next(model.parameters()).device)
+    found, real = logprobs(model, ids, mask, **options), (mask[:, 1:] & mask[:, :-1]).bool()
+    assert found.shape == real.shape and not found[~real].any()
+    return found[real]
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.sum().backward()
+    return {name: x.grad for name, x in model.named_parameters()}
+
+
+def assert_all_same(found, expected):
+    assert found.keys() == expected.keys()
+    for name, x in found.items():
+        assert_same_bits(x, expected[name], what=name)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_are_the_engines_with_any_padding_and_under_autocast(family, device, tmp_path):
+    (masters := patch(random_model(**FAMILIES[family] | {"model_type": family}))).save_pretrained(tmp_path)
+    ours = CausalLM.from_pretrained(tmp_path, dtype="bfloat16", device=device)
+    with torch.autocast(device, torch.bfloat16), torch.no_grad():
+        assert_same_bits(scored(masters.to(device), "left"), torch.cat(ours.logprobs(SEQUENCES)))
+
+    (model := masters.bfloat16()).save_pretrained(tmp_path)
+    expected = torch.cat(CausalLM.from_pretrained(tmp_path, device=device).logprobs(SEQUENCES, temperature=0.6))
+    for side in ("left", "right"):
+        assert_same_bits(scored(model, side, temperature=0.6), expected)
+    ids = torch.tensor([list(itertools.chain(*SEQUENCES))], device=device)
+    positions = torch.cat([torch.arange(len(own)) for own in SEQUENCES]).to(device)
+    packed = logprobs(model, ids, position_ids=positions[None], temperature=0.6)[0]
+    assert_same_bits(packed[positions[1:] > 0], expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_loss_and_gradients_follow_transformers_and_the_patch_can_be_undone(family):
+    model, (ids, mask) = random_model(**FAMILIES[family] | {"model_type": family, "pad_token_id": 8}), padded()
+    given = {"input_ids": ids.clamp(min=0), "attention_mask": mask, "labels": ids, "output_hidden_states": True}
+    before, parameters = model(**given), dict(model.named_parameters())
+    expected = gradients(model, before.loss)
+
+    after = patch(model)(**given)
+    assert all(x is parameters[name] for name, x in model.named_parameters())
+    for ours, theirs in zip((after.logits, *after.hidden_states), (before.logits, *before.hidden_states), strict=True):
+        assert (ours - theirs)[mask.bool()].norm() < 1e-5 * theirs[mask.bool()].norm()
+    for found in (gradients(model, after.loss), gradients(model, -scored(model).mean())):
+        for name, x in expected.items():
+            assert (found[name] - x).norm() < 1e-4 * x.norm() + 1e-7, name
+    assert torch.equal(unpatch(model)(**given).logits, before.logits)
+
+
+@pytest.mark.slow
+def test_gradients_have_jaxs_bits(device, arithmetic, tmp_path):
+    (model := random_model(num_hidden_layers=1, **EXPERTS).bfloat16()).save_pretrained(tmp_path)
+    found, reference = gradients(model, scored(patch(model.to(device)), "left")), Transformer(tmp_path)
+    grads = nnx.grad(lambda own: jnp.concatenate(own.logprobs(SEQUENCES, arithmetic=arithmetic)).sum())(reference)
+    expected = nnx.merge(nnx.graphdef(reference), grads).state_dict()
+    for joined, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+        own = [expected.pop(f"model.layers.0.mlp.experts.{e}.{x}_proj.weight") for e in range(11) for x in parts]
+        expected[f"model.layers.0.mlp.experts.{joined}"] = np.stack(own).reshape(11, -1, own[0].shape[1])
+    assert_all_same(found, expected)
+
+
+def test_a_sample_has_the_logprobs_that_it_was_drawn_with_after_a_step(tmp_path):
+    (model := patch(random_model())).save_pretrained(tmp_path)
+    with torch.autocast("cpu", torch.bfloat16), Engine(tmp_path, tp=3, dtype="bfloat16", device="cpu") as engine:
+        scored(model).sum().backward()
+        torch.optim.AdamW(model.parameters(), lr=0.01).step()
+        engine.load_weights(model.named_parameters())
+        [sample] = engine.generate([SEQUENCES[0]], max_tokens=5, temperature=1.3, logprobs_mode="processed_logprobs")
+        found = logprobs(model, torch.tensor([SEQUENCES[0] + sample.token_ids]), temperature=1.3)
+    assert found[0, -5:].tolist() == sample.logprobs
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_changes_no_bit(reentrant):
+    model = patch(random_model(**EXPERTS).bfloat16()).train()
+    expected, calls, other = gradients(model, scored(model)), [], copy.deepcopy(model)
+    other.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    other.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert_all_same(gradients(other, scored(other)), expected)
+    assert len(calls) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+def test_ranks_with_their_own_sequences_get_the_mean_gradient(wrapper, cpu_ranks):
+    def job(group):
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        def score(model, rank, autocast=True):
+            with torch.autocast("cpu", torch.bfloat16) if autocast else nullcontext():
+                return logprobs(model, *padded(sequences=SEQUENCES[rank:]))
+
+        model = patch(random_model(tie_word_embeddings=wrapper == "DDP", **EXPERTS))
+        expected, by_rank = score(model, group.rank), [gradients(model, score(model, rank)) for rank in range(2)]
+        if wrapper == "DDP":
+            found = score(
+                kept := torch.nn.parallel.DistributedDataParallel(model, process_group=group.process_group), group.rank
+            )
+        else:
+            mesh, policy = (
+                DeviceMesh.from_group(group.process_group, "cpu"),
+                MixedPrecisionPolicy(torch.bfloat16, torch.float32),
+            )
+            for module in (*model.model.layers, model.model.embed_tokens, model.lm_head, model):
+                fully_shard(module, mesh=mesh, mp_policy=policy)
+            found = score(kept := model, group.rank, autocast=False)
+        assert_same_bits(found, expected)
+        for name, x in gradients(kept, found).items():
+            mean = sum(own[name.removeprefix("module.")] for own in by_rank) / 2
+            assert ((x if wrapper == "DDP" else x.full_tensor()) - mean).norm() <= (
+                wrapper != "DDP"
+            ) * 0.01 * mean.norm()
+
+    cpu_ranks.run(job, world_size=2)
+
+
+@pytest.mark.slow
+def test_the_whole_smollm2(device, smollm2):
+    model = patch(transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.bfloat16).to(device))
+    with Engine(smollm2, tp=2, device=device) as engine:
+        scores = engine.score(["The order of a sum decides its last bits.", "Hello there"])
+    ids, mask = padded("left", [score.token_ids for score in scores], device)
+    found = logprobs(model, ids, mask)
+    assert found[mask[:, :-1].bool()].tolist() == scores[0].logprobs + scores[1].logprobs
+    assert all(x.isfinite().all() and x.any() for x in gradients(model, found).values())
+
+
+def test_greedy_generation_works_without_a_cache_and_empty_batches_have_zero_gradients():
+    model, ids = random_model(), torch.tensor([SEQUENCES[0]])
+    expected = model.generate(ids, max_new_tokens=3, do_sample=False)
+    assert torch.equal(patch(model).generate(ids, max_new_tokens=3, do_sample=False, use_cache=False), expected)
+    with pytest.raises(InputError, match="keeps no KV cache"):
+        model.generate(ids, max_new_tokens=3)
+    assert not any(x.any() for x in gradients(model, logprobs(model, ids, torch.zeros_like(ids))).values())
+
+
+class Adapted(torch.nn.Linear):
+    __module__ = "peft.tuners.lora.layer"
+
+
+def replaced(path, module):
+    return lambda model: model.set_submodule(path, module)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (replaced("model.layers.1.self_attn.q_proj", Adapted(72, 144)), r"layers\.1\.self_attn\.q_proj is a LoRA"),
+        (replaced("model.layers.0.mlp.act_fn", torch.nn.Dropout()), "act_fn is a torch.nn.modules.dropout.Dropout"),
+        (lambda model: setattr(model.model.layers[0].self_attn, "attention_dropout", 0.1), "self_attn has dropout"),
+        (lambda model: model.model.layers[0].mlp.up_proj.register_forward_hook(print), "up_proj has a hook"),
+        (lambda model: setattr(model.model.norm, "forward", print), "norm has a forward of another library"),
+    ],
+)
+def test_what_would_break_the_equality_is_refused_before_and_after_the_patch(change, message):
+    change(model := random_model())
+    with pytest.raises(InputError, match=message):
+        patch(model)
+    assert "forward" not in vars(model.lm_head)
+    change(model := patch(random_model()))
+    with pytest.raises(InputError, match=message):
+        scored(model)
+
+
+def test_models_and_inputs_that_it_cannot_take_are_named():
+    for fields, message in ((DEEPSEEK_V2, "latent attention"), (GPT_OSS, "sinks"), ({"model_type": "olmo2"}, "olmo2")):
+        with pytest.raises(InputError, match=message):
+            patch(random_model(**fields))
+    with pytest.raises(InputError, match="is not patched"):
+        scored(model := random_model())
+    ids = torch.tensor([[4, 5, 6]])
+    for options, message in (
+        ({"attention_mask": torch.ones(1, 1, 3, 3)}, r"attention_mask is float32\[1, 1, 3, 3\]"),
+        ({"attention_mask": torch.tensor([[1, 0, 1]])}, "gap in row 0"),
+        ({"attention_mask": torch.tensor([[1, 1, 2]])}, "other than 0 and 1"),
+        ({"position_ids": torch.tensor([[0, 1, 5]])}, "jump in row 0"),
+        ({"output_attentions": True}, "does not take output_attentions"),
+        ({"input_ids": ids + 206}, "hold 211, which is out of range"),
+    ):
+        with pytest.raises(InputError, match=message):
+            patch(model)(**{"input_ids": ids} | options)
+
+
+def test_the_patch_follows_a_new_vocabulary_and_a_forward_that_was_reset():
+    expected = scored(model := patch(random_model().bfloat16()))
+    del model.model.norm.forward
+    assert_same_bits(scored(model), expected)
+    model.resize_token_embeddings(220, mean_resizing=False)
+    assert logprobs(model, torch.tensor([[219, 218]])).all()
+
+
+@pytest.mark.slow
+def test_grpo_is_exactly_on_policy_and_ends_with_the_same_weights_at_another_tp_size(device, smollm2, capsys):
+    runs = []
+    for tp in (1, 2):
+        grpo.main(str(smollm2), steps=2, prompts=1, group=3, tokens=3, tp=tp, device=device)
+        runs.append(capsys.readouterr().out)
+    assert runs[0] == runs[1] and len(re.findall(r" (\d+) of \1 ratios are exactly 1", runs[0])) == 2
+    untrained = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    assert "checksum" in runs[0] and grpo.checksum(untrained) not in runs[0]

@@ -1,0 +1,66 @@
+"""The kernels of the backward pass build for Hopper, with the instructions that their bits and speed depend on."""
+
+import re
+
+import pytest
+import torch
+
+from samesum.torch_backend.kernels import attention as forward
+from samesum.torch_backend.kernels.backward import activation, attention, experts, logits, matmul, norm, rope, sums
+from tests import sm90
+
+pytestmark = pytest.mark.slow
+INDICES = torch.zeros(130, dtype=torch.int64)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+@pytest.fixture
+def kernels():
+    with sm90.compiling() as compiled:
+        yield compiled
+    assert compiled
+    for kernel in compiled:
+        assert not re.search(r"\b(atom|red)\.|div\.(full|approx)|tf32", kernel.asm["ptx"]), kernel.name
+        assert not re.search("kWidth = [48]", kernel.asm.get("ttgir", "")), kernel.name  # it would shuffle K
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "window"),
+    [(torch.bfloat16, 128, None), (torch.bfloat16, 256, 9), (torch.float16, 24, 9), (torch.float32, 16, None)],
+)
+def test_attention(kernels, dtype, size, window):
+    q, cache = empty(130, 4, size, dtype=dtype), empty(3, 2, 2, 64, size, dtype=dtype)
+    extents, totals = torch.tensor([[0, 130, 130]]).int(), empty(130, 4, 2, dtype=torch.float32)
+    forward.attention(q, cache, extents, extents, extents, 2, 0, 0.1, 2, window, sums=totals)
+    attention.attention_backward(q, q, cache, q, totals, extents, [0, 1, 4], 2, 0.1, 2, window)
+    assert size != 128 or not any(map(sm90.serialises_wgmma, kernels))
+
+
+def test_matmuls(kernels):
+    weight = matmul.transposed([empty(2048, 2048, dtype=torch.float32), empty(2048, 2048)], 1, torch.bfloat16)
+    cuts = [*range(0, 2048, 256), *range(2048, 4097, 128)]
+    assert matmul.linear_in_parts(empty(2048, 4096), weight, cuts, 8) is not None
+    for bounds in (None, torch.zeros(9, dtype=torch.int32)):
+        matmul.weight_gradient(empty(130, 2048), empty(130, 2048), bounds, torch.bfloat16)
+    logits.logits_gradient(empty(2048, 64), empty(4096, 64), INDICES, torch.empty(2048, 3), 0, 1.4, 1.0, None)
+    assert not any(sm90.resources(kernel)[1] or sm90.serialises_wgmma(kernel) for kernel in kernels)
+    matmul.weight_gradient(*torch.empty(2, 130, 20), None, torch.float32)
+    logits.logits_gradient(torch.empty(9, 20), torch.empty(7, 20), INDICES, torch.empty(9, 3), 0, 1.4, 0.5, 3.0)
+
+
+def test_rows(kernels):
+    x, heads, angles = empty(130, 2048), empty(130, 8, 128), torch.empty(2, 130, 64)
+    norm.norm_backward(x, x, x[0], 1e-5, x)
+    sums.sum_rows(x, INDICES.int(), 1, torch.bfloat16)
+    for kind in ("silu", "gelu_tanh", "clamped"):
+        activation.glu_backward(x[:, :1024], x, kind, 1.7, 7.0)
+    for weight in (None, heads[0, 0]):
+        rope.rope_backward(heads, None if weight is None else heads, weight, weight, 1e-6, INDICES, *angles, 4)
+    routes = torch.zeros(130, 4, dtype=torch.int32)
+    experts.sum_experts_backward(x, x, routes[:, :2], routes)
+    for bias in (None, torch.empty(12)):
+        experts.route_backward(torch.empty(130, 2), torch.empty(130, 12), x.dtype, 2, True, 1.0, bias, 4, 2)
+    assert not any(sm90.resources(kernel)[1] for kernel in kernels)

@@ -1,0 +1,32 @@
+"""A sum over tokens, for the gradient of a bias, a norm's weight or an embedding."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from samesum.torch_backend.ops.functions import pairwise_sum
+from samesum.torch_backend.ops.library import define, triton_form
+
+
+def on_cpu(x: Tensor, bounds: Tensor | None, block: int, dtype: torch.dtype) -> Tensor:
+    borders = [0, len(x)] if bounds is None else bounds.tolist()
+    out = x.new_zeros((len(borders) - 1, x.shape[1]), dtype=dtype)
+    for group, (start, stop) in enumerate(pairwise(borders)):
+        if stop > start:
+            total = x.new_zeros(x.shape[1], dtype=torch.float32)
+            for rows in x[start:stop].split(block):
+                total += pairwise_sum(pad(rows.T.float(), (0, block - len(rows))))[:, 0]
+            out[group] = total
+    return out
+
+
+# [T n] -> [groups n], for the rows between each two `bounds`, or for all. Each `block` of a group's rows is summed
+# pairwise in fp32, and the blocks are added to +0 from left to right.
+sum_rows = define(
+    "sum_rows(Tensor x, Tensor? bounds, int block, ScalarType dtype) -> Tensor",
+    cpu=on_cpu,
+    cuda=triton_form("backward.sums", "sum_rows"),
+    fake=lambda x, bounds, _, dtype: x.new_empty((1 if bounds is None else len(bounds) - 1, x.shape[1]), dtype=dtype),
+)
