@@ -91,7 +91,7 @@ def _steps() -> Iterator[tuple[str, str, Subject]]:
     decode = _with_calls(1, models.step_candidates, MODEL, 1, 1, models.DECODE_KEYS)
     yield "decode", "batch 1", Subject(1, decode, TRITON_ATTENTION | LATE_LAUNCHES, models.TURNS)
     prefill = _with_calls(1, models.step_candidates, MODEL, 1, 8192, 8192)
-    bands = {f"bands of {rows} rows": _band(rows) for rows in (1024, 2048, 4096, 8192)}
+    bands = {f"bands of {rows} rows": _band(rows) for rows in (1024, 4096)}
     yield "prefill", "8192 tokens", Subject(1, prefill, TRITON_MATMUL | bands, 3)
 
 

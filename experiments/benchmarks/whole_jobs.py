@@ -32,11 +32,27 @@ def _samesum(folder: Path, device: str, quantization: str | None) -> Generate:
     return Engine(folder, load_format="dummy", device=device, quantization=quantization).generate
 
 
+class DeepSeekRouters:
+    """For vLLM's worker. With its dummy weights DeepSeek's scores all tie in bf16, and every token would take the same
+    few experts, whose weights alone it would read.
+    """
+
+    def spread_tokens(self: Any) -> None:
+        routers = [x for name, x in self.get_model().named_parameters() if name.endswith("mlp.gate.weight")]
+        assert routers
+        for weight in routers:
+            weight.data.normal_(std=50)  # its inputs are under 1e-3, so the logits are about 1
+
+
 def _vllm(folder: Path, _: str, quantization: str | None) -> Generate:
     """Only RL asks it for the chosen tokens' logprobs. We always give them."""
     from vllm import LLM, SamplingParams  # type: ignore[import-not-found, unused-ignore]
 
-    model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, quantization=quantization)
+    is_deepseek = "deepseek" in json.loads((folder / "config.json").read_text())["model_type"]
+    extension = {"worker_extension_cls": f"{__spec__.name}.{DeepSeekRouters.__name__}"} if is_deepseek else {}
+    model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, quantization=quantization, **extension)
+    if is_deepseek:
+        model.collective_rpc(DeepSeekRouters.spread_tokens.__name__)
 
     def generate(prompts: list[list[int]], **sampling: Any) -> object:
         params = SamplingParams(**sampling, detokenize=False, logprobs=0 if "n" in sampling else None)

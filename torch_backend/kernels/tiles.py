@@ -169,7 +169,7 @@ def specialised_tile(rows: int, columns: int, leaves: int, itemsize: int, may_tr
         return Tile(128, 64, 64, 4, 8) if rows > 128 and squares > 0.25 else None
     square, wide = Tile(128, 128, 64, 4, 6), Tile(128, 256, 64, 4, 4 if leaves <= 2 else 3)
     if rows > 1024 and squares > 1:
-        return wide._replace(band=4096) if rows > 4096 else wide
+        return wide
     speeds = {wide: _busy_share(wide, rows, columns), square: 0.9 * _busy_share(square, rows, columns)}
     if leaves == 1 and may_transpose:
         tall = Tile(192, 128, 64, 4, 4, transposed=True)

@@ -114,8 +114,8 @@ def _decoder(
 def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: Any, temperature: float) -> Tensor:
     sequences = find_sequences(tuple(input_ids.shape), mask, position_ids).followed()
     places, tokens = to_torch(sequences.places, input_ids.device), input_ids.flatten().long()
+    targets = ops.in_range(tokens[places + 1], model.lm_head.weight.shape[0], "input_ids", "")
     hidden = decoder_of(model)(tokens[places][None], None, to_torch(sequences.positions)[None]).last_hidden_state
-    targets = ops.in_range(tokens[places + 1], getattr(model, _MARK).spec.vocabulary, "input_ids", "")
     found = model.lm_head(hidden.squeeze(0), targets, temperature)
     return found.new_zeros(len(tokens)).index_copy(0, places, found).view(input_ids.shape)[:, :-1].clone()
 

@@ -14,7 +14,7 @@ from samesum.core.model.tensors import HEAD, Shape, layer_prefix, norm_names, te
 from samesum.integrations.transformers import layers
 
 _PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
-_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")  # by torch's activation checkpointing, and by torch.compile
+_WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}  # by torch's activation checkpointing, and by torch.compile
 _NOISE = {"attention_dropout": "dropout", "jitter_noise": "noise in its router"}
 
 
@@ -25,11 +25,12 @@ class Part(NamedTuple):
 
 
 def unwrapped(module: Any) -> Any:
-    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
-    return module if inner is None else unwrapped(inner)
+    for name in _WRAPPED & module._modules.keys():
+        return unwrapped(module._modules[name])
+    return module
 
 
-def _class_of(module: nn.Module) -> type:
+def _class_of(module: object) -> type:
     """FSDP2 puts a class of its own in front."""
     return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed."))
 
@@ -39,7 +40,7 @@ def decoder_of(model: Any) -> Any:
 
 
 def spec_of(model: Any) -> ModelSpec:
-    kind = _class_of(model) if isinstance(model, nn.Module) else type(model)
+    kind = _class_of(model)
     if kind.__module__.startswith("peft."):
         raise InputError(f"the model is a {kind.__name__}; the engine has no LoRA, so merge it with merge_and_unload")
     if not (kind.__module__.startswith("transformers.models.") and hasattr(model, "lm_head")):
@@ -105,12 +106,14 @@ def _fault(module: nn.Module, homes: tuple[str, ...], is_called: bool) -> str | 
     if "forward" in vars(module) and not is_patched(module):
         return "has a forward of another library, as from a device_map or fused kernels; load the model without it"
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values())
-    if not (is_called or all(_home(hook).startswith("transformers.") for hook in hooks)):  # its own only record
+    if hooks and not (
+        is_called or all(_home(hook).startswith("transformers.") for hook in hooks)
+    ):  # its own only record
         return "has a hook, but the patch never calls it; hook or shard the module that holds it"
-    noises = (
-        f"has {noise}, which the engine has not; set {x} to 0" for x, noise in _NOISE.items() if vars(module).get(x)
-    )
-    return next(noises, None)
+    for name, noise in _NOISE.items():
+        if vars(module).get(name):
+            return f"has {noise}, which the engine has not; set {name} to 0"
+    return None
 
 
 def require_modules(model: Any) -> None:

@@ -27,12 +27,13 @@ def _rope_backward(
     grad = tl.load(grads + starts + columns, inside, other=0)
     if head < turning:
         other = tl.load(grads + starts + (columns + SIZE // 2) % SIZE, inside, other=0).to(tl.float32)
+        if qkv is not None:  # early, so that the loads wait together
+            x = tl.load(qkv + starts + columns, inside, other=0).to(tl.float32)
         angles = tl.load(positions + rows, rows < tokens, other=0) * (SIZE // 2) + columns % (SIZE // 2)
         straight, across = grad.to(tl.float32) * tl.load(cosines + angles), other * tl.load(sines + angles)
         grad = tl.where(columns < SIZE // 2, straight + across, straight - across).to(grad.dtype)
         if qkv is not None:
             weight = tl.load(tl.where(head < heads, q_norm, k_norm) + columns, columns < SIZE, other=0).to(tl.float32)
-            x = tl.load(qkv + starts + columns, inside, other=0).to(tl.float32)
             own, terms = unnormed(tl.where(inside, grad.to(tl.float32), 0.0), x, weight, SIZE, eps)
             total = pairwise_rows(tl.where(inside, terms, 0.0))
             tl.store(sums + (tile * turning + head) * SIZE + columns, total, columns < SIZE)

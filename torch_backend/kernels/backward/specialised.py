@@ -106,8 +106,8 @@ def _consume_queries(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl
     top, along = gl.load(numbers, real, other=0.0), gl.load(numbers + BLOCK, real, other=0.0)
     acc = gl.full([ROWS, own.left.shape[2]], 0.0, gl.float32, WIDE)
     ring.take(own.ring, 0)
-    q = own.left.index(CONSUMER).load(gl.DotOperandLayout(0, DOTS, 2))
-    grad = own.right.index(CONSUMER).load(gl.DotOperandLayout(0, DOTS, 2))
+    # They stay in shared memory: ptxas reuses the registers of a left factor that the next turn of a loop still needs.
+    q, grad = own.left.index(CONSUMER), own.right.index(CONSUMER)
     for key in range(work.begin, gl.minimum(start + ROWS, work.end), BLOCK):  # the last block's slot is not used again
         step = (key - work.begin) // BLOCK
         slot, dots, of_weights = _start_products(q, grad, others, step, tile.length - key, DOTS)
@@ -118,7 +118,7 @@ def _consume_queries(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl
         of_weights, weights = warpgroup_mma_wait(0, deps=(of_weights, weights))
         acc = warpgroup_mma(_as_left(weights * (of_weights - along), own.left, acc), others.left.index(slot), acc)
         ring.release(others.ring, slot)
-    _store(own.left.index(CONSUMER), acc * job.factor, job, tile, start, work.output)
+    _store(q, acc * job.factor, job, tile, start, work.output)
 
 
 @gluon.jit
@@ -137,11 +137,10 @@ def _consume_keys(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl.co
         dots = warpgroup_mma_wait(1, deps=(dots,))
         dots = masked(dots, start, position, keys, gl.arange(0, BLOCK, ACROSS)[None, :], job.window)
         weights = raw_weights(dots, job.scale, numbers.index(2 * slot).load(ACROSS)[None, :], POWER)
-        ring.take(others.ring, step)  # it returns at once, but ptxas cannot lift the next wait above it
-        of_weights, weights = warpgroup_mma_wait(0, deps=(of_weights, weights))
-        scores = _as_left(weights * (of_weights - numbers.index(2 * slot + 1).load(ACROSS)[None, :]), k, of_k)
         rounded = _as_left(weights, v, of_v)  # past the end they meet only zeros
         of_v = warpgroup_mma(rounded, others.right.index(slot), of_v, is_async=True)
+        of_weights = warpgroup_mma_wait(1, deps=(of_weights,))
+        scores = _as_left(weights * (of_weights - numbers.index(2 * slot + 1).load(ACROSS)[None, :]), k, of_k)
         of_k = warpgroup_mma(scores, others.left.index(slot), of_k, is_async=True)
         of_k, of_v, _scores, _rounded = warpgroup_mma_wait(0, deps=(of_k, of_v, scores, rounded))
         ring.release(others.ring, slot)

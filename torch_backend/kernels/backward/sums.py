@@ -5,10 +5,9 @@ import torch
 import triton
 import triton.language as tl
 
-from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.core.numerics.constants import GRADIENT_ROWS
+from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import chaining, launcher
-
-ELEMENTS = 8192  # whose loads are in flight together
 
 
 @triton.jit
@@ -20,29 +19,40 @@ def pairwise_rows(x):
     return x
 
 
+@triton.jit
+def _block_sum(starts, left, WIDTH: tl.constexpr, FIRST: tl.constexpr, ROWS: tl.constexpr):
+    """Of the rows that are `left`. A thread has its columns to itself, so the tree needs no exchange."""
+    if ROWS == 1:
+        return tl.load(starts + FIRST * WIDTH, left > FIRST, other=0).to(tl.float32)
+    else:
+        earlier = _block_sum(starts, left, WIDTH, FIRST, ROWS // 2)
+        return earlier + _block_sum(starts, left, WIDTH, FIRST + ROWS // 2, ROWS // 2)
+
+
 @triton.jit(do_not_specialize=["count"])
-def _sum_rows(x, bounds, out, count, width, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr):
+def _sum_rows(
+    x, bounds, out, count, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr
+):
     chaining.follow_and_lead()
-    group, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    group, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     start, stop = 0, count
     if bounds is not None:
         start, stop = tl.load(bounds + group), tl.load(bounds + group + 1)
-    total = tl.zeros((1, COLUMNS), tl.float32)
+    total = tl.zeros((COLUMNS,), tl.float32)
     for first in range(start, stop, BLOCKS * BLOCK):
-        blocks = ()
+        starts, left = x + tl.cast(first, tl.int64) * WIDTH + columns, tl.where(columns < WIDTH, stop - first, 0)
         for block in tl.static_range(BLOCKS):
-            rows = (first + block * BLOCK + tl.arange(0, BLOCK)[:, None]).to(tl.int64)
-            blocks = blocks + (tl.load(x + rows * width + columns, (rows < stop) & (columns < width), other=0),)
-        for block in tl.static_range(BLOCKS):
-            total += pairwise_rows(blocks[block].to(tl.float32))
-    tl.store(out + group * width + columns, total, columns < width)
+            total += _block_sum(starts, left, WIDTH, block * BLOCK, BLOCK)
+    tl.store(out + group * WIDTH + columns, total, columns < WIDTH)
 
 
 def sum_rows(x: torch.Tensor, bounds: torch.Tensor | None, block: int, dtype: torch.dtype) -> torch.Tensor:
+    """Many short groups take wide tiles. A long one takes narrow ones, with many rows' loads in flight."""
     count, width = x.shape
     out = x.new_empty((1 if bounds is None else len(bounds) - 1, width), dtype=dtype)
-    columns = min(next_power_of_two(width), 2048 if block == 1 else 32)
-    blocks = min(ELEMENTS // (block * columns), 8)
+    blocks, columns, warps = (max(GRADIENT_ROWS // block, 1), 32, 1)
+    if bounds is not None and block < GRADIENT_ROWS:
+        blocks, columns, warps = max(4 // block, 1), 1024, 4
     arguments = (x.contiguous(), bounds, out, count, width, block, blocks, columns)
-    launcher.run(_sum_rows, (len(out), ceil_div(width, columns)), *arguments, **chaining.early())
+    launcher.run(_sum_rows, (len(out), ceil_div(width, columns)), *arguments, num_warps=warps, **chaining.early())
     return out

@@ -220,7 +220,7 @@ def multiply(
     if not (tile and whole_tiles and outs[0].itemsize == 2 and chaining.architecture() == 90):
         return False
     if arrivals:
-        tile = tile._replace(band=1024)  # the first tiles then wait for fewer rows
+        tile = tile._replace(band=tile.band // 2)  # the first tiles then wait for fewer rows
     (left, right, extras), fitted, steps = products.operands(x, weight, None, borders, scales, tile, describe=False)
     by_tma = extras.x_stride is None and all(map(products.suits_tma, outs))
     if not (by_tma and fitted.even and fitted.depth == tile.depth and extras.by_row is None):

@@ -11,7 +11,6 @@ from samesum.core.numerics import trees
 from samesum.core.numerics.trees import Sum
 from samesum.core.serving.sampling import logit_scales
 from samesum.torch_backend.comm.channel import CHANNELS
-from samesum.torch_backend.comm.distributed import add_in_order
 from samesum.torch_backend.ops.functions import exp2
 from samesum.torch_backend.ops.gradients import Rule
 from samesum.torch_backend.ops.library import define, triton_form
@@ -78,18 +77,15 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (exponent, inverse), total = logit_scales(temperature), total_of(terms)
     rows = torch.stack([logit_of(best), torch.ones_like(total) / total, grad * inverse], dim=1)
-    leaves, of_head = (
-        hidden.new_empty((len(borders) - 1, *hidden.shape)),
-        head.new_empty(head.shape if with_head else 0),
-    )
-    for leaf, (start, stop) in zip(leaves, pairwise(borders), strict=True):
+    leaves, of_head = [], head.new_empty(head.shape if with_head else 0)
+    for start, stop in pairwise(borders):
         own = head[part := slice(start - borders[0], stop - borders[0])].to(hidden.dtype)
         of_logits = logits_gradient(hidden, own, targets, rows, start, exponent, scale, cap)
-        leaf.copy_(input_gradient(of_logits, [own], [0, len(own)], 1))
+        leaves.append(input_gradient(of_logits, [own], [0, len(own)], 1))
         if with_head:
             of_head[part] = weight_gradient(of_logits, hidden, None, head.dtype)
         del of_logits
-    return add_in_order(leaves, Sum(trees.pairwise(len(leaves)), narrow=True)), of_head
+    return Sum(trees.pairwise(len(leaves)), narrow=True).evaluate(leaves, torch.add, lambda x: x), of_head
 
 
 _ARGUMENTS = "Tensor hidden, Tensor head, Tensor targets, float temperature, float scale, float? cap, int[] borders"
