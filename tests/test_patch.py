@@ -195,10 +195,14 @@ def replaced(path, module):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (replaced("model.layers.1.self_attn.q_proj", Adapted(72, 144)), r"layers\.1\.self_attn\.q_proj is a LoRA"),
+        (replaced("model.layers.1.self_attn.q_proj", Adapted(72, 144)), r"layers\.1\.self_attn\.q_proj is a .*no LoRA"),
         (replaced("model.layers.0.mlp.act_fn", torch.nn.Dropout()), "act_fn is a torch.nn.modules.dropout.Dropout"),
         (lambda model: setattr(model.model.layers[0].self_attn, "attention_dropout", 0.1), "self_attn has dropout"),
         (lambda model: model.model.layers[0].mlp.up_proj.register_forward_hook(print), "up_proj has a hook"),
+        (lambda model: model.model.layers[0].mlp.up_proj.register_full_backward_pre_hook(print), "up_proj has a hook"),
+        (lambda model: setattr(model.model.embed_tokens, "neftune_noise_alpha", 5), "embed_tokens has noise"),
+        (lambda model: setattr(model.lm_head, "bias", torch.nn.Parameter(torch.ones(211))), "lm_head.bias has shape"),
+        (lambda model: setattr(model.config, "is_causal", False), "is_causal"),
         (lambda model: setattr(model.model.norm, "forward", print), "norm has a forward of another library"),
     ],
 )
@@ -248,3 +252,14 @@ def test_grpo_is_exactly_on_policy_and_ends_with_the_same_weights_at_another_tp_
     assert runs[0] == runs[1] and len(re.findall(r" (\d+) of \1 ratios are exactly 1", runs[0])) == 2
     untrained = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
     assert "checksum" in runs[0] and grpo.checksum(untrained) not in runs[0]
+
+
+def test_a_patched_model_follows_a_later_change_of_its_config_and_keeps_its_bits_version():
+    model = patch(random_model(model_type="mistral").bfloat16(), bits_version=1)
+    before, model.config.sliding_window = scored(model), 2
+    expected = scored(patch(random_model(model_type="mistral", sliding_window=2).bfloat16(), bits_version=1))
+    assert not torch.equal(before, expected)
+    assert_same_bits(scored(model), expected)
+    assert_same_bits(scored(patch(model)), expected)
+    with pytest.raises(InputError, match="no KV cache"):  # as prefix tuning gives one
+        model(padded()[0].abs(), logprobs_at=1.0, past_key_values=object())

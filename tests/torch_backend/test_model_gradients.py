@@ -158,3 +158,13 @@ def test_sinks_and_expert_parallelism_are_refused_too(cpu_ranks):
             gradients_of(group, spec, enable_expert_parallel=True)
 
     cpu_ranks.run(job, world_size=2)
+
+
+def test_the_passes_refuse_a_gradient_that_would_draw_its_dropout_again(cpu_ranks):
+    def job(group):
+        torch._dynamo.reset()
+        noisy = torch.compile(lambda x: torch.nn.functional.dropout(group.all_reduce(x)), backend=PassBackend())
+        with pytest.raises(NotImplementedError, match="dropout"):
+            noisy(torch.ones(4, 8, requires_grad=True)).sum().backward()
+
+    cpu_ranks.run(job, world_size=2)

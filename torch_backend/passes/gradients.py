@@ -36,6 +36,11 @@ def _versions(inputs: tuple[Any, ...]) -> list[int]:
     return [x._version for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
 
 
+def _random_states(inputs: tuple[Any, ...]) -> list[Tensor]:
+    gpus = dict.fromkeys(x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda)
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+
+
 def set_gradients_aside(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
     """Strips `module` in place. What it returns gives a forward pass its gradients again. None: nothing has one."""
     results: Any = module.graph.output_node().args[0]
@@ -51,7 +56,10 @@ def set_gradients_aside(module: fx.GraphModule) -> Callable[[Callable[..., Any]]
                 return tuple(forward(*own))
             if _versions(inputs) != before:
                 raise NotImplementedError("PassBackend has no backward pass for a graph that changes its inputs")
-            return tuple(written(*own))
+            drawn, again = _random_states(inputs), tuple(written(*own))
+            if not all(map(torch.equal, drawn, _random_states(inputs))):  # a compiler would have drawn other numbers
+                raise NotImplementedError("PassBackend has no backward pass for a graph with dropout or other noise")
+            return again
 
         found = zip(checkpoint(either, *inputs, use_reentrant=True), tracked, strict=True)
         return [x.detach() if isinstance(x, Tensor) and not is_tracked else x for x, is_tracked in found]

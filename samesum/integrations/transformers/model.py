@@ -21,6 +21,7 @@ from samesum.integrations.transformers.modules import (
     decoder_of,
     is_patched,
     parts_of,
+    refuse_peft,
     require_modules,
     require_tensors,
     spec_of,
@@ -43,6 +44,7 @@ _AS_POSITION_IDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_lengt
 class Patch(NamedTuple):
     spec: ModelSpec
     bits_version: int
+    tensors: int
 
 
 def _refuse_others(options: dict[str, Any], has_positions: bool) -> None:
@@ -52,7 +54,8 @@ def _refuse_others(options: dict[str, Any], has_positions: bool) -> None:
             continue
         if name in ("past_key_values", "cache"):
             raise InputError("a patched model keeps no KV cache; generate with samesum.Engine, or give use_cache=False")
-        raise InputError(f"a patched model does not take {name}")
+        remedy = ", and so no auxiliary loss; set router_aux_loss_coef to 0" if name == "output_router_logits" else ""
+        raise InputError(f"a patched model does not take {name}{remedy}")
 
 
 def _require_ids(input_ids: Any) -> None:
@@ -62,12 +65,12 @@ def _require_ids(input_ids: Any) -> None:
 
 
 def _current(model: Any) -> Patch:
-    """Since the last call the vocabulary may have been resized, or the `kernels` package have reset the norms."""
+    """Since the last call the config or the tensors may have changed, or the `kernels` package have reset the norms."""
     require_modules(model)
-    spec, version = getattr(model, _MARK)
-    is_resized = model.lm_head.weight.shape[0] != spec.vocabulary
-    if is_resized or not all(is_patched(part.module) for part in parts_of(model, spec)):
-        patch(model, bits_version=version)
+    spec, _, tensors = getattr(model, _MARK)
+    now = (spec_of(model), model.lm_head.weight.shape[0], len(list(model.parameters())))
+    if now != (spec, spec.vocabulary, tensors) or not all(is_patched(x.module) for x in parts_of(model, spec)):
+        patch(model)
     return getattr(model, _MARK)
 
 
@@ -84,7 +87,7 @@ def _decoder(
     **options: Any,
 ) -> Any:
     """The layers see one row, of all sequences without their padding. Padding comes out as zeros."""
-    decoder, (spec, version) = decoder_of(model), _current(model)
+    decoder, (spec, version, _) = decoder_of(model), _current(model)
     routers = {"output_router_logits": getattr(decoder.config, "output_router_logits", False)}
     _refuse_others(routers | options, position_ids is not None)
     if (input_ids is None) == (inputs_embeds is None):
@@ -138,8 +141,10 @@ def _causal_lm(
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
     given |= {"inputs_embeds": inputs_embeds}
     if not hasattr(model, _MARK):  # another library has wrapped this function, and kept it past `unpatch`
+        kwargs |= {} if return_dict is None else {"return_dict": return_dict}
         return type(model).forward(model, **given, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
     if logprobs_at is not None:
+        _refuse_others(kwargs | {"inputs_embeds": inputs_embeds}, position_ids is not None)
         return _logprobs(model, input_ids, attention_mask, position_ids, logprobs_at)
     of_loss = {name: kwargs.pop(name) for name in _OF_THE_LOSS if name in kwargs}
     found, spec = decoder_of(model)(**given, **kwargs), getattr(model, _MARK).spec
@@ -159,7 +164,9 @@ def _set_multipliers(model: Any, value: float | None) -> None:
 
 def patch(model: Model, *, bits_version: int | None = None) -> Model:
     """In place. Parameters keep their names and their identity. Call it before anything wraps the model."""
-    state = Patch(spec := spec_of(model), chosen_version(bits_version))
+    if bits_version is None and hasattr(model, _MARK):
+        bits_version = getattr(model, _MARK).bits_version
+    state = Patch(spec := spec_of(model), chosen_version(bits_version), len(list(model.parameters())))
     if "forward" in vars(model) and not hasattr(model, _MARK) and not is_patched(model):
         raise InputError("the model has a forward of another library; patch it before a trainer or accelerate gets it")
     require_modules(model)
@@ -202,6 +209,7 @@ def logprobs(
     `model` is patched, or wraps a model that is. `position_ids` that go back to 0 mark packed sequences.
     """
     _patched_in(model)
+    refuse_peft(model)
     _require_ids(input_ids)
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
     return model(**given, logprobs_at=require_positive_number("the temperature", temperature))

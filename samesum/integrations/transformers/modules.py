@@ -15,7 +15,8 @@ from samesum.integrations.transformers import layers
 
 _PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
 _WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}  # by torch's activation checkpointing, and by torch.compile
-_NOISE = {"attention_dropout": "dropout", "jitter_noise": "noise in its router"}
+_NOISE = {"attention_dropout": "dropout", "jitter_noise": "noise in its router", "neftune_noise_alpha": "noise"}
+_NO_PEFT = "the engine has no LoRA or other adapter, so merge it with merge_and_unload"
 
 
 class Part(NamedTuple):
@@ -39,10 +40,14 @@ def decoder_of(model: Any) -> Any:
     return getattr(model.model, "language_model", model.model)
 
 
+def refuse_peft(model: Any) -> None:
+    if (kind := _class_of(getattr(model, "module", model))).__module__.startswith("peft."):
+        raise InputError(f"the model is a {kind.__name__}; {_NO_PEFT}")
+
+
 def spec_of(model: Any) -> ModelSpec:
+    refuse_peft(model)
     kind = _class_of(model)
-    if kind.__module__.startswith("peft."):
-        raise InputError(f"the model is a {kind.__name__}; the engine has no LoRA, so merge it with merge_and_unload")
     if not (kind.__module__.startswith("transformers.models.") and hasattr(model, "lm_head")):
         raise InputError(f"the model is a {kind.__name__}; give a causal LM of transformers, before it is wrapped")
     spec = read_spec(model.config.to_dict() | {"architectures": [kind.__name__]})
@@ -100,12 +105,13 @@ def is_patched(module: nn.Module) -> bool:
 def _fault(module: nn.Module, homes: tuple[str, ...], is_called: bool) -> str | None:
     kind = _class_of(module)
     if kind.__module__.startswith("peft."):
-        return "is a LoRA wrapper, and the engine has no LoRA; merge it with merge_and_unload"
+        return f"is a wrapper of PEFT; {_NO_PEFT}"
     if kind not in _PLAIN and kind.__module__ not in homes:
         return f"is a {kind.__module__}.{kind.__name__}, which the engine does not compute"
     if "forward" in vars(module) and not is_patched(module):
         return "has a forward of another library, as from a device_map or fused kernels; load the model without it"
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values())
+    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    hooks = [hook for own in kinds for hook in own.values()]
     if hooks and not (
         is_called or all(_home(hook).startswith("transformers.") for hook in hooks)
     ):  # its own only record
