@@ -42,7 +42,7 @@ GPU_PYTHON := $(if $(wildcard .venv/installed),$(VENV)/python,$(PYTHON))
 RECORDS ?= papers/results
 
 GPU_WORKERS ?= 6
-GPU_PARTS := ops collectives models families engine training node commands
+GPU_PARTS := ops collectives models families engine training trainer node commands
 
 test-gpu: $(addprefix test-gpu-,$(GPU_PARTS))
 

@@ -15,7 +15,7 @@ from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
 from samesum.exits import with_exit_status
 from samesum.experiments import Context, Plot, main
-from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models, training
+from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models, trainer, training
 from samesum.experiments.benchmarks.suite import TOKENS, Benchmark, Row, experiment_of, matmuls_of
 from samesum.experiments.harness.command import run_script
 
@@ -133,6 +133,18 @@ def _training(
             yield Benchmark(kernel, f"{sizes['sequences']} x {tokens} tokens", 1, partial(row, config=config, **sizes))
 
 
+def _trainer(config: dict[str, Any] = training.QWEN3_1_7B, length: int = 1024) -> Iterator[Benchmark]:
+    """The same shape, in packs of 8 sequences."""
+    given: dict[str, Any] = {"config": config, "length": length}
+    yield Benchmark("training-step", f"32 x {length} tokens", 1, partial(trainer.whole_step, **given, packs=4))
+    yield Benchmark(
+        "rollout-wait", "a full KV cache", 1, partial(trainer.wait_for_rollout, **given, cached_tokens=1 << 22)
+    )
+    yield Benchmark("training-memory", "2 to 16 packs", 1, partial(trainer.memory_growth, **given, packs=16, steps=1))
+    given["length"] //= 16
+    yield Benchmark("training-memory", "200 steps", 1, partial(trainer.memory_growth, **given, packs=2, steps=200))
+
+
 PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
     "kernels": _kernels,
     "fused": _fused,
@@ -140,6 +152,7 @@ PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
     "fp8": _fp8,
     "families": _families,
     "training": _training,
+    "trainer": _trainer,
 }
 
 
@@ -149,6 +162,7 @@ def _quick() -> Iterator[Benchmark]:
     yield from attentions(PRESETS["tiny"], (128,), (2,))
     yield from islice(_families(64, (128,)), 3)
     yield from _training(training.TINY, (64,))
+    yield next(_trainer(training.TINY, 8))
     yield graphs_against_eager("tiny", 20)
     yield Benchmark("time-growth", "10 to 100 tokens", 1, partial(limits.time_growth, model="tiny", tokens=10))
 

@@ -11,6 +11,7 @@ from samesum.core.serving.params import SamplingParams
 from samesum.core.serving.ranges import Passes, token_ranges
 from samesum.engine import Engine
 from samesum.outputs import Generation, Score, Stats
+from samesum.trainer import Step, Trainer
 
 __version__ = VERSION
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "SamplingParams",
     "Score",
     "Stats",
+    "Step",
+    "Trainer",
     "__version__",
     "token_ranges",
 ]

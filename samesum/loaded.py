@@ -4,7 +4,8 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Container, Sequence, Sized
+from collections.abc import Container, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -50,7 +51,7 @@ class LoadedModel:
         self.tokenizer = Tokenizer(checkpoint)
         self.calibration = options.calibration(checkpoint, self.tokenizer)  # empty once it has run
         self.backend = open_backend(options.backend, checkpoint, self.settings)
-        self._lock, self._folder, self._warned = RLock(), "", set[str]()
+        self.lock, self._folder, self._warned = RLock(), "", set[str]()
         self.closings = 0
 
     @property
@@ -59,7 +60,7 @@ class LoadedModel:
 
     def close(self) -> None:
         self.closings += 1  # before the lock, which a loop in another thread would keep taking
-        with self._lock:
+        with self.lock:
             self.backend.close()
 
     def warn_once(self, message: str) -> None:
@@ -131,20 +132,20 @@ class LoadedModel:
 
     def load(self, requests: Sequence[Request]) -> None:
         """Now, and with a cache for these, where the first call would otherwise do it."""
-        with self._lock:
+        with self.lock:
             self._prepare()
             self.backend.by_rank(lambda _: None, cache_size(requests, self.settings))
 
     def serve(self, requests: Sequence[Request], on_result: OnResult | None = None) -> list[Result]:
         if not requests:
             return []
-        with self._lock:
+        with self.lock:
             self._prepare()
             return self.backend.serve(requests, on_result)
 
     def advance(self, ids: Container[int], closings: int) -> None:
         """Runs a few steps of the backlog, unless one of these requests has ended. It undoes no later `close`."""
-        with self._lock:
+        with self.lock:
             if closings != self.closings:
                 raise InputError("the engine was closed; call finished() again to start it and go on")
             if self.backend.backlog.unfinished and self.backend.backlog.first_done(ids) is None:
@@ -152,7 +153,7 @@ class LoadedModel:
                 self.backend.advance()
 
     def reset_prefix_cache(self) -> None:
-        with self._lock:
+        with self.lock:
             self.backend.start_afresh()
 
     def not_finite(self, prompts: Sequence[Prompt], results: Sequence[Result]) -> str | None:
@@ -171,17 +172,29 @@ class LoadedModel:
             raise InputError(
                 f"the prompts have {inputs} tokens to score, and a recording of this model takes 1 to {most}"
             )
-        with self._lock:
+        with self.lock:
             self._prepare()
             recording = self.backend.record([request.prompt for request in requests])
         is_ours = self.options.backend != "transformers" and self.settings.invariance != "off"
         return replace(recording, bits_version=self.settings.bits_version if is_ours else None)
 
-    def load_weights(self, weights: Any) -> None:
-        with self._lock:
+    @contextmanager
+    def between_requests(self) -> Iterator[None]:
+        """For a change of the weights."""
+        with self.lock:
             if count := len(self.backend.backlog.unfinished):
                 raise InputError(f"{count} requests are unfinished on the old weights; let them finish, or abort them")
             self._prepare()
+            yield
+
+    def updated(self, checkpoint: Checkpoint, weights: Any) -> Checkpoint:
+        if not self._folder:
+            self._folder = tempfile.mkdtemp(prefix="samesum-weights-")
+            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        return updated(checkpoint, named_arrays(weights), Path(self._folder))
+
+    def load_weights(self, weights: Any) -> None:
+        with self.between_requests():
             pairs = named_tensors(weights)
             first = list(islice(pairs, 1))
             pairs = chain(first, pairs)
@@ -189,9 +202,4 @@ class LoadedModel:
                 return self.backend.hand_over(
                     pairs, lasting=isinstance(weights, Sized) or hasattr(weights, "state_dict")
                 )
-            if not self._folder:
-                self._folder = tempfile.mkdtemp(prefix="samesum-weights-")
-                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-            self.backend.load_weights(
-                updated(self.checkpoint, named_arrays(pairs if first else ()), Path(self._folder))
-            )
+            self.backend.load_weights(self.updated(self.checkpoint, pairs if first else ()))

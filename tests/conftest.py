@@ -48,6 +48,7 @@ GPU_PARTS = {
     "families": ("model_parts", "latent"),
     "engine": ("engine", "handover", "rollouts", "interop"),
     "training": ("gradients", "model_gradients", "patch"),
+    "trainer": ("trainer", "optimizer", "saved"),
     "node": ("doctor", "multi_gpu"),
     "commands": (),
 }

@@ -22,6 +22,9 @@ from samesum.core.serving.memory import cache_bytes
 from samesum.core.serving.protocols import bytes_sent
 from samesum.core.serving.ranges import SP
 from samesum.core.serving.settings import Settings
+from samesum.core.training.learner import STATES
+from samesum.core.training.memory import activation_bytes
+from samesum.core.training.recipe import require_trainable
 
 CONTEXT = 1024
 DECODE_BATCHES, PREFILL_TOKENS = (1, 8, 64), (512, 2048)  # each is followed by the most that a step takes
@@ -83,6 +86,19 @@ def _rank_row(spec: ModelSpec, settings: Settings, rank: int) -> dict[str, Any]:
         | {"weight_bytes": weight_bytes, "kv_bytes_per_token": token_bytes}
         | {"kv_cache_bytes": token_bytes * (settings.kv_cache_tokens or CACHE_TOKENS)}
     )
+
+
+def training_memory(spec: ModelSpec, settings: Settings, pack_tokens: int, *, recompute: bool) -> list[dict[str, int]]:
+    """For each rank, in bytes. The KV cache gives way to it."""
+    require_trainable(spec, settings)
+    rows, activations = [], activation_bytes(spec, settings, pack_tokens, recompute=recompute)
+    for rank in range(settings.ranks):
+        weights = _rank_row(spec, settings, rank)["weight_bytes"]
+        own = 4 * ceil_div(weights // DTYPES[settings.dtype].itemsize, settings.dp)
+        parts = {"weight_bytes": weights, "optimizer_bytes": len(STATES) * own}
+        parts |= {"gradient_bytes": own * (1 if settings.in_leaves else settings.dp), "pack_bytes": activations}
+        rows.append({"rank": rank, **parts, "total_bytes": sum(parts.values())})
+    return rows
 
 
 def wire_bytes(spec: ModelSpec, settings: Settings, tokens: int, *, sp: bool) -> int:

@@ -75,3 +75,13 @@ def read_spec(fields: Mapping[str, Any], layers: int | None = None) -> ModelSpec
         if str(architecture).lower() not in map(str.lower, classes):
             raise InputError(f"architecture {architecture!r} is not supported; use {classes[0]}")
     return require_part("what the family read", family.read(config), ModelSpec)
+
+
+def with_layers(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    """A config.json for `--layers`."""
+    if text := fields.get("text_config"):
+        return fields | {"text_config": with_layers(text, spec)}
+    cut = fields | {"num_hidden_layers": spec.layers}
+    if kinds := fields.get("layer_types"):
+        cut["layer_types"] = (kinds * spec.layers)[: spec.layers]
+    return cut

@@ -1,6 +1,6 @@
 """Models that need no files: they have dummy weights."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from samesum.core.model.family import read_spec
@@ -68,3 +68,35 @@ def preset(name: str, layers: int | None = None) -> ModelSpec:
     """With its first `layers`. Any more are like its last."""
     spec = PRESETS[name]
     return replace(spec, blocks=(spec.blocks + spec.blocks[-1:] * (layers or 0))[: layers or spec.layers])
+
+
+def config_of(spec: ModelSpec) -> dict[str, Any]:
+    """The config.json of a preset that is not in `CONFIGS`.
+
+    It computes what Llama does, or with experts, Mixtral, or with a norm of each head too, Qwen3-MoE.
+    """
+    attention, mixer = spec.blocks[0].attention, spec.blocks[0].mixer
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": attention.rope.theta}
+    if attention.rope.scaling:
+        rope |= asdict(attention.rope.scaling) | {"rope_type": "llama3"}
+        rope["original_max_position_embeddings"] = int(rope.pop("original_context"))
+    fields = {
+        "num_hidden_layers": spec.layers,
+        "hidden_size": spec.width,
+        "intermediate_size": mixer.width,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_size,
+        "vocab_size": spec.vocabulary,
+        "max_position_embeddings": spec.context,
+        "rms_norm_eps": spec.norm_eps,
+        "rope_parameters": rope,
+    }
+    if isinstance(mixer, MlpSpec):  # transformers' Llama refuses a width that the heads do not divide
+        kind = {"model_type": "mistral", "sliding_window": None} if spec.width % attention.heads else {}
+        return {"model_type": "llama"} | fields | kind
+    fields["num_experts_per_tok"] = mixer.chosen
+    if attention.qk_norm_eps:
+        sizes = {"num_experts": mixer.count, "moe_intermediate_size": mixer.width}
+        return {"model_type": "qwen3_moe", "norm_topk_prob": True} | fields | sizes
+    return {"model_type": "mixtral", "num_local_experts": mixer.count} | fields

@@ -18,6 +18,7 @@ from samesum.core.model.tensors import Shape
 from samesum.core.numerics.fp8 import E4M3
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
+STORED_AS = {name: stored for stored, name in FLOATS.items()}
 STORED_E4M3, STORED_BYTES = "F8_E4M3", "U8"
 _DTYPES = FLOATS | {STORED_E4M3: E4M3, STORED_BYTES: "uint8"}
 _INDEX = ".safetensors.index.json"
@@ -63,7 +64,7 @@ class Stored(NamedTuple):
         return self._replace(offset=offset, shape=shape, strides=strides)
 
 
-def _header(path: Path) -> dict[str, Stored]:
+def tensors_in(path: Path) -> dict[str, Stored]:
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:  # the library checks the header
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -91,7 +92,7 @@ def _indexed(source: Source, index: Path) -> dict[str, Stored]:
     for file, path in zip(files, source.find_all(files), strict=True):
         if path is None:
             raise InputError(f"{source.folder} has no {file}, which {index.name} names")
-        for name, stored in _header(path).items():
+        for name, stored in tensors_in(path).items():
             copies[name][file] = stored
     if repeated := [name for name, by_file in copies.items() if len(by_file) > 1]:
         for name in repeated:
@@ -113,7 +114,7 @@ def stored_tensors(source: Source, named_in_config: object = None) -> dict[str, 
             raise InputError(f"transformers_weights is {names[0]!r}; use safetensors inside the model's folder")
     for name in names:
         if found := source.find(name):
-            return _indexed(source, found) if name.endswith(_INDEX) else _header(found)
+            return _indexed(source, found) if name.endswith(_INDEX) else tensors_in(found)
     raise InputError(f"{source.folder} has no {names[0]}; pickled checkpoints are not read")
 
 

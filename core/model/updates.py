@@ -12,11 +12,9 @@ import numpy as np
 from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.names import under_our_names
-from samesum.core.model.storage import FLOATS, Stored, require_tensor, same_values
+from samesum.core.model.storage import STORED_AS, Stored, require_tensor, same_values
 from samesum.core.model.tensors import EMBEDDING, HEAD, SELECTION_BIAS, tensor_shapes
 from samesum.core.numerics.formats import as_bits, dtype_name
-
-_STORED_AS = {name: stored for stored, name in FLOATS.items()}
 
 
 def named_tensors(given: Any) -> Iterator[tuple[str, Any]]:
@@ -44,12 +42,12 @@ def gathered(tensor: Any) -> Any:
 
 
 def note_tensor(found: dict[str, Stored], name: str, tensor: Any, path: Path = Path(), offset: int = 0) -> None:
-    require_choice(f"tensor {name}: dtype", dtype := dtype_name(tensor.dtype), _STORED_AS)
+    require_choice(f"tensor {name}: dtype", dtype := dtype_name(tensor.dtype), STORED_AS)
     if name in found:
         raise InputError(f"tensor {name} is given twice")
     if tuple(tensor.shape) == (0,):
         raise InputError(f"tensor {name} is empty, as DeepSpeed's ZeRO-3 leaves it; gather the parameters first")
-    found[name] = Stored(path, offset, _STORED_AS[dtype], tuple(tensor.shape))
+    found[name] = Stored(path, offset, STORED_AS[dtype], tuple(tensor.shape))
 
 
 def _write(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, Stored]:

@@ -12,6 +12,7 @@ LEAST_TOP = -(2.0**127)  # where a window may hide a whole block, the largest sc
 VOCABULARY_UNIT = 16  # shards, and the leaves of the head's gradient, cut it at multiples of this
 GRADIENT_COLUMNS = 16  # in the chain of an input's gradient, each projection's part is padded to a multiple of this
 GRADIENT_ROWS = 128  # that are summed pairwise for the gradient of a norm's weight or a bias
+SQUARE_BIN, SQUARE_LIMBS = 16, 32  # an exact sum of squares keeps an integer for each 16 exponents
 
 EXP_SUM_BITS = 40  # softmax terms are summed as integers with this many fraction bits
 EXP_SUM_DROPPED_BITS = 10  # dropped from that sum, so that it converts to float64 exactly

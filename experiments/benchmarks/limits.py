@@ -26,7 +26,7 @@ COPIED_BYTES = 1024 * MIB
 REFERENCE_CORES = 2
 
 
-def _row(value: float, unit: str, **rest: object) -> Row:
+def limit_row(value: float, unit: str, **rest: object) -> Row:
     return {"kind": "measured", "value": round(value, 3), "unit": unit, **rest}
 
 
@@ -38,7 +38,7 @@ def weight_streaming(group: Group, model: str) -> Row:
     samples = time_in_graphs(group, {"ours": lambda _: step(), "copy": lambda _: target.copy_(source)}, 2, TURNS)
     times, streamed = medians(samples), weight_bytes(runner.model) - runner.model.model.embed_tokens.weight.nbytes
     share = streamed / times["ours"] / (2 * COPIED_BYTES / times["copy"])
-    return _row(share, "of the copy bandwidth", at_least=0.8, samples=samples)
+    return limit_row(share, "of the copy bandwidth", at_least=0.8, samples=samples)
 
 
 def layer_bytes(group: Group, model: str, scheme: str | None) -> Row:
@@ -68,7 +68,7 @@ def time_growth(group: Group, model: str, tokens: int) -> Row:
     steps = {f"{n} tokens": lambda _, step=runner.device_step(last_tokens(1, n, n)): step() for n in counts}  # noqa: B008
     short, long = medians(samples := time_in_graphs(group, steps, 1, TURNS)).values()
     work = [_multiply_adds(runner.model.spec, n) for n in counts]
-    return _row(long / short, "times", at_most=round(work[1] / work[0], 3), samples=samples)
+    return limit_row(long / short, "times", at_most=round(work[1] / work[0], 3), samples=samples)
 
 
 def memory_growth(group: Group, model: str, tokens: int) -> Row:
@@ -76,7 +76,7 @@ def memory_growth(group: Group, model: str, tokens: int) -> Row:
     require_gpu(group)
     runner = runners(group, model)[0]
     short, long = (_peak_bytes(runner.device_step(last_tokens(1, n, n))) for n in (tokens, 10 * tokens))
-    return _row(long / short, "times", at_most=10, samples={"bytes": [short, long]})
+    return limit_row(long / short, "times", at_most=10, samples={"bytes": [short, long]})
 
 
 def _seconds(work: Callable[[], object], times: int) -> list[float]:
@@ -94,7 +94,7 @@ def first_token(model: str, device: str) -> Row:
         subprocess.run, [*command, "--prompt", "sums", "--max-tokens", "1"], check=True, capture_output=True
     )
     [seconds] = _seconds(generate, 1)
-    return _row(seconds, "s", at_most=30)
+    return limit_row(seconds, "s", at_most=30)
 
 
 def _print_reference_seconds(rows: int, width: int) -> None:
@@ -112,4 +112,4 @@ def reference_rate(rows: int, width: int) -> Row:
     program += f"own._print_reference_seconds({rows}, {width})"
     seconds = list(map(float, subprocess.check_output([sys.executable, "-c", program]).split()))
     rate = rows * width * width / float(np.median(seconds)) / 1e9
-    return _row(rate, "G multiply-adds a second", at_least=2, samples={"seconds": seconds})
+    return limit_row(rate, "G multiply-adds a second", at_least=2, samples={"seconds": seconds})

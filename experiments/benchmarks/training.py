@@ -93,7 +93,7 @@ def _models(config: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
     return ours.train(), theirs.train()
 
 
-def _loss_of_head(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
+def head_loss(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
     """As transformers computes it."""
     targets = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
     return cross_entropy((hidden @ head.T).float().flatten(0, 1), targets.flatten())
@@ -108,7 +108,7 @@ def step_candidates(group: Group, config: dict[str, Any], sequences: int, tokens
     ours, theirs = kept("training", partial(_models, config, group.device))
     generator = torch.Generator(group.device).manual_seed(0)
     ids = torch.randint(config["vocab_size"], (sequences, tokens), generator=generator, device=group.device)
-    loss_of_head = torch.compile(_loss_of_head, dynamic=False, disable=not ids.is_cuda)
+    loss_of_head = torch.compile(head_loss, dynamic=False, disable=not ids.is_cuda)
     losses = {
         "ours": lambda: -logprobs(ours, ids).mean(),
         "compiled transformers": lambda: loss_of_head(

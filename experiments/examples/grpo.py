@@ -3,7 +3,6 @@
 python -m samesum.experiments.examples.grpo --steps 20 --tp 2
 """
 
-import random
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,27 +14,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from samesum import Engine, Generation
+from samesum.experiments.examples.sums import SMOLLM2, TEMPERATURE, advantages, problems, reward
 from samesum.integrations.transformers import logprobs, patch
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPERATURE, CLIP = 0.8, 0.2
+CLIP = 0.2
 
 
 class Step(NamedTuple):
     reward: float
     ratios: Tensor  # of the trainer's probability to the sampler's, for each sampled token
-
-
-def problems(count: int, seed: int) -> tuple[list[str], list[str]]:
-    """Prompts and their answers."""
-    draw = random.Random(seed)
-    pairs = [(draw.randint(2, 19), draw.randint(2, 19)) for _ in range(count)]
-    return [f"Q: What is {a} + {b}?\nA:" for a, b in pairs], [str(a + b) for a, b in pairs]
-
-
-def reward(text: str, answer: str) -> float:
-    """For the right sum, and a little for being brief."""
-    return float(answer in text.replace(".", " ").split()) - len(text) / 100
 
 
 def sampled_logprobs(model: Any, samples: list[Generation]) -> list[Tensor]:
@@ -55,11 +42,8 @@ def train(model: Any, engine: Engine, steps: int, prompts: int, group: int, toke
         samples = engine.generate(
             texts, n=group, max_tokens=tokens, temperature=TEMPERATURE, seed=step, logprobs_mode="processed_logprobs"
         )
-        rewards = torch.tensor([reward(x.text or "", answers[i // group]) for i, x in enumerate(samples)]).view(
-            -1, group
-        )
-        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
-        by_token = advantages.flatten().repeat_interleave(torch.tensor([len(x.token_ids) for x in samples]))
+        rewards = [reward(x.text or "", answers[index // group]) for index, x in enumerate(samples)]
+        by_token = torch.tensor(advantages(rewards, group).repeat([len(x.token_ids) for x in samples])).float()
         sampler = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
         ratios = (torch.cat(sampled_logprobs(model, samples)).cpu() - sampler).exp()
         loss = -torch.minimum(ratios * by_token, ratios.clamp(1 - CLIP, 1 + CLIP) * by_token).mean()
@@ -67,7 +51,7 @@ def train(model: Any, engine: Engine, steps: int, prompts: int, group: int, toke
         optimizer.step()
         optimizer.zero_grad()
         engine.load_weights(model.named_parameters())
-        yield Step(rewards.mean().item(), ratios.detach())
+        yield Step(sum(rewards) / len(rewards), ratios.detach())
 
 
 def checksum(model: torch.nn.Module) -> str:

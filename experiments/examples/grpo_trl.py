@@ -15,7 +15,8 @@ from torch import Tensor
 from trl import GRPOConfig, GRPOTrainer
 
 from samesum import Engine
-from samesum.experiments.examples.grpo import SMOLLM2, TEMPERATURE, checksum, problems, reward
+from samesum.experiments.examples.grpo import checksum
+from samesum.experiments.examples.sums import SMOLLM2, TEMPERATURE, problems, reward
 from samesum.integrations.transformers import logprobs, patch
 
 GROUP = 4

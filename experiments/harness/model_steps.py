@@ -57,11 +57,11 @@ class StepRunner(TorchRunner):
     @contextmanager
     def warming(self) -> Iterator[None]:
         """Each kind of step must first be taken in here, where no rank is late because it compiles."""
-        self._warming = self._group.device.type == "cuda"
+        self._warming = self.group.device.type == "cuda"
         try:
-            with self._group.channel.patiently():
+            with self.group.channel.patiently():
                 yield
-                self._group.channel.peers.agree("the end of warming up")
+                self.group.channel.peers.agree("the end of warming up")
         finally:
             self._warming = False
 

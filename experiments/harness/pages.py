@@ -49,6 +49,7 @@ class Choice:
     ratios: Mapping[str, str] = field(default_factory=dict)  # new columns, each as "a / b"
     group: Sequence[str] = ()
     sums: Sequence[str] = ()
+    below: Mapping[str, float] = field(default_factory=dict)  # by column, the limit under which a row is kept
     columns: Sequence[str] = ()
     across: str = ""  # its values become columns, and the last of `columns` fills them
     headings: Mapping[str, str] = field(default_factory=dict)
@@ -101,7 +102,16 @@ class Choice:
             "",
         }
         terms = [term.strip() for ratio in self.ratios.values() for term in ratio.split("/")]
-        for name in (*self.where, *self.having, *terms, *self.group, *self.sums, *self.columns, self.across):
+        for name in (
+            *self.where,
+            *self.having,
+            *terms,
+            *self.below,
+            *self.group,
+            *self.sums,
+            *self.columns,
+            self.across,
+        ):
             if name not in known:
                 raise InputError(f"there is no column {name!r}; use {', '.join(columns_of(own))}")
         if not (rows := self._kept(_frame(rows, known)).to_dict("records")):
@@ -110,6 +120,11 @@ class Choice:
         if self.group:
             rows = self._summaries(_frame(rows, known))
         rows = [row | {name: round(row[name], 2) for name in self.ratios if row[name]} for row in rows]
+        rows = [
+            row
+            for row in rows
+            if all(row.get(name) is not None and row[name] < most for name, most in self.below.items())
+        ]
         if self.across:
             rows = self._pivoted(_frame(rows, known))
         else:

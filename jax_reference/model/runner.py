@@ -35,7 +35,7 @@ class ReferenceRunner(StepByStep):
         a step has come, and may raise to end it.
         """
         self._least_rows = least_rows
-        self._model, self._settings, self._report = model, settings, report
+        self.model, self._settings, self._report = model, settings, report
         self._cache: Cache = {}
         self._keep: Any = None
         self.counts: Counter[str] = Counter()
@@ -50,7 +50,7 @@ class ReferenceRunner(StepByStep):
         activations: list[Activation] = []
 
         def keep(layer: int, op: str, values: Any, rows: slice = slice(None)) -> None:
-            dtype = "float32" if op in ("router", "logits", "logprobs") else self._model.dtype
+            dtype = "float32" if op in ("router", "logits", "logprobs") else self.model.dtype
             real = np.asarray(values)[: len(tokens[rows])].astype(np.float32).astype(dtype)
             activations.append(Activation(layer, op, None, tokens[rows], real.reshape(len(real), -1)))
 
@@ -71,22 +71,22 @@ class ReferenceRunner(StepByStep):
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         targets = targets_of(chunks)
-        count, top = len(targets.rows), min(Needs.of(targets.draws).top, self._model.spec.vocabulary)
+        count, top = len(targets.rows), min(Needs.of(targets.draws).top, self.model.spec.vocabulary)
         tokens, best, top_tokens = (np.zeros(shape, np.int64) for shape in (count, count, (count, top)))
         logprobs, top_logprobs = (np.zeros(shape, np.float32) for shape in (count, (count, top)))
         with ieee.float64_on_cpu():
             run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
             run.keep = self._keep or run.keep
-            hidden = hidden_states(self._model, run, self._report)[targets.rows]
+            hidden = hidden_states(self.model, run, self._report)[targets.rows]
             for first in range(0, count, LOGIT_ROWS):
                 rows = slice(first, min(first + LOGIT_ROWS, count))
-                logits = logits_of(self._model, pad_rows(hidden[rows], self._least_rows), self._settings.arithmetic)
+                logits = logits_of(self.model, pad_rows(hidden[rows], self._least_rows), self._settings.arithmetic)
                 found = self._next_tokens(logits, Targets(*(x[rows] for x in targets)), top)
                 tokens[rows], logprobs[rows], top_tokens[rows], top_logprobs[rows], best[rows] = (
                     np.asarray(x)[: rows.stop - first] for x in (*found, np.asarray(logits).argmax(axis=1))
                 )
                 for op, values in (("logits", logits), ("logprobs", found[1])) if self._keep else ():
-                    self._keep(len(self._model.blocks), op, values, rows)
+                    self._keep(len(self.model.blocks), op, values, rows)
                 self._report(f"JAX: {rows.stop} of a step's {count} logprobs")
-        kept = hidden.astype(DTYPES[self._model.dtype]) if keep_hidden else None
+        kept = hidden.astype(DTYPES[self.model.dtype]) if keep_hidden else None
         return StepOutput(tokens, logprobs, best, top_tokens, top_logprobs, kept)

@@ -9,6 +9,7 @@ from jax import Array
 
 from samesum.core.model.shards import cut_points
 from samesum.core.model.spec import ModelSpec
+from samesum.core.model.tensors import EMBEDDING
 from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
 from samesum.core.serving.sampling import logit_scales
 from samesum.core.serving.settings import Settings
@@ -60,7 +61,7 @@ def _without_backward(spec: ModelSpec) -> str | None:
     return next((name for name, is_used in parts.items() if is_used), None)
 
 
-def _backward(
+def gradients(
     grad: Array,
     weights: Mapping[str, Array],
     tokens: Array,
@@ -70,7 +71,9 @@ def _backward(
     lengths: tuple[int, ...],
     settings: Settings,
     temperature: float,
-) -> dict[str, Any]:
+    tied_in: str = "float32",
+) -> tuple[dict[str, Array], Array]:
+    """The fp32 gradients by name, and the logits. A tied table's two are rounded to `tied_in`, and added."""
     model: Decoder = skeleton.filled(weights)
     if part := _without_backward(model.spec):
         raise NotImplementedError(f"samesum's Transformer has no backward pass {part}; use jax.lax.stop_gradient")
@@ -95,11 +98,16 @@ def _backward(
         grad, stacked = scan_modules(step, grad, blocks, seen, reverse=True)
         back.found |= unstacked(stacked, blocks)
     table = rows.embedding(layers.times(grad, spec.embedding_scale_in(dtype), dtype), tokens, spec.vocabulary)
-    if spec.tied_head:  # autograd rounds each before it adds them
-        table = add(rounded(back.found[model.head.tensor], dtype), rounded(table, dtype))
-    back.found[model.embedding.tensor] = table
+    if spec.tied_head:
+        table = add(rounded(back.found[model.head.tensor], tied_in), rounded(table, tied_in))
+    return back.found | {model.embedding.tensor: table}, forward.logits
+
+
+def _backward(grad: Array, weights: Mapping[str, Array], **given: Any) -> dict[str, Any]:
+    """As torch's autograd gives them, which rounds each term to its weight's dtype."""
     held_in = {name: x.dtype.name for name, x in weights.items()}
-    return {"weights": {name: narrow(rounded(x, held_in[name]), held_in[name]) for name, x in back.found.items()}}
+    found, _ = gradients(grad, weights, **given, tied_in=held_in[EMBEDDING])
+    return {"weights": {name: narrow(rounded(x, held_in[name]), held_in[name]) for name, x in found.items()}}
 
 
 @traceable(_backward)

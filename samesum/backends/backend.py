@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import ModelRunner, RecordingRunner
+from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.notes import listening, tell
 from samesum.core.progress import is_watched, progress
@@ -18,6 +20,7 @@ from samesum.core.serving.requests import Decode, Request, Result
 from samesum.core.serving.scheduler import Scheduler, StepNews, serve
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
+from samesum.core.training.learner import Learner
 
 Value = TypeVar("Value")
 OnResult = Callable[[dict[int, Result]], object]  # given the requests that have just ended, by index
@@ -26,11 +29,13 @@ Around = Callable[[ModelRunner], AbstractContextManager[object]]
 STEPS_IN_A_TURN = 8  # after which the ranks hear of new requests, and replicas hand in their results
 
 
-class Resident(NamedTuple):
+@dataclass
+class Resident:
     """What stays on a rank between two calls."""
 
     runner: ModelRunner
     scheduler: Scheduler
+    learner: Learner | None = None
 
 
 class _Turn(NamedTuple):
@@ -93,6 +98,7 @@ class Backend:
         self.counts: Counter[str] = Counter()
         self.backlog, self._has_sent_decode = Backlog(replicas, settings), False
         self.decode: Decode | None = None
+        self.if_lost = ""  # once the weights have been trained, the error that takes the place of loading them again
 
     def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
         """The runners have reserved `size`. If it fails, or loses them, it calls `start_afresh`."""
@@ -103,6 +109,15 @@ class Backend:
 
     def close(self) -> None:
         raise NotImplementedError
+
+    @staticmethod
+    def new_learner(runner: ModelRunner, settings: Settings) -> Learner:
+        """It runs on a rank."""
+        raise NotImplementedError
+
+    def require_reloadable(self) -> None:
+        if self.if_lost:
+            raise InputError(self.if_lost)
 
     def start_afresh(self) -> None:
         """Empties the cache of shared prefixes."""
@@ -153,7 +168,7 @@ class Backend:
         turn, self._has_sent_decode = _Turn(orders, decode, awaited, after_step), self._has_sent_decode or bool(decode)
 
         def work(resident: Resident) -> tuple[dict[int, Result], int, Counter[str]] | None:
-            runner, scheduler = resident
+            runner, scheduler = resident.runner, resident.scheduler
             runner.counts.clear()
             scheduler.counts.clear()
             with around(runner):

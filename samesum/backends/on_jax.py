@@ -1,11 +1,14 @@
 """Runs requests on the reference."""
 
 from collections.abc import Callable
+from typing import Any
 
 from samesum.backends.backend import Backend, Resident, Value
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.serving.scheduler import Scheduler
+from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
+from samesum.core.training.learner import Learner
 
 
 class OnJax(Backend):
@@ -19,12 +22,19 @@ class OnJax(Backend):
             from samesum.jax_reference.model.runner import ReferenceRunner
 
             if self._resident is None:
+                self.require_reloadable()
                 runner = ReferenceRunner(Transformer(self.checkpoint, dtype=self.settings.dtype), self.settings)
                 self._resident = Resident(runner, Scheduler(runner, self.settings))
             return [work(self._resident)]
         except BaseException:
             self.start_afresh()
             raise
+
+    @staticmethod
+    def new_learner(runner: Any, settings: Settings) -> Learner:
+        from samesum.jax_reference.model.learner import ReferenceLearner
+
+        return ReferenceLearner(runner.model, settings)
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

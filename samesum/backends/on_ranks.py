@@ -18,6 +18,7 @@ from samesum.core.serving.requests import Request
 from samesum.core.serving.scheduler import Scheduler
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
+from samesum.core.training.learner import Learner
 
 if TYPE_CHECKING:
     from samesum.torch_backend import Group, Ranks
@@ -51,6 +52,8 @@ class OnRanks(Backend):
     def _run(self, work: Callable[[Resident], Value], size: CacheSize = NO_CACHE) -> list[Value]:
         key, settings, checkpoint = self._key, self.settings, None if self._loaded else self.checkpoint
         try:
+            if checkpoint:
+                self.require_reloadable()
             if checkpoint and settings.device == "cpu":
                 require_host_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens))
 
@@ -77,6 +80,12 @@ class OnRanks(Backend):
             self._handover.ranks_have_started()
         self._loaded = True
         return results
+
+    @staticmethod
+    def new_learner(runner: ModelRunner, settings: Settings) -> Learner:
+        from samesum.torch_backend.training.learner import TorchLearner
+
+        return TorchLearner(_torchs(runner), settings)
 
     def hardware(self) -> tuple[str, str]:
         """The device's name, and whether its timings are "measured" or "shared"."""

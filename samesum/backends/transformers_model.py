@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -12,41 +11,17 @@ from huggingface_hub.errors import StrictDataclassError
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.family import with_layers
 from samesum.core.model.names import ALL_EXPERTS, our_name
-from samesum.core.model.spec import MlpSpec, ModelSpec
+from samesum.core.model.presets import config_of
+from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import HEAD, tensor_shapes
 from samesum.core.numerics.formats import dtype_name
 from samesum.torch_backend.arrays import to_torch
 
 
 def preset_config(spec: ModelSpec) -> Any:
-    """A preset computes what Llama does, or with experts, Mixtral, or with a norm of each head too, Qwen3-MoE."""
-    attention, mixer = spec.blocks[0].attention, spec.blocks[0].mixer
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": attention.rope.theta}
-    if attention.rope.scaling:
-        rope |= asdict(attention.rope.scaling) | {"rope_type": "llama3"}
-        rope["original_max_position_embeddings"] = int(rope.pop("original_context"))
-    fields = {
-        "num_hidden_layers": spec.layers,
-        "hidden_size": spec.width,
-        "intermediate_size": mixer.width,
-        "num_attention_heads": attention.heads,
-        "num_key_value_heads": attention.kv_heads,
-        "head_dim": attention.head_size,
-        "vocab_size": spec.vocabulary,
-        "max_position_embeddings": spec.context,
-        "rms_norm_eps": spec.norm_eps,
-        "rope_parameters": rope,
-        "attn_implementation": "sdpa",
-    }
-    if isinstance(mixer, MlpSpec):
-        config = transformers.LlamaConfig(**fields | {"hidden_size": attention.heads})
-        config.hidden_size = spec.width  # it would refuse one that the heads do not divide, though it runs it
-        return config
-    if attention.qk_norm_eps:
-        sizes = {"num_experts": mixer.count, "num_experts_per_tok": mixer.chosen, "moe_intermediate_size": mixer.width}
-        return transformers.Qwen3MoeConfig(**fields | sizes, norm_topk_prob=True)
-    return transformers.MixtralConfig(**fields, num_local_experts=mixer.count, num_experts_per_tok=mixer.chosen)
+    return transformers.AutoConfig.for_model(**config_of(spec), attn_implementation="sdpa")
 
 
 @contextmanager
@@ -90,19 +65,9 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
     options = {"dtype": getattr(torch, dtype), "attn_implementation": attention, "trust_remote_code": False}
     with _quietly():
         try:
-            config = transformers.AutoConfig.for_model(**_with_layers(fields, spec)) if fields else preset_config(spec)
+            config = transformers.AutoConfig.for_model(**with_layers(fields, spec)) if fields else preset_config(spec)
         except (StrictDataclassError, ValueError) as error:
             raise InputError(f"transformers refuses the config: {' '.join(str(error).split())}") from None
         if checkpoint.files:
             return kind.from_pretrained(checkpoint.folder, config=config, use_safetensors=True, **options).eval()
         return _with_dummy_weights(kind.from_config(config, **options), checkpoint).eval()
-
-
-def _with_layers(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    """For `--layers`."""
-    if text := fields.get("text_config"):
-        return fields | {"text_config": _with_layers(text, spec)}
-    cut = fields | {"num_hidden_layers": spec.layers}
-    if kinds := fields.get("layer_types"):
-        cut["layer_types"] = (kinds * spec.layers)[: spec.layers]
-    return cut

@@ -36,7 +36,7 @@ class Job(NamedTuple):
         return _for_variants(self.settings, self.prompts) if light else self.prompts
 
 
-def _with_passes(settings: Settings, names: Sequence[str], sp_from: int, fusion_to: int) -> Settings:
+def with_passes(settings: Settings, names: Sequence[str], sp_from: int, fusion_to: int) -> Settings:
     passes = Passes(
         enable_sp=SP in names,
         sp_min_token_num=sp_from if SP in names else None,
@@ -77,7 +77,7 @@ def tp_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts, sizes:
             for names in PASS_SETS if tp == main else PASS_SETS[-1:]:
                 yield Job(
                     checkpoint,
-                    _with_passes(replace(at_size, enable_dbo=False), names, threshold, threshold),
+                    with_passes(replace(at_size, enable_dbo=False), names, threshold, threshold),
                     variants,
                     (CUT,),
                     names,
@@ -106,7 +106,7 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
         spread = replace(replicated, enable_expert_parallel=True)
         if model.name != LATENT_STAND_IN or model is checkpoint:
             yield Job(model, spread, own, (DECODE,), ("dp", "experts", "dispatch"))
-        everything = _with_overlap(_with_passes(spread, PASS_SETS[-1], 2, spread.max_num_batched_tokens))
+        everything = _with_overlap(with_passes(spread, PASS_SETS[-1], 2, spread.max_num_batched_tokens))
         required = (*PASS_SETS[-1], *graphs, "dp", "overlap", "experts", "dispatch")
         yield Job(model, replace(everything, enforce_eager=not graphs), own, (DECODE,), required)
 

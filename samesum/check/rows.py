@@ -12,7 +12,10 @@ FEATURES = ("graphs", "overlap", "experts", "dispatch", "sharing", "preemption")
 
 @dataclass
 class Row:
-    """One schedule. The elements are the final hidden states and the logprobs, on the rank that differs most."""
+    """One schedule. The elements are the final hidden states and the logprobs, on the rank that differs most.
+
+    In the phase "train" they are the master weights.
+    """
 
     tp: int
     batch: str
@@ -35,6 +38,7 @@ class Row:
     cross_differing: int = 0
     expected_to_differ: bool = False  # from the other rows; never from JAX
     changed_with_batch: int | None = None  # logprobs, in the row that is expected to differ
+    changed_with_dp: int | None = None  # master weights, in the one that trains
     seconds: float = 0.0  # wall time, with any compilation
     status: str = "pass"  # or "fail" or "skipped"
     reason: str = ""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from samesum.check import training
 from samesum.check.dots import arithmetic_of, describe_device
 from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
 from samesum.check.rows import Report, Row
@@ -69,6 +70,11 @@ def _compare(actual: Outcome, expected: Outcome, truth: Outcome | None) -> Diffe
 
 def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, truth: Outcome | None) -> Difference:
     return max((_compare(outcome.rows(part), expected, truth) for outcome in by_rank), key=lambda d: d.differing)
+
+
+def _place(row: Row) -> tuple[int, ...]:
+    trains = row.phase == "train"
+    return row.expected_to_differ, trains != row.expected_to_differ, bool(row.features or row.dp > 1), row.tp * row.dp
 
 
 class _Check:
@@ -246,7 +252,34 @@ class _Check:
             row.features, row.expected_to_differ = "+".join(job.required), job.expected_to_differ
         return sorted((job for job in jobs if not self.why_skipped(job)), key=lambda job: -job.settings.ranks)
 
-    def run(self, settings: Settings, jobs: Sequence[Job]) -> None:
+    def plan_training(self, settings: Settings, sizes: Sequence[int]) -> list[training.Layout]:
+        """Starts JAX on it."""
+        reason = self.unpredictable and "Training is not checked, as JAX cannot predict this card's bits."
+        if reason := training.why_no_training(self.checkpoint, settings) or reason:
+            self.report.notes.append(reason)
+            return []
+        self.trainee, settings = (
+            training.model_to_train(self.checkpoint, settings),
+            replace(settings, predicted=self.report.arithmetic),
+        )
+        self.masters = self.jax_thread.submit(copy_context().run, training.predicted_masters, self.trainee, settings)
+        if self.trainee is not self.checkpoint:
+            self.report.notes.append(f"The rows that train ran one layer of {self.trainee.name}.")
+        return list(training.layouts(settings, sizes))
+
+    def add_training_row(self, row: Row, masters: np.ndarray | None) -> None:
+        row.model = "" if self.trainee is self.checkpoint else self.trainee.name
+        if masters is not None:
+            row.count(compare_bits(masters, self.masters.result()))
+        elif row.changed_with_dp:
+            self.report.notes.append(
+                f"With an ordinary all-reduce of gradients, {row.changed_with_dp} of "
+                f"{parameter_count(self.trainee.spec)} master weights differ between DP 1 and 2 after "
+                f"{training.STEPS} steps."
+            )
+        self.report.rows.append(row)
+
+    def run(self, settings: Settings, jobs: Sequence[Job], trained_at: Sequence[int]) -> None:
         """JAX loads and computes in a thread, while the ranks start and work."""
         try:
             with progress("check", 2 * len(jobs), "runs and comparisons") as advance:
@@ -261,9 +294,17 @@ class _Check:
                 if all(job.expected_to_differ for job in kept):
                     raise InputError(f"no row can be checked: {self.report.rows[0].reason}")
                 advance(2 * (len(jobs) - len(kept)))
-                for job in kept:
-                    results.append(self.on_ranks(job))
-                    advance(1)
+                layouts = self.plan_training(settings, trained_at) if trained_at else []
+                trained: list[tuple[Row, np.ndarray | None]] = []
+                runs: list[Job | training.Layout] = [*kept, *layouts]
+                for each in sorted(runs, key=lambda each: -each.settings.ranks):
+                    if isinstance(each, Job):
+                        results.append(self.on_ranks(each))
+                        advance(1)
+                    else:
+                        trained.append(training.trained_row(self.ranks, self.trainee, each))
+                for row, masters in trained:
+                    self.add_training_row(row, masters)
                 for job, result in zip(kept, results, strict=True):
                     (self.add_by_size_row if job.expected_to_differ else self.add_rows)(job, result)
                     advance(1)
@@ -273,7 +314,12 @@ class _Check:
 
 
 def run_check(
-    checkpoint: Checkpoint, settings: Settings, tp_sizes: Sequence[int] = (), reference_prompts: int | None = None
+    checkpoint: Checkpoint,
+    settings: Settings,
+    tp_sizes: Sequence[int] = (),
+    reference_prompts: int | None = None,
+    *,
+    trains: bool = True,
 ) -> Report:
     """Checks `settings` at each of `tp_sizes`: by default 1, 2, 3, 4 and 8, as far as the ranks go."""
     available = existing_ranks(settings.launcher)
@@ -287,8 +333,11 @@ def run_check(
         check.run(
             settings,
             [*tp_jobs(checkpoint, settings, prompts, sizes), *feature_jobs(checkpoint, settings, prompts), by_size],
+            sizes if trains else (),
         )
-    if stand_ins := " and ".join(dict.fromkeys(row.model for row in check.report.rows if row.model)):
+    if stand_ins := " and ".join(
+        dict.fromkeys(row.model for row in check.report.rows if row.model and row.phase != "train")
+    ):
         check.report.notes.append(f"{checkpoint.name} has no experts, so the rows with experts ran {stand_ins}.")
-    check.report.rows.sort(key=lambda row: (row.expected_to_differ, bool(row.features or row.dp > 1), row.tp * row.dp))
+    check.report.rows.sort(key=_place)
     return check.report

@@ -24,7 +24,7 @@ def _result(row: Row) -> str:
     if row.status != "pass":
         return "FAIL" if row.status == "fail" else "skipped"
     if row.expected_to_differ:
-        return "differs by batch, as expected"
+        return f"differs by {'DP' if row.phase == 'train' else 'batch'}, as expected"
     if row.comparison == "bits":
         return "same bits"
     return f"within bound: error {row.error:.1e}, JAX's {row.reference_error:.1e}"
@@ -60,6 +60,7 @@ def check(
     reference_prompts: Annotated[
         int | None, typer.Option(min=1, help="How many of the 24 prompts JAX computes.", show_default="by model size")
     ] = None,
+    training: Annotated[bool, typer.Option(help="Also train for two steps on each layout.")] = True,
     as_json: Json = False,
 ) -> None:
     """Run the PyTorch path in each schedule and compare its bits with JAX's. Exits 1 on a mismatch."""
@@ -76,7 +77,7 @@ def check(
 
     from samesum.check.run import run_check
 
-    report = run_check(checkpoint, settings, sizes, reference_prompts)
+    report = run_check(checkpoint, settings, sizes, reference_prompts, trains=training)
     if is_first_process() and as_json:
         context = {
             "model": checkpoint.name,

@@ -12,7 +12,7 @@ from samesum.cli.flags import Json, with_options
 from samesum.cli.tables import print_table
 from samesum.core.cost.constants import LINK_RECORD, built_in
 from samesum.core.cost.links import Cluster
-from samesum.core.cost.plan import CONTEXT, make_plan, predictions
+from samesum.core.cost.plan import CONTEXT, make_plan, predictions, training_memory
 from samesum.core.errors import InputError, warn
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import LEAVES
@@ -20,6 +20,7 @@ from samesum.core.numerics.formats import ceil_div
 from samesum.core.records import read_table
 from samesum.core.serving.protocols import Tuning
 from samesum.core.serving.settings import Settings
+from samesum.core.training.recipe import Recipe
 from samesum.options import Options
 
 H100_GIB = 79.6
@@ -105,6 +106,13 @@ def _print_predictions(modelled: dict[str, Any]) -> None:
         print(network.format_map(modelled["cluster"]))
 
 
+def _print_training(training: dict[str, Any]) -> None:
+    print()
+    titles = ["weights", "masters and moments", "gradients", f"a pack of {training['pack_tokens']} tokens", "training"]
+    print_table(["rank"], titles, [[rank, *map(_size, rest)] for rank, *rest in map(dict.values, training["ranks"])])
+    print("\nA pack's memory is an estimate. The KV cache gives way to training.")
+
+
 def _warn_of_uneven_experts(plan: dict[str, Any], ranks: int) -> None:
     """`ranks` share one copy of them."""
     counts = [len(range(*row["experts"])) for row in plan["ranks"][:ranks]]
@@ -160,6 +168,9 @@ def plan(
     gpus_per_node: Annotated[int, Option(help="More ranks than this cross nodes.")] = Cluster.gpus_per_node,
     network_gbps: Annotated[float | None, Option(help="Between nodes, in gigabits a second for each GPU.")] = None,
     network_latency_us: Annotated[float | None, Option(help="Of one message between nodes.")] = None,
+    train: Annotated[bool, Option(help="Add the memory of training.")] = False,
+    pack_tokens: Annotated[int | None, Option(min=1, help="For --train.", show_default=str(Recipe.pack_tokens))] = None,
+    recompute: Annotated[bool, Option(help="For --train.")] = False,
     as_json: Json = False,
 ) -> None:
     """Print shards, memory, token ranges, graph sizes, bytes on the wire and modelled times. Needs only a config."""
@@ -187,6 +198,14 @@ def plan(
     made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context)
     _warn_of_uneven_experts(made, settings.expert_ranks)
     _warn_unless_it_fits(made, gpu_memory, _ways_to_shrink(checkpoint.spec, settings))
+    if train or pack_tokens or recompute:
+        how: dict[str, Any] = {"pack_tokens": pack_tokens or Recipe.pack_tokens, "recompute": recompute}
+        made["training"] = how | {"ranks": (rows := training_memory(checkpoint.spec, settings, **how))}
+        if (most := max(row["total_bytes"] for row in rows)) > gpu_memory * 2**30:
+            warn(
+                f"training takes {_size(most)} on a rank, and a card has {gpu_memory:g} GiB; raise --dp or --tp, "
+                f"or lower --pack-tokens{'' if recompute else ', or add --recompute'}"
+            )
     if as_json:
         print(json.dumps({"model": checkpoint.name, "dtype": settings.dtype} | made))
         return
@@ -195,3 +214,5 @@ def plan(
     print(f"{checkpoint.name}, {checkpoint.spec.layers} layers, {dtypes}, {layout}\n")
     _print(made)
     _print_predictions(made["predictions"])
+    if "training" in made:
+        _print_training(made["training"])

@@ -37,6 +37,7 @@ BUILT_IN = (
     "crossings",
     "versions",
     "tuning",
+    "on_policy",
 )
 
 

@@ -16,7 +16,11 @@ def test_the_main_job(samesum, device):
     rows = json.loads(out)["rows"]
     assert status == 0
     assert {(row["status"], row["comparison"], row["differing"]) for row in rows} == {("pass", "bits", 0)}
-    *invariant, by_size = rows
+    *trained, all_reduce = (row for row in rows if row["phase"] == "train")
+    assert {(row["tp"], row["dp"]) for row in trained} == {(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (1, 3), (2, 2)}
+    assert {(row["passes"], row["features"]) for row in trained} == {("", ""), ("sp", ""), ("sp+async-tp", "recompute")}
+    assert min(row["compared"] for row in trained) > 1e6 and all_reduce["changed_with_dp"] > 1000
+    *invariant, by_size = rows = [row for row in rows if row["phase"] != "train"]
     assert {row["tp"] for row in invariant} == {1, 2, 3, 4, 8}
     assert {(row["batch"], row["phase"]) for row in invariant} == {
         ("together", "prefill"),
@@ -57,7 +61,9 @@ def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_
     monkeypatch.setattr(run, "tp_jobs", few(jobs.tp_jobs, ("fusion",), ("sp",)))
     monkeypatch.setattr(run, "feature_jobs", few(jobs.feature_jobs, ("graphs",), ("dp",)))
     monkeypatch.setattr(jobs, "Order", lambda *_, **__: Order("rank"))
-    status, out, _ = samesum("check", "--device", "cpu", "--tp", 4, "--layers", 1, "--reference-prompts", 4)
+    status, out, _ = samesum(
+        "check", "--device", "cpu", "--tp", 4, "--layers", 1, "--reference-prompts", 4, "--no-training"
+    )
     assert status == 1
     assert "FAIL: TP 2, together, decode, pairwise-narrow: against JAX: hidden states, the first is at" in out
     for reason in ("the pass fusion rewrote nothing", "graphs did not run", "expected to change with the batch"):

@@ -18,7 +18,18 @@ from samesum.cli.run import BUILT_IN
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.thresholds import RECORD
-from samesum.experiments import Context, Experiment, ablation, accumulation, invariance, jobs, read_record, run, stress
+from samesum.experiments import (
+    Context,
+    Experiment,
+    ablation,
+    accumulation,
+    invariance,
+    jobs,
+    on_policy,
+    read_record,
+    run,
+    stress,
+)
 from samesum.experiments.harness import model_steps, ranks
 from samesum.options import Options
 from tests.commands import ENVIRONMENT, ROOT
@@ -132,6 +143,11 @@ def test_an_fp8_chain_errs_less_if_it_is_restarted_and_more_than_one_in_bf16(tmp
     for data in accumulation.DATA:
         bf16, whole, restarted = (rows[data, sums]["rms_error_percent"] for sums in accumulation.SUMS)
         assert 0 < 100 * bf16 < restarted < whole / 2
+
+
+def test_only_our_trainer_has_the_samplers_logprobs_and_one_set_of_weights(quick):
+    rows = [row for row in quick("on_policy") if row["figure"] != on_policy.REWARD]
+    assert len(rows) == 12 and all((row["value"] == 0) == (row["trainer"] == on_policy.OURS) for row in rows)
 
 
 def test_a_graph_pads_every_replica_to_the_fullest(quick):

@@ -6,7 +6,17 @@ import pytest
 import torch
 
 from samesum.torch_backend.kernels import attention as forward
-from samesum.torch_backend.kernels.backward import activation, attention, experts, logits, matmul, norm, rope, sums
+from samesum.torch_backend.kernels.backward import (
+    activation,
+    attention,
+    experts,
+    logits,
+    matmul,
+    norm,
+    optimizer,
+    rope,
+    sums,
+)
 from tests import sm90
 
 pytestmark = pytest.mark.slow
@@ -54,6 +64,7 @@ def test_matmuls(kernels):
 def test_rows(kernels):
     x, heads, angles = empty(130, 2048), empty(130, 8, 128), torch.empty(2, 130, 64)
     norm.norm_backward(x, x, x[0], 1e-5, x)
+    norm.norm_backward(x, x, x[0].float(), 1e-5, None, INDICES[:2].int())
     sums.sum_rows(x, INDICES.int(), 1, torch.bfloat16)
     for kind in ("silu", "gelu_tanh", "clamped"):
         activation.glu_backward(x[:, :1024], x, kind, 1.7, 7.0)
@@ -64,3 +75,10 @@ def test_rows(kernels):
     for bias in (None, torch.empty(12)):
         experts.route_backward(torch.empty(130, 2), torch.empty(130, 12), x.dtype, 2, True, 1.0, bias, 4, 2)
     assert not any(sm90.resources(kernel)[1] for kernel in kernels)
+
+
+def test_the_optimiser_rounds_each_operation_and_flushes_nothing(kernels):
+    flat = torch.empty(5000)
+    optimizer.adamw(flat, flat, flat, flat, empty(5000), [1.0] * 9)
+    optimizer.sum_squares(flat)
+    assert not any(re.search(r"\.ftz|fma\.|\.approx|\.f64", x.asm["ptx"]) or sm90.resources(x)[1] for x in kernels)

@@ -82,14 +82,14 @@ class Attention(SelfAttention):
         self.sinks = layout.parameter(spec.heads) if spec.sinks else None
         self.page_shape = (2, len(self.kv_heads), KEY_BLOCK, size)
         self._heads_and_scale = (spec.heads_per_kv, self.heads.start % spec.heads_per_kv, spec.score_scale)
-        self._in_leaves = Heads(spec, layout.shard, layout.peers)
+        self.in_leaves = Heads(spec, layout.shard, layout.peers)
 
     @property
-    def _norms(self) -> tuple[Tensor | None, Tensor | None]:
+    def norms(self) -> tuple[Tensor | None, Tensor | None]:
         return (self.q_norm.factors, self.k_norm.factors) if self.q_norm and self.k_norm else (None, None)
 
     def _heads(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
-        layer, heads = self.qkv_proj, self._in_leaves
+        layer, heads = self.qkv_proj, self.in_leaves
         if cache is not None or not self._is_differentiated(x) or self.spec.sinks or layer.scheme:
             return super()._heads(x, batch, cache)
         sizes = [len(part.rows) for part in layer.parts]
@@ -97,14 +97,12 @@ class Attention(SelfAttention):
             [] if own is None else list(own.split(sizes)) if heads.are_shared else [own]
             for own in (layer.weight, layer.bias)
         )
-        return heads.attend(
-            heads.project(x, weights, biases, layer.form), *self._norms, batch, self.layout.bits_version
-        )
+        return heads.attend(heads.project(x, weights, biases, layer.form), *self.norms, batch, self.layout.bits_version)
 
     def _attend(self, x: Tensor, batch: Batch, cache: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         eps = self.spec.qk_norm_eps or 0.0
         slots, pages = (batch.window_slots, batch.window_pages) if self.spec.window else (batch.slots, batch.pages)
-        q = ops.rope(self.qkv_proj(x), batch.positions, slots, cos, sin, *self._norms, eps, cache)
+        q = ops.rope(self.qkv_proj(x), batch.positions, slots, cos, sin, *self.norms, eps, cache)
         given = (q, cache, batch.extents, batch.host_extents, pages, *self._heads_and_scale)
         if not (self.layout.invariant or self.spec.sinks):  # the library has no sinks
             return ops.library_attention(*given, self.spec.window)

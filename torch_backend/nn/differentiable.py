@@ -6,6 +6,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,33 +32,39 @@ class Heads:
         self._local = [border - self._borders[0] // group * group for border in self._borders]
         everyones = (replace(shard, rank=rank).head_cuts(spec).borders for rank in range(shard.ranks))
         self.are_shared = any(border % (size * group) for borders in everyones for border in borders)
-        self._leaves, copies = len(self._borders) - 1, kv_copies(self._borders, group)
-        held = [size * sum(copy.leaf == leaf for copy in copies) for leaf in range(self._leaves)]
+        self.leaves, copies = len(self._borders) - 1, kv_copies(self._borders, group)
+        held = [size * sum(copy.leaf == leaf for copy in copies) for leaf in range(self.leaves)]
         queries = [size * (stop - start) for start, stop in pairwise(self._borders)]
-        self._cuts = list(accumulate([*queries, *held, *held], initial=0))
+        self.cuts = list(accumulate([*queries, *held, *held], initial=0))
+        self.copying = (size, self._borders, group, spec.kv_heads, ranks)  # as `ops.copied_heads` takes them
 
     def project(self, x: Tensor, weights: list[Tensor], biases: list[Tensor], form: str = "linear") -> Tensor:
         """[T D] -> [T (heads + 2 copies) d]. Q, K and V may be joined in one weight, unless they `are_shared`."""
         if self.are_shared:
-            how = (self.spec.head_size, self._borders, self.spec.heads_per_kv, self.spec.kv_heads, self._ranks)
+            how = self.copying
             weights, biases = ([*own[:1], *(ops.copied_heads(x, *how) for x in own[1:])] for own in (weights, biases))
         bias = torch.cat(biases) if biases else None
-        return ops.projection(x, weights, bias, [0, weights[0].shape[1]], form, self._cuts, self._leaves, self._ranks)
+        return ops.projection(x, weights, bias, [0, weights[0].shape[1]], form, self.cuts, self.leaves, self._ranks)
 
     def attend(self, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, batch: Batch, version: int) -> Tensor:
         """-> [T (heads d)]"""
+        return ops.self_attention(*self.attention_arguments(qkv, q_norm, k_norm, batch, version))[0]
+
+    def attention_arguments(
+        self, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, batch: Batch, version: int
+    ) -> tuple[Any, ...]:
         spec, (cos, sin) = self.spec, batch.tables[self._table]
         turning = (q_norm, k_norm, spec.qk_norm_eps or 0.0, batch.positions, batch.slots, cos, sin)
         places = (batch.extents, batch.host_extents, batch.pages, batch.cache_pages, self._local, spec.heads_per_kv)
-        return ops.self_attention(qkv, *turning, *places, self._scale, version, spec.window, self._ranks)[0]
+        return qkv, *turning, *places, self._scale, version, spec.window, self._ranks
 
 
-def routed(
+def routed_arguments(
     x: Tensor, weights: Sequence[Tensor | None], real: Tensor, spec: ExpertsSpec, scale: float, borders: list[int],
     ranks: str,
-) -> Tensor:  # fmt: skip
-    """[T D] -> partial [T D]. `weights` are the first arguments of `ops.routed_experts` after x."""
+) -> tuple[Any, ...]:  # fmt: skip
+    """Those of `ops.routed_experts`. `weights` are its first after x."""
     router, activation = spec.router, (spec.activation.kind, spec.activation.alpha, spec.activation.limit)
     routing = (spec.chosen, spec.normalised, scale, [router.groups, router.chosen_groups])
     is_wide = router.float32 and x.dtype != torch.float32
-    return ops.routed_experts(x, *weights, real, is_wide, *routing, *activation, borders, ranks)[0]
+    return x, *weights, real, is_wide, *routing, *activation, borders, ranks

@@ -8,7 +8,7 @@ from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
 from samesum.core.model.spec import ExpertsSpec, require_expert_ranks, require_part
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
-from samesum.torch_backend.nn.differentiable import routed
+from samesum.torch_backend.nn.differentiable import routed_arguments
 from samesum.torch_backend.nn.layout import Layer, Layout, require_rows
 from samesum.torch_backend.nn.linear import Linear, Part, quantized
 from samesum.torch_backend.nn.mlp import Mlp, activated
@@ -62,9 +62,9 @@ class Experts(Layer):
         rank, ranks = (group.rank, group.size) if group else (layout.rank, layout.size)
         require_expert_ranks(spec, ranks)
         leaves = owned_leaves(ranks, rank, spec.leaves)
-        self._leaf_borders = list(cut_points(spec.count, 1, spec.leaves)[leaves.start : leaves.stop + 1])
+        self.leaf_borders = list(cut_points(spec.count, 1, spec.leaves)[leaves.start : leaves.stop + 1])
         self._owners = (list(expert_borders(spec.count, ranks, spec.leaves)), group.channel.name) if group else ()
-        self.ids = range(self._leaf_borders[0], self._leaf_borders[-1])
+        self.ids = range(self.leaf_borders[0], self.leaf_borders[-1])
         self._first, self._count = self.ids.start, len(self.ids)
         held = self.ids or range(1)  # a rank with no expert still needs the projections' shapes and static scales
         self.gate = Router(width, spec, require_positive_number("output_scale", output_scale), layout)
@@ -86,7 +86,8 @@ class Experts(Layer):
             mixed = self._dispatched(x, real, batch.capacity)
         else:
             if is_differentiated and not refusal:
-                partial = routed(x, self._weights, real, self.spec, self.gate.scale, self._leaf_borders, layout.peers)
+                how = (self.spec, self.gate.scale, self.leaf_borders, layout.peers)
+                partial = ops.routed_experts(*routed_arguments(x, self.weights, real, *how))[0]
             else:
                 partial = self._own_experts(quantized(self.gate_up_proj, x), self.gate(x, real))
             mixed = layout.all_reduce(partial, "pairwise-narrow")  # in `batch` mode too: DP changes who owns an expert
@@ -95,7 +96,7 @@ class Experts(Layer):
         return tie(mixed, [x, *self.parameters()], f"Experts {refusal}") if is_differentiated and refusal else mixed
 
     @property
-    def _weights(self) -> list[Tensor | None]:
+    def weights(self) -> list[Tensor | None]:
         pairs = [(layer.weight, layer.bias) for layer in (self.gate, self.gate_up_proj, self.down_proj)]
         return [*(x for pair in pairs for x in pair), self.gate.e_score_correction_bias]
 
@@ -105,7 +106,7 @@ class Experts(Layer):
         rows = ops.spread(x, places, min(self.spec.chosen, self._count))
         hidden = activated(self.gate_up_proj(rows, bounds), self.spec.activation)
         return ops.sum_experts(
-            self.down_proj(quantized(self.down_proj, hidden), bounds), places, routes, self._leaf_borders
+            self.down_proj(quantized(self.down_proj, hidden), bounds), places, routes, self.leaf_borders
         )
 
     def _dispatched(self, x: Tensor, real: Tensor, capacity: int) -> Tensor:

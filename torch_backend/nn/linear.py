@@ -59,7 +59,7 @@ class Linear(Layer):
             self.register_buffer(name, layout.parameter(*size, dtype=torch.float32).data if held else None)
         self.in_library = False  # known once the scales are loaded: their shape follows the checkpoint's
         self.form = "linear" if layout.invariant else "library_linear"
-        self._backward = ([0, rows], 1, "")  # the last arguments of `ops.projection`
+        self.cuts, self.leaves, self._peers = [0, rows], 1, ""  # the last arguments of `ops.projection`
 
     def partial(self, x: Tensor) -> Tensor:
         """Summed over this rank's columns only."""
@@ -69,7 +69,9 @@ class Linear(Layer):
             product = multiply(quantized(self, x), self.weight, self.bias, self.borders, self.scales, self.layout.dtype)
             return tie(product, [x], "scaled_linear")
         if self._is_differentiated(x):
-            return ops.projection(x, [self.weight], self.bias, self.borders, self.form, *self._backward)
+            return ops.projection(
+                x, [self.weight], self.bias, self.borders, self.form, self.cuts, self.leaves, self._peers
+            )
         if self.layout.invariant:
             return ops.linear(x, self.weight, self.bias, self.borders)
         return ops.library_linear(x, self.weight, self.bias)
@@ -110,7 +112,7 @@ class ColumnParallelLinear(Linear):
         parts = [Part(name, outputs, self.rows) for name in joins] or [Part(None, outputs, self.rows)]
         super().__init__(parts, inputs, (0, inputs), bias=bias, layout=layout)
         borders = layout.shard.in_backward.cuts(outputs, unit).local
-        self._backward = (side_by_side(borders, len(parts)), len(borders) - 1, layout.peers)
+        self.cuts, self.leaves, self._peers = side_by_side(borders, len(parts)), len(borders) - 1, layout.peers
 
 
 class RowParallelLinear(Linear):

@@ -35,7 +35,7 @@ def _path(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
-def _saved_name(layer: nn.Module, path: str, own: str) -> str:
+def saved_name(layer: nn.Module, path: str, own: str) -> str:
     return _path(path, "weight" if isinstance(layer, RMSNorm) else own)
 
 
@@ -120,7 +120,7 @@ def _loads(reader: Reader, module: nn.Module, prefix: str) -> Iterator[_Load]:
         kept = layer.state_dict(keep_vars=True).keys() if next(layer.buffers(recurse=False), None) is not None else ()
         buffers = [(name, x) for name, x in layer.named_buffers(recurse=False) if name in kept]
         for own, target in (*layer.named_parameters(recurse=False), *buffers):
-            name, shape = _saved_name(layer, path, own), tuple(target.shape)
+            name, shape = saved_name(layer, path, own), tuple(target.shape)
             if isinstance(layer, Table):
                 shape = (layer.vocabulary, layer.width)
                 name = EMBEDDING if name == HEAD and reader.has_tied_head else name
@@ -199,5 +199,5 @@ def load_updates(module: nn.Module, reader: Reader, names: Container[str]) -> No
             _update_linear(reader, layer, path, names)
             continue
         for own, target in layer.named_parameters(recurse=False):
-            if (name := _saved_name(layer, path, own)) in names:
+            if (name := saved_name(layer, path, own)) in names:
                 _copy(reader, name, target, layer)

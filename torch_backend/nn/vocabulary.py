@@ -56,7 +56,7 @@ class Head(Table):
         super().__init__(vocabulary, width, scale=scale, layout=layout)
         self.cap = None if cap is None else fp32(require_positive_number("cap", cap))
         cuts = self.layout.shard.vocabulary_cuts(self.vocabulary)
-        self._borders, self._backward = list(cuts.borders), (cuts.local, len(cuts.borders) - 1, self.layout.peers)
+        self.borders, self._backward = list(cuts.borders), (cuts.local, len(cuts.borders) - 1, self.layout.peers)
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[T D] -> float32 [T V/r]: the logits of the tokens `rows`"""
@@ -74,7 +74,7 @@ class Head(Table):
         if self.layout.checked:
             targets = self._checked("the targets", targets, hidden.shape[0])
         softmax = (require_positive_number("the temperature", temperature), self.scale, self.cap)
-        shard = (self._borders, self.vocabulary, self.layout.invariant, self.layout.peers)
+        shard = (self.borders, self.vocabulary, self.layout.invariant, self.layout.peers)
         return ops.head_logprobs(hidden, self.weight, targets, *softmax, *shard)[0]
 
 

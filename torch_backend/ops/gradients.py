@@ -28,6 +28,7 @@ class Rule(NamedTuple):
 
 
 _REFUSING = Rule(lambda *_: None, lambda *_: ())
+_RULES: dict[Any, Rule] = {}  # by op
 
 
 def _refusal(name: str) -> NotImplementedError:
@@ -113,9 +114,18 @@ def _call(op: Any, name: str, rule: Rule, arguments: Sequence[Any], sources: Ite
     return _Call.apply(op, name, rule, arguments, *inputs)
 
 
+def with_backward(op: Any, *arguments: Any) -> tuple[Any, Callable[..., Sequence[Any]]]:
+    """Without autograd: the results, and a function from their gradients to those of the tensors in `arguments`."""
+    rule, results = _RULES[op], op(*arguments)
+    needed, kept = [isinstance(x, Tensor) for x in arguments], rule.keep(results, *arguments)
+    assert kept is not None
+    return results, lambda grads, **options: rule.backward(needed, grads, *kept, **options)
+
+
 def autograd_form(op: Any, name: str, rule: Rule | None) -> Callable[..., Any]:
     """An op's kernel for the Autograd key."""
-    return lambda *arguments: _call(op, name, rule or _REFUSING, arguments, arguments)
+    _RULES[op] = rule or _REFUSING
+    return lambda *arguments: _call(op, name, _RULES[op], arguments, arguments)
 
 
 # A copy of x, which autograd takes to be computed from `sources` by the op `name`.

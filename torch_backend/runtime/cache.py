@@ -20,6 +20,7 @@ from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.runtime.gpu_memory import Growing
 
 SHORT_CONTEXT = 2048  # up to here, one graph and one RoPE table serve all lengths
+SPARE_SHARE = 0.8  # of what seems free: some of PyTorch's cached memory is in fragments, or belongs to graphs
 
 
 class Cache:
@@ -100,3 +101,17 @@ class Cache:
         for layer, block in zip(self._layers, self._spec.blocks, strict=True):
             layer.grow(windowed if block.attention.window else pages)
         self.size, self.window = CacheSize(pages, longest), window and window._replace(pages=windowed)
+
+    def make_room(self, needed: int) -> None:
+        """Drops all pages, unless each rank's GPU has this many bytes to spare. All ranks call it together."""
+        group, spare = self._group, 0.0
+        if group.device.type == "cuda":
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            spare = SPARE_SHARE * (torch.cuda.mem_get_info()[0] // group.channel.placement.sharing + cached)
+        if not any(is_short for [is_short] in group.channel.peers.share("the room for training", [needed > spare])):
+            return
+        group.synchronize()
+        for layer in self._layers:
+            layer.release()
+        self.size, self._asked, self._asked_for_windows = self.size._replace(pages=0), 0, 0
+        self.window = self.window and self.window._replace(pages=0)

@@ -72,8 +72,12 @@ class _Addresses:
             self.mapped += more
             _call("cuMemSetAccess", end, more, [self._access], 1)
 
-    def free(self) -> None:
+    def unmap(self) -> None:
         _call("cuMemUnmap", self.start, self.mapped)
+        self.mapped = 0
+
+    def free(self) -> None:
+        self.unmap()
         _call("cuMemAddressFree", self.start, self._size)
 
 
@@ -109,6 +113,15 @@ class Growing:
         else:
             self._addresses.map(rows * self._row_bytes)
         self.held = self.whole[:rows]
+
+    def release(self) -> None:
+        """Gives the memory back, and keeps the addresses. No kernel may still use it."""
+        if self._addresses:
+            self._addresses.unmap()
+            self._addresses.map(1)
+        else:
+            self.whole = torch.empty_like(self.whole[:0])
+        self.held = self.whole[:0]
 
 
 class SharedBytes:

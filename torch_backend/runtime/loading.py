@@ -15,14 +15,13 @@ from samesum.torch_backend.ranks.group import Group
 
 
 @contextmanager
-def reporting_memory(group: Group) -> Iterator[None]:
+def reporting_memory(
+    group: Group, remedy: str = "use fewer --layers, or lower --max-num-batched-tokens or --kv-cache-tokens"
+) -> Iterator[None]:
     try:
         yield
     except (torch.OutOfMemoryError, MemoryError):
-        raise InputError(
-            f"too little memory on rank {group.rank}; use fewer --layers, or lower --max-num-batched-tokens or "
-            "--kv-cache-tokens"
-        ) from None
+        raise InputError(f"too little memory on rank {group.rank}; {remedy}") from None
 
 
 def _require_memory(needed: int, group: Group) -> None:

@@ -66,7 +66,7 @@ class TorchRunner:
     """`group` has all TP x DP ranks. `counts` has what ran: steps, tokens, padding, captures, and each feature."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> None:
-        self._group = group
+        self.group = group
         self.rank, self.replica = group.rank, group.rank // settings.tp
         self.model = load_model(checkpoint, settings, group, size)
         mixtures = sum(isinstance(module, Experts) for module in self.model.modules())
@@ -89,7 +89,7 @@ class TorchRunner:
         self.ranged = RangedModel(
             self.model, ranges, settings.passes, overlaps=settings.enable_dbo, joins_ops=joins_ops
         )
-        self._graphs = Graphs(self._group.device, captures=self.captures)
+        self._graphs = Graphs(self.group.device, captures=self.captures)
         must_agree = settings.enable_expert_parallel and settings.dp > 1
         self._pads_freely = self.captures and not settings.cudagraph_capture_sizes and not must_agree
 
@@ -100,7 +100,7 @@ class TorchRunner:
         return other
 
     def reserve(self, size: CacheSize) -> int:
-        group = self._group
+        group = self.group
         with reporting_memory(group):
             self.cache.grow(size)
         self.window_cache = self.cache.window
@@ -114,14 +114,14 @@ class TorchRunner:
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         """Its `updates`."""
-        with reporting_memory(self._group):
+        with reporting_memory(self.group):
             load_updates(self.model, CheckpointReader(checkpoint), checkpoint.updates)
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """Whole ones, under our names. It has read them when it returns."""
-        with reporting_memory(self._group):
+        with reporting_memory(self.group):
             load_updates(self.model, TensorReader(tensors), tensors)
-        self._group.synchronize()
+        self.group.synchronize()
 
     def _load_kernels(self, most: int) -> None:
         """Goes through steps without launching our kernels, so that no real step compiles or keeps a peer waiting.
@@ -153,22 +153,22 @@ class TorchRunner:
     @contextmanager
     def traced(self, path: Path) -> Iterator[None]:
         kinds = [torch.profiler.ProfilerActivity.CPU]
-        if self._group.device.type == "cuda":
+        if self.group.device.type == "cuda":
             kinds.append(torch.profiler.ProfilerActivity.CUDA)
         with torch.profiler.profile(activities=kinds) as profiler:
-            self._group.channel.barrier("the start of the profiler")
+            self.group.channel.barrier("the start of the profiler")
             yield
         profiler.export_chrome_trace(str(path))
 
     def hardware(self) -> tuple[str, str]:
-        sharing = self._group.size if self._group.device.type == "cpu" else self._group.channel.placement.sharing
-        return self._group.channel.device_name, "shared" if sharing > 1 else "measured"
+        sharing = self.group.size if self.group.device.type == "cpu" else self.group.channel.placement.sharing
+        return self.group.channel.device_name, "shared" if sharing > 1 else "measured"
 
     def _loads(self, own: Load) -> list[Load]:
         if self._settings.dp == 1:
             return [own]
-        with self._group.channel.patiently(self._steps_apart):  # a replica may be in a long prefill
-            by_rank = self._group.channel.peers.share(f"the agreement on step {self._steps + 1}", own)
+        with self.group.channel.patiently(self._steps_apart):  # a replica may be in a long prefill
+            by_rank = self.group.channel.peers.share(f"the agreement on step {self._steps + 1}", own)
         return [Load(tokens, bool(decode)) for tokens, decode in by_rank[:: self._settings.tp]]
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
@@ -208,7 +208,7 @@ class TorchRunner:
                 self._tokens[tokens],
                 Batch._make([*places, host_extents, cache.tables, cache.size.pages, capacity]),
             ]
-        tuned = self._group.channel.tuned(self._settings.tuning, overlaps=len(constants) > 1)
+        tuned = self.group.channel.tuned(self._settings.tuning, overlaps=len(constants) > 1)
         with tuned, torch._C._AutoDispatchBelowAutograd():  # the second spares each op a call into Python
             halves = form.forward(*batches, cache.whole_layers)
         hidden, head = (torch.cat(halves) if len(constants) > 1 else halves)[rows], self.model.lm_head
@@ -262,7 +262,7 @@ class TorchRunner:
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         loads = [Load(tokens, decode=tokens == len(chunks))] * self._settings.dp
         compute, arrays, *_ = self._prepare(chunks, decide(loads, self.replica, self._settings))
-        return partial(compute, Staging(arrays, self._group.device).tensors)
+        return partial(compute, Staging(arrays, self.group.device).tensors)
 
     @torch.no_grad()  # a capture in inference mode would make the caller's own captures fail
     def _run(
@@ -270,26 +270,24 @@ class TorchRunner:
     ) -> Callable[[], StepOutput]:
         """It waits for nothing on the device."""
         compute, arrays, key, form, targets, decision, counted_as = self._choose(chunks, decision)
-        graph, settings, replica = decision.graph, self._settings, self._group.replica
+        graph, settings, replica = decision.graph, self._settings, self.group.replica
         tokens, self._steps = sum(len(chunk.tokens) for chunk in chunks), self._steps + 1
         wanted = sum(chunk.outputs for chunk in chunks)
         with ExitStack() as stack:
-            stack.enter_context(reporting_memory(self._group))
+            stack.enter_context(reporting_memory(self.group))
             stack.enter_context(replica.agreed(f"step {self._steps} with {decision.rows} rows and {targets} targets"))
-            if settings.enable_expert_parallel and replica is not self._group:
+            if settings.enable_expert_parallel and replica is not self.group:
                 stack.enter_context(
-                    self._group.agreed(f"step {self._steps} with {decision._replace(rows=decision.most)}")
+                    self.group.agreed(f"step {self._steps} with {decision._replace(rows=decision.most)}")
                 )
             if graph and key not in self._graphs:
                 self._graphs.capture(key, compute, arrays)
                 self.counts[f"{counted_as}captures"] += 1
-            outputs = (
-                self._graphs.replay(key, arrays) if graph else compute(Staging(arrays, self._group.device).tensors)
-            )
+            outputs = self._graphs.replay(key, arrays) if graph else compute(Staging(arrays, self.group.device).tensors)
             if not launcher.is_loading_only():
                 self._tokens[self.model.spec.vocabulary :][:wanted] = outputs[0][:wanted]
             on_host = [x[:wanted].to("cpu", non_blocking=True) for x in outputs[: None if keep_hidden else -1]]
-            marks = [group.channel.mark() for group in dict.fromkeys((self._group, replica))]
+            marks = [group.channel.mark() for group in dict.fromkeys((self.group, replica))]
         self.counts.update(form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens)
         self.counts[f"{counted_as}graphs"] += graph
         self.counts.update(self._expert_sites, splits=int(decision.split))

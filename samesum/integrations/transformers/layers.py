@@ -15,7 +15,7 @@ from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSp
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import dtype_name
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.differentiable import Heads, routed, side_by_side
+from samesum.torch_backend.nn.differentiable import Heads, routed_arguments, side_by_side
 from samesum.torch_backend.nn.layout import times
 from samesum.torch_backend.nn.mlp import activated
 
@@ -94,7 +94,8 @@ def experts(module: Any, block: BlockSpec, x: Tensor) -> Tensor:
     weights = (router.weight, None, own.gate_up_proj.flatten(0, 1), None, own.down_proj.flatten(0, 1), None, None)
     rows, borders = x.flatten(0, -2), list(cut_points(spec.count, 1, spec.leaves))
     real = rows.new_ones(len(rows), dtype=torch.int64)
-    return routed(rows, weights, real, spec, spec.weight_scale(block.residual_scale), borders, "").view(x.shape)
+    given = routed_arguments(rows, weights, real, spec, spec.weight_scale(block.residual_scale), borders, "")
+    return ops.routed_experts(*given)[0].view(x.shape)
 
 
 def head(

@@ -65,8 +65,9 @@ def _norm_backward(
 
 
 def norm_backward(
-    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, passed: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
+    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, passed: torch.Tensor | None,
+    bounds: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
     width, count, padded = len(weight), x.shape[:-1].numel(), next_power_of_two(len(weight))
     rows = min(max(TILE_ELEMENTS // padded, 1), GRADIENT_ROWS // TILES)
     out, sums = x.new_empty(x.shape), x.new_empty((ceil_div(count, TILES * rows), width), dtype=torch.float32)
@@ -76,4 +77,5 @@ def norm_backward(
         weight.contiguous(), sums, rows, TILES, padded, num_warps=min(max(rows * padded // 512, 1), 16),
         **chaining.early(),
     )  # fmt: skip
-    return out, sum_rows(sums, None, GRADIENT_ROWS // (TILES * rows), weight.dtype)[0]
+    block = GRADIENT_ROWS // (TILES * rows)
+    return out, sum_rows(sums, None if bounds is None else bounds * block, block, weight.dtype).flatten()

@@ -20,15 +20,16 @@ def _copied(weight: Tensor, size: int, borders: Sequence[int], group: int, *_: o
 
 
 def _backward(
-    _: object, grad: Tensor, like: Tensor, size: int, borders: Sequence[int], group: int, kv_heads: int, ranks: str
-) -> tuple[Tensor]:
+    _: object, grad: Tensor, like: Tensor, size: int, borders: Sequence[int], group: int, kv_heads: int, ranks: str,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor]:  # fmt: skip
     """The leaves meet pairwise in fp32, with -0.0 from those that do not read a head."""
     by_leaf = grad.new_full((len(borders) - 1, kv_heads, size, *grad.shape[1:]), -0.0)
     for index, copy in enumerate(kv_copies(borders, group)):
         by_leaf[copy.leaf, copy.kv_head] = grad[index * size : (index + 1) * size]
     total = add_in_order(by_leaf, Sum(trees.pairwise(len(by_leaf)), narrow=False)).flatten(0, 1)
     total = all_reduce(total, "pairwise", ranks) if ranks else total
-    return (total.narrow(0, borders[0] // group * size if len(like) else 0, len(like)).to(like.dtype),)
+    return (total.narrow(0, borders[0] // group * size if len(like) else 0, len(like)).to(dtype or like.dtype),)
 
 
 # The rows of this rank's KV heads -> fp32, `size` rows for each of `kv_copies(borders, group)`. The borders count over

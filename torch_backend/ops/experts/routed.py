@@ -80,8 +80,13 @@ def _of_rows(grad: Tensor, bounds: Tensor, weight: Tensor, parts: int) -> Tensor
     return grouped_linear(grad, bounds, weight, None, grad.dtype)
 
 
-def _backward(needed: Sequence[bool], grads: Sequence[Tensor], *kept: Any) -> list[Tensor | None]:
-    """The router's share of the input's gradient is added once, after the sum over the ranks."""
+def _backward(
+    needed: Sequence[bool], grads: Sequence[Tensor], *kept: Any, dtype: torch.dtype | None = None
+) -> list[Tensor | None]:
+    """The router's share of the input's gradient is added once, after the sum over the ranks.
+
+    A weight's gradient has that weight's dtype, unless `dtype` is given.
+    """
     (scores, routes, places, bounds, both, outputs), call = kept[:6], Call(*kept[6:])
     of_outputs, of_weights = sum_experts_backward(grads[0], outputs, places, routes)
     of_both = glu_backward(_of_rows(of_outputs, bounds, call.down, 1), both, *call.activation)
@@ -95,12 +100,12 @@ def _backward(needed: Sequence[bool], grads: Sequence[Tensor], *kept: Any) -> li
 
     gradients = (
         of_x,
-        lambda: weight_gradient(of_scores, call.x, None, call.router.dtype),
-        lambda: bias_gradient(of_scores, call.router_bias),
-        lambda: weight_gradient(of_both, call.sorted_rows(places), bounds, call.gate_up.dtype),
-        lambda: bias_gradient(of_both, call.gate_up_bias, bounds),
-        lambda: weight_gradient(of_outputs, activated(both, *call.activation), bounds, call.down.dtype),
-        lambda: bias_gradient(of_outputs, call.down_bias, bounds),
+        lambda: weight_gradient(of_scores, call.x, None, dtype or call.router.dtype),
+        lambda: bias_gradient(of_scores, call.router_bias, None, dtype),
+        lambda: weight_gradient(of_both, call.sorted_rows(places), bounds, dtype or call.gate_up.dtype),
+        lambda: bias_gradient(of_both, call.gate_up_bias, bounds, dtype),
+        lambda: weight_gradient(of_outputs, activated(both, *call.activation), bounds, dtype or call.down.dtype),
+        lambda: bias_gradient(of_outputs, call.down_bias, bounds, dtype),
     )
     return [*(gradient() if is_needed else None for gradient, is_needed in zip(gradients, needed, strict=False)), None]
 

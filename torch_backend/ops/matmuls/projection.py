@@ -40,8 +40,8 @@ def summed(partial: Tensor, group: str) -> Tensor:
     return all_reduce(partial, "pairwise-narrow", group) if group else partial
 
 
-def bias_gradient(grad: Tensor, bias: Tensor, bounds: Tensor | None = None) -> Tensor:
-    return sum_rows(flat_rows(grad), bounds, GRADIENT_ROWS, bias.dtype).view(bias.shape)
+def bias_gradient(grad: Tensor, bias: Tensor, bounds: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    return sum_rows(flat_rows(grad), bounds, GRADIENT_ROWS, dtype or bias.dtype).view(bias.shape)
 
 
 def _forward(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, borders: Any, form: str, *_: object) -> Tensor:

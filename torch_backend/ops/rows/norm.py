@@ -1,6 +1,7 @@
 """RMSNorm, alone or after the residual's add."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,18 +31,28 @@ def backward_on_cpu(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tupl
     return ((weighted - normed * along) * scale).to(x.dtype).contiguous(), grad.float() * normed
 
 
-def _backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float, passed: Tensor | None) -> tuple[Tensor, Tensor]:
+def _backward(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float, passed: Tensor | None, bounds: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     own, terms = backward_on_cpu(grad, x, weight, eps)
-    of_weight = sum_rows.on_cpu(terms.reshape(-1, len(weight)), None, GRADIENT_ROWS, weight.dtype)[0]
-    return own if passed is None else own + passed, of_weight
+    blocks = None if bounds is None else bounds * GRADIENT_ROWS
+    of_weight = sum_rows.on_cpu(terms.reshape(-1, len(weight)), blocks, GRADIENT_ROWS, weight.dtype)
+    return own if passed is None else own + passed, of_weight.flatten()
+
+
+def _gradients_like(_: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    groups = 1 if len(rest) < 3 or rest[2] is None else len(rest[2]) - 1
+    return x.new_empty(x.shape), weight.new_empty(groups * len(weight))
 
 
 # -> the gradients of x and the weight. The first is rounded before a gradient that `passed` the norm by is added.
+# `bounds` count whole blocks of rows, and the weight then has a gradient for the rows between each two.
 norm_backward = define(
-    "norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, Tensor? passed) -> (Tensor, Tensor)",
+    "norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, Tensor? passed, Tensor? bounds=None) "
+    "-> (Tensor, Tensor)",
     cpu=_backward,
     cuda=triton_form("backward.norm", "norm_backward"),
-    fake=lambda _, x, weight, *__: (x.new_empty(x.shape), weight.new_empty(weight.shape)),
+    fake=_gradients_like,
 )
 
 

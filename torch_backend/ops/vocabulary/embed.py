@@ -15,11 +15,13 @@ def _embed(tokens: Tensor, table: Tensor, first: int) -> Tensor:
     return table[rows].masked_fill_((rows + first != tokens)[:, None], -0.0)
 
 
-def _backward(_: object, grad: Tensor, tokens: Tensor, rows: int, first: int) -> tuple[None, Tensor]:
+def _backward(
+    _: object, grad: Tensor, tokens: Tensor, rows: int, first: int, dtype: torch.dtype | None = None
+) -> tuple[None, Tensor]:
     """A row adds its tokens in ascending position."""
     ordered, places = tokens.sort(stable=True)
     bounds = torch.searchsorted(ordered, torch.arange(first, first + rows + 1, device=tokens.device), out_int32=True)
-    return None, sum_rows(grad[places], bounds, 1, grad.dtype)
+    return None, sum_rows(grad[places], bounds, 1, dtype or grad.dtype)
 
 
 # [T] -> partial [T D]. The table starts at token `first`; other tokens get -0.0, which changes no sum.

@@ -73,33 +73,37 @@ logits_gradient = define(
 
 def _backward(
     grad: Tensor, best: Tensor, terms: Tensor, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float,
-    scale: float, cap: float | None, borders: Sequence[int], with_head: bool,
+    scale: float, cap: float | None, borders: Sequence[int], dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (exponent, inverse), total = logit_scales(temperature), total_of(terms)
     rows = torch.stack([logit_of(best), torch.ones_like(total) / total, grad * inverse], dim=1)
-    leaves, of_head = [], head.new_empty(head.shape if with_head else 0)
+    leaves, of_head = [], head.new_empty(head.shape if dtype else 0, dtype=dtype)
     for start, stop in pairwise(borders):
         own = head[part := slice(start - borders[0], stop - borders[0])].to(hidden.dtype)
         of_logits = logits_gradient(hidden, own, targets, rows, start, exponent, scale, cap)
         leaves.append(input_gradient(of_logits, [own], [0, len(own)], 1))
-        if with_head:
-            of_head[part] = weight_gradient(of_logits, hidden, None, head.dtype)
+        if dtype:
+            of_head[part] = weight_gradient(of_logits, hidden, None, dtype)
         del of_logits
     return Sum(trees.pairwise(len(leaves)), narrow=True).evaluate(leaves, torch.add, lambda x: x), of_head
 
 
 _ARGUMENTS = "Tensor hidden, Tensor head, Tensor targets, float temperature, float scale, float? cap, int[] borders"
-# -> this rank's part of the gradient of `hidden`, and if it is wanted, that of the head
+# -> this rank's part of the gradient of `hidden`, and if a `dtype` is given, that of the head
 head_logprobs_backward = define(
-    f"head_logprobs_backward(Tensor grad, Tensor best, Tensor terms, {_ARGUMENTS}, bool with_head) -> (Tensor, Tensor)",
+    f"head_logprobs_backward(Tensor grad, Tensor best, Tensor terms, {_ARGUMENTS}, ScalarType? dtype) "
+    "-> (Tensor, Tensor)",
     cpu=_backward,
-    fake=lambda _, __, ___, x, head, *rest: (x.new_empty(x.shape), head.new_empty(head.shape if rest[-1] else 0)),
+    fake=lambda _, __, ___, x, head, *rest: (
+        x.new_empty(x.shape),
+        head.new_empty(head.shape if rest[-1] else 0, dtype=rest[-1]),
+    ),
 )
 
 
 def _over_ranks(needed: Sequence[bool], grads: Sequence[Tensor], *kept: Any) -> tuple[Tensor | None, Tensor]:
     *given, _, _, group = kept
-    partial, of_head = head_logprobs_backward(grads[0], *given, needed[1])
+    partial, of_head = head_logprobs_backward(grads[0], *given, given[3].dtype if needed[1] else None)
     return summed(partial, group) if needed[0] else None, of_head
 
 

@@ -1,0 +1,35 @@
+"""An estimate of the memory that a pack takes on a rank, beside the weights, their gradients and the optimiser."""
+
+import math
+
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.tensors import block_shapes
+from samesum.core.numerics.constants import LEAVES
+from samesum.core.numerics.formats import DTYPES, ceil_div
+from samesum.core.serving.memory import GPU_LOGITS
+from samesum.core.serving.settings import Settings
+
+
+def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
+    """For a token: the norms' results, Q, K and V before and after RoPE, the heads' results, and the mixer's."""
+    attention, mixer = block.attention, block.mixer
+    keys = 2 * max(attention.kv_heads, LEAVES)  # each leaf has a copy of a head that it shares
+    columns = ceil_div(attention.head_size * (3 * attention.heads + 2 * keys), tp) + width * (
+        2 + 2 * block.output_norms
+    )
+    if block.dense:
+        columns += 3 * ceil_div(block.dense.width, tp)
+    if isinstance(mixer, ExpertsSpec):  # a rank has room for every choice of every token
+        columns += min(mixer.chosen, ceil_div(mixer.count, tp)) * (2 * mixer.width + width)
+    return columns
+
+
+def activation_bytes(spec: ModelSpec, settings: Settings, rows: int, *, recompute: bool) -> int:
+    """With one pack's fp32 gradients of a layer and of the two tables. It counts on no saving from SP."""
+    tp, itemsize, blocks = settings.tp, DTYPES[settings.dtype].itemsize, spec.block_counts
+    kept = {block: _kept_columns(block, spec.width, tp) for block in blocks}
+    layers = 2 * spec.layers * spec.width + (0 if recompute else sum(n * kept[block] for block, n in blocks.items()))
+    working = rows * itemsize * (2 * max(kept.values()) + ceil_div(spec.vocabulary, LEAVES) + LEAVES * spec.width)
+    largest = max(sum(map(math.prod, block_shapes(block, spec.width).values())) for block in blocks)
+    gradients = 4 * ceil_div(largest + 2 * spec.vocabulary * spec.width, tp)
+    return rows * layers * itemsize + working + gradients + 8 * min(rows * spec.vocabulary, GPU_LOGITS)

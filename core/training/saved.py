@@ -1,0 +1,171 @@
+"""A saved run: a checkpoint that transformers loads, the optimiser's states beside it, and a manifest."""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from samesum.core.errors import InputError, placed, whole_number
+from samesum.core.files import read_json, reporting
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.names import under_our_names
+from samesum.core.model.source import CONFIG
+from samesum.core.model.storage import require_tensor, tensors_in
+from samesum.core.model.tensors import tensor_shapes
+from samesum.core.records import VERSION
+from samesum.core.training.contents import SIDE_FILES
+from samesum.core.training.learner import STATES
+from samesum.core.training.recipe import Progress, Recipe
+
+FORMAT = 1
+MANIFEST, WEIGHTS = "training.json", "model.safetensors"
+# In a folder, because vLLM would load any safetensors that lie beside the weights.
+STATE_FILES = {state: f"optimizer/{state}.safetensors" for state in STATES}
+_OURS = (MANIFEST, WEIGHTS, CONFIG, "optimizer", *SIDE_FILES)
+_CHUNK = 16 << 20
+
+
+@dataclass(frozen=True)
+class Manifest:
+    recipe: Recipe
+    progress: Progress
+    options: dict[str, Any]  # of the engine's, those that change a run's bits
+    takes_bytes: bool  # as a preset does, which has no tokenizer
+    notes: dict[str, Any] = field(default_factory=dict)  # the caller's
+
+    def text(self, checksums: Mapping[str, int]) -> str:
+        fields = {"format": FORMAT, "samesum": VERSION, **asdict(self), "progress": self.progress._asdict()}
+        fields["crc32"] = dict(sorted(checksums.items())) | {MANIFEST: _checksum_of(fields)}
+        return json.dumps(fields, indent=2) + "\n"
+
+
+def _checksum_of(fields: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: x for key, x in fields.items() if key != "crc32"}, sort_keys=True).encode())
+
+
+def _beside(folder: Path, role: str) -> Path:
+    return folder.with_name(f".{folder.name}.{role}")
+
+
+def settled(given: str | Path) -> Path:
+    """The folder, after what a killed save left undone.
+
+    A folder cannot replace another in one step on every file system. So the old one first moves aside, and its owner's
+    own files then follow the new one.
+    """
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"the folder is a {type(given).__name__}; give a path")
+    with reporting(f"use {given}"):
+        if not (folder := Path(given).expanduser().resolve()).name or not (old := _beside(folder, "old")).exists():
+            return folder
+        if not folder.exists():
+            old.rename(folder)
+            return folder
+        for path in old.iterdir():
+            if path.name not in _OURS:
+                path.replace(folder / path.name)
+        shutil.rmtree(old)
+    return folder
+
+
+def require_room_for_save(folder: Path) -> None:
+    with reporting(f"save to {folder}"):
+        if Path.cwd().is_relative_to(folder):
+            raise InputError(f"cannot save to {folder}: a save replaces its folder, and this program runs in it")
+        is_foreign = folder.exists() and not (folder / MANIFEST).exists()
+        if is_foreign and (taken := [path.name for path in folder.iterdir() if path.name in _OURS]):
+            raise InputError(f"cannot save to {folder}: it has a {min(taken)}, and is no saved run; use another")
+        shutil.rmtree(draft := _beside(folder, "new"), ignore_errors=True)
+        draft.mkdir(parents=True)
+        draft.rmdir()
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write(path: Path, chunks: Iterable[Any]) -> int:
+    checksum = 0
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        for chunk in chunks:
+            file.write(chunk)
+            checksum = zlib.crc32(chunk, checksum)
+        file.flush()
+        os.fsync(file.fileno())
+    _sync(path.parent)
+    return checksum
+
+
+def write_run(
+    folder: Path, manifest: Manifest, small: Mapping[str, bytes], tensors: Mapping[str, Iterable[Any]]
+) -> None:
+    """Whole or not at all. An earlier save there stays until this one is on the disk."""
+    require_room_for_save(folder)
+    draft = _beside(folder, "new")
+    try:
+        with reporting(f"save to {folder}"):
+            checksums = {name: _write(draft / name, chunks) for name, chunks in tensors.items()}
+            for name, contents in {**small, MANIFEST: manifest.text(checksums).encode()}.items():
+                _write(draft / name, [contents])
+            if folder.exists():
+                folder.rename(_beside(folder, "old"))
+            draft.rename(folder)
+            _sync(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        settled(folder)
+
+
+@contextmanager
+def _as_damage(folder: Path) -> Iterator[None]:
+    with placed(f"the run in {folder} is damaged"):
+        yield
+
+
+def _require_intact(path: Path, expected: object) -> None:
+    checksum = 0
+    with reporting(f"read {path.name}"), path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            checksum = zlib.crc32(chunk, checksum)
+    if checksum != expected:
+        raise InputError(f"{path.name} does not match its checksum")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """It reads all tensors once, for their checksums."""
+    if not (folder / MANIFEST).is_file():
+        raise InputError(
+            f"{folder} has no {MANIFEST}, so it is no saved run; to start from a model, use Trainer(model)"
+        )
+    with _as_damage(folder):
+        fields = read_json(folder / MANIFEST)
+    if (whole_number(fields.get("format")) or 0) > FORMAT:
+        raise InputError(f"{folder} has format {fields['format']}, and this samesum reads up to {FORMAT}; upgrade it")
+    with _as_damage(folder):
+        if not isinstance(checksums := fields.get("crc32"), dict) or checksums.get(MANIFEST) != _checksum_of(fields):
+            raise InputError(f"{MANIFEST} does not match its checksum")
+        for name in (WEIGHTS, *STATE_FILES.values()):
+            _require_intact(folder / name, checksums.get(name))
+    progress = Progress(fields["progress"]["steps"], tuple(fields["progress"]["powers"]))
+    return Manifest(Recipe(**fields["recipe"]), progress, fields["options"], fields["takes_bytes"], fields["notes"])
+
+
+def saved_states(folder: Path, checkpoint: Checkpoint) -> dict[str, Checkpoint]:
+    """Each as if it were the model's weights."""
+    states, spec = {}, checkpoint.spec
+    with _as_damage(folder):
+        for state, file in STATE_FILES.items():
+            found = under_our_names(tensors_in(folder / file), spec)
+            files = {name: require_tensor(found, name, shape) for name, shape in tensor_shapes(spec)}
+            states[state] = replace(checkpoint, files=files)
+    return states

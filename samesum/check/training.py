@@ -1,0 +1,115 @@
+"""The rows that train: two steps of three packs on each layout, whose master weights must be JAX's."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from samesum.check.jobs import MAIN_RANKS, with_passes
+from samesum.check.rows import Row
+from samesum.core.errors import InputError
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.tensors import parameter_count, tensor_shapes
+from samesum.core.numerics.compare import compare_bits
+from samesum.core.serving.ranges import ASYNC_TP, NO_PASSES, SP
+from samesum.core.serving.settings import Settings
+from samesum.core.serving.steps import CacheSize
+from samesum.core.training.learner import MASTERS, Learner, Lesson, Piece, assembled, learn
+from samesum.core.training.packs import packs_of
+from samesum.core.training.recipe import Progress, Recipe, require_trainable
+from samesum.torch_backend import Group, Ranks
+from samesum.torch_backend.runtime.runner import TorchRunner
+from samesum.torch_backend.training.learner import TorchLearner
+
+STAND_IN, MOST_PARAMETERS = "tiny", 5e6
+LENGTHS, PACKS, STEPS = (101, 41), 3, 2  # a pack fills more than one block of a sum over rows
+RECIPE = Recipe(lr=1e-3, weight_decay=0.1, pack_tokens=sum(LENGTHS))
+
+
+class Layout(NamedTuple):
+    settings: Settings
+    passes: Sequence[str] = ()
+    recompute: bool = False
+
+
+def why_no_training(checkpoint: Checkpoint, settings: Settings) -> str:
+    if settings.dtype != "bfloat16" or not settings.in_leaves or checkpoint.spec.quantization:
+        return "Training is checked only in bfloat16 and full mode, with no FP8 and no --order."
+    return ""
+
+
+def model_to_train(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    """A preset's first layer stands in for a model that is too large for JAX, or cannot be trained."""
+    with suppress(InputError):
+        require_trainable(checkpoint.spec, settings.plain())
+        if parameter_count(checkpoint.spec) <= MOST_PARAMETERS and checkpoint.spec.context >= max(LENGTHS):
+            return checkpoint
+    return open_checkpoint(STAND_IN, layers=1, seed=checkpoint.seed)
+
+
+def layouts(settings: Settings, sizes: Sequence[int]) -> Iterator[Layout]:
+    """The last sums its gradients as DDP does."""
+    plain = replace(settings.plain(), passes=NO_PASSES)
+    yield from (Layout(replace(plain, tp=tp)) for tp in sizes)
+    yield Layout(replace(plain, tp=1, dp=3))
+    for tp, passes in ((MAIN_RANKS, (SP,)), (2, (SP, ASYNC_TP))):
+        at_size = replace(plain, tp=tp, dp=MAIN_RANKS // tp)
+        yield Layout(with_passes(at_size, passes, 1, 1), passes, recompute=ASYNC_TP in passes)
+    yield Layout(replace(plain, tp=1, dp=2, invariance="batch"))
+
+
+def _train(learner: Learner, model: Checkpoint, *, recompute: bool) -> list[Piece]:
+    random, progress = np.random.default_rng(model.seed), Progress()
+    learner.load(MASTERS, model)
+    for _ in range(STEPS):
+        sequences = [random.integers(model.spec.vocabulary, size=n).tolist() for n in LENGTHS * PACKS]
+        packs = packs_of(sequences, [random.normal(size=len(x) - 1).astype("f4") for x in sequences], sum(LENGTHS))
+        learn(learner, Lesson(packs, 1.0, RECIPE, progress := progress.after_step(RECIPE), recompute))
+    return learner.pieces(MASTERS, dict(tensor_shapes(model.spec)))
+
+
+def _flat(pieces: Sequence[Piece], model: Checkpoint) -> np.ndarray:
+    return np.concatenate([x.ravel() for _, x in sorted(assembled(pieces, model.spec).items())])
+
+
+def predicted_masters(model: Checkpoint, settings: Settings) -> np.ndarray:
+    from samesum.jax_reference import Transformer
+    from samesum.jax_reference.model.learner import ReferenceLearner
+
+    learner = ReferenceLearner(Transformer(model, dtype=settings.dtype), settings)
+    return _flat(_train(learner, model, recompute=False), model)
+
+
+def _on_ranks(ranks: Ranks, model: Checkpoint, layout: Layout, row: Row) -> np.ndarray:
+    settings, started = layout.settings, time.perf_counter()
+
+    def work(group: Group) -> tuple[list[Piece], str, dict[str, int]]:
+        runner = TorchRunner(model, replace(settings, max_num_batched_tokens=1), group, CacheSize(0, 0))
+        return _train(TorchLearner(runner, settings), model, recompute=layout.recompute), group.transport, runner.counts
+
+    by_rank = ranks.run(work, world_size=settings.ranks, transport=settings.transport, replicas=settings.dp)
+    row.transport, row.seconds = by_rank[0][1], row.seconds + time.perf_counter() - started
+    row.note_what_ran(by_rank[0][2], layout.passes)
+    row.features = "recompute" * layout.recompute
+    return _flat([piece for pieces, *_ in by_rank for piece in pieces], model)
+
+
+def trained_row(ranks: Ranks, model: Checkpoint, layout: Layout) -> tuple[Row, np.ndarray | None]:
+    """And the masters, if they are to be compared with JAX's."""
+    settings = layout.settings
+    row = Row(settings.tp, "packs", "train", "", str(settings.reduction.name), "bits", settings.dp)
+    row.expected_to_differ = not settings.in_leaves
+    if settings.ranks > ranks.world_size:
+        row.status, row.reason = "skipped", f"needs {settings.ranks} ranks"
+        return row, None
+    masters = _on_ranks(ranks, model, layout, row)
+    if settings.in_leaves:
+        return row, masters
+    difference = compare_bits(masters, _on_ranks(ranks, model, Layout(replace(settings, dp=1)), row))
+    row.order, row.changed_with_dp = "all-reduce", difference.differing
+    if not difference.differing:
+        row.fail("the weights were expected to change with the DP size, and did not")
+    return row, None

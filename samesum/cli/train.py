@@ -1,0 +1,128 @@
+"""`samesum train`."""
+
+import hashlib
+import json
+import sys
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from samesum.cli.flags import with_options
+from samesum.cli.help import GROUPS
+from samesum.core.errors import InputError, require_choice
+from samesum.core.files import read_text, reporting, write_whole
+from samesum.core.launchers import is_first_process
+from samesum.core.numerics.formats import ceil_div
+from samesum.core.progress import note, progress
+from samesum.core.training import saved
+from samesum.core.training.examples import Example, batches, read_examples
+from samesum.core.training.recipe import Recipe
+from samesum.engine import loaded_model
+from samesum.options import Options
+from samesum.trainer import Trainer
+
+LOG, NOTES = "losses.jsonl", "samesum train"
+SCHEDULES = ("constant", "linear")
+_MODEL = ("model", "revision", "layers", "load_format")
+_SAVED = (*_MODEL, "dtype", "invariance", "bits_version", "seed")
+_FOR_SAMPLING = (*GROUPS["CUDA graphs and overlap"], *GROUPS["Batching"], "calibration_prompts")
+
+
+def _require_same_run(out: Path, earlier: Any, now: dict[str, Any]) -> None:
+    if not isinstance(earlier, dict):
+        raise InputError(f"{out} holds a run that this command did not save; use another --out")
+    for name, value in json.loads(json.dumps(now)).items():
+        if earlier.get(name) != value:
+            was = "other examples" if name == "examples" else f"--{name.replace('_', '-')} {earlier.get(name)}"
+            raise InputError(f"the run in {out} has {was}; give the same to resume it, or use another --out")
+
+
+def _open(options: Options, out: Path, recipe: Recipe, recompute: bool, choices: dict[str, Any]) -> Trainer:
+    if not (out / saved.MANIFEST).exists():
+        return Trainer(**vars(options), **asdict(recipe), recompute=recompute)
+    trainer = Trainer.resume(
+        out, **{x: value for x, value in vars(options).items() if x not in _SAVED}, recompute=recompute
+    )
+    _require_same_run(out, trainer.notes.get(NOTES), choices)
+    return trainer
+
+
+def _start_log(out: Path, steps: int) -> None:
+    """The steps after the last save will run again."""
+    saved.require_room_for_save(out)
+    with reporting(f"write to {out}"):
+        out.mkdir(exist_ok=True)
+    lines = read_text(out / LOG).splitlines(keepends=True) if (out / LOG).exists() else []
+    write_whole(out / LOG, "".join(lines[:steps]))
+
+
+def _weights(batch: list[Example]) -> list[list[float]]:
+    """For the mean over the completions' tokens."""
+    share = 1 / sum(learned for _, learned in batch)
+    return [[0.0] * (len(tokens) - 1 - learned) + [share] * learned for tokens, learned in batch]
+
+
+def _share_of_lr(step: int, warmup: int, last: int | None) -> float:
+    """Steps count from 1. With a `last` it falls to 0 just after that."""
+    return step / warmup if step <= warmup else 1 if last is None else (last + 1 - step) / (last - warmup)
+
+
+@with_options(without=_FOR_SAMPLING)
+def train(
+    options: Options,
+    data: Annotated[Path, Argument(help='JSON Lines with "prompt" and "completion", or with "messages".')],
+    out: Annotated[Path, Option(help="The run's folder. If it has a save, the run resumes.")],
+    epochs: Annotated[int | None, Option(min=1, help="Passes through the file.", show_default="1")] = None,
+    steps: Annotated[int | None, Option(min=1, help="In place of --epochs.")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Examples in a step, over all replicas.")] = 8,
+    shuffle: Annotated[bool, Option(help="In each epoch, by --seed.")] = True,
+    lr: Annotated[float, Option(help="AdamW's learning rate.")] = Recipe.lr,
+    warmup_steps: Annotated[int, Option(min=0, help="In which it rises from 0.")] = 0,
+    schedule: Annotated[str, Option(help="After those: constant, or linear to 0.")] = "constant",
+    betas: Annotated[tuple[float, float], Option(help="AdamW's.")] = Recipe.betas,
+    weight_decay: Annotated[float, Option(help="Of all but norms and biases.")] = Recipe.weight_decay,
+    max_grad_norm: Annotated[float, Option(help="Clip to this, or with 0, not at all.")] = 1.0,
+    pack_tokens: Annotated[int, Option(min=1, help="The most in one forward and backward pass.")] = Recipe.pack_tokens,
+    recompute: Annotated[bool, Option(help="Keep fewer activations, and take longer.")] = False,
+    save_every: Annotated[int, Option(min=1, help="Steps between two saves. The last step is saved too.")] = 500,
+) -> None:
+    """Fine-tune on prompts and completions, to weights that do not depend on the TP or DP size."""
+    require_choice("--schedule", schedule, SCHEDULES)
+    if epochs and steps:
+        raise InputError("both --epochs and --steps give the run's length; drop one of them")
+    recipe = Recipe(
+        lr=lr, betas=betas, weight_decay=weight_decay, max_grad_norm=max_grad_norm or None, pack_tokens=pack_tokens
+    )
+    choices = {name: getattr(options, name) for name in _SAVED} | asdict(recipe)
+    choices |= {"batch_size": batch_size, "shuffle": shuffle, "warmup_steps": warmup_steps, "schedule": schedule}
+    with _open(options, out := saved.settled(out), recipe, recompute, choices) as trainer:
+        examples = read_examples(data, (model := loaded_model(trainer)).checkpoint, model.tokenizer)
+        last = steps or (epochs or 1) * ceil_div(len(examples), batch_size)
+        choices |= {"examples": hashlib.blake2b(json.dumps(examples).encode(), digest_size=16).hexdigest()}
+        choices |= {"steps": last if schedule == "linear" else None}
+        _require_same_run(out, trainer.notes.setdefault(NOTES, json.loads(json.dumps(choices))), choices)
+        if trainer.steps > last:
+            raise InputError(f"the run in {out} is at step {trainer.steps}, past {last}; raise --steps or --epochs")
+        if is_first_process():
+            _start_log(out, trainer.steps)
+            if trainer.steps:
+                print(f"resuming after step {trainer.steps} of {last}", file=sys.stderr)
+        order = islice(batches(len(examples), batch_size, options.seed if shuffle else None), trainer.steps, last)
+        with progress("training", last, "steps") as advance:
+            advance(trainer.steps)
+            for batch in ([examples[index] for index in indices] for indices in order):
+                rate = lr * _share_of_lr(trainer.steps + 1, warmup_steps, choices["steps"])
+                step = trainer.step([example.tokens for example in batch], _weights(batch), lr=rate)
+                line = {"step": trainer.steps, "loss": step.loss, "grad_norm": step.grad_norm, "lr": rate}
+                if is_first_process():
+                    with reporting(f"write {out / LOG}"), (out / LOG).open("a") as log:
+                        print(json.dumps(line | {"tokens": sum(x.learned for x in batch)}), file=log)
+                note(f"loss {step.loss:.4f}")
+                advance(1)
+                if trainer.steps == last or not trainer.steps % save_every:
+                    trainer.save(out)
+    if is_first_process():
+        print(f"{out} has the model after {last} steps, and their losses in {LOG}")

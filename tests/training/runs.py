@@ -1,0 +1,36 @@
+"""Short training runs."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from samesum.core.training.learner import STATES
+from samesum.testing import assert_same_bits
+from tests.specs import BIASED, DENSE, GROUPED, SPEC, WINDOWED
+
+SPECS = {
+    "dense": replace(SPEC, blocks=(DENSE,), context=256),
+    "experts": replace(SPEC, blocks=(BIASED,), tied_head=False, context=256),
+    "others": replace(SPEC, blocks=(WINDOWED, GROUPED), norm_offset=1, logit_cap=0.5, context=256),
+}
+
+
+def batch(seed, lengths=(131, 1, 9), packs=4, vocabulary=140):
+    """All packs have one shape, for which JAX compiles once. Some weights are zero, as a prompt's are."""
+    random = np.random.default_rng(seed)
+    sequences = [random.integers(vocabulary, size=n).tolist() for n in lengths * packs]
+    return sequences, [random.normal(size=len(x) - 1) * (np.arange(len(x) - 1) > 2) for x in sequences]
+
+
+def short(seed):
+    return batch(seed, (20, 7), 3)
+
+
+def states(trainer):
+    return {(part, name): x for part in ("weights", *STATES) for name, x in trainer.state_dict(part).items()}
+
+
+def assert_same_states(found, expected):
+    assert found.keys() == expected.keys()
+    for key, x in expected.items():
+        assert_same_bits(found[key], x, what=" of ".join(key))

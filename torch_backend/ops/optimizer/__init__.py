@@ -1,0 +1,1 @@
+"""The optimiser's ops, on flat fp32 tensors."""

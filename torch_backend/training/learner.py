@@ -1,0 +1,154 @@
+"""A rank's part of a training step: the sum of the packs' gradients, and AdamW on its replica's slices."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import repeat
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.serving.ranges import ASYNC_TP, SP
+from samesum.core.serving.settings import Settings
+from samesum.core.training.learner import MASTERS, STATES, Lesson, Piece
+from samesum.core.training.memory import activation_bytes
+from samesum.core.training.packs import Pack
+from samesum.core.training.recipe import Update
+from samesum.torch_backend.arrays import to_numpy
+from samesum.torch_backend.ops.optimizer.adamw import adamw
+from samesum.torch_backend.ops.optimizer.sum_squares import sum_squares, total_of
+from samesum.torch_backend.runtime.loading import reporting_memory
+from samesum.torch_backend.runtime.runner import TorchRunner
+from samesum.torch_backend.training.replicas import exchange
+from samesum.torch_backend.training.slots import Slot, slots_of
+from samesum.torch_backend.training.stream import Stream
+from samesum.torch_backend.training.tape import Tape, in_backward_order
+
+LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
+
+
+class TorchLearner:
+    """The runner samples from the very tensors that it writes to. Its states start at zero."""
+
+    def __init__(self, runner: TorchRunner, settings: Settings) -> None:
+        self._runner, self._settings, self._group = runner, settings, runner.group
+        model, self._sums = runner.model, dict[Slot, Tensor]()
+        self._units = [slots_of(model, modules, runner.replica, settings.dp) for modules in in_backward_order(model)]
+        self._slots = [slot for unit in self._units for slot in unit]
+        self._state_bytes = 4 * sum(slot.own.stop - slot.own.start for slot in self._slots)
+        with self._working():
+            runner.cache.make_room(len(STATES) * self._state_bytes)
+            for slot in self._slots:
+                slot.states = {state: slot.zeros() for state in STATES}
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """A peer may be compiling, or have a much longer pack."""
+        with (
+            self._group.channel.patiently(),
+            reporting_memory(self._group, LESS_MEMORY),
+            torch.no_grad(),
+            torch._C._DisableAutocast(),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            yield
+
+    def _tape(self, pack: Pack, lesson: Lesson) -> Tape:
+        model, rows = self._runner.model, len(pack.tokens)
+        ranges = self._settings.token_ranges(model.spec.width)
+        passes = next((own for own in ranges if rows <= own.last), ranges[-1]).passes
+        self._runner.counts.update(name for name in (SP, ASYNC_TP) if name in passes)
+        stream = Stream(model.layout, rows, passes, str(self._settings.reduction))
+        return Tape(model, pack, stream, lesson.temperature, recompute=lesson.recompute)
+
+    def _add(self, slot: Slot, term: Tensor) -> None:
+        if slot in self._sums:
+            self._sums[slot] += term
+        else:
+            self._sums[slot] = term
+
+    def _add_round(self, slot: Slot, grad: Tensor | None, senders: int) -> None:
+        """The first `senders` replicas have a gradient. Each adds its slices of those to its sum, in their order."""
+        size, empty = slot.own.stop - slot.own.start, slot.held.new_empty(0, dtype=torch.float32)
+        terms = [empty.new_empty(size * (replica < senders)) for replica in range(self._settings.dp)]
+        sends = [empty if grad is None else grad[part] for part in slot.slices]
+        exchange(self._group, sends, terms, "the sum of gradients")
+        for term in terms[:senders]:
+            self._add(slot, term)
+
+    def _sum_packs(self, lesson: Lesson) -> dict[int, Tensor]:
+        """Outside `full` mode a replica first sums its own packs, as DDP does, which saves all exchanges but one."""
+        packs, replicas, replica, logprobs = lesson.packs, self._settings.dp, self._runner.replica, {}
+        in_rounds = replicas > 1 and self._settings.in_leaves
+        for first in range(0, len(packs), replicas):
+            found: Iterator[dict[Tensor, Tensor] | None] = repeat(None)
+            if (index := first + replica) < len(packs):
+                with self._group.replica.agreed(f"pack {index}, of {len(packs[index].tokens)} rows"):
+                    tape = self._tape(packs[index], lesson)
+                logprobs[index], found = tape.logprobs, tape.backward()
+            with self._group.replica.agreed(f"the gradients of pack {index}"):
+                for unit, own in zip(self._units, found, strict=False):
+                    for slot in unit:
+                        grad = None if own is None else _flat_gradient(slot, own.pop(slot.held, None))
+                        if in_rounds:
+                            self._add_round(slot, grad, min(len(packs) - first, replicas))
+                        elif grad is not None:
+                            self._add(slot, grad)
+        for slot in self._slots if replicas > 1 and not in_rounds else ():
+            self._add_round(slot, self._sums.pop(slot, None), min(len(packs), replicas))
+        return logprobs
+
+    def gradients(self, lesson: Lesson) -> tuple[dict[int, np.ndarray], int | None]:
+        settings, spec, longest = self._settings, self._runner.model.spec, max(len(x.tokens) for x in lesson.packs)
+        with self._working():
+            sums = self._state_bytes * (1 if settings.in_leaves else settings.dp)
+            self._runner.cache.make_room(sums + activation_bytes(spec, settings, longest, recompute=lesson.recompute))
+            logprobs, limbs = self._sum_packs(lesson), [sum_squares(self._slots[0].zeros()[:0])]
+            for slot, total in self._sums.items():
+                if slot.scale != 1:
+                    total *= slot.scale
+                limbs += [sum_squares(total[part]) for part in slot.counted()]
+            own = torch.stack(limbs).sum(0).tolist()
+            self._group.synchronize()
+            self._group.replica.synchronize()
+            by_rank = self._group.channel.peers.share("the gradient's norm", own)
+        reported = {} if self._runner.rank % settings.tp else logprobs
+        squares = total_of([sum(same) for same in zip(*by_rank, strict=True)])
+        return {index: to_numpy(x) for index, x in reported.items()}, squares
+
+    def _publish(self, slot: Slot) -> None:
+        """After this replica's slice has been rounded into the weights."""
+        held, master = slot.held.view(-1), slot.states[MASTERS]
+        if slot.scale != 1 or slot.offset:
+            rounded = (master * slot.scale).to(slot.dtype)  # type: ignore[arg-type]
+            held[slot.own] = rounded.float() + slot.offset if slot.offset else rounded
+        if (replicas := self._settings.dp) > 1:
+            sends: Sequence[Tensor] = [held[slot.own].clone()] * replicas
+            exchange(self._group, sends, [held[part] for part in slot.slices], "the new weights")
+
+    def apply(self, update: Update | None) -> None:
+        sums, self._sums = self._sums, {}
+        with self._working():
+            for slot in self._slots if update else ():
+                assert update
+                numbers = update.for_tensor(slot.held.dim())
+                adamw(sums.pop(slot), *slot.states.values(), slot.held.view(-1)[slot.own], numbers)
+                self._publish(slot)
+
+    def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
+        with self._working():
+            for slot in self._slots:
+                slot.load(state, source, names)
+                if state == MASTERS:
+                    slot.held.view(-1)[slot.own] = slot.states[MASTERS]
+                    self._publish(slot)
+
+    def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
+        return [piece for slot in self._slots for piece in slot.pieces(state, names)]
+
+
+def _flat_gradient(slot: Slot, found: Tensor | None) -> Tensor:
+    """A router's selection bias has none."""
+    size = slot.slices[-1].stop
+    return slot.held.new_zeros(size, dtype=torch.float32) if found is None else found.flatten()[:size]
