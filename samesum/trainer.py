@@ -19,6 +19,7 @@ from samesum.core.serving.prompts import as_tokens, require_fit
 from samesum.core.serving.sampling import scoring_at
 from samesum.core.training import saved
 from samesum.core.training.learner import MASTERS, STATES, Lesson, saved_dtype
+from samesum.core.training.memory import require_host_room
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
 from samesum.engine import Engine
@@ -95,6 +96,8 @@ class Trainer(Engine):
         require_trainable(self._model.checkpoint.spec, settings := self._model.settings)
         if backend == "jax" and not settings.in_leaves:
             raise InputError(f"JAX predicts training in full mode only; drop --invariance {settings.invariance}")
+        if backend == "jax" or settings.device == "cpu":
+            require_host_room(self._model.checkpoint.spec, settings)
         self._recompute, self._progress, self._learning = bool(recompute), Progress(), Learning(self._model.backend, {})
         self.notes: dict[str, Any] = {}  # yours: they are saved as JSON, and resumed
 

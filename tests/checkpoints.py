@@ -119,16 +119,36 @@ def save_tokenizer(folder, **special):
     return folder
 
 
+def _with_noise(model):
+    """Transformers starts biases at 0 and norms at 1, which would hide them."""
+    import torch
+
+    for name, parameter in (*model.named_parameters(), *(x for x in model.named_buffers() if x[0].endswith("bias"))):
+        torch.nn.init.normal_(parameter, float("norm" in name), 0.2)
+    return model.eval()
+
+
 def random_model(seed=0, **fields):
-    """In transformers. Its own start has biases at 0 and norms at 1, which would hide them."""
+    """In transformers."""
     import torch
     import transformers
 
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**FIELDS | fields))
-    for name, parameter in (*model.named_parameters(), *(x for x in model.named_buffers() if x[0].endswith("bias"))):
-        torch.nn.init.normal_(parameter, float("norm" in name), 0.2)
-    return model.eval()
+    config = transformers.AutoConfig.for_model(**FIELDS | fields)
+    return _with_noise(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def multimodal_gemma():
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    text = FIELDS | GEMMA | {"final_logit_softcapping": None}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    return _with_noise(transformers.Gemma3ForConditionalGeneration(config))
 
 
 def logprobs_in(model, tokens):

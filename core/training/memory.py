@@ -1,13 +1,17 @@
-"""An estimate of the memory that a pack takes on a rank, beside the weights, their gradients and the optimiser."""
+"""The memory that training takes."""
 
 import math
 
+import psutil
+
+from samesum.core.errors import InputError
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
-from samesum.core.model.tensors import block_shapes
+from samesum.core.model.tensors import block_shapes, parameter_count
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.serving.memory import GPU_LOGITS
 from samesum.core.serving.settings import Settings
+from samesum.core.training.learner import STATES
 
 
 def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
@@ -25,7 +29,7 @@ def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
 
 
 def activation_bytes(spec: ModelSpec, settings: Settings, rows: int, *, recompute: bool) -> int:
-    """With one pack's fp32 gradients of a layer and of the two tables. It counts on no saving from SP."""
+    """An estimate for a pack on a rank, with its fp32 gradients of a layer and the tables. SP would save some."""
     tp, itemsize, blocks = settings.tp, DTYPES[settings.dtype].itemsize, spec.block_counts
     kept = {block: _kept_columns(block, spec.width, tp) for block in blocks}
     layers = 2 * spec.layers * spec.width + (0 if recompute else sum(n * kept[block] for block, n in blocks.items()))
@@ -33,3 +37,13 @@ def activation_bytes(spec: ModelSpec, settings: Settings, rows: int, *, recomput
     largest = max(sum(map(math.prod, block_shapes(block, spec.width).values())) for block in blocks)
     gradients = 4 * ceil_div(largest + 2 * spec.vocabulary * spec.width, tp)
     return rows * layers * itemsize + working + gradients + 8 * min(rows * spec.vocabulary, GPU_LOGITS)
+
+
+def require_host_room(spec: ModelSpec, settings: Settings) -> None:
+    """For training on this machine's CPU. A lower bound, as it leaves out the packs."""
+    needed = parameter_count(spec) * (settings.dp * DTYPES[settings.dtype].itemsize + 4 * (len(STATES) + 1))
+    if needed > (total := psutil.virtual_memory().total):
+        raise InputError(
+            f"too little memory: training needs {needed / 2**30:.1f} GiB, "
+            f"and this machine has {total / 2**30:.1f} GiB; use fewer --layers, or a GPU"
+        )

@@ -17,7 +17,7 @@ from samesum.core.serving.requests import Request
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn
-from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, EXPERTS, FIELDS, GEMMA, GPT_OSS, random_model
+from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, EXPERTS, GEMMA, GPT_OSS, multimodal_gemma, random_model
 from tests.serving import on_torch
 
 TEXT = (
@@ -128,19 +128,7 @@ def test_mxfp4_is_expanded_as_transformers_does(tmp_path):
 
 
 def test_the_text_part_of_a_multimodal_gemma(cpu_ranks, tmp_path):
-    vision = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "image_size": 32,
-    }
-    text = FIELDS | GEMMA | {"final_logit_softcapping": None}
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    model = transformers.Gemma3ForConditionalGeneration(config)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, 0, 0.2)
-    model.save_pretrained(tmp_path)
+    multimodal_gemma().save_pretrained(tmp_path)
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert open_checkpoint(tmp_path, layers=1).spec.layers == 1
     assert_agrees(cpu_ranks, tmp_path, tuple(range(30, 60)), 3)

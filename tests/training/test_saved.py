@@ -12,7 +12,7 @@ from samesum import Engine, InputError, RankError, Trainer
 from samesum.core.serving.steps import CacheSize
 from samesum.core.training import saved
 from samesum.engine import loaded_model
-from tests.checkpoints import FIELDS, GEMMA, logprobs_in, random_model, save_tokenizer
+from tests.checkpoints import logprobs_in, multimodal_gemma, random_model, save_tokenizer
 from tests.training.runs import short
 
 
@@ -47,21 +47,6 @@ def test_a_run_resumed_on_other_layouts_equals_one_that_never_stopped(name, smal
     assert contents(tmp_path / "run") == contents(tmp_path / "whole")
     with Engine(tmp_path / "run", device=device, seed=3) as engine:
         assert engine.generate([[1, 2]], temperature=1, max_tokens=4) == sample
-
-
-def multimodal_gemma():
-    text = {name: x for name, x in (FIELDS | GEMMA).items() if name != "model_type"}
-    vision = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "image_size": 32,
-    }
-    config = transformers.Gemma3Config(
-        text_config=text | {"final_logit_softcapping": None}, vision_config=vision, mm_tokens_per_image=4
-    )
-    return transformers.Gemma3ForConditionalGeneration(config)
 
 
 @pytest.mark.slow

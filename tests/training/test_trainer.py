@@ -224,6 +224,7 @@ def test_memory_does_not_grow_with_packs_or_steps(small):
         ({"enable_lora": True}, "training with LoRA"),
         ({"backend": "transformers"}, "backend 'transformers' is not supported"),
         ({"backend": "jax", "invariance": "batch"}, "full mode only"),
+        ({"model": "llama-3.3-70b"}, "training needs 1182.7 GiB"),
         ({"betas": (0.9, 1)}, "a beta is 1"),
         ({"eps": 0}, "eps is 0"),
         ({"lr": float("nan")}, "lr is nan"),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.numerics.constants import SQUARE_LIMBS
 from samesum.core.serving.ranges import ASYNC_TP, SP
 from samesum.core.serving.settings import Settings
 from samesum.core.training.learner import MASTERS, STATES, Lesson, Piece
@@ -68,7 +69,7 @@ class TorchLearner:
         else:
             self._sums[slot] = term
 
-    def _add_round(self, slot: Slot, grad: Tensor | None, senders: int) -> None:
+    def _add_over_replicas(self, slot: Slot, grad: Tensor | None, senders: int) -> None:
         """The first `senders` replicas have a gradient. Each adds its slices of those to its sum, in their order."""
         size, empty = slot.own.stop - slot.own.start, slot.held.new_empty(0, dtype=torch.float32)
         terms = [empty.new_empty(size * (replica < senders)) for replica in range(self._settings.dp)]
@@ -77,51 +78,57 @@ class TorchLearner:
         for term in terms[:senders]:
             self._add(slot, term)
 
+    def _round(self, lesson: Lesson, first: int, *, exchanges: bool) -> dict[int, Tensor]:
+        """Each replica takes one of the packs from the `first` on, if one is left -> its logprobs"""
+        index, senders = first + self._runner.replica, min(len(lesson.packs) - first, self._settings.dp)
+        with self._group.replica.agreed(f"pack {index} of {[len(pack.tokens) for pack in lesson.packs]} rows"):
+            tape = self._tape(lesson.packs[index], lesson) if index < len(lesson.packs) else None
+            for unit, found in zip(self._units, tape.backward() if tape else repeat(None), strict=False):
+                for slot in unit:
+                    grad = None if found is None else _flat_gradient(slot, found.pop(slot.held, None))
+                    if exchanges:
+                        self._add_over_replicas(slot, grad, senders)
+                    elif grad is not None:
+                        self._add(slot, grad)
+        return {index: tape.logprobs} if tape else {}
+
     def _sum_packs(self, lesson: Lesson) -> dict[int, Tensor]:
         """Outside `full` mode a replica first sums its own packs, as DDP does, which saves all exchanges but one."""
-        packs, replicas, replica, logprobs = lesson.packs, self._settings.dp, self._runner.replica, {}
-        in_rounds = replicas > 1 and self._settings.in_leaves
-        for first in range(0, len(packs), replicas):
-            found: Iterator[dict[Tensor, Tensor] | None] = repeat(None)
-            if (index := first + replica) < len(packs):
-                with self._group.replica.agreed(f"pack {index}, of {len(packs[index].tokens)} rows"):
-                    tape = self._tape(packs[index], lesson)
-                logprobs[index], found = tape.logprobs, tape.backward()
-            with self._group.replica.agreed(f"the gradients of pack {index}"):
-                for unit, own in zip(self._units, found, strict=False):
-                    for slot in unit:
-                        grad = None if own is None else _flat_gradient(slot, own.pop(slot.held, None))
-                        if in_rounds:
-                            self._add_round(slot, grad, min(len(packs) - first, replicas))
-                        elif grad is not None:
-                            self._add(slot, grad)
-        for slot in self._slots if replicas > 1 and not in_rounds else ():
-            self._add_round(slot, self._sums.pop(slot, None), min(len(packs), replicas))
+        replicas, in_rounds, logprobs = self._settings.dp, self._settings.in_leaves, dict[int, Tensor]()
+        for first in range(0, len(lesson.packs), replicas):
+            logprobs |= self._round(lesson, first, exchanges=replicas > 1 and in_rounds)
+        if replicas > 1 and not in_rounds:
+            for slot in self._slots:
+                self._add_over_replicas(slot, self._sums.pop(slot, None), min(len(lesson.packs), replicas))
         return logprobs
+
+    def _sum_of_squares(self) -> int | None:
+        """Over all ranks. It waits for the GPU."""
+        limbs = [sum_squares(total[part]) for slot, total in self._sums.items() for part in slot.counted]
+        own = torch.stack(limbs).sum(0).tolist() if limbs else [0] * SQUARE_LIMBS
+        self._group.synchronize()
+        self._group.replica.synchronize()
+        by_rank = self._group.channel.peers.share("the gradient's norm", own)
+        return total_of([sum(same) for same in zip(*by_rank, strict=True)])
 
     def gradients(self, lesson: Lesson) -> tuple[dict[int, np.ndarray], int | None]:
         settings, spec, longest = self._settings, self._runner.model.spec, max(len(x.tokens) for x in lesson.packs)
         with self._working():
             sums = self._state_bytes * (1 if settings.in_leaves else settings.dp)
             self._runner.cache.make_room(sums + activation_bytes(spec, settings, longest, recompute=lesson.recompute))
-            logprobs, limbs = self._sum_packs(lesson), [sum_squares(self._slots[0].zeros()[:0])]
+            logprobs = self._sum_packs(lesson)
             for slot, total in self._sums.items():
                 if slot.scale != 1:
                     total *= slot.scale
-                limbs += [sum_squares(total[part]) for part in slot.counted()]
-            own = torch.stack(limbs).sum(0).tolist()
-            self._group.synchronize()
-            self._group.replica.synchronize()
-            by_rank = self._group.channel.peers.share("the gradient's norm", own)
+            squares = self._sum_of_squares()
         reported = {} if self._runner.rank % settings.tp else logprobs
-        squares = total_of([sum(same) for same in zip(*by_rank, strict=True)])
         return {index: to_numpy(x) for index, x in reported.items()}, squares
 
     def _publish(self, slot: Slot) -> None:
         """After this replica's slice has been rounded into the weights."""
         held, master = slot.held.view(-1), slot.states[MASTERS]
         if slot.scale != 1 or slot.offset:
-            rounded = (master * slot.scale).to(slot.dtype)  # type: ignore[arg-type]
+            rounded = (master * slot.scale).to(slot.dtype)
             held[slot.own] = rounded.float() + slot.offset if slot.offset else rounded
         if (replicas := self._settings.dp) > 1:
             sends: Sequence[Tensor] = [held[slot.own].clone()] * replicas
@@ -129,9 +136,10 @@ class TorchLearner:
 
     def apply(self, update: Update | None) -> None:
         sums, self._sums = self._sums, {}
+        if update is None:
+            return
         with self._working():
-            for slot in self._slots if update else ():
-                assert update
+            for slot in self._slots:
                 numbers = update.for_tensor(slot.held.dim())
                 adamw(sums.pop(slot), *slot.states.values(), slot.held.view(-1)[slot.own], numbers)
                 self._publish(slot)

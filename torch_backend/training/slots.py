@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from samesum.core.numerics.formats import dtype_name
 from samesum.core.training.learner import Piece, first_values
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.nn import Attention, CausalLM, Experts, RMSNorm
+from samesum.torch_backend.nn.layout import Layer
 from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.nn.loading import saved_name, saved_names
 from samesum.torch_backend.nn.vocabulary import Table
@@ -36,7 +38,7 @@ class Span(NamedTuple):
 class Slot:
     """`held` is the `spans` one after the other, as the loader leaves them: times `scale`, or plus `offset`."""
 
-    def __init__(self, held: Tensor, spans: list[Span], layer: nn.Module, replica: int, replicas: int) -> None:
+    def __init__(self, held: Tensor, spans: list[Span], layer: Layer, replica: int, replicas: int) -> None:
         self.held, self._spans, self.dtype = held, spans, layer.layout.dtype
         self.scale = layer.bias_scale if isinstance(layer, Linear) and held is layer.bias else 1.0
         self.offset = layer.offset if isinstance(layer, RMSNorm) else 0.0
@@ -53,6 +55,7 @@ class Slot:
             if (first := max(start, self.own.start)) < (last := min(stop, self.own.stop)):
                 yield span, slice(first - start, last - start), slice(first - self.own.start, last - self.own.start)
 
+    @cached_property
     def counted(self) -> list[slice]:
         """Of the replica's slice, the runs that are no copies."""
         runs: list[slice] = []
@@ -90,7 +93,7 @@ def _linear_spans(layer: Linear, path: str, kind: str, parent: nn.Module) -> lis
 def slots_of(model: CausalLM, modules: Sequence[nn.Module], replica: int, replicas: int) -> list[Slot]:
     """Every rank has as many, though some may be empty."""
     paths, slots = {module: path for path, module in model.named_modules()}, []
-    for layer in (layer for module in modules for layer in module.modules()):
+    for layer in (layer for module in modules for layer in module.modules() if isinstance(layer, Layer)):
         path, spans = paths[layer], dict[Tensor, list[Span]]()
         if isinstance(layer, Linear):
             parent = model.get_submodule(path.rpartition(".")[0])
