@@ -1,4 +1,4 @@
-"""transformers' Llama on our weights, compiled, with a static cache.
+"""transformers' layers on our weights, compiled, with a static cache.
 
 Its layers share one compiled graph. The cache has exactly the step's length, so SDPA needs no mask and can take its
 fastest kernels.
@@ -16,16 +16,14 @@ from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.nn.loading import saved_names
 
 
-def _layer(block: Any, config: Any) -> Any:
-    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
-
+def _layer(block: Any, kind: type, config: Any) -> Any:
     weights = {name: x for name, x in block.state_dict().items() if "_proj" not in name}
     for path, module in block.named_modules():
         if isinstance(module, Linear):
             parts = module.weight.split([len(part.rows) for part in module.parts])
             weights |= {f"{name}.weight": x for name, x in zip(saved_names(module, path), parts, strict=True)}
     with torch.device("meta"):
-        layer = LlamaDecoderLayer(config, layer_idx=0)
+        layer = kind(config, layer_idx=0)
     layer.load_state_dict(weights, assign=True)
     return layer.eval()
 
@@ -45,16 +43,18 @@ def _run_layer(layer: Any, x: Tensor, angles: tuple[Tensor, Tensor], cache: Any)
 
 def compiled_step(ours: Any, caches: Sequence[Tensor], tokens: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
     """`tokens` [S T] are the last of the sequences that fill our `caches` -> their best tokens and hidden states."""
-    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+    from transformers import AutoModel
 
     from samesum.backends.transformers_model import preset_config
 
     config, (sequences, count) = preset_config(replace(ours.spec, blocks=ours.spec.blocks[:1])), tokens.shape
-    layers, embedding = [_layer(block, config) for block in ours.blocks], ours.model.embed_tokens.weight
+    with torch.device("meta"):
+        like, embedding = AutoModel.from_config(config), ours.model.embed_tokens.weight
+    layers = [_layer(block, type(like.layers[0]), config) for block in ours.blocks]
     static = [_static_cache(config, *unpaged(cache, sequences)) for cache in caches]
     length = static[0].layers[0].max_cache_len
     positions = torch.arange(length - count, length, device=tokens.device)[None]
-    angles = LlamaRotaryEmbedding(config).to(tokens.device)(embedding, positions)
+    angles = type(like.rotary_emb)(config).to(tokens.device)(embedding, positions)
     run_layer = torch.compile(_run_layer, fullgraph=True, dynamic=False, disable=not tokens.is_cuda)
 
     @torch.no_grad()

@@ -51,11 +51,11 @@ def test_a_field_that_is_left_out_means_what_it_does_in_transformers(model_type)
     assert read_spec(given | {"model_type": model_type}) == read_spec(filled)
 
 
-def test_only_a_family_file_names_its_family():
+def test_only_its_own_file_and_the_presets_name_a_family():
     sources = [path for folder in ("core", "jax_reference", "torch_backend") for path in _python_files(folder)]
     assert len(sources) > 100
     naming = [path for path in sources if re.search(rf"[\"']({'|'.join(BUILT_IN)})[\"']", path.read_text())]
-    assert sorted(path.stem for path in naming) == list(BUILT_IN)
+    assert sorted(path.stem for path in naming) == sorted([*BUILT_IN, "presets"])
 
 
 def _python_files(folder):
