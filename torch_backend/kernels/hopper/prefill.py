@@ -204,14 +204,14 @@ def _attend(q, ones, stages, step, item, job, CONSUMER: gl.constexpr, GROUP: gl.
     whole = _segment(top, sums, acc)
     if last >= SEGMENT:  # folding a first segment changes no bit
         whole = fold_reached(done, whole, gl.convert_layout(positions, WIDE) >= last // SEGMENT * SEGMENT, POWER)
-    own = row + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))  # as a column, each thread would hold dozens of copies
-    head = item.kv * GROUP - job.skipped + own % GROUP
-    ours = (head >= 0) & (head < job.heads)
     if job.sinks is not None:
-        whole = with_sinks(whole, gl.load(job.sinks + head, ours, other=0.0)[:, None], POWER)
+        head = item.kv * GROUP - job.skipped + (row + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))[:, None]) % GROUP
+        whole = with_sinks(whole, gl.load(job.sinks + head, (head >= 0) & (head < job.heads), other=0.0), POWER)
     if job.sums is not None:
+        own = row + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))  # as a column, each thread would hold dozens of copies
+        head = item.kv * GROUP - job.skipped + own % GROUP
         pair = job.sums + 2 * ((item.first + own // GROUP).to(gl.int64) * job.heads + head)
-        ours &= (own // GROUP < item.tokens) & (item.part == 0)
+        ours = (own // GROUP < item.tokens) & (head >= 0) & (head < job.heads) & (item.part == 0)
         gl.store(pair, gl.max(whole.top, axis=1), ours)
         gl.store(pair + 1, gl.max(whole.total, axis=1), ours)
     return finish(whole, POWER)
