@@ -14,7 +14,7 @@ class InputError(ValueError):
 
 
 class NotFiniteError(InputError):
-    """Some prompts' logprobs are not finite. `results` has an entry for every prompt, with None for those."""
+    """A gradient or some prompts' logprobs are not finite. `results` has each prompt's, with None for those."""
 
     def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
         super().__init__(message)

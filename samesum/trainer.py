@@ -52,7 +52,7 @@ def _checked_weights(where: str, given: Any, tokens: Sequence[int]) -> np.ndarra
             f"{where} has shape {list(weights.shape)}; give one for each token after the first: {len(tokens) - 1}"
         )
     if not np.isfinite(weights).all():
-        raise InputError(f"{where} has a number that is not finite")
+        raise NotFiniteError(f"{where} has a number that is not finite, so the step changed nothing")
     return weights
 
 
@@ -62,7 +62,10 @@ def _loss_and_weights(loss: Callable[[int, Any], Any], index: int, logprobs: Seq
     with torch.inference_mode(False), torch.enable_grad():
         given = torch.tensor(logprobs, dtype=torch.float32, device="cpu", requires_grad=True)
         if not (isinstance(value := loss(index, given), torch.Tensor) and value.numel() == 1 and value.requires_grad):
-            raise InputError(f"the loss of sequence {index} is {value!r:.60}; compute one number from the logprobs")
+            raise InputError(
+                f"the loss of sequence {index} is {value!r:.60}; compute one number from the logprobs, "
+                "such as 0 * logprobs.sum() to leave a sequence out"
+            )
         [grad] = torch.autograd.grad(value, given, materialize_grads=True)
     return value.item(), -grad
 
@@ -182,6 +185,9 @@ class Trainer(Engine):
         """As `Engine.load_weights`. They become the master weights, and the moments stay."""
         with (model := self._model).between_requests():
             source = model.updated(replace(model.checkpoint, updates={}), state_dict)
+            for name in source.updates:
+                if not np.isfinite(source.read(name, "float32")).all():
+                    raise NotFiniteError(f"{name} has a number that is not finite, so no weight was loaded")
             self._learning.load_masters(source, set(source.updates))
             self._mark_as_trained()
 

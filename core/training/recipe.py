@@ -17,7 +17,7 @@ LEAST_EPS = 1e-37  # a smaller one would be 0 in fp32, or nearly
 
 def require_below(what: str, value: object, limit: float = 1e30) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
-        raise InputError(f"{what} is {value!r:.80}; use a number of 0 or more, below {limit:g}")
+        raise InputError(f"{what} is {value!r:.80}; use a plain number of 0 or more, below {limit:g}")
     return float(value)
 
 

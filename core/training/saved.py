@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from samesum.core.errors import InputError, placed, whole_number
+from samesum.core.errors import InputError, placed, warn, whole_number
 from samesum.core.files import read_json, reporting
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.names import under_our_names
@@ -19,14 +19,14 @@ from samesum.core.model.storage import require_tensor, tensors_in
 from samesum.core.model.tensors import tensor_shapes
 from samesum.core.records import VERSION
 from samesum.core.training.contents import SIDE_FILES
-from samesum.core.training.learner import STATES
+from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.recipe import Progress, Recipe
 
 FORMAT = 1
 MANIFEST, WEIGHTS = "training.json", "model.safetensors"
 # In a folder, because vLLM would load any safetensors that lie beside the weights.
 STATE_FILES = {state: f"optimizer/{state}.safetensors" for state in STATES}
-_OURS = (MANIFEST, WEIGHTS, CONFIG, "optimizer", *SIDE_FILES)
+_TENSOR_FILES = (WEIGHTS, *STATE_FILES.values())
 _CHUNK = 16 << 20
 
 
@@ -52,6 +52,22 @@ def _beside(folder: Path, role: str) -> Path:
     return folder.with_name(f".{folder.name}.{role}")
 
 
+def _written(folder: Path) -> set[str]:
+    """The files of the save that is there. One whose manifest is damaged may still be replaced."""
+    with suppress(InputError):
+        if isinstance(checksums := read_json(folder / MANIFEST).get("crc32"), dict):
+            return set(checksums)
+    return {MANIFEST, CONFIG, *_TENSOR_FILES, *SIDE_FILES} if (folder / STATE_FILES[MASTERS]).exists() else set()
+
+
+def _move_the_rest(old: Path, new: Path, written: Collection[Path]) -> None:
+    for path in old.iterdir():
+        if not (target := new / path.name).exists() and path not in written:
+            path.replace(target)
+        elif path.is_dir():
+            _move_the_rest(path, target, written)
+
+
 def settled(given: str | Path) -> Path:
     """The folder, after what a killed save left undone.
 
@@ -60,15 +76,15 @@ def settled(given: str | Path) -> Path:
     """
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"the folder is a {type(given).__name__}; give a path")
+    if "://" in str(given):
+        raise InputError(f"{given} is a URL; give a folder on a file system")
     with reporting(f"use {given}"):
         if not (folder := Path(given).expanduser().resolve()).name or not (old := _beside(folder, "old")).exists():
             return folder
         if not folder.exists():
             old.rename(folder)
             return folder
-        for path in old.iterdir():
-            if path.name not in _OURS:
-                path.replace(folder / path.name)
+        _move_the_rest(old, folder, {old / name for name in _written(old)})
         shutil.rmtree(old)
     return folder
 
@@ -77,9 +93,10 @@ def require_room_for_save(folder: Path) -> None:
     with reporting(f"save to {folder}"):
         if Path.cwd().is_relative_to(folder):
             raise InputError(f"cannot save to {folder}: a save replaces its folder, and this program runs in it")
-        is_foreign = folder.exists() and not (folder / MANIFEST).exists()
-        if is_foreign and (taken := [path.name for path in folder.iterdir() if path.name in _OURS]):
-            raise InputError(f"cannot save to {folder}: it has a {min(taken)}, and is no saved run; use another")
+        if folder.exists() and not _written(folder):
+            names = {path.name for path in folder.iterdir()} & {MANIFEST, WEIGHTS, CONFIG, "optimizer", *SIDE_FILES}
+            if names:
+                raise InputError(f"cannot save to {folder}: it has a {min(names)}, and is no saved run; use another")
         shutil.rmtree(draft := _beside(folder, "new"), ignore_errors=True)
         draft.mkdir(parents=True)
         draft.rmdir()
@@ -106,17 +123,17 @@ def _write(path: Path, chunks: Iterable[Any]) -> int:
     return checksum
 
 
-def write_run(
-    folder: Path, manifest: Manifest, small: Mapping[str, bytes], tensors: Mapping[str, Iterable[Any]]
-) -> None:
+def write_run(folder: Path, manifest: Manifest, files: Mapping[str, Iterable[Any]]) -> None:
     """Whole or not at all. An earlier save there stays until this one is on the disk."""
     require_room_for_save(folder)
     draft = _beside(folder, "new")
     try:
         with reporting(f"save to {folder}"):
-            checksums = {name: _write(draft / name, chunks) for name, chunks in tensors.items()}
-            for name, contents in {**small, MANIFEST: manifest.text(checksums).encode()}.items():
-                _write(draft / name, [contents])
+            draft.mkdir()
+            if folder.exists():
+                shutil.copymode(folder, draft)
+            checksums = {name: _write(draft / name, chunks) for name, chunks in files.items()}
+            _write(draft / MANIFEST, [manifest.text(checksums).encode()])
             if folder.exists():
                 folder.rename(_beside(folder, "old"))
             draft.rename(folder)
@@ -132,13 +149,12 @@ def _as_damage(folder: Path) -> Iterator[None]:
         yield
 
 
-def _require_intact(path: Path, expected: object) -> None:
+def _file_checksum(path: Path) -> int:
     checksum = 0
     with reporting(f"read {path.name}"), path.open("rb") as file:
         while chunk := file.read(_CHUNK):
             checksum = zlib.crc32(chunk, checksum)
-    if checksum != expected:
-        raise InputError(f"{path.name} does not match its checksum")
+    return checksum
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -154,8 +170,11 @@ def read_manifest(folder: Path) -> Manifest:
     with _as_damage(folder):
         if not isinstance(checksums := fields.get("crc32"), dict) or checksums.get(MANIFEST) != _checksum_of(fields):
             raise InputError(f"{MANIFEST} does not match its checksum")
-        for name in (WEIGHTS, *STATE_FILES.values()):
-            _require_intact(folder / name, checksums.get(name))
+        for path, expected in ((folder / name, checksums.get(name)) for name in _TENSOR_FILES):
+            if _file_checksum(path) != expected:
+                raise InputError(f"{path.name} does not match its checksum")
+        if _file_checksum(folder / CONFIG) != checksums.get(CONFIG):
+            warn(f"{folder / CONFIG} has changed since the save, and the run goes on with the changed one")
     progress = Progress(fields["progress"]["steps"], tuple(fields["progress"]["powers"]))
     return Manifest(Recipe(**fields["recipe"]), progress, fields["options"], fields["takes_bytes"], fields["notes"])
 

@@ -71,7 +71,7 @@ class Learning:
         }
         if backend.from_first_process(own := uuid.uuid4()) == own:
             try:
-                write_run(folder(), manifest, self._contents.files, files)
+                write_run(folder(), manifest, files | {name: [x] for name, x in self._contents.files.items()})
             except InputError as refusal:
                 error = str(refusal)
         if existing_place(backend.settings.launcher):  # all its processes must make the same calls

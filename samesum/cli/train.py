@@ -2,19 +2,24 @@
 
 import hashlib
 import json
+import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from samesum.cli.flags import with_options
 from samesum.cli.help import GROUPS
-from samesum.core.errors import InputError, require_choice
+from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.files import read_text, reporting, write_whole
-from samesum.core.launchers import is_first_process
+from samesum.core.launchers import existing_ranks, is_first_process
+from samesum.core.model.presets import PRESETS
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.progress import note, progress
 from samesum.core.training import saved
@@ -31,12 +36,23 @@ _SAVED = (*_MODEL, "dtype", "invariance", "bits_version", "seed")
 _FOR_SAMPLING = (*GROUPS["CUDA graphs and overlap"], *GROUPS["Batching"], "calibration_prompts")
 
 
+def _as_given(name: str, value: Any) -> str:
+    flag = name.replace("_", "-")
+    if name in ("examples", "steps"):
+        return "other examples" if name == "examples" else f"a schedule of {value} steps"
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    if value is None:
+        return f"--{flag} 0" if name == "max_grad_norm" else f"no --{flag}"
+    return " ".join([f"--{flag}", *map(str, value if isinstance(value, list) else [value])])
+
+
 def _require_same_run(out: Path, earlier: Any, now: dict[str, Any]) -> None:
     if not isinstance(earlier, dict):
         raise InputError(f"{out} holds a run that this command did not save; use another --out")
     for name, value in json.loads(json.dumps(now)).items():
         if earlier.get(name) != value:
-            was = "other examples" if name == "examples" else f"--{name.replace('_', '-')} {earlier.get(name)}"
+            was = _as_given(name, earlier.get(name))
             raise InputError(f"the run in {out} has {was}; give the same to resume it, or use another --out")
 
 
@@ -70,6 +86,38 @@ def _share_of_lr(step: int, warmup: int, last: int | None) -> float:
     return step / warmup if step <= warmup else 1 if last is None else (last + 1 - step) / (last - warmup)
 
 
+def _warn_of_oversights(options: Options, warmup: int, last: int) -> None:
+    if options.model in PRESETS:
+        warn(f"{options.model} is a preset with random weights; give --model to train a checkpoint")
+    if warmup > last:
+        warn(f"the run's {last} steps end before --warmup-steps {warmup}, so they never reach --lr")
+    if (started := existing_ranks(options.launcher) or 0) > (used := options.tp * options.dp):
+        warn(f"{used} of the {started} processes will train; raise --tp or --dp")
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Notes a signal to stop, for the step's end. A second one has its usual effect."""
+    received, usual = list[int](), {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def request(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+        if is_first_process():  # not `print`, which the signal may have interrupted
+            os.write(2, b"\nsaving after this step; interrupt again to stop without saving\n")
+
+    for number in usual:
+        signal.signal(number, request)
+    try:
+        yield received
+    finally:
+        restore()
+
+
 @with_options(without=_FOR_SAMPLING)
 def train(
     options: Options,
@@ -82,7 +130,7 @@ def train(
     lr: Annotated[float, Option(help="AdamW's learning rate.")] = Recipe.lr,
     warmup_steps: Annotated[int, Option(min=0, help="In which it rises from 0.")] = 0,
     schedule: Annotated[str, Option(help="After those: constant, or linear to 0.")] = "constant",
-    betas: Annotated[tuple[float, float], Option(help="AdamW's.")] = Recipe.betas,
+    betas: Annotated[tuple[float, float], Option(help="AdamW's.", show_default="0.9 0.999")] = Recipe.betas,
     weight_decay: Annotated[float, Option(help="Of all but norms and biases.")] = Recipe.weight_decay,
     max_grad_norm: Annotated[float, Option(help="Clip to this, or with 0, not at all.")] = 1.0,
     pack_tokens: Annotated[int, Option(min=1, help="The most in one forward and backward pass.")] = Recipe.pack_tokens,
@@ -97,6 +145,7 @@ def train(
         lr=lr, betas=betas, weight_decay=weight_decay, max_grad_norm=max_grad_norm or None, pack_tokens=pack_tokens
     )
     choices = {name: getattr(options, name) for name in _SAVED} | asdict(recipe)
+    choices["model"] = os.path.normpath(options.model)
     choices |= {"batch_size": batch_size, "shuffle": shuffle, "warmup_steps": warmup_steps, "schedule": schedule}
     with _open(options, out := saved.settled(out), recipe, recompute, choices) as trainer:
         examples = read_examples(data, (model := loaded_model(trainer)).checkpoint, model.tokenizer)
@@ -107,11 +156,12 @@ def train(
         if trainer.steps > last:
             raise InputError(f"the run in {out} is at step {trainer.steps}, past {last}; raise --steps or --epochs")
         if is_first_process():
+            _warn_of_oversights(options, warmup_steps, last)
             _start_log(out, trainer.steps)
             if trainer.steps:
                 print(f"resuming after step {trainer.steps} of {last}", file=sys.stderr)
         order = islice(batches(len(examples), batch_size, options.seed if shuffle else None), trainer.steps, last)
-        with progress("training", last, "steps") as advance:
+        with progress("training", last, "steps") as advance, _stop_requests() as requests:
             advance(trainer.steps)
             for batch in ([examples[index] for index in indices] for indices in order):
                 rate = lr * _share_of_lr(trainer.steps + 1, warmup_steps, choices["steps"])
@@ -122,7 +172,14 @@ def train(
                         print(json.dumps(line | {"tokens": sum(x.learned for x in batch)}), file=log)
                 note(f"loss {step.loss:.4f}")
                 advance(1)
-                if trainer.steps == last or not trainer.steps % save_every:
+                stop = model.backend.from_first_process(max(requests, default=0))
+                if stop or trainer.steps == last or not trainer.steps % save_every:
                     trainer.save(out)
+                if stop and trainer.steps < last:
+                    break
+    if trainer.steps < last:
+        if is_first_process():
+            print(f"{out} has step {trainer.steps} of {last}; run again to go on", file=sys.stderr)
+        raise Exit(128 + stop)
     if is_first_process():
         print(f"{out} has the model after {last} steps, and their losses in {LOG}")

@@ -1,4 +1,5 @@
 import json
+import signal
 
 import pytest
 
@@ -38,16 +39,32 @@ def test_an_interrupted_run_resumes_on_another_layout_to_the_same_files(
         assert samesum(*flags, "--out", "run", "--save-every", 2, "--tp", 2).status == 2
     for other, message in (
         (["--lr", 1], "has --lr 0.003"),
-        (["--epochs", 3], "has --steps 6"),
+        (["--epochs", 3], "has a schedule of 6 steps"),
+        (["--layers", 1], "has no --layers"),
+        (["--no-shuffle"], "has --shuffle;"),
+        (["--betas", 0.9, 0.95], "has --betas 0.9 0.999"),
         (["--seed", 1], "--seed 0"),
     ):
         assert message in samesum(*flags, "--out", "run", *other).err
-    status, _, err = samesum(*flags, "--out", "run", "--dp", 2, "--recompute")
+    status, _, err = samesum(*flags, "--out", "run", "--dp", 2, "--recompute", "--model", f"{model}/")
     assert (status, err) == (0, "resuming after step 2 of 6\n")
     for path in (tmp_path / "whole").rglob("*.*"):
         assert path.read_bytes() == (tmp_path / "run" / path.relative_to(tmp_path / "whole")).read_bytes(), path.name
     write(tmp_path / "data.jsonl", LINES[::-1])
     assert "has other examples" in samesum(*flags, "--out", "run").err
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_that_it_interrupts(samesum, tmp_path, monkeypatch, stop):
+    data, usual = write(tmp_path / "data", [{"prompt": [1], "completion": [2]}]), signal.getsignal(stop)
+    flags = ["train", data, "--layers", 1, "--device", "cpu", "--out", "run", "--steps", 2, "--warmup-steps", 3]
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *x, **y: signal.raise_signal(stop) or step(*x, **y))
+    status, _, err = samesum(*flags)
+    assert status == 128 + stop and "has step 1 of 2; run again" in err and signal.getsignal(stop) is usual
+    assert "tiny is a preset with random weights" in err and "end before --warmup-steps 3" in err
+    status, out, err = samesum(*flags)
+    assert status == 0 and "resuming after step 1" in err and "after 2 steps" in out
 
 
 def test_only_the_completion_and_its_end_are_learned(model, tmp_path):

@@ -46,7 +46,8 @@ def test_attention(kernels, dtype, size, window):
     extents, totals = torch.tensor([[0, 130, 130]]).int(), empty(130, 4, 2, dtype=torch.float32)
     forward.attention(q, cache, extents, extents, extents, 2, 0, 0.1, 2, window, sums=totals)
     attention.attention_backward(q, q, cache, q, totals, extents, [0, 1, 4], 2, 0.1, 2, window)
-    assert size != 128 or not any(sm90.serialises_wgmma(kernel) or sm90.resources(kernel)[1] > 32 for kernel in kernels)
+    if size == 128:  # a few addresses spill, more or fewer by Triton's release; a tile of scores would take 128 bytes
+        assert not any(sm90.serialises_wgmma(kernel) or sm90.resources(kernel)[1] >= 128 for kernel in kernels)
 
 
 def test_matmuls(kernels):

@@ -86,7 +86,7 @@ def test_a_full_disk_leaves_the_last_save_and_the_trainer_as_they_were(trainer, 
 def test_a_save_that_is_killed_at_any_point_leaves_a_whole_one(trainer, tmp_path):
     trainer.save(tmp_path / "next")
     old, new, manifest = contents(tmp_path / "run"), contents(tmp_path / "next"), saved.read_manifest(tmp_path / "next")
-    tensors = {name: [x] for name, x in new.items() if name.endswith("safetensors")}
+    files = {name: [x] for name, x in new.items() if name != saved.MANIFEST}
     outcomes, status = [], 1
     while status:
         shutil.copytree(tmp_path / "run", folder := tmp_path / str(len(outcomes)) / "run")
@@ -101,7 +101,7 @@ def test_a_save_that_is_killed_at_any_point_leaves_a_whole_one(trainer, tmp_path
             for name in ("fsync", "rename", "replace", "unlink", "rmdir"):
                 setattr(os, name, last_words(getattr(os, name)))
             try:
-                saved.write_run(folder, manifest, {"config.json": new["config.json"]}, tensors)
+                saved.write_run(folder, manifest, files)
             finally:
                 os._exit(0)
         status = os.waitpid(child, 0)[1]
@@ -152,6 +152,36 @@ def test_a_save_replaces_no_model_and_no_working_folder(trainer, tmp_path, monke
             trainer.save(folder)
     with pytest.raises(InputError, match="Not a directory"):
         trainer.save("mine.txt")
+    with pytest.raises(InputError, match="is a URL"):
+        trainer.save("s3://bucket/run")
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs" / "training.json").write_text("{}")
+    with pytest.raises(InputError, match=r"it has a training\.json, and is no saved run"):
+        trainer.save(tmp_path / "theirs")
+
+
+def test_a_save_keeps_all_that_no_save_wrote_and_the_folders_mode(trainer, tmp_path):
+    added = dict.fromkeys(("optimizer/notes.txt", "chat_template.jinja", "plots/loss.txt"), b"keep")
+    for name, text in added.items():
+        (path := tmp_path / "run" / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(text)
+    (tmp_path / "run").chmod(0o700)
+    for _ in range(2):
+        trainer.save(tmp_path / "run")
+    assert added.items() < contents(tmp_path / "run").items() and (tmp_path / "run").stat().st_mode & 0o777 == 0o700
+
+
+def test_no_file_of_another_models_save_stays(trainer, tmp_path):
+    files = {"merges.txt": [b"old"], saved.STATE_FILES["masters"]: [b""]}
+    saved.write_run(tmp_path / "other", saved.read_manifest(tmp_path / "run"), files)
+    trainer.save(tmp_path / "other")
+    assert contents(tmp_path / "other").keys() == contents(tmp_path / "run").keys() - {"mine.txt"}
+
+
+def test_an_edited_config_is_named(trainer, tmp_path):
+    (tmp_path / "run" / "config.json").write_text('{"model_type": "dense", "rope_theta": 5}')
+    with pytest.warns(UserWarning, match="config.json has changed since the save"):
+        Trainer.resume(tmp_path / "run")
 
 
 def test_format_1_and_the_bits_of_a_step_stay_as_they_are(small, tmp_path):
@@ -159,7 +189,7 @@ def test_format_1_and_the_bits_of_a_step_stay_as_they_are(small, tmp_path):
         trainer.step([list(range(40)), [7, 7, 9]], [[1.0] * 39, [0.0, -2.0]])
         trainer.save(tmp_path / "run")
     fields = json.loads((tmp_path / "run" / "training.json").read_text())
-    del fields["samesum"], fields["crc32"]["training.json"]
+    del fields["samesum"], fields["crc32"]["training.json"], fields["crc32"]["config.json"]
     assert fields == {
         "format": 1,
         "recipe": {

@@ -172,7 +172,6 @@ def test_a_step_that_is_refused_changes_nothing(small):
                 r"weights\[0\] has shape \[3\]; give one for each token after the first: 2",
             ),
             (([[1, 2]], [["1"]]), {}, "a list of numbers"),
-            (([[1, 2]], [[1e39]]), {}, "not finite"),
             (([[1, 150]], [[1]]), {}, "token 150 is out of range"),
             (([1, 2], [1]), {}, r"token_ids\[0\] must be a list"),
             (([[1]], [[]]), {}, "nothing to learn"),
@@ -182,8 +181,14 @@ def test_a_step_that_is_refused_changes_nothing(small):
         ):
             with pytest.raises(InputError, match=message):
                 trainer.step(*arguments, **keywords)
-        with pytest.raises(NotFiniteError, match="the gradient of step 2 is not finite"):
-            trainer.step(sequences, [x * 1e30 for x in weights])
+        for refused, message in (
+            (lambda: trainer.step(sequences, [x * 1e30 for x in weights]), "the gradient of step 2 is not finite"),
+            (lambda: trainer.step([[1, 2]], [[1e39]]), r"weights\[0\] has a number"),
+            (lambda: trainer.step([[1, 2]], loss=lambda _, x: x.sqrt().sum()), r"the loss's gradient\[0\] has"),
+            (lambda: trainer.load_weights({"model.norm.weight": torch.full([16], torch.nan)}), "no weight was loaded"),
+        ):
+            with pytest.raises(NotFiniteError, match=message):
+                refused()
         id = trainer.submit([1, 2])
         with pytest.raises(InputError, match="1 requests are unfinished"):
             trainer.step(sequences, weights)
