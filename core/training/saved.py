@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -24,9 +24,11 @@ from samesum.core.training.recipe import Progress, Recipe
 
 FORMAT = 1
 MANIFEST, WEIGHTS = "training.json", "model.safetensors"
-# In a folder, because vLLM would load any safetensors that lie beside the weights.
-STATE_FILES = {state: f"optimizer/{state}.safetensors" for state in STATES}
+_STATES = "optimizer"  # a folder, because vLLM would load any safetensors that lie beside the weights
+STATE_FILES = {state: f"{_STATES}/{state}.safetensors" for state in STATES}
 _TENSOR_FILES = (WEIGHTS, *STATE_FILES.values())
+_FILES = (*SIDE_FILES, CONFIG, *_TENSOR_FILES, MANIFEST)
+_DRAFT, _WHOLE = ".saving", ".saved"
 _CHUNK = 16 << 20
 
 
@@ -48,56 +50,47 @@ def _checksum_of(fields: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: x for key, x in fields.items() if key != "crc32"}, sort_keys=True).encode())
 
 
-def _beside(folder: Path, role: str) -> Path:
-    return folder.with_name(f".{folder.name}.{role}")
-
-
-def _written(folder: Path) -> set[str]:
-    """The files of the save that is there. One whose manifest is damaged may still be replaced."""
+def _listed_in(folder: Path) -> set[str]:
+    """The files that the manifest there names, if it can be read."""
     with suppress(InputError):
         if isinstance(checksums := read_json(folder / MANIFEST).get("crc32"), dict):
             return set(checksums)
-    return {MANIFEST, CONFIG, *_TENSOR_FILES, *SIDE_FILES} if (folder / STATE_FILES[MASTERS]).exists() else set()
-
-
-def _move_the_rest(old: Path, new: Path, written: Collection[Path]) -> None:
-    for path in old.iterdir():
-        if not (target := new / path.name).exists() and path not in written:
-            path.replace(target)
-        elif path.is_dir():
-            _move_the_rest(path, target, written)
+    return set()
 
 
 def settled(given: str | Path) -> Path:
-    """The folder, after what a killed save left undone.
+    """The folder, with the files of its newest whole save in their places.
 
-    A folder cannot replace another in one step on every file system. So the old one first moves aside, and its owner's
-    own files then follow the new one.
+    A save counts from the moment at which it is renamed to `_WHOLE`. Its files then move out one by one, and the
+    manifest last. Any process may finish that, and several at once.
     """
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"the folder is a {type(given).__name__}; give a path")
     if "://" in str(given):
         raise InputError(f"{given} is a URL; give a folder on a file system")
     with reporting(f"use {given}"):
-        if not (folder := Path(given).expanduser().resolve()).name or not (old := _beside(folder, "old")).exists():
+        if not (whole := (folder := Path(given).expanduser().resolve()) / _WHOLE).exists():
             return folder
-        if not folder.exists():
-            old.rename(folder)
-            return folder
-        _move_the_rest(old, folder, {old / name for name in _written(old)})
-        shutil.rmtree(old)
+        if names := _listed_in(whole):
+            for name in (_listed_in(folder) - names) & set(SIDE_FILES):  # of another model
+                (folder / name).unlink(missing_ok=True)
+        (folder / _STATES).mkdir(exist_ok=True)
+        for name in _FILES:
+            with suppress(FileNotFoundError):
+                shutil.move(whole / name, folder / name)
+        _sync(folder / _STATES)
+        _sync(folder)
+        shutil.rmtree(whole, ignore_errors=True)
     return folder
 
 
 def require_room_for_save(folder: Path) -> None:
+    """A run whose manifest is damaged may be replaced too."""
     with reporting(f"save to {folder}"):
-        if Path.cwd().is_relative_to(folder):
-            raise InputError(f"cannot save to {folder}: a save replaces its folder, and this program runs in it")
-        if folder.exists() and not _written(folder):
-            names = {path.name for path in folder.iterdir()} & {MANIFEST, WEIGHTS, CONFIG, "optimizer", *SIDE_FILES}
-            if names:
-                raise InputError(f"cannot save to {folder}: it has a {min(names)}, and is no saved run; use another")
-        shutil.rmtree(draft := _beside(folder, "new"), ignore_errors=True)
+        is_run = _listed_in(folder) or (folder / STATE_FILES[MASTERS]).exists()
+        if not is_run and (taken := [name for name in (*_FILES, _STATES) if (folder / name).is_file()]):
+            raise InputError(f"cannot save to {folder}: it holds {min(taken)}, and is no saved run; use another")
+        shutil.rmtree(draft := folder / _DRAFT, ignore_errors=True)
         draft.mkdir(parents=True)
         draft.rmdir()
 
@@ -126,18 +119,13 @@ def _write(path: Path, chunks: Iterable[Any]) -> int:
 def write_run(folder: Path, manifest: Manifest, files: Mapping[str, Iterable[Any]]) -> None:
     """Whole or not at all. An earlier save there stays until this one is on the disk."""
     require_room_for_save(folder)
-    draft = _beside(folder, "new")
+    draft = folder / _DRAFT
     try:
         with reporting(f"save to {folder}"):
-            draft.mkdir()
-            if folder.exists():
-                shutil.copymode(folder, draft)
             checksums = {name: _write(draft / name, chunks) for name, chunks in files.items()}
             _write(draft / MANIFEST, [manifest.text(checksums).encode()])
-            if folder.exists():
-                folder.rename(_beside(folder, "old"))
-            draft.rename(folder)
-            _sync(folder.parent)
+            draft.rename(folder / _WHOLE)
+            _sync(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         settled(folder)

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from typer import Argument, Exit, Option
 
 from samesum.cli.flags import with_options
 from samesum.cli.help import GROUPS
-from samesum.core.errors import InputError, require_choice, warn
+from samesum.core.errors import InputError, NotFiniteError, require_choice, warn
 from samesum.core.files import read_text, reporting, write_whole
 from samesum.core.launchers import existing_ranks, is_first_process
 from samesum.core.model.presets import PRESETS
@@ -33,13 +33,19 @@ LOG, NOTES = "losses.jsonl", "samesum train"
 SCHEDULES = ("constant", "linear")
 _MODEL = ("model", "revision", "layers", "load_format")
 _SAVED = (*_MODEL, "dtype", "invariance", "bits_version", "seed")
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_NO_FLAGS = {
+    "examples": "other examples",
+    "steps": "a schedule of {} steps",
+    "arithmetic": "the bits of another --device, whose arithmetic is {}",
+}
 _FOR_SAMPLING = (*GROUPS["CUDA graphs and overlap"], *GROUPS["Batching"], "calibration_prompts")
 
 
 def _as_given(name: str, value: Any) -> str:
     flag = name.replace("_", "-")
-    if name in ("examples", "steps"):
-        return "other examples" if name == "examples" else f"a schedule of {value} steps"
+    if name in _NO_FLAGS:
+        return _NO_FLAGS[name].format(value)
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"
     if value is None:
@@ -47,31 +53,39 @@ def _as_given(name: str, value: Any) -> str:
     return " ".join([f"--{flag}", *map(str, value if isinstance(value, list) else [value])])
 
 
-def _require_same_run(out: Path, earlier: Any, now: dict[str, Any]) -> None:
-    if not isinstance(earlier, dict):
-        raise InputError(f"{out} holds a run that this command did not save; use another --out")
-    for name, value in json.loads(json.dumps(now)).items():
-        if earlier.get(name) != value:
-            was = _as_given(name, earlier.get(name))
+def _require_same_run(out: Path, trainer: Trainer, choices: dict[str, Any]) -> None:
+    earlier = trainer.notes.setdefault(NOTES, {})
+    for name, value in json.loads(json.dumps(choices)).items():
+        if earlier.setdefault(name, value) != value:
+            was = _as_given(name, earlier[name])
             raise InputError(f"the run in {out} has {was}; give the same to resume it, or use another --out")
 
 
-def _open(options: Options, out: Path, recipe: Recipe, recompute: bool, choices: dict[str, Any]) -> Trainer:
+def _open(options: Options, out: Path, recipe: Recipe, recompute: bool) -> Trainer:
     if not (out / saved.MANIFEST).exists():
         return Trainer(**vars(options), **asdict(recipe), recompute=recompute)
-    trainer = Trainer.resume(
-        out, **{x: value for x, value in vars(options).items() if x not in _SAVED}, recompute=recompute
-    )
-    _require_same_run(out, trainer.notes.get(NOTES), choices)
+    layout = {name: value for name, value in vars(options).items() if name not in _SAVED}
+    trainer = Trainer.resume(out, **layout, recompute=recompute)
+    if not isinstance(trainer.notes.get(NOTES), dict):
+        raise InputError(f"{out} holds a run that this command did not save; use another --out")
     return trainer
+
+
+def _chosen_by(options: Options, trainer: Trainer) -> dict[str, Any]:
+    """Of the shared flags, those that decide the bits. Two ways to write one choice give the same."""
+    settings, choices = loaded_model(trainer).settings, {name: getattr(options, name) for name in _SAVED}
+    if os.path.realpath(earlier := trainer.notes.get(NOTES, choices)["model"]) == os.path.realpath(options.model):
+        choices["model"] = earlier
+    choices["dtype"] = {"auto": settings.dtype, "float": "float32"}.get(options.dtype, options.dtype)
+    return choices | {"bits_version": options.bits_version or settings.bits_version, "arithmetic": settings.arithmetic}
 
 
 def _start_log(out: Path, steps: int) -> None:
     """The steps after the last save will run again."""
     saved.require_room_for_save(out)
-    with reporting(f"write to {out}"):
-        out.mkdir(exist_ok=True)
     lines = read_text(out / LOG).splitlines(keepends=True) if (out / LOG).exists() else []
+    if lines and not steps and not lines[0].startswith('{"step": 1, "loss": '):
+        raise InputError(f"{out} holds a {LOG} that this command did not write; use another --out")
     write_whole(out / LOG, "".join(lines[:steps]))
 
 
@@ -97,25 +111,24 @@ def _warn_of_oversights(options: Options, warmup: int, last: int) -> None:
 
 @contextmanager
 def _stop_requests() -> Iterator[list[int]]:
-    """Notes a signal to stop, for the step's end. A second one has its usual effect."""
-    received, usual = list[int](), {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
+    """Notes a signal to stop, for the step's end. Only a second Ctrl-C stops at once: torchrun repeats SIGTERM."""
+    received = list[int]()
+    usual = {x: handler for x in _STOPS if (handler := signal.getsignal(x)) != signal.SIG_IGN}  # as under nohup
 
     def request(number: int, _: object) -> None:
         received.append(number)
-        restore()
-        if is_first_process():  # not `print`, which the signal may have interrupted
-            os.write(2, b"\nsaving after this step; interrupt again to stop without saving\n")
+        if number == signal.SIGINT:
+            signal.signal(number, usual[signal.SIGINT])
+            with suppress(OSError):  # Ctrl-C ends a pipe's reader too. It may also have interrupted a `print`.
+                os.write(2, b"\nsaving after this step; another Ctrl-C stops without saving\n" * is_first_process())
 
     for number in usual:
         signal.signal(number, request)
     try:
         yield received
     finally:
-        restore()
+        for number, handler in usual.items():
+            signal.signal(number, handler)
 
 
 @with_options(without=_FOR_SAMPLING)
@@ -128,9 +141,10 @@ def train(
     batch_size: Annotated[int, Option(min=1, help="Examples in a step, over all replicas.")] = 8,
     shuffle: Annotated[bool, Option(help="In each epoch, by --seed.")] = True,
     lr: Annotated[float, Option(help="AdamW's learning rate.")] = Recipe.lr,
-    warmup_steps: Annotated[int, Option(min=0, help="In which it rises from 0.")] = 0,
-    schedule: Annotated[str, Option(help="After those: constant, or linear to 0.")] = "constant",
-    betas: Annotated[tuple[float, float], Option(help="AdamW's.", show_default="0.9 0.999")] = Recipe.betas,
+    warmup_steps: Annotated[int, Option(min=0, help="Steps in which the learning rate rises from 0.")] = 0,
+    schedule: Annotated[str, Option(help="The learning rate after those: constant, or linear to 0.")] = "constant",
+    betas: Annotated[tuple[float, float], Option(help="The moments' decay.", show_default="0.9 0.999")] = Recipe.betas,
+    eps: Annotated[float, Option(help="Added to AdamW's divisor.")] = Recipe.eps,
     weight_decay: Annotated[float, Option(help="Of all but norms and biases.")] = Recipe.weight_decay,
     max_grad_norm: Annotated[float, Option(help="Clip to this, or with 0, not at all.")] = 1.0,
     pack_tokens: Annotated[int, Option(min=1, help="The most in one forward and backward pass.")] = Recipe.pack_tokens,
@@ -141,18 +155,15 @@ def train(
     require_choice("--schedule", schedule, SCHEDULES)
     if epochs and steps:
         raise InputError("both --epochs and --steps give the run's length; drop one of them")
-    recipe = Recipe(
-        lr=lr, betas=betas, weight_decay=weight_decay, max_grad_norm=max_grad_norm or None, pack_tokens=pack_tokens
-    )
-    choices = {name: getattr(options, name) for name in _SAVED} | asdict(recipe)
-    choices["model"] = os.path.normpath(options.model)
-    choices |= {"batch_size": batch_size, "shuffle": shuffle, "warmup_steps": warmup_steps, "schedule": schedule}
-    with _open(options, out := saved.settled(out), recipe, recompute, choices) as trainer:
+    optimiser: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+    recipe = Recipe(**optimiser, max_grad_norm=max_grad_norm or None, pack_tokens=pack_tokens)
+    order_of_steps = {"batch_size": batch_size, "shuffle": shuffle, "warmup_steps": warmup_steps, "schedule": schedule}
+    with _open(options, out := saved.settled(out), recipe, recompute) as trainer:
+        _require_same_run(out, trainer, _chosen_by(options, trainer) | asdict(recipe) | order_of_steps)
         examples = read_examples(data, (model := loaded_model(trainer)).checkpoint, model.tokenizer)
         last = steps or (epochs or 1) * ceil_div(len(examples), batch_size)
-        choices |= {"examples": hashlib.blake2b(json.dumps(examples).encode(), digest_size=16).hexdigest()}
-        choices |= {"steps": last if schedule == "linear" else None}
-        _require_same_run(out, trainer.notes.setdefault(NOTES, json.loads(json.dumps(choices))), choices)
+        digest = hashlib.blake2b(json.dumps(examples).encode(), digest_size=16).hexdigest()
+        _require_same_run(out, trainer, {"examples": digest, "steps": (end := last if schedule == "linear" else None)})
         if trainer.steps > last:
             raise InputError(f"the run in {out} is at step {trainer.steps}, past {last}; raise --steps or --epochs")
         if is_first_process():
@@ -164,22 +175,28 @@ def train(
         with progress("training", last, "steps") as advance, _stop_requests() as requests:
             advance(trainer.steps)
             for batch in ([examples[index] for index in indices] for indices in order):
-                rate = lr * _share_of_lr(trainer.steps + 1, warmup_steps, choices["steps"])
-                step = trainer.step([example.tokens for example in batch], _weights(batch), lr=rate)
+                rate = lr * _share_of_lr(trainer.steps + 1, warmup_steps, end)
+                try:
+                    step = trainer.step([example.tokens for example in batch], _weights(batch), lr=rate)
+                except NotFiniteError:
+                    raise InputError(
+                        f"the gradient of step {trainer.steps + 1} is not finite; any save in {out} is as it was. "
+                        "Try a lower --lr, with another --out"
+                    ) from None
                 line = {"step": trainer.steps, "loss": step.loss, "grad_norm": step.grad_norm, "lr": rate}
                 if is_first_process():
                     with reporting(f"write {out / LOG}"), (out / LOG).open("a") as log:
                         print(json.dumps(line | {"tokens": sum(x.learned for x in batch)}), file=log)
-                note(f"loss {step.loss:.4f}")
-                advance(1)
                 stop = model.backend.from_first_process(max(requests, default=0))
                 if stop or trainer.steps == last or not trainer.steps % save_every:
                     trainer.save(out)
                 if stop and trainer.steps < last:
                     break
+                note(f"loss {step.loss:.4f}")
+                advance(1)
     if trainer.steps < last:
         if is_first_process():
             print(f"{out} has step {trainer.steps} of {last}; run again to go on", file=sys.stderr)
         raise Exit(128 + stop)
     if is_first_process():
-        print(f"{out} has the model after {last} steps, and their losses in {LOG}")
+        print(f"{out} has the model after step {last}, and the losses in {LOG}")

@@ -1,5 +1,6 @@
 import json
 import signal
+from functools import partial
 
 import pytest
 
@@ -41,21 +42,27 @@ def test_an_interrupted_run_resumes_on_another_layout_to_the_same_files(
         (["--lr", 1], "has --lr 0.003"),
         (["--epochs", 3], "has a schedule of 6 steps"),
         (["--layers", 1], "has no --layers"),
+        (["--backend", "jax", "--arithmetic", "hopper"], "another --device"),
+        (["--dtype", "float32"], "has --dtype bfloat16"),
         (["--no-shuffle"], "has --shuffle;"),
         (["--betas", 0.9, 0.95], "has --betas 0.9 0.999"),
         (["--seed", 1], "--seed 0"),
     ):
         assert message in samesum(*flags, "--out", "run", *other).err
-    status, _, err = samesum(*flags, "--out", "run", "--dp", 2, "--recompute", "--model", f"{model}/")
+    same = ["--model", f"{model}/", "--dtype", "bfloat16", "--bits-version", 2]
+    status, _, err = samesum(*flags, *same, "--out", "run", "--dp", 2, "--recompute")
     assert (status, err) == (0, "resuming after step 2 of 6\n")
     for path in (tmp_path / "whole").rglob("*.*"):
         assert path.read_bytes() == (tmp_path / "run" / path.relative_to(tmp_path / "whole")).read_bytes(), path.name
     write(tmp_path / "data.jsonl", LINES[::-1])
     assert "has other examples" in samesum(*flags, "--out", "run").err
+    write(tmp_path / "losses.jsonl", LINES)
+    assert "losses.jsonl that this command did not write" in samesum(*flags, "--out", ".").err
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_step_that_it_interrupts(samesum, tmp_path, monkeypatch, stop):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_the_step_that_it_interrupts(samesum, tmp_path, monkeypatch, request, stop):
+    request.addfinalizer(partial(signal.signal, stop, signal.signal(stop, signal.default_int_handler)))
     data, usual = write(tmp_path / "data", [{"prompt": [1], "completion": [2]}]), signal.getsignal(stop)
     flags = ["train", data, "--layers", 1, "--device", "cpu", "--out", "run", "--steps", 2, "--warmup-steps", 3]
     step = Trainer.step
@@ -64,7 +71,7 @@ def test_a_signal_saves_the_step_that_it_interrupts(samesum, tmp_path, monkeypat
     assert status == 128 + stop and "has step 1 of 2; run again" in err and signal.getsignal(stop) is usual
     assert "tiny is a preset with random weights" in err and "end before --warmup-steps 3" in err
     status, out, err = samesum(*flags)
-    assert status == 0 and "resuming after step 1" in err and "after 2 steps" in out
+    assert status == 0 and "resuming after step 1" in err and "after step 2" in out
 
 
 def test_only_the_completion_and_its_end_are_learned(model, tmp_path):

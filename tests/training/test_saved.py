@@ -106,6 +106,7 @@ def test_a_save_that_is_killed_at_any_point_leaves_a_whole_one(trainer, tmp_path
                 os._exit(0)
         status = os.waitpid(child, 0)[1]
         outcomes.append(Trainer.resume(folder, device="cpu").steps)
+        saved.require_room_for_save(folder)  # drops the draft
         assert contents(folder) == (old if outcomes[-1] == 1 else new | {"mine.txt": b"keep"})
     assert outcomes == sorted(outcomes) and min(outcomes.count(1), outcomes.count(2)) > 5
 
@@ -121,7 +122,7 @@ def test_a_dead_rank_leaves_the_last_save(small, tmp_path, cpu_ranks):
             trainer.step(*short(1))
         with pytest.raises(InputError, match="after step 1 ended with its ranks"):
             trainer.save(tmp_path / "run")
-    assert contents(tmp_path / "run") == before and not list(tmp_path.glob(".run*"))
+    assert contents(tmp_path / "run") == before and not list(tmp_path.glob("run/.*"))
 
 
 def test_a_damaged_or_later_run_is_refused_by_name(trainer, tmp_path):
@@ -145,30 +146,30 @@ def test_a_damaged_or_later_run_is_refused_by_name(trainer, tmp_path):
         path.write_bytes(whole)
 
 
-def test_a_save_replaces_no_model_and_no_working_folder(trainer, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path / "run")
-    for folder, message in ((tmp_path / "dense", "it has a config.json, and is no saved run"), (".", "runs in it")):
-        with pytest.raises(InputError, match=message):
-            trainer.save(folder)
+def test_a_save_replaces_nothing_that_is_no_saved_run(trainer, tmp_path):
+    with pytest.raises(InputError, match=r"it holds config\.json, and is no saved run"):
+        trainer.save(tmp_path / "dense")
     with pytest.raises(InputError, match="Not a directory"):
-        trainer.save("mine.txt")
+        trainer.save(tmp_path / "run" / "mine.txt")
     with pytest.raises(InputError, match="is a URL"):
         trainer.save("s3://bucket/run")
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs" / "training.json").write_text("{}")
-    with pytest.raises(InputError, match=r"it has a training\.json, and is no saved run"):
+    with pytest.raises(InputError, match=r"it holds training\.json, and is no saved run"):
         trainer.save(tmp_path / "theirs")
 
 
-def test_a_save_keeps_all_that_no_save_wrote_and_the_folders_mode(trainer, tmp_path):
-    added = dict.fromkeys(("optimizer/notes.txt", "chat_template.jinja", "plots/loss.txt"), b"keep")
-    for name, text in added.items():
-        (path := tmp_path / "run" / name).parent.mkdir(exist_ok=True)
-        path.write_bytes(text)
-    (tmp_path / "run").chmod(0o700)
+def test_a_save_touches_nothing_that_no_save_wrote(trainer, tmp_path, monkeypatch):
+    (tmp_path / "run" / "optimizer").rename(tmp_path / "big")
+    (tmp_path / "run" / "optimizer").symlink_to("../big")
+    mine = [tmp_path / name for name in ("big/notes.txt", "run/chat_template.jinja", "run/mine.txt")]
+    for path in mine:
+        path.write_text("keep")
+    monkeypatch.chdir(tmp_path / "run")
     for _ in range(2):
-        trainer.save(tmp_path / "run")
-    assert added.items() < contents(tmp_path / "run").items() and (tmp_path / "run").stat().st_mode & 0o777 == 0o700
+        trainer.save(".")
+    assert [path.read_text() for path in mine] == ["keep"] * 3 and os.path.islink("optimizer")
+    assert Trainer.resume(tmp_path / "run").steps == 2
 
 
 def test_no_file_of_another_models_save_stays(trainer, tmp_path):
