@@ -108,6 +108,15 @@ def test_gradients_have_jaxs_bits(device, arithmetic, tmp_path):
     assert_all_same(found, expected)
 
 
+@pytest.mark.parametrize("fields", [{"attention_bias": True, "mlp_bias": True, "model_type": "llama"}, EXPERTS])
+def test_weights_in_float16_are_rounded_under_bfloat16_autocast(fields, tmp_path):
+    (model := patch(random_model(**fields).half())).save_pretrained(tmp_path)
+    ours = CausalLM.from_pretrained(tmp_path, dtype="bfloat16", device="cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same_bits(found := scored(model), torch.cat(ours.logprobs(SEQUENCES)))
+    assert all(x.dtype == torch.float16 and x.any() for x in gradients(model, found).values())
+
+
 def test_a_sample_has_the_logprobs_that_it_was_drawn_with_after_a_step(tmp_path):
     (model := patch(random_model())).save_pretrained(tmp_path)
     with torch.autocast("cpu", torch.bfloat16), Engine(tmp_path, tp=3, dtype="bfloat16", device="cpu") as engine:

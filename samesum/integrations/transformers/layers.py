@@ -33,8 +33,9 @@ def _factors(weight: Tensor, dtype: torch.dtype, offset: float) -> Tensor:
     return weight.float() + offset if offset else weight
 
 
-def _biases(*layers: nn.Linear) -> list[Tensor]:
-    return [layer.bias for layer in layers if layer.bias is not None]
+def _biases(x: Tensor, *layers: nn.Linear) -> list[Tensor]:
+    """Under autocast `torch.cat` takes only its dtype, or float32."""
+    return [bias if bias.dtype == x.dtype else bias.float() for layer in layers if (bias := layer.bias) is not None]
 
 
 def _row_parallel(layer: nn.Linear, x: Tensor, borders: tuple[int, ...], scale: float) -> Tensor:
@@ -75,7 +76,7 @@ def attention(
     spec, x, projections = block.attention, hidden_states.squeeze(0), (module.q_proj, module.k_proj, module.v_proj)
     norms = (module.q_norm, module.k_norm) if spec.qk_norm_eps else (None, None)
     q_norm, k_norm = (own and _factors(own.weight, x.dtype, spec.qk_norm_offset) for own in norms)
-    qkv = _heads(spec).project(x, [layer.weight for layer in projections], _biases(*projections))
+    qkv = _heads(spec).project(x, [layer.weight for layer in projections], _biases(x, *projections))
     heads = _heads(spec).attend(qkv, q_norm, k_norm, position_embeddings.batch, position_embeddings.bits_version)
     return _row_parallel(module.o_proj, heads, WHOLE.head_cuts(spec).borders, block.residual_scale)[None], None
 
@@ -83,7 +84,7 @@ def attention(
 def mlp(module: Any, block: BlockSpec, x: Tensor) -> Tensor:
     spec = cast(MlpSpec, block.mixer)
     both, borders = (module.gate_proj, module.up_proj), WHOLE.cuts(spec.width).borders
-    bias, backward = torch.cat(_biases(*both)) if spec.bias else None, (side_by_side(borders, 2), LEAVES, "")
+    bias, backward = torch.cat(_biases(x, *both)) if spec.bias else None, (side_by_side(borders, 2), LEAVES, "")
     gate_up = ops.projection(x, [layer.weight for layer in both], bias, [0, x.shape[-1]], "linear", *backward)
     return _row_parallel(module.down_proj, activated(gate_up, spec.activation), borders, block.residual_scale)
 
