@@ -17,7 +17,7 @@ from samesum.experiments.examples.sums import SMOLLM2, TEMPERATURE, advantages, 
 from samesum.experiments.harness.runner import Case
 from samesum.trainer import Trainer
 
-RECIPE = Recipe(lr=1e-5, pack_tokens=1024)
+RECIPE = Recipe(lr=1e-5, pack_tokens=512)
 REWARD, GAP, PARTED = "reward", "mean gap in logprobs", "share of seeds whose weights have parted"
 OURS, THEIRS = "samesum", "transformers"
 # Our sampler has one set of bits, so only the trainer's layout can matter.
@@ -28,12 +28,12 @@ Learn = Callable[[list[list[int]], list[np.ndarray]], Sequence[Sequence[float]]]
 
 
 class Size(NamedTuple):
-    steps: int = 60
-    shown_each: int = 5
+    steps: int = 20
+    shown_each: int = 2
     seeds: int = 3
     prompts: int = 16
     group: int = 8
-    tokens: int = 8
+    tokens: int = 4
 
 
 QUICK = Size(steps=2, shown_each=1, seeds=1, prompts=2, group=2, tokens=2)

@@ -66,7 +66,7 @@ def main(
     steps: int = 20,
     prompts: int = 4,
     group: int = 4,
-    tokens: int = 8,
+    tokens: int = 4,
     lr: float = 1e-5,
     tp: int = 1,
     device: str = "cuda" if torch.cuda.is_available() else "cpu",

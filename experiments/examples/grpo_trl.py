@@ -73,7 +73,7 @@ def main(model: str = SMOLLM2, steps: int = 20, tp: int = 1) -> None:
             max_steps=steps,
             per_device_train_batch_size=2 * GROUP,
             num_generations=GROUP,
-            max_completion_length=8,
+            max_completion_length=4,
             temperature=TEMPERATURE,
             learning_rate=1e-5,
             bf16=True,

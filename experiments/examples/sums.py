@@ -1,6 +1,7 @@
 """A task whose reward a program checks: sums of two small numbers."""
 
 import random
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +13,12 @@ def problems(count: int, seed: int) -> tuple[list[str], list[str]]:
     """Prompts and their answers."""
     draw = random.Random(seed)
     pairs = [(draw.randint(2, 19), draw.randint(2, 19)) for _ in range(count)]
-    return [f"Q: What is {a} + {b}?\nA:" for a, b in pairs], [str(a + b) for a, b in pairs]
+    return [f"The sum of {a} and {b} is" for a, b in pairs], [str(a + b) for a, b in pairs]
 
 
 def reward(text: str, answer: str) -> float:
-    """For the right sum, and a little for being brief."""
-    return float(answer in text.replace(".", " ").split()) - len(text) / 100
+    """1 if the text's first number is the sum, 1/2 if it is off by one, and so on."""
+    return 1 / (1 + abs(int(found[0]) - int(answer))) if (found := re.search("[0-9]{1,9}", text)) else 0.0
 
 
 def advantages(rewards: Sequence[float], group: int) -> np.ndarray:

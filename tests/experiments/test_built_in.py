@@ -150,6 +150,11 @@ def test_only_our_trainer_has_the_samplers_logprobs_and_one_set_of_weights(quick
     assert len(rows) == 12 and all((row["value"] == 0) == (row["trainer"] == on_policy.OURS) for row in rows)
 
 
+def test_a_sum_is_rewarded_by_its_first_number_and_no_answer_gets_nothing():
+    for text, expected in {" 12.": 1, " 13, not 12": 0.5, " 9": 0.25, "": 0, " twelve": 0}.items():
+        assert on_policy.reward(text, "12") == expected
+
+
 def test_a_graph_pads_every_replica_to_the_fullest(quick):
     assert {row["loads"]: row["percent_padding"] for row in quick("graphs")} == {"3": 25, "4 4": 0, "7 1": 50}
     assert all("graphs (not captured)" in row["ran"] for row in quick("graphs"))
