@@ -25,7 +25,7 @@ Out = Annotated[Path, Option(help="The folder for records, tables and plots.")]
 Quick = Annotated[bool, Option("--quick", help="Small cases on the CPU.")]
 Seed = Annotated[int, Option(min=0, help="For the experiments' random inputs.")]
 Device = Annotated[str | None, Option(help="cpu or cuda.", show_default="the GPU if there is one")]
-Model = Annotated[str | None, Option(help="For invariance, cards, fp8 and ablation: a hub name, a folder or a preset.")]
+Model = Annotated[str | None, Option(help="For the experiments that take one: a hub name, a folder or a preset.")]
 Part = Annotated[str | None, Option(help="Only this part of speed, or this model of jobs, as NAME_PART.json.")]
 Name = Annotated[str | None, Option(help="The record's name.", show_default="the experiment's")]
 
