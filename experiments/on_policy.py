@@ -13,11 +13,11 @@ from samesum.core.arrays import as_numpy
 from samesum.core.training.recipe import Recipe
 from samesum.engine import Engine
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.examples.sums import SMOLLM2, TEMPERATURE, advantages, problems, reward
+from samesum.experiments.examples.sums import LEARNING_RATE, SMOLLM2, TEMPERATURE, advantages, problems, reward
 from samesum.experiments.harness.runner import Case
 from samesum.trainer import Trainer
 
-RECIPE = Recipe(lr=1e-5, pack_tokens=512)
+RECIPE = Recipe(lr=LEARNING_RATE, pack_tokens=512)
 REWARD, GAP, PARTED = "reward", "mean gap in logprobs", "share of seeds whose weights have parted"
 OURS, THEIRS = "samesum", "transformers"
 # Our sampler has one set of bits, so only the trainer's layout can matter.

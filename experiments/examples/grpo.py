@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from samesum import Engine, Generation
-from samesum.experiments.examples.sums import SMOLLM2, TEMPERATURE, advantages, problems, reward
+from samesum.experiments.examples.sums import LEARNING_RATE, SMOLLM2, TEMPERATURE, advantages, problems, reward
 from samesum.integrations.transformers import logprobs, patch
 
 CLIP = 0.2
@@ -67,7 +67,7 @@ def main(
     prompts: int = 4,
     group: int = 4,
     tokens: int = 4,
-    lr: float = 1e-5,
+    lr: float = LEARNING_RATE,
     tp: int = 1,
     device: str = "cuda" if torch.cuda.is_available() else "cpu",
 ) -> None:

@@ -16,7 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from samesum import Engine
 from samesum.experiments.examples.grpo import checksum
-from samesum.experiments.examples.sums import SMOLLM2, TEMPERATURE, problems, reward
+from samesum.experiments.examples.sums import LEARNING_RATE, SMOLLM2, TEMPERATURE, problems, reward
 from samesum.integrations.transformers import logprobs, patch
 
 GROUP = 4
@@ -75,7 +75,7 @@ def main(model: str = SMOLLM2, steps: int = 20, tp: int = 1) -> None:
             num_generations=GROUP,
             max_completion_length=4,
             temperature=TEMPERATURE,
-            learning_rate=1e-5,
+            learning_rate=LEARNING_RATE,
             bf16=True,
             use_cpu=not torch.cuda.is_available(),
             save_strategy="no",

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 SMOLLM2, TEMPERATURE = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.8
+LEARNING_RATE = 3e-5  # at 1e-5, rounding to bf16 hides most of the first steps
 
 
 def problems(count: int, seed: int) -> tuple[list[str], list[str]]:
