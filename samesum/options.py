@@ -34,6 +34,10 @@ Launcher = Annotated[
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
 
+def our_dtype(given: Any) -> str:
+    return _VLLM_DTYPES.get(name := dtype_name(given), name)
+
+
 def whole_numbers(flag: str, given: Iterable[str | int] | None) -> tuple[int, ...]:
     """From a flag that is repeated, or lists them with commas."""
     try:
@@ -170,7 +174,7 @@ class Options:
             raise InputError("expert load balancing is not supported; drop --enable-eplb")
         if self.bits_version is not None and self.invariance == "off":
             warn("--bits-version has no effect with --invariance off")
-        dtype = _VLLM_DTYPES.get(name := dtype_name(self.dtype), name)
+        dtype = our_dtype(self.dtype)
         given: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
             "order": self._order(),
             "bits_version": chosen_version(self.bits_version),

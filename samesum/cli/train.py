@@ -26,7 +26,7 @@ from samesum.core.training import saved
 from samesum.core.training.examples import Example, batches, read_examples
 from samesum.core.training.recipe import Recipe
 from samesum.engine import loaded_model
-from samesum.options import Options
+from samesum.options import Options, our_dtype
 from samesum.trainer import Trainer
 
 LOG, NOTES = "losses.jsonl", "samesum train"
@@ -76,7 +76,7 @@ def _chosen_by(options: Options, trainer: Trainer) -> dict[str, Any]:
     settings, choices = loaded_model(trainer).settings, {name: getattr(options, name) for name in _SAVED}
     if os.path.realpath(earlier := trainer.notes.get(NOTES, choices)["model"]) == os.path.realpath(options.model):
         choices["model"] = earlier
-    choices["dtype"] = {"auto": settings.dtype, "float": "float32"}.get(options.dtype, options.dtype)
+    choices["dtype"] = settings.dtype if options.dtype == "auto" else our_dtype(options.dtype)
     return choices | {"bits_version": options.bits_version or settings.bits_version, "arithmetic": settings.arithmetic}
 
 
@@ -155,8 +155,8 @@ def train(
     require_choice("--schedule", schedule, SCHEDULES)
     if epochs and steps:
         raise InputError("both --epochs and --steps give the run's length; drop one of them")
-    optimiser: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-    recipe = Recipe(**optimiser, max_grad_norm=max_grad_norm or None, pack_tokens=pack_tokens)
+    clip = max_grad_norm or None
+    recipe = Recipe(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=clip, pack_tokens=pack_tokens)
     order_of_steps = {"batch_size": batch_size, "shuffle": shuffle, "warmup_steps": warmup_steps, "schedule": schedule}
     with _open(options, out := saved.settled(out), recipe, recompute) as trainer:
         _require_same_run(out, trainer, _chosen_by(options, trainer) | asdict(recipe) | order_of_steps)
