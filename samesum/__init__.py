@@ -1,4 +1,4 @@
-"""Multi-GPU LLM inference and training whose bits do not depend on the batch or the TP size, predicted on a CPU.
+"""Multi-GPU LLM inference and training whose bits do not depend on the TP size, predicted on a CPU.
 
 `from samesum import jax_reference, torch_backend, testing` loads each on demand; this module loads no framework.
 """

@@ -51,7 +51,7 @@ def _print_version(asked: bool) -> None:
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """LLM inference and training whose bits do not depend on the batch or the TP size, predicted on a CPU."""
+    """LLM inference and training whose bits do not depend on the TP size, predicted on a CPU."""
 
 
 def main() -> None:
