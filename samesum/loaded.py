@@ -21,13 +21,13 @@ from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError, placed, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.generation import listed
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.model.updates import named_tensors, updated
 from samesum.core.serving.demand import cache_size, require_room
 from samesum.core.serving.params import SETTINGS, SamplingParams, changed
 from samesum.core.serving.prompts import Prompt, tokens_of
 from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.sampling import samplings, scoring_at
+from samesum.core.text.tokenizer import Tokenizer
 from samesum.options import Options
 
 

@@ -12,7 +12,6 @@ from typer import Option
 from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.presets import PRESETS
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.numerics.formats import dtype_name
@@ -26,6 +25,7 @@ from samesum.core.serving.protocols import COMM_SMS, Tuning
 from samesum.core.serving.ranges import Passes
 from samesum.core.serving.settings import DEFAULT_TIMEOUT, Settings
 from samesum.core.serving.thresholds import RECORD, with_thresholds
+from samesum.core.text.tokenizer import Tokenizer
 
 Launcher = Annotated[
     str | None,

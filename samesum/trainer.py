@@ -14,9 +14,9 @@ from samesum.backends.learning import Learning
 from samesum.core.arrays import as_numpy
 from samesum.core.errors import InputError, NotFiniteError, require_choice, require_positive_number
 from samesum.core.model.tensors import EMBEDDING, HEAD, tensor_shapes
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.serving.prompts import as_tokens, require_fit
 from samesum.core.serving.sampling import scoring_at
+from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
 from samesum.core.training.learner import MASTERS, STATES, Lesson, saved_dtype
 from samesum.core.training.memory import require_host_room

@@ -6,8 +6,8 @@ from typing import Any
 
 from samesum.core.errors import InputError, placed, some_of, warn, whole_number
 from samesum.core.model.spec import ModelSpec
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.serving.params import SETTINGS
+from samesum.core.text.tokenizer import Tokenizer
 
 # No token is this long, so a longer text can be refused without tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 256

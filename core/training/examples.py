@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from samesum.core.errors import InputError, placed, some_of, warn
 from samesum.core.files import json_values, read_text
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.serving.prompts import Prompt, as_conversation, as_tokens, require_fit, tokens_of
+from samesum.core.text.tokenizer import Tokenizer
 
 FORMS = (("prompt_token_ids", "token_ids"), ("prompt", "completion"), ("messages",))
 _FOR_TEMPLATES = ("tools", "chat_template_kwargs")

@@ -12,7 +12,6 @@ import numpy as np
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.fp8 import TENSOR
 from samesum.core.serving.demand import cache_size
 from samesum.core.serving.prompt_files import read_prompts
@@ -20,6 +19,7 @@ from samesum.core.serving.prompts import tokens_of
 from samesum.core.serving.requests import Request
 from samesum.core.serving.scheduler import serve
 from samesum.core.serving.settings import Settings
+from samesum.core.text.tokenizer import Tokenizer
 from samesum.experiments.harness.runner import Context
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,11 +12,11 @@ from samesum.cli.flags import Json, with_options
 from samesum.cli.help import GROUPS
 from samesum.cli.tables import print_table
 from samesum.core.launchers import is_first_process
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.records import record_text
 from samesum.core.serving.memory import model_bytes, require_host_memory
 from samesum.core.serving.ranges import Passes
+from samesum.core.text.tokenizer import Tokenizer
 from samesum.options import Options, whole_numbers
 
 

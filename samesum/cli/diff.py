@@ -23,8 +23,8 @@ from samesum.core.errors import InputError
 from samesum.core.files import as_text, read_bytes, require_writable
 from samesum.core.launchers import is_first_process
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.serving.prompts import Prompt
+from samesum.core.text.tokenizer import Tokenizer
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 

@@ -6,7 +6,7 @@ import pytest
 
 from samesum import InputError, Trainer
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.tokenizer import Tokenizer
+from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training.examples import batches, read_examples
 from tests.checkpoints import save_small, save_tokenizer
 

@@ -2,9 +2,9 @@ import pytest
 
 from samesum import InputError
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.tokenizer import Tokenizer
 from samesum.core.serving.prompt_files import read_prompts
 from samesum.core.serving.prompts import Prompt, tokens_of
+from samesum.core.text.tokenizer import Tokenizer
 
 FILES = {
     "p.jsonl": (['{"prompt": "caf\u00e9\u2028au lait"}', '{"token_ids": [1, 2]}'], ["caf\u00e9\u2028au lait", [1, 2]]),
