@@ -1,16 +1,19 @@
 """GPU memory that PyTorch's allocator cannot give: it grows in place, or another process can read it."""
 
+import ctypes
 import math
 import weakref
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from samesum.core.errors import InputError, warn
 from samesum.core.numerics.formats import ceil_div
 
+IPC_HANDLE_BYTES = 64  # CU_IPC_HANDLE_SIZE
 _UNUSED: list[tuple[torch.device, Callable[[], object]]] = []
 
 
@@ -130,32 +133,87 @@ class Growing:
         self.held = self.whole[:rows]
 
 
-class SharedBytes:
-    """Sent to another process on this machine, `tensor` is the same memory. That one must be done with it first.
+def _handle_to_bytes(handle: Any) -> bytes:
+    """Read a `CUipcMemHandle` through its address, because cuda-bindings 13.4 and later give it no fields."""
+    return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES)
 
-    PyTorch's own sharing depends on the allocator's settings, and leaves a record on a tensor each time it is sent.
+
+def _handle_from_bytes(contents: bytes) -> Any:
+    handle = _driver().CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), contents, IPC_HANDLE_BYTES)
+    return handle
+
+
+def _uuid(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)
+
+
+def gpu_to_open_on(sender: str, visible: Sequence[str], current: int, peers: Collection[int]) -> int:
+    """Choose the GPU on which a process maps memory that lies on the GPU with the UUID `sender`.
+
+    `visible` has the UUIDs of the process's GPUs, in its own numbering. It works on GPU `current`, which has peer
+    access to the GPUs `peers`.
+
+    Mapping memory on another GPU than the current one leaves a CUDA context there for as long as the process lives.
+    So the sender's GPU is chosen only if it is known to be out of reach. The driver can also map the memory of a peer
+    that the process does not see, and only an attempt tells whether it is a peer.
+    """
+    if sender in visible and visible.index(sender) not in peers:
+        return visible.index(sender)
+    return current
+
+
+class _ExportedBytes(NamedTuple):
+    """What another process receives in the place of `SharedBytes`."""
+
+    size: int
+    gpu: str  # a UUID, because each process may number the GPUs in its own way
+    handle: bytes
+
+    @property
+    def tensor(self) -> Tensor:
+        """Map the memory. It is unmapped when the last view of this tensor has gone."""
+        current = torch.cuda.current_device()
+        visible = [_uuid(index) for index in range(torch.cuda.device_count())]
+        others = [index for index in range(len(visible)) if index != current]
+        peers = [index for index in others if torch.cuda.can_device_access_peer(current, index)]
+        device = torch.device("cuda", gpu_to_open_on(self.gpu, visible, current, peers))
+        if device.index != current:
+            warn(f"a rank has no peer access to GPU {self.gpu}, which has the new weights, so it keeps a context there")
+
+        flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()  # gives this thread the context
+            try:
+                address = _call("cuIpcOpenMemHandle", _handle_from_bytes(self.handle), flags)
+            except RuntimeError as error:
+                if self.gpu in visible:
+                    raise
+                raise InputError(
+                    f"a rank neither sees nor reaches GPU {self.gpu}, which has the new weights ({error}); "
+                    "add it to CUDA_VISIBLE_DEVICES, or give the weights on the CPU"
+                ) from None
+        return _bytes_at(int(address), self.size, device, partial(_call, "cuIpcCloseMemHandle", address))
+
+
+class SharedBytes:
+    """GPU memory that another process on this machine can read: its copy of this object has the same `tensor`.
+
+    That process must be done with the memory before this one drops it. PyTorch's own sharing is not used, because it
+    depends on the allocator's settings and leaves a record on a tensor each time it is sent.
     """
 
-    def __init__(self, size: int, device: torch.device, handle: bytes | None = None) -> None:
-        self._size, self._device, self._handle = size, device, handle
-
-    @cached_property
-    def tensor(self) -> Tensor:
-        driver = _driver()
-        with torch.cuda.device(self._device):
+    def __init__(self, size: int, device: torch.device) -> None:
+        with torch.cuda.device(device):
             torch.cuda.synchronize()  # gives this thread the context
-            if self._handle is None:
-                if torch.cuda.mem_get_info()[0] < 2 * self._size:
-                    torch.cuda.empty_cache()
-                address = _call("cuMemAlloc", self._size)
-                self._handle, release = _call("cuIpcGetMemHandle", address).reserved, "cuMemFree"
-            else:
-                given, release = driver.CUipcMemHandle(), "cuIpcCloseMemHandle"
-                given.reserved = self._handle
-                address = _call("cuIpcOpenMemHandle", given, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-        return _bytes_at(int(address), self._size, self._device, partial(_call, release, address))
+            if torch.cuda.mem_get_info()[0] < 2 * size:
+                torch.cuda.empty_cache()
+            address = _call("cuMemAlloc", size)
+            self.tensor = _bytes_at(int(address), size, device, partial(_call, "cuMemFree", address))
+            handle = _handle_to_bytes(_call("cuIpcGetMemHandle", address))
+            self._exported = _ExportedBytes(size, _uuid(torch.cuda.current_device()), handle)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """What has been written to it is there when it arrives."""
+        """Wait for the GPU, so that all that has been written is there when the other process looks."""
         torch.cuda.synchronize(self.tensor.device)
-        return SharedBytes, (self._size, self._device, self._handle)
+        return _ExportedBytes, tuple(self._exported)

@@ -34,7 +34,9 @@ class Bucket(NamedTuple):
     places: dict[str, Stored]
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: view_of(self.shared.tensor, place) for name, place in self.places.items()}
+        """Return views of the shared memory, which a rank keeps mapped only as long as they live."""
+        memory = self.shared.tensor
+        return {name: view_of(memory, place) for name, place in self.places.items()}
 
 
 Deliver = Callable[[Bucket], object]  # returns when the ranks have read it
