@@ -18,7 +18,7 @@ from samesum.core.model.family import read_spec
 from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.names import under_our_names
 from samesum.core.model.presets import CONFIGS, PRESETS, preset
-from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES, Source, on_hub
+from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source, on_hub
 from samesum.core.model.spec import ModelSpec, require_layer_count
 from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, same_values, stored_tensors
 from samesum.core.model.tensors import (
@@ -267,6 +267,6 @@ def open_checkpoint(
         raise InputError(f"{name} is stored in {stored.quantization}, not {quantization}; drop --quantization")
     # Only now, so that a model that we refuse costs no download. With its tokenizer, it then works offline.
     found = stored_tensors(source, fields.get("transformers_weights"))
-    source.find_all(TOKENIZER_FILES)
+    source.fetch_tokenizer()
     with placed(name):
         return _with_tensors(checkpoint, found, stored)

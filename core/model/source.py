@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, warn
 from samesum.core.files import read_json
 from samesum.core.progress import progress
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# What to fetch from the hub, so that a tokenizer loads offline. Saving one is left to transformers.
 TOKENIZER_FILES = (
     *VOCABULARIES,
     "merges.txt",
@@ -20,6 +21,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder
 _DOWNLOADS_AT_ONCE = 8
 
 
@@ -45,6 +47,26 @@ class Source:
 
     def json(self, name: str) -> dict[str, Any] | None:
         return read_json(path) if (path := self.find(name)) else None
+
+    def fetch_tokenizer(self) -> None:
+        """Download the tokenizer's files that the folder lacks, its named chat templates included."""
+        if self.repository:
+            self.find_all([*TOKENIZER_FILES, *_named_templates(self.repository, self.folder.name)])
+
+
+def _named_templates(repository: str, revision: str) -> list[str]:
+    """List the paths of a repository's named chat templates. Most repositories have none."""
+    from huggingface_hub import list_repo_tree
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        paths = [entry.path for entry in list_repo_tree(repository, NAMED_TEMPLATES, revision=revision)]
+    except EntryNotFoundError:
+        return []
+    except Exception as error:  # a mirror may serve files and no lists, and transformers goes on there too
+        warn(f"cannot look for named chat templates of {repository}: {_reason(error)}")
+        return []
+    return [path for path in paths if path.endswith(".jinja")]
 
 
 def _download(repository: str, names: Sequence[str], revision: str) -> list[Path]:

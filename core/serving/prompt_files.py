@@ -1,12 +1,9 @@
 """Files of prompts: JSON, a table, or one prompt a line. The suffix decides, or else the way the file starts."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +11,9 @@ from samesum.core.errors import InputError
 from samesum.core.files import json_values, numbered_lines, read_text
 from samesum.core.serving.params import SETTINGS
 from samesum.core.serving.prompts import TEXT_FIELDS, TOKEN_FIELDS, Prompt, placed_prompts
+from samesum.core.text.tables import DELIMITERS, column_names, table_rows
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
 _CONTENT_FIELDS = {*TEXT_FIELDS, *TOKEN_FIELDS}
 # An object with a key, or an array of objects, texts or arrays.
 _JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{"])')
@@ -41,11 +38,6 @@ def _is_json(text: str, path: Path) -> bool:
     return any(f'"{name}"' in text[:4096] for name in (*_CONTENT_FIELDS, "messages"))
 
 
-def _header(text: str, delimiter: str) -> list[str]:
-    line = text.lstrip("\n").partition("\n")[0]
-    return [name.strip().strip('"').lower() for name in line.split(delimiter)]
-
-
 def _can_only_be_a_header(text: str, delimiter: str) -> bool:
     line = text.lstrip("\n").partition("\n")[0]
     return line.strip('"') == "prompt" or bool(re.fullmatch(rf'"?\w*"?({delimiter}"?\w+"?)+', line))
@@ -62,29 +54,19 @@ def _cell(name: str, text: str) -> Any:
 
 
 def _from_table(text: str, path: Path, delimiter: str) -> Iterator[tuple[str, Any]]:
-    names, rows = _header(text, delimiter), csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    limit = csv.field_size_limit(len(text) + 1)
-    try:
-        for cells in islice((cells for cells in rows if any(map(str.strip, cells))), 1, None):
-            where = f"{path}, line {rows.line_num}"
-            if len(cells) != len(names):
-                raise InputError(f"{where}: {len(cells)} cells under {len(names)} columns; put texts in quotes")
-            yield where, {name: _cell(name, cell) for name, cell in zip(names, cells, strict=True) if name}
-    except csv.Error as error:
-        raise InputError(f"{path}, line {rows.line_num}: not a valid table ({error})") from None
-    finally:
-        csv.field_size_limit(limit)
+    for where, cells in table_rows(text, path, delimiter):
+        yield where, {name: _cell(name, cell) for name, cell in cells.items()}
 
 
 def _entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     suffix = path.suffix.lower()
-    if suffix in _JSON_SUFFIXES or (suffix not in _DELIMITERS and _is_json(text, path)):
+    if suffix in _JSON_SUFFIXES or (suffix not in DELIMITERS and _is_json(text, path)):
         return _from_json(text, path)
-    for delimiter in _DELIMITERS.get(suffix, ",\t"):
-        names = _header(text, delimiter)
-        if _CONTENT_FIELDS & set(names) and (suffix in _DELIMITERS or _can_only_be_a_header(text, delimiter)):
+    for delimiter in DELIMITERS.get(suffix, ",\t"):
+        names = column_names(text, delimiter)
+        if _CONTENT_FIELDS & set(names) and (suffix in DELIMITERS or _can_only_be_a_header(text, delimiter)):
             return _from_table(text, path, delimiter)
-    if suffix in _DELIMITERS:
+    if suffix in DELIMITERS:
         raise InputError(f'{path}: the first row must name the columns, and one of them "prompt" or "text"')
     return iter(numbered_lines(text, path))
 

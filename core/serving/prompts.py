@@ -4,24 +4,25 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from samesum.core.errors import InputError, placed, some_of, warn, whole_number
+from samesum.core.errors import InputError, placed, some_of, warn
 from samesum.core.model.spec import ModelSpec
 from samesum.core.serving.params import SETTINGS
+from samesum.core.text.conversations import (
+    Conversation,
+    as_conversation,
+    from_json_text,
+    is_message,
+    template_options,
+)
+from samesum.core.text.templates import render
+from samesum.core.text.token_lists import as_tokens, require_fit
 from samesum.core.text.tokenizer import Tokenizer
 
-# No token is this long, so a longer text can be refused without tokenising it.
-MAX_CHARACTERS_PER_TOKEN = 256
 TEXT_FIELDS = ("prompt", "text")
 TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids")
 CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 _WRITTEN_BY_US = ("finish_reason", "stop_reason", "top_logprobs", "error")
 _KNOWN = {"id", *CHAT_FIELDS, *TEXT_FIELDS, *TOKEN_FIELDS, *SETTINGS, *_WRITTEN_BY_US}
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[dict[str, Any]]
-    options: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
 
 
 @dataclass(frozen=True)
@@ -31,66 +32,51 @@ class Prompt:
     own: Mapping[str, Any] = field(default_factory=dict)  # its `id`, and its own values for `SETTINGS`
 
 
-def as_tokens(what: str, given: Any) -> list[int]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, list | tuple) and set(map(type, given)) == {int}:  # far quicker
-        return list(given)
-    is_sequence = isinstance(given, Iterable) and not isinstance(given, str | Mapping | Set)
-    tokens = list(map(whole_number, given)) if is_sequence else [None]
-    if None in tokens:
-        raise InputError(f"{what} must be a list of whole numbers")
-    return [token for token in tokens if token is not None]
+def as_conversations(conversations: Any, options: Mapping[str, Any]) -> list[Prompt]:
+    """Make prompts of one list of messages, or of several."""
+    if isinstance(conversations, str | Mapping) or not isinstance(conversations, Iterable):
+        kind = type(conversations).__name__
+        raise InputError(f"the conversations are a {kind}; give a list of messages, or a list of those")
+    conversations = list(conversations)
+    if conversations and isinstance(conversations[0], Mapping):
+        conversations = [conversations]
+    prompts = []
+    for index, messages in enumerate(conversations):
+        where = f"conversations[{index}]"
+        prompts.append(Prompt(where, as_conversation(where, messages, options)))
+    return prompts
 
 
-def _is_message(given: Any) -> bool:
-    return isinstance(given, Mapping) and isinstance(given.get("role"), str)
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
 
 
-def as_conversation(where: str, given: Any, options: Mapping[str, Any]) -> Conversation:
-    if not isinstance(given, list | tuple) or not given or not all(map(_is_message, given)):
-        raise InputError(f'{where}: give the messages as a list of objects with "role" and "content"')
-    if lacking := [x["role"] for x in given if x.get("content") is None and not x.get("tool_calls")]:
-        raise InputError(f'{where}: a message of the {lacking[0]:.40} has no "content"')
-    return Conversation([_with_plain_content(where, message) for message in given], options)
+def _content_field(fields: Mapping[str, Any]) -> str | None:
+    """Name the field that holds the prompt. Tokens win against text, and text against messages."""
+    return next((name for name in (*TOKEN_FIELDS, *TEXT_FIELDS, "messages") if name in fields), None)
 
 
-def _with_plain_content(where: str, message: Mapping[str, Any]) -> dict[str, Any]:
-    """As vLLM does, it joins a list of text parts by line breaks."""
-    if isinstance(content := message.get("content"), str | None):
-        return dict(message)
-    parts = [x.get("text") if isinstance(x, Mapping) else x for x in content] if isinstance(content, list) else [None]
-    if not all(isinstance(part, str) for part in parts):
-        raise InputError(f"{where}: a message's content is {content!r:.40}; give text")
-    return dict(message, content="\n".join(map(str, parts)))
-
-
-def as_conversations(given: Any, options: Mapping[str, Any]) -> list[Prompt]:
-    """One list of messages, or several."""
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        raise InputError(f"the conversations are a {type(given).__name__}; give a list of messages, or a list of those")
-    several = [listed] if (listed := list(given)) and isinstance(listed[0], Mapping) else listed
-    return [Prompt(at := f"conversations[{n}]", as_conversation(at, x, options)) for n, x in enumerate(several)]
+def _tokens_in(where: str, fields: Mapping[str, Any]) -> list[int]:
+    """Join the fields of tokens: a generation has the prompt's and the new ones, which make one sequence."""
+    parts = {name: as_tokens(f"{where}: {name}", fields[name]) for name in TOKEN_FIELDS if name in fields}
+    if "input_ids" in parts and (len(parts) > 1 or 0 in as_tokens(where, fields.get("attention_mask", []))):
+        raise InputError(f"{where}: input_ids must be the whole prompt, with no padding and no other tokens")
+    return [token for part in parts.values() for token in part]
 
 
 def _content(where: str, fields: Mapping[str, Any]) -> str | list[int] | Conversation:
-    """Tokens win against text. A generation has the prompt's tokens and the new ones, which make one sequence."""
-    if "messages" in fields and not fields.keys() & {*TEXT_FIELDS, *TOKEN_FIELDS}:
-        if not isinstance(options := fields.get("chat_template_kwargs", {}), Mapping):
-            raise InputError(f"{where}: chat_template_kwargs is {options!r:.40}; give an object")
-        return as_conversation(where, fields["messages"], {"tools": fields.get("tools"), **options})
-    tokens = {name: as_tokens(f"{where}: {name}", fields[name]) for name in TOKEN_FIELDS if name in fields}
-    if "input_ids" in tokens and (len(tokens) > 1 or 0 in as_tokens(where, fields.get("attention_mask", []))):
-        raise InputError(f"{where}: input_ids must be the whole prompt, with no padding and no other tokens")
-    if tokens:
-        return [token for part in tokens.values() for token in part]
-    for name in TEXT_FIELDS:
-        if name in fields:
-            return (
-                fields[name]
-                if isinstance(fields[name], str)
-                else as_tokens(f"{where}: {name}, if no text,", fields[name])
-            )
-    raise InputError(f'{where}: expected an object with "prompt" (text), "token_ids" or "messages"')
+    name = _content_field(fields)
+    if name is None:
+        raise InputError(f'{where}: expected an object with "prompt" (text), "token_ids" or "messages"')
+    if name in TOKEN_FIELDS:
+        return _tokens_in(where, fields)
+    value = fields[name]
+    if name == "messages" or _is_chat(value):
+        with placed(where):
+            messages = from_json_text(name, value)
+            options = template_options(fields)
+        return as_conversation(where, messages, options)
+    return value if isinstance(value, str) else as_tokens(f"{where}: {name}, if no text,", value)
 
 
 def _as_prompt(where: str, given: Any) -> Prompt:
@@ -118,7 +104,10 @@ def _unused_fields(given: Any) -> set[str]:
         return set()
     names = {str(name) for name, value in given.items() if value is not None}
     second_text = {"text"} if names >= set(TEXT_FIELDS) and not names & set(TOKEN_FIELDS) else set()
-    outranked = names & set(CHAT_FIELDS) if names & {*TEXT_FIELDS, *TOKEN_FIELDS} else set()
+    content_field = _content_field(dict.fromkeys(names))
+    outranked = set() if content_field == "messages" else names & set(CHAT_FIELDS)
+    if _is_chat(given.get(content_field)):
+        outranked &= {"messages"}
     return names - _KNOWN - ({"attention_mask"} if "input_ids" in names else set()) | second_text | outranked
 
 
@@ -142,26 +131,16 @@ def as_prompts(given: Any) -> list[Prompt]:
     return placed_prompts((f"prompts[{index}]", each) for index, each in enumerate(given))
 
 
-def require_fit(where: str, tokens: list[int], spec: ModelSpec, new_tokens: int = 0) -> tuple[int, ...]:
-    """Checks them against the vocabulary and the context length."""
-    if not tokens:
-        raise InputError(f"{where}: the prompt is empty")
-    if len(tokens) + new_tokens > spec.context:
-        more = f" and {new_tokens} new ones" if new_tokens > 0 else ""
-        raise InputError(f"{where}: {len(tokens)} tokens{more} exceed the context length of {spec.context}")
-    if outside := [token for token in tokens if not 0 <= token < spec.vocabulary]:
-        raise InputError(f"{where}: token {outside[0]} is out of range; the vocabulary is 0 to {spec.vocabulary - 1}")
-    return tuple(tokens)
-
-
 def tokens_of(prompt: Prompt, tokenizer: Tokenizer, spec: ModelSpec, new_tokens: int = 0) -> tuple[int, ...]:
-    """A conversation that gets new tokens ends with the start of an answer."""
-    where, content = prompt.where, prompt.content
-    with placed(where):
+    """Tokenize a prompt, and check that it fits. A conversation that gets new tokens ends with an answer's start."""
+    content = prompt.content
+    with placed(prompt.where):
         if isinstance(content, Conversation):
-            content = tokenizer.render(content.messages, **{"add_generation_prompt": new_tokens > 0, **content.options})
+            starts_answer = new_tokens > 0 and not content.options.get("continue_final_message")
+            starts_answer = content.options.get("add_generation_prompt", starts_answer)
+            content = render(content.with_options(add_generation_prompt=starts_answer), tokenizer)
         if isinstance(content, str):
-            if len(content) > spec.context * MAX_CHARACTERS_PER_TOKEN:
-                raise InputError(f"{len(content)} characters exceed the context length of {spec.context} tokens")
+            tokenizer.require_near_context(content, spec.context)
+            # A chat template writes its own special tokens.
             content = tokenizer.encode(content, add_special_tokens=isinstance(prompt.content, str))
-    return require_fit(where, content, spec, new_tokens)
+    return require_fit(prompt.where, content, spec, new_tokens)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
 
 import huggingface_hub.hf_api
 import pytest
@@ -12,6 +13,7 @@ from huggingface_hub import constants
 
 from samesum import Engine, InputError
 from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.text.tokenizer import Tokenizer
 from tests.checkpoints import random_model, save_tokenizer
 
 NAME, COMMIT = "someone/model", "a" * 40
@@ -29,13 +31,13 @@ def hub(tmp_path, monkeypatch):
             path = folder / self.path.split("/", 5)[-1]
             found = self.path.startswith(tuple(f"/{NAME}/resolve/{x}/" for x in ("main", COMMIT))) and path.is_file()
             self.contents = path.read_bytes() if found else b""
-            if self.path.startswith(f"/api/models/{NAME}"):  # only transformers asks for the list of files
-                files = [
-                    {"type": "file", "path": x.name, "rfilename": x.name, "size": x.stat().st_size, "oid": ""}
-                    for x in folder.iterdir()
-                ]
-                about = files if "/tree/" in self.path else {"id": NAME, "sha": COMMIT, "siblings": files}
-                found, self.contents = True, json.dumps(about).encode()
+            if self.path.startswith(f"/api/models/{NAME}"):
+                url = urlparse(self.path)
+                listed = folder.joinpath(*unquote(url.path).split("/")[7:]) if "/tree/" in url.path else folder
+                sizes = {str(x.relative_to(folder)): x.stat().st_size for x in listed.glob("*") if x.is_file()}
+                files = [{"type": "file", "path": x, "rfilename": x, "size": n, "oid": ""} for x, n in sizes.items()]
+                about = files if "/tree/" in url.path else {"id": NAME, "sha": COMMIT, "siblings": files}
+                found, self.contents = listed.is_dir(), json.dumps(about).encode()
             self.send_response(200 if found else 404)
             headers = {"ETag": hashlib.sha1(self.contents).hexdigest()} if found else {"X-Error-Code": "EntryNotFound"}
             for header in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(self.contents)}).items():
@@ -77,6 +79,14 @@ def test_what_we_fetched_in_silence_serves_offline(hub, monkeypatch, capfd):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert weights_of(NAME) == weights_of(folder)
     assert Engine(NAME, device="cpu").encode("the cat") == Engine(folder, device="cpu").encode("the cat")
+
+
+def test_named_templates_are_fetched_and_serve_offline(hub, monkeypatch):
+    save_tokenizer(hub[0], chat_template={"default": "{{ 'the' }}", "tool_use": "{{ tools[0].name }}"})
+    open_checkpoint(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    tokenizer = Tokenizer(open_checkpoint(NAME))
+    assert tokenizer.apply_template([{"role": "user", "content": ""}], tools=[{"name": "cat"}]) == "cat"
 
 
 def test_what_transformers_fetched_serves_offline(hub, monkeypatch):
