@@ -13,6 +13,8 @@ from samesum.core.progress import showing_progress
 from samesum.core.serving.params import RAW, SETTINGS, SamplingParams, params_for, require_settings
 from samesum.core.serving.prompts import Prompt, as_conversations, as_prompts, placed_prompts
 from samesum.core.serving.requests import Request, Result
+from samesum.core.text.conversations import template_from_file, template_options
+from samesum.core.text.token_lists import as_tokens, require_in_vocabulary
 from samesum.loaded import LoadedModel, Work, is_finite
 from samesum.options import Options
 from samesum.outputs import Generation, Score, Stats, generation_of, score_of, stats_of
@@ -104,11 +106,31 @@ class Engine:
     def stats(self) -> Stats:
         return stats_of(self._model)
 
-    def encode(self, text: str) -> list[int]:
-        """Of any length."""
+    @property
+    def tokenizer(self) -> Any:
+        """Return transformers' own tokenizer, which the engine uses too, or None if the model has none."""
+        tokenizer = self._model.tokenizer
+        return tokenizer.loaded if tokenizer.exists else None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Tokenize text as `generate` does a prompt, without checking the context limit.
+
+        For text that continues other tokens, pass `add_special_tokens=False`, which leaves out the tokenizer's BOS.
+        """
         if not isinstance(text, str):
             raise InputError(f"the text is a {type(text).__name__}; give one string")
-        return self._model.tokenizer.encode(text)
+        return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """Return the text of a list or an array of tokens, as transformers' `decode` does.
+
+        It raises InputError for a token outside the vocabulary, and for a checkpoint with no tokenizer.
+        """
+        tokens = as_tokens("token_ids", token_ids)
+        require_in_vocabulary("token_ids", tokens, self._model.checkpoint.spec)
+        tokenizer = self._model.tokenizer
+        text = tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+        return tokenizer.detokenizer.decode(tokens) if text is None else text
 
     def _serve(self, work: Work, output: Callable[[Request, Result], Output], shown: bool) -> list[Output]:
         with showing_progress(as_bar=True) if shown else nullcontext():
@@ -156,22 +178,27 @@ class Engine:
         self,
         conversations: Sequence[Mapping[str, Any]] | Iterable[Sequence[Mapping[str, Any]]],
         *,
-        chat_template: str | None = None,
+        chat_template: str | Path | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> list[Generation]:
-        """`generate`, with its keywords, for one list of messages or several, through the model's chat template."""
+        """Answer one list of messages or several, through the model's chat template. Other keywords are `generate`'s.
+
+        `chat_template` is another template: its text, its file, or the name of one that the model has. A template that
+        would drop the `tools`, a tool call or a tool's reply raises InputError.
+        """
+        require_settings(keywords.keys() - {"params", "use_tqdm"})
         options = {
             "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "continue_final_message": continue_final_message,
-            "tools": tools,
+            **template_options({"tools": tools, "chat_template_kwargs": chat_template_kwargs}),
         }
-        require_settings(keywords.keys() - {"params", "use_tqdm"})
-        return self.generate(as_conversations(conversations, options | dict(chat_template_kwargs or {})), **keywords)
+        options["chat_template"] = template_from_file(options["chat_template"])
+        options.setdefault("add_generation_prompt", add_generation_prompt and not options["continue_final_message"])
+        return self.generate(as_conversations(conversations, options), **keywords)
 
     def submit(
         self, prompt: str | Sequence[int] | Mapping[str, Any], *, params: SamplingParams | None = None, **keywords: Any

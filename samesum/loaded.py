@@ -88,7 +88,7 @@ class LoadedModel:
             if (token := max(own.stop_token_ids or (0,))) >= vocabulary:
                 raise InputError(f"stop token {token} is out of range; the vocabulary is 0 to {vocabulary - 1}")
             if own.stop and not self.backend.decode:
-                self.backend.decode = self.tokenizer.bare_decode()
+                self.backend.decode = self.tokenizer.detokenizer
         if not own.temperature and (own.n > 1 or own.top_k or own.top_p < 1 or own.min_p):
             self.warn_once("temperature 0 is greedy: n gives copies, and top-k, top-p and min-p have no effect")
         return own

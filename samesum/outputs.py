@@ -1,9 +1,10 @@
 """What an `Engine` gives."""
 
 from dataclasses import dataclass
-from typing import cast
 
-from samesum.core.serving.requests import Decode, Request, Result, text_after
+from samesum.core.serving.requests import Request, Result
+from samesum.core.text.decoding import text_after
+from samesum.core.text.stops import StopMatch
 from samesum.loaded import LoadedModel
 
 
@@ -54,15 +55,31 @@ def stats_of(model: LoadedModel) -> Stats:
     return Stats(*(model.backend.counts[name] for name in (*names, "mixed_graphs", "mixed_captures")))
 
 
+def _stop_match(model: LoadedModel, request: Request, tokens: list[int]) -> StopMatch | None:
+    """Repeat the ranks' search for the stop texts."""
+    if not request.stop_texts:
+        return None
+    finder = request.stop_finder(model.tokenizer.detokenizer)
+    return next(filter(None, map(finder.add, tokens)), None)
+
+
 def generation_of(model: LoadedModel, request: Request, result: Result) -> Generation:
-    tokens, reason = result.tokens, request.stop_reason(result.tokens, model.backend.decode)
-    finish_reason, own_reason = "length" if reason is None else "stop", None if reason in request.end_tokens else reason
-    in_text, decode = tokens[:-1] if isinstance(own_reason, int) else tokens, cast(Decode, model.tokenizer.decode)
-    text = text_after(request.prompt, in_text, decode) if model.tokenizer.exists else None
-    if text and isinstance(own_reason, str):
-        text = text.partition(own_reason)[0]
-    top = None if request.top_logprobs is None else result.top
-    return Generation(list(request.prompt), tokens, result.logprobs, text, finish_reason, own_reason, top)
+    """Decode a result. The token or the text that stopped it is left out of its `text`."""
+    tokens = result.tokens
+    stopped_by_token = request.stops_at(tokens[-1])
+    text_tokens = tokens[:-1] if stopped_by_token else tokens
+    text = text_after(request.prompt, text_tokens, model.tokenizer.detokenizer) if model.tokenizer.exists else None
+    finish_reason = "length"
+    stop_reason: int | str | None = None
+    if stopped_by_token:
+        finish_reason = "stop"
+        stop_reason = None if tokens[-1] in request.end_tokens else tokens[-1]
+    elif match := _stop_match(model, request, tokens):
+        finish_reason = "stop"
+        stop_reason = match.stop
+        text = text and text[: match.text_length]
+    top_logprobs = None if request.top_logprobs is None else result.top
+    return Generation(list(request.prompt), tokens, result.logprobs, text, finish_reason, stop_reason, top_logprobs)
 
 
 def score_of(request: Request, result: Result) -> Score:

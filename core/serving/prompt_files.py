@@ -14,7 +14,7 @@ from samesum.core.serving.prompts import TEXT_FIELDS, TOKEN_FIELDS, Prompt, plac
 from samesum.core.text.tables import DELIMITERS, column_names, table_rows
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_CONTENT_FIELDS = {*TEXT_FIELDS, *TOKEN_FIELDS}
+_CONTENT_FIELDS = {*TEXT_FIELDS, *TOKEN_FIELDS, "messages"}
 # An object with a key, or an array of objects, texts or arrays.
 _JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{"])')
 _LINE_OF_TOKENS = re.compile(r"\s*\[\s*\d+\s*(,\s*\d+\s*)*\][ \t]*(\n|$)")
@@ -35,7 +35,7 @@ def _is_json(text: str, path: Path) -> bool:
         return False
     with suppress(InputError):
         return bool(json_values(text, path))
-    return any(f'"{name}"' in text[:4096] for name in (*_CONTENT_FIELDS, "messages"))
+    return any(f'"{name}"' in text[:4096] for name in _CONTENT_FIELDS)
 
 
 def _can_only_be_a_header(text: str, delimiter: str) -> bool:

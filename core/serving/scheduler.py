@@ -12,11 +12,12 @@ from typing import NamedTuple
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.serving.demand import cache_size
 from samesum.core.serving.pages import Pages, extend_keys
-from samesum.core.serving.requests import Decode, Request, Result
+from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.sequence import Sequence
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import MAX_STEP_TOKENS, CacheSize, Chunk, Runner, StepOutput, pages_for
 from samesum.core.serving.windows import Windows
+from samesum.core.text.decoding import Detokenizer
 
 
 class StepNews(NamedTuple):
@@ -40,7 +41,7 @@ class Scheduler:
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self.runner, self._settings = runner, settings
         self.counts: Counter[str] = Counter()
-        self.decode: Decode | None = None
+        self.decode: Detokenizer | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -199,7 +200,7 @@ class Scheduler:
             is_whole = request.first_target + len(result.tokens) > request.inputs
             if request.max_tokens and not is_whole:
                 sequence.tokens.append(result.tokens[-1])
-                is_whole = request.stop_reason(result.tokens, self.decode) is not None
+                is_whole = sequence.stops_after(result.tokens[-1], self.decode)
             if is_whole:
                 finished[sequence.id] = result
                 self._advance(sequence, request.inputs)

@@ -8,6 +8,8 @@ from functools import cached_property
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.steps import Chunk, pages_for
+from samesum.core.text.decoding import Detokenizer
+from samesum.core.text.stops import StopFinder
 
 
 class Sequence:
@@ -22,6 +24,7 @@ class Sequence:
         self.furthest = 0  # that `scheduled` has been
         self.next_target = request.first_target
         self.last_row = 0  # in the output of its latest step
+        self._stop_finder: StopFinder | None = None
 
     @cached_property
     def tokens(self) -> "array[int]":
@@ -48,6 +51,17 @@ class Sequence:
         earlier = self.tokens[: stop - 1] if draw and draw.penalty != 1 else ()
         targets = (NO_TARGET,) * (len(tokens) - len(wanted)) + targets
         return Chunk(start, tokens, targets, self.pages, draw, earlier, self.id, self.window_pages)
+
+    def stops_after(self, token: int, detokenizer: Detokenizer | None) -> bool:
+        """Tell whether a new token ends the request. It must see each new token once, in order."""
+        if self.request.stops_at(token):
+            return True
+        if not self.request.stop_texts:
+            return False
+        if self._stop_finder is None:
+            assert detokenizer
+            self._stop_finder = self.request.stop_finder(detokenizer)
+        return self._stop_finder.add(token) is not None
 
     def note_top(self, tokens: list[int], logprobs: list[float]) -> None:
         """For the newest token. As in vLLM, that token is among them too."""

@@ -8,6 +8,7 @@ from samesum.core.errors import InputError, placed, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.text.conversations import without_nulls
 from samesum.core.text.data_sources import read_rows
+from samesum.core.text.decoding import TextStream
 from samesum.core.text.row_forms import RowReader, form_of
 from samesum.core.text.templates import end_of_turn_token
 from samesum.core.text.token_lists import require_fit
@@ -63,11 +64,15 @@ def marked(example: Example, tokenizer: Tokenizer) -> str:
 
     A model with no tokenizer shows the tokens' numbers.
     """
-    parts = []
-    for is_learned, tokens in _spans(example):
-        text = tokenizer.decode(tokens, skip_special_tokens=False) or " ".join(map(str, tokens))
-        parts.append(f"{START_MARK}{text}{END_MARK}" if is_learned else text)
-    return "".join(parts)
+    spans = list(_spans(example))
+    if tokenizer.exists or tokenizer.takes_bytes:
+        stream = TextStream(tokenizer.detokenizer)
+        texts = ["".join(map(stream.add, tokens)) for _, tokens in spans]
+        texts[-1] += stream.held_text
+    else:
+        texts = ["".join(f"<{token}>" for token in tokens) for _, tokens in spans]
+    pairs = zip(spans, texts, strict=True)
+    return "".join(f"{START_MARK}{text}{END_MARK}" if is_learned else text for (is_learned, _), text in pairs)
 
 
 def end_tokens_of(examples: Iterable[Example], tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.text.conversations import Message, checked_conversation, from_json_text, template_options
 from samesum.core.text.token_lists import as_tokens, shared_length
 from samesum.core.text.tokenizer import Tokenizer
-from samesum.core.text.turns import FlaggedTokens, flag_answers
+from samesum.core.text.turns import ChatReader, FlaggedTokens
 
 IGNORED_LABEL = -100
 _MASKS = ("completion_mask", "assistant_masks")
@@ -86,6 +86,7 @@ class RowReader:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer
+        self._chats = ChatReader(tokenizer, checkpoint.spec.context)
 
     def _require_near_context(self, text: str) -> None:
         self._tokenizer.require_near_context(text, self._checkpoint.spec.context)
@@ -104,7 +105,7 @@ class RowReader:
         if not answers:
             raise InputError('there is nothing to learn: no message of the answer has the role "assistant"')
         learned = [index for index in answers if _has_weight(messages[index])]
-        return flag_answers(conversation, learned, self._tokenizer, self._checkpoint.spec.context)
+        return self._chats.flag_answers(conversation, learned)
 
     def _joined_texts(self, prompt: str, completion: str) -> list[FlaggedTokens]:
         """Tokenize both as one text. As in TRL, a token that spans the two is learned."""
@@ -132,9 +133,11 @@ class RowReader:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def generation(self, row: Row) -> list[FlaggedTokens]:
+        """Learn the new tokens of a line that `samesum generate` wrote."""
         return _after_prompt(_numbers_in(row, "prompt_token_ids"), _numbers_in(row, "token_ids"))
 
     def prompt_and_completion(self, row: Row) -> list[FlaggedTokens]:
+        """Learn the completion. Both are messages, or each is text or tokens."""
         prompt, completion = row["prompt"], row["completion"]
         if _is_chat(prompt):
             is_text = isinstance(completion, str)
@@ -194,6 +197,7 @@ class RowReader:
         return [([tokens[index] for index in kept], flags)]
 
     def text(self, row: Row) -> list[FlaggedTokens]:
+        """Learn a whole text, and the token that ends it."""
         if "prompt" in row:
             raise InputError('there is a "prompt" and a "text"; rename the text to "completion", or drop the prompt')
         text = _text_in(row, "text")

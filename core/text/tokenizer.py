@@ -2,7 +2,7 @@
 
 import datetime
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from threading import RLock
@@ -14,14 +14,11 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.source import VOCABULARIES
 from samesum.core.text.conversations import Message, is_template_text
 from samesum.core.text.dates import with_date
+from samesum.core.text.decoding import Detokenizer
 
 # No token is this long, so a longer text can be refused without tokenizing it.
 MAX_CHARACTERS_PER_TOKEN = 256
 _PIECE_CHARACTERS = 1 << 16
-
-
-def _from_bytes(tokens: list[int], *, skip_special_tokens: bool) -> str:
-    return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
 
 class Tokenizer:
@@ -139,16 +136,14 @@ class Tokenizer:
                 raise too_long
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str | None:
-        """None if there is no tokenizer."""
+        """Decode tokens as transformers does, or return None if the model has no tokenizer, as a preset has none."""
         with self._lock:
             return self.loaded.decode(list(tokens), skip_special_tokens=skip_special_tokens) if self.exists else None
 
-    def bare_decode(self) -> Callable[..., str]:
-        """For the ranks, which it spares the import of transformers."""
-        if self.takes_bytes:
-            return _from_bytes
-        tokenizer = getattr(self.loaded, "backend_tokenizer", self.loaded)
-        return lambda tokens, skip_special_tokens: tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+    @cached_property
+    def detokenizer(self) -> Detokenizer:
+        """Make the decoder for streams of new tokens, or raise InputError if the model takes no text."""
+        return Detokenizer.for_bytes() if self.takes_bytes else Detokenizer.of(self.loaded)
 
     def apply_template(self, messages: list[Message], /, **options: Any) -> str:
         """Call transformers' `apply_chat_template` on `date`. `templates.render` prepares and checks a conversation."""
@@ -169,4 +164,5 @@ class Tokenizer:
         return text
 
     def render(self, messages: list[Message], **options: Any) -> str:
+        """Render messages as they are, for `core.training.examples`."""
         return self.apply_template(messages, **options)

@@ -6,6 +6,7 @@ thoughts, an answer gets a sequence of its own.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from samesum.core.errors import InputError
 from samesum.core.text.conversations import Conversation, Message
@@ -64,56 +65,77 @@ class _Turn:
         whole = self._render_with(self._answer)
         if whole.startswith(prompt) and _thoughts_in(self._answer["content"]) in whole[len(prompt) :]:
             return whole[len(prompt) :]
-        # The template writes a finished turn in another way than it asks for one. So we keep the content as it is,
-        # and take from the template only what follows that.
+        return self._answer_as_written(prompt)
+
+    def _answer_as_written(self, prompt: str) -> str:
+        """Render an answer under a template that writes a finished turn in another way than it asks for one.
+
+        The content stays as the data has it. The template gives only the tool calls and the end of the turn.
+        """
         before = self._before_content()
         header = before.rstrip()
-        content = _as_sampled(self._answer, prompt)
-        _, placeholder, ending = self._render_with(self._answer | {"content": PLACEHOLDER}).partition(PLACEHOLDER)
-        if not placeholder:  # it shows a turn's tool calls in place of the content
-            if not whole.startswith(header):
-                raise InputError("the chat template does not start a tool call as it starts an answer; give text")
-            ending = whole[len(header) :].lstrip()
-        has_gap = prompt[-1:].isspace() or prompt.endswith(_OPEN_THOUGHTS)
-        gap = "" if has_gap else before[len(header) :]
-        return gap + content + ending
+        without_thoughts = {name: value for name, value in self._answer.items() if name not in _THOUGHT_FIELDS}
+        whole = self._render_with(without_thoughts | {"content": PLACEHOLDER})
+        if not whole.startswith(header):
+            raise InputError("the chat template does not start a tool call as it starts an answer; give text")
+        turn = whole.removeprefix(header)
+        if prompt.startswith(before) or prompt[-1:].isspace():  # the prompt has the space that follows the header
+            turn = turn.lstrip()
+        if PLACEHOLDER not in turn:  # the template shows the tool calls in place of the content
+            turn = PLACEHOLDER + turn
+        return turn.replace(PLACEHOLDER, _as_sampled(self._answer, prompt))
 
 
-def _end_in(later: list[int], tokens: list[int], start: int, tokenizer: Tokenizer) -> int | None:
-    """Find where the answer `tokens[start:]` ends in a later sequence, if that has the same prompt and answer."""
-    shared = shared_length(tokens, later)
-    if shared == len(tokens):
-        return shared
-    if shared <= start:
-        return None
-    # Some templates close a whole conversation with more than they close a turn with.
-    end_token = end_of_turn_token(tokenizer)
-    return shared if end_token in tokens[start:shared] and end_token not in tokens[shared:] else None
+class ChatReader:
+    """Tokenizes conversations for a model with this context length, and flags the answers in them."""
 
+    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
+        self._tokenizer = tokenizer
+        self._context = context
 
-def flag_answers(
-    conversation: Conversation, indices: Sequence[int], tokenizer: Tokenizer, context: int
-) -> list[FlaggedTokens]:
-    """Tokenize a conversation into sequences in which each of the messages at `indices` is learned once."""
-    conversation = conversation.with_options(add_generation_prompt=False, continue_final_message=False)
-    whole_text = render(conversation, tokenizer)
-    tokenizer.require_near_context(whole_text, context)
-    whole_tokens = tokenizer.encode(whole_text, add_special_tokens=False)
-    sequences = [(whole_tokens, [False] * len(whole_tokens))]
-    for index in reversed(indices):
-        turn = _Turn(conversation, index, tokenizer)
-        prompt = turn.prompt()
-        text = prompt + turn.answer(prompt)
-        tokenizer.require_near_context(text, context)
-        tokens = whole_tokens if text == whole_text else tokenizer.encode(text, add_special_tokens=False)
-        # As in TRL, a token that spans the prompt's end and the answer's start is learned.
-        start = shared_length(tokenizer.encode(prompt, add_special_tokens=False), tokens)
-        if start == len(tokens):
-            raise InputError(f"the chat template shows nothing of message {index + 1}")
-        for later_tokens, flags in sequences:
-            if end := _end_in(later_tokens, tokens, start, tokenizer):
-                flags[start:end] = [True] * (end - start)
-                break
-        else:
-            sequences.append((tokens, [False] * start + [True] * (len(tokens) - start)))
-    return [(tokens, flags) for tokens, flags in reversed(sequences) if any(flags)]
+    @cached_property
+    def _end_token(self) -> int | None:
+        return end_of_turn_token(self._tokenizer)
+
+    def _encode(self, text: str) -> list[int]:
+        self._tokenizer.require_near_context(text, self._context)
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _without_next_header(self, tokens: list[int], start: int, prompt: str) -> list[int]:
+        """Cut what follows the answer `tokens[start:]` under a template that always asks for another answer."""
+        ends = [index + 1 for index in range(start, len(tokens)) if tokens[index] == self._end_token]
+        if not ends:
+            return tokens
+        rest = self._tokenizer.detokenizer.decode(tokens[ends[-1] :])
+        return tokens[: ends[-1]] if rest.strip() and prompt.endswith(rest) else tokens
+
+    def _end_in(self, later: list[int], tokens: list[int], start: int) -> int | None:
+        """Find where the answer `tokens[start:]` ends in a later sequence, if that has the same prompt and answer."""
+        shared = shared_length(tokens, later)
+        # Some templates close a whole conversation with more than they close a turn with.
+        shares_turn = self._end_token in tokens[start:shared] and self._end_token not in tokens[shared:]
+        return shared if shared == len(tokens) or shares_turn else None
+
+    def flag_answers(self, conversation: Conversation, indices: Sequence[int]) -> list[FlaggedTokens]:
+        """Return sequences in which each of the messages at `indices` is learned once."""
+        conversation = conversation.with_options(add_generation_prompt=False, continue_final_message=False)
+        whole_text = render(conversation, self._tokenizer)
+        whole_tokens = self._encode(whole_text)
+        sequences = [(whole_tokens, [False] * len(whole_tokens))]
+        for index in reversed(indices):
+            turn = _Turn(conversation, index, self._tokenizer)
+            prompt = turn.prompt()
+            text = prompt + turn.answer(prompt)
+            tokens = whole_tokens if text == whole_text else self._encode(text)
+            # As in TRL, a token that spans the prompt's end and the answer's start is learned.
+            start = shared_length(self._encode(prompt), tokens)
+            if start == len(tokens):
+                raise InputError(f"the chat template shows nothing of message {index + 1}")
+            tokens = self._without_next_header(tokens, start, prompt)
+            for later_tokens, flags in sequences:
+                if end := self._end_in(later_tokens, tokens, start):
+                    flags[start:end] = [True] * (end - start)
+                    break
+            else:
+                sequences.append((tokens, [False] * start + [True] * (len(tokens) - start)))
+        return [(tokens, flags) for tokens, flags in reversed(sequences) if any(flags)]

@@ -16,8 +16,9 @@ from samesum.core.files import is_stream, require_writable
 from samesum.core.launchers import is_first_process
 from samesum.core.serving.params import PROCESSED, RAW, SETTINGS, SamplingParams
 from samesum.core.serving.prompt_files import read_prompts
-from samesum.core.serving.prompts import Conversation, Prompt
+from samesum.core.serving.prompts import Prompt
 from samesum.core.serving.requests import Request, Result
+from samesum.core.text.conversations import Conversation
 from samesum.loaded import LoadedModel, is_finite
 from samesum.options import Options, whole_numbers
 from samesum.outputs import generation_of, stats_of

@@ -7,11 +7,9 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import lm_eval.models  # noqa: F401  # it registers its own models only if the registry is empty
 import torch
 from lm_eval.api.model import TemplateLM
@@ -25,6 +23,8 @@ from samesum.core.progress import showing_progress
 from samesum.core.serving.params import SamplingParams
 from samesum.core.serving.prompts import Prompt
 from samesum.core.serving.requests import Request, Result
+from samesum.core.text.conversations import checked_conversation
+from samesum.core.text.templates import render
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.engine import Engine, loaded_model
 
@@ -113,15 +113,18 @@ class SamesumLM(TemplateLM):
         return self._text.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        if not getattr(self.tokenizer, "chat_template", None):
+        """Render messages as `Engine.chat` does. As in `HFLM`, a template that refuses a system message gets none."""
+        if not self._text.has_template:
             raise InputError(f"{self._model.checkpoint.name} has no chat template")
         ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        apply = partial(self.tokenizer.apply_chat_template, tokenize=False, **ending, **self._template_arguments)
+        conversation = checked_conversation(chat_history, ending | self._template_arguments)
         try:
-            return apply(chat_history)
-        except jinja2.TemplateError:
-            self._model.warn_once("the chat template refuses these messages, so those of the system are left out")
-            return apply([message for message in chat_history if message["role"] != "system"])
+            return render(conversation, self._text)
+        except InputError:
+            without_system = [message for message in conversation.messages if message["role"] != "system"]
+            text = render(conversation.with_messages(without_system), self._text)
+        self._model.warn_once("the chat template refuses these messages, so those of the system are left out")
+        return text
 
     def _serve(self, prompts: list[Prompt], requests: list[Request], quiet: bool) -> list[Result]:
         with nullcontext() if quiet else showing_progress():
@@ -200,9 +203,8 @@ class SamesumLM(TemplateLM):
         plain = self._model.work_to_continue(prompts, [params for params, _ in settings]).requests
         results, texts = self._serve(prompts, [replace(x, stops_as_transformers=True) for x in plain], disable_tqdm), []
         for request, (_, stops), result in zip(requests, settings, results, strict=True):
-            decode = self._text.bare_decode() if self.tokenizer is None else self._text.decode
-            text = decode(result.tokens, skip_special_tokens=True)
-            texts.append(postprocess_generated_text(text or "", stops, self._think_end))
+            text = self.engine.decode(result.tokens, skip_special_tokens=True)
+            texts.append(postprocess_generated_text(text, stops, self._think_end))
             self.cache_hook.add_partial("generate_until", request.args[:2], texts[-1])
         return texts
 

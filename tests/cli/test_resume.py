@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 
 from samesum.core.serving.journal import Journal
 from tests.checkpoints import FIELDS, save_small
-from tests.commands import ENVIRONMENT, TORCHRUN
+from tests.commands import ENVIRONMENT, ROOT, TORCHRUN
 
 JAX = ("--backend", "jax", "--device", "cpu")
 GENERATE = ("generate", "--prompts", "p.jsonl", "--max-num-seqs", 2, "--max-tokens", 2, "--temperature", 1)
@@ -42,6 +43,15 @@ def interrupted(samesum, monkeypatch):
         assert status == 130 and "are kept in" in err
 
     return run
+
+
+def test_a_journal_of_version_0_1_0_resumes(samesum):
+    prompts = ("--prompt", "sums", "--prompt", "order", "--prompt", "bits")
+    settings = ("--max-num-seqs", 1, "--max-tokens", 2, "--temperature", 1, "--stop", "end")
+    command = ("generate", *prompts, "--layers", 1, *JAX, *settings)
+    shutil.copy(ROOT / "tests/text/journal_0_1_0.jsonl", "out.partial")
+    assert "resuming: 1 of 3" in samesum(*command, "--out", "out").err
+    assert Path("out").read_text() == samesum(*command, "--json").out
 
 
 @pytest.mark.parametrize("flags", [(), ("--order", "nccl-ring", "--tp", 3)], ids=["full", "bits follow the batch"])

@@ -37,7 +37,8 @@ def hub(tmp_path, monkeypatch):
                 sizes = {str(x.relative_to(folder)): x.stat().st_size for x in listed.glob("*") if x.is_file()}
                 files = [{"type": "file", "path": x, "rfilename": x, "size": n, "oid": ""} for x, n in sizes.items()]
                 about = files if "/tree/" in url.path else {"id": NAME, "sha": COMMIT, "siblings": files}
-                found, self.contents = listed.is_dir(), json.dumps(about).encode()
+                found = listed.is_dir()
+                self.contents = json.dumps(about).encode() if found else b""
             self.send_response(200 if found else 404)
             headers = {"ETag": hashlib.sha1(self.contents).hexdigest()} if found else {"X-Error-Code": "EntryNotFound"}
             for header in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(self.contents)}).items():

@@ -4,6 +4,7 @@ from samesum import InputError
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.prompt_files import read_prompts
 from samesum.core.serving.prompts import Prompt, tokens_of
+from samesum.core.text.conversations import Conversation
 from samesum.core.text.tokenizer import Tokenizer
 
 FILES = {
@@ -99,6 +100,12 @@ def test_or_it_is_refused(tmp_path, name, contents, cause):
     (tmp_path / name).write_bytes(contents)
     with pytest.raises(InputError, match=cause):
         read_prompts(tmp_path / name)
+
+
+def test_a_table_may_hold_messages_as_json(tmp_path):
+    (tmp_path / "p.csv").write_text('messages,tools\n"[{""role"": ""user"", ""content"": ""a""}]",\n')
+    [prompt] = read_prompts(tmp_path / "p.csv")
+    assert prompt.content == Conversation([{"role": "user", "content": "a"}])
 
 
 def test_a_field_with_no_effect_is_named(tmp_path):

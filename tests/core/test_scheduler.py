@@ -195,15 +195,6 @@ def test_serve_gives_a_result_to_a_prompt_with_nothing_to_score():
     assert serve(Hashing(Settings()), requests, Settings()) == [Result(), alone(requests[1])]
 
 
-def test_a_text_stops_a_request_even_behind_tokens_that_have_none():
-    def decode(tokens, skip_special_tokens):
-        return bytes(filter(None, tokens)).decode(errors="replace")
-
-    request = Request((1,), 99, stop_texts=("é!", "\ufffd"))
-    assert request.stop_reason([*b"abcdefg", *"é".encode(), *[0] * 30, *b"!"], decode) == "é!"
-    assert request.stop_reason([*"€€€€€€€€".encode(), *b"!"], decode) is None
-
-
 def test_a_cache_follows_the_demand_and_on_a_gpu_its_memory():
     many, gpu = [Request((1,) * 1024, 257)] * 1000, Settings(device="cuda", gpu_memory_utilization=0.9)
     assert cache_size(many[:2], gpu) == (40, 1280, 2) and cache_size(many, gpu).pages == 256 * 20

@@ -1,0 +1,60 @@
+"""Finds stop texts in a generation, token by token."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from samesum.core.text.decoding import Detokenizer, TextStream
+
+
+class StopMatch(NamedTuple):
+    stop: str
+    text_length: int  # of the generation's text before the stop
+
+
+class StopFinder:
+    """Looks for stop texts in the text that the user gets, which has no special tokens.
+
+    A stop that spells out a special token, such as `</s>` or `\\n<|im_start|>`, is also looked for with those tokens in
+    place. So `>` does not stop at `</s>`, unless `in_special_tokens` asks for that, as transformers has it.
+    """
+
+    def __init__(
+        self, stops: Sequence[str], prompt: Sequence[int], detokenizer: Detokenizer, *, in_special_tokens: bool = False
+    ) -> None:
+        self._stops = stops
+        self._special_tokens = detokenizer.special_tokens
+        self._in_special_tokens = in_special_tokens
+        self._stream = TextStream(detokenizer, prompt)
+        self._reach = max(map(len, stops))
+        self._length = 0  # of the text that the stream has given
+        self._tail = ""  # of that text
+        # The same with the special tokens, and for each of its characters the length of the user's text before it.
+        self._full_tail = ""
+        self._full_offsets: list[int] = []
+
+    def _matches_with_special_tokens(self, full_text: str, offsets: list[int]) -> list[StopMatch]:
+        matches = [StopMatch(stop, offsets[full_text.index(stop)]) for stop in self._stops if stop in full_text]
+        if self._in_special_tokens:
+            return matches
+        return [match for match in matches if any(text in match.stop for text in self._special_tokens.values())]
+
+    def add(self, token: int) -> StopMatch | None:
+        """Return the stop that this token completes. Of several it is the one that starts first, then the shortest."""
+        special_text = self._special_tokens.get(token, "")
+        new_text = "" if special_text else self._stream.add(token)
+        # A token may hold whole characters before a cut one.
+        early_text = self._stream.held_text.rstrip("\ufffd")
+        text = self._tail + new_text + early_text
+        text_start = self._length - len(self._tail)
+        matches = [StopMatch(stop, text_start + text.index(stop)) for stop in self._stops if stop in text]
+
+        length = self._length + len(new_text)
+        full_text = self._full_tail + new_text + special_text
+        offsets = [*self._full_offsets, *range(self._length, length), *[length] * len(special_text)]
+        matches += self._matches_with_special_tokens(full_text, offsets)
+
+        self._length = length
+        self._tail = (self._tail + new_text)[-self._reach :]
+        self._full_tail = full_text[-self._reach :]
+        self._full_offsets = offsets[-self._reach :]
+        return min(matches, key=lambda match: (match.text_length, len(match.stop)), default=None)
