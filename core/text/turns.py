@@ -127,6 +127,8 @@ class ChatReader:
             prompt = turn.prompt()
             text = prompt + turn.answer(prompt)
             tokens = whole_tokens if text == whole_text else self._encode(text)
+            if len(tokens) > self._context:  # now, because each further turn would tokenize most of it again
+                raise InputError(f"{len(tokens)} tokens exceed the context length of {self._context}")
             # As in TRL, a token that spans the prompt's end and the answer's start is learned.
             start = shared_length(self._encode(prompt), tokens)
             if start == len(tokens):

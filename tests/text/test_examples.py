@@ -5,12 +5,14 @@ import json
 import re
 
 import pytest
+import sentencepiece
 import transformers
 
 from samesum import InputError
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.text.examples import end_tokens_of, marked, read_examples
 from samesum.core.text.tokenizer import Tokenizer
+from tests.checkpoints import TEXT, save_small
 from tests.text import grid
 from tests.text.grid import CHAT, KINDS, TOOL_CHAT, TOOLS, Model, assistant, call, user
 
@@ -89,6 +91,26 @@ def test_a_text_has_the_tokens_of_the_joined_text_with_one_bos_and_one_eos(tmp_p
     assert model.examples({"text": "2+2=4"}, {"text": "2+2=4</s>"}, {"input_ids": expected[0]}) == [whole] * 3
     for example in model.examples({"text": "<s>2+2=4"}, {"prompt": "<s>2+2=", "completion": "4"}):
         assert list(example.tokens) == model.tokens("<s>2+2=4</s>")
+
+
+def test_a_llama_2_tokenizer_from_a_sentencepiece_model_also_after_a_save(tmp_path):
+    first, copy = save_small(tmp_path / "first", vocab_size=400), save_small(tmp_path / "copy", vocab_size=400)
+    with (first / "tokenizer.model").open("wb") as file:
+        sentences = iter([*TEXT.splitlines(), "2+2= 4 4 4"])
+        settings = {"vocab_size": 350, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=file, **settings)
+    (first / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    for name, contents in Tokenizer(open_checkpoint(first)).files().items():
+        (copy / name).write_bytes(contents)
+    rows = tmp_path / "rows.json"
+    rows.write_text(json.dumps([{"prompt": "2+2=", "completion": "4"}, {"text": "<s>🙂"}]))
+    theirs = transformers.AutoTokenizer.from_pretrained(first)
+    for checkpoint in map(open_checkpoint, (first, copy)):
+        tokenizer = Tokenizer(checkpoint)
+        joined, text = read_examples(str(rows), checkpoint, tokenizer)
+        assert list(joined.tokens) == theirs.encode("2+2=4</s>")
+        assert marked(joined, tokenizer) == "<s> 2+2=[[4</s>]]"
+        assert list(text.tokens) == theirs.encode("<s>🙂</s>", add_special_tokens=False)
 
 
 def test_a_token_that_spans_prompt_and_completion_is_learned(model):
@@ -205,6 +227,7 @@ def test_the_end_tokens_are_those_that_the_data_teaches(model):
         ({"prompt": "2+2=", "completion": 4}, "completion, if no text"),
         ({"prompt": "a", "completion": CHAT[1:2]}, "give both as messages"),
         ({"prompt": [1], "completion": [1] * 512}, "513 tokens exceed the context"),
+        ({"messages": CHAT * 400}, "tokens exceed the context"),
         ({"messages": CHAT[:1]}, "nothing to learn"),
         ({"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}, '"weight" 0.5'),
         ({"messages": TOOL_CHAT, "chat_template_kwargs": {"chat_template": grid.PLAIN}}, "shows no tool calls"),
