@@ -130,15 +130,29 @@ class Config:
     def block(self, attention: AttentionSpec, mixer: MlpSpec | ExpertsSpec, **changes: Any) -> BlockSpec:
         return replace(BlockSpec(attention=attention, mixer=mixer, norm_eps=self.norm_eps), **changes)
 
+    def context(self, blocks: Iterable[BlockSpec], *, already_scaled: bool = False) -> int:
+        """Return the longest sequence that a model of these blocks takes.
+
+        As in vLLM, linear scaling multiplies `max_position_embeddings`, YaRN multiplies its original context, and
+        Llama 3's scaling changes nothing. `already_scaled` says that the config's length includes a linear factor.
+        """
+        positions = self.count("max_position_embeddings")
+        lengths = [positions]
+        for scaling in {getattr(getattr(block, "attention", None), "rope", Rope()).scaling for block in blocks}:
+            if isinstance(scaling, YarnScaling):
+                lengths.append(int(scaling.factor * scaling.original_context))
+            elif isinstance(scaling, LinearScaling) and not already_scaled:
+                lengths.append(int(scaling.factor * positions))
+        return max(lengths)
+
     def model(self, blocks: Iterable[BlockSpec], **changes: Any) -> ModelSpec:
-        """As in vLLM, YaRN lengthens the context."""
-        blocks, dtype = tuple(blocks), str(self.fields.get("dtype") or self.fields.get("torch_dtype"))
-        scalings = {getattr(getattr(block, "attention", None), "rope", Rope()).scaling for block in blocks}
-        scaled = [int(x.factor * x.original_context) for x in scalings if isinstance(x, YarnScaling)]
+        """Return the spec of a model of these blocks, with its other fields read from the config."""
+        blocks = tuple(blocks)
+        dtype = str(self.fields.get("dtype") or self.fields.get("torch_dtype"))
         read: dict[str, Any] = {
             "width": self.count("hidden_size"),
             "vocabulary": self.count("vocab_size"),
-            "context": max([self.count("max_position_embeddings"), *scaled]),
+            "context": self.context(blocks),
             "norm_eps": self.norm_eps,
             "tied_head": self.flag("tie_word_embeddings"),
             "dtype": dtype if dtype in DTYPES else "bfloat16",

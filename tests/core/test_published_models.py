@@ -9,7 +9,7 @@ from samesum.core.model.names import under_our_names
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.storage import Stored
 from samesum.core.model.tensors import parameter_count, tensor_shape, tensor_shapes
-from tests.checkpoints import GEMMA_3_27B, GPT_OSS_20B
+from tests.checkpoints import FIELDS, GEMMA_3_27B, GPT_OSS_20B
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,23 @@ from tests.checkpoints import GEMMA_3_27B, GPT_OSS_20B
 def test_parameters_and_windows(fields, parameters, windows):
     spec = read_spec(fields)
     assert (parameter_count(spec), [block.attention.window for block in spec.blocks]) == (parameters, windows)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "context"),
+    [
+        ({"type": "linear", "factor": 2.5}, 320),
+        ({"rope_type": "linear", "factor": 0.5}, 128),
+        ({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}, 256),
+        ({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}, 128),
+    ],
+)
+def test_linear_scaling_and_yarn_lengthen_a_context_of_128(scaling, context):
+    assert read_spec(FIELDS | {"rope_scaling": scaling}).context == context
+
+
+def test_gemmas_config_already_has_the_scaled_context():
+    assert read_spec(GEMMA_3_27B).context == 131072
 
 
 def test_the_preset_of_qwen3():

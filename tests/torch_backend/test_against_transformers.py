@@ -88,6 +88,12 @@ def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, t
         np.testing.assert_allclose(float64_logits(Transformer(tmp_path), tokens), theirs(model, tokens), atol=1e-3)
 
 
+def test_linear_rope_runs_past_the_configs_positions(cpu_ranks, tmp_path):
+    random_model(max_position_embeddings=64, rope_parameters=LINEAR).save_pretrained(tmp_path)
+    assert open_checkpoint(tmp_path).spec.context == 256
+    assert_agrees(cpu_ranks, tmp_path, tuple(range(100)), 2)
+
+
 @pytest.mark.parametrize("fields", [GEMMA, GPT_OSS, DEEPSEEK_V3 | {"n_shared_experts": 0}], ids=["gemma", "oss", "v3"])
 def test_a_state_dict_of_transformers_loads_as_its_files_do(fields, tmp_path):
     (model := random_model(**fields)).save_pretrained(tmp_path)

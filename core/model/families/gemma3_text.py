@@ -51,6 +51,7 @@ def read(config: Config) -> ModelSpec:
     blocks = {window: _block(config, window) for window in set(windows)}
     return config.model(
         map(blocks.__getitem__, windows),
+        context=config.context(blocks.values(), already_scaled=True),
         norm_offset=1.0,
         embedding_scale=math.sqrt(config.count("hidden_size")),
         rounds_embedding_scale=True,
