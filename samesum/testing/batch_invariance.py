@@ -4,19 +4,25 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from samesum.core.arrays import as_numpy
 from samesum.core.errors import InputError, require_choice
-from samesum.core.numerics.formats import DTYPES, dtype_name
+from samesum.core.numerics.formats import DTYPES, ceil_div, dtype_name
 from samesum.testing.asserts import assert_same_bits
 from samesum.testing.probes import gaussian
 from samesum.testing.subjects import DEFAULT_DEADLINE, require_device
 
 BATCH_SIZES = (1, 2, 3, 8, 17, 64, 129, 255, 256, 257, 513)
 NEIGHBOURS = (0.0, np.nan, np.inf, 1e30)
+# Rounding to 16 bits hides most changes of a sum's order: in an RMSNorm, about one row in 2,000 shows one.
+# So rescaled copies of the input are run too, in small batches, until there have been this many rows.
+ROWS_TO_COMPARE, MOST_COPIES = 16384, 32
+SMALL_BATCH_SIZES = (8, 1, 8, 3, 8, 2)  # the copies take these in turn
 
 
 @contextmanager
@@ -50,11 +56,16 @@ def _listed(returned: Any, given: Any) -> list[Any]:
     return list(returned) if isinstance(returned, tuple | list) else [given if returned is None else returned]
 
 
+@lru_cache(maxsize=4)
+def _cotangents(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    return gaussian(shape, dtype)
+
+
 def _with_gradient(fn: Callable[[Any], Any], x: Any, part: slice, rows: int) -> list[Any]:
     """The results, and the gradient of x, which is this part of all the rows. A row always meets the same cotangent."""
 
     def cotangent(y: Any) -> Any:
-        return _like(x, gaussian((rows, *y.shape[1:]), dtype_name(y.dtype))[part])
+        return _like(x, _cotangents((rows, *y.shape[1:]), dtype_name(y.dtype))[part])
 
     def is_float(y: Any) -> bool:
         return dtype_name(y.dtype) in DTYPES
@@ -76,41 +87,92 @@ def _with_gradient(fn: Callable[[Any], Any], x: Any, part: slice, rows: int) -> 
     return [*results, *pull_back(list(map(cotangent, outputs)))]
 
 
-def _check_on(fn: Callable[[Any], Any], x: Any, timeout: float, backward: bool) -> None:
-    __tracebackhide__ = True
-    rows, name = as_numpy(x), f"{dtype_name(x.dtype)}{list(x.shape)}"
-    if not rows.ndim or len(rows) < 2:
-        raise InputError(f"x is {name}; give at least 2 rows")
-    if backward and (isinstance(x, np.ndarray) or dtype_name(x.dtype) not in DTYPES):
-        raise InputError(f"backward needs a torch or JAX array of {', '.join(DTYPES)}")
+class _Batch:
+    """Holds the function's results on all of `rows`, and compares those of other batches with them.
 
-    def run(batch: np.ndarray, what: str, part: slice = slice(None)) -> list[np.ndarray]:
-        given = _like(x, batch)
+    The function gets arrays in the library and on the device of `like`. Each failure starts with `name`.
+    """
+
+    def __init__(
+        self, fn: Callable[[Any], Any], like: Any, rows: np.ndarray, name: str, *, timeout: float, backward: bool
+    ) -> None:
+        __tracebackhide__ = True
+        self._fn, self._like, self._rows, self._name = fn, like, rows, name
+        self._timeout, self._backward = timeout, backward
+        self.results = self._run(rows, "all rows")
+        self._labels = [name] * len(self.results)
+        if backward:
+            self._labels[-1] = f"the gradient of {name}"
+
+    def _run(self, batch: np.ndarray, what: str, part: slice = slice(None)) -> list[np.ndarray]:
+        __tracebackhide__ = True
+        x = _like(self._like, batch)
         try:
-            with _deadline(timeout):
-                returned = _with_gradient(fn, given, part, len(rows)) if backward else fn(given)
+            with _deadline(self._timeout):
+                returned = _with_gradient(self._fn, x, part, len(self._rows)) if self._backward else self._fn(x)
         except Exception as error:
-            raise AssertionError(f"{name}, {what}: the function raised {type(error).__name__}: {error}") from error
-        results = [as_numpy(y).copy() for y in _listed(returned, given)]
+            cause = f"{type(error).__name__}: {error}"
+            raise AssertionError(f"{self._name}, {what}: the function raised {cause}") from error
+        results = [as_numpy(y).copy() for y in _listed(returned, x)]
         if wrong := [list(y.shape) for y in results if y.shape[:1] != batch.shape[:1]]:
-            raise AssertionError(f"{name}, {what}: the function gave shape {wrong[0]} for {len(batch)} rows")
+            raise AssertionError(f"{self._name}, {what}: the function gave shape {wrong[0]} for {len(batch)} rows")
         return results
 
-    whole = run(rows, "all rows")
-    labels = [name] * (len(whole) - 1) + [f"the gradient of {name}" if backward else name]
-    if backward and not whole[-1].any():
-        raise AssertionError(f"{labels[-1]} is all zeros, so there is nothing to compare")
-    for size in (size for size in BATCH_SIZES if size < len(rows)):
-        for first in dict.fromkeys((0, 1, len(rows) // 2, len(rows) - size)):
-            part, what = slice(first, first + size), f"rows {first} to {min(first + size, len(rows)) - 1} alone"
-            for actual, expected, label in zip(run(rows[part], what, part), whole, labels, strict=True):
+    def check_pieces(self, size: int) -> None:
+        """Run every row in a batch of `size` rows, and one such batch that starts at the second row."""
+        __tracebackhide__ = True
+        last_start = len(self._rows) - size
+        for start in sorted({1, *range(0, last_start, size), last_start}):
+            part = slice(start, start + size)
+            what = f"rows {start} to {start + size - 1} alone"
+            results = self._run(self._rows[part], what, part)
+            for actual, expected, label in zip(results, self.results, self._labels, strict=True):
                 assert_same_bits(actual, expected[part], what=f"{label}, {what}")
-    for value in NEIGHBOURS if rows.dtype.kind not in "iub" else ():
-        changed, what = rows.copy(), f"with {value} in the odd rows"
+
+    def check_beside(self, value: float) -> None:
+        """Run the even rows between rows that are full of `value`."""
+        __tracebackhide__ = True
+        changed = self._rows.copy()
         with np.errstate(over="ignore"):
             changed[1::2] = value
-        for actual, expected, label in zip(run(changed, what), whole, labels, strict=True):
+        what = f"with {value} in the odd rows"
+        for actual, expected, label in zip(self._run(changed, what), self.results, self._labels, strict=True):
             assert_same_bits(actual[::2], expected[::2], what=f"{label}, the even rows {what}")
+
+
+def _rescaled(rows: np.ndarray, seed: int) -> np.ndarray:
+    """Multiply each row by a random factor between 1/2 and 1, which gives it other roundings in the same range."""
+    factors = np.random.default_rng(seed).uniform(0.5, 1, len(rows)).astype(np.float32)
+    return (rows.T.astype(np.float32) * factors).T.astype(rows.dtype)
+
+
+def _check_on(fn: Callable[[Any], Any], x: Any, timeout: float, backward: bool) -> None:
+    __tracebackhide__ = True
+    rows = as_numpy(x)
+    dtype = dtype_name(x.dtype)
+    name = f"{dtype}{list(x.shape)}"
+    if not rows.ndim or len(rows) < 2:
+        raise InputError(f"x is {name}; give at least 2 rows")
+    if backward and (isinstance(x, np.ndarray) or dtype not in DTYPES):
+        raise InputError(f"backward needs a torch or JAX array of {', '.join(DTYPES)}")
+
+    batch = _Batch(fn, x, rows, name, timeout=timeout, backward=backward)
+    if backward and not batch.results[-1].any():
+        raise AssertionError(f"the gradient of {name} is all zeros, so there is nothing to compare")
+    for size in BATCH_SIZES:
+        if size < len(rows):
+            batch.check_pieces(size)
+    if rows.dtype.kind in "iub":
+        return
+    for value in NEIGHBOURS:
+        batch.check_beside(value)
+    if dtype not in DTYPES:
+        return
+    copies = min(ceil_div(ROWS_TO_COMPARE, len(rows)) - 1, MOST_COPIES)
+    sizes = cycle(size for size in SMALL_BATCH_SIZES if size < len(rows))
+    for seed, size in zip(range(copies), sizes, strict=False):
+        copy = _Batch(fn, x, _rescaled(rows, seed), f"a rescaled copy of {name}", timeout=timeout, backward=backward)
+        copy.check_pieces(size)
 
 
 def check_batch_invariant(
@@ -123,8 +185,9 @@ def check_batch_invariant(
     timeout: float = DEFAULT_DEADLINE,
     backward: bool = False,
 ) -> None:
-    """`fn` maps [rows, ...] to one or more [rows, ...]. It runs in this process, on pieces of `x` and beside bad rows.
+    """Check that `fn`, which maps [rows, ...] to one or more [rows, ...], gives a row the same bits in any batch.
 
+    It runs in this process, some thousands of times: on pieces of `x` and of rescaled copies, and beside bad rows.
     `x` is a torch, JAX or NumPy array. Without one, it gets random torch tensors of these shapes and dtypes.
     With `backward`, the gradient of `x` is compared too.
     """

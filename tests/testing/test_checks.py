@@ -127,6 +127,26 @@ def test_batch_invariance(device):
             testing.check_batch_invariant(fn, device=device, dtypes=["float32"], timeout=4)
 
 
+@pytest.mark.parametrize("seed", [None, 1, 2, 3])
+def test_a_norm_that_splits_its_sum_in_small_batches_fails_although_few_rows_show_it(seed):
+    def rms_norm(x):
+        parts = 4 if len(x) < 16 else 1
+        total = x.float().square().view(len(x), parts, -1).sum(2).sum(1, keepdim=True)
+        return (x.float() * torch.rsqrt(total / x.shape[1] + 1e-5)).to(x.dtype)
+
+    x = seed and torch.randn(1024, 2048, generator=torch.Generator().manual_seed(seed)).bfloat16()
+    with pytest.raises(AssertionError, match=r"rows \d+ to \d+ alone"):
+        testing.check_batch_invariant(rms_norm, x)
+
+
+def test_every_row_is_run_at_every_batch_size():
+    def wrong_in_one_row(x):
+        return x + (x == 41) * (len(x) == 17)
+
+    with pytest.raises(AssertionError, match="rows 34 to 50 alone"):
+        testing.check_batch_invariant(wrong_in_one_row, torch.arange(200))
+
+
 def test_batch_invariance_of_a_backward_pass():
     import jax.numpy as jnp
     from jax import lax
