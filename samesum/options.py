@@ -68,7 +68,9 @@ class Options:
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.", show_default="main")] = None
     layers: Annotated[int | None, Option(help="A preset's layer count, or a checkpoint's first layers.")] = None
     load_format: Annotated[str, Option(help="auto, or dummy for made-up weights.")] = "auto"
-    seed: Annotated[int, Option(help="For dummy weights, random prompts and sampling.")] = 0
+    seed: Annotated[
+        int, Option(help="For sampling and random prompts. It also draws dummy weights, as a preset's.")
+    ] = 0
     backend: Annotated[str, Option(help="torch; jax, which predicts its bits on a CPU; in diff, transformers.")] = (
         "torch"
     )

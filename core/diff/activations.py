@@ -1,5 +1,6 @@
 """Compares two recordings op by op. Their ranks may hold different rows and columns."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from samesum.core.numerics.formats import DTYPES, finfo
 Key = tuple[int | None, str]
 
 JUMP = 6  # times the largest gap before it. Rounding errors grow more slowly from one op to the next.
+# Independent roundings add up as the root of their number. A gap may be this many times such a sum: on SmolLM2 in
+# bf16, transformers stays within half of it, and FP8 exceeds it in the first projections.
+GROWTH = 3
+FP8_ROUNDING = 2.0**-4
 LEAST_ROUNDING = 1e-5  # what long sums and library functions in float32 may differ by
 
 
@@ -63,7 +68,8 @@ class Gap(NamedTuple):
 class Divergence:
     """`first` is None if all bits are the same. `gaps` has an entry for each op that both runs have.
 
-    `jump` is the first whose gap rounding does not explain: it is far above both an ULP and every gap before it.
+    `jump` is the first whose gap rounding does not explain: it is far above every gap before it, or above what
+    the roundings of all ops so far add up to.
     """
 
     first: Place | None
@@ -137,14 +143,29 @@ def _place(left: Activation, right: Activation, differs: np.ndarray, prompts: li
     )
 
 
-def _jump(gaps: list[Gap], *runs: Recording) -> Gap | None:
-    """Bits that stand for FP8 values, and the scales that go with them, have no gap of this kind."""
+def _rounding(*runs: Recording) -> float:
+    """Return the relative error of one rounding to the narrowest dtype in these runs, apart from FP8."""
     dtypes = {x.values.dtype.name for run in runs for x in run.activations}
-    rounding = max([LEAST_ROUNDING, *(float(finfo(name).eps) / 2 for name in dtypes & DTYPES.keys())])
-    for gap in (gap for gap in gaps if not gap.op.endswith(("_quantized", "_scales", "routes"))):
-        if gap.relative > JUMP * rounding:
+    return max([LEAST_ROUNDING, *(float(finfo(name).eps) / 2 for name in dtypes & DTYPES.keys())])
+
+
+def _is_in_fp8(run: Recording) -> bool:
+    return any(x.op.endswith("_quantized") for x in run.activations)
+
+
+def _jump(gaps: list[Gap], *runs: Recording) -> Gap | None:
+    """Return the first gap that rounding does not explain, whether it came at once or grew in small steps.
+
+    FP8 counts as rounding only if both runs use it.
+    """
+    largest_so_far = _rounding(*runs)
+    error_per_op = FP8_ROUNDING if all(map(_is_in_fp8, runs)) else largest_so_far
+    # FP8 codes, their scales and the numbers of experts have no relative gap.
+    differing = [gap for gap in gaps if gap.differing and not gap.op.endswith(("_quantized", "_scales", "routes"))]
+    for count, gap in enumerate(differing, 1):
+        if gap.relative > min(JUMP * largest_so_far, GROWTH * error_per_op * math.sqrt(count)):
             return gap
-        rounding = max(rounding, gap.relative)
+        largest_so_far = max(largest_so_far, gap.relative)
     return None
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from samesum.core.errors import InputError, placed
 from samesum.core.files import json_values
 
 Token = int | str  # a server gives a token's text, unless it is asked for ids
+ENDING = ("text", "finish_reason", "stop_reason")  # what a generation has beside its tokens and logprobs
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Sequence:
     tokens: list[Token]
     logprobs: list[float | None]
     prompt_length: int | None  # of `tokens`: 0 if they lack the prompt, and None if the file does not say
+    ending: dict[str, Any] = field(default_factory=dict)  # those fields of `ENDING` that the file states
+    top_logprobs: list[dict[str, float]] = field(default_factory=list)  # by token, for each new token
 
     def __post_init__(self) -> None:
         numbers = [x for x in self.logprobs if x is not None]
@@ -93,6 +96,25 @@ def _native(where: str, about: dict[str, Any]) -> Sequence:
     return _generated(where, [x[1] for x in given], [x[0] for x in given], [x[1] for x in new], [x[0] for x in new])
 
 
+def _with_ending(sequence: Sequence, fields: dict[str, Any]) -> Sequence:
+    """Add the text and the reasons for the end. A null states nothing: a model with no tokenizer has no text."""
+    return replace(sequence, ending={name: fields[name] for name in ENDING if fields.get(name) is not None})
+
+
+def _ending_of_choice(choice: dict[str, Any]) -> dict[str, Any]:
+    """Return a server's choice under our names, without what a server derives in ways of its own."""
+    ending = {name: choice.get(name) for name in ENDING}
+    if message := choice.get("message"):
+        is_parsed = any(message.get(name) for name in ("tool_calls", "reasoning", "reasoning_content"))
+        ending["text"] = None if is_parsed else message.get("content")
+    if ending["finish_reason"] == "tool_calls":
+        ending["finish_reason"] = "stop"
+    is_echoed = ((choice.get("logprobs") or {}).get("token_logprobs") or [])[:1] == [None]
+    if is_echoed:  # the text starts with the prompt
+        ending["text"] = None
+    return ending
+
+
 def _sequences(where: str, value: Any) -> Iterator[Sequence]:
     match value:
         case list():
@@ -104,11 +126,13 @@ def _sequences(where: str, value: Any) -> Iterator[Sequence]:
             yield from _sequences(where, body)
         case {"choices": list(choices)}:
             for choice in sorted(choices, key=lambda choice: choice.get("index", 0)):
-                yield _choice(where, choice, value)
+                yield _with_ending(_choice(where, choice, value), _ending_of_choice(choice))
         case {"meta_info": dict(about)}:
-            yield _native(where, about)
+            ending = {"text": value.get("text"), "finish_reason": (about.get("finish_reason") or {}).get("type")}
+            yield _with_ending(_native(where, about), ending)
         case _:
-            yield _ours(where, value)
+            top_logprobs = [dict(likeliest) for likeliest in value.get("top_logprobs") or ()]
+            yield replace(_with_ending(_ours(where, value), value), top_logprobs=top_logprobs)
 
 
 def _in_order_of_requests(lines: list[tuple[str, Any]]) -> list[tuple[str, Any]]:

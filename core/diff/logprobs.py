@@ -6,7 +6,7 @@ from itertools import starmap, takewhile
 
 import numpy as np
 
-from samesum.core.diff.logprob_files import Sequence, Token
+from samesum.core.diff.logprob_files import ENDING, Sequence, Token
 from samesum.core.errors import InputError, warn
 
 Spelling = Callable[[int], str | None]  # a token's text, if it is known
@@ -25,6 +25,16 @@ class LogprobGap:
     largest_gap: float
     largest_gap_at: tuple[int, int] | None
     kl_estimate: float  # of KL(left, right) a token, if the left run sampled the tokens: the mean of r - 1 - log r
+    first_differing_field: tuple[int, str] | None  # a prompt with equal tokens, and a field of it, such as its text
+
+    @property
+    def runs_differ(self) -> bool:
+        return bool(self.first_difference or self.first_differing_field)
+
+    @property
+    def suggests_other_weights(self) -> bool:
+        """Whether nearly all logprobs differ, and by far more than any rounding."""
+        return self.equal_logprob_share < 0.05 and self.kl_estimate > 0.05
 
 
 def _may_be_same(a: Token, b: Token, spelling: Spelling) -> bool:
@@ -46,7 +56,8 @@ def _after_prompt_of(other: Sequence, own: Sequence) -> Sequence:
         return own
     if (length := other.prompt_length) is None or other.is_score:
         length = max(len(other.tokens) - len(own.tokens), 0)
-    return Sequence(own.where, other.tokens[:length] + own.tokens, [None] * length + own.logprobs, length)
+    tokens = other.tokens[:length] + own.tokens
+    return replace(own, tokens=tokens, logprobs=[None] * length + own.logprobs, prompt_length=length)
 
 
 def _as_far_as(score: Sequence, own: Sequence) -> Sequence:
@@ -75,12 +86,27 @@ def _require_same_prompt(a: Sequence, b: Sequence, shared: int) -> None:
         raise InputError(f"the runs cannot be compared: {a.where} and {b.where} have different prompts")
 
 
+def _differing_field(a: Sequence, b: Sequence) -> str | None:
+    """Name the first field that both generations state, and that differs."""
+    if a.is_score or b.is_score:
+        return None
+    for name in ENDING:
+        if name in a.ending and name in b.ending and a.ending[name] != b.ending[name]:
+            return name
+    for pair in zip(a.top_logprobs, b.top_logprobs, strict=False):
+        fewer, more = sorted(pair, key=len)  # the runs may have asked for different numbers of them
+        if not fewer.items() <= more.items():
+            return "top_logprobs"
+    return None
+
+
 def diff_logprobs(left: list[Sequence], right: list[Sequence], spelling: Spelling = lambda _: None) -> LogprobGap:
     aligned = list(starmap(_aligned, zip(left, right, strict=True)))
     mixed = any(type(x) is not type(y) for a, b in aligned for x, y in zip(a.tokens, b.tokens, strict=False) if x and y)
     if mixed and spelling(0) is None:
         warn("one run has token ids and the other texts, so tokens are taken to be equal; give --model to compare")
     gaps, places, parted, tokens, equal_prompts = list[float](), [], [], 0, 0
+    differing_fields: list[tuple[int, str]] = []
     for prompt, (a, b) in enumerate(aligned):
         pairs = zip(a.tokens, b.tokens, strict=False)
         shared = sum(1 for _ in takewhile(lambda pair: _may_be_same(*pair, spelling), pairs))
@@ -95,8 +121,11 @@ def diff_logprobs(left: list[Sequence], right: list[Sequence], spelling: Spellin
         places += [(prompt, place) for place in own]
         if shared < longer:
             parted.append((prompt, shared - origin))
+        differing_field = _differing_field(a, b) if shared == longer else None
+        if differing_field:
+            differing_fields.append((prompt, differing_field))
         tokens += longer - first
-        equal_prompts += shared == longer and not any(own.values())
+        equal_prompts += shared == longer and not any(own.values()) and not differing_field
     ratios, count = np.array(gaps, np.float64), max(len(gaps), 1)
     differing = [place for place, gap in zip(places, gaps, strict=True) if gap]
     return LogprobGap(
@@ -109,4 +138,5 @@ def diff_logprobs(left: list[Sequence], right: list[Sequence], spelling: Spellin
         largest_gap=float(np.abs(ratios).max(initial=0)),
         largest_gap_at=places[np.abs(ratios).argmax()] if differing else None,
         kl_estimate=float((np.expm1(ratios.clip(max=700)) - ratios).sum() / count),
+        first_differing_field=min(differing_fields, default=None),
     )

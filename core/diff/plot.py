@@ -1,6 +1,7 @@
 """How the gap between two runs grows."""
 
 import io
+import math
 from pathlib import Path
 
 from samesum.core.diff.activations import Divergence
@@ -20,10 +21,11 @@ def plot_gaps(divergence: Divergence, path: Path) -> None:
 
     figure, gaps, first = Figure(figsize=(8, 5), layout="constrained"), divergence.gaps, divergence.first
     size, share = figure.subplots(2, sharex=True)
-    size.plot([gap.relative or float("nan") for gap in gaps], marker=".", linewidth=0.8)
-    size.set(
-        ylabel="relative RMS gap", yscale="log" if any(0 < gap.relative < float("inf") for gap in gaps) else "linear"
-    )
+    size.plot([gap.relative for gap in gaps], marker=".", linewidth=0.8)
+    size.set_ylabel("relative RMS gap")
+    if positive := [gap.relative for gap in gaps if 0 < gap.relative < math.inf]:
+        # The axis is linear below the least gap, so that ops with equal bits show at zero.
+        size.set_yscale("symlog", linthresh=10 ** math.floor(math.log10(min(positive))), linscale=0.5)
     size.set_title(f"first difference: layer {first.layer}, {first.op}" if first else "same bits", parse_math=False)
     share.plot([100 * gap.differing / gap.compared for gap in gaps], marker=".", linewidth=0.8)
     starts = {gap.layer: index for index, gap in reversed(list(enumerate(gaps))) if gap.layer is not None}

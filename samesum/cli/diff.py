@@ -19,7 +19,7 @@ from samesum.core.diff.logprobs import LogprobGap, Spelling, diff_logprobs
 from samesum.core.diff.model_ops import RESIDUALS
 from samesum.core.diff.plot import plot_gaps, require_plot_path
 from samesum.core.diff.recordings import Recording, is_recording
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, warn
 from samesum.core.files import as_text, read_bytes, require_writable
 from samesum.core.launchers import is_first_process
 from samesum.core.model.checkpoint import open_checkpoint
@@ -29,6 +29,10 @@ from samesum.loaded import LoadedModel
 from samesum.options import Options
 
 SIDES = ("left", "right")
+OTHER_WEIGHTS = (
+    "nearly all logprobs are far apart, as with other weights or another temperature. "
+    "--seed also draws the weights of a preset and of --load-format dummy, so give both runs the same one"
+)
 
 
 def _print_logprobs(gap: LogprobGap) -> None:
@@ -37,6 +41,8 @@ def _print_logprobs(gap: LogprobGap) -> None:
     print(f"equal tokens: {gap.equal_token_share:.2%} ({gap.compared}); equal logprobs: {equal}")
     if gap.first_difference:
         print("first difference: prompt {}, token {}".format(*gap.first_difference))
+    if gap.first_differing_field:
+        print("prompt {} has the same tokens in both runs, and differs in {}".format(*gap.first_differing_field))
     at = " at prompt {}, token {}".format(*gap.largest_gap_at) if gap.largest_gap_at else ""
     if gap.compared:
         print(f"largest gap: {gap.largest_gap:.3g}{at}\nKL estimate: {gap.kl_estimate:.3g} a token")
@@ -103,6 +109,8 @@ def _compare_runs(options: list[Options], prompts: list[Prompt], save: Path | No
 def _report(result: Divergence | LogprobGap, plot: Path | None, *, as_json: bool) -> None:
     if isinstance(result, LogprobGap):
         print(json.dumps(asdict(result), indent=1)) if as_json else _print_logprobs(result)
+        if result.suggests_other_weights:
+            warn(OTHER_WEIGHTS)
         return
     gaps = {"gaps": [gap._asdict() for gap in result.gaps], "jump": result.jump and result.jump._asdict()}
     print(json.dumps(asdict(result) | gaps, indent=1)) if as_json else _print_activations(result)
@@ -120,7 +128,7 @@ def diff(
     texts: Texts = None,
     save: Annotated[Path | None, Option(help="Keep both recordings in this folder.")] = None,
     plot: Annotated[Path | None, Option(help="Plot the gap over the layers: .png, .svg or .pdf.")] = None,
-    allow_rounding: Annotated[bool, Option(help="Exit 0 unless the gap jumps at some op.")] = False,
+    allow_rounding: Annotated[bool, Option(help="Exit 0 if rounding can explain every gap.")] = False,
     as_json: Json = False,
 ) -> None:
     """Say where two runs first part, and by how much. Exits 1 if they differ."""
@@ -138,4 +146,4 @@ def diff(
         _report(result, plot, as_json=as_json)
     if isinstance(result, Divergence):
         raise typer.Exit(bool(result.jump if allow_rounding else result.first))
-    raise typer.Exit(bool(result.first_difference))
+    raise typer.Exit(result.runs_differ)

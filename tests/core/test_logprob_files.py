@@ -115,3 +115,67 @@ def test_a_batchs_output_is_put_in_the_order_of_its_ids():
 def test_a_part_of_a_character_is_no_plain_text(text, same):
     runs = ([Sequence("here", [token], [-1.0], 0)] for token in (7, text))
     assert diff_logprobs(*runs, lambda _: "\ufffd").equal_prompts == same
+
+
+ENDED = GENERATED | {"text": "ab", "finish_reason": "stop", "stop_reason": "."}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"text": "ab."}, {"text": ""}, {"finish_reason": "length"}, {"stop_reason": 41}, {"top_logprobs": [{"7": -1.5}]}],
+    ids=str,
+)
+def test_generations_with_the_same_tokens_can_differ_in_another_field(compared, samesum, change):
+    ours = ENDED | {"top_logprobs": [{"7": -1.0}]}
+    [name] = change
+    status, gap, _ = compared(ours, ours | change)
+    assert (status, gap["equal_prompts"], gap["first_differing_field"]) == (1, 0, [0, name])
+    assert f"differs in {name}" in samesum("diff", "ours", "theirs").out
+
+
+def answer(message, finish_reason="stop"):
+    [choice] = chat(ids(NEW), DRAWN)["choices"]
+    return {"choices": [choice | {"message": message, "finish_reason": finish_reason}]}
+
+
+def sglang_answer(text, finish_reason):
+    return {"text": text, "meta_info": native([], DRAWN)["meta_info"] | {"finish_reason": {"type": finish_reason}}}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "status"),
+    [
+        (GENERATED | {"text": None}, 0),
+        (SCORED_WHOLE | {"text": "the prompt, and ab"}, 0),
+        (completion(ids(NEW), DRAWN, text="ab", finish_reason="stop"), 0),
+        (completion(ids(NEW), DRAWN, text="ab", finish_reason="length"), 1),
+        (completion(ids(PROMPT + NEW), [None, *GIVEN, *DRAWN], text="the prompt, and ab"), 0),
+        (answer({"content": "ab"}), 0),
+        (answer({"content": "a"}), 1),
+        (answer({"content": "a", "tool_calls": [{"id": "b"}]}, "tool_calls"), 0),
+        (sglang_answer("ab", "stop"), 0),
+        (sglang_answer("ab", "length"), 1),
+        (sglang_answer("a", "stop"), 1),
+    ],
+)
+def test_an_ending_is_compared_where_both_runs_state_it(compared, theirs, status):
+    assert compared(ENDED, theirs)[0] == status
+
+
+def test_asking_for_more_top_logprobs_is_no_difference(compared):
+    one, two = (GENERATED | {"top_logprobs": [top] * 2} for top in ({"7": -1.0}, {"7": -1.0, "8": -2.0}))
+    assert compared(one, two)[0] == compared(two, one)[0] == 0
+
+
+@pytest.mark.usefixtures("borrowed_ranks")
+def test_a_score_with_another_seeds_weights_gets_a_hint(samesum, compared):
+    flags = ("--device", "cpu", "--layers", 1)
+    generated = json.loads(samesum("generate", *flags, "--prompt", "ab", "--seed", 7, "--json").out)
+    Path("whole.jsonl").write_text(json.dumps({"token_ids": generated["prompt_token_ids"] + generated["token_ids"]}))
+
+    def scored(*more_flags):
+        return json.loads(samesum("score", *flags, "--prompts", "whole.jsonl", *more_flags).out)
+
+    status, _, err = compared(generated, scored())
+    assert status == 1 and "--seed also draws the weights of a preset" in err
+    assert compared(generated, scored("--seed", 7, "--dtype", "float32"))[::2] == (1, "")

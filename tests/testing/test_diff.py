@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samesum import Engine, InputError, Passes, testing
 from samesum.core.diff.model_ops import OPS, in_sequence
+from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import RecordingRunner
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.dealing import deal
@@ -142,3 +143,27 @@ def test_files_of_logprobs(samesum):
     ):
         status, message = compared(scored, other)
         assert status == 2 and cause in message
+
+
+def with_gaps(gaps, *, in_fp8=False):
+    """Make a recording in bf16 whose ops are about these shares above 1."""
+    ops = {f"op{index}": 1 + gap for index, gap in enumerate(gaps)} | ({"mlp_quantized": 1} if in_fp8 else {})
+    return Recording([Activation(0, op, None, np.arange(1), np.full((1, 4), x, "bfloat16")) for op, x in ops.items()])
+
+
+def test_a_gap_that_creeps_up_is_rounding_only_if_both_runs_are_in_fp8():
+    creeping, level = [0.008, 0.016, 0.05, 0.13], [0] * 4
+    assert testing.diff(with_gaps(level), with_gaps(creeping)).jump.op == "op2"
+    assert testing.diff(with_gaps(level), with_gaps(creeping, in_fp8=True)).jump.op == "op2"
+    assert not testing.diff(with_gaps(level, in_fp8=True), with_gaps(creeping, in_fp8=True)).jump
+
+
+def test_many_roundings_may_add_up():
+    assert not testing.diff(with_gaps([0] * 100), with_gaps(0.008 * np.sqrt(np.arange(1, 101)))).jump
+
+
+@pytest.mark.slow
+def test_fp8_is_no_rounding_of_a_real_model(samesum, smollm2):
+    shared = ("--model", smollm2, "--layers", 4, "--device", "cpu", "--prompt", "hello there, the order of a sum")
+    status, out, _ = samesum("diff", *shared, "--right", "--quantization fp8", "--allow-rounding")
+    assert status == 1 and "past rounding at layer 0" in out
