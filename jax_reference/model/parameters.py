@@ -15,6 +15,7 @@ from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.ieee import raw_bits
 
 Carry = TypeVar("Carry")
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 def parameter(checkpoint: Checkpoint, name: str, dtype: str, times: float = 1.0) -> nnx.Param:
@@ -47,6 +48,15 @@ class Skeleton:
 
     def filled(self, weights: Mapping[str, Any]) -> Any:
         return nnx.merge(self.graph, jax.tree.unflatten(self.structure, [weights[name] for name in self.names]))
+
+
+def with_weights_on_cpu(module: Module) -> Module:
+    """Return a module for an eager call, whose weights are whole on the CPU. The user's may lie on a mesh or a GPU."""
+    weights = weights_of(module)
+    moved = {name: on_cpu(weight, [weight.dtype.name]) for name, weight in weights.items()}
+    if all(moved[name] is weight for name, weight in weights.items()):
+        return module
+    return Skeleton.of(module).filled(moved)
 
 
 def scan_modules(

@@ -34,7 +34,7 @@ from samesum.jax_reference.model import layers, scaled
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.modules.run import Pass
-from samesum.jax_reference.model.parameters import Skeleton, parameter, parameters, weights_of
+from samesum.jax_reference.model.parameters import Skeleton, parameter, parameters, weights_of, with_weights_on_cpu
 from samesum.jax_reference.model.traced import transformer
 from samesum.jax_reference.tracing import alike, is_traced
 
@@ -84,7 +84,7 @@ class Transformer(Decoder):
             options: dict[str, Any] = {"skeleton": Skeleton.of(self), "lengths": (len(tokens),), "settings": settings}
             return transformer(weights, jnp.asarray(tokens), None, **options)
         with ieee.float64_on_cpu():
-            return np.asarray(_logits(self, tokens, settings))[: len(tokens)].astype(np.float32)
+            return np.asarray(_logits(with_weights_on_cpu(self), tokens, settings))[: len(tokens)].astype(np.float32)
 
     def logprobs(
         self, token_ids: Iterable[Tokens] | Array, *, temperature: float = 1.0, arithmetic: str = "hopper"
@@ -101,7 +101,9 @@ class Transformer(Decoder):
         if not any(lengths := tuple(len(tokens) - 1 for tokens in sequences)):
             return [jnp.zeros(0, jnp.float32) for _ in sequences]
         if not is_traced(sequences, weights):
-            return [_logprobs(self, tokens, settings, scales) for tokens in sequences]
+            with ieee.float64_on_cpu():
+                model = with_weights_on_cpu(self)
+                return [_logprobs(model, tokens, settings, scales) for tokens in sequences]
         inputs, targets = (jnp.concatenate([x[part] for x in sequences]) for part in (slice(-1), slice(1, None)))
         options: dict[str, Any] = {"skeleton": Skeleton.of(self), "settings": settings, "temperature": temperature}
         found = transformer(weights, inputs, targets, lengths=tuple(filter(None, lengths)), **options)
@@ -146,9 +148,9 @@ def _logits(model: Transformer, tokens: Any, settings: Settings) -> Array:
 def _logprobs(model: Transformer, tokens: Any, settings: Settings, scales: tuple[float, float]) -> Array:
     if len(tokens) == 1:
         return on_cpu(np.zeros(0, np.float32))
-    with ieee.float64_on_cpu():
-        _, found = layers.logprobs(_logits(model, tokens[:-1], settings), pad_rows(tokens[1:].astype(np.int64)), scales)
-    return on_cpu(np.asarray(found)[: len(tokens) - 1])
+    targets = pad_rows(tokens[1:].astype(np.int64))
+    _, logprobs = layers.logprobs(_logits(model, tokens[:-1], settings), targets, scales)
+    return on_cpu(np.asarray(logprobs)[: len(tokens) - 1])
 
 
 def checked_tokens(model: Transformer, token_ids: Tokens, where: str = "token_ids") -> Any:

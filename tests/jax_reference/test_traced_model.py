@@ -1,5 +1,6 @@
 """The whole model as a Flax NNX module."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import jax
@@ -9,6 +10,7 @@ import optax
 import pytest
 import torch
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
 
 from samesum import InputError
 from samesum.core.model.checkpoint import Checkpoint
@@ -115,3 +117,21 @@ def test_weights_in_another_dtype_are_refused():
     (model := model_of()).final_norm.set_value(jnp.ones(16))
     with pytest.raises(InputError, match=r"model\.norm\.weight is float32, and the model holds it in bfloat16"):
         model([1, 2])
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["replicated", "sharded"])
+def test_an_eager_call_takes_weights_that_lie_on_a_mesh(split):
+    model = model_of(tied_head=True)
+    logprobs, logits = model.logprobs(TOKENS, **EXACT), model(TOKENS[0], **EXACT)
+    mesh = jax.make_mesh((2,), ("devices",))
+
+    def placed(weight):
+        axes = ["devices"] if split and len(weight) % 2 == 0 else []
+        return jax.device_put(weight, NamedSharding(mesh, PartitionSpec(*axes)))
+
+    nnx.update(model, jax.tree.map(placed, nnx.state(model)))
+    for context in (nullcontext, lambda: jax.set_mesh(mesh)):
+        with context():
+            assert_same_bits(model.logprobs(TOKENS, **EXACT), logprobs)
+            assert_same_bits(model(TOKENS[0], **EXACT), logits)
+    assert all(len(weight.devices()) == 2 for weight in jax.tree.leaves(nnx.state(model)))
