@@ -151,3 +151,48 @@ def test_our_kernels_run_on_jaxs_buffers_and_the_reference_on_its_gpu():
         check=True,
         timeout=200,
     )
+
+
+def test_a_tensor_is_exported_while_its_own_gpu_is_current(monkeypatch):
+    """A tensor on the CPU poses as one on the second GPU, and refuses as `Tensor.__dlpack__` does."""
+    current = [0]
+
+    def exchange_device(index):
+        previous, current[0] = current[0], index
+        return previous
+
+    class OnSecondGpu(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 1
+
+        def __dlpack__(self, **options):
+            if current != [1]:
+                raise BufferError("Can't export tensors on a different CUDA device index.")
+            return super().__dlpack__(**options)
+
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        monkeypatch.setattr(torch.cuda, name, exchange_device)
+    assert to_jax(torch.arange(3.0).as_subclass(OnSecondGpu)).tolist() == [0, 1, 2]
+    assert current == [0]
+
+
+ON_EVERY_GPU = """
+import torch
+from samesum.interop import to_jax, to_torch
+
+for index in range(torch.cuda.device_count()):
+    tensor = torch.randn(64, 64, device=f"cuda:{index}")
+    array = to_jax(tensor)
+    assert (array.device.local_hardware_id, array.unsafe_buffer_pointer()) == (index, tensor.data_ptr())
+    assert torch.equal(to_torch(2 * array), 2 * tensor) and torch.cuda.current_device() == 0
+"""
+
+
+@pytest.mark.parametrize("gpus", [pytest.param(1, marks=pytest.mark.gpu), pytest.param(2, marks=pytest.mark.multi_gpu)])
+def test_a_tensor_on_any_gpu_goes_to_jax_and_back(gpus):
+    assert torch.cuda.device_count() >= gpus
+    environment = {name: value for name, value in ENVIRONMENT.items() if name != "JAX_PLATFORMS"}
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    subprocess.run([sys.executable, "-c", ON_EVERY_GPU], env=environment, check=True, timeout=200)

@@ -19,8 +19,9 @@ def _one_to_jax(x: Any) -> Any:
     if x.is_meta or x.layout != torch.strided or hasattr(x, "full_tensor"):
         raise InputError(f"a {type(x).__name__} on {x.device} with layout {x.layout} has no dense values of its own")
     try:
-        array = jax.dlpack.from_dlpack(x.detach().resolve_conj().resolve_neg().contiguous())
-    except RuntimeError as error:
+        with torch.cuda.device_of(x):  # torch exports a tensor only while its GPU is the current one
+            array = jax.dlpack.from_dlpack(x.detach().resolve_conj().resolve_neg().contiguous())
+    except (RuntimeError, BufferError) as error:
         raise InputError(f"JAX cannot take {arrays.describe(x)} on {x.device}: {error}") from None
     return on_cpu(array, [array.dtype.name]) if x.is_cpu else array  # uncommitted, so that it can go to a mesh
 
