@@ -48,10 +48,16 @@ def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
             print(f"warning: {message}", file=sys.stderr)
 
 
+def _skip_last_collection() -> None:
+    """Spare the exit a walk over all objects, unless Triton is loaded: it reports those that are left as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def with_exit_status(command: Callable[[], object]) -> None:
     """Runs a command, which shows its progress, and prints each warning and error as a line."""
     gc.set_threshold(100_000, 20, 20)  # importing torch and tracing make many objects and little garbage
-    atexit.register(gc.freeze)  # and the last collection would walk them all
+    atexit.register(_skip_last_collection)
     os.environ["JAX_PLATFORMS"] = "cpu"  # the GPU's memory is for the ranks
     try:
         with warnings.catch_warnings(), redirect_stdout(_StandardOutput(sys.stdout)), showing_progress():

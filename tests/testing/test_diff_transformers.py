@@ -1,6 +1,8 @@
 """`diff` against transformers: the bits part at once, so it must find the op whose gap is more than rounding."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import EXPERTS, GEMMA, GPT_OSS, TEXT, random_model
+from tests.commands import ENVIRONMENT
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 PROMPTS = [tuple(range(3, 40)), (9,), (200, 7, 1)]
@@ -132,3 +135,11 @@ def test_it_only_records():
         Engine(backend="transformers", device="cpu").score(["ab"])
     with pytest.raises(InputError, match="does not run fp8-token"):
         theirs("tiny", quantization="fp8")
+
+
+@pytest.mark.slow
+def test_the_program_ends_with_nothing_on_standard_error():
+    flags = ["--prompt", "ab", "--layers", "1", "--device", "cpu", "--allow-rounding"]
+    command = [sys.executable, "-m", "samesum", "diff", *flags, "--right", "--backend transformers"]
+    ended = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
