@@ -35,7 +35,7 @@ benchmarks.command(cls=GroupedFlags)(throughput.throughput)
 def _lm_eval(context: typer.Context) -> None:
     """Run lm-eval's own command line, with the model `samesum` registered."""
     if not find_spec("lm_eval"):
-        raise InputError("lm-eval is not installed; install samesum[lm-eval]")
+        raise InputError("lm-eval is not installed; run: pip install 'lm_eval>=0.4.13'")
     import_module("samesum.integrations.lm_eval")
     sys.argv = ["samesum lm-eval", *context.args]
     import_module("lm_eval.__main__").cli_evaluate()
