@@ -1,6 +1,7 @@
 """The same GRPO in TRL's `GRPOTrainer`, with the engine as its `rollout_func`. It needs `pip install trl`.
 
 python -m samesum.experiments.examples.grpo_trl --steps 2
+torchrun --nproc-per-node 2 -m samesum.experiments.examples.grpo_trl --steps 2
 """
 
 import tempfile
@@ -17,6 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 from samesum import Engine
 from samesum.experiments.examples.grpo import checksum
 from samesum.experiments.examples.sums import LEARNING_RATE, SMOLLM2, TEMPERATURE, problems, reward
+from samesum.experiments.examples.trl_rollouts import rollouts
 from samesum.integrations.transformers import logprobs, patch
 
 GROUP = 4
@@ -43,23 +45,6 @@ class OnPolicyTrainer(GRPOTrainer):
         return super()._compute_loss(model, inputs)
 
 
-def rollouts(engine: Engine, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
-    """TRL has repeated each prompt, and copies of a prompt get different samples."""
-    engine.load_weights(trainer.model.named_parameters())
-    samples = engine.generate(
-        prompts,
-        max_tokens=trainer.args.max_completion_length,
-        temperature=trainer.temperature,
-        seed=trainer.state.global_step,
-        logprobs_mode="processed_logprobs",
-    )
-    return {
-        "prompt_ids": [sample.prompt_token_ids for sample in samples],
-        "completion_ids": [sample.token_ids for sample in samples],
-        "logprobs": [sample.logprobs for sample in samples],
-    }
-
-
 def rewards(completions: list[str], answer: list[str], **_: Any) -> list[float]:
     return list(map(reward, completions, answer))
 
@@ -67,7 +52,8 @@ def rewards(completions: list[str], answer: list[str], **_: Any) -> list[float]:
 def main(model: str = SMOLLM2, steps: int = 20, tp: int = 1) -> None:
     texts, answers = problems(2 * steps, 0)
     policy = patch(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32))
-    with tempfile.TemporaryDirectory() as folder, Engine(model, tp=tp, dtype="bfloat16") as engine:
+    # Under torchrun each process samples its own prompts, so each needs an engine with ranks of its own.
+    with tempfile.TemporaryDirectory() as folder, Engine(model, tp=tp, dtype="bfloat16", launcher="own") as engine:
         config = GRPOConfig(
             folder,
             max_steps=steps,
