@@ -5,6 +5,7 @@ import gc
 import itertools
 import re
 from contextlib import nullcontext
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -172,6 +173,71 @@ def test_ranks_with_their_own_sequences_get_the_mean_gradient(wrapper, cpu_ranks
             ) * 0.01 * mean.norm()
 
     cpu_ranks.run(job, world_size=2)
+
+
+def test_fsdps_output_dtype_changes_no_logprob_and_no_gradient_or_is_refused(cpu_ranks):
+    def job(group):
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        def sharded(units, param_dtype, output_dtype):
+            model = patch(random_model())
+            policy = MixedPrecisionPolicy(param_dtype, torch.float32, output_dtype)
+            for name in ("model.layers.0", "model.layers.1", *units, ""):
+                fully_shard(model.get_submodule(name), mesh=mesh, mp_policy=policy)
+            return model
+
+        def results(model):
+            values = scored(model)
+            return {name: x.full_tensor() for name, x in gradients(model, values / 3).items()} | {"logprobs": values}
+
+        mesh = DeviceMesh.from_group(group.process_group, "cpu")
+        expected = results(sharded((), torch.bfloat16, None))
+        for units in ((), ("model",), ("model.embed_tokens", "model.norm", "lm_head")):
+            for output_dtype in (torch.bfloat16, torch.float32):
+                assert_all_same(results(sharded(units, torch.bfloat16, output_dtype)), expected)
+        with pytest.raises(InputError, match=r"compute in float32, .* rounded to bfloat16, as by FSDP2's output_dtype"):
+            scored(sharded((), None, torch.bfloat16))
+
+    cpu_ranks.run(job, world_size=2)
+
+
+def test_the_loss_leaves_out_the_tokens_that_nothing_predicts():
+    model = patch(random_model())
+    expected = pytest.approx(-scored(model).mean().item(), rel=1e-6)
+    ids, mask = padded("left")
+    assert model(ids, mask, labels=ids).loss.item() == expected
+    assert torch.equal(ids, padded("left")[0])
+    shifted = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
+    assert model(ids, mask, labels=ids, shift_labels=shifted).loss.item() == expected
+    packed = torch.tensor([list(itertools.chain(*SEQUENCES))])
+    positions = torch.cat([torch.arange(len(sequence)) for sequence in SEQUENCES])[None]
+    assert model(packed, position_ids=positions, labels=packed).loss.item() == expected
+
+
+def test_transformers_trainer_has_the_same_loss_with_padding_on_either_side(tmp_path):
+    def loss(side):
+        def collate(sequences):
+            ids, mask = padded(side, sequences)
+            return {"input_ids": ids, "attention_mask": mask, "labels": ids}
+
+        options = {"save_strategy": "no", "report_to": "none", "remove_unused_columns": False, "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, **options)
+        return transformers.Trainer(patch(random_model()), arguments, collate, SEQUENCES).train().training_loss
+
+    assert loss("left") == pytest.approx(loss("right"), rel=1e-6)
+
+
+def test_a_sequence_past_the_context_is_refused_as_the_engine_does():
+    model = patch(random_model(max_position_embeddings=8))
+    ids = torch.arange(16)[None]
+    assert logprobs(model, ids, ids >= 8)[0, 8:].all()
+    assert logprobs(model, ids, position_ids=ids % 8)[0, :7].all()
+    for call in (partial(logprobs, model), model):
+        with pytest.raises(InputError, match="9 tokens exceeds the context length of 8"):
+            call(ids[:, :9])
+    model.config.max_position_embeddings = 16
+    assert logprobs(model, ids).all()
 
 
 @pytest.mark.slow

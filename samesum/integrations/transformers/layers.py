@@ -14,6 +14,7 @@ from samesum.core.model.shards import Shard, cut_points
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import dtype_name
+from samesum.integrations.transformers.precision import hidden_from_casts
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.differentiable import Heads, routed_arguments, side_by_side
 from samesum.torch_backend.nn.layout import times
@@ -85,6 +86,7 @@ def attention(
     spec, x, projections = block.attention, hidden_states.squeeze(0), (module.q_proj, module.k_proj, module.v_proj)
     norms = (module.q_norm, module.k_norm) if spec.qk_norm_eps else (None, None)
     q_norm, k_norm = (own and _factors(own.weight, x.dtype, spec.qk_norm_offset) for own in norms)
+    position_embeddings.layer_dtype.dtype = x.dtype
     heads, borders = _heads(spec)
     qkv = heads.project(x, [layer.weight for layer in projections], _biases(x, *projections))
     results = heads.attend(qkv, q_norm, k_norm, position_embeddings.batch, position_embeddings.bits_version)
@@ -110,11 +112,19 @@ def experts(module: Any, block: BlockSpec, x: Tensor) -> Tensor:
 
 
 def head(
-    module: nn.Linear, spec: ModelSpec, x: Tensor, targets: Tensor | None = None, temperature: float = 1.0
+    module: nn.Linear,
+    spec: ModelSpec,
+    x: Tensor,
+    targets: Tensor | None = None,
+    temperature: float = 1.0,
+    *,
+    as_complex: bool = False,
 ) -> Tensor:
-    """The product in float32, or the logprobs of `targets`."""
-    x, borders = in_autocast_dtype(x), WHOLE.vocabulary_cuts(spec.vocabulary).borders
+    """Return the product in float32, or the logprobs of `targets`, which `as_complex` hides from FSDP2's cast."""
+    x = in_autocast_dtype(x)
+    borders = WHOLE.vocabulary_cuts(spec.vocabulary).borders
     if targets is None:
         return ops.projection(x, [module.weight], None, [], "logits", borders, LEAVES, "")
     softmax = (temperature, spec.logit_scale, spec.logit_cap)
-    return ops.head_logprobs(x, module.weight, targets, *softmax, borders, spec.vocabulary, True, "")[0]
+    logprobs = ops.head_logprobs(x, module.weight, targets, *softmax, borders, spec.vocabulary, True, "")[0]
+    return hidden_from_casts(logprobs) if as_complex else logprobs

@@ -17,6 +17,7 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.versions import chosen_version
 from samesum.integrations.transformers import layers
+from samesum.integrations.transformers.loss import LOSS_OPTIONS, causal_loss, predicting_places
 from samesum.integrations.transformers.modules import (
     decoder_of,
     is_patched,
@@ -28,6 +29,7 @@ from samesum.integrations.transformers.modules import (
     unwrapped,
 )
 from samesum.integrations.transformers.padding import find_sequences
+from samesum.integrations.transformers.precision import LayerDtype, hidden_from_casts, is_sharded
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe, to_torch
 from samesum.torch_backend.nn.batch import batch_of
@@ -36,7 +38,6 @@ from samesum.torch_backend.ops.vocabulary.head_logprobs import finished
 Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = "_samesum_patch"
-_OF_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index")
 _HARMLESS = ("use_cache", "cache_position")
 _AS_POSITION_IDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
@@ -88,6 +89,7 @@ def _decoder(
     inputs_embeds: Tensor | None = None,
     output_hidden_states: bool | None = None,
     return_dict: bool | None = None,
+    layer_dtype: LayerDtype | None = None,
     **options: Any,
 ) -> Any:
     """The layers see one row, of all sequences without their padding. Padding comes out as zeros."""
@@ -100,17 +102,21 @@ def _decoder(
         _require_ids(input_ids)
     given: Any = input_ids if inputs_embeds is None else inputs_embeds
     sequences = find_sequences(shape := tuple(given.shape[:2]), attention_mask, position_ids)
+    sequences.require_within(spec.context)
     places, rows = to_torch(sequences.places, given.device), given.flatten(0, 1)
     x = (rows if len(places) == len(rows) else rows[places])[None]
     x = decoder.embed_tokens(x) if inputs_embeds is None else layers.in_autocast_dtype(x)
     require_choice("dtype", dtype_name(x.dtype), DTYPES)
     states = [x if layers.scales_itself(decoder.embed_tokens) else layers.scaled(x, spec)]
     batch = batch_of({block.attention for block in spec.block_counts}, sequences.lengths, x.device)
-    shared = SimpleNamespace(batch=batch, bits_version=version)  # FSDP would cast a tuple's RoPE tables
+    layer_dtype = layer_dtype or LayerDtype()
+    # FSDP would cast the RoPE tables in a tuple.
+    shared = SimpleNamespace(batch=batch, bits_version=version, layer_dtype=layer_dtype)
     keeps_all = decoder.config.output_hidden_states if output_hidden_states is None else output_hidden_states
     for layer in decoder.layers:
-        states = [*(states if keeps_all else ()), layer(states[-1], position_embeddings=shared)]
-    states[-1] = decoder.norm(states[-1])
+        x = layer_dtype.restored(layer(states[-1], position_embeddings=shared))
+        states = [*states, x] if keeps_all else [x]
+    states[-1] = layer_dtype.restored(decoder.norm(states[-1]))
     if len(places) < len(rows):
         states = [x.new_zeros((1, len(rows), x.shape[2])).index_copy(1, places, x) for x in states]
     states = [x.view(*shape, x.shape[2]) for x in states]
@@ -118,13 +124,27 @@ def _decoder(
     return output.to_tuple() if return_dict is False else output
 
 
+def _run_decoder(model: Any, **inputs: Any) -> Any:
+    """Call the decoder, and undo a cast of its last hidden states."""
+    layer_dtype = LayerDtype()
+    output = decoder_of(model)(**inputs, layer_dtype=layer_dtype)
+    output.last_hidden_state = layer_dtype.restored(output.last_hidden_state)
+    return output
+
+
 def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: Any, temperature: float) -> Tensor:
-    sequences = find_sequences(tuple(input_ids.shape), mask, position_ids).followed()
-    places, tokens = to_torch(sequences.places, input_ids.device), input_ids.flatten().long()
+    """[B T] -> float32 [B T-1]. A sequence's last token is only a target, so the decoder does not see it."""
+    sequences = find_sequences(tuple(input_ids.shape), mask, position_ids)
+    if max(sequences.lengths, default=0) > getattr(model, _MARK).spec.context:
+        sequences.require_within(_current(model).spec.context)  # the config may have changed since the last call
+    inputs = sequences.followed()
+    places = to_torch(inputs.places, input_ids.device)
+    tokens = input_ids.flatten().long()
     targets = ops.in_range(tokens[places + 1], model.lm_head.weight.shape[0], "input_ids", "")
-    hidden = decoder_of(model)(tokens[places][None], None, to_torch(sequences.positions)[None]).last_hidden_state
-    found = model.lm_head(hidden.squeeze(0), targets, temperature)
-    return found.new_zeros(len(tokens)).index_copy(0, places, found).view(input_ids.shape)[:, :-1].clone()
+    decoded = _run_decoder(model, input_ids=tokens[places][None], position_ids=to_torch(inputs.positions)[None])
+    hidden = decoded.last_hidden_state.squeeze(0)
+    packed = model.lm_head(hidden, targets, temperature, as_complex=is_sharded(model.lm_head)).real
+    return packed.new_zeros(len(tokens)).index_copy(0, places, packed).view(input_ids.shape)[:, :-1]
 
 
 @torch.compiler.disable
@@ -149,13 +169,18 @@ def _causal_lm(
         return type(model).forward(model, **given, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
     if logprobs_at is not None:
         _refuse_others(kwargs | {"inputs_embeds": inputs_embeds}, position_ids is not None)
-        return _logprobs(model, input_ids, attention_mask, position_ids, logprobs_at)
-    of_loss = {name: kwargs.pop(name) for name in _OF_THE_LOSS if name in kwargs}
-    found, spec = decoder_of(model)(**given, **kwargs), getattr(model, _MARK).spec
+        return hidden_from_casts(_logprobs(model, input_ids, attention_mask, position_ids, logprobs_at))
+    loss_options = {name: kwargs.pop(name) for name in LOSS_OPTIONS if name in kwargs}
+    decoded = _run_decoder(model, **given, **kwargs)
+    spec = getattr(model, _MARK).spec
     kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-    logits = finished(model.lm_head(found.last_hidden_state[:, kept]), spec.logit_scale, spec.logit_cap)
-    loss = None if labels is None else model.loss_function(logits, labels, spec.vocabulary, **of_loss)
-    output = CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=found.hidden_states)
+    logits = finished(model.lm_head(decoded.last_hidden_state[:, kept]).float(), spec.logit_scale, spec.logit_cap)
+    loss = None
+    if labels is not None:
+        shape = tuple(decoded.last_hidden_state.shape[:2])
+        predicts = predicting_places(find_sequences(shape, attention_mask, position_ids), shape)
+        loss = causal_loss(model, logits, labels, predicts.to(logits.device)[:, kept], loss_options)
+    output = CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=decoded.hidden_states)
     return output.to_tuple() if return_dict is False else output
 
 
@@ -211,9 +236,11 @@ def logprobs(
     """[B T] -> float32 [B T-1]: the logprob of each next token, or 0 where that is padding or starts a sequence.
 
     `model` is patched, or wraps a model that is. `position_ids` that go back to 0 mark packed sequences.
+    Raises `InputError` for a sequence that is longer than the model's context.
     """
     _patched_in(model)
     refuse_peft(model)
     _require_ids(input_ids)
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    return model(**given, logprobs_at=require_positive_number("the temperature", temperature))
+    as_complex = model(**given, logprobs_at=require_positive_number("the temperature", temperature))
+    return as_complex.real.clone(memory_format=torch.contiguous_format)

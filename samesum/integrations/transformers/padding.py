@@ -23,6 +23,14 @@ class Sequences(NamedTuple):
         has_next = np.flatnonzero(self.positions[1:])
         return Sequences(self.places[has_next], self.positions[has_next])
 
+    def require_within(self, context: int) -> None:
+        """Refuse a sequence that the engine would refuse as too long."""
+        if (longest := max(self.lengths, default=0)) > context:
+            raise InputError(
+                f"a sequence of {longest} tokens exceeds the context length of {context}; "
+                "shorten it, or raise max_position_embeddings in the config"
+            )
+
 
 def _on_host(name: str, given: object, shape: tuple[int, ...]) -> np.ndarray:
     if not isinstance(given, Tensor) or given.shape not in (shape, (1, shape[1])):
