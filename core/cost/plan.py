@@ -14,14 +14,16 @@ from samesum.core.errors import InputError
 from samesum.core.model.shards import expert_borders
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 from samesum.core.model.tensors import ABSORBED, PROJECTION, ROUTER, Shape, block_shapes, outer_shapes
+from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, scales_per_row
 from samesum.core.serving.agreement import Load, decide
 from samesum.core.serving.demand import CACHE_TOKENS
-from samesum.core.serving.memory import cache_bytes
+from samesum.core.serving.memory import cache_bytes, room_for_cache
 from samesum.core.serving.protocols import bytes_sent
 from samesum.core.serving.ranges import SP
 from samesum.core.serving.settings import Settings
+from samesum.core.serving.steps import pages_for
 from samesum.core.training.learner import STATES
 from samesum.core.training.memory import activation_bytes
 from samesum.core.training.recipe import require_trainable
@@ -139,26 +141,59 @@ def make_plan(spec: ModelSpec, settings: Settings) -> dict[str, Any]:
     return {"kv_cache_tokens": cached, "ranks": ranks, "token_ranges": ranges, "graphs": graphs}
 
 
-def _steps(settings: Settings, context: int) -> list[Step]:
-    """A prefill has as many whole prompts as fit, or else the end of one."""
-    most = settings.max_num_batched_tokens
-    steps = [Step(min(batch, settings.max_num_seqs, most), 1, context) for batch in (*DECODE_BATCHES, most)]
-    for tokens in (min(count, most) for count in (*PREFILL_TOKENS, most)):
-        steps.append(Step(min(max(tokens // context, 1), settings.max_num_seqs), min(tokens, context), context))
+def _sequence_bytes(spec: ModelSpec, settings: Settings, rank: int, context: int) -> int:
+    """Return what one sequence takes of a rank's KV cache, in whole pages. A window may straddle one more page."""
+    shard = settings.shard(spec, rank)
+    full, windowed = (cache_bytes(spec, settings.dtype, shard, windows=windows) for windows in (False, True))
+    pages = pages_for(context)
+    return KEY_BLOCK * (pages * full + min(pages, pages_for(spec.widest_window) + 1) * windowed)
+
+
+def sequences_that_fit(spec: ModelSpec, settings: Settings, context: int, gpu_bytes: int) -> int:
+    """Return how many sequences of `context` tokens a replica's KV cache holds at once, on cards of `gpu_bytes`.
+
+    As in the engine, a cache of a stated size may fill the card, and any other keeps to `gpu_memory_utilization`.
+    """
+    limits = []
+    if settings.kv_cache_tokens:
+        limits.append(pages_for(settings.kv_cache_tokens) // pages_for(context))
+    for rank in range(settings.ranks):
+        weights = _rank_row(spec, settings, rank)["weight_bytes"]
+        room = max(gpu_bytes - weights, 0)
+        if not settings.kv_cache_tokens:
+            room = room_for_cache(spec, settings, total=gpu_bytes, free=room, held=weights, sharing=1)
+        limits.append(room // max(_sequence_bytes(spec, settings, rank, context), 1))
+    return min(limits)
+
+
+def _steps(settings: Settings, context: int, fitting: int) -> list[Step]:
+    """List sample steps of at most `fitting` sequences. A prefill has whole prompts, or else the end of one."""
+    most_tokens = settings.max_num_batched_tokens
+    most_sequences = min(settings.max_num_seqs, most_tokens, fitting)
+    steps = [Step(min(batch, most_sequences), 1, context) for batch in (*DECODE_BATCHES, most_sequences)]
+    for count in (*PREFILL_TOKENS, most_tokens):
+        tokens = min(count, most_tokens)
+        steps.append(Step(min(max(tokens // context, 1), most_sequences), min(tokens, context), context))
     return list(dict.fromkeys(steps))
 
 
 def predictions(
-    spec: ModelSpec, settings: Settings, constants: Constants, cluster: Cluster, context: int | None = None
+    spec: ModelSpec, settings: Settings, constants: Constants, cluster: Cluster, context: int | None, gpu_bytes: int
 ) -> dict[str, Any]:
-    """The GPU's time for a few steps, on sequences of `context` tokens."""
-    if not 0 < (context := min(CONTEXT, spec.context) if context is None else context) <= spec.context:
+    """Model the GPU's time for a few steps that fit cards of `gpu_bytes`, on sequences of `context` tokens."""
+    if context is None:
+        context = min(CONTEXT, spec.context)
+    if not 0 < context <= spec.context:
         raise InputError(f"--context is {context}; use 1 to the model's {spec.context}")
-    about = {"kind": "modelled", "context": context, "cluster": asdict(cluster), "sources": list(constants.sources)}
+    fitting = sequences_that_fit(spec, settings, context, gpu_bytes)
+    about = {"kind": "modelled", "context": context, "sequences_that_fit": fitting}
+    about |= {"cluster": asdict(cluster), "sources": list(constants.sources)}
     if reason := why_not(settings, cluster):
         return about | {"skipped": reason, "steps": []}
+    if not fitting:
+        return about | {"skipped": f"no sequence of {context} tokens fits the KV cache", "steps": []}
     rows = []
-    for step in _steps(settings, context):
+    for step in _steps(settings, context, fitting):
         ours, plain = (predict(spec, settings, step, constants, cluster, passes) for passes in (None, ()))
         rows.append(
             {"phase": "decode" if step.tokens == 1 else "prefill", "sequences": step.sequences, "tokens": step.rows}

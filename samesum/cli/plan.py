@@ -1,6 +1,7 @@
 """`samesum plan`."""
 
 import json
+import math
 from dataclasses import fields, replace
 from itertools import groupby
 from pathlib import Path
@@ -79,6 +80,8 @@ def _print(plan: dict[str, Any]) -> None:
 
 
 def _print_predictions(modelled: dict[str, Any]) -> None:
+    if fitting := modelled["sequences_that_fit"]:
+        print(f"\nsequences of {modelled['context']} tokens that fit a replica's KV cache at once: {fitting}")
     if "skipped" in modelled:
         print(f"\nno predicted times: {modelled['skipped']}")
         return
@@ -178,7 +181,7 @@ def plan(
         if options.model != Options.model:
             raise InputError(f"both {config} and --model {options.model} name a model; drop one of them")
         options = replace(options, model=config)
-    if not gpu_memory > 0:
+    if not 0 < gpu_memory < math.inf:
         raise InputError(f"--gpu-memory is {gpu_memory}; use a positive number of GiB")
     cluster = Cluster(gpus_per_node=gpus_per_node, gbps=network_gbps, latency_us=network_latency_us)
     constants = built_in()
@@ -195,7 +198,7 @@ def plan(
     ):
         warn(f"--fit has no links for {ranks} ranks, so the built-in ones stand")
     made = make_plan(checkpoint.spec, settings)
-    made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context)
+    made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context, int(gpu_memory * 2**30))
     _warn_of_uneven_experts(made, settings.expert_ranks)
     _warn_unless_it_fits(made, gpu_memory, _ways_to_shrink(checkpoint.spec, settings))
     if train or pack_tokens or recompute:

@@ -9,7 +9,7 @@ from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
 from samesum.torch_backend.runtime.runner import TorchRunner
-from tests.checkpoints import save_small
+from tests.checkpoints import GEMMA_3_27B, save_small
 from tests.costs import write_kernel_fit
 
 
@@ -55,7 +55,7 @@ def plan(samesum, tmp_path):
 
 
 def test_predictions_are_marked_modelled_and_fall_with_more_ranks(plan):
-    big = partial(plan, "--model", "llama-3.3-70b", "--tp")
+    big = partial(plan, "--model", "llama-3.3-70b", "--gpu-memory", 400, "--tp")
     one, two, eight = (json.loads(big(tp, "--json").out)["predictions"] for tp in (1, 2, 8))
     assert eight["kind"] == "modelled" and "modelled ms" in big(8).out
     for a, b, c in zip(one["steps"], two["steps"], eight["steps"], strict=True):
@@ -81,6 +81,7 @@ def test_across_nodes_it_needs_a_network(plan, layout):
         ("--network-gbps 400", "needs both"),
         ("--network-gbps nan --network-latency-us 5", "--network-gbps is nan"),
         ("--gpus-per-node 9", "up to 8"),
+        ("--gpu-memory inf", "--gpu-memory is inf"),
         ("--context 0", "--context is 0"),
         ("--fit missing.json", "cannot read"),
     ],
@@ -124,3 +125,31 @@ def test_r1_fits_two_nodes_only_with_its_experts_spread(samesum):
     plan = json.loads(out)
     assert (status, warnings, plan["ranks"][15]["experts"]) == (0, "", [240, 256])
     assert plan["ranks"][0]["kv_bytes_per_token"] == 61 * 576 * 2 and len(plan["predictions"]["steps"]) == 7
+
+
+def test_it_says_how_many_sequences_fit_and_times_no_more(plan):
+    flags = ("--model", "llama-3.3-70b", "--tp", 4, "--quantization", "fp8", "--context", 8192)
+    made = json.loads(plan(*flags, "--json").out)
+    fitting, rank = made["predictions"]["sequences_that_fit"], made["ranks"][0]
+    gib = (rank["weight_bytes"] + fitting * 8192 * rank["kv_bytes_per_token"]) / 2**30
+    assert 0.87 < gib / 79.6 < Settings.gpu_memory_utilization  # the rest of the engine's share is for activations
+    assert [row["sequences"] for row in made["predictions"]["steps"] if row["phase"] == "decode"] == [1, 8, 64, fitting]
+    assert f"fit a replica's KV cache at once: {fitting}\n" in plan(*flags).out
+
+
+def test_a_stated_cache_limits_the_prefills_too(plan):
+    modelled = json.loads(plan("--model", "llama-3.1-8b", "--kv-cache-tokens", 3500, "--json").out)["predictions"]
+    assert modelled["sequences_that_fit"] == max(row["sequences"] for row in modelled["steps"]) == 3
+
+
+@pytest.mark.parametrize("flags", ["--model llama-3.3-70b", "--kv-cache-tokens 512"])
+def test_nothing_is_timed_where_no_sequence_fits(plan, flags):
+    status, out, _ = plan(*flags.split())
+    assert status == 0 and "no predicted times: no sequence of 1024 tokens fits" in out
+
+
+def test_layers_with_a_window_hold_only_that_of_a_sequence(plan, tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps(GEMMA_3_27B))
+    made = json.loads(plan(config, "--context", 131072, "--json").out)
+    assert 131072 * made["ranks"][0]["kv_bytes_per_token"] > 60 * 2**30
+    assert made["predictions"]["sequences_that_fit"] == 1
