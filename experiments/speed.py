@@ -195,15 +195,16 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
 
 
 QUESTION = "How fast are our kernels and whole steps against the fastest peer?"
-WHOLE_STEPS = Plot(
-    x="case",
-    y=["ours_us", "peer_us"],
-    y_label="µs a step",
-    panels="kernel",
-    bars=True,
-    where={"kernel": ["decode", "prefill"]},
-)
-EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks, WHOLE_STEPS), parts=tuple(PARTS))
+AGAINST_BASELINE = Plot(x="case", y=["ours_us", "peer_us"], y_label="µs", panels="kernel", bars=True)
+WHOLE_STEPS = replace(AGAINST_BASELINE, y_label="µs a step", where={"kernel": ["decode", "prefill"]})
+
+
+def plot_of(context: Context) -> Plot:
+    """Show the whole steps of a full run, and in a smaller one every case that is timed against a baseline."""
+    return AGAINST_BASELINE if context.part or context.quick else WHOLE_STEPS
+
+
+EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), plot=plot_of, parts=tuple(PARTS))
 
 
 def part_as_script(part: str, name: str) -> None:

@@ -13,7 +13,6 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import MIB
 from samesum.core.numerics.tolerances import compare_within, op_bound
-from samesum.experiments.harness.plots import Plot
 from samesum.experiments.harness.runner import Case, Context, Experiment
 from samesum.torch_backend import Group
 from samesum.torch_backend.arrays import to_numpy
@@ -61,9 +60,7 @@ def require_close(actual: torch.Tensor, expected: torch.Tensor, length: int, rou
     require_within(actual, expected, op_bound("bfloat16", length, roundings))
 
 
-def experiment_of(
-    name: str, question: str, benchmarks: Callable[[Context], Iterable[Benchmark]], plot: Plot | None = None
-) -> Experiment:
+def experiment_of(name: str, question: str, benchmarks: Callable[[Context], Iterable[Benchmark]]) -> Experiment:
     def cases(context: Context) -> list[Case]:
         return [{"kernel": each.kernel, "case": each.case} for each in benchmarks(context)]
 
@@ -71,4 +68,4 @@ def experiment_of(
         [found] = (each for each in benchmarks(context) if each[:2] == (case["kernel"], case["case"]))
         return context.on_ranks(found.row, found.ranks)[0] if found.ranks else found.row()
 
-    return Experiment(name=name, question=question, cases=cases, row=row, plot=plot)
+    return Experiment(name=name, question=question, cases=cases, row=row)

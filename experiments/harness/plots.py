@@ -3,7 +3,7 @@
 import io
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from samesum.core.errors import InputError, warn
+from samesum.core.errors import InputError, some_of, warn
 from samesum.core.numerics.formats import ceil_div
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ _STYLE = {
     "axes.titlesize": "medium",
     "pdf.fonttype": 42,
 }
+
+IMAGE_SUFFIXES = (".png", ".pdf")
 
 Rows = Sequence[dict[str, Any]]
 
@@ -59,6 +61,10 @@ class Plot:
                 object.__setattr__(self, name, [one])
         lists = {name: list(x) if isinstance(x, list | tuple) else [x] for name, x in dict(self.where).items()}
         object.__setattr__(self, "where", lists)
+
+    @property
+    def y_columns(self) -> list[str]:
+        return [self.y] if isinstance(self.y, str) else list(self.y)
 
     @classmethod
     def read(cls, fields: Any, source: Path) -> "Plot":
@@ -105,13 +111,48 @@ def _spread(row: dict[str, Any], column: str) -> tuple[float, float]:
     return max(figure - low * unit, 0), max(high * unit - figure, 0)
 
 
+def _has_point(row: dict[str, Any], x: str, y: str) -> bool:
+    values = (row.get(x), row.get(y))
+    return all(math.isfinite(value) if isinstance(value, float) else value is not None for value in values)
+
+
+def _rows_to_draw(plot: Plot, rows: Rows) -> Rows:
+    """Return the rows that `where` picks and that have a point. Raises `InputError` if the plot would be blank.
+
+    Only where cases were skipped, and so lack their results, may there be none.
+    """
+    picked = [row for row in rows if all(row.get(name) in values for name, values in plot.where.items())]
+    drawn = [row for row in picked if any(_has_point(row, plot.x, column) for column in plot.y_columns)]
+    skipped = [row for row in rows if "skipped" in row]
+    might_have_points = any(
+        all(name not in row or row[name] in values for name, values in plot.where.items()) for row in skipped
+    )
+    if not drawn and (might_have_points or not rows):
+        return []
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    needed = [plot.x, *plot.lines, *plot.panels, *plot.where]
+    if not set(plot.y_columns) & set(columns):  # of several, a run may lack some, such as the times of a baseline
+        needed += plot.y_columns
+    if unknown := [name for name in needed if name not in columns]:
+        raise InputError(
+            f"the plot names the column {unknown[0]!r}, which no row has; they have {some_of(columns, 12)}"
+        )
+    if not picked:
+        raise InputError(f"the plot would be blank: no row fits where={plot.where}")
+    if not drawn:
+        raise InputError(f"the plot would be blank: no row that it picks has a finite {plot.x!r} and {plot.y!r}")
+    if not skipped and (absent := [name for name in plot.y_columns if name not in columns]):
+        warn(f"the plot leaves out the column {absent[0]!r}, which no row has")
+    return drawn
+
+
 def _points(plot: Plot, rows: Rows) -> "DataFrame":
-    """Rows without both values are left out."""
+    """Return a table with a line for each point to draw."""
     import pandas
 
-    columns, points = [plot.y] if isinstance(plot.y, str) else plot.y, []
+    columns, points = plot.y_columns, []
     for row, column in product(rows, columns):
-        if row.get(plot.x) is not None and row.get(column) is not None:
+        if _has_point(row, plot.x, column):
             line = _label(row, plot.lines) + ([_name(row, column)] if len(columns) > 1 else [])
             points.append(
                 [", ".join(_label(row, plot.panels)), ", ".join(line), row[plot.x], row[column], *_spread(row, column)]
@@ -123,20 +164,30 @@ def _errors(points: "DataFrame") -> np.ndarray | None:
     return points[["below", "above"]].to_numpy(float).T if points["below"].notna().any() else None
 
 
-def _scale(plot: Plot, axes: Any, points: "DataFrame") -> None:
+def _make_logarithmic(axis: Any, set_scale: Callable[..., None], values: Sequence[float]) -> None:
+    """Give the axis a log scale. If a value is zero or negative, the scale is linear around zero, so that it shows."""
     from matplotlib.ticker import LogLocator
 
+    if min(values) > 0:
+        set_scale("log")
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    else:
+        least = min((abs(value) for value in values if value), default=1)
+        set_scale("symlog", linthresh=10 ** math.floor(math.log10(least)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
+
+
+def _scale(plot: Plot, axes: Any, points: "DataFrame") -> None:
     xs, ys = sorted(set(points["x"]), key=str), list(points["y"])
-    for axis, logarithmic, set_scale in (
-        (axes.xaxis, plot.log_x, axes.set_xscale),
-        (axes.yaxis, plot.log_y, axes.set_yscale),
-    ):
-        if logarithmic:
-            set_scale("log")
-            low, high = axis.get_view_interval()
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
-            axis.set_major_formatter("{x:g}")
-            axis.set_minor_formatter("")
+    for name, values, is_logarithmic in (("x", xs, plot.log_x), ("y", ys, plot.log_y)):
+        if is_logarithmic and any(isinstance(value, str) for value in values):
+            raise InputError(f"the plot has log_{name}, and its {name} is text; drop log_{name}")
+    if plot.log_x:
+        _make_logarithmic(axes.xaxis, axes.set_xscale, xs)
+    if plot.log_y:
+        _make_logarithmic(axes.yaxis, axes.set_yscale, ys)
     if 0 < len(xs) <= MOST_TICKS and all(isinstance(x, int) for x in xs):
         places = sorted(axes.xaxis.get_transform().transform(xs).ravel())
         if all(b - a > (places[-1] - places[0]) / 12 for a, b in pairwise(places)):
@@ -194,18 +245,18 @@ def _title(rows: Rows, points: "DataFrame") -> str:
 
 
 def figure_of(plot: Plot, rows: Rows) -> Any:
+    """Return matplotlib's figure, or None if the cases that it would show were skipped."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if all(row.get(name) in values for name, values in plot.where.items())]
-    points, known = _points(plot, rows), {name for row in rows for name in row}
-    if len(points) and (unknown := [name for name in (*plot.lines, *plot.panels) if name not in known]):
-        warn(f"the plot names the column {unknown[0]!r}, which no row has")
+    if not (rows := _rows_to_draw(plot, rows)):
+        return None
+    points = _points(plot, rows)
     if plot.y_label == "µs" and max(points["y"], default=0) >= 1e6:
         plot, points = replace(plot, y_label="s"), points.assign(**points[["y", "below", "above"]] / 1e6)
-    panels, styles = list(points.groupby("panel", sort=False)) or [("", points)], list(points["line"].unique())
+    panels, styles = list(points.groupby("panel", sort=False)), list(points["line"].unique())
     across = 1 if plot.bars else 2 if len(panels) == 4 else min(len(panels), PANELS_ACROSS)
     down = ceil_div(len(panels), across)
-    labels = [_spoken(plot.x), plot.y_label or _spoken(plot.y if isinstance(plot.y, str) else ", ".join(plot.y))]
+    labels = [_spoken(plot.x), plot.y_label or _spoken(", ".join(plot.y_columns))]
     width, heights = 3.4, [3.0] * down
     if plot.bars:
         width, heights, labels = 6.5, [0.2 * max(len(panel), 2) for _, panel in panels], [labels[1], ""]
@@ -228,12 +279,17 @@ def figure_of(plot: Plot, rows: Rows) -> Any:
 
 
 def draw(plot: Plot, rows: Rows) -> dict[str, bytes]:
-    """A PNG and a PDF, by suffix. The same rows give the same bytes."""
+    """Return a PNG and a PDF by suffix, or neither if the cases were skipped. The same rows give the same bytes.
+
+    Raises `InputError` for a plot that would be blank, or that names a column which no row has.
+    """
     from matplotlib import rc_context
 
     png, pdf = io.BytesIO(), io.BytesIO()
     with rc_context(_STYLE):  # type: ignore[arg-type]
-        (figure := figure_of(plot, rows)).savefig(png, format="png", dpi=110)
+        if (figure := figure_of(plot, rows)) is None:
+            return {}
+        figure.savefig(png, format="png", dpi=110)
         figure.set_layout_engine("none")  # it is laid out now
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {".png": png.getvalue(), ".pdf": pdf.getvalue()}

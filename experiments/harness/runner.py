@@ -54,13 +54,14 @@ class Experiment:
     """A row is its case with what `row` returns. If a case cannot run here, `row` raises `unittest.SkipTest`.
 
     `derived` names further records, such as a fit, each with the function that makes its rows from these.
+    `plot` may be a function of the context, for parts whose rows need different plots.
     """
 
     name: str
     question: str
     cases: Callable[[Context], Sequence[Case]]
     row: Callable[[Context, Case], Mapping[str, Any]]
-    plot: Plot | None = None
+    plot: Plot | Callable[[Context], Plot] | None = None
     derived: Mapping[str, Callable[[Rows], Rows]] = field(default_factory=dict)
     takes_model: bool = False
     parts: Sequence[str] = ()
@@ -141,7 +142,8 @@ def run(experiment: Experiment, out: str | Path, context: Context | None = None)
         name: provenance(card)[name] for name in ("card", "commit", "versions", "bits_version")
     }
     rows, shared = _finished(path, cases, conditions, sources)
-    about = {"question": experiment.question, "plot": experiment.plot and asdict(experiment.plot), **asdict(context)}
+    plot = experiment.plot(context) if callable(experiment.plot) else experiment.plot
+    about = {"question": experiment.question, "plot": plot and asdict(plot), **asdict(context)}
 
     def save() -> None:
         if is_first_process():
@@ -162,6 +164,6 @@ def run(experiment: Experiment, out: str | Path, context: Context | None = None)
             advance(1)
     save()
     if is_first_process():
-        write_reports(path)
         write_derived(experiment, path)
+        write_reports(path)  # last, because it may refuse the plot
     return json.loads(json.dumps(rows, default=plain))

@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from samesum.core.files import write_whole
+from samesum.core.errors import placed
+from samesum.core.files import reporting, write_whole
 from samesum.core.records import read_record
-from samesum.experiments.harness.plots import Plot, draw
+from samesum.experiments.harness.plots import IMAGE_SUFFIXES, Plot, draw
 
 Rows = list[dict[str, Any]]
 _LATEX = {
@@ -77,10 +78,19 @@ FORMATS = {".md": markdown, ".tex": latex, ".csv": comma_separated}
 
 
 def write_reports(record_path: Path) -> None:
-    """Beside the record."""
+    """Write the tables and the plot beside the record. If the plot is refused, the tables are still written."""
     record = read_record(record_path)
-    if plot := record["provenance"].get("plot"):
-        for suffix, image in draw(Plot.read(plot, record_path), record["rows"]).items():
-            write_whole(record_path.with_suffix(suffix), image)
     for suffix, table in FORMATS.items():
         write_whole(record_path.with_suffix(suffix), table(record["rows"]))
+    if not (plot_fields := record["provenance"].get("plot")):
+        return
+    plot = Plot.read(plot_fields, record_path)
+    with placed(str(record_path)):
+        images = draw(plot, record["rows"])
+    for suffix in IMAGE_SUFFIXES:
+        path = record_path.with_suffix(suffix)
+        if images:
+            write_whole(path, images[suffix])
+        else:
+            with reporting(f"remove {path}"):
+                path.unlink(missing_ok=True)  # it would show an earlier run
