@@ -130,21 +130,6 @@ class Config:
     def block(self, attention: AttentionSpec, mixer: MlpSpec | ExpertsSpec, **changes: Any) -> BlockSpec:
         return replace(BlockSpec(attention=attention, mixer=mixer, norm_eps=self.norm_eps), **changes)
 
-    def context(self, blocks: Iterable[BlockSpec], *, already_scaled: bool = False) -> int:
-        """Return the longest sequence that a model of these blocks takes.
-
-        As in vLLM, linear scaling multiplies `max_position_embeddings`, YaRN multiplies its original context, and
-        Llama 3's scaling changes nothing. `already_scaled` says that the config's length includes a linear factor.
-        """
-        positions = self.count("max_position_embeddings")
-        lengths = [positions]
-        for scaling in {getattr(getattr(block, "attention", None), "rope", Rope()).scaling for block in blocks}:
-            if isinstance(scaling, YarnScaling):
-                lengths.append(int(scaling.factor * scaling.original_context))
-            elif isinstance(scaling, LinearScaling) and not already_scaled:
-                lengths.append(int(scaling.factor * positions))
-        return max(lengths)
-
     def model(self, blocks: Iterable[BlockSpec], **changes: Any) -> ModelSpec:
         """Return the spec of a model of these blocks, with its other fields read from the config."""
         blocks = tuple(blocks)
@@ -152,9 +137,25 @@ class Config:
         read: dict[str, Any] = {
             "width": self.count("hidden_size"),
             "vocabulary": self.count("vocab_size"),
-            "context": self.context(blocks),
+            "context": context_length(self, blocks),
             "norm_eps": self.norm_eps,
             "tied_head": self.flag("tie_word_embeddings"),
             "dtype": dtype if dtype in DTYPES else "bfloat16",
         }
         return ModelSpec(blocks=blocks, **read | changes)
+
+
+def context_length(config: Config, blocks: Iterable[BlockSpec], *, already_scaled: bool = False) -> int:
+    """Return the longest sequence that a model of these blocks takes.
+
+    As in vLLM, linear scaling multiplies `max_position_embeddings`, YaRN multiplies its original context, and
+    Llama 3's scaling changes nothing. `already_scaled` says that the config's length includes a linear factor.
+    """
+    positions = config.count("max_position_embeddings")
+    lengths = [positions]
+    for scaling in {getattr(getattr(block, "attention", None), "rope", Rope()).scaling for block in blocks}:
+        if isinstance(scaling, YarnScaling):
+            lengths.append(int(scaling.factor * scaling.original_context))
+        elif isinstance(scaling, LinearScaling) and not already_scaled:
+            lengths.append(int(scaling.factor * positions))
+    return max(lengths)

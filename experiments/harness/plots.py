@@ -62,16 +62,16 @@ class Plot:
         lists = {name: list(x) if isinstance(x, list | tuple) else [x] for name, x in dict(self.where).items()}
         object.__setattr__(self, "where", lists)
 
-    @property
-    def y_columns(self) -> list[str]:
-        return [self.y] if isinstance(self.y, str) else list(self.y)
-
     @classmethod
     def read(cls, fields: Any, source: Path) -> "Plot":
         try:
             return cls(**fields)
         except (TypeError, ValueError):
             raise InputError(f"{source} is damaged: its plot is {fields!r:.80}") from None
+
+
+def _y_columns(plot: Plot) -> list[str]:
+    return [plot.y] if isinstance(plot.y, str) else list(plot.y)
 
 
 def _spoken(name: str) -> str:
@@ -122,7 +122,7 @@ def _rows_to_draw(plot: Plot, rows: Rows) -> Rows:
     Only where cases were skipped, and so lack their results, may there be none.
     """
     picked = [row for row in rows if all(row.get(name) in values for name, values in plot.where.items())]
-    drawn = [row for row in picked if any(_has_point(row, plot.x, column) for column in plot.y_columns)]
+    drawn = [row for row in picked if any(_has_point(row, plot.x, column) for column in _y_columns(plot))]
     skipped = [row for row in rows if "skipped" in row]
     might_have_points = any(
         all(name not in row or row[name] in values for name, values in plot.where.items()) for row in skipped
@@ -131,8 +131,8 @@ def _rows_to_draw(plot: Plot, rows: Rows) -> Rows:
         return []
     columns = list(dict.fromkeys(name for row in rows for name in row))
     needed = [plot.x, *plot.lines, *plot.panels, *plot.where]
-    if not set(plot.y_columns) & set(columns):  # of several, a run may lack some, such as the times of a baseline
-        needed += plot.y_columns
+    if not set(_y_columns(plot)) & set(columns):  # of several, a run may lack some, such as the times of a baseline
+        needed += _y_columns(plot)
     if unknown := [name for name in needed if name not in columns]:
         raise InputError(
             f"the plot names the column {unknown[0]!r}, which no row has; they have {some_of(columns, 12)}"
@@ -141,7 +141,7 @@ def _rows_to_draw(plot: Plot, rows: Rows) -> Rows:
         raise InputError(f"the plot would be blank: no row fits where={plot.where}")
     if not drawn:
         raise InputError(f"the plot would be blank: no row that it picks has a finite {plot.x!r} and {plot.y!r}")
-    if not skipped and (absent := [name for name in plot.y_columns if name not in columns]):
+    if not skipped and (absent := [name for name in _y_columns(plot) if name not in columns]):
         warn(f"the plot leaves out the column {absent[0]!r}, which no row has")
     return drawn
 
@@ -150,7 +150,7 @@ def _points(plot: Plot, rows: Rows) -> "DataFrame":
     """Return a table with a line for each point to draw."""
     import pandas
 
-    columns, points = plot.y_columns, []
+    columns, points = _y_columns(plot), []
     for row, column in product(rows, columns):
         if _has_point(row, plot.x, column):
             line = _label(row, plot.lines) + ([_name(row, column)] if len(columns) > 1 else [])
@@ -256,7 +256,7 @@ def figure_of(plot: Plot, rows: Rows) -> Any:
     panels, styles = list(points.groupby("panel", sort=False)), list(points["line"].unique())
     across = 1 if plot.bars else 2 if len(panels) == 4 else min(len(panels), PANELS_ACROSS)
     down = ceil_div(len(panels), across)
-    labels = [_spoken(plot.x), plot.y_label or _spoken(", ".join(plot.y_columns))]
+    labels = [_spoken(plot.x), plot.y_label or _spoken(", ".join(_y_columns(plot)))]
     width, heights = 3.4, [3.0] * down
     if plot.bars:
         width, heights, labels = 6.5, [0.2 * max(len(panel), 2) for _, panel in panels], [labels[1], ""]

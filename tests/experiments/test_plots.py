@@ -102,7 +102,8 @@ def test_every_committed_plot_has_points():
     assert records
     for path in records:
         record = read_record(path)
-        assert figure_of(Plot.read(record["provenance"]["plot"], path), record["rows"]), path
+        figure = figure_of(Plot.read(record["provenance"]["plot"], path), record["rows"])
+        assert all(axes.lines or axes.patches for axes in figure.axes), path
 
 
 @pytest.mark.parametrize("part", ["families", "training", "trainer"])

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from samesum.core.errors import InputError, require_choice
-from samesum.core.model.config import Config
+from samesum.core.model.config import Config, context_length
 from samesum.core.model.family import Family
 from samesum.core.model.spec import GELU_TANH, ActivationSpec, BlockSpec, ModelSpec
 
@@ -51,7 +51,7 @@ def read(config: Config) -> ModelSpec:
     blocks = {window: _block(config, window) for window in set(windows)}
     return config.model(
         map(blocks.__getitem__, windows),
-        context=config.context(blocks.values(), already_scaled=True),
+        context=context_length(config, blocks.values(), already_scaled=True),
         norm_offset=1.0,
         embedding_scale=math.sqrt(config.count("hidden_size")),
         rounds_embedding_scale=True,
