@@ -1,4 +1,4 @@
-"""Compiles what a launcher would launch, for Hopper or Ampere, on a machine with no GPU."""
+"""Compiles what a launcher would launch, for Hopper or another card, on a machine with no GPU."""
 
 import os
 import subprocess
@@ -11,13 +11,24 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.core.cards import Card
+from samesum.torch_backend.kernels import device, launcher, tiles
 from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspace
 
-SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024}
+CARDS = {
+    80: Card("A100", 80),
+    86: Card("A10", 86),
+    89: Card("L40S", 89),
+    90: Card("H100", 90),
+    100: Card("B200", 100),
+    120: Card("RTX 5090", 120),
+}
+SMS = {80: 108, 86: 72, 89: 142, 90: 132, 100: 148, 120: 170}
 
 
-class Card:
+class Driver:
+    """Stands in for Triton's driver, which tells the compiler its target."""
+
     def __init__(self, architecture):
         self.architecture = architecture
 
@@ -32,18 +43,31 @@ class Card:
 
 
 @contextmanager
+def choosing_for(architecture):
+    """Make the launchers choose the kernels and tiles that they would on a card of this architecture."""
+    with (
+        mock.patch.object(device, "card", lambda: CARDS[architecture]),
+        mock.patch.object(tiles, "count_sms", lambda: SMS[architecture]),
+    ):
+        try:
+            yield
+        finally:
+            tiles.specialised_tile.cache_clear()  # it has remembered choices for that number of SMs
+
+
+@contextmanager
 def compiling(architecture=90):
     """Yields the list of compiled kernels. Launchers can be called with CPU tensors."""
     kernels = []
 
     def compile_only(kernel, grid, *args, **options):
         kernels.append(kernel.run(*args, grid=grid, warmup=True, **launcher.OPTIONS, **options))
-        assert kernels[-1].metadata.shared <= SHARED_MEMORY[architecture]
+        assert kernels[-1].metadata.shared <= CARDS[architecture].shared_memory, (kernel, options)
 
     with (
-        mock.patch.object(triton.runtime.driver, "_active", Card(architecture)),
+        mock.patch.object(triton.runtime.driver, "_active", Driver(architecture)),
         mock.patch.object(launcher, "run", compile_only),
-        mock.patch.object(chaining, "architecture", lambda: architecture),
+        choosing_for(architecture),
     ):
         yield kernels
 

@@ -12,7 +12,7 @@ from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.kernels import (
     activation,
     attention,
-    chaining,
+    device,
     epilogues,
     experts,
     launcher,
@@ -97,7 +97,8 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
 
 def test_kernels_that_compile_in_threads_are_all_loaded_at_the_end(monkeypatch):
     loaded = []
-    monkeypatch.setattr(triton.runtime.driver, "_active", sm90.Card(90))
+    monkeypatch.setattr(triton.runtime.driver, "_active", sm90.Driver(90))
+    monkeypatch.setattr(device, "card", lambda: sm90.CARDS[90])
     monkeypatch.setattr(triton.compiler.CompiledKernel, "_init_handles", lambda kernel: loaded.append(kernel.name))
     with launcher.loading_in_threads():
         for width in (24, 24, 48):
@@ -191,7 +192,7 @@ def test_no_copy_comes_between_the_senders_and_their_matmul(monkeypatch):
         return contiguous(x)
 
     monkeypatch.setattr(launcher, "run", lambda kernel, *_, **__: events.append(kernel.__name__))
-    monkeypatch.setattr(chaining, "architecture", lambda: 90)
+    monkeypatch.setattr(device, "card", lambda: sm90.CARDS[90])
     monkeypatch.setattr(torch.Tensor, "contiguous", noting_copies)
     x, weight, out = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((8, 64), (64, 48), (4, 8, 48)))
     all_gather_matmul(x, weight.T, weight[:48, 0], [0, 64], None, out, sm90.workspace(4))
@@ -211,7 +212,7 @@ def test_only_an_imitating_group_has_kernels_that_pause(kernels):
 def test_communication_takes_its_sms_and_the_matmul_the_rest(monkeypatch):
     grids = []
     monkeypatch.setattr(launcher, "run", lambda _, grid, *__, **___: grids.append(grid[0]))
-    monkeypatch.setattr(chaining, "architecture", lambda: 90)
+    monkeypatch.setattr(device, "card", lambda: sm90.CARDS[90])
     space, x = sm90.workspace(2, stage_bytes=64 << 20), torch.empty(2, 2048, 4096, dtype=torch.bfloat16)
     for space.is_forked, space.overlaps, space.comm_sms in ((False, False, 7), (True, False, 7), (True, True, 7)):
         staged.all_gather(x[0].view(-1), x.flatten(1), space)

@@ -18,7 +18,7 @@ from samesum.core.numerics import fp8
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.core.numerics.formats import ceil_div, dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
-from samesum.torch_backend.kernels import chaining, launcher, quantize
+from samesum.torch_backend.kernels import chaining, device, launcher, quantize
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import decode, prefill
 from samesum.torch_backend.kernels.hopper.pages import takes
@@ -159,6 +159,14 @@ def _heads_in_a_leaf(borders: Sequence[int], size: int) -> int:
     return width // size if fits and size.bit_count() == 1 and size >= 16 else 0
 
 
+def _stages(rows: int, padded: int, itemsize: int) -> int:
+    """Return the stages of the loop over blocks of keys and values, which share a block's memory with the queries."""
+    if itemsize == 4:
+        return 1
+    most = device.card().most_stages(2 * KEY_BLOCK * padded * itemsize, other_bytes=rows * padded * itemsize)
+    return min(max(most, 1), 3)
+
+
 def count_decoded(host_extents: torch.Tensor) -> int:
     """The sequences of one token that come first."""
     return int(np.argmax(np.append(host_extents.numpy()[:, 1], 0) != 1))
@@ -204,6 +212,7 @@ def attention(
 
     With a `scheme` the result is quantised, in decode by the kernel that folds it. Only prefill can fill `sums`.
     """
+    device.require_scheme(scheme)
     (tokens, heads, size), counts, kv_heads = q.shape, host_extents.numpy()[:, 1], cache.shape[2]
     q, out, padded = q.contiguous(), q.new_empty((tokens, heads * size)), max(next_power_of_two(size), 16)
     decoded, power = count_decoded(host_extents) if sums is None else 0, softmax_power(dtype_name(q.dtype), version)
@@ -221,7 +230,7 @@ def attention(
             _attention, (len(sequences) * tiles, kv_heads),
             q, cache, extents, pages, pages.stride(0), out, parts, heads, kv_heads, skipped, sequences.start, tiles,
             scale, window, sinks, sums, group, size, padded, rows, power, num_warps=4,
-            num_stages=1 if q.itemsize == 4 else 3, **chaining.early(),
+            num_stages=_stages(rows, padded, q.itemsize), **chaining.early(),
         )  # fmt: skip
 
     if decoded:

@@ -5,21 +5,17 @@ A kernel launched with `early()` must call `follow` before it reads or writes an
 fill a shared GPU, so a kernel that waits for peers calls `lead` only once it has heard from them.
 """
 
-from functools import cache
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-
-@cache
-def architecture() -> int:
-    return int(triton.runtime.driver.active.get_current_target().arch)
+from samesum.core.cards import HOPPER
+from samesum.torch_backend.kernels import device
 
 
 def early() -> dict[str, bool]:
-    return {"launch_pdl": architecture() >= 90}
+    return {"launch_pdl": device.card().architecture >= HOPPER}
 
 
 @triton.jit

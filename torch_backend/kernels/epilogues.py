@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from samesum.torch_backend.kernels import activation, chaining, launcher, matmul, products, rope
+from samesum.torch_backend.kernels import activation, chaining, device, launcher, matmul, products, rope
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import halves, paired, store_rows, tile_position, tile_product
 from samesum.torch_backend.kernels.rope import Turning
@@ -58,7 +58,7 @@ def _multiply(
 ) -> bool:
     """Returns False, and does nothing, where the two kernels must run apart, or are faster so."""
     (m, n), size = (len(x), len(weight)), turning.q.shape[2] if turning else None
-    if not (out.numel() and weight.numel() and chaining.architecture() == 90):
+    if not (out.numel() and weight.numel() and device.is_hopper()):
         return False
     x, weight, apart, borders = x.contiguous(), weight.contiguous(), (size or n) // 2, (0, weight.shape[1])
     if bias is None and (tile := specialised_tile(m, n, 1, weight.itemsize, True)):

@@ -16,7 +16,7 @@ from samesum.core.numerics import trees
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import chaining, launcher, norm
+from samesum.torch_backend.kernels import chaining, device, launcher, norm
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
 from samesum.torch_backend.kernels.functions import negative_zero
 from samesum.torch_backend.kernels.quantize import padded_width, store_part
@@ -127,6 +127,7 @@ def sum_experts_norm(
     scheme: str | None,
     static: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    device.require_scheme(scheme)
     (tokens, chosen), width = places.shape, outputs.shape[1]
     if (padded := padded_width(width, scheme)) > WIDEST_ROW:
         return norm.add_norm(sum_experts(outputs, places, routes, borders), residual, weight, eps, scheme, static)

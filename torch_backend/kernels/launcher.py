@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from samesum.torch_backend.kernels import device
+
 OPTIONS = {"enable_fp_fusion": False}  # left on, it turns a*b+c into one FMA wherever the compiler likes
 THREADS = 8
 _loading_only = ContextVar("loading_only", default=False)
@@ -51,6 +53,7 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     if not all(grid):
         return
 
+    device.card()  # refuses one that is too old, before the compiler fails on it
     compiled = kernel.run(*args, grid=grid, warmup=_loading_only.get(), **OPTIONS, **options)
     if (kernels := _compiling.get()) is not None:
         kernels[compiled] = grid

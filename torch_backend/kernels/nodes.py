@@ -6,6 +6,7 @@ Left to itself, the compiler often gives each its own register and spills.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 
 @triton.constexpr_function
@@ -25,12 +26,25 @@ def to_node(tile, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def add_bf16_pairs_by_fma(left, right):
+    """Compute left * 1 + right, for cards before Hopper, which have no add in bf16.
+
+    The product is exact and keeps the sign of a zero, so the one rounding is that of the add.
+    """
+    ptx: tl.constexpr = "{ .reg .b32 ones; mov.b32 ones, 0x3F803F80; fma.rn.bf16x2 $0, $1, ones, $2; }"
+    return tl.inline_asm_elementwise(ptx, "=r,r,r", [left, right], tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
 def add_nodes(left, right, DTYPE: tl.constexpr):
+    """Add two nodes, and round their sum to the dtype."""
     if tl.float32 == DTYPE:
         return left + right
-    else:
+    elif tl.float16 == DTYPE or cuda_capability_geq(9):
         ptx: tl.constexpr = _ptx("add.rn.PAIR $0, $1, $2;", DTYPE)
         return tl.inline_asm_elementwise(ptx, "=r,r,r", [left, right], tl.int32, is_pure=True, pack=1)
+    else:
+        return add_bf16_pairs_by_fma(left, right)
 
 
 @triton.jit

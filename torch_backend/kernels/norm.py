@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.functions import inverse_rms
 from samesum.torch_backend.kernels.quantize import padded_width, store_part
 from samesum.torch_backend.packing import packed_like
@@ -44,6 +44,7 @@ def _run(
     scheme: str | None = None,
     static: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    device.require_scheme(scheme)
     out, width = packed_like(x, scheme), len(weight)
     padded = padded_width(width, scheme)
     launcher.run(

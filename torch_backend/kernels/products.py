@@ -19,12 +19,13 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from samesum.core.cards import Card, require_fp8
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.kernels import chaining
+from samesum.torch_backend.kernels import chaining, device
 from samesum.torch_backend.kernels.functions import negative_zero
 from samesum.torch_backend.kernels.nodes import add_nodes, from_node, to_node
 from samesum.torch_backend.kernels.quantize import BLOCK, leaf_borders
-from samesum.torch_backend.kernels.tiles import Tile, choose_tile
+from samesum.torch_backend.kernels.tiles import Tile, choose_tile, within_shared_memory
 from samesum.torch_backend.packing import unpack_for
 
 
@@ -216,17 +217,20 @@ def prefetched(weight: torch.Tensor, tile: Tile) -> Prefetch | None:
 
 
 @lru_cache(maxsize=1024)
-def _fitted(tile: Tile, borders: tuple[int, ...], aligned: bool, scaled: bool) -> tuple[Tile, int, bool]:
-    """The tile for these leaves, its steps a leaf, and whether TMA loads it."""
-    inner, allowed = [border for border in borders if border < borders[-1]], (128,) if scaled else (256, 128, 64)
+def _fitted(tile: Tile, borders: tuple[int, ...], aligned: bool, itemsize: int, card: Card) -> tuple[Tile, int, bool]:
+    """Return the tile for these leaves and this card, its steps a leaf, and whether TMA loads it."""
+    inner = [border for border in borders if border < borders[-1]]
+    allowed = (128,) if itemsize == 1 else (256, 128, 64)
     depths = [depth for depth in allowed if depth <= tile.depth and all(border % depth == 0 for border in inner)]
-    if by_tma := aligned and bool(depths):
+    has_whole_steps = aligned and bool(depths)
+    if has_whole_steps:
         tile = tile._replace(depth=depths[0])
     else:
         tile = tile._replace(depth=min(tile.depth, allowed[-1]), stages=min(tile.stages, 3))
+    tile = within_shared_memory(tile, itemsize, card)
     steps = ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
     even = len(borders) == 2 or inner == [leaf * steps * tile.depth for leaf in range(len(borders) - 1)]
-    return tile._replace(even=even), steps, by_tma
+    return tile._replace(even=even), steps, has_whole_steps and card.has_tma
 
 
 def operands(
@@ -246,6 +250,7 @@ def operands(
     """
     weight, extras = weight.contiguous(), Extras(bias=None if bias is None else bias.contiguous())
     if scales is not None:
+        require_fp8(device.card())
         (x, x_scales), scales = unpack_for(x, weight, scales, len(borders) - 1), scales.contiguous()
         extras = extras._replace(x_scales=x_scales, x_step=x_scales.stride(0))
         if scales.dim() == 1:
@@ -256,7 +261,7 @@ def operands(
             extras = extras._replace(by_block=scales, w_step=scales.shape[1])
     tile = tile or choose_tile(x.shape[0], weight.shape[0], len(borders) - 1, x.itemsize)
     aligned = x.itemsize < 4 and suits_tma(x) and suits_tma(weight)
-    tile, steps, by_tma = _fitted(tile, tuple(borders), aligned, scales is not None)
+    tile, steps, by_tma = _fitted(tile, tuple(borders), aligned, x.itemsize, device.card())
     if not by_tma:
         return (x, weight, extras._replace(x_stride=x.stride(0), w_stride=weight.stride(0))), tile, steps
     sides = ((x, tile.rows), (weight, tile.columns))

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import next_power_of_two
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.activation import gated
 from samesum.torch_backend.packing import packed_like
 
@@ -99,6 +99,7 @@ def quantize(
     x: torch.Tensor, scheme: str, borders: Sequence[int], static: torch.Tensor | None, is_gated: bool = False
 ) -> torch.Tensor:
     """If it `is_gated`, of `swiglu(x)`."""
+    device.require_scheme(scheme)
     width = x.shape[-1] // 2 if is_gated else x.shape[-1]
     out = packed_like(x[..., :width], scheme, len(borders) - 1)
     if scheme == fp8.BLOCKWISE:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samesum.core.cards import Card
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 
 H100_SMS = 132
@@ -88,6 +89,17 @@ class Tile(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         return {"TILE": self.shape, "num_warps": self.warps, "num_stages": self.stages}
+
+
+def within_shared_memory(tile: Tile, itemsize: int, card: Card) -> Tile:
+    """Fit a tile to the card's shared memory, with fewer stages, or with shorter steps if fewer than 3 would be left.
+
+    Neither moves the border of a chain. In FP8 a step is a chain, so it keeps its depth.
+    """
+    stages = card.most_stages((tile.rows + tile.columns) * tile.depth * itemsize)
+    if stages < min(tile.stages, 3) and tile.depth > 64 and itemsize > 1:
+        return within_shared_memory(tile._replace(depth=tile.depth // 2), itemsize, card)
+    return tile._replace(stages=min(tile.stages, stages))
 
 
 def _fp8_tile(squares: float) -> Tile:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from samesum.core.cards import require_room_for_latents
 from samesum.core.errors import InputError
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.model.tensors import ABSORBED, LATENT
@@ -27,6 +28,8 @@ class LatentAttention(SelfAttention):
         if not spec.latent:
             raise InputError("the spec has no latent; use Attention")
         self.latent, layout, rank = spec.latent, self.layout, spec.latent.query_rank
+        if layout.card:
+            require_room_for_latents(layout.card, self.latent.kv_rank, self.latent.rope_size, layout.dtype.itemsize)
 
         def linear(inputs: int, *parts: Part, takes_fp8: bool = True) -> Linear:
             return Linear(parts, inputs, (0, inputs), bias=False, layout=layout, takes_fp8=takes_fp8)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from samesum.core.cards import require_fp8, require_supported
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import Shard
 from samesum.core.numerics import fp8
@@ -15,6 +16,7 @@ from samesum.core.numerics.versions import chosen_version
 from samesum.core.serving.settings import DEVICES, Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
+from samesum.torch_backend.kernels.device import card_of
 from samesum.torch_backend.ops.gradients import wants_gradient
 from samesum.torch_backend.ranks.group import Group
 
@@ -34,7 +36,8 @@ def _device(group: Group | None, device: str | torch.device | None) -> torch.dev
 class Layout:
     """Layers are split over `group`; with none, this process holds them whole on `device`.
 
-    The other keywords are the engine's options. With `checked=False` a layer trusts its inputs.
+    The other keywords are the engine's options. With `checked=False` a layer trusts its inputs. A card that
+    cannot run the layers is refused with `InputError`.
     """
 
     def __init__(
@@ -68,6 +71,11 @@ class Layout:
             bits_version=chosen_version(bits_version),
         )
         self.group, self.device, self.dtype = group, _device(group, device), getattr(torch, settings.dtype)
+        self.card = card_of(self.device) if self.device.type == "cuda" else None
+        if self.card:
+            require_supported(self.card)
+            if quantization:
+                require_fp8(self.card)
         self.quantization, self.checked, self.invariant = quantization, checked, invariance != "off"
         self.bits_version = settings.bits_version
         self.dispatches = enable_expert_parallel and group is not None and group.size > 1

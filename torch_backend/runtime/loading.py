@@ -34,9 +34,8 @@ def _require_memory(needed: int, group: Group) -> None:
 
 
 def load_model(checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> CausalLM:
+    """Load this rank's part of the model. Raises `InputError` if its card cannot run it, or has no room for it."""
     settings.check_model(checkpoint.spec)
-    by_memory = group.device.type == "cuda" and not settings.kv_cache_tokens
-    _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.longest if by_memory else size.tokens), group)
     layout = Layout(
         group,
         dtype=settings.dtype,
@@ -47,6 +46,8 @@ def load_model(checkpoint: Checkpoint, settings: Settings, group: Group, size: C
         checked=False,
         bits_version=settings.bits_version,
     )
+    by_memory = group.device.type == "cuda" and not settings.kv_cache_tokens
+    _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.longest if by_memory else size.tokens), group)
     checkpoint.require_static_scales()
     with reporting_memory(group):
         load_weights(model := CausalLM(checkpoint.spec, layout=layout).requires_grad_(False), checkpoint)

@@ -10,10 +10,10 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import load_tile, store_rows, suits_tma, tile_position
-from samesum.torch_backend.kernels.tiles import gradient_tile
+from samesum.torch_backend.kernels.tiles import gradient_tile, within_shared_memory
 
 SQUARE = 64
 
@@ -77,8 +77,10 @@ def weight_gradient(
     """TMA cannot mask, so it serves only a chain over all rows."""
     grad, x, (count, n), k = grad.contiguous(), x.contiguous(), grad.shape, x.shape[1]
     groups = 1 if bounds is None else len(bounds) - 1
-    described = bounds is None and x.itemsize == 2 and suits_tma(grad) and suits_tma(x)
-    out, tile = x.new_empty((groups * n, k), dtype=dtype), gradient_tile(n, k, groups, x.itemsize, described)
+    card = device.card()
+    described = card.has_tma and bounds is None and x.itemsize == 2 and suits_tma(grad) and suits_tma(x)
+    tile = within_shared_memory(gradient_tile(n, k, groups, x.itemsize, described), x.itemsize, card)
+    out = x.new_empty((groups * n, k), dtype=dtype)
     sides = ((grad, tile.rows), (x, tile.columns))
     factors = [TensorDescriptor.from_tensor(a, [tile.depth, columns]) if described else a for a, columns in sides]
     launcher.run(

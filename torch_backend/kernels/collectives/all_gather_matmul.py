@@ -136,7 +136,8 @@ def all_gather_matmul(
     tiles = tile.grid(len(gathered), n)  # with no columns we still wait for every row, so that the stage falls quiet
     blocks = tiles
     if tile.fills_an_sm:  # blocks that loop over the tiles then stay in step, and share the L2 cache
-        tile, blocks = tile._replace(stages=3), tiles if space.comm_sms else min(tiles, count_sms())
+        tile = tile._replace(stages=min(tile.stages, 3))
+        blocks = tiles if space.comm_sms else min(tiles, count_sms())
     launcher.run(
         _matmul_as_rows_arrive, (blocks,),
         *factors, out, own, out.stride(0) // max(n, 1), n, tuple(borders), steps, tiles, space.rank, arrivals,

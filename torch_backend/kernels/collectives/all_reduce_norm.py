@@ -11,7 +11,7 @@ import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import chaining, imitation, launcher
+from samesum.torch_backend.kernels import chaining, device, imitation, launcher
 from samesum.torch_backend.kernels.collectives import push, staged, waits
 from samesum.torch_backend.kernels.collectives.progress import grid_barrier, grid_epoch
 from samesum.torch_backend.kernels.collectives.push import Link
@@ -156,6 +156,7 @@ def all_reduce_norm(
     rounds: int,
 ) -> None:
     """All are [T D]. `sums` gets the new residual. With a `scheme`, `out` gets packed rows. 0 `rounds` is `staged`."""
+    device.require_scheme(scheme)
     (rows, width), order = x.shape, plan(how, space.ranks)
     norm = (residual, weight, out, out.shape[1], sums, rows, width, eps, static)
     each, segments = 8 // x.itemsize, ceil_div(width * x.itemsize, 8 * PUSH_THREADS)

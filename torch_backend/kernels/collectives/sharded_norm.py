@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.kernels import chaining, imitation, launcher
+from samesum.torch_backend.kernels import chaining, device, imitation, launcher
 from samesum.torch_backend.kernels.collectives import staged
 from samesum.torch_backend.kernels.collectives.progress import grid_barrier, grid_epoch
 from samesum.torch_backend.kernels.collectives.sums import add_in_order, plan
@@ -65,6 +65,7 @@ def sharded_norm(
 
     The terms lie in the first half of the stage, and the gathered rows in the second.
     """
+    device.require_scheme(scheme)
     own, width = sums.shape
 
     def side(tensor: torch.Tensor, half: int) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.hopper import results, ring
 from samesum.torch_backend.kernels.hopper.leaves import chain
 from samesum.torch_backend.kernels.hopper.matmul import REGISTERS, load_step
@@ -119,7 +119,7 @@ def multiply(x: torch.Tensor, bounds: torch.Tensor, weight: torch.Tensor, out: t
     """Returns False, and does nothing, where the Triton kernel must run."""
     experts = len(bounds) - 1
     tile, n = specialised_grouped_tile(ceil_div(len(x), experts), weight.itemsize), len(weight) // experts
-    if not tile or n % tile.columns or chaining.architecture() != 90 or not (suits_tma(x) and suits_tma(weight)):
+    if not tile or n % tile.columns or not device.is_hopper() or not (suits_tma(x) and suits_tma(weight)):
         return False
     launcher.run(
         _specialised_grouped, (free_sms(),),

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
-from samesum.torch_backend.kernels import chaining, imitation, launcher, products
+from samesum.torch_backend.kernels import chaining, device, imitation, launcher, products
 from samesum.torch_backend.kernels.hopper import results, ring
 from samesum.torch_backend.kernels.hopper.leaves import Where, first_scales, subtree
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages
@@ -217,7 +217,7 @@ def multiply(
     is_plain = len(outs) == 1 and not arrivals and not apart
     tile = specialised_tile(m, n, leaves, weight.itemsize, is_plain) if m and weight.numel() and bias is None else None
     whole_tiles = len(outs) == 1 or not len(outs[0]) % ROWS.value
-    if not (tile and whole_tiles and outs[0].itemsize == 2 and chaining.architecture() == 90):
+    if not (tile and whole_tiles and outs[0].itemsize == 2 and device.is_hopper()):
         return False
     if arrivals:
         tile = tile._replace(band=tile.band // 2)  # the first tiles then wait for fewer rows

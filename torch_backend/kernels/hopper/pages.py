@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from samesum.torch_backend.kernels import chaining
+from samesum.torch_backend.kernels import device
 from samesum.torch_backend.kernels.hopper import ring
 from samesum.torch_backend.kernels.online_softmax import BLOCK
 
@@ -28,7 +28,7 @@ class Keys(NamedTuple):
 
 def takes(cache: torch.Tensor) -> bool:
     shaped = cache.itemsize == 2 and cache.shape[4] in HEAD_SIZES and cache.shape[:4].numel() < 2**31
-    return shaped and chaining.architecture() == 90 and not cache.data_ptr() % 16
+    return shaped and device.is_hopper() and not cache.data_ptr() % 16
 
 
 def descriptor(cache: torch.Tensor, columns: int | None = None) -> TensorDescriptor:

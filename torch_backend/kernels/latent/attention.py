@@ -10,16 +10,17 @@ import torch
 import triton
 import triton.language as tl
 
+from samesum.core.cards import LATENT_ROWS, require_room_for_latents
 from samesum.core.numerics.constants import KEY_SEGMENT
 from samesum.core.numerics.formats import ceil_div, dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.attention import count_decoded, count_segments, fold_segments
 from samesum.torch_backend.kernels.latent import specialised
 from samesum.torch_backend.kernels.latent.tiles import PIECE, Job, own_item, rows_of, store_segment
 from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, weigh
 
-ROWS = 16
+ROWS = LATENT_ROWS
 
 
 class Sizes(NamedTuple):
@@ -90,6 +91,7 @@ def latent_attention(
     q, out, piece = q.contiguous(), q.new_empty((tokens, heads, rank)), min(padded, PIECE)
     if not out.numel():
         return out
+    require_room_for_latents(device.card(), rank, width - rank, q.itemsize)
     sizes = Sizes(rank, piece, ceil_div(rank, piece), width - rank, max(next_power_of_two(width - rank), 16))
     decoded, power = count_decoded(host_extents), softmax_power(dtype_name(q.dtype), version)
 

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.hopper import pages, ring
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, Stages, product_layout
 from samesum.torch_backend.kernels.latent.tiles import PIECE, Job, own_item, rows_of, store_segment
@@ -134,7 +134,7 @@ def _specialised_latent(
 
 def takes(cache: torch.Tensor, rank: int) -> bool:
     shaped = cache.itemsize == 2 and not rank % PIECE and cache.shape[2] == rank + END
-    return shaped and chaining.architecture() == 90 and not cache.data_ptr() % 16
+    return shaped and device.is_hopper() and not cache.data_ptr() % 16
 
 
 def run(job: Job, cache: torch.Tensor, programs: int, rows: int, rank: int, power: str) -> None:

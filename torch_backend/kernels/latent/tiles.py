@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from samesum.core.cards import LATENT_PIECE
 from samesum.core.numerics.formats import next_power_of_two
 from samesum.torch_backend.kernels.online_softmax import SEGMENT, Softmax, finish, fold_reached
 
-PIECE = 128
+PIECE = LATENT_PIECE
 padded = triton.constexpr_function(next_power_of_two)
 
 

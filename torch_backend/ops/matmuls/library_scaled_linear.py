@@ -9,7 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from samesum.core.cards import HOPPER
 from samesum.core.numerics.fp8 import BLOCK
+from samesum.torch_backend.kernels.device import card_of
 from samesum.torch_backend.ops.library import define
 from samesum.torch_backend.ops.matmuls.linear import product_like
 from samesum.torch_backend.ops.matmuls.scaled_linear import FACTORS, scaled_product
@@ -19,7 +21,12 @@ ROW_MULTIPLE = 4
 
 
 def takes(weight: Tensor, scales: Tensor) -> bool:
-    """It needs whole blocks, and a row of the weight's scales to be a multiple of 16 bytes."""
+    """Return whether PyTorch can multiply by this weight. Of all cards, it takes block scales only on Hopper.
+
+    It needs whole blocks, and a row of the weight's scales to be a multiple of 16 bytes.
+    """
+    if weight.is_cuda and card_of(weight.device).architecture != HOPPER:
+        return False
     outputs, inputs = weight.shape
     return (
         bool(weight.numel())
