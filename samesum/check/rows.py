@@ -8,13 +8,15 @@ from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP
 
 PASSES = (SP, ASYNC_TP, FUSION)
 FEATURES = ("graphs", "overlap", "experts", "dispatch", "sharing", "preemption")
+HANDOVER = "handover"  # the phase of the row that takes new weights from GPU tensors
 
 
 @dataclass
 class Row:
     """One schedule. The elements are the final hidden states and the logprobs, on the rank that differs most.
 
-    In the phase "train" they are the master weights.
+    In the phase "train" they are the master weights. In `HANDOVER` they are logprobs, and are compared with those that
+    the same weights give from a file.
     """
 
     tp: int

@@ -1,5 +1,6 @@
 """Runs the schedules on both backends and fills in the rows."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,8 +14,9 @@ import numpy as np
 
 from samesum.check import training
 from samesum.check.dots import arithmetic_of, describe_device
+from samesum.check.handover import handover_ranks, try_handover, why_no_handover
 from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
-from samesum.check.rows import Report, Row
+from samesum.check.rows import HANDOVER, Report, Row
 from samesum.check.schedules import (
     ALONE,
     EVEN,
@@ -73,8 +75,36 @@ def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, truth: Ou
 
 
 def _place(row: Row) -> tuple[int, ...]:
+    """Return a row's place in the report. Those that are expected to differ come last, and the handover before them."""
     trains = row.phase == "train"
-    return row.expected_to_differ, trains != row.expected_to_differ, bool(row.features or row.dp > 1), row.tp * row.dp
+    has_features = bool(row.features or row.dp > 1)
+    is_handover = row.phase == HANDOVER
+    return row.expected_to_differ, is_handover, trains != row.expected_to_differ, has_features, row.tp * row.dp
+
+
+def _handover_row(settings: Settings, most_ranks: int) -> Row:
+    """Hand weights from GPU tensors to an engine. It starts ranks of its own, so the check's should have ended."""
+    row = Row(1, "alone", HANDOVER, "", "pairwise-narrow", "bits")
+    if reason := why_no_handover(settings.device, settings.launcher):
+        row.status = "skipped"
+        row.reason = reason
+        return row
+    started = time.perf_counter()
+    row.tp = handover_ranks(most_ranks)
+    row.transport = "cuda-ipc"
+    result = try_handover(
+        row.tp,
+        device=settings.device,
+        timeout=settings.timeout,
+        launcher=settings.launcher,
+        transport=settings.transport,
+    )
+    row.seconds = time.perf_counter() - started
+    row.compared = result.difference.compared
+    row.differing = result.difference.differing
+    if result.failure:
+        row.fail(result.failure)
+    return row
 
 
 class _Check:
@@ -339,5 +369,6 @@ def run_check(
         dict.fromkeys(row.model for row in check.report.rows if row.model and row.phase != "train")
     ):
         check.report.notes.append(f"{checkpoint.name} has no experts, so the rows with experts ran {stand_ins}.")
+    check.report.rows.append(_handover_row(settings, max(sizes)))
     check.report.rows.sort(key=_place)
     return check.report

@@ -47,7 +47,7 @@ def _print(title: str, report: Report) -> None:
     for note in report.notes:
         print(note)
     statuses = [row.status for row in report.rows]
-    counts_text = f"{statuses.count('pass')} rows agree with JAX, {statuses.count('fail')} fail"
+    counts_text = f"{statuses.count('pass')} rows pass, {statuses.count('fail')} fail"
     print(f"{counts_text}, {statuses.count('skipped')} skipped. Times are {report.timing} and include any compilation.")
 
 

@@ -15,7 +15,6 @@ from samesum.core.records import DOCTOR, record_text
 from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
 from samesum.options import Launcher, default_device
 
-LONGEST_WAIT = 3600.0  # for a peer, in seconds
 SHARED_RANKS = 4  # two would hide a wrong order
 
 
@@ -35,7 +34,7 @@ def doctor(
     require_writable(out)
     take_for_command(launcher)
     from samesum.doctor.machine import unseen_gpus
-    from samesum.doctor.run import Doctor
+    from samesum.doctor.run import Doctor, peer_timeout
     from samesum.torch_backend import Ranks
     from samesum.torch_backend.ranks.joining import count_gpus
 
@@ -43,8 +42,7 @@ def doctor(
     gpus = min(count_gpus(), MAX_SYMMETRIC_RANKS) if device == "cuda" else 0
     if (size := world_size or existing_ranks(launcher) or (gpus if gpus > 1 else SHARED_RANKS)) < 2:
         raise InputError("doctor needs at least 2 ranks, and the launcher started 1")
-    # A wait for a peer ends before the step's deadline, so that the error names the late rank.
-    with Ranks(size, device=device, timeout=min(timeout / 2, LONGEST_WAIT), launcher=launcher) as ranks:
+    with Ranks(size, device=device, timeout=peer_timeout(timeout), launcher=launcher) as ranks:
         (visit := Doctor(ranks, timeout)).examine()
     if device == "cpu" and not asked:
         visit.findings += unseen_gpus()

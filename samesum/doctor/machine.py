@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from samesum.core.cards import why_unsupported
 from samesum.core.records import provenance
 from samesum.doctor.findings import Finding, failed, noted, passed, skipped
 from samesum.torch_backend import Group
+from samesum.torch_backend.kernels.device import card_of
 from samesum.torch_backend.ranks.world import without_peer_access
 
 
@@ -18,6 +20,7 @@ class Node(NamedTuple):
     cards: list[str]
     cut_off: list[tuple[int, int]]  # pairs of which the first has no peer access to the second
     topology: str  # as `nvidia-smi topo -m` prints it
+    refusal: str = ""  # why no kernel can be built for the card of rank 0
 
 
 def describe_node(group: Group) -> Node:
@@ -30,7 +33,7 @@ def describe_node(group: Group) -> Node:
     ]
     if which("nvidia-smi"):
         topology = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, text=True, check=False).stdout
-    return Node(cards, without_peer_access(), topology)
+    return Node(cards, without_peer_access(), topology, why_unsupported(card_of(group.device)))
 
 
 def unseen_gpus() -> list[Finding]:
@@ -42,6 +45,8 @@ def unseen_gpus() -> list[Finding]:
 
 
 def _cards(node: Node) -> Finding:
+    if node.refusal:
+        return failed("cards", node.refusal, "name other cards in CUDA_VISIBLE_DEVICES, or give --device cpu")
     kinds = Counter(node.cards)
     listed = ", ".join(f"{count} x {name}" for name, count in kinds.items())
     if len(kinds) > 1:

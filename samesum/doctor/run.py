@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from samesum.check.dots import arithmetic_of, describe_device
+from samesum.check.handover import handover_ranks, try_handover, why_no_handover
 from samesum.core.cost.constants import LINK_RECORD
 from samesum.core.errors import InputError, RankError
 from samesum.core.launchers import COMMANDS_LAUNCHER, existing_ranks
@@ -27,8 +28,16 @@ REMEDIES = {
 }
 SLOW = "if the node is busy or compiles slowly, raise --timeout"
 REPORT = "report this record, and do not rely on this node's bits"
+HANDOVER = "weights from GPU tensors"
+HANDOVER_REMEDY = "report this record, and meanwhile give load_weights its tensors on the CPU"
 COMPILING = 5  # deadlines, for a timing: the first of the thresholds compiles the kernels of all
 TIMED_SIZES = (8, 4, 2)  # those that the cost model has curves for
+LONGEST_WAIT = 3600.0  # for a peer, in seconds
+
+
+def peer_timeout(deadline: float) -> float:
+    """Return how long a rank waits for a peer: less than a step's deadline, so that the error names the late rank."""
+    return min(deadline / 2, LONGEST_WAIT)
 
 
 class Doctor:
@@ -63,9 +72,13 @@ class Doctor:
             return
         self.card = device.name
         self.findings += [*node_findings(node), noted("ranks", f"{self.ranks.world_size}, over {self._fastest}")]
+        if node.refusal:
+            self.findings.append(skipped("all later steps", "no kernel can be built for this card"))
+            return
         steps: list[Callable[[], None]] = [partial(self._probe, probe) for probe in probes(self.ranks.world_size)]
-        with progress("doctor", len(steps) + 2, "steps") as advance:
-            for step in (*steps, self._time_collectives, self._time_thresholds):
+        steps += [self._time_collectives, self._time_thresholds, self._hand_over]
+        with progress("doctor", len(steps), "steps") as advance:
+            for step in steps:
                 if self._ranks_lost:
                     self.findings.append(skipped("all later steps", "a launcher's ranks end at their first error"))
                     break
@@ -93,6 +106,21 @@ class Doctor:
             cause, remedy = str(error), f"{REMEDIES[transport]}; {SLOW}"
         agreed = f"the reference's bits in {CALLS} calls"
         self.findings.append(failed(probe.what, cause, remedy) if cause else passed(probe.what, agreed))
+
+    def _hand_over(self) -> None:
+        """Give an engine new weights from GPU tensors. It starts ranks of its own, so ours are ended first."""
+        launcher = COMMANDS_LAUNCHER.get()
+        if reason := why_no_handover(self.ranks.device, launcher):
+            self.findings.append(skipped(HANDOVER, reason))
+            return
+        self.ranks.close()
+        size = handover_ranks(self.ranks.world_size)
+        timeout = peer_timeout(self._deadline)
+        result = try_handover(size, device=self.ranks.device, timeout=timeout, launcher=launcher)
+        if result.failure:
+            self.findings.append(failed(HANDOVER, result.failure, HANDOVER_REMEDY))
+        else:
+            self.findings.append(passed(HANDOVER, f"the bits of the same weights from a file, on {size} ranks"))
 
     def _timed(self, what: str, timed: Callable[..., Any], cases: Sequence[Case]) -> Rows:
         """The cases of an experiment's smallest rank count, on as many ranks as it can take."""

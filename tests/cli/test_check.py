@@ -15,6 +15,9 @@ def test_the_main_job(samesum, device):
     status, out, _ = samesum("check", "--device", device, "--json")
     rows = json.loads(out)["rows"]
     assert status == 0
+    [handover] = [row for row in rows if row["phase"] == "handover"]
+    assert (handover["status"], handover["compared"]) == (("pass", 16) if device == "cuda" else ("skipped", 0))
+    rows.remove(handover)
     assert {(row["status"], row["comparison"], row["differing"]) for row in rows} == {("pass", "bits", 0)}
     *trained, all_reduce = (row for row in rows if row["phase"] == "train")
     assert {(row["tp"], row["dp"]) for row in trained} == {(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (1, 3), (2, 2)}
@@ -44,7 +47,7 @@ def test_the_main_job(samesum, device):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_other_dtypes_on_the_gpu(samesum, dtype):
     status, out, _ = samesum("check", "--device", "cuda", "--dtype", dtype, "--tp", "3", "--transport", "symmetric")
-    assert (status, out.count("same bits")) == (0, 17)
+    assert (status, out.count("same bits")) == (0, 18)
 
 
 def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_does_not_differ(samesum, monkeypatch):
@@ -68,7 +71,7 @@ def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_
     assert "FAIL: TP 2, together, decode, pairwise-narrow: against JAX: hidden states, the first is at" in out
     for reason in ("the pass fusion rewrote nothing", "graphs did not run", "expected to change with the batch"):
         assert reason in out
-    assert "1 rows agree with JAX, 4 fail" in out
+    assert "1 rows pass, 4 fail, 1 skipped" in out
 
 
 def test_experts_are_not_held_to_a_bound_in_16_bits(samesum):

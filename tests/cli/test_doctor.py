@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from samesum.core.cards import Card, why_unsupported
 from samesum.core.records import read_table
 from samesum.core.serving.protocols import push_rounds
 from samesum.doctor import machine, probes, run
@@ -32,6 +33,7 @@ def test_it_runs_what_it_can_and_its_record_tunes_a_plan(samesum, device, borrow
     for probe in probes.probes(3):
         cannot = device == "cpu" and probe.transport in ("symmetric", "nccl")
         assert found[probe.what]["status"] == ("skipped" if cannot else "pass")
+    assert found[run.HANDOVER]["status"] == ("skipped" if device == "cpu" else "pass")
     assert "on 2 ranks" in found["all-reduce time, ours"]["detail"]
 
     record = json.loads(Path("doctor.json").read_text())
@@ -72,6 +74,13 @@ def test_a_driver_whose_gpus_torch_cannot_use_is_a_failure(samesum, monkeypatch)
     monkeypatch.setattr(run.Doctor, "examine", lambda _: None)
     status, out, _ = samesum("doctor")
     assert status == 1 and "torch finds no GPU" in out and samesum("doctor", "--device", "cpu").status == 0
+
+
+def test_a_card_that_is_too_old_fails_by_name_and_nothing_runs_on_it(samesum, monkeypatch, borrowed_ranks):
+    node = Node(["Tesla T4"], [], "", why_unsupported(Card("Tesla T4", 75)))
+    monkeypatch.setattr(run, "describe_node", lambda _: node)
+    status, out, _ = samesum("doctor", "--device", "cpu")
+    assert status == 1 and "Tesla T4 (sm_75) is too old" in out and "0 pass, 1 fail" in out
 
 
 def test_the_matmuls_are_large_enough_for_hoppers_kernel():
