@@ -9,7 +9,10 @@ from samesum.core.numerics.formats import ceil_div, next_power_of_two
 AMPERE = 80
 ADA = 89
 HOPPER = 90
+BLACKWELL = 100
 CONSUMER_BLACKWELL = 120
+# ptxas 12.9 fuses Blackwell's packed mul.rn.f32x2 and add.rn.f32x2 into an FMA, even under --fmad=false.
+FIRST_EXACT_PTXAS = (13, 1)
 # The most shared memory that one block can have, by architecture, as in NVIDIA's CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 SPARE_BYTES = 3 << 10  # of shared memory, which a kernel needs for barriers and scales
@@ -22,6 +25,7 @@ class Card(NamedTuple):
 
     name: str
     architecture: int
+    ptxas: tuple[int, ...] | None = None  # from Blackwell on, the release of the assembler that builds for it
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.architecture})"
@@ -47,13 +51,18 @@ class Card(NamedTuple):
 
 def why_unsupported(card: Card) -> str:
     """Return why our kernels cannot be built for a card, or "" if they can."""
-    return f"{card} is too old: samesum's kernels need sm_{AMPERE} or later" if card.architecture < AMPERE else ""
+    if card.architecture < AMPERE:
+        return f"{card} is too old: samesum's kernels need sm_{AMPERE} or later"
+    if card.ptxas and card.ptxas < FIRST_EXACT_PTXAS:
+        release = ".".join(map(str, card.ptxas))
+        return f"{card} needs Triton 3.7 or later: ptxas {release} fuses multiplies and adds for it, which changes bits"
+    return ""
 
 
 def require_supported(card: Card) -> None:
     """Refuse a card for which our kernels cannot be built."""
     if reason := why_unsupported(card):
-        raise InputError(f"{reason}; use another card, or the CPU")
+        raise InputError(reason)
 
 
 def require_fp8(card: Card) -> None:

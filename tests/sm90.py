@@ -17,13 +17,12 @@ from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspac
 
 CARDS = {
     80: Card("A100", 80),
-    86: Card("A10", 86),
     89: Card("L40S", 89),
     90: Card("H100", 90),
     100: Card("B200", 100),
     120: Card("RTX 5090", 120),
 }
-SMS = {80: 108, 86: 72, 89: 142, 90: 132, 100: 148, 120: 170}
+SMS = {80: 108, 89: 142, 90: 132, 100: 148, 120: 170}
 
 
 class Driver:
@@ -79,12 +78,16 @@ def workspace(ranks, rank=1, stage_bytes=1 << 20):
     return Workspace(allocate, rank, ranks, 132 // ranks, stage_bytes)
 
 
-def resources(kernel):
-    """Registers a thread and bytes of stack, which are spills."""
+def cuobjdump(kernel, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def resources(kernel):
+    """Registers a thread and bytes of stack, which are spills."""
+    text = cuobjdump(kernel, "-res-usage")
     fields = dict(word.split(":") for word in text.split() if word.startswith(("REG:", "STACK:")))
     return int(fields["REG"]), int(fields["STACK"])
 

@@ -46,7 +46,7 @@ def unseen_gpus() -> list[Finding]:
 
 def _cards(node: Node) -> Finding:
     if node.refusal:
-        return failed("cards", node.refusal, "name other cards in CUDA_VISIBLE_DEVICES, or give --device cpu")
+        return failed("cards", node.refusal, "mend that, or name other cards in CUDA_VISIBLE_DEVICES")
     kinds = Counter(node.cards)
     listed = ", ".join(f"{count} x {name}" for name, count in kinds.items())
     if len(kinds) > 1:

@@ -26,6 +26,11 @@ def test_cards_before_ampere_are_refused():
     assert refused(require_supported, [V100, T4, A100, A10, L40S, H100, B200, RTX_5090]) == [V100, T4]
 
 
+def test_blackwell_is_refused_with_an_assembler_that_fuses():
+    cards = [card._replace(ptxas=release) for release in ((12, 9), (13, 1), (13, 10)) for card in (B200, RTX_5090)]
+    assert refused(require_supported, cards) == cards[:2]
+
+
 def test_fp8_is_refused_before_ada():
     assert refused(require_fp8, [A100, A10, L40S, H100, B200, RTX_5090]) == [A100, A10]
 

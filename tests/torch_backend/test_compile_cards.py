@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from samesum import InputError
-from samesum.core.cards import ADA
+from samesum.core.cards import ADA, BLACKWELL, why_unsupported
 from samesum.core.model.spec import MlpSpec
 from samesum.core.numerics.fp8 import SCHEMES
-from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels import device, launcher
+from samesum.torch_backend.kernels.backward.optimizer import adamw
 from tests import sm90
 from tests.model_launches import Rank
 
@@ -105,6 +106,17 @@ def build(architecture, launches):
 )
 def test_each_area_builds(architecture, area):
     build(architecture, AREAS[area])
+
+
+@pytest.mark.slow
+def test_the_installed_assembler_is_refused_if_and_only_if_it_fuses_packed_floats():
+    flat = torch.empty(4096)
+    with sm90.compiling(BLACKWELL) as kernels:
+        adamw(flat, flat, flat, flat, flat.bfloat16(), [1.0] * 9)
+    [kernel] = kernels
+    assert "fma." not in kernel.asm["ptx"]
+    card = sm90.CARDS[BLACKWELL]._replace(ptxas=device.blackwell_ptxas())
+    assert ("FFMA2" in sm90.cuobjdump(kernel, "-sass")) == bool(why_unsupported(card))
 
 
 def test_the_areas_launch_every_kernel_that_is_not_for_hopper_alone(monkeypatch):

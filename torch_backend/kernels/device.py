@@ -4,13 +4,21 @@ from functools import cache
 
 import torch
 
-from samesum.core.cards import HOPPER, Card, require_fp8, require_supported
+from samesum.core.cards import BLACKWELL, HOPPER, Card, require_fp8, require_supported
+
+
+def blackwell_ptxas() -> tuple[int, ...]:
+    """Return the release of the assembler that Triton runs for Blackwell."""
+    import triton
+
+    return tuple(map(int, triton.knobs.nvidia.ptxas_blackwell.version.split(".")))
 
 
 def card_of(device: torch.device | None = None) -> Card:
     """Describe a GPU, by default the current one."""
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.name, 10 * properties.major + properties.minor)
+    architecture = 10 * properties.major + properties.minor
+    return Card(properties.name, architecture, blackwell_ptxas() if architecture >= BLACKWELL else None)
 
 
 @cache
