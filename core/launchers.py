@@ -1,7 +1,9 @@
 """Who starts the ranks, and what another launcher's environment says about this process."""
 
+import ipaddress
 import os
 import re
+import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from samesum.core.errors import InputError, require_choice, warn
 
 OWN, EXTERNAL = LAUNCHERS = ("own", "external")
 TORCHRUN = "TORCHELASTIC_RUN_ID"
+_OF_THEIR_WORLD = (TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 DEFAULT_PORT = 29500  # torchrun's
 COMMANDS_LAUNCHER: ContextVar[str | None] = ContextVar("launcher", default=None)  # its --launcher
 
@@ -21,6 +24,14 @@ class Place(NamedTuple):
     size: int
     host: str
     port: int
+
+    @property
+    def is_on_loopback(self) -> bool:
+        """Whether all ranks are on this machine. A host's own name does not count: others resolve it differently."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
 
 def _number(environment: Mapping[str, str], name: str) -> int:
@@ -75,13 +86,19 @@ def is_first_process() -> bool:
 
 def for_own_ranks(environment: Mapping[str, str], gpus: int) -> dict[str, str]:
     """Their environment. If this process is itself a rank, they are not of its world, and start at its GPU."""
-    own = {name: value for name, value in environment.items() if name != TORCHRUN}
+    own = {name: value for name, value in environment.items() if name not in _OF_THEIR_WORLD}
     first = environment.get("LOCAL_RANK") or environment.get("SLURM_LOCALID") or "0"
     if gpus and first.isdecimal() and (shift := int(first) % gpus):
         named = environment.get("CUDA_VISIBLE_DEVICES")
         visible = named.split(",")[:gpus] if named else list(map(str, range(gpus)))
         own["CUDA_VISIBLE_DEVICES"] = ",".join(visible[shift:] + visible[:shift])
     return own
+
+
+def keep_sockets_local() -> None:
+    """Make gloo and NCCL listen on the loopback interface, unless the user has named another."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
 
 
 def require_ranks(needed: int, existing: int | None) -> None:

@@ -21,7 +21,7 @@ MODULES = (
     "testing",
     "experiments",
 )
-NOT_PROMISED = re.compile(r"\.nn\.Batch(?!\.of$)|\.extra_repr$")
+NOT_PROMISED = re.compile(r"\.nn\.Batch(?!\.of$)|\.extra_repr$|\.run_job$")
 
 
 def _parameters(function):

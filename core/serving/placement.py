@@ -17,14 +17,20 @@ class View(NamedTuple):
     cut_off: Sequence[Sequence[str]] = ()  # pairs of which the first has no peer access to the second
 
 
-class Machine:
-    """Each rank in turn takes the first of the least used GPUs that it sees."""
+def _hand_out(views: Sequence[View]) -> list[str]:
+    """Give each rank in turn the first of the least used GPUs that it sees."""
+    gpus: list[str] = []
+    for view in views:
+        gpus.append(min(view.gpus, key=gpus.count))
+    return gpus
 
-    def __init__(self, views: Sequence[View]) -> None:
-        self._views, self._gpus, users = views, list[str](), Counter[str]()
-        for view in views:
-            self._gpus.append(gpu := min(view.gpus, key=users.__getitem__))
-            users[gpu] += 1
+
+class Machine:
+    """The ranks' views, and the GPU of each. Unless the ranks have `chosen` theirs, it hands them out."""
+
+    def __init__(self, views: Sequence[View], chosen: Sequence[str] | None = None) -> None:
+        self._views = views
+        self._gpus = chosen or _hand_out(views)
 
     def index(self, rank: int) -> int:
         """Of its GPU, as its own process counts."""
@@ -44,6 +50,8 @@ class Machine:
                 return "stays within one node"
             if pair[1] not in view.gpus:
                 return f"needs each rank to see its peers' GPUs, and rank {rank} does not see that of rank {peer}"
+            if pair[0] != pair[1] and self.index(rank) == self.index(peer):  # PyTorch takes them for one GPU
+                return f"needs one numbering of the GPUs, and ranks {rank} and {peer} both have cuda:{self.index(rank)}"
             if pair in map(list, view.cut_off):
                 return f"needs peer access, and the GPU of rank {rank} has none to that of rank {peer}"
         return ""

@@ -1,7 +1,7 @@
 import pytest
 
 from samesum import InputError
-from samesum.core.launchers import existing_place, for_own_ranks
+from samesum.core.launchers import Place, existing_place, for_own_ranks
 
 PLAIN = {"RANK": "1", "WORLD_SIZE": "4"}
 TORCHRUN = PLAIN | {"TORCHELASTIC_RUN_ID": "a", "MASTER_ADDR": "head", "MASTER_PORT": "7", "LOCAL_RANK": "1"}
@@ -43,3 +43,13 @@ def test_private_ranks_start_at_their_owners_gpu():
     assert for_own_ranks(TORCHRUN | {"CUDA_VISIBLE_DEVICES": "4,6"}, 2)["CUDA_VISIBLE_DEVICES"] == "6,4"
     assert for_own_ranks(TORCHRUN | {"CUDA_VISIBLE_DEVICES": "4"}, 1)["CUDA_VISIBLE_DEVICES"] == "4"
     assert existing_place(None, for_own_ranks(TORCHRUN, 0)) is None
+
+
+def test_private_ranks_do_not_inherit_their_owners_place():
+    inherited = for_own_ranks(TORCHRUN | {"LOCAL_WORLD_SIZE": "4"}, 3)
+    assert not inherited.keys() & {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"}
+
+
+def test_only_a_loopback_address_or_localhost_counts_as_loopback():
+    hosts = ("127.0.0.1", "127.0.0.9", "::1", "localhost", "head", "10.0.0.1")
+    assert [Place(0, 2, host, 1).is_on_loopback for host in hosts] == [True] * 4 + [False] * 2

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -16,7 +15,7 @@ import torch
 from samesum import InputError, RankError
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import Ranks, launch
-from tests.commands import ENVIRONMENT, TORCHRUN
+from tests.commands import ENVIRONMENT, TORCHRUN, as_external_ranks, free_port
 
 
 def marked_processes(mark):
@@ -200,11 +199,6 @@ def test_a_kernel_with_no_source_file_travels(device):
     assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], env=ENVIRONMENT) == b"[7]\n"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 @pytest.mark.slow
 def test_under_two_torchrun_agents_every_process_gets_all_results_and_one_starts_its_own(device, tmp_path):
     (script := tmp_path / "script.py").write_text(
@@ -239,14 +233,6 @@ def test_a_command_joins_the_ranks_of_srun_and_only_the_first_prints():
     tasks = [subprocess.Popen(command, env=shared | {"SLURM_PROCID": rank}, stdout=subprocess.PIPE) for rank in "01"]
     first, second = (task.communicate(timeout=200)[0] for task in tasks)
     assert first.startswith(b'{"token_ids": [97, 98], "logprobs": [-') and (second, tasks[1].returncode) == (b"", 0)
-
-
-def as_external_ranks(program, *changes):
-    """The last line that each prints."""
-    shared = ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
-    command, pipes = [sys.executable, "-c", textwrap.dedent(program)], {"stdout": -1, "stderr": -2, "text": True}
-    tasks = [subprocess.Popen(command, env=shared | {"RANK": str(n)} | own, **pipes) for n, own in enumerate(changes)]
-    return [task.communicate(timeout=200)[0].splitlines()[-1] for task in tasks]
 
 
 @pytest.mark.slow

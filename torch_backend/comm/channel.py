@@ -1,7 +1,7 @@
 """What an op needs of its group: the transport, and the check that all ranks make the same call."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
@@ -126,6 +126,23 @@ class Channel:
             yield from fork._family()
         if self.replica is not self:
             yield from self.replica._family()
+
+    def hang_up(self) -> None:
+        """Give up the current call, and make every peer that waits for this rank give it up too."""
+        for channel in self._family():
+            channel.peers.hang_up()
+            with suppress(RuntimeError):  # a broken GPU must not hide the error that broke it
+                channel.transport.release_peers()
+
+    def reconnect(self) -> None:
+        """Make the group usable again after a failed call. All ranks call this together."""
+        self.hang_up()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        for channel in self._family():
+            channel.peers.connect()  # so every peer's device is idle too
+            channel.transport.reset()
+            channel.barrier("the end of reconnecting")
 
     @contextmanager
     def job(self, timeout: float) -> Iterator[None]:

@@ -17,6 +17,11 @@ PATIENCE = 600.0  # seconds, where a peer may be loading weights or compiling
 HEADER_BYTES = 256
 
 
+def time_left(deadline: float) -> timedelta:
+    """Return a wait for PyTorch, which takes 0 for no limit, and overflows past some centuries."""
+    return timedelta(seconds=min(max(deadline - time.monotonic(), 0) + 0.01, 1e9))
+
+
 class Peers:
     def __init__(self, store: dist.Store, rank: int, numbers: Sequence[int]) -> None:
         self.rank, self.size = rank, len(numbers)
@@ -24,7 +29,20 @@ class Peers:
         self.timeout = DEFAULT_TIMEOUT
         self.call = ""  # what this rank is doing, for error messages
         self.failure: str | None = None
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=PATIENCE))
+        self._store, self._connections = store, 0
+        self.connect()
+
+    def connect(self) -> None:
+        """Open new connections to all peers, which must do the same. No earlier message arrives on them."""
+        self._connections += 1
+        store = dist.PrefixStore(f"connection-{self._connections}", self._store)
+        self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=PATIENCE))
+        self.failure = None
+
+    def hang_up(self) -> None:
+        """Close the connections, so that each peer's wait for this rank fails at once."""
+        self.failure = self.failure or "this rank gave up a call"
+        self._gloo = None
 
     def fail(self, message: str) -> NoReturn:
         """Retires the group: after a failure, the ranks' messages no longer pair up."""
@@ -42,6 +60,10 @@ class Peers:
             "if it is only slow, raise the timeout"
         )
 
+    def lost(self, peer: int, call: str) -> str:
+        peer, own = self._numbers[peer], self._numbers[self.rank]
+        return f"rank {peer} died or gave up: rank {own} lost contact with it in {call}"
+
     def exchange(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]) -> None:
         """Sends `sends[r]` to each rank r, and fills `receives[r]` from it. All are contiguous and on the CPU."""
         receives[self.rank].copy_(sends[self.rank])
@@ -52,12 +74,14 @@ class Peers:
                     if peer != self.rank and tensor.numel():
                         pending.append((peer, post([tensor], peer, 0)))
             for peer, work in pending:  # noqa: B007 (the handler names the peer)
-                work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.01))
+                work.wait(time_left(deadline))
         except RuntimeError:
             if time.monotonic() >= deadline:
                 self.fail(self.stalled(peer, self.call))
-            lost, own = self._numbers[peer], self._numbers[self.rank]
-            self.fail(f"rank {lost} died or gave up: rank {own} lost contact with it in {self.call}")
+            self.fail(self.lost(peer, self.call))
+        finally:
+            pending.clear()  # a traceback would keep them, and with them the connections
+            work = None
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """On the CPU, in gloo's own order."""
@@ -74,10 +98,15 @@ class Peers:
 
     def agree(self, call: str) -> None:
         """Waits for all ranks, and fails on all of them unless they describe the same call."""
+        if disagreement := self.compare(call):
+            self.fail(disagreement)
+
+    def compare(self, call: str) -> str | None:
+        """Wait for all ranks. If they describe different calls, return the message for that, and stay usable."""
         self.require_usable()
         self.call, text = call, call.encode()
         if self.size == 1:
-            return
+            return None
         if len(text) > HEADER_BYTES:
             text = b"%s... (%08x)" % (text[: HEADER_BYTES - 16], zlib.crc32(text))
         ours = torch.frombuffer(bytearray(text.ljust(HEADER_BYTES)), dtype=torch.uint8)
@@ -87,4 +116,5 @@ class Peers:
         usual = Counter(calls).most_common(1)[0][0]
         if odd := [f"rank {n} is at {other}" for n, other in zip(self._numbers, calls, strict=True) if other != usual]:
             usual_rank = self._numbers[calls.index(usual)]
-            self.fail(f"the ranks disagree: {' and '.join(odd)}, while rank {usual_rank} is at {usual}")
+            return f"the ranks disagree: {' and '.join(odd)}, while rank {usual_rank} is at {usual}"
+        return None

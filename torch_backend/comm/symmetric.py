@@ -116,6 +116,13 @@ class Symmetric(Transport):
             self._tuning, space.overlaps = before
             space.comm_sms = self._tuning.comm_sms
 
+    def release_peers(self) -> None:
+        self.workspace.end_all_waits()
+
+    def reset(self) -> None:
+        self.workspace.reset()
+        torch.cuda.synchronize(self.device)
+
     def meet(self) -> None:
         staged.meet(self.workspace)
 

@@ -35,6 +35,12 @@ class Transport(ABC):
     def begin(self, number: int) -> None:  # noqa: B027 (optional)
         """The chunks that follow belong to this call."""
 
+    def release_peers(self) -> None:  # noqa: B027 (optional)
+        """End the waits for this rank that its peers have on their devices."""
+
+    def reset(self) -> None:  # noqa: B027 (optional)
+        """Forget an unfinished call. No rank's device may be working, and the ranks must meet afterwards."""
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 

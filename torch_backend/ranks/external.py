@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from samesum.core.errors import InputError, RankError, some_of, warn
-from samesum.core.launchers import TORCHRUN, Place
-from samesum.core.serving.settings import DEFAULT_TIMEOUT
+from samesum.core.launchers import TORCHRUN, Place, keep_sockets_local
 from samesum.torch_backend.comm.peers import PATIENCE, Peers
+from samesum.torch_backend.ranks.replies import SurvivedFailure, first_cause, packed_failure
 from samesum.torch_backend.ranks.shipping import pack, unpack
-from samesum.torch_backend.ranks.world import IDLE_WAIT, Job, World
+from samesum.torch_backend.ranks.world import IDLE_WAIT, Job, World, patience
 
-JOINING = PATIENCE / DEFAULT_TIMEOUT  # timeouts that ranks wait for each other to start
 QUIET_SECONDS = 10  # after which a rank says whom it is waiting for
 _joined: dict[tuple[Place, str], "_Joined"] = {}
 _stores: dict[Place, dist.Store] = {}
@@ -35,7 +34,7 @@ def _await(absent: Callable[[], list[int]], place: Place, timeout: float) -> Non
     started, has_said = time.monotonic(), False
     while ranks := absent():
         whom = f"rank {some_of(list(map(str, ranks)))} of {place.size} at {place.host}:{place.port}"
-        if (waited := time.monotonic() - started) > JOINING * timeout:
+        if (waited := time.monotonic() - started) > patience(timeout):
             raise RankError(
                 f"rank {place.rank} waited {waited:.0f} s for {whom}; see that it has started with the same "
                 "MASTER_ADDR and MASTER_PORT, or raise the timeout"
@@ -55,12 +54,23 @@ def _without_listener(place: Place) -> list[int]:
     return []
 
 
+def _loopback_listener(place: Place) -> int:
+    """Open the store's socket. PyTorch's own would listen on every interface, whatever the address is."""
+    family, *_, address = socket.getaddrinfo(place.host, place.port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address[:2], family=family).detach()
+
+
 def _meet(place: Place, timeout: float) -> dist.Store:
+    if place.is_on_loopback:
+        keep_sockets_local()
     if place.rank:
         _await(partial(_without_listener, place), place, timeout)
     try:
         wait, keys = timedelta(seconds=PATIENCE), [f"samesum-size-{rank}" for rank in range(place.size)]
-        store = dist.TCPStore(place.host, place.port, None, not place.rank, wait, False, multi_tenant=True)
+        listener = _loopback_listener(place) if place.is_on_loopback and not place.rank else None
+        store = dist.TCPStore(
+            place.host, place.port, None, not place.rank, wait, False, multi_tenant=True, master_listen_fd=listener
+        )
         store.set(keys[place.rank], str(place.size))
 
         def absent() -> list[int]:
@@ -71,7 +81,7 @@ def _meet(place: Place, timeout: float) -> dist.Store:
             return sorted(set(range(place.size)) - sizes.keys())
 
         _await(absent, place, timeout)
-    except dist.DistError as error:
+    except (dist.DistError, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise RankError(f"rank {place.rank} could not meet the others at {place.host}:{place.port}: {reason}") from None
     return store
@@ -100,32 +110,80 @@ def _join(place: Place, device: str, timeout: float) -> _Joined:
         node = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # every agent of torchrun counts as one
         world = World(store, place.rank, place.size, node, device)
         peers = Peers(dist.PrefixStore("processes", store), place.rank, range(place.size))
-        peers.timeout = PATIENCE
         _joined[place, device] = _Joined(world, dist.new_group(timeout=IDLE_WAIT, backend="gloo"), peers)
     return _joined[place, device]
 
 
+def _gather_at(call: str, place: Place, device: str, timeout: float) -> _Joined:
+    """Wait until all processes make this call.
+
+    Between two calls a process may do anything for any time, such as write a save or evaluate a model. So this wait is
+    long. It ends at once if a process dies, or makes another call.
+    """
+    joined = _join(place, device, timeout)
+    joined.peers.timeout = max(IDLE_WAIT.total_seconds(), patience(timeout))
+    if disagreement := joined.peers.compare(call):
+        raise RankError(f"{disagreement}. Under a launcher, all processes must make the same calls")
+    return joined
+
+
+def all_come_to(call: str, place: Place, device: str, timeout: float) -> bool:
+    """Say whether all processes reach this call in time, when an error has sent this one there.
+
+    Those that are at another call get a `RankError` from the first try, which may bring them here for the second.
+    """
+    peers = _join(place, device, timeout).peers
+    peers.timeout = patience(timeout)
+    try:
+        return not peers.compare(call) or not peers.compare(call)
+    except RankError:
+        return False
+
+
 def from_first_process(value: Any, place: Place, device: str, timeout: float) -> Any:
     box = [value]
-    dist.broadcast_object_list(box, 0, _join(place, device, timeout).everyone)
+    dist.broadcast_object_list(box, 0, _gather_at("a message from rank 0", place, device, timeout).everyone)
     return box[0]
 
 
-def require_same(texts: Mapping[str, str], place: Place, device: str, timeout: float) -> None:
-    """In every process. They are named for the error."""
+def differing_processes(texts: Mapping[str, str], place: Place, device: str, timeout: float) -> dict[str, list[int]]:
+    """Return, by the name of each text, the processes that have another than the first process."""
+    call = f"the comparison of {' and '.join(texts)}"
     digests = [int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest()) for text in texts.values()]
-    by_rank = _join(place, device, timeout).peers.share(f"the comparison of {' and '.join(texts)}", digests)
-    for name, (first, *others) in zip(texts, zip(*by_rank, strict=True), strict=True):
-        if odd := [str(rank) for rank, digest in enumerate(others, 1) if digest != first]:
-            raise RankError(
-                f"rank {some_of(odd)} has other {name} than rank 0. A launcher's processes run one engine together; "
-                'for an engine in each, use launcher="own"'
-            )
+    by_rank = _gather_at(call, place, device, timeout).peers.share(call, digests)
+    return {
+        name: [rank for rank, row in enumerate(by_rank) if row[column] != by_rank[0][column]]
+        for column, name in enumerate(texts)
+    }
+
+
+def _run_and_survive(job: Job, joined: _Joined) -> Any:
+    """Run a job with `keep_alive`. If it fails in any process, all raise the same cause."""
+    result, failure = None, None
+    try:
+        result = joined.world.run(job)
+    except Exception as error:
+        failure = packed_failure(error)
+        joined.peers.timeout = job.patience
+    if not any(has_failed for [has_failed] in joined.peers.share("the end of a job", [failure is not None])):
+        return result
+    failures: list[Any] = [None] * joined.world.size
+    dist.all_gather_object(failures, failure, joined.everyone)
+    cause = first_cause({rank: unpack(packed) for rank, packed in enumerate(failures) if packed})
+    assert cause
+    raise SurvivedFailure(cause)
 
 
 def run_on_existing_ranks(job: Job, place: Place, device: str) -> list[Any]:
-    """Every process gets all results."""
-    world, everyone, _ = _join(place, device, job.timeout)
-    results: list[Any] = [None] * world.size
-    dist.all_gather_object(results, pack(world.run(job)), everyone)
+    """Give all results to every process. If they are for the first alone, the others get an empty list."""
+    joined = _gather_at("the start of a job", place, device, job.timeout)
+    packed = pack(_run_and_survive(job, joined) if job.keep_alive else joined.world.run(job))
+    results: list[Any] = [None] * place.size
+    if not job.results_to_first:
+        dist.all_gather_object(results, packed, joined.everyone)
+    elif place.rank:
+        dist.gather_object(packed, None, 0, joined.everyone)
+        return []
+    else:
+        dist.gather_object(packed, results, 0, joined.everyone)
     return [unpack(result) for result in results[: job.size]]

@@ -1,7 +1,8 @@
 """The process that forks the ranks and cleans up after them.
 
 It imports torch once and never starts CUDA, so a fork is safe and quick. It ends the ranks and the MPS daemon when
-its pipe to the launcher closes, which also happens if the launcher is killed.
+its pipe to the launcher closes, which also happens if the launcher is killed. So it and the ranks ignore signals to
+end: a scheduler sends those to every process of a job, and the launcher may first want to save what the ranks hold.
 """
 
 import ctypes
@@ -11,34 +12,27 @@ import os
 import signal
 import sys
 import tempfile
-import traceback
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
-from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
 
 from samesum.core.errors import InputError
+from samesum.core.interrupts import ENDING_SIGNALS, stop_requests_from
+from samesum.core.launchers import keep_sockets_local
 from samesum.core.notes import listening
 from samesum.torch_backend.ranks.mps import private_mps
+from samesum.torch_backend.ranks.replies import Reply, packed_failure
 from samesum.torch_backend.ranks.shipping import pack, unpack
-from samesum.torch_backend.ranks.world import World, ranks_per_gpu
+from samesum.torch_backend.ranks.world import Job, World, ranks_per_gpu
 
 _PR_SET_PDEATHSIG = 1
 TICK = 0.05  # seconds between two looks at the ranks
-
-
-class Reply(NamedTuple):
-    """What a rank sends back for a job."""
-
-    result: Any = None
-    error: BaseException | None = None
-    trace: str = ""
-    retired: str | None = None  # why the rank's group can no longer be used
+STOP_REQUEST = b"stop"
 
 
 class News(NamedTuple):
@@ -59,35 +53,33 @@ class Stopped(NamedTuple):
     seconds: float
 
 
-def _failed(error: BaseException) -> bytes:
-    trace = "".join(traceback.format_exception(error))
-    if "pytest" in sys.modules and isinstance(error, sys.modules["pytest"].skip.Exception):
-        error = SkipTest(str(error))  # pytest's own class does not survive pickling
-    try:
-        unpack(reply := pack(Reply(error=error, trace=trace)))
-    except Exception:  # not every exception survives pickling
-        reply = pack(Reply(error=RuntimeError(f"{type(error).__name__}: {error}"), trace=trace))
-    return reply
+def _run_job(pipe: Connection, world: World, job: Job) -> bytes:
+    """Return the packed reply. All that the launcher sends during a job is a request to stop."""
+    with listening(lambda content: pipe.send_bytes(pack(News(content)))), stop_requests_from(pipe.poll):
+        return pack(Reply(world.run(job), retired=world.failure))
 
 
 def _serve(pipe: Connection, rank: int, size: int, device: str, folder: Path) -> None:
     world = None
     while True:
-        sys.path[:], directory, packed_job = unpack(pipe.recv_bytes())
-        try:
+        if (message := pipe.recv_bytes()) == STOP_REQUEST:
+            continue  # its job has ended
+        sys.path[:], directory, packed_job = unpack(message)
+        with suppress(OSError):  # it may have been deleted, and most jobs do not need it
             os.chdir(directory)
-            world = world or World(dist.FileStore(str(folder / "store"), size), rank, size, "", device)
-            with listening(lambda content: pipe.send_bytes(pack(News(content)))):
-                reply = pack(Reply(world.run(unpack(packed_job)), retired=world.failure))
+        try:
+            if world is None:
+                world = World(dist.FileStore(str(folder / "store"), size), rank, size, "", device)
+                os.environ.update(world.local_rank_variable)  # for the process groups that a job makes itself
+            reply = _run_job(pipe, world, unpack(packed_job))
         except BaseException as error:
-            reply = _failed(error)
+            reply = packed_failure(error)
         sys.stdout.flush()
         pipe.send_bytes(reply)
 
 
 def _become_rank(pipes: list[int], rank: int, device: str, folder: Path) -> NoReturn:
     try:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         for other in pipes[:rank] + pipes[rank + 1 :]:
@@ -150,9 +142,9 @@ def _watch(launcher: Connection, ranks: dict[int, int]) -> None:
 def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
     """Tells the launcher None when the ranks are up, or why not; then of each that ends or stops."""
     launcher = Connection(launcher_pipe)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+    for number in (signal.SIGINT, *ENDING_SIGNALS):
+        signal.signal(number, signal.SIG_IGN)
+    keep_sockets_local()
     with suppress(ConnectionError, EOFError), ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="samesum-")))
         try:

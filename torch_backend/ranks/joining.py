@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections import Counter
-from datetime import timedelta
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +14,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from samesum.core.errors import InputError, RankError, require_choice
 from samesum.core.numerics.formats import ceil_div
+from samesum.core.serving.placement import Machine, View
 from samesum.core.serving.settings import DEVICES, MAX_SYMMETRIC_RANKS, check_ranks
 from samesum.torch_backend.comm.channel import Placement
+from samesum.torch_backend.comm.peers import time_left
 from samesum.torch_backend.comm.transport import Transport
 
 _JOINED: Counter[str] = Counter()  # how often, by process group
 
 
 class Member(NamedTuple):
-    host: str
+    view: View
     gpu: str  # its UUID, or "" on a CPU
     transport: str | None
     symmetric_buffers: int
@@ -41,6 +43,17 @@ def count_gpus() -> int:
     if torch.version.hip:
         raise InputError("ROCm is not supported; use device cpu")
     return gpus
+
+
+def without_peer_access() -> list[tuple[int, int]]:
+    """Return the pairs of visible GPUs of which the first cannot reach the second."""
+    return [pair for pair in permutations(range(count_gpus()), 2) if not torch.cuda.can_device_access_peer(*pair)]
+
+
+def view_of_gpus(node: str) -> View:
+    """Describe the GPUs that this process sees."""
+    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count_gpus())]
+    return View(node, gpus, [(gpus[a], gpus[b]) for a, b in without_peer_access()])
 
 
 def allow_shared_gpu() -> None:
@@ -77,7 +90,7 @@ def _members(store: dist.Store, numbers: list[int], own: Member, timeout: float)
     deadline = time.monotonic() + timeout
     for number in numbers:
         try:
-            store.wait([str(number)], timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.1))
+            store.wait([str(number)], time_left(deadline))
         except RuntimeError:
             raise RankError(
                 f"rank {number} stalled: rank {dist.get_rank()} waited {timeout:g} s for it in from_process_group; "
@@ -92,8 +105,6 @@ def _members(store: dist.Store, numbers: list[int], own: Member, timeout: float)
 def _check_transport(transport: str, members: list[Member], backend: str) -> None:
     if transport == "nccl" and "nccl" not in backend and len(members) > 1:
         raise InputError(f"the nccl transport needs a process group with NCCL, and this one has {backend}")
-    if transport == "symmetric" and len({member.host for member in members}) > 1:
-        raise InputError("the symmetric transport stays within one node; use nccl")
     # PyTorch numbers each rendezvous with a counter in each process (pytorch/pytorch#196082).
     if transport == "symmetric" and len({member.symmetric_buffers for member in members}) > 1:
         raise InputError(
@@ -114,13 +125,12 @@ def join(
     _JOINED[name := f"samesum-{group.group_name}-{numbers}"] += 1
     store = dist.PrefixStore(f"{name}-{_JOINED[name]}", group.get_group_store())
     gpu = str(torch.cuda.get_device_properties(own).uuid) if own.type == "cuda" else ""
-    members = _members(
-        store, numbers, Member(socket.gethostname(), gpu, transport, Transport.symmetric_buffers), timeout
-    )
-    on_host = max(Counter(member.host for member in members).values())
-    transport = transport or default_transport(own.type, len(members), on_host)
+    view = view_of_gpus(socket.gethostname()) if gpu else View("", [])
+    members = _members(store, numbers, Member(view, gpu, transport, Transport.symmetric_buffers), timeout)
+    machine = Machine([View(*member.view) for member in members], [member.gpu for member in members])
+    transport = machine.transport([range(len(members))], transport) if gpu else "gloo"
     _check_transport(transport, members, backend)
-    sharing = max(Counter(member.gpu for member in members).values()) if gpu else 1
+    sharing = machine.sharing(len(members)) if gpu else 1
     if sharing > 1:
         allow_shared_gpu()
         # Ranks outside the group then share these GPUs too, and need room for their waiting blocks.

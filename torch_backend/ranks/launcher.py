@@ -12,6 +12,7 @@ from samesum.torch_backend.ranks.external import run_on_existing_ranks
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.ranks.joining import default_transport
 from samesum.torch_backend.ranks.processes import Processes
+from samesum.torch_backend.ranks.replies import SurvivedFailure
 from samesum.torch_backend.ranks.world import Job
 
 Result = TypeVar("Result")
@@ -78,9 +79,12 @@ class Ranks:
             raise InputError(f"{size} ranks do not make {replicas} equal replicas")
         if size > self.world_size:
             raise InputError(f"{size} ranks are more than the {self.world_size} that were started")
-        require_ranks(size, place.size if (place := self._place) else None)
+        return self.run_job(Job(fn, int(size), transport, float(timeout), replicas), deadline)
+
+    def run_job(self, job: Job, deadline: float = math.inf) -> list[Any]:
+        """Run a job whose settings have been checked. This is for samesum's own use."""
+        require_ranks(job.size, place.size if (place := self._place) else None)
         with self._lock:
-            job = Job(fn, int(size), transport, float(timeout), replicas)
             return run_on_existing_ranks(job, place, self.device) if place else self._run_on_own(job, deadline)
 
     def _run_on_own(self, job: Job, deadline: float) -> list[Any]:
@@ -91,6 +95,8 @@ class Ranks:
         processes = self._processes
         try:
             return processes.run(job, deadline)
+        except SurvivedFailure:
+            raise
         except BaseException:
             processes.retired = True
             raise

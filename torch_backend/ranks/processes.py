@@ -6,23 +6,28 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, cast
-from unittest import SkipTest
+from weakref import WeakSet
 
 import torch
 
-from samesum.core.errors import InputError, RankError
+from samesum.core.errors import RankError
+from samesum.core.interrupts import is_stop_requested
 from samesum.core.launchers import for_own_ranks
 from samesum.core.notes import tell
 from samesum.torch_backend.comm.peers import PATIENCE
-from samesum.torch_backend.ranks.helper import News, Reply, Stopped
+from samesum.torch_backend.ranks.helper import STOP_REQUEST, TICK, News, Stopped
+from samesum.torch_backend.ranks.replies import Reply, SurvivedFailure, first_cause, is_own_fault
 from samesum.torch_backend.ranks.shipping import pack, unpack
 from samesum.torch_backend.ranks.world import Job, SymmetricReach
 
 GRACE = 0.3  # seconds to wait, after a rank has lost a peer, for that peer's own news
+_OPEN_PIPES: WeakSet[Connection] = WeakSet()
 
 
 class Processes:
@@ -30,6 +35,8 @@ class Processes:
         """`private` ranks belong to a process that may itself be one of another launcher's."""
         ours, theirs = zip(*(Pipe() for _ in range(size + 1)), strict=True)
         self._helper_pipe, *self._pipes = ours
+        self._owner = os.getpid()
+        _keep_from_forks(ours)
         self.retired, self.reach = False, SymmetricReach(size)
         fds = [pipe.fileno() for pipe in theirs]
         program = (
@@ -61,6 +68,8 @@ class Processes:
         return otherwise
 
     def stop(self) -> None:
+        if os.getpid() != self._owner:
+            return
         self._helper_pipe.close()
         with suppress(subprocess.TimeoutExpired):
             self._helper.wait(30)
@@ -87,51 +96,86 @@ class Processes:
 
     def run(self, job: Job, seconds: float) -> list[Any]:
         self._tell_helper(job.timeout)
-        results = self._collect(job, seconds)
-        self._tell_helper(math.inf)
-        return results
+        try:
+            self._send(job)
+            return self._collect(job, seconds)
+        finally:
+            self._tell_helper(math.inf)
+
+    def _send(self, job: Job) -> None:
+        """Send the job. A rank that sits it out is spared the function, with its data and the imports that it needs."""
+        directory = ""
+        with suppress(FileNotFoundError):  # it has been deleted
+            directory = os.getcwd()
+        full, empty = (pack((sys.path, directory, pack(each, keep_grad=True))) for each in (job, replace(job, fn=id)))
+        for rank, pipe in enumerate(self._pipes):
+            with suppress(ConnectionError):  # a dead rank is found when its reply is read
+                pipe.send_bytes(full if rank < job.size else empty)
+
+    def _receive(self, rank: int) -> Reply | News:
+        try:
+            return unpack(self._pipes[rank].recv_bytes())
+        except (EOFError, OSError):  # the second, if it died in the middle of a message
+            raise self._death(rank) from None
+
+    def _request_stop(self) -> None:
+        for pipe in self._pipes:
+            with suppress(ConnectionError):
+                pipe.send_bytes(STOP_REQUEST)
 
     def _collect(self, job: Job, seconds: float) -> list[Any]:
-        # A rank that sits the job out is spared the function, with its data and the imports that it needs.
-        full, empty = (pack((sys.path, os.getcwd(), pack(each, keep_grad=True))) for each in (job, replace(job, fn=id)))
-        for rank, pipe in enumerate(self._pipes):
-            with suppress(ConnectionError):  # a dead rank is found below
-                pipe.send_bytes(full if rank < job.size else empty)
-        pending, deadline = list(self._pipes), time.monotonic() + seconds if seconds < math.inf else None
+        """Wait for the replies. After a failure, wait only as long as the other ranks' replies are of use."""
+        pending = {pipe: rank for rank, pipe in enumerate(self._pipes)}
         replies: dict[int, Reply] = {}
-        while pending and (ready := wait(pending, deadline and max(deadline - time.monotonic(), 0))):
-            for pipe in cast(list[Connection], ready):
-                rank = self._pipes.index(pipe)
-                try:
-                    reply = unpack(pipe.recv_bytes())
-                except (EOFError, OSError):  # the second, if it died in the middle of a message
-                    raise self._death(rank) from None
-                if isinstance(reply, News):
-                    tell(reply.content)
+        deadline = time.monotonic() + seconds
+        listener_error: Exception | None = None
+        has_requested_stop = False
+        while pending and time.monotonic() < deadline:
+            if not has_requested_stop and (listener_error or is_stop_requested()):
+                self._request_stop()
+                has_requested_stop = True
+            for pipe in cast(list[Connection], wait(list(pending), TICK)):
+                message = self._receive(pending[pipe])
+                if isinstance(message, Reply):
+                    replies[pending.pop(pipe)] = message
+                    deadline = min(deadline, time.monotonic() + _wait_after(message, job))
                     continue
-                pending.remove(pipe)
-                replies[rank] = reply
-                if reply.error and not isinstance(reply.error, RankError):
-                    raise _as_launcher_error(rank, reply)
-                if reply.error or reply.retired:
-                    self.retired = True
-                    soon = time.monotonic() + (GRACE if reply.error else job.timeout)
-                    deadline = min(deadline or soon, soon)
-        for reply in replies.values():
-            if reply.error:
-                raise reply.error
-        if late := [str(self._pipes.index(pipe)) for pipe in pending]:
-            overdue = f"rank {' and '.join(late)} did not finish within {seconds:g} s"
-            raise RankError(next((reply.retired for reply in replies.values() if reply.retired), overdue))
+                try:
+                    tell(message.content)
+                except Exception as error:
+                    if not job.keep_alive:
+                        raise
+                    listener_error = error
+        if cause := first_cause(replies) or listener_error:
+            raise SurvivedFailure(cause) if job.keep_alive and not pending else cause
+        retirement = next((reply.retired for reply in replies.values() if reply.retired), None)
+        if pending:
+            late = " and ".join(map(str, pending.values()))
+            raise RankError(retirement or f"rank {late} did not finish within {seconds:g} s")
+        self.retired = bool(retirement)
         return [replies[rank].result for rank in range(job.size)]
 
 
-def _as_launcher_error(rank: int, reply: Reply) -> BaseException:
-    if isinstance(reply.error, SkipTest) and "pytest" in sys.modules:
-        return sys.modules["pytest"].skip.Exception(str(reply.error))
-    if isinstance(reply.error, InputError | SkipTest):
-        return reply.error
-    error = RankError(f"rank {rank} raised {type(reply.error).__name__}: {reply.error}")
-    error.add_note(reply.trace)
-    error.__cause__ = reply.error
-    return error
+def _wait_after(reply: Reply, job: Job) -> float:
+    """Return the seconds that the other ranks have left, once this reply has come."""
+    if reply.error and job.keep_alive:
+        return job.patience
+    if reply.error:
+        return 0 if is_own_fault(reply) else GRACE
+    return job.timeout if reply.retired else math.inf
+
+
+def _close_open_pipes() -> None:
+    for pipe in _OPEN_PIPES:
+        pipe.close()
+
+
+@cache
+def _watch_forks() -> None:
+    os.register_at_fork(after_in_child=_close_open_pipes)
+
+
+def _keep_from_forks(pipes: Iterable[Connection]) -> None:
+    """Close these pipes in a forked child, such as a DataLoader's worker. Ranks end only once no process has them."""
+    _watch_forks()
+    _OPEN_PIPES.update(pipes)

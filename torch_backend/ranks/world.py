@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import permutations
 from typing import Any
 
 import torch
@@ -14,13 +14,19 @@ import torch.distributed as dist
 from samesum.core.errors import InputError
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.serving.placement import Machine, View
+from samesum.core.serving.settings import DEFAULT_TIMEOUT
 from samesum.torch_backend.comm.channel import Placement
 from samesum.torch_backend.comm.peers import PATIENCE
 from samesum.torch_backend.ranks.group import Group
-from samesum.torch_backend.ranks.joining import allow_shared_gpu, count_gpus
+from samesum.torch_backend.ranks.joining import allow_shared_gpu, count_gpus, view_of_gpus, without_peer_access  # noqa: F401
 
 # Ranks that sit a job out wait this long for its results. A rank that dies ends the wait at once.
 IDLE_WAIT = timedelta(days=1)
+
+
+def patience(timeout: float) -> float:
+    """Scale the long wait for a busy rank as the user has scaled the ordinary `timeout`."""
+    return PATIENCE * timeout / DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,14 @@ class Job:
     transport: str | None  # None leaves each group the fastest
     timeout: float
     replicas: int
+    keep_alive: bool = False  # the ranks hold something of value, so an error in `fn` must not end them
+    reconnects: bool = False  # it follows such an error
+    results_to_first: bool = False  # under another launcher, only the first process needs the results
+
+    @property
+    def patience(self) -> float:
+        """The seconds to wait for a rank that may be starting, loading or compiling."""
+        return patience(self.timeout)
 
 
 class SymmetricReach:
@@ -65,18 +79,20 @@ def _allow_shared_gpu(rank: int) -> None:
         os.environ.setdefault(f"NCCL_{name}", value)
 
 
-def without_peer_access() -> list[tuple[int, int]]:
-    """The pairs of visible GPUs of which the first cannot reach the second."""
-    return [pair for pair in permutations(range(count_gpus()), 2) if not torch.cuda.can_device_access_peer(*pair)]
-
-
-def _view(node: str) -> View:
-    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count_gpus())]
-    return View(node, gpus, [(gpus[a], gpus[b]) for a, b in without_peer_access()])
+@contextmanager
+def _with_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(earlier)
 
 
 def _machine(store: dist.Store, rank: int, size: int, node: str) -> Machine:
-    store.set(f"view {rank}", json.dumps(_view(node)))
+    store.set(f"view {rank}", json.dumps(view_of_gpus(node)))
     return Machine([View(*json.loads(store.get(f"view {peer}"))) for peer in range(size)])
 
 
@@ -92,9 +108,15 @@ class World:
             torch.cuda.set_device(self._device)
         if not dist.is_initialized():
             world_store = dist.PrefixStore("default", store)
-            dist.init_process_group(self._backend, store=world_store, rank=rank, world_size=size, timeout=IDLE_WAIT)
+            with _with_variables(self.local_rank_variable):
+                dist.init_process_group(self._backend, store=world_store, rank=rank, world_size=size, timeout=IDLE_WAIT)
         self._reach = SymmetricReach(size)
         self._groups: dict[tuple[range, int, str], Group | None] = {}
+
+    @property
+    def local_rank_variable(self) -> dict[str, str]:
+        """From torch 2.16 on, a new NCCL group takes the GPU that this variable names, and not the current one."""
+        return {"LOCAL_RANK": str(self._device.index)} if self._device.type == "cuda" else {}
 
     @property
     def _backend(self) -> str:
@@ -112,7 +134,8 @@ class World:
     def _group(self, ranks: range, job: Job, transport: str) -> Group | None:
         """Every rank calls this, members or not, because `new_group` needs them all."""
         if (key := (ranks, job.size, transport)) not in self._groups:
-            members = dist.new_group(list(ranks), timedelta(seconds=PATIENCE), self._backend)
+            with _with_variables(self.local_rank_variable):
+                members = dist.new_group(list(ranks), timedelta(seconds=PATIENCE), self._backend)
             sharing = self._machine.sharing(job.size) if self._machine else 1
             store = dist.PrefixStore(str(key), self._store)
             placement = Placement(self.rank - ranks.start, ranks, self._device, sharing)
@@ -134,5 +157,12 @@ class World:
             return None
         group.replica = next(filter(None, replicas))
         group.channel.replica = group.replica.channel
-        with group.channel.job(job.timeout):
-            return job.fn(group)
+        try:
+            if job.reconnects:
+                group.channel.reconnect()
+            with group.channel.job(job.timeout):
+                return job.fn(group)
+        except Exception:
+            if job.keep_alive:
+                group.channel.hang_up()
+            raise

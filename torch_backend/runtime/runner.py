@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on one rank."""
 
 import copy
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -98,6 +99,19 @@ class TorchRunner:
         assert all(getattr(settings, name) == getattr(self._settings, name) for name in HELD_BY_THE_MODEL)
         (other := copy.copy(self))._take(settings)
         return other
+
+    def start_over(self) -> None:
+        """Keep only the weights. A failed call may have left each rank with other graphs, pages and step counts."""
+        self._take(self._settings)
+        self.cache = Cache(self.model, self._settings, self.group)
+        self._steps = self._since_finish = self._loaded_up_to = 0
+        gc.collect()  # the failed call's traceback holds its tensors
+        if self.group.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def on_any_rank(self, flag: bool) -> bool:
+        """Say whether the flag is set on any rank of this replica. All of them call this together."""
+        return any(is_set for [is_set] in self.group.replica.channel.peers.share("a look for signals", [flag]))
 
     def reserve(self, size: CacheSize) -> int:
         group = self.group

@@ -23,6 +23,7 @@ BLOCKS_PER_SENDER = 4  # of async TP, where communication has no number of SMs
 # `Workspace.flags` has the twins' flags [block, source], the senders' progress [source, block], and the grid's flags.
 PROGRESS = MAX_BLOCKS * MAX_SYMMETRIC_RANKS
 GRID_FLAGS = 2 * PROGRESS
+FLAG_BYTES = 4 * (GRID_FLAGS + MAX_SYMMETRIC_RANKS)  # after them comes the state, so that peers can reach it too
 
 
 class Buffer:
@@ -46,12 +47,14 @@ class Workspace:
         self.comm_sms: int | None = None
         self._imitated: tuple[float | None, float] = None, 0
         self.overlaps = self.is_forked = False
-        self.flags = allocate((GRID_FLAGS + MAX_SYMMETRIC_RANKS) * 4)
+        self.flags = allocate(FLAG_BYTES + 8 * (FLAG_POINTERS + ranks))
         self.inboxes = allocate(self._sms * PUSH_THREADS * 2 * ranks * 16)
         self.stage, self.exchange, self.stage_bytes = allocate(stage_bytes), allocate(stage_bytes), stage_bytes
         flags = self.flags.views(torch.int32)
         device, pointers = flags[rank].device, [copy.data_ptr() for copy in flags]
-        self.state = self._words = torch.tensor([0] * FLAG_POINTERS + pointers, dtype=torch.int64, device=device)
+        self._states = [copy[FLAG_BYTES // 8 :] for copy in self.flags.views(torch.int64)]
+        self.state = self._words = self._states[rank]
+        self._words[FLAG_POINTERS:] = torch.tensor(pointers, dtype=torch.int64, device=device)
         self.barrier_epochs, self.arrived, self.push_epochs, self.squares, self.magnitudes = (
             torch.zeros(size, dtype=torch.int32, device=device)
             for size in (MAX_BLOCKS, 1, self._sms * PUSH_THREADS, *[MAX_TILES * MAX_SEGMENTS] * 2)
@@ -75,6 +78,18 @@ class Workspace:
 
     def set_deadline(self, seconds: float) -> None:
         self._words[DEADLINE].fill_(int(min(seconds, 1e9) * 1e9))
+
+    def end_all_waits(self) -> None:
+        """Write this rank into every rank's error word, as a wait for it would once its deadline had passed."""
+        for state in self._states:
+            state[ERROR].fill_(self.rank + 1)
+
+    def reset(self) -> None:
+        """Go back to the first epoch, and clear the error. No rank may have a kernel running."""
+        own_flags, own_inbox = (buffer.views(torch.uint8)[self.rank] for buffer in (self.flags, self.inboxes))
+        counters = (self.barrier_epochs, self.arrived, self.push_epochs, self.squares, self.magnitudes)
+        for words in (own_flags[:FLAG_BYTES], own_inbox, self._words[ERROR], *counters):
+            words.zero_()
 
     @property
     def imitates(self) -> bool:
