@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from samesum.core.numerics.versions import chosen_version
 VERSION = "0.1.0"  # of samesum
 FORMAT_VERSION = 1
 DOCTOR = "doctor"  # the one record whose rows are of several tables
-_PACKAGES = ("torch", "triton", "jax", "flax", "numpy", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
+_PACKAGES = ("torch", "triton", "jax", "flax", "numpy", "cuda-bindings", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
 @cache
@@ -35,7 +36,8 @@ def _commit() -> str | None:
 
 @cache
 def _installed() -> dict[str, str]:
-    return {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+    """Of a package that is installed twice, take the one that comes first on the path, as an import does."""
+    return {name: first.version for name in _PACKAGES for first in islice(metadata.distributions(name=name), 1)}
 
 
 def provenance(card: str, bits_version: int | None = None) -> dict[str, Any]:
