@@ -1,5 +1,8 @@
 """A model that stays loaded, for scripts."""
 
+import datetime
+import difflib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
 Prompts = str | Mapping[str, Any] | Iterable[str | Sequence[int] | Mapping[str, Any] | Prompt]
 Output = TypeVar("Output")
+_OTHER_NAMES = {"learning_rate": "lr", "gradient_checkpointing": "recompute"}  # transformers', for a hint
 _VLLM_NAMES = {"tensor_parallel_size": "tp", "data_parallel_size": "dp"}
 
 
@@ -49,6 +53,7 @@ class Engine:
         calibration_prompts: str | Path | Prompts | None = Options.calibration_prompts,
         max_model_len: int | None = Options.max_model_len,
         seed: int = Options.seed,
+        date: str | datetime.date | None = Options.date,
         backend: str = Options.backend,
         device: str | None = Options.device,
         arithmetic: str | None = Options.arithmetic,
@@ -89,9 +94,18 @@ class Engine:
         options = {name: value for name, value in locals().items() if name not in ("self", "others")}
         options |= {_VLLM_NAMES.get(name, name): value for name, value in others.items()}
         if unknown := options.keys() - {option.name for option in fields(Options)}:
-            raise InputError(f"there is no option {min(unknown)}; `samesum generate --help` lists them")
+            raise InputError(self._unknown_option(min(unknown)))
         self._model = LoadedModel(Options(**options))
         self._submissions = Submissions(self._model)
+
+    @classmethod
+    def _unknown_option(cls, name: str) -> str:
+        """Return the error for an option that this class lacks, with the closest one that it has."""
+        parameters = [each for kind in (cls, Engine) for each in inspect.signature(kind).parameters.values()]
+        known = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
+        closest = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1, cutoff=0.75)
+        remedy = f"did you mean {closest[0]}?" if closest else f"`help(samesum.{cls.__name__})` lists them"
+        return f"{cls.__name__} has no option {name}; {remedy}"
 
     def __enter__(self) -> Self:
         return self
@@ -133,8 +147,12 @@ class Engine:
         return tokenizer.detokenizer.decode(tokens) if text is None else text
 
     def _serve(self, work: Work, output: Callable[[Request, Result], Output], shown: bool) -> list[Output]:
-        with showing_progress(as_bar=True) if shown else nullcontext():
-            results = self._model.serve(work.requests)
+        try:
+            with showing_progress(as_bar=True) if shown else nullcontext():
+                results = self._model.serve(work.requests)
+        except BaseException:
+            self._model.sample_counts.take_back(work.counted)  # so the same call again gets the same samples
+            raise
         pairs = list(zip(work.requests, results, strict=True))
         if error := self._model.not_finite(work.prompts, results):
             raise NotFiniteError(error, [output(*pair) if is_finite(pair[1]) else None for pair in pairs])
@@ -163,11 +181,13 @@ class Engine:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = False,
     ) -> list[Generation]:
-        """Greedy at temperature 0. `seed` and `params` are one for all prompts or one for each. `params` takes the
-        place of the other keywords, and the seed defaults to the engine's.
+        """Continue each prompt, greedily at temperature 0.
 
-        A sample depends on its seed and its prompt, and on no other prompt. Copies of a prompt in one call get
-        different samples, and a prompt's `n` results are those of `n` copies.
+        `seed` and `params` are one for all prompts or one for each. `params` takes the place of the other keywords.
+
+        A sample depends on its seed, its prompt and the number of copies of that prompt before it. A prompt's `n`
+        results are those of `n` copies. With a `seed`, copies are counted within the call, so it repeats its samples.
+        With none it takes the engine's, and counts on from earlier calls: two calls give what `n=2` gives.
         """
         keywords = {name: value for name, value in locals().items() if name in SETTINGS}
         given = as_prompts(prompts)

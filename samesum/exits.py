@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from contextvars import copy_context
 from typing import Any, TextIO
 
@@ -16,11 +16,11 @@ from samesum.core.launchers import is_first_process
 from samesum.core.progress import aside, showing_progress
 
 
-class _StandardOutput:
-    """typer and rich would answer a closed pipe with status 1, which here means a mismatch."""
+class _GuardedStream:
+    """A standard stream that calls `on_failure` once it cannot be written, and from then on drops what it is given."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, on_failure: Callable[[OSError], None]) -> None:
+        self._stream, self._on_failure = stream, on_failure
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -31,15 +31,23 @@ class _StandardOutput:
         except OSError as error:
             with suppress(OSError):  # or Python would try again as it exits, and fail aloud
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
-            if isinstance(error, BrokenPipeError):
-                sys.exit(128 + signal.SIGPIPE)
-            raise InputError(f"cannot write to standard output: {error.strerror}") from None
+            self._on_failure(error)
+            return 0
 
     def write(self, text: str) -> int:
-        return self._guarded(lambda: self._stream.write(text))
+        encoding = self._stream.encoding or "utf-8"
+        printable = text.encode(encoding, "backslashreplace").decode(encoding)
+        return self._guarded(lambda: self._stream.write(printable))
 
     def flush(self) -> None:
         self._guarded(self._stream.flush)
+
+
+def _end_without_output(error: OSError) -> None:
+    """typer and rich would answer a closed pipe with status 1, which here means a mismatch."""
+    if isinstance(error, BrokenPipeError):
+        sys.exit(128 + signal.SIGPIPE)
+    raise InputError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -59,18 +67,27 @@ def with_exit_status(command: Callable[[], object]) -> None:
     gc.set_threshold(100_000, 20, 20)  # importing torch and tracing make many objects and little garbage
     atexit.register(_skip_last_collection)
     os.environ["JAX_PLATFORMS"] = "cpu"  # the GPU's memory is for the ranks
+    with redirect_stderr(_GuardedStream(sys.stderr, lambda _: None)):  # work goes on when nobody reads its progress
+        _report_errors(command)
+
+
+def _report_errors(command: Callable[[], object]) -> None:
+    output = _GuardedStream(sys.stdout, _end_without_output)
     try:
-        with warnings.catch_warnings(), redirect_stdout(_StandardOutput(sys.stdout)), showing_progress():
+        with warnings.catch_warnings(), redirect_stdout(output), showing_progress():
             warnings.showwarning = _print_warning
             try:
                 copy_context().run(command)  # what its flags set ends with it
             finally:
                 sys.stdout.flush()
-    except MemoryError:
-        print("error: too little memory; use fewer --layers or a lower --max-num-batched-tokens", file=sys.stderr)
+    except MemoryError as error:
+        message = "error: too little memory; use fewer --layers or a lower --max-num-batched-tokens"
+        print(message, *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
         sys.exit(2)
     except (InputError, RankError) as error:
+        notes = getattr(error, "__notes__", [])
         if isinstance(error, RankError) and "out of memory" in str(error):  # CUDA's words, also when a rank starts
             error = InputError("too little memory on the GPU; use fewer ranks or --layers, or free some")
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+            notes = [note for note in notes if not note.startswith("Traceback")]
+        print(f"error: {error}", *notes, sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

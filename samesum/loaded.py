@@ -1,14 +1,10 @@
 """A model with its backend and tokenizer. `Engine`, the commands and the integrations all run on one."""
 
 import math
-import shutil
-import tempfile
-import weakref
 from collections.abc import Container, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
-from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -22,11 +18,12 @@ from samesum.core.errors import InputError, placed, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.generation import listed
 from samesum.core.model.updates import named_tensors, updated
+from samesum.core.scratch import ScratchFolder
 from samesum.core.serving.demand import cache_size, require_room
-from samesum.core.serving.params import SETTINGS, SamplingParams, changed
+from samesum.core.serving.params import MAX_SAMPLES_IN_A_CALL, SETTINGS, SamplingParams, changed
 from samesum.core.serving.prompts import Prompt, tokens_of
 from samesum.core.serving.requests import Request, Result
-from samesum.core.serving.sampling import samplings, scoring_at
+from samesum.core.serving.sampling import Counted, SampleCounts, scoring_at
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.options import Options
 
@@ -38,6 +35,7 @@ def is_finite(result: Result) -> bool:
 class Work(NamedTuple):
     prompts: list[Prompt]  # that of each request
     requests: list[Request]
+    counted: Counted  # what it added to the counts of samples
 
 
 class LoadedModel:
@@ -49,9 +47,13 @@ class LoadedModel:
         self.options = options
         checkpoint, self.settings = options.resolve()
         self.tokenizer = Tokenizer(checkpoint)
+        self.tokenizer.date = options.day()
         self.calibration = options.calibration(checkpoint, self.tokenizer)  # empty once it has run
         self.backend = open_backend(options.backend, checkpoint, self.settings)
-        self.lock, self._folder, self._warned = RLock(), "", set[str]()
+        self.sample_counts = SampleCounts()
+        self.lock = RLock()
+        self._scratch: ScratchFolder | None = None
+        self._warned: set[str] = set()
         self.closings = 0
 
     @property
@@ -68,18 +70,16 @@ class LoadedModel:
             self._warned.add(message)
             warn(message)
 
-    def _with_room(self, prompts: Sequence[Prompt], requests: list[Request]) -> Work:
-        for prompt, request in zip(prompts, requests, strict=True):
-            require_room(prompt.where, request, self.settings)
-        return Work(list(prompts), requests)
-
     def work_to_score(self, prompts: Sequence[Prompt], *, temperature: float = 1.0, last_is_free: bool = False) -> Work:
         """The last token is only a target, so with `last_is_free` it need not fit the context."""
         sampling = scoring_at(temperature)
         tokens = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, -last_is_free) for prompt in prompts]
         if idle := [name for name in SETTINGS if any(name in prompt.own for prompt in prompts)]:
             self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(idle)}")
-        return self._with_room(prompts, [Request(own, sampling=sampling) for own in tokens])
+        requests = [Request(each, sampling=sampling) for each in tokens]
+        for prompt, request in zip(prompts, requests, strict=True):
+            require_room(prompt.where, request, self.settings)
+        return Work(list(prompts), requests, {})
 
     def _params_of(self, prompt: Prompt, given: SamplingParams) -> SamplingParams:
         """A prompt's own fields win."""
@@ -87,8 +87,8 @@ class LoadedModel:
             own, vocabulary = changed(given, prompt.own), self.checkpoint.spec.vocabulary
             if (token := max(own.stop_token_ids or (0,))) >= vocabulary:
                 raise InputError(f"stop token {token} is out of range; the vocabulary is 0 to {vocabulary - 1}")
-            if own.stop and not self.backend.decode:
-                self.backend.decode = self.tokenizer.detokenizer
+            if own.stop and not self.backend.detokenizer:
+                self.backend.detokenizer = self.tokenizer.detokenizer
         if not own.temperature and (own.n > 1 or own.top_k or own.top_p < 1 or own.min_p):
             self.warn_once("temperature 0 is greedy: n gives copies, and top-k, top-p and min-p have no effect")
         return own
@@ -96,32 +96,43 @@ class LoadedModel:
     def work_to_continue(
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], *, for_text: bool = True
     ) -> Work:
-        """A prompt's n requests follow each other. One who reads the text may expect the checkpoint's settings."""
-        spec, defaults, samples = self.checkpoint.spec, self.checkpoint.generation, []
-        for prompt, given in zip(prompts, params, strict=True):
-            own = self._params_of(prompt, given)
-            samples += [(prompt, tokens_of(prompt, self.tokenizer, spec, own.max_tokens), own)] * own.n
-        drawn = samplings([x[1] for x in samples], [x[2] for x in samples], self.options.seed)
-        requests = [
-            Request(
-                tokens,
-                own.max_tokens,
-                () if own.ignore_eos else defaults.end_tokens,
-                sampling,
-                stop_tokens=tuple(own.stop_token_ids or ()),
-                stop_texts=tuple(own.stop or ()),
-                top_logprobs=own.logprobs,
+        """Make the requests, with a prompt's n copies after each other, and count those that are sampled with no seed.
+
+        `for_text` says that someone will read the text, and may expect the checkpoint's own generation settings.
+        """
+        params = [self._params_of(prompt, shared) for prompt, shared in zip(prompts, params, strict=True)]
+        if (total := sum(settings.n for settings in params)) > MAX_SAMPLES_IN_A_CALL:
+            raise InputError(
+                f"{total:,} samples are more than the limit of {MAX_SAMPLES_IN_A_CALL:,} in one call; "
+                "lower n, or give fewer prompts at a time"
             )
-            for (_, tokens, own), sampling in zip(samples, drawn, strict=True)
-        ]
-        work = self._with_room([x[0] for x in samples], requests)
+        copies: list[tuple[Prompt, Request, SamplingParams]] = []
+        for prompt, settings in zip(prompts, params, strict=True):
+            request = Request(
+                tokens_of(prompt, self.tokenizer, self.checkpoint.spec, settings.max_tokens),
+                settings.max_tokens,
+                () if settings.ignore_eos else self.checkpoint.generation.end_tokens,
+                stop_tokens=tuple(settings.stop_token_ids or ()),
+                stop_texts=tuple(settings.stop or ()),
+                top_logprobs=settings.logprobs,
+            )
+            require_room(prompt.where, request, self.settings)
+            copies += [(prompt, request, settings)] * settings.n
         if for_text:
             self.tokenizer.decode([])  # one that cannot be read must not show only after the work
-            distinct = dict.fromkeys(x[2] for x in samples)
-            if left_out := {name: value for own in distinct for name, value in defaults.not_applied(own).items()}:
-                name = self.checkpoint.name
-                self.warn_once(f"these generation settings of {name} are not applied: {listed(left_out)}")
-        return work
+            self._warn_of_generation_settings(params)
+        samplings, counted = self.sample_counts.draw(
+            [request.prompt for _, request, _ in copies], [settings for *_, settings in copies], self.options.seed
+        )
+        requests = [replace(request, sampling=x) for (_, request, _), x in zip(copies, samplings, strict=True)]
+        return Work([prompt for prompt, *_ in copies], requests, counted)
+
+    def _warn_of_generation_settings(self, params: Sequence[SamplingParams]) -> None:
+        left_out: dict[str, Any] = {}
+        for settings in dict.fromkeys(params):
+            left_out |= self.checkpoint.generation.not_applied(settings)
+        if left_out:
+            self.warn_once(f"these generation settings of {self.checkpoint.name} are not applied: {listed(left_out)}")
 
     def _prepare(self) -> None:
         if self.options.dtype == "auto":
@@ -188,10 +199,9 @@ class LoadedModel:
             yield
 
     def updated(self, checkpoint: Checkpoint, weights: Any) -> Checkpoint:
-        if not self._folder:
-            self._folder = tempfile.mkdtemp(prefix="samesum-weights-")
-            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        return updated(checkpoint, named_arrays(weights), Path(self._folder))
+        """Return the checkpoint with these weights in place of its own. They are kept in a temporary file."""
+        self._scratch = self._scratch or ScratchFolder("samesum-weights-")
+        return updated(checkpoint, named_arrays(weights), self._scratch.path)
 
     def load_weights(self, weights: Any) -> None:
         with self.between_requests():

@@ -1,5 +1,6 @@
 """The options that `Engine` and the commands share."""
 
+import datetime
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -71,6 +72,9 @@ class Options:
     seed: Annotated[
         int, Option(help="For sampling and random prompts. It also draws dummy weights, as a preset's.")
     ] = 0
+    date: Annotated[
+        str | None, Option(help="The day that a chat template prints, like 2025-01-31.", show_default="today")
+    ] = None
     backend: Annotated[str, Option(help="torch; jax, which predicts its bits on a CPU; in diff, transformers.")] = (
         "torch"
     )
@@ -149,6 +153,15 @@ class Options:
         for name, value in vars(self).items():
             if isinstance(value, np.generic | np.ndarray):
                 object.__setattr__(self, name, value.tolist())
+
+    def day(self) -> datetime.date:
+        """Return the day that chat templates take for today."""
+        if self.date is None:
+            return datetime.date.today()
+        try:
+            return datetime.datetime.fromisoformat(str(self.date)).date()
+        except ValueError:
+            raise InputError(f"--date is {self.date!r:.40}; give the year, month and day, like 2025-01-31") from None
 
     def _order(self) -> Order | None:
         if isinstance(self.order, Order):

@@ -48,7 +48,7 @@ GPU_PARTS = {
     "families": ("model_parts", "latent"),
     "engine": ("engine", "handover", "rollouts", "interop"),
     "training": ("gradients", "model_gradients", "patch"),
-    "trainer": ("trainer", "optimizer", "saved"),
+    "trainer": ("trainer", "optimizer", "saved", "accidents"),
     "node": ("doctor", "multi_gpu"),
     "commands": (),
 }
@@ -59,7 +59,7 @@ def pytest_ignore_collect(collection_path, config):
     if (wanted := config.getoption("--gpu-part")) and collection_path.match("test_*.py"):
         parts = {f"test_{name}.py": part for part, names in GPU_PARTS.items() for name in names}
         return (
-            collection_path.parent.name == "integrations"
+            collection_path.parent.name in ("integrations", "text")
             or parts.get(collection_path.name, "commands") != wanted
             or None
         )
@@ -72,6 +72,11 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+
+
+def pytest_unconfigure():
+    """Triton would report the objects that `gc.freeze` has kept as leaks."""
+    gc.unfreeze()
 
 
 def guards_against_xla(path):

@@ -1,5 +1,6 @@
 """The engine as other people's programs call it: from threads, with NumPy's numbers, and with a trainer's weights."""
 
+import resource
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -145,3 +146,25 @@ def test_the_weights_of_a_tied_model_leave_an_untied_head_with_a_warning(tmp_pat
     random_model(**SMALL).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match=r"every tensor but lm_head\.weight"):
         Engine(tmp_path, device="cpu").load_weights(random_model(**SMALL, tie_word_embeddings=True).named_parameters())
+
+
+def test_a_full_temporary_folder_refuses_even_a_small_tensor_and_changes_nothing(borrowed_ranks):
+    with Engine("tiny", layers=1, device="cpu") as engine:
+        before, limits = engine.score(["sums"]), resource.getrlimit(resource.RLIMIT_FSIZE)
+        weights = {"model.norm.weight": np.full(160, 2, np.float32)}
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            with pytest.raises(InputError, match=r"cannot write the new weights to .*: File too large; set TMPDIR"):
+                engine.load_weights(weights)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert engine.score(["sums"]) == before
+        engine.load_weights(weights)
+        assert engine.score(["sums"]) != before
+
+
+def test_a_cache_that_cannot_be_had_is_refused_at_once():
+    with pytest.raises(InputError, match="--kv-cache-tokens is 1000000000000; the limit is 268,435,456"):
+        Engine("tiny", backend="jax", kv_cache_tokens=10**12)
+    with pytest.raises(InputError, match=r"too little memory: .* a lower --kv-cache-tokens"):
+        Engine("tiny", device="cpu", kv_cache_tokens=1 << 28).score(["sums"])

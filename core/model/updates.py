@@ -14,7 +14,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.names import under_our_names
 from samesum.core.model.storage import STORED_AS, Stored, require_tensor, same_values
 from samesum.core.model.tensors import EMBEDDING, HEAD, SELECTION_BIAS, tensor_shapes
-from samesum.core.numerics.formats import as_bits, dtype_name
+from samesum.core.numerics.formats import dtype_name, tensor_bytes
 
 
 def named_tensors(given: Any) -> Iterator[tuple[str, Any]]:
@@ -55,7 +55,7 @@ def _write(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, S
     with path.open("wb") as file:
         for name, values in tensors:
             note_tensor(found, name, values, path, file.tell())
-            as_bits(values).tofile(file)
+            file.write(tensor_bytes(values))  # NumPy's `tofile` can hide a failed write
     return found
 
 

@@ -25,6 +25,11 @@ def as_bits(x: np.ndarray) -> np.ndarray:
     return x.view(f"u{x.dtype.itemsize}")
 
 
+def tensor_bytes(values: np.ndarray) -> memoryview:
+    """Return an array's elements as a file holds them, one row after the other."""
+    return as_bits(np.ascontiguousarray(values)).data
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

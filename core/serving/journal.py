@@ -1,13 +1,16 @@
 """The finished results of a long job, kept in a file so that the job can go on after an interruption.
 
-The first line is `{"samesum_journal": 1, "inputs": {name: digest}}`. Each later line holds the results that ended
-together, as `{index: [tokens, logprobs, top]}`, where `top` may be left out. A line counts whole or not at all.
+The first line is `{"samesum_journal": 1, "inputs": {name: digest}, "date": "2025-01-31"}`, where `date` is the day that
+chat templates print, and may be left out. Each later line holds the results that ended together, as
+`{index: [tokens, logprobs, top]}`, where `top` may be left out. A line counts whole or not at all.
 """
 
+import datetime
 import fcntl
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,10 +26,23 @@ def _result(tokens: list[int], logprobs: list[float], top: Sequence[dict[str, fl
     return Result(tokens, logprobs, [{int(token): logprob for token, logprob in own.items()} for own in top])
 
 
+def journal_path(out: Path) -> Path:
+    """Return the place of the journal for this output file."""
+    return out.resolve().with_name(f"{out.resolve().name}.partial")
+
+
+def journal_date(path: Path) -> datetime.date | None:
+    """Return the day on which the job in this journal started, if there is one and it says so."""
+    with suppress(OSError, ValueError, TypeError, KeyError), path.open("rb") as file:
+        return datetime.date.fromisoformat(json.loads(file.readline())["date"])
+    return None
+
+
 class Journal:
     """`inputs` has all that decides the results, each part under the words that a refusal uses for it."""
 
-    def __init__(self, path: Path, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, inputs: Mapping[str, Any], date: datetime.date) -> None:
+        self._date = date
         self.path, self.results = path, dict[int, Result]()
         self._digests = {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in inputs.items()}
         with reporting(f"write {path}"):
@@ -89,7 +105,8 @@ class Journal:
             )
 
     def add(self, results: Mapping[int, Result]) -> None:
-        lines: list[Any] = [] if self.results else [{"samesum_journal": FORMAT_VERSION, "inputs": self._digests}]
+        head = {"samesum_journal": FORMAT_VERSION, "inputs": self._digests, "date": self._date.isoformat()}
+        lines: list[Any] = [] if self.results else [head]
         lines.append({index: [result.tokens, result.logprobs, result.top] for index, result in results.items()})
         with reporting(f"write {self.path}"):
             self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())

@@ -40,7 +40,8 @@ def require_memory(needed: int, free: int, where: str) -> None:
     if needed > free:
         raise InputError(
             f"too little memory: the weights and the KV cache need {needed / 2**30:.1f} GiB, and {where} has "
-            f"{free / 2**30:.1f} GiB free; use fewer --layers, a 16-bit --dtype or shorter prompts"
+            f"{free / 2**30:.1f} GiB free; "
+            "use fewer --layers, a 16-bit --dtype, shorter prompts or a lower --kv-cache-tokens"
         )
 
 

@@ -11,6 +11,7 @@ from samesum.core.errors import InputError, require_choice, require_positive, wh
 
 RAW, PROCESSED = LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 MAX_SAMPLES = 1 << 14
+MAX_SAMPLES_IN_A_CALL = 1 << 22  # each takes some kilobytes of the host's memory
 MAX_TOP_LOGPROBS = 1024
 
 
@@ -38,7 +39,7 @@ def _listed(given: Any) -> tuple[Any, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """It is greedy at temperature 0. With no `seed`, it takes the engine's."""
+    """It is greedy at temperature 0. With no `seed` it takes the engine's, and each call gets new samples."""
 
     max_tokens: int = 16
     temperature: float = 0.0

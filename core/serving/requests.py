@@ -6,8 +6,6 @@ from samesum.core.serving.sampling import Sampling
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.stops import StopFinder
 
-Decode = Detokenizer  # the backends' name for it
-
 
 @dataclass(frozen=True)
 class Request:

@@ -9,8 +9,9 @@ sum of the kept weights, in the order of the tokens.
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,15 +99,65 @@ def _shared_draw(params: SamplingParams) -> Draw:
     return draw._replace(scale=scale, inverse=inverse, lightest=lightest, top_k=top_k, top_p=params.top_p)
 
 
+Counted = dict[str, range]  # the copies that one call took, by the digest of their prompt
+
+
+@lru_cache(maxsize=1)  # copies of a prompt follow each other
+def _digest(prompt: tuple[int, ...]) -> str:
+    return hashlib.blake2b(np.array(prompt, "<i4").tobytes(), digest_size=12).hexdigest()
+
+
+class SampleCounts:
+    """How many copies of each prompt have been sampled with no seed, by the prompt's digest.
+
+    A later call goes on counting from there, so an RL loop that gives no seed gets new samples, and a rerun the same.
+    """
+
+    def __init__(self, counts: Mapping[str, int] | None = None) -> None:
+        self._counts = dict(counts or {})
+        self._lock = Lock()
+
+    def as_dict(self) -> dict[str, int]:
+        with self._lock:
+            return dict(sorted(self._counts.items()))
+
+    def draw(
+        self, prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams], default_seed: int
+    ) -> tuple[list[Sampling | None], Counted]:
+        """Give each request its sampling. Also return what that added to the counts, for `take_back`.
+
+        A request is known by its seed, its tokens and how many copies came before it, so other prompts do not matter.
+        """
+        copies_in_call: Counter[object] = Counter()
+        counted: Counted = {}
+        samplings: list[Sampling | None] = []
+        with self._lock:
+            for prompt, settings in zip(prompts, params, strict=True):
+                seed = default_seed if settings.seed is None else settings.seed
+                copy = copies_in_call[seed, prompt]
+                copies_in_call[seed, prompt] += 1
+                if settings.temperature and settings.seed is None:
+                    earlier = self._counts.get(digest := _digest(prompt), 0)
+                    copy += earlier
+                    counted[digest] = range(earlier, copy + 1)
+                stream = hashlib.blake2b(repr((seed, prompt, copy)).encode()).digest() if settings.temperature else b""
+                draw = _shared_draw(settings)
+                samplings.append(Sampling(draw, stream) if stream or draw != GREEDY else None)
+            self._counts |= {digest: copies.stop for digest, copies in counted.items()}
+        return samplings, counted
+
+    def take_back(self, counted: Counted) -> None:
+        """Undo the counting of a call that gave no results, unless another call has counted on since."""
+        with self._lock:
+            for digest, copies in counted.items():
+                if self._counts.get(digest) == copies.stop:
+                    self._counts[digest] = copies.start
+                    if not copies.start:
+                        del self._counts[digest]
+
+
 def samplings(
     prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams], seed: int = 0
 ) -> list[Sampling | None]:
-    """A request is known by its seed, its tokens and how many copies came before it, so other prompts do not matter."""
-    copies: Counter[object] = Counter()
-    result: list[Sampling | None] = []
-    for prompt, own in zip(prompts, params, strict=True):
-        known_by, draw = (seed if own.seed is None else own.seed, prompt), _shared_draw(own)
-        stream = hashlib.blake2b(repr((*known_by, copies[known_by])).encode()).digest() if own.temperature else b""
-        copies[known_by] += 1
-        result.append(Sampling(draw, stream) if stream or draw != GREEDY else None)
-    return result
+    """Give each request the sampling that it would get in an engine's first call."""
+    return SampleCounts().draw(prompts, params, seed)[0]

@@ -35,13 +35,13 @@ class Scheduler:
     """For one DP replica. Each of its ranks has one, and makes the same calls.
 
     `counts` has the tokens that were `cached` when their request started, and the `preemptions`. Requests with stop
-    texts need `decode`.
+    texts need `detokenizer`.
     """
 
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self.runner, self._settings = runner, settings
         self.counts: Counter[str] = Counter()
-        self.decode: Detokenizer | None = None
+        self.detokenizer: Detokenizer | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -200,7 +200,7 @@ class Scheduler:
             is_whole = request.first_target + len(result.tokens) > request.inputs
             if request.max_tokens and not is_whole:
                 sequence.tokens.append(result.tokens[-1])
-                is_whole = sequence.stops_after(result.tokens[-1], self.decode)
+                is_whole = sequence.stops_after(result.tokens[-1], self.detokenizer)
             if is_whole:
                 finished[sequence.id] = result
                 self._advance(sequence, request.inputs)

@@ -23,6 +23,7 @@ TRANSPORTS = ("symmetric", "gloo", "nccl")
 MAX_RANKS = 64
 MAX_SYMMETRIC_RANKS = 8
 DEFAULT_TIMEOUT = 20.0
+MAX_CACHE_TOKENS = 1 << 28
 MAX_DEFAULT_CAPTURE_SIZE = 512
 _COUNTS = (
     "tp",
@@ -84,6 +85,8 @@ class Settings:
             require_positive(f"--{name.replace('_', '-')}", getattr(self, name))
         if self.kv_cache_tokens is not None:
             require_positive("--kv-cache-tokens", self.kv_cache_tokens)
+        if (self.kv_cache_tokens or 0) > MAX_CACHE_TOKENS:
+            raise InputError(f"--kv-cache-tokens is {self.kv_cache_tokens}; the limit is {MAX_CACHE_TOKENS:,}")
         if require_positive_number("--gpu-memory-utilization", self.gpu_memory_utilization) > 1:
             raise InputError(f"--gpu-memory-utilization is {self.gpu_memory_utilization}; use a share of at most 1")
         if self.enable_prefix_caching not in (False, True, None):

@@ -1,6 +1,6 @@
 """Training examples: sequences of tokens, each token with a flag that says whether it is learned."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from samesum.core.text.conversations import without_nulls
 from samesum.core.text.data_sources import read_rows
 from samesum.core.text.decoding import TextStream
 from samesum.core.text.row_forms import RowReader, form_of
-from samesum.core.text.templates import end_of_turn_token
 from samesum.core.text.token_lists import require_fit
 from samesum.core.text.tokenizer import Tokenizer
 
@@ -73,26 +72,3 @@ def marked(example: Example, tokenizer: Tokenizer) -> str:
         texts = ["".join(f"<{token}>" for token in tokens) for _, tokens in spans]
     pairs = zip(spans, texts, strict=True)
     return "".join(f"{START_MARK}{text}{END_MARK}" if is_learned else text for (is_learned, _), text in pairs)
-
-
-def end_tokens_of(examples: Iterable[Example], tokenizer: Tokenizer) -> tuple[int, ...]:
-    """Return the tokens with which the examples teach a model to end a turn or a text, in ascending order.
-
-    They are the special tokens that end a run of learned tokens, and the end of a turn wherever it is learned.
-    """
-    if not tokenizer.exists:
-        return ()
-    loaded = tokenizer.loaded
-    special = {token for token, added in loaded.added_tokens_decoder.items() if added.special}
-    special -= {loaded.unk_token_id, loaded.bos_token_id, loaded.pad_token_id} - {loaded.eos_token_id}
-    end_of_turn = end_of_turn_token(tokenizer)
-    end_tokens = set()
-    for example in examples:
-        for tokens in (tokens for is_learned, tokens in _spans(example) if is_learned):
-            if end_of_turn is not None and end_of_turn in tokens:
-                end_tokens.add(end_of_turn)
-            # A line break often follows the end token.
-            last = next((token for token in reversed(tokens) if loaded.decode([token]).strip()), None)
-            if last is not None and last in special:
-                end_tokens.add(last)
-    return tuple(sorted(end_tokens))

@@ -162,7 +162,3 @@ class Tokenizer:
         if not is_template_text(template):
             raise InputError(f"chat_template is {template!r:.80}, which is no template, nor the name or file of one")
         return text
-
-    def render(self, messages: list[Message], **options: Any) -> str:
-        """Render messages as they are, for `core.training.examples`."""
-        return self.apply_template(messages, **options)

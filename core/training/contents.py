@@ -3,23 +3,29 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from samesum.core.errors import InputError, warn
 from samesum.core.files import read_bytes
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.families import mixtral
 from samesum.core.model.family import with_layers
+from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.names import our_name
 from samesum.core.model.presets import config_of
-from samesum.core.model.source import CONFIG, TOKENIZER_FILES
+from samesum.core.model.source import CONFIG
 from samesum.core.model.storage import STORED_AS, stored_tensors
 from samesum.core.model.tensors import Shape, tensor_shapes
-from samesum.core.numerics.formats import as_bits
+from samesum.core.text.templates import end_of_turn_token
+from samesum.core.text.tokenizer import Tokenizer
+from samesum.core.training.packs import Pack
 
-SIDE_FILES = (*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json", "processor_config.json")
+GENERATION_CONFIG = "generation_config.json"
+_COPIED_FILES = (GENERATION_CONFIG, "preprocessor_config.json", "processor_config.json")
 
 
 class Entry(NamedTuple):
@@ -48,13 +54,28 @@ def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[st
         yield saved_as, Entry(shape, [name])
 
 
+def _turn_ending_tokens(tokenizer: Tokenizer) -> set[int]:
+    """Return the tokenizer's end of a text, and its chat template's end of an answer."""
+    tokens = (tokenizer.loaded.eos_token_id, end_of_turn_token(tokenizer)) if tokenizer.exists else ()
+    return {token for token in tokens if token is not None}
+
+
 class Contents:
     """It needs nothing of the checkpoint's folder later, so a run may replace or outlive that."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str) -> None:
         config, source, spec = _config(checkpoint, dtype), checkpoint.source, checkpoint.spec
-        found = source.find_all(SIDE_FILES) if source else ()
-        self.files = {path.name: read_bytes(path) for path in found if path}
+        paths = source.find_all(_COPIED_FILES) if source else ()
+        self.files = {path.name: read_bytes(path) for path in paths if path}
+        self._turn_ends: set[int] = set()
+        try:
+            self.files |= tokenizer.files()
+            self._turn_ends = _turn_ending_tokens(tokenizer)
+        except InputError as error:
+            warn(f"{error}; saves will have no tokenizer")
+        # Without a generation config, transformers takes these from the model's config.
+        special_tokens = {name: config[name] for name in ("bos_token_id", "pad_token_id") if name in config}
+        self._generation_config = special_tokens | checkpoint.generation.settings
         self.files[CONFIG] = json.dumps(config, indent=2).encode()
         self.others: dict[str, np.ndarray] = {}  # tensors that are no part of our model, such as a vision tower's
         self.entries: dict[str, Entry] = {}
@@ -70,24 +91,42 @@ class Contents:
             if spec.ignored and re.match(spec.ignored, our_name(name, ()))
         }
 
+    def with_learned_ends(self, generation: GenerationDefaults, packs: Sequence[Pack]) -> GenerationDefaults:
+        """List a token that ends a turn among the model's end tokens, once a step has taught it to end one.
+
+        Otherwise a base model that is tuned on chats would never stop, here or in another engine.
+        """
+        unlisted = self._turn_ends.difference(generation.end_tokens)
+        learned = sorted(token for token in unlisted if any(pack.teaches_to_end_with(token) for pack in packs))
+        if not learned:
+            return generation
+        end_tokens = (*generation.end_tokens, *learned)
+        fields = (
+            json.loads(self.files[GENERATION_CONFIG]) if GENERATION_CONFIG in self.files else self._generation_config
+        )
+        fields = {name: value for name, value in fields.items() if name != "_from_model_config"}
+        self.files[GENERATION_CONFIG] = json.dumps(fields | {"eos_token_id": end_tokens}, indent=2).encode()
+        return replace(generation, end_tokens=end_tokens)
+
     @property
     def names(self) -> list[str]:
-        """Ours, in the order in which `safetensors` takes them."""
+        """Ours, in the order in which a file holds them."""
         return [name for entry in self.entries.values() for name in entry.parts]
 
-    def safetensors(self, values: Iterable[np.ndarray], dtypes: Mapping[str, str], *, whole: bool) -> Iterator[Any]:
-        """The bytes of a file, a tensor at a time: the library's own writer needs all of them in memory at once.
+    def header(self, dtypes: Mapping[str, str], *, with_others: bool) -> bytes:
+        """Return the start of a safetensors file that holds the `names` in these dtypes, and then perhaps the `others`.
 
-        It takes the float32 values of the `names`, and rounds them to `dtypes`. A `whole` model has the `others` too.
+        The library's own writer would need all tensors in memory at once.
         """
-        others, header, size = self.others if whole else {}, dict[str, Any](__metadata__={"format": "pt"}), 0
         kinds = {name: (np.dtype(dtypes[entry.parts[0]]), entry.shape) for name, entry in self.entries.items()}
-        for name, (dtype, shape) in (kinds | {name: (x.dtype, x.shape) for name, x in others.items()}).items():
-            start, size = size, size + dtype.itemsize * math.prod(shape)
-            header[name] = {"dtype": STORED_AS[dtype.name], "shape": shape, "data_offsets": [start, size]}
+        if with_others:
+            kinds |= {name: (values.dtype, values.shape) for name, values in self.others.items()}
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        start = 0
+        for name, (dtype, shape) in kinds.items():
+            stop = start + dtype.itemsize * math.prod(shape)
+            header[name] = {"dtype": STORED_AS[dtype.name], "shape": shape, "data_offsets": [start, stop]}
+            start = stop
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
-        yield len(text).to_bytes(8, "little") + text
-        for name, x in zip(self.names, values, strict=True):
-            yield as_bits(x.astype(dtypes[name], copy=False)).data
-        yield from (as_bits(np.ascontiguousarray(x)).data for x in others.values())
+        return len(text).to_bytes(8, "little") + text

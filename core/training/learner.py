@@ -56,11 +56,20 @@ class Learner(Protocol):
         """Over all ranks, each element is in one."""
 
 
+def norm_and_update(lesson: Lesson, squares: int | None) -> tuple[float, Update | None]:
+    """Return the gradient's norm and AdamW's numbers, from the sum of squares that `gradients` gave."""
+    if squares is None:
+        return math.nan, None
+    grad_norm = math.sqrt(squares / 2**149)
+    return grad_norm, Update.of(lesson.recipe, lesson.progress, grad_norm)
+
+
 def learn(learner: Learner, lesson: Lesson) -> Outcome:
+    """Make a whole step on one rank."""
     logprobs, squares = learner.gradients(lesson)
-    norm = math.nan if squares is None else math.sqrt(squares / 2**149)
-    learner.apply(None if squares is None else Update.of(lesson.recipe, lesson.progress, norm))
-    return Outcome(logprobs, norm)
+    grad_norm, update = norm_and_update(lesson, squares)
+    learner.apply(update)
+    return Outcome(logprobs, grad_norm)
 
 
 def assembled(pieces: Iterable[Piece], spec: ModelSpec) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """The memory that training takes."""
 
 import math
+from collections.abc import Sequence
 
 import psutil
 
@@ -12,6 +13,9 @@ from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.serving.memory import GPU_LOGITS
 from samesum.core.serving.settings import Settings
 from samesum.core.training.learner import STATES
+from samesum.core.training.packs import Pack
+
+LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
 
 
 def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
@@ -46,4 +50,15 @@ def require_host_room(spec: ModelSpec, settings: Settings) -> None:
         raise InputError(
             f"too little memory: training needs {needed / 2**30:.1f} GiB, "
             f"and this machine has {total / 2**30:.1f} GiB; use fewer --layers, or a GPU"
+        )
+
+
+def require_host_room_for_pack(spec: ModelSpec, settings: Settings, packs: Sequence[Pack], *, recompute: bool) -> None:
+    """Refuse a step on a CPU that cannot fit. The system would not raise an error there, but kill a rank."""
+    rows = max(len(pack.tokens) for pack in packs)
+    needed = settings.tp * activation_bytes(spec, settings, rows, recompute=recompute)
+    if needed > (available := psutil.virtual_memory().available):
+        raise InputError(
+            f"too little memory: a pack of {rows} tokens needs {needed / 2**30:.1f} GiB, and this machine has "
+            f"{available / 2**30:.1f} GiB free; {LESS_MEMORY}"
         )

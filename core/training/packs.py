@@ -14,6 +14,15 @@ class Pack(NamedTuple):
     targets: np.ndarray  # int64 [T]
     grad: np.ndarray  # float32 [T]: the loss's, by the targets' logprobs
 
+    def teaches_to_end_with(self, token: int) -> bool:
+        """Say whether the token ends a run of rewarded targets, or is its last but one, as before a line break."""
+        is_rewarded = self.grad < 0
+        ends_run = is_rewarded & ~np.append(is_rewarded[1:], False)
+        sequence_ends = np.cumsum(self.lengths) - 1
+        ends_run[sequence_ends] = is_rewarded[sequence_ends]
+        is_near_end = ends_run | np.append(ends_run[1:], False)
+        return bool((is_rewarded & is_near_end & (self.targets == token)).any())
+
 
 def packs_of(sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray], pack_tokens: int) -> list[Pack]:
     """In the order given. A longer sequence is a pack by itself, and one of a single token is left out."""

@@ -1,10 +1,8 @@
 """A saved run: a checkpoint that transformers loads, the optimiser's states beside it, and a manifest."""
 
 import json
-import os
-import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -18,117 +16,74 @@ from samesum.core.model.source import CONFIG
 from samesum.core.model.storage import require_tensor, tensors_in
 from samesum.core.model.tensors import tensor_shapes
 from samesum.core.records import VERSION
-from samesum.core.training.contents import SIDE_FILES
+from samesum.core.serving.settings import Settings
+from samesum.core.training.folder import MANIFEST, listed_files
 from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.recipe import Progress, Recipe
 
 FORMAT = 1
-MANIFEST, WEIGHTS = "training.json", "model.safetensors"
+WEIGHTS = "model.safetensors"
 _STATES = "optimizer"  # a folder, because vLLM would load any safetensors that lie beside the weights
 STATE_FILES = {state: f"{_STATES}/{state}.safetensors" for state in STATES}
 _TENSOR_FILES = (WEIGHTS, *STATE_FILES.values())
-_FILES = (*SIDE_FILES, CONFIG, *_TENSOR_FILES, MANIFEST)
-_DRAFT, _WHOLE = ".saving", ".saved"
 _CHUNK = 16 << 20
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """All of a run that is not a tensor. A file that lacks one of the fields after `notes` has its default."""
+
     recipe: Recipe
     progress: Progress
-    options: dict[str, Any]  # of the engine's, those that change a run's bits
+    options: dict[str, Any]  # the trainer's, which a resume takes unless it is given others
     takes_bytes: bool  # as a preset does, which has no tokenizer
     notes: dict[str, Any] = field(default_factory=dict)  # the caller's
+    history: str = ""  # see `with_change`
+    arithmetic: str | None = None  # of the device that made the latest steps
+    sample_counts: dict[str, int] = field(default_factory=dict)  # of `SampleCounts`
 
     def text(self, checksums: Mapping[str, int]) -> str:
+        """Return the contents of the manifest's file, given the other files' checksums."""
         fields = {"format": FORMAT, "samesum": VERSION, **asdict(self), "progress": self.progress._asdict()}
         fields["crc32"] = dict(sorted(checksums.items())) | {MANIFEST: _checksum_of(fields)}
         return json.dumps(fields, indent=2) + "\n"
 
 
+def with_change(history: str, change: object) -> str:
+    """Add a change of the weights to a run's history, which has 8 hex digits for each.
+
+    A save is an earlier state of a run if its history starts that run's. No layout changes it, as a random id would.
+    """
+    return f"{history}{zlib.crc32(repr(change).encode()):08x}"
+
+
+def _history_of(fields: Mapping[str, Any]) -> str:
+    """A manifest without a history starts one, which no other save shares."""
+    return str(fields.get("history") or with_change("", fields.get("crc32")))
+
+
+def history_in(folder: Path) -> str | None:
+    """Return the history of the run that is saved in the folder, if its manifest can be read."""
+    with suppress(InputError):
+        return _history_of(read_json(folder / MANIFEST))
+    return None
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Say whether the folder has a saved run, even one whose manifest is damaged."""
+    return bool(listed_files(folder)) or (folder / STATE_FILES[MASTERS]).exists()
+
+
+def require_run_or_free(folder: Path, side_files: Collection[str]) -> None:
+    """Refuse a folder in which a save would replace files that no save wrote."""
+    with reporting(f"save to {folder}"):
+        names = (*side_files, CONFIG, *_TENSOR_FILES, MANIFEST, _STATES)
+        if not holds_a_run(folder) and (taken := [name for name in names if (folder / name).is_file()]):
+            raise InputError(f"cannot save to {folder}: it holds {min(taken)}, and is no saved run; use another")
+
+
 def _checksum_of(fields: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: x for key, x in fields.items() if key != "crc32"}, sort_keys=True).encode())
-
-
-def _listed_in(folder: Path) -> set[str]:
-    """The files that the manifest there names, if it can be read."""
-    with suppress(InputError):
-        if isinstance(checksums := read_json(folder / MANIFEST).get("crc32"), dict):
-            return set(checksums)
-    return set()
-
-
-def settled(given: str | Path) -> Path:
-    """The folder, with the files of its newest whole save in their places.
-
-    A save counts from the moment at which it is renamed to `_WHOLE`. Its files then move out one by one, and the
-    manifest last. Any process may finish that, and several at once.
-    """
-    if not isinstance(given, str | os.PathLike):
-        raise InputError(f"the folder is a {type(given).__name__}; give a path")
-    if "://" in str(given):
-        raise InputError(f"{given} is a URL; give a folder on a file system")
-    with reporting(f"use {given}"):
-        if not (whole := (folder := Path(given).expanduser().resolve()) / _WHOLE).exists():
-            return folder
-        if names := _listed_in(whole):
-            for name in (_listed_in(folder) - names) & set(SIDE_FILES):  # of another model
-                (folder / name).unlink(missing_ok=True)
-        (folder / _STATES).mkdir(exist_ok=True)
-        for name in _FILES:
-            with suppress(FileNotFoundError):
-                shutil.move(whole / name, folder / name)
-        _sync(folder / _STATES)
-        _sync(folder)
-        shutil.rmtree(whole, ignore_errors=True)
-    return folder
-
-
-def require_room_for_save(folder: Path) -> None:
-    """A run whose manifest is damaged may be replaced too."""
-    with reporting(f"save to {folder}"):
-        is_run = _listed_in(folder) or (folder / STATE_FILES[MASTERS]).exists()
-        if not is_run and (taken := [name for name in (*_FILES, _STATES) if (folder / name).is_file()]):
-            raise InputError(f"cannot save to {folder}: it holds {min(taken)}, and is no saved run; use another")
-        shutil.rmtree(draft := folder / _DRAFT, ignore_errors=True)
-        draft.mkdir(parents=True)
-        draft.rmdir()
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _write(path: Path, chunks: Iterable[Any]) -> int:
-    checksum = 0
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        for chunk in chunks:
-            file.write(chunk)
-            checksum = zlib.crc32(chunk, checksum)
-        file.flush()
-        os.fsync(file.fileno())
-    _sync(path.parent)
-    return checksum
-
-
-def write_run(folder: Path, manifest: Manifest, files: Mapping[str, Iterable[Any]]) -> None:
-    """Whole or not at all. An earlier save there stays until this one is on the disk."""
-    require_room_for_save(folder)
-    draft = folder / _DRAFT
-    try:
-        with reporting(f"save to {folder}"):
-            checksums = {name: _write(draft / name, chunks) for name, chunks in files.items()}
-            _write(draft / MANIFEST, [manifest.text(checksums).encode()])
-            draft.rename(folder / _WHOLE)
-            _sync(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        settled(folder)
 
 
 @contextmanager
@@ -164,7 +119,26 @@ def read_manifest(folder: Path) -> Manifest:
         if _file_checksum(folder / CONFIG) != checksums.get(CONFIG):
             warn(f"{folder / CONFIG} has changed since the save, and the run goes on with the changed one")
     progress = Progress(fields["progress"]["steps"], tuple(fields["progress"]["powers"]))
-    return Manifest(Recipe(**fields["recipe"]), progress, fields["options"], fields["takes_bytes"], fields["notes"])
+    plain_fields = ("options", "takes_bytes", "notes", "arithmetic", "sample_counts")
+    stored = {name: fields[name] for name in plain_fields if name in fields}
+    return Manifest(Recipe(**fields["recipe"]), progress, history=_history_of(fields), **stored)
+
+
+def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> None:
+    """Refuse to resume on a layout that would change the bits, and warn of other changes that nobody asked for."""
+    options = manifest.options
+    if not settings.in_leaves and settings.invariance == options["invariance"]:
+        reason = f"with --invariance {settings.invariance} the layout decides the bits"
+        if "tp" not in options:
+            warn(f"{folder} does not say which layout it ran on, and {reason}; give the same --tp and --dp")
+        elif (options["tp"], options["dp"]) != (settings.tp, settings.dp):
+            layout = f"--tp {options['tp']} --dp {options['dp']}"
+            raise InputError(f"the run in {folder} has {layout}, and {reason}; give the same to resume it")
+    if manifest.arithmetic not in (None, settings.arithmetic):
+        warn(
+            f"the run in {folder} has the arithmetic {manifest.arithmetic}, and goes on with {settings.arithmetic}; "
+            "its later steps will have other bits than on its own device"
+        )
 
 
 def saved_states(folder: Path, checkpoint: Checkpoint) -> dict[str, Checkpoint]:

@@ -4,22 +4,26 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import ModelRunner, RecordingRunner
 from samesum.core.errors import InputError
+from samesum.core.interrupts import holding_signals, is_stop_requested
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.notes import listening, tell
 from samesum.core.progress import is_watched, progress
 from samesum.core.serving.backlog import Backlog, Orders
 from samesum.core.serving.dealing import deal
 from samesum.core.serving.demand import cache_size
-from samesum.core.serving.requests import Decode, Request, Result
+from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.scheduler import Scheduler, StepNews, serve
 from samesum.core.serving.settings import Settings
 from samesum.core.serving.steps import CacheSize
+from samesum.core.text.decoding import Detokenizer
 from samesum.core.training.learner import Learner
 
 Value = TypeVar("Value")
@@ -29,6 +33,14 @@ Around = Callable[[ModelRunner], AbstractContextManager[object]]
 STEPS_IN_A_TURN = 8  # after which the ranks hear of new requests, and replicas hand in their results
 
 
+class Call(Enum):
+    """The kinds of call to the ranks that need special care."""
+
+    ORDINARY = auto()
+    CHANGES_WEIGHTS = auto()  # if it fails, the weights may be half changed
+    FOR_FIRST_PROCESS = auto()  # under another launcher, the other processes get no results
+
+
 @dataclass
 class Resident:
     """What stays on a rank between two calls."""
@@ -36,20 +48,31 @@ class Resident:
     runner: ModelRunner
     scheduler: Scheduler
     learner: Learner | None = None
+    on_any_rank: Callable[[bool], bool] = bool  # says whether a flag is set on any rank of this replica
 
 
 class _Turn(NamedTuple):
-    """Steps until the `awaited` have ended. With none, a few steps, or until any request ends."""
+    """Steps until the `awaited` have ended. With none, a few steps, or until any request ends.
+
+    Every `steps_between_looks` steps, the ranks look whether a signal asks them to return early.
+    """
 
     orders: Orders
-    decode: Decode | None  # if the ranks need it, and lack it
+    detokenizer: Detokenizer | None  # if the ranks need it, and lack it
     awaited: Collection[int]
     after_step: Callable[[StepNews], object] | None
+    steps_between_looks: int | None
 
-    def run(self, scheduler: Scheduler, replica: int) -> dict[int, Result]:
+    def _is_interrupted(self, resident: Resident, steps: int) -> bool:
+        if not self.steps_between_looks or steps % self.steps_between_looks:
+            return False
+        return resident.on_any_rank(is_stop_requested())
+
+    def run(self, resident: Resident) -> dict[int, Result]:
+        scheduler, replica, steps = resident.scheduler, resident.runner.replica, 0
         if self.orders.afresh:
             scheduler.clear()
-        scheduler.decode = self.decode or scheduler.decode
+        scheduler.detokenizer = self.detokenizer or scheduler.detokenizer
         scheduler.reserve(self.orders.size)
         for id in self.orders.aborted:
             scheduler.abort(id)
@@ -65,6 +88,9 @@ class _Turn(NamedTuple):
                 left -= sum(id in self.awaited for id in news.finished)
             else:
                 left = 0 if finished and is_alone else left - 1
+            steps += 1
+            if self._is_interrupted(resident, steps):
+                break
         scheduler.runner.finish()
         return finished
 
@@ -90,18 +116,24 @@ def shown(label: str, requests: Sequence[Request], on_result: OnResult | None = 
 class Backend:
     """A model that is loaded by the first call and then stays. `counts` adds up what the replicas ran.
 
-    Requests with stop texts need `decode`.
+    Requests with stop texts need `detokenizer`.
     """
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, replicas: int = 1) -> None:
         self.checkpoint, self.settings, self.replicas = checkpoint, settings, replicas
         self.counts: Counter[str] = Counter()
-        self.backlog, self._has_sent_decode = Backlog(replicas, settings), False
-        self.decode: Decode | None = None
+        self.backlog, self._has_sent_detokenizer = Backlog(replicas, settings), False
+        self.detokenizer: Detokenizer | None = None
+        self.resumed_from: str | None = None  # the history of a saved run, which a launcher's processes compare
         self.if_lost = ""  # once the weights have been trained, the error that takes the place of loading them again
 
-    def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
-        """The runners have reserved `size`. If it fails, or loses them, it calls `start_afresh`."""
+    def on_residents(
+        self, work: Callable[[Resident], Value], size: CacheSize, call: Call = Call.ORDINARY
+    ) -> list[Value]:
+        """Run `work` on each rank, whose runner has reserved `size`. If that fails, call `start_afresh`.
+
+        Trained weights outlive a failure, unless a rank has died or the call was changing them.
+        """
         raise NotImplementedError
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
@@ -115,6 +147,11 @@ class Backend:
         """It runs on a rank."""
         raise NotImplementedError
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the ranks hold the model now."""
+        return False
+
     def require_reloadable(self) -> None:
         if self.if_lost:
             raise InputError(self.if_lost)
@@ -122,7 +159,7 @@ class Backend:
     def start_afresh(self) -> None:
         """Empties the cache of shared prefixes."""
         self.backlog.start_afresh()
-        self._has_sent_decode = False
+        self._has_sent_detokenizer = False
 
     def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
         """For work that may overwrite the cache."""
@@ -139,6 +176,10 @@ class Backend:
 
     def require_same(self, **values: Callable[[], object]) -> None:
         """Under another launcher, the processes compare the `repr` of each."""
+
+    def all_come_to(self, call: str) -> bool:
+        """Say whether all of a launcher's processes come to this call, after an error that only some may have had."""
+        return True
 
     def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:
         """Scores the prompts, and keeps every op's result. Needs eager steps."""
@@ -161,11 +202,22 @@ class Backend:
         after_step: Callable[[StepNews], object] | None = None,
         around: Around = nullcontext,
     ) -> None:
-        """Runs a turn, whose results go to the backlog. `after_step` runs on each replica's first rank."""
+        """Runs a turn, whose results go to the backlog. `after_step` runs on each replica's first rank.
+
+        A signal ends the turn early if the ranks hold trained weights. Otherwise its exception ends the ranks.
+        """
+        with holding_signals() if self.if_lost else nullcontext():
+            self._run_turn(awaited, after_step, around)
+
+    def _run_turn(
+        self, awaited: Collection[int], after_step: Callable[[StepNews], object] | None, around: Around
+    ) -> None:
         self.require_same(requests=self.backlog.news)
         orders, tp = self.backlog.orders(), self.settings.tp
-        decode = None if self._has_sent_decode else self.decode
-        turn, self._has_sent_decode = _Turn(orders, decode, awaited, after_step), self._has_sent_decode or bool(decode)
+        detokenizer = None if self._has_sent_detokenizer else self.detokenizer
+        self._has_sent_detokenizer |= bool(detokenizer)
+        steps_between_looks = 1 if self.settings.device == "cpu" else STEPS_IN_A_TURN
+        turn = _Turn(orders, detokenizer, awaited, after_step, steps_between_looks if self.if_lost else None)
 
         def work(resident: Resident) -> tuple[dict[int, Result], int, Counter[str]] | None:
             runner, scheduler = resident.runner, resident.scheduler
@@ -173,7 +225,7 @@ class Backend:
             scheduler.counts.clear()
             with around(runner):
                 own = turn._replace(after_step=None) if runner.rank % tp else turn
-                finished = own.run(scheduler, runner.replica)
+                finished = own.run(resident)
             return None if runner.rank % tp else (finished, scheduler.pages.idle, runner.counts + scheduler.counts)
 
         for replica, (finished, idle, counts) in enumerate(filter(None, self.on_residents(work, orders.size))):
@@ -192,7 +244,10 @@ class Backend:
 
         try:
             with shown(self.checkpoint.name, requests, on_result):
-                self.advance(ids, after_step if wants_results or is_watched() else None, around)
+                advance = partial(self.advance, ids, after_step if wants_results or is_watched() else None, around)
+                advance()
+                while any(id in self.backlog.unfinished for id in ids):  # a signal's handler has let it go on
+                    advance()
             return [self.backlog.done[id] for id in ids]
         finally:
             self.backlog.abort(ids)

@@ -4,22 +4,37 @@ import math
 import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from samesum.backends.backend import Backend, Resident, Value
+from samesum.backends.backend import Backend, Call, Resident, Value
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.tensors import tensor_shape
+from samesum.core.numerics.formats import tensor_bytes
 from samesum.core.serving.steps import CacheSize
 from samesum.core.training.contents import Contents
-from samesum.core.training.learner import MASTERS, Learner, Lesson, Outcome, Piece, assembled, learn, saved_dtype
-from samesum.core.training.saved import STATE_FILES, WEIGHTS, Manifest, write_run
+from samesum.core.training.folder import Chunks, write_save
+from samesum.core.training.learner import (
+    MASTERS,
+    Learner,
+    Lesson,
+    Outcome,
+    Piece,
+    assembled,
+    norm_and_update,
+    saved_dtype,
+)
+from samesum.core.training.saved import STATE_FILES, WEIGHTS, Manifest
 
 ELEMENTS_AT_ONCE = 1 << 25  # that the ranks hand over in one call, unless one tensor has more
+
+Claim = Callable[[], AbstractContextManager[Path]]  # checks a folder, and keeps other writers out of it
 
 
 class Learning:
@@ -27,9 +42,8 @@ class Learning:
 
     def __init__(self, backend: Backend, states: Mapping[str, Checkpoint]) -> None:
         self._backend, self._states = backend, {MASTERS: backend.checkpoint, **states}
-        self._contents = Contents(backend.checkpoint, backend.settings.dtype)
 
-    def _run(self, work: Callable[[Learner], Value]) -> list[Value]:
+    def _run(self, work: Callable[[Learner], Value], call: Call = Call.ORDINARY) -> list[Value]:
         backend, settings = self._backend, self._backend.settings
         new_learner, sources = backend.new_learner, {} if backend.if_lost else self._states
 
@@ -42,43 +56,75 @@ class Learning:
             return work(resident.learner)
 
         backend.start_afresh()  # the weights may change, and the KV cache give way
-        return backend.on_residents(on_rank, CacheSize(0, 0))
+        return backend.on_residents(on_rank, CacheSize(0, 0), call)
 
     def step(self, lesson: Lesson) -> Outcome:
-        by_rank = self._run(partial(learn, lesson=lesson))
-        return Outcome({index: x for own in by_rank for index, x in own.logprobs.items()}, by_rank[0].grad_norm)
+        """Make a step. The gradients take a call of their own, so that a failure there leaves the weights whole."""
+        by_rank = self._run(lambda learner: learner.gradients(lesson))
+        grad_norm, update = norm_and_update(lesson, squares=by_rank[0][1])
+        self._run(lambda learner: learner.apply(update), Call.CHANGES_WEIGHTS)
+        return Outcome({index: x for logprobs, _ in by_rank for index, x in logprobs.items()}, grad_norm)
 
     def load_masters(self, source: Checkpoint, names: Collection[str]) -> None:
-        self._run(lambda learner: learner.load(MASTERS, source, names))
+        self._run(lambda learner: learner.load(MASTERS, source, names), Call.CHANGES_WEIGHTS)
 
-    def tensors(self, state: str, names: Sequence[str]) -> Iterator[np.ndarray]:
-        """Whole, in float32."""
+    def tensors(self, state: str, names: Sequence[str], call: Call = Call.ORDINARY) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield whole float32 tensors with their names, a few for each call to the ranks."""
         spec, waiting, size = self._backend.checkpoint.spec, [], 0
         for count, name in enumerate(names, 1):
             waiting.append(name)
-            if (size := size + math.prod(tensor_shape(spec, name))) >= ELEMENTS_AT_ONCE or count == len(names):
-                by_rank = self._run(partial(_pieces, state=state, names=frozenset(waiting)))
-                yield from map(assembled((piece for own in by_rank for piece in own), spec).pop, waiting)
+            size += math.prod(tensor_shape(spec, name))
+            if size >= ELEMENTS_AT_ONCE or count == len(names):
+                by_rank = self._run(partial(_pieces, state=state, names=frozenset(waiting)), call)
+                whole = assembled((piece for pieces in by_rank for piece in pieces), spec)
+                yield from ((each, whole.pop(each)) for each in waiting if by_rank)
                 waiting, size = [], 0
 
-    def save(self, folder: Callable[[], Path], manifest: Manifest) -> None:
-        """Only this process writes, so a full disk ends no rank. Under a launcher, only the first process does."""
-        backend, names, error = self._backend, self._contents.names, None
-        rounded = {name: saved_dtype(backend.checkpoint.spec, name, backend.settings.dtype) for name in names}
-        files = {WEIGHTS: self._contents.safetensors(self.tensors(MASTERS, names), rounded, whole=True)} | {
-            file: self._contents.safetensors(self.tensors(state, names), dict.fromkeys(names, "float32"), whole=False)
-            for state, file in STATE_FILES.items()
-        }
-        if backend.from_first_process(own := uuid.uuid4()) == own:
+    def _tensor_files(self, contents: Contents) -> Chunks:
+        """The masters are gathered once, and go into two files."""
+        spec, dtype = self._backend.checkpoint.spec, self._backend.settings.dtype
+        weight_dtypes = {name: saved_dtype(spec, name, dtype) for name in contents.names}
+        yield WEIGHTS, contents.header(weight_dtypes, with_others=True)
+        for state, file in STATE_FILES.items():
+            yield file, contents.header(dict.fromkeys(contents.names, "float32"), with_others=False)
+            for name, values in self.tensors(state, contents.names, Call.FOR_FIRST_PROCESS):
+                yield file, tensor_bytes(values)
+                if state == MASTERS:
+                    yield WEIGHTS, tensor_bytes(values.astype(weight_dtypes[name], copy=False))
+        for values in contents.others.values():
+            yield WEIGHTS, tensor_bytes(values)
+
+    def save(self, claim: Claim, manifest: Manifest, contents: Contents) -> Path:
+        """Write a save, and return its folder.
+
+        Only this process writes, so a full disk ends no rank. Under a launcher only the first process does, and the
+        others learn how it went.
+        """
+        backend, token = self._backend, uuid.uuid4()
+        is_writer = backend.from_first_process(token) == token
+
+        def on_writer(action: Callable[[], Value], then: Callable[[], object] = lambda: None) -> Value:
+            outcome: Value | InputError | None = None
             try:
-                write_run(folder(), manifest, files | {name: [x] for name, x in self._contents.files.items()})
+                outcome = action() if is_writer else None
             except InputError as refusal:
-                error = str(refusal)
-        if existing_place(backend.settings.launcher):  # all its processes must make the same calls
-            for chunks in files.values():
-                deque(chunks, maxlen=0)
-        if error := backend.from_first_process(error):
-            raise InputError(error)
+                outcome = refusal
+            then()
+            if isinstance(outcome := backend.from_first_process(outcome), InputError):
+                raise outcome
+            return outcome  # type: ignore[return-value]
+
+        tensor_files = self._tensor_files(contents)
+
+        def finish_gathering() -> None:
+            if existing_place(backend.settings.launcher):  # all of its processes must make the same calls
+                deque(tensor_files, maxlen=0)
+
+        with ExitStack() as stack:
+            folder = on_writer(lambda: stack.enter_context(claim()))
+            chunks = chain(contents.files.items(), tensor_files)
+            on_writer(lambda: write_save(folder, chunks, manifest.text), then=finish_gathering)
+        return folder
 
 
 def _pieces(learner: Learner, state: str, names: Collection[str]) -> list[Piece]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from samesum.backends.backend import Backend, Resident, Value
+from samesum.backends.backend import Backend, Call, Resident, Value
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.serving.scheduler import Scheduler
 from samesum.core.serving.settings import Settings
@@ -16,7 +16,13 @@ class OnJax(Backend):
 
     _resident: Resident | None = None
 
-    def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
+    @property
+    def is_loaded(self) -> bool:
+        return self._resident is not None
+
+    def on_residents(
+        self, work: Callable[[Resident], Value], size: CacheSize, call: Call = Call.ORDINARY
+    ) -> list[Value]:
         try:
             from samesum.jax_reference import Transformer
             from samesum.jax_reference.model.runner import ReferenceRunner
@@ -27,6 +33,8 @@ class OnJax(Backend):
                 self._resident = Resident(runner, Scheduler(runner, self.settings))
             return [work(self._resident)]
         except BaseException:
+            if call is Call.CHANGES_WEIGHTS:
+                self.close()
             self.start_afresh()
             raise
 

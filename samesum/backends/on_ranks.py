@@ -2,14 +2,16 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from samesum.backends.backend import Backend, Resident, Value
+from samesum.backends.backend import Backend, Call, Resident, Value
 from samesum.core.arrays import is_on_a_gpu
 from samesum.core.diff.runners import ModelRunner
+from samesum.core.errors import InputError, RankError, some_of
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.arithmetics import BY_CAPABILITY
@@ -30,7 +32,7 @@ _RESIDENT: dict[str, Resident] = {}  # in a rank's process, by the key of their 
 
 
 class OnRanks(Backend):
-    """After a failure the ranks are gone, and the next call loads the model again."""
+    """After a failure the ranks are gone, and the next call loads the model again. Trained ranks stay if they can."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings, settings.dp)
@@ -38,7 +40,13 @@ class OnRanks(Backend):
         self._ranks: Ranks | None = None
         self._handover: Handover | None = None
 
-    def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded
+
+    def on_residents(
+        self, work: Callable[[Resident], Value], size: CacheSize, call: Call = Call.ORDINARY
+    ) -> list[Value]:
         if self._handover:
             if not self._loaded:
                 self._run(lambda _: None, size)
@@ -47,31 +55,48 @@ class OnRanks(Backend):
             except BaseException:
                 self.start_afresh()
                 raise
-        return self._run(work, size)
+        return self._run(work, size, call)
 
-    def _run(self, work: Callable[[Resident], Value], size: CacheSize = NO_CACHE) -> list[Value]:
+    def _run_job(self, fn: Callable[["Group"], Value], **kind: bool) -> list[Value]:
+        from samesum.torch_backend import Ranks
+        from samesum.torch_backend.ranks.world import Job
+
+        settings = self.settings
+        self._ranks = self._ranks or Ranks(settings.ranks, device=settings.device, launcher=settings.launcher)
+        return self._ranks.run_job(Job(fn, settings.ranks, settings.transport, settings.timeout, settings.dp, **kind))
+
+    def _require_loadable(self, size: CacheSize) -> None:
+        self.require_reloadable()
+        if self.settings.device == "cpu":
+            require_host_memory(bytes_on_ranks(self.checkpoint.spec, self.settings, size.tokens))
+        self.require_same(settings=partial(replace, self.settings, timeout=1), weights=self.checkpoint.fingerprint)
+
+    def _start_over(self) -> None:
+        """Make ranks that have outlived a failed call usable again. If that fails too, they are gone."""
+        key = self._key
+        with suppress(RankError, InputError):
+            self._run_job(lambda _: _forget_failed_call(key), reconnects=True)
+            self._loaded = True
+
+    def _run(
+        self, work: Callable[[Resident], Value], size: CacheSize = NO_CACHE, call: Call = Call.ORDINARY
+    ) -> list[Value]:
+        from samesum.torch_backend.ranks.replies import SurvivedFailure
+
         key, settings, checkpoint = self._key, self.settings, None if self._loaded else self.checkpoint
         try:
             if checkpoint:
-                self.require_reloadable()
-            if checkpoint and settings.device == "cpu":
-                require_host_memory(bytes_on_ranks(checkpoint.spec, settings, size.tokens))
-
-            if checkpoint:
-                self.require_same(settings=partial(replace, settings, timeout=1), weights=checkpoint.fingerprint)
-
-            from samesum.torch_backend import Ranks
-
-            self._ranks = self._ranks or Ranks(
-                settings.ranks,
-                device=settings.device,
-                transport=settings.transport,
-                timeout=settings.timeout,
-                launcher=settings.launcher,
+                self._require_loadable(size)
+            results = self._run_job(
+                lambda group: work(_resident(key, checkpoint, settings, group, size)),
+                keep_alive=bool(self.if_lost) and call is not Call.CHANGES_WEIGHTS,
+                results_to_first=call is Call.FOR_FIRST_PROCESS,
             )
-            results = self._ranks.run(
-                lambda group: work(_resident(key, checkpoint, settings, group, size)), replicas=settings.dp
-            )
+        except SurvivedFailure as failure:
+            self._loaded = False
+            self.start_afresh()
+            self._start_over()
+            raise failure.cause from failure.cause.__cause__
         except BaseException:
             self._loaded = False
             self.start_afresh()
@@ -113,11 +138,29 @@ class OnRanks(Backend):
         return from_first_process(value, place, self.settings.device, self.settings.timeout)
 
     def require_same(self, **values: Callable[[], object]) -> None:
-        if place := existing_place(self.settings.launcher):
-            from samesum.torch_backend.ranks.external import require_same
+        if not (place := existing_place(self.settings.launcher)):
+            return
+        from samesum.torch_backend.ranks.external import differing_processes
 
-            texts = {name: repr(value()) for name, value in values.items()}
-            require_same(texts, place, self.settings.device, self.settings.timeout)
+        texts = {"saves": repr(self.resumed_from)} | {name: repr(value()) for name, value in values.items()}
+        for name, ranks in differing_processes(texts, place, self.settings.device, self.settings.timeout).items():
+            if ranks and name == "saves":
+                raise RankError(
+                    f"rank {some_of(list(map(str, ranks)))} has not resumed the same save as rank 0; "
+                    "see that the run's folder is there on every node"
+                )
+            if ranks:
+                raise RankError(
+                    f"rank {some_of(list(map(str, ranks)))} has other {name} than rank 0. A launcher's processes run "
+                    'one engine together; for an engine in each, use launcher="own"'
+                )
+
+    def all_come_to(self, call: str) -> bool:
+        if not (place := existing_place(self.settings.launcher)):
+            return True
+        from samesum.torch_backend.ranks.external import all_come_to
+
+        return all_come_to(call, place, self.settings.device, self.settings.timeout)
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -159,12 +202,19 @@ def _torchs(runner: ModelRunner) -> "TorchRunner":
     return cast("TorchRunner", runner)
 
 
+def _forget_failed_call(key: str) -> None:
+    resident = _RESIDENT[key]
+    if resident.learner:
+        resident.learner.apply(None)
+    _torchs(resident.runner).start_over()
+
+
 def _resident(key: str, checkpoint: Checkpoint | None, settings: Settings, group: "Group", size: CacheSize) -> Resident:
     from samesum.torch_backend.runtime.runner import TorchRunner
 
     if checkpoint:
         _RESIDENT.pop(key, None)
         runner = TorchRunner(checkpoint, settings, group, size)
-        _RESIDENT[key] = Resident(runner, Scheduler(runner, settings))
+        _RESIDENT[key] = Resident(runner, Scheduler(runner, settings), on_any_rank=runner.on_any_rank)
     _RESIDENT[key].runner.reserve(size)
     return _RESIDENT[key]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from samesum.backends.backend import Backend, Resident, Value
+from samesum.backends.backend import Backend, Call, Resident, Value
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError
@@ -19,7 +19,9 @@ class OnTransformers(Backend):
         if scheme := checkpoint.spec.quantization:
             raise InputError(f"--backend transformers does not run {scheme}; give it a model that is not in FP8")
 
-    def on_residents(self, work: Callable[[Resident], Value], size: CacheSize) -> list[Value]:
+    def on_residents(
+        self, work: Callable[[Resident], Value], size: CacheSize, call: Call = Call.ORDINARY
+    ) -> list[Value]:
         raise InputError("--backend transformers only records a run, for `samesum diff`; use torch or jax")
 
     def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:

@@ -1,10 +1,11 @@
 """Gives a command the shared options as flags."""
 
+import copy
 import functools
 import inspect
 import shlex
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Option, Typer
 
@@ -15,9 +16,22 @@ from samesum.options import Options
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def with_options(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Replaces a command's first parameter, an `Options`, by that class's flags."""
+def _hidden_from_help(flag: inspect.Parameter) -> inspect.Parameter:
+    kind, option = get_args(flag.annotation)
+    option = copy.copy(option)
+    option.hidden = True
+    return flag.replace(annotation=Annotated[kind, option])
+
+
+def with_options(
+    *, without: tuple[str, ...] = (), hidden: tuple[str, ...] = ()
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace a command's first parameter, an `Options`, by that class's flags.
+
+    The `hidden` ones are for the command to refuse by name, so its help leaves them out.
+    """
     shared = {name: flag for name, flag in inspect.signature(Options).parameters.items() if name not in without}
+    shared |= {name: _hidden_from_help(shared[name]) for name in hidden}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         _, *own = inspect.signature(command).parameters.values()

@@ -15,6 +15,7 @@ GROUPS = {
         "calibration_prompts",
         "max_model_len",
         "seed",
+        "date",
     ],
     "Ranks": [
         "backend",

@@ -16,13 +16,20 @@ from samesum.core.errors import InputError
 from samesum.core.files import is_stream, open_stream, reporting, write_whole
 from samesum.core.launchers import existing_ranks, is_first_process
 from samesum.core.progress import aside, progress
-from samesum.core.serving.journal import Journal
+from samesum.core.serving.journal import Journal, journal_date, journal_path
 from samesum.core.serving.prompts import Prompt
 from samesum.core.serving.requests import Request, Result
 from samesum.core.serving.settings import DEFAULT_TIMEOUT
 from samesum.loaded import LoadedModel, is_finite
 
 BATCHES_IN_A_WAVE = 4
+
+
+def keep_date_of_interrupted_job(model: LoadedModel, out: Path | None) -> None:
+    """Render chats as the job that is resumed did, even if midnight has passed since."""
+    if out and not is_stream(out) and model.options.date is None:
+        date = journal_date(journal_path(out)) or model.tokenizer.date
+        model.tokenizer.date = model.backend.from_first_process(date)
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,7 @@ class Job:
             results = self.model.backend.from_first_process(dict[int, Result]())
             self._serve(results, lambda _: None)
             return results
-        with Journal(out.resolve().with_name(f"{out.resolve().name}.partial"), self._inputs()) as journal:
+        with Journal(journal_path(out), self._inputs(), self.model.tokenizer.date) as journal:
             results, total = self.model.backend.from_first_process(dict(journal.results)), len(self.requests)
             if results:
                 print(f"resuming: {len(results)} of {total} results are done in {journal.path}", file=sys.stderr)

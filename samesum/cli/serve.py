@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from samesum.cli.flags import Json, with_options
-from samesum.cli.jobs import Job
+from samesum.cli.jobs import Job, keep_date_of_interrupted_job
 from samesum.core.errors import InputError
 from samesum.core.files import is_stream, require_writable
 from samesum.core.launchers import is_first_process
@@ -80,7 +80,9 @@ def score(
 
     given = gather_prompts(prompts, texts, out)
     with closing(LoadedModel(options)) as model:
-        _run(Job(model, *model.work_to_score(given, temperature=temperature), line), out)
+        keep_date_of_interrupted_job(model, out)
+        work = model.work_to_score(given, temperature=temperature)
+        _run(Job(model, work.prompts, work.requests, line), out)
 
 
 @with_options()
@@ -123,5 +125,6 @@ def generate(
     if logprobs is not None and not (as_json or out):
         raise InputError("--logprobs shows only in the JSON; add --json or --out")
     with closing(LoadedModel(options)) as model:
+        keep_date_of_interrupted_job(model, out)
         work = model.work_to_continue(list(map(_from_user, given)) if chat else given, [params] * len(given))
-        _run(Job(model, *work, line), out)
+        _run(Job(model, work.prompts, work.requests, line), out)

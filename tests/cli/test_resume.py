@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from samesum.core.serving.journal import Journal
-from tests.checkpoints import FIELDS, save_small
+from tests.checkpoints import FIELDS, save_small, save_tokenizer
 from tests.commands import ENVIRONMENT, ROOT, TORCHRUN
 
 JAX = ("--backend", "jax", "--device", "cpu")
@@ -155,3 +155,13 @@ def test_an_output_in_a_read_only_folder_is_refused_before_the_work(samesum, mon
     monkeypatch.setattr("tempfile.TemporaryFile", refuse)
     status, _, err = samesum("score", "--prompt", "a", "--model", "nowhere", "--out", "out")
     assert status == 2 and "takes a new file in the folder" in err and Path("out").read_text() == "earlier"
+
+
+def test_a_job_whose_template_prints_the_date_resumes_on_a_later_day(samesum, interrupted):
+    template = "{{ 'cat' if strftime_now('%Y') == '1999' else 'mat' }}{{ messages[0].content }}"
+    model = save_tokenizer(save_small(Path("model"), num_hidden_layers=1), chat_template=template)
+    command = ("generate", "--chat", "--prompt", "a", "--prompt", "b", "--max-num-seqs", 1, *JAX, "--model", model)
+    interrupted(*command, "--max-tokens", 1, "--out", "out", "--date", "1999-12-31")
+    assert "resuming: 1 of 2" in samesum(*command, "--max-tokens", 1, "--out", "out").err
+    then, today = (samesum(*command, "--max-tokens", 1, "--json", *date).out for date in (["--date=1999-12-31"], []))
+    assert Path("out").read_text() == then != today

@@ -10,7 +10,7 @@ import transformers
 
 from samesum import InputError
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.text.examples import end_tokens_of, marked, read_examples
+from samesum.core.text.examples import marked, read_examples
 from samesum.core.text.tokenizer import Tokenizer
 from tests.checkpoints import TEXT, save_small
 from tests.text import grid
@@ -172,9 +172,8 @@ def test_a_system_message_that_only_a_prompt_shows_is_kept(tmp_path):
 
 def test_a_template_that_closes_the_whole_conversation_gives_one_example(tmp_path):
     model = Model(tmp_path, template=grid.PLAIN + "{{ '' if add_generation_prompt else eos_token }}")
-    [example] = examples = model.examples({"messages": CHAT})
+    [example] = model.examples({"messages": CHAT})
     assert "[[sat on<|end|>\n]]<|turn|>user" in marked(example, model.ours)
-    assert end_tokens_of(examples, model.ours) == (EOS, END_OF_TURN)
 
 
 def test_the_header_that_a_template_always_appends_is_not_learned(tmp_path):
@@ -205,16 +204,6 @@ def test_sharegpt_and_alpaca_rows_are_chats(model):
 def test_alpaca_rows_get_headings_where_there_is_no_template(tmp_path):
     expected = "<s> ### Instruction:\nadd\n\n### Input:\nup\n\n### Response:\n[[six</s>]]"
     assert shown(Model(tmp_path, template=None), {"instruction": "add", "input": "up", "output": "six"}) == [expected]
-
-
-def test_the_end_tokens_are_those_that_the_data_teaches(model):
-    for row, expected in (
-        ({"messages": CHAT}, (END_OF_TURN,)),
-        ({"prompt": "the<|end|>", "completion": " cat"}, (EOS,)),
-        ({"text": "<|turn|>the<|end|> cat"}, (EOS, END_OF_TURN)),
-        ({"input_ids": [9, 3, 9]}, ()),
-    ):
-        assert end_tokens_of(model.examples(row), model.ours) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Short training runs."""
 
+import json
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -34,3 +36,16 @@ def assert_same_states(found, expected):
     assert found.keys() == expected.keys()
     for key, x in expected.items():
         assert_same_bits(found[key], x, what=" of ".join(key))
+
+
+def as_first_saved(folder):
+    """Cut a run's manifest down to the fields that the first release with a trainer wrote."""
+    fields = json.loads((folder / "training.json").read_text())
+    checksums = fields.pop("crc32")
+    first_fields = ("format", "samesum", "recipe", "progress", "options", "takes_bytes", "notes")
+    fields = {name: fields[name] for name in first_fields}
+    fields["options"] = {name: fields["options"][name] for name in ("dtype", "invariance", "bits_version", "seed")}
+    fields["notes"].get("samesum train", {}).pop("token_rules", None)
+    checksums["training.json"] = zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+    (folder / "training.json").write_text(json.dumps(fields | {"crc32": checksums}))
+    (folder / ".lock").unlink()

@@ -1,8 +1,12 @@
+import datetime
 import json
+import multiprocessing
 import os
 import resource
 import shutil
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,9 +15,10 @@ import transformers
 from samesum import Engine, InputError, RankError, Trainer
 from samesum.core.serving.steps import CacheSize
 from samesum.core.training import saved
+from samesum.core.training.folder import LOCK, MANIFEST, FolderBusyError, sole_writer, write_save
 from samesum.engine import loaded_model
-from tests.checkpoints import logprobs_in, multimodal_gemma, random_model, save_tokenizer
-from tests.training.runs import short
+from tests.checkpoints import logprobs_in, multimodal_gemma, random_model, save_small, save_tokenizer
+from tests.training.runs import as_first_saved, assert_same_states, short, states
 
 
 def contents(folder):
@@ -40,7 +45,7 @@ def test_a_run_resumed_on_other_layouts_equals_one_that_never_stopped(name, smal
         first.step(*short(0))
         first.save(tmp_path / "run")
         sample = whole.generate([[1, 2]], temperature=1, max_tokens=4)
-    for seed, layout in ((1, {"tp": 3, "recompute": True}), (2, {"dp": 3})):
+    for seed, layout in ((1, {"tp": 3, "recompute": True}), (2, {"dp": 3, "recompute": False})):
         with Trainer.resume(tmp_path / "run", device=device, **layout) as resumed:
             assert resumed.steps == seed and resumed.step(*short(seed)) == steps[seed]
             resumed.save(tmp_path / "run")
@@ -86,7 +91,7 @@ def test_a_full_disk_leaves_the_last_save_and_the_trainer_as_they_were(trainer, 
 def test_a_save_that_is_killed_at_any_point_leaves_a_whole_one(trainer, tmp_path):
     trainer.save(tmp_path / "next")
     old, new, manifest = contents(tmp_path / "run"), contents(tmp_path / "next"), saved.read_manifest(tmp_path / "next")
-    files = {name: [x] for name, x in new.items() if name != saved.MANIFEST}
+    files = [(name, data) for name, data in new.items() if name not in (MANIFEST, LOCK)]
     outcomes, status = [], 1
     while status:
         shutil.copytree(tmp_path / "run", folder := tmp_path / str(len(outcomes)) / "run")
@@ -101,12 +106,12 @@ def test_a_save_that_is_killed_at_any_point_leaves_a_whole_one(trainer, tmp_path
             for name in ("fsync", "rename", "replace", "unlink", "rmdir"):
                 setattr(os, name, last_words(getattr(os, name)))
             try:
-                saved.write_run(folder, manifest, files)
+                write_save(folder, files, manifest.text)
             finally:
                 os._exit(0)
         status = os.waitpid(child, 0)[1]
         outcomes.append(Trainer.resume(folder, device="cpu").steps)
-        saved.require_room_for_save(folder)  # drops the draft
+        shutil.rmtree(folder / ".saving", ignore_errors=True)  # as the next save does
         assert contents(folder) == (old if outcomes[-1] == 1 else new | {"mine.txt": b"keep"})
     assert outcomes == sorted(outcomes) and min(outcomes.count(1), outcomes.count(2)) > 5
 
@@ -122,7 +127,7 @@ def test_a_dead_rank_leaves_the_last_save(small, tmp_path, cpu_ranks):
             trainer.step(*short(1))
         with pytest.raises(InputError, match="after step 1 ended with its ranks"):
             trainer.save(tmp_path / "run")
-    assert contents(tmp_path / "run") == before and not list(tmp_path.glob("run/.*"))
+    assert contents(tmp_path / "run") == before and not list(tmp_path.glob("run/.sav*"))
 
 
 def test_a_damaged_or_later_run_is_refused_by_name(trainer, tmp_path):
@@ -149,7 +154,7 @@ def test_a_damaged_or_later_run_is_refused_by_name(trainer, tmp_path):
 def test_a_save_replaces_nothing_that_is_no_saved_run(trainer, tmp_path):
     with pytest.raises(InputError, match=r"it holds config\.json, and is no saved run"):
         trainer.save(tmp_path / "dense")
-    with pytest.raises(InputError, match="Not a directory"):
+    with pytest.raises(InputError, match="File exists"):
         trainer.save(tmp_path / "run" / "mine.txt")
     with pytest.raises(InputError, match="is a URL"):
         trainer.save("s3://bucket/run")
@@ -173,8 +178,8 @@ def test_a_save_touches_nothing_that_no_save_wrote(trainer, tmp_path, monkeypatc
 
 
 def test_no_file_of_another_models_save_stays(trainer, tmp_path):
-    files = {"merges.txt": [b"old"], saved.STATE_FILES["masters"]: [b""]}
-    saved.write_run(tmp_path / "other", saved.read_manifest(tmp_path / "run"), files)
+    files = {"merges.txt": b"old", "additional_chat_templates/old.jinja": b"", saved.STATE_FILES["masters"]: b""}
+    write_save(tmp_path / "other", files.items(), saved.read_manifest(tmp_path / "run").text)
     trainer.save(tmp_path / "other")
     assert contents(tmp_path / "other").keys() == contents(tmp_path / "run").keys() - {"mine.txt"}
 
@@ -186,7 +191,7 @@ def test_an_edited_config_is_named(trainer, tmp_path):
 
 
 def test_format_1_and_the_bits_of_a_step_stay_as_they_are(small, tmp_path):
-    with Trainer(**small("dense")) as trainer:
+    with Trainer(**small("dense"), date="2025-01-31") as trainer:
         trainer.step([list(range(40)), [7, 7, 9]], [[1.0] * 39, [0.0, -2.0]])
         trainer.save(tmp_path / "run")
     fields = json.loads((tmp_path / "run" / "training.json").read_text())
@@ -202,9 +207,12 @@ def test_format_1_and_the_bits_of_a_step_stay_as_they_are(small, tmp_path):
             "pack_tokens": 160,
         },
         "progress": {"steps": 1, "powers": [0.9, 0.999]},
-        "options": {"dtype": "bfloat16", "invariance": "full", "bits_version": 2, "seed": 0},
+        "options": {"dtype": "bfloat16", "invariance": "full", "bits_version": 2, "seed": 0, "date": "2025-01-31"},
         "takes_bytes": False,
         "notes": {},
+        "history": "29c77850",
+        "sample_counts": {},
+        "arithmetic": "exact",
         "crc32": {
             "model.safetensors": 3969920498,
             "optimizer/first_moments.safetensors": 3513056083,
@@ -212,3 +220,135 @@ def test_format_1_and_the_bits_of_a_step_stay_as_they_are(small, tmp_path):
             "optimizer/second_moments.safetensors": 289341173,
         },
     }
+
+
+def test_a_restarted_script_replaces_another_run_only_with_overwrite(trainer, small, tmp_path):
+    before = contents(tmp_path / "run")
+    with Trainer(**small("dense")) as restarted:
+        for _ in range(2):  # before any step, and after the very step that the folder holds
+            with pytest.raises(InputError, match=r"holds a save of another run.*overwrite=True"):
+                restarted.save(tmp_path / "run")
+            restarted.step(*short(0))
+        assert contents(tmp_path / "run") == before
+        with pytest.raises(InputError, match="is no saved run"):
+            restarted.save(tmp_path / "dense", overwrite=True)
+        restarted.save(tmp_path / "run", overwrite=True)
+        restarted.save(tmp_path / "run")
+    with pytest.raises(InputError, match="holds a save of another run"):
+        trainer.save(tmp_path / "run")
+
+
+def test_a_resumed_run_replaces_its_earlier_saves_but_no_later_one_and_no_branch(trainer, tmp_path):
+    trainer.save(tmp_path / "second")
+    trainer.step(*short(2))
+    trainer.save(tmp_path / "third")
+    with Trainer.resume(tmp_path / "second") as branch:
+        branch.step(*short(7))
+        branch.save(tmp_path / "branch")
+    with Trainer.resume(tmp_path / "second") as resumed:
+        resumed.save(tmp_path / "run")
+        with pytest.raises(InputError, match="or a later one of this run"):
+            resumed.save(tmp_path / "third")
+        resumed.step(*short(2))
+        resumed.save(tmp_path / "third")
+        with pytest.raises(InputError, match="holds a save of another run"):
+            resumed.save(tmp_path / "branch")
+
+
+def test_a_second_writer_is_refused_while_the_first_is_at_work(trainer, tmp_path):
+    before = contents(tmp_path / "run")
+    with ThreadPoolExecutor(1) as other_thread:
+        with sole_writer(tmp_path / "run"), pytest.raises(InputError, match="another run is writing to"):
+            other_thread.submit(trainer.save, tmp_path / "run", overwrite=True).result()
+        assert contents(tmp_path / "run") == before
+        other_thread.submit(trainer.save, tmp_path / "run").result()
+    assert Trainer.resume(tmp_path / "run").steps == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_processes_that_race_to_save_leave_one_whole_save(trainer, tmp_path):
+    manifest = saved.read_manifest(tmp_path / "run")
+    files = [(name, data) for name, data in contents(tmp_path / "run").items() if name not in (MANIFEST, LOCK)]
+
+    def save_again_and_again(refusals):
+        for _ in range(15):
+            try:
+                write_save(tmp_path / "run", files, manifest.text)
+            except FolderBusyError:
+                refusals.value += 1
+                time.sleep(0.002)
+
+    forking = multiprocessing.get_context("fork")
+    refusals = forking.Value("i", 0)
+    writers = [forking.Process(target=save_again_and_again, args=[refusals]) for _ in range(3)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert [writer.exitcode for writer in writers] == [0] * 3 and refusals.value > 0
+    assert Trainer.resume(tmp_path / "run").steps == 1
+
+
+def test_a_run_with_only_the_first_releases_fields_resumes_and_saves_in_place(trainer, tmp_path):
+    as_first_saved(tmp_path / "run")
+    with Trainer.resume(tmp_path / "run") as resumed:
+        resumed.step(*short(1))
+        assert_same_states(states(resumed), states(trainer))
+        resumed.save(tmp_path / "run")
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_a_resume_in_another_dtype_samples_from_the_weights_that_it_trains(backend, trainer, tmp_path):
+    sequences, weights = short(1)
+    with Trainer.resume(tmp_path / "run", dtype="float32", backend=backend) as resumed:
+        scores = resumed.score(sequences[:1])
+        assert resumed.step(sequences[:1], weights[:1]).logprobs == [scores[0].logprobs]
+
+
+def test_outside_full_mode_a_resume_keeps_the_layout_and_refuses_another(small, tmp_path):
+    with Trainer(**small("dense"), invariance="batch", tp=2, recompute=True, max_model_len=99) as trainer:
+        trainer.step(*short(0))
+        trainer.save(tmp_path / "run")
+        expected = trainer.step(*short(1))
+    for layout in ({"tp": 3}, {"tensor_parallel_size": 1}, {"dp": 2}):
+        with pytest.raises(InputError, match="has --tp 2 --dp 1, and with --invariance batch the layout decides"):
+            Trainer.resume(tmp_path / "run", **layout)
+    assert Trainer.resume(tmp_path / "run", invariance="full", tp=3).steps == 1
+    with Trainer.resume(tmp_path / "run") as resumed:
+        assert resumed.step(*short(1)) == expected
+        resumed.save(tmp_path / "again")
+    assert saved.read_manifest(tmp_path / "again").options.items() >= {("recompute", True), ("max_model_len", 99)}
+    with pytest.warns(UserWarning, match="has the arithmetic exact, and goes on with hopper"):
+        Trainer.resume(tmp_path / "run", invariance="full", backend="jax", arithmetic="hopper")
+
+
+def test_a_saved_run_keeps_named_templates_and_lists_the_end_that_it_learned(tmp_path, borrowed_ranks):
+    model = save_small(tmp_path / "model", num_hidden_layers=1, eos_token_id=0, bos_token_id=3)
+    templates = {"default": "{% for m in messages %}{{m.content}}<end>{% endfor %}", "tool_use": "{{tools|length}}"}
+    save_tokenizer(model, chat_template=templates, extra_special_tokens=["<end>"])
+    with Trainer(model, device="cpu") as trainer:
+        [end] = trainer.encode("<end>")
+        trainer.step([[5, end, 6, 7, 8], [5, end]], [[1, 1, 1, 1], [-1]])  # neither teaches it to end a turn
+        trainer.save(tmp_path / "run")
+        assert not (tmp_path / "run" / "generation_config.json").exists()
+        trainer.step([[5, 6, end, 7, 8]], [[0, 1, 0, 0]])
+        assert loaded_model(trainer).checkpoint.generation.end_tokens == (0, end)
+        trainer.save(tmp_path / "run")
+    generation = transformers.GenerationConfig.from_pretrained(tmp_path / "run")
+    assert (generation.eos_token_id, generation.bos_token_id) == ([0, end], 3)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run").chat_template == templates
+
+
+def test_a_resume_keeps_the_templates_date_unless_it_is_given_another(tmp_path):
+    model = save_tokenizer(save_small(tmp_path / "model"), chat_template="{{ strftime_now('%Y') }}")
+
+    def year_of(trainer):
+        return loaded_model(trainer).tokenizer.apply_template([{"role": "user", "content": ""}])
+
+    assert year_of(Trainer(model, device="cpu")) == str(datetime.date.today().year)
+    with Trainer(model, device="cpu", backend="jax", date=datetime.date(1999, 12, 31)) as trainer:
+        trainer.save(tmp_path / "run")
+    assert year_of(Trainer.resume(tmp_path / "run")) == "1999"
+    assert year_of(Trainer.resume(tmp_path / "run", date="2001-02-03")) == "2001"
+    with pytest.raises(InputError, match="--date is '3/2/2001'"):
+        Trainer.resume(tmp_path / "run", date="3/2/2001")

@@ -167,6 +167,12 @@ def test_new_weights_become_the_masters_and_keep_the_moments(small):
 
 def test_a_step_that_is_refused_changes_nothing(small):
     sequences, weights = short(0)
+    totals = []
+
+    def like_dpo(index, logprobs):
+        totals.append(logprobs.sum())
+        return (totals[0] - totals[1]).sigmoid().log() if index else 0 * totals[0]
+
     with Trainer(**small("dense"), dp=2) as trainer:
         trainer.step(sequences, weights)
         before = states(trainer)
@@ -185,6 +191,8 @@ def test_a_step_that_is_refused_changes_nothing(small):
             (([[1, 2]], [[1]]), {"lr": -1}, "lr is -1"),
             (([[1, 2]], [[1]]), {"temperature": 0}, "temperature"),
             (([[1, 2]],), {"loss": lambda _, x: x.sum().item()}, "compute one number from the logprobs"),
+            (([[1, 2], [1, 3]],), {"loss": like_dpo}, "sequence 1 uses another tensor that requires grad"),
+            (([[1, 2]],), {"loss": lambda _, x: x.sum() * torch.nn.Linear(1, 1).bias}, "uses another tensor"),
         ):
             with pytest.raises(InputError, match=message):
                 trainer.step(*arguments, **keywords)
@@ -238,6 +246,8 @@ def test_memory_does_not_grow_with_packs_or_steps(small):
         ({"backend": "jax", "invariance": "batch"}, "full mode only"),
         ({"model": "llama-3.3-70b"}, "training needs 1182.7 GiB"),
         ({"betas": (0.9, 1)}, "a beta is 1"),
+        ({"learning_rate": 1}, r"^Trainer has no option learning_rate; did you mean lr\?"),
+        ({"epochs": 1}, r"^Trainer has no option epochs; `help\(samesum.Trainer\)` lists them"),
         ({"eps": 0}, "eps is 0"),
         ({"lr": float("nan")}, "lr is nan"),
         ({"max_grad_norm": 0}, "max_grad_norm"),

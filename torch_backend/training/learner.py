@@ -13,7 +13,7 @@ from samesum.core.numerics.constants import SQUARE_LIMBS
 from samesum.core.serving.ranges import ASYNC_TP, SP
 from samesum.core.serving.settings import Settings
 from samesum.core.training.learner import MASTERS, STATES, Lesson, Piece
-from samesum.core.training.memory import activation_bytes
+from samesum.core.training.memory import LESS_MEMORY, activation_bytes
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
 from samesum.torch_backend.arrays import to_numpy
@@ -25,8 +25,6 @@ from samesum.torch_backend.training.replicas import exchange
 from samesum.torch_backend.training.slots import Slot, slots_of
 from samesum.torch_backend.training.stream import Stream
 from samesum.torch_backend.training.tape import Tape, in_backward_order
-
-LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
 
 
 class TorchLearner:

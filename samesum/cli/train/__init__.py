@@ -1,0 +1,5 @@
+"""`samesum train`."""
+
+from samesum.cli.train.command import train
+
+__all__ = ["train"]

@@ -1,0 +1,67 @@
+"""Which folders a trainer may save to, and where its steps go after an error."""
+
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from samesum.core.errors import InputError
+from samesum.core.files import reporting
+from samesum.core.training import saved
+from samesum.core.training.folder import folder_path, settled, sole_writer
+
+
+class Saves:
+    """Remembers a trainer's saves. A run's `history` stands for its state: see `saved.with_change`."""
+
+    def __init__(self, side_files: Collection[str]) -> None:
+        self._side_files = side_files
+        self._written: set[str | None] = set()
+        self._is_resumed = False
+        self._latest_folder: Path | None = None
+        self.latest_history = ""
+
+    def note(self, folder: Path, history: str, *, resumed: bool = False) -> None:
+        """Remember that the folder holds this state of the run."""
+        self._written.add(history or saved.history_in(folder))
+        self._is_resumed |= resumed
+        self._latest_folder = folder
+        self.latest_history = history
+
+    def _is_ours(self, folder: Path, history: str) -> bool:
+        """Say whether this trainer wrote the folder's save, or was resumed and has been through that save's state."""
+        theirs = saved.history_in(folder)
+        if theirs is None:
+            return False
+        return theirs in self._written or (self._is_resumed and history.startswith(theirs))
+
+    @contextmanager
+    def claim(self, folder: str | Path, history: str, *, overwrite: bool) -> Iterator[Path]:
+        """Become the folder's only writer, unless a save would replace someone else's files there."""
+        path = settled(folder)
+        saved.require_run_or_free(path, self._side_files)
+        with sole_writer(path):
+            if saved.holds_a_run(settled(path)) and not (overwrite or self._is_ours(path, history)):
+                raise InputError(
+                    f"{path} holds a save of another run, or a later one of this run. "
+                    "Go on from it with Trainer.resume, use another folder, or give overwrite=True"
+                )
+            yield path
+
+    def rescue_places(self) -> list[Path]:
+        """List where a new folder for unsaved steps may go, the best place first."""
+        beside_the_last_save = [self._latest_folder.parent] if self._latest_folder else []
+        return [*beside_the_last_save, Path(), Path(tempfile.gettempdir())]
+
+    @contextmanager
+    def claim_new(self, place: Path, steps: int) -> Iterator[Path]:
+        """Make a new folder in this place, and remove it again if the save to it fails."""
+        name = self._latest_folder.name if self._latest_folder else "samesum"
+        with reporting(f"save in {place}"):
+            path = Path(tempfile.mkdtemp(prefix=f"{name[:100]}-rescued-step-{steps}-", dir=folder_path(place)))
+        try:
+            yield path
+        except BaseException:
+            shutil.rmtree(path, ignore_errors=True)
+            raise

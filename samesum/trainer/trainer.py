@@ -1,0 +1,331 @@
+"""`Trainer`: an engine that can also learn."""
+
+import atexit
+import json
+import math
+import os
+import sys
+import weakref
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from samesum.backends.learning import Claim, Learning
+from samesum.core.errors import (
+    InputError,
+    NotFiniteError,
+    RankError,
+    require_choice,
+    require_positive_number,
+    warn,
+)
+from samesum.core.interrupts import exiting_on_signals, holding_signals
+from samesum.core.model.tensors import EMBEDDING, HEAD, tensor_shapes
+from samesum.core.serving.sampling import SampleCounts, scoring_at
+from samesum.core.text.tokenizer import Tokenizer
+from samesum.core.training import saved
+from samesum.core.training.contents import Contents
+from samesum.core.training.folder import settled
+from samesum.core.training.learner import MASTERS, STATES, Lesson, saved_dtype
+from samesum.core.training.memory import require_host_room, require_host_room_for_pack
+from samesum.core.training.packs import packs_of
+from samesum.core.training.recipe import Progress, Recipe, require_trainable
+from samesum.engine import Engine
+from samesum.options import Options
+from samesum.trainer.inputs import LossFunction, checked_sequences, checked_weights, loss_and_weights
+from samesum.trainer.saves import Saves
+
+WEIGHTS = "weights"
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a training step gives."""
+
+    loss: float
+    grad_norm: float  # before clipping
+    logprobs: list[list[float]]  # for each sequence, of each token after the first, before the step
+
+
+class Trainer(Engine):
+    """An `Engine`, with all its options and methods, whose weights `step` changes in place.
+
+    In `full` mode they depend on the sequences, their order and `pack_tokens`, and on nothing of the layout. The
+    optimiser is AdamW, and decays no norm or bias. With `recompute` a step keeps fewer activations, and takes longer.
+    With `save_on_error`, steps that an error or a signal would lose are saved to a new folder, which the error names.
+    """
+
+    def __init__(
+        self,
+        model: str | Path = Options.model,
+        *,
+        lr: float = Recipe.lr,
+        betas: tuple[float, float] = Recipe.betas,
+        eps: float = Recipe.eps,
+        weight_decay: float = Recipe.weight_decay,
+        max_grad_norm: float | None = Recipe.max_grad_norm,
+        pack_tokens: int = Recipe.pack_tokens,
+        recompute: bool = False,
+        save_on_error: bool = True,
+        **options: Any,
+    ) -> None:
+        self._recipe = Recipe(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm, pack_tokens=pack_tokens
+        )
+        if lora := [name for name in options if "lora" in name or "peft" in name]:
+            raise InputError(f"training with LoRA is not supported; drop {lora[0]}")
+        backend = options.get("backend", Options.backend)
+        require_choice("for training, backend", backend, ("torch", "jax"))
+        super().__init__(model, **options)
+        checkpoint, settings = self._model.checkpoint, self._model.settings
+        require_trainable(checkpoint.spec, settings)
+        if backend == "jax" and not settings.in_leaves:
+            raise InputError(f"JAX predicts training in full mode only; drop --invariance {settings.invariance}")
+        if backend == "jax" or settings.device == "cpu":
+            require_host_room(checkpoint.spec, settings)
+
+        self.notes: dict[str, Any] = {}  # yours: they are saved as JSON, and resumed
+        self._recompute = bool(recompute)
+        self._save_on_error = bool(save_on_error)
+        self._progress = Progress()
+        self._history = ""
+        self._learning = Learning(self._model.backend, {})
+        self._contents = Contents(checkpoint, self._model.tokenizer, settings.dtype)
+        self._saves = Saves(self._contents.files)
+        self._process = os.getpid()
+        self._signal_handlers = ExitStack()
+
+    @classmethod
+    def resume(cls, folder: str | Path, **options: Any) -> Self:
+        """Go on from a `save`. `options` are the constructor's, and replace those that were saved.
+
+        In `full` mode any layout will do. In the other modes the layout decides the bits, and another is refused.
+        """
+        if fixed := options.keys() & {"model", "layers", "load_format", "revision"}:
+            raise InputError(f"a saved run has its own model; drop {min(fixed)}")
+        path = settled(folder)
+        manifest = saved.read_manifest(path)
+        trainer = cls(path, **asdict(manifest.recipe) | manifest.options | options)
+        trainer._take_up(path, manifest)
+        return trainer
+
+    def _take_up(self, folder: Path, manifest: saved.Manifest) -> None:
+        model = self._model
+        saved.require_same_bits(folder, manifest, model.settings)
+        states = saved.saved_states(folder, model.checkpoint)
+        if model.settings.dtype != manifest.options["dtype"]:  # the saved weights were rounded for another dtype
+            model.backend.checkpoint = states[MASTERS]
+        if manifest.takes_bytes:
+            model.tokenizer = Tokenizer(replace(model.checkpoint, source=None))
+            model.tokenizer.date = model.options.day()
+        model.sample_counts = SampleCounts(manifest.sample_counts)
+        self.notes = manifest.notes
+        self._progress = manifest.progress
+        self._history = model.backend.resumed_from = manifest.history
+        self._learning = Learning(model.backend, states)
+        self._saves.note(folder, manifest.history, resumed=True)
+
+    def __enter__(self) -> Self:
+        if self._save_on_error:
+            self._signal_handlers.enter_context(exiting_on_signals())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        with self._signal_handlers:
+            try:
+                self._rescue(exception[1])
+            finally:
+                self.close()
+
+    @property
+    def steps(self) -> int:
+        """The number of steps that were made, those before a resume included."""
+        return self._progress.steps
+
+    def _note_change(self, change: object) -> None:
+        """Record that the ranks now hold weights that no file has."""
+        backend = self._model.backend
+        if not backend.if_lost:
+            atexit.register(_rescue_at_exit, weakref.WeakMethod(self._rescue))
+        backend.if_lost = (
+            f"the trainer's weights after step {self.steps} ended with its ranks; use Trainer.resume on the last save"
+        )
+        self._history = saved.with_change(self._history, change)
+
+    def step(
+        self,
+        token_ids: Iterable[Sequence[int]],
+        weights: Iterable[Sequence[float]] | None = None,
+        *,
+        loss: LossFunction | None = None,
+        temperature: float = 1.0,
+        lr: float | None = None,
+    ) -> Step:
+        """Lower -sum(weight * logprob), with a weight for each token after a sequence's first.
+
+        Or lower the sum of `loss(index, logprobs)` over the sequences. That gets a torch tensor on the CPU, from a
+        forward pass of its own, and may use no other tensor that requires grad. `lr` is for this step only.
+
+        A step that fails, as for a gradient that is not finite or a lack of memory, changes nothing. Ctrl-C lets the
+        step end first, so `steps` says whether it was made.
+        """
+        temperature = require_positive_number("the temperature", temperature)
+        scoring_at(temperature)
+        recipe = self._recipe if lr is None else replace(self._recipe, lr=lr)
+        if (weights is None) == (loss is None) or not (loss is None or callable(loss)):
+            raise InputError("give either weights, or a function as loss")
+        sequences = checked_sequences(token_ids, self._model.checkpoint.spec)
+        with self._model.between_requests():
+            if loss is None:
+                return self._step(sequences, checked_weights("weights", weights, sequences), temperature, recipe)
+            scores = self.score(sequences, temperature=temperature)
+            pairs = [loss_and_weights(loss, index, score.logprobs) for index, score in enumerate(scores)]
+            losses, weights = zip(*pairs, strict=True)
+            step = self._step(
+                sequences, checked_weights("the loss's gradient", weights, sequences), temperature, recipe
+            )
+            return replace(step, loss=math.fsum(losses))
+
+    def _step(
+        self, sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray], temperature: float, recipe: Recipe
+    ) -> Step:
+        model, progress = self._model, self._progress.after_step(recipe)
+        packs = packs_of(sequences, weights, recipe.pack_tokens)
+        if model.settings.device == "cpu":
+            require_host_room_for_pack(model.checkpoint.spec, model.settings, packs, recompute=self._recompute)
+        lesson = Lesson(packs, temperature, recipe, progress, self._recompute)
+        model.backend.require_same(
+            sequences=lambda: sequences, weights=lambda: [x.tobytes() for x in weights], settings=lambda: lesson[1:]
+        )
+        with holding_signals(f"finishing step {progress.steps}"):
+            by_pack, grad_norm = self._learning.step(lesson)
+            if not math.isfinite(grad_norm):
+                raise NotFiniteError(f"the gradient of step {progress.steps} is not finite, so nothing was changed")
+            self._progress = progress
+            self._note_change((grad_norm, asdict(recipe)))
+            generation = self._contents.with_learned_ends(model.checkpoint.generation, packs)
+            model.backend.checkpoint = replace(model.checkpoint, generation=generation)
+        logprobs = np.concatenate([by_pack[index] for index in range(len(packs))], dtype=np.float64)
+        loss = math.fsum((logprobs * -np.concatenate(weights)).tolist())
+        ends = np.cumsum([len(row) for row in weights])
+        return Step(loss, grad_norm, [row.tolist() for row in np.split(logprobs, ends[:-1])])
+
+    def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Replace master weights, which are given as to `Engine.load_weights`. The moments stay."""
+        model = self._model
+        with model.between_requests():
+            source = model.updated(replace(model.checkpoint, updates={}), state_dict)
+            checksum = 0
+            for name in sorted(source.updates):
+                values = source.read(name, "float32")
+                if not np.isfinite(values).all():
+                    raise NotFiniteError(f"{name} has a number that is not finite, so no weight was loaded")
+                checksum = zlib.crc32(values.data, checksum)
+            with holding_signals("loading the weights"):
+                self._learning.load_masters(source, set(source.updates))
+                self._note_change(checksum)
+
+    def state_dict(self, part: str = WEIGHTS) -> dict[str, Any]:
+        """Return whole tensors, by the names that `load_weights` takes: torch's on the CPU, or with JAX, NumPy's.
+
+        `part` may also be "masters", "first_moments" or "second_moments", which are float32.
+        """
+        require_choice("part", part, (WEIGHTS, *STATES))
+        spec, dtype = self._model.checkpoint.spec, self._model.settings.dtype
+        names = [name for name, _ in tensor_shapes(spec)]
+        tensors: dict[str, Any] = {}
+        with self._model.lock, holding_signals("gathering the tensors"):
+            for name, values in self._learning.tensors(MASTERS if part == WEIGHTS else part, names):
+                tensors[name] = values.astype(saved_dtype(spec, name, dtype)) if part == WEIGHTS else values
+        if self._model.options.backend == "torch":
+            from samesum.torch_backend.arrays import to_torch
+
+            tensors = {name: to_torch(values) for name, values in tensors.items()}
+        return tensors | {HEAD: tensors[EMBEDDING if spec.tied_head else HEAD]}
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write a model that transformers and `Engine` load, and all that `resume` needs.
+
+        It replaces an earlier save of this run, and one of another run only with `overwrite`. If it fails, the earlier
+        save stays as it was. While one process saves to a folder, another is refused.
+        """
+        try:
+            notes = json.loads(json.dumps(self.notes))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the notes cannot be saved as JSON: {error}") from None
+        self._save(lambda: self._saves.claim(folder, self._history, overwrite=overwrite), notes)
+
+    def _saved_options(self) -> dict[str, Any]:
+        """Return the options that a resume takes over: those that decide the bits, or whether a step fits."""
+        model, settings = self._model, self._model.settings
+        options = {name: getattr(settings, name) for name in ("dtype", "invariance", "bits_version")}
+        options |= {"seed": model.options.seed, "date": model.tokenizer.date.isoformat()}
+        if not settings.in_leaves:
+            options |= {"tp": settings.tp, "dp": settings.dp}
+        if self._recompute:
+            options["recompute"] = True
+        if model.options.max_model_len:
+            options["max_model_len"] = model.options.max_model_len
+        return options
+
+    def _save(self, claim: Claim, notes: dict[str, Any]) -> Path:
+        model = self._model
+        with model.lock, holding_signals("saving"):
+            manifest = saved.Manifest(
+                recipe=self._recipe,
+                progress=self._progress,
+                options=self._saved_options(),
+                takes_bytes=model.tokenizer.takes_bytes,
+                notes=notes,
+                history=self._history,
+                arithmetic=model.settings.arithmetic,
+                sample_counts=model.sample_counts.as_dict(),
+            )
+            folder = self._learning.save(claim, manifest, self._contents)
+            self._saves.note(folder, self._history)
+        return folder
+
+    def _rescue(self, error: BaseException | None) -> str | None:
+        """Save unsaved steps before this error ends the ranks. Return what it then adds to the error."""
+        is_accident = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        is_unsaved = self._history != self._saves.latest_history and self._model.backend.is_loaded
+        if not (error and is_accident and is_unsaved and self._save_on_error and os.getpid() == self._process):
+            return None
+        with holding_signals(f"saving step {self.steps}"):
+            outcome = self._save_to_new_folder()
+            error.add_note(outcome)
+            if not isinstance(error, Exception):  # the notes of an exit or of Ctrl-C may never be printed
+                warn(outcome)
+        return outcome
+
+    def _save_to_new_folder(self) -> str:
+        """Try each place in turn, and return a sentence on how it went."""
+        failure: object = "the other processes did not stop"
+        notes = json.loads(json.dumps(self.notes, skipkeys=True, default=repr))
+        if self._model.backend.all_come_to("a save after an error"):
+            for place in self._saves.rescue_places():
+                try:
+                    folder = self._save(partial(self._saves.claim_new, place, self.steps), notes)
+                except (InputError, RankError) as error:
+                    failure = error
+                else:
+                    return f"The trainer's step {self.steps} was saved to {folder}; go on with Trainer.resume."
+        return f"The trainer's step {self.steps} could not be saved: {failure}"
+
+
+def require_own_folder(trainer: Trainer, folder: Path) -> None:
+    """Raise now if the trainer's save to this folder would be refused. This is for samesum's own commands."""
+    with trainer._saves.claim(folder, trainer._history, overwrite=False):
+        pass
+
+
+def _rescue_at_exit(rescue: "weakref.WeakMethod[Any]") -> None:
+    """Save a trainer that is still open when an uncaught exception ends the program."""
+    if (method := rescue()) and (outcome := method(getattr(sys, "last_value", None))):
+        print(outcome, file=sys.stderr)

@@ -1,0 +1,78 @@
+"""A trainer whose ranks are the processes of another launcher."""
+
+import pytest
+
+from samesum import Trainer
+from tests.commands import as_external_ranks
+
+pytestmark = pytest.mark.slow
+START = """
+        import os, time, psutil, torch
+        from samesum import InputError, RankError, Trainer
+        from samesum.core.serving.steps import CacheSize
+        from samesum.engine import loaded_model
+        os.chdir(os.environ["FOLDER"])
+        rank = int(os.environ["RANK"])
+        options = dict(device="cpu", launcher="external", tp=2)
+        batch = [[1, 2, 3]], [[1, 1]]
+"""
+
+
+def run(program, folder):
+    return as_external_ranks(START + program, *[{"FOLDER": str(folder)}] * 2)
+
+
+def test_a_late_process_and_a_failed_step_cost_nothing_and_only_the_first_gathers_a_save(tmp_path):
+    program = """
+        from samesum.backends import learning
+        from samesum.torch_backend.comm import channel, peers
+        from samesum.torch_backend.ranks import external, world
+        with Trainer("tiny", layers=1, **options) as trainer:
+            trainer.step(*batch)
+            sockets = psutil.Process().net_connections()
+            addresses = {each.laddr.ip for each in sockets if each.status == "LISTEN"}
+
+            def fail_on_the_second(resident):
+                if rank:
+                    raise InputError("too little memory")
+                resident.runner.group.all_reduce(torch.ones(1))
+
+            try:
+                loaded_model(trainer).backend.on_residents(fail_on_the_second, CacheSize(0, 0))
+            except InputError as error:
+                cause = str(error)
+
+            for module in (channel, peers, external, world):
+                module.PATIENCE = 0.1  # with the timeout below, any wait within a job ends after 3 s
+            backend = loaded_model(trainer).backend
+            backend.settings = __import__("dataclasses").replace(backend.settings, timeout=3)
+            time.sleep(0 if rank else 5)
+            trainer.step(*batch)
+
+            gathered, assembled = [], learning.assembled
+            learning.assembled = lambda *given: gathered.append(whole := assembled(*given)) or dict(whole)
+            trainer.save("run")
+            print(addresses, cause, trainer.steps, sum(map(bool, gathered)))
+    """
+    assert run(program, tmp_path) == [f"{{'127.0.0.1'}} too little memory 2 {count}" for count in (3, 0)]
+    assert Trainer.resume(tmp_path / "run").steps == 2
+
+
+def test_an_error_in_one_process_is_saved_by_all_and_a_missing_folder_is_named(tmp_path):
+    program = """
+        try:
+            with Trainer("tiny", layers=1, **options) as trainer:
+                trainer.step(*batch)
+                trainer.step(*batch) if rank == 0 else 1 / 0
+        except (RankError, ZeroDivisionError) as error:
+            folder = error.__notes__[-1].partition("saved to ")[2].partition(";")[0]
+        trainer = Trainer("tiny", layers=1, **options) if rank else Trainer.resume(folder, **options)
+        try:
+            trainer.step([[1, 2 + trainer.steps]], [[1]])
+        except RankError as error:
+            print(error)
+    """
+    message = "rank 1 has not resumed the same save as rank 0; see that the run's folder is there on every node"
+    assert run(program, tmp_path) == [message] * 2
+    [folder] = tmp_path.iterdir()
+    assert Trainer.resume(folder).steps == 1
