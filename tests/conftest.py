@@ -30,11 +30,29 @@ settings.load_profile("seeded")
 pytest_plugins = ["pytester"]
 STARTED = time.monotonic()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SLOW_FILES = ("test_compile_sm90", "test_built_in", "test_traced_model", "test_docs", "test_passes", "test_ranks")
+SLOW_FILES = (
+    "test_compile_sm90",
+    "test_compile_cards",
+    "test_built_in",
+    "test_traced_model",
+    "test_docs",
+    "test_passes",
+    "test_ranks",
+)
 
 # The GPU tests, in parts that each end within five minutes. The last takes every file that is not named.
 GPU_PARTS = {
-    "ops": ("ops", "chained", "versions", "fp8_ops", "sequence_ops", "sampling", "experts", "padding"),
+    "ops": (
+        "ops",
+        "chained",
+        "versions",
+        "fp8_ops",
+        "sequence_ops",
+        "sampling",
+        "experts",
+        "padding",
+        "portable_kernels",
+    ),
     "collectives": (
         "collectives",
         "symmetric",
@@ -46,7 +64,7 @@ GPU_PARTS = {
     ),
     "models": ("model", "fp8_model", "nn", "passes", "steps", "diff"),
     "families": ("model_parts", "latent"),
-    "engine": ("engine", "handover", "rollouts", "interop"),
+    "engine": ("engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
     "training": ("gradients", "model_gradients", "patch"),
     "trainer": ("trainer", "optimizer", "saved", "accidents"),
     "node": ("doctor", "multi_gpu"),

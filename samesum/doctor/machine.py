@@ -13,7 +13,7 @@ from samesum.core.records import provenance
 from samesum.doctor.findings import Finding, failed, noted, passed, skipped
 from samesum.torch_backend import Group
 from samesum.torch_backend.kernels.device import card_of
-from samesum.torch_backend.ranks.world import without_peer_access
+from samesum.torch_backend.ranks.joining import without_peer_access
 
 
 class Node(NamedTuple):

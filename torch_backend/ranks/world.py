@@ -18,7 +18,7 @@ from samesum.core.serving.settings import DEFAULT_TIMEOUT
 from samesum.torch_backend.comm.channel import Placement
 from samesum.torch_backend.comm.peers import PATIENCE
 from samesum.torch_backend.ranks.group import Group
-from samesum.torch_backend.ranks.joining import allow_shared_gpu, count_gpus, view_of_gpus, without_peer_access  # noqa: F401
+from samesum.torch_backend.ranks.joining import allow_shared_gpu, count_gpus, view_of_gpus
 
 # Ranks that sit a job out wait this long for its results. A rank that dies ends the wait at once.
 IDLE_WAIT = timedelta(days=1)

@@ -18,9 +18,12 @@ from samesum.torch_backend.ranks.group import Group
 def reporting_memory(
     group: Group, remedy: str = "use fewer --layers, or lower --max-num-batched-tokens or --kv-cache-tokens"
 ) -> Iterator[None]:
+    """Turn a failed allocation into a short error. On a CPU, PyTorch raises a plain `RuntimeError` for one."""
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError):
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
         raise InputError(f"too little memory on rank {group.rank}; {remedy}") from None
 
 
