@@ -46,7 +46,7 @@ def test_numpys_numbers_are_numbers(folder):
     expected = plain.generate([TOKENS], max_tokens=3, temperature=0.5)
     assert other.generate(np.array([TOKENS]), max_tokens=np.int64(3), temperature=np.float32(0.5)) == expected
     assert plain.generate([TOKENS], max_tokens=torch.tensor(3), temperature=0.5, seed=np.array(3)) == expected
-    assert plain.generate({"prompt_token_ids": TOKENS, "max_tokens": 3, "temperature": 0.5}) == expected
+    assert plain.generate({"prompt_token_ids": TOKENS, "max_tokens": 3, "temperature": 0.5}, seed=3) == expected
 
 
 @pytest.mark.parametrize(

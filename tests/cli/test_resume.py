@@ -1,5 +1,6 @@
 """A long job loses nothing."""
 
+import datetime
 import json
 import os
 import shutil
@@ -92,7 +93,7 @@ def test_it_refuses_to_resume_with_other_inputs(samesum, interrupted):
     assert "the model" in refusal()
     Path("out.partial").write_bytes(kept := b"someone's own file\n")
     assert "in the way" in refusal()
-    with Journal(Path("other.partial"), {}):
+    with Journal(Path("other.partial"), {}, datetime.date.today()):
         assert "another run" in refusal("--out", "other")
 
 

@@ -6,9 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
-import threading
 import time
-from contextlib import contextmanager
 from unittest import mock
 
 import psutil
@@ -29,14 +27,24 @@ def on_ranks(trainer, work):
     return loaded_model(trainer).backend.on_residents(work, CacheSize(0, 0))
 
 
-@contextmanager
-def signal_after(seconds, number=signal.SIGINT):
-    timer = threading.Timer(seconds, signal.pthread_kill, [threading.main_thread().ident, number])
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+def signal_from_inside(part, method, *numbers):
+    """Make the next call of a method on the first rank send signals to this process, which is then waiting for it."""
+    host = os.getpid()
+
+    def arm(resident):
+        owner = getattr(resident, part)
+
+        def signalling(*arguments):
+            delattr(owner, method)
+            for number in numbers:
+                os.kill(host, number)
+                time.sleep(0.05)
+            return getattr(owner, method)(*arguments)
+
+        if not resident.runner.rank:
+            setattr(owner, method, signalling)
+
+    return arm
 
 
 @pytest.fixture
@@ -56,7 +64,8 @@ def assert_goes_on(trainer, expected):
 def test_ctrl_c_ends_a_generate_early_and_the_trainer_goes_on(layout, small, device, expected):
     with Trainer(**small("dense", device) | {"pack_tokens": 27, "max_num_seqs": 1} | layout) as trainer:
         trainer.step(*short(0))
-        with signal_after(0.5), pytest.raises(KeyboardInterrupt):
+        on_ranks(trainer, signal_from_inside("scheduler", "step", signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
             trainer.generate([[1]] * 400, max_tokens=250)
         assert trainer.stats.tokens < 400 * 250 / 2
         assert_goes_on(trainer, expected)
@@ -68,22 +77,19 @@ def test_a_handler_that_raises_nothing_lets_a_generate_finish_and_may_save(small
         undisturbed = trainer.generate([[1], [2]], max_tokens=40)
         earlier_handler = signal.signal(signal.SIGUSR1, lambda *_: trainer.save(tmp_path / "run"))
         try:
-            with signal_after(0.02, signal.SIGUSR1):
-                assert trainer.generate([[1], [2]], max_tokens=40) == undisturbed
+            on_ranks(trainer, signal_from_inside("scheduler", "step", signal.SIGUSR1))
+            assert trainer.generate([[1], [2]], max_tokens=40) == undisturbed
         finally:
             signal.signal(signal.SIGUSR1, earlier_handler)
     assert Trainer.resume(tmp_path / "run").steps == 1
 
 
 def test_ctrl_c_lets_a_step_end_and_a_later_second_one_does_not_wait(small, capfd, monkeypatch):
-    def slow_down(resident):
-        gradients = resident.learner.gradients
-        resident.learner.gradients = lambda lesson: time.sleep(0.5) or gradients(lesson)
-
+    monkeypatch.setattr(interrupts, "ECHO_SECONDS", 100)
     with Trainer(**small("dense")) as trainer:
         trainer.step(*short(0))
-        on_ranks(trainer, slow_down)
-        with signal_after(0.1), signal_after(0.2), pytest.raises(KeyboardInterrupt):
+        on_ranks(trainer, signal_from_inside("learner", "gradients", signal.SIGINT, signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
             trainer.step(*short(1))
         assert trainer.steps == 2 and "finishing step 2; another Ctrl-C stops at once" in capfd.readouterr().err
     monkeypatch.setattr(interrupts, "ECHO_SECONDS", 0)
