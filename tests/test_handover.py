@@ -1,6 +1,5 @@
 """New weights from GPU tensors. On a CPU the buckets travel as bytes."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -44,7 +43,7 @@ def test_they_give_the_bits_of_a_file_and_write_none(device, tmp_path, config, o
         by_file.load_weights(on_host(model.state_dict()))
         assert before != direct.generate(PROMPTS, max_tokens=3) == by_file.generate(PROMPTS, max_tokens=3)
         assert direct.stats.captures == captures and not direct._model._scratch
-        assert any(Path(by_file._model._scratch).iterdir())
+        assert any(by_file._model._scratch.path.iterdir())
 
         for engine in (direct, by_file):  # the queries and values beside these keys stay as they are
             engine.load_weights(on_host({KEYS: -model.state_dict()[KEYS]}))
