@@ -46,6 +46,10 @@ def is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and isinstance(value.get("role"), str)
 
 
+def without_field(message: Message, name: str) -> Message:
+    return {other: value for other, value in message.items() if other != name}
+
+
 def _plain_content(content: Any) -> str:
     """Return a message's text. A list of text parts is joined by line breaks, as in vLLM."""
     parts = content if isinstance(content, list | tuple) else [content]
@@ -55,8 +59,22 @@ def _plain_content(content: Any) -> str:
     return "\n".join(map(str, texts))
 
 
+def _in_current_form(message: Message) -> Message:
+    """Convert OpenAI's older `function_call` to a tool call, and its role `function` to a tool's reply."""
+    converted = without_field(message, "function_call")
+    if message["role"] == "function":
+        converted["role"] = "tool"
+    if call := from_json_text("function_call", message.get("function_call")):
+        if not isinstance(call, Mapping):
+            raise InputError(f'function_call is {call!r:.40}; give an object with "name" and "arguments"')
+        if message.get("tool_calls"):
+            raise InputError("a message has both tool_calls and a function_call; give all its calls as tool_calls")
+        converted["tool_calls"] = [{"type": "function", "function": call}]
+    return converted
+
+
 def _checked_message(fields: Mapping[str, Any]) -> Message:
-    message = without_nulls(fields)
+    message = _in_current_form(without_nulls(fields))
     if calls := from_json_text("tool_calls", message.pop("tool_calls", None)):
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise InputError(f"tool_calls is {calls!r:.40}; give a list of objects")
@@ -77,12 +95,24 @@ def _checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
+def _tools_in(fields: Mapping[str, Any]) -> Any:
+    """Return the `tools` of a prompt or a row, or those that it lists in OpenAI's older field, `functions`."""
+    functions = from_json_text("functions", fields.get("functions"))
+    if not functions:
+        return fields.get("tools")
+    if not isinstance(functions, list | tuple):
+        raise InputError(f"functions is {functions!r:.40}; give a list")
+    if from_json_text("tools", fields.get("tools")):
+        raise InputError("there are both tools and functions; give them all as tools")
+    return [{"type": "function", "function": function} for function in functions]
+
+
 def template_options(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Gather the template's keywords from the `tools` and `chat_template_kwargs` of a prompt or a row of data."""
     keywords = from_json_text("chat_template_kwargs", fields.get("chat_template_kwargs"))
     if not isinstance(keywords, Mapping | None):
         raise InputError(f"chat_template_kwargs is {keywords!r:.40}; give an object")
-    return {"tools": fields.get("tools"), **without_nulls(keywords or {})}
+    return {"tools": _tools_in(fields), **without_nulls(keywords or {})}
 
 
 def checked_conversation(messages: Any, options: Mapping[str, Any]) -> Conversation:

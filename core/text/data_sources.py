@@ -6,13 +6,13 @@ parsed by our own readers, because the library's guess at types turns `007`, `No
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from samesum.core.errors import InputError, some_of
+from samesum.core.errors import InputError, some_of, warn
 from samesum.core.files import as_text, json_values, numbered_lines, read_bytes
 from samesum.core.text.tables import DELIMITERS, column_names, table_rows
 
@@ -20,6 +20,7 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
 _READABLE = (*_JSON, *DELIMITERS, ".parquet", ".arrow", ".txt")
 _UNREADABLE = (".pkl", ".pickle", ".pt", ".npy", ".npz", ".xlsx", ".xls", ".zip", ".tar", ".xz", ".py")
+_DESCRIPTIONS = ("config.json", "dataset_info.json", "dataset_infos.json")  # of a data set, with no rows
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
 
 PlacedRows = Iterator[tuple[str, Any]]  # each row after its place, for error messages
@@ -116,6 +117,25 @@ def _saved_rows(folder: Path, split: str | None) -> PlacedRows:
         yield from _dataset_rows(_chosen_split(str(folder), splits, split), folder)
 
 
+def _is_data_file(name: Path) -> bool:
+    """Say whether a file, named by its path within a folder, looks as if it held rows."""
+    is_hidden = any(part.startswith((".", "__")) for part in name.parts)
+    has_data_suffix = _format_of(name) in (*_READABLE, *_UNREADABLE) and name.suffix != ".py"
+    return has_data_suffix and not is_hidden and name.name not in _DESCRIPTIONS
+
+
+def _warn_of_files_in_no_split(source: str, folder: Path, splits: Iterable[list[str]]) -> None:
+    """Name the data files of a local folder that the library passes over, for their names or for their formats."""
+    assigned = {os.path.realpath(address) for addresses in splits for address in addresses}
+    others = [path for path in folder.rglob("*") if path.is_file() and os.path.realpath(path) not in assigned]
+    names = sorted(path.relative_to(folder) for path in others)
+    if unread := [str(name) for name in names if _is_data_file(name)]:
+        warn(
+            f"these files of {source} belong to no split, and are not read: {some_of(unread, 6)}; "
+            'to train on them, give all files one format, and put "train" in their names, as in math_train.jsonl'
+        )
+
+
 def _data_set_rows(source: str, location: str, subset: str | None, split: str | None) -> PlacedRows:
     """Read the files that the library assigns to a split, of a folder or of a repository on the hub."""
     with _datasets_library(source) as datasets:
@@ -126,6 +146,8 @@ def _data_set_rows(source: str, location: str, subset: str | None, split: str | 
         if others := [address for address in addresses if _format_of(Path(address)) not in _READABLE]:
             raise InputError(f"{source} has {Path(others[0]).name}, which is not JSON, CSV, text, Parquet or Arrow")
         paths = [datasets.DownloadManager().download(address) for address in addresses]
+    if os.path.isdir(location):
+        _warn_of_files_in_no_split(source, Path(location), builder.config.data_files.values())
     for address, path in zip(addresses, paths, strict=True):
         yield from _file_rows(Path(path), Path(source, Path(address).name))
 

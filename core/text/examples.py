@@ -49,6 +49,10 @@ def read_examples(
         warn(f"rows with no token to learn are skipped: {len(skipped_rows)}, of which the first is {skipped_rows[0]}")
     if unused_fields:
         warn(f"these fields of {source} have no effect: {some_of(sorted(unused_fields), 6)}")
+    if message_fields := sorted(reader.chats.unused_fields):
+        warn(f"these fields of the messages in {source} have no effect: {some_of(message_fields, 6)}")
+    if reader.chats.lost_text_beside_call:
+        warn(f"the chat template shows no text beside a tool call, so such text in {source} is not learned")
     return examples
 
 

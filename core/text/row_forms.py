@@ -6,19 +6,14 @@ from typing import Any, NamedTuple
 from samesum.core.errors import InputError, some_of
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.text.conversations import Message, checked_conversation, from_json_text, template_options
+from samesum.core.text.row_messages import as_message, continued, is_learned
 from samesum.core.text.token_lists import as_tokens, shared_length
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.text.turns import ChatReader, FlaggedTokens
 
 IGNORED_LABEL = -100
 _MASKS = ("completion_mask", "assistant_masks")
-_FOR_TEMPLATES = ("tools", "chat_template_kwargs")
-_SHAREGPT_ROLES = {
-    "system": "system",
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "chatgpt", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
-}
+_FOR_TEMPLATES = ("tools", "functions", "chat_template_kwargs")
 
 Row = Mapping[str, Any]
 
@@ -41,37 +36,15 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
-def _from_sharegpt(turn: Any) -> Any:
-    """Convert a turn with "from" and "value" to a message. Anything else is returned as it is."""
-    if not isinstance(turn, Mapping) or turn.get("from") is None:
-        return turn
-    speaker = str(turn["from"]).lower()
-    if speaker not in _SHAREGPT_ROLES:
-        raise InputError(f'a turn is "from" {turn["from"]!r:.40}; use human, gpt, system, function_call or observation')
-    message = {name: value for name, value in turn.items() if name not in ("from", "value")}
-    message["role"] = _SHAREGPT_ROLES[speaker]
-    if speaker != "function_call":
-        return message | {"content": turn.get("value")}
-    calls = from_json_text("a function_call", turn.get("value"))
-    calls = calls if isinstance(calls, list) else [calls]
-    return message | {"tool_calls": [{"type": "function", "function": call} for call in calls]}
-
-
 def _messages_in(row: Row, name: str) -> list[Any]:
     if not isinstance(turns := from_json_text(name, row[name]), list):
         raise InputError(f'"{name}" is {turns!r:.40}; give a list of messages')
-    return [_from_sharegpt(turn) for turn in turns]
+    return [as_message(turn) for turn in turns]
 
 
 def _system_message(row: Row) -> list[Message]:
     system = _text_in(row, "system")
     return [{"role": "system", "content": system}] if system else []
-
-
-def _has_weight(message: Message) -> bool:
-    if (weight := message.get("weight", 1)) not in (0, 1):
-        raise InputError(f'a message has the "weight" {weight!r:.40}; use 1 to learn it, or 0 to skip it')
-    return bool(weight)
 
 
 def _after_prompt(prompt: list[int], completion: list[int]) -> list[FlaggedTokens]:
@@ -86,7 +59,7 @@ class RowReader:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer
-        self._chats = ChatReader(tokenizer, checkpoint.spec.context)
+        self.chats = ChatReader(tokenizer, checkpoint.spec.context)
 
     def _require_near_context(self, text: str) -> None:
         self._tokenizer.require_near_context(text, self._checkpoint.spec.context)
@@ -104,8 +77,17 @@ class RowReader:
         answers = [index for index in range(len(prompt), len(messages)) if messages[index]["role"] == "assistant"]
         if not answers:
             raise InputError('there is nothing to learn: no message of the answer has the role "assistant"')
-        learned = [index for index in answers if _has_weight(messages[index])]
-        return self._chats.flag_answers(conversation, learned)
+        learned = [index for index in answers if is_learned(messages[index])]
+        return self.chats.flag_answers(conversation, learned)
+
+    def _chat_with_text(self, row: Row, prompt: list[Any], completion: str) -> list[FlaggedTokens]:
+        """Learn a text as the answer. As in TRL, it continues an answer with which the prompt ends."""
+        conversation = checked_conversation(prompt, template_options(row))
+        *history, last = conversation.messages
+        if last["role"] != "assistant" or "tool_calls" in last:
+            return self._chat(row, prompt, [{"role": "assistant", "content": completion}])
+        conversation = conversation.with_messages([*history, continued(last, completion)])
+        return self.chats.flag_answers(conversation, [len(history)], prefilled=len(last["content"]))
 
     def _joined_texts(self, prompt: str, completion: str) -> list[FlaggedTokens]:
         """Tokenize both as one text. As in TRL, a token that spans the two is learned."""
@@ -140,9 +122,9 @@ class RowReader:
         """Learn the completion. Both are messages, or each is text or tokens."""
         prompt, completion = row["prompt"], row["completion"]
         if _is_chat(prompt):
-            is_text = isinstance(completion, str)
-            answers = [{"role": "assistant", "content": completion}] if is_text else _messages_in(row, "completion")
-            return self._chat(row, _messages_in(row, "prompt"), answers)
+            if isinstance(completion, str):
+                return self._chat_with_text(row, _messages_in(row, "prompt"), completion)
+            return self._chat(row, _messages_in(row, "prompt"), _messages_in(row, "completion"))
         if _is_chat(completion):
             raise InputError("the completion is a list of messages, and the prompt is not; give both as messages")
         if isinstance(prompt, str) and isinstance(completion, str):

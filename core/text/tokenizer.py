@@ -150,8 +150,13 @@ class Tokenizer:
         choice = options.pop("chat_template", None)
         if not isinstance(choice, str | None):
             raise InputError(f"chat_template is {choice!r:.40}; give a template's text or name")
-        if self.takes_bytes or not (self.loaded.chat_template or choice):
-            raise InputError(f"{self._name} has no chat template")
+        if self.takes_bytes:
+            raise InputError(f"{self._name} has no chat template and no tokenizer; give text or tokens")
+        if not (self.loaded.chat_template or choice):
+            raise InputError(
+                f"{self._name} has no chat template; give one with --chat-template in `samesum train`, "
+                "with chat_template= in `chat`, or as chat_template.jinja in the model's folder"
+            )
         try:
             with self._lock:
                 template = self.loaded.get_chat_template(choice or None, options.get("tools"))

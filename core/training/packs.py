@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# The token that ends a turn may be followed by a line break and then the EOS, as under Phi-3's template.
+_MOST_TOKENS_AFTER_END = 2
+
 
 class Pack(NamedTuple):
     """Whole sequences, with a row for each token but the last."""
@@ -15,12 +18,14 @@ class Pack(NamedTuple):
     grad: np.ndarray  # float32 [T]: the loss's, by the targets' logprobs
 
     def teaches_to_end_with(self, token: int) -> bool:
-        """Say whether the token ends a run of rewarded targets, or is its last but one, as before a line break."""
+        """Say whether the token is one of the last three in a run of rewarded targets."""
         is_rewarded = self.grad < 0
         ends_run = is_rewarded & ~np.append(is_rewarded[1:], False)
         sequence_ends = np.cumsum(self.lengths) - 1
         ends_run[sequence_ends] = is_rewarded[sequence_ends]
-        is_near_end = ends_run | np.append(ends_run[1:], False)
+        is_near_end = ends_run
+        for _ in range(_MOST_TOKENS_AFTER_END):
+            is_near_end = is_near_end | np.append(is_near_end[1:], False)
         return bool((is_rewarded & is_near_end & (self.targets == token)).any())
 
 

@@ -217,3 +217,39 @@ def test_json_needs_no_extra_and_the_rest_says_what_to_install(model, tmp_path, 
             model.read(source)
     with pytest.raises(InputError, match="No such file"):
         model.read("missing/data.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("read", "unread"), [(["chat_train.jsonl"], "more/math.jsonl"), (["a.jsonl", "c.jsonl"], "b.csv")]
+)
+def test_a_folders_files_in_no_split_are_named(model, tmp_path, read, unread):
+    folder = tmp_path / "data"
+    (folder / "more").mkdir(parents=True)
+    for name in (*read, ".hidden.jsonl", "README.md"):
+        (folder / name).write_bytes(json_lines(ROWS))
+    (folder / unread).write_bytes(WRITERS[unread.partition(".")[2]](ROWS))
+    with pytest.warns(UserWarning, match=f"belong to no split, and are not read: {unread};"):
+        assert model.read(folder) == model.examples(*ROWS * len(read))
+
+
+def test_a_cell_that_is_a_json_list_of_messages_is_read_as_messages(model, tmp_path):
+    rows = [
+        {"prompt": CHAT[:1], "completion": CHAT[1:2]},
+        {"prompt": CHAT[:1], "completion": "[1, 2]"},
+        {"prompt": "[]", "completion": '[{"role": "cook"}]'},
+    ]
+    path = tmp_path / "data.csv"
+    path.write_bytes(table(rows))
+    assert model.read(path) == model.examples(*rows)
+    path.write_bytes(table([{"prompt": repr(CHAT[:1]), "completion": "a"}]))
+    with pytest.raises(InputError, match="Python's notation"):
+        model.read(path)
+
+
+def test_a_badly_quoted_cell_is_refused_with_a_remedy_that_works(model, tmp_path):
+    path = tmp_path / "data.tsv"
+    path.write_text('prompt\tcompletion\n"Hi" he said\t"Hello"\n')
+    with pytest.raises(InputError, match=r'line 2: .* as in """Hi"" he said"'):
+        model.read(path)
+    path.write_text('prompt\tcompletion\n"""Hi"" he said"\t"Hello"\n')
+    assert model.read(path) == model.examples({"prompt": '"Hi" he said', "completion": "Hello"})
