@@ -14,6 +14,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from samesum.core.cards import Card
 from samesum.torch_backend.kernels import device, launcher, tiles
 from samesum.torch_backend.kernels.collectives.workspace import Buffer, Workspace
+from samesum.torch_backend.kernels.compiler_options import compiler_options
 
 CARDS = {
     80: Card("A100", 80),
@@ -60,7 +61,7 @@ def compiling(architecture=90):
     kernels = []
 
     def compile_only(kernel, grid, *args, **options):
-        kernels.append(kernel.run(*args, grid=grid, warmup=True, **launcher.OPTIONS, **options))
+        kernels.append(kernel.run(*args, grid=grid, warmup=True, **compiler_options(), **options))
         assert kernels[-1].metadata.shared <= CARDS[architecture].shared_memory, (kernel, options)
 
     with (

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from samesum.torch_backend.kernels import device
+from samesum.torch_backend.kernels.compiler_options import compiler_options
 
-OPTIONS = {"enable_fp_fusion": False}  # left on, it turns a*b+c into one FMA wherever the compiler likes
 THREADS = 8
 _loading_only = ContextVar("loading_only", default=False)
 _compiling: ContextVar[dict[Any, tuple[int, ...]] | None] = ContextVar("compiling", default=None)
@@ -54,7 +54,7 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         return
 
     device.card()  # refuses one that is too old, before the compiler fails on it
-    compiled = kernel.run(*args, grid=grid, warmup=_loading_only.get(), **OPTIONS, **options)
+    compiled = kernel.run(*args, grid=grid, warmup=_loading_only.get(), **compiler_options(), **options)
     if (kernels := _compiling.get()) is not None:
         kernels[compiled] = grid
     elif _loading_only.get():
