@@ -86,9 +86,10 @@ def test_the_reference_predicts_pytorchs_bits(gpu_ranks, world_size):
             *(gather(own(a, group), [own(w, group)], dim, name)[1][0] for w, dim in ((b, 0), (tall, 1))),
         ]
 
+    order = "rank" if torch.__version__ >= "2.14" else "torch-sum"
     actual = [torch.stack(by_rank) for by_rank in zip(*gpu_ranks.run(job, world_size=world_size), strict=True)]
-    assert_same_bits(actual[0], ref.matmul_reduce_scatter(a, b, order="torch-sum"))
-    assert_same_bits(actual[1], ref.matmul_reduce_scatter(terms, identity, order="torch-sum"))
+    assert_same_bits(actual[0], ref.matmul_reduce_scatter(a, b, order=order))
+    assert_same_bits(actual[1], ref.matmul_reduce_scatter(terms, identity, order=order))
     assert_same_bits(actual[2], ref.all_gather_matmul(a, b))
     assert_same_bits(actual[3], ref.all_gather_matmul(a, tall, order="two-stage-narrow", dim=1))
     in_rank_order = ref.matmul_reduce_scatter(terms, identity)
