@@ -146,6 +146,8 @@ class Processes:
                     if not job.keep_alive:
                         raise
                     listener_error = error
+        if pending and not any(map(is_own_fault, replies.values())) and self._helper_pipe.poll():
+            raise self._death(min(pending.values()))  # a rank that is ending can be slow to close its pipe
         if cause := first_cause(replies) or listener_error:
             raise SurvivedFailure(cause) if job.keep_alive and not pending else cause
         retirement = next((reply.retired for reply in replies.values() if reply.retired), None)

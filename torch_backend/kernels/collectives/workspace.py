@@ -51,6 +51,7 @@ class Workspace:
         self.inboxes = allocate(self._sms * PUSH_THREADS * 2 * ranks * 16)
         self.stage, self.exchange, self.stage_bytes = allocate(stage_bytes), allocate(stage_bytes), stage_bytes
         flags = self.flags.views(torch.int32)
+        self._own_flags = flags[rank][: FLAG_BYTES // 4]
         device, pointers = flags[rank].device, [copy.data_ptr() for copy in flags]
         self._states = [copy[FLAG_BYTES // 8 :] for copy in self.flags.views(torch.int64)]
         self.state = self._words = self._states[rank]
@@ -74,7 +75,7 @@ class Workspace:
 
     def link(self, counters: torch.Tensor) -> tuple[Any, ...]:
         """A waiting kernel's arguments: `barrier_epochs` or `arrived`, and `flags, state, rank, call`."""
-        return counters, self.flags.views(torch.int32)[self.rank], self.state, self.rank, self.call
+        return counters, self._own_flags, self.state, self.rank, self.call
 
     def set_deadline(self, seconds: float) -> None:
         self._words[DEADLINE].fill_(int(min(seconds, 1e9) * 1e9))
@@ -86,9 +87,9 @@ class Workspace:
 
     def reset(self) -> None:
         """Go back to the first epoch, and clear the error. No rank may have a kernel running."""
-        own_flags, own_inbox = (buffer.views(torch.uint8)[self.rank] for buffer in (self.flags, self.inboxes))
+        own_inbox = self.inboxes.views(torch.uint8)[self.rank]
         counters = (self.barrier_epochs, self.arrived, self.push_epochs, self.squares, self.magnitudes)
-        for words in (own_flags[:FLAG_BYTES], own_inbox, self._words[ERROR], *counters):
+        for words in (self._own_flags, own_inbox, self._words[ERROR], *counters):
             words.zero_()
 
     @property
