@@ -5,14 +5,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
 # What terminals and job schedulers send to end a program. By default each ends it at once.
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_HELD_SIGNALS = (signal.SIGINT, signal.SIGALRM, *ENDING_SIGNALS)
+# A DataLoader's handler of SIGCHLD raises when a worker has died, and one of SIGALRM is the usual way to time out.
+_HELD_SIGNALS = (signal.SIGINT, signal.SIGCHLD, signal.SIGALRM, signal.SIGQUIT, signal.SIGXCPU, *ENDING_SIGNALS)
 ECHO_SECONDS = 1.0  # a wrapper that passes signals on makes one Ctrl-C arrive twice, within this time
 
 HeldSignals = dict[int, float]  # the time at which each first arrived, by its number
@@ -76,8 +77,11 @@ def holding_signals(activity: str = "") -> Iterator[HeldSignals]:
             yield held
     finally:
         _held.reset(token)
-        for number in held:
-            signal.raise_signal(number)
+        # Each is delivered, even if an earlier one's handler raises. A child's end is first, so that if the same
+        # signal to end has reached us too, that is the exception which the caller sees.
+        with ExitStack() as deliveries:
+            for number in sorted(held, key=lambda number: number != signal.SIGCHLD, reverse=True):
+                deliveries.callback(signal.raise_signal, number)
 
 
 @contextmanager

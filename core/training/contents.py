@@ -67,11 +67,12 @@ class Contents:
         config, source, spec = _config(checkpoint, dtype), checkpoint.source, checkpoint.spec
         paths = source.find_all(_COPIED_FILES) if source else ()
         self.files = {path.name: read_bytes(path) for path in paths if path}
-        self._turn_ends: set[int] = set()
+        self._copied_files = set(self.files) | {GENERATION_CONFIG, CONFIG}
+        self._tokenizer: Tokenizer | None = tokenizer
         try:
             self.files |= tokenizer.files()
-            self._turn_ends = _turn_ending_tokens(tokenizer)
         except InputError as error:
+            self._tokenizer = None
             warn(f"{error}; saves will have no tokenizer")
         # Without a generation config, transformers takes these from the model's config.
         special_tokens = {name: config[name] for name in ("bos_token_id", "pad_token_id") if name in config}
@@ -91,12 +92,24 @@ class Contents:
             if spec.ignored and re.match(spec.ignored, our_name(name, ()))
         }
 
+    def take_tokenizer(self) -> None:
+        """Bring the tokenizer's files up to date, as its user may have given it a chat template or a padding token."""
+        try:
+            tokenizer_files = self._tokenizer.files() if self._tokenizer else {}
+        except InputError as error:
+            warn(f"{error}; the save has the tokenizer as it was before")
+            return
+        for name in self.files.keys() - self._copied_files:
+            del self.files[name]
+        self.files.update(tokenizer_files)
+
     def with_learned_ends(self, generation: GenerationDefaults, packs: Sequence[Pack]) -> GenerationDefaults:
         """List a token that ends a turn among the model's end tokens, once a step has taught it to end one.
 
         Otherwise a base model that is tuned on chats would never stop, here or in another engine.
         """
-        unlisted = self._turn_ends.difference(generation.end_tokens)
+        turn_ends = _turn_ending_tokens(self._tokenizer) if self._tokenizer else set()
+        unlisted = turn_ends.difference(generation.end_tokens)
         learned = sorted(token for token in unlisted if any(pack.teaches_to_end_with(token) for pack in packs))
         if not learned:
             return generation

@@ -65,3 +65,10 @@ class Saves:
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)
             raise
+
+
+def later_rescue(folder: Path, manifest: saved.Manifest) -> Path | None:
+    """Return the furthest of the folders beside this one to which later steps of its run went after an error."""
+    histories = {path: saved.history_in(path) or "" for path in folder.parent.glob("*-rescued-step-*")}
+    later = [path for path, history in histories.items() if history.removeprefix(manifest.history) not in ("", history)]
+    return max(later, key=lambda path: len(histories[path]), default=None)

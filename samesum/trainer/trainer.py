@@ -8,7 +8,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,7 @@ from samesum.core.training.recipe import Progress, Recipe, require_trainable
 from samesum.engine import Engine
 from samesum.options import Options
 from samesum.trainer.inputs import LossFunction, checked_sequences, checked_weights, loss_and_weights
-from samesum.trainer.saves import Saves
+from samesum.trainer.saves import Saves, later_rescue
 
 WEIGHTS = "weights"
 
@@ -99,6 +99,7 @@ class Trainer(Engine):
         self._contents = Contents(checkpoint, self._model.tokenizer, settings.dtype)
         self._saves = Saves(self._contents.files)
         self._process = os.getpid()
+        self._is_closed = False  # with trained weights, which are then gone for good
         self._signal_handlers = ExitStack()
 
     @classmethod
@@ -111,6 +112,8 @@ class Trainer(Engine):
             raise InputError(f"a saved run has its own model; drop {min(fixed)}")
         path = settled(folder)
         manifest = saved.read_manifest(path)
+        if later := later_rescue(path, manifest):
+            warn(f"{later} has later steps of this run, which were saved after an error; resume that to keep them")
         trainer = cls(path, **asdict(manifest.recipe) | manifest.options | options)
         trainer._take_up(path, manifest)
         return trainer
@@ -138,10 +141,20 @@ class Trainer(Engine):
 
     def __exit__(self, *exception: Any) -> None:
         with self._signal_handlers:
+            self._close_after(exception[1])
+
+    def close(self) -> None:
+        """End the ranks, and with them the weights. In a `finally` or `except` block, save unsaved steps first."""
+        self._close_after(sys.exception())
+
+    def _close_after(self, error: BaseException | None) -> None:
+        other_threads_wait = self._model.lock if error else nullcontext()
+        with holding_signals(f"saving step {self.steps}" if error else ""), other_threads_wait:
             try:
-                self._rescue(exception[1])
+                self._rescue(error)
             finally:
-                self.close()
+                self._is_closed = bool(self._model.backend.if_lost)
+                super().close()
 
     @property
     def steps(self) -> int:
@@ -255,6 +268,9 @@ class Trainer(Engine):
         It replaces an earlier save of this run, and one of another run only with `overwrite`. If it fails, the earlier
         save stays as it was. While one process saves to a folder, another is refused.
         """
+        if os.getpid() != self._process:  # a DataLoader's worker runs the signal handlers that it has inherited
+            warn("a forked process has no weights to save; only the one that made the trainer does")
+            return
         try:
             notes = json.loads(json.dumps(self.notes))
         except (TypeError, ValueError) as error:
@@ -277,6 +293,7 @@ class Trainer(Engine):
     def _save(self, claim: Claim, notes: dict[str, Any]) -> Path:
         model = self._model
         with model.lock, holding_signals("saving"):
+            self._contents.take_tokenizer()
             manifest = saved.Manifest(
                 recipe=self._recipe,
                 progress=self._progress,
@@ -292,13 +309,16 @@ class Trainer(Engine):
         return folder
 
     def _rescue(self, error: BaseException | None) -> str | None:
-        """Save unsaved steps before this error ends the ranks. Return what it then adds to the error."""
-        is_accident = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        is_unsaved = self._history != self._saves.latest_history and self._model.backend.is_loaded
-        if not (error and is_accident and is_unsaved and self._save_on_error and os.getpid() == self._process):
+        """Save unsaved steps before this error ends the ranks. Return the note that it adds to the error, if any."""
+        if error is None or (isinstance(error, SystemExit) and not error.code) or os.getpid() != self._process:
             return None
-        with holding_signals(f"saving step {self.steps}"):
-            outcome = self._save_to_new_folder()
+        with holding_signals(f"saving step {self.steps}"), self._model.lock:
+            if not self._save_on_error or self._history == self._saves.latest_history or self._is_closed:
+                return None
+            if self._model.backend.is_loaded:
+                outcome = self._save_to_new_folder()
+            else:
+                outcome = f"Step {self.steps} ended with its ranks, and was not saved."
             error.add_note(outcome)
             if not isinstance(error, Exception):  # the notes of an exit or of Ctrl-C may never be printed
                 warn(outcome)
@@ -315,8 +335,8 @@ class Trainer(Engine):
                 except (InputError, RankError) as error:
                     failure = error
                 else:
-                    return f"The trainer's step {self.steps} was saved to {folder}; go on with Trainer.resume."
-        return f"The trainer's step {self.steps} could not be saved: {failure}"
+                    return f"Step {self.steps} was saved to {folder}; give that to Trainer.resume or --out."
+        return f"Step {self.steps} could not be saved: {failure}"
 
 
 def require_own_folder(trainer: Trainer, folder: Path) -> None:

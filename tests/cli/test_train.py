@@ -106,6 +106,9 @@ def test_show_marks_the_learned_tokens_and_the_loss_is_their_mean(train, samesum
         for place in range(len(tokenizer.encode(before)), len(tokenizer.encode(before + answer)))
     ]
     assert err == f"learning {2 * len(learned)} of the {2 * len(tokens)} tokens in 2 examples\n"
+    (tmp_path / "other.jinja").write_text(TEMPLATE.replace(":", ","))
+    assert "u,the<eos>a,[[cat" in train("--show", 1, "--chat-template", "other.jinja", "--out", "other").out
+    assert (tmp_path / "other" / "chat_template.jinja").read_text() == TEMPLATE.replace(":", ",")
     assert train("--out", "run", "--steps", 1).status == 0
     with Engine(model, device="cpu") as engine:
         logprobs = engine.score([tokens])[0].logprobs
@@ -194,7 +197,7 @@ def test_a_last_save_that_fails_goes_to_another_folder(train, tmp_path, monkeypa
     monkeypatch.setattr(Trainer, "save", lambda trainer, _: save(trainer, tmp_path / "data.jsonl"))
     status, _, err = train("--out", "run")
     [folder] = tmp_path.glob("*rescued*")
-    assert status == 2 and f"step 5 was saved to {folder}" in err
+    assert status == 2 and f"Step 5 was saved to {folder}" in err
     monkeypatch.setattr(Trainer, "save", save)
     assert "resuming after step 5 of 6" in train("--out", folder, "--steps", 6).err
 

@@ -184,7 +184,7 @@ def test_an_error_in_the_block_saves_unsaved_steps_to_a_new_folder_and_names_it(
     monkeypatch.chdir(tmp_path)
     note = leave_by(KeyError("reward"), small("dense"), lambda trainer: trainer.notes.update(odd={1}))
     [folder] = tmp_path.glob("samesum-rescued-step-1-*")
-    assert f"step 1 was saved to {folder};" in note and Trainer.resume(folder).notes == {"odd": "{1}"}
+    assert f"Step 1 was saved to {folder};" in note and Trainer.resume(folder).notes == {"odd": "{1}"}
 
     def save_and_step(trainer):
         trainer.save(tmp_path / "runs" / "a")
@@ -290,3 +290,47 @@ def test_ranks_end_by_themselves_while_a_forked_worker_lives(tmp_path, monkeypat
         assert not list(tmp_path.glob("samesum-*"))
     finally:
         worker.kill()
+
+
+def test_a_loaders_error_for_a_dead_worker_waits_for_the_step_which_is_then_saved(small, tmp_path, monkeypatch):
+    def as_a_data_loader_does(*_):
+        raise RuntimeError("DataLoader worker is killed")
+
+    monkeypatch.chdir(tmp_path)
+    earlier_handler = signal.getsignal(signal.SIGCHLD)
+    try:
+        with pytest.warns(match="Step 2 was saved"), pytest.raises(SystemExit), Trainer(**small("dense")) as trainer:
+            trainer.step(*short(0))
+            on_ranks(trainer, signal_from_inside("learner", "gradients", signal.SIGTERM, signal.SIGCHLD))
+            signal.signal(signal.SIGCHLD, as_a_data_loader_does)
+            try:
+                trainer.step(*short(1))
+            finally:
+                signal.signal(signal.SIGCHLD, earlier_handler)
+    finally:
+        signal.signal(signal.SIGCHLD, earlier_handler)
+
+
+def test_close_in_a_finally_saves_too_and_a_resume_of_the_older_save_points_there(small, tmp_path):
+    trainer = Trainer(**small("dense"))
+    with pytest.raises(KeyError, match="Step 2 was saved"):
+        try:
+            trainer.step(*short(0))
+            trainer.save(tmp_path / "run")
+            trainer.step(*short(1))
+            raise KeyError
+        finally:
+            trainer.close()
+    [folder] = tmp_path.glob("run-rescued-step-2-*")
+    with pytest.warns(match=f"{folder} has later steps of this run"):
+        Trainer.resume(tmp_path / "run")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_neither_saves_nor_locks(small, tmp_path):
+    with Trainer(**small("dense")) as trainer:
+        trainer.step(*short(0))
+        worker = multiprocessing.get_context("fork").Process(target=trainer.save, args=[tmp_path / "run"])
+        worker.start()
+        worker.join()
+        assert worker.exitcode == 0 and not (tmp_path / "run").exists() and trainer.step(*short(1))

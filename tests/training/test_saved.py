@@ -337,6 +337,11 @@ def test_a_saved_run_keeps_named_templates_and_lists_the_end_that_it_learned(tmp
     generation = transformers.GenerationConfig.from_pretrained(tmp_path / "run")
     assert (generation.eos_token_id, generation.bos_token_id) == ([0, end], 3)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run").chat_template == templates
+    with Trainer.resume(tmp_path / "run", device="cpu") as resumed:
+        resumed.tokenizer.chat_template, resumed.tokenizer.pad_token = "{{ messages }}", "<end>"
+        resumed.save(tmp_path / "run")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run")
+    assert (tokenizer.chat_template, tokenizer.pad_token) == ("{{ messages }}", "<end>")
 
 
 def test_a_resume_keeps_the_templates_date_unless_it_is_given_another(tmp_path):

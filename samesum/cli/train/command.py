@@ -19,6 +19,7 @@ from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.launchers import existing_ranks, is_first_process
 from samesum.core.model.presets import PRESETS
 from samesum.core.numerics.formats import ceil_div
+from samesum.core.text.conversations import template_from_file
 from samesum.core.text.examples import Example, marked, read_examples
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training.folder import LOCK, folder_path, settled, sole_writer
@@ -64,6 +65,9 @@ def train(
     data: Annotated[str, Argument(help="A file of JSON, CSV, text or Parquet, a folder, or a data set on the hub.")],
     out: Annotated[Path | None, Option(help="The run's folder. If it has a save, the run resumes.")] = None,
     split: Annotated[str | None, Option(help="The data set's split to train on.", show_default="train")] = None,
+    chat_template: Annotated[
+        str | None, Option(help="A template's file or text, which is saved with the run.", show_default="the model's")
+    ] = None,
     show: Annotated[int, Option(min=0, help="Print so many examples, marked. Without --out, do no more.")] = 0,
     epochs: Annotated[int | None, Option(min=1, help="Passes through the data.", show_default="1")] = None,
     steps: Annotated[int | None, Option(min=1, help="In place of --epochs.")] = None,
@@ -111,6 +115,8 @@ def train(
             model.backend.require_same()
             require_same_choices(out, trainer, model_choices(options, trainer) | asdict(recipe) | order_of_steps)
 
+        if chat_template is not None:
+            model.tokenizer.loaded.chat_template = template_from_file(chat_template)
         examples = read_examples(data, model.checkpoint, model.tokenizer, split=split)
         eval_examples = []
         if eval_data or eval_split:

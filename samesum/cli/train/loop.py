@@ -1,6 +1,7 @@
 """The steps of `samesum train`, with their evaluations and saves."""
 
 import math
+import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -77,10 +78,14 @@ class Loop:
         if self.saved_step:
             error.add_note(f"{self.out} has step {self.saved_step} of {self.schedule.last_step}")
 
+    def _stop_signal(self, signals: Iterable[int]) -> int:
+        """Return the signal that asks the run to stop, or 0. Under a launcher, the first process decides for all."""
+        number = next((number for number in list(signals) if number != signal.SIGCHLD), 0)
+        return loaded_model(self.trainer).backend.from_first_process(number)
+
     def run(self, batches: Iterable[Sequence[Example]]) -> int:
         """Return the number of the signal that stopped the run, or 0 if none did."""
         trainer, last_step = self.trainer, self.schedule.last_step
-        backend = loaded_model(trainer).backend
         with progress("training", last_step, "steps") as advance, holding_signals("saving after this step") as signals:
             advance(trainer.steps)
             try:
@@ -92,13 +97,12 @@ class Loop:
                         raise
                     is_last = trainer.steps == last_step
                     if self.eval_examples and (is_last or not trainer.steps % self.eval_every):
-                        is_stopping = backend.from_first_process(bool(signals))
-                        figures |= {} if is_stopping else self._evaluate()
+                        figures |= {} if self._stop_signal(signals) else self._evaluate()
                     for report in self.reports:
                         report(trainer.steps, figures)
                     if not is_last and not trainer.steps % self.save_every:
                         self._save_or_go_on()
-                    stop_signal = backend.from_first_process(next(iter(signals), 0))
+                    stop_signal = self._stop_signal(signals)
                     if (is_last or stop_signal) and self.saved_step < trainer.steps:
                         self._save()
                     if stop_signal and not is_last:

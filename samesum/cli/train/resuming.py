@@ -87,7 +87,10 @@ def require_same_examples(out: Path, trainer: Trainer, examples: Sequence[Exampl
     if earlier.setdefault("examples", digest) == digest:
         earlier["token_rules"] = TOKEN_RULES
     elif earlier.get("token_rules", 1) == TOKEN_RULES:
-        raise InputError(f"the run in {out} has other examples; give the same to resume it, or use another --out")
+        raise InputError(
+            f"the run in {out} has other examples; give the same data, --chat-template and --date to resume it, "
+            "or use another --out"
+        )
     else:
         raise InputError(
             f"the run in {out} has other examples, and an earlier samesum saved it. If the data is the same, that "
