@@ -44,7 +44,8 @@ def shared_ranks(cpu_ranks, monkeypatch):
 
     def kept_up(size, **_):
         run = partial(cpu_ranks.run, world_size=size)
-        return SimpleNamespace(device="cpu", world_size=8, run=run, close=lambda: cpu_ranks.run(ranks._forget))
+        close = partial(cpu_ranks.run, ranks._forget)
+        return SimpleNamespace(device="cpu", world_size=8, run=run, run_job=cpu_ranks.run_job, close=close)
 
     monkeypatch.setattr(torch_backend, "Ranks", kept_up)
     cpu_ranks.run(lambda _: gc.freeze())  # or each drop would walk all that they have imported
