@@ -52,11 +52,11 @@ test-gpu-%:
 		--gpu-record=$(RECORDS)/gpu_tests_$*.json $(PYTEST_FLAGS)
 
 test-multi-gpu:
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m multi_gpu --ignore tests/integrations --gpu-record=$(RECORDS)/multi_gpu_tests.json $(PYTEST_FLAGS)
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m multi_gpu --ignore tests/integrations/test_lm_eval.py --ignore tests/core/text --gpu-record=$(RECORDS)/multi_gpu_tests.json $(PYTEST_FLAGS)
 
 # With PyTorch's caching allocator the sanitizer would miss most overruns, but a CUDA graph needs it.
 # Our ranks do not start under it, so the tests on two are left out: they launch the same kernels as the eager one.
-SANITIZED := compute-sanitizer --error-exitcode 1 $(GPU_PYTHON) -m pytest -q -m gpu tests/torch_backend/test_padding.py
+SANITIZED := compute-sanitizer --error-exitcode 1 $(GPU_PYTHON) -m pytest -q -m gpu tests/torch_backend/ops/test_padding.py
 
 test-sanitizer:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZED) -k 'not cuda_graph and not two_ranks' $(PYTEST_FLAGS)

@@ -11,11 +11,11 @@ import torch
 from samesum.core.numerics.compare import differing_bits
 from samesum.core.numerics.fp8 import BLOCKWISE
 from samesum.core.numerics.orders import MIB
-from samesum.core.serving.demand import cache_size
-from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes
-from samesum.core.serving.requests import Request, Result
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, SP, Passes
+from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.harness.model_steps import (
     FEATURES,

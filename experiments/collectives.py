@@ -12,7 +12,7 @@ from samesum.core.cost.constants import LINK_RECORD
 from samesum.core.cost.links import NCCL_ALL_REDUCE, fit_links
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.orders import KIB
-from samesum.core.serving.protocols import PROTOCOLS, Tuning, best_limits
+from samesum.core.settings.protocols import PROTOCOLS, Tuning, best_limits
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.collectives import pytorch_all_reduces
 from samesum.experiments.harness.model_steps import is_small

@@ -8,8 +8,8 @@ from samesum.core.cost.plan import CONTEXT
 from samesum.core.cost.steps import predict
 from samesum.core.cost.work import Step
 from samesum.core.model.presets import PRESETS
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.thresholds import SCHEDULES, schedule_of
+from samesum.core.settings.settings import Settings
+from samesum.core.settings.thresholds import SCHEDULES, schedule_of
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.harness.runner import Case
 

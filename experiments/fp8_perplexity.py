@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 from samesum.core.numerics.fp8 import SCHEMES
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment
 from samesum.experiments.harness.command import run_script
 from samesum.experiments.harness.runner import Case

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.harness.model_steps import cache_for, decode_step, is_small, load, time_step, timed_model
 from samesum.experiments.harness.runner import Case

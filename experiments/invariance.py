@@ -8,7 +8,7 @@ import numpy as np
 from samesum.core.numerics.compare import differing_bits
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
-from samesum.core.serving.settings import INVARIANCES, Settings
+from samesum.core.settings.settings import INVARIANCES, Settings
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.scoring import Scores, model_name, paragraphs, real_model, score

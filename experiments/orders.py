@@ -11,7 +11,7 @@ from samesum.core.model.shards import cut_points
 from samesum.core.numerics.compare import differing_bits
 from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES
-from samesum.core.serving.prompts import as_prompts
+from samesum.core.text.prompts import as_prompts
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.scoring import paragraphs, real_model

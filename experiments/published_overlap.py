@@ -10,8 +10,8 @@ from samesum.core.cost.steps import ONE_NODE, predict
 from samesum.core.cost.work import Projection, Step, matmul
 from samesum.core.model.presets import PRESETS
 from samesum.core.numerics.fp8 import TENSOR
-from samesum.core.serving.ranges import Passes
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.pass_ranges import Passes
+from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.harness.runner import Case
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from samesum.core.serving.demand import cache_size
-from samesum.core.serving.params import SamplingParams
-from samesum.core.serving.requests import Request
-from samesum.core.serving.sampling import samplings
-from samesum.core.serving.scheduler import Scheduler
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import Chunk, StepByStep, StepOutput
+from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.sampling import samplings
+from samesum.core.scheduling.scheduler import Scheduler
+from samesum.core.scheduling.steps import Chunk, StepByStep, StepOutput
+from samesum.core.settings.sampling_params import SamplingParams
+from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.harness.runner import Case
 

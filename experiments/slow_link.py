@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from samesum.core.serving.protocols import Tuning
-from samesum.core.serving.ranges import NO_PASSES
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.pass_ranges import NO_PASSES
+from samesum.core.settings.protocols import Tuning
+from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.suite import gaussian
 from samesum.experiments.harness.model_steps import cache_for, is_small, load, prefill_step, timed_model

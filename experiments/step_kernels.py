@@ -21,9 +21,9 @@ from samesum.core.numerics.fp8 import BLOCKWISE, E4M3
 from samesum.core.numerics.rope import rope_tables
 from samesum.core.numerics.tolerances import op_bound
 from samesum.core.numerics.versions import chosen_version
-from samesum.core.serving.batches import BatchArrays, batch_arrays
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, Chunk, pages_for
+from samesum.core.scheduling.batches import BatchArrays, batch_arrays
+from samesum.core.scheduling.steps import CacheSize, Chunk, pages_for
+from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.suite import gaussian, require_close, require_within, rotated
 from samesum.experiments.harness.model_steps import decode_step, is_small, load, prefill_step

@@ -20,10 +20,10 @@ import typer
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
-from samesum.core.serving.protocols import Tuning
-from samesum.core.serving.ranges import NO_PASSES, Passes
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, Chunk
+from samesum.core.scheduling.steps import CacheSize, Chunk
+from samesum.core.settings.pass_ranges import NO_PASSES, Passes
+from samesum.core.settings.protocols import Tuning
+from samesum.core.settings.settings import Settings
 from samesum.experiments.benchmarks.attempts import PROFILE_TIMEOUT, trace_of
 from samesum.experiments.benchmarks.rollouts import plain_calls, stressed_calls
 from samesum.experiments.harness.command import run_script

@@ -12,12 +12,12 @@ from samesum.core.cost.work import projections
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.shards import Shard
-from samesum.core.serving.demand import cache_size
-from samesum.core.serving.ranges import SP, Passes
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.thresholds import RECORD, SCHEDULES, best_thresholds, schedule_of
+from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.settings.pass_ranges import SP, Passes
+from samesum.core.settings.settings import Settings
+from samesum.core.settings.thresholds import RECORD, SCHEDULES, best_thresholds, schedule_of
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.suite import gaussian
 from samesum.experiments.harness.model_steps import is_small, load, timed_columns

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from unittest import SkipTest
 
 from samesum.core.model.presets import PRESETS
-from samesum.core.serving.protocols import PROTOCOLS
+from samesum.core.settings.protocols import PROTOCOLS
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.benchmarks import attention, collectives, matmuls, models
 from samesum.experiments.benchmarks.attempts import CHOSEN, Attempt, compare_attempts, profile

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from samesum.core.numerics.constants import BITS_VERSION, LN_2, score_scale
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.scoring import model_name, paragraphs, real_model

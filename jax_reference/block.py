@@ -17,8 +17,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from samesum.core.errors import InputError
+from samesum.core.model.attention_arguments import checked_lengths
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT
-from samesum.core.serving.calls import checked_lengths
 from samesum.jax_reference.functional import add_norm, linear, swiglu
 from samesum.jax_reference.mesh import pgather, psum, psum_scatter, pvary, sharded_norm
 from samesum.jax_reference.sequences import attention, rope

@@ -11,12 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
+from samesum.core.model.attention_arguments import checked_attention, require_heads
 from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.constants import LEAVES, MAX_VOCABULARY, VOCABULARY_UNIT, score_scale
 from samesum.core.numerics.rope import MAX_POSITION, Rope, Scaling, rope_at
 from samesum.core.numerics.versions import chosen_version
-from samesum.core.serving.calls import checked_attention, require_heads
-from samesum.core.serving.sampling import logit_scales
+from samesum.core.scheduling.sampling import logit_scales
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_dtype, to_float64, xp
 from samesum.jax_reference.functional import Gradients, checked_like, linear, weight_gradient
 from samesum.jax_reference.model import layers

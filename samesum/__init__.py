@@ -7,8 +7,8 @@ from samesum.core import ORDER_NAMES, InputError, Order, RankError
 from samesum.core.errors import NotFiniteError
 from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.records import VERSION
-from samesum.core.serving.params import SamplingParams
-from samesum.core.serving.ranges import Passes, token_ranges
+from samesum.core.settings.pass_ranges import Passes, token_ranges
+from samesum.core.settings.sampling_params import SamplingParams
 from samesum.engine import Engine
 from samesum.outputs import Generation, Score, Stats
 from samesum.trainer import Step, Trainer

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from samesum.core.errors import InputError, NotFiniteError
 from samesum.core.numerics.orders import Order
 from samesum.core.progress import showing_progress
-from samesum.core.serving.params import RAW, SETTINGS, SamplingParams, params_for, require_settings
-from samesum.core.serving.prompts import Prompt, as_conversations, as_prompts, placed_prompts
-from samesum.core.serving.requests import Request, Result
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.settings.sampling_params import RAW, SETTINGS, SamplingParams, params_for, require_settings
 from samesum.core.text.conversations import template_from_file, template_options
+from samesum.core.text.prompts import Prompt, as_conversations, as_prompts, placed_prompts
 from samesum.core.text.token_lists import as_tokens, require_in_vocabulary
 from samesum.loaded import LoadedModel, Work, is_finite
 from samesum.options import Options

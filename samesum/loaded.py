@@ -18,12 +18,12 @@ from samesum.core.errors import InputError, placed, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.generation import listed
 from samesum.core.model.updates import named_tensors, updated
+from samesum.core.scheduling.demand import cache_size, require_room
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.scheduling.sampling import Counted, SampleCounts, scoring_at
 from samesum.core.scratch import ScratchFolder
-from samesum.core.serving.demand import cache_size, require_room
-from samesum.core.serving.params import MAX_SAMPLES_IN_A_CALL, SETTINGS, SamplingParams, changed
-from samesum.core.serving.prompts import Prompt, tokens_of
-from samesum.core.serving.requests import Request, Result
-from samesum.core.serving.sampling import Counted, SampleCounts, scoring_at
+from samesum.core.settings.sampling_params import MAX_SAMPLES_IN_A_CALL, SETTINGS, SamplingParams, changed
+from samesum.core.text.prompts import Prompt, tokens_of
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.options import Options
 

@@ -20,12 +20,12 @@ from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import ORDER_NAMES, Order
 from samesum.core.numerics.versions import VARIABLE, chosen_version
 from samesum.core.records import read_table
-from samesum.core.serving.prompt_files import read_prompts
-from samesum.core.serving.prompts import as_prompts, tokens_of
-from samesum.core.serving.protocols import COMM_SMS, Tuning
-from samesum.core.serving.ranges import Passes
-from samesum.core.serving.settings import DEFAULT_TIMEOUT, Settings
-from samesum.core.serving.thresholds import RECORD, with_thresholds
+from samesum.core.settings.pass_ranges import Passes
+from samesum.core.settings.protocols import COMM_SMS, Tuning
+from samesum.core.settings.settings import DEFAULT_TIMEOUT, Settings
+from samesum.core.settings.thresholds import RECORD, with_thresholds
+from samesum.core.text.prompt_files import read_prompts
+from samesum.core.text.prompts import as_prompts, tokens_of
 from samesum.core.text.tokenizer import Tokenizer
 
 Launcher = Annotated[

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from samesum.core.serving.requests import Request, Result
+from samesum.core.scheduling.requests import Request, Result
 from samesum.core.text.decoding import text_after
 from samesum.core.text.stops import StopMatch
 from samesum.loaded import LoadedModel

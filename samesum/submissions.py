@@ -5,8 +5,8 @@ from threading import Lock
 from typing import Any
 
 from samesum.core.errors import InputError, NotFiniteError, whole_number
-from samesum.core.serving.prompts import Prompt
-from samesum.core.serving.requests import Request
+from samesum.core.scheduling.requests import Request
+from samesum.core.text.prompts import Prompt
 from samesum.loaded import LoadedModel
 from samesum.outputs import Generation, generation_of
 

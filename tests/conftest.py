@@ -15,6 +15,7 @@ import pytest
 from hypothesis import settings
 
 from samesum.cli.app import main
+from tests.commands import ROOT
 
 RARE_COLLECTIONS = (100_000, 20, 20)  # tracing and imports make many objects and little garbage
 os.environ["JAX_PLATFORMS"], os.environ["JAX_NUM_CPU_DEVICES"] = "cpu", "8"
@@ -77,7 +78,8 @@ def pytest_ignore_collect(collection_path, config):
     if (wanted := config.getoption("--gpu-part")) and collection_path.match("test_*.py"):
         parts = {f"test_{name}.py": part for part, names in GPU_PARTS.items() for name in names}
         return (
-            collection_path.parent.name in ("integrations", "text")
+            collection_path.parent.name == "text"
+            or collection_path.name == "test_lm_eval.py"
             or parts.get(collection_path.name, "commands") != wanted
             or None
         )
@@ -119,7 +121,7 @@ def pytest_collection_modifyitems(items):
     """No guard may find a function that was compiled quickly. Short files come last, so both workers end together."""
 
     def place(path):
-        return not guards_against_xla(path), path.parent.name == "core", path.stem not in SLOW_FILES
+        return not guards_against_xla(path), path.is_relative_to(ROOT / "tests/core"), path.stem not in SLOW_FILES
 
     items.sort(key=lambda item: place(item.path))
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.tolerances import compare_errors
-from samesum.core.serving.dealing import deal
-from samesum.core.serving.demand import cache_size
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.dealing import deal
+from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.settings.settings import Settings
 from samesum.jax_reference import Transformer
 from samesum.jax_reference.model.float64 import float64_scores
 from samesum.jax_reference.model.runner import ReferenceRunner

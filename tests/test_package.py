@@ -14,7 +14,10 @@ from tests.commands import ENVIRONMENT, ROOT
 @pytest.mark.parametrize(
     ("modules", "allowed"),
     [
-        ("samesum.core.serving.scheduler, samesum.core.model.checkpoint, samesum.testing.plugin, samesum.cli.app", []),
+        (
+            "samesum.core.scheduling.scheduler, samesum.core.model.checkpoint, samesum.testing.plugin, samesum.cli.app",
+            [],
+        ),
         ("samesum.jax_reference", ["jax"]),
         ("samesum.torch_backend.runtime.runner", ["torch"]),
     ],
@@ -75,5 +78,12 @@ def test_the_sdist_has_all_tests_and_they_run_in_it(tmp_path):
     [unpacked] = (tmp_path / "unpacked").iterdir()
     for folder in ("tests", "docs", "papers", "samesum/core"):
         assert files_in(unpacked / folder) == files_in(source / folder)
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/core/test_published_models.py", "tests/core/test_cost.py"]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "tests/core/model/test_published_models.py",
+        "tests/core/cost/test_cost.py",
+    ]
     subprocess.run(tests, cwd=unpacked, check=True, capture_output=True)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from samesum.core.cost.constants import Constants, is_positive
 from samesum.core.cost.curves import SUM, Point, error_summary, fit_on_half
 from samesum.core.errors import InputError, require_positive
-from samesum.core.serving.protocols import COMM_SMS
-from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.settings.protocols import COMM_SMS
+from samesum.core.settings.settings import MAX_SYMMETRIC_RANKS
 
 NCCL_ALL_REDUCE = "nccl_all_reduce"
 SMS = 132

@@ -17,13 +17,13 @@ from samesum.core.model.tensors import ABSORBED, PROJECTION, ROUTER, Shape, bloc
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, scales_per_row
-from samesum.core.serving.agreement import Load, decide
-from samesum.core.serving.demand import CACHE_TOKENS
-from samesum.core.serving.memory import cache_bytes, room_for_cache
-from samesum.core.serving.protocols import bytes_sent
-from samesum.core.serving.ranges import SP
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import pages_for
+from samesum.core.scheduling.agreement import Load, decide
+from samesum.core.scheduling.demand import CACHE_TOKENS
+from samesum.core.scheduling.memory import cache_bytes, room_for_cache
+from samesum.core.scheduling.steps import pages_for
+from samesum.core.settings.pass_ranges import SP
+from samesum.core.settings.protocols import bytes_sent
+from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import STATES
 from samesum.core.training.memory import activation_bytes
 from samesum.core.training.recipe import require_trainable

@@ -7,10 +7,10 @@ from samesum.core.cost.links import Cluster, Links, Overlapped
 from samesum.core.cost.work import Kernel, Projection, Step, fullest_shard, kernels_of, matmul, projections
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.numerics.formats import DTYPES, ceil_div
-from samesum.core.serving.agreement import Load, decide
-from samesum.core.serving.protocols import COMM_SMS
-from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.agreement import Load, decide
+from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, SP
+from samesum.core.settings.protocols import COMM_SMS
+from samesum.core.settings.settings import Settings
 
 ONE_NODE = Cluster()
 ADD_BYTES = 15  # moved for each byte of a term that NCCL has brought: two casts to fp32, the add, and a cast back

@@ -6,7 +6,7 @@ from samesum.core.cost.curves import Work
 from samesum.core.model.shards import Shard
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ModelSpec
 from samesum.core.numerics.formats import DTYPES
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 
 MOST_LEAVES_IN_A_CHAINS_TILE = 2  # more of them take the registers that the largest tile needs
 MOST_FLOPS_FOR_A_BYTE = 200  # beyond this the tensor cores bound decode attention, as with a latent for 128 heads

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from samesum.core.diff.recordings import Activation
-from samesum.core.serving.steps import CacheSize, Chunk, Runner, StepByStep, StepOutput
+from samesum.core.scheduling.steps import CacheSize, Chunk, Runner, StepByStep, StepOutput
 
 
 class ModelRunner(Runner, Protocol):

@@ -10,8 +10,8 @@ from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.model.tensors import block_shapes, parameter_count
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES, ceil_div
-from samesum.core.serving.memory import GPU_LOGITS
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.memory import GPU_LOGITS
+from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import STATES
 from samesum.core.training.packs import Pack
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import fp32
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 
 CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 LEAST_EPS = 1e-37  # a smaller one would be 0 in fp32, or nearly

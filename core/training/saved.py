@@ -16,7 +16,7 @@ from samesum.core.model.source import CONFIG
 from samesum.core.model.storage import require_tensor, tensors_in
 from samesum.core.model.tensors import tensor_shapes
 from samesum.core.records import VERSION
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 from samesum.core.training.folder import MANIFEST, listed_files
 from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.recipe import Progress, Recipe

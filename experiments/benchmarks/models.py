@@ -11,8 +11,8 @@ import torch
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
 from samesum.core.numerics.tolerances import compare_errors
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, Chunk, pages_for
+from samesum.core.scheduling.steps import CacheSize, Chunk, pages_for
+from samesum.core.settings.settings import Settings
 from samesum.experiments.benchmarks.float64_step import float64_hidden
 from samesum.experiments.benchmarks.suite import Row
 from samesum.experiments.benchmarks.transformers_peer import compiled_step

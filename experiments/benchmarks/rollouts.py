@@ -10,12 +10,12 @@ import numpy as np
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.updates import updated
 from samesum.core.numerics.constants import KEY_BLOCK
-from samesum.core.serving.params import PROCESSED, SamplingParams
-from samesum.core.serving.requests import Request, Result
-from samesum.core.serving.sampling import samplings
-from samesum.core.serving.scheduler import Scheduler, serve
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.scheduling.sampling import samplings
+from samesum.core.scheduling.scheduler import Scheduler, serve
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.sampling_params import PROCESSED, SamplingParams
+from samesum.core.settings.settings import Settings
 from samesum.torch_backend import Group
 from samesum.torch_backend.runtime.runner import TorchRunner
 

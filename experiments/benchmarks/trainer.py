@@ -13,10 +13,10 @@ import torch
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.family import read_spec
 from samesum.core.numerics.orders import MIB
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, pages_for
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.scheduling.steps import CacheSize, pages_for
+from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, Lesson, Outcome, learn
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe

@@ -14,7 +14,7 @@ from samesum.core.files import require_writable, write_whole
 from samesum.core.launchers import is_first_process
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.progress import showing_progress
-from samesum.core.serving.settings import DEVICES
+from samesum.core.settings.settings import DEVICES
 from samesum.exits import with_exit_status
 from samesum.experiments.harness import runner
 from samesum.experiments.harness.runner import Context, Experiment

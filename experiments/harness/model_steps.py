@@ -13,10 +13,10 @@ import torch
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
-from samesum.core.serving.agreement import Decision
-from samesum.core.serving.ranges import ASYNC_TP, FUSION, NO_PASSES, SP
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, Chunk, StepOutput, pages_for
+from samesum.core.scheduling.agreement import Decision
+from samesum.core.scheduling.steps import CacheSize, Chunk, StepOutput, pages_for
+from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, NO_PASSES, SP
+from samesum.core.settings.settings import Settings
 from samesum.experiments.harness.ranks import kept
 from samesum.experiments.harness.runner import Context
 from samesum.experiments.harness.timing import SAMPLES, Samples, kind_of, medians, time_on_host

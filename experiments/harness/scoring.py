@@ -13,12 +13,12 @@ import numpy as np
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.fp8 import TENSOR
-from samesum.core.serving.demand import cache_size
-from samesum.core.serving.prompt_files import read_prompts
-from samesum.core.serving.prompts import tokens_of
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.settings.settings import Settings
+from samesum.core.text.prompt_files import read_prompts
+from samesum.core.text.prompts import tokens_of
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.experiments.harness.runner import Context
 

@@ -11,8 +11,8 @@ from jax import Array, ShapeDtypeStruct
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.progress import note
-from samesum.core.serving.sampling import logit_scales
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.sampling import logit_scales
+from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, STATES, Lesson, Piece, first_values
 from samesum.core.training.recipe import Update
 from samesum.jax_reference.arrays import on_cpu

@@ -11,10 +11,10 @@ import numpy as np
 from samesum.core.diff.recordings import Activation
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.progress import note
-from samesum.core.serving.batches import Targets, targets_of
-from samesum.core.serving.sampling import GREEDY, Needs
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import Chunk, StepByStep, StepOutput
+from samesum.core.scheduling.batches import Targets, targets_of
+from samesum.core.scheduling.sampling import GREEDY, Needs
+from samesum.core.scheduling.steps import Chunk, StepByStep, StepOutput
+from samesum.core.settings.settings import Settings
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
 from samesum.jax_reference.model import layers, sampling

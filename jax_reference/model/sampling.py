@@ -1,4 +1,4 @@
-"""A step's draws, as `core.serving.sampling` describes them. It sorts, where the PyTorch path searches."""
+"""A step's draws, as `core.scheduling.sampling` describes them. It sorts, where the PyTorch path searches."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from samesum.core.numerics.constants import BEST_TOKEN, EXP_SUM_BITS, LOG2_E
-from samesum.core.serving.sampling import Draw
+from samesum.core.scheduling.sampling import Draw
 from samesum.jax_reference.ieee import div, mul, narrow, sub
 from samesum.jax_reference.model.functions import log
 from samesum.jax_reference.model.layers import as_total, softmax_weights

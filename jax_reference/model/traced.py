@@ -11,8 +11,8 @@ from samesum.core.model.shards import cut_points
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import EMBEDDING
 from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
-from samesum.core.serving.sampling import logit_scales
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.sampling import logit_scales
+from samesum.core.settings.settings import Settings
 from samesum.jax_reference.ieee import add, mul, narrow, rounded, widen
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of

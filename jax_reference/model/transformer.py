@@ -23,11 +23,11 @@ from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.fp8 import E4M3
 from samesum.core.numerics.orders import Order, as_order
 from samesum.core.numerics.versions import chosen_version
-from samesum.core.serving.memory import model_bytes, require_host_memory
-from samesum.core.serving.prompts import as_tokens, require_fit
-from samesum.core.serving.sampling import logit_scales
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import Chunk
+from samesum.core.scheduling.memory import model_bytes, require_host_memory
+from samesum.core.scheduling.sampling import logit_scales
+from samesum.core.scheduling.steps import Chunk
+from samesum.core.settings.settings import Settings
+from samesum.core.text.prompts import as_tokens, require_fit
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, pad_rows
 from samesum.jax_reference.model import layers, scaled

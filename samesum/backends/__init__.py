@@ -13,11 +13,11 @@ from samesum.backends.on_transformers import OnTransformers
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.errors import require_choice
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.serving.demand import cache_size
-from samesum.core.serving.ranges import NO_PASSES
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
+from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.settings.pass_ranges import NO_PASSES
+from samesum.core.settings.settings import Settings
 
 BACKENDS: dict[str, type[Backend]] = {"torch": OnRanks, "jax": OnJax, "transformers": OnTransformers}
 

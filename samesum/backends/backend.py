@@ -16,13 +16,13 @@ from samesum.core.interrupts import holding_signals, is_stop_requested
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.notes import listening, tell
 from samesum.core.progress import is_watched, progress
-from samesum.core.serving.backlog import Backlog, Orders
-from samesum.core.serving.dealing import deal
-from samesum.core.serving.demand import cache_size
-from samesum.core.serving.requests import Request, Result
-from samesum.core.serving.scheduler import Scheduler, StepNews, serve
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.backlog import Backlog, Orders
+from samesum.core.scheduling.dealing import deal
+from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.scheduling.scheduler import Scheduler, StepNews, serve
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.settings import Settings
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.training.learner import Learner
 

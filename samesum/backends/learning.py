@@ -17,7 +17,7 @@ from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.tensors import tensor_shape
 from samesum.core.numerics.formats import tensor_bytes
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.steps import CacheSize
 from samesum.core.training.contents import Contents
 from samesum.core.training.folder import Chunks, write_save
 from samesum.core.training.learner import (

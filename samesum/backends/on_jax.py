@@ -5,9 +5,9 @@ from typing import Any
 
 from samesum.backends.backend import Backend, Call, Resident, Value
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.serving.scheduler import Scheduler
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.scheduler import Scheduler
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import Learner
 
 

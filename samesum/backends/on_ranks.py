@@ -15,11 +15,11 @@ from samesum.core.errors import InputError, RankError, some_of
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.arithmetics import BY_CAPABILITY
-from samesum.core.serving.memory import bytes_on_ranks, require_host_memory
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import Scheduler
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.memory import bytes_on_ranks, require_host_memory
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import Scheduler
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import Learner
 
 if TYPE_CHECKING:

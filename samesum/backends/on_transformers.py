@@ -7,8 +7,8 @@ from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.settings import Settings
 
 
 class OnTransformers(Backend):

@@ -8,7 +8,7 @@ import torch
 from samesum.core.numerics.arithmetics import BY_CAPABILITY, EXACT, TENSOR_CORES
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.fp8 import E4M3, TOKEN
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 from samesum.testing.probes import gaussian
 from samesum.torch_backend import Group, Ranks, ops, scaled_matmul
 from samesum.torch_backend.arrays import to_numpy, to_torch

@@ -9,8 +9,8 @@ from samesum.check.sharing import grows_by_a_page
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
-from samesum.core.serving.ranges import ASYNC_TP, FUSION, NO_PASSES, SP, Passes
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, NO_PASSES, SP, Passes
+from samesum.core.settings.settings import Settings
 
 MAIN_RANKS = 4
 PASS_SETS = ((SP,), (SP, ASYNC_TP), (FUSION,), (SP, FUSION), (SP, ASYNC_TP, FUSION))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from samesum.core.numerics.compare import Difference
-from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP
+from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, SP
 
 PASSES = (SP, ASYNC_TP, FUSION)
 FEATURES = ("graphs", "overlap", "experts", "dispatch", "sharing", "preemption")

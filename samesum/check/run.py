@@ -44,7 +44,7 @@ from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.tolerances import compare_errors, relative_errors
 from samesum.core.progress import note, progress
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.runtime.runner import TorchRunner
 

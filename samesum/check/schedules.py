@@ -10,7 +10,7 @@ import numpy as np
 
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
-from samesum.core.serving.steps import CacheSize, Chunk, Runner, pages_for
+from samesum.core.scheduling.steps import CacheSize, Chunk, Runner, pages_for
 
 Prompts = Sequence[tuple[int, ...]]
 

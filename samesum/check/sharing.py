@@ -8,10 +8,10 @@ import numpy as np
 
 from samesum.check.schedules import DECODED, Outcome, Prompts
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import Scheduler
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, Chunk, Runner, StepByStep, StepOutput, pages_for
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import Scheduler
+from samesum.core.scheduling.steps import CacheSize, Chunk, Runner, StepByStep, StepOutput, pages_for
+from samesum.core.settings.settings import Settings
 
 
 def grows_by_a_page(prompt: Sequence[int]) -> bool:

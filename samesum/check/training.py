@@ -14,9 +14,9 @@ from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.tensors import parameter_count, tensor_shapes
 from samesum.core.numerics.compare import compare_bits
-from samesum.core.serving.ranges import ASYNC_TP, NO_PASSES, SP
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.pass_ranges import ASYNC_TP, NO_PASSES, SP
+from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, Learner, Lesson, Piece, assembled, learn
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe, require_trainable

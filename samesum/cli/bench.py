@@ -17,9 +17,9 @@ from samesum.core.files import reporting, require_writable, write_whole
 from samesum.core.launchers import is_first_process
 from samesum.core.progress import progress
 from samesum.core.records import provenance
-from samesum.core.serving.params import SamplingParams
-from samesum.core.serving.prompts import Prompt, as_prompts
-from samesum.core.serving.requests import Request
+from samesum.core.scheduling.requests import Request
+from samesum.core.settings.sampling_params import SamplingParams
+from samesum.core.text.prompts import Prompt, as_prompts
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.outputs import stats_of

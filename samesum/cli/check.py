@@ -14,8 +14,8 @@ from samesum.cli.tables import print_table
 from samesum.core.launchers import is_first_process
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.records import record_text
-from samesum.core.serving.memory import model_bytes, require_host_memory
-from samesum.core.serving.ranges import Passes
+from samesum.core.scheduling.memory import model_bytes, require_host_memory
+from samesum.core.settings.pass_ranges import Passes
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.options import Options, whole_numbers
 

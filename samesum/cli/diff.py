@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from samesum.cli.flags import Json, options_from, with_options
-from samesum.cli.serve import Prompts, Texts, gather_prompts
+from samesum.cli.inference import Prompts, Texts, gather_prompts
 from samesum.core.diff import activations
 from samesum.core.diff.activations import Divergence
 from samesum.core.diff.logprob_files import read_sequences
@@ -23,7 +23,7 @@ from samesum.core.errors import InputError, warn
 from samesum.core.files import as_text, read_bytes, require_writable
 from samesum.core.launchers import is_first_process
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.prompts import Prompt
+from samesum.core.text.prompts import Prompt
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.loaded import LoadedModel
 from samesum.options import Options

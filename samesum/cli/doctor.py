@@ -12,7 +12,7 @@ from samesum.core.errors import InputError
 from samesum.core.files import require_writable, write_whole
 from samesum.core.launchers import existing_ranks, is_first_process, take_for_command
 from samesum.core.records import DOCTOR, record_text
-from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.settings.settings import MAX_SYMMETRIC_RANKS
 from samesum.options import Launcher, default_device
 
 SHARED_RANKS = 4  # two would hide a wrong order

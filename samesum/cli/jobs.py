@@ -12,14 +12,14 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+from samesum.cli.journal import Journal, journal_date, journal_path
 from samesum.core.errors import InputError
 from samesum.core.files import is_stream, open_stream, reporting, write_whole
 from samesum.core.launchers import existing_ranks, is_first_process
 from samesum.core.progress import aside, progress
-from samesum.core.serving.journal import Journal, journal_date, journal_path
-from samesum.core.serving.prompts import Prompt
-from samesum.core.serving.requests import Request, Result
-from samesum.core.serving.settings import DEFAULT_TIMEOUT
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.settings.settings import DEFAULT_TIMEOUT
+from samesum.core.text.prompts import Prompt
 from samesum.loaded import LoadedModel, is_finite
 
 BATCHES_IN_A_WAVE = 4

@@ -19,8 +19,8 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.records import read_table
-from samesum.core.serving.protocols import Tuning
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.protocols import Tuning
+from samesum.core.settings.settings import Settings
 from samesum.core.training.recipe import Recipe
 from samesum.options import Options
 

@@ -16,8 +16,8 @@ from samesum.core.errors import InputError, require_choice
 from samesum.core.files import require_writable, write_whole
 from samesum.core.launchers import is_first_process
 from samesum.core.records import provenance
-from samesum.core.serving.params import SamplingParams
-from samesum.core.serving.prompts import as_prompts
+from samesum.core.settings.sampling_params import SamplingParams
+from samesum.core.text.prompts import as_prompts
 from samesum.loaded import LoadedModel, Work
 from samesum.options import Options
 from samesum.outputs import stats_of

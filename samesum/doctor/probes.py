@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.fp8 import E4M3, TOKEN
-from samesum.core.serving.protocols import PROTOCOLS, Tuning
+from samesum.core.settings.protocols import PROTOCOLS, Tuning
 from samesum.testing.probes import gaussian
 from samesum.torch_backend import Group
 from samesum.torch_backend.arrays import to_numpy, to_torch

@@ -10,8 +10,8 @@ from samesum.core.cost.constants import LINK_RECORD
 from samesum.core.errors import InputError, RankError
 from samesum.core.launchers import COMMANDS_LAUNCHER, existing_ranks
 from samesum.core.progress import progress
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.thresholds import RECORD
+from samesum.core.settings.settings import Settings
+from samesum.core.settings.thresholds import RECORD
 from samesum.doctor.findings import Finding, failed, noted, passed, skipped
 from samesum.doctor.machine import describe_node, node_findings
 from samesum.doctor.probes import CALLS, Probe, probes

@@ -20,10 +20,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from samesum.core.errors import InputError, require_positive, warn
 from samesum.core.model.generation import effective_settings, is_known_setting, listed
 from samesum.core.progress import showing_progress
-from samesum.core.serving.params import SamplingParams
-from samesum.core.serving.prompts import Prompt
-from samesum.core.serving.requests import Request, Result
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.settings.sampling_params import SamplingParams
 from samesum.core.text.conversations import checked_conversation
+from samesum.core.text.prompts import Prompt
 from samesum.core.text.templates import render
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.engine import Engine, loaded_model

@@ -8,7 +8,7 @@ import numpy as np
 from samesum.core.arrays import as_numpy
 from samesum.core.errors import InputError, NotFiniteError
 from samesum.core.model.spec import ModelSpec
-from samesum.core.serving.prompts import as_tokens, require_fit
+from samesum.core.text.prompts import as_tokens, require_fit
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -27,7 +27,7 @@ from samesum.core.errors import (
 )
 from samesum.core.interrupts import exiting_on_signals, holding_signals
 from samesum.core.model.tensors import EMBEDDING, HEAD, tensor_shapes
-from samesum.core.serving.sampling import SampleCounts, scoring_at
+from samesum.core.scheduling.sampling import SampleCounts, scoring_at
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
 from samesum.core.training.contents import Contents

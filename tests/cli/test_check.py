@@ -5,7 +5,7 @@ import pytest
 
 from samesum import Order
 from samesum.check import dots, jobs, run
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 from samesum.torch_backend.passes import dispatch
 from samesum.torch_backend.passes.graphs import PassReport
 

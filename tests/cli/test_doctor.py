@@ -8,7 +8,7 @@ import pytest
 
 from samesum.core.cards import Card, why_unsupported
 from samesum.core.records import read_table
-from samesum.core.serving.protocols import push_rounds
+from samesum.core.settings.protocols import push_rounds
 from samesum.doctor import machine, probes, run
 from samesum.doctor.machine import Node, node_findings
 from samesum.torch_backend import Ranks

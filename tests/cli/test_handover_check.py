@@ -8,7 +8,7 @@ import torch
 from samesum.backends.on_ranks import OnRanks
 from samesum.check import handover as handover_check
 from samesum.check import run as check_run
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 from samesum.doctor import run as doctor_run
 from samesum.torch_backend import Ranks
 from samesum.torch_backend.runtime import handover

@@ -6,8 +6,8 @@ import pytest
 
 from samesum.core.cost.plan import make_plan
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.settings import Settings
 from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import GEMMA_3_27B, save_small
 from tests.costs import write_kernel_fit

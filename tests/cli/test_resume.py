@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
-from samesum.core.serving.journal import Journal
+from samesum.cli.journal import Journal
 from tests.checkpoints import FIELDS, save_small, save_tokenizer
 from tests.commands import ENVIRONMENT, ROOT, TORCHRUN
 
@@ -50,7 +50,7 @@ def test_a_journal_of_version_0_1_0_resumes(samesum):
     prompts = ("--prompt", "sums", "--prompt", "order", "--prompt", "bits")
     settings = ("--max-num-seqs", 1, "--max-tokens", 2, "--temperature", 1, "--stop", "end")
     command = ("generate", *prompts, "--layers", 1, *JAX, *settings)
-    shutil.copy(ROOT / "tests/text/journal_0_1_0.jsonl", "out.partial")
+    shutil.copy(ROOT / "tests/data/journal_0_1_0.jsonl", "out.partial")
     assert "resuming: 1 of 3" in samesum(*command, "--out", "out").err
     assert Path("out").read_text() == samesum(*command, "--json").out
 

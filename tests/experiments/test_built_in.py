@@ -16,8 +16,8 @@ import pytest
 from samesum import RankError, torch_backend
 from samesum.cli.run import BUILT_IN
 from samesum.core.numerics.fp8 import SCHEMES
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.thresholds import RECORD
+from samesum.core.settings.settings import Settings
+from samesum.core.settings.thresholds import RECORD
 from samesum.experiments import (
     Context,
     Experiment,

@@ -12,12 +12,12 @@ from samesum.core.diff.model_ops import OPS, in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import RecordingRunner
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.dealing import deal
-from samesum.core.serving.prompts import as_prompts
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.dealing import deal
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.settings import Settings
+from samesum.core.text.prompts import as_prompts
 from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import EXPERTS, save_small
 

@@ -12,10 +12,10 @@ from samesum import Engine, InputError, Passes, testing
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.runners import RecordingRunner
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.serving.requests import Request
-from samesum.core.serving.scheduler import serve
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import serve
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.settings import Settings
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.torch_backend.runtime.runner import TorchRunner

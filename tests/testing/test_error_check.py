@@ -10,7 +10,7 @@ from samesum.check.schedules import TOGETHER, cache_for, random_prompts, run_sch
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.model.updates import updated
 from samesum.core.numerics.tolerances import compare_errors
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.settings import Settings
 from samesum.jax_reference import Transformer
 from samesum.jax_reference.model.float64 import float64_scores
 from samesum.torch_backend.runtime.runner import TorchRunner

@@ -15,7 +15,7 @@ import torch
 
 from samesum import InputError, RankError, Trainer
 from samesum.core import interrupts
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.steps import CacheSize
 from samesum.engine import loaded_model
 from tests.commands import ENVIRONMENT
 from tests.training.runs import assert_same_states, short, states

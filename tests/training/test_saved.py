@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from samesum import Engine, InputError, RankError, Trainer
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.steps import CacheSize
 from samesum.core.training import saved
 from samesum.core.training.folder import LOCK, MANIFEST, FolderBusyError, sole_writer, write_save
 from samesum.engine import loaded_model

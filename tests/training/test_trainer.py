@@ -8,7 +8,7 @@ import torch
 
 from samesum import Engine, InputError, NotFiniteError, Trainer
 from samesum.core.model.tensors import EMBEDDING
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.steps import CacheSize
 from samesum.core.training.packs import packs_of
 from samesum.engine import loaded_model
 from samesum.torch_backend.runtime.cache import SPARE_SHARE

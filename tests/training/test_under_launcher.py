@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 START = """
         import os, time, psutil, torch
         from samesum import InputError, RankError, Trainer
-        from samesum.core.serving.steps import CacheSize
+        from samesum.core.scheduling.steps import CacheSize
         from samesum.engine import loaded_model
         os.chdir(os.environ["FOLDER"])
         rank = int(os.environ["RANK"])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from samesum.core.errors import InputError, require_choice
 from samesum.core.numerics.formats import DTYPES, ceil_div, dtype_name
-from samesum.core.serving.protocols import Tuning
+from samesum.core.settings.protocols import Tuning
 from samesum.torch_backend.comm.distributed import Gloo, Nccl
 from samesum.torch_backend.comm.peers import PATIENCE, Peers
 from samesum.torch_backend.comm.transport import Transport

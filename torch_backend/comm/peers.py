@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from samesum.core.errors import RankError
-from samesum.core.serving.settings import DEFAULT_TIMEOUT
+from samesum.core.settings.settings import DEFAULT_TIMEOUT
 
 PATIENCE = 600.0  # seconds, where a peer may be loading weights or compiling
 HEADER_BYTES = 256

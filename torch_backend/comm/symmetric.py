@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 
 from samesum.core.numerics.trees import Sum
-from samesum.core.serving.protocols import Tuning, push_rounds
+from samesum.core.settings.protocols import Tuning, push_rounds
 from samesum.torch_backend.comm.peers import Peers
 from samesum.torch_backend.comm.transport import Transport
 from samesum.torch_backend.kernels import launcher

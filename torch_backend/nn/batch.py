@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from samesum.core.errors import InputError
+from samesum.core.model.attention_arguments import checked_lengths
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.rope import Rope, rope_tables
-from samesum.core.serving.batches import whole_sequences
-from samesum.core.serving.calls import checked_lengths
-from samesum.core.serving.steps import pages_for
+from samesum.core.scheduling.batches import whole_sequences
+from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn.layout import Layer
 

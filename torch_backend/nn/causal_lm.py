@@ -17,8 +17,8 @@ from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec, require_part
 from samesum.core.model.tensors import norm_names
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order
-from samesum.core.serving.memory import model_bytes, require_host_memory
-from samesum.core.serving.prompts import as_tokens, require_fit
+from samesum.core.scheduling.memory import model_bytes, require_host_memory
+from samesum.core.text.prompts import as_tokens, require_fit
 from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.experts import Experts

@@ -13,7 +13,7 @@ from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order, as_order
 from samesum.core.numerics.versions import chosen_version
-from samesum.core.serving.settings import DEVICES, Settings
+from samesum.core.settings.settings import DEVICES, Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.kernels.device import card_of

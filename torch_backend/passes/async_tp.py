@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import fx
 
-from samesum.core.serving.ranges import ASYNC_TP
+from samesum.core.settings.pass_ranges import ASYNC_TP
 from samesum.torch_backend import ops
 from samesum.torch_backend.passes.graphs import (
     DISTURBED,

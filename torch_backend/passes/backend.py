@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from samesum.core.errors import require_positive
-from samesum.core.serving.ranges import Passes, token_ranges
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.pass_ranges import Passes, token_ranges
+from samesum.core.settings.settings import Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.comm.channel import CHANNELS
 from samesum.torch_backend.passes.dispatch import rewrite

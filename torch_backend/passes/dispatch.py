@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from samesum.core.serving.ranges import ASYNC_TP, FUSION, SP, Passes, TokenRange
+from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, SP, Passes, TokenRange
 from samesum.torch_backend.passes.async_tp import async_tp
 from samesum.torch_backend.passes.epilogues import EPILOGUES, epilogues
 from samesum.torch_backend.passes.graphs import PassReport

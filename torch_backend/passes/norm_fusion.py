@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from samesum.core.serving.ranges import FUSION
+from samesum.core.settings.pass_ranges import FUSION
 from samesum.torch_backend import ops
 from samesum.torch_backend.passes.graphs import (
     DISTURBED,

@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx
 
 from samesum.core.numerics.orders import as_order
-from samesum.core.serving.ranges import SP
+from samesum.core.settings.pass_ranges import SP
 from samesum.torch_backend import ops
 from samesum.torch_backend.ops import all_gather, own_rows, reduce_scatter
 from samesum.torch_backend.passes.graphs import (

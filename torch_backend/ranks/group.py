@@ -11,8 +11,8 @@ import torch.distributed as dist
 from samesum.core.errors import InputError, require_positive_number
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order, as_order
-from samesum.core.serving.protocols import Tuning
-from samesum.core.serving.settings import DEFAULT_TIMEOUT
+from samesum.core.settings.protocols import Tuning
+from samesum.core.settings.settings import DEFAULT_TIMEOUT
 from samesum.torch_backend import ops
 from samesum.torch_backend.comm.channel import Channel, Placement
 from samesum.torch_backend.ops.collectives.all_reduce import sum_on

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from samesum.core.errors import InputError, RankError, require_choice
 from samesum.core.numerics.formats import ceil_div
-from samesum.core.serving.placement import Machine, View
-from samesum.core.serving.settings import DEVICES, MAX_SYMMETRIC_RANKS, check_ranks
+from samesum.core.settings.placement import Machine, View
+from samesum.core.settings.settings import DEVICES, MAX_SYMMETRIC_RANKS, check_ranks
 from samesum.torch_backend.comm.channel import Placement
 from samesum.torch_backend.comm.peers import time_left
 from samesum.torch_backend.comm.transport import Transport

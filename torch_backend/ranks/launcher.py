@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from samesum.core.errors import InputError
 from samesum.core.launchers import OWN, existing_place, require_ranks
-from samesum.core.serving.settings import DEFAULT_TIMEOUT, check_ranks
+from samesum.core.settings.settings import DEFAULT_TIMEOUT, check_ranks
 from samesum.torch_backend.ranks.external import run_on_existing_ranks
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.ranks.joining import default_transport

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from samesum.core.errors import InputError
 from samesum.core.numerics.formats import ceil_div
-from samesum.core.serving.placement import Machine, View
-from samesum.core.serving.settings import DEFAULT_TIMEOUT
+from samesum.core.settings.placement import Machine, View
+from samesum.core.settings.settings import DEFAULT_TIMEOUT
 from samesum.torch_backend.comm.channel import Placement
 from samesum.torch_backend.comm.peers import PATIENCE
 from samesum.torch_backend.ranks.group import Group

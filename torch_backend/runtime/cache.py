@@ -8,10 +8,10 @@ from torch import Tensor
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.rope import rope_tables
-from samesum.core.serving.demand import CACHE_TOKENS
-from samesum.core.serving.memory import cache_bytes, room_for_cache
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize, WindowCache, pages_for
+from samesum.core.scheduling.demand import CACHE_TOKENS
+from samesum.core.scheduling.memory import cache_bytes, room_for_cache
+from samesum.core.scheduling.steps import CacheSize, WindowCache, pages_for
+from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn import CausalLM
 from samesum.torch_backend.nn.attention import new_cache

@@ -7,9 +7,9 @@ import torch
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.serving.memory import bytes_on_ranks, require_host_memory, require_memory
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import CacheSize
+from samesum.core.scheduling.memory import bytes_on_ranks, require_host_memory, require_memory
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.settings.settings import Settings
 from samesum.torch_backend.nn import CausalLM, Layout, load_weights
 from samesum.torch_backend.ranks.group import Group
 

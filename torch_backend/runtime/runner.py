@@ -17,12 +17,12 @@ from samesum.core.diff.recordings import Activation
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.core.serving.agreement import Decision, Load, decide
-from samesum.core.serving.batches import BatchArrays, Mix, batch_arrays, split_chunks, targets_of
-from samesum.core.serving.memory import MIXED_GRAPH_ROWS
-from samesum.core.serving.sampling import Draw, Needs
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import MAX_STEP_TOKENS, CacheSize, Chunk, StepOutput, pages_for
+from samesum.core.scheduling.agreement import Decision, Load, decide
+from samesum.core.scheduling.batches import BatchArrays, Mix, batch_arrays, split_chunks, targets_of
+from samesum.core.scheduling.memory import MIXED_GRAPH_ROWS
+from samesum.core.scheduling.sampling import Draw, Needs
+from samesum.core.scheduling.steps import MAX_STEP_TOKENS, CacheSize, Chunk, StepOutput, pages_for
+from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn import Batch, Experts

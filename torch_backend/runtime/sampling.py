@@ -1,4 +1,4 @@
-"""Sampling from integer weights, as `core.serving.sampling` describes it. Every rank finds the same token."""
+"""Sampling from integer weights, as `core.scheduling.sampling` describes it. Every rank finds the same token."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from samesum.core.model.shards import vocabulary_borders
 from samesum.core.numerics.constants import BEST_TOKEN
 from samesum.core.numerics.formats import next_power_of_two
-from samesum.core.serving.sampling import Draw, Needs
+from samesum.core.scheduling.sampling import Draw, Needs
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.vocabulary import Head, softmax_of
 from samesum.torch_backend.ops.vocabulary.best_logit import logit_of, ranking_keys, token_of

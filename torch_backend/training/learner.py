@@ -10,8 +10,8 @@ from torch import Tensor
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.constants import SQUARE_LIMBS
-from samesum.core.serving.ranges import ASYNC_TP, SP
-from samesum.core.serving.settings import Settings
+from samesum.core.settings.pass_ranges import ASYNC_TP, SP
+from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, STATES, Lesson, Piece
 from samesum.core.training.memory import LESS_MEMORY, activation_bytes
 from samesum.core.training.packs import Pack

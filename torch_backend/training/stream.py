@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samesum.core.numerics.constants import GRADIENT_ROWS
 from samesum.core.numerics.formats import ceil_div
-from samesum.core.serving.ranges import ASYNC_TP, SP
+from samesum.core.settings.pass_ranges import ASYNC_TP, SP
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import table_on
 from samesum.torch_backend.nn import Layout

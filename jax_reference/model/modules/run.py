@@ -13,8 +13,8 @@ from samesum.core.model.spec import AttentionSpec, BlockSpec, ModelSpec
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order, all_reduce_spans
-from samesum.core.serving.settings import Settings
-from samesum.core.serving.steps import Chunk, pages_for
+from samesum.core.scheduling.steps import Chunk, pages_for
+from samesum.core.settings.settings import Settings
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.attention import Rules, attention, by_sequence, whole_attention

@@ -16,7 +16,7 @@ from samesum.core.model.shards import kv_copies
 from samesum.core.numerics.constants import KEY_BLOCK, LN_2, fp32
 from samesum.core.numerics.formats import dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
-from samesum.core.serving.steps import pages_for
+from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.arrays import table_on
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.backward import specialised

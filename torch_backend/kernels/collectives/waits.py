@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.settings.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.kernels import imitation
 from samesum.torch_backend.kernels.state import DEADLINE, ERROR, FLAG_POINTERS
 

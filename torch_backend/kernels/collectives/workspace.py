@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.settings.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.kernels import imitation
 from samesum.torch_backend.kernels.state import DEADLINE, DELAY, ERROR, FLAG_POINTERS, PACE
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.core.serving.settings import MAX_SYMMETRIC_RANKS
+from samesum.core.settings.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.kernels import chaining, device, imitation, launcher, products
 from samesum.torch_backend.kernels.hopper import results, ring
 from samesum.torch_backend.kernels.hopper.leaves import Where, first_scales, subtree

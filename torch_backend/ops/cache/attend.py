@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from samesum.core.numerics.constants import KEY_BLOCK, score_scale
-from samesum.core.serving.batches import whole_sequences
-from samesum.core.serving.steps import pages_for
+from samesum.core.scheduling.batches import whole_sequences
+from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.ops.cache.attention import attention_with_sums, sums_like
 from samesum.torch_backend.ops.cache.attention_backward import attention_backward

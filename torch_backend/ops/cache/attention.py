@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT, LEAST_TOP, LOG2_E
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.versions import CUBIC, INSTRUCTION, softmax_power
-from samesum.core.serving.steps import pages_for
+from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.ops.functions import exp2, fma, instruction_exp2
 from samesum.torch_backend.ops.library import define, triton_form
 

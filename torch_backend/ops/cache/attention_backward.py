@@ -13,7 +13,7 @@ from samesum.core.model.shards import kv_copies
 from samesum.core.numerics.constants import LN_2, LOG2_E, fp32
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.versions import softmax_power
-from samesum.core.serving.steps import pages_for
+from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.ops.cache.attention import raw_weights, visible
 from samesum.torch_backend.ops.functions import log, pairwise_sum
 from samesum.torch_backend.ops.library import define, triton_form

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from samesum.core.numerics.constants import LN_2
-from samesum.core.serving.steps import pages_for
+from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.ops.cache.attention import ARGUMENTS, heads_like, keys_and_values, visible
 from samesum.torch_backend.ops.library import define
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from samesum.core.errors import require_positive_number
+from samesum.core.model.attention_arguments import checked_attention, require_heads
 from samesum.core.numerics.rope import Scaling, require_scaling
 from samesum.core.numerics.versions import chosen_version
-from samesum.core.serving.calls import checked_attention, require_heads
 from samesum.torch_backend import ops
 from samesum.torch_backend.ops.checked.dense import require_shape
 from samesum.torch_backend.ops.checked.vocabulary import whole_numbers

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from samesum.core.serving.steps import pages_for
+from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.ops.cache.attention import QUERY_TILE, online_softmax
 from samesum.torch_backend.ops.library import define, triton_form
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samesum.core.numerics import trees
 from samesum.core.numerics.trees import Sum
-from samesum.core.serving.sampling import logit_scales
+from samesum.core.scheduling.sampling import logit_scales
 from samesum.torch_backend.comm.channel import CHANNELS
 from samesum.torch_backend.ops.functions import exp2
 from samesum.torch_backend.ops.gradients import Rule

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samesum.core.serving.memory import GPU_LOGITS
+from samesum.core.scheduling.memory import GPU_LOGITS
 from samesum.torch_backend.ops.collectives.all_gather import all_gather
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms

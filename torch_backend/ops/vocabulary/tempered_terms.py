@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from samesum.core.serving.sampling import logit_scales
+from samesum.core.scheduling.sampling import logit_scales
 from samesum.torch_backend.ops.library import define
 from samesum.torch_backend.ops.vocabulary.kept_sums import total_weight
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms

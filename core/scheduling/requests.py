@@ -1,0 +1,54 @@
+"""What the scheduler is asked, and what it answers."""
+
+from dataclasses import dataclass, field
+
+from samesum.core.scheduling.sampling import Sampling
+from samesum.core.text.decoding import Detokenizer
+from samesum.core.text.stops import StopFinder
+
+
+@dataclass(frozen=True)
+class Request:
+    """Scores the prompt if `max_tokens` is 0, and otherwise continues it: greedily, unless it has `sampling`.
+
+    The journal of `generate --out` holds a digest of its `repr`, so a change of its fields ends unfinished jobs.
+    """
+
+    prompt: tuple[int, ...]
+    max_tokens: int = 0
+    end_tokens: tuple[int, ...] = ()  # the model's own
+    sampling: Sampling | None = None
+    stop_tokens: tuple[int, ...] = ()
+    stop_texts: tuple[str, ...] = ()
+    stops_as_transformers: bool = False  # stop texts match inside special tokens too, and the prompt is ignored
+    top_logprobs: int | None = None
+    context: int = 1  # when scoring: the first tokens, whose logprobs are not wanted
+
+    @property
+    def inputs(self) -> int:
+        """The most tokens that go through the model. The last token is only ever a target."""
+        return len(self.prompt) + self.max_tokens - 1
+
+    @property
+    def first_target(self) -> int:
+        """The position of the first token whose logprob is wanted. Only rows before its own may come from the cache."""
+        return len(self.prompt) if self.max_tokens else self.context
+
+    def stops_at(self, token: int) -> bool:
+        return token in self.end_tokens or token in self.stop_tokens
+
+    def stop_finder(self, detokenizer: Detokenizer) -> StopFinder:
+        """Start a search for the `stop_texts`, of which there must be some."""
+        prompt = () if self.stops_as_transformers else self.prompt
+        return StopFinder(self.stop_texts, prompt, detokenizer, in_special_tokens=self.stops_as_transformers)
+
+
+@dataclass
+class Result:
+    """The tokens that were scored, or the new ones, with their logprobs."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top: list[dict[int, float]] = field(default_factory=list)  # the likeliest tokens in each place, if asked for
+    best: list[int] = field(default_factory=list, compare=False)  # the most likely token in each place
+    seconds: list[float] = field(default_factory=list, compare=False)  # from its arrival to each step that gave tokens

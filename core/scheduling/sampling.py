@@ -1,0 +1,163 @@
+"""Sampling that depends only on the seed, the request and the position.
+
+The repetition penalty first divides the positive logits of the sequence's tokens, and multiplies their others. A
+token's weight is then the integer round(e^((logit - best) / temperature) * 2^40). Min-p, top-k and top-p, in that
+order, each raise a threshold below which weights are dropped, so ties stay in. The draw picks a point on the running
+sum of the kept weights, in the order of the tokens.
+"""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from threading import Lock
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samesum.core.errors import require_positive_number
+from samesum.core.numerics.constants import EXP_SUM_BITS, LOG2_E, MAX_VOCABULARY, fp32
+from samesum.core.numerics.formats import next_power_of_two
+from samesum.core.settings.sampling_params import PROCESSED, SamplingParams
+
+_SCALE_LIMIT = 1e30  # keeps 0 * scale a number, and the scale above 0
+_FEWEST_TOP = 8  # so that most counts share a graph
+
+
+class Draw(NamedTuple):
+    """What a step does with a row's logits. A step holds its rows' draws as float64, and each field as a column."""
+
+    uniform: Any = -1.0  # in [0, 1), or negative for no sampling
+    scale: Any = LOG2_E  # an fp32 number that turns logit - best into an exponent of 2
+    inverse: Any = 1.0  # and into one of e
+    penalty: Any = 1.0
+    lightest: Any = 0  # weight that min-p keeps
+    top_k: Any = 0  # 0 keeps all
+    top_p: Any = 1.0
+    processed: Any = False  # whether logprobs are those that the sample is drawn with, and not the model's own
+    top: Any = 0  # the likeliest tokens that are wanted with their logprobs
+
+
+GREEDY = Draw()
+
+
+class Needs(NamedTuple):
+    """The work that any of a step's draws asks for."""
+
+    sampling: bool
+    penalty: bool
+    top_k: bool
+    top_p: bool
+    processed: bool
+    top: int
+
+    @classmethod
+    def of(cls, draws: np.ndarray) -> "Needs":
+        differs, top = Draw(*(draws != GREEDY).any(axis=0).tolist()), int(Draw(*draws.T).top.max(initial=0))
+        most = next_power_of_two(max(top, _FEWEST_TOP)) if top else 0
+        return cls(differs.uniform, differs.penalty, differs.top_k, differs.top_p, differs.processed, most)
+
+
+def _scale(value: float) -> float:
+    return fp32(min(max(value, 1 / _SCALE_LIMIT), _SCALE_LIMIT))
+
+
+def logit_scales(temperature: float) -> tuple[float, float]:
+    """The fp32 numbers that turn logit - best into an exponent of 2, and into one of e."""
+    temperature = require_positive_number("the temperature", temperature)
+    return _scale(LOG2_E / temperature), _scale(1 / temperature)
+
+
+class Sampling(NamedTuple):
+    """A request's draws. With no `stream` it is greedy, or scores."""
+
+    shared: Draw
+    stream: bytes = b""
+
+    def draw(self, position: int) -> Draw:
+        if not self.stream:
+            return self.shared
+        digest = hashlib.blake2b(position.to_bytes(8, "little"), key=self.stream, digest_size=8).digest()
+        return Draw((int.from_bytes(digest, "little") >> 11) / 2**53, *self.shared[1:])
+
+
+def scoring_at(temperature: float) -> Sampling | None:
+    scale, inverse = logit_scales(temperature)
+    return None if temperature == 1 else Sampling(Draw(scale=scale, inverse=inverse, processed=True))
+
+
+@lru_cache(maxsize=16)
+def _shared_draw(params: SamplingParams) -> Draw:
+    draw = Draw(
+        penalty=_scale(params.repetition_penalty), processed=params.logprobs_mode == PROCESSED, top=params.logprobs or 0
+    )
+    if not params.temperature:
+        return draw
+    (scale, inverse), lightest = logit_scales(params.temperature), math.ceil(params.min_p * 2**EXP_SUM_BITS)
+    top_k = min(params.top_k, MAX_VOCABULARY)
+    return draw._replace(scale=scale, inverse=inverse, lightest=lightest, top_k=top_k, top_p=params.top_p)
+
+
+Counted = dict[str, range]  # the copies that one call took, by the digest of their prompt
+
+
+@lru_cache(maxsize=1)  # copies of a prompt follow each other
+def _digest(prompt: tuple[int, ...]) -> str:
+    return hashlib.blake2b(np.array(prompt, "<i4").tobytes(), digest_size=12).hexdigest()
+
+
+class SampleCounts:
+    """How many copies of each prompt have been sampled with no seed, by the prompt's digest.
+
+    A later call goes on counting from there, so an RL loop that gives no seed gets new samples, and a rerun the same.
+    """
+
+    def __init__(self, counts: Mapping[str, int] | None = None) -> None:
+        self._counts = dict(counts or {})
+        self._lock = Lock()
+
+    def as_dict(self) -> dict[str, int]:
+        with self._lock:
+            return dict(sorted(self._counts.items()))
+
+    def draw(
+        self, prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams], default_seed: int
+    ) -> tuple[list[Sampling | None], Counted]:
+        """Give each request its sampling. Also return what that added to the counts, for `take_back`.
+
+        A request is known by its seed, its tokens and how many copies came before it, so other prompts do not matter.
+        """
+        copies_in_call: Counter[object] = Counter()
+        counted: Counted = {}
+        samplings: list[Sampling | None] = []
+        with self._lock:
+            for prompt, settings in zip(prompts, params, strict=True):
+                seed = default_seed if settings.seed is None else settings.seed
+                copy = copies_in_call[seed, prompt]
+                copies_in_call[seed, prompt] += 1
+                if settings.temperature and settings.seed is None:
+                    earlier = self._counts.get(digest := _digest(prompt), 0)
+                    copy += earlier
+                    counted[digest] = range(earlier, copy + 1)
+                stream = hashlib.blake2b(repr((seed, prompt, copy)).encode()).digest() if settings.temperature else b""
+                draw = _shared_draw(settings)
+                samplings.append(Sampling(draw, stream) if stream or draw != GREEDY else None)
+            self._counts |= {digest: copies.stop for digest, copies in counted.items()}
+        return samplings, counted
+
+    def take_back(self, counted: Counted) -> None:
+        """Undo the counting of a call that gave no results, unless another call has counted on since."""
+        with self._lock:
+            for digest, copies in counted.items():
+                if self._counts.get(digest) == copies.stop:
+                    self._counts[digest] = copies.start
+                    if not copies.start:
+                        del self._counts[digest]
+
+
+def samplings(
+    prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams], seed: int = 0
+) -> list[Sampling | None]:
+    """Give each request the sampling that it would get in an engine's first call."""
+    return SampleCounts().draw(prompts, params, seed)[0]

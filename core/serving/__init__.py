@@ -1,1 +1,0 @@
-"""Prompts, and the steps that they are batched into."""

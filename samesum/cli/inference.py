@@ -1,0 +1,130 @@
+"""`samesum score` and `samesum generate`."""
+
+import json
+import sys
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from samesum.cli.flags import Json, with_options
+from samesum.cli.jobs import Job, keep_date_of_interrupted_job
+from samesum.core.errors import InputError
+from samesum.core.files import is_stream, require_writable
+from samesum.core.launchers import is_first_process
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.settings.sampling_params import PROCESSED, RAW, SETTINGS, SamplingParams
+from samesum.core.text.conversations import Conversation
+from samesum.core.text.prompt_files import read_prompts
+from samesum.core.text.prompts import Prompt
+from samesum.loaded import LoadedModel, is_finite
+from samesum.options import Options, whole_numbers
+from samesum.outputs import generation_of, stats_of
+
+Prompts = Annotated[
+    Path | None,
+    Option(help='JSON or CSV with "prompt", "token_ids" or "messages", or one prompt a line. - is standard input.'),
+]
+Texts = Annotated[list[str] | None, Option("--prompt", help="A prompt as text. May be repeated.")]
+Out = Annotated[
+    Path | None, Option(help="Write JSON Lines here. An interrupted run resumes.", show_default="standard output")
+]
+NOT_FINITE = "the logprobs are not finite"
+
+
+def gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None) -> list[Prompt]:
+    if file is None and not texts:
+        raise InputError("there are no prompts; give --prompts FILE or --prompt TEXT")
+    if out:
+        require_writable(out)
+    prompts = read_prompts(file) if file else []
+    if out and file and file.is_file() and out.is_file() and out.samefile(file) and not is_stream(out):
+        raise InputError(f"--out would overwrite the prompts in {file}; name another file")
+    return prompts + [Prompt(f"--prompt {number}", text) for number, text in enumerate(texts or (), 1)]
+
+
+def _json_line(prompt: Prompt, fields: dict[str, Any]) -> str:
+    return json.dumps(({"id": prompt.own["id"]} if "id" in prompt.own else {}) | fields)
+
+
+def _from_user(prompt: Prompt) -> Prompt:
+    if isinstance(prompt.content, list):
+        raise InputError(f"{prompt.where}: --chat takes texts, and these are tokens")
+    if isinstance(prompt.content, str):
+        return replace(prompt, content=Conversation([{"role": "user", "content": prompt.content}]))
+    return prompt
+
+
+def _run(job: Job, out: Path | None) -> None:
+    job.run(out)
+    if job.model.settings.dp > 1 and (stats := stats_of(job.model)).steps and is_first_process():
+        print(f"{stats.padded_share:.1%} of the replicas' rows were padding", file=sys.stderr)
+
+
+@with_options()
+def score(
+    options: Options,
+    prompts: Prompts = None,
+    texts: Texts = None,
+    out: Out = None,
+    as_json: Annotated[bool, Option("--json", help="Has no effect: the output is always JSON.")] = False,
+    temperature: Annotated[float, Option(help="Divides the logits.")] = 1.0,
+) -> None:
+    """Write each prompt's token_ids, and the logprobs of its tokens after the first, as one JSON line."""
+
+    def line(prompt: Prompt, request: Request, result: Result) -> str:
+        outcome: dict[str, Any] = {"logprobs": result.logprobs} if is_finite(result) else {"error": NOT_FINITE}
+        return _json_line(prompt, {"token_ids": request.prompt} | outcome)
+
+    given = gather_prompts(prompts, texts, out)
+    with closing(LoadedModel(options)) as model:
+        keep_date_of_interrupted_job(model, out)
+        work = model.work_to_score(given, temperature=temperature)
+        _run(Job(model, work.prompts, work.requests, line), out)
+
+
+@with_options()
+def generate(
+    options: Options,
+    prompts: Prompts = None,
+    texts: Texts = None,
+    out: Out = None,
+    max_tokens: Annotated[int, Option(min=1, help="The most new tokens for each prompt.")] = 16,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, Option(help="Sample among the likeliest tokens that hold this share.")] = 1.0,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not stop at the model's end token.")] = False,
+    as_json: Json = False,
+    n: Annotated[int, Option("--n", help="Samples of each prompt.")] = 1,
+    top_k: Annotated[int, Option(help="Sample among so many of the likeliest tokens. 0 keeps all.")] = 0,
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest one's probability.")] = 0.0,
+    repetition_penalty: Annotated[float, Option(help="Above 1, makes the sequence's tokens less likely.")] = 1.0,
+    stop: Annotated[list[str] | None, Option(help="End at this text. May be repeated.")] = None,
+    stop_token_ids: Annotated[list[str] | None, Option(help="End at these tokens, like 2,13.")] = None,
+    logprobs: Annotated[int | None, Option(help="Add those of so many of the likeliest tokens to the JSON.")] = None,
+    logprobs_mode: Annotated[str, Option(help=f"{RAW}, or {PROCESSED}: those that it samples with.")] = RAW,
+    chat: Annotated[bool, Option("--chat", help="Give each text to the chat template, as a user's message.")] = False,
+) -> None:
+    """Continue each prompt. With --json or --out, give the new tokens and their logprobs too."""
+    keywords = {name: value for name, value in locals().items() if name in SETTINGS}
+
+    def line(prompt: Prompt, request: Request, result: Result) -> str:
+        if not is_finite(result):
+            failure = {"prompt_token_ids": request.prompt, "error": NOT_FINITE}
+            return _json_line(prompt, failure) if as_json or out else ""
+        generation = generation_of(model, request, result)
+        if as_json or out:
+            fields = asdict(generation)
+            return _json_line(prompt, {name: x for name, x in fields.items() if x is not None or name == "text"})
+        return str(generation.token_ids) if generation.text is None else generation.text
+
+    given = gather_prompts(prompts, texts, out)
+    keywords["stop_token_ids"] = whole_numbers("--stop-token-ids", stop_token_ids)
+    params = SamplingParams(**keywords)
+    if logprobs is not None and not (as_json or out):
+        raise InputError("--logprobs shows only in the JSON; add --json or --out")
+    with closing(LoadedModel(options)) as model:
+        keep_date_of_interrupted_job(model, out)
+        work = model.work_to_continue(list(map(_from_user, given)) if chat else given, [params] * len(given))
+        _run(Job(model, work.prompts, work.requests, line), out)
