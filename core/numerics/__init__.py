@@ -1,1 +1,1 @@
-"""Orders, formats, polynomials and comparisons: everything that fixes or judges a bit."""
+"""SchedulerUpdate, formats, polynomials and comparisons: everything that fixes or judges a bit."""

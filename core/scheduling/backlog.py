@@ -12,7 +12,7 @@ from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 
 
-class Orders(NamedTuple):
+class SchedulerUpdate(NamedTuple):
     """What the replicas' schedulers have not heard of yet."""
 
     afresh: bool  # they must first forget what they know
@@ -77,7 +77,7 @@ class Backlog:
         with self._lock:
             return [(id, self.unfinished[id]) for id in self._unsent], list(self._aborted)
 
-    def orders(self) -> Orders:
+    def orders(self) -> SchedulerUpdate:
         with self._lock:
             added: list[dict[int, Request]] = [{} for _ in self._demands]
             for id in self._unsent:
@@ -85,7 +85,7 @@ class Backlog:
                 added[replica][id] = request
             sizes = [demand.size(idle) for demand, idle in zip(self._demands, self._idle_pages, strict=True)]
             size = CacheSize(*map(max, zip(*sizes, strict=True))) if self._unsent else CacheSize(0, 0)
-            orders = Orders(self._afresh, size, added, self._aborted)
+            orders = SchedulerUpdate(self._afresh, size, added, self._aborted)
             self._afresh, self._unsent, self._aborted = False, {}, []
             return orders
 

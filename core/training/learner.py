@@ -17,7 +17,7 @@ MASTERS = "masters"
 STATES = (MASTERS, "first_moments", "second_moments")
 
 
-class Lesson(NamedTuple):
+class StepInputs(NamedTuple):
     """One step."""
 
     packs: Sequence[Pack]
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 class Learner(Protocol):
     """Holds the optimiser's `STATES` for a runner's weights, or this rank's share of them."""
 
-    def gradients(self, lesson: Lesson) -> tuple[dict[int, np.ndarray], int | None]:
+    def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
         """-> the logprobs, and the exact sum of the gradient's fp32 squares in units of 2^-149, if they are finite"""
 
     def apply(self, update: Update | None) -> None:
@@ -56,18 +56,18 @@ class Learner(Protocol):
         """Over all ranks, each element is in one."""
 
 
-def norm_and_update(lesson: Lesson, squares: int | None) -> tuple[float, Update | None]:
+def norm_and_update(inputs: StepInputs, squares: int | None) -> tuple[float, Update | None]:
     """Return the gradient's norm and AdamW's numbers, from the sum of squares that `gradients` gave."""
     if squares is None:
         return math.nan, None
     grad_norm = math.sqrt(squares / 2**149)
-    return grad_norm, Update.of(lesson.recipe, lesson.progress, grad_norm)
+    return grad_norm, Update.of(inputs.recipe, inputs.progress, grad_norm)
 
 
-def learn(learner: Learner, lesson: Lesson) -> Outcome:
+def learn(learner: Learner, inputs: StepInputs) -> Outcome:
     """Make a whole step on one rank."""
-    logprobs, squares = learner.gradients(lesson)
-    grad_norm, update = norm_and_update(lesson, squares)
+    logprobs, squares = learner.gradients(inputs)
+    grad_norm, update = norm_and_update(inputs, squares)
     learner.apply(update)
     return Outcome(logprobs, grad_norm)
 

@@ -17,7 +17,7 @@ from samesum.core.scheduling.requests import Request
 from samesum.core.scheduling.scheduler import serve
 from samesum.core.scheduling.steps import CacheSize, pages_for
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, Lesson, Outcome, learn
+from samesum.core.training.learner import MASTERS, Outcome, StepInputs, learn
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe
 from samesum.experiments.benchmarks.limits import limit_row
@@ -56,7 +56,7 @@ class _Ours:
             packs_of([*tokens], [*weights], tokens[:IN_A_PACK].size),
             self.progress.after_step(RECIPE),
         )
-        return learn(self.learner, Lesson(packs, 1.0, RECIPE, self.progress, recompute=False))
+        return learn(self.learner, StepInputs(packs, 1.0, RECIPE, self.progress, recompute=False))
 
 
 def _theirs(

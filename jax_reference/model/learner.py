@@ -13,7 +13,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.progress import note
 from samesum.core.scheduling.sampling import logit_scales
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, STATES, Lesson, Piece, first_values
+from samesum.core.training.learner import MASTERS, STATES, Piece, StepInputs, first_values
 from samesum.core.training.recipe import Update
 from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.ieee import add, div, float64_on_cpu, mul, narrow, raw_bits, sqrt, sub, widen
@@ -93,11 +93,11 @@ class ReferenceLearner:
         return np.repeat(np.array(by_tensor, np.float32), self._sizes)
 
     @float64_on_cpu()
-    def gradients(self, lesson: Lesson) -> tuple[dict[int, np.ndarray], int | None]:
-        how = {"names": tuple(self._parameters), "settings": self._settings, "temperature": lesson.temperature}
+    def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
+        how = {"names": tuple(self._parameters), "settings": self._settings, "temperature": inputs.temperature}
         logprobs, total = {}, np.full(sum(self._sizes), -0.0, np.float32)
-        for index, (lengths, *arrays) in enumerate(lesson.packs):
-            note(f"pack {index + 1} of {len(lesson.packs)}")
+        for index, (lengths, *arrays) in enumerate(inputs.packs):
+            note(f"pack {index + 1} of {len(inputs.packs)}")
             arrays += [x.get_value() for x in self._parameters.values()]
             likes = tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
             program = _of_pack(Skeleton.of(self._model), likes, lengths=lengths, **how)

@@ -16,7 +16,7 @@ from samesum.core.interrupts import holding_signals, is_stop_requested
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.notes import listening, tell
 from samesum.core.progress import is_watched, progress
-from samesum.core.scheduling.backlog import Backlog, Orders
+from samesum.core.scheduling.backlog import Backlog, SchedulerUpdate
 from samesum.core.scheduling.dealing import deal
 from samesum.core.scheduling.demand import cache_size
 from samesum.core.scheduling.requests import Request, Result
@@ -42,7 +42,7 @@ class Call(Enum):
 
 
 @dataclass
-class Resident:
+class RankState:
     """What stays on a rank between two calls."""
 
     runner: ModelRunner
@@ -57,18 +57,18 @@ class _Turn(NamedTuple):
     Every `steps_between_looks` steps, the ranks look whether a signal asks them to return early.
     """
 
-    orders: Orders
+    orders: SchedulerUpdate
     detokenizer: Detokenizer | None  # if the ranks need it, and lack it
     awaited: Collection[int]
     after_step: Callable[[StepNews], object] | None
     steps_between_looks: int | None
 
-    def _is_interrupted(self, resident: Resident, steps: int) -> bool:
+    def _is_interrupted(self, resident: RankState, steps: int) -> bool:
         if not self.steps_between_looks or steps % self.steps_between_looks:
             return False
         return resident.on_any_rank(is_stop_requested())
 
-    def run(self, resident: Resident) -> dict[int, Result]:
+    def run(self, resident: RankState) -> dict[int, Result]:
         scheduler, replica, steps = resident.scheduler, resident.runner.replica, 0
         if self.orders.afresh:
             scheduler.clear()
@@ -128,7 +128,7 @@ class Backend:
         self.if_lost = ""  # once the weights have been trained, the error that takes the place of loading them again
 
     def on_residents(
-        self, work: Callable[[Resident], Value], size: CacheSize, call: Call = Call.ORDINARY
+        self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
     ) -> list[Value]:
         """Run `work` on each rank, whose runner has reserved `size`. If that fails, call `start_afresh`.
 
@@ -219,7 +219,7 @@ class Backend:
         steps_between_looks = 1 if self.settings.device == "cpu" else STEPS_IN_A_TURN
         turn = _Turn(orders, detokenizer, awaited, after_step, steps_between_looks if self.if_lost else None)
 
-        def work(resident: Resident) -> tuple[dict[int, Result], int, Counter[str]] | None:
+        def work(resident: RankState) -> tuple[dict[int, Result], int, Counter[str]] | None:
             runner, scheduler = resident.runner, resident.scheduler
             runner.counts.clear()
             scheduler.counts.clear()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samesum.backends.backend import Backend, Call, Resident, Value
+from samesum.backends.backend import Backend, Call, RankState, Value
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
@@ -23,9 +23,9 @@ from samesum.core.training.folder import Chunks, write_save
 from samesum.core.training.learner import (
     MASTERS,
     Learner,
-    Lesson,
     Outcome,
     Piece,
+    StepInputs,
     assembled,
     norm_and_update,
     saved_dtype,
@@ -37,7 +37,7 @@ ELEMENTS_AT_ONCE = 1 << 25  # that the ranks hand over in one call, unless one t
 Claim = Callable[[], AbstractContextManager[Path]]  # checks a folder, and keeps other writers out of it
 
 
-class Learning:
+class TrainingClient:
     """The ranks get their learners with the first call. `states` are those of a saved run."""
 
     def __init__(self, backend: Backend, states: Mapping[str, Checkpoint]) -> None:
@@ -47,7 +47,7 @@ class Learning:
         backend, settings = self._backend, self._backend.settings
         new_learner, sources = backend.new_learner, {} if backend.if_lost else self._states
 
-        def on_rank(resident: Resident) -> Value:
+        def on_rank(resident: RankState) -> Value:
             if resident.learner is None:
                 learner = new_learner(resident.runner, settings)
                 for state, source in sources.items():
@@ -58,10 +58,10 @@ class Learning:
         backend.start_afresh()  # the weights may change, and the KV cache give way
         return backend.on_residents(on_rank, CacheSize(0, 0), call)
 
-    def step(self, lesson: Lesson) -> Outcome:
+    def step(self, inputs: StepInputs) -> Outcome:
         """Make a step. The gradients take a call of their own, so that a failure there leaves the weights whole."""
-        by_rank = self._run(lambda learner: learner.gradients(lesson))
-        grad_norm, update = norm_and_update(lesson, squares=by_rank[0][1])
+        by_rank = self._run(lambda learner: learner.gradients(inputs))
+        grad_norm, update = norm_and_update(inputs, squares=by_rank[0][1])
         self._run(lambda learner: learner.apply(update), Call.CHANGES_WEIGHTS)
         return Outcome({index: x for logprobs, _ in by_rank for index, x in logprobs.items()}, grad_norm)
 

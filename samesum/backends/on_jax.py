@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from samesum.backends.backend import Backend, Call, Resident, Value
+from samesum.backends.backend import Backend, Call, RankState, Value
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.scheduling.scheduler import Scheduler
 from samesum.core.scheduling.steps import CacheSize
@@ -14,14 +14,14 @@ from samesum.core.training.learner import Learner
 class OnJax(Backend):
     """DP, graphs and overlap change no bit, so it has none of them."""
 
-    _resident: Resident | None = None
+    _resident: RankState | None = None
 
     @property
     def is_loaded(self) -> bool:
         return self._resident is not None
 
     def on_residents(
-        self, work: Callable[[Resident], Value], size: CacheSize, call: Call = Call.ORDINARY
+        self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
     ) -> list[Value]:
         try:
             from samesum.jax_reference import Transformer
@@ -30,7 +30,7 @@ class OnJax(Backend):
             if self._resident is None:
                 self.require_reloadable()
                 runner = ReferenceRunner(Transformer(self.checkpoint, dtype=self.settings.dtype), self.settings)
-                self._resident = Resident(runner, Scheduler(runner, self.settings))
+                self._resident = RankState(runner, Scheduler(runner, self.settings))
             return [work(self._resident)]
         except BaseException:
             if call is Call.CHANGES_WEIGHTS:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from samesum.backends.backend import Backend, Call, Resident, Value
+from samesum.backends.backend import Backend, Call, RankState, Value
 from samesum.core.arrays import is_on_a_gpu
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.errors import InputError, RankError, some_of
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from samesum.torch_backend.runtime.runner import TorchRunner
 
 NO_CACHE = CacheSize(0, 0)
-_RESIDENT: dict[str, Resident] = {}  # in a rank's process, by the key of their backend
+_RESIDENT: dict[str, RankState] = {}  # in a rank's process, by the key of their backend
 
 
 class OnRanks(Backend):
@@ -45,7 +45,7 @@ class OnRanks(Backend):
         return self._loaded
 
     def on_residents(
-        self, work: Callable[[Resident], Value], size: CacheSize, call: Call = Call.ORDINARY
+        self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
     ) -> list[Value]:
         if self._handover:
             if not self._loaded:
@@ -79,7 +79,7 @@ class OnRanks(Backend):
             self._loaded = True
 
     def _run(
-        self, work: Callable[[Resident], Value], size: CacheSize = NO_CACHE, call: Call = Call.ORDINARY
+        self, work: Callable[[RankState], Value], size: CacheSize = NO_CACHE, call: Call = Call.ORDINARY
     ) -> list[Value]:
         from samesum.torch_backend.ranks.replies import SurvivedFailure
 
@@ -209,12 +209,14 @@ def _forget_failed_call(key: str) -> None:
     _torchs(resident.runner).start_over()
 
 
-def _resident(key: str, checkpoint: Checkpoint | None, settings: Settings, group: "Group", size: CacheSize) -> Resident:
+def _resident(
+    key: str, checkpoint: Checkpoint | None, settings: Settings, group: "Group", size: CacheSize
+) -> RankState:
     from samesum.torch_backend.runtime.runner import TorchRunner
 
     if checkpoint:
         _RESIDENT.pop(key, None)
         runner = TorchRunner(checkpoint, settings, group, size)
-        _RESIDENT[key] = Resident(runner, Scheduler(runner, settings), on_any_rank=runner.on_any_rank)
+        _RESIDENT[key] = RankState(runner, Scheduler(runner, settings), on_any_rank=runner.on_any_rank)
     _RESIDENT[key].runner.reserve(size)
     return _RESIDENT[key]

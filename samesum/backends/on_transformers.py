@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from samesum.backends.backend import Backend, Call, Resident, Value
+from samesum.backends.backend import Backend, Call, RankState, Value
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError
@@ -20,7 +20,7 @@ class OnTransformers(Backend):
             raise InputError(f"--backend transformers does not run {scheme}; give it a model that is not in FP8")
 
     def on_residents(
-        self, work: Callable[[Resident], Value], size: CacheSize, call: Call = Call.ORDINARY
+        self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
     ) -> list[Value]:
         raise InputError("--backend transformers only records a run, for `samesum diff`; use torch or jax")
 

@@ -17,7 +17,7 @@ from samesum.core.numerics.compare import compare_bits
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.pass_ranges import ASYNC_TP, NO_PASSES, SP
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, Learner, Lesson, Piece, assembled, learn
+from samesum.core.training.learner import MASTERS, Learner, Piece, StepInputs, assembled, learn
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
 from samesum.torch_backend import Group, Ranks
@@ -67,7 +67,7 @@ def _train(learner: Learner, model: Checkpoint, *, recompute: bool) -> list[Piec
     for _ in range(STEPS):
         sequences = [random.integers(model.spec.vocabulary, size=n).tolist() for n in LENGTHS * PACKS]
         packs = packs_of(sequences, [random.normal(size=len(x) - 1).astype("f4") for x in sequences], sum(LENGTHS))
-        learn(learner, Lesson(packs, 1.0, RECIPE, progress := progress.after_step(RECIPE), recompute))
+        learn(learner, StepInputs(packs, 1.0, RECIPE, progress := progress.after_step(RECIPE), recompute))
     return learner.pieces(MASTERS, dict(tensor_shapes(model.spec)))
 
 

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from samesum.backends.learning import Claim, Learning
+from samesum.backends.learning import Claim, TrainingClient
 from samesum.core.errors import (
     InputError,
     NotFiniteError,
@@ -32,7 +32,7 @@ from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
 from samesum.core.training.contents import Contents
 from samesum.core.training.folder import settled
-from samesum.core.training.learner import MASTERS, STATES, Lesson, saved_dtype
+from samesum.core.training.learner import MASTERS, STATES, StepInputs, saved_dtype
 from samesum.core.training.memory import require_host_room, require_host_room_for_pack
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
@@ -95,7 +95,7 @@ class Trainer(Engine):
         self._save_on_error = bool(save_on_error)
         self._progress = Progress()
         self._history = ""
-        self._learning = Learning(self._model.backend, {})
+        self._learning = TrainingClient(self._model.backend, {})
         self._contents = Contents(checkpoint, self._model.tokenizer, settings.dtype)
         self._saves = Saves(self._contents.files)
         self._process = os.getpid()
@@ -131,7 +131,7 @@ class Trainer(Engine):
         self.notes = manifest.notes
         self._progress = manifest.progress
         self._history = model.backend.resumed_from = manifest.history
-        self._learning = Learning(model.backend, states)
+        self._learning = TrainingClient(model.backend, states)
         self._saves.note(folder, manifest.history, resumed=True)
 
     def __enter__(self) -> Self:
@@ -212,12 +212,12 @@ class Trainer(Engine):
         packs = packs_of(sequences, weights, recipe.pack_tokens)
         if model.settings.device == "cpu":
             require_host_room_for_pack(model.checkpoint.spec, model.settings, packs, recompute=self._recompute)
-        lesson = Lesson(packs, temperature, recipe, progress, self._recompute)
+        inputs = StepInputs(packs, temperature, recipe, progress, self._recompute)
         model.backend.require_same(
-            sequences=lambda: sequences, weights=lambda: [x.tobytes() for x in weights], settings=lambda: lesson[1:]
+            sequences=lambda: sequences, weights=lambda: [x.tobytes() for x in weights], settings=lambda: inputs[1:]
         )
         with holding_signals(f"finishing step {progress.steps}"):
-            by_pack, grad_norm = self._learning.step(lesson)
+            by_pack, grad_norm = self._learning.step(inputs)
             if not math.isfinite(grad_norm):
                 raise NotFiniteError(f"the gradient of step {progress.steps} is not finite, so nothing was changed")
             self._progress = progress

@@ -12,7 +12,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.constants import SQUARE_LIMBS
 from samesum.core.settings.pass_ranges import ASYNC_TP, SP
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, STATES, Lesson, Piece
+from samesum.core.training.learner import MASTERS, STATES, Piece, StepInputs
 from samesum.core.training.memory import LESS_MEMORY, activation_bytes
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
@@ -22,8 +22,8 @@ from samesum.torch_backend.ops.optimizer.sum_squares import sum_squares, total_o
 from samesum.torch_backend.runtime.loading import reporting_memory
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.replicas import exchange
+from samesum.torch_backend.training.row_sharding import RowSharding
 from samesum.torch_backend.training.slots import Slot, slots_of
-from samesum.torch_backend.training.stream import Stream
 from samesum.torch_backend.training.tape import Tape, in_backward_order
 
 
@@ -53,13 +53,13 @@ class TorchLearner:
         ):
             yield
 
-    def _tape(self, pack: Pack, lesson: Lesson) -> Tape:
+    def _tape(self, pack: Pack, inputs: StepInputs) -> Tape:
         model, rows = self._runner.model, len(pack.tokens)
         ranges = self._settings.token_ranges(model.spec.width)
         passes = next((own for own in ranges if rows <= own.last), ranges[-1]).passes
         self._runner.counts.update(name for name in (SP, ASYNC_TP) if name in passes)
-        stream = Stream(model.layout, rows, passes, str(self._settings.reduction))
-        return Tape(model, pack, stream, lesson.temperature, recompute=lesson.recompute)
+        sharding = RowSharding(model.layout, rows, passes, str(self._settings.reduction))
+        return Tape(model, pack, sharding, inputs.temperature, recompute=inputs.recompute)
 
     def _add(self, slot: Slot, term: Tensor) -> None:
         if slot in self._sums:
@@ -76,11 +76,11 @@ class TorchLearner:
         for term in terms[:senders]:
             self._add(slot, term)
 
-    def _round(self, lesson: Lesson, first: int, *, exchanges: bool) -> dict[int, Tensor]:
+    def _round(self, inputs: StepInputs, first: int, *, exchanges: bool) -> dict[int, Tensor]:
         """Each replica takes one of the packs from the `first` on, if one is left -> its logprobs"""
-        index, senders = first + self._runner.replica, min(len(lesson.packs) - first, self._settings.dp)
-        with self._group.replica.agreed(f"pack {index} of {[len(pack.tokens) for pack in lesson.packs]} rows"):
-            tape = self._tape(lesson.packs[index], lesson) if index < len(lesson.packs) else None
+        index, senders = first + self._runner.replica, min(len(inputs.packs) - first, self._settings.dp)
+        with self._group.replica.agreed(f"pack {index} of {[len(pack.tokens) for pack in inputs.packs]} rows"):
+            tape = self._tape(inputs.packs[index], inputs) if index < len(inputs.packs) else None
             for unit, found in zip(self._units, tape.backward() if tape else repeat(None), strict=False):
                 for slot in unit:
                     grad = None if found is None else _flat_gradient(slot, found.pop(slot.held, None))
@@ -90,14 +90,14 @@ class TorchLearner:
                         self._add(slot, grad)
         return {index: tape.logprobs} if tape else {}
 
-    def _sum_packs(self, lesson: Lesson) -> dict[int, Tensor]:
+    def _sum_packs(self, inputs: StepInputs) -> dict[int, Tensor]:
         """Outside `full` mode a replica first sums its own packs, as DDP does, which saves all exchanges but one."""
         replicas, in_rounds, logprobs = self._settings.dp, self._settings.in_leaves, dict[int, Tensor]()
-        for first in range(0, len(lesson.packs), replicas):
-            logprobs |= self._round(lesson, first, exchanges=replicas > 1 and in_rounds)
+        for first in range(0, len(inputs.packs), replicas):
+            logprobs |= self._round(inputs, first, exchanges=replicas > 1 and in_rounds)
         if replicas > 1 and not in_rounds:
             for slot in self._slots:
-                self._add_over_replicas(slot, self._sums.pop(slot, None), min(len(lesson.packs), replicas))
+                self._add_over_replicas(slot, self._sums.pop(slot, None), min(len(inputs.packs), replicas))
         return logprobs
 
     def _sum_of_squares(self) -> int | None:
@@ -109,12 +109,12 @@ class TorchLearner:
         by_rank = self._group.channel.peers.share("the gradient's norm", own)
         return total_of([sum(same) for same in zip(*by_rank, strict=True)])
 
-    def gradients(self, lesson: Lesson) -> tuple[dict[int, np.ndarray], int | None]:
-        settings, spec, longest = self._settings, self._runner.model.spec, max(len(x.tokens) for x in lesson.packs)
+    def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
+        settings, spec, longest = self._settings, self._runner.model.spec, max(len(x.tokens) for x in inputs.packs)
         with self._working():
             sums = self._state_bytes * (1 if settings.in_leaves else settings.dp)
-            self._runner.cache.make_room(sums + activation_bytes(spec, settings, longest, recompute=lesson.recompute))
-            logprobs = self._sum_packs(lesson)
+            self._runner.cache.make_room(sums + activation_bytes(spec, settings, longest, recompute=inputs.recompute))
+            logprobs = self._sum_packs(inputs)
             for slot, total in self._sums.items():
                 if slot.scale != 1:
                     total *= slot.scale

@@ -21,7 +21,7 @@ from samesum.torch_backend.ops.matmuls.gradients import transposed, weight_gradi
 from samesum.torch_backend.ops.matmuls.projection import bias_gradient
 from samesum.torch_backend.ops.rows.glu import glu_backward
 from samesum.torch_backend.ops.vocabulary.head_logprobs import head_logprobs_backward
-from samesum.torch_backend.training.stream import IN_LEAVES, Stream
+from samesum.torch_backend.training.row_sharding import IN_LEAVES, RowSharding
 
 Backward = Callable[[Tensor], Tensor]
 Part = Callable[[Tensor], tuple[Tensor, Backward]]
@@ -37,15 +37,17 @@ def in_backward_order(model: CausalLM) -> list[Sequence[torch.nn.Module]]:
 class Tape:
     """It runs the forward pass as it is made. With `recompute` it keeps only the residual before each norm."""
 
-    def __init__(self, model: CausalLM, pack: Pack, stream: Stream, temperature: float, *, recompute: bool) -> None:
-        self._model, self._stream, self._recompute, layout = model, stream, recompute, model.layout
+    def __init__(
+        self, model: CausalLM, pack: Pack, sharding: RowSharding, temperature: float, *, recompute: bool
+    ) -> None:
+        self._model, self._sharding, self._recompute, layout = model, sharding, recompute, model.layout
         self._found: dict[Tensor, Tensor] = {}  # fp32, by parameter
         tokens, targets, self._grad = (to_torch(x, layout.device) for x in pack[1:])
         self._batch: Batch = batch_of({x.attention for x in model.spec.block_counts}, pack.lengths, layout.device)
 
         table, head, residual = model.model.embed_tokens, model.lm_head, None
         rows, self._of_table = with_backward(ops.embed, tokens, table.weight, table.first)
-        x, self._stages = stream.summed(times(rows, table.scale), stream.order), []
+        x, self._stages = sharding.summed(times(rows, table.scale), sharding.order), []
         for block in model.blocks:
             for stage in ("attention", "mlp"):
                 norm = block.norms[f"{stage}_norm"]
@@ -53,13 +55,13 @@ class Tape:
                 x, backward = self._stage(partial(self._part, block, stage), norm, x, residual)
                 self._stages.append(backward)
         x, self._residual = model.model.norm(x, residual)
-        self._of_head = (stream.whole(x), head.weight, targets, temperature, head.scale, head.cap, head.borders)
+        self._of_head = (sharding.whole(x), head.weight, targets, temperature, head.scale, head.cap, head.borders)
         self.logprobs, *self._softmax = ops.head_logprobs(
             *self._of_head, head.vocabulary, layout.invariant, layout.peers
         )
 
     def _of_norm(self, norm: RMSNorm, grad: Tensor, x: Tensor, passed: Tensor | None = None) -> Tensor:
-        grad, self._found[norm.factors] = self._stream.norm_backward(grad, x, norm.factors, norm.eps, passed)
+        grad, self._found[norm.factors] = self._sharding.norm_backward(grad, x, norm.factors, norm.eps, passed)
         return grad
 
     def _stage(self, part: Part, norm: RMSNorm, normed: Tensor, residual: Tensor) -> tuple[Tensor, Backward]:
@@ -84,24 +86,24 @@ class Tape:
             self._found[layer.bias] = bias_gradient(grad, grad[0], None, WIDE)
 
     def _row_parallel(self, layer: Linear, x: Tensor, scale: float) -> tuple[Tensor, Backward]:
-        stream, x = self._stream, times(x, scale)
+        sharding, x = self._sharding, times(x, scale)
 
         def backward(own: Tensor) -> Tensor:
-            of_x, grad = stream.gather_and_multiply(own, transposed([layer.weight], 1, x.dtype), None, keep=True)
+            of_x, grad = sharding.gather_and_multiply(own, transposed([layer.weight], 1, x.dtype), None, keep=True)
             self._of_weights(layer, grad, x)
             return times(of_x, scale)
 
-        return stream.multiply_and_sum(x, layer.weight, layer.bias, layer.borders, stream.order), backward
+        return sharding.multiply_and_sum(x, layer.weight, layer.bias, layer.borders, sharding.order), backward
 
     def _mlp(self, mlp: Mlp, x: Tensor) -> tuple[Tensor, Backward]:
-        stream, first, spec = self._stream, mlp.gate_up_proj, mlp.spec.activation
-        both = stream.gather_and_multiply(x, first.weight, first.bias)[0]
+        sharding, first, spec = self._sharding, mlp.gate_up_proj, mlp.spec.activation
+        both = sharding.gather_and_multiply(x, first.weight, first.bias)[0]
         result, of_hidden = self._row_parallel(mlp.down_proj, activated(both, spec), mlp.output_scale)
 
         def backward(own: Tensor) -> Tensor:
             grad = glu_backward(of_hidden(own), both, spec.kind, spec.alpha, spec.limit)
-            self._of_weights(first, grad, stream.whole(x))
-            return stream.input_gradient(grad, first.weight, first.cuts, first.leaves)
+            self._of_weights(first, grad, sharding.whole(x))
+            return sharding.input_gradient(grad, first.weight, first.cuts, first.leaves)
 
         return result, backward
 
@@ -120,11 +122,11 @@ class Tape:
         return ops.joined([queries, *copies], held.dtype), backward
 
     def _attention(self, layer: Attention, x: Tensor) -> tuple[Tensor, Backward]:
-        stream, first, heads = self._stream, layer.qkv_proj, layer.in_leaves
+        sharding, first, heads = self._sharding, layer.qkv_proj, layer.in_leaves
         held = [own for own in (first.weight, first.bias) if own is not None]
         copied = {own: self._with_copies(layer, own) for own in held if heads.are_shared}
         weight, *bias = (copied[own][0] if copied else own for own in held)
-        qkv = stream.gather_and_multiply(x, weight, bias[0] if bias else None)[0]
+        qkv = sharding.gather_and_multiply(x, weight, bias[0] if bias else None)[0]
         q_norm, k_norm = (None if own is None else own.float() for own in layer.norms)
         given = heads.attention_arguments(qkv, q_norm, k_norm, self._batch, layer.layout.bits_version)
         results, of_inputs = with_backward(ops.self_attention, *given)
@@ -133,24 +135,24 @@ class Tape:
         def backward(own: Tensor) -> Tensor:
             grad, *of_norms = of_inputs([of_heads(own)])
             self._found.update(zip((own for own in layer.norms if own is not None), of_norms, strict=True))
-            self._of_weights(first, grad, stream.whole(x))
+            self._of_weights(first, grad, sharding.whole(x))
             self._found.update({own: of_copies(self._found[own]) for own, (_, of_copies) in copied.items()})
-            return stream.input_gradient(grad, weight, heads.cuts, heads.leaves)
+            return sharding.input_gradient(grad, weight, heads.cuts, heads.leaves)
 
         return result, backward
 
     def _experts(self, layer: Experts, x: Tensor) -> tuple[Tensor, Backward]:
-        stream, how = self._stream, (layer.spec, layer.gate.scale, layer.leaf_borders, layer.layout.peers)
+        sharding, how = self._sharding, (layer.spec, layer.gate.scale, layer.leaf_borders, layer.layout.peers)
         shared = layer.shared_experts and self._mlp(layer.shared_experts, x)
-        given = routed_arguments(stream.whole(x), layer.weights, self._batch.slots + 1, *how)
+        given = routed_arguments(sharding.whole(x), layer.weights, self._batch.slots + 1, *how)
         results, of_inputs = with_backward(ops.routed_experts, *given)
-        result = stream.summed(results[0], IN_LEAVES)
+        result = sharding.summed(results[0], IN_LEAVES)
 
         def backward(own: Tensor) -> Tensor:
-            grad, *of_weights = of_inputs([stream.whole(own)], dtype=WIDE)
+            grad, *of_weights = of_inputs([sharding.whole(own)], dtype=WIDE)
             pairs = zip(layer.weights, of_weights, strict=True)
             self._found.update({weight: found for weight, found in pairs if weight is not None and found is not None})
-            return ops.plus(stream.own(grad), shared[1](own)) if shared else stream.own(grad)
+            return ops.plus(sharding.own(grad), shared[1](own)) if shared else sharding.own(grad)
 
         return ops.plus(result, shared[0]) if shared else result, backward
 
@@ -160,9 +162,9 @@ class Tape:
 
     def backward(self) -> Iterator[dict[Tensor, Tensor]]:
         """The fp32 gradients by parameter, `in_backward_order`. A layer's activations are freed as it passes."""
-        model, stream, table = self._model, self._stream, self._model.model.embed_tokens
+        model, sharding, table = self._model, self._sharding, self._model.model.embed_tokens
         partial_grad, of_head = head_logprobs_backward(self._grad, *self._softmax, *self._of_head, WIDE)
-        grad = self._of_norm(model.model.norm, stream.summed(partial_grad, IN_LEAVES), self._residual)
+        grad = self._of_norm(model.model.norm, sharding.summed(partial_grad, IN_LEAVES), self._residual)
         if not model.spec.tied_head:
             self._found[model.lm_head.weight], of_head = of_head, None
         yield self._taken()
@@ -170,5 +172,5 @@ class Tape:
             grad = self._stages.pop()(grad)
             grad = self._stages.pop()(grad)
             yield self._taken()
-        _, of_table = self._of_table(times(stream.whole(grad), table.scale), dtype=WIDE)
+        _, of_table = self._of_table(times(sharding.whole(grad), table.scale), dtype=WIDE)
         yield {table.weight: of_table if of_head is None else of_table.add_(of_head)}

@@ -21,7 +21,7 @@ from samesum.torch_backend.ops.rows.sum_rows import sum_rows
 IN_LEAVES = "pairwise-narrow"
 
 
-class Stream:
+class RowSharding:
     """`own` rows are [T/r ...] under SP, where the pack is padded so that no block of a sum over rows is cut."""
 
     def __init__(self, layout: Layout, rows: int, passes: Sequence[str], order: str) -> None:
