@@ -1,15 +1,12 @@
-"""Which folders a trainer may save to, and where its steps go after an error."""
+"""Which folders a trainer may save to."""
 
-import shutil
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from samesum.core.errors import InputError
-from samesum.core.files import reporting
 from samesum.core.training import saved
-from samesum.core.training.folder import folder_path, settled, sole_writer
+from samesum.core.training.folder import settled, sole_writer
 
 
 class Saves:
@@ -19,14 +16,14 @@ class Saves:
         self._side_files = side_files
         self._written: set[str | None] = set()
         self._is_resumed = False
-        self._latest_folder: Path | None = None
+        self.latest_folder: Path | None = None
         self.latest_history = ""
 
     def note(self, folder: Path, history: str, *, resumed: bool = False) -> None:
         """Remember that the folder holds this state of the run."""
         self._written.add(history or saved.history_in(folder))
         self._is_resumed |= resumed
-        self._latest_folder = folder
+        self.latest_folder = folder
         self.latest_history = history
 
     def _is_ours(self, folder: Path, history: str) -> bool:
@@ -48,27 +45,3 @@ class Saves:
                     "Go on from it with Trainer.resume, use another folder, or give overwrite=True"
                 )
             yield path
-
-    def rescue_places(self) -> list[Path]:
-        """List where a new folder for unsaved steps may go, the best place first."""
-        beside_the_last_save = [self._latest_folder.parent] if self._latest_folder else []
-        return [*beside_the_last_save, Path(), Path(tempfile.gettempdir())]
-
-    @contextmanager
-    def claim_new(self, place: Path, steps: int) -> Iterator[Path]:
-        """Make a new folder in this place, and remove it again if the save to it fails."""
-        name = self._latest_folder.name if self._latest_folder else "samesum"
-        with reporting(f"save in {place}"):
-            path = Path(tempfile.mkdtemp(prefix=f"{name[:100]}-rescued-step-{steps}-", dir=folder_path(place)))
-        try:
-            yield path
-        except BaseException:
-            shutil.rmtree(path, ignore_errors=True)
-            raise
-
-
-def later_rescue(folder: Path, manifest: saved.Manifest) -> Path | None:
-    """Return the furthest of the folders beside this one to which later steps of its run went after an error."""
-    histories = {path: saved.history_in(path) or "" for path in folder.parent.glob("*-rescued-step-*")}
-    later = [path for path, history in histories.items() if history.removeprefix(manifest.history) not in ("", history)]
-    return max(later, key=lambda path: len(histories[path]), default=None)

@@ -1,11 +1,9 @@
 """`Trainer`: an engine that can also learn."""
 
-import atexit
 import json
 import math
 import os
 import sys
-import weakref
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -20,7 +18,6 @@ from samesum.backends.learning import Claim, TrainingClient
 from samesum.core.errors import (
     InputError,
     NotFiniteError,
-    RankError,
     require_choice,
     require_positive_number,
     warn,
@@ -39,7 +36,8 @@ from samesum.core.training.recipe import Progress, Recipe, require_trainable
 from samesum.engine import Engine
 from samesum.options import Options
 from samesum.trainer.inputs import LossFunction, checked_sequences, checked_weights, loss_and_weights
-from samesum.trainer.saves import Saves, later_rescue
+from samesum.trainer.rescue import is_accident, later_rescue, rescue_at_exit, save_to_new_folder
+from samesum.trainer.saves import Saves
 
 WEIGHTS = "weights"
 
@@ -112,7 +110,7 @@ class Trainer(Engine):
             raise InputError(f"a saved run has its own model; drop {min(fixed)}")
         path = settled(folder)
         manifest = saved.read_manifest(path)
-        if later := later_rescue(path, manifest):
+        if later := later_rescue(path, manifest.history):
             warn(f"{later} has later steps of this run, which were saved after an error; resume that to keep them")
         trainer = cls(path, **asdict(manifest.recipe) | manifest.options | options)
         trainer._take_up(path, manifest)
@@ -165,7 +163,7 @@ class Trainer(Engine):
         """Record that the ranks now hold weights that no file has."""
         backend = self._model.backend
         if not backend.if_lost:
-            atexit.register(_rescue_at_exit, weakref.WeakMethod(self._rescue))
+            rescue_at_exit(self._rescue)
         backend.if_lost = (
             f"the trainer's weights after step {self.steps} ended with its ranks; use Trainer.resume on the last save"
         )
@@ -310,42 +308,27 @@ class Trainer(Engine):
 
     def _rescue(self, error: BaseException | None) -> str | None:
         """Save unsaved steps before this error ends the ranks. Return the note that it adds to the error, if any."""
-        if error is None or (isinstance(error, SystemExit) and not error.code) or os.getpid() != self._process:
+        if error is None or not is_accident(error) or os.getpid() != self._process:
             return None
         with holding_signals(f"saving step {self.steps}"), self._model.lock:
             if not self._save_on_error or self._history == self._saves.latest_history or self._is_closed:
                 return None
-            if self._model.backend.is_loaded:
-                outcome = self._save_to_new_folder()
-            else:
-                outcome = f"Step {self.steps} ended with its ranks, and was not saved."
+            outcome = self._save_to_new_folder()
             error.add_note(outcome)
             if not isinstance(error, Exception):  # the notes of an exit or of Ctrl-C may never be printed
                 warn(outcome)
         return outcome
 
     def _save_to_new_folder(self) -> str:
-        """Try each place in turn, and return a sentence on how it went."""
-        failure: object = "the other processes did not stop"
+        if not self._model.backend.is_loaded:
+            return f"Step {self.steps} ended with its ranks, and was not saved."
+        if not self._model.backend.all_come_to("a save after an error"):
+            return f"Step {self.steps} could not be saved: the other processes did not stop"
         notes = json.loads(json.dumps(self.notes, skipkeys=True, default=repr))
-        if self._model.backend.all_come_to("a save after an error"):
-            for place in self._saves.rescue_places():
-                try:
-                    folder = self._save(partial(self._saves.claim_new, place, self.steps), notes)
-                except (InputError, RankError) as error:
-                    failure = error
-                else:
-                    return f"Step {self.steps} was saved to {folder}; give that to Trainer.resume or --out."
-        return f"Step {self.steps} could not be saved: {failure}"
+        return save_to_new_folder(partial(self._save, notes=notes), self.steps, self._saves.latest_folder)
 
 
 def require_own_folder(trainer: Trainer, folder: Path) -> None:
     """Raise now if the trainer's save to this folder would be refused. This is for samesum's own commands."""
     with trainer._saves.claim(folder, trainer._history, overwrite=False):
         pass
-
-
-def _rescue_at_exit(rescue: "weakref.WeakMethod[Any]") -> None:
-    """Save a trainer that is still open when an uncaught exception ends the program."""
-    if (method := rescue()) and (outcome := method(getattr(sys, "last_value", None))):
-        print(outcome, file=sys.stderr)
