@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+_BUILT_IN_FOLDER = Path(__file__).resolve().parent.parent
+
 
 def _digest(path: Path) -> str | None:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else None
@@ -28,6 +30,8 @@ class Sources:
         named = (script, *map(_file_of, functions))
         self._own = [Path(name).resolve() for name in named if name and Path(name).is_file()]
         self._folder = self._own[0].parent if self._own else None
+        if self._folder and self._folder.is_relative_to(_BUILT_IN_FOLDER):
+            self._folder = _BUILT_IN_FOLDER  # Much of a built-in study's code is in the benchmarks and the harness.
         self._digests: dict[str, str | None] = {}
         self._seen: set[str] = set()
         self.digests()

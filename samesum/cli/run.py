@@ -17,33 +17,34 @@ from samesum.experiments.harness.pages import refreshed
 from samesum.experiments.harness.runner import Experiment
 from samesum.experiments.harness.tables import write_reports
 
-BUILT_IN = (
-    "orders",
-    "collectives",
-    "invariance",
-    "cards",
-    "thresholds",
-    "graphs",
-    "overlap",
-    "slow_link",
-    "fp8",
-    "ablation",
-    "step_kernels",
-    "cost_model",
-    "published_overlap",
-    "speed",
-    "jobs",
-    "scheduling",
-    "crossings",
-    "versions",
-    "tuning",
-    "on_policy",
-)
+# Each built-in experiment and its folder in `experiments/`, in the order in which `samesum run` runs them.
+BUILT_IN = {
+    "orders": "bits",
+    "collectives": "communication",
+    "invariance": "bits",
+    "cards": "bits",
+    "thresholds": "communication",
+    "graphs": "performance",
+    "overlap": "communication",
+    "slow_link": "communication",
+    "fp8": "bits",
+    "ablation": "performance",
+    "step_kernels": "performance",
+    "cost_model": "communication",
+    "published_overlap": "communication",
+    "speed": "performance",
+    "jobs": "performance",
+    "scheduling": "performance",
+    "crossings": "performance",
+    "versions": "bits",
+    "tuning": "performance",
+    "on_policy": "bits",
+}
 
 
 def _load(name: str) -> Experiment:
     if name in BUILT_IN:
-        return import_module(f"samesum.experiments.{name}").EXPERIMENT
+        return import_module(f"samesum.experiments.{BUILT_IN[name]}.{name}").EXPERIMENT
     if not (name.endswith(".py") and Path(name).is_file()):
         raise InputError(f"there is no experiment {name!r}; give {', '.join(BUILT_IN)}, or a .py file")
     sys.path.insert(0, str(Path(name).absolute().parent))  # as Python does for a script

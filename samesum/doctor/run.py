@@ -15,7 +15,8 @@ from samesum.core.settings.thresholds import RECORD
 from samesum.doctor.findings import Finding, failed, noted, passed, skipped
 from samesum.doctor.machine import describe_node, node_findings
 from samesum.doctor.probes import CALLS, Probe, probes
-from samesum.experiments import Context, collectives, thresholds
+from samesum.experiments import Context
+from samesum.experiments.communication import collectives, thresholds
 from samesum.experiments.harness.ranks import NO_SYMMETRIC_MEMORY
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.tables import Rows

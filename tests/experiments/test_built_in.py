@@ -18,19 +18,11 @@ from samesum.cli.run import BUILT_IN
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.settings.settings import Settings
 from samesum.core.settings.thresholds import RECORD
-from samesum.experiments import (
-    Context,
-    Experiment,
-    ablation,
-    accumulation,
-    invariance,
-    jobs,
-    on_policy,
-    read_record,
-    run,
-    stress,
-)
+from samesum.experiments import Context, Experiment, read_record, run
+from samesum.experiments.bits import accumulation, invariance, on_policy
 from samesum.experiments.harness import model_steps, ranks
+from samesum.experiments.performance import ablation, jobs
+from samesum.experiments.tools import stress
 from samesum.options import Options
 from tests.commands import ENVIRONMENT, ROOT
 
@@ -74,7 +66,7 @@ def by(rows, *names):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_experiment_writes_a_row_for_each_case_and_its_tables(quick, out, name):
-    experiment = import_module(f"samesum.experiments.{name}").EXPERIMENT
+    experiment = import_module(f"samesum.experiments.{BUILT_IN[name]}.{name}").EXPERIMENT
     assert len(quick(name)) == len(experiment.cases(QUICK)) > 0
     assert read_record(out / f"{name}.json")["provenance"]["complete"]
     assert {path.suffix for path in out.glob(f"{name}.*")} == {".json", ".md", ".tex", ".csv"} | (
@@ -112,7 +104,7 @@ def test_each_mode_keeps_its_promise_and_a_size_limit_breaks_it(quick):
 
 
 def test_a_script_on_its_own_ranks_gives_the_same_rows(quick, tmp_path):
-    script = [sys.executable, ROOT / "experiments/fp8.py", "--quick", "--name", "again", "--out", tmp_path]
+    script = [sys.executable, ROOT / "experiments/bits/fp8.py", "--quick", "--name", "again", "--out", tmp_path]
     subprocess.run(script, env=ENVIRONMENT, check=True, capture_output=True)
 
     def untimed(rows):
@@ -123,7 +115,7 @@ def test_a_script_on_its_own_ranks_gives_the_same_rows(quick, tmp_path):
 
 @pytest.mark.parametrize("name", ["orders", "invariance"])
 def test_numeric_rows_rerun_to_the_same_values(quick, name):
-    experiment, rows = import_module(f"samesum.experiments.{name}").EXPERIMENT, quick(name)
+    experiment, rows = import_module(f"samesum.experiments.{BUILT_IN[name]}.{name}").EXPERIMENT, quick(name)
     [case] = (case for case in experiment.cases(QUICK) if "nccl-ring" in case.values())
     assert case | experiment.row(QUICK, case) in rows
 

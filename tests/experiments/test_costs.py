@@ -11,7 +11,10 @@ from samesum.core.cost.constants import KERNEL_RECORD, LINK_RECORD, Constants, b
 from samesum.core.cost.steps import predict
 from samesum.core.cost.work import kernels_of
 from samesum.core.records import read_record
-from samesum.experiments import Context, collectives, cost_model, fit_links, published_overlap, step_kernels, thresholds
+from samesum.experiments import Context
+from samesum.experiments.communication import collectives, cost_model, published_overlap, thresholds
+from samesum.experiments.performance import step_kernels
+from samesum.experiments.tools import fit_links
 from tests.commands import ROOT
 from tests.costs import made_up
 

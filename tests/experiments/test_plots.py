@@ -6,8 +6,9 @@ import pytest
 
 from samesum import InputError
 from samesum.core.records import read_record
-from samesum.experiments import Context, Experiment, Plot, run, speed
+from samesum.experiments import Context, Experiment, Plot, run
 from samesum.experiments.harness.plots import COLOURS, draw, figure_of
+from samesum.experiments.performance import speed
 from tests.commands import ROOT
 
 ROWS = [

@@ -96,7 +96,7 @@ def test_a_run_resumes_only_as_the_same_program(samesum, edited):
 TOOLS = ["stress", "fp8_perplexity", "slice_checkpoint", "record_hardware", "fit_links"]
 
 
-@pytest.mark.parametrize("name", [*TOOLS, "kernel_speed", "fused_speed", "decode_speed", "fp8_speed"])
+@pytest.mark.parametrize("name", TOOLS)
 def test_each_documented_module_is_a_command(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--help"])
     with pytest.raises(SystemExit) as ended:

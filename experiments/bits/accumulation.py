@@ -9,8 +9,8 @@ from samesum import jax_reference
 from samesum.core.numerics.compare import differing_bits
 from samesum.core.numerics.fp8 import BLOCK, E4M3, TOKEN
 from samesum.experiments import Context, Experiment, Plot, main
+from samesum.experiments.bits.orders import relative_rms_error
 from samesum.experiments.harness.runner import Case
-from samesum.experiments.orders import relative_rms_error
 
 SIDE, LENGTHS, QUICK_LENGTHS = 64, (128, 1024, 4096, 16384), (512,)
 RESTARTED = f"e4m3, chains of {BLOCK}"

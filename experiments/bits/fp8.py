@@ -10,12 +10,13 @@ from samesum.core.model.shards import leaf_borders
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import BLOCKWISE, E4M3, LARGEST, SCHEMES, TENSOR
 from samesum.core.numerics.tolerances import op_bound
-from samesum.experiments import Context, Experiment, Plot, fp8_perplexity, main
+from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.benchmarks.suite import MATMULS_8B, gaussian, require_within, rotated
-from samesum.experiments.fp8_perplexity import PLAIN
 from samesum.experiments.harness.model_steps import is_small
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.timing import Candidates, kind_of, medians, time_in_graphs
+from samesum.experiments.tools import fp8_perplexity
+from samesum.experiments.tools.fp8_perplexity import PLAIN
 from samesum.torch_backend import Group, ops, quantize_weight, scaled_linear
 
 LIBRARY = f"{BLOCKWISE}, off mode"  # `torch._scaled_mm`, which needs its rows padded to a multiple of 4

@@ -73,7 +73,8 @@ def _calls_on_the_gpu(context: Context) -> dict[str, Any]:
     """In a process of its own, because our commands keep JAX off the GPU."""
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     program = (
-        "import json; from samesum.experiments import Context, crossings; "
+        "import json; from samesum.experiments import Context; "
+        "from samesum.experiments.performance import crossings; "
         f"print(json.dumps({{name: crossings._call({context!r}, *how) for name, how in crossings.CALLS.items()}}))"
     )
     environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

@@ -4,20 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice, product
-from pathlib import Path
 from typing import Any
-
-import typer
 
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
-from samesum.exits import with_exit_status
 from samesum.experiments import Context, Plot, main
 from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models, trainer, training
 from samesum.experiments.benchmarks.suite import TOKENS, Benchmark, Row, experiment_of, matmuls_of
-from samesum.experiments.harness.command import run_script
 
 MODEL, LARGE = "llama-3.1-8b", PRESETS["llama-3.3-70b"]
 RANKS = 4
@@ -205,15 +200,6 @@ def plot_of(context: Context) -> Plot:
 
 
 EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), plot=plot_of, parts=tuple(PARTS))
-
-
-def part_as_script(part: str, name: str) -> None:
-    """Takes the record's file as its one argument."""
-
-    def command(out: Path) -> None:
-        run_script(replace(EXPERIMENT, name=name, plot=None), out, Context(device="cuda", part=part))
-
-    with_exit_status(partial(typer.run, command))
 
 
 if __name__ == "__main__":

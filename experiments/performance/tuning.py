@@ -13,7 +13,7 @@ from samesum.experiments.benchmarks.attempts import CHOSEN, Attempt, compare_att
 from samesum.experiments.benchmarks.suite import MATMULS_8B, Row, matmuls_of
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.timing import Candidates
-from samesum.experiments.speed import LARGE, MODEL, RANKS
+from samesum.experiments.performance.speed import LARGE, MODEL, RANKS
 from samesum.torch_backend import Group
 from samesum.torch_backend.kernels.tiles import Tile, specialised_tile
 

@@ -1,0 +1,1 @@
+"""Studies of how fast kernels, steps and whole jobs run."""
