@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV := .venv/bin
 
-.PHONY: check test test-slow test-install test-large test-protocols papers lint test-gpu test-multi-gpu test-sanitizer
+.PHONY: check test test-slow test-install test-large test-protocols papers docs lint test-gpu test-multi-gpu test-sanitizer
 
 check: .venv/installed
 	$(VENV)/samesum check
@@ -31,6 +31,10 @@ test-protocols: .venv/installed
 papers: .venv/installed
 	$(VENV)/samesum tables $$(grep -l '^  "question":' papers/results/*.json) README.md $(wildcard docs/*.md papers/*.md)
 	cp papers/results/kernel_fit.json papers/results/published_link_fit.json core/cost
+
+# The site, in build/site. A broken link or anchor fails it.
+docs: .venv/installed
+	NO_MKDOCS_2_WARNING=1 $(VENV)/mkdocs build
 
 lint: .venv/installed
 	$(VENV)/ruff check .
@@ -65,5 +69,5 @@ test-sanitizer:
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(VENV)/pip install -q '$(TORCH)'
-	$(VENV)/pip install -q -e '.[test]'
+	$(VENV)/pip install -q -e '.[test,docs]'
 	touch $@
