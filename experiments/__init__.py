@@ -1,4 +1,8 @@
-"""Experiments and benchmarks, with one runner, one timer and one record format."""
+"""Experiments and benchmarks, with one runner, one timer and one record format.
+
+The built-in studies are in `bits`, `communication` and `performance`. They run on `harness`, and `benchmarks` has the
+timed comparisons that they share. `tools` has scripts, and `examples` has programs to copy from.
+"""
 
 from pathlib import Path
 
@@ -9,4 +13,5 @@ from samesum.experiments.harness.runner import Context, Experiment, run
 
 __all__ = ["Context", "Experiment", "Plot", "main", "read_record", "run"]
 
-__path__.append(str(Path(__file__).with_name("tools")))  # so that a tool runs as `python -m samesum.experiments.NAME`
+# This lets a tool run as `python -m samesum.experiments.NAME`.
+__path__.append(str(Path(__file__).with_name("tools")))

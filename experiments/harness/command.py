@@ -1,4 +1,4 @@
-"""The flags of `samesum run`, which an experiment's own file takes too."""
+"""The command line of an experiment: `samesum run` and an experiment's own file take the same flags."""
 
 import sys
 import tempfile
@@ -31,19 +31,24 @@ Name = Annotated[str | None, Option(help="The record's name.", show_default="the
 
 
 def run_all(experiments: list[Experiment], out: Path, context: Context, name: str | None) -> None:
+    """Run the experiments in turn, and print each one's table.
+
+    `name`, if given, renames the record of a single experiment. The flags and the output folder are checked for all
+    experiments before the first one starts.
+    """
     if context.part is not None:
         for experiment in experiments:
             if not experiment.parts:
                 raise InputError(f"{experiment.name} has no parts; drop --part")
             require_choice("part", context.part, experiment.parts)
-        experiments = [replace(each, name=f"{each.name}_{context.part}") for each in experiments]
+        experiments = [replace(experiment, name=f"{experiment.name}_{context.part}") for experiment in experiments]
     if name is not None:
         if len(experiments) > 1:
             raise InputError(f"--name names one record, and there are {len(experiments)} experiments; give one")
         experiments = [replace(experiments[0], name=name)]
     if context.model is not None:
-        if fixed := [experiment.name for experiment in experiments if not experiment.takes_model]:
-            raise InputError(f"{fixed[0]} takes no --model; drop one of them")
+        if without_model := [experiment.name for experiment in experiments if not experiment.takes_model]:
+            raise InputError(f"{without_model[0]} takes no --model; drop one of them")
         open_checkpoint(context.model)
     for experiment in experiments:
         runner.check_output(experiment, out)
@@ -54,12 +59,18 @@ def run_all(experiments: list[Experiment], out: Path, context: Context, name: st
 
 
 def context_of(quick: bool, seed: int, device: str | None, model: str | None, part: str | None) -> Context:
-    require_choice("device", device := device or ("cpu" if quick else default_device()), DEVICES)
+    """Make a context from the flags. With no device, a quick run takes the CPU, and any other a GPU if there is one."""
+    if not device:
+        device = "cpu" if quick else default_device()
+    require_choice("device", device, DEVICES)
     return Context(quick=quick, seed=seed, device=device, model=model, part=part)
 
 
 def main(experiment: Experiment) -> None:
-    """For an experiment's own file, run as a script: takes the flags of `samesum run`."""
+    """Run an experiment as a script, with the flags of `samesum run`.
+
+    Call it at the end of the experiment's file, under `if __name__ == "__main__"`.
+    """
 
     def command(
         out: Out = Path("results"),
@@ -70,12 +81,8 @@ def main(experiment: Experiment) -> None:
         name: Name = None,
         part: Part = None,
     ) -> None:
-        run_all(
-            [replace(experiment, file=experiment.file or sys.argv[0])],
-            out,
-            context_of(quick, seed, device, model, part),
-            name,
-        )
+        with_file = replace(experiment, file=experiment.file or sys.argv[0])
+        run_all([with_file], out, context_of(quick, seed, device, model, part), name)
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command(help=experiment.question)(command)
@@ -83,13 +90,17 @@ def main(experiment: Experiment) -> None:
 
 
 def run_script(experiment: Experiment, out: Path, context: Context) -> list[dict[str, Any]]:
-    """For the scripts that take one file: prints the table, and saves the record as `out`, even if a case fails."""
+    """Run an experiment for a tool that writes one file, print its table and return its rows.
+
+    The record is saved as `out`, even if a later case fails. No tables or plots are kept.
+    """
     require_writable(out)
     with tempfile.TemporaryDirectory() as folder, showing_progress():
         try:
             rows = runner.run(experiment, folder, context)
         finally:
-            if (record := Path(folder) / f"{experiment.name}.json").exists():
+            record = Path(folder) / f"{experiment.name}.json"
+            if record.exists():
                 write_whole(out, record.read_text())
     if is_first_process():
         print(markdown(rows))

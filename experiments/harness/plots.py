@@ -1,4 +1,4 @@
-"""Plots, from a record alone."""
+"""Draws an experiment's plot from its record alone."""
 
 import io
 import math
@@ -39,10 +39,20 @@ Rows = Sequence[dict[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class Plot:
-    """Column `y` against column `x`, with a line for each value of `lines` and a panel for each of `panels`.
+    """A plot of column `y` against column `x`.
 
-    If `y` lists several columns, each gets its own line, and `y_label` names their axis. With `bars`, each value of `x`
-    is a horizontal bar, and `lines` gives its colour. A figure whose row has its `samples` gets an error bar.
+    Attributes:
+        x: The column on the horizontal axis, or with `bars` the column that names each bar.
+        y: The column to draw. If it lists several, each gets its own line.
+        lines: One or more columns. Each combination of their values gets a line, or with `bars` a colour.
+        panels: One or more columns. Each combination of their values gets a panel.
+        log_x: Whether the x axis is logarithmic.
+        log_y: Whether the y axis is logarithmic.
+        y_label: The name of the y axis. The default is the name of `y`.
+        bars: Whether to draw horizontal bars in place of lines.
+        where: By column, the value or values of the rows to draw.
+
+    A value whose row has its `samples` gets an error bar.
     """
 
     x: str
@@ -53,17 +63,21 @@ class Plot:
     log_y: bool = False
     y_label: str = ""
     bars: bool = False
-    where: Mapping[str, Any] = field(default_factory=dict)  # by column, the value or values to draw
+    where: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("lines", "panels"):
-            if isinstance(one := getattr(self, name), str):
-                object.__setattr__(self, name, [one])
-        lists = {name: list(x) if isinstance(x, list | tuple) else [x] for name, x in dict(self.where).items()}
-        object.__setattr__(self, "where", lists)
+            columns = getattr(self, name)
+            if isinstance(columns, str):
+                object.__setattr__(self, name, [columns])
+        where = {}
+        for name, values in dict(self.where).items():
+            where[name] = list(values) if isinstance(values, list | tuple) else [values]
+        object.__setattr__(self, "where", where)
 
     @classmethod
     def read(cls, fields: Any, source: Path) -> "Plot":
+        """Make a plot from its fields in the record at `source`. Raises `InputError` if they are damaged."""
         try:
             return cls(**fields)
         except (TypeError, ValueError):
@@ -74,44 +88,56 @@ def _y_columns(plot: Plot) -> list[str]:
     return [plot.y] if isinstance(plot.y, str) else list(plot.y)
 
 
-def _spoken(name: str) -> str:
+def _with_spaces(name: str) -> str:
     return name.replace("_", " ")
 
 
 def _label(row: dict[str, Any], names: Sequence[str]) -> list[str]:
-    return [value if isinstance(value := row.get(name), str) else f"{_spoken(name)} {value}" for name in names]
+    """Describe a row's value in each of these columns. A text stands alone, and a number follows its column's name."""
+    parts = []
+    for name in names:
+        value = row.get(name)
+        parts.append(value if isinstance(value, str) else f"{_with_spaces(name)} {value}")
+    return parts
 
 
-def _subject(row: dict[str, Any], column: str) -> str:
-    """Of `peer_us`: the text in the row's `peer`, or else "peer"."""
+def _candidate(row: dict[str, Any], column: str) -> str:
+    """Return what a column measures. For `peer_us` that is the text in the row's `peer`, or else "peer"."""
     stem = column.rpartition("_")[0]
     return row[stem] if isinstance(row.get(stem), str) else stem
 
 
-def _name(row: dict[str, Any], column: str) -> str:
-    """A time's unit belongs on the axis."""
-    return _spoken(_subject(row, column) if column.endswith(("_us", "_ms")) else column)
+def _legend_name(row: dict[str, Any], column: str) -> str:
+    """Return a column's name for the legend. A time loses its unit, which belongs on the axis."""
+    return _with_spaces(_candidate(row, column) if column.endswith(("_us", "_ms")) else column)
 
 
 def _spread(row: dict[str, Any], column: str) -> tuple[float, float]:
-    """How far the samples' quartiles lie below and above the figure, if it is one of their kind.
+    """Return how far the samples' quartiles lie below and above a row's value, or NaNs if it has no such samples.
 
-    `samples` is one list, or has one under the name of the column or of its subject. Units may differ by 1000^n.
+    `samples` is one list, or a dict with a list under the name of the column or of its candidate. The units of the
+    value and the samples may differ by a power of 1000.
     """
-    samples, figure = row.get("samples"), row[column]
+    samples = row.get("samples")
+    value = row[column]
     if isinstance(samples, dict):
-        samples = samples.get(column, samples.get(_subject(row, column)))
-    numbers = isinstance(samples, list) and all(isinstance(x, int | float) for x in (*samples, figure))
-    if not (numbers and samples and len(samples) > 1):
+        samples = samples.get(column, samples.get(_candidate(row, column)))
+    if not isinstance(samples, list) or len(samples) < 2:
         return math.nan, math.nan
-    least, low, middle, high, most = np.percentile(samples, (0, 25, 50, 75, 100))
-    unit = 1000.0 ** round(math.log(figure / middle, 1000)) if middle and 0 < figure / middle < math.inf else 1.0
-    if not least - 0.01 * abs(least) <= figure / unit <= most + 0.01 * abs(most):  # it may be rounded
+    if not all(isinstance(number, int | float) for number in (*samples, value)):
         return math.nan, math.nan
-    return max(figure - low * unit, 0), max(high * unit - figure, 0)
+    least, low, median, high, most = np.percentile(samples, (0, 25, 50, 75, 100))
+    unit = 1.0
+    if median and 0 < value / median < math.inf:
+        unit = 1000.0 ** round(math.log(value / median, 1000))
+    # A value outside its samples is another kind of quantity. The margin allows for rounding.
+    if not least - 0.01 * abs(least) <= value / unit <= most + 0.01 * abs(most):
+        return math.nan, math.nan
+    return max(value - low * unit, 0), max(high * unit - value, 0)
 
 
 def _has_point(row: dict[str, Any], x: str, y: str) -> bool:
+    """Return whether the row has a value in both columns, and a finite one if it is a float."""
     values = (row.get(x), row.get(y))
     return all(math.isfinite(value) if isinstance(value, float) else value is not None for value in values)
 
@@ -131,7 +157,7 @@ def _rows_to_draw(plot: Plot, rows: Rows) -> Rows:
         return []
     columns = list(dict.fromkeys(name for row in rows for name in row))
     needed = [plot.x, *plot.lines, *plot.panels, *plot.where]
-    if not set(_y_columns(plot)) & set(columns):  # of several, a run may lack some, such as the times of a baseline
+    if not set(_y_columns(plot)) & set(columns):  # A run may lack some of them, such as a baseline's times.
         needed += _y_columns(plot)
     if unknown := [name for name in needed if name not in columns]:
         raise InputError(
@@ -147,20 +173,24 @@ def _rows_to_draw(plot: Plot, rows: Rows) -> Rows:
 
 
 def _points(plot: Plot, rows: Rows) -> "DataFrame":
-    """Return a table with a line for each point to draw."""
+    """Return a table of the points to draw, each with its panel, its line and its error bar."""
     import pandas
 
-    columns, points = _y_columns(plot), []
+    columns = _y_columns(plot)
+    points = []
     for row, column in product(rows, columns):
-        if _has_point(row, plot.x, column):
-            line = _label(row, plot.lines) + ([_name(row, column)] if len(columns) > 1 else [])
-            points.append(
-                [", ".join(_label(row, plot.panels)), ", ".join(line), row[plot.x], row[column], *_spread(row, column)]
-            )
+        if not _has_point(row, plot.x, column):
+            continue
+        panel = _label(row, plot.panels)
+        line = _label(row, plot.lines)
+        if len(columns) > 1:
+            line.append(_legend_name(row, column))
+        points.append([", ".join(panel), ", ".join(line), row[plot.x], row[column], *_spread(row, column)])
     return pandas.DataFrame(points, columns=["panel", "line", "x", "y", "below", "above"], dtype=object)
 
 
-def _errors(points: "DataFrame") -> np.ndarray | None:
+def _error_bars(points: "DataFrame") -> np.ndarray | None:
+    """Return the lengths [2, points] of the error bars, or None if no point has one."""
     return points[["below", "above"]].to_numpy(float).T if points["below"].notna().any() else None
 
 
@@ -179,8 +209,10 @@ def _make_logarithmic(axis: Any, set_scale: Callable[..., None], values: Sequenc
     axis.set_minor_formatter("")
 
 
-def _scale(plot: Plot, axes: Any, points: "DataFrame") -> None:
-    xs, ys = sorted(set(points["x"]), key=str), list(points["y"])
+def _set_scales(plot: Plot, axes: Any, points: "DataFrame") -> None:
+    """Set the scales, ticks and limits of a panel of lines."""
+    xs = sorted(set(points["x"]), key=str)
+    ys = list(points["y"])
     for name, values, is_logarithmic in (("x", xs, plot.log_x), ("y", ys, plot.log_y)):
         if is_logarithmic and any(isinstance(value, str) for value in values):
             raise InputError(f"the plot has log_{name}, and its {name} is text; drop log_{name}")
@@ -190,88 +222,116 @@ def _scale(plot: Plot, axes: Any, points: "DataFrame") -> None:
         _make_logarithmic(axes.yaxis, axes.set_yscale, ys)
     if 0 < len(xs) <= MOST_TICKS and all(isinstance(x, int) for x in xs):
         places = sorted(axes.xaxis.get_transform().transform(xs).ravel())
-        if all(b - a > (places[-1] - places[0]) / 12 for a, b in pairwise(places)):
+        least_gap = (places[-1] - places[0]) / 12
+        if all(right - left > least_gap for left, right in pairwise(places)):
             axes.set_xticks(xs, map(str, xs))
     if not plot.log_y and ys and all(isinstance(y, int | float) and y >= 0 for y in ys) and (top := max(ys)):
         top = max(top, *(points["y"] + points["above"]).dropna(), 0)
-        axes.set_ylim(-0.04 * top, 1.08 * top)  # from zero, so that a small difference looks small
+        axes.set_ylim(-0.04 * top, 1.08 * top)  # It starts at zero, so that a small difference looks small.
 
 
-def _lines(plot: Plot, axes: Any, panel: "DataFrame", styles: list[str]) -> dict[str, Any]:
+def _draw_lines(plot: Plot, axes: Any, panel: "DataFrame", styles: list[str]) -> dict[str, Any]:
+    """Draw a panel of lines, and return the legend's handles by label."""
     handles = {}
     for label, points in panel.groupby("line", sort=False):
-        xs, style = list(points["x"]), styles.index(label)
+        xs = list(points["x"])
+        style = styles.index(label)
         handles[label] = axes.errorbar(
             xs,
             list(points["y"]),
-            _errors(points),
+            _error_bars(points),
             color=COLOURS[style % len(COLOURS)],
             marker=MARKERS[style % len(MARKERS)],
             linestyle="" if isinstance(xs[0], str) else "-",
             markerfacecolor="none",
             capsize=2,
         )
-    _scale(plot, axes, panel)
+    _set_scales(plot, axes, panel)
     axes.grid(alpha=0.3)
     return handles
 
 
-def _bars(axes: Any, panel: "DataFrame", styles: list[str], longest: float) -> dict[str, Any]:
-    """A panel of zeros takes its scale from the `longest` bar of all."""
-    handles, by_name = {}, panel.groupby("x", sort=False)
-    heights = 0.8 / by_name["y"].transform("size")
+def _draw_bars(axes: Any, panel: "DataFrame", styles: list[str], longest: float) -> dict[str, Any]:
+    """Draw a panel of horizontal bars, and return the legend's handles by label.
+
+    A panel of zeros takes its scale from the `longest` bar of all panels.
+    """
+    by_name = panel.groupby("x", sort=False)
+    heights = 0.8 / by_name["y"].transform("size")  # The bars of one name share its place on the axis.
     panel = panel.assign(height=heights, top=by_name.ngroup() - 0.4 + heights * by_name.cumcount())
+    handles = {}
     for label, bars in panel.groupby("line", sort=False):
-        colour, sizes = (
-            COLOURS[styles.index(label) % len(COLOURS)],
-            (list(bars[name]) for name in ("top", "y", "height")),
+        handles[label] = axes.barh(
+            list(bars["top"]),
+            list(bars["y"]),
+            list(bars["height"]),
+            align="edge",
+            color=COLOURS[styles.index(label) % len(COLOURS)],
+            xerr=_error_bars(bars),
+            capsize=2,
         )
-        handles[label] = axes.barh(*sizes, align="edge", color=colour, xerr=_errors(bars), capsize=2)
         axes.bar_label(handles[label], fmt=lambda y: f"{float(f'{y:.3g}'):g}", padding=2)
     axes.set_yticks(range(by_name.ngroups), map(str, panel["x"].unique()))
     axes.margins(x=BAR_MARGIN, y=0.02)
-    ys = list(panel["y"])
-    axes.set_xlim(min([0, *ys]), max(axes.get_xlim()[1] if any(ys) else (1 + BAR_MARGIN) * longest, 1))
+    lengths = list(panel["y"])
+    right = axes.get_xlim()[1] if any(lengths) else (1 + BAR_MARGIN) * longest
+    axes.set_xlim(min([0, *lengths]), max(right, 1))
     axes.invert_yaxis()
     return handles
 
 
 def _title(rows: Rows, points: "DataFrame") -> str:
+    """Return a title that says what kind the timings are, and what the error bars show."""
     kinds = dict.fromkeys(row["kind"] for row in rows if isinstance(row.get("kind"), str))
     parts = [f"timings: {', '.join(kinds)}"] if kinds else []
-    if _errors(points) is not None:
+    if _error_bars(points) is not None:
         parts.append("error bars: the samples' quartiles")
     return "; ".join(parts)
+
+
+def _panels_across(plot: Plot, panel_count: int) -> int:
+    if plot.bars:
+        return 1
+    return 2 if panel_count == 4 else min(panel_count, PANELS_ACROSS)
 
 
 def figure_of(plot: Plot, rows: Rows) -> Any:
     """Return matplotlib's figure, or None if the cases that it would show were skipped."""
     from matplotlib.figure import Figure
 
-    if not (rows := _rows_to_draw(plot, rows)):
+    rows = _rows_to_draw(plot, rows)
+    if not rows:
         return None
     points = _points(plot, rows)
     if plot.y_label == "µs" and max(points["y"], default=0) >= 1e6:
-        plot, points = replace(plot, y_label="s"), points.assign(**points[["y", "below", "above"]] / 1e6)
-    panels, styles = list(points.groupby("panel", sort=False)), list(points["line"].unique())
-    across = 1 if plot.bars else 2 if len(panels) == 4 else min(len(panels), PANELS_ACROSS)
+        plot = replace(plot, y_label="s")
+        points = points.assign(**points[["y", "below", "above"]] / 1e6)
+    panels = list(points.groupby("panel", sort=False))
+    styles = list(points["line"].unique())  # A line's place in this list gives it the same style in every panel.
+
+    across = _panels_across(plot, len(panels))
     down = ceil_div(len(panels), across)
-    labels = [_spoken(plot.x), plot.y_label or _spoken(", ".join(_y_columns(plot)))]
-    width, heights = 3.4, [3.0] * down
+    value_label = plot.y_label or _with_spaces(", ".join(_y_columns(plot)))
     if plot.bars:
-        width, heights, labels = 6.5, [0.2 * max(len(panel), 2) for _, panel in panels], [labels[1], ""]
+        width = 6.5
+        heights = [0.2 * max(len(panel), 2) for _, panel in panels]
+        x_label, y_label = value_label, ""
+    else:
+        width = 3.4
+        heights = [3.0] * down
+        x_label, y_label = _with_spaces(plot.x), value_label
     figure = Figure(figsize=(width * across + 2, sum(heights) + 1.1 * down * plot.bars), layout="constrained")
     grid = figure.add_gridspec(down, across, height_ratios=heights)
+
     handles: dict[str, Any] = {}
     for index, (title, panel) in enumerate(panels):
-        axes = figure.add_subplot(
-            grid[index], title=textwrap.fill(title, TITLE_WIDTH), xlabel=labels[0], ylabel=labels[1]
-        )
-        handles |= (
-            _bars(axes, panel, styles, max(points["y"], default=0)) if plot.bars else _lines(plot, axes, panel, styles)
-        )
+        axes = figure.add_subplot(grid[index], title=textwrap.fill(title, TITLE_WIDTH), xlabel=x_label, ylabel=y_label)
+        if plot.bars:
+            handles |= _draw_bars(axes, panel, styles, max(points["y"], default=0))
+        else:
+            handles |= _draw_lines(plot, axes, panel, styles)
     if any(styles):
-        heading = _spoken(", ".join(plot.lines)) or None
+        heading = _with_spaces(", ".join(plot.lines)) or None
         figure.legend(list(handles.values()), list(handles), title=heading, loc="outside right center")
     if title := _title(rows, points):
         figure.suptitle(title, fontsize="medium")
@@ -290,6 +350,6 @@ def draw(plot: Plot, rows: Rows) -> dict[str, bytes]:
         if (figure := figure_of(plot, rows)) is None:
             return {}
         figure.savefig(png, format="png", dpi=110)
-        figure.set_layout_engine("none")  # it is laid out now
+        figure.set_layout_engine("none")  # The PDF keeps the layout that the PNG got.
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {".png": png.getvalue(), ".pdf": pdf.getvalue()}

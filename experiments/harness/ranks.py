@@ -1,4 +1,4 @@
-"""Ranks, and what they have loaded, that stay up from one case of an experiment to the next."""
+"""Keeps ranks, and what they have loaded, alive from one case of an experiment to the next."""
 
 import gc
 from collections.abc import Callable, Hashable
@@ -11,10 +11,11 @@ from samesum.core.launchers import existing_ranks
 Result = TypeVar("Result")
 
 NO_SYMMETRIC_MEMORY = "needs at most 8 ranks in one node, with peer access"
-_KEPT: dict[Hashable, Any] = {}  # in a rank's process
+_KEPT: dict[Hashable, Any] = {}  # Each rank's process has its own, with at most one entry.
 
 
 def _forget(_: object = None) -> None:
+    """Free what this rank has kept. The unused argument is the group that `Ranks.run` passes."""
     import torch
 
     if _KEPT:
@@ -24,7 +25,10 @@ def _forget(_: object = None) -> None:
 
 
 def kept(key: Hashable, make: Callable[[], Result]) -> Result:
-    """On a rank: what `make` gave for this key. Another key, or another rank count, frees it first."""
+    """Return the result of `make()`, and keep it on this rank for later calls with the same key.
+
+    A rank keeps one value at a time. Another key, or a case with another layout of ranks, frees it first.
+    """
     if key not in _KEPT:
         _forget()
         _KEPT[key] = make()
@@ -32,7 +36,10 @@ def kept(key: Hashable, make: Callable[[], Result]) -> Result:
 
 
 def _or_skip(fn: Callable[[Any], Result], group: Any) -> Result | SkipTest:
-    """An exception would end the ranks, and the next case would wait for new ones."""
+    """Call `fn(group)`, and return a `SkipTest` instead of raising it.
+
+    An exception would end the ranks, and the next case would have to wait for new ones.
+    """
     try:
         return fn(group)
     except SkipTest as skip:
@@ -40,24 +47,32 @@ def _or_skip(fn: Callable[[Any], Result], group: Any) -> Result | SkipTest:
 
 
 class StandingRanks:
-    """They are started again only when a case needs more of them, so cases should go from most ranks to fewest."""
+    """Ranks that stay up between the cases of an experiment.
+
+    They are started again only when a case needs more of them, so cases should go from most ranks to fewest.
+    """
 
     def __init__(self) -> None:
         self._ranks: Any = None
-        self._layout: tuple[Any, ...] = ()
+        self._layout: tuple[Any, ...] = ()  # the size, transport and replicas of the last call
 
     def run(
         self, fn: Callable[[Any], Result], device: str, size: int, transport: str | None, replicas: int
     ) -> list[Result]:
+        """Call `fn(group)` on `size` ranks, which are started if need be, and return the results by rank."""
         from samesum.torch_backend import Ranks
 
         if size > (existing_ranks() or size):
             raise SkipTest(f"needs {size} ranks, and torchrun started {existing_ranks()}")
         if self._ranks and (self._ranks.device != device or self._ranks.world_size < size):
             self.close()
-        if self._ranks and self._layout != (size, transport, replicas):
-            self._ranks.run(_forget, world_size=self._layout[0], transport=self._layout[1])
-        self._ranks, self._layout = self._ranks or Ranks(size, device=device), (size, transport, replicas)
+        layout = (size, transport, replicas)
+        if self._ranks and self._layout != layout:
+            last_size, last_transport, _ = self._layout
+            self._ranks.run(_forget, world_size=last_size, transport=last_transport)
+        if not self._ranks:
+            self._ranks = Ranks(size, device=device)
+        self._layout = layout
         results = self._ranks.run(partial(_or_skip, fn), world_size=size, transport=transport, replicas=replicas)
         for result in results:
             if isinstance(result, SkipTest):
@@ -65,8 +80,10 @@ class StandingRanks:
         return results
 
     def close(self) -> None:
-        ranks, self._ranks = self._ranks, None
-        _KEPT.clear()  # under torchrun, this process is the rank
+        """End the ranks. A later call of `run` starts new ones."""
+        ranks = self._ranks
+        self._ranks = None
+        _KEPT.clear()  # Under torchrun, this process is itself a rank.
         if ranks:
             ranks.close()
 

@@ -21,40 +21,75 @@ from samesum.experiments.harness.sources import Sources
 from samesum.experiments.harness.tables import Rows, write_reports
 
 Case = Mapping[str, Any]
+
+# During a run, this holds the values that `Context.once` has computed, and the function that saves the record.
 _SHARED: ContextVar[tuple[dict[str, Any], Callable[[], None]]] = ContextVar("shared")
+
+
+def _as_json_values(value: Any) -> Any:
+    """Return a value as it would be read back from a record: a tuple becomes a list, for example."""
+    return json.loads(json.dumps(value, default=plain))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """`quick` asks for small cases on the CPU. `model` replaces that of an experiment which `takes_model`."""
+    """The conditions of a run, which an experiment's `cases` and `row` receive.
+
+    Attributes:
+        quick: Whether to take small cases, such as a CPU can run.
+        seed: The seed for random inputs and dummy weights.
+        device: "cpu" or "cuda".
+        model: A hub name, folder or preset that replaces the usual model of an experiment which `takes_model`.
+        part: One of the experiment's `parts`, or None for its usual cases.
+    """
 
     quick: bool = False
     seed: int = 0
     device: str = "cpu"
     model: str | None = None
-    part: str | None = None  # one of the experiment's `parts`, or None for its usual cases
+    part: str | None = None
 
     def on_ranks(
         self, fn: Callable[[Any], Result], world_size: int, *, transport: str | None = None, replicas: int = 1
     ) -> list[Result]:
-        """As `Ranks.run`, on ranks that stay up until the experiment ends."""
+        """Call `fn(group)` on `world_size` ranks of this device, and return the results by rank.
+
+        `transport` and `replicas` are as for `Ranks.run`. The ranks stay up until the experiment ends, and are started
+        again only when a call needs more of them.
+
+        Raises `unittest.SkipTest` if `fn` does, or if torchrun started too few ranks.
+        """
         return STANDING.run(fn, self.device, world_size, transport, replicas)
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        """What `compute` gives, as JSON values, for several rows. A run that is resumed does not compute it again."""
+        """Return the result of `compute()` as JSON values, and compute it only once in a run for each `name`.
+
+        Use it for work that several rows share. The result is saved with the unfinished record, so a resumed run does
+        not compute it again.
+        """
         shared, save = _SHARED.get(({}, lambda: None))
         if name not in shared:
-            shared[name] = json.loads(json.dumps(compute(), default=plain))
+            shared[name] = _as_json_values(compute())
             save()
         return shared[name]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """A row is its case with what `row` returns. If a case cannot run here, `row` raises `unittest.SkipTest`.
+    """An experiment is a list of cases, and a function from a case to a row of results.
 
-    `derived` names further records, such as a fit, each with the function that makes its rows from these.
-    `plot` may be a function of the context, for parts whose rows need different plots.
+    Attributes:
+        name: The name of the record, which is written as NAME.json.
+        question: The question that the rows answer.
+        cases: Returns the cases for a context. A case is a dict from column to value.
+        row: Returns the further columns of one case. If the case cannot run here, it raises `unittest.SkipTest`.
+        plot: What to draw. It may be a function of the context, for parts whose rows need different plots.
+        derived: Further records by name, such as a fit, each with the function that makes its rows from these.
+        takes_model: Whether the experiment accepts `--model`.
+        parts: The values that `--part` accepts.
+        file: The file that defines the experiment, if `row` comes from another. A resumed run checks it for changes.
+
+    Raises `InputError` if a name cannot be that of a file, or if a derived record has the experiment's name.
     """
 
     name: str
@@ -65,7 +100,7 @@ class Experiment:
     derived: Mapping[str, Callable[[Rows], Rows]] = field(default_factory=dict)
     takes_model: bool = False
     parts: Sequence[str] = ()
-    file: str | None = field(default=None, repr=False, compare=False)  # that defines it, if `row` is from another
+    file: str | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in (self.name, *self.derived):
@@ -76,30 +111,37 @@ class Experiment:
 
 
 def _card(device: str) -> str:
+    """Return the name under which a record lists the device."""
     if device == "cpu":
         return "CPU"
     import torch
 
     from samesum.torch_backend.ranks.world import ranks_per_gpu
 
-    ranks_per_gpu(1)  # refuses a machine with no GPU
+    ranks_per_gpu(1)  # This raises a clear error on a machine with no GPU.
     return torch.cuda.get_device_name()
 
 
 def _finished(
     path: Path, cases: Sequence[Case], conditions: dict[str, Any], sources: Sources
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """The rows of an interrupted run under the same conditions, and what they share.
+    """Return the rows that an interrupted run finished, and the values that it kept with `Context.once`.
 
-    A record that we cannot read is never overwritten.
+    Both are empty if there is no such run. Raises `InputError` if its conditions, cases or code were different, and
+    also if the record cannot be read, so that it is never overwritten.
     """
-    if not path.exists() or (record := read_record(path))["provenance"].get("complete", True):
+    if not path.exists():
         return [], {}
-    rows, earlier = record["rows"], record["provenance"]
+    record = read_record(path)
+    earlier = record["provenance"]
+    if earlier.get("complete", True):
+        return [], {}
+
+    rows = record["rows"]
     changed = [name for name, value in conditions.items() if earlier.get(name) != value]
-    changed += ["the cases"] * (
-        len(rows) > len(cases) or any(row | case != row for row, case in zip(rows, cases, strict=False))
-    )
+    rows_contain_cases = all(row | case == row for row, case in zip(rows, cases, strict=False))
+    if len(rows) > len(cases) or not rows_contain_cases:
+        changed.append("the cases")
     if isinstance(earlier.get("sources"), dict):
         changed += [f"its code ({name})" for name in sources.changed_since(earlier["sources"])]
     if changed:
@@ -110,37 +152,53 @@ def _finished(
 
 
 def check_output(experiment: Experiment, out: Path) -> None:
+    """Make the folder `out`. Raises `InputError` if a record cannot be written, or an existing one cannot be read."""
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {out}: {error.strerror}") from None
     for name in (experiment.name, *experiment.derived):
-        require_writable(path := out / f"{name}.json")
+        path = out / f"{name}.json"
+        require_writable(path)
         if path.exists():
             read_record(path)
 
 
 def write_derived(experiment: Experiment, path: Path) -> None:
-    """Beside the record at `path` and from it alone, so they keep its provenance."""
+    """Write the derived records beside the record at `path`. They come from it alone, so they keep its provenance."""
     record = read_record(path)
     about = record["provenance"] | {"plot": None, "derived_from": experiment.name}
     for name, derive in experiment.derived.items():
-        write_whole(target := path.with_name(f"{name}.json"), record_text(name, rows=derive(record["rows"]), **about))
-        write_reports(target)
+        derived_path = path.with_name(f"{name}.json")
+        write_whole(derived_path, record_text(name, rows=derive(record["rows"]), **about))
+        write_reports(derived_path)
+
+
+def _row_of(experiment: Experiment, context: Context, case: dict[str, Any]) -> dict[str, Any]:
+    """Run one case. Its own columns come first in the row, and no result can overwrite them."""
+    try:
+        return case | dict(experiment.row(context, case)) | case
+    except SkipTest as skip:
+        return case | {"skipped": str(skip)}
 
 
 def run(experiment: Experiment, out: str | Path, context: Context | None = None) -> list[dict[str, Any]]:
-    """Writes `out/NAME.json` after each row, and then its tables and its plot. Returns the rows."""
-    context, path = context or Context(), Path(out) / f"{experiment.name}.json"
+    """Run every case of an experiment, and return the rows as JSON values.
+
+    The record `out/NAME.json` is saved after each row, and an interrupted run resumes from it. The derived records,
+    the tables and the plot are written at the end. `context` defaults to a full run on the CPU with seed 0.
+
+    Raises `InputError` if `out` cannot be written, if it holds a damaged record or an interrupted run under other
+    conditions, or if the plot cannot be drawn from the rows.
+    """
+    context = context or Context()
+    path = Path(out) / f"{experiment.name}.json"
     check_output(experiment, path.parent)
     sources = Sources((experiment.row, experiment.cases), experiment.file)
-    cases, card = (
-        json.loads(json.dumps(list(map(dict, experiment.cases(context))), default=plain)),
-        _card(context.device),
-    )
-    conditions = asdict(context) | {
-        name: provenance(card)[name] for name in ("card", "commit", "versions", "bits_version")
-    }
+    cases = _as_json_values([dict(case) for case in experiment.cases(context)])
+    card = _card(context.device)
+    environment = provenance(card)
+    conditions = asdict(context) | {name: environment[name] for name in ("card", "commit", "versions", "bits_version")}
     rows, shared = _finished(path, cases, conditions, sources)
     plot = experiment.plot(context) if callable(experiment.plot) else experiment.plot
     about = {"question": experiment.question, "plot": plot and asdict(plot), **asdict(context)}
@@ -153,17 +211,15 @@ def run(experiment: Experiment, out: str | Path, context: Context | None = None)
             write_whole(path, record_text(experiment.name, card, rows, **about, **state))
 
     with closing(STANDING), ExitStack() as stack, progress(experiment.name, len(cases), "cases") as advance:
-        stack.callback(_SHARED.reset, _SHARED.set((shared, save)))
+        token = _SHARED.set((shared, save))
+        stack.callback(_SHARED.reset, token)
         advance(len(rows))
         for case in cases[len(rows) :]:
-            try:
-                rows.append(case | dict(experiment.row(context, case)) | case)
-            except SkipTest as skip:
-                rows.append(case | {"skipped": str(skip)})
+            rows.append(_row_of(experiment, context, case))
             save()
             advance(1)
     save()
     if is_first_process():
         write_derived(experiment, path)
-        write_reports(path)  # last, because it may refuse the plot
-    return json.loads(json.dumps(rows, default=plain))
+        write_reports(path)  # This comes last, because it may refuse the plot.
+    return _as_json_values(rows)

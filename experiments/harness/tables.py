@@ -1,4 +1,4 @@
-"""Markdown, LaTeX and CSV tables, from a record alone. In each, text stays text."""
+"""Writes a record's rows as Markdown, LaTeX and CSV tables. Text is escaped, so that it never acts as markup."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from samesum.core.records import read_record
 from samesum.experiments.harness.plots import IMAGE_SUFFIXES, Plot, draw
 
 Rows = list[dict[str, Any]]
-_LATEX = {
+_LATEX_ESCAPES = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -25,52 +25,81 @@ _LATEX = {
 
 
 def columns_of(rows: Rows) -> list[str]:
-    """Samples and nested objects stay in the record."""
-    nested = {name for row in rows for name, value in row.items() if isinstance(value, dict) or name == "samples"}
-    return [name for name in dict.fromkeys(name for row in rows for name in row) if name not in nested]
+    """Return the columns of a table, in the order in which they first occur. Samples and dicts are left out."""
+    left_out = {name for row in rows for name, value in row.items() if isinstance(value, dict) or name == "samples"}
+    names = dict.fromkeys(name for row in rows for name in row)
+    return [name for name in names if name not in left_out]
+
+
+def _cell_text(value: Any) -> str:
+    """Format a value on one line. A float gets four significant digits, or all of its whole digits if it is large."""
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+    return " ".join(str(value).splitlines())
 
 
 def _cells(rows: Rows) -> list[list[str]]:
-    def text(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
-        return "" if value is None else " ".join(str(value).splitlines())
-
+    """Return the texts of a table line by line, with the headings first."""
     names = columns_of(rows)
-    return [[name.replace("_", " ") for name in names], *([text(row.get(name)) for name in names] for row in rows)]
+    lines = [[name.replace("_", " ") for name in names]]
+    for row in rows:
+        lines.append([_cell_text(row.get(name)) for name in names])
+    return lines
 
 
-def _are_figures(rows: Rows) -> list[bool]:
+def _numeric_columns(rows: Rows) -> list[bool]:
+    """Return for each column whether it holds only numbers, and so is aligned to the right."""
     return [all(isinstance(row.get(name), int | float | None) for row in rows) for name in columns_of(rows)]
 
 
 def markdown(rows: Rows) -> str:
-    head, *body = ([re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", cell) for cell in line] for line in _cells(rows))
-    rule = ["---:" if figure else "---" for figure in _are_figures(rows)]
+    """Return the rows as a Markdown table."""
+
+    def escaped(cell: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", cell)
+
+    head, *body = (list(map(escaped, line)) for line in _cells(rows))
+    rule = ["---:" if is_numeric else "---" for is_numeric in _numeric_columns(rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in (head, rule, *body))
 
 
 def latex(rows: Rows) -> str:
-    """It needs the package booktabs."""
+    """Return the rows as a LaTeX table, which needs the package booktabs."""
 
     def escaped(cell: str) -> str:
-        return re.sub(r"[\\~^<>|\[*&%$#_{}]", lambda found: _LATEX.get(found[0], f"\\{found[0]}"), cell)
+        return re.sub(r"[\\~^<>|\[*&%$#_{}]", lambda match: _LATEX_ESCAPES.get(match[0], f"\\{match[0]}"), cell)
 
     head, *body = (" & ".join(map(escaped, line)) + r" \\" for line in _cells(rows))
-    layout = "".join("r" if figure else "l" for figure in _are_figures(rows))
-    lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    alignment = "".join("r" if is_numeric else "l" for is_numeric in _numeric_columns(rows))
+    lines = [
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        head,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
     return "\n".join([*lines, ""])
 
 
 def comma_separated(rows: Rows) -> str:
-    """At full precision. A text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    """Return the rows as CSV, at full precision.
 
-    def inert(value: Any) -> Any:
+    A text that a spreadsheet would take for a formula gets an apostrophe before it.
+    """
+
+    def escaped(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
-    names, text = columns_of(rows), io.StringIO()
-    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(text, lineterminator="\n").writerows(map(inert, line) for line in lines)
+    names = columns_of(rows)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(escaped, names))
+    for row in rows:
+        writer.writerow(escaped(row.get(name)) for name in names)
     return text.getvalue()
 
 
@@ -93,4 +122,4 @@ def write_reports(record_path: Path) -> None:
             write_whole(path, images[suffix])
         else:
             with reporting(f"remove {path}"):
-                path.unlink(missing_ok=True)  # it would show an earlier run
+                path.unlink(missing_ok=True)  # It would show an earlier run.

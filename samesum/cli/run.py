@@ -1,4 +1,4 @@
-"""`samesum run` and `samesum tables`."""
+"""The commands `samesum run`, which runs experiments, and `samesum tables`, which turns records into tables."""
 
 import runpy
 import sys
@@ -43,12 +43,15 @@ BUILT_IN = {
 
 
 def _load(name: str) -> Experiment:
+    """Return the built-in experiment with this name, or the `EXPERIMENT` of the Python file at this path."""
     if name in BUILT_IN:
         return import_module(f"samesum.experiments.{BUILT_IN[name]}.{name}").EXPERIMENT
     if not (name.endswith(".py") and Path(name).is_file()):
         raise InputError(f"there is no experiment {name!r}; give {', '.join(BUILT_IN)}, or a .py file")
-    sys.path.insert(0, str(Path(name).absolute().parent))  # as Python does for a script
-    if not isinstance(experiment := runpy.run_path(name).get("EXPERIMENT"), Experiment):
+    # As for a script, the file may import its neighbours.
+    sys.path.insert(0, str(Path(name).absolute().parent))
+    experiment = runpy.run_path(name).get("EXPERIMENT")
+    if not isinstance(experiment, Experiment):
         raise InputError(f"{name} must set EXPERIMENT to a samesum.experiments.Experiment")
     return replace(experiment, file=experiment.file or name)
 
@@ -66,7 +69,9 @@ def run(
     part: Part = None,
 ) -> None:
     """Run experiments. Each writes NAME.json with its tables and plot, and resumes if it was interrupted."""
-    run_all(list(map(_load, dict.fromkeys(names or BUILT_IN))), out, context_of(quick, seed, device, model, part), name)
+    distinct_names = dict.fromkeys(names or BUILT_IN)
+    experiments = [_load(experiment_name) for experiment_name in distinct_names]
+    run_all(experiments, out, context_of(quick, seed, device, model, part), name)
 
 
 def tables(
@@ -74,6 +79,7 @@ def tables(
     results: Annotated[Path, Option(help="The folder of the records that the pages name.")] = Path("papers/results"),
 ) -> None:
     """Write each record's tables and plot beside it, and refresh the tables in each page."""
+    # Every input is read before anything is written, so that a bad one leaves all files as they were.
     pages = {path: refreshed(path, results) for path in records if path.suffix == ".md"}
     records = [path for path in records if path not in pages]
     for path in records:
