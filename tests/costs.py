@@ -19,7 +19,7 @@ LATENCY = 2.0
 
 @cache
 def made_up() -> Constants:
-    """With the built-in links."""
+    """Return the made-up GPU's kernel curves, with the built-in links."""
     return Constants({name: Curve(LATENCY, rates, ROOFLINE) for name, rates in RATES.items()}, built_in().links)
 
 
@@ -29,5 +29,8 @@ def write_record(path, name, rows):
 
 
 def write_kernel_fit(path):
-    rows = [{"curve": name, "kind": "measured", "latency_us": LATENCY, "per_us": own} for name, own in RATES.items()]
+    """Write the made-up curves as the record that `step_kernels` would fit, and return its path."""
+    rows = [
+        {"curve": name, "kind": "measured", "latency_us": LATENCY, "per_us": rates} for name, rates in RATES.items()
+    ]
     return write_record(path, KERNEL_RECORD, rows)

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from samesum.experiments.harness.pages import END, refreshed
 from tests.commands import ROOT
 
 RESULTS = ROOT / "papers/results"
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("papers/*.md")]
 ROWS = [
     {"kernel": "a", "n": 1, "ours_us": 1.0, "peer_us": 2.0, "samples": {"ours": [1]}},
     {"kernel": "a", "n": 2, "ours_us": 1.0, "peer_us": 8.0},
@@ -66,15 +68,27 @@ def test_a_bad_choice_is_named_and_the_page_left_alone(refresh, rest, cause):
     assert status == 2 and "page.md, line 2" in err and cause in err and page == text
 
 
+def linked_reports():
+    """Return the names of the generated tables and plots that some page links to."""
+    link = re.compile(r"\]\((?:[./\w]*/)?results/([\w.-]+\.(?:csv|md|pdf|png|tex))[)#]")
+    return {name for page in PAGES for name in link.findall(page.read_text())}
+
+
+def test_git_keeps_exactly_the_tables_and_plots_that_a_page_links_to():
+    rules = (RESULTS / ".gitignore").read_text().splitlines()
+    exceptions = {rule.removeprefix("!") for rule in rules if rule.startswith("!")}
+    assert exceptions == linked_reports(), "edit papers/results/.gitignore, and run make papers"
+    assert all((RESULTS / name).exists() for name in exceptions), "run make papers"
+
+
 def test_every_committed_table_is_up_to_date():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("papers/*.md")]
-    wanted = {page: refreshed(page, RESULTS) for page in pages}
-    for path in RESULTS.glob("*.json"):
-        if "question" in (record := read_record(path))["provenance"]:
-            wanted |= {path.with_suffix(suffix): table(record["rows"]) for suffix, table in tables.FORMATS.items()}
-            assert path.with_suffix(".png").exists() == bool(record["provenance"]["plot"]), path
+    wanted = {page: refreshed(page, RESULTS) for page in PAGES}
+    for name in linked_reports():
+        path = RESULTS / name
+        if table := tables.FORMATS.get(path.suffix):
+            wanted[path] = table(read_record(path.with_suffix(".json"))["rows"])
     stale = [path.name for path, text in wanted.items() if not path.exists() or path.read_bytes().decode() != text]
-    assert len(wanted) > len(pages) and not stale, "run make papers"
+    assert len(wanted) > len(PAGES) and not stale, "run make papers"
 
 
 def test_the_cost_models_constants_are_the_recorded_fits():

@@ -98,11 +98,11 @@ def test_zeros_lie_inside_a_log_axis(values):
     assert (np.diff(np.unique(places[:, 1])) > 0.05).all()
 
 
-def test_every_committed_plot_has_points():
-    records = [path.with_suffix(".json") for path in (ROOT / "papers/results").glob("*.png")]
-    assert records
-    for path in records:
-        record = read_record(path)
+def test_the_plot_of_every_committed_record_has_points():
+    records = {path: read_record(path) for path in (ROOT / "papers/results").glob("*.json")}
+    plotted = {path: record for path, record in records.items() if record["provenance"].get("plot")}
+    assert plotted
+    for path, record in plotted.items():
         figure = figure_of(Plot.read(record["provenance"]["plot"], path), record["rows"])
         assert all(axes.lines or axes.patches for axes in figure.axes), path
 
