@@ -1,7 +1,7 @@
 """A model with its backend and tokenizer. `Engine`, the commands and the integrations all run on one."""
 
 import math
-from collections.abc import Container, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
@@ -18,6 +18,7 @@ from samesum.core.errors import InputError, placed, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.generation import listed
 from samesum.core.model.updates import named_tensors, updated
+from samesum.core.scheduling.backlog import OnTokens
 from samesum.core.scheduling.demand import cache_size, require_room
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sampling import Counted, SampleCounts, scoring_at
@@ -147,19 +148,27 @@ class LoadedModel:
             self._prepare()
             self.backend.by_rank(lambda _: None, cache_size(requests, self.settings))
 
-    def serve(self, requests: Sequence[Request], on_result: OnResult | None = None) -> list[Result]:
+    def serve(
+        self, requests: Sequence[Request], on_result: OnResult | None = None, *, on_tokens: OnTokens | None = None
+    ) -> list[Result]:
+        """Run requests to their end, and return their results. `Backend.serve` describes the two listeners."""
         if not requests:
             return []
         with self.lock:
             self._prepare()
-            return self.backend.serve(requests, on_result)
+            return self.backend.serve(requests, on_result, on_tokens=on_tokens)
 
-    def advance(self, ids: Container[int], closings: int) -> None:
-        """Runs a few steps of the backlog, unless one of these requests has ended. It undoes no later `close`."""
+    def advance(self, closings: int) -> None:
+        """Run a few steps of the backlog, unless a submitted request has ended and waits to be taken.
+
+        `closings` is the count that the caller saw when it began. If `close` was called since, this raises InputError
+        and does not start the ranks again.
+        """
         with self.lock:
             if closings != self.closings:
                 raise InputError("the engine was closed; call finished() again to start it and go on")
-            if self.backend.backlog.unfinished and self.backend.backlog.first_done(ids) is None:
+            backlog = self.backend.backlog
+            if backlog.unfinished_count and backlog.first_ended_submitted() is None:
                 self._prepare()
                 self.backend.advance()
 
@@ -193,7 +202,7 @@ class LoadedModel:
     def between_requests(self) -> Iterator[None]:
         """For a change of the weights."""
         with self.lock:
-            if count := len(self.backend.backlog.unfinished):
+            if count := self.backend.backlog.unfinished_count:
                 raise InputError(f"{count} requests are unfinished on the old weights; let them finish, or abort them")
             self._prepare()
             yield

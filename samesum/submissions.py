@@ -5,6 +5,7 @@ from threading import Lock
 from typing import Any
 
 from samesum.core.errors import InputError, NotFiniteError, whole_number
+from samesum.core.scheduling.backlog import Entry, OnTokens
 from samesum.core.scheduling.requests import Request
 from samesum.core.text.prompts import Prompt
 from samesum.loaded import LoadedModel
@@ -12,52 +13,59 @@ from samesum.outputs import Generation, generation_of
 
 
 class Submissions:
-    """A submission has the backlog's id of the first of its n requests."""
+    """Gives an engine `submit`, `finished` and `abort`, as a view of its backlog.
+
+    A submission is a prompt's n requests, and has the id of the first one.
+    """
 
     def __init__(self, model: LoadedModel) -> None:
-        self._model, self._backlog, self._lock = model, model.backend.backlog, Lock()
-        self._open: dict[int, tuple[range, Request]] = {}  # by a request's id, with those of its submission
-        self._ids: dict[int, range] = {}
-        self._streams: dict[bytes, int] = {}  # of open requests that sample, with the id of the latest
-        self._latest = -1
+        self._model = model
+        self._backlog = model.backend.backlog
+        self._lock = Lock()
+        self._latest_id = -1
+        self._random_streams: dict[bytes, int] = {}  # that open submissions sample from, with the id of the latest
 
-    def submit(self, requests: list[Request]) -> int:
+    def submit(self, requests: list[Request], on_tokens: OnTokens | None = None) -> int:
+        """Queue a prompt's requests, and return the submission's id. `on_tokens` hears of each new token."""
         with self._lock:
-            ids = self._backlog.add(requests)
-            self._open |= {id: (ids, request) for id, request in zip(ids, requests, strict=True)}
-            self._ids[ids.start], self._latest = ids, ids.start
-            if (sampling := requests[0].sampling) and sampling.stream:
-                if sampling.stream in self._streams:
+            id = self._backlog.add(requests, submitted=True, on_tokens=on_tokens).start
+            self._latest_id = id
+            sampling = requests[0].sampling
+            if sampling and sampling.stream:
+                if sampling.stream in self._random_streams:
                     self._model.warn_once("a prompt that is submitted twice with one seed gets the same sample; use n=")
-                self._streams[sampling.stream] = ids.start
-        return ids.start
+                self._random_streams[sampling.stream] = id
+        return id
 
-    def _close(self, id: int) -> None:
-        ids, request = self._open.pop(id)
-        self._backlog.abort([id])
-        if request.sampling and self._streams.get(request.sampling.stream) == id:
-            del self._streams[request.sampling.stream]
-        if not any(map(self._open.__contains__, reversed(ids))):
-            del self._ids[ids.start]
+    def _remove(self, entry: Entry) -> None:
+        self._backlog.remove([entry.id])
+        sampling = entry.request.sampling
+        if sampling and self._random_streams.get(sampling.stream) == entry.id:
+            del self._random_streams[sampling.stream]
 
-    def abort(self, given: Any) -> None:
-        if (first := whole_number(given)) is None or not 0 <= first <= self._latest:
-            raise InputError(f"there is no request {given!r:.40}; give an id from submit")
+    def abort(self, id: Any) -> None:
+        """Drop what is left of a submission. An id that `submit` cannot have returned raises InputError."""
+        first_id = whole_number(id)
+        if first_id is None or not 0 <= first_id <= self._latest_id:
+            raise InputError(f"there is no request {id!r:.40}; give an id from submit")
         with self._lock:
-            for id in list(filter(self._open.__contains__, self._ids.get(first, ()))):
-                self._close(id)
+            for entry in self._backlog.submission(first_id):
+                self._remove(entry)
 
     def finished(self) -> Iterator[tuple[int, Generation]]:
-        model, closings = self._model, self._model.closings
-        while self._open:
-            model.advance(self._open, closings)
+        """Run the submitted requests, and yield each result with its submission's id, until none is left."""
+        model = self._model
+        closings = model.closings
+        while self._backlog.has_submissions:
+            model.advance(closings)
             with self._lock:
-                if (id := self._backlog.first_done(self._open)) is None:
+                entry = self._backlog.first_ended_submitted()
+                if entry is None:
                     continue
-                result, (ids, request) = self._backlog.done[id], self._open[id]
-                error = model.not_finite([Prompt(f"request {ids.start}", [])], [result])
-                generation = generation_of(model, request, result)
-                self._close(id)  # last, so that an interruption above loses nothing
+                assert entry.result is not None
+                error = model.not_finite([Prompt(f"request {entry.first_id}", [])], [entry.result])
+                generation = generation_of(model, entry.request, entry.result)
+                self._remove(entry)  # last, so that an interruption above loses nothing
             if error:
                 raise NotFiniteError(error, [None])
-            yield ids.start, generation
+            yield entry.first_id, generation

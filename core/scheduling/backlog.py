@@ -1,98 +1,186 @@
-"""The unfinished requests, as the process that takes them in knows them."""
+"""The host's table of requests. A request is in it from its arrival until its result is taken, or it is aborted."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from threading import Lock
-from typing import NamedTuple
 
 from samesum.core.scheduling.dealing import Dealer
 from samesum.core.scheduling.demand import Demand
+from samesum.core.scheduling.messages import NewTokens, SchedulerUpdate, TurnReport
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 
+OnTokens = Callable[[int, NewTokens], object]  # gets a request's index among those added with it, and its new tokens
 
-class SchedulerUpdate(NamedTuple):
-    """What the replicas' schedulers have not heard of yet."""
 
-    afresh: bool  # they must first forget what they know
-    size: CacheSize
-    added: list[dict[int, Request]]  # by replica
-    aborted: list[int]
+@dataclass(slots=True)
+class Entry:
+    """All that the host knows of one request."""
+
+    id: int
+    first_id: int  # of the requests that were added with it. A submission is known by this id
+    request: Request
+    is_submitted: bool  # no call waits for it, so its result is handed out by `first_ended_submitted`
+    on_tokens: OnTokens | None
+    replica: int = 0
+    result: Result | None = None  # once it has ended
+    tokens_heard: int = 0  # by `on_tokens`
 
 
 class Backlog:
-    """Any thread may add and abort, also while the ranks work. `done` has the results that nobody has taken yet."""
+    """Holds the requests, and works out what the replicas must be told of them.
+
+    Any thread may add and remove requests, also while the ranks work.
+    """
 
     def __init__(self, replicas: int, settings: Settings) -> None:
-        self._lock, self._dealer = Lock(), Dealer(replicas, shares_prefixes=settings.shares_prefixes)
-        self._demands, self._idle_pages = [Demand(settings) for _ in range(replicas)], [0] * replicas
-        self.unfinished: dict[int, tuple[int, Request]] = {}  # by id, with its replica
-        self.done: OrderedDict[int, Result] = OrderedDict()
+        self._lock = Lock()
+        self._entries: dict[int, Entry] = {}
+        self._next_id = 0
+        self.unfinished_count = 0
+
+        # These spare a search of the table. A dict with no values is an ordered set.
+        self._submissions: dict[int, dict[int, None]] = {}  # the ids that are left of each, by its first id
+        self._ended_submitted: OrderedDict[int, None] = OrderedDict()
+
+        # These make the next update.
         self._unsent: dict[int, None] = {}
         self._aborted: list[int] = []
-        self._issued, self._afresh = 0, True
+        self._afresh = True
 
-    def add(self, requests: Sequence[Request]) -> range:
+        self._dealer = Dealer(replicas, shares_prefixes=settings.shares_prefixes)
+        self._demands = [Demand(settings) for _ in range(replicas)]
+        self._idle_pages = [0] * replicas
+
+    def add(self, requests: Sequence[Request], *, submitted: bool = False, on_tokens: OnTokens | None = None) -> range:
+        """Send each request to a replica with the next update, and return their ids.
+
+        `on_tokens` hears of each new token once, during the turn that computes it.
+        """
         with self._lock:
-            ids = range(self._issued, self._issued + len(requests))
-            self._issued = ids.stop
+            ids = range(self._next_id, self._next_id + len(requests))
+            self._next_id = ids.stop
             for id, request in zip(ids, requests, strict=True):
+                entry = Entry(id, ids.start, request, submitted, on_tokens)
                 if request.inputs:
-                    self.unfinished[id], self._unsent[id] = (replica := self._dealer.deal(request), request), None
-                    self._demands[replica].add(request)
+                    entry.replica = self._dealer.deal(request)
+                    self._demands[entry.replica].add(request)
+                    self.unfinished_count += 1
+                self._entries[id] = entry
+                if submitted:
+                    self._submissions.setdefault(ids.start, {})[id] = None
+                if request.inputs:
+                    self._unsent[id] = None
                 else:
-                    self.done[id] = Result()
+                    self._store_result(entry, Result())
             return ids
 
-    def _end(self, id: int, tokens: Sequence[int] = ()) -> None:
-        replica, request = self.unfinished.pop(id)
-        self._demands[replica].remove(request)
-        self._dealer.ended(replica, request, tokens)
+    def _store_result(self, entry: Entry, result: Result) -> None:
+        entry.result = result
+        if entry.is_submitted:
+            self._ended_submitted[entry.id] = None
 
-    def abort(self, ids: Iterable[int]) -> None:
-        """Also drops their results."""
+    def _unload_replica(self, entry: Entry, new_tokens: Sequence[int] = ()) -> None:
+        """Stop counting a request as work of its replica."""
+        self.unfinished_count -= 1
+        self._demands[entry.replica].remove(entry.request)
+        self._dealer.ended(entry.replica, entry.request, new_tokens)
+
+    def remove(self, ids: Iterable[int]) -> None:
+        """Forget these requests and their results. Those that are unfinished are aborted."""
         with self._lock:
             for id in ids:
-                self.done.pop(id, None)
-                if id in self.unfinished:
-                    self._end(id)
-                    if id in self._unsent:
-                        del self._unsent[id]
-                    else:
-                        self._aborted.append(id)
+                if id in self._entries:
+                    self._remove(self._entries[id])
 
-    def first_done(self, ids: Container[int]) -> int | None:
+    def _remove(self, entry: Entry) -> None:
+        if entry.is_submitted:
+            self._ended_submitted.pop(entry.id, None)
+            ids_left = self._submissions[entry.first_id]
+            del ids_left[entry.id]
+            if not ids_left:
+                del self._submissions[entry.first_id]
+        was_sent = entry.id not in self._unsent
+        self._unsent.pop(entry.id, None)
+        del self._entries[entry.id]
+        if entry.result is None:
+            self._unload_replica(entry)
+            if was_sent:
+                self._aborted.append(entry.id)
+
+    def results(self, ids: Iterable[int]) -> list[Result]:
+        """Return the results of those of these requests that have ended."""
         with self._lock:
-            return next((id for id in self.done if id in ids), None)
+            results = (self._entries[id].result for id in ids)
+            return [result for result in results if result is not None]
+
+    @property
+    def has_submissions(self) -> bool:
+        return bool(self._submissions)
+
+    def submission(self, first_id: int) -> list[Entry]:
+        """Return the requests that are left of a submission."""
+        with self._lock:
+            return [self._entries[id] for id in self._submissions.get(first_id, ())]
+
+    def first_ended_submitted(self) -> Entry | None:
+        """Return the submitted request that ended first, if any has. It stays in the table."""
+        with self._lock:
+            return next((self._entries[id] for id in self._ended_submitted), None)
 
     def start_afresh(self) -> None:
-        """The schedulers are gone, or their caches stale. Unfinished requests run again, and get the same bits."""
+        """Note that the schedulers are gone, or their caches stale. Unfinished requests rerun, with the same bits."""
         with self._lock:
-            self._afresh, self._unsent, self._aborted = True, dict.fromkeys(self.unfinished), []
+            self._afresh = True
+            self._unsent = {id: None for id, entry in self._entries.items() if entry.result is None}
+            self._aborted = []
             self._idle_pages = [0] * len(self._idle_pages)
 
-    def news(self) -> object:
-        """What the next `orders` will be made from."""
+    def pending_changes(self) -> object:
+        """Return what the next update will be made from, for a launcher's processes to compare."""
         with self._lock:
-            return [(id, self.unfinished[id]) for id in self._unsent], list(self._aborted)
+            unsent = (self._entries[id] for id in self._unsent)
+            return [(entry.id, entry.replica, entry.request) for entry in unsent], list(self._aborted)
 
-    def orders(self) -> SchedulerUpdate:
+    def take_update(self) -> SchedulerUpdate:
+        """Return what the schedulers have not heard of yet, and count it as sent."""
         with self._lock:
             added: list[dict[int, Request]] = [{} for _ in self._demands]
+            streamed = set()
             for id in self._unsent:
-                replica, request = self.unfinished[id]
-                added[replica][id] = request
+                entry = self._entries[id]
+                added[entry.replica][id] = entry.request
+                if entry.on_tokens:
+                    streamed.add(id)
             sizes = [demand.size(idle) for demand, idle in zip(self._demands, self._idle_pages, strict=True)]
-            size = CacheSize(*map(max, zip(*sizes, strict=True))) if self._unsent else CacheSize(0, 0)
-            orders = SchedulerUpdate(self._afresh, size, added, self._aborted)
-            self._afresh, self._unsent, self._aborted = False, {}, []
-            return orders
+            largest = CacheSize(*map(max, zip(*sizes, strict=True)))
+            size = largest if self._unsent else CacheSize(0, 0)
+            update = SchedulerUpdate(self._afresh, size, added, self._aborted, streamed)
+            self._afresh = False
+            self._unsent = {}
+            self._aborted = []
+            return update
 
-    def hear(self, replica: int, finished: Mapping[int, Result], idle_pages: int) -> None:
+    def hear_tokens(self, new_tokens: Mapping[int, NewTokens]) -> None:
+        """Pass a step's new tokens on to their listeners, except those that a request gave before it was rerun."""
+        for id, (start, tokens, logprobs) in new_tokens.items():
+            entry = self._entries.get(id)  # with no lock, so that a listener may add and remove requests
+            if entry is None or entry.on_tokens is None:
+                continue
+            repeated = entry.tokens_heard - start
+            if repeated < len(tokens):
+                unheard = NewTokens(entry.tokens_heard, tokens[repeated:], logprobs[repeated:])
+                entry.tokens_heard = start + len(tokens)
+                entry.on_tokens(id - entry.first_id, unheard)
+
+    def hear_report(self, replica: int, report: TurnReport) -> None:
+        """Store the results of a replica's turn, except those of requests that were removed meanwhile."""
         with self._lock:
-            self._idle_pages[replica] = idle_pages
-            for id, result in finished.items():
-                if id in self.unfinished:
-                    self._end(id, result.tokens)
-                    self.done[id] = result
+            self._idle_pages[replica] = report.idle_pages
+            for id, result in report.finished.items():
+                entry = self._entries.get(id)
+                if entry and entry.result is None:
+                    self._store_result(entry, result)
+                    self._unload_replica(entry, result.tokens)

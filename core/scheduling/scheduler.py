@@ -9,223 +9,293 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from samesum.core.notes import tell
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.kinds import CacheKind, cache_kinds
+from samesum.core.scheduling.messages import STEPS_IN_A_TURN, NewTokens, SchedulerUpdate, StepNews, Turn
 from samesum.core.scheduling.pages import Pages, extend_keys
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sequence import Sequence
 from samesum.core.scheduling.steps import MAX_STEP_TOKENS, CacheSize, Chunk, Runner, StepOutput, pages_for
-from samesum.core.scheduling.windows import Windows
 from samesum.core.settings.settings import Settings
 from samesum.core.text.decoding import Detokenizer
 
 
-class StepNews(NamedTuple):
-    tokens: int  # of the requests' `inputs`, those that were run for the first time, or made needless
-    finished: dict[int, Result]  # by id
+class _StartedStep(NamedTuple):
+    """A step whose output has not been read yet."""
 
-
-class _Started(NamedTuple):
-    rows: list[tuple[Sequence, slice]]  # of the output
+    rows: list[tuple[Sequence, slice]]  # each sequence that has targets, with its rows in the output
     wait: Callable[[], StepOutput]
-    ended: float | None  # known on a CPU, which is done with a step once it has started it
+    end_time: float | None  # known on a CPU, which is done with a step once it has started it
 
 
 class Scheduler:
-    """For one DP replica. Each of its ranks has one, and makes the same calls.
+    """Schedules the steps of one DP replica. Each of the replica's ranks has a scheduler, and makes the same calls.
 
     `counts` has the tokens that were `cached` when their request started, and the `preemptions`. Requests with stop
     texts need `detokenizer`.
     """
 
     def __init__(self, runner: Runner, settings: Settings) -> None:
-        self.runner, self._settings = runner, settings
+        self.runner = runner
+        self._settings = settings
         self.counts: Counter[str] = Counter()
         self.detokenizer: Detokenizer | None = None
         self.clear()
 
     def clear(self) -> None:
-        """Forgets all requests, and what the cache holds."""
-        self.pages, self._progress = Pages(), 0
-        self.windows: Windows | None = None
+        """Forget all requests, and what the cache holds."""
+        self.pages = Pages()  # for every token, so they measure the cache's capacity
+        self.kinds: list[CacheKind] = []
         self.unfinished: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # the oldest first, and each older than all that wait
-        self._started: _Started | None = None
+        self._started: _StartedStep | None = None
+        self._progress = 0  # tokens since the last step's news
 
     def reserve(self, size: CacheSize) -> None:
-        """Every request that is added must fit the cache by itself."""
-        self.pages.grow(min(self.runner.reserve(size), size.pages))
-        if cache := self.runner.window_cache:
-            self.windows = self.windows or Windows(cache)
-            self.windows.pages.grow(min(cache.pages, self.pages.size))
+        """Grow the cache toward `size`, as far as the runner's memory allows."""
+        capacity = max(min(self.runner.reserve(size), size.pages), self.pages.size)
+        self.kinds = self.kinds or cache_kinds(self.runner, self.pages)
+        for kind in self.kinds:
+            kind.resize(self.runner, capacity)
 
-    def add(self, id: int, request: Request) -> None:
-        """It must have inputs."""
+    def add(self, id: int, request: Request, *, streamed: bool = False) -> None:
+        """Queue a request, which must have inputs and fit the cache by itself.
+
+        If it is `streamed`, each step's news has its new tokens.
+        """
         assert id not in self.unfinished and 0 < pages_for(request.inputs) <= self.pages.size
-        self.unfinished[id] = self._waiting[id] = Sequence(id, request)
+        self.unfinished[id] = self._waiting[id] = Sequence(id, request, streamed=streamed)
 
     def abort(self, id: int) -> None:
-        """Does nothing to a request that has ended."""
+        """Drop a request and free its cache, unless it has already ended."""
         if sequence := self.unfinished.pop(id, None):
             self._waiting.pop(id, None)
             self._release(sequence)
 
+    def run(
+        self,
+        turn: Turn,
+        replica: int = 0,
+        *,
+        tells_news: bool = True,
+        is_interrupted: Callable[[], bool] = lambda: False,
+    ) -> dict[int, Result]:
+        """Run this replica's part of a turn, and return the results of the requests that ended in it, by id.
+
+        Only one rank of a replica `tells_news` to the host. `is_interrupted` must give all its ranks the same answer.
+        """
+        self.detokenizer = turn.detokenizer or self.detokenizer
+        self._apply(turn.update, replica)
+        is_only_replica = len(turn.update.added) == 1
+        awaited_left = sum(id in self.unfinished for id in turn.awaited)
+        finished: dict[int, Result] = {}
+        steps = 0
+        while self.unfinished and (awaited_left > 0 if turn.awaited else steps < STEPS_IN_A_TURN):
+            news = self.step()
+            steps += 1
+            finished |= news.finished
+            awaited_left -= sum(id in turn.awaited for id in news.finished)
+            if tells_news:
+                _tell_what_was_asked(turn, news)
+            if turn.steps_between_looks and steps % turn.steps_between_looks == 0 and is_interrupted():
+                break
+            if finished and is_only_replica and not turn.awaited:
+                break
+        self.runner.finish()
+        return finished
+
+    def _apply(self, update: SchedulerUpdate, replica: int) -> None:
+        if update.afresh:
+            self.clear()
+        self.reserve(update.size)
+        for id in update.aborted:
+            self.abort(id)
+        for id, request in update.added[replica].items():
+            self.add(id, request, streamed=id in update.streamed)
+
     def step(self) -> StepNews:
-        """Starts a step, and then takes in the one before it. So the device has work while the host does its own.
+        """Start a step, and then read the output of the one before, so the device has work while the host does its own.
 
         A request that turns out to have stopped wastes one row.
         """
-        chunks, before, self._started = self._schedule(), self._started, None
-        scheduled = [self.unfinished[chunk.request] for chunk in chunks]
+        chunks = self._schedule()
+        sequences = [self.unfinished[chunk.request] for chunk in chunks]
+        previous = self._started
+        self._started = None
         if chunks:
-            rows, stop = [], 0
-            for sequence, chunk in zip(scheduled, chunks, strict=True):
-                first, stop = stop, stop + chunk.outputs
-                if stop > first:
-                    rows.append((sequence, slice(first, stop)))
-                    sequence.last_row = stop - 1
-            wait = self.runner.start(chunks)
-            self._started = _Started(rows, wait, time.perf_counter() if self._settings.device == "cpu" else None)
-        finished = self._take_in(before) if before else {}
-        for sequence in scheduled:
+            self._started = self._start(sequences, chunks)
+        finished, new_tokens = self._read_output(previous) if previous else ({}, {})
+        for sequence in sequences:
             if sequence.scheduled == sequence.request.inputs:
                 self._release(sequence)
-        tokens, self._progress = self._progress, 0
-        return StepNews(tokens, finished)
+        news = StepNews(self._progress, finished, new_tokens)
+        self._progress = 0
+        return news
+
+    def _start(self, sequences: list[Sequence], chunks: list[Chunk]) -> _StartedStep:
+        rows = []
+        stop = 0
+        for sequence, chunk in zip(sequences, chunks, strict=True):
+            if outputs := chunk.outputs:
+                rows.append((sequence, slice(stop, stop + outputs)))
+                stop += outputs
+                sequence.last_row = stop - 1
+        wait = self.runner.start(chunks)
+        end_time = time.perf_counter() if self._settings.device == "cpu" else None
+        return _StartedStep(rows, wait, end_time)
 
     def _schedule(self) -> list[Chunk]:
-        """Only the youngest running sequence can be in its prefill, so the others' rows come first."""
+        """Choose the next step's chunks: first of the running sequences, and then of those that can start.
+
+        Only the youngest running sequence can be in its prefill, so the decode rows come first.
+        """
         chunks: list[Chunk] = []
-        budget, preemptions = min(self._settings.max_num_batched_tokens, MAX_STEP_TOKENS), self.counts["preemptions"]
-        if self.windows:
-            for sequence in self._running.values():
-                self.windows.slide(sequence)
+        budget = min(self._settings.max_num_batched_tokens, MAX_STEP_TOKENS)
+        earlier_preemptions = self.counts["preemptions"]
+        for kind in self.kinds:
+            kind.free_unread(self._running.values())
         for sequence in list(self._running.values()):
-            if budget and sequence.id in self._running and self._has_room(sequence):
-                chunks.append(self._next_chunk(sequence, budget))
-                budget -= len(chunks[-1].tokens)
-        if not self._waiting or self.counts["preemptions"] > preemptions:
+            while budget and sequence.id in self._running:
+                if tokens := self._grow(sequence, budget):
+                    chunks.append(self._next_chunk(sequence, tokens))
+                    budget -= tokens
+                    break
+                self._preempt_youngest()
+        if not self._waiting or self.counts["preemptions"] > earlier_preemptions:
             return chunks
-        spare = sum(sequence.will_grow for sequence in self._running.values())  # or a start would soon be undone
+
+        # Keep a page for each sequence that will need one, or a start would soon be undone by a preemption.
+        spare = sum(sequence.will_grow for sequence in self._running.values())
         while budget and self._waiting and len(self._running) < self._settings.max_num_seqs:
             if chunks and chunks[-1].stop < len(self.unfinished[chunks[-1].request].tokens):
-                break  # the windows' pages have cut a prompt short
-            if not self._admit(sequence := next(iter(self._waiting.values())), spare):
+                break  # the cache had no room for the rest of that prompt
+            sequence = next(iter(self._waiting.values()))
+            if not self._admit(sequence, spare):
                 break
-            chunks.append(self._next_chunk(sequence, budget))
-            budget, spare = budget - len(chunks[-1].tokens), spare + sequence.will_grow
+            tokens = self._grow(sequence, budget)
+            chunks.append(self._next_chunk(sequence, tokens))
+            budget -= tokens
+            spare += sequence.will_grow
         return chunks
 
-    def _has_room(self, sequence: Sequence) -> bool:
-        """For one more token. The youngest give way, so the oldest always goes on."""
-        while True:
-            if sequence.scheduled == len(sequence.pages) * KEY_BLOCK and self.pages.available:
-                sequence.pages += (self.pages.take(),)
-            if sequence.scheduled < len(sequence.pages) * KEY_BLOCK and (
-                not self.windows or self.windows.room(sequence)
-            ):
-                return True
-            self._release(youngest := next(reversed(self._running.values())))
-            self._waiting[youngest.id] = youngest
-            self._waiting.move_to_end(youngest.id, last=False)
-            self.counts["preemptions"] += 1
-            if youngest is sequence:
-                return False
+    def _grow(self, sequence: Sequence, budget: int) -> int:
+        """Make room in the cache for a sequence's next tokens, up to `budget`, and return how many fit."""
+        known = len(sequence.tokens) - sequence.scheduled
+        tokens = min(known, budget) if known > 1 else 1  # with none known, the running step is about to give one
+        for kind in self.kinds:
+            tokens = kind.grow(sequence, tokens)
+            if not tokens:
+                break
+        return tokens
+
+    def _preempt_youngest(self) -> None:
+        """Free the cache of the youngest running sequence, and let it wait again. So the oldest always goes on."""
+        youngest = next(reversed(self._running.values()))
+        self._release(youngest)
+        self._waiting[youngest.id] = youngest
+        self._waiting.move_to_end(youngest.id, last=False)
+        self.counts["preemptions"] += 1
 
     def _admit(self, sequence: Sequence, spare: int) -> bool:
-        """With pages for its known tokens. A row that has a target is computed even if its page is shared."""
+        """Start a waiting sequence after its longest cached prefix, if every kind of cache has room. Say if it did.
+
+        A row that has a target is computed even if its page is shared.
+        """
         keys = extend_keys(sequence.keys, sequence.tokens) if self._settings.shares_prefixes else []
-        shared, count = self.pages.holding(keys[: sequence.next_target // KEY_BLOCK]), pages_for(len(sequence.tokens))
-        if self.windows:
-            shared = shared[: self.windows.longest_prefix(sequence, keys[: len(shared)])]
-        if self.pages.needed(count, shared) + spare > self.pages.available:
+        prefix = keys[: sequence.next_target // KEY_BLOCK]
+        for kind in self.kinds:
+            prefix = prefix[: kind.longest_prefix(sequence, prefix)]
+        if not all(kind.can_admit(sequence, prefix, spare) for kind in self.kinds):
             return False
-        if self.windows and not self.windows.admit(sequence, keys[: len(shared)], spare):
-            return False
-        self.pages.share(shared)
-        sequence.pages = (*shared, *(self.pages.take() for _ in range(count - len(shared))))
-        sequence.offered, sequence.scheduled = len(shared), sequence.start_after(len(shared))
+        for kind in self.kinds:
+            kind.admit(sequence, prefix)
+        sequence.offered = len(prefix)
+        sequence.scheduled = sequence.start_after(len(prefix))
         if not sequence.furthest:
             self.counts["cached"] += sequence.scheduled
         self._running[sequence.id] = self._waiting.pop(sequence.id)
         return True
 
-    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        """Later chunks of the same step may already read the pages that this one fills."""
-        if self.windows:
-            budget = min(budget, self.windows.room(sequence), max(len(sequence.tokens) - sequence.scheduled, 1))
-            self.windows.extend(sequence, budget)
-        chunk = sequence.next_chunk(budget)
-        self._advance(sequence, sequence.scheduled)
-        self._offer(sequence)
+    def _next_chunk(self, sequence: Sequence, tokens: int) -> Chunk:
+        """Schedule a sequence's next tokens. Later chunks of the same step may already read the pages they fill."""
+        chunk = sequence.next_chunk(tokens)
+        self._count_progress(sequence, sequence.scheduled)
+        self._share_full_pages(sequence)
         return chunk
 
-    def _advance(self, sequence: Sequence, tokens: int) -> None:
-        if tokens > sequence.furthest:
-            self._progress, sequence.furthest = self._progress + tokens - sequence.furthest, tokens
+    def _count_progress(self, sequence: Sequence, position: int) -> None:
+        """Count the tokens up to this position as done, unless they were counted before a preemption."""
+        if position > sequence.furthest:
+            self._progress += position - sequence.furthest
+            sequence.furthest = position
 
-    def _offer(self, sequence: Sequence) -> None:
-        full = min(sequence.scheduled, len(sequence.tokens)) // KEY_BLOCK
-        if full > sequence.offered and self._settings.shares_prefixes:
-            keys = extend_keys(sequence.keys, sequence.tokens)
-            for index in range(sequence.offered, full):
-                self.pages.offer(sequence.pages[index], keys[index])
-                if self.windows:
-                    self.windows.offer(sequence, index)
-            sequence.offered = full
+    def _share_full_pages(self, sequence: Sequence) -> None:
+        full_pages = min(sequence.scheduled, len(sequence.tokens)) // KEY_BLOCK
+        if full_pages > sequence.offered and self._settings.shares_prefixes:
+            extend_keys(sequence.keys, sequence.tokens)
+            for kind in self.kinds:
+                kind.share(sequence, range(sequence.offered, full_pages))
+            sequence.offered = full_pages
 
     def _release(self, sequence: Sequence) -> None:
-        """A step that has started may still use the pages: the device runs the steps in order."""
+        """Free a running sequence's cache. A started step may still use it, since the device runs steps in order."""
         if self._running.pop(sequence.id, None):
-            self._offer(sequence)
-            self.pages.release(sequence.pages)
-            sequence.pages, sequence.scheduled = (), 0
-            if self.windows:
-                self.windows.release(sequence)
+            self._share_full_pages(sequence)
+            for kind in self.kinds:
+                kind.free(sequence)
+            sequence.scheduled = 0
 
-    def _take_in(self, started: _Started) -> dict[int, Result]:
-        output, now, finished = started.wait(), started.ended or time.perf_counter(), {}
+    def _read_output(self, started: _StartedStep) -> tuple[dict[int, Result], dict[int, NewTokens]]:
+        """Wait for a step, and add its output to the results. Return those that ended, and the streamed tokens."""
+        output = started.wait()
+        now = started.end_time or time.perf_counter()
         tokens, logprobs, best = (values.tolist() for values in (output.tokens, output.logprobs, output.best))
+        finished: dict[int, Result] = {}
+        new_tokens: dict[int, NewTokens] = {}
         for sequence, rows in started.rows:
             if self.unfinished.get(sequence.id) is not sequence:
-                continue
-            request, result = sequence.request, sequence.result
+                continue  # it has stopped or was aborted since the step started
+            request = sequence.request
+            result = sequence.result
+            if sequence.streamed:
+                new_tokens[sequence.id] = NewTokens(len(result.tokens), tokens[rows], logprobs[rows])
             result.tokens += tokens[rows]
             result.logprobs += logprobs[rows]
             result.best += best[rows]
             result.seconds.append(now - sequence.arrived)
             if request.top_logprobs is not None:
                 sequence.note_top(output.top_tokens[rows.start].tolist(), output.top_logprobs[rows.start].tolist())
-            is_whole = request.first_target + len(result.tokens) > request.inputs
-            if request.max_tokens and not is_whole:
+            has_ended = request.first_target + len(result.tokens) > request.inputs
+            if request.max_tokens and not has_ended:
                 sequence.tokens.append(result.tokens[-1])
-                is_whole = sequence.stops_after(result.tokens[-1], self.detokenizer)
-            if is_whole:
+                has_ended = sequence.stops_after(result.tokens[-1], self.detokenizer)
+            if has_ended:
                 finished[sequence.id] = result
-                self._advance(sequence, request.inputs)
+                self._count_progress(sequence, request.inputs)
                 self.abort(sequence.id)
-        return finished
+        return finished, new_tokens
+
+
+def _tell_what_was_asked(turn: Turn, news: StepNews) -> None:
+    """Send the host those parts of a step's news that it asked for, if there are any."""
+    if turn.tell_results:
+        awaited = {id: result for id, result in news.finished.items() if id in turn.awaited}
+        tell(news._replace(finished=awaited))
+    elif turn.tell_progress or news.new_tokens:
+        tell(news._replace(finished={}))
 
 
 def serve(
-    runner: Runner,
-    requests: Collection[Request],
-    settings: Settings,
-    after_step: Callable[[StepNews], object] | None = None,
+    runner: Runner, requests: Collection[Request], settings: Settings, *, tell_progress: bool = False
 ) -> list[Result]:
-    """Runs these alone, from an empty cache. A request's id is its index.
+    """Run these requests alone in one turn, from an empty cache, and return their results. An id is an index.
 
     On ranks, the runner must have reserved `cache_size(requests, settings)`.
     """
-    (scheduler := Scheduler(runner, settings)).reserve(cache_size(requests, settings))
-    results = {index: Result() for index in range(len(requests))}
-    for index, request in enumerate(requests):
-        if request.inputs:
-            scheduler.add(index, request)
-    while scheduler.unfinished:
-        results |= (news := scheduler.step()).finished
-        if after_step:
-            after_step(news)
-    runner.finish()
-    return list(results.values())
+    added = {index: request for index, request in enumerate(requests) if request.inputs}
+    update = SchedulerUpdate(afresh=False, size=cache_size(requests, settings), added=[added])
+    finished = Scheduler(runner, settings).run(Turn(update, awaited=added.keys(), tell_progress=tell_progress))
+    return [finished[index] if index in added else Result() for index in range(len(requests))]

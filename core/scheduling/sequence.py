@@ -13,43 +13,57 @@ from samesum.core.text.stops import StopFinder
 
 
 class Sequence:
-    def __init__(self, id: int, request: Request) -> None:
-        self.id, self.request, self.result, self.arrived = id, request, Result(), time.perf_counter()
+    """The scheduler's state for one request: its tokens so far, its pages, and how far it has been computed."""
+
+    def __init__(self, id: int, request: Request, *, streamed: bool = False) -> None:
+        self.id = id
+        self.request = request
+        self.streamed = streamed  # whether the host hears of each new token
+        self.result = Result()
+        self.arrived = time.perf_counter()
+
         self.pages: tuple[int, ...] = ()
         self.window_pages: tuple[int, ...] = ()
-        self.behind = 0  # of those, how many it has given back
+        self.first_window_page = 0  # the index of the first of those that it still holds
         self.keys: list[bytes] = []  # of its full pages
-        self.offered = 0  # of those, how many the cache knows of
+        self.offered = 0  # how many of its full pages other sequences can find
+
         self.scheduled = 0  # tokens that are in the cache once the steps that have started end
-        self.furthest = 0  # that `scheduled` has been
-        self.next_target = request.first_target
-        self.last_row = 0  # in the output of its latest step
+        self.furthest = 0  # the most that `scheduled` has been, also before a preemption
+        self.next_target = request.first_target  # the position of the next token whose logprob is wanted
+        self.last_row = 0  # its last row in the output of its latest step
         self._stop_finder: StopFinder | None = None
 
     @cached_property
     def tokens(self) -> "array[int]":
-        """The inputs that are known: without one that a running step is about to give."""
+        """Return the inputs that are known so far, which lack a token that a running step is about to give."""
         return array("i", self.request.prompt[: self.request.inputs])
 
     @property
     def will_grow(self) -> bool:
+        """Say whether it needs another page to reach its greatest length."""
         return len(self.pages) < pages_for(self.request.inputs)
 
-    def start_after(self, shared: int) -> int:
-        """The first position to compute, with so many shared pages."""
-        return min(shared * KEY_BLOCK, self.next_target - 1)
+    def start_after(self, shared_pages: int) -> int:
+        """Return the first position to compute, if so many of its first pages come from the cache."""
+        return min(shared_pages * KEY_BLOCK, self.next_target - 1)
 
     def next_chunk(self, budget: int) -> Chunk:
-        """A token gets a target only once, even if it is computed again."""
-        request, start = self.request, self.scheduled
+        """Schedule up to `budget` more tokens. A token gets a target only once, even if it is computed again."""
+        request = self.request
+        start = self.scheduled
+        # If the next token is not known yet, the chunk names the row of the running step that gives it.
         tokens = tuple(self.tokens[start : start + budget]) or (~self.last_row,)
-        self.scheduled = stop = start + len(tokens)
+        stop = start + len(tokens)
+        self.scheduled = stop
+
         wanted = range(self.next_target, stop + 1)
-        targets = (BEST_TOKEN,) * len(wanted) if request.max_tokens else request.prompt[wanted.start : wanted.stop]
         self.next_target += len(wanted)
+        targets = (BEST_TOKEN,) * len(wanted) if request.max_tokens else request.prompt[wanted.start : wanted.stop]
+        targets = (NO_TARGET,) * (len(tokens) - len(wanted)) + targets
+
         draw = request.sampling.draw(stop) if request.sampling and wanted else None
         earlier = self.tokens[: stop - 1] if draw and draw.penalty != 1 else ()
-        targets = (NO_TARGET,) * (len(tokens) - len(wanted)) + targets
         return Chunk(start, tokens, targets, self.pages, draw, earlier, self.id, self.window_pages)
 
     def stops_after(self, token: int, detokenizer: Detokenizer | None) -> bool:
@@ -64,7 +78,7 @@ class Sequence:
         return self._stop_finder.add(token) is not None
 
     def note_top(self, tokens: list[int], logprobs: list[float]) -> None:
-        """For the newest token. As in vLLM, that token is among them too."""
+        """Store the likeliest tokens in the newest token's place. As in vLLM, that token is among them too."""
         pairs = zip(tokens[: self.request.top_logprobs], logprobs, strict=False)
         top = {token: logprob for token, logprob in pairs if logprob != -math.inf}
         self.result.top.append(top | {self.result.tokens[-1]: self.result.logprobs[-1]})

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from samesum.backends.backend import Backend, shown, tell_tokens
+from samesum.backends.backend import Backend, token_progress
 from samesum.backends.on_jax import OnJax
 from samesum.backends.on_ranks import OnRanks
 from samesum.backends.on_transformers import OnTransformers
@@ -23,6 +23,7 @@ BACKENDS: dict[str, type[Backend]] = {"torch": OnRanks, "jax": OnJax, "transform
 
 
 def open_backend(name: str, checkpoint: Checkpoint, settings: Settings) -> Backend:
+    """Make the backend of this name, which loads nothing yet. An unknown name raises InputError."""
     require_choice("backend", name, BACKENDS)
     return BACKENDS[name](checkpoint, settings)
 
@@ -30,15 +31,20 @@ def open_backend(name: str, checkpoint: Checkpoint, settings: Settings) -> Backe
 def calibrate(
     backend: str, checkpoint: Checkpoint, settings: Settings, prompts: Sequence[tuple[int, ...]]
 ) -> Checkpoint:
-    """Static scales from a run without FP8. That run's bits are promised like any other's, so the scales are too."""
+    """Return the checkpoint with static FP8 activation scales, taken from a run of these prompts without FP8.
+
+    That run's bits are promised like any other's, so the scales are too.
+    """
     requests = [Request(prompt, max_tokens=1) for prompt in prompts]
     settings = replace(settings.plain(), passes=NO_PASSES, kv_cache_tokens=None)
 
-    def work(runner: ModelRunner) -> dict[str, float]:
+    def largest_inputs(runner: ModelRunner) -> dict[str, float]:
         largest = runner.watch_inputs()
-        serve(runner, requests, settings, None if runner.rank else tell_tokens)
+        serve(runner, requests, settings, tell_progress=runner.rank == 0)
         return largest
 
-    with closing(open_backend(backend, checkpoint.unquantized(), settings)) as opened, shown("calibration", requests):
-        by_rank = opened.by_rank(work, cache_size(requests, settings))
-    return checkpoint.calibrated({name: np.max([largest[name] for largest in by_rank]) for name in by_rank[0]})
+    unquantized = open_backend(backend, checkpoint.unquantized(), settings)
+    with closing(unquantized), token_progress("calibration", requests):
+        by_rank = unquantized.by_rank(largest_inputs, cache_size(requests, settings))
+    over_all_ranks = {name: np.max([largest[name] for largest in by_rank]) for name in by_rank[0]}
+    return checkpoint.calibrated(over_all_ranks)

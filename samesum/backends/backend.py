@@ -1,36 +1,35 @@
-"""What the backends share: a backlog of requests, whose steps the replicas' schedulers run."""
+"""The host's side of every backend: it keeps the backlog of requests, and sends the replicas turns to run."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple, TypeVar
+from itertools import chain
+from typing import TypeVar
 
+from samesum.backends.replica import Around, RankState, run_turn
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import ModelRunner, RecordingRunner
 from samesum.core.errors import InputError
-from samesum.core.interrupts import holding_signals, is_stop_requested
+from samesum.core.interrupts import holding_signals
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.notes import listening, tell
+from samesum.core.notes import listening
 from samesum.core.progress import is_watched, progress
-from samesum.core.scheduling.backlog import Backlog, SchedulerUpdate
+from samesum.core.scheduling.backlog import Backlog, OnTokens
 from samesum.core.scheduling.dealing import deal
 from samesum.core.scheduling.demand import cache_size
+from samesum.core.scheduling.messages import STEPS_IN_A_TURN, StepNews, Turn
 from samesum.core.scheduling.requests import Request, Result
-from samesum.core.scheduling.scheduler import Scheduler, StepNews, serve
+from samesum.core.scheduling.scheduler import serve
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.training.learner import Learner
 
 Value = TypeVar("Value")
-OnResult = Callable[[dict[int, Result]], object]  # given the requests that have just ended, by index
-Around = Callable[[ModelRunner], AbstractContextManager[object]]
-
-STEPS_IN_A_TURN = 8  # after which the ranks hear of new requests, and replicas hand in their results
+OnResult = Callable[[dict[int, Result]], object]  # gets the results of the requests that have just ended, by index
 
 
 class Call(Enum):
@@ -41,89 +40,28 @@ class Call(Enum):
     FOR_FIRST_PROCESS = auto()  # under another launcher, the other processes get no results
 
 
-@dataclass
-class RankState:
-    """What stays on a rank between two calls."""
-
-    runner: ModelRunner
-    scheduler: Scheduler
-    learner: Learner | None = None
-    on_any_rank: Callable[[bool], bool] = bool  # says whether a flag is set on any rank of this replica
-
-
-class _Turn(NamedTuple):
-    """Steps until the `awaited` have ended. With none, a few steps, or until any request ends.
-
-    Every `steps_between_looks` steps, the ranks look whether a signal asks them to return early.
-    """
-
-    orders: SchedulerUpdate
-    detokenizer: Detokenizer | None  # if the ranks need it, and lack it
-    awaited: Collection[int]
-    after_step: Callable[[StepNews], object] | None
-    steps_between_looks: int | None
-
-    def _is_interrupted(self, resident: RankState, steps: int) -> bool:
-        if not self.steps_between_looks or steps % self.steps_between_looks:
-            return False
-        return resident.on_any_rank(is_stop_requested())
-
-    def run(self, resident: RankState) -> dict[int, Result]:
-        scheduler, replica, steps = resident.scheduler, resident.runner.replica, 0
-        if self.orders.afresh:
-            scheduler.clear()
-        scheduler.detokenizer = self.detokenizer or scheduler.detokenizer
-        scheduler.reserve(self.orders.size)
-        for id in self.orders.aborted:
-            scheduler.abort(id)
-        for id, request in self.orders.added[replica].items():
-            scheduler.add(id, request)
-        finished, is_alone = dict[int, Result](), len(self.orders.added) == 1
-        left = sum(id in scheduler.unfinished for id in self.awaited) if self.awaited else STEPS_IN_A_TURN
-        while left > 0 and scheduler.unfinished:
-            finished |= (news := scheduler.step()).finished
-            if self.after_step:
-                self.after_step(news)
-            if self.awaited:
-                left -= sum(id in self.awaited for id in news.finished)
-            else:
-                left = 0 if finished and is_alone else left - 1
-            steps += 1
-            if self._is_interrupted(resident, steps):
-                break
-        scheduler.runner.finish()
-        return finished
-
-
-def tell_tokens(news: StepNews) -> None:
-    tell(news._replace(finished={}))
-
-
 @contextmanager
-def shown(label: str, requests: Sequence[Request], on_result: OnResult | None = None) -> Iterator[None]:
-    """Hears the ranks' `StepNews`."""
-    with progress(label, sum(request.inputs for request in requests), "tokens") as advance:
-
-        def hear(news: StepNews) -> None:
-            if on_result and news.finished:
-                on_result(news.finished)
-            advance(news.tokens)
-
-        with listening(hear):
-            yield
+def token_progress(label: str, requests: Sequence[Request]) -> Iterator[Callable[[int], object]]:
+    """Show the progress of these requests, if anyone watches. The news of the ranks' steps moves it on."""
+    total = sum(request.inputs for request in requests)
+    with progress(label, total, "tokens") as count_tokens, listening(lambda news: count_tokens(news.tokens)):
+        yield count_tokens
 
 
 class Backend:
-    """A model that is loaded by the first call and then stays. `counts` adds up what the replicas ran.
+    """Runs requests on a model, which the first call loads and which then stays loaded.
 
-    Requests with stop texts need `detokenizer`.
+    `counts` adds up what the replicas ran. Requests with stop texts need `detokenizer`.
     """
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, replicas: int = 1) -> None:
-        self.checkpoint, self.settings, self.replicas = checkpoint, settings, replicas
+        self.checkpoint = checkpoint
+        self.settings = settings
+        self.replicas = replicas
         self.counts: Counter[str] = Counter()
-        self.backlog, self._has_sent_detokenizer = Backlog(replicas, settings), False
+        self.backlog = Backlog(replicas, settings)
         self.detokenizer: Detokenizer | None = None
+        self._has_sent_detokenizer = False
         self.resumed_from: str | None = None  # the history of a saved run, which a launcher's processes compare
         self.if_lost = ""  # once the weights have been trained, the error that takes the place of loading them again
 
@@ -137,117 +75,146 @@ class Backend:
         raise NotImplementedError
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Use this checkpoint's weights from now on."""
         raise NotImplementedError
 
     def close(self) -> None:
+        """Unload the model. The backlog keeps its requests."""
         raise NotImplementedError
 
     @staticmethod
     def new_learner(runner: ModelRunner, settings: Settings) -> Learner:
-        """It runs on a rank."""
+        """Make the learner that trains a runner's model. This is called on a rank."""
         raise NotImplementedError
 
     @property
     def is_loaded(self) -> bool:
-        """Whether the ranks hold the model now."""
+        """Say whether the ranks hold the model now."""
         return False
 
     def require_reloadable(self) -> None:
+        """Raise InputError if loading the checkpoint again would silently replace trained weights."""
         if self.if_lost:
             raise InputError(self.if_lost)
 
     def start_afresh(self) -> None:
-        """Empties the cache of shared prefixes."""
+        """Make the next turn empty the cache of shared prefixes, and start the unfinished requests again."""
         self.backlog.start_afresh()
         self._has_sent_detokenizer = False
 
     def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
-        """For work that may overwrite the cache."""
+        """Run `work`, which may overwrite the cache, on each rank's runner, and return the results by rank."""
         self.start_afresh()
-        return self.on_residents(lambda resident: work(resident.runner), size)
+        return self.on_residents(lambda state: work(state.runner), size)
 
     def device_kind(self) -> str:
-        """Two devices of one kind give the same bits. Needs no loaded model."""
+        """Name the kind of device, without loading the model. Two devices of one kind give the same bits."""
         return self.settings.arithmetic
 
     def from_first_process(self, value: Value) -> Value:
-        """Under another launcher, where every process calls this, the first one's value."""
+        """Return the first process's value. Under another launcher, every process must call this."""
         return value
 
     def require_same(self, **values: Callable[[], object]) -> None:
-        """Under another launcher, the processes compare the `repr` of each."""
+        """Under another launcher, raise RankError unless each value has the same `repr` in every process."""
 
     def all_come_to(self, call: str) -> bool:
         """Say whether all of a launcher's processes come to this call, after an error that only some may have had."""
         return True
 
     def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:
-        """Scores the prompts, and keeps every op's result. Needs eager steps."""
-        requests, settings = list(map(Request, prompts)), self.settings
-        shares = deal(requests, self.replicas)
+        """Score the prompts, and keep every op's result. The steps must be eager."""
+        requests = list(map(Request, prompts))
+        settings = self.settings
+        indices_by_replica = deal(requests, self.replicas)
         self.require_same(requests=lambda: requests)
 
-        def work(runner: ModelRunner) -> list[Activation]:
-            recorder = RecordingRunner(runner, prompts, own := shares[runner.replica])
-            first = not runner.rank % settings.tp
-            serve(recorder, [requests[index] for index in own], settings, tell_tokens if first else None)
+        def record_on_rank(runner: ModelRunner) -> list[Activation]:
+            indices = indices_by_replica[runner.replica]
+            recorder = RecordingRunner(runner, prompts, indices)
+            is_first_rank = runner.rank % settings.tp == 0
+            serve(recorder, [requests[index] for index in indices], settings, tell_progress=is_first_rank)
             return recorder.activations
 
-        with shown("recording", requests):
-            return in_sequence([x for own in self.by_rank(work, cache_size(requests, settings)) for x in own], prompts)
+        with token_progress("recording", requests):
+            by_rank = self.by_rank(record_on_rank, cache_size(requests, settings))
+            return in_sequence(list(chain.from_iterable(by_rank)), prompts)
+
+    def serve(
+        self,
+        requests: Sequence[Request],
+        on_result: OnResult | None = None,
+        around: Around = nullcontext,
+        *,
+        on_tokens: OnTokens | None = None,
+    ) -> list[Result]:
+        """Run requests to their end, and return their results in order.
+
+        Meanwhile `on_result` hears of each request that ends, and `on_tokens` of each new token. Under another launcher
+        they hear only of this process's replica, and only on its first rank.
+        """
+        ids = self.backlog.add(requests, on_tokens=on_tokens)
+        try:
+            with token_progress(self.checkpoint.name, requests) as count_tokens:
+
+                def on_step(news: StepNews) -> None:
+                    if on_result and news.finished:
+                        on_result({id - ids.start: result for id, result in news.finished.items()})
+                    count_tokens(news.tokens)
+
+                while True:
+                    self.advance(ids, on_step, tell_progress=is_watched(), tell_results=bool(on_result), around=around)
+                    results = self.backlog.results(ids)
+                    if len(results) == len(ids):  # otherwise a signal ended the turn, and its handler lets us go on
+                        return results
+        finally:
+            self.backlog.remove(ids)
 
     def advance(
         self,
-        awaited: Collection[int] = (),
-        after_step: Callable[[StepNews], object] | None = None,
+        awaited: range = range(0),
+        on_step: Callable[[StepNews], object] | None = None,
+        *,
+        tell_progress: bool = False,
+        tell_results: bool = False,
         around: Around = nullcontext,
     ) -> None:
-        """Runs a turn, whose results go to the backlog. `after_step` runs on each replica's first rank.
+        """Run one `Turn` on the replicas, and store its results in the backlog. `on_step` hears the news they tell.
 
         A signal ends the turn early if the ranks hold trained weights. Otherwise its exception ends the ranks.
         """
-        with holding_signals() if self.if_lost else nullcontext():
-            self._run_turn(awaited, after_step, around)
 
-    def _run_turn(
-        self, awaited: Collection[int], after_step: Callable[[StepNews], object] | None, around: Around
-    ) -> None:
-        self.require_same(requests=self.backlog.news)
-        orders, tp = self.backlog.orders(), self.settings.tp
-        detokenizer = None if self._has_sent_detokenizer else self.detokenizer
-        self._has_sent_detokenizer |= bool(detokenizer)
-        steps_between_looks = 1 if self.settings.device == "cpu" else STEPS_IN_A_TURN
-        turn = _Turn(orders, detokenizer, awaited, after_step, steps_between_looks if self.if_lost else None)
+        def hear(news: StepNews) -> None:
+            self.backlog.hear_tokens(news.new_tokens)
+            if on_step:
+                on_step(news)
 
-        def work(resident: RankState) -> tuple[dict[int, Result], int, Counter[str]] | None:
-            runner, scheduler = resident.runner, resident.scheduler
-            runner.counts.clear()
-            scheduler.counts.clear()
-            with around(runner):
-                own = turn._replace(after_step=None) if runner.rank % tp else turn
-                finished = own.run(resident)
-            return None if runner.rank % tp else (finished, scheduler.pages.idle, runner.counts + scheduler.counts)
+        with holding_signals() if self.if_lost else nullcontext(), listening(hear):
+            self.require_same(requests=self.backlog.pending_changes)
+            turn = Turn(
+                update=self.backlog.take_update(),
+                awaited=awaited,
+                tell_progress=tell_progress,
+                tell_results=tell_results,
+                detokenizer=self._take_unsent_detokenizer(),
+                steps_between_looks=self._steps_between_looks(),
+            )
+            work = partial(run_turn, turn=turn, tp=self.settings.tp, around=around)
+            by_rank = self.on_residents(work, turn.update.size)
+            for replica, report in enumerate(filter(None, by_rank)):
+                self.backlog.hear_report(replica, report)
+                self.counts.update(report.counts)
 
-        for replica, (finished, idle, counts) in enumerate(filter(None, self.on_residents(work, orders.size))):
-            self.backlog.hear(replica, finished, idle)
-            self.counts.update(counts)
+    def _take_unsent_detokenizer(self) -> Detokenizer | None:
+        """Return the detokenizer if the ranks lack it, and count it as sent."""
+        if self._has_sent_detokenizer:
+            return None
+        detokenizer = self.detokenizer  # read once, because another thread may set it
+        self._has_sent_detokenizer = bool(detokenizer)
+        return detokenizer
 
-    def serve(
-        self, requests: Sequence[Request], on_result: OnResult | None = None, around: Around = nullcontext
-    ) -> list[Result]:
-        """Under another launcher, `on_result` hears only of the results of this process's own replica."""
-        ids, wants_results = self.backlog.add(requests), bool(on_result)
-
-        def after_step(news: StepNews) -> None:
-            own = {id - ids.start: x for id, x in news.finished.items() if wants_results and id in ids}
-            tell(StepNews(news.tokens, own))
-
-        try:
-            with shown(self.checkpoint.name, requests, on_result):
-                advance = partial(self.advance, ids, after_step if wants_results or is_watched() else None, around)
-                advance()
-                while any(id in self.backlog.unfinished for id in ids):  # a signal's handler has let it go on
-                    advance()
-            return [self.backlog.done[id] for id in ids]
-        finally:
-            self.backlog.abort(ids)
+    def _steps_between_looks(self) -> int | None:
+        """Return how often the ranks look for a signal. Only those that hold trained weights do."""
+        if not self.if_lost:
+            return None
+        return 1 if self.settings.device == "cpu" else STEPS_IN_A_TURN

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from samesum.backends.backend import Backend, Call, RankState, Value
+from samesum.backends.backend import Backend, Call, Value
+from samesum.backends.replica import RankState
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.scheduling.scheduler import Scheduler
 from samesum.core.scheduling.steps import CacheSize

@@ -2,13 +2,14 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from samesum.backends.backend import Backend, Call, RankState, Value
+from samesum.backends.backend import Backend, Call, Value
+from samesum.backends.replica import RankState
 from samesum.core.arrays import is_on_a_gpu
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.errors import InputError, RankError, some_of
@@ -31,8 +32,21 @@ NO_CACHE = CacheSize(0, 0)
 _RESIDENT: dict[str, RankState] = {}  # in a rank's process, by the key of their backend
 
 
+class _RankCall(NamedTuple):
+    """What the host sends to every rank for one call."""
+
+    key: str  # of the backend
+    checkpoint: Checkpoint | None  # to load first, if the ranks do not hold the model yet
+    settings: Settings
+    size: CacheSize  # to reserve first
+    work: Callable[[RankState], Any]
+
+
 class OnRanks(Backend):
-    """After a failure the ranks are gone, and the next call loads the model again. Trained ranks stay if they can."""
+    """Runs the PyTorch model on ranks, which are processes of their own unless another launcher started this one.
+
+    After a failure the ranks are gone, and the next call loads the model again. Trained ranks stay if they can.
+    """
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings, settings.dp)
@@ -83,12 +97,12 @@ class OnRanks(Backend):
     ) -> list[Value]:
         from samesum.torch_backend.ranks.replies import SurvivedFailure
 
-        key, settings, checkpoint = self._key, self.settings, None if self._loaded else self.checkpoint
+        checkpoint = None if self._loaded else self.checkpoint
         try:
             if checkpoint:
                 self._require_loadable(size)
             results = self._run_job(
-                lambda group: work(_resident(key, checkpoint, settings, group, size)),
+                partial(_handle_call, _RankCall(self._key, checkpoint, self.settings, size, work)),
                 keep_alive=bool(self.if_lost) and call is not Call.CHANGES_WEIGHTS,
                 results_to_first=call is Call.FOR_FIRST_PROCESS,
             )
@@ -119,7 +133,7 @@ class OnRanks(Backend):
     def trace(self, requests: Sequence[Request], folder: Path) -> list[str]:
         """Serves them under PyTorch's profiler, and gives the file of each rank's Chrome trace."""
         paths = [folder / f"rank-{rank}.json" for rank in range(self.settings.ranks)]
-        self.serve(requests, around=lambda runner: _torchs(runner).traced(paths[runner.rank]))
+        self.serve(requests, around=partial(_traced, paths))
         return list(map(str, paths))
 
     def device_kind(self) -> str:
@@ -209,14 +223,18 @@ def _forget_failed_call(key: str) -> None:
     _torchs(resident.runner).start_over()
 
 
-def _resident(
-    key: str, checkpoint: Checkpoint | None, settings: Settings, group: "Group", size: CacheSize
-) -> RankState:
+def _traced(paths: Sequence[Path], runner: ModelRunner) -> AbstractContextManager[object]:
+    return _torchs(runner).traced(paths[runner.rank])
+
+
+def _handle_call(call: _RankCall, group: "Group") -> Any:
+    """On a rank, load the model if the call brings a checkpoint, grow the cache, and do the call's work."""
     from samesum.torch_backend.runtime.runner import TorchRunner
 
-    if checkpoint:
-        _RESIDENT.pop(key, None)
-        runner = TorchRunner(checkpoint, settings, group, size)
-        _RESIDENT[key] = RankState(runner, Scheduler(runner, settings), on_any_rank=runner.on_any_rank)
-    _RESIDENT[key].runner.reserve(size)
-    return _RESIDENT[key]
+    if call.checkpoint:
+        _RESIDENT.pop(call.key, None)
+        runner = TorchRunner(call.checkpoint, call.settings, group, call.size)
+        _RESIDENT[call.key] = RankState(runner, Scheduler(runner, call.settings), on_any_rank=runner.on_any_rank)
+    state = _RESIDENT[call.key]
+    state.runner.reserve(call.size)
+    return call.work(state)

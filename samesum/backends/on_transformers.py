@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from samesum.backends.backend import Backend, Call, RankState, Value
+from samesum.backends.backend import Backend, Call, Value
+from samesum.backends.replica import RankState
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError

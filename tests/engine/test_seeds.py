@@ -30,7 +30,7 @@ def test_calls_with_no_seed_give_what_one_call_with_as_many_copies_gives():
 
 
 def test_a_call_that_is_interrupted_gives_its_samples_back(monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with Engine("tiny", **OPTIONS) as engine:

@@ -124,7 +124,7 @@ def test_each_request_gets_what_it_would_alone_and_no_page_leaks(events, tokens,
         finished |= scheduler.step().finished  # so the oldest gets at least a token in each step
     assert finished == expected and not scheduler.unfinished
     assert scheduler.pages.available == pages and (sharing or not scheduler.counts["cached"])
-    assert not window or scheduler.windows.pages.available == min(window.pages, pages)
+    assert not window or scheduler.kinds[1].pages.available == min(window.pages, pages)
     assert all(page < pages for step in scheduler.runner.steps for chunk in step for page in chunk.pages)
 
 

@@ -1,0 +1,59 @@
+"""The messages between the host, which takes requests in, and the loop on each replica, which runs them."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from samesum.core.scheduling.requests import Request, Result
+from samesum.core.scheduling.steps import CacheSize
+from samesum.core.text.decoding import Detokenizer
+
+STEPS_IN_A_TURN = 8  # after which the ranks hear of new requests, and replicas hand in their results
+
+
+class SchedulerUpdate(NamedTuple):
+    """What the replicas' schedulers have not heard of yet."""
+
+    afresh: bool  # they must first forget their requests and their cached prefixes
+    size: CacheSize  # that the cache should grow to
+    added: list[dict[int, Request]]  # for each replica, its new requests by id
+    aborted: Collection[int] = ()
+    streamed: Collection[int] = ()  # the added requests whose every new token the host wants to hear of
+
+
+class Turn(NamedTuple):
+    """Asks the replicas to take in an update, and then to run steps until the `awaited` requests have ended.
+
+    If none is awaited, they run `STEPS_IN_A_TURN` steps. A replica that is the only one stops when any request ends.
+    """
+
+    update: SchedulerUpdate
+    awaited: Collection[int] = ()
+    tell_progress: bool = False  # after every step
+    tell_results: bool = False  # of the awaited requests, as each ends, and the progress with them
+    detokenizer: Detokenizer | None = None  # if the ranks need it, and lack it
+    steps_between_looks: int | None = None  # how often the ranks look whether a signal asks them to return early
+
+
+class NewTokens(NamedTuple):
+    """What one step added to the result of a streamed request."""
+
+    start: int  # the index of the first of these in the result
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class StepNews(NamedTuple):
+    """What a step has done. A replica sends it during a turn only if the host has asked for some of it."""
+
+    tokens: int  # of the requests' `inputs`, those that were run for the first time, or made needless
+    finished: dict[int, Result]  # by id
+    new_tokens: dict[int, NewTokens]  # by the id of a streamed request
+
+
+class TurnReport(NamedTuple):
+    """A replica's answer to a `Turn`."""
+
+    finished: dict[int, Result]  # by id
+    idle_pages: int  # that hold a prefix, and have no user
+    counts: Counter[str]  # of what ran in this turn
