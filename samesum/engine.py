@@ -34,11 +34,13 @@ _VLLM_NAMES = {"tensor_parallel_size": "tp", "data_parallel_size": "dp"}
 
 
 class Engine:
-    """`Engine(model, tp=4, enable_dbo=True, ...)` takes the command line's flags as keywords, and vLLM's names for
-    `tp` and `dp` too.
+    """Keeps a model loaded on its ranks, and scores or continues prompts with it.
+
+    The keywords are the command line's flags, as in `Engine(model, tp=4, enable_dbo=True)`. vLLM's names for `tp` and
+    `dp` work too. An unknown keyword or a bad value raises InputError.
 
     A prompt is a text, a list of tokens, or a mapping like a line of a prompt file. The first call starts the ranks and
-    loads the model, and `close`, or the end of a `with` block, ends them. Threads may share it, and take turns.
+    loads the model. `close`, or the end of a `with` block, ends them. Threads may share an engine, and take turns.
     """
 
     def __init__(
@@ -101,7 +103,7 @@ class Engine:
     @classmethod
     def _unknown_option(cls, name: str) -> str:
         """Return the error for an option that this class lacks, with the closest one that it has."""
-        parameters = [each for kind in (cls, Engine) for each in inspect.signature(kind).parameters.values()]
+        parameters = [*inspect.signature(cls).parameters.values(), *inspect.signature(Engine).parameters.values()]
         known = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
         closest = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1, cutoff=0.75)
         remedy = f"did you mean {closest[0]}?" if closest else f"`help(samesum.{cls.__name__})` lists them"
@@ -114,10 +116,12 @@ class Engine:
         self.close()
 
     def close(self) -> None:
+        """End the ranks. A later call starts them again, and no submitted request is lost."""
         self._model.close()
 
     @property
     def stats(self) -> Stats:
+        """Return the counts of what has run since the engine was made."""
         return stats_of(self._model)
 
     @property
@@ -146,20 +150,28 @@ class Engine:
         text = tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
         return tokenizer.detokenizer.decode(tokens) if text is None else text
 
-    def _serve(self, work: Work, output: Callable[[Request, Result], Output], shown: bool) -> list[Output]:
+    def _serve(self, work: Work, make_output: Callable[[Request, Result], Output], use_tqdm: bool) -> list[Output]:
+        """Run the requests of one call, and turn each result into what the caller gets."""
         try:
-            with showing_progress(as_bar=True) if shown else nullcontext():
+            with showing_progress(as_bar=True) if use_tqdm else nullcontext():
                 results = self._model.serve(work.requests)
         except BaseException:
             self._model.sample_counts.take_back(work.counted)  # so the same call again gets the same samples
             raise
         pairs = list(zip(work.requests, results, strict=True))
         if error := self._model.not_finite(work.prompts, results):
-            raise NotFiniteError(error, [output(*pair) if is_finite(pair[1]) else None for pair in pairs])
-        return [output(*pair) for pair in pairs]
+            outputs = [make_output(request, result) if is_finite(result) else None for request, result in pairs]
+            raise NotFiniteError(error, outputs)
+        return [make_output(request, result) for request, result in pairs]
 
     def score(self, prompts: Prompts, *, temperature: float = 1.0, use_tqdm: bool = False) -> list[Score]:
-        return self._serve(self._model.work_to_score(as_prompts(prompts), temperature=temperature), score_of, use_tqdm)
+        """Return a `Score` for each prompt, with the logprob of each of its tokens after the first.
+
+        The logits are divided by `temperature`, and `use_tqdm` shows a progress bar. A bad prompt raises InputError. If
+        some logprobs are not finite it raises NotFiniteError, whose `results` has the other prompts' scores.
+        """
+        work = self._model.work_to_score(as_prompts(prompts), temperature=temperature)
+        return self._serve(work, score_of, use_tqdm)
 
     def generate(
         self,
@@ -181,17 +193,19 @@ class Engine:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = False,
     ) -> list[Generation]:
-        """Continue each prompt, greedily at temperature 0.
+        """Continue each prompt, greedily at temperature 0, and return its `n` results, in the order of the prompts.
 
         `seed` and `params` are one for all prompts or one for each. `params` takes the place of the other keywords.
 
         A sample depends on its seed, its prompt and the number of copies of that prompt before it. A prompt's `n`
         results are those of `n` copies. With a `seed`, copies are counted within the call, so it repeats its samples.
         With none it takes the engine's, and counts on from earlier calls: two calls give what `n=2` gives.
+
+        The other keywords are the fields of `SamplingParams`. `use_tqdm` and the errors are those of `score`.
         """
         keywords = {name: value for name, value in locals().items() if name in SETTINGS}
-        given = as_prompts(prompts)
-        work = self._model.work_to_continue(given, params_for(len(given), params, keywords))
+        prompt_list = as_prompts(prompts)
+        work = self._model.work_to_continue(prompt_list, params_for(len(prompt_list), params, keywords))
         return self._serve(work, partial(generation_of, self._model), use_tqdm)
 
     def chat(
@@ -223,26 +237,31 @@ class Engine:
     def submit(
         self, prompt: str | Sequence[int] | Mapping[str, Any], *, params: SamplingParams | None = None, **keywords: Any
     ) -> int:
-        """Queues one prompt, with the keywords of `generate` and its result. Gives the id that `finished` will."""
+        """Queue one prompt, and return the id that `finished` will yield with its result.
+
+        The keywords and the result are those of `generate` for this prompt alone. Any thread may call it.
+        """
         work = self._model.work_to_continue(placed_prompts([("the prompt", prompt)]), params_for(1, params, keywords))
         return self._submissions.submit(work.requests)
 
     def finished(self) -> Iterator[tuple[int, Generation]]:
-        """Runs what was submitted, and yields each result as it ends, until none is left: with `n`, so many for an id.
+        """Run what was submitted, and yield each id with its result as it ends, until none is left.
 
-        More may be submitted meanwhile. A loop that is left loses nothing: call this again.
+        With `n`, an id is yielded n times. More may be submitted meanwhile. A loop that is left loses nothing: call
+        this again. A result whose logprobs are not finite raises NotFiniteError.
         """
         return self._submissions.finished()
 
     def abort(self, id: int) -> None:
-        """Drops a submitted request, unless `finished` has already given it."""
+        """Drop a submitted request, unless `finished` has already yielded it. An unknown id raises InputError."""
         self._submissions.abort(id)
 
     def reset_prefix_cache(self) -> None:
+        """Forget the cached prefixes, so that later prompts are computed from their first token."""
         self._model.reset_prefix_cache()
 
     def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
-        """Replaces some or all tensors, by transformers' names, with torch, JAX or NumPy arrays.
+        """Replace some or all tensors, by transformers' names, with torch, JAX or NumPy arrays.
 
         It takes a mapping, or pairs as `named_parameters()` gives them. A DTensor is gathered, so every process of its
         mesh must make this call. No graph is captured again. Under FP8 the weights are quantised, and static activation
@@ -252,5 +271,5 @@ class Engine:
 
 
 def loaded_model(engine: Engine) -> LoadedModel:
-    """For the package's own integrations."""
+    """Return the model behind an engine, for the package's own integrations."""
     return engine._model

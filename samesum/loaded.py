@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -30,17 +30,23 @@ from samesum.options import Options
 
 
 def is_finite(result: Result) -> bool:
+    """Say whether all of a result's logprobs are finite."""
     return all(map(math.isfinite, result.logprobs))
 
 
 class Work(NamedTuple):
-    prompts: list[Prompt]  # that of each request
+    """The checked requests of one call."""
+
+    prompts: list[Prompt]  # for each request, the prompt that it came from
     requests: list[Request]
     counted: Counted  # what it added to the counts of samples
 
 
 class LoadedModel:
-    """Threads take turns: the ranks run one call at a time."""
+    """Turns prompts into requests, and runs them on a backend.
+
+    The ranks run one call at a time, so threads take turns by `lock`.
+    """
 
     def __init__(self, options: Options) -> None:
         if options.arithmetic and options.backend != "jax":
@@ -55,13 +61,14 @@ class LoadedModel:
         self.lock = RLock()
         self._scratch: ScratchFolder | None = None
         self._warned: set[str] = set()
-        self.closings = 0
+        self.closings = 0  # the calls of `close` so far
 
     @property
     def checkpoint(self) -> Checkpoint:
         return self.backend.checkpoint
 
     def close(self) -> None:
+        """End the ranks, once the call that is running has returned."""
         self.closings += 1  # before the lock, which a loop in another thread would keep taking
         with self.lock:
             self.backend.close()
@@ -72,27 +79,33 @@ class LoadedModel:
             warn(message)
 
     def work_to_score(self, prompts: Sequence[Prompt], *, temperature: float = 1.0, last_is_free: bool = False) -> Work:
-        """The last token is only a target, so with `last_is_free` it need not fit the context."""
+        """Check and tokenize the prompts, and make a request to score each.
+
+        The last token is only a target, so with `last_is_free` it need not fit the context.
+        """
         sampling = scoring_at(temperature)
-        tokens = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, -last_is_free) for prompt in prompts]
-        if idle := [name for name in SETTINGS if any(name in prompt.own for prompt in prompts)]:
-            self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(idle)}")
-        requests = [Request(each, sampling=sampling) for each in tokens]
+        extra_tokens = -1 if last_is_free else 0
+        token_lists = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, extra_tokens) for prompt in prompts]
+        ignored = [name for name in SETTINGS if any(name in prompt.own for prompt in prompts)]
+        if ignored:
+            self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(ignored)}")
+        requests = [Request(tokens, sampling=sampling) for tokens in token_lists]
         for prompt, request in zip(prompts, requests, strict=True):
             require_room(prompt.where, request, self.settings)
         return Work(list(prompts), requests, {})
 
-    def _params_of(self, prompt: Prompt, given: SamplingParams) -> SamplingParams:
-        """A prompt's own fields win."""
+    def _params_of(self, prompt: Prompt, call_params: SamplingParams) -> SamplingParams:
+        """Return the call's settings with the prompt's own fields in their place, and check them against the model."""
         with placed(prompt.where):
-            own, vocabulary = changed(given, prompt.own), self.checkpoint.spec.vocabulary
-            if (token := max(own.stop_token_ids or (0,))) >= vocabulary:
+            params = changed(call_params, prompt.own)
+            vocabulary = self.checkpoint.spec.vocabulary
+            if (token := max(params.stop_token_ids or (0,))) >= vocabulary:
                 raise InputError(f"stop token {token} is out of range; the vocabulary is 0 to {vocabulary - 1}")
-            if own.stop and not self.backend.detokenizer:
+            if params.stop and not self.backend.detokenizer:
                 self.backend.detokenizer = self.tokenizer.detokenizer
-        if not own.temperature and (own.n > 1 or own.top_k or own.top_p < 1 or own.min_p):
+        if not params.temperature and (params.n > 1 or params.top_k or params.top_p < 1 or params.min_p):
             self.warn_once("temperature 0 is greedy: n gives copies, and top-k, top-p and min-p have no effect")
-        return own
+        return params
 
     def work_to_continue(
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], *, for_text: bool = True
@@ -107,28 +120,32 @@ class LoadedModel:
                 f"{total:,} samples are more than the limit of {MAX_SAMPLES_IN_A_CALL:,} in one call; "
                 "lower n, or give fewer prompts at a time"
             )
-        copies: list[tuple[Prompt, Request, SamplingParams]] = []
+        prompt_by_copy: list[Prompt] = []
+        params_by_copy: list[SamplingParams] = []
+        requests: list[Request] = []
         for prompt, settings in zip(prompts, params, strict=True):
             request = Request(
-                tokens_of(prompt, self.tokenizer, self.checkpoint.spec, settings.max_tokens),
-                settings.max_tokens,
-                () if settings.ignore_eos else self.checkpoint.generation.end_tokens,
+                prompt=tokens_of(prompt, self.tokenizer, self.checkpoint.spec, settings.max_tokens),
+                max_tokens=settings.max_tokens,
+                end_tokens=() if settings.ignore_eos else self.checkpoint.generation.end_tokens,
                 stop_tokens=tuple(settings.stop_token_ids or ()),
                 stop_texts=tuple(settings.stop or ()),
                 top_logprobs=settings.logprobs,
             )
             require_room(prompt.where, request, self.settings)
-            copies += [(prompt, request, settings)] * settings.n
+            prompt_by_copy += [prompt] * settings.n
+            params_by_copy += [settings] * settings.n
+            requests += [request] * settings.n
         if for_text:
             self.tokenizer.decode([])  # one that cannot be read must not show only after the work
             self._warn_of_generation_settings(params)
-        samplings, counted = self.sample_counts.draw(
-            [request.prompt for _, request, _ in copies], [settings for *_, settings in copies], self.options.seed
-        )
-        requests = [replace(request, sampling=x) for (_, request, _), x in zip(copies, samplings, strict=True)]
-        return Work([prompt for prompt, *_ in copies], requests, counted)
+        token_lists = [request.prompt for request in requests]
+        samplings, counted = self.sample_counts.draw(token_lists, params_by_copy, self.options.seed)
+        requests = [replace(request, sampling=sampling) for request, sampling in zip(requests, samplings, strict=True)]
+        return Work(prompt_by_copy, requests, counted)
 
     def _warn_of_generation_settings(self, params: Sequence[SamplingParams]) -> None:
+        """Warn of those of the checkpoint's generation settings that this call does not apply."""
         left_out: dict[str, Any] = {}
         for settings in dict.fromkeys(params):
             left_out |= self.checkpoint.generation.not_applied(settings)
@@ -136,6 +153,7 @@ class LoadedModel:
             self.warn_once(f"these generation settings of {self.checkpoint.name} are not applied: {listed(left_out)}")
 
     def _prepare(self) -> None:
+        """Do what comes before any work: give the warnings about the default dtype, and calibrate FP8 once."""
         if self.options.dtype == "auto":
             self.checkpoint.default_dtype(self.warn_once)
         if self.calibration:
@@ -143,7 +161,7 @@ class LoadedModel:
             self.calibration = []
 
     def load(self, requests: Sequence[Request]) -> None:
-        """Now, and with a cache for these, where the first call would otherwise do it."""
+        """Load the model now and not in the first call, with a cache that is large enough for these requests."""
         with self.lock:
             self._prepare()
             self.backend.by_rank(lambda _: None, cache_size(requests, self.settings))
@@ -177,8 +195,9 @@ class LoadedModel:
             self.backend.start_afresh()
 
     def not_finite(self, prompts: Sequence[Prompt], results: Sequence[Result]) -> str | None:
-        """The error to give, if some logprobs are not."""
-        if not (places := [x.where for x, result in zip(prompts, results, strict=True) if not is_finite(result)]):
+        """Return an error message that names the prompts whose logprobs are not finite, or None if there are none."""
+        places = [prompt.where for prompt, result in zip(prompts, results, strict=True) if not is_finite(result)]
+        if not places:
             return None
         return (
             f"{some_of(places)}: the logprobs are not finite; "
@@ -186,8 +205,10 @@ class LoadedModel:
         )
 
     def record(self, prompts: Sequence[Prompt]) -> Recording:
+        """Score the prompts, and keep every op's result, for `samesum diff`."""
         requests = self.work_to_score(prompts).requests
-        inputs, most = sum(x.inputs for x in requests), recordable_tokens(self.checkpoint.spec, self.settings.tp)
+        inputs = sum(request.inputs for request in requests)
+        most = recordable_tokens(self.checkpoint.spec, self.settings.tp)
         if not 0 < inputs <= most:
             raise InputError(
                 f"the prompts have {inputs} tokens to score, and a recording of this model takes 1 to {most}"
@@ -195,12 +216,12 @@ class LoadedModel:
         with self.lock:
             self._prepare()
             recording = self.backend.record([request.prompt for request in requests])
-        is_ours = self.options.backend != "transformers" and self.settings.invariance != "off"
-        return replace(recording, bits_version=self.settings.bits_version if is_ours else None)
+        has_promised_bits = self.options.backend != "transformers" and self.settings.invariance != "off"
+        return replace(recording, bits_version=self.settings.bits_version if has_promised_bits else None)
 
     @contextmanager
     def between_requests(self) -> Iterator[None]:
-        """For a change of the weights."""
+        """Hold the lock for a change of the weights. It raises InputError if any request is unfinished."""
         with self.lock:
             if count := self.backend.backlog.unfinished_count:
                 raise InputError(f"{count} requests are unfinished on the old weights; let them finish, or abort them")
@@ -213,12 +234,17 @@ class LoadedModel:
         return updated(checkpoint, named_arrays(weights), self._scratch.path)
 
     def load_weights(self, weights: Any) -> None:
+        """Replace some or all tensors: directly if the first one is on a GPU, and otherwise through a file."""
         with self.between_requests():
             pairs = named_tensors(weights)
-            first = list(islice(pairs, 1))
-            pairs = chain(first, pairs)
-            if first and isinstance(self.backend, OnRanks) and self.backend.takes_directly(first[0][1]):
-                return self.backend.hand_over(
-                    pairs, lasting=isinstance(weights, Sized) or hasattr(weights, "state_dict")
-                )
-            self.backend.load_weights(self.updated(self.checkpoint, pairs if first else ()))
+            first_pair = next(pairs, None)
+            if first_pair is None:
+                self.backend.load_weights(self.updated(self.checkpoint, ()))
+                return
+            _, first_tensor = first_pair
+            pairs = chain([first_pair], pairs)
+            if isinstance(self.backend, OnRanks) and self.backend.takes_directly(first_tensor):
+                lasting = isinstance(weights, Sized) or hasattr(weights, "state_dict")
+                self.backend.hand_over(pairs, lasting=lasting)
+            else:
+                self.backend.load_weights(self.updated(self.checkpoint, pairs))

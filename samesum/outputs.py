@@ -1,4 +1,4 @@
-"""What an `Engine` gives."""
+"""The results that an `Engine` returns, and how they are made from the scheduler's."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,11 @@ from samesum.loaded import LoadedModel
 
 @dataclass(frozen=True)
 class Score:
-    """`logprobs` and `best_token_ids`, the most likely tokens, have an entry for each token after the first."""
+    """A scored prompt.
+
+    `token_ids` are its tokens. `logprobs` and `best_token_ids`, the most likely tokens, have an entry for each token
+    after the first.
+    """
 
     token_ids: list[int]
     logprobs: list[float]
@@ -19,7 +23,11 @@ class Score:
 
 @dataclass(frozen=True)
 class Generation:
-    """The new tokens. Their raw logprobs are those of `score`. With no tokenizer, `text` is None."""
+    """One continuation of a prompt.
+
+    `token_ids`, `logprobs` and `text` cover only the new tokens, whose raw logprobs are those that `score` gives. With
+    no tokenizer, `text` is None.
+    """
 
     prompt_token_ids: list[int]
     token_ids: list[int]
@@ -32,27 +40,43 @@ class Generation:
 
 @dataclass(frozen=True)
 class Stats:
-    """Since the engine was made, summed over the DP replicas. The JAX backend counts only the cache's two."""
+    """Counts of what an engine has run since it was made, summed over the DP replicas.
+
+    The JAX backend counts only `cached_tokens` and `preemptions`.
+    """
 
     steps: int
-    graph_steps: int  # of decode, as are the `captures`
-    split_steps: int
-    captures: int
+    graph_steps: int  # decode steps that ran as a graph
+    split_steps: int  # that ran in two halves, for dual-batch overlap
+    captures: int  # of graphs for decode steps
     tokens: int
     padded_rows: int
     cached_tokens: int = 0  # of prompts, that a shared prefix spared
     preemptions: int = 0
-    mixed_graph_steps: int = 0  # with prompts
-    mixed_captures: int = 0
+    mixed_graph_steps: int = 0  # steps with prompts that ran as a graph
+    mixed_captures: int = 0  # of graphs for those
 
     @property
     def padded_share(self) -> float:
+        """Return the share of all rows that were padding."""
         return self.padded_rows / max(self.tokens + self.padded_rows, 1)
 
 
 def stats_of(model: LoadedModel) -> Stats:
-    names = ("steps", "graphs", "splits", "captures", "tokens", "padding", "cached", "preemptions")
-    return Stats(*(model.backend.counts[name] for name in (*names, "mixed_graphs", "mixed_captures")))
+    """Read the backend's counts."""
+    counts = model.backend.counts
+    return Stats(
+        steps=counts["steps"],
+        graph_steps=counts["graphs"],
+        split_steps=counts["splits"],
+        captures=counts["captures"],
+        tokens=counts["tokens"],
+        padded_rows=counts["padding"],
+        cached_tokens=counts["cached"],
+        preemptions=counts["preemptions"],
+        mixed_graph_steps=counts["mixed_graphs"],
+        mixed_captures=counts["mixed_captures"],
+    )
 
 
 def _stop_match(model: LoadedModel, request: Request, tokens: list[int]) -> StopMatch | None:
@@ -83,4 +107,5 @@ def generation_of(model: LoadedModel, request: Request, result: Result) -> Gener
 
 
 def score_of(request: Request, result: Result) -> Score:
+    """Put a scored prompt together with its result."""
     return Score(list(request.prompt), result.logprobs, result.best)

@@ -8,37 +8,48 @@ from samesum.core.settings.settings import Settings
 
 
 class Load(NamedTuple):
-    """One replica's work. An idle one has no tokens, and counts as decoding."""
+    """One replica's work in a step. An idle replica has no tokens, and counts as decoding."""
 
     tokens: int
     decode: bool  # every sequence has one token
 
 
 class Decision(NamedTuple):
+    """How one replica runs a step."""
+
     graph: bool
-    split: bool
+    split: bool  # into two micro-batches, for dual-batch overlap
     rows: int  # this replica's tokens, with padding
     most: int  # the rows of the fullest replica that it talks to; with none, nobody runs
 
     @property
     def batches(self) -> list[tuple[int, int]]:
-        """`rows` and `most` for each micro-batch."""
+        """Return `rows` and `most` for each micro-batch."""
         if self.split:
-            return [(self.rows // 2,) * 2, (self.rows - self.rows // 2,) * 2]
+            first = self.rows // 2
+            second = self.rows - first
+            return [(first, first), (second, second)]
         return [(self.rows, self.most)] if self.most else []
 
 
 def decide(loads: Sequence[Load], replica: int, settings: Settings) -> Decision:
-    """Only expert parallelism makes replicas talk. Then all get the same decision, apart from `rows` if unpadded.
+    """Decide how a replica runs a step, from the loads of all replicas.
 
+    Only expert parallelism makes replicas talk. Then all get the same decision, apart from `rows` if it is unpadded.
     A graph's split follows its padded size, so each size has one graph. A half may be all padding.
     """
-    own = loads[replica]
-    loads = loads if settings.enable_expert_parallel else [own]
-    most, decode = max(load.tokens for load in loads), all(load.decode for load in loads)
+    tokens = loads[replica].tokens
+    if not settings.enable_expert_parallel:
+        loads = [loads[replica]]
+    most = max(load.tokens for load in loads)
+    all_decode = all(load.decode for load in loads)
+
     sizes = settings.capture_sizes
-    if graph := decode and 0 < most <= max(sizes, default=0):
+    graph = all_decode and 0 < most <= max(sizes, default=0)
+    if graph:
         most = sizes[bisect_left(sizes, most)]
-    threshold = settings.dbo_decode_token_threshold if decode else settings.dbo_prefill_token_threshold
+
+    threshold = settings.dbo_decode_token_threshold if all_decode else settings.dbo_prefill_token_threshold
     split = settings.enable_dbo and most >= max(threshold, 2)
-    return Decision(graph, split, most if graph or split else own.tokens, most)
+    rows = most if graph or split else tokens
+    return Decision(graph, split, rows, most)

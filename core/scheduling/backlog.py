@@ -97,11 +97,12 @@ class Backlog:
 
     def _remove(self, entry: Entry) -> None:
         if entry.is_submitted:
-            self._ended_submitted.pop(entry.id, None)
-            ids_left = self._submissions[entry.first_id]
-            del ids_left[entry.id]
+            # In this order it can be repeated after an interruption, since the request is still listed as ended.
+            ids_left = self._submissions.get(entry.first_id, {})
+            ids_left.pop(entry.id, None)
             if not ids_left:
-                del self._submissions[entry.first_id]
+                self._submissions.pop(entry.first_id, None)
+            self._ended_submitted.pop(entry.id, None)
         was_sent = entry.id not in self._unsent
         self._unsent.pop(entry.id, None)
         del self._entries[entry.id]

@@ -16,18 +16,22 @@ PADDING_TOKEN = 0
 
 
 class BatchArrays(NamedTuple):
+    """The model's inputs for a step. The first three have an entry for each row, and the next two for each sequence."""
+
     tokens: np.ndarray
     positions: np.ndarray
     slots: np.ndarray  # negative in a padded row, so it writes to no cache and goes to no expert
-    extents: np.ndarray
+    extents: np.ndarray  # [sequences 3]: its first row, its number of rows, and its length with them
     pages: np.ndarray
     window_slots: np.ndarray  # these two are empty unless they are asked for
     window_pages: np.ndarray
 
 
 class Targets(NamedTuple):
-    rows: np.ndarray  # of the step
-    tokens: np.ndarray
+    """The rows of a step whose logits are wanted, and what to do with each."""
+
+    rows: np.ndarray  # their indices in the step
+    tokens: np.ndarray  # whose logprobs are wanted, or BEST_TOKEN
     draws: np.ndarray  # float64 [rows fields of a `Draw`]
     seen: np.ndarray  # int32 [rows n]: the tokens that a row's penalty applies to, and then its last one again
 
@@ -42,40 +46,53 @@ class Mix(NamedTuple):
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> "Mix":
+        """Round up the sizes of a step with these chunks."""
         count = _count_decoded(chunks)
-        decoded, prompts = count and max(next_power_of_two(count), 16), max(next_power_of_two(len(chunks) - count), 4)
+        decoded = max(next_power_of_two(count), 16) if count else 0
+        prompts = max(next_power_of_two(len(chunks) - count), 4)
         rows = decoded + sum(len(chunk.tokens) for chunk in chunks[count:])
-        step, targets = max(next_power_of_two(rows) // 8, 32), sum(chunk.outputs for chunk in chunks)
-        return cls(ceil_div(rows, step) * step, decoded, prompts, next_power_of_two(max(targets, decoded, prompts)))
+        granularity = max(next_power_of_two(rows) // 8, 32)
+        targets = sum(chunk.outputs for chunk in chunks)
+        return cls(
+            rows=ceil_div(rows, granularity) * granularity,
+            decoded=decoded,
+            prompts=prompts,
+            targets=next_power_of_two(max(targets, decoded, prompts)),
+        )
 
     def pad(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        """The padding comes before the prompts, where it does not unbalance attention's list of tiles."""
+        """Add chunks of padding until the step has these sizes.
+
+        The padding comes before the prompts, where it does not unbalance attention's list of tiles.
+        """
         count = _count_decoded(chunks)
-        rows = self.rows - self.decoded - sum(len(chunk.tokens) for chunk in chunks[count:])
-        counts = [1] * (self.decoded - count) + [rows] + [0] * (self.prompts - len(chunks) + count)
-        return [
-            *chunks[:count],
-            *(Chunk(-n, (PADDING_TOKEN,) * n, (NO_TARGET,) * n, ()) for n in counts),
-            *chunks[count:],
-        ]
+        decodes, prompts = chunks[:count], chunks[count:]
+        missing_rows = self.rows - self.decoded - sum(len(chunk.tokens) for chunk in prompts)
+        lengths = [1] * (self.decoded - len(decodes)) + [missing_rows] + [0] * (self.prompts - len(prompts))
+        padding = [Chunk(-length, (PADDING_TOKEN,) * length, (NO_TARGET,) * length, ()) for length in lengths]
+        return [*decodes, *padding, *prompts]
 
     def bounds(self, longest: int) -> np.ndarray:
-        """Extents that a launch must have room for: no sequence of a padded step has more rows or keys."""
+        """Return the extents that a launch must have room for. No sequence of a padded step has more rows or keys."""
         return np.array([(0, 1, longest)] * self.decoded + [(0, self.rows, longest)] * (self.prompts + 1), np.int32)
 
 
 def _count_decoded(chunks: Sequence[Chunk]) -> int:
+    """Count the chunks of one token that the step starts with."""
     return next((index for index, chunk in enumerate(chunks) if len(chunk.tokens) != 1), len(chunks))
 
 
 def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[Chunk]]:
-    """The first `rows` tokens, and the rest. A chunk that is cut appears in both."""
+    """Split a step into its first `rows` tokens and the rest. A chunk that is cut appears in both halves."""
     first, second = [], []
+    rows_left = rows
     for chunk in chunks:
-        cut, rows = max(rows, 0), rows - len(chunk.tokens)
+        cut = max(rows_left, 0)
+        rows_left -= len(chunk.tokens)
+        overflows = rows_left < 0
         if cut:
-            first.append(replace(chunk, tokens=chunk.tokens[:cut]) if rows < 0 else chunk)
-        if rows < 0:
+            first.append(replace(chunk, tokens=chunk.tokens[:cut]) if overflows else chunk)
+        if overflows:
             second.append(replace(chunk, start=chunk.start + cut, tokens=chunk.tokens[cut:]) if cut else chunk)
     return first, second
 
@@ -83,57 +100,77 @@ def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[
 def batch_arrays(
     chunks: Sequence[Chunk], rows: int, page_count: int, *, padding_apart: bool, windows: bool = False
 ) -> BatchArrays:
-    """Padded rows form a sequence of length 0, or one each, so that a graph's shapes follow `rows` alone.
+    """Lay the chunks out as arrays of `rows` rows, with room for `page_count` pages for each sequence.
 
-    A chunk that stops at 0 is padding too.
+    The padded rows form one sequence of length 0. With `padding_apart` each forms its own, so that a graph's shapes
+    follow `rows` alone. A chunk that stops at 0 is padding too.
     """
-    counts = [len(chunk.tokens) for chunk in chunks]
-    real, sequences = sum(counts), len(chunks)
-    counts += [1] * (rows - real) if padding_apart else [rows - real] * (rows > real)
-    extents = np.zeros((len(counts), 3), np.int32)
-    extents[:, 1] = counts
-    extents[:, 0] = extents[:, 1].cumsum() - extents[:, 1]
-    extents[:sequences, 2] = [chunk.stop for chunk in chunks]
+    row_counts = [len(chunk.tokens) for chunk in chunks]
+    real_rows = sum(row_counts)
+    if padding_apart:
+        row_counts += [1] * (rows - real_rows)
+    elif rows > real_rows:
+        row_counts.append(rows - real_rows)
+    extents = np.zeros((len(row_counts), 3), np.int32)
+    first_rows, counts, lengths = extents.T  # views, which fill `extents`
+    counts[:] = row_counts
+    first_rows[:] = counts.cumsum() - counts
+    lengths[: len(chunks)] = [chunk.stop for chunk in chunks]
 
-    tokens, positions = (np.full(rows, fill, np.int64) for fill in (PADDING_TOKEN, 0))
-    sequence = np.repeat(np.arange(sequences), extents[:sequences, 1])
-    tokens[:real] = [token for chunk in chunks for token in chunk.tokens]
-    positions[:real] = np.arange(real) + (extents[:, 2] - extents[:, 1] - extents[:, 0])[sequence]
-    is_padding, positions = positions[:real] < 0, positions.clip(0)
-    page, offset = np.divmod(positions[:real], KEY_BLOCK)
+    tokens = np.full(rows, PADDING_TOKEN, np.int64)
+    tokens[:real_rows] = [token for chunk in chunks for token in chunk.tokens]
+    sequence_of_row = np.repeat(np.arange(len(chunks)), counts[: len(chunks)])
+    positions = np.zeros(rows, np.int64)
+    positions[:real_rows] = np.arange(real_rows) + (lengths - counts - first_rows)[sequence_of_row]
+    is_padding = positions[:real_rows] < 0
+    positions = positions.clip(0)
+    page_index, offset = np.divmod(positions[:real_rows], KEY_BLOCK)
 
-    def places(by_chunk: Iterable[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
-        slots, pages = np.full(rows, -1, np.int64), np.zeros((len(counts), page_count), np.int32)
-        for row, chunk, own in zip(pages, chunks, by_chunk, strict=False):
-            row[: pages_for(chunk.stop)] = own[: pages_for(chunk.stop)]
-        slots[:real] = np.where(is_padding, -1, pages[sequence, page].astype(np.int64) * KEY_BLOCK + offset)
-        return slots, pages
+    def slots_and_page_table(pages_by_chunk: Iterable[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        table = np.zeros((len(row_counts), page_count), np.int32)
+        for table_row, chunk, chunk_pages in zip(table, chunks, pages_by_chunk, strict=False):
+            used = pages_for(chunk.stop)
+            table_row[:used] = chunk_pages[:used]
+        page_of_row = table[sequence_of_row, page_index].astype(np.int64)
+        slots = np.full(rows, -1, np.int64)
+        slots[:real_rows] = np.where(is_padding, -1, page_of_row * KEY_BLOCK + offset)
+        return slots, table
 
-    slots, pages = places(chunk.pages for chunk in chunks)
-    of_windows = places(chunk.window_pages or chunk.pages for chunk in chunks) if windows else (slots[:0], pages[:0])
-    return BatchArrays(tokens, positions, slots, extents, pages, *of_windows)
+    slots, pages = slots_and_page_table(chunk.pages for chunk in chunks)
+    if windows:
+        window_slots, window_pages = slots_and_page_table(chunk.window_pages or chunk.pages for chunk in chunks)
+    else:
+        window_slots, window_pages = slots[:0], pages[:0]
+    return BatchArrays(tokens, positions, slots, extents, pages, window_slots, window_pages)
 
 
 def whole_sequences(lengths: Sequence[int]) -> BatchArrays:
-    """On consecutive pages. The tokens are padding."""
-    firsts = accumulate(map(pages_for, lengths), initial=0)
+    """Lay out whole sequences of these lengths on consecutive pages. Their tokens are padding."""
+    first_pages = accumulate(map(pages_for, lengths), initial=0)
     chunks = [
         Chunk(0, (PADDING_TOKEN,) * length, (), tuple(range(first, first + pages_for(length))))
-        for length, first in zip(lengths, firsts, strict=False)
+        for length, first in zip(lengths, first_pages, strict=False)
     ]
     return batch_arrays(chunks, sum(lengths), pages_for(max(lengths, default=1)), padding_apart=False)
 
 
 def targets_of(chunks: Sequence[Chunk], padded: int = 0, longest: int = 0) -> Targets:
-    """The rows that have a target, and then row 0 again until there are `padded`. `seen` has room for `longest`."""
+    """List the rows that have a target, and then row 0 again until there are `padded`.
+
+    If a draw has a penalty, `seen` has room for at least `longest` tokens.
+    """
     tokens = np.array([target for chunk in chunks for target in chunk.targets], np.int64)
     rows = np.flatnonzero(tokens != NO_TARGET)
-    counts = [chunk.outputs for chunk in chunks]
+    outputs = [chunk.outputs for chunk in chunks]
     missing = max(padded - len(rows), 0)
-    draws = np.array([*(chunk.draw or GREEDY for chunk in chunks), GREEDY], np.float64).repeat([*counts, missing], 0)
-    ends = zip(chunks, accumulate(counts), strict=True)
-    penalised = [(chunk, end - 1) for chunk, end in ends if chunk.draw and chunk.draw.penalty != 1]
-    seen = np.zeros((len(draws), max((max(chunk.stop, longest) for chunk, _ in penalised), default=0)), np.int32)
+    draw_by_chunk = np.array([*(chunk.draw or GREEDY for chunk in chunks), GREEDY], np.float64)  # last for the padding
+    draws = draw_by_chunk.repeat([*outputs, missing], 0)
+
+    output_ends = zip(chunks, accumulate(outputs), strict=True)
+    penalised = [(chunk, end - 1) for chunk, end in output_ends if chunk.draw and chunk.draw.penalty != 1]
+    width = max((max(chunk.stop, longest) for chunk, _ in penalised), default=0)
+    seen = np.zeros((len(draws), width), np.int32)
     for chunk, row in penalised:
-        seen[row, : chunk.stop - 1], seen[row, chunk.stop - 1 :] = chunk.earlier, chunk.tokens[-1]
+        seen[row, : chunk.stop - 1] = chunk.earlier
+        seen[row, chunk.stop - 1 :] = chunk.tokens[-1]
     return Targets(np.pad(rows, (0, missing)), np.pad(tokens[rows], (0, missing)), draws, seen)

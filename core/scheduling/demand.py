@@ -1,4 +1,4 @@
-"""How large a KV cache requests ask for."""
+"""Works out how large a KV cache the requests need."""
 
 from collections.abc import Iterable
 
@@ -12,6 +12,7 @@ CACHE_TOKENS = 1 << 16  # the most on a CPU, unless one request needs more. On a
 
 
 def require_room(where: str, request: Request, settings: Settings) -> None:
+    """Raise InputError if the cache has a fixed size that this request does not fit. `where` names the request."""
     if settings.kv_cache_tokens and request.inputs > (room := pages_for(settings.kv_cache_tokens) * KEY_BLOCK):
         raise InputError(
             f"{where}: it needs {request.inputs} tokens of the KV cache, which holds {room}; raise --kv-cache-tokens"
@@ -19,36 +20,46 @@ def require_room(where: str, request: Request, settings: Settings) -> None:
 
 
 class Demand:
-    """That of one replica's unfinished requests, kept up as they come and go."""
+    """The cache that one replica's unfinished requests need, kept up to date as they come and go."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._pages, self._longest, self._requests, self._peak = 0, 0, 0, pages_for(CACHE_TOKENS)
+        self._requests = 0
+        self._pages = 0  # for all of them at their full lengths
+        self._longest = 0  # tokens of any request since there was last none
+        self._peak_pages = pages_for(CACHE_TOKENS)
 
     def add(self, request: Request) -> None:
-        self._pages, self._longest = self._pages + pages_for(request.inputs), max(self._longest, request.inputs)
         self._requests += 1
+        self._pages += pages_for(request.inputs)
+        self._longest = max(self._longest, request.inputs)
 
     def remove(self, request: Request) -> None:
-        self._pages, self._requests = self._pages - pages_for(request.inputs), self._requests - 1
+        self._requests -= 1
+        self._pages -= pages_for(request.inputs)
         if not self._pages:
             self._longest = 0
 
     def size(self, idle: int = 0) -> CacheSize:
-        """Room for all that may run at once, and for the `idle` pages of earlier requests, up to the largest demand."""
-        settings, alone = self._settings, pages_for(self._longest)
-        others = self._longest, min(max(self._requests, 1), settings.max_num_seqs)
+        """Return a size with room for all the requests that may run at once.
+
+        It also keeps the `idle` pages, which hold earlier requests' prefixes, up to the largest demand so far.
+        """
+        settings = self._settings
+        sequences = min(max(self._requests, 1), settings.max_num_seqs)
         if settings.kv_cache_tokens:
-            return CacheSize(pages_for(settings.kv_cache_tokens), *others)
-        at_once = min(self._pages, settings.max_num_seqs * alone)
-        self._peak = max(self._peak, at_once)
-        pages = at_once + min(idle, self._peak)
-        return CacheSize(
-            pages if settings.device == "cuda" else max(min(pages, pages_for(CACHE_TOKENS)), alone), *others
-        )
+            return CacheSize(pages_for(settings.kv_cache_tokens), self._longest, sequences)
+        pages_of_longest = pages_for(self._longest)
+        at_once = min(self._pages, settings.max_num_seqs * pages_of_longest)
+        self._peak_pages = max(self._peak_pages, at_once)
+        pages = at_once + min(idle, self._peak_pages)
+        if settings.device != "cuda":
+            pages = max(min(pages, pages_for(CACHE_TOKENS)), pages_of_longest)
+        return CacheSize(pages, self._longest, sequences)
 
 
 def cache_size(requests: Iterable[Request], settings: Settings) -> CacheSize:
+    """Return the size of the cache that one replica needs for these requests."""
     demand = Demand(settings)
     for request in requests:
         demand.add(request)

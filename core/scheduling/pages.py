@@ -10,51 +10,63 @@ from samesum.core.numerics.constants import KEY_BLOCK
 
 
 def extend_keys(keys: list[bytes], tokens: "array[int]") -> list[bytes]:
-    """Adds those of the full pages that `keys` lacks. A key stands for a page's tokens and for all before them."""
+    """Append the keys of the full pages that `keys` lacks, and return it.
+
+    A key is a hash of a page's tokens and of all the tokens before them.
+    """
     for page in range(len(keys), len(tokens) // KEY_BLOCK):
-        own = tokens[page * KEY_BLOCK : (page + 1) * KEY_BLOCK].tobytes()
-        keys.append(hashlib.blake2b(keys[-1] + own if keys else own, digest_size=32).digest())
+        previous_key = keys[-1] if keys else b""
+        page_tokens = tokens[page * KEY_BLOCK : (page + 1) * KEY_BLOCK].tobytes()
+        keys.append(hashlib.blake2b(previous_key + page_tokens, digest_size=32).digest())
     return keys
 
 
 class Pages:
-    """A page that nobody uses keeps its tokens until there is no empty one left. Then the longest unused goes first."""
+    """A pool of numbered pages, each of which is in use, idle or empty.
+
+    An idle page has no user, but keeps its tokens for a later sequence with the same prefix. When no empty page is
+    left, the one that has been idle longest is reused.
+    """
 
     def __init__(self) -> None:
         self.size = 0
-        self._empty: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._empty: list[int] = []  # taken from the end
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the longest idle first
         self._users: Counter[int] = Counter()
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
+        """Count the pages that can be taken."""
         return len(self._empty) + len(self._idle)
 
     @property
     def idle(self) -> int:
-        """Those that hold tokens, and have no user."""
+        """Count the pages that hold tokens, and have no user."""
         return len(self._idle)
 
     def grow(self, size: int) -> None:
+        """Add empty pages until there are `size`. The pool never shrinks."""
         self._empty[:0] = reversed(range(self.size, size))
         self.size = max(self.size, size)
 
     def holding(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages with the first of these keys, up to one that is missing."""
+        """Return the pages that hold these keys, up to the first key that no page holds."""
         return [self._by_key[key] for key in takewhile(self._by_key.__contains__, keys)]
 
     def needed(self, count: int, shared: Sequence[int]) -> int:
-        """How many of the available pages it takes to hold `count`, with these among them."""
+        """Count the available pages that a sequence uses up to hold `count` pages, with `shared` among them."""
         return count - sum(page not in self._idle for page in shared)
 
     def share(self, pages: Iterable[int]) -> None:
+        """Add a user to each of these pages."""
         for page in pages:
             self._idle.pop(page, None)
             self._users[page] += 1
 
     def take(self) -> int:
+        """Give an available page its one user, and return it."""
         if self._empty:
             page = self._empty.pop()
         else:
@@ -64,12 +76,15 @@ class Pages:
         return page
 
     def offer(self, page: int, key: bytes) -> None:
-        """Others may share the page from now on."""
+        """Let other sequences find a full page by its key, unless another page has that key already."""
         if self._by_key.setdefault(key, page) == page:
             self._keys[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
-        """A sequence's last pages are the first to be reused: they are of no use without those before them."""
+        """Remove a user from each of a sequence's pages.
+
+        The last ones will be reused first, because they are of no use without those before them.
+        """
         for page in reversed(pages):
             self._users[page] -= 1
             if not self._users[page]:

@@ -9,7 +9,7 @@ from samesum.core.text.stops import StopFinder
 
 @dataclass(frozen=True)
 class Request:
-    """Scores the prompt if `max_tokens` is 0, and otherwise continues it: greedily, unless it has `sampling`.
+    """Asks to score the prompt if `max_tokens` is 0, and otherwise to continue it: greedily, unless it has `sampling`.
 
     The journal of `generate --out` holds a digest of its `repr`, so a change of its fields ends unfinished jobs.
     """
@@ -26,15 +26,19 @@ class Request:
 
     @property
     def inputs(self) -> int:
-        """The most tokens that go through the model. The last token is only ever a target."""
+        """Return the most tokens that go through the model. The last token is only ever a target."""
         return len(self.prompt) + self.max_tokens - 1
 
     @property
     def first_target(self) -> int:
-        """The position of the first token whose logprob is wanted. Only rows before its own may come from the cache."""
+        """Return the position of the first token whose logprob is wanted.
+
+        Only rows before the one that predicts it may come from the cache.
+        """
         return len(self.prompt) if self.max_tokens else self.context
 
     def stops_at(self, token: int) -> bool:
+        """Say whether this new token ends the request."""
         return token in self.end_tokens or token in self.stop_tokens
 
     def stop_finder(self, detokenizer: Detokenizer) -> StopFinder:

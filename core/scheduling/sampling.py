@@ -30,9 +30,9 @@ class Draw(NamedTuple):
 
     uniform: Any = -1.0  # in [0, 1), or negative for no sampling
     scale: Any = LOG2_E  # an fp32 number that turns logit - best into an exponent of 2
-    inverse: Any = 1.0  # and into one of e
+    inverse: Any = 1.0  # the same, for an exponent of e
     penalty: Any = 1.0
-    lightest: Any = 0  # weight that min-p keeps
+    lightest: Any = 0  # the smallest weight that min-p keeps
     top_k: Any = 0  # 0 keeps all
     top_p: Any = 1.0
     processed: Any = False  # whether logprobs are those that the sample is drawn with, and not the model's own
@@ -54,47 +54,55 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, draws: np.ndarray) -> "Needs":
-        differs, top = Draw(*(draws != GREEDY).any(axis=0).tolist()), int(Draw(*draws.T).top.max(initial=0))
-        most = next_power_of_two(max(top, _FEWEST_TOP)) if top else 0
-        return cls(differs.uniform, differs.penalty, differs.top_k, differs.top_p, differs.processed, most)
+        """Find what these draws, an array [rows, fields of a `Draw`], need beyond a greedy choice."""
+        is_used = Draw(*(draws != GREEDY).any(axis=0).tolist())
+        top = int(Draw(*draws.T).top.max(initial=0))
+        padded_top = next_power_of_two(max(top, _FEWEST_TOP)) if top else 0
+        return cls(is_used.uniform, is_used.penalty, is_used.top_k, is_used.top_p, is_used.processed, padded_top)
 
 
 def _scale(value: float) -> float:
+    """Clamp a positive factor to a safe range, and round it to fp32."""
     return fp32(min(max(value, 1 / _SCALE_LIMIT), _SCALE_LIMIT))
 
 
 def logit_scales(temperature: float) -> tuple[float, float]:
-    """The fp32 numbers that turn logit - best into an exponent of 2, and into one of e."""
+    """Return the fp32 numbers that turn logit - best into an exponent of 2, and into one of e."""
     temperature = require_positive_number("the temperature", temperature)
     return _scale(LOG2_E / temperature), _scale(1 / temperature)
 
 
 class Sampling(NamedTuple):
-    """A request's draws. With no `stream` it is greedy, or scores."""
+    """Makes a request's draws. With no `stream` the request is greedy, or scores."""
 
-    shared: Draw
-    stream: bytes = b""
+    shared: Draw  # by all its positions, apart from `uniform`
+    stream: bytes = b""  # the key of its random numbers
 
     def draw(self, position: int) -> Draw:
+        """Return the draw for the token at this position. Its random number is a keyed hash of the position."""
         if not self.stream:
             return self.shared
         digest = hashlib.blake2b(position.to_bytes(8, "little"), key=self.stream, digest_size=8).digest()
-        return Draw((int.from_bytes(digest, "little") >> 11) / 2**53, *self.shared[1:])
+        uniform = (int.from_bytes(digest, "little") >> 11) / 2**53
+        return Draw(uniform, *self.shared[1:])
 
 
 def scoring_at(temperature: float) -> Sampling | None:
+    """Return the sampling that scores at this temperature, or None at 1, which needs none."""
     scale, inverse = logit_scales(temperature)
     return None if temperature == 1 else Sampling(Draw(scale=scale, inverse=inverse, processed=True))
 
 
 @lru_cache(maxsize=16)
 def _shared_draw(params: SamplingParams) -> Draw:
+    """Return the fields of a draw that are the same at every position."""
     draw = Draw(
         penalty=_scale(params.repetition_penalty), processed=params.logprobs_mode == PROCESSED, top=params.logprobs or 0
     )
     if not params.temperature:
         return draw
-    (scale, inverse), lightest = logit_scales(params.temperature), math.ceil(params.min_p * 2**EXP_SUM_BITS)
+    scale, inverse = logit_scales(params.temperature)
+    lightest = math.ceil(params.min_p * 2**EXP_SUM_BITS)
     top_k = min(params.top_k, MAX_VOCABULARY)
     return draw._replace(scale=scale, inverse=inverse, lightest=lightest, top_k=top_k, top_p=params.top_p)
 
@@ -137,7 +145,8 @@ class SampleCounts:
                 copy = copies_in_call[seed, prompt]
                 copies_in_call[seed, prompt] += 1
                 if settings.temperature and settings.seed is None:
-                    earlier = self._counts.get(digest := _digest(prompt), 0)
+                    digest = _digest(prompt)
+                    earlier = self._counts.get(digest, 0)
                     copy += earlier
                     counted[digest] = range(earlier, copy + 1)
                 stream = hashlib.blake2b(repr((seed, prompt, copy)).encode()).digest() if settings.temperature else b""

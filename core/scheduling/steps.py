@@ -35,7 +35,7 @@ class Chunk:
 
     @property
     def outputs(self) -> int:
-        """Its rows in the step's output: one for each target."""
+        """Count its rows in the step's output: one for each target."""
         return len(self.targets) - self.targets.count(NO_TARGET)
 
 
@@ -51,6 +51,8 @@ class StepOutput(NamedTuple):
 
 
 class CacheSize(NamedTuple):
+    """The size of one replica's KV cache."""
+
     pages: int
     longest: int  # tokens in the longest sequence
     sequences: int = 0  # the most that run at once. With 0, layers with a window get all the pages too
@@ -63,47 +65,57 @@ class CacheSize(NamedTuple):
 class WindowCache(NamedTuple):
     """The pages of the layers with a window. They are numbered apart, and need not hold a whole sequence."""
 
-    keys: int  # that the widest window sees
+    keys: int  # how many the widest window sees
     pages: int = 0
 
     @property
     def most_pages(self) -> int:
-        """That one token reads."""
+        """Return the most pages that one token reads."""
         return pages_for(self.keys - 1) + 1
 
     def first_page(self, position: int) -> int:
-        """That the token at this position reads."""
+        """Return the index of the first page that the token at this position reads."""
         return max(position + 1 - self.keys, 0) // KEY_BLOCK
 
     def demand(self, size: CacheSize, step_tokens: int) -> int:
-        return (
-            min(size.pages, size.sequences * self.most_pages + pages_for(step_tokens)) if size.sequences else size.pages
-        )
+        """Return the pages that these layers need: a window for each running sequence, and one step's tokens."""
+        if not size.sequences:
+            return size.pages
+        return min(size.pages, size.sequences * self.most_pages + pages_for(step_tokens))
 
 
 class Runner(Protocol):
+    """Runs the scheduler's steps through a model, and owns the memory of its cache."""
+
     window_cache: WindowCache | None = None  # after `reserve`. With None, all layers take a chunk's `pages`
 
-    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput: ...
+    def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
+        """Run one step, and wait for its output."""
 
     def start(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
-        """Gives a function that waits for the step. The next one may be started before that."""
+        """Start a step, and return a function that waits for its output. The next may be started before that."""
 
     def reserve(self, size: CacheSize) -> int:
-        """Grows the cache as far toward `size` as its memory allows, and keeps what it holds. Gives its pages."""
+        """Grow the cache as far toward `size` as memory allows, keep what it holds, and return its number of pages."""
 
     def finish(self) -> None:
-        """Returns when the other DP replicas have no steps left either."""
+        """Return when the other DP replicas have no steps left either."""
 
 
 class StepByStep(Runner):
-    """For a runner that is done with a step when it returns, and whose cache has no size."""
+    """The base of a runner that is done with a step when `step` returns, and whose cache has no size."""
+
+    _last_tokens: np.ndarray  # of the latest step's output
+
+    def _with_known_token(self, chunk: Chunk) -> Chunk:
+        """Replace a reference to the latest step's output by the token itself."""
+        if chunk.tokens[0] >= 0:
+            return chunk
+        return replace(chunk, tokens=(int(self._last_tokens[~chunk.tokens[0]]),))
 
     def start(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
-        output = self.step(
-            [replace(x, tokens=(int(self._last[~x.tokens[0]]),)) if x.tokens[0] < 0 else x for x in chunks]
-        )
-        self._last: np.ndarray = output.tokens
+        output = self.step([self._with_known_token(chunk) for chunk in chunks])
+        self._last_tokens = output.tokens
         return lambda: output
 
     def reserve(self, size: CacheSize) -> int:
@@ -114,4 +126,5 @@ class StepByStep(Runner):
 
 
 def pages_for(tokens: int) -> int:
+    """Return the number of pages that hold so many tokens."""
     return ceil_div(tokens, KEY_BLOCK)

@@ -1,4 +1,4 @@
-"""Runs requests on the reference."""
+"""Runs requests on the JAX reference."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +13,13 @@ from samesum.core.training.learner import Learner
 
 
 class OnJax(Backend):
-    """DP, graphs and overlap change no bit, so it has none of them."""
+    """Runs the reference model in this process. DP, graphs and overlap change no bit, so it has none of them."""
 
-    _resident: RankState | None = None
+    _state: RankState | None = None
 
     @property
     def is_loaded(self) -> bool:
-        return self._resident is not None
+        return self._state is not None
 
     def on_residents(
         self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
@@ -28,11 +28,11 @@ class OnJax(Backend):
             from samesum.jax_reference import Transformer
             from samesum.jax_reference.model.runner import ReferenceRunner
 
-            if self._resident is None:
+            if self._state is None:
                 self.require_reloadable()
                 runner = ReferenceRunner(Transformer(self.checkpoint, dtype=self.settings.dtype), self.settings)
-                self._resident = RankState(runner, Scheduler(runner, self.settings))
-            return [work(self._resident)]
+                self._state = RankState(runner, Scheduler(runner, self.settings))
+            return [work(self._state)]
         except BaseException:
             if call is Call.CHANGES_WEIGHTS:
                 self.close()
@@ -50,5 +50,5 @@ class OnJax(Backend):
         self.close()
 
     def close(self) -> None:
-        self._resident = None
+        self._state = None
         self.start_afresh()

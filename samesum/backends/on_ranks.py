@@ -50,9 +50,10 @@ class OnRanks(Backend):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings, settings.dp)
-        self._key, self._loaded = uuid.uuid4().hex, False
+        self._key = uuid.uuid4().hex
+        self._loaded = False
         self._ranks: Ranks | None = None
-        self._handover: Handover | None = None
+        self._handover: Handover | None = None  # once weights have come straight from a GPU
 
     @property
     def is_loaded(self) -> bool:
@@ -61,7 +62,7 @@ class OnRanks(Backend):
     def on_residents(
         self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
     ) -> list[Value]:
-        if self._handover:
+        if self._handover:  # ranks that start again load the checkpoint, and must then get those weights again
             if not self._loaded:
                 self._run(lambda _: None, size)
             try:
@@ -71,15 +72,18 @@ class OnRanks(Backend):
                 raise
         return self._run(work, size, call)
 
-    def _run_job(self, fn: Callable[["Group"], Value], **kind: bool) -> list[Value]:
+    def _run_job(self, fn: Callable[["Group"], Value], **job_options: bool) -> list[Value]:
+        """Run `fn` on every rank, and start the ranks first if there are none."""
         from samesum.torch_backend import Ranks
         from samesum.torch_backend.ranks.world import Job
 
         settings = self.settings
         self._ranks = self._ranks or Ranks(settings.ranks, device=settings.device, launcher=settings.launcher)
-        return self._ranks.run_job(Job(fn, settings.ranks, settings.transport, settings.timeout, settings.dp, **kind))
+        job = Job(fn, settings.ranks, settings.transport, settings.timeout, settings.dp, **job_options)
+        return self._ranks.run_job(job)
 
     def _require_loadable(self, size: CacheSize) -> None:
+        """Raise if trained weights were lost, if memory is short, or if a launcher's processes disagree."""
         self.require_reloadable()
         if self.settings.device == "cpu":
             require_host_memory(bytes_on_ranks(self.checkpoint.spec, self.settings, size.tokens))
@@ -95,6 +99,7 @@ class OnRanks(Backend):
     def _run(
         self, work: Callable[[RankState], Value], size: CacheSize = NO_CACHE, call: Call = Call.ORDINARY
     ) -> list[Value]:
+        """Run `work` on every rank, after loading the model if they do not hold it, and recover from a failure."""
         from samesum.torch_backend.ranks.replies import SurvivedFailure
 
         checkpoint = None if self._loaded else self.checkpoint
@@ -124,14 +129,14 @@ class OnRanks(Backend):
     def new_learner(runner: ModelRunner, settings: Settings) -> Learner:
         from samesum.torch_backend.training.learner import TorchLearner
 
-        return TorchLearner(_torchs(runner), settings)
+        return TorchLearner(_torch_runner(runner), settings)
 
     def hardware(self) -> tuple[str, str]:
-        """The device's name, and whether its timings are "measured" or "shared"."""
-        return self.on_residents(lambda resident: _torchs(resident.runner).hardware(), NO_CACHE)[0]
+        """Return the device's name, and whether its timings are "measured" or "shared"."""
+        return self.on_residents(lambda state: _torch_runner(state.runner).hardware(), NO_CACHE)[0]
 
     def trace(self, requests: Sequence[Request], folder: Path) -> list[str]:
-        """Serves them under PyTorch's profiler, and gives the file of each rank's Chrome trace."""
+        """Run requests under PyTorch's profiler, and return the file of each rank's Chrome trace."""
         paths = [folder / f"rank-{rank}.json" for rank in range(self.settings.ranks)]
         self.serve(requests, around=partial(_traced, paths))
         return list(map(str, paths))
@@ -140,8 +145,10 @@ class OnRanks(Backend):
         import torch
 
         on_gpu = self.settings.device == "cuda" and torch.cuda.device_count()
-        if on_gpu and BY_CAPABILITY.get(capability := torch.cuda.get_device_capability()) != "hopper":
-            return str(capability)
+        if on_gpu:
+            capability = torch.cuda.get_device_capability()
+            if BY_CAPABILITY.get(capability) != "hopper":
+                return str(capability)
         return super().device_kind()
 
     def from_first_process(self, value: Value) -> Value:
@@ -157,7 +164,8 @@ class OnRanks(Backend):
         from samesum.torch_backend.ranks.external import differing_processes
 
         texts = {"saves": repr(self.resumed_from)} | {name: repr(value()) for name, value in values.items()}
-        for name, ranks in differing_processes(texts, place, self.settings.device, self.settings.timeout).items():
+        differing = differing_processes(texts, place, self.settings.device, self.settings.timeout)
+        for name, ranks in differing.items():
             if ranks and name == "saves":
                 raise RankError(
                     f"rank {some_of(list(map(str, ranks)))} has not resumed the same save as rank 0; "
@@ -182,26 +190,29 @@ class OnRanks(Backend):
             self._handover.forget(checkpoint.updates)
         if self._loaded:
             self.start_afresh()
-            self._run(lambda resident: _torchs(resident.runner).load_weights(checkpoint))
+            self._run(lambda state: _torch_runner(state.runner).load_weights(checkpoint))
 
     def _deliver(self, bucket: "Bucket") -> None:
-        self._run(lambda resident: _torchs(resident.runner).load_tensors(bucket.tensors()))
+        """Have every rank load its shards of the tensors in a bucket."""
+        self._run(lambda state: _torch_runner(state.runner).load_tensors(bucket.tensors()))
 
     def takes_directly(self, tensor: Any) -> bool:
+        """Say whether a tensor can go to the ranks by `hand_over`."""
         return self.settings.device == "cuda" and is_on_a_gpu(tensor)
 
     def hand_over(self, tensors: Iterable[tuple[str, Any]], *, lasting: bool) -> None:
-        """New weights, with no file. Tensors are `lasting` if asking for the next one cannot change them."""
+        """Send new weights to the ranks, with no file. They are `lasting` if asking for the next cannot change them."""
         from samesum.torch_backend.runtime.handover import Handover, checked
 
-        given, self._handover = checked(tensors, self.checkpoint, lasting=lasting), self._handover or Handover()
+        weights = checked(tensors, self.checkpoint, lasting=lasting)
+        self._handover = self._handover or Handover()
         self.start_afresh()
         try:
-            self._handover.send(given, self._deliver)
+            self._handover.send(weights, self._deliver)
         except BaseException:
             self.close()  # the ranks may have some of them
             raise
-        updates = {name: stored for name, stored in self.checkpoint.updates.items() if name not in given.pieces}
+        updates = {name: stored for name, stored in self.checkpoint.updates.items() if name not in weights.pieces}
         self.checkpoint = replace(self.checkpoint, updates=updates)
 
     def close(self) -> None:
@@ -212,19 +223,20 @@ class OnRanks(Backend):
             self._ranks.close()
 
 
-def _torchs(runner: ModelRunner) -> "TorchRunner":
+def _torch_runner(runner: ModelRunner) -> "TorchRunner":
     return cast("TorchRunner", runner)
 
 
 def _forget_failed_call(key: str) -> None:
-    resident = _RESIDENT[key]
-    if resident.learner:
-        resident.learner.apply(None)
-    _torchs(resident.runner).start_over()
+    """On a rank, drop what a failed call left behind: the learner's gradients, and the runner's graphs and cache."""
+    state = _RESIDENT[key]
+    if state.learner:
+        state.learner.apply(None)
+    _torch_runner(state.runner).start_over()
 
 
 def _traced(paths: Sequence[Path], runner: ModelRunner) -> AbstractContextManager[object]:
-    return _torchs(runner).traced(paths[runner.rank])
+    return _torch_runner(runner).traced(paths[runner.rank])
 
 
 def _handle_call(call: _RankCall, group: "Group") -> Any:

@@ -13,7 +13,7 @@ from samesum.core.settings.settings import Settings
 
 
 class OnTransformers(Backend):
-    """It takes the dtype and the device from the settings, and nothing else."""
+    """Records a run of transformers' model. It takes the dtype and the device from the settings, and nothing else."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
@@ -33,4 +33,4 @@ class OnTransformers(Backend):
         return in_sequence(recorded_ops(model, self.checkpoint.spec, prompts), prompts)
 
     def close(self) -> None:
-        """It keeps no model."""
+        """Do nothing, because no model is kept between calls."""

@@ -25,26 +25,39 @@ PARTS = 16  # of the cache, which give way to training one by one
 
 
 class Cache:
-    """`layers` has the pages that exist. A step takes `whole_layers` and `tables`, which on a GPU never move."""
+    """Holds the memory of each layer's pages, which grows in place and gives way to training.
+
+    `layers` has the pages that exist. A step takes `whole_layers` and `tables`, which on a GPU never move.
+    """
 
     def __init__(self, model: CausalLM, settings: Settings, group: Group) -> None:
-        self._spec, self._settings, self._group = model.spec, settings, group
-        self._page_bytes = [  # in the layers without a window, and in those with one
-            KEY_BLOCK * cache_bytes(model.spec, settings.dtype, model.layout.shard, windows=x) for x in (False, True)
-        ]
+        spec = model.spec
+        self._spec = spec
+        self._settings = settings
+        self._group = group
+        self.size = CacheSize(0, 0)
+        self.window = WindowCache(spec.widest_window) if spec.widest_window else None
+        self._asked_pages = 0  # the most that were asked for, which memory may not have allowed
+        self._asked_window_pages = 0
+
+        # A page's bytes over all the layers without a window, and over all those with one.
+        self._page_bytes = KEY_BLOCK * cache_bytes(spec, settings.dtype, model.layout.shard, windows=False)
+        self._window_page_bytes = KEY_BLOCK * cache_bytes(spec, settings.dtype, model.layout.shard, windows=True)
         memory = torch.cuda.get_device_properties(group.device).total_memory if group.device.type == "cuda" else 0
-        self._layers = [
-            Growing(new_cache(layer, 0), memory // max(self._page_bytes[bool(layer.spec.window)], 1))
-            for layer in (block.self_attn for block in model.blocks)
-        ]
-        self.window = WindowCache(model.spec.widest_window) if model.spec.widest_window else None
-        self._attentions = {table_key(block.attention): block.attention for block in model.spec.block_counts}
-        self._tables = {
-            key: [Growing(like, model.spec.context) for _ in ("cos", "sin")]
-            for key, own in self._attentions.items()
-            for like in [torch.empty((0, own.rope_size // 2), dtype=torch.float32, device=group.device)]
-        }
-        self.size, self._asked, self._asked_for_windows = CacheSize(0, 0), 0, 0
+        self._layers: list[Growing] = []
+        for block in model.blocks:
+            layer = block.self_attn
+            page_bytes = self._window_page_bytes if layer.spec.window else self._page_bytes
+            most_pages = memory // max(page_bytes, 1)
+            self._layers.append(Growing(new_cache(layer, 0), most_pages))
+
+        self._attentions = {table_key(block.attention): block.attention for block in spec.block_counts}
+        self._tables = {key: self._new_tables(attention.rope_size) for key, attention in self._attentions.items()}
+
+    def _new_tables(self, rotary_dimensions: int) -> tuple[Growing, Growing]:
+        """Make empty tables of cosines and sines, which can grow to the model's context."""
+        empty = torch.empty((0, rotary_dimensions // 2), dtype=torch.float32, device=self._group.device)
+        return Growing(empty, self._spec.context), Growing(empty, self._spec.context)
 
     @property
     def layers(self) -> list[Tensor]:
@@ -62,66 +75,95 @@ class Cache:
     def mapped_bytes(self) -> int:
         return sum(layer.mapped_bytes for layer in self._layers)
 
-    def _for_windows(self, pages: int) -> int:
-        """Where memory is short, both kinds of layer get the same share of what was asked."""
-        return ceil_div(pages * self._asked_for_windows, self._asked)
+    @property
+    def _window_pages(self) -> int:
+        return self.window.pages if self.window else 0
+
+    def _window_pages_beside(self, pages: int) -> int:
+        """Return the window pages that go with `pages`: both kinds of layer get the same share of what was asked."""
+        return ceil_div(pages * self._asked_window_pages, self._asked_pages)
 
     def _added_bytes(self, pages: int) -> int:
-        added = pages - self.size.pages, self._for_windows(pages) - (self.window.pages if self.window else 0)
-        return sum(max(count, 0) * size for count, size in zip(added, self._page_bytes, strict=True))
+        """Return the bytes that it takes to grow to `pages`, and to the window pages that go with them."""
+        added_pages = max(pages - self.size.pages, 0)
+        added_window_pages = max(self._window_pages_beside(pages) - self._window_pages, 0)
+        return added_pages * self._page_bytes + added_window_pages * self._window_page_bytes
 
-    def _affordable(self) -> int:
-        """Of the pages that were asked for, by the rank with the least room."""
-        group, settings, pages = self._group, self._settings, self._asked
+    def _affordable_pages(self) -> int:
+        """Return how many of the pages that were asked for fit on the rank with the least room."""
+        group = self._group
         if group.device.type == "cpu":
-            return pages
+            return self._asked_pages
         torch.cuda.empty_cache()
-        if settings.kv_cache_tokens:
-            return pages
+        if self._settings.kv_cache_tokens:
+            return self._asked_pages
         free, total = torch.cuda.mem_get_info()
         held = torch.cuda.memory_reserved() + self.mapped_bytes
         room = room_for_cache(
-            self._spec, settings, total=total, free=free, held=held, sharing=group.channel.placement.sharing
+            self._spec, self._settings, total=total, free=free, held=held, sharing=group.channel.placement.sharing
         )
-        own = bisect_right(range(pages + 1), room, key=self._added_bytes) - 1
+        fit_here = bisect_right(range(self._asked_pages + 1), room, key=self._added_bytes) - 1
         with group.channel.patiently():
-            return min(most for [most] in group.channel.peers.share("the size of the cache", [own]))
+            return min(pages for [pages] in group.channel.peers.share("the size of the cache", [fit_here]))
 
     def grow(self, wanted: CacheSize) -> None:
-        """Keeps what it holds. All ranks call it together."""
+        """Grow toward `wanted` as far as memory allows, and keep what the cache holds. All ranks call it together."""
         old = self.size
+        window = self.window
         longest = min(next_power_of_two(max(wanted.longest, old.longest, SHORT_CONTEXT)), self._spec.context)
-        least, window = max(min(pages_for(wanted.longest), wanted.pages), 1), self.window
-        pages, windowed = max(old.pages, least), max(window.pages, min(least, window.most_pages)) if window else 0
-        for_windows = window.demand(wanted, self._settings.max_num_batched_tokens) if window else 0
-        if wanted.pages > self._asked or for_windows > self._asked_for_windows:
-            if wanted.pages > self._asked:
-                self._asked = max(wanted.pages, old.pages + min(old.pages, pages_for(CACHE_TOKENS)))
-            self._asked_for_windows = max(for_windows, self._asked_for_windows)
-            pages, windowed = max(pages, most := self._affordable()), max(windowed, self._for_windows(most))
-        for key, own in self._attentions.items() if longest > old.longest else ():
-            for table, values in zip(self._tables[key], rope_tables(own.rope, own.rope_size, longest), strict=True):
-                table.grow(longest)
-                table.held.copy_(to_torch(values))
+
+        # The longest sequence gets its pages, however little memory there is.
+        least_pages = max(min(pages_for(wanted.longest), wanted.pages), 1)
+        pages = max(old.pages, least_pages)
+        window_pages = max(window.pages, min(least_pages, window.most_pages)) if window else 0
+
+        wanted_window_pages = window.demand(wanted, self._settings.max_num_batched_tokens) if window else 0
+        if wanted.pages > self._asked_pages or wanted_window_pages > self._asked_window_pages:
+            if wanted.pages > self._asked_pages:
+                least_growth = min(old.pages, pages_for(CACHE_TOKENS))
+                self._asked_pages = max(wanted.pages, old.pages + least_growth)
+            self._asked_window_pages = max(wanted_window_pages, self._asked_window_pages)
+            affordable = self._affordable_pages()
+            pages = max(pages, affordable)
+            window_pages = max(window_pages, self._window_pages_beside(affordable))
+
+        if longest > old.longest:
+            self._grow_tables(longest)
         for layer, block in zip(self._layers, self._spec.blocks, strict=True):
-            layer.grow(windowed if block.attention.window else pages)
-        self.size, self.window = CacheSize(pages, longest), window and window._replace(pages=windowed)
+            layer.grow(window_pages if block.attention.window else pages)
+        self.size = CacheSize(pages, longest)
+        if window:
+            self.window = window._replace(pages=window_pages)
+
+    def _grow_tables(self, positions: int) -> None:
+        for key, attention in self._attentions.items():
+            cos_and_sin = rope_tables(attention.rope, attention.rope_size, positions)
+            for table, values in zip(self._tables[key], cos_and_sin, strict=True):
+                table.grow(positions)
+                table.held.copy_(to_torch(values))
 
     def make_room(self, needed: int) -> None:
-        """Shrinks until each rank's GPU has this many bytes to spare, and is then empty. All ranks call it together.
+        """Shrink until each rank's GPU has this many bytes to spare. All ranks call it together.
 
-        Mapping memory again takes time in proportion, so it gives back no more than it must.
+        If it shrinks, it counts as empty afterwards. Mapping memory again takes time in proportion, so it gives back no
+        more than it must.
         """
-        group, spare, held = self._group, 0, self.mapped_bytes
+        group = self._group
+        held = self.mapped_bytes
+        spare = 0
         if group.device.type == "cuda":
-            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-            spare = torch.cuda.mem_get_info()[0] // group.channel.placement.sharing + cached
-        own = min(max(held + spare - int(needed / SPARE_SHARE), 0) * PARTS // max(held, 1), PARTS)
-        if (kept := min(x for [x] in group.channel.peers.share("the room for training", [own]))) == PARTS:
+            cached_by_torch = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            spare = torch.cuda.mem_get_info()[0] // group.channel.placement.sharing + cached_by_torch
+        bytes_to_keep = max(held + spare - int(needed / SPARE_SHARE), 0)
+        parts_here = min(bytes_to_keep * PARTS // max(held, 1), PARTS)
+        kept_parts = min(parts for [parts] in group.channel.peers.share("the room for training", [parts_here]))
+        if kept_parts == PARTS:
             return
         group.synchronize()
         for layer in self._layers:
-            layer.shrink(len(layer.held) * kept // PARTS)
-        self.size = self.size._replace(pages=self.size.pages * kept // PARTS)
-        self.window = self.window and self.window._replace(pages=self.window.pages * kept // PARTS)
-        self._asked, self._asked_for_windows = self.size.pages, self.window.pages if self.window else 0
+            layer.shrink(len(layer.held) * kept_parts // PARTS)
+        self.size = self.size._replace(pages=self.size.pages * kept_parts // PARTS)
+        if self.window:
+            self.window = self.window._replace(pages=self.window.pages * kept_parts // PARTS)
+        self._asked_pages = self.size.pages
+        self._asked_window_pages = self._window_pages
