@@ -1,4 +1,4 @@
-"""Our kernels under other choices than their own, and the profile of a call."""
+"""Times our kernels with other choices than their usual ones, such as other tiles, and profiles a call."""
 
 import json
 import tempfile
@@ -20,10 +20,13 @@ CHOSEN = "as chosen"
 PROFILED_CALLS = 4
 PROFILE_TIMEOUT = 60  # the profiler takes many seconds to start
 
-Attempt = Mapping[str, Any]  # by name within `torch_backend`, what stands in its place
+# An attempt maps dotted names within `torch_backend` to the values that replace them while a candidate runs.
+Attempt = Mapping[str, Any]
 
 
 def _under(attempt: Attempt, candidate: Callable[[int], Any]) -> Callable[[int], Any]:
+    """Wrap a candidate so that it runs with the attempt's replacements."""
+
     def call(number: int) -> Any:
         with ExitStack() as stack:
             for name, value in attempt.items():
@@ -33,61 +36,76 @@ def _under(attempt: Attempt, candidate: Callable[[int], Any]) -> Callable[[int],
     return call
 
 
-def _last(result: Any) -> torch.Tensor:
+def _last_tensor(result: Any) -> torch.Tensor:
     return result[-1] if isinstance(result, tuple) else result
 
 
 def compare_attempts(
     group: Group, candidates: Candidates, calls: int, attempts: Mapping[str, Attempt], turns: int
 ) -> dict[str, Row]:
-    """A timed row for each attempt. All must give the bits of the candidate "ours"."""
-    peers = {name: candidate for name, candidate in candidates.items() if name != "ours"}
+    """Time the candidate "ours" as it is and under each attempt, and return a row for each by name.
+
+    Every attempt must give the same bits. The baseline is the fastest of the other candidates.
+    """
+    baselines = {name: candidate for name, candidate in candidates.items() if name != "ours"}
     ours = {name: _under(attempt, candidates["ours"]) for name, attempt in {CHOSEN: {}, **attempts}.items()}
     with group.channel.patiently():
-        expected, *others = (_last(candidate(0)) for candidate in ours.values())
+        expected, *others = (_last_tensor(candidate(0)) for candidate in ours.values())
     for name, actual in zip(attempts, others, strict=True):
         if not torch.equal(actual, expected):
             assert_same_bits(actual, expected, what=name)
-    times = medians(samples := time_in_graphs(group, ours | peers, calls, turns))
-    peer = min(peers, key=times.__getitem__)
-    about = {"peer": peer, "peer_us": times[peer], "kind": kind_of(group)}
+    samples = time_in_graphs(group, ours | baselines, calls, turns)
+    times = medians(samples)
+    baseline = min(baselines, key=times.__getitem__)
+    about = {"peer": baseline, "peer_us": times[baseline], "kind": kind_of(group)}
     return {
-        name: {"ours_us": times[name], **about, "samples": {"ours": samples[name], peer: samples[peer]}}
+        name: {"ours_us": times[name], **about, "samples": {"ours": samples[name], baseline: samples[baseline]}}
         for name in ours
     }
 
 
 def trace_of(work: Callable[[], object], path: Path | None = None) -> dict[str, Any]:
-    """A Chrome trace, which is kept if it has a `path`."""
+    """Run `work` under the CUDA profiler, and return its Chrome trace. With a `path`, the trace is also saved."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         work()
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(str(path := path or Path(folder) / "trace.json"))
+        path = path or Path(folder) / "trace.json"
+        profiler.export_chrome_trace(str(path))
         return json.loads(path.read_text())
 
 
+def _kernel_row(name: str, launches: list[tuple[float, dict[str, Any]]]) -> Row:
+    """Summarise a kernel's launches, each given as its microseconds and its arguments in the trace."""
+    _, first_launch = launches[0]
+    return {
+        "name": name,
+        "launches": len(launches) // PROFILED_CALLS,
+        "us": round(sum(time for time, _ in launches) / PROFILED_CALLS, 1),
+        "blocks": torch.Size(first_launch["grid"]).numel(),
+        "threads": torch.Size(first_launch["block"]).numel(),
+        "registers": first_launch["registers per thread"],
+        "shared_kib": first_launch["shared memory"] // 1024,
+    }
+
+
 def profile(group: Group, candidate: Callable[[int], Any]) -> list[Row]:
-    """A row for each kernel of a call, the longest first. Time that it shares with the one before is not counted."""
+    """Return a row for each kernel of a call, the longest first.
+
+    Time in which a kernel overlaps an earlier one is not counted again.
+    """
     group.channel.set_timeout(PROFILE_TIMEOUT)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         for call in range(PROFILED_CALLS):
             candidate(call)
-    by_name, end = defaultdict(list), 0.0
     kernels = [event for event in trace_of(graph.replay)["traceEvents"] if event.get("cat") == "kernel"]
+    launches_by_name = defaultdict(list)
+    end = 0.0
     for event in sorted(kernels, key=lambda event: event["ts"]):
-        start, end = max(event["ts"], end), max(event["ts"] + event["dur"], end)
-        by_name[event["name"].removeprefix("void ")[:48]].append((end - start, event["args"]))
-    rows = [
-        {
-            "name": name,
-            "launches": len(own) // PROFILED_CALLS,
-            "us": round(sum(time for time, _ in own) / PROFILED_CALLS, 1),
-            "blocks": torch.Size(own[0][1]["grid"]).numel(),
-            "threads": torch.Size(own[0][1]["block"]).numel(),
-            "registers": own[0][1]["registers per thread"],
-            "shared_kib": own[0][1]["shared memory"] // 1024,
-        }
-        for name, own in by_name.items()
-    ]
+        start = max(event["ts"], end)
+        end = max(event["ts"] + event["dur"], end)
+        name = event["name"].removeprefix("void ")[:48]
+        launches_by_name[name].append((end - start, event["args"]))
+    rows = [_kernel_row(name, launches) for name, launches in launches_by_name.items()]
     return sorted(rows, key=lambda row: -row["us"])

@@ -1,4 +1,7 @@
-"""A step of a dense model in plain float64, on the ranks' own shards and caches: the yardstick for whole steps."""
+"""Computes a step of a dense model in plain float64, as the truth against which whole steps are checked.
+
+It runs on the ranks' own shards and caches.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,26 +15,33 @@ from samesum.experiments.benchmarks.attention import unpaged
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """[S heads T d] and [S kv L d] -> [S T (heads d)], a head at a time."""
-    tokens, length, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-    hidden = torch.ones(tokens, length, dtype=torch.bool, device=q.device).triu(length - tokens + 1)
+    """Compute causal attention a head at a time: q [S heads T d], k and v [S kv L d] -> [S T (heads d)]."""
+    tokens, length = q.shape[2], k.shape[2]
+    heads_per_kv = q.shape[1] // k.shape[1]
+    future = torch.ones(tokens, length, dtype=torch.bool, device=q.device).triu(length - tokens + 1)
     heads = []
     for head in range(q.shape[1]):
-        scores = q[:, head] @ k[:, head // group].mT / q.shape[-1] ** 0.5
-        heads.append(scores.masked_fill_(hidden, -torch.inf).softmax(-1) @ v[:, head // group])
+        scores = q[:, head] @ k[:, head // heads_per_kv].mT / q.shape[-1] ** 0.5
+        heads.append(scores.masked_fill_(future, -torch.inf).softmax(-1) @ v[:, head // heads_per_kv])
     return torch.cat(heads, dim=-1)
 
 
 def float64_hidden(model: Any, caches: Sequence[Tensor], tokens: Tensor, keys: int) -> Tensor:
-    """`tokens` [S T] are the last of `keys` in the sequences that fill `caches` -> each one's last state, [S D]."""
-    spec, embedding, (sequences, count) = model.spec.blocks[0].attention, model.model.embed_tokens, tokens.shape
+    """Return each sequence's last hidden state [S D], after the final norm.
+
+    The sequences have `keys` tokens each and fill `caches`. `tokens` [S T] are their last ones.
+    """
+    spec = model.spec.blocks[0].attention
+    embedding = model.model.embed_tokens
+    sequences, count = tokens.shape
     positions = torch.arange(keys - count, keys, dtype=torch.float64)
     angles = torch.outer(positions, torch.from_numpy(frequencies(spec.rope, spec.head_size)).double()).to(tokens.device)
 
     def summed(partial: Tensor) -> Tensor:
         if model.layout.size == 1:
             return partial
-        dist.all_reduce(on_host := partial.cpu(), group=model.layout.group.process_group)
+        on_host = partial.cpu()
+        dist.all_reduce(on_host, group=model.layout.group.process_group)
         return on_host.to(partial.device)
 
     def norm(x: Tensor, layer: Any) -> Tensor:
@@ -41,8 +51,9 @@ def float64_hidden(model: Any, caches: Sequence[Tensor], tokens: Tensor, keys: i
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin()], dim=-1)
 
-    own = (tokens - embedding.first).clamp(0, len(embedding.rows) - 1)
-    x = summed(embedding.weight[own].double() * (own + embedding.first == tokens)[..., None])
+    local_rows = (tokens - embedding.first).clamp(0, len(embedding.rows) - 1)
+    is_in_shard = local_rows + embedding.first == tokens
+    x = summed(embedding.weight[local_rows].double() * is_in_shard[..., None])
     for block, cache in zip(model.blocks, caches, strict=True):
         qkv = norm(x, block.input_layernorm) @ block.self_attn.qkv_proj.weight.double().T
         by_head = qkv.unflatten(-1, (-1, spec.head_size)).transpose(1, 2)

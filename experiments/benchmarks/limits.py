@@ -1,4 +1,7 @@
-"""Figures that have a limit and no peer. A row has the `value`, its `unit`, and `at_least` or `at_most`."""
+"""Measures figures that have a limit to meet, and no baseline.
+
+A row has the `value`, its `unit`, and the limit as `at_least` or `at_most`.
+"""
 
 import os
 import subprocess
@@ -6,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,35 +31,45 @@ REFERENCE_CORES = 2
 
 
 def limit_row(value: float, unit: str, **rest: object) -> Row:
+    """Make the row of a measured value. `rest` holds its limit and any samples."""
     return {"kind": "measured", "value": round(value, 3), "unit": unit, **rest}
 
 
 def weight_streaming(group: Group, model: str) -> Row:
-    """A copy's bandwidth counts the bytes read and written. Decode reads every weight but the embedding."""
+    """Measure how fast a decode step at batch 1 reads the weights, as a share of the bandwidth of a plain copy.
+
+    A copy's bandwidth counts the bytes read and written. Decode reads every weight but the embedding.
+    """
     require_gpu(group)
-    runner, (source, target) = runners(group, model)[0], torch.randn(2, COPIED_BYTES // 4, device=group.device)
+    runner = runners(group, model)[0]
+    source, target = torch.randn(2, COPIED_BYTES // 4, device=group.device)
     step = runner.device_step(last_tokens(1, 1, DECODE_KEYS))
     samples = time_in_graphs(group, {"ours": lambda _: step(), "copy": lambda _: target.copy_(source)}, 2, TURNS)
-    times, streamed = medians(samples), weight_bytes(runner.model) - runner.model.model.embed_tokens.weight.nbytes
-    share = streamed / times["ours"] / (2 * COPIED_BYTES / times["copy"])
+    times = medians(samples)
+    streamed_bytes = weight_bytes(runner.model) - runner.model.model.embed_tokens.weight.nbytes
+    copy_bandwidth = 2 * COPIED_BYTES / times["copy"]
+    share = streamed_bytes / times["ours"] / copy_bandwidth
     return limit_row(share, "of the copy bandwidth", at_least=0.8, samples=samples)
 
 
 def layer_bytes(group: Group, model: str, scheme: str | None) -> Row:
-    """What the allocator holds for one layer's weights and scales."""
+    """Measure the memory that the allocator holds for one layer's weights and scales."""
     require_gpu(group)
-    checkpoint, before = open_checkpoint(model, quantization=scheme), torch.cuda.memory_allocated()
+    checkpoint = open_checkpoint(model, quantization=scheme)
+    before = torch.cuda.memory_allocated()
     layer = Block(checkpoint.spec.width, checkpoint.spec.blocks[0], Layout(group, quantization=scheme))
     load_weights(layer, checkpoint, prefix="model.layers.0")
     return {"weights": scheme or "bfloat16", "layer_bytes": torch.cuda.memory_allocated() - before}
 
 
 def _multiply_adds(spec: ModelSpec, tokens: int) -> int:
+    """Count the multiply-adds of a prefill: its projections, its attention and one row of the head."""
     attention = sum(block.attention.heads * block.attention.head_size for block in spec.blocks) * tokens * (tokens + 1)
     return tokens * parameter_count(spec, "_proj.weight") + attention + spec.vocabulary * spec.width
 
 
 def _peak_bytes(step: Callable[[], object]) -> int:
+    """Return the most memory that a step allocates beyond what was held before it."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     step()
@@ -63,16 +77,21 @@ def _peak_bytes(step: Callable[[], object]) -> int:
 
 
 def time_growth(group: Group, model: str, tokens: int) -> Row:
-    """Of a prefill, from `tokens` to ten times as many. The limit is the growth of its multiply-adds."""
-    runner, counts = runners(group, model)[0], (tokens, 10 * tokens)
-    steps = {f"{n} tokens": lambda _, step=runner.device_step(last_tokens(1, n, n)): step() for n in counts}  # noqa: B008
-    short, long = medians(samples := time_in_graphs(group, steps, 1, TURNS)).values()
-    work = [_multiply_adds(runner.model.spec, n) for n in counts]
-    return limit_row(long / short, "times", at_most=round(work[1] / work[0], 3), samples=samples)
+    """Measure how much longer a prefill takes with ten times the tokens. The limit is the growth of its work."""
+    runner = runners(group, model)[0]
+    counts = (tokens, 10 * tokens)
+    candidates: dict[str, Any] = {}
+    for count in counts:
+        step = runner.device_step(last_tokens(1, count, count))
+        candidates[f"{count} tokens"] = lambda _, step=step: step()
+    samples = time_in_graphs(group, candidates, 1, TURNS)
+    short_us, long_us = medians(samples).values()
+    short_work, long_work = (_multiply_adds(runner.model.spec, count) for count in counts)
+    return limit_row(long_us / short_us, "times", at_most=round(long_work / short_work, 3), samples=samples)
 
 
 def memory_growth(group: Group, model: str, tokens: int) -> Row:
-    """Of the same prefills' activations."""
+    """Measure how much more memory a prefill's activations take with ten times the tokens."""
     require_gpu(group)
     runner = runners(group, model)[0]
     short, long = (_peak_bytes(runner.device_step(last_tokens(1, n, n))) for n in (tokens, 10 * tokens))
@@ -80,7 +99,7 @@ def memory_growth(group: Group, model: str, tokens: int) -> Row:
 
 
 def _seconds(work: Callable[[], object], times: int) -> list[float]:
-    """After a first run, which fills the caches."""
+    """Time `times` runs of `work`, after a first run that fills the caches."""
     ends = []
     for _ in range(1 + times):
         work()
@@ -89,15 +108,15 @@ def _seconds(work: Callable[[], object], times: int) -> list[float]:
 
 
 def first_token(model: str, device: str) -> Row:
+    """Measure the seconds that `samesum generate` takes for one token, from the start of its process to the end."""
     command = [sys.executable, "-m", "samesum", "generate", "--model", model, "--device", device]
-    generate = partial(
-        subprocess.run, [*command, "--prompt", "sums", "--max-tokens", "1"], check=True, capture_output=True
-    )
-    [seconds] = _seconds(generate, 1)
+    command += ["--prompt", "sums", "--max-tokens", "1"]
+    [seconds] = _seconds(partial(subprocess.run, command, check=True, capture_output=True), 1)
     return limit_row(seconds, "s", at_most=30)
 
 
 def _print_reference_seconds(rows: int, width: int) -> None:
+    """Print five timings of the reference's Hopper matmul, for `reference_rate` to read."""
     from samesum import jax_reference
     from samesum.testing.probes import gaussian
 
@@ -106,10 +125,13 @@ def _print_reference_seconds(rows: int, width: int) -> None:
 
 
 def reference_rate(rows: int, width: int) -> Row:
-    """In a process of its own, because XLA sizes its thread pool once."""
+    """Measure the multiply-adds a second of the reference's Hopper matmul on two cores.
+
+    It runs in a process of its own, because XLA sizes its thread pool once.
+    """
     cores = sorted(os.sched_getaffinity(0))[:REFERENCE_CORES]
-    program = f"import os; os.sched_setaffinity(0, {cores}); import {__name__} as own\n"
-    program += f"own._print_reference_seconds({rows}, {width})"
+    program = f"import os; os.sched_setaffinity(0, {cores}); import {__name__} as limits\n"
+    program += f"limits._print_reference_seconds({rows}, {width})"
     seconds = list(map(float, subprocess.check_output([sys.executable, "-c", program]).split()))
     rate = rows * width * width / float(np.median(seconds)) / 1e9
     return limit_row(rate, "G multiply-adds a second", at_least=2, samples={"seconds": seconds})

@@ -1,4 +1,4 @@
-"""Whole steps in `full` mode, against our `off` mode and compiled transformers. A time is the GPU's, in a graph."""
+"""Times whole steps in `full` mode against our `off` mode and compiled transformers, in CUDA graphs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from samesum.core.scheduling.steps import CacheSize, Chunk, pages_for
 from samesum.core.settings.settings import Settings
 from samesum.experiments.benchmarks.float64_step import float64_hidden
 from samesum.experiments.benchmarks.suite import Row
-from samesum.experiments.benchmarks.transformers_peer import compiled_step
+from samesum.experiments.benchmarks.transformers_baseline import compiled_step
 from samesum.experiments.harness.ranks import kept
 from samesum.experiments.harness.timing import Candidates, comparison, time_in_graphs, time_on_host
 from samesum.torch_backend import Group
@@ -25,7 +25,8 @@ from samesum.torch_backend.runtime.runner import TorchRunner
 CACHE = CacheSize(256, 8192)
 DECODE_KEYS = 256
 TURNS = 7
-PEER_RATIO = 2.0  # of two errors: a peer rounds in other places than we do
+# One side's error may be this many times the other's, because a baseline rounds in other places than we do.
+ERROR_RATIO = 2.0
 Step = Callable[[], tuple[torch.Tensor, ...]]  # its last result is the hidden states
 
 
@@ -34,6 +35,7 @@ def _settings(group: Group, invariance: str) -> Settings:
 
 
 def _runner(group: Group, model: str, invariance: str) -> TorchRunner:
+    """Make a runner whose caches hold Gaussian keys and values."""
     runner = TorchRunner(open_checkpoint(model), _settings(group, invariance), group, CACHE)
     for layer, cache in enumerate(runner.cache.layers):
         cache.normal_(generator=torch.Generator(group.device).manual_seed(layer))
@@ -41,55 +43,67 @@ def _runner(group: Group, model: str, invariance: str) -> TorchRunner:
 
 
 def runners(group: Group, model: str) -> list[TorchRunner]:
-    """In `full` and `off` mode, with the same made-up keys and values in their caches."""
+    """Return a runner in `full` mode and one in `off` mode, with the same made-up keys and values in their caches."""
     return kept(model, lambda: [_runner(group, model, invariance) for invariance in ("full", "off")])
 
 
 def last_tokens(sequences: int, tokens: int, keys: int) -> list[Chunk]:
-    """Of sequences that have `keys` tokens each, on consecutive pages."""
-    ids, each = np.random.default_rng(0).integers(1000, size=(sequences, tokens)).tolist(), pages_for(keys)
+    """Make up a step of the last `tokens` tokens of sequences that have `keys` tokens each, on consecutive pages."""
+    ids = np.random.default_rng(0).integers(1000, size=(sequences, tokens)).tolist()
+    page_count = pages_for(keys)
     targets = (NO_TARGET,) * (tokens - 1) + (BEST_TOKEN,)
-    return [
-        Chunk(keys - tokens, tuple(own), targets, tuple(range(i * each, (i + 1) * each))) for i, own in enumerate(ids)
-    ]
+    chunks = []
+    for index, sequence_ids in enumerate(ids):
+        pages = tuple(range(index * page_count, (index + 1) * page_count))
+        chunks.append(Chunk(keys - tokens, tuple(sequence_ids), targets, pages))
+    return chunks
 
 
 def _inputs(runner: TorchRunner, chunks: list[Chunk]) -> tuple[list[torch.Tensor], torch.Tensor]:
-    """The part of the caches that `last_tokens` fill, and their ids."""
+    """Return the part of the caches that the chunks of `last_tokens` fill, and their token ids [S T]."""
     caches = [cache[: chunks[-1].pages[-1] + 1] for cache in runner.cache.layers]
     return caches, torch.tensor([chunk.tokens for chunk in chunks], device=caches[0].device)
 
 
 def _checked(runner: TorchRunner, chunks: list[Chunk], steps: dict[str, Step]) -> Candidates:
-    """The first step is ours. All must be about equally close to float64."""
+    """Assert that each baseline is about as close to float64 as our step, the first, and return all as candidates."""
     truth = to_numpy(float64_hidden(runner.model, *_inputs(runner, chunks), chunks[0].stop))
     ours, *others = (to_numpy(step()[-1]) for step in steps.values())
     for name, other in zip(list(steps)[1:], others, strict=True):
         for pair in ((other, ours), (ours, other)):
-            difference = compare_errors(*pair, truth, PEER_RATIO)
+            difference = compare_errors(*pair, truth, ERROR_RATIO)
             assert not difference.differing, f"{name}: {difference}"
     return {name: lambda _, step=step: step() for name, step in steps.items()}
 
 
 def step_candidates(group: Group, model: str, sequences: int, tokens: int, keys: int) -> Candidates:
+    """Return one step in `full` mode, in `off` mode and in compiled transformers, all checked against float64."""
     if not find_spec("transformers"):
         raise SkipTest("the peer needs transformers")
-    (ours, off), chunks = runners(group, model), last_tokens(sequences, tokens, keys)
+    ours, off = runners(group, model)
+    chunks = last_tokens(sequences, tokens, keys)
     theirs = compiled_step(ours.model, *_inputs(ours, chunks))
-    peers = {"our off mode": off.device_step(chunks), "compiled transformers": theirs}
-    return _checked(ours, chunks, {"ours": ours.device_step(chunks), **peers})
+    baselines = {"our off mode": off.device_step(chunks), "compiled transformers": theirs}
+    return _checked(ours, chunks, {"ours": ours.device_step(chunks), **baselines})
 
 
 def step(group: Group, model: str, sequences: int, tokens: int, keys: int) -> Row:
+    """Time one whole step against the faster of the two baselines."""
     candidates = step_candidates(group, model, sequences, tokens, keys)
     return comparison(group, time_in_graphs(group, candidates, 1, TURNS))
 
 
 def graphs_against_eager(group: Group, model: str, steps: int, turns: int = 20) -> Row:
-    """On the host's clock, at batch 1. Some steps are repeated eagerly, and must give the same bits."""
-    graphed, pages = runners(group, model)[0], tuple(range(pages_for(steps)))
+    """Time decode at batch 1 with and without CUDA graphs, on the host's clock.
+
+    Each turn takes many steps in graphs and one step eagerly. A position that is decoded both ways must give the same
+    bits.
+    """
+    graphed = runners(group, model)[0]
     eager = graphed.under(replace(_settings(group, "full"), enforce_eager=True))
-    each, memory = steps // turns, []
+    pages = tuple(range(pages_for(steps)))
+    steps_per_turn = steps // turns
+    allocated_bytes = []
     logprobs: dict[int, bytes] = {}
 
     def decode(runner: TorchRunner, position: int) -> None:
@@ -97,12 +111,14 @@ def graphs_against_eager(group: Group, model: str, steps: int, turns: int = 20) 
         assert logprobs.setdefault(position, logprob) == logprob, position
 
     def in_graphs(turn: int) -> None:
-        for position in range(turn * each, (turn + 1) * each):
+        for position in range(turn * steps_per_turn, (turn + 1) * steps_per_turn):
             decode(graphed, position)
-        memory.append(torch.cuda.memory_allocated())
+        allocated_bytes.append(torch.cuda.memory_allocated())
 
-    samples = time_on_host(
-        group, {"ours": in_graphs, "eager": lambda turn: decode(eager, turn * each - bool(turn))}, turns - 1
-    )
-    samples["ours"] = [round(time / each, 2) for time in samples["ours"]]
-    return comparison(group, samples) | {"memory_growth_bytes": max(memory) - memory[0]}
+    def eagerly(turn: int) -> None:
+        # This repeats the last step of the turn before, or in turn 0 the very first step.
+        decode(eager, turn * steps_per_turn - 1 if turn else 0)
+
+    samples = time_on_host(group, {"ours": in_graphs, "eager": eagerly}, turns - 1)
+    samples["ours"] = [round(time / steps_per_turn, 2) for time in samples["ours"]]
+    return comparison(group, samples) | {"memory_growth_bytes": max(allocated_bytes) - allocated_bytes[0]}

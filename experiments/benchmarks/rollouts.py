@@ -1,4 +1,7 @@
-"""Random calls for `stress`: shared prefixes, a cache that is too small, aborts, and new weights before each call."""
+"""Serves random requests for `stress`, in several calls.
+
+The requests share prefixes, the cache is too small for them, some are aborted, and each call has new weights.
+"""
 
 import tempfile
 from collections import Counter
@@ -19,7 +22,7 @@ from samesum.core.settings.settings import Settings
 from samesum.torch_backend import Group
 from samesum.torch_backend.runtime.runner import TorchRunner
 
-CHANGED = "model.layers.0.self_attn.k_proj.weight"  # so a page that outlived its weights would show
+CHANGED = "model.layers.0.self_attn.k_proj.weight"  # It makes the keys, so a page that outlived its weights shows.
 STEPS_IN_A_CALL = 150  # or more
 ROOMY = CacheSize(256, 8 * KEY_BLOCK)
 PARAMS = (
@@ -32,23 +35,29 @@ Expected = list[list[Result]]  # by call
 
 
 def _requests(steps: int, replica: int) -> list[Request]:
-    """Each call has the same. The first two reach the end of a page together, and the third shares its first page.
+    """Make up a replica's requests, which are the same in every call.
 
-    Most of the others need a new page soon after they start, which is when one is preempted.
+    The first two reach the end of a page together, and the third shares its first page. Most of the others need a new
+    page soon after they start, which is when one is preempted.
     """
-    random, count = np.random.default_rng(replica), min(steps // 3, 24) - 1
+    random = np.random.default_rng(replica)
+    count = min(steps // 3, 24) - 1
     stems = random.integers(1000, size=(3, 4 * KEY_BLOCK)).tolist()
     prompts = [tuple(stems[0][:length]) for length in (KEY_BLOCK - 1, KEY_BLOCK - 1, KEY_BLOCK, KEY_BLOCK)]
-    ends = random.integers(1, 5, count) * KEY_BLOCK - random.geometric(0.2, count).clip(max=KEY_BLOCK - 1)
-    prompts += [tuple(stems[random.integers(3)][:end]) for end in ends]
-    lengths = [3, 3, 1, 1, *random.integers(1, KEY_BLOCK // 2, size=count).tolist()]
-    params = [PARAMS[index % len(PARAMS)] for index in range(len(prompts))]
-    parts = zip(prompts, lengths, samplings(prompts, params), params, strict=True)
-    return [Request(prompt, n, tuple(range(10)), drawn, top_logprobs=own.logprobs) for prompt, n, drawn, own in parts]
+    page_ends = random.integers(1, 5, count) * KEY_BLOCK
+    prompt_lengths = page_ends - random.geometric(0.2, count).clip(max=KEY_BLOCK - 1)
+    prompts += [tuple(stems[random.integers(3)][:length]) for length in prompt_lengths]
+    new_tokens = [3, 3, 1, 1, *random.integers(1, KEY_BLOCK // 2, size=count).tolist()]
+    all_params = [PARAMS[index % len(PARAMS)] for index in range(len(prompts))]
+    fields = zip(prompts, new_tokens, samplings(prompts, all_params), all_params, strict=True)
+    return [
+        Request(prompt, max_tokens, tuple(range(10)), sampling, top_logprobs=params.logprobs)
+        for prompt, max_tokens, sampling, params in fields
+    ]
 
 
 def _calls(runner: TorchRunner, checkpoint: Checkpoint, steps: int) -> Iterator[int]:
-    """Gives the runner other weights before each."""
+    """Yield the number of each call, after giving the runner new weights for it."""
     for call in range(max(steps // STEPS_IN_A_CALL, 2)):
         weight = open_checkpoint(checkpoint.name, seed=call).read(CHANGED, "bfloat16")
         with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +66,7 @@ def _calls(runner: TorchRunner, checkpoint: Checkpoint, steps: int) -> Iterator[
 
 
 def plain_calls(group: Group, checkpoint: Checkpoint, steps: int) -> Expected:
-    """Rank r serves the requests of replica r alone and with nothing shared."""
+    """Return the expected results: rank r serves the requests of replica r alone, eagerly and with nothing shared."""
     settings = Settings(device=group.device.type, enforce_eager=True, enable_prefix_caching=False)
     runner = TorchRunner(checkpoint, settings, group.replica, ROOMY)
     return [serve(runner, _requests(steps, group.rank), settings) for _ in _calls(runner, checkpoint, steps)]
@@ -66,22 +75,28 @@ def plain_calls(group: Group, checkpoint: Checkpoint, steps: int) -> Expected:
 def stressed_calls(
     group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[Expected]
 ) -> dict[str, int]:
-    size = ROOMY._replace(pages=3 + 3 * (steps >= 6))
+    """Serve the same requests with a small cache and random aborts, and count differing tokens and leaked pages.
+
+    `expected` has each replica's results from `plain_calls`.
+    """
+    size = ROOMY._replace(pages=6 if steps >= 6 else 3)
     runner = TorchRunner(checkpoint, settings, group, size)
-    scheduler, requests = Scheduler(runner, settings), _requests(steps, runner.replica)
-    random, row = np.random.default_rng(runner.replica), Counter(differing=0, leaked_pages=0)
+    scheduler = Scheduler(runner, settings)
+    requests = _requests(steps, runner.replica)
+    random = np.random.default_rng(runner.replica)
+    row = Counter(differing=0, leaked_pages=0)
     for call in _calls(runner, checkpoint, steps):
         scheduler.clear()
         scheduler.reserve(size)
-        for id, request in enumerate(requests):
-            scheduler.add(id, request)
+        for request_id, request in enumerate(requests):
+            scheduler.add(request_id, request)
         while scheduler.unfinished:
             if random.random() < 0.02:
                 scheduler.abort(int(random.choice(list(scheduler.unfinished)[:8])))
                 row["aborts"] += 1
-            for id, result in scheduler.step().finished.items():
-                wrong = result != expected[runner.replica][call][id]
-                row.update(compared=len(result.tokens), differing=wrong * len(result.tokens))
+            for request_id, result in scheduler.step().finished.items():
+                differs = result != expected[runner.replica][call][request_id]
+                row.update(compared=len(result.tokens), differing=differs * len(result.tokens))
         runner.finish()
         row["leaked_pages"] += size.pages - scheduler.pages.available
     return {**row, **scheduler.counts, **runner.counts}

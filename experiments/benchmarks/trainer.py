@@ -1,4 +1,4 @@
-"""The trainer's whole step: against transformers with fused AdamW, the wait for the next rollout, and its memory."""
+"""Measures the trainer: a whole step against transformers, the wait for the next rollout, and its memory."""
 
 import gc
 import statistics
@@ -29,40 +29,47 @@ from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.learner import TorchLearner
 
-RECIPE, TURNS = Recipe(lr=1e-6), 5
-IN_A_PACK = 8  # sequences
+RECIPE = Recipe(lr=1e-6)
+TURNS = 5
+SEQUENCES_PER_PACK = 8
 
 
 def _checkpoint(config: dict[str, Any]) -> Checkpoint:
+    """Make a Qwen3 checkpoint with dummy weights from the fields of a config."""
     return Checkpoint("qwen3", read_spec({"model_type": "qwen3", "dtype": "bfloat16", **config}))
 
 
 def _tokens(checkpoint: Checkpoint, packs: int, length: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(checkpoint.spec.vocabulary, size=(packs * IN_A_PACK, length))
+    """Return random sequences [S length] that fill `packs` packs."""
+    return np.random.default_rng(0).integers(checkpoint.spec.vocabulary, size=(packs * SEQUENCES_PER_PACK, length))
 
 
-class _Ours:
+class _OurTrainer:
+    """Our runner and learner on one rank, without the host's side of `Trainer`."""
+
     def __init__(self, group: Group, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.settings, self.progress = Settings(device=group.device.type), Progress()
+        self.settings = Settings(device=group.device.type)
+        self.progress = Progress()
         self.runner = TorchRunner(self.checkpoint, self.settings, group, CacheSize(0, 0))
         self.learner = TorchLearner(self.runner, self.settings)
         self.learner.load(MASTERS, self.checkpoint)
 
     def step(self, tokens: np.ndarray) -> Outcome:
-        """On the mean of the tokens' losses."""
+        """Take one step on the mean of the tokens' losses."""
         weights = np.full(tokens[:, 1:].shape, 1 / tokens[:, 1:].size, np.float32)
-        packs, self.progress = (
-            packs_of([*tokens], [*weights], tokens[:IN_A_PACK].size),
-            self.progress.after_step(RECIPE),
-        )
+        packs = packs_of([*tokens], [*weights], tokens[:SEQUENCES_PER_PACK].size)
+        self.progress = self.progress.after_step(RECIPE)
         return learn(self.learner, StepInputs(packs, 1.0, RECIPE, self.progress, recompute=False))
 
 
-def _theirs(
+def _baseline_step(
     checkpoint: Checkpoint, config: dict[str, Any], tokens: np.ndarray, device: torch.device
 ) -> Callable[[], float]:
-    """fp32 masters under autocast, each layer compiled, and a pack as the micro-batch -> the gradient's norm"""
+    """Return a function that takes one training step in transformers, and gives the gradient's norm.
+
+    It has fp32 masters under autocast, each layer compiled, fused AdamW, and a pack as the micro-batch.
+    """
     import transformers
 
     with device:
@@ -71,17 +78,15 @@ def _theirs(
         parameter.data.copy_(to_torch(checkpoint.read(name, "bfloat16")))
     for module in (*model.model.layers, model.model.norm):
         module.compile(dynamic=False, disable=device.type == "cpu")
-    loss, batches = (
-        torch.compile(head_loss, dynamic=False, disable=device.type == "cpu"),
-        to_torch(tokens, device).split(IN_A_PACK),
-    )
+    compiled_loss = torch.compile(head_loss, dynamic=False, disable=device.type == "cpu")
+    batches = to_torch(tokens, device).split(SEQUENCES_PER_PACK)
     optimizer = torch.optim.AdamW(model.train().parameters(), RECIPE.lr, weight_decay=0, fused=True)
 
     def step() -> float:
         for ids in batches:
             with torch.autocast(device.type, torch.bfloat16):
-                own = loss(model.model(ids, use_cache=False)[0], model.lm_head.weight, ids)
-            (own / len(batches)).backward()
+                batch_loss = compiled_loss(model.model(ids, use_cache=False)[0], model.lm_head.weight, ids)
+            (batch_loss / len(batches)).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
@@ -91,35 +96,46 @@ def _theirs(
 
 
 def _timed(group: Group, side: str, make: Callable[[], Callable[[], float]]) -> tuple[float, list[float], Row]:
-    """The first step's norm, the times and the peak. The two sides do not fit a card together."""
+    """Build one side's step with `make`, and return its first gradient norm, its times and its peak memory.
+
+    The two sides do not fit a card together, so each lives only within this call.
+    """
     gc.collect()
-    if on_gpu := group.device.type == "cuda":
+    on_gpu = group.device.type == "cuda"
+    if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    norm = (step := make())()
+    step = make()
+    norm = step()
     times = time_on_host(group, {side: lambda _: step()}, TURNS)[side]
-    return norm, times, {f"{side}_peak_mib": round(torch.cuda.max_memory_allocated() / MIB)} if on_gpu else {}
+    peak = {f"{side}_peak_mib": round(torch.cuda.max_memory_allocated() / MIB)} if on_gpu else {}
+    return norm, times, peak
 
 
 def whole_step(group: Group, config: dict[str, Any], packs: int, length: int) -> Row:
-    tokens = _tokens(checkpoint := _checkpoint(config), packs, length)
+    """Time a whole training step against transformers. Their first gradient norms must agree within 5%."""
+    checkpoint = _checkpoint(config)
+    tokens = _tokens(checkpoint, packs, length)
 
     def ours() -> Callable[[], float]:
-        trainer = _Ours(group, checkpoint)
+        trainer = _OurTrainer(group, checkpoint)
         return lambda: trainer.step(tokens).grad_norm
 
     norm, times, peak = _timed(group, "ours", ours)
-    their_norm, their_times, their_peak = _timed(
-        group, "peer", partial(_theirs, checkpoint, config, tokens, group.device)
-    )
+    baseline = partial(_baseline_step, checkpoint, config, tokens, group.device)
+    their_norm, their_times, their_peak = _timed(group, "peer", baseline)
     assert abs(norm - their_norm) < 0.05 * their_norm, f"the gradients' norms are {norm} and {their_norm}"
     return comparison(group, {"ours": times, "compiled transformers": their_times}) | peak | their_peak
 
 
 def wait_for_rollout(group: Group, config: dict[str, Any], length: int, cached_tokens: int) -> Row:
-    """From a step's end to the first token of a short prompt, with a KV cache that has had to give way."""
+    """Measure the time from a training step's end to the first token of a short prompt.
+
+    It includes allocating the KV cache again, which had to give way to the step.
+    """
     require_gpu(group)
-    ours, waits = _Ours(group, _checkpoint(config)), []
+    ours = _OurTrainer(group, _checkpoint(config))
+    waits = []
     for _ in range(1 + TURNS):
         ours.step(_tokens(ours.checkpoint, 1, length))
         group.synchronize()
@@ -131,10 +147,11 @@ def wait_for_rollout(group: Group, config: dict[str, Any], length: int, cached_t
 
 
 def memory_growth(group: Group, config: dict[str, Any], length: int, packs: int, steps: int) -> Row:
-    """The peak of the last of these steps, over that of one step with two packs."""
+    """Measure the peak memory of the last of `steps` steps of `packs` packs, over that of a step of two packs."""
     require_gpu(group)
-    gc.collect()  # or an earlier case's weights would count in the first peak
-    ours, peaks = _Ours(group, _checkpoint(config)), []
+    gc.collect()  # Otherwise an earlier case's weights would count in the first peak.
+    ours = _OurTrainer(group, _checkpoint(config))
+    peaks = []
     for count in (2, *[packs] * steps):
         torch.cuda.reset_peak_memory_stats()
         ours.step(_tokens(ours.checkpoint, count, length))

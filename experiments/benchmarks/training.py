@@ -1,4 +1,4 @@
-"""The backward pass against PyTorch's. Times are on the host's clock, because a training loop has no CUDA graph."""
+"""Times our backward pass against PyTorch's, on the host's clock, because a training loop has no CUDA graph."""
 
 import copy
 import warnings
@@ -42,43 +42,59 @@ TINY = QWEN3_1_7B | {
     "head_dim": 16,
     "vocab_size": 99,
 }
-CALLS, TURNS = 10, 7
+CALLS = 10  # of attention's backward pass, in one sample
+TURNS = 7
 
 
 def _require_alike(ours: Tensor, theirs: Tensor, share: float) -> None:
-    assert (error := (ours.float() - theirs.float()).norm() / theirs.float().norm()) < share, f"they differ by {error}"
+    """Assert that the norm of the difference is less than this share of the norm of `theirs`."""
+    error = (ours.float() - theirs.float()).norm() / theirs.float().norm()
+    assert error < share, f"they differ by {error}"
 
 
 def attention_candidates(group: Group, config: dict[str, Any], sequences: int, tokens: int) -> Candidates:
-    heads, kv_heads, size = (config[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
-    q, grad = (gaussian(sequences * tokens, heads, size, seed=seed, device=group.device) for seed in (0, 1))
-    cache = gaussian(sequences * tokens // KEY_BLOCK, 2, kv_heads, KEY_BLOCK, size, seed=2, device=group.device)
-    places, how = places_of(sequences, tokens, tokens, group.device), (score_scale(size), chosen_version(), None)
-    results, sums = attention_with_sums(q, cache, *places, heads // kv_heads, 0, *how)
-    given = (grad, q, cache, results.view(q.shape), sums, places[1], [0, heads], heads // kv_heads, *how)
-    candidates: dict[str, Any] = {"ours": lambda _: attention_backward(*given)}
+    """Return our backward pass of attention, and that of each SDPA back end that takes these inputs."""
+    heads, kv_heads, head_size = (config[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
+    q, grad = (gaussian(sequences * tokens, heads, head_size, seed=seed, device=group.device) for seed in (0, 1))
+    cache = gaussian(sequences * tokens // KEY_BLOCK, 2, kv_heads, KEY_BLOCK, head_size, seed=2, device=group.device)
+    places = places_of(sequences, tokens, tokens, group.device)
+    options = (score_scale(head_size), chosen_version(), None)  # The last is the window.
+    results, sums = attention_with_sums(q, cache, *places, heads // kv_heads, 0, *options)
+    arguments = (grad, q, cache, results.view(q.shape), sums, places[1], [0, heads], heads // kv_heads, *options)
+    candidates: dict[str, Any] = {"ours": lambda _: attention_backward(*arguments)}
 
-    queries, arrived = (x.unflatten(0, (sequences, tokens)).transpose(1, 2) for x in (q, grad))
+    queries, grad_out = (x.unflatten(0, (sequences, tokens)).transpose(1, 2) for x in (q, grad))
     inputs = [x.detach().requires_grad_() for x in (queries, *unpaged(cache, sequences))]
     for name, back_end in BACK_ENDS.items():
-        with warnings.catch_warnings(action="ignore"), suppress(RuntimeError), sdpa_kernel(back_end):  # it may refuse
+        # A back end may refuse these inputs.
+        with warnings.catch_warnings(action="ignore"), suppress(RuntimeError), sdpa_kernel(back_end):
             out = scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], is_causal=True, enable_gqa=True)
-            candidates[name] = lambda _, out=out: torch.autograd.grad(out, inputs, arrived, retain_graph=True)
+            candidates[name] = lambda _, out=out: torch.autograd.grad(out, inputs, grad_out, retain_graph=True)
             _require_alike(candidates["ours"](0), torch.cat(candidates[name](0), 1).transpose(1, 2).flatten(0, 1), 0.02)
     return candidates
 
 
 def attention(group: Group, config: dict[str, Any], sequences: int, tokens: int) -> Row:
-    def repeated(call: Callable[[int], Any]) -> Callable[[int], Any]:
-        return lambda _: [call(number) is None for number in range(CALLS)]
+    """Time attention's backward pass against the fastest SDPA back end."""
+
+    def repeated(call: Callable[[int], Any]) -> Callable[[int], None]:
+        def all_calls(_: int) -> None:
+            for number in range(CALLS):
+                call(number)
+
+        return all_calls
 
     candidates = attention_candidates(group, config, sequences, tokens)
     samples = time_on_host(group, {name: repeated(call) for name, call in candidates.items()}, TURNS)
-    return comparison(group, {name: [round(time / CALLS, 2) for time in times] for name, times in samples.items()})
+    per_call = {name: [round(time / CALLS, 2) for time in times] for name, times in samples.items()}
+    return comparison(group, per_call)
 
 
 def _models(config: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
-    """On the same random weights: patched, and with each layer compiled. Those share one graph."""
+    """Return two transformers models on the same random weights: one patched, and one with each layer compiled.
+
+    The compiled layers share one graph.
+    """
     import transformers
 
     from samesum.integrations.transformers import patch
@@ -87,20 +103,24 @@ def _models(config: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
     with device:
         options = {"dtype": torch.bfloat16, "attn_implementation": "sdpa"}
         theirs = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**config), **options)
-    ours = patch(copy.deepcopy(theirs, {id(x): x for x in theirs.parameters()}))
+    shared_parameters = {id(parameter): parameter for parameter in theirs.parameters()}
+    ours = patch(copy.deepcopy(theirs, shared_parameters))
     for module in (*theirs.model.layers, theirs.model.norm):
         module.compile(dynamic=False, disable=device.type == "cpu")
     return ours.train(), theirs.train()
 
 
 def head_loss(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
-    """As transformers computes it."""
+    """Return the mean cross-entropy of each next token, as transformers computes it."""
     targets = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
     return cross_entropy((hidden @ head.T).float().flatten(0, 1), targets.flatten())
 
 
 def step_candidates(group: Group, config: dict[str, Any], sequences: int, tokens: int) -> Candidates:
-    """Each gives the loss's gradient for every parameter."""
+    """Return a forward and backward pass of the patched model and of compiled transformers.
+
+    Each gives the loss's gradient for every parameter.
+    """
     if not find_spec("transformers"):
         raise SkipTest("the peer needs transformers")
     from samesum.integrations.transformers import logprobs
@@ -121,11 +141,12 @@ def step_candidates(group: Group, config: dict[str, Any], sequences: int, tokens
 
 
 def step(group: Group, config: dict[str, Any], sequences: int, tokens: int) -> Row:
-    """A forward and a backward pass. The peak counts the weights and their gradients too."""
-    candidates, peaks = step_candidates(group, config, sequences, tokens), {}
+    """Time a forward and a backward pass. The peak memory counts the weights and their gradients too."""
+    candidates = step_candidates(group, config, sequences, tokens)
     for ours, theirs in zip(*(call(0) for call in candidates.values()), strict=True):
         _require_alike(ours, theirs, 0.2)
-    del ours, theirs
+    del ours, theirs  # These gradients must not count in the peaks.
+    peaks = {}
     for side, call in zip(("ours", "peer"), candidates.values(), strict=True):
         if group.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()

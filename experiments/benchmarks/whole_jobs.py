@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 START_UP = "start-up"
-Generate = Callable[..., object]  # of prompts, and vLLM's sampling parameters
+Generate = Callable[..., object]  # It takes prompts, and vLLM's sampling parameters as keywords.
 
 
 class Job(NamedTuple):
+    """One call of `generate` on `prompts` random prompts of `length` tokens, which is timed `repeats` times."""
+
     name: str
     prompts: int
     length: int
@@ -27,25 +29,33 @@ class Job(NamedTuple):
 
 
 def _samesum(folder: Path, device: str, quantization: str | None) -> Generate:
+    """Start our engine with dummy weights, and return its `generate`."""
     from samesum import Engine
 
     return Engine(folder, load_format="dummy", device=device, quantization=quantization).generate
 
 
 class DeepSeekRouters:
-    """For vLLM's worker. With its dummy weights DeepSeek's scores all tie in bf16, and every token would take the same
-    few experts, whose weights alone it would read.
+    """An extension of vLLM's worker, which makes DeepSeek's routers spread tokens over the experts.
+
+    With vLLM's dummy weights the routers' scores all tie in bf16. Every token would take the same few experts, and vLLM
+    would read only their weights.
     """
 
     def spread_tokens(self: Any) -> None:
-        routers = [x for name, x in self.get_model().named_parameters() if name.endswith("mlp.gate.weight")]
+        routers = [
+            parameter for name, parameter in self.get_model().named_parameters() if name.endswith("mlp.gate.weight")
+        ]
         assert routers
         for weight in routers:
-            weight.data.normal_(std=50)  # its inputs are under 1e-3, so the logits are about 1
+            weight.data.normal_(std=50)  # Its inputs are under 1e-3, so the logits are about 1.
 
 
 def _vllm(folder: Path, _: str, quantization: str | None) -> Generate:
-    """Only RL asks it for the chosen tokens' logprobs. We always give them."""
+    """Start vLLM with dummy weights, and return a `generate` like ours.
+
+    Only the RL job asks it for the chosen tokens' logprobs. Our engine always gives them.
+    """
     from vllm import LLM, SamplingParams  # type: ignore[import-not-found, unused-ignore]
 
     is_deepseek = "deepseek" in json.loads((folder / "config.json").read_text())["model_type"]
@@ -62,15 +72,21 @@ def _vllm(folder: Path, _: str, quantization: str | None) -> Generate:
 
 
 def main(engine: str, folder: Path, device: str, seed: int, quantization: str | None = None) -> None:
-    """The first job ends the start-up. Each other job runs once before it is timed, with few new tokens."""
-    started, random = time.perf_counter(), np.random.default_rng(seed)
+    """Time the jobs of `jobs.json`, and write `seconds.json`.
+
+    The start-up lasts until the first job ends. Each other job runs once with few new tokens before it is timed.
+    """
+    started = time.perf_counter()
+    random = np.random.default_rng(seed)
     vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
     first, *jobs = (Job(*fields) for fields in json.loads((folder / "jobs.json").read_text()))
     generate = {"samesum": _samesum, "vllm": _vllm}[engine](folder, device, quantization)
 
     def timed(job: Job) -> float:
-        prompts, before = random.integers(vocabulary, size=(job.prompts, job.length)).tolist(), time.perf_counter()
-        generate(prompts, **{"temperature": 0.0} | job.sampling, max_tokens=job.new_tokens, ignore_eos=True)
+        prompts = random.integers(vocabulary, size=(job.prompts, job.length)).tolist()
+        sampling = {"temperature": 0.0} | job.sampling
+        before = time.perf_counter()
+        generate(prompts, **sampling, max_tokens=job.new_tokens, ignore_eos=True)
         return time.perf_counter() - before
 
     timed(first)

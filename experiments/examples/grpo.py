@@ -21,32 +21,39 @@ CLIP = 0.2
 
 
 class Step(NamedTuple):
+    """What one training step reports: its samples' mean reward, and their importance ratios."""
+
     reward: float
-    ratios: Tensor  # of the trainer's probability to the sampler's, for each sampled token
+    ratios: Tensor  # the trainer's probability over the sampler's, for each sampled token
 
 
 def sampled_logprobs(model: Any, samples: list[Generation]) -> list[Tensor]:
-    """The trainer's, of each sample's new tokens."""
+    """Return the trainer's logprobs of each sample's new tokens."""
     rows = [torch.tensor(sample.prompt_token_ids + sample.token_ids) for sample in samples]
     ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(model.device)
     with torch.autocast(model.device.type, torch.bfloat16):
-        found = logprobs(model, ids, ids >= 0, temperature=TEMPERATURE)
-    return [row[-len(sample.token_ids) :] for row, sample in zip(found, samples, strict=True)]
+        all_logprobs = logprobs(model, ids, ids >= 0, temperature=TEMPERATURE)
+    return [row[-len(sample.token_ids) :] for row, sample in zip(all_logprobs, samples, strict=True)]
 
 
 def train(model: Any, engine: Engine, steps: int, prompts: int, group: int, tokens: int, lr: float) -> Iterator[Step]:
-    """`model` holds the fp32 master weights, which the engine rounds as autocast does."""
+    """Take GRPO steps, and yield a report of each.
+
+    `model` holds the fp32 master weights, which the engine rounds as autocast does.
+    """
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     for step in range(steps):
         texts, answers = problems(prompts, step)
         samples = engine.generate(
             texts, n=group, max_tokens=tokens, temperature=TEMPERATURE, seed=step, logprobs_mode="processed_logprobs"
         )
-        rewards = [reward(x.text or "", answers[index // group]) for index, x in enumerate(samples)]
-        by_token = torch.tensor(advantages(rewards, group).repeat([len(x.token_ids) for x in samples])).float()
-        sampler = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
-        ratios = (torch.cat(sampled_logprobs(model, samples)).cpu() - sampler).exp()
-        loss = -torch.minimum(ratios * by_token, ratios.clamp(1 - CLIP, 1 + CLIP) * by_token).mean()
+        rewards = [reward(sample.text or "", answers[index // group]) for index, sample in enumerate(samples)]
+        lengths = [len(sample.token_ids) for sample in samples]
+        token_advantages = torch.tensor(advantages(rewards, group).repeat(lengths)).float()
+        sampler_logprobs = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+        trainer_logprobs = torch.cat(sampled_logprobs(model, samples)).cpu()
+        ratios = (trainer_logprobs - sampler_logprobs).exp()
+        loss = -torch.minimum(ratios * token_advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * token_advantages).mean()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -55,6 +62,7 @@ def train(model: Any, engine: Engine, steps: int, prompts: int, group: int, toke
 
 
 def checksum(model: torch.nn.Module) -> str:
+    """Return the CRC-32 of all parameters, by which two runs can be compared."""
     total = 0
     for parameter in model.parameters():
         total = zlib.crc32(parameter.detach().cpu().numpy().data, total)

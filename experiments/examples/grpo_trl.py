@@ -25,27 +25,34 @@ GROUP = 4
 
 
 class OnPolicyTrainer(GRPOTrainer):
-    """TRL multiplies by the head and takes the softmax itself, with other roundings. This bypasses both."""
+    """A `GRPOTrainer` whose logprobs have the sampler's bits.
+
+    TRL multiplies by the head and takes the softmax itself, with other roundings. This class bypasses both.
+    """
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor, None]:
         with self.accelerator.autocast():
-            found = logprobs(model, input_ids, attention_mask, temperature=self.temperature)[:, -logits_to_keep:]
-        return found, -found.detach(), None  # of sampled tokens, the mean of the second estimates the entropy
+            all_logprobs = logprobs(model, input_ids, attention_mask, temperature=self.temperature)
+            token_logprobs = all_logprobs[:, -logits_to_keep:]
+        # Over sampled tokens, the mean of the negated logprobs estimates the entropy.
+        return token_logprobs, -token_logprobs.detach(), None
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        """Only to show the equality: training needs no such pass."""
-        ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
-        real = inputs["completion_mask"].bool()
+        """Print how many logprobs equal the sampler's. Training itself does not need this extra pass."""
+        ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
+        mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
+        is_token = inputs["completion_mask"].bool()
         with torch.no_grad():
-            found = self._get_per_token_logps_and_entropies(model, ids, mask, real.shape[1])[0]
-        equal = int((found == inputs["sampling_per_token_logps"])[real].sum())
-        print(f"step {self.state.global_step + 1}: {equal} of {int(real.sum())} logprobs equal the sampler's")
+            trainer_logprobs = self._get_per_token_logps_and_entropies(model, ids, mask, is_token.shape[1])[0]
+        equal = int((trainer_logprobs == inputs["sampling_per_token_logps"])[is_token].sum())
+        print(f"step {self.state.global_step + 1}: {equal} of {int(is_token.sum())} logprobs equal the sampler's")
         return super()._compute_loss(model, inputs)
 
 
 def rewards(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    """Return each completion's reward. TRL passes the data set's column `answer` by its name."""
     return list(map(reward, completions, answer))
 
 
