@@ -1,4 +1,4 @@
-"""What the H100's tensor cores lose in a long dot product, by the reference's model of them. It needs no GPU."""
+"""Measures what the H100's tensor cores lose in a long dot product, by the reference alone. It needs no GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,9 @@ from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.bits.orders import relative_rms_error
 from samesum.experiments.harness.runner import Case
 
-SIDE, LENGTHS, QUICK_LENGTHS = 64, (128, 1024, 4096, 16384), (512,)
+SIDE = 64  # of the square result
+LENGTHS = (128, 1024, 4096, 16384)
+QUICK_LENGTHS = (512,)
 RESTARTED = f"e4m3, chains of {BLOCK}"
 SUMS = {"bf16, one chain": "bfloat16", "e4m3, one chain": E4M3, RESTARTED: E4M3}
 # Terms of one sign let the errors of cutting toward zero add up.
@@ -28,10 +30,12 @@ def cases(context: Context) -> list[Case]:
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    """The inputs are rounded first, so the error is that of the sums alone."""
-    a, b = DATA[case["data"]](np.random.default_rng(context.seed), (2, SIDE, case["k"])).astype(SUMS[case["sums"]])
-    true, ones = a.astype(np.float64) @ b.astype(np.float64).T, np.ones((SIDE, 1), np.float32)
+    """Compare one matmul with float64. The inputs are rounded first, so the error is that of the sums alone."""
+    draw = DATA[case["data"]]
+    a, b = draw(np.random.default_rng(context.seed), (2, SIDE, case["k"])).astype(SUMS[case["sums"]])
+    true = a.astype(np.float64) @ b.astype(np.float64).T
     if case["sums"] == RESTARTED:
+        ones = np.ones((SIDE, 1), np.float32)
         product = np.asarray(jax_reference.scaled_matmul(a, b.T, ones, ones.T, scheme=TOKEN, dtype="float32"))
     else:
         product = np.asarray(jax_reference.matmul(a, b.T))

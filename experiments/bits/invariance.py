@@ -1,4 +1,4 @@
-"""How many prompts change their logprobs with the batch size, and with the TP size, by mode and order."""
+"""Counts the prompts whose logprobs change with the batch size and with the TP size, by mode and order."""
 
 from functools import cache
 from typing import Any
@@ -13,42 +13,50 @@ from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.scoring import Scores, model_name, paragraphs, real_model, score
 
-PROMPTS, TOKENS, RANKS = 24, 32, (4, 2, 1)
+PROMPTS = 24
+TOKENS = 32
+RANKS = (4, 2, 1)
 QUICK = (3, 5, (4, 1))
 CROSSED = "by-size, limit crossed"  # the batch is at its size limit, and one prompt is below
 ORDERS = ("by-size", CROSSED, "nccl-ring")
-# Of 24 prompts on Qwen2.5-1.5B at TP 4: before and after vLLM kept large messages on its own kernel.
+# How many of 24 prompts changed on Qwen2.5-1.5B at TP 4, before and after vLLM kept large messages on its own kernel.
 VLLM_REPORTS = {(4, CROSSED): 24, (4, "batch"): 0}
 
 
 def _grid(context: Context) -> tuple[int, int, tuple[int, ...]]:
+    """Return the number of prompts, the tokens in each, and the TP sizes."""
     return QUICK if context.quick else (PROMPTS, TOKENS, RANKS)
 
 
 @cache
 def _scores(context: Context, tp: int, sums: str) -> list[Scores]:
-    """With all prompts in one step, and with one in each."""
-    checkpoint, (count, tokens, _) = real_model(context), _grid(context)
+    """Score the prompts twice: all in one step, and one in each step. `sums` names a mode or an order."""
+    checkpoint = real_model(context)
+    count, tokens, _ = _grid(context)
     if sums in INVARIANCES:
         settings = Settings(tp=tp, invariance=sums)
-    else:
+    elif sums == CROSSED:
         batch_bytes = count * tokens * checkpoint.spec.width * DTYPES[Settings.dtype].itemsize
-        settings = Settings(tp=tp, order=Order("by-size", batch_bytes) if sums == CROSSED else Order(sums))
-    return score(context, checkpoint, settings, paragraphs(checkpoint, "evaluation", count, tokens + 1), (count, 1))
+        settings = Settings(tp=tp, order=Order("by-size", batch_bytes))
+    else:
+        settings = Settings(tp=tp, order=Order(sums))
+    prompts = paragraphs(checkpoint, "evaluation", count, tokens + 1)
+    return score(context, checkpoint, settings, prompts, (count, 1))
 
 
 def cases(context: Context) -> list[Case]:
-    """Two ranks have only one order."""
+    """List each mode at each TP size, and each order on more than two ranks: two ranks have only one order."""
     _scores.cache_clear()
     count, tokens, ranks = _grid(context)
     return [
         {"model": model_name(context), "tp": tp, "sums": sums, "prompts": count, "tokens": count * tokens}
         for tp in ranks
-        for sums in (*INVARIANCES[::-1], *ORDERS * (tp > 2))
+        for sums in (*INVARIANCES[::-1], *(ORDERS if tp > 2 else ()))
     ]
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
+    """Compare the whole batch with each prompt alone, and with the same batch on one rank."""
     together, alone = _scores(context, case["tp"], case["sums"])
     on_one_rank, _ = _scores(context, 1, "batch" if case["sums"] in ORDERS else case["sums"])
     figures: dict[str, Any] = {"layers": real_model(context).spec.layers}

@@ -1,4 +1,4 @@
-"""GRPO on sums, with our trainer and with transformers' beside our sampler, each on two layouts."""
+"""Runs GRPO on sums with our trainer and with transformers', each beside our sampler and on two layouts."""
 
 import statistics
 import zlib
@@ -18,18 +18,23 @@ from samesum.experiments.harness.runner import Case
 from samesum.trainer import Trainer
 
 RECIPE = Recipe(lr=LEARNING_RATE, pack_tokens=512)
-REWARD, GAP, PARTED = "reward", "mean gap in logprobs", "share of seeds whose weights have parted"
+REWARD = "reward"
+GAP = "mean gap in logprobs"
+DIVERGED = "share of seeds whose weights have parted"
 OURS, THEIRS = "samesum", "transformers"
-# Our sampler has one set of bits, so only the trainer's layout can matter.
+# A layout is a TP size and a DP size. Our sampler has one set of bits, so only the trainer's layout can matter.
 LAYOUTS = {OURS: {"TP 1": (1, 1), "TP 2, DP 2": (2, 2)}, THEIRS: {"DP 1": (1, 1), "DP 2": (1, 2)}}
 
-Run = list[dict[str, float]]  # by step
-Learn = Callable[[list[list[int]], list[np.ndarray]], Sequence[Sequence[float]]]  # -> the trainer's logprobs
+Run = list[dict[str, float]]  # the figures of each step
+# It takes a step on sequences and their tokens' weights in the loss, and returns the trainer's logprobs.
+Learn = Callable[[list[list[int]], list[np.ndarray]], Sequence[Sequence[float]]]
 
 
 class Size(NamedTuple):
+    """The size of the experiment. A step samples `group` answers of up to `tokens` tokens to each of `prompts` sums."""
+
     steps: int = 20
-    shown_each: int = 2
+    shown_each: int = 2  # steps from one row to the next
     seeds: int = 3
     prompts: int = 16
     group: int = 8
@@ -40,6 +45,8 @@ QUICK = Size(steps=2, shown_each=1, seeds=1, prompts=2, group=2, tokens=2)
 
 
 class Setup(NamedTuple):
+    """A sampler, a trainer's step, and a function that returns the trainer's master weights."""
+
     sampler: Engine
     learn: Learn
     masters: Callable[[], Mapping[str, Any]]
@@ -47,6 +54,7 @@ class Setup(NamedTuple):
 
 @contextmanager
 def _ours(options: dict[str, Any], tp: int, dp: int) -> Iterator[Setup]:
+    """Start our trainer, which is its own sampler."""
     with Trainer(**options, tp=tp, dp=dp, lr=RECIPE.lr, pack_tokens=RECIPE.pack_tokens) as trainer:
         yield Setup(
             trainer,
@@ -57,109 +65,138 @@ def _ours(options: dict[str, Any], tp: int, dp: int) -> Iterator[Setup]:
 
 @contextmanager
 def _theirs(options: dict[str, Any], _: int, dp: int) -> Iterator[Setup]:
-    """fp32 masters under autocast. Each replica's share runs in turn, and their gradients are added, as DDP's are."""
+    """Start transformers' trainer, with fp32 masters under autocast, beside our engine as the sampler.
+
+    Each replica's share runs in turn, and their gradients are added, as DDP's are.
+    """
     import torch
     from torch.nn.utils.rnn import pad_sequence
 
     from samesum.backends.transformers_model import load_model
     from samesum.core.model.checkpoint import open_checkpoint
 
-    model = load_model(open_checkpoint(options["model"], layers=options["layers"]), "float32").to(
-        device := options["device"]
-    )
+    device = options["device"]
+    model = load_model(open_checkpoint(options["model"], layers=options["layers"]), "float32").to(device)
     optimizer = torch.optim.AdamW(model.requires_grad_().parameters(), RECIPE.lr, weight_decay=0)
 
-    def of_share(sequences: list[list[int]], weights: list[np.ndarray]) -> list[list[float]]:
-        ids, factors = (
-            pad_sequence(list(map(torch.tensor, x)), batch_first=True).to(device) for x in (sequences, weights)
-        )
+    def backward_share(sequences: list[list[int]], weights: list[np.ndarray]) -> list[list[float]]:
+        ids = pad_sequence(list(map(torch.tensor, sequences)), batch_first=True).to(device)
+        padded_weights = pad_sequence(list(map(torch.tensor, weights)), batch_first=True).to(device)
         with torch.autocast(device, torch.bfloat16):
             logits = model(ids[:, :-1], use_cache=False).logits
-        found = (logits.float() / TEMPERATURE).log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
-        (-found * factors).sum().backward()
-        return [row[: len(own)] for row, own in zip(found.tolist(), weights, strict=True)]
+        logprobs = (logits.float() / TEMPERATURE).log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+        (-logprobs * padded_weights).sum().backward()
+        return [row[: len(sequence_weights)] for row, sequence_weights in zip(logprobs.tolist(), weights, strict=True)]
 
     def learn(sequences: list[list[int]], weights: list[np.ndarray]) -> list[list[float]]:
-        each = len(sequences) // dp
-        shares = [slice(first, first + each) for first in range(0, len(sequences), each)]
-        found = [row for share in shares for row in of_share(sequences[share], weights[share])]
+        share_size = len(sequences) // dp
+        shares = [slice(first, first + share_size) for first in range(0, len(sequences), share_size)]
+        logprobs = [row for share in shares for row in backward_share(sequences[share], weights[share])]
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
         engine.load_weights(model)
-        return found
+        return logprobs
 
     with Engine(**options) as engine:
         yield Setup(engine, learn, model.state_dict)
 
 
 def _step(setup: Setup, size: Size, seed: int) -> dict[str, float]:
-    """On-policy, GRPO's gradient is that of the logprobs, weighted by the advantages."""
+    """Take one GRPO step, and return its mean reward and the mean gap between the trainer's and sampler's logprobs.
+
+    On-policy, GRPO's gradient is that of the logprobs, weighted by the advantages.
+    """
     texts, answers = problems(size.prompts, seed)
     options: dict[str, Any] = {"temperature": TEMPERATURE, "seed": seed, "logprobs_mode": "processed_logprobs"}
     samples = setup.sampler.generate(texts, n=size.group, max_tokens=size.tokens, **options)
-    rewards = [reward(x.text or str(x.token_ids), answers[index // size.group]) for index, x in enumerate(samples)]
-    shares = advantages(rewards, size.group) / sum(len(x.token_ids) for x in samples)
-    weights = [
-        np.repeat([0, share], [len(x.prompt_token_ids) - 1, len(x.token_ids)]).astype("f4")
-        for x, share in zip(samples, shares, strict=True)
+    rewards = [
+        reward(sample.text or str(sample.token_ids), answers[index // size.group])
+        for index, sample in enumerate(samples)
     ]
-    found = setup.learn([x.prompt_token_ids + x.token_ids for x in samples], weights)
-    gaps = np.concatenate(
-        [np.subtract(own[-len(x.logprobs) :], x.logprobs) for x, own in zip(samples, found, strict=True)]
-    )
-    return {REWARD: statistics.fmean(rewards), GAP: float(np.abs(gaps).mean())}
+    token_weights = advantages(rewards, size.group) / sum(len(sample.token_ids) for sample in samples)
+    # The prompt's tokens have no weight in the loss.
+    weights = [
+        np.repeat([0, weight], [len(sample.prompt_token_ids) - 1, len(sample.token_ids)]).astype(np.float32)
+        for sample, weight in zip(samples, token_weights, strict=True)
+    ]
+    trainer_logprobs = setup.learn([sample.prompt_token_ids + sample.token_ids for sample in samples], weights)
+    gaps = [
+        np.subtract(logprobs[-len(sample.logprobs) :], sample.logprobs)
+        for sample, logprobs in zip(samples, trainer_logprobs, strict=True)
+    ]
+    return {REWARD: statistics.fmean(rewards), GAP: float(np.abs(np.concatenate(gaps)).mean())}
 
 
 def _checksum(tensors: Mapping[str, Any]) -> int:
-    return zlib.crc32(np.array([zlib.crc32(as_numpy(x).data) for x in tensors.values()], np.uint32).data)
+    checksums = [zlib.crc32(as_numpy(tensor).data) for tensor in tensors.values()]
+    return zlib.crc32(np.array(checksums, np.uint32).data)
+
+
+def _size(context: Context) -> Size:
+    return QUICK if context.quick else Size()
 
 
 def _run(context: Context, trainer: str, layout: str, seed: int) -> Run:
-    size, model = QUICK if context.quick else Size(), context.model or ("tiny" if context.quick else SMOLLM2)
+    """Train from the start with one seed. The first steps, and those that get a row, note the weights' checksum."""
+    size = _size(context)
+    model = context.model or ("tiny" if context.quick else SMOLLM2)
     options = {"model": model, "layers": 1 if context.quick else None, "device": context.device, "dtype": "bfloat16"}
-    with (_ours if trainer == OURS else _theirs)(options, *LAYOUTS[trainer][layout]) as setup:
-        return [
-            _step(setup, size, 1000 * (context.seed + seed) + step)
-            | ({"checksum": _checksum(setup.masters())} if step in _shown(size) or step < size.shown_each else {})
-            for step in range(1, size.steps + 1)
-        ]
+    start = _ours if trainer == OURS else _theirs
+    run = []
+    with start(options, *LAYOUTS[trainer][layout]) as setup:
+        for step in range(1, size.steps + 1):
+            figures = _step(setup, size, 1000 * (context.seed + seed) + step)
+            if step in _shown(size) or step < size.shown_each:
+                figures["checksum"] = _checksum(setup.masters())
+            run.append(figures)
+    return run
 
 
 def _shown(size: Size) -> range:
+    """Return the steps that get a row."""
     return range(size.shown_each, size.steps + 1, size.shown_each)
 
 
-def _parted_at(run: Run, other: Run) -> int | None:
-    differ = (a.get("checksum") != b.get("checksum") for a, b in zip(run, other, strict=True))
-    return next((step for step, differs in enumerate(differ, 1) if differs), None)
+def _diverged_at(run: Run, other: Run) -> int | None:
+    """Return the first step at which two runs' checksums differ, or None."""
+    for step, (figures, other_figures) in enumerate(zip(run, other, strict=True), 1):
+        if figures.get("checksum") != other_figures.get("checksum"):
+            return step
+    return None
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    """The value is a mean over the seeds, and for a reward or a gap, over the steps since the last row."""
-    size, trainer = QUICK if context.quick else Size(), case["trainer"]
+    """Return a figure's mean over the seeds. A reward or a gap is also a mean over the steps since the last row."""
+    size = _size(context)
+    trainer = case["trainer"]
 
     def runs(layout: str) -> list[Run]:
-        made = {
-            f"{trainer}, {layout}, {seed}": partial(_run, context, trainer, layout, seed) for seed in range(size.seeds)
-        }
-        return [context.once(*each)[: case["step"]] for each in made.items()]
+        """Return each seed's run up to this case's step."""
+        whole_runs = [
+            context.once(f"{trainer}, {layout}, {seed}", partial(_run, context, trainer, layout, seed))
+            for seed in range(size.seeds)
+        ]
+        return [run[: case["step"]] for run in whole_runs]
 
-    if case["figure"] == PARTED:
-        steps = list(map(_parted_at, *map(runs, LAYOUTS[trainer])))
+    if case["figure"] == DIVERGED:
+        first_layout, second_layout = LAYOUTS[trainer]
+        steps = list(map(_diverged_at, runs(first_layout), runs(second_layout)))
         return {"value": statistics.fmean(step is not None for step in steps), "by_seed": steps}
-    means = [statistics.fmean(x[case["figure"]] for x in run[-size.shown_each :]) for run in runs(case["layout"])]
+    means = []
+    for run in runs(case["layout"]):
+        means.append(statistics.fmean(figures[case["figure"]] for figures in run[-size.shown_each :]))
     return {"value": statistics.fmean(means), "by_seed": means}
 
 
 def cases(context: Context) -> list[Case]:
-    """A trainer's second layout is compared with its first."""
+    """List each figure by trainer, layout and step. Divergence has only the second layout, against the first."""
     return [
         {"figure": figure, "trainer": trainer, "layout": layout, "step": step}
-        for figure in (REWARD, GAP, PARTED)
+        for figure in (REWARD, GAP, DIVERGED)
         for trainer, layouts in LAYOUTS.items()
-        for layout in list(layouts)[figure == PARTED :]
-        for step in _shown(QUICK if context.quick else Size())
+        for layout in list(layouts)[1 if figure == DIVERGED else 0 :]
+        for step in _shown(_size(context))
     ]
 
 

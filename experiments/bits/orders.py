@@ -1,4 +1,4 @@
-"""How much the order of an all-reduce changes its result, and its error."""
+"""Measures how much the order of an all-reduce changes its result, and its error."""
 
 from functools import lru_cache
 from itertools import pairwise, product
@@ -26,44 +26,51 @@ VLLM_REPORTS = {("bfloat16", 4, "nccl-ring"): "33% unlike rank", ("float32", 4, 
 
 @lru_cache(maxsize=1)
 def _down_projection() -> tuple[np.ndarray, np.ndarray]:
-    """Its input on one paragraph, and its weight."""
+    """Return the input of one of SmolLM2's down projections on one paragraph, and its weight."""
     checkpoint = real_model(Context())
     model = LoadedModel(Options(model=checkpoint.name, backend="jax", device="cpu", layers=LAYER + 1))
     activations = model.record(as_prompts(paragraphs(checkpoint, "evaluation", 1))).activations
-    [hidden] = (each.values for each in activations if (each.layer, each.op) == (LAYER, "swiglu"))
+    [hidden] = (
+        activation.values for activation in activations if (activation.layer, activation.op) == (LAYER, "swiglu")
+    )
     weight = checkpoint.read(f"model.layers.{LAYER}.mlp.down_proj.weight", "float32")
     return hidden.astype(np.float64), weight.astype(np.float64)
 
 
 @lru_cache(maxsize=1)
 def _terms(data: str, ranks: int, dtype: str, seed: int) -> np.ndarray:
-    """[ranks, elements]"""
+    """Return the terms [ranks, elements] to sum: Gaussian ones, or the ranks' partials of the down projection."""
     if data == "Gaussian":
         return gaussian((ranks, GAUSSIAN_ELEMENTS), dtype, seed)
     x, weight = _down_projection()
-    partials = [x[:, a:b] @ weight[:, a:b].T for a, b in pairwise(cut_points(x.shape[1], MLP_UNIT, ranks))]
+    borders = cut_points(x.shape[1], MLP_UNIT, ranks)
+    partials = [x[:, start:stop] @ weight[:, start:stop].T for start, stop in pairwise(borders)]
     return np.reshape(partials, (ranks, -1)).astype(np.float32).astype(dtype)
 
 
 def relative_rms_error(actual: np.ndarray, true: np.ndarray) -> float:
-    """Not by `np.linalg.norm`, whose order of summation follows the thread count."""
+    """Return the RMS of the error over the RMS of the true values.
+
+    It avoids `np.linalg.norm`, whose order of summation follows the thread count.
+    """
     return np.sqrt(np.square(actual.astype(np.float64) - true).sum() / np.square(true).sum())
 
 
 def cases(context: Context) -> list[Case]:
-    """`by-size` only picks among the other orders."""
+    """List every order but `by-size`, which only picks among the others."""
     grid = (["Gaussian"], ["bfloat16"], [4]) if context.quick else (["Gaussian", "SmolLM2"], list(DTYPES), [2, 4, 8])
     orders = [name for name in ORDER_NAMES if name != "by-size"]
     return [dict(zip(("data", "dtype", "ranks", "order"), case, strict=True)) for case in product(*grid, orders)]
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
+    """Compare one order's sum with rank order, with the same order on half of the message, and with float64."""
     terms = _terms(case["data"], case["ranks"], case["dtype"], context.seed)
-    half, true = terms.shape[1] // 2, terms.astype(np.float64).sum(axis=0)
-    total, in_rank_order, shorter = (
-        np.asarray(jax_reference.all_reduce(x, order=order))
-        for x, order in ((terms, case["order"]), (terms, "rank"), (terms[:, :half], case["order"]))
-    )
+    half = terms.shape[1] // 2
+    true = terms.astype(np.float64).sum(axis=0)
+    total = np.asarray(jax_reference.all_reduce(terms, order=case["order"]))
+    in_rank_order = np.asarray(jax_reference.all_reduce(terms, order="rank"))
+    shorter = np.asarray(jax_reference.all_reduce(terms[:, :half], order=case["order"]))
     return {
         "percent_unlike_rank": 100 * differing_bits(total, in_rank_order).mean(),
         "percent_changed_by_size": 100 * differing_bits(total[:half], shorter).mean(),

@@ -1,4 +1,7 @@
-"""Each bits version's error against float64, in attention alone and in a model, as on an H100. It needs no GPU."""
+"""Measures each bits version's error against float64, in attention alone and in a whole model.
+
+It takes the reference's arithmetic for an H100, and needs no GPU.
+"""
 
 from functools import cache
 from typing import Any
@@ -13,17 +16,21 @@ from samesum.experiments import Context, Experiment, main
 from samesum.experiments.harness.runner import Case
 from samesum.experiments.harness.scoring import model_name, paragraphs, real_model
 
-HEADS, SIZE, QUERIES = 4, 128, 16
+HEADS = 4
+HEAD_SIZE = 128
+QUERIES = 16
 
 
 def _attention(context: Context, case: Case) -> dict[str, Any]:
-    """The last queries of a Gaussian sequence. `spread` is the standard deviation of their scores."""
+    """Measure the error of the last queries of a Gaussian sequence. `spread` is the deviation of their scores."""
     from samesum.jax_reference import ieee
     from samesum.jax_reference.model.attention import Rules, attention
 
-    random, keys, scale = np.random.default_rng(context.seed), case["keys"], score_scale(SIZE)
+    random = np.random.default_rng(context.seed)
+    keys = case["keys"]
+    scale = score_scale(HEAD_SIZE)
     q, k, v = (
-        random.normal(0, spread, (rows, HEADS, SIZE)).astype(case["dtype"]).astype(np.float64)
+        random.normal(0, spread, (rows, HEADS, HEAD_SIZE)).astype(case["dtype"]).astype(np.float64)
         for spread, rows in ((case["spread"], QUERIES), (1, keys), (1, keys))
     )
     with ieee.float64_on_cpu():
@@ -35,15 +42,18 @@ def _attention(context: Context, case: Case) -> dict[str, Any]:
 
 @cache
 def _model(context: Context) -> tuple[Any, Any, np.ndarray]:
+    """Return the reference model, the prompts, and their logprobs in float64."""
     from samesum.jax_reference import Transformer
     from samesum.jax_reference.model.float64 import float64_scores
 
-    model = Transformer(checkpoint := real_model(context), dtype="bfloat16")
+    checkpoint = real_model(context)
+    model = Transformer(checkpoint, dtype="bfloat16")
     prompts = paragraphs(checkpoint, "evaluation", None, 48)
     return model, prompts, float64_scores(model, prompts)[1]
 
 
 def _logprobs(context: Context, case: Case) -> dict[str, Any]:
+    """Measure the RMS error of a model's logprobs, and the standard error of that figure."""
     from samesum.jax_reference.model.runner import ReferenceRunner
 
     model, prompts, truth = _model(context)
@@ -65,11 +75,15 @@ def cases(context: Context) -> list[Case]:
     return [subject | {"version": version} for subject in subjects for version in range(1, BITS_VERSION + 1)]
 
 
+def row(context: Context, case: Case) -> dict[str, Any]:
+    return _attention(context, case) if "keys" in case else _logprobs(context, case)
+
+
 EXPERIMENT = Experiment(
     name="versions",
     question="Does a newer bits version err more against float64?",
     cases=cases,
-    row=lambda context, case: (_attention if "keys" in case else _logprobs)(context, case),
+    row=row,
     takes_model=True,
 )
 

@@ -1,4 +1,4 @@
-"""The cost model's answer to `thresholds` and `overlap`, for a node with a GPU for each rank."""
+"""Predicts with the cost model what `thresholds` and `overlap` measure, for a node with a GPU for each rank."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,8 @@ from samesum.core.settings.thresholds import SCHEDULES, schedule_of
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.harness.runner import Case
 
-MODELS, TOKENS = ("llama-3.3-70b", "llama-3.1-8b"), (8, 32, 128, 512, 1024, 2048, 4096, 8192)
+MODELS = ("llama-3.3-70b", "llama-3.1-8b")
+TOKENS = (8, 32, 128, 512, 1024, 2048, 4096, 8192)
 MOST_IN_DECODE = 128
 SPEEDS = {name: f"{name}_speed" for name in (*SCHEDULES, "dbo") if name != "plain"}
 
@@ -23,18 +24,30 @@ def cases(_: Context) -> list[Case]:
 
 
 def row(_: Context, case: Case) -> dict[str, Any]:
-    spec, settings, constants, tokens = PRESETS[case["model"]], Settings(tp=case["ranks"]), built_in(), case["tokens"]
-    each = 1 if tokens <= MOST_IN_DECODE else min(tokens, CONTEXT)
-    step = Step(tokens // each, each, CONTEXT if each == 1 else each)
-    split = replace(settings, enable_dbo=True, dbo_decode_token_threshold=1, dbo_prefill_token_threshold=1)
-    steps = {name: predict(spec, settings, step, constants, passes=passes) for name, passes in SCHEDULES.items()}
-    plain, steps["dbo"] = steps["plain"], predict(spec, split, step, constants, passes=())
-    return (
-        {"phase": "decode" if each == 1 else "prefill", "kind": "modelled", "plain_ms": round(plain.us / 1000, 2)}
-        | {"collectives_percent": round(100 * plain.link_us / plain.us, 1)}
-        | {column: round(plain.us / steps[name].us, 3) for name, column in SPEEDS.items()}
-        | {"default": schedule_of(predict(spec, settings, step, constants).passes)}
-    )
+    """Predict one step's time with no passes, and its speed under each schedule and under dual-batch overlap."""
+    spec = PRESETS[case["model"]]
+    settings = Settings(tp=case["ranks"])
+    constants = built_in()
+    tokens = case["tokens"]
+    is_decode = tokens <= MOST_IN_DECODE
+    if is_decode:
+        step = Step(tokens, 1, CONTEXT)
+    else:
+        prompt_length = min(tokens, CONTEXT)
+        step = Step(tokens // prompt_length, prompt_length, prompt_length)
+
+    predictions = {name: predict(spec, settings, step, constants, passes=passes) for name, passes in SCHEDULES.items()}
+    with_dbo = replace(settings, enable_dbo=True, dbo_decode_token_threshold=1, dbo_prefill_token_threshold=1)
+    predictions["dbo"] = predict(spec, with_dbo, step, constants, passes=())
+    plain = predictions["plain"]
+    return {
+        "phase": "decode" if is_decode else "prefill",
+        "kind": "modelled",
+        "plain_ms": round(plain.us / 1000, 2),
+        "collectives_percent": round(100 * plain.link_us / plain.us, 1),
+        **{column: round(plain.us / predictions[name].us, 3) for name, column in SPEEDS.items()},
+        "default": schedule_of(predict(spec, settings, step, constants).passes),
+    }
 
 
 EXPERIMENT = Experiment(

@@ -1,4 +1,4 @@
-"""A step with and without dual-batch overlap, under TP and under expert parallelism."""
+"""Times a step with and without dual-batch overlap, under TP and under expert parallelism."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,17 +17,19 @@ from samesum.experiments.harness.model_steps import (
 from samesum.experiments.harness.runner import Case
 from samesum.torch_backend import Group
 
-RANKS, TOKENS = 4, {"decode": (8, 32, 128, 256), "prefill": (512, 1024, 2048)}
+RANKS = 4
+TOKENS = {"decode": (8, 32, 128, 256), "prefill": (512, 1024, 2048)}
 SMALL = (2, {"decode": (4,), "prefill": (9,)})
 STEPS = {"decode": decode_step, "prefill": prefill_step}
 
 
 def _grid(context: Context) -> tuple[int, dict[str, Any]]:
+    """Return the number of ranks, and the token counts of each phase."""
     return SMALL if is_small(context) else (RANKS, TOKENS)
 
 
 def cases(context: Context) -> list[Case]:
-    """`tokens` are those of each replica."""
+    """List each phase and size under TP and under DP. `tokens` are those of each replica."""
     ranks, tokens = _grid(context)
     return [
         {"model": timed_model(context, experts=dp > 1).name, "tp": ranks // dp, "dp": dp, "phase": phase, "tokens": n}
@@ -39,19 +41,22 @@ def cases(context: Context) -> list[Case]:
 
 def row(context: Context, case: Case) -> dict[str, Any]:
     experts = case["dp"] > 1
-    checkpoint, size = timed_model(context, experts=experts), cache_for(max(_grid(context)[1]["decode"]))
-    whole = Settings(device=context.device, tp=case["tp"], dp=case["dp"], enable_expert_parallel=experts)
-    split = replace(whole, enable_dbo=True, dbo_decode_token_threshold=2, dbo_prefill_token_threshold=2)
+    checkpoint = timed_model(context, experts=experts)
+    _, token_counts = _grid(context)
+    cache_size = cache_for(max(token_counts["decode"]))
+    settings = Settings(device=context.device, tp=case["tp"], dp=case["dp"], enable_expert_parallel=experts)
+    dbo_settings = replace(settings, enable_dbo=True, dbo_decode_token_threshold=2, dbo_prefill_token_threshold=2)
 
     def on_rank(group: Group) -> dict[str, Any]:
-        off = load(group, checkpoint, whole, size)
-        on = off.under(split)
-        times = time_step(group, {"dbo_off": off, "dbo_on": on}, STEPS[case["phase"]](checkpoint, case["tokens"]))
-        on.require(used=["overlap", *["dispatch"] * experts])
-        off.require(unused=["overlap"])
-        return times | {"ran": on.ran()}
+        plain_runner = load(group, checkpoint, settings, cache_size)
+        dbo_runner = plain_runner.under(dbo_settings)
+        chunks = STEPS[case["phase"]](checkpoint, case["tokens"])
+        times = time_step(group, {"dbo_off": plain_runner, "dbo_on": dbo_runner}, chunks)
+        dbo_runner.require(used=["overlap", "dispatch"] if experts else ["overlap"])
+        plain_runner.require(unused=["overlap"])
+        return times | {"ran": dbo_runner.ran()}
 
-    return context.on_ranks(on_rank, whole.ranks, replicas=whole.dp)[0]
+    return context.on_ranks(on_rank, settings.ranks, replicas=settings.dp)[0]
 
 
 EXPERIMENT = Experiment(

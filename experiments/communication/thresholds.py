@@ -1,4 +1,7 @@
-"""From how many tokens SP and async TP pay, and up to how many the fusion does. It writes the thresholds file."""
+"""Finds from how many tokens SP and async TP pay, and up to how many the fusion does, for the thresholds file.
+
+A site is a place in a model where the ranks' partials are summed and normed. Most cases time one site alone.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
@@ -29,23 +32,29 @@ from samesum.torch_backend import Group, add_norm, linear
 from samesum.torch_backend.kernels import launcher
 
 SITE, END_TO_END = "one site", "end to end"
-MODELS, TOKENS = ("llama-3.3-70b", "llama-3.1-8b"), (8, 32, 128, 256, 512, 1024, 2048, 4096)
-ORDER, DTYPE = "pairwise-narrow", "bfloat16"  # `full` mode
-LAYERS, MOST_VOCABULARY = 2, 4096  # a whole vocabulary would outweigh so few layers
+MODELS = ("llama-3.3-70b", "llama-3.1-8b")
+TOKENS = (8, 32, 128, 256, 512, 1024, 2048, 4096)
+ORDER = "pairwise-narrow"  # the order of `full` mode
+DTYPE = "bfloat16"
+LAYERS = 2
+MOST_VOCABULARY = 4096  # A whole vocabulary would outweigh so few layers.
 SPEEDS = {name: f"{name}_speed" for name in SCHEDULES if name != "plain"}
 
 
 def _site(group: Group, model: str, tokens: int, seed: int) -> dict[str, Callable[[int], torch.Tensor]]:
-    """The down projection, the sum, the norm and the next layer's qkv, as each schedule runs them."""
-    spec, random = PRESETS[model], partial(gaussian, device=group.device)
+    """Return each schedule's way to run the down projection, the sum, the norm and the next layer's qkv."""
+    spec = PRESETS[model]
+    random = partial(gaussian, device=group.device)
     shapes = projections(spec.blocks[0], spec.width, Shard(group.size, group.rank))
-    (width, hidden, leaves), own_seed = shapes["down"], seed + 3 * group.rank
-    residual, weight = random(tokens, width, seed=seed), random(width, seed=seed + 1)
-    x, down, qkv = (
-        random(rows, columns, seed=own_seed + offset)
-        for offset, (rows, columns) in enumerate(((tokens, hidden), (width, hidden), shapes["qkv"][:2]), 2)
-    )
-    own, partial_sum = residual.chunk(group.size)[group.rank], partial(linear, x, down, leaves=leaves)
+    width, hidden, leaves = shapes["down"]
+    residual = random(tokens, width, seed=seed)
+    weight = random(width, seed=seed + 1)
+    rank_seed = seed + 3 * group.rank
+    x = random(tokens, hidden, seed=rank_seed + 2)
+    down = random(width, hidden, seed=rank_seed + 3)
+    qkv = random(*shapes["qkv"][:2], seed=rank_seed + 4)
+    residual_shard = residual.chunk(group.size)[group.rank]
+    partial_sum = partial(linear, x, down, leaves=leaves)
 
     def plain(_: int) -> torch.Tensor:
         return linear(add_norm(group.all_reduce(partial_sum(), order=ORDER), residual, weight)[0], qkv)
@@ -54,19 +63,24 @@ def _site(group: Group, model: str, tokens: int, seed: int) -> dict[str, Callabl
         return linear(group.all_reduce_norm(partial_sum(), residual, weight, order=ORDER)[0], qkv)
 
     def sp(_: int) -> torch.Tensor:
-        return linear(group.all_gather(add_norm(group.reduce_scatter(partial_sum(), order=ORDER), own, weight)[0]), qkv)
+        return linear(
+            group.all_gather(add_norm(group.reduce_scatter(partial_sum(), order=ORDER), residual_shard, weight)[0]), qkv
+        )
 
     def sp_fusion(_: int) -> torch.Tensor:
-        return linear(group.reduce_scatter_norm(partial_sum(), own, weight, order=ORDER, gather=True)[0], qkv)
+        return linear(
+            group.reduce_scatter_norm(partial_sum(), residual_shard, weight, order=ORDER, gather=True)[0], qkv
+        )
 
     def async_tp(_: int) -> torch.Tensor:
         total = group.matmul_reduce_scatter(x, down.T, order=ORDER, leaves=leaves)
-        return group.all_gather_matmul(add_norm(total, own, weight)[0], qkv.T)
+        return group.all_gather_matmul(add_norm(total, residual_shard, weight)[0], qkv.T)
 
     return {schedule.__name__: schedule for schedule in (plain, fusion, sp, sp_fusion, async_tp)}
 
 
 def _load_kernels(group: Group, schedules: Iterable[Callable[[int], torch.Tensor]]) -> None:
+    """Compile and load the schedules' kernels, and wait until every rank has."""
     with group.channel.patiently(), launcher.loading_only():
         for schedule in schedules:
             schedule(0)
@@ -74,21 +88,25 @@ def _load_kernels(group: Group, schedules: Iterable[Callable[[int], torch.Tensor
 
 
 def _compile_in_shares(group: Group, context: Context) -> None:
-    """The ranks share Triton's cache on disk, so each compiles only its share of the kernels."""
+    """Compile this rank's share of all sites' kernels. It finds the rest in Triton's cache on disk."""
     sites = [case for case in cases(context) if (case["part"], case["ranks"]) == (SITE, group.size)]
     share = (_site(group, case["model"], case["tokens"], context.seed) for case in sites[group.rank :: group.size])
     _load_kernels(group, (schedule for schedules in share for schedule in schedules.values()))
 
 
 def _time_site(group: Group, context: Context, case: Case) -> dict[str, Any]:
+    """Time one site under each schedule, after checking that all give the same bits."""
     kept(SITE, partial(_compile_in_shares, group, context))
     schedules = _site(group, case["model"], case["tokens"], context.seed)
     _load_kernels(group, schedules.values())
     plain, *others = (schedule(0) for schedule in schedules.values())
     group.synchronize()
     assert plain.isfinite().all() and all(torch.equal(plain, other) for other in others), f"the bits differ in {case}"
-    times = medians(samples := time_in_graphs(group, schedules, calls=max(min(512 // case["tokens"], 8), 1), turns=11))
-    default = next(part for part in Settings(tp=group.size).token_ranges(case["width"]) if case["tokens"] <= part.last)
+    calls = max(min(512 // case["tokens"], 8), 1)
+    samples = time_in_graphs(group, schedules, calls=calls, turns=11)
+    times = medians(samples)
+    default_ranges = Settings(tp=group.size).token_ranges(case["width"])
+    default = next(token_range for token_range in default_ranges if case["tokens"] <= token_range.last)
     return (
         {"kind": kind_of(group), "plain_us": times["plain"]}
         | {column: round(times["plain"] / times[name], 3) for name, column in SPEEDS.items()}
@@ -97,27 +115,32 @@ def _time_site(group: Group, context: Context, case: Case) -> dict[str, Any]:
 
 
 def _time_requests(group: Group, context: Context, case: Case) -> dict[str, Any]:
-    """One prefill of `tokens`, and as many tokens again in decode. Thresholded, SP takes the prefill alone."""
-    checkpoint, batch, tokens = open_checkpoint(case["model"], layers=LAYERS), case["batch"], case["tokens"]
+    """Time one prefill of `tokens`, and as many tokens again in decode, with SP off, thresholded and always on.
+
+    Thresholded, SP takes the prefill alone.
+    """
+    checkpoint = open_checkpoint(case["model"], layers=LAYERS)
+    batch, tokens = case["batch"], case["tokens"]
     spec = replace(checkpoint.spec, vocabulary=min(checkpoint.spec.vocabulary, MOST_VOCABULARY))
     prompts = np.random.default_rng(context.seed).integers(spec.vocabulary, size=(batch, tokens // batch))
     requests = [Request(tuple(prompt), len(prompt)) for prompt in prompts.tolist()]
     base = Settings(device=context.device, dtype=DTYPE, tp=group.size, max_num_batched_tokens=tokens)
     loaded = load(group, replace(checkpoint, spec=spec), base, cache_size(requests, base))
     runs: dict[str, Any] = {}
-    results, sites = [], []
+    results, sp_counts = [], []
     for name, passes in {
         "sp_off": Passes(enable_sp=False),
         "sp_thresholded": Passes(sp_min_token_num=tokens),
         "sp_always": Passes(sp_min_token_num=1),
     }.items():
-        runner = loaded.under(settings := replace(base, passes=passes))
+        settings = replace(base, passes=passes)
+        runner = loaded.under(settings)
         runs[name] = lambda _, runner=runner, settings=settings: serve(runner, requests, settings)
         with runner.warming():
             results.append(runs[name](0))
-        sites.append(runner.counts[SP])
+        sp_counts.append(runner.counts[SP])
     assert results[0] == results[1] == results[2], f"the bits differ in {case}"
-    assert 0 == sites[0] < sites[1] < sites[2], sites
+    assert 0 == sp_counts[0] < sp_counts[1] < sp_counts[2], sp_counts
     return timed_columns(group, time_on_host(group, runs, turns=1 if is_small(context) else 5))
 
 
@@ -135,9 +158,12 @@ def cases(context: Context) -> list[Case]:
 
 
 def timed(group: Group, context: Context, case: Case) -> dict[str, Any]:
+    """Check and time one case on this rank, and return its row."""
     if group.transport == "nccl":
         return {"skipped": NO_SYMMETRIC_MEMORY}
-    return (_time_site if case["part"] == SITE else _time_requests)(group, context, case)
+    if case["part"] == SITE:
+        return _time_site(group, context, case)
+    return _time_requests(group, context, case)
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
@@ -145,11 +171,12 @@ def row(context: Context, case: Case) -> dict[str, Any]:
 
 
 def tuned(rows: Rows) -> Rows:
+    """Return the rows of the thresholds file: the best thresholds for each rank count and width."""
     times: dict[tuple[int, int, str], dict[int, dict[str, float]]] = {}
-    for each in rows:
-        if each["part"] == SITE and "skipped" not in each:
-            by_tokens = times.setdefault((each["ranks"], each["width"], each["kind"]), {})
-            by_tokens[each["tokens"]] = medians(each["samples"])
+    for timing in rows:
+        if timing["part"] == SITE and "skipped" not in timing:
+            by_tokens = times.setdefault((timing["ranks"], timing["width"], timing["kind"]), {})
+            by_tokens[timing["tokens"]] = medians(timing["samples"])
     return [
         {"ranks": ranks, "width": width, "dtype": DTYPE, "kind": kind} | asdict(best_thresholds(by_tokens))
         for (ranks, width, kind), by_tokens in times.items()

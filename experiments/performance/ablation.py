@@ -1,4 +1,4 @@
-"""One batch of requests, end to end: each optimisation added to the baseline, and removed from the full set."""
+"""Times one batch end to end, with each optimisation added to the baseline and removed from the full set."""
 
 from collections.abc import Collection
 from functools import cache
@@ -33,6 +33,8 @@ from samesum.torch_backend import Group
 
 
 class Workload(NamedTuple):
+    """The batch that is timed, and the TP size that serves it."""
+
     tp: int
     batch: int
     prompt_tokens: int
@@ -40,13 +42,16 @@ class Workload(NamedTuple):
 
 
 class Configuration(NamedTuple):
+    """The features that one row turns on, and how else it differs from the baseline."""
+
     features: Collection[str]
     quantization: str | None = None
     invariance: str = "full"
     transport: str | None = None
 
 
-WORKLOAD, SMALL = Workload(4, 32, 64, 8), Workload(2, 2, 4, 2)
+WORKLOAD = Workload(tp=4, batch=32, prompt_tokens=64, new_tokens=8)
+SMALL = Workload(tp=2, batch=2, prompt_tokens=4, new_tokens=2)
 TURNS = 11
 ALL = frozenset({FUSION, SP, ASYNC_TP, "graphs", "overlap"})
 # Rows that share their weights are neighbours. From the first with FP8 on, the bits are not promised.
@@ -76,8 +81,12 @@ def _workload(context: Context) -> Workload:
 
 
 def _settings(context: Context, configuration: Configuration) -> Settings:
-    """SP takes the prefill and the fusion the decode steps, whole or in halves. Overlap splits both."""
-    features, (tp, batch, prompt_tokens, _) = configuration.features, _workload(context)
+    """Return settings under which each of the configuration's features runs.
+
+    SP takes the prefill and the fusion takes the decode steps, whole or in halves. Overlap splits both.
+    """
+    features = configuration.features
+    tp, batch, prompt_tokens, _ = _workload(context)
     passes = Passes(
         enable_sp=SP in features,
         sp_min_token_num=batch * prompt_tokens // 2 if SP in features else None,
@@ -103,27 +112,31 @@ def _logprobs(results: list[Result]) -> np.ndarray:
 
 
 def _measure(context: Context, configuration: Configuration) -> tuple[np.ndarray, dict[str, Any]]:
-    """The new tokens' logprobs, and rank 0's figures."""
+    """Serve the batch under one configuration, and return the new tokens' logprobs and rank 0's figures."""
     checkpoint = timed_model(context, quantization=configuration.quantization)
-    settings, (tp, batch, prompt_tokens, new_tokens) = _settings(context, configuration), _workload(context)
+    settings = _settings(context, configuration)
+    tp, batch, prompt_tokens, new_tokens = _workload(context)
     prompts = prefill_step(checkpoint, batch * prompt_tokens, prompt_tokens)
     requests = [Request(chunk.tokens, new_tokens) for chunk in prompts]
 
     def on_rank(group: Group) -> tuple[np.ndarray, dict[str, Any]]:
-        runner, on_gpu = load(group, checkpoint, settings, cache_size(requests, settings)), group.device.type == "cuda"
+        runner = load(group, checkpoint, settings, cache_size(requests, settings))
+        on_gpu = group.device.type == "cuda"
         runs: list[list[Result]] = []
 
-        def request(_: int) -> None:
+        def serve_batch(_: int) -> None:
             runs.append(serve(runner, requests, settings))
 
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         with runner.warming():
-            request(0)
+            serve_batch(0)
         runner.require(used=configuration.features, unused=set(FEATURES) - set(configuration.features))
         logprobs = _logprobs(runs[0])
         assert np.isfinite(logprobs).all(), "the logprobs are not finite"
-        total = time_on_host(group, {"total": request}, turns := turns_on(group, TURNS))
+        turns = turns_on(group, TURNS)
+        total = time_on_host(group, {"total": serve_batch}, turns)
+        # Each clock has the seconds at which the first request got each of its tokens.
         clocks = [results[0].seconds for results in runs[-turns:]]
         samples = {
             "prefill": [round(1e6 * clock[0], 2) for clock in clocks],
@@ -144,17 +157,21 @@ def _baseline(context: Context) -> tuple[np.ndarray, dict[str, Any]]:
 
 
 def cases(context: Context) -> list[Case]:
-    _baseline.cache_clear()  # a second run in this process must time its own baseline
+    _baseline.cache_clear()  # A second run in this process must time its own baseline.
     about = {"model": timed_model(context).name, **_workload(context)._asdict()}
     return [{"configuration": name, **about} for name in CONFIGURATIONS]
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    configuration, baseline = CONFIGURATIONS[case["configuration"]], CONFIGURATIONS["baseline"]
+    """Measure one configuration, and compare its logprobs with the baseline's."""
+    configuration = CONFIGURATIONS[case["configuration"]]
     if configuration.transport == "nccl" and context.on_ranks(kind_of, case["tp"])[0] != "measured":
         raise SkipTest("NCCL is timed only with a GPU for each rank")
-    expected, figures = _baseline(context)
-    logprobs, figures = (expected, figures) if configuration == baseline else _measure(context, configuration)
+    expected, baseline_figures = _baseline(context)
+    if configuration == CONFIGURATIONS["baseline"]:
+        logprobs, figures = expected, baseline_figures
+    else:
+        logprobs, figures = _measure(context, configuration)
     changed = int(differing_bits(logprobs, expected).sum())
     return figures | {"bits": "changed" if changed else "same", "logprobs": expected.size, "logprobs_changed": changed}
 

@@ -1,4 +1,4 @@
-"""A decode step run eagerly and as a CUDA graph, and what a graph's padding costs DP replicas with uneven loads."""
+"""Times a decode step eagerly and as a CUDA graph, and counts the graph's padding under uneven DP loads."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,13 +9,17 @@ from samesum.experiments.harness.model_steps import cache_for, decode_step, is_s
 from samesum.experiments.harness.runner import Case
 from samesum.torch_backend import Group
 
-RANKS, BATCHES = 4, (1, 8, 33, 64, 129, 256)  # 33 and 129 lie just above a capture size
+RANKS = 4
+BATCHES = (1, 8, 33, 64, 129, 256)  # 33 and 129 lie just above a capture size
 LOADS = ((64, 64, 64, 64), (128, 64, 32, 32), (192, 32, 16, 16), (253, 1, 1, 1))  # always 256 tokens in all
 SMALL = (2, (3,), ((4, 4), (7, 1)))
 
 
 def cases(context: Context) -> list[Case]:
-    """Only expert parallelism makes replicas pad to the fullest."""
+    """List each batch under TP, and each set of loads under DP.
+
+    The latter take a model with experts, because only expert parallelism makes replicas pad to the fullest.
+    """
     ranks, batches, uneven = SMALL if is_small(context) else (RANKS, BATCHES, LOADS)
     return [
         {
@@ -30,20 +34,22 @@ def cases(context: Context) -> list[Case]:
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    loads, experts = list(map(int, case["loads"].split())), case["dp"] > 1
-    checkpoint, size = timed_model(context, experts=experts), cache_for(8 if is_small(context) else max(BATCHES))
+    loads = list(map(int, case["loads"].split()))
+    experts = case["dp"] > 1
+    checkpoint = timed_model(context, experts=experts)
+    size = cache_for(8 if is_small(context) else max(BATCHES))
     settings = Settings(device=context.device, tp=case["tp"], dp=case["dp"], enable_expert_parallel=experts)
 
     def on_rank(group: Group) -> tuple[dict[str, Any], int]:
         graph = load(group, checkpoint, settings, size)
         eager = graph.under(replace(settings, enforce_eager=True))
         times = time_step(group, {"eager": eager, "graph": graph}, decode_step(checkpoint, loads[graph.replica]))
-        graph.require(used=["graphs", *["dispatch"] * experts])
+        graph.require(used=["graphs", "dispatch"] if experts else ["graphs"])
         eager.require(unused=["graphs", "padding"])
         return times | {"ran": graph.ran()}, graph.counts["padding"] // graph.counts["steps"]
 
     times, paddings = zip(*context.on_ranks(on_rank, settings.ranks, replicas=settings.dp), strict=True)
-    padding = sum(paddings[:: settings.tp])
+    padding = sum(paddings[:: settings.tp])  # One rank of each replica counts.
     return {"percent_padding": 100 * padding / (padding + sum(loads)), **times[0]}
 
 

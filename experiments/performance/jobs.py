@@ -1,4 +1,4 @@
-"""Whole jobs on one GPU beside vLLM, with dummy weights and each engine's defaults."""
+"""Times whole jobs on one GPU beside vLLM, with dummy weights and each engine's defaults."""
 
 import json
 import os
@@ -67,11 +67,11 @@ JOBS = (
     Job("throughput", 256, 512, 256, 1, {"temperature": 1.0, "top_p": 0.95}),
     Job("rollouts", 32, 1024, 256, 1, {"temperature": 1.0, "n": 8}),
 )
-# By column: the engine, and what it gets in its environment.
+# Each column of a row has an engine, and variables for its environment. Records call a baseline `peer`.
 OURS = {"ours": ("samesum", dict[str, str]())}
-PEERS = {
-    name: ("vllm", {"VLLM_BATCH_INVARIANT": mode, "VLLM_NO_USAGE_STATS": "1"})
-    for name, mode in (("peer", "0"), ("invariant_peer", "1"))
+BASELINES = {
+    "peer": ("vllm", {"VLLM_BATCH_INVARIANT": "0", "VLLM_NO_USAGE_STATS": "1"}),
+    "invariant_peer": ("vllm", {"VLLM_BATCH_INVARIANT": "1", "VLLM_NO_USAGE_STATS": "1"}),
 }
 
 
@@ -80,40 +80,56 @@ def _is_small(context: Context) -> bool:
 
 
 def _seconds(context: Context, model: str, engine: str, environment: dict[str, str]) -> dict[str, list[float]]:
+    """Run all jobs on one engine in a new process, and return each job's timings by its name."""
     small = [job._replace(prompts=min(job.prompts, 2), length=8, new_tokens=min(job.new_tokens, 2)) for job in JOBS]
     with tempfile.TemporaryDirectory(prefix="samesum-jobs-") as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS.get(model, TINY)))
         Path(folder, "jobs.json").write_text(json.dumps(small if _is_small(context) else JOBS))
         command = [sys.executable, "-m", whole_jobs.__name__, engine, folder, context.device, str(context.seed)]
-        command += ["fp8"] * model.endswith("-fp8")
+        if model.endswith("-fp8"):
+            command.append("fp8")
         ended = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
-        if not (path := Path(folder, "seconds.json")).exists():
+        path = Path(folder, "seconds.json")
+        if not path.exists():
             raise RankError(f"{engine} ended with status {ended.returncode} on {model}:\n{ended.stderr[-2000:]}")
         return json.loads(path.read_text())
 
 
-def _peers(context: Context, model: str) -> dict[str, tuple[str, dict[str, str]]]:
+def _baselines(context: Context, model: str) -> dict[str, tuple[str, dict[str, str]]]:
+    """Return the modes of vLLM to time on this model, which are none if it is not installed."""
     if not find_spec("vllm"):
         return {}
-    return {"peer": PEERS["peer"]} if context.part == "bf16-default" or model == "deepseek-v2-lite" else PEERS
+    if context.part == "bf16-default" or model == "deepseek-v2-lite":
+        return {"peer": BASELINES["peer"]}
+    return BASELINES
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    peers, samples = _peers(context, case["kernel"]), {}
-    for column, how in (OURS | peers).items():
-        by_job = context.once(f"{case['kernel']} {column}", partial(_seconds, context, case["kernel"], *how))
+    """Return one job's median time on each engine. An engine runs all jobs of a model when the first is asked for."""
+    model = case["kernel"]  # The columns are named as those of `speed`.
+    baselines = _baselines(context, model)
+    samples = {}
+    for column, (engine, environment) in (OURS | baselines).items():
+        by_job = context.once(f"{model} {column}", partial(_seconds, context, model, engine, environment))
         samples[column] = [1e6 * seconds for seconds in by_job[case["case"]]]
-    times: dict[str, Any] = {f"{column}_us": statistics.median(own) for column, own in samples.items()}
-    names = {name: f"vLLM {version('vllm')}" + ", batch-invariant" * (name != "peer") for name in peers}
-    times |= {"note": "cut to 8 tokens"} if _is_small(context) else {}
-    return {"kind": "measured", **times, **(names or {"peer": "skipped: vLLM is not installed"}), "samples": samples}
+
+    columns: dict[str, Any] = {"kind": "measured"}
+    columns |= {f"{column}_us": statistics.median(times) for column, times in samples.items()}
+    if _is_small(context):
+        columns["note"] = "cut to 8 tokens"
+    for column in baselines:
+        mode = "" if column == "peer" else ", batch-invariant"
+        columns[column] = f"vLLM {version('vllm')}{mode}"
+    if not baselines:
+        columns["peer"] = "skipped: vLLM is not installed"
+    return columns | {"samples": samples}
 
 
 def cases(context: Context) -> list[Case]:
     models = PARTS[context.part] if context.part else list(MODELS)
-    return [
-        {"kernel": model, "case": job.name} for model in (["tiny"] if _is_small(context) else models) for job in JOBS
-    ]
+    if _is_small(context):
+        models = ["tiny"]
+    return [{"kernel": model, "case": job.name} for model in models for job in JOBS]
 
 
 EXPERIMENT = Experiment(

@@ -1,4 +1,4 @@
-"""The host's time for a step, by the number of requests that wait. It runs no model."""
+"""Times the scheduler's step by the number of requests that wait. It runs no model."""
 
 import statistics
 import time
@@ -17,20 +17,27 @@ from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, Experiment, main
 from samesum.experiments.harness.runner import Case
 
-LENGTH, SETTINGS = 128, Settings(device="cuda")
+LENGTH = 128  # of each prompt
+SETTINGS = Settings(device="cuda")
 
 
 class _NoModel(StepByStep):
+    """A runner that answers every step with zeros."""
+
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         rows = np.zeros(sum(chunk.outputs for chunk in chunks), int)
         return StepOutput(rows, rows, rows, rows, rows)
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    """Requests of different lengths end all the time, and one is added for each."""
-    random, steps = np.random.default_rng(context.seed), 20 if context.quick else 1000
+    """Time steps at a steady load: requests of different lengths end all the time, and one is added for each."""
+    random = np.random.default_rng(context.seed)
+    steps = 20 if context.quick else 1000
     [sampling] = samplings([()], [SamplingParams(temperature=1)])
-    stem, scheduler, added, samples = (0,) * (LENGTH - 1), Scheduler(_NoModel(), SETTINGS), 0, []
+    stem = (0,) * (LENGTH - 1)
+    scheduler = Scheduler(_NoModel(), SETTINGS)
+    added = 0
+    samples = []
     scheduler.reserve(cache_size([Request(stem, 256)] * SETTINGS.max_num_seqs, SETTINGS))
     for _ in range(steps):
         while len(scheduler.unfinished) < SETTINGS.max_num_seqs + case["waiting"]:

@@ -1,4 +1,4 @@
-"""What the same bits cost: each kernel, and whole steps, against the fastest peer."""
+"""Measures what the same bits cost: it times each kernel, and whole steps, against the fastest baseline."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +14,8 @@ from samesum.experiments import Context, Plot, main
 from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models, trainer, training
 from samesum.experiments.benchmarks.suite import TOKENS, Benchmark, Row, experiment_of, matmuls_of
 
-MODEL, LARGE = "llama-3.1-8b", PRESETS["llama-3.3-70b"]
+MODEL = "llama-3.1-8b"
+LARGE = PRESETS["llama-3.3-70b"]
 RANKS = 4
 SIZES = {
     "all-reduce-small": (8 * KIB, 24 * KIB, 64 * KIB, 128 * KIB),
@@ -25,6 +26,7 @@ BATCHES = (1, 8, 64)
 
 
 def all_reduces(ranks: int) -> Iterator[Benchmark]:
+    """Yield the all-reduce at each size on this many ranks."""
     for kernel, sizes in SIZES.items():
         for size in sizes:
             case = f"{size // KIB} KiB, {ranks} ranks"
@@ -32,6 +34,7 @@ def all_reduces(ranks: int) -> Iterator[Benchmark]:
 
 
 def fused_norms(kernel: str, row: Callable[..., Row], counts: Sequence[int] = NORM_TOKENS) -> Iterator[Benchmark]:
+    """Yield the fused all-reduce and norm at each token count, as `row` measures it."""
     for tokens in counts:
         yield Benchmark(
             kernel, f"{tokens} tokens, {RANKS} ranks", RANKS, partial(row, tokens=tokens, width=LARGE.width)
@@ -39,6 +42,7 @@ def fused_norms(kernel: str, row: Callable[..., Row], counts: Sequence[int] = NO
 
 
 def fused_matmuls() -> Iterator[Benchmark]:
+    """Yield each matmul of the 70B shape, fused with its collective."""
     for tokens, (name, (n, k, leaves)) in product((512, 4096), matmuls_of(LARGE).items()):
         case = f"{name} + reduce-scatter" if leaves > 1 else f"all-gather + {name}"
         row = partial(matmuls.fused, tokens=tokens, n=n, k=k, leaves=leaves)
@@ -46,14 +50,15 @@ def fused_matmuls() -> Iterator[Benchmark]:
 
 
 def plain_matmuls(kernel: str, spec: ModelSpec = PRESETS[MODEL], counts: Sequence[int] = TOKENS) -> Iterator[Benchmark]:
-    """The kernel's name says whether it is in FP8, and whether in `batch` mode."""
-    row = matmuls.block_fp8 if "fp8" in kernel else matmuls.matmul
+    """Yield each matmul of a block at each token count. `kernel` says whether it is in FP8, or in `batch` mode."""
+    measure = matmuls.block_fp8 if "fp8" in kernel else matmuls.matmul
     for (name, (n, k, leaves)), tokens in product(matmuls_of(spec).items(), counts):
-        own = partial(row, tokens=tokens, n=n, k=k, leaves=1 if kernel.endswith("batch") else leaves)
-        yield Benchmark(kernel, f"{name}, {tokens} tokens", 1, own)
+        row = partial(measure, tokens=tokens, n=n, k=k, leaves=1 if kernel.endswith("batch") else leaves)
+        yield Benchmark(kernel, f"{name}, {tokens} tokens", 1, row)
 
 
 def attentions(spec: ModelSpec, lengths: Sequence[int], batches: Sequence[int]) -> Iterator[Benchmark]:
+    """Yield attention in prefill at each length, and in decode at each batch on the shortest and the longest."""
     row = partial(attention.attention, spec=spec.blocks[0].attention)
     for tokens in lengths:
         yield Benchmark(
@@ -66,6 +71,7 @@ def attentions(spec: ModelSpec, lengths: Sequence[int], batches: Sequence[int]) 
 
 
 def steps(model: str, batches: Sequence[int], lengths: Sequence[int]) -> Iterator[Benchmark]:
+    """Yield a whole decode step at each batch, and a whole prefill at each length."""
     row = partial(models.step, model=model)
     for batch in batches:
         yield Benchmark("decode", f"batch {batch}", 1, partial(row, sequences=batch, tokens=1, keys=models.DECODE_KEYS))
@@ -79,7 +85,7 @@ def graphs_against_eager(model: str = MODEL, count: int = 1000) -> Benchmark:
 
 
 def _kernels() -> Iterator[Benchmark]:
-    """Our all-reduce against PyTorch's, and our matmul against cuBLAS."""
+    """Yield our all-reduce against PyTorch's, and our matmul against cuBLAS."""
     for size, tensor in product((24 * KIB, 512 * KIB, 8 * MIB), ("ordinary", "symmetric")):
         row = partial(collectives.all_reduce, size=size, symmetric=tensor == "symmetric")
         yield Benchmark("all-reduce", f"{size // KIB} KiB, {RANKS} ranks, {tensor} tensor", RANKS, row)
@@ -88,13 +94,13 @@ def _kernels() -> Iterator[Benchmark]:
 
 
 def _fused() -> Iterator[Benchmark]:
-    """The fused norm against our ops apart, and the fused matmuls against PyTorch's."""
+    """Yield the fused norm against our ops apart, and the fused matmuls against PyTorch's."""
     yield from fused_norms("all-reduce-norm", collectives.all_reduce_norm_apart)
     yield from fused_matmuls()
 
 
 def _fp8() -> Iterator[Benchmark]:
-    """A layer's memory under each scheme, and block FP8 against `torch._scaled_mm` in both modes."""
+    """Yield a layer's memory under each scheme, and block FP8 against `torch._scaled_mm` in both modes."""
     for scheme in (None, *SCHEMES):
         row = partial(limits.layer_bytes, model=MODEL, scheme=scheme)
         yield Benchmark("layer-memory", scheme or "bfloat16", 1, row)
@@ -103,7 +109,7 @@ def _fp8() -> Iterator[Benchmark]:
 
 
 def _families(window: int = 1024, lengths: Sequence[int] = (2048, 8192)) -> Iterator[Benchmark]:
-    """A window on the 8B's heads, and latent attention on V2-Lite's."""
+    """Yield attention with a window on the 8B's heads, and latent attention on V2-Lite's."""
     heads, latent = (PRESETS[name].blocks[0].attention for name in (MODEL, "deepseek-v2-lite"))
     row = partial(attention.window, spec=heads, tokens=lengths[-1], size=window)
     yield Benchmark("attention-window", f"{window} of {lengths[-1]} tokens", 1, row)
@@ -118,26 +124,26 @@ def _families(window: int = 1024, lengths: Sequence[int] = (2048, 8192)) -> Iter
 def _training(
     config: dict[str, Any] = training.QWEN3_1_7B, lengths: Sequence[int] = (1024, 2048, 4096, 8192)
 ) -> Iterator[Benchmark]:
-    """The Qwen3-1.7B shape, on as many tokens as the longest length."""
-    for kernel, row, own in (
+    """Yield the backward passes on the Qwen3-1.7B shape. Each case has as many tokens as the longest length."""
+    for kernel, row, sequence_lengths in (
         ("attention-backward", training.attention, lengths),
         ("forward-backward", training.step, dict.fromkeys((lengths[0], lengths[-1]))),
     ):
-        for tokens in own:
+        for tokens in sequence_lengths:
             sizes: dict[str, Any] = {"sequences": lengths[-1] // tokens, "tokens": tokens}
             yield Benchmark(kernel, f"{sizes['sequences']} x {tokens} tokens", 1, partial(row, config=config, **sizes))
 
 
 def _trainer(config: dict[str, Any] = training.QWEN3_1_7B, length: int = 1024) -> Iterator[Benchmark]:
-    """The same shape, in packs of 8 sequences."""
-    given: dict[str, Any] = {"config": config, "length": length}
-    yield Benchmark("training-step", f"32 x {length} tokens", 1, partial(trainer.whole_step, **given, packs=4))
+    """Yield the trainer's step, its wait for a rollout and its memory, on the same shape in packs of 8 sequences."""
+    shape: dict[str, Any] = {"config": config, "length": length}
+    yield Benchmark("training-step", f"32 x {length} tokens", 1, partial(trainer.whole_step, **shape, packs=4))
     yield Benchmark(
-        "rollout-wait", "a full KV cache", 1, partial(trainer.wait_for_rollout, **given, cached_tokens=1 << 22)
+        "rollout-wait", "a full KV cache", 1, partial(trainer.wait_for_rollout, **shape, cached_tokens=1 << 22)
     )
-    yield Benchmark("training-memory", "2 to 16 packs", 1, partial(trainer.memory_growth, **given, packs=16, steps=1))
-    given["length"] //= 16
-    yield Benchmark("training-memory", "200 steps", 1, partial(trainer.memory_growth, **given, packs=2, steps=200))
+    yield Benchmark("training-memory", "2 to 16 packs", 1, partial(trainer.memory_growth, **shape, packs=16, steps=1))
+    shape["length"] //= 16
+    yield Benchmark("training-memory", "200 steps", 1, partial(trainer.memory_growth, **shape, packs=2, steps=200))
 
 
 PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
@@ -152,6 +158,7 @@ PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
 
 
 def _quick() -> Iterator[Benchmark]:
+    """Yield a few tiny cases that a CPU can run."""
     yield from plain_matmuls("matmul-full", PRESETS["tiny"], (16,))
     yield from plain_matmuls("matmul-fp8-block", PRESETS["tiny"], (16,))
     yield from attentions(PRESETS["tiny"], (128,), (2,))
@@ -163,13 +170,14 @@ def _quick() -> Iterator[Benchmark]:
 
 
 def benchmarks(context: Context) -> Iterator[Benchmark]:
+    """Yield the benchmarks of one part, of a quick run, or of a full run."""
     if context.part:
         yield from PARTS[context.part]()
         return
     if context.quick:
         yield from _quick()
         return
-    # First, while no rank holds the GPU's memory or a core.
+    # These two come first, while no rank holds the GPU's memory or a core.
     yield Benchmark("first-token", MODEL, 0, partial(limits.first_token, MODEL, context.device))
     yield Benchmark("hopper-reference", "16 x 4096 x 4096, 2 cores", 0, partial(limits.reference_rate, 16, 4096))
     yield from all_reduces(8)

@@ -1,4 +1,4 @@
-"""The cases in which `speed` is furthest behind: each under other choices than ours, and its profile."""
+"""Times the cases in which `speed` is furthest behind under other choices than ours, and profiles them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -19,24 +19,31 @@ from samesum.torch_backend.kernels.tiles import Tile, specialised_tile
 
 
 class Subject(NamedTuple):
+    """One case to tune: its ranks, its candidates, and the attempts to try on ours."""
+
     ranks: int
-    candidates: Callable[[Group], tuple[Candidates, int]]  # with the calls in a graph
+    candidates: Callable[[Group], tuple[Candidates, int]]  # It also returns how many calls go in a graph.
     attempts: Mapping[str, Attempt]
     turns: int = 15
 
 
 def _tile(rows: int, columns: int, depth: int, stages: int) -> Attempt:
+    """Return an attempt that gives every Hopper matmul this tile."""
     return {"kernels.hopper.matmul.specialised_tile": lambda *_: Tile(rows, columns, depth, 4, stages)}
 
 
 def _band(rows: int) -> Attempt:
+    """Return an attempt that keeps the usual tile, with bands of this many rows."""
+
     def choose(*shape: Any) -> Tile | None:
-        return (tile := specialised_tile(*shape)) and tile._replace(band=rows)
+        tile = specialised_tile(*shape)
+        return tile._replace(band=rows) if tile else None
 
     return {"kernels.hopper.matmul.specialised_tile": choose}
 
 
 def _with_calls(calls: int, make: Callable[..., Candidates], *args: Any) -> Callable[[Group], tuple[Candidates, int]]:
+    """Adapt a function that returns only candidates, so that it returns the calls for a graph too."""
     return lambda group: (make(group, *args), calls)
 
 
@@ -74,16 +81,16 @@ def _matmuls() -> Iterator[tuple[str, str, Subject]]:
 
 
 def _attentions() -> Iterator[tuple[str, str, Subject]]:
-    of_model = partial(attention.attention_candidates, spec=PRESETS[MODEL].blocks[0].attention)
+    model_candidates = partial(attention.attention_candidates, spec=PRESETS[MODEL].blocks[0].attention)
     stages = {f"{count} stages": {"kernels.hopper.prefill.STAGES": count} for count in (2, 5)}
-    candidates = partial(of_model, sequences=1, tokens=8192, keys=8192)
+    candidates = partial(model_candidates, sequences=1, tokens=8192, keys=8192)
     yield "attention-prefill", "8192 tokens", Subject(1, candidates, TRITON_ATTENTION | stages)
     stages = {
         "a stage fewer": {"kernels.hopper.decode.STAGES": 2},
         "2 stages more": {"kernels.hopper.decode.STAGES": 5},
     }
     for batch, keys in ((64, 1024), (64, 8192)):
-        candidates = partial(of_model, sequences=batch, tokens=1, keys=keys)
+        candidates = partial(model_candidates, sequences=batch, tokens=1, keys=keys)
         yield "attention-decode", f"batch {batch}, {keys} keys", Subject(1, candidates, TRITON_ATTENTION | stages)
 
 
@@ -101,7 +108,10 @@ SUBJECTS = {
 
 
 def _on_rank(group: Group, key: tuple[str, str]) -> dict[str, Row]:
-    """Ranks that share the GPU would show in each other's profiles, so only one rank alone is profiled."""
+    """Time a subject's attempts, and profile our kernels and the baseline's.
+
+    Ranks that share the GPU would show in each other's profiles, so only a subject on one rank is profiled.
+    """
     subject = SUBJECTS[key]
     candidates, calls = subject.candidates(group)
     rows = compare_attempts(group, candidates, calls, subject.attempts, subject.turns)
@@ -113,6 +123,7 @@ def _on_rank(group: Group, key: tuple[str, str]) -> dict[str, Row]:
 
 @cache
 def _by_attempt(context: Context, key: tuple[str, str]) -> dict[str, Row]:
+    """Return a subject's rows by attempt. They are timed together, once for all of its cases."""
     if context.device != "cuda":
         raise SkipTest("the kernels need a GPU")
     return context.on_ranks(partial(_on_rank, key=key), SUBJECTS[key].ranks)[0]
@@ -128,6 +139,7 @@ def cases(_: Context) -> list[Case]:
 
 
 def profiles(rows: list[Row]) -> list[Row]:
+    """Return a row for each kernel in the rows' profiles."""
     return [
         {"kernel": row["kernel"], "case": row["case"], "side": side, **kernel, "kind": row["kind"]}
         for row in rows

@@ -25,14 +25,20 @@ Times = dict[tuple[str, int, str], list[tuple[int, float]]]
 
 
 def _read(path: Path, curves: dict[str, str]) -> tuple[Times, dict[str, str]]:
-    """The 16-bit timings, with an engine's only from graphs, and the last row."""
+    """Return a table's 16-bit timings, and its last row, which names the version and the device.
+
+    An engine's timings count only if they are from CUDA graphs. `curves` maps an op's name to that of its curve.
+    """
     times: Times = {}
     try:
         for row in csv.DictReader(line for _, line in numbered_lines(read_text(path), path)):
-            dtype, op = row.get("nccl_dtype") or row["allreduce_dtype"], row["op_name"]
+            dtype = row.get("nccl_dtype") or row["allreduce_dtype"]
+            op = row["op_name"]
             if dtype in ("half", "bfloat16") and not row["kernel_source"].endswith("eager"):
-                point = 2 * int(row["message_size"]), 1000 * float(row["latency"])
-                times.setdefault((curves.get(op, op), int(row["num_gpus"]), "measured"), []).append(point)
+                size_bytes = 2 * int(row["message_size"])
+                latency_us = 1000 * float(row["latency"])
+                key = (curves.get(op, op), int(row["num_gpus"]), "measured")
+                times.setdefault(key, []).append((size_bytes, latency_us))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not one of AIConfigurator's tables: {error}") from None
     if min((len(dict(line)) for line in times.values()), default=0) < 2:
@@ -45,20 +51,21 @@ def main(nccl: Path, vllm: Path, sglang: Path, out: Path, commit: str = "095f58a
     require_writable(out)
     if out.exists():
         read_record(out)
-    (library, library_row), (fitted, fitted_row) = _read(nccl, NCCL_CURVES), _read(vllm, {})
-    other, other_row = _read(sglang, {})
-    rows = fit_links(fitted | library)
+    nccl_times, nccl_row = _read(nccl, NCCL_CURVES)
+    vllm_times, vllm_row = _read(vllm, {})
+    sglang_times, sglang_row = _read(sglang, {})
+    rows = fit_links(vllm_times | nccl_times)
     errors = [
         error_percent(Curve(row["latency_us"], row["per_us"], SUM).us(message(size)), us)
-        for row in rows[: len(fitted)]
-        for size, us in other.get((row["curve"], row["ranks"], row["kind"]), ())
+        for row in rows[: len(vllm_times)]
+        for size, us in sglang_times.get((row["curve"], row["ranks"], row["kind"]), ())
     ]
     if not errors:
         raise InputError(f"{vllm} and {sglang} have no rank count in common")
-    rows.append({"check": f"all_reduce against SGLang {other_row['version']}"} | error_summary(errors))
-    source = f"NVIDIA AIConfigurator {commit}, vLLM {fitted_row['version']} and NCCL {library_row['version']}"
+    rows.append({"check": f"all_reduce against SGLang {sglang_row['version']}"} | error_summary(errors))
+    source = f"NVIDIA AIConfigurator {commit}, vLLM {vllm_row['version']} and NCCL {nccl_row['version']}"
     about = {"question": QUESTION, "plot": None, "source": source}
-    write_whole(out, record_text(PUBLISHED_RECORD, library_row["device"], rows, **about))
+    write_whole(out, record_text(PUBLISHED_RECORD, nccl_row["device"], rows, **about))
     write_reports(out)
 
 

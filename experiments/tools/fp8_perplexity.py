@@ -1,4 +1,4 @@
-"""The part of `fp8` that needs no GPU: a checkpoint's perplexity, and its logprobs' error, under each scheme.
+"""Runs the part of `fp8` that needs no GPU: a checkpoint's perplexity, and its logprobs' error, under each scheme.
 
 python -m samesum.experiments.fp8_perplexity HuggingFaceTB/SmolLM2-135M-Instruct papers/results/fp8_perplexity.json
 """
@@ -23,8 +23,10 @@ CPU_STEP = 256  # small steps stay in the CPU's cache
 
 @cache
 def _scores(context: Context, weights: str) -> Scores:
+    """Score the evaluation text with the weights in bf16 or in an FP8 scheme."""
     checkpoint = real_model(context, None if weights == PLAIN else weights)
-    prompts = paragraphs(checkpoint, "evaluation", *(2, 33) * context.quick)
+    count, tokens = (2, 33) if context.quick else (None, None)
+    prompts = paragraphs(checkpoint, "evaluation", count, tokens)
     settings = Settings(max_num_batched_tokens=CPU_STEP) if context.device == "cpu" else Settings()
     return score(context, checkpoint, settings, prompts, [len(prompts)])[0]
 
@@ -35,14 +37,15 @@ def cases(context: Context) -> list[Case]:
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    plain, own = _scores(context, PLAIN), _scores(context, case["weights"])
+    plain = _scores(context, PLAIN)
+    scores = _scores(context, case["weights"])
     return {
         "layers": real_model(context).spec.layers,
-        "tokens": len(own.logprobs),
-        "perplexity": own.perplexity,
-        "over_bfloat16": own.perplexity / plain.perplexity,
-        "rms_logprob_error": np.sqrt(np.square(own.logprobs - plain.logprobs, dtype=np.float64).mean()),
-        "percent_best_tokens_changed": 100 * (own.best != plain.best).mean(),
+        "tokens": len(scores.logprobs),
+        "perplexity": scores.perplexity,
+        "over_bfloat16": scores.perplexity / plain.perplexity,
+        "rms_logprob_error": np.sqrt(np.square(scores.logprobs - plain.logprobs, dtype=np.float64).mean()),
+        "percent_best_tokens_changed": 100 * (scores.best != plain.best).mean(),
     }
 
 

@@ -31,13 +31,13 @@ NCCL_SETTINGS = {"PROTO": "Simple", "MIN_NCHANNELS": "1", "MAX_NCHANNELS": "1", 
 
 
 def digest(x: np.ndarray) -> str:
-    """Of the bits, with all NaNs alike."""
+    """Return a short hash of an array's bits, in which all NaNs are alike."""
     with np.errstate(invalid="ignore"):
         return hashlib.sha256(np.where(x != x, 1, as_bits(x)).tobytes()).hexdigest()[:24]
 
 
 def dot_operand(dtype: str, kind: str, side: str) -> np.ndarray:
-    """[ROWS, DEPTH], made to reach the corners of the arithmetic."""
+    """Return operand "a" or "b" [ROWS, DEPTH] of a dot, of a kind that reaches a corner of the arithmetic."""
     info = finfo(dtype)
     values, spread = (bell_curve(seed, kind + side, ROWS * DEPTH).reshape(ROWS, DEPTH) for seed in (0, 1))
     if kind == "spread":
@@ -65,6 +65,7 @@ def _one_chain(a, b, out, ROWS: tl.constexpr, DEPTH: tl.constexpr):
 
 
 def _record_dots(_: Group) -> tuple[str, dict[str, np.ndarray]]:
+    """Return the card's name, and a corner of the tensor cores' result for each dtype and kind."""
     results = {}
     for dtype in DOT_DTYPES:
         for kind in DOT_KINDS:
@@ -77,22 +78,26 @@ def _record_dots(_: Group) -> tuple[str, dict[str, np.ndarray]]:
 
 
 def nccl_term(rank: int, elements: int, dtype: str) -> np.ndarray:
+    """Return one rank's input to a recorded collective."""
     return bell_curve(rank, "nccl", elements).astype(np.float32).astype(dtype)
 
 
 def _record_nccl(group: Group, order: str) -> list[dict[str, Any]]:
+    """Run NCCL's collectives, and return a row with the digest of each result."""
     cases = [("all_reduce", dtype, elements) for dtype in DTYPES for elements in (37, 4099)]
     if order == "nccl-ring":
         cases += [("reduce_scatter", dtype, 840 * 3) for dtype in DTYPES]
-        cases += [("all_reduce", "float32", 1_700_001)] if group.size == 3 else []  # more than one round
+        if group.size == 3:
+            cases.append(("all_reduce", "float32", 1_700_001))  # It takes more than one round.
     rows = []
     for op, dtype, elements in cases:
         x = to_torch(nccl_term(group.rank, elements, dtype), group.device)
         if op == "all_reduce":
             dist.all_reduce(x, group=group.process_group)
         else:
-            dist.reduce_scatter_tensor(part := x.new_empty(elements // group.size), x, group=group.process_group)
-            x = group.all_gather(part)
+            shard = x.new_empty(elements // group.size)
+            dist.reduce_scatter_tensor(shard, x, group=group.process_group)
+            x = group.all_gather(shard)
         case = {"order": order, "op": op, "ranks": group.size, "dtype": dtype, "elements": elements}
         rows.append(case | {"digest": digest(to_numpy(x))})
     return rows

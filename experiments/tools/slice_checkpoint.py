@@ -17,14 +17,17 @@ from samesum.core.model.tensors import tensor_shapes
 
 
 def _cut_tokenizer(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
-    """Without its later merges, byte-pair encoding spells the same text in more tokens."""
+    """Keep only the first `size` tokens of a tokenizer.json.
+
+    Without its later merges, byte-pair encoding spells the same text in more tokens.
+    """
     model = tokenizer["model"]
     kept = {token: index for token, index in model["vocab"].items() if index < size}
     pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
     merges = [[a, b] for a, b in pairs if {a, b, a + b} <= kept.keys()]
     added = [token for token in tokenizer["added_tokens"] if token["id"] < size]
     cut = {"model": model | {"vocab": kept, "merges": merges}, "added_tokens": added}
-    return tokenizer | cut | {"post_processor": None}  # it may add a token that is gone
+    return tokenizer | cut | {"post_processor": None}  # The post-processor may add a token that is gone.
 
 
 def main(model: str, out: Path, layers: int = 4, vocabulary: int = 4096) -> None:
@@ -37,8 +40,12 @@ def main(model: str, out: Path, layers: int = 4, vocabulary: int = 4096) -> None
     (out / "config.json").write_text(json.dumps(fields | {"layer_types": None}, indent=1))
     weights = {name: checkpoint.read(name, spec.dtype, slice(shape[0])) for name, shape in tensor_shapes(spec)}
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
-    if (path := checkpoint.folder / "tokenizer.json").exists() and "merges" in (whole := read_json(path))["model"]:
-        (out / path.name).write_text(json.dumps(_cut_tokenizer(whole, spec.vocabulary)))
+    path = checkpoint.folder / "tokenizer.json"
+    if not path.exists():
+        return
+    tokenizer = read_json(path)
+    if "merges" in tokenizer["model"]:
+        (out / path.name).write_text(json.dumps(_cut_tokenizer(tokenizer, spec.vocabulary)))
         (out / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 

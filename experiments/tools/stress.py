@@ -36,32 +36,45 @@ CACHE = CacheSize(SEQUENCES, KEY_BLOCK)
 OVERLAP = Settings(
     tp=2, enable_expert_parallel=True, enable_dbo=True, dbo_decode_token_threshold=8, dbo_prefill_token_threshold=64
 )
-CONFIGURATIONS = {
-    "TP 2 x DP 2, experts, fp8-block, passes, graphs, overlap": (
-        "fp8-block",
-        replace(OVERLAP, dp=2, passes=Passes(sp_min_token_num=12, fusion_max_token_num=48)),
-    ),
-    "TP 2, experts, overlap": (None, replace(OVERLAP, enforce_eager=True, passes=NO_PASSES)),
-}
+EVERYTHING_ON = replace(OVERLAP, dp=2, passes=Passes(sp_min_token_num=12, fusion_max_token_num=48))
+EAGER_OVERLAP = replace(OVERLAP, enforce_eager=True, passes=NO_PASSES)
+DELAY_US = 100
+
 ROLLOUTS = "the first, with shared prefixes, preemption, aborts and new weights"
-CONFIGURATIONS[ROLLOUTS] = next(iter(CONFIGURATIONS.values()))
-DELAYED, DELAY_US = "the first, with random delays and 4 SMs for communication", 100
-CONFIGURATIONS[DELAYED] = CONFIGURATIONS[ROLLOUTS][0], replace(CONFIGURATIONS[ROLLOUTS][1], tuning=Tuning(comm_sms=4))
-R1, V2_LITE = "the first, on 4 layers of deepseek-r1", "the second, on deepseek-v2-lite"
-CONFIGURATIONS |= dict(zip((R1, V2_LITE), CONFIGURATIONS.values(), strict=False))
+DELAYED = "the first, with random delays and 4 SMs for communication"
+R1 = "the first, on 4 layers of deepseek-r1"
+V2_LITE = "the second, on deepseek-v2-lite"
+# Each configuration has an FP8 scheme or None, and its settings. A run with no `--part` takes the first three.
+CONFIGURATIONS = {
+    "TP 2 x DP 2, experts, fp8-block, passes, graphs, overlap": ("fp8-block", EVERYTHING_ON),
+    "TP 2, experts, overlap": (None, EAGER_OVERLAP),
+    ROLLOUTS: ("fp8-block", EVERYTHING_ON),
+    DELAYED: ("fp8-block", replace(EVERYTHING_ON, tuning=Tuning(comm_sms=4))),
+    R1: ("fp8-block", EVERYTHING_ON),
+    V2_LITE: (None, EAGER_OVERLAP),
+}
 MODELS = {R1: ("deepseek-r1", 4), V2_LITE: ("deepseek-v2-lite", None)}  # with their layers
 PARTS = {"delays": [DELAYED]} | {model: [name] for name, (model, _) in MODELS.items()}
 PROFILE = "TP 2, experts, graphs, overlap"
 
 
 def random_steps(count: int, replica: int) -> Iterator[list[Chunk]]:
-    """Mostly decode. Replicas differ in their sizes, and the later ones are sometimes idle."""
-    shared, own = np.random.default_rng(0), np.random.default_rng(1 + replica)
+    """Yield a replica's random steps, which are mostly decode. Each sequence has one page, and restarts when full.
+
+    Replicas differ in their steps' sizes, and all but the first are sometimes idle.
+    """
+    shared_random = np.random.default_rng(0)
+    replica_random = np.random.default_rng(1 + replica)
     lengths = np.zeros(SEQUENCES, int)
+    fewest_sequences = 0 if replica else 1
     for _ in range(count):
-        longest, chunks = 1 if shared.random() < 0.75 else 16, []
-        for page in own.permutation(SEQUENCES)[: own.integers(0 if replica else 1, shared.integers(2, SEQUENCES + 2))]:
-            tokens = tuple(own.integers(1000, size=own.integers(1, longest + 1)).tolist())
+        longest_chunk = 1 if shared_random.random() < 0.75 else 16
+        pages = replica_random.permutation(SEQUENCES)
+        sequence_count = replica_random.integers(fewest_sequences, shared_random.integers(2, SEQUENCES + 2))
+        chunks = []
+        for page in pages[:sequence_count]:
+            token_count = replica_random.integers(1, longest_chunk + 1)
+            tokens = tuple(replica_random.integers(1000, size=token_count).tolist())
             start = int(lengths[page]) if lengths[page] + len(tokens) <= KEY_BLOCK else 0
             chunks.append(Chunk(start, tokens, (BEST_TOKEN,) * len(tokens), (int(page),)))
             lengths[page] = start + len(tokens)
@@ -69,32 +82,40 @@ def random_steps(count: int, replica: int) -> Iterator[list[Chunk]]:
 
 
 def _bits(runner: TorchRunner, chunks: list[Chunk]) -> np.ndarray:
+    """Take a step, and return each token's hidden state and logprob as one row."""
     output = runner.step(chunks, keep_hidden=True)
     return np.column_stack([np.asarray(output.hidden, np.float32), output.logprobs])
 
 
 def _plain_steps(group: Group, checkpoint: Checkpoint, steps: int) -> list[np.ndarray | None]:
-    """Rank r computes the steps of replica r alone."""
+    """Return the expected bits of each step: rank r computes the steps of replica r alone and eagerly."""
     runner = TorchRunner(checkpoint, Settings(device=group.device.type, enforce_eager=True), group.replica, CACHE)
     return [_bits(runner, chunks) if chunks else None for chunks in random_steps(steps, group.rank)]
 
 
 def overlap_in(trace: dict[str, Any]) -> dict[str, float]:
-    """From a Chrome trace: µs with a kernel running on any stream, and on more than one."""
-    kernels = [event for event in trace["traceEvents"] if event.get("cat") == "kernel"]
-    edges = sorted((k["ts"] + end * k["dur"], 1 - 2 * end, k["args"]["stream"]) for k in kernels for end in (0, 1))
-    running: Counter[int] = Counter()
-    times, before = {"busy_us": 0.0, "overlapped_us": 0.0}, 0.0
-    for now, change, stream in edges:
-        for name, least in (("busy_us", 1), ("overlapped_us", 2)):
-            times[name] += (now - before) * (len(+running) >= least)
-        running[stream] += change
+    """Return the microseconds of a Chrome trace in which a kernel ran on any stream, and on more than one."""
+    edges = []
+    for event in trace["traceEvents"]:
+        if event.get("cat") == "kernel":
+            stream = event["args"]["stream"]
+            edges.append((event["ts"], 1, stream))
+            edges.append((event["ts"] + event["dur"], -1, stream))
+    kernels_by_stream: Counter[int] = Counter()
+    busy_us = overlapped_us = before = 0.0
+    for now, change, stream in sorted(edges):
+        busy_streams = sum(count > 0 for count in kernels_by_stream.values())
+        if busy_streams >= 1:
+            busy_us += now - before
+        if busy_streams >= 2:
+            overlapped_us += now - before
+        kernels_by_stream[stream] += change
         before = now
-    return {name: round(time) for name, time in times.items()}
+    return {"busy_us": round(busy_us), "overlapped_us": round(overlapped_us)}
 
 
 def _profile(group: Group, trace: Path | None) -> dict[str, Any]:
-    """Ten replays of a split decode."""
+    """Profile ten replays of a decode step that is split in halves, and return how much its streams overlap."""
     group.channel.set_timeout(PROFILE_TIMEOUT)
     runner = TorchRunner(open_checkpoint("tiny-moe"), replace(OVERLAP, device="cuda"), group, CACHE)
     chunks = [Chunk(0, (page,), (BEST_TOKEN,), (page,)) for page in range(SEQUENCES)]
@@ -105,7 +126,9 @@ def _profile(group: Group, trace: Path | None) -> dict[str, Any]:
 def _stressed(
     group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[Any]
 ) -> dict[str, int]:
-    runner, row = TorchRunner(checkpoint, settings, group, CACHE), Counter[str]()
+    """Take the random steps under `settings`, and count the elements that differ from the plain steps'."""
+    runner = TorchRunner(checkpoint, settings, group, CACHE)
+    row = Counter[str]()
     for chunks, wanted in zip(random_steps(steps, runner.replica), expected[runner.replica], strict=True):
         actual = _bits(runner, chunks)
         if chunks:
@@ -116,24 +139,27 @@ def _stressed(
 
 
 def _delayed(job: Callable[[Group], dict[str, int]], group: Group) -> dict[str, int]:
+    """Run a job with warps delayed at random."""
     with group.imitating(delay_us=DELAY_US):
         return job(group)
 
 
 def experiment(steps: int, trace: Path | None) -> Experiment:
-    """A row for each rank."""
+    """Return the stress test as an experiment, with a row for each rank of each configuration."""
 
     def cases(context: Context) -> list[Case]:
         names = PARTS[context.part] if context.part else list(CONFIGURATIONS)[:3]
         jobs = [("configuration", name, CONFIGURATIONS[name][1].ranks) for name in names]
-        jobs += [("profile", PROFILE, OVERLAP.ranks)] * (context.device == "cuda" and not context.part)
+        if context.device == "cuda" and not context.part:
+            jobs.append(("profile", PROFILE, OVERLAP.ranks))
         return [{column: name, "rank": rank} for column, name, ranks in jobs for rank in range(ranks)]
 
     @cache
     def by_rank(context: Context, name: str) -> list[dict[str, Any]]:
         if name == PROFILE:
             return context.on_ranks(partial(_profile, trace=trace), OVERLAP.ranks)
-        (scheme, settings), (model, layers) = CONFIGURATIONS[name], MODELS.get(name, ("tiny-moe", None))
+        scheme, settings = CONFIGURATIONS[name]
+        model, layers = MODELS.get(name, ("tiny-moe", None))
         checkpoint = open_checkpoint(model, layers=layers, quantization=scheme)
         plain: Any = partial(plain_calls if name == ROLLOUTS else _plain_steps, checkpoint=checkpoint, steps=steps)
         expected = context.on_ranks(plain, settings.dp, replicas=settings.dp)
