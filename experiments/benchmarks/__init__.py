@@ -1,1 +1,1 @@
-"""Our kernels against their peers. Each function runs on a rank, checks a result, and returns a timed row."""
+"""Times our kernels against their baselines. A benchmark runs on a rank, checks a result, and returns a timed row."""
