@@ -1,4 +1,8 @@
-"""Adding a model family: a function from its config to a spec. docs/architecture.md has an example."""
+"""The names that a new model family needs.
+
+A family is a function from a checkpoint's `Config` to a `ModelSpec`. Wrap it in a `Family`, and pass that to
+`register`. docs/architecture.md has an example.
+"""
 
 from samesum.core.model.config import Config
 from samesum.core.model.family import Family, register

@@ -1,4 +1,4 @@
-"""Hands arrays over by DLPack. Both libraries then see the same memory, and JAX takes it that nobody writes to it."""
+"""Converts arrays by DLPack. Both libraries then see the same memory, and JAX assumes that nobody writes to it."""
 
 from typing import Any
 
@@ -27,9 +27,15 @@ def _one_to_jax(x: Any) -> Any:
 
 
 def to_jax(tree: Any) -> Any:
-    """Each torch or NumPy array of a nest as a JAX array with the same bits, 64 of them too. Other leaves stay.
+    """Convert each torch or NumPy array of a pytree to a JAX array with the same bits, also for 64-bit dtypes.
 
-    A tensor is copied only if it is not contiguous or not aligned.
+    A tensor is copied only if it is not contiguous or not aligned, so do not write to it afterwards.
+
+    Args:
+        tree: An array, or a pytree that holds arrays. Other leaves stay as they are.
+
+    Raises:
+        InputError: A tensor is sparse, distributed or on the meta device, or JAX cannot take it.
     """
     with jax.enable_x64():
         return jax.tree.map(_one_to_jax, tree)
@@ -48,6 +54,15 @@ def _one_to_torch(x: Any) -> Any:
 
 
 def to_torch(tree: Any) -> Any:
-    """Each JAX or NumPy array of a nest as a tensor with the same bits. Only one on several devices is copied."""
+    """Convert each JAX or NumPy array of a pytree to a tensor with the same bits.
+
+    A JAX array is copied only if it lies on several devices, so do not write to the tensor.
+
+    Args:
+        tree: An array, or a pytree that holds arrays. Other leaves stay as they are.
+
+    Raises:
+        InputError: An array is being traced, as under `jit`. Use `from_torch` there.
+    """
     with jax.enable_x64():
         return jax.tree.map(_one_to_torch, tree)

@@ -23,17 +23,20 @@ from samesum.core.numerics.formats import dtype_name
 from samesum.jax_reference.tracing import alike, varying_axes
 from samesum.torch_backend.arrays import describe
 
-Flat = Callable[..., Sequence[Tensor]]
+FlatFunction = Callable[..., Sequence[Tensor]]
 
 
 def _shape_of(x: Any) -> ShapeDtypeStruct:
-    """Without 64-bit mode, a JAX program holds 32 bits."""
+    """Return the shape and dtype that `x` has in a JAX program, which holds 32 bits unless 64-bit mode is on."""
     dtype = np.dtype(dtype_name(x.dtype)) if isinstance(x, Tensor) else x.dtype
     return ShapeDtypeStruct(tuple(x.shape), jax.dtypes.canonicalize_dtype(dtype))
 
 
 class _AllFake(TorchDispatchMode):
-    """`FakeTensorMode` would really run a step on the function's own tensors alone, such as a counter's."""
+    """Makes every operand a fake tensor.
+
+    `FakeTensorMode` alone would really run an op that uses only the function's own tensors, such as a counter's update.
+    """
 
     def __init__(self, fakes: FakeTensorMode) -> None:
         super().__init__()
@@ -53,8 +56,8 @@ def _require_unchanged(arguments: Sequence[Tensor], name: str) -> None:
         raise InputError(f"{name} writes to an argument, and JAX's arrays never change; clone it first")
 
 
-def _tried(function: Callable[..., Any], inputs: Sequence[Array], name: str) -> Any:
-    """Its results on tensors that have no values."""
+def _dry_run(function: Callable[..., Any], inputs: Sequence[Array], name: str) -> Any:
+    """Return the function's results on fake tensors, which have the shapes of `inputs` and no values."""
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     try:
         with torch.inference_mode(False), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
@@ -72,7 +75,7 @@ def _tried(function: Callable[..., Any], inputs: Sequence[Array], name: str) -> 
 
 @contextmanager
 def _keeping_subnormals() -> Iterator[None]:
-    """XLA has the CPU flush them in the thread that calls us."""
+    """Keep subnormals within the block. XLA has the CPU flush them to zero in the thread that calls us."""
     flushes = sys.float_info.min / 2 == 0
     torch.set_flush_denormal(False)
     try:
@@ -81,18 +84,20 @@ def _keeping_subnormals() -> Iterator[None]:
         torch.set_flush_denormal(flushes)
 
 
-def _run(function: Flat, shapes: Sequence[ShapeDtypeStruct], inputs: Sequence[Array]) -> list[Array]:
-    wide = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+def _run(function: FlatFunction, shapes: Sequence[ShapeDtypeStruct], inputs: Sequence[Array]) -> list[Array]:
+    """Add a call of the torch `function` to the JAX program, and return its results, which must have `shapes`."""
+    has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
     def callback(context: Any, outs: Sequence[Any], *buffers: Any) -> None:
         kind, index = outs[0].__dlpack_device__()
         on_gpu = kind == torch.utils.dlpack.DLDeviceType.kDLCUDA
         stream = torch.cuda.stream(torch.cuda.ExternalStream(context.stream, index)) if on_gpu else nullcontext()
         with stream, _keeping_subnormals(), torch.inference_mode(False), torch.no_grad():
-            results = function(*(arguments := list(map(_view, buffers))))
+            arguments = [_view(buffer) for buffer in buffers]
+            results = function(*arguments)
             _require_unchanged(arguments, "the function")
             for out, result in zip(map(_view, outs), results, strict=True):
-                narrowed = not wide and dtype_name(result.dtype).replace("64", "32") == dtype_name(out.dtype)
+                narrowed = not has_64_bits and dtype_name(result.dtype).replace("64", "32") == dtype_name(out.dtype)
                 if result.shape != out.shape or not (result.dtype == out.dtype or narrowed):
                     raise InputError(f"a result is {describe(result)}, and {describe(out)} was expected")
                 out.copy_(result.detach())
@@ -102,21 +107,25 @@ def _run(function: Flat, shapes: Sequence[ShapeDtypeStruct], inputs: Sequence[Ar
 
 
 def _view(buffer: Any) -> Tensor:
-    """We are on the buffer's own stream, so nothing has to be waited for."""
+    """Return a tensor over an XLA buffer. We are on the buffer's own stream, so nothing has to be waited for."""
     return torch.from_dlpack(buffer.__dlpack__())
 
 
-def _floats(arrays: Sequence[Any]) -> list[int]:
+def _float_indices(arrays: Sequence[Any]) -> list[int]:
     return [place for place, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.floating)]
 
 
 def _random_state(like: Tensor) -> Tensor:
-    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(like.device)] if like.is_cuda else [])])
+    """Return the state of torch's random generators: the CPU's, and the GPU's if `like` is on one."""
+    states = [torch.get_rng_state()]
+    if like.is_cuda:
+        states.append(torch.cuda.get_rng_state(like.device))
+    return torch.cat(states)
 
 
 @contextmanager
 def _keeping_buffers(fn: object) -> Iterator[None]:
-    """Such as a batch norm's statistics, which the first run has already moved."""
+    """Restore a module's buffers after the block. The forward run has already updated a batch norm's statistics."""
     saved = [(x, x.clone()) for x in fn.buffers()] if isinstance(fn, torch.nn.Module) and fn.training else []
     try:
         yield
@@ -126,28 +135,36 @@ def _keeping_buffers(fn: object) -> Iterator[None]:
 
 
 def _gradients(
-    fn: object, function: Flat, opaque: bool, inputs: Sequence[Array], grads: Sequence[Any]
+    fn: object, function: FlatFunction, opaque: bool, inputs: Sequence[Array], grads: Sequence[Any]
 ) -> tuple[Array | None, ...]:
-    """By torch's autograd, which runs the function again. It may not see into an `opaque` one."""
-    wanted, given = _floats(inputs), _floats(grads)
+    """Return each input's gradient, or None if it is no float, by running the function again under torch's autograd.
+
+    `function` is the flat form of the user's `fn`. Autograd may not see into an `opaque` one, so there a result with a
+    nonzero cotangent and no gradient is an error.
+    """
+    float_inputs = _float_indices(inputs)
+    float_results = _float_indices(grads)
 
     @_keeping_buffers(fn)
     def backward(*tensors: Tensor) -> Sequence[Tensor]:
-        own = [x.detach().requires_grad_(place in wanted) for place, x in enumerate(tensors[: len(inputs)])]
-        before = _random_state(own[0])
+        primals, cotangents = tensors[: len(inputs)], tensors[len(inputs) :]
+        arguments = [x.detach().requires_grad_(index in float_inputs) for index, x in enumerate(primals)]
+        state_before = _random_state(arguments[0])
         with torch.enable_grad():
-            results = function(*own)
-        if not torch.equal(before, _random_state(own[0])):
+            results = function(*arguments)
+        if not torch.equal(state_before, _random_state(arguments[0])):
             raise NotImplementedError("the function draws random numbers; pass them in, or put a module in eval mode")
-        pairs = [(results[i], x) for i, x in zip(given, tensors[len(inputs) :], strict=True)]
-        followed = [(result, grad) for result, grad in pairs if result.requires_grad]
-        if not followed or (opaque and any(grad.any() for result, grad in pairs if not result.requires_grad)):
+        pairs = [(results[i], grad) for i, grad in zip(float_results, cotangents, strict=True)]
+        tracked = [(result, grad) for result, grad in pairs if result.requires_grad]
+        if not tracked or (opaque and any(grad.any() for result, grad in pairs if not result.requires_grad)):
             raise NotImplementedError("torch has no gradient for a result of this function; use jax.lax.stop_gradient")
-        outputs, arrived = zip(*followed, strict=True)
-        return torch.autograd.grad(outputs, [own[i] for i in wanted], arrived, materialize_grads=True)
+        outputs, grad_outputs = zip(*tracked, strict=True)
+        return torch.autograd.grad(outputs, [arguments[i] for i in float_inputs], grad_outputs, materialize_grads=True)
 
-    found = _run(backward, [_shape_of(inputs[i]) for i in wanted], [*inputs, *(grads[i] for i in given)])
-    return tuple(found[wanted.index(place)] if place in wanted else None for place in range(len(inputs)))
+    shapes = [_shape_of(inputs[i]) for i in float_inputs]
+    grad_inputs = _run(backward, shapes, [*inputs, *(grads[i] for i in float_results)])
+    grad_by_index = dict(zip(float_inputs, grad_inputs, strict=True))
+    return tuple(grad_by_index.get(index) for index in range(len(inputs)))
 
 
 @functools.cache
@@ -155,18 +172,28 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return namedtuple(name, fields)
 
 
-def _as_nest(x: Any) -> Any:
-    """JAX does not know torch's named results, or the outputs of transformers."""
+def _as_pytree(x: Any) -> Any:
+    """Convert torch's named results and the outputs of transformers, which JAX does not know, to pytrees."""
     if type(x).__module__ == "torch.return_types":
         return _named_tuple(type(x).__name__, x.__match_args__)(*x)
-    return jax.tree.map(_as_nest, dict(x)) if isinstance(x, Mapping) else x
+    return jax.tree.map(_as_pytree, dict(x)) if isinstance(x, Mapping) else x
 
 
 def from_torch(fn: Callable[..., Any], *, results: Any = None) -> Callable[..., Any]:
-    """`fn` for JAX arrays, also under `jit`, `vmap`, `scan`, `shard_map` and `grad`. Other arguments pass as they are.
+    """Wrap a torch function or module so that it takes and returns JAX arrays.
 
-    The shapes of its results come from a call on tensors with no values. Where that cannot work, as for a bare Triton
-    kernel, `results` is a nest of `jax.ShapeDtypeStruct`, or a function of the same arguments that gives one.
+    The wrapper also works under `jit`, `vmap`, `scan`, `shard_map` and `grad`. Arguments that are not arrays pass as
+    they are.
+
+    Args:
+        fn: Returns a tensor or a pytree of tensors, and does not write to its arguments.
+        results: The shapes of the results: a pytree of `jax.ShapeDtypeStruct`, or a function of the same arguments that
+            returns one. By default they come from a call on tensors with no values, which cannot work for some
+            functions, such as a bare Triton kernel.
+
+    Raises:
+        InputError: `fn` is not callable. The wrapper raises it if the shapes of the results cannot be worked out, or
+            if that shows that `fn` writes to an argument or returns something other than tensors.
     """
     if not callable(fn):
         raise InputError(f"the function is {fn!r:.40}; give a callable")
@@ -176,34 +203,33 @@ def from_torch(fn: Callable[..., Any], *, results: Any = None) -> Callable[..., 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         places = [place for place, x in enumerate(leaves) if isinstance(x, Array | np.ndarray)]
-        inputs, others = alike([jnp.asarray(leaves[place]) for place in places]), dict(enumerate(leaves))
-        others |= dict.fromkeys(places)  # the program must not hold on to tracers
+        inputs = alike([jnp.asarray(leaves[place]) for place in places])
+        static_leaves = dict(enumerate(leaves))
+        static_leaves |= dict.fromkeys(places)  # the program must not hold on to tracers
 
-        def nested(*tensors: Tensor) -> Any:
-            own_args, own_kwargs = jax.tree.unflatten(
-                structure, (others | dict(zip(places, tensors, strict=True))).values()
-            )
-            return jax.tree.map(_as_nest, fn(*own_args, **own_kwargs))
+        def call_on_tensors(*tensors: Tensor) -> Any:
+            torch_leaves = static_leaves | dict(zip(places, tensors, strict=True))
+            torch_args, torch_kwargs = jax.tree.unflatten(structure, torch_leaves.values())
+            return jax.tree.map(_as_pytree, fn(*torch_args, **torch_kwargs))
 
-        def flat(*tensors: Tensor) -> list[Tensor]:
-            return jax.tree.leaves(nested(*tensors))
+        def flat_call(*tensors: Tensor) -> list[Tensor]:
+            return jax.tree.leaves(call_on_tensors(*tensors))
 
-        expected = (
-            _tried(nested, inputs, name)
-            if results is None
-            else results(*args, **kwargs)
-            if callable(results)
-            else results
-        )
-        likes, nest = jax.tree.flatten(expected)
-        if not likes or not all(hasattr(x, "shape") for x in likes):
+        if results is None:
+            expected = _dry_run(call_on_tensors, inputs, name)
+        elif callable(results):
+            expected = results(*args, **kwargs)
+        else:
+            expected = results
+        expected_leaves, result_structure = jax.tree.flatten(expected)
+        if not expected_leaves or not all(hasattr(x, "shape") for x in expected_leaves):
             raise InputError(f"{name} must return a tensor, or a nest of tensors")
-        shapes = list(map(_shape_of, likes))
-        call = jax.custom_vjp(lambda *arrays: _run(flat, shapes, arrays))
+        shapes = list(map(_shape_of, expected_leaves))
+        call = jax.custom_vjp(lambda *arrays: _run(flat_call, shapes, arrays))
         call.defvjp(
-            lambda *arrays: (_run(flat, shapes, arrays), arrays),
-            functools.partial(_gradients, fn, flat, results is not None),
+            lambda *arrays: (_run(flat_call, shapes, arrays), arrays),
+            functools.partial(_gradients, fn, flat_call, results is not None),
         )
-        return jax.tree.unflatten(nest, call(*inputs))
+        return jax.tree.unflatten(result_structure, call(*inputs))
 
     return wrapped

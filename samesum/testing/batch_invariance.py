@@ -1,4 +1,4 @@
-"""Whether a row-wise function gives a row the same bits in any batch."""
+"""Checks that a row-wise function gives a row the same bits in any batch."""
 
 import signal
 import threading
@@ -21,13 +21,14 @@ BATCH_SIZES = (1, 2, 3, 8, 17, 64, 129, 255, 256, 257, 513)
 NEIGHBOURS = (0.0, np.nan, np.inf, 1e30)
 # Rounding to 16 bits hides most changes of a sum's order: in an RMSNorm, about one row in 2,000 shows one.
 # So rescaled copies of the input are run too, in small batches, until there have been this many rows.
-ROWS_TO_COMPARE, MOST_COPIES = 16384, 32
+ROWS_TO_COMPARE = 16384
+MOST_COPIES = 32
 SMALL_BATCH_SIZES = (8, 1, 8, 3, 8, 2)  # the copies take these in turn
 
 
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
-    """Only the main thread can be interrupted, and only in Python code."""
+    """Raise TimeoutError in the block after `seconds`. Only the main thread can be interrupted, in Python code."""
 
     def expire(*_: object) -> None:
         raise TimeoutError(f"it did not finish within {seconds:g} s")
@@ -35,16 +36,17 @@ def _deadline(seconds: float) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handler, timer = signal.signal(signal.SIGALRM, expire), signal.setitimer(signal.ITIMER_REAL, seconds)
+    previous_handler = signal.signal(signal.SIGALRM, expire)
+    previous_timer = signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, *previous_timer)
+        signal.signal(signal.SIGALRM, previous_handler)
 
 
-def _like(x: Any, values: np.ndarray) -> Any:
-    """A copy, in the library and on the device of `x`."""
+def _copy_like(x: Any, values: np.ndarray) -> Any:
+    """Copy `values` to the library and the device of `x`."""
     if hasattr(x, "is_cuda"):
         from samesum.torch_backend.arrays import to_torch
 
@@ -52,8 +54,11 @@ def _like(x: Any, values: np.ndarray) -> Any:
     return x.__array_namespace__().asarray(values.copy())
 
 
-def _listed(returned: Any, given: Any) -> list[Any]:
-    return list(returned) if isinstance(returned, tuple | list) else [given if returned is None else returned]
+def _as_list(returned: Any, argument: Any) -> list[Any]:
+    """Return a function's results as a list. One that returned None has written its result to `argument`."""
+    if isinstance(returned, tuple | list):
+        return list(returned)
+    return [argument if returned is None else returned]
 
 
 @lru_cache(maxsize=4)
@@ -62,10 +67,13 @@ def _cotangents(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 
 
 def _with_gradient(fn: Callable[[Any], Any], x: Any, part: slice, rows: int) -> list[Any]:
-    """The results, and the gradient of x, which is this part of all the rows. A row always meets the same cotangent."""
+    """Return the results of `fn(x)`, followed by the gradient of `x`.
+
+    `x` is the slice `part` of a batch of `rows` rows. A row gets the same cotangent in every slice.
+    """
 
     def cotangent(y: Any) -> Any:
-        return _like(x, _cotangents((rows, *y.shape[1:]), dtype_name(y.dtype))[part])
+        return _copy_like(x, _cotangents((rows, *y.shape[1:]), dtype_name(y.dtype))[part])
 
     def is_float(y: Any) -> bool:
         return dtype_name(y.dtype) in DTYPES
@@ -74,16 +82,17 @@ def _with_gradient(fn: Callable[[Any], Any], x: Any, part: slice, rows: int) -> 
         import torch
 
         with torch.enable_grad():
-            results = _listed(fn(given := x.requires_grad_().clone()), given)
+            argument = x.requires_grad_().clone()
+            results = _as_list(fn(argument), argument)
         outputs = [y for y in results if is_float(y) and y.requires_grad and len(y) == len(x)]
         return [*results, *torch.autograd.grad(outputs, x, list(map(cotangent, outputs)))]
     import jax
 
-    def floats_and_all(given: Any) -> tuple[list[Any], list[Any]]:
-        results = _listed(fn(given), given)
+    def differentiable_and_all_results(argument: Any) -> tuple[list[Any], list[Any]]:
+        results = _as_list(fn(argument), argument)
         return [y for y in results if is_float(y) and len(y) == len(x)], results
 
-    outputs, pull_back, results = jax.vjp(floats_and_all, x, has_aux=True)
+    outputs, pull_back, results = jax.vjp(differentiable_and_all_results, x, has_aux=True)
     return [*results, *pull_back(list(map(cotangent, outputs)))]
 
 
@@ -97,25 +106,30 @@ class _Batch:
         self, fn: Callable[[Any], Any], like: Any, rows: np.ndarray, name: str, *, timeout: float, backward: bool
     ) -> None:
         __tracebackhide__ = True
-        self._fn, self._like, self._rows, self._name = fn, like, rows, name
-        self._timeout, self._backward = timeout, backward
+        self._fn = fn
+        self._like = like
+        self._rows = rows
+        self._name = name
+        self._timeout = timeout
+        self._backward = backward
         self.results = self._run(rows, "all rows")
         self._labels = [name] * len(self.results)
         if backward:
             self._labels[-1] = f"the gradient of {name}"
 
     def _run(self, batch: np.ndarray, what: str, part: slice = slice(None)) -> list[np.ndarray]:
+        """Return the function's results on `batch`, which stands for the slice `part` of all rows."""
         __tracebackhide__ = True
-        x = _like(self._like, batch)
+        x = _copy_like(self._like, batch)
         try:
             with _deadline(self._timeout):
                 returned = _with_gradient(self._fn, x, part, len(self._rows)) if self._backward else self._fn(x)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise AssertionError(f"{self._name}, {what}: the function raised {cause}") from error
-        results = [as_numpy(y).copy() for y in _listed(returned, x)]
-        if wrong := [list(y.shape) for y in results if y.shape[:1] != batch.shape[:1]]:
-            raise AssertionError(f"{self._name}, {what}: the function gave shape {wrong[0]} for {len(batch)} rows")
+        results = [as_numpy(y).copy() for y in _as_list(returned, x)]
+        if bad_shapes := [list(y.shape) for y in results if y.shape[:1] != batch.shape[:1]]:
+            raise AssertionError(f"{self._name}, {what}: the function gave shape {bad_shapes[0]} for {len(batch)} rows")
         return results
 
     def check_pieces(self, size: int) -> None:
@@ -147,6 +161,7 @@ def _rescaled(rows: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _check_on(fn: Callable[[Any], Any], x: Any, timeout: float, backward: bool) -> None:
+    """Run every check on one input: in pieces, beside extreme rows, and on rescaled copies."""
     __tracebackhide__ = True
     rows = as_numpy(x)
     dtype = dtype_name(x.dtype)
@@ -185,11 +200,24 @@ def check_batch_invariant(
     timeout: float = DEFAULT_DEADLINE,
     backward: bool = False,
 ) -> None:
-    """Check that `fn`, which maps [rows, ...] to one or more [rows, ...], gives a row the same bits in any batch.
+    """Check that `fn` gives a row the same bits in any batch.
 
-    It runs in this process, some thousands of times: on pieces of `x` and of rescaled copies, and beside bad rows.
-    `x` is a torch, JAX or NumPy array. Without one, it gets random torch tensors of these shapes and dtypes.
-    With `backward`, the gradient of `x` is compared too.
+    The function runs in this process, some thousands of times: on pieces of `x` and of rescaled copies of it, and
+    beside rows of zeros, NaNs, infinities and huge values.
+
+    Args:
+        fn: Maps [rows, ...] to one or more arrays [rows, ...], or works in place and returns None.
+        x: A torch, JAX or NumPy array of at least 2 rows. By default `fn` gets random torch tensors.
+        device: The device of the random tensors, "cpu" or "cuda".
+        dtypes: The dtypes of the random tensors.
+        shapes: The shapes of the random tensors.
+        timeout: The seconds that one call may take.
+        backward: Also compare the gradient of `x`, which must then be a torch or JAX array of floats.
+
+    Raises:
+        AssertionError: A row's bits change with the batch, or `fn` raises or returns another number of rows.
+        InputError: The arguments are invalid, or leave nothing to check.
+        unittest.SkipTest: The random tensors need a GPU, and there is none.
     """
     __tracebackhide__ = True
     if x is not None:

@@ -19,7 +19,7 @@ BURST_DELAY = 0.002  # seconds
 
 
 class Case(NamedTuple):
-    """The first axis of every array is the rank."""
+    """The inputs of one call and its expected results. The first axis of every array is the rank."""
 
     what: str
     inputs: Sequence[np.ndarray]
@@ -28,25 +28,31 @@ class Case(NamedTuple):
 
 
 def _placed(array: np.ndarray, device: Any, layout: str) -> Any:
+    """Copy `array` to a tensor on `device` whose memory has one of the `LAYOUTS`."""
     from samesum.torch_backend.arrays import to_torch
 
     x = to_torch(array, device).clone()
     if layout == "unaligned":
         return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
-    return x.new_zeros((*x.shape[:-1], 2 * x.shape[-1]))[..., ::2].copy_(x) if layout == "strided" else x
+    if layout == "strided":
+        twice_as_wide = x.new_zeros((*x.shape[:-1], 2 * x.shape[-1]))
+        return twice_as_wide[..., ::2].copy_(x)
+    return x
 
 
 def _inputs(case: Case, group: Any, layout: str = "contiguous") -> list[Any]:
+    """Return this rank's inputs as tensors. The first has `layout`, and the others are contiguous."""
     first, *others = (array[group.rank] for array in case.inputs)
     return [_placed(first, group.device, layout), *(_placed(x, group.device, "contiguous") for x in others)]
 
 
 def _judge(results: Sequence[Any], case: Case, rank: int, where: str) -> str:
-    """The first failure, or ""."""
+    """Describe the first of a rank's results that is wrong, or return "" if all are right."""
     for index, (result, expected, bound) in enumerate(zip(results, case.expected, case.bounds, strict=True)):
         compare: Callable[..., Difference] = partial(compare_within, bound=bound) if bound else compare_bits
-        if (difference := compare(as_numpy(result), expected[rank])).differing:
-            which = f", result {index}" * (len(results) > 1)
+        difference = compare(as_numpy(result), expected[rank])
+        if difference.differing:
+            which = f", result {index}" if len(results) > 1 else ""
             return f"{case.what}, {where}: on rank {rank}{which}, {difference}"
     return ""
 
@@ -56,20 +62,24 @@ def _shapes(case: Case) -> list[tuple[int, ...]]:
 
 
 def _eagerly(call: Call, group: Any, cases: Sequence[Case], layouts: Sequence[str]) -> list[str]:
-    runs = [(case, layout) for layout in layouts for case in cases]
-    return [
-        _judge(call(*_inputs(case, group, layout), shapes=_shapes(case)), case, group.rank, layout)
-        for case, layout in runs
-    ]
+    """Run each case in each layout, and return the verdicts: a failure's text, or ""."""
+    verdicts = []
+    for layout in layouts:
+        for case in cases:
+            results = call(*_inputs(case, group, layout), shapes=_shapes(case))
+            verdicts.append(_judge(results, case, group.rank, layout))
+    return verdicts
 
 
 def _in_a_graph(call: Call, group: Any, cases: Sequence[Case]) -> list[str]:
-    """One graph replays all cases, which have one shape."""
+    """Capture one CUDA graph, replay it on each case, and return the verdicts. The cases have one shape."""
     import torch
 
-    inputs, verdicts = _inputs(cases[0], group), []
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    inputs = _inputs(cases[0], group)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         results = call(*inputs, shapes=_shapes(cases[0]))
+    verdicts = []
     for case in reversed(cases):
         for target, x in zip(inputs, _inputs(case, group), strict=True):
             target.copy_(x)
@@ -79,26 +89,43 @@ def _in_a_graph(call: Call, group: Any, cases: Sequence[Case]) -> list[str]:
 
 
 def _in_a_burst(call: Call, group: Any, cases: Sequence[Case]) -> list[str]:
-    """Nothing waits for the device, each input is overwritten at once, and now and then one rank is late."""
+    """Make many calls back to back to expose races, and return the verdicts.
+
+    Nothing waits for the device, each input is overwritten at once, and in every fifth call one rank is late.
+    """
     import torch
 
-    sources, inputs, results = [_inputs(case, group) for case in cases], _inputs(cases[0], group), []
+    sources = [_inputs(case, group) for case in cases]
+    inputs = _inputs(cases[0], group)
+    results_by_call = []
     for turn in range(BURST_CALLS):
-        if turn % 5 == 0 and turn // 5 % group.size == group.rank:
-            torch.cuda._sleep(int(BURST_DELAY * 1e9)) if inputs[0].is_cuda else time.sleep(BURST_DELAY)
+        is_late = turn % 5 == 0 and turn // 5 % group.size == group.rank
+        if is_late and inputs[0].is_cuda:
+            torch.cuda._sleep(int(BURST_DELAY * 1e9))
+        elif is_late:
+            time.sleep(BURST_DELAY)
         for target, x in zip(inputs, sources[turn % len(cases)], strict=True):
             target.copy_(x)
-        results.append(call(*inputs, shapes=_shapes(cases[0])))
+        results_by_call.append(call(*inputs, shapes=_shapes(cases[0])))
         inputs[0].fill_(torch.nan)
     return [
-        _judge(each, cases[turn % len(cases)], group.rank, f"call {turn} of a burst")
-        for turn, each in enumerate(results)
+        _judge(results, cases[turn % len(cases)], group.rank, f"call {turn} of a burst")
+        for turn, results in enumerate(results_by_call)
     ]
+
+
+def _input_size(cases: Sequence[Case]) -> int:
+    """Return the number of elements in one rank's first input. The cases have one shape."""
+    return cases[0].inputs[0][0].size
 
 
 def run_cases(
     subject: Subject, by_shape: Iterable[tuple[str, Sequence[Case]]], layouts: Sequence[str], *, graphs: bool
 ) -> None:
+    """Run the cases of each shape eagerly and in a CUDA graph, then those of one shape in a burst.
+
+    `by_shape` gives each shape's label and cases. The first failure is raised as an AssertionError.
+    """
     __tracebackhide__ = True
 
     def run(what: str, job: Callable[[Call, Any], list[str]]) -> None:
@@ -107,22 +134,25 @@ def run_cases(
             if failure := next(filter(None, verdicts), ""):
                 raise AssertionError(failure)
 
-    burst = None
+    burst_label = ""
+    burst_cases: Sequence[Case] = ()
     for what, cases in by_shape:
         run(what, partial(_eagerly, cases=cases, layouts=layouts))
         if graphs and subject.device == "cuda":
             run(f"{what} in a CUDA graph", partial(_in_a_graph, cases=cases))
-        if burst is None or burst[1][0].inputs[0][0].size < min(cases[0].inputs[0][0].size, 1024):
-            burst = what, cases
-    if burst:
-        run(f"{burst[0]} in a burst", partial(_in_a_burst, cases=burst[1]))
+        # The burst takes the first shape of at least 1024 elements, or else the largest.
+        if not burst_cases or _input_size(burst_cases) < min(_input_size(cases), 1024):
+            burst_label, burst_cases = what, cases
+    if burst_cases:
+        run(f"{burst_label} in a burst", partial(_in_a_burst, cases=burst_cases))
 
 
 def run_cases_on_mesh(on_all: OnAll, by_shape: Iterable[tuple[str, Sequence[Case]]]) -> None:
-    """JAX has one layout, and no calls that could overlap."""
+    """Run each case once through a JAX function. JAX has one layout, and no calls that could overlap."""
     __tracebackhide__ = True
     for case in (case for _, cases in by_shape for case in cases):
-        results, [expected] = on_all(*case.inputs), case.expected
+        results = on_all(*case.inputs)
+        [expected] = case.expected
         if (results.shape, results.dtype) != (expected.shape, expected.dtype):
             got, wanted = (f"{x.dtype}{list(x.shape[1:])}" for x in (results, expected))
             raise AssertionError(f"{case.what}: the function gave {got}; expected {wanted}")

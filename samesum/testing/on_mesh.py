@@ -1,4 +1,4 @@
-"""A user's JAX collective under `shard_map`, on host devices."""
+"""Runs a user's JAX collective under `shard_map`, on host devices."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,10 +12,12 @@ OnAll = Callable[[np.ndarray], np.ndarray]  # every device's input -> every devi
 
 
 def _on_all(fn: Callable[[Any], Any], size: int, axis_name: str) -> OnAll:
+    """Wrap `fn` so that it runs on `size` host devices, and maps [size, ...] inputs to [size, ...] results."""
     import jax
     from jax.sharding import Mesh, PartitionSpec
 
-    mesh, spec = Mesh(np.array(jax.devices("cpu")[:size]), (axis_name,)), PartitionSpec(axis_name)
+    mesh = Mesh(np.array(jax.devices("cpu")[:size]), (axis_name,))
+    spec = PartitionSpec(axis_name)
 
     def on_device(x: Any) -> Any:
         if not isinstance(result := fn(x[0]), jax.Array):
@@ -41,7 +43,10 @@ def _use_host_devices(size: int) -> None:
 def run_on_mesh(
     job: Callable[[OnAll], Value], fn: Callable[[Any], Any], size: int, axis_name: str, *, device: str, setup: Any
 ) -> Value:
-    """In this process if its JAX has that many host devices, and otherwise in a new one."""
+    """Call `job` with `fn` mapped over a mesh of `size` host devices, and return its result.
+
+    It runs in this process if its JAX has that many host devices, and otherwise in a new one.
+    """
     import jax
 
     if not callable(fn):

@@ -19,17 +19,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """With --require-gpu, turn a skip for lack of a GPU into a failure."""
     report = yield
     if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("--require-gpu"):
         reason = report.longrepr[-1] if isinstance(report.longrepr, tuple) else ""
         if item.get_closest_marker("gpu") or re.search("gpu|cuda", reason, re.IGNORECASE):
-            report.outcome, report.longrepr = "failed", f"--require-gpu does not allow this skip. {reason}"
+            report.outcome = "failed"
+            report.longrepr = f"--require-gpu does not allow this skip. {reason}"
     return report
 
 
 @pytest.fixture(scope="session")
 def samesum_ranks() -> Iterator[Callable[..., Any]]:
-    """`samesum_ranks(world_size, device)` gives `Ranks` that stay up for the session. With no GPU, cuda skips."""
+    """Provide `samesum_ranks(world_size, device)`, which returns `Ranks` that stay up until pytest ends.
+
+    Asking for "cuda" without a GPU skips the test.
+    """
     from samesum.torch_backend import Ranks
 
     with ExitStack() as stack:

@@ -20,10 +20,21 @@ from samesum.core.files import require_writable
 def record(
     model: Any, path: str | Path | None = None, *, select: Callable[[Any], Any] = lambda x: x
 ) -> Iterator[Recording]:
-    """Keeps the tensors that each submodule returns while the block runs, and saves them to `path` if one is given.
+    """Record the tensors that each submodule of `model` returns while the `with` block runs.
 
     An op is a module's name, and its layer is the first number in that name. The last dimension of a tensor gives the
-    columns, and the others the tokens. `select` picks a part of each, like `lambda x: x[0]` for one sequence.
+    columns, and the others the tokens.
+
+    Args:
+        model: A `torch.nn.Module`.
+        path: A file to save the recording to when the block ends.
+        select: Picks the part of each tensor to keep, like `lambda x: x[0]` for one sequence.
+
+    Yields:
+        The `Recording`, which fills as the model runs. `diff` compares two of them.
+
+    Raises:
+        InputError: `path` cannot be written.
     """
     import torch
     import torch.distributed as dist
@@ -31,19 +42,22 @@ def record(
 
     if path:
         require_writable(Path(path))
-    recording, seen, rank = Recording(), Counter[str](), dist.get_rank() if dist.is_initialized() else None
+    recording = Recording()
+    calls = Counter[str]()
+    rank = dist.get_rank() if dist.is_initialized() else None
 
     def keep(name: str, _module: Any, _inputs: Any, output: Any) -> None:
-        seen[name] += 1
-        layer, call = re.search(r"(?:^|\.)(\d+)(?:\.|$)", name), f" (call {seen[name]})" * (seen[name] > 1)
+        calls[name] += 1
+        call_suffix = f" (call {calls[name]})" if calls[name] > 1 else ""
+        number = re.search(r"(?:^|\.)(\d+)(?:\.|$)", name)
+        layer = int(number[1]) if number else None
         tensors = [x for x in tree_leaves(output) if isinstance(x, torch.Tensor) and x.dim() and not x.is_complex()]
         for index, tensor in enumerate(tensors):
-            part = torch.atleast_1d(select(tensor))
-            values = as_numpy(part).reshape(math.prod(part.shape[:-1]), part.shape[-1]).copy()
-            op = (name or type(model).__name__) + f"[{index}]" * bool(index) + call
-            recording.activations.append(
-                Activation(int(layer[1]) if layer else None, op, rank, np.arange(len(values)), values)
-            )
+            selected = torch.atleast_1d(select(tensor))
+            values = as_numpy(selected).reshape(math.prod(selected.shape[:-1]), selected.shape[-1]).copy()
+            index_suffix = f"[{index}]" if index else ""
+            op = (name or type(model).__name__) + index_suffix + call_suffix
+            recording.activations.append(Activation(layer, op, rank, np.arange(len(values)), values))
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():

@@ -26,10 +26,11 @@ from samesum.testing.subjects import DEFAULT_DEADLINE, Call, Subject
 SIZES = (2060, 8 * KIB, 512 * KIB, 8 * MIB)
 PERIOD = 4099  # of the random data
 
-Term = Callable[[int], np.ndarray]  # by rank. It is repeated to fill the message.
+Term = Callable[[int], np.ndarray]  # Gives a rank's input, which is repeated to fill the message.
 
 
 def _tree(signature: np.ndarray, ranks: int) -> trees.Tree:
+    """Return the tree of additions that explains `signature`: for each pair of ranks, the small terms that survived."""
     sizes = dict(zip(combinations(range(ranks), 2), (ranks - signature).tolist(), strict=True))
     tree = trees.from_subtree_sizes(range(ranks), sizes)
     if tree is None:
@@ -41,17 +42,21 @@ def _tree(signature: np.ndarray, ranks: int) -> trees.Tree:
 
 
 def _width_probe(tree: trees.Tree) -> np.ndarray:
-    """Its sum is 0 only if the first addition is rounded to 16 bits."""
-    depths, side = trees.depths(tree), tree
-    while not isinstance(side, int) and len(trees.depths(side)) > 2:
-        side = max(side, key=lambda part: len(trees.depths(part)))
-    pair, terms = list(trees.depths(side)), np.zeros(len(depths))
+    """Return a term for each rank, such that the sum is 0 only if the first addition is rounded to 16 bits."""
+    depths = trees.depths(tree)
+    subtree = tree
+    while not isinstance(subtree, int) and len(trees.depths(subtree)) > 2:
+        subtree = max(subtree, key=lambda child: len(trees.depths(child)))
+    pair = list(trees.depths(subtree))
+    other_ranks = [rank for rank in depths if rank not in pair]
+    terms = np.zeros(len(depths))
     terms[pair] = 1, SMALL
-    terms[[rank for rank in depths if rank not in pair][:1]] = -1
+    terms[other_ranks[:1]] = -1
     return terms
 
 
 def _on_a_rank(call: Call, group: Any, dtype: str, elements: int) -> Observation:
+    """Observe the order of a torch all-reduce of `elements` elements, as this rank sees it."""
     from samesum.torch_backend.arrays import to_numpy, to_torch
 
     def result(term: Term) -> np.ndarray:
@@ -62,43 +67,59 @@ def _on_a_rank(call: Call, group: Any, dtype: str, elements: int) -> Observation
 
 
 def _on_a_mesh(on_all: OnAll, ranks: int, dtype: str, elements: int) -> Observation:
+    """Observe the order of a JAX all-reduce of `elements` elements, on which all devices must agree."""
+
     def result(term: Term) -> np.ndarray:
         totals = on_all(np.stack([np.resize(term(rank), elements) for rank in range(ranks)]))
         if (totals.shape[1:], totals.dtype.name) != ((elements,), dtype):
             raise AssertionError(
                 f"the function gave {totals.dtype}{list(totals.shape[1:])}; expected {dtype}[{elements}]"
             )
-        if (differs := (as_bits(totals) != as_bits(totals[0])).any(axis=1)).any():
+        differs = (as_bits(totals) != as_bits(totals[0])).any(axis=1)
+        if differs.any():
             raise AssertionError(f"{dtype}[{elements}]: rank {differs.argmax()} sums in another order than rank 0")
         return totals[0]
 
     return _observe(result, ranks, dtype, elements)
 
 
-def _observe(result: Callable[[Term], np.ndarray], ranks: int, dtype: str, elements: int) -> Observation:
+def _observe(all_reduce: Callable[[Term], np.ndarray], ranks: int, dtype: str, elements: int) -> Observation:
+    """Probe an all-reduce of one size, and return the tree and the rounding of each span of its elements."""
+    # For each pair of ranks and each element, count the small terms that survive.
     pairs = list(combinations(range(ranks), 2))
     counts = np.empty((len(pairs), elements), np.uint8)
     for row, pair in zip(counts, pairs, strict=True):
         probe = np.multiply.outer(cancelling_pair(ranks, *pair), np.ones(PERIOD)).astype(dtype)
-        row[:] = np.nan_to_num(result(probe.__getitem__).astype(np.float32) / SMALL, nan=255).clip(0, 255)
-    starts = [0, *(np.flatnonzero((counts[:, 1:] != counts[:, :-1]).any(axis=0)) + 1).tolist()]
-    signatures, kinds = np.unique(counts[:, starts], axis=1, return_inverse=True)
-    kind_of_element = np.repeat(kinds.ravel(), np.diff([*starts, elements]))
+        survivors = all_reduce(probe.__getitem__).astype(np.float32) / SMALL
+        row[:] = np.nan_to_num(survivors, nan=255).clip(0, 255)
 
-    found = [_tree(signature.astype(int), ranks) for signature in signatures.T]
-    kept = result(lambda rank: np.array([_width_probe(tree)[rank] for tree in found], dtype)[kind_of_element]) != 0
+    # Elements with the same counts are of one kind: they are summed by the same tree.
+    changes = (counts[:, 1:] != counts[:, :-1]).any(axis=0)
+    starts = [0, *(np.flatnonzero(changes) + 1).tolist()]
+    signatures, kinds = np.unique(counts[:, starts], axis=1, return_inverse=True)
+    kind_of_span = kinds.ravel()
+    kind_of_element = np.repeat(kind_of_span, np.diff([*starts, elements]))
+    tree_by_kind = [_tree(signature.astype(int), ranks) for signature in signatures.T]
+
+    def width_probes(rank: int) -> np.ndarray:
+        return np.array([_width_probe(tree)[rank] for tree in tree_by_kind], dtype)[kind_of_element]
+
+    is_wide = all_reduce(width_probes) != 0
+
+    # Random data confirms each tree and its width.
     terms = gaussian((ranks, PERIOD), dtype)
-    actual, sums = result(terms.__getitem__), []
-    for kind, tree in enumerate(found):
+    actual = all_reduce(terms.__getitem__)
+    sums = []
+    for kind, tree in enumerate(tree_by_kind):
         places = np.flatnonzero(kind_of_element == kind)
-        sums.append(how := Sum(tree, narrow=not kept[places].all()))
-        expected = how.evaluate(list(terms), lambda a, b: a.astype("f") + b.astype("f"), lambda x: x.astype(dtype))
+        tree_sum = Sum(tree, narrow=not is_wide[places].all())
+        expected = tree_sum.evaluate(list(terms), lambda a, b: a.astype("f") + b.astype("f"), lambda x: x.astype(dtype))
         if compare_bits(actual[places], expected[places % PERIOD]).differing:
             raise AssertionError(f"the tree is {trees.text(tree)}, but it rounds neither once nor after every addition")
-    spans = (
-        Span(*borders, sums[kind]) for borders, kind in zip(pairwise([*starts, elements]), kinds.ravel(), strict=True)
-    )
-    return Observation(ranks, elements, DTYPES[dtype].itemsize, tuple(spans))
+        sums.append(tree_sum)
+    borders = pairwise([*starts, elements])
+    spans = tuple(Span(start, stop, sums[kind]) for (start, stop), kind in zip(borders, kind_of_span, strict=True))
+    return Observation(ranks, elements, DTYPES[dtype].itemsize, spans)
 
 
 def reveal_order(
@@ -113,17 +134,34 @@ def reveal_order(
     timeout: float = DEFAULT_DEADLINE,
     axis_name: str | None = None,
 ) -> Order:
-    """The order of `fn(x, group)`, on flat messages with the element counts of `shapes`.
+    """Find the order in which an all-reduce adds its terms, from its results alone.
 
-    Its `name` is the first known order that sums all of them alike, or None. An order with no name that depends on the
-    element's position or the message's size predicts only those sizes. With `axis_name` it is JAX's `fn(x)`, and
-    runs under `shard_map`.
+    Args:
+        fn: `fn(x, group)` returns the sum of a flat `x` over the ranks, or leaves it in `x` and returns None.
+        world_size: The number of ranks, from 2 to 16.
+        device: "cpu" or "cuda".
+        dtype: The dtype of the messages.
+        shapes: The messages to try, of which only the element counts matter. The default is four, from 2 KiB to 8 MiB.
+        setup: `setup(group)` runs once on each rank, and its result is the function's last argument.
+        ranks: A `Ranks` to run on, in place of new processes.
+        timeout: The seconds that the probes of one size may take, with any compilation.
+        axis_name: If set, the function is JAX's `fn(x)`, and runs under `shard_map` with this axis.
+
+    Returns:
+        The order. Its `name` is that of the first known order that sums all the messages alike, or None. An order with
+        no name that depends on the element's position or the message's size predicts only the sizes that were tried.
+
+    Raises:
+        AssertionError: No tree of additions explains the results, the ranks disagree, or `fn` fails.
+        InputError: An argument is invalid.
     """
-    require_choice("dtype", dtype := dtype_name(dtype), DTYPES)
+    dtype = dtype_name(dtype)
+    require_choice("dtype", dtype, DTYPES)
     if not 2 <= world_size <= MAX_RANKS:
         raise InputError(f"world_size is {world_size}; use 2 to {MAX_RANKS}")
-    given = [size // DTYPES[dtype].itemsize for size in SIZES] if shapes is None else shapes
-    counts = sorted({math.prod(np.atleast_1d(shape).tolist()) for shape in given})
+    if shapes is None:
+        shapes = [size // DTYPES[dtype].itemsize for size in SIZES]
+    counts = sorted({math.prod(np.atleast_1d(shape).tolist()) for shape in shapes})
     require_positive("the smallest element count", min(counts, default=0))
     if axis_name is not None:
         return order_from(
@@ -141,7 +179,7 @@ def reveal_order(
         for elements in counts:
             what = f"{dtype}[{elements}]"
             first, *others = subject.run(what, lambda call, group, n=elements: _on_a_rank(call, group, dtype, n))  # type: ignore[misc]
-            if odd := [rank for rank, other in enumerate(others, 1) if other != first]:
-                raise AssertionError(f"{what}: rank {odd[0]} sums in another order than rank 0")
+            if disagreeing := [rank for rank, other in enumerate(others, 1) if other != first]:
+                raise AssertionError(f"{what}: rank {disagreeing[0]} sums in another order than rank 0")
             observed.append(first)
     return order_from(observed)

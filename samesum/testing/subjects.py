@@ -1,4 +1,4 @@
-"""A user's function on ranks, with a deadline for each case."""
+"""Runs a user's function on ranks, with a deadline for each case."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -14,26 +14,27 @@ _CALLS: dict[str, "Call"] = {}  # in a rank's process
 
 
 class Call:
-    """The function with its group, and with the result of `setup` if there is one."""
+    """A user's function, bound to its rank's group and to the result of `setup` if there is one."""
 
     def __init__(self, fn: Callable[..., Any], group: Any, setup: Callable[[Any], Any] | None) -> None:
-        self._fn, self._last_arguments = fn, (group,) if setup is None else (group, setup(group))
+        self._fn = fn
+        self._last_arguments = (group,) if setup is None else (group, setup(group))
 
     def __call__(self, *inputs: Any, shapes: Sequence[Sequence[int]]) -> list[Any]:
-        """Copies of the results, which must have these shapes. A function that returns None has worked in place."""
+        """Call the function, assert that its results have these shapes, and return copies of them."""
         returned = self._fn(*inputs, *self._last_arguments)
-        results = (
-            inputs[: len(shapes)]
-            if returned is None
-            else returned
-            if isinstance(returned, tuple | list)
-            else [returned]
-        )
-        got, wanted = [_describe(x) for x in results], [f"{inputs[0].dtype}{list(shape)}" for shape in shapes]
-        if got != wanted:
-            raise AssertionError(
-                f"the function gave {', '.join(got)}; expected {', '.join(wanted)}".replace("torch.", "")
-            )
+        results: Sequence[Any]
+        if returned is None:  # the function has worked in place
+            results = inputs[: len(shapes)]
+        elif isinstance(returned, tuple | list):
+            results = returned
+        else:
+            results = [returned]
+        actual = [_describe(x) for x in results]
+        expected = [f"{inputs[0].dtype}{list(shape)}" for shape in shapes]
+        if actual != expected:
+            message = f"the function gave {', '.join(actual)}; expected {', '.join(expected)}"
+            raise AssertionError(message.replace("torch.", ""))
         return [x.clone() for x in results]
 
 
@@ -42,6 +43,7 @@ def _describe(x: Any) -> str:
 
 
 def require_device(device: str) -> None:
+    """Skip the running test if `device` is "cuda" and there is no GPU."""
     import torch
 
     if device == "cuda" and not torch.cuda.device_count():
@@ -49,7 +51,10 @@ def require_device(device: str) -> None:
 
 
 class Subject:
-    """On `ranks` if they are given, whose device then counts, and otherwise on ranks of its own."""
+    """The function under test, set up on every rank for the length of a `with` block.
+
+    It runs on `ranks` if they are passed, whose device then overrides `device`. Otherwise it starts ranks of its own.
+    """
 
     def __init__(
         self, fn: Callable[..., Any], world_size: int, device: str, setup: Any, ranks: Any, timeout: float
@@ -58,14 +63,22 @@ class Subject:
 
         if not callable(fn):
             raise InputError(f"the function is {fn!r:.40}; give a callable")
-        self.device, self._key = ranks.device if ranks else device, uuid.uuid4().hex
+        self.device = ranks.device if ranks else device
+        self._key = uuid.uuid4().hex
         require_device(self.device)
-        self._ranks, self._owns_ranks = ranks or Ranks(world_size, device=device), ranks is None
+        self._ranks = ranks or Ranks(world_size, device=device)
+        self._owns_ranks = ranks is None
         self._options: dict[str, Any] = {"world_size": world_size, "timeout": timeout}
-        self._parts, self._timeout, self._alive = (fn, setup), timeout, False
+        self._fn = fn
+        self._setup = setup
+        self._timeout = timeout
+        self._alive = False  # whether the last job succeeded
 
     def __enter__(self) -> Self:
-        key, (fn, setup) = self._key, self._parts
+        # The jobs are pickled, so they use locals and not `self`.
+        key = self._key
+        fn = self._fn
+        setup = self._setup
         try:
             # Starting the ranks, and importing what the functions need, counts towards no deadline.
             self._ranks.run(lambda _: len([fn, setup]), **self._options)
@@ -93,11 +106,14 @@ class Subject:
         return results
 
     def run(self, what: str, job: Callable[[Call, Any], Any]) -> list[Any]:
-        """`job(call, group)` by rank. Any failure is an AssertionError that starts with `what`."""
+        """Return each rank's `job(call, group)`. Any failure becomes an AssertionError that starts with `what`."""
         key = self._key
         return self._run(what, lambda group: job(_calls()[key], group))
 
 
 def _calls() -> dict[str, Call]:
-    """A job travels with copies of the globals that it names, so it reaches the rank's own through a function."""
+    """Return this process's table of calls.
+
+    A job travels with copies of the globals that it names, so it must reach the rank's table through a function.
+    """
     return _CALLS
