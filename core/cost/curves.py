@@ -1,4 +1,4 @@
-"""The one form that the time of a kernel or a collective takes, and its fit."""
+"""The curve that models the time of any kernel or collective, and how it is fitted to timings."""
 
 import math
 import statistics
@@ -16,42 +16,47 @@ _REACH = math.log(1000)  # a bound that no point meets ends this far from its st
 
 
 class Curve(NamedTuple):
-    """A latency, and then the `power`-norm of each amount over its rate."""
+    """A time as a function of work: a latency, plus the `power`-norm of each amount divided by its rate."""
 
     latency_us: float
     per_us: Work
     power: int
 
     def us(self, work: Work) -> float:
+        """Return the microseconds that `work` takes."""
         bounds = (work.get(name, 0) / rate for name, rate in self.per_us.items())
         return self.latency_us + sum(bound**self.power for bound in bounds) ** (1 / self.power)
 
 
 class Point(NamedTuple):
+    """One timing, with the size of the problem and its work."""
+
     size: int
     work: Work
     us: float
 
 
-def _short(value: float) -> float:
+def _four_digits(value: float) -> float:
     return float(f"{value:.4g}")
 
 
 def fit(points: Sequence[Point], power: int) -> Curve:
-    """On the logarithms: errors count as ratios, and every constant stays positive."""
+    """Fit a curve to timings. It works on logarithms, so errors count as ratios and every constant stays positive."""
     from scipy.optimize import least_squares
 
-    names, times = list(points[0].work), np.array([point.us for point in points])
+    names = list(points[0].work)
+    times = np.array([point.us for point in points])
     amounts = np.array([[point.work[name] for name in names] for point in points], float)
     start = np.log([times.min() / 2, *(times[:, None] / amounts).min(axis=0)])  # the latency, and times per unit
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        return np.log((np.exp(logs[0]) + np.linalg.norm(amounts * np.exp(logs[1:]), power, axis=1)) / times)
+        modelled = np.exp(logs[0]) + np.linalg.norm(amounts * np.exp(logs[1:]), power, axis=1)
+        return np.log(modelled / times)
 
     bounds = (start - _REACH, start + _REACH)
     logs = least_squares(errors, start, "3-point", bounds, loss="soft_l1", f_scale=_OUTLIER, ftol=1e-14, gtol=1e-14).x
-    rates = {name: _short(math.exp(-x)) for name, x in zip(names, logs[1:], strict=True)}
-    return Curve(_short(math.exp(logs[0])), rates, power)
+    rates = {name: _four_digits(math.exp(-log_time)) for name, log_time in zip(names, logs[1:], strict=True)}
+    return Curve(_four_digits(math.exp(logs[0])), rates, power)
 
 
 def error_percent(modelled: float, measured: float) -> float:
@@ -59,18 +64,22 @@ def error_percent(modelled: float, measured: float) -> float:
 
 
 def error_summary(errors: Sequence[float]) -> dict[str, Any]:
-    sizes = list(map(abs, errors))
+    """Summarise signed errors in percent as the fields of a record's row."""
+    magnitudes = list(map(abs, errors))
     return {
-        "held_out": len(sizes),
-        "median_error_percent": round(statistics.median(sizes), 1),
-        "worst_error_percent": max(sizes),
+        "held_out": len(magnitudes),
+        "median_error_percent": round(statistics.median(magnitudes), 1),
+        "worst_error_percent": max(magnitudes),
         "samples": {"error_percent": list(errors)},
     }
 
 
 def fit_on_half(points: Sequence[Point], power: int) -> dict[str, Any]:
-    """A record's row: the curve through every other size, and its errors at the sizes between. Needs two sizes."""
-    fitted = sorted({point.size for point in points})[::2]
-    curve = fit([point for point in points if point.size in fitted], power)
-    errors = [error_percent(curve.us(point.work), point.us) for point in points if point.size not in fitted]
+    """Fit a curve to every other size, and return it as a record's row with its errors at the sizes between.
+
+    It needs at least two sizes.
+    """
+    fitted_sizes = sorted({point.size for point in points})[::2]
+    curve = fit([point for point in points if point.size in fitted_sizes], power)
+    errors = [error_percent(curve.us(point.work), point.us) for point in points if point.size not in fitted_sizes]
     return {"latency_us": curve.latency_us, "per_us": curve.per_us} | error_summary(errors)

@@ -24,24 +24,30 @@ class Overlapped(NamedTuple):
 
 
 def message(size: float) -> dict[str, float]:
-    """The work of a collective on this many bytes. Filling a pipeline of chunks takes a time that grows as the root."""
+    """Return the work of a collective on `size` bytes. The time to fill a pipeline of chunks grows as the root."""
     return {"bytes": size, "root_bytes": math.sqrt(size)}
 
 
 def fit_links(times: Mapping[tuple[str, int, str], Sequence[tuple[int, float]]]) -> list[dict[str, Any]]:
-    """A record's rows, from bytes and microseconds by collective, rank count and kind of timing."""
-    rows, errors = [], []
-    for (op, ranks, kind), line in times.items():
-        fit = fit_on_half([Point(size, message(size), us) for size, us in line], SUM)
-        rate = {"gb_per_s": round(fit["per_us"]["bytes"] / 1000)}
-        rows.append({"curve": op, "ranks": ranks, "kind": kind} | rate | fit)
+    """Fit a curve for each collective, rank count and kind of timing, and return them as a record's rows.
+
+    Each value of `times` is a list of (bytes, microseconds). A last row sums up the errors of all curves.
+    """
+    rows = []
+    errors = []
+    for (op, ranks, kind), timings in times.items():
+        fit = fit_on_half([Point(size, message(size), us) for size, us in timings], SUM)
+        gb_per_s = round(fit["per_us"]["bytes"] / 1000)
+        rows.append({"curve": op, "ranks": ranks, "kind": kind, "gb_per_s": gb_per_s} | fit)
         errors += fit["samples"]["error_percent"]
-    return rows + ([{"check": "all curves"} | error_summary(errors)] if errors else [])
+    if errors:
+        rows.append({"check": "all curves"} | error_summary(errors))
+    return rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """`gbps` is the network's bandwidth for each GPU, in gigabits a second each way."""
+    """The nodes and their network. `gbps` is its bandwidth for each GPU, in gigabits a second each way."""
 
     gpus_per_node: int = MAX_SYMMETRIC_RANKS
     gbps: float | None = None
@@ -58,17 +64,21 @@ class Cluster:
             raise InputError("a network needs both --network-gbps and --network-latency-us")
 
     def local(self, ranks: int, world: int) -> int:
-        """The fewest ranks that a group of neighbours has in one node."""
+        """Return the fewest ranks that a group of `ranks` neighbours has in one node, in a run on `world` ranks."""
         return ranks if world <= self.gpus_per_node else math.gcd(ranks, self.gpus_per_node)
 
     def crossing_us(self, size: float) -> float:
+        """Return the microseconds that `size` bytes take over the network."""
         assert self.gbps and self.latency_us
         return self.latency_us + 8 * size / (1000 * self.gbps)
 
 
 @dataclass(frozen=True)
 class Links:
-    """Those of a group of `ranks` in a run on `world`. Sizes are the whole tensor's bytes, and times microseconds."""
+    """The times of collectives in a group of `ranks`, within a run on `world` ranks.
+
+    Sizes are the whole tensor's bytes, and times are microseconds.
+    """
 
     constants: Constants
     ranks: int
@@ -78,45 +88,55 @@ class Links:
 
     @property
     def senders_share(self) -> float:
-        """Of the SMs, while an overlapped collective runs."""
+        """The share of the SMs that a collective takes while it overlaps other work."""
         return min(self.comm_sms / SMS, 0.5)
 
     @property
     def symmetric(self) -> bool:
-        """If not, NCCL moves the terms as all-to-alls, and the fused ops run as their parts."""
+        """Whether the group lies in one node, and so can use symmetric memory.
+
+        If not, NCCL moves the terms as all-to-alls, and the fused ops run as their parts.
+        """
         return self._local == self.ranks
 
     @property
     def _local(self) -> int:
         return self.cluster.local(self.ranks, self.world)
 
-    def _within(self, op: str, size: float) -> float:
+    def _within_node_us(self, op: str, size: float) -> float:
         return self.constants.link(op, self._local).us(message(size)) if self._local > 1 else 0
 
     def us(self, op: str, size: float) -> float:
+        """Return the time of one of our collectives."""
         if self.symmetric:
-            return self._within(op, size)
-        share = self._local / self.ranks
-        across = self.cluster.crossing_us(size * (1 - share)) if share < 1 else 0
-        return max(self._within("all_to_all", size * share), across) * (2 if op == "all_reduce" else 1)
+            return self._within_node_us(op, size)
+        local_share = self._local / self.ranks
+        across_nodes = self.cluster.crossing_us(size * (1 - local_share)) if local_share < 1 else 0
+        rounds = 2 if op == "all_reduce" else 1
+        return max(self._within_node_us("all_to_all", size * local_share), across_nodes) * rounds
 
     def library_all_reduce_us(self, size: float) -> float:
-        """Across nodes NCCL sums within each node first, so a GPU sends only its slice."""
+        """Return the time of an all-reduce in any order.
+
+        Across nodes NCCL sums within each node first, so a GPU sends only its slice.
+        """
         if self.symmetric:
             return self.us("all_reduce", size)
         sent = size / self._local * (1 - self._local / self.ranks)
-        return self._within(NCCL_ALL_REDUCE, size) + (2 * self.cluster.crossing_us(sent) if sent else 0)
+        return self._within_node_us(NCCL_ALL_REDUCE, size) + (2 * self.cluster.crossing_us(sent) if sent else 0)
 
     def exposed_us(self, op: str, size: float, matmul: Overlapped | None) -> float:
-        """What an all-gather or a reduce-scatter adds to the matmul that it overlaps, if there is one.
+        """Return the time that an all-gather or a reduce-scatter adds to the matmul that it overlaps, if any.
 
         The first wave of tiles waits for its rows, or the last one's rows leave after it, unless they are the rank's
         own. The matmul cannot end before the link has, and the last rank's rows are done.
         """
-        whole = self.us(op, size)
-        if not (matmul and self.symmetric and whole):
-            return whole
-        latency, foreign = self.us(op, 0), 1 - 1 / self.ranks
-        waiting = max(min(WAVE / matmul.outputs, 1) - 1 / self.ranks, 0) / foreign
-        share = waiting + (1 - waiting) * self.senders_share * (op == "all_gather")
-        return max(latency + share * (whole - latency), whole - matmul.us * foreign)
+        alone_us = self.us(op, size)
+        if not (matmul and self.symmetric and alone_us):
+            return alone_us
+        latency_us = self.us(op, 0)
+        remote_share = 1 - 1 / self.ranks
+        wave_share = min(WAVE / matmul.outputs, 1)
+        waiting_share = max(wave_share - 1 / self.ranks, 0) / remote_share
+        exposed_share = waiting_share + (1 - waiting_share) * self.senders_share * (op == "all_gather")
+        return max(latency_us + exposed_share * (alone_us - latency_us), alone_us - matmul.us * remote_share)

@@ -1,4 +1,4 @@
-"""What a run would do, from the config and the settings alone."""
+"""Works out what a run would hold, send and take, from the config and the settings alone."""
 
 import math
 import re
@@ -29,57 +29,69 @@ from samesum.core.training.memory import activation_bytes
 from samesum.core.training.recipe import require_trainable
 
 CONTEXT = 1024
-DECODE_BATCHES, PREFILL_TOKENS = (1, 8, 64), (512, 2048)  # each is followed by the most that a step takes
+# The steps whose times are modelled. Each list is followed by the most that a step takes.
+DECODE_BATCHES = (1, 8, 64)
+PREFILL_TOKENS = (512, 2048)
 
 
 def _held(spec: ModelSpec, block: BlockSpec, settings: Settings, rank: int) -> dict[str, range]:
-    shard, mixer = settings.shard(spec, rank), block.mixer
+    """Return the heads, KV heads, MLP columns and experts of a block that a rank holds."""
+    shard = settings.shard(spec, rank)
     held = {"heads": shard.heads(block.attention), "kv_heads": shard.kv_heads(block.attention)}
     if block.dense:
         held["mlp_columns"] = shard.cuts(block.dense.width).columns
-    if isinstance(mixer, MlpSpec):
+    if isinstance(block.mixer, MlpSpec):
         return held
-    borders = expert_borders(mixer.count, settings.expert_ranks, mixer.leaves)
-    return held | {"experts": range(*borders[rank % settings.expert_ranks :][:2])}
+    borders = expert_borders(block.mixer.count, settings.expert_ranks, block.mixer.leaves)
+    expert_rank = rank % settings.expert_ranks
+    return held | {"experts": range(borders[expert_rank], borders[expert_rank + 1])}
 
 
 def _held_shape(name: str, shape: Shape, spec: AttentionSpec, held: dict[str, range]) -> Shape:
-    """Of a block's tensor. A rank with no expert holds the first."""
+    """Return the shape of a rank's shard of a block's tensor. A rank with no expert holds the first."""
     if ".experts." in name:
         return shape if int(name.split(".")[2]) in (held["experts"] or range(1)) else (0, 0)
-    heads, keys = len(held["heads"]), len(held["kv_heads"]) * spec.head_size
-    hidden, by_head = len(held.get("mlp_columns", ())), shape[0] // spec.heads * heads
-    rows = dict.fromkeys(("q_proj", "q_b_proj", ABSORBED), by_head)
-    rows |= {"k_proj": keys, "v_proj": keys, "gate_proj": hidden, "up_proj": hidden}
+    heads = len(held["heads"])
+    kv_columns = len(held["kv_heads"]) * spec.head_size
+    hidden = len(held.get("mlp_columns", ()))
+    rows_of_heads = shape[0] // spec.heads * heads
+    rows = dict.fromkeys(("q_proj", "q_b_proj", ABSORBED), rows_of_heads)
+    rows |= {"k_proj": kv_columns, "v_proj": kv_columns, "gate_proj": hidden, "up_proj": hidden}
     columns = {"o_proj": heads * spec.value_size, "down_proj": hidden}
     projection = name.split(".")[-2]
     return (rows.get(projection, shape[0]), *(columns.get(projection, size) for size in shape[1:]))
 
 
 def _block_bytes(spec: ModelSpec, block: BlockSpec, held: dict[str, range], itemsize: int) -> int:
-    """Block scales are counted by block. A shard that cuts one holds them by row, which adds up to 3%."""
+    """Return the bytes of a rank's weights in one block.
+
+    Blockwise FP8 scales are counted by block. A shard that cuts a block holds them by row, which adds up to 3%.
+    """
+    has_fp32_router = isinstance(block.mixer, ExpertsSpec) and block.mixer.router.float32
     total = 0
-    for name, whole in block_shapes(block, spec.width).items():
-        shape = _held_shape(name, whole, block.attention, held)
+    for name, whole_shape in block_shapes(block, spec.width).items():
+        shape = _held_shape(name, whole_shape, block.attention, held)
         if spec.quantization and re.search(PROJECTION, name):
             scales = math.prod(ceil_div(n, BLOCK) for n in shape) if spec.quantization == BLOCKWISE else shape[0]
             total += math.prod(shape) + 4 * scales
+        elif has_fp32_router and name.startswith(f"{ROUTER}."):
+            total += math.prod(shape) * 4
         else:
-            is_wide = (
-                name.startswith(f"{ROUTER}.") and isinstance(block.mixer, ExpertsSpec) and block.mixer.router.float32
-            )
-            total += math.prod(shape) * (4 if is_wide else itemsize)
+            total += math.prod(shape) * itemsize
     return total
 
 
 def _rank_row(spec: ModelSpec, settings: Settings, rank: int) -> dict[str, Any]:
-    """Where blocks differ, it shows each part of the first that has it."""
-    shard, itemsize = settings.shard(spec, rank), DTYPES[settings.dtype].itemsize
+    """Describe a rank's shard and its memory. Where blocks differ, each part is that of the first block with one."""
+    shard = settings.shard(spec, rank)
+    itemsize = DTYPES[settings.dtype].itemsize
     parts = dict.fromkeys(("heads", "kv_heads", "mlp_columns", "experts"), range(0))
     parts["vocabulary"] = shard.vocabulary(spec.vocabulary)
-    weight_bytes = ((len(outer_shapes(spec)) - 1) * len(parts["vocabulary"]) + 1) * spec.width * itemsize
+    vocabulary_tables = len(outer_shapes(spec)) - 1  # all but the final norm, which is one row
+    weight_bytes = (vocabulary_tables * len(parts["vocabulary"]) + 1) * spec.width * itemsize
     for block, count in reversed(spec.block_counts.items()):
-        parts |= (held := _held(spec, block, settings, rank))
+        held = _held(spec, block, settings, rank)
+        parts |= held
         weight_bytes += count * _block_bytes(spec, block, held, itemsize)
     token_bytes = cache_bytes(spec, settings.dtype, shard)
     return (
@@ -91,54 +103,88 @@ def _rank_row(spec: ModelSpec, settings: Settings, rank: int) -> dict[str, Any]:
 
 
 def training_memory(spec: ModelSpec, settings: Settings, pack_tokens: int, *, recompute: bool) -> list[dict[str, int]]:
-    """For each rank, in bytes. The KV cache gives way to it."""
+    """Return the bytes that each rank needs to train, by purpose. The KV cache gives way to them."""
     require_trainable(spec, settings)
-    rows, activations = [], activation_bytes(spec, settings, pack_tokens, recompute=recompute)
+    pack_bytes = activation_bytes(spec, settings, pack_tokens, recompute=recompute)
+    rows = []
     for rank in range(settings.ranks):
-        weights = _rank_row(spec, settings, rank)["weight_bytes"]
-        own = 4 * ceil_div(weights // DTYPES[settings.dtype].itemsize, settings.dp)
-        parts = {"weight_bytes": weights, "optimizer_bytes": len(STATES) * own}
-        parts |= {"gradient_bytes": own * (1 if settings.in_leaves else settings.dp), "pack_bytes": activations}
+        weight_bytes = _rank_row(spec, settings, rank)["weight_bytes"]
+        parameters = weight_bytes // DTYPES[settings.dtype].itemsize
+        fp32_shard_bytes = 4 * ceil_div(parameters, settings.dp)
+        parts = {
+            "weight_bytes": weight_bytes,
+            "optimizer_bytes": len(STATES) * fp32_shard_bytes,
+            "gradient_bytes": fp32_shard_bytes * (1 if settings.in_leaves else settings.dp),
+            "pack_bytes": pack_bytes,
+        }
         rows.append({"rank": rank, **parts, "total_bytes": sum(parts.values())})
     return rows
 
 
 def wire_bytes(spec: ModelSpec, settings: Settings, tokens: int, *, sp: bool) -> int:
-    """What a rank sends in the layers of a step, on symmetric memory. For dispatch it is the worst case."""
-    tp, row = settings.tp, spec.width * DTYPES[settings.dtype].itemsize
-    own, scheme = ceil_div(tokens, tp), spec.quantization
-    packed = spec.width + 4 * scales_per_row(scheme, spec.width, 1) if scheme else row
-    total = reduction = (tp - 1) * own * (row + packed) if sp else bytes_sent(tokens * row, tp, settings.tuning)
+    """Return the bytes that a rank sends in a step's layers, on symmetric memory. Dispatch counts at its worst."""
+    tp = settings.tp
+    local_tokens = ceil_div(tokens, tp)
+    row_bytes = spec.width * DTYPES[settings.dtype].itemsize
+    input_row_bytes = row_bytes  # of a projection's input, which in FP8 travels quantised with its scales
+    if spec.quantization:
+        input_row_bytes = spec.width + 4 * scales_per_row(spec.quantization, spec.width, 1)
+    if sp:
+        sum_bytes = (tp - 1) * local_tokens * (row_bytes + input_row_bytes)
+        shared_expert_bytes = (tp - 1) * local_tokens * row_bytes
+    else:
+        sum_bytes = shared_expert_bytes = bytes_sent(tokens * row_bytes, tp, settings.tuning)
+
+    total = sum_bytes  # the embedding's
     for block, count in spec.block_counts.items():
-        mixer = reduction
-        if isinstance(block.mixer, ExpertsSpec) and settings.enable_expert_parallel:
-            mixer = own * (min(block.mixer.chosen, settings.ranks - 1) * (packed + row) + (tp - 1) * row)
-        shared = isinstance(block.mixer, ExpertsSpec) and block.mixer.shared
-        total += count * (reduction + mixer + (((tp - 1) * own * row if sp else reduction) if shared else 0))
+        feed_forward_bytes = sum_bytes
+        if isinstance(block.mixer, ExpertsSpec):
+            if settings.enable_expert_parallel:
+                destinations = min(block.mixer.chosen, settings.ranks - 1)
+                token_bytes = destinations * (input_row_bytes + row_bytes) + (tp - 1) * row_bytes
+                feed_forward_bytes = local_tokens * token_bytes
+            if block.mixer.shared:
+                feed_forward_bytes += shared_expert_bytes
+        total += count * (sum_bytes + feed_forward_bytes)
     return total
 
 
+def _token_range_row(
+    spec: ModelSpec, settings: Settings, first: int, last: int, passes: tuple[str, ...]
+) -> dict[str, Any]:
+    """Describe the steps of `first` to `last` tokens, which all run the same passes."""
+    sp = SP in passes
+    paddings = [-tokens % settings.tp for tokens in range(first, last + 1)[: settings.tp]]
+    return {
+        "first": first,
+        "last": last,
+        "passes": list(passes),
+        "most_padded_rows": max(paddings) if sp else 0,
+        "wire_bytes_at_first": wire_bytes(spec, settings, first, sp=sp),
+        "wire_bytes_at_last": wire_bytes(spec, settings, last, sp=sp),
+    }
+
+
+def _graph_row(settings: Settings, size: int, previous_size: int) -> dict[str, Any]:
+    """Describe the CUDA graph of `size` rows, which serves every batch above `previous_size` up to its own."""
+    return {
+        "size": size,
+        "first": previous_size + 1,
+        "most_padded_rows": size - previous_size - 1,
+        "split": decide([Load(size, decode=True)], 0, settings).split,
+    }
+
+
 def make_plan(spec: ModelSpec, settings: Settings) -> dict[str, Any]:
-    ranges = [
-        {"first": first, "last": last, "passes": list(passes)}
-        | {
-            "most_padded_rows": max(-tokens % settings.tp for tokens in range(first, last + 1)[: settings.tp])
-            * (SP in passes)
-        }
-        | {
-            f"wire_bytes_at_{end}": wire_bytes(spec, settings, n, sp=SP in passes)
-            for end, n in (("first", first), ("last", last))
-        }
-        for first, last, passes in settings.token_ranges(spec.width)
-    ]
-    graphs = [
-        {"size": size, "first": before + 1, "most_padded_rows": size - before - 1}
-        | {"split": decide([Load(size, decode=True)], 0, settings).split}
-        for before, size in pairwise((0, *settings.capture_sizes))
-    ]
-    cached = settings.kv_cache_tokens or CACHE_TOKENS
-    ranks = [_rank_row(spec, settings, rank) for rank in range(settings.ranks)]
-    return {"kv_cache_tokens": cached, "ranks": ranks, "token_ranges": ranges, "graphs": graphs}
+    """Return each rank's shard and memory, the passes for each range of token counts, and the CUDA graphs."""
+    token_ranges = [_token_range_row(spec, settings, *token_range) for token_range in settings.token_ranges(spec.width)]
+    graphs = [_graph_row(settings, size, previous) for previous, size in pairwise((0, *settings.capture_sizes))]
+    return {
+        "kv_cache_tokens": settings.kv_cache_tokens or CACHE_TOKENS,
+        "ranks": [_rank_row(spec, settings, rank) for rank in range(settings.ranks)],
+        "token_ranges": token_ranges,
+        "graphs": graphs,
+    }
 
 
 def _sequence_bytes(spec: ModelSpec, settings: Settings, rank: int, context: int) -> int:
@@ -186,18 +232,20 @@ def predictions(
     if not 0 < context <= spec.context:
         raise InputError(f"--context is {context}; use 1 to the model's {spec.context}")
     fitting = sequences_that_fit(spec, settings, context, gpu_bytes)
-    about = {"kind": "modelled", "context": context, "sequences_that_fit": fitting}
-    about |= {"cluster": asdict(cluster), "sources": list(constants.sources)}
+    summary = {"kind": "modelled", "context": context, "sequences_that_fit": fitting}
+    summary |= {"cluster": asdict(cluster), "sources": list(constants.sources)}
     if reason := why_not(settings, cluster):
-        return about | {"skipped": reason, "steps": []}
+        return summary | {"skipped": reason, "steps": []}
     if not fitting:
-        return about | {"skipped": f"no sequence of {context} tokens fits the KV cache", "steps": []}
+        return summary | {"skipped": f"no sequence of {context} tokens fits the KV cache", "steps": []}
     rows = []
     for step in _steps(settings, context, fitting):
-        ours, plain = (predict(spec, settings, step, constants, cluster, passes) for passes in (None, ()))
+        with_passes, without_passes = (
+            predict(spec, settings, step, constants, cluster, passes) for passes in (None, ())
+        )
         rows.append(
             {"phase": "decode" if step.tokens == 1 else "prefill", "sequences": step.sequences, "tokens": step.rows}
-            | {"passes": list(ours.passes), "split": ours.split, "us": round(ours.us, 1)}
-            | {"collectives_us": round(ours.link_us, 1), "without_passes_us": round(plain.us, 1)}
+            | {"passes": list(with_passes.passes), "split": with_passes.split, "us": round(with_passes.us, 1)}
+            | {"collectives_us": round(with_passes.link_us, 1), "without_passes_us": round(without_passes.us, 1)}
         )
-    return about | {"steps": rows}
+    return summary | {"steps": rows}

@@ -13,11 +13,11 @@ MOST_FLOPS_FOR_A_BYTE = 200  # beyond this the tensor cores bound decode attenti
 
 
 class Step(NamedTuple):
-    """Sequences that are alike."""
+    """A step of sequences that all have the same length."""
 
     sequences: int
-    tokens: int  # new ones in each; 1 is decode
-    context: int  # the length of each, with them
+    tokens: int  # the new tokens of each sequence; 1 is decode
+    context: int  # the length of each sequence, with its new tokens
 
     @property
     def rows(self) -> int:
@@ -25,17 +25,23 @@ class Step(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    """One launch: the name of the curve that models it, and its work."""
+
     curve: str
     work: Work
 
 
 class Projection(NamedTuple):
+    """The shape of one rank's weight matrix, and the number of leaves in its sum over the inputs."""
+
     outputs: int
     inputs: int
     leaves: int = 1
 
 
 def fullest_shard(spec: ModelSpec, block: BlockSpec, settings: Settings) -> Shard:
+    """Return the shard of the TP rank that has the most columns of this block, and so takes longest."""
+
     def columns(shard: Shard) -> int:
         hidden = shard.cuts(block.dense.width).columns if block.dense else ()
         return 3 * len(hidden) + 2 * len(shard.head_cuts(block.attention).columns)
@@ -44,42 +50,53 @@ def fullest_shard(spec: ModelSpec, block: BlockSpec, settings: Settings) -> Shar
 
 
 def projections(block: BlockSpec, width: int, shard: Shard) -> dict[str, Projection]:
-    """Without those of experts."""
-    spec, heads = block.attention, shard.head_cuts(block.attention).local
-    queries, rank = len(shard.heads(spec)) * spec.head_size, spec.latent and spec.latent.query_rank
-    shapes = {"qkv": Projection((rank or queries) + shard.cached_columns(spec), width)}
-    shapes["out"] = Projection(width, heads[-1], len(heads) - 1)
-    if rank:
-        shapes["queries"] = Projection(queries, rank)
+    """Return the shapes of a block's projections on one rank, without those of routed experts."""
+    attention = block.attention
+    head_cuts = shard.head_cuts(attention).local
+    query_columns = len(shard.heads(attention)) * attention.head_size
+    query_rank = attention.latent and attention.latent.query_rank
+    shapes = {
+        "qkv": Projection((query_rank or query_columns) + shard.cached_columns(attention), width),
+        "out": Projection(width, head_cuts[-1], leaves=len(head_cuts) - 1),
+    }
+    if query_rank:
+        shapes["queries"] = Projection(query_columns, query_rank)
     if block.dense:
-        hidden = shard.cuts(block.dense.width).local
-        shapes |= {"gate-up": Projection(2 * hidden[-1], width), "down": Projection(width, hidden[-1], len(hidden) - 1)}
+        hidden_cuts = shard.cuts(block.dense.width).local
+        shapes["gate-up"] = Projection(2 * hidden_cuts[-1], width)
+        shapes["down"] = Projection(width, hidden_cuts[-1], leaves=len(hidden_cuts) - 1)
     return shapes
 
 
 def matmul(rows: float, shape: Projection, *, fp8: bool, weights: float = 1) -> Kernel:
-    """The rows are spread over this many `weights`. In FP8 it includes quantising them.
+    """Return the kernel that multiplies `rows`, spread over `weights` matrices. In FP8 it also quantises the rows.
 
     A tile goes through K alone, so `depth` bounds a matmul that has too few tiles to fill the GPU.
     """
     outputs, inputs, leaves = shape
-    moved = weights * outputs * inputs * (1 if fp8 else 2) + 2 * rows * (inputs + outputs)
-    name = "matmul" + "-fp8" * fp8 + "-tree" * (leaves > MOST_LEAVES_IN_A_CHAINS_TILE)
-    return Kernel(name, {"bytes": moved, "flops": 2 * rows * outputs * inputs, "depth": inputs})
+    weight_bytes = weights * outputs * inputs * (1 if fp8 else 2)
+    activation_bytes = 2 * rows * (inputs + outputs)
+    name = "matmul-fp8" if fp8 else "matmul"
+    if leaves > MOST_LEAVES_IN_A_CHAINS_TILE:
+        name += "-tree"
+    work = {"bytes": weight_bytes + activation_bytes, "flops": 2 * rows * outputs * inputs, "depth": inputs}
+    return Kernel(name, work)
 
 
 def _attention(spec: AttentionSpec, shard: Shard, step: Step, itemsize: int) -> Kernel:
+    """Return the attention kernel, which is bound by the KV cache's bytes in most decode steps, and else by flops."""
     keys = min(step.context, spec.window or step.context)
-    short = max(keys - (step.context - step.tokens), 1)  # the queries up to the first that sees so many keys
-    pairs = step.sequences * (step.tokens * keys - short * (short - 1) / 2) * len(shard.heads(spec))
+    ramp = max(keys - (step.context - step.tokens), 1)  # the queries up to the first that sees so many keys
+    query_key_pairs = step.sequences * (step.tokens * keys - ramp * (ramp - 1) / 2) * len(shard.heads(spec))
     columns = spec.latent.width + spec.latent.kv_rank if spec.latent else 2 * spec.head_size
-    cached = step.sequences * keys * shard.cached_columns(spec) * itemsize
-    if step.tokens == 1 and 2 * pairs * columns <= MOST_FLOPS_FOR_A_BYTE * cached:
-        return Kernel("decode-attention", {"bytes": cached})
-    return Kernel("prefill-attention", {"flops": 2 * pairs * columns, "depth": keys})
+    cached_bytes = step.sequences * keys * shard.cached_columns(spec) * itemsize
+    if step.tokens == 1 and 2 * query_key_pairs * columns <= MOST_FLOPS_FOR_A_BYTE * cached_bytes:
+        return Kernel("decode-attention", {"bytes": cached_bytes})
+    return Kernel("prefill-attention", {"flops": 2 * query_key_pairs * columns, "depth": keys})
 
 
 def _absorbed(spec: AttentionSpec, heads: int, rows: int) -> dict[str, Kernel]:
+    """Return latent attention's two matmuls for each head: into the latent space, and back out to values."""
     if not spec.latent:
         return {}
     rank = spec.latent.kv_rank
@@ -88,18 +105,23 @@ def _absorbed(spec: AttentionSpec, heads: int, rows: int) -> dict[str, Kernel]:
 
 
 def kernels_of(spec: ModelSpec, block: BlockSpec, settings: Settings, step: Step) -> dict[str, Kernel]:
-    """The block has each once and `norm` twice. `logits` and `softmax` end the step, with a row a sequence."""
-    shard, itemsize = fullest_shard(spec, block, settings), DTYPES[settings.dtype].itemsize
-    shapes, column = projections(block, spec.width, shard), step.rows * itemsize
+    """Return a block's kernels by name. It runs each once and `norm` twice.
+
+    `logits` and `softmax` run once at the end of the step, with a row for each sequence.
+    """
+    shard = fullest_shard(spec, block, settings)
+    itemsize = DTYPES[settings.dtype].itemsize
+    shapes = projections(block, spec.width, shard)
+    column_bytes = step.rows * itemsize
     vocabulary = len(shard.vocabulary(spec.vocabulary))
     kernels = {name: matmul(step.rows, shape, fp8=bool(spec.quantization)) for name, shape in shapes.items()}
-    kernels["rope"] = Kernel("rope", {"bytes": 2 * column * shapes["qkv"].outputs})
+    kernels["rope"] = Kernel("rope", {"bytes": 2 * column_bytes * shapes["qkv"].outputs})
     kernels["attention"] = _attention(block.attention, shard, step, itemsize)
     kernels |= _absorbed(block.attention, len(shard.heads(block.attention)), step.rows)
     if "down" in shapes:
-        kernels["swiglu"] = Kernel("swiglu", {"bytes": 3 * column * shapes["down"].inputs})
+        kernels["swiglu"] = Kernel("swiglu", {"bytes": 3 * column_bytes * shapes["down"].inputs})
     return kernels | {
-        "norm": Kernel("norm", {"bytes": 4 * column * spec.width}),
+        "norm": Kernel("norm", {"bytes": 4 * column_bytes * spec.width}),
         "logits": matmul(step.sequences, Projection(vocabulary, spec.width), fp8=False),
         "softmax": Kernel("softmax", {"bytes": 8 * step.sequences * vocabulary}),
     }

@@ -15,9 +15,10 @@ from samesum.core.errors import InputError, warn
 from samesum.core.numerics.compare import differing_bits, ulps
 from samesum.core.numerics.formats import DTYPES, finfo
 
-Key = tuple[int | None, str]
+Key = tuple[int | None, str]  # a layer and an op
 
-JUMP = 6  # times the largest gap before it. Rounding errors grow more slowly from one op to the next.
+# A gap is a jump if it is this many times the largest before it. Rounding errors grow more slowly from op to op.
+JUMP = 6
 # Independent roundings add up as the root of their number. A gap may be this many times such a sum: on SmolLM2 in
 # bf16, transformers stays within half of it, and FP8 exceeds it in the first projections.
 GROWTH = 3
@@ -27,7 +28,10 @@ LEAST_ROUNDING = 1e-5  # what long sums and library functions in float32 may dif
 
 @dataclass(frozen=True)
 class Place:
-    """`token` counts within `prompt`, or without prompts, the rows of the op's result. Pairs are (left, right)."""
+    """One element in which two runs differ. Pairs are (left, right).
+
+    `token` counts within `prompt`. If the recordings have no prompts, it is a row of the op's result.
+    """
 
     layer: int | None
     op: str
@@ -39,23 +43,24 @@ class Place:
     ulps: int | None  # None between dtypes
 
     def __str__(self) -> str:
-        ranks = " and ".join(
-            f"rank {rank} on the {side}"
-            for rank, side in zip(self.ranks, ("left", "right"), strict=True)
-            if rank is not None
-        )
-        layer, prompt = (
-            f"{name} {n}" * (n is not None) for name, n in (("layer", self.layer), ("prompt", self.prompt))
-        )
-        where = ", ".join(
-            filter(None, (layer, f"op {self.op}", prompt, f"token {self.token}", f"column {self.column}", ranks))
-        )
-        return f"{where}: {self.values[0]!r} against {self.values[1]!r}" + f" ({self.ulps} ULPs)" * (
-            self.ulps is not None
-        )
+        parts = []
+        if self.layer is not None:
+            parts.append(f"layer {self.layer}")
+        parts.append(f"op {self.op}")
+        if self.prompt is not None:
+            parts.append(f"prompt {self.prompt}")
+        parts += [f"token {self.token}", f"column {self.column}"]
+        sides = zip(self.ranks, ("left", "right"), strict=True)
+        ranks = [f"rank {rank} on the {side}" for rank, side in sides if rank is not None]
+        if ranks:
+            parts.append(" and ".join(ranks))
+        distance = "" if self.ulps is None else f" ({self.ulps} ULPs)"
+        return f"{', '.join(parts)}: {self.values[0]!r} against {self.values[1]!r}{distance}"
 
 
 class Gap(NamedTuple):
+    """How far two runs are apart in one op: the elements compared and differing, and the largest difference."""
+
     layer: int | None
     op: str
     compared: int
@@ -66,10 +71,13 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class Divergence:
-    """`first` is None if all bits are the same. `gaps` has an entry for each op that both runs have.
+    """Where and by how much two recorded runs differ.
 
-    `jump` is the first whose gap rounding does not explain: it is far above every gap before it, or above what
-    the roundings of all ops so far add up to.
+    Attributes:
+        first: The first element that differs, or None if all bits are the same.
+        gaps: An entry for each op that both runs have, in the order in which they ran.
+        jump: The first gap that rounding does not explain, if any: it is far above every gap before it, or above what
+            the roundings of all ops so far add up to.
     """
 
     first: Place | None
@@ -82,53 +90,64 @@ class Divergence:
 
 def _by_op(recording: Recording) -> dict[Key, list[Activation]]:
     grouped = defaultdict(list)
-    for each in recording.activations:
-        grouped[each.layer, each.op].append(each)
+    for activation in recording.activations:
+        grouped[activation.layer, activation.op].append(activation)
     return grouped
 
 
+def _stop_column(activation: Activation) -> int:
+    return activation.first_column + activation.values.shape[1]
+
+
 def _require_same_shape(op: str, *sides: list[Activation], by_prompt: bool) -> None:
-    """With prompts, a pass may leave an op out of some steps, so the tokens need not be the same."""
+    """Raise `InputError` if an op's whole result has different shapes in the two runs. Partial sums are exempt.
+
+    With prompts, a pass may leave an op out of some steps, so the tokens need not be the same.
+    """
     rows = [len(np.unique(np.concatenate([x.tokens for x in side]))) for side in sides]
-    columns = [max(x.first_column + x.values.shape[1] for x in side) for side in sides]
-    if (columns[0] != columns[1] or (rows[0] != rows[1] and not by_prompt)) and not any(
-        side[0].share for side in sides
-    ):
+    columns = [max(map(_stop_column, side)) for side in sides]
+    shapes_differ = columns[0] != columns[1] or (rows[0] != rows[1] and not by_prompt)
+    is_partial_sum = any(side[0].share for side in sides)
+    if shapes_differ and not is_partial_sum:
         left, right = map(list, zip(rows, columns, strict=True))
         raise InputError(f"the runs cannot be compared: op {op} gave {left} and {right}")
 
 
 def _overlaps(lefts: list[Activation], rights: list[Activation]) -> Iterator[tuple[Activation, Activation]]:
-    """The parts that both hold. A rank meets its twin if that holds the same part, and otherwise all who overlap."""
+    """Yield the blocks of one op's result that both runs hold, as (left, right).
 
-    def part(x: Activation) -> object:
-        return x.rank, x.first_column, x.values.shape, x.tokens.tobytes(), x.share
+    If both runs are sharded alike, a rank is paired only with the same rank. Otherwise all that overlap are paired.
+    """
 
-    twinned = sorted(map(repr, map(part, lefts))) == sorted(map(repr, map(part, rights)))
-    for pair in product(lefts, rights):
-        start, stop = max(x.first_column for x in pair), min(x.first_column + x.values.shape[1] for x in pair)
-        if start < stop and pair[0].share == pair[1].share and (not twinned or pair[0].rank == pair[1].rank):
-            tokens, *rows = np.intersect1d(pair[0].tokens, pair[1].tokens, assume_unique=True, return_indices=True)
-            left, right = (
-                x._replace(
-                    tokens=tokens,
-                    first_column=start,
-                    values=x.values[own, start - x.first_column : stop - x.first_column],
-                )
-                for x, own in zip(pair, rows, strict=True)
-            )
-            if len(tokens):
-                yield left, right
+    def sharding(activations: list[Activation]) -> list[str]:
+        return sorted(repr((x.rank, x.first_column, x.values.shape, x.tokens.tobytes(), x.share)) for x in activations)
+
+    def cropped(x: Activation, rows: np.ndarray, start: int, stop: int) -> Activation:
+        values = x.values[rows, start - x.first_column : stop - x.first_column]
+        return x._replace(tokens=x.tokens[rows], first_column=start, values=values)
+
+    sharded_alike = sharding(lefts) == sharding(rights)
+    for left, right in product(lefts, rights):
+        start = max(left.first_column, right.first_column)
+        stop = min(_stop_column(left), _stop_column(right))
+        if start >= stop or left.share != right.share or (sharded_alike and left.rank != right.rank):
+            continue
+        tokens, left_rows, right_rows = np.intersect1d(
+            left.tokens, right.tokens, assume_unique=True, return_indices=True
+        )
+        if len(tokens):
+            yield cropped(left, left_rows, start, stop), cropped(right, right_rows, start, stop)
 
 
 def _place(left: Activation, right: Activation, differs: np.ndarray, prompts: list[list[int]] | None) -> Place:
+    """Describe the first element that `differs` marks in two matching blocks."""
     row, column = map(int, np.unravel_index(differs.argmax(), differs.shape))
     a, b = (np.asarray(x.values[row, column]) for x in (left, right))
-    prompt, token = None, int(left.tokens[row])
+    prompt = None
+    token = int(left.tokens[row])
     if prompts:
-        prompt, start = max(
-            (i, start) for i, start in enumerate(accumulate(map(len, prompts), initial=0)) if start <= token
-        )
+        starts = accumulate(map(len, prompts), initial=0)
+        prompt, start = max((index, start) for index, start in enumerate(starts) if start <= token)
         token -= start
     distance = ulps(a, b) if a.dtype == b.dtype and a.dtype.kind not in "iub" else None
     return Place(
@@ -169,42 +188,73 @@ def _jump(gaps: list[Gap], *runs: Recording) -> Gap | None:
     return None
 
 
-def diff(left: Recording | str | Path, right: Recording | str | Path) -> Divergence:
-    """Where two recordings, or their files, first part. Raises `InputError` if they cannot be compared."""
-    left, right = (x if isinstance(x, Recording) else Recording.load(x) for x in (left, right))
-    if left.prompts != right.prompts:
-        raise InputError("the runs cannot be compared: they had different prompts")
-    narrow = all(any(x.values.itemsize == 2 for x in run.activations) for run in (left, right))
-    if narrow and left.bits_version and right.bits_version and left.bits_version != right.bits_version:
+def _compare_op(
+    key: Key, lefts: list[Activation], rights: list[Activation], prompts: list[list[int]] | None, *, locate: bool
+) -> tuple[Gap | None, Place | None]:
+    """Return one op's gap, or None if nothing overlaps, and with `locate` its first element that differs."""
+    compared = differing = 0
+    squared_errors = squared_values = np.float64(0)
+    largest = 0.0
+    places = []
+    for left, right in _overlaps(lefts, rights):
+        with np.errstate(invalid="ignore", over="ignore"):
+            left_wide = left.values.astype(np.float64)
+            right_wide = right.values.astype(np.float64)
+            if left.values.dtype == right.values.dtype:
+                differs = differing_bits(left.values, right.values)
+            else:
+                differs = differing_bits(left_wide, right_wide)
+            distances = np.nan_to_num(np.abs(left_wide - right_wide), nan=np.inf, posinf=np.inf)
+            errors = np.where(differs, distances, 0)
+            squared_errors += np.square(errors).sum()
+            squared_values += np.square(left_wide[np.isfinite(left_wide)]).sum()
+        compared += differs.size
+        differing += int(differs.sum())
+        largest = max(largest, float(errors.max()))
+        if locate and differs.any():
+            places.append(_place(left, right, differs, prompts))
+    if not compared:
+        return None, None
+    relative = float(np.sqrt(squared_errors / (squared_values or 1)))
+    first = min(places, key=lambda place: (place.prompt, place.token, place.column), default=None)
+    return Gap(*key, compared, differing, largest, relative), first
+
+
+def _warn_of_bits_versions(left: Recording, right: Recording) -> None:
+    both_in_16_bits = all(any(x.values.itemsize == 2 for x in run.activations) for run in (left, right))
+    if both_in_16_bits and left.bits_version and right.bits_version and left.bits_version != right.bits_version:
         warn(
             f"the runs have bits versions {left.bits_version} and {right.bits_version}, which differ in 16-bit "
             "attention; give both the same --bits-version"
         )
-    first, gaps, rights = None, [], _by_op(right)
+
+
+def diff(left: Recording | str | Path, right: Recording | str | Path) -> Divergence:
+    """Find where two recorded runs first diverge, and how far apart they are in each op.
+
+    Args:
+        left: A `Recording`, or the path of a saved one.
+        right: Another, which may be sharded differently or have other dtypes.
+
+    Raises:
+        InputError: A file is no recording, or the runs have different prompts or shapes, or no op in common.
+    """
+    left, right = (run if isinstance(run, Recording) else Recording.load(run) for run in (left, right))
+    if left.prompts != right.prompts:
+        raise InputError("the runs cannot be compared: they had different prompts")
+    _warn_of_bits_versions(left, right)
+    first = None
+    gaps = []
+    rights = _by_op(right)
     for key, lefts in _by_op(left).items():
         if key not in rights:
             continue
-        _require_same_shape(key[1], lefts, rights[key], by_prompt=bool(left.prompts))
-        places, totals, largest = [], np.zeros(4), 0.0
-        for a, b in _overlaps(lefts, rights[key]):
-            with np.errstate(invalid="ignore", over="ignore"):
-                wide = [x.values.astype(np.float64) for x in (a, b)]
-                differs = differing_bits(*((a.values, b.values) if a.values.dtype == b.values.dtype else wide))
-                errors = np.where(differs, np.nan_to_num(np.abs(wide[0] - wide[1]), nan=np.inf, posinf=np.inf), 0)
-                totals += (
-                    differs.size,
-                    differs.sum(),
-                    np.square(errors).sum(),
-                    np.square(wide[0][np.isfinite(wide[0])]).sum(),
-                )
-            largest = max(largest, float(errors.max()))
-            if differs.any() and not first:
-                places.append(_place(a, b, differs, left.prompts))
-        first = first or min(places, key=lambda place: (place.prompt, place.token, place.column), default=None)
-        if totals[0]:
-            gaps.append(
-                Gap(*key, int(totals[0]), int(totals[1]), largest, float(np.sqrt(totals[2] / (totals[3] or 1))))
-            )
+        _, op = key
+        _require_same_shape(op, lefts, rights[key], by_prompt=bool(left.prompts))
+        gap, place = _compare_op(key, lefts, rights[key], left.prompts, locate=first is None)
+        first = first or place
+        if gap is not None:
+            gaps.append(gap)
     if not gaps:
         raise InputError("the runs cannot be compared: they have no op in common")
     return Divergence(first, gaps, _jump(gaps, left, right))

@@ -16,7 +16,10 @@ ENDING = ("text", "finish_reason", "stop_reason")  # what a generation has besid
 
 @dataclass(frozen=True)
 class Sequence:
-    """`tokens` begins with the prompt's, as far as the file has them. A token may have no logprob."""
+    """One prompt's tokens and logprobs from a file. `where` names its place in the file, for errors.
+
+    `tokens` begins with the prompt's, as far as the file has them. A token may have no logprob.
+    """
 
     where: str
     tokens: list[Token]
@@ -34,17 +37,22 @@ class Sequence:
 
     @property
     def is_score(self) -> bool:
+        """Whether all tokens belong to the prompt, so that nothing was generated."""
         return self.prompt_length == len(self.tokens)
 
 
-def _generated(where: str, prompt: list[Token], known: list[Any], tokens: list[Token], logprobs: list[Any]) -> Sequence:
-    """`known` has the logprobs of the prompt's last tokens."""
-    known = [None] * (len(prompt) - len(known)) + known
-    return Sequence(where, [*prompt, *tokens], [*known, *logprobs], len(prompt))
+def _generated(
+    where: str, prompt: list[Token], prompt_logprobs: list[Any], tokens: list[Token], logprobs: list[Any]
+) -> Sequence:
+    """Join a prompt and its new tokens. `prompt_logprobs` may cover only the prompt's last tokens."""
+    padding = [None] * (len(prompt) - len(prompt_logprobs))
+    return Sequence(where, [*prompt, *tokens], [*padding, *prompt_logprobs, *logprobs], len(prompt))
 
 
 def _ours(where: str, fields: dict[str, Any]) -> Sequence:
-    tokens, logprobs = list(fields["token_ids"]), list(fields["logprobs"])
+    """Parse a line in the format of `samesum score` or `samesum generate`."""
+    tokens = list(fields["token_ids"])
+    logprobs = list(fields["logprobs"])
     if logprobs[:1] == [None]:  # other engines give the first token a null
         del logprobs[0]
     if None in logprobs or not all(type(token) is int for token in tokens):
@@ -57,43 +65,67 @@ def _ours(where: str, fields: dict[str, Any]) -> Sequence:
 
 
 def _token(text: str) -> Token:
+    """Return the id in vLLM's "token_id:123", and any other text as it is."""
     number = text.removeprefix("token_id:")
     return int(number) if number != text and number.isdecimal() else text
 
 
-def _prompt_logprobs(prompt: list[Token], places: list[dict[str, Any] | None]) -> tuple[list[Token], list[Any]]:
-    """vLLM has a mapping from token to logprob for each place but the first, and the prompt's own token comes first."""
-    prompt = prompt or [int(next(iter(place))) if place else "" for place in places]
-    return prompt, [place and place[str(token)]["logprob"] for token, place in zip(prompt, places, strict=True)]
+def _prompt_logprobs(prompt: list[Token], entries: list[dict[str, Any] | None]) -> tuple[list[Token], list[Any]]:
+    """Return the prompt's tokens and their logprobs, from vLLM's `prompt_logprobs`.
+
+    That has a mapping from token to logprob for each position but the first, and the prompt's own token comes first.
+    """
+    prompt = prompt or [int(next(iter(entry))) if entry else "" for entry in entries]
+    logprobs = [entry and entry[str(token)]["logprob"] for token, entry in zip(prompt, entries, strict=True)]
+    return prompt, logprobs
 
 
 def _choice(where: str, choice: dict[str, Any], response: dict[str, Any]) -> Sequence:
+    """Parse one choice of a completion or a chat completion in OpenAI's format."""
     prompt = list(choice.get("prompt_token_ids") or response.get("prompt_token_ids") or ())
-    places, given = choice.get("prompt_logprobs") or response.get("prompt_logprobs"), choice.get("logprobs") or {}
-    if not (given or places):
+    prompt_entries = choice.get("prompt_logprobs") or response.get("prompt_logprobs")
+    reported = choice.get("logprobs") or {}
+    if not (reported or prompt_entries):
         raise InputError("the response has no logprobs; ask the server for them")
-    if "content" in given:
-        texts, logprobs = ([entry[name] for entry in given["content"]] for name in ("token", "logprob"))
+    if "content" in reported:  # a chat completion
+        texts = [entry["token"] for entry in reported["content"]]
+        logprobs = [entry["logprob"] for entry in reported["content"]]
     else:
-        texts, logprobs = list(given.get("tokens", ())), list(given.get("token_logprobs", ()))
-    tokens, new = list(map(_token, texts)), list(choice.get("token_ids") or ())
+        texts = list(reported.get("tokens", ()))
+        logprobs = list(reported.get("token_logprobs", ()))
+    tokens = list(map(_token, texts))
+    new_ids = list(choice.get("token_ids") or ())
+
     if logprobs[:1] == [None]:  # the prompt is echoed
-        alone = len(response["choices"]) == 1
-        length = len(prompt) or (alone and (response.get("usage") or {}).get("prompt_tokens")) or None
-        ids = [*prompt, *new] if prompt else []
-        return Sequence(where, [*ids, *tokens[len(ids) :]][: len(tokens)], logprobs, length)
-    prompt, known = _prompt_logprobs(prompt, places) if places else (prompt, [])
-    return _generated(where, prompt, known, new if len(new) == len(tokens) else tokens, logprobs)
+        prompt_length = len(prompt)
+        if not prompt_length and len(response["choices"]) == 1:
+            prompt_length = (response.get("usage") or {}).get("prompt_tokens") or 0
+        ids = [*prompt, *new_ids] if prompt else []
+        ids_then_texts = [*ids, *tokens[len(ids) :]]
+        return Sequence(where, ids_then_texts[: len(tokens)], logprobs, prompt_length or None)
+
+    prompt_logprobs: list[Any] = []
+    if prompt_entries:
+        prompt, prompt_logprobs = _prompt_logprobs(prompt, prompt_entries)
+    new_tokens = new_ids if len(new_ids) == len(tokens) else tokens
+    return _generated(where, prompt, prompt_logprobs, new_tokens, logprobs)
 
 
-def _native(where: str, about: dict[str, Any]) -> Sequence:
-    """SGLang's /generate has a logprob, an id and a text for each token."""
-    given, new = (about.get(f"{side}_token_logprobs") or [] for side in ("input", "output"))
-    if not (given or new):
+def _sglang_response(where: str, meta_info: dict[str, Any]) -> Sequence:
+    """Parse a response of SGLang's /generate, which has a logprob, an id and a text for each token."""
+    inputs = meta_info.get("input_token_logprobs") or []
+    outputs = meta_info.get("output_token_logprobs") or []
+    if not (inputs or outputs):
         raise InputError("the response has no logprobs; ask the server for them")
-    if len(given) != about.get("prompt_tokens", len(given)):  # only from logprob_start_len on
-        given = []
-    return _generated(where, [x[1] for x in given], [x[0] for x in given], [x[1] for x in new], [x[0] for x in new])
+    if len(inputs) != meta_info.get("prompt_tokens", len(inputs)):  # they start only at logprob_start_len
+        inputs = []
+    return _generated(
+        where,
+        prompt=[entry[1] for entry in inputs],
+        prompt_logprobs=[entry[0] for entry in inputs],
+        tokens=[entry[1] for entry in outputs],
+        logprobs=[entry[0] for entry in outputs],
+    )
 
 
 def _with_ending(sequence: Sequence, fields: dict[str, Any]) -> Sequence:
@@ -116,6 +148,7 @@ def _ending_of_choice(choice: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sequences(where: str, value: Any) -> Iterator[Sequence]:
+    """Yield the sequences in one JSON value, whichever of the known formats it has."""
     match value:
         case list():
             for number, item in enumerate(value, 1):
@@ -127,29 +160,32 @@ def _sequences(where: str, value: Any) -> Iterator[Sequence]:
         case {"choices": list(choices)}:
             for choice in sorted(choices, key=lambda choice: choice.get("index", 0)):
                 yield _with_ending(_choice(where, choice, value), _ending_of_choice(choice))
-        case {"meta_info": dict(about)}:
-            ending = {"text": value.get("text"), "finish_reason": (about.get("finish_reason") or {}).get("type")}
-            yield _with_ending(_native(where, about), ending)
+        case {"meta_info": dict(meta_info)}:
+            ending = {"text": value.get("text"), "finish_reason": (meta_info.get("finish_reason") or {}).get("type")}
+            yield _with_ending(_sglang_response(where, meta_info), ending)
         case _:
             top_logprobs = [dict(likeliest) for likeliest in value.get("top_logprobs") or ()]
             yield replace(_with_ending(_ours(where, value), value), top_logprobs=top_logprobs)
 
 
 def _in_order_of_requests(lines: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """A batch's output may come in any order. Ids like request-0 and request-1 give the first one."""
+    """Sort a batch's output, which may come in any order, if all its ids are like request-0 and request-1."""
     ids = [str(value.get("custom_id")) if isinstance(value, dict) else "" for _, value in lines]
-    found = [match for each in ids if (match := re.fullmatch(r"(\D*)(\d{1,18})", each))]
-    if len(found) < len(lines) or len({match[1] for match in found}) > 1:
+    matches = [match for custom_id in ids if (match := re.fullmatch(r"(\D*)(\d{1,18})", custom_id))]
+    prefixes = {match[1] for match in matches}
+    if len(matches) < len(lines) or len(prefixes) > 1:
         return lines
-    return [line for _, line in sorted(zip(found, lines, strict=True), key=lambda pair: int(pair[0][2]))]
+    numbers = [int(match[2]) for match in matches]
+    return [lines[index] for index in sorted(range(len(lines)), key=numbers.__getitem__)]
 
 
 def read_sequences(text: str, path: Path) -> list[Sequence]:
-    found: list[Sequence] = []
+    """Parse the JSON or JSON Lines `text` of the file `path`. An `InputError` names the place that is wrong."""
+    sequences: list[Sequence] = []
     for where, value in _in_order_of_requests(list(json_values(text, path))):
         with placed(where):
             try:
-                found += _sequences(where, value)
+                sequences += _sequences(where, value)
             except InputError:
                 raise
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
@@ -157,4 +193,4 @@ def read_sequences(text: str, path: Path) -> list[Sequence]:
                     "expected token_ids with finite logprobs for all of them or all but the first, "
                     "or a server's completion with logprobs"
                 ) from None
-    return found
+    return sequences

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import starmap, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,10 @@ Spelling = Callable[[int], str | None]  # a token's text, if it is known
 
 @dataclass(frozen=True)
 class LogprobGap:
-    """Logprobs are compared as far as both runs have the same tokens. Places count from 0, in a line's `token_ids`."""
+    """How two runs' logprobs differ, as far as both have the same tokens.
+
+    A place is (prompt, position). Positions count from 0, in a line's `token_ids`.
+    """
 
     prompts: int
     equal_prompts: int
@@ -24,7 +28,7 @@ class LogprobGap:
     first_difference: tuple[int, int] | None
     largest_gap: float
     largest_gap_at: tuple[int, int] | None
-    kl_estimate: float  # of KL(left, right) a token, if the left run sampled the tokens: the mean of r - 1 - log r
+    kl_estimate: float  # KL(left, right) per token, if the left run sampled them: the mean of r - 1 - log r
     first_differing_field: tuple[int, str] | None  # a prompt with equal tokens, and a field of it, such as its text
 
     @property
@@ -38,7 +42,10 @@ class LogprobGap:
 
 
 def _may_be_same(a: Token, b: Token, spelling: Spelling) -> bool:
-    """Servers spell a part of a character, and a word's leading space, in ways of their own."""
+    """Return whether two tokens, each an id or a text, may be the same.
+
+    Servers spell a part of a character, and a word's leading space, in ways of their own.
+    """
     if type(a) is type(b):
         return a == b
     texts = [spelling(x) if isinstance(x, int) else x for x in (a, b)]
@@ -50,36 +57,45 @@ def _may_be_same(a: Token, b: Token, spelling: Spelling) -> bool:
     return not (left.isascii() or right.isascii()) or left.replace("\ufffd", "") == right.replace("\ufffd", "")
 
 
-def _after_prompt_of(other: Sequence, own: Sequence) -> Sequence:
-    """Gives the other's prompt to a sequence that has none. A score has the new tokens at its end."""
-    if own.prompt_length != 0 or other.prompt_length == 0:
-        return own
-    if (length := other.prompt_length) is None or other.is_score:
-        length = max(len(other.tokens) - len(own.tokens), 0)
-    tokens = other.tokens[:length] + own.tokens
-    return replace(own, tokens=tokens, logprobs=[None] * length + own.logprobs, prompt_length=length)
+def _after_prompt_of(other: Sequence, sequence: Sequence) -> Sequence:
+    """Prepend the other's prompt to a sequence that has none. A score has the new tokens at its end."""
+    if sequence.prompt_length != 0 or other.prompt_length == 0:
+        return sequence
+    length = other.prompt_length
+    if length is None or other.is_score:
+        length = max(len(other.tokens) - len(sequence.tokens), 0)
+    tokens = other.tokens[:length] + sequence.tokens
+    return replace(sequence, tokens=tokens, logprobs=[None] * length + sequence.logprobs, prompt_length=length)
 
 
-def _as_far_as(score: Sequence, own: Sequence) -> Sequence:
-    """A server that scores a prompt also continues it, by one token at least."""
+def _as_far_as(score: Sequence, sequence: Sequence) -> Sequence:
+    """Cut `sequence` to the prompt that `score` scored. A server that scores also generates one token at least."""
     length = len(score.tokens)
-    same_prompt = own.prompt_length == length or (own.prompt_length is None and len(own.tokens) == length + 1)
+    if sequence.prompt_length is None:
+        same_prompt = len(sequence.tokens) == length + 1
+    else:
+        same_prompt = sequence.prompt_length == length
     if not (score.is_score and same_prompt):
-        return own
-    return replace(own, tokens=own.tokens[:length], logprobs=own.logprobs[:length], prompt_length=length)
+        return sequence
+    return replace(sequence, tokens=sequence.tokens[:length], logprobs=sequence.logprobs[:length], prompt_length=length)
 
 
 def _aligned(a: Sequence, b: Sequence) -> tuple[Sequence, Sequence]:
+    """Add or cut tokens so that the same position means the same token in both sequences."""
     a, b = _after_prompt_of(b, a), _after_prompt_of(a, b)
     return _as_far_as(b, a), _as_far_as(a, b)
 
 
 def _first_logprob(sequence: Sequence) -> int:
+    """Return the position of the first token that has a logprob, or the length if none has."""
     return next((place for place, x in enumerate(sequence.logprobs) if x is not None), len(sequence.logprobs))
 
 
 def _require_same_prompt(a: Sequence, b: Sequence, shared: int) -> None:
-    """A score may hold a generation's prompt with its new tokens."""
+    """Raise `InputError` unless the `shared` leading tokens cover one prompt.
+
+    A score may hold a generation's prompt with its new tokens, so between the two the generation's prompt counts.
+    """
     deciding = (a, b) if a.is_score == b.is_score else [x for x in (a, b) if not x.is_score]
     lengths = {x.prompt_length for x in deciding if x.prompt_length is not None}
     if len(lengths) > 1 or shared < max(lengths, default=1):
@@ -100,43 +116,81 @@ def _differing_field(a: Sequence, b: Sequence) -> str | None:
     return None
 
 
+class _PromptGap(NamedTuple):
+    """How two runs differ on one prompt."""
+
+    log_ratios: dict[int, float]  # by position, the right run's logprob minus the left's
+    diverges_at: int | None  # the position of the first token that differs, or that one run lacks
+    differing_field: str | None
+    tokens: int  # in the longer run, from where both have logprobs
+
+
+def _compare_prompt(a: Sequence, b: Sequence, spelling: Spelling) -> _PromptGap:
+    """Compare two aligned sequences, as far as their tokens are the same."""
+    token_pairs = zip(a.tokens, b.tokens, strict=False)
+    shared = sum(1 for _ in takewhile(lambda pair: _may_be_same(*pair, spelling), token_pairs))
+    _require_same_prompt(a, b, shared)
+    shorter, longer = sorted((len(a.tokens), len(b.tokens)))
+    first_in_either, first_in_both = sorted((_first_logprob(a), _first_logprob(b)))
+    if first_in_both >= shorter and first_in_either < longer:
+        raise InputError(f"the runs cannot be compared: {a.where} and {b.where} have logprobs for other tokens")
+
+    # If a run has no logprobs for its prompt, positions count from its first new token.
+    origin = max((x.prompt_length or 0 for x in (a, b) if _first_logprob(x) >= (x.prompt_length or 0)), default=0)
+    log_ratios = {}
+    for position in range(first_in_both, shared):
+        left, right = a.logprobs[position], b.logprobs[position]
+        if left is not None and right is not None:
+            log_ratios[position - origin] = right - left
+    tokens = longer - first_in_both
+    if shared < longer:
+        return _PromptGap(log_ratios, shared - origin, None, tokens)
+    return _PromptGap(log_ratios, None, _differing_field(a, b), tokens)
+
+
+def _mixes_ids_and_texts(a: Sequence, b: Sequence) -> bool:
+    return any(type(x) is not type(y) for x, y in zip(a.tokens, b.tokens, strict=False) if x and y)
+
+
 def diff_logprobs(left: list[Sequence], right: list[Sequence], spelling: Spelling = lambda _: None) -> LogprobGap:
+    """Compare two runs of the same prompts, or raise `InputError` if they cannot be compared.
+
+    `spelling` gives a token's text, for when one run has ids and the other texts.
+    """
     aligned = list(starmap(_aligned, zip(left, right, strict=True)))
-    mixed = any(type(x) is not type(y) for a, b in aligned for x, y in zip(a.tokens, b.tokens, strict=False) if x and y)
-    if mixed and spelling(0) is None:
+    if any(starmap(_mixes_ids_and_texts, aligned)) and spelling(0) is None:
         warn("one run has token ids and the other texts, so tokens are taken to be equal; give --model to compare")
-    gaps, places, parted, tokens, equal_prompts = list[float](), [], [], 0, 0
+
+    log_ratios: list[float] = []
+    places: list[tuple[int, int]] = []  # of each log ratio
+    diverged: list[tuple[int, int]] = []
     differing_fields: list[tuple[int, str]] = []
+    tokens = 0
+    equal_prompts = 0
     for prompt, (a, b) in enumerate(aligned):
-        pairs = zip(a.tokens, b.tokens, strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: _may_be_same(*pair, spelling), pairs))
-        _require_same_prompt(a, b, shared)
-        first, longer = max(map(_first_logprob, (a, b))), max(len(a.tokens), len(b.tokens))
-        if first >= min(len(a.tokens), len(b.tokens)) and min(map(_first_logprob, (a, b))) < longer:
-            raise InputError(f"the runs cannot be compared: {a.where} and {b.where} have logprobs for other tokens")
-        origin = max((x.prompt_length or 0 for x in (a, b) if _first_logprob(x) >= (x.prompt_length or 0)), default=0)
-        both = zip(a.logprobs[first:shared], b.logprobs[first:], strict=False)
-        own = {first + i - origin: y - x for i, (x, y) in enumerate(both) if x is not None and y is not None}
-        gaps += own.values()
-        places += [(prompt, place) for place in own]
-        if shared < longer:
-            parted.append((prompt, shared - origin))
-        differing_field = _differing_field(a, b) if shared == longer else None
-        if differing_field:
-            differing_fields.append((prompt, differing_field))
-        tokens += longer - first
-        equal_prompts += shared == longer and not any(own.values()) and not differing_field
-    ratios, count = np.array(gaps, np.float64), max(len(gaps), 1)
-    differing = [place for place, gap in zip(places, gaps, strict=True) if gap]
+        gap = _compare_prompt(a, b, spelling)
+        log_ratios += gap.log_ratios.values()
+        places += [(prompt, position) for position in gap.log_ratios]
+        tokens += gap.tokens
+        if gap.diverges_at is not None:
+            diverged.append((prompt, gap.diverges_at))
+        elif gap.differing_field:
+            differing_fields.append((prompt, gap.differing_field))
+        elif not any(gap.log_ratios.values()):
+            equal_prompts += 1
+
+    gaps = np.array(log_ratios, np.float64)
+    count = max(len(gaps), 1)
+    differing = [place for place, log_ratio in zip(places, log_ratios, strict=True) if log_ratio]
     return LogprobGap(
         prompts=len(left),
         equal_prompts=equal_prompts,
         compared=len(gaps),
         equal_token_share=len(gaps) / tokens if tokens else 1.0,
         equal_logprob_share=1 - len(differing) / count,
-        first_difference=min(differing + parted, default=None),
-        largest_gap=float(np.abs(ratios).max(initial=0)),
-        largest_gap_at=places[np.abs(ratios).argmax()] if differing else None,
-        kl_estimate=float((np.expm1(ratios.clip(max=700)) - ratios).sum() / count),
+        first_difference=min(differing + diverged, default=None),
+        largest_gap=float(np.abs(gaps).max(initial=0)),
+        largest_gap_at=places[np.abs(gaps).argmax()] if differing else None,
+        kl_estimate=float((np.expm1(gaps.clip(max=700)) - gaps).sum() / count),
         first_differing_field=min(differing_fields, default=None),
     )

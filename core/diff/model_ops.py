@@ -16,6 +16,7 @@ def _sum(name: str) -> tuple[str, str]:
 
 
 def _stage(name: str, *inside: str) -> tuple[str, ...]:
+    """Return the ops of one half of a block, with `inside` between its input norm and its sum."""
     return f"{name}_residual", f"{name}_norm", *_quantized(name), *inside, *_sum(name), f"{name}_output_norm"
 
 
@@ -24,7 +25,7 @@ _LATENTS = ("latent", "q_latent", "q_latent_norm", *_quantized("q_latent"))
 _ABSORBED = ("cached_latent", "absorbed_q", "latent_attention")
 _MLP_OPS = ("gate", "up", "swiglu", *_quantized("swiglu"))
 _EXPERT_OPS = ("experts_gate_up", "experts_swiglu", *_quantized("experts"), "experts_down")
-# In the sequence in which a layer computes them. A residual is the sum that the norm after it reads.
+# In the order in which a layer computes them. A residual is the sum that the norm after it reads.
 OPS = (
     "embedding_partial",
     "embedding_sum",
@@ -46,17 +47,18 @@ RECORDED_ELEMENTS = 1 << 30
 
 
 def recordable_tokens(spec: ModelSpec, tp: int) -> int:
-    """Every rank keeps its own copy of the ops that all hold."""
-    elements = 2 * spec.vocabulary
+    """Estimate how many tokens fit in `RECORDED_ELEMENTS`. Every rank keeps its own copy of the ops that all hold."""
+    elements_per_token = 2 * spec.vocabulary
     for block, count in spec.block_counts.items():
-        queries = block.attention.heads * (
-            block.attention.latent.width if block.attention.latent else block.attention.head_size
-        )
-        elements += count * (10 * tp * spec.width + 6 * queries + 4 * block.mixer.width)
-    return max(RECORDED_ELEMENTS // elements, 1)
+        attention = block.attention
+        head_width = attention.latent.width if attention.latent else attention.head_size
+        query_width = attention.heads * head_width
+        elements_per_token += count * (10 * tp * spec.width + 6 * query_width + 4 * block.mixer.width)
+    return max(RECORDED_ELEMENTS // elements_per_token, 1)
 
 
 def in_sequence(activations: Sequence[Activation], prompts: Sequence[Sequence[int]]) -> Recording:
+    """Return a recording of the nonempty activations, in the model's order. Ops after the last block get no layer."""
     ordered = sorted((x for x in activations if x.values.size), key=lambda x: (x.layer, OPS.index(x.op)))
     ordered = [x._replace(layer=None) if x.op in OPS[-4:] else x for x in ordered]
     return Recording(ordered, [list(prompt) for prompt in prompts])

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 def is_recording(contents: bytes) -> bool:
-    """safetensors starts with its header's length, in 8 bytes that no text has."""
+    """Tell a recording from a text file: safetensors starts with its header's length, in 8 bytes that no text has."""
     return contents[5:9] == b"\0\0\0{"
 
 
@@ -35,34 +35,47 @@ class Activation(NamedTuple):
 
 @dataclass
 class Recording:
-    """`prompts` has the tokens of each prompt, if they are known. Only a run of ours has a `bits_version`."""
+    """The activations of one run, as `record` makes them and `diff` compares them.
+
+    Attributes:
+        activations: What each rank holds of each op's result, in the order in which the ops ran.
+        prompts: The tokens of each prompt, if they are known.
+        bits_version: The run's bits version. Only a run of samesum's own model has one.
+    """
 
     activations: list[Activation] = field(default_factory=list)
     prompts: list[list[int]] | None = None
     bits_version: int | None = None
 
     def save(self, path: str | Path) -> None:
-        """As safetensors, with the labels in its metadata."""
+        """Write the recording to `path` as safetensors, with the labels of its activations in the metadata."""
         arrays: dict[str, np.ndarray] = {}
         labels = []
-        for index, each in enumerate(self.activations):
-            arrays |= {f"{index}.tokens": each.tokens, f"{index}.bits": as_bits(each.values)}
-            labels.append([each.layer, each.op, each.rank, each.values.dtype.name, each.first_column, each.share])
-        about = {"format": FORMAT_VERSION, "prompts": self.prompts, "bits_version": self.bits_version}
-        header = json.dumps(about | {"activations": labels})
-        write_whole(
-            Path(path), save({name: np.ascontiguousarray(x) for name, x in arrays.items()}, {"samesum": header})
-        )
+        for index, (layer, op, rank, tokens, values, first_column, share) in enumerate(self.activations):
+            arrays[f"{index}.tokens"] = np.ascontiguousarray(tokens)
+            arrays[f"{index}.bits"] = np.ascontiguousarray(as_bits(values))
+            labels.append([layer, op, rank, values.dtype.name, first_column, share])
+        header = {
+            "format": FORMAT_VERSION,
+            "prompts": self.prompts,
+            "bits_version": self.bits_version,
+            "activations": labels,
+        }
+        write_whole(Path(path), save(arrays, {"samesum": json.dumps(header)}))
 
     @classmethod
     def load(cls, path: str | Path) -> "Recording":
+        """Read a recording that `save` wrote. Raises `InputError` if the file is missing, damaged or too new."""
         return cls.parse(read_bytes(Path(path)), path)
 
     @classmethod
     def parse(cls, contents: bytes, path: str | Path) -> "Recording":
+        """Read a recording from a file's `contents`. `path` only names the file in errors."""
         try:
-            arrays, length = load(contents), int.from_bytes(contents[:8], "little")
-            return cls._read(arrays, json.loads(json.loads(contents[8 : 8 + length])["__metadata__"]["samesum"]), path)
+            arrays = load(contents)
+            header_bytes = int.from_bytes(contents[:8], "little")
+            metadata = json.loads(contents[8 : 8 + header_bytes])["__metadata__"]
+            return cls._read(arrays, json.loads(metadata["samesum"]), path)
         except InputError:
             raise
         except (SafetensorError, KeyError, TypeError, ValueError):
@@ -78,5 +91,6 @@ class Recording:
             Activation(layer, op, rank, arrays[f"{i}.tokens"], arrays[f"{i}.bits"].view(dtype), *rest)
             for i, (layer, op, rank, dtype, *rest) in enumerate(header["activations"])
         ]
-        unstated = None if header["prompts"] is None else 1  # only our runs had prompts, and all were of that version
-        return cls(activations, header["prompts"], header.get("bits_version", unstated))
+        # Before files stated a bits version, only our own runs had prompts, and all were of version 1.
+        default_version = None if header["prompts"] is None else 1
+        return cls(activations, header["prompts"], header.get("bits_version", default_version))

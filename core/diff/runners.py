@@ -17,21 +17,25 @@ class ModelRunner(Runner, Protocol):
 
     rank: int
     replica: int
-    counts: Counter[str]  # of what has run
+    counts: Counter[str]  # how often each pass and feature has run
 
     def watch_inputs(self) -> dict[str, float]:
-        """From now on the result holds, by projection, the largest magnitude that it has read. Needs plain steps."""
+        """Return a dict that from now on holds the largest magnitude that each projection has read.
+
+        It needs plain steps.
+        """
 
     def recording(self, tokens: np.ndarray) -> AbstractContextManager[list[Activation]]:
-        """For one eager step, whose rows are these tokens of the run, and all have a target."""
+        """Record the activations of one eager step. Its rows are these `tokens` of the run, and all have a target."""
 
 
 class RecordingRunner(StepByStep):
-    """Wraps a runner that scores the `own` of these prompts, and keeps what each step computed."""
+    """Wraps a runner, and keeps what each step computed. It scores those `prompts` whose indices are `assigned`."""
 
-    def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]], own: Sequence[int]) -> None:
+    def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]], assigned: Sequence[int]) -> None:
         starts = list(accumulate(map(len, prompts), initial=0))
-        self._runner, self._starts = runner, [starts[index] for index in own]
+        self._runner = runner
+        self._starts = [starts[index] for index in assigned]
         self.activations: list[Activation] = []
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:

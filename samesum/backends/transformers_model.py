@@ -1,4 +1,4 @@
-"""A checkpoint as a model of transformers."""
+"""Loads a checkpoint as a model of transformers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,14 +21,16 @@ from samesum.torch_backend.arrays import to_torch
 
 
 def preset_config(spec: ModelSpec) -> Any:
+    """Return the config of transformers for a preset, which has no config file."""
     return transformers.AutoConfig.for_model(**config_of(spec), attn_implementation="sdpa")
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """We have already said what there is to say about the checkpoint."""
+    """Silence transformers' warnings and progress bars. We have already given our own about the checkpoint."""
     logging = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -41,15 +43,17 @@ def _quietly() -> Iterator[None]:
 
 @torch.no_grad()
 def _with_dummy_weights(model: Any, checkpoint: Checkpoint) -> Any:
-    known = dict(tensor_shapes(checkpoint.spec))
+    """Fill `model` with the checkpoint's dummy weights, and return it."""
+    our_shapes = dict(tensor_shapes(checkpoint.spec))
     for theirs, parameter in model.state_dict(keep_vars=True).items():
         if theirs == HEAD and checkpoint.spec.tied_head:
             continue
-        parent, _, last = (name := our_name(theirs, checkpoint.spec.renamings)).rpartition(".")
+        name = our_name(theirs, checkpoint.spec.renamings)
         names = [name]
-        if parameter.dim() == 3:
+        if parameter.dim() == 3:  # transformers stacks all experts in one tensor
+            parent, _, last = name.rpartition(".")
             names = [f"{parent}.{e}.{part}.weight" for e in range(len(parameter)) for part in ALL_EXPERTS.get(last, ())]
-        if not (names and known.keys() >= set(names)):
+        if not (names and our_shapes.keys() >= set(names)):
             raise InputError(f"there are no dummy weights for transformers' {theirs}; use a checkpoint")
         values = np.concatenate([checkpoint.read(x, dtype_name(parameter.dtype)) for x in names])
         parameter.copy_(to_torch(values).view_as(parameter))
@@ -57,8 +61,10 @@ def _with_dummy_weights(model: Any, checkpoint: Checkpoint) -> Any:
 
 
 def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
-    """transformers reads the files by itself, so a fault of our own reader shows too."""
-    spec, fields, kind = checkpoint.spec, checkpoint.fields, transformers.AutoModelForCausalLM
+    """Return transformers' model in eval mode. It reads the files by itself, so a fault of our reader shows too."""
+    spec = checkpoint.spec
+    fields = checkpoint.fields
+    auto_model = transformers.AutoModelForCausalLM
     if fields and fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no model_type {fields['model_type']!r}")
     attention = "eager" if any(block.attention.sinks for block in spec.block_counts) else "sdpa"
@@ -69,5 +75,5 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
         except (StrictDataclassError, ValueError) as error:
             raise InputError(f"transformers refuses the config: {' '.join(str(error).split())}") from None
         if checkpoint.files:
-            return kind.from_pretrained(checkpoint.folder, config=config, use_safetensors=True, **options).eval()
-        return _with_dummy_weights(kind.from_config(config, **options), checkpoint).eval()
+            return auto_model.from_pretrained(checkpoint.folder, config=config, use_safetensors=True, **options).eval()
+        return _with_dummy_weights(auto_model.from_config(config, **options), checkpoint).eval()

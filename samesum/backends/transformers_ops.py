@@ -30,19 +30,23 @@ _BLOCK_OPS = {
 
 
 def _ops(block: BlockSpec) -> dict[str, tuple[str | None, str | None]]:
+    """Return, for each module of a block, the op that gave its input and the op that it computes."""
     residuals = {"attention_norm": "attention_residual", "mlp_norm": "mlp_residual"}
     return {**_BLOCK_OPS, **{name: (residuals.get(op), op) for op, name in norm_names(block).items()}}
 
 
 class _Hooks(TorchFunctionMode):
-    """As a mode it sees SDPA's queries and keys, which no module gives."""
+    """Collects activations. It is also a function mode, to see SDPA's queries and keys, which no module returns."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.activations: list[Activation] = []
-        self.tokens, self._spec, self._layer = np.arange(0), spec, 0
+        self.tokens = np.arange(0)
+        self._spec = spec
+        self._layer = 0
 
     def keep(self, layer: int, op: str, x: Tensor) -> None:
+        """Record `x` as the result of `op`, with a row for each token."""
         self._layer = layer
         self.activations.append(Activation(layer, op, None, self.tokens, to_numpy(x.reshape(len(self.tokens), -1))))
 
@@ -55,12 +59,13 @@ class _Hooks(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def after(self, layer: int, ops: tuple[str | None, str | None], _: Any, inputs: Any, result: Any) -> None:
-        read, op = ops
+        """Record a module's input and result under the names in `ops`. This is the forward hook."""
+        input_op, op = ops
         results = [x for x in (result if isinstance(result, tuple) else (result,)) if isinstance(x, Tensor)]
-        if (read, layer) == ("attention_residual", 0):
+        if (input_op, layer) == ("attention_residual", 0):
             self.keep(layer, "embedding_sum", inputs[0])
-        if read:
-            self.keep(layer, read, inputs[0])
+        if input_op:
+            self.keep(layer, input_op, inputs[0])
         if op == "router":
             self._keep_router(layer, results)
         elif op in ("attention_sum", "mlp_sum"):  # ours hold the residual's multiplier
@@ -69,7 +74,7 @@ class _Hooks(TorchFunctionMode):
             self.keep(layer, op, results[0])
 
     def _keep_router(self, layer: int, results: list[Tensor]) -> None:
-        """Routers also return the chosen experts and their weights, each family in a sequence of its own."""
+        """Record a router's logits. It also returns the chosen experts and their weights, in each family's order."""
         if isinstance(experts := self._spec.blocks[layer].mixer, ExpertsSpec):
             logits = [x for x in results if x.is_floating_point() and x.shape[-1] == experts.count]
             if len(logits) == 1:
@@ -78,16 +83,23 @@ class _Hooks(TorchFunctionMode):
 
 @torch.inference_mode()
 def recorded_ops(model: Any, spec: ModelSpec, prompts: Sequence[Sequence[int]]) -> list[Activation]:
-    """Each prompt runs alone. The hooks stay on the model."""
-    hooks, first = _Hooks(spec), 0
+    """Run each prompt alone, and return the activations. The hooks stay on the model afterwards."""
+    hooks = _Hooks(spec)
     modules = {our_name(f"{name}.", spec.renamings): module for name, module in model.named_modules()}
-    wanted = {f"{layer_prefix(n)}{name}.": (n, ops) for n, x in enumerate(spec.blocks) for name, ops in _ops(x).items()}
-    for name, place in (wanted | {"model.norm.": (spec.layers, ("final_residual", "final_norm"))}).items():
+    hooked = {}  # by module: its layer and its ops
+    for layer, block in enumerate(spec.blocks):
+        for name, ops in _ops(block).items():
+            hooked[f"{layer_prefix(layer)}{name}."] = layer, ops
+    hooked["model.norm."] = spec.layers, ("final_residual", "final_norm")
+    for name, (layer, ops) in hooked.items():
         if name in modules:
-            modules[name].register_forward_hook(partial(hooks.after, *place))
+            modules[name].register_forward_hook(partial(hooks.after, layer, ops))
+
+    first_token = 0
     for prompt in prompts:
         tokens = torch.tensor(prompt, device=model.device)
-        hooks.tokens, first = first + np.arange(len(prompt) - 1), first + len(prompt)
+        hooks.tokens = first_token + np.arange(len(prompt) - 1)
+        first_token += len(prompt)
         if len(prompt) > 1:
             with hooks:
                 logits = model(tokens[None, :-1], use_cache=False).logits[0].float()
