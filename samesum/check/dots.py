@@ -18,9 +18,11 @@ DEPTH, COLUMNS = 512, 64
 
 
 class Device(NamedTuple):
+    """A rank's kind of device."""
+
     name: str
-    number: int  # of them
-    arithmetic: str | None  # by its compute capability
+    number: int  # how many such devices the node has
+    arithmetic: str | None  # what the table lists for its compute capability
 
 
 def describe_device(group: Group) -> Device:
@@ -32,13 +34,15 @@ def describe_device(group: Group) -> Device:
 
 
 def _matches(ranks: Ranks, dtype: str, arithmetic: str) -> bool:
+    """Return whether a matmul on the device has the bits that JAX predicts with `arithmetic`."""
     from samesum import jax_reference
 
-    x, weight = gaussian((max(TOKENS), DEPTH), dtype), gaussian((COLUMNS, DEPTH), dtype, 1)
+    x = gaussian((max(TOKENS), DEPTH), dtype)
+    weight = gaussian((COLUMNS, DEPTH), dtype, seed=1)
     ones = np.ones((max(TOKENS), 1), np.float32)
 
     def products(group: Group) -> list[np.ndarray]:
-        a, b, scale = (to_torch(each, group.device) for each in (x, weight, ones))
+        a, b, scale = (to_torch(array, group.device) for array in (x, weight, ones))
         if dtype != E4M3:
             return [to_numpy(ops.logits(a[:tokens], b)) for tokens in TOKENS]
         return [
@@ -51,16 +55,17 @@ def _matches(ranks: Ranks, dtype: str, arithmetic: str) -> bool:
         )
     else:
         expected = jax_reference.matmul(x, weight.T, arithmetic=arithmetic)
-    [found] = ranks.run(products, world_size=1)
-    return not any(compare_bits(own, np.asarray(expected)[: len(own)]).differing for own in found)
+    [results] = ranks.run(products, world_size=1)
+    return not any(compare_bits(result, np.asarray(expected)[: len(result)]).differing for result in results)
 
 
 def arithmetic_of(device: Device, ranks: Ranks, settings: Settings, *, in_fp8: bool) -> tuple[str, str]:
-    """The arithmetic to compare with, and why its bits cannot be expected, or "". Two are known to be right."""
-    arithmetic, dtypes = (
-        settings.predicted or device.arithmetic,
-        (settings.dtype, E4M3) if in_fp8 else (settings.dtype,),
-    )
+    """Return the arithmetic for JAX to use, and why it will not predict the device's bits, or "" if it will.
+
+    The CPU's and Hopper's arithmetics are known to be right on their devices. Any other is tried on a matmul.
+    """
+    arithmetic = settings.predicted or device.arithmetic
+    dtypes = (settings.dtype, E4M3) if in_fp8 else (settings.dtype,)
     if arithmetic == device.arithmetic and arithmetic in (EXACT, "hopper"):
         return str(arithmetic), ""
     if arithmetic is None or (in_fp8 and arithmetic != EXACT and E4M3 not in TENSOR_CORES[arithmetic]):

@@ -1,4 +1,4 @@
-"""Which configurations a check runs."""
+"""Chooses the configurations that a check runs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,23 +20,26 @@ LATENT_STAND_IN = "tiny-latent"
 
 
 class Job(NamedTuple):
+    """One model and its settings, with the schedules to run on it. Each schedule gives a row of the report."""
+
     checkpoint: Checkpoint
     settings: Settings
     prompts: Prompts
     schedules: Sequence[Schedule]
     required: Sequence[str] = ()  # the passes and features without which its rows fail
     expected_to_differ: bool = False
-    skipped: str = ""  # why
+    skipped: str = ""  # why the job cannot run, if it cannot
 
     def prompts_for(self, schedule: Schedule) -> Prompts:
-        """A CPU runs only a few prompts alone, and decodes the longest only on the main number of ranks."""
+        """Return a schedule's prompts. A CPU runs only a few alone, and decodes the longest only on `MAIN_RANKS`."""
         if (schedule, self.settings.device) == (ALONE, "cpu"):
             return self.prompts[:FEW_PROMPTS]
-        light = schedule == DECODE and self.settings.tp != MAIN_RANKS
-        return _for_variants(self.settings, self.prompts) if light else self.prompts
+        may_drop_longest = schedule == DECODE and self.settings.tp != MAIN_RANKS
+        return _without_longest_on_cpu(self.settings, self.prompts) if may_drop_longest else self.prompts
 
 
 def with_passes(settings: Settings, names: Sequence[str], sp_from: int, fusion_to: int) -> Settings:
+    """Return `settings` with only the passes in `names`: SP from `sp_from` tokens, and fusion up to `fusion_to`."""
     passes = Passes(
         enable_sp=SP in names,
         sp_min_token_num=sp_from if SP in names else None,
@@ -49,47 +52,49 @@ def with_passes(settings: Settings, names: Sequence[str], sp_from: int, fusion_t
 
 
 def _with_overlap(settings: Settings) -> Settings:
+    """Turn on dual-batch overlap for every step of two tokens or more."""
     return replace(settings, enable_dbo=True, dbo_decode_token_threshold=2, dbo_prefill_token_threshold=2)
 
 
-def _for_variants(settings: Settings, prompts: Prompts) -> Prompts:
-    """On a CPU, attention over the longest prompt is most of the work, and each TP size's first row covers it."""
+def _without_longest_on_cpu(settings: Settings, prompts: Prompts) -> Prompts:
+    """Drop the longest prompt on a CPU. Its attention is most of the work, and each TP size's first row covers it."""
     return prompts[:-1] if settings.device == "cpu" and len(prompts) == len(LENGTHS) else prompts
 
 
 def tp_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts, sizes: Sequence[int]) -> Iterator[Job]:
-    """Every size runs as asked, and with all passes. One size runs the other transports and sets of passes."""
-    main, variants = MAIN_RANKS if MAIN_RANKS in sizes else max(sizes), _for_variants(settings, prompts)
-    threshold = threshold_for(variants)
+    """Yield the jobs of each TP size: one with the settings as asked, and one with all passes.
+
+    The main size also runs the other transports and the other sets of passes.
+    """
+    main_size = MAIN_RANKS if MAIN_RANKS in sizes else max(sizes)
+    variant_prompts = _without_longest_on_cpu(settings, prompts)
+    threshold = threshold_for(variant_prompts)
     settings = replace(settings, enforce_eager=not settings.cudagraph_capture_sizes)
     for tp in sizes:
-        at_size = replace(
+        tp_settings = replace(
             settings,
             tp=tp,
             passes=settings.passes.only_those_asked_for() if tp > 1 else NO_PASSES,
             enable_dbo=settings.enable_dbo and tp * settings.dp > 1,
         )
-        yield Job(checkpoint, at_size, prompts, (TOGETHER, ALONE, DECODE))
-        if tp == main > 1 and settings.device == "cuda" and settings.transport is None:
+        yield Job(checkpoint, tp_settings, prompts, (TOGETHER, ALONE, DECODE))
+        if tp == main_size > 1 and settings.device == "cuda" and settings.transport is None:
             for transport in ("nccl", "gloo"):
-                yield Job(checkpoint, replace(at_size, transport=transport, passes=NO_PASSES), prompts, (TOGETHER,))
+                yield Job(checkpoint, replace(tp_settings, transport=transport, passes=NO_PASSES), prompts, (TOGETHER,))
         if tp > 1 and settings.reduction.is_uniform:
-            for names in PASS_SETS if tp == main else PASS_SETS[-1:]:
-                yield Job(
-                    checkpoint,
-                    with_passes(replace(at_size, enable_dbo=False), names, threshold, threshold),
-                    variants,
-                    (CUT,),
-                    names,
-                )
+            for names in PASS_SETS if tp == main_size else PASS_SETS[-1:]:
+                pass_settings = with_passes(replace(tp_settings, enable_dbo=False), names, threshold, threshold)
+                yield Job(checkpoint, pass_settings, variant_prompts, (CUT,), required=names)
 
 
 def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Iterator[Job]:
-    """Graphs, DP, overlap, the scheduler and experts, on 4 ranks."""
+    """Yield the jobs that check graphs, DP, overlap, the scheduler and experts, on 4 ranks."""
     if not settings.reduction.is_uniform:
         return
-    eager, prompts = replace(settings.plain(), tp=MAIN_RANKS, passes=NO_PASSES), _for_variants(settings, prompts)
-    replicated, graphs = replace(eager, tp=2, dp=2), ("graphs",) * (not settings.enforce_eager)
+    eager = replace(settings.plain(), tp=MAIN_RANKS, passes=NO_PASSES)
+    prompts = _without_longest_on_cpu(settings, prompts)
+    replicated = replace(eager, tp=2, dp=2)
+    graphs = () if settings.enforce_eager else ("graphs",)
     if graphs:
         yield Job(checkpoint, replace(eager, enforce_eager=False), prompts, (DECODE,), graphs)
     yield Job(checkpoint, replicated, prompts, (DECODE,), ("dp",))
@@ -99,20 +104,25 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
         skipped = "" if grows_by_a_page(prompts[-1]) else "needs a context that fills more than a page"
         yield Job(checkpoint, scheduled, prompts, (SHARED,), ("sharing", "preemption"), skipped=skipped)
 
-    for model, own in _with_experts(checkpoint, prompts):
-        yield Job(model, eager, own, (TOGETHER,), ("experts",))
+    for model, model_prompts in _with_experts(checkpoint, prompts):
+        yield Job(model, eager, model_prompts, (TOGETHER,), ("experts",))
         if settings.order is not None:
             continue
-        spread = replace(replicated, enable_expert_parallel=True)
+        expert_parallel = replace(replicated, enable_expert_parallel=True)
         if model.name != LATENT_STAND_IN or model is checkpoint:
-            yield Job(model, spread, own, (DECODE,), ("dp", "experts", "dispatch"))
-        everything = _with_overlap(with_passes(spread, PASS_SETS[-1], 2, spread.max_num_batched_tokens))
+            yield Job(model, expert_parallel, model_prompts, (DECODE,), ("dp", "experts", "dispatch"))
+        everything = _with_overlap(
+            with_passes(expert_parallel, PASS_SETS[-1], 2, expert_parallel.max_num_batched_tokens)
+        )
         required = (*PASS_SETS[-1], *graphs, "dp", "overlap", "experts", "dispatch")
-        yield Job(model, replace(everything, enforce_eager=not graphs), own, (DECODE,), required)
+        yield Job(model, replace(everything, enforce_eager=not graphs), model_prompts, (DECODE,), required)
 
 
 def _with_experts(checkpoint: Checkpoint, prompts: Prompts) -> Iterator[tuple[Checkpoint, Prompts]]:
-    """For a model that has none, two presets stand in: the second has latent attention and a shared expert too."""
+    """Yield the models on which experts are checked, each with its prompts.
+
+    For a model that has no experts, two presets stand in. The second also has latent attention and a shared expert.
+    """
     if checkpoint.spec.has_experts:
         yield checkpoint, prompts
         return
@@ -122,13 +132,17 @@ def _with_experts(checkpoint: Checkpoint, prompts: Prompts) -> Iterator[tuple[Ch
 
 
 def by_size_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Job:
-    """The limit lies above each prompt's message and below the batch's."""
-    spec, prompts = checkpoint.spec, prompts[:BY_SIZE_PROMPTS]
+    """Return the job that shows an order which depends on the message's size changing the bits with the batch.
+
+    The size limit is above each prompt's message and below the batch's.
+    """
+    spec = checkpoint.spec
+    prompts = prompts[:BY_SIZE_PROMPTS]
     order = Order("by-size", size_limit=max(map(len, prompts)) * spec.width * DTYPES[settings.dtype].itemsize)
     settings = replace(settings.plain(), tp=MAIN_RANKS, invariance="batch", order=order, passes=NO_PASSES)
-    third = settings.shard(spec, 2)
+    third_shard = settings.shard(spec, 2)
     has_terms = any(
-        third.heads(block.attention) or third.cuts(block.mixer.width).columns for block in spec.block_counts
+        third_shard.heads(block.attention) or third_shard.cuts(block.mixer.width).columns for block in spec.block_counts
     )
     skipped = "" if has_terms else "needs a model wide enough to give terms to 3 ranks"
     return Job(checkpoint, settings, prompts, (TOGETHER, ALONE), expected_to_differ=True, skipped=skipped)

@@ -1,4 +1,4 @@
-"""What a check reports."""
+"""The report of a check, and its rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +13,11 @@ HANDOVER = "handover"  # the phase of the row that takes new weights from GPU te
 
 @dataclass
 class Row:
-    """One schedule. The elements are the final hidden states and the logprobs, on the rank that differs most.
+    """The result of one schedule in one configuration.
 
-    In the phase "train" they are the master weights. In `HANDOVER` they are logprobs, and are compared with those that
-    the same weights give from a file.
+    The compared elements are the final hidden states and the logprobs, on the rank that differs most. In the phase
+    "train" they are the master weights. In `HANDOVER` they are logprobs, and are compared with those that the same
+    weights give from a file.
     """
 
     tp: int
@@ -40,30 +41,35 @@ class Row:
     cross_differing: int = 0
     expected_to_differ: bool = False  # from the other rows; never from JAX
     changed_with_batch: int | None = None  # logprobs, in the row that is expected to differ
-    changed_with_dp: int | None = None  # master weights, in the one that trains
+    changed_with_dp: int | None = None  # master weights, in the training row that is expected to differ
     seconds: float = 0.0  # wall time, with any compilation
     status: str = "pass"  # or "fail" or "skipped"
     reason: str = ""
 
     def fail(self, reason: str) -> None:
-        self.status, self.reason = "fail", self.reason or reason
+        """Mark the row as failed. The first reason is kept."""
+        self.status = "fail"
+        self.reason = self.reason or reason
 
     def note_what_ran(self, counts: Mapping[str, int], required: Sequence[str]) -> None:
+        """Record the passes and features that the runner counted, and fail if a `required` one did not run."""
         self.sites = {name: counts[name] for name in (*PASSES, *FEATURES, "dp") if counts.get(name)}
-        self.passes, self.features = (
-            "+".join(name for name in names if name in (*self.sites, *required)) for names in (PASSES, FEATURES)
-        )
+        shown = {*self.sites, *required}
+        self.passes = "+".join(name for name in PASSES if name in shown)
+        self.features = "+".join(name for name in FEATURES if name in shown)
         for name in required:
             if name not in self.sites:
                 self.fail(f"the pass {name} rewrote nothing that ran" if name in PASSES else f"{name} did not run")
 
     def count(self, difference: Difference) -> None:
+        """Add a comparison with JAX, and fail if any element differs."""
         self.compared += difference.compared
         self.differing += difference.differing
         if difference.differing:
             self.fail(f"against JAX: {difference.first}")
 
     def count_cross(self, difference: Difference) -> None:
+        """Add a comparison with the first schedule, and fail if any element differs."""
         self.cross_compared += difference.compared
         self.cross_differing += difference.differing
         if difference.differing:
@@ -72,9 +78,11 @@ class Row:
 
 @dataclass
 class Report:
+    """The rows of a check, with the device that they ran on and notes for the reader."""
+
     device_name: str
     timing: str  # "measured", or "shared" if ranks shared a GPU or the CPU
-    arithmetic: str  # that JAX took
+    arithmetic: str  # the one with which JAX predicted the bits
     notes: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
 

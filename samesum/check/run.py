@@ -3,12 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
 from dataclasses import replace
 from itertools import filterfalse
-from threading import Event
-from typing import Any
 
 import numpy as np
 
@@ -16,14 +12,13 @@ from samesum.check import training
 from samesum.check.dots import arithmetic_of, describe_device
 from samesum.check.handover import handover_ranks, try_handover, why_no_handover
 from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
+from samesum.check.references import References, affordable_prompts
 from samesum.check.rows import HANDOVER, Report, Row
 from samesum.check.schedules import (
     ALONE,
-    EVEN,
     SHARED,
     TOGETHER,
     Outcome,
-    Prompts,
     Schedule,
     cache_for,
     input_tokens,
@@ -37,41 +32,38 @@ from samesum.check.sharing import run_shared
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_ranks, require_ranks
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import parameter_count
-from samesum.core.numerics.arithmetics import EXACT
 from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.tolerances import compare_errors, relative_errors
-from samesum.core.progress import note, progress
+from samesum.core.progress import progress
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.runtime.runner import TorchRunner
 
 TP_SIZES = (1, 2, 3, 4, 8)
-# Multiply-adds that JAX spends on one reference: a few minutes on two cores.
-EXACT_BUDGET, TENSOR_CORE_BUDGET = 2e12, 2e11
-# In one of its steps. With `exact`, compiling for another shape costs more than the padding.
-EXACT_ROWS, TENSOR_CORE_ROWS = 64, 16
 
 
 def _compare(actual: Outcome, expected: Outcome, truth: Outcome | None) -> Difference:
-    """By bits, or with the `truth` in float64, by error."""
+    """Compare two outcomes bit for bit, or by their errors if there is a `truth` in float64."""
     outcomes = (actual, expected, truth) if truth else (actual, expected)
     compare: Callable[..., Difference] = compare_errors if truth else compare_bits
-    parts = {
-        "hidden states": compare(*(each.hidden for each in outcomes)),
-        "logprobs": compare(*(each.logprobs for each in outcomes)),
+    differences = {
+        "hidden states": compare(*(outcome.hidden for outcome in outcomes)),
+        "logprobs": compare(*(outcome.logprobs for outcome in outcomes)),
     }
+    firsts = [f"{name}, {difference.first}" for name, difference in differences.items() if difference.differing]
     return Difference(
-        sum(part.compared for part in parts.values()),
-        sum(part.differing for part in parts.values()),
-        next((f"{name}, {part.first}" for name, part in parts.items() if part.differing), ""),
+        sum(difference.compared for difference in differences.values()),
+        sum(difference.differing for difference in differences.values()),
+        firsts[0] if firsts else "",
     )
 
 
-def _worst(by_rank: Sequence[Outcome], part: slice, expected: Outcome, truth: Outcome | None) -> Difference:
-    return max((_compare(outcome.rows(part), expected, truth) for outcome in by_rank), key=lambda d: d.differing)
+def _worst(by_rank: Sequence[Outcome], rows: slice, expected: Outcome, truth: Outcome | None) -> Difference:
+    """Compare these rows of each rank's outcome, and return the result of the rank that differs most."""
+    differences = [_compare(outcome.rows(rows), expected, truth) for outcome in by_rank]
+    return max(differences, key=lambda difference: difference.differing)
 
 
 def _place(row: Row) -> tuple[int, ...]:
@@ -108,21 +100,19 @@ def _handover_row(settings: Settings, most_ranks: int) -> Row:
 
 
 class _Check:
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks, sampled: int | None) -> None:
-        self.checkpoint, self.ranks = checkpoint, ranks
-        self.prompts = random_prompts(checkpoint.spec, checkpoint.seed)
-        self.report, self.unpredictable = Report("", "", settings.arithmetic), ""
-        self.models: dict[ModelSpec, Any] = {}
-        self.references: dict[object, Future[Outcome]] = {}
-        self.jax_thread, self.stopped = ThreadPoolExecutor(1), Event()
-        self.truths: dict[object, Outcome] = {}
-        self.firsts: dict[object, Outcome] = {}
+    """One run of `samesum check`: it runs jobs on the ranks, predicts them in JAX, and fills in `report`."""
 
-        affordable = (EXACT_BUDGET if settings.arithmetic == EXACT else TENSOR_CORE_BUDGET) / parameter_count(
-            checkpoint.spec
-        )
-        fitting = sum(input_tokens(self.prompts[: n + 1]) <= affordable for n in range(len(self.prompts)))
-        self.sampled = min(sampled or max(fitting, 2), len(self.prompts))
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks, sampled: int | None) -> None:
+        self.checkpoint = checkpoint
+        self.ranks = ranks
+        self.prompts = random_prompts(checkpoint.spec, checkpoint.seed)
+        self.report = Report("", "", settings.arithmetic)
+        self.unpredictable = ""  # why JAX cannot predict the device's bits, if it cannot
+        self.first_outcomes: dict[object, Outcome] = {}  # which later schedules must equal
+
+        affordable = affordable_prompts(checkpoint.spec, self.prompts, settings.arithmetic)
+        self.sampled = min(sampled or max(affordable, 2), len(self.prompts))  # how many prompts JAX computes
+        self.references = References(checkpoint, self.prompts[: self.sampled])
         if self.sampled < len(self.prompts):
             self.report.notes.append(
                 f"JAX computed the first {self.sampled} of {len(self.prompts)} prompts (--reference-prompts). "
@@ -130,6 +120,7 @@ class _Check:
             )
 
     def describe_device(self, settings: Settings) -> None:
+        """Ask a rank for its device, and record that and the arithmetic that predicts it in the report."""
         device = self.ranks.run(describe_device, world_size=1)[0]
         self.report.device_name = device.name
         self.report.timing = "measured" if device.number >= self.ranks.world_size else "shared"
@@ -141,29 +132,37 @@ class _Check:
             )
 
     def why_bounded(self, settings: Settings) -> str:
+        """Return why rows are held to an error bound and not to JAX's bits, or "" if the bits are compared."""
         if settings.invariance == "off":
             return "--invariance off promises no bits"
         if self.unpredictable:
             return self.unpredictable
-        return (
-            "float64 does not sum fp32 products exactly"
-            if (settings.device, settings.dtype) == ("cpu", "float32")
-            else ""
-        )
+        if (settings.device, settings.dtype) == ("cpu", "float32"):
+            return "float64 does not sum fp32 products exactly"
+        return ""
 
     def row_for(self, job: Job, schedule: Schedule) -> Row:
-        settings, model = job.settings, "" if job.checkpoint is self.checkpoint else job.checkpoint.name
-        order = "any" if settings.invariance == "off" and not settings.order else str(settings.reduction.name)
+        """Return the row that describes this schedule of the job, with no results yet."""
+        settings = job.settings
         return Row(
-            settings.tp, *schedule, "", order, "bound" if self.why_bounded(settings) else "bits", settings.dp, model
+            tp=settings.tp,
+            batch=schedule.batch,
+            phase=schedule.phase,
+            transport="",
+            order="any" if settings.invariance == "off" and not settings.order else str(settings.reduction.name),
+            comparison="bound" if self.why_bounded(settings) else "bits",
+            dp=settings.dp,
+            model="" if job.checkpoint is self.checkpoint else job.checkpoint.name,
         )
 
     def on_ranks(self, job: Job) -> list[tuple[Row, list[Outcome]]]:
-        """For each schedule, an empty row, and for each TP rank the outcome of all replicas."""
-        settings, threshold = job.settings, threshold_for(job.prompts)
+        """Run a job. For each schedule, return its row and, by TP rank, the joined outcome of all replicas."""
+        settings = job.settings
+        threshold = threshold_for(job.prompts)
 
         def work(group: Group) -> tuple[str, list[Outcome]]:
-            runner, outcomes = TorchRunner(job.checkpoint, settings, group, cache_for(job.prompts)), []
+            runner = TorchRunner(job.checkpoint, settings, group, cache_for(job.prompts))
+            outcomes = []
             for schedule in job.schedules:
                 runner.counts.clear()
                 prompts = job.prompts_for(schedule)
@@ -175,88 +174,49 @@ class _Check:
             return group.transport, outcomes
 
         results = self.ranks.run(work, world_size=settings.ranks, transport=settings.transport, replicas=settings.dp)
+        transport, _ = results[0]
+        by_schedule = zip(*(outcomes for _, outcomes in results), strict=True)
         rows = []
-        for schedule, by_rank in zip(
-            job.schedules, zip(*(outcomes for _, outcomes in results), strict=True), strict=True
-        ):
+        for schedule, by_rank in zip(job.schedules, by_schedule, strict=True):
             outcomes = [joined(by_rank[rank :: settings.tp]) for rank in range(settings.tp)]
-            rows.append(
-                (replace(self.row_for(job, schedule), transport=results[0][0], seconds=outcomes[0].seconds), outcomes)
-            )
+            row = replace(self.row_for(job, schedule), transport=transport, seconds=outcomes[0].seconds)
+            rows.append((row, outcomes))
         return rows
 
-    def heartbeat(self, text: str) -> None:
-        """Ends JAX's thread once nobody waits for it."""
-        if self.stopped.is_set():
-            raise InterruptedError
-        note(text)
-
-    def prompts_in_jax(self, job: Job) -> Prompts:
-        sampled = job.settings.reduction.is_uniform and job.checkpoint is self.checkpoint
-        return self.prompts[: self.sampled] if sampled else job.prompts
-
-    def truth(self, job: Job) -> Outcome:
-        """In float64. The job's reference must have run."""
-        from samesum.jax_reference.model.float64 import float64_scores
-
-        spec, prompts = job.checkpoint.spec, self.prompts_in_jax(job)
-        if (key := (spec, len(prompts))) not in self.truths:
-            self.truths[key] = Outcome(*float64_scores(self.models[spec], prompts))
-        return self.truths[key]
-
-    def reference(self, job: Job, schedule: Schedule) -> Future[Outcome]:
-        """JAX follows the schedule only if the order looks at the message. Otherwise one run serves all."""
-        settings = replace(job.settings, predicted=self.report.arithmetic)
-        spec, prompts = job.checkpoint.spec, self.prompts_in_jax(job)
-        schedule = EVEN if settings.reduction.is_uniform else schedule
-        key = (spec, None if settings.in_leaves else (settings.tp, settings.reduction), schedule, len(prompts))
-
-        rows = EXACT_ROWS if settings.arithmetic == EXACT else TENSOR_CORE_ROWS
-
-        def compute() -> Outcome:
-            from samesum.jax_reference import Transformer
-            from samesum.jax_reference.model.runner import ReferenceRunner
-
-            if spec not in self.models:
-                self.models[spec] = Transformer(job.checkpoint, dtype=settings.dtype)
-            return run_schedule(
-                ReferenceRunner(self.models[spec], settings, self.heartbeat, rows), prompts, schedule, rows
-            )
-
-        if key not in self.references:
-            self.references[key] = self.jax_thread.submit(copy_context().run, compute)
-        return self.references[key]
-
     def against_jax(self, row: Row, job: Job, schedule: Schedule, by_rank: list[Outcome]) -> int:
-        """Returns how many tokens both have."""
-        expected = self.reference(job, schedule).result()
-        shared = slice(tokens := min(len(expected.logprobs), len(by_rank[0].logprobs)))
-        truth = self.truth(job).rows(shared) if row.comparison == "bound" else None
+        """Compare the ranks' outcomes with JAX's, record that in `row`, and return how many tokens were compared."""
+        expected = self.references.predict(job, schedule, self.report.arithmetic).result()
+        tokens = min(len(expected.logprobs), len(by_rank[0].logprobs))
+        shared = slice(tokens)
+        truth = self.references.truth(job).rows(shared) if row.comparison == "bound" else None
         row.count(_worst(by_rank, shared, expected.rows(shared), truth))
         if truth:
-            row.error, row.reference_error = (
-                float(np.median(relative_errors(each.hidden[shared], truth.hidden))) for each in (by_rank[0], expected)
-            )
+            row.error = float(np.median(relative_errors(by_rank[0].hidden[shared], truth.hidden)))
+            row.reference_error = float(np.median(relative_errors(expected.hidden[shared], truth.hidden)))
         return tokens
 
     def add_rows(self, job: Job, results: list[tuple[Row, list[Outcome]]]) -> None:
+        """Add a job's rows. Tokens whose bits JAX did not predict are compared with the first schedule's."""
         settings = job.settings
         for schedule, (row, by_rank) in zip(job.schedules, results, strict=True):
             checked = self.against_jax(row, job, schedule, by_rank)
             row.note_what_ran(by_rank[0].sites, job.required)
-            first = self.firsts.setdefault((row.model, None if settings.in_leaves else settings.tp), by_rank[0])
+            key = (row.model, None if settings.in_leaves else settings.tp)
+            first = self.first_outcomes.setdefault(key, by_rank[0])
             if settings.keeps_bits_in_any_batch and first is not by_rank[0]:
-                rest = slice(
-                    checked if row.comparison == "bits" else 0, min(len(first.logprobs), len(by_rank[0].logprobs))
-                )
+                start = checked if row.comparison == "bits" else 0
+                rest = slice(start, min(len(first.logprobs), len(by_rank[0].logprobs)))
                 row.count_cross(_worst(by_rank, rest, first.rows(rest), None))
             self.report.rows.append(row)
 
     def add_by_size_row(self, job: Job, results: list[tuple[Row, list[Outcome]]]) -> None:
+        """Add the row of the by-size order, which must match JAX and must change with the batch."""
         (row, together), (_, alone) = results
         self.against_jax(row, job, TOGETHER, together)
         self.against_jax(row, job, ALONE, alone)
-        row.batch, row.seconds, row.expected_to_differ = "both", row.seconds + alone[0].seconds, True
+        row.batch = "both"
+        row.seconds = row.seconds + alone[0].seconds
+        row.expected_to_differ = True
         row.changed_with_batch = compare_bits(together[0].logprobs, alone[0].logprobs).differing
         self.report.notes.append(
             f"by-size, with a limit of {job.settings.reduction.size_limit} bytes: {row.changed_with_batch} of "
@@ -267,7 +227,9 @@ class _Check:
         self.report.rows.append(row)
 
     def why_skipped(self, job: Job) -> str:
-        settings, spec = job.settings, job.checkpoint.spec
+        """Return why the job cannot run here, or "" if it can."""
+        settings = job.settings
+        spec = job.checkpoint.spec
         if settings.ranks > self.ranks.world_size:
             return f"needs {settings.ranks} ranks"
         if spec.has_experts and self.why_bounded(settings) and (settings.dtype != "float32" or spec.quantization):
@@ -275,29 +237,36 @@ class _Check:
         return job.skipped
 
     def without_skipped(self, jobs: Sequence[Job]) -> list[Job]:
-        """The largest first: symmetric memory can shrink to fewer of the ranks, but not grow."""
+        """Add a row for each job that is skipped, and return the others, those with the most ranks first.
+
+        Symmetric memory can shrink to fewer of the ranks, but not grow.
+        """
         for job in filter(self.why_skipped, jobs):
-            self.report.rows.append(row := self.row_for(job, job.schedules[0]))
-            row.status, row.reason = "skipped", self.why_skipped(job)
-            row.features, row.expected_to_differ = "+".join(job.required), job.expected_to_differ
-        return sorted((job for job in jobs if not self.why_skipped(job)), key=lambda job: -job.settings.ranks)
+            row = self.row_for(job, job.schedules[0])
+            row.status = "skipped"
+            row.reason = self.why_skipped(job)
+            row.features = "+".join(job.required)
+            row.expected_to_differ = job.expected_to_differ
+            self.report.rows.append(row)
+        return sorted(filterfalse(self.why_skipped, jobs), key=lambda job: -job.settings.ranks)
 
     def plan_training(self, settings: Settings, sizes: Sequence[int]) -> list[training.Layout]:
-        """Starts JAX on it."""
-        reason = self.unpredictable and "Training is not checked, as JAX cannot predict this card's bits."
-        if reason := training.why_no_training(self.checkpoint, settings) or reason:
+        """Start training in JAX's thread, and return the layouts to compare with it: none, if it cannot be checked."""
+        reason = training.why_no_training(self.checkpoint, settings)
+        if not reason and self.unpredictable:
+            reason = "Training is not checked, as JAX cannot predict this card's bits."
+        if reason:
             self.report.notes.append(reason)
             return []
-        self.trainee, settings = (
-            training.model_to_train(self.checkpoint, settings),
-            replace(settings, predicted=self.report.arithmetic),
-        )
-        self.masters = self.jax_thread.submit(copy_context().run, training.predicted_masters, self.trainee, settings)
+        self.trainee = training.model_to_train(self.checkpoint, settings)
+        settings = replace(settings, predicted=self.report.arithmetic)
+        self.masters = self.references.submit(training.predicted_masters, self.trainee, settings)
         if self.trainee is not self.checkpoint:
             self.report.notes.append(f"The rows that train ran one layer of {self.trainee.name}.")
         return list(training.layouts(settings, sizes))
 
     def add_training_row(self, row: Row, masters: np.ndarray | None) -> None:
+        """Add a row that trained, and compare its master weights with JAX's if it has any."""
         row.model = "" if self.trainee is self.checkpoint else self.trainee.name
         if masters is not None:
             row.count(compare_bits(masters, self.masters.result()))
@@ -310,37 +279,43 @@ class _Check:
         self.report.rows.append(row)
 
     def run(self, settings: Settings, jobs: Sequence[Job], trained_at: Sequence[int]) -> None:
-        """JAX loads and computes in a thread, while the ranks start and work."""
+        """Run the jobs, train at the TP sizes `trained_at`, and fill in the report.
+
+        JAX loads and computes in a thread, while the ranks start and work.
+        """
         try:
             with progress("check", 2 * len(jobs), "runs and comparisons") as advance:
                 if settings.device == "cuda":  # only the card can say which arithmetic JAX needs
                     self.describe_device(settings)
                 for job in filterfalse(self.why_skipped, jobs):
                     for schedule in job.schedules:
-                        self.reference(job, schedule)
+                        self.references.predict(job, schedule, self.report.arithmetic)
                 if settings.device == "cpu":
                     self.describe_device(settings)
-                kept, results = self.without_skipped(jobs), []
+                kept = self.without_skipped(jobs)
+                results = []
                 if all(job.expected_to_differ for job in kept):
                     raise InputError(f"no row can be checked: {self.report.rows[0].reason}")
                 advance(2 * (len(jobs) - len(kept)))
                 layouts = self.plan_training(settings, trained_at) if trained_at else []
                 trained: list[tuple[Row, np.ndarray | None]] = []
                 runs: list[Job | training.Layout] = [*kept, *layouts]
-                for each in sorted(runs, key=lambda each: -each.settings.ranks):
-                    if isinstance(each, Job):
-                        results.append(self.on_ranks(each))
+                for run in sorted(runs, key=lambda run: -run.settings.ranks):
+                    if isinstance(run, Job):
+                        results.append(self.on_ranks(run))
                         advance(1)
                     else:
-                        trained.append(training.trained_row(self.ranks, self.trainee, each))
+                        trained.append(training.trained_row(self.ranks, self.trainee, run))
                 for row, masters in trained:
                     self.add_training_row(row, masters)
                 for job, result in zip(kept, results, strict=True):
-                    (self.add_by_size_row if job.expected_to_differ else self.add_rows)(job, result)
+                    if job.expected_to_differ:
+                        self.add_by_size_row(job, result)
+                    else:
+                        self.add_rows(job, result)
                     advance(1)
         finally:
-            self.stopped.set()
-            self.jax_thread.shutdown(wait=False, cancel_futures=True)
+            self.references.stop()
 
 
 def run_check(
@@ -351,7 +326,11 @@ def run_check(
     *,
     trains: bool = True,
 ) -> Report:
-    """Checks `settings` at each of `tp_sizes`: by default 1, 2, 3, 4 and 8, as far as the ranks go."""
+    """Check that the torch backend gives JAX's bits, and return the report.
+
+    `tp_sizes` defaults to 1, 2, 3, 4 and 8, as far as the ranks go. JAX computes the first `reference_prompts` prompts,
+    by default as many as its budget allows. `trains` adds the rows that train.
+    """
     available = existing_ranks(settings.launcher)
     sizes = tp_sizes or [tp for tp in TP_SIZES if tp * settings.dp <= (available or LEAVES)] or [1]
     world_size = available or max(max(sizes) * settings.dp, MAIN_RANKS)
@@ -360,14 +339,10 @@ def run_check(
         check = _Check(checkpoint, settings, ranks, reference_prompts)
         prompts = check.prompts if settings.ignores_the_batch else check.prompts[: check.sampled]
         by_size = by_size_job(checkpoint, settings, check.prompts[: max(check.sampled, 3)])
-        check.run(
-            settings,
-            [*tp_jobs(checkpoint, settings, prompts, sizes), *feature_jobs(checkpoint, settings, prompts), by_size],
-            sizes if trains else (),
-        )
-    if stand_ins := " and ".join(
-        dict.fromkeys(row.model for row in check.report.rows if row.model and row.phase != "train")
-    ):
+        jobs = [*tp_jobs(checkpoint, settings, prompts, sizes), *feature_jobs(checkpoint, settings, prompts), by_size]
+        check.run(settings, jobs, trained_at=sizes if trains else ())
+    other_models = [row.model for row in check.report.rows if row.model and row.phase != "train"]
+    if stand_ins := " and ".join(dict.fromkeys(other_models)):
         check.report.notes.append(f"{checkpoint.name} has no experts, so the rows with experts ran {stand_ins}.")
     check.report.rows.append(_handover_row(settings, max(sizes)))
     check.report.rows.sort(key=_place)

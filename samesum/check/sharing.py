@@ -15,15 +15,17 @@ from samesum.core.settings.settings import Settings
 
 
 def grows_by_a_page(prompt: Sequence[int]) -> bool:
-    """While its last tokens are decoded."""
+    """Return whether the prompt needs another page of KV cache while its last tokens are decoded."""
     return len(prompt) > KEY_BLOCK and pages_for(len(prompt) - DECODED) < pages_for(len(prompt) - 1)
 
 
-class _Forced(StepByStep):
-    """Makes each request's next token that of its prompt, and keeps each row's latest results."""
+class _TeacherForcing(StepByStep):
+    """A runner that forces each request's next token to be that of its prompt, and keeps each row's latest results."""
 
     def __init__(self, runner: Runner, prompts: Prompts) -> None:
-        self._runner, self._prompts, self.window_cache = runner, prompts, runner.window_cache
+        self._runner = runner
+        self._prompts = prompts
+        self.window_cache = runner.window_cache
         self.rows: dict[tuple[tuple[int, ...], int], tuple[np.ndarray, np.ndarray]] = {}
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
@@ -37,13 +39,18 @@ class _Forced(StepByStep):
 
 
 def run_shared(runner: Runner, prompts: Prompts, settings: Settings) -> Outcome:
-    """Two copies of the last prompt go first, and cannot both grow. The prompt itself then finds their pages."""
-    started, queued = time.perf_counter(), [prompts[-1], prompts[-1], *reversed(prompts)]
-    scheduler = Scheduler(forced := _Forced(runner, queued), replace(settings, enable_prefix_caching=True))
+    """Score the prompts through the scheduler, so that it has to preempt a request and share a prefix.
+
+    Two copies of the last prompt go first, and cannot both grow. The prompt itself then finds their pages cached.
+    """
+    started = time.perf_counter()
+    queued = [prompts[-1], prompts[-1], *reversed(prompts)]
+    forced = _TeacherForcing(runner, queued)
+    scheduler = Scheduler(forced, replace(settings, enable_prefix_caching=True))
     scheduler.reserve(CacheSize(pages_for(len(prompts[-1]) - 1) + 1, len(prompts[-1])))
-    for id, prompt in enumerate(queued):
-        new_tokens = DECODED if id < 2 else 1
-        scheduler.add(id, Request(prompt[:-new_tokens], new_tokens))
+    for request_id, prompt in enumerate(queued):
+        new_tokens = DECODED if request_id < 2 else 1
+        scheduler.add(request_id, Request(prompt[:-new_tokens], new_tokens))
     while scheduler.unfinished:
         scheduler.step()
     runner.finish()

@@ -1,4 +1,4 @@
-"""The rows that train: two steps of three packs on each layout, whose master weights must be JAX's."""
+"""Checks training: after two steps of three packs on each layout, the master weights must equal JAX's."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -24,25 +24,31 @@ from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.learner import TorchLearner
 
-STAND_IN, MOST_PARAMETERS = "tiny", 5e6
-LENGTHS, PACKS, STEPS = (101, 41), 3, 2  # a pack fills more than one block of a sum over rows
+STAND_IN = "tiny"
+MOST_PARAMETERS = 5e6  # that JAX trains; a larger model gives way to the stand-in
+LENGTHS = (101, 41)  # of a pack's sequences, which fill more than one block of a sum over rows
+PACKS = 3
+STEPS = 2
 RECIPE = Recipe(lr=1e-3, weight_decay=0.1, pack_tokens=sum(LENGTHS))
 
 
 class Layout(NamedTuple):
+    """One way to spread training over ranks, with the passes that must run in it."""
+
     settings: Settings
     passes: Sequence[str] = ()
     recompute: bool = False
 
 
 def why_no_training(checkpoint: Checkpoint, settings: Settings) -> str:
+    """Return why training cannot be checked with these settings, or "" if it can."""
     if settings.dtype != "bfloat16" or not settings.in_leaves or checkpoint.spec.quantization:
         return "Training is checked only in bfloat16 and full mode, with no FP8 and no --order."
     return ""
 
 
 def model_to_train(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    """A preset's first layer stands in for a model that is too large for JAX, or cannot be trained."""
+    """Return the checkpoint, or a preset's first layer if it is too large for JAX or cannot be trained."""
     with suppress(InputError):
         require_trainable(checkpoint.spec, settings.plain())
         if parameter_count(checkpoint.spec) <= MOST_PARAMETERS and checkpoint.spec.context >= max(LENGTHS):
@@ -51,7 +57,7 @@ def model_to_train(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
 
 
 def layouts(settings: Settings, sizes: Sequence[int]) -> Iterator[Layout]:
-    """The last sums its gradients as DDP does."""
+    """Yield the layouts to train on. The last sums its gradients as DDP does, and is expected to differ."""
     plain = replace(settings.plain(), passes=NO_PASSES)
     yield from (Layout(replace(plain, tp=tp)) for tp in sizes)
     yield Layout(replace(plain, tp=1, dp=3))
@@ -62,20 +68,26 @@ def layouts(settings: Settings, sizes: Sequence[int]) -> Iterator[Layout]:
 
 
 def _train(learner: Learner, model: Checkpoint, *, recompute: bool) -> list[Piece]:
-    random, progress = np.random.default_rng(model.seed), Progress()
+    """Train on random sequences for `STEPS` steps, and return this learner's pieces of the master weights."""
+    random = np.random.default_rng(model.seed)
+    progress = Progress()
     learner.load(MASTERS, model)
     for _ in range(STEPS):
-        sequences = [random.integers(model.spec.vocabulary, size=n).tolist() for n in LENGTHS * PACKS]
-        packs = packs_of(sequences, [random.normal(size=len(x) - 1).astype("f4") for x in sequences], sum(LENGTHS))
-        learn(learner, StepInputs(packs, 1.0, RECIPE, progress := progress.after_step(RECIPE), recompute))
+        sequences = [random.integers(model.spec.vocabulary, size=length).tolist() for length in LENGTHS * PACKS]
+        token_weights = [random.normal(size=len(sequence) - 1).astype("f4") for sequence in sequences]
+        packs = packs_of(sequences, token_weights, sum(LENGTHS))
+        progress = progress.after_step(RECIPE)
+        learn(learner, StepInputs(packs, 1.0, RECIPE, progress, recompute))
     return learner.pieces(MASTERS, dict(tensor_shapes(model.spec)))
 
 
 def _flat(pieces: Sequence[Piece], model: Checkpoint) -> np.ndarray:
+    """Assemble the pieces, and concatenate all tensors by name into one vector."""
     return np.concatenate([x.ravel() for _, x in sorted(assembled(pieces, model.spec).items())])
 
 
 def predicted_masters(model: Checkpoint, settings: Settings) -> np.ndarray:
+    """Train in JAX, and return the master weights as one vector."""
     from samesum.jax_reference import Transformer
     from samesum.jax_reference.model.learner import ReferenceLearner
 
@@ -84,32 +96,39 @@ def predicted_masters(model: Checkpoint, settings: Settings) -> np.ndarray:
 
 
 def _on_ranks(ranks: Ranks, model: Checkpoint, layout: Layout, row: Row) -> np.ndarray:
-    settings, started = layout.settings, time.perf_counter()
+    """Train on the ranks, record in `row` what ran and for how long, and return the master weights as one vector."""
+    settings = layout.settings
+    started = time.perf_counter()
 
     def work(group: Group) -> tuple[list[Piece], str, dict[str, int]]:
         runner = TorchRunner(model, replace(settings, max_num_batched_tokens=1), group, CacheSize(0, 0))
-        return _train(TorchLearner(runner, settings), model, recompute=layout.recompute), group.transport, runner.counts
+        pieces = _train(TorchLearner(runner, settings), model, recompute=layout.recompute)
+        return pieces, group.transport, runner.counts
 
     by_rank = ranks.run(work, world_size=settings.ranks, transport=settings.transport, replicas=settings.dp)
-    row.transport, row.seconds = by_rank[0][1], row.seconds + time.perf_counter() - started
-    row.note_what_ran(by_rank[0][2], layout.passes)
-    row.features = "recompute" * layout.recompute
+    _, transport, counts = by_rank[0]
+    row.transport = transport
+    row.seconds = row.seconds + time.perf_counter() - started
+    row.note_what_ran(counts, layout.passes)
+    row.features = "recompute" if layout.recompute else ""
     return _flat([piece for pieces, *_ in by_rank for piece in pieces], model)
 
 
 def trained_row(ranks: Ranks, model: Checkpoint, layout: Layout) -> tuple[Row, np.ndarray | None]:
-    """And the masters, if they are to be compared with JAX's."""
+    """Train on one layout. Return its row, and the master weights if they are to be compared with JAX's."""
     settings = layout.settings
     row = Row(settings.tp, "packs", "train", "", str(settings.reduction.name), "bits", settings.dp)
     row.expected_to_differ = not settings.in_leaves
     if settings.ranks > ranks.world_size:
-        row.status, row.reason = "skipped", f"needs {settings.ranks} ranks"
+        row.status = "skipped"
+        row.reason = f"needs {settings.ranks} ranks"
         return row, None
     masters = _on_ranks(ranks, model, layout, row)
     if settings.in_leaves:
         return row, masters
     difference = compare_bits(masters, _on_ranks(ranks, model, Layout(replace(settings, dp=1)), row))
-    row.order, row.changed_with_dp = "all-reduce", difference.differing
+    row.order = "all-reduce"
+    row.changed_with_dp = difference.differing
     if not difference.differing:
         row.fail("the weights were expected to change with the DP size, and did not")
     return row, None

@@ -6,7 +6,7 @@ Finding = dict[str, Any]
 
 
 def noted(what: str, detail: str) -> Finding:
-    """For what is reported and not judged."""
+    """Return a finding that only informs, and neither passes nor fails."""
     return {"what": what, "status": "note", "detail": detail}
 
 

@@ -1,4 +1,4 @@
-"""A node's cards, links, peer access and versions."""
+"""Describes a node's cards, links, peer access and versions."""
 
 import re
 import subprocess
@@ -17,6 +17,8 @@ from samesum.torch_backend.ranks.joining import without_peer_access
 
 
 class Node(NamedTuple):
+    """The GPUs that a rank sees on its node."""
+
     cards: list[str]
     cut_off: list[tuple[int, int]]  # pairs of which the first has no peer access to the second
     topology: str  # as `nvidia-smi topo -m` prints it
@@ -26,7 +28,8 @@ class Node(NamedTuple):
 def describe_node(group: Group) -> Node:
     if group.device.type == "cpu":
         return Node([], [], "")
-    gpus, topology = range(torch.cuda.device_count()), ""
+    gpus = range(torch.cuda.device_count())
+    topology = ""
     cards = [
         f"{card.name} (sm_{card.major}{card.minor}, {card.multi_processor_count} SMs)"
         for card in map(torch.cuda.get_device_properties, gpus)
@@ -37,7 +40,7 @@ def describe_node(group: Group) -> Node:
 
 
 def unseen_gpus() -> list[Finding]:
-    """For a run that fell back to the CPU by itself."""
+    """Return a failure if the machine has NVIDIA's driver. Call it when a run fell back to the CPU by itself."""
     if not which("nvidia-smi"):
         return []
     remedy = "check nvidia-smi, CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or give --device cpu"
@@ -45,6 +48,7 @@ def unseen_gpus() -> list[Finding]:
 
 
 def _cards(node: Node) -> Finding:
+    """List the cards, and fail if kernels cannot be built for them or they are of several kinds."""
     if node.refusal:
         return failed("cards", node.refusal, "mend that, or name other cards in CUDA_VISIBLE_DEVICES")
     kinds = Counter(node.cards)
@@ -55,7 +59,7 @@ def _cards(node: Node) -> Finding:
 
 
 def _links(node: Node) -> Finding:
-    """The matrix has all of the node's GPUs, visible or not."""
+    """Count the pairs of GPUs by kind of link. The topology has all of the node's GPUs, visible or not."""
     matrix = [line.split()[1:] for line in re.findall(r"^GPU\d+\s.*", node.topology, re.MULTILINE)]
     kinds = Counter(cell for index, row in enumerate(matrix) for cell in row[:index])
     if not kinds:
@@ -74,6 +78,7 @@ def _peer_access(node: Node) -> Finding:
 
 
 def node_findings(node: Node) -> list[Finding]:
+    """Return the findings on the node's versions, cards, links and peer access."""
     versions = noted("versions", ", ".join(map(" ".join, provenance("")["versions"].items())))
     if len(node.cards) < 2:
         return [versions, _cards(node), *(skipped(what, "needs two GPUs") for what in ("links", "peer access"))]

@@ -42,10 +42,15 @@ def peer_timeout(deadline: float) -> float:
 
 
 class Doctor:
-    """`findings` are for people. `tables` has the timings, and their fits under the names of those records."""
+    """Examines a node through its ranks, with `deadline` seconds for each step.
+
+    `findings` are for people. `tables` has the timings, and their fits under the names of those records.
+    """
 
     def __init__(self, ranks: Ranks, deadline: float) -> None:
-        self.ranks, self._deadline, self._ranks_lost = ranks, deadline, False
+        self.ranks = ranks
+        self._deadline = deadline
+        self._ranks_lost = False
         self._context = Context(device=ranks.device)
         self._timed_size = next(size for size in TIMED_SIZES if size <= ranks.world_size)
         self.card = "unknown"
@@ -53,7 +58,10 @@ class Doctor:
         self.tables: dict[str, Rows] = {}
 
     def _run(self, fn: Callable[[Group], Any], deadlines: int = 1, **options: Any) -> list[Any]:
-        """A launcher's ranks raise their errors as they are, and cannot be started again."""
+        """Run `fn` on the ranks, and raise any failure as a `RankError`.
+
+        A launcher's ranks raise their errors as they are, and cannot be started again.
+        """
         try:
             return self.ranks.run(fn, deadline=deadlines * self._deadline, **options)
         except Exception as error:
@@ -61,12 +69,12 @@ class Doctor:
             raise RankError(str(error) if isinstance(error, RankError | InputError) else repr(error)) from error
 
     def examine(self) -> None:
+        """Describe the node, run every probe, time the links, and try a handover of weights."""
         try:
-            node, device, self._fastest = self._run(
-                lambda group: (describe_node(group), describe_device(group), group.transport)
-            )[0]
+            by_rank = self._run(lambda group: (describe_node(group), describe_device(group), group.transport))
+            node, device, self._fastest = by_rank[0]
             settings = Settings(device=self.ranks.device)
-            self._arithmetics = [arithmetic_of(device, self.ranks, settings, in_fp8=fp8) for fp8 in (False, True)]
+            self._arithmetics = {fp8: arithmetic_of(device, self.ranks, settings, in_fp8=fp8) for fp8 in (False, True)}
         except RankError as error:
             remedy = f"see that nvidia-smi lists the cards and that they have free memory; {SLOW}"
             self.findings.append(failed("ranks", str(error), remedy if self.ranks.device == "cuda" else SLOW))
@@ -87,14 +95,17 @@ class Doctor:
                 advance(1)
 
     def _why_not(self, probe: Probe) -> str:
+        """Return why the probe cannot run or be judged here, or "" if it can."""
         if self.ranks.device == "cpu" and probe.transport not in (None, "gloo"):
             return "needs a GPU"
-        if probe.transport == "symmetric" != self._fastest:
+        if probe.transport == "symmetric" and self._fastest != "symmetric":
             return NO_SYMMETRIC_MEMORY
         in_fp8 = "scheme" in probe.options
-        return self._arithmetics[in_fp8][1] if probe.multiplies or in_fp8 else ""
+        _, why_unpredictable = self._arithmetics[in_fp8]
+        return why_unpredictable if probe.multiplies or in_fp8 else ""
 
     def _probe(self, probe: Probe) -> None:
+        """Run one probe, and add its finding."""
         if reason := self._why_not(probe):
             self.findings.append(skipped(probe.what, reason))
             return
@@ -102,9 +113,11 @@ class Doctor:
         remedy = REMEDIES[transport] if transport == "symmetric" else REPORT
         try:
             results = self._run(probe.on_rank, transport=probe.transport)
-            cause = next(probe.mismatches(results, self._arithmetics["scheme" in probe.options][0]), "")
+            arithmetic, _ = self._arithmetics["scheme" in probe.options]
+            cause = next(probe.mismatches(results, arithmetic), "")
         except RankError as error:
-            cause, remedy = str(error), f"{REMEDIES[transport]}; {SLOW}"
+            cause = str(error)
+            remedy = f"{REMEDIES[transport]}; {SLOW}"
         agreed = f"the reference's bits in {CALLS} calls"
         self.findings.append(failed(probe.what, cause, remedy) if cause else passed(probe.what, agreed))
 
@@ -124,10 +137,15 @@ class Doctor:
             self.findings.append(passed(HANDOVER, f"the bits of the same weights from a file, on {size} ranks"))
 
     def _timed(self, what: str, timed: Callable[..., Any], cases: Sequence[Case]) -> Rows:
-        """The cases of an experiment's smallest rank count, on as many ranks as it can take."""
-        size, rows = self._timed_size, []
+        """Time the cases that an experiment has for its smallest rank count, on the most ranks that have a curve.
+
+        A failure becomes a finding, and gives no rows.
+        """
+        size = self._timed_size
+        resized_cases = [{**case, "ranks": size} for case in cases if case["ranks"] == TIMED_SIZES[-1]]
+        rows = []
         try:
-            for case in ({**case, "ranks": size} for case in cases if case["ranks"] == TIMED_SIZES[-1]):
+            for case in resized_cases:
                 job = partial(timed, context=self._context, case=case)
                 rows.append(case | self._run(job, COMPILING, world_size=size)[0])
         except RankError as error:
@@ -137,6 +155,7 @@ class Doctor:
         return rows
 
     def _time_collectives(self) -> None:
+        """Time the collectives, fit the links' curves, and note the protocol limits and the all-reduce's times."""
         cases = collectives.cases(self._context)
         lines = [line for line, curve in collectives.LINES.items() if curve or line[1] in collectives.BY_PROTOCOL]
         wanted = [case for case in cases if (case["op"], case["implementation"]) in lines]
@@ -147,7 +166,8 @@ class Doctor:
         self.tables |= {"collectives": rows, LINK_RECORD: collectives.link_fit(rows)}
         for name in (collectives.OURS, collectives.NCCL):
             if line := [row for row in rows if (row["op"], row["implementation"]) == ("all_reduce", name)]:
-                what, ends = f"all-reduce time, {name}", (line[0], line[-1])
+                what = f"all-reduce time, {name}"
+                ends = (line[0], line[-1])
                 if "skipped" in line[0]:
                     self.findings.append(skipped(what, line[0]["skipped"]))
                 else:
@@ -155,11 +175,13 @@ class Doctor:
                     self.findings.append(noted(what, f"{times}, on {line[0]['ranks']} ranks ({line[0]['kind']})"))
 
     def _time_thresholds(self) -> None:
+        """Time the passes, and tabulate the token counts at which each should run."""
         cases = thresholds.cases(self._context)
         sites = [case for case in cases if case["part"] == thresholds.SITE and case["tokens"] >= self._timed_size]
         rows = self._timed("thresholds", thresholds.timed, sites)
         limits = collectives.protocol_limits(self.tables["collectives"])
-        self.tables |= {"thresholds": rows, RECORD: (tuned := [{**row, **limits} for row in thresholds.tuned(rows)])}
+        tuned = [{**row, **limits} for row in thresholds.tuned(rows)]
+        self.tables |= {"thresholds": rows, RECORD: tuned}
         if tuned:
             widths = " and ".join(str(row["width"]) for row in tuned)
             self.findings.append(noted("thresholds", f"TP {self._timed_size}, width {widths} ({tuned[0]['kind']})"))
@@ -167,5 +189,6 @@ class Doctor:
             self.findings.append(skipped("thresholds", rows[0]["skipped"]))
 
     def rows(self) -> Rows:
+        """Return the findings and all tables as the rows of one record, each with its table's name."""
         tables = {"findings": self.findings} | self.tables
         return [{"table": name, **row} for name, rows in tables.items() for row in rows]
