@@ -1,4 +1,7 @@
-"""The exit status: 0 on success, 1 on a mismatch or a failed rank, and 2 on bad input or a failed write."""
+"""Turns a command's errors into an exit status.
+
+It is 0 on success, 1 on a mismatch or a failed rank, and 2 on bad input or a failed write.
+"""
 
 import atexit
 import gc
@@ -20,14 +23,15 @@ class _GuardedStream:
     """A standard stream that calls `on_failure` once it cannot be written, and from then on drops what it is given."""
 
     def __init__(self, stream: TextIO, on_failure: Callable[[OSError], None]) -> None:
-        self._stream, self._on_failure = stream, on_failure
+        self._stream = stream
+        self._on_failure = on_failure
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def _guarded(self, call: Callable[[], Any]) -> Any:
+    def _guarded(self, operation: Callable[[], Any]) -> Any:
         try:
-            return call()
+            return operation()
         except OSError as error:
             with suppress(OSError):  # or Python would try again as it exits, and fail aloud
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
@@ -44,7 +48,7 @@ class _GuardedStream:
 
 
 def _end_without_output(error: OSError) -> None:
-    """typer and rich would answer a closed pipe with status 1, which here means a mismatch."""
+    """End the command once stdout fails. typer and rich would give a closed pipe status 1, which means a mismatch."""
     if isinstance(error, BrokenPipeError):
         sys.exit(128 + signal.SIGPIPE)
     raise InputError(f"cannot write to standard output: {error.strerror}") from None
@@ -63,7 +67,7 @@ def _skip_last_collection() -> None:
 
 
 def with_exit_status(command: Callable[[], object]) -> None:
-    """Runs a command, which shows its progress, and prints each warning and error as a line."""
+    """Run a command with progress shown, print each warning and error as a line, and exit with an error's status."""
     gc.set_threshold(100_000, 20, 20)  # importing torch and tracing make many objects and little garbage
     atexit.register(_skip_last_collection)
     os.environ["JAX_PLATFORMS"] = "cpu"  # the GPU's memory is for the ranks

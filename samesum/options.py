@@ -35,26 +35,31 @@ Launcher = Annotated[
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
 
-def our_dtype(given: Any) -> str:
-    return _VLLM_DTYPES.get(name := dtype_name(given), name)
+def our_dtype(dtype: Any) -> str:
+    """Return our name for a dtype, which may also be given as vLLM's "half" or "float"."""
+    name = dtype_name(dtype)
+    return _VLLM_DTYPES.get(name, name)
 
 
-def whole_numbers(flag: str, given: Iterable[str | int] | None) -> tuple[int, ...]:
-    """From a flag that is repeated, or lists them with commas."""
+def whole_numbers(flag: str, values: Iterable[str | int] | None) -> tuple[int, ...]:
+    """Parse the integers of a flag that is repeated or lists them with commas, and drop duplicates."""
     try:
-        return tuple(dict.fromkeys(int(number) for text in given or () for number in str(text).split(",")))
+        numbers = [int(number) for text in values or () for number in str(text).split(",")]
     except (ValueError, TypeError):
-        raise InputError(f"{flag} is {given!r}; give a list of whole numbers, like 1,2,4") from None
+        raise InputError(f"{flag} is {values!r}; give a list of whole numbers, like 1,2,4") from None
+    return tuple(dict.fromkeys(numbers))
 
 
 def default_device() -> str:
+    """Return "cuda" if there is a GPU, and otherwise "cpu"."""
     import torch
 
     return "cuda" if torch.cuda.device_count() else "cpu"
 
 
 def _warn_of_unused_tuning(settings: Settings) -> None:
-    tuning, symmetric = settings.tuning, settings.device == "cuda" and settings.transport in (None, "symmetric")
+    tuning = settings.tuning
+    symmetric = settings.device == "cuda" and settings.transport in (None, "symmetric")
     if tuning != Tuning() and not (symmetric and settings.ranks > 1):
         warn("--comm-sms and the protocol limits have no effect without several ranks on symmetric memory")
     elif 0 < (tuning.two_round_bytes or 0) <= (tuning.one_round_bytes or 0):
@@ -63,6 +68,8 @@ def _warn_of_unused_tuning(settings: Settings) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options as the user gave them. Each field is a flag and a keyword of `Engine`; `resolve` checks them."""
+
     model: Annotated[
         str, Option(help=f"A hub name, a folder or its config.json, or a preset: {', '.join(PRESETS)}.")
     ] = "tiny"
@@ -164,17 +171,19 @@ class Options:
             raise InputError(f"--date is {self.date!r:.40}; give the year, month and day, like 2025-01-31") from None
 
     def _order(self) -> Order | None:
+        """Return the order of sums that --order, --size-limit and --order-above ask for, if any."""
         if isinstance(self.order, Order):
             return self.order
         if self.order is not None:
             require_choice("order", self.order, ORDER_NAMES)
-        given: dict[str, Any] = {"size_limit": self.size_limit, "above": self.order_above}
-        given = {name: value for name, value in given.items() if value is not None}
-        if given and self.order != "by-size":
+        by_size_options: dict[str, Any] = {"size_limit": self.size_limit, "above": self.order_above}
+        by_size_options = {name: value for name, value in by_size_options.items() if value is not None}
+        if by_size_options and self.order != "by-size":
             raise InputError("--size-limit and --order-above belong to --order by-size; add it")
-        return Order(self.order, **given) if self.order else None
+        return Order(self.order, **by_size_options) if self.order else None
 
-    def _tuned(self) -> dict[str, Any] | None:
+    def _tuned_thresholds(self) -> dict[str, Any] | None:
+        """Read the file of --thresholds, if there is one."""
         if self.thresholds is None:
             return None
         if not isinstance(self.thresholds, str | Path):
@@ -182,7 +191,10 @@ class Options:
         return read_table(self.thresholds, RECORD)
 
     def resolve(self) -> tuple[Checkpoint, Settings]:
-        """Checks the flags before it opens the model, which may need a download."""
+        """Return the opened checkpoint and the settings to run it with, or raise `InputError`.
+
+        The flags are checked before the model is opened, which may need a download.
+        """
         if self.pipeline_parallel_size != 1:
             raise InputError("pipeline parallelism is not supported; use --tp")
         if self.enable_eplb:
@@ -190,7 +202,7 @@ class Options:
         if self.bits_version is not None and self.invariance == "off":
             warn("--bits-version has no effect with --invariance off")
         dtype = our_dtype(self.dtype)
-        given: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
+        setting_values: dict[str, Any] = {flag.name: getattr(self, flag.name, None) for flag in fields(Settings)} | {
             "order": self._order(),
             "bits_version": chosen_version(self.bits_version),
             "predicted": self.arithmetic,
@@ -198,9 +210,10 @@ class Options:
             "tuning": Tuning(**{flag.name: getattr(self, flag.name) for flag in fields(Tuning)}),
             "cudagraph_capture_sizes": whole_numbers("--cudagraph-capture-sizes", self.cudagraph_capture_sizes),
         }
-        settings: Any = functools.partial(Settings, **given)
-        settings(device=self.device or "cuda", dtype="bfloat16" if dtype == "auto" else dtype)
-        tuned = self._tuned()
+        make_settings: Any = functools.partial(Settings, **setting_values)
+        # This call only validates. It uses placeholders for what needs the machine or the checkpoint.
+        make_settings(device=self.device or "cuda", dtype="bfloat16" if dtype == "auto" else dtype)
+        thresholds = self._tuned_thresholds()
         checkpoint = open_checkpoint(
             self.model,
             revision=self.revision,
@@ -211,17 +224,19 @@ class Options:
             max_model_len=self.max_model_len,
         )
         spec = checkpoint.spec
-        resolved = settings(device=self.device or default_device(), dtype=spec.dtype if dtype == "auto" else dtype)
-        resolved.check_model(spec)
-        _warn_of_unused_tuning(resolved)
-        return checkpoint, with_thresholds(resolved, spec, tuned, str(self.thresholds)) if tuned else resolved
+        settings = make_settings(device=self.device or default_device(), dtype=spec.dtype if dtype == "auto" else dtype)
+        settings.check_model(spec)
+        _warn_of_unused_tuning(settings)
+        if thresholds:
+            settings = with_thresholds(settings, spec, thresholds, str(self.thresholds))
+        return checkpoint, settings
 
     def calibration(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[tuple[int, ...]]:
-        """The prompts to calibrate on: none, if the checkpoint can run as it is."""
+        """Return the tokens of the prompts to calibrate FP8 scales on: none, if the checkpoint can run as it is."""
         if self.calibration_prompts is None:
             checkpoint.require_static_scales()
             return []
         checkpoint.unquantized()  # refuses a checkpoint that cannot be calibrated
-        given: Any = self.calibration_prompts
-        prompts = read_prompts(Path(given)) if isinstance(given, str | Path) else as_prompts(given)
+        source: Any = self.calibration_prompts
+        prompts = read_prompts(Path(source)) if isinstance(source, str | Path) else as_prompts(source)
         return [tokens_of(prompt, tokenizer, checkpoint.spec) for prompt in prompts]

@@ -24,7 +24,8 @@ for command in (check.check, inference.score, inference.generate, train.train, p
     app.command(cls=GroupedFlags)(command)
 for plain_command in (doctor.doctor, reveal.reveal, run.run, run.tables):
     app.command()(plain_command)
-app.add_typer(benchmarks := typer.Typer(cls=WholeSummaries, no_args_is_help=True, help="Benchmarks."), name="bench")
+benchmarks = typer.Typer(cls=WholeSummaries, no_args_is_help=True, help="Benchmarks.")
+app.add_typer(benchmarks, name="bench")
 benchmarks.command(cls=GroupedFlags)(bench.latency)
 benchmarks.command(cls=GroupedFlags)(throughput.throughput)
 

@@ -28,21 +28,24 @@ PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
 def _requests(model: LoadedModel, prompts: list[Prompt], output_len: int) -> list[Request]:
-    """As vLLM's benchmark, it samples at temperature 1 and ignores the end token."""
+    """Return the requests. As in vLLM's benchmark, they sample at temperature 1 and ignore the end token."""
     params = SamplingParams(max_tokens=output_len, temperature=1.0, seed=0, ignore_eos=True)
     return model.work_to_continue(prompts, [params] * len(prompts), for_text=False).requests
 
 
 def _measure(model: LoadedModel, requests: list[Request], warm_up: int, iterations: int) -> dict[str, Any]:
-    latencies, firsts, gaps = [], [], []
+    """Serve the batch `warm_up` times untimed and `iterations` times timed, and return the figures."""
+    latencies = []
+    first_token_seconds = []
+    token_gaps = []
     with progress("latency", warm_up + iterations, "iterations") as advance:
         for iteration in range(-warm_up, iterations):
             started = time.perf_counter()
             results = model.serve(requests)
             if iteration >= 0:
                 latencies.append(time.perf_counter() - started)
-                firsts += [result.seconds[0] for result in results]
-                gaps += [gap for result in results for gap in np.diff(result.seconds)]
+                first_token_seconds += [result.seconds[0] for result in results]
+                token_gaps += [gap for result in results for gap in np.diff(result.seconds)]
             advance(1)
     average = float(np.mean(latencies))
     return {
@@ -50,8 +53,8 @@ def _measure(model: LoadedModel, requests: list[Request], warm_up: int, iteratio
         "latencies": latencies,
         "percentiles": dict(zip(PERCENTILES, np.percentile(latencies, PERCENTILES).tolist(), strict=True)),
         "output_tokens_per_second": sum(request.max_tokens for request in requests) / average,
-        "time_to_first_token": float(np.mean(firsts)),
-        "time_per_output_token": float(np.mean(gaps)) if gaps else None,
+        "time_to_first_token": float(np.mean(first_token_seconds)),
+        "time_per_output_token": float(np.mean(token_gaps)) if token_gaps else None,
         "padded_share": stats_of(model).padded_share,
     }
 
@@ -93,13 +96,15 @@ def latency(
         with reporting(f"make the folder {profile_result_dir}"):
             profile_result_dir.mkdir(parents=True, exist_ok=True)
         require_writable(profile_result_dir / "rank-0.json")
-    # As in vLLM, or every batch after the first would find its prompts cached.
-    with closing(LoadedModel(replace(options, enable_prefix_caching=bool(options.enable_prefix_caching)))) as model:
+    # As in vLLM, prefix caching is off by default here: every batch after the first would find its prompts cached.
+    options = replace(options, enable_prefix_caching=bool(options.enable_prefix_caching))
+    with closing(LoadedModel(options)) as model:
         vocabulary = min(model.checkpoint.spec.vocabulary, 10_000)
-        drawn = np.random.default_rng(options.seed).integers(vocabulary, size=(batch_size, input_len))
-        prompts = as_prompts(drawn.repeat(n, axis=0))
+        random_tokens = np.random.default_rng(options.seed).integers(vocabulary, size=(batch_size, input_len))
+        prompts = as_prompts(random_tokens.repeat(n, axis=0))
         requests = _requests(model, prompts, output_len)
-        if error := model.not_finite(prompts, model.serve(_requests(model, prompts, 1))):  # this loads the model
+        first_results = model.serve(_requests(model, prompts, 1))  # this loads the model
+        if error := model.not_finite(prompts, first_results):
             raise InputError(error)
         figures = _measure(model, requests, num_iters_warmup, num_iters)
         if profile:
@@ -107,6 +112,9 @@ def latency(
         card, kind = cast(OnRanks, model.backend).hardware()
     results = {"model_id": options.model, **figures, "kind": kind, "provenance": provenance(card, options.bits_version)}
     if is_first_process():
-        print(json.dumps(results, indent=4)) if as_json else _print(results)
+        if as_json:
+            print(json.dumps(results, indent=4))
+        else:
+            _print(results)
         if output_json:
             write_whole(output_json, json.dumps(results, indent=4) + "\n")

@@ -21,6 +21,7 @@ from samesum.options import Options, whole_numbers
 
 
 def _result(row: Row) -> str:
+    """Return the words in a row's last column."""
     if row.status != "pass":
         return "FAIL" if row.status == "fail" else "skipped"
     if row.expected_to_differ:
@@ -31,15 +32,19 @@ def _result(row: Row) -> str:
 
 
 def _print(title: str, report: Report) -> None:
-    crossed = any(row.cross_compared for row in report.rows)
+    """Print the rows as a table, then the reasons for failures and skips, the notes and the totals."""
+    has_cross_counts = any(row.cross_compared for row in report.rows)
     lines = []
     for row in report.rows:
-        counts = (row.compared, row.differing, *((row.cross_compared, row.cross_differing) if crossed else ()))
         switched_on = "+".join(filter(None, (row.passes, row.features))) or "-"
-        schedule = (row.tp, row.dp, row.batch, row.phase, row.transport, row.order, switched_on)
-        lines.append((*schedule, *counts, f"{row.seconds:.2f}", _result(row)))
+        configuration = (row.tp, row.dp, row.batch, row.phase, row.transport, row.order, switched_on)
+        counts = [row.compared, row.differing]
+        if has_cross_counts:
+            counts += [row.cross_compared, row.cross_differing]
+        lines.append((*configuration, *counts, f"{row.seconds:.2f}", _result(row)))
     print(title)
-    figures = ("compared", "differ", *(("cross-compared", "differ") if crossed else ()), "seconds")
+    cross_titles = ("cross-compared", "differ") if has_cross_counts else ()
+    figures = ("compared", "differ", *cross_titles, "seconds")
     print_table(("TP", "DP", "batch", "phase", "transport", "order", "with"), figures, lines, last="result")
     for row in report.rows:
         if row.reason:
@@ -65,7 +70,8 @@ def check(
 ) -> None:
     """Run the PyTorch path in each schedule and compare its bits with JAX's. Exits 1 on a mismatch."""
     sizes = whole_numbers("--tp", tp)
-    checkpoint, settings = replace(options, tp=max(sizes, default=max(LEAVES // max(options.dp, 1), 1))).resolve()
+    largest_default_tp = max(LEAVES // max(options.dp, 1), 1)
+    checkpoint, settings = replace(options, tp=max(sizes, default=largest_default_tp)).resolve()
     copies = 2 if settings.device == "cpu" else 1  # JAX's, and the ranks'
     require_host_memory(copies * model_bytes(checkpoint.spec, settings.dtype, 0))
 

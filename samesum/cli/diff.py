@@ -43,9 +43,9 @@ def _print_logprobs(gap: LogprobGap) -> None:
         print("first difference: prompt {}, token {}".format(*gap.first_difference))
     if gap.first_differing_field:
         print("prompt {} has the same tokens in both runs, and differs in {}".format(*gap.first_differing_field))
-    at = " at prompt {}, token {}".format(*gap.largest_gap_at) if gap.largest_gap_at else ""
+    location = " at prompt {}, token {}".format(*gap.largest_gap_at) if gap.largest_gap_at else ""
     if gap.compared:
-        print(f"largest gap: {gap.largest_gap:.3g}{at}\nKL estimate: {gap.kl_estimate:.3g} a token")
+        print(f"largest gap: {gap.largest_gap:.3g}{location}\nKL estimate: {gap.kl_estimate:.3g} a token")
 
 
 def _print_activations(divergence: Divergence) -> None:
@@ -64,7 +64,7 @@ def _print_activations(divergence: Divergence) -> None:
 
 
 def _spelling(model: str) -> Spelling:
-    """The model is opened only if a run has texts in place of ids."""
+    """Return a function from a token to its text. It opens the model only when it is first called."""
 
     @cache
     def tokenizer() -> Tokenizer:
@@ -74,16 +74,18 @@ def _spelling(model: str) -> Spelling:
 
 
 def _compare_files(files: list[Path], plot: Path | None, model: str, allow_rounding: bool) -> Divergence | LogprobGap:
+    """Compare two recordings of activations, or two files of logprobs."""
     if len(files) != len(SIDES):
         raise InputError(f"give two files, not {len(files)}")
     contents = list(map(read_bytes, files))
-    if len(kinds := set(map(is_recording, contents))) > 1:
+    are_recordings = set(map(is_recording, contents))
+    if len(are_recordings) > 1:
         raise InputError("the runs cannot be compared: one file holds activations, and the other does not")
-    if kinds == {True}:
+    if are_recordings == {True}:
         return activations.diff(*(Recording.parse(contents.pop(0), path) for path in files))
     if plot or allow_rounding:
         raise InputError(f"files of logprobs have no layers; drop {'--plot' if plot else '--allow-rounding'}")
-    left, right = (read_sequences(as_text(own, path), path) for own, path in zip(contents, files, strict=True))
+    left, right = (read_sequences(as_text(content, path), path) for content, path in zip(contents, files, strict=True))
     if len(left) != len(right) or not left:
         raise InputError(
             f"the runs cannot be compared: {files[0]} has {len(left)} prompts and {files[1]} has {len(right)}"
@@ -92,28 +94,38 @@ def _compare_files(files: list[Path], plot: Path | None, model: str, allow_round
 
 
 def _compare_runs(options: list[Options], prompts: list[Prompt], save: Path | None) -> Divergence:
+    """Record the prompts under each side's options, save the recordings if asked to, and compare them."""
     paths = [save / f"{side}.safetensors" for side in SIDES] if save else []
     if save and not save.exists() and save.parent.is_dir():
         save.mkdir(exist_ok=True)
     for path in paths:
         require_writable(path)
     recordings = []
-    for model in [LoadedModel(replace(each, enforce_eager=True, cudagraph_capture_sizes=None)) for each in options]:
+    # Both sides' options are checked before either side runs.
+    models = [LoadedModel(replace(side, enforce_eager=True, cudagraph_capture_sizes=None)) for side in options]
+    for model in models:
         with closing(model):
             recordings.append(model.record(prompts))
-    for recording, path in zip(recordings, paths if is_first_process() else (), strict=False):
-        recording.save(path)
+    if is_first_process():
+        for recording, path in zip(recordings, paths, strict=False):
+            recording.save(path)
     return activations.diff(*recordings)
 
 
 def _report(result: Divergence | LogprobGap, plot: Path | None, *, as_json: bool) -> None:
     if isinstance(result, LogprobGap):
-        print(json.dumps(asdict(result), indent=1)) if as_json else _print_logprobs(result)
+        if as_json:
+            print(json.dumps(asdict(result), indent=1))
+        else:
+            _print_logprobs(result)
         if result.suggests_other_weights:
             warn(OTHER_WEIGHTS)
         return
     gaps = {"gaps": [gap._asdict() for gap in result.gaps], "jump": result.jump and result.jump._asdict()}
-    print(json.dumps(asdict(result) | gaps, indent=1)) if as_json else _print_activations(result)
+    if as_json:
+        print(json.dumps(asdict(result) | gaps, indent=1))
+    else:
+        _print_activations(result)
     if plot:
         plot_gaps(result, plot)
 
@@ -139,9 +151,8 @@ def diff(
     if files:
         result = _compare_files(files, plot, options.model, allow_rounding)
     else:
-        result = _compare_runs(
-            [options_from(flags, options) for flags in (left, right)], gather_prompts(prompts, texts, None), save
-        )
+        sides = [options_from(flags, options) for flags in (left, right)]
+        result = _compare_runs(sides, gather_prompts(prompts, texts, None), save)
     if is_first_process():
         _report(result, plot, as_json=as_json)
     if isinstance(result, Divergence):

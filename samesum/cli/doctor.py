@@ -13,9 +13,22 @@ from samesum.core.files import require_writable, write_whole
 from samesum.core.launchers import existing_ranks, is_first_process, take_for_command
 from samesum.core.records import DOCTOR, record_text
 from samesum.core.settings.settings import MAX_SYMMETRIC_RANKS
+from samesum.doctor.findings import Finding
 from samesum.options import Launcher, default_device
 
-SHARED_RANKS = 4  # two would hide a wrong order
+SHARED_RANKS = 4  # on one device. Two ranks would hide a wrong order.
+
+
+def _print_findings(findings: list[Finding]) -> None:
+    """Print the findings as a table, and below it the remedy for each failure."""
+    lines = []
+    for finding in findings:
+        status = "FAIL" if "remedy" in finding else finding["status"]
+        lines.append((finding["what"], status, finding["detail"]))
+    print_table(("what", "status", "detail"), (), lines)
+    for finding in findings:
+        if "remedy" in finding:
+            print(f"remedy for {finding['what']}: {finding['remedy']}")
 
 
 def doctor(
@@ -38,24 +51,25 @@ def doctor(
     from samesum.torch_backend import Ranks
     from samesum.torch_backend.ranks.joining import count_gpus
 
-    asked, device = device, device or default_device()
+    device_was_named = bool(device)
+    device = device or default_device()
     gpus = min(count_gpus(), MAX_SYMMETRIC_RANKS) if device == "cuda" else 0
-    if (size := world_size or existing_ranks(launcher) or (gpus if gpus > 1 else SHARED_RANKS)) < 2:
+    default_size = gpus if gpus > 1 else SHARED_RANKS
+    size = world_size or existing_ranks(launcher) or default_size
+    if size < 2:
         raise InputError("doctor needs at least 2 ranks, and the launcher started 1")
     with Ranks(size, device=device, timeout=peer_timeout(timeout), launcher=launcher) as ranks:
-        (visit := Doctor(ranks, timeout)).examine()
-    if device == "cpu" and not asked:
-        visit.findings += unseen_gpus()
-    counts = Counter(finding["status"] for finding in visit.findings)
+        examination = Doctor(ranks, timeout)
+        examination.examine()
+    if device == "cpu" and not device_was_named:
+        examination.findings += unseen_gpus()
+    counts = Counter(finding["status"] for finding in examination.findings)
     if is_first_process():
-        text = record_text(DOCTOR, visit.card, visit.rows())
+        text = record_text(DOCTOR, examination.card, examination.rows())
         if as_json:
             print(text, end="")
         else:
-            lines = [(x["what"], "FAIL" if "remedy" in x else x["status"], x["detail"]) for x in visit.findings]
-            print_table(("what", "status", "detail"), (), lines)
-            for finding in filter(lambda x: "remedy" in x, visit.findings):
-                print(f"remedy for {finding['what']}: {finding['remedy']}")
+            _print_findings(examination.findings)
         write_whole(out, text)
         if not as_json:
             print(f"{counts['pass']} pass, {counts['fail']} fail, {counts['skipped']} skipped. The record is {out}.")

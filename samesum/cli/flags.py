@@ -34,7 +34,7 @@ def with_options(
     shared |= {name: _hidden_from_help(shared[name]) for name in hidden}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        _, *own = inspect.signature(command).parameters.values()
+        _, *command_flags = inspect.signature(command).parameters.values()
 
         @functools.wraps(command)
         def expanded(**flags: Any) -> None:
@@ -42,7 +42,7 @@ def with_options(
             take_for_command(options.launcher)
             command(options, **flags)
 
-        parameters = [*own, *shared.values()]
+        parameters = [*command_flags, *shared.values()]
         expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return expanded
@@ -51,7 +51,7 @@ def with_options(
 
 
 def options_from(flags: str, base: Options) -> Options:
-    """`base`, changed by the flags in a text."""
+    """Return `base` with the changes that a text of flags asks for, like "--tp 2"."""
     parsed: list[Options] = []
     app = Typer(add_completion=False)
     app.command()(with_options()(lambda options: parsed.append(options)))

@@ -59,14 +59,14 @@ _GROUP_OF = {name: title for title, names in GROUPS.items() for name in names}
 
 
 class GroupedFlags(TyperCommand):
-    """For a command that has the shared options."""
+    """A command whose help lists the shared options under the titles of `GROUPS`."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *GROUPS)}
         for parameter in self.get_params(ctx):
             if line := parameter.get_help_record(ctx):
-                own = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                sections[_GROUP_OF.get(str(parameter.name), own)].append(line)
+                default_title = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                sections[_GROUP_OF.get(str(parameter.name), default_title)].append(line)
         for title, lines in sections.items():
             if lines:
                 with formatter.section(title):
@@ -74,6 +74,8 @@ class GroupedFlags(TyperCommand):
 
 
 class WholeSummaries(TyperGroup):
+    """A group whose help prints each command's summary in full."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, command.help or "") for name, command in self.commands.items()])

@@ -35,6 +35,7 @@ NOT_FINITE = "the logprobs are not finite"
 
 
 def gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None) -> list[Prompt]:
+    """Return the prompts of --prompts and then of --prompt, and check that `out` can be written without losing them."""
     if file is None and not texts:
         raise InputError("there are no prompts; give --prompts FILE or --prompt TEXT")
     if out:
@@ -46,10 +47,12 @@ def gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None)
 
 
 def _json_line(prompt: Prompt, fields: dict[str, Any]) -> str:
+    """Return `fields` as JSON, after the prompt's id if it came with one."""
     return json.dumps(({"id": prompt.own["id"]} if "id" in prompt.own else {}) | fields)
 
 
-def _from_user(prompt: Prompt) -> Prompt:
+def _as_chat(prompt: Prompt) -> Prompt:
+    """Wrap a text in a conversation, as a user's message."""
     if isinstance(prompt.content, list):
         raise InputError(f"{prompt.where}: --chat takes texts, and these are tokens")
     if isinstance(prompt.content, str):
@@ -58,9 +61,12 @@ def _from_user(prompt: Prompt) -> Prompt:
 
 
 def _run(job: Job, out: Path | None) -> None:
+    """Run the job, and with DP report how much of the replicas' work was padding."""
     job.run(out)
-    if job.model.settings.dp > 1 and (stats := stats_of(job.model)).steps and is_first_process():
-        print(f"{stats.padded_share:.1%} of the replicas' rows were padding", file=sys.stderr)
+    if job.model.settings.dp > 1:
+        stats = stats_of(job.model)
+        if stats.steps and is_first_process():
+            print(f"{stats.padded_share:.1%} of the replicas' rows were padding", file=sys.stderr)
 
 
 @with_options()
@@ -78,10 +84,10 @@ def score(
         outcome: dict[str, Any] = {"logprobs": result.logprobs} if is_finite(result) else {"error": NOT_FINITE}
         return _json_line(prompt, {"token_ids": request.prompt} | outcome)
 
-    given = gather_prompts(prompts, texts, out)
+    input_prompts = gather_prompts(prompts, texts, out)
     with closing(LoadedModel(options)) as model:
         keep_date_of_interrupted_job(model, out)
-        work = model.work_to_score(given, temperature=temperature)
+        work = model.work_to_score(input_prompts, temperature=temperature)
         _run(Job(model, work.prompts, work.requests, line), out)
 
 
@@ -115,16 +121,18 @@ def generate(
             return _json_line(prompt, failure) if as_json or out else ""
         generation = generation_of(model, request, result)
         if as_json or out:
-            fields = asdict(generation)
-            return _json_line(prompt, {name: x for name, x in fields.items() if x is not None or name == "text"})
+            fields = {name: value for name, value in asdict(generation).items() if value is not None or name == "text"}
+            return _json_line(prompt, fields)
         return str(generation.token_ids) if generation.text is None else generation.text
 
-    given = gather_prompts(prompts, texts, out)
+    input_prompts = gather_prompts(prompts, texts, out)
     keywords["stop_token_ids"] = whole_numbers("--stop-token-ids", stop_token_ids)
     params = SamplingParams(**keywords)
     if logprobs is not None and not (as_json or out):
         raise InputError("--logprobs shows only in the JSON; add --json or --out")
     with closing(LoadedModel(options)) as model:
         keep_date_of_interrupted_job(model, out)
-        work = model.work_to_continue(list(map(_from_user, given)) if chat else given, [params] * len(given))
+        if chat:
+            input_prompts = [_as_chat(prompt) for prompt in input_prompts]
+        work = model.work_to_continue(input_prompts, [params] * len(input_prompts))
         _run(Job(model, work.prompts, work.requests, line), out)

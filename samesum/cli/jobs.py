@@ -34,6 +34,8 @@ def keep_date_of_interrupted_job(model: LoadedModel, out: Path | None) -> None:
 
 @dataclass(frozen=True)
 class Job:
+    """The requests of one command, each with its prompt. `line` formats a result as its line of output."""
+
     model: LoadedModel
     prompts: Sequence[Prompt]
     requests: Sequence[Request]
@@ -43,48 +45,58 @@ class Job:
         return "".join(self.line(self.prompts[i], self.requests[i], results[i]) + "\n" for i in indices)
 
     def _inputs(self) -> dict[str, Any]:
-        """What the promise leaves free, such as the TP size, may change between two runs."""
-        model, settings, checkpoint = self.model, self.model.settings, self.model.checkpoint
-        files = [path.stat() for path in sorted({stored.path for stored in checkpoint.files.values()})]
+        """Return all that decides the results, for the journal to compare when a run resumes.
+
+        What does not change the bits, such as the TP size in full mode, may differ between the two runs.
+        """
+        model = self.model
+        settings = model.settings
+        checkpoint = model.checkpoint
+        file_stats = [path.stat() for path in sorted({stored.path for stored in checkpoint.files.values()})]
+        weights = [(stat.st_size, stat.st_mtime_ns) for stat in file_stats] or checkpoint.seed
+        prompts = [(request.prompt, prompt.own) for prompt, request in zip(self.prompts, self.requests, strict=True)]
         layout = (None if settings.in_leaves else settings.tp, settings.reduction)
-        everything = (replace(settings, timeout=DEFAULT_TIMEOUT, launcher=None), model.options.backend)
+        all_flags = (replace(settings, timeout=DEFAULT_TIMEOUT, launcher=None), model.options.backend)
         return {
-            "the model": (checkpoint.spec, [(x.st_size, x.st_mtime_ns) for x in files] or checkpoint.seed),
-            "the prompts": [(x.prompt, prompt.own) for prompt, x in zip(self.prompts, self.requests, strict=True)],
-            "the generation settings": [replace(x, prompt=()) for x in self.requests],
+            "the model": (checkpoint.spec, weights),
+            "the prompts": prompts,
+            "the generation settings": [replace(request, prompt=()) for request in self.requests],
             "the calibration prompts": model.calibration,
             "the dtype": settings.dtype,
             "the device": model.backend.device_kind(),
             "the bits version": settings.bits_version,
-            "the flags that decide the bits": layout if settings.keeps_bits_in_any_batch else everything,
+            "the flags that decide the bits": layout if settings.keeps_bits_in_any_batch else all_flags,
         }
 
     def _serve(self, results: dict[int, Result], keep: Callable[[dict[int, Result]], object]) -> None:
-        """Adds those that `results` lacks, and shows each to `keep` once.
+        """Run the requests that `results` lacks, add their results to it, and pass each new one to `keep` once.
 
-        Where the bits follow the batch, a resumed run must form the same batches. There the requests run in fixed
-        waves, which count only when whole. So they do where results are heard of only as a call ends.
+        Where the bits depend on the batch, a resumed run must form the same batches. There the requests run in fixed
+        waves, which count only when whole. They also do with DP under a launcher, where results come as a call ends.
         """
-        settings, left = self.model.settings, [i for i in range(len(self.requests)) if i not in results]
+        settings = self.model.settings
+        pending = [index for index in range(len(self.requests)) if index not in results]
         in_waves = not settings.keeps_bits_in_any_batch or bool(existing_ranks(settings.launcher) and settings.dp > 1)
-        size = BATCHES_IN_A_WAVE * settings.max_num_seqs * settings.dp if in_waves else len(self.requests)
-        shown = progress(self.model.checkpoint.name, len(left), "prompts")
-        with shown if len(left) > size else nullcontext(lambda _: None) as advance:
-            for first in range(0, len(left), size):
-                wave = left[first : first + size]
+        wave_size = BATCHES_IN_A_WAVE * settings.max_num_seqs * settings.dp if in_waves else len(self.requests)
+        bar = progress(self.model.checkpoint.name, len(pending), "prompts")
+        with bar if len(pending) > wave_size else nullcontext(lambda _: None) as advance:
+            for first in range(0, len(pending), wave_size):
+                wave = pending[first : first + wave_size]
 
-                def ended(by_place: Mapping[int, Result], wave: list[int] = wave) -> None:
-                    if new := {wave[place]: x for place, x in by_place.items() if wave[place] not in results}:
+                def on_finished(by_place: Mapping[int, Result], wave: list[int] = wave) -> None:
+                    new = {wave[place]: result for place, result in by_place.items() if wave[place] not in results}
+                    if new:
                         results.update(new)
                         keep(new)
 
                 if in_waves:
                     self.model.reset_prefix_cache()
-                served = self.model.serve([self.requests[index] for index in wave], None if in_waves else ended)
-                ended(dict(enumerate(served)))
+                served = self.model.serve([self.requests[index] for index in wave], None if in_waves else on_finished)
+                on_finished(dict(enumerate(served)))
                 advance(len(wave))
 
     def _to_stream(self, out: Path | None) -> dict[int, Result]:
+        """Serve the requests, and write each line to `out` or standard output once those before it are written."""
         results: dict[int, Result] = {}
         written = 0
         with ExitStack() as stack:
@@ -100,19 +112,24 @@ class Job:
                 if ready and is_first_process():
                     with aside():
                         text = self._text(ready, results)
-                        stream.write(text.encode()) if stream else sys.stdout.write(text)
+                        if stream:
+                            stream.write(text.encode())
+                        else:
+                            sys.stdout.write(text)
                         (stream or sys.stdout).flush()
 
             self._serve(results, write_what_is_ready)
         return results
 
     def _to_file(self, out: Path) -> dict[int, Result]:
+        """Serve the requests that the journal lacks, and then replace `out` with all lines."""
         if not is_first_process():
             results = self.model.backend.from_first_process(dict[int, Result]())
             self._serve(results, lambda _: None)
             return results
         with Journal(journal_path(out), self._inputs(), self.model.tokenizer.date) as journal:
-            results, total = self.model.backend.from_first_process(dict(journal.results)), len(self.requests)
+            results = self.model.backend.from_first_process(dict(journal.results))
+            total = len(self.requests)
             if results:
                 print(f"resuming: {len(results)} of {total} results are done in {journal.path}", file=sys.stderr)
             try:
@@ -127,7 +144,8 @@ class Job:
         return results
 
     def run(self, out: Path | None) -> None:
+        """Serve the requests and write their lines. Raises `InputError` afterwards if any logprobs are not finite."""
         results = self._to_file(out) if out and not is_stream(out) else self._to_stream(out)
         if error := self.model.not_finite(self.prompts, [results[index] for index in range(len(results))]):
-            good = sum(map(is_finite, results.values()))
-            raise InputError(error + (f". The other {good} were written" if good else ""))
+            finite = sum(map(is_finite, results.values()))
+            raise InputError(f"{error}. The other {finite} were written" if finite else error)

@@ -23,7 +23,9 @@ _START = b'{"samesum_journal": '
 
 
 def _result(tokens: list[int], logprobs: list[float], top: Sequence[dict[str, float]] = ()) -> Result:
-    return Result(tokens, logprobs, [{int(token): logprob for token, logprob in own.items()} for own in top])
+    """Rebuild a result from its JSON, in which the keys of `top` have become strings."""
+    top_by_token = [{int(token): logprob for token, logprob in likeliest.items()} for likeliest in top]
+    return Result(tokens, logprobs, top_by_token)
 
 
 def journal_path(out: Path) -> Path:
@@ -39,11 +41,16 @@ def journal_date(path: Path) -> datetime.date | None:
 
 
 class Journal:
-    """`inputs` has all that decides the results, each part under the words that a refusal uses for it."""
+    """An open and locked journal. `results` has those that are done, by index, also from an interrupted run.
+
+    `inputs` has all that decides the results, each part under the words that an error uses for it. A journal with
+    results for other inputs is refused.
+    """
 
     def __init__(self, path: Path, inputs: Mapping[str, Any], date: datetime.date) -> None:
         self._date = date
-        self.path, self.results = path, dict[int, Result]()
+        self.path = path
+        self.results = dict[int, Result]()
         self._digests = {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in inputs.items()}
         with reporting(f"write {path}"):
             self._file = path.open("a+b")
@@ -73,40 +80,44 @@ class Journal:
             pass
 
     def _read(self) -> None:
+        """Load the results of every whole line, and cut off what follows them."""
         self._file.seek(0)
-        first = self._file.readline()
-        if not _START.startswith(first[: len(_START)]):
+        header = self._file.readline()
+        if not _START.startswith(header[: len(_START)]):
             raise InputError(f"{self.path} is in the way of this run's unfinished results; move it")
-        whole = self._file.tell()
+        valid_bytes = self._file.tell()
         for line in self._file:
             try:
-                ended = {int(index): _result(*parts) for index, parts in json.loads(line).items()}
+                finished = {int(index): _result(*parts) for index, parts in json.loads(line).items()}
             except (ValueError, TypeError, AttributeError):
                 break
             if line.endswith(b"\n"):
-                self.results |= ended
-                whole += len(line)
+                self.results |= finished
+                valid_bytes += len(line)
         if self.results:
-            self._require_same(first)
-        self._file.truncate(whole if self.results else 0)
+            self._require_same_inputs(header)
+        self._file.truncate(valid_bytes if self.results else 0)
 
-    def _require_same(self, first: bytes) -> None:
+    def _require_same_inputs(self, first_line: bytes) -> None:
+        """Raise `InputError` unless the journal's first line has a format that we read and this run's inputs."""
         try:
-            head = json.loads(first)
-            version, earlier = int(head["samesum_journal"]), dict(head["inputs"])
+            header = json.loads(first_line)
+            version = int(header["samesum_journal"])
+            earlier_digests = dict(header["inputs"])
         except (ValueError, TypeError, KeyError):
             raise InputError(f"{self.path} is damaged; remove it to start again") from None
         if version > FORMAT_VERSION:
             raise InputError(f"{self.path} has format {version}, and we read up to {FORMAT_VERSION}; upgrade samesum")
-        if changed := [name for name, digest in self._digests.items() if earlier.get(name) != digest]:
+        if changed := [name for name, digest in self._digests.items() if earlier_digests.get(name) != digest]:
             raise InputError(
                 f"{self.path} is from an interrupted run that differs in {changed[0]}; "
                 "remove it to start again, or use another --out"
             )
 
     def add(self, results: Mapping[int, Result]) -> None:
-        head = {"samesum_journal": FORMAT_VERSION, "inputs": self._digests, "date": self._date.isoformat()}
-        lines: list[Any] = [] if self.results else [head]
+        """Append results that finished together as one line, after the header if they are the first."""
+        header = {"samesum_journal": FORMAT_VERSION, "inputs": self._digests, "date": self._date.isoformat()}
+        lines: list[Any] = [] if self.results else [header]
         lines.append({index: [result.tokens, result.logprobs, result.top] for index, result in results.items()})
         with reporting(f"write {self.path}"):
             self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
@@ -114,5 +125,5 @@ class Journal:
         self.results |= results
 
     def discard(self) -> None:
-        """Once the output is safe."""
+        """Forget the results, so that closing removes the file. Call it once the output is safely written."""
         self.results = {}

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from samesum.cli.flags import Json, with_options
 from samesum.cli.tables import print_table
-from samesum.core.cost.constants import LINK_RECORD, built_in
+from samesum.core.cost.constants import LINK_RECORD, Constants, built_in
 from samesum.core.cost.links import Cluster
 from samesum.core.cost.plan import CONTEXT, make_plan, predictions, training_memory
 from samesum.core.errors import InputError, warn
@@ -35,48 +35,61 @@ PARTS = {
 
 
 def _span(start: int, stop: int) -> str:
-    return "-" if start == stop else str(start) if stop == start + 1 else f"{start}-{stop - 1}"
+    """Format a half-open range as "-", "3" or "3-7"."""
+    if start == stop:
+        return "-"
+    if stop == start + 1:
+        return str(start)
+    return f"{start}-{stop - 1}"
 
 
 def _size(count: int) -> str:
+    """Format a number of bytes in the largest binary unit that it reaches."""
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def _print(plan: dict[str, Any]) -> None:
+def _print_ranks(plan: dict[str, Any]) -> None:
+    """Print each rank's shard and memory. A part that no rank holds gets no column."""
     parts = {name: title for name, title in PARTS.items() if any(row[name][1] for row in plan["ranks"])}
-    print_table(
-        ["rank", "replica", *parts.values()],
-        ["weights", "KV a token", f"KV of {plan['kv_cache_tokens']} tokens"],
-        [
-            [row["rank"], row["replica"], *(_span(*row[name]) for name in parts)]
-            + [_size(row[name]) for name in ("weight_bytes", "kv_bytes_per_token", "kv_cache_bytes")]
-            for row in plan["ranks"]
-        ],
-    )
+    lines = []
+    for row in plan["ranks"]:
+        spans = [_span(*row[name]) for name in parts]
+        sizes = [_size(row[name]) for name in ("weight_bytes", "kv_bytes_per_token", "kv_cache_bytes")]
+        lines.append([row["rank"], row["replica"], *spans, *sizes])
+    figures = ["weights", "KV a token", f"KV of {plan['kv_cache_tokens']} tokens"]
+    print_table(["rank", "replica", *parts.values()], figures, lines)
+
+
+def _print_token_ranges(token_ranges: list[dict[str, Any]]) -> None:
+    lines = []
+    for row in token_ranges:
+        tokens = _span(row["first"], row["last"] + 1)
+        passes = "+".join(row["passes"]) or "-"
+        sent = f"{_size(row['wire_bytes_at_first'])} to {_size(row['wire_bytes_at_last'])}"
+        lines.append([tokens, passes, row["most_padded_rows"], sent])
+    print_table(["tokens in a step", "passes"], ["most padded rows", "bytes that a rank sends"], lines)
+
+
+def _print_graphs(graphs: list[dict[str, Any]]) -> None:
+    """Print a line for each run of evenly spaced graph sizes."""
+    if not graphs:
+        print("no graphs")
+        return
+    lines = []
+    for (padding, split), group in groupby(graphs, lambda row: (row["most_padded_rows"], row["split"])):
+        sizes = [row["size"] for row in group]
+        label = f"{sizes[0]} to {sizes[-1]} by {padding + 1}" if len(sizes) > 1 else sizes[0]
+        lines.append([label, "yes" if split else "no", padding, f"{padding / sizes[0]:.0%}"])
+    print_table(["graph sizes", "split"], ["most padded rows", "most padded share"], lines)
+
+
+def _print(plan: dict[str, Any]) -> None:
+    _print_ranks(plan)
     print()
-    print_table(
-        ["tokens in a step", "passes"],
-        ["most padded rows", "bytes that a rank sends"],
-        [
-            [
-                _span(row["first"], row["last"] + 1),
-                "+".join(row["passes"]) or "-",
-                row["most_padded_rows"],
-                f"{_size(row['wire_bytes_at_first'])} to {_size(row['wire_bytes_at_last'])}",
-            ]
-            for row in plan["token_ranges"]
-        ],
-    )
+    _print_token_ranges(plan["token_ranges"])
     print()
-    rows = []
-    for (padding, split), alike in groupby(plan["graphs"], lambda row: (row["most_padded_rows"], row["split"])):
-        first, *_, last = list(alike) * 2
-        sizes = f"{first['size']} to {last['size']} by {padding + 1}" if last is not first else first["size"]
-        rows.append([sizes, "yes" if split else "no", padding, f"{padding / first['size']:.0%}"])
-    print_table(["graph sizes", "split"], ["most padded rows", "most padded share"], rows) if rows else print(
-        "no graphs"
-    )
+    _print_graphs(plan["graphs"])
 
 
 def _print_predictions(modelled: dict[str, Any]) -> None:
@@ -117,7 +130,7 @@ def _print_training(training: dict[str, Any]) -> None:
 
 
 def _warn_of_uneven_experts(plan: dict[str, Any], ranks: int) -> None:
-    """`ranks` share one copy of them."""
+    """Warn if one of the `ranks` that share a copy of the experts holds more than twice its share."""
     counts = [len(range(*row["experts"])) for row in plan["ranks"][:ranks]]
     if ranks.bit_count() > 1 and (most := max(counts)) > 2 * ceil_div(sum(counts), ranks):
         warn(
@@ -126,7 +139,17 @@ def _warn_of_uneven_experts(plan: dict[str, Any], ranks: int) -> None:
         )
 
 
+def _warn_of_unfitted_links(constants: Constants, ranks: int) -> None:
+    """Warn if --fit brought curves for links, but none that serves this many ranks."""
+    defaults = built_in()
+    if constants.links == defaults.links or ranks <= 1:
+        return
+    if constants.link("all_reduce", ranks) is defaults.link("all_reduce", ranks):
+        warn(f"--fit has no links for {ranks} ranks, so the built-in ones stand")
+
+
 def _ways_to_shrink(spec: ModelSpec, settings: Settings) -> str:
+    """Return advice on how to make a rank's weights smaller."""
     ways = {
         "raise --tp": settings.tp < LEAVES or not settings.in_leaves,
         "spread the experts with --enable-expert-parallel and a larger --dp": spec.has_experts,
@@ -136,8 +159,11 @@ def _ways_to_shrink(spec: ModelSpec, settings: Settings) -> str:
 
 
 def _warn_unless_it_fits(plan: dict[str, Any], gib: float, ways: str) -> None:
+    """Warn if the fullest rank needs more than `gib` GiB. `ways` is the advice for when even its weights do not fit."""
     row = max(plan["ranks"], key=lambda row: row["weight_bytes"] + row["kv_cache_bytes"])
-    weights, cache, room = row["weight_bytes"], row["kv_cache_bytes"], gib * 2**30
+    weights = row["weight_bytes"]
+    cache = row["kv_cache_bytes"]
+    room = gib * 2**30
     if weights + cache > room:
         fitting = int(room - weights) // max(row["kv_bytes_per_token"], 1)
         remedy = f"at most {fitting} --kv-cache-tokens fit" if fitting > 0 else ways
@@ -190,32 +216,28 @@ def plan(
     checkpoint, settings = replace(options, device="cuda", load_format="dummy").resolve()
     if any(getattr(options, flag.name) is not None for flag in fields(Tuning)):
         warn("the times follow no protocol limit, and assume that any --comm-sms fills the link; measure with doctor")
-    ranks, usual = cluster.local(settings.tp, settings.ranks), built_in()
-    if (
-        constants.links != usual.links
-        and ranks > 1
-        and constants.link("all_reduce", ranks) is usual.link("all_reduce", ranks)
-    ):
-        warn(f"--fit has no links for {ranks} ranks, so the built-in ones stand")
-    made = make_plan(checkpoint.spec, settings)
-    made["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context, int(gpu_memory * 2**30))
-    _warn_of_uneven_experts(made, settings.expert_ranks)
-    _warn_unless_it_fits(made, gpu_memory, _ways_to_shrink(checkpoint.spec, settings))
+    _warn_of_unfitted_links(constants, cluster.local(settings.tp, settings.ranks))
+    report = make_plan(checkpoint.spec, settings)
+    report["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context, int(gpu_memory * 2**30))
+    _warn_of_uneven_experts(report, settings.expert_ranks)
+    _warn_unless_it_fits(report, gpu_memory, _ways_to_shrink(checkpoint.spec, settings))
     if train or pack_tokens or recompute:
-        how: dict[str, Any] = {"pack_tokens": pack_tokens or Recipe.pack_tokens, "recompute": recompute}
-        made["training"] = how | {"ranks": (rows := training_memory(checkpoint.spec, settings, **how))}
-        if (most := max(row["total_bytes"] for row in rows)) > gpu_memory * 2**30:
+        pack_tokens = pack_tokens or Recipe.pack_tokens
+        rows = training_memory(checkpoint.spec, settings, pack_tokens, recompute=recompute)
+        report["training"] = {"pack_tokens": pack_tokens, "recompute": recompute, "ranks": rows}
+        most = max(row["total_bytes"] for row in rows)
+        if most > gpu_memory * 2**30:
             warn(
                 f"training takes {_size(most)} on a rank, and a card has {gpu_memory:g} GiB; raise --dp or --tp, "
                 f"or lower --pack-tokens{'' if recompute else ', or add --recompute'}"
             )
     if as_json:
-        print(json.dumps({"model": checkpoint.name, "dtype": settings.dtype} | made))
+        print(json.dumps({"model": checkpoint.name, "dtype": settings.dtype} | report))
         return
     dtypes = " and ".join(filter(None, (settings.dtype, checkpoint.spec.quantization)))
     layout = f"invariance {settings.invariance}, TP {settings.tp} x DP {settings.dp}"
     print(f"{checkpoint.name}, {checkpoint.spec.layers} layers, {dtypes}, {layout}\n")
-    _print(made)
-    _print_predictions(made["predictions"])
-    if "training" in made:
-        _print_training(made["training"])
+    _print(report)
+    _print_predictions(report["predictions"])
+    if "training" in report:
+        _print_training(report["training"])

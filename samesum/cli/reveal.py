@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
@@ -22,17 +22,21 @@ SPANS_SHOWN = 8
 
 
 def _distributed(x: Any, group: Any) -> None:
+    """Sum `x` in place with torch.distributed, over the group's gloo or NCCL."""
     import torch.distributed as dist
 
     dist.all_reduce(x, group=group.process_group)
 
 
 def _symmetric(op: str) -> Callable[..., Any]:
+    """Return an all-reduce that calls this op of PyTorch's symmetric memory."""
+
     def all_reduce(x: Any, group: Any, buffers: dict[int, Any]) -> Any:
         import torch
         import torch.distributed._symmetric_memory as symmetric_memory
 
-        name, padded = group.process_group.group_name, len(x) + -len(x) % 64  # they take only whole vectors
+        name = group.process_group.group_name
+        padded = len(x) + -len(x) % 64  # the ops take only whole vectors
         if padded not in buffers:
             buffers[padded] = symmetric_memory.empty(padded, dtype=x.dtype, device=x.device).zero_()
             symmetric_memory.rendezvous(buffers[padded], name)
@@ -48,17 +52,26 @@ def _jax_psum(x: Any) -> Any:
     return jax.lax.psum(x, AXIS)
 
 
-JAX_PSUM, AXIS = "jax-psum", "tp"
-# The function, its device and its set-up.
-LIBRARIES: dict[str, tuple[Callable[..., Any], str, Any]] = {
-    "gloo": (_distributed, "cpu", None),
-    "nccl": (_distributed, "cuda", None),
-    "one-shot": (_symmetric("one_shot_all_reduce"), "cuda", lambda _: {}),
-    "two-shot": (_symmetric("two_shot_all_reduce_"), "cuda", lambda _: {}),
+class Collective(NamedTuple):
+    """An all-reduce, the device that it runs on, and its set-up on each rank."""
+
+    fn: Callable[..., Any]
+    device: str
+    setup: Callable[[Any], Any] | None = None
+
+
+JAX_PSUM = "jax-psum"
+AXIS = "tp"
+LIBRARIES = {
+    "gloo": Collective(_distributed, "cpu"),
+    "nccl": Collective(_distributed, "cuda"),
+    "one-shot": Collective(_symmetric("one_shot_all_reduce"), "cuda", setup=lambda _: {}),
+    "two-shot": Collective(_symmetric("two_shot_all_reduce_"), "cuda", setup=lambda _: {}),
 }
 
 
 def _load(name: str) -> Callable[..., Any]:
+    """Import a user's function from module:function or file.py:function, also from the current folder."""
     if ":" not in name:
         raise InputError(f"there is no collective {name!r}; give {', '.join(LIBRARIES)}, {JAX_PSUM} or module:function")
     sys.path.insert(0, "")
@@ -69,7 +82,7 @@ def _load(name: str) -> Callable[..., Any]:
 
 
 def _row(observation: Observation) -> dict[str, Any]:
-    spans = [[start, stop, trees.text(how.tree), how.narrow] for start, stop, how in observation.spans]
+    spans = [[start, stop, trees.text(tree_sum.tree), tree_sum.narrow] for start, stop, tree_sum in observation.spans]
     return {"elements": observation.elements, "spans": spans}
 
 
@@ -79,9 +92,9 @@ def _print(order: Order, dtype: str) -> None:
     print(f"depends on the message's size: {'yes' if order.depends_on_size else 'no'}")
     for _, elements, _, spans in order.observed:
         print(f"{elements} elements:")
-        for start, stop, how in spans[:SPANS_SHOWN]:
-            rounding = f"rounded to {dtype} after each add" if how.narrow else "added in float32"
-            print(f"  {start} to {stop - 1}: {trees.text(how.tree)}, {rounding}")
+        for start, stop, tree_sum in spans[:SPANS_SHOWN]:
+            rounding = f"rounded to {dtype} after each add" if tree_sum.narrow else "added in float32"
+            print(f"  {start} to {stop - 1}: {trees.text(tree_sum.tree)}, {rounding}")
         if len(spans) > SPANS_SHOWN:
             print(f"  and {len(spans) - SPANS_SHOWN} more spans, which --json lists")
 
@@ -99,28 +112,39 @@ def reveal(
     as_json: Json = False,
 ) -> None:
     """Print the tree of additions of an all-reduce. Exits 1 if it has none."""
-    library: tuple[Callable[..., Any], str, Any]
     if collective == JAX_PSUM:
-        library, axis_name = (_jax_psum, "cpu", None), AXIS
+        chosen = Collective(_jax_psum, "cpu")
+        axis_name = AXIS
     else:
-        library = LIBRARIES.get(collective) or (_load(collective), device or "cpu", None)
-    (fn, usual, setup), shapes = library, whole_numbers("--elements", elements) or None
-    if device not in (None, usual):
-        raise InputError(f"{collective} runs on {usual}; drop --device")
-    find = partial(reveal_order, fn, world_size, device=usual, dtype=dtype, shapes=shapes, setup=setup, timeout=timeout)
+        chosen = LIBRARIES.get(collective) or Collective(_load(collective), device or "cpu")
+    shapes = whole_numbers("--elements", elements) or None
+    if device not in (None, chosen.device):
+        raise InputError(f"{collective} runs on {chosen.device}; drop --device")
+    find_order = partial(
+        reveal_order,
+        chosen.fn,
+        world_size,
+        device=chosen.device,
+        dtype=dtype,
+        shapes=shapes,
+        setup=chosen.setup,
+        timeout=timeout,
+    )
     try:
         if axis_name:
-            card, order = "CPU", find(axis_name=axis_name)
+            card = "CPU"
+            order = find_order(axis_name=axis_name)
         else:
             from samesum.torch_backend import Ranks
 
-            with Ranks(world_size, device=usual) as ranks:
-                card, order = ranks.run(lambda group: group.channel.device_name)[0], find(ranks=ranks)
+            with Ranks(world_size, device=chosen.device) as ranks:
+                card = ranks.run(lambda group: group.channel.device_name)[0]
+                order = find_order(ranks=ranks)
     except AssertionError as error:
         raise RankError(str(error)) from None
     if is_first_process() and as_json:
-        found = {name: getattr(order, name) for name in ("depends_on_position", "depends_on_size")}
-        context = {"collective": collective, "ranks": world_size, "dtype": dtype, "order": order.name, **found}
+        dependence = {name: getattr(order, name) for name in ("depends_on_position", "depends_on_size")}
+        context = {"collective": collective, "ranks": world_size, "dtype": dtype, "order": order.name, **dependence}
         print(record_text("reveal", card, list(map(_row, order.observed)), **context), end="")
     elif is_first_process():
         _print(order, dtype)

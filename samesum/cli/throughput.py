@@ -23,11 +23,18 @@ from samesum.options import Options
 from samesum.outputs import stats_of
 
 
+def _length_range(mean: int, ratio: float) -> tuple[int, int]:
+    """Return the shortest and the longest length that lie `ratio` of `mean` away from it."""
+    return max(math.floor(mean * (1 - ratio)), 1), math.ceil(mean * (1 + ratio))
+
+
 def _run(model: LoadedModel, work: Work, *, detokenize: bool) -> float:
+    """Serve the work, and return the seconds that it took, with detokenizing if that is asked for."""
     started = time.perf_counter()
     results = model.serve(work.requests)
-    for result in results if detokenize else ():
-        model.tokenizer.decode(result.tokens)
+    if detokenize:
+        for result in results:
+            model.tokenizer.decode(result.tokens)
     seconds = time.perf_counter() - started
     if error := model.not_finite(work.prompts, results):
         raise InputError(error)
@@ -71,29 +78,33 @@ def throughput(
     if output_json:
         require_writable(output_json)
     with closing(LoadedModel(options)) as model:
-        spec, random = model.checkpoint.spec, np.random.default_rng(options.seed)
-        ranges = [
-            (max(math.floor(mean * (1 - random_range_ratio)), 1), math.ceil(mean * (1 + random_range_ratio)))
-            for mean in (input_len, output_len)
-        ]
-        if (longest := prefix_len + sum(most for _, most in ranges)) > spec.context:
+        spec = model.checkpoint.spec
+        random = np.random.default_rng(options.seed)
+        min_input, max_input = _length_range(input_len, random_range_ratio)
+        min_output, max_output = _length_range(output_len, random_range_ratio)
+        longest = prefix_len + max_input + max_output
+        if longest > spec.context:
             raise InputError(f"a request may have {longest} tokens, which exceed the context length of {spec.context}")
         prefix = random.integers(spec.vocabulary, size=prefix_len).tolist()
 
-        def work(count: int) -> Work:
-            inputs, outputs = (random.integers(*own, size=count, endpoint=True).tolist() for own in ranges)
+        def random_work(count: int) -> Work:
+            inputs = random.integers(min_input, max_input, size=count, endpoint=True).tolist()
+            outputs = random.integers(min_output, max_output, size=count, endpoint=True).tolist()
             prompts = as_prompts([prefix + random.integers(spec.vocabulary, size=size).tolist() for size in inputs])
             params = [SamplingParams(n=n, max_tokens=size, temperature=1.0, ignore_eos=True) for size in outputs]
             return model.work_to_continue(prompts, params, for_text=False)
 
-        timed, backend = work(num_prompts), cast(OnRanks, model.backend)
-        _run(model, work(num_warmups), detokenize=False)
-        model.load(timed.requests)
-        model.tokenizer.decode([])  # which loads it
-        before, seconds = stats_of(model), _run(model, timed, detokenize=not disable_detokenize)
-        after, (card, kind) = stats_of(model), backend.hardware()
-    new_tokens = sum(request.max_tokens for request in timed.requests)
-    tokens = new_tokens + sum(len(request.prompt) for request in timed.requests[::n])
+        timed_work = random_work(num_prompts)
+        backend = cast(OnRanks, model.backend)
+        _run(model, random_work(num_warmups), detokenize=False)
+        model.load(timed_work.requests)
+        model.tokenizer.decode([])  # loads the tokenizer, which is not to be timed
+        before = stats_of(model)
+        seconds = _run(model, timed_work, detokenize=not disable_detokenize)
+        after = stats_of(model)
+        card, kind = backend.hardware()
+    new_tokens = sum(request.max_tokens for request in timed_work.requests)
+    tokens = new_tokens + sum(len(request.prompt) for request in timed_work.requests[::n])
     results = {
         "elapsed_time": seconds,
         "num_requests": num_prompts,
@@ -107,6 +118,9 @@ def throughput(
         "provenance": provenance(card, options.bits_version),
     }
     if is_first_process():
-        print(json.dumps(results, indent=4)) if as_json else _print(results)
+        if as_json:
+            print(json.dumps(results, indent=4))
+        else:
+            _print(results)
         if output_json:
             write_whole(output_json, json.dumps(results, indent=4) + "\n")

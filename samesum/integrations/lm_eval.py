@@ -35,7 +35,9 @@ MAX_GEN_TOKS = 256  # lm-eval's default
 
 @register_model("samesum")
 class SamesumLM(TemplateLM):
-    """`pretrained` is a folder, a hub name, a preset or an `Engine`. Other keywords are the engine's options.
+    """Runs lm-eval's requests on an `Engine`.
+
+    `pretrained` is a folder, a hub name, a preset or an `Engine`. Other keywords are the engine's options.
 
     `max_length`, `max_gen_toks`, `add_bos_token`, `prefix_token_id`, `think_end_token`, `enable_thinking` and
     `chat_template_args` mean what they do for `HFLM`. The batch sizes are accepted, and change no result.
@@ -77,11 +79,14 @@ class SamesumLM(TemplateLM):
         )
         self.tokenizer: Any = None if self._text.takes_bytes else self._text.loaded
         self._has_seed = "seed" in options or model.options.seed != 0
-        self._add_bos_token, self._prefix, self._think_end = add_bos_token, prefix_token_id, think_end_token
+        self._add_bos_token = add_bos_token
+        self._prefix = prefix_token_id
+        self._think_end = think_end_token
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_arguments = (chat_template_args or {}) | thinking
 
     def close(self) -> None:
+        """Close the engine, also one that was passed in."""
         self.engine.close()
 
     @property
@@ -90,6 +95,7 @@ class SamesumLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
+        """The token that stands in for an empty context: the one that was asked for, or else BOS, or else EOS."""
         for token in (self._prefix, getattr(self.tokenizer, "bos_token_id", None), self.eot_token_id):
             if token is not None:
                 return token
@@ -103,9 +109,9 @@ class SamesumLM(TemplateLM):
         return None if token is None else self._text.decode([token], skip_special_tokens=False)
 
     def _encode(self, string: str, first_token: str | None) -> list[int]:
-        """A text that starts with that token, as a chat template's may, gets no second one."""
-        adding = self._add_bos_token is not False and not has_bos_prefix(string, first_token)
-        return self._text.encode(string, add_special_tokens=adding)
+        """Tokenize text. One that starts with `first_token`, as a chat template's may, gets no second one."""
+        add_special_tokens = self._add_bos_token is not False and not has_bos_prefix(string, first_token)
+        return self._text.encode(string, add_special_tokens=add_special_tokens)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
@@ -133,7 +139,8 @@ class SamesumLM(TemplateLM):
             raise InputError(error)
         return results
 
-    def _fitting(self, tokens: list[int], room: int) -> list[int]:
+    def _truncated(self, tokens: list[int], room: int) -> list[int]:
+        """Return the last `room` tokens, with one warning if any are dropped."""
         if len(tokens) > room:
             self._model.warn_once(f"some contexts lose their first tokens, to fit max_length {self.max_length}")
         return tokens[-room:]
@@ -141,6 +148,7 @@ class SamesumLM(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
+        """Return each continuation's summed logprob, and whether greedy decoding would have given it."""
         prompts = []
         for index, (_key, context, continuation) in enumerate(requests):
             if not 0 < len(continuation) <= self.max_length:
@@ -148,12 +156,13 @@ class SamesumLM(TemplateLM):
                     f"request {index}: the continuation has {len(continuation)} tokens; give 1 to {self.max_length}"
                 )
             whole = (context or [self.prefix_token_id]) + continuation
-            prompts.append(Prompt(f"request {index}", self._fitting(whole, self.max_length + 1)))
+            prompts.append(Prompt(f"request {index}", self._truncated(whole, self.max_length + 1)))
         whole_requests = self._model.work_to_score(prompts, last_is_free=True).requests
-        endings = [
-            replace(x, context=len(x.prompt) - len(own[2])) for x, own in zip(whole_requests, requests, strict=True)
+        continuation_requests = [
+            replace(request, context=len(request.prompt) - len(continuation))
+            for request, (_key, _context, continuation) in zip(whole_requests, requests, strict=True)
         ]
-        results = self._serve(prompts, endings, disable_tqdm)
+        results = self._serve(prompts, continuation_requests, disable_tqdm)
         answers = []
         for (key, _context, continuation), result in zip(requests, results, strict=True):
             answers.append((math.fsum(result.logprobs), result.best == continuation))
@@ -162,6 +171,7 @@ class SamesumLM(TemplateLM):
         return answers
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        """Return each document's summed logprob, scored in windows of `max_length` tokens."""
         documents = [
             list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1))
             for request in requests
@@ -173,11 +183,12 @@ class SamesumLM(TemplateLM):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args[:1], total)
         return totals
 
-    def _settings(self, given: dict[str, Any]) -> tuple[SamplingParams, list[str]]:
-        """And the texts to stop at."""
-        settings: dict[str, Any] = dict(normalize_gen_kwargs(given, self.max_gen_toks))
+    def _sampling_params(self, gen_kwargs: dict[str, Any]) -> tuple[SamplingParams, list[str]]:
+        """Translate a request's generation settings, and return them with the texts to stop at."""
+        settings: dict[str, Any] = dict(normalize_gen_kwargs(gen_kwargs, self.max_gen_toks))
         stops = handle_stop_sequences(list(filter(None, settings.pop("until"))), self._text_of(self.eot_token_id))
-        sampling, temperature = settings.pop("do_sample"), settings.pop("temperature", 1.0)
+        sampling = settings.pop("do_sample")
+        temperature = settings.pop("temperature", 1.0)
         params = SamplingParams(
             max_tokens=settings.pop("max_gen_toks"),
             temperature=temperature if sampling else 0.0,
@@ -196,12 +207,18 @@ class SamesumLM(TemplateLM):
         return params, stops
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        settings, prompts = [self._settings(request.args[1]) for request in requests], []
-        for index, (request, (params, _)) in enumerate(zip(requests, settings, strict=True)):
-            tokens = self._encode(request.args[0], getattr(self.tokenizer, "bos_token", None)) or [self.prefix_token_id]
-            prompts.append(Prompt(f"request {index}", self._fitting(tokens, self.max_length - params.max_tokens)))
-        plain = self._model.work_to_continue(prompts, [params for params, _ in settings]).requests
-        results, texts = self._serve(prompts, [replace(x, stops_as_transformers=True) for x in plain], disable_tqdm), []
+        """Continue each request's context, and return the new text up to its first stop text."""
+        settings = [self._sampling_params(request.args[1]) for request in requests]
+        all_params = [params for params, _ in settings]
+        bos_token = getattr(self.tokenizer, "bos_token", None)
+        prompts = []
+        for index, (request, params) in enumerate(zip(requests, all_params, strict=True)):
+            tokens = self._encode(request.args[0], bos_token) or [self.prefix_token_id]
+            prompts.append(Prompt(f"request {index}", self._truncated(tokens, self.max_length - params.max_tokens)))
+        work = self._model.work_to_continue(prompts, all_params)
+        engine_requests = [replace(request, stops_as_transformers=True) for request in work.requests]
+        results = self._serve(prompts, engine_requests, disable_tqdm)
+        texts = []
         for request, (_, stops), result in zip(requests, settings, results, strict=True):
             text = self.engine.decode(result.tokens, skip_special_tokens=True)
             texts.append(postprocess_generated_text(text, stops, self._think_end))
