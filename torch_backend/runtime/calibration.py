@@ -1,4 +1,4 @@
-"""The magnitudes that give `fp8-tensor` its static scales."""
+"""Measures the magnitudes that give `fp8-tensor` its static scales."""
 
 from functools import partial
 
@@ -12,11 +12,16 @@ from samesum.torch_backend.nn.loading import saved_names
 
 
 def watch_inputs(model: nn.Module) -> dict[str, float]:
+    """Hook every linear layer, and return a dict in which the hooks keep its input's largest magnitude."""
     largest: dict[str, float] = {}
 
     def watch(name: str, linear: Linear, inputs: tuple[Tensor, ...]) -> None:
-        rows = inputs[0][: inputs[1][-1]] if isinstance(linear, GroupedLinear) else inputs[0]  # the rest are stale
-        largest[name] = np.maximum(largest.get(name, 0.0), rows.abs().max().item() if rows.numel() else 0)
+        rows = inputs[0]
+        if isinstance(linear, GroupedLinear):
+            used_rows = inputs[1][-1]
+            rows = rows[:used_rows]  # the rest are stale
+        magnitude = rows.abs().max().item() if rows.numel() else 0
+        largest[name] = np.maximum(largest.get(name, 0.0), magnitude)
 
     for path, module in model.named_modules():
         if isinstance(module, Linear):

@@ -28,11 +28,14 @@ def reporting_memory(
 
 
 def _require_memory(needed: int, group: Group) -> None:
+    """Raise `InputError` unless there is room for the `needed` bytes, which are those of all ranks."""
     if group.device.type == "cpu":
         require_host_memory(needed)
     else:
         torch.cuda.empty_cache()
-        require_memory(needed * group.channel.placement.sharing // group.size, torch.cuda.mem_get_info()[0], "the GPU")
+        needed_on_gpu = needed * group.channel.placement.sharing // group.size
+        free_bytes, _ = torch.cuda.mem_get_info()
+        require_memory(needed_on_gpu, free_bytes, "the GPU")
     group.channel.barrier("the check of free memory")  # a faster rank would take memory before a slower one looks
 
 
@@ -49,9 +52,12 @@ def load_model(checkpoint: Checkpoint, settings: Settings, group: Group, size: C
         checked=False,
         bits_version=settings.bits_version,
     )
-    by_memory = group.device.type == "cuda" and not settings.kv_cache_tokens
-    _require_memory(bytes_on_ranks(checkpoint.spec, settings, size.longest if by_memory else size.tokens), group)
+    # A cache whose size follows the GPU's free memory need only hold the longest sequence.
+    is_sized_by_memory = group.device.type == "cuda" and not settings.kv_cache_tokens
+    cache_tokens = size.longest if is_sized_by_memory else size.tokens
+    _require_memory(bytes_on_ranks(checkpoint.spec, settings, cache_tokens), group)
     checkpoint.require_static_scales()
     with reporting_memory(group):
-        load_weights(model := CausalLM(checkpoint.spec, layout=layout).requires_grad_(False), checkpoint)
+        model = CausalLM(checkpoint.spec, layout=layout).requires_grad_(False)
+        load_weights(model, checkpoint)
     return model

@@ -1,4 +1,12 @@
-"""Runs the scheduler's steps on one rank."""
+"""Runs the scheduler's steps on one rank.
+
+A step goes through four methods of `TorchRunner`:
+
+1. `start` agrees with the other DP replicas on the step's padding, and on whether it runs as a graph or is split.
+2. `_prepare` turns the scheduler's chunks into NumPy arrays.
+3. `_run` copies those to the device, and replays a CUDA graph of `_compute` or calls it directly.
+4. `_compute` runs the model, and picks the next tokens.
+"""
 
 import copy
 import gc
@@ -37,6 +45,7 @@ from samesum.torch_backend.runtime.graphs import Graphs, Key, Staging, Step
 from samesum.torch_backend.runtime.loading import load_model, reporting_memory
 from samesum.torch_backend.runtime.sampling import next_tokens
 
+# The settings that a loaded model depends on, and which `TorchRunner.under` therefore cannot change.
 HELD_BY_THE_MODEL = (
     "device",
     "dtype",
@@ -48,41 +57,54 @@ HELD_BY_THE_MODEL = (
     "transport",
     "bits_version",
 )
-STEPS_APART = 64  # replicas that share nothing meet only so often, to show that they are alive
+STEPS_BETWEEN_MEETINGS = 64  # replicas that share nothing meet only this often, to show that they are alive
 IDLE = Load(0, decode=True)
-EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1)
+DRAW_WITH_EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1)
 
 
-class _Prepared(NamedTuple):
+class _PreparedStep(NamedTuple):
+    """A step whose inputs are ready on the host."""
+
     compute: Step
-    arrays: list[np.ndarray]  # its inputs
+    arrays: list[np.ndarray]  # the inputs of `compute`
     key: Key
     form: Form
-    targets: int
+    target_count: int  # with padding
     decision: Decision
-    counted_as: str = ""  # the prefix of its graph's counts
+    count_prefix: str = ""  # goes before "graphs" and "captures" in the runner's `counts`
 
 
 class TorchRunner:
-    """`group` has all TP x DP ranks. `counts` has what ran: steps, tokens, padding, captures, and each feature."""
+    """Holds one rank's shard of a model with its KV cache, and runs steps on them.
+
+    `group` has all TP x DP ranks. `counts` says what has run: steps, tokens, padding, captures, and each feature.
+    """
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> None:
         self.group = group
-        self.rank, self.replica = group.rank, group.rank // settings.tp
+        self.rank = group.rank
+        self.replica = group.rank // settings.tp
         self.model = load_model(checkpoint, settings, group, size)
-        mixtures = sum(isinstance(module, Experts) for module in self.model.modules())
-        self._expert_sites = {"experts": mixtures, "dispatch": mixtures * self.model.layout.dispatches}
-        talking = group if settings.enable_expert_parallel else group.replica
-        self.captures = group.device.type == "cuda" and (talking.size == 1 or talking.transport == "symmetric")
-        self._steps_apart = 1 if settings.enable_expert_parallel else STEPS_APART
-        self._since_finish = 0
-        self._take(settings)
-        self.cache, self._steps, self._loaded_up_to = Cache(self.model, settings, group), 0, 0
-        # Indexed by a token, it gives that token. After the vocabulary come those that the latest step gave.
-        self._tokens = torch.arange(checkpoint.spec.vocabulary + MAX_STEP_TOKENS, device=group.device)
+        expert_layers = sum(isinstance(module, Experts) for module in self.model.modules())
+        self._expert_sites = {"experts": expert_layers, "dispatch": expert_layers * self.model.layout.dispatches}
+
+        # Of the transports, only symmetric memory can be captured in a graph.
+        step_group = group if settings.enable_expert_parallel else group.replica
+        self.captures = group.device.type == "cuda" and (step_group.size == 1 or step_group.transport == "symmetric")
+        self._steps_between_meetings = 1 if settings.enable_expert_parallel else STEPS_BETWEEN_MEETINGS
+        self._steps_since_finish = 0
+        self._configure(settings)
+        self.cache = Cache(self.model, settings, group)
+        self._steps = 0
+        self._loaded_up_to = 0  # the kernels are loaded for steps of up to this many tokens
+
+        # A step's tokens are indices into this table. It maps each token to itself, and after the vocabulary it holds
+        # the tokens that the latest step chose. So a step can start before the host has seen those.
+        self._token_table = torch.arange(checkpoint.spec.vocabulary + MAX_STEP_TOKENS, device=group.device)
         self.reserve(size)
 
-    def _take(self, settings: Settings, *, joins_ops: bool = True) -> None:
+    def _configure(self, settings: Settings, *, joins_ops: bool = True) -> None:
+        """Apply the settings' passes to the model, and start with no graphs and no counts."""
         self._settings: Settings = settings
         self.counts: Counter[str] = Counter()
         ranges = settings.token_ranges(self.model.spec.width)
@@ -91,20 +113,21 @@ class TorchRunner:
             self.model, ranges, settings.passes, overlaps=settings.enable_dbo, joins_ops=joins_ops
         )
         self._graphs = Graphs(self.group.device, captures=self.captures)
-        must_agree = settings.enable_expert_parallel and settings.dp > 1
-        self._pads_freely = self.captures and not settings.cudagraph_capture_sizes and not must_agree
+        replicas_must_agree = settings.enable_expert_parallel and settings.dp > 1
+        self._pads_freely = self.captures and not settings.cudagraph_capture_sizes and not replicas_must_agree
 
     def under(self, settings: Settings) -> Self:
-        """The same weights and KV cache, with other passes, graphs or overlap, and counts of its own."""
+        """Return a runner with the same weights and KV cache, but other passes, graphs or overlap, and new counts."""
         assert all(getattr(settings, name) == getattr(self._settings, name) for name in HELD_BY_THE_MODEL)
-        (other := copy.copy(self))._take(settings)
-        return other
+        runner = copy.copy(self)
+        runner._configure(settings)
+        return runner
 
     def start_over(self) -> None:
         """Keep only the weights. A failed call may have left each rank with other graphs, pages and step counts."""
-        self._take(self._settings)
+        self._configure(self._settings)
         self.cache = Cache(self.model, self._settings, self.group)
-        self._steps = self._since_finish = self._loaded_up_to = 0
+        self._steps = self._steps_since_finish = self._loaded_up_to = 0
         gc.collect()  # the failed call's traceback holds its tensors
         if self.group.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -114,201 +137,267 @@ class TorchRunner:
         return any(is_set for [is_set] in self.group.replica.channel.peers.share("a look for signals", [flag]))
 
     def reserve(self, size: CacheSize) -> int:
+        """Grow the cache toward `size`, load the kernels for steps that now fit, and return the cache's pages."""
         group = self.group
         with reporting_memory(group):
             self.cache.grow(size)
         self.window_cache = self.cache.window
-        if (most := min(self._settings.max_num_batched_tokens, self.cache.size.tokens)) > self._loaded_up_to:
+        max_tokens = min(self._settings.max_num_batched_tokens, self.cache.size.tokens)
+        if max_tokens > self._loaded_up_to:
             with group.channel.patiently():
                 if group.device.type == "cuda":
-                    self._load_kernels(most)
+                    self._load_kernels(max_tokens)
                 group.channel.peers.agree("the end of loading")
-            self._loaded_up_to = most
+            self._loaded_up_to = max_tokens
         return self.cache.size.pages
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
-        """Its `updates`."""
+        """Load the tensors in `checkpoint.updates` into the model."""
         with reporting_memory(self.group):
             load_updates(self.model, CheckpointReader(checkpoint), checkpoint.updates)
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        """Whole ones, under our names. It has read them when it returns."""
+        """Load this rank's shards of whole tensors, which have our names. They have been read when this returns."""
         with reporting_memory(self.group):
             load_updates(self.model, TensorReader(tensors), tensors)
         self.group.synchronize()
 
-    def _load_kernels(self, most: int) -> None:
-        """Goes through steps without launching our kernels, so that no real step compiles or keeps a peer waiting.
+    def _load_kernels(self, max_tokens: int) -> None:
+        """Go through steps without launching our kernels, so that no real step compiles or keeps a peer waiting.
 
-        A kernel's choice changes only with the range, above a power of two, or between prefill and decode.
+        The choice of a kernel changes only with the token range, above a power of two, or between prefill and decode.
         """
-        ends = {count for part in self.ranged.ranges for count in part[:2] if count <= most}
-        sizes = ends | {min(1 << bits, most) for bits in range(most.bit_length() + 1)}
-        counts, self.counts = self.counts, Counter()
+        range_ends = {end for token_range in self.ranged.ranges for end in token_range[:2] if end <= max_tokens}
+        powers_of_two = {min(1 << bits, max_tokens) for bits in range(max_tokens.bit_length() + 1)}
+        new_sizes = sorted(size for size in range_ends | powers_of_two if size > self._loaded_up_to)
+        real_counts = self.counts
+        self.counts = Counter()
         with launcher.loading_in_threads():
-            for tokens in sorted(size for size in sizes if size > self._loaded_up_to):
-                longest, draw = min(self.cache.size.longest, KEY_BLOCK), EVERY_KERNEL if tokens == 1 else None
+            for tokens in new_sizes:
+                longest = min(self.cache.size.longest, KEY_BLOCK)
+                draw = DRAW_WITH_EVERY_KERNEL if tokens == 1 else None
                 lengths = [min(longest, tokens - first) for first in range(0, tokens, longest)]
-                chunks = [Chunk(0, (0,) * n, (BEST_TOKEN,) * n, (0,), draw) for n in lengths]
-                self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens))()
-        self.counts = counts
+                chunks = [Chunk(0, (0,) * length, (BEST_TOKEN,) * length, (0,), draw) for length in lengths]
+                wait = self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens))
+                wait()
+        self.counts = real_counts
 
     def watch_inputs(self) -> dict[str, float]:
-        self._take(self._settings, joins_ops=False)  # a traced model calls no hook
+        """Return a dict in which later steps keep the largest magnitude of each linear layer's input."""
+        self._configure(self._settings, joins_ops=False)  # a traced model calls no hook
         return watch_inputs(self.model)
 
     @contextmanager
     def recording(self, tokens: np.ndarray) -> Iterator[list[Activation]]:
+        """Record the activations of the steps in the block, which run these tokens."""
         from samesum.torch_backend.runtime.recorder import Recorder
 
-        with (recorder := Recorder(self.model, tokens)):
+        recorder = Recorder(self.model, tokens)
+        with recorder:
             yield recorder.activations
 
     @contextmanager
     def traced(self, path: Path) -> Iterator[None]:
-        kinds = [torch.profiler.ProfilerActivity.CPU]
+        """Profile the block, and write a Chrome trace to `path`."""
+        activities = [torch.profiler.ProfilerActivity.CPU]
         if self.group.device.type == "cuda":
-            kinds.append(torch.profiler.ProfilerActivity.CUDA)
-        with torch.profiler.profile(activities=kinds) as profiler:
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
+        with torch.profiler.profile(activities=activities) as profiler:
             self.group.channel.barrier("the start of the profiler")
             yield
         profiler.export_chrome_trace(str(path))
 
     def hardware(self) -> tuple[str, str]:
-        sharing = self.group.size if self.group.device.type == "cpu" else self.group.channel.placement.sharing
-        return self.group.channel.device_name, "shared" if sharing > 1 else "measured"
+        """Return the device's name, and "shared" if several ranks use it or else "measured"."""
+        ranks_on_device = self.group.size if self.group.device.type == "cpu" else self.group.channel.placement.sharing
+        return self.group.channel.device_name, "shared" if ranks_on_device > 1 else "measured"
 
-    def _loads(self, own: Load) -> list[Load]:
+    def _exchange_loads(self, load: Load) -> list[Load]:
+        """Tell the other DP replicas this one's load, and return the loads of all."""
         if self._settings.dp == 1:
-            return [own]
-        with self.group.channel.patiently(self._steps_apart):  # a replica may be in a long prefill
-            by_rank = self.group.channel.peers.share(f"the agreement on step {self._steps + 1}", own)
+            return [load]
+        with self.group.channel.patiently(self._steps_between_meetings):  # a replica may be in a long prefill
+            by_rank = self.group.channel.peers.share(f"the agreement on step {self._steps + 1}", load)
         return [Load(tokens, bool(decode)) for tokens, decode in by_rank[:: self._settings.tp]]
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
-        return self.start(chunks, keep_hidden=keep_hidden)()
+        """Run a step, and wait for its output."""
+        wait = self.start(chunks, keep_hidden=keep_hidden)
+        return wait()
 
     def start(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> Callable[[], StepOutput]:
+        """Start a step, and return a function that waits for its output."""
         tokens = sum(len(chunk.tokens) for chunk in chunks)
-        loads = [own := Load(tokens, decode=tokens == len(chunks))] * self._settings.dp
-        if not self._since_finish % self._steps_apart:
-            loads = self._loads(own)
-            self.counts["dp"] += sum(load.tokens > 0 for load in loads) > 1
-        self._since_finish += 1
-        return self._run(chunks, decide(loads, self.replica, self._settings), keep_hidden=keep_hidden)
+        load = Load(tokens, decode=tokens == len(chunks))
+        if self._steps_since_finish % self._steps_between_meetings == 0:
+            loads = self._exchange_loads(load)
+            self.counts["dp"] += sum(replica_load.tokens > 0 for replica_load in loads) > 1
+        else:
+            loads = [load] * self._settings.dp
+        self._steps_since_finish += 1
+        decision = decide(loads, self.replica, self._settings)
+        return self._run(chunks, decision, keep_hidden=keep_hidden)
 
     def finish(self) -> None:
-        """An idle replica still serves its experts."""
-        self._since_finish = 0
-        while set(loads := self._loads(IDLE)) != {IDLE}:
-            if (decision := decide(loads, self.replica, self._settings)).most:
-                self._run([], decision)()
+        """Wait until all DP replicas are idle. Meanwhile, run empty steps if the others need this one's experts."""
+        self._steps_since_finish = 0
+        while set(loads := self._exchange_loads(IDLE)) != {IDLE}:
+            decision = decide(loads, self.replica, self._settings)
+            if decision.most:
+                wait = self._run([], decision)
+                wait()
 
     def _page_count(self, chunks: Sequence[Chunk], *, graph: bool) -> int:
-        """A graph serves a range of lengths. Our kernel skips pages past a sequence's end, but SDPA reads them."""
+        """Return the width of a step's page table. For a graph it is rounded up, to serve a range of lengths."""
         pages = pages_for(max((chunk.stop for chunk in chunks), default=1))
-        least = 1 if self._settings.invariance == "off" else pages_for(SHORT_CONTEXT)
-        return next_power_of_two(max(pages, least)) if graph else pages
+        # Our kernel skips the pages past a sequence's end, so spare ones are free. SDPA reads them.
+        min_pages = 1 if self._settings.invariance == "off" else pages_for(SHORT_CONTEXT)
+        return next_power_of_two(max(pages, min_pages)) if graph else pages
 
     def _compute(
         self, form: Form, constants: Sequence[tuple[Tensor, int]], needs: Needs, inputs: list[Tensor]
     ) -> tuple[Tensor, ...]:
-        """The whole step on the device -> the fields of a `StepOutput`"""
-        *arrays, rows, targets, draws, seen = inputs
-        fields, cache, batches = len(BatchArrays._fields), self.cache, []
+        """Do all of a step's work on the device, and return the fields of a `StepOutput`.
+
+        A step has one batch, or two if it is split. `constants` has each batch's extents on the host and its capacity.
+        `inputs` has the fields of each batch's `BatchArrays`, and then those of the step's `Targets`.
+        """
+        *batch_tensors, target_rows, targets, draws, seen = inputs
+        cache = self.cache
+        field_count = len(BatchArrays._fields)
+        is_split = len(constants) > 1
+        model_inputs = []
         for index, (host_extents, capacity) in enumerate(constants):
-            tokens, *places = arrays[index * fields : (index + 1) * fields]
-            batches += [
-                self._tokens[tokens],
-                Batch._make([*places, host_extents, cache.tables, cache.size.pages, capacity]),
-            ]
-        tuned = self.group.channel.tuned(self._settings.tuning, overlaps=len(constants) > 1)
+            tokens, *other_fields = batch_tensors[index * field_count : (index + 1) * field_count]
+            batch = Batch._make([*other_fields, host_extents, cache.tables, cache.size.pages, capacity])
+            model_inputs += [self._token_table[tokens], batch]
+
+        tuned = self.group.channel.tuned(self._settings.tuning, overlaps=is_split)
         with tuned, torch._C._AutoDispatchBelowAutograd():  # the second spares each op a call into Python
-            halves = form.forward(*batches, cache.whole_layers)
-        hidden, head = (torch.cat(halves) if len(constants) > 1 else halves)[rows], self.model.lm_head
-        parts = [
+            model_output = form.forward(*model_inputs, cache.whole_layers)
+        hidden = (torch.cat(model_output) if is_split else model_output)[target_rows]
+
+        # The rows go through the head in pieces, which limits the memory that their logits take.
+        head = self.model.lm_head
+        piece_outputs = [
             next_tokens(head, *piece, needs=needs)
-            for piece in in_pieces(head.vocabulary, hidden, targets, draws, self._tokens[seen])
-            if len(rows)
-        ] or [(targets, draws[:, 0].float(), targets, draws[:, :0].long(), draws[:, :0].float())]
-        return *(torch.cat(column) if len(parts) > 1 else column[0] for column in zip(*parts, strict=True)), hidden
-
-    def _prepare(self, chunks: Sequence[Chunk], decision: Decision, mix: Mix | None = None) -> _Prepared:
-        graph, settings, chunks = decision.graph, self._settings, mix.pad(chunks) if mix else chunks
-        halves = split_chunks(chunks, decision.batches[0][0]) if decision.split else [chunks]
-        arrays_of = partial(batch_arrays, padding_apart=graph, windows=bool(self.window_cache))
-        batches = [
-            arrays_of(half, rows, self._page_count(chunks if graph else half, graph=graph))
-            for half, (rows, _) in zip(halves, decision.batches, strict=True)
+            for piece in in_pieces(head.vocabulary, hidden, targets, draws, self._token_table[seen])
+            if len(target_rows)
         ]
+        if not piece_outputs:  # no row has a target, so these are empty tensors of the right dtypes
+            return targets, draws[:, 0].float(), targets, draws[:, :0].long(), draws[:, :0].float(), hidden
+        if len(piece_outputs) == 1:
+            return *piece_outputs[0], hidden
+        return *(torch.cat(field) for field in zip(*piece_outputs, strict=True)), hidden
+
+    def _prepare(self, chunks: Sequence[Chunk], decision: Decision, mix: Mix | None = None) -> _PreparedStep:
+        """Build a step's input arrays, with the padding of `decision`. A graph with prompts also has a `mix`."""
+        graph = decision.graph
+        if mix:
+            chunks = mix.pad(chunks)
+        batch_sizes = decision.batches
+        chunks_by_batch = split_chunks(chunks, batch_sizes[0][0]) if decision.split else [chunks]
+        batches = []
+        for batch_chunks, (rows, _) in zip(chunks_by_batch, batch_sizes, strict=True):
+            pages = self._page_count(chunks if graph else batch_chunks, graph=graph)
+            batches.append(
+                batch_arrays(batch_chunks, rows, pages, padding_apart=graph, windows=bool(self.window_cache))
+            )
+
         longest = batches[0].pages.shape[1] * KEY_BLOCK
-        targets = targets_of(chunks, mix.targets if mix else decision.rows * graph, longest * graph)
+        graph_targets = decision.rows if graph else 0
+        targets = targets_of(chunks, mix.targets if mix else graph_targets, longest if graph else 0)
+        # A token ~i stands for the previous step's output i, which the token table holds after the vocabulary.
         for tokens in (targets.seen, *(batch.tokens for batch in batches)):
-            tokens[tokens < 0] = self.model.spec.vocabulary + ~tokens[tokens < 0]
-        arrays, needs = [*(array for batch in batches for array in batch), *targets], Needs.of(targets.draws)
-        constants = [
-            (to_torch(mix.bounds(longest) if mix else batch.extents), ceil_div(most, settings.tp))
-            for batch, (_, most) in zip(batches, decision.batches, strict=True)
-        ]
-        form = self.ranged.form(decision.batches[-1][0], split=decision.split)
-        key = Key(decision.rows, (longest, needs, mix))
-        return _Prepared(partial(self._compute, form, constants, needs), arrays, key, form, len(targets.rows), decision)
+            is_pending = tokens < 0
+            tokens[is_pending] = self.model.spec.vocabulary + ~tokens[is_pending]
+        arrays = [array for batch in batches for array in batch]
+        arrays += targets
 
-    def _choose(self, chunks: Sequence[Chunk], decision: Decision) -> _Prepared:
-        """With more padding than the `decision` has, where a graph then spares a capture or the launches."""
+        constants = []
+        for batch, (_, fullest_rows) in zip(batches, batch_sizes, strict=True):
+            extents = mix.bounds(longest) if mix else batch.extents
+            constants.append((to_torch(extents), ceil_div(fullest_rows, self._settings.tp)))
+        needs = Needs.of(targets.draws)
+        form = self.ranged.form(batch_sizes[-1][0], split=decision.split)
+        key = Key(decision.rows, (longest, needs, mix))
+        compute = partial(self._compute, form, constants, needs)
+        return _PreparedStep(compute, arrays, key, form, len(targets.rows), decision)
+
+    def _prepare_with_best_padding(self, chunks: Sequence[Chunk], decision: Decision) -> _PreparedStep:
+        """Prepare a step, with more padding than `decision` has where that saves a capture or lets it use a graph."""
         settings = self._settings
         if self._pads_freely and decision.graph:
             step = self._prepare(chunks, decision)
-            if (rows := self._graphs.rows_for(step.key)) == decision.rows:
+            rows = self._graphs.rows_for(step.key)
+            if rows == decision.rows:
                 return step
-            return self._prepare(chunks, decide([Load(rows, decode=True)], 0, settings))
+            larger_graph = decide([Load(rows, decode=True)], 0, settings)
+            return self._prepare(chunks, larger_graph)
+
+        # A small step with prompts can also run as a graph, which saves its launches.
         may_mix = self._pads_freely and settings.capture_sizes and settings.invariance != "off" and not decision.split
-        if may_mix and len(chunks) < decision.rows <= (most := min(MIXED_GRAPH_ROWS, self._loaded_up_to)):
-            rows = (mix := Mix.of(chunks)).rows
-            if rows <= min(most, settings.max_num_batched_tokens):
-                step = self._prepare(chunks, Decision(graph=True, split=False, rows=rows, most=rows), mix)
+        max_rows = min(MIXED_GRAPH_ROWS, self._loaded_up_to)
+        if may_mix and len(chunks) < decision.rows <= max_rows:
+            mix = Mix.of(chunks)
+            if mix.rows <= min(max_rows, settings.max_num_batched_tokens):
+                mixed_graph = Decision(graph=True, split=False, rows=mix.rows, most=mix.rows)
+                step = self._prepare(chunks, mixed_graph, mix)
                 if self._graphs.is_worth_having(step.key):
-                    return step._replace(counted_as="mixed_")
+                    return step._replace(count_prefix="mixed_")
         return self._prepare(chunks, decision)
 
     def device_step(self, chunks: Sequence[Chunk]) -> Callable[[], tuple[Tensor, ...]]:
-        """A step's work on the device alone, for a caller that repeats or captures it. All replicas get `chunks`."""
+        """Return a function that does only a step's work on the device, for a caller that repeats or captures it.
+
+        All replicas must get the same `chunks`.
+        """
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         loads = [Load(tokens, decode=tokens == len(chunks))] * self._settings.dp
-        compute, arrays, *_ = self._prepare(chunks, decide(loads, self.replica, self._settings))
-        return partial(compute, Staging(arrays, self.group.device).tensors)
+        step = self._prepare(chunks, decide(loads, self.replica, self._settings))
+        return partial(step.compute, Staging(step.arrays, self.group.device).tensors)
 
     @torch.no_grad()  # a capture in inference mode would make the caller's own captures fail
     def _run(
         self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False
     ) -> Callable[[], StepOutput]:
-        """It waits for nothing on the device."""
-        compute, arrays, key, form, targets, decision, counted_as = self._choose(chunks, decision)
-        graph, settings, replica = decision.graph, self._settings, self.group.replica
-        tokens, self._steps = sum(len(chunk.tokens) for chunk in chunks), self._steps + 1
-        wanted = sum(chunk.outputs for chunk in chunks)
+        """Launch a step without waiting for the device, and return a function that waits for its output."""
+        step = self._prepare_with_best_padding(chunks, decision)
+        decision = step.decision
+        replica = self.group.replica
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        output_count = sum(chunk.outputs for chunk in chunks)
+        self._steps += 1
         with ExitStack() as stack:
             stack.enter_context(reporting_memory(self.group))
-            stack.enter_context(replica.agreed(f"step {self._steps} with {decision.rows} rows and {targets} targets"))
-            if settings.enable_expert_parallel and replica is not self.group:
-                stack.enter_context(
-                    self.group.agreed(f"step {self._steps} with {decision._replace(rows=decision.most)}")
-                )
-            if graph and key not in self._graphs:
-                self._graphs.capture(key, compute, arrays)
-                self.counts[f"{counted_as}captures"] += 1
-            outputs = self._graphs.replay(key, arrays) if graph else compute(Staging(arrays, self.group.device).tensors)
+            # The ranks compare the step once, so that its collectives need not be compared one by one.
+            description = f"step {self._steps} with {decision.rows} rows and {step.target_count} targets"
+            stack.enter_context(replica.agreed(description))
+            if self._settings.enable_expert_parallel and replica is not self.group:
+                common_decision = decision._replace(rows=decision.most)
+                stack.enter_context(self.group.agreed(f"step {self._steps} with {common_decision}"))
+
+            if decision.graph:
+                if step.key not in self._graphs:
+                    self._graphs.capture(step.key, step.compute, step.arrays)
+                    self.counts[f"{step.count_prefix}captures"] += 1
+                outputs = self._graphs.replay(step.key, step.arrays)
+            else:
+                outputs = step.compute(Staging(step.arrays, self.group.device).tensors)
+
             if not launcher.is_loading_only():
-                self._tokens[self.model.spec.vocabulary :][:wanted] = outputs[0][:wanted]
-            on_host = [x[:wanted].to("cpu", non_blocking=True) for x in outputs[: None if keep_hidden else -1]]
-            marks = [group.channel.mark() for group in dict.fromkeys((self.group, replica))]
-        self.counts.update(form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens)
-        self.counts[f"{counted_as}graphs"] += graph
+                self._token_table[self.model.spec.vocabulary :][:output_count] = outputs[0][:output_count]
+            wanted_outputs = outputs if keep_hidden else outputs[:-1]
+            on_host = [output[:output_count].to("cpu", non_blocking=True) for output in wanted_outputs]
+            distinct_groups = dict.fromkeys((self.group, replica))
+            waits_for_device = [group.channel.mark() for group in distinct_groups]
+        self.counts.update(step.form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens)
+        self.counts[f"{step.count_prefix}graphs"] += decision.graph
         self.counts.update(self._expert_sites, splits=int(decision.split))
 
         def wait() -> StepOutput:
-            for reached in marks:
-                reached()
-            return StepOutput(*(np.array(to_numpy(x)) for x in on_host))
+            for wait_for_device in waits_for_device:
+                wait_for_device()
+            return StepOutput(*(np.array(to_numpy(output)) for output in on_host))
 
         return wait
