@@ -29,28 +29,32 @@ _COPIED_FILES = (GENERATION_CONFIG, "preprocessor_config.json", "processor_confi
 
 
 class Entry(NamedTuple):
-    """A tensor of a file, which is some of ours, one after the other."""
+    """A tensor in a saved file. It holds the tensors of ours that `parts` names, one after the other."""
 
     shape: Shape
     parts: list[str]
 
 
 def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
+    """Return the fields of the config.json that a save gets."""
+    source_fields = checkpoint.fields or config_of(checkpoint.spec)
     left_out = ("torch_dtype", "transformers_weights")
-    fields = {key: x for key, x in (checkpoint.fields or config_of(checkpoint.spec)).items() if key not in left_out}
+    fields = {key: value for key, value in source_fields.items() if key not in left_out}
     fields = with_layers(fields, checkpoint.spec) | {"dtype": dtype}
-    if text := fields.get("text_config"):
-        text["dtype"] = dtype
+    if text_config := fields.get("text_config"):
+        text_config["dtype"] = dtype
     if fields.get("tie_word_embeddings", True) and not checkpoint.spec.tied_head:
         fields["tie_word_embeddings"] = False
     return fields
 
 
 def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[str, Entry]]:
+    """Yield the entries of a model that has no files, under the names that transformers expects."""
+    renamings = mixtral.RENAMINGS if model_type == mixtral.FAMILY.model_type else ()
     for name, shape in tensor_shapes(checkpoint.spec):
         saved_as = name
-        for pattern, ours in mixtral.RENAMINGS if model_type == mixtral.FAMILY.model_type else ():
-            saved_as = saved_as.replace(ours, pattern.replace("\\", ""))
+        for pattern, replacement in renamings:
+            saved_as = saved_as.replace(replacement, pattern.replace("\\", ""))
         yield saved_as, Entry(shape, [name])
 
 
@@ -61,10 +65,19 @@ def _turn_ending_tokens(tokenizer: Tokenizer) -> set[int]:
 
 
 class Contents:
-    """It needs nothing of the checkpoint's folder later, so a run may replace or outlive that."""
+    """All that a save holds besides the trained values and the manifest.
+
+    It needs nothing of the checkpoint's folder later, so a run may replace or outlive that.
+
+    Attributes:
+        files: The bytes of the configs and of the tokenizer's files, by file name.
+        entries: The tensors that a saved file has, by their names there.
+        others: Stored tensors that are no part of our model, such as a vision tower's.
+    """
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str) -> None:
-        config, source, spec = _config(checkpoint, dtype), checkpoint.source, checkpoint.spec
+        config = _config(checkpoint, dtype)
+        source = checkpoint.source
         paths = source.find_all(_COPIED_FILES) if source else ()
         self.files = {path.name: read_bytes(path) for path in paths if path}
         self._copied_files = set(self.files) | {GENERATION_CONFIG, CONFIG}
@@ -78,19 +91,19 @@ class Contents:
         special_tokens = {name: config[name] for name in ("bos_token_id", "pad_token_id") if name in config}
         self._generation_config = special_tokens | checkpoint.generation.settings
         self.files[CONFIG] = json.dumps(config, indent=2).encode()
-        self.others: dict[str, np.ndarray] = {}  # tensors that are no part of our model, such as a vision tower's
+        self.others: dict[str, np.ndarray] = {}
         self.entries: dict[str, Entry] = {}
         if not (source and checkpoint.files):
             self.entries.update(_dummy_entries(checkpoint, config["model_type"]))
             return
         stored = stored_tensors(source, checkpoint.fields.get("transformers_weights"))
         for name, part in sorted(checkpoint.files.items(), key=lambda item: item[1].offset):
-            self.entries.setdefault(part.saved_as, Entry(stored[part.saved_as].shape, [])).parts.append(name)
-        self.others = {
-            name: x.mapped()
-            for name, x in stored.items()
-            if spec.ignored and re.match(spec.ignored, our_name(name, ()))
-        }
+            entry = self.entries.setdefault(part.saved_as, Entry(stored[part.saved_as].shape, []))
+            entry.parts.append(name)
+        if ignored := checkpoint.spec.ignored:
+            for name, tensor in stored.items():
+                if re.match(ignored, our_name(name, ())):
+                    self.others[name] = tensor.mapped()
 
     def take_tokenizer(self) -> None:
         """Bring the tokenizer's files up to date, as its user may have given it a chat template or a padding token."""
@@ -114,16 +127,16 @@ class Contents:
         if not learned:
             return generation
         end_tokens = (*generation.end_tokens, *learned)
-        fields = (
-            json.loads(self.files[GENERATION_CONFIG]) if GENERATION_CONFIG in self.files else self._generation_config
-        )
+        fields = self._generation_config
+        if GENERATION_CONFIG in self.files:
+            fields = json.loads(self.files[GENERATION_CONFIG])
         fields = {name: value for name, value in fields.items() if name != "_from_model_config"}
         self.files[GENERATION_CONFIG] = json.dumps(fields | {"eos_token_id": end_tokens}, indent=2).encode()
         return replace(generation, end_tokens=end_tokens)
 
     @property
     def names(self) -> list[str]:
-        """Ours, in the order in which a file holds them."""
+        """Our names of the tensors, in the order in which a file holds them."""
         return [name for entry in self.entries.values() for name in entry.parts]
 
     def header(self, dtypes: Mapping[str, str], *, with_others: bool) -> bytes:
@@ -131,12 +144,12 @@ class Contents:
 
         The library's own writer would need all tensors in memory at once.
         """
-        kinds = {name: (np.dtype(dtypes[entry.parts[0]]), entry.shape) for name, entry in self.entries.items()}
+        layouts = {name: (np.dtype(dtypes[entry.parts[0]]), entry.shape) for name, entry in self.entries.items()}
         if with_others:
-            kinds |= {name: (values.dtype, values.shape) for name, values in self.others.items()}
+            layouts |= {name: (values.dtype, values.shape) for name, values in self.others.items()}
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         start = 0
-        for name, (dtype, shape) in kinds.items():
+        for name, (dtype, shape) in layouts.items():
             stop = start + dtype.itemsize * math.prod(shape)
             header[name] = {"dtype": STORED_AS[dtype.name], "shape": shape, "data_offsets": [start, stop]}
             start = stop

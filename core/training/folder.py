@@ -18,11 +18,13 @@ from filelock import FileLock, Timeout
 from samesum.core.errors import InputError
 from samesum.core.files import read_json, reporting
 
-MANIFEST, LOCK = "training.json", ".lock"
-_DRAFT, _WHOLE = ".saving", ".saved"
-_MOVING_SECONDS = 600.0  # that a reader waits for a writer to move its files, which may cross file systems
+MANIFEST = "training.json"
+LOCK = ".lock"
+_DRAFT = ".saving"
+_WHOLE = ".saved"
+_MOVING_SECONDS = 600.0  # how long a reader waits for a writer to move its files, which may cross file systems
 
-Chunks = Iterable[tuple[str, Any]]  # each is a file's name, and its next bytes
+Chunks = Iterable[tuple[str, Any]]  # each chunk is a file's name and that file's next bytes
 
 
 class FolderBusyError(InputError):
@@ -49,11 +51,16 @@ def listed_files(folder: Path) -> dict[str, int]:
     """Return the checksums that the folder's manifest gives, by file. They are empty if it cannot be read."""
     with suppress(InputError):
         if isinstance(checksums := read_json(folder / MANIFEST).get("crc32"), dict):
-            return {name: x for name, x in checksums.items() if not Path(name).is_absolute() and ".." not in name}
+            return {
+                name: checksum
+                for name, checksum in checksums.items()
+                if not Path(name).is_absolute() and ".." not in name
+            }
     return {}
 
 
 def _sync(folder: Path) -> None:
+    """Write the folder's list of files through to the disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -94,7 +101,8 @@ def folder_path(folder: str | Path) -> Path:
 
 def settled(folder: str | Path) -> Path:
     """Return the folder's absolute path, once the files of its newest whole save are in their places."""
-    path, deadline = folder_path(folder), time.monotonic() + _MOVING_SECONDS
+    path = folder_path(folder)
+    deadline = time.monotonic() + _MOVING_SECONDS
     with reporting(f"use {folder}"):
         while (path / _WHOLE).exists():
             try:

@@ -1,4 +1,4 @@
-"""What training asks of a backend's rank."""
+"""The interface through which training drives a backend's rank, and what all backends do alike around it."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.spec import ExpertsSpec, ModelSpec
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.model.tensors import ROUTER, tensor_shape
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Progress, Recipe, Update
@@ -18,22 +18,28 @@ STATES = (MASTERS, "first_moments", "second_moments")
 
 
 class StepInputs(NamedTuple):
-    """One step."""
+    """All that a rank needs for one training step."""
 
     packs: Sequence[Pack]
     temperature: float
     recipe: Recipe
-    progress: Progress  # with this step
-    recompute: bool
+    progress: Progress  # already counts this step
+    recompute: bool  # run each layer again in the backward pass, in place of keeping its activations
 
 
 class Outcome(NamedTuple):
-    logprobs: dict[int, np.ndarray]  # by pack, of those that this rank reports
+    """The result of one training step."""
+
+    logprobs: dict[int, np.ndarray]  # by the index of the pack, for the packs that this rank reports
     grad_norm: float  # if it is not finite, nothing has changed
 
 
 class Piece(NamedTuple):
-    """A run of the elements in some rows and columns of a tensor. The next rank with these has the next run."""
+    """A rank's part of one block of a tensor.
+
+    `ranges` gives the block's rows and columns, and `values` is a run of its flattened elements. The next rank with a
+    piece of the same block has the next run.
+    """
 
     name: str
     ranges: tuple[range, ...]
@@ -44,16 +50,20 @@ class Learner(Protocol):
     """Holds the optimiser's `STATES` for a runner's weights, or this rank's share of them."""
 
     def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
-        """-> the logprobs, and the exact sum of the gradient's fp32 squares in units of 2^-149, if they are finite"""
+        """Sum the gradients of the step's packs, and keep them for `apply`.
+
+        Returns the logprobs by pack, and the exact sum of the gradient's fp32 squares in units of 2^-149. That sum is
+        None if a square is not finite.
+        """
 
     def apply(self, update: Update | None) -> None:
-        """Changes the states and the runner's weights, or with None only drops the gradients."""
+        """Update the states and the runner's weights. With None, only drop the gradients."""
 
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
-        """New masters also become the runner's weights."""
+        """Load a state for the named tensors, or for all. New master weights also become the runner's weights."""
 
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
-        """Over all ranks, each element is in one."""
+        """Return this rank's pieces of a state for the named tensors. Each element is in exactly one rank's."""
 
 
 def norm_and_update(inputs: StepInputs, squares: int | None) -> tuple[float, Update | None]:
@@ -73,39 +83,46 @@ def learn(learner: Learner, inputs: StepInputs) -> Outcome:
 
 
 def assembled(pieces: Iterable[Piece], spec: ModelSpec) -> dict[str, np.ndarray]:
-    """Whole tensors, from all ranks' pieces in rank order."""
-    runs, whole = defaultdict(list), dict[str, np.ndarray]()
-    for name, index, values in pieces:
-        runs[name, index].append(values)
-    for (name, index), own in runs.items():
-        if name not in whole:
-            whole[name] = np.empty(tensor_shape(spec, name), np.float32)
-        part = whole[name][tuple(slice(side.start, side.stop) for side in index)]
-        part[...] = np.concatenate(own).reshape(part.shape)
-    return whole
+    """Join all ranks' pieces, which must come in rank order, into whole float32 tensors by name."""
+    runs_by_block = defaultdict(list)
+    for name, ranges, values in pieces:
+        runs_by_block[name, ranges].append(values)
+    tensors: dict[str, np.ndarray] = {}
+    for (name, ranges), runs in runs_by_block.items():
+        if name not in tensors:
+            tensors[name] = np.empty(tensor_shape(spec, name), np.float32)
+        block = tensors[name][tuple(slice(side.start, side.stop) for side in ranges)]
+        block[...] = np.concatenate(runs).reshape(block.shape)
+    return tensors
 
 
-def _block_and_rest(spec: ModelSpec, name: str) -> tuple[int, str]:
-    _, _, layer, rest = name.split(".", 3)
-    return int(layer), rest
+def _block_of(spec: ModelSpec, name: str) -> BlockSpec:
+    """Return the block that a tensor such as `model.layers.3.mlp.gate.weight` belongs to."""
+    _, _, layer, _ = name.split(".", 3)
+    return spec.blocks[int(layer)]
 
 
 def read_dtype(spec: ModelSpec, name: str, dtype: str) -> str:
-    """That in which a model of `dtype` reads a tensor."""
+    """Return the dtype in which a model of `dtype` reads a tensor. Some of a router's tensors stay in float32."""
     if f".{ROUTER}." not in name:
         return dtype
-    mixer = spec.blocks[_block_and_rest(spec, name)[0]].mixer
-    is_wide = isinstance(mixer, ExpertsSpec) and mixer.router.float32 and name.endswith(".weight")
-    return "float32" if is_wide or name.endswith("_bias") else dtype
+    mixer = _block_of(spec, name).mixer
+    is_float32_weight = isinstance(mixer, ExpertsSpec) and mixer.router.float32 and name.endswith(".weight")
+    return "float32" if is_float32_weight or name.endswith("_bias") else dtype
 
 
 def saved_dtype(spec: ModelSpec, name: str, dtype: str) -> str:
-    """A bias that is multiplied as it is read must not be rounded before."""
-    is_scaled = name.endswith(".bias") and spec.blocks[_block_and_rest(spec, name)[0]].residual_scale != 1
-    return "float32" if is_scaled else read_dtype(spec, name, dtype)
+    """Return the dtype in which a model of `dtype` saves a tensor."""
+    # A bias that is multiplied as it is read must not be rounded before that.
+    is_scaled_bias = name.endswith(".bias") and _block_of(spec, name).residual_scale != 1
+    return "float32" if is_scaled_bias else read_dtype(spec, name, dtype)
 
 
 def first_values(source: Checkpoint, name: str, dtype: str, *index: slice) -> np.ndarray:
-    """float32. Stored tensors keep all their bits, and dummy ones are those of a model of `dtype`."""
+    """Read the float32 values that an optimiser's state starts from, for the `index` of a tensor.
+
+    A stored tensor keeps all its bits. A dummy one has the values that a model of `dtype` would get.
+    """
     is_stored = source.files or name in source.updates
-    return source.read(name, "float32" if is_stored else read_dtype(source.spec, name, dtype), *index).astype("f4")
+    source_dtype = "float32" if is_stored else read_dtype(source.spec, name, dtype)
+    return source.read(name, source_dtype, *index).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The memory that training takes."""
+"""Estimates the memory that training takes, and refuses a run on a CPU that cannot fit."""
 
 import math
 from collections.abc import Sequence
@@ -19,12 +19,16 @@ LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
 
 
 def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
-    """For a token: the norms' results, Q, K and V before and after RoPE, the heads' results, and the mixer's."""
-    attention, mixer = block.attention, block.mixer
-    keys = 2 * max(attention.kv_heads, LEAVES)  # each leaf has a copy of a head that it shares
-    columns = ceil_div(attention.head_size * (3 * attention.heads + 2 * keys), tp) + width * (
-        2 + 2 * block.output_norms
-    )
+    """Count the values that a rank keeps of a block for the backward pass, for each token.
+
+    These are the norms' results, Q, K and V before and after RoPE, the heads' results, and the mixer's.
+    """
+    attention = block.attention
+    mixer = block.mixer
+    key_and_value_heads = 2 * max(attention.kv_heads, LEAVES)  # each leaf has a copy of a head that it shares
+    attention_columns = ceil_div(attention.head_size * (3 * attention.heads + 2 * key_and_value_heads), tp)
+    norm_columns = width * (2 + 2 * block.output_norms)
+    columns = attention_columns + norm_columns
     if block.dense:
         columns += 3 * ceil_div(block.dense.width, tp)
     if isinstance(mixer, ExpertsSpec):  # a rank has room for every choice of every token
@@ -33,19 +37,34 @@ def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
 
 
 def activation_bytes(spec: ModelSpec, settings: Settings, rows: int, *, recompute: bool) -> int:
-    """An estimate for a pack on a rank, with its fp32 gradients of a layer and the tables. SP would save some."""
-    tp, itemsize, blocks = settings.tp, DTYPES[settings.dtype].itemsize, spec.block_counts
-    kept = {block: _kept_columns(block, spec.width, tp) for block in blocks}
-    layers = 2 * spec.layers * spec.width + (0 if recompute else sum(n * kept[block] for block, n in blocks.items()))
-    working = rows * itemsize * (2 * max(kept.values()) + ceil_div(spec.vocabulary, LEAVES) + LEAVES * spec.width)
-    largest = max(sum(map(math.prod, block_shapes(block, spec.width).values())) for block in blocks)
-    gradients = 4 * ceil_div(largest + 2 * spec.vocabulary * spec.width, tp)
-    return rows * layers * itemsize + working + gradients + 8 * min(rows * spec.vocabulary, GPU_LOGITS)
+    """Estimate the bytes that a pack of `rows` takes on a rank. SP would save some of them.
+
+    They include the fp32 gradients of one layer, the embedding and the head.
+    """
+    tp = settings.tp
+    itemsize = DTYPES[settings.dtype].itemsize
+    kept_columns = {block: _kept_columns(block, spec.width, tp) for block in spec.block_counts}
+
+    all_layers_columns = 2 * spec.layers * spec.width
+    if not recompute:
+        all_layers_columns += sum(count * kept_columns[block] for block, count in spec.block_counts.items())
+    working_columns = 2 * max(kept_columns.values()) + ceil_div(spec.vocabulary, LEAVES) + LEAVES * spec.width
+    activations = rows * itemsize * (all_layers_columns + working_columns)
+
+    block_sizes = [sum(map(math.prod, block_shapes(block, spec.width).values())) for block in spec.block_counts]
+    gradients = 4 * ceil_div(max(block_sizes) + 2 * spec.vocabulary * spec.width, tp)
+    logits = 8 * min(rows * spec.vocabulary, GPU_LOGITS)
+    return activations + gradients + logits
 
 
 def require_host_room(spec: ModelSpec, settings: Settings) -> None:
-    """For training on this machine's CPU. A lower bound, as it leaves out the packs."""
-    needed = parameter_count(spec) * (settings.dp * DTYPES[settings.dtype].itemsize + 4 * (len(STATES) + 1))
+    """Refuse a model that this machine's memory cannot train on the CPU.
+
+    The estimate is a lower bound, as it leaves out the packs.
+    """
+    weight_bytes = settings.dp * DTYPES[settings.dtype].itemsize
+    state_and_grad_bytes = 4 * (len(STATES) + 1)
+    needed = parameter_count(spec) * (weight_bytes + state_and_grad_bytes)
     if needed > (total := psutil.virtual_memory().total):
         raise InputError(
             f"too little memory: training needs {needed / 2**30:.1f} GiB, "

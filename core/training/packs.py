@@ -1,4 +1,7 @@
-"""A weight's gradient is a sum over tokens, so the tokens need a grouping that no layout changes."""
+"""Groups a step's sequences into packs.
+
+A weight's gradient is a sum over tokens, so the tokens need a grouping that no layout changes.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,12 +13,12 @@ _MOST_TOKENS_AFTER_END = 2
 
 
 class Pack(NamedTuple):
-    """Whole sequences, with a row for each token but the last."""
+    """Whole sequences that run forward and backward together. Each token but a sequence's last has a row."""
 
-    lengths: tuple[int, ...]  # in rows
+    lengths: tuple[int, ...]  # the rows of each sequence
     tokens: np.ndarray  # int64 [T]
-    targets: np.ndarray  # int64 [T]
-    grad: np.ndarray  # float32 [T]: the loss's, by the targets' logprobs
+    targets: np.ndarray  # int64 [T]: the token that follows each
+    grad: np.ndarray  # float32 [T]: the gradient of the loss with respect to each target's logprob
 
     def teaches_to_end_with(self, token: int) -> bool:
         """Say whether the token is one of the last three in a run of rewarded targets."""
@@ -30,21 +33,27 @@ class Pack(NamedTuple):
 
 
 def packs_of(sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray], pack_tokens: int) -> list[Pack]:
-    """In the order given. A longer sequence is a pack by itself, and one of a single token is left out."""
-    groups: list[list[int]] = []
+    """Fill packs of up to `pack_tokens` tokens with the sequences, in the order given.
+
+    `weights` has an array for each sequence, with a weight for each target's logprob. The loss is minus the weighted
+    sum. A sequence that is longer than a pack gets one to itself, and a sequence of a single token is left out.
+    """
+    indices_by_pack: list[list[int]] = []
     room = 0
     for index, tokens in enumerate(sequences):
-        if len(tokens) > 1:
-            if len(tokens) > room:
-                groups, room = [*groups, []], pack_tokens
-            groups[-1].append(index)
-            room -= len(tokens)
+        if len(tokens) <= 1:
+            continue
+        if len(tokens) > room:
+            indices_by_pack.append([])
+            room = pack_tokens
+        indices_by_pack[-1].append(index)
+        room -= len(tokens)
     return [
         Pack(
-            tuple(len(sequences[index]) - 1 for index in group),
-            np.concatenate([sequences[index][:-1] for index in group], dtype=np.int64),
-            np.concatenate([sequences[index][1:] for index in group], dtype=np.int64),
-            -np.concatenate([weights[index] for index in group], dtype=np.float32),
+            lengths=tuple(len(sequences[index]) - 1 for index in indices),
+            tokens=np.concatenate([sequences[index][:-1] for index in indices], dtype=np.int64),
+            targets=np.concatenate([sequences[index][1:] for index in indices], dtype=np.int64),
+            grad=-np.concatenate([weights[index] for index in indices], dtype=np.float32),
         )
-        for group in groups
+        for indices in indices_by_pack
     ]

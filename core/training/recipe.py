@@ -16,6 +16,7 @@ LEAST_EPS = 1e-37  # a smaller one would be 0 in fp32, or nearly
 
 
 def require_below(what: str, value: object, limit: float = 1e30) -> float:
+    """Return `value` as a float, or raise `InputError` unless it is a number from 0 to below `limit`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
         raise InputError(f"{what} is {value!r:.80}; use a plain number of 0 or more, below {limit:g}")
     return float(value)
@@ -23,7 +24,11 @@ def require_below(what: str, value: object, limit: float = 1e30) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The defaults are those of transformers' `Trainer`, but for the learning rate."""
+    """AdamW's hyperparameters, the limit for gradient clipping, and the size of a pack.
+
+    The defaults are those of transformers' `Trainer`, except for the learning rate. A value that is out of range raises
+    `InputError`.
+    """
 
     lr: float = 1e-5
     betas: tuple[float, float] = (0.9, 0.999)
@@ -41,19 +46,26 @@ class Recipe:
         if self.max_grad_norm is not None:
             checked["max_grad_norm"] = require_positive_number("max_grad_norm, if not None,", self.max_grad_norm)
         betas = tuple(require_below("a beta", beta, 1) for beta in self.betas)
-        vars(self).update(checked, betas=betas, pack_tokens=require_positive("pack_tokens", self.pack_tokens))
+        pack_tokens = require_positive("pack_tokens", self.pack_tokens)
+        vars(self).update(checked, betas=betas, pack_tokens=pack_tokens)  # a frozen class refuses plain assignment
 
 
 class Progress(NamedTuple):
+    """The steps that a run has made, and each beta to that power, for AdamW's bias correction."""
+
     steps: int = 0
-    powers: tuple[float, float] = (1.0, 1.0)  # of the betas, as running products: libraries round `**` differently
+    powers: tuple[float, float] = (1.0, 1.0)  # these are running products, because libraries round `**` differently
 
     def after_step(self, recipe: Recipe) -> "Progress":
-        return Progress(self.steps + 1, (self.powers[0] * recipe.betas[0], self.powers[1] * recipe.betas[1]))
+        beta1, beta2 = recipe.betas
+        power1, power2 = self.powers
+        return Progress(self.steps + 1, (power1 * beta1, power2 * beta2))
 
 
 class Update(NamedTuple):
-    """fp32 numbers. Each operation is rounded to fp32, and subnormals are kept:
+    """The fp32 coefficients of one AdamW step.
+
+    Each operation below is rounded to fp32, and subnormals are kept:
 
     g = gradient * clip
     m = m * beta1 + g * share1
@@ -73,20 +85,32 @@ class Update(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe, progress: Progress, grad_norm: float) -> "Update":
-        """`progress` counts this step."""
-        (beta1, beta2), (power1, power2), most = recipe.betas, progress.powers, recipe.max_grad_norm
-        clip = 1 if most is None else min(most / (grad_norm + CLIP_EPS), 1)
-        moments = (beta1, 1 - beta1, beta2, 1 - beta2, 1 / math.sqrt(1 - power2), recipe.eps)
-        return cls(*map(fp32, (clip, *moments, recipe.lr / (1 - power1), 1 - recipe.lr * recipe.weight_decay)))
+        """Work out the coefficients of a step, which `progress` must already count."""
+        beta1, beta2 = recipe.betas
+        power1, power2 = progress.powers
+        max_norm = recipe.max_grad_norm
+        clip = 1 if max_norm is None else min(max_norm / (grad_norm + CLIP_EPS), 1)
+        return cls(
+            clip=fp32(clip),
+            beta1=fp32(beta1),
+            share1=fp32(1 - beta1),
+            beta2=fp32(beta2),
+            share2=fp32(1 - beta2),
+            correction=fp32(1 / math.sqrt(1 - power2)),
+            eps=fp32(recipe.eps),
+            rate=fp32(recipe.lr / (1 - power1)),
+            decay=fp32(1 - recipe.lr * recipe.weight_decay),
+        )
 
     def for_tensor(self, dimensions: int) -> "Update":
-        """Norms and biases do not decay."""
+        """Return the coefficients for a tensor of so many dimensions. Norms and biases get no weight decay."""
         return self if dimensions > 1 else self._replace(decay=1.0)
 
 
 def require_trainable(spec: ModelSpec, settings: Settings) -> None:
+    """Raise `InputError` if the model or the settings use something that training does not support."""
     attentions = [block.attention for block in spec.block_counts]
-    refused = {
+    refusals = {
         "in FP8 is not supported; use a checkpoint in 16 or 32 bits, and no --quantization": spec.quantization,
         "in float16 is not supported; use --dtype bfloat16": settings.dtype == "float16",
         "with expert parallelism is not supported; drop --enable-expert-parallel": settings.enable_expert_parallel,
@@ -94,5 +118,6 @@ def require_trainable(spec: ModelSpec, settings: Settings) -> None:
         "with latent attention is not supported": any(attention.latent for attention in attentions),
         "with sinks is not supported": any(attention.sinks for attention in attentions),
     }
-    if reason := next((reason for reason, applies in refused.items() if applies), None):
-        raise InputError(f"training {reason}")
+    for reason, applies in refusals.items():
+        if applies:
+            raise InputError(f"training {reason}")

@@ -23,10 +23,10 @@ from samesum.core.training.recipe import Progress, Recipe
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"
-_STATES = "optimizer"  # a folder, because vLLM would load any safetensors that lie beside the weights
-STATE_FILES = {state: f"{_STATES}/{state}.safetensors" for state in STATES}
+_STATES_FOLDER = "optimizer"  # vLLM would load any safetensors that lay beside the weights
+STATE_FILES = {state: f"{_STATES_FOLDER}/{state}.safetensors" for state in STATES}
 _TENSOR_FILES = (WEIGHTS, *STATE_FILES.values())
-_CHUNK = 16 << 20
+_READ_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Manifest:
 
     recipe: Recipe
     progress: Progress
-    options: dict[str, Any]  # the trainer's, which a resume takes unless it is given others
-    takes_bytes: bool  # as a preset does, which has no tokenizer
-    notes: dict[str, Any] = field(default_factory=dict)  # the caller's
+    options: dict[str, Any]  # the trainer's options, which a resume takes unless it is given others
+    takes_bytes: bool  # whether text is read as bytes, as for a preset, which has no tokenizer
+    notes: dict[str, Any] = field(default_factory=dict)  # whatever the caller wants to keep
     history: str = ""  # see `with_change`
-    arithmetic: str | None = None  # of the device that made the latest steps
-    sample_counts: dict[str, int] = field(default_factory=dict)  # of `SampleCounts`
+    arithmetic: str | None = None  # the arithmetic of the device that made the latest steps
+    sample_counts: dict[str, int] = field(default_factory=dict)  # the state of `SampleCounts`
 
     def text(self, checksums: Mapping[str, int]) -> str:
         """Return the contents of the manifest's file, given the other files' checksums."""
@@ -58,7 +58,7 @@ def with_change(history: str, change: object) -> str:
 
 
 def _history_of(fields: Mapping[str, Any]) -> str:
-    """A manifest without a history starts one, which no other save shares."""
+    """Return a manifest's history. One that has none starts a history that no other save shares."""
     return str(fields.get("history") or with_change("", fields.get("crc32")))
 
 
@@ -77,17 +77,22 @@ def holds_a_run(folder: Path) -> bool:
 def require_run_or_free(folder: Path, side_files: Collection[str]) -> None:
     """Refuse a folder in which a save would replace files that no save wrote."""
     with reporting(f"save to {folder}"):
-        names = (*side_files, CONFIG, *_TENSOR_FILES, MANIFEST, _STATES)
-        if not holds_a_run(folder) and (taken := [name for name in names if (folder / name).is_file()]):
+        names = (*side_files, CONFIG, *_TENSOR_FILES, MANIFEST, _STATES_FOLDER)
+        if holds_a_run(folder):
+            return
+        if taken := [name for name in names if (folder / name).is_file()]:
             raise InputError(f"cannot save to {folder}: it holds {min(taken)}, and is no saved run; use another")
 
 
 def _checksum_of(fields: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps({key: x for key, x in fields.items() if key != "crc32"}, sort_keys=True).encode())
+    """Return the checksum of a manifest's fields, leaving out the field that holds the checksums."""
+    covered = {key: value for key, value in fields.items() if key != "crc32"}
+    return zlib.crc32(json.dumps(covered, sort_keys=True).encode())
 
 
 @contextmanager
 def _as_damage(folder: Path) -> Iterator[None]:
+    """Report an `InputError` in the block as damage to the saved run."""
     with placed(f"the run in {folder} is damaged"):
         yield
 
@@ -95,13 +100,16 @@ def _as_damage(folder: Path) -> Iterator[None]:
 def _file_checksum(path: Path) -> int:
     checksum = 0
     with reporting(f"read {path.name}"), path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
+        while chunk := file.read(_READ_BYTES):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """It reads all tensors once, for their checksums."""
+    """Read a saved run's manifest, and verify the checksums, which reads every tensor once.
+
+    Raises `InputError` if the folder holds no run, a damaged one, or one of a newer format.
+    """
     if not (folder / MANIFEST).is_file():
         raise InputError(
             f"{folder} has no {MANIFEST}, so it is no saved run; to start from a model, use Trainer(model)"
@@ -111,10 +119,12 @@ def read_manifest(folder: Path) -> Manifest:
     if (whole_number(fields.get("format")) or 0) > FORMAT:
         raise InputError(f"{folder} has format {fields['format']}, and this samesum reads up to {FORMAT}; upgrade it")
     with _as_damage(folder):
-        if not isinstance(checksums := fields.get("crc32"), dict) or checksums.get(MANIFEST) != _checksum_of(fields):
+        checksums = fields.get("crc32")
+        if not isinstance(checksums, dict) or checksums.get(MANIFEST) != _checksum_of(fields):
             raise InputError(f"{MANIFEST} does not match its checksum")
-        for path, expected in ((folder / name, checksums.get(name)) for name in _TENSOR_FILES):
-            if _file_checksum(path) != expected:
+        for name in _TENSOR_FILES:
+            path = folder / name
+            if _file_checksum(path) != checksums.get(name):
                 raise InputError(f"{path.name} does not match its checksum")
         if _file_checksum(folder / CONFIG) != checksums.get(CONFIG):
             warn(f"{folder / CONFIG} has changed since the save, and the run goes on with the changed one")
@@ -142,11 +152,12 @@ def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> N
 
 
 def saved_states(folder: Path, checkpoint: Checkpoint) -> dict[str, Checkpoint]:
-    """Each as if it were the model's weights."""
-    states, spec = {}, checkpoint.spec
+    """Return each of the optimiser's saved states as a checkpoint, so that it can be read as weights are."""
+    spec = checkpoint.spec
+    states = {}
     with _as_damage(folder):
         for state, file in STATE_FILES.items():
-            found = under_our_names(tensors_in(folder / file), spec)
-            files = {name: require_tensor(found, name, shape) for name, shape in tensor_shapes(spec)}
+            stored = under_our_names(tensors_in(folder / file), spec)
+            files = {name: require_tensor(stored, name, shape) for name, shape in tensor_shapes(spec)}
             states[state] = replace(checkpoint, files=files)
     return states

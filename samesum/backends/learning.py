@@ -32,28 +32,36 @@ from samesum.core.training.learner import (
 )
 from samesum.core.training.saved import STATE_FILES, WEIGHTS, Manifest
 
-ELEMENTS_AT_ONCE = 1 << 25  # that the ranks hand over in one call, unless one tensor has more
+ELEMENTS_AT_ONCE = 1 << 25  # one call fetches tensors from the ranks until they have this many elements
 
 Claim = Callable[[], AbstractContextManager[Path]]  # checks a folder, and keeps other writers out of it
 
 
 class TrainingClient:
-    """The ranks get their learners with the first call. `states` are those of a saved run."""
+    """Drives the learners on a backend's ranks. A rank creates its learner during the first call.
+
+    `states` has the optimiser's states of a saved run, and is empty for a new one.
+    """
 
     def __init__(self, backend: Backend, states: Mapping[str, Checkpoint]) -> None:
-        self._backend, self._states = backend, {MASTERS: backend.checkpoint, **states}
+        self._backend = backend
+        self._states = {MASTERS: backend.checkpoint, **states}
 
     def _run(self, work: Callable[[Learner], Value], call: Call = Call.ORDINARY) -> list[Value]:
-        backend, settings = self._backend, self._backend.settings
-        new_learner, sources = backend.new_learner, {} if backend.if_lost else self._states
+        """Call `work` with each rank's learner, and return the results by rank."""
+        backend = self._backend
+        # `on_rank` is pickled for the ranks, so it must capture neither the backend nor this client.
+        settings = backend.settings
+        new_learner = backend.new_learner
+        sources = {} if backend.if_lost else self._states
 
-        def on_rank(resident: RankState) -> Value:
-            if resident.learner is None:
-                learner = new_learner(resident.runner, settings)
+        def on_rank(rank_state: RankState) -> Value:
+            if rank_state.learner is None:
+                learner = new_learner(rank_state.runner, settings)
                 for state, source in sources.items():
                     learner.load(state, source)
-                resident.learner = learner
-            return work(resident.learner)
+                rank_state.learner = learner
+            return work(rank_state.learner)
 
         backend.start_afresh()  # the weights may change, and the KV cache give way
         return backend.on_residents(on_rank, CacheSize(0, 0), call)
@@ -61,28 +69,39 @@ class TrainingClient:
     def step(self, inputs: StepInputs) -> Outcome:
         """Make a step. The gradients take a call of their own, so that a failure there leaves the weights whole."""
         by_rank = self._run(lambda learner: learner.gradients(inputs))
-        grad_norm, update = norm_and_update(inputs, squares=by_rank[0][1])
+        _, squares = by_rank[0]  # every rank has the same sum
+        grad_norm, update = norm_and_update(inputs, squares)
         self._run(lambda learner: learner.apply(update), Call.CHANGES_WEIGHTS)
-        return Outcome({index: x for logprobs, _ in by_rank for index, x in logprobs.items()}, grad_norm)
+        logprobs: dict[int, np.ndarray] = {}
+        for rank_logprobs, _ in by_rank:
+            logprobs |= rank_logprobs
+        return Outcome(logprobs, grad_norm)
 
     def load_masters(self, source: Checkpoint, names: Collection[str]) -> None:
+        """Replace the named master weights, and with them the model's weights."""
         self._run(lambda learner: learner.load(MASTERS, source, names), Call.CHANGES_WEIGHTS)
 
     def tensors(self, state: str, names: Sequence[str], call: Call = Call.ORDINARY) -> Iterator[tuple[str, np.ndarray]]:
         """Yield whole float32 tensors with their names, a few for each call to the ranks."""
-        spec, waiting, size = self._backend.checkpoint.spec, [], 0
+        spec = self._backend.checkpoint.spec
+        batch: list[str] = []
+        batch_elements = 0
         for count, name in enumerate(names, 1):
-            waiting.append(name)
-            size += math.prod(tensor_shape(spec, name))
-            if size >= ELEMENTS_AT_ONCE or count == len(names):
-                by_rank = self._run(partial(_pieces, state=state, names=frozenset(waiting)), call)
-                whole = assembled((piece for pieces in by_rank for piece in pieces), spec)
-                yield from ((each, whole.pop(each)) for each in waiting if by_rank)
-                waiting, size = [], 0
+            batch.append(name)
+            batch_elements += math.prod(tensor_shape(spec, name))
+            if batch_elements >= ELEMENTS_AT_ONCE or count == len(names):
+                by_rank = self._run(partial(_pieces, state=state, names=frozenset(batch)), call)
+                tensors = assembled((piece for pieces in by_rank for piece in pieces), spec)
+                if by_rank:  # under a launcher, the results may go to the first process alone
+                    for batch_name in batch:
+                        yield batch_name, tensors.pop(batch_name)
+                batch = []
+                batch_elements = 0
 
     def _tensor_files(self, contents: Contents) -> Chunks:
-        """The masters are gathered once, and go into two files."""
-        spec, dtype = self._backend.checkpoint.spec, self._backend.settings.dtype
+        """Yield the chunks of the weights' file and of the states' files. The masters are gathered once, for both."""
+        spec = self._backend.checkpoint.spec
+        dtype = self._backend.settings.dtype
         weight_dtypes = {name: saved_dtype(spec, name, dtype) for name in contents.names}
         yield WEIGHTS, contents.header(weight_dtypes, with_others=True)
         for state, file in STATE_FILES.items():
@@ -100,17 +119,20 @@ class TrainingClient:
         Only this process writes, so a full disk ends no rank. Under a launcher only the first process does, and the
         others learn how it went.
         """
-        backend, token = self._backend, uuid.uuid4()
+        backend = self._backend
+        token = uuid.uuid4()
         is_writer = backend.from_first_process(token) == token
 
         def on_writer(action: Callable[[], Value], then: Callable[[], object] = lambda: None) -> Value:
+            """Run `action` on the writer and `then` everywhere. Every process gets the action's result or error."""
             outcome: Value | InputError | None = None
             try:
                 outcome = action() if is_writer else None
             except InputError as refusal:
                 outcome = refusal
             then()
-            if isinstance(outcome := backend.from_first_process(outcome), InputError):
+            outcome = backend.from_first_process(outcome)
+            if isinstance(outcome, InputError):
                 raise outcome
             return outcome  # type: ignore[return-value]
 

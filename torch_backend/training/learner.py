@@ -1,4 +1,8 @@
-"""A rank's part of a training step: the sum of the packs' gradients, and AdamW on its replica's slices."""
+"""A rank's part of a training step: it sums the packs' gradients, and runs AdamW on its replica's slices.
+
+A step is two calls. `gradients` runs each pack forward and backward, and changes no weight. `apply` then updates the
+optimiser's states, and rounds the new master weights into the model.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,14 +32,23 @@ from samesum.torch_backend.training.tape import Tape, in_backward_order
 
 
 class TorchLearner:
-    """The runner samples from the very tensors that it writes to. Its states start at zero."""
+    """Trains a runner's model in place, so the runner samples from the very tensors that are updated.
+
+    The methods are those of `core.training.learner.Learner`. The optimiser's states start at zero.
+    """
 
     def __init__(self, runner: TorchRunner, settings: Settings) -> None:
-        self._runner, self._settings, self._group = runner, settings, runner.group
-        model, self._sums = runner.model, dict[Slot, Tensor]()
-        self._units = [slots_of(model, modules, runner.replica, settings.dp) for modules in in_backward_order(model)]
-        self._slots = [slot for unit in self._units for slot in unit]
-        self._state_bytes = 4 * sum(slot.own.stop - slot.own.start for slot in self._slots)
+        self._runner = runner
+        self._settings = settings
+        self._group = runner.group
+        self._grad_sums: dict[Slot, Tensor] = {}
+        # The backward pass yields its gradients in stages, and each stage has a list of slots.
+        model = runner.model
+        self._slots_by_stage = [
+            slots_of(model, modules, runner.replica, settings.dp) for modules in in_backward_order(model)
+        ]
+        self._slots = [slot for stage_slots in self._slots_by_stage for slot in stage_slots]
+        self._state_bytes = 4 * sum(slot.local_size for slot in self._slots)  # of one fp32 state
         with self._working():
             runner.cache.make_room(len(STATES) * self._state_bytes)
             for slot in self._slots:
@@ -43,7 +56,7 @@ class TorchLearner:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """A peer may be compiling, or have a much longer pack."""
+        """Turn off autograd and autocast, and wait longer for peers, which may be compiling or have a longer pack."""
         with (
             self._group.channel.patiently(),
             reporting_memory(self._group, LESS_MEMORY),
@@ -54,107 +67,146 @@ class TorchLearner:
             yield
 
     def _tape(self, pack: Pack, inputs: StepInputs) -> Tape:
-        model, rows = self._runner.model, len(pack.tokens)
+        """Return the tape for a pack, with the passes of the token range that its size falls in."""
+        model = self._runner.model
+        rows = len(pack.tokens)
         ranges = self._settings.token_ranges(model.spec.width)
-        passes = next((own for own in ranges if rows <= own.last), ranges[-1]).passes
+        passes = next((token_range for token_range in ranges if rows <= token_range.last), ranges[-1]).passes
         self._runner.counts.update(name for name in (SP, ASYNC_TP) if name in passes)
         sharding = RowSharding(model.layout, rows, passes, str(self._settings.reduction))
         return Tape(model, pack, sharding, inputs.temperature, recompute=inputs.recompute)
 
-    def _add(self, slot: Slot, term: Tensor) -> None:
-        if slot in self._sums:
-            self._sums[slot] += term
+    def _accumulate(self, slot: Slot, term: Tensor) -> None:
+        if slot in self._grad_sums:
+            self._grad_sums[slot] += term
         else:
-            self._sums[slot] = term
+            self._grad_sums[slot] = term
 
-    def _add_over_replicas(self, slot: Slot, grad: Tensor | None, senders: int) -> None:
-        """The first `senders` replicas have a gradient. Each adds its slices of those to its sum, in their order."""
-        size, empty = slot.own.stop - slot.own.start, slot.held.new_empty(0, dtype=torch.float32)
-        terms = [empty.new_empty(size * (replica < senders)) for replica in range(self._settings.dp)]
-        sends = [empty if grad is None else grad[part] for part in slot.slices]
+    def _accumulate_over_replicas(self, slot: Slot, grad: Tensor | None, senders: int) -> None:
+        """Send each replica its slice of `grad`, and add the slices that arrive to the sum, in replica order.
+
+        Only the first `senders` replicas have a gradient.
+        """
+        empty = slot.weight.new_empty(0, dtype=torch.float32)
+        terms = [empty.new_empty(slot.local_size if replica < senders else 0) for replica in range(self._settings.dp)]
+        sends = [empty if grad is None else grad[replica_slice] for replica_slice in slot.slices]
         exchange(self._group, sends, terms, "the sum of gradients")
         for term in terms[:senders]:
-            self._add(slot, term)
+            self._accumulate(slot, term)
 
-    def _round(self, inputs: StepInputs, first: int, *, exchanges: bool) -> dict[int, Tensor]:
-        """Each replica takes one of the packs from the `first` on, if one is left -> its logprobs"""
-        index, senders = first + self._runner.replica, min(len(inputs.packs) - first, self._settings.dp)
-        with self._group.replica.agreed(f"pack {index} of {[len(pack.tokens) for pack in inputs.packs]} rows"):
-            tape = self._tape(inputs.packs[index], inputs) if index < len(inputs.packs) else None
-            for unit, found in zip(self._units, tape.backward() if tape else repeat(None), strict=False):
-                for slot in unit:
-                    grad = None if found is None else _flat_gradient(slot, found.pop(slot.held, None))
+    def _run_round(self, inputs: StepInputs, first_pack: int, *, exchanges: bool) -> dict[int, Tensor]:
+        """Run one pack on each replica, from `first_pack` on, and return this replica's logprobs by pack.
+
+        A replica for which no pack is left still takes part in the exchanges.
+        """
+        pack_index = first_pack + self._runner.replica
+        senders = min(len(inputs.packs) - first_pack, self._settings.dp)
+        with self._group.replica.agreed(f"pack {pack_index} of {[len(pack.tokens) for pack in inputs.packs]} rows"):
+            tape = self._tape(inputs.packs[pack_index], inputs) if pack_index < len(inputs.packs) else None
+            grads_by_stage = tape.backward() if tape else repeat(None)
+            for slots, grads in zip(self._slots_by_stage, grads_by_stage, strict=False):
+                for slot in slots:
+                    grad = None if grads is None else _flat_gradient(slot, grads.pop(slot.weight, None))
                     if exchanges:
-                        self._add_over_replicas(slot, grad, senders)
+                        self._accumulate_over_replicas(slot, grad, senders)
                     elif grad is not None:
-                        self._add(slot, grad)
-        return {index: tape.logprobs} if tape else {}
+                        self._accumulate(slot, grad)
+        return {pack_index: tape.logprobs} if tape else {}
 
     def _sum_packs(self, inputs: StepInputs) -> dict[int, Tensor]:
-        """Outside `full` mode a replica first sums its own packs, as DDP does, which saves all exchanges but one."""
-        replicas, in_rounds, logprobs = self._settings.dp, self._settings.in_leaves, dict[int, Tensor]()
-        for first in range(0, len(inputs.packs), replicas):
-            logprobs |= self._round(inputs, first, exchanges=replicas > 1 and in_rounds)
-        if replicas > 1 and not in_rounds:
+        """Sum all packs' gradients, and return the logprobs of this replica's packs.
+
+        In `full` mode the replicas exchange gradients in every round, so the sum follows the order of the packs.
+        Otherwise a replica first sums its own packs, as DDP does, which saves all exchanges but one.
+        """
+        replicas = self._settings.dp
+        in_pack_order = self._settings.in_leaves
+        logprobs: dict[int, Tensor] = {}
+        for first_pack in range(0, len(inputs.packs), replicas):
+            logprobs |= self._run_round(inputs, first_pack, exchanges=replicas > 1 and in_pack_order)
+        if replicas > 1 and not in_pack_order:
+            senders = min(len(inputs.packs), replicas)
             for slot in self._slots:
-                self._add_over_replicas(slot, self._sums.pop(slot, None), min(len(inputs.packs), replicas))
+                self._accumulate_over_replicas(slot, self._grad_sums.pop(slot, None), senders)
         return logprobs
 
     def _sum_of_squares(self) -> int | None:
-        """Over all ranks. It waits for the GPU."""
-        limbs = [sum_squares(total[part]) for slot, total in self._sums.items() for part in slot.counted]
-        own = torch.stack(limbs).sum(0).tolist() if limbs else [0] * SQUARE_LIMBS
+        """Return the exact sum of the gradient's squares over all ranks, or None if one is not finite.
+
+        This waits for the GPU.
+        """
+        limbs_by_run = [sum_squares(grad[run]) for slot, grad in self._grad_sums.items() for run in slot.counted_runs]
+        local_limbs = torch.stack(limbs_by_run).sum(0).tolist() if limbs_by_run else [0] * SQUARE_LIMBS
         self._group.synchronize()
         self._group.replica.synchronize()
-        by_rank = self._group.channel.peers.share("the gradient's norm", own)
-        return total_of([sum(same) for same in zip(*by_rank, strict=True)])
+        limbs_by_rank = self._group.channel.peers.share("the gradient's norm", local_limbs)
+        return total_of([sum(limb) for limb in zip(*limbs_by_rank, strict=True)])
 
     def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
-        settings, spec, longest = self._settings, self._runner.model.spec, max(len(x.tokens) for x in inputs.packs)
+        """Sum the step's gradients, and return the logprobs by pack and the gradient's sum of squares.
+
+        Only a replica's first rank reports logprobs.
+        """
+        settings = self._settings
+        longest_pack = max(len(pack.tokens) for pack in inputs.packs)
         with self._working():
-            sums = self._state_bytes * (1 if settings.in_leaves else settings.dp)
-            self._runner.cache.make_room(sums + activation_bytes(spec, settings, longest, recompute=inputs.recompute))
+            grad_bytes = self._state_bytes * (1 if settings.in_leaves else settings.dp)
+            pack_bytes = activation_bytes(self._runner.model.spec, settings, longest_pack, recompute=inputs.recompute)
+            self._runner.cache.make_room(grad_bytes + pack_bytes)
             logprobs = self._sum_packs(inputs)
-            for slot, total in self._sums.items():
+            for slot, grad in self._grad_sums.items():
                 if slot.scale != 1:
-                    total *= slot.scale
+                    grad *= slot.scale
             squares = self._sum_of_squares()
-        reported = {} if self._runner.rank % settings.tp else logprobs
-        return {index: to_numpy(x) for index, x in reported.items()}, squares
+        if self._runner.rank % settings.tp != 0:
+            return {}, squares
+        return {index: to_numpy(pack_logprobs) for index, pack_logprobs in logprobs.items()}, squares
 
     def _publish(self, slot: Slot) -> None:
-        """After this replica's slice has been rounded into the weights."""
-        held, master = slot.held.view(-1), slot.states[MASTERS]
+        """Give this replica's slice of the weight its scale or offset, and exchange slices with the other replicas.
+
+        The caller has already rounded the slice's master weights into the weight.
+        """
+        flat_weight = slot.weight.view(-1)
         if slot.scale != 1 or slot.offset:
-            rounded = (master * slot.scale).to(slot.dtype)
-            held[slot.own] = rounded.float() + slot.offset if slot.offset else rounded
-        if (replicas := self._settings.dp) > 1:
-            sends: Sequence[Tensor] = [held[slot.own].clone()] * replicas
-            exchange(self._group, sends, [held[part] for part in slot.slices], "the new weights")
+            rounded = (slot.states[MASTERS] * slot.scale).to(slot.dtype)
+            flat_weight[slot.local_slice] = rounded.float() + slot.offset if slot.offset else rounded
+        replicas = self._settings.dp
+        if replicas > 1:
+            sends: Sequence[Tensor] = [flat_weight[slot.local_slice].clone()] * replicas
+            receives = [flat_weight[replica_slice] for replica_slice in slot.slices]
+            exchange(self._group, sends, receives, "the new weights")
 
     def apply(self, update: Update | None) -> None:
-        sums, self._sums = self._sums, {}
+        """Run AdamW on the summed gradients. With None, only drop them."""
+        grad_sums = self._grad_sums
+        self._grad_sums = {}
         if update is None:
             return
         with self._working():
             for slot in self._slots:
-                numbers = update.for_tensor(slot.held.dim())
-                adamw(sums.pop(slot), *slot.states.values(), slot.held.view(-1)[slot.own], numbers)
+                coefficients = update.for_tensor(slot.weight.dim())
+                local_weight = slot.weight.view(-1)[slot.local_slice]
+                adamw(grad_sums.pop(slot), *slot.states.values(), local_weight, coefficients)
                 self._publish(slot)
 
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
+        """Load a state for the named tensors, or for all. New master weights also become the model's weights."""
         with self._working():
             for slot in self._slots:
                 slot.load(state, source, names)
                 if state == MASTERS:
-                    slot.held.view(-1)[slot.own] = slot.states[MASTERS]
+                    slot.weight.view(-1)[slot.local_slice] = slot.states[MASTERS]
                     self._publish(slot)
 
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
+        """Return this rank's pieces of a state, for the named tensors."""
         return [piece for slot in self._slots for piece in slot.pieces(state, names)]
 
 
-def _flat_gradient(slot: Slot, found: Tensor | None) -> Tensor:
-    """A router's selection bias has none."""
+def _flat_gradient(slot: Slot, grad: Tensor | None) -> Tensor:
+    """Flatten a slot's gradient. A parameter without one, such as a router's selection bias, gets zeros."""
     size = slot.slices[-1].stop
-    return slot.held.new_zeros(size, dtype=torch.float32) if found is None else found.flatten()[:size]
+    if grad is None:
+        return slot.weight.new_zeros(size, dtype=torch.float32)
+    return grad.flatten()[:size]

@@ -10,18 +10,22 @@ from samesum.torch_backend.ranks.group import Group
 
 
 def exchange(group: Group, sends: Sequence[Tensor], receives: Sequence[Tensor], what: str) -> None:
-    """Flat tensors, by replica. All ranks call it together. Between GPUs it takes NCCL, unless the group has gloo."""
-    tp, bits = group.replica.size, torch.uint8
-    nothing = sends[0].new_empty(0, dtype=bits)
-    sent, received = (
-        [own[rank // tp].view(bits) if rank % tp == group.rank % tp else nothing for rank in range(group.size)]
-        for own in (sends, receives)
-    )
+    """Send `sends[i]` to replica i, and fill `receives[i]` from it. The tensors are flat.
+
+    All ranks call this together, and `what` names the call in errors. GPUs use NCCL, unless the group has gloo.
+    """
+    tp = group.replica.size
+    nothing = sends[0].new_empty(0, dtype=torch.uint8)
+    sent = [nothing] * group.size
+    received = [nothing] * group.size
+    for replica, rank in enumerate(range(group.rank % tp, group.size, tp)):
+        sent[rank] = sends[replica].view(torch.uint8)
+        received[rank] = receives[replica].view(torch.uint8)
     group.channel.meet(what)
     if group.transport != "gloo":
         dist.all_to_all(received, sent, group=group.process_group)
         return
-    on_host = [x.cpu() for x in received]
-    group.channel.peers.exchange([x.cpu() for x in sent], on_host)
+    on_host = [tensor.cpu() for tensor in received]
+    group.channel.peers.exchange([tensor.cpu() for tensor in sent], on_host)
     for target, values in zip(received, on_host, strict=True):
         target.copy_(values)
