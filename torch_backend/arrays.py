@@ -1,4 +1,4 @@
-"""Between torch and NumPy, bit for bit. Neither knows the other's bfloat16 or FP8."""
+"""Converts between torch and NumPy, bit for bit. Neither library knows the other's bfloat16 or FP8."""
 
 from functools import lru_cache
 from typing import Any
@@ -9,10 +9,11 @@ import torch
 from samesum.core.arrays import as_numpy
 from samesum.core.numerics.formats import dtype_name
 
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 
 
 def describe(x: torch.Tensor) -> str:
+    """Return a tensor's dtype and shape for a message, such as `bfloat16[4, 8]`."""
     return f"{dtype_name(x.dtype)}{list(x.shape)}"
 
 
@@ -27,5 +28,8 @@ def to_torch(x: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
 
 @lru_cache(maxsize=64)
 def table_on(device: torch.device, values: tuple[Any, ...]) -> torch.Tensor:
-    """int32. Each layer asks for the same few, and a copy from the host would wait for the GPU."""
+    """Return the values as an int32 tensor on the device.
+
+    It is cached, because each layer asks for the same few tables, and a copy from the host would wait for the GPU.
+    """
     return torch.tensor(values, dtype=torch.int32, device=device)

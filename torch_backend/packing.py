@@ -12,16 +12,17 @@ from samesum.core.numerics.fp8 import BLOCKWISE, TOKEN, scales_per_row
 
 
 def scales_offset(width: int) -> int:
+    """Return the byte at which a row's scales start, after `width` values."""
     return (width + 15) // 16 * 16
 
 
 def packed_width(width: int, scales: int) -> int:
-    """Whole cache lines, which TMA reads fastest."""
+    """Return the bytes in a packed row. They fill whole cache lines, which TMA reads fastest."""
     return (scales_offset(width) + 4 * max(scales, 1) + 127) // 128 * 128
 
 
 def packed_like(x: Tensor, scheme: Any, leaves: int = 1) -> Tensor:
-    """Room for `x` under `scheme`, or with none, for `x` as it is."""
+    """Allocate room for `x` once it is quantised under `scheme`, or for `x` as it is if that is None."""
     if scheme is None:
         return x.new_empty(x.shape)
     width = packed_width(x.shape[-1], scales_per_row(scheme, x.shape[-1], leaves))
@@ -29,19 +30,26 @@ def packed_like(x: Tensor, scheme: Any, leaves: int = 1) -> Tensor:
 
 
 def unpack(packed: Tensor, width: int, scales: int) -> tuple[Tensor, Tensor]:
-    """Views of the values and the scales."""
+    """Return views of the values [... width] and of the scales [... scales]."""
     first = scales_offset(width) // 4
     return packed.view(torch.float8_e4m3fn)[..., :width], packed.view(torch.float32)[..., first : first + scales]
 
 
 def unpack_for(packed: Tensor, weight: Tensor, weight_scales: Tensor, leaves: int) -> tuple[Tensor, Tensor]:
-    """A weight's scales are [N] or, by block, [N K/128] or [N/128 K/128]."""
+    """Unpack the input of a matmul with this weight [N K], whose scales tell the scheme.
+
+    They are [N], or by block they are [N K/128] or [N/128 K/128].
+    """
     scheme = BLOCKWISE if weight_scales.dim() == 2 else TOKEN
     return unpack(packed, weight.shape[1], scales_per_row(scheme, weight.shape[1], leaves))
 
 
 def pack(values: Tensor, scales: Tensor) -> Tensor:
-    packed = values.new_empty((*values.shape[:-1], packed_width(values.shape[-1], scales.shape[-1])), dtype=torch.uint8)
-    for view, given in zip(unpack(packed.zero_(), values.shape[-1], scales.shape[-1]), (values, scales), strict=True):
-        view.copy_(given)
+    """Copy e4m3 values and their fp32 scales into one packed tensor, whose spare bytes are zero."""
+    width = values.shape[-1]
+    scale_count = scales.shape[-1]
+    packed = values.new_empty((*values.shape[:-1], packed_width(width, scale_count)), dtype=torch.uint8).zero_()
+    packed_values, packed_scales = unpack(packed, width, scale_count)
+    packed_values.copy_(values)
+    packed_scales.copy_(scales)
     return packed

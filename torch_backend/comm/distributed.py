@@ -14,35 +14,42 @@ from samesum.torch_backend.comm.transport import Transport
 ONE_PHASE_BYTES = 64 << 10  # up to here a second round trip costs more than sending everything to everyone
 
 
-def add_in_order(terms: torch.Tensor, how: Sum) -> torch.Tensor:
-    """[ranks ...] -> [...]"""
-    return how.evaluate(terms.unbind(), lambda a, b: a.float() + b.float(), lambda total: total.to(terms.dtype))
+def add_in_order(terms: torch.Tensor, summation: Sum) -> torch.Tensor:
+    """Sum the ranks' terms in fp32, with the order and the rounding of `summation`: [ranks ...] -> [...]."""
+    return summation.evaluate(terms.unbind(), lambda a, b: a.float() + b.float(), lambda total: total.to(terms.dtype))
 
 
 class _Distributed(Transport):
+    """Builds each collective from an all-to-all, which a subclass provides."""
+
     @abstractmethod
     def _all_to_all(self, x: torch.Tensor) -> torch.Tensor:
-        """[ranks, n] -> [ranks, n]: row r goes to rank r, and row r of the result came from it."""
+        """Send row r of `x` [ranks, n] to rank r, and return a tensor whose row r came from it."""
 
     def _gather(self, x: torch.Tensor) -> torch.Tensor:
+        """Return all ranks' `x`: [n] -> [ranks, n]."""
         return self._all_to_all(x.expand(self.peers.size, -1))
 
-    def all_reduce(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
+    def all_reduce(self, x: torch.Tensor, out: torch.Tensor, summation: Sum) -> None:
         if x.nbytes <= ONE_PHASE_BYTES:
-            out.copy_(add_in_order(self._gather(x), how))
+            out.copy_(add_in_order(self._gather(x), summation))
             return
+        # Each rank sums one slice, and then all gather the sums.
         ranks = self.peers.size
         slices = pad(x, (0, -len(x) % ranks)).view(ranks, ceil_div(len(x), ranks))
-        out.copy_(self._gather(add_in_order(self._all_to_all(slices), how)).view(-1)[: len(x)])
+        slice_sum = add_in_order(self._all_to_all(slices), summation)
+        out.copy_(self._gather(slice_sum).view(-1)[: len(x)])
 
-    def reduce_scatter(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
-        out.copy_(add_in_order(self._all_to_all(x), how))
+    def reduce_scatter(self, x: torch.Tensor, out: torch.Tensor, summation: Sum) -> None:
+        out.copy_(add_in_order(self._all_to_all(x), summation))
 
     def all_gather(self, x: torch.Tensor, out: torch.Tensor) -> None:
         out.copy_(self._gather(x))
 
 
 class Gloo(_Distributed):
+    """Moves tensors through the host."""
+
     def _all_to_all(self, x: torch.Tensor) -> torch.Tensor:
         received = torch.empty(x.shape, dtype=x.dtype)
         self.peers.exchange(x.cpu().unbind(), received.unbind())
@@ -50,13 +57,15 @@ class Gloo(_Distributed):
 
 
 class Nccl(_Distributed):
+    """Moves tensors between GPUs with NCCL's all-to-all."""
+
     def __init__(self, peers: Peers, device: torch.device, process_group: dist.ProcessGroup) -> None:
         super().__init__(peers, device)
         self._process_group = process_group
 
     def _all_to_all(self, x: torch.Tensor) -> torch.Tensor:
         received = x.new_empty(x.shape)
-        # As bytes, because NCCL has no 16-bit integers.
+        # The values go as bytes, because NCCL has no 16-bit integers.
         sent = torch.empty_like(received).copy_(x).view(torch.uint8)
         dist.all_to_all_single(received.view(torch.uint8), sent, group=self._process_group)
         return received

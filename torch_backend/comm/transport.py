@@ -10,30 +10,35 @@ from samesum.torch_backend.comm.peers import Peers
 
 
 class Transport(ABC):
-    """Moves one chunk that fits the workspace. Tensors are flat, or [ranks, n] with contiguous rows."""
+    """Moves one chunk of a collective, which fits the workspace.
 
-    symmetric_buffers = 0  # that this process has shared, in any group
+    Tensors are flat, or [ranks, n] with contiguous rows. A `summation` gives the order in which the ranks' terms are
+    added, and where they are rounded.
+    """
+
+    symmetric_buffers = 0  # how many this process has shared, in any group
 
     def __init__(self, peers: Peers, device: torch.device) -> None:
-        self.peers, self.device = peers, device
+        self.peers = peers
+        self.device = device
 
     @abstractmethod
-    def all_reduce(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
-        """[n] -> [n]. `out` may be `x`."""
+    def all_reduce(self, x: torch.Tensor, out: torch.Tensor, summation: Sum) -> None:
+        """Write the sum of all ranks' `x` [n] to `out` [n], which may be `x`."""
 
     @abstractmethod
-    def reduce_scatter(self, x: torch.Tensor, out: torch.Tensor, how: Sum) -> None:
-        """[ranks, n] -> [n]"""
+    def reduce_scatter(self, x: torch.Tensor, out: torch.Tensor, summation: Sum) -> None:
+        """Sum all ranks' `x` [ranks, n], and write this rank's row of the sum to `out` [n]."""
 
     @abstractmethod
     def all_gather(self, x: torch.Tensor, out: torch.Tensor) -> None:
-        """[n] -> [ranks, n], of integers."""
+        """Write all ranks' `x` [n] to `out` [ranks, n]. Both hold integers."""
 
     def prepare(self, move: Callable[[], None]) -> None:  # noqa: B027 (optional)
-        """Does the slow part of `move` that needs no peer, before the ranks meet."""
+        """Do the slow part of `move` that needs no peer, before the ranks meet."""
 
     def begin(self, number: int) -> None:  # noqa: B027 (optional)
-        """The chunks that follow belong to this call."""
+        """Start the call with this number, to which the following chunks belong."""
 
     def release_peers(self) -> None:  # noqa: B027 (optional)
         """End the waits for this rank that its peers have on their devices."""
@@ -42,10 +47,11 @@ class Transport(ABC):
         """Forget an unfinished call. No rank's device may be working, and the ranks must meet afterwards."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Allocate a tensor that this transport can reduce in place."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def locate(self, x: torch.Tensor) -> str:
-        """Where `x` lies in memory from `empty`, if that changes how it is moved."""
+        """Describe where `x` lies in memory from `empty`, if that changes how it is moved. Otherwise return ""."""
         return ""
 
     def synchronize(self) -> None:
@@ -53,9 +59,7 @@ class Transport(ABC):
             torch.cuda.synchronize(self.device)
 
     def mark(self) -> Callable[[], None]:
-        """Gives a `synchronize` for the current stream's work so far, which does not wait for what follows."""
-        return (
-            torch.cuda.current_stream(self.device).record_event().synchronize
-            if self.device.type == "cuda"
-            else lambda: None
-        )
+        """Return a function that waits for the current stream's work so far, and not for what follows it."""
+        if self.device.type != "cuda":
+            return lambda: None
+        return torch.cuda.current_stream(self.device).record_event().synchronize

@@ -21,61 +21,78 @@ from samesum.torch_backend.passes.graphs import (
 MATMULS = (ops.linear, ops.library_linear, ops.scaled_linear, ops.library_scaled_linear)
 
 
-def _factors(graph: fx.Graph, matmul: fx.Node) -> tuple[Any, ...]:
-    """As `scaled_linear` takes them. The library's matmul may take any, so it gets one chain."""
-    given = arguments(matmul)
-    borders = given.get("borders") or [0, graph.call_method("size", (given["weight"], 1))]
-    return given["weight"], given["bias"], borders, given.get("scales"), given.get("dtype")
+def _matmul_arguments(graph: fx.Graph, matmul: fx.Node) -> tuple[Any, ...]:
+    """Return a matmul's arguments after its input, as `scaled_linear` takes them.
+
+    The library's matmul has no borders and may add in any order, so it gets one chain over all of K.
+    """
+    args = arguments(matmul)
+    borders = args.get("borders") or [0, graph.call_method("size", (args["weight"], 1))]
+    return args["weight"], args["bias"], borders, args.get("scales"), args.get("dtype")
 
 
 def _splits_tokens(collective: fx.Node) -> bool:
+    """Say whether a collective's result has a dimension of tokens besides its columns."""
     return example(collective) is None or example(collective).dim() > 1
 
 
 def _fuse_scatter(graph: fx.Graph, scatter: fx.Node, op: Any) -> str:
-    """Returns why it cannot, or ""."""
-    given = arguments(scatter)
-    if our_op(matmul := given["x"]) not in MATMULS or not _splits_tokens(scatter):
+    """Fuse a reduce-scatter with the matmul before it. Return "", or the reason why that cannot be done."""
+    args = arguments(scatter)
+    matmul = args["x"]
+    if our_op(matmul) not in MATMULS or not _splits_tokens(scatter):
         return "no samesum matmul of tokens comes before it"
-    sizes = [user for user in matmul.users if user.target == "size" and user.args[1:] == (-2,)]
-    if len(matmul.users) > 1 + len(sizes):
+    # A node that only counts the product's tokens can count those of the matmul's input.
+    token_counts = [user for user in matmul.users if user.target == "size" and user.args[1:] == (-2,)]
+    if len(matmul.users) > 1 + len(token_counts):
         return "the partial has another user"
     if not undisturbed(matmul, scatter):
         return DISTURBED
     x = arguments(matmul)["x"]
-    for size in sizes:
-        size.replace_input_with(matmul, x)
+    for token_count in token_counts:
+        token_count.replace_input_with(matmul, x)
     with graph.inserting_before(scatter):
-        fused = graph.call_function(op, (x, *_factors(graph, matmul), given["order"], given["group"], given["dim"]))
+        scatter_arguments = (args["order"], args["group"], args["dim"])
+        fused = graph.call_function(op, (x, *_matmul_arguments(graph, matmul), *scatter_arguments))
     replace(scatter, fused)
     graph.erase_node(matmul)
     return ""
 
 
 def _fuse_gather(graph: fx.Graph, gather: fx.Node, op: Any) -> str:
-    """Its other users get the gathered rows from the fused op."""
-    given, matmul = arguments(gather), min(gather.users, default=gather)
+    """Fuse an all-gather with the matmul after it. Return "", or the reason why that cannot be done.
+
+    The gather's other users get the gathered rows from the fused op.
+    """
+    args = arguments(gather)
+    matmul = min(gather.users, default=gather)  # nodes compare by their place in the graph
     if our_op(matmul) not in MATMULS or matmul.args[0] is not gather or gather in matmul.args[1:]:
         return "its first user is no samesum matmul"
     if not _splits_tokens(gather):
         return "it has no dimension of tokens"
     if not undisturbed(gather, matmul):
         return DISTURBED
-    keep = len(gather.users) > 1
+    keep_gathered = len(gather.users) > 1
     with graph.inserting_before(matmul):
-        gathering = (given["rows"], given["group"], given["dim"], keep)
-        fused = graph.call_function(op, (given["x"], *_factors(graph, matmul), *gathering))
-        product, whole = item(graph, fused, 0), item(graph, fused, 1)
+        gather_arguments = (args["rows"], args["group"], args["dim"], keep_gathered)
+        fused = graph.call_function(op, (args["x"], *_matmul_arguments(graph, matmul), *gather_arguments))
+        product = item(graph, fused, 0)
+        gathered = item(graph, fused, 1)
     replace(matmul, product)
-    replace(gather, whole)
+    replace(gather, gathered)
     return ""
 
 
 def async_tp(graph: fx.Graph, provider: str) -> PassReport:
-    report, theirs = PassReport(ASYNC_TP), provider == "pytorch"
+    """Apply the pass to `graph` in place. With the provider "pytorch", the fused ops are PyTorch's and not ours."""
+    report = PassReport(ASYNC_TP)
+    if provider == "pytorch":
+        scatter_op, gather_op = ops.pytorch_matmul_reduce_scatter, ops.pytorch_all_gather_matmul
+    else:
+        scatter_op, gather_op = ops.matmul_reduce_scatter, ops.all_gather_matmul
     for collective, fuse, op in (
-        (ops.reduce_scatter, _fuse_scatter, ops.pytorch_matmul_reduce_scatter if theirs else ops.matmul_reduce_scatter),
-        (ops.all_gather, _fuse_gather, ops.pytorch_all_gather_matmul if theirs else ops.all_gather_matmul),
+        (ops.reduce_scatter, _fuse_scatter, scatter_op),
+        (ops.all_gather, _fuse_gather, gather_op),
     ):
         for node in calls(graph, collective):
             if reason := fuse(graph, node, op):

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from samesum.core.errors import require_positive
-from samesum.core.settings.pass_ranges import Passes, token_ranges
+from samesum.core.settings.pass_ranges import Passes, TokenRange, token_ranges
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend import ops
 from samesum.torch_backend.comm.channel import CHANNELS
@@ -22,7 +22,7 @@ COLLECTIVES = (ops.all_reduce, ops.reduce_scatter, ops.all_gather)
 
 @dataclass(frozen=True)
 class CompiledGraph:
-    """What the passes did to one graph, for the token counts `first` to `last`."""
+    """Records what the passes did to one graph, which serves the token counts `first` to `last`."""
 
     first: int
     last: int
@@ -30,15 +30,23 @@ class CompiledGraph:
 
     @property
     def sites(self) -> dict[str, int]:
+        """The number of places that each pass rewrote, by the name of the pass."""
         return {report.name: report.sites for report in self.reports}
 
 
 class PassBackend:
-    """`torch.compile(module, backend=PassBackend(passes), fullgraph=True, dynamic=True)`.
+    """A backend for torch.compile that rewrites the collectives in a graph with samesum's passes.
 
-    A graph's token count is that of its first all-reduce. With `dynamic=True` it is compiled once for each token range;
-    the last range also serves counts above `max_num_batched_tokens`. The rewritten graph goes to the backend `then`.
-    `compiled` has an entry for each graph with a collective.
+    Use it as `torch.compile(module, backend=PassBackend(passes), fullgraph=True, dynamic=True)`. A graph's token count
+    is that of its first all-reduce. With `dynamic=True` a graph is compiled once for each token range.
+
+    Args:
+        passes: Which passes run, and at which token counts. It defaults to `Passes()`.
+        max_num_batched_tokens: The end of the last token range. That range also serves larger counts.
+        then: The name of the backend that gets the rewritten graph.
+
+    Attributes:
+        compiled: A `CompiledGraph` for each graph with a collective that has been compiled.
     """
 
     def __init__(
@@ -49,30 +57,41 @@ class PassBackend:
         then: str = "eager",
     ) -> None:
         require_positive("max_num_batched_tokens", max_num_batched_tokens)
-        self._passes, self._max_tokens, self._then = passes or Passes(), max_num_batched_tokens, then
+        self._passes = passes or Passes()
+        self._max_tokens = max_num_batched_tokens
+        self._next_backend = then
         self._passes.require_within(max_num_batched_tokens)
         self.compiled: list[CompiledGraph] = []
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        nodes = [node for op in COLLECTIVES for node in calls(module.graph, op)]
-        done, with_gradients = [], None
-        if node := next((node for node in nodes if example(node).dim() > 1), None):
-            given = arguments(node)
-            whole = example(given["x"] if "order" in given else node)
-            ranges = token_ranges(
-                self._passes,
-                width=max(int(whole.shape[-1]), 1),
-                itemsize=whole.itemsize,
-                ranks=CHANNELS[given["group"]].size,
-                max_tokens=self._max_tokens,
-            )
-            # Comparing a symbolic count adds a guard, so Dynamo itself picks the graph by range.
-            tokens = math.prod(whole.shape[:-1])
-            part = next((part for part in ranges[:-1] if tokens <= part.last), ranges[-1])
+        collectives = [node for op in COLLECTIVES for node in calls(module.graph, op)]
+        collective = next((node for node in collectives if example(node).dim() > 1), None)
+        rewritten = None
+        with_gradients = None
+        if collective is not None:
+            token_range = self._token_range(collective)
             with_gradients = set_gradients_aside(module)
-            done.append(CompiledGraph(part.first, part.last, rewrite(module.graph, part.passes, self._passes)))
+            reports = rewrite(module.graph, token_range.passes, self._passes)
+            rewritten = CompiledGraph(token_range.first, token_range.last, reports)
             module.recompile()
         with torch.set_grad_enabled(torch.is_grad_enabled() and not with_gradients):
-            forward = torch._dynamo.lookup_backend(self._then)(module, inputs)  # type: ignore[arg-type]
-        self.compiled += done  # only now: Inductor may make Dynamo trace again
+            forward = torch._dynamo.lookup_backend(self._next_backend)(module, inputs)  # type: ignore[arg-type]
+        if rewritten is not None:  # it is listed only now, because Inductor may make Dynamo trace again
+            self.compiled.append(rewritten)
         return with_gradients(forward) if with_gradients else forward
+
+    def _token_range(self, collective: fx.Node) -> TokenRange:
+        """Return the range that the collective's token count falls in."""
+        args = arguments(collective)
+        # A sum's input has all tokens, and so has a gather's result.
+        all_tokens = example(args["x"] if "order" in args else collective)
+        ranges = token_ranges(
+            self._passes,
+            width=max(int(all_tokens.shape[-1]), 1),
+            itemsize=all_tokens.itemsize,
+            ranks=CHANNELS[args["group"]].size,
+            max_tokens=self._max_tokens,
+        )
+        # Comparing a symbolic count adds a guard, so Dynamo itself picks the graph by range.
+        tokens = math.prod(all_tokens.shape[:-1])
+        return next((token_range for token_range in ranges[:-1] if tokens <= token_range.last), ranges[-1])

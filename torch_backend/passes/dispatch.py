@@ -17,43 +17,50 @@ from samesum.torch_backend.passes.sequence_parallel import sequence_parallel
 
 
 def rewrite(graph: fx.Graph, names: Sequence[str], passes: Passes) -> list[PassReport]:
-    """Changes `graph` in place."""
-    known: dict[str, Callable[[fx.Graph], PassReport]] = {
+    """Apply the named passes to `graph` in place, and return their reports."""
+    passes_by_name: dict[str, Callable[[fx.Graph], PassReport]] = {
         SP: sequence_parallel,
         ASYNC_TP: partial(async_tp, provider=passes.fused_ops),
         FUSION: norm_fusion,
     }
-    reports = [known[name](graph) for name in names]
+    reports = [passes_by_name[name](graph) for name in names]
     graph.lint()
     return reports
 
 
 class Form(NamedTuple):
+    """A model's forward pass, as the passes rewrote it for one token range."""
+
     forward: Callable[..., Any]
-    sites: dict[str, int]  # by pass, those that it rewrote
+    sites: dict[str, int]  # the number of places that each pass rewrote
 
 
 class RangedModel:
-    """A model traced once, and rewritten for each range. The graphs share its weights."""
+    """Traces a model once, and rewrites it for each token range. The graphs share its weights.
+
+    With `overlaps`, each range also gets a form for two micro-batches. With `joins_ops`, the epilogues pass runs too.
+    """
 
     def __init__(
         self, model: nn.Module, ranges: Sequence[TokenRange], passes: Passes, *, overlaps: bool, joins_ops: bool = False
     ) -> None:
         self.ranges = ranges
         self._forms: dict[tuple[TokenRange, bool], Form] = {}
-        traced = (
-            fx.Tracer().trace(model) if overlaps or joins_ops or any(part.passes for part in ranges) else fx.Graph()
-        )
-        for part in ranges:
+        needs_trace = overlaps or joins_ops or any(token_range.passes for token_range in ranges)
+        traced = fx.Tracer().trace(model) if needs_trace else fx.Graph()
+        for token_range in ranges:
             graph = copy.deepcopy(traced)
-            sites = {report.name: report.sites for report in rewrite(graph, part.passes, passes)}
+            sites = {report.name: report.sites for report in rewrite(graph, token_range.passes, passes)}
             if joins_ops:
                 sites[EPILOGUES] = epilogues(graph).sites
             if overlaps:
-                both, collectives = overlap(graph)
-                self._forms[part, True] = Form(fx.GraphModule(model, both), sites | {"overlap": collectives})
-            self._forms[part, False] = Form(fx.GraphModule(model, graph) if sites else model, sites)
+                interleaved, collectives = overlap(graph)
+                self._forms[token_range, True] = Form(
+                    fx.GraphModule(model, interleaved), sites | {"overlap": collectives}
+                )
+            self._forms[token_range, False] = Form(fx.GraphModule(model, graph) if sites else model, sites)
 
     def form(self, tokens: int, *, split: bool = False) -> Form:
-        """For a batch of `tokens`, or if `split`, for two such."""
-        return self._forms[next(part for part in self.ranges if tokens <= part.last), split]
+        """Return the form for a batch of `tokens`, or with `split`, for two such batches."""
+        token_range = next(token_range for token_range in self.ranges if tokens <= token_range.last)
+        return self._forms[token_range, split]

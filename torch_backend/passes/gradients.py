@@ -16,52 +16,69 @@ from samesum.torch_backend.passes.graphs import arguments, calls, example, repla
 
 
 def _in_dtype(graph: fx.Graph, parts: list[fx.Node], dtype: torch.dtype) -> fx.Node:
+    """Return a node for the parts joined into one tensor of `dtype`."""
     is_ready = len(parts) == 1 and example(parts[0]).dtype == dtype
     return parts[0] if is_ready else graph.call_function(ops.joined, (parts, dtype))
 
 
 def _forward_only(graph: fx.Graph) -> None:
-    """What serves only the backward pass would hide the passes' patterns."""
+    """Remove from the graph what serves only the backward pass, as it would hide the passes' patterns."""
     for mark in calls(graph, tied, ops.vary):
         replace(mark, arguments(mark)["x"])
     for node in calls(graph, ops.projection):
-        given, dtype = arguments(node), example(arguments(node)["x"]).dtype
+        args = arguments(node)
+        dtype = example(args["x"]).dtype
+        op, argument_count = FORMS[args["form"]]
         with graph.inserting_before(node):
-            bias = given["bias"] and _in_dtype(graph, [given["bias"]], dtype)
-            weight, (op, count) = _in_dtype(graph, given["weights"], dtype), FORMS[given["form"]]
-            replace(node, graph.call_function(op, (given["x"], weight, bias, given["borders"])[:count]))
+            bias = args["bias"] and _in_dtype(graph, [args["bias"]], dtype)
+            weight = _in_dtype(graph, args["weights"], dtype)
+            op_args = (args["x"], weight, bias, args["borders"])[:argument_count]
+            replace(node, graph.call_function(op, op_args))
 
 
 def _versions(inputs: tuple[Any, ...]) -> list[int]:
+    """Return the tensors' version counters, which any change in place raises."""
     return [x._version for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
 
 
 def _random_states(inputs: tuple[Any, ...]) -> list[Tensor]:
+    """Return the random generators' states, on the CPU and on each GPU that holds an input."""
     gpus = dict.fromkeys(x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda)
     return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
 
 
 def set_gradients_aside(module: fx.GraphModule) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
-    """Strips `module` in place. What it returns gives a forward pass its gradients again. None: nothing has one."""
+    """Strip `module` down to its forward pass, in place.
+
+    Returns a function that wraps the compiled forward pass so that it has gradients again, or None if no result needs
+    a gradient.
+    """
     results: Any = module.graph.output_node().args[0]
-    tracked = [getattr(x and example(x), "requires_grad", False) for x in results]
-    written = fx.GraphModule(module, copy.deepcopy(module.graph))
+    requires_grad = [getattr(result and example(result), "requires_grad", False) for result in results]
+    as_written = fx.GraphModule(module, copy.deepcopy(module.graph))
     _forward_only(module.graph)
+    if not (torch.is_grad_enabled() and any(requires_grad)):
+        return None
 
     def run(forward: Callable[..., Any], *inputs: Any) -> list[Any]:
-        before = _versions(inputs)
+        first_versions = _versions(inputs)
 
-        def either(*own: Any) -> tuple[Any, ...]:
+        def forward_or_recompute(*args: Any) -> tuple[Any, ...]:
+            # `checkpoint` calls this with gradients off in the forward pass, and again with them on in the backward.
             if not torch.is_grad_enabled():
-                return tuple(forward(*own))
-            if _versions(inputs) != before:
+                return tuple(forward(*args))
+            if _versions(inputs) != first_versions:
                 raise NotImplementedError("PassBackend has no backward pass for a graph that changes its inputs")
-            drawn, again = _random_states(inputs), tuple(written(*own))
-            if not all(map(torch.equal, drawn, _random_states(inputs))):  # a compiler would have drawn other numbers
+            states = _random_states(inputs)
+            recomputed = tuple(as_written(*args))
+            if not all(map(torch.equal, states, _random_states(inputs))):  # a compiler would have drawn other numbers
                 raise NotImplementedError("PassBackend has no backward pass for a graph with dropout or other noise")
-            return again
+            return recomputed
 
-        found = zip(checkpoint(either, *inputs, use_reentrant=True), tracked, strict=True)
-        return [x.detach() if isinstance(x, Tensor) and not is_tracked else x for x, is_tracked in found]
+        outputs = checkpoint(forward_or_recompute, *inputs, use_reentrant=True)
+        return [
+            output.detach() if isinstance(output, Tensor) and not needs_grad else output
+            for output, needs_grad in zip(outputs, requires_grad, strict=True)
+        ]
 
-    return (lambda forward: partial(run, forward)) if torch.is_grad_enabled() and any(tracked) else None
+    return lambda forward: partial(run, forward)

@@ -22,7 +22,10 @@ _IN_PLACE_OPERATORS = {operator.setitem} | {
 
 @dataclass
 class PassReport:
-    """`sites` were rewritten. `left` has a line for each that was not, with the reason."""
+    """Says what a pass did to a graph.
+
+    `sites` counts the places that it rewrote. `left` has a line for each place that it left, with the reason.
+    """
 
     name: str
     sites: int = 0
@@ -33,60 +36,74 @@ class PassReport:
 
 
 def our_op(node: Any) -> OpOverload | None:
+    """Return the samesum op that a node calls, or None for anything else."""
     target = node.target if isinstance(node, fx.Node) else None
     op = getattr(target, "default", None) if isinstance(target, OpOverloadPacket) else target
     return op if isinstance(op, OpOverload) and op.namespace == "samesum" else None
 
 
 def calls(graph: fx.Graph, *targets: OpOverload) -> list[fx.Node]:
+    """Return the nodes that call any of these ops, in the graph's order."""
     return [node for node in graph.nodes if our_op(node) in targets]
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
-    """By the names in the op's schema. The library's all-reduce may take any order, so it gets `rank`."""
+    """Return the arguments of a call of our op, by their names in its schema.
+
+    The library's all-reduce may add in any order, so it is given the order `rank`.
+    """
     op = our_op(node)
     assert op is not None
-    given = dict(zip((argument.name for argument in op._schema.arguments), node.args, strict=False)) | node.kwargs
-    return given | {"order": "rank"} if op is ops.library_all_reduce else given
+    names = [argument.name for argument in op._schema.arguments]
+    args = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return args | {"order": "rank"} if op is ops.library_all_reduce else args
 
 
 def example(node: fx.Node) -> Any:
-    """The fake tensor that torch.compile traced it with. Our own model's graph has none, and is all [T width]."""
+    """Return the fake tensor that torch.compile traced a node with.
+
+    The graph of our own model has none, and all its values are [T width].
+    """
     return node.meta.get("example_value")
 
 
 def item(graph: fx.Graph, node: fx.Node, index: int) -> fx.Node:
+    """Add a node for `node[index]`."""
     return graph.call_function(operator.getitem, (node, index))
 
 
 def items(node: fx.Node, index: int) -> list[fx.Node]:
+    """Return the existing nodes for `node[index]`."""
     return [user for user in node.users if user.target is operator.getitem and user.args[1] == index]
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:
+    """Make all users of `old` read `new`, and erase `old`."""
     new.meta = old.meta | new.meta
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 
 
 def _may_write(node: fx.Node) -> bool:
-    """Whether it might change a tensor in place, also through a view. What we do not know might."""
+    """Say whether a node might change a tensor in place, even through a view. An unknown function might."""
     if node.op in ("get_attr", "placeholder") or our_op(node):
         return False
     if node.op == "call_module" or "out" in node.kwargs:
         return True
-    target, module = node.target, getattr(node.target, "__module__", None)
+    target = node.target
+    module = getattr(target, "__module__", None)
     if isinstance(target, OpOverload):
         return target._schema.is_mutable
     if module == "_operator":
         return target in _IN_PLACE_OPERATORS
     name = target if isinstance(target, str) else target.__name__
     takes_inplace = isinstance(target, FunctionType) and "inplace" in inspect.signature(target).parameters
-    return name.endswith("_") or takes_inplace or not (node.op == "call_method" or module in _FUNCTIONAL_MODULES)
+    is_known = node.op == "call_method" or module in _FUNCTIONAL_MODULES
+    return name.endswith("_") or takes_inplace or not is_known
 
 
 def undisturbed(first: fx.Node, last: fx.Node) -> bool:
-    """Whether `first` would read the same values at the place of `last`."""
+    """Say whether `first` would read the same values if it were moved down to `last`."""
     node = first.next
     while node is not last and not _may_write(node):
         node = node.next
@@ -97,11 +114,11 @@ DISTURBED = "an op that may write to its input stands between it and its user"
 
 
 def sole_quantize(value: fx.Node) -> fx.Node | None:
-    """The `quantize` that alone reads `value`, if it can swap places with what comes between."""
-    user = next(iter(value.users), None)
-    return (
-        user if user and len(value.users) == 1 and our_op(user) is ops.quantize and undisturbed(value, user) else None
-    )
+    """Return the `quantize` that is the only user of `value`, if it can swap places with what comes between."""
+    if len(value.users) != 1:
+        return None
+    [user] = value.users
+    return user if our_op(user) is ops.quantize and undisturbed(value, user) else None
 
 
 class Norm(NamedTuple):
@@ -115,16 +132,22 @@ class Norm(NamedTuple):
 
     @classmethod
     def reading(cls, value: fx.Node) -> "Norm | None":
-        """The first norm of `value`. The sum is the same either way round, so `value` becomes `x`."""
+        """Return the first norm that reads `value`, as its input or as its residual but not as both.
+
+        The sum is the same either way round, so `value` always becomes `x`.
+        """
         for user in sorted(value.users):
             if our_op(user) in (ops.norm, ops.add_norm):
-                given = arguments(user)
-                x, residual = given["x"], given.get("residual")
-                if (x is value) != (residual is value):
-                    return cls(user, value, residual if x is value else x, given["weight"], given["eps"])
+                args = arguments(user)
+                is_input = args["x"] is value
+                is_residual = args.get("residual") is value
+                if is_input != is_residual:
+                    other_term = args.get("residual") if is_input else args["x"]
+                    return cls(user, value, other_term, args["weight"], args["eps"])
         return None
 
     def replace_results(self, normed: fx.Node, sums: fx.Node | None) -> None:
+        """Make the norm's users read `normed` and `sums` in place of its results, and erase it."""
         if self.residual is None:
             replace(self.node, normed)
             return
@@ -138,10 +161,14 @@ class Norm(NamedTuple):
 
 
 def all_reduces_before_norms(graph: fx.Graph, report: PassReport) -> Iterator[tuple[fx.Node, Norm]]:
-    """Yields each all-reduce that SP or the fusion may take, with its norm. The graph may change meanwhile."""
+    """Yield each all-reduce that SP or the fusion may take, with its norm.
+
+    The others go into the report. The caller may change the graph between two results.
+    """
     for node in calls(graph, *ALL_REDUCES):
         order = as_order(arguments(node)["order"])
-        if not (norm := Norm.reading(node)):
+        norm = Norm.reading(node)
+        if not norm:
             report.leave(node, "no samesum norm reads it")
         elif not order.is_uniform:
             report.leave(node, f"order {order} follows an element's place in the message, so the bits would change")

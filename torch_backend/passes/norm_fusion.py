@@ -27,48 +27,66 @@ from samesum.torch_backend.passes.graphs import (
 )
 
 
-def _why_not(reduction: fx.Node, norm: Norm) -> str:
-    """With no residual, the fused op also gives the sum, so later nodes may read it."""
+def _reason_against(reduction: fx.Node, norm: Norm) -> str:
+    """Return why a sum over the ranks cannot be fused with its norm, or "" if it can.
+
+    With no residual, the fused op also gives the sum, so later nodes may read it.
+    """
     if min(reduction.users) is not norm.node or (norm.residual is not None and len(reduction.users) > 1):
         return "the sum has another user than the norm"
     return "" if undisturbed(reduction, norm.node) else DISTURBED
 
 
-def _result(norm: Norm) -> fx.Node | None:
-    """The one node that stands for the normed rows."""
+def _normed_rows(norm: Norm) -> fx.Node | None:
+    """Return the node for the norm's first result, if there is just one and the pair is not used as a whole."""
     if norm.residual is None:
         return norm.node
     normed = items(norm.node, 0)
-    return normed[0] if len(normed) == 1 and len(norm.node.users) == 1 + len(items(norm.node, 1)) else None
+    sums = items(norm.node, 1)
+    return normed[0] if len(normed) == 1 and len(norm.node.users) == 1 + len(sums) else None
 
 
-def _comes_early(node: fx.Node, norm: Norm) -> bool:
-    """Whether all but the first of its inputs are known where the norm stands. Reading a weight can be moved there."""
+def _can_move_up(node: fx.Node, norm: Norm) -> bool:
+    """Say whether all of a node's inputs but the first are known where the norm stands.
+
+    A node that only reads a weight can be moved there too.
+    """
     return all(other < norm.node or other.op in ("get_attr", "placeholder") for other in node.all_input_nodes[1:])
 
 
 def _quantize_after(norm: Norm) -> fx.Node | None:
-    quantize = (result := _result(norm)) and sole_quantize(result)
-    return quantize if quantize and len(arguments(quantize)["borders"]) == 2 and _comes_early(quantize, norm) else None
+    """Return the `quantize` that is the norm's only user, if it can join the norm."""
+    normed = _normed_rows(norm)
+    quantize = normed and sole_quantize(normed)
+    if quantize and len(arguments(quantize)["borders"]) == 2 and _can_move_up(quantize, norm):
+        return quantize
+    return None
 
 
 def _gather_after(norm: Norm) -> fx.Node | None:
-    """The all-gather that alone reads the norm, or its quantised form."""
-    result = _quantize_after(norm) or _result(norm)
-    if not result or len(result.users) != 1 or our_op(gather := next(iter(result.users))) is not ops.all_gather:
+    """Return the all-gather that is the only user of the norm or of its quantised form, if it can join the norm."""
+    result = _quantize_after(norm) or _normed_rows(norm)
+    if not result or len(result.users) != 1:
         return None
-    return gather if _comes_early(gather, norm) else None
+    [user] = result.users
+    return user if our_op(user) is ops.all_gather and _can_move_up(user, norm) else None
 
 
 def _substitute(graph: fx.Graph, norm: Norm, reduction: fx.Node | None, op: Any, *rest: object) -> fx.Node:
-    """Returns the new norm's result."""
-    x, quantize = arguments(reduction)["x"] if reduction else norm.x, _quantize_after(norm)
-    scheme, scale = (arguments(quantize)[name] if quantize else None for name in ("scheme", "scale"))
+    """Replace a norm, the `reduction` before it and any `quantize` after it with one call of `op`.
+
+    `rest` has the op's last arguments. Returns the node for the new normed rows.
+    """
+    x = arguments(reduction)["x"] if reduction else norm.x
+    quantize = _quantize_after(norm)
+    scheme = arguments(quantize)["scheme"] if quantize else None
+    scale = arguments(quantize)["scale"] if quantize else None
     if scale and scale > norm.node:
         norm.node.prepend(scale)
     with graph.inserting_before(norm.node):
         fused = graph.call_function(op, (x, norm.residual, norm.weight, norm.eps, scheme, scale, *rest))  # type: ignore[arg-type]
-        normed, sums = item(graph, fused, 0), item(graph, fused, 1)
+        normed = item(graph, fused, 0)
+        sums = item(graph, fused, 1)
         norm.replace_results(normed, sums)
     if reduction:
         replace(reduction, sums)
@@ -78,21 +96,28 @@ def _substitute(graph: fx.Graph, norm: Norm, reduction: fx.Node | None, op: Any,
 
 
 def _fuse_sharded(graph: fx.Graph, node: fx.Node) -> bool:
-    given = arguments(node)
-    if example(given["x"]) is not None and example(given["x"]).dim() < 2:
+    """Fuse a norm with the reduce-scatter before it, the all-gather after it, or both. Say whether it did."""
+    args = arguments(node)
+    if example(args["x"]) is not None and example(args["x"]).dim() < 2:
         return False
-    norm, scatter = Norm(node, given["x"], given.get("residual"), given["weight"], given["eps"]), None
+    norm = Norm(node, args["x"], args.get("residual"), args["weight"], args["eps"])
+    scatter = None
     for source in (norm.x, norm.residual):
-        found = source and our_op(source) is ops.reduce_scatter and Norm.reading(source)
-        if source and found and found.node is node and not _why_not(source, found):
-            norm, scatter = found, source
+        if source is None or our_op(source) is not ops.reduce_scatter:
+            continue
+        candidate = Norm.reading(source)
+        if candidate and candidate.node is node and not _reason_against(source, candidate):
+            norm = candidate
+            scatter = source
             break
     gather = _gather_after(norm)
     if scatter and gather and scatter.args[2:] != gather.args[2:]:  # another group or dimension
         gather = None
-    if not (collective := scatter or gather):
+    collective = scatter or gather
+    if not collective:
         return False
-    order, rows = scatter and arguments(scatter)["order"], gather and arguments(gather)["rows"]
+    order = arguments(scatter)["order"] if scatter else None
+    rows = arguments(gather)["rows"] if gather else None
     normed = _substitute(graph, norm, scatter, ops.sharded_norm, order, bool(gather), rows, *collective.args[2:])
     if gather:
         replace(gather, normed)
@@ -100,13 +125,14 @@ def _fuse_sharded(graph: fx.Graph, node: fx.Node) -> bool:
 
 
 def norm_fusion(graph: fx.Graph) -> PassReport:
+    """Apply the pass to `graph` in place."""
     report = PassReport(FUSION)
     for all_reduce, norm in all_reduces_before_norms(graph, report):
-        if reason := _why_not(all_reduce, norm):
+        if reason := _reason_against(all_reduce, norm):
             report.leave(all_reduce, reason)
             continue
-        given = arguments(all_reduce)
-        _substitute(graph, norm, all_reduce, ops.all_reduce_norm, given["order"], given["group"])
+        args = arguments(all_reduce)
+        _substitute(graph, norm, all_reduce, ops.all_reduce_norm, args["order"], args["group"])
         report.sites += 1
     report.sites += sum(_fuse_sharded(graph, node) for node in calls(graph, ops.norm, ops.add_norm))
     return report

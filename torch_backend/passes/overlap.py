@@ -19,16 +19,20 @@ from samesum.torch_backend.passes.graphs import our_op
 
 @cache
 def _communication_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the device's stream for collectives, which has a high priority."""
     return torch.cuda.Stream(device, priority=-1)
 
 
 class Pending(NamedTuple):
+    """A collective that has been started."""
+
     result: Any
-    done: Any
-    inputs: tuple[Any, ...]  # or the compute stream could reuse their memory while the collective reads it
+    done: Any  # the CUDA event that follows it, or None on a CPU
+    inputs: tuple[Any, ...]  # kept alive, or the compute stream could reuse their memory while the collective reads it
 
 
 def start(op: Callable[..., Any], x: Tensor, *rest: Any) -> Pending:
+    """Launch a collective on the communication stream, after the work so far on the current one."""
     if not x.is_cuda:
         return Pending(op(x, *rest), None, ())
     stream = _communication_stream(x.device)
@@ -39,13 +43,17 @@ def start(op: Callable[..., Any], x: Tensor, *rest: Any) -> Pending:
 
 
 def finish(pending: Pending) -> Any:
+    """Make the current stream wait for a collective, and return its result."""
     if pending.done is not None:
         torch.cuda.current_stream().wait_event(pending.done)
     return pending.result
 
 
 def _copy(graph: fx.Graph, into: fx.Graph, copies: dict[fx.Node, Any]) -> Iterator[None]:
-    """Pauses after it has started each collective."""
+    """Copy the nodes of `graph` into another graph, and yield after the start of each collective.
+
+    `copies` maps each node to its copy, and must already have the placeholders.
+    """
     for node in graph.nodes:
         if node.op == "output":
             copies[node] = fx.map_arg(node.args[0], copies.__getitem__)
@@ -58,11 +66,18 @@ def _copy(graph: fx.Graph, into: fx.Graph, copies: dict[fx.Node, Any]) -> Iterat
 
 
 def overlap(graph: fx.Graph) -> tuple[fx.Graph, int]:
-    """(*inputs, caches) -> x becomes (*first, *second, caches) -> (x, x). Also counts a half's collectives."""
-    both, (*inputs, caches) = fx.Graph(), graph.find_nodes(op="placeholder")
-    halves = [{node: both.placeholder(f"{half}_{node.name}") for node in inputs} for half in ("first", "second")]
-    shared = both.placeholder("caches")
-    halves = [copies | {caches: shared} for copies in halves]
-    collectives = len(list(zip_longest(*(_copy(graph, both, copies) for copies in halves))))
-    both.output(tuple(copies[graph.output_node()] for copies in halves))
-    return both, collectives
+    """Return a graph that interleaves two copies of `graph`, and the number of collectives in each copy.
+
+    A graph (*inputs, caches) -> x becomes (*first_inputs, *second_inputs, caches) -> (first_x, second_x).
+    """
+    *inputs, caches = graph.find_nodes(op="placeholder")
+    interleaved = fx.Graph()
+    first = {node: interleaved.placeholder(f"first_{node.name}") for node in inputs}
+    second = {node: interleaved.placeholder(f"second_{node.name}") for node in inputs}
+    first[caches] = second[caches] = interleaved.placeholder("caches")
+    collectives = 0
+    for _ in zip_longest(_copy(graph, interleaved, first), _copy(graph, interleaved, second)):  # they take turns
+        collectives += 1
+    output = graph.output_node()
+    interleaved.output((first[output], second[output]))
+    return interleaved, collectives

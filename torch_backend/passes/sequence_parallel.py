@@ -26,55 +26,67 @@ from samesum.torch_backend.passes.graphs import (
     undisturbed,
 )
 
-TOKENS = -2  # of [T D], and of [batch T D]
+TOKENS = -2  # the dimension of the tokens, in [T D] and in [batch T D]
 
 
 class _Site:
-    """The rows and the group of an all-reduce, and the gathers that were added for it."""
+    """Rewrites the nodes around one all-reduce. `gathers` has the all-gathers that it has added."""
 
     def __init__(self, all_reduce: fx.Node) -> None:
-        given, self._graph = arguments(all_reduce), all_reduce.graph
+        args = arguments(all_reduce)
+        self._graph = all_reduce.graph
         with self._graph.inserting_before(all_reduce):
-            self._rows = self._graph.call_method("size", (given["x"], TOKENS))
-        self.group = given["group"]
+            self._rows = self._graph.call_method("size", (args["x"], TOKENS))
+        self.group = args["group"]
         self.gathers: list[fx.Node] = []
 
-    def _gather(self, op: Any, *inputs: Any) -> fx.Node:
+    def _call_and_gather(self, op: Any, *inputs: Any) -> fx.Node:
+        """Add a call of `op`, which gives this rank's tokens, and an all-gather of its result."""
         shard = self._graph.call_function(op, inputs)
         self.gathers.append(self._graph.call_function(all_gather, (shard, self._rows, self.group, TOKENS)))
         return self.gathers[-1]
 
-    def _own(self, whole: Any) -> fx.Node:
+    def _local_rows(self, whole: Any) -> fx.Node:
+        """Add a node that takes this rank's tokens from all of them."""
         return self._graph.call_function(own_rows, (whole, self.group, TOKENS))
 
     def split(self, node: fx.Node) -> fx.Node:
-        """An all-reduce, or a `plus`."""
-        given = arguments(node)
+        """Replace an all-reduce or a `plus` with a sum of this rank's tokens and a gather. Return the gather."""
+        args = arguments(node)
         with self._graph.inserting_before(node):
             if our_op(node) is ops.plus:
-                total = self._gather(ops.plus, *map(self._own, node.args))
+                total = self._call_and_gather(ops.plus, *map(self._local_rows, node.args))
             else:
-                total = self._gather(reduce_scatter, given["x"], given["order"], self.group, TOKENS)
+                total = self._call_and_gather(reduce_scatter, args["x"], args["order"], self.group, TOKENS)
         replace(node, total)
         return total
 
     def split_norm(self, norm: Norm, total: fx.Node) -> None:
+        """Replace the norm of `total` with a norm of this rank's tokens, and a gather of each result."""
         with self._graph.inserting_before(norm.node):
             if norm.residual is None:
-                norm.replace_results(self._gather(ops.norm, self._own(total), norm.weight, norm.eps), None)
+                norm.replace_results(
+                    self._call_and_gather(ops.norm, self._local_rows(total), norm.weight, norm.eps), None
+                )
                 return
-            inputs = (self._own(total), self._own(norm.residual), norm.weight, norm.eps)
+            inputs = (self._local_rows(total), self._local_rows(norm.residual), norm.weight, norm.eps)
             pair = self._graph.call_function(ops.add_norm, inputs)
-            norm.replace_results(*(self._gather(operator.getitem, pair, index) for index in range(2)))
+            norm.replace_results(*(self._call_and_gather(operator.getitem, pair, index) for index in range(2)))
 
 
 def _split_shared_expert(plus: fx.Node, norm: Norm) -> list[fx.Node]:
-    """Its sum is scattered as the routed experts' is, or under expert parallelism, was before their gather."""
-    sums = sorted(x for x in plus.all_input_nodes if our_op(x) in ALL_REDUCES)
-    given = [arguments(x) for x in sums]
-    if len({x["group"] for x in given}) != 1 or not all(as_order(x["order"]).is_uniform for x in given):
+    """Split the addition of a shared expert's sum to the routed experts', and the norm after it.
+
+    The shared expert's sum is scattered as the routed experts' is. Under expert parallelism, theirs was already
+    scattered before its gather. Returns the gathers that may be cancelled, which are none if nothing was split.
+    """
+    sums = sorted(term for term in plus.all_input_nodes if our_op(term) in ALL_REDUCES)
+    sum_args = [arguments(all_reduce) for all_reduce in sums]
+    groups = {args["group"] for args in sum_args}
+    if len(groups) != 1 or not all(as_order(args["order"]).is_uniform for args in sum_args):
         return []
-    site, routed = _Site(sums[0]), [x for x in plus.all_input_nodes if our_op(x) is all_gather]
+    site = _Site(sums[0])
+    routed = [term for term in plus.all_input_nodes if our_op(term) is all_gather]
     for all_reduce in sums:
         site.split(all_reduce)
     site.split_norm(norm, site.split(plus))
@@ -82,7 +94,10 @@ def _split_shared_expert(plus: fx.Node, norm: Norm) -> list[fx.Node]:
 
 
 def _quantize_first(graph: fx.Graph, gather: fx.Node, quantize: fx.Node) -> None:
-    """A row's scales depend on that row alone, so 8 bits can cross the wire."""
+    """Move a `quantize` before its gather, so that 8 bits cross the wire.
+
+    That changes no bit, because a row's scales depend on that row alone.
+    """
     with graph.inserting_before(quantize):
         shard = graph.call_function(ops.quantize, (gather.args[0], *quantize.args[1:]))
         replace(quantize, graph.call_function(all_gather, (shard, *gather.args[1:])))
@@ -90,15 +105,20 @@ def _quantize_first(graph: fx.Graph, gather: fx.Node, quantize: fx.Node) -> None
 
 
 def sequence_parallel(graph: fx.Graph) -> PassReport:
-    report, gathers = PassReport(SP), set()
+    """Apply the pass to `graph` in place."""
+    report = PassReport(SP)
+    gathers: set[fx.Node] = set()
     for plus in calls(graph, ops.plus):
         if (norm := Norm.reading(plus)) and (added := _split_shared_expert(plus, norm)):
             gathers.update(added)
             report.sites += 1
     for all_reduce, norm in all_reduces_before_norms(graph, report):
-        (site := _Site(all_reduce)).split_norm(norm, site.split(all_reduce))
+        site = _Site(all_reduce)
+        site.split_norm(norm, site.split(all_reduce))
         gathers.update(site.gathers)
         report.sites += 1
+
+    # Taking this rank's tokens from a gather gives back what went into it.
     for node in calls(graph, own_rows):
         whole = arguments(node)["x"]
         if whole in gathers and whole.args[2:] == node.args[1:] and undisturbed(whole, node):

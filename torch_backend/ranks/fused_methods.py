@@ -28,9 +28,11 @@ def _transposed(b: Tensor) -> Tensor:
 
 
 class FusedMethods:
-    """Each has the bits of the ops that it joins. Tokens are split along `dim`, and padded as in `reduce_scatter`.
+    """The methods of `Group` that join a collective with a matmul or a norm.
 
-    A matmul is fastest if `b` is the transpose of a contiguous weight [N, K].
+    Each has the bits of the ops that it joins. The T tokens are split over the r ranks along `dim`, and padded as in
+    `reduce_scatter`. A matmul is fastest if `b` is the transpose of a contiguous weight [N, K]. Arguments whose shapes
+    do not fit raise `InputError`.
     """
 
     size: int
@@ -47,9 +49,20 @@ class FusedMethods:
         order: str | Order = "rank",
         output_leaves: int = 1,
     ) -> Tensor:
-        """[T/r, ..., K] and [K, N] -> [T, ..., N], or the first `rows` of those. The last two are the gradient's."""
+        """Gather `a` from all ranks, and multiply it by `b`: [T/r, ..., K] and [K, N] -> [T, ..., N].
+
+        Args:
+            a: This rank's tokens.
+            b: This rank's weight.
+            bias: A bias [N] to add to the product.
+            rows: Keep only the first so many tokens.
+            dim: The dimension of the tokens.
+            order: The order in which the backward pass sums the gradient of `a`.
+            output_leaves: The number of leaves into which the backward pass cuts N for that sum.
+        """
         _check_dim(a, dim)
-        factors = (weight := _transposed(b), bias, checked_borders(a, weight, bias, 1), None, None)
+        weight = _transposed(b)
+        factors = (weight, bias, checked_borders(a, weight, bias, 1), None, None)
         backward = (str(order), list(equal_borders(int(b.shape[1]), output_leaves)))
         return ops.all_gather_matmul(a, *factors, rows, self.channel.name, dim, False, *backward)[0]
 
@@ -64,15 +77,29 @@ class FusedMethods:
         unit: int = MLP_UNIT,
         dim: int = 0,
     ) -> Tensor:
-        """[T, ..., K/r] and [K/r, N] -> [T/r, ..., N]. Give the bias on one rank only."""
+        """Multiply `a` by `b`, and reduce-scatter the product: [T, ..., K/r] and [K/r, N] -> [T/r, ..., N].
+
+        Args:
+            a: This rank's columns of all tokens.
+            b: This rank's rows of the weight.
+            order: The order in which the partial products are added.
+            bias: A bias [N]. Give it on one rank only.
+            leaves: The number of leaves into which this rank's K/r is cut.
+            unit: The leaves are cut at multiples of this many columns.
+            dim: The dimension of the tokens.
+        """
         _check_dim(a, dim)
-        borders = checked_borders(a, weight := _transposed(b), bias, leaves, unit)
+        weight = _transposed(b)
+        borders = checked_borders(a, weight, bias, leaves, unit)
         return ops.matmul_reduce_scatter(a, weight, bias, borders, None, None, str(order), self.channel.name, dim)
 
     def all_reduce_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, *, eps: float = 1e-5, order: str | Order = "rank"
     ) -> tuple[Tensor, Tensor]:
-        """The RMSNorm of `all_reduce(x) + residual`, and that sum."""
+        """Return the RMSNorm of `all_reduce(x) + residual`, and that sum.
+
+        `x`, `residual` and both results are [T, ..., D], and `weight` is [D]. `residual` may be None.
+        """
         check_norm(x, residual, weight, tuple(x.shape))
         return ops.all_reduce_norm(x, residual, weight, eps, None, None, str(order), self.channel.name)
 
@@ -87,10 +114,15 @@ class FusedMethods:
         gather: bool = False,
         dim: int = 0,
     ) -> tuple[Tensor, Tensor]:
-        """The RMSNorm of `reduce_scatter(x) + residual`, and that sum. With `gather`, all T rows of the norm."""
+        """Return the RMSNorm of `reduce_scatter(x) + residual`, and that sum.
+
+        `x` is [T, ..., D] and `weight` is [D]. `residual`, which may be None, and both results are [T/r, ..., D]. With
+        `gather`, the norm is gathered again and has all T rows.
+        """
         _check_dim(x, dim)
-        own = [(size + self.size - 1) // self.size if i == dim % x.dim() else size for i, size in enumerate(x.shape)]
-        check_norm(x, residual, weight, tuple(own))
+        shard_shape = list(x.shape)
+        shard_shape[dim] = (x.shape[dim] + self.size - 1) // self.size
+        check_norm(x, residual, weight, tuple(shard_shape))
         rows = x.shape[dim] if gather else None
         return ops.sharded_norm(x, residual, weight, eps, None, None, str(order), gather, rows, self.channel.name, dim)
 
@@ -104,7 +136,11 @@ class FusedMethods:
         rows: int | None = None,
         dim: int = 0,
     ) -> tuple[Tensor, Tensor]:
-        """`all_gather` of the RMSNorm of `x + residual`, and this rank's sum."""
+        """Return the RMSNorm of `x + residual` gathered from all ranks, and this rank's own sum.
+
+        `x`, `residual` and the sum are [T/r, ..., D], and `weight` is [D]. `residual` may be None. The norm is [T, ...,
+        D], or the first `rows` of those.
+        """
         _check_dim(x, dim)
         check_norm(x, residual, weight, tuple(x.shape))
         return ops.sharded_norm(x, residual, weight, eps, None, None, None, True, rows, self.channel.name, dim)
@@ -115,7 +151,10 @@ class FusedMethods:
         scheme: str, dtype: torch.dtype = torch.bfloat16, bias: Tensor | None = None,
         rows: int | None = None, dim: int = 0,
     ) -> Tensor:  # fmt: skip
-        """`all_gather_matmul` with the operands of `scaled_matmul`. 8 bits a value cross the wire, with the scales."""
+        """Do `all_gather_matmul` on the FP8 operands of `scaled_matmul`. It has no backward pass.
+
+        Each value is sent in 8 bits, along with the scales.
+        """
         _check_dim(a, dim)
         operands = checked_operands(a, b, a_scale, b_scale, scheme, bias, 1, dtype)
         return ops.all_gather_matmul(*operands, rows, self.channel.name, dim, False)[0]
@@ -126,7 +165,7 @@ class FusedMethods:
         scheme: str, dtype: torch.dtype = torch.bfloat16, order: str | Order = "rank",
         bias: Tensor | None = None, leaves: int = 1, unit: int = MLP_UNIT, dim: int = 0,
     ) -> Tensor:  # fmt: skip
-        """`matmul_reduce_scatter` with the operands of `scaled_matmul`."""
+        """Do `matmul_reduce_scatter` on the FP8 operands of `scaled_matmul`. It has no backward pass."""
         _check_dim(a, dim)
         operands = checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype, unit)
         return ops.matmul_reduce_scatter(*operands, str(order), self.channel.name, dim)
@@ -136,7 +175,10 @@ class FusedMethods:
         self, x: Tensor, residual: Tensor | None, weight: Tensor, *,
         scheme: str, scale: Tensor | None = None, eps: float = 1e-5, order: str | Order = "rank",
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        """`all_reduce_norm`, then `quantize` of the norm -> its values and scales, and the sum."""
+        """Do `all_reduce_norm`, and `quantize` the norm. It has no backward pass.
+
+        Returns the norm's FP8 values, their scales, and the sum before the norm.
+        """
         check_norm(x, residual, weight, tuple(x.shape))
         check_static_scale(x, scheme, scale)
         packed, sums = ops.all_reduce_norm(x, residual, weight, eps, scheme, scale, str(order), self.channel.name)

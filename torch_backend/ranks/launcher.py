@@ -19,11 +19,19 @@ Result = TypeVar("Result")
 
 
 class Ranks:
-    """Ranks that stay up from one `run` to the next, until the context ends.
+    """A context manager for ranks that stay up from one `run` to the next, until it ends.
 
-    On `cuda` each rank gets a GPU; if there are too few, ranks share them under a private MPS daemon. `transport` is
-    `symmetric`, `gloo` or `nccl`, and defaults to the fastest that applies. A collective waits `timeout` seconds for a
-    peer. `launcher="external"` joins the ranks that exist, as the default does under torchrun, and `"own"` starts ours.
+    Args:
+        world_size: The number of ranks.
+        device: `cpu` or `cuda`. On `cuda` each rank gets a GPU. If there are too few, ranks share them under a private
+            MPS daemon.
+        transport: `symmetric`, `gloo` or `nccl`. It defaults to the fastest that applies.
+        timeout: The seconds that a collective waits for a peer.
+        launcher: `"own"` starts new processes. `"external"` joins the ranks that exist, as the default does under
+            torchrun.
+
+    Raises:
+        InputError: An argument is out of range, or the transport does not suit the device or the number of ranks.
     """
 
     def __init__(
@@ -36,8 +44,11 @@ class Ranks:
         launcher: str | None = None,
     ) -> None:
         check_ranks(world_size, device, transport, timeout)
-        self.world_size, self.device = int(world_size), device
-        self._transport, self._timeout, self._place = transport, timeout, existing_place(launcher)
+        self.world_size = int(world_size)
+        self.device = device
+        self._transport = transport
+        self._timeout = timeout
+        self._place = existing_place(launcher)  # this process's place among another launcher's ranks, or None
         self._processes: Processes | None = None
         self._private = launcher == OWN
         self._lock = RLock()  # threads take turns
@@ -49,8 +60,10 @@ class Ranks:
         self.close()
 
     def close(self) -> None:
+        """End the processes that this object started. A later `run` starts new ones."""
         with self._lock:
-            processes, self._processes = self._processes, None
+            processes = self._processes
+            self._processes = None
             if processes:
                 processes.stop()
 
@@ -64,16 +77,26 @@ class Ranks:
         replicas: int = 1,
         deadline: float = math.inf,
     ) -> list[Result]:
-        """Runs `fn(group)` on each rank, or on the first `world_size` of them, and returns the results by rank.
+        """Run `fn(group)` on each rank, and return the results by rank. Tensors come back on the CPU.
 
-        The ranks form `replicas` groups of neighbours, and `group.replica` is a rank's own. Ranks that we started
-        fail if they have not finished after `deadline` seconds.
+        A run on symmetric memory with more ranks than an earlier one starts new processes.
 
-        Tensors come back on the CPU. If a rank fails, all are ended, `RankError` gives the first cause, and the next
-        `run` starts new ones. So does a run on symmetric memory with more ranks than an earlier one.
+        Args:
+            fn: The function to run. It gets its rank's `Group`.
+            world_size: Run on only the first so many ranks.
+            transport: The transport for this run, in place of the one given to `Ranks`.
+            timeout: The timeout for this run, in place of the one given to `Ranks`.
+            replicas: The number of equal groups of neighbours that the ranks form. `group.replica` is a rank's own.
+            deadline: The seconds after which ranks that we started fail, if they have not finished.
+
+        Raises:
+            InputError: There are too few ranks, or they do not divide into `replicas`.
+            RankError: A rank failed, and the error gives the first cause. All ranks are ended, and the next `run`
+                starts new ones.
         """
         size = self.world_size if world_size is None else world_size
-        transport, timeout = transport or self._transport, self._timeout if timeout is None else timeout
+        transport = transport or self._transport
+        timeout = self._timeout if timeout is None else timeout
         check_ranks(size, self.device, transport, timeout)
         if replicas < 1 or size % replicas:
             raise InputError(f"{size} ranks do not make {replicas} equal replicas")
@@ -83,11 +106,15 @@ class Ranks:
 
     def run_job(self, job: Job, deadline: float = math.inf) -> list[Any]:
         """Run a job whose settings have been checked. This is for samesum's own use."""
-        require_ranks(job.size, place.size if (place := self._place) else None)
+        place = self._place
+        require_ranks(job.size, place.size if place else None)
         with self._lock:
-            return run_on_existing_ranks(job, place, self.device) if place else self._run_on_own(job, deadline)
+            if place:
+                return run_on_existing_ranks(job, place, self.device)
+            return self._run_on_own(job, deadline)
 
     def _run_on_own(self, job: Job, deadline: float) -> list[Any]:
+        """Run a job on our processes, and start new ones first if there are none that can take it."""
         transport = job.transport or default_transport(self.device, job.size // job.replicas, job.size)
         while not (self._processes and self._processes.reach.admit(job.size, transport)):
             self.close()
@@ -114,6 +141,9 @@ def launch(
     timeout: float = DEFAULT_TIMEOUT,
     launcher: str | None = None,
 ) -> list[Result]:
-    """Starts ranks, runs `fn(group)` on each, ends them, and returns the results by rank. See `Ranks`."""
+    """Start `world_size` ranks, run `fn(group)` on each, end them, and return the results by rank.
+
+    The other arguments are those of `Ranks`. If a rank fails, `RankError` gives the first cause.
+    """
     with Ranks(world_size, device=device, transport=transport, timeout=timeout, launcher=launcher) as ranks:
         return ranks.run(fn)
