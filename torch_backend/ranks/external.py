@@ -19,34 +19,42 @@ from samesum.torch_backend.ranks.replies import SurvivedFailure, first_cause, pa
 from samesum.torch_backend.ranks.shipping import pack, unpack
 from samesum.torch_backend.ranks.world import IDLE_WAIT, Job, World, patience
 
-QUIET_SECONDS = 10  # after which a rank says whom it is waiting for
+QUIET_SECONDS = 10  # after this long, a rank says whom it is waiting for
 _joined: dict[tuple[Place, str], "_Joined"] = {}
 _stores: dict[Place, dist.Store] = {}
 
 
 class _Joined(NamedTuple):
+    """This process's connections to the launcher's other processes."""
+
     world: World
-    everyone: Any
+    everyone: Any  # a gloo process group, for pickled objects
     peers: Peers
 
 
 def _await(absent: Callable[[], list[int]], place: Place, timeout: float) -> None:
-    started, has_said = time.monotonic(), False
+    """Wait until `absent` lists no rank. Warn once of a long wait, and raise `RankError` for one that is too long."""
+    started = time.monotonic()
+    has_warned = False
     while ranks := absent():
         whom = f"rank {some_of(list(map(str, ranks)))} of {place.size} at {place.host}:{place.port}"
-        if (waited := time.monotonic() - started) > patience(timeout):
+        waited = time.monotonic() - started
+        if waited > patience(timeout):
             raise RankError(
                 f"rank {place.rank} waited {waited:.0f} s for {whom}; see that it has started with the same "
                 "MASTER_ADDR and MASTER_PORT, or raise the timeout"
             )
-        if waited > QUIET_SECONDS and not has_said:
-            has_said = True
+        if waited > QUIET_SECONDS and not has_warned:
+            has_warned = True
             warn(f"rank {place.rank} is still waiting for {whom}")
         time.sleep(0.05)
 
 
 def _without_listener(place: Place) -> list[int]:
-    """PyTorch would print a C++ stack for each attempt."""
+    """Return [0] while rank 0's store does not listen yet, and then [].
+
+    This tries a plain socket, because PyTorch would print a C++ stack for each failed attempt.
+    """
     try:
         socket.create_connection((place.host, place.port), timeout=QUIET_SECONDS).close()
     except OSError:
@@ -61,15 +69,18 @@ def _loopback_listener(place: Place) -> int:
 
 
 def _meet(place: Place, timeout: float) -> dist.Store:
+    """Open the store at rank 0's address, and wait until all ranks have written the same world size to it."""
     if place.is_on_loopback:
         keep_sockets_local()
     if place.rank:
         _await(partial(_without_listener, place), place, timeout)
     try:
-        wait, keys = timedelta(seconds=PATIENCE), [f"samesum-size-{rank}" for rank in range(place.size)]
-        listener = _loopback_listener(place) if place.is_on_loopback and not place.rank else None
+        wait = timedelta(seconds=PATIENCE)
+        keys = [f"samesum-size-{rank}" for rank in range(place.size)]
+        is_server = place.rank == 0
+        listener = _loopback_listener(place) if place.is_on_loopback and is_server else None
         store = dist.TCPStore(
-            place.host, place.port, None, not place.rank, wait, False, multi_tenant=True, master_listen_fd=listener
+            place.host, place.port, None, is_server, wait, False, multi_tenant=True, master_listen_fd=listener
         )
         store.set(keys[place.rank], str(place.size))
 
@@ -88,11 +99,14 @@ def _meet(place: Place, timeout: float) -> dist.Store:
 
 
 def _store(place: Place, timeout: float) -> dist.Store:
+    """Return the store that the processes share: that of torch.distributed or of torchrun, or else a new one."""
     if place not in _stores:
         if dist.group.WORLD:
             store = dist.group.WORLD.get_group_store()
+        elif TORCHRUN in os.environ:
+            store = next(dist.rendezvous("env://"))[0]
         else:
-            store = next(dist.rendezvous("env://"))[0] if TORCHRUN in os.environ else _meet(place, timeout)
+            store = _meet(place, timeout)
         _stores[place] = dist.PrefixStore(f"samesum-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     return _stores[place]
 
@@ -103,6 +117,7 @@ def _leave() -> None:
 
 
 def _join(place: Place, device: str, timeout: float) -> _Joined:
+    """Connect to the other processes, unless an earlier call has done so."""
     if (place, device) not in _joined:
         store = dist.PrefixStore(device, _store(place, timeout))
         if not dist.is_initialized():
@@ -141,8 +156,10 @@ def all_come_to(call: str, place: Place, device: str, timeout: float) -> bool:
 
 
 def from_first_process(value: Any, place: Place, device: str, timeout: float) -> Any:
+    """Return rank 0's `value` in every process. All of them call this together."""
+    joined = _gather_at("a message from rank 0", place, device, timeout)
     box = [value]
-    dist.broadcast_object_list(box, 0, _gather_at("a message from rank 0", place, device, timeout).everyone)
+    dist.broadcast_object_list(box, 0, joined.everyone)
     return box[0]
 
 
@@ -159,13 +176,15 @@ def differing_processes(texts: Mapping[str, str], place: Place, device: str, tim
 
 def _run_and_survive(job: Job, joined: _Joined) -> Any:
     """Run a job with `keep_alive`. If it fails in any process, all raise the same cause."""
-    result, failure = None, None
+    result = None
+    failure = None
     try:
         result = joined.world.run(job)
     except Exception as error:
         failure = packed_failure(error)
         joined.peers.timeout = job.patience
-    if not any(has_failed for [has_failed] in joined.peers.share("the end of a job", [failure is not None])):
+    flags_by_rank = joined.peers.share("the end of a job", [failure is not None])
+    if not any(has_failed for [has_failed] in flags_by_rank):
         return result
     failures: list[Any] = [None] * joined.world.size
     dist.all_gather_object(failures, failure, joined.everyone)
@@ -175,7 +194,10 @@ def _run_and_survive(job: Job, joined: _Joined) -> Any:
 
 
 def run_on_existing_ranks(job: Job, place: Place, device: str) -> list[Any]:
-    """Give all results to every process. If they are for the first alone, the others get an empty list."""
+    """Run a job, and return all ranks' results in every process.
+
+    If the results are for the first process alone, the others get an empty list.
+    """
     joined = _gather_at("the start of a job", place, device, job.timeout)
     packed = pack(_run_and_survive(job, joined) if job.keep_alive else joined.world.run(job))
     results: list[Any] = [None] * place.size

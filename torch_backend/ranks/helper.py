@@ -42,12 +42,14 @@ class News(NamedTuple):
 
 
 class Ended(NamedTuple):
+    """Tells the launcher that a rank's process has ended."""
+
     rank: int
     code: int  # the exit status, or minus the signal
 
 
 class Stopped(NamedTuple):
-    """A signal has held the rank for about so long."""
+    """Tells the launcher that a signal has kept a rank stopped for about so long."""
 
     rank: int
     seconds: float
@@ -60,9 +62,11 @@ def _run_job(pipe: Connection, world: World, job: Job) -> bytes:
 
 
 def _serve(pipe: Connection, rank: int, size: int, device: str, folder: Path) -> None:
+    """Run the jobs that arrive on the pipe, one after the other, and reply to each."""
     world = None
     while True:
-        if (message := pipe.recv_bytes()) == STOP_REQUEST:
+        message = pipe.recv_bytes()
+        if message == STOP_REQUEST:
             continue  # its job has ended
         sys.path[:], directory, packed_job = unpack(message)
         with suppress(OSError):  # it may have been deleted, and most jobs do not need it
@@ -79,6 +83,7 @@ def _serve(pipe: Connection, rank: int, size: int, device: str, folder: Path) ->
 
 
 def _become_rank(pipes: list[int], rank: int, device: str, folder: Path) -> NoReturn:
+    """Turn this forked process into a rank. On Linux it dies when the helper does."""
     try:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -92,13 +97,16 @@ def _become_rank(pipes: list[int], rank: int, device: str, folder: Path) -> NoRe
 
 
 def _load_triton() -> None:
-    """Once, and not in each rank: Triton hashes its own library before it looks in its cache."""
+    """Load Triton once for all ranks, because it hashes its own library before it looks in its cache."""
     import_module("samesum.torch_backend.comm.symmetric")
     import_module("triton.runtime.cache").triton_key()
 
 
 def _take_turns(ranks: int) -> None:
-    """With fewer cores than ranks, a woken thread must not preempt a sender: gloo spins until that frees its lock."""
+    """Use batch scheduling if there are fewer cores than ranks.
+
+    A woken thread must then not preempt a sender, because gloo spins until that sender frees its lock.
+    """
     if sys.platform != "linux" or ranks <= len(os.sched_getaffinity(0)):
         return
     with suppress(OSError):  # a sandbox may forbid it
@@ -107,6 +115,7 @@ def _take_turns(ranks: int) -> None:
 
 
 def _end(ranks: dict[int, int]) -> None:
+    """Kill the ranks, which are given by process id, and wait for them."""
     for pid in ranks:
         os.kill(pid, signal.SIGKILL)
     for pid in ranks:
@@ -114,33 +123,40 @@ def _end(ranks: dict[int, int]) -> None:
 
 
 def _watch(launcher: Connection, ranks: dict[int, int]) -> None:
-    """The launcher sends a job's timeout as it starts and infinity as it ends, and closes the pipe to end the ranks.
+    """Tell the launcher of each rank that ends, and kill one that stays stopped for the job's timeout.
 
-    Time is counted in ticks, so it stands still when the whole program is suspended.
+    `ranks` gives the rank of each process id. The launcher sends the timeout as a job starts and infinity as it ends,
+    and closes the pipe to end the ranks. Time is counted in ticks, so it stands still when the whole program is
+    suspended.
     """
-    timeout, held = math.inf, dict[int, float]()
+    timeout = math.inf
+    stopped_seconds: dict[int, float] = {}  # by process id
     while True:
         if launcher.poll(TICK):
-            timeout, held = launcher.recv(), dict.fromkeys(held, 0.0)
+            timeout = launcher.recv()
+            stopped_seconds = dict.fromkeys(stopped_seconds, 0.0)
             continue
         for pid in list(ranks):
             changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if changed:
-                held.pop(pid, None)
+                stopped_seconds.pop(pid, None)
                 if os.WIFSTOPPED(status):
-                    held[pid] = 0.0
+                    stopped_seconds[pid] = 0.0
                 elif not os.WIFCONTINUED(status):
                     launcher.send(Ended(ranks.pop(pid), os.waitstatus_to_exitcode(status)))
-        for pid in list(held):
-            held[pid] += TICK
-            if held[pid] >= timeout:
+        for pid in list(stopped_seconds):
+            stopped_seconds[pid] += TICK
+            if stopped_seconds[pid] >= timeout:
                 launcher.send(Stopped(ranks[pid], timeout))
-                del held[pid]
+                del stopped_seconds[pid]
                 os.kill(pid, signal.SIGKILL)  # which also frees a launcher that is still writing the job to it
 
 
 def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
-    """Tells the launcher None when the ranks are up, or why not; then of each that ends or stops."""
+    """Fork a rank for each of the `pipes`, and watch them until the launcher closes its own pipe.
+
+    The first message to the launcher is None once the ranks are up, or else the error that kept them from starting.
+    """
     launcher = Connection(launcher_pipe)
     for number in (signal.SIGINT, *ENDING_SIGNALS):
         signal.signal(number, signal.SIG_IGN)
@@ -162,7 +178,8 @@ def main(device: str, launcher_pipe: int, pipes: list[int]) -> None:
         ranks: dict[int, int] = {}
         cleanup.callback(_end, ranks)
         for rank in range(len(pipes)):
-            if not (pid := os.fork()):
+            pid = os.fork()
+            if pid == 0:
                 launcher.close()
                 _become_rank(pipes, rank, device, folder)
             ranks[pid] = rank

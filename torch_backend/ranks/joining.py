@@ -20,10 +20,12 @@ from samesum.torch_backend.comm.channel import Placement
 from samesum.torch_backend.comm.peers import time_left
 from samesum.torch_backend.comm.transport import Transport
 
-_JOINED: Counter[str] = Counter()  # how often, by process group
+_JOINED: Counter[str] = Counter()  # how often this process has joined each process group
 
 
 class Member(NamedTuple):
+    """What each rank tells the others as it joins."""
+
     view: View
     gpu: str  # its UUID, or "" on a CPU
     transport: str | None
@@ -31,14 +33,16 @@ class Member(NamedTuple):
 
 
 def default_transport(device: str, size: int, local_size: int) -> str:
+    """Return the fastest transport for a group of `size` ranks, with `local_size` ranks on this node."""
     if device == "cpu":
         return "gloo"
     return "symmetric" if size <= min(local_size, MAX_SYMMETRIC_RANKS) else "nccl"
 
 
 def count_gpus() -> int:
-    """Without starting CUDA."""
-    if not (gpus := torch.cuda.device_count()):
+    """Count the GPUs without starting CUDA. Raises `InputError` if there is no NVIDIA GPU."""
+    gpus = torch.cuda.device_count()
+    if not gpus:
         raise InputError("device cuda needs an NVIDIA GPU, and none was found; use device cpu")
     if torch.version.hip:
         raise InputError("ROCm is not supported; use device cpu")
@@ -60,33 +64,41 @@ def allow_shared_gpu() -> None:
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
 
 
-def _process_group(given: Any) -> dist.ProcessGroup:
+def _process_group(group_or_mesh: Any) -> dist.ProcessGroup:
+    """Return the process group that the user means, or raise `InputError` if this rank is not in one."""
     if not dist.is_initialized():
         raise InputError("torch.distributed is not initialised; call init_process_group first, or use launch")
-    if isinstance(given, DeviceMesh):
-        if given.ndim != 1:
-            raise InputError(f'the mesh has {given.ndim} dimensions; give one of them, like mesh["tp"]')
-        given = dist.GroupMember.NON_GROUP_MEMBER if given.get_coordinate() is None else given.get_group()
-    if given is dist.GroupMember.NON_GROUP_MEMBER:
+    if isinstance(group_or_mesh, DeviceMesh):
+        if group_or_mesh.ndim != 1:
+            raise InputError(f'the mesh has {group_or_mesh.ndim} dimensions; give one of them, like mesh["tp"]')
+        is_member = group_or_mesh.get_coordinate() is not None
+        group_or_mesh = group_or_mesh.get_group() if is_member else dist.GroupMember.NON_GROUP_MEMBER
+    if group_or_mesh is dist.GroupMember.NON_GROUP_MEMBER:
         raise InputError(f"rank {dist.get_rank()} is not in this process group; call this only on its members")
-    if not isinstance(found := dist.group.WORLD if given is None else given, dist.ProcessGroup):
-        raise InputError(f"the process group is a {type(given).__name__}; give a ProcessGroup or a DeviceMesh")
-    return found
+    group = dist.group.WORLD if group_or_mesh is None else group_or_mesh
+    if not isinstance(group, dist.ProcessGroup):
+        raise InputError(f"the process group is a {type(group_or_mesh).__name__}; give a ProcessGroup or a DeviceMesh")
+    return group
 
 
-def _device(given: str | torch.device) -> torch.device:
-    require_choice("device", kind := str(given).partition(":")[0], DEVICES)
+def _device(requested: str | torch.device) -> torch.device:
+    """Return this rank's device. A GPU must be the current one."""
+    kind = str(requested).partition(":")[0]
+    require_choice("device", kind, DEVICES)
     if kind == "cpu":
         return torch.device("cpu")
     count_gpus()
     current = torch.device("cuda", torch.cuda.current_device())
-    if str(given) not in ("cuda", str(current)):
-        raise InputError(f"the device is {given}, but the current one is {current}; call torch.cuda.set_device first")
+    if str(requested) not in ("cuda", str(current)):
+        raise InputError(
+            f"the device is {requested}, but the current one is {current}; call torch.cuda.set_device first"
+        )
     return current
 
 
-def _members(store: dist.Store, numbers: list[int], own: Member, timeout: float) -> list[Member]:
-    store.set(str(dist.get_rank()), json.dumps(own))
+def _members(store: dist.Store, numbers: list[int], this_member: Member, timeout: float) -> list[Member]:
+    """Tell the other ranks of this one, and return what all of them told. They must ask for the same set-up."""
+    store.set(str(dist.get_rank()), json.dumps(this_member))
     deadline = time.monotonic() + timeout
     for number in numbers:
         try:
@@ -103,6 +115,7 @@ def _members(store: dist.Store, numbers: list[int], own: Member, timeout: float)
 
 
 def _check_transport(transport: str, members: list[Member], backend: str) -> None:
+    """Raise `InputError` if these ranks cannot use the transport."""
     if transport == "nccl" and "nccl" not in backend and len(members) > 1:
         raise InputError(f"the nccl transport needs a process group with NCCL, and this one has {backend}")
     # PyTorch numbers each rendezvous with a counter in each process (pytorch/pytorch#196082).
@@ -114,17 +127,23 @@ def _check_transport(transport: str, members: list[Member], backend: str) -> Non
 
 
 def join(
-    given: Any, device: str | torch.device | None, transport: str | None, timeout: float
+    group_or_mesh: Any, device: str | torch.device | None, transport: str | None, timeout: float
 ) -> tuple[dist.ProcessGroup, dist.Store, Placement, str]:
-    """The arguments of a `Group`."""
-    group = _process_group(given)
-    numbers, backend = dist.get_process_group_ranks(group), str(dist.get_backend_config(group))
-    usual = given.device_type if isinstance(given, DeviceMesh) else "cuda" if "nccl" in backend else "cpu"
-    own = _device(device or usual)
-    check_ranks(len(numbers), own.type, transport, timeout)
-    _JOINED[name := f"samesum-{group.group_name}-{numbers}"] += 1
+    """Meet the other members of a process group, and return the arguments for a `Group` of them."""
+    group = _process_group(group_or_mesh)
+    numbers = dist.get_process_group_ranks(group)
+    backend = str(dist.get_backend_config(group))
+    if isinstance(group_or_mesh, DeviceMesh):
+        default_device = group_or_mesh.device_type
+    else:
+        default_device = "cuda" if "nccl" in backend else "cpu"
+    rank_device = _device(device or default_device)
+    check_ranks(len(numbers), rank_device.type, transport, timeout)
+
+    name = f"samesum-{group.group_name}-{numbers}"
+    _JOINED[name] += 1
     store = dist.PrefixStore(f"{name}-{_JOINED[name]}", group.get_group_store())
-    gpu = str(torch.cuda.get_device_properties(own).uuid) if own.type == "cuda" else ""
+    gpu = str(torch.cuda.get_device_properties(rank_device).uuid) if rank_device.type == "cuda" else ""
     view = view_of_gpus(socket.gethostname()) if gpu else View("", [])
     members = _members(store, numbers, Member(view, gpu, transport, Transport.symmetric_buffers), timeout)
     machine = Machine([View(*member.view) for member in members], [member.gpu for member in members])
@@ -135,4 +154,4 @@ def join(
         allow_shared_gpu()
         # Ranks outside the group then share these GPUs too, and need room for their waiting blocks.
         sharing = max(sharing, ceil_div(int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())), count_gpus()))
-    return group, store, Placement(dist.get_rank(group), numbers, own, sharing), transport
+    return group, store, Placement(dist.get_rank(group), numbers, rank_device, sharing), transport

@@ -15,7 +15,7 @@ _PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 
 
 def _daemons(pipes: str) -> list[psutil.Process]:
-    """The control daemon and its servers, which detach from the process that starts them."""
+    """Find the control daemon and its servers, which detach from the process that starts them."""
     return [
         process
         for process in psutil.process_iter(["name", "environ"])
@@ -25,7 +25,10 @@ def _daemons(pipes: str) -> list[psutil.Process]:
 
 @contextmanager
 def private_mps(folder: Path, gpus: int) -> Iterator[None]:
-    """Processes forked inside this context are the daemon's clients. A daemon that the user has set up is kept."""
+    """Run an MPS daemon for the block, whose clients are the processes that are forked inside it.
+
+    If the user has set up a daemon, that one is used.
+    """
     if _PIPES in os.environ:
         yield
         return

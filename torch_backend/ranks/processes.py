@@ -26,19 +26,25 @@ from samesum.torch_backend.ranks.replies import Reply, SurvivedFailure, first_ca
 from samesum.torch_backend.ranks.shipping import pack, unpack
 from samesum.torch_backend.ranks.world import Job, SymmetricReach
 
-GRACE = 0.3  # seconds to wait, after a rank has lost a peer, for that peer's own news
+GRACE = 0.3  # once a rank has lost a peer, the seconds to wait for that peer's own reply
 _OPEN_PIPES: WeakSet[Connection] = WeakSet()
 
 
 class Processes:
+    """Starts `size` ranks through a helper process, and keeps a pipe to each of them and one to the helper.
+
+    `private` ranks belong to a process that may itself be a rank of another launcher. Once `retired` is set, the ranks
+    must not be given another job.
+    """
+
     def __init__(self, size: int, device: str, *, private: bool = False) -> None:
-        """`private` ranks belong to a process that may itself be one of another launcher's."""
-        ours, theirs = zip(*(Pipe() for _ in range(size + 1)), strict=True)
-        self._helper_pipe, *self._pipes = ours
+        parent_ends, child_ends = zip(*(Pipe() for _ in range(size + 1)), strict=True)
+        self._helper_pipe, *self._pipes = parent_ends
         self._owner = os.getpid()
-        _keep_from_forks(ours)
-        self.retired, self.reach = False, SymmetricReach(size)
-        fds = [pipe.fileno() for pipe in theirs]
+        _keep_from_forks(parent_ends)
+        self.retired = False
+        self.reach = SymmetricReach(size)
+        fds = [pipe.fileno() for pipe in child_ends]
         program = (
             f"import gc, os, sys; gc.disable(); sys.path[:] = {list(map(str, sys.path))!r}; "
             f"from samesum.torch_backend.ranks.helper import main; main({device!r}, {fds[0]}, {fds[1:]}); os._exit(0)"
@@ -52,7 +58,7 @@ class Processes:
             start_new_session=True,
             env=environment,
         )
-        for pipe in theirs:
+        for pipe in child_ends:
             pipe.close()
         try:
             if error := self._hear_from_helper(PATIENCE, RankError("the ranks did not start")):
@@ -62,12 +68,14 @@ class Processes:
             raise
 
     def _hear_from_helper(self, timeout: float, otherwise: Any) -> Any:
+        """Return the helper's next message, or `otherwise` if none comes in time."""
         with suppress(EOFError, ConnectionError):
             if self._helper_pipe.poll(timeout):
                 return self._helper_pipe.recv()
         return otherwise
 
     def stop(self) -> None:
+        """End the ranks and all that they started. In a fork of the process that owns them, do nothing."""
         if os.getpid() != self._owner:
             return
         self._helper_pipe.close()
@@ -80,9 +88,13 @@ class Processes:
             pipe.close()
 
     def _death(self, rank: int) -> RankError:
-        if isinstance(heard := self._hear_from_helper(2, (rank, None)), Stopped):
-            return RankError(f"rank {heard.rank} was stopped by a signal, and did not go on within {heard.seconds:g} s")
-        rank, code = heard
+        """Return the error for a rank whose pipe has closed, with the cause if the helper knows it."""
+        report = self._hear_from_helper(2, (rank, None))
+        if isinstance(report, Stopped):
+            return RankError(
+                f"rank {report.rank} was stopped by a signal, and did not go on within {report.seconds:g} s"
+            )
+        rank, code = report
         if code is None:
             return RankError(f"rank {rank} died")
         if code >= 0:
@@ -91,10 +103,12 @@ class Processes:
         return RankError(f"rank {rank} died of signal {-code} ({signal.strsignal(-code)}){hint}")
 
     def _tell_helper(self, timeout: float) -> None:
+        """Tell the helper how long a rank may stay stopped by a signal."""
         with suppress(ConnectionError):  # its ranks end with it, and are found dead
             self._helper_pipe.send(timeout)
 
     def run(self, job: Job, seconds: float) -> list[Any]:
+        """Run a job within `seconds`, and return its results by rank."""
         self._tell_helper(job.timeout)
         try:
             self._send(job)
@@ -107,10 +121,11 @@ class Processes:
         directory = ""
         with suppress(FileNotFoundError):  # it has been deleted
             directory = os.getcwd()
-        full, empty = (pack((sys.path, directory, pack(each, keep_grad=True))) for each in (job, replace(job, fn=id)))
+        full_message = pack((sys.path, directory, pack(job, keep_grad=True)))
+        idle_message = pack((sys.path, directory, pack(replace(job, fn=id), keep_grad=True)))
         for rank, pipe in enumerate(self._pipes):
             with suppress(ConnectionError):  # a dead rank is found when its reply is read
-                pipe.send_bytes(full if rank < job.size else empty)
+                pipe.send_bytes(full_message if rank < job.size else idle_message)
 
     def _receive(self, rank: int) -> Reply | News:
         try:
@@ -152,8 +167,8 @@ class Processes:
             raise SurvivedFailure(cause) if job.keep_alive and not pending else cause
         retirement = next((reply.retired for reply in replies.values() if reply.retired), None)
         if pending:
-            late = " and ".join(map(str, pending.values()))
-            raise RankError(retirement or f"rank {late} did not finish within {seconds:g} s")
+            late_ranks = " and ".join(map(str, pending.values()))
+            raise RankError(retirement or f"rank {late_ranks} did not finish within {seconds:g} s")
         self.retired = bool(retirement)
         return [replies[rank].result for rank in range(job.size)]
 

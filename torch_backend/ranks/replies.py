@@ -46,6 +46,7 @@ def is_own_fault(reply: Reply) -> bool:
 
 
 def _as_callers_error(rank: int, reply: Reply) -> BaseException:
+    """Turn a rank's error into the one to raise. An unexpected one becomes a `RankError` with its trace."""
     if isinstance(reply.error, SkipTest) and "pytest" in sys.modules:
         return sys.modules["pytest"].skip.Exception(str(reply.error))
     if isinstance(reply.error, InputError | RankError | SkipTest):
@@ -60,4 +61,7 @@ def first_cause(replies: Mapping[int, Reply]) -> BaseException | None:
     """Return the error for the caller to raise, from replies by rank in the order of their arrival."""
     failed = [rank for rank, reply in replies.items() if reply.error]
     at_fault = [rank for rank in failed if is_own_fault(replies[rank])]
-    return next((_as_callers_error(rank, replies[rank]) for rank in at_fault or failed), None)
+    if not failed:
+        return None
+    first_rank = (at_fault or failed)[0]
+    return _as_callers_error(first_rank, replies[first_rank])

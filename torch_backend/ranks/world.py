@@ -31,15 +31,15 @@ def patience(timeout: float) -> float:
 
 @dataclass(frozen=True)
 class Job:
-    """`fn(group)` on the first `size` ranks."""
+    """A request to run `fn(group)` on the first `size` ranks, which form `replicas` equal groups."""
 
     fn: Callable[[Group], Any]
     size: int
-    transport: str | None  # None leaves each group the fastest
+    transport: str | None  # with None, each group takes the fastest that applies
     timeout: float
     replicas: int
     keep_alive: bool = False  # the ranks hold something of value, so an error in `fn` must not end them
-    reconnects: bool = False  # it follows such an error
+    reconnects: bool = False  # the job before ended in such an error, so the ranks must reconnect first
     results_to_first: bool = False  # under another launcher, only the first process needs the results
 
     @property
@@ -49,16 +49,17 @@ class Job:
 
 
 class SymmetricReach:
-    """How many ranks can still share symmetric memory.
+    """Tracks how many ranks can still share symmetric memory.
 
-    PyTorch numbers each rendezvous with a counter in each process, so ranks that sat one out can never join a later
-    one (pytorch/pytorch#196082).
+    PyTorch numbers each rendezvous with a counter in each process, so ranks that sat one out can never join a later one
+    (pytorch/pytorch#196082).
     """
 
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
 
     def admit(self, size: int, transport: str) -> bool:
+        """Say whether a job on the first `size` ranks can run. One on symmetric memory limits later ones there."""
         if transport != "symmetric" or size == 1:
             return True
         if size > self.ranks:
@@ -72,6 +73,7 @@ def ranks_per_gpu(local_ranks: int) -> int:
 
 
 def _allow_shared_gpu(rank: int) -> None:
+    """Set the variables that let symmetric memory and NCCL work between ranks on one GPU."""
     allow_shared_gpu()
     # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
     os.environ["NCCL_HOSTID"] = f"samesum-rank-{rank}"
@@ -81,6 +83,7 @@ def _allow_shared_gpu(rank: int) -> None:
 
 @contextmanager
 def _with_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the block."""
     earlier = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -92,13 +95,18 @@ def _with_variables(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _machine(store: dist.Store, rank: int, size: int, node: str) -> Machine:
+    """Tell the other ranks which GPUs this one sees, and return what all of them see."""
     store.set(f"view {rank}", json.dumps(view_of_gpus(node)))
     return Machine([View(*json.loads(store.get(f"view {peer}"))) for peer in range(size)])
 
 
 class World:
+    """Chooses this process's device, starts torch.distributed, and runs jobs. Groups are kept for later jobs."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, node: str, device: str) -> None:
-        self.rank, self.size, self._store = rank, size, store
+        self.rank = rank
+        self.size = size
+        self._store = store
         self._device = torch.device("cpu")
         self._machine = _machine(store, rank, size, node) if device == "cuda" else None
         if self._machine:
@@ -115,7 +123,10 @@ class World:
 
     @property
     def local_rank_variable(self) -> dict[str, str]:
-        """From torch 2.16 on, a new NCCL group takes the GPU that this variable names, and not the current one."""
+        """The environment variable `LOCAL_RANK`, set to this rank's GPU.
+
+        From torch 2.16 on, a new NCCL group takes the GPU that this variable names, and not the current one.
+        """
         return {"LOCAL_RANK": str(self._device.index)} if self._device.type == "cuda" else {}
 
     @property
@@ -123,6 +134,7 @@ class World:
         return "cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo"
 
     def _transport(self, groups: list[range], job: Job) -> str:
+        """Choose the transport for groups of these ranks. Raises `InputError` if it cannot reach them any more."""
         transport = self._machine.transport(groups, job.transport) if self._machine else "gloo"
         if len(groups[0]) > 1 and not self._reach.admit(job.size, transport):
             raise InputError(
@@ -132,14 +144,18 @@ class World:
         return transport
 
     def _group(self, ranks: range, job: Job, transport: str) -> Group | None:
-        """Every rank calls this, members or not, because `new_group` needs them all."""
-        if (key := (ranks, job.size, transport)) not in self._groups:
+        """Return the group of these ranks, or None if this rank is no member.
+
+        Every rank must call this, member or not, because `new_group` needs them all.
+        """
+        key = (ranks, job.size, transport)
+        if key not in self._groups:
             with _with_variables(self.local_rank_variable):
-                members = dist.new_group(list(ranks), timedelta(seconds=PATIENCE), self._backend)
+                process_group = dist.new_group(list(ranks), timedelta(seconds=PATIENCE), self._backend)
             sharing = self._machine.sharing(job.size) if self._machine else 1
             store = dist.PrefixStore(str(key), self._store)
             placement = Placement(self.rank - ranks.start, ranks, self._device, sharing)
-            self._groups[key] = Group(members, store, placement, transport) if self.rank in ranks else None
+            self._groups[key] = Group(process_group, store, placement, transport) if self.rank in ranks else None
         return self._groups[key]
 
     @property
@@ -149,10 +165,14 @@ class World:
         return next(filter(None, failures), None)
 
     def run(self, job: Job) -> Any:
-        everyone, each = range(job.size), job.size // job.replicas
-        parts = [range(first, first + each) for first in range(0, job.size, each)]
-        across, within = self._transport([everyone], job), self._transport(parts, job)
-        group, replicas = self._group(everyone, job, across), [self._group(ranks, job, within) for ranks in parts]
+        """Run a job, and return its result. A rank that the job leaves out returns None."""
+        all_ranks = range(job.size)
+        replica_size = job.size // job.replicas
+        ranks_by_replica = [range(first, first + replica_size) for first in range(0, job.size, replica_size)]
+        group_transport = self._transport([all_ranks], job)
+        replica_transport = self._transport(ranks_by_replica, job)
+        group = self._group(all_ranks, job, group_transport)
+        replicas = [self._group(ranks, job, replica_transport) for ranks in ranks_by_replica]
         if group is None:
             return None
         group.replica = next(filter(None, replicas))

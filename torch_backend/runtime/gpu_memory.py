@@ -14,7 +14,7 @@ from samesum.core.errors import InputError, warn
 from samesum.core.numerics.formats import ceil_div
 
 IPC_HANDLE_BYTES = 64  # CU_IPC_HANDLE_SIZE
-_UNUSED: list[tuple[torch.device, Callable[[], object]]] = []
+_PENDING_FREES: list[tuple[torch.device, Callable[[], object]]] = []  # memory that is waiting to be freed
 
 
 def _driver() -> Any:
@@ -24,65 +24,85 @@ def _driver() -> Any:
 
 
 def _call(name: str, *arguments: Any) -> Any:
+    """Call a function of the CUDA driver, and return its result. Raise an error if it fails."""
     status, *results = getattr(_driver(), name)(*arguments)
     if status:
-        kind = torch.OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
-        raise kind(f"{name} failed with {status.name}")
+        error_type = torch.OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise error_type(f"{name} failed with {status.name}")
     return results[0] if results else None
 
 
 def _free(device: torch.device, free: Callable[[], object]) -> None:
-    """Waiting for the GPU would ruin a graph that is being captured, so then the next call does it."""
-    _UNUSED.append((device, free))
-    while _UNUSED and not torch.cuda.is_current_stream_capturing():
-        device, free = _UNUSED.pop()
+    """Wait for the GPU, and call `free`.
+
+    Waiting would ruin a graph that is being captured, so during a capture this leaves the work to its next call.
+    """
+    _PENDING_FREES.append((device, free))
+    while _PENDING_FREES and not torch.cuda.is_current_stream_capturing():
+        device, free = _PENDING_FREES.pop()
         with torch.cuda.device(device):
             torch.cuda.synchronize()
             free()
 
 
 class _Bytes:
+    """Presents GPU memory to PyTorch, which keeps this object alive as long as any view of the memory."""
+
     def __init__(self, address: int, size: int) -> None:
         self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
 
 
 def _bytes_at(address: int, size: int, device: torch.device, free: Callable[[], object]) -> Tensor:
-    """`free` is called when the last view of them has gone."""
-    weakref.finalize(owner := _Bytes(address, size), _free, device, free).atexit = False
+    """Return GPU memory as a uint8 tensor. `free` is called when the last view of it has gone."""
+    owner = _Bytes(address, size)
+    finalizer = weakref.finalize(owner, _free, device, free)
+    finalizer.atexit = False
     return torch.as_tensor(owner, device=device)
 
 
 class _Addresses:
-    """A range of them, of which the first `mapped` have memory. Each call of `map` adds one piece."""
+    """A reserved range of GPU addresses, of which the first `mapped` bytes have memory behind them.
+
+    The memory comes in pieces, one for each call of `map` that needs more.
+    """
 
     def __init__(self, size: int, device: torch.device) -> None:
         driver = _driver()
-        self._kind, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
-        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._properties = driver.CUmemAllocationProp()
+        self._access = driver.CUmemAccessDesc()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        for location in (self._kind.location, self._access.location):
-            location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, device.index
-        least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self._unit = _call("cuMemGetAllocationGranularity", self._kind, least)
-        self._size, self._ends = ceil_div(size, self._unit) * self._unit, [0]
+        for location in (self._properties.location, self._access.location):
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = device.index
+        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self._granularity = _call("cuMemGetAllocationGranularity", self._properties, minimum)
+        self._size = self._round_up(size)
+        self._piece_ends = [0]
         self.start = int(_call("cuMemAddressReserve", self._size, 0, 0, 0))
 
     @property
     def mapped(self) -> int:
-        return self._ends[-1]
+        return self._piece_ends[-1]
+
+    def _round_up(self, size: int) -> int:
+        return ceil_div(size, self._granularity) * self._granularity
 
     def map(self, size: int) -> None:
-        if (more := ceil_div(size, self._unit) * self._unit - self.mapped) > 0:
-            memory, end = _call("cuMemCreate", more, self._kind, 0), self.start + self.mapped
-            _call("cuMemMap", end, more, 0, memory, 0)
+        """Give the first `size` bytes memory, if they lack it."""
+        missing = self._round_up(size) - self.mapped
+        if missing > 0:
+            memory = _call("cuMemCreate", missing, self._properties, 0)
+            address = self.start + self.mapped
+            _call("cuMemMap", address, missing, 0, memory, 0)
             _call("cuMemRelease", memory)  # it now lasts until it is unmapped
-            self._ends.append(self.mapped + more)
-            _call("cuMemSetAccess", end, more, [self._access], 1)
+            self._piece_ends.append(self.mapped + missing)
+            _call("cuMemSetAccess", address, missing, [self._access], 1)
 
     def unmap(self, kept: int = 0) -> None:
-        """All pieces that end past `kept`. The driver cannot cut one."""
-        while self.mapped > ceil_div(kept, self._unit) * self._unit:
-            end = self._ends.pop()
+        """Free every piece that ends past the first `kept` bytes. The driver cannot cut a piece."""
+        while self.mapped > self._round_up(kept):
+            end = self._piece_ends.pop()
             _call("cuMemUnmap", self.start + self.mapped, end - self.mapped)
 
     def free(self) -> None:
@@ -91,27 +111,32 @@ class _Addresses:
 
 
 class Growing:
-    """Rows like those of `like`, up to `most`. Only the first of `whole` have memory: those in `held`.
+    """A tensor that grows by rows, which have the shape, dtype and device of those of `like`.
 
-    On a GPU `whole` never changes, so a CUDA graph stays valid as it grows. On a CPU it is `held`, and is copied.
+    `held` has the rows that have memory. On a GPU, `whole` has addresses for `most` rows, and starts with `held`. It
+    never changes, so a CUDA graph stays valid as the tensor grows. On a CPU, `whole` is `held`, and growing copies it.
     """
 
     def __init__(self, like: Tensor, most: int) -> None:
         self.whole = self.held = like[:0]
-        self._row_bytes, self._addresses = math.prod(like.shape[1:]) * like.itemsize, None
+        self._row_bytes = math.prod(like.shape[1:]) * like.itemsize
+        self._addresses: _Addresses | None = None
         if like.is_cuda and self._row_bytes:
+            size = most * self._row_bytes
             with torch.cuda.device(like.device):
                 torch.cuda.synchronize()  # gives this thread the context
-                self._addresses = own = _Addresses(size := most * self._row_bytes, like.device)
-                own.map(1)  # PyTorch and Triton ask the driver about a tensor's first byte
-            self.whole = _bytes_at(own.start, size, like.device, own.free).view(like.dtype).view(most, *like.shape[1:])
+                self._addresses = _Addresses(size, like.device)
+                self._addresses.map(1)  # PyTorch and Triton ask the driver about a tensor's first byte
+            memory = _bytes_at(self._addresses.start, size, like.device, self._addresses.free)
+            self.whole = memory.view(like.dtype).view(most, *like.shape[1:])
 
     @property
     def mapped_bytes(self) -> int:
-        """PyTorch does not count them."""
+        """The GPU memory that this tensor holds, which PyTorch's own statistics leave out."""
         return self._addresses.mapped if self._addresses else 0
 
     def grow(self, rows: int) -> None:
+        """Grow to at least `rows`, and keep the values. Raises `torch.OutOfMemoryError` if a GPU has no room."""
         if rows <= len(self.held):
             return
         if not self._addresses:
@@ -124,9 +149,13 @@ class Growing:
         self.held = self.whole[:rows]
 
     def shrink(self, rows: int) -> None:
-        """Gives the other rows' memory back, and keeps the addresses. All values are lost, so no kernel may run."""
+        """Free the memory of all but the first `rows`, and keep the addresses.
+
+        All values are lost, so no kernel may be running.
+        """
         if self._addresses:
-            self._addresses.unmap(size := max(rows * self._row_bytes, 1))
+            size = max(rows * self._row_bytes, 1)
+            self._addresses.unmap(size)
             self._addresses.map(size)
         else:
             self.whole = torch.empty_like(self.whole[:rows])

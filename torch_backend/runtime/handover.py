@@ -19,17 +19,20 @@ from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn.readers import bytes_of, view_of
 from samesum.torch_backend.runtime.gpu_memory import SharedBytes
 
-BUCKET_BYTES = 1 << 28  # or as many as the largest tensor has
-COPIED_BYTES = 1 << 29  # the most that is kept as a copy
-ALIGNMENT = 256
-ROWS_AT_ONCE = 4096
+BUCKET_BYTES = 1 << 28  # a bucket is larger only if one tensor needs more
+COPIED_BYTES = 1 << 29  # the most bytes of sent tensors of which copies are kept
+ALIGNMENT = 256  # a tensor starts at a multiple of this many bytes in its bucket
+ROWS_AT_ONCE = 4096  # two tensors are compared in pieces of this many rows
 
 
 def _room(piece: Stored) -> int:
+    """Return the bytes that a piece takes in a bucket, with its padding."""
     return ceil_div(bytes_of(piece), ALIGNMENT) * ALIGNMENT
 
 
 class Bucket(NamedTuple):
+    """Shared GPU memory, and the place in it of each tensor that it holds, by our name."""
+
     shared: SharedBytes
     places: dict[str, Stored]
 
@@ -39,46 +42,57 @@ class Bucket(NamedTuple):
         return {name: view_of(memory, place) for name, place in self.places.items()}
 
 
-Deliver = Callable[[Bucket], object]  # returns when the ranks have read it
+Deliver = Callable[[Bucket], object]  # sends a bucket, and returns when the ranks have read it
 
 
 def _row_sums(tensor: Tensor) -> Tensor:
+    """Return a checksum of each row's bits."""
     return tensor.contiguous().view(torch.int16).view(len(tensor), -1).sum(1, dtype=torch.int16)
 
 
 class _Watched:
-    """Gives a tensor again while its owner keeps it as it is. It does not keep the tensor alive."""
+    """Remembers where a tensor lies and its checksums, without keeping it alive."""
 
     def __init__(self, tensor: Tensor) -> None:
-        storage, self._sums = tensor.untyped_storage(), _row_sums(tensor)
-        self._storage, self._size = weakref.ref(storage), storage.nbytes()
-        self._like, self._place = tensor.new_empty(0), (tensor.storage_offset(), tensor.shape, tensor.stride())
+        storage = tensor.untyped_storage()
+        self._sums = _row_sums(tensor)
+        self._storage = weakref.ref(storage)
+        self._size = storage.nbytes()
+        self._like = tensor.new_empty(0)
+        self._place = (tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def tensor(self) -> Tensor | None:
-        if (storage := self._storage()) is None or storage.nbytes() != self._size:
+        """Return the tensor again, or None if its owner has freed or changed it."""
+        storage = self._storage()
+        if storage is None or storage.nbytes() != self._size:
             return None
         tensor = self._like.new_empty(0).set_(storage, *self._place)
         return tensor if torch.equal(_row_sums(tensor), self._sums) else None
 
 
 class _Sent(NamedTuple):
-    piece: Stored  # `saved_as` names the given tensor, and `offset` is within that
+    """A weight that the ranks have received, and where it can be found again."""
+
+    piece: Stored  # `saved_as` names the caller's tensor, and `offset` is within that
     source: Tensor | _Watched
     device: torch.device
 
 
 class Given(NamedTuple):
+    """The caller's tensors, once they have been checked, and the pieces of them that are our model's weights."""
+
     tensors: dict[str, Tensor]  # by the names that they came under
     pieces: dict[str, Stored]  # by our names
     device: torch.device
 
 
-def _as_tensor(name: str, given: Any) -> Tensor:
-    if isinstance(given, Tensor):
-        return given
-    if is_on_a_gpu(given):
-        return torch.from_dlpack(given)
-    [(_, array)] = named_arrays([(name, given)])
+def _as_tensor(name: str, values: Any) -> Tensor:
+    """Convert an array of any supported library to a tensor. One on a GPU stays there."""
+    if isinstance(values, Tensor):
+        return values
+    if is_on_a_gpu(values):
+        return torch.from_dlpack(values)
+    [(_, array)] = named_arrays([(name, values)])
     note_tensor({}, name, array)
     return to_torch(array)
 
@@ -93,68 +107,92 @@ def _reporting_memory() -> Iterator[None]:
 
 @_reporting_memory()
 def checked(tensors: Iterable[tuple[str, Any]], checkpoint: Checkpoint, *, lasting: bool) -> Given:
-    """A tensor that is not `lasting` or a parameter may change when the next one is asked for, so it is copied."""
-    found, held, devices = dict[str, Stored](), dict[str, Tensor](), []
-    for name, given in tensors:
-        note_tensor(found, name, tensor := _as_tensor(name, given))
-        held[name] = tensor.detach()
+    """Take in named tensors, and check them against the checkpoint's model.
+
+    Unless the tensors are `lasting`, one may change when the next is asked for. So all but parameters are then copied.
+    """
+    descriptions: dict[str, Stored] = {}
+    kept: dict[str, Tensor] = {}
+    devices = []
+    for name, values in tensors:
+        tensor = _as_tensor(name, values)
+        note_tensor(descriptions, name, tensor)
+        kept[name] = tensor.detach()
         devices.append(tensor.device)
         if not (lasting or isinstance(tensor, torch.nn.Parameter)):
-            is_tight = tensor.is_cuda and torch.cuda.mem_get_info(tensor.device)[0] < 4 * tensor.nbytes + (1 << 32)
-            held[name] = gathered(held[name]).to("cpu" if is_tight else tensor.device, copy=True)
+            is_gpu_full = tensor.is_cuda and torch.cuda.mem_get_info(tensor.device)[0] < 4 * tensor.nbytes + (1 << 32)
+            kept[name] = gathered(kept[name]).to("cpu" if is_gpu_full else tensor.device, copy=True)
 
-    def same(*pieces: Stored) -> bool:
-        first, second = (gathered(held[piece.saved_as]).split(ROWS_AT_ONCE) for piece in pieces)
-        pairs = ((x, y.to(x.device)) for x, y in zip(first, second, strict=True))
-        return all(((x == y) | (x.isnan() & y.isnan())).all() for x, y in pairs)
+    def have_same_values(*pieces: Stored) -> bool:
+        first, second = (gathered(kept[piece.saved_as]).split(ROWS_AT_ONCE) for piece in pieces)
+        pairs = ((a, b.to(a.device)) for a, b in zip(first, second, strict=True))
+        return all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs)
 
-    return Given(held, fitted(found, checkpoint, same), devices[0])
+    return Given(kept, fitted(descriptions, checkpoint, have_same_values), devices[0])
 
 
 @_reporting_memory()
 def _send(
     pieces: Mapping[str, Stored], source: Callable[[str], Tensor], device: torch.device, deliver: Deliver
 ) -> None:
-    """`source` is asked once for each given tensor, by the name of a piece that it holds."""
-    by_tensor: dict[str, list[str]] = defaultdict(list)
+    """Copy the pieces into one bucket, and deliver it each time that it is full, and at the end.
+
+    `source` is asked once for each of the caller's tensors, by the name of a piece that the tensor holds.
+    """
+    names_by_tensor: dict[str, list[str]] = defaultdict(list)
     for name, piece in pieces.items():
-        by_tensor[piece.saved_as].append(name)
-    rooms = list(map(_room, pieces.values()))
-    bucket, used = Bucket(SharedBytes(max(min(sum(rooms), BUCKET_BYTES), *rooms), device), {}), 0
-    for names in by_tensor.values():
-        data = source(names[0]).contiguous().view(-1).view(torch.uint8)
+        names_by_tensor[piece.saved_as].append(name)
+    piece_bytes = list(map(_room, pieces.values()))
+    bucket_bytes = max(min(sum(piece_bytes), BUCKET_BYTES), *piece_bytes)
+    bucket = Bucket(SharedBytes(bucket_bytes, device), {})
+    used_bytes = 0
+    for names in names_by_tensor.values():
+        source_bytes = source(names[0]).contiguous().view(-1).view(torch.uint8)
         for name in names:
-            if used + bytes_of(piece := pieces[name]) > len(bucket.shared.tensor):
+            piece = pieces[name]
+            if used_bytes + bytes_of(piece) > len(bucket.shared.tensor):
                 deliver(bucket)
-                bucket, used = bucket._replace(places={}), 0
-            bucket.places[name], used = piece._replace(offset=used), used + _room(piece)
-            view_of(bucket.shared.tensor, bucket.places[name]).copy_(view_of(data, piece))
+                bucket = bucket._replace(places={})
+                used_bytes = 0
+            bucket.places[name] = piece._replace(offset=used_bytes)
+            used_bytes += _room(piece)
+            view_of(bucket.shared.tensor, bucket.places[name]).copy_(view_of(source_bytes, piece))
     deliver(bucket)
 
 
 class Handover:
-    """No file holds what it has sent. For ranks that start again it keeps a few copies, and watches the rest."""
+    """Sends weights to the ranks, and sends them again if the ranks have been restarted.
+
+    No file holds those weights. So it keeps copies of up to `COPIED_BYTES`, and watches the caller's other tensors.
+    """
 
     def __init__(self) -> None:
         self._sent: dict[str, _Sent] = {}
-        self._missing: set[str] = set()  # on the ranks
+        self._missing: set[str] = set()  # the weights that were sent to earlier ranks, and which the current ones lack
 
     def forget(self, names: Collection[str]) -> None:
+        """Stop tracking the named weights."""
         self._sent = {name: sent for name, sent in self._sent.items() if name not in names}
         self._missing.difference_update(names)
 
     def ranks_have_started(self) -> None:
+        """Note that the ranks are new, and so lack all that has been sent."""
         self._missing = set(self._sent)
 
     def send(self, given: Given, deliver: Deliver) -> None:
-        staying = {id(x.source): x.source for name, x in self._sent.items() if name not in given.pieces}
-        copied, kept = sum(x.nbytes for x in staying.values() if isinstance(x, Tensor)), dict[str, Tensor | _Watched]()
+        """Send new weights, and remember where each can be found again."""
+        # Several weights can share a source, whose bytes count once.
+        staying = {id(sent.source): sent.source for name, sent in self._sent.items() if name not in given.pieces}
+        copied_bytes = sum(source.nbytes for source in staying.values() if isinstance(source, Tensor))
+        kept: dict[str, Tensor | _Watched] = {}
 
         def source(name: str) -> Tensor:
-            nonlocal copied
-            tensor = gathered(given.tensors[saved_as := given.pieces[name].saved_as])
-            if copied + tensor.nbytes <= COPIED_BYTES:
-                kept[saved_as], copied = tensor.clone(), copied + tensor.nbytes
+            nonlocal copied_bytes
+            saved_as = given.pieces[name].saved_as
+            tensor = gathered(given.tensors[saved_as])
+            if copied_bytes + tensor.nbytes <= COPIED_BYTES:
+                kept[saved_as] = tensor.clone()
+                copied_bytes += tensor.nbytes
             else:
                 kept[saved_as] = _Watched(tensor)
             return tensor
@@ -164,16 +202,19 @@ class Handover:
         self._missing.difference_update(given.pieces)
 
     def restore(self, deliver: Deliver) -> None:
-        """Sends what the ranks lack."""
-        if not (sent := {name: own for name, own in self._sent.items() if name in self._missing}):
+        """Send again the weights that the ranks lack. Raises `InputError` if one has changed or gone since."""
+        missing = {name: sent for name, sent in self._sent.items() if name in self._missing}
+        if not missing:
             return
-        found = {id(x): x for _, x, _ in sent.values()}
-        tensors = {key: x if isinstance(x, Tensor) else x.tensor() for key, x in found.items()}
-        if lost := [name for name, own in sent.items() if tensors[id(own.source)] is None]:
+        sources = {id(sent.source): sent.source for sent in missing.values()}
+        tensors = {key: source if isinstance(source, Tensor) else source.tensor() for key, source in sources.items()}
+        if lost := [name for name, sent in missing.items() if tensors[id(sent.source)] is None]:
             raise InputError(
                 f"the ranks have started again, and the GPU tensors that they had for {some_of(lost)} have changed "
                 "or gone since; call load_weights again"
             )
-        pieces = {name: own.piece._replace(saved_as=str(id(own.source))) for name, own in sent.items()}
-        _send(pieces, lambda name: cast(Tensor, tensors[id(sent[name].source)]), sent[min(sent)].device, deliver)
+        # Tensors from different calls may share a name, so here each is named by its source.
+        pieces = {name: sent.piece._replace(saved_as=str(id(sent.source))) for name, sent in missing.items()}
+        device = missing[min(missing)].device
+        _send(pieces, lambda name: cast(Tensor, tensors[id(missing[name].source)]), device, deliver)
         self._missing.clear()

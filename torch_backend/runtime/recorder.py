@@ -29,184 +29,233 @@ _SCATTERS = ("reduce_scatter", "matmul_reduce_scatter", "own_rows")
 _GATHERS = ("all_gather", "all_gather_matmul")
 _INSIDE_ATTENTION = ("rope", "compress", "absorb", "latent_attention")
 _NORMS = ("norm", "add_norm", "all_reduce_norm", "sharded_norm")
+_MATMULS = ("linear", "scaled_linear", "all_gather_matmul")
+_SUMS = ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine", "plus")
+_ROW_PARALLEL_INPUTS = ("attention", "heads_quantized", "swiglu", "swiglu_quantized")
+_FOLLOWED_AS = {"glu": "swiglu", "wide_logits": "logits", "head_values": "attention"}
 
 
 class Label(NamedTuple):
+    """Says which tokens a tensor's rows belong to, and where in the model it stands."""
+
     batch: np.ndarray  # the tokens of the whole micro-batch, with PADDING
     layer: int
     stage: str  # embedding, attention, mlp or final
     op: str = ""
-    scattered: bool = False
+    scattered: bool = False  # it has only this rank's share of the rows
     dispatched: bool = False  # its rows are no longer this replica's tokens
-    places: Tensor | None = None  # if its rows are sorted by expert
+    places: Tensor | None = None  # where each token's rows are, if the rows are sorted by expert
     part: str = ""  # "shared" or "routed", until the two are added
 
 
 class Recorder(TorchDispatchMode):
-    """For one eager step, whose real rows are `tokens`."""
+    """Collects the `activations` of one eager step, whose real rows are `tokens`."""
 
     def __init__(self, model: CausalLM, tokens: np.ndarray) -> None:
         super().__init__()
         self.activations: list[Activation] = []
-        self._model, self._blocks, self._tokens, self._labels = model, model.blocks, tokens, WeakIdKeyDictionary()
-        self._embedded, self._scored = 0, 0
+        self._model = model
+        self._blocks = model.blocks
+        self._tokens = tokens
+        self._labels = WeakIdKeyDictionary()
+        self._embedded_rows = 0
+        self._scored_rows = 0
+        # A norm is recognised by its weight, which gives its layer and its name.
         self._norms = {id(model.model.norm.factors): (len(self._blocks), "final_norm")}
         for layer, block in enumerate(self._blocks):
             self._norms |= {id(norm.factors): (layer, op) for op, norm in block.norms.items()}
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op in IN_TURN:  # whose results in between are wanted too
+        if op in IN_TURN:  # a joined op runs as its parts, because the results in between are wanted too
             with self:
                 return IN_TURN[op](*args)
         result = op(*args, **(kwargs or {}))
         if op.namespace == "samesum":
-            given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+            named_args = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
             name = op.__name__.partition(".")[0].removeprefix("library_").removeprefix("pytorch_")
-            self._follow(
-                {"glu": "swiglu", "wide_logits": "logits", "head_values": "attention"}.get(name, name),
-                given,
-                args[0],
-                result if isinstance(result, tuple | list) else (result,),
-            )
+            results = result if isinstance(result, tuple | list) else (result,)
+            self._follow(_FOLLOWED_AS.get(name, name), named_args, args[0], results)
         return result
 
-    def _keep(self, x: Tensor, label: Label, first_column: int = 0, *, by_layout: bool = False) -> None:
-        """`by_layout` marks a result that only a rank with the same place among as many ranks can have too."""
-        layout, tokens = self._model.layout, label.batch
+    def _record(self, tensor: Tensor, label: Label, first_column: int = 0, *, by_layout: bool = False) -> None:
+        """Add a tensor's real rows to the activations.
+
+        `by_layout` marks a result that only a rank with the same place among as many ranks can have too.
+        """
+        layout = self._model.layout
+        tokens = label.batch
         if label.scattered:
             tokens = np.pad(tokens, (0, -len(tokens) % layout.size), constant_values=PADDING)
             tokens = tokens[layout.rank * ceil_div(len(tokens), layout.size) :]
         if label.places is not None:  # a token's sorted rows go side by side, with zeros for other ranks' experts
-            x = torch.cat([x, x.new_zeros((1, x.shape[1]))])[label.places]
-        real, by_layout = np.flatnonzero(tokens[: len(x)] != PADDING), by_layout or label.places is not None
-        values = to_numpy(x.flatten(1) if x.dim() > 1 else x[:, None])[real]
-        share = f"rank {layout.rank} of {layout.size}, {'leaves' if layout.shard.in_leaves else 'one chain'}"
-        where = (label.layer, label.op, layout.group.rank if layout.group else 0)
-        self.activations.append(Activation(*where, tokens[real], values, first_column, share * by_layout))
+            tensor = torch.cat([tensor, tensor.new_zeros((1, tensor.shape[1]))])[label.places]
+            by_layout = True
+        real_rows = np.flatnonzero(tokens[: len(tensor)] != PADDING)
+        values = to_numpy(tensor.flatten(1) if tensor.dim() > 1 else tensor[:, None])[real_rows]
+        share = ""
+        if by_layout:
+            share = f"rank {layout.rank} of {layout.size}, {'leaves' if layout.shard.in_leaves else 'one chain'}"
+        rank = layout.group.rank if layout.group else 0
+        self.activations.append(Activation(label.layer, label.op, rank, tokens[real_rows], values, first_column, share))
 
-    def _keep_quantized(
-        self, packed: Tensor, label: Label, name: str, width: int, count: int, first_column: int
+    def _record_quantized(
+        self, packed: Tensor, label: Label, name: str, width: int, scale_count: int, first_column: int
     ) -> Label:
-        values, scales = unpack(packed, width, count)
-        self._keep(scales, label._replace(op=f"{name}_scales"), by_layout=name in ("heads", "swiglu"))
-        self._keep(values.view(torch.uint8), label := label._replace(op=f"{name}_quantized"), first_column)
+        """Record a packed tensor's scales and values, and return the label of the values."""
+        values, scales = unpack(packed, width, scale_count)
+        self._record(scales, label._replace(op=f"{name}_scales"), by_layout=name in ("heads", "swiglu"))
+        label = label._replace(op=f"{name}_quantized")
+        self._record(values.view(torch.uint8), label, first_column)
         return label
 
-    def _follow(self, name: str, given: dict[str, Any], x: Tensor, results: Any) -> None:
+    def _follow(self, name: str, args: dict[str, Any], x: Tensor, results: Any) -> None:
+        """Label an op's results from its first input `x`, and record those that are among the model's ops."""
         if name == "embed":
-            own, self._embedded = self._tokens[self._embedded :][: len(x)], self._embedded + len(x)
-            self._labels[x] = Label(np.pad(own, (0, len(x) - len(own)), constant_values=PADDING), 0, "embedding")
-        if (label := self._labels.get(x)) is None:
+            tokens = self._tokens[self._embedded_rows :][: len(x)]
+            self._embedded_rows += len(x)
+            padded_tokens = np.pad(tokens, (0, len(x) - len(tokens)), constant_values=PADDING)
+            self._labels[x] = Label(padded_tokens, 0, "embedding")
+        label = self._labels.get(x)
+        if label is None:
             self._follow_head(name, results[0])
         elif name in _NORMS:
-            self._follow_norm(name, given, label, results)
+            self._follow_norm(name, args, label, results)
         else:
             scattered = name in _SCATTERS or (label.scattered and name not in _GATHERS)
             dispatched = name == "dispatch" or (label.dispatched and name != "combine")
-            places = given["places"] if name == "spread" else None if name == "sum_experts" else label.places
+            places = label.places
+            if name == "spread":
+                places = args["places"]
+            elif name == "sum_experts":
+                places = None
             label = label._replace(scattered=scattered, dispatched=dispatched, places=places)
             for result in results:
                 self._labels[result] = label
             if not dispatched:
-                self._labels[results[0]] = self._name(name, given, label, results[0])
+                self._labels[results[0]] = self._follow_model_op(name, args, label, results[0])
 
     def _follow_head(self, name: str, result: Tensor) -> None:
-        """The head takes the step's rows in pieces, in order."""
-        label = Label(self._tokens[self._scored :], len(self._blocks), "final", name)
+        """Record the logits and the logprobs. The head takes the step's rows in pieces, in order."""
+        label = Label(self._tokens[self._scored_rows :], len(self._blocks), "final", name)
         head = self._model.lm_head
-        if name == ("soft_cap" if head.cap else "logits" if head.scale == 1 else "times"):
-            self._keep(result, label._replace(op="logits"), head.first)
+        last_logits_op = "logits" if head.scale == 1 else "times"
+        if head.cap:
+            last_logits_op = "soft_cap"
+        if name == last_logits_op:
+            self._record(result, label._replace(op="logits"), head.first)
         elif name == "logprobs":
-            self._keep(result, label)
-            self._scored += len(result)
+            self._record(result, label)
+            self._scored_rows += len(result)
 
-    def _keep_fused_sum(self, name: str, given: dict[str, Any], label: Label) -> None:
-        """The fused op does not give it. Without it, a sum that differs would be blamed on the next residual."""
-        arguments, scattered = (given["x"], given["order"], given["group"]), name == "sharded_norm"
-        total = ops.reduce_scatter(*arguments, given["dim"]) if scattered else ops.all_reduce(*arguments)
-        self._keep(total, label._replace(op=f"{label.stage}_sum", scattered=scattered))
+    def _record_fused_sum(self, name: str, args: dict[str, Any], label: Label) -> None:
+        """Compute and record the sum over the ranks, which an op that fuses it with a norm does not return.
 
-    def _follow_norm(self, name: str, given: dict[str, Any], label: Label, results: Any) -> None:
-        if given.get("order"):
-            self._keep_fused_sum(name, given, label)
-        layer, op = self._norms[id(given["weight"])]
+        Without it, a sum that differs would be blamed on the next residual.
+        """
+        sum_args = (args["x"], args["order"], args["group"])
+        scattered = name == "sharded_norm"
+        total = ops.reduce_scatter(*sum_args, args["dim"]) if scattered else ops.all_reduce(*sum_args)
+        self._record(total, label._replace(op=f"{label.stage}_sum", scattered=scattered))
+
+    def _follow_norm(self, name: str, args: dict[str, Any], label: Label, results: Any) -> None:
+        """Record a norm's residual and its result. Its weight tells which layer and stage have been reached."""
+        if args.get("order"):
+            self._record_fused_sum(name, args, label)
+        layer, op = self._norms[id(args["weight"])]
         stage = op.partition("_")[0]
-        scattered, width = label.scattered or name == "sharded_norm", len(given["weight"])
-        summed = label._replace(layer=layer, stage=stage, op=f"{stage}_residual", scattered=scattered)
-        normed = summed._replace(op=op, scattered=scattered and not given.get("gather"))
+        scattered = label.scattered or name == "sharded_norm"
+        residual_label = label._replace(layer=layer, stage=stage, op=f"{stage}_residual", scattered=scattered)
+        normed_label = residual_label._replace(op=op, scattered=scattered and not args.get("gather"))
         if not op.endswith("_output_norm"):
-            self._keep(results[-1] if len(results) > 1 else given["x"], summed)
-        if scheme := given.get("scheme"):
-            self._keep_quantized(results[0], normed, stage, width, scales_per_row(scheme, width, 1), 0)
+            self._record(results[-1] if len(results) > 1 else args["x"], residual_label)
+        if scheme := args.get("scheme"):
+            width = len(args["weight"])
+            self._record_quantized(results[0], normed_label, stage, width, scales_per_row(scheme, width, 1), 0)
         else:
-            self._keep(results[0], normed)
-        for result, own in zip(results, (normed, summed), strict=False):
-            self._labels[result] = own
+            self._record(results[0], normed_label)
+        for result, result_label in zip(results, (normed_label, residual_label), strict=False):
+            self._labels[result] = result_label
 
-    def _name(self, name: str, given: dict[str, Any], label: Label, result: Tensor) -> Label:
-        """Keeps the result if it is one of the model's ops."""
+    def _follow_model_op(self, name: str, args: dict[str, Any], label: Label, result: Tensor) -> Label:
+        """Record a result if it is one of the model's ops, and return its label. `label` is that of the input."""
         block = self._blocks[min(label.layer, len(self._blocks) - 1)]
-        attention, shared = block.self_attn, getattr(block.mlp, "shared_experts", None)
-        hidden = dense.down_proj.columns.start if isinstance(dense := shared or block.mlp, Mlp) else 0
-        heads = attention.spec.value_size * attention.heads.start
-        embeds = (name, label.stage) == ("embed" if self._model.model.embed_tokens.scale == 1 else "times", "embedding")
-        multiplies = name in ("linear", "scaled_linear", "all_gather_matmul")
-        row_parallel = multiplies and label.op in ("attention", "heads_quantized", "swiglu", "swiglu_quantized")
-        if shared and label.stage == "mlp" and (multiplies or name in ("sum_experts", "combine", "plus")):
-            label = label._replace(part="shared" if multiplies else "" if name == "plus" else "routed")
+        attention = block.self_attn
+        shared_experts = getattr(block.mlp, "shared_experts", None)
+        mlp = shared_experts or block.mlp
+        first_mlp_column = mlp.down_proj.columns.start if isinstance(mlp, Mlp) else 0
+        first_head_column = attention.spec.value_size * attention.heads.start
+        last_embedding_op = "embed" if self._model.model.embed_tokens.scale == 1 else "times"
+        is_embedding = name == last_embedding_op and label.stage == "embedding"
+        is_matmul = name in _MATMULS
+        is_row_parallel = is_matmul and label.op in _ROW_PARALLEL_INPUTS
+
+        if shared_experts and label.stage == "mlp":
+            if is_matmul:
+                label = label._replace(part="shared")
+            elif name in ("sum_experts", "combine"):
+                label = label._replace(part="routed")
+            elif name == "plus":
+                label = label._replace(part="")
+
         if name == "quantize":
-            width, inputs = given["x"].shape[1], {"attention": ("heads", heads), "swiglu": ("swiglu", hidden)}
-            inputs |= {"experts_swiglu": ("experts", 0), "q_latent_norm": ("q_latent", 0)}
-            (op, first), count = (
-                inputs.get(label.op, (label.stage, 0)),
-                scales_per_row(given["scheme"], width, len(given["borders"]) - 1),
-            )
-            return self._keep_quantized(result, label, op, width, count, first)
-        if embeds or row_parallel or name == "sum_experts":
-            alone = self._model.layout.size == 1  # then a partial is the sum
-            self._keep(
-                result,
-                label := label._replace(op=f"{label.part or label.stage}_{'sum' if alone else 'partial'}"),
-                by_layout=not alone,
-            )
-        elif name in ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine", "plus"):
-            self._keep(result, label := label._replace(op=f"{label.part or label.stage}_sum"))
-        elif label.stage == "attention" and (multiplies or name in _INSIDE_ATTENTION):
-            return self._name_inside(attention, name, given, label, result)
-        elif multiplies:
-            for op, part in zip(("gate", "up"), result.tensor_split(2, dim=1), strict=True):
-                self._keep(part, label._replace(op=op), hidden)
+            names_by_input = {
+                "attention": ("heads", first_head_column),
+                "swiglu": ("swiglu", first_mlp_column),
+                "experts_swiglu": ("experts", 0),
+                "q_latent_norm": ("q_latent", 0),
+            }
+            op, first_column = names_by_input.get(label.op, (label.stage, 0))
+            width = args["x"].shape[1]
+            scale_count = scales_per_row(args["scheme"], width, len(args["borders"]) - 1)
+            return self._record_quantized(result, label, op, width, scale_count, first_column)
+        if is_embedding or is_row_parallel or name == "sum_experts":
+            is_only_rank = self._model.layout.size == 1  # then a partial is the sum
+            label = label._replace(op=f"{label.part or label.stage}_{'sum' if is_only_rank else 'partial'}")
+            self._record(result, label, by_layout=not is_only_rank)
+        elif name in _SUMS:
+            label = label._replace(op=f"{label.part or label.stage}_sum")
+            self._record(result, label)
+        elif label.stage == "attention" and (is_matmul or name in _INSIDE_ATTENTION):
+            return self._follow_inside_attention(attention, name, args, label, result)
+        elif is_matmul:
+            for op, half in zip(("gate", "up"), result.tensor_split(2, dim=1), strict=True):
+                self._record(half, label._replace(op=op), first_mlp_column)
         elif label.places is not None and name in ("grouped_linear", "swiglu"):
-            op = "swiglu" if name == "swiglu" else "down" if label.op.startswith("experts") else "gate_up"
-            self._keep(result, label := label._replace(op=f"experts_{op}"))
+            projection = "down" if label.op.startswith("experts") else "gate_up"
+            label = label._replace(op="experts_swiglu" if name == "swiglu" else f"experts_{projection}")
+            self._record(result, label)
         elif name in ("attention", "swiglu"):
-            self._keep(result, label := label._replace(op=name), heads if name == "attention" else hidden)
+            label = label._replace(op=name)
+            self._record(result, label, first_head_column if name == "attention" else first_mlp_column)
         elif name in ("logits", "route"):
-            self._keep(result, label._replace(op="router" if name == "logits" else "routes"))
+            self._record(result, label._replace(op="router" if name == "logits" else "routes"))
         return label
 
-    def _name_inside(
-        self, layer: SelfAttention, name: str, given: dict[str, Any], label: Label, result: Tensor
+    def _follow_inside_attention(
+        self, layer: SelfAttention, name: str, args: dict[str, Any], label: Label, result: Tensor
     ) -> Label:
-        """Of attention, before the heads' results."""
+        """Record an op of attention that comes before the heads' results, and return its result's label."""
 
-        def keep(op: str, x: Tensor, first_column: int = 0) -> None:
-            self._keep(x, label._replace(op=op), first_column)
+        def record(op: str, tensor: Tensor, first_column: int = 0) -> None:
+            self._record(tensor, label._replace(op=op), first_column)
 
-        if name in ("rope", "compress"):
-            slots, cache = given["slots"].clamp(min=0), given["cache"]
+        if name in ("rope", "compress"):  # these write to the cache, so their results are read back from it
+            cache = args["cache"]
+            slots = args["slots"].clamp(min=0)
             pages, rows = slots // KEY_BLOCK, slots % KEY_BLOCK
         if name == "rope":
-            keep("rope_q", result, result.shape[2] * layer.heads.start)
-            keep("rope_k", cache[pages, 0, :, rows], result.shape[2] * layer.kv_heads.start)
+            record("rope_q", result, result.shape[2] * layer.heads.start)
+            record("rope_k", cache[pages, 0, :, rows], result.shape[2] * layer.kv_heads.start)
         elif name == "compress":
-            keep("cached_latent", cache[pages, rows])
-            if given["q_norm"] is not None:
-                self._keep(result, label := label._replace(op="q_latent_norm"))
+            record("cached_latent", cache[pages, rows])
+            if args["q_norm"] is not None:
+                label = label._replace(op="q_latent_norm")
+                self._record(result, label)
         elif name in _INSIDE_ATTENTION:
-            keep("absorbed_q" if name == "absorb" else name, result, result.shape[2] * layer.heads.start)
+            record("absorbed_q" if name == "absorb" else name, result, result.shape[2] * layer.heads.start)
         else:
             parts = getattr(layer, "q_b_proj" if label.op.startswith("q_latent") else "qkv_proj").parts
-            for part, own in zip(parts, result.split([len(part.rows) for part in parts], dim=1), strict=True):
-                keep(ATTENTION_PROJECTIONS[part.name], own, part.rows.start)
+            projections = result.split([len(part.rows) for part in parts], dim=1)
+            for part, projection in zip(parts, projections, strict=True):
+                record(ATTENTION_PROJECTIONS[part.name], projection, part.rows.start)
         return label
