@@ -27,7 +27,7 @@ ORDER = "pairwise-narrow"
 
 
 def _by_leaf(*weights: Array) -> Array:
-    """[N D] each -> [8 rows D], where a leaf has its part of each weight in turn"""
+    """Join weights [N D] into [8 rows D], where each leaf holds its rows of each weight in turn."""
     return jnp.concatenate([rearrange(weight, "(leaf n) d -> leaf n d", leaf=LEAVES) for weight in weights], axis=1)
 
 
@@ -46,10 +46,15 @@ def tensor_parallel_block(
     arithmetic: str = "hopper",
     bits_version: int | None = None,
 ) -> tuple[Array, Array]:
-    """[T D] twice -> the MLP's result and the residual, which the next norm adds.
+    """Apply a Llama layer to x + residual, both [T, D], and return the MLP's result and the new residual.
 
-    `weights` are a Llama layer's, whole, by transformers' names such as `self_attn.q_proj.weight`. `lengths` cuts the
-    rows into sequences.
+    The two results are left for the next norm to add.
+
+    `weights` are the layer's nine tensors, whole, under transformers' names such as `self_attn.q_proj.weight`. They are
+    split over the axis `axis_name` of `mesh`, which has 1, 2, 4 or 8 devices. With `sequence_parallel`, the tokens are
+    split too outside attention and the MLP. `lengths` cuts the rows into sequences, and `theta` is RoPE's base.
+
+    Raises `InputError` for missing or extra tensors, and for sizes that do not divide into the leaves or the devices.
     """
     try:
         q, k, v, out = (weights[f"self_attn.{name}_proj.weight"] for name in "qkvo")
@@ -71,36 +76,51 @@ def tensor_parallel_block(
         raise InputError(f"x is {list(x.shape)} and the residual {list(residual.shape)}; give [T, {q.shape[1]}] twice")
     if sequence_parallel and len(x) % ranks:
         raise InputError(f"{len(x)} tokens do not divide by {ranks} devices; pad them with one more sequence")
-    leaves, positions = LEAVES // ranks, np.concatenate([np.arange(n) for n in checked_lengths(lengths, len(x))])
+
+    leaves = LEAVES // ranks  # on each device
+    positions = np.concatenate([np.arange(length) for length in checked_lengths(lengths, len(x))])
+    qkv_borders = [len(q) // LEAVES, (len(q) + len(k)) // LEAVES]  # within a leaf
+    gather = pgather if sequence_parallel else pvary
+    reduce = psum_scatter if sequence_parallel else psum
+    normalise = partial(sharded_norm, axis_name=axis_name) if sequence_parallel else add_norm
 
     def column_parallel(x: Array, weight: Array) -> Array:
-        """-> [T leaves n]"""
-        whole = (pgather if sequence_parallel else pvary)(x, axis_name, order=ORDER)
-        flat = linear(whole, weight.reshape(-1, x.shape[1]), output_leaves=leaves, arithmetic=arithmetic)
+        """Multiply all tokens by this device's weight [leaves n D] -> [T leaves n]."""
+        tokens = gather(x, axis_name, order=ORDER)
+        flat = linear(tokens, weight.reshape(-1, x.shape[1]), output_leaves=leaves, arithmetic=arithmetic)
         return flat.reshape(len(flat), leaves, -1)
 
     def row_parallel(x: Array, weight: Array, unit: int) -> Array:
+        """Multiply x [T ...] by this device's weight [D K/r], and sum over the devices."""
         partial_sum = linear(x.reshape(len(x), -1), weight, leaves=leaves, unit=unit, arithmetic=arithmetic)
-        return (psum_scatter if sequence_parallel else psum)(partial_sum, axis_name, order=ORDER)
+        return reduce(partial_sum, axis_name, order=ORDER)
 
-    def on_device(x: Array, residual: Array, norms: list[Array], *own: Array) -> tuple[Array, Array]:
-        normalise = partial(sharded_norm, axis_name=axis_name) if sequence_parallel else add_norm
-        (qkv, gate_up, out, down), (x, residual) = own, normalise(x, residual, norms[0], eps=eps)
-        parts = jnp.split(column_parallel(x, qkv), [len(q) // LEAVES, (len(q) + len(k)) // LEAVES], axis=2)
+    def on_device(
+        x: Array, residual: Array, norms: list[Array], qkv: Array, gate_up: Array, out: Array, down: Array
+    ) -> tuple[Array, Array]:
+        x, residual = normalise(x, residual, norms[0], eps=eps)
+        parts = jnp.split(column_parallel(x, qkv), qkv_borders, axis=2)
         queries, keys, values = (part.reshape(len(part), -1, head_size) for part in parts)
-        queries, keys = (rope(part, positions, theta=theta) for part in (queries, keys))
+        queries = rope(queries, positions, theta=theta)
+        keys = rope(keys, positions, theta=theta)
         heads = attention(queries, keys, values, lengths=lengths, arithmetic=arithmetic, bits_version=bits_version)
-        x, residual = normalise(row_parallel(heads, out, head_size), residual, norms[1], eps=eps)
-        return row_parallel(swiglu(column_parallel(x, gate_up)), down, MLP_UNIT), residual
+        x = row_parallel(heads, out, head_size)
 
-    tokens, by_leaf, by_column = P(axis_name) if sequence_parallel else P(), P(axis_name), P(None, axis_name)
-    specs = (tokens, tokens, P(), by_leaf, by_leaf, by_column, by_column)
-    explicit = mesh.axis_types[mesh.axis_names.index(axis_name)] == AxisType.Explicit
+        x, residual = normalise(x, residual, norms[1], eps=eps)
+        hidden = swiglu(column_parallel(x, gate_up))
+        return row_parallel(hidden, down, MLP_UNIT), residual
+
+    by_token = P(axis_name) if sequence_parallel else P()
+    by_leaf = P(axis_name)
+    by_column = P(None, axis_name)
+    specs = (by_token, by_token, P(), by_leaf, by_leaf, by_column, by_column)
+    is_explicit = mesh.axis_types[mesh.axis_names.index(axis_name)] == AxisType.Explicit
 
     def placed(spec: P, array: Any) -> Any:
-        """On any other axis, JAX moves the arrays itself."""
-        return jax.sharding.reshard(array, NamedSharding(mesh, spec)) if explicit else array
+        """Reshard an array if the mesh axis is explicit. On any other axis, JAX moves the arrays itself."""
+        return jax.sharding.reshard(array, NamedSharding(mesh, spec)) if is_explicit else array
 
     q, k, v, gate, up = (placed(P(), weight) for weight in (q, k, v, gate, up))
     arrays = (x, residual, norms, _by_leaf(q, k, v), _by_leaf(gate, up), out, down)
-    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=(tokens, tokens))(*map(placed, specs, arrays))
+    on_mesh = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=(by_token, by_token))
+    return on_mesh(*map(placed, specs, arrays))

@@ -24,47 +24,63 @@ TILE = 1 << 13  # elements that are summed at a time: one shape is compiled once
 _add = jax.jit(ieee.add)
 
 
-def _sum_tile(terms: np.ndarray, how: Sum, dtype: str) -> np.ndarray:
+def _sum_tile(terms: np.ndarray, tree: Sum, dtype: str) -> np.ndarray:
+    """Sum at most `TILE` elements [ranks n] -> [n] eagerly, in the order of `tree`."""
+    ranks, count = terms.shape
+    padded = np.zeros((ranks, TILE))
     with np.errstate(invalid="ignore"):
-        (padded := np.zeros((len(terms), TILE)))[:, : terms.shape[1]] = terms
-    return np.asarray(how.evaluate(list(padded), _add, partial(ieee.jitted_rounded, dtype=dtype)))[: terms.shape[1]]
+        padded[:, :count] = terms
+    total = tree.evaluate(list(padded), _add, partial(ieee.jitted_rounded, dtype=dtype))
+    return np.asarray(total)[:count]
 
 
 def sum_spans(terms: Array | np.ndarray, spans: Sequence[Span], dtype: str) -> Array:
-    """[ranks ...] -> [...], held in float64. Elements past the last span are padding, and come out as zero."""
-    flat = xp.asarray(terms).reshape(len(terms), count := math.prod(terms.shape[1:]))
+    """Sum [ranks ...] -> [...], held in float64. Each span of the flattened elements has its own tree of adds.
+
+    Elements past the last span are padding, and come out as zero.
+    """
+    shape = terms.shape[1:]
+    count = math.prod(shape)
+    flat = xp.asarray(terms).reshape(len(terms), count)
     if is_staging():
         rounded = partial(ieee.jitted_rounded, dtype=dtype)
-        sums = [how.evaluate(list(to_float64(flat[:, start:stop])), _add, rounded) for start, stop, how in spans]
-        return xp.concatenate([*sums, xp.zeros(count - sum(map(len, sums)))]).reshape(terms.shape[1:])
-    totals, alike = np.zeros(count), defaultdict(list)
-    for start, stop, how in spans:
-        alike[how].append(np.arange(start, stop))
-    for how, parts in alike.items():
-        places = np.concatenate(parts)
-        for tile in np.split(places, range(TILE, len(places), TILE)):
-            totals[tile] = _sum_tile(flat[:, tile], how, dtype)
-    return to_float64(totals.reshape(terms.shape[1:]))
+        sums = [tree.evaluate(list(to_float64(flat[:, start:stop])), _add, rounded) for start, stop, tree in spans]
+        padding = xp.zeros(count - sum(map(len, sums)))
+        return xp.concatenate([*sums, padding]).reshape(shape)
+
+    ranges_by_tree = defaultdict(list)
+    for start, stop, tree in spans:
+        ranges_by_tree[tree].append(np.arange(start, stop))
+    totals = np.zeros(count)
+    for tree, ranges in ranges_by_tree.items():
+        indices = np.concatenate(ranges)
+        for tile in np.split(indices, range(TILE, len(indices), TILE)):
+            totals[tile] = _sum_tile(flat[:, tile], tree, dtype)
+    return to_float64(totals.reshape(shape))
 
 
-def sum_in_order(terms: Any, how: Sum) -> Array:
-    """[ranks ...] -> [...], in the terms' dtype."""
+def sum_in_order(terms: Any, tree: Sum) -> Array:
+    """Sum [ranks ...] -> [...] with one tree for all elements, in the terms' dtype."""
     dtype = terms.dtype.name
-    return to_dtype(sum_spans(terms, [Span(0, terms[0].size, how)], dtype), dtype)
+    return to_dtype(sum_spans(terms, [Span(0, terms[0].size, tree)], dtype), dtype)
 
 
 def sum_and_scatter(terms: Array, order: Order, dtype: str) -> Any:
-    """[ranks T ...] -> [ranks T/r ...], held in float64."""
+    """Sum [ranks T ...] and return each rank's rows [ranks T/r ...], held in float64."""
     ranks, rows, *rest = terms.shape
-    size = terms.size // ranks * DTYPES[dtype].itemsize
-    own = ceil_div(rows, ranks)
-    padded = xp.pad(terms, [(0, 0), (0, own * ranks - rows)] + [(0, 0)] * len(rest))
-    part = padded.size // ranks**2
-    spans = [Span(r * part, (r + 1) * part, reduce_scatter_sum(order, ranks, size, r)) for r in range(ranks)]
-    return xp.asarray(sum_spans(padded, spans, dtype)).reshape(ranks, own, *rest)
+    message_bytes = terms.size // ranks * DTYPES[dtype].itemsize
+    shard_rows = ceil_div(rows, ranks)
+    padded = xp.pad(terms, [(0, 0), (0, shard_rows * ranks - rows)] + [(0, 0)] * len(rest))
+    shard_size = padded.size // ranks**2
+    spans = [
+        Span(owner * shard_size, (owner + 1) * shard_size, reduce_scatter_sum(order, ranks, message_bytes, owner))
+        for owner in range(ranks)
+    ]
+    return xp.asarray(sum_spans(padded, spans, dtype)).reshape(ranks, shard_rows, *rest)
 
 
 def by_rank(x: ArrayLike, dimensions: int, dtypes: Collection[str] = DTYPES) -> Array:
+    """Return x on the CPU, or raise `InputError` unless it has a rank or more and at least `dimensions` dimensions."""
     terms = on_cpu(x, dtypes)
     if terms.ndim < dimensions or not len(terms):
         raise InputError(f"got shape {list(terms.shape)}; give [ranks, {'T, ' * (dimensions - 1)}...]")
@@ -77,7 +93,7 @@ def _all_reduce_backward(grad: Array, x: Array, **_: Any) -> dict[str, Array]:
 
 @traceable(_all_reduce_backward)
 def all_reduce(x: ArrayLike, *, order: str | Order = "rank") -> Array:
-    """[ranks, ...] -> [...]: the sum that every rank receives."""
+    """Return the sum that every rank receives, added in `order`: [ranks, ...] -> [...]."""
     terms = by_rank(x, 1)
     spans = all_reduce_spans(as_order(order), len(terms), terms.size // len(terms), terms.dtype.itemsize)
     return to_dtype(sum_spans(terms, spans, terms.dtype.name), terms.dtype.name)
@@ -89,7 +105,10 @@ def _reduce_scatter_backward(grad: Array, x: Array, **_: Any) -> dict[str, Array
 
 @traceable(_reduce_scatter_backward)
 def reduce_scatter(x: ArrayLike, *, order: str | Order = "rank") -> Array:
-    """[ranks, T, ...] -> [ranks, ceil(T / ranks), ...]: each rank's rows of the sum. Rows past T are zero."""
+    """Return each rank's rows of the sum, added in `order`: [ranks, T, ...] -> [ranks, ceil(T / ranks), ...].
+
+    Rows past T are zero.
+    """
     terms = by_rank(x, 2)
     return to_dtype(sum_and_scatter(to_float64(terms), as_order(order), terms.dtype.name), terms.dtype.name)
 
@@ -101,6 +120,6 @@ def _all_gather_backward(grad: Array, x: Array, **_: Any) -> dict[str, Array]:
 
 @traceable(_all_gather_backward)
 def all_gather(x: ArrayLike, *, rows: int | None = None) -> Array:
-    """[ranks, T/r, ...] -> [T, ...]: the rows that every rank receives, the first `rows` of them if given."""
+    """Return the rows that every rank receives, or the first `rows` of them: [ranks, T/r, ...] -> [T, ...]."""
     parts = xp.asarray(by_rank(x, 2))
     return on_cpu(parts.reshape(parts.shape[0] * parts.shape[1], *parts.shape[2:])[:rows])

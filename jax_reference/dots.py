@@ -21,33 +21,45 @@ _FP32 = finfo("float32")
 
 
 def _exponent(x: Array, dtype: str) -> Array:
-    """The stored exponent: a subnormal has its format's least, and a zero takes no part."""
+    """Return the exponent that `dtype` stores for x. A subnormal has the format's least, and a zero never counts."""
     field = (ieee.to_bits(x) >> 52).astype(jnp.int16) & 0x7FF  # a maximum of int16 is far cheaper than one of floats
     return jnp.where(x == 0, _NO_EXPONENT, jnp.clip(field - 1023, finfo(dtype).minexp, 127))
 
 
 def _reciprocal(power: Array) -> Array:
+    """Return 1 / power for a power of two, by negating its exponent."""
     return ieee.from_bits((2046 << 52) - ieee.to_bits(power))
 
 
 def _tensor_core_step(acc: Array, a: Array, b: Array, dtype: str, core: TensorCore) -> Array:
-    """acc [M N] plus one group of products of a [G M] and b [G N]."""
+    """Add one group of products of a [G M] and b [G N] to acc [M N], as a tensor core does.
+
+    The products and acc are aligned to the largest exponent among them, truncated, and added exactly. The sum is then
+    truncated to the result's precision. Nothing is rounded to nearest.
+    """
     a, b, a_exponent, b_exponent = lax.optimization_barrier((a, b, _exponent(a, dtype), _exponent(b, dtype)))
-    exponents = [a_exponent[k, :, None] + b_exponent[k] for k in range(core.group)]
-    top = reduce(jnp.maximum, exponents, jnp.maximum(_exponent(acc, "float32"), core.least_exponent))
-    unit = ieee.power_of_two(top - core.aligned_bits)
-    scale = _reciprocal(unit)
-    terms = [jnp.trunc(a[k, :, None] * b[k] * scale) for k in range(core.group)]
-    total = reduce(jnp.add, terms, jnp.trunc(acc * scale)) * unit
-    last_bit = jnp.clip(ieee.leading_power(total), float(_FP32.smallest_normal), 2.0**127) * 2.0**-core.result_bits
+    product_exponents = [a_exponent[k, :, None] + b_exponent[k] for k in range(core.group)]
+    acc_exponent = jnp.maximum(_exponent(acc, "float32"), core.least_exponent)
+    largest_exponent = reduce(jnp.maximum, product_exponents, acc_exponent)
+
+    unit = ieee.power_of_two(largest_exponent - core.aligned_bits)  # the last bit that alignment keeps
+    to_units = _reciprocal(unit)
+    terms = [jnp.trunc(a[k, :, None] * b[k] * to_units) for k in range(core.group)]
+    total = reduce(jnp.add, terms, jnp.trunc(acc * to_units)) * unit
+
+    leading_bit = jnp.clip(ieee.leading_power(total), float(_FP32.smallest_normal), 2.0**127)
+    last_bit = leading_bit * 2.0**-core.result_bits
     total = jnp.trunc(total * _reciprocal(last_bit)) * last_bit
     return jnp.where(jnp.abs(total) > float(_FP32.max), total * jnp.inf, total)
 
 
 def dot(a: Array, b: Array, dtype: str, arithmetic: str, acc: Array | None = None) -> Array:
-    """acc + a b^T as one chain over K, for a [M K] and b [N K] that hold numbers of `dtype`.
+    """Return acc + a b^T, each element one chain over K, for a [M K] and b [N K] that hold numbers of `dtype`.
 
     a, acc and the fp32 result [M N] are held in float64. b is too, or is given as the raw bits of `dtype`.
+
+    The `exact` arithmetic sums in float64 and rounds once. Otherwise the chain goes through K from the start: in
+    float32 with an FMA for each product, and in narrower dtypes with a tensor-core step for each group of products.
     """
 
     def wide(x: Array) -> Array:
@@ -58,20 +70,26 @@ def dot(a: Array, b: Array, dtype: str, arithmetic: str, acc: Array | None = Non
         acc = jnp.zeros((len(a), len(b)))
     if arithmetic == EXACT:
         return ieee.positive_zero(ieee.rounded(acc + a @ wide(b).T))
+    group_size = 1 if dtype == "float32" else TENSOR_CORES[arithmetic][dtype].group
 
-    def step(acc: Array, group: tuple[Array, ...]) -> tuple[Array, None]:
-        left, right = group[0], wide(group[1])
+    def in_groups(x: Array) -> Array:
+        """Cut [rows K] into [K/G G rows], padded with zeros."""
+        padded = jnp.pad(x.T, ((0, -x.shape[1] % group_size), (0, 0)))
+        return padded.reshape(-1, group_size, len(x))
+
+    def step(acc: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+        a_group, b_group = group
+        b_group = wide(b_group)
         if dtype == "float32":
-            return ieee.fma(left.T, right, acc), None
-        return _tensor_core_step(acc, left, right, dtype, TENSOR_CORES[arithmetic][dtype]), None
+            return ieee.fma(a_group.T, b_group, acc), None
+        return _tensor_core_step(acc, a_group, b_group, dtype, TENSOR_CORES[arithmetic][dtype]), None
 
-    size = 1 if dtype == "float32" else TENSOR_CORES[arithmetic][dtype].group
-    padded = (jnp.pad(x.T, ((0, -x.shape[1] % size), (0, 0))) for x in (a, b))
-    acc, _ = lax.scan(step, acc, tuple(x.reshape(-1, size, x.shape[1]) for x in padded))
+    acc, _ = lax.scan(step, acc, (in_groups(a), in_groups(b)))
     return ieee.positive_zero(acc)
 
 
 def _tile(columns: int, dtype: str, arithmetic: str) -> int:
+    """Return how many of the result's columns to compute together."""
     if arithmetic == EXACT or dtype == "float32":
         return min(columns, COLUMN_TILE)
     share = ceil_div(columns, ceil_div(columns, TENSOR_CORE_TILE))
@@ -82,25 +100,28 @@ def _tile(columns: int, dtype: str, arithmetic: str) -> int:
 def dot_with_weight(
     x: Array, weight: Array, dtype: str, arithmetic: str, transposed: bool = False, acc: Array | None = None
 ) -> Array:
-    """`dot` for a weight [N K], or [K N] if `transposed`, given as raw bits, a tile of columns at a time."""
+    """Compute `dot` a tile of columns at a time, for the raw bits of a weight [N K], or [K N] if `transposed`."""
     axis = int(transposed)
     columns = weight.shape[axis]
-    start = jnp.zeros((len(x), columns))
+    zeros = jnp.zeros((len(x), columns))
     if not (x.size and weight.size):
-        return start if acc is None else ieee.positive_zero(acc)
+        return zeros if acc is None else ieee.positive_zero(acc)
     tile = _tile(columns, dtype, arithmetic)
 
     def fill(index: Array, out: Array) -> Array:
         first = jnp.minimum(index * tile, columns - tile)  # the last tile overlaps its neighbour
         rows = jnp.moveaxis(lax.dynamic_slice_in_dim(weight, first, tile, axis), axis, 0)
-        own = None if acc is None else lax.dynamic_slice_in_dim(acc, first, tile, 1)
-        return lax.dynamic_update_slice_in_dim(out, dot(x, rows, dtype, arithmetic, own), first, axis=1)
+        tile_acc = None if acc is None else lax.dynamic_slice_in_dim(acc, first, tile, 1)
+        return lax.dynamic_update_slice_in_dim(out, dot(x, rows, dtype, arithmetic, tile_acc), first, axis=1)
 
-    return lax.fori_loop(0, ceil_div(columns, tile), fill, start)
+    return lax.fori_loop(0, ceil_div(columns, tile), fill, zeros)
 
 
 def with_wide_vectors(*static: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
-    """`jax.jit` for a function of dot products. Inside another program, JAX refuses compiler options."""
+    """Return a decorator like `jax.jit` for a function of dot products, whose `static` arguments are named.
+
+    It asks for wide vectors only in an eager call, because JAX refuses compiler options inside another program.
+    """
 
     def decorate(function: Callable[..., Array]) -> Callable[..., Array]:
         nested = jax.jit(function, static_argnames=static)
@@ -112,8 +133,13 @@ def with_wide_vectors(*static: str) -> Callable[[Callable[..., Array]], Callable
 
 @with_wide_vectors("arithmetic")
 def product(a: Array, b_bits: Array, acc: Array | None, arithmetic: str) -> Array:
-    """[M K], the raw bits of [K N], and fp32 [M N] -> fp32 [M N]"""
-    x, dtype, start = ieee.widen(a), a.dtype.name, None if acc is None else ieee.widen(acc)
-    if arithmetic == EXACT:  # in the layout of the model's weights, on which the order of a float64 sum may depend
-        return ieee.narrow(dot_with_weight(x, b_bits.T, dtype, arithmetic, acc=start), "float32")
-    return ieee.narrow(dot_with_weight(x, b_bits, dtype, arithmetic, transposed=True, acc=start), "float32")
+    """Return acc + a b as float32 [M N], for a [M K], the raw bits of b [K N], and float32 acc [M N] or None."""
+    x = ieee.widen(a)
+    dtype = a.dtype.name
+    start = None if acc is None else ieee.widen(acc)
+    if arithmetic == EXACT:
+        # The order of a float64 sum may depend on the layout, so b is given that of the model's weights.
+        result = dot_with_weight(x, b_bits.T, dtype, arithmetic, acc=start)
+    else:
+        result = dot_with_weight(x, b_bits, dtype, arithmetic, transposed=True, acc=start)
+    return ieee.narrow(result, "float32")

@@ -21,17 +21,19 @@ from samesum.jax_reference.model.functions import instruction_exp2
 from samesum.jax_reference.model.gradients import rows as backward
 from samesum.jax_reference.tracing import traceable
 
-Gradients = dict[str, Array]
+Gradients = dict[str, Array]  # by the name of the op's argument
 
 
 def checked_like(name: str, array: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    given = array if isinstance(array, Array) else np.asarray(array)
-    if (given.shape, given.dtype) != (shape, dtype):
-        raise InputError(f"{name} is {given.dtype}{list(given.shape)}; give {dtype}{list(shape)}")
-    return on_cpu(given)
+    """Return `array` on the CPU, or raise `InputError` unless it has this shape and dtype."""
+    array = array if isinstance(array, Array) else np.asarray(array)
+    if (array.shape, array.dtype) != (shape, dtype):
+        raise InputError(f"{name} is {array.dtype}{list(array.shape)}; give {dtype}{list(shape)}")
+    return on_cpu(array)
 
 
 def checked_rows(x: ArrayLike) -> Array:
+    """Return x on the CPU, or raise `InputError` if it is a scalar."""
     rows = on_cpu(x)
     if not rows.ndim:
         raise InputError("x has no dimensions; give [..., width]")
@@ -39,31 +41,41 @@ def checked_rows(x: ArrayLike) -> Array:
 
 
 def rounded_to(x: Array, like: Array) -> Array:
-    """From float64."""
+    """Round float64 to the dtype of `like`, and convert it."""
     return to_dtype(ieee.rounded(x, like.dtype.name), like.dtype.name)
 
 
 def weight_gradient(grad: Array, x: Array, arithmetic: str) -> Array:
-    """[... N], [... K] -> [N K], each element one chain over the tokens"""
+    """Return a weight's gradient [N K] from grad [... N] and x [... K]. Each element is one chain over the tokens."""
     return linear(flat_rows(grad).T, flat_rows(x).T, arithmetic=arithmetic)
 
 
 def bias_gradient(grad: Array) -> Array:
+    """Sum grad [... N] over the tokens in fp32, and round to its dtype -> [N]."""
     return rounded_to(backward.sum_over_rows(as_rows(grad)), grad)
 
 
 def _matmul_backward(grad: Array, a: Array, b: Array, *, arithmetic: str, **_: Any) -> Gradients:
     if a.dtype.name == E4M3:
         raise NotImplementedError("samesum's matmul has no backward pass in FP8; use jax.lax.stop_gradient")
-    narrow = rounded_to(to_float64(grad), a)
-    return {"a": linear(narrow, b, arithmetic=arithmetic), "b": weight_gradient(a, narrow, arithmetic), "acc": grad}
+    narrow_grad = rounded_to(to_float64(grad), a)
+    return {
+        "a": linear(narrow_grad, b, arithmetic=arithmetic),
+        "b": weight_gradient(a, narrow_grad, arithmetic),
+        "acc": grad,
+    }
 
 
 @traceable(_matmul_backward)
 def matmul(a: ArrayLike, b: ArrayLike, *, arithmetic: str = "hopper", acc: ArrayLike | None = None) -> Array:
-    """[M, K] and [K, N] of one dtype -> float32 [M, N]. Each element is one chain over K, from float32 `acc` or 0."""
+    """Multiply a [M, K] by b [K, N], of one dtype, and return float32 [M, N].
+
+    Each element is one chain over K in this `arithmetic`, which starts from float32 `acc` [M, N] or from 0.
+    Raises `InputError` if the shapes or dtypes do not match.
+    """
     require_arithmetic(arithmetic)
-    left, right = on_cpu(a, DOT_DTYPES), b if isinstance(b, Array) else np.asarray(b)
+    left = on_cpu(a, DOT_DTYPES)
+    right = b if isinstance(b, Array) else np.asarray(b)
     require_choice("dtype", right.dtype.name, DOT_DTYPES)
     if left.ndim != 2 or right.ndim != 2 or left.shape[1] != right.shape[0]:
         raise InputError(f"cannot multiply {list(left.shape)} by {list(right.shape)}; give [M, K] and [K, N]")
@@ -96,28 +108,36 @@ def linear(
     output_leaves: int = 1,
     arithmetic: str = "hopper",
 ) -> Array:
-    """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise.
+    """Return x @ weight.T + bias: [..., K], [N, K] and [N] -> [..., N], all of one dtype.
 
-    The cuts fall on multiples of `unit`. The model's `o_proj` has its head size there. For the gradient of x, N is cut
-    into `output_leaves` equal ones.
+    K is cut into 1, 2, 4 or 8 `leaves`, at multiples of `unit`; the model's `o_proj` has its head size there. Each leaf
+    is one chain, and the bias joins the first. The leaves are rounded to the dtype and added pairwise. For the gradient
+    of x, N is cut into `output_leaves` equal leaves. Raises `InputError` if the shapes or dtypes do not match.
     """
     require_arithmetic(arithmetic)
-    x, outputs = checked_rows(x), len(checked_rows(weight))
+    x = checked_rows(x)
+    outputs = len(checked_rows(weight))
     weight = checked_like("the weight", weight, (outputs, x.shape[-1]), x.dtype)
     bias = None if bias is None else checked_like("the bias", bias, (outputs,), x.dtype)
-    equal_borders(outputs, output_leaves)
-    chains = layers.partials(as_rows(x), weight, bias, leaf_borders(x.shape[-1], leaves, None, unit), arithmetic)
-    return from_rows(all_reduce(to_dtype(chains, x.dtype.name), order="pairwise-narrow"), x.shape, x.dtype.name)
+    equal_borders(outputs, output_leaves)  # raises now, and not first in the backward pass
+    borders = leaf_borders(x.shape[-1], leaves, None, unit)
+    partials = layers.partials(as_rows(x), weight, bias, borders, arithmetic)
+    total = all_reduce(to_dtype(partials, x.dtype.name), order="pairwise-narrow")
+    return from_rows(total, x.shape, x.dtype.name)
 
 
 def norm_backward(grad: Array, x: Array, weight: Array, *, eps: float) -> Gradients:
-    rows, own = backward.norm(as_rows(grad), as_rows(x), to_float64(weight), eps, x.dtype.name)
-    return {"x": from_rows(rows, x.shape, x.dtype.name), "weight": rounded_to(own, weight)}
+    """Return the gradients of `norm`."""
+    grad_x, grad_weight = backward.norm(as_rows(grad), as_rows(x), to_float64(weight), eps, x.dtype.name)
+    return {"x": from_rows(grad_x, x.shape, x.dtype.name), "weight": rounded_to(grad_weight, weight)}
 
 
 @traceable(norm_backward)
 def norm(x: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> Array:
-    """RMSNorm over the last dimension."""
+    """Apply RMSNorm over the last dimension of x [..., D], in fp32 with one rounding to the dtype at the end.
+
+    Raises `InputError` unless `weight` is [D] and of x's dtype.
+    """
     x = checked_rows(x)
     normed = layers.norm(as_rows(x), checked_like("the weight", weight, x.shape[-1:], x.dtype), eps)
     return from_rows(normed, x.shape, x.dtype.name)
@@ -126,47 +146,60 @@ def norm(x: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> Array:
 def add_norm_backward(
     grad: tuple[Array, Array], x: Array, residual: Array | None, weight: Array, *, eps: float
 ) -> Gradients:
-    """The norm's gradient is rounded before the sum's is added, so that fusing the two changes nothing."""
-    found = norm_backward(grad[0], x if residual is None else all_reduce(xp.stack([x, residual])), weight, eps=eps)
-    both = all_reduce(xp.stack([found["x"], grad[1]]))
-    return found | {"x": both, "residual": both}
+    """Return the gradients of `add_norm`, from those of its two results.
+
+    The norm's gradient is rounded before the sum's is added, so that fusing the two ops changes nothing.
+    """
+    grad_normed, grad_total = grad
+    total = x if residual is None else all_reduce(xp.stack([x, residual]))
+    grads = norm_backward(grad_normed, total, weight, eps=eps)
+    grad_x = all_reduce(xp.stack([grads["x"], grad_total]))
+    return {"x": grad_x, "weight": grads["weight"], "residual": grad_x}
 
 
 @traceable(add_norm_backward)
 def add_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike, *, eps: float = 1e-5) -> tuple[Array, Array]:
-    """The RMSNorm of x + residual, and that sum."""
+    """Return the RMSNorm of x + residual, and that sum, which is rounded to the dtype before the norm reads it.
+
+    Raises `InputError` unless x and `residual` are [..., D] and `weight` is [D], all of one dtype.
+    """
     x = checked_rows(x)
-    residual, weight = (
-        checked_like("the residual", residual, x.shape, x.dtype),
-        checked_like("the weight", weight, x.shape[-1:], x.dtype),
-    )
+    residual = checked_like("the residual", residual, x.shape, x.dtype)
+    weight = checked_like("the weight", weight, x.shape[-1:], x.dtype)
     normed, total = layers.add_norm(as_rows(x), as_rows(residual), weight, eps)
     return from_rows(normed, x.shape, x.dtype.name), from_rows(total, x.shape, x.dtype.name)
 
 
 def swiglu_backward(grad: Array, x: Array) -> Gradients:
+    """Return the gradient of `swiglu`."""
     gate, up = xp.split(to_float64(x), 2, axis=-1)
-    return {"x": to_dtype(xp.concatenate(backward.swiglu(to_float64(grad), gate, up, x.dtype.name), -1), x.dtype.name)}
+    grad_gate, grad_up = backward.swiglu(to_float64(grad), gate, up, x.dtype.name)
+    return {"x": to_dtype(xp.concatenate([grad_gate, grad_up], -1), x.dtype.name)}
 
 
 @traceable(swiglu_backward)
 def swiglu(x: ArrayLike) -> Array:
-    """[..., 2F], the gate first -> silu(gate) * up, [..., F]."""
+    """Return silu(gate) * up [..., F], for x [..., 2F] with the gate first. An odd width raises `InputError`."""
     x = checked_rows(x)
     if x.shape[-1] % 2:
         raise InputError(f"the width is {x.shape[-1]}; give the gate and the up projection side by side")
-    return to_dtype(layers.swiglu(*xp.split(xp.asarray(to_float64(x)), 2, axis=-1), x.dtype.name), x.dtype.name)
+    gate, up = xp.split(xp.asarray(to_float64(x)), 2, axis=-1)
+    return to_dtype(layers.swiglu(gate, up, x.dtype.name), x.dtype.name)
 
 
 _instruction_exp2 = jax.jit(instruction_exp2)
 
 
 def _exp2_backward(grad: Array, x: Array) -> Gradients:
-    return {"x": to_dtype(ieee.mul(ieee.mul(to_float64(grad), to_float64(exp2(x))), LN_2), "float32")}
+    grad_times_power = ieee.mul(to_float64(grad), to_float64(exp2(x)))
+    return {"x": to_dtype(ieee.mul(grad_times_power, LN_2), "float32")}
 
 
 @traceable(_exp2_backward)
 def exp2(x: ArrayLike) -> Array:
-    """2^x of float32, as the GPU's instruction `ex2.approx.ftz.f32` gives it. Below -126 it is 0."""
+    """Return 2^x as the GPU's instruction `ex2.approx.ftz.f32` gives it. Below -126 it is 0.
+
+    Raises `InputError` unless x is float32 or a Python float.
+    """
     x = checked_like("x", np.float32(x) if type(x) is float else x, np.shape(x), np.dtype(np.float32))
     return to_dtype(_instruction_exp2(to_float64(x)), "float32")

@@ -27,49 +27,60 @@ Axis = Hashable  # a name, or a tuple of names
 
 
 def _checked(x: ArrayLike, axis: Axis, dimensions: int = 0) -> Array:
+    """Return x as an array, or raise `InputError` for an unknown axis, a wrong dtype or too few `dimensions`."""
     try:
         lax.axis_size(axis)
     except NameError:
         raise InputError(
             f"there is no axis {axis!r}; call this inside shard_map, or vmap with that axis_name"
         ) from None
-    require_choice("dtype", (array := jnp.asarray(x)).dtype.name, DTYPES)
+    array = jnp.asarray(x)
+    require_choice("dtype", array.dtype.name, DTYPES)
     if array.ndim < dimensions:
         raise InputError(f"got shape {list(array.shape)}; give [T, ...]")
     return array
 
 
-def _is_typed(axis: Axis) -> bool:
-    """Whether JAX knows which values are the same on all devices, as `shard_map` does unless it is told not to."""
+def _tracks_varying(axis: Axis) -> bool:
+    """Return whether JAX knows which values are the same on all devices, as `shard_map` does unless told not to."""
     return bool(varying_axes(lax.axis_index(axis)))
 
 
 def _varying(x: Array, axis: Axis) -> Array:
+    """Mark x as a value that may differ along the axis."""
     return lax.pcast(x, tuple(varying_axes(lax.axis_index(axis)) - varying_axes(x)), to="varying")
 
 
 def _from_bits(bits: Array, like: Array) -> Array:
+    """Reinterpret unsigned integers as floats of the dtype of `like`."""
     return lax.bitcast_convert_type(bits.astype(f"uint{8 * like.dtype.itemsize}"), like.dtype)
 
 
-def _everyones(x: Array, axis: Axis) -> Array:
-    """[...] -> [ranks, ...]. As a sum of integers, it is known to be the same on all devices."""
-    own = (jnp.arange(lax.axis_size(axis)) == lax.axis_index(axis)).reshape(-1, *[1] * x.ndim)
-    return _from_bits(lax.psum(jnp.where(own, raw_bits(x)[None].astype(jnp.uint32), 0), axis), x)
+def _from_all_devices(x: Array, axis: Axis) -> Array:
+    """Gather every device's x: [...] -> [ranks, ...].
+
+    It is written as a sum of integers, so that JAX knows the result to be the same on all devices.
+    """
+    is_this_device = (jnp.arange(lax.axis_size(axis)) == lax.axis_index(axis)).reshape(-1, *[1] * x.ndim)
+    bits = jnp.where(is_this_device, raw_bits(x)[None].astype(jnp.uint32), 0)
+    return _from_bits(lax.psum(bits, axis), x)
 
 
-def _own(x: Array, axis: Axis) -> Array:
-    """[ranks, ...] -> this device's [...]"""
+def _this_devices_part(x: Array, axis: Axis) -> Array:
+    """Select this device's part: [ranks, ...] -> [...]."""
     return _from_bits(_varying(raw_bits(x), axis)[lax.axis_index(axis)], x)
 
 
 def _for_each_member(x: Array, axis: Axis) -> Array:
-    """So that `vmap` keeps the members' gradients apart, and does not add them in an order of its own."""
-    return _own(jnp.broadcast_to(x, (lax.axis_size(axis), *x.shape)), axis)
+    """Give each member of the axis its own copy of x, or `vmap` would add their gradients in an order of its own."""
+    return _this_devices_part(jnp.broadcast_to(x, (lax.axis_size(axis), *x.shape)), axis)
 
 
 def _linear_map(forward: Callable[[Array], Array], transpose: Callable[[Array], Array], x: Array) -> Array:
-    """Both are traced now. JAX may differentiate after a `vmap` has ended, and forgotten the name of its axis."""
+    """Return `forward(x)`, with `transpose` as its backward pass.
+
+    Both are traced now, because JAX may differentiate after a `vmap` has ended and forgotten the name of its axis.
+    """
     result = forward(lax.stop_gradient(x))
     backward = jaxpr_as_fun(jax.make_jaxpr(transpose)(result))
     function = jax.custom_vjp(lambda _, result: result)
@@ -78,62 +89,74 @@ def _linear_map(forward: Callable[[Array], Array], transpose: Callable[[Array], 
 
 
 def psum(x: Any, axis_name: Axis, *, order: str | Order = "rank") -> Any:
-    """The sum over the axis, with the same bits on each device. `x` is an array, or any nest of them."""
+    """Return the sum over the axis, added in `order`, with the same bits on each device. `x` is a pytree of arrays."""
     order = as_order(order)
 
     def total(term: Array) -> Array:
-        summed = all_reduce(_everyones(term, axis_name), order=order)
-        return summed if _is_typed(axis_name) else _for_each_member(summed, axis_name)
+        summed = all_reduce(_from_all_devices(term, axis_name), order=order)
+        return summed if _tracks_varying(axis_name) else _for_each_member(summed, axis_name)
 
-    def one(given: ArrayLike) -> Array:
-        term = _varying(_checked(given, axis_name), axis_name)
-        return _linear_map(total, partial(_varying, axis=axis_name) if _is_typed(axis_name) else total, term)
+    def sum_array(array: ArrayLike) -> Array:
+        term = _varying(_checked(array, axis_name), axis_name)
+        transpose = partial(_varying, axis=axis_name) if _tracks_varying(axis_name) else total
+        return _linear_map(total, transpose, term)
 
-    return jax.tree.map(one, x)
+    return jax.tree.map(sum_array, x)
 
 
 def pvary(x: Any, axis_name: Axis, *, order: str | Order = "rank") -> Any:
-    """Hands a value that all devices share to steps that differ between them. Its gradient is a `psum` in `order`.
+    """Hand a pytree that all devices share to steps that differ between them. Its gradient is a `psum` in `order`.
 
     Without this, `shard_map` adds those gradients in an order of its own.
     """
     order = as_order(order)
 
-    def one(given: ArrayLike) -> Array:
-        shared = _checked(given, axis_name)
+    def vary_array(array: ArrayLike) -> Array:
+        shared = _checked(array, axis_name)
         if varying_axes(shared) >= varying_axes(lax.axis_index(axis_name)):
             return shared
         return _linear_map(partial(_varying, axis=axis_name), partial(psum, axis_name=axis_name, order=order), shared)
 
-    return jax.tree.map(one, x)
+    return jax.tree.map(vary_array, x)
 
 
 def _scatter(x: Array, axis: Axis, order: Order, rows: int) -> Array:
-    """Of `rows` in all, of which x has the first."""
+    """Pad x with zeros to `rows` rows, and return this device's rows of the sum."""
     bits = jnp.pad(raw_bits(x), [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
-    return _own(reduce_scatter(_everyones(_from_bits(bits, x), axis), order=order), axis)
+    terms = _from_all_devices(_from_bits(bits, x), axis)
+    return _this_devices_part(reduce_scatter(terms, order=order), axis)
 
 
 def _gather(x: Array, axis: Axis, rows: int) -> Array:
+    """Join all devices' rows, and return the first `rows` of them."""
     whole = _from_bits(lax.all_gather(raw_bits(x), axis, tiled=True)[:rows], x)
-    return whole if _is_typed(axis) else _for_each_member(whole, axis)
+    return whole if _tracks_varying(axis) else _for_each_member(whole, axis)
 
 
 def psum_scatter(x: ArrayLike, axis_name: Axis, *, order: str | Order = "rank") -> Array:
-    """[T, ...] -> [ceil(T / ranks), ...]: this device's rows of the sum. Rows past T are zero."""
-    term, order = _varying(_checked(x, axis_name, 1), axis_name), as_order(order)
-    shared = {"axis": axis_name, "rows": len(term)}
-    return _linear_map(partial(_scatter, order=order, **shared), partial(_gather, **shared), term)  # type: ignore[arg-type]
+    """Return this device's rows of the sum, added in `order`: [T, ...] -> [ceil(T / ranks), ...].
+
+    Rows past T are zero.
+    """
+    term = _varying(_checked(x, axis_name, 1), axis_name)
+    scatter = partial(_scatter, axis=axis_name, order=as_order(order), rows=len(term))
+    gather = partial(_gather, axis=axis_name, rows=len(term))
+    return _linear_map(scatter, gather, term)
 
 
 def pgather(x: ArrayLike, axis_name: Axis, *, order: str | Order = "rank", rows: int | None = None) -> Array:
-    """[T/r, ...] -> [T, ...], or the first `rows` of those. Its gradient is a `psum_scatter` in `order`."""
-    own, order = _varying(_checked(x, axis_name, 1), axis_name), as_order(order)
-    held = len(own) * lax.axis_size(axis_name)
+    """Return all devices' rows, or the first `rows` of them: [T/r, ...] -> [T, ...].
+
+    Its gradient is a `psum_scatter` in `order`. Raises `InputError` for more `rows` than the devices hold.
+    """
+    shard = _varying(_checked(x, axis_name, 1), axis_name)
+    order = as_order(order)
+    held = len(shard) * lax.axis_size(axis_name)
     if rows is not None and not 0 <= rows <= held:
         raise InputError(f"{rows} rows were asked for, and the ranks hold {held}")
     gather = partial(_gather, axis=axis_name, rows=held if rows is None else rows)
-    return _linear_map(gather, partial(_scatter, axis=axis_name, order=order, rows=held), own)
+    scatter = partial(_scatter, axis=axis_name, order=order, rows=held)
+    return _linear_map(gather, scatter, shard)
 
 
 def pgather_matmul(
@@ -146,7 +169,10 @@ def pgather_matmul(
     output_leaves: int = 1,
     arithmetic: str = "hopper",
 ) -> Array:
-    """[T/r, ..., K] and [K, N] -> [T, ..., N], as `all_gather_matmul`. `order` and the leaves are the gradient's."""
+    """Gather a [T/r, ..., K] and multiply it by b [K, N] -> [T, ..., N], as `all_gather_matmul` does.
+
+    `order` and `output_leaves` affect only the gradient of a.
+    """
     whole = pgather(a, axis_name, order=order, rows=rows)
     return linear(whole, jnp.transpose(b), output_leaves=output_leaves, arithmetic=arithmetic)
 
@@ -161,7 +187,10 @@ def matmul_psum_scatter(
     unit: int = MLP_UNIT,
     arithmetic: str = "hopper",
 ) -> Array:
-    """[T, ..., K/r] and [K/r, N] -> [ceil(T / ranks), ..., N], as `matmul_reduce_scatter`."""
+    """Multiply a [T, ..., K/r] by b [K/r, N], and return this device's rows of the sum, [ceil(T / ranks), ..., N].
+
+    The bits are those of `matmul_reduce_scatter`.
+    """
     partial_sum = linear(a, jnp.transpose(b), leaves=leaves, unit=unit, arithmetic=arithmetic)
     return psum_scatter(partial_sum, axis_name, order=order)
 
@@ -169,21 +198,30 @@ def matmul_psum_scatter(
 def sharded_norm(
     x: ArrayLike, residual: ArrayLike, weight: ArrayLike, axis_name: Axis, *, eps: float = 1e-5
 ) -> tuple[Array, Array]:
-    """`add_norm` of this device's tokens [T/r, D]. The weight's gradient is summed over all T, as without SP."""
-    x, residual = (_varying(_checked(each, axis_name, 1), axis_name) for each in (x, residual))
-    local, weight = partial(add_norm, eps=eps), jnp.asarray(weight)
-    if not _is_typed(axis_name) or varying_axes(weight):
+    """Apply `add_norm` to this device's tokens [T/r, D]. The weight's gradient is summed over all T, as without SP."""
+    x = _varying(_checked(x, axis_name, 1), axis_name)
+    residual = _varying(_checked(residual, axis_name, 1), axis_name)
+    weight = jnp.asarray(weight)
+    local = partial(add_norm, eps=eps)
+    if not _tracks_varying(axis_name) or varying_axes(weight):
         return local(x, residual, weight)
 
+    def all_tokens(shard: Array) -> Array:
+        return _from_all_devices(shard, axis_name).reshape(-1, *shard.shape[1:])
+
     def forward(*inputs: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-        results = local(*inputs)
-        return results, (*inputs, results[1])
+        normed, total = local(*inputs)
+        return (normed, total), (*inputs, total)
 
     def backward(saved: tuple[Array, ...], grads: tuple[Array, Array]) -> tuple[Array, ...]:
         x, residual, weight, total = saved
-        whole, grad = (_everyones(each, axis_name).reshape(-1, *each.shape[1:]) for each in (total, grads[0]))
-        own = jax.vjp(partial(local, weight=weight), x, residual)[1](grads)
-        return *own, *jax.vjp(partial(norm, whole, eps=eps), weight)[1](grad)
+        whole_total = all_tokens(total)
+        whole_grad_normed = all_tokens(grads[0])
+        _, pull_back_locally = jax.vjp(partial(local, weight=weight), x, residual)
+        grad_x, grad_residual = pull_back_locally(grads)
+        _, pull_back_to_weight = jax.vjp(partial(norm, whole_total, eps=eps), weight)
+        [grad_weight] = pull_back_to_weight(whole_grad_normed)
+        return grad_x, grad_residual, grad_weight
 
     function = jax.custom_vjp(lambda *inputs: local(*inputs))
     function.defvjp(forward, backward)
@@ -199,6 +237,11 @@ def psum_norm(
     eps: float = 1e-5,
     order: str | Order = "rank",
 ) -> tuple[Array, Array]:
-    """[T, ..., D] -> the RMSNorm of the sum over the axis plus `residual`, and that sum, as `all_reduce_norm`."""
+    """Sum x [T, ..., D] over the axis and add any `residual`. Return the RMSNorm of that sum, and the sum.
+
+    The bits are those of `all_reduce_norm`.
+    """
     total = psum(x, axis_name, order=order)
-    return add_norm(total, jnp.full_like(total, -0.0) if residual is None else residual, weight, eps=eps)
+    if residual is None:
+        residual = jnp.full_like(total, -0.0)  # which changes no sum
+    return add_norm(total, residual, weight, eps=eps)

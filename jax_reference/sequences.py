@@ -29,55 +29,66 @@ from samesum.jax_reference.staging import is_staging
 from samesum.jax_reference.tracing import traceable
 
 
-def _whole_numbers(name: str, given: Any, rows: int) -> Any:
-    x = given if isinstance(given, jax.core.Tracer) else np.asarray(given)
-    if x.shape != (rows,) or (x.size and x.dtype.kind not in "iu"):
-        raise InputError(f"{name} are {x.dtype}{list(x.shape)}; give integers [{rows}]")
-    return x.astype(np.int64)
+def _whole_numbers(name: str, values: Any, rows: int) -> Any:
+    """Return `values` as int64 [rows], or raise `InputError`."""
+    array = values if isinstance(values, jax.core.Tracer) else np.asarray(values)
+    if array.shape != (rows,) or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"{name} are {array.dtype}{list(array.shape)}; give integers [{rows}]")
+    return array.astype(np.int64)
 
 
 def _wide(x: Array) -> Any:
+    """Return x in float64, as an array of `xp`."""
     return xp.asarray(to_float64(x))
 
 
 def _angles(spec: Rope, size: int, positions: Any) -> tuple[Any, Any]:
-    """NumPy computes them for traced positions too, because XLA would contract the polynomials."""
+    """Return RoPE's cosines and sines [T size/2]. A traced position that is out of range gives NaN.
+
+    NumPy computes them for traced positions too, because XLA would contract the polynomials.
+    """
     if not isinstance(positions, jax.core.Tracer):
         return rope_at(spec, size, pad_rows(positions))
 
-    def on_host(given: Array) -> np.ndarray:
-        places = np.asarray(given).ravel()
-        tables = np.stack(rope_at(spec, size, inside := places.clip(0, MAX_POSITION - 1)), axis=1)
-        tables[places != inside] = np.nan
-        return tables.reshape(*given.shape, 2, size // 2)
+    def on_host(host_positions: Array) -> np.ndarray:
+        flat = np.asarray(host_positions).ravel()
+        clipped = flat.clip(0, MAX_POSITION - 1)
+        tables = np.stack(rope_at(spec, size, clipped), axis=1)
+        tables[flat != clipped] = np.nan
+        return tables.reshape(*host_positions.shape, 2, size // 2)
 
-    like = jax.ShapeDtypeStruct((len(positions), 2, size // 2), np.float32)
-    both = jax.pure_callback(
-        on_host, like, positions.clip(-1, MAX_POSITION).astype(np.int32), vmap_method="expand_dims"
-    )
-    return both[:, 0], both[:, 1]
+    tables_type = jax.ShapeDtypeStruct((len(positions), 2, size // 2), np.float32)
+    narrow_positions = positions.clip(-1, MAX_POSITION).astype(np.int32)
+    tables = jax.pure_callback(on_host, tables_type, narrow_positions, vmap_method="expand_dims")
+    return tables[:, 0], tables[:, 1]
 
 
-def _turned(x: ArrayLike, positions: Any, spec: Rope, direction: int) -> Array:
-    require_heads("x", (x := on_cpu(x)).shape)
+def _rotated(x: ArrayLike, positions: Any, spec: Rope, direction: int) -> Array:
+    """Rotate x [T H d] by its positions' angles, or with a `direction` of -1 back by them."""
+    x = on_cpu(x)
+    require_heads("x", x.shape)
     cos, sin = _angles(spec, x.shape[2], _whole_numbers("the positions", positions, len(x)))
-    turned = layers.rope(pad_rows(_wide(x)), cos, sin if direction > 0 else -sin, x.dtype.name)
-    return to_dtype(xp.asarray(turned)[: len(x)], x.dtype.name)
+    rotated = layers.rope(pad_rows(_wide(x)), cos, sin if direction > 0 else -sin, x.dtype.name)
+    return to_dtype(xp.asarray(rotated)[: len(x)], x.dtype.name)
 
 
 def _rope_backward(grad: Array, positions: Any, *, theta: float, scaling: Any, **_: Any) -> Gradients:
-    return {"x": _turned(grad, positions, Rope(theta, scaling), -1)}
+    return {"x": _rotated(grad, positions, Rope(theta, scaling), -1)}
 
 
 @traceable(_rope_backward)
 def rope(
     x: ArrayLike, positions: ArrayLike | Sequence[int], *, theta: float = 10000.0, scaling: Scaling | None = None
 ) -> Array:
-    """[T H d] and [T] -> [T H d]. It turns the pairs (i, i + d/2), as transformers does."""
-    return _turned(x, positions, Rope(theta, scaling), 1)
+    """Apply RoPE to x [T, H, d] at integer `positions` [T]. It rotates the pairs (i, i + d/2), as transformers does.
+
+    `theta` is the base of the frequencies, and `scaling` adjusts them. Raises `InputError` for other shapes.
+    """
+    return _rotated(x, positions, Rope(theta, scaling), 1)
 
 
 def _by_sequence(compute: Callable[..., Any], lengths: list[int], *arrays: Array) -> Any:
+    """Apply `compute` to each sequence in float64, and convert its results to the dtype of the first array."""
     results = by_sequence(compute, lengths, *map(to_float64, arrays))
     return jax.tree.map(lambda x: to_dtype(x, arrays[0].dtype.name), results)
 
@@ -95,11 +106,13 @@ def _attention_backward(
     bits_version: int | None,
     **_: Any,
 ) -> Gradients:
-    if not (lengths := checked_attention(q.shape, k.shape, lengths, scale, None)):
+    lengths = checked_attention(q.shape, k.shape, lengths, scale, None)
+    if not lengths:  # the arrays are empty, and so are their gradients
         return {"q": q, "k": k, "v": v}
     rules = Rules.of(q.dtype.name, arithmetic, chosen_version(bits_version), window)
     compute = partial(attention_backward, scale=score_scale(q.shape[2], scale), rules=rules)
-    return dict(zip("qkv", _by_sequence(compute, lengths, grad, q, k, v), strict=True))
+    dq, dk, dv = _by_sequence(compute, lengths, grad, q, k, v)
+    return {"q": dq, "k": dk, "v": dv}
 
 
 @traceable(_attention_backward)
@@ -114,36 +127,43 @@ def attention(
     arithmetic: str = "hopper",
     bits_version: int | None = None,
 ) -> Array:
-    """[T H d], [T Hkv d] twice -> [T H d]. Causal within each of the sequences that `lengths` cuts the rows into.
+    """Compute causal attention of q [T, H, d] over k and v [T, Hkv, d] -> [T, H, d].
 
-    `scale` defaults to 1 / sqrt(d). With a `window`, a query sees only so many keys, its own among them.
+    `lengths` cuts the rows into sequences, each of which attends only to itself. `scale` defaults to 1 / sqrt(d). With
+    a `window`, a query sees only that many keys, its own among them. Raises `InputError` if the shapes, dtypes or
+    lengths do not match.
     """
     require_choice("arithmetic", arithmetic, ARITHMETICS)
-    q, k = on_cpu(q), on_cpu(k)
-    lengths, factor = checked_attention(q.shape, k.shape, lengths, scale, window), score_scale(q.shape[2], scale)
-    arrays = (q, checked_like("k", k, k.shape, q.dtype), checked_like("v", v, k.shape, q.dtype))
+    q = on_cpu(q)
+    k = on_cpu(k)
+    lengths = checked_attention(q.shape, k.shape, lengths, scale, window)
+    base_2_scale = score_scale(q.shape[2], scale)
+    k = checked_like("k", k, k.shape, q.dtype)
+    v = checked_like("v", v, k.shape, q.dtype)
     rules = Rules.of(q.dtype.name, arithmetic, chosen_version(bits_version), window)
     if is_staging() and lengths:
-        compute = partial(whole_attention, scale=factor, rules=rules)
-        return _by_sequence(compute, lengths, *arrays)
-    wide, heads = list(map(_wide, arrays)), np.zeros(q.shape)
+        compute = partial(whole_attention, scale=base_2_scale, rules=rules)
+        return _by_sequence(compute, lengths, q, k, v)
+
+    queries, keys, values = map(_wide, (q, k, v))
+    heads = np.zeros(q.shape)
     for start, stop in pairwise(accumulate(lengths, initial=0)):
-        queries, keys, values = (x[start:stop] for x in wide)
-        heads[start:stop] = one_sequence(queries, keys, values, factor, rules)
+        rows = slice(start, stop)
+        heads[rows] = one_sequence(queries[rows], keys[rows], values[rows], base_2_scale, rules)
     return to_dtype(heads, q.dtype.name)
 
 
 def _logprobs_backward(
     grad: Array, hidden: Array, head: Array, targets: Any, *, temperature: float, arithmetic: str
 ) -> Gradients:
-    """The vocabulary is cut into the leaves, as any sum over features that ranks share is."""
-    dtype, logits = head.dtype.name, layers.logits(to_float64(hidden), head, arithmetic)
-    own = to_dtype(
-        backward.logprobs(to_float64(grad), logits, xp.asarray(targets), logit_scales(temperature), dtype), dtype
-    )
+    """For the gradient of `hidden`, the vocabulary is cut into the leaves, as any sum that ranks share is."""
+    dtype = head.dtype.name
+    logits = layers.logits(to_float64(hidden), head, arithmetic)
+    wide_grad = backward.logprobs(to_float64(grad), logits, xp.asarray(targets), logit_scales(temperature), dtype)
+    grad_logits = to_dtype(wide_grad, dtype)
     return {
-        "hidden": linear(own, head.T, leaves=LEAVES, unit=VOCABULARY_UNIT, arithmetic=arithmetic),
-        "head": weight_gradient(own, hidden, arithmetic),
+        "hidden": linear(grad_logits, head.T, leaves=LEAVES, unit=VOCABULARY_UNIT, arithmetic=arithmetic),
+        "head": weight_gradient(grad_logits, hidden, arithmetic),
     }
 
 
@@ -156,23 +176,34 @@ def logprobs(
     temperature: float = 1.0,
     arithmetic: str = "hopper",
 ) -> Array:
-    """[T D], [V D], [T] -> float32 [T]: each target's logprob under softmax(hidden @ head.T / temperature)."""
+    """Return each target's logprob under softmax(hidden @ head.T / temperature), as float32 [T].
+
+    `hidden` is [T, D], `head` is [V, D] of the same dtype, and `targets` are integers [T]. Anything else raises
+    `InputError`, as does a target outside the vocabulary. A traced target outside it gives NaN instead.
+    """
     require_choice("arithmetic", arithmetic, ARITHMETICS)
-    hidden, head, scales = on_cpu(hidden), on_cpu(head), logit_scales(temperature)
+    hidden = on_cpu(hidden)
+    head = on_cpu(head)
+    scales = logit_scales(temperature)
     if hidden.ndim != 2 or head.ndim != 2 or not 0 < len(head) <= MAX_VOCABULARY:
         raise InputError(
             f"hidden is {list(hidden.shape)} and the head {list(head.shape)}; "
             f"give [T, D] and [V, D], with V from 1 to {MAX_VOCABULARY}"
         )
     head = checked_like("the head", head, (len(head), hidden.shape[1]), hidden.dtype)
-    tokens, wide = _whole_numbers("the targets", targets, len(hidden)), _wide(hidden)
+    tokens = _whole_numbers("the targets", targets, len(hidden))
     outside = (tokens < 0) | (tokens >= len(head))
     if isinstance(outside, np.ndarray) and outside.any():
         raise InputError(f"the targets hold {tokens[outside][0]}, which is out of range; use 0 to {len(head) - 1}")
+
+    wide_hidden = _wide(hidden)
     if is_staging():
-        return xp.where(outside, np.nan, layers.logprobs(layers.logits(wide, head, arithmetic), tokens, scales)[1])
+        _, traced = layers.logprobs(layers.logits(wide_hidden, head, arithmetic), tokens, scales)
+        return xp.where(outside, np.nan, traced)
     result = np.zeros(len(tokens), np.float32)
-    for rows in (slice(first, first + LOGIT_ROWS) for first in range(0, len(tokens), LOGIT_ROWS)):
-        logits = layers.logits(pad_rows(wide[rows]), head, arithmetic)
-        result[rows] = np.asarray(layers.logprobs(logits, pad_rows(tokens[rows]), scales)[1])[: len(tokens[rows])]
+    for first in range(0, len(tokens), LOGIT_ROWS):
+        rows = slice(first, first + LOGIT_ROWS)
+        logits = layers.logits(pad_rows(wide_hidden[rows]), head, arithmetic)
+        _, padded = layers.logprobs(logits, pad_rows(tokens[rows]), scales)
+        result[rows] = np.asarray(padded)[: len(tokens[rows])]
     return on_cpu(result)

@@ -21,12 +21,13 @@ _STAGING = ContextVar("staging", default=False)
 
 
 def is_staging() -> bool:
-    """Whether the arrays at hand are those of a `Program` that is being traced."""
+    """Return whether the arrays at hand belong to a `Program` that is being traced."""
     return _STAGING.get()
 
 
 @contextmanager
-def _own_context() -> Iterator[None]:
+def _staging_context() -> Iterator[None]:
+    """Enter 64-bit mode with no mesh, in which a `Program` is traced and lowered."""
     token = _STAGING.set(True)
     try:
         with (
@@ -41,20 +42,21 @@ def _own_context() -> Iterator[None]:
 
 
 def _pinned(x: Array) -> Array:
-    """Or XLA could drop the rounding of the user's last step to 16 bits, or of ours."""
+    """Pass x's bits through a barrier, or XLA could drop the 16-bit rounding of the user's last step, or of ours."""
     bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
     return lax.bitcast_convert_type(lax.optimization_barrier(bits), x.dtype)
 
 
 class Program:
-    """`function` traced for these inputs. It may return any nest of arrays."""
+    """Holds `function` traced for the shapes and dtypes of `inputs`. The function may return any pytree of arrays."""
 
     def __init__(self, name: str, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
         def pinned(*arrays: Array) -> Any:
             return jax.tree.map(_pinned, function(*map(_pinned, arrays)))
 
-        self.name, self.batched = name, cache(self._batched)
-        with _own_context():
+        self.name = name
+        self.batched = cache(self._batched)
+        with _staging_context():
             shapes = (ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
             self.jaxpr, results = jax.make_jaxpr(pinned, return_shape=True)(*shapes)
         self.structure = jax.tree.structure(results)
@@ -67,6 +69,7 @@ class Program:
         return jax.jit(jaxpr_as_fun(self.jaxpr))
 
     def _batched(self, inputs: tuple[ShapeDtypeStruct, ...], axes: tuple[int | None, ...]) -> "Program":
+        """Return this program mapped over `axes` of the inputs, as `vmap` needs it."""
         return Program(self.name, jax.vmap(jaxpr_as_fun(self.jaxpr), axes), inputs)
 
     def __call__(self, *arrays: Any) -> Any:
@@ -74,26 +77,29 @@ class Program:
 
 
 def _run(*arrays: Any, program: Program) -> list[Array]:
-    """Under a transform that compiles nothing, such as a bare `vmap`."""
+    """Run a program at once, as under a transform that compiles nothing, such as a bare `vmap`."""
     with jax.enable_x64():
         return program.compiled(*arrays)
 
 
 def _result_types(*inputs: Any, program: Program) -> list[Any]:
-    """Whole on each device, and varying over the mesh axes that the inputs vary over."""
+    """Return the results' types: whole on each device, and varying over the mesh axes that the inputs vary over."""
     like = max(inputs, key=lambda x: len(x.manual_axis_type.varying))
     whole = like.sharding.update(spec=PartitionSpec())
     return [like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=whole) for x in program.jaxpr.out_avals]
 
 
 def _lower(context: Any, *operands: Any, program: Program) -> Any:
-    own = context.replace(avals_in=program.jaxpr.in_avals, avals_out=program.jaxpr.out_avals)
-    with _own_context():
-        return mlir.lower_fun(jaxpr_as_fun(program.jaxpr), multiple_results=True)(own, *operands)
+    """Lower the program's own steps into the user's program, in 64-bit mode."""
+    inner_context = context.replace(avals_in=program.jaxpr.in_avals, avals_out=program.jaxpr.out_avals)
+    with _staging_context():
+        return mlir.lower_fun(jaxpr_as_fun(program.jaxpr), multiple_results=True)(inner_context, *operands)
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, program: Program) -> tuple[Any, list[int]]:
-    results = program.batched(tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in arrays), tuple(axes))(*arrays)
+    """Apply `vmap`'s rule for the primitive. Every result has its batch axis first."""
+    input_types = tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+    results = program.batched(input_types, tuple(axes))(*arrays)
     return results, [0] * len(results)
 
 
@@ -109,6 +115,7 @@ mlir.register_lowering(_CALL, _lower)
 batching.primitive_batchers[_CALL] = _batch
 ad.primitive_jvps[_CALL] = _refuse_derivative
 
+# This primitive gives None when it runs, and a tracer when it is recorded.
 _PROBE = Primitive("samesum_probe")
 _PROBE.def_impl(lambda: None)
 _PROBE.def_abstract_eval(lambda: jax.core.ShapedArray((), bool))
@@ -116,5 +123,5 @@ mlir.register_lowering(_PROBE, mlir.lower_fun(lambda: False, multiple_results=Fa
 
 
 def is_compiling() -> bool:
-    """Inside a user's `jit` or `scan`, even a step on known arrays is only recorded."""
+    """Return whether a user's `jit` or `scan` is being traced, which only records a step even on known arrays."""
     return _PROBE.bind() is not None

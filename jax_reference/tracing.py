@@ -26,61 +26,72 @@ Backward = Callable[..., Mapping[str, Any]]
 
 
 def is_traced(*arrays: Any) -> bool:
+    """Return whether a call on these pytrees would be traced, and not run at once."""
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)) or is_compiling()
 
 
 def varying_axes(x: Any) -> frozenset[Any]:
-    """Those of the enclosing `shard_map` along which `x` may differ."""
+    """Return the axes of the enclosing `shard_map` along which `x` may differ."""
     return jax.typeof(x).manual_axis_type.varying
 
 
 def alike(arrays: Sequence[Array]) -> list[Array]:
-    """Whole on each device, and all varying over the same mesh axes, as the gradients will be."""
-    axes, alike = frozenset().union(*map(varying_axes, arrays)), []
+    """Make the arrays whole on each device, and all varying over the same mesh axes, as their gradients will be."""
+    axes = frozenset().union(*map(varying_axes, arrays))
+    results = []
     for x in arrays:
         sharding = jax.typeof(x).sharding
         whole = jax.sharding.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
-        alike.append(lax.pcast(whole, tuple(axes - varying_axes(x)), to="varying"))
-    return alike
+        results.append(lax.pcast(whole, tuple(axes - varying_axes(x)), to="varying"))
+    return results
 
 
 def _from_torch(x: Any) -> Any:
+    """Convert a torch tensor to NumPy, and return anything else as it is."""
     return as_numpy(x) if hasattr(x, "detach") else x
 
 
 @dataclass(frozen=True)
 class _Call:
-    """A call but for the values of its operands. `key` stands for `options`, which may hold lists."""
+    """Everything about a call but the values of its operands. Equal calls share their programs."""
 
     function: Callable[..., Any]
     backward: Backward | None
-    structure: Any  # of the operands by name. One may be a mapping of arrays
+    structure: Any  # the pytree of the operands by name, of which one may be a mapping of arrays
     shapes: tuple[ShapeDtypeStruct, ...]
-    key: tuple[Hashable, ...]
+    key: tuple[Hashable, ...]  # is compared in place of `options`, which may hold lists
     options: dict[str, Any] = field(compare=False)
 
     def arguments(self, arrays: Sequence[Array]) -> dict[str, Any]:
+        """Return all of the call's arguments by name, with `arrays` as its flattened operands."""
         return self.options | jax.tree.unflatten(self.structure, arrays)
 
 
 @functools.lru_cache(maxsize=256)
 def _differentiable(call: _Call) -> Callable[..., Any]:
-    name, count = call.function.__name__, len(call.shapes)
+    """Return the call as a function of its flattened operands, with a program for each direction."""
+    name = call.function.__name__
+    operand_count = len(call.shapes)
     forward = Program(name, lambda *arrays: call.function(**call.arguments(arrays)), call.shapes)
 
     def gradients(*arrays: Array) -> tuple[Array | None, ...]:
+        """From the operands and then the results' gradients, return each operand's gradient, or None for integers."""
         assert call.backward
-        found = call.backward(jax.tree.unflatten(forward.structure, arrays[count:]), **call.arguments(arrays[:count]))
-        own = call.structure.flatten_up_to({name: found.get(name) for name in call.structure.node_data()[1]})
-        assert [x is not None for x in own] == [jnp.issubdtype(x.dtype, jnp.floating) for x in call.shapes]
-        return tuple(own)
+        grad = jax.tree.unflatten(forward.structure, arrays[operand_count:])
+        by_name = call.backward(grad, **call.arguments(arrays[:operand_count]))
+        _, operand_names = call.structure.node_data()
+        grads = call.structure.flatten_up_to({operand: by_name.get(operand) for operand in operand_names})
+        assert [x is not None for x in grads] == [jnp.issubdtype(x.dtype, jnp.floating) for x in call.shapes]
+        return tuple(grads)
 
-    backward = functools.cache(lambda: Program(name, gradients, [*call.shapes, *forward.jaxpr.out_avals]))
+    @functools.cache
+    def backward_program() -> Program:
+        return Program(name, gradients, [*call.shapes, *forward.jaxpr.out_avals])
 
     def pull_back(arrays: Sequence[Array], grad: Any) -> tuple[Array | None, ...]:
         if call.backward is None:
             raise NotImplementedError(f"samesum's {name} has no backward pass in FP8; use jax.lax.stop_gradient")
-        return backward()(*arrays, *jax.tree.leaves(grad))
+        return backward_program()(*arrays, *jax.tree.leaves(grad))
 
     def apply(*arrays: Array) -> Any:
         return forward(*arrays)
@@ -91,16 +102,19 @@ def _differentiable(call: _Call) -> Callable[..., Any]:
 
 
 def _key(option: Any) -> Hashable:
+    """Return a hashable value that stands for an option."""
     if isinstance(option, np.ndarray):
         return option.dtype, option.shape, option.tobytes()
     return option if is_dataclass(option) and isinstance(option, Hashable) else repr(option)
 
 
-def _staged(function: Callable[..., Any], backward: Backward | None, given: inspect.BoundArguments) -> Any:
+def _staged(function: Callable[..., Any], backward: Backward | None, bound: inspect.BoundArguments) -> Any:
+    """Apply `function` as one primitive. Its arguments become operands, or options that are fixed in the program."""
     operands: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    for name, value in given.arguments.items():
-        is_array = "Array" in str(annotation := given.signature.parameters[name].annotation)
+    for name, value in bound.arguments.items():
+        annotation = bound.signature.parameters[name].annotation
+        is_array = "Array" in str(annotation)
         if annotation in (Array, Array | None, Mapping[str, Array]) and value is not None:  # our own callers' arrays
             operands[name] = jax.tree.map(jnp.asarray, value)
         elif any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)):
@@ -122,7 +136,10 @@ def _staged(function: Callable[..., Any], backward: Backward | None, given: insp
 
 
 def traceable(backward: Backward | None) -> Callable[[Function], Function]:
-    """For a function that moves its arrays with `arrays.xp`, and computes in 64-bit mode."""
+    """Return a decorator that lets a function run eagerly in 64-bit mode, or as one primitive of a traced program.
+
+    The function must move its arrays with `arrays.xp`. `backward` gives its gradients, and is None for the FP8 ops.
+    """
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -131,12 +148,14 @@ def traceable(backward: Backward | None) -> Callable[[Function], Function]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             if is_staging():
                 return function(*args, **kwargs)
-            args, kwargs = tuple(map(_from_torch, args)), {name: _from_torch(x) for name, x in kwargs.items()}
+            args = tuple(map(_from_torch, args))
+            kwargs = {name: _from_torch(x) for name, x in kwargs.items()}
             if not is_traced(args, kwargs):
                 with ieee.float64_on_cpu():
                     return function(*args, **kwargs)
-            (given := signature.bind(*args, **kwargs)).apply_defaults()
-            return _staged(function, backward, given)
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return _staged(function, backward, bound)
 
         return cast(Function, wrapped)
 

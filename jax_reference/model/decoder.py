@@ -1,4 +1,4 @@
-"""The blocks of a model, between its embedding and its head."""
+"""The whole model: its embedding, its blocks, its final norm and its head."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +19,12 @@ from samesum.jax_reference.model.parameters import parameter
 
 
 class Decoder(nnx.Module):
+    """Holds a checkpoint's weights in `dtype`. The functions of this module run it."""
+
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
-        self.name, self.spec, self.dtype = checkpoint.name, checkpoint.spec, dtype
+        self.name = checkpoint.name
+        self.spec = checkpoint.spec
+        self.dtype = dtype
         with ieee.float64_on_cpu():
             self.embedding = parameter(checkpoint, tensors.EMBEDDING, dtype)
             self.blocks = nnx.List([Block(checkpoint, layer, dtype) for layer in range(self.spec.layers)])
@@ -29,14 +33,14 @@ class Decoder(nnx.Module):
 
 
 def embedded(model: Decoder, tokens: Any) -> tuple[Array, Any]:
-    """[T] -> [T D], and a residual that adds nothing"""
+    """Return the scaled embeddings [T D] of the tokens [T], and a first residual of -0.0, which changes no sum."""
     scale = model.spec.embedding_scale_in(model.dtype)
     x = layers.times(layers.embed(tokens, model.embedding.get_value()), scale, model.dtype)
     return x, xp.full(x.shape, -0.0)
 
 
 def hidden_states(model: Decoder, run: Pass, report: Callable[[str], None] = note) -> np.ndarray:
-    """[T D] after the final norm, held in float64."""
+    """Run the blocks eagerly, and return the hidden states [T D] after the final norm, held in float64."""
     tokens = np.concatenate([chunk.tokens for chunk in run.chunks])
     x, residual = embedded(model, pad_rows(tokens, run.least_rows))
     run.keep(0, "embedding_sum", x)
@@ -48,5 +52,9 @@ def hidden_states(model: Decoder, run: Pass, report: Callable[[str], None] = not
 
 
 def logits_of(model: Decoder, hidden: Any, arithmetic: str) -> Array:
-    logits = layers.times(layers.logits(hidden, model.head.get_value(), arithmetic), model.spec.logit_scale, "float32")
-    return layers.soft_cap(logits, model.spec.logit_cap) if model.spec.logit_cap else logits
+    """Apply the head, the logit scale and any soft cap: [T D] -> fp32 [T V]."""
+    logits = layers.logits(hidden, model.head.get_value(), arithmetic)
+    logits = layers.times(logits, model.spec.logit_scale, "float32")
+    if model.spec.logit_cap:
+        return layers.soft_cap(logits, model.spec.logit_cap)
+    return logits

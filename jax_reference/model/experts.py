@@ -16,39 +16,61 @@ from samesum.jax_reference.model.functions import exp2, pairwise_sum
 
 @jax.jit
 def with_bias(logits: Array, bias: Array) -> Array:
+    """Add the router's bias [E] to its logits [T E], in fp32."""
     return add(logits, widen(bias))
 
 
 @with_wide_vectors("dtype", "arithmetic")
 def wide_logits(x: Array, weight: Array, dtype: str, arithmetic: str) -> Array:
-    """For a float32 weight: it is cut into three terms of the dtype, whose chains are added from the least up."""
-    left, chains = widen(weight), []
+    """Return a router's fp32 logits [T E] for a float32 weight [E D].
+
+    In a 16-bit model the weight is split into three terms of the dtype. Each has a chain, and the chains are added
+    from the smallest term up.
+    """
+    remainder = widen(weight)
+    chains = []
     for _ in range(1 if dtype == "float32" else 3):
-        chains.append(dot(x, term := rounded(left, dtype), dtype, arithmetic))
-        left = sub(left, term)
+        term = rounded(remainder, dtype)
+        chains.append(dot(x, term, dtype, arithmetic))
+        remainder = sub(remainder, term)
     return reduce(add, reversed(chains))
 
 
 def best(scores: Any, count: int, xp: Any = jnp) -> Any:
-    """Which are the largest of each row. Ties go to the lowest id."""
-    return xp.argsort(xp.argsort(-scores, axis=1, stable=True), axis=1) < count
+    """Return a mask of the `count` largest scores in each row. Ties go to the lowest id."""
+    descending = xp.argsort(-scores, axis=1, stable=True)
+    places = xp.argsort(descending, axis=1)
+    return places < count
 
 
 def _in_best_groups(scores: Array, router: RouterSpec) -> Array:
+    """Set to -inf the scores [T E] of the experts outside each token's best groups.
+
+    A group's score is its largest, or for a sigmoid router the sum of its two largest.
+    """
     ordered = jnp.sort(scores.reshape(len(scores), router.groups, -1), axis=2)
-    of_groups = add(ordered[..., -1], ordered[..., -2]) if router.sigmoid else ordered[..., -1]
-    return jnp.where(best(of_groups, router.chosen_groups).repeat(ordered.shape[2], axis=1), scores, -jnp.inf)
+    group_scores = add(ordered[..., -1], ordered[..., -2]) if router.sigmoid else ordered[..., -1]
+    in_chosen_group = best(group_scores, router.chosen_groups).repeat(ordered.shape[2], axis=1)
+    return jnp.where(in_chosen_group, scores, -jnp.inf)
 
 
 @partial(jax.jit, static_argnames="spec")
 def route(logits: Array, spec: ExpertsSpec, scale: float, bias: Array | None = None) -> tuple[Array, Array]:
-    """fp32 [T E] -> whether each token takes each expert, and with what fp32 weight. Sigmoids need their `bias`."""
+    """From the fp32 logits [T E], return whether each token takes each expert, and with what fp32 weight.
+
+    A sigmoid router must give its selection `bias`, which affects only the choice. Without one, it is a softmax.
+    """
     if bias is None:
-        scores, terms = logits, exp2(mul(sub(logits, logits.max(axis=1, keepdims=True)), LOG2_E))
+        scores = logits
+        shifted = sub(logits, logits.max(axis=1, keepdims=True))
+        terms = exp2(mul(shifted, LOG2_E))
     else:
         terms = div(1.0, add(1.0, exp2(mul(logits, -LOG2_E))))
         scores = add(terms, widen(bias))
-    taken = best(_in_best_groups(scores, spec.router) if spec.router.groups > 1 else scores, spec.chosen)
+    if spec.router.groups > 1:
+        scores = _in_best_groups(scores, spec.router)
+    taken = best(scores, spec.chosen)
+
     total = pairwise_sum(jnp.where(taken, terms, 0.0) if spec.normalised else terms)
     if bias is not None:
         total = add(total, LEAST_SIGMOID_SUM) if spec.normalised else jnp.ones_like(total)
@@ -57,5 +79,5 @@ def route(logits: Array, spec: ExpertsSpec, scale: float, bias: Array | None = N
 
 @jax.jit
 def add_weighted(total: Array, outputs: Array, weights: Array) -> Array:
-    """[T D], [T D], [T] -> [T D] in fp32. The product is rounded before it is added."""
+    """Add an expert's outputs [T D] times their weights [T] to `total`, in fp32. The product is rounded first."""
     return add(total, mul(outputs, weights[:, None]))

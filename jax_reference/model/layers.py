@@ -26,7 +26,7 @@ from samesum.jax_reference.model.functions import exp2, log, pairwise_sum
 
 @jax.jit
 def embed(tokens: Array, table: Array) -> Array:
-    """[T] -> [T D]"""
+    """Look up the tokens [T] in the table [V D] -> [T D]."""
     return ieee.widen(lax.bitcast_convert_type(ieee.raw_bits(table)[tokens], table.dtype))
 
 
@@ -36,32 +36,43 @@ def _times(x: Array, factor: float, dtype: str) -> Array:
 
 
 def times(x: Any, factor: float, dtype: str) -> Array:
+    """Return x * factor, rounded to fp32 and then to the dtype. A factor of 1 returns x itself."""
     return x if factor == 1 else _times(x, factor, dtype)
 
 
 @partial(jax.jit, static_argnames="dtype")
 def plus(x: Array, y: Array, dtype: str) -> Array:
+    """Return x + y, rounded to fp32 and then to the dtype."""
     return rounded(add(x, y), dtype)
 
 
 @with_wide_vectors("borders", "arithmetic")
 def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ...], arithmetic: str) -> Array:
-    """[T K], [N K] -> [parts T N]: one rounded chain between each two borders of K."""
-    dtype, parts = weight.dtype.name, list(pairwise(borders))
+    """Multiply x [T K] by a weight [N K], with K cut at `borders` -> [parts T N]. Each part is one rounded chain."""
+    dtype = weight.dtype.name
+    parts = list(pairwise(borders))
     longest = max(stop - start for start, stop in parts)
 
     def cut(whole: Array) -> Array:
-        return jnp.stack([jnp.pad(whole[:, a:b], ((0, 0), (0, longest - (b - a)))) for a, b in parts])
+        """Stack the parts, padded with zeros: [rows K] -> [parts rows longest]."""
+        pieces = [whole[:, start:stop] for start, stop in parts]
+        return jnp.stack([jnp.pad(piece, ((0, 0), (0, longest - piece.shape[1]))) for piece in pieces])
 
-    chains = lax.map(
-        lambda pair: dot_with_weight(pair[0], pair[1], dtype, arithmetic), (cut(x), cut(ieee.raw_bits(weight)))
-    )
+    def chain(part: tuple[Array, Array]) -> Array:
+        x_part, weight_part = part
+        return dot_with_weight(x_part, weight_part, dtype, arithmetic)
+
+    chains = lax.map(chain, (cut(x), cut(ieee.raw_bits(weight))))
     return close_leaves(chains, bias, borders, dtype)
 
 
 def close_leaves(chains: Array, bias: Array | None, borders: tuple[int, ...], dtype: str) -> Array:
-    """The bias joins the first chain before it is rounded. An empty part is -0.0, which changes no sum."""
-    chains = jnp.where(jnp.array([start == stop for start, stop in pairwise(borders)])[:, None, None], -0.0, chains)
+    """Add the bias to the first of the fp32 chains [parts T N], and then round each to the dtype.
+
+    An empty part becomes -0.0, which changes no sum.
+    """
+    is_empty = jnp.array([start == stop for start, stop in pairwise(borders)])
+    chains = jnp.where(is_empty[:, None, None], -0.0, chains)
     if bias is not None:
         chains = chains.at[0].set(add(chains[0], ieee.widen(bias)))
     return rounded(chains, dtype)
@@ -69,86 +80,102 @@ def close_leaves(chains: Array, bias: Array | None, borders: tuple[int, ...], dt
 
 @with_wide_vectors("arithmetic")
 def logits(x: Array, head: Array, arithmetic: str) -> Array:
-    """[T D], [V D] -> [T V], left in fp32."""
+    """Multiply x [T D] by the head [V D] -> [T V]. Each logit is one chain, and is left in fp32."""
     return dot_with_weight(x, ieee.raw_bits(head), head.dtype.name, arithmetic)
 
 
 def inverse_rms(x: Array, eps: float) -> Array:
-    return div(1.0, ieee.sqrt(add(div(pairwise_sum(mul(x, x)), float(x.shape[-1])), fp32(eps))))
+    """Return 1 / sqrt(mean(x^2) + eps) in fp32: [... n] -> [... 1]. The squares are summed pairwise."""
+    mean_square = div(pairwise_sum(mul(x, x)), float(x.shape[-1]))
+    return div(1.0, ieee.sqrt(add(mean_square, fp32(eps))))
 
 
 def norm_weight(weight: Array, offset: float) -> Array:
+    """Widen a norm's weight, and add its offset in fp32."""
     return add(ieee.widen(weight), offset) if offset else ieee.widen(weight)
 
 
 @partial(jax.jit, static_argnames=("eps", "offset"))
 def norm(x: Array, weight: Array, eps: float, offset: float = 0.0) -> Array:
-    """RMSNorm over the last axis."""
-    return rounded(mul(mul(x, inverse_rms(x, eps)), norm_weight(weight, offset)), weight.dtype.name)
+    """Apply RMSNorm over the last axis, as (x * inverse_rms) * weight, and round to the weight's dtype."""
+    normed = mul(x, inverse_rms(x, eps))
+    return rounded(mul(normed, norm_weight(weight, offset)), weight.dtype.name)
 
 
 @partial(jax.jit, static_argnames=("eps", "offset"))
 def add_norm(x: Array, residual: Array, weight: Array, eps: float, offset: float = 0.0) -> tuple[Array, Array]:
-    """The norm of x + residual, and that sum. The sum is rounded before the norm reads it."""
+    """Return the norm of x + residual, and that sum. The sum is rounded to the dtype before the norm reads it."""
     residual = plus(x, residual, weight.dtype.name)
     return norm(residual, weight, eps, offset), residual
 
 
 @partial(jax.jit, static_argnames="dtype")
 def rope(x: Array, cos: Array, sin: Array, dtype: str) -> Array:
-    """Turns the pairs (i, i + d/2) of x [T heads d] by the angles [T d/2]."""
+    """Rotate the pairs (i, i + d/2) of x [T heads d] by the angles whose cosines and sines are [T d/2]."""
     low, high = jnp.split(x, 2, axis=-1)
     cos, sin = ieee.widen(cos)[:, None], ieee.widen(sin)[:, None]
-    turned = [sub(mul(low, cos), mul(high, sin)), add(mul(high, cos), mul(low, sin))]
-    return rounded(jnp.concatenate(turned, axis=-1), dtype)
+    rotated = [sub(mul(low, cos), mul(high, sin)), add(mul(high, cos), mul(low, sin))]
+    return rounded(jnp.concatenate(rotated, axis=-1), dtype)
 
 
 @partial(jax.jit, static_argnames="dtype")
 def swiglu(gate: Array, up: Array, dtype: str) -> Array:
-    return rounded(mul(div(gate, add(1.0, exp2(mul(gate, -LOG2_E)))), up), dtype)
+    """Return (gate / (1 + e^-gate)) * up."""
+    silu = div(gate, add(1.0, exp2(mul(gate, -LOG2_E))))
+    return rounded(mul(silu, up), dtype)
 
 
 def gelu_exponent(gate: Array) -> Array:
+    """Return the y for which the tanh form of GELU is gate / (1 + 2^y)."""
     return mul(gate, add(mul(mul(gate, gate), GELU[0]), GELU[1]))
 
 
 @partial(jax.jit, static_argnames=("spec", "dtype"))
 def glu(gate: Array, up: Array, spec: ActivationSpec, dtype: str) -> Array:
+    """Return activation(gate) * up. Every kind of activation has the form gate / (1 + 2^exponent)."""
     if spec.kind == SILU:
         return swiglu(gate, up, dtype)
     if spec.kind == CLAMPED:
-        gate, up = jnp.minimum(gate, spec.limit), add(jnp.clip(up, -spec.limit, spec.limit), 1.0)
-    exponent = mul(gate, to_exponent(spec.alpha)) if spec.kind == CLAMPED else gelu_exponent(gate)
-    return rounded(mul(div(gate, add(1.0, exp2(exponent))), up), dtype)
+        gate = jnp.minimum(gate, spec.limit)
+        up = add(jnp.clip(up, -spec.limit, spec.limit), 1.0)
+        exponent = mul(gate, to_exponent(spec.alpha))
+    else:
+        exponent = gelu_exponent(gate)
+    activated = div(gate, add(1.0, exp2(exponent)))
+    return rounded(mul(activated, up), dtype)
 
 
 @partial(jax.jit, static_argnames="cap")
 def soft_cap(logits: Array, cap: float) -> Array:
-    """cap tanh(x / cap) in fp32, with tanh y = 2 / (1 + e^-2y) - 1"""
-    return mul(sub(div(2.0, add(1.0, exp2(mul(logits, to_exponent(2 / cap))))), 1.0), cap)
+    """Return cap * tanh(logits / cap) in fp32, with tanh y = 2 / (1 + e^-2y) - 1."""
+    exponential = exp2(mul(logits, to_exponent(2 / cap)))
+    tanh = sub(div(2.0, add(1.0, exponential)), 1.0)
+    return mul(tanh, cap)
 
 
 def softmax_weights(logits: Array, scale: Array | float) -> Array:
+    """Return 2^((logit - best) * scale) for logits [T V], as fixed-point integers whose sum has no order."""
     shifted = sub(logits, jnp.max(logits, axis=1, keepdims=True))
     return jnp.round(exp2(mul(shifted, scale)) * 2.0**EXP_SUM_BITS).astype(jnp.int64)
 
 
 def as_total(weights: Array) -> Array:
-    """[T V] -> their sum [T], as an fp32 number"""
+    """Sum fixed-point weights [T V] exactly, drop the lowest bits, and round to fp32 -> [T]."""
     total = weights.sum(axis=1) >> EXP_SUM_DROPPED_BITS
     return rounded(total.astype(jnp.float64)) * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
 
 
 def softmax_total(logits: Array, scale: float) -> Array:
-    """[T V] -> [T]: the sum of 2^((logit - best) * scale)"""
+    """Return the sum of 2^((logit - best) * scale) over each row: [T V] -> [T]."""
     return as_total(softmax_weights(logits, scale))
 
 
 @jax.jit
 def logprobs(logits: Array, targets: Array, scales: tuple[float, float] = (LOG2_E, 1.0)) -> tuple[Array, Array]:
-    """[T V], [T] -> the targets with BEST_TOKEN resolved, and their fp32 logprobs. `scales` are a temperature's.
+    """From logits [T V] and targets [T], return the tokens and their float32 logprobs.
 
-    The softmax's terms are summed as integers, so the sum has no order. Ties go to the lowest token.
+    A target of BEST_TOKEN stands for the likeliest token, and ties go to the lowest. `scales` are a temperature's
+    `logit_scales`. The softmax's terms are summed as integers, so the sum has no order.
     """
     tokens = jnp.where(targets == BEST_TOKEN, jnp.argmax(logits, axis=1), targets)
     shifted = sub(logits, jnp.max(logits, axis=1, keepdims=True))

@@ -1,4 +1,4 @@
-"""A training step on the reference: the packs from left to right, the exact norm, and AdamW."""
+"""A training step on the reference: the packs' gradients added from left to right, their exact norm, and AdamW."""
 
 from collections.abc import Collection
 from functools import lru_cache, partial
@@ -23,21 +23,37 @@ from samesum.jax_reference.model.parameters import Skeleton, parameters
 from samesum.jax_reference.model.traced import gradients
 from samesum.jax_reference.staging import Program
 
-CHUNK = 1 << 18  # elementwise steps take so many at a time, and so are compiled once
+CHUNK = 1 << 18  # elementwise steps take this many elements at a time, so that each is compiled once
 
 
 @lru_cache(maxsize=8)
-def _of_pack(skeleton: Skeleton, likes: tuple[ShapeDtypeStruct, ...], names: tuple[str, ...], **how: Any) -> Program:
-    """From a pack's arrays and the weights, to all their gradients in one flat array, and the logprobs."""
+def _pack_program(
+    skeleton: Skeleton,
+    input_types: tuple[ShapeDtypeStruct, ...],
+    names: tuple[str, ...],
+    lengths: tuple[int, ...],
+    settings: Settings,
+    temperature: float,
+) -> Program:
+    """Return a program from a pack's arrays and the weights to all gradients in one flat array, and the logprobs."""
 
     def run(tokens: Array, targets: Array, grad: Array, *weights: Array) -> tuple[Array, Array]:
-        found, logits = gradients(
-            grad, dict(zip(names, weights, strict=True)), tokens, targets, skeleton=skeleton, **how
+        by_name = dict(zip(names, weights, strict=True))
+        grads, logits = gradients(
+            grad,
+            by_name,
+            tokens,
+            targets,
+            skeleton=skeleton,
+            lengths=lengths,
+            settings=settings,
+            temperature=temperature,
         )
-        flat = jnp.concatenate([found[name].ravel() for name in names])
-        return narrow(flat, "float32"), layers.logprobs(logits, targets, logit_scales(how["temperature"]))[1]
+        flat = narrow(jnp.concatenate([grads[name].ravel() for name in names]), "float32")
+        _, logprobs = layers.logprobs(logits, targets, logit_scales(temperature))
+        return flat, logprobs
 
-    return Program("a pack's gradients", run, likes)
+    return Program("a pack's gradients", run, input_types)
 
 
 @jax.jit
@@ -52,74 +68,105 @@ def _times(x: Array, y: Array) -> tuple[Array]:
 
 @jax.jit
 def _mantissas_by_exponent(squares: Array) -> Array:
+    """For each of float32's 256 exponent fields, sum the integer mantissas of the squares that have it."""
     bits = raw_bits(squares).astype(jnp.int64)
-    field = bits >> 23 & 0xFF
-    return jnp.zeros(256, jnp.int64).at[field].add(bits & 0x7FFFFF | jnp.where(field > 0, 1 << 23, 0))
+    exponent_field = (bits >> 23) & 0xFF
+    leading_bit = jnp.where(exponent_field > 0, 1 << 23, 0)
+    return jnp.zeros(256, jnp.int64).at[exponent_field].add((bits & 0x7FFFFF) | leading_bit)
 
 
 @jax.jit
-def _adamw(update: Update, *given: Array) -> tuple[Array, ...]:
-    grad, decays, master, m, v = map(widen, given)
+def _adamw(update: Update, *arrays: Array) -> tuple[Array, ...]:
+    """Apply AdamW as `Update` states it, and return the new master weights and the two moments."""
+    grad, decays, master, m, v = map(widen, arrays)
     grad = mul(grad, update.clip)
     m = add(mul(m, update.beta1), mul(grad, update.share1))
     v = add(mul(v, update.beta2), mul(mul(grad, grad), update.share2))
-    master = sub(mul(master, decays), mul(update.rate, div(m, add(mul(sqrt(v), update.correction), update.eps))))
-    return tuple(narrow(x, "float32") for x in (master, m, v))
+    denominator = add(mul(sqrt(v), update.correction), update.eps)
+    master = sub(mul(master, decays), mul(update.rate, div(m, denominator)))
+    return tuple(narrow(state, "float32") for state in (master, m, v))
 
 
 def _in_chunks(step: Any, *arrays: np.ndarray) -> list[np.ndarray]:
-    size, results = len(arrays[0]), []
+    """Apply an elementwise `step` to flat arrays, a padded chunk at a time, and return each of its results whole."""
+    size = len(arrays[0])
+    results = []
     for first in range(0, size, CHUNK):
-        own = [x[first : first + CHUNK] for x in arrays]
-        results.append(step(*(np.pad(x, (0, CHUNK - len(x))) for x in own)))
+        chunks = [array[first : first + CHUNK] for array in arrays]
+        results.append(step(*(np.pad(chunk, (0, CHUNK - len(chunk))) for chunk in chunks)))
     return [np.concatenate(parts)[:size] for parts in zip(*results, strict=True)]
 
 
 class ReferenceLearner:
-    """Each state is one flat float32 array, with the tensors in the order of their names."""
+    """The reference's `Learner`. Each state is one flat float32 array, with the tensors in the order of their names."""
 
     def __init__(self, model: Decoder, settings: Settings) -> None:
-        self._model, self._parameters = model, dict(sorted(parameters(model).items()))
+        self._model = model
+        self._parameters = dict(sorted(parameters(model).items()))
         self._settings = Settings(predicted=settings.arithmetic, bits_version=settings.bits_version)
-        self._sizes = [x.get_value().size for x in self._parameters.values()]
+        self._sizes = [param.get_value().size for param in self._parameters.values()]
         self._states = {state: np.zeros(sum(self._sizes), np.float32) for state in STATES}
-        self._sum = np.zeros(0, np.float32)
+        self._grad = np.zeros(0, np.float32)
 
     def _tensors(self, state: str) -> dict[str, np.ndarray]:
-        parts = zip(self._parameters.items(), np.split(self._states[state], np.cumsum(self._sizes)[:-1]), strict=True)
-        return {name: part.reshape(x.get_value().shape) for (name, x), part in parts}
+        """Return a view of each tensor in a state, by name."""
+        parts = np.split(self._states[state], np.cumsum(self._sizes)[:-1])
+        return {
+            name: part.reshape(param.get_value().shape)
+            for (name, param), part in zip(self._parameters.items(), parts, strict=True)
+        }
 
     def _by_element(self, by_tensor: list[float]) -> np.ndarray:
+        """Repeat a number for each tensor over that tensor's elements."""
         return np.repeat(np.array(by_tensor, np.float32), self._sizes)
 
     @float64_on_cpu()
     def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
-        how = {"names": tuple(self._parameters), "settings": self._settings, "temperature": inputs.temperature}
-        logprobs, total = {}, np.full(sum(self._sizes), -0.0, np.float32)
+        """Compute and keep the step's gradient.
+
+        Return each pack's logprobs, and the exact sum of the gradient's fp32 squares in units of 2^-149, which is None
+        if a square is not finite.
+        """
+        names = tuple(self._parameters)
+        logprobs = {}
+        total = np.full(sum(self._sizes), -0.0, np.float32)
         for index, (lengths, *arrays) in enumerate(inputs.packs):
             note(f"pack {index + 1} of {len(inputs.packs)}")
-            arrays += [x.get_value() for x in self._parameters.values()]
-            likes = tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
-            program = _of_pack(Skeleton.of(self._model), likes, lengths=lengths, **how)
-            own, logprobs[index] = map(np.asarray, program(*arrays))
-            [total] = _in_chunks(_plus, total, own)
-        [self._sum] = _in_chunks(_times, total, self._by_element([x.times for x in self._parameters.values()]))
-        sums = _mantissas_by_exponent(*_in_chunks(_times, self._sum, self._sum)).tolist()
-        return logprobs, None if sums[-1] else sum(own << max(field - 1, 0) for field, own in enumerate(sums))
+            arrays += [param.get_value() for param in self._parameters.values()]
+            input_types = tuple(ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+            skeleton = Skeleton.of(self._model)
+            program = _pack_program(skeleton, input_types, names, lengths, self._settings, inputs.temperature)
+            pack_grad, logprobs[index] = map(np.asarray, program(*arrays))
+            [total] = _in_chunks(_plus, total, pack_grad)
+
+        # A parameter holds `times` its master weight, so the master's gradient has that factor too.
+        factors = self._by_element([param.times for param in self._parameters.values()])
+        [self._grad] = _in_chunks(_times, total, factors)
+
+        [squares] = _in_chunks(_times, self._grad, self._grad)
+        mantissas = _mantissas_by_exponent(squares).tolist()
+        if mantissas[-1]:  # the exponent of infinity and NaN
+            return logprobs, None
+        return logprobs, sum(mantissa << max(field - 1, 0) for field, mantissa in enumerate(mantissas))
 
     @float64_on_cpu()
     def apply(self, update: Update | None) -> None:
-        if update:
-            decays = self._by_element([update.for_tensor(x.get_value().ndim).decay for x in self._parameters.values()])
-            new = _in_chunks(partial(_adamw, update), self._sum, decays, *self._states.values())
-            self._states = dict(zip(STATES, new, strict=True))
-            self._publish()
+        """Update the states and the model's weights with the kept gradient. With None, change nothing."""
+        if not update:
+            return
+        decays = [update.for_tensor(param.get_value().ndim).decay for param in self._parameters.values()]
+        states = _in_chunks(partial(_adamw, update), self._grad, self._by_element(decays), *self._states.values())
+        self._states = dict(zip(STATES, states, strict=True))
+        self._publish()
 
     def _publish(self) -> None:
-        for own, master in zip(self._parameters.values(), self._tensors(MASTERS).values(), strict=True):
-            own.set_value(on_cpu((master * np.float32(own.times)).astype(own.held_in), (own.held_in,)))
+        """Round the master weights into the model's parameters."""
+        for param, master in zip(self._parameters.values(), self._tensors(MASTERS).values(), strict=True):
+            values = (master * np.float32(param.times)).astype(param.held_in)
+            param.set_value(on_cpu(values, (param.held_in,)))
 
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
+        """Read a state, or only the tensors `names` of it. New master weights also become the model's."""
         for name, values in self._tensors(state).items():
             if names is None or name in names:
                 values[...] = first_values(source, name, self._model.dtype)
@@ -127,5 +174,6 @@ class ReferenceLearner:
             self._publish()
 
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
+        """Return the tensors `names` of a state, each whole as one piece."""
         tensors = self._tensors(state)
         return [Piece(name, tuple(map(range, tensors[name].shape)), tensors[name].ravel()) for name in names]

@@ -19,18 +19,19 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 
 def parameter(checkpoint: Checkpoint, name: str, dtype: str, times: float = 1.0) -> nnx.Param:
-    """It holds `times` the checkpoint's tensor."""
+    """Read a tensor as a parameter that holds `times` its values. It remembers its name, that factor and its dtype."""
     values = on_cpu(checkpoint.read(name, dtype, times=times), (dtype, E4M3))
     return nnx.Param(values, tensor=name, times=times, held_in=dtype)
 
 
 def parameters(module: nnx.Module) -> dict[str, nnx.Param]:
-    """By name, in the order of the module's state."""
-    return {x.tensor: x for _, x in nnx.iter_graph(module) if isinstance(x, nnx.Param)}
+    """Return a module's parameters by their tensors' names, in the order of the module's state."""
+    return {node.tensor: node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Param)}
 
 
 def weights_of(module: nnx.Module) -> dict[str, Array]:
-    return {name: x.get_value() for name, x in parameters(module).items()}
+    """Return the arrays of a module's parameters, by name."""
+    return {name: param.get_value() for name, param in parameters(module).items()}
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,11 @@ class Skeleton:
     @classmethod
     def of(cls, module: nnx.Module) -> "Skeleton":
         graph, state = nnx.split(module)
-        return cls(graph, jax.tree.structure(state), tuple(x.tensor for _, x in nnx.to_flat_state(state)))
+        names = tuple(param.tensor for _, param in nnx.to_flat_state(state))
+        return cls(graph, jax.tree.structure(state), names)
 
     def filled(self, weights: Mapping[str, Any]) -> Any:
+        """Return a module of this form that holds `weights`."""
         return nnx.merge(self.graph, jax.tree.unflatten(self.structure, [weights[name] for name in self.names]))
 
 
@@ -67,22 +70,32 @@ def scan_modules(
     *,
     reverse: bool = False,
 ) -> tuple[Carry, Any]:
-    """`lax.scan` of `step(carry, module, input)`, so that XLA compiles one module. Each has the names of the first."""
-    first, *_ = modules = list(modules)
-    skeleton, likes = Skeleton.of(first), weights_of(first)
-    same = zip(*(weights_of(module).values() for module in modules), strict=True)
-    stacked = {name: jnp.stack(list(map(raw_bits, each))) for name, each in zip(likes, same, strict=True)}
+    """Run `lax.scan` of `step(carry, module, input)` over modules of one form, so that XLA compiles only one.
 
-    def body(carry: Carry, own: tuple[dict[str, Array], Any]) -> tuple[Carry, Any]:
-        weights = {name: lax.bitcast_convert_type(bits, likes[name].dtype) for name, bits in own[0].items()}
-        return step(carry, skeleton.filled(weights), own[1])
-
-    return lax.scan(body, start, (stacked, inputs), reverse=reverse)
-
-
-def unstacked(found: Mapping[str, Array], modules: Iterable[nnx.Module]) -> dict[str, Array]:
-    """What the steps of `scan_modules` gave by parameter, under each module's own names."""
-    names = [list(parameters(module)) for module in modules]
-    return {
-        name: found[first][index] for index, own in enumerate(names) for first, name in zip(names[0], own, strict=True)
+    Inside `step`, every module's parameters have the names of the first module's.
+    """
+    modules = list(modules)
+    skeleton = Skeleton.of(modules[0])
+    first_weights = weights_of(modules[0])
+    counterparts = zip(*(weights_of(module).values() for module in modules), strict=True)
+    stacked_bits = {
+        name: jnp.stack([raw_bits(weight) for weight in weights])
+        for name, weights in zip(first_weights, counterparts, strict=True)
     }
+
+    def body(carry: Carry, scanned: tuple[dict[str, Array], Any]) -> tuple[Carry, Any]:
+        bits, step_input = scanned
+        weights = {name: lax.bitcast_convert_type(bits[name], first_weights[name].dtype) for name in bits}
+        return step(carry, skeleton.filled(weights), step_input)
+
+    return lax.scan(body, start, (stacked_bits, inputs), reverse=reverse)
+
+
+def unstacked(stacked: Mapping[str, Array], modules: Iterable[nnx.Module]) -> dict[str, Array]:
+    """Split what `scan_modules` stacked under the first module's names, and give each part its own module's name."""
+    names = [list(parameters(module)) for module in modules]
+    by_name = {}
+    for index, module_names in enumerate(names):
+        for first_name, name in zip(names[0], module_names, strict=True):
+            by_name[name] = stacked[first_name][index]
+    return by_name

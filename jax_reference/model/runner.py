@@ -25,28 +25,35 @@ LOGIT_ROWS = 128  # bounds the memory that the logits take
 
 
 class ReferenceRunner(StepByStep):
+    """Runs a model eagerly on the CPU, one step at a time, and holds its KV cache."""
+
     rank: int = 0
     replica: int = 0
 
     def __init__(
         self, model: Decoder, settings: Settings, report: Callable[[str], None] = note, least_rows: int = 16
     ) -> None:
-        """Steps of up to `least_rows` tokens have one shape, which is compiled once. `report` hears how far
-        a step has come, and may raise to end it.
+        """Steps of up to `least_rows` tokens are padded to one shape, which is compiled once.
+
+        `report` is told how far a step has come, and may raise to end it.
         """
         self._least_rows = least_rows
-        self.model, self._settings, self._report = model, settings, report
+        self.model = model
+        self._settings = settings
+        self._report = report
         self._cache: Cache = {}
         self._keep: Any = None
         self.counts: Counter[str] = Counter()
         self._largest_inputs: dict[str, float] | None = None
 
     def watch_inputs(self) -> dict[str, float]:
+        """Return a dict in which later steps keep each projection's largest input magnitude."""
         self._largest_inputs = {}
         return self._largest_inputs
 
     @contextmanager
     def recording(self, tokens: np.ndarray) -> Iterator[list[Activation]]:
+        """Collect every op's result inside the context, without its rows of padding."""
         activations: list[Activation] = []
 
         def keep(layer: int, op: str, values: Any, rows: slice = slice(None)) -> None:
@@ -58,35 +65,47 @@ class ReferenceRunner(StepByStep):
         yield activations
         self._keep = None
 
-    def _next_tokens(self, logits: Any, own: Targets, top: int) -> tuple[Any, ...]:
-        """With padded rows: tokens, logprobs, and the `top` of both."""
+    def _next_tokens(self, logits: Any, targets: Targets, top: int) -> tuple[Any, ...]:
+        """Return the tokens, their logprobs, the `top` likeliest tokens and their logprobs, all with padded rows."""
         pad = partial(pad_rows, least=self._least_rows)
-        if not top and (own.draws == GREEDY).all():
-            return *layers.logprobs(logits, pad(own.tokens)), *[np.zeros((len(logits), 0))] * 2
-        shaped, draws = logits, pad(own.draws)
-        if own.seen.size:
-            np.put_along_axis(seen := np.zeros(logits.shape, bool), pad(own.seen), True, axis=1)
-            shaped = sampling.penalised(logits, seen, draws)
-        return sampling.next_tokens(logits, shaped, pad(own.tokens), draws, top)
+        if not top and (targets.draws == GREEDY).all():
+            tokens, logprobs = layers.logprobs(logits, pad(targets.tokens))
+            no_top = np.zeros((len(logits), 0))
+            return tokens, logprobs, no_top, no_top
+        draws = pad(targets.draws)
+        penalised = logits
+        if targets.seen.size:
+            seen = np.zeros(logits.shape, bool)
+            np.put_along_axis(seen, pad(targets.seen), True, axis=1)
+            penalised = sampling.penalised(logits, seen, draws)
+        return sampling.next_tokens(logits, penalised, pad(targets.tokens), draws, top)
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
+        """Run the model on the chunks, and sample or score the rows that have a target."""
         targets = targets_of(chunks)
-        count, top = len(targets.rows), min(Needs.of(targets.draws).top, self.model.spec.vocabulary)
-        tokens, best, top_tokens = (np.zeros(shape, np.int64) for shape in (count, count, (count, top)))
-        logprobs, top_logprobs = (np.zeros(shape, np.float32) for shape in (count, (count, top)))
+        count = len(targets.rows)
+        top = min(Needs.of(targets.draws).top, self.model.spec.vocabulary)
+        tokens = np.zeros(count, np.int64)
+        logprobs = np.zeros(count, np.float32)
+        best = np.zeros(count, np.int64)
+        top_tokens = np.zeros((count, top), np.int64)
+        top_logprobs = np.zeros((count, top), np.float32)
+
         with ieee.float64_on_cpu():
             run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
             run.keep = self._keep or run.keep
             hidden = hidden_states(self.model, run, self._report)[targets.rows]
             for first in range(0, count, LOGIT_ROWS):
                 rows = slice(first, min(first + LOGIT_ROWS, count))
+                real_rows = rows.stop - first
                 logits = logits_of(self.model, pad_rows(hidden[rows], self._least_rows), self._settings.arithmetic)
-                found = self._next_tokens(logits, Targets(*(x[rows] for x in targets)), top)
-                tokens[rows], logprobs[rows], top_tokens[rows], top_logprobs[rows], best[rows] = (
-                    np.asarray(x)[: rows.stop - first] for x in (*found, np.asarray(logits).argmax(axis=1))
-                )
-                for op, values in (("logits", logits), ("logprobs", found[1])) if self._keep else ():
-                    self._keep(len(self.model.blocks), op, values, rows)
+                padded = self._next_tokens(logits, Targets(*(column[rows] for column in targets)), top)
+                real = (np.asarray(values)[:real_rows] for values in padded)
+                tokens[rows], logprobs[rows], top_tokens[rows], top_logprobs[rows] = real
+                best[rows] = np.asarray(logits).argmax(axis=1)[:real_rows]
+                if self._keep:
+                    self._keep(len(self.model.blocks), "logits", logits, rows)
+                    self._keep(len(self.model.blocks), "logprobs", logprobs[rows], rows)
                 self._report(f"JAX: {rows.stop} of a step's {count} logprobs")
         kept = hidden.astype(DTYPES[self.model.dtype]) if keep_hidden else None
         return StepOutput(tokens, logprobs, best, top_tokens, top_logprobs, kept)

@@ -15,42 +15,55 @@ from samesum.jax_reference.model.layers import as_total, softmax_weights
 
 @jax.jit
 def penalised(logits: Array, seen: Array, draws: Array) -> Array:
-    """[T V], bool [T V], [T fields] -> [T V]"""
+    """Apply the repetition penalty to the logits [T V] of the tokens that are `seen` [T V]. `draws` is [T fields]."""
     penalty = Draw(*draws.T[..., None]).penalty
     return jnp.where(seen, jnp.where(logits > 0, div(logits, penalty), mul(logits, penalty)), logits)
 
 
 def _lightest_kept(weights: Array, draw: Draw) -> Array:
-    """[T V] -> [T 1]"""
-    ordered = -jnp.sort(-weights, axis=1)
-    last = jnp.clip(draw.top_k, max=weights.shape[1]).astype(int) - 1
-    lightest = jnp.maximum(draw.lightest.astype(int), jnp.where(last >= 0, jnp.take_along_axis(ordered, last, 1), 0))
-    ordered = jnp.where(ordered >= lightest, ordered, 0)
-    needed = jnp.ceil(draw.top_p * ordered.sum(axis=1, keepdims=True).astype(float)).astype(int)
-    enters = jnp.cumsum(ordered, axis=1) - ordered < needed
-    in_nucleus = jnp.where(enters, ordered, 1 << EXP_SUM_BITS).min(axis=1, keepdims=True)
-    return jnp.where(draw.top_p < 1, in_nucleus, lightest)
+    """Return the least weight [T 1] that min-p, top-k and then top-p keep, among the integer weights [T V]."""
+    descending = -jnp.sort(-weights, axis=1)
+    last_of_top_k = jnp.clip(draw.top_k, max=weights.shape[1]).astype(int) - 1  # -1 without top-k
+    top_k_weight = jnp.where(last_of_top_k >= 0, jnp.take_along_axis(descending, last_of_top_k, 1), 0)
+    lightest = jnp.maximum(draw.lightest.astype(int), top_k_weight)
+
+    # A token is in the nucleus if those before it weigh less than top_p of what is left.
+    descending = jnp.where(descending >= lightest, descending, 0)
+    needed = jnp.ceil(draw.top_p * descending.sum(axis=1, keepdims=True).astype(float)).astype(int)
+    in_nucleus = jnp.cumsum(descending, axis=1) - descending < needed
+    top_p_weight = jnp.where(in_nucleus, descending, 1 << EXP_SUM_BITS).min(axis=1, keepdims=True)
+    return jnp.where(draw.top_p < 1, top_p_weight, lightest)
 
 
 @partial(jax.jit, static_argnames="top")
 def next_tokens(raw: Array, logits: Array, targets: Array, draws: Array, top: int) -> tuple[Array, ...]:
-    """The logits [T V] before and after the penalty -> tokens and logprobs [T], and the `top` of both [T top]"""
+    """Choose each row's token, from the logits [T V] before the penalty (`raw`) and after it.
+
+    Return the tokens and their logprobs [T], and the `top` likeliest tokens and their logprobs [T top]. A row keeps its
+    target, unless that is BEST_TOKEN.
+    """
     draw = Draw(*draws.T[..., None])
     weights = softmax_weights(logits, draw.scale)
     kept = weights >= _lightest_kept(weights, draw)
+
+    # The sample is the first token, by id, at which the running sum of weights passes a uniform share of the total.
     running = jnp.cumsum(weights * kept, axis=1)
-    point = jnp.minimum((draw.uniform * running[:, -1:].astype(float)).astype(int), running[:, -1:] - 1)
-    chosen = jnp.where(draw.uniform[:, 0] >= 0, jnp.argmax(running > point, axis=1), jnp.argmax(logits, axis=1))
+    total = running[:, -1:]
+    point = jnp.minimum((draw.uniform * total.astype(float)).astype(int), total - 1)
+    is_sampled = draw.uniform[:, 0] >= 0
+    chosen = jnp.where(is_sampled, jnp.argmax(running > point, axis=1), jnp.argmax(logits, axis=1))
     tokens = jnp.where(targets == BEST_TOKEN, chosen, targets)
 
+    # A row's logprobs are those that the sample is drawn with if it is `processed`, and otherwise the model's own.
     processed = draw.processed > 0
-    logits, weights = (
-        jnp.where(processed, logits, raw),
-        jnp.where(processed, weights * kept, softmax_weights(raw, LOG2_E)),
-    )
+    logits = jnp.where(processed, logits, raw)
+    weights = jnp.where(processed, weights * kept, softmax_weights(raw, LOG2_E))
+    inverse_temperature = jnp.where(processed, draw.inverse, 1.0)
+
     likeliest = jnp.argsort(-logits, axis=1, stable=True)[:, :top] if top else tokens[:, None][:, :0]
     wanted = jnp.concatenate([tokens[:, None], likeliest], axis=1)
     shifted = sub(jnp.take_along_axis(logits, wanted, 1), logits.max(axis=1, keepdims=True))
-    found = sub(mul(shifted, jnp.where(processed, draw.inverse, 1.0)), log(as_total(weights))[:, None])
-    of_top = jnp.where(jnp.take_along_axis(kept, likeliest, 1) | ~processed, found[:, 1:], -jnp.inf)
-    return tokens, narrow(found[:, 0], "float32"), likeliest, narrow(of_top, "float32")
+    logprobs = sub(mul(shifted, inverse_temperature), log(as_total(weights))[:, None])
+    is_possible = jnp.take_along_axis(kept, likeliest, 1) | ~processed
+    top_logprobs = jnp.where(is_possible, logprobs[:, 1:], -jnp.inf)
+    return tokens, narrow(logprobs[:, 0], "float32"), likeliest, narrow(top_logprobs, "float32")

@@ -17,7 +17,7 @@ from samesum.jax_reference.ieee import add, mul, narrow, rounded, widen
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
 from samesum.jax_reference.model.gradients import rows
-from samesum.jax_reference.model.gradients.blocks import Backward, Outputs, Seen
+from samesum.jax_reference.model.gradients.blocks import Activations, Backward, Projection
 from samesum.jax_reference.model.modules.block import Block, alike_blocks
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import Skeleton, scan_modules, unstacked
@@ -25,34 +25,45 @@ from samesum.jax_reference.tracing import traceable
 
 
 class Forward(NamedTuple):
+    """The logits of a forward pass, and what the backward pass needs from it."""
+
     logits: Array
     hidden: Array  # after the final norm
     residual: Array  # before it
-    seen: list[Seen]  # stacked, for each run of alike blocks
+    saved: list[Activations]  # stacked, for each run of alike blocks
 
 
 def _forward(model: Decoder, tokens: Array, run: Pass) -> Forward:
-    def step(stream: tuple[Array, Array], block: Block, _: None) -> tuple[tuple[Array, Array], Seen]:
-        own: dict[str, Array] = {}
-        return block(*stream, replace(run, keep=lambda _, op, values: own.update({op: values}))), own
+    """Run the model, with one scan for each run of alike blocks."""
 
-    stream, seen = embedded(model, tokens), []
+    def step(stream: tuple[Array, Array], block: Block, _: None) -> tuple[tuple[Array, Array], Activations]:
+        activations: dict[str, Array] = {}
+
+        def keep(_layer: int, op: str, values: Array) -> None:
+            activations[op] = values
+
+        x, residual = stream
+        return block(x, residual, replace(run, keep=keep)), activations
+
+    stream = embedded(model, tokens)
+    saved = []
     for blocks in alike_blocks(model.blocks):
         stream, stacked = scan_modules(step, stream, blocks)
-        seen.append(stacked)
-    hidden, residual = layers.add_norm(
-        *stream, model.final_norm.get_value(), model.spec.norm_eps, model.spec.norm_offset
-    )
-    return Forward(logits_of(model, hidden, run.settings.arithmetic), hidden, residual, seen)
+        saved.append(stacked)
+    spec = model.spec
+    hidden, residual = layers.add_norm(*stream, model.final_norm.get_value(), spec.norm_eps, spec.norm_offset)
+    return Forward(logits_of(model, hidden, run.settings.arithmetic), hidden, residual, saved)
 
 
-def nan_if_outside(x: Array, vocabulary: int, *given: Array | None) -> Array:
-    """A traced token cannot be refused."""
-    tokens = jnp.concatenate([each for each in given if each is not None])
-    return jnp.where(((tokens < 0) | (tokens >= vocabulary)).any(), jnp.nan, x)
+def nan_if_outside(x: Array, vocabulary: int, *token_arrays: Array | None) -> Array:
+    """Return x, or all NaN if any token is outside the vocabulary. A traced token cannot raise an error."""
+    tokens = jnp.concatenate([array for array in token_arrays if array is not None])
+    is_outside = (tokens < 0) | (tokens >= vocabulary)
+    return jnp.where(is_outside.any(), jnp.nan, x)
 
 
-def _without_backward(spec: ModelSpec) -> str | None:
+def _part_without_backward(spec: ModelSpec) -> str | None:
+    """Return the words for a part of the model that has no backward pass, or None if all have one."""
     parts = {
         "in FP8": spec.quantization,
         "with sinks": any(block.attention.sinks for block in spec.block_counts),
@@ -73,41 +84,55 @@ def gradients(
     temperature: float,
     tied_in: str = "float32",
 ) -> tuple[dict[str, Array], Array]:
-    """The fp32 gradients by name, and the logits. A tied table's two are rounded to `tied_in`, and added."""
+    """Run the model forward and backward, and return the weights' fp32 gradients by name, and the logits.
+
+    `grad` is the gradient of the targets' logprobs [T], or without targets that of the logits [T V]. A tied table has
+    one gradient as the head and one as the embedding: each is rounded to `tied_in`, and they are added.
+    """
     model: Decoder = skeleton.filled(weights)
-    if part := _without_backward(model.spec):
+    if part := _part_without_backward(model.spec):
         raise NotImplementedError(f"samesum's Transformer has no backward pass {part}; use jax.lax.stop_gradient")
-    spec, dtype, run = model.spec, model.dtype, Pass.of_sequences(lengths, settings)
-    forward, back = _forward(model, tokens, run), Backward(run, dtype)
+    spec = model.spec
+    dtype = model.dtype
+    run = Pass.of_sequences(lengths, settings)
+    forward = _forward(model, tokens, run)
+    backward = Backward(run, dtype)
 
     grad = nan_if_outside(widen(grad), spec.vocabulary, tokens, targets)
     if targets is not None:
         grad = rows.logprobs(grad, forward.logits, targets, logit_scales(temperature), "float32")
     if spec.logit_cap:
         grad = rows.soft_cap(grad, forward.logits, spec.logit_cap)
-    grad = rounded(mul(grad, spec.logit_scale), dtype)
-    back.found[model.head.tensor] = back.product(grad.T, forward.hidden)
-    outputs = Outputs(grad, model.head.get_value(), cut_points(spec.vocabulary, VOCABULARY_UNIT, LEAVES))
-    grad = back.norm(model.final_norm, back.sum_of_leaves(back.by_leaf(outputs)), forward.residual, spec)
+    grad_logits = rounded(mul(grad, spec.logit_scale), dtype)
 
-    def step(grad: Array, block: Block, seen: Seen) -> tuple[Array, Seen]:
-        own = back.apart()
-        return own.block(block, grad, seen), own.found
+    backward.grads[model.head.tensor] = backward.product(grad_logits.T, forward.hidden)
+    head = Projection(grad_logits, model.head.get_value(), cut_points(spec.vocabulary, VOCABULARY_UNIT, LEAVES))
+    grad_hidden = backward.sum_of_leaves(backward.by_leaf(head))
+    grad_x = backward.norm(model.final_norm, grad_hidden, forward.residual, spec)
 
-    for blocks, seen in reversed(list(zip(alike_blocks(model.blocks), forward.seen, strict=True))):
-        grad, stacked = scan_modules(step, grad, blocks, seen, reverse=True)
-        back.found |= unstacked(stacked, blocks)
-    table = rows.embedding(layers.times(grad, spec.embedding_scale_in(dtype), dtype), tokens, spec.vocabulary)
+    def step(grad_output: Array, block: Block, saved: Activations) -> tuple[Array, Activations]:
+        block_backward = backward.fresh()
+        grad_input = block_backward.block(block, grad_output, saved)
+        return grad_input, block_backward.grads
+
+    runs_of_blocks = list(zip(alike_blocks(model.blocks), forward.saved, strict=True))
+    for blocks, saved in reversed(runs_of_blocks):
+        grad_x, stacked_grads = scan_modules(step, grad_x, blocks, saved, reverse=True)
+        backward.grads |= unstacked(stacked_grads, blocks)
+
+    grad_embedded = layers.times(grad_x, spec.embedding_scale_in(dtype), dtype)
+    grad_table = rows.embedding(grad_embedded, tokens, spec.vocabulary)
     if spec.tied_head:
-        table = add(rounded(back.found[model.head.tensor], tied_in), rounded(table, tied_in))
-    return back.found | {model.embedding.tensor: table}, forward.logits
+        grad_head = backward.grads[model.head.tensor]
+        grad_table = add(rounded(grad_head, tied_in), rounded(grad_table, tied_in))
+    return backward.grads | {model.embedding.tensor: grad_table}, forward.logits
 
 
-def _backward(grad: Array, weights: Mapping[str, Array], **given: Any) -> dict[str, Any]:
-    """As torch's autograd gives them, which rounds each term to its weight's dtype."""
-    held_in = {name: x.dtype.name for name, x in weights.items()}
-    found, _ = gradients(grad, weights, **given, tied_in=held_in[EMBEDDING])
-    return {"weights": {name: narrow(rounded(x, held_in[name]), held_in[name]) for name, x in found.items()}}
+def _backward(grad: Array, weights: Mapping[str, Array], **arguments: Any) -> dict[str, Any]:
+    """Return the gradients as torch's autograd does, which rounds each term to its weight's dtype."""
+    dtypes = {name: weight.dtype.name for name, weight in weights.items()}
+    grads, _ = gradients(grad, weights, **arguments, tied_in=dtypes[EMBEDDING])
+    return {"weights": {name: narrow(rounded(wide, dtypes[name]), dtypes[name]) for name, wide in grads.items()}}
 
 
 @traceable(_backward)
@@ -121,10 +146,10 @@ def transformer(
     settings: Settings,
     temperature: float = 1.0,
 ) -> Array:
-    """float32: the logprobs of the targets [T], or without those the logits [T V]."""
+    """Return the float32 logprobs of the targets [T], or without targets the float32 logits [T V]."""
     model: Decoder = skeleton.filled(weights)
     logits = _forward(model, tokens, Pass.of_sequences(lengths, settings)).logits
     if targets is None:
         return narrow(nan_if_outside(logits, model.spec.vocabulary, tokens), "float32")
-    found = layers.logprobs(logits, targets.astype(jnp.int64), logit_scales(temperature))[1]
-    return nan_if_outside(found, model.spec.vocabulary, tokens, targets)
+    _, logprobs = layers.logprobs(logits, targets.astype(jnp.int64), logit_scales(temperature))
+    return nan_if_outside(logprobs, model.spec.vocabulary, tokens, targets)

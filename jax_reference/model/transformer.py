@@ -42,7 +42,11 @@ Tokens = Sequence[int] | np.ndarray | Array
 
 
 class Transformer(Decoder):
-    """The reference model. `model` is a preset, a folder or a hub name, and `dtype` defaults to the checkpoint's."""
+    """The reference model, as a Flax NNX module that also runs under `jit`, `vmap` and `grad`.
+
+    `model` is a preset, a folder or a hub name, and `dtype` defaults to the checkpoint's. `layers`, `quantization`,
+    `max_model_len` and `bits_version` mean what they do for `Engine`.
+    """
 
     def __init__(
         self,
@@ -55,17 +59,18 @@ class Transformer(Decoder):
         bits_version: int | None = None,
     ) -> None:
         self.bits_version = chosen_version(bits_version)
-        checkpoint = (
-            model
-            if isinstance(model, Checkpoint)
-            else open_checkpoint(model, layers=layers, quantization=quantization, max_model_len=max_model_len)
-        )
-        require_choice("dtype", dtype := dtype or checkpoint.spec.dtype, DTYPES)
+        if isinstance(model, Checkpoint):
+            checkpoint = model
+        else:
+            checkpoint = open_checkpoint(model, layers=layers, quantization=quantization, max_model_len=max_model_len)
+        dtype = dtype or checkpoint.spec.dtype
+        require_choice("dtype", dtype, DTYPES)
         require_host_memory(model_bytes(checkpoint.spec, dtype, 0))
         super().__init__(checkpoint, dtype)
 
     @property
     def config(self) -> ModelSpec:
+        """The model's spec."""
         return self.spec
 
     def __call__(
@@ -77,75 +82,100 @@ class Transformer(Decoder):
         tp: int = 1,
         order: str | Order | None = None,
     ) -> Any:
-        """One sequence's logits, float32 [T, V]: a NumPy array, unless the call is traced."""
+        """Return one sequence's logits as float32 [T, V]: a NumPy array, unless the call is traced.
+
+        They are the bits of an engine with this `invariance`, `tp` and `order`, on a card with this `arithmetic`.
+        Tokens that do not fit the model raise `InputError`. A traced token outside the vocabulary gives NaN instead.
+        """
         settings = _settings(self, arithmetic, tp=tp, invariance=invariance, order=as_order(order) if order else None)
-        tokens, weights = checked_tokens(self, token_ids), checked_weights(self)
+        tokens = checked_tokens(self, token_ids)
+        weights = checked_weights(self)
         if is_traced(tokens, weights):
             options: dict[str, Any] = {"skeleton": Skeleton.of(self), "lengths": (len(tokens),), "settings": settings}
             return transformer(weights, jnp.asarray(tokens), None, **options)
         with ieee.float64_on_cpu():
-            return np.asarray(_logits(with_weights_on_cpu(self), tokens, settings))[: len(tokens)].astype(np.float32)
+            padded = _logits(with_weights_on_cpu(self), tokens, settings)
+            return np.asarray(padded)[: len(tokens)].astype(np.float32)
 
     def logprobs(
         self, token_ids: Iterable[Tokens] | Array, *, temperature: float = 1.0, arithmetic: str = "hopper"
     ) -> list[Array]:
-        """For each sequence, float32: the logprob of each token after the first. They are `Engine.score`'s.
+        """For each sequence, return the float32 logprob of each token after the first, with `Engine.score`'s bits.
 
-        A weight's gradient is one chain over all of their tokens, in the order given.
+        A weight's gradient is one chain over all of the sequences' tokens, in the order given. Raises `InputError`
+        unless `token_ids` holds sequences that fit the model.
         """
         if isinstance(token_ids, str) or not isinstance(token_ids, Iterable):
             raise InputError(f"token_ids is a {type(token_ids).__name__}; give a list of sequences of tokens")
-        settings, scales, weights = _settings(self, arithmetic), logit_scales(temperature), checked_weights(self)
-        token_ids = alike([token_ids])[0] if isinstance(token_ids, Array) else token_ids
-        sequences = [checked_tokens(self, given, f"token_ids[{index}]") for index, given in enumerate(token_ids)]
-        if not any(lengths := tuple(len(tokens) - 1 for tokens in sequences)):
+        settings = _settings(self, arithmetic)
+        scales = logit_scales(temperature)
+        weights = checked_weights(self)
+        if isinstance(token_ids, Array):
+            [token_ids] = alike([token_ids])
+        sequences = [checked_tokens(self, tokens, f"token_ids[{index}]") for index, tokens in enumerate(token_ids)]
+        lengths = tuple(len(tokens) - 1 for tokens in sequences)
+        if not any(lengths):
             return [jnp.zeros(0, jnp.float32) for _ in sequences]
         if not is_traced(sequences, weights):
             with ieee.float64_on_cpu():
                 model = with_weights_on_cpu(self)
                 return [_logprobs(model, tokens, settings, scales) for tokens in sequences]
-        inputs, targets = (jnp.concatenate([x[part] for x in sequences]) for part in (slice(-1), slice(1, None)))
-        options: dict[str, Any] = {"skeleton": Skeleton.of(self), "settings": settings, "temperature": temperature}
-        found = transformer(weights, inputs, targets, lengths=tuple(filter(None, lengths)), **options)
-        return jnp.split(found, list(accumulate(lengths))[:-1])
+
+        packed = transformer(
+            weights,
+            jnp.concatenate([tokens[:-1] for tokens in sequences]),
+            jnp.concatenate([tokens[1:] for tokens in sequences]),
+            skeleton=Skeleton.of(self),
+            lengths=tuple(length for length in lengths if length),
+            settings=settings,
+            temperature=temperature,
+        )
+        return jnp.split(packed, list(accumulate(lengths))[:-1])
 
     def state_dict(self) -> dict[str, Array]:
-        """The weights, under the names that transformers saves Llama and Qwen3-MoE with."""
+        """Return the weights, under the names that transformers saves Llama and Qwen3-MoE with.
+
+        Raises `InputError` if the model is quantised.
+        """
         if self.spec.quantization:
             raise InputError(f"{self.name} holds its weights in {self.spec.quantization}; load it without quantization")
-        found = {
-            name: x.get_value() if x.times == 1 else x.get_value().astype(jnp.float32) / np.float32(x.times)
-            for name, x in parameters(self).items()
-        }
-        return found | {tensors.HEAD: self.head.get_value()}
+        weights = {}
+        for name, param in parameters(self).items():
+            values = param.get_value()
+            weights[name] = values if param.times == 1 else values.astype(jnp.float32) / np.float32(param.times)
+        return weights | {tensors.HEAD: self.head.get_value()}
 
     def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
-        """Replaces some or all tensors, as `Engine.load_weights` does."""
-        own = parameters(self)
+        """Replace some or all tensors, as `Engine.load_weights` does. An FP8 layer quantises its new weight."""
+        params = parameters(self)
         with tempfile.TemporaryDirectory(prefix="samesum-weights-") as folder, ieee.float64_on_cpu():
-            given = updated(Checkpoint(self.name, self.spec), named_arrays(state_dict), Path(folder))
-            for name in given.updates:
-                own[name].set_value(parameter(given, name, own[name].held_in, own[name].times).get_value())
+            source = updated(Checkpoint(self.name, self.spec), named_arrays(state_dict), Path(folder))
+            for name in source.updates:
+                param = params[name]
+                param.set_value(parameter(source, name, param.held_in, param.times).get_value())
             for _, layer in nnx.iter_modules(self):
-                if isinstance(layer, Linear) and layer.scales is not None and layer.weight.tensor in given.updates:
+                if isinstance(layer, Linear) and layer.scales is not None and layer.weight.tensor in source.updates:
                     values, scales = scaled.quantize_weight(layer.weight.get_value(), layer.scheme)
                     layer.weight.set_value(values)
                     layer.scales.set_value(scales)
 
 
 def _settings(model: Transformer, arithmetic: str, **options: Any) -> Settings:
+    """Return the settings of a call, checked against the model."""
     require_choice("arithmetic", arithmetic, ARITHMETICS)
-    (settings := Settings(predicted=arithmetic, bits_version=model.bits_version, **options)).check_model(model.spec)
+    settings = Settings(predicted=arithmetic, bits_version=model.bits_version, **options)
+    settings.check_model(model.spec)
     return settings
 
 
 def _logits(model: Transformer, tokens: Any, settings: Settings) -> Array:
-    """With padded rows."""
+    """Compute one sequence's logits eagerly, with padded rows."""
     hidden = hidden_states(model, Pass([Chunk(0, tuple(tokens), (), ())], settings))
     return logits_of(model, pad_rows(hidden), settings.arithmetic)
 
 
 def _logprobs(model: Transformer, tokens: Any, settings: Settings, scales: tuple[float, float]) -> Array:
+    """Compute eagerly the logprob of each of a sequence's tokens after the first."""
     if len(tokens) == 1:
         return on_cpu(np.zeros(0, np.float32))
     targets = pad_rows(tokens[1:].astype(np.int64))
@@ -154,21 +184,29 @@ def _logprobs(model: Transformer, tokens: Any, settings: Settings, scales: tuple
 
 
 def checked_tokens(model: Transformer, token_ids: Tokens, where: str = "token_ids") -> Any:
-    """int32 [T]"""
+    """Return one sequence as int32 [T], or raise `InputError`. `where` names the argument in the message."""
     if getattr(token_ids, "ndim", 1) > 1:
         raise InputError(f"{where} has shape {list(np.shape(token_ids))}; give one sequence, or use vmap")
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(token_ids)):
-        given = list(token_ids.encode()) if isinstance(token_ids, str) else token_ids
-        return np.array(require_fit(where, as_tokens(where, given), model.spec), np.int32)
-    if (tokens := jnp.asarray(token_ids)).ndim != 1 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(token_ids)):
+        known = list(token_ids.encode()) if isinstance(token_ids, str) else token_ids
+        return np.array(require_fit(where, as_tokens(where, known), model.spec), np.int32)
+
+    tokens = jnp.asarray(token_ids)
+    if tokens.ndim != 1 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise InputError(f"{where} must be a list of whole numbers")
-    require_fit(where, [0] * len(tokens), model.spec)
-    return jnp.where(tokens == tokens.astype(jnp.int32).astype(tokens.dtype), tokens.astype(jnp.int32), -1)
+    require_fit(where, [0] * len(tokens), model.spec)  # only the length is known
+    # A token that int32 cannot hold becomes -1, so that it cannot wrap round into the vocabulary.
+    fits_int32 = tokens == tokens.astype(jnp.int32).astype(tokens.dtype)
+    return jnp.where(fits_int32, tokens.astype(jnp.int32), -1)
 
 
 def checked_weights(model: Transformer) -> dict[str, Array]:
-    """An optimiser may have left them in another dtype, which would silently change the roundings."""
-    for name, x in parameters(model).items():
-        if (dtype := x.get_value().dtype.name) not in (x.held_in, E4M3):
-            raise InputError(f"tensor {name} is {dtype}, and the model holds it in {x.held_in}; cast it")
+    """Return the model's weights, or raise `InputError` if one has changed its dtype.
+
+    An optimiser may have left them in another dtype, which would silently change the roundings.
+    """
+    for name, param in parameters(model).items():
+        dtype = param.get_value().dtype.name
+        if dtype not in (param.held_in, E4M3):
+            raise InputError(f"tensor {name} is {dtype}, and the model holds it in {param.held_in}; cast it")
     return weights_of(model)

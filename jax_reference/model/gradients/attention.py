@@ -15,30 +15,40 @@ from samesum.jax_reference.model.functions import log, pairwise_sum
 
 
 def attention_backward(grad: Array, q: Array, k: Array, v: Array, scale: float, rules: Rules) -> tuple[Array, ...]:
-    """One sequence's dQ, dK and dV. The weights are computed again from each row's largest score and sum.
+    """Return one sequence's dq, dk and dv, from the gradient [T heads d] of its attention.
 
-    dQ is a chain over the keys. dK and dV are a chain over a KV head's query heads, and within each over its queries,
-    which start at a block's border. The scale multiplies a finished chain.
+    The softmax weights are computed again from each row's largest score and sum. dq is one chain over the keys. dk and
+    dv are one chain over a KV head's query heads, and within each over its queries, which start at a block's border.
+    The scale multiplies a finished chain.
     """
     dtype, arithmetic, power, _ = rules
-    length, (grad, q, k, v) = len(q), map(in_blocks, (grad, q, k, v))
-    softmax, tokens = whole_softmax(q, k, v, scale, rules), jnp.arange(len(q))
-    visible = jnp.tile(
-        rules.visible(tokens, tokens[:, None]) & (tokens[:, None] < length), (q.shape[1] // k.shape[1], 1)
-    )
-    product = partial(dot, dtype=dtype, arithmetic=arithmetic)
+    length = len(q)
+    grad, q, k, v = map(in_blocks, (grad, q, k, v))
+    padded_length, heads, _ = q.shape
+    kv_heads = k.shape[1]
+    softmax = whole_softmax(q, k, v, scale, rules)
 
-    def one_head(grad: Array, q: Array, k: Array, v: Array, top: Array, acc: Array) -> tuple[Array, ...]:
-        offset, factor = add(top, mul(log(acc[:, -1:]), LOG2_E)), fp32(scale * LN_2)
+    positions = jnp.arange(padded_length)
+    visible = rules.visible(positions, positions[:, None]) & (positions[:, None] < length)
+    visible = jnp.tile(visible, (heads // kv_heads, 1))
+    product = partial(dot, dtype=dtype, arithmetic=arithmetic)  # a b^T
+    natural_scale = fp32(scale * LN_2)  # `scale` gives an exponent of 2, and this one an exponent of e
+
+    def one_kv_head(grad: Array, q: Array, k: Array, v: Array, top: Array, acc: Array) -> tuple[Array, ...]:
+        log2_sum_exp = add(top, mul(log(acc[:, -1:]), LOG2_E))
         # Without the barriers, JAX 0.11 takes many minutes to compile the polynomial between these roundings.
-        weights = raw_weights(product(q, k), scale, lax.optimization_barrier(offset), power)
+        weights = raw_weights(product(q, k), scale, lax.optimization_barrier(log2_sum_exp), power)
         weights = lax.optimization_barrier(jnp.where(visible, weights, 0.0))
-        along = pairwise_sum(mul(grad, finish(acc, dtype, power)))
-        scores = rounded(mul(weights, sub(product(grad, v), along)), dtype)
-        of_v = product(rounded(weights, dtype).T, grad.T)
-        return mul(product(scores, k.T), factor), mul(product(scores.T, q.T), factor), of_v
 
-    rows = [rearrange(x, "t (kv g) d -> kv (g t) d", kv=k.shape[1]) for x in (grad, q, k, v)]
-    saved = [rearrange(jnp.asarray(x), "kv (t g) d -> kv (g t) d", t=len(q)) for x in softmax]
-    found = jax.vmap(one_head)(*rows, *saved)
-    return tuple(rearrange(rounded(x, dtype), "kv (g t) d -> t (kv g) d", t=len(q))[:length] for x in found)
+        grad_dot_output = pairwise_sum(mul(grad, finish(acc, dtype, power)))
+        grad_weights = product(grad, v)
+        grad_scores = rounded(mul(weights, sub(grad_weights, grad_dot_output)), dtype)
+        dv = product(rounded(weights, dtype).T, grad.T)
+        dq = mul(product(grad_scores, k.T), natural_scale)
+        dk = mul(product(grad_scores.T, q.T), natural_scale)
+        return dq, dk, dv
+
+    inputs = [rearrange(x, "t (kv g) d -> kv (g t) d", kv=kv_heads) for x in (grad, q, k, v)]
+    state = [rearrange(jnp.asarray(x), "kv (t g) d -> kv (g t) d", t=padded_length) for x in softmax]
+    grads = jax.vmap(one_kv_head)(*inputs, *state)
+    return tuple(rearrange(rounded(x, dtype), "kv (g t) d -> t (kv g) d", t=padded_length)[:length] for x in grads)

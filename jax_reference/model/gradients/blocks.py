@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -29,189 +30,272 @@ from samesum.jax_reference.model.modules.mixers import Mixture, Mlp
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import scan_modules, unstacked
 
-Seen = Mapping[str, Array]  # the results of a forward pass, by op
+Activations = Mapping[str, Array]  # the results of a forward pass, by op
 
 
-class Outputs(NamedTuple):
-    """Of a column-parallel matmul."""
+class Projection(NamedTuple):
+    """A column-parallel matmul, as the gradient of its input needs it."""
 
-    grad: Array  # [T N]
+    grad: Array  # [T N], of its output
     weight: Array  # [N D]
     borders: Sequence[int]  # of N's leaves
 
 
-class Copies(NamedTuple):
+class KvCopies(NamedTuple):
     """Each leaf has its own copy of every KV head that it reads, with a gradient from its own query heads only."""
 
-    leaves: np.ndarray  # [copies]
-    kv_heads: np.ndarray  # [copies]
-    readers: np.ndarray  # [copies most]: query heads, and then -1
+    leaves: np.ndarray  # [copies]: the leaf that holds each copy
+    kv_heads: np.ndarray  # [copies]: the KV head that it copies
+    readers: np.ndarray  # [copies most]: the query heads that read it, padded with -1
 
     @classmethod
-    def of(cls, spec: AttentionSpec) -> "Copies":
-        leaves = [leaf for leaf in range(LEAVES) for _ in Shard(LEAVES, leaf).heads(spec)]
-        pairs = np.stack([leaves, np.arange(spec.heads) // spec.heads_per_kv])
-        distinct, first, counts = np.unique(pairs, axis=1, return_index=True, return_counts=True)
+    def of(cls, spec: AttentionSpec) -> "KvCopies":
+        """List the distinct pairs of a leaf and a KV head, ordered by leaf."""
+        leaf_of_head = [leaf for leaf in range(LEAVES) for _ in Shard(LEAVES, leaf).heads(spec)]
+        kv_of_head = np.arange(spec.heads) // spec.heads_per_kv
+        pairs = np.stack([leaf_of_head, kv_of_head])
+        distinct, first_reader, counts = np.unique(pairs, axis=1, return_index=True, return_counts=True)
         places = np.arange(counts.max())
-        return cls(*distinct, readers=np.where(places < counts[:, None], first[:, None] + places, -1))  # type: ignore[misc]
+        readers = np.where(places < counts[:, None], first_reader[:, None] + places, -1)
+        return cls(leaves=distinct[0], kv_heads=distinct[1], readers=readers)
 
 
-def _taken(x: Array, indices: Sequence[int] | np.ndarray, axis: int) -> Array:
-    """-1 gives zeros."""
-    return jnp.take(
-        jnp.pad(x, [(0, int(other == axis)) for other in range(x.ndim)]), np.array(indices), axis, mode="wrap"
-    )
+def _take_or_zero(x: Array, indices: Sequence[int] | np.ndarray, axis: int) -> Array:
+    """Take `indices` along an axis, where an index of -1 gives zeros."""
+    one_more = [(0, int(other == axis)) for other in range(x.ndim)]
+    return jnp.take(jnp.pad(x, one_more), np.array(indices), axis, mode="wrap")
 
 
 def _across_leaves(terms: Array, leaves: np.ndarray, places: np.ndarray) -> Array:
-    """[terms ...] -> [places ...]: the terms of each place meet in the fp32 tree, a leaf giving one at most."""
-    by_leaf = jnp.full((places.max() + 1, *terms.shape[1:], LEAVES), -0.0).at[places, ..., leaves].set(terms)
+    """Sum [terms ...] -> [places ...], in the pairwise fp32 tree over the leaves.
+
+    Term i comes from `leaves[i]` and belongs to `places[i]`. A leaf gives each place one term at most.
+    """
+    by_leaf = jnp.full((places.max() + 1, *terms.shape[1:], LEAVES), -0.0)
+    by_leaf = by_leaf.at[places, ..., leaves].set(terms)
     return pairwise_sum(by_leaf)[..., 0]
 
 
 @dataclass
 class Backward:
-    """A method takes the gradient of a part's result and gives that of its input. Those of weights go to `found`."""
+    """The backward pass of a model's parts.
+
+    A part's method takes `grad`, the gradient of the part's result, and returns the gradient of its input x. It puts
+    the gradients of the part's weights in `grads`.
+    """
 
     run: Pass
     dtype: str
-    found: dict[str, Array] = field(default_factory=dict)  # fp32, by name
+    grads: dict[str, Array] = field(default_factory=dict)  # fp32, by name
 
-    def apart(self) -> "Backward":
+    def fresh(self) -> "Backward":
+        """Return a backward pass with the same settings and no gradients yet."""
         return Backward(self.run, self.dtype)
 
     def product(self, a: Array, b: Array) -> Array:
-        """[M K], [K N] -> fp32 [M N]"""
+        """Multiply [M K] by [K N] -> fp32 [M N]. Each element is one chain over K."""
         return dot_with_weight(a, b, self.dtype, self.run.settings.arithmetic, transposed=True)
 
     def sum_of_leaves(self, leaves: Array) -> Array:
+        """Add [leaves T D] pairwise, rounding each sum to the dtype -> [T D]."""
         return self.run.all_reduce(leaves, Order("pairwise-narrow"), self.dtype)
 
-    def of_weights(self, layer: Linear, grad: Array, x: Array) -> None:
-        """A weight's is one chain over the tokens."""
-        self.found[layer.weight.tensor] = self.product(grad.T, x)
+    def weight_gradients(self, layer: Linear, grad: Array, x: Array) -> None:
+        """Store the gradients of a layer's weight and bias. The weight's is one chain over the tokens."""
+        self.grads[layer.weight.tensor] = self.product(grad.T, x)
         if layer.bias is not None:
-            self.found[layer.bias.tensor] = rows.sum_over_rows(grad)
+            self.grads[layer.bias.tensor] = rows.sum_over_rows(grad)
 
     def row_parallel(self, layer: Linear, grad: Array, x: Array, scale: float = 1) -> Array:
-        """The layer read `scale` times x."""
-        self.of_weights(layer, grad, layers.times(x, scale, self.dtype))
-        return layers.times(
-            rounded(self.product(grad, raw_bits(layer.weight.get_value())), self.dtype), scale, self.dtype
-        )
+        """Go back through a row-parallel layer whose input was `scale` times x."""
+        self.weight_gradients(layer, grad, layers.times(x, scale, self.dtype))
+        grad_scaled = rounded(self.product(grad, raw_bits(layer.weight.get_value())), self.dtype)
+        return layers.times(grad_scaled, scale, self.dtype)
 
-    def by_leaf(self, *outputs: Outputs) -> Array:
-        """-> [leaves T D]. A leaf's chain takes its part of each of the outputs in turn, padded with zeros."""
-        starts, columns, borders = list(accumulate((len(x.weight) for x in outputs), initial=0)), [], [0]
-        for parts in zip(*(pairwise(x.borders) for x in outputs), strict=True):
-            for start, (first, stop) in zip(starts, parts, strict=False):
-                columns += [*range(start + first, start + stop), *[-1] * ((first - stop) % GRADIENT_COLUMNS)]
+    def by_leaf(self, *projections: Projection) -> Array:
+        """Return each leaf's partial [leaves T D] of the gradient of an input that the projections share.
+
+        A leaf has one chain. It takes the leaf's columns of each projection in turn, each padded with zeros to a
+        multiple of `GRADIENT_COLUMNS`.
+        """
+        offsets = list(accumulate((len(projection.weight) for projection in projections), initial=0))
+        columns: list[int] = []  # of the projections side by side, in the chains' order; -1 is padding
+        borders = [0]
+        for leaf_ranges in zip(*(pairwise(projection.borders) for projection in projections), strict=True):
+            for offset, (start, stop) in zip(offsets, leaf_ranges, strict=False):
+                columns += range(offset + start, offset + stop)
+                columns += [-1] * ((start - stop) % GRADIENT_COLUMNS)
             borders.append(len(columns))
-        grad = _taken(jnp.concatenate([x.grad for x in outputs], axis=1), columns, 1)
-        bits = _taken(jnp.concatenate([raw_bits(x.weight) for x in outputs]), columns, 0)
-        weight = lax.bitcast_convert_type(bits.T, self.dtype)
+
+        all_grads = jnp.concatenate([projection.grad for projection in projections], axis=1)
+        all_bits = jnp.concatenate([raw_bits(projection.weight) for projection in projections])
+        grad = _take_or_zero(all_grads, columns, 1)
+        weight = lax.bitcast_convert_type(_take_or_zero(all_bits, columns, 0).T, self.dtype)
         return layers.partials(grad, weight, None, tuple(borders), self.run.settings.arithmetic)
 
     def norm(self, weight: nnx.Param, grad: Array, x: Array, spec: BlockSpec | ModelSpec) -> Array:
-        whole = layers.norm_weight(weight.get_value(), spec.norm_offset)
-        grad, self.found[weight.tensor] = rows.norm(grad, x, whole, spec.norm_eps, self.dtype)
-        return grad
+        """Go back through an RMSNorm."""
+        factors = layers.norm_weight(weight.get_value(), spec.norm_offset)
+        grad_x, grad_weight = rows.norm(grad, x, factors, spec.norm_eps, self.dtype)
+        self.grads[weight.tensor] = grad_weight
+        return grad_x
 
-    def _mlp(self, mlp: Mlp, grad: Array, x: Array, seen: Seen, leaves: int) -> Array:
-        grad = self.row_parallel(mlp.down, grad, seen["swiglu"], mlp.scale)
-        borders, outputs = cut_points(grad.shape[1], mlp.unit, leaves), []
-        both = rows.glu(grad, seen["gate"], seen["up"], mlp.activation, self.dtype)
-        for layer, own in zip((mlp.gate, mlp.up), both, strict=True):
-            self.of_weights(layer, own, x)
-            outputs.append(Outputs(own, layer.weight.get_value(), borders))
-        return self.by_leaf(*outputs)
+    def _mlp(self, mlp: Mlp, grad: Array, x: Array, saved: Activations, leaves: int) -> Array:
+        """Go back through an MLP, and return the partials [leaves T D] of its input's gradient."""
+        grad_hidden = self.row_parallel(mlp.down, grad, saved["swiglu"], mlp.scale)
+        grad_gate, grad_up = rows.glu(grad_hidden, saved["gate"], saved["up"], mlp.activation, self.dtype)
+        self.weight_gradients(mlp.gate, grad_gate, x)
+        self.weight_gradients(mlp.up, grad_up, x)
+        borders = cut_points(grad_hidden.shape[1], mlp.unit, leaves)
+        return self.by_leaf(
+            Projection(grad_gate, mlp.gate.weight.get_value(), borders),
+            Projection(grad_up, mlp.up.weight.get_value(), borders),
+        )
 
-    def _mixture(self, mixture: Mixture, grad: Array, x: Array, seen: Seen) -> Array:
-        spec, bias = mixture.spec, None if mixture.selection_bias is None else mixture.selection_bias.get_value()
-        taken, weights = experts.route(seen["router"], spec, mixture.scale, bias)
+    def _experts(self, mixture: Mixture, grad: Array, x: Array, taken: Array, weights: Array) -> tuple[Array, Array]:
+        """Go back through the routed experts.
 
-        def step(totals: Array, expert: Mlp, own: tuple[Array, ...]) -> tuple[Array, tuple[Array, Seen]]:
-            leaf, takers, factors = own
-            order = jnp.argsort(~takers, stable=True)  # the chains over tokens start at the expert's own first
-            inputs, arrived = (jnp.where(takers[:, None], y, 0.0)[order] for y in (x, grad))
-            hidden, back, undo = expert.hidden(inputs, self.run), self.apart(), jnp.argsort(order)
-            of_factors = pairwise_sum(mul(arrived, expert.down(hidden["swiglu"], self.run)))[undo, 0]
-            [of_inputs] = back._mlp(expert, rounded(mul(arrived, factors[order, None]), self.dtype), inputs, hidden, 1)
-            return totals.at[leaf].set(add(totals[leaf], of_inputs[undo])), (of_factors, back.found)
+        Return the fp32 partials [leaves T D] of the input's gradient, in which a leaf adds its experts in ascending id,
+        and the gradient of the routing weights [T E].
+        """
 
-        start, inputs = jnp.zeros((spec.leaves, *x.shape)), (mixture.leaves, taken.T, weights.T)
-        totals, (of_weights, found) = scan_modules(step, start, mixture.experts, inputs)
-        shares = experts.route(seen["router"], spec, 1.0, bias)[1]
-        shares = jnp.where(taken | (not spec.normalised), shares, 0.0)
-        of_logits = rows.route(of_weights.T, shares, seen["router"], spec, mixture.scale, self.dtype)
-        self.found |= unstacked(found, mixture.experts) | {mixture.router.tensor: self.product(of_logits.T, x)}
+        def step(totals: Array, expert: Mlp, routing: tuple[Array, ...]) -> tuple[Array, tuple[Array, Activations]]:
+            leaf, is_routed, token_weights = routing
+            # The expert's own tokens move to the front, because its chains over tokens start at the first of them.
+            order = jnp.argsort(~is_routed, stable=True)
+            undo = jnp.argsort(order)
+            inputs = jnp.where(is_routed[:, None], x, 0.0)[order]
+            grad_weighted = jnp.where(is_routed[:, None], grad, 0.0)[order]
+
+            hidden = expert.hidden(inputs, self.run)
+            outputs = expert.down(hidden["swiglu"], self.run)
+            grad_token_weights = pairwise_sum(mul(grad_weighted, outputs))[undo, 0]
+            grad_outputs = rounded(mul(grad_weighted, token_weights[order, None]), self.dtype)
+            backward = self.fresh()
+            [grad_inputs] = backward._mlp(expert, grad_outputs, inputs, hidden, leaves=1)
+            totals = totals.at[leaf].set(add(totals[leaf], grad_inputs[undo]))
+            return totals, (grad_token_weights, backward.grads)
+
+        zeros = jnp.zeros((mixture.spec.leaves, *x.shape))
+        routings = (mixture.leaves, taken.T, weights.T)
+        totals, (grad_weights, stacked_grads) = scan_modules(step, zeros, mixture.experts, routings)
+        self.grads |= unstacked(stacked_grads, mixture.experts)
+        return totals, grad_weights.T
+
+    def _router(self, mixture: Mixture, grad_logits: Array, x: Array) -> Array:
+        """Go back through the router's projection."""
+        self.grads[mixture.router.tensor] = self.product(grad_logits.T, x)
         if mixture.router_bias is not None:
-            self.found[mixture.router_bias.tensor] = rows.sum_over_rows(of_logits)
-        if mixture.selection_bias is not None:  # it only chooses
-            self.found[mixture.selection_bias.tensor] = jnp.zeros(spec.count)
-        of_router = rounded(self.product(of_logits, rounded(widen(mixture.router.get_value()), self.dtype)), self.dtype)
-        total = layers.plus(self.sum_of_leaves(rounded(totals, self.dtype)), of_router, self.dtype)
+            self.grads[mixture.router_bias.tensor] = rows.sum_over_rows(grad_logits)
+        if mixture.selection_bias is not None:  # it affects only the choice of experts, which has no gradient
+            self.grads[mixture.selection_bias.tensor] = jnp.zeros(mixture.spec.count)
+        weight = rounded(widen(mixture.router.get_value()), self.dtype)
+        return rounded(self.product(grad_logits, weight), self.dtype)
+
+    def _mixture(self, mixture: Mixture, grad: Array, x: Array, saved: Activations) -> Array:
+        """Go back through a mixture. The input's gradient is (routed experts' + router's) + shared expert's."""
+        spec = mixture.spec
+        logits = saved["router"]
+        bias = None if mixture.selection_bias is None else mixture.selection_bias.get_value()
+        taken, weights = experts.route(logits, spec, mixture.scale, bias)
+        partials, grad_weights = self._experts(mixture, grad, x, taken, weights)
+
+        _, shares = experts.route(logits, spec, 1.0, bias)
+        shares = jnp.where(taken | (not spec.normalised), shares, 0.0)
+        grad_logits = rows.route(grad_weights, shares, logits, spec, mixture.scale, self.dtype)
+        through_router = self._router(mixture, grad_logits, x)
+
+        through_experts = self.sum_of_leaves(rounded(partials, self.dtype))
+        grad_x = layers.plus(through_experts, through_router, self.dtype)
         if mixture.shared is None:
-            return total
-        return layers.plus(total, self.sum_of_leaves(self._mlp(mixture.shared, grad, x, seen, LEAVES)), self.dtype)
+            return grad_x
+        through_shared = self.sum_of_leaves(self._mlp(mixture.shared, grad, x, saved, LEAVES))
+        return layers.plus(grad_x, through_shared, self.dtype)
 
     def _before_rope(
         self, layer: Attention, norm: nnx.Param | None, grad: Array, x: Array, leaves: np.ndarray
     ) -> Array:
-        """[T heads d]. For the norm's weight, each of the heads' `leaves` folds its own heads."""
+        """Go back through RoPE and any norm of the queries or keys x [T heads d].
+
+        `leaves` has each head's leaf. For the norm's weight, a leaf adds its heads from left to right, and the leaves
+        are added pairwise.
+        """
         cos, sin = rope_at(layer.spec.rope, layer.spec.head_size, self.run.positions)
         grad = layers.rope(grad, cos, -sin, self.dtype)
         if norm is None or layer.spec.qk_norm_eps is None:
             return grad
         weight = layers.norm_weight(norm.get_value(), layer.spec.qk_norm_offset)
-        grad, by_head = rows.norm(grad, x, weight, layer.spec.qk_norm_eps, self.dtype)
-        places = np.arange(len(leaves)) - np.searchsorted(leaves, leaves)
-        by_leaf = jnp.zeros((places.max() + 1, by_head.shape[1], LEAVES)).at[places, :, leaves].set(by_head)
-        self.found[norm.tensor] = pairwise_sum(rows.fold(by_leaf))[:, 0]
-        return grad
+        grad_x, by_head = rows.norm(grad, x, weight, layer.spec.qk_norm_eps, self.dtype)
+        place_in_leaf = np.arange(len(leaves)) - np.searchsorted(leaves, leaves)
+        by_leaf = jnp.zeros((place_in_leaf.max() + 1, by_head.shape[1], LEAVES))
+        by_leaf = by_leaf.at[place_in_leaf, :, leaves].set(by_head)
+        self.grads[norm.tensor] = pairwise_sum(rows.fold(by_leaf))[:, 0]
+        return grad_x
 
-    def _attention(self, layer: Attention, grad: Array, x: Array, seen: Seen) -> Array:
-        spec, tokens, size = layer.spec, len(x), layer.spec.head_size
-        leaves, kv_heads, readers = Copies.of(spec)
-        of_heads = self.row_parallel(layer.out, grad, seen["attention"].reshape(tokens, -1), layer.scale)
-        queries = (_taken(y.reshape(tokens, -1, size), readers.ravel(), 1) for y in (of_heads, seen["rope_q"]))
-        rules = Rules.of(self.dtype, self.run.settings.arithmetic, self.run.settings.bits_version, spec.window)
-        of_q, of_k, of_v = by_sequence(
-            lambda grad, q, k, v: attention_backward(grad, q, k, v, spec.score_scale, rules),
-            self.run.lengths,
-            *queries,
-            *(seen[name][:, kv_heads] for name in ("rope_k", "v")),
+    def _kv_projection(self, layer: Linear, grad: Array, x: Array, copies: KvCopies) -> Projection:
+        """Store the gradients of the key or value projection, from grad [T copies d], and return it for `by_leaf`.
+
+        Each copy of a KV head has its own chain over the tokens, and the copies are then added across the leaves.
+        """
+        tokens, _, head_size = grad.shape
+        grad = grad.reshape(tokens, -1)
+        copied_rows = (copies.kv_heads[:, None] * head_size + np.arange(head_size)).ravel()
+        by_copy = self.fresh()
+        by_copy.weight_gradients(layer, grad, x)
+        for name, terms in by_copy.grads.items():
+            self.grads[name] = _across_leaves(terms, np.repeat(copies.leaves, head_size), copied_rows)
+
+        bits = raw_bits(layer.weight.get_value())[copied_rows]
+        borders = (head_size * np.searchsorted(copies.leaves, range(LEAVES + 1))).tolist()
+        return Projection(grad, lax.bitcast_convert_type(bits, self.dtype), borders)
+
+    def _attention(self, layer: Attention, grad: Array, x: Array, saved: Activations) -> Array:
+        """Go back through attention and its four projections."""
+        spec = layer.spec
+        settings = self.run.settings
+        tokens = len(x)
+        copies = KvCopies.of(spec)
+        readers = copies.readers.ravel()
+        grad_heads = self.row_parallel(layer.out, grad, saved["attention"].reshape(tokens, -1), layer.scale)
+
+        # Each copy acts as a KV head of its own. Heads of zeros give all copies the same number of query heads.
+        grad_heads = _take_or_zero(grad_heads.reshape(tokens, -1, spec.head_size), readers, 1)
+        q = _take_or_zero(saved["rope_q"].reshape(tokens, -1, spec.head_size), readers, 1)
+        k = saved["rope_k"][:, copies.kv_heads]
+        v = saved["v"][:, copies.kv_heads]
+        rules = Rules.of(self.dtype, settings.arithmetic, settings.bits_version, spec.window)
+        one_sequence = partial(attention_backward, scale=spec.score_scale, rules=rules)
+        dq, dk, dv = by_sequence(one_sequence, self.run.lengths, grad_heads, q, k, v)
+
+        query_leaves = np.repeat(copies.leaves, (copies.readers >= 0).sum(axis=1))
+        dq = self._before_rope(layer, layer.q_norm, dq[:, readers >= 0], saved["q"], query_leaves)
+        dk = self._before_rope(layer, layer.k_norm, dk, saved["k"][:, copies.kv_heads], copies.leaves)
+
+        dq = dq.reshape(tokens, -1)
+        self.weight_gradients(layer.q, dq, x)
+        partials = self.by_leaf(
+            Projection(dq, layer.q.weight.get_value(), cut_points(dq.shape[1], spec.head_size, LEAVES)),
+            self._kv_projection(layer.k, dk, x, copies),
+            self._kv_projection(layer.v, dv, x, copies),
         )
-        head_leaves = np.repeat(leaves, (readers >= 0).sum(axis=1))
-        of_q = self._before_rope(layer, layer.q_norm, of_q[:, readers.ravel() >= 0], seen["q"], head_leaves)
-        of_k = self._before_rope(layer, layer.k_norm, of_k, seen["k"][:, kv_heads], leaves)
+        return self.sum_of_leaves(partials)
 
-        self.of_weights(layer.q, of_q := of_q.reshape(tokens, -1), x)
-        outputs = [Outputs(of_q, layer.q.weight.get_value(), cut_points(of_q.shape[1], size, LEAVES))]
-        copied_rows = (kv_heads[:, None] * size + np.arange(size)).ravel()
-        borders = (size * np.searchsorted(leaves, range(LEAVES + 1))).tolist()
-        for shared, own in ((layer.k, of_k.reshape(tokens, -1)), (layer.v, of_v.reshape(tokens, -1))):
-            (copies := self.apart()).of_weights(shared, own, x)
-            for name, terms in copies.found.items():
-                self.found[name] = _across_leaves(terms, np.repeat(leaves, size), copied_rows)
-            bits = raw_bits(shared.weight.get_value())[copied_rows]
-            outputs.append(Outputs(own, lax.bitcast_convert_type(bits, self.dtype), borders))
-        return self.sum_of_leaves(self.by_leaf(*outputs))
-
-    def block(self, block: Block, grad: Array, seen: Seen) -> Array:
-        """A block's result and the residual are only ever added, so they have one gradient."""
-
+    def block(self, block: Block, grad: Array, saved: Activations) -> Array:
+        """Go back through a block. Its result and the residual are only ever added, so they have one gradient."""
         for stage in ("mlp", "attention"):
-            own, x = grad, seen[f"{stage}_norm"]
+            grad_output = grad
             if block.spec.output_norms:
-                own = self.norm(block.norms[f"{stage}_output_norm"], grad, seen[f"{stage}_sum"], block.spec)
+                grad_output = self.norm(block.norms[f"{stage}_output_norm"], grad, saved[f"{stage}_sum"], block.spec)
+
+            normed = saved[f"{stage}_norm"]
             if stage == "attention":
                 assert isinstance(block.attention, Attention)
-                own = self._attention(block.attention, own, x, seen)
+                grad_normed = self._attention(block.attention, grad_output, normed, saved)
             elif isinstance(block.mlp, Mlp):
-                own = self.sum_of_leaves(self._mlp(block.mlp, own, x, seen, LEAVES))
+                grad_normed = self.sum_of_leaves(self._mlp(block.mlp, grad_output, normed, saved, LEAVES))
             else:
-                own = self._mixture(block.mlp, own, x, seen)
-            own = self.norm(block.norms[f"{stage}_norm"], own, seen[f"{stage}_residual"], block.spec)
-            grad = rounded(add(own, grad), self.dtype)
+                grad_normed = self._mixture(block.mlp, grad_output, normed, saved)
+
+            through_stage = self.norm(block.norms[f"{stage}_norm"], grad_normed, saved[f"{stage}_residual"], block.spec)
+            grad = rounded(add(through_stage, grad), self.dtype)
         return grad

@@ -11,77 +11,98 @@ from samesum.jax_reference.model.layers import gelu_exponent, inverse_rms, softm
 
 
 def fold(terms: Array) -> Array:
-    """[terms ...] -> fp32 [...], added left to right"""
-    return lax.scan(lambda total, own: (add(total, own), None), jnp.zeros(terms.shape[1:]), terms)[0]
+    """Add [terms ...] from left to right in fp32, starting from zero -> [...]."""
+    total, _ = lax.scan(lambda total, term: (add(total, term), None), jnp.zeros(terms.shape[1:]), terms)
+    return total
 
 
 def sum_over_rows(x: Array) -> Array:
-    """[T ...] -> fp32 [...]. Each block of rows is summed pairwise, and the blocks are folded."""
+    """Sum [T ...] -> fp32 [...]. Each block of rows is summed pairwise, and the blocks are added from left to right."""
     padded = jnp.pad(x, [(0, -len(x) % GRADIENT_ROWS)] + [(0, 0)] * (x.ndim - 1))
     blocks = padded.reshape(len(padded) // GRADIENT_ROWS, GRADIENT_ROWS, *x.shape[1:])
     return fold(pairwise_sum(jnp.moveaxis(blocks, 1, -1))[..., 0])
 
 
 def embedding(grad: Array, tokens: Array, vocabulary: int) -> Array:
-    """[T D], [T] -> fp32 [V D]. A row adds its tokens in ascending position."""
+    """Return the table's fp32 gradient [V D], from grad [T D]. A row adds its tokens in ascending position."""
 
-    def step(table: Array, own: tuple[Array, Array]) -> tuple[Array, None]:
-        return table.at[own[0]].set(add(table[own[0]], own[1])), None
+    def add_token(grad_table: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+        token, grad_row = row
+        return grad_table.at[token].set(add(grad_table[token], grad_row)), None
 
-    return lax.scan(step, jnp.zeros((vocabulary, grad.shape[1])), (tokens, grad))[0]
+    grad_table, _ = lax.scan(add_token, jnp.zeros((vocabulary, grad.shape[1])), (tokens, grad))
+    return grad_table
 
 
 def norm(grad: Array, x: Array, weight: Array, eps: float, dtype: str) -> tuple[Array, Array]:
-    """[T ... n] twice -> the gradient of x, and in fp32 that of the weight, summed over T only"""
-    normed, weighted = mul(x, scale := inverse_rms(x, eps)), mul(grad, weight)
-    along = div(pairwise_sum(mul(weighted, normed)), float(x.shape[-1]))
-    return rounded(mul(sub(weighted, mul(normed, along)), scale), dtype), sum_over_rows(mul(grad, normed))
+    """Return RMSNorm's gradients for x [T ... n] and for the weight. The weight's is fp32, and summed over T only."""
+    scale = inverse_rms(x, eps)
+    normed = mul(x, scale)
+    grad_normed = mul(grad, weight)
+    projection = div(pairwise_sum(mul(grad_normed, normed)), float(x.shape[-1]))
+    grad_x = mul(sub(grad_normed, mul(normed, projection)), scale)
+    grad_weight = sum_over_rows(mul(grad, normed))
+    return rounded(grad_x, dtype), grad_weight
 
 
 def swiglu(grad: Array, gate: Array, up: Array, dtype: str) -> tuple[Array, Array]:
+    """Return the gradients of silu(gate) * up for the gate and for up."""
     sigmoid = div(1.0, add(1.0, exp2(mul(gate, -LOG2_E))))
     slope = mul(sigmoid, add(1.0, mul(gate, sub(1.0, sigmoid))))
-    return rounded(mul(mul(grad, up), slope), dtype), rounded(mul(grad, mul(gate, sigmoid)), dtype)
+    grad_gate = rounded(mul(mul(grad, up), slope), dtype)
+    grad_up = rounded(mul(grad, mul(gate, sigmoid)), dtype)
+    return grad_gate, grad_up
 
 
 def _clamped(grad: Array, gate: Array, up: Array, spec: ActivationSpec, dtype: str) -> tuple[Array, Array]:
-    """As in PyTorch, a value at its limit still has a gradient."""
-    low, factor = jnp.minimum(gate, spec.limit), add(jnp.clip(up, -spec.limit, spec.limit), 1.0)
-    sigmoid = div(1.0, add(1.0, exp2(mul(low, to_exponent(spec.alpha)))))
-    slope = mul(sigmoid, add(1.0, mul(mul(low, sub(1.0, sigmoid)), spec.alpha)))
-    of_gate, of_up = rounded(mul(mul(grad, factor), slope), dtype), rounded(mul(grad, mul(low, sigmoid)), dtype)
-    return jnp.where(gate > spec.limit, 0.0, of_gate), jnp.where(jnp.abs(up) > spec.limit, 0.0, of_up)
+    """Return the clamped activation's two gradients. As in PyTorch, a value at its limit still has a gradient."""
+    clamped_gate = jnp.minimum(gate, spec.limit)
+    shifted_up = add(jnp.clip(up, -spec.limit, spec.limit), 1.0)
+    sigmoid = div(1.0, add(1.0, exp2(mul(clamped_gate, to_exponent(spec.alpha)))))
+    slope = mul(sigmoid, add(1.0, mul(mul(clamped_gate, sub(1.0, sigmoid)), spec.alpha)))
+    grad_gate = rounded(mul(mul(grad, shifted_up), slope), dtype)
+    grad_up = rounded(mul(grad, mul(clamped_gate, sigmoid)), dtype)
+    return jnp.where(gate > spec.limit, 0.0, grad_gate), jnp.where(jnp.abs(up) > spec.limit, 0.0, grad_up)
 
 
 def glu(grad: Array, gate: Array, up: Array, spec: ActivationSpec, dtype: str) -> tuple[Array, Array]:
-    """GELU is the gate times a sigmoid, whose argument has the slope `inner`."""
+    """Return the gradients of activation(gate) * up for the gate and for up."""
     if spec.kind == SILU:
         return swiglu(grad, gate, up, dtype)
     if spec.kind == CLAMPED:
         return _clamped(grad, gate, up, spec, dtype)
+    # GELU is the gate times a sigmoid, whose argument is a cubic in the gate.
     sigmoid = div(1.0, add(1.0, exp2(gelu_exponent(gate))))
-    inner = add(mul(mul(gate, gate), GELU_SLOPE[0]), GELU_SLOPE[1])
-    slope = mul(sigmoid, add(1.0, mul(mul(gate, sub(1.0, sigmoid)), inner)))
-    return rounded(mul(mul(grad, up), slope), dtype), rounded(mul(grad, mul(gate, sigmoid)), dtype)
+    argument_slope = add(mul(mul(gate, gate), GELU_SLOPE[0]), GELU_SLOPE[1])
+    slope = mul(sigmoid, add(1.0, mul(mul(gate, sub(1.0, sigmoid)), argument_slope)))
+    grad_gate = rounded(mul(mul(grad, up), slope), dtype)
+    grad_up = rounded(mul(grad, mul(gate, sigmoid)), dtype)
+    return grad_gate, grad_up
 
 
 def soft_cap(grad: Array, capped: Array, cap: float) -> Array:
+    """Return the fp32 gradient of the logits before the cap, from the `capped` ones."""
     tanh = div(capped, cap)
     return mul(grad, sub(1.0, mul(tanh, tanh)))
 
 
 def logprobs(grad: Array, logits: Array, targets: Array, scales: tuple[float, float], dtype: str) -> Array:
-    """[T], [T V], [T] -> the gradient of the logits"""
-    terms = exp2(mul(sub(logits, logits.max(axis=1, keepdims=True)), scales[0]))
-    chosen = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], 1.0, 0.0)
-    probabilities = mul(terms, div(1.0, softmax_total(logits, scales[0]))[:, None])
-    return rounded(mul(sub(chosen, probabilities), mul(grad, scales[1])[:, None]), dtype)
+    """Return the gradient of the logits [T V], from that of the targets' logprobs [T]."""
+    base_2_scale, inverse_temperature = scales
+    shifted = sub(logits, logits.max(axis=1, keepdims=True))
+    terms = exp2(mul(shifted, base_2_scale))
+    one_hot = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], 1.0, 0.0)
+    probabilities = mul(terms, div(1.0, softmax_total(logits, base_2_scale))[:, None])
+    scaled_grad = mul(grad, inverse_temperature)[:, None]
+    return rounded(mul(sub(one_hot, probabilities), scaled_grad), dtype)
 
 
 def route(grad: Array, shares: Array, logits: Array, spec: ExpertsSpec, scale: float, dtype: str) -> Array:
-    """The gradient of the experts' weights [T E], which are `scale` times their `shares` -> that of the logits"""
-    scaled, sigmoid = mul(grad, scale), spec.router.sigmoid
-    if spec.normalised or not sigmoid:
-        scaled = sub(scaled, pairwise_sum(mul(shares, scaled)))
-    slopes = div(shares, add(1.0, exp2(mul(logits, LOG2_E)))) if sigmoid else shares
-    return rounded(mul(slopes, scaled), dtype)
+    """Return the gradient of the router's logits [T E], from that of the experts' weights, `scale` times `shares`."""
+    grad_shares = mul(grad, scale)
+    if spec.normalised or not spec.router.sigmoid:  # the shares were divided by their sum
+        grad_shares = sub(grad_shares, pairwise_sum(mul(shares, grad_shares)))
+    slopes = shares
+    if spec.router.sigmoid:  # 1 - sigmoid(x) is 1 / (1 + e^x)
+        slopes = div(shares, add(1.0, exp2(mul(logits, LOG2_E))))
+    return rounded(mul(slopes, grad_shares), dtype)

@@ -19,36 +19,47 @@ from samesum.jax_reference.model.parameters import parameter
 
 
 class Block(nnx.Module):
+    """Attention and then an MLP or a mixture of experts, each after an RMSNorm."""
+
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
-        self.spec, prefix = checkpoint.spec.blocks[layer], tensors.layer_prefix(layer)
+        self.spec = checkpoint.spec.blocks[layer]
+        prefix = tensors.layer_prefix(layer)
         names = tensors.norm_names(self.spec)
-        self.norms = nnx.Dict({op: parameter(checkpoint, f"{prefix}{x}.weight", dtype) for op, x in names.items()})
-        self.attention = (
-            LatentAttention(checkpoint, layer, dtype, self.spec.attention.latent)
-            if self.spec.attention.latent
-            else Attention(checkpoint, layer, dtype)
-        )
-        self.mlp = (
-            Mlp(checkpoint, f"{prefix}mlp.", dtype, mixer, self.spec.residual_scale)
-            if isinstance(mixer := self.spec.mixer, MlpSpec)
-            else Mixture(checkpoint, layer, dtype, mixer)
-        )
+        norms = {op: parameter(checkpoint, f"{prefix}{name}.weight", dtype) for op, name in names.items()}
+        self.norms = nnx.Dict(norms)
+
+        self.attention: Attention | LatentAttention
+        if self.spec.attention.latent:
+            self.attention = LatentAttention(checkpoint, layer, dtype, self.spec.attention.latent)
+        else:
+            self.attention = Attention(checkpoint, layer, dtype)
+
+        self.mlp: Mlp | Mixture
+        if isinstance(self.spec.mixer, MlpSpec):
+            self.mlp = Mlp(checkpoint, f"{prefix}mlp.", dtype, self.spec.mixer, self.spec.residual_scale)
+        else:
+            self.mlp = Mixture(checkpoint, layer, dtype, self.spec.mixer)
 
     def __call__(self, x: Array, residual: Any, run: Pass) -> tuple[Array, Array]:
-        layer, spec = self.attention.layer, self.spec
+        """Return the block's result and the residual, both [T D]. The next norm adds the two."""
+        layer = self.attention.layer
+        spec = self.spec
         for stage in ("attention", "mlp"):
             x, residual = run.add_norm(x, residual, self.norms[f"{stage}_norm"], spec, layer, stage)
-            run.keep(layer, f"{stage}_sum", x := self.mlp(x, layer, run) if stage == "mlp" else self.attention(x, run))
+            x = self.attention(x, run) if stage == "attention" else self.mlp(x, layer, run)
+            run.keep(layer, f"{stage}_sum", x)
             if spec.output_norms:
-                weight = self.norms[op := f"{stage}_output_norm"].get_value()
-                run.keep(layer, op, x := layers.norm(x, weight, spec.norm_eps, spec.norm_offset))
+                op = f"{stage}_output_norm"
+                x = layers.norm(x, self.norms[op].get_value(), spec.norm_eps, spec.norm_offset)
+                run.keep(layer, op, x)
         return x, residual
 
 
 def alike_blocks(blocks: Iterable[Block]) -> list[list[Block]]:
-    """The runs of blocks that differ only in their weights."""
+    """Group consecutive blocks that differ only in their weights, so that one scan can run each group."""
 
     def kind(block: Block) -> object:
-        return block.spec, [(x.scheme, x.input_scale) for _, x in nnx.iter_modules(block) if isinstance(x, Linear)]
+        linears = [module for _, module in nnx.iter_modules(block) if isinstance(module, Linear)]
+        return block.spec, [(linear.scheme, linear.input_scale) for linear in linears]
 
-    return [list(run) for _, run in groupby(blocks, kind)]
+    return [list(group) for _, group in groupby(blocks, kind)]

@@ -16,36 +16,47 @@ from samesum.jax_reference.model.parameters import parameter
 
 
 class Linear(nnx.Module):
-    """Under FP8 the weight is e4m3, quantised whole, with `scales` laid out like it."""
+    """A linear layer. Under FP8 its weight is e4m3, quantised whole, with `scales` laid out like it."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, dtype: str, *, bias: bool, bias_scale: float = 1.0) -> None:
-        self.name, self.dtype = name, dtype
-        self.scheme, self.input_scale = checkpoint.scheme(name), checkpoint.input_scale(name)
-        self.weight, scales = parameter(checkpoint, f"{name}.weight", dtype), checkpoint.stored_scales(name)
+        self.name = name
+        self.dtype = dtype
+        self.scheme = checkpoint.scheme(name)
+        self.input_scale = checkpoint.input_scale(name)
+        self.weight = parameter(checkpoint, f"{name}.weight", dtype)
+        scales = checkpoint.stored_scales(name)
         if self.scheme and scales is None:
             values, scales = scaled.quantize_weight(self.weight.get_value(), self.scheme)
             self.weight.set_value(values)
-        about: dict[str, Any] = {"tensor": f"{name}.weight_scale", "times": 1.0, "held_in": "float32"}
-        self.scales = None if scales is None else nnx.Param(on_cpu(scales), **about)
+        metadata: dict[str, Any] = {"tensor": f"{name}.weight_scale", "times": 1.0, "held_in": "float32"}
+        self.scales = None if scales is None else nnx.Param(on_cpu(scales), **metadata)
         self.bias = parameter(checkpoint, f"{name}.bias", dtype, bias_scale) if bias else None
 
     def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
+        """Multiply x [T K] by the weight, with K cut at `borders` -> [parts T N], rounded to the dtype."""
         if run.largest_inputs is not None:
-            seen = np.abs(np.asarray(x)[: len(run.positions)])
-            run.largest_inputs[self.name] = seen.max(initial=run.largest_inputs.get(self.name, 0.0))
-        weight, bias = self.weight.get_value(), None if self.bias is None else self.bias.get_value()
+            magnitudes = np.abs(np.asarray(x)[: len(run.positions)])
+            run.largest_inputs[self.name] = magnitudes.max(initial=run.largest_inputs.get(self.name, 0.0))
+        weight = self.weight.get_value()
+        bias = None if self.bias is None else self.bias.get_value()
+        arithmetic = run.settings.arithmetic
         if self.scales is None:
-            return layers.partials(x, weight, bias, borders, run.settings.arithmetic)
-        factors = (*scaled.quantize(x, self.scheme, borders, self.input_scale), weight, self.scales.get_value())
-        return scaled.partials(*factors, bias, self.scheme, borders, self.dtype, run.settings.arithmetic)
+            return layers.partials(x, weight, bias, borders, arithmetic)
+        values, x_scales = scaled.quantize(x, self.scheme, borders, self.input_scale)
+        weight_scales = self.scales.get_value()
+        return scaled.partials(
+            values, x_scales, weight, weight_scales, bias, self.scheme, borders, self.dtype, arithmetic
+        )
 
     def __call__(self, x: Array | np.ndarray, run: Pass) -> Array:
-        """Column-parallel: each output is one chain, whichever rank computes it."""
+        """Apply the layer as a column-parallel one: each output is one chain, whichever rank computes it."""
         return to_float64(xp.asarray(self._partials(x, (0, x.shape[1]), run))[0])
 
     def row_parallel(self, x: Array | np.ndarray, unit: int, run: Pass) -> Array:
-        """K is cut at multiples of `unit`, into the leaves or once per rank, and the partials are all-reduced."""
+        """Apply the layer as a row-parallel one, and all-reduce the partials.
+
+        K is cut at multiples of `unit`, into the leaves or into one part for each rank.
+        """
         parts = LEAVES if run.settings.in_leaves else run.settings.tp
-        return run.all_reduce(
-            self._partials(x, cut_points(x.shape[1], unit, parts), run), run.settings.reduction, self.dtype
-        )
+        partials = self._partials(x, cut_points(x.shape[1], unit, parts), run)
+        return run.all_reduce(partials, run.settings.reduction, self.dtype)

@@ -23,88 +23,128 @@ EXPERT_ROWS = 16  # an expert takes its tokens in pieces of one shape, which is 
 
 
 class Mlp(nnx.Module):
+    """A gated MLP: down(scale * activation(gate(x)) * up(x))."""
+
     def __init__(self, checkpoint: Checkpoint, prefix: str, dtype: str, spec: MlpSpec, scale: float = 1) -> None:
-        self.activation, bias = spec.activation, spec.bias
-        self.dtype, self.scale, self.unit = dtype, scale, leaf_unit(MLP_UNIT, checkpoint.spec.quantization)
-        self.gate, self.up = (Linear(checkpoint, f"{prefix}{name}_proj", dtype, bias=bias) for name in ("gate", "up"))
-        self.down = Linear(checkpoint, f"{prefix}down_proj", dtype, bias=bias, bias_scale=scale)
+        self.activation = spec.activation
+        self.dtype = dtype
+        self.scale = scale
+        self.unit = leaf_unit(MLP_UNIT, checkpoint.spec.quantization)
+        self.gate = Linear(checkpoint, f"{prefix}gate_proj", dtype, bias=spec.bias)
+        self.up = Linear(checkpoint, f"{prefix}up_proj", dtype, bias=spec.bias)
+        self.down = Linear(checkpoint, f"{prefix}down_proj", dtype, bias=spec.bias, bias_scale=scale)
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
-        for name, values in (hidden := self.hidden(x, run)).items():
-            run.keep(layer, name, values)
-        return self.down.row_parallel(layers.times(hidden["swiglu"], self.scale, self.dtype), self.unit, run)
+        """Apply the MLP: [T D] -> [T D], summed over the ranks."""
+        hidden = self.hidden(x, run)
+        for op, values in hidden.items():
+            run.keep(layer, op, values)
+        scaled = layers.times(hidden["swiglu"], self.scale, self.dtype)
+        return self.down.row_parallel(scaled, self.unit, run)
 
     def hidden(self, x: Array | np.ndarray, run: Pass) -> dict[str, Array]:
-        gate, up = self.gate(x, run), self.up(x, run)
+        """Return the activations [T F] before the down projection, by the name of their op."""
+        gate = self.gate(x, run)
+        up = self.up(x, run)
         return {"gate": gate, "up": up, "swiglu": layers.glu(gate, up, self.activation, self.dtype)}
 
 
 class Mixture(nnx.Module):
-    """A leaf adds its experts' weighted outputs in ascending id, in fp32. The leaves meet as in `full` mode."""
+    """A mixture of experts.
+
+    A leaf adds its experts' weighted outputs in ascending id, in fp32. The leaves are then added as in `full` mode.
+    """
 
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, spec: ExpertsSpec) -> None:
-        scale, prefix = checkpoint.spec.blocks[layer].residual_scale, tensors.layer_prefix(layer)
-        self.dtype, self.spec, self.scale, router = dtype, spec, spec.weight_scale(scale), prefix + tensors.ROUTER
+        residual_scale = checkpoint.spec.blocks[layer].residual_scale
+        self.dtype = dtype
+        self.spec = spec
+        self.scale = spec.weight_scale(residual_scale)
+
+        prefix = tensors.layer_prefix(layer)
+        router = prefix + tensors.ROUTER
         self.router = parameter(checkpoint, f"{router}.weight", "float32" if spec.router.float32 else dtype)
-        self.selection_bias = (
-            parameter(checkpoint, f"{router}.{tensors.SELECTION_BIAS}", "float32") if spec.router.sigmoid else None
-        )
+        selection_bias = f"{router}.{tensors.SELECTION_BIAS}"
+        self.selection_bias = parameter(checkpoint, selection_bias, "float32") if spec.router.sigmoid else None
         shared = f"{prefix}{tensors.SHARED_EXPERT}."
-        self.shared = Mlp(checkpoint, shared, dtype, spec.shared, scale) if spec.shared else None
+        self.shared = Mlp(checkpoint, shared, dtype, spec.shared, residual_scale) if spec.shared else None
         self.router_bias = parameter(checkpoint, f"{router}.bias", dtype) if spec.bias else None
-        self.experts = nnx.List(
-            [Mlp(checkpoint, tensors.expert_prefix(layer, e), dtype, spec.expert) for e in range(spec.count)]
-        )
+        expert_prefixes = [tensors.expert_prefix(layer, expert) for expert in range(spec.count)]
+        self.experts = nnx.List([Mlp(checkpoint, name, dtype, spec.expert) for name in expert_prefixes])
 
     @property
     def leaves(self) -> np.ndarray:
-        """Each expert's."""
-        return np.repeat(np.arange(self.spec.leaves), np.diff(cut_points(self.spec.count, 1, self.spec.leaves)))
+        """The leaf that each expert belongs to, [E]."""
+        experts_per_leaf = np.diff(cut_points(self.spec.count, 1, self.spec.leaves))
+        return np.repeat(np.arange(self.spec.leaves), experts_per_leaf)
 
-    def _of_own_tokens(self, x: Array, taken: Array, weights: Array, run: Pass) -> np.ndarray:
-        """-> [leaves T D]"""
-        inputs, takers, factors = np.asarray(x), np.asarray(taken)[: len(run.positions)], np.asarray(weights)
+    def _eager_leaf_sums(self, x: Array, taken: Array, weights: Array, run: Pass) -> np.ndarray:
+        """Return each leaf's fp32 sum [leaves T D]. An expert computes only the tokens that are routed to it."""
+        inputs = np.asarray(x)
+        is_routed = np.asarray(taken)[: len(run.positions)]
+        token_weights = np.asarray(weights)
         totals = np.full((self.spec.leaves, *x.shape), -0.0)
         for index, (leaf, expert) in enumerate(zip(self.leaves, self.experts, strict=True)):
-            tokens = np.flatnonzero(takers[:, index])
-            for rows in (tokens[start : start + EXPERT_ROWS] for start in range(0, len(tokens), EXPERT_ROWS)):
-                outputs = expert.down(expert.hidden(pad_rows(inputs[rows]), run)["swiglu"], run)
-                summed = experts.add_weighted(pad_rows(totals[leaf, rows]), outputs, pad_rows(factors[rows, index]))
+            tokens = np.flatnonzero(is_routed[:, index])
+            for start in range(0, len(tokens), EXPERT_ROWS):
+                rows = tokens[start : start + EXPERT_ROWS]
+                hidden = expert.hidden(pad_rows(inputs[rows]), run)
+                outputs = expert.down(hidden["swiglu"], run)
+                row_weights = pad_rows(token_weights[rows, index])
+                summed = experts.add_weighted(pad_rows(totals[leaf, rows]), outputs, row_weights)
                 totals[leaf, rows] = np.asarray(summed)[: len(rows)]
         return totals
 
-    def _of_all_tokens(self, x: Array, taken: Array, weights: Array, run: Pass) -> Array:
-        """The same, where no shape may depend on the routes: each expert computes every token."""
+    def _traced_leaf_sums(self, x: Array, taken: Array, weights: Array, run: Pass) -> Array:
+        """Return the same sums where no shape may depend on the routes: each expert computes every token."""
 
-        def step(totals: Array, expert: Mlp, own: tuple[Array, ...]) -> tuple[Array, None]:
-            leaf, takers, factors = own
-            summed = experts.add_weighted(totals[leaf], expert.down(expert.hidden(x, run)["swiglu"], run), factors)
-            return totals.at[leaf].set(jnp.where(takers[:, None], summed, totals[leaf])), None
+        def step(totals: Array, expert: Mlp, routing: tuple[Array, ...]) -> tuple[Array, None]:
+            leaf, is_routed, token_weights = routing
+            outputs = expert.down(expert.hidden(x, run)["swiglu"], run)
+            summed = experts.add_weighted(totals[leaf], outputs, token_weights)
+            return totals.at[leaf].set(jnp.where(is_routed[:, None], summed, totals[leaf])), None
 
         empty = jnp.full((self.spec.leaves, *x.shape), -0.0)
-        return scan_modules(step, empty, self.experts, (self.leaves, taken.T, weights.T))[0]
+        totals, _ = scan_modules(step, empty, self.experts, (self.leaves, taken.T, weights.T))
+        return totals
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
+        """Return the routed experts' sum plus any shared expert's output: [T D] -> [T D]."""
         if self.shared is None:
             return self._routed(x, layer, run)
-        run.keep(layer, "shared_sum", shared := self.shared(x, layer, run))
-        run.keep(layer, "routed_sum", routed := self._routed(x, layer, run))
+        shared = self.shared(x, layer, run)
+        run.keep(layer, "shared_sum", shared)
+        routed = self._routed(x, layer, run)
+        run.keep(layer, "routed_sum", routed)
         return layers.plus(routed, shared, self.dtype)
 
-    def _routed(self, x: Array, layer: int, run: Pass) -> Array:
+    def _router_logits(self, x: Array, arithmetic: str) -> Array:
+        """Score the experts for each token: [T D] -> fp32 [T E]."""
         if self.spec.router.float32:
-            logits = experts.wide_logits(x, self.router.get_value(), self.dtype, run.settings.arithmetic)
+            logits = experts.wide_logits(x, self.router.get_value(), self.dtype, arithmetic)
         else:
-            logits = layers.logits(x, self.router.get_value(), run.settings.arithmetic)
+            logits = layers.logits(x, self.router.get_value(), arithmetic)
         if self.router_bias is not None:
             logits = experts.with_bias(logits, self.router_bias.get_value())
+        return logits
+
+    def _routed(self, x: Array, layer: int, run: Pass) -> Array:
+        """Route the tokens, and return the weighted sum of their experts' outputs [T D]."""
+        logits = self._router_logits(x, run.settings.arithmetic)
         run.keep(layer, "router", logits)
         bias = None if self.selection_bias is None else self.selection_bias.get_value()
         taken, weights = experts.route(logits, self.spec, self.scale, bias)
-        totals = (self._of_all_tokens if is_staging() else self._of_own_tokens)(x, taken, weights, run)
-        leaves, tree, ranks = ieee.jitted_rounded(totals, self.dtype), Order("pairwise-narrow"), run.settings.tp
+
+        leaf_sums = self._traced_leaf_sums if is_staging() else self._eager_leaf_sums
+        partials = ieee.jitted_rounded(leaf_sums(x, taken, weights, run), self.dtype)
+        tree = Order("pairwise-narrow")
         if run.settings.order is None:
-            return run.all_reduce(leaves, tree, self.dtype)
-        owned = (np.array(owned_leaves(ranks, rank, self.spec.leaves)) for rank in range(ranks))
-        by_rank = [run.all_reduce(leaves[own], tree, self.dtype) for own in owned]
+            return run.all_reduce(partials, tree, self.dtype)
+
+        # With a chosen order, each rank first adds its own leaves in the tree, and the ranks are added in that order.
+        ranks = run.settings.tp
+        by_rank = []
+        for rank in range(ranks):
+            rank_leaves = np.array(owned_leaves(ranks, rank, self.spec.leaves))
+            by_rank.append(run.all_reduce(partials[rank_leaves], tree, self.dtype))
         return run.all_reduce(jnp.stack(by_rank), run.settings.order, self.dtype)

@@ -30,58 +30,63 @@ class Pass:
     chunks: Sequence[Chunk]
     settings: Settings
     cache: Cache = field(default_factory=dict)
-    largest_inputs: dict[str, float] | None = None  # by projection, filled in if given
-    least_rows: int = 16
-    keep: Callable[[int, str, Any], None] = lambda *_: None  # is shown each op's result, with its layer and name
+    largest_inputs: dict[str, float] | None = None  # if given, it receives each projection's largest input magnitude
+    least_rows: int = 16  # an eager pass pads its rows to at least this many
+    keep: Callable[[int, str, Any], None] = lambda *_: None  # is called with each op's layer, name and result
 
     @classmethod
     def of_sequences(cls, lengths: Sequence[int], settings: Settings) -> "Pass":
-        """Whole ones, which need no pages. The layers do not look at the tokens."""
+        """Return a pass over whole sequences, which need no pages. Its tokens are zeros: no layer looks at them."""
         return cls([Chunk(0, (0,) * length, (), ()) for length in lengths], settings)
 
     @property
     def positions(self) -> np.ndarray:
+        """Each token's position in its sequence, [T]."""
         return np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in self.chunks])
 
     @property
     def lengths(self) -> list[int]:
+        """The number of tokens in each chunk."""
         return [len(chunk.tokens) for chunk in self.chunks]
 
     def add_norm(
         self, x: Array, residual: Any, weight: nnx.Param, spec: BlockSpec | ModelSpec, layer: int, stage: str
     ) -> tuple[Array, Array]:
+        """Return the RMSNorm of x + residual and that sum, and pass key_and_value to `keep`."""
         x, residual = layers.add_norm(x, residual, weight.get_value(), spec.norm_eps, spec.norm_offset)
         self.keep(layer, f"{stage}_residual", residual)
         self.keep(layer, f"{stage}_norm", x)
         return x, residual
 
     def _with_earlier(self, layer: int, chunk: Chunk, k: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-        """Writes the chunk's keys and values to its pages, if it has any, and gives those of its whole sequence."""
+        """Write the chunk's keys and values to its pages, if it has any, and return those of its whole sequence."""
         if not chunk.pages:
             return [k, v]
-        empty = partial(np.zeros, (KEY_BLOCK, k.shape[1], k.shape[2] + v.shape[2]), np.float32)
-        pages = [self.cache.setdefault((layer, page), empty()) for page in chunk.pages[: pages_for(chunk.stop)]]
-        for position, both in enumerate(np.concatenate([k, v], axis=2), chunk.start):
-            pages[position // KEY_BLOCK][position % KEY_BLOCK] = both
+        empty_page = partial(np.zeros, (KEY_BLOCK, k.shape[1], k.shape[2] + v.shape[2]), np.float32)
+        pages = [self.cache.setdefault((layer, page), empty_page()) for page in chunk.pages[: pages_for(chunk.stop)]]
+        for position, key_and_value in enumerate(np.concatenate([k, v], axis=2), chunk.start):
+            pages[position // KEY_BLOCK][position % KEY_BLOCK] = key_and_value
         return np.split(np.concatenate(pages)[: chunk.stop].astype(np.float64), [k.shape[2]], axis=2)
 
     def attend(
         self, layer: int, spec: AttentionSpec, dtype: str, q: Any, k: Any, v: Any, sinks: Array | None = None
     ) -> Any:
-        """A traced program has whole sequences, and no cache."""
+        """Compute each chunk's attention -> [T heads d]. A traced program has whole sequences, and no cache."""
         rules = Rules.of(dtype, self.settings.arithmetic, self.settings.bits_version, spec.window)
-        options = (spec.score_scale, rules, sinks)
         if is_staging():
-            return by_sequence(lambda q, k, v: whole_attention(q, k, v, *options), self.lengths, q, k, v)
-        heads, row = np.zeros((*q.shape[:2], v.shape[2])), 0
+            one_sequence = partial(whole_attention, scale=spec.score_scale, rules=rules, sinks=sinks)
+            return by_sequence(one_sequence, self.lengths, q, k, v)
+        heads = np.zeros((*q.shape[:2], v.shape[2]))
+        first_row = 0
         for chunk in self.chunks:
-            rows = slice(row, row + len(chunk.tokens))
+            rows = slice(first_row, first_row + len(chunk.tokens))
             keys, values = self._with_earlier(layer, chunk, k[rows], v[rows])
-            heads[rows] = attention(q[rows], keys, values, *options)
-            row = rows.stop
+            heads[rows] = attention(q[rows], keys, values, spec.score_scale, rules, sinks)
+            first_row = rows.stop
         return heads
 
     def all_reduce(self, partials: Array, order: Order, dtype: str) -> Array:
-        """[parts T D] -> [T D]. The message is the real rows."""
+        """Sum [parts T D] -> [T D] in `order`. The message size, on which an order may depend, leaves out padding."""
         elements = len(self.positions) * partials.shape[2]
-        return sum_spans(partials, all_reduce_spans(order, len(partials), elements, DTYPES[dtype].itemsize), dtype)
+        spans = all_reduce_spans(order, len(partials), elements, DTYPES[dtype].itemsize)
+        return sum_spans(partials, spans, dtype)
