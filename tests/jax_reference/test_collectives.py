@@ -15,7 +15,7 @@ from tests.values import A, B, probe, telling_terms
 
 
 @pytest.mark.parametrize(
-    ("order", "of_a", "of_b"),
+    ("order", "sum_a", "sum_b"),
     [
         ("rank", 260, 0),
         ("pairwise", 260, 1),
@@ -25,8 +25,8 @@ from tests.values import A, B, probe, telling_terms
         ("nccl-tree", 260, 0),
     ],
 )
-def test_the_probes_give_the_values_worked_out_by_hand(order, of_a, of_b):
-    assert [float(all_reduce(probe(values, ()), order=order)) for values in (A, B)] == [of_a, of_b]
+def test_the_probes_give_the_values_worked_out_by_hand(order, sum_a, sum_b):
+    assert [float(all_reduce(probe(values, ()), order=order)) for values in (A, B)] == [sum_a, sum_b]
 
 
 def test_in_the_other_orders_the_value_follows_the_place():
@@ -34,8 +34,8 @@ def test_in_the_other_orders_the_value_follows_the_place():
     assert reduce_scatter(probe(A, (4,)), order="nccl-ring")[:, 0].tolist() == [260, 260, 256, 256]
 
 
-def in_numpy(how, terms):
-    return how.evaluate(list(terms), lambda a, b: a.astype("f") + b.astype("f"), lambda x: x.astype(terms.dtype))
+def in_numpy(tree, terms):
+    return tree.evaluate(list(terms), lambda a, b: a.astype("f") + b.astype("f"), lambda x: x.astype(terms.dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -45,7 +45,7 @@ def test_every_order_equals_numpy_following_its_tree(ranks, dtype):
     for order in map(Order, ORDER_NAMES):
         flat = terms.reshape(ranks, -1)
         spans = all_reduce_spans(order, ranks, flat.shape[1], terms.itemsize)
-        expected = np.concatenate([in_numpy(how, flat[:, start:stop]) for start, stop, how in spans])
+        expected = np.concatenate([in_numpy(tree, flat[:, start:stop]) for start, stop, tree in spans])
         assert_same_bits(all_reduce(terms, order=order), expected.reshape(ranks, 40), what=order.name)
         rows = [in_numpy(reduce_scatter_sum(order, ranks, flat[0].nbytes, r), terms[:, r]) for r in range(ranks)]
         assert_same_bits(all_gather(reduce_scatter(terms, order=order)), np.stack(rows), what=order.name)

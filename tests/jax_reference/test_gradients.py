@@ -35,7 +35,7 @@ def rope(x):
 def attention(*qkv):
     attend = partial(plain.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     parts = zip(*(x.transpose(0, 1).split(LENGTHS, 1) for x in qkv), strict=True)
-    return torch.cat([attend(*own) for own in parts], 1).transpose(0, 1)
+    return torch.cat([attend(*sequence) for sequence in parts], 1).transpose(0, 1)
 
 
 def scattered(x):
@@ -112,23 +112,24 @@ def test_against_float64(name, dtype):
     results = jax.tree.leaves(formula(*wide))
     grads = [gaussian(tuple(x.shape), dtype, 9 + seed) for seed, x in enumerate(results)]
     expected = torch.autograd.grad(results, wide, [torch.tensor(x.astype("f8")) for x in grads])
-    found = jax.jit(lambda *x: jax.vjp(lambda *y: jax.tree.leaves(ours(*y)), *x)[1](grads))(*inputs)
-    for own, true in zip(found, expected, strict=True):
-        assert own.dtype == dtype
+    computed = jax.jit(lambda *x: jax.vjp(lambda *y: jax.tree.leaves(ours(*y)), *x)[1](grads))(*inputs)
+    for actual, true in zip(computed, expected, strict=True):
+        assert actual.dtype == dtype
         assert (
-            np.linalg.norm(np.asarray(own, "f8") - true.numpy()) < (2e-6 if dtype == "float32" else 0.01) * true.norm()
+            np.linalg.norm(np.asarray(actual, "f8") - true.numpy())
+            < (2e-6 if dtype == "float32" else 0.01) * true.norm()
         )
 
 
 def test_the_sums_of_a_matmuls_gradients_have_the_stated_order():
     x, weight, grad = (gaussian(shape, "bfloat16", seed) for seed, shape in enumerate([(20, 16), (128, 16), (20, 128)]))
-    of_x, of_weight = jax.vjp(partial(reference.linear, output_leaves=4), x, weight)[1](jnp.asarray(grad))
-    assert_same_bits(of_weight, reference.matmul(grad.T, x).astype("bfloat16"))
+    grad_x, grad_weight = jax.vjp(partial(reference.linear, output_leaves=4), x, weight)[1](jnp.asarray(grad))
+    assert_same_bits(grad_weight, reference.matmul(grad.T, x).astype("bfloat16"))
     leaves = np.stack(
         [reference.linear(*parts) for parts in zip(np.hsplit(grad, 4), np.hsplit(weight.T, 4), strict=True)]
     )
-    assert_same_bits(of_x, reference.all_reduce(leaves, order="pairwise-narrow"))
-    assert compare_bits(np.asarray(of_x), np.asarray(reference.all_reduce(leaves))).differing
+    assert_same_bits(grad_x, reference.all_reduce(leaves, order="pairwise-narrow"))
+    assert compare_bits(np.asarray(grad_x), np.asarray(reference.all_reduce(leaves))).differing
 
 
 def test_other_derivatives_are_refused():

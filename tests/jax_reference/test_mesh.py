@@ -29,10 +29,10 @@ def mesh_of(size):
 
 
 def on_devices(f, **options):
-    def own(*arrays):
+    def on_device(*arrays):
         return jax.tree.map(lambda y: y[None], f(*(x[0] for x in arrays)))
 
-    return jax.jit(jax.shard_map(own, mesh=mesh_of(4), in_specs=P("tp"), out_specs=P("tp"), **options))
+    return jax.jit(jax.shard_map(on_device, mesh=mesh_of(4), in_specs=P("tp"), out_specs=P("tp"), **options))
 
 
 WAYS = {
@@ -71,8 +71,8 @@ def test_the_fused_forms_are_those_of_the_stacked_forms():
     gathered, scattered, normed = on_devices(fused)(TERMS, weight)
     assert_same_bits(gathered, reference.all_gather_matmul(TERMS, weight, **options))
     assert_same_bits(scattered, reference.matmul_reduce_scatter(TERMS, weight, **options))
-    for own, expected in zip(normed, reference.all_reduce_norm(TERMS, None, weight[0, 0], **options), strict=True):
-        assert_same_bits(np.asarray(own)[2], expected)
+    for actual, expected in zip(normed, reference.all_reduce_norm(TERMS, None, weight[0, 0], **options), strict=True):
+        assert_same_bits(np.asarray(actual)[2], expected)
 
 
 def test_an_axis_that_is_not_there_is_named():
@@ -94,7 +94,8 @@ def block(size, sp):
 
 @pytest.mark.parametrize(("size", "sp"), [(2, True), (4, False)])
 def test_the_block_has_the_bits_of_the_pytorch_path(size, sp):
-    nn.load_weights(theirs := Block(32, SPEC, nn.Layout()), WEIGHTS)
+    theirs = Block(32, SPEC, nn.Layout())
+    nn.load_weights(theirs, WEIGHTS)
     with torch.no_grad():
         expected = theirs(*map(to_torch, INPUTS), nn.Batch.of(theirs, [5, 3]), None)
     jax.tree.map(assert_same_bits, jax.jit(block(size, sp))(*INPUTS, WEIGHTS), expected)

@@ -31,9 +31,9 @@ def model_of(dtype="bfloat16", **changes):
 def test_traced_logits_have_the_eager_bits_with_experts_and_fp8():
     model = model_of(blocks=(SPARSE,), quantization="fp8-token")
     options = {"invariance": "batch", "tp": 3, **EXACT}
-    batched = nnx.jit(lambda model, x: jax.vmap(lambda own: (model(own, **options), float64_logits(model, own)))(x))
-    *found, outside = zip(*map(np.asarray, batched(model, np.vstack([TOKENS, TOKENS[0] + 1]))), strict=True)
-    for tokens, (logits, wide) in zip(TOKENS, found, strict=True):
+    batched = nnx.jit(lambda model, x: jax.vmap(lambda row: (model(row, **options), float64_logits(model, row)))(x))
+    *inside, outside = zip(*map(np.asarray, batched(model, np.vstack([TOKENS, TOKENS[0] + 1]))), strict=True)
+    for tokens, (logits, wide) in zip(TOKENS, inside, strict=True):
         assert_same_bits(logits, model(tokens, **options))
         assert wide.dtype == np.float64 and np.array_equal(wide, float64_logits(model, tokens))
     assert np.isnan(outside).all() and not jax.config.jax_enable_x64
@@ -50,10 +50,10 @@ def test_traced_logits_have_the_eager_bits_with_experts_and_fp8():
 def test_gradients_against_float64(changes):
     model, grad = model_of("float32", tied_head=False, **changes), gaussian((6, 150), "float32")
     graph, state = nnx.split(model)
-    ours = jax.vjp(lambda own: nnx.merge(graph, own)(TOKENS[0], **EXACT), state)[1](jnp.asarray(grad))
+    ours = jax.vjp(lambda params: nnx.merge(graph, params)(TOKENS[0], **EXACT), state)[1](jnp.asarray(grad))
     with jax.enable_x64():
-        true = jax.vjp(lambda own: float64_logits(nnx.merge(graph, own), TOKENS[0]), state)[1](jnp.float64(grad))
-    ours, true = (nnx.merge(graph, *found).state_dict() for found in (ours, true))
+        true = jax.vjp(lambda params: float64_logits(nnx.merge(graph, params), TOKENS[0]), state)[1](jnp.float64(grad))
+    ours, true = (nnx.merge(graph, *grads).state_dict() for grads in (ours, true))
     assert sum(bool(x.any()) for name, x in true.items() if "experts" in name) >= 12 * (BIASED in changes["blocks"])
     for name, x in true.items():
         assert np.linalg.norm(ours[name] - x) <= 2e-5 * np.linalg.norm(x), name
@@ -83,10 +83,11 @@ def test_optax_steps_lower_the_loss_and_the_weights_give_the_same_logprobs_in_to
     first, grads = step(model, optimizer, TOKENS)
     with jax.enable_x64():
         true = nnx.grad(float64_loss)(before)
-    ours, true = (np.concatenate([np.float32(x).ravel() for x in jax.tree.leaves(own)]) for own in (grads, true))
+    ours, true = (np.concatenate([np.float32(x).ravel() for x in jax.tree.leaves(tree)]) for tree in (grads, true))
     assert np.linalg.norm(ours - true) < 0.03 * np.linalg.norm(true)
 
-    nn.load_weights(theirs := nn.CausalLM(SPEC), model.state_dict())
+    theirs = nn.CausalLM(SPEC)
+    nn.load_weights(theirs, model.state_dict())
     before.load_weights(model.state_dict())
     second, _ = step(model, optimizer, TOKENS)
     with torch.no_grad():
@@ -114,7 +115,8 @@ def test_bad_tokens_get_the_same_error_under_jit(tokens):
 
 
 def test_weights_in_another_dtype_are_refused():
-    (model := model_of()).final_norm.set_value(jnp.ones(16))
+    model = model_of()
+    model.final_norm.set_value(jnp.ones(16))
     with pytest.raises(InputError, match=r"model\.norm\.weight is float32, and the model holds it in bfloat16"):
         model([1, 2])
 

@@ -105,7 +105,8 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_under_each_transform_alone_and_with_the_users_settings(transform):
-    expected = one_by_one(call := CALLS["linear"])(X)
+    call = CALLS["linear"]
+    expected = one_by_one(call)(X)
     assert_same_nests(TRANSFORMS[transform](call)(X), expected)
     with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert_same_nests(TRANSFORMS[transform](call)(X), expected)
@@ -154,9 +155,9 @@ def test_bad_input_gets_the_same_error_as_outside(call):
 
 
 def test_what_cannot_be_checked_while_tracing_is_nan_and_an_option_must_be_static():
-    found = jax.jit(partial(reference.logprobs, **EXACT))(W[:, 0], W[0], np.array([0, 16, -1]))
-    turned = jax.jit(reference.rope)(W, np.array([0, -1, 5]))
-    assert (np.isnan(found).tolist(), np.isnan(turned).all(axis=(1, 2)).tolist()) == ([0, 1, 1], [0, 1, 0])
+    logprobs = jax.jit(partial(reference.logprobs, **EXACT))(W[:, 0], W[0], np.array([0, 16, -1]))
+    rotated = jax.jit(reference.rope)(W, np.array([0, -1, 5]))
+    assert (np.isnan(logprobs).tolist(), np.isnan(rotated).all(axis=(1, 2)).tolist()) == ([0, 1, 1], [0, 1, 0])
     with pytest.raises(InputError, match="eps is traced"):
         jax.jit(reference.norm)(W, W[0, 0], eps=1e-6)
 
