@@ -1,1 +1,1 @@
-"""Where two runs part: recorded activations, and files of logprobs."""
+"""Where two runs diverge: recorded activations, and files of logprobs."""

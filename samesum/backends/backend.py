@@ -154,6 +154,7 @@ class Backend:
         they hear only of this process's replica, and only on its first rank.
         """
         ids = self.backlog.add(requests, on_tokens=on_tokens)
+        is_shown = is_watched()  # which is false inside the progress that it asks about
         try:
             with token_progress(self.checkpoint.name, requests) as count_tokens:
 
@@ -163,7 +164,7 @@ class Backend:
                     count_tokens(news.tokens)
 
                 while True:
-                    self.advance(ids, on_step, tell_progress=is_watched(), tell_results=bool(on_result), around=around)
+                    self.advance(ids, on_step, tell_progress=is_shown, tell_results=bool(on_result), around=around)
                     results = self.backlog.results(ids)
                     if len(results) == len(ids):  # otherwise a signal ended the turn, and its handler lets us go on
                         return results

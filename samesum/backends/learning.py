@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from samesum.backends.backend import Backend, Call, RankState, Value
+from samesum.backends.backend import Backend, Call, Value
+from samesum.backends.replica import RankState
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint

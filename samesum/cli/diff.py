@@ -143,7 +143,7 @@ def diff(
     allow_rounding: Annotated[bool, Option(help="Exit 0 if rounding can explain every gap.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Say where two runs first part, and by how much. Exits 1 if they differ."""
+    """Say where two runs first diverge, and by how much. Exits 1 if they differ."""
     if plot:
         require_plot_path(plot)
     if bool(files) == bool(left or right):

@@ -168,3 +168,11 @@ def test_a_cache_that_cannot_be_had_is_refused_at_once():
         Engine("tiny", backend="jax", kv_cache_tokens=10**12)
     with pytest.raises(InputError, match=r"too little memory: .* a lower --kv-cache-tokens"):
         Engine("tiny", device="cpu", kv_cache_tokens=1 << 28).score(["sums"])
+
+
+def test_the_progress_bar_counts_every_token(folder, monkeypatch, borrowed_ranks):
+    counts = []
+    monkeypatch.setattr("tqdm.tqdm.update", lambda _, count: counts.append(count))
+    with Engine(folder, device="cpu") as engine:
+        engine.generate([TOKENS], max_tokens=3, ignore_eos=True, use_tqdm=True)
+    assert sum(counts) == len(TOKENS) + 2
