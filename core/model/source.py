@@ -1,16 +1,18 @@
 """Where a model's files are: in a folder, or in one commit of a repository on the Hugging Face hub."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import glob
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samesum.core.errors import InputError, warn
+from samesum.core.errors import InputError, some_of, warn
 from samesum.core.files import read_json
 from samesum.core.progress import progress
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # What to fetch from the hub, so that a tokenizer loads offline. Saving one is left to transformers.
 TOKENIZER_FILES = (
@@ -22,30 +24,36 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder
-_DOWNLOADS_AT_ONCE = 8
 
 
 def _reason(error: Exception) -> str:
+    """Return the first line of an error's message."""
     return str(error).strip().partition("\n")[0]
 
 
 @dataclass(frozen=True)
 class Source:
-    """Files are asked for one by one, by name, so a cache that transformers has filled is complete for us too."""
+    """A model's folder, into which missing files are downloaded if the model is on the hub.
+
+    Files are looked up by name, so a cache that transformers has filled is complete for us too.
+    """
 
     folder: Path
-    repository: str | None = None  # given while the hub answers. The folder is then named for the commit.
+    repository: str | None = None  # set only if the hub answers. The folder's name is then the commit.
 
     def find_all(self, names: Sequence[str]) -> list[Path | None]:
-        """None for a file that the model does not have."""
+        """Return the path of each file, downloaded if need be, or None for one that the model does not have."""
+        paths = [self.folder / name for name in names]
         if self.repository and (missing := [name for name in names if not (self.folder / name).exists()]):
             _download(self.repository, missing, self.folder.name)
-        return [path if (path := self.folder / name).exists() else None for name in names]
+        return [path if path.exists() else None for path in paths]
 
     def find(self, name: str) -> Path | None:
+        """Return the path of one file, as `find_all` does."""
         return self.find_all([name])[0]
 
     def json(self, name: str) -> dict[str, Any] | None:
+        """Return the contents of a JSON file, or None if the model does not have it."""
         return read_json(path) if (path := self.find(name)) else None
 
     def fetch_tokenizer(self) -> None:
@@ -69,38 +77,58 @@ def _named_templates(repository: str, revision: str) -> list[str]:
     return [path for path in paths if path.endswith(".jinja")]
 
 
-def _download(repository: str, names: Sequence[str], revision: str) -> list[Path]:
-    """Those of the files that exist."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+def _silent_bar_class(advance: Callable[[int], object]) -> Any:
+    """Return a progress bar class for the hub client that prints nothing, and reports bytes to `advance`."""
     from tqdm import tqdm
 
-    with progress(f"downloading {repository}", None, "bytes") as advance:
+    class SilentBar(tqdm):
+        # The client also makes a bar for files, and some releases make two for the same bytes. Only the newest bar of
+        # bytes is counted.
+        counted: "SilentBar | None" = None
 
-        class Silent(tqdm):
-            def __init__(self, *_: object, **__: object) -> None:
-                super().__init__(disable=True)
+        def __init__(self, iterable: Any = None, *_: object, unit: str = "", **__: object) -> None:
+            super().__init__(iterable, disable=True)
+            if unit == "B":
+                SilentBar.counted = self
 
-            def update(self, n: float | None = 1) -> None:
+        def update(self, n: float | None = 1) -> None:
+            if self is SilentBar.counted:
                 advance(int(n or 0))
 
-        def fetch(name: str) -> Path | None:
-            try:
-                return Path(hf_hub_download(repository, name, revision=revision, tqdm_class=Silent))
-            except EntryNotFoundError:
-                return None
-            except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-                raise InputError(f"cannot download {name} of {repository}: {_reason(error)}") from None
+    return SilentBar
 
-        pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
-        try:
-            return list(filter(None, pool.map(fetch, names)))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+
+def _download(repository: str, names: Sequence[str], revision: str) -> list[Path]:
+    """Download those of the named files that the repository has, and return their paths."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    paths = []
+    with progress(f"downloading {repository}", None, "bytes") as advance:
+        bar_class = _silent_bar_class(advance)
+        if len(names) > 1:
+            patterns = [glob.escape(name) for name in names]
+            with _reporting_failure(repository, some_of(names)):
+                snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=bar_class)
+        # `snapshot_download` fetches files in parallel. But where the hub does not list them, as on some mirrors, it
+        # fetches none and raises no error. So each file is also asked for by name, which is free if it has arrived.
+        for name in names:
+            with _reporting_failure(repository, name), suppress(EntryNotFoundError):
+                paths.append(Path(hf_hub_download(repository, name, revision=revision, tqdm_class=bar_class)))
+    return paths
+
+
+@contextmanager
+def _reporting_failure(repository: str, files: str) -> Iterator[None]:
+    """Turn a failed download of `files` into an `InputError`."""
+    try:
+        yield
+    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        raise InputError(f"cannot download {files} of {repository}: {_reason(error)}") from None
 
 
 def on_hub(repository: str, revision: str) -> Source:
-    """The commit that `revision` names now, or if the hub does not answer, what the cache holds."""
+    """Return the source for the commit that `revision` names now, or for the cached one if the hub does not answer."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 

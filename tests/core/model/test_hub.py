@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
@@ -12,6 +13,7 @@ import transformers
 from huggingface_hub import constants
 
 from samesum import Engine, InputError
+from samesum.core.model import source
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.text.tokenizer import Tokenizer
 from tests.checkpoints import random_model, save_tokenizer
@@ -34,10 +36,10 @@ def hub(tmp_path, monkeypatch):
             if self.path.startswith(f"/api/models/{NAME}"):
                 url = urlparse(self.path)
                 listed = folder.joinpath(*unquote(url.path).split("/")[7:]) if "/tree/" in url.path else folder
-                sizes = {str(x.relative_to(folder)): x.stat().st_size for x in listed.glob("*") if x.is_file()}
+                sizes = {str(x.relative_to(folder)): x.stat().st_size for x in listed.rglob("*") if x.is_file()}
                 files = [{"type": "file", "path": x, "rfilename": x, "size": n, "oid": ""} for x, n in sizes.items()]
                 about = files if "/tree/" in url.path else {"id": NAME, "sha": COMMIT, "siblings": files}
-                found = listed.is_dir()
+                found = listed.is_dir() and not (folder / "UNLISTED").exists()
                 self.contents = json.dumps(about).encode() if found else b""
             self.send_response(200 if found else 404)
             headers = {"ETag": hashlib.sha1(self.contents).hexdigest()} if found else {"X-Error-Code": "EntryNotFound"}
@@ -124,3 +126,16 @@ def test_a_revision_is_asked_for_by_name(hub):
         Engine(NAME, revision="step-100")
     with pytest.raises(InputError, match="--revision is for a model on the hub"):
         Engine(hub[0], revision="step-100")
+
+
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_each_file_is_fetched_and_counted_once_even_from_a_mirror_that_lists_none(hub, monkeypatch, lists_files):
+    folder, downloaded = hub
+    if not lists_files:
+        (folder / "UNLISTED").touch()
+    amounts = []
+    monkeypatch.setattr(source, "progress", lambda *_: nullcontext(amounts.append))
+    assert weights_of(NAME) == weights_of(folder)
+    files = [folder / name for name in downloaded if (folder / name).is_file()]
+    assert len(files) == len(set(files)) and folder / "tokenizer.json" in files
+    assert sum(amounts) == sum(path.stat().st_size for path in files)
