@@ -12,22 +12,23 @@ from samesum.core.numerics.formats import dtype_name
 
 
 def as_numpy(x: Any) -> np.ndarray:
-    """With the same bits. NumPy cannot read torch's bfloat16 or FP8."""
+    """Return an array as NumPy's, with the same bits. Torch's go through integers: NumPy cannot read bf16 or FP8."""
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-        return x.detach().cpu().view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(dtype_name(x.dtype))
+        integer_dtype = getattr(torch, f"int{8 * x.itemsize}")
+        return x.detach().cpu().view(integer_dtype).numpy().view(dtype_name(x.dtype))
     return np.asarray(x)
 
 
 def is_on_a_gpu(x: Any) -> bool:
-    """A JAX array must lie on only one."""
+    """Say whether an array is on a GPU. A JAX array counts only if it is on exactly one."""
     if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
         return [device.platform for device in x.devices()] == ["gpu"]
     return getattr(x, "is_cuda", False)
 
 
-def named_arrays(given: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """Only one tensor is held whole at a time."""
-    for name, tensor in named_tensors(given):
+def named_arrays(weights: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each name and tensor of `weights`, as a NumPy array. Only one is gathered at a time."""
+    for name, tensor in named_tensors(weights):
         try:
             array = as_numpy(gathered(tensor))
         except (TypeError, ValueError, RuntimeError) as error:

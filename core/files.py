@@ -19,7 +19,7 @@ _MOST_LINKS = 40  # as many as Linux follows
 
 @contextmanager
 def reporting(action: str) -> Iterator[None]:
-    """Turns the system's refusal into a short error."""
+    """Turn an `OSError` in the block into a short `InputError`, which says that `action` failed."""
     try:
         yield
     except OSError as error:
@@ -27,12 +27,16 @@ def reporting(action: str) -> Iterator[None]:
 
 
 def read_bytes(path: Path) -> bytes:
-    """A pipe can be read only once, so whoever must look at a file before parsing it starts from here."""
+    """Read a file, or standard input for "-".
+
+    A pipe can be read only once, so code that must inspect a file before parsing it starts from these bytes.
+    """
     with reporting(f"read {path}"):
         return sys.stdin.buffer.read() if path == STANDARD_INPUT else path.read_bytes()
 
 
 def as_text(contents: bytes, path: Path) -> str:
+    """Decode a file's contents as UTF-8, with or without a byte order mark. `path` is for the error."""
     try:
         return io.TextIOWrapper(io.BytesIO(contents), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
@@ -45,26 +49,32 @@ def read_text(path: Path) -> str:
 
 
 def numbered_lines(text: str, path: Path) -> list[tuple[str, str]]:
-    """The lines that are not blank, each after its place for error messages."""
+    """Return a (place, line) pair for each line that is not blank. The place is for error messages."""
     return [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
 def json_values(text: str, path: Path) -> list[tuple[str, Any]]:
-    """The values that follow each other in a text, on a line each or on several, each after its place."""
-    decoder, values, line, counted, position = json.JSONDecoder(), [], 1, 0, 0
+    """Return a (place, value) pair for each JSON value in a text. A value may take one line or several."""
+    decoder = json.JSONDecoder()
+    values = []
+    position = 0
+    line = 1
+    counted_to = 0  # the position up to which `line` has counted the line breaks
     while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
-        line, counted = line + text.count("\n", counted, position), position
+        line += text.count("\n", counted_to, position)
+        counted_to = position
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            later = getattr(error, "lineno", line)
-            at = f" in line {later}" if later != line else ""
-            raise InputError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}{at})") from None
+            error_line = getattr(error, "lineno", line)
+            where = f" in line {error_line}" if error_line != line else ""
+            raise InputError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}{where})") from None
         values.append((f"{path}, line {line}", value))
     return values
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold one JSON object."""
     contents = read_bytes(path)
     try:
         fields = json.loads(contents)
@@ -76,7 +86,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _descriptor(path: Path) -> int | None:
-    """Which of our open files it names, as /dev/stdout does."""
+    """Return the file descriptor of this process that a path names, as /dev/stdout does, or else None."""
     for _ in range(_MOST_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
             return int(path.name)
@@ -87,17 +97,20 @@ def _descriptor(path: Path) -> int | None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device, or a file that the shell opened for us. None of them may be replaced."""
+    """Say whether a path is a pipe, a device, or a file that the shell opened for us. These cannot be replaced."""
     return _descriptor(path) is not None or (path.exists() and not path.is_file())
 
 
 def open_stream(path: Path) -> BinaryIO:
-    """Goes on from where the stream stands."""
+    """Open a stream for writing at its current position."""
     return path.open("ab") if (descriptor := _descriptor(path)) is None else open(os.dup(descriptor), "wb")
 
 
 def require_writable(path: Path) -> None:
-    """Fails before the work is done, not after. Replacing a file takes a new one in its folder."""
+    """Refuse a path that cannot be written, so that a command fails before its work and not after.
+
+    The folder must be writable too, because a file is replaced by making a new one beside it.
+    """
     with reporting(f"write {path}"):
         if path.is_dir():
             raise InputError(f"cannot write {path}: it is a folder")
@@ -112,6 +125,7 @@ def require_writable(path: Path) -> None:
 
 
 def write_whole(path: Path, contents: str | bytes) -> None:
+    """Replace a file atomically, or write to a stream."""
     data = contents.encode() if isinstance(contents, str) else contents
     with reporting(f"write {path}"):
         if is_stream(path):

@@ -10,6 +10,7 @@ _listener: ContextVar[Callable[[Any], object] | None] = ContextVar("listener", d
 
 @contextmanager
 def listening(listener: Callable[[Any], object]) -> Iterator[None]:
+    """Call `listener` with everything that is passed to `tell` within the block."""
     token = _listener.set(listener)
     try:
         yield
@@ -18,5 +19,6 @@ def listening(listener: Callable[[Any], object]) -> Iterator[None]:
 
 
 def tell(news: Any) -> None:
+    """Pass news to the current listener, if there is one."""
     if listener := _listener.get():
         listener(news)

@@ -13,10 +13,13 @@ LOG_INTERVAL = 30.0  # seconds between two lines, so that short work prints noth
 
 
 class _Lines:
-    """Stands in for a bar in a log."""
+    """A stand-in for a tqdm bar that prints a line now and then, for logs."""
 
     def __init__(self, label: str, total: int | None, unit: str) -> None:
-        self.n, self._label, self._total, self._unit = 0, label, total, unit
+        self.n = 0
+        self._label = label
+        self._total = total
+        self._unit = unit
         self._started = self._printed = time.monotonic()
 
     def update(self, count: int) -> None:
@@ -25,8 +28,9 @@ class _Lines:
 
     def set_postfix_str(self, note: str) -> None:
         if (now := time.monotonic()) - self._printed >= LOG_INTERVAL:
-            self._printed, of = now, f" of {self._total}" if self._total else ""
-            parts = (f"{self._label}: {self.n}{of} {self._unit}", note, f"{now - self._started:.0f} s")
+            self._printed = now
+            out_of = f" of {self._total}" if self._total else ""
+            parts = (f"{self._label}: {self.n}{out_of} {self._unit}", note, f"{now - self._started:.0f} s")
             print(*filter(None, parts), sep=", ", file=sys.stderr, flush=True)
 
     def external_write_mode(self) -> AbstractContextManager[None]:
@@ -49,7 +53,7 @@ _current: ContextVar[Any] = ContextVar("current", default=None)
 
 @contextmanager
 def showing_progress(*, as_bar: bool = False) -> Iterator[None]:
-    """Asks for progress in this thread: a bar on a terminal or if `as_bar`, and otherwise a line now and then."""
+    """Show this thread's progress: as a bar on a terminal or with `as_bar`, and otherwise as occasional lines."""
     token = _display.set(_bar if as_bar or sys.stderr.isatty() else _Lines)
     try:
         yield
@@ -58,13 +62,13 @@ def showing_progress(*, as_bar: bool = False) -> Iterator[None]:
 
 
 def is_watched() -> bool:
-    """Whether work that starts now would show its progress."""
+    """Say whether work that starts now would show its progress."""
     return _display.get() is not None and _current.get() is None and is_first_process()
 
 
 @contextmanager
 def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
-    """Gives a function to call with each further amount that is done."""
+    """Track a piece of work. The block receives a function to call with each further amount that is done."""
     if not (is_watched() and (display := _display.get())):
         yield lambda _: None
         return
@@ -77,11 +81,11 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int
 
 
 def note(text: str) -> None:
-    """Says what a long step of the work on show is doing."""
+    """Show what a long step of the current work is doing."""
     if (shown := _current.get()) is not None:
         shown.set_postfix_str(text)
 
 
 def aside() -> AbstractContextManager[None]:
-    """Takes the bar off the terminal while something else is printed."""
+    """Return a context that takes the bar off the terminal while something else is printed."""
     return nullcontext() if (shown := _current.get()) is None else shown.external_write_mode()

@@ -26,7 +26,7 @@ _PACKAGES = ("torch", "triton", "jax", "flax", "numpy", "cuda-bindings", "nvidia
 
 @cache
 def _commit() -> str | None:
-    """A copy of the tree without its history can name its commit in SAMESUM_COMMIT."""
+    """Return the commit of this code, if known. A copy without its git history can name it in SAMESUM_COMMIT."""
     root = Path(__file__).resolve().parents[1]
     if "SAMESUM_COMMIT" in os.environ or not (root / ".git").exists():
         return os.environ.get("SAMESUM_COMMIT")
@@ -36,11 +36,12 @@ def _commit() -> str | None:
 
 @cache
 def _installed() -> dict[str, str]:
-    """Of a package that is installed twice, take the one that comes first on the path, as an import does."""
+    """Return the versions of the packages that matter. Of two copies, the first on the path counts, as in an import."""
     return {name: first.version for name in _PACKAGES for first in islice(metadata.distributions(name=name), 1)}
 
 
 def provenance(card: str, bits_version: int | None = None) -> dict[str, Any]:
+    """Return where a record comes from: the commit, command, date, card and versions."""
     module = getattr(sys.modules["__main__"].__spec__, "name", Path(sys.argv[0]).name).removesuffix(".__main__")
     return {
         "commit": _commit(),
@@ -53,11 +54,12 @@ def provenance(card: str, bits_version: int | None = None) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """For `json.dumps`: arrays and their scalars as Python's own, and anything else as text."""
+    """Convert a value for `json.dumps`: arrays and their scalars to Python's types, and anything else to text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def read_record(path: str | Path) -> dict[str, Any]:
+    """Read a record, and refuse one that is damaged or has a newer format."""
     record = read_json(Path(path))
     if isinstance(version := record.get("format"), int) and version > FORMAT_VERSION:
         raise InputError(f"{path} has format {version}, and we read up to {FORMAT_VERSION}; upgrade samesum")
@@ -68,7 +70,7 @@ def read_record(path: str | Path) -> dict[str, Any]:
 
 
 def read_table(path: str | Path, name: str) -> dict[str, Any]:
-    """Of the doctor's record, the table `name` as a record of its own. Any other record as it is."""
+    """Read a record. If it is the doctor's, return only its table `name`, as a record of its own."""
     if (record := read_record(path)).get("name") != DOCTOR:
         return record
     if any(row.get("status") == "fail" for row in record["rows"]):
@@ -77,7 +79,7 @@ def read_table(path: str | Path, name: str) -> dict[str, Any]:
 
 
 def record_text(name: str, card: str, rows: Sequence[dict[str, Any]], **context: Any) -> str:
-    """JSON with a line for each row. `context` joins the provenance."""
+    """Format a record as JSON with one line for each row. `context` is added to the provenance."""
     head = json.dumps({"format": FORMAT_VERSION, "name": name, "provenance": provenance(card) | context}, indent=1)
     lines = ",\n".join(f"  {json.dumps(row, default=plain)}" for row in rows)
     return f'{head[:-2]},\n "rows": [\n{lines}\n ]\n}}\n'

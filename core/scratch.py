@@ -28,5 +28,6 @@ class ScratchFolder:
 
 
 def _remove(remover: "subprocess.Popen[bytes]", owner: int) -> None:
+    """Tell the shell to remove the folder, and wait for it. Only the process that made the folder does so."""
     if os.getpid() == owner:
         remover.communicate(b"\n")  # a forked worker may hold the pipe open

@@ -8,15 +8,21 @@ from samesum.core.model.spec import require_head_groups, require_head_size
 
 
 def require_heads(name: str, shape: Sequence[int]) -> None:
+    """Refuse a shape that is not [tokens, heads, head size] with a supported head size."""
     if len(shape) != 3 or not shape[1]:
         raise InputError(f"{name} has shape {list(shape)}; give [tokens, heads, head size]")
     require_head_size(shape[2])
 
 
 def checked_lengths(lengths: Any, rows: int | None = None) -> list[int]:
-    """Without those of 0. By default the rows are one sequence."""
-    given = [rows] if lengths is None else lengths.tolist() if hasattr(lengths, "tolist") else lengths
-    counts = list(map(whole_number, given)) if isinstance(given, list | tuple) else [None]
+    """Return the sequences' lengths as a list of ints, without the zeros.
+
+    They must add up to `rows`, if that is given. If `lengths` is None, all rows are one sequence.
+    """
+    entries = [rows] if lengths is None else lengths
+    if hasattr(entries, "tolist"):
+        entries = entries.tolist()
+    counts = list(map(whole_number, entries)) if isinstance(entries, list | tuple) else [None]
     if any(count is None or count < 0 for count in counts):
         raise InputError(f"lengths is {lengths!r:.80}; give a list of whole numbers")
     kept = [count for count in counts if count]
@@ -28,7 +34,7 @@ def checked_lengths(lengths: Any, rows: int | None = None) -> list[int]:
 def checked_attention(
     q: Sequence[int], k: Sequence[int], lengths: Any, scale: float | None, window: int | None
 ) -> list[int]:
-    """From the shapes of the queries and the keys. Gives the lengths."""
+    """Check attention's arguments, and return the sequences' lengths. `q` and `k` are shapes."""
     require_heads("q", q)
     require_heads("k", k)
     if (q[0], q[2]) != (k[0], k[2]):

@@ -29,7 +29,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 class Config:
-    """`fields` has the file's contents, over the family's defaults. Keywords replace what a method would read."""
+    """The fields of a config.json, with methods that check them and build specs from them.
+
+    `fields` holds the file's contents, with the family's defaults for what it leaves out. A field that would change the
+    result in a way that we do not implement raises an `InputError`, unless it is among those `handled` by the family.
+    In the methods that build a spec, a keyword argument replaces the value that would be read.
+    """
 
     def __init__(self, fields: Mapping[str, Any], *, handled: Container[str] = ()) -> None:
         self.fields = dict(fields)
@@ -38,35 +43,40 @@ class Config:
                 raise InputError(f"{name} = {fields[name]!r:.80} is not supported")
 
     def count(self, name: str, default: int | None = None) -> int:
-        """A whole number of at least 1."""
+        """Return a field that must be a whole number of at least 1. If it is missing or null, use `default`."""
         value = default if self.fields.get(name) is None else self.fields[name]
         if value is None:
             raise InputError(f"{name} is missing")
         return require_positive(name, value)
 
     def number(self, name: str, default: float | None = None) -> float:
-        """A positive one."""
+        """Return a field that must be a positive number. If it is missing, use `default`."""
         return require_positive_number(name, self.fields.get(name, default))
 
     def flag(self, name: str) -> bool:
+        """Say whether a field is present and true."""
         return bool(self.fields.get(name))
 
     @property
     def layers(self) -> int:
+        """Return `num_hidden_layers`."""
         return require_layer_count("num_hidden_layers", self.count("num_hidden_layers"))
 
     @property
     def norm_eps(self) -> float:
+        """Return `rms_norm_eps`, which is 1e-6 by default."""
         return self.number("rms_norm_eps", 1e-6)
 
     @property
     def window(self) -> int | None:
+        """Return `sliding_window`, or None if it is not set."""
         return self.count("sliding_window") if self.flag("sliding_window") else None
 
     def windows(self, size: int | None, *, first: int = 0, full_each: int | None = None) -> list[int | None]:
-        """By layer: `size` where `layer_types` says so.
+        """Return the sliding window of each layer: `size`, or None for full attention.
 
-        Without that field it is from layer `first` on, but for the last of each `full_each` layers.
+        The field `layer_types` says which layers have a window. Without it, the layers from `first` on have one, except
+        for the last of every `full_each` layers.
         """
         if not (kinds := self.fields.get("layer_types")):
             period = full_each or self.layers + 1
@@ -80,61 +90,87 @@ class Config:
         return [None if kind == "full_attention" else size for kind in islice(cycle(kinds), self.layers)]
 
     def require_no_window(self) -> None:
-        """For a family whose attention in transformers ignores one, while its cache does not."""
+        """Refuse a sliding window that is shorter than the context.
+
+        This is for families whose attention in transformers ignores the window, while their cache does not.
+        """
         if any(size and size < self.count("max_position_embeddings") for size in self.windows(self.window)):
             raise InputError(f"a sliding_window of {self.window} is not supported in {self.fields['model_type']}")
 
     @property
     def rope_fields(self) -> Any:
+        """Return the RoPE parameters, under either of their names in a config."""
         return self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}
 
     def rope(self, given: Any = None) -> Rope:
-        """`given` stands in place of `rope_fields`."""
-        given = self.rope_fields if given is None else given
-        if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-            raise InputError(f"the RoPE parameters {given!r} are not supported")
-        kind = given.get("rope_type", given.get("type", "default"))
+        """Return the RoPE that the config describes, or that the parameters in the dict `given` do."""
+        parameters = self.rope_fields if given is None else given
+        if not isinstance(parameters, dict) or any(isinstance(value, dict) for value in parameters.values()):
+            raise InputError(f"the RoPE parameters {parameters!r} are not supported")
+        kind = parameters.get("rope_type", parameters.get("type", "default"))
         require_choice("rope_type", kind, ("default", "linear", "llama3", "yarn"))
-        rope = Config({"rope_theta": self.fields.get("rope_theta", 10000.0)} | given)
-        return Rope(rope.number("rope_theta"), None if kind == "default" else self._scaling(str(kind), rope))
+        rope = Config({"rope_theta": self.fields.get("rope_theta", 10000.0)} | parameters)
+        theta = rope.number("rope_theta")
+        scaling = None if kind == "default" else self._scaling(str(kind), rope)
+        return Rope(theta, scaling)
 
     def _scaling(self, kind: str, rope: "Config") -> Scaling:
+        """Return the scaling of this `kind`, from the RoPE parameters in `rope`."""
         if kind == "linear":
             return LinearScaling(rope.number("factor"))
-        original, longest = "original_max_position_embeddings", self.count("max_position_embeddings")
-        context = (self if self.flag(original) else rope).number(original, longest)
+        max_positions = self.count("max_position_embeddings")
+        context_field = "original_max_position_embeddings"
+        context_source = self if self.flag(context_field) else rope
+        original_context = context_source.number(context_field, max_positions)
         if kind == "llama3":
-            return Llama3Scaling(*(*map(rope.number, ("factor", "low_freq_factor", "high_freq_factor")), context))
-        given = Config({name: value for name, value in rope.fields.items() if value})
-        magnitude = yarn_magnitude(factor := given.number("factor", longest / context))
-        if given.flag("mscale") and given.flag("mscale_all_dim"):
-            above, below = (yarn_magnitude(factor, given.number(name)) for name in ("mscale", "mscale_all_dim"))
-            magnitude = above / below
-        betas = given.number("beta_fast", 32), given.number("beta_slow", 1)
-        truncate = bool(rope.fields.get("truncate", True))
-        return YarnScaling(factor, context, given.number("attention_factor", magnitude), *betas, truncate)
+            return Llama3Scaling(
+                factor=rope.number("factor"),
+                low_freq_factor=rope.number("low_freq_factor"),
+                high_freq_factor=rope.number("high_freq_factor"),
+                original_context=original_context,
+            )
+
+        yarn = Config({name: value for name, value in rope.fields.items() if value})  # 0 and null mean the default
+        factor = yarn.number("factor", max_positions / original_context)
+        magnitude = yarn_magnitude(factor)
+        if yarn.flag("mscale") and yarn.flag("mscale_all_dim"):
+            numerator = yarn_magnitude(factor, yarn.number("mscale"))
+            denominator = yarn_magnitude(factor, yarn.number("mscale_all_dim"))
+            magnitude = numerator / denominator
+        return YarnScaling(
+            factor=factor,
+            original_context=original_context,
+            beta_fast=yarn.number("beta_fast", 32),
+            beta_slow=yarn.number("beta_slow", 1),
+            attention_factor=yarn.number("attention_factor", magnitude),
+            truncate=bool(rope.fields.get("truncate", True)),
+        )
 
     def attention(self, **changes: Any) -> AttentionSpec:
-        width, heads = self.count("hidden_size"), self.count("num_attention_heads")
-        read: dict[str, Any] = {
+        """Return an attention spec with the config's head counts, head size and RoPE."""
+        width = self.count("hidden_size")
+        heads = self.count("num_attention_heads")
+        from_config: dict[str, Any] = {
             "heads": heads,
             "kv_heads": self.count("num_key_value_heads", heads),
             "head_size": self.count("head_dim", width // heads),
             "rope": changes.get("rope") or self.rope(),
         }
-        return AttentionSpec(**read | changes)
+        return AttentionSpec(**from_config | changes)
 
     def mlp(self, *, bias: bool = False, **changes: Any) -> MlpSpec:
+        """Return the spec of an MLP whose width is `intermediate_size`."""
         return replace(MlpSpec(width=self.count("intermediate_size"), bias=bias), **changes)
 
     def block(self, attention: AttentionSpec, mixer: MlpSpec | ExpertsSpec, **changes: Any) -> BlockSpec:
+        """Return the spec of a block of these two halves, with the config's epsilon for its norms."""
         return replace(BlockSpec(attention=attention, mixer=mixer, norm_eps=self.norm_eps), **changes)
 
     def model(self, blocks: Iterable[BlockSpec], **changes: Any) -> ModelSpec:
         """Return the spec of a model of these blocks, with its other fields read from the config."""
         blocks = tuple(blocks)
         dtype = str(self.fields.get("dtype") or self.fields.get("torch_dtype"))
-        read: dict[str, Any] = {
+        from_config: dict[str, Any] = {
             "width": self.count("hidden_size"),
             "vocabulary": self.count("vocab_size"),
             "context": context_length(self, blocks),
@@ -142,7 +178,7 @@ class Config:
             "tied_head": self.flag("tie_word_embeddings"),
             "dtype": dtype if dtype in DTYPES else "bfloat16",
         }
-        return ModelSpec(blocks=blocks, **read | changes)
+        return ModelSpec(blocks=blocks, **from_config | changes)
 
 
 def context_length(config: Config, blocks: Iterable[BlockSpec], *, already_scaled: bool = False) -> int:

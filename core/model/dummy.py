@@ -12,14 +12,17 @@ DUMMY_INPUT_SCALE = fp32(0.03)  # a static FP8 scale that suits these weights
 
 
 def bell_curve(seed: int, name: str, count: int) -> np.ndarray:
-    """Mean 0 and variance 1, from raw generator bits: NumPy may change its distributions between versions."""
+    """Return `count` roughly normal numbers with mean 0 and variance 1.
+
+    They are made from the generator's raw bits, because NumPy may change its distributions between versions.
+    """
     raw = np.random.PCG64([seed, zlib.crc32(name.encode())]).random_raw(count)
     uniform = raw.view(np.uint16).reshape(count, 4) / 65535 - 0.5
     return (uniform[:, 0] + uniform[:, 1] + uniform[:, 2] + uniform[:, 3]) * np.sqrt(3)
 
 
 def dummy_pool(seed: int, name: str, shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """Each row of a matrix is a window of one pool -> that pool, and where each row starts."""
+    """Return the pool of numbers for a matrix, and where each row starts in it. A row is a window of the pool."""
     rows, columns = shape
     offsets = next_power_of_two(4 * rows)
     scale = 0.25 if name == EMBEDDING else 1 / np.sqrt(columns)
@@ -28,8 +31,10 @@ def dummy_pool(seed: int, name: str, shape: Shape, dtype: np.dtype) -> tuple[np.
 
 
 def dummy_tensor(seed: int, name: str, shape: Shape, dtype: np.dtype, index: tuple[slice, ...]) -> np.ndarray:
+    """Return the slice `index` of a dummy vector or matrix."""
     if len(shape) == 1:
         values = 0.1 * bell_curve(seed, name, shape[0]) + (0 if name.endswith("bias") else 1)
         return values.astype(np.float32).astype(dtype)[index]
     pool, starts = dummy_pool(seed, name, shape, dtype)
-    return np.lib.stride_tricks.sliding_window_view(pool, shape[1])[:, *index[1:]][starts[index[0]]]
+    windows = np.lib.stride_tricks.sliding_window_view(pool, shape[1])
+    return windows[:, *index[1:]][starts[index[0]]]

@@ -18,12 +18,23 @@ _BUILT_IN = "samesum.core.model.families"
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    model_type: str  # as in config.json
-    architecture: str  # its class in transformers, with or without "ForCausalLM"
+    """A family of models: how to turn its config.json into a `ModelSpec`.
+
+    Attributes:
+        model_type: The value of `model_type` in config.json.
+        architecture: The name of its class in transformers, with or without "ForCausalLM".
+        read: The function that builds the spec.
+        defaults: The values that transformers assumes for fields that a config leaves out.
+        handles: The fields that `read` takes care of, and that `Config` would otherwise refuse.
+        text_part_of: The `model_type` of a multimodal model whose `text_config` is of this family, if any.
+    """
+
+    model_type: str
+    architecture: str
     read: Callable[[Config], ModelSpec]
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for a field that is left out
-    handles: tuple[str, ...] = ()  # fields that `read` takes care of, and `Config` would otherwise refuse
-    text_part_of: str | None = None  # the `model_type` whose `text_config` is of this family
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    handles: tuple[str, ...] = ()
+    text_part_of: str | None = None
 
 
 _registered: dict[str, Family] = {}
@@ -31,12 +42,17 @@ _registered: dict[str, Family] = {}
 
 @cache
 def _built_in() -> dict[str, Family]:
-    names = (module.name for module in pkgutil.iter_modules(import_module(_BUILT_IN).__path__))
-    return {family.model_type: family for family in (import_module(f"{_BUILT_IN}.{name}").FAMILY for name in names)}
+    """Import every file in `families`, and return their families by `model_type`."""
+    modules = pkgutil.iter_modules(import_module(_BUILT_IN).__path__)
+    families = [import_module(f"{_BUILT_IN}.{module.name}").FAMILY for module in modules]
+    return {family.model_type: family for family in families}
 
 
 def register(family: Family) -> Family:
-    """For this process, in place of any family with the same `model_type`. Ranks get the spec, and need no family."""
+    """Make a family known to this process, in place of any with the same `model_type`, and return it.
+
+    Ranks receive the spec, so they need no family. Anything but a `Family` raises an `InputError`.
+    """
     if not isinstance(family, Family):
         raise InputError(f"the family is a {type(family).__name__}; give a samesum.families.Family")
     _registered[family.model_type] = family
@@ -44,6 +60,7 @@ def register(family: Family) -> Family:
 
 
 def _find(model_type: Any) -> Family:
+    """Return the family for a `model_type`: a registered one, a built-in one, or one from an installed package."""
     known = _built_in() | _registered
     known = {family.text_part_of: family for family in known.values() if family.text_part_of} | known
     if isinstance(model_type, str) and model_type in known:
@@ -57,20 +74,23 @@ def _find(model_type: Any) -> Family:
 
 
 def _text_part(fields: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(text := fields.get("text_config") or {}, dict):
-        raise InputError(f"text_config is {text!r:.80}; use an object")
-    outer = {name: fields[name] for name in ("dtype", "torch_dtype", "tie_word_embeddings") if name in fields}
-    return text | {name: value for name, value in outer.items() if value is not None}
+    """Return a multimodal config's `text_config`, with the outer config's dtype and tying of the head."""
+    text_config = fields.get("text_config") or {}
+    if not isinstance(text_config, dict):
+        raise InputError(f"text_config is {text_config!r:.80}; use an object")
+    inherited = ("dtype", "torch_dtype", "tie_word_embeddings")
+    return text_config | {name: fields[name] for name in inherited if fields.get(name) is not None}
 
 
 def read_spec(fields: Mapping[str, Any], layers: int | None = None) -> ModelSpec:
-    """From the contents of a config.json, with another count of `layers` if one is given."""
+    """Return the spec for the contents of a config.json. `layers` replaces its layer count, if given."""
     family = _find(fields.get("model_type"))
-    is_part = fields["model_type"] != family.model_type
-    own = {**family.defaults, **(_text_part(fields) if is_part else fields)}
-    config = Config(own | ({"num_hidden_layers": layers} if layers else {}), handled=family.handles)
-    ends = ("ForConditionalGeneration", "Model") if is_part else ("ForCausalLM", "Model", "TextModel")
-    classes = [family.architecture.removesuffix("ForCausalLM") + end for end in ends]
+    is_multimodal = fields["model_type"] != family.model_type
+    text_fields = _text_part(fields) if is_multimodal else fields
+    layer_count = {"num_hidden_layers": layers} if layers else {}
+    config = Config({**family.defaults, **text_fields, **layer_count}, handled=family.handles)
+    suffixes = ("ForConditionalGeneration", "Model") if is_multimodal else ("ForCausalLM", "Model", "TextModel")
+    classes = [family.architecture.removesuffix("ForCausalLM") + suffix for suffix in suffixes]
     for architecture in fields.get("architectures") or ():
         if str(architecture).lower() not in map(str.lower, classes):
             raise InputError(f"architecture {architecture!r} is not supported; use {classes[0]}")
@@ -78,10 +98,10 @@ def read_spec(fields: Mapping[str, Any], layers: int | None = None) -> ModelSpec
 
 
 def with_layers(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    """A config.json for `--layers`."""
-    if text := fields.get("text_config"):
-        return fields | {"text_config": with_layers(text, spec)}
-    cut = fields | {"num_hidden_layers": spec.layers}
-    if kinds := fields.get("layer_types"):
-        cut["layer_types"] = (kinds * spec.layers)[: spec.layers]
-    return cut
+    """Return the fields of a config.json, changed to the spec's layer count, as `--layers` needs."""
+    if text_config := fields.get("text_config"):
+        return fields | {"text_config": with_layers(text_config, spec)}
+    changed = fields | {"num_hidden_layers": spec.layers}
+    if layer_types := fields.get("layer_types"):
+        changed["layer_types"] = (layer_types * spec.layers)[: spec.layers]
+    return changed

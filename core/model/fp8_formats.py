@@ -15,6 +15,7 @@ INPUT_SCALES = ("input_scale", "activation_scale")
 
 
 def _require(fields: Any, name: str, *allowed: object) -> Any:
+    """Return a field of a quantisation config, or refuse it if its value is not among those `allowed`."""
     value = fields.get(name) if isinstance(fields, dict) else None
     if value not in allowed:
         raise InputError(f"{name} = {value!r:.80} is not supported; only {' or '.join(map(repr, allowed))} is")
@@ -22,6 +23,7 @@ def _require(fields: Any, name: str, *allowed: object) -> Any:
 
 
 def _plain_fp8(fields: dict[str, Any]) -> str:
+    """Return the scheme of a config with `quant_method: fp8`."""
     _require(fields, "fmt", "e4m3", None)
     _require(fields, "scale_fmt", "float", None)
     if _require(fields, "weight_block_size", [BLOCK, BLOCK], None):
@@ -31,24 +33,29 @@ def _plain_fp8(fields: dict[str, Any]) -> str:
 
 
 def _compressed_group(group: Any) -> str:
+    """Return the scheme of one of the `config_groups` of compressed-tensors."""
     if not isinstance(group, dict) or not all(group.get(side) for side in ("weights", "input_activations")):
         raise InputError("config_groups must quantise weights and input_activations; weight-only is not supported")
     weights, inputs = group["weights"], group["input_activations"]
     _require(group, "output_activations", None)
     for side in (weights, inputs):
-        for name, *allowed in (("type", "float"), ("num_bits", 8), ("symmetric", True, None)):
-            _require(side, name, *allowed)
+        _require(side, "type", "float")
+        _require(side, "num_bits", 8)
+        _require(side, "symmetric", True, None)
     if _require(weights, "strategy", "tensor", "channel", "block") == "block":
         _require(weights, "block_structure", [BLOCK, BLOCK], f"{BLOCK}x{BLOCK}")
-        for name, value in (("strategy", "group"), ("group_size", BLOCK), ("dynamic", True)):
-            _require(inputs, name, value)
+        _require(inputs, "strategy", "group")
+        _require(inputs, "group_size", BLOCK)
+        _require(inputs, "dynamic", True)
         return BLOCKWISE
     dynamic = _require(inputs, "dynamic", True, False, None)
-    _require(inputs, "strategy", "tensor", *["token"] * bool(dynamic))
+    strategies = ("tensor", "token") if dynamic else ("tensor",)
+    _require(inputs, "strategy", *strategies)
     return TOKEN if dynamic else TENSOR
 
 
 def _compressed_tensors(fields: dict[str, Any]) -> str:
+    """Return the scheme of a compressed-tensors config. All its groups must have the same one."""
     _require(fields, "format", "float-quantized", "naive-quantized")
     _require(fields, "transform_config", {}, None)
     _require(fields.get("sparsity_config"), "format", "dense", None)
@@ -60,7 +67,7 @@ def _compressed_tensors(fields: dict[str, Any]) -> str:
 
 
 def stored_scheme(fields: Any) -> str:
-    """From config.json's `quantization_config`, or from ModelOpt's hf_quant_config.json."""
+    """Return the FP8 scheme that config.json's `quantization_config` or ModelOpt's hf_quant_config.json describes."""
     if not isinstance(fields, dict):
         raise InputError(f"quantization_config = {fields!r:.80} is not supported")
     if isinstance(fields.get("quantization"), dict):
@@ -74,47 +81,55 @@ def stored_scheme(fields: Any) -> str:
     return _plain_fp8(fields) if method == "fp8" else _compressed_tensors(fields)
 
 
-def _scales(found: dict[str, Stored], projection: str, kinds: tuple[str, ...]) -> tuple[str, np.ndarray]:
-    """Takes the tensor out of `found`, which is so left with what nothing uses."""
-    name = next((name for kind in kinds if (name := f"{projection}.{kind}") in found), None)
+def _scales(tensors: dict[str, Stored], projection: str, kinds: tuple[str, ...]) -> tuple[str, np.ndarray]:
+    """Return the name and values of a projection's scales, which are saved under one of the names in `kinds`.
+
+    They are removed from `tensors`, so that in the end it holds no scale that is in use.
+    """
+    candidates = [f"{projection}.{kind}" for kind in kinds]
+    name = next((candidate for candidate in candidates if candidate in tensors), None)
     if name is None:
         raise InputError(f"tensor {projection}.{kinds[0]} (or {kinds[1]}) is missing")
-    values = np.array(require_tensor(found, name).mapped(), np.float32)
-    del found[name]
-    if (wrong := values[~(np.isfinite(values) & (values > 0))]).size:
-        raise InputError(f"tensor {name} holds {wrong[0]}; a scale must be finite and above zero")
+    values = np.array(require_tensor(tensors, name).mapped(), np.float32)
+    del tensors[name]
+    if (invalid := values[~(np.isfinite(values) & (values > 0))]).size:
+        raise InputError(f"tensor {name} holds {invalid[0]}; a scale must be finite and above zero")
     return name, values
 
 
-def take_weight_scales(found: dict[str, Stored], projection: str, scheme: str) -> np.ndarray:
-    """[1 1], [N 1] or by block."""
-    name, values = _scales(found, projection, WEIGHT_SCALES)
+def take_weight_scales(tensors: dict[str, Stored], projection: str, scheme: str) -> np.ndarray:
+    """Remove a weight's scales from `tensors`, and return them as [1 1], as [N 1], or by block."""
+    name, values = _scales(tensors, projection, WEIGHT_SCALES)
     if values.ndim < 2:
         values = values.reshape(-1, 1)
     elif values.ndim == 4 and values.shape[1::2] == (1, 1):  # ModelOpt keeps an axis for a block's rows and columns
         values = values[:, 0, :, 0]
-    outputs, inputs = found[f"{projection}.weight"].shape
+    outputs, inputs = tensors[f"{projection}.weight"].shape
     check_weight_scales(scheme, values.shape, outputs, inputs, f"tensor {name}")
     return values
 
 
 def _dequantized(values: Stored, scales: np.ndarray, scheme: str) -> np.ndarray:
+    """Return each value of an FP8 weight times its scale, in fp32."""
     outputs, inputs = values.shape
     if scheme == BLOCKWISE:
-        scales = scales.repeat(BLOCK, axis=1)[:, :inputs].repeat(1 if len(scales) == outputs else BLOCK, axis=0)
+        rows_per_scale = 1 if len(scales) == outputs else BLOCK
+        scales = scales.repeat(BLOCK, axis=1)[:, :inputs].repeat(rows_per_scale, axis=0)
     return values.mapped().astype(np.float32) * scales[:outputs]
 
 
-def take_dequantized(found: dict[str, Stored], projection: str, scheme: str) -> Stored:
-    """For a weight that is stored in FP8 and does not run in it: each value times its scale, in fp32."""
+def take_dequantized(tensors: dict[str, Stored], projection: str, scheme: str) -> Stored:
+    """Return an fp32 view of a weight that is stored in FP8 but does not run in it, and remove its scales."""
     for kind in INPUT_SCALES:
-        found.pop(f"{projection}.{kind}", None)
-    values, scales = found[f"{projection}.weight"], take_weight_scales(found, projection, scheme)
+        tensors.pop(f"{projection}.{kind}", None)
+    values = tensors[f"{projection}.weight"]
+    scales = take_weight_scales(tensors, projection, scheme)
     return values._replace(dtype="F32", expanded=partial(_dequantized, values, scales, scheme))
 
 
-def take_input_scale(found: dict[str, Stored], projection: str) -> float:
-    name, values = _scales(found, projection, INPUT_SCALES)
+def take_input_scale(tensors: dict[str, Stored], projection: str) -> float:
+    """Remove the static scale of a projection's input from `tensors`, and return it."""
+    name, values = _scales(tensors, projection, INPUT_SCALES)
     if values.size != 1:
         raise InputError(f"tensor {name} has shape {list(values.shape)}; a static scale is one number")
     return values.item()

@@ -22,37 +22,51 @@ _WHEN_SAMPLING: dict[str, Any] = {
 }
 
 
-def effective_settings(given: dict[str, Any], *, sampling: bool) -> dict[str, Any]:
-    """Those of transformers' generation settings that would change the tokens."""
-    neutral = _ALWAYS | (_WHEN_SAMPLING if sampling else {})
-    found = {name: given[name] for name, value in neutral.items() if given.get(name) not in (None, [], {}, value)}
-    return {name: value for name, value in found.items() if value is not False and (name, value) != ("top_k", -1)}
+def effective_settings(settings: dict[str, Any], *, sampling: bool) -> dict[str, Any]:
+    """Return those of transformers' generation settings that would change the tokens."""
+    neutral_values = _ALWAYS | (_WHEN_SAMPLING if sampling else {})
+    effective = {}
+    for name, neutral in neutral_values.items():
+        value = settings.get(name)
+        is_off = value in (None, [], {}, neutral) or value is False or (name, value) == ("top_k", -1)
+        if not is_off:
+            effective[name] = value
+    return effective
 
 
 def is_known_setting(name: str) -> bool:
+    """Say whether this is one of transformers' settings that can change the tokens."""
     return name in _ALWAYS or name in _WHEN_SAMPLING
 
 
 def listed(settings: dict[str, Any]) -> str:
+    """Format settings for a message."""
     return ", ".join(f"{name}={value!r:.40}" for name, value in settings.items())
 
 
 @dataclass(frozen=True)
 class GenerationDefaults:
+    """A checkpoint's end tokens, and its other generation settings."""
+
     end_tokens: tuple[int, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, source: Source, config: dict[str, Any]) -> "GenerationDefaults":
-        """From generation_config.json, or as transformers does without one, from the config."""
-        own = source.json("generation_config.json")
-        given = config if own is None else own
-        ends = given.get("eos_token_id", config.get("eos_token_id"))
-        ends = tuple(token for token in (ends if isinstance(ends, list) else [ends]) if isinstance(token, int))
-        return cls(ends, {name: given[name] for name in ("do_sample", *_ALWAYS, *_WHEN_SAMPLING) if name in given})
+        """Read generation_config.json. Without one, read the model's config, as transformers does."""
+        generation_config = source.json("generation_config.json")
+        fields = config if generation_config is None else generation_config
+        eos = fields.get("eos_token_id", config.get("eos_token_id"))
+        candidates = eos if isinstance(eos, list) else [eos]
+        end_tokens = tuple(token for token in candidates if isinstance(token, int))
+        settings = {name: fields[name] for name in ("do_sample", *_ALWAYS, *_WHEN_SAMPLING) if name in fields}
+        return cls(end_tokens, settings)
 
     def not_applied(self, params: Any) -> dict[str, Any]:
-        """To a request with these `SamplingParams`. One that the caller has set replaces the checkpoint's."""
+        """Return the checkpoint's settings that a request with these `SamplingParams` ignores.
+
+        A setting that the caller has set replaces the checkpoint's, so it is not listed.
+        """
         samples = bool(self.settings.get("do_sample"))
         settings = effective_settings(self.settings, sampling=samples or params.temperature > 0)
         is_set = {

@@ -11,6 +11,6 @@ _PAIRS = np.stack([np.tile(_VALUES, 16), np.repeat(_VALUES, 16)], axis=1)  # by 
 
 
 def expanded(blocks: Stored, exponents: Stored) -> np.ndarray:
-    """Bytes [N K/32 16] and [N K/32] -> float32 [N K]"""
+    """Decode bytes [N K/32 16] and their blocks' exponents [N K/32] into float32 [N K]."""
     powers = exponents.mapped().astype(np.int32)[:, :, None, None] - 127
     return np.ldexp(_PAIRS[blocks.mapped()], powers).reshape(len(powers), -1)

@@ -20,64 +20,78 @@ _RENAMINGS = (
     (r"^(model\.)*(?=(embed_tokens|layers|norm)\.)", "model."),
     (r"^model\.(?=lm_head\.)", ""),
 )
-# Tensors of a layer that hold several of ours, one below the other.
+# Tensors of a layer that hold several of ours, stacked along their rows.
 _STACKED = {
     "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj"),
 }
-# And those that hold them for every expert, as transformers does in memory.
+# Tensors that hold these projections for all experts, as transformers keeps them in memory.
 ALL_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def our_name(name: str, renamings: Renamings) -> str:
+    """Return our name for a saved tensor, after the common renamings and a family's `renamings`."""
     for pattern, replacement in (*_RENAMINGS, *renamings):
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def _renamed(found: dict[str, Stored], renamings: Renamings) -> dict[str, Stored]:
-    given: dict[str, str] = {}
-    for name in found:
-        if given.setdefault(ours := our_name(name, renamings), name) != name:
-            raise InputError(f"tensors {given[ours]} and {name} both stand for {ours}")
-    return {ours: found[name]._replace(saved_as=name) for ours, name in given.items()}
+def _renamed(tensors: dict[str, Stored], renamings: Renamings) -> dict[str, Stored]:
+    """Return the tensors under our names. Each keeps its old name in `saved_as`, for error messages."""
+    renamed: dict[str, Stored] = {}
+    for saved_name, tensor in tensors.items():
+        name = our_name(saved_name, renamings)
+        if name in renamed:
+            raise InputError(f"tensors {renamed[name].saved_as} and {saved_name} both stand for {name}")
+        renamed[name] = tensor._replace(saved_as=saved_name)
+    return renamed
 
 
-def _scales_apart(name: str, whole: Stored, experts: int, parts: int) -> list[Stored]:
-    """Scales for the whole tensor, for each expert, for each part, or for rows and blocks."""
-    if (size := math.prod(whole.shape)) in (1, experts, parts):
+def _split_scales(name: str, whole: Stored, experts: int, parts: int) -> list[Stored]:
+    """Split the scales of a tensor that holds all experts into a view for each of its `parts`.
+
+    There may be one scale for the whole tensor, one for each expert, one for each part, or scales by row or block.
+    """
+    size = math.prod(whole.shape)
+    if size in (1, experts, parts):
         return [whole.part(index * size // parts, ()) for index in range(parts)]
-    if len(whole.shape) < 2 or whole.shape[0] != experts or whole.shape[1] % (each := parts // experts):
+    parts_per_expert = parts // experts
+    if len(whole.shape) < 2 or whole.shape[0] != experts or whole.shape[1] % parts_per_expert:
         raise InputError(f"tensor {name} has shape {list(whole.shape)}, which does not fit {experts} experts")
-    shape = (whole.shape[1] // each, *whole.shape[2:])
+    shape = (whole.shape[1] // parts_per_expert, *whole.shape[2:])
     return [whole.part(index * math.prod(shape), shape) for index in range(parts)]
 
 
-def _apart(whole: Stored, parts: list[str], spec: ModelSpec) -> dict[str, Stored]:
+def _split(whole: Stored, parts: list[str], spec: ModelSpec) -> dict[str, Stored]:
+    """Return views of the tensors named in `parts`, which lie one after the other in `whole`."""
     shapes = [tensor_shape(spec, part) for part in parts]
     starts = accumulate(map(math.prod, shapes), initial=0)
     return {part: whole.part(start, shape) for part, start, shape in zip(parts, starts, shapes, strict=False)}
 
 
-def _take_stacked(found: dict[str, Stored], name: str, parts: list[str], spec: ModelSpec) -> dict[str, Stored]:
+def _take_stacked(tensors: dict[str, Stored], name: str, parts: list[str], spec: ModelSpec) -> dict[str, Stored]:
+    """Remove a stacked tensor from `tensors`, and return views of its `parts`."""
     shapes = [tensor_shape(spec, part) for part in parts]
-    require_tensor(found, name, (sum(shape[0] for shape in shapes), *shapes[0][1:]))
-    return _apart(found.pop(name), parts, spec)
+    require_tensor(tensors, name, (sum(shape[0] for shape in shapes), *shapes[0][1:]))
+    return _split(tensors.pop(name), parts, spec)
 
 
 def _take_experts(
-    found: dict[str, Stored], name: str, parts: list[str], experts: int, spec: ModelSpec
+    tensors: dict[str, Stored], name: str, parts: list[str], experts: int, spec: ModelSpec
 ) -> dict[str, Stored]:
-    """With their scales."""
+    """Remove a tensor that holds all experts from `tensors`, with its FP8 scales, and return views of their parts."""
     outputs, inputs = tensor_shape(spec, parts[0])
-    require_tensor(found, name, (experts, len(parts) // experts * outputs, inputs), may_be_fp8=bool(spec.quantization))
-    views = _apart(whole := found.pop(name), parts, spec)
+    parts_per_expert = len(parts) // experts
+    require_tensor(tensors, name, (experts, parts_per_expert * outputs, inputs), may_be_fp8=bool(spec.quantization))
+    whole = tensors.pop(name)
+    views = _split(whole, parts, spec)
     for kind in (*WEIGHT_SCALES, *INPUT_SCALES):
-        for scale in {f"{name}_{kind}", name + kind.removeprefix("weight")} & found.keys():
-            stored = require_tensor(found, scale)
-            scales = _scales_apart(stored.saved_as, stored, experts, len(parts))
+        spellings = {f"{name}_{kind}", name + kind.removeprefix("weight")}
+        for scale_name in spellings & tensors.keys():
+            stored = require_tensor(tensors, scale_name)
+            scales = _split_scales(stored.saved_as, stored, experts, len(parts))
             by_block = spec.quantization == BLOCKWISE and stored.shape[1:2] != whole.shape[1:2]
-            del found[scale]
+            del tensors[scale_name]
             if by_block and kind in WEIGHT_SCALES and len(parts) > experts and outputs % BLOCK:
                 raise InputError(
                     f"tensor {stored.saved_as} has blocks that span gate_proj and up_proj; save the experts apart"
@@ -86,29 +100,39 @@ def _take_experts(
     return views
 
 
-def _take_joined(found: dict[str, Stored], layer: int, spec: ModelSpec) -> Iterator[dict[str, Stored]]:
-    """Takes each tensor that holds several of ours out of `found`, and yields views of its parts."""
-    prefix, block = layer_prefix(layer), spec.blocks[layer]
-    for (joined, own), kind in product(_STACKED.items(), ("weight", "bias")):
-        if (name := f"{prefix}{joined}.{kind}") in found and f"{own[0]}.{kind}" in block_shapes(block, spec.width):
-            yield _take_stacked(found, name, [f"{prefix}{part}.{kind}" for part in own], spec)
-    if not isinstance(mixer := block.mixer, ExpertsSpec):
+def _take_joined(tensors: dict[str, Stored], layer: int, spec: ModelSpec) -> Iterator[dict[str, Stored]]:
+    """Remove each tensor of a layer that holds several of ours from `tensors`, and yield views of its parts."""
+    prefix = layer_prefix(layer)
+    block = spec.blocks[layer]
+    for (joined, projections), kind in product(_STACKED.items(), ("weight", "bias")):
+        name = f"{prefix}{joined}.{kind}"
+        if name in tensors and f"{projections[0]}.{kind}" in block_shapes(block, spec.width):
+            yield _take_stacked(tensors, name, [f"{prefix}{part}.{kind}" for part in projections], spec)
+    if not isinstance(block.mixer, ExpertsSpec):
         return
-    for joined, own in ALL_EXPERTS.items():
+    experts = block.mixer.count
+    for joined, expert_projections in ALL_EXPERTS.items():
         name = f"{prefix}mlp.experts.{joined}"
-        parts = [expert_prefix(layer, expert) + part for expert in range(mixer.count) for part in own]
+        parts = [expert_prefix(layer, expert) + part for expert in range(experts) for part in expert_projections]
         if spec.interleaved_experts:
-            yield from take_interleaved(found, name, parts, mixer.count, tensor_shape(spec, f"{parts[0]}.weight"))
-        elif name in found:
-            yield _take_experts(found, name, [f"{part}.weight" for part in parts], mixer.count, spec)
+            yield from take_interleaved(tensors, name, parts, experts, tensor_shape(spec, f"{parts[0]}.weight"))
+        elif name in tensors:
+            yield _take_experts(tensors, name, [f"{part}.weight" for part in parts], experts, spec)
 
 
-def under_our_names(found: dict[str, Stored], spec: ModelSpec) -> dict[str, Stored]:
-    kept = {name: x for name, x in found.items() if not (spec.ignored and re.match(spec.ignored, our_name(name, ())))}
-    found = _renamed(kept, spec.renamings)
+def under_our_names(tensors: dict[str, Stored], spec: ModelSpec) -> dict[str, Stored]:
+    """Return the tensors under our names, with joined ones split into views, and without those the spec ignores."""
+    kept = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not (spec.ignored and re.match(spec.ignored, our_name(name, ())))
+    }
+    tensors = _renamed(kept, spec.renamings)
     for layer in range(spec.layers):
-        for views in _take_joined(found, layer, spec):
-            if twice := min(views.keys() & found.keys(), default=None):
-                raise InputError(f"tensor {twice} is given twice: alone, and as a part of {views[twice].saved_as}")
-            found |= views
-    return found
+        for views in _take_joined(tensors, layer, spec):
+            if repeated := min(views.keys() & tensors.keys(), default=None):
+                raise InputError(
+                    f"tensor {repeated} is given twice: alone, and as a part of {views[repeated].saved_as}"
+                )
+            tensors |= views
+    return tensors

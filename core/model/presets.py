@@ -17,7 +17,7 @@ def _llama_3(*, layers: int, width: int, heads: int, mlp_width: int) -> ModelSpe
 
 
 def _tiny(mixer: MlpSpec | ExpertsSpec) -> ModelSpec:
-    """Awkward on purpose: no leaf is empty, and nothing divides by 8 ranks or fills a tile."""
+    """Return a small model with awkward sizes: no leaf is empty, and nothing divides by 8 ranks or fills a tile."""
     block = BlockSpec(attention=AttentionSpec(heads=18, kv_heads=6, head_size=64), mixer=mixer)
     return ModelSpec(blocks=(block,) * 2, width=160, vocabulary=1003, context=4096)
 
@@ -29,12 +29,14 @@ def _qwen3_30b() -> ModelSpec:
 
 
 def _deepseek(model_type: str, mscale: float, **fields: Any) -> dict[str, Any]:
+    """Return the config.json of a DeepSeek model with YaRN."""
     yarn = {"type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
     yarn |= {"mscale": mscale, "mscale_all_dim": mscale}
     return {"model_type": model_type, "rope_scaling": yarn, "max_position_embeddings": 163840} | fields
 
 
 def _heads(count: int) -> dict[str, int]:
+    """Return the config fields for this many query heads and as many KV heads."""
     return {"num_attention_heads": count, "num_key_value_heads": count}
 
 
@@ -65,15 +67,16 @@ PRESETS["deepseek-r1"] = replace(PRESETS["deepseek-r1"], quantization=BLOCKWISE)
 
 
 def preset(name: str, layers: int | None = None) -> ModelSpec:
-    """With its first `layers`. Any more are like its last."""
+    """Return a preset's spec, cut to its first `layers`, or extended to that depth with copies of its last layer."""
     spec = PRESETS[name]
-    return replace(spec, blocks=(spec.blocks + spec.blocks[-1:] * (layers or 0))[: layers or spec.layers])
+    extended = spec.blocks + spec.blocks[-1:] * (layers or 0)
+    return replace(spec, blocks=extended[: layers or spec.layers])
 
 
 def config_of(spec: ModelSpec) -> dict[str, Any]:
-    """The config.json of a preset that is not in `CONFIGS`.
+    """Return the config.json of a preset that is not in `CONFIGS`.
 
-    It computes what Llama does, or with experts, Mixtral, or with a norm of each head too, Qwen3-MoE.
+    A dense preset is described as Llama, one with experts as Mixtral, and one that also norms each head as Qwen3-MoE.
     """
     attention, mixer = spec.blocks[0].attention, spec.blocks[0].mixer
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": attention.rope.theta}

@@ -16,18 +16,18 @@ from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 
 
 def cut_points(length: int, unit: int, parts: int) -> tuple[int, ...]:
-    """The `parts + 1` borders that cut `length` at multiples of `unit`. Parts may be empty."""
+    """Return the `parts + 1` borders that cut `length` at multiples of `unit`. Parts may be empty."""
     units = ceil_div(length, unit)
     return tuple(min(ceil_div(part * units, parts) * unit, length) for part in range(parts + 1))
 
 
 def leaf_unit(unit: int, scheme: str | None) -> int:
-    """Under block scales, no cut of K may run through a block."""
+    """Return the unit at which K may be cut. With block scales, no cut may run through a block."""
     return math.lcm(unit, BLOCK) if scheme == BLOCKWISE else unit
 
 
 def leaf_borders(length: int, leaves: int, scheme: str | None = None, unit: int = MLP_UNIT) -> tuple[int, ...]:
-    """For the ops that users call with a count of leaves."""
+    """Check a leaf count and a unit that a user gave to an op, and return the borders of the leaves."""
     if leaves not in (1, 2, 4, LEAVES):
         raise InputError(f"leaves is {leaves!r}; use 1, 2, 4 or {LEAVES}")
     if not isinstance(unit, int) or unit < 1:
@@ -36,21 +36,24 @@ def leaf_borders(length: int, leaves: int, scheme: str | None = None, unit: int 
 
 
 def equal_borders(outputs: int, leaves: int) -> tuple[int, ...]:
-    """For the gradient of a matmul's input."""
+    """Return the borders that cut a matmul's outputs into equal leaves, for the gradient of its input."""
     if leaves not in (1, 2, 4, LEAVES) or outputs % leaves:
         raise InputError(f"output_leaves is {leaves!r}; use 1, 2, 4 or {LEAVES}, and a divisor of N = {outputs}")
     return tuple(leaf * outputs // leaves for leaf in range(leaves + 1))
 
 
 def owned_leaves(ranks: int, rank: int, leaves: int = LEAVES) -> range:
-    """The subtree of the leaves that sits where `rank` sits in the pairwise tree over `ranks`."""
-    depth = trees.depths(trees.pairwise(ranks))
-    first = sum(leaves >> depth[before] for before in range(rank))
-    return range(first, first + (leaves >> depth[rank]))
+    """Return a rank's leaves: the subtree that sits where `rank` sits in the pairwise tree over `ranks`."""
+    depths = trees.depths(trees.pairwise(ranks))
+    first = sum(leaves >> depths[earlier_rank] for earlier_rank in range(rank))
+    return range(first, first + (leaves >> depths[rank]))
 
 
 def expert_borders(experts: int, ranks: int, leaves: int = LEAVES) -> tuple[int, ...]:
-    """Each rank's first expert, and the end. An expert is never split: the leaves are ranges of their ids."""
+    """Return each rank's first expert, and then the expert count.
+
+    An expert is never split: the leaves are ranges of expert ids.
+    """
     borders = cut_points(experts, 1, leaves)
     return (*(borders[owned_leaves(ranks, rank, leaves).start] for rank in range(ranks)), experts)
 
@@ -63,16 +66,20 @@ class Cuts:
 
     @property
     def columns(self) -> range:
+        """Return the columns of the whole K that the rank holds."""
         return range(self.borders[0], self.borders[-1])
 
     @property
     def local(self) -> list[int]:
-        """The borders, counted from the rank's first column."""
+        """Return the borders, counted from the rank's first column."""
         return [border - self.borders[0] for border in self.borders]
 
 
 def vocabulary_borders(vocabulary: int, ranks: int) -> tuple[int, ...]:
-    """A rank owns whole leaves of it, if there are enough."""
+    """Return each rank's first token id, and then the vocabulary's size.
+
+    A rank owns whole leaves, unless there are more ranks than leaves.
+    """
     if ranks > LEAVES:
         return cut_points(vocabulary, VOCABULARY_UNIT, ranks)
     borders = cut_points(vocabulary, VOCABULARY_UNIT, LEAVES)
@@ -80,26 +87,28 @@ def vocabulary_borders(vocabulary: int, ranks: int) -> tuple[int, ...]:
 
 
 class KvCopy(NamedTuple):
-    """A leaf has a copy of each KV head that it reads, whose gradient comes from its own query heads alone."""
+    """A leaf's copy of a KV head that it reads. The copy's gradient comes only from that leaf's query heads."""
 
     leaf: int
     kv_head: int
-    first: int  # of those heads
+    first: int  # those query heads are range(first, stop)
     stop: int
 
 
 def kv_copies(head_borders: Sequence[int], group: int) -> tuple[KvCopy, ...]:
-    """For the leaves between these borders, where a KV head serves `group` heads."""
+    """Return the KV head copies of the leaves between `head_borders`. A KV head serves `group` query heads."""
     return _kv_copies(tuple(head_borders), group)
 
 
 @lru_cache(maxsize=256)
 def _kv_copies(head_borders: tuple[int, ...], group: int) -> tuple[KvCopy, ...]:
-    return tuple(
-        KvCopy(leaf, kv, max(kv * group, start), min((kv + 1) * group, stop))
-        for leaf, (start, stop) in enumerate(pairwise(head_borders))
-        for kv in (range(start // group, ceil_div(stop, group)) if stop > start else ())
-    )
+    copies = []
+    for leaf, (start, stop) in enumerate(pairwise(head_borders)):
+        if stop <= start:
+            continue
+        for kv_head in range(start // group, ceil_div(stop, group)):
+            copies.append(KvCopy(leaf, kv_head, max(kv_head * group, start), min((kv_head + 1) * group, stop)))
+    return tuple(copies)
 
 
 @dataclass(frozen=True)
@@ -112,35 +121,44 @@ class Shard:
     quantization: str | None = None
 
     def cuts(self, length: int, unit: int = MLP_UNIT) -> Cuts:
-        parts = owned_leaves(self.ranks, self.rank) if self.in_leaves else range(self.rank, self.rank + 1)
-        borders = cut_points(length, leaf_unit(unit, self.quantization), LEAVES if self.in_leaves else self.ranks)
-        return Cuts(borders[parts.start : parts.stop + 1])
+        """Return this rank's part of a K of this `length`, which is cut at multiples of `unit`."""
+        if self.in_leaves:
+            part_count = LEAVES
+            owned = owned_leaves(self.ranks, self.rank)
+        else:
+            part_count = self.ranks
+            owned = range(self.rank, self.rank + 1)
+        borders = cut_points(length, leaf_unit(unit, self.quantization), part_count)
+        return Cuts(borders[owned.start : owned.stop + 1])
 
     @property
     def in_backward(self) -> "Shard":
-        """Gradients follow the leaves in any mode, wherever this rank's part is made of whole ones."""
+        """Return the shard for the backward pass, which uses leaves in any mode if the rank count divides them."""
         return replace(self, in_leaves=self.in_leaves or not LEAVES % self.ranks)
 
     def head_cuts(self, attention: AttentionSpec) -> Cuts:
-        """Of the heads' results."""
+        """Return this rank's part of the heads' outputs, which are the K of the output projection."""
         return self.cuts(attention.heads * attention.value_size, attention.value_size)
 
     def heads(self, attention: AttentionSpec) -> range:
+        """Return the query heads that this rank holds."""
         columns = self.head_cuts(attention).columns
         return range(columns.start // attention.value_size, columns.stop // attention.value_size)
 
     def kv_heads(self, attention: AttentionSpec) -> range:
-        """Every KV head that one of `heads` reads, so neighbours may hold copies."""
-        heads, group = self.heads(attention), attention.heads_per_kv
+        """Return the KV heads that this rank's query heads read. Neighbouring ranks may hold copies of one."""
+        heads = self.heads(attention)
+        group = attention.heads_per_kv
         return range(heads.start // group, ceil_div(heads.stop, group)) if heads else range(0)
 
     def cached_columns(self, attention: AttentionSpec) -> int:
-        """For a token. Every rank has a copy of a latent."""
+        """Return how many numbers this rank caches for a token. Every rank has a whole copy of a latent."""
         return attention.latent.width if attention.latent else 2 * len(self.kv_heads(attention)) * attention.head_size
 
     def vocabulary(self, size: int) -> range:
+        """Return the token ids whose rows this rank holds, in a vocabulary of this `size`."""
         return range(*vocabulary_borders(size, self.ranks)[self.rank : self.rank + 2])
 
     def vocabulary_cuts(self, size: int) -> Cuts:
-        """Into the chains of the gradient of the head's input."""
+        """Return this rank's part of the vocabulary, cut into the chains that sum the gradient of the head's input."""
         return replace(self, in_leaves=self.ranks <= LEAVES, quantization=None).cuts(size, VOCABULARY_UNIT)

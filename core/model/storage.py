@@ -19,37 +19,45 @@ from samesum.core.numerics.fp8 import E4M3
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 STORED_AS = {name: stored for stored, name in FLOATS.items()}
-STORED_E4M3, STORED_BYTES = "F8_E4M3", "U8"
+STORED_E4M3 = "F8_E4M3"
+STORED_BYTES = "U8"
 _DTYPES = FLOATS | {STORED_E4M3: E4M3, STORED_BYTES: "uint8"}
 _INDEX = ".safetensors.index.json"
 _ROWS_AT_ONCE = 1024
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
+    """Return a file's size and modification time, or None if it is gone."""
     with suppress(FileNotFoundError):
-        return (status := path.stat()).st_size, status.st_mtime_ns
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
     return None
 
 
 class Stored(NamedTuple):
+    """Where a tensor is in a file, and how it is laid out."""
+
     path: Path
     offset: int
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
-    stamp: tuple[int, int] | None = None  # of a file that someone else may write
-    saved_as: str = ""  # its name in the file, once it has one of ours
+    stamp: tuple[int, int] | None = None  # the file's `_stamp`, if someone else may write to it
+    saved_as: str = ""  # its name in the file, once it has been renamed to ours
     strides: Shape | None = None  # in elements; None for one row after the other
-    expanded: Callable[[], np.ndarray] | None = None  # gives its values, if they are stored in fewer bits
+    expanded: Callable[[], np.ndarray] | None = None  # returns its values, if they are stored in fewer bits
 
     @property
     def span(self) -> int:
-        """The elements from its first to its last."""
+        """Return the number of elements in the file from its first to its last."""
         if self.strides is None:
             return math.prod(self.shape)
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     def mapped(self) -> np.ndarray:
-        """Only what is indexed is read, unless it is expanded. The library's own NumPy reader has no FP8."""
+        """Return the tensor as a memory map, so that only what is indexed is read. An expanded one is read whole.
+
+        The NumPy reader of safetensors is not used, because it has no FP8.
+        """
         if self.expanded:
             return self.expanded()
         if self.stamp and self.stamp != _stamp(self.path):
@@ -59,16 +67,19 @@ class Stored(NamedTuple):
         return np.ndarray(self.shape, flat.dtype, flat, strides=strides)
 
     def part(self, first: int, shape: Shape, strides: Shape | None = None) -> "Stored":
-        """The elements from the `first` on."""
+        """Return a view of this `shape` that starts at the element `first`."""
         offset = self.offset + first * np.dtype(_DTYPES[self.dtype]).itemsize
         return self._replace(offset=offset, shape=shape, strides=strides)
 
 
 def tensors_in(path: Path) -> dict[str, Stored]:
+    """Return the tensors of one safetensors file, by name."""
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:  # the library checks the header
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start, stamp = file.tell(), _stamp(path)
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_bytes))
+            start = file.tell()
+            stamp = _stamp(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from None
     except SafetensorError as error:
@@ -81,7 +92,7 @@ def tensors_in(path: Path) -> dict[str, Stored]:
 
 
 def _indexed(source: Source, index: Path) -> dict[str, Stored]:
-    """Of several copies of a tensor, the one in the file that the index names."""
+    """Return the tensors of the files in an index. If several hold a tensor, use the one that the index names."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise InputError(f"{index} has no weight_map")
@@ -104,28 +115,42 @@ def _indexed(source: Source, index: Path) -> dict[str, Stored]:
 
 
 def stored_tensors(source: Source, named_in_config: object = None) -> dict[str, Stored]:
-    """From the files that transformers would take. The config may name one in `transformers_weights`."""
+    """Return the tensors of the files that transformers would load.
+
+    `named_in_config` is the config's `transformers_weights`, which may name another file or index.
+    """
     if rank_files := sorted(source.folder.glob("shard-?????-model-?????-of-?????.safetensors")):
         raise InputError(f"{rank_files[0]} is one rank's part of a distributed checkpoint; consolidate it first")
     names = ["model.safetensors", f"model{_INDEX}"]
     if named_in_config is not None:
-        names, path = [str(named_in_config)], Path(str(named_in_config))
+        names = [str(named_in_config)]
+        path = Path(names[0])
         if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX)):
             raise InputError(f"transformers_weights is {names[0]!r}; use safetensors inside the model's folder")
     for name in names:
-        if found := source.find(name):
-            return _indexed(source, found) if name.endswith(_INDEX) else tensors_in(found)
+        if file := source.find(name):
+            return _indexed(source, file) if name.endswith(_INDEX) else tensors_in(file)
     raise InputError(f"{source.folder} has no {names[0]}; pickled checkpoints are not read")
 
 
 def require_tensor(
-    found: dict[str, Stored], name: str, shape: Shape | None = None, *, may_be_fp8: bool = False, of_bytes: bool = False
+    tensors: dict[str, Stored],
+    name: str,
+    shape: Shape | None = None,
+    *,
+    may_be_fp8: bool = False,
+    of_bytes: bool = False,
 ) -> Stored:
-    if name not in found:
+    """Return a tensor, or refuse it if it is missing or has the wrong dtype or shape.
+
+    It must hold floats, which include FP8 with `may_be_fp8`. With `of_bytes` it must hold bytes instead.
+    """
+    if name not in tensors:
         raise InputError(f"tensor {name} is missing")
-    stored = found[name]
+    stored = tensors[name]
     name = stored.saved_as or name
-    dtypes = [STORED_BYTES] if of_bytes else [*FLOATS, *[STORED_E4M3] * may_be_fp8]
+    float_dtypes = [*FLOATS, STORED_E4M3] if may_be_fp8 else [*FLOATS]
+    dtypes = [STORED_BYTES] if of_bytes else float_dtypes
     require_choice(f"tensor {name}: dtype", stored.dtype, dtypes)
     if shape not in (None, stored.shape):
         raise InputError(f"tensor {name} has shape {list(stored.shape)}, but the config implies {list(shape or ())}")
@@ -133,7 +158,9 @@ def require_tensor(
 
 
 def same_values(a: Stored, b: Stored) -> bool:
-    """For two matrices of one shape, in any formats."""
+    """Say whether two matrices of one shape have equal values, whatever their dtypes."""
     parts = (slice(first, first + _ROWS_AT_ONCE) for first in range(0, a.shape[0], _ROWS_AT_ONCE))
-    x, y = a.mapped(), b.mapped()
-    return all(np.array_equal(x[rows].astype("f8"), y[rows].astype("f8"), equal_nan=True) for rows in parts)
+    a_values, b_values = a.mapped(), b.mapped()
+    return all(
+        np.array_equal(a_values[rows].astype("f8"), b_values[rows].astype("f8"), equal_nan=True) for rows in parts
+    )

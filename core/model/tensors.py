@@ -30,6 +30,7 @@ def expert_prefix(layer: int, expert: int) -> str:
 
 
 def _linear(name: str, outputs: int, inputs: int, bias: bool) -> dict[str, Shape]:
+    """Return the shapes of a linear layer's tensors, by name. The functions below do the same for other layers."""
     shapes: dict[str, Shape] = {f"{name}.weight": (outputs, inputs)}
     if bias:
         shapes[f"{name}.bias"] = (outputs,)
@@ -37,10 +38,11 @@ def _linear(name: str, outputs: int, inputs: int, bias: bool) -> dict[str, Shape
 
 
 def _latent_attention(spec: AttentionSpec, latent: LatentSpec, width: int) -> dict[str, Shape]:
-    queries, rank = spec.heads * spec.head_size, latent.query_rank
+    queries = spec.heads * spec.head_size
+    query_rank = latent.query_rank
     shapes: dict[str, Shape] = {"q_proj": (queries, width)}
-    if rank:
-        shapes = {"q_a_proj": (rank, width), "q_a_layernorm": (rank,), "q_b_proj": (queries, rank)}
+    if query_rank:
+        shapes = {"q_a_proj": (query_rank, width), "q_a_layernorm": (query_rank,), "q_b_proj": (queries, query_rank)}
     shapes |= {LATENT: (latent.width, width), "kv_a_layernorm": (latent.kv_rank,)}
     shapes[ABSORBED] = (spec.heads * (spec.head_size - latent.rope_size + latent.value_size), latent.kv_rank)
     output = _linear("self_attn.o_proj", width, spec.heads * latent.value_size, spec.out_bias)
@@ -80,7 +82,7 @@ def _experts(spec: ExpertsSpec, width: int) -> dict[str, Shape]:
 
 
 def norm_names(block: BlockSpec) -> dict[str, str]:
-    """By the name of its result in a recording. With four norms, the names are Gemma's."""
+    """Map each norm's name in a recording to its name in a checkpoint. With four norms, those are Gemma's."""
     if not block.output_norms:
         return {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
     return {
@@ -93,19 +95,20 @@ def norm_names(block: BlockSpec) -> dict[str, str]:
 
 @lru_cache(maxsize=16)
 def block_shapes(block: BlockSpec, width: int) -> dict[str, Shape]:
-    """Without the layer's prefix."""
+    """Return the shapes of a block's tensors, by their names without the layer's prefix."""
     norms: dict[str, Shape] = {f"{name}.weight": (width,) for name in norm_names(block).values()}
     mixer = _mlp("mlp", block.mixer, width) if isinstance(block.mixer, MlpSpec) else _experts(block.mixer, width)
     return norms | _attention(block.attention, width) | mixer
 
 
 def outer_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    """The tensors outside the layers."""
+    """Return the shapes of the tensors outside the layers, by name."""
     table = (spec.vocabulary, spec.width)
     return {EMBEDDING: table, FINAL_NORM: (spec.width,)} | ({} if spec.tied_head else {HEAD: table})
 
 
 def tensor_shapes(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
+    """Yield the name and shape of every tensor of a model."""
     yield from outer_shapes(spec).items()
     for layer, block in enumerate(spec.blocks):
         yield from ((layer_prefix(layer) + name, shape) for name, shape in block_shapes(block, spec.width).items())
@@ -119,19 +122,24 @@ def tensor_shape(spec: ModelSpec, name: str) -> Shape:
 
 
 def parameter_count(spec: ModelSpec, pattern: str = "") -> int:
-    """In the tensors whose names, without a layer's prefix, have a match of `pattern`."""
-    parts = [(outer_shapes(spec), 1), *((block_shapes(block, spec.width), n) for block, n in spec.block_counts.items())]
-    return sum(
-        n * math.prod(shape) for shapes, n in parts for name, shape in shapes.items() if re.search(pattern, name)
-    )
+    """Count the parameters of the tensors whose names, without a layer's prefix, contain a match of `pattern`."""
+
+    def count(shapes: dict[str, Shape]) -> int:
+        return sum(math.prod(shape) for name, shape in shapes.items() if re.search(pattern, name))
+
+    in_blocks = sum(layers * count(block_shapes(block, spec.width)) for block, layers in spec.block_counts.items())
+    return count(outer_shapes(spec)) + in_blocks
 
 
 def projections(spec: ModelSpec) -> list[str]:
-    """The matmuls that FP8 applies to, without ".weight"."""
+    """Return the names of the projections that FP8 applies to, without ".weight"."""
     return [name.removesuffix(".weight") for name, _ in tensor_shapes(spec) if re.search(PROJECTION, name)]
 
 
 def joined_under(projection: str) -> str:
-    """One name for the projections that run as one matmul with this one: those with its input, and all experts'."""
+    """Return one name for all projections that run as one matmul with this one.
+
+    Those are the projections that read the same input, and their counterparts in all other experts.
+    """
     parent, _, name = re.sub(r"experts\.\d+", "experts.0", projection).rpartition(".")
     return f"{parent}.{_JOINED_UNDER.get(name, name)}"

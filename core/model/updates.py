@@ -17,58 +17,68 @@ from samesum.core.model.tensors import EMBEDDING, HEAD, SELECTION_BIAS, tensor_s
 from samesum.core.numerics.formats import dtype_name, tensor_bytes
 
 
-def named_tensors(given: Any) -> Iterator[tuple[str, Any]]:
-    """From a mapping, pairs of names and tensors, or a module."""
-    given = given.state_dict() if hasattr(given, "state_dict") else given
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise InputError(f"the weights are a {type(given).__name__}; give a state dict, or pairs of names and tensors")
-    count = 0
-    for pair in given.items() if isinstance(given, Mapping) else given:
+def named_tensors(weights: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the names and tensors of a mapping, a module, or an iterable of such pairs."""
+    if hasattr(weights, "state_dict"):
+        weights = weights.state_dict()
+    if isinstance(weights, str) or not isinstance(weights, Iterable):
+        kind = type(weights).__name__
+        raise InputError(f"the weights are a {kind}; give a state dict, or pairs of names and tensors")
+    is_empty = True
+    for pair in weights.items() if isinstance(weights, Mapping) else weights:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise InputError(f"the weights hold a {type(pair).__name__} without a name; give named_parameters()")
-        (name, tensor), count = pair, count + 1
+        name, tensor = pair
+        is_empty = False
         if isinstance(tensor, Mapping):
             raise InputError(f"the weights are nested under {name}; give the model, or its state_dict()")
         if getattr(tensor, "is_meta", False):
             raise InputError(f"tensor {name} is on the meta device, so it has no values")
         yield name, tensor
-    if not count and isinstance(given, Iterator):
+    if is_empty and isinstance(weights, Iterator):
         raise InputError("the iterator gave no weights; it may have been used up")
 
 
 def gathered(tensor: Any) -> Any:
-    """For a DTensor, every process of its mesh must call this."""
+    """Return a DTensor whole, and any other tensor as it is. Every process of a DTensor's mesh must call this."""
     return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def note_tensor(found: dict[str, Stored], name: str, tensor: Any, path: Path = Path(), offset: int = 0) -> None:
-    require_choice(f"tensor {name}: dtype", dtype := dtype_name(tensor.dtype), STORED_AS)
-    if name in found:
+def note_tensor(tensors: dict[str, Stored], name: str, tensor: Any, path: Path = Path(), offset: int = 0) -> None:
+    """Check a tensor, and enter its dtype, shape and place in a file into `tensors`."""
+    dtype = dtype_name(tensor.dtype)
+    require_choice(f"tensor {name}: dtype", dtype, STORED_AS)
+    if name in tensors:
         raise InputError(f"tensor {name} is given twice")
     if tuple(tensor.shape) == (0,):
         raise InputError(f"tensor {name} is empty, as DeepSpeed's ZeRO-3 leaves it; gather the parameters first")
-    found[name] = Stored(path, offset, STORED_AS[dtype], tuple(tensor.shape))
+    tensors[name] = Stored(path, offset, STORED_AS[dtype], tuple(tensor.shape))
 
 
 def _write(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
+    """Write the tensors to one file, and return where each is."""
+    written: dict[str, Stored] = {}
     with path.open("wb") as file:
         for name, values in tensors:
-            note_tensor(found, name, values, path, file.tell())
+            note_tensor(written, name, values, path, file.tell())
             file.write(tensor_bytes(values))  # NumPy's `tofile` can hide a failed write
-    return found
+    return written
 
 
 def fitted(
-    found: dict[str, Stored], checkpoint: Checkpoint, same: Callable[[Stored, Stored], bool] = same_values
+    tensors: dict[str, Stored], checkpoint: Checkpoint, same: Callable[[Stored, Stored], bool] = same_values
 ) -> dict[str, Stored]:
-    """Under our names, and checked against the model."""
-    found, shapes = under_our_names(found, checkpoint.spec), dict(tensor_shapes(checkpoint.spec))
-    if checkpoint.spec.tied_head and (head := found.pop(HEAD, None)):
-        embedding = found.setdefault(EMBEDDING, head)
+    """Return new tensors under our names, after checking them against the model.
+
+    A tied head must equal the embedding, as `same` judges, and is returned as the embedding.
+    """
+    tensors = under_our_names(tensors, checkpoint.spec)
+    shapes = dict(tensor_shapes(checkpoint.spec))
+    if checkpoint.spec.tied_head and (head := tensors.pop(HEAD, None)):
+        embedding = tensors.setdefault(EMBEDDING, head)
         if embedding.shape != head.shape or not same(embedding, head):
             raise InputError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
-    for name in found:
+    for name in tensors:
         if name not in shapes:
             layer = re.match(r"model\.layers\.(\d+)\.", name)
             is_cut = layer and int(layer[1]) >= checkpoint.spec.layers
@@ -76,17 +86,20 @@ def fitted(
                 f"{checkpoint.name} has no tensor {name}"
                 + (f": its last layer here is {checkpoint.spec.layers - 1}" if is_cut else "")
             )
-        require_tensor(found, name, shapes[name])
-    missing = sorted(shapes.keys() - found.keys())
+        require_tensor(tensors, name, shapes[name])
+    missing = sorted(shapes.keys() - tensors.keys())
     if missing == [HEAD]:
         warn(f"the weights have every tensor but {HEAD}, which {checkpoint.name} does not tie; it keeps its old one")
     elif missing and all(name.endswith(SELECTION_BIAS) for name in missing):
         warn(f"the weights lack the routers' {SELECTION_BIAS}, a buffer, so the old stays; give the state_dict()")
-    return found
+    return tensors
 
 
 def updated(checkpoint: Checkpoint, tensors: Iterable[tuple[str, np.ndarray]], folder: Path) -> Checkpoint:
-    """With these tensors in place of its own. Files in `folder` that the result does not need are removed."""
+    """Write new tensors into `folder`, and return a checkpoint in which they replace the old.
+
+    Files in `folder` that the result does not need are removed.
+    """
     try:
         new = fitted(_write(tensors, folder / uuid.uuid4().hex), checkpoint)
         checkpoint = replace(checkpoint, updates=checkpoint.updates | new)

@@ -16,6 +16,7 @@ MAX_TOP_LOGPROBS = 1024
 
 
 def _number(what: str, value: Any) -> float:
+    """Return a value as a float, or refuse it. `what` names it in the error."""
     with suppress(TypeError, ValueError):
         if not isinstance(value, str | bool):
             return float(value)
@@ -23,23 +24,46 @@ def _number(what: str, value: Any) -> float:
 
 
 def _whole(what: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
-    if (number := whole_number(value)) is None or not least <= number <= most:
-        limits = f" from {least} to {most}" if most < math.inf else f" of at least {least}" * (least > -math.inf)
-        raise InputError(f"{what} is {value!r:.40}; use a whole number{limits}")
-    return number
+    """Return a value as an int from `least` to `most`, or refuse it. `what` names it in the error."""
+    number = whole_number(value)
+    if number is not None and least <= number <= most:
+        return number
+    limits = ""
+    if most < math.inf:
+        limits = f" from {least} to {most}"
+    elif least > -math.inf:
+        limits = f" of at least {least}"
+    raise InputError(f"{what} is {value!r:.40}; use a whole number{limits}")
 
 
-def _listed(given: Any) -> tuple[Any, ...]:
-    """None, one value, or several."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
-        return tuple(given)
-    return () if given is None else (given,)
+def _listed(values: Any) -> tuple[Any, ...]:
+    """Turn None, one value, or several values into a tuple."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, Iterable) and not isinstance(values, str | bytes):
+        return tuple(values)
+    return () if values is None else (values,)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """It is greedy at temperature 0. With no `seed` it takes the engine's, and each call gets new samples."""
+    """How a prompt is continued. A value that is out of range raises an `InputError`.
+
+    Attributes:
+        max_tokens: The most tokens to generate.
+        temperature: The divisor of the logits. At 0, decoding is greedy.
+        top_p: Sample only from the likeliest tokens whose probabilities add up to this.
+        seed: The seed of the samples. With None the engine's seed is used, and each call gets new samples.
+        ignore_eos: Whether to go on after the model's end tokens.
+        n: The number of samples for each prompt.
+        top_k: Sample only from this many of the likeliest tokens. 0 and -1 keep all.
+        min_p: Leave out tokens whose probability is less than this share of the likeliest token's.
+        repetition_penalty: The penalty for tokens that have already appeared. 1 means none.
+        stop: One or several texts that end a sample.
+        stop_token_ids: Tokens that end a sample.
+        logprobs: If set, also return the logprobs of this many of the likeliest tokens at each position.
+        logprobs_mode: "raw_logprobs" for the model's own distribution, or "processed_logprobs" for the one that is
+            sampled from.
+    """
 
     max_tokens: int = 16
     temperature: float = 0.0
@@ -47,12 +71,12 @@ class SamplingParams:
     seed: int | None = None
     ignore_eos: bool = False
     n: int = 1
-    top_k: int = 0  # 0 and -1 keep all
+    top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     stop: str | Sequence[str] | None = ()
     stop_token_ids: Sequence[int] | None = ()
-    logprobs: int | None = None  # of so many of the likeliest tokens too
+    logprobs: int | None = None
     logprobs_mode: str = RAW
 
     def __post_init__(self) -> None:
@@ -91,34 +115,49 @@ class SamplingParams:
 SETTINGS = tuple(setting.name for setting in fields(SamplingParams))
 
 
-def changed(params: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
-    """By those entries that name a field."""
-    changes = {name: given[name] for name in SETTINGS if name in given}
+def changed(params: SamplingParams, entries: Mapping[str, Any]) -> SamplingParams:
+    """Return `params` with the values of those `entries` that name one of its fields."""
+    changes = {name: entries[name] for name in SETTINGS if name in entries}
     return replace(params, **changes) if changes else params
 
 
 def require_settings(names: Iterable[str]) -> None:
+    """Refuse any name that is not a field of `SamplingParams`."""
     if unknown := sorted(set(names) - set(SETTINGS)):
         raise InputError(f"there is no setting {unknown[0]}; use {', '.join(SETTINGS)}")
 
 
-def _for_each(what: str, given: Any, count: int) -> list[Any]:
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable) or whole_number(given) is not None:
-        return [given] * count
-    if len(listed := list(given)) != count:
+def _for_each(what: str, values: Any, count: int) -> list[Any]:
+    """Return a value for each of `count` prompts, from one value for all or from a sequence of that length."""
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or whole_number(values) is not None:
+        return [values] * count
+    if len(listed := list(values)) != count:
         raise InputError(f"there are {len(listed)} {what} for {count} prompts; give one, or one for each")
     return listed
 
 
 def params_for(count: int, params: Any, keywords: Mapping[str, Any]) -> list[SamplingParams]:
-    """For so many prompts, from a call's arguments. Its `seed` also serves `params` that have none."""
+    """Return the sampling parameters of each of `count` prompts, from a call's `params` and keyword arguments.
+
+    `params` is None, one `SamplingParams`, or one for each prompt. The keyword `seed` is one seed or one for each
+    prompt, and also applies to `params` that have none. Other keywords cannot be set together with `params`.
+    """
     require_settings(keywords)
-    shared = SamplingParams(**{name: value for name, value in keywords.items() if name != "seed"})
-    if params is not None and (both := [x for x in SETTINGS if getattr(shared, x) != getattr(SamplingParams(), x)]):
-        raise InputError(f"{both[0]} has no effect beside params; put it in them")
-    chosen = _for_each("params", shared if params is None else params, count)
-    if wrong := [own for own in chosen if not isinstance(own, SamplingParams)]:
-        raise InputError(f"params has a {type(wrong[0]).__name__}; give samesum.SamplingParams")
-    seeded = lru_cache(maxsize=1)(lambda own, seed: replace(own, seed=seed))
-    seeds = [x if x is None else _whole("the seed", x) for x in _for_each("seeds", keywords.get("seed"), count)]
-    return [seeded(own, seed) if own.seed is None else own for own, seed in zip(chosen, seeds, strict=True)]
+    from_keywords = SamplingParams(**{name: value for name, value in keywords.items() if name != "seed"})
+    if params is not None:
+        defaults = SamplingParams()
+        for name in SETTINGS:
+            if getattr(from_keywords, name) != getattr(defaults, name):
+                raise InputError(f"{name} has no effect beside params; put it in them")
+    per_prompt = _for_each("params", from_keywords if params is None else params, count)
+    for entry in per_prompt:
+        if not isinstance(entry, SamplingParams):
+            raise InputError(f"params has a {type(entry).__name__}; give samesum.SamplingParams")
+
+    seeds = _for_each("seeds", keywords.get("seed"), count)
+    seeds = [None if seed is None else _whole("the seed", seed) for seed in seeds]
+    # Neighbouring prompts usually have the same parameters and seed, and then share one checked copy.
+    with_seed = lru_cache(maxsize=1)(lambda entry, seed: replace(entry, seed=seed))
+    return [
+        with_seed(entry, seed) if entry.seed is None else entry for entry, seed in zip(per_prompt, seeds, strict=True)
+    ]

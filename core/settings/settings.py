@@ -1,4 +1,4 @@
-"""How a model is run."""
+"""The settings of a run: its device, ranks, invariance, graph passes and limits."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -36,6 +36,7 @@ _COUNTS = (
 
 
 def check_ranks(world_size: int, device: str, transport: str | None, timeout: float) -> None:
+    """Refuse a rank count, device, transport or timeout that is wrong, or that does not go with the others."""
     require_positive("the rank count", world_size)
     require_choice("device", device, DEVICES)
     if world_size > MAX_RANKS:
@@ -52,28 +53,30 @@ def check_ranks(world_size: int, device: str, transport: str | None, timeout: fl
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """How a model is run. Most fields are named after their flags, and wrong values raise an `InputError`."""
+
     device: str = "cpu"
     dtype: str = "bfloat16"
-    predicted: str | None = None  # the arithmetic that the reference takes, in place of the device's
+    predicted: str | None = None  # if set, the reference uses this arithmetic in place of the device's
     bits_version: int = field(default_factory=chosen_version)
     tp: int = 1
     dp: int = 1
     enable_expert_parallel: bool = False
     invariance: str = "full"
-    order: Order | None = None  # given: one partial per rank in this order, and no promise
+    order: Order | None = None  # if set, each rank has one partial, summed in this order, with no promise
     transport: str | None = None
     passes: Passes = field(default_factory=Passes)
     tuning: Tuning = field(default_factory=Tuning)
     enforce_eager: bool = False
-    cudagraph_capture_sizes: tuple[int, ...] = ()  # none: vLLM's
+    cudagraph_capture_sizes: tuple[int, ...] = ()  # empty for vLLM's sizes
     enable_dbo: bool = False
     dbo_decode_token_threshold: int = 32
     dbo_prefill_token_threshold: int = 512
     max_num_batched_tokens: int = 8192
     max_num_seqs: int = 256
-    kv_cache_tokens: int | None = None  # of each DP replica; None sizes the cache by the requests
+    kv_cache_tokens: int | None = None  # for each DP replica; None sizes the cache by the requests
     gpu_memory_utilization: float = 0.92  # the share of a GPU up to which its ranks' caches may fill it
-    enable_prefix_caching: bool | None = None  # None: where the batch changes no bit
+    enable_prefix_caching: bool | None = None  # None turns it on if the batch changes no bit
     timeout: float = DEFAULT_TIMEOUT
     launcher: str | None = None
 
@@ -102,6 +105,7 @@ class Settings:
         self._check_steps()
 
     def _check_steps(self) -> None:
+        """Refuse settings of CUDA graphs, overlap and parallelism that conflict."""
         for size in self.cudagraph_capture_sizes:
             require_positive("a size in --cudagraph-capture-sizes", size)
         if self.cudagraph_capture_sizes and self.enforce_eager:
@@ -110,16 +114,17 @@ class Settings:
             raise InputError("--enable-dbo has nothing to overlap on one rank; add --tp 2 or more")
         if self.enable_expert_parallel and self.order:
             raise InputError("--enable-expert-parallel has an order of its own; drop it or --order")
-        regrouping = {
+        flags_that_regroup_tokens = {
             "--dp": self.dp > 1,
             "--enable-dbo": self.enable_dbo,
             "--cudagraph-capture-sizes": self.cudagraph_capture_sizes,
         }
-        for flag, given in regrouping.items():
-            if given:
+        for flag, is_set in flags_that_regroup_tokens.items():
+            if is_set:
                 self.require_uniform_order(flag)
 
     def require_uniform_order(self, flag: str) -> None:
+        """Refuse `flag` if the order of a sum depends on an element's place in the message."""
         if not self.reduction.is_uniform:
             raise InputError(
                 f"{flag} would change the bits of order {self.reduction.name}, which follows an element's place in "
@@ -127,6 +132,7 @@ class Settings:
             )
 
     def check_model(self, spec: ModelSpec) -> None:
+        """Refuse a model that cannot run with these settings."""
         if spec.quantization:
             require_arithmetic(self.arithmetic, E4M3)
         if self.enable_expert_parallel and not spec.has_experts:
@@ -136,6 +142,7 @@ class Settings:
                 require_expert_ranks(block.mixer, self.expert_ranks)
 
     def _check_passes(self) -> None:
+        """Refuse graph passes that cannot run with the other settings."""
         self.passes.require_within(self.max_num_batched_tokens)
         flag = self.passes.asks_for_sp or self.passes.asks_for_fusion
         if flag and self.tp == 1:
@@ -148,7 +155,10 @@ class Settings:
             raise InputError("--fused-ops pytorch needs symmetric memory; use --device cuda and its default transport")
 
     def token_ranges(self, width: int) -> list[TokenRange]:
-        """The baseline, and an order that the passes would change, get no pass by default."""
+        """Return which graph passes run at which token counts, for a model of this `width`.
+
+        With invariance off, or with an order whose bits the passes would change, only requested passes run.
+        """
         return token_ranges(
             self.passes if self.ignores_the_batch else self.passes.only_those_asked_for(),
             width=width,
@@ -158,10 +168,11 @@ class Settings:
         )
 
     def shard(self, spec: ModelSpec, rank: int) -> Shard:
+        """Return the shard of the model that a rank holds. `rank` counts over all replicas."""
         return Shard(self.tp, rank % self.tp, self.in_leaves, spec.quantization)
 
     def plain(self) -> "Settings":
-        """One replica that runs whole steps eagerly."""
+        """Return these settings for one replica that runs whole steps eagerly."""
         eager = replace(self, enforce_eager=True, cudagraph_capture_sizes=(), enable_dbo=False)
         return replace(eager, dp=1, enable_expert_parallel=False)
 
@@ -171,44 +182,52 @@ class Settings:
 
     @property
     def expert_ranks(self) -> int:
-        """How many ranks share one copy of the experts."""
+        """Return how many ranks share one copy of the experts."""
         return self.ranks if self.enable_expert_parallel else self.tp
 
     @cached_property
     def capture_sizes(self) -> tuple[int, ...]:
-        """Ascending. Padding would change the bits of an order that is not uniform, so it gets no graphs."""
+        """Return the token counts for which CUDA graphs are captured, in ascending order.
+
+        An order that is not uniform gets no graphs, because padding would change its bits.
+        """
         if self.enforce_eager or not self.reduction.is_uniform:
             return ()
-        most = min(2 * self.max_num_seqs, MAX_DEFAULT_CAPTURE_SIZE)
-        usual = [size for size in (1, 2, 4, *range(8, 256, 8), *range(256, most + 1, 16)) if size <= most]
-        sizes = set(self.cudagraph_capture_sizes or usual)
+        largest = min(2 * self.max_num_seqs, MAX_DEFAULT_CAPTURE_SIZE)
+        candidates = (1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16))
+        default_sizes = [size for size in candidates if size <= largest]
+        sizes = set(self.cudagraph_capture_sizes or default_sizes)
         return tuple(sorted(size for size in sizes if size <= self.max_num_batched_tokens))
 
     @property
     def in_leaves(self) -> bool:
-        """Whether a row-parallel K is cut into the 8 leaves. If not, it is cut once per rank."""
+        """Say whether a row-parallel matmul's K is cut into the 8 leaves. If not, it has one part for each rank."""
         return self.invariance == "full" and self.order is None
 
     @property
     def reduction(self) -> Order:
-        """The order in which leaves, or ranks' partials, meet."""
+        """Return the order in which the leaves, or the ranks' partials, are summed."""
         return self.order or Order("pairwise-narrow" if self.in_leaves else "rank")
 
     @property
     def ignores_the_batch(self) -> bool:
-        """Whether the order of each sum does."""
+        """Say whether the order of every sum is independent of the batch."""
         return self.invariance != "off" and self.reduction.is_uniform
 
     @property
     def keeps_bits_in_any_batch(self) -> bool:
-        """On a CPU, float64 does not sum products of fp32 numbers exactly."""
+        """Say whether a token's bits are independent of the batch.
+
+        Float32 on a CPU is the exception to `ignores_the_batch`: float64 does not sum products of fp32 numbers exactly.
+        """
         return self.ignores_the_batch and (self.arithmetic, self.dtype) != (EXACT, "float32")
 
     @cached_property
     def shares_prefixes(self) -> bool:
+        """Say whether prefix caching is on."""
         return self.ignores_the_batch if self.enable_prefix_caching is None else self.enable_prefix_caching
 
     @property
     def arithmetic(self) -> str:
-        """The reference's arithmetic that stands for this device."""
+        """Return the name of the arithmetic with which the reference models this device."""
         return self.predicted or ("hopper" if self.device == "cuda" else EXACT)
