@@ -11,10 +11,12 @@ from samesum.core.errors import InputError, require_choice
 
 
 class TensorCore(NamedTuple):
+    """How one kind of tensor core adds up a group of products."""
+
     group: int  # products that are added in one step
     aligned_bits: int  # fraction bits kept of each term, below the group's largest exponent
     result_bits: int  # fraction bits kept of the sum
-    least_exponent: int  # that a group is aligned to
+    least_exponent: int  # the smallest exponent that a group is aligned to
 
 
 def _in_16_bits(core: TensorCore) -> dict[str, TensorCore]:
@@ -35,6 +37,7 @@ BY_CAPABILITY = {(8, 0): "ampere", (8, 6): "ampere", (8, 9): "ada", (9, 0): "hop
 
 
 def require_arithmetic(arithmetic: str, dtype: str = "float32") -> None:
+    """Refuse an unknown arithmetic, or one whose tensor cores do not take this dtype."""
     require_choice("arithmetic", arithmetic, ARITHMETICS)
     if arithmetic != EXACT and dtype != "float32" and dtype not in TENSOR_CORES[arithmetic]:
         others = [name for name, cores in TENSOR_CORES.items() if dtype in cores]

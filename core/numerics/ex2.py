@@ -26,11 +26,11 @@ ROWS = np.array([
     (504128346082, 41655, 909), (509617936354, 42109, 917), (515167311842, 42568, 925), (520777111522, 43031, 938),
     (526448007138, 43500, 946), (532180654050, 43973, 959), (537975715810, 44452, 969), (543833888736, 44936, 980),
 ], np.int64)  # fmt: skip
-FRACTION_BITS = 23  # of x, that count
-WITHIN_ROW = 17  # the lowest of those
-DROPPED_BITS = 15  # of the quadratic, which leaves the significand
+FRACTION_BITS = 23  # the bits of x's fraction that affect the result
+WITHIN_ROW = 17  # this many of the lowest are the position within a row of the table
+DROPPED_BITS = 15  # dropping these low bits of the quadratic leaves the significand
 
 
 def cut_square(u: Any) -> Any:
-    """About u^2 / 2^19, as the hardware's multiplier leaves it. For integers of any library."""
+    """Return about u^2 / 2^19, truncated as by the hardware's multiplier. `u` holds integers of any library."""
     return sum((u >> bit & 1) * (u >> (WITHIN_ROW + 1 - bit)) for bit in range(2, WITHIN_ROW)) >> 1

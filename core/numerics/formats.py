@@ -13,7 +13,7 @@ DTYPES: dict[str, np.dtype] = {
 
 
 def dtype_name(dtype: Any) -> str:
-    """The same name for a NumPy, JAX or torch dtype."""
+    """Return the name of a NumPy, JAX or torch dtype, which is the same for all three."""
     return str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
 
 
@@ -22,6 +22,7 @@ def finfo(name: str) -> Any:
 
 
 def as_bits(x: np.ndarray) -> np.ndarray:
+    """View an array as unsigned integers of the same size."""
     return x.view(f"u{x.dtype.itemsize}")
 
 
@@ -35,4 +36,5 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def next_power_of_two(n: int) -> int:
+    """Return the smallest power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()

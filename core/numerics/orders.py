@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samesum.core.errors import InputError, require_choice, require_positive
 from samesum.core.numerics import trees
@@ -18,7 +18,7 @@ NCCL_CHUNK_BYTES = 2 * MIB  # the Simple protocol with the default buffer
 VLLM_SIZE_LIMIT = 8 * MIB
 VLLM_ONE_STAGE_BELOW = {2: float("inf"), 4: 512 * KIB, 6: 256 * KIB, 8: 256 * KIB}
 
-# By rank count and the rank that owns the element.
+# For each named order, the sum of an element, given the rank count and the rank that owns the element.
 _SUMS: dict[str, Callable[[int, int], Sum]] = {
     "rank": lambda ranks, _: Sum(trees.rotation(ranks, 0), narrow=False),
     "pairwise": lambda ranks, _: Sum(trees.pairwise(ranks), narrow=False),
@@ -51,6 +51,19 @@ class Observation(NamedTuple):
     spans: tuple[Span, ...]
 
 
+def _to_literal(observation: Observation) -> tuple[Any, ...]:
+    """Return an observation as plain tuples and lists, which `ast.literal_eval` can read back from their text."""
+    spans = [(span.start, span.stop, span.sum.tree, span.sum.narrow) for span in observation.spans]
+    return observation.ranks, observation.elements, observation.itemsize, spans
+
+
+def _from_literal(literal: tuple[Any, ...]) -> Observation:
+    """Undo `_to_literal`."""
+    ranks, elements, itemsize, plain_spans = literal
+    spans = tuple(Span(start, stop, Sum(*sum_fields)) for start, stop, *sum_fields in plain_spans)
+    return Observation(ranks, elements, itemsize, spans)
+
+
 @dataclass(frozen=True)
 class Order:
     """An order of summation: a named one, or one that `testing.reveal_order` has `observed`, which may have no name.
@@ -73,25 +86,25 @@ class Order:
             raise InputError(f"order {self.name!r} has no size limit; only by-size has one")
 
     def __str__(self) -> str:
-        """A text that stands for this order wherever a name is accepted."""
+        """Return a text that stands for this order wherever a name is accepted."""
         if self.name is None:
-            plain = [(*seen[:3], [(a, b, how.tree, how.narrow) for a, b, how in seen.spans]) for seen in self.observed]
-            return f"observed:{plain}"
-        usual = (self.size_limit, self.above) == (VLLM_SIZE_LIMIT, "nccl-ring")
-        return self.name if usual else f"{self.name}:{self.size_limit}:{self.above}"
+            return f"observed:{[_to_literal(observation) for observation in self.observed]}"
+        has_defaults = (self.size_limit, self.above) == (VLLM_SIZE_LIMIT, "nccl-ring")
+        return self.name if has_defaults else f"{self.name}:{self.size_limit}:{self.above}"
 
     @property
     def sums(self) -> list[Sum]:
-        """Those that were observed. Each has a `tree` of ranks, and is `narrow` if it rounds after each add."""
+        """Return the distinct observed sums. Each has a `tree` of ranks, and is `narrow` if it rounds at each add."""
         return list(dict.fromkeys(span.sum for seen in self.observed for span in seen.spans))
 
     @property
     def depends_on_position(self) -> bool:
+        """Say whether elements at different places in one message may be summed differently."""
         return any(len(seen.spans) > 1 for seen in self.observed) if self.observed else not self.is_uniform
 
     @property
     def depends_on_size(self) -> bool:
-        """Whether the sums, or the places where they change, differ between messages of different sizes."""
+        """Say whether the sums, or the places where they change, differ between messages of different sizes."""
         if not self.observed:
             return not self.is_uniform
         beginnings = {tuple((span.start, span.sum) for span in seen.spans) for seen in self.observed}
@@ -99,17 +112,18 @@ class Order:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether all elements are summed alike, whatever their place and the message's size."""
+        """Say whether all elements are summed alike, whatever their place and the message's size."""
         if self.name is None:
             return len(self.sums) == 1
         return self.name not in ("two-stage", "two-stage-narrow", "nccl-ring", "by-size")
 
 
 def _observed_spans(order: Order, ranks: int, elements: int, itemsize: int) -> tuple[Span, ...]:
+    """Return the spans of a message under an order that has no name, or refuse if they were not observed."""
     if ranks != order.observed[0].ranks:
         raise InputError(f"this order was observed on {order.observed[0].ranks} ranks, not {ranks}")
     if order.is_uniform:
-        return (Span(0, elements, order.sums[0]),) * bool(elements)
+        return (Span(0, elements, order.sums[0]),) if elements else ()
     for seen in order.observed:
         if (seen.elements, seen.itemsize) == (elements, itemsize):
             return seen.spans
@@ -120,6 +134,7 @@ def _observed_spans(order: Order, ranks: int, elements: int, itemsize: int) -> t
 
 
 def _for_message(order: Order, ranks: int, size: int) -> str:
+    """Return the name of the order that sums a message of `size` bytes. Only `by-size` has a choice."""
     if order.name != "by-size":
         return str(order.name)
     if ranks not in VLLM_ONE_STAGE_BELOW or size % PACK_BYTES or size >= order.size_limit:
@@ -129,14 +144,12 @@ def _for_message(order: Order, ranks: int, size: int) -> str:
 
 @lru_cache(maxsize=256)
 def as_order(order: str | Order) -> Order:
+    """Return the order that a name, or the `str` of an order, stands for. An `Order` is returned as it is."""
     if isinstance(order, Order):
         return order
     match str(order).split(":"):
-        case ["observed", plain]:
-            spans = lambda listed: tuple(Span(a, b, Sum(*how)) for a, b, *how in listed)  # noqa: E731
-            return Order(
-                None, observed=tuple(Observation(r, n, size, spans(s)) for r, n, size, s in ast.literal_eval(plain))
-            )
+        case ["observed", literals]:
+            return Order(None, observed=tuple(map(_from_literal, ast.literal_eval(literals))))
         case [name, limit, above] if limit.isdecimal():
             return Order(name, int(limit), above)
     return Order(order)
@@ -144,7 +157,7 @@ def as_order(order: str | Order) -> Order:
 
 @lru_cache(maxsize=1024)
 def all_reduce_spans(order: Order, ranks: int, elements: int, itemsize: int) -> tuple[Span, ...]:
-    """Cuts an all-reduce of `elements` into consecutive spans, none of them empty."""
+    """Cut an all-reduce of `elements` into consecutive spans that are each summed alike. None is empty."""
     if order.name is None:
         return _observed_spans(order, ranks, elements, itemsize)
     name = _for_message(order, ranks, elements * itemsize)
@@ -169,7 +182,7 @@ def all_reduce_spans(order: Order, ranks: int, elements: int, itemsize: int) -> 
 
 @lru_cache(maxsize=1024)
 def reduce_scatter_sum(order: Order, ranks: int, size: int, owner: int) -> Sum:
-    """How the rows that go to `owner` are summed, when each rank's input has `size` bytes."""
+    """Return how the rows that go to `owner` are summed, when each rank's input has `size` bytes."""
     if order.name is None:
         if not order.is_uniform:
             raise InputError(
@@ -180,16 +193,24 @@ def reduce_scatter_sum(order: Order, ranks: int, size: int, owner: int) -> Sum:
 
 
 def _as_observed(order: Order, ranks: int, elements: int, itemsize: int) -> Observation:
-    """Rounding after each add shows only in 16 bits, and on more than two ranks."""
+    """Return what would be observed of an all-reduce in this order."""
+    # Rounding after each add shows only in 16 bits, and on more than two ranks.
+    rounding_shows = ranks > 2 and itemsize < 4
 
-    def visible(span: Span) -> Sum:
-        return Sum(trees.canonical(span.sum.tree), span.sum.narrow and ranks > 2 and itemsize < 4)
+    def visible_sum(span: Span) -> Sum:
+        return Sum(trees.canonical(span.sum.tree), span.sum.narrow and rounding_shows)
 
-    runs = [(how, list(spans)) for how, spans in groupby(all_reduce_spans(order, ranks, elements, itemsize), visible)]
-    return Observation(ranks, elements, itemsize, tuple(Span(run[0].start, run[-1].stop, how) for how, run in runs))
+    merged = []
+    for shared_sum, group in groupby(all_reduce_spans(order, ranks, elements, itemsize), visible_sum):
+        spans = list(group)
+        merged.append(Span(spans[0].start, spans[-1].stop, shared_sum))
+    return Observation(ranks, elements, itemsize, tuple(merged))
 
 
 def order_from(observed: Sequence[Observation]) -> Order:
-    """With the first name that fits all of them, or none."""
-    fitting = (name for name in ORDER_NAMES if all(_as_observed(Order(name), *seen[:3]) == seen for seen in observed))
-    return Order(next(fitting, None), observed=tuple(observed))
+    """Return an order with these observations. It has the first name that fits them all, or no name."""
+
+    def fits(name: str) -> bool:
+        return all(_as_observed(Order(name), seen.ranks, seen.elements, seen.itemsize) == seen for seen in observed)
+
+    return Order(next(filter(fits, ORDER_NAMES), None), observed=tuple(observed))

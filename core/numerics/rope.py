@@ -19,10 +19,13 @@ _DIGITS = Context(prec=30)
 
 
 def _ln(x: float) -> float:
+    """Return the natural logarithm, computed in decimal arithmetic so that it is the same on every machine."""
     return float(_DIGITS.ln(Decimal(x)))
 
 
 class _Numbers:
+    """A base for the scalings, which checks that their numeric fields are positive and stores them as floats."""
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name != "truncate":
@@ -31,11 +34,19 @@ class _Numbers:
 
 @dataclass(frozen=True)
 class LinearScaling(_Numbers):
+    """A RoPE scaling that divides every frequency by `factor`."""
+
     factor: float
 
 
 @dataclass(frozen=True)
 class Llama3Scaling(_Numbers):
+    """Llama 3's RoPE scaling, which divides only the low frequencies by `factor`.
+
+    A pair that rotates fewer than `low_freq_factor` times within `original_context` is slowed fully, and one that
+    rotates more than `high_freq_factor` times not at all. Those in between are blended.
+    """
+
     factor: float
     low_freq_factor: float
     high_freq_factor: float
@@ -49,7 +60,11 @@ class Llama3Scaling(_Numbers):
 
 @dataclass(frozen=True)
 class YarnScaling(_Numbers):
-    """Pairs that turn less than `beta_slow` times in the original context are slowed, and none above `beta_fast`."""
+    """YaRN's RoPE scaling, which divides only the low frequencies by `factor`.
+
+    A pair that rotates fewer than `beta_slow` times within `original_context` is slowed fully, and one that rotates
+    more than `beta_fast` times not at all. A linear ramp over the pairs lies in between.
+    """
 
     factor: float
     original_context: float
@@ -64,17 +79,19 @@ SCALINGS = {kind.__name__: kind for kind in get_args(Scaling)}
 
 
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    """Return YaRN's usual factor for the cosines and sines: 0.1 * weight * ln(max(factor, 1)) + 1."""
     return 0.1 * weight * _ln(max(factor, 1.0)) + 1
 
 
 def require_scaling(scaling: object) -> None:
+    """Refuse anything but None or one of the RoPE scalings."""
     if not (scaling is None or isinstance(scaling, Scaling)):
         raise InputError(f"the scaling is a {type(scaling).__name__}; give a samesum.families.{' or '.join(SCALINGS)}")
 
 
 @dataclass(frozen=True)
 class Rope:
-    """It turns the pairs (i, i + d/2) of a head."""
+    """A rotary position embedding with base `theta`. It rotates the pairs (i, i + d/2) of a head of size d."""
 
     theta: float = 10000.0
     scaling: Scaling | None = None
@@ -87,10 +104,12 @@ class Rope:
 
     @property
     def magnitude(self) -> float:
+        """Return the factor of the cosines and sines."""
         return self.scaling.attention_factor if isinstance(self.scaling, YarnScaling) else 1.0
 
 
 def _slowed_share(scaling: YarnScaling, theta: float, head_size: int) -> np.ndarray:
+    """Return for each pair how much of YaRN's slowing applies to it, from 0 to 1."""
     low, high = (
         head_size * _ln(scaling.original_context / (turns * 2 * math.pi)) / (2 * _ln(theta))
         for turns in (scaling.beta_fast, scaling.beta_slow)
@@ -102,37 +121,38 @@ def _slowed_share(scaling: YarnScaling, theta: float, head_size: int) -> np.ndar
 
 
 def frequencies(rope: Rope, head_size: int) -> np.ndarray:
-    """float32 [d/2], with the fp32 steps that transformers takes."""
+    """Return each pair's angle per position as float32 [d/2], computed in the same fp32 steps as in transformers."""
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    powers = [_DIGITS.power(Decimal(rope.theta), Decimal(float(e))) for e in exponents]
-    plain = np.float32(1) / np.array([float(power) for power in powers], np.float32)
+    powers = [_DIGITS.power(Decimal(rope.theta), Decimal(float(exponent))) for exponent in exponents]
+    unscaled = np.float32(1) / np.array([float(power) for power in powers], np.float32)
     if (scaling := rope.scaling) is None:
-        return plain
+        return unscaled
     if isinstance(scaling, LinearScaling):
-        return plain / scaling.factor
+        return unscaled / scaling.factor
     if isinstance(scaling, YarnScaling):
         slowed = _slowed_share(scaling, rope.theta, head_size)
-        return plain / scaling.factor * slowed + plain * (1 - slowed)
-    turns = scaling.original_context / (np.float32(2 * math.pi) / plain)
+        return unscaled / scaling.factor * slowed + unscaled * (1 - slowed)
+    turns = scaling.original_context / (np.float32(2 * math.pi) / unscaled)
     blend = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
     blend = np.clip(blend, 0, 1)
-    return (1 - blend) * plain / scaling.factor + blend * plain
+    return (1 - blend) * unscaled / scaling.factor + blend * unscaled
 
 
 @lru_cache(maxsize=4)
 def rope_tables(rope: Rope, head_size: int, positions: int) -> tuple[np.ndarray, np.ndarray]:
-    """`rope_at` the first positions."""
+    """Return `rope_at` for the positions from 0 to `positions - 1`."""
     return rope_at(rope, head_size, np.arange(positions))
 
 
 def rope_at(rope: Rope, head_size: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The cosines and the sines, each float32 [positions, d/2]."""
+    """Return the cosines and the sines at these positions, each float32 [positions, d/2]."""
     if (outside := positions[(positions < 0) | (positions >= MAX_POSITION)]).size:
         raise InputError(f"position {outside[0]} is out of range; use 0 to {MAX_POSITION - 1}")
     angles = np.outer(positions.astype(np.float32), frequencies(rope, head_size)).astype(np.float64)
+    # Whole quarter turns are taken off, so that the Taylor series only need angles within pi/4 of zero.
     quarters = np.rint(angles / sum(_HALF_PI))
-    rest = angles - quarters * _HALF_PI[0] - quarters * _HALF_PI[1]
-    cos, sin = np.polyval(_COS, rest * rest), rest * np.polyval(_SIN, rest * rest)
+    remainder = angles - quarters * _HALF_PI[0] - quarters * _HALF_PI[1]
+    cos, sin = np.polyval(_COS, remainder * remainder), remainder * np.polyval(_SIN, remainder * remainder)
     cos, sin = cos * rope.magnitude, sin * rope.magnitude
     quadrant = quarters.astype(np.int64) % 4
     return (

@@ -20,11 +20,12 @@ FP32_NOISE = 2.0**-17
 
 
 def unit_roundoff(dtype: str) -> float:
+    """Return the largest relative error of one rounding to `dtype`."""
     return float(finfo(dtype).eps) / 2
 
 
 def op_bound(dtype: str, length: int, roundings: int = 1) -> float:
-    """For sums of `length` terms that are accumulated in fp32 and go through this many roundings to `dtype`."""
+    """Return the relative error allowed in a sum of `length` terms in fp32, with this many roundings to `dtype`."""
     return TAIL * (unit_roundoff(dtype) * math.sqrt(roundings) + unit_roundoff("float32") * math.sqrt(length))
 
 
@@ -38,7 +39,7 @@ def _rms(x: np.ndarray) -> np.ndarray:
 
 
 def relative_errors(x: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """For each row, the RMS of its errors over that of its values. A vector is one row."""
+    """Return for each row the RMS of its errors, divided by the RMS of its true values. A vector is one row."""
     _require_shape(x, truth)
     with np.errstate(invalid="ignore", over="ignore"):
         return np.atleast_1d(_rms(x.astype(np.float64) - truth) / np.maximum(_rms(truth), np.finfo(float).tiny))
@@ -47,23 +48,39 @@ def relative_errors(x: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def compare_errors(
     actual: np.ndarray, reference: np.ndarray, truth: np.ndarray, ratio: float = TYPICAL_RATIO
 ) -> Difference:
-    """Counts the elements of the rows that err too much against the float64 `truth`, beside the reference's error.
+    """Compare the error of `actual` with that of `reference`, both measured against the float64 `truth`.
 
-    The ratio of two errors scatters more, the fewer rows or numbers it is taken over, and `ratio` widens by that.
+    The result counts the elements of the rows whose error is too large. The ratio of two errors scatters more when it
+    is taken over fewer rows or numbers, so the allowed `ratio` is widened for small inputs.
     """
-    own, theirs = (np.maximum(relative_errors(x, truth), FP32_NOISE) for x in (actual, reference))
-    allowed = ratio * (1 + 0.5 / math.sqrt(len(own)) if truth.ndim > 1 else 1.5 + 6 / math.sqrt(truth.size))
-    if not (usual := _geometric_mean(theirs)) * allowed < 1:
-        first = f"the reference itself errs by {usual:.2g} against float64, so that zeros would pass"
-        return Difference(truth.size, truth.size, first)
-    if not (typical := _geometric_mean(own)) <= allowed * usual:
-        first = f"the error against float64 is {typical:.2g}, more than {allowed:.2f} times the reference's {usual:.2g}"
-        return Difference(truth.size, truth.size, first)
-    limits = np.minimum(max(WORST_RATIO, allowed) * np.maximum(theirs, usual), (1 + theirs) / 2)
-    if not (rows := np.flatnonzero(own > limits)).size:
+    errors = np.maximum(relative_errors(actual, truth), FP32_NOISE)
+    reference_errors = np.maximum(relative_errors(reference, truth), FP32_NOISE)
+    widening = 1 + 0.5 / math.sqrt(len(errors)) if truth.ndim > 1 else 1.5 + 6 / math.sqrt(truth.size)
+    allowed_ratio = ratio * widening
+
+    # These two conditions are negated so that a NaN fails them.
+    reference_mean = _geometric_mean(reference_errors)
+    if not reference_mean * allowed_ratio < 1:
+        message = f"the reference itself errs by {reference_mean:.2g} against float64, so that zeros would pass"
+        return Difference(truth.size, truth.size, message)
+    mean = _geometric_mean(errors)
+    if not mean <= allowed_ratio * reference_mean:
+        message = (
+            f"the error against float64 is {mean:.2g}, "
+            f"more than {allowed_ratio:.2f} times the reference's {reference_mean:.2g}"
+        )
+        return Difference(truth.size, truth.size, message)
+
+    row_limits = max(WORST_RATIO, allowed_ratio) * np.maximum(reference_errors, reference_mean)
+    row_limits = np.minimum(row_limits, (1 + reference_errors) / 2)  # a row of zeros has an error of 1
+    bad_rows = np.flatnonzero(errors > row_limits)
+    if not bad_rows.size:
         return Difference(truth.size, 0, "")
-    first = f"row {rows[0]} errs by {own[rows[0]]:.2g} against float64, and in the reference by {theirs[rows[0]]:.2g}"
-    return Difference(truth.size, rows.size * truth.shape[-1], first)
+    row = bad_rows[0]
+    message = (
+        f"row {row} errs by {errors[row]:.2g} against float64, and in the reference by {reference_errors[row]:.2g}"
+    )
+    return Difference(truth.size, bad_rows.size * truth.shape[-1], message)
 
 
 def _geometric_mean(x: np.ndarray) -> float:
@@ -71,7 +88,7 @@ def _geometric_mean(x: np.ndarray) -> float:
 
 
 def compare_within(actual: np.ndarray, expected: np.ndarray, bound: float) -> Difference:
-    """Counts elements that are off by more than `bound` times their size, or their row's RMS if that is larger."""
+    """Count the elements that are off by more than `bound` times their size, or their row's RMS if that is larger."""
     _require_shape(actual, expected)
     if bound >= 1:
         raise ValueError(f"zeros would meet a bound of {bound:.2f}")

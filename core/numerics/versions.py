@@ -14,10 +14,12 @@ SEXTIC, CUBIC, INSTRUCTION = "sextic", "cubic", "instruction"
 
 
 def chosen_version(given: Any = None) -> int:
-    """The one that is given, or else the environment's, or else the newest."""
-    name, known = "the bits version", range(1, BITS_VERSION + 1)
+    """Return the bits version to use: the one that is `given`, or else the environment's, or else the newest."""
+    name = "the bits version"
+    known = range(1, BITS_VERSION + 1)
     if given is None:
-        name, text = VARIABLE, os.environ.get(VARIABLE, "").strip() or str(BITS_VERSION)
+        name = VARIABLE
+        text = os.environ.get(VARIABLE, "").strip() or str(BITS_VERSION)
         given = int(text) if text in map(str, known) else text
     if whole_number(given) not in known:
         raise InputError(f"{name} is {given!r:.40}; use {' or '.join(map(str, known))}")
@@ -25,4 +27,7 @@ def chosen_version(given: Any = None) -> int:
 
 
 def softmax_power(dtype: str, version: int) -> str:
-    return SEXTIC if dtype == "float32" else CUBIC if version == 1 else INSTRUCTION
+    """Return how attention computes 2^x in this dtype and bits version."""
+    if dtype == "float32":
+        return SEXTIC
+    return CUBIC if version == 1 else INSTRUCTION

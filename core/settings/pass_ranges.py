@@ -14,8 +14,13 @@ SP_MIN_BYTES_PER_RANK = 8 * MIB
 
 
 def _fusion_max_bytes(ranks: int) -> int:
-    """vLLM has limits for 2, 4 and 8 ranks. Other counts take that of the next larger one."""
-    return 64 * MIB if ranks <= 2 else 2 * MIB if ranks <= 4 else 512 * KIB
+    """Return the largest message that the fusion takes by default.
+
+    vLLM has limits for 2, 4 and 8 ranks. Other counts take that of the next larger one.
+    """
+    if ranks <= 2:
+        return 64 * MIB
+    return 2 * MIB if ranks <= 4 else 512 * KIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,34 +48,37 @@ class Passes:
         ):
             if threshold is not None:
                 require_positive(flag, threshold)
-        for switch, off, asker in (
+        for switch, disabling_flag, requesting_flag in (
             (self.enable_sp, "--no-enable-sp", self.asks_for_sp),
             (self.fuse_gemm_comms, "--no-fuse-gemm-comms", self._asks_for_async_tp),
             (self.fuse_allreduce_rms, "--no-fuse-allreduce-rms", self.asks_for_fusion),
         ):
-            if switch is False and asker:
-                raise InputError(f"{asker} conflicts with {off}; drop one of them")
+            if switch is False and requesting_flag:
+                raise InputError(f"{requesting_flag} conflicts with {disabling_flag}; drop one of them")
 
     @property
     def _asks_for_async_tp(self) -> str:
-        return (
-            "--fused-ops pytorch" if self.fused_ops == "pytorch" else "--fuse-gemm-comms" * bool(self.fuse_gemm_comms)
-        )
+        """Return the flag that asks for async TP, or "" if none does."""
+        if self.fused_ops == "pytorch":
+            return "--fused-ops pytorch"
+        return "--fuse-gemm-comms" if self.fuse_gemm_comms else ""
 
     @property
     def asks_for_sp(self) -> str:
-        """The flag that does, or ""."""
+        """Return the flag that asks for sequence parallelism, or "" if none does."""
         if self.sp_min_token_num:
             return "--sp-min-token-num"
         return "--enable-sp" if self.enable_sp else self._asks_for_async_tp
 
     @property
     def asks_for_fusion(self) -> str:
+        """Return the flag that asks for the fusion of all-reduce and norm, or "" if none does."""
         if self.fusion_max_token_num:
             return "--fusion-max-token-num"
-        return "--fuse-allreduce-rms" * bool(self.fuse_allreduce_rms)
+        return "--fuse-allreduce-rms" if self.fuse_allreduce_rms else ""
 
     def require_within(self, max_tokens: int) -> None:
+        """Refuse a threshold for SP that a step of at most `max_tokens` can never reach."""
         if (self.sp_min_token_num or 0) > max_tokens:
             raise InputError(
                 f"--sp-min-token-num is {self.sp_min_token_num}, but no step has more than {max_tokens} tokens; "
@@ -78,6 +86,7 @@ class Passes:
             )
 
     def only_those_asked_for(self) -> "Passes":
+        """Return these settings with every pass turned off that no flag asks for."""
         return replace(
             self,
             enable_sp=bool(self.asks_for_sp),
@@ -90,17 +99,21 @@ NO_PASSES = Passes().only_those_asked_for()
 
 
 class TokenRange(NamedTuple):
+    """The passes that run on steps of `first` to `last` tokens, both included."""
+
     first: int
     last: int
     passes: tuple[str, ...]  # in the sequence in which they run
 
 
 def token_ranges(passes: Passes, *, width: int, itemsize: int, ranks: int, max_tokens: int) -> list[TokenRange]:
-    """Cuts 1 to `max_tokens` into ranges, for rows of `width` elements of `itemsize` bytes.
+    """Cut the token counts from 1 to `max_tokens` into ranges within which the same passes run.
 
-    Where SP wins against the fusion, the fusion still runs after it, on the norms that async TP has left.
+    A token's row has `width` elements of `itemsize` bytes. Where SP wins against the fusion, the fusion still runs
+    after it, on the norms that async TP has left.
     """
-    sp_from, fusion_to = max_tokens + 1, 0
+    sp_from = max_tokens + 1  # so that neither pass runs, unless it is turned on below
+    fusion_to = 0
     if ranks > 1 and (passes.asks_for_sp or (passes.enable_sp is None and width >= SP_MIN_WIDTH)):
         sp_from = passes.sp_min_token_num or max(SP_MIN_BYTES_PER_RANK * ranks // (width * itemsize), 1)
         if sp_from > max_tokens and passes.asks_for_sp and not passes.sp_min_token_num:
@@ -111,7 +124,9 @@ def token_ranges(passes: Passes, *, width: int, itemsize: int, ranks: int, max_t
         sp_from = max(sp_from, fusion_to + 1)
     with_sp = (SP,) if passes.fuse_gemm_comms is False else (SP, ASYNC_TP)
     ends = sorted({0, min(sp_from - 1, max_tokens), min(fusion_to, max_tokens), max_tokens})
-    return [
-        TokenRange(before + 1, last, with_sp * (last >= sp_from) + (FUSION,) * (last <= fusion_to))
-        for before, last in pairwise(ends)
-    ]
+    ranges = []
+    for previous_last, last in pairwise(ends):
+        sp_passes = with_sp if last >= sp_from else ()
+        fusion_passes = (FUSION,) if last <= fusion_to else ()
+        ranges.append(TokenRange(previous_last + 1, last, sp_passes + fusion_passes))
+    return ranges

@@ -1,4 +1,4 @@
-"""Which GPU each rank takes, and which transport a group of them, from what their processes see."""
+"""Chooses each rank's GPU and each group's transport, from what the ranks' processes see."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -26,38 +26,39 @@ def _hand_out(views: Sequence[View]) -> list[str]:
 
 
 class Machine:
-    """The ranks' views, and the GPU of each. Unless the ranks have `chosen` theirs, it hands them out."""
+    """What each rank sees, and which GPU it runs on. GPUs are handed out unless the ranks have `chosen` theirs."""
 
     def __init__(self, views: Sequence[View], chosen: Sequence[str] | None = None) -> None:
         self._views = views
         self._gpus = chosen or _hand_out(views)
 
     def index(self, rank: int) -> int:
-        """Of its GPU, as its own process counts."""
+        """Return the index of a rank's GPU, as that rank's process numbers them."""
         return self._views[rank].gpus.index(self._gpus[rank])
 
     def sharing(self, size: int) -> int:
-        """How many of the first `size` ranks are on the fullest GPU."""
+        """Return the largest number of the first `size` ranks that share one GPU."""
         return max(Counter(self._gpus[:size]).values())
 
     def why_not_symmetric(self, ranks: range) -> str:
-        """Or "" if they can share symmetric memory."""
+        """Return why these ranks cannot share symmetric memory, or "" if they can."""
         if len(ranks) > MAX_SYMMETRIC_RANKS:
             return f"takes at most {MAX_SYMMETRIC_RANKS} ranks"
         for rank, peer in permutations(ranks, 2):
-            view, pair = self._views[rank], [self._gpus[rank], self._gpus[peer]]
+            view = self._views[rank]
+            gpu, peer_gpu = self._gpus[rank], self._gpus[peer]
             if view.node != self._views[peer].node:
                 return "stays within one node"
-            if pair[1] not in view.gpus:
+            if peer_gpu not in view.gpus:
                 return f"needs each rank to see its peers' GPUs, and rank {rank} does not see that of rank {peer}"
-            if pair[0] != pair[1] and self.index(rank) == self.index(peer):  # PyTorch takes them for one GPU
+            if gpu != peer_gpu and self.index(rank) == self.index(peer):  # PyTorch takes them for one GPU
                 return f"needs one numbering of the GPUs, and ranks {rank} and {peer} both have cuda:{self.index(rank)}"
-            if pair in map(list, view.cut_off):
+            if [gpu, peer_gpu] in map(list, view.cut_off):
                 return f"needs peer access, and the GPU of rank {rank} has none to that of rank {peer}"
         return ""
 
     def transport(self, groups: Sequence[range], asked: str | None) -> str:
-        """One for all of these groups: the one that is asked for, or else the fastest."""
+        """Return one transport for all these groups: the one that is `asked` for, or else the fastest that works."""
         reason = next(filter(None, map(self.why_not_symmetric, groups)), "")
         if reason and asked == "symmetric":
             raise InputError(f"the symmetric transport {reason}; use nccl")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from samesum.core.errors import InputError, require_choice, require_positive
 from samesum.core.model.spec import ModelSpec
@@ -20,12 +20,15 @@ SCHEDULES = {"plain": (), "fusion": (FUSION,), "sp": (SP,), "sp_fusion": (SP, FU
 
 
 def schedule_of(passes: tuple[str, ...]) -> str:
-    return "async_tp" if ASYNC_TP in passes else next(name for name, own in SCHEDULES.items() if own == passes)
+    """Return the name in `SCHEDULES` of what these passes run between two matmuls."""
+    if ASYNC_TP in passes:
+        return "async_tp"
+    return next(name for name, schedule in SCHEDULES.items() if schedule == passes)
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """None turns a pass off."""
+    """The token counts at which the graph passes start or stop. None turns a pass off."""
 
     sp_min_token_num: int | None
     fuse_gemm_comms: bool
@@ -39,7 +42,7 @@ class Thresholds:
             raise InputError(f"fuse_gemm_comms is {self.fuse_gemm_comms!r}; use true or false")
 
     def under(self, passes: Passes, max_tokens: int) -> Passes:
-        """Fills in what `passes` leaves open, so a flag wins over the file."""
+        """Return `passes` with what it leaves open filled in from these thresholds, so that a flag wins over a file."""
         if passes.enable_sp is not False and not passes.sp_min_token_num:
             if self.sp_min_token_num and self.sp_min_token_num <= max_tokens:
                 passes = replace(passes, sp_min_token_num=self.sp_min_token_num)
@@ -54,42 +57,65 @@ class Thresholds:
 
 
 def best_thresholds(times: Mapping[int, Mapping[str, float]]) -> Thresholds:
-    """From times by token count and schedule: those with the least geometric mean, and of equals the fewest passes."""
+    """Return the thresholds with the least geometric mean of `times`, which are by token count and schedule.
+
+    Of equally fast thresholds, those that run the fewest passes win.
+    """
     counts = sorted(times)
 
     def cost(thresholds: Thresholds) -> float:
         passes = thresholds.under(Passes(), counts[-1])
         ranges = token_ranges(passes, width=1, itemsize=1, ranks=2, max_tokens=counts[-1])  # no default is left
-        chosen = {n: next(part.passes for part in ranges if n <= part.last) for n in counts}
-        return math.fsum(math.log(times[n][schedule_of(names)]) for n, names in chosen.items())
+        passes_by_count = {
+            tokens: next(token_range.passes for token_range in ranges if tokens <= token_range.last)
+            for tokens in counts
+        }
+        return math.fsum(math.log(times[tokens][schedule_of(names)]) for tokens, names in passes_by_count.items())
 
     choices = product([None, *reversed(counts)], [False, True], [None, *counts])
     return min((Thresholds(*choice) for choice in choices), key=cost)
 
 
-def with_thresholds(settings: Settings, spec: ModelSpec, record: Mapping[str, Any], where: str) -> Settings:
+class _TunedRow(NamedTuple):
+    """What was tuned for one TP size and width."""
+
+    thresholds: Thresholds
+    tuning: Tuning
+    kind: str  # "measured", or "shared" if the ranks shared a GPU
+    dtype: str
+
+
+def _read_rows(record: Mapping[str, Any], where: str) -> dict[tuple[int, int], _TunedRow]:
+    """Check a record of tuned thresholds, and return its rows by TP size and width."""
     if record.get("name") != RECORD:
         raise InputError(f"{where} holds no thresholds; give the {RECORD}.json that `samesum run thresholds` writes")
+    rows = {}
     try:
-        found = {}
         for row in record["rows"]:
             require_choice("kind", row["kind"], ("measured", "shared"))
             thresholds = Thresholds(*(row[field.name] for field in fields(Thresholds)))
             require_choice("dtype", row["dtype"], DTYPES)
-            limits = Tuning(one_round_bytes=row.get("one_round_bytes"), two_round_bytes=row.get("two_round_bytes"))
-            found[row["ranks"], row["width"]] = thresholds, limits, row["kind"], DTYPES[row["dtype"]]
+            tuning = Tuning(one_round_bytes=row.get("one_round_bytes"), two_round_bytes=row.get("two_round_bytes"))
+            rows[row["ranks"], row["width"]] = _TunedRow(thresholds, tuning, row["kind"], row["dtype"])
     except InputError as error:
         raise InputError(f"{where} is damaged: {error}") from None
     except (KeyError, TypeError) as error:
         raise InputError(f"{where} is damaged: a row has a missing or wrong field ({error})") from None
-    if (settings.tp, spec.width) not in found:
-        held = ", ".join(f"TP {ranks} x {width}" for ranks, width in found) or "none"
-        raise InputError(f"{where} has no thresholds for TP {settings.tp} x width {spec.width}; it has {held}")
-    thresholds, limits, kind, dtype = found[settings.tp, spec.width]
+    return rows
+
+
+def with_thresholds(settings: Settings, spec: ModelSpec, record: Mapping[str, Any], where: str) -> Settings:
+    """Return the settings with a record's thresholds for their TP size and this model. `where` names the record."""
+    rows = _read_rows(record, where)
+    if (settings.tp, spec.width) not in rows:
+        available = ", ".join(f"TP {ranks} x {width}" for ranks, width in rows) or "none"
+        raise InputError(f"{where} has no thresholds for TP {settings.tp} x width {spec.width}; it has {available}")
+    row = rows[settings.tp, spec.width]
+    dtype = DTYPES[row.dtype]
     if spec.quantization or DTYPES[settings.dtype].itemsize != dtype.itemsize:
         raise InputError(f"{where} was timed in {dtype}, not {spec.quantization or settings.dtype}; drop --thresholds")
     settings.require_uniform_order("--thresholds")
-    if kind == "shared":
+    if row.kind == "shared":
         logging.getLogger("samesum").warning(f"warning: {where} has shared timings, which say nothing of NVLink")
-    passes = thresholds.under(settings.passes, settings.max_num_batched_tokens)
-    return replace(settings, passes=passes, tuning=settings.tuning.over(limits))
+    passes = row.thresholds.under(settings.passes, settings.max_num_batched_tokens)
+    return replace(settings, passes=passes, tuning=settings.tuning.over(row.tuning))

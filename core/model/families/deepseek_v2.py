@@ -12,16 +12,18 @@ SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_
 
 
 def count_or_zero(config: Config, name: str) -> int:
+    """Return a field that must be a whole number of 0 or more. If it is missing or null, return 0."""
     if (count := whole_number(config.fields.get(name) or 0)) is None or count < 0:
         raise InputError(f"{name} is {config.fields[name]!r:.80}; use a whole number of 0 or more")
     return count
 
 
 def attention(config: Config, *, interleaved: bool = True) -> AttentionSpec:
-    """YaRN's `mscale_all_dim` scales the whole score, squared."""
+    """Return DeepSeek's latent attention. YaRN's magnitude for `mscale_all_dim`, squared, scales the whole score."""
     if config.flag("attention_bias"):
         raise InputError("attention_bias is not supported with latent attention")
-    if config.count("num_key_value_heads", heads := config.count("num_attention_heads")) != heads:
+    heads = config.count("num_attention_heads")
+    if config.count("num_key_value_heads", heads) != heads:
         raise InputError(f"num_key_value_heads must be the {heads} of num_attention_heads, with latent attention")
     latent = LatentSpec(
         kv_rank=config.count("kv_lora_rank"),
@@ -30,11 +32,13 @@ def attention(config: Config, *, interleaved: bool = True) -> AttentionSpec:
         value_size=config.count("v_head_dim"),
         interleaved=interleaved,
     )
-    size, rope, magnitude = config.count("qk_nope_head_dim") + latent.rope_size, config.rope(), 1.0
-    if rope.scaling and (given := Config(config.rope_fields)).flag("mscale_all_dim"):
-        magnitude = yarn_magnitude(rope.scaling.factor, given.number("mscale_all_dim"))
-    scale = magnitude * magnitude / math.sqrt(size)
-    return AttentionSpec(heads=heads, kv_heads=1, head_size=size, rope=rope, scale=scale, latent=latent)
+    head_size = config.count("qk_nope_head_dim") + latent.rope_size
+    rope = config.rope()
+    magnitude = 1.0
+    if rope.scaling and (rope_config := Config(config.rope_fields)).flag("mscale_all_dim"):
+        magnitude = yarn_magnitude(rope.scaling.factor, rope_config.number("mscale_all_dim"))
+    scale = magnitude * magnitude / math.sqrt(head_size)
+    return AttentionSpec(heads=heads, kv_heads=1, head_size=head_size, rope=rope, scale=scale, latent=latent)
 
 
 def model(
@@ -46,25 +50,30 @@ def model(
     bias: bool = False,
     extra_layers: int = 0,
 ) -> ModelSpec:
-    """`bias` is for the dense and the shared MLPs. The `extra_layers` follow the model's, and are not read."""
+    """Return the spec of a DeepSeek model with this attention and router.
+
+    `bias` applies to the dense and the shared MLPs. The `extra_layers` are saved after the model's, and are not read.
+    """
     if (step := config.count("moe_layer_freq", 1)) != 1:
         raise InputError(f"moe_layer_freq = {step} is not supported")
-    dense = min(count_or_zero(config, "first_k_dense_replace"), config.layers)
-    blocks = [config.block(attention, config.mlp(bias=bias))] * dense
-    if dense < config.layers:
-        width, shared = config.count("moe_intermediate_size"), count_or_zero(config, "n_shared_experts")
-        if bias and not shared:
+    dense_layers = min(count_or_zero(config, "first_k_dense_replace"), config.layers)
+    blocks = [config.block(attention, config.mlp(bias=bias))] * dense_layers
+    if dense_layers < config.layers:
+        width = config.count("moe_intermediate_size")
+        shared_experts = count_or_zero(config, "n_shared_experts")
+        if bias and not shared_experts:
             raise InputError("mlp_bias with no shared expert is not supported")
+        count = config.count("n_routed_experts")
         experts = ExpertsSpec(
-            count=(count := config.count("n_routed_experts")),
+            count=count,
             chosen=config.count("num_experts_per_tok"),
             width=width,
             normalised=normalised,
-            shared=MlpSpec(width=shared * width, bias=bias) if shared else None,
+            shared=MlpSpec(width=shared_experts * width, bias=bias) if shared_experts else None,
             leaves=leaves_for(count),
             router=router,
         )
-        blocks += [config.block(attention, experts)] * (config.layers - dense)
+        blocks += [config.block(attention, experts)] * (config.layers - dense_layers)
     unread = [rf"model\.layers\.{config.layers + layer}\." for layer in range(extra_layers)]
     if not config.flag("n_shared_experts"):  # transformers then keeps an MLP of no width
         unread.append(r".*\.shared_experts\.")
@@ -72,16 +81,19 @@ def model(
 
 
 def router(config: Config, *, sigmoid: bool, grouped: bool) -> RouterSpec:
+    """Return DeepSeek's router, whose weight stays in float32. Unless it is `grouped`, all experts form one group."""
     scores = "sigmoid" if sigmoid else "softmax"
     require_choice("scoring_func", config.fields.get("scoring_func", scores), (scores,))
-    groups, chosen = (config.count(name) if grouped else 1 for name in ("n_group", "topk_group"))
+    groups = config.count("n_group") if grouped else 1
+    chosen = config.count("topk_group") if grouped else 1
     scale = config.number("routed_scaling_factor")
     return RouterSpec(sigmoid=sigmoid, groups=groups, chosen_groups=chosen, scale=scale, float32=True)
 
 
 def read(config: Config) -> ModelSpec:
-    """As in transformers, `norm_topk_prob` has no effect."""
-    require_choice("topk_method", method := config.fields["topk_method"], ("greedy", "group_limited_greedy"))
+    """Return the spec of a DeepSeek-V2. As in transformers, `norm_topk_prob` has no effect."""
+    method = config.fields["topk_method"]
+    require_choice("topk_method", method, ("greedy", "group_limited_greedy"))
     softmax = router(config, sigmoid=False, grouped=method != "greedy")
     return model(config, attention(config), softmax, normalised=False, bias=config.flag("mlp_bias"))
 

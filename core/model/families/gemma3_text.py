@@ -15,23 +15,25 @@ RENAMINGS = (
 
 
 def _ropes(config: Config) -> list[Any]:
-    """The parameters of layers with no window, and with one."""
-    given, scaling = (config.fields.get(name) or {} for name in ("rope_parameters", "rope_scaling"))
-    kinds = (
-        [given.get(kind) or {} for kind in ("full_attention", "sliding_attention")] if isinstance(given, dict) else []
-    )
-    if not kinds or not all(isinstance(x, dict) for x in (*kinds, scaling)) or "rope_type" in given:
-        raise InputError(f"the RoPE parameters {given or scaling!r:.80} are not supported; give them by layer type")
-    return [
-        {"rope_theta": config.fields["rope_theta"]} | kinds[0] | scaling,
-        {"rope_theta": config.fields["rope_local_base_freq"]} | kinds[1],
-    ]
+    """Return the RoPE parameters of the layers without a window, and of those with one."""
+    parameters = config.fields.get("rope_parameters") or {}
+    scaling = config.fields.get("rope_scaling") or {}
+    if isinstance(parameters, dict) and "rope_type" not in parameters:
+        full = parameters.get("full_attention") or {}
+        sliding = parameters.get("sliding_attention") or {}
+        if all(isinstance(part, dict) for part in (full, sliding, scaling)):
+            return [
+                {"rope_theta": config.fields["rope_theta"]} | full | scaling,
+                {"rope_theta": config.fields["rope_local_base_freq"]} | sliding,
+            ]
+    raise InputError(f"the RoPE parameters {parameters or scaling!r:.80} are not supported; give them by layer type")
 
 
 def _block(config: Config, window: int | None) -> BlockSpec:
     bias = config.flag("attention_bias")
+    full_rope, sliding_rope = _ropes(config)
     attention = config.attention(
-        rope=config.rope(_ropes(config)[bool(window)]),
+        rope=config.rope(sliding_rope if window else full_rope),
         scale=config.number("query_pre_attn_scalar") ** -0.5,
         qkv_bias=bias,
         out_bias=bias,
@@ -50,7 +52,7 @@ def read(config: Config) -> ModelSpec:
     windows = config.windows(config.window, full_each=config.count("sliding_window_pattern"))
     blocks = {window: _block(config, window) for window in set(windows)}
     return config.model(
-        map(blocks.__getitem__, windows),
+        [blocks[window] for window in windows],
         context=context_length(config, blocks.values(), already_scaled=True),
         norm_offset=1.0,
         embedding_scale=math.sqrt(config.count("hidden_size")),

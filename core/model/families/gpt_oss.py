@@ -20,13 +20,14 @@ def read(config: Config) -> ModelSpec:
         leaves=leaves_for(count),
     )
     rope = config.rope(config.rope_fields or YARN)
-    bias, windows = config.flag("attention_bias"), config.windows(config.window, full_each=2)
+    bias = config.flag("attention_bias")
+    windows = config.windows(config.window, full_each=2)
     blocks = {
         size: config.block(config.attention(rope=rope, qkv_bias=bias, out_bias=bias, sinks=True, window=size), experts)
         for size in set(windows)
     }
     renamings = ((r"\.mlp\.router\.", ".mlp.gate."),)
-    return config.model(map(blocks.__getitem__, windows), renamings=renamings, interleaved_experts=True)
+    return config.model([blocks[size] for size in windows], renamings=renamings, interleaved_experts=True)
 
 
 FAMILY = Family(

@@ -20,7 +20,8 @@ def read(config: Config) -> ModelSpec:
         chosen=config.count("num_experts_per_tok", 2),
         width=config.count("intermediate_size"),
     )
-    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
+    bias = config.flag("attention_bias")
+    scale = config.number("attention_multiplier", 1)
     config.require_no_window()
     attention = config.attention(scale=scale, qkv_bias=bias, out_bias=bias)
     block = config.block(attention, experts, residual_scale=config.number("residual_multiplier", 1))

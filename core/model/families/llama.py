@@ -7,8 +7,10 @@ from samesum.core.model.spec import ModelSpec
 
 def read(config: Config) -> ModelSpec:
     config.require_no_window()
-    bias, mlp = config.flag("attention_bias"), config.mlp(bias=config.flag("mlp_bias"))
-    return config.model([config.block(config.attention(qkv_bias=bias, out_bias=bias), mlp)] * config.layers)
+    mlp = config.mlp(bias=config.flag("mlp_bias"))
+    bias = config.flag("attention_bias")
+    attention = config.attention(qkv_bias=bias, out_bias=bias)
+    return config.model([config.block(attention, mlp)] * config.layers)
 
 
 FAMILY = Family(model_type="llama", architecture="Llama", read=read, defaults={"max_position_embeddings": 2048})

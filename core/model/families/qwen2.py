@@ -6,6 +6,7 @@ from samesum.core.model.spec import ModelSpec
 
 
 def windows(config: Config) -> list[int | None]:
+    """Return each layer's sliding window, or None. By default the first `max_window_layers` layers have none."""
     first = config.count("max_window_layers") if config.flag("max_window_layers") else 0
     return config.windows(config.window if config.flag("use_sliding_window") else None, first=first)
 

@@ -7,6 +7,7 @@ from samesum.core.model.spec import AttentionSpec, ModelSpec
 
 
 def attention(config: Config, window: int | None) -> AttentionSpec:
+    """Return Qwen3's attention, which its models with experts have too."""
     bias = config.flag("attention_bias")
     return config.attention(qkv_bias=bias, out_bias=bias, qk_norm_eps=config.norm_eps, window=window)
 

@@ -8,9 +8,10 @@ from samesum.core.model.spec import ExpertsSpec, ModelSpec
 
 
 def read(config: Config) -> ModelSpec:
-    dense, step = config.fields.get("mlp_only_layers") or [], config.count("decoder_sparse_step", 1)
-    if not (isinstance(dense, list) and all(isinstance(layer, int) for layer in dense)):
-        raise InputError(f"mlp_only_layers is {dense!r:.80}; use a list of layers")
+    dense_layers = config.fields.get("mlp_only_layers") or []
+    sparse_step = config.count("decoder_sparse_step", 1)
+    if not (isinstance(dense_layers, list) and all(isinstance(layer, int) for layer in dense_layers)):
+        raise InputError(f"mlp_only_layers is {dense_layers!r:.80}; use a list of layers")
     experts = ExpertsSpec(
         count=config.count("num_local_experts" if config.flag("num_local_experts") else "num_experts", 128),
         chosen=config.count("num_experts_per_tok", 8),
@@ -19,7 +20,7 @@ def read(config: Config) -> ModelSpec:
     )
     attention = qwen3.attention(config, config.window if config.flag("use_sliding_window") else None)
     return config.model(
-        config.block(attention, config.mlp() if layer in dense or (layer + 1) % step else experts)
+        config.block(attention, config.mlp() if layer in dense_layers or (layer + 1) % sparse_step else experts)
         for layer in range(config.layers)
     )
 
