@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from samesum.core.errors import require_choice
-
 SCHEDULES = ("constant", "linear", "cosine")
 MOST_STEPS = 10**9
 
@@ -37,12 +35,9 @@ def _sine(angle: float) -> float:
 class Schedule:
     """The learning rate rises over the warm-up. Unless it is constant, it then falls to 0 just after the last step."""
 
-    kind: str
+    kind: str  # one of `SCHEDULES`
     warmup_steps: int
     last_step: int
-
-    def __post_init__(self) -> None:
-        require_choice("--schedule", self.kind, SCHEDULES)
 
     def share_of_lr(self, step: int) -> float:
         """Return the factor for a step, which counts from 1."""

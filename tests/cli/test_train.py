@@ -243,6 +243,7 @@ def test_a_job_outlives_its_logs_reader_keeps_a_second_out_and_saves_on_a_signal
         (["--out", "run", "--steps", 10**20], "more than the limit of 1,000,000,000"),
         (["--out", "run", "--epochs", 10**20], "more than the limit"),
         (["--out", "run", "--report-to", "paper"], "use one of tensorboard, wandb"),
+        (["--out", "run", "--schedule", "step"], "use one of constant, linear, cosine"),
         (["--out", "run", "--eval-every", 2], "nothing to evaluate"),
         (["--out", "run", "--quantization", "fp8"], "training in FP8 is not supported"),
         ([], "give --out FOLDER to train"),

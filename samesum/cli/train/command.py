@@ -112,7 +112,7 @@ def train(
         trainer = stack.enter_context(open_trainer(options, out, recipe, recompute))
         model = loaded_model(trainer)
         if out:
-            model.backend.require_same()
+            model.backend.require_same()  # under a launcher, this compares the saves that the processes have resumed
             require_same_choices(out, trainer, model_choices(options, trainer) | asdict(recipe) | order_of_steps)
 
         if chat_template is not None:

@@ -83,38 +83,44 @@ class Loop:
         number = next((number for number in list(signals) if number != signal.SIGCHLD), 0)
         return loaded_model(self.trainer).backend.from_first_process(number)
 
-    def run(self, batches: Iterable[Sequence[Example]]) -> int:
-        """Return the number of the signal that stopped the run, or 0 if none did."""
-        trainer, last_step = self.trainer, self.schedule.last_step
-        with progress("training", last_step, "steps") as advance, holding_signals("saving after this step") as signals:
-            advance(trainer.steps)
-            try:
-                for batch in batches:
-                    try:
-                        figures = self._step(batch)
-                    except (InputError, RankError) as error:
-                        self._keep_last_good_step(error)
-                        raise
-                    is_last = trainer.steps == last_step
-                    if self.eval_examples and (is_last or not trainer.steps % self.eval_every):
-                        figures |= {} if self._stop_signal(signals) else self._evaluate()
-                    for report in self.reports:
-                        report(trainer.steps, figures)
-                    if not is_last and not trainer.steps % self.save_every:
-                        self._save_or_go_on()
-                    stop_signal = self._stop_signal(signals)
-                    if (is_last or stop_signal) and self.saved_step < trainer.steps:
-                        self._save()
-                    if stop_signal and not is_last:
-                        return stop_signal
-                    note(f"loss {figures['loss']:.4f}")
-                    advance(1)
-            finally:
-                signals.clear()  # the command ends now in any case
-        return 0
-
     def _save_or_go_on(self) -> None:
         try:
             self._save()
         except InputError as error:
             warn(f"{error}; the run goes on, and tries again at its next save")
+
+    def _train_on(self, batch: Sequence[Example], signals: Iterable[int]) -> int:
+        """Make a step, and the evaluation, reports and save that follow it. Return the signal to stop, or 0."""
+        try:
+            figures = self._step(batch)
+        except (InputError, RankError) as error:
+            self._keep_last_good_step(error)
+            raise
+        step = self.trainer.steps
+        is_last = step == self.schedule.last_step
+        if self.eval_examples and (is_last or step % self.eval_every == 0) and not self._stop_signal(signals):
+            figures |= self._evaluate()
+        for report in self.reports:
+            report(step, figures)
+        note(f"loss {figures['loss']:.4f}")
+
+        if not is_last and step % self.save_every == 0:
+            self._save_or_go_on()
+        stop_signal = self._stop_signal(signals)
+        if (is_last or stop_signal) and self.saved_step < step:
+            self._save()
+        return 0 if is_last else stop_signal
+
+    def run(self, batches: Iterable[Sequence[Example]]) -> int:
+        """Return the number of the signal that stopped the run, or 0 if none did."""
+        last_step = self.schedule.last_step
+        with progress("training", last_step, "steps") as advance, holding_signals("saving after this step") as signals:
+            advance(self.trainer.steps)
+            try:
+                for batch in batches:
+                    if stop_signal := self._train_on(batch, signals):
+                        return stop_signal
+                    advance(1)
+            finally:
+                signals.clear()  # the command ends now in any case
+        return 0
