@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the wheel with no extras in a fresh environment, and continues a text from another folder.
+# Installs the wheel with no extras in a fresh environment, and uses both backends from another folder.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -18,3 +18,8 @@ text=$(env -u PYTHONPATH "$work/venv/bin/samesum" generate --model HuggingFaceTB
     --prompt "The capital of France is" --max-tokens 2)
 echo "The capital of France is$text"
 test "$text" = " Paris."
+
+score() { env -u PYTHONPATH "$work/venv/bin/samesum" score --layers 1 --device cpu --prompt sums "$@"; }
+on_torch=$(score)
+on_jax=$(score --backend jax)
+test "$on_torch" = "$on_jax"
