@@ -18,10 +18,12 @@ def describe(x: torch.Tensor) -> str:
 
 
 def to_numpy(x: torch.Tensor) -> np.ndarray:
+    """Return a tensor as a NumPy array on the host, with the same dtype and bits."""
     return as_numpy(x)
 
 
 def to_torch(x: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Return an array as a tensor with the same dtype and bits. On the CPU the two may share their memory."""
     bits = np.require(x, requirements=("C", "W")).view(f"i{x.itemsize}")
     return torch.from_numpy(bits).view(getattr(torch, x.dtype.name)).to(device)
 

@@ -56,6 +56,7 @@ class Channel:
         self.barrier("the group's set-up")
 
     def _open_transport(self) -> Transport:
+        """Open the named transport. A single rank moves nothing, so it always takes gloo."""
         if self.transport_name == "gloo" or self.size == 1:
             return Gloo(self.peers, self.device)
         if self.transport_name == "nccl":
@@ -66,11 +67,12 @@ class Channel:
 
     @property
     def symmetric(self) -> "Symmetric":
-        """The transport, for a caller that has checked `is_symmetric`."""
+        """Return the transport, for a caller that has checked `is_symmetric`."""
         return cast("Symmetric", self.transport)
 
     @property
     def device_name(self) -> str:
+        """Return the GPU's name, or "CPU"."""
         return "CPU" if self.device.type == "cpu" else torch.cuda.get_device_name()
 
     def set_timeout(self, timeout: float) -> None:

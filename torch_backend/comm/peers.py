@@ -54,6 +54,7 @@ class Peers:
         raise RankError(message) from None
 
     def require_usable(self) -> None:
+        """Raise `RankError` if an earlier failure has retired the group."""
         if self.failure:
             raise RankError(f"the group was retired: {self.failure}")
 

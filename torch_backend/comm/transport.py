@@ -55,6 +55,7 @@ class Transport(ABC):
         return ""
 
     def synchronize(self) -> None:
+        """Wait for all work on this rank's device."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 

@@ -1,4 +1,7 @@
-"""fp32 functions from correctly rounded steps. torch's own fp32 sqrt and `scalar / tensor` are not."""
+"""fp32 functions that are built from correctly rounded steps, so that every device gives the same bits.
+
+torch's own fp32 sqrt and `scalar / tensor` are not correctly rounded, so these functions avoid them.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -12,22 +15,28 @@ from samesum.core.numerics import ex2
 from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2, fp32
 from samesum.core.numerics.formats import next_power_of_two
 
-_HALF_A_STEP = 1 << 28  # of fp32, in the bits of a float64
+_HALF_FP32_STEP = 1 << 28  # half of the last place of an fp32 number, in the bits of a float64
 
 
 def fma(a: Tensor, b: Tensor, c: Tensor | float) -> Tensor:
-    """a*b + c with one rounding, by rounding the float64 sum to odd. A plain number c must be at least |a*b|."""
+    """Return a*b + c with one rounding to fp32. If `c` is a plain number, it must be at least |a*b|.
+
+    The product is exact in float64. The sum is rounded to odd there, so rounding it again to fp32 does no harm.
+    """
     product = a.double() * b.double()
     total = product + c
+    # Two-sum gives the rounding error of `total`. Its second term is zero where c is the larger operand.
     from_product = total - c
     error = product - from_product
     if isinstance(c, Tensor):
         error += c - (total - from_product)
-    odd = (total.view(torch.int64) - (error * total < 0).long()) | 1
-    return torch.where(error.abs() > 0, odd.view(torch.float64), total).float()
+    truncated_bits = total.view(torch.int64) - (error * total < 0).long()
+    rounded_to_odd = (truncated_bits | 1).view(torch.float64)
+    return torch.where(error.abs() > 0, rounded_to_odd, total).float()
 
 
 def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    """Evaluate a polynomial from its highest power down, rounding each product and each sum."""
     value = torch.full_like(x, coefficients[0])
     for coefficient in coefficients[1:]:
         value.mul_(x).add_(coefficient)
@@ -35,50 +44,75 @@ def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
 
 
 def _fused_horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
-    """For steps whose results are normal. Rounding twice is then wrong only on an fp32 tie, which is rare."""
+    """Evaluate a polynomial with the bits of one `fma` for each step. Each step's result must be a normal number.
+
+    Rounding to float64 and then to fp32 is then wrong only on an fp32 tie. Ties are rare, so only a step that has
+    one pays for `fma`.
+    """
     wide = x.double()
     value = wide.new_full((), coefficients[0])
     for coefficient in coefficients[1:]:
-        bits = (wide * value).add_(coefficient).view(torch.int64).add_(_HALF_A_STEP)
-        rounded = bits & -2 * _HALF_A_STEP
+        bits = (wide * value).add_(coefficient).view(torch.int64).add_(_HALF_FP32_STEP)
+        rounded = bits & (-2 * _HALF_FP32_STEP)
         has_tie = bits.numel() and not bits.sub_(rounded).min()
         value = fma(value, wide, coefficient).double() if has_tie else rounded.view(torch.float64)
     return value.float()
 
 
 def exp2(x: Tensor, *, cubic: bool = False) -> Tensor:
+    """Return 2^x as a power of two times a polynomial of degree 6, or with `cubic` a fused one of degree 3.
+
+    x is clamped to [-127, 127], and the result is 0 where it rounds to -127.
+    """
     x = x.clamp(-127, 127)
     whole = x.round()
-    power = ((whole.int() + 127) << 23).view(torch.float32)
-    return (_fused_horner(EXP2_CUBIC, x - whole) if cubic else _horner(EXP2_SEXTIC, x - whole)) * power
+    fraction = x - whole
+    power_of_two = ((whole.int() + 127) << 23).view(torch.float32)
+    polynomial = _fused_horner(EXP2_CUBIC, fraction) if cubic else _horner(EXP2_SEXTIC, fraction)
+    return polynomial * power_of_two
 
 
 @cache
 def _ex2_tables() -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(ex2.ROWS.T.copy()), torch.from_numpy(ex2.cut_square(np.arange(1 << ex2.WITHIN_ROW)))
+    """Return the coefficients [3 64] of the instruction's quadratics, and the square of each offset within a row."""
+    coefficients = torch.from_numpy(ex2.ROWS.T.copy())
+    squares = torch.from_numpy(ex2.cut_square(np.arange(1 << ex2.WITHIN_ROW)))
+    return coefficients, squares
 
 
 def instruction_exp2(x: Tensor) -> Tensor:
-    """The GPU's own."""
-    (c0, c1, c2), squares = (table.to(x.device) for table in _ex2_tables())
-    fixed = (x.nan_to_num().clamp_(-127, 128) * 2.0**ex2.FRACTION_BITS).long()
-    fixed -= ((fixed < 0) & (fixed & (1 << ex2.FRACTION_BITS) - 1 != 0)).long()
-    row, u = fixed >> ex2.WITHIN_ROW & 63, fixed & (1 << ex2.WITHIN_ROW) - 1
-    significand = c0.take(row).addcmul_(c1.take(row), u).addcmul_(c2.take(row), squares.take(u)) >> ex2.DROPPED_BITS
-    power = (significand + (126 + (fixed >> ex2.FRACTION_BITS) << 23)).int().view(torch.float32)
-    return torch.where(x >= -126, power, x.clamp(min=0))
+    """Return 2^x with the bits of the GPU's `ex2.approx.ftz.f32`, which `core.numerics.ex2` describes."""
+    coefficients, squares = (table.to(x.device) for table in _ex2_tables())
+    constant, linear, quadratic = coefficients
+
+    fixed_point = (x.nan_to_num().clamp_(-127, 128) * 2.0**ex2.FRACTION_BITS).long()
+    has_fraction = (fixed_point & ((1 << ex2.FRACTION_BITS) - 1)) != 0
+    fixed_point -= ((fixed_point < 0) & has_fraction).long()  # a negative fraction is taken in ones' complement
+    whole = fixed_point >> ex2.FRACTION_BITS
+    row = (fixed_point >> ex2.WITHIN_ROW) & 63
+    offset = fixed_point & ((1 << ex2.WITHIN_ROW) - 1)
+
+    significand = constant.take(row)
+    significand.addcmul_(linear.take(row), offset)
+    significand.addcmul_(quadratic.take(row), squares.take(offset))
+    significand >>= ex2.DROPPED_BITS
+    # The significand's leading one completes the exponent's bias of 127.
+    power = (significand + ((126 + whole) << 23)).int().view(torch.float32)
+    return torch.where(x >= -126, power, x.clamp(min=0))  # subnormal results become 0, and NaN stays NaN
 
 
 def log(x: Tensor) -> Tensor:
+    """Return the natural logarithm of positive numbers, from a series in a mantissa between sqrt(1/2) and sqrt(2)."""
     mantissa, exponent = torch.frexp(x)
-    small = 2 * mantissa <= SQRT_2
-    mantissa = torch.where(small, 2 * mantissa, mantissa)
+    is_small = 2 * mantissa <= SQRT_2
+    mantissa = torch.where(is_small, 2 * mantissa, mantissa)
+    exponent = exponent - is_small.int()
     z = (mantissa - 1) / (mantissa + 1)
-    return (exponent - small.int()).float() * LN_2 + z * _horner(LOG_SERIES, z * z)
+    return exponent.float() * LN_2 + z * _horner(LOG_SERIES, z * z)
 
 
 def pairwise_sum(x: Tensor) -> Tensor:
-    """[... n] -> [... 1], with neighbours added level by level."""
+    """Pad the last dimension with zeros to a power of two, and add neighbours level by level: [... n] -> [... 1]."""
     x = pad(x, (0, next_power_of_two(x.shape[-1]) - x.shape[-1]))
     while x.shape[-1] > 1:
         x = x[..., 0::2] + x[..., 1::2]
@@ -86,7 +120,8 @@ def pairwise_sum(x: Tensor) -> Tensor:
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
-    """[... D] fp32 -> [... 1]"""
-    width, squares = x.shape[-1], pairwise_sum(x * x)
-    root = (squares / torch.full_like(squares, width) + fp32(eps)).double().sqrt().float()
-    return torch.ones_like(root) / root
+    """Return 1 / sqrt(mean(x^2) + eps), with the squares summed pairwise: fp32 [... D] -> [... 1]."""
+    sum_of_squares = pairwise_sum(x * x)
+    mean_square = sum_of_squares / torch.full_like(sum_of_squares, x.shape[-1])
+    rms = (mean_square + fp32(eps)).double().sqrt().float()
+    return torch.ones_like(rms) / rms

@@ -1,4 +1,4 @@
-"""transformers' loss, without the labels that nothing predicts."""
+"""Computes transformers' loss, without the labels that nothing predicts."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def predicting_places(sequences: Sequences, shape: tuple[int, ...]) -> Tensor:
 
 
 def causal_loss(model: Any, logits: Tensor, labels: Tensor, predicts: Tensor, options: dict[str, Any]) -> Tensor:
-    """Return the model's own loss over the labels that `predicts` [B T] keeps. `options` are of `LOSS_OPTIONS`."""
+    """Return the model's own loss over the labels that `predicts` [B T] keeps. `options` has keys of `LOSS_OPTIONS`."""
     options = dict(options)
     ignored = options.get("ignore_index", IGNORED)
     unpredicted = ~predicts.to(labels.device)

@@ -200,8 +200,8 @@ def patch(model: Model, *, bits_version: int | None = None) -> Model:
         raise InputError("the model has a forward of another library; patch it before a trainer or accelerate gets it")
     require_modules(model)
     require_tensors(model, spec)
-    for module, forward, own in list(parts_of(model, spec)):
-        module.forward = partial(forward, module, own)
+    for module, forward, module_spec in list(parts_of(model, spec)):
+        module.forward = partial(forward, module, module_spec)
     unwrapped(decoder_of(model)).forward = partial(_decoder, model)
     vars(model).setdefault("forward", partial(_causal_lm, model))
     _set_multipliers(model, 1.0)

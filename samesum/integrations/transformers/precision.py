@@ -13,7 +13,8 @@ from samesum.core.numerics.formats import dtype_name
 
 
 def is_sharded(module: nn.Module) -> bool:
-    return any(isinstance(part, FSDPModule) for part in module.modules())
+    """Return whether FSDP2 has sharded this module, or any within it."""
+    return any(isinstance(submodule, FSDPModule) for submodule in module.modules())
 
 
 def hidden_from_casts(logprobs: Tensor) -> Tensor:

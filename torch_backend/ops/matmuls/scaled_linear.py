@@ -1,4 +1,4 @@
-"""`linear` in FP8."""
+"""Computes `linear` in FP8, with a new chain for each 128 columns of a leaf."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,6 +13,9 @@ from samesum.torch_backend.ops.matmuls.linear import join_leaves, product_like
 from samesum.torch_backend.ops.matmuls.logits import exact_product
 from samesum.torch_backend.packing import unpack_for
 
+# The arguments after x, in the schema of each op that can multiply in FP8.
+FACTORS = "Tensor weight, Tensor? bias, int[] borders, Tensor? scales, ScalarType? dtype"
+
 
 def scaled_product(
     x: Tensor,
@@ -23,32 +26,45 @@ def scaled_product(
     scales: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
-    blockwise = scales.dim() == 2
-    if len(scales) != len(weight):
+    """Multiply e4m3 values `x` [... K], with their scales `x_scales`, by an e4m3 weight [N K] with `scales`.
+
+    A leaf adds its chains in fp32 from left to right. With block scales, one FMA scales and adds each chain.
+    Otherwise the leaf's sum is scaled at the end. The leaves and the bias are then added as in `linear`.
+    """
+    is_blockwise = scales.dim() == 2
+    if len(scales) != len(weight):  # 128 rows of the weight share each row of scales
         scales = scales.repeat_interleave(BLOCK, dim=0)[: len(weight)]
-    x, weight = x.float(), weight.float()
-    leaves = x.new_full((len(borders) - 1, *x.shape[:-1], len(weight)), -0.0)
+    x = x.float()
+    weight = weight.float()
+    leaves = x.new_full((len(borders) - 1, *x.shape[:-1], len(weight)), -0.0)  # an empty leaf then changes no sum
     for leaf, (start, stop) in enumerate(pairwise(borders)):
-        acc = torch.zeros_like(leaves[leaf])
+        if stop <= start:
+            continue
+        total = torch.zeros_like(leaves[leaf])
         for first in range(start, stop, BLOCK):
-            chain = exact_product(*(side[..., first : min(first + BLOCK, stop)] for side in (x, weight)))
-            block = first // BLOCK
-            acc = fma(chain, x_scales[..., block, None] * scales[:, block], acc) if blockwise else acc + chain
-        if stop > start:
-            leaves[leaf] = (acc if blockwise else acc * (x_scales[..., leaf, None] * scales)) + 0.0
+            columns = slice(first, min(first + BLOCK, stop))
+            chain = exact_product(x[..., columns], weight[..., columns])
+            if is_blockwise:
+                block = first // BLOCK
+                total = fma(chain, x_scales[..., block, None] * scales[:, block], total)
+            else:
+                total = total + chain
+        if not is_blockwise:
+            total = total * (x_scales[..., leaf, None] * scales)
+        leaves[leaf] = total + 0.0  # turns -0.0 into +0.0
     return join_leaves(leaves, bias, dtype)
 
 
 def on_cpu(
     x: Tensor, weight: Tensor, bias: Tensor | None, borders: Sequence[int], scales: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    return scaled_product(
-        *unpack_for(x.contiguous(), weight, scales, len(borders) - 1), weight, bias, borders, scales, dtype
-    )
+    """Compute `scaled_linear`."""
+    values, x_scales = unpack_for(x.contiguous(), weight, scales, leaves=len(borders) - 1)
+    return scaled_product(values, x_scales, weight, bias=bias, borders=borders, scales=scales, dtype=dtype)
 
 
-# `linear` of packed rows and an e4m3 weight, whose scales are [N] or, by block, [N K/128] or [N/128 K/128].
-FACTORS = "Tensor weight, Tensor? bias, int[] borders, Tensor? scales, ScalarType? dtype"
+# Computes `linear` of quantised rows and an e4m3 weight: packed rows of [... K], [N K] -> `dtype` [... N].
+# The weight's `scales` are [N], or by block they are [N K/128] or [N/128 K/128].
 scaled_linear = define(
     f"scaled_linear(Tensor x, {FACTORS}) -> Tensor",
     cpu=on_cpu,

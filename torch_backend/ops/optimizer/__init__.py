@@ -1,1 +1,1 @@
-"""The optimiser's ops, on flat fp32 tensors."""
+"""The optimiser's ops, which work on flat fp32 tensors."""

@@ -1,4 +1,4 @@
-"""The last step of a softmax."""
+"""The last step of a softmax turns its summed terms into each token's logprob."""
 
 import torch
 from torch import Tensor
@@ -9,17 +9,26 @@ from samesum.torch_backend.ops.library import define, triton_form
 
 
 def total_of(terms: Tensor) -> Tensor:
-    return (terms[:, 0] >> EXP_SUM_DROPPED_BITS).double().float() * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
+    """Return the softmax's denominator as fp32 [T], from its fixed-point sum in `terms` [T 2]."""
+    shortened = terms[:, 0] >> EXP_SUM_DROPPED_BITS  # float64 holds this exactly, so there is one rounding to fp32
+    return shortened.double().float() * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
 
 
 def on_cpu(terms: Tensor) -> Tensor:
-    return terms[:, 1].int().view(torch.float32) - log(total_of(terms))
+    """Compute `logprobs`."""
+    shifted_logit = terms[:, 1].int().view(torch.float32)
+    return shifted_logit - log(total_of(terms))
 
 
-# The sum of `softmax_terms` over the ranks -> fp32 [T]
+def _fake(terms: Tensor) -> Tensor:
+    return terms.new_empty(terms.shape[0], dtype=torch.float32)
+
+
+# Returns (logit - best) - log(denominator) for each row's token: int64 [T 2] -> fp32 [T].
+# `terms` is the sum of `softmax_terms` over the ranks.
 logprobs = define(
     "logprobs(Tensor terms) -> Tensor",
     cpu=on_cpu,
     cuda=triton_form("softmax", "logprobs"),
-    fake=lambda terms: terms.new_empty(terms.shape[0], dtype=torch.float32),
+    fake=_fake,
 )

@@ -1,4 +1,4 @@
-"""The steps of a softmax in sequence, with the two exchanges between the ranks."""
+"""Runs the steps of a softmax over a split vocabulary, with the two exchanges between the ranks."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,42 +11,48 @@ from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
 from samesum.torch_backend.ops.vocabulary.softmax_terms import softmax_terms
 from samesum.torch_backend.ops.vocabulary.tempered_terms import tempered_terms
 
-LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": GPU_LOGITS}  # of the whole vocabulary, held at a time
+# The most logits to hold at a time, counted over the whole vocabulary, by the type of device.
+LOGIT_ELEMENTS = {"cpu": 1 << 23, "cuda": GPU_LOGITS}
+_ROW_TILE = 128
 
 
 def in_pieces(vocabulary: int, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Of so few rows that their logits can be held. There is at least one."""
-    at_once = max(LOGIT_ELEMENTS[by_row[0].device.type] // vocabulary, 1)
-    if by_row[0].shape[0] <= at_once:
+    """Cut the tensors alike into pieces of so few rows that their logits fit in memory. There is at least one piece."""
+    max_rows = max(LOGIT_ELEMENTS[by_row[0].device.type] // vocabulary, 1)
+    if by_row[0].shape[0] <= max_rows:
         return iter([by_row])
-    whole_tiles = at_once // 128 * 128
-    return zip(*(x.split(whole_tiles or at_once) for x in by_row), strict=True)
+    rows_in_whole_tiles = max_rows // _ROW_TILE * _ROW_TILE
+    return zip(*(x.split(rows_in_whole_tiles or max_rows) for x in by_row), strict=True)
 
 
 class SplitSoftmax(NamedTuple):
-    """This rank's logits start at token `first`."""
+    """Takes a softmax of logits [T V/r] that are split between the ranks. All ranks get the same results."""
 
-    first: int = 0
+    first: int = 0  # the token at which this rank's logits start
     ranks: int = 1
     channel: str = ""
 
-    def gathered(self, own: Tensor) -> Tensor:
-        """[T ...] -> [ranks T ...]"""
-        return own[None] if self.ranks == 1 else all_gather(own, None, self.channel, 0).view(self.ranks, *own.shape)
+    def gathered(self, x: Tensor) -> Tensor:
+        """Stack every rank's `x`: [T ...] -> [ranks T ...]."""
+        if self.ranks == 1:
+            return x[None]
+        return all_gather(x, rows=None, group=self.channel, dim=0).view(self.ranks, *x.shape)
 
     def best(self, logits: Tensor) -> Tensor:
-        """[T V/r] -> `best_logit`'s maximum over the ranks"""
-        own = best_logit(logits, self.first)
-        return own if self.ranks == 1 else self.gathered(own).amax(0)
+        """Return each row's largest ranking key over the whole vocabulary, as int64 [T]."""
+        local_best = best_logit(logits, self.first)
+        return local_best if self.ranks == 1 else self.gathered(local_best).amax(0)
 
     def summed(self, terms: Tensor) -> Tensor:
+        """Sum the integers `terms` over the ranks."""
         return terms if self.ranks == 1 else self.gathered(terms).sum(0)
 
     def terms(self, logits: Tensor, best: Tensor, tokens: Tensor) -> Tensor:
-        return self.summed(softmax_terms(logits, best, tokens, self.first))
+        """Return `softmax_terms` summed over the ranks, the int64 [T 2] that `logprobs` takes."""
+        return self.summed(softmax_terms(logits, best=best, tokens=tokens, first=self.first))
 
     def tempered(self, logits: Tensor, best: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        """As `terms`."""
+        """Return what `terms` does, for a softmax at this temperature."""
         if temperature == 1:
             return self.terms(logits, best, tokens)
-        return self.summed(tempered_terms(logits, best, tokens, self.first, temperature))
+        return self.summed(tempered_terms(logits, best=best, tokens=tokens, first=self.first, temperature=temperature))
