@@ -47,7 +47,8 @@ class Job:
     def _inputs(self) -> dict[str, Any]:
         """Return all that decides the results, for the journal to compare when a run resumes.
 
-        What does not change the bits, such as the TP size in full mode, may differ between the two runs.
+        What does not change the bits, such as the TP size in full mode, may differ between the two runs. A new input
+        belongs in a field of a spec, the settings or a request: a new key here would refuse every older journal.
         """
         model = self.model
         settings = model.settings

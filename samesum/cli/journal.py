@@ -7,13 +7,13 @@ chat templates print, and may be left out. Each later line holds the results tha
 
 import datetime
 import fcntl
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from samesum.cli.digests import digest
 from samesum.core.errors import InputError
 from samesum.core.files import reporting
 from samesum.core.scheduling.requests import Result
@@ -51,7 +51,7 @@ class Journal:
         self._date = date
         self.path = path
         self.results = dict[int, Result]()
-        self._digests = {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in inputs.items()}
+        self._digests = {name: digest(value) for name, value in inputs.items()}
         with reporting(f"write {path}"):
             self._file = path.open("a+b")
         try:
@@ -108,7 +108,7 @@ class Journal:
             raise InputError(f"{self.path} is damaged; remove it to start again") from None
         if version > FORMAT_VERSION:
             raise InputError(f"{self.path} has format {version}, and we read up to {FORMAT_VERSION}; upgrade samesum")
-        if changed := [name for name, digest in self._digests.items() if earlier_digests.get(name) != digest]:
+        if changed := [name for name in self._digests if earlier_digests.get(name) != self._digests[name]]:
             raise InputError(
                 f"{self.path} is from an interrupted run that differs in {changed[0]}; "
                 "remove it to start again, or use another --out"
