@@ -124,7 +124,7 @@ class Rank:
         """Launch attention's two matmuls, and the head's."""
         spec, width = self.spec.blocks[0].attention, self.spec.width
         borders = self._shard.head_cuts(spec).local
-        outputs = borders[-1] + self._shard.cached_columns(spec)
+        outputs = borders[-1] + self.spec.blocks[0].token_mixer.cached_columns(self._shard)
         matmul.multiply(*self._factors(tokens, outputs, [0, width], spec.qkv_bias), self.dtype)
         matmul.multiply(*self._factors(tokens, width, borders, spec.out_bias), self.dtype)
         vocabulary = len(self._shard.vocabulary(self.spec.vocabulary))

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from samesum.core.cost.curves import ROOFLINE, SUM, Curve
-from samesum.core.cost.work import Kernel
 from samesum.core.errors import InputError
 from samesum.core.files import read_json
+from samesum.core.model.kernels import Kernel
 
 KERNEL_RECORD = "kernel_fit"
 LINK_RECORD = "link_fit"

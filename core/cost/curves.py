@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-Work = Mapping[str, float]  # amounts that can each bound the time, such as bytes and flops
+from samesum.core.model.kernels import Work
 
 # A link's stages add up. A kernel loads while it computes, so it takes little more than its longest bound.
 SUM, ROOFLINE = 1, 3

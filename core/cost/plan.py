@@ -9,11 +9,11 @@ from typing import Any
 from samesum.core.cost.constants import Constants
 from samesum.core.cost.links import Cluster
 from samesum.core.cost.steps import predict, why_not
-from samesum.core.cost.work import Step
 from samesum.core.errors import InputError
-from samesum.core.model.shards import expert_borders
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
-from samesum.core.model.tensors import ABSORBED, PROJECTION, ROUTER, Shape, block_shapes, outer_shapes
+from samesum.core.model.kernels import Step
+from samesum.core.model.shards import Shard, expert_borders
+from samesum.core.model.spec import BlockSpec, CacheForm, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.model.tensors import PROJECTION, ROUTER, outer_shapes, shard_shapes
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, scales_per_row
@@ -37,7 +37,7 @@ PREFILL_TOKENS = (512, 2048)
 def _held(spec: ModelSpec, block: BlockSpec, settings: Settings, rank: int) -> dict[str, range]:
     """Return the heads, KV heads, MLP columns and experts of a block that a rank holds."""
     shard = settings.shard(spec, rank)
-    held = {"heads": shard.heads(block.attention), "kv_heads": shard.kv_heads(block.attention)}
+    held = block.token_mixer.held_heads(shard)
     if block.dense:
         held["mlp_columns"] = shard.cuts(block.dense.width).columns
     if isinstance(block.mixer, MlpSpec):
@@ -47,30 +47,15 @@ def _held(spec: ModelSpec, block: BlockSpec, settings: Settings, rank: int) -> d
     return held | {"experts": range(borders[expert_rank], borders[expert_rank + 1])}
 
 
-def _held_shape(name: str, shape: Shape, spec: AttentionSpec, held: dict[str, range]) -> Shape:
-    """Return the shape of a rank's shard of a block's tensor. A rank with no expert holds the first."""
-    if ".experts." in name:
-        return shape if int(name.split(".")[2]) in (held["experts"] or range(1)) else (0, 0)
-    heads = len(held["heads"])
-    kv_columns = len(held["kv_heads"]) * spec.head_size
-    hidden = len(held.get("mlp_columns", ()))
-    rows_of_heads = shape[0] // spec.heads * heads
-    rows = dict.fromkeys(("q_proj", "q_b_proj", ABSORBED), rows_of_heads)
-    rows |= {"k_proj": kv_columns, "v_proj": kv_columns, "gate_proj": hidden, "up_proj": hidden}
-    columns = {"o_proj": heads * spec.value_size, "down_proj": hidden}
-    projection = name.split(".")[-2]
-    return (rows.get(projection, shape[0]), *(columns.get(projection, size) for size in shape[1:]))
-
-
-def _block_bytes(spec: ModelSpec, block: BlockSpec, held: dict[str, range], itemsize: int) -> int:
-    """Return the bytes of a rank's weights in one block.
+def _block_bytes(spec: ModelSpec, block: BlockSpec, shard: Shard, experts: range | None, itemsize: int) -> int:
+    """Return the bytes of a rank's weights in one block, of which it holds these `experts`.
 
     Blockwise FP8 scales are counted by block. A shard that cuts a block holds them by row, which adds up to 3%.
     """
     has_fp32_router = isinstance(block.mixer, ExpertsSpec) and block.mixer.router.float32
+    stored_experts = experts or range(1)  # a rank with no expert holds the first
     total = 0
-    for name, whole_shape in block_shapes(block, spec.width).items():
-        shape = _held_shape(name, whole_shape, block.attention, held)
+    for name, shape in shard_shapes(block, spec.width, shard, stored_experts).items():
         if spec.quantization and re.search(PROJECTION, name):
             scales = math.prod(ceil_div(n, BLOCK) for n in shape) if spec.quantization == BLOCKWISE else shape[0]
             total += math.prod(shape) + 4 * scales
@@ -92,7 +77,7 @@ def _rank_row(spec: ModelSpec, settings: Settings, rank: int) -> dict[str, Any]:
     for block, count in reversed(spec.block_counts.items()):
         held = _held(spec, block, settings, rank)
         parts |= held
-        weight_bytes += count * _block_bytes(spec, block, held, itemsize)
+        weight_bytes += count * _block_bytes(spec, block, shard, held.get("experts"), itemsize)
     token_bytes = cache_bytes(spec, settings.dtype, shard)
     return (
         {"rank": rank, "replica": rank // settings.tp}
@@ -190,7 +175,8 @@ def make_plan(spec: ModelSpec, settings: Settings) -> dict[str, Any]:
 def _sequence_bytes(spec: ModelSpec, settings: Settings, rank: int, context: int) -> int:
     """Return what one sequence takes of a rank's KV cache, in whole pages. A window may straddle one more page."""
     shard = settings.shard(spec, rank)
-    full, windowed = (cache_bytes(spec, settings.dtype, shard, windows=windows) for windows in (False, True))
+    full = cache_bytes(spec, settings.dtype, shard, CacheForm.TOKEN_PAGES)
+    windowed = cache_bytes(spec, settings.dtype, shard, CacheForm.WINDOW_PAGES)
     pages = pages_for(context)
     return KEY_BLOCK * (pages * full + min(pages, pages_for(spec.widest_window) + 1) * windowed)
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from samesum.core.cost.constants import Constants
 from samesum.core.cost.links import Cluster, Links, Overlapped
-from samesum.core.cost.work import Kernel, Projection, Step, fullest_shard, kernels_of, matmul, projections
+from samesum.core.cost.work import BETWEEN_LAYERS, fullest_shard, kernels_of, projections
+from samesum.core.model.kernels import Kernel, Projection, Step, matmul
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.scheduling.agreement import Load, decide
@@ -98,8 +99,8 @@ def _block_times(
         norm_us = norm.us({"bytes": kernels["norm"].work["bytes"] / tp})
         return norm_us + sum_us - saved_launch_us, scatter_us + gather_us
 
-    names = ("qkv", "queries", "rope", "absorb", "attention", "values", "out", "gate-up", "swiglu", "down")
-    block_times = [(sum(kernel_us.get(name, 0) for name in names), 0.0), sum_and_norm("out", "gate-up")]
+    layers_us = sum(us for name, us in kernel_us.items() if name not in BETWEEN_LAYERS)
+    block_times = [(layers_us, 0.0), sum_and_norm("out", "gate-up")]
     if block.dense:
         block_times += [sum_and_norm("down", "qkv")]  # for a shared expert, the norm stands for the add
     if isinstance(block.mixer, ExpertsSpec):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.model.spec import ModelSpec
-from samesum.core.model.tensors import LATENT
+from samesum.core.model.spec.token_mixers import KINDS
 
 
 def _quantized(name: str) -> tuple[str, str]:
@@ -20,16 +20,27 @@ def _stage(name: str, *inside: str) -> tuple[str, ...]:
     return f"{name}_residual", f"{name}_norm", *_quantized(name), *inside, *_sum(name), f"{name}_output_norm"
 
 
-ATTENTION_PROJECTIONS = {f"{x}_proj": x for x in "qkv"} | {"q_a_proj": "q_latent", "q_b_proj": "q", LATENT: "latent"}
-_LATENTS = ("latent", "q_latent", "q_latent_norm", *_quantized("q_latent"))
-_ABSORBED = ("cached_latent", "absorbed_q", "latent_attention")
+def _token_mixer_ops() -> list[str]:
+    """Return the ops of all kinds of token mixer in one list, which keeps the order of each kind."""
+    merged: list[str] = []
+    for kind in KINDS:
+        place = len(merged)
+        for op in reversed(kind.OPS):
+            if op in merged:
+                place = merged.index(op)
+            else:
+                merged.insert(place, op)
+    return merged
+
+
+ATTENTION_PROJECTIONS = {name: op for kind in KINDS for name, op in kind.PROJECTION_OPS.items()}
 _MLP_OPS = ("gate", "up", "swiglu", *_quantized("swiglu"))
 _EXPERT_OPS = ("experts_gate_up", "experts_swiglu", *_quantized("experts"), "experts_down")
 # In the order in which a layer computes them. A residual is the sum that the norm after it reads.
 OPS = (
     "embedding_partial",
     "embedding_sum",
-    *_stage("attention", *_LATENTS, "q", "k", "v", "rope_q", "rope_k", *_ABSORBED, "attention", *_quantized("heads")),
+    *_stage("attention", *_token_mixer_ops(), *_quantized("heads")),
     *_stage("mlp", "router", "routes", *_EXPERT_OPS, *_sum("routed"), *_MLP_OPS, *_sum("shared")),
     "final_residual",
     "final_norm",
@@ -50,10 +61,8 @@ def recordable_tokens(spec: ModelSpec, tp: int) -> int:
     """Estimate how many tokens fit in `RECORDED_ELEMENTS`. Every rank keeps its own copy of the ops that all hold."""
     elements_per_token = 2 * spec.vocabulary
     for block, count in spec.block_counts.items():
-        attention = block.attention
-        head_width = attention.latent.width if attention.latent else attention.head_size
-        query_width = attention.heads * head_width
-        elements_per_token += count * (10 * tp * spec.width + 6 * query_width + 4 * block.mixer.width)
+        block_elements = 10 * tp * spec.width + block.token_mixer.recorded_columns + 4 * block.mixer.width
+        elements_per_token += count * block_elements
     return max(RECORDED_ELEMENTS // elements_per_token, 1)
 
 

@@ -20,9 +20,9 @@ from samesum.core.model.names import under_our_names
 from samesum.core.model.presets import CONFIGS, PRESETS, preset
 from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source, on_hub
 from samesum.core.model.spec import ModelSpec, require_layer_count
+from samesum.core.model.spec.token_mixers.latent import ABSORBED
 from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, same_values, stored_tensors
 from samesum.core.model.tensors import (
-    ABSORBED,
     EMBEDDING,
     HEAD,
     PROJECTION,

@@ -163,7 +163,7 @@ class Config:
         return replace(MlpSpec(width=self.count("intermediate_size"), bias=bias), **changes)
 
     def block(self, attention: AttentionSpec, mixer: MlpSpec | ExpertsSpec, **changes: Any) -> BlockSpec:
-        """Return the spec of a block of these two halves, with the config's epsilon for its norms."""
+        """Return the spec of a block of this token mixer and feed-forward part, with the config's norm epsilon."""
         return replace(BlockSpec(attention=attention, mixer=mixer, norm_eps=self.norm_eps), **changes)
 
     def model(self, blocks: Iterable[BlockSpec], **changes: Any) -> ModelSpec:

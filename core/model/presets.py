@@ -16,9 +16,9 @@ def _llama_3(*, layers: int, width: int, heads: int, mlp_width: int) -> ModelSpe
     return ModelSpec(blocks=(block,) * layers, width=width, vocabulary=128256, context=131072)
 
 
-def _tiny(mixer: MlpSpec | ExpertsSpec) -> ModelSpec:
+def _tiny(feed_forward: MlpSpec | ExpertsSpec) -> ModelSpec:
     """Return a small model with awkward sizes: no leaf is empty, and nothing divides by 8 ranks or fills a tile."""
-    block = BlockSpec(attention=AttentionSpec(heads=18, kv_heads=6, head_size=64), mixer=mixer)
+    block = BlockSpec(attention=AttentionSpec(heads=18, kv_heads=6, head_size=64), mixer=feed_forward)
     return ModelSpec(blocks=(block,) * 2, width=160, vocabulary=1003, context=4096)
 
 
@@ -78,7 +78,8 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
 
     A dense preset is described as Llama, one with experts as Mixtral, and one that also norms each head as Qwen3-MoE.
     """
-    attention, mixer = spec.blocks[0].attention, spec.blocks[0].mixer
+    attention = spec.blocks[0].attention
+    feed_forward = spec.blocks[0].mixer
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": attention.rope.theta}
     if attention.rope.scaling:
         rope |= asdict(attention.rope.scaling) | {"rope_type": "llama3"}
@@ -86,7 +87,7 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
     fields = {
         "num_hidden_layers": spec.layers,
         "hidden_size": spec.width,
-        "intermediate_size": mixer.width,
+        "intermediate_size": feed_forward.width,
         "num_attention_heads": attention.heads,
         "num_key_value_heads": attention.kv_heads,
         "head_dim": attention.head_size,
@@ -95,11 +96,11 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
         "rms_norm_eps": spec.norm_eps,
         "rope_parameters": rope,
     }
-    if isinstance(mixer, MlpSpec):  # transformers' Llama refuses a width that the heads do not divide
+    if isinstance(feed_forward, MlpSpec):  # transformers' Llama refuses a width that the heads do not divide
         kind = {"model_type": "mistral", "sliding_window": None} if spec.width % attention.heads else {}
         return {"model_type": "llama"} | fields | kind
-    fields["num_experts_per_tok"] = mixer.chosen
+    fields["num_experts_per_tok"] = feed_forward.chosen
     if attention.qk_norm_eps:
-        sizes = {"num_experts": mixer.count, "moe_intermediate_size": mixer.width}
+        sizes = {"num_experts": feed_forward.count, "moe_intermediate_size": feed_forward.width}
         return {"model_type": "qwen3_moe", "norm_topk_prob": True} | fields | sizes
-    return {"model_type": "mixtral", "num_local_experts": mixer.count} | fields
+    return {"model_type": "mixtral", "num_local_experts": feed_forward.count} | fields

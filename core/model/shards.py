@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from samesum.core.errors import InputError
-from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics import trees
 from samesum.core.numerics.constants import LEAVES, MLP_UNIT, VOCABULARY_UNIT
 from samesum.core.numerics.formats import ceil_div
@@ -111,6 +110,22 @@ def _kv_copies(head_borders: tuple[int, ...], group: int) -> tuple[KvCopy, ...]:
     return tuple(copies)
 
 
+class Heads(Protocol):
+    """The sizes by which a token mixer's heads are divided among the ranks."""
+
+    @property
+    def heads(self) -> int:
+        """Return the number of query heads."""
+
+    @property
+    def heads_per_kv(self) -> int:
+        """Return the number of query heads that each KV head serves."""
+
+    @property
+    def value_size(self) -> int:
+        """Return the size of a head's output."""
+
+
 @dataclass(frozen=True)
 class Shard:
     """What one rank of a TP group holds of any layer."""
@@ -136,24 +151,20 @@ class Shard:
         """Return the shard for the backward pass, which uses leaves in any mode if the rank count divides them."""
         return replace(self, in_leaves=self.in_leaves or not LEAVES % self.ranks)
 
-    def head_cuts(self, attention: AttentionSpec) -> Cuts:
+    def head_cuts(self, spec: Heads) -> Cuts:
         """Return this rank's part of the heads' outputs, which are the K of the output projection."""
-        return self.cuts(attention.heads * attention.value_size, attention.value_size)
+        return self.cuts(spec.heads * spec.value_size, spec.value_size)
 
-    def heads(self, attention: AttentionSpec) -> range:
+    def heads(self, spec: Heads) -> range:
         """Return the query heads that this rank holds."""
-        columns = self.head_cuts(attention).columns
-        return range(columns.start // attention.value_size, columns.stop // attention.value_size)
+        columns = self.head_cuts(spec).columns
+        return range(columns.start // spec.value_size, columns.stop // spec.value_size)
 
-    def kv_heads(self, attention: AttentionSpec) -> range:
+    def kv_heads(self, spec: Heads) -> range:
         """Return the KV heads that this rank's query heads read. Neighbouring ranks may hold copies of one."""
-        heads = self.heads(attention)
-        group = attention.heads_per_kv
+        heads = self.heads(spec)
+        group = spec.heads_per_kv
         return range(heads.start // group, ceil_div(heads.stop, group)) if heads else range(0)
-
-    def cached_columns(self, attention: AttentionSpec) -> int:
-        """Return how many numbers this rank caches for a token. Every rank has a whole copy of a latent."""
-        return attention.latent.width if attention.latent else 2 * len(self.kv_heads(attention)) * attention.head_size
 
     def vocabulary(self, size: int) -> range:
         """Return the token ids whose rows this rank holds, in a vocabulary of this `size`."""

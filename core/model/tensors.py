@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, LatentSpec, MlpSpec, ModelSpec
+from samesum.core.model.shapes import Shape, linear_shapes
+from samesum.core.model.shards import Shard
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.model.spec.token_mixers import KINDS
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
@@ -13,71 +16,38 @@ HEAD = "lm_head.weight"
 ROUTER = "mlp.gate"
 SELECTION_BIAS = "e_score_correction_bias"
 SHARED_EXPERT = "mlp.shared_experts"
-LATENT = "kv_a_proj_with_mqa"
-ABSORBED = "kv_b_proj"  # multiplies queries and results head by head, so it never runs in FP8
-PROJECTION = rf"(?:(?<!kv_b)_proj|{LATENT})\.weight$"  # the weights that FP8 applies to
-_JOINED_UNDER = dict.fromkeys(("k_proj", "v_proj", "q_a_proj", LATENT), "q_proj") | {"up_proj": "gate_proj"}
 
-Shape = tuple[int, ...]
+# Each projection that FP8 applies to, with one name for all that run as one matmul with it.
+_JOINED_UNDER = {name: joined for kind in KINDS for name, joined in kind.FP8_PROJECTIONS.items()}
+_JOINED_UNDER |= {"gate_proj": "gate_proj", "up_proj": "gate_proj", "down_proj": "down_proj"}
+PROJECTION = rf"(?:{'|'.join(_JOINED_UNDER)})\.weight$"  # matches their weights
 
 
 def layer_prefix(layer: int) -> str:
+    """Return what the names of a layer's tensors start with."""
     return f"model.layers.{layer}."
 
 
 def expert_prefix(layer: int, expert: int) -> str:
+    """Return what the names of a routed expert's tensors start with."""
     return f"{layer_prefix(layer)}mlp.experts.{expert}."
 
 
-def _linear(name: str, outputs: int, inputs: int, bias: bool) -> dict[str, Shape]:
-    """Return the shapes of a linear layer's tensors, by name. The functions below do the same for other layers."""
-    shapes: dict[str, Shape] = {f"{name}.weight": (outputs, inputs)}
-    if bias:
-        shapes[f"{name}.bias"] = (outputs,)
-    return shapes
+def _mlp_shapes(name: str, spec: MlpSpec, width: int, shard: Shard) -> dict[str, Shape]:
+    hidden = len(shard.cuts(spec.width).columns)
+    shapes = linear_shapes(f"{name}.gate_proj", hidden, width, bias=spec.bias)
+    shapes |= linear_shapes(f"{name}.up_proj", hidden, width, bias=spec.bias)
+    return shapes | linear_shapes(f"{name}.down_proj", width, hidden, bias=spec.bias)
 
 
-def _latent_attention(spec: AttentionSpec, latent: LatentSpec, width: int) -> dict[str, Shape]:
-    queries = spec.heads * spec.head_size
-    query_rank = latent.query_rank
-    shapes: dict[str, Shape] = {"q_proj": (queries, width)}
-    if query_rank:
-        shapes = {"q_a_proj": (query_rank, width), "q_a_layernorm": (query_rank,), "q_b_proj": (queries, query_rank)}
-    shapes |= {LATENT: (latent.width, width), "kv_a_layernorm": (latent.kv_rank,)}
-    shapes[ABSORBED] = (spec.heads * (spec.head_size - latent.rope_size + latent.value_size), latent.kv_rank)
-    output = _linear("self_attn.o_proj", width, spec.heads * latent.value_size, spec.out_bias)
-    return {f"self_attn.{name}.weight": shape for name, shape in shapes.items()} | output
-
-
-def _attention(spec: AttentionSpec, width: int) -> dict[str, Shape]:
-    if spec.latent:
-        return _latent_attention(spec, spec.latent, width)
-    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-    shapes = _linear("self_attn.q_proj", queries, width, spec.qkv_bias)
-    shapes |= _linear("self_attn.k_proj", keys, width, spec.qkv_bias)
-    shapes |= _linear("self_attn.v_proj", keys, width, spec.qkv_bias)
-    shapes |= _linear("self_attn.o_proj", width, queries, spec.out_bias)
-    if spec.sinks:
-        shapes["self_attn.sinks"] = (spec.heads,)
-    if spec.qk_norm_eps:
-        shapes |= {f"self_attn.{name}_norm.weight": (spec.head_size,) for name in "qk"}
-    return shapes
-
-
-def _mlp(name: str, spec: MlpSpec, width: int) -> dict[str, Shape]:
-    shapes = _linear(f"{name}.gate_proj", spec.width, width, spec.bias)
-    shapes |= _linear(f"{name}.up_proj", spec.width, width, spec.bias)
-    return shapes | _linear(f"{name}.down_proj", width, spec.width, spec.bias)
-
-
-def _experts(spec: ExpertsSpec, width: int) -> dict[str, Shape]:
-    shapes = _linear(ROUTER, spec.count, width, spec.bias)
+def _experts_shapes(spec: ExpertsSpec, width: int, shard: Shard, experts: range | None) -> dict[str, Shape]:
+    shapes = linear_shapes(ROUTER, spec.count, width, bias=spec.bias)
     if spec.router.sigmoid:
         shapes[f"{ROUTER}.{SELECTION_BIAS}"] = (spec.count,)
     if spec.shared:
-        shapes |= _mlp(SHARED_EXPERT, spec.shared, width)
-    for expert in range(spec.count):
-        shapes |= _mlp(f"mlp.experts.{expert}", spec.expert, width)
+        shapes |= _mlp_shapes(SHARED_EXPERT, spec.shared, width, shard)
+    for expert in range(spec.count) if experts is None else experts:
+        shapes |= _mlp_shapes(f"mlp.experts.{expert}", spec.expert, width, Shard())  # an expert is never split
     return shapes
 
 
@@ -93,12 +63,22 @@ def norm_names(block: BlockSpec) -> dict[str, str]:
     }
 
 
+def shard_shapes(block: BlockSpec, width: int, shard: Shard, experts: range | None = None) -> dict[str, Shape]:
+    """Return the shapes of what a rank holds of a block's tensors, by their names without the layer's prefix.
+
+    `experts` are the routed experts that it holds, which by default are all.
+    """
+    shapes: dict[str, Shape] = {f"{name}.weight": (width,) for name in norm_names(block).values()}
+    shapes |= block.token_mixer.tensor_shapes(width, shard)
+    if isinstance(block.mixer, MlpSpec):
+        return shapes | _mlp_shapes("mlp", block.mixer, width, shard)
+    return shapes | _experts_shapes(block.mixer, width, shard, experts)
+
+
 @lru_cache(maxsize=16)
 def block_shapes(block: BlockSpec, width: int) -> dict[str, Shape]:
-    """Return the shapes of a block's tensors, by their names without the layer's prefix."""
-    norms: dict[str, Shape] = {f"{name}.weight": (width,) for name in norm_names(block).values()}
-    mixer = _mlp("mlp", block.mixer, width) if isinstance(block.mixer, MlpSpec) else _experts(block.mixer, width)
-    return norms | _attention(block.attention, width) | mixer
+    """Return the shapes of a block's whole tensors, by their names without the layer's prefix."""
+    return shard_shapes(block, width, Shard())
 
 
 def outer_shapes(spec: ModelSpec) -> dict[str, Shape]:
@@ -115,10 +95,11 @@ def tensor_shapes(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
 
 
 def tensor_shape(spec: ModelSpec, name: str) -> Shape:
+    """Return the shape of the model's tensor of this name."""
     if shape := outer_shapes(spec).get(name):
         return shape
-    _, _, layer, rest = name.split(".", 3)
-    return block_shapes(spec.blocks[int(layer)], spec.width)[rest]
+    _, _, layer, name_in_layer = name.split(".", 3)
+    return block_shapes(spec.blocks[int(layer)], spec.width)[name_in_layer]
 
 
 def parameter_count(spec: ModelSpec, pattern: str = "") -> int:

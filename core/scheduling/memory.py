@@ -4,9 +4,9 @@ import psutil
 
 from samesum.core.errors import InputError
 from samesum.core.model.shards import Shard
-from samesum.core.model.spec import BlockSpec, ModelSpec
+from samesum.core.model.spec import BlockSpec, CacheForm, ExpertsSpec, ModelSpec
 from samesum.core.model.tensors import PROJECTION, parameter_count
-from samesum.core.numerics.formats import DTYPES, ceil_div
+from samesum.core.numerics.formats import DTYPES
 from samesum.core.settings.settings import Settings
 
 GPU_LOGITS = 1 << 26  # the most logits that a GPU holds at a time
@@ -19,12 +19,12 @@ def _weight_bytes(spec: ModelSpec, dtype: str, pattern: str = "") -> int:
     return (parameter_count(spec, pattern) - in_fp8) * DTYPES[dtype].itemsize + in_fp8
 
 
-def cache_bytes(spec: ModelSpec, dtype: str, shard: Shard, *, windows: bool | None = None) -> int:
-    """Return the bytes of one token's KV cache on a shard: in all layers, or in those with or without `windows`."""
+def cache_bytes(spec: ModelSpec, dtype: str, shard: Shard, form: CacheForm | None = None) -> int:
+    """Return the bytes of one token's KV cache on a shard: in all layers, or in those with this `form` of cache."""
     columns = 0
     for block, count in spec.block_counts.items():
-        if windows is None or windows == bool(block.attention.window):
-            columns += count * shard.cached_columns(block.attention)
+        if form in (None, block.token_mixer.cache_form):
+            columns += count * block.token_mixer.cached_columns(shard)
     return columns * DTYPES[dtype].itemsize
 
 
@@ -33,8 +33,8 @@ def model_bytes(spec: ModelSpec, dtype: str, cached_tokens: int) -> int:
 
     It is a lower bound, because it leaves out activations and copied KV heads.
     """
-    full_cache = cached_tokens * cache_bytes(spec, dtype, Shard(), windows=False)
-    window_cache = min(cached_tokens, spec.widest_window) * cache_bytes(spec, dtype, Shard(), windows=True)
+    full_cache = cached_tokens * cache_bytes(spec, dtype, Shard(), CacheForm.TOKEN_PAGES)
+    window_cache = min(cached_tokens, spec.widest_window) * cache_bytes(spec, dtype, Shard(), CacheForm.WINDOW_PAGES)
     return _weight_bytes(spec, dtype) + full_cache + window_cache
 
 
@@ -60,14 +60,10 @@ def require_host_memory(needed: int) -> None:
 
 
 def _working_columns(block: BlockSpec, width: int, tp: int) -> int:
-    """Estimate the most values that a block holds for one token.
-
-    They are those of its MLP or its chosen experts, or latent attention's queries, results and fp32 sums.
-    """
-    mixer = block.mixer
-    latent = block.attention.latent
-    absorbed = 5 * latent.width * ceil_div(block.attention.heads, tp) if latent else 0
-    return max(getattr(mixer, "chosen", 1) * (2 * width + 3 * mixer.width), absorbed)
+    """Estimate the most values that a block holds for one token, in its token mixer or its feed-forward part."""
+    feed_forward = block.mixer
+    mlps = feed_forward.chosen if isinstance(feed_forward, ExpertsSpec) else 1
+    return max(mlps * (2 * width + 3 * feed_forward.width), block.token_mixer.working_columns(tp))
 
 
 def step_bytes(spec: ModelSpec, settings: Settings) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from samesum.core.cost.constants import built_in
 from samesum.core.cost.plan import CONTEXT
 from samesum.core.cost.steps import predict
-from samesum.core.cost.work import Step
+from samesum.core.model.kernels import Step
 from samesum.core.model.presets import PRESETS
 from samesum.core.settings.settings import Settings
 from samesum.core.settings.thresholds import SCHEDULES, schedule_of

@@ -7,7 +7,7 @@ from samesum.core.cost.constants import Constants, built_in
 from samesum.core.cost.curves import error_percent
 from samesum.core.cost.links import Links, Overlapped
 from samesum.core.cost.steps import ONE_NODE, predict
-from samesum.core.cost.work import Projection, Step, matmul
+from samesum.core.model.kernels import Projection, Step, matmul
 from samesum.core.model.presets import PRESETS
 from samesum.core.numerics.fp8 import TENSOR
 from samesum.core.settings.pass_ranges import Passes

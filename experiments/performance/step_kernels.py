@@ -12,8 +12,9 @@ from torch import Tensor
 from samesum.core.cost.constants import KERNEL_RECORD, Constants
 from samesum.core.cost.curves import ROOFLINE, Curve, Point, error_percent, error_summary, fit_on_half
 from samesum.core.cost.steps import predict
-from samesum.core.cost.work import Projection, Step, fullest_shard, kernels_of, projections
+from samesum.core.cost.work import fullest_shard, kernels_of, projections
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.kernels import Projection, Step
 from samesum.core.model.shards import Shard, leaf_borders
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.constants import KEY_BLOCK, LN_2

@@ -20,8 +20,8 @@ from samesum.core.numerics.rope import frequencies
 from samesum.jax_reference.arrays import xp
 from samesum.jax_reference.model.experts import best
 from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
+from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
 from samesum.jax_reference.model.modules.linear import Linear
-from samesum.jax_reference.model.modules.mixers import Mixture, Mlp
 from samesum.jax_reference.model.parameters import Skeleton, weights_of
 from samesum.jax_reference.model.scaled import by_output_row
 from samesum.jax_reference.model.traced import nan_if_outside

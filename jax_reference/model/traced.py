@@ -64,12 +64,10 @@ def nan_if_outside(x: Array, vocabulary: int, *token_arrays: Array | None) -> Ar
 
 def _part_without_backward(spec: ModelSpec) -> str | None:
     """Return the words for a part of the model that has no backward pass, or None if all have one."""
-    parts = {
-        "in FP8": spec.quantization,
-        "with sinks": any(block.attention.sinks for block in spec.block_counts),
-        "with latent attention": any(block.attention.latent for block in spec.block_counts),
-    }
-    return next((name for name, is_used in parts.items() if is_used), None)
+    if spec.quantization:
+        return "in FP8"
+    parts = (block.token_mixer.part_without_backward for block in spec.block_counts)
+    return next((f"with {part}" for part in parts if part), None)
 
 
 def gradients(

@@ -142,7 +142,8 @@ def by_size_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) ->
     settings = replace(settings.plain(), tp=MAIN_RANKS, invariance="batch", order=order, passes=NO_PASSES)
     third_shard = settings.shard(spec, 2)
     has_terms = any(
-        third_shard.heads(block.attention) or third_shard.cuts(block.mixer.width).columns for block in spec.block_counts
+        block.token_mixer.output_cuts(third_shard).columns or third_shard.cuts(block.mixer.width).columns
+        for block in spec.block_counts
     )
     skipped = "" if has_terms else "needs a model wide enough to give terms to 3 ranks"
     return Job(checkpoint, settings, prompts, (TOGETHER, ALONE), expected_to_differ=True, skipped=skipped)

@@ -5,7 +5,7 @@ from torch import Tensor
 from samesum.core.cards import require_room_for_latents
 from samesum.core.errors import InputError
 from samesum.core.model.spec import AttentionSpec
-from samesum.core.model.tensors import ABSORBED, LATENT
+from samesum.core.model.spec.token_mixers.latent import ABSORBED, LATENT
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.attention import SelfAttention

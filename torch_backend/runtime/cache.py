@@ -5,6 +5,7 @@ from bisect import bisect_right
 import torch
 from torch import Tensor
 
+from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.rope import rope_tables
@@ -41,8 +42,10 @@ class Cache:
         self._asked_window_pages = 0
 
         # A page's bytes over all the layers without a window, and over all those with one.
-        self._page_bytes = KEY_BLOCK * cache_bytes(spec, settings.dtype, model.layout.shard, windows=False)
-        self._window_page_bytes = KEY_BLOCK * cache_bytes(spec, settings.dtype, model.layout.shard, windows=True)
+        self._page_bytes = KEY_BLOCK * cache_bytes(spec, settings.dtype, model.layout.shard, CacheForm.TOKEN_PAGES)
+        self._window_page_bytes = KEY_BLOCK * cache_bytes(
+            spec, settings.dtype, model.layout.shard, CacheForm.WINDOW_PAGES
+        )
         memory = torch.cuda.get_device_properties(group.device).total_memory if group.device.type == "cuda" else 0
         self._layers: list[Growing] = []
         for block in model.blocks:

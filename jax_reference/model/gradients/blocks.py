@@ -19,14 +19,14 @@ from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.dots import dot_with_weight
 from samesum.jax_reference.ieee import add, mul, raw_bits, rounded, widen
 from samesum.jax_reference.model import experts, layers
-from samesum.jax_reference.model.attention import Rules, by_sequence
+from samesum.jax_reference.model.attention import by_sequence
 from samesum.jax_reference.model.functions import pairwise_sum
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.attention import attention_backward
 from samesum.jax_reference.model.modules.attention import Attention
 from samesum.jax_reference.model.modules.block import Block
+from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
 from samesum.jax_reference.model.modules.linear import Linear
-from samesum.jax_reference.model.modules.mixers import Mixture, Mlp
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import scan_modules, unstacked
 
@@ -252,7 +252,6 @@ class Backward:
     def _attention(self, layer: Attention, grad: Array, x: Array, saved: Activations) -> Array:
         """Go back through attention and its four projections."""
         spec = layer.spec
-        settings = self.run.settings
         tokens = len(x)
         copies = KvCopies.of(spec)
         readers = copies.readers.ravel()
@@ -263,7 +262,7 @@ class Backward:
         q = _take_or_zero(saved["rope_q"].reshape(tokens, -1, spec.head_size), readers, 1)
         k = saved["rope_k"][:, copies.kv_heads]
         v = saved["v"][:, copies.kv_heads]
-        rules = Rules.of(self.dtype, settings.arithmetic, settings.bits_version, spec.window)
+        rules = self.run.attention_rules(spec, self.dtype)
         one_sequence = partial(attention_backward, scale=spec.score_scale, rules=rules)
         dq, dk, dv = by_sequence(one_sequence, self.run.lengths, grad_heads, q, k, v)
 

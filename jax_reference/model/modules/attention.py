@@ -9,7 +9,8 @@ from jax import Array
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import leaf_unit
-from samesum.core.model.spec import LatentSpec
+from samesum.core.model.spec import GroupedQueryMixer, LatentMixer
+from samesum.core.model.spec.token_mixers.latent import ABSORBED, LATENT
 from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.arrays import pad_rows, to_float64, xp
 from samesum.jax_reference.model import latent, layers
@@ -21,10 +22,9 @@ from samesum.jax_reference.model.parameters import parameter
 class Attention(nnx.Module):
     """Grouped-query attention with RoPE, and optionally a window, sinks and norms of the queries and keys."""
 
-    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
-        block = checkpoint.spec.blocks[layer]
-        self.spec = block.attention
-        self.scale = block.residual_scale
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, token_mixer: GroupedQueryMixer) -> None:
+        self.spec = token_mixer.spec
+        self.scale = checkpoint.spec.blocks[layer].residual_scale
         self.layer = layer
         self.dtype = dtype
         self.unit = leaf_unit(self.spec.head_size, checkpoint.spec.quantization)
@@ -69,11 +69,11 @@ class Attention(nnx.Module):
 class LatentAttention(nnx.Module):
     """Latent attention in the absorbed form, for prefill too: every head uses the latents as its keys and values."""
 
-    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, spec: LatentSpec) -> None:
-        block = checkpoint.spec.blocks[layer]
-        self.spec = block.attention
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, token_mixer: LatentMixer) -> None:
+        spec = token_mixer.latent
+        self.spec = token_mixer.spec
         self.latent = spec
-        self.scale = block.residual_scale
+        self.scale = checkpoint.spec.blocks[layer].residual_scale
         self.layer = layer
         self.dtype = dtype
         self.unit = leaf_unit(spec.value_size, checkpoint.spec.quantization)
@@ -83,9 +83,9 @@ class LatentAttention(nnx.Module):
         self.q_a = linear(f"{prefix}q_a_proj") if spec.query_rank else None
         self.q_norm = parameter(checkpoint, f"{prefix}q_a_layernorm.weight", dtype) if spec.query_rank else None
         self.q = linear(prefix + ("q_b_proj" if spec.query_rank else "q_proj"))
-        self.kv_a = linear(prefix + tensors.LATENT)
+        self.kv_a = linear(prefix + LATENT)
         self.kv_norm = parameter(checkpoint, f"{prefix}kv_a_layernorm.weight", dtype)
-        self.kv_b = parameter(checkpoint, f"{prefix}{tensors.ABSORBED}.weight", dtype)
+        self.kv_b = parameter(checkpoint, f"{prefix}{ABSORBED}.weight", dtype)
         self.out = linear(f"{prefix}o_proj", bias=self.spec.out_bias, bias_scale=self.scale)
 
     def __call__(self, x: Array, run: Pass) -> Array:

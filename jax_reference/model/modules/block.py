@@ -2,24 +2,35 @@
 
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
+from typing import Any, assert_never
 
 from flax import nnx
 from jax import Array
 
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.spec import MlpSpec
+from samesum.core.model.spec import GroupedQueryMixer, LatentMixer, MlpSpec
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
+from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
 from samesum.jax_reference.model.modules.linear import Linear
-from samesum.jax_reference.model.modules.mixers import Mixture, Mlp
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import parameter
 
 
+def _token_mixer_layer(checkpoint: Checkpoint, layer: int, dtype: str) -> Attention | LatentAttention:
+    """Load a block's token mixer into the module for its kind."""
+    token_mixer = checkpoint.spec.blocks[layer].token_mixer
+    match token_mixer:
+        case GroupedQueryMixer():
+            return Attention(checkpoint, layer, dtype, token_mixer)
+        case LatentMixer():
+            return LatentAttention(checkpoint, layer, dtype, token_mixer)
+    assert_never(token_mixer)
+
+
 class Block(nnx.Module):
-    """Attention and then an MLP or a mixture of experts, each after an RMSNorm."""
+    """A token mixer and then a feed-forward part, each after an RMSNorm."""
 
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str) -> None:
         self.spec = checkpoint.spec.blocks[layer]
@@ -28,11 +39,7 @@ class Block(nnx.Module):
         norms = {op: parameter(checkpoint, f"{prefix}{name}.weight", dtype) for op, name in names.items()}
         self.norms = nnx.Dict(norms)
 
-        self.attention: Attention | LatentAttention
-        if self.spec.attention.latent:
-            self.attention = LatentAttention(checkpoint, layer, dtype, self.spec.attention.latent)
-        else:
-            self.attention = Attention(checkpoint, layer, dtype)
+        self.attention = _token_mixer_layer(checkpoint, layer, dtype)
 
         self.mlp: Mlp | Mixture
         if isinstance(self.spec.mixer, MlpSpec):

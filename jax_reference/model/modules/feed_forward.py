@@ -1,4 +1,4 @@
-"""The dense MLP, and the mixture of experts."""
+"""A block's feed-forward part: the dense MLP, or the mixture of experts."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -52,7 +52,7 @@ class Pass:
     def add_norm(
         self, x: Array, residual: Any, weight: nnx.Param, spec: BlockSpec | ModelSpec, layer: int, stage: str
     ) -> tuple[Array, Array]:
-        """Return the RMSNorm of x + residual and that sum, and pass key_and_value to `keep`."""
+        """Return the RMSNorm of x + residual and that sum, and pass both to `keep`."""
         x, residual = layers.add_norm(x, residual, weight.get_value(), spec.norm_eps, spec.norm_offset)
         self.keep(layer, f"{stage}_residual", residual)
         self.keep(layer, f"{stage}_norm", x)
@@ -68,11 +68,15 @@ class Pass:
             pages[position // KEY_BLOCK][position % KEY_BLOCK] = key_and_value
         return np.split(np.concatenate(pages)[: chunk.stop].astype(np.float64), [k.shape[2]], axis=2)
 
+    def attention_rules(self, spec: AttentionSpec, dtype: str) -> Rules:
+        """Return how a layer's attention rounds and sums. Only here do the model's layers meet the bits version."""
+        return Rules.of(dtype, self.settings.arithmetic, self.settings.bits_version, spec.window)
+
     def attend(
         self, layer: int, spec: AttentionSpec, dtype: str, q: Any, k: Any, v: Any, sinks: Array | None = None
     ) -> Any:
         """Compute each chunk's attention -> [T heads d]. A traced program has whole sequences, and no cache."""
-        rules = Rules.of(dtype, self.settings.arithmetic, self.settings.bits_version, spec.window)
+        rules = self.attention_rules(spec, dtype)
         if is_staging():
             one_sequence = partial(whole_attention, scale=spec.score_scale, rules=rules, sinks=sinks)
             return by_sequence(one_sequence, self.lengths, q, k, v)

@@ -9,7 +9,8 @@ from samesum.core.cost.constants import LINK_RECORD, built_in
 from samesum.core.cost.curves import ROOFLINE, SUM, Curve, Point, fit, fit_on_half
 from samesum.core.cost.links import WAVE, Cluster, Links, Overlapped, fit_links
 from samesum.core.cost.steps import ONE_NODE, predict
-from samesum.core.cost.work import Step, kernels_of
+from samesum.core.cost.work import kernels_of
+from samesum.core.model.kernels import Step
 from samesum.core.model.presets import PRESETS
 from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, NO_PASSES, SP
 from samesum.core.settings.settings import Settings
