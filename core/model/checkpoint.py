@@ -21,7 +21,7 @@ from samesum.core.model.presets import CONFIGS, PRESETS, preset
 from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source, on_hub
 from samesum.core.model.spec import ModelSpec, require_layer_count
 from samesum.core.model.spec.token_mixers.latent import ABSORBED
-from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, same_values, stored_tensors
+from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, stored_tensors
 from samesum.core.model.tensors import (
     EMBEDDING,
     HEAD,
@@ -32,6 +32,7 @@ from samesum.core.model.tensors import (
     tensor_shape,
     tensor_shapes,
 )
+from samesum.core.model.tied_head import merge_head
 from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import DTYPES
 
@@ -151,23 +152,6 @@ def _joined(input_scales: Iterable[tuple[str, float]]) -> dict[str, float]:
     return {joined_under(name): scale for name, scale in sorted(input_scales, key=lambda item: item[1])}
 
 
-def _with_head(name: str, spec: ModelSpec, tensors: dict[str, Stored]) -> ModelSpec:
-    """Decide whether the head is tied, and return the spec that says so. A tied head is removed from `tensors`.
-
-    As in transformers, either of two tied tensors serves as both, and two that differ are not tied.
-    """
-    if not (spec.tied_head and HEAD in tensors):
-        return spec
-    tensors.setdefault(EMBEDDING, tensors[HEAD])
-    shape = tensor_shape(spec, EMBEDDING)
-    embedding, head = (require_tensor(tensors, tensor_name, shape) for tensor_name in (EMBEDDING, HEAD))
-    if head is embedding or same_values(embedding, head):
-        del tensors[HEAD]
-        return spec
-    warn(f"{name} has tie_word_embeddings, but its {HEAD} differs from {EMBEDDING}; they are not tied")
-    return replace(spec, tied_head=False)
-
-
 def _dequantize_absorbed(tensors: dict[str, Stored], scheme: str) -> None:
     """Replace the FP8 weights of latent attention's absorbed projection, which never runs in FP8, with fp32 views."""
     names = [name for name in tensors if name.endswith(f"{ABSORBED}.weight")]
@@ -191,7 +175,10 @@ def _with_tensors(checkpoint: Checkpoint, tensors: dict[str, Stored], saved_spec
     `saved_spec` is the model as it was saved: with all its layers, and with the FP8 scheme of its files.
     """
     tensors = under_our_names(tensors, replace(checkpoint.spec, quantization=saved_spec.quantization))
-    spec = _with_head(checkpoint.name, checkpoint.spec, tensors)
+    spec = checkpoint.spec
+    if not merge_head(tensors, spec):
+        warn(f"{checkpoint.name} has tie_word_embeddings, but its {HEAD} differs from {EMBEDDING}; they are not tied")
+        spec = replace(spec, tied_head=False)
     is_fp8 = bool(saved_spec.quantization)
     scheme = str(spec.quantization)
     if is_fp8:

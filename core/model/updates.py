@@ -14,6 +14,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.names import under_our_names
 from samesum.core.model.storage import STORED_AS, Stored, require_tensor, same_values
 from samesum.core.model.tensors import EMBEDDING, HEAD, SELECTION_BIAS, tensor_shapes
+from samesum.core.model.tied_head import merge_head
 from samesum.core.numerics.formats import dtype_name, tensor_bytes
 
 
@@ -74,10 +75,8 @@ def fitted(
     """
     tensors = under_our_names(tensors, checkpoint.spec)
     shapes = dict(tensor_shapes(checkpoint.spec))
-    if checkpoint.spec.tied_head and (head := tensors.pop(HEAD, None)):
-        embedding = tensors.setdefault(EMBEDDING, head)
-        if embedding.shape != head.shape or not same(embedding, head):
-            raise InputError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
+    if not merge_head(tensors, checkpoint.spec, same):
+        raise InputError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
     for name in tensors:
         if name not in shapes:
             layer = re.match(r"model\.layers\.(\d+)\.", name)

@@ -20,6 +20,7 @@ from samesum.core.model.presets import config_of
 from samesum.core.model.source import CONFIG
 from samesum.core.model.storage import STORED_AS, stored_tensors
 from samesum.core.model.tensors import Shape, tensor_shapes
+from samesum.core.model.tied_head import with_settled_tie
 from samesum.core.text.templates import end_of_turn_token
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training.packs import Pack
@@ -43,9 +44,7 @@ def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
     fields = with_layers(fields, checkpoint.spec) | {"dtype": dtype}
     if text_config := fields.get("text_config"):
         text_config["dtype"] = dtype
-    if fields.get("tie_word_embeddings", True) and not checkpoint.spec.tied_head:
-        fields["tie_word_embeddings"] = False
-    return fields
+    return with_settled_tie(fields, checkpoint.spec)
 
 
 def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[str, Entry]]:

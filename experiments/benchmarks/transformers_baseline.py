@@ -13,7 +13,7 @@ from torch import Tensor
 
 from samesum.experiments.benchmarks.attention import unpaged
 from samesum.torch_backend.nn.linear import Linear
-from samesum.torch_backend.nn.loading import saved_names
+from samesum.torch_backend.nn.weights.shards import projection_names
 
 
 def _layer(block: Any, layer_class: type, config: Any) -> Any:
@@ -22,7 +22,9 @@ def _layer(block: Any, layer_class: type, config: Any) -> Any:
     for path, module in block.named_modules():
         if isinstance(module, Linear):
             parts = module.weight.split([len(part.rows) for part in module.parts])
-            weights |= {f"{name}.weight": weight for name, weight in zip(saved_names(module, path), parts, strict=True)}
+            weights |= {
+                f"{name}.weight": weight for name, weight in zip(projection_names(module, path), parts, strict=True)
+            }
     with torch.device("meta"):
         layer = layer_class(config, layer_idx=0)
     layer.load_state_dict(weights, assign=True)

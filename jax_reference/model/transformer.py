@@ -14,9 +14,9 @@ from jax import Array
 
 from samesum.core.arrays import named_arrays
 from samesum.core.errors import InputError, require_choice
-from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.spec import ModelSpec
+from samesum.core.model.tied_head import with_head
 from samesum.core.model.updates import updated
 from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.formats import DTYPES
@@ -143,7 +143,7 @@ class Transformer(Decoder):
         for name, param in parameters(self).items():
             values = param.get_value()
             weights[name] = values if param.times == 1 else values.astype(jnp.float32) / np.float32(param.times)
-        return weights | {tensors.HEAD: self.head.get_value()}
+        return with_head(weights, self.spec)
 
     def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Replace some or all tensors, as `Engine.load_weights` does. An FP8 layer quantises its new weight."""

@@ -15,7 +15,8 @@ from samesum.core.model.family import with_layers
 from samesum.core.model.names import ALL_EXPERTS, our_name
 from samesum.core.model.presets import config_of
 from samesum.core.model.spec import ModelSpec
-from samesum.core.model.tensors import HEAD, tensor_shapes
+from samesum.core.model.tensors import tensor_shapes
+from samesum.core.model.tied_head import stored_name
 from samesum.core.numerics.formats import dtype_name
 from samesum.torch_backend.arrays import to_torch
 
@@ -46,8 +47,8 @@ def _with_dummy_weights(model: Any, checkpoint: Checkpoint) -> Any:
     """Fill `model` with the checkpoint's dummy weights, and return it."""
     our_shapes = dict(tensor_shapes(checkpoint.spec))
     for theirs, parameter in model.state_dict(keep_vars=True).items():
-        if theirs == HEAD and checkpoint.spec.tied_head:
-            continue
+        if stored_name(checkpoint.spec, theirs) != theirs:
+            continue  # it shares its parameter with that other tensor
         name = our_name(theirs, checkpoint.spec.renamings)
         names = [name]
         if parameter.dim() == 3:  # transformers stacks all experts in one tensor

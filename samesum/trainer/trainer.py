@@ -23,7 +23,8 @@ from samesum.core.errors import (
     warn,
 )
 from samesum.core.interrupts import exiting_on_signals, holding_signals
-from samesum.core.model.tensors import EMBEDDING, HEAD, tensor_shapes
+from samesum.core.model.tensors import tensor_shapes
+from samesum.core.model.tied_head import with_head
 from samesum.core.scheduling.sampling import SampleCounts, scoring_at
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
@@ -258,7 +259,7 @@ class Trainer(Engine):
             from samesum.torch_backend.arrays import to_torch
 
             tensors = {name: to_torch(values) for name, values in tensors.items()}
-        return tensors | {HEAD: tensors[EMBEDDING if spec.tied_head else HEAD]}
+        return with_head(tensors, spec)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write a model that transformers and `Engine` load, and all that `resume` needs.

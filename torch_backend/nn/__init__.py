@@ -7,10 +7,10 @@ from samesum.torch_backend.nn.experts import Experts
 from samesum.torch_backend.nn.latent_attention import LatentAttention
 from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
-from samesum.torch_backend.nn.loading import load_weights
 from samesum.torch_backend.nn.mlp import Mlp
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.vocabulary import Embedding, Head
+from samesum.torch_backend.nn.weights.loading import load_weights
 
 __all__ = [
     "Attention",

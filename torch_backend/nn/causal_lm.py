@@ -24,10 +24,10 @@ from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.experts import Experts
 from samesum.torch_backend.nn.latent_attention import LatentAttention
 from samesum.torch_backend.nn.layout import Layer, Layout
-from samesum.torch_backend.nn.loading import load_weights
 from samesum.torch_backend.nn.mlp import Mlp
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.vocabulary import Embedding, Head
+from samesum.torch_backend.nn.weights.loading import load_weights
 from samesum.torch_backend.ranks.group import Group
 
 ROWS_AT_ONCE = 8192  # `logprobs` takes whole sequences until a pass has this many tokens

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from samesum.core.model.tensors import joined_under
 from samesum.torch_backend.nn.experts import GroupedLinear
 from samesum.torch_backend.nn.linear import Linear
-from samesum.torch_backend.nn.loading import saved_names
+from samesum.torch_backend.nn.weights.shards import projection_names
 
 
 def watch_inputs(model: nn.Module) -> dict[str, float]:
@@ -25,5 +25,5 @@ def watch_inputs(model: nn.Module) -> dict[str, float]:
 
     for path, module in model.named_modules():
         if isinstance(module, Linear):
-            module.register_forward_pre_hook(partial(watch, joined_under(saved_names(module, path)[0])))
+            module.register_forward_pre_hook(partial(watch, joined_under(projection_names(module, path)[0])))
     return largest

@@ -16,7 +16,7 @@ from samesum.core.model.storage import Stored
 from samesum.core.model.updates import fitted, gathered, note_tensor
 from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.nn.readers import bytes_of, view_of
+from samesum.torch_backend.nn.weights.readers import bytes_of, view_of
 from samesum.torch_backend.runtime.gpu_memory import SharedBytes
 
 BUCKET_BYTES = 1 << 28  # a bucket is larger only if one tensor needs more

@@ -13,7 +13,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -34,8 +34,9 @@ from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn import Batch, Experts
-from samesum.torch_backend.nn.loading import load_updates
-from samesum.torch_backend.nn.readers import CheckpointReader, TensorReader
+from samesum.torch_backend.nn.weights.loading import copy_weights
+from samesum.torch_backend.nn.weights.readers import CheckpointReader, TensorReader
+from samesum.torch_backend.nn.weights.shards import ParameterShard, shards_of
 from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
 from samesum.torch_backend.passes.dispatch import Form, RangedModel
 from samesum.torch_backend.ranks.group import Group
@@ -151,15 +152,20 @@ class TorchRunner:
             self._loaded_up_to = max_tokens
         return self.cache.size.pages
 
+    @cached_property
+    def _shards(self) -> list[ParameterShard]:
+        """What the model's parameters hold. It is kept, because one update may come in many buckets."""
+        return shards_of(self.model)
+
     def load_weights(self, checkpoint: Checkpoint) -> None:
         """Load the tensors in `checkpoint.updates` into the model."""
         with reporting_memory(self.group):
-            load_updates(self.model, CheckpointReader(checkpoint), checkpoint.updates)
+            copy_weights(self._shards, CheckpointReader(checkpoint), checkpoint.updates)
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """Load this rank's shards of whole tensors, which have our names. They have been read when this returns."""
         with reporting_memory(self.group):
-            load_updates(self.model, TensorReader(tensors), tensors)
+            copy_weights(self._shards, TensorReader(tensors), tensors)
         self.group.synchronize()
 
     def _load_kernels(self, max_tokens: int) -> None:

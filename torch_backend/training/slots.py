@@ -1,6 +1,5 @@
 """A rank's parameters as the optimiser sees them: flat, cut among the replicas, and placed in the whole tensors."""
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,45 +13,39 @@ from samesum.core.model.shards import cut_points
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.training.learner import Piece, first_values
 from samesum.torch_backend.arrays import to_numpy, to_torch
-from samesum.torch_backend.nn import Attention, CausalLM, Experts, RMSNorm
+from samesum.torch_backend.nn import CausalLM
 from samesum.torch_backend.nn.layout import Layer
-from samesum.torch_backend.nn.linear import Linear
-from samesum.torch_backend.nn.loading import saved_name, saved_names
-from samesum.torch_backend.nn.vocabulary import Table
+from samesum.torch_backend.nn.weights.shards import ParameterShard, Span, layer_shards
 
 ALIGNMENT = 16  # a replica's slice starts at a multiple of this many elements
 
 
-class Span(NamedTuple):
-    """A block of rows and columns in the whole tensor called `name`."""
+class _Overlap(NamedTuple):
+    """The elements of a span that lie in one replica's slice of the flattened parameter."""
 
-    name: str
-    ranges: tuple[range, ...]  # one for each dimension
-    is_copy: bool = False  # an earlier TP rank holds the same block
-
-    @property
-    def size(self) -> int:
-        return math.prod(map(len, self.ranges))
+    span: Span
+    in_span: slice  # their place in the flattened span
+    in_slice: slice  # their place in the replica's slice
 
 
 class Slot:
     """One parameter of this rank, with the optimiser's states for this DP replica's slice of it.
 
     Attributes:
-        weight: The parameter. It holds the spans one after the other, as the loader leaves them: times `scale`, or
-            plus `offset`.
+        weight: The parameter.
+        dtype, scale, offset: The model's dtype, and what the parameter's values are multiplied by or get added.
         slices: Each replica's slice of the flattened parameter.
         local_slice: This replica's slice, which has `local_size` elements.
         states: The optimiser's fp32 states for that slice, by name.
     """
 
-    def __init__(self, weight: Tensor, spans: list[Span], layer: Layer, replica: int, replicas: int) -> None:
-        self.weight = weight
-        self.dtype = layer.layout.dtype
-        self.scale = layer.bias_scale if isinstance(layer, Linear) and weight is layer.bias else 1.0
-        self.offset = layer.offset if isinstance(layer, RMSNorm) else 0.0
-        self._spans = spans
-        self._span_borders = list(accumulate((span.size for span in spans), initial=0))
+    def __init__(self, shard: ParameterShard, dtype: torch.dtype, replica: int, replicas: int) -> None:
+        self.weight = shard.parameter
+        self.dtype = dtype
+        self.scale = shard.scale
+        self.offset = shard.offset
+        self._spans = [] if shard.is_placeholder else shard.spans
+        self._span_borders = list(accumulate((span.size for span in self._spans), initial=0))
         slice_borders = cut_points(self._span_borders[-1], ALIGNMENT, replicas)
         self.slices = [slice(start, stop) for start, stop in pairwise(slice_borders)]
         self.local_slice = self.slices[replica]
@@ -63,24 +56,24 @@ class Slot:
         """Return fp32 zeros with the size of this replica's slice."""
         return self.weight.new_zeros(self.local_size, dtype=torch.float32)
 
-    def _local_spans(self) -> Iterator[tuple[Span, slice, slice]]:
-        """Yield each span that overlaps this replica's slice, with the overlap's place in the span and in the slice."""
+    def _overlaps(self, *, with_copies: bool) -> Iterator[_Overlap]:
+        """Yield each span's overlap with this replica's slice. Without copies, a span lacks its `copied_rows`."""
         local = self.local_slice
-        for span, (span_start, span_stop) in zip(self._spans, pairwise(self._span_borders), strict=True):
+        for whole_span, span_stop in zip(self._spans, self._span_borders[1:], strict=True):
+            span = whole_span if with_copies else whole_span.without_copies()
+            span_start = span_stop - span.size
             start = max(span_start, local.start)
             stop = min(span_stop, local.stop)
             if start < stop:
                 in_span = slice(start - span_start, stop - span_start)
                 in_slice = slice(start - local.start, stop - local.start)
-                yield span, in_span, in_slice
+                yield _Overlap(span, in_span, in_slice)
 
     @cached_property
     def counted_runs(self) -> list[slice]:
         """The runs of this replica's slice that count toward the gradient's norm, as they are not copies."""
         runs: list[slice] = []
-        for span, _, in_slice in self._local_spans():
-            if span.is_copy:
-                continue
+        for _, _, in_slice in self._overlaps(with_copies=False):
             if runs and runs[-1].stop == in_slice.start:
                 runs[-1] = slice(runs[-1].start, in_slice.stop)
             else:
@@ -89,52 +82,16 @@ class Slot:
 
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None) -> None:
         """Read this replica's slice of a state from `source`, for the named tensors or for all."""
-        for span, in_span, in_slice in self._local_spans():
+        for span, in_span, in_slice in self._overlaps(with_copies=True):
             if names is None or span.name in names:
-                index = (slice(side.start, side.stop) for side in span.ranges)
-                values = first_values(source, span.name, dtype_name(self.dtype), *index)
+                values = first_values(source, span.name, dtype_name(self.dtype), *span.slices)
                 self.states[state][in_slice] = to_torch(values.ravel()[in_span], self.weight.device)
 
     def pieces(self, state: str, names: Collection[str]) -> Iterator[Piece]:
         """Yield this replica's pieces of a state for the named tensors, leaving out what an earlier rank holds too."""
-        for span, _, in_slice in self._local_spans():
-            if span.name in names and not span.is_copy:
+        for span, _, in_slice in self._overlaps(with_copies=False):
+            if span.name in names:
                 yield Piece(span.name, span.ranges, to_numpy(self.states[state][in_slice]).copy())
-
-
-def _linear_spans(layer: Linear, path: str, kind: str, parent: nn.Module) -> list[Span]:
-    """Return the spans of a linear layer's "weight" or "bias", as `kind` says."""
-    if getattr(layer, kind) is None or (isinstance(parent, Experts) and not parent.ids):
-        return []
-    columns = (layer.columns,) if kind == "weight" else ()
-    spans = []
-    for name, part in zip(saved_names(layer, path), layer.parts, strict=True):
-        rows = part.rows
-        is_kv = part.name in ("k_proj", "v_proj")
-        # If this rank's query heads start inside a group, an earlier rank holds that group's KV head too.
-        if isinstance(parent, Attention) and is_kv and rows and parent.heads.start % parent.spec.heads_per_kv:
-            spans.append(Span(f"{name}.{kind}", (rows[: parent.spec.head_size], *columns), is_copy=True))
-            rows = rows[parent.spec.head_size :]
-        spans.append(Span(f"{name}.{kind}", (rows, *columns)))
-    return spans
-
-
-def _spans_by_parameter(model: CausalLM, layer: Layer, path: str) -> dict[Tensor, list[Span]]:
-    """Return the spans of each of a layer's own parameters."""
-    spans: dict[Tensor, list[Span]] = {}
-    if isinstance(layer, Linear):
-        parent = model.get_submodule(path.rpartition(".")[0])
-        spans[layer.weight] = _linear_spans(layer, path, "weight", parent)
-        if layer.has_bias:
-            bias = layer.weight.new_empty(0) if layer.bias is None else layer.bias
-            spans[bias] = _linear_spans(layer, path, "bias", parent)
-    elif isinstance(layer, Table):
-        spans[layer.weight] = [Span(f"{path}.weight", (layer.rows, range(layer.width)))]
-    else:  # every TP rank holds these whole
-        for name, parameter in layer.named_parameters(recurse=False):
-            ranges = tuple(map(range, parameter.shape))
-            spans[parameter] = [Span(saved_name(layer, path, name), ranges, is_copy=model.layout.rank > 0)]
-    return spans
 
 
 def slots_of(model: CausalLM, modules: Sequence[nn.Module], replica: int, replicas: int) -> list[Slot]:
@@ -143,6 +100,7 @@ def slots_of(model: CausalLM, modules: Sequence[nn.Module], replica: int, replic
     layers = [layer for module in modules for layer in module.modules() if isinstance(layer, Layer)]
     slots = []
     for layer in layers:
-        for parameter, spans in _spans_by_parameter(model, layer, paths[layer]).items():
-            slots.append(Slot(parameter, spans, layer, replica, replicas))
+        parent_path, _, _ = paths[layer].rpartition(".")
+        for shard in layer_shards(layer, paths[layer], model.get_submodule(parent_path)):
+            slots.append(Slot(shard, model.layout.dtype, replica, replicas))
     return slots

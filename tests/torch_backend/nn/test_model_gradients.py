@@ -18,8 +18,8 @@ from samesum.testing import assert_same_bits
 from samesum.torch_backend import PassBackend, nn
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn.linear import Linear
-from samesum.torch_backend.nn.loading import saved_names
 from samesum.torch_backend.nn.vocabulary import Table
+from samesum.torch_backend.nn.weights.shards import projection_names
 from tests.specs import BIASED, GROUPED, SPEC, WINDOWED
 from tests.values import gaussian
 
@@ -60,7 +60,8 @@ def own_part(whole, layer, path, kind):
     """What this rank holds of whole tensors."""
     if isinstance(layer, Linear):
         parts = [
-            whole[f"{name}.{kind}"][part.rows] for name, part in zip(saved_names(layer, path), layer.parts, strict=True)
+            whole[f"{name}.{kind}"][part.rows]
+            for name, part in zip(projection_names(layer, path), layer.parts, strict=True)
         ]
         return np.concatenate(parts)[:, layer.columns] if kind == "weight" else np.concatenate(parts)
     found = whole[f"{path}.{kind.removesuffix('_plus_offset')}"]
