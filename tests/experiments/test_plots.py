@@ -7,7 +7,8 @@ import pytest
 from samesum import InputError
 from samesum.core.records import read_record
 from samesum.experiments import Context, Experiment, Plot, run
-from samesum.experiments.harness.plots import COLOURS, draw, figure_of
+from samesum.experiments.harness.plots.figure import draw, figure_of
+from samesum.experiments.harness.plots.panels import COLOURS
 from samesum.experiments.performance import speed
 from tests.commands import ROOT
 
