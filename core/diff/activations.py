@@ -85,7 +85,9 @@ class Divergence:
     jump: Gap | None = None
 
     def __str__(self) -> str:
-        return f"The runs first part at {self.first}" if self.first else f"All {len(self.gaps)} ops have the same bits"
+        if self.first:
+            return f"The runs first diverge at {self.first}"
+        return f"All {len(self.gaps)} ops have the same bits"
 
 
 def _by_op(recording: Recording) -> dict[Key, list[Activation]]:

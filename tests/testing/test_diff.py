@@ -96,7 +96,7 @@ def test_the_command_names_the_place_saves_the_runs_and_plots(samesum, folder):
     Path("p.jsonl").write_text('{"token_ids": [3, 4, 5]}')
     shared = ("--model", folder, "--prompts", "p.jsonl", "--backend", "jax", "--device", "cpu", "--tp", 4)
     status, out, _ = samesum("diff", *shared, "--right", "--order nccl-ring", "--save", "runs", "--plot", "gap.svg")
-    assert status == 1 and "first part at layer 0, op attention_sum, prompt 0, token 0" in out
+    assert status == 1 and "first diverge at layer 0, op attention_sum, prompt 0, token 0" in out
     assert "<svg" in Path("gap.svg").read_text()
     assert samesum("diff", "runs/left.safetensors", "runs/right.safetensors")[:2] == (1, out)
     assert samesum("diff", "runs/left.safetensors", "runs/left.safetensors").status == 0

@@ -1,4 +1,4 @@
-"""`diff` against transformers: the bits part at once, so it must find the op whose gap is more than rounding."""
+"""`diff` against transformers: the bits diverge at once, so it must find the op whose gap is more than rounding."""
 
 import json
 import subprocess
