@@ -86,7 +86,7 @@ class LoadedModel:
         sampling = scoring_at(temperature)
         extra_tokens = -1 if last_is_free else 0
         token_lists = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, extra_tokens) for prompt in prompts]
-        ignored = [name for name in SETTINGS if any(name in prompt.own for prompt in prompts)]
+        ignored = [name for name in SETTINGS if any(name in prompt.id_and_settings for prompt in prompts)]
         if ignored:
             self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(ignored)}")
         requests = [Request(tokens, sampling=sampling) for tokens in token_lists]
@@ -97,7 +97,7 @@ class LoadedModel:
     def _params_of(self, prompt: Prompt, call_params: SamplingParams) -> SamplingParams:
         """Return the call's settings with the prompt's own fields in their place, and check them against the model."""
         with placed(prompt.where):
-            params = changed(call_params, prompt.own)
+            params = changed(call_params, prompt.id_and_settings)
             vocabulary = self.checkpoint.spec.vocabulary
             if (token := max(params.stop_token_ids or (0,))) >= vocabulary:
                 raise InputError(f"stop token {token} is out of range; the vocabulary is 0 to {vocabulary - 1}")

@@ -27,9 +27,11 @@ _KNOWN = {"id", *CHAT_FIELDS, *TEXT_FIELDS, *TOKEN_FIELDS, *SETTINGS, *_WRITTEN_
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt before it is tokenized, with the `id` and the values for `SETTINGS` that came with it, if any."""
+
     where: str  # for error messages
     content: str | list[int] | Conversation
-    own: Mapping[str, Any] = field(default_factory=dict)  # its `id`, and its own values for `SETTINGS`
+    id_and_settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 def as_conversations(conversations: Any, options: Mapping[str, Any]) -> list[Prompt]:
@@ -79,56 +81,61 @@ def _content(where: str, fields: Mapping[str, Any]) -> str | list[int] | Convers
     return value if isinstance(value, str) else as_tokens(f"{where}: {name}, if no text,", value)
 
 
-def _as_prompt(where: str, given: Any) -> Prompt:
-    if isinstance(given, Prompt):
-        return given
-    if isinstance(given, Mapping):
-        fields = {name: value for name, value in given.items() if value is not None}
-        own = {name: fields[name] for name in ("id", *SETTINGS) if name in fields}
-        if isinstance(own.get("logprobs"), list):  # a result's, and no setting
-            del own["logprobs"]
-        return Prompt(where, _content(where, fields), own)
+def _as_prompt(where: str, raw_prompt: Any) -> Prompt:
+    """Make a prompt from a text, a list of tokens or a mapping of fields."""
+    if isinstance(raw_prompt, Prompt):
+        return raw_prompt
+    if isinstance(raw_prompt, Mapping):
+        fields = {name: value for name, value in raw_prompt.items() if value is not None}
+        id_and_settings = {name: fields[name] for name in ("id", *SETTINGS) if name in fields}
+        if isinstance(id_and_settings.get("logprobs"), list):  # a result's, and no setting
+            del id_and_settings["logprobs"]
+        return Prompt(where, _content(where, fields), id_and_settings)
     try:
-        if isinstance(given, bytes):
-            return Prompt(where, given.decode())
-        return Prompt(where, given if isinstance(given, str) else as_tokens(where, given))
+        if isinstance(raw_prompt, bytes):
+            return Prompt(where, raw_prompt.decode())
+        return Prompt(where, raw_prompt if isinstance(raw_prompt, str) else as_tokens(where, raw_prompt))
     except (InputError, UnicodeDecodeError):
         each = "a list of prompts, each " if where.endswith("]") else ""
         raise InputError(
-            f'{where} is {given!r:.40}; give {each}a text, a list of whole numbers or {{"messages": [...]}}'
+            f'{where} is {raw_prompt!r:.40}; give {each}a text, a list of whole numbers or {{"messages": [...]}}'
         ) from None
 
 
-def _unused_fields(given: Any) -> set[str]:
-    if not isinstance(given, Mapping):
+def _unused_fields(raw_prompt: Any) -> set[str]:
+    """Return the names of a prompt's fields that are unknown, or that another field wins against."""
+    if not isinstance(raw_prompt, Mapping):
         return set()
-    names = {str(name) for name, value in given.items() if value is not None}
+    names = {str(name) for name, value in raw_prompt.items() if value is not None}
     second_text = {"text"} if names >= set(TEXT_FIELDS) and not names & set(TOKEN_FIELDS) else set()
     content_field = _content_field(dict.fromkeys(names))
     outranked = set() if content_field == "messages" else names & set(CHAT_FIELDS)
-    if _is_chat(given.get(content_field)):
+    if _is_chat(raw_prompt.get(content_field)):
         outranked &= {"messages"}
     return names - _KNOWN - ({"attention_mask"} if "input_ids" in names else set()) | second_text | outranked
 
 
-def placed_prompts(given: Iterable[tuple[str, Any]]) -> list[Prompt]:
-    """From prompts in any form, each after its place."""
-    prompts, unused = [], dict[str, str]()
-    for where, each in given:
-        prompts.append(_as_prompt(where, each))
-        unused = dict.fromkeys(sorted(_unused_fields(each)), where) | unused
+def placed_prompts(places_and_prompts: Iterable[tuple[str, Any]]) -> list[Prompt]:
+    """Make prompts from pairs of a place and a prompt in any form, and warn of fields that have no effect."""
+    prompts = []
+    unused: dict[str, str] = {}
+    for where, raw_prompt in places_and_prompts:
+        prompts.append(_as_prompt(where, raw_prompt))
+        unused = dict.fromkeys(sorted(_unused_fields(raw_prompt)), where) | unused
     if unused:
         warn(f"these fields of the prompts have no effect: {some_of([f'{n} ({at})' for n, at in unused.items()], 6)}")
     return prompts
 
 
-def as_prompts(given: Any) -> list[Prompt]:
-    """One text or mapping, or any number of prompts in their order."""
-    if isinstance(given, str | bytes | Mapping):
-        given = [given]
-    if isinstance(given, Set) or hasattr(given, "columns") or not isinstance(given, Iterable):
-        raise InputError(f"the prompts are a {type(given).__name__}; give a list, each a text or a list of tokens")
-    return placed_prompts((f"prompts[{index}]", each) for index, each in enumerate(given))
+def as_prompts(raw_prompts: Any) -> list[Prompt]:
+    """Make prompts from one text or mapping, or from any number of prompts in their order."""
+    if isinstance(raw_prompts, str | bytes | Mapping):
+        raw_prompts = [raw_prompts]
+    if isinstance(raw_prompts, Set) or hasattr(raw_prompts, "columns") or not isinstance(raw_prompts, Iterable):
+        raise InputError(
+            f"the prompts are a {type(raw_prompts).__name__}; give a list, each a text or a list of tokens"
+        )
+    return placed_prompts((f"prompts[{index}]", raw_prompt) for index, raw_prompt in enumerate(raw_prompts))
 
 
 def tokens_of(prompt: Prompt, tokenizer: Tokenizer, spec: ModelSpec, new_tokens: int = 0) -> tuple[int, ...]:

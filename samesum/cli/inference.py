@@ -48,7 +48,7 @@ def gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None)
 
 def _json_line(prompt: Prompt, fields: dict[str, Any]) -> str:
     """Return `fields` as JSON, after the prompt's id if it came with one."""
-    return json.dumps(({"id": prompt.own["id"]} if "id" in prompt.own else {}) | fields)
+    return json.dumps(({"id": prompt.id_and_settings["id"]} if "id" in prompt.id_and_settings else {}) | fields)
 
 
 def _as_chat(prompt: Prompt) -> Prompt:

@@ -55,7 +55,10 @@ class Job:
         checkpoint = model.checkpoint
         file_stats = [path.stat() for path in sorted({stored.path for stored in checkpoint.files.values()})]
         weights = [(stat.st_size, stat.st_mtime_ns) for stat in file_stats] or checkpoint.seed
-        prompts = [(request.prompt, prompt.own) for prompt, request in zip(self.prompts, self.requests, strict=True)]
+        prompts = [
+            (request.prompt, prompt.id_and_settings)
+            for prompt, request in zip(self.prompts, self.requests, strict=True)
+        ]
         layout = (None if settings.in_leaves else settings.tp, settings.reduction)
         all_flags = (replace(settings, timeout=DEFAULT_TIMEOUT, launcher=None), model.options.backend)
         return {

@@ -111,4 +111,4 @@ def test_a_table_may_hold_messages_as_json(tmp_path):
 def test_a_field_with_no_effect_is_named(tmp_path):
     (tmp_path / "p.csv").write_text("prompt,max_tokens,best_of\na,3,b\n")
     with pytest.warns(UserWarning, match=r"no effect: best_of \(.*line 2\)"):
-        assert read_prompts(tmp_path / "p.csv")[0].own == {"max_tokens": 3}
+        assert read_prompts(tmp_path / "p.csv")[0].id_and_settings == {"max_tokens": 3}
