@@ -164,7 +164,7 @@ class LoadedModel:
         """Load the model now and not in the first call, with a cache that is large enough for these requests."""
         with self.lock:
             self._prepare()
-            self.backend.by_rank(lambda _: None, cache_size(requests, self.settings))
+            self.backend.load(cache_size(requests, self.settings))
 
     def serve(
         self, requests: Sequence[Request], on_result: OnResult | None = None, *, on_tokens: OnTokens | None = None

@@ -189,7 +189,7 @@ def borrowed_ranks(cpu_ranks):
             type(cpu_ranks), "_run_on_own", lambda own, *job: start(cpu_ranks if own.device == "cpu" else own, *job)
         )
         yield
-    cpu_ranks.run(lambda _: getattr(sys.modules.get("samesum.backends.on_ranks"), "_RESIDENT", {}).clear())
+    cpu_ranks.run(lambda _: getattr(sys.modules.get("samesum.backends.on_ranks"), "_STATE_BY_BACKEND", {}).clear())
 
 
 @pytest.fixture(autouse=True)

@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from enum import Enum, auto
-from functools import partial
 from itertools import chain
 from typing import TypeVar
 
-from samesum.backends.replica import Around, RankState, run_turn
+from samesum.backends.messages import Around, CallFunction, LoadModel, Message, Reply, RunTurn
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import ModelRunner, RecordingRunner
@@ -26,18 +24,10 @@ from samesum.core.scheduling.scheduler import serve
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 from samesum.core.text.decoding import Detokenizer
-from samesum.core.training.learner import Learner
 
 Value = TypeVar("Value")
+NO_CACHE = CacheSize(0, 0)
 OnResult = Callable[[dict[int, Result]], object]  # gets the results of the requests that have just ended, by index
-
-
-class Call(Enum):
-    """The kinds of call to the ranks that need special care."""
-
-    ORDINARY = auto()
-    CHANGES_WEIGHTS = auto()  # if it fails, the weights may be half changed
-    FOR_FIRST_PROCESS = auto()  # under another launcher, the other processes get no results
 
 
 @contextmanager
@@ -65,12 +55,11 @@ class Backend:
         self.resumed_from: str | None = None  # the history of a saved run, which a launcher's processes compare
         self.if_lost = ""  # once the weights have been trained, the error that takes the place of loading them again
 
-    def on_residents(
-        self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
-    ) -> list[Value]:
-        """Run `work` on each rank, whose runner has reserved `size`. If that fails, call `start_afresh`.
+    def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
+        """Have each rank handle a message, and return the replies by rank. If that fails, call `start_afresh`.
 
-        Trained weights outlive a failure, unless a rank has died or the call was changing them.
+        The ranks first load the model if they do not hold it, and reserve a cache of `size`. Trained weights outlive a
+        failure, unless a rank has died or the message was changing them.
         """
         raise NotImplementedError
 
@@ -80,11 +69,6 @@ class Backend:
 
     def close(self) -> None:
         """Unload the model. The backlog keeps its requests."""
-        raise NotImplementedError
-
-    @staticmethod
-    def new_learner(runner: ModelRunner, settings: Settings) -> Learner:
-        """Make the learner that trains a runner's model. This is called on a rank."""
         raise NotImplementedError
 
     @property
@@ -102,10 +86,15 @@ class Backend:
         self.backlog.start_afresh()
         self._has_sent_detokenizer = False
 
+    def load(self, size: CacheSize) -> None:
+        """Load the model now if the ranks do not hold it, and give it an empty cache of `size`."""
+        self.start_afresh()
+        self.send(LoadModel(), size)
+
     def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
         """Run `work`, which may overwrite the cache, on each rank's runner, and return the results by rank."""
         self.start_afresh()
-        return self.on_residents(lambda state: work(state.runner), size)
+        return self.send(CallFunction(lambda state: work(state.runner)), size)
 
     def device_kind(self) -> str:
         """Name the kind of device, without loading the model. Two devices of one kind give the same bits."""
@@ -200,8 +189,7 @@ class Backend:
                 detokenizer=self._take_unsent_detokenizer(),
                 steps_between_looks=self._steps_between_looks(),
             )
-            work = partial(run_turn, turn=turn, tp=self.settings.tp, around=around)
-            by_rank = self.on_residents(work, turn.update.size)
+            by_rank = self.send(RunTurn(turn, around), turn.update.size)
             for replica, report in enumerate(filter(None, by_rank)):
                 self.backlog.hear_report(replica, report)
                 self.counts.update(report.counts)

@@ -5,27 +5,23 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from samesum.backends.backend import Backend, Call, Value
-from samesum.backends.replica import RankState
+from samesum.backends.backend import Backend, Value
+from samesum.backends.messages import ApplyUpdate, FetchPieces, InitialStates, LoadMasters, Message, Reply, SumGradients
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.tensors import tensor_shape
 from samesum.core.numerics.formats import tensor_bytes
-from samesum.core.scheduling.steps import CacheSize
 from samesum.core.training.contents import Contents
 from samesum.core.training.folder import Chunks, write_save
 from samesum.core.training.learner import (
     MASTERS,
-    Learner,
     Outcome,
-    Piece,
     StepInputs,
     assembled,
     norm_and_update,
@@ -33,13 +29,13 @@ from samesum.core.training.learner import (
 )
 from samesum.core.training.saved import STATE_FILES, WEIGHTS, Manifest
 
-ELEMENTS_AT_ONCE = 1 << 25  # one call fetches tensors from the ranks until they have this many elements
+ELEMENTS_AT_ONCE = 1 << 25  # one message fetches tensors from the ranks until they have this many elements
 
 Claim = Callable[[], AbstractContextManager[Path]]  # checks a folder, and keeps other writers out of it
 
 
 class TrainingClient:
-    """Drives the learners on a backend's ranks. A rank creates its learner during the first call.
+    """Drives the learners on a backend's ranks. A rank creates its learner for the first message.
 
     `states` has the optimiser's states of a saved run, and is empty for a new one.
     """
@@ -48,31 +44,22 @@ class TrainingClient:
         self._backend = backend
         self._states = {MASTERS: backend.checkpoint, **states}
 
-    def _run(self, work: Callable[[Learner], Value], call: Call = Call.ORDINARY) -> list[Value]:
-        """Call `work` with each rank's learner, and return the results by rank."""
-        backend = self._backend
-        # `on_rank` is pickled for the ranks, so it must capture neither the backend nor this client.
-        settings = backend.settings
-        new_learner = backend.new_learner
-        sources = {} if backend.if_lost else self._states
+    @property
+    def _initial_states(self) -> InitialStates:
+        """The states that a new learner starts from. Ranks that have changed the weights have their learners."""
+        return {} if self._backend.if_lost else self._states
 
-        def on_rank(rank_state: RankState) -> Value:
-            if rank_state.learner is None:
-                learner = new_learner(rank_state.runner, settings)
-                for state, source in sources.items():
-                    learner.load(state, source)
-                rank_state.learner = learner
-            return work(rank_state.learner)
-
-        backend.start_afresh()  # the weights may change, and the KV cache give way
-        return backend.on_residents(on_rank, CacheSize(0, 0), call)
+    def _send(self, message: Message[Reply]) -> list[Reply]:
+        """Send a message to the learners, and return their replies by rank."""
+        self._backend.start_afresh()  # the weights may change, and the KV cache give way
+        return self._backend.send(message)
 
     def step(self, inputs: StepInputs) -> Outcome:
-        """Make a step. The gradients take a call of their own, so that a failure there leaves the weights whole."""
-        by_rank = self._run(lambda learner: learner.gradients(inputs))
+        """Make a step. The gradients take a message of their own, so that a failure there leaves the weights whole."""
+        by_rank = self._send(SumGradients(self._initial_states, inputs))
         _, squares = by_rank[0]  # every rank has the same sum
         grad_norm, update = norm_and_update(inputs, squares)
-        self._run(lambda learner: learner.apply(update), Call.CHANGES_WEIGHTS)
+        self._send(ApplyUpdate(update))
         logprobs: dict[int, np.ndarray] = {}
         for rank_logprobs, _ in by_rank:
             logprobs |= rank_logprobs
@@ -80,10 +67,15 @@ class TrainingClient:
 
     def load_masters(self, source: Checkpoint, names: Collection[str]) -> None:
         """Replace the named master weights, and with them the model's weights."""
-        self._run(lambda learner: learner.load(MASTERS, source, names), Call.CHANGES_WEIGHTS)
+        self._send(LoadMasters(self._initial_states, source, names))
 
-    def tensors(self, state: str, names: Sequence[str], call: Call = Call.ORDINARY) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield whole float32 tensors with their names, a few for each call to the ranks."""
+    def tensors(
+        self, state: str, names: Sequence[str], *, for_first_process: bool = False
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield whole float32 tensors with their names, a few for each message to the ranks.
+
+        With `for_first_process`, a launcher's other processes take part and yield nothing.
+        """
         spec = self._backend.checkpoint.spec
         batch: list[str] = []
         batch_elements = 0
@@ -91,7 +83,10 @@ class TrainingClient:
             batch.append(name)
             batch_elements += math.prod(tensor_shape(spec, name))
             if batch_elements >= ELEMENTS_AT_ONCE or count == len(names):
-                by_rank = self._run(partial(_pieces, state=state, names=frozenset(batch)), call)
+                message = FetchPieces(
+                    self._initial_states, state, frozenset(batch), replies_to_first_process=for_first_process
+                )
+                by_rank = self._send(message)
                 tensors = assembled((piece for pieces in by_rank for piece in pieces), spec)
                 if by_rank:  # under a launcher, the results may go to the first process alone
                     for batch_name in batch:
@@ -107,7 +102,7 @@ class TrainingClient:
         yield WEIGHTS, contents.header(weight_dtypes, with_others=True)
         for state, file in STATE_FILES.items():
             yield file, contents.header(dict.fromkeys(contents.names, "float32"), with_others=False)
-            for name, values in self.tensors(state, contents.names, Call.FOR_FIRST_PROCESS):
+            for name, values in self.tensors(state, contents.names, for_first_process=True):
                 yield file, tensor_bytes(values)
                 if state == MASTERS:
                     yield WEIGHTS, tensor_bytes(values.astype(weight_dtypes[name], copy=False))
@@ -148,7 +143,3 @@ class TrainingClient:
             chunks = chain(contents.files.items(), tensor_files)
             on_writer(lambda: write_save(folder, chunks, manifest.text), then=finish_gathering)
         return folder
-
-
-def _pieces(learner: Learner, state: str, names: Collection[str]) -> list[Piece]:
-    return learner.pieces(state, names)

@@ -1,15 +1,13 @@
 """Runs requests on the JAX reference."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-from samesum.backends.backend import Backend, Call, Value
+from samesum.backends.backend import NO_CACHE, Backend
+from samesum.backends.messages import Message, Reply
 from samesum.backends.replica import RankState
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.scheduling.scheduler import Scheduler
 from samesum.core.scheduling.steps import CacheSize
-from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import Learner
 
 
 class OnJax(Backend):
@@ -21,29 +19,27 @@ class OnJax(Backend):
     def is_loaded(self) -> bool:
         return self._state is not None
 
-    def on_residents(
-        self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
-    ) -> list[Value]:
-        try:
-            from samesum.jax_reference import Transformer
-            from samesum.jax_reference.model.runner import ReferenceRunner
+    def _new_state(self) -> RankState:
+        """Load the model."""
+        from samesum.jax_reference import Transformer
+        from samesum.jax_reference.model.learner import ReferenceLearner
+        from samesum.jax_reference.model.runner import ReferenceRunner
 
-            if self._state is None:
-                self.require_reloadable()
-                runner = ReferenceRunner(Transformer(self.checkpoint, dtype=self.settings.dtype), self.settings)
-                self._state = RankState(runner, Scheduler(runner, self.settings))
-            return [work(self._state)]
+        self.require_reloadable()
+        settings = self.settings
+        model = Transformer(self.checkpoint, dtype=settings.dtype)
+        runner = ReferenceRunner(model, settings)
+        return RankState(runner, Scheduler(runner, settings), new_learner=partial(ReferenceLearner, model, settings))
+
+    def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
+        try:
+            self._state = self._state or self._new_state()
+            return [message.handle(self._state)]
         except BaseException:
-            if call is Call.CHANGES_WEIGHTS:
+            if message.changes_weights:
                 self.close()
             self.start_afresh()
             raise
-
-    @staticmethod
-    def new_learner(runner: Any, settings: Settings) -> Learner:
-        from samesum.jax_reference.model.learner import ReferenceLearner
-
-        return ReferenceLearner(runner.model, settings)
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from samesum.backends.backend import Backend, Call, Value
+from samesum.backends.backend import NO_CACHE, Backend, Value
+from samesum.backends.messages import CallFunction, LoadBucket, LoadModel, LoadUpdates, Message, Reply, torch_runner
 from samesum.backends.replica import RankState
 from samesum.core.arrays import is_on_a_gpu
 from samesum.core.diff.runners import ModelRunner
@@ -28,18 +29,17 @@ if TYPE_CHECKING:
     from samesum.torch_backend.runtime.handover import Bucket, Handover
     from samesum.torch_backend.runtime.runner import TorchRunner
 
-NO_CACHE = CacheSize(0, 0)
-_RESIDENT: dict[str, RankState] = {}  # in a rank's process, by the key of their backend
+_STATE_BY_BACKEND: dict[str, RankState] = {}  # in a rank's process, by the key of their backend
 
 
-class _RankCall(NamedTuple):
-    """What the host sends to every rank for one call."""
+class _Envelope(NamedTuple):
+    """A message, with what a rank needs before it can handle that."""
 
     key: str  # of the backend
     checkpoint: Checkpoint | None  # to load first, if the ranks do not hold the model yet
     settings: Settings
     size: CacheSize  # to reserve first
-    work: Callable[[RankState], Any]
+    message: Message[Any]
 
 
 class OnRanks(Backend):
@@ -59,18 +59,16 @@ class OnRanks(Backend):
     def is_loaded(self) -> bool:
         return self._loaded
 
-    def on_residents(
-        self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
-    ) -> list[Value]:
+    def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
         if self._handover:  # ranks that start again load the checkpoint, and must then get those weights again
             if not self._loaded:
-                self._run(lambda _: None, size)
+                self._send(LoadModel(), size)
             try:
                 self._handover.restore(self._deliver)
             except BaseException:
                 self.start_afresh()
                 raise
-        return self._run(work, size, call)
+        return self._send(message, size)
 
     def _run_job(self, fn: Callable[["Group"], Value], **job_options: bool) -> list[Value]:
         """Run `fn` on every rank, and start the ranks first if there are none."""
@@ -91,25 +89,22 @@ class OnRanks(Backend):
 
     def _start_over(self) -> None:
         """Make ranks that have outlived a failed call usable again. If that fails too, they are gone."""
-        key = self._key
         with suppress(RankError, InputError):
-            self._run_job(lambda _: _forget_failed_call(key), reconnects=True)
+            self._run_job(partial(_forget_failed_call, self._key), reconnects=True)
             self._loaded = True
 
-    def _run(
-        self, work: Callable[[RankState], Value], size: CacheSize = NO_CACHE, call: Call = Call.ORDINARY
-    ) -> list[Value]:
-        """Run `work` on every rank, after loading the model if they do not hold it, and recover from a failure."""
+    def _send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
+        """Send a message, with the checkpoint if the ranks do not hold the model, and recover from a failure."""
         from samesum.torch_backend.ranks.replies import SurvivedFailure
 
         checkpoint = None if self._loaded else self.checkpoint
         try:
             if checkpoint:
                 self._require_loadable(size)
-            results = self._run_job(
-                partial(_handle_call, _RankCall(self._key, checkpoint, self.settings, size, work)),
-                keep_alive=bool(self.if_lost) and call is not Call.CHANGES_WEIGHTS,
-                results_to_first=call is Call.FOR_FIRST_PROCESS,
+            replies = self._run_job(
+                partial(_receive, _Envelope(self._key, checkpoint, self.settings, size, message)),
+                keep_alive=bool(self.if_lost) and not message.changes_weights,
+                results_to_first=message.replies_to_first_process,
             )
         except SurvivedFailure as failure:
             self._loaded = False
@@ -123,17 +118,11 @@ class OnRanks(Backend):
         if self._handover and not self._loaded:
             self._handover.ranks_have_started()
         self._loaded = True
-        return results
-
-    @staticmethod
-    def new_learner(runner: ModelRunner, settings: Settings) -> Learner:
-        from samesum.torch_backend.training.learner import TorchLearner
-
-        return TorchLearner(_torch_runner(runner), settings)
+        return replies
 
     def hardware(self) -> tuple[str, str]:
         """Return the device's name, and whether its timings are "measured" or "shared"."""
-        return self.on_residents(lambda state: _torch_runner(state.runner).hardware(), NO_CACHE)[0]
+        return self.send(CallFunction(lambda state: torch_runner(state.runner).hardware()))[0]
 
     def trace(self, requests: Sequence[Request], folder: Path) -> list[str]:
         """Run requests under PyTorch's profiler, and return the file of each rank's Chrome trace."""
@@ -190,11 +179,11 @@ class OnRanks(Backend):
             self._handover.forget(checkpoint.updates)
         if self._loaded:
             self.start_afresh()
-            self._run(lambda state: _torch_runner(state.runner).load_weights(checkpoint))
+            self._send(LoadUpdates(checkpoint))
 
     def _deliver(self, bucket: "Bucket") -> None:
         """Have every rank load its shards of the tensors in a bucket."""
-        self._run(lambda state: _torch_runner(state.runner).load_tensors(bucket.tensors()))
+        self._send(LoadBucket(bucket))
 
     def takes_directly(self, tensor: Any) -> bool:
         """Say whether a tensor can go to the ranks by `hand_over`."""
@@ -216,37 +205,47 @@ class OnRanks(Backend):
         self.checkpoint = replace(self.checkpoint, updates=updates)
 
     def close(self) -> None:
-        _RESIDENT.pop(self._key, None)  # under another launcher, this process is the rank
+        _STATE_BY_BACKEND.pop(self._key, None)  # under another launcher, this process is the rank
         self._loaded = False
         self.start_afresh()
         if self._ranks:
             self._ranks.close()
 
 
-def _torch_runner(runner: ModelRunner) -> "TorchRunner":
-    return cast("TorchRunner", runner)
-
-
-def _forget_failed_call(key: str) -> None:
+def _forget_failed_call(key: str, _group: "Group") -> None:
     """On a rank, drop what a failed call left behind: the learner's gradients, and the runner's graphs and cache."""
-    state = _RESIDENT[key]
+    state = _STATE_BY_BACKEND[key]
     if state.learner:
         state.learner.apply(None)
-    _torch_runner(state.runner).start_over()
+    torch_runner(state.runner).start_over()
 
 
 def _traced(paths: Sequence[Path], runner: ModelRunner) -> AbstractContextManager[object]:
-    return _torch_runner(runner).traced(paths[runner.rank])
+    return torch_runner(runner).traced(paths[runner.rank])
 
 
-def _handle_call(call: _RankCall, group: "Group") -> Any:
-    """On a rank, load the model if the call brings a checkpoint, grow the cache, and do the call's work."""
+def _new_learner(runner: "TorchRunner", settings: Settings) -> Learner:
+    """On a rank, make the learner. Only a rank that trains imports its module."""
+    from samesum.torch_backend.training.learner import TorchLearner
+
+    return TorchLearner(runner, settings)
+
+
+def _receive(envelope: _Envelope, group: "Group") -> Any:
+    """On a rank, load the model if the envelope brings a checkpoint, grow the cache, and handle the message."""
     from samesum.torch_backend.runtime.runner import TorchRunner
 
-    if call.checkpoint:
-        _RESIDENT.pop(call.key, None)
-        runner = TorchRunner(call.checkpoint, call.settings, group, call.size)
-        _RESIDENT[call.key] = RankState(runner, Scheduler(runner, call.settings), on_any_rank=runner.on_any_rank)
-    state = _RESIDENT[call.key]
-    state.runner.reserve(call.size)
-    return call.work(state)
+    settings = envelope.settings
+    if envelope.checkpoint:
+        _STATE_BY_BACKEND.pop(envelope.key, None)
+        runner = TorchRunner(envelope.checkpoint, settings, group, envelope.size)
+        _STATE_BY_BACKEND[envelope.key] = RankState(
+            runner,
+            Scheduler(runner, settings),
+            new_learner=partial(_new_learner, runner, settings),
+            is_first_of_replica=runner.rank % settings.tp == 0,
+            on_any_rank=runner.on_any_rank,
+        )
+    state = _STATE_BY_BACKEND[envelope.key]
+    state.runner.reserve(envelope.size)
+    return envelope.message.handle(state)

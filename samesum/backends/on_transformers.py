@@ -1,9 +1,9 @@
 """transformers' own model, in this process, as one side of `samesum diff`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from samesum.backends.backend import Backend, Call, Value
-from samesum.backends.replica import RankState
+from samesum.backends.backend import NO_CACHE, Backend
+from samesum.backends.messages import Message, Reply
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError
@@ -20,9 +20,7 @@ class OnTransformers(Backend):
         if scheme := checkpoint.spec.quantization:
             raise InputError(f"--backend transformers does not run {scheme}; give it a model that is not in FP8")
 
-    def on_residents(
-        self, work: Callable[[RankState], Value], size: CacheSize, call: Call = Call.ORDINARY
-    ) -> list[Value]:
+    def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
         raise InputError("--backend transformers only records a run, for `samesum diff`; use torch or jax")
 
     def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:

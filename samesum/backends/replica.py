@@ -1,41 +1,35 @@
-"""What runs on a rank for a backend: the state that it keeps, and the handler of the host's turns."""
+"""What a backend keeps on each rank between two messages."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.interrupts import is_stop_requested
-from samesum.core.scheduling.messages import Turn, TurnReport
+from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.scheduling.scheduler import Scheduler
 from samesum.core.training.learner import Learner
-
-Around = Callable[[ModelRunner], AbstractContextManager[object]]  # gives a context for a rank's turn, like a profiler
 
 
 @dataclass
 class RankState:
-    """What stays on a rank between two calls."""
+    """A rank's model with its scheduler, and its learner once training has begun."""
 
     runner: ModelRunner
     scheduler: Scheduler
-    learner: Learner | None = None
+    new_learner: Callable[[], Learner]  # makes the backend's learner for the runner's model
+    is_first_of_replica: bool = True
     on_any_rank: Callable[[bool], bool] = bool  # says whether a flag is set on any rank of this replica
+    learner: Learner | None = None
 
     def is_interrupted(self) -> bool:
         """Say whether a signal asks any rank of this replica to return early. All its ranks call this together."""
         return self.on_any_rank(is_stop_requested())
 
-
-def run_turn(state: RankState, *, turn: Turn, tp: int, around: Around) -> TurnReport | None:
-    """Run a turn on one rank. Only the first of a replica's `tp` ranks tells news and returns a report."""
-    runner = state.runner
-    scheduler = state.scheduler
-    is_first_rank = runner.rank % tp == 0
-    runner.counts.clear()
-    scheduler.counts.clear()
-    with around(runner):
-        finished = scheduler.run(turn, runner.replica, tells_news=is_first_rank, is_interrupted=state.is_interrupted)
-    if not is_first_rank:
-        return None
-    return TurnReport(finished, scheduler.pages.idle, runner.counts + scheduler.counts)
+    def started_learner(self, initial_states: Mapping[str, Checkpoint]) -> Learner:
+        """Return the learner. If there is none yet, make one that starts from these states of the optimiser."""
+        if self.learner is None:
+            learner = self.new_learner()
+            for state, source in initial_states.items():
+                learner.load(state, source)
+            self.learner = learner
+        return self.learner

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from samesum import InputError, RankError, Trainer
+from samesum.backends.messages import CallFunction
 from samesum.core import interrupts
-from samesum.core.scheduling.steps import CacheSize
 from samesum.engine import loaded_model
 from tests.commands import ENVIRONMENT
 from tests.training.runs import assert_same_states, short, states
@@ -24,15 +24,15 @@ TINY = 'Trainer("tiny", layers=1, device="cpu", **options)'
 
 
 def on_ranks(trainer, work):
-    return loaded_model(trainer).backend.on_residents(work, CacheSize(0, 0))
+    return loaded_model(trainer).backend.send(CallFunction(work))
 
 
 def signal_from_inside(part, method, *numbers):
     """Make the next call of a method on the first rank send signals to this process, which is then waiting for it."""
     host = os.getpid()
 
-    def arm(resident):
-        owner = getattr(resident, part)
+    def arm(rank_state):
+        owner = getattr(rank_state, part)
 
         def signalling(*arguments):
             delattr(owner, method)
@@ -41,7 +41,7 @@ def signal_from_inside(part, method, *numbers):
                 time.sleep(0.05)
             return getattr(owner, method)(*arguments)
 
-        if not resident.runner.rank:
+        if not rank_state.runner.rank:
             setattr(owner, method, signalling)
 
     return arm
@@ -102,10 +102,10 @@ def test_ctrl_c_lets_a_step_end_and_a_later_second_one_does_not_wait(small, capf
 def fail_once(rank, method, error):
     """Make one rank fail in the middle of a layer, while its peers wait for it in a collective."""
 
-    def arm(resident):
-        if resident.runner.rank != rank:
+    def arm(rank_state):
+        if rank_state.runner.rank != rank:
             return
-        channel = resident.runner.group.replica.channel
+        channel = rank_state.runner.group.replica.channel
         calls = iter(range(1))
 
         def failing(*arguments):
@@ -160,8 +160,8 @@ def test_a_pack_that_the_host_cannot_hold_is_refused_before_the_system_kills_a_r
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_a_failure_that_may_have_half_changed_the_weights_never_leaves_them_in_use(backend, small):
-    def break_the_update(resident):
-        resident.learner.apply = lambda _: 1 / 0
+    def break_the_update(rank_state):
+        rank_state.learner.apply = lambda _: 1 / 0
 
     with Trainer(**small("dense"), backend=backend) as trainer:
         trainer.step(*short(0))

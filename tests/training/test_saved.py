@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from samesum import Engine, InputError, RankError, Trainer
-from samesum.core.scheduling.steps import CacheSize
+from samesum.backends.messages import CallFunction
 from samesum.core.training import saved
 from samesum.core.training.folder import LOCK, MANIFEST, FolderBusyError, sole_writer, write_save
 from samesum.engine import loaded_model
@@ -122,7 +122,7 @@ def test_a_dead_rank_leaves_the_last_save(small, tmp_path, cpu_ranks):
         trainer.step(*short(0))
         trainer.save(tmp_path / "run")
         before = contents(tmp_path / "run")
-        os.kill(loaded_model(trainer).backend.on_residents(lambda _: os.getpid(), CacheSize(0, 0))[1], signal.SIGKILL)
+        os.kill(loaded_model(trainer).backend.send(CallFunction(lambda _: os.getpid()))[1], signal.SIGKILL)
         with pytest.raises(RankError, match="rank 1"):
             trainer.step(*short(1))
         with pytest.raises(InputError, match="after step 1 ended with its ranks"):

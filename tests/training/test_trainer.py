@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from samesum import Engine, InputError, NotFiniteError, Trainer
+from samesum.backends.messages import CallFunction
 from samesum.core.model.tensors import EMBEDDING
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.training.packs import packs_of
@@ -63,9 +64,9 @@ def test_the_sampler_has_the_trainers_logprobs_after_each_step(small, device):
 
 @pytest.mark.gpu
 def test_the_cache_gives_way_and_no_graph_is_captured_again(small):
-    def work(share, resident):
+    def work(share, rank_state):
         """On a GPU with nothing else to spare, training needs this share of the cache's memory."""
-        held = (cache := resident.runner.cache).mapped_bytes
+        held = (cache := rank_state.runner.cache).mapped_bytes
         with mock.patch.multiple(torch.cuda, mem_get_info=lambda: (0, 0), memory_reserved=torch.cuda.memory_allocated):
             cache.make_room(int(SPARE_SHARE * share * held))
         return cache.size.pages, round(cache.mapped_bytes / held, 1)
@@ -74,7 +75,7 @@ def test_the_cache_gives_way_and_no_graph_is_captured_again(small):
         before, captures = trainer.generate([[1, 2, 3]] * 2), trainer.stats.captures
         for share, expected in ((0.49, (32768, 0.5)), (0.49, (32768, 0.5)), (2, (0, 0))):
             (backend := loaded_model(trainer).backend).start_afresh()
-            assert backend.on_residents(partial(work, share), CacheSize(65536, 64)) == [expected] * 2
+            assert backend.send(CallFunction(partial(work, share)), CacheSize(65536, 64)) == [expected] * 2
             assert trainer.generate([[1, 2, 3]] * 2) == before and trainer.stats.captures == captures > 0
 
 
@@ -229,7 +230,7 @@ def test_memory_does_not_grow_with_packs_or_steps(small):
         backend, held = loaded_model(trainer).backend, []
         for packs in (1, 1, 9, 1):
             trainer.step(*batch(0, (20, 7), packs))
-            held += backend.on_residents(tensors, CacheSize(0, 0))
+            held += backend.send(CallFunction(tensors))
         assert len(set(held)) == 1
 
 

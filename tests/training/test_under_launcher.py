@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 START = """
         import os, time, psutil, torch
         from samesum import InputError, RankError, Trainer
-        from samesum.core.scheduling.steps import CacheSize
+        from samesum.backends.messages import CallFunction
         from samesum.engine import loaded_model
         os.chdir(os.environ["FOLDER"])
         rank = int(os.environ["RANK"])
@@ -32,13 +32,13 @@ def test_a_late_process_and_a_failed_step_cost_nothing_and_only_the_first_gather
             sockets = psutil.Process().net_connections()
             addresses = {each.laddr.ip for each in sockets if each.status == "LISTEN"}
 
-            def fail_on_the_second(resident):
+            def fail_on_the_second(rank_state):
                 if rank:
                     raise InputError("too little memory")
-                resident.runner.group.all_reduce(torch.ones(1))
+                rank_state.runner.group.all_reduce(torch.ones(1))
 
             try:
-                loaded_model(trainer).backend.on_residents(fail_on_the_second, CacheSize(0, 0))
+                loaded_model(trainer).backend.send(CallFunction(fail_on_the_second))
             except InputError as error:
                 cause = str(error)
 

@@ -1,0 +1,149 @@
+"""The messages that the host sends to every rank with `Backend.send`, each with what a rank does about it."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
+
+import numpy as np
+
+from samesum.backends.replica import RankState
+from samesum.core.diff.runners import ModelRunner
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.scheduling.messages import Turn, TurnReport
+from samesum.core.training.learner import MASTERS, Piece, StepInputs
+from samesum.core.training.recipe import Update
+
+if TYPE_CHECKING:
+    from samesum.torch_backend.runtime.handover import Bucket
+    from samesum.torch_backend.runtime.runner import TorchRunner
+
+Reply = TypeVar("Reply")
+Around = Callable[[ModelRunner], AbstractContextManager[object]]  # gives a context for a rank's turn, like a profiler
+InitialStates = Mapping[str, Checkpoint]  # the optimiser's states, for a rank that has no learner yet
+
+
+def torch_runner(runner: ModelRunner) -> "TorchRunner":
+    """Return the runner of a rank on the PyTorch path, with its full type."""
+    return cast("TorchRunner", runner)
+
+
+class Message(Generic[Reply]):
+    """Asks every rank for the same thing. A subclass is a frozen dataclass of what the ranks need to know."""
+
+    changes_weights = False  # if so and it fails, the weights may be half changed
+    replies_to_first_process = False  # if so, a launcher's other processes get no replies
+
+    def handle(self, state: RankState) -> Reply:
+        """Do the work on one rank, and return that rank's reply."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RunTurn(Message[TurnReport | None]):
+    """Runs a turn of requests. Only the first rank of each replica tells news and replies with a report."""
+
+    turn: Turn
+    around: Around
+
+    def handle(self, state: RankState) -> TurnReport | None:
+        runner = state.runner
+        scheduler = state.scheduler
+        runner.counts.clear()
+        scheduler.counts.clear()
+        with self.around(runner):
+            finished = scheduler.run(
+                self.turn, runner.replica, tells_news=state.is_first_of_replica, is_interrupted=state.is_interrupted
+            )
+        if not state.is_first_of_replica:
+            return None
+        return TurnReport(finished, scheduler.pages.idle, runner.counts + scheduler.counts)
+
+
+@dataclass(frozen=True)
+class LoadModel(Message[None]):
+    """Asks only for what comes before any message: that the model is loaded, and its cache reserved."""
+
+    def handle(self, state: RankState) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class LoadUpdates(Message[None]):
+    """Loads the tensors in `checkpoint.updates` into the PyTorch model."""
+
+    changes_weights = True
+    checkpoint: Checkpoint
+
+    def handle(self, state: RankState) -> None:
+        torch_runner(state.runner).load_weights(self.checkpoint)
+
+
+@dataclass(frozen=True)
+class LoadBucket(Message[None]):
+    """Loads a bucket of shared GPU memory into the PyTorch model. A rank replies once it has read the tensors."""
+
+    changes_weights = True
+    bucket: "Bucket"
+
+    def handle(self, state: RankState) -> None:
+        torch_runner(state.runner).load_tensors(self.bucket.tensors())
+
+
+@dataclass(frozen=True)
+class SumGradients(Message[tuple[dict[int, np.ndarray], int | None]]):
+    """Runs the first half of a training step. The reply is that of `Learner.gradients`."""
+
+    initial_states: InitialStates
+    inputs: StepInputs
+
+    def handle(self, state: RankState) -> tuple[dict[int, np.ndarray], int | None]:
+        return state.started_learner(self.initial_states).gradients(self.inputs)
+
+
+@dataclass(frozen=True)
+class ApplyUpdate(Message[None]):
+    """Runs AdamW on the gradients of the `SumGradients` before it. With no `update`, it only drops them."""
+
+    changes_weights = True
+    update: Update | None
+
+    def handle(self, state: RankState) -> None:
+        assert state.learner is not None
+        state.learner.apply(self.update)
+
+
+@dataclass(frozen=True)
+class LoadMasters(Message[None]):
+    """Replaces the named master weights by those of `source`, and with them the model's weights."""
+
+    changes_weights = True
+    initial_states: InitialStates
+    source: Checkpoint
+    names: Collection[str]
+
+    def handle(self, state: RankState) -> None:
+        state.started_learner(self.initial_states).load(MASTERS, self.source, self.names)
+
+
+@dataclass(frozen=True)
+class FetchPieces(Message[list[Piece]]):
+    """Asks for each rank's pieces of one of the optimiser's states, for the named tensors."""
+
+    initial_states: InitialStates
+    optimizer_state: str
+    names: Collection[str]
+    replies_to_first_process: bool = False
+
+    def handle(self, state: RankState) -> list[Piece]:
+        return state.started_learner(self.initial_states).pieces(self.optimizer_state, self.names)
+
+
+@dataclass(frozen=True)
+class CallFunction(Message[Reply]):
+    """Calls any function with each rank's state. It serves what looks into a model, such as a recording."""
+
+    function: Callable[[RankState], Reply]
+
+    def handle(self, state: RankState) -> Reply:
+        return self.function(state)
