@@ -4,6 +4,9 @@
 The online softmax takes blocks of 64 keys and starts afresh at each segment of 512. Its weights are rounded to the
 dtype, and their sum is a dot with ones. Segments are folded left to right in fp32: by the same program in prefill,
 and by a second kernel in decode, where they run in parallel. A tile's rows are the (token, head) pairs of one KV head.
+
+Decode passes the segments' states on in `parts`, fp32 [sequences heads segments padded_size+16]. Each holds the
+weighted values, padded to a power of two, then the largest score, and then the sum of the weights.
 """
 
 from collections.abc import Sequence
@@ -41,154 +44,269 @@ _FOLDED_AT_ONCE = tl.constexpr(8)  # segments, whose loads are then in flight to
 
 @triton.jit
 def _segment(
-    q, cache, pages, kv, kv_heads, positions, start, stop, scale, window, SIZE: tl.constexpr, POWER: tl.constexpr
+    q,
+    cache,
+    pages,
+    kv_head,
+    kv_heads,
+    positions,
+    start,
+    stop,
+    scale,
+    window,
+    HEAD_SIZE: tl.constexpr,
+    POWER: tl.constexpr,
 ):
-    """The largest score [rows, 1], the weights' sum [rows, 1] and the weighted values over the keys [start, stop)."""
+    """Return the `Softmax` state of queries [rows padded_size] over the keys [start, stop), which lie in one segment.
+
+    Blocks go in ascending order. Each rescales the fp32 sums, and continues their chains with its rounded weights.
+    """
     columns = tl.arange(0, q.shape[1])[None, :]
     ones = tl.full((BLOCK, 16), 1.0, q.dtype)
     top = tl.full((q.shape[0], 1), least_top(window), tl.float32)
-    sums, acc = tl.zeros((q.shape[0], 16), tl.float32), tl.zeros(q.shape, tl.float32)
-    ids = ()  # loaded in the loop, they would halve the depth of its pipeline
+    totals = tl.zeros((q.shape[0], 16), tl.float32)  # 16 equal columns, because a dot needs that many
+    acc = tl.zeros(q.shape, tl.float32)
+    page_ids = ()  # loaded in the loop, they would halve the depth of its pipeline
     for i in tl.static_range(SEGMENT // BLOCK):
-        ids = ids + (tl.load(pages + start // BLOCK + i, start + i * BLOCK < stop),)
-    for block in range(start, stop, BLOCK):
-        page = pick(ids, (block - start) // BLOCK).to(tl.int64)
-        keys = block + tl.arange(0, BLOCK)
-        place = cache + (page * 2 * kv_heads + kv) * BLOCK * SIZE + tl.arange(0, BLOCK)[:, None] * SIZE + columns
-        inside = (keys < stop)[:, None] & (columns < SIZE)  # 0 x NaN would leak a stale entry
-        dots = tl.dot(q, tl.load(place, inside, other=0).T, input_precision="ieee")
-        top, weights, carry = weigh(
-            top, tl.where(visible(keys[None, :], positions, window), dots, -float("inf")), scale, q.dtype, POWER
-        )
-        values = tl.load(place + kv_heads * BLOCK * SIZE, inside, other=0)
-        acc = tl.dot(weights, values, acc * carry, input_precision="ieee")
-        sums = tl.dot(weights, ones, sums * carry, input_precision="ieee")
+        page_ids = page_ids + (tl.load(pages + start // BLOCK + i, start + i * BLOCK < stop),)
+
+    for block_start in range(start, stop, BLOCK):
+        page = pick(page_ids, (block_start - start) // BLOCK).to(tl.int64)
+        key_positions = block_start + tl.arange(0, BLOCK)
+        page_keys = cache + (page * 2 * kv_heads + kv_head) * BLOCK * HEAD_SIZE
+        key_pointers = page_keys + tl.arange(0, BLOCK)[:, None] * HEAD_SIZE + columns
+        mask = (key_positions < stop)[:, None] & (columns < HEAD_SIZE)  # 0 x NaN would leak a stale entry
+        keys = tl.load(key_pointers, mask, other=0)
+        dots = tl.dot(q, keys.T, input_precision="ieee")
+        dots = tl.where(visible(key_positions[None, :], positions, window), dots, -float("inf"))
+        top, weights, rescale = weigh(top, dots, scale, q.dtype, POWER)
+        values = tl.load(key_pointers + kv_heads * BLOCK * HEAD_SIZE, mask, other=0)
+        acc = tl.dot(weights, values, acc * rescale, input_precision="ieee")
+        totals = tl.dot(weights, ones, totals * rescale, input_precision="ieee")
     if q.dtype == tl.float32:
         acc += 0.0  # a chain of FMAs can underflow to -0.0
-    return Softmax(top, tl.max(sums, axis=1, keep_dims=True), acc)
+    return Softmax(top, tl.max(totals, axis=1, keep_dims=True), acc)
 
 
 @triton.jit(do_not_specialize=["page_stride", "heads", "kv_heads", "skipped", "first_sequence", "tiles", "window"])
 def _attention(
-    queries, cache, extents, pages, page_stride, out, parts, heads, kv_heads, skipped, first_sequence, tiles, scale,
-    window, sinks, sums,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, POWER: tl.constexpr,
-):  # fmt: skip
-    """A sequence has `tiles` programs: its tiles of rows, or with `parts`, the segments of its one token."""
+    queries,
+    cache,
+    extents,
+    pages,
+    page_stride,
+    out,
+    parts,
+    heads,
+    kv_heads,
+    skipped,
+    first_sequence,
+    tiles,
+    scale,
+    window,
+    sinks,
+    sums,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    POWER: tl.constexpr,
+):
+    """Attend with one KV head of one sequence, which has `tiles` programs.
+
+    In prefill a program takes a tile of rows. It folds their segments left to right and then the sinks, and rounds the
+    result once. In decode, which has `parts`, it takes one segment of the only token, and stores that segment's state.
+    """
     chaining.follow_and_lead()
-    sequence, kv = first_sequence + tl.program_id(0) // tiles, tl.program_id(1)
+    sequence = first_sequence + tl.program_id(0) // tiles
+    kv_head = tl.program_id(1)
     tile = tiles - 1 - tl.program_id(0) % tiles  # the longest first
-    first, count, length = (
-        tl.load(extents + 3 * sequence),
-        tl.load(extents + 3 * sequence + 1),
-        tl.load(extents + 3 * sequence + 2),
-    )
+    first_token = tl.load(extents + 3 * sequence)
+    tokens = tl.load(extents + 3 * sequence + 1)
+    length = tl.load(extents + 3 * sequence + 2)
+
+    # Find each row's token and head, and the keys that any row sees.
     first_row = tile * ROWS if parts is None else 0
-    rows, columns = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    head = kv * GROUP + rows % GROUP - skipped
-    ours = (rows // GROUP < count) & (head >= 0) & (head < heads)
-    place = (first + rows // GROUP).to(tl.int64) * heads + head
-    positions = length - count + rows // GROUP
-    end = tl.minimum(length - count + (first_row + ROWS - 1) // GROUP + 1, length)
-    begin = first_block(length - count + first_row // GROUP, window)
+    rows = first_row + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, PADDED_SIZE)[None, :]
+    head = kv_head * GROUP + rows % GROUP - skipped
+    row_mask = (rows // GROUP < tokens) & (head >= 0) & (head < heads)
+    query_index = (first_token + rows // GROUP).to(tl.int64) * heads + head
+    first_position = length - tokens
+    positions = first_position + rows // GROUP
+    keys_end = tl.minimum(first_position + (first_row + ROWS - 1) // GROUP + 1, length)
+    keys_begin = first_block(first_position + first_row // GROUP, window)
     pages += sequence * page_stride
-    q = tl.load(queries + place * SIZE + columns, ours & (columns < SIZE), other=0)
+    q = tl.load(queries + query_index * HEAD_SIZE + columns, row_mask & (columns < HEAD_SIZE), other=0)
 
     if parts is not None:
-        start = (begin // SEGMENT + tile) * SEGMENT
-        if start < end:
-            low, high = tl.maximum(start, begin), tl.minimum(start + SEGMENT, end)
-            top, total, acc = _segment(q, cache, pages, kv, kv_heads, positions, low, high, scale, window, SIZE, POWER)
-            part = parts + (place * tiles + tile) * (PADDED + 16)
-            tl.store(part + columns, acc, ours)
-            tl.store(part + PADDED, top, ours)
-            tl.store(part + PADDED + 1, total, ours)
-    elif first_row < count * GROUP:
+        # Decode leaves the fold to `_fold_segments`.
+        segment_start = (keys_begin // SEGMENT + tile) * SEGMENT
+        if segment_start < keys_end:
+            start = tl.maximum(segment_start, keys_begin)
+            stop = tl.minimum(segment_start + SEGMENT, keys_end)
+            segment = _segment(
+                q, cache, pages, kv_head, kv_heads, positions, start, stop, scale, window, HEAD_SIZE, POWER
+            )
+            part = parts + (query_index * tiles + tile) * (PADDED_SIZE + 16)
+            tl.store(part + columns, segment.acc, row_mask)
+            tl.store(part + PADDED_SIZE, segment.top, row_mask)
+            tl.store(part + PADDED_SIZE + 1, segment.total, row_mask)
+    elif first_row < tokens * GROUP:
+        # Prefill folds each segment as soon as it has it.
         top = tl.full((ROWS, 1), -float("inf"), tl.float32)
-        total, acc = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, PADDED), tl.float32)
-        for start in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
-            low, high = tl.maximum(start, begin), tl.minimum(start + SEGMENT, end)
-            right = _segment(q, cache, pages, kv, kv_heads, positions, low, high, scale, window, SIZE, POWER)
-            top, total, acc = fold_reached(Softmax(top, total, acc), right, positions >= start, POWER)
+        total = tl.zeros((ROWS, 1), tl.float32)
+        acc = tl.zeros((ROWS, PADDED_SIZE), tl.float32)
+        for segment_start in range(keys_begin // SEGMENT * SEGMENT, keys_end, SEGMENT):
+            start = tl.maximum(segment_start, keys_begin)
+            stop = tl.minimum(segment_start + SEGMENT, keys_end)
+            segment = _segment(
+                q, cache, pages, kv_head, kv_heads, positions, start, stop, scale, window, HEAD_SIZE, POWER
+            )
+            top, total, acc = fold_reached(Softmax(top, total, acc), segment, positions >= segment_start, POWER)
         if sinks is not None:
-            top, total, acc = with_sinks(Softmax(top, total, acc), tl.load(sinks + head, ours), POWER)
-        tl.store(out + place * SIZE + columns, finish(Softmax(top, total, acc), POWER), ours & (columns < SIZE))
+            top, total, acc = with_sinks(Softmax(top, total, acc), tl.load(sinks + head, row_mask), POWER)
+        out_pointers = out + query_index * HEAD_SIZE + columns
+        tl.store(out_pointers, finish(Softmax(top, total, acc), POWER), row_mask & (columns < HEAD_SIZE))
         if sums is not None:
-            tl.store(sums + 2 * place, top, ours)
-            tl.store(sums + 2 * place + 1, total, ours)
+            tl.store(sums + 2 * query_index, top, row_mask)
+            tl.store(sums + 2 * query_index + 1, total, row_mask)
 
 
-@triton.jit(do_not_specialize=["heads", "segments", "window"])
+@triton.jit(do_not_specialize=["heads", "max_segments", "window"])
 def _fold_segments(
-    parts, extents, queries, out, out_width, heads, segments, window, sinks, static,
-    SIZE: tl.constexpr, PADDED: tl.constexpr, POWER: tl.constexpr, HEADS: tl.constexpr, SCHEME: tl.constexpr,
-):  # fmt: skip
-    """A program takes `HEADS` of a token. With a `SCHEME` they are a leaf, which it quantises.
+    parts,
+    extents,
+    queries,
+    out,
+    out_width,
+    heads,
+    max_segments,
+    window,
+    sinks,
+    static_scale,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    POWER: tl.constexpr,
+    HEADS: tl.constexpr,
+    SCHEME: tl.constexpr,
+):
+    """Finish decode for `HEADS` heads of one token: fold its segments left to right and then the sinks, in fp32.
 
-    It reads the extents early: the kernel before it leaves them alone, and has followed whatever wrote them.
+    The result is rounded to the dtype of `queries`. With a `SCHEME` the heads are a leaf, which is then quantised.
     """
-    extent, columns = extents + 3 * tl.program_id(0), tl.arange(0, PADDED)[None, :]
-    token, leaf = tl.load(extent).to(tl.int64), tl.program_id(1)
-    place = token * heads + leaf * HEADS + tl.arange(0, HEADS)[:, None]
+    # The extents can be read early: the previous kernel leaves them alone, and has followed whatever wrote them.
+    extent = extents + 3 * tl.program_id(0)
+    columns = tl.arange(0, PADDED_SIZE)[None, :]
+    token = tl.load(extent).to(tl.int64)
+    leaf = tl.program_id(1)
+    query_index = token * heads + leaf * HEADS + tl.arange(0, HEADS)[:, None]
     top = tl.full((HEADS, 1), -float("inf"), tl.float32)
-    total, acc = tl.zeros((HEADS, 1), tl.float32), tl.zeros((HEADS, PADDED), tl.float32)
+    total = tl.zeros((HEADS, 1), tl.float32)
+    acc = tl.zeros((HEADS, PADDED_SIZE), tl.float32)
     length = tl.load(extent + 2)
-    count = tl.cdiv(length, SEGMENT) - first_block(length - 1, window) // SEGMENT
+    segments = tl.cdiv(length, SEGMENT) - first_block(length - 1, window) // SEGMENT
     chaining.follow_and_lead()
-    for first in range(0, count, _FOLDED_AT_ONCE):
+
+    for first_segment in range(0, segments, _FOLDED_AT_ONCE):
+        # Start all loads before the first fold. Those past the end repeat the last segment, and are not folded.
         tops, totals, accs = (), (), ()
         for i in tl.static_range(_FOLDED_AT_ONCE):
-            part = parts + (place * segments + tl.minimum(first + i, count - 1)) * (PADDED + 16)
-            tops, totals = tops + (tl.load(part + PADDED),), totals + (tl.load(part + PADDED + 1),)
+            part_index = query_index * max_segments + tl.minimum(first_segment + i, segments - 1)
+            part = parts + part_index * (PADDED_SIZE + 16)
+            tops = tops + (tl.load(part + PADDED_SIZE),)
+            totals = totals + (tl.load(part + PADDED_SIZE + 1),)
             accs = accs + (tl.load(part + columns),)
         for i in tl.static_range(_FOLDED_AT_ONCE):
-            right = Softmax(tops[i], totals[i], accs[i])
-            top, total, acc = fold_reached(Softmax(top, total, acc), right, first + i < count, POWER)
+            segment = Softmax(tops[i], totals[i], accs[i])
+            top, total, acc = fold_reached(Softmax(top, total, acc), segment, first_segment + i < segments, POWER)
     if sinks is not None:
-        own = tl.load(sinks + leaf * HEADS + tl.arange(0, HEADS)[:, None])
-        top, total, acc = with_sinks(Softmax(top, total, acc), own, POWER)
-    values = tl.reshape(finish(Softmax(top, total, acc), POWER).to(queries.dtype.element_ty), (1, HEADS * PADDED))
-    start, stop = leaf * HEADS * SIZE, (leaf + 1) * HEADS * SIZE
-    quantize.store_part(out + token * out_width, values, start, stop, heads * SIZE, leaf, static, None, SCHEME)
+        head_sinks = tl.load(sinks + leaf * HEADS + tl.arange(0, HEADS)[:, None])
+        top, total, acc = with_sinks(Softmax(top, total, acc), head_sinks, POWER)
+
+    by_head = finish(Softmax(top, total, acc), POWER).to(queries.dtype.element_ty)
+    values = tl.reshape(by_head, (1, HEADS * PADDED_SIZE))
+    start = leaf * HEADS * HEAD_SIZE
+    stop = (leaf + 1) * HEADS * HEAD_SIZE
+    out_row = out + token * out_width
+    width = heads * HEAD_SIZE
+    quantize.store_part(out_row, values, start, stop, width, leaf, static_scale, leaf_largest=None, SCHEME=SCHEME)
 
 
-def _heads_in_a_leaf(borders: Sequence[int], size: int) -> int:
-    """Or 0, unless all leaves fill the same small tile."""
-    width, *others = {stop - start for start, stop in pairwise(borders)}
-    fits = not others and width.bit_count() == 1 and max(size, fp8.BLOCK) <= width <= 1024
-    return width // size if fits and size.bit_count() == 1 and size >= 16 else 0
+def _heads_in_a_leaf(borders: Sequence[int], head_size: int) -> int:
+    """Return the heads in each leaf if `_fold_segments` can quantise the leaves, and otherwise 0.
+
+    It can if all leaves fill the same small tile, with no padding.
+    """
+    width, *other_widths = {stop - start for start, stop in pairwise(borders)}
+    leaves_fit = not other_widths and width.bit_count() == 1 and max(head_size, fp8.BLOCK) <= width <= 1024
+    return width // head_size if leaves_fit and head_size.bit_count() == 1 and head_size >= 16 else 0
 
 
-def _stages(rows: int, padded: int, itemsize: int) -> int:
+def _stages(rows: int, padded_size: int, itemsize: int) -> int:
     """Return the stages of the loop over blocks of keys and values, which share a block's memory with the queries."""
     if itemsize == 4:
         return 1
-    most = device.card().most_stages(2 * KEY_BLOCK * padded * itemsize, other_bytes=rows * padded * itemsize)
-    return min(max(most, 1), 3)
+    row_bytes = padded_size * itemsize
+    most_stages = device.card().most_stages(2 * KEY_BLOCK * row_bytes, other_bytes=rows * row_bytes)
+    return min(max(most_stages, 1), 3)
 
 
 def count_decoded(host_extents: torch.Tensor) -> int:
-    """The sequences of one token that come first."""
-    return int(np.argmax(np.append(host_extents.numpy()[:, 1], 0) != 1))
+    """Count the sequences at the start of the batch that have one token each, and so can take the decode kernels."""
+    token_counts = host_extents.numpy()[:, 1]
+    return int(np.argmax(np.append(token_counts, 0) != 1))
 
 
 def count_segments(host_extents: torch.Tensor, pages: torch.Tensor, decoded: int) -> int:
-    """The most that one of those can have."""
+    """Return the most segments that one of the first `decoded` sequences can have."""
     if decoded == len(host_extents):
         return ceil_div(pages.shape[1] * KEY_BLOCK, KEY_SEGMENT)
-    return max(ceil_div(int(host_extents.numpy()[:decoded, 2].max()), KEY_SEGMENT), 1)  # a prompt may be far longer
+    # The page table is as wide as the longest prompt needs, which may be far more.
+    longest = int(host_extents.numpy()[:decoded, 2].max())
+    return max(ceil_div(longest, KEY_SEGMENT), 1)
 
 
 def fold_segments(
-    parts: torch.Tensor, extents: torch.Tensor, q: torch.Tensor, out: torch.Tensor, size: int, power: str,
-    window: int | None = None, sinks: torch.Tensor | None = None,
-    scheme: str | None = None, static: torch.Tensor | None = None, each: int = 1,
-) -> None:  # fmt: skip
-    decoded, heads, segments, width = parts.shape
+    parts: torch.Tensor,
+    extents: torch.Tensor,
+    q: torch.Tensor,
+    out: torch.Tensor,
+    head_size: int,
+    power: str,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
+    scheme: str | None = None,
+    static_scale: torch.Tensor | None = None,
+    heads_per_block: int = 1,
+) -> None:
+    """Fold decode's `parts` into the first rows of `out` [T (heads d)], which are packed if there is a `scheme`.
+
+    `q` only gives the dtype.
+    """
+    decoded, heads, max_segments, part_width = parts.shape
+    padded_size = part_width - 16
     launcher.run(
-        _fold_segments, (decoded, heads // each), parts, extents, q, out, out.shape[1], heads, segments, window,
-        sinks, static, size, width - 16, power, each, scheme, num_warps=min(each, 8), **chaining.early(),
-    )  # fmt: skip
+        _fold_segments,
+        (decoded, heads // heads_per_block),
+        parts,
+        extents,
+        q,
+        out,
+        out.shape[1],
+        heads,
+        max_segments,
+        window,
+        sinks,
+        static_scale,
+        head_size,
+        padded_size,
+        power,
+        heads_per_block,
+        scheme,
+        num_warps=min(heads_per_block, 8),
+        **chaining.early(),
+    )
 
 
 def attention(
@@ -205,47 +323,94 @@ def attention(
     sinks: torch.Tensor | None = None,
     scheme: str | None = None,
     borders: Sequence[int] = (),
-    static: torch.Tensor | None = None,
+    static_scale: torch.Tensor | None = None,
     sums: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The sequences of one token that come first take the decode kernel, and all after them the prefill kernel.
+    """Attend with the queries q [T heads d] to the cache [pages 2 kv 64 d], giving [T (heads d)].
 
-    With a `scheme` the result is quantised, in decode by the kernel that folds it. Only prefill can fill `sums`.
+    The leading sequences of one token take the decode kernels, and all after them the prefill kernel.
+
+    Args:
+        extents: int32 [S 3], with each sequence's first row in q, its tokens there, and its length with them.
+        host_extents: The same on the CPU.
+        pages: int32 [S n], with each sequence's pages.
+        group: The query heads that share a KV head.
+        skipped: How many of the first KV head's query heads other ranks hold.
+        scale: The factor that turns q.k into an exponent of 2.
+        version: The bits version.
+        window: How many of the latest keys a query sees, or None for all.
+        sinks: [heads], a logit for each head that joins the softmax and has no value.
+        scheme: If set, the result is quantised as `quantize` does with `borders` and `static_scale`.
+        sums: fp32 [T heads 2], to be filled with each query's largest score and the sum of its weights. Only the
+            prefill kernel can do that, so it then takes all sequences.
     """
     device.require_scheme(scheme)
-    (tokens, heads, size), counts, kv_heads = q.shape, host_extents.numpy()[:, 1], cache.shape[2]
-    q, out, padded = q.contiguous(), q.new_empty((tokens, heads * size)), max(next_power_of_two(size), 16)
-    decoded, power = count_decoded(host_extents) if sums is None else 0, softmax_power(dtype_name(q.dtype), version)
-    quantized_heads = _heads_in_a_leaf(borders, size) if scheme and decoded == len(counts) else 0
+    tokens, heads, head_size = q.shape
+    kv_heads = cache.shape[2]
+    token_counts = host_extents.numpy()[:, 1]
+    q = q.contiguous()
+    out = q.new_empty((tokens, heads * head_size))
+    padded_size = max(next_power_of_two(head_size), 16)
+    decoded = count_decoded(host_extents) if sums is None else 0
+    power = softmax_power(dtype_name(q.dtype), version)
+
+    # Only decode's fold can quantise. For any other batch a kernel of its own does.
+    quantized_heads = _heads_in_a_leaf(borders, head_size) if scheme and decoded == len(token_counts) else 0
     if scheme and not quantized_heads:
-        plain = attention(q, cache, extents, host_extents, pages, group, skipped, scale, version, window, sinks)
-        return quantize.quantize(plain, scheme, borders, static)
+        unquantized = attention(q, cache, extents, host_extents, pages, group, skipped, scale, version, window, sinks)
+        return quantize.quantize(unquantized, scheme, borders, static_scale)
     if scheme:
         out = packed_like(out, scheme, len(borders) - 1)
     if not out.numel():
         return out
 
-    def in_triton(sequences: range, rows: int, tiles: int, parts: torch.Tensor | None) -> None:
+    def launch_portable(sequences: range, rows: int, tiles: int, parts: torch.Tensor | None) -> None:
+        """Launch the Triton kernel, for the cards and shapes that those in `hopper` do not take."""
         launcher.run(
-            _attention, (len(sequences) * tiles, kv_heads),
-            q, cache, extents, pages, pages.stride(0), out, parts, heads, kv_heads, skipped, sequences.start, tiles,
-            scale, window, sinks, sums, group, size, padded, rows, power, num_warps=4,
-            num_stages=_stages(rows, padded, q.itemsize), **chaining.early(),
-        )  # fmt: skip
+            _attention,
+            (len(sequences) * tiles, kv_heads),
+            q,
+            cache,
+            extents,
+            pages,
+            pages.stride(0),
+            out,
+            parts,
+            heads,
+            kv_heads,
+            skipped,
+            sequences.start,
+            tiles,
+            scale,
+            window,
+            sinks,
+            sums,
+            group,
+            head_size,
+            padded_size,
+            rows,
+            power,
+            num_warps=4,
+            num_stages=_stages(rows, padded_size, q.itemsize),
+            **chaining.early(),
+        )
 
     if decoded:
         segments = count_segments(host_extents, pages, decoded)
-        if window:  # they count from the first that it reaches
+        if window:  # the segments count from the first one that the window reaches
             segments = min(segments, ceil_div(window - 1, KEY_SEGMENT) + 1)
-        parts = q.new_empty((decoded, heads, segments, padded + 16), dtype=torch.float32)
+        parts = q.new_empty((decoded, heads, segments, padded_size + 16), dtype=torch.float32)
         if takes(cache) and group <= decode.MOST_HEADS:
             decode.segments(q, cache, extents, pages, parts, group, skipped, scale, power, window)
         else:
-            in_triton(range(decoded), max(next_power_of_two(group), 16), segments, parts)
-        fold_segments(parts, extents, q, out, size, power, window, sinks, scheme, static, quantized_heads or 1)
-    if (others := range(decoded, len(counts))) and takes(cache):
-        prefill.attention(q, cache, extents, pages, out, others, group, skipped, scale, power, window, sinks, sums)
-    elif others:
+            launch_portable(range(decoded), rows=max(next_power_of_two(group), 16), tiles=segments, parts=parts)
+        heads_per_block = quantized_heads or 1
+        fold_segments(parts, extents, q, out, head_size, power, window, sinks, scheme, static_scale, heads_per_block)
+
+    prefilled = range(decoded, len(token_counts))
+    if prefilled and takes(cache):
+        prefill.attention(q, cache, extents, pages, out, prefilled, group, skipped, scale, power, window, sinks, sums)
+    elif prefilled:
         rows = 16 if q.itemsize == 4 else 64
-        in_triton(others, rows, ceil_div(int(counts.max()) * group, rows), None)
+        launch_portable(prefilled, rows, tiles=ceil_div(int(token_counts.max()) * group, rows), parts=None)
     return out

@@ -13,7 +13,8 @@ def _turn_off_slp_for_marked_kernels() -> None:
     """Keep LLVM's SLP vectoriser from our kernels. Triton has no such option, so wrap two of its functions."""
     from triton.backends.nvidia import compiler
 
-    make_llir, optimize_module = compiler.CUDABackend.make_llir, compiler.llvm.optimize_module
+    make_llir = compiler.CUDABackend.make_llir
+    optimize_module = compiler.llvm.optimize_module
 
     def make_llir_noting_the_mark(backend: Any, source: Any, metadata: Any, options: Any, capability: int) -> Any:
         token = _is_ours.set(options.ptx_options == _MARK)

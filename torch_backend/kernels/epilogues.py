@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
-"""A matmul with the op after it: the activation, or RoPE and the cache's write. Each rounding stays.
+"""Fuses a matmul with the op after it: SwiGLU, or RoPE and the write to the cache. Both keep their roundings.
 
-Both ops pair a column with one that lies further on, so a tile has two halves. Where the shapes do not allow that, the
-two kernels run apart.
+Each op combines a column with one that lies further on, so the matmul has the paired tiles of `products`. Where the
+shapes do not allow those, the two kernels run one after the other.
 """
 
 import torch
@@ -15,74 +15,119 @@ from samesum.torch_backend.kernels.products import halves, paired, store_rows, t
 from samesum.torch_backend.kernels.rope import Turning
 from samesum.torch_backend.kernels.tiles import specialised_tile
 
-TURNED_ROWS = 16  # with more, the Triton kernel waits longer for the angles than a kernel of their own takes
+MAX_FUSED_ROPE_ROWS = 16  # with more, the Triton kernel waits longer for the angles than a separate kernel takes
 
 
 @triton.jit
-def _turn_and_store(tile, turning, rows, real, column, heads, kv_heads, SIZE: tl.constexpr):
-    head, columns = column // SIZE, column % SIZE + tl.arange(0, tile.shape[1] // 2)[None, :]
+def _rope_and_store(tile, rope_tensors, rows, row_mask, column, heads, kv_heads, HEAD_SIZE: tl.constexpr):
+    """Store a paired tile of one head in the queries or the cache, after RoPE unless it holds values."""
+    head = column // HEAD_SIZE
+    columns = column % HEAD_SIZE + tl.arange(0, tile.shape[1] // 2)[None, :]
     low, high = halves(tile)
     if head < heads + kv_heads:
-        cos, sin = rope.angles(turning, rows, real, columns, SIZE)
+        cos, sin = rope.angles(rope_tensors, rows, row_mask, columns, HEAD_SIZE)
         low, high = rope.turned(low, high, cos, sin)
-    starts, stored = rope.destinations(turning, rows, real, head, heads, kv_heads, SIZE)
-    tl.store(starts + columns, low, stored)
-    tl.store(starts + SIZE // 2 + columns, high, stored)
+    head_pointers, is_stored = rope.destinations(rope_tensors, rows, row_mask, head, heads, kv_heads, HEAD_SIZE)
+    tl.store(head_pointers + columns, low, is_stored)
+    tl.store(head_pointers + HEAD_SIZE // 2 + columns, high, is_stored)
 
 
 @triton.jit(do_not_specialize=["m", "steps", "heads", "kv_heads"])
 def _paired_matmul(
-    x, w, extras, weight, out, m, n, borders, steps, turning, heads, kv_heads, SIZE: tl.constexpr, TILE: tl.constexpr
+    x,
+    w,
+    extras,
+    prefetch,
+    out,
+    m,
+    n,
+    borders,
+    steps,
+    rope_tensors,
+    heads,
+    kv_heads,
+    HEAD_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ):
-    if weight is not None:
-        products.prefetch_weight(weight, n, tl.arange(0, 128), m, extras.apart, TILE)
+    """Compute a paired tile and round it to the dtype. Then apply RoPE, or SwiGLU if there is no `HEAD_SIZE`."""
+    HALF: tl.constexpr = TILE.columns // 2
+    if prefetch is not None:
+        products.prefetch_weight(prefetch, n, lanes=tl.arange(0, 128), m=m, apart=extras.apart, TILE=TILE)
     chaining.follow_and_lead()
-    row, column = tile_position(tl.program_id(0), m, n, 0, TILE)
-    column = paired(column, extras.apart) // (TILE.columns // 2) * (TILE.columns // 2)  # so that stores are vectors
+    row, column = tile_position(tl.program_id(0), m, n, first_row=0, TILE=TILE)
+    column = paired(column, extras.apart) // HALF * HALF  # shows the compiler the alignment, so that stores are vectors
     rows = row + tl.arange(0, TILE.rows)
-    tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, out.dtype.element_ty)
-    if SIZE is None:
+    tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, DTYPE=out.dtype.element_ty)
+    if HEAD_SIZE is None:
         gate, up = halves(tile)
-        store_rows(out + rows.to(tl.int64) * extras.apart, activation.gated(gate, up), rows < m, column, extras.apart)
+        row_pointers = out + rows.to(tl.int64) * extras.apart
+        store_rows(row_pointers, activation.gated(gate, up), rows < m, column, extras.apart)
     else:
-        _turn_and_store(tile, turning, rows[:, None], rows[:, None] < m, column, heads, kv_heads, SIZE)
+        _rope_and_store(tile, rope_tensors, rows[:, None], rows[:, None] < m, column, heads, kv_heads, HEAD_SIZE)
 
 
-def _multiply(
+def _try_fused(
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     scales: torch.Tensor | None,
     out: torch.Tensor,
-    turning: Turning | None,
+    rope_tensors: Turning | None,
 ) -> bool:
-    """Returns False, and does nothing, where the two kernels must run apart, or are faster so."""
-    (m, n), size = (len(x), len(weight)), turning.q.shape[2] if turning else None
+    """Fill `out` from one kernel: the matmul with RoPE, or with SwiGLU if there are no `rope_tensors`.
+
+    Return False, and do nothing, where two kernels are needed or are faster.
+    """
     if not (out.numel() and weight.numel() and device.is_hopper()):
         return False
-    x, weight, apart, borders = x.contiguous(), weight.contiguous(), (size or n) // 2, (0, weight.shape[1])
-    if bias is None and (tile := specialised_tile(m, n, 1, weight.itemsize, True)):
-        outs = [out.flatten(1)]
-        return not tile.transposed and specialised.multiply(
-            x, weight, None, borders, scales, outs, apart=apart, turning=turning
+    m = x.shape[0]
+    n, k = weight.shape
+    head_size = rope_tensors.q.shape[2] if rope_tensors else None
+    apart = (head_size or n) // 2
+    borders = (0, k)
+    x = x.contiguous()
+    weight = weight.contiguous()
+    if bias is None and (tile := specialised_tile(m, n, leaves=1, itemsize=weight.itemsize, may_transpose=True)):
+        if tile.transposed:
+            return False
+        return specialised.multiply(
+            x, weight, None, borders, scales, [out.flatten(1)], apart=apart, turning=rope_tensors
         )
-    if turning and m > TURNED_ROWS:
+    if rope_tensors and m > MAX_FUSED_ROPE_ROWS:
         return False
-    plain, tile, steps = products.operands(x, weight, bias, borders, scales)
-    if not (factors := products.in_pairs(plain, tile, apart)):
+    unpaired, tile, steps = products.operands(x, weight, bias, borders, scales)
+    factors = products.in_pairs(unpaired, tile, apart)
+    if factors is None:
         return False
-    heads = (turning.q.shape[1], turning.cache.shape[2]) if turning else (0, 0)
+    heads = rope_tensors.q.shape[1] if rope_tensors else 0
+    kv_heads = rope_tensors.cache.shape[2] if rope_tensors else 0
+    prefetch = products.prefetched(weight, tile)
     launcher.run(
-        _paired_matmul, (tile.grid(m, n),), *factors, products.prefetched(weight, tile), out, m, n, borders,
-        steps, turning, *heads, size, **tile.options, **chaining.early(),
-    )  # fmt: skip
+        _paired_matmul,
+        (tile.grid(m, n),),
+        *factors,
+        prefetch,
+        out,
+        m,
+        n,
+        borders,
+        steps,
+        rope_tensors,
+        heads,
+        kv_heads,
+        head_size,
+        **tile.options,
+        **chaining.early(),
+    )
     return True
 
 
 def linear_swiglu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    if _multiply(x, weight, bias, None, out := x.new_empty((len(x), len(weight) // 2)), None):
+    """Multiply x [T K] by a weight [2F K] in one chain, and apply SwiGLU, giving [T F]."""
+    out = x.new_empty((x.shape[0], weight.shape[0] // 2))
+    if _try_fused(x, weight, bias, scales=None, out=out, rope_tensors=None):
         return out
-    return activation.swiglu(matmul.linear(x, weight, bias, (0, weight.shape[1])))
+    return activation.swiglu(matmul.linear(x, weight, bias, borders=(0, weight.shape[1])))
 
 
 def linear_rope(
@@ -96,9 +141,14 @@ def linear_rope(
     sin: torch.Tensor,
     cache: torch.Tensor,
 ) -> torch.Tensor:
-    kv_heads, size = cache.shape[2], cache.shape[4]
-    q = cache.new_empty((len(x), len(weight) // size - 2 * kv_heads, size))
-    if _multiply(x, weight, bias, scales, q, Turning(positions, slots, cos, sin, q, cache)):
+    """Multiply x [T K] by a weight [(heads + 2 kv) d, K] in one chain, and then do as `rope.rope` without its norms.
+
+    Return the queries [T heads d]. With the weight's FP8 `scales`, x holds packed rows.
+    """
+    _, _, kv_heads, _, head_size = cache.shape
+    heads = weight.shape[0] // head_size - 2 * kv_heads
+    q = cache.new_empty((x.shape[0], heads, head_size))
+    if _try_fused(x, weight, bias, scales, out=q, rope_tensors=Turning(positions, slots, cos, sin, q, cache)):
         return q
-    qkv = matmul.multiply(x, weight, bias, (0, weight.shape[1]), scales, q.dtype)
-    return rope.rope(qkv, positions, slots, cos, sin, None, None, 0.0, cache)
+    qkv = matmul.multiply(x, weight, bias, borders=(0, weight.shape[1]), scales=scales, dtype=q.dtype)
+    return rope.rope(qkv, positions, slots, cos, sin, q_norm=None, k_norm=None, eps=0.0, cache=cache)

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""All experts' matmuls in one launch, each with the bits of `matmul` on one leaf.
+"""Runs all experts' matmuls in one launch, each with the bits of `matmul` on one leaf.
 
 The grid has room for the worst routing. A block finds its expert in `bounds`, and ends at once if it has none. A tile
 may reach into the next expert's rows or columns, and does not store those.
@@ -18,27 +18,39 @@ from samesum.torch_backend.kernels.tiles import grouped_tile
 
 
 @triton.jit(do_not_specialize=["m", "experts", "steps"])
-def _grouped_matmul(x, w, extras, out, bounds, m, n, experts, borders, steps, PADDED: tl.constexpr, TILE: tl.constexpr):
+def _grouped_matmul(
+    x, w, extras, out, bounds, m, n, experts, borders, steps, PADDED_EXPERTS: tl.constexpr, TILE: tl.constexpr
+):
+    """Store one tile of one expert's product: one chain, rounded to the dtype. SwiGLU follows if the tile is paired."""
     chaining.follow_and_lead()
-    column_tiles, ids = tl.cdiv(n, TILE.columns), tl.arange(0, PADDED)
-    row_tile, column = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * TILE.columns
-    counts = tl.load(bounds + ids + 1, ids < experts, other=0) - tl.load(bounds + ids, ids < experts, other=0)
-    tiles = (counts + TILE.rows - 1) // TILE.rows
-    before = tl.cumsum(tiles, axis=0) <= row_tile
-    expert = tl.sum(before.to(tl.int32))
+    column_tiles = tl.cdiv(n, TILE.columns)
+    ids = tl.arange(0, PADDED_EXPERTS)
+    row_tile = tl.program_id(0) // column_tiles
+    column = tl.program_id(0) % column_tiles * TILE.columns
+
+    # The experts' row tiles are numbered in turn. Find the expert that has this one.
+    end_rows = tl.load(bounds + ids + 1, ids < experts, other=0)
+    first_rows = tl.load(bounds + ids, ids < experts, other=0)
+    tile_counts = (end_rows - first_rows + TILE.rows - 1) // TILE.rows
+    is_earlier = tl.cumsum(tile_counts, axis=0) <= row_tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+
     if expert < experts:
-        row = tl.load(bounds + expert) + (row_tile - tl.sum(tl.where(before, tiles, 0))) * TILE.rows
-        first, rows = expert * n + products.paired(column, extras.apart), row + tl.arange(0, TILE.rows)
-        tile = tile_product(x, w, extras, row, first, m, experts * n, borders, steps, TILE, out.dtype.element_ty)
-        ours = rows < tl.load(bounds + expert + 1)
+        first_row = tl.load(bounds + expert)
+        earlier_tiles = tl.sum(tl.where(is_earlier, tile_counts, 0))
+        row = first_row + (row_tile - earlier_tiles) * TILE.rows
+        weight_row = expert * n + products.paired(column, extras.apart)
+        rows = row + tl.arange(0, TILE.rows)
+        tile = tile_product(x, w, extras, row, weight_row, m, experts * n, borders, steps, TILE, out.dtype.element_ty)
+        row_mask = rows < tl.load(bounds + expert + 1)
         if extras.apart is None:
-            store_rows(out + rows.to(tl.int64) * n, tile, ours, column, n)
+            store_rows(out + rows.to(tl.int64) * n, tile, row_mask, column, n)
         else:
             gate, up = products.halves(tile)
-            store_rows(out + rows.to(tl.int64) * extras.apart, gated(gate, up), ours, column // 2, extras.apart)
+            store_rows(out + rows.to(tl.int64) * extras.apart, gated(gate, up), row_mask, column // 2, extras.apart)
 
 
-def _multiply(
+def _try_multiply(
     x: torch.Tensor,
     bounds: torch.Tensor,
     weight: torch.Tensor,
@@ -46,20 +58,38 @@ def _multiply(
     out: torch.Tensor,
     bias: torch.Tensor | None = None,
 ) -> bool:
-    """The activation follows if `out` is half as wide. Returns False, and does nothing, if it cannot."""
-    m, experts, borders = len(x), len(bounds) - 1, (0, weight.shape[1])
-    is_gated = out.shape[1] < (n := len(weight) // experts)
+    """Fill `out` with the experts' products, or with their SwiGLU if `out` is half as wide.
+
+    Return False, and do nothing, if SwiGLU cannot be fused.
+    """
+    m = x.shape[0]
+    experts = bounds.shape[0] - 1
+    n = weight.shape[0] // experts
+    is_gated = out.shape[1] < n
     if not m or (bias is None and grouped.multiply(x, bounds, weight, out, is_gated)):
         return True
+    borders = (0, weight.shape[1])
     tile = grouped_tile(ceil_div(m, experts), weight.itemsize)
-    plain, tile, steps = products.operands(x, weight, bias, borders, scales, tile)
-    if not (factors := products.in_pairs(plain, tile, n // 2) if is_gated else plain):
+    unpaired, tile, steps = products.operands(x, weight, bias, borders, scales, tile)
+    factors = products.in_pairs(unpaired, tile, apart=n // 2) if is_gated else unpaired
+    if factors is None:
         return False
+    max_row_tiles = min(m // tile.rows + experts, m)  # each expert may end in a partial tile
     launcher.run(
-        _grouped_matmul, (min(m // tile.rows + experts, m) * ceil_div(n, tile.columns),),
-        *factors, out, bounds, m, n, experts, borders, steps, next_power_of_two(experts), **tile.options,
+        _grouped_matmul,
+        (max_row_tiles * ceil_div(n, tile.columns),),
+        *factors,
+        out,
+        bounds,
+        m,
+        n,
+        experts,
+        borders,
+        steps,
+        next_power_of_two(experts),
+        **tile.options,
         **chaining.early(),
-    )  # fmt: skip
+    )
     return True
 
 
@@ -71,12 +101,20 @@ def grouped_linear(
     dtype: torch.dtype,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    out = x.new_empty((len(x), len(weight) // (len(bounds) - 1)), dtype=dtype)
-    _multiply(x, bounds, weight, scales, out, bias)
+    """Multiply each of the sorted rows x [P K] by its expert's part of the weight [E*N K], giving [P N] of `dtype`.
+
+    `bounds` [E+1] holds each expert's first row, and the end. The bias is [E*N]. With FP8 `scales`, x is packed.
+    """
+    experts = bounds.shape[0] - 1
+    out = x.new_empty((x.shape[0], weight.shape[0] // experts), dtype=dtype)
+    _try_multiply(x, bounds, weight, scales, out, bias)
     return out
 
 
 def grouped_swiglu(x: torch.Tensor, bounds: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    if _multiply(x, bounds, weight, None, out := x.new_empty((len(x), len(weight) // (len(bounds) - 1) // 2))):
+    """Apply `grouped_linear` with a weight [E*2F K] to x [P K], and then SwiGLU, giving [P F]."""
+    experts = bounds.shape[0] - 1
+    out = x.new_empty((x.shape[0], weight.shape[0] // experts // 2))
+    if _try_multiply(x, bounds, weight, scales=None, out=out):
         return out
-    return swiglu(grouped_linear(x, bounds, weight, None, x.dtype))
+    return swiglu(grouped_linear(x, bounds, weight, scales=None, dtype=x.dtype))

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
 """A slow link and random delays, for experiments and stress tests on one GPU.
 
-A group's state words stand for them when they are unsigned. Otherwise all of this compiles to nothing.
+A group turns them on by passing its state words as unsigned. With signed words, all of this compiles to nothing.
 
 The link is a queue in front of each rank. A sender books its bytes, which moves the time at which the link is free, and
 the signal that ends a transfer waits for that time, as a release waits for earlier stores.
@@ -14,7 +14,8 @@ import triton.language as tl
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.state import DELAY, LINK_FREE, PACE
 
-BUFFERED_BYTES = tl.constexpr(2 << 20)  # that half of an H100's SMs can have on their way from shared memory
+# Half of an H100's SMs can have this many bytes on their way out of shared memory.
+BUFFERED_BYTES = tl.constexpr(2 << 20)
 
 # Both the time slice, which the rank's warps share, and a warp's own clock choose how often the delay is halved.
 _DAWDLE = tl.constexpr(f"""{{
@@ -72,30 +73,30 @@ PAUSE:
 
 @triton.jit
 def dawdle(state):
-    """Holds each warp for a time of its own."""
+    """Delay each warp by a random time."""
     if state.dtype.element_ty == tl.uint64:
         tl.inline_asm_elementwise(_DAWDLE, "=r,l", [state.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def book(state, count, THREADS: tl.constexpr):
-    """`count` bytes, once for each `THREADS` that call this."""
+    """Queue `count` bytes on the link, once for every `THREADS` threads that call this."""
     if state.dtype.element_ty == tl.uint64:
         operands = [state.to(tl.int64), tl.cast(count, tl.int64), tl.cast(THREADS, tl.int32)]
         tl.inline_asm_elementwise(_BOOK, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
-def await_link(state, left):
-    """Until only `left` of the bytes that are booked so far have not gone, and for at most a second."""
+def await_link(state, pending_bytes):
+    """Wait until only `pending_bytes` of the bytes booked so far are still queued, or for a second at most."""
     if state.dtype.element_ty == tl.uint64:
-        operands = [state.to(tl.int64), tl.cast(left, tl.int64)]
+        operands = [state.to(tl.int64), tl.cast(pending_bytes, tl.int64)]
         tl.inline_asm_elementwise(_AWAIT, "=r,l,l", operands, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def send_tile(state, count, THREADS: tl.constexpr):
-    """A matmul's stores to a peer. They hold it up only when the buffers are full."""
+    """Imitate a matmul's store of `count` bytes to a peer, which stalls only when the buffers are full."""
     dawdle(state)
     await_link(state, BUFFERED_BYTES)
     book(state, count, THREADS)
@@ -103,9 +104,10 @@ def send_tile(state, count, THREADS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def _book(state, count):
-    book(state, count, 32)
+    """Queue `count` bytes on the link, from a single warp."""
+    book(state, count, THREADS=32)
 
 
 def book_next(state: object, count: int) -> None:
-    """For the collective that is launched next, whose blocks then stay on their SMs until the bytes have gone."""
+    """Queue `count` bytes for the next collective, whose blocks then stay on their SMs until those have gone."""
     launcher.run(_book, (1,), state, count, num_warps=1)

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""x w^T, a block for each tile. `products` defines the bits."""
+"""The matmul x w^T, with a block for each tile. `products` states the order of its sums and where they round."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,13 @@ from samesum.torch_backend.kernels.products import store_rows, tile_position, ti
 
 
 @triton.jit(do_not_specialize=["m", "steps"])
-def _matmul(x, w, extras, weight, out, m, n, borders, steps, TILE: tl.constexpr):
-    if weight is not None:
-        products.prefetch_weight(weight, n, tl.arange(0, 128), m, None, TILE)
+def _matmul(x, w, extras, prefetch, out, m, n, borders, steps, TILE: tl.constexpr):
+    """Store one tile of `out` [m n], as `tile_product` sums and rounds it."""
+    if prefetch is not None:
+        products.prefetch_weight(prefetch, n, lanes=tl.arange(0, 128), m=m, apart=None, TILE=TILE)
     chaining.follow_and_lead()
-    row, column = tile_position(tl.program_id(0), m, n, 0, TILE)
-    tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, out.dtype.element_ty)
+    row, column = tile_position(tl.program_id(0), m, n, first_row=0, TILE=TILE)
+    tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, DTYPE=out.dtype.element_ty)
     rows = row + tl.arange(0, TILE.rows)
     store_rows(out + rows.to(tl.int64) * n, tile, rows < m, column, n)
 
@@ -31,24 +32,33 @@ def multiply(
     scales: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """[... K], [N K] -> [... N] of `dtype`."""
-    out = x.new_empty((*x.shape[:-1], n := weight.shape[0]), dtype=dtype)
+    """Multiply x [... K] by a weight [N K] and add a bias [N], giving [... N] of `dtype`.
+
+    `borders` cut K into leaves. With the weight's FP8 `scales`, x holds packed rows.
+    """
+    n = weight.shape[0]
+    out = x.new_empty((*x.shape[:-1], n), dtype=dtype)
     if not (out.numel() and weight.numel()):
         return out.fill_(-0.0) if bias is None else out.copy_(bias)
-    rows, weight = x.contiguous().view(-1, x.shape[-1]), weight.contiguous()
-    if specialised.multiply(rows, weight, bias, borders, scales, [out.view(m := rows.shape[0], n)]):
+    rows = x.contiguous().view(-1, x.shape[-1])
+    weight = weight.contiguous()
+    m = rows.shape[0]
+    if specialised.multiply(rows, weight, bias, borders, scales, [out.view(m, n)]):
         return out
     factors, tile, steps = products.operands(rows, weight, bias, borders, scales)
+    prefetch = products.prefetched(weight, tile)
+    grid = (tile.grid(m, n),)
     launcher.run(
-        _matmul, (tile.grid(m, n),), *factors, products.prefetched(weight, tile), out, m, n, tuple(borders), steps,
-        **tile.options, **chaining.early(),
-    )  # fmt: skip
+        _matmul, grid, *factors, prefetch, out, m, n, tuple(borders), steps, **tile.options, **chaining.early()
+    )
     return out
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, borders: Sequence[int]) -> torch.Tensor:
-    return multiply(x, weight, bias, borders, None, x.dtype)
+    """Multiply x [... K] by a weight [N K] in leaves and add a bias [N], giving [... N] of x's dtype."""
+    return multiply(x, weight, bias, borders, scales=None, dtype=x.dtype)
 
 
 def logits(x: torch.Tensor, head: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    return multiply(x, head, bias, (0, x.shape[-1]), None, torch.float32)
+    """Multiply x [... K] by a head [V K] in one chain and add a bias [V], giving fp32 [... V]."""
+    return multiply(x, head, bias, borders=(0, x.shape[-1]), scales=None, dtype=torch.float32)

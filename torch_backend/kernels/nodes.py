@@ -1,7 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The open nodes of a matmul's tree. Registers bound the tile, so 16-bit nodes are held two to a word.
+"""The nodes of a matmul's tree: sums over some of its leaves, rounded to the dtype.
 
-Left to itself, the compiler often gives each its own register and spills.
+A node is open while it waits for its sibling. Registers bound the tile's size, so a 16-bit node holds two values in
+each int32. Left to itself, the compiler often gives each value its own register and spills.
 """
 
 import triton
@@ -11,12 +12,13 @@ from triton.language.target_info import cuda_capability_geq
 
 @triton.constexpr_function
 def _ptx(instruction, dtype):
+    """Replace PAIR in the instruction with PTX's type for two values of this dtype."""
     return instruction.replace("PAIR", "bf16x2" if dtype == tl.bfloat16 else "f16x2")
 
 
 @triton.jit
 def to_node(tile, DTYPE: tl.constexpr):
-    """Rounds an fp32 tile to the dtype."""
+    """Round an fp32 tile [rows columns] to the dtype. In 16 bits, the node is int32 [rows columns/2]."""
     if tl.float32 == DTYPE:
         return tile
     else:
@@ -49,6 +51,7 @@ def add_nodes(left, right, DTYPE: tl.constexpr):
 
 @triton.jit
 def from_node(node, DTYPE: tl.constexpr):
+    """Unpack a node into a tile [rows columns] of the dtype."""
     if tl.float32 == DTYPE:
         return node
     else:

@@ -7,6 +7,9 @@ by the token count.
 
 In FP8 the chain restarts each 128 columns. Under block scales, each chain joins by an FMA with the product of its two
 scales. Otherwise the chains are added, and their sum is multiplied by that product at the leaf's end.
+
+A paired tile serves an epilogue that combines each column with the one `apart` columns further on, such as a gate with
+its up projection. The first half of the tile holds some columns, and the second half their partners.
 """
 
 from collections.abc import Sequence
@@ -32,184 +35,240 @@ from samesum.torch_backend.packing import unpack_for
 class Extras(NamedTuple):
     """What a product reads beside its two factors. In FP8, the weight has one of the three kinds of scale."""
 
-    x_stride: int | None = None  # None where TMA loads
-    w_stride: int | None = None
-    bias: torch.Tensor | None = None
-    x_scales: torch.Tensor | None = None
-    x_step: int | None = None  # their stride
-    by_channel: torch.Tensor | None = None
-    by_row: torch.Tensor | None = None  # and by block of K
-    by_block: torch.Tensor | None = None
-    w_step: int | None = None  # the stride of the last two
-    apart: int | None = None  # given: a tile's second half has the columns this far from those of its first
+    x_stride: int | None = None  # between the rows of x, or None where TMA loads them
+    w_stride: int | None = None  # the same for the weight
+    bias: torch.Tensor | None = None  # [N]
+    x_scales: torch.Tensor | None = None  # for each row of x, one for each leaf or for each block of K
+    x_step: int | None = None  # the stride between the rows of `x_scales`
+    by_channel: torch.Tensor | None = None  # the weight's scales, if they are [N]
+    by_row: torch.Tensor | None = None  # if they are [N K/128]
+    by_block: torch.Tensor | None = None  # if they are [N/128 K/128]
+    w_step: int | None = None  # the stride between the rows of `by_row` or `by_block`
+    apart: int | None = None  # for paired tiles, the distance from a column to its partner
 
 
 class Prefetch(NamedTuple):
-    start: torch.Tensor
+    """The part of a weight that `prefetch_weight` brings into the L2 cache."""
+
+    start: torch.Tensor  # the weight as bytes
     row_bytes: int
-    wanted: int  # bytes of each row
+    wanted_bytes: int  # from the start of each row
 
 
 @triton.jit
-def load_tile(source, stride, first, count, k, stop, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+def load_tile(source, stride, first_row, row_count, k, stop, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    """Load [ROWS DEPTH] from (first_row, k), with zeros from row `row_count` and from column `stop` on.
+
+    Without a `stride`, `source` is a TMA descriptor, which gives zeros only past the ends of its tensor.
+    """
     if stride is None:
-        return source.load([first, k])
+        return source.load([first_row, k])
     else:
-        rows, columns = first + tl.arange(0, ROWS), k + tl.arange(0, DEPTH)
-        inside = (rows < count)[:, None] & (columns < stop)[None, :]
-        return tl.load(source + rows[:, None].to(tl.int64) * stride + columns[None, :], inside, other=0.0)
+        rows = first_row + tl.arange(0, ROWS)
+        columns = k + tl.arange(0, DEPTH)
+        mask = (rows < row_count)[:, None] & (columns < stop)[None, :]
+        return tl.load(source + rows[:, None].to(tl.int64) * stride + columns[None, :], mask, other=0.0)
 
 
 @triton.jit
-def _block_scale(extras, rows, columns, column, m, n, k, stop):
-    """The product of the two scales for the block at `k`: [rows, 1] where a tile lies in one block of the weight."""
-    by_row, by_block, w_step = extras.by_row, extras.by_block, extras.w_step
-    x_scales = extras.x_scales + rows.to(tl.int64) * extras.x_step
-    left = tl.load(x_scales + k // BLOCK, (rows < m) & (k < stop), other=0)[:, None]
-    if by_block is not None:
-        return left * tl.load(by_block + column // BLOCK * w_step + k // BLOCK, (k < stop) & (column < n), other=0)
+def _block_scale(extras, rows, columns, first_column, m, n, k, stop):
+    """Return the product of the scales of x and of the weight, for the block of K at `k`.
+
+    It is [rows 1] where the tile lies in one block of the weight, and otherwise [rows columns].
+    """
+    row_scales = extras.x_scales + rows.to(tl.int64) * extras.x_step
+    x_scale = tl.load(row_scales + k // BLOCK, (rows < m) & (k < stop), other=0)[:, None]
+    if extras.by_block is not None:
+        pointer = extras.by_block + first_column // BLOCK * extras.w_step + k // BLOCK
+        return x_scale * tl.load(pointer, (k < stop) & (first_column < n), other=0)
     else:
-        return left * tl.load(by_row + columns * w_step + k // BLOCK, (columns < n) & (k < stop), other=0)[None, :]
+        pointers = extras.by_row + columns * extras.w_step + k // BLOCK
+        return x_scale * tl.load(pointers, (columns < n) & (k < stop), other=0)[None, :]
 
 
 @triton.jit
 def scale_leaf(acc, extras, rows, columns, m, n, leaf):
+    """Multiply a leaf's fp32 sum by the product of its two scales, if the weight is scaled by channel."""
     if extras.by_channel is not None:
-        left = tl.load(extras.x_scales + rows.to(tl.int64) * extras.x_step + leaf, rows < m)
-        acc *= left[:, None] * tl.load(extras.by_channel + columns, columns < n)[None, :]
+        x_scale = tl.load(extras.x_scales + rows.to(tl.int64) * extras.x_step + leaf, rows < m)
+        acc *= x_scale[:, None] * tl.load(extras.by_channel + columns, columns < n)[None, :]
     return acc
 
 
 @triton.jit
 def _cleared(acc):
-    """Plain zeros would leave their branch as a select, which reads the accumulator while a wgmma is in flight."""
+    """Return zeros in the shape of `acc`.
+
+    Plain zeros would leave their branch as a select, which reads the accumulator while a wgmma is in flight.
+    """
     return tl.inline_asm_elementwise("mov.b32 $0, 0;", "=f,f", [acc], tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit
-def _close_leaf(acc, bias, leaf, empty, MAY_BE_EMPTY: tl.constexpr, FMAS: tl.constexpr):
-    if FMAS:
+def _close_leaf(acc, bias, leaf, is_empty, MAY_BE_EMPTY: tl.constexpr, USES_FMAS: tl.constexpr):
+    """Finish a leaf's fp32 sum before it is rounded: make an empty leaf -0.0, and add the bias to leaf 0."""
+    if USES_FMAS:
         acc += 0.0  # a chain of FMAs can underflow to -0.0
     if MAY_BE_EMPTY:
-        acc = tl.where(empty, negative_zero(), acc)
+        acc = tl.where(is_empty, negative_zero(), acc)
     if bias is not None:
         acc = tl.where(leaf == 0, tl.fma(acc, 1.0, bias), acc)  # `acc + bias` could be folded into the chain
     return acc
 
 
 @triton.jit
-def tile_columns(first, offsets, apart, TILE: tl.constexpr):
+def tile_columns(first_column, offsets, apart, TILE: tl.constexpr):
+    """Return the product's columns at these offsets into a tile, which is paired unless `apart` is None."""
     if apart is None:
-        return first + offsets
+        return first_column + offsets
     else:
-        return first + offsets % (TILE.columns // 2) + offsets // (TILE.columns // 2) * apart
+        HALF: tl.constexpr = TILE.columns // 2
+        return first_column + offsets % HALF + offsets // HALF * apart
 
 
 @triton.jit
 def paired(column, apart):
-    """The first column of a tile in two halves, from that of a plain one. The halves fill `apart`."""
+    """Map the first column of a plain tile to that of a paired one. Half a tile must divide `apart`."""
     return column if apart is None else column // (2 * apart) * 2 * apart + column % (2 * apart) // 2
 
 
 @triton.jit
 def halves(tile):
+    """Split a tile [rows columns] into its left and right halves."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit
 def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.constexpr, DTYPE: tl.constexpr):
-    """The tile at (row, column). Every leaf takes `steps` steps, in one loop, so that the loads never pause."""
+    """Return the tile of x w^T [m n] that starts at (row, column), in `DTYPE`.
+
+    Each leaf between two `borders` is one fp32 chain. It is rounded to `DTYPE`, and so is each pairwise sum of leaves.
+    Every leaf takes `steps` steps, and all leaves share one loop, so that the loads never pause.
+    """
     ROWS: tl.constexpr = TILE.rows
     COLUMNS: tl.constexpr = TILE.columns
     DEPTH: tl.constexpr = TILE.depth
     EVEN: tl.constexpr = TILE.even
     LEAVES: tl.constexpr = len(borders) - 1
     SCALED: tl.constexpr = extras.x_scales is not None
-    FMAS: tl.constexpr = SCALED or x.dtype == tl.pointer_type(tl.float32)
-    rows, columns = row + tl.arange(0, ROWS), tile_columns(column, tl.arange(0, COLUMNS), extras.apart, TILE)
+    USES_FMAS: tl.constexpr = SCALED or x.dtype == tl.pointer_type(tl.float32)
+    rows = row + tl.arange(0, ROWS)
+    columns = tile_columns(column, tl.arange(0, COLUMNS), extras.apart, TILE)
     bias = None
     if extras.bias is not None:
         bias = tl.load(extras.bias + columns, columns < n).to(tl.float32)[None, :]
     acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-    one = to_node(acc, DTYPE)  # the open nodes of the tree, by the leaves that they hold
-    two, four = one, one
-    closed, end = 0, steps - 1
+    # These are the tree's open nodes: sums of one, two and four leaves that wait for their right sibling.
+    open_one = to_node(acc, DTYPE)
+    open_two = open_one
+    open_four = open_one
+    leaf = 0
+    last_step_of_leaf = steps - 1
+
     tl.assume(LEAVES * steps > 0)  # a path round the loop would make ptxas wait after every wgmma
-    for i in tl.range(LEAVES * steps, num_stages=TILE.stages):
-        k, stop = i * DEPTH, borders[LEAVES]
+    for step in tl.range(LEAVES * steps, num_stages=TILE.stages):
+        # Load this step's columns of K.
+        k = step * DEPTH
+        stop = borders[LEAVES]
         if not EVEN:
-            start, stop = leaf_borders(borders, i // steps)
-            k = start + i % steps * DEPTH
+            start, stop = leaf_borders(borders, step // steps)
+            k = start + step % steps * DEPTH
             k = tl.where(k < stop, k, borders[LEAVES])  # past a short leaf's end, load the zeros beyond K
-        a = load_tile(x, extras.x_stride, row, m, k, stop, ROWS, DEPTH)
+        x_tile = load_tile(x, extras.x_stride, row, m, k, stop, ROWS, DEPTH)
         if extras.apart is None:
-            b = load_tile(w, extras.w_stride, column, n, k, stop, COLUMNS, DEPTH)
+            w_tile = load_tile(w, extras.w_stride, column, n, k, stop, COLUMNS, DEPTH)
         else:
-            b = w.load([column // extras.apart, column % extras.apart, k]).reshape(COLUMNS, DEPTH)
+            w_tile = w.load([column // extras.apart, column % extras.apart, k]).reshape(COLUMNS, DEPTH)
+
+        # Add their product to the leaf's sum.
         if not SCALED:
-            acc = tl.dot(a, b.T, acc, input_precision="ieee")
+            acc = tl.dot(x_tile, w_tile.T, acc, input_precision="ieee")
         elif extras.by_channel is not None:
-            acc = tl.fma(tl.dot(a, b.T), 1.0, acc)  # `acc + dot` would be folded into one chain
+            acc = tl.fma(tl.dot(x_tile, w_tile.T), 1.0, acc)  # `acc + dot` would be folded into one chain
         else:
             scale = _block_scale(extras, rows, columns, column, m, n, k, stop)
-            acc = tl.fma(tl.dot(a, b.T), scale, acc)
+            acc = tl.fma(tl.dot(x_tile, w_tile.T), scale, acc)
+
+        # At the end of each leaf but the last, round its sum and update the open nodes.
         if LEAVES > 1:  # noqa: SIM102 (decided at compile time)
-            if (i == end) & (closed < LEAVES - 1):
-                whole, empty = scale_leaf(acc, extras, rows, columns, m, n, closed), False if EVEN else start == stop
-                node = to_node(_close_leaf(whole, bias, closed, empty, not EVEN, FMAS), DTYPE)
-                pair = add_nodes(one, node, DTYPE)
+            if (step == last_step_of_leaf) & (leaf < LEAVES - 1):
+                leaf_sum = scale_leaf(acc, extras, rows, columns, m, n, leaf)
+                is_empty = False if EVEN else start == stop
+                leaf_sum = _close_leaf(leaf_sum, bias, leaf, is_empty, MAY_BE_EMPTY=not EVEN, USES_FMAS=USES_FMAS)
+                node = to_node(leaf_sum, DTYPE)
+                pair = add_nodes(open_one, node, DTYPE)  # used only after an odd leaf
                 if LEAVES > 4:
-                    four = tl.where(closed == 3, add_nodes(two, pair, DTYPE), four)
+                    open_four = tl.where(leaf == 3, add_nodes(open_two, pair, DTYPE), open_four)
                 if LEAVES > 2:
-                    two = tl.where(closed % 4 == 1, pair, two)
-                one, acc, closed, end = node, _cleared(acc), closed + 1, end + steps
-    whole, empty = scale_leaf(acc, extras, rows, columns, m, n, LEAVES - 1), borders[LEAVES - 1] == borders[LEAVES]
-    whole = _close_leaf(whole, bias, LEAVES - 1, empty, not EVEN or extras.x_stride is not None, FMAS)
+                    open_two = tl.where(leaf % 4 == 1, pair, open_two)
+                open_one = node
+                acc = _cleared(acc)
+                leaf += 1
+                last_step_of_leaf += steps
+
+    # Close the last leaf, and add the open nodes to it from the smallest up.
+    leaf_sum = scale_leaf(acc, extras, rows, columns, m, n, LEAVES - 1)
+    is_empty = borders[LEAVES - 1] == borders[LEAVES]
+    MAY_BE_EMPTY: tl.constexpr = not EVEN or extras.x_stride is not None
+    leaf_sum = _close_leaf(leaf_sum, bias, LEAVES - 1, is_empty, MAY_BE_EMPTY, USES_FMAS)
     if LEAVES == 1:
-        return whole.to(DTYPE)
+        return leaf_sum.to(DTYPE)
     else:
-        node = add_nodes(one, to_node(whole, DTYPE), DTYPE)
+        node = add_nodes(open_one, to_node(leaf_sum, DTYPE), DTYPE)
         if LEAVES > 2:
-            node = add_nodes(two, node, DTYPE)
+            node = add_nodes(open_two, node, DTYPE)
         if LEAVES > 4:
-            node = add_nodes(four, node, DTYPE)
+            node = add_nodes(open_four, node, DTYPE)
         return from_node(node, DTYPE)
 
 
 @triton.jit
 def tile_position(index, m, n, first_row, TILE: tl.constexpr):
-    """The first row and column of a tile. Rows go round from `first_row`. With no columns there is still one tile."""
+    """Return the first row and column of the tile with this index, in a result [m n].
+
+    Tiles are numbered band by band, and within a band column by column. The rows start at `first_row` and wrap around.
+    With no columns, each row of tiles still has one.
+    """
     BAND: tl.constexpr = TILE.band // TILE.rows
-    row_tiles, column_tiles = tl.cdiv(m, TILE.rows), tl.maximum(tl.cdiv(n, TILE.columns), 1)
-    band, place = index // (BAND * column_tiles), index % (BAND * column_tiles)
-    height = tl.minimum(row_tiles - band * BAND, BAND)
-    return (
-        band * BAND + place % height + first_row // TILE.rows
-    ) % row_tiles * TILE.rows, place // height * TILE.columns
+    row_tiles = tl.cdiv(m, TILE.rows)
+    column_tiles = tl.maximum(tl.cdiv(n, TILE.columns), 1)
+    band = index // (BAND * column_tiles)
+    index_in_band = index % (BAND * column_tiles)
+    band_height = tl.minimum(row_tiles - band * BAND, BAND)
+    row_tile = (band * BAND + index_in_band % band_height + first_row // TILE.rows) % row_tiles
+    return row_tile * TILE.rows, index_in_band // band_height * TILE.columns
 
 
 @triton.jit
-def store_rows(starts, tile, real, column, n):
-    columns = column + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(starts[:, None] + columns, tile, real[:, None] & (columns < n))
+def store_rows(row_pointers, tile, row_mask, first_column, n):
+    """Store the tile's rows that are in `row_mask` at their pointers, from `first_column` up to column `n`."""
+    columns = first_column + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(row_pointers[:, None] + columns, tile, row_mask[:, None] & (columns < n))
 
 
 @triton.jit
-def prefetch_weight(weight, n, lanes, m, apart, TILE: tl.constexpr):
-    """Asks for the start of this block's first rows, which the kernel before this one leaves the memory idle for."""
-    EACH: tl.constexpr = max(lanes.shape[0] // TILE.columns, 1)
-    first = paired(tile_position(tl.program_id(0), m, n, 0, TILE)[1], apart)
-    rows = tl.minimum(tile_columns(first, lanes // EACH, apart, TILE), n - 1).to(tl.int64)
-    chaining.prefetch(
-        weight.start + rows * weight.row_bytes + lanes % EACH * (weight.wanted // EACH), weight.wanted // EACH
-    )
+def prefetch_weight(prefetch, n, lanes, m, apart, TILE: tl.constexpr):
+    """Ask the L2 cache for the start of the weight's rows in this block's first tile, with a request from each lane.
+
+    The previous kernel is still running, but leaves the memory idle.
+    """
+    LANES_PER_ROW: tl.constexpr = max(lanes.shape[0] // TILE.columns, 1)
+    _, column = tile_position(tl.program_id(0), m, n, first_row=0, TILE=TILE)
+    columns = tile_columns(paired(column, apart), lanes // LANES_PER_ROW, apart, TILE)
+    weight_rows = tl.minimum(columns, n - 1).to(tl.int64)
+    row_pointers = prefetch.start + weight_rows * prefetch.row_bytes
+    lane_in_row = lanes % LANES_PER_ROW
+    lane_bytes = prefetch.wanted_bytes // LANES_PER_ROW
+    chaining.prefetch(row_pointers + lane_in_row * lane_bytes, lane_bytes)
 
 
 def suits_tma(x: torch.Tensor) -> bool:
+    """Return whether TMA can load this matrix: it is not empty, and each row starts at a multiple of 16 bytes."""
     return bool(x.numel()) and (x.data_ptr() | x.stride(0) * x.itemsize) % 16 == 0
 
 
 def prefetched(weight: torch.Tensor, tile: Tile) -> Prefetch | None:
+    """Return what this tile prefetches of the weight [N K], or None if it prefetches nothing."""
     row_bytes = weight.stride(0) * weight.itemsize
     if not (suits_tma(weight) and 0 < tile.prefetch <= row_bytes):
         return None
@@ -218,18 +277,20 @@ def prefetched(weight: torch.Tensor, tile: Tile) -> Prefetch | None:
 
 @lru_cache(maxsize=1024)
 def _fitted(tile: Tile, borders: tuple[int, ...], aligned: bool, itemsize: int, card: Card) -> tuple[Tile, int, bool]:
-    """Return the tile for these leaves and this card, its steps a leaf, and whether TMA loads it."""
-    inner = [border for border in borders if border < borders[-1]]
+    """Fit the tile to these leaves and this card. Return it, the steps in each leaf, and whether TMA loads it."""
+    starts = [border for border in borders if border < borders[-1]]
     allowed = (128,) if itemsize == 1 else (256, 128, 64)
-    depths = [depth for depth in allowed if depth <= tile.depth and all(border % depth == 0 for border in inner)]
+    depths = [depth for depth in allowed if depth <= tile.depth and all(start % depth == 0 for start in starts)]
     has_whole_steps = aligned and bool(depths)
     if has_whole_steps:
         tile = tile._replace(depth=depths[0])
     else:
         tile = tile._replace(depth=min(tile.depth, allowed[-1]), stages=min(tile.stages, 3))
     tile = within_shared_memory(tile, itemsize, card)
-    steps = ceil_div(max(1, *(stop - start for start, stop in pairwise(borders))), tile.depth)
-    even = len(borders) == 2 or inner == [leaf * steps * tile.depth for leaf in range(len(borders) - 1)]
+    longest_leaf = max(1, *(stop - start for start, stop in pairwise(borders)))
+    steps = ceil_div(longest_leaf, tile.depth)
+    leaves = len(borders) - 1
+    even = leaves == 1 or starts == [leaf * steps * tile.depth for leaf in range(leaves)]
     return tile._replace(even=even), steps, has_whole_steps and card.has_tma
 
 
@@ -243,15 +304,18 @@ def operands(
     *,
     describe: bool = True,
 ) -> tuple[tuple[Any, ...], Tile, int]:
-    """`tile_product`'s arguments `x, w, extras`, with the tile and the steps a leaf. With `scales`, `x` is packed.
+    """Return `tile_product`'s arguments `(x, w, extras)`, the fitted tile, and the steps in each leaf.
 
-    TMA cannot mask, so it serves only where every leaf ends at a step's end or at the end of K. Its factors are
-    descriptors, unless the caller will `describe` them itself.
+    x is [M K], or packed rows if the weight [N K] has FP8 `scales`. TMA cannot mask, so it serves only where every leaf
+    ends at a step's end or at the end of K. The factors are then descriptors, unless `describe` is False.
     """
-    weight, extras = weight.contiguous(), Extras(bias=None if bias is None else bias.contiguous())
+    leaves = len(borders) - 1
+    weight = weight.contiguous()
+    extras = Extras(bias=None if bias is None else bias.contiguous())
     if scales is not None:
         require_fp8(device.card())
-        (x, x_scales), scales = unpack_for(x, weight, scales, len(borders) - 1), scales.contiguous()
+        x, x_scales = unpack_for(x, weight, scales, leaves)
+        scales = scales.contiguous()
         extras = extras._replace(x_scales=x_scales, x_step=x_scales.stride(0))
         if scales.dim() == 1:
             extras = extras._replace(by_channel=scales)
@@ -259,20 +323,26 @@ def operands(
             extras = extras._replace(by_row=scales, w_step=scales.shape[1])
         else:
             extras = extras._replace(by_block=scales, w_step=scales.shape[1])
-    tile = tile or choose_tile(x.shape[0], weight.shape[0], len(borders) - 1, x.itemsize)
+    tile = tile or choose_tile(x.shape[0], weight.shape[0], leaves, x.itemsize)
     aligned = x.itemsize < 4 and suits_tma(x) and suits_tma(weight)
     tile, steps, by_tma = _fitted(tile, tuple(borders), aligned, x.itemsize, device.card())
     if not by_tma:
-        return (x, weight, extras._replace(x_stride=x.stride(0), w_stride=weight.stride(0))), tile, steps
-    sides = ((x, tile.rows), (weight, tile.columns))
-    left, right = (TensorDescriptor.from_tensor(a, [rows, tile.depth]) if describe else a for a, rows in sides)
-    return (left, right, extras), tile, steps
+        extras = extras._replace(x_stride=x.stride(0), w_stride=weight.stride(0))
+    elif describe:
+        x_descriptor = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+        w_descriptor = TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth])
+        return (x_descriptor, w_descriptor, extras), tile, steps
+    return (x, weight, extras), tile, steps
 
 
 def in_pairs(factors: tuple[Any, ...], tile: Tile, apart: int) -> tuple[Any, ...] | None:
-    """From `operands`, those for tiles in two halves. They need TMA, 16 bits, and halves that fill `apart`."""
-    left, right, extras = factors
-    if extras.w_stride is not None or extras.x_scales is not None or apart % (tile.columns // 2):
+    """Convert the `(x, w, extras)` from `operands` to those for paired tiles, or return None if that is impossible.
+
+    Paired tiles need TMA and 16 bits, and half a tile must divide `apart`.
+    """
+    x, w, extras = factors
+    half = tile.columns // 2
+    if extras.w_stride is not None or extras.x_scales is not None or apart % half:
         return None
-    blocks = TensorDescriptor.from_tensor(right.base.unflatten(0, (-1, apart)), [2, tile.columns // 2, tile.depth])
-    return left, blocks, extras._replace(apart=apart)
+    paired_w = TensorDescriptor.from_tensor(w.base.unflatten(0, (-1, apart)), [2, half, tile.depth])
+    return x, paired_w, extras._replace(apart=apart)

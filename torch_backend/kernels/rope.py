@@ -1,5 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Qwen3's per-head norm if there is one, RoPE, and the write to the KV cache. The norm and RoPE each round once."""
+"""Applies the per-head norm if there is one (as in Qwen3), then RoPE, and writes the keys and values to the KV cache.
+
+The norm and RoPE each compute in fp32 and round once. Heads are numbered through the queries, the keys and the values.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,73 +15,96 @@ from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.functions import inverse_rms
 
-HEADS = 16
+HEADS = 16  # in one block
 _PAGE = tl.constexpr(KEY_BLOCK)
 
 
 class Turning(NamedTuple):
-    """What RoPE reads and writes beside its input. Heads count over the queries, the keys and the values."""
+    """The tensors that RoPE reads and writes beside its input."""
 
-    positions: Any
-    slots: Any
-    cosines: Any
+    positions: Any  # [T]
+    slots: Any  # [T]: page * 64 + row in the cache, or negative for nowhere
+    cosines: Any  # [positions d/2]
     sines: Any
-    q: Any
-    cache: Any
+    q: Any  # [T heads d], which receives the queries
+    cache: Any  # [pages 2 kv 64 d]
 
 
 @triton.jit
-def angles(turning, tokens, real, columns, SIZE: tl.constexpr):
-    """The cosines and sines for tokens [T 1], and columns [1 n] of a head's first half."""
-    places = tl.load(turning.positions + tokens, real, other=0) * (SIZE // 2) + columns
-    return tl.load(turning.cosines + places), tl.load(turning.sines + places)
+def angles(tensors, tokens, token_mask, columns, HEAD_SIZE: tl.constexpr):
+    """Load the cosines and sines [T n] for `tokens` [T 1], and `columns` [1 n] of a head's first half."""
+    offsets = tl.load(tensors.positions + tokens, token_mask, other=0) * (HEAD_SIZE // 2) + columns
+    return tl.load(tensors.cosines + offsets), tl.load(tensors.sines + offsets)
 
 
 @triton.jit
 def _normed(x, scale, weights):
+    """Compute (x * scale) * weights in fp32, and round once."""
     return (x.to(tl.float32) * scale * weights.to(tl.float32)).to(x.dtype)
 
 
 @triton.jit
 def turned(low, high, cos, sin):
-    """The two halves of a head."""
+    """Rotate the two halves of a head. The products and their sum round to fp32, and the result to the dtype."""
     x, y = low.to(tl.float32), high.to(tl.float32)
     return (x * cos - y * sin).to(low.dtype), (y * cos + x * sin).to(low.dtype)
 
 
 @triton.jit
-def destinations(turning, tokens, real, head, heads, kv_heads, SIZE: tl.constexpr):
-    """Where this head of each token starts, and whether it is stored."""
-    slot = tl.load(turning.slots + tokens, real, other=-1)
-    in_cache = turning.cache + ((slot // _PAGE * 2 * kv_heads + head - heads) * _PAGE + slot % _PAGE) * SIZE
-    starts = tl.where(head < heads, turning.q + (tokens.to(tl.int64) * heads + head) * SIZE, in_cache)
-    return starts, real & (head < heads + 2 * kv_heads) & ((head < heads) | (slot >= 0))
+def destinations(tensors, tokens, token_mask, head, heads, kv_heads, HEAD_SIZE: tl.constexpr):
+    """Return pointers to where this head of each token goes, in the queries or the cache, and a mask for the store."""
+    slot = tl.load(tensors.slots + tokens, token_mask, other=-1)
+    cache_row = (slot // _PAGE * 2 * kv_heads + head - heads) * _PAGE + slot % _PAGE
+    in_cache = tensors.cache + cache_row * HEAD_SIZE
+    is_query = head < heads
+    in_queries = tensors.q + (tokens.to(tl.int64) * heads + head) * HEAD_SIZE
+    pointers = tl.where(is_query, in_queries, in_cache)
+    return pointers, token_mask & (head < heads + 2 * kv_heads) & (is_query | (slot >= 0))
 
 
 @triton.jit(do_not_specialize=["heads", "kv_heads"])
 def _rope(
-    qkv, turning, q_norm, k_norm, eps, heads, kv_heads, SIZE: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr
+    qkv,
+    tensors,
+    q_norm,
+    k_norm,
+    eps,
+    heads,
+    kv_heads,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    HEADS: tl.constexpr,
 ):
-    """`HALF` is half of the head's size, padded to a power of two."""
+    """Normalise, rotate and store `HEADS` heads of one token. Values are stored unchanged.
+
+    The norm sums a head's squares pairwise. `PADDED_HALF` is half of a head, padded to a power of two.
+    """
+    HALF: tl.constexpr = HEAD_SIZE // 2
     chaining.follow_and_lead()
-    token, head = tl.program_id(0).to(tl.int64), (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
-    columns, real = tl.arange(0, HALF)[None, :], head < heads + 2 * kv_heads
-    row, inside = qkv + (token * (heads + 2 * kv_heads) + head) * SIZE, real & (columns < SIZE // 2)
-    raw_low, raw_high = tl.load(row + columns, inside), tl.load(row + SIZE // 2 + columns, inside)
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    columns = tl.arange(0, PADDED_HALF)[None, :]
+    head_mask = head < heads + 2 * kv_heads
+    sources = qkv + (token * (heads + 2 * kv_heads) + head) * HEAD_SIZE
+    mask = head_mask & (columns < HALF)
+    raw_low = tl.load(sources + columns, mask)
+    raw_high = tl.load(sources + HALF + columns, mask)
+
     low, high = raw_low, raw_high
     if q_norm is not None:
-        whole = tl.arange(0, 2 * HALF)[None, :]
-        scale = inverse_rms(tl.load(row + whole, real & (whole < SIZE), other=0).to(tl.float32), SIZE, eps)
-        weights = tl.where(head < heads, q_norm, k_norm) + columns
-        low, high = (
-            _normed(low, scale, tl.load(weights, inside)),
-            _normed(high, scale, tl.load(weights + SIZE // 2, inside)),
-        )
-    cos, sin = angles(turning, token, True, columns % (SIZE // 2), SIZE)
+        all_columns = tl.arange(0, 2 * PADDED_HALF)[None, :]
+        whole_heads = tl.load(sources + all_columns, head_mask & (all_columns < HEAD_SIZE), other=0)
+        scale = inverse_rms(whole_heads.to(tl.float32), HEAD_SIZE, eps)
+        weight_pointers = tl.where(head < heads, q_norm, k_norm) + columns
+        low = _normed(low, scale, tl.load(weight_pointers, mask))
+        high = _normed(high, scale, tl.load(weight_pointers + HALF, mask))
+
+    cos, sin = angles(tensors, token, token_mask=True, columns=columns % HALF, HEAD_SIZE=HEAD_SIZE)
     low, high = turned(low, high, cos, sin)
-    starts, stored = destinations(turning, token, True, head, heads, kv_heads, SIZE)
-    tl.store(starts + columns, tl.where(head < heads + kv_heads, low, raw_low), stored & inside)
-    tl.store(starts + SIZE // 2 + columns, tl.where(head < heads + kv_heads, high, raw_high), stored & inside)
+
+    targets, is_stored = destinations(tensors, token, True, head, heads, kv_heads, HEAD_SIZE)
+    tl.store(targets + columns, tl.where(head < heads + kv_heads, low, raw_low), is_stored & mask)
+    tl.store(targets + HALF + columns, tl.where(head < heads + kv_heads, high, raw_high), is_stored & mask)
 
 
 def rope(
@@ -92,13 +118,29 @@ def rope(
     eps: float,
     cache: torch.Tensor,
 ) -> torch.Tensor:
-    kv_heads, size = cache.shape[2], cache.shape[4]
-    heads = qkv.shape[1] // size - 2 * kv_heads
-    q = qkv.new_empty((len(qkv), heads, size))
-    turning = Turning(positions, slots, cos, sin, q, cache)
+    """Return the rotated queries [T heads d] of qkv [T (heads + 2 kv) d], and write its keys and values to the cache.
+
+    It takes both norms' weights [d], or neither. `Turning` gives the shapes of the other tensors.
+    """
+    _, _, kv_heads, _, head_size = cache.shape
+    tokens, width = qkv.shape
+    heads = width // head_size - 2 * kv_heads
+    q = qkv.new_empty((tokens, heads, head_size))
+    tensors = Turning(positions, slots, cos, sin, q, cache)
+    padded_half = next_power_of_two(head_size) // 2
     launcher.run(
-        _rope, (len(qkv), ceil_div(heads + 2 * kv_heads, HEADS)),
-        qkv.contiguous(), turning, q_norm, k_norm, eps, heads, kv_heads, size, next_power_of_two(size) // 2, HEADS,
+        _rope,
+        (tokens, ceil_div(heads + 2 * kv_heads, HEADS)),
+        qkv.contiguous(),
+        tensors,
+        q_norm,
+        k_norm,
+        eps,
+        heads,
+        kv_heads,
+        head_size,
+        padded_half,
+        HEADS,
         **chaining.early(),
-    )  # fmt: skip
+    )
     return q

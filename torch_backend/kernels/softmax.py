@@ -1,5 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Log-softmax over a vocabulary that is split between ranks. All that crosses a tile or a rank is an integer."""
+"""Log-softmax over a vocabulary that is split between ranks, in three steps: `best_logit`, `softmax_terms`, `logprobs`.
+
+All that crosses a tile or a rank is an integer, so no maximum or sum depends on its order.
+"""
 
 import torch
 import triton
@@ -11,97 +14,119 @@ from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.functions import LOG2_E, exp2, log
 
 TILE = 2048
-_ONE = tl.constexpr(2.0**EXP_SUM_BITS)
-_DROPPED = tl.constexpr(EXP_SUM_DROPPED_BITS)
-_UNIT = tl.constexpr(2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS))
+_LOGPROB_ROWS = 128  # in one block
+_FIXED_POINT_ONE = tl.constexpr(2.0**EXP_SUM_BITS)
+_DROPPED_BITS = tl.constexpr(EXP_SUM_DROPPED_BITS)
+_UNIT = tl.constexpr(2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS))  # of a sum whose low bits are dropped
 _WHOLE = tl.constexpr(2.0**23)  # from here on, every fp32 number is an integer
 
 
 @triton.jit
 def _ordered(bits):
-    """Maps a float's bits to an integer with the same order, and back."""
+    """Map a float's bits to an integer with the same order, or back."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
-def _largest_logit(best):
-    return _ordered((best >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+def _logit_of(key):
+    """Recover the logit from its ranking key."""
+    return _ordered((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def ranking_keys(x, ids):
-    """int64, with the order of x, and among equals the lowest id on top. A NaN beats every number."""
+    """Return int64 keys with the order of fp32 x. Among equals the lowest id wins, and a NaN beats every number."""
     bits = tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FC00000)
     return _ordered(bits).to(tl.int64) << 32 | (0x7FFFFFFF - ids)
 
 
 @triton.jit
 def _fixed_point_exp2(x):
-    """Whole numbers, in fp32."""
-    terms = exp2(x, False) * _ONE
+    """Return 2^x in fixed point, rounded to the nearest whole number and held in fp32."""
+    terms = exp2(x, CUBIC=False) * _FIXED_POINT_ONE
     return tl.where(terms < _WHOLE, (terms + _WHOLE) - _WHOLE, terms)
 
 
 @triton.jit
 def _sampling_weights(logits, best, scales, out, width, TILE: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    shifted = tl.load(logits + row * width + columns, columns < width) - _largest_logit(tl.load(best + row))
+    """Store 2^((logit - best) * scale) in fixed point, for one tile of a row."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    shifted = tl.load(logits + row * width + columns, columns < width) - _logit_of(tl.load(best + row))
     tl.store(out + row * width + columns, _fixed_point_exp2(shifted * tl.load(scales + row)), columns < width)
 
 
 @triton.jit
 def _kept_sums(logits, best, scales, lightest, out, width, TILE: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    shifted = tl.load(logits + row * width + columns, columns < width) - _largest_logit(tl.load(best + row))
+    """Store the integer sum of one tile's sampling weights, without those below the row's `lightest`."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    shifted = tl.load(logits + row * width + columns, columns < width) - _logit_of(tl.load(best + row))
     weights = _fixed_point_exp2(shifted * tl.load(scales + row)).to(tl.int64)
     kept = tl.where((columns < width) & (weights >= tl.load(lightest + row)), weights, 0)
     tl.store(out + row * tl.num_programs(1) + tl.program_id(1), tl.sum(kept))
 
 
-@triton.jit(do_not_specialize=["first"])
-def _best_logit(logits, out, width, first, TILE: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    x = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
-    tl.atomic_max(out + row, tl.max(ranking_keys(x, first + columns)), sem="relaxed")
+@triton.jit(do_not_specialize=["first_token"])
+def _best_logit(logits, out, width, first_token, TILE: tl.constexpr):
+    """Raise a row's entry in `out` to the largest ranking key of one tile."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    tile = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
+    tl.atomic_max(out + row, tl.max(ranking_keys(tile, first_token + columns)), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["first"])
-def _softmax_terms(logits, best, tokens, out, width, first, TILE: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    x = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
-    shifted = x - _largest_logit(tl.load(best + row))
-    tl.atomic_add(out + 2 * row, tl.sum(_fixed_point_exp2(shifted * LOG2_E).to(tl.int64)), sem="relaxed")
-    chosen = (columns < width) & (first + columns == tl.load(tokens + row))
-    tl.store(out + 2 * row + 1 + 0 * columns, shifted.to(tl.int32, bitcast=True), chosen)
+@triton.jit(do_not_specialize=["first_token"])
+def _softmax_terms(logits, best, tokens, out, width, first_token, TILE: tl.constexpr):
+    """Add one tile's e^(logit - best) to the row's integer sum. If the row's token is here, store its logit - best."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    tile = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
+    shifted = tile - _logit_of(tl.load(best + row))
+    row_out = out + 2 * row
+    terms = _fixed_point_exp2(shifted * LOG2_E).to(tl.int64)
+    tl.atomic_add(row_out, tl.sum(terms), sem="relaxed")
+    is_target = (columns < width) & (first_token + columns == tl.load(tokens + row))
+    # Every column points at the same word, and the mask lets at most one store.
+    tl.store(row_out + 1 + 0 * columns, shifted.to(tl.int32, bitcast=True), is_target)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _logprobs(terms, out, rows, TILE: tl.constexpr):
-    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    total = (tl.load(terms + 2 * row, row < rows) >> _DROPPED).to(tl.float32) * _UNIT
-    shifted = tl.load(terms + 2 * row + 1, row < rows).to(tl.int32).to(tl.float32, bitcast=True)
-    tl.store(out + row, shifted - log(total), row < rows)
+@triton.jit(do_not_specialize=["row_count"])
+def _logprobs(terms, out, row_count, TILE: tl.constexpr):
+    """Store (logit - best) - log(sum) for a tile of rows. The sum drops its low bits, and is then rounded to fp32."""
+    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    total = (tl.load(terms + 2 * rows, rows < row_count) >> _DROPPED_BITS).to(tl.float32) * _UNIT
+    shifted = tl.load(terms + 2 * rows + 1, rows < row_count).to(tl.int32).to(tl.float32, bitcast=True)
+    tl.store(out + rows, shifted - log(total), rows < row_count)
 
 
-def best_logit(logits: torch.Tensor, first: int) -> torch.Tensor:
+def best_logit(logits: torch.Tensor, first_token: int) -> torch.Tensor:
+    """Return each row's largest ranking key: fp32 [T V/r] -> int64 [T]. Column 0 belongs to `first_token`."""
     rows, width = logits.shape
     out = logits.new_full((rows,), torch.iinfo(torch.int64).min, dtype=torch.int64)
-    launcher.run(_best_logit, (rows, ceil_div(width, TILE)), logits.contiguous(), out, width, first, TILE)
+    launcher.run(_best_logit, (rows, ceil_div(width, TILE)), logits.contiguous(), out, width, first_token, TILE)
     return out
 
 
-def softmax_terms(logits: torch.Tensor, best: torch.Tensor, tokens: torch.Tensor, first: int) -> torch.Tensor:
+def softmax_terms(logits: torch.Tensor, best: torch.Tensor, tokens: torch.Tensor, first_token: int) -> torch.Tensor:
+    """Return this rank's terms, int64 [T 2], from its logits [T V/r], all ranks' `best` keys [T] and `tokens` [T].
+
+    A row holds the sum of e^(logit - best) in fixed point, and the bits of its token's logit - best, or 0 if another
+    rank has that token.
+    """
     rows, width = logits.shape
     out = logits.new_zeros((rows, 2), dtype=torch.int64)
     grid = (rows, ceil_div(width, TILE))
-    launcher.run(_softmax_terms, grid, logits.contiguous(), best, tokens, out, width, first, TILE)
+    launcher.run(_softmax_terms, grid, logits.contiguous(), best, tokens, out, width, first_token, TILE)
     return out
 
 
 def sampling_weights(
     logits: torch.Tensor, best: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype = torch.int64
 ) -> torch.Tensor:
-    (rows, width), out = logits.shape, best.new_empty(logits.shape, dtype=dtype)
+    """Return 2^((logit - best) * scale) in fixed point [T V], from logits [T V], `best` keys [T] and `scales` [T]."""
+    rows, width = logits.shape
+    out = best.new_empty(logits.shape, dtype=dtype)
     grid = (rows, ceil_div(width, TILE))
     launcher.run(_sampling_weights, grid, logits.contiguous(), best, scales.contiguous(), out, width, TILE)
     return out
@@ -110,7 +135,10 @@ def sampling_weights(
 def kept_sums(
     logits: torch.Tensor, best: torch.Tensor, scales: torch.Tensor, lightest: torch.Tensor, tile: int
 ) -> torch.Tensor:
-    out = best.new_empty(grid := (len(logits), ceil_div(width := logits.shape[1], tile)))
+    """Sum the `sampling_weights` that are at least `lightest` [T] in each `tile` columns, giving int64 [T tiles]."""
+    rows, width = logits.shape
+    grid = (rows, ceil_div(width, tile))
+    out = best.new_empty(grid)
     launcher.run(
         _kept_sums, grid, logits.contiguous(), best, scales.contiguous(), lightest.contiguous(), out, width, tile
     )
@@ -118,6 +146,8 @@ def kept_sums(
 
 
 def logprobs(terms: torch.Tensor) -> torch.Tensor:
-    out = terms.new_empty(len(terms), dtype=torch.float32)
-    launcher.run(_logprobs, (ceil_div(len(out), 128),), terms.contiguous(), out, len(out), 128)
+    """Turn `softmax_terms` [T 2], summed over the ranks, into the tokens' logprobs, fp32 [T]."""
+    rows = terms.shape[0]
+    out = terms.new_empty(rows, dtype=torch.float32)
+    launcher.run(_logprobs, (ceil_div(rows, _LOGPROB_ROWS),), terms.contiguous(), out, rows, _LOGPROB_ROWS)
     return out

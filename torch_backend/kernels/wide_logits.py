@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""16-bit rows times a float32 weight, on the tensor cores.
+"""Multiplies 16-bit rows by a float32 weight, on the tensor cores.
 
 The weight is cut into three terms of the rows' dtype, which in bf16 lose nothing. Each has its own chain, and the
 chains are added in fp32 from the least up. One chain of fp32 FMAs would take longer than all the rest of a layer.
@@ -15,27 +15,48 @@ from samesum.torch_backend.kernels import chaining, launcher
 
 @triton.jit(do_not_specialize=["m"])
 def _wide_logits(x, weight, out, m, n, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
+    """Store one fp32 tile of x w^T as (low + middle) + high, where each is a chain over K with one term of w."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
     chaining.follow_and_lead()
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    columns, zeros = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.zeros((ROWS, COLUMNS), tl.float32)
-    high, middle, low = zeros, zeros, zeros
-    for first in tl.range(0, k, DEPTH, num_stages=4):
-        depth = first + tl.arange(0, DEPTH)
-        own = tl.load(x + rows * k + depth[None, :], (rows < m) & (depth[None, :] < k), other=0)
-        whole = tl.load(weight + columns * k + depth[:, None], (columns < n) & (depth[:, None] < k), other=0)
-        rest = whole - whole.to(own.dtype).to(tl.float32)
-        high = tl.dot(own, whole.to(own.dtype), high)
-        middle = tl.dot(own, rest.to(own.dtype), middle)
-        low = tl.dot(own, (rest - rest.to(own.dtype).to(tl.float32)).to(own.dtype), low)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    high = tl.zeros((ROWS, COLUMNS), tl.float32)
+    middle = tl.zeros((ROWS, COLUMNS), tl.float32)
+    low = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in tl.range(0, k, DEPTH, num_stages=4):
+        inputs = start + tl.arange(0, DEPTH)
+        x_tile = tl.load(x + rows * k + inputs[None, :], (rows < m) & (inputs[None, :] < k), other=0)
+        w_tile = tl.load(weight + columns * k + inputs[:, None], (columns < n) & (inputs[:, None] < k), other=0)
+        w_high = w_tile.to(DTYPE)
+        remainder = w_tile - w_high.to(tl.float32)
+        high = tl.dot(x_tile, w_high, high)
+        w_middle = remainder.to(DTYPE)
+        middle = tl.dot(x_tile, w_middle, middle)
+        w_low = (remainder - w_middle.to(tl.float32)).to(DTYPE)
+        low = tl.dot(x_tile, w_low, low)
     tl.store(out + rows * n + columns, low + middle + high, (rows < m) & (columns < n))
 
 
 def wide_logits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    (m, k), n = x.shape, len(weight)
-    rows, columns, depth, warps = (16, 8, 128, 1) if m <= 512 else (64, 64, 64, 4)  # cutting takes the time
+    """Multiply 16-bit x [T K] by an fp32 weight [N K], giving fp32 [T N]."""
+    m, k = x.shape
+    n = weight.shape[0]
+    # Cutting the weight takes most of the time, so for few rows it is spread over many small blocks.
+    rows, columns, depth, warps = (16, 8, 128, 1) if m <= 512 else (64, 64, 64, 4)
     out = x.new_empty((m, n), dtype=torch.float32)
     launcher.run(
-        _wide_logits, (ceil_div(m, rows), ceil_div(n, columns)), x.contiguous(), weight.contiguous(), out, m, n, k,
-        rows, columns, depth, num_warps=warps, **chaining.early(),
-    )  # fmt: skip
+        _wide_logits,
+        (ceil_div(m, rows), ceil_div(n, columns)),
+        x.contiguous(),
+        weight.contiguous(),
+        out,
+        m,
+        n,
+        k,
+        rows,
+        columns,
+        depth,
+        num_warps=warps,
+        **chaining.early(),
+    )
     return out

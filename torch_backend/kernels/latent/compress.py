@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The latents' norms, RoPE of the key's shared end, and the write to the cache. Each rounds once."""
+"""Normalises the latents, rotates the key's shared rotary dimensions, and writes the cache. Each step rounds once."""
 
 from typing import Any, NamedTuple
 
@@ -11,71 +11,134 @@ from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.torch_backend.kernels import chaining, launcher, rope
 from samesum.torch_backend.kernels.norm import add_and_normalise
 
-COPIED = 4096  # columns at a time
+COPY_TILE = 4096  # the columns that a block copies, of queries that have no norm
 
 
 class Angles(NamedTuple):
-    positions: Any
-    cosines: Any
+    """The tensors that `rope.angles` reads."""
+
+    positions: Any  # [T]
+    cosines: Any  # [positions r/2]
     sines: Any
 
 
-class End(NamedTuple):
-    """The part of a head that is turned."""
+class Rotary(NamedTuple):
+    """The rotary dimensions, which come last in a head."""
 
     size: int
-    half: int  # padded to a power of two
-    interleaved: bool
+    padded_half: int  # half of them, padded to a power of two
+    interleaved: bool  # whether the input pairs neighbours, and not the two halves
 
     @classmethod
-    def of(cls, cos: torch.Tensor, interleaved: bool) -> "End":
-        return cls(2 * cos.shape[1], next_power_of_two(cos.shape[1]), interleaved)
+    def from_table(cls, cos: torch.Tensor, interleaved: bool) -> "Rotary":
+        """Read the sizes from the table of cosines [positions r/2]."""
+        half = cos.shape[1]
+        return cls(2 * half, next_power_of_two(half), interleaved)
 
 
 @triton.jit
-def turn_end(sources, targets, tokens, real, angles, END: tl.constexpr):
-    """All are [T 1]: where each token's end starts, and where it goes if it is `real`."""
-    pairs = tl.arange(0, END.half)[None, :]
-    inside, lows = real & (pairs < END.size // 2), sources + (2 * pairs if END.interleaved else pairs)
-    low, high = tl.load(lows, inside), tl.load(lows + (1 if END.interleaved else END.size // 2), inside)
-    cos, sin = rope.angles(angles, tokens, real, pairs % (END.size // 2), END.size)
+def rotate_and_store(sources, targets, tokens, token_mask, angles, ROTARY: tl.constexpr):
+    """Apply RoPE to the rotary dimensions at `sources`, and store them at `targets` for the tokens in the mask.
+
+    The first four arguments are [T 1], or scalars. The result has the first of every pair, and then the second.
+    """
+    HALF: tl.constexpr = ROTARY.size // 2
+    pairs = tl.arange(0, ROTARY.padded_half)[None, :]
+    mask = token_mask & (pairs < HALF)
+    low_pointers = sources + (2 * pairs if ROTARY.interleaved else pairs)
+    low = tl.load(low_pointers, mask)
+    high = tl.load(low_pointers + (1 if ROTARY.interleaved else HALF), mask)
+    cos, sin = rope.angles(angles, tokens, token_mask, pairs % HALF, ROTARY.size)
     low, high = rope.turned(low, high, cos, sin)
-    tl.store(targets + pairs, low, inside)
-    tl.store(targets + END.size // 2 + pairs, high, inside)
+    tl.store(targets + pairs, low, mask)
+    tl.store(targets + HALF + pairs, high, mask)
+
+
+@triton.jit
+def _rms_norm(values, weights, width, eps):
+    """Return the RMSNorm of one row [1 2^k] that is zero past `width`, with no residual."""
+    return add_and_normalise(
+        values, residual=None, new_residual=None, row_offset=0, weights=weights, width=width, eps=eps
+    )
 
 
 @triton.jit
 def _compress(
-    x, q_norm, kv_norm, out, slots, cache, angles, eps, queries,
-    RANK: tl.constexpr, PADDED: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    """A token has a program for the cache, and one for each tile of its `queries` columns. A norm has one tile."""
+    x,
+    q_norm,
+    kv_norm,
+    out,
+    slots,
+    cache,
+    angles,
+    eps,
+    query_width,
+    RANK: tl.constexpr,
+    PADDED_RANK: tl.constexpr,
+    ROTARY: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Write one token's row of the cache in its program 0, and a tile of its queries in each of the others.
+
+    Queries that have a norm must fit in one tile.
+    """
     chaining.follow_and_lead()
     token = tl.program_id(0).to(tl.int64)
-    row = x + token * (queries + RANK + END.size)
+    row = x + token * (query_width + RANK + ROTARY.size)
     if tl.program_id(1) > 0:
-        own = (tl.program_id(1) - 1) * TILE + tl.arange(0, TILE)[None, :]
-        q = tl.load(row + own, own < queries, other=0)
+        query_columns = (tl.program_id(1) - 1) * TILE + tl.arange(0, TILE)[None, :]
+        q = tl.load(row + query_columns, query_columns < query_width, other=0)
         if q_norm is not None:
-            q = add_and_normalise(q, None, None, 0, q_norm, queries, eps)
-        tl.store(out + token * queries + own, q, own < queries)
+            q = _rms_norm(q, q_norm, query_width, eps)
+        tl.store(out + token * query_width + query_columns, q, query_columns < query_width)
     else:
-        slot, columns = tl.load(slots + token), tl.arange(0, PADDED)[None, :]
-        place, latent = cache + slot * (RANK + END.size), tl.load(row + queries + columns, columns < RANK, other=0)
-        latent = add_and_normalise(latent, None, None, 0, kv_norm, RANK, eps)
-        tl.store(place + columns, latent, (columns < RANK) & (slot >= 0))
-        turn_end(row + queries + RANK, place + RANK, token, slot >= 0, angles, END)
+        slot = tl.load(slots + token)
+        columns = tl.arange(0, PADDED_RANK)[None, :]
+        cache_row = cache + slot * (RANK + ROTARY.size)
+        latent = tl.load(row + query_width + columns, columns < RANK, other=0)
+        latent = _rms_norm(latent, kv_norm, RANK, eps)
+        tl.store(cache_row + columns, latent, (columns < RANK) & (slot >= 0))
+        rotate_and_store(row + query_width + RANK, cache_row + RANK, token, slot >= 0, angles, ROTARY)
 
 
 def compress(
-    x: torch.Tensor, q_norm: torch.Tensor | None, kv_norm: torch.Tensor, eps: float, slots: torch.Tensor,
-    cache: torch.Tensor, positions: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool,
-) -> torch.Tensor:  # fmt: skip
-    queries, rank = x.shape[1] - cache.shape[2], len(kv_norm)
-    out, tile = x.new_empty((len(x), queries)), COPIED if q_norm is None else next_power_of_two(queries)
+    x: torch.Tensor,
+    q_norm: torch.Tensor | None,
+    kv_norm: torch.Tensor,
+    eps: float,
+    slots: torch.Tensor,
+    cache: torch.Tensor,
+    positions: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    interleaved: bool,
+) -> torch.Tensor:
+    """Return the queries [T Q] of x [T Q+rank+r], normalised if there is a `q_norm` [Q], and cache the other columns.
+
+    The latent is normalised with `kv_norm` [rank], and the rotary dimensions are rotated. Both go to `slots` [T] in the
+    cache [pages 64 rank+r], or nowhere if the slot is negative.
+    """
+    tokens, width = x.shape
+    query_width = width - cache.shape[2]
+    rank = kv_norm.shape[0]
+    out = x.new_empty((tokens, query_width))
+    tile = COPY_TILE if q_norm is None else next_power_of_two(query_width)
     launcher.run(
-        _compress, (len(x), 1 + ceil_div(queries, tile)),
-        x.contiguous(), q_norm, kv_norm, out, slots, cache, Angles(positions, cos, sin), eps, queries,
-        rank, next_power_of_two(rank), End.of(cos, interleaved), tile, **chaining.early(),
-    )  # fmt: skip
+        _compress,
+        (tokens, 1 + ceil_div(query_width, tile)),
+        x.contiguous(),
+        q_norm,
+        kv_norm,
+        out,
+        slots,
+        cache,
+        Angles(positions, cos, sin),
+        eps,
+        query_width,
+        rank,
+        next_power_of_two(rank),
+        Rotary.from_table(cos, interleaved),
+        tile,
+        **chaining.early(),
+    )
     return out

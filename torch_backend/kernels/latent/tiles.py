@@ -2,7 +2,7 @@
 """What both kernels of latent attention share: which rows and keys a program takes, and where its segments go.
 
 A tile's rows are pairs of a token and a head. Both products are transposed, so that keys and not a few heads fill the
-tensor cores' rows, and the weighted latents are held in pieces [piece rows].
+tensor cores' rows. A latent is cut into pieces of up to `PIECE` columns, and each piece's weighted sum is [piece rows].
 """
 
 from typing import Any, NamedTuple
@@ -19,84 +19,98 @@ padded = triton.constexpr_function(next_power_of_two)
 
 
 class Job(NamedTuple):
-    """Decode has `parts`, as in `attention`. Prefill has `out`, and `folded` for the segments so far."""
+    """The arguments that both kernels take first. Decode has `parts`, and prefill has `out` and `folded`."""
 
-    queries: Any
+    queries: Any  # [T heads rank+r]
     extents: Any
     pages: Any
     page_stride: Any
     heads: Any
     first_sequence: Any
-    tiles: Any  # of rows, in each sequence
-    segments: Any  # that have programs of their own
+    tiles: Any  # the tiles of rows in each sequence
+    segments: Any  # the segments that have programs of their own, which is 1 in prefill
     scale: Any
-    parts: Any
-    out: Any
-    folded: Any
+    parts: Any  # each segment's state, laid out as in `kernels.attention`
+    out: Any  # [T heads rank]
+    folded: Any  # fp32 in the shape of `out`: the weighted latents of the segments so far
 
 
-class Item(NamedTuple):
-    """Rows from `row` on, of a sequence whose `tokens` start at `first`. They take keys from `begin` up to `end`."""
+class Work(NamedTuple):
+    """One program's work: a tile of one sequence's rows, and a range of its keys."""
 
-    pages: Any
-    row: Any
-    first: Any
-    tokens: Any
-    length: Any
-    begin: Any
-    end: Any
+    pages: Any  # the sequence's row of the page table
+    first_row: Any  # of the tile, within the sequence
+    first_token: Any  # of the sequence, within the step
+    tokens: Any  # of the sequence in this step
+    length: Any  # of the sequence, with those tokens
+    keys_begin: Any
+    keys_end: Any
 
 
 class Rows(NamedTuple):
-    places: Any  # among all pairs
-    real: Any
-    positions: Any
+    """Some rows of a tile."""
+
+    indices: Any  # among all (token, head) pairs of the step
+    mask: Any  # False past the sequence's last row
+    positions: Any  # of their tokens in the sequence
 
 
 @triton.jit
-def own_item(job, ROWS: tl.constexpr):
-    """The longest come first. One with no work ends where it begins, or before."""
-    index, row = tl.program_id(0) // job.tiles, (job.tiles - 1 - tl.program_id(0) % job.tiles) * ROWS
-    sequence, begin = job.first_sequence + index // job.segments, index % job.segments * SEGMENT
+def program_work(job, ROWS: tl.constexpr):
+    """Return this program's `Work`. The longest tiles come first, and an idle program's range of keys is empty."""
+    index = tl.program_id(0) // job.tiles
+    first_row = (job.tiles - 1 - tl.program_id(0) % job.tiles) * ROWS
+    sequence = job.first_sequence + index // job.segments
+    keys_begin = index % job.segments * SEGMENT
     extent = job.extents + 3 * sequence
-    first, tokens, length = tl.load(extent).to(tl.int64), tl.load(extent + 1), tl.load(extent + 2)
-    end = tl.minimum(length - tokens + (row + ROWS - 1) // job.heads + 1, length)
+    first_token = tl.load(extent).to(tl.int64)
+    tokens = tl.load(extent + 1)
+    length = tl.load(extent + 2)
+    keys_end = tl.minimum(length - tokens + (first_row + ROWS - 1) // job.heads + 1, length)
     if job.parts is not None:
-        end = tl.minimum(end, begin + SEGMENT)
-    end = tl.where(row < tokens * job.heads, end, 0)
-    return Item(job.pages + sequence * job.page_stride, row, first, tokens, length, begin, end)
+        keys_end = tl.minimum(keys_end, keys_begin + SEGMENT)
+    keys_end = tl.where(first_row < tokens * job.heads, keys_end, 0)
+    pages = job.pages + sequence * job.page_stride
+    return Work(pages, first_row, first_token, tokens, length, keys_begin, keys_end)
 
 
 @triton.jit
-def rows_of(job, item, offsets):
-    rows = item.row + offsets
-    positions = item.length - item.tokens + rows // job.heads
-    return Rows(item.first * job.heads + rows, rows < item.tokens * job.heads, positions)
+def rows_of(job, work, offsets):
+    """Return the `Rows` at these offsets into the program's tile."""
+    rows = work.first_row + offsets
+    positions = work.length - work.tokens + rows // job.heads
+    return Rows(indices=work.first_token * job.heads + rows, mask=rows < work.tokens * job.heads, positions=positions)
 
 
 @triton.jit
-def store_segment(job, item, rows, start, done, own, columns, RANK: tl.constexpr, POWER: tl.constexpr):
-    """`own` is the segment from `start`. Takes and gives the largest score and the sum of those that are `done`.
+def store_segment(job, work, rows, start, earlier, segment, columns, RANK: tl.constexpr, POWER: tl.constexpr):
+    """Store the `Softmax` state of the segment that begins at key `start`.
 
-    `rows` are [1 rows], and `columns` those of the first piece, [piece 1].
+    Decode stores it in `parts`. Prefill folds it into the earlier segments in fp32, and after the last one rounds the
+    result into `out`. `earlier` is their largest score and their weights' sum, and the same is returned for the next
+    call. `rows` are [1 rows], and `columns` are those of the first piece, [piece 1].
     """
-    top, total = done
-    for piece in tl.static_range(tl.constexpr(len(own.acc))):
-        inside = rows.real & (piece * columns.shape[0] + columns < RANK)
+    PIECE_WIDTH: tl.constexpr = columns.shape[0]
+    earlier_top, earlier_total = earlier
+    top, total = earlier
+    for piece in tl.static_range(tl.constexpr(len(segment.acc))):
+        mask = rows.mask & (piece * PIECE_WIDTH + columns < RANK)
         if job.parts is not None:
-            part = job.parts + (rows.places * job.segments + start // SEGMENT) * (padded(RANK) + 16)
-            tl.store(part + piece * columns.shape[0] + columns, own.acc[piece], inside)
+            part = job.parts + (rows.indices * job.segments + start // SEGMENT) * (padded(RANK) + 16)
+            tl.store(part + piece * PIECE_WIDTH + columns, segment.acc[piece], mask)
             if piece == 0:
-                tl.store(part + padded(RANK), own.top, rows.real)
-                tl.store(part + padded(RANK) + 1, own.total, rows.real)
+                tl.store(part + padded(RANK), segment.top, rows.mask)
+                tl.store(part + padded(RANK) + 1, segment.total, rows.mask)
         else:
-            places = rows.places * RANK + piece * columns.shape[0] + columns
-            left = Softmax(done[0], done[1], tl.load(job.folded + places, inside & (start > 0), other=0.0))
-            both = fold_reached(left, Softmax(own.top, own.total, own.acc[piece]), rows.positions >= start, POWER)
-            if start + SEGMENT < item.end:
-                tl.store(job.folded + places, both.acc, inside)
+            offsets = rows.indices * RANK + piece * PIECE_WIDTH + columns
+            earlier_acc = tl.load(job.folded + offsets, mask & (start > 0), other=0.0)
+            earlier_state = Softmax(earlier_top, earlier_total, earlier_acc)
+            segment_state = Softmax(segment.top, segment.total, segment.acc[piece])
+            state = fold_reached(earlier_state, segment_state, rows.positions >= start, POWER)
+            if start + SEGMENT < work.keys_end:
+                tl.store(job.folded + offsets, state.acc, mask)
             else:
-                tl.store(job.out + places, finish(both, POWER).to(job.out.dtype.element_ty), inside)
-            top, total = both.top, both.total
+                tl.store(job.out + offsets, finish(state, POWER).to(job.out.dtype.element_ty), mask)
+            top, total = state.top, state.total
     tl.debug_barrier()  # another thread may load what this one stored
     return top, total
