@@ -47,7 +47,7 @@ class RecordingRunner(StepByStep):
 
     def reserve(self, size: CacheSize) -> int:
         pages = self._runner.reserve(size)
-        self.window_cache = self._runner.window_cache
+        self.other_pools = self._runner.other_pools
         return pages
 
     def finish(self) -> None:

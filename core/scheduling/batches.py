@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.scheduling.sampling import GREEDY
@@ -138,7 +139,8 @@ def batch_arrays(
 
     slots, pages = slots_and_page_table(chunk.pages for chunk in chunks)
     if windows:
-        window_slots, window_pages = slots_and_page_table(chunk.window_pages or chunk.pages for chunk in chunks)
+        form = CacheForm.WINDOW_PAGES
+        window_slots, window_pages = slots_and_page_table(chunk.other_pages.get(form, chunk.pages) for chunk in chunks)
     else:
         window_slots, window_pages = slots[:0], pages[:0]
     return BatchArrays(tokens, positions, slots, extents, pages, window_slots, window_pages)

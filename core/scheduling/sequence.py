@@ -5,9 +5,10 @@ import time
 from array import array
 from functools import cached_property
 
+from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.scheduling.requests import Request, Result
-from samesum.core.scheduling.steps import Chunk, pages_for
+from samesum.core.scheduling.steps import Chunk, OtherPages, pages_for
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.stops import StopFinder
 
@@ -23,8 +24,7 @@ class Sequence:
         self.arrived = time.perf_counter()
 
         self.pages: tuple[int, ...] = ()
-        self.window_pages: tuple[int, ...] = ()
-        self.first_window_page = 0  # the index of the first of those that it still holds
+        self.other_pages: OtherPages = {}
         self.keys: list[bytes] = []  # of its full pages
         self.offered = 0  # how many of its full pages other sequences can find
 
@@ -43,6 +43,10 @@ class Sequence:
     def will_grow(self) -> bool:
         """Say whether it needs another page to reach its greatest length."""
         return len(self.pages) < pages_for(self.request.inputs)
+
+    def set_other_pages(self, form: CacheForm, pages: tuple[int, ...]) -> None:
+        """Replace its pages in one pool. Chunks share the mapping without a copy, so it is never changed in place."""
+        self.other_pages = {**self.other_pages, form: pages}
 
     def start_after(self, shared_pages: int) -> int:
         """Return the first position to compute, if so many of its first pages come from the cache."""
@@ -64,7 +68,7 @@ class Sequence:
 
         draw = request.sampling.draw(stop) if request.sampling and wanted else None
         earlier = self.tokens[: stop - 1] if draw and draw.penalty != 1 else ()
-        return Chunk(start, tokens, targets, self.pages, draw, earlier, self.id, self.window_pages)
+        return Chunk(start, tokens, targets, self.pages, draw, earlier, self.id, self.other_pages)
 
     def stops_after(self, token: int, detokenizer: Detokenizer | None) -> bool:
         """Tell whether a new token ends the request. It must see each new token once, in order."""

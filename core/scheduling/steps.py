@@ -1,16 +1,19 @@
 """One forward pass, as both backends take it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.scheduling.sampling import Draw
 
 MAX_STEP_TOKENS = 1 << 18  # whatever the settings allow
+
+OtherPages = Mapping[CacheForm, tuple[int, ...]]  # a sequence's pages in each `Pool`
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Chunk:
     draw: Draw | None = None  # for each token with a target
     earlier: Sequence[int] = ()  # the sequence's tokens before the last of these, if the draw has a penalty
     request: int = 0  # the id that the scheduler knows it by
-    window_pages: tuple[int, ...] = ()  # those of layers with a window, if they have others. It may hide the first ones
+    other_pages: OtherPages = field(default_factory=dict, hash=False)  # a kind that it lacks takes `pages`
 
     @property
     def stop(self) -> int:
@@ -55,39 +58,27 @@ class CacheSize(NamedTuple):
 
     pages: int
     longest: int  # tokens in the longest sequence
-    sequences: int = 0  # the most that run at once. With 0, layers with a window get all the pages too
+    sequences: int = 0  # the most that run at once. With 0, every other pool gets as many pages
 
     @property
     def tokens(self) -> int:
         return self.pages * KEY_BLOCK
 
 
-class WindowCache(NamedTuple):
-    """The pages of the layers with a window. They are numbered apart, and need not hold a whole sequence."""
+class Pool(NamedTuple):
+    """The memory that a runner has reserved for a kind of cache other than the pages for every token.
 
-    keys: int  # how many the widest window sees
-    pages: int = 0
+    Its pages are numbered apart, and need not hold a whole sequence.
+    """
 
-    @property
-    def most_pages(self) -> int:
-        """Return the most pages that one token reads."""
-        return pages_for(self.keys - 1) + 1
-
-    def first_page(self, position: int) -> int:
-        """Return the index of the first page that the token at this position reads."""
-        return max(position + 1 - self.keys, 0) // KEY_BLOCK
-
-    def demand(self, size: CacheSize, step_tokens: int) -> int:
-        """Return the pages that these layers need: a window for each running sequence, and one step's tokens."""
-        if not size.sequences:
-            return size.pages
-        return min(size.pages, size.sequences * self.most_pages + pages_for(step_tokens))
+    pages: int
+    reach: int  # the most tokens whose entries one token reads, its own included
 
 
 class Runner(Protocol):
     """Runs the scheduler's steps through a model, and owns the memory of its cache."""
 
-    window_cache: WindowCache | None = None  # after `reserve`. With None, all layers take a chunk's `pages`
+    other_pools: Mapping[CacheForm, Pool] = {}  # after `reserve`. Layers with no pool take a chunk's `pages`
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         """Run one step, and wait for its output."""

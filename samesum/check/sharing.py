@@ -25,7 +25,7 @@ class _TeacherForcing(StepByStep):
     def __init__(self, runner: Runner, prompts: Prompts) -> None:
         self._runner = runner
         self._prompts = prompts
-        self.window_cache = runner.window_cache
+        self.other_pools = runner.other_pools
         self.rows: dict[tuple[tuple[int, ...], int], tuple[np.ndarray, np.ndarray]] = {}
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:

@@ -9,9 +9,8 @@ from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.rope import rope_tables
-from samesum.core.scheduling.demand import CACHE_TOKENS
 from samesum.core.scheduling.memory import cache_bytes, room_for_cache
-from samesum.core.scheduling.steps import CacheSize, WindowCache, pages_for
+from samesum.core.scheduling.steps import CacheSize, Pool, pages_for
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn import CausalLM
@@ -19,6 +18,7 @@ from samesum.torch_backend.nn.attention import new_cache
 from samesum.torch_backend.nn.batch import Tables, table_key
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.runtime.gpu_memory import Growing
+from samesum.torch_backend.runtime.pools import POOL_SIZES, PoolSize
 
 SHORT_CONTEXT = 2048  # up to here, one graph and one RoPE table serve all lengths
 SPARE_SHARE = 0.8  # of what seems free: some of PyTorch's cached memory is in fragments, or belongs to graphs
@@ -37,22 +37,21 @@ class Cache:
         self._settings = settings
         self._group = group
         self.size = CacheSize(0, 0)
-        self.window = WindowCache(spec.widest_window) if spec.widest_window else None
-        self._asked_pages = 0  # the most that were asked for, which memory may not have allowed
-        self._asked_window_pages = 0
 
-        # A page's bytes over all the layers without a window, and over all those with one.
-        self._page_bytes = KEY_BLOCK * cache_bytes(spec, settings.dtype, model.layout.shard, CacheForm.TOKEN_PAGES)
-        self._window_page_bytes = KEY_BLOCK * cache_bytes(
-            spec, settings.dtype, model.layout.shard, CacheForm.WINDOW_PAGES
-        )
+        # The pool for every token measures the cache, so it is there even if no layer uses it.
+        layer_forms = [block.token_mixer.cache_form for block in spec.blocks]
+        self._pools: dict[CacheForm, PoolSize] = {}
+        for form in dict.fromkeys([CacheForm.TOKEN_PAGES, *layer_forms]):
+            page_bytes = KEY_BLOCK * cache_bytes(spec, settings.dtype, model.layout.shard, form)
+            self._pools[form] = POOL_SIZES[form](spec, settings, page_bytes)
+        self._token_pool = self._pools[CacheForm.TOKEN_PAGES]
+        self._pool_by_layer = [self._pools[form] for form in layer_forms]
+
         memory = torch.cuda.get_device_properties(group.device).total_memory if group.device.type == "cuda" else 0
         self._layers: list[Growing] = []
-        for block in model.blocks:
-            layer = block.self_attn
-            page_bytes = self._window_page_bytes if layer.spec.window else self._page_bytes
-            most_pages = memory // max(page_bytes, 1)
-            self._layers.append(Growing(new_cache(layer, 0), most_pages))
+        for block, pool in zip(model.blocks, self._pool_by_layer, strict=True):
+            most_pages = memory // max(pool.page_bytes, 1)
+            self._layers.append(Growing(new_cache(block.self_attn, 0), most_pages))
 
         self._attentions = {table_key(block.attention): block.attention for block in spec.block_counts}
         self._tables = {key: self._new_tables(attention.rope_size) for key, attention in self._attentions.items()}
@@ -79,64 +78,61 @@ class Cache:
         return sum(layer.mapped_bytes for layer in self._layers)
 
     @property
-    def _window_pages(self) -> int:
-        return self.window.pages if self.window else 0
+    def other_pools(self) -> dict[CacheForm, Pool]:
+        """What the scheduler needs to know of each kind of cache, other than the pages for every token."""
+        pools = self._pools.items()
+        return {form: Pool(pool.pages, pool.reach) for form, pool in pools if pool is not self._token_pool}
 
-    def _window_pages_beside(self, pages: int) -> int:
-        """Return the window pages that go with `pages`: both kinds of layer get the same share of what was asked."""
-        return ceil_div(pages * self._asked_window_pages, self._asked_pages)
+    def _pages_beside(self, pool: PoolSize, token_pages: int) -> int:
+        """Return a pool's pages that go with so many of the token pool: all get the same share of what they asked."""
+        return ceil_div(token_pages * pool.asked_pages, self._token_pool.asked_pages)
 
-    def _added_bytes(self, pages: int) -> int:
-        """Return the bytes that it takes to grow to `pages`, and to the window pages that go with them."""
-        added_pages = max(pages - self.size.pages, 0)
-        added_window_pages = max(self._window_pages_beside(pages) - self._window_pages, 0)
-        return added_pages * self._page_bytes + added_window_pages * self._window_page_bytes
+    def _added_bytes(self, token_pages: int) -> int:
+        """Return the bytes that it takes to grow to so many pages, and the other pools to what goes with them."""
+        pools = self._pools.values()
+        return sum(max(self._pages_beside(pool, token_pages) - pool.pages, 0) * pool.page_bytes for pool in pools)
 
     def _affordable_pages(self) -> int:
-        """Return how many of the pages that were asked for fit on the rank with the least room."""
+        """Return how many of the pages that the token pool asked for fit on the rank with the least room."""
         group = self._group
+        asked_pages = self._token_pool.asked_pages
         if group.device.type == "cpu":
-            return self._asked_pages
+            return asked_pages
         torch.cuda.empty_cache()
         if self._settings.kv_cache_tokens:
-            return self._asked_pages
+            return asked_pages
         free, total = torch.cuda.mem_get_info()
         held = torch.cuda.memory_reserved() + self.mapped_bytes
         room = room_for_cache(
             self._spec, self._settings, total=total, free=free, held=held, sharing=group.channel.placement.sharing
         )
-        fit_here = bisect_right(range(self._asked_pages + 1), room, key=self._added_bytes) - 1
+        fit_here = bisect_right(range(asked_pages + 1), room, key=self._added_bytes) - 1
         with group.channel.patiently():
             return min(pages for [pages] in group.channel.peers.share("the size of the cache", [fit_here]))
 
     def grow(self, wanted: CacheSize) -> None:
         """Grow toward `wanted` as far as memory allows, and keep what the cache holds. All ranks call it together."""
-        old = self.size
-        window = self.window
-        longest = min(next_power_of_two(max(wanted.longest, old.longest, SHORT_CONTEXT)), self._spec.context)
+        pools = self._pools.values()
+        longest = min(next_power_of_two(max(wanted.longest, self.size.longest, SHORT_CONTEXT)), self._spec.context)
 
         # The longest sequence gets its pages, however little memory there is.
-        least_pages = max(min(pages_for(wanted.longest), wanted.pages), 1)
-        pages = max(old.pages, least_pages)
-        window_pages = max(window.pages, min(least_pages, window.most_pages)) if window else 0
+        least_token_pages = max(min(pages_for(wanted.longest), wanted.pages), 1)
+        new_pages = {pool: max(pool.pages, pool.least_pages(least_token_pages)) for pool in pools}
 
-        wanted_window_pages = window.demand(wanted, self._settings.max_num_batched_tokens) if window else 0
-        if wanted.pages > self._asked_pages or wanted_window_pages > self._asked_window_pages:
-            if wanted.pages > self._asked_pages:
-                least_growth = min(old.pages, pages_for(CACHE_TOKENS))
-                self._asked_pages = max(wanted.pages, old.pages + least_growth)
-            self._asked_window_pages = max(wanted_window_pages, self._asked_window_pages)
+        requests = {pool: pool.pages_to_ask_for(wanted) for pool in pools}
+        if any(requests[pool] > pool.asked_pages for pool in pools):
+            for pool in pools:
+                pool.asked_pages = max(pool.asked_pages, requests[pool])
             affordable = self._affordable_pages()
-            pages = max(pages, affordable)
-            window_pages = max(window_pages, self._window_pages_beside(affordable))
+            new_pages = {pool: max(new_pages[pool], self._pages_beside(pool, affordable)) for pool in pools}
 
-        if longest > old.longest:
+        if longest > self.size.longest:
             self._grow_tables(longest)
-        for layer, block in zip(self._layers, self._spec.blocks, strict=True):
-            layer.grow(window_pages if block.attention.window else pages)
-        self.size = CacheSize(pages, longest)
-        if window:
-            self.window = window._replace(pages=window_pages)
+        for layer, pool in zip(self._layers, self._pool_by_layer, strict=True):
+            layer.grow(new_pages[pool])
+        for pool in pools:
+            pool.pages = new_pages[pool]
+        self.size = CacheSize(self._token_pool.pages, longest)
 
     def _grow_tables(self, positions: int) -> None:
         for key, attention in self._attentions.items():
@@ -165,8 +161,6 @@ class Cache:
         group.synchronize()
         for layer in self._layers:
             layer.shrink(len(layer.held) * kept_parts // PARTS)
-        self.size = self.size._replace(pages=self.size.pages * kept_parts // PARTS)
-        if self.window:
-            self.window = self.window._replace(pages=self.window.pages * kept_parts // PARTS)
-        self._asked_pages = self.size.pages
-        self._asked_window_pages = self._window_pages
+        for pool in self._pools.values():
+            pool.pages = pool.asked_pages = pool.pages * kept_parts // PARTS
+        self.size = self.size._replace(pages=self._token_pool.pages)

@@ -142,7 +142,7 @@ class TorchRunner:
         group = self.group
         with reporting_memory(group):
             self.cache.grow(size)
-        self.window_cache = self.cache.window
+        self.other_pools = self.cache.other_pools
         max_tokens = min(self._settings.max_num_batched_tokens, self.cache.size.tokens)
         if max_tokens > self._loaded_up_to:
             with group.channel.patiently():
@@ -307,7 +307,9 @@ class TorchRunner:
         for batch_chunks, (rows, _) in zip(chunks_by_batch, batch_sizes, strict=True):
             pages = self._page_count(chunks if graph else batch_chunks, graph=graph)
             batches.append(
-                batch_arrays(batch_chunks, rows, pages, padding_apart=graph, windows=bool(self.window_cache))
+                batch_arrays(
+                    batch_chunks, rows, pages, padding_apart=graph, windows=bool(self.model.spec.widest_window)
+                )
             )
 
         longest = batches[0].pages.shape[1] * KEY_BLOCK

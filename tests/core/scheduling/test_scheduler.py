@@ -9,13 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samesum.core.model.presets import PRESETS
+from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.scheduling.dealing import Dealer
 from samesum.core.scheduling.demand import Demand, cache_size
+from samesum.core.scheduling.kinds.window_pages import pages_in_window
 from samesum.core.scheduling.memory import room_for_cache, step_bytes
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.scheduler import Scheduler, serve
-from samesum.core.scheduling.steps import CacheSize, StepByStep, StepOutput, WindowCache
+from samesum.core.scheduling.steps import CacheSize, Pool, StepByStep, StepOutput
 from samesum.core.settings.settings import Settings
 
 
@@ -26,18 +28,23 @@ def total_after(total, token):
 class Hashing(StepByStep):
     """A slot holds a hash of its sequence so far. The logprob is the sum of those, and the best token that modulo 7."""
 
-    def __init__(self, limits, window_cache=None):
+    def __init__(self, limits, window=None):
         self.limits, self.slots, self.steps = limits, {}, []
-        self.window_cache, self.window_slots = window_cache, {}
+        self.window, self.window_slots = window, {}
+        self.other_pools = {CacheForm.WINDOW_PAGES: window} if window else {}
 
     def check_windows(self, chunks, places):
         """A layer with a window must find there what one without has."""
-        slots = [[(x.window_pages[p // KEY_BLOCK], p % KEY_BLOCK) for p in range(x.stop)] for x in chunks]
+        tables = [chunk.other_pages[CacheForm.WINDOW_PAGES] for chunk in chunks]
+        assert max(map(max, tables)) < self.window.pages
+        slots = [
+            [(table[p // KEY_BLOCK], p % KEY_BLOCK) for p in range(chunk.stop)]
+            for chunk, table in zip(chunks, tables, strict=True)
+        ]
         for chunk, own, full in zip(chunks, slots, places, strict=True):
-            assert max(chunk.window_pages) < self.window_cache.pages
             self.window_slots |= {own[p]: self.slots[full[p]] for p in range(chunk.start, chunk.stop)}
         for chunk, own, full in zip(chunks, slots, places, strict=True):
-            seen = range(max(chunk.start + 1 - self.window_cache.keys, 0), chunk.stop)
+            seen = range(max(chunk.start + 1 - self.window.reach, 0), chunk.stop)
             assert [self.window_slots[own[p]] for p in seen] == [self.slots[full[p]] for p in seen]
 
     def step(self, chunks):
@@ -48,7 +55,7 @@ class Hashing(StepByStep):
         for chunk, own in zip(chunks, places, strict=True):  # as on a device, all writes come before all reads
             for position, token in enumerate(chunk.tokens, chunk.start):
                 self.slots[own[position]] = total_after(position and self.slots[own[position - 1]], token)
-        if self.window_cache:
+        if self.window:
             self.check_windows(chunks, places)
         outputs = []
         for chunk, own in zip(chunks, places, strict=True):
@@ -96,7 +103,7 @@ EVENTS = st.lists(TO_CONTINUE | TO_CONTINUE | TO_SCORE | st.integers(0, 8), max_
 
 
 WINDOWS = st.builds(
-    lambda keys, spare: WindowCache(keys, WindowCache(keys).most_pages + spare),
+    lambda keys, spare: Pool(pages=pages_in_window(keys) + spare, reach=keys),
     st.sampled_from([1, 5, 64, 65, 66]),
     st.integers(0, 3),
 )
@@ -147,7 +154,7 @@ def test_a_next_turn_finds_the_answer_cached_and_a_score_only_what_it_does_not_w
 
 
 def test_a_window_needs_no_more_pages_for_a_longer_context_and_its_prefix_is_still_shared():
-    scheduler, first = scheduler_with(40, WindowCache(100, 6)), Request(tuple(range(1000)), 300)
+    scheduler, first = scheduler_with(40, Pool(pages=6, reach=100)), Request(tuple(range(1000)), 300)
     run(scheduler, [first])
     run(scheduler, [Request((*first.prompt, *alone(first).tokens, 1), 2)], 1)
     assert scheduler.counts == {"cached": 1280}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from enum import Enum
+from enum import StrEnum
 from typing import ClassVar
 
 from samesum.core.model.kernels import Kernel, Projection, Step
@@ -10,7 +10,7 @@ from samesum.core.model.shapes import Shape
 from samesum.core.model.shards import Cuts, Shard
 
 
-class CacheForm(Enum):
+class CacheForm(StrEnum):
     """The kind of cache that a layer needs. Each has a class in `core/scheduling/kinds/`."""
 
     TOKEN_PAGES = "pages for every token"
