@@ -122,7 +122,7 @@ class OnRanks(Backend):
 
     def hardware(self) -> tuple[str, str]:
         """Return the device's name, and whether its timings are "measured" or "shared"."""
-        return self.send(CallFunction(lambda state: torch_runner(state.runner).hardware()))[0]
+        return self.send(CallFunction(_hardware))[0]
 
     def trace(self, requests: Sequence[Request], folder: Path) -> list[str]:
         """Run requests under PyTorch's profiler, and return the file of each rank's Chrome trace."""
@@ -221,7 +221,16 @@ def _forget_failed_call(key: str, _group: "Group") -> None:
 
 
 def _traced(paths: Sequence[Path], runner: ModelRunner) -> AbstractContextManager[object]:
-    return torch_runner(runner).traced(paths[runner.rank])
+    """On a rank, return a context that writes a Chrome trace to that rank's path."""
+    from samesum.torch_backend.runtime.profiling import traced
+
+    return traced(torch_runner(runner).group, paths[runner.rank])
+
+
+def _hardware(state: RankState) -> tuple[str, str]:
+    from samesum.torch_backend.runtime.profiling import hardware
+
+    return hardware(torch_runner(state.runner).group)
 
 
 def _new_learner(runner: "TorchRunner", settings: Settings) -> Learner:

@@ -1,11 +1,13 @@
 """Runs the scheduler's steps on one rank.
 
-A step goes through four methods of `TorchRunner`:
+A step has four stages:
 
-1. `start` agrees with the other DP replicas on the step's padding, and on whether it runs as a graph or is split.
-2. `_prepare` turns the scheduler's chunks into NumPy arrays.
-3. `_run` copies those to the device, and replays a CUDA graph of `_compute` or calls it directly.
-4. `_compute` runs the model, and picks the next tokens.
+1. `TorchRunner.start` agrees with the other DP replicas on its padding, and on whether it runs as a graph or is split.
+2. A `StepPreparer` turns the scheduler's chunks into NumPy arrays.
+3. `TorchRunner._run` copies those to the device, and replays a CUDA graph of `compute_step` or calls it directly.
+4. `compute_step` runs the model, and picks the next tokens.
+
+No stage records gradients, whatever the caller's grad mode is.
 """
 
 import copy
@@ -14,8 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -23,28 +24,25 @@ from torch import Tensor
 
 from samesum.core.diff.recordings import Activation
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
-from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.core.model.spec import CacheForm
 from samesum.core.scheduling.agreement import Decision, Load, decide
-from samesum.core.scheduling.batches import BatchArrays, Mix, batch_arrays, split_chunks, targets_of
-from samesum.core.scheduling.memory import MIXED_GRAPH_ROWS
-from samesum.core.scheduling.sampling import Draw, Needs
-from samesum.core.scheduling.steps import MAX_STEP_TOKENS, CacheSize, Chunk, StepOutput, pages_for
+from samesum.core.scheduling.steps import MAX_STEP_TOKENS, CacheSize, Chunk, Pool, StepOutput
 from samesum.core.settings.settings import Settings
-from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.nn import Batch, Experts
+from samesum.torch_backend.nn import Experts
 from samesum.torch_backend.nn.weights.loading import copy_weights
 from samesum.torch_backend.nn.weights.readers import CheckpointReader, TensorReader
 from samesum.torch_backend.nn.weights.shards import ParameterShard, shards_of
-from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
-from samesum.torch_backend.passes.dispatch import Form, RangedModel
+from samesum.torch_backend.passes.dispatch import RangedModel
 from samesum.torch_backend.ranks.group import Group
-from samesum.torch_backend.runtime.cache import SHORT_CONTEXT, Cache
+from samesum.torch_backend.runtime.cache import Cache
 from samesum.torch_backend.runtime.calibration import watch_inputs
-from samesum.torch_backend.runtime.graphs import Graphs, Key, Staging, Step
+from samesum.torch_backend.runtime.compute import compute_step
+from samesum.torch_backend.runtime.graphs import Graphs, Staging, Step
 from samesum.torch_backend.runtime.loading import load_model, reporting_memory
-from samesum.torch_backend.runtime.sampling import next_tokens
+from samesum.torch_backend.runtime.preparation import PreparedStep, StepPreparer
+from samesum.torch_backend.runtime.warm_up import warm_up_chunks, warm_up_sizes
 
 # The settings that a loaded model depends on, and which `TorchRunner.under` therefore cannot change.
 HELD_BY_THE_MODEL = (
@@ -60,19 +58,6 @@ HELD_BY_THE_MODEL = (
 )
 STEPS_BETWEEN_MEETINGS = 64  # replicas that share nothing meet only this often, to show that they are alive
 IDLE = Load(0, decode=True)
-DRAW_WITH_EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1)
-
-
-class _PreparedStep(NamedTuple):
-    """A step whose inputs are ready on the host."""
-
-    compute: Step
-    arrays: list[np.ndarray]  # the inputs of `compute`
-    key: Key
-    form: Form
-    target_count: int  # with padding
-    decision: Decision
-    count_prefix: str = ""  # goes before "graphs" and "captures" in the runner's `counts`
 
 
 class TorchRunner:
@@ -104,6 +89,7 @@ class TorchRunner:
         self._token_table = torch.arange(checkpoint.spec.vocabulary + MAX_STEP_TOKENS, device=group.device)
         self.reserve(size)
 
+    @torch.no_grad()  # the trace must be that of inference
     def _configure(self, settings: Settings, *, joins_ops: bool = True) -> None:
         """Apply the settings' passes to the model, and start with no graphs and no counts."""
         self._settings: Settings = settings
@@ -114,8 +100,7 @@ class TorchRunner:
             self.model, ranges, settings.passes, overlaps=settings.enable_dbo, joins_ops=joins_ops
         )
         self._graphs = Graphs(self.group.device, captures=self.captures)
-        replicas_must_agree = settings.enable_expert_parallel and settings.dp > 1
-        self._pads_freely = self.captures and not settings.cudagraph_capture_sizes and not replicas_must_agree
+        self._preparer = StepPreparer(self.model.spec, settings, self.ranged, self._graphs, captures=self.captures)
 
     def under(self, settings: Settings) -> Self:
         """Return a runner with the same weights and KV cache, but other passes, graphs or overlap, and new counts."""
@@ -142,7 +127,7 @@ class TorchRunner:
         group = self.group
         with reporting_memory(group):
             self.cache.grow(size)
-        self.other_pools = self.cache.other_pools
+        self.other_pools: Mapping[CacheForm, Pool] = self.cache.other_pools
         max_tokens = min(self._settings.max_num_batched_tokens, self.cache.size.tokens)
         if max_tokens > self._loaded_up_to:
             with group.channel.patiently():
@@ -169,21 +154,13 @@ class TorchRunner:
         self.group.synchronize()
 
     def _load_kernels(self, max_tokens: int) -> None:
-        """Go through steps without launching our kernels, so that no real step compiles or keeps a peer waiting.
-
-        The choice of a kernel changes only with the token range, above a power of two, or between prefill and decode.
-        """
-        range_ends = {end for token_range in self.ranged.ranges for end in token_range[:2] if end <= max_tokens}
-        powers_of_two = {min(1 << bits, max_tokens) for bits in range(max_tokens.bit_length() + 1)}
-        new_sizes = sorted(size for size in range_ends | powers_of_two if size > self._loaded_up_to)
+        """Go through steps without launching our kernels, so that no real step compiles or keeps a peer waiting."""
+        new_sizes = [size for size in warm_up_sizes(self.ranged.ranges, max_tokens) if size > self._loaded_up_to]
         real_counts = self.counts
         self.counts = Counter()
         with launcher.loading_in_threads():
             for tokens in new_sizes:
-                longest = min(self.cache.size.longest, KEY_BLOCK)
-                draw = DRAW_WITH_EVERY_KERNEL if tokens == 1 else None
-                lengths = [min(longest, tokens - first) for first in range(0, tokens, longest)]
-                chunks = [Chunk(0, (0,) * length, (BEST_TOKEN,) * length, (0,), draw) for length in lengths]
+                chunks = warm_up_chunks(tokens, self.cache.size.longest)
                 wait = self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens))
                 wait()
         self.counts = real_counts
@@ -201,22 +178,6 @@ class TorchRunner:
         recorder = Recorder(self.model, tokens)
         with recorder:
             yield recorder.activations
-
-    @contextmanager
-    def traced(self, path: Path) -> Iterator[None]:
-        """Profile the block, and write a Chrome trace to `path`."""
-        activities = [torch.profiler.ProfilerActivity.CPU]
-        if self.group.device.type == "cuda":
-            activities.append(torch.profiler.ProfilerActivity.CUDA)
-        with torch.profiler.profile(activities=activities) as profiler:
-            self.group.channel.barrier("the start of the profiler")
-            yield
-        profiler.export_chrome_trace(str(path))
-
-    def hardware(self) -> tuple[str, str]:
-        """Return the device's name, and "shared" if several ranks use it or else "measured"."""
-        ranks_on_device = self.group.size if self.group.device.type == "cpu" else self.group.channel.placement.sharing
-        return self.group.channel.device_name, "shared" if ranks_on_device > 1 else "measured"
 
     def _exchange_loads(self, load: Load) -> list[Load]:
         """Tell the other DP replicas this one's load, and return the loads of all."""
@@ -253,107 +214,17 @@ class TorchRunner:
                 wait = self._run([], decision)
                 wait()
 
-    def _page_count(self, chunks: Sequence[Chunk], *, graph: bool) -> int:
-        """Return the width of a step's page table. For a graph it is rounded up, to serve a range of lengths."""
-        pages = pages_for(max((chunk.stop for chunk in chunks), default=1))
-        # Our kernel skips the pages past a sequence's end, so spare ones are free. SDPA reads them.
-        min_pages = 1 if self._settings.invariance == "off" else pages_for(SHORT_CONTEXT)
-        return next_power_of_two(max(pages, min_pages)) if graph else pages
-
-    def _compute(
-        self, form: Form, constants: Sequence[tuple[Tensor, int]], needs: Needs, inputs: list[Tensor]
-    ) -> tuple[Tensor, ...]:
-        """Do all of a step's work on the device, and return the fields of a `StepOutput`.
-
-        A step has one batch, or two if it is split. `constants` has each batch's extents on the host and its capacity.
-        `inputs` has the fields of each batch's `BatchArrays`, and then those of the step's `Targets`.
-        """
-        *batch_tensors, target_rows, targets, draws, seen = inputs
-        cache = self.cache
-        field_count = len(BatchArrays._fields)
-        is_split = len(constants) > 1
-        model_inputs = []
-        for index, (host_extents, capacity) in enumerate(constants):
-            tokens, *other_fields = batch_tensors[index * field_count : (index + 1) * field_count]
-            batch = Batch._make([*other_fields, host_extents, cache.tables, cache.size.pages, capacity])
-            model_inputs += [self._token_table[tokens], batch]
-
-        tuned = self.group.channel.tuned(self._settings.tuning, overlaps=is_split)
-        with tuned, torch._C._AutoDispatchBelowAutograd():  # the second spares each op a call into Python
-            model_output = form.forward(*model_inputs, cache.whole_layers)
-        hidden = (torch.cat(model_output) if is_split else model_output)[target_rows]
-
-        # The rows go through the head in pieces, which limits the memory that their logits take.
-        head = self.model.lm_head
-        piece_outputs = [
-            next_tokens(head, *piece, needs=needs)
-            for piece in in_pieces(head.vocabulary, hidden, targets, draws, self._token_table[seen])
-            if len(target_rows)
-        ]
-        if not piece_outputs:  # no row has a target, so these are empty tensors of the right dtypes
-            return targets, draws[:, 0].float(), targets, draws[:, :0].long(), draws[:, :0].float(), hidden
-        if len(piece_outputs) == 1:
-            return *piece_outputs[0], hidden
-        return *(torch.cat(field) for field in zip(*piece_outputs, strict=True)), hidden
-
-    def _prepare(self, chunks: Sequence[Chunk], decision: Decision, mix: Mix | None = None) -> _PreparedStep:
-        """Build a step's input arrays, with the padding of `decision`. A graph with prompts also has a `mix`."""
-        graph = decision.graph
-        if mix:
-            chunks = mix.pad(chunks)
-        batch_sizes = decision.batches
-        chunks_by_batch = split_chunks(chunks, batch_sizes[0][0]) if decision.split else [chunks]
-        batches = []
-        for batch_chunks, (rows, _) in zip(chunks_by_batch, batch_sizes, strict=True):
-            pages = self._page_count(chunks if graph else batch_chunks, graph=graph)
-            batches.append(
-                batch_arrays(
-                    batch_chunks, rows, pages, padding_apart=graph, windows=bool(self.model.spec.widest_window)
-                )
-            )
-
-        longest = batches[0].pages.shape[1] * KEY_BLOCK
-        graph_targets = decision.rows if graph else 0
-        targets = targets_of(chunks, mix.targets if mix else graph_targets, longest if graph else 0)
-        # A token ~i stands for the previous step's output i, which the token table holds after the vocabulary.
-        for tokens in (targets.seen, *(batch.tokens for batch in batches)):
-            is_pending = tokens < 0
-            tokens[is_pending] = self.model.spec.vocabulary + ~tokens[is_pending]
-        arrays = [array for batch in batches for array in batch]
-        arrays += targets
-
-        constants = []
-        for batch, (_, fullest_rows) in zip(batches, batch_sizes, strict=True):
-            extents = mix.bounds(longest) if mix else batch.extents
-            constants.append((to_torch(extents), ceil_div(fullest_rows, self._settings.tp)))
-        needs = Needs.of(targets.draws)
-        form = self.ranged.form(batch_sizes[-1][0], split=decision.split)
-        key = Key(decision.rows, (longest, needs, mix))
-        compute = partial(self._compute, form, constants, needs)
-        return _PreparedStep(compute, arrays, key, form, len(targets.rows), decision)
-
-    def _prepare_with_best_padding(self, chunks: Sequence[Chunk], decision: Decision) -> _PreparedStep:
-        """Prepare a step, with more padding than `decision` has where that saves a capture or lets it use a graph."""
-        settings = self._settings
-        if self._pads_freely and decision.graph:
-            step = self._prepare(chunks, decision)
-            rows = self._graphs.rows_for(step.key)
-            if rows == decision.rows:
-                return step
-            larger_graph = decide([Load(rows, decode=True)], 0, settings)
-            return self._prepare(chunks, larger_graph)
-
-        # A small step with prompts can also run as a graph, which saves its launches.
-        may_mix = self._pads_freely and settings.capture_sizes and settings.invariance != "off" and not decision.split
-        max_rows = min(MIXED_GRAPH_ROWS, self._loaded_up_to)
-        if may_mix and len(chunks) < decision.rows <= max_rows:
-            mix = Mix.of(chunks)
-            if mix.rows <= min(max_rows, settings.max_num_batched_tokens):
-                mixed_graph = Decision(graph=True, split=False, rows=mix.rows, most=mix.rows)
-                step = self._prepare(chunks, mixed_graph, mix)
-                if self._graphs.is_worth_having(step.key):
-                    return step._replace(count_prefix="mixed_")
-        return self._prepare(chunks, decision)
+    def _on_device(self, step: PreparedStep) -> Step:
+        """Return the function that does a step's work on the device, given its inputs there."""
+        return partial(
+            compute_step,
+            constants=step.constants,
+            head=self.model.lm_head,
+            cache=self.cache,
+            token_table=self._token_table,
+            group=self.group,
+            settings=self._settings,
+        )
 
     def device_step(self, chunks: Sequence[Chunk]) -> Callable[[], tuple[Tensor, ...]]:
         """Return a function that does only a step's work on the device, for a caller that repeats or captures it.
@@ -362,15 +233,15 @@ class TorchRunner:
         """
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         loads = [Load(tokens, decode=tokens == len(chunks))] * self._settings.dp
-        step = self._prepare(chunks, decide(loads, self.replica, self._settings))
-        return partial(step.compute, Staging(step.arrays, self.group.device).tensors)
+        step = self._preparer.prepare(chunks, decide(loads, self.replica, self._settings))
+        return partial(self._on_device(step), Staging(step.arrays, self.group.device).tensors)
 
     @torch.no_grad()  # a capture in inference mode would make the caller's own captures fail
     def _run(
         self, chunks: Sequence[Chunk], decision: Decision, *, keep_hidden: bool = False
     ) -> Callable[[], StepOutput]:
         """Launch a step without waiting for the device, and return a function that waits for its output."""
-        step = self._prepare_with_best_padding(chunks, decision)
+        step = self._preparer.prepare_with_best_padding(chunks, decision, self._loaded_up_to)
         decision = step.decision
         replica = self.group.replica
         tokens = sum(len(chunk.tokens) for chunk in chunks)
@@ -387,11 +258,12 @@ class TorchRunner:
 
             if decision.graph:
                 if step.key not in self._graphs:
-                    self._graphs.capture(step.key, step.compute, step.arrays)
+                    self._graphs.capture(step.key, self._on_device(step), step.arrays)
                     self.counts[f"{step.count_prefix}captures"] += 1
                 outputs = self._graphs.replay(step.key, step.arrays)
             else:
-                outputs = step.compute(Staging(step.arrays, self.group.device).tensors)
+                compute = self._on_device(step)
+                outputs = compute(Staging(step.arrays, self.group.device).tensors)
 
             if not launcher.is_loading_only():
                 self._token_table[self.model.spec.vocabulary :][:output_count] = outputs[0][:output_count]
@@ -399,7 +271,7 @@ class TorchRunner:
             on_host = [output[:output_count].to("cpu", non_blocking=True) for output in wanted_outputs]
             distinct_groups = dict.fromkeys((self.group, replica))
             waits_for_device = [group.channel.mark() for group in distinct_groups]
-        self.counts.update(step.form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens)
+        self.counts.update(step.constants.form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens)
         self.counts[f"{step.count_prefix}graphs"] += decision.graph
         self.counts.update(self._expert_sites, splits=int(decision.split))
 

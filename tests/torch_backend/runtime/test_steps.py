@@ -114,10 +114,24 @@ def test_a_padded_row_reaches_no_real_row_and_no_slot_of_the_cache(ranks, device
     assert ranks.run(job, world_size=2) == [(4, 1)] * 2
 
 
+def test_no_step_runs_in_grad_mode(cpu_ranks, folder):
+    def job(group):
+        runner = TorchRunner(open_checkpoint(folder), Settings(invariance="off"), group, CACHE)
+        grad_modes = []
+        runner.model.register_forward_pre_hook(lambda *_: grad_modes.append(torch.is_grad_enabled()))
+        with torch.enable_grad():
+            runner.step(decode(2))
+            runner.step(prefill(3))
+            runner.device_step(decode(2))()
+        return grad_modes
+
+    assert cpu_ranks.run(job, world_size=1) == [[False] * 3]
+
+
 def test_a_shrinking_batch_borrows_a_larger_graph_until_its_size_stays(ranks, device, folder):
     def job(group):
         runner = TorchRunner(open_checkpoint(folder), Settings(device=device), group, CACHE)
-        runner._pads_freely = True  # as on a GPU
+        runner._preparer.pads_freely = True  # as on a GPU
         whole = run(runner, decode(16))
         for count, steps in ((7, 1), (4, 1), (2, 9), (1, 1)):
             for _ in range(steps):
@@ -144,7 +158,7 @@ def test_steps_with_prompts_share_a_graph_from_the_second_on(ranks, device, fold
             TorchRunner(checkpoint, Settings(device=device, tp=tp, enforce_eager=flag), group, CACHE)
             for flag in (True, False)
         )
-        graphed._pads_freely = True  # as on a GPU
+        graphed._preparer.pads_freely = True  # as on a GPU
         for cache in (*eager.cache.layers, *graphed.cache.layers):
             cache.fill_(7)
         for chunks in steps:

@@ -1,0 +1,75 @@
+"""A step's work on the device: it runs the model, and picks the next tokens. A CUDA graph captures all of this."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samesum.core.scheduling.batches import BatchArrays
+from samesum.core.scheduling.sampling import Needs
+from samesum.core.settings.settings import Settings
+from samesum.torch_backend.nn import Batch, Head
+from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
+from samesum.torch_backend.passes.dispatch import Form
+from samesum.torch_backend.ranks.group import Group
+from samesum.torch_backend.runtime.cache import Cache
+from samesum.torch_backend.runtime.sampling import next_tokens
+
+
+class BatchConstants(NamedTuple):
+    """The fields of a step's `Batch` that stay on the host."""
+
+    host_extents: Tensor
+    capacity: int
+
+
+class StepConstants(NamedTuple):
+    """What decides a step's launches. A graph keeps those that it was captured with."""
+
+    form: Form
+    batches: Sequence[BatchConstants]  # one, or two if the step is split
+    needs: Needs
+
+
+@torch.no_grad()
+def compute_step(
+    inputs: list[Tensor],
+    *,
+    constants: StepConstants,
+    head: Head,
+    cache: Cache,
+    token_table: Tensor,
+    group: Group,
+    settings: Settings,
+) -> tuple[Tensor, ...]:
+    """Do all of a step's work on the device, and return the fields of a `StepOutput`.
+
+    `inputs` has the fields of each batch's `BatchArrays`, and then those of the step's `Targets`. Their tokens are
+    indices into `token_table`.
+    """
+    *batch_tensors, target_rows, targets, draws, seen = inputs
+    field_count = len(BatchArrays._fields)
+    is_split = len(constants.batches) > 1
+    model_inputs = []
+    for index, (host_extents, capacity) in enumerate(constants.batches):
+        tokens, *other_fields = batch_tensors[index * field_count : (index + 1) * field_count]
+        batch = Batch._make([*other_fields, host_extents, cache.tables, cache.size.pages, capacity])
+        model_inputs += [token_table[tokens], batch]
+
+    tuned = group.channel.tuned(settings.tuning, overlaps=is_split)
+    with tuned, torch._C._AutoDispatchBelowAutograd():  # the second spares each op a call into Python
+        model_output = constants.form.forward(*model_inputs, cache.whole_layers)
+    hidden = (torch.cat(model_output) if is_split else model_output)[target_rows]
+
+    # The rows go through the head in pieces, which limits the memory that their logits take.
+    piece_outputs = [
+        next_tokens(head, *piece, needs=constants.needs)
+        for piece in in_pieces(head.vocabulary, hidden, targets, draws, token_table[seen])
+        if len(target_rows)
+    ]
+    if not piece_outputs:  # no row has a target, so these are empty tensors of the right dtypes
+        return targets, draws[:, 0].float(), targets, draws[:, :0].long(), draws[:, :0].float(), hidden
+    if len(piece_outputs) == 1:
+        return *piece_outputs[0], hidden
+    return *(torch.cat(field) for field in zip(*piece_outputs, strict=True)), hidden
