@@ -1,7 +1,13 @@
 # mypy: disable-error-code="no-untyped-def, assignment"
 """Attention's gradients, as `ops.attention_backward` defines them: a kernel for dQ, and one for dK and dV.
 
-Each computes the weights and their gradient for itself, so that no program adds to another's result.
+Each computes the weights P and the scores' gradient dS for itself, so that no program adds to another's result:
+
+    P = 2^(scale q.k - lse)    dP = grad v^T    dS = P (dP - delta)
+    dQ = dS k                  dK = dS^T q      dV = P^T grad
+
+P and dS are fp32, and are rounded to the dtype where they enter a product. Each gradient is one fp32 chain. dQ and dK
+are then multiplied by `grad_scale`, and all three are rounded once. `specialised` has the same kernels for Hopper.
 """
 
 from collections.abc import Sequence
@@ -20,162 +26,290 @@ from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.arrays import table_on
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.backward import specialised
-from samesum.torch_backend.kernels.backward.tiles import Job, masked, numbers_at, of_keys, of_queries, tile_at
+from samesum.torch_backend.kernels.backward.tiles import (
+    Job,
+    Tile,
+    dkv_work,
+    dq_work,
+    load_tile_entry,
+    masked,
+    stats_offsets,
+)
 from samesum.torch_backend.kernels.functions import LOG2_E, log, pairwise_sum
 from samesum.torch_backend.kernels.online_softmax import BLOCK, raw_weights
 
-_VARYING = ["heads", "kv_heads", "count", "group", "skipped", "window"]
+_NOT_SPECIALISED = ["heads", "kv_heads", "copies", "group", "skipped", "window"]
 
 
 class Shape(NamedTuple):
-    size: int
-    padded: int
-    tile: int  # a program's own queries or keys, and the others at a time
+    """Holds the sizes that the kernels are compiled for."""
+
+    size: int  # of a head
+    padded: int  # that size as a power of two
+    tile: int  # a program's own queries or keys, and the others that it takes at a time
 
 
 @triton.jit
-def _load(starts, real, SHAPE: tl.constexpr):
+def _load_rows(row_starts, exists, SHAPE: tl.constexpr):
     columns = tl.arange(0, SHAPE.padded)[None, :]
-    return tl.load(starts[:, None] + columns, real[:, None] & (columns < SHAPE.size), other=0)
+    return tl.load(row_starts[:, None] + columns, exists[:, None] & (columns < SHAPE.size), other=0)
 
 
 @triton.jit
-def _of_tokens(x, tile, positions, head, heads, SHAPE: tl.constexpr):
-    starts = x + ((tile.first + positions).to(tl.int64) * heads + head) * SHAPE.size
-    return _load(starts, positions < tile.length, SHAPE)
+def _load_head(x, tile, positions, head, heads, SHAPE: tl.constexpr):
+    """Load one head of `x` [T heads d] at these positions of the tile's sequence, with zeros past its end."""
+    row_starts = x + ((tile.first_token + positions).to(tl.int64) * heads + head) * SHAPE.size
+    return _load_rows(row_starts, positions < tile.length, SHAPE)
 
 
 @triton.jit
-def _keys_and_values(cache, job, tile, kv, keys, SHAPE: tl.constexpr):
-    pages = (tile.page + keys // BLOCK).to(tl.int64)
-    starts, real = cache + ((pages * 2 * job.kv_heads + kv) * BLOCK + keys % BLOCK) * SHAPE.size, keys < tile.length
-    return _load(starts, real, SHAPE), _load(starts + job.kv_heads * BLOCK * SHAPE.size, real, SHAPE)
+def _load_keys_and_values(cache, job, tile, kv_head, keys, SHAPE: tl.constexpr):
+    pages = (tile.first_page + keys // BLOCK).to(tl.int64)
+    row_starts = cache + ((pages * 2 * job.kv_heads + kv_head) * BLOCK + keys % BLOCK) * SHAPE.size
+    exists = keys < tile.length
+    k = _load_rows(row_starts, exists, SHAPE)
+    v = _load_rows(row_starts + job.kv_heads * BLOCK * SHAPE.size, exists, SHAPE)
+    return k, v
 
 
 @triton.jit
-def _store(job, tile, positions, head, chain, factor, SHAPE: tl.constexpr):
-    rows, columns = (tile.first + positions[:, None]).to(tl.int64), tl.arange(0, SHAPE.padded)[None, :]
-    places = job.out + (rows * (job.heads + 2 * job.count) + head) * SHAPE.size + columns
-    values = (chain + 0.0) * factor  # a chain of FMAs can underflow to -0.0
-    tl.store(places, values, (positions[:, None] < tile.length) & (columns < SHAPE.size))
+def _load_stats(job, tile, positions, head):
+    """Return the `lse` and `delta` of these positions, with zeros past the sequence's end."""
+    pointers = job.row_stats + stats_offsets(tile, positions, head, job.heads)
+    exists = positions < tile.length
+    return tl.load(pointers, exists, other=0.0), tl.load(pointers + BLOCK, exists, other=0.0)
+
+
+@triton.jit
+def _store(job, tile, positions, out_head, chain, factor, SHAPE: tl.constexpr):
+    """Multiply a finished chain by `factor`, and round it into one head of the result."""
+    rows = (tile.first_token + positions[:, None]).to(tl.int64)
+    columns = tl.arange(0, SHAPE.padded)[None, :]
+    pointers = job.out + (rows * (job.heads + 2 * job.copies) + out_head) * SHAPE.size + columns
+    values = (chain + 0.0) * factor  # A chain of FMAs can underflow to -0.0.
+    tl.store(pointers, values, (positions[:, None] < tile.length) & (columns < SHAPE.size))
 
 
 @triton.jit(do_not_specialize=["heads"])
-def _row_numbers(grads, results, sums, numbers, pages, heads, SHAPE: tl.constexpr):
+def _row_stats(grads, results, softmax_stats, row_stats, pages, heads, SHAPE: tl.constexpr):
+    """Store two fp32 numbers for each row of one page and head.
+
+    `lse` is the largest score plus log2 of the weights' sum. `delta` is the pairwise sum of grad * result.
+    """
     chaining.follow_and_lead()
-    head, tile = tl.program_id(0) % heads, tile_at(pages, tl.program_id(0) // heads)
+    head = tl.program_id(0) % heads
+    tile = load_tile_entry(pages, tl.program_id(0) // heads)
     positions = tile.start + tl.arange(0, BLOCK)
-    grad, result = (
-        _of_tokens(grads, tile, positions, head, heads, SHAPE),
-        _of_tokens(results, tile, positions, head, heads, SHAPE),
-    )
-    pairs, real = sums + 2 * ((tile.first + positions).to(tl.int64) * heads + head), positions < tile.length
-    own = numbers + numbers_at(tile, positions, head, heads)
-    tl.store(own, tl.load(pairs, real, other=0.0) + log(tl.load(pairs + 1, real, other=1.0)) * LOG2_E)
-    tl.store(own[:, None] + BLOCK, pairwise_sum(grad.to(tl.float32) * result.to(tl.float32)))
+    grad = _load_head(grads, tile, positions, head, heads, SHAPE)
+    result = _load_head(results, tile, positions, head, heads, SHAPE)
+    pairs = softmax_stats + 2 * ((tile.first_token + positions).to(tl.int64) * heads + head)
+    exists = positions < tile.length
+    pointers = row_stats + stats_offsets(tile, positions, head, heads)
+    top = tl.load(pairs, exists, other=0.0)
+    total = tl.load(pairs + 1, exists, other=1.0)
+    tl.store(pointers, top + log(total) * LOG2_E)
+    tl.store(pointers[:, None] + BLOCK, pairwise_sum(grad.to(tl.float32) * result.to(tl.float32)))
 
 
-@triton.jit
-def _numbers(job, tile, positions, head):
-    own, real = job.numbers + numbers_at(tile, positions, head, job.heads), positions < tile.length
-    return tl.load(own, real, other=0.0), tl.load(own + BLOCK, real, other=0.0)
-
-
-@triton.jit(do_not_specialize=_VARYING)
-def _of_queries(
-    grads, queries, cache, numbers, out, tiles, copies, heads, kv_heads, count, group, skipped, scale, factor, window,
-    SHAPE: tl.constexpr, POWER: tl.constexpr,
-):  # fmt: skip
+@triton.jit(do_not_specialize=_NOT_SPECIALISED)
+def _attention_dq(
+    grads,
+    queries,
+    cache,
+    row_stats,
+    out,
+    tiles,
+    copy_table,
+    heads,
+    kv_heads,
+    copies,
+    group,
+    skipped,
+    scale,
+    grad_scale,
+    window,
+    SHAPE: tl.constexpr,
+    POWER: tl.constexpr,
+):
+    """Compute dQ for a tile of one head's queries, as a chain over the keys in ascending order."""
     chaining.follow_and_lead()
     TILE: tl.constexpr = SHAPE.tile
-    job = Job(numbers, out, tiles, copies, heads, kv_heads, count, group, skipped, scale, factor, window)
-    tile, work = of_queries(job, TILE, TILE)
+    job = Job(row_stats, out, tiles, copy_table, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
+    tile, work = dq_work(job, TILE, TILE)
     positions = tile.start + tl.arange(0, TILE)
-    grad, q = (
-        _of_tokens(grads, tile, positions, work.head, heads, SHAPE),
-        _of_tokens(queries, tile, positions, work.head, heads, SHAPE),
-    )
-    top, along = _numbers(job, tile, positions, work.head)
-    acc = tl.zeros(q.shape, tl.float32)
-    for key in range(work.begin, work.end, TILE):
-        keys = key + tl.arange(0, TILE)
-        k, v = _keys_and_values(cache, job, tile, work.kv, keys, SHAPE)
-        dots, of_weights = tl.dot(q, k.T, input_precision="ieee"), tl.dot(grad, v.T, input_precision="ieee")
-        dots = masked(dots, key, tile.start, keys[None, :], positions[:, None], window)
-        scores = raw_weights(dots, scale, top[:, None], POWER) * (of_weights - along[:, None])
-        acc = tl.dot(scores.to(q.dtype), k, acc, input_precision="ieee")
-    _store(job, tile, positions, work.head, acc, factor, SHAPE)
+    grad = _load_head(grads, tile, positions, work.first_head, heads, SHAPE)
+    q = _load_head(queries, tile, positions, work.first_head, heads, SHAPE)
+    lse, delta = _load_stats(job, tile, positions, work.first_head)
+    dq = tl.zeros(q.shape, tl.float32)
+    for first_key in range(work.start, work.stop, TILE):
+        keys = first_key + tl.arange(0, TILE)
+        k, v = _load_keys_and_values(cache, job, tile, work.kv_head, keys, SHAPE)
+        dots = tl.dot(q, k.T, input_precision="ieee")
+        dp = tl.dot(grad, v.T, input_precision="ieee")
+        dots = masked(dots, first_key, tile.start, keys[None, :], positions[:, None], window)
+        p = raw_weights(dots, scale, lse[:, None], POWER)
+        ds = p * (dp - delta[:, None])
+        dq = tl.dot(ds.to(q.dtype), k, dq, input_precision="ieee")
+    _store(job, tile, positions, work.out_head, dq, grad_scale, SHAPE)
 
 
-@triton.jit(do_not_specialize=_VARYING)
-def _of_keys(
-    grads, queries, cache, numbers, out, tiles, copies, heads, kv_heads, count, group, skipped, scale, factor, window,
-    SHAPE: tl.constexpr, POWER: tl.constexpr,
-):  # fmt: skip
-    """The scores are transposed, so that the keys are the rows of every product."""
+@triton.jit(do_not_specialize=_NOT_SPECIALISED)
+def _attention_dkv(
+    grads,
+    queries,
+    cache,
+    row_stats,
+    out,
+    tiles,
+    copy_table,
+    heads,
+    kv_heads,
+    copies,
+    group,
+    skipped,
+    scale,
+    grad_scale,
+    window,
+    SHAPE: tl.constexpr,
+    POWER: tl.constexpr,
+):
+    """Compute dK and dV for a tile of keys, as chains over the copy's query heads, and within each over the queries.
+
+    The scores are transposed, so that the keys are the rows of every product.
+    """
     chaining.follow_and_lead()
     TILE: tl.constexpr = SHAPE.tile
-    job = Job(numbers, out, tiles, copies, heads, kv_heads, count, group, skipped, scale, factor, window)
-    tile, work = of_keys(job, TILE)
-    keys, each = tile.start + tl.arange(0, TILE), tl.cdiv(work.end - work.begin, TILE)
-    k, v = _keys_and_values(cache, job, tile, work.kv, keys, SHAPE)
-    of_k, of_v = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
-    for step in range(work.heads * each):
-        head, position = work.head + step // each, work.begin + step % each * TILE
-        positions = position + tl.arange(0, TILE)
-        grad, q = (
-            _of_tokens(grads, tile, positions, head, heads, SHAPE),
-            _of_tokens(queries, tile, positions, head, heads, SHAPE),
-        )
-        top, along = _numbers(job, tile, positions, head)
-        dots, of_weights = tl.dot(k, q.T, input_precision="ieee"), tl.dot(v, grad.T, input_precision="ieee")
-        dots = masked(dots, tile.start, position, keys[:, None], positions[None, :], window)
-        weights = raw_weights(dots, scale, top[None, :], POWER)  # past the end they meet only zeros
-        of_v = tl.dot(weights.to(q.dtype), grad, of_v, input_precision="ieee")
-        of_k = tl.dot((weights * (of_weights - along[None, :])).to(q.dtype), q, of_k, input_precision="ieee")
-    _store(job, tile, keys, work.output, of_k, factor, SHAPE)
-    _store(job, tile, keys, work.output + count, of_v, 1.0, SHAPE)
+    job = Job(row_stats, out, tiles, copy_table, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
+    tile, work = dkv_work(job, TILE)
+    keys = tile.start + tl.arange(0, TILE)
+    steps_per_head = tl.cdiv(work.stop - work.start, TILE)
+    k, v = _load_keys_and_values(cache, job, tile, work.kv_head, keys, SHAPE)
+    dk = tl.zeros(k.shape, tl.float32)
+    dv = tl.zeros(k.shape, tl.float32)
+    for step in range(work.heads * steps_per_head):
+        head = work.first_head + step // steps_per_head
+        first_position = work.start + step % steps_per_head * TILE
+        positions = first_position + tl.arange(0, TILE)
+        grad = _load_head(grads, tile, positions, head, heads, SHAPE)
+        q = _load_head(queries, tile, positions, head, heads, SHAPE)
+        lse, delta = _load_stats(job, tile, positions, head)
+        dots = tl.dot(k, q.T, input_precision="ieee")
+        dp = tl.dot(v, grad.T, input_precision="ieee")
+        dots = masked(dots, tile.start, first_position, keys[:, None], positions[None, :], window)
+        p = raw_weights(dots, scale, lse[None, :], POWER)  # Past the sequence's end they meet only zeros.
+        dv = tl.dot(p.to(q.dtype), grad, dv, input_precision="ieee")
+        ds = p * (dp - delta[None, :])
+        dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
+    _store(job, tile, keys, work.out_head, dk, grad_scale, SHAPE)
+    _store(job, tile, keys, work.out_head + copies, dv, 1.0, SHAPE)
 
 
 @lru_cache(maxsize=8)
-def _tiles(lengths: tuple[int, ...], size: int, device: torch.device) -> torch.Tensor:
-    """[2 tiles 4], as `tile_at` reads them: of the queries and of the keys. Those with the most work come first."""
-    tiles, row, page = [], 0, 0
+def _tile_tables(lengths: tuple[int, ...], size: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Cut the sequences into tiles of `size` positions. Return a table [tiles 4] for the queries and one for the keys.
+
+    In each, the tiles with the most work come first.
+    """
+    tiles = []
+    first_token = first_page = 0
     for length in lengths:
-        tiles += [(row, length, page, start) for start in range(0, length, size)]
-        row, page = row + length, page + pages_for(length)
-    both = [sorted(tiles, key=lambda tile: -tile[3]), sorted(tiles, key=lambda tile: tile[3] - tile[1])]
-    return torch.tensor(both, dtype=torch.int32, device=device)
+        tiles += [Tile(first_token, length, first_page, start) for start in range(0, length, size)]
+        first_token += length
+        first_page += pages_for(length)
+    query_tiles = sorted(tiles, key=lambda tile: -tile.start)
+    key_tiles = sorted(tiles, key=lambda tile: tile.start - tile.length)
+    return torch.tensor([query_tiles, key_tiles], dtype=torch.int32, device=device).unbind()
+
+
+def _shape_for(head_size: int, itemsize: int) -> Shape:
+    padded = max(next_power_of_two(head_size), 16)
+    if itemsize == 4:
+        return Shape(head_size, padded, tile=16)
+    return Shape(head_size, padded, tile=32 if padded > 128 else 64)
 
 
 def attention_backward(
-    grad: torch.Tensor, q: torch.Tensor, cache: torch.Tensor, results: torch.Tensor, sums: torch.Tensor,
-    host_extents: torch.Tensor, borders: Sequence[int], group: int, scale: float, version: int, window: int | None,
-) -> torch.Tensor:  # fmt: skip
-    (tokens, heads, size), skipped, grad, q = q.shape, borders[0], grad.contiguous(), q.contiguous()
-    copies = tuple((own.kv_head, own.first - skipped, own.stop - own.first) for own in kv_copies(borders, group))
-    if not (out := q.new_empty((tokens, heads + 2 * len(copies), size))).numel():
+    grad: torch.Tensor,
+    q: torch.Tensor,
+    cache: torch.Tensor,
+    results: torch.Tensor,
+    softmax_stats: torch.Tensor,
+    host_extents: torch.Tensor,
+    borders: Sequence[int],
+    group: int,
+    scale: float,
+    version: int,
+    window: int | None,
+) -> torch.Tensor:
+    """Return dQ, dK and dV as [T, heads + 2 copies, d], with a dK and a dV for each of `kv_copies(borders, group)`.
+
+    Args:
+        grad: [T heads d], the gradient of `results`.
+        q: [T heads d].
+        cache: [pages 2 kv_heads 64 d], with whole sequences on consecutive pages.
+        results: [T heads d], from the forward pass.
+        softmax_stats: fp32 [T heads 2], each row's largest score and sum of weights in the forward pass.
+        host_extents: int32 [S 3] on the CPU, whose last column is the sequences' lengths.
+        borders: The borders of this rank's leaves in query heads, counted from the start of its first KV head's group.
+        group: The query heads that share a KV head.
+        scale: The factor that turns q.k into an exponent of 2.
+        version: The bits version.
+        window: The most keys that a query sees, or None for all.
+    """
+    grad = grad.contiguous()
+    q = q.contiguous()
+    tokens, heads, head_size = q.shape
+    skipped = borders[0]
+    copies = tuple((copy.kv_head, copy.first - skipped, copy.stop - copy.first) for copy in kv_copies(borders, group))
+    out = q.new_empty((tokens, heads + 2 * len(copies), head_size))
+    if not out.numel():
         return out
-    lengths, power = tuple(host_extents[:, 2].tolist()), softmax_power(dtype_name(q.dtype), version)
-    padded = max(next_power_of_two(size), 16)
-    shape = Shape(size, padded, 16 if q.itemsize == 4 else 32 if padded > 128 else 64)
-    numbers, pages = sums.new_empty((len(cache), heads, 2, KEY_BLOCK)), _tiles(lengths, KEY_BLOCK, q.device)[0]
+    lengths = tuple(host_extents[:, 2].tolist())
+    power = softmax_power(dtype_name(q.dtype), version)
+    shape = _shape_for(head_size, q.itemsize)
+
+    row_stats = softmax_stats.new_empty((len(cache), heads, 2, KEY_BLOCK))
+    pages, _ = _tile_tables(lengths, KEY_BLOCK, q.device)
     launcher.run(
-        _row_numbers, (len(pages) * heads,), grad, results.contiguous(), sums, numbers, pages, heads, shape,
-        num_warps=8, **chaining.early(),
-    )  # fmt: skip
-    is_fast = specialised.takes(grad, q, cache)
-    for index, tiles in enumerate(_tiles(lengths, specialised.TILE.value if is_fast else shape.tile, q.device)):
-        job = Job(
-            numbers, out, tiles, table_on(q.device, copies), heads, cache.shape[2], len(copies), group, skipped, scale,
-            fp32(scale * LN_2), window and min(window, tokens),
-        )  # fmt: skip
-        grid = (len(tiles) * (heads, len(copies))[index],)
-        if is_fast:
-            specialised.run(grid, grad, q, cache, job, power, for_keys=bool(index))
-        else:
-            options = {"num_warps": 8 if padded > 128 else 4, "num_stages": 1 if q.itemsize == 4 else 2}
-            launcher.run(
-                (_of_queries, _of_keys)[index], grid, grad, q, cache, *job, shape, power, **options, **chaining.early()
-            )
+        _row_stats,
+        (len(pages) * heads,),
+        grad,
+        results.contiguous(),
+        softmax_stats,
+        row_stats,
+        pages,
+        heads,
+        shape,
+        num_warps=8,
+        **chaining.early(),
+    )
+
+    is_specialised = specialised.takes(grad, q, cache)
+    query_tiles, key_tiles = _tile_tables(lengths, specialised.TILE.value if is_specialised else shape.tile, q.device)
+    dq_job = Job(
+        row_stats=row_stats,
+        out=out,
+        tiles=query_tiles,
+        copy_table=table_on(q.device, copies),
+        heads=heads,
+        kv_heads=cache.shape[2],
+        copies=len(copies),
+        group=group,
+        skipped=skipped,
+        scale=scale,
+        grad_scale=fp32(scale * LN_2),
+        window=window and min(window, tokens),
+    )
+    dkv_job = dq_job._replace(tiles=key_tiles)
+    dq_grid = (len(query_tiles) * heads,)
+    dkv_grid = (len(key_tiles) * len(copies),)
+    if is_specialised:
+        specialised.run(dq_grid, grad, q, cache, dq_job, power, for_keys=False)
+        specialised.run(dkv_grid, grad, q, cache, dkv_job, power, for_keys=True)
+    else:
+        warps = 8 if shape.padded > 128 else 4
+        stages = 1 if q.itemsize == 4 else 2
+        options = {"num_warps": warps, "num_stages": stages, **chaining.early()}
+        launcher.run(_attention_dq, dq_grid, grad, q, cache, *dq_job, shape, power, **options)
+        launcher.run(_attention_dkv, dkv_grid, grad, q, cache, *dkv_job, shape, power, **options)
     return out

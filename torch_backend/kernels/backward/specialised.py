@@ -1,7 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, assignment"
-"""Attention's gradients in 16 bits, for heads of 64 or 128. Two consumers each hold 64 queries, or 64 keys.
+"""Attention's gradients on Hopper, in 16 bits and for heads of 64 or 128. `attention` has the formulas and the order.
 
-They share each block of the other side. Their own rows past the end of the sequence hold anything, and are not stored.
+Two consumers each hold 64 queries, or 64 keys, and share each block of the other side. Their own rows past the end of
+the sequence hold anything, and are not stored.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from samesum.torch_backend.kernels import chaining, launcher
-from samesum.torch_backend.kernels.backward.tiles import Job, masked, numbers_at, of_keys, of_queries
+from samesum.torch_backend.kernels.backward.tiles import Job, dkv_work, dq_work, masked, stats_offsets
 from samesum.torch_backend.kernels.hopper import pages, results, ring
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages, product_layout
 from samesum.torch_backend.kernels.online_softmax import BLOCK, raw_weights
@@ -25,177 +26,240 @@ _REGISTERS = gl.constexpr(232)
 
 
 class Buffers(NamedTuple):
-    """A pair is the queries and their results' gradient, or the keys and the values."""
+    """Holds a block's shared memory. A pair is the queries and their results' gradient, or the keys and the values."""
 
-    own: Stages  # a pair for each consumer, filled once
-    others: Stages
-    numbers: Any  # two for each of the others' slots
-
-
-@gluon.jit
-def _load_queries(of_q, of_grads, tile, position, head, landed, stages, slot):
-    place = [tile.first + position, head * stages.left.shape[2]]
-    ring.load(of_q, place, landed, stages.left.index(slot))
-    ring.load(of_grads, place, landed, stages.right.index(slot))
+    resident: Stages  # a pair for each consumer, filled once
+    streamed: Stages  # the ring through which the other side passes
+    stats: Any  # the streamed queries' `lse` and `delta`, two buffers for each slot
 
 
 @gluon.jit
-def _load_keys(of_cache, job, tile, key, kv, landed, stages, slot):
-    first = ((tile.page + key // BLOCK) * 2 * job.kv_heads + kv) * BLOCK
-    ring.load(of_cache, [first, 0], landed, stages.left.index(slot))
-    ring.load(of_cache, [first + job.kv_heads * BLOCK, 0], landed, stages.right.index(slot))
+def _load_queries(q_desc, grad_desc, tile, position, head, landed, stages, slot):
+    """Start to load 64 queries of one head, and their results' gradient."""
+    corner = [tile.first_token + position, head * stages.left.shape[2]]
+    ring.load(q_desc, corner, landed, stages.left.index(slot))
+    ring.load(grad_desc, corner, landed, stages.right.index(slot))
 
 
 @gluon.jit
-def _produce(of_grads, of_q, of_cache, of_numbers, job, tile, work, buffers, FOR_KEYS: gl.constexpr):
-    PAIR: gl.constexpr = 2 * of_q.block_type.nbytes
-    _, landed = ring.reserve(buffers.own.ring, 0, CONSUMERS * PAIR)
-    for own in gl.static_range(CONSUMERS):
+def _load_keys(cache_desc, job, tile, position, kv_head, landed, stages, slot):
+    """Start to load a page of one head's keys, and their values."""
+    key_row = ((tile.first_page + position // BLOCK) * 2 * job.kv_heads + kv_head) * BLOCK
+    ring.load(cache_desc, [key_row, 0], landed, stages.left.index(slot))
+    ring.load(cache_desc, [key_row + job.kv_heads * BLOCK, 0], landed, stages.right.index(slot))
+
+
+@gluon.jit
+def _produce(grad_desc, q_desc, cache_desc, stats_desc, job, tile, work, buffers, FOR_KEYS: gl.constexpr):
+    """Load the consumers' own rows, and then stream the other side in the order of the chains."""
+    resident, streamed, stats = buffers
+    PAIR_BYTES: gl.constexpr = 2 * q_desc.block_type.nbytes
+    STATS_BYTES: gl.constexpr = 2 * stats_desc.block_type.nbytes if FOR_KEYS else 0
+    _, resident_landed = ring.reserve(resident.ring, 0, CONSUMERS * PAIR_BYTES)
+    for consumer in gl.static_range(CONSUMERS):
+        start = tile.start + consumer * ROWS
         if FOR_KEYS:
-            _load_keys(of_cache, job, tile, tile.start + own * ROWS, work.kv, landed, buffers.own, own)
+            _load_keys(cache_desc, job, tile, start, work.kv_head, resident_landed, resident, consumer)
         else:
-            _load_queries(of_q, of_grads, tile, tile.start + own * ROWS, work.head, landed, buffers.own, own)
+            _load_queries(q_desc, grad_desc, tile, start, work.first_head, resident_landed, resident, consumer)
+
     step = 0
-    for head in range(work.head, work.head + work.heads):
-        for position in range(work.begin, work.end, BLOCK):
-            slot, arrived = ring.reserve(buffers.others.ring, step, PAIR + FOR_KEYS * 2 * of_numbers.block_type.nbytes)
+    for head in range(work.first_head, work.first_head + work.heads):
+        for position in range(work.start, work.stop, BLOCK):
+            slot, landed = ring.reserve(streamed.ring, step, PAIR_BYTES + STATS_BYTES)
             if FOR_KEYS:
-                _load_queries(of_q, of_grads, tile, position, head, arrived, buffers.others, slot)
-                first = numbers_at(tile, position, head, job.heads)
-                for row in gl.static_range(2):
-                    ring.load(of_numbers, [first + row * BLOCK], arrived, buffers.numbers.index(2 * slot + row))
+                _load_queries(q_desc, grad_desc, tile, position, head, landed, streamed, slot)
+                offset = stats_offsets(tile, position, head, job.heads)
+                for stat in gl.static_range(2):
+                    ring.load(stats_desc, [offset + stat * BLOCK], landed, stats.index(2 * slot + stat))
             else:
-                _load_keys(of_cache, job, tile, position, work.kv, arrived, buffers.others, slot)
+                _load_keys(cache_desc, job, tile, position, work.kv_head, landed, streamed, slot)
             step += 1
 
 
 @gluon.jit
-def _start_products(left, right, others, step, count, LAYOUT: gl.constexpr):
-    """The scores, and the gradient of the weights. Only `count` of the others are real."""
-    slot, unused = ring.take(others.ring, step), gl.full([ROWS, BLOCK], 0.0, gl.float32, LAYOUT)
-    pages.clear_stale(others.left.index(slot), count)
-    pages.clear_stale(others.right.index(slot), count)
-    dots = warpgroup_mma(left, others.left.index(slot).permute((1, 0)), unused, use_acc=False, is_async=True)
-    return (
-        slot,
-        dots,
-        warpgroup_mma(right, others.right.index(slot).permute((1, 0)), unused, use_acc=False, is_async=True),
-    )
+def _start_products(left, right, streamed, step, count, LAYOUT: gl.constexpr):
+    """Wait for a step's block, of which `count` rows exist. Return its slot, and the wgmmas for the scores and dP."""
+    slot = ring.take(streamed.ring, step)
+    unused = gl.full([ROWS, BLOCK], 0.0, gl.float32, LAYOUT)
+    pages.clear_stale(streamed.left.index(slot), count)
+    pages.clear_stale(streamed.right.index(slot), count)
+    dots = warpgroup_mma(left, streamed.left.index(slot).permute((1, 0)), unused, use_acc=False, is_async=True)
+    dp = warpgroup_mma(right, streamed.right.index(slot).permute((1, 0)), unused, use_acc=False, is_async=True)
+    return slot, dots, dp
 
 
 @gluon.jit
-def _as_left(x, buffer, acc):
-    return gl.convert_layout(x.to(buffer.dtype), gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
+def _as_left_factor(x, acc, DTYPE: gl.constexpr):
+    """Round `x` to the dtype, in the layout of the left factor of a wgmma that adds to `acc`."""
+    return gl.convert_layout(x.to(DTYPE), gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
 
 
 @gluon.jit
-def _store(buffer, values, job, tile, start, head):
+def _store(buffer, values, job, tile, start, out_head):
+    """Round `values` into one head of the result, from position `start` on. They overwrite `buffer` on their way."""
     positions = results.row_numbers(buffer, start)
-    places = ((tile.first + positions).to(gl.int64) * (job.heads + 2 * job.count) + head) * buffer.shape[1]
-    results.store_rows(buffer, values.to(buffer.dtype), job.out + places, positions < tile.length)
+    rows = (tile.first_token + positions).to(gl.int64)
+    offsets = (rows * (job.heads + 2 * job.copies) + out_head) * buffer.shape[1]
+    results.store_rows(buffer, values.to(buffer.dtype), job.out + offsets, positions < tile.length)
 
 
 @gluon.jit
-def _consume_queries(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl.constexpr):
-    own, others, _ = buffers
-    DOTS: gl.constexpr = product_layout(BLOCK, own.left.dtype)
-    WIDE: gl.constexpr = product_layout(own.left.shape[2], own.left.dtype)
+def _consume_dq(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl.constexpr):
+    """Compute dQ for this consumer's queries, as a chain over the keys in ascending order."""
+    resident, streamed, _ = buffers
+    DTYPE: gl.constexpr = resident.left.dtype
+    HEAD_SIZE: gl.constexpr = resident.left.shape[2]
+    LAYOUT: gl.constexpr = product_layout(BLOCK, DTYPE)
     start = tile.start + CONSUMER * ROWS
-    positions = start + gl.arange(0, ROWS, gl.SliceLayout(1, DOTS))[:, None]
-    numbers, real = job.numbers + numbers_at(tile, positions, work.head, job.heads), positions < tile.length
-    top, along = gl.load(numbers, real, other=0.0), gl.load(numbers + BLOCK, real, other=0.0)
-    acc = gl.full([ROWS, own.left.shape[2]], 0.0, gl.float32, WIDE)
-    ring.take(own.ring, 0)
+    positions = start + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    stats = job.row_stats + stats_offsets(tile, positions, work.first_head, job.heads)
+    exists = positions < tile.length
+    lse = gl.load(stats, exists, other=0.0)
+    delta = gl.load(stats + BLOCK, exists, other=0.0)
+    dq = gl.full([ROWS, HEAD_SIZE], 0.0, gl.float32, product_layout(HEAD_SIZE, DTYPE))
+    ring.take(resident.ring, 0)
     # They stay in shared memory: ptxas reuses the registers of a left factor that the next turn of a loop still needs.
-    q, grad = own.left.index(CONSUMER), own.right.index(CONSUMER)
-    for key in range(work.begin, gl.minimum(start + ROWS, work.end), BLOCK):  # the last block's slot is not used again
-        step = (key - work.begin) // BLOCK
-        slot, dots, of_weights = _start_products(q, grad, others, step, tile.length - key, DOTS)
-        keys = key + gl.arange(0, BLOCK, gl.SliceLayout(0, DOTS))[None, :]
-        dots = masked(warpgroup_mma_wait(1, deps=(dots,)), key, start, keys, positions, job.window)
-        weights = raw_weights(dots, job.scale, top, POWER)
-        ring.take(others.ring, step)  # it returns at once, but ptxas cannot lift the next wait above it
-        of_weights, weights = warpgroup_mma_wait(0, deps=(of_weights, weights))
-        acc = warpgroup_mma(_as_left(weights * (of_weights - along), own.left, acc), others.left.index(slot), acc)
-        ring.release(others.ring, slot)
-    _store(q, acc * job.factor, job, tile, start, work.output)
+    q = resident.left.index(CONSUMER)
+    grad = resident.right.index(CONSUMER)
+
+    # Consumer 0 may leave out the last block, and need not release it: that slot is not used again.
+    for first_key in range(work.start, gl.minimum(start + ROWS, work.stop), BLOCK):
+        step = (first_key - work.start) // BLOCK
+        slot, pending_dots, pending_dp = _start_products(q, grad, streamed, step, tile.length - first_key, LAYOUT)
+        keys = first_key + gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :]
+        dots = warpgroup_mma_wait(1, deps=(pending_dots,))
+        dots = masked(dots, first_key, start, keys, positions, job.window)
+        p = raw_weights(dots, job.scale, lse, POWER)
+        ring.take(streamed.ring, step)  # It returns at once, but ptxas cannot lift the next wait above it.
+        dp, p = warpgroup_mma_wait(0, deps=(pending_dp, p))
+        ds = _as_left_factor(p * (dp - delta), dq, DTYPE)
+        dq = warpgroup_mma(ds, streamed.left.index(slot), dq)
+        ring.release(streamed.ring, slot)
+    _store(q, dq * job.grad_scale, job, tile, start, work.out_head)
 
 
 @gluon.jit
-def _consume_keys(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl.constexpr):
-    """The scores are transposed, so that the keys are the rows of every product."""
-    own, others, numbers = buffers
-    DOTS: gl.constexpr = product_layout(BLOCK, own.left.dtype)
-    ACROSS: gl.constexpr = gl.SliceLayout(0, DOTS)
-    k, v, start = own.left.index(CONSUMER), own.right.index(CONSUMER), tile.start + CONSUMER * ROWS
-    of_k = gl.full([ROWS, k.shape[1]], 0.0, gl.float32, product_layout(k.shape[1], k.dtype))
-    of_v, position = gl.zeros_like(of_k), work.begin
-    ring.take(own.ring, 0)
-    for step in range(work.heads * gl.cdiv(work.end - work.begin, BLOCK)):
-        slot, dots, of_weights = _start_products(k, v, others, step, tile.length - position, DOTS)
-        keys = start - position + gl.arange(0, ROWS, gl.SliceLayout(1, DOTS))[:, None]
-        dots = warpgroup_mma_wait(1, deps=(dots,))
-        dots = masked(dots, start, position, keys, gl.arange(0, BLOCK, ACROSS)[None, :], job.window)
-        weights = raw_weights(dots, job.scale, numbers.index(2 * slot).load(ACROSS)[None, :], POWER)
-        rounded = _as_left(weights, v, of_v)  # past the end they meet only zeros
-        of_v = warpgroup_mma(rounded, others.right.index(slot), of_v, is_async=True)
-        of_weights = warpgroup_mma_wait(1, deps=(of_weights,))
-        scores = _as_left(weights * (of_weights - numbers.index(2 * slot + 1).load(ACROSS)[None, :]), k, of_k)
-        of_k = warpgroup_mma(scores, others.left.index(slot), of_k, is_async=True)
-        of_k, of_v, _scores, _rounded = warpgroup_mma_wait(0, deps=(of_k, of_v, scores, rounded))
-        ring.release(others.ring, slot)
-        position = gl.where(position + BLOCK < work.end, position + BLOCK, work.begin)
-    _store(k, of_k * job.factor, job, tile, start, work.output)
-    _store(v, of_v, job, tile, start, work.output + job.count)
+def _consume_dkv(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl.constexpr):
+    """Compute dK and dV for this consumer's keys, as chains over the query heads, and within each over the queries.
+
+    The scores are transposed, so that the keys are the rows of every product.
+    """
+    resident, streamed, stats = buffers
+    DTYPE: gl.constexpr = resident.left.dtype
+    HEAD_SIZE: gl.constexpr = resident.left.shape[2]
+    LAYOUT: gl.constexpr = product_layout(BLOCK, DTYPE)
+    BY_QUERY: gl.constexpr = gl.SliceLayout(0, LAYOUT)
+    k = resident.left.index(CONSUMER)
+    v = resident.right.index(CONSUMER)
+    start = tile.start + CONSUMER * ROWS
+    dk = gl.full([ROWS, HEAD_SIZE], 0.0, gl.float32, product_layout(HEAD_SIZE, DTYPE))
+    dv = gl.zeros_like(dk)
+    position = work.start  # of a step's first query
+    ring.take(resident.ring, 0)
+
+    for step in range(work.heads * gl.cdiv(work.stop - work.start, BLOCK)):
+        slot, pending_dots, pending_dp = _start_products(k, v, streamed, step, tile.length - position, LAYOUT)
+        # For the mask, both keys and queries count from `position`.
+        keys = start - position + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+        dots = warpgroup_mma_wait(1, deps=(pending_dots,))
+        queries = gl.arange(0, BLOCK, BY_QUERY)[None, :]
+        dots = masked(dots, start, position, keys, queries, job.window)
+        lse = stats.index(2 * slot).load(BY_QUERY)[None, :]
+        p = raw_weights(dots, job.scale, lse, POWER)  # Past the sequence's end they meet only zeros.
+        rounded_p = _as_left_factor(p, dv, DTYPE)
+        dv = warpgroup_mma(rounded_p, streamed.right.index(slot), dv, is_async=True)
+
+        dp = warpgroup_mma_wait(1, deps=(pending_dp,))
+        delta = stats.index(2 * slot + 1).load(BY_QUERY)[None, :]
+        ds = _as_left_factor(p * (dp - delta), dk, DTYPE)
+        dk = warpgroup_mma(ds, streamed.left.index(slot), dk, is_async=True)
+        dk, dv, _ds, _rounded_p = warpgroup_mma_wait(0, deps=(dk, dv, ds, rounded_p))
+        ring.release(streamed.ring, slot)
+        position = gl.where(position + BLOCK < work.stop, position + BLOCK, work.start)  # The next head starts over.
+    _store(k, dk * job.grad_scale, job, tile, start, work.out_head)
+    _store(v, dv, job, tile, start, work.out_head + job.copies)
 
 
 @gluon.jit
 def _consume(job, tile, work, buffers, CONSUMER: gl.constexpr, FOR_KEYS: gl.constexpr, POWER: gl.constexpr):
     if FOR_KEYS:
-        _consume_keys(job, tile, work, buffers, CONSUMER, POWER)
+        _consume_dkv(job, tile, work, buffers, CONSUMER, POWER)
     else:
-        _consume_queries(job, tile, work, buffers, CONSUMER, POWER)
+        _consume_dq(job, tile, work, buffers, CONSUMER, POWER)
 
 
 @gluon.jit
-def _pairs(like, STAGES: gl.constexpr, COUNT: gl.constexpr):
-    return Stages(ring.barriers(STAGES, CONSUMERS), ring.buffers(like, COUNT), ring.buffers(like, COUNT))
+def _allocate_pairs(like, SLOTS: gl.constexpr, PAIRS: gl.constexpr):
+    return Stages(ring.barriers(SLOTS, CONSUMERS), ring.buffers(like, PAIRS), ring.buffers(like, PAIRS))
 
 
-@gluon.jit(do_not_specialize=["heads", "kv_heads", "count", "group", "skipped", "window"])
+@gluon.jit(do_not_specialize=["heads", "kv_heads", "copies", "group", "skipped", "window"])
 def _specialised_backward(
-    of_grads, of_q, of_cache, of_numbers, numbers, out, tiles, copies, heads, kv_heads, count, group, skipped, scale,
-    factor, window, FOR_KEYS: gl.constexpr, POWER: gl.constexpr, STAGES: gl.constexpr,
-):  # fmt: skip
-    streamed = gl.allocate_shared_memory(gl.float32, [2 * STAGES, BLOCK], of_numbers.layout)
-    buffers = Buffers(_pairs(of_q, 1, CONSUMERS), _pairs(of_q, STAGES, STAGES), streamed)
+    grad_desc,
+    q_desc,
+    cache_desc,
+    stats_desc,
+    row_stats,
+    out,
+    tiles,
+    copy_table,
+    heads,
+    kv_heads,
+    copies,
+    group,
+    skipped,
+    scale,
+    grad_scale,
+    window,
+    FOR_KEYS: gl.constexpr,
+    POWER: gl.constexpr,
+    STAGES: gl.constexpr,
+):
+    """Compute dK and dV for a tile of keys if `FOR_KEYS`, and otherwise dQ for a tile of queries."""
+    stats = gl.allocate_shared_memory(gl.float32, [2 * STAGES, BLOCK], stats_desc.layout)
+    resident = _allocate_pairs(q_desc, SLOTS=1, PAIRS=CONSUMERS)
+    streamed = _allocate_pairs(q_desc, SLOTS=STAGES, PAIRS=STAGES)
+    buffers = Buffers(resident, streamed, stats)
     chaining.follow_and_lead()
-    job = Job(numbers, out, tiles, copies, heads, kv_heads, count, group, skipped, scale, factor, window)
+    job = Job(row_stats, out, tiles, copy_table, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
     if FOR_KEYS:
-        tile, work = of_keys(job, TILE)
+        tile, work = dkv_work(job, TILE)
     else:
-        tile, work = of_queries(job, TILE, BLOCK)
+        tile, work = dq_work(job, TILE, BLOCK)
     gl.warp_specialize(
         [
             (_consume, (job, tile, work, buffers, 0, FOR_KEYS, POWER)),
             (_consume, (job, tile, work, buffers, 1, FOR_KEYS, POWER)),
-            (_produce, (of_grads, of_q, of_cache, of_numbers, job, tile, work, buffers, FOR_KEYS)),
+            (_produce, (grad_desc, q_desc, cache_desc, stats_desc, job, tile, work, buffers, FOR_KEYS)),
         ],
-        [4, 1],
-        [_REGISTERS, PRODUCER_REGISTERS],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[_REGISTERS, PRODUCER_REGISTERS],
     )
 
 
 def takes(grad: torch.Tensor, q: torch.Tensor, cache: torch.Tensor) -> bool:
-    return pages.takes(cache) and q.shape[2] <= 128 and not (grad.data_ptr() | q.data_ptr()) % 16
+    """Return whether this kernel can run on these tensors."""
+    return pages.takes(cache) and q.shape[2] <= 128 and grad.data_ptr() % 16 == 0 and q.data_ptr() % 16 == 0
 
 
 def run(
     grid: tuple[int], grad: torch.Tensor, q: torch.Tensor, cache: torch.Tensor, job: Job, power: str, *, for_keys: bool
 ) -> None:
-    of_numbers = TensorDescriptor.from_tensor(job.numbers.view(-1), [BLOCK.value], gl.NVMMASharedLayout(0, 32, rank=1))
+    """Write dK and dV to `job.out` if `for_keys`, and otherwise dQ. `attention_backward` gives the tensors' shapes."""
+    head_size = q.shape[2]
+    stats_layout = gl.NVMMASharedLayout(0, 32, rank=1)  # fp32, not swizzled
     launcher.run(
-        _specialised_backward, grid, *(ring.descriptor(x.flatten(1), ROWS.value, q.shape[2]) for x in (grad, q)),
-        pages.descriptor(cache), of_numbers, *job, for_keys, power, STAGES,
-        **ring.options(CONSUMERS.value, _REGISTERS.value), **chaining.early(),
-    )  # fmt: skip
+        _specialised_backward,
+        grid,
+        ring.descriptor(grad.flatten(1), ROWS.value, head_size),
+        ring.descriptor(q.flatten(1), ROWS.value, head_size),
+        pages.descriptor(cache),
+        TensorDescriptor.from_tensor(job.row_stats.view(-1), [BLOCK.value], stats_layout),
+        *job,
+        for_keys,
+        power,
+        STAGES,
+        **ring.options(CONSUMERS.value, _REGISTERS.value),
+        **chaining.early(),
+    )

@@ -12,7 +12,7 @@ from samesum.torch_backend.kernels import chaining, launcher
 
 @triton.jit
 def pairwise_rows(x):
-    """[2^k, n] -> [1, n], neighbours level by level."""
+    """Sum the rows of [2^k n] to [1 n], by adding neighbours level by level. It takes at most 256 rows."""
     for _ in tl.static_range(8):
         if x.shape[0] > 1:
             x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2, x.shape[1])), axis=1)
@@ -20,39 +20,59 @@ def pairwise_rows(x):
 
 
 @triton.jit
-def _block_sum(starts, left, WIDTH: tl.constexpr, FIRST: tl.constexpr, ROWS: tl.constexpr):
-    """Of the rows that are `left`. A thread has its columns to itself, so the tree needs no exchange."""
+def _block_sum(pointers, rows_left, WIDTH: tl.constexpr, FIRST: tl.constexpr, ROWS: tl.constexpr):
+    """Load `ROWS` rows from row `FIRST` of `pointers` on, and sum them pairwise. Those from `rows_left` on are zero.
+
+    A thread has its columns to itself, so the tree needs no exchange.
+    """
     if ROWS == 1:
-        return tl.load(starts + FIRST * WIDTH, left > FIRST, other=0).to(tl.float32)
+        return tl.load(pointers + FIRST * WIDTH, rows_left > FIRST, other=0).to(tl.float32)
     else:
-        earlier = _block_sum(starts, left, WIDTH, FIRST, ROWS // 2)
-        return earlier + _block_sum(starts, left, WIDTH, FIRST + ROWS // 2, ROWS // 2)
+        left = _block_sum(pointers, rows_left, WIDTH, FIRST, ROWS // 2)
+        right = _block_sum(pointers, rows_left, WIDTH, FIRST + ROWS // 2, ROWS // 2)
+        return left + right
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["rows"])
 def _sum_rows(
-    x, bounds, out, count, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr
+    x, bounds, out, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr, COLUMNS: tl.constexpr
 ):
+    """Sum `COLUMNS` columns of one group's rows in the module's order, and round the total once."""
     chaining.follow_and_lead()
-    group, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    start, stop = 0, count
+    group = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    start, stop = 0, rows
     if bounds is not None:
-        start, stop = tl.load(bounds + group), tl.load(bounds + group + 1)
+        start = tl.load(bounds + group)
+        stop = tl.load(bounds + group + 1)
     total = tl.zeros((COLUMNS,), tl.float32)
-    for first in range(start, stop, BLOCKS * BLOCK):
-        starts, left = x + tl.cast(first, tl.int64) * WIDTH + columns, tl.where(columns < WIDTH, stop - first, 0)
-        for block in tl.static_range(BLOCKS):
-            total += _block_sum(starts, left, WIDTH, block * BLOCK, BLOCK)
+    for first in range(start, stop, UNROLL * BLOCK):
+        pointers = x + tl.cast(first, tl.int64) * WIDTH + columns
+        rows_left = tl.where(columns < WIDTH, stop - first, 0)
+        for block in tl.static_range(UNROLL):
+            total += _block_sum(pointers, rows_left, WIDTH, block * BLOCK, BLOCK)
     tl.store(out + group * WIDTH + columns, total, columns < WIDTH)
 
 
 def sum_rows(x: torch.Tensor, bounds: torch.Tensor | None, block: int, dtype: torch.dtype) -> torch.Tensor:
-    """Many short groups take wide tiles. A long one takes narrow ones, with many rows' loads in flight."""
-    count, width = x.shape
-    out = x.new_empty((1 if bounds is None else len(bounds) - 1, width), dtype=dtype)
-    blocks, columns, warps = (max(GRADIENT_ROWS // block, 1), 32, 1)
-    if bounds is not None and block < GRADIENT_ROWS:
-        blocks, columns, warps = max(4 // block, 1), 1024, 4
-    arguments = (x.contiguous(), bounds, out, count, width, block, blocks, columns)
-    launcher.run(_sum_rows, (len(out), ceil_div(width, columns)), *arguments, num_warps=warps, **chaining.early())
+    """Sum the rows of `x` [T n] in blocks of `block`, and return [groups n] of `dtype`.
+
+    A group is the rows between two neighbours in `bounds` [groups + 1]. Without `bounds` all rows are one group.
+    """
+    rows, width = x.shape
+    groups = 1 if bounds is None else len(bounds) - 1
+    out = x.new_empty((groups, width), dtype=dtype)
+    if bounds is not None and block < GRADIENT_ROWS:  # Many short groups take wide tiles.
+        unroll = max(4 // block, 1)
+        columns = 1024
+        warps = 4
+    else:  # A long one takes narrow tiles, with many rows' loads in flight.
+        unroll = max(GRADIENT_ROWS // block, 1)
+        columns = 32
+        warps = 1
+    x = x.contiguous()
+    grid = (groups, ceil_div(width, columns))
+    launcher.run(
+        _sum_rows, grid, x, bounds, out, rows, width, block, unroll, columns, num_warps=warps, **chaining.early()
+    )
     return out

@@ -1,5 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
-"""What all kernels of attention's gradients share: which queries or keys a program takes, and what they meet."""
+"""What all kernels of attention's gradients share: which queries or keys a program takes, and what they meet.
+
+The gradient of Q, K and V is [T, heads + 2 copies, d]. Each leaf that reads a KV head has a copy of its dK and dV.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,73 +13,92 @@ from samesum.torch_backend.kernels.online_softmax import BLOCK, visible
 
 
 class Job(NamedTuple):
-    numbers: Any  # fp32 [pages heads 2 64]: each row's offset of the exponent, and its gradient times its result
+    """Holds the arguments that the kernels for dQ, and for dK and dV, have in common."""
+
+    row_stats: Any  # fp32 [pages heads 2 64]: each row's `lse` and `delta`, as `attention._row_stats` defines them
     out: Any
-    tiles: Any
-    copies: Any  # int32 [count 3]: a KV head, the first query head that reads this copy, and how many do
+    tiles: Any  # int32 [tiles 4]: the fields of each `Tile`
+    copy_table: Any  # int32 [copies 3]: a KV head, the first query head that reads this copy, and how many do
     heads: Any
     kv_heads: Any
-    count: Any
-    group: Any
-    skipped: Any
-    scale: Any
-    factor: Any  # of dQ and dK
+    copies: Any
+    group: Any  # query heads for a KV head
+    skipped: Any  # the heads of the first group that other ranks hold
+    scale: Any  # turns q.k into an exponent of 2
+    grad_scale: Any  # the factor of dQ and dK: `scale` times ln 2
     window: Any
 
 
 class Tile(NamedTuple):
-    """From position `start` on, in a sequence that begins at row `first` and on `page`."""
+    """Describes a program's own queries or keys, which are consecutive positions of one sequence."""
 
-    first: Any
-    length: Any
-    page: Any
-    start: Any
+    first_token: Any  # of the sequence, in the queries
+    length: Any  # of the sequence
+    first_page: Any  # of the sequence. Its other pages follow that one.
+    start: Any  # the tile's first position
 
 
 class Work(NamedTuple):
-    """So many query `heads` from `head` on. The tile meets the positions from `begin` up to `end`."""
+    """Says which heads a program takes, and which positions of the other side its tile meets."""
 
-    head: Any
-    heads: Any
-    kv: Any
-    begin: Any
-    end: Any
-    output: Any  # its head in the result
-
-
-@triton.jit
-def tile_at(tiles, index):
-    own = tiles + 4 * index
-    return Tile(tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3))
+    first_head: Any  # of the queries
+    heads: Any  # the number of query heads
+    kv_head: Any
+    start: Any
+    stop: Any
+    out_head: Any  # where dQ or dK goes in the result
 
 
 @triton.jit
-def numbers_at(tile, positions, head, heads):
-    return ((tile.page + positions // BLOCK) * heads + head) * 2 * BLOCK + positions % BLOCK
+def load_tile_entry(tiles, index):
+    """Read a `Tile` from the table."""
+    entry = tiles + 4 * index
+    return Tile(
+        first_token=tl.load(entry), length=tl.load(entry + 1), first_page=tl.load(entry + 2), start=tl.load(entry + 3)
+    )
 
 
 @triton.jit
-def of_queries(job, TILE: tl.constexpr, STEP: tl.constexpr):
-    head, tile = tl.program_id(0) % job.heads, tile_at(job.tiles, tl.program_id(0) // job.heads)
-    begin = 0 * head if job.window is None else tl.maximum(tile.start + 1 - job.window, 0) // STEP * STEP
-    end = tl.minimum(tile.start + TILE, tile.length)
-    return tile, Work(head, 0 * head + 1, (head + job.skipped) // job.group, begin, end, head)
+def stats_offsets(tile, positions, head, heads):
+    """Return where the `lse` of these positions lies in `row_stats`. Their `delta` lies `BLOCK` further on."""
+    return ((tile.first_page + positions // BLOCK) * heads + head) * 2 * BLOCK + positions % BLOCK
 
 
 @triton.jit
-def of_keys(job, TILE: tl.constexpr):
-    copy, tile = tl.program_id(0) % job.count, tile_at(job.tiles, tl.program_id(0) // job.count)
-    end = tile.length if job.window is None else tl.minimum(tile.start + TILE - 1 + job.window, tile.length)
-    own = job.copies + 3 * copy
-    return tile, Work(tl.load(own + 1), tl.load(own + 2), tl.load(own), tile.start, end, job.heads + copy)
+def dq_work(job, TILE: tl.constexpr, STEP: tl.constexpr):
+    """Return this program's `TILE` queries of one head, and the keys that they see, from a multiple of `STEP` on."""
+    head = tl.program_id(0) % job.heads
+    tile = load_tile_entry(job.tiles, tl.program_id(0) // job.heads)
+    zero = 0 * head  # as a run-time value
+    start = zero if job.window is None else tl.maximum(tile.start + 1 - job.window, 0) // STEP * STEP
+    stop = tl.minimum(tile.start + TILE, tile.length)
+    kv_head = (head + job.skipped) // job.group
+    return tile, Work(first_head=head, heads=zero + 1, kv_head=kv_head, start=start, stop=stop, out_head=head)
+
+
+@triton.jit
+def dkv_work(job, TILE: tl.constexpr):
+    """Return this program's `TILE` keys of one copy of a KV head, and the queries that see them."""
+    copy = tl.program_id(0) % job.copies
+    tile = load_tile_entry(job.tiles, tl.program_id(0) // job.copies)
+    stop = tile.length if job.window is None else tl.minimum(tile.start + TILE - 1 + job.window, tile.length)
+    entry = job.copy_table + 3 * copy
+    return tile, Work(
+        first_head=tl.load(entry + 1),
+        heads=tl.load(entry + 2),
+        kv_head=tl.load(entry),
+        start=tile.start,
+        stop=stop,
+        out_head=job.heads + copy,
+    )
 
 
 @triton.jit
 def masked(dots, first_key, first_position, keys, positions, window):
-    """A square of scores. Most are wholly visible."""
-    is_cut = first_key + dots.shape[0] - 1 > first_position
+    """Set a square of scores to -inf where the query cannot see the key. Most squares are wholly visible."""
+    needs_mask = first_key + dots.shape[0] - 1 > first_position
     if window is not None:
-        is_cut |= first_key < first_position + dots.shape[0] - window
-    if is_cut:
+        needs_mask |= first_key < first_position + dots.shape[0] - window
+    if needs_mask:
         dots = tl.where(visible(keys, positions, window), dots, -float("inf"))
     return dots

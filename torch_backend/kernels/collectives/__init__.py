@@ -1,1 +1,4 @@
-"""Kernels that talk to other ranks through symmetric memory."""
+"""Kernels that talk to other ranks through symmetric memory.
+
+`workspace` describes that memory, and defines a stage, an epoch and a twin.
+"""

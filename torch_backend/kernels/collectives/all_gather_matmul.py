@@ -34,13 +34,13 @@ from samesum.torch_backend.kernels.tiles import count_sms
 
 COPY_WARPS = 16
 COPY_BYTES = 64 << 10
-_PIECE = tl.constexpr(256)  # rows
+_PIECE_ROWS = tl.constexpr(256)
 
 
-class Senders(NamedTuple):
-    """What a tile needs to wait for its rows."""
+class WaitArguments(NamedTuple):
+    """Holds what a tile needs to wait for its rows. The four numbers are encoded by `_encoded`."""
 
-    own: Any
+    shard_rows: Any
     senders: Any
     flags: Any
     state: Any
@@ -48,59 +48,105 @@ class Senders(NamedTuple):
     call: Any
 
 
+def _encoded(number: int) -> int:
+    """Make a number large and odd. Triton specialises those in a tuple by value, so all must be of the same kind."""
+    return (1 << 33) + 2 * number + 1
+
+
+@triton.jit
+def _decoded(number):
+    return (number >> 1).to(tl.int32)
+
+
 @triton.jit
 def _copy_share(source, target, start, stop, blocks, TILE: tl.constexpr):
+    """Copy this block's share of the elements from `start` up to `stop`, which `blocks` blocks copy together."""
     for first in range(start + tl.program_id(0) * TILE, stop, blocks * TILE):
-        index = first + tl.arange(0, TILE)
-        tl.store(target + index, tl.load(source + index, index < stop), index < stop)
+        offsets = first + tl.arange(0, TILE)
+        tl.store(target + offsets, tl.load(source + offsets, offsets < stop), offsets < stop)
 
 
-@triton.jit(do_not_specialize=["own", "senders", "rank", "call"])
+@triton.jit(do_not_specialize=["shard_rows", "senders", "rank", "call"])
 def _send_rows(
-    shard, stages, own, width, senders, arrived, flags, state, rank, call, TILE: tl.constexpr, THREADS: tl.constexpr
+    shard,
+    stages,
+    shard_rows,
+    width,
+    senders,
+    arrived,
+    flags,
+    state,
+    rank,
+    call,
+    TILE: tl.constexpr,
+    THREADS: tl.constexpr,
 ):
+    """Copy `shard` to its place in every rank's stage. All blocks make the local copy, and `senders` the others."""
     RANKS: tl.constexpr = len(stages)
     epoch = grid_epoch(flags, rank) + 1
-    _copy_share(shard, pick(stages, rank) + rank * own * width, 0, own * width, tl.num_programs(0), TILE)
+    local_target = pick(stages, rank) + rank * shard_rows * width
+    _copy_share(shard, local_target, 0, shard_rows * width, tl.num_programs(0), TILE)
     clear_progress(flags)
-    grid_barrier(arrived, flags, state, rank, epoch, call, RANKS)  # our rows are in place, and all senders are running
+    # After it our rows are in place, every rank's progress is cleared, and all senders are running.
+    grid_barrier(arrived, flags, state, rank, epoch, call, RANKS)
     chaining.lead()
+
     if tl.program_id(0) < senders:
         for step in range(1, RANKS):
-            peer = (rank + RANKS - step) % RANKS
-            for piece in range(tl.cdiv(own, _PIECE)):
-                start, stop = piece * _PIECE * width, tl.minimum((piece + 1) * _PIECE, own) * width
+            peer = (rank + RANKS - step) % RANKS  # The rank before this one needs our rows first.
+            for piece in range(tl.cdiv(shard_rows, _PIECE_ROWS)):
+                start = piece * _PIECE_ROWS * width
+                stop = tl.minimum((piece + 1) * _PIECE_ROWS, shard_rows) * width
                 imitation.book(state, (stop - start) // senders * shard.dtype.element_ty.itemsize, THREADS)
-                _copy_share(shard, pick(stages, peer) + rank * own * width, start, stop, senders, TILE)
+                target = pick(stages, peer) + rank * shard_rows * width
+                _copy_share(shard, target, start, stop, senders, TILE)
                 imitation.await_link(state, 0)
                 announce(state, rank, piece + 1, peer)
 
 
 @triton.jit
-def _wait_for_rows(arrivals, row, last, lanes):
-    own, senders, flags, state, rank, call = arrivals
-    own, senders, rank, call = [(number >> 1).to(tl.int32) for number in (own, senders, rank, call)]
-    for source in range(row // own, last // own + 1):
+def _wait_for_rows(arguments, first_row, last_row, lanes):
+    """Wait until the gathered rows from `first_row` to `last_row`, inclusive, are in this rank's stage."""
+    shard_rows = _decoded(arguments.shard_rows)
+    senders = _decoded(arguments.senders)
+    rank = _decoded(arguments.rank)
+    call = _decoded(arguments.call)
+    for source in range(first_row // shard_rows, last_row // shard_rows + 1):
         if source != rank:
-            wait_for(flags, state, call, tl.minimum(last - source * own, own - 1) // _PIECE + 1, source, senders, lanes)
+            pieces = tl.minimum(last_row - source * shard_rows, shard_rows - 1) // _PIECE_ROWS + 1
+            wait_for(arguments.flags, arguments.state, call, pieces, source, senders, lanes)
     waits.fence_for_tma()
 
 
-@triton.jit(do_not_specialize=["own", "out_own", "steps", "tiles", "rank"])
+@triton.jit(do_not_specialize=["shard_rows", "out_rows", "steps", "tiles", "rank"])
 def _matmul_as_rows_arrive(
-    x, w, extras, out, own, out_own, n, borders, steps, tiles, rank, arrivals,
-    RANKS: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    """In `out`, the ranks' rows start `out_own` apart."""
+    x,
+    w,
+    extras,
+    out,
+    shard_rows,
+    out_rows,  # In `out`, the ranks' rows start this many rows apart.
+    n,
+    borders,
+    steps,
+    tiles,
+    rank,
+    wait_arguments,
+    RANKS: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Compute tiles of x w^T in the order of `tile_product`, each once its rows have arrived."""
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        row, column = tile_position(index, RANKS * own, n, rank * own, TILE)
-        last = tl.minimum(row + TILE.rows, RANKS * own) - 1
-        _wait_for_rows(arrivals, row, last, tl.arange(0, 256))
-        tile = tile_product(x, w, extras, row, column, RANKS * own, n, borders, steps, TILE, out.dtype.element_ty)
+        m = RANKS * shard_rows
+        row, column = tile_position(index, m, n, rank * shard_rows, TILE)
+        last_row = tl.minimum(row + TILE.rows, m) - 1
+        _wait_for_rows(wait_arguments, row, last_row, tl.arange(0, 256))
+        tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, out.dtype.element_ty)
         rows = row + tl.arange(0, TILE.rows)
-        products.store_rows(out + (rows // own * out_own + rows % own).to(tl.int64) * n, tile, rows <= last, column, n)
+        row_starts = out + (rows // shard_rows * out_rows + rows % shard_rows).to(tl.int64) * n
+        products.store_rows(row_starts, tile, rows <= last_row, column, n)
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        chaining.follow()  # the kernel after this one must also come after the senders
+        chaining.follow()  # The kernel after this one must also come after the senders.
 
 
 def all_gather_matmul(
@@ -112,35 +158,72 @@ def all_gather_matmul(
     out: torch.Tensor,
     space: Workspace,
 ) -> torch.Tensor:
-    """[own K], [N K] -> `out` [ranks own N]. Returns the gathered rows, which last until the next collective."""
-    (own, width), stages, n = shard.shape, space.stage.views(shard.dtype), len(weight)
-    gathered = stages[space.rank][: space.ranks * own * width].view(-1, width)
-    senders, link = min(space.senders, space.blocks), space.link(space.arrived)
+    """Gather every rank's `shard` [T/r K], and write its product with `weight` [N K] to `out` [r T/r N].
+
+    `bias`, `borders` and `scales` are those of `matmul.multiply`. Returns the gathered rows [r T/r K], which last until
+    the next collective.
+    """
+    shard_rows, width = shard.shape
+    m = space.ranks * shard_rows
+    n = len(weight)
+    stages = space.stage.views(shard.dtype)
+    gathered = stages[space.rank][: m * width].view(-1, width)
+    senders = min(space.senders, space.blocks)
+    arrived, flags, state, rank, call = space.link(space.arrived)
     # The matmul does not wait for the kernel before it, so no copy may come between it and the senders.
     weight = weight.contiguous()
-    bias, scales = (x if x is None else x.contiguous() for x in (bias, scales))
-    staged.meet(space)
+    bias = None if bias is None else bias.contiguous()
+    scales = None if scales is None else scales.contiguous()
+
+    staged.meet(space)  # It keeps an early rank's senders from taking a late rank's room on a shared GPU.
     launcher.run(
-        _send_rows, (space.blocks,), shard, stages, own, width, senders, *link, COPY_BYTES // shard.itemsize,
-        32 * COPY_WARPS, num_warps=COPY_WARPS, num_stages=1,
-    )  # fmt: skip
-    # Triton specialises the numbers in a tuple by value, so each travels as the same kind of number: large and odd.
-    numbers = [(1 << 33) + 2 * number + 1 for number in (own, senders, space.rank, space.call)]
-    arrivals = Senders(*numbers[:2], *link[1:3], *numbers[2:])
-    waiting = specialised.Arrivals(_wait_for_rows, arrivals, senders if space.comm_sms else 0)
+        _send_rows,
+        (space.blocks,),
+        shard,
+        stages,
+        shard_rows,
+        width,
+        senders,
+        arrived,
+        flags,
+        state,
+        rank,
+        call,
+        COPY_BYTES // shard.itemsize,
+        32 * COPY_WARPS,
+        num_warps=COPY_WARPS,
+        num_stages=1,
+    )
+
+    arguments = WaitArguments(_encoded(shard_rows), _encoded(senders), flags, state, _encoded(rank), _encoded(call))
+    arrivals = specialised.Arrivals(_wait_for_rows, arguments, senders if space.comm_sms else 0)
     if specialised.multiply(
-        gathered, weight, bias, borders, scales, out.unbind(), first_row=space.rank * own, arrivals=waiting
+        gathered, weight, bias, borders, scales, out.unbind(), first_row=rank * shard_rows, arrivals=arrivals
     ):
-        return gathered.view(space.ranks, own, width)
+        return gathered.view(space.ranks, shard_rows, width)
+
     factors, tile, steps = products.operands(gathered, weight, bias, borders, scales)
-    tiles = tile.grid(len(gathered), n)  # with no columns we still wait for every row, so that the stage falls quiet
+    tiles = tile.grid(m, n)  # With no columns we still wait for every row, so that the stage falls quiet.
     blocks = tiles
-    if tile.fills_an_sm:  # blocks that loop over the tiles then stay in step, and share the L2 cache
+    if tile.fills_an_sm:  # Blocks that loop over the tiles then stay in step, and share the L2 cache.
         tile = tile._replace(stages=min(tile.stages, 3))
         blocks = tiles if space.comm_sms else min(tiles, count_sms())
+    out_rows = out.stride(0) // max(n, 1)
     launcher.run(
-        _matmul_as_rows_arrive, (blocks,),
-        *factors, out, own, out.stride(0) // max(n, 1), n, tuple(borders), steps, tiles, space.rank, arrivals,
-        space.ranks, **tile.options, **chaining.early(),
-    )  # fmt: skip
-    return gathered.view(space.ranks, own, width)
+        _matmul_as_rows_arrive,
+        (blocks,),
+        *factors,
+        out,
+        shard_rows,
+        out_rows,
+        n,
+        tuple(borders),
+        steps,
+        tiles,
+        rank,
+        arguments,
+        space.ranks,
+        **tile.options,
+        **chaining.early(),
+    )
+    return gathered.view(space.ranks, shard_rows, width)

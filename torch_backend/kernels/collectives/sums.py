@@ -10,10 +10,11 @@ from samesum.core.numerics.trees import Sum
 
 
 @lru_cache
-def plan(how: Sum, ranks: int) -> int:
-    """Bit 0 says whether each add is rounded. Then comes a byte an add, with the indices of its two operands.
+def plan(summation: Sum, ranks: int) -> int:
+    """Encode a sum's tree as the number that `add_in_order` takes.
 
-    The ranks' terms have the indices 0 to ranks - 1, and each add's result takes the next.
+    Bit 0 says whether each add is rounded. Then comes a byte for each add, with the indices of its two operands. The
+    ranks' terms have the indices 0 to ranks - 1, and each add's result takes the next.
     """
     adds: list[int] = []
 
@@ -21,16 +22,21 @@ def plan(how: Sum, ranks: int) -> int:
         adds.append(left << 4 | right)
         return ranks + len(adds) - 1
 
-    how.evaluate(range(ranks), add, lambda index: index)
-    return int.from_bytes(adds, "little") << 1 | how.narrow
+    summation.evaluate(range(ranks), add, lambda index: index)
+    return int.from_bytes(adds, "little") << 1 | summation.narrow
 
 
 @triton.jit
 def add_in_order(terms, PLAN: tl.constexpr, RANKS: tl.constexpr):
-    """`terms` is a tuple by rank. Every add is in fp32, and the result is rounded to the terms' dtype."""
+    """Add `terms`, a tuple by rank, along the tree of a `plan`.
+
+    Every add is in fp32. The result is rounded to the terms' dtype, and in a narrow order so is each add's.
+    """
     values = terms
-    for i in tl.static_range(RANKS - 1):
-        total = values[(PLAN >> (8 * i + 5)) & 15].to(tl.float32) + values[(PLAN >> (8 * i + 1)) & 15].to(tl.float32)
+    for add in tl.static_range(RANKS - 1):
+        left = values[(PLAN >> (8 * add + 5)) & 15].to(tl.float32)
+        right = values[(PLAN >> (8 * add + 1)) & 15].to(tl.float32)
+        total = left + right
         if PLAN & 1:
             total = total.to(terms[0].dtype)
         values = values + (total,)
