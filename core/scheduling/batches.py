@@ -1,4 +1,4 @@
-"""A step's chunks as padded arrays. `torch_backend.ops.cache` describes them."""
+"""A step's chunks as padded arrays. `torch_backend.ops.softmax_attention` describes them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

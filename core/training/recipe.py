@@ -109,15 +109,15 @@ class Update(NamedTuple):
 
 def require_trainable(spec: ModelSpec, settings: Settings) -> None:
     """Raise `InputError` if the model or the settings use something that training does not support."""
-    attentions = [block.attention for block in spec.block_counts]
     refusals = {
         "in FP8 is not supported; use a checkpoint in 16 or 32 bits, and no --quantization": spec.quantization,
         "in float16 is not supported; use --dtype bfloat16": settings.dtype == "float16",
         "with expert parallelism is not supported; drop --enable-expert-parallel": settings.enable_expert_parallel,
         "in an order of your own is not supported; drop --order": settings.order,
-        "with latent attention is not supported": any(attention.latent for attention in attentions),
-        "with sinks is not supported": any(attention.sinks for attention in attentions),
     }
+    for block in spec.block_counts:
+        if part := block.token_mixer.part_without_backward:
+            refusals[f"with {part} is not supported"] = True
     for reason, applies in refusals.items():
         if applies:
             raise InputError(f"training {reason}")

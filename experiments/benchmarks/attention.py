@@ -60,7 +60,7 @@ def attention_candidates(
     cache = gaussian(page_count, 2, spec.kv_heads, KEY_BLOCK, spec.head_size, seed=1, device=device)
     caches, unpaged_caches = (rotated(x) if tokens == 1 else [x] for x in (cache, unpaged(cache, sequences)))
     layout = (*places_of(sequences, tokens, keys, device), spec.heads_per_kv, 0, spec.score_scale, chosen_version())
-    candidates = {"ours": lambda call: ops.attention(q, caches[call % len(caches)], *layout)}
+    candidates = {"ours": lambda call: ops.paged_attention(q, caches[call % len(caches)], *layout)}
 
     ours = candidates["ours"](0).view(sequences, tokens, spec.heads, -1).transpose(1, 2)
     forms = {"": q.unflatten(0, (sequences, tokens)).transpose(1, 2)}
@@ -86,8 +86,8 @@ def window(group: Group, spec: AttentionSpec, tokens: int, size: int) -> Row:
     cache = gaussian(tokens // KEY_BLOCK, 2, spec.kv_heads, KEY_BLOCK, spec.head_size, seed=1, device=group.device)
     arguments = (q, cache, *places_of(1, tokens, tokens, group.device), spec.heads_per_kv, 0, spec.score_scale)
     candidates: Candidates = {
-        "ours": lambda _: ops.attention(*arguments, chosen_version(), size),
-        "no window": lambda _: ops.attention(*arguments, chosen_version()),
+        "ours": lambda _: ops.paged_attention(*arguments, chosen_version(), size),
+        "no window": lambda _: ops.paged_attention(*arguments, chosen_version()),
     }
     assert_same_bits(*(call(0)[:size] for call in candidates.values()))
     return comparison(group, time_in_graphs(group, candidates, 4))

@@ -22,8 +22,8 @@ from samesum.experiments.benchmarks.suite import Row, gaussian
 from samesum.experiments.harness.ranks import kept
 from samesum.experiments.harness.timing import Candidates, comparison, time_on_host
 from samesum.torch_backend import Group
-from samesum.torch_backend.ops.cache.attention import attention_with_sums
-from samesum.torch_backend.ops.cache.attention_backward import attention_backward
+from samesum.torch_backend.ops.softmax_attention import paged
+from samesum.torch_backend.ops.softmax_attention.backward import attention_backward
 
 QWEN3_1_7B = {
     "num_hidden_layers": 28,
@@ -59,7 +59,9 @@ def attention_candidates(group: Group, config: dict[str, Any], sequences: int, t
     cache = gaussian(sequences * tokens // KEY_BLOCK, 2, kv_heads, KEY_BLOCK, head_size, seed=2, device=group.device)
     places = places_of(sequences, tokens, tokens, group.device)
     options = (score_scale(head_size), chosen_version(), None)  # The last is the window.
-    results, sums = attention_with_sums(q, cache, *places, heads // kv_heads, 0, *options)
+    sums = q.new_empty((len(q), heads, 2), dtype=torch.float32)
+    attend = paged.on_gpu if q.is_cuda else paged.on_cpu
+    results = attend(q, cache, *places, heads // kv_heads, 0, *options, sums=sums)
     arguments = (grad, q, cache, results.view(q.shape), sums, places[1], [0, heads], heads // kv_heads, *options)
     candidates: dict[str, Any] = {"ours": lambda _: attention_backward(*arguments)}
 

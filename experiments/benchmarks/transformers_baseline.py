@@ -21,7 +21,7 @@ def _layer(block: Any, layer_class: type, config: Any) -> Any:
     weights = {name: weight for name, weight in block.state_dict().items() if "_proj" not in name}
     for path, module in block.named_modules():
         if isinstance(module, Linear):
-            parts = module.weight.split([len(part.rows) for part in module.parts])
+            parts = module.weight.split([len(part.rows) for part in module.projections])
             weights |= {
                 f"{name}.weight": weight for name, weight in zip(projection_names(module, path), parts, strict=True)
             }

@@ -33,7 +33,7 @@ from samesum.experiments.harness.tables import Rows
 from samesum.experiments.harness.timing import kind_of, medians, time_in_graphs
 from samesum.torch_backend import Group, ops, quantize_weight
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.ops.cache.attention import keys_and_values
+from samesum.torch_backend.ops.softmax_attention.paged import keys_and_values
 from samesum.torch_backend.runtime.cache import SHORT_CONTEXT
 
 STEPS = (*(Step(n, 1, 1024) for n in (1, 4, 16, 64, 128)), *(Step(1, n, n) for n in (256, 512, 1024, 2048, 4096)))
@@ -126,7 +126,7 @@ def _rope(random: Random, spec: AttentionSpec, shard: Shard, step: Step) -> Time
     host_arrays = (arrays.positions, arrays.slots, *rope_tables(spec.rope, spec.head_size, STEPS[-1].context))
     positions, slots, cos, sin = (to_torch(x, cache.device) for x in host_arrays)
     qkv = random(step.rows, (len(shard.heads(spec)) + 2 * cache.shape[2]) * spec.head_size)
-    return _by_row(ops.rope, (qkv, positions, slots), cos, sin, None, None, 0.0, cache)
+    return _by_row(ops.rope_to_cache, (qkv, positions, slots), cos, sin, None, None, 0.0, cache)
 
 
 def _attention(random: Random, spec: AttentionSpec, shard: Shard, step: Step) -> Timed:
@@ -140,8 +140,10 @@ def _attention(random: Random, spec: AttentionSpec, shard: Shard, step: Step) ->
     k, v = (x[0, :, : step.context].float() for x in keys_and_values(cache, pages[-1:], extents[-1:, 2]))
     scores = q[-1].float().unflatten(0, (len(k), -1)) @ k.mT * (spec.score_scale * LN_2)
     expected = (scores.softmax(-1) @ v).flatten()
-    require_close(ops.attention(q, cache, *layout)[-1], expected, step.context, roundings=2)  # the weights, the result
-    return lambda number: ops.attention(q, caches[number % CALLS], *layout), CALLS
+    require_close(
+        ops.paged_attention(q, cache, *layout)[-1], expected, step.context, roundings=2
+    )  # the weights, the result
+    return lambda number: ops.paged_attention(q, caches[number % CALLS], *layout), CALLS
 
 
 def _whole_step(group: Group, context: Context, checkpoint: Checkpoint, settings: Settings, step: Step) -> Timed:

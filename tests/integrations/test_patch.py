@@ -353,7 +353,7 @@ def test_the_profiler_and_the_tracer_see_our_ops():
     model, x = patch(random_model().bfloat16()), torch.randn(2, 3, 72).bfloat16()
     with torch.profiler.profile() as profile:
         scored(model)
-    ops = {f"samesum::{name}" for name in ("projection", "linear", "norm", "self_attention", "rope", "swiglu")}
+    ops = {f"samesum::{name}" for name in ("joined_linear", "linear", "norm", "attention", "swiglu")}
     assert ops <= {event.name for event in profile.events()}
     with torch.no_grad():
         assert_same_bits(torch.jit.trace(mlp := model.model.layers[0].mlp, x[0])(x[1]), mlp(x[1]))

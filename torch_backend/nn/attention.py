@@ -1,69 +1,89 @@
-"""Attention with its projections, RoPE and KV cache."""
+"""Grouped-query attention, with its projections, RoPE and KV cache."""
+
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
 from torch import Tensor
 
-from samesum.core.errors import InputError, require_positive, require_positive_number
-from samesum.core.model.spec import AttentionSpec, require_part
-from samesum.core.numerics.constants import KEY_BLOCK, fp32
+from samesum.core.errors import InputError
+from samesum.core.model.shards import kv_copies
+from samesum.core.model.spec import AttentionSpec
+from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.batch import Batch, require_batch, table_key
-from samesum.torch_backend.nn.differentiable import Heads
-from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, times
-from samesum.torch_backend.nn.linear import Linear, Part, RowParallelLinear
+from samesum.torch_backend.nn.batch import Batch
+from samesum.torch_backend.nn.layout import Layout
+from samesum.torch_backend.nn.linear import Linear, ProjectionShard, Weight
 from samesum.torch_backend.nn.norm import RMSNorm
-from samesum.torch_backend.ops.checked.dense import require_shape
-from samesum.torch_backend.ops.gradients import tie
+from samesum.torch_backend.nn.self_attention import SelfAttention
 
 
-class SelfAttention(Layer):
-    """What both kinds have. A rank holds whole `heads`, and the `kv_heads` that they read."""
+class QkvLinear(Linear):
+    """The joined projection of the queries, keys and values.
 
-    page_shape: tuple[int, ...]
+    The backward pass needs each leaf's own gradient of the KV heads that it reads. So where leaves share a KV head,
+    training projects a copy of it for each of them.
 
-    def __init__(self, width: int, spec: AttentionSpec, output_scale: float, layout: Layout | None) -> None:
-        super().__init__(layout)
-        self.spec, self.width = require_part("the spec", spec, AttentionSpec), require_positive("the width", width)
-        layout, size, self._table = self.layout, spec.value_size, table_key(spec)
-        self.heads, self.kv_heads = layout.shard.heads(spec), layout.shard.kv_heads(spec)
-        self.o_proj = RowParallelLinear(size * spec.heads, width, bias=spec.out_bias, unit=size, layout=layout)
-        self.output_scale = self.o_proj.bias_scale = fp32(require_positive_number("output_scale", output_scale))
+    Attributes:
+        head_borders: The borders of this rank's leaves in the backward pass, among all ranks' query heads.
+    """
 
-    def _part(self, name: str, size: int) -> Part:
-        """Of a projection with this many outputs for each head."""
-        return Part(name, size * self.spec.heads, range(size * self.heads.start, size * self.heads.stop))
+    def __init__(self, width: int, spec: AttentionSpec, layout: Layout) -> None:
+        size = spec.head_size
+        heads = layout.shard.heads(spec)
+        kv_heads = layout.shard.kv_heads(spec)
+        kv_rows = range(size * kv_heads.start, size * kv_heads.stop)
+        projections = [
+            ProjectionShard("q_proj", size * spec.heads, range(size * heads.start, size * heads.stop)),
+            ProjectionShard("k_proj", size * spec.kv_heads, kv_rows),
+            ProjectionShard("v_proj", size * spec.kv_heads, kv_rows),
+        ]
+        super().__init__(projections, width, (0, width), bias=spec.qkv_bias, layout=layout)
+        self._spec = spec
 
-    def _attend(self, x: Tensor, batch: Batch, cache: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """[T D] -> [T (heads d)]"""
-        raise NotImplementedError
+        shard = layout.shard.in_backward
+        self.head_borders = [border // size for border in shard.head_cuts(spec).borders]
+        borders_by_rank = [replace(shard, rank=rank).head_cuts(spec).borders for rank in range(shard.ranks)]
+        kv_group_columns = size * spec.heads_per_kv
+        self._shares_kv_heads = any(border % kv_group_columns for borders in borders_by_rank for border in borders)
 
-    def forward(self, x: Tensor, batch: Batch, cache: Tensor | None = None) -> Tensor:
-        """[T D] -> [T D], on every rank. The engine keeps a `cache` between steps."""
-        if self.layout.checked:
-            self._check(x, batch, cache)
-        return self.o_proj(times(self._heads(x, batch, cache), self.output_scale))
+        leaves = len(self.head_borders) - 1
+        copies = kv_copies(self.head_borders, spec.heads_per_kv)
+        query_widths = [size * (stop - start) for start, stop in pairwise(self.head_borders)]
+        kv_widths = [size * sum(copy.leaf == leaf for copy in copies) for leaf in range(leaves)]
+        self._sum_input_gradient_in_leaves(list(accumulate([*query_widths, *kv_widths, *kv_widths], initial=0)), leaves)
 
-    def _heads(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
-        table = batch.tables[self._table]
-        heads = self._attend(
-            x, batch, new_cache(self, batch.cache_pages) if cache is None else cache, table[0], table[1]
+    def _copied(self, tensor: Tensor, *, query_rows: int, projections: int) -> Tensor:
+        return ops.copy_kv_heads(
+            tensor,
+            query_rows=query_rows,
+            projections=projections,
+            head_size=self._spec.head_size,
+            head_borders=self.head_borders,
+            heads_per_kv=self._spec.heads_per_kv,
+            kv_heads=self._spec.kv_heads,
+            group=self.layout.peers,
         )
-        if not self._is_differentiated(x):
-            return heads
-        reason = (
-            "a latent" if self.spec.latent else "sinks" if self.spec.sinks else "FP8" if cache is None else "a cache"
-        )
-        return tie(heads, [x, *self.parameters()], f"attention with {reason}")
 
-    def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:
-        require_rows(self, x, self.width, flat=True)
-        require_batch(batch, x)
-        if self._table not in batch.tables:
-            raise InputError(f"the batch was made for a model without this {type(self).__name__}")
-        require_shape("the cache", cache, (batch.cache_pages, *self.page_shape), x)
+    def with_kv_copies(self, x: Tensor) -> Tensor:
+        """Project [T D] into [T (heads + 2 copies) d], as `ops.attention` takes it."""
+        if not self._shares_kv_heads:
+            return self(x)
+        query_rows = len(self.projections[0].rows)
+        weight: Weight = self.weight
+        if isinstance(weight, list):
+            q_weight, *kv_weights = weight
+            weight = [q_weight, *(self._copied(kv_weight, query_rows=0, projections=1) for kv_weight in kv_weights)]
+        else:
+            weight = self._copied(weight, query_rows=query_rows, projections=2)
+        bias = None if self.bias is None else self._copied(self.bias, query_rows=query_rows, projections=2)
+        return self._multiply(x, weight, bias)
 
 
 class Attention(SelfAttention):
-    """`output_scale` is as in `Mlp`."""
+    """Causal self-attention, as `AttentionSpec` describes it. A rank holds whole heads.
+
+    `output_scale` multiplies what the output projection reads, and its bias.
+    """
 
     def __init__(
         self, width: int, spec: AttentionSpec, *, output_scale: float = 1.0, layout: Layout | None = None
@@ -71,44 +91,72 @@ class Attention(SelfAttention):
         super().__init__(width, spec, output_scale, layout)
         if spec.latent:
             raise InputError("the spec has a latent; use LatentAttention")
-        layout, size = self.layout, spec.head_size
-        keys = range(size * self.kv_heads.start, size * self.kv_heads.stop)
-        parts = [self._part("q_proj", size), *(Part(f"{x}_proj", size * spec.kv_heads, keys) for x in "kv")]
-        self.qkv_proj = Linear(parts, self.width, (0, self.width), bias=spec.qkv_bias, layout=layout)
-        self.q_norm, self.k_norm = (
-            RMSNorm(size, eps=spec.qk_norm_eps, offset=spec.qk_norm_offset, layout=layout) if spec.qk_norm_eps else None
-            for _ in "qk"
-        )
+        layout = self.layout
+        self.qkv_proj = QkvLinear(self.width, spec, layout)
+        self.q_norm = self._head_norm()
+        self.k_norm = self._head_norm()
         self.sinks = layout.parameter(spec.heads) if spec.sinks else None
-        self.page_shape = (2, len(self.kv_heads), KEY_BLOCK, size)
-        self._heads_and_scale = (spec.heads_per_kv, self.heads.start % spec.heads_per_kv, spec.score_scale)
-        self.in_leaves = Heads(spec, layout.shard, layout.peers)
+        self.page_shape = (2, len(self.kv_heads), KEY_BLOCK, spec.head_size)
+
+        self._score_scale = spec.score_scale
+        self._skipped_heads = self.heads.start % spec.heads_per_kv  # earlier ranks' heads on this one's first KV head
+        first_head_of_group = self.heads.start - self._skipped_heads
+        self._head_borders = [border - first_head_of_group for border in self.qkv_proj.head_borders]
+
+    def _head_norm(self) -> RMSNorm | None:
+        spec = self.spec
+        if not spec.qk_norm_eps:
+            return None
+        return RMSNorm(spec.head_size, eps=spec.qk_norm_eps, offset=spec.qk_norm_offset, layout=self.layout)
 
     @property
     def norms(self) -> tuple[Tensor | None, Tensor | None]:
+        """The factors of the queries' norm and of the keys', or None twice."""
         return (self.q_norm.factors, self.k_norm.factors) if self.q_norm and self.k_norm else (None, None)
 
-    def _heads(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
-        layer, heads = self.qkv_proj, self.in_leaves
-        if cache is not None or not self._is_differentiated(x) or self.spec.sinks or layer.scheme:
-            return super()._heads(x, batch, cache)
-        sizes = [len(part.rows) for part in layer.parts]
-        weights, biases = (
-            [] if own is None else list(own.split(sizes)) if heads.are_shared else [own]
-            for own in (layer.weight, layer.bias)
-        )
-        return heads.attend(heads.project(x, weights, biases, layer.form), *self.norms, batch, self.layout.bits_version)
-
-    def _attend(self, x: Tensor, batch: Batch, cache: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _rope_arguments(self, batch: Batch) -> dict[str, object]:
+        """Return the keywords for the heads' norms and RoPE, which both ways of attending take."""
+        cos, sin = self._rope_tables(batch)
+        q_norm, k_norm = self.norms
         eps = self.spec.qk_norm_eps or 0.0
-        slots, pages = (batch.window_slots, batch.window_pages) if self.spec.window else (batch.slots, batch.pages)
-        q = ops.rope(self.qkv_proj(x), batch.positions, slots, cos, sin, *self.norms, eps, cache)
-        given = (q, cache, batch.extents, batch.host_extents, pages, *self._heads_and_scale)
-        if not (self.layout.invariant or self.spec.sinks):  # the library has no sinks
-            return ops.library_attention(*given, self.spec.window)
+        return {"positions": batch.positions, "cos": cos, "sin": sin, "q_norm": q_norm, "k_norm": k_norm, "eps": eps}
+
+    def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        spec = self.spec
+        slots = batch.window_slots if spec.window else batch.slots
+        q = ops.rope_to_cache(self.qkv_proj(x), slots=slots, cache=cache, **self._rope_arguments(batch))
+        arguments = {
+            "extents": batch.extents,
+            "host_extents": batch.host_extents,
+            "pages": batch.window_pages if spec.window else batch.pages,
+            "heads_per_kv": spec.heads_per_kv,
+            "skipped_heads": self._skipped_heads,
+            "scale": self._score_scale,
+            "window": spec.window,
+        }
+        if not (self.layout.invariant or spec.sinks):  # the library has no sinks
+            return ops.library_paged_attention(q, cache, **arguments)
         sinks = None if self.sinks is None else self.sinks[self.heads.start : self.heads.stop]
-        return ops.attention(*given, self.layout.bits_version, self.spec.window, sinks)
+        return ops.paged_attention(q, cache, **arguments, version=self.layout.bits_version, sinks=sinks)
 
-
-def new_cache(layer: SelfAttention, pages: int) -> Tensor:
-    return layer.o_proj.weight.new_empty((pages, *layer.page_shape), dtype=layer.layout.dtype)
+    def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
+        spec = self.spec
+        if cache is not None or spec.sinks or self.qkv_proj.scheme:
+            return super()._attend_with_gradient(x, batch, cache)
+        results = ops.attention(
+            self.qkv_proj.with_kv_copies(x),
+            head_size=spec.head_size,
+            head_borders=self._head_borders,
+            heads_per_kv=spec.heads_per_kv,
+            cache_pages=batch.cache_pages,
+            slots=batch.slots,
+            extents=batch.extents,
+            host_extents=batch.host_extents,
+            pages=batch.pages,
+            scale=self._score_scale,
+            version=self.layout.bits_version,
+            window=spec.window,
+            **self._rope_arguments(batch),
+            group=self.layout.peers,
+        )
+        return results[0]

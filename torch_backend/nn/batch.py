@@ -15,29 +15,32 @@ from samesum.core.numerics.rope import Rope, rope_tables
 from samesum.core.scheduling.batches import whole_sequences
 from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.nn.layout import Layer
+from samesum.torch_backend.nn.layer import Layer
 
 Tables = dict[str, tuple[Tensor, Tensor]]  # RoPE's cosines and sines, by `table_key`
 
 
 def table_key(spec: AttentionSpec) -> str:
+    """Return a name that is the same for all layers which can share RoPE's tables."""
     return f"{spec.rope} {spec.rope_size}"
 
 
 @lru_cache(maxsize=4)
-def _on_device(rope: Rope, head_size: int, positions: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    cos, sin = rope_tables(rope, head_size, positions)
+def _tables_on(device: torch.device, rope: Rope, rope_size: int, positions: int) -> tuple[Tensor, Tensor]:
+    cos, sin = rope_tables(rope, rope_size, positions)
     with torch.inference_mode(False):  # a later call may be in grad mode
         return to_torch(cos, device), to_torch(sin, device)
 
 
 def tables_for(specs: Iterable[AttentionSpec], positions: int, device: torch.device) -> Tables:
-    return {table_key(spec): _on_device(spec.rope, spec.rope_size, positions, device) for spec in specs}
+    """Return the RoPE tables of these layers, for so many positions."""
+    return {table_key(spec): _tables_on(device, spec.rope, spec.rope_size, positions) for spec in specs}
 
 
 class Batch(NamedTuple):
-    """What `Attention` and `Experts` need to know of their rows. Make one with `of`: the fields may change."""
+    """What `Attention` and `Experts` need to know of their rows. Make one with `of`, as the fields may change."""
 
+    # The first seven are described in `ops.softmax_attention`. A layer with a window has slots and pages of its own.
     positions: Tensor
     slots: Tensor
     extents: Tensor
@@ -46,28 +49,41 @@ class Batch(NamedTuple):
     window_pages: Tensor
     host_extents: Tensor
     tables: Tables
-    cache_pages: int
+    cache_pages: int  # the number of pages in a layer's cache
     capacity: int  # the most rows that any rank dispatches to experts
 
     @classmethod
     def of(cls, model: nn.Module, lengths: Sequence[int]) -> "Batch":
-        """For the layers in `model`, and rows that are whole sequences of these lengths, one after the other."""
+        """Describe rows that are whole sequences of these lengths, one after the other, for the layers in `model`."""
         layers = [layer for layer in model.modules() if isinstance(layer, Layer)]
         if not layers:
             raise InputError(f"the {type(model).__name__} has no samesum layer")
-        specs = {spec for layer in layers if isinstance(spec := getattr(layer, "spec", None), AttentionSpec)}
-        return batch_of(specs, checked_lengths(lengths), layers[0].layout.device, layers[0].layout.size)
+        specs = {layer.spec for layer in layers if isinstance(getattr(layer, "spec", None), AttentionSpec)}
+        layout = layers[0].layout
+        return batch_of(specs, checked_lengths(lengths), layout.device, layout.size)  # type: ignore[arg-type]
 
 
 def batch_of(specs: Iterable[AttentionSpec], lengths: Sequence[int], device: torch.device, ranks: int = 1) -> Batch:
+    """Describe whole sequences of these lengths, for attention layers of these specs on so many TP ranks."""
     arrays = whole_sequences(lengths)
-    positions, slots, extents, pages = (to_torch(x, device) for x in arrays[1:5])
-    tables = tables_for(specs, next_power_of_two(max(lengths, default=1)), device)
-    sizes = sum(map(pages_for, lengths)), ceil_div(sum(lengths), ranks)
-    return Batch(positions, slots, extents, pages, slots, pages, to_torch(arrays.extents), tables, *sizes)
+    slots = to_torch(arrays.slots, device)
+    pages = to_torch(arrays.pages, device)
+    return Batch(
+        positions=to_torch(arrays.positions, device),
+        slots=slots,
+        extents=to_torch(arrays.extents, device),
+        pages=pages,
+        window_slots=slots,
+        window_pages=pages,
+        host_extents=to_torch(arrays.extents),
+        tables=tables_for(specs, next_power_of_two(max(lengths, default=1)), device),
+        cache_pages=sum(map(pages_for, lengths)),
+        capacity=ceil_div(sum(lengths), ranks),
+    )
 
 
 def require_batch(batch: Batch | None, x: Tensor) -> None:
+    """Raise `InputError` unless `batch` describes the rows of x."""
     if not isinstance(batch, Batch):
         raise InputError(f"the batch is a {type(batch).__name__}; give Batch.of(model, lengths)")
     if batch.slots.shape[0] != x.shape[0] or batch.slots.device != x.device:

@@ -1,4 +1,4 @@
-"""The model that the engine runs, in plain tensor-parallel form: row-parallel matmul, all-reduce, add and norm.
+"""The model that the engine and the trainer run, in plain tensor-parallel form: matmul, all-reduce, add and norm.
 
 Its modules have transformers' names. `forward` never branches on the token count, so it can be traced once, and the
 passes rewrite that graph.
@@ -13,18 +13,15 @@ from torch import Tensor, nn
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.spec import BlockSpec, MlpSpec, ModelSpec, require_part
-from samesum.core.model.tensors import norm_names
+from samesum.core.model.spec import ModelSpec, require_part
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.numerics.orders import Order
 from samesum.core.scheduling.memory import model_bytes, require_host_memory
 from samesum.core.text.prompts import as_tokens, require_fit
-from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.batch import Batch
-from samesum.torch_backend.nn.experts import Experts
-from samesum.torch_backend.nn.latent_attention import LatentAttention
-from samesum.torch_backend.nn.layout import Layer, Layout
-from samesum.torch_backend.nn.mlp import Mlp
+from samesum.torch_backend.nn.block import Block
+from samesum.torch_backend.nn.layer import Layer
+from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.vocabulary import Embedding, Head
 from samesum.torch_backend.nn.weights.loading import load_weights
@@ -33,38 +30,9 @@ from samesum.torch_backend.ranks.group import Group
 ROWS_AT_ONCE = 8192  # `logprobs` takes whole sequences until a pass has this many tokens
 
 
-class Block(nn.Module):
-    def __init__(self, width: int, spec: BlockSpec, layout: Layout) -> None:
-        super().__init__()
-        scale, self._norm_names = spec.residual_scale, norm_names(spec)
-        for name in self._norm_names.values():
-            self.add_module(name, RMSNorm(width, eps=spec.norm_eps, offset=spec.norm_offset, layout=layout))
-        attention = LatentAttention if spec.attention.latent else Attention
-        self.self_attn = attention(width, spec.attention, output_scale=scale, layout=layout)
-        self.mlp = (
-            Mlp(width, spec.mixer, output_scale=scale, layout=layout)
-            if isinstance(spec.mixer, MlpSpec)
-            else Experts(width, spec.mixer, output_scale=scale, layout=layout)
-        )
-
-    @property
-    def norms(self) -> dict[str, RMSNorm]:
-        """By the name of its result."""
-        return {op: getattr(self, name) for op, name in self._norm_names.items()}
-
-    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The next norm adds the result to the residual."""
-        norms = self.norms
-        x, residual = (norms["attention_norm"](x), x) if residual is None else norms["attention_norm"](x, residual)
-        x = self.self_attn(x, batch, cache)
-        if "attention_output_norm" in norms:
-            x = norms["attention_output_norm"](x)
-        x, residual = norms["mlp_norm"](x, residual)
-        x = self.mlp(x) if isinstance(self.mlp, Mlp) else self.mlp(x, batch)
-        return norms["mlp_output_norm"](x) if "mlp_output_norm" in norms else x, residual
-
-
 class Decoder(nn.Module):
+    """The embedding, the blocks and the final norm."""
+
     def __init__(self, spec: ModelSpec, layout: Layout) -> None:
         super().__init__()
         scale = spec.embedding_scale_in(dtype_name(layout.dtype))
@@ -73,14 +41,16 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(spec.width, eps=spec.norm_eps, offset=spec.norm_offset, layout=layout)
 
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[Tensor] | None) -> Tensor:
-        x, residual = self.embed_tokens(tokens), None
+        """Turn tokens [T] into hidden states [T D]. `caches` has a cache for each block."""
+        x = self.embed_tokens(tokens)
+        residual = None
         for layer, block in enumerate(self.layers):
             x, residual = block(x, residual, batch, None if caches is None else caches[layer])
         return self.norm(x, residual)[0]
 
 
 class CausalLM(Layer):
-    """`from_pretrained` makes one with its weights. All ranks make the same calls with the same tokens."""
+    """A whole model, which `from_pretrained` makes with its weights. All ranks must make the same calls."""
 
     def __init__(self, spec: ModelSpec, *, layout: Layout | None = None) -> None:
         super().__init__(layout)
@@ -108,7 +78,11 @@ class CausalLM(Layer):
         max_model_len: int | None = None,
         bits_version: int | None = None,
     ) -> Self:
-        """From a hub name, a folder or a preset. `group` and `device` are `Layout`'s, and the rest the engine's."""
+        """Load this rank's shard of the model with this hub name, folder or preset.
+
+        `group` and `device` are those of `Layout`, and the other options are the engine's. Raises `InputError` for a
+        model that cannot be read, or does not fit in memory.
+        """
         checkpoint = open_checkpoint(
             model,
             revision=revision,
@@ -131,7 +105,8 @@ class CausalLM(Layer):
         )
         if layout.device.type == "cpu":
             require_host_memory(model_bytes(spec, dtype_name(layout.dtype), 0) // layout.size)
-        load_weights(loaded := cls(spec, layout=layout), checkpoint)
+        loaded = cls(spec, layout=layout)
+        load_weights(loaded, checkpoint)
         if group:
             with group.channel.patiently():  # a peer may read its shard more slowly
                 group.channel.peers.agree("the end of loading")
@@ -139,32 +114,36 @@ class CausalLM(Layer):
 
     @property
     def blocks(self) -> list[Block]:
+        """The blocks, from the first to the last."""
         return cast(list[Block], list(self.model.layers))
 
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[Tensor] | None = None) -> Tensor:
-        """[T] -> [T D] after the final norm, on every rank"""
+        """Turn tokens [T] into the hidden states [T D] after the final norm, on every rank."""
         return self.model(tokens, batch, caches)
 
     def logprobs(self, token_ids: Iterable[Sequence[int]], *, temperature: float = 1.0) -> list[Tensor]:
-        """For each sequence, float32: the logprob of each token after the first. They are `Engine.score`'s."""
+        """Return, for each sequence, the float32 logprob of each token after the first. They equal `Engine.score`'s."""
         if isinstance(token_ids, str) or not isinstance(token_ids, Iterable):
             raise InputError(f"token_ids is a {type(token_ids).__name__}; give a list of sequences of tokens")
         passes: list[list[tuple[int, ...]]] = []
-        for index, given in enumerate(token_ids):
-            tokens = require_fit(where := f"token_ids[{index}]", as_tokens(where, given), self.spec)
+        for index, sequence in enumerate(token_ids):
+            name = f"token_ids[{index}]"
+            tokens = require_fit(name, as_tokens(name, sequence), self.spec)
             if not passes or sum(map(len, passes[-1])) + len(tokens) > ROWS_AT_ONCE:
                 passes.append([])
             passes[-1].append(tokens)
-        return [own for sequences in passes for own in self._score(sequences, temperature)]
+        return [logprobs for sequences in passes for logprobs in self._score(sequences, temperature)]
 
     def _score(self, sequences: list[tuple[int, ...]], temperature: float) -> Sequence[Tensor]:
+        """Score some sequences in one forward pass."""
+
+        def joined(part: slice) -> Tensor:
+            tokens = [token for sequence in sequences for token in sequence[part]]
+            return torch.tensor(tokens, dtype=torch.int64, device="cpu").to(self.layout.device)
+
         lengths = [len(tokens) - 1 for tokens in sequences]
-        inputs, targets = (
-            torch.tensor([token for tokens in sequences for token in tokens[part]], dtype=torch.int64, device="cpu").to(
-                self.layout.device
-            )
-            for part in (slice(-1), slice(1, None))
-        )
+        inputs = joined(slice(-1))
+        targets = joined(slice(1, None))
         if not any(lengths):
             return inputs.float().split(lengths)
         hidden = self(inputs, Batch.of(self, lengths))

@@ -1,4 +1,4 @@
-"""Attention whose cache holds one latent for each token, as DeepSeek's."""
+"""Attention whose cache holds one latent for each token, as DeepSeek's does."""
 
 from torch import Tensor
 
@@ -8,15 +8,15 @@ from samesum.core.model.spec import AttentionSpec
 from samesum.core.model.spec.token_mixers.latent import ABSORBED, LATENT
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.attention import SelfAttention
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.layout import Layout
-from samesum.torch_backend.nn.linear import Linear, Part
+from samesum.torch_backend.nn.linear import Linear, ProjectionShard
 from samesum.torch_backend.nn.norm import RMSNorm
+from samesum.torch_backend.nn.self_attention import SelfAttention
 
 
 class LatentAttention(SelfAttention):
-    """Called as `Attention`. Every rank computes the latents and caches them.
+    """Latent attention, which is made and called as `Attention` is. Every rank computes the latents and caches them.
 
     Prefill takes the absorbed form too: expanding the keys and values would round otherwise than decode does.
     """
@@ -25,29 +25,55 @@ class LatentAttention(SelfAttention):
         self, width: int, spec: AttentionSpec, *, output_scale: float = 1.0, layout: Layout | None = None
     ) -> None:
         super().__init__(width, spec, output_scale, layout)
-        if not spec.latent:
+        latent = spec.latent
+        if not latent:
             raise InputError("the spec has no latent; use Attention")
-        self.latent, layout, rank = spec.latent, self.layout, spec.latent.query_rank
+        layout = self.layout
         if layout.card:
-            require_room_for_latents(layout.card, self.latent.kv_rank, self.latent.rope_size, layout.dtype.itemsize)
+            require_room_for_latents(layout.card, latent.kv_rank, latent.rope_size, layout.dtype.itemsize)
+        self.latent = latent
+        self.page_shape = (KEY_BLOCK, latent.width)
+        self._score_scale = spec.score_scale
 
-        def linear(inputs: int, *parts: Part, takes_fp8: bool = True) -> Linear:
-            return Linear(parts, inputs, (0, inputs), bias=False, layout=layout, takes_fp8=takes_fp8)
+        def linear(inputs: int, *projections: ProjectionShard, takes_fp8: bool = True) -> Linear:
+            return Linear(projections, inputs, (0, inputs), bias=False, layout=layout, takes_fp8=takes_fp8)
 
-        first = Part("q_a_proj", rank, range(rank)) if rank else self._part("q_proj", spec.head_size)
-        self.qkv_proj = linear(self.width, first, Part(LATENT, self.latent.width, range(self.latent.width)))
-        self.q_a_layernorm = RMSNorm(rank, eps=self.latent.norm_eps, layout=layout) if rank else None
-        self.q_b_proj = linear(rank, self._part("q_b_proj", spec.head_size)) if rank else None
-        self.kv_a_layernorm = RMSNorm(self.latent.kv_rank, eps=self.latent.norm_eps, layout=layout)
-        both = self._part(ABSORBED, spec.head_size - spec.rope_size + spec.value_size)
-        self.kv_b_proj = linear(self.latent.kv_rank, both, takes_fp8=False)
-        self.page_shape, self._scale = (KEY_BLOCK, self.latent.width), spec.score_scale
+        # The queries come straight from the input, or through a latent of their own.
+        query_rank = latent.query_rank
+        if query_rank:
+            queries = ProjectionShard("q_a_proj", query_rank, range(query_rank))
+        else:
+            queries = self._projection_by_head("q_proj", spec.head_size)
+        self.qkv_proj = linear(self.width, queries, ProjectionShard(LATENT, latent.width, range(latent.width)))
+        self.q_a_layernorm = RMSNorm(query_rank, eps=latent.norm_eps, layout=layout) if query_rank else None
+        self.q_b_proj = linear(query_rank, self._projection_by_head("q_b_proj", spec.head_size)) if query_rank else None
+        self.kv_a_layernorm = RMSNorm(latent.kv_rank, eps=latent.norm_eps, layout=layout)
+        keys_and_values = self._projection_by_head(ABSORBED, spec.head_size - spec.rope_size + spec.value_size)
+        self.kv_b_proj = linear(latent.kv_rank, keys_and_values, takes_fp8=False)
 
-    def _attend(self, x: Tensor, batch: Batch, cache: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        latent, angles = self.latent, (batch.positions, cos, sin, self.latent.interleaved)
-        norms = self.q_a_layernorm.weight if self.q_a_layernorm else None, self.kv_a_layernorm.weight
-        q = ops.compress(self.qkv_proj(x), *norms, latent.norm_eps, batch.slots, cache, *angles)
-        q = ops.absorb(self.q_b_proj(q) if self.q_b_proj else q, self.kv_b_proj.weight, self.spec.head_size, *angles)
-        places = (cache, batch.extents, batch.host_extents, batch.pages)
-        heads = ops.latent_attention(q, *places, latent.kv_rank, self._scale, self.layout.bits_version)
-        return ops.head_values(heads, self.kv_b_proj.weight, latent.value_size)
+    def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        latent = self.latent
+        cos, sin = self._rope_tables(batch)
+        rope = {"positions": batch.positions, "cos": cos, "sin": sin, "interleaved": latent.interleaved}
+        q = ops.compress(
+            self.qkv_proj(x),
+            q_norm=self.q_a_layernorm.weight if self.q_a_layernorm else None,
+            kv_norm=self.kv_a_layernorm.weight,
+            eps=latent.norm_eps,
+            slots=batch.slots,
+            cache=cache,
+            **rope,
+        )
+        if self.q_b_proj:
+            q = self.q_b_proj(q)
+        heads = ops.latent_attention(
+            ops.absorb(q, self.kv_b_proj.weight, size=self.spec.head_size, **rope),
+            cache,
+            extents=batch.extents,
+            host_extents=batch.host_extents,
+            pages=batch.pages,
+            rank=latent.kv_rank,
+            scale=self._score_scale,
+            version=self.layout.bits_version,
+        )
+        return ops.head_values(heads, self.kv_b_proj.weight, size=latent.value_size)

@@ -11,30 +11,46 @@ from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.differentiable import side_by_side
-from samesum.torch_backend.nn.layout import Layer, Layout, as_layout, require_rows
-from samesum.torch_backend.ops.gradients import tie
+from samesum.torch_backend.nn.layer import Layer
+from samesum.torch_backend.nn.layout import Layout, as_layout
+from samesum.torch_backend.ops.gradients import refuse_gradient
+
+Weight = Tensor | list[Tensor]  # a list has a weight for each projection, as another library's model holds them
 
 
-class Part(NamedTuple):
+class ProjectionShard(NamedTuple):
     """The rows that a rank holds of one saved weight."""
 
     name: str | None  # of the module that it is saved as, beside this one. None is this one.
-    outputs: int
+    outputs: int  # on all ranks
     rows: range
 
 
 class Linear(Layer):
-    """This rank's parts, one below the other. `borders` cut its `columns` of the whole weights into chains."""
+    """This rank's rows of some projections, one below the other, which run as one matmul.
 
-    _is_split = True
+    Args:
+        projections: The projections.
+        inputs: The width of the whole weights.
+        borders: The borders of this rank's chains, among the whole weights' columns.
+        bias: Whether the projections have a bias. The rank with the first columns adds it.
+        layout: The layout.
+        takes_fp8: Whether the layout's quantisation applies.
+
+    Attributes:
+        columns: The columns of the whole weights that this rank holds, of which there are `width`.
+        bias_scale: A factor that the bias gets as it is loaded.
+        output_leaves: How the outputs are cut and summed for the input's gradient, as keywords of `ops.linear`.
+    """
+
+    _holds_shards = True
     bias: Tensor | None
     scales: Tensor | None  # as `ops.scaled_linear` takes them
-    input_scale: Tensor | None
+    input_scale: Tensor | None  # the static scale of fp8-tensor
 
     def __init__(
         self,
-        parts: Sequence[Part],
+        projections: Sequence[ProjectionShard],
         inputs: int,
         borders: Sequence[int],
         *,
@@ -43,56 +59,77 @@ class Linear(Layer):
         takes_fp8: bool = True,
     ) -> None:
         super().__init__(layout)
-        layout, self.parts, self.inputs = self.layout, tuple(parts), inputs
-        self.columns, self.borders = range(borders[0], borders[-1]), [border - borders[0] for border in borders]
-        self.scheme, self.bias_scale = layout.quantization if takes_fp8 else None, 1.0
-        rows, self.width = sum(len(part.rows) for part in parts), len(self.columns)
+        layout = self.layout
+        self.projections = tuple(projections)
+        self.inputs = inputs
+        self.columns = range(borders[0], borders[-1])
+        self.width = len(self.columns)
+        self.borders = [border - borders[0] for border in borders]
+        self.output_leaves: dict[str, object] = {}
+        self.scheme = layout.quantization if takes_fp8 else None
+
+        rows = sum(len(projection.rows) for projection in projections)
         self.weight = layout.parameter(rows, self.width, dtype=torch.float8_e4m3fn if self.scheme else None)
         self.has_bias = bias  # on some rank
-        # The rank with the first columns adds it.
+        self.bias_scale = 1.0
         self.register_parameter("bias", layout.parameter(rows) if bias and not self.columns.start else None)
-        # With whole blocks, the kernel can take one scale a tile.
-        self.has_whole_blocks = not any(part.rows.start % BLOCK or part.rows.stop % BLOCK for part in parts)
-        blocks = (rows // BLOCK if self.has_whole_blocks else rows, ceil_div(self.width, BLOCK))
-        shape = blocks if self.scheme == BLOCKWISE else (rows,)
-        for name, size, held in (("scales", shape, self.scheme), ("input_scale", (1,), self.scheme == TENSOR)):
-            self.register_buffer(name, layout.parameter(*size, dtype=torch.float32).data if held else None)
-        self.in_library = False  # known once the scales are loaded: their shape follows the checkpoint's
-        self.form = "linear" if layout.invariant else "library_linear"
-        self.cuts, self.leaves, self._peers = [0, rows], 1, ""  # the last arguments of `ops.projection`
 
-    def partial(self, x: Tensor) -> Tensor:
-        """Summed over this rank's columns only."""
-        require_rows(self, x, self.width)
+        # With whole blocks, the kernel can take one scale for a tile.
+        row_borders = [border for projection in projections for border in (projection.rows.start, projection.rows.stop)]
+        self.has_whole_blocks = not any(border % BLOCK for border in row_borders)
+        block_scales = (rows // BLOCK if self.has_whole_blocks else rows, ceil_div(self.width, BLOCK))
+        scales_shape = block_scales if self.scheme == BLOCKWISE else (rows,)
+        scales = layout.parameter(*scales_shape, dtype=torch.float32).data if self.scheme else None
+        input_scale = layout.parameter(1, dtype=torch.float32).data if self.scheme == TENSOR else None
+        self.register_buffer("scales", scales)
+        self.register_buffer("input_scale", input_scale)
+        self.in_library = False  # whether PyTorch's FP8 matmul runs, which depends on the scales that are loaded
+
+    def _sum_input_gradient_in_leaves(self, cuts: list[int], leaves: int) -> None:
+        """Make the input's gradient a sum over all ranks' leaves. The arguments are those of `input_gradient`."""
+        self.output_leaves = {"output_cuts": cuts, "output_leaves": leaves, "output_group": self.layout.peers}
+
+    def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        """Run the matmul. Every projection of the engine, the trainer and the patch comes through here."""
         if self.scheme:
             multiply = ops.library_scaled_linear if self.in_library else ops.scaled_linear
-            product = multiply(quantized(self, x), self.weight, self.bias, self.borders, self.scales, self.layout.dtype)
-            return tie(product, [x], "scaled_linear")
-        if self._is_differentiated(x):
-            return ops.projection(
-                x, [self.weight], self.bias, self.borders, self.form, self.cuts, self.leaves, self._peers
-            )
+            packed = quantized(self, x)
+            product = multiply(packed, weight, bias, self.borders, scales=self.scales, dtype=self.layout.dtype)
+            return refuse_gradient(product, [x], "scaled_linear")
+        if isinstance(weight, list):
+            return ops.joined_linear(x, weight, bias, self.borders, **self.output_leaves)
         if self.layout.invariant:
-            return ops.linear(x, self.weight, self.bias, self.borders)
-        return ops.library_linear(x, self.weight, self.bias)
+            return ops.linear(x, weight, bias, self.borders, **self.output_leaves)
+        return ops.library_linear(x, weight, bias, **self.output_leaves)
+
+    def partial(self, x: Tensor) -> Tensor:
+        """Multiply [... width] by this rank's weight. The result is summed over this rank's columns only."""
+        self._require_rows(x, self.width)
+        return self._multiply(x, self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return this rank's outputs."""
         return self.partial(x)
 
     def extra_repr(self) -> str:
-        outputs = " + ".join(str(part.outputs) for part in self.parts[:3]) + " + ..." * (len(self.parts) > 3)
+        outputs = " + ".join(str(projection.outputs) for projection in self.projections[:3])
+        if len(self.projections) > 3:
+            outputs += " + ..."
         return f"{self.inputs} -> {outputs}, held: {list(self.weight.shape)}"
 
 
 def quantized(layer: Linear, x: Tensor) -> Tensor:
-    """As the layer's matmul takes it."""
-    return ops.quantize(x, layer.scheme, layer.borders, layer.input_scale) if layer.scheme else x
+    """Return x as the layer's matmul takes it: as packed FP8 rows, or as it is."""
+    if not layer.scheme:
+        return x
+    return ops.quantize(x, scheme=layer.scheme, borders=layer.borders, scale=layer.input_scale)
 
 
 class ColumnParallelLinear(Linear):
-    """[..., K] -> [..., N/r]: the outputs `rows`, which a `RowParallelLinear` with the same `unit` reads.
+    """A projection whose outputs are split over the ranks: [..., K] -> [..., N/r].
 
-    `joins` names several projections of `out_features` each, which then run as one matmul, side by side.
+    This rank has the outputs `rows`, which a `RowParallelLinear` with the same `unit` reads. `joins` names several
+    projections of `out_features` each, which then run as one matmul, side by side.
     """
 
     def __init__(
@@ -105,18 +142,27 @@ class ColumnParallelLinear(Linear):
         joins: Sequence[str] = (),
         layout: Layout | None = None,
     ) -> None:
-        inputs, outputs = require_positive("in_features", in_features), require_positive("out_features", out_features)
+        inputs = require_positive("in_features", in_features)
+        outputs = require_positive("out_features", out_features)
         if isinstance(joins, str):
             raise InputError(f"joins is {joins!r}; give a list of names")
-        self.rows = (layout := as_layout(layout)).shard.cuts(outputs, require_positive("unit", unit)).columns
-        parts = [Part(name, outputs, self.rows) for name in joins] or [Part(None, outputs, self.rows)]
-        super().__init__(parts, inputs, (0, inputs), bias=bias, layout=layout)
-        borders = layout.shard.in_backward.cuts(outputs, unit).local
-        self.cuts, self.leaves, self._peers = side_by_side(borders, len(parts)), len(borders) - 1, layout.peers
+        layout = as_layout(layout)
+        self.rows = layout.shard.cuts(outputs, require_positive("unit", unit)).columns
+        projections = [ProjectionShard(name, outputs, self.rows) for name in joins] or [
+            ProjectionShard(None, outputs, self.rows)
+        ]
+        super().__init__(projections, inputs, (0, inputs), bias=bias, layout=layout)
+
+        _, *leaf_stops = layout.shard.in_backward.cuts(outputs, unit).local
+        cuts = [index * leaf_stops[-1] + stop for index in range(len(projections)) for stop in leaf_stops]
+        self._sum_input_gradient_in_leaves([0, *cuts], leaves=len(leaf_stops))
 
 
 class RowParallelLinear(Linear):
-    """[..., K/r] -> [..., N], summed over the ranks. K is cut at multiples of `unit`, and this rank reads `columns`."""
+    """A projection whose inputs are split over the ranks: [..., K/r] -> [..., N], summed over the ranks.
+
+    K is cut at multiples of `unit`, and this rank reads the inputs `columns`.
+    """
 
     def __init__(
         self,
@@ -127,9 +173,14 @@ class RowParallelLinear(Linear):
         unit: int = MLP_UNIT,
         layout: Layout | None = None,
     ) -> None:
-        inputs, outputs = require_positive("in_features", in_features), require_positive("out_features", out_features)
-        cuts = (layout := as_layout(layout)).shard.cuts(inputs, require_positive("unit", unit))
-        super().__init__([Part(None, outputs, range(outputs))], inputs, cuts.borders, bias=bias, layout=layout)
+        inputs = require_positive("in_features", in_features)
+        outputs = require_positive("out_features", out_features)
+        layout = as_layout(layout)
+        cuts = layout.shard.cuts(inputs, require_positive("unit", unit))
+        super().__init__(
+            [ProjectionShard(None, outputs, range(outputs))], inputs, cuts.borders, bias=bias, layout=layout
+        )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the whole product, on every rank."""
         return self.layout.all_reduce(self.partial(x))

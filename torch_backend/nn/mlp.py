@@ -1,17 +1,22 @@
-"""The dense mixer."""
+"""The dense feed-forward part of a block."""
 
 from torch import Tensor
 
 from samesum.core.errors import require_positive_number
 from samesum.core.model.spec import ActivationSpec, MlpSpec, require_part
 from samesum.core.numerics.constants import fp32
-from samesum.torch_backend.nn.layout import Layer, Layout, times
+from samesum.torch_backend.nn.layer import Layer
+from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
-from samesum.torch_backend.ops.rows import swiglu
+from samesum.torch_backend.ops.rows.glu import activate
+from samesum.torch_backend.ops.rows.times import scaled
+
+GATE_AND_UP = ("gate_proj", "up_proj")
 
 
-def activated(x: Tensor, spec: ActivationSpec) -> Tensor:
-    return swiglu.activated(x, spec.kind, spec.alpha, spec.limit)
+def activated(gate_up: Tensor, spec: ActivationSpec) -> Tensor:
+    """Apply a gated activation to [... 2F], which has the gate first."""
+    return activate(gate_up, kind=spec.kind, alpha=spec.alpha, limit=spec.limit)
 
 
 class Mlp(Layer):
@@ -19,12 +24,14 @@ class Mlp(Layer):
 
     def __init__(self, width: int, spec: MlpSpec, *, output_scale: float = 1.0, layout: Layout | None = None) -> None:
         super().__init__(layout)
-        self.spec, layout = require_part("the spec", spec, MlpSpec), self.layout
-        joins = ("gate_proj", "up_proj")
-        self.gate_up_proj = ColumnParallelLinear(width, spec.width, bias=spec.bias, joins=joins, layout=layout)
+        self.spec = require_part("the spec", spec, MlpSpec)
+        self.output_scale = fp32(require_positive_number("output_scale", output_scale))
+        layout = self.layout
+        self.gate_up_proj = ColumnParallelLinear(width, spec.width, bias=spec.bias, joins=GATE_AND_UP, layout=layout)
         self.down_proj = RowParallelLinear(spec.width, width, bias=spec.bias, layout=layout)
-        self.output_scale = self.down_proj.bias_scale = fp32(require_positive_number("output_scale", output_scale))
+        self.down_proj.bias_scale = self.output_scale
 
     def forward(self, x: Tensor) -> Tensor:
-        """[..., D] -> [..., D], on every rank"""
-        return self.down_proj(times(activated(self.gate_up_proj(x), self.spec.activation), self.output_scale))
+        """Transform each row of [..., D], into [..., D] on every rank."""
+        hidden = activated(self.gate_up_proj(x), self.spec.activation)
+        return self.down_proj(scaled(hidden, self.output_scale))

@@ -9,32 +9,37 @@ from samesum.core.errors import InputError, require_positive, require_positive_n
 from samesum.core.model.spec import MAX_WIDTH
 from samesum.core.numerics.constants import fp32
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.layout import Layer, Layout, require_rows
+from samesum.torch_backend.nn.layer import Layer
+from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.ops.checked.dense import require_shape
 
 
 class RMSNorm(Layer):
-    """Every rank holds it whole. The passes rewrite it together with the sum over the ranks that it reads.
+    """An RMSNorm, which every rank holds whole. The passes rewrite it together with the all-reduce that it reads.
 
     With an `offset` it has no `weight` but `weight_plus_offset`, in float32, which nothing can mistake for a saved one.
     """
 
     def __init__(self, width: int, *, eps: float = 1e-5, offset: float = 0.0, layout: Layout | None = None) -> None:
         super().__init__(layout)
-        self.width, self.eps = require_positive("the width", width), require_positive_number("eps", eps)
+        self.width = require_positive("the width", width)
+        self.eps = require_positive_number("eps", eps)
         if self.width > MAX_WIDTH:
             raise InputError(f"the width is {width}; the limit is {MAX_WIDTH}")
-        self.offset, self._held_as = fp32(offset), "weight_plus_offset" if offset else "weight"
-        setattr(self, self._held_as, self.layout.parameter(self.width, dtype=torch.float32 if offset else None))
+        self.offset = fp32(offset)
+        if self.offset:
+            self.weight_plus_offset = self.layout.parameter(self.width, dtype=torch.float32)
+        else:
+            self.weight = self.layout.parameter(self.width)
 
     @property
     def factors(self) -> Tensor:
-        """What the normed rows are multiplied by."""
-        return getattr(self, self._held_as)
+        """The parameter that the normed rows are multiplied by."""
+        return self.weight_plus_offset if self.offset else self.weight
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        """The norm of x. With a residual: the norm of x + residual, and that sum."""
-        require_rows(self, x, self.width)
+        """Return the norm of x [..., D]. With a residual, return the norm of x + residual, and that sum."""
+        self._require_rows(x, self.width)
         if residual is None:
             return ops.norm(x, self.factors, self.eps)
         if self.layout.checked:

@@ -5,78 +5,96 @@ from torch import Tensor
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.numerics.constants import MAX_VOCABULARY, fp32
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.layout import Layer, Layout, require_rows, times
+from samesum.torch_backend.nn.layer import Layer
+from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.ops.checked.vocabulary import whole_numbers
-from samesum.torch_backend.ops.vocabulary.head_logprobs import finished
+from samesum.torch_backend.ops.rows.times import scaled
+from samesum.torch_backend.ops.vocabulary.soft_cap import scaled_and_capped
 from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax
 
 
 class Table(Layer):
-    _is_split = True
+    """A weight with a row for each token. This rank holds the tokens `rows`, which start at `first`."""
+
+    _holds_shards = True
 
     def __init__(self, vocabulary: int, width: int, *, scale: float = 1.0, layout: Layout | None = None) -> None:
         super().__init__(layout)
-        self.vocabulary, self.width = (
-            require_positive("the vocabulary", vocabulary),
-            require_positive("the width", width),
-        )
+        self.vocabulary = require_positive("the vocabulary", vocabulary)
+        self.width = require_positive("the width", width)
         if self.vocabulary > MAX_VOCABULARY:
             raise InputError(f"the vocabulary is {vocabulary}; the limit is {MAX_VOCABULARY}")
-        self.rows, self.scale = (
-            self.layout.shard.vocabulary(self.vocabulary),
-            fp32(require_positive_number("scale", scale)),
-        )
-        self.first, self.weight = self.rows.start, self.layout.parameter(len(self.rows), self.width)
+        self.scale = fp32(require_positive_number("scale", scale))
+        self.rows = self.layout.shard.vocabulary(self.vocabulary)
+        self.first = self.rows.start
+        self.weight = self.layout.parameter(len(self.rows), self.width)
 
-    def _checked(self, name: str, given: Tensor, rows: int | None = None) -> Tensor:
-        """Ranks with different tokens would add up rows that belong to none of them."""
-        tokens = whole_numbers(name, given, self.layout.device, rows)
-        return ops.in_range(tokens, self.vocabulary, name, self.layout.peers)
+    def _checked_tokens(self, name: str, tokens: Tensor, count: int | None = None) -> Tensor:
+        """Check that tokens are in the vocabulary, and the same on all ranks, which add up their rows."""
+        if not self.layout.checked:
+            return tokens
+        tokens = whole_numbers(name, tokens, self.layout.device, count)
+        return ops.in_range(tokens, stop=self.vocabulary, name=name, group=self.layout.peers)
 
     def extra_repr(self) -> str:
         return f"{self.vocabulary} x {self.width}, held: {list(self.weight.shape)}"
 
 
 class Embedding(Table):
-    """`scale` multiplies the result."""
+    """The embedding. `scale` multiplies its result."""
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[T] -> [T D], on every rank"""
-        if self.layout.checked:
-            tokens = self._checked("the tokens", tokens)
-        return self.layout.all_reduce(times(ops.embed(tokens, self.weight, self.first), self.scale))
+        """Look up tokens [T], into [T D] on every rank."""
+        partial = ops.embed(self._checked_tokens("the tokens", tokens), self.weight, first=self.first)
+        return self.layout.all_reduce(scaled(partial, self.scale))
 
 
 class Head(Table):
-    """`scale` multiplies the logits, and then `cap` bounds them softly. `head.weight = embedding.weight` ties it."""
+    """The head. `scale` multiplies the logits, and then `cap` bounds them softly.
+
+    `head.weight = embedding.weight` ties it.
+    """
 
     def __init__(
         self, vocabulary: int, width: int, *, scale: float = 1.0, cap: float | None = None, layout: Layout | None = None
     ) -> None:
         super().__init__(vocabulary, width, scale=scale, layout=layout)
         self.cap = None if cap is None else fp32(require_positive_number("cap", cap))
-        cuts = self.layout.shard.vocabulary_cuts(self.vocabulary)
-        self.borders, self._backward = list(cuts.borders), (cuts.local, len(cuts.borders) - 1, self.layout.peers)
+        leaves = self.layout.shard.vocabulary_cuts(self.vocabulary)
+        self._leaf_borders = list(leaves.borders)  # in tokens
+        self._local_leaf_borders = leaves.local
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[T D] -> float32 [T V/r]: the logits of the tokens `rows`"""
-        require_rows(self, hidden, self.width, flat=True)
-        form = "logits" if self.layout.invariant else "library_logits"
-        if self._is_differentiated(hidden):
-            product = ops.projection(hidden, [self.weight], None, [], form, *self._backward)
-        else:
-            product = getattr(ops, form)(hidden, self.weight)
-        return finished(product, self.scale, self.cap)
+        """Return the float32 logits [T V/r] of this rank's tokens, for `hidden` [T D]."""
+        self._require_rows(hidden, self.width, flat=True)
+        multiply = ops.logits if self.layout.invariant else ops.library_logits
+        product = multiply(
+            hidden,
+            self.weight,
+            output_cuts=self._local_leaf_borders,
+            output_leaves=len(self._local_leaf_borders) - 1,
+            output_group=self.layout.peers,
+        )
+        return scaled_and_capped(product, self.scale, self.cap)
 
     def logprobs(self, hidden: Tensor, targets: Tensor, *, temperature: float = 1.0) -> Tensor:
-        """[T D], [T] -> float32 [T], on every rank"""
-        require_rows(self, hidden, self.width, flat=True)
-        if self.layout.checked:
-            targets = self._checked("the targets", targets, hidden.shape[0])
-        softmax = (require_positive_number("the temperature", temperature), self.scale, self.cap)
-        shard = (self.borders, self.vocabulary, self.layout.invariant, self.layout.peers)
-        return ops.head_logprobs(hidden, self.weight, targets, *softmax, *shard)[0]
+        """Return the float32 logprobs [T] of `targets` [T] on every rank, without ever holding all logits."""
+        self._require_rows(hidden, self.width, flat=True)
+        results = ops.head_logprobs(
+            hidden,
+            self.weight,
+            targets=self._checked_tokens("the targets", targets, hidden.shape[0]),
+            temperature=require_positive_number("the temperature", temperature),
+            scale=self.scale,
+            cap=self.cap,
+            borders=self._leaf_borders,
+            vocabulary=self.vocabulary,
+            invariant=self.layout.invariant,
+            group=self.layout.peers,
+        )
+        return results[0]
 
 
 def softmax_of(head: Head) -> SplitSoftmax:
+    """Return the softmax over all ranks' logits of this head."""
     return SplitSoftmax(head.first, head.layout.size, head.layout.channel)

@@ -1,45 +1,41 @@
-"""The `samesum` ops, unchecked: a Triton kernel on the GPU, and the `exact` arithmetic on the CPU.
+"""The `samesum` ops, which trust their arguments: a Triton kernel on a GPU, and the `exact` arithmetic on a CPU.
 
-A file has an op's schema, its shapes, its CPU form, its kernel's call and its backward pass. The `library_` and
-`pytorch_` ops are PyTorch's, for `off` mode.
+An op's file has its schema, its CPU form, its kernel's call, its shapes and its backward pass. Every op is called
+through PyTorch's dispatcher, with keywords for all but its first few arguments. The `library_` and `pytorch_` ops are
+PyTorch's own, for `off` mode.
 """
 
-from samesum.torch_backend.ops.cache.attend import attend
-from samesum.torch_backend.ops.cache.attention import attention
-from samesum.torch_backend.ops.cache.kv_copies import copied_heads
-from samesum.torch_backend.ops.cache.library_attention import library_attention
-from samesum.torch_backend.ops.cache.rope import rope
-from samesum.torch_backend.ops.cache.self_attention import self_attention
-from samesum.torch_backend.ops.cache.turn import turn
 from samesum.torch_backend.ops.collectives.all_gather import all_gather
 from samesum.torch_backend.ops.collectives.all_reduce import all_reduce, library_all_reduce, vary
 from samesum.torch_backend.ops.collectives.dispatch import combine, dispatch
 from samesum.torch_backend.ops.collectives.reduce_scatter import own_rows, reduce_scatter
 from samesum.torch_backend.ops.experts.grouped_linear import grouped_linear
-from samesum.torch_backend.ops.experts.route import route
-from samesum.torch_backend.ops.experts.routed import routed_experts
+from samesum.torch_backend.ops.experts.route import route, route_weights
 from samesum.torch_backend.ops.experts.sort_pairs import sort_pairs
 from samesum.torch_backend.ops.experts.spread import spread
 from samesum.torch_backend.ops.experts.sum_experts import sum_experts
-from samesum.torch_backend.ops.fused.all_gather_matmul import all_gather_matmul
 from samesum.torch_backend.ops.fused.all_reduce_norm import all_reduce_norm
-from samesum.torch_backend.ops.fused.matmul_reduce_scatter import matmul_reduce_scatter
+from samesum.torch_backend.ops.fused.matmuls import all_gather_matmul, matmul_reduce_scatter
 from samesum.torch_backend.ops.fused.pytorch import pytorch_all_gather_matmul, pytorch_matmul_reduce_scatter
 from samesum.torch_backend.ops.fused.sharded_norm import sharded_norm
 from samesum.torch_backend.ops.latent.attention import latent_attention
 from samesum.torch_backend.ops.latent.by_head import absorb, head_values
 from samesum.torch_backend.ops.latent.compress import compress
 from samesum.torch_backend.ops.matmuls.library_scaled_linear import library_scaled_linear
-from samesum.torch_backend.ops.matmuls.linear import library_linear, linear
+from samesum.torch_backend.ops.matmuls.linear import joined_linear, library_linear, linear
 from samesum.torch_backend.ops.matmuls.logits import library_logits, logits, wide_logits
-from samesum.torch_backend.ops.matmuls.projection import joined, projection
 from samesum.torch_backend.ops.matmuls.quantize import pack, quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
-from samesum.torch_backend.ops.rows.glu import glu
+from samesum.torch_backend.ops.rows.glu import glu, swiglu
 from samesum.torch_backend.ops.rows.norm import add_norm, norm
 from samesum.torch_backend.ops.rows.plus import plus
-from samesum.torch_backend.ops.rows.swiglu import swiglu
 from samesum.torch_backend.ops.rows.times import times
+from samesum.torch_backend.ops.softmax_attention.kv_copies import copy_kv_heads
+from samesum.torch_backend.ops.softmax_attention.library import library_paged_attention
+from samesum.torch_backend.ops.softmax_attention.paged import paged_attention
+from samesum.torch_backend.ops.softmax_attention.rope import rope
+from samesum.torch_backend.ops.softmax_attention.rope_to_cache import rope_to_cache
+from samesum.torch_backend.ops.softmax_attention.sequences import attention, lay_out_sequences
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
 from samesum.torch_backend.ops.vocabulary.embed import embed
 from samesum.torch_backend.ops.vocabulary.head_logprobs import head_logprobs
@@ -58,12 +54,11 @@ __all__ = [
     "all_gather_matmul",
     "all_reduce",
     "all_reduce_norm",
-    "attend",
     "attention",
     "best_logit",
     "combine",
     "compress",
-    "copied_heads",
+    "copy_kv_heads",
     "dispatch",
     "embed",
     "glu",
@@ -71,13 +66,14 @@ __all__ = [
     "head_logprobs",
     "head_values",
     "in_range",
-    "joined",
+    "joined_linear",
     "kept_sums",
     "latent_attention",
+    "lay_out_sequences",
     "library_all_reduce",
-    "library_attention",
     "library_linear",
     "library_logits",
+    "library_paged_attention",
     "library_scaled_linear",
     "linear",
     "logits",
@@ -86,18 +82,18 @@ __all__ = [
     "norm",
     "own_rows",
     "pack",
+    "paged_attention",
     "plus",
-    "projection",
     "pytorch_all_gather_matmul",
     "pytorch_matmul_reduce_scatter",
     "quantize",
     "reduce_scatter",
     "rope",
+    "rope_to_cache",
     "route",
-    "routed_experts",
+    "route_weights",
     "sampling_weights",
     "scaled_linear",
-    "self_attention",
     "sharded_norm",
     "soft_cap",
     "softmax_terms",
@@ -107,7 +103,6 @@ __all__ = [
     "swiglu",
     "threshold",
     "times",
-    "turn",
     "vary",
     "wide_logits",
 ]

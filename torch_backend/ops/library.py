@@ -1,83 +1,90 @@
 """Defines the `samesum` ops. `torch.library.Library` costs less per call than `custom_op`, and loads no Dynamo."""
 
 from collections.abc import Callable
-from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch._C import DispatchKey, DispatchKeySet
 from torch._library.effects import EffectType
 
-from samesum.torch_backend.ops.gradients import Rule, autograd_form, under_autograd
+from samesum.torch_backend.ops.gradients import Backward, register_backward, register_refusal
 
-_LIBRARY = torch.library.Library("samesum", "DEF")
+Form = Callable[..., Any]
+
 COLLECTIVES: set[Any] = set()
-_FORMS: dict[Any, tuple[Callable[..., Any], ...]] = {}  # by op: for the CPU, and for CUDA
+_LIBRARY = torch.library.Library("samesum", "DEF")
+
+# Inside an op, autocast would change the dtypes of its torch calls. And if its result were tracked as a view of one of
+# its temporaries, autograd would forbid changing that result in place.
+_OFF_INSIDE_AN_OP = (
+    DispatchKeySet(DispatchKey.AutocastCPU)
+    | DispatchKeySet(DispatchKey.AutocastCUDA)
+    | DispatchKeySet(DispatchKey.AutogradFunctionality)
+    | DispatchKeySet(DispatchKey.ADInplaceOrView)
+)
 
 
-def triton_form(module: str, name: str) -> Callable[..., Any]:
-    """A launcher from `kernels`, which loads Triton when it is first called."""
-    launchers: list[Callable[..., Any]] = []
+def triton_form(module: str, name: str) -> Form:
+    """Return the launcher `name` from a module of `kernels`. Triton is loaded only when it is first called."""
+    launcher: Form | None = None
 
     def launch(*args: Any, **options: Any) -> Any:
-        if not launchers:
-            launchers.append(getattr(import_module(f"samesum.torch_backend.kernels.{module}"), name))
-        first = args[0][0] if isinstance(args[0], list) else args[0]
-        if first.get_device() == torch.cuda.current_device():
-            return launchers[0](*args, **options)
-        with torch.cuda.device(first.device):  # Triton launches on the current one
-            return launchers[0](*args, **options)
+        nonlocal launcher
+        if launcher is None:
+            launcher = getattr(import_module(f"samesum.torch_backend.kernels.{module}"), name)
+        first_tensor = args[0][0] if isinstance(args[0], list) else args[0]
+        if first_tensor.get_device() == torch.cuda.current_device():
+            return launcher(*args, **options)
+        with torch.cuda.device(first_tensor.device):  # Triton launches on the current device
+            return launcher(*args, **options)
 
     return launch
 
 
-def _without_autocast(op: Any, *arguments: Any) -> Any:
-    """It would change the dtypes of the torch calls inside."""
-    with torch._C._DisableAutocast():
-        return op(*arguments)
+def _as_kernel(form: Form, argument_count: int) -> Form:
+    """Wrap a form for the dispatcher. It gets only the first `argument_count` arguments: those of the forward pass."""
 
+    def kernel(*args: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(_OFF_INSIDE_AN_OP):
+            return form(*args[:argument_count])
 
-def _is_plain(x: torch.Tensor) -> bool:
-    """Nothing traces or watches the ops on it."""
-    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta:
-        return False
-    modes = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
-    recorders = torch.autograd._profiler_enabled() or torch.jit.is_tracing()
-    return not (modes or recorders or torch._C._are_functorch_transforms_active())
-
-
-def form_of(op: Any, x: torch.Tensor) -> Callable[..., Any]:
-    """For a call inside another op, with x among its arguments. It takes them all: it has no defaults."""
-    return _FORMS[op][x.is_cuda] if _is_plain(x) else op
-
-
-def directly(op: Any, x: torch.Tensor, *rest: Any) -> Any:
-    """`op(x, *rest)`, past the dispatcher if it can. A forward pass has no CUDA graph, so the GPU waits for Python."""
-    if not _is_plain(x):
-        return op(x, *rest)
-    with torch._C._DisableAutocast():
-        return under_autograd(op, _FORMS[op][x.is_cuda], x, *rest)
+    return kernel
 
 
 def define(
     schema: str,
     *,
-    cpu: Callable[..., Any],
-    cuda: Callable[..., Any] | None = None,
-    fake: Callable[..., Any],
-    backward: Rule | None = None,
+    cpu: Form,
+    cuda: Form | None = None,
+    fake: Form,
+    backward: Backward | None = None,
     collective: bool = False,
 ) -> Any:
-    """`cuda` defaults to the `cpu` form. A collective keeps its place in a graph, even if its result is unused."""
+    """Define an op, and return it.
+
+    The forms get the schema's arguments by position, without the last ones if those are at their defaults.
+
+    Args:
+        schema: The op's name, arguments and results, in PyTorch's notation.
+        cpu: Computes the op on a CPU.
+        cuda: Computes it on a GPU. It defaults to `cpu`.
+        fake: Returns empty results of the right shapes, for tracing.
+        backward: The op's backward pass. Without one, a gradient that reaches the op raises `NotImplementedError`.
+        collective: Whether the op communicates. It then keeps its place in a graph, even if its result is unused.
+    """
+    argument_count = len(torch._C.parse_schema(schema).arguments)
+    if backward and backward.arguments:
+        schema = schema.replace(") ->", f", {backward.arguments}) ->")
     name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, cpu, "CPU")
-    _LIBRARY.impl(name, cuda or cpu, "CUDA")
-    torch.library.register_fake(f"samesum::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.samesum, name).default
-    _FORMS[op] = cpu, cuda or cpu
-    _LIBRARY.impl(name, autograd_form(op, name, backward), "Autograd")
-    for key in ("AutocastCPU", "AutocastCUDA"):
-        _LIBRARY.impl(name, partial(_without_autocast, op), key)
+    _LIBRARY.impl(name, _as_kernel(cpu, argument_count), "CPU")
+    _LIBRARY.impl(name, _as_kernel(cuda or cpu, argument_count), "CUDA")
+    torch.library.register_fake(op, lambda *args: fake(*args[:argument_count]), lib=_LIBRARY)
+    if backward:
+        register_backward(op, backward)
+    else:
+        register_refusal(op)
     if collective:
         _LIBRARY._register_effectful_op(f"samesum::{name}", EffectType.ORDERED)
         torch.fx.node.has_side_effect(op)

@@ -6,9 +6,11 @@ from torch import fx
 
 from samesum.core.settings.pass_ranges import ASYNC_TP
 from samesum.torch_backend import ops
+from samesum.torch_backend.ops.collectives.all_reduce import LEAF_ORDER
 from samesum.torch_backend.passes.graphs import (
     DISTURBED,
     PassReport,
+    add_call,
     arguments,
     calls,
     example,
@@ -21,14 +23,15 @@ from samesum.torch_backend.passes.graphs import (
 MATMULS = (ops.linear, ops.library_linear, ops.scaled_linear, ops.library_scaled_linear)
 
 
-def _matmul_arguments(graph: fx.Graph, matmul: fx.Node) -> tuple[Any, ...]:
-    """Return a matmul's arguments after its input, as `scaled_linear` takes them.
+def _matmul_arguments(graph: fx.Graph, matmul: fx.Node) -> dict[str, Any]:
+    """Return a matmul's arguments, with all that `scaled_linear` has.
 
     The library's matmul has no borders and may add in any order, so it gets one chain over all of K.
     """
-    args = arguments(matmul)
-    borders = args.get("borders") or [0, graph.call_method("size", (args["weight"], 1))]
-    return args["weight"], args["bias"], borders, args.get("scales"), args.get("dtype")
+    args = {"scales": None, "dtype": None} | arguments(matmul)
+    if "borders" not in args:
+        args["borders"] = [0, graph.call_method("size", (args["weight"], 1))]
+    return args
 
 
 def _splits_tokens(collective: fx.Node) -> bool:
@@ -52,30 +55,30 @@ def _fuse_scatter(graph: fx.Graph, scatter: fx.Node, op: Any) -> str:
     for token_count in token_counts:
         token_count.replace_input_with(matmul, x)
     with graph.inserting_before(scatter):
-        scatter_arguments = (args["order"], args["group"], args["dim"])
-        fused = graph.call_function(op, (x, *_matmul_arguments(graph, matmul), *scatter_arguments))
+        fused = add_call(graph, op, _matmul_arguments(graph, matmul), args)
     replace(scatter, fused)
     graph.erase_node(matmul)
     return ""
 
 
-def _fuse_gather(graph: fx.Graph, gather: fx.Node, op: Any) -> str:
+def _fuse_gather(graph: fx.Graph, gather: fx.Node, op: Any, *, overlap: bool = True) -> str:
     """Fuse an all-gather with the matmul after it. Return "", or the reason why that cannot be done.
 
     The gather's other users get the gathered rows from the fused op.
     """
     args = arguments(gather)
     matmul = min(gather.users, default=gather)  # nodes compare by their place in the graph
-    if our_op(matmul) not in MATMULS or matmul.args[0] is not gather or gather in matmul.args[1:]:
+    if our_op(matmul) not in MATMULS or [name for name, arg in arguments(matmul).items() if arg is gather] != ["x"]:
         return "its first user is no samesum matmul"
     if not _splits_tokens(gather):
         return "it has no dimension of tokens"
     if not undisturbed(gather, matmul):
         return DISTURBED
-    keep_gathered = len(gather.users) > 1
+    # The matmul's all-reduce of its input's gradient, and the gather's choice of rows, become a reduce-scatter.
+    gradient_order = LEAF_ORDER if arguments(matmul).get("output_group") == args["group"] else None
     with graph.inserting_before(matmul):
-        gather_arguments = (args["rows"], args["group"], args["dim"], keep_gathered)
-        fused = graph.call_function(op, (args["x"], *_matmul_arguments(graph, matmul), *gather_arguments))
+        options = {"keep": len(gather.users) > 1, "overlap": overlap, "order": gradient_order}
+        fused = add_call(graph, op, args, _matmul_arguments(graph, matmul), **options)
         product = item(graph, fused, 0)
         gathered = item(graph, fused, 1)
     replace(matmul, product)
@@ -100,3 +103,12 @@ def async_tp(graph: fx.Graph, provider: str) -> PassReport:
             else:
                 report.sites += 1
     return report
+
+
+def gather_in_matmuls(graph: fx.Graph) -> None:
+    """Join each all-gather to the matmul after it, without overlapping them.
+
+    This is for training under SP alone. The matmul then saves only this rank's rows for the backward pass.
+    """
+    for gather in calls(graph, ops.all_gather):
+        _fuse_gather(graph, gather, ops.all_gather_matmul, overlap=False)

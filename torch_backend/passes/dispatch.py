@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx, nn
 
 from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, SP, Passes, TokenRange
@@ -47,7 +48,8 @@ class RangedModel:
         self.ranges = ranges
         self._forms: dict[tuple[TokenRange, bool], Form] = {}
         needs_trace = overlaps or joins_ops or any(token_range.passes for token_range in ranges)
-        traced = fx.Tracer().trace(model) if needs_trace else fx.Graph()
+        with torch.no_grad():
+            traced = fx.Tracer().trace(model) if needs_trace else fx.Graph()
         for token_range in ranges:
             graph = copy.deepcopy(traced)
             sites = {report.name: report.sites for report in rewrite(graph, token_range.passes, passes)}

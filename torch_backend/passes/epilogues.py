@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from samesum.torch_backend import ops
 from samesum.torch_backend.ops import chained
-from samesum.torch_backend.passes.graphs import PassReport, arguments, calls, item, items, our_op, replace
+from samesum.torch_backend.passes.graphs import PassReport, add_call, arguments, calls, item, items, our_op, replace
 
 EPILOGUES = "epilogues"
 
@@ -24,10 +24,10 @@ def _pairs(graph: fx.Graph, first: OpOverload, second: OpOverload) -> Iterator[t
             yield source, node
 
 
-def _join(first: fx.Node, second: fx.Node, op: OpOverload, *args: Any) -> fx.Node:
-    """Replace two nodes with one call of `op`, and return that."""
+def _join(first: fx.Node, second: fx.Node, op: OpOverload, **args: Any) -> fx.Node:
+    """Replace two nodes with one call of `op`, and return that. Its other arguments are theirs, by name."""
     with second.graph.inserting_before(second):
-        joined = second.graph.call_function(op, args)
+        joined = add_call(second.graph, op, arguments(first), arguments(second), **args)
         replace(second, joined)
     first.graph.erase_node(first)
     return joined
@@ -41,25 +41,24 @@ def _is_one_leaf(node: fx.Node) -> bool:
 def _join_after_matmuls(graph: fx.Graph) -> Iterator[fx.Node]:
     """Join RoPE or SwiGLU to the matmul before it, and yield each new node."""
     for matmul_op in (ops.linear, ops.scaled_linear):
-        for matmul, rope in _pairs(graph, matmul_op, ops.rope):
+        for matmul, rope in _pairs(graph, matmul_op, ops.rope_to_cache):
             # RoPE with a norm of each head was no faster in the matmul than as a kernel of its own.
             if _is_one_leaf(matmul) and arguments(rope)["q_norm"] is None:
-                matmul_args = (*matmul.args[:3], arguments(matmul).get("scales"))
-                rope_args = (*rope.args[1:5], rope.args[-1])
-                yield _join(matmul, rope, chained.linear_rope, *matmul_args, *rope_args)
+                yield _join(matmul, rope, chained.linear_rope, scales=arguments(matmul).get("scales"))
     for matmul, swiglu in _pairs(graph, ops.linear, ops.swiglu):
         if _is_one_leaf(matmul):
-            yield _join(matmul, swiglu, chained.linear_swiglu, *matmul.args[:3])
+            yield _join(matmul, swiglu, chained.linear_swiglu)
     for matmul, swiglu in _pairs(graph, ops.grouped_linear, ops.swiglu):
-        if arguments(matmul)["scales"] is None and arguments(matmul).get("bias") is None:
-            yield _join(matmul, swiglu, chained.grouped_swiglu, *matmul.args[:3])
+        if arguments(matmul)["scales"] is None and arguments(matmul)["bias"] is None:
+            yield _join(matmul, swiglu, chained.grouped_swiglu)
 
 
 def _join_quantizing(graph: fx.Graph) -> Iterator[fx.Node]:
     """Join `quantize` to the SwiGLU, attention or norm before it, and yield each new node."""
-    for op, joined_op in ((ops.swiglu, chained.swiglu_quantize), (ops.attention, chained.attention_quantize)):
-        for source, quantize in _pairs(graph, op, ops.quantize):
-            yield _join(source, quantize, joined_op, *source.args, *quantize.args[1:])
+    for swiglu, quantize in _pairs(graph, ops.swiglu, ops.quantize):
+        yield _join(swiglu, quantize, chained.swiglu_quantize)
+    for attention, quantize in _pairs(graph, ops.paged_attention, ops.quantize):
+        yield _join(attention, quantize, chained.attention_quantize, static_scale=arguments(quantize)["scale"])
     for norm in calls(graph, ops.add_norm):
         users = [user for normed in items(norm, 0) for user in normed.users]
         if len(users) != 1:
@@ -70,10 +69,11 @@ def _join_quantizing(graph: fx.Graph) -> Iterator[fx.Node]:
             scale = quantize_args["scale"]
             if scale:
                 norm.prepend(scale)
-            norm.target = chained.add_norm_quantize
-            norm.args = (*norm.args, quantize_args["scheme"], scale)
+            with graph.inserting_before(norm):
+                joined = add_call(graph, chained.add_norm_quantize, arguments(norm), quantize_args)
+            replace(norm, joined)
             replace(quantize, quantize_args["x"])
-            yield norm
+            yield joined
 
 
 def _join_routing(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -86,7 +86,7 @@ def _join_routing(graph: fx.Graph) -> Iterator[fx.Node]:
         [bounds] = items(sorting, 1)
         [spread] = (user for user in places.users if our_op(user) is ops.spread)
         with graph.inserting_before(spread):
-            joined = graph.call_function(chained.route_and_spread, (spread.args[0], *sorting.args[1:], *route.args))
+            joined = add_call(graph, chained.route_and_spread, arguments(spread), arguments(sorting), arguments(route))
             new_route, new_places, new_bounds, new_spread = (item(graph, joined, index) for index in range(4))
         replace(spread, new_spread)
         replace(places, new_places)
@@ -98,10 +98,10 @@ def _join_routing(graph: fx.Graph) -> Iterator[fx.Node]:
 
 def _join_after_experts(graph: fx.Graph) -> Iterator[fx.Node]:
     """Join the experts' sum to the norm after it, where no sum over the ranks comes between. Yield each new node."""
-    # A plain norm lacks the scheme and the scale that the joined op takes.
-    for norm_op, missing_args in ((ops.add_norm, (None, None)), (chained.add_norm_quantize, ())):
-        for total, norm in _pairs(graph, ops.sum_experts, norm_op):
-            yield _join(total, norm, chained.sum_experts_norm, *total.args, *norm.args[1:], *missing_args)
+    for total, norm in _pairs(graph, ops.sum_experts, ops.add_norm):
+        yield _join(total, norm, chained.sum_experts_norm, scheme=None, scale=None)
+    for total, norm in _pairs(graph, ops.sum_experts, chained.add_norm_quantize):
+        yield _join(total, norm, chained.sum_experts_norm)
 
 
 def _merge_repeated_work(graph: fx.Graph) -> None:

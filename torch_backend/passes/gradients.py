@@ -1,4 +1,7 @@
-"""A rewritten graph has only a forward pass. Its gradients are those of the graph as written, which runs again."""
+"""Gives a user's rewritten graph the gradients of the graph as written, which runs again in the backward pass.
+
+The rewritten graph's own could differ: where a tensor has three users or more, a pass may regroup their sum.
+"""
 
 import copy
 from collections.abc import Callable
@@ -10,30 +13,14 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from samesum.torch_backend import ops
-from samesum.torch_backend.ops.gradients import tied
-from samesum.torch_backend.ops.matmuls.projection import FORMS
+from samesum.torch_backend.ops.gradients import without_gradient
 from samesum.torch_backend.passes.graphs import arguments, calls, example, replace
 
 
-def _in_dtype(graph: fx.Graph, parts: list[fx.Node], dtype: torch.dtype) -> fx.Node:
-    """Return a node for the parts joined into one tensor of `dtype`."""
-    is_ready = len(parts) == 1 and example(parts[0]).dtype == dtype
-    return parts[0] if is_ready else graph.call_function(ops.joined, (parts, dtype))
-
-
 def _forward_only(graph: fx.Graph) -> None:
-    """Remove from the graph what serves only the backward pass, as it would hide the passes' patterns."""
-    for mark in calls(graph, tied, ops.vary):
-        replace(mark, arguments(mark)["x"])
-    for node in calls(graph, ops.projection):
-        args = arguments(node)
-        dtype = example(args["x"]).dtype
-        op, argument_count = FORMS[args["form"]]
-        with graph.inserting_before(node):
-            bias = args["bias"] and _in_dtype(graph, [args["bias"]], dtype)
-            weight = _in_dtype(graph, args["weights"], dtype)
-            op_args = (args["x"], weight, bias, args["borders"])[:argument_count]
-            replace(node, graph.call_function(op, op_args))
+    """Remove from the graph the copies that serve only the backward pass, as they would hide the passes' patterns."""
+    for copying in calls(graph, without_gradient, ops.vary):
+        replace(copying, arguments(copying)["x"])
 
 
 def _versions(inputs: tuple[Any, ...]) -> list[int]:

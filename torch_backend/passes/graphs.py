@@ -2,7 +2,8 @@
 
 import inspect
 import operator
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -48,15 +49,34 @@ def calls(graph: fx.Graph, *targets: OpOverload) -> list[fx.Node]:
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
-    """Return the arguments of a call of our op, by their names in its schema.
+    """Return all arguments of a call of our op, defaults too, by their names in its schema.
 
     The library's all-reduce may add in any order, so it is given the order `rank`.
     """
     op = our_op(node)
     assert op is not None
-    names = [argument.name for argument in op._schema.arguments]
-    args = dict(zip(names, node.args, strict=False)) | node.kwargs
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    args = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
     return args | {"order": "rank"} if op is ops.library_all_reduce else args
+
+
+def add_call(graph: fx.Graph, op: Any, *sources: Mapping[str, Any], **args: Any) -> fx.Node:
+    """Add a call of `op`. It takes each argument by name: from `args`, or else the first of `sources` that has it.
+
+    The node holds them by position, which the dispatcher parses faster.
+    """
+    by_name = ChainMap(args, *sources)  # type: ignore[arg-type]
+    values = [
+        by_name.get(argument.name, argument.default_value) if argument.has_default_value() else by_name[argument.name]
+        for argument in op._schema.arguments
+    ]
+    return graph.call_function(op, tuple(values))
+
+
+def split_of(node: fx.Node) -> dict[str, Any]:
+    """Return the group over which a gather, a scatter or `own_rows` splits the tokens, and their dimension."""
+    args = arguments(node)
+    return {"group": args["group"], "dim": args["dim"]}
 
 
 def example(node: fx.Node) -> Any:

@@ -14,6 +14,7 @@ from samesum.torch_backend.passes.graphs import (
     DISTURBED,
     Norm,
     PassReport,
+    add_call,
     all_reduces_before_norms,
     arguments,
     calls,
@@ -23,6 +24,7 @@ from samesum.torch_backend.passes.graphs import (
     our_op,
     replace,
     sole_quantize,
+    split_of,
     undisturbed,
 )
 
@@ -72,10 +74,10 @@ def _gather_after(norm: Norm) -> fx.Node | None:
     return user if our_op(user) is ops.all_gather and _can_move_up(user, norm) else None
 
 
-def _substitute(graph: fx.Graph, norm: Norm, reduction: fx.Node | None, op: Any, *rest: object) -> fx.Node:
+def _substitute(graph: fx.Graph, norm: Norm, reduction: fx.Node | None, op: Any, **options: object) -> fx.Node:
     """Replace a norm, the `reduction` before it and any `quantize` after it with one call of `op`.
 
-    `rest` has the op's last arguments. Returns the node for the new normed rows.
+    `options` has the op's arguments for its collectives. Returns the node for the new normed rows.
     """
     x = arguments(reduction)["x"] if reduction else norm.x
     quantize = _quantize_after(norm)
@@ -84,7 +86,7 @@ def _substitute(graph: fx.Graph, norm: Norm, reduction: fx.Node | None, op: Any,
     if scale and scale > norm.node:
         norm.node.prepend(scale)
     with graph.inserting_before(norm.node):
-        fused = graph.call_function(op, (x, norm.residual, norm.weight, norm.eps, scheme, scale, *rest))  # type: ignore[arg-type]
+        fused = add_call(graph, op, norm._asdict(), options, x=x, scheme=scheme, scale=scale)
         normed = item(graph, fused, 0)
         sums = item(graph, fused, 1)
         norm.replace_results(normed, sums)
@@ -111,14 +113,16 @@ def _fuse_sharded(graph: fx.Graph, node: fx.Node) -> bool:
             scatter = source
             break
     gather = _gather_after(norm)
-    if scatter and gather and scatter.args[2:] != gather.args[2:]:  # another group or dimension
+    if scatter and gather and split_of(scatter) != split_of(gather):
         gather = None
     collective = scatter or gather
     if not collective:
         return False
     order = arguments(scatter)["order"] if scatter else None
     rows = arguments(gather)["rows"] if gather else None
-    normed = _substitute(graph, norm, scatter, ops.sharded_norm, order, bool(gather), rows, *collective.args[2:])
+    normed = _substitute(
+        graph, norm, scatter, ops.sharded_norm, order=order, gather=bool(gather), rows=rows, **split_of(collective)
+    )
     if gather:
         replace(gather, normed)
     return True
@@ -132,7 +136,7 @@ def norm_fusion(graph: fx.Graph) -> PassReport:
             report.leave(all_reduce, reason)
             continue
         args = arguments(all_reduce)
-        _substitute(graph, norm, all_reduce, ops.all_reduce_norm, args["order"], args["group"])
+        _substitute(graph, norm, all_reduce, ops.all_reduce_norm, order=args["order"], group=args["group"])
         report.sites += 1
     report.sites += sum(_fuse_sharded(graph, node) for node in calls(graph, ops.norm, ops.add_norm))
     return report

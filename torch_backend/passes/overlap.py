@@ -31,15 +31,15 @@ class Pending(NamedTuple):
     inputs: tuple[Any, ...]  # kept alive, or the compute stream could reuse their memory while the collective reads it
 
 
-def start(op: Callable[..., Any], x: Tensor, *rest: Any) -> Pending:
+def start(op: Callable[..., Any], x: Tensor, *others: Any, **options: Any) -> Pending:
     """Launch a collective on the communication stream, after the work so far on the current one."""
     if not x.is_cuda:
-        return Pending(op(x, *rest), None, ())
+        return Pending(op(x, *others, **options), None, ())
     stream = _communication_stream(x.device)
     # This wait also covers the readers of earlier results, whose memory the op may get.
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        return Pending(op(x, *rest), stream.record_event(), (x, *rest))
+        return Pending(op(x, *others, **options), stream.record_event(), (x, others, options))
 
 
 def finish(pending: Pending) -> Any:
@@ -58,7 +58,8 @@ def _copy(graph: fx.Graph, into: fx.Graph, copies: dict[fx.Node, Any]) -> Iterat
         if node.op == "output":
             copies[node] = fx.map_arg(node.args[0], copies.__getitem__)
         elif our_op(node) in COLLECTIVES:
-            pending = into.call_function(start, (our_op(node), *fx.map_arg(node.args, copies.__getitem__)))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            pending = into.call_function(start, (our_op(node), *args), kwargs)
             yield
             copies[node] = into.call_function(finish, (pending,))
         elif node.op != "placeholder":

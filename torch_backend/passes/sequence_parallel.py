@@ -4,7 +4,6 @@ Each site is rewritten alone, slicing the residual and gathering it again, so th
 match. Then each slice of a gather is cancelled, which keeps the residual split from one site to the next.
 """
 
-import operator
 from typing import Any
 
 from torch import fx
@@ -17,12 +16,15 @@ from samesum.torch_backend.passes.graphs import (
     ALL_REDUCES,
     Norm,
     PassReport,
+    add_call,
     all_reduces_before_norms,
     arguments,
     calls,
+    item,
     our_op,
     replace,
     sole_quantize,
+    split_of,
     undisturbed,
 )
 
@@ -30,48 +32,53 @@ TOKENS = -2  # the dimension of the tokens, in [T D] and in [batch T D]
 
 
 class _Site:
-    """Rewrites the nodes around one all-reduce. `gathers` has the all-gathers that it has added."""
+    """Rewrites the nodes around one sum over the ranks. `gathers` has the all-gathers that it has added."""
 
-    def __init__(self, all_reduce: fx.Node) -> None:
-        args = arguments(all_reduce)
-        self._graph = all_reduce.graph
-        with self._graph.inserting_before(all_reduce):
-            self._rows = self._graph.call_method("size", (args["x"], TOKENS))
-        self.group = args["group"]
+    def __init__(self, graph: fx.Graph, group: str, rows: Any) -> None:
+        self._graph = graph
+        self._split = {"group": group, "dim": TOKENS}
+        self._rows = rows
         self.gathers: list[fx.Node] = []
 
-    def _call_and_gather(self, op: Any, *inputs: Any) -> fx.Node:
-        """Add a call of `op`, which gives this rank's tokens, and an all-gather of its result."""
-        shard = self._graph.call_function(op, inputs)
-        self.gathers.append(self._graph.call_function(all_gather, (shard, self._rows, self.group, TOKENS)))
+    @classmethod
+    def at(cls, all_reduce: fx.Node) -> "_Site":
+        """Start a site at an all-reduce, which gives it its group and its count of tokens."""
+        args = arguments(all_reduce)
+        with all_reduce.graph.inserting_before(all_reduce):
+            rows = all_reduce.graph.call_method("size", (args["x"], TOKENS))
+        return cls(all_reduce.graph, args["group"], rows)
+
+    def _gathered(self, shard: fx.Node) -> fx.Node:
+        """Add an all-gather of this rank's tokens."""
+        self.gathers.append(add_call(self._graph, all_gather, self._split, x=shard, rows=self._rows))
         return self.gathers[-1]
 
-    def _local_rows(self, whole: Any) -> fx.Node:
+    def _shard(self, whole: Any) -> fx.Node:
         """Add a node that takes this rank's tokens from all of them."""
-        return self._graph.call_function(own_rows, (whole, self.group, TOKENS))
+        return add_call(self._graph, own_rows, self._split, x=whole)
 
     def split(self, node: fx.Node) -> fx.Node:
         """Replace an all-reduce or a `plus` with a sum of this rank's tokens and a gather. Return the gather."""
         args = arguments(node)
         with self._graph.inserting_before(node):
             if our_op(node) is ops.plus:
-                total = self._call_and_gather(ops.plus, *map(self._local_rows, node.args))
+                shard = add_call(self._graph, ops.plus, x=self._shard(args["x"]), y=self._shard(args["y"]))
             else:
-                total = self._call_and_gather(reduce_scatter, args["x"], args["order"], self.group, TOKENS)
+                shard = add_call(self._graph, reduce_scatter, self._split, args)
+            total = self._gathered(shard)
         replace(node, total)
         return total
 
     def split_norm(self, norm: Norm, total: fx.Node) -> None:
         """Replace the norm of `total` with a norm of this rank's tokens, and a gather of each result."""
-        with self._graph.inserting_before(norm.node):
+        graph = self._graph
+        with graph.inserting_before(norm.node):
+            args = {"x": self._shard(total), "weight": norm.weight, "eps": norm.eps, "row_group": self._split["group"]}
             if norm.residual is None:
-                norm.replace_results(
-                    self._call_and_gather(ops.norm, self._local_rows(total), norm.weight, norm.eps), None
-                )
+                norm.replace_results(self._gathered(add_call(graph, ops.norm, args)), None)
                 return
-            inputs = (self._local_rows(total), self._local_rows(norm.residual), norm.weight, norm.eps)
-            pair = self._graph.call_function(ops.add_norm, inputs)
-            norm.replace_results(*(self._call_and_gather(operator.getitem, pair, index) for index in range(2)))
+            pair = add_call(graph, ops.add_norm, args, residual=self._shard(norm.residual))
+            norm.replace_results(self._gathered(item(graph, pair, 0)), self._gathered(item(graph, pair, 1)))
 
 
 def _split_shared_expert(plus: fx.Node, norm: Norm) -> list[fx.Node]:
@@ -85,7 +92,7 @@ def _split_shared_expert(plus: fx.Node, norm: Norm) -> list[fx.Node]:
     groups = {args["group"] for args in sum_args}
     if len(groups) != 1 or not all(as_order(args["order"]).is_uniform for args in sum_args):
         return []
-    site = _Site(sums[0])
+    site = _Site.at(sums[0])
     routed = [term for term in plus.all_input_nodes if our_op(term) is all_gather]
     for all_reduce in sums:
         site.split(all_reduce)
@@ -99,8 +106,8 @@ def _quantize_first(graph: fx.Graph, gather: fx.Node, quantize: fx.Node) -> None
     That changes no bit, because a row's scales depend on that row alone.
     """
     with graph.inserting_before(quantize):
-        shard = graph.call_function(ops.quantize, (gather.args[0], *quantize.args[1:]))
-        replace(quantize, graph.call_function(all_gather, (shard, *gather.args[1:])))
+        shard = add_call(graph, ops.quantize, arguments(quantize), x=arguments(gather)["x"])
+        replace(quantize, add_call(graph, all_gather, arguments(gather), x=shard))
     graph.erase_node(gather)
 
 
@@ -113,16 +120,24 @@ def sequence_parallel(graph: fx.Graph) -> PassReport:
             gathers.update(added)
             report.sites += 1
     for all_reduce, norm in all_reduces_before_norms(graph, report):
-        site = _Site(all_reduce)
+        site = _Site.at(all_reduce)
         site.split_norm(norm, site.split(all_reduce))
         gathers.update(site.gathers)
         report.sites += 1
 
+    # A norm of a norm stays on this rank's tokens too. Gemma's blocks have those.
+    for node in calls(graph, ops.add_norm):
+        gather = arguments(node)["x"]
+        if gather in gathers and len(gather.users) == 1 and (norm := Norm.reading(gather)):
+            site = _Site(graph, arguments(gather)["group"], arguments(gather)["rows"])
+            site.split_norm(norm, gather)
+            gathers.update(site.gathers)
+
     # Taking this rank's tokens from a gather gives back what went into it.
     for node in calls(graph, own_rows):
         whole = arguments(node)["x"]
-        if whole in gathers and whole.args[2:] == node.args[1:] and undisturbed(whole, node):
-            replace(node, whole.args[0])
+        if whole in gathers and split_of(whole) == split_of(node) and undisturbed(whole, node):
+            replace(node, arguments(whole)["x"])
     for gather in calls(graph, all_gather):
         if gather in gathers and not gather.users:
             graph.erase_node(gather)

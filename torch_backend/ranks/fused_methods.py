@@ -12,6 +12,7 @@ from samesum.torch_backend import ops
 from samesum.torch_backend.comm.channel import Channel
 from samesum.torch_backend.ops.checked.dense import check_norm, checked_borders
 from samesum.torch_backend.ops.checked.fp8 import check_static_scale, checked_operands
+from samesum.torch_backend.ops.fused.operands import Factors
 from samesum.torch_backend.ops.gradients import without_backward
 from samesum.torch_backend.packing import unpack
 
@@ -62,9 +63,19 @@ class FusedMethods:
         """
         _check_dim(a, dim)
         weight = _transposed(b)
-        factors = (weight, bias, checked_borders(a, weight, bias, 1), None, None)
-        backward = (str(order), list(equal_borders(int(b.shape[1]), output_leaves)))
-        return ops.all_gather_matmul(a, *factors, rows, self.channel.name, dim, False, *backward)[0]
+        factors = Factors(weight, bias, checked_borders(a, weight, bias, 1), scales=None, dtype=None)
+        product, _ = ops.all_gather_matmul(
+            a,
+            *factors,
+            rows=rows,
+            group=self.channel.name,
+            dim=dim,
+            keep=False,
+            order=str(order),
+            output_cuts=list(equal_borders(int(b.shape[1]), output_leaves)),
+            output_leaves=output_leaves,
+        )
+        return product
 
     def matmul_reduce_scatter(
         self,
@@ -90,8 +101,8 @@ class FusedMethods:
         """
         _check_dim(a, dim)
         weight = _transposed(b)
-        borders = checked_borders(a, weight, bias, leaves, unit)
-        return ops.matmul_reduce_scatter(a, weight, bias, borders, None, None, str(order), self.channel.name, dim)
+        factors = Factors(weight, bias, checked_borders(a, weight, bias, leaves, unit), scales=None, dtype=None)
+        return ops.matmul_reduce_scatter(a, *factors, order=str(order), group=self.channel.name, dim=dim)
 
     def all_reduce_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, *, eps: float = 1e-5, order: str | Order = "rank"
@@ -101,7 +112,9 @@ class FusedMethods:
         `x`, `residual` and both results are [T, ..., D], and `weight` is [D]. `residual` may be None.
         """
         check_norm(x, residual, weight, tuple(x.shape))
-        return ops.all_reduce_norm(x, residual, weight, eps, None, None, str(order), self.channel.name)
+        return ops.all_reduce_norm(
+            x, residual, weight, eps, scheme=None, scale=None, order=str(order), group=self.channel.name
+        )
 
     def reduce_scatter_norm(
         self,
@@ -124,7 +137,19 @@ class FusedMethods:
         shard_shape[dim] = (x.shape[dim] + self.size - 1) // self.size
         check_norm(x, residual, weight, tuple(shard_shape))
         rows = x.shape[dim] if gather else None
-        return ops.sharded_norm(x, residual, weight, eps, None, None, str(order), gather, rows, self.channel.name, dim)
+        return ops.sharded_norm(
+            x,
+            residual,
+            weight,
+            eps,
+            scheme=None,
+            scale=None,
+            order=str(order),
+            gather=gather,
+            rows=rows,
+            group=self.channel.name,
+            dim=dim,
+        )
 
     def norm_all_gather(
         self,
@@ -143,43 +168,83 @@ class FusedMethods:
         """
         _check_dim(x, dim)
         check_norm(x, residual, weight, tuple(x.shape))
-        return ops.sharded_norm(x, residual, weight, eps, None, None, None, True, rows, self.channel.name, dim)
+        return ops.sharded_norm(
+            x,
+            residual,
+            weight,
+            eps,
+            scheme=None,
+            scale=None,
+            order=None,
+            gather=True,
+            rows=rows,
+            group=self.channel.name,
+            dim=dim,
+        )
 
     @without_backward
     def all_gather_scaled_matmul(
-        self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *,
-        scheme: str, dtype: torch.dtype = torch.bfloat16, bias: Tensor | None = None,
-        rows: int | None = None, dim: int = 0,
-    ) -> Tensor:  # fmt: skip
+        self,
+        a: Tensor,
+        b: Tensor,
+        a_scale: Tensor,
+        b_scale: Tensor,
+        *,
+        scheme: str,
+        dtype: torch.dtype = torch.bfloat16,
+        bias: Tensor | None = None,
+        rows: int | None = None,
+        dim: int = 0,
+    ) -> Tensor:
         """Do `all_gather_matmul` on the FP8 operands of `scaled_matmul`. It has no backward pass.
 
         Each value is sent in 8 bits, along with the scales.
         """
         _check_dim(a, dim)
-        operands = checked_operands(a, b, a_scale, b_scale, scheme, bias, 1, dtype)
-        return ops.all_gather_matmul(*operands, rows, self.channel.name, dim, False)[0]
+        packed, factors = checked_operands(a, b, a_scale, b_scale, scheme, bias, 1, dtype)
+        product, _ = ops.all_gather_matmul(packed, *factors, rows=rows, group=self.channel.name, dim=dim, keep=False)
+        return product
 
     @without_backward
     def scaled_matmul_reduce_scatter(
-        self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *,
-        scheme: str, dtype: torch.dtype = torch.bfloat16, order: str | Order = "rank",
-        bias: Tensor | None = None, leaves: int = 1, unit: int = MLP_UNIT, dim: int = 0,
-    ) -> Tensor:  # fmt: skip
+        self,
+        a: Tensor,
+        b: Tensor,
+        a_scale: Tensor,
+        b_scale: Tensor,
+        *,
+        scheme: str,
+        dtype: torch.dtype = torch.bfloat16,
+        order: str | Order = "rank",
+        bias: Tensor | None = None,
+        leaves: int = 1,
+        unit: int = MLP_UNIT,
+        dim: int = 0,
+    ) -> Tensor:
         """Do `matmul_reduce_scatter` on the FP8 operands of `scaled_matmul`. It has no backward pass."""
         _check_dim(a, dim)
-        operands = checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype, unit)
-        return ops.matmul_reduce_scatter(*operands, str(order), self.channel.name, dim)
+        packed, factors = checked_operands(a, b, a_scale, b_scale, scheme, bias, leaves, dtype, unit)
+        return ops.matmul_reduce_scatter(packed, *factors, order=str(order), group=self.channel.name, dim=dim)
 
     @without_backward
     def all_reduce_norm_quantize(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, *,
-        scheme: str, scale: Tensor | None = None, eps: float = 1e-5, order: str | Order = "rank",
-    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        *,
+        scheme: str,
+        scale: Tensor | None = None,
+        eps: float = 1e-5,
+        order: str | Order = "rank",
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Do `all_reduce_norm`, and `quantize` the norm. It has no backward pass.
 
         Returns the norm's FP8 values, their scales, and the sum before the norm.
         """
         check_norm(x, residual, weight, tuple(x.shape))
         check_static_scale(x, scheme, scale)
-        packed, sums = ops.all_reduce_norm(x, residual, weight, eps, scheme, scale, str(order), self.channel.name)
+        packed, sums = ops.all_reduce_norm(
+            x, residual, weight, eps, scheme=scheme, scale=scale, order=str(order), group=self.channel.name
+        )
         return *unpack(packed, x.shape[-1], scales_per_row(scheme, x.shape[-1], 1)), sums

@@ -96,14 +96,14 @@ class Group(FusedMethods):
             InputError: `x` is on another device than the group or has a dtype that cannot be summed, or the order is
                 unknown.
         """
-        return ops.all_reduce(x, str(order), self.channel.name)
+        return ops.all_reduce(x, order=str(order), group=self.channel.name)
 
     def reduce_scatter(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
         """Sum `x` over the ranks in `order`, and return this rank's rows of the sum.
 
         The shapes are [T, ...] -> [ceil(T / size), ...]. Rows past T are zero.
         """
-        return ops.reduce_scatter(x, str(order), self.channel.name, 0)
+        return ops.reduce_scatter(x, order=str(order), group=self.channel.name, dim=0)
 
     def all_gather(self, x: torch.Tensor, *, rows: int | None = None) -> torch.Tensor:
         """Concatenate all ranks' `x` in rank order: [n, ...] -> [size * n, ...].
@@ -111,14 +111,14 @@ class Group(FusedMethods):
         With `rows`, return only the first so many rows, which drops the padding of a `reduce_scatter`. Raises
         `InputError` if the ranks hold fewer.
         """
-        return ops.all_gather(x, rows, self.channel.name, 0)
+        return ops.all_gather(x, rows=rows, group=self.channel.name, dim=0)
 
     def vary(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
         """Mark the point where `x`, which is the same on all ranks, enters work that differs between them.
 
         The values do not change. In the backward pass, the ranks' gradients are summed by an `all_reduce` in `order`.
         """
-        return ops.vary(x, str(order), self.channel.name)
+        return ops.vary(x, order=str(order), group=self.channel.name)
 
     def all_reduce_(self, x: torch.Tensor, *, order: str | Order = "rank") -> torch.Tensor:
         """Replace `x` with its sum over the ranks, with the bits of `all_reduce`, and return it.

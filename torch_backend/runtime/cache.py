@@ -14,8 +14,8 @@ from samesum.core.scheduling.steps import CacheSize, Pool, pages_for
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn import CausalLM
-from samesum.torch_backend.nn.attention import new_cache
 from samesum.torch_backend.nn.batch import Tables, table_key
+from samesum.torch_backend.nn.self_attention import new_cache
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.runtime.gpu_memory import Growing
 from samesum.torch_backend.runtime.pools import POOL_SIZES, PoolSize

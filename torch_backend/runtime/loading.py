@@ -57,7 +57,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings, group: Group, size: C
     cache_tokens = size.longest if is_sized_by_memory else size.tokens
     _require_memory(bytes_on_ranks(checkpoint.spec, settings, cache_tokens), group)
     checkpoint.require_static_scales()
-    with reporting_memory(group):
+    with reporting_memory(group), torch.inference_mode(False):  # autograd cannot save an inference tensor
         model = CausalLM(checkpoint.spec, layout=layout).requires_grad_(False)
         load_weights(model, checkpoint)
     return model

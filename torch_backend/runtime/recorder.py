@@ -20,19 +20,19 @@ from samesum.core.numerics.fp8 import scales_per_row
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.nn import CausalLM, Mlp
-from samesum.torch_backend.nn.attention import SelfAttention
+from samesum.torch_backend.nn.self_attention import SelfAttention
 from samesum.torch_backend.ops.chained import IN_TURN
 from samesum.torch_backend.packing import unpack
 
 PADDING = -1
 _SCATTERS = ("reduce_scatter", "matmul_reduce_scatter", "own_rows")
 _GATHERS = ("all_gather", "all_gather_matmul")
-_INSIDE_ATTENTION = ("rope", "compress", "absorb", "latent_attention")
+_INSIDE_ATTENTION = ("rope_to_cache", "compress", "absorb", "latent_attention")
 _NORMS = ("norm", "add_norm", "all_reduce_norm", "sharded_norm")
 _MATMULS = ("linear", "scaled_linear", "all_gather_matmul")
 _SUMS = ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine", "plus")
 _ROW_PARALLEL_INPUTS = ("attention", "heads_quantized", "swiglu", "swiglu_quantized")
-_FOLLOWED_AS = {"glu": "swiglu", "wide_logits": "logits", "head_values": "attention"}
+_FOLLOWED_AS = {"glu": "swiglu", "wide_logits": "logits", "head_values": "attention", "paged_attention": "attention"}
 
 
 class Label(NamedTuple):
@@ -239,11 +239,11 @@ class Recorder(TorchDispatchMode):
         def record(op: str, tensor: Tensor, first_column: int = 0) -> None:
             self._record(tensor, label._replace(op=op), first_column)
 
-        if name in ("rope", "compress"):  # these write to the cache, so their results are read back from it
+        if name in ("rope_to_cache", "compress"):  # these write to the cache, so their results are read back from it
             cache = args["cache"]
             slots = args["slots"].clamp(min=0)
             pages, rows = slots // KEY_BLOCK, slots % KEY_BLOCK
-        if name == "rope":
+        if name == "rope_to_cache":
             record("rope_q", result, result.shape[2] * layer.heads.start)
             record("rope_k", cache[pages, 0, :, rows], result.shape[2] * layer.kv_heads.start)
         elif name == "compress":
@@ -254,8 +254,8 @@ class Recorder(TorchDispatchMode):
         elif name in _INSIDE_ATTENTION:
             record("absorbed_q" if name == "absorb" else name, result, result.shape[2] * layer.heads.start)
         else:
-            parts = getattr(layer, "q_b_proj" if label.op.startswith("q_latent") else "qkv_proj").parts
-            projections = result.split([len(part.rows) for part in parts], dim=1)
-            for part, projection in zip(parts, projections, strict=True):
-                record(ATTENTION_PROJECTIONS[part.name], projection, part.rows.start)
+            projections = getattr(layer, "q_b_proj" if label.op.startswith("q_latent") else "qkv_proj").projections
+            products = result.split([len(projection.rows) for projection in projections], dim=1)
+            for projection, product in zip(projections, products, strict=True):
+                record(ATTENTION_PROJECTIONS[projection.name], product, projection.rows.start)
         return label

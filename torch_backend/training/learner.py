@@ -10,10 +10,10 @@ from itertools import repeat
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.numerics.constants import SQUARE_LIMBS
+from samesum.core.numerics.constants import GRADIENT_ROWS, SQUARE_LIMBS
 from samesum.core.settings.pass_ranges import ASYNC_TP, SP
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, STATES, Piece, StepInputs
@@ -21,14 +21,15 @@ from samesum.core.training.memory import LESS_MEMORY, activation_bytes
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
 from samesum.torch_backend.arrays import to_numpy
+from samesum.torch_backend.nn import CausalLM
 from samesum.torch_backend.ops.optimizer.adamw import adamw
 from samesum.torch_backend.ops.optimizer.sum_squares import sum_squares, total_of
 from samesum.torch_backend.runtime.loading import reporting_memory
 from samesum.torch_backend.runtime.runner import TorchRunner
+from samesum.torch_backend.training.pack_pass import PackPass, padded
 from samesum.torch_backend.training.replicas import exchange
-from samesum.torch_backend.training.row_sharding import RowSharding
 from samesum.torch_backend.training.slots import Slot, slots_of
-from samesum.torch_backend.training.tape import Tape, in_backward_order
+from samesum.torch_backend.training.stages import modules_by_stage, traced_stages
 
 
 class TorchLearner:
@@ -42,10 +43,11 @@ class TorchLearner:
         self._settings = settings
         self._group = runner.group
         self._grad_sums: dict[Slot, Tensor] = {}
+        self._stages_by_passes: dict[tuple[str, ...], list[fx.GraphModule]] = {}
         # The backward pass yields its gradients in stages, and each stage has a list of slots.
         model = runner.model
         self._slots_by_stage = [
-            slots_of(model, modules, runner.replica, settings.dp) for modules in in_backward_order(model)
+            slots_of(model, modules, runner.replica, settings.dp) for modules in reversed(modules_by_stage(model))
         ]
         self._slots = [slot for stage_slots in self._slots_by_stage for slot in stage_slots]
         self._state_bytes = 4 * sum(slot.local_size for slot in self._slots)  # of one fp32 state
@@ -60,21 +62,26 @@ class TorchLearner:
         with (
             self._group.channel.patiently(),
             reporting_memory(self._group, LESS_MEMORY),
+            torch.inference_mode(False),
             torch.no_grad(),
             torch._C._DisableAutocast(),
-            torch._C._AutoDispatchBelowAutograd(),
         ):
             yield
 
-    def _tape(self, pack: Pack, inputs: StepInputs) -> Tape:
-        """Return the tape for a pack, with the passes of the token range that its size falls in."""
+    def _forward(self, pack: Pack, inputs: StepInputs) -> PackPass:
+        """Run a pack's forward pass, with the passes of the token range that its size falls in."""
         model = self._runner.model
         rows = len(pack.tokens)
         ranges = self._settings.token_ranges(model.spec.width)
-        passes = next((token_range for token_range in ranges if rows <= token_range.last), ranges[-1]).passes
-        self._runner.counts.update(name for name in (SP, ASYNC_TP) if name in passes)
-        sharding = RowSharding(model.layout, rows, passes, str(self._settings.reduction))
-        return Tape(model, pack, sharding, inputs.temperature, recompute=inputs.recompute)
+        token_range = next((token_range for token_range in ranges if rows <= token_range.last), ranges[-1])
+        passes = tuple(name for name in (SP, ASYNC_TP) if name in token_range.passes)
+        self._runner.counts.update(passes)
+        if passes not in self._stages_by_passes:
+            self._stages_by_passes[passes] = traced_stages(model, passes)
+        if SP in passes:  # no block of a sum over the rows may be cut between two ranks
+            pack = padded(pack, GRADIENT_ROWS * model.layout.size)
+        stages = self._stages_by_passes[passes]
+        return PackPass(model, stages, pack, temperature=inputs.temperature, recompute=inputs.recompute)
 
     def _accumulate(self, slot: Slot, term: Tensor) -> None:
         if slot in self._grad_sums:
@@ -102,8 +109,8 @@ class TorchLearner:
         pack_index = first_pack + self._runner.replica
         senders = min(len(inputs.packs) - first_pack, self._settings.dp)
         with self._group.replica.agreed(f"pack {pack_index} of {[len(pack.tokens) for pack in inputs.packs]} rows"):
-            tape = self._tape(inputs.packs[pack_index], inputs) if pack_index < len(inputs.packs) else None
-            grads_by_stage = tape.backward() if tape else repeat(None)
+            pack_pass = self._forward(inputs.packs[pack_index], inputs) if pack_index < len(inputs.packs) else None
+            grads_by_stage = pack_pass.backward() if pack_pass else repeat(None)
             for slots, grads in zip(self._slots_by_stage, grads_by_stage, strict=False):
                 for slot in slots:
                     grad = None if grads is None else _flat_gradient(slot, grads.pop(slot.weight, None))
@@ -111,7 +118,7 @@ class TorchLearner:
                         self._accumulate_over_replicas(slot, grad, senders)
                     elif grad is not None:
                         self._accumulate(slot, grad)
-        return {pack_index: tape.logprobs} if tape else {}
+        return {pack_index: pack_pass.logprobs[: len(inputs.packs[pack_index].tokens)]} if pack_pass else {}
 
     def _sum_packs(self, inputs: StepInputs) -> dict[int, Tensor]:
         """Sum all packs' gradients, and return the logprobs of this replica's packs.
@@ -153,7 +160,8 @@ class TorchLearner:
             grad_bytes = self._state_bytes * (1 if settings.in_leaves else settings.dp)
             pack_bytes = activation_bytes(self._runner.model.spec, settings, longest_pack, recompute=inputs.recompute)
             self._runner.cache.make_room(grad_bytes + pack_bytes)
-            logprobs = self._sum_packs(inputs)
+            with _differentiable(self._runner.model):
+                logprobs = self._sum_packs(inputs)
             for slot, grad in self._grad_sums.items():
                 if slot.scale != 1:
                     grad *= slot.scale
@@ -202,6 +210,18 @@ class TorchLearner:
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
         """Return this rank's pieces of a state, for the named tensors."""
         return [piece for slot in self._slots for piece in slot.pieces(state, names)]
+
+
+@contextmanager
+def _differentiable(model: CausalLM) -> Iterator[None]:
+    """Make autograd give the model's parameters fp32 gradients. Outside the block, sampling pays nothing for that."""
+    for parameter in model.parameters():
+        parameter.grad_dtype = torch.float32
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        model.requires_grad_(False)
 
 
 def _flat_gradient(slot: Slot, grad: Tensor | None) -> Tensor:

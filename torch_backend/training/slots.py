@@ -14,7 +14,7 @@ from samesum.core.numerics.formats import dtype_name
 from samesum.core.training.learner import Piece, first_values
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.nn import CausalLM
-from samesum.torch_backend.nn.layout import Layer
+from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.weights.shards import ParameterShard, Span, layer_shards
 
 ALIGNMENT = 16  # a replica's slice starts at a multiple of this many elements

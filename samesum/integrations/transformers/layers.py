@@ -1,114 +1,156 @@
-"""What a patched module computes. It reads its parameters at each call, because FSDP swaps them.
+"""The forward pass of each patched module: it lends its parameters to the engine's own layer, and calls that.
 
-Parameters may be wider than the activations, as under autocast: they are rounded as the engine rounds them when it
-loads them, and their gradients are not.
+It lends them anew at each call, because FSDP swaps them. They may be wider than the activations, as under autocast:
+they are then rounded as the engine rounds them when it loads them, and their gradients are not.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from samesum.core.model.shards import Shard, cut_points
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
-from samesum.core.numerics.constants import LEAVES
+from samesum.core.model.spec import BlockSpec, ModelSpec
 from samesum.core.numerics.formats import dtype_name
 from samesum.integrations.transformers.precision import hidden_from_casts
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn.differentiable import Heads, routed_arguments, side_by_side
-from samesum.torch_backend.nn.layout import times
-from samesum.torch_backend.nn.mlp import activated
-from samesum.torch_backend.ops.library import directly
+from samesum.torch_backend.nn import Embedding, Experts, Head, Layout, RMSNorm
+from samesum.torch_backend.nn.block import feed_forward_layer, token_mixer_layer
+from samesum.torch_backend.nn.linear import Linear
+from samesum.torch_backend.ops.rows.times import scaled
 
-WHOLE = Shard()
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class _WeightlessLayout(Layout):
+    """The layout of layers that borrow all their parameters, and so need no memory for their own."""
+
+    def parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+        return nn.Parameter(torch.empty(shape, dtype=dtype or self.dtype, device="meta"))
+
+
+@lru_cache(maxsize=256)
+def _made_once(
+    make: Callable[..., nn.Module], dtype: torch.dtype, device: torch.device, bits_version: int | None, *args: Any
+) -> nn.Module:
+    return make(*args, layout=_WeightlessLayout(device=device, dtype=dtype, checked=False, bits_version=bits_version))
+
+
+def _weightless(make: Callable[..., Module], *args: Any, like: Tensor, bits_version: int | None = None) -> Module:
+    """Return the layer `make(*args)` without weights, for inputs of the dtype and device of `like`."""
+    return cast(Module, _made_once(make, like.dtype, like.device, bits_version, *args))
+
+
+def _replaced(layer: Module, **attributes: Any) -> Module:
+    """Return a shallow copy of a layer, in which these attributes hide its parameters or modules of the same names."""
+    copy = object.__new__(type(layer))
+    vars(copy).update(vars(layer), **attributes)
+    return copy
+
+
+def _lent_linear(layer: Linear, modules: list[Any]) -> Linear:
+    """Give a linear layer the parameters of the `nn.Linear` of each of its projections."""
+    weights = [module.weight for module in modules]
+    bias = None
+    if layer.has_bias:
+        # Under autocast `torch.cat` takes only that dtype, or float32.
+        is_ready = layer.bias_scale == 1 and modules[0].bias.dtype == layer.layout.dtype
+        bias = torch.cat([module.bias if is_ready else module.bias.float() for module in modules])
+        bias = scaled(bias, layer.bias_scale)
+    return _replaced(layer, weight=weights if len(weights) > 1 else weights[0], bias=bias)
+
+
+def _lent_norm(layer: RMSNorm, module: Any) -> RMSNorm:
+    """Give a norm a module's weight, rounded to the layer's dtype and with the layer's offset added."""
+    weight = module.weight
+    dtype = layer.layout.dtype
+    if weight.dtype != dtype:
+        weight = weight.float() + (weight.to(dtype).float() - weight).detach()  # both steps are exact
+    if layer.offset:
+        return _replaced(layer, weight_plus_offset=weight.float() + layer.offset)
+    return _replaced(layer, weight=weight)
+
+
+def _lent(layer: Module, module: nn.Module) -> Module:
+    """Give an attention layer or an MLP the parameters of `module`, by the names of its projections and norms."""
+    children: dict[str, nn.Module] = {}
+    for name, child in layer.named_children():
+        if isinstance(child, Linear):
+            names = [projection.name or name for projection in child.projections]
+            children[name] = _lent_linear(child, [getattr(module, saved_name) for saved_name in names])
+        else:
+            children[name] = _lent_norm(cast(RMSNorm, child), getattr(module, name))
+    return _replaced(layer, **children)
+
+
+def _lent_experts(layer: Experts, module: Any) -> Experts:
+    """Give experts the parameters of a module, which holds all experts' weights in one tensor for each projection."""
+    router = module.gate if hasattr(module, "gate") else module.router
+    return _replaced(
+        layer,
+        gate=_replaced(layer.gate, weight=router.weight),
+        gate_up_proj=_replaced(layer.gate_up_proj, weight=module.experts.gate_up_proj.flatten(0, 1)),
+        down_proj=_replaced(layer.down_proj, weight=module.experts.down_proj.flatten(0, 1)),
+    )
 
 
 def in_autocast_dtype(x: Tensor) -> Tensor:
+    """Round x to autocast's dtype, if that is on."""
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
-def _factors(weight: Tensor, dtype: torch.dtype, offset: float) -> Tensor:
-    """A norm's."""
-    if weight.dtype != dtype:
-        weight = weight.float() + (weight.to(dtype).float() - weight).detach()  # both steps are exact
-    return weight.float() + offset if offset else weight
-
-
-def _biases(x: Tensor, *layers: nn.Linear) -> list[Tensor]:
-    """Under autocast `torch.cat` takes only its dtype, or float32."""
-    return [bias if bias.dtype == x.dtype else bias.float() for layer in layers if (bias := layer.bias) is not None]
-
-
-def _row_parallel(layer: nn.Linear, x: Tensor, borders: tuple[int, ...], scale: float) -> Tensor:
-    bias = layer.bias if layer.bias is None or scale == 1 else layer.bias.float() * scale
-    backward = ([0, layer.out_features], 1, "")
-    return directly(ops.projection, times(x, scale), [layer.weight], bias, borders, "linear", *backward)
-
-
-@lru_cache(maxsize=16)
-def _heads(spec: AttentionSpec) -> tuple[Heads, tuple[int, ...]]:
-    """And the leaves' borders in their results."""
-    return Heads(spec, WHOLE, ""), WHOLE.head_cuts(spec).borders
-
-
-@lru_cache(maxsize=16)
-def _mlp_leaves(width: int) -> tuple[tuple[int, ...], list[int]]:
-    """Their borders, and those in the gate and the up projection."""
-    return (borders := WHOLE.cuts(width).borders), side_by_side(borders, 2)
-
-
 def scales_itself(embedding: nn.Module) -> bool:
-    """Otherwise the model scales the embeddings, those that it is given too."""
+    """Say whether an embedding applies its scale. Otherwise the model does, also to embeddings that it is given."""
     return hasattr(embedding, "embed_scale")
 
 
-def scaled(x: Tensor, spec: ModelSpec) -> Tensor:
-    return times(x, spec.embedding_scale_in(dtype_name(x.dtype)))
+def with_embedding_scale(x: Tensor, spec: ModelSpec) -> Tensor:
+    """Multiply embeddings by the model's scale."""
+    return scaled(x, spec.embedding_scale_in(dtype_name(x.dtype)))
 
 
 def embedding(module: nn.Embedding, spec: ModelSpec, input_ids: Tensor) -> Tensor:
-    tokens = ops.in_range(input_ids.flatten().long(), spec.vocabulary, "input_ids", "")
-    x = in_autocast_dtype(ops.embed(tokens, module.weight, 0))
+    """Look up tokens of any shape."""
+    tokens = ops.in_range(input_ids.flatten().long(), stop=spec.vocabulary, name="input_ids", group="")
+    layer = _weightless(Embedding, spec.vocabulary, spec.width, like=in_autocast_dtype(module.weight[:0]))
+    x = in_autocast_dtype(_replaced(layer, weight=module.weight)(tokens))
     if module.padding_idx is not None and x.requires_grad:  # as in torch, looking that row up does not train it
         x = torch.where(tokens[:, None] == module.padding_idx, x.detach(), x)
-    return (scaled(x, spec) if scales_itself(module) else x).unflatten(0, input_ids.shape)
+    if scales_itself(module):
+        x = with_embedding_scale(x, spec)
+    return x.unflatten(0, input_ids.shape)
 
 
-def norm(module: Any, spec: BlockSpec | ModelSpec, x: Tensor) -> Tensor:
-    return directly(ops.norm, x, _factors(module.weight, x.dtype, spec.norm_offset), spec.norm_eps)
+def _make_norm(width: int, eps: float, offset: float, layout: Layout) -> RMSNorm:
+    return RMSNorm(width, eps=eps, offset=offset, layout=layout)
+
+
+def norm(module: nn.Module, spec: BlockSpec | ModelSpec, x: Tensor) -> Tensor:
+    """Run a norm of a block, or the final one."""
+    return _lent_norm(_weightless(_make_norm, x.shape[-1], spec.norm_eps, spec.norm_offset, like=x), module)(x)
 
 
 def attention(
-    module: Any, block: BlockSpec, hidden_states: Tensor, position_embeddings: Any, **_: object
+    module: nn.Module, block: BlockSpec, hidden_states: Tensor, position_embeddings: Any, **_: object
 ) -> tuple[Tensor, None]:
-    """The layer passes on `position_embeddings`, so that is where the batch travels."""
-    spec, x, projections = block.attention, hidden_states.squeeze(0), (module.q_proj, module.k_proj, module.v_proj)
-    norms = (module.q_norm, module.k_norm) if spec.qk_norm_eps else (None, None)
-    q_norm, k_norm = (own and _factors(own.weight, x.dtype, spec.qk_norm_offset) for own in norms)
+    """Run a block's token mixer. The block passes on `position_embeddings`, so that is where the batch travels."""
+    x = hidden_states.squeeze(0)
     position_embeddings.layer_dtype.dtype = x.dtype
-    heads, borders = _heads(spec)
-    qkv = heads.project(x, [layer.weight for layer in projections], _biases(x, *projections))
-    results = heads.attend(qkv, q_norm, k_norm, position_embeddings.batch, position_embeddings.bits_version)
-    return _row_parallel(module.o_proj, results, borders, block.residual_scale)[None], None
+    layer = _weightless(token_mixer_layer, x.shape[-1], block, like=x, bits_version=position_embeddings.bits_version)
+    return _lent(layer, module)(x, position_embeddings.batch)[None], None
 
 
-def mlp(module: Any, block: BlockSpec, x: Tensor) -> Tensor:
-    spec = cast(MlpSpec, block.mixer)
-    both, (borders, cuts) = (module.gate_proj, module.up_proj), _mlp_leaves(spec.width)
-    bias, backward = torch.cat(_biases(x, *both)) if spec.bias else None, (cuts, LEAVES, "")
-    gate_up = directly(ops.projection, x, [layer.weight for layer in both], bias, [0, x.shape[-1]], "linear", *backward)
-    return _row_parallel(module.down_proj, activated(gate_up, spec.activation), borders, block.residual_scale)
+def feed_forward(module: nn.Module, block: BlockSpec, x: Tensor) -> Tensor:
+    """Run a block's MLP or experts."""
+    layer = _weightless(feed_forward_layer, x.shape[-1], block, like=x)
+    if isinstance(layer, Experts):
+        return _lent_experts(layer, module)(x.flatten(0, -2)).view(x.shape)
+    return _lent(layer, module)(x)
 
 
-def experts(module: Any, block: BlockSpec, x: Tensor) -> Tensor:
-    spec = cast(ExpertsSpec, block.mixer)
-    router, own = module.gate if hasattr(module, "gate") else module.router, module.experts
-    weights = (router.weight, None, own.gate_up_proj.flatten(0, 1), None, own.down_proj.flatten(0, 1), None, None)
-    rows, borders = x.flatten(0, -2), list(cut_points(spec.count, 1, spec.leaves))
-    real = rows.new_ones(len(rows), dtype=torch.int64)
-    given = routed_arguments(rows, weights, real, spec, spec.weight_scale(block.residual_scale), borders, "")
-    return ops.routed_experts(*given)[0].view(x.shape)
+def _make_head(vocabulary: int, width: int, scale: float, cap: float | None, layout: Layout) -> Head:
+    return Head(vocabulary, width, scale=scale, cap=cap, layout=layout)
 
 
 def head(
@@ -120,11 +162,10 @@ def head(
     *,
     as_complex: bool = False,
 ) -> Tensor:
-    """Return the product in float32, or the logprobs of `targets`, which `as_complex` hides from FSDP2's cast."""
+    """Return the plain product in float32, or the logprobs of `targets`, which `as_complex` hides from FSDP2's cast."""
     x = in_autocast_dtype(x)
-    borders = WHOLE.vocabulary_cuts(spec.vocabulary).borders
+    layer = _weightless(_make_head, spec.vocabulary, spec.width, spec.logit_scale, spec.logit_cap, like=x)
     if targets is None:
-        return ops.projection(x, [module.weight], None, [], "logits", borders, LEAVES, "")
-    softmax = (temperature, spec.logit_scale, spec.logit_cap)
-    logprobs = ops.head_logprobs(x, module.weight, targets, *softmax, borders, spec.vocabulary, True, "")[0]
+        return _replaced(layer, weight=module.weight, scale=1.0, cap=None)(x)
+    logprobs = _replaced(layer, weight=module.weight).logprobs(x, targets, temperature=temperature)
     return hidden_from_casts(logprobs) if as_complex else logprobs

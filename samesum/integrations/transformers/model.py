@@ -33,7 +33,7 @@ from samesum.integrations.transformers.precision import LayerDtype, hidden_from_
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe, to_torch
 from samesum.torch_backend.nn.batch import batch_of
-from samesum.torch_backend.ops.vocabulary.head_logprobs import finished
+from samesum.torch_backend.ops.vocabulary.soft_cap import scaled_and_capped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,12 +43,15 @@ _AS_POSITION_IDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_lengt
 
 
 class Patch(NamedTuple):
+    """What a patched model keeps of its patch."""
+
     spec: ModelSpec
     bits_version: int
-    read_from: tuple[Any, ...]  # as `_described` gives it
+    description: tuple[Any, ...]  # of the model when the spec was read, as `_describe` gives it
 
 
 def _refuse_others(options: dict[str, Any], has_positions: bool) -> None:
+    """Raise `InputError` for a keyword of transformers that would have an effect which the patch does not give."""
     for name, value in options.items():
         is_idle = value is None or value is False or (name == "token_type_ids" and not value.any())
         if is_idle or name in _HARMLESS or (name in _AS_POSITION_IDS and has_positions):
@@ -65,16 +68,19 @@ def _require_ids(input_ids: Any) -> None:
         raise InputError(f"input_ids is {kind}; give a tensor of integers [batch, tokens]")
 
 
-def _described(model: Any) -> tuple[Any, ...]:
-    """The config is text, because a user's array on it cannot be compared."""
+def _describe(model: Any) -> tuple[Any, ...]:
+    """Return what a model's spec depends on. The config is text, because a user's array on it cannot be compared."""
     return repr(model.config.to_dict()), model.lm_head.weight.shape[0], len(list(model.parameters()))
 
 
 def _current(model: Any) -> Patch:
-    """Since the last call the config or the tensors may have changed, or the `kernels` package have reset the norms."""
+    """Return the model's patch, after renewing it if need be.
+
+    Since the last call the config or the tensors may have changed, or the `kernels` package may have reset the norms.
+    """
     require_modules(model)
-    spec, _, read_from = getattr(model, _MARK)
-    if _described(model) != read_from or not all(is_patched(x.module) for x in parts_of(model, spec)):
+    last = getattr(model, _MARK)
+    if _describe(model) != last.description or not all(is_patched(part.module) for part in parts_of(model, last.spec)):
         patch(model)
     return getattr(model, _MARK)
 
@@ -92,31 +98,40 @@ def _decoder(
     layer_dtype: LayerDtype | None = None,
     **options: Any,
 ) -> Any:
-    """The layers see one row, of all sequences without their padding. Padding comes out as zeros."""
-    decoder, (spec, version, _) = decoder_of(model), _current(model)
+    """Stand in for the decoder's forward pass.
+
+    The layers see one row, of all sequences without their padding. The padding comes out as zeros.
+    """
+    decoder = decoder_of(model)
+    spec, bits_version, _ = _current(model)
     routers = {"output_router_logits": getattr(decoder.config, "output_router_logits", False)}
     _refuse_others(routers | options, position_ids is not None)
     if (input_ids is None) == (inputs_embeds is None):
         raise InputError("give input_ids or inputs_embeds, and not both")
     if inputs_embeds is None:
         _require_ids(input_ids)
-    given: Any = input_ids if inputs_embeds is None else inputs_embeds
-    sequences = find_sequences(shape := tuple(given.shape[:2]), attention_mask, position_ids)
+    inputs: Any = input_ids if inputs_embeds is None else inputs_embeds
+    shape = tuple(inputs.shape[:2])
+    sequences = find_sequences(shape, attention_mask, position_ids)
     sequences.require_within(spec.context)
-    places, rows = to_torch(sequences.places, given.device), given.flatten(0, 1)
+
+    places = to_torch(sequences.places, inputs.device)
+    rows = inputs.flatten(0, 1)
     x = (rows if len(places) == len(rows) else rows[places])[None]
     x = decoder.embed_tokens(x) if inputs_embeds is None else layers.in_autocast_dtype(x)
     require_choice("dtype", dtype_name(x.dtype), DTYPES)
-    states = [x if layers.scales_itself(decoder.embed_tokens) else layers.scaled(x, spec)]
+    states = [x if layers.scales_itself(decoder.embed_tokens) else layers.with_embedding_scale(x, spec)]
+
     batch = batch_of({block.attention for block in spec.block_counts}, sequences.lengths, x.device)
     layer_dtype = layer_dtype or LayerDtype()
-    # FSDP would cast the RoPE tables in a tuple.
-    shared = SimpleNamespace(batch=batch, bits_version=version, layer_dtype=layer_dtype)
+    # In a tuple, FSDP would cast the RoPE tables.
+    shared = SimpleNamespace(batch=batch, bits_version=bits_version, layer_dtype=layer_dtype)
     keeps_all = decoder.config.output_hidden_states if output_hidden_states is None else output_hidden_states
     for layer in decoder.layers:
         x = layer_dtype.restored(layer(states[-1], position_embeddings=shared))
         states = [*states, x] if keeps_all else [x]
     states[-1] = layer_dtype.restored(decoder.norm(states[-1]))
+
     if len(places) < len(rows):
         states = [x.new_zeros((1, len(rows), x.shape[2])).index_copy(1, places, x) for x in states]
     states = [x.view(*shape, x.shape[2]) for x in states]
@@ -133,14 +148,14 @@ def _run_decoder(model: Any, **inputs: Any) -> Any:
 
 
 def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: Any, temperature: float) -> Tensor:
-    """[B T] -> float32 [B T-1]. A sequence's last token is only a target, so the decoder does not see it."""
+    """Compute `logprobs`. A sequence's last token is only a target, so the decoder does not see it."""
     sequences = find_sequences(tuple(input_ids.shape), mask, position_ids)
     if max(sequences.lengths, default=0) > getattr(model, _MARK).spec.context:
         sequences.require_within(_current(model).spec.context)  # the config may have changed since the last call
     inputs = sequences.followed()
     places = to_torch(inputs.places, input_ids.device)
     tokens = input_ids.flatten().long()
-    targets = ops.in_range(tokens[places + 1], model.lm_head.weight.shape[0], "input_ids", "")
+    targets = ops.in_range(tokens[places + 1], stop=model.lm_head.weight.shape[0], name="input_ids", group="")
     decoded = _run_decoder(model, input_ids=tokens[places][None], position_ids=to_torch(inputs.positions)[None])
     hidden = decoded.last_hidden_state.squeeze(0)
     packed = model.lm_head(hidden, targets, temperature, as_complex=is_sharded(model.lm_head)).real
@@ -161,20 +176,28 @@ def _causal_lm(
     logprobs_at: float | None = None,
     **kwargs: Any,
 ) -> Any:
-    """`logprobs` comes through here too, with its temperature, so that wrappers of the model see the call."""
-    given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    given |= {"inputs_embeds": inputs_embeds}
+    """Stand in for the model's forward pass.
+
+    `logprobs` comes through here too, with its temperature as `logprobs_at`, so that the model's wrappers see the call.
+    """
+    inputs = {
+        "input_ids": input_ids,
+        "attention_mask": attention_mask,
+        "position_ids": position_ids,
+        "inputs_embeds": inputs_embeds,
+    }
     if not hasattr(model, _MARK):  # another library has wrapped this function, and kept it past `unpatch`
         kwargs |= {} if return_dict is None else {"return_dict": return_dict}
-        return type(model).forward(model, **given, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
+        return type(model).forward(model, **inputs, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
     if logprobs_at is not None:
         _refuse_others(kwargs | {"inputs_embeds": inputs_embeds}, position_ids is not None)
         return hidden_from_casts(_logprobs(model, input_ids, attention_mask, position_ids, logprobs_at))
     loss_options = {name: kwargs.pop(name) for name in LOSS_OPTIONS if name in kwargs}
-    decoded = _run_decoder(model, **given, **kwargs)
+    decoded = _run_decoder(model, **inputs, **kwargs)
     spec = getattr(model, _MARK).spec
     kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-    logits = finished(model.lm_head(decoded.last_hidden_state[:, kept]).float(), spec.logit_scale, spec.logit_cap)
+    product = model.lm_head(decoded.last_hidden_state[:, kept]).float()
+    logits = scaled_and_capped(product, spec.logit_scale, spec.logit_cap)
     loss = None
     if labels is not None:
         shape = tuple(decoded.last_hidden_state.shape[:2])
@@ -185,17 +208,25 @@ def _causal_lm(
 
 
 def _set_multipliers(model: Any, value: float | None) -> None:
-    """Granite's layers scale their results. The engine scales what the last projections read, and so does the patch."""
+    """Set the factor by which Granite's layers scale their results, or with None restore it.
+
+    The patch turns it off, because the engine's layers apply it to what their last projections read.
+    """
     for layer in map(unwrapped, decoder_of(model).layers):
         if hasattr(layer, "residual_multiplier"):
             layer.residual_multiplier = value or model.config.residual_multiplier
 
 
 def patch(model: Model, *, bits_version: int | None = None) -> Model:
-    """In place. Parameters keep their names and their identity. Call it before anything wraps the model."""
+    """Make a causal LM of transformers compute with the engine's layers, in place, and return it.
+
+    Its parameters keep their names and their identity. Call this before anything wraps the model. `bits_version`
+    defaults to the newest. Raises `InputError` for a model that the engine does not compute, or cannot differentiate.
+    """
     if bits_version is None and hasattr(model, _MARK):
         bits_version = getattr(model, _MARK).bits_version
-    state = Patch(spec := spec_of(model), chosen_version(bits_version), _described(model))
+    spec = spec_of(model)
+    state = Patch(spec, chosen_version(bits_version), _describe(model))
     if "forward" in vars(model) and not hasattr(model, _MARK) and not is_patched(model):
         raise InputError("the model has a forward of another library; patch it before a trainer or accelerate gets it")
     require_modules(model)
@@ -210,18 +241,20 @@ def patch(model: Model, *, bits_version: int | None = None) -> Model:
 
 
 def _patched_in(model: Any) -> Any:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    if (found := next((module for module in modules if _MARK in vars(module)), None)) is None:
-        raise InputError("the model is not patched; call samesum.integrations.transformers.patch(model) first")
-    return found
+    """Return the patched model that `model` is or wraps."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if _MARK in vars(module):
+            return module
+    raise InputError("the model is not patched; call samesum.integrations.transformers.patch(model) first")
 
 
 def unpatch(model: Model) -> Model:
-    """It computes again what transformers does."""
-    for module in filter(is_patched, (own := _patched_in(model)).modules()):
+    """Undo `patch` in place, so that the model computes as transformers does again, and return it."""
+    patched = _patched_in(model)
+    for module in filter(is_patched, patched.modules()):
         del module.forward
-    _set_multipliers(own, None)
-    delattr(own, _MARK)
+    _set_multipliers(patched, None)
+    delattr(patched, _MARK)
     return model
 
 
@@ -233,14 +266,14 @@ def logprobs(
     position_ids: Tensor | None = None,
     temperature: float = 1.0,
 ) -> Tensor:
-    """[B T] -> float32 [B T-1]: the logprob of each next token, or 0 where that is padding or starts a sequence.
+    """Return float32 [B T-1] for `input_ids` [B T]: the logprob of each next token.
 
-    `model` is patched, or wraps a model that is. `position_ids` that go back to 0 mark packed sequences.
-    Raises `InputError` for a sequence that is longer than the model's context.
+    It is 0 where that token is padding, or starts a sequence. `model` is patched, or wraps a model that is.
+    `position_ids` that go back to 0 mark packed sequences. Raises `InputError` for a sequence past the model's context.
     """
     _patched_in(model)
     refuse_peft(model)
     _require_ids(input_ids)
-    given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    as_complex = model(**given, logprobs_at=require_positive_number("the temperature", temperature))
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+    as_complex = model(**inputs, logprobs_at=require_positive_number("the temperature", temperature))
     return as_complex.real.clone(memory_format=torch.contiguous_format)

@@ -99,8 +99,8 @@ def parts_of(model: Any, spec: ModelSpec) -> Iterator[PatchTarget]:
         for name in norm_names(block).values():
             yield PatchTarget(unwrapped(getattr(layer, name)), layers.norm, block)
         yield PatchTarget(unwrapped(layer.self_attn), layers.attention, block)
-        mixer = unwrapped(layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe)
-        yield PatchTarget(mixer, layers.experts if isinstance(block.mixer, ExpertsSpec) else layers.mlp, block)
+        feed_forward = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+        yield PatchTarget(unwrapped(feed_forward), layers.feed_forward, block)
     yield PatchTarget(unwrapped(decoder.norm), layers.norm, spec)
     yield PatchTarget(unwrapped(model.lm_head), layers.head, spec)
 

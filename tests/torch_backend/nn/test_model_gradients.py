@@ -61,7 +61,7 @@ def own_part(whole, layer, path, kind):
     if isinstance(layer, Linear):
         parts = [
             whole[f"{name}.{kind}"][part.rows]
-            for name, part in zip(projection_names(layer, path), layer.parts, strict=True)
+            for name, part in zip(projection_names(layer, path), layer.projections, strict=True)
         ]
         return np.concatenate(parts)[:, layer.columns] if kind == "weight" else np.concatenate(parts)
     found = whole[f"{path}.{kind.removesuffix('_plus_offset')}"]

@@ -13,7 +13,7 @@ from samesum import Passes, jax_reference, torch_backend
 from samesum.testing import assert_same_bits, check_batch_invariant
 from samesum.torch_backend import PassBackend, add_norm, linear, norm, quantize, quantize_weight, scaled_linear
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.ops.cache.attention import visible
+from samesum.torch_backend.ops.softmax_attention.softmax import visible
 from tests.values import gaussian
 
 FP8 = {"scheme": "fp8-token"}

@@ -106,7 +106,7 @@ def test_rope_fills_only_its_slots(device, dtype, normed):
     positions, slots = np.array([0, 4000, 7, 9]), np.array([3, 127, 64, -1])
     cos, sin = rope_tables(Rope(), 64, 4096)
     cache = to_torch(np.full((2, 2, 2, 64, 64), 7, dtype), device)
-    q = ops.rope(*on(device, heads.reshape(4, -1), positions, slots, cos, sin, *norms), 1e-6, cache)
+    q = ops.rope_to_cache(*on(device, heads.reshape(4, -1), positions, slots, cos, sin, *norms), 1e-6, cache)
 
     def turned(x, which):
         x = layers.norm(wide(x), norms[which], 1e-6) if normed else wide(x)
@@ -152,7 +152,7 @@ def test_attention_in_ragged_prefill_and_in_decode(device, arithmetic, dtype, si
         extents = np.stack([counts.cumsum() - counts, counts, [n for _, n in sequences]], axis=1).astype(np.int32)
         inputs = on(device, np.concatenate([q[kept] for q in queries]), cache, extents)
         options = (score_scale(size), version, window, to_torch(sinks[2:], device) if has_sinks else None)
-        actual = ops.attention(*inputs, to_torch(extents), *on(device, pages), 3, 2, *options)
+        actual = ops.paged_attention(*inputs, to_torch(extents), *on(device, pages), 3, 2, *options)
         check(actual, np.concatenate([rows[kept] for rows in expected]), dtype)
 
 
@@ -171,7 +171,7 @@ def test_the_specialised_attention_has_the_bits_of_the_triton_kernel(monkeypatch
     def attend(counts):
         extents = to_torch(np.stack([counts.cumsum() - counts, counts, lengths], axis=1).astype(np.int32))
         q = to_torch(gaussian((counts.sum(), 3 * group, size), dtype, 1, scale=3), "cuda")
-        return ops.attention(q, cache, extents.cuda(), extents, pages, group, 0, score_scale(size), 2)
+        return ops.paged_attention(q, cache, extents.cuda(), extents, pages, group, 0, score_scale(size), 2)
 
     steps = (np.minimum(lengths, 1111), np.ones_like(lengths), np.array([1, 1, 32, 1, 2048, 33]))
     specialised = list(map(attend, steps))

@@ -15,8 +15,8 @@ from samesum.core.model.tensors import Shape
 from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.experts import Experts
 from samesum.torch_backend.nn.latent_attention import LatentAttention
-from samesum.torch_backend.nn.layout import Layer
-from samesum.torch_backend.nn.linear import Linear, Part
+from samesum.torch_backend.nn.layer import Layer
+from samesum.torch_backend.nn.linear import Linear, ProjectionShard
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.vocabulary import Table
 
@@ -79,10 +79,10 @@ def tensor_name(*path: str) -> str:
 def projection_names(layer: Linear, path: str) -> list[str]:
     """Return the name of each projection that the layer at `path` holds, without ".weight"."""
     parent_path, _, _ = path.rpartition(".")
-    return [tensor_name(parent_path, part.name) if part.name else path for part in layer.parts]
+    return [tensor_name(parent_path, part.name) if part.name else path for part in layer.projections]
 
 
-def _copied_rows(part: Part, parent: nn.Module | None) -> int:
+def _copied_rows(part: ProjectionShard, parent: nn.Module | None) -> int:
     """Count the first rows of a projection's part that an earlier TP rank holds too."""
     if isinstance(parent, Attention) and part.name in ("k_proj", "v_proj") and part.rows:
         # If this rank's query heads start inside a group, an earlier rank holds that group's KV head too.
@@ -97,7 +97,7 @@ def _linear_shards(layer: Linear, path: str, parent: nn.Module | None) -> Iterat
     weight_spans = []
     bias_spans = []
     first_row = 0
-    for projection, part in zip(projection_names(layer, path), layer.parts, strict=True):
+    for projection, part in zip(projection_names(layer, path), layer.projections, strict=True):
         weight_span = Span(
             name=tensor_name(projection, "weight"),
             whole_shape=(part.outputs, layer.inputs),

@@ -8,11 +8,13 @@ from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
-from samesum.torch_backend.ops.gradients import wants_gradient
 
 
 def require_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
-    """A kernel would read past the end of a tensor of another shape."""
+    """Raise `InputError` unless a tensor has this shape, and the dtype and device of `like`. None passes.
+
+    A kernel would read past the end of a smaller one.
+    """
     require_choice("dtype", dtype_name(like.dtype), DTYPES)
     if tensor is not None and (tuple(tensor.shape), tensor.dtype, tensor.device) != (shape, like.dtype, like.device):
         raise InputError(
@@ -28,6 +30,7 @@ def _width(x: Tensor) -> int:
 
 
 def checked_borders(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int, unit: int = MLP_UNIT) -> list[int]:
+    """Check a matmul's operands, and return the borders of its chains."""
     if weight.dim() != 2 or weight.shape[1] != _width(x):
         raise InputError(f"cannot multiply {list(x.shape)} by a weight with (N, K) = {tuple(weight.shape)}")
     require_shape("the weight", weight, tuple(weight.shape), x)
@@ -36,6 +39,7 @@ def checked_borders(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int,
 
 
 def check_norm(x: Tensor, residual: Tensor | None, weight: Tensor, residual_shape: tuple[int, ...]) -> None:
+    """Raise `InputError` unless a norm's operands fit each other."""
     if not _width(x):
         raise InputError("cannot norm rows of width 0")
     require_shape("the weight", weight, (x.shape[-1],), x)
@@ -51,32 +55,38 @@ def linear(
     unit: int = MLP_UNIT,
     output_leaves: int = 1,
 ) -> Tensor:
-    """[..., K] and a weight [N, K] -> [..., N]. K is cut into 1, 2, 4 or 8 `leaves`, which meet pairwise.
+    """Multiply x [..., K] by a weight [N, K], into [..., N].
 
-    The cuts fall on multiples of `unit`. The model's `o_proj` has its head size there. For the gradient of x, N is cut
-    into `output_leaves` equal ones.
+    Args:
+        x: The input.
+        weight: The weight, with the dtype of x.
+        bias: A bias [N], which is added before the result is rounded.
+        leaves: K is cut into 1, 2, 4 or 8 leaves, which meet pairwise.
+        unit: The cuts fall on multiples of this. The model's `o_proj` has its head size here.
+        output_leaves: For the gradient of x, N is cut into so many equal leaves.
+
+    Raises:
+        InputError: If the shapes, dtypes or leaves do not fit.
     """
     borders = checked_borders(x, weight, bias, leaves, unit)
     cuts = list(equal_borders(int(weight.shape[0]), output_leaves))
-    if wants_gradient(x, weight, bias):
-        return ops.projection(x, [weight], bias, borders, "linear", cuts, output_leaves, "")
-    return ops.linear(x, weight, bias, borders)
+    return ops.linear(x, weight, bias, borders, output_cuts=cuts, output_leaves=output_leaves)
 
 
 def norm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:
-    """RMSNorm over the last dimension."""
+    """Return the RMSNorm of x [..., D] over its last dimension, times `weight` [D]."""
     check_norm(x, None, weight, ())
     return ops.norm(x, weight, eps)
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, *, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
-    """The RMSNorm of x + residual, and that sum."""
+    """Return the RMSNorm of x + residual, and that sum. Both are [..., D], and `weight` is [D]."""
     check_norm(x, residual, weight, tuple(x.shape))
     return ops.add_norm(x, residual, weight, eps)
 
 
 def swiglu(x: Tensor) -> Tensor:
-    """[..., 2F], the gate first -> silu(gate) * up, [..., F]."""
+    """Return silu(gate) * up, [..., F], for x [..., 2F] with the gate first."""
     require_choice("dtype", dtype_name(x.dtype), DTYPES)
     if _width(x) % 2:
         raise InputError(f"the width is {x.shape[-1]}; give the gate and the up projection side by side")

@@ -1,4 +1,4 @@
-"""Logprobs."""
+"""The logprobs of given tokens."""
 
 from collections.abc import Sequence
 
@@ -13,20 +13,23 @@ from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.ops.checked.dense import require_shape
 
 
-def whole_numbers(name: str, given: Tensor | Sequence[int], device: torch.device, rows: int | None = None) -> Tensor:
-    """As int64 [rows] on `device`."""
+def whole_numbers(name: str, values: Tensor | Sequence[int], device: torch.device, rows: int | None = None) -> Tensor:
+    """Return a user's tokens or positions as int64 [rows] on `device`, or raise `InputError`."""
     try:
-        x = torch.as_tensor(given, device=device)
+        x = torch.as_tensor(values, device=device)
     except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"{name} are a {type(given).__name__} that is no tensor; give whole numbers") from None
-    whole = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool) or not x.numel()
-    if not whole or x.dim() != 1 or (rows is not None and x.shape[0] != rows):
+        raise InputError(f"{name} are a {type(values).__name__} that is no tensor; give whole numbers") from None
+    is_whole = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool) or not x.numel()
+    if not is_whole or x.dim() != 1 or (rows is not None and x.shape[0] != rows):
         raise InputError(f"{name} are {describe(x)}; give integers [{'tokens' if rows is None else rows}]")
     return x.long().contiguous()
 
 
 def logprobs(hidden: Tensor, head: Tensor, targets: Tensor | Sequence[int], *, temperature: float = 1.0) -> Tensor:
-    """[T D], [V D], [T] -> float32 [T]: each target's logprob under softmax(hidden @ head.T / temperature)."""
+    """Return float32 [T]: each target's logprob under softmax(hidden @ head.T / temperature).
+
+    `hidden` is [T, D], `head` is [V, D] and `targets` is [T]. Raises `InputError` for a target outside the vocabulary.
+    """
     if hidden.dim() != 2 or head.dim() != 2 or not 0 < head.shape[0] <= MAX_VOCABULARY:
         raise InputError(
             f"hidden is {describe(hidden)} and the head {describe(head)}; "
@@ -34,9 +37,17 @@ def logprobs(hidden: Tensor, head: Tensor, targets: Tensor | Sequence[int], *, t
         )
     require_shape("the head", head, (head.shape[0], hidden.shape[1]), hidden)
     tokens = whole_numbers("the targets", targets, hidden.device, hidden.shape[0])
-    tokens = ops.in_range(tokens, head.shape[0], "the targets", "")
-    borders, temperature = (
-        Shard().vocabulary_cuts(count := int(head.shape[0])).borders,
-        require_positive_number("the temperature", temperature),
+    vocabulary = int(head.shape[0])
+    results = ops.head_logprobs(
+        hidden,
+        head,
+        targets=ops.in_range(tokens, stop=vocabulary, name="the targets", group=""),
+        temperature=require_positive_number("the temperature", temperature),
+        scale=1.0,
+        cap=None,
+        borders=Shard().vocabulary_cuts(vocabulary).borders,
+        vocabulary=vocabulary,
+        invariant=True,
+        group="",
     )
-    return ops.head_logprobs(hidden, head, tokens, temperature, 1.0, None, borders, count, True, "")[0]
+    return results[0]

@@ -1,40 +1,115 @@
 """A matmul for each expert, on its own rows."""
 
+from collections.abc import Mapping
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from samesum.core.numerics.constants import GRADIENT_COLUMNS
+from samesum.torch_backend.ops.experts.spread import spread
+from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
 from samesum.torch_backend.ops.library import define, triton_form
-from samesum.torch_backend.ops.matmuls import linear, scaled_linear
+from samesum.torch_backend.ops.matmuls import scaled_linear
+from samesum.torch_backend.ops.matmuls.gradients import parameter_gradients, regrouped_by_leaf, transposed
+from samesum.torch_backend.ops.matmuls.products import product_in_leaves, rounded_like
+from samesum.torch_backend.ops.rows.glu import activate
+
+_grouped_kernel = triton_form("grouped_matmul", "grouped_linear")
 
 
-def on_cpu(
+def _grouped_linear(
     x: Tensor, bounds: Tensor, weight: Tensor, scales: Tensor | None, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
+    if scales is None:
+        weight = rounded_like(x, weight)
+        bias = rounded_like(x, bias)
+    if x.is_cuda:
+        return _grouped_kernel(x, bounds, weight, scales, dtype, bias)
+
     experts = len(bounds) - 1
-    out, borders = x.new_zeros((len(x), len(weight) // experts), dtype=dtype), [0, weight.shape[1]]
+    one_chain = [0, weight.shape[1]]
+    out = x.new_zeros((len(x), len(weight) // experts), dtype=dtype)
     for expert, (start, stop) in enumerate(pairwise(bounds.tolist())):
-        if stop > start:
-            own = None if bias is None else bias.chunk(experts)[expert]
-            factors = (x[start:stop], weight.chunk(experts)[expert], own, borders)
-            out[start:stop] = (
-                linear.on_cpu(*factors)
-                if scales is None
-                else scaled_linear.on_cpu(*factors, scales.chunk(experts)[expert], dtype)
+        if stop == start:
+            continue
+        expert_weight = weight.chunk(experts)[expert]
+        expert_bias = None if bias is None else bias.chunk(experts)[expert]
+        if scales is None:
+            out[start:stop] = product_in_leaves(x[start:stop], expert_weight, expert_bias, one_chain)
+        else:
+            expert_scales = scales.chunk(experts)[expert]
+            out[start:stop] = scaled_linear.on_cpu(
+                x[start:stop], expert_weight, expert_bias, one_chain, expert_scales, dtype
             )
     return out
 
 
-def _products_like(x: Tensor, bounds: Tensor, weight: Tensor, _: object, dtype: torch.dtype, *__: object) -> Tensor:
+def _products_like(
+    x: Tensor, bounds: Tensor, weight: Tensor, scales: Tensor | None, dtype: torch.dtype, *_: object
+) -> Tensor:
     return x.new_empty((x.shape[0], len(weight) // (len(bounds) - 1)), dtype=dtype)
 
 
-# Sorted rows [P K], the experts' weights one below the other [E*N K] -> [P N]. With `scales`, as `scaled_linear`.
+def _input_gradient(grad: Tensor, bounds: Tensor, weight: Tensor, projections: int) -> Tensor:
+    """Compute `input_gradient` with one leaf, for each expert."""
+    weight = transposed([weight], groups=len(bounds) - 1, dtype=grad.dtype)
+    width = grad.shape[1] // projections
+    if projections > 1 and width % GRADIENT_COLUMNS:
+        cuts = [projection * width for projection in range(projections + 1)]
+        grad, _ = regrouped_by_leaf(grad, cuts, leaves=1)
+        weight, _ = regrouped_by_leaf(weight, cuts, leaves=1)
+    return grouped_linear(grad, bounds, weight, scales=None, dtype=grad.dtype)
+
+
+def _backward(
+    grad: Tensor,
+    wanted: Wanted,
+    x: Tensor | None,
+    bounds: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    projections: int,
+    source: Tensor,
+    places: Tensor | None,
+    activation: str,
+    alpha: float,
+    limit: float,
+) -> Gradients:
+    if scales is not None:
+        raise refusal("grouped_linear in FP8")
+    gradients: Gradients = {"source": None}
+    if "weight" in wanted or "bias" in wanted:
+        if x is None and places is not None:
+            x = spread(source, places, rows_per_token=grad.shape[0] // max(source.shape[0], 1))
+        elif x is None:
+            x = activate(source, activation, alpha, limit)
+        gradients |= parameter_gradients(grad, x, wanted, bounds)
+        del x
+    if "x" in wanted:
+        gradients["x"] = _input_gradient(grad, bounds, weight, projections)
+    return gradients
+
+
+def _unsaved(arguments: Mapping[str, Any]) -> list[str]:
+    return [] if arguments["source"] is None else ["x"]
+
+
+# Multiplies the sorted rows [P K] by the experts' weights, which lie one below the other in [E*N K], into [P N]. With
+# `scales` it is `scaled_linear` for each expert. An expert's N outputs are `projections` equal ones, side by side.
+#
+# The sorted rows are large and cheap to make, so the backward pass makes them again if it is given their `source`:
+# the tokens that were spread to `places`, or else the input of the `activation`.
 grouped_linear = define(
     "grouped_linear(Tensor x, Tensor bounds, Tensor weight, Tensor? scales, ScalarType dtype, "
     "Tensor? bias=None) -> Tensor",
-    cpu=on_cpu,
-    cuda=triton_form("grouped_matmul", "grouped_linear"),
+    cpu=_grouped_linear,
     fake=_products_like,
+    backward=Backward(
+        _backward,
+        'int projections=1, Tensor? source=None, Tensor? places=None, str activation="", float alpha=1.0, '
+        "float limit=0.0",
+        _unsaved,
+    ),
 )

@@ -1,7 +1,7 @@
 """What the fused ops share: their arguments, and the local op that each contains."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from samesum.torch_backend.ops.matmuls.quantize import quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
 from samesum.torch_backend.ops.rows.norm import add_norm, norm
 
+# A norm with an optional residual, whose result is quantised if there is a `scheme`. `scale` is `quantize`'s.
 NORM_ARGUMENTS = "Tensor x, Tensor? residual, Tensor weight, float eps, str? scheme, Tensor? scale"
+NORM_RESULTS = "(Tensor normed, Tensor total)"
 
 
 class Factors(NamedTuple):
@@ -26,45 +28,54 @@ class Factors(NamedTuple):
     scales: Tensor | None
     dtype: torch.dtype | None
 
-    def of_outputs(self, part: slice) -> "Factors":
-        """`part` starts and stops at whole blocks."""
-        bias, scales = None if self.bias is None else self.bias[part], self.scales
+    def rounded_like(self, x: Tensor) -> "Factors":
+        """Round a wider weight and bias to the dtype of x, as `linear` does."""
+        if self.scales is not None or self.weight.dtype == x.dtype:
+            return self
+        return self._replace(weight=self.weight.to(x.dtype), bias=None if self.bias is None else self.bias.to(x.dtype))
+
+    def of_outputs(self, outputs: slice) -> "Factors":
+        """Return the factors of some outputs, which start and stop at whole blocks."""
+        scales = self.scales
         if scales is not None:
-            scales = scales[part if len(scales) == len(self.weight) else slice(part.start // BLOCK, part.stop // BLOCK)]
-        return self._replace(weight=self.weight[part], bias=bias, scales=scales)
+            is_by_row = len(scales) == len(self.weight)
+            scales = scales[outputs if is_by_row else slice(outputs.start // BLOCK, outputs.stop // BLOCK)]
+        bias = None if self.bias is None else self.bias[outputs]
+        return self._replace(weight=self.weight[outputs], bias=bias, scales=scales)
 
-
-def taking_factors(form: Callable[..., Any]) -> Callable[..., Any]:
-    """Fits a function of (x, factors, ...) to a schema, which lists the factors one by one."""
-    count = len(Factors._fields)
-    return lambda x, *arguments: form(x, Factors(*arguments[:count]), *arguments[count:])
+    def multiply(self, x: Tensor) -> Tensor:
+        """Run the matmul alone."""
+        if self.scales is None:
+            return linear(x, self.weight, self.bias, self.borders)
+        return scaled_linear(x, *self)
 
 
 def fuses(channel: Channel, x: Tensor) -> bool:
+    """Check x, and say whether the fused kernels run: they need symmetric memory, and at least one row."""
     channel.check(x, summed=False, has_rows=True)
     return channel.is_symmetric and bool(x.shape[:-1].numel())
 
 
 def as_rows(x: Tensor, dim: int) -> Tensor:
-    """[rows width], with `dim` outermost."""
+    """Flatten x to contiguous [rows width], with `dim` outermost."""
     return x.detach().movedim(dim, 0).contiguous().view(x.shape[:-1].numel(), x.shape[-1])
 
 
 def from_rows(rows: Tensor, like: Tensor, dim: int, count: int | None = None) -> Tensor:
-    """Undoes `as_rows`, for any length along `dim`. Keeps the first `count` there."""
+    """Undo `as_rows(like, dim)`, for any length along `dim`, and keep the first `count` there."""
     inner = like.movedim(dim, 0).shape[1:-1]
     return to_dim(rows.view(len(rows) // inner.numel(), *inner, rows.shape[1])[:count], dim)
 
 
-def local_matmul(x: Tensor, factors: Factors) -> Tensor:
-    return linear(x, *factors[:3]) if factors.scales is None else scaled_linear(x, *factors)
-
-
 def local_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scheme: str | None, static: Tensor | None
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scheme: str | None, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """Run the norm of `NORM_ARGUMENTS` alone, and return `NORM_RESULTS`."""
     if residual is None:
-        normed, sums = norm(x, weight, eps), x.clone(memory_format=torch.contiguous_format)
+        normed = norm(x, weight, eps)
+        total = x.clone(memory_format=torch.contiguous_format)
     else:
-        normed, sums = add_norm(x, residual, weight, eps)
-    return quantize(normed, scheme, [0, len(weight)], static) if scheme else normed, sums
+        normed, total = add_norm(x, residual, weight, eps)
+    if scheme:
+        normed = quantize(normed, scheme=scheme, borders=[0, len(weight)], scale=scale)
+    return normed, total

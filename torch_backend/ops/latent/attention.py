@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from samesum.core.scheduling.steps import pages_for
-from samesum.torch_backend.ops.cache.attention import QUERY_TILE, online_softmax
 from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.softmax_attention.softmax import QUERY_TILE, online_softmax
 
 
 def on_cpu(

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from samesum.torch_backend.ops.cache.rope import turned
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.rows.norm import norm_on_cpu
+from samesum.torch_backend.ops.softmax_attention.rope_to_cache import rotated
 
 ROPE_ARGUMENTS = "Tensor positions, Tensor cos, Tensor sin, bool interleaved"
 
@@ -15,7 +15,7 @@ def rotary_part(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interlea
     rotary = x[..., -2 * cos.shape[1] :]
     if interleaved:
         rotary = torch.cat([rotary[..., 0::2], rotary[..., 1::2]], dim=-1)
-    return turned(rotary, positions, cos, sin)
+    return rotated(rotary, positions, cos, sin)
 
 
 def on_cpu(

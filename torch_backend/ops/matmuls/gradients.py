@@ -1,4 +1,4 @@
-"""The two matmuls of a projection's backward pass."""
+"""The backward pass of a matmul: the gradients of its input, its weight and its bias."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -7,24 +7,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from samesum.core.numerics.constants import GRADIENT_COLUMNS
+from samesum.core.numerics.constants import GRADIENT_COLUMNS, GRADIENT_ROWS
+from samesum.torch_backend.ops.collectives.all_reduce import finish_leaf_sum
+from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
 from samesum.torch_backend.ops.library import define, triton_form
-from samesum.torch_backend.ops.matmuls.linear import linear
-from samesum.torch_backend.ops.matmuls.logits import WEIGHT_TILE, exact_product
+from samesum.torch_backend.ops.matmuls.products import WEIGHT_TILE, exact_product, product_in_leaves
+from samesum.torch_backend.ops.rows.sum_rows import sum_rows
 
-_in_place_of_copies = triton_form("backward.matmul", "linear_in_parts")
-
-
-def _transposed_like(weights: Sequence[Tensor], groups: int, dtype: torch.dtype) -> Tensor:
-    return weights[0].new_empty((groups * weights[0].shape[1], sum(map(len, weights)) // groups), dtype=dtype)
+_product_without_regrouping = triton_form("backward.matmul", "linear_in_parts")
 
 
 def _transposed(weights: Sequence[Tensor], groups: int, dtype: torch.dtype) -> Tensor:
-    parts = [x.to(dtype).unflatten(0, (groups, len(x) // groups)).mT for x in weights]
-    return torch.cat(parts, dim=2).flatten(0, 1).contiguous()
+    by_group = [weight.to(dtype).unflatten(0, (groups, len(weight) // groups)).mT for weight in weights]
+    return torch.cat(by_group, dim=2).flatten(0, 1).contiguous()
 
 
-# Each [groups * N, K] -> [groups * K, all N] of `dtype`
+def _transposed_like(weights: Sequence[Tensor], groups: int, dtype: torch.dtype) -> Tensor:
+    outputs = sum(weight.shape[0] for weight in weights) // groups
+    return weights[0].new_empty((groups * weights[0].shape[1], outputs), dtype=dtype)
+
+
+# Transposes each group of each weight [groups*N K], and puts the weights side by side: [groups*K, all N] of `dtype`.
 transposed = define(
     "transposed(Tensor[] weights, int groups, ScalarType dtype) -> Tensor",
     cpu=_transposed,
@@ -33,55 +36,111 @@ transposed = define(
 )
 
 
-def by_leaf(x: Tensor, cuts: Sequence[int], leaves: int) -> tuple[Tensor, list[int]]:
-    """The columns of x as the chains take them, and the chains' borders. See `input_gradient`."""
-    parts = [list(pairwise(cuts[first : first + leaves + 1])) for first in range(0, len(cuts) - 1, leaves)]
-    pieces = [
-        [pad(x[:, start:stop], (0, (start - stop) % GRADIENT_COLUMNS)) for start, stop in own]
-        for own in zip(*parts, strict=True)
-    ]
-    borders = accumulate((sum(piece.shape[1] for piece in own) for own in pieces), initial=0)
-    return torch.cat([piece for own in pieces for piece in own], dim=1), list(borders)
+def regrouped_by_leaf(x: Tensor, cuts: Sequence[int], leaves: int) -> tuple[Tensor, list[int]]:
+    """Reorder the columns of x as the chains of `input_gradient` take them, and also return the chains' borders."""
+    pieces = list(pairwise(cuts))
+    columns = []
+    widths = []
+    for leaf in range(leaves):
+        padded = [pad(x[:, start:stop], (0, (start - stop) % GRADIENT_COLUMNS)) for start, stop in pieces[leaf::leaves]]
+        columns += padded
+        widths.append(sum(piece.shape[1] for piece in padded))
+    return torch.cat(columns, dim=1), list(accumulate(widths, initial=0))
 
 
 def _input_gradient(grad: Tensor, weights: Sequence[Tensor], cuts: Sequence[int], leaves: int) -> Tensor:
-    weight = transposed(weights, 1, grad.dtype)
-    if len(cuts) == leaves + 1:
-        return linear(grad, weight, None, cuts)
-    if grad.is_cuda and (out := _in_place_of_copies(grad, weight, cuts, leaves)) is not None:
-        return out
-    (grad, borders), (weight, _) = by_leaf(grad, cuts, leaves), by_leaf(weight, cuts, leaves)
-    return linear(grad, weight, None, borders)
+    weight = transposed(weights, groups=1, dtype=grad.dtype)
+    if len(cuts) == leaves + 1:  # there is one projection, so each leaf's columns are already together
+        return product_in_leaves(grad, weight, None, cuts)
+    if grad.is_cuda and (product := _product_without_regrouping(grad, weight, cuts, leaves)) is not None:
+        return product
+    grad, borders = regrouped_by_leaf(grad, cuts, leaves)
+    weight, _ = regrouped_by_leaf(weight, cuts, leaves)
+    return product_in_leaves(grad, weight, None, borders)
 
 
-# [T N], and weights that make [N K] -> [T K]. `cuts` cut N into parts, such as the gate and the up projection, and each
-# of those into `leaves`. A leaf's chain takes its piece of each part in turn, padded with zeros.
+# Multiplies [T N] by weights that together are [N K], into [T K]. `cuts` divide N into projections, such as the gate
+# and the up projection, and each of those into `leaves`. A leaf's chain takes its piece of each projection in turn,
+# padded with zeros, and the leaves meet pairwise.
 input_gradient = define(
     "input_gradient(Tensor grad, Tensor[] weights, int[] cuts, int leaves) -> Tensor",
     cpu=_input_gradient,
-    fake=lambda grad, weights, *_: grad.new_empty((grad.shape[0], weights[0].shape[1])),
+    fake=lambda grad, weights, cuts, leaves: grad.new_empty((grad.shape[0], weights[0].shape[1])),
 )
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, bounds: Tensor | None, dtype: torch.dtype) -> Tensor:
     borders = [0, len(x)] if bounds is None else bounds.tolist()
     out = x.new_zeros((len(borders) - 1, grad.shape[1], x.shape[1]), dtype=dtype)
-    for own, (start, stop) in zip(out, pairwise(borders), strict=True):
-        if stop > start and own.numel():
-            wide, rows = x[start:stop].T.double(), max(WEIGHT_TILE // (stop - start), 256)
-            for part, columns in zip(own.split(rows), grad[start:stop].T.split(rows), strict=True):
-                part.copy_(exact_product(columns, wide))
+    for grad_weight, (start, stop) in zip(out, pairwise(borders), strict=True):
+        if stop > start and grad_weight.numel():
+            inputs = x[start:stop].T.double()
+            rows_at_once = max(WEIGHT_TILE // (stop - start), 256)
+            grad_columns = grad[start:stop].T.split(rows_at_once)
+            for rows, columns in zip(grad_weight.split(rows_at_once), grad_columns, strict=True):
+                rows.copy_(exact_product(columns, inputs))
     return out.flatten(0, 1)
 
 
-def _weights_like(grad: Tensor, x: Tensor, bounds: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(((1 if bounds is None else len(bounds) - 1) * grad.shape[1], x.shape[1]), dtype=dtype)
+def _weight_gradient_like(grad: Tensor, x: Tensor, bounds: Tensor | None, dtype: torch.dtype) -> Tensor:
+    groups = 1 if bounds is None else len(bounds) - 1
+    return x.new_empty((groups * grad.shape[1], x.shape[1]), dtype=dtype)
 
 
-# [T N], [T K] -> [groups * N, K]: one chain over the rows between each two `bounds`, or over all
+# Multiplies [T N] and [T K] into [groups*N K]. A group is one chain over the rows between two `bounds`, or over all.
 weight_gradient = define(
     "weight_gradient(Tensor grad, Tensor x, Tensor? bounds, ScalarType dtype) -> Tensor",
     cpu=_weight_gradient,
     cuda=triton_form("backward.matmul", "weight_gradient"),
-    fake=_weights_like,
+    fake=_weight_gradient_like,
 )
+
+
+def flat_rows(x: Tensor) -> Tensor:
+    """Reshape [... n] to [rows n], even if it is empty."""
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def bias_gradient(grad: Tensor, dtype: torch.dtype, bounds: Tensor | None = None) -> Tensor:
+    """Sum [... N] over its rows, into [groups*N]. The groups are those of `weight_gradient`."""
+    return sum_rows(flat_rows(grad), bounds=bounds, block=GRADIENT_ROWS, dtype=dtype).flatten()
+
+
+def parameter_gradients(grad: Tensor, x: Tensor, wanted: Wanted, bounds: Tensor | None = None) -> Gradients:
+    """Return those that are wanted of the gradients of a matmul's `weight` and `bias`."""
+    gradients = {}
+    if "weight" in wanted:
+        gradients["weight"] = weight_gradient(flat_rows(grad), flat_rows(x), bounds=bounds, dtype=wanted["weight"])
+    if "bias" in wanted:
+        gradients["bias"] = bias_gradient(grad, wanted["bias"], bounds)
+    return gradients
+
+
+def summed_input_gradient(
+    grad: Tensor, weights: list[Tensor], cuts: Sequence[int] | None, leaves: int, group: str
+) -> Tensor:
+    """Return `input_gradient` of [... N], summed over the ranks of `group`. Without `cuts` it is one chain."""
+    partial = input_gradient(flat_rows(grad), weights, cuts=cuts or [0, grad.shape[-1]], leaves=leaves)
+    return finish_leaf_sum(partial, group).view(*grad.shape[:-1], partial.shape[1])
+
+
+def _matmul_backward(
+    grad: Tensor,
+    wanted: Wanted,
+    x: Tensor,
+    weight: Tensor,
+    output_cuts: Sequence[int] | None,
+    output_leaves: int,
+    output_group: str,
+) -> Gradients:
+    grad = grad.to(x.dtype)  # logits are in fp32
+    gradients = parameter_gradients(grad, x, wanted)
+    if "x" in wanted:
+        gradients["x"] = summed_input_gradient(grad, [weight], output_cuts, output_leaves, output_group)
+    return gradients
+
+
+# How a matmul's N outputs are cut into leaves for the gradient of x, as `input_gradient` takes them. `output_group`
+# names the ranks that have the other outputs, if there are any.
+OUTPUT_LEAVES = 'int[]? output_cuts=None, int output_leaves=1, str output_group=""'
+MATMUL_BACKWARD = Backward(_matmul_backward, OUTPUT_LEAVES)

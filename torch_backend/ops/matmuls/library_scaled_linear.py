@@ -13,8 +13,7 @@ from samesum.core.cards import HOPPER
 from samesum.core.numerics.fp8 import BLOCK
 from samesum.torch_backend.kernels.device import card_of
 from samesum.torch_backend.ops.library import define
-from samesum.torch_backend.ops.matmuls.linear import product_like
-from samesum.torch_backend.ops.matmuls.scaled_linear import FACTORS, scaled_product
+from samesum.torch_backend.ops.matmuls.scaled_linear import FACTORS, scaled_product, scaled_product_like
 from samesum.torch_backend.packing import unpack_for
 
 ROW_MULTIPLE = 4
@@ -73,5 +72,5 @@ def _multiply(
 library_scaled_linear = define(
     f"library_scaled_linear(Tensor x, {FACTORS}) -> Tensor",
     cpu=_multiply,
-    fake=product_like,
+    fake=scaled_product_like,
 )

@@ -1,44 +1,81 @@
-"""A matmul whose K is cut into chains, which meet pairwise."""
+"""A matmul whose K is cut into chains, which meet pairwise.
+
+A weight or a bias may be held in a wider dtype than x. It is then rounded first, and its gradient is not.
+"""
 
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from samesum.core.numerics import trees
-from samesum.core.numerics.trees import Sum
-from samesum.torch_backend.comm.distributed import add_in_order
-from samesum.torch_backend.ops.library import define, triton_form
-from samesum.torch_backend.ops.matmuls.logits import exact_product
+from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
+from samesum.torch_backend.ops.library import define
+from samesum.torch_backend.ops.matmuls.gradients import (
+    MATMUL_BACKWARD,
+    OUTPUT_LEAVES,
+    parameter_gradients,
+    summed_input_gradient,
+)
+from samesum.torch_backend.ops.matmuls.products import product_in_leaves, product_like, rounded_like
 
 
-def on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None, borders: Sequence[int]) -> Tensor:
-    leaves = x.new_full((len(borders) - 1, *x.shape[:-1], len(weight)), -0.0, dtype=torch.float32)
-    for leaf, (start, stop) in zip(leaves, pairwise(borders), strict=True):
-        if stop > start:
-            leaf.copy_(exact_product(x[..., start:stop], weight[:, start:stop]))
-    return join_leaves(leaves, bias, x.dtype)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, borders: Sequence[int]) -> Tensor:
+    return product_in_leaves(x, rounded_like(x, weight), rounded_like(x, bias), borders)
 
 
-def join_leaves(leaves: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if bias is not None:
-        leaves[0] += bias
-    return add_in_order(leaves.to(dtype), Sum(trees.pairwise(len(leaves)), narrow=True))
+def _library_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(x, rounded_like(x, weight), rounded_like(x, bias))
 
 
-def product_like(x: Tensor, weight: Tensor, *factors: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=factors[3] if len(factors) > 3 else None)
-
-
-# [... K], [N K] -> [... N], with a chain between each two of 2, 3, 5 or 9 `borders`.
+# Multiplies [... K] by a weight [N K], into [... N]. There is a chain between each two of 2, 3, 5 or 9 `borders`.
 linear = define(
     "linear(Tensor x, Tensor weight, Tensor? bias, int[] borders) -> Tensor",
-    cpu=on_cpu,
-    cuda=triton_form("matmul", "linear"),
-    fake=product_like,
+    cpu=_linear,
+    fake=lambda x, weight, bias, borders: product_like(x, weight),
+    backward=MATMUL_BACKWARD,
 )
+# The same by PyTorch's matmul, which promises no order.
 library_linear = define(
-    "library_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", cpu=torch.nn.functional.linear, fake=product_like
+    "library_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    cpu=_library_linear,
+    fake=lambda x, weight, bias: product_like(x, weight),
+    backward=MATMUL_BACKWARD,
+)
+
+
+def _joined_linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, borders: Sequence[int]) -> Tensor:
+    return _linear(x, torch.cat([rounded_like(x, weight) for weight in weights]), bias, borders)
+
+
+def _joined_product_like(x: Tensor, weights: Sequence[Tensor], *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], sum(weight.shape[0] for weight in weights)))
+
+
+def _joined_backward(
+    grad: Tensor,
+    wanted: Wanted,
+    x: Tensor,
+    weights: list[Tensor],
+    output_cuts: Sequence[int] | None,
+    output_leaves: int,
+    output_group: str,
+) -> Gradients:
+    if "weights" in wanted:
+        wanted = {**wanted, "weight": max(wanted["weights"], key=lambda dtype: dtype.itemsize)}
+    gradients = parameter_gradients(grad, x, wanted)
+    if "weights" in wanted:
+        by_weight = gradients["weight"].split([weight.shape[0] for weight in weights])
+        gradients["weights"] = [rows.to(dtype) for rows, dtype in zip(by_weight, wanted["weights"], strict=True)]
+    if "x" in wanted:
+        gradients["x"] = summed_input_gradient(grad, weights, output_cuts, output_leaves, output_group)
+    return gradients
+
+
+# `linear` with weights that are held apart, as transformers holds Q, K and V. Joining them beforehand would make
+# autograd keep the joined copy until the backward pass.
+joined_linear = define(
+    "joined_linear(Tensor x, Tensor[] weights, Tensor? bias, int[] borders) -> Tensor",
+    cpu=_joined_linear,
+    fake=_joined_product_like,
+    backward=Backward(_joined_backward, OUTPUT_LEAVES),
 )

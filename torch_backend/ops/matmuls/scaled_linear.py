@@ -9,8 +9,7 @@ from torch import Tensor
 from samesum.core.numerics.fp8 import BLOCK
 from samesum.torch_backend.ops.functions import fma
 from samesum.torch_backend.ops.library import define, triton_form
-from samesum.torch_backend.ops.matmuls.linear import join_leaves, product_like
-from samesum.torch_backend.ops.matmuls.logits import exact_product
+from samesum.torch_backend.ops.matmuls.products import exact_product, join_leaves, product_like
 from samesum.torch_backend.packing import unpack_for
 
 # The arguments after x, in the schema of each op that can multiply in FP8.
@@ -63,11 +62,18 @@ def on_cpu(
     return scaled_product(values, x_scales, weight, bias=bias, borders=borders, scales=scales, dtype=dtype)
 
 
+def scaled_product_like(
+    x: Tensor, weight: Tensor, bias: Tensor | None, borders: Sequence[int], scales: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Return an empty tensor with the shape and dtype of `scaled_linear`'s result."""
+    return product_like(x, weight, dtype)
+
+
 # Computes `linear` of quantised rows and an e4m3 weight: packed rows of [... K], [N K] -> `dtype` [... N].
 # The weight's `scales` are [N], or by block they are [N K/128] or [N/128 K/128].
 scaled_linear = define(
     f"scaled_linear(Tensor x, {FACTORS}) -> Tensor",
     cpu=on_cpu,
     cuda=triton_form("matmul", "multiply"),
-    fake=product_like,
+    fake=scaled_product_like,
 )

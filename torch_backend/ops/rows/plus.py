@@ -2,13 +2,13 @@
 
 import torch
 
-from samesum.torch_backend.ops.gradients import Rule
+from samesum.torch_backend.ops.gradients import Backward
 from samesum.torch_backend.ops.library import define
 
-# Rounded once
+# Adds two tensors, and rounds once. It is an op of ours so that the passes can find it.
 plus = define(
     "plus(Tensor x, Tensor y) -> Tensor",
     cpu=torch.add,
-    fake=lambda x, _: x.new_empty(x.shape),
-    backward=Rule(lambda *_: (), lambda _, grad: (grad, grad)),
+    fake=lambda x, y: x.new_empty(x.shape),
+    backward=Backward(lambda grad: {"x": grad, "y": grad}),
 )

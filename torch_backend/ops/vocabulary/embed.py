@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from samesum.torch_backend.ops.gradients import Rule
+from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
 from samesum.torch_backend.ops.library import define
 from samesum.torch_backend.ops.rows.sum_rows import sum_rows
 
@@ -15,19 +15,19 @@ def _embed(tokens: Tensor, table: Tensor, first: int) -> Tensor:
     return table[rows].masked_fill_((rows + first != tokens)[:, None], -0.0)
 
 
-def _backward(
-    _: object, grad: Tensor, tokens: Tensor, rows: int, first: int, dtype: torch.dtype | None = None
-) -> tuple[None, Tensor]:
-    """A row adds its tokens in ascending position."""
-    ordered, places = tokens.sort(stable=True)
-    bounds = torch.searchsorted(ordered, torch.arange(first, first + rows + 1, device=tokens.device), out_int32=True)
-    return None, sum_rows(grad[places], bounds, 1, dtype or grad.dtype)
+def _backward(grad: Tensor, wanted: Wanted, tokens: Tensor, table_shape: torch.Size, first: int) -> Gradients:
+    """Give each row of the table the sum of its tokens' gradients, in ascending position."""
+    sorted_tokens, positions = tokens.sort(stable=True)
+    held_tokens = torch.arange(first, first + table_shape[0] + 1, device=tokens.device)
+    bounds = torch.searchsorted(sorted_tokens, held_tokens, out_int32=True)
+    return {"table": sum_rows(grad[positions], bounds=bounds, block=1, dtype=wanted["table"])}
 
 
-# [T] -> partial [T D]. The table starts at token `first`; other tokens get -0.0, which changes no sum.
+# Looks up tokens [T] in this rank's rows of the table, which start at token `first`, and gives a partial [T D].
+# Another rank's token gets -0.0, which changes no sum.
 embed = define(
     "embed(Tensor tokens, Tensor table, int first) -> Tensor",
     cpu=_embed,
-    fake=lambda tokens, table, _: table.new_empty((tokens.shape[0], table.shape[1])),
-    backward=Rule(lambda _, tokens, table, first: (tokens, len(table), first), _backward),
+    fake=lambda tokens, table, first: table.new_empty((tokens.shape[0], table.shape[1])),
+    backward=Backward(_backward),
 )

@@ -1,8 +1,10 @@
-"""The head and its log-softmax. The forward pass holds the logits of some tokens, and the backward of one leaf."""
+"""The head and its log-softmax, as one op that never holds all logits.
+
+The forward pass holds the logits of some tokens at a time, and the backward pass those of one leaf of the vocabulary.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,113 +13,169 @@ from samesum.core.numerics import trees
 from samesum.core.numerics.trees import Sum
 from samesum.core.scheduling.sampling import logit_scales
 from samesum.torch_backend.comm.channel import CHANNELS
+from samesum.torch_backend.ops.collectives.all_reduce import finish_leaf_sum
 from samesum.torch_backend.ops.functions import exp2
-from samesum.torch_backend.ops.gradients import Rule
+from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.gradients import input_gradient, weight_gradient
-from samesum.torch_backend.ops.matmuls.logits import WEIGHT_TILE, exact_product, library_logits, logits
-from samesum.torch_backend.ops.matmuls.projection import summed
-from samesum.torch_backend.ops.rows.times import times
-from samesum.torch_backend.ops.vocabulary import soft_cap
+from samesum.torch_backend.ops.matmuls.logits import library_logits, logits
+from samesum.torch_backend.ops.matmuls.products import WEIGHT_TILE, exact_product
 from samesum.torch_backend.ops.vocabulary.best_logit import logit_of
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs, total_of
+from samesum.torch_backend.ops.vocabulary.soft_cap import scaled_and_capped, soft_cap_backward
 from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax, in_pieces
 
 
-def finished(raw: Tensor, scale: float, cap: float | None) -> Tensor:
-    """The logits, from the head's product."""
-    scaled = raw if scale == 1 else times(raw, scale)
-    return soft_cap.soft_cap(scaled, cap) if cap else scaled
-
-
-def _forward(
-    hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, scale: float, cap: float | None,
-    borders: Sequence[int], vocabulary: int, invariant: bool, group: str,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    softmax, head, pieces = (
-        SplitSoftmax(borders[0], CHANNELS[group].size if group else 1, group),
-        head.to(hidden.dtype),
-        [],
-    )
-    for rows, wanted in in_pieces(vocabulary, hidden, targets):
-        own = finished((logits if invariant else library_logits)(rows, head), scale, cap)
-        pieces.append((best := softmax.best(own), softmax.tempered(own, best, wanted, temperature)))
-        del own  # before the next piece's are made
-    best, terms = map(torch.cat, zip(*pieces, strict=True))
-    return logprobs(terms), best, terms
-
-
-def _of_logits(
-    hidden: Tensor, head: Tensor, targets: Tensor, rows: Tensor, first: int, exponent: float, scale: float,
+def _head_logprobs(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    temperature: float,
+    scale: float,
     cap: float | None,
-) -> Tensor:  # fmt: skip
-    out, tokens = hidden.new_empty((len(hidden), len(head))), torch.arange(first, first + len(head))
-    count = max(WEIGHT_TILE // max(len(head), 1), 64)
-    for own, x, wanted, numbers in zip(*(x.split(count) for x in (out, hidden, targets, rows)), strict=True):
-        (top, inverse, grad), values = numbers.split(1, dim=1), finished(exact_product(x, head), scale, cap)
-        found = ((tokens == wanted[:, None]).float() - exp2((values - top) * exponent) * inverse) * grad
-        own.copy_((soft_cap.backward_on_cpu(found, values, cap) if cap else found) * scale)
+    borders: Sequence[int],
+    vocabulary: int,
+    invariant: bool,
+    group: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    softmax = SplitSoftmax(borders[0], CHANNELS[group].size if group else 1, group)
+    multiply = logits if invariant else library_logits
+    head = head.to(hidden.dtype)
+    best_by_piece = []
+    terms_by_piece = []
+    for piece, piece_targets in in_pieces(vocabulary, hidden, targets):
+        piece_logits = scaled_and_capped(multiply(piece, head), scale, cap)
+        best_by_piece.append(softmax.best(piece_logits))
+        terms_by_piece.append(softmax.tempered(piece_logits, best_by_piece[-1], piece_targets, temperature))
+        del piece_logits  # before the next piece's are made
+    terms = torch.cat(terms_by_piece)
+    return logprobs(terms), torch.cat(best_by_piece), terms
+
+
+def _results_like(hidden: Tensor, head: Tensor, targets: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    rows = hidden.shape[0]
+    return hidden.new_empty(rows, dtype=torch.float32), targets.new_empty(rows), targets.new_empty((rows, 2))
+
+
+def _logits_gradient(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    row_numbers: Tensor,
+    first: int,
+    exponent: float,
+    scale: float,
+    cap: float | None,
+) -> Tensor:
+    out = hidden.new_empty((len(hidden), len(head)))
+    tokens = torch.arange(first, first + len(head))
+    rows_at_once = max(WEIGHT_TILE // max(len(head), 1), 64)
+    for first_row in range(0, len(hidden), rows_at_once):
+        rows = slice(first_row, first_row + rows_at_once)
+        best, inverse_total, grad = row_numbers[rows].split(1, dim=1)
+        row_logits = scaled_and_capped(exact_product(hidden[rows], head), scale, cap)
+        probabilities = exp2((row_logits - best) * exponent) * inverse_total
+        grad_logits = ((tokens == targets[rows, None]).float() - probabilities) * grad
+        out[rows] = (soft_cap_backward(grad_logits, row_logits, cap) if cap else grad_logits) * scale
     return out
 
 
-# -> [T n], the gradient of the product with n rows of the head, from token `first` on. `rows` is fp32 [T 3]: the best
-# logit, the reciprocal of the softmax's sum, and the logprob's gradient over the temperature.
+# Gives [T n], the gradient of the product with n rows of the head, which start at token `first`. `row_numbers` is fp32
+# [T 3]: a row's best logit, the reciprocal of its softmax's sum, and its logprob's gradient over the temperature.
 logits_gradient = define(
-    "logits_gradient(Tensor hidden, Tensor head, Tensor targets, Tensor rows, int first, float exponent, float scale, "
-    "float? cap) -> Tensor",
-    cpu=_of_logits,
+    "logits_gradient(Tensor hidden, Tensor head, Tensor targets, Tensor row_numbers, int first, float exponent, "
+    "float scale, float? cap) -> Tensor",
+    cpu=_logits_gradient,
     cuda=triton_form("backward.logits", "logits_gradient"),
     fake=lambda hidden, head, *_: hidden.new_empty((hidden.shape[0], head.shape[0])),
 )
 
 
-def _backward(
-    grad: Tensor, best: Tensor, terms: Tensor, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float,
-    scale: float, cap: float | None, borders: Sequence[int], dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    (exponent, inverse), total = logit_scales(temperature), total_of(terms)
-    rows = torch.stack([logit_of(best), torch.ones_like(total) / total, grad * inverse], dim=1)
-    leaves, of_head = [], head.new_empty(head.shape if dtype else 0, dtype=dtype)
+def _head_logprobs_backward(
+    grad: Tensor,
+    hidden: Tensor,
+    head: Tensor,
+    head_dtype: torch.dtype | None,
+    best: Tensor,
+    terms: Tensor,
+    targets: Tensor,
+    temperature: float,
+    scale: float,
+    cap: float | None,
+    borders: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    exponent, inverse_temperature = logit_scales(temperature)
+    total = total_of(terms)
+    row_numbers = torch.stack([logit_of(best), torch.ones_like(total) / total, grad * inverse_temperature], dim=1)
+    grad_head = head.new_empty(head.shape if head_dtype else 0, dtype=head_dtype)
+    leaves = []
     for start, stop in pairwise(borders):
-        own = head[part := slice(start - borders[0], stop - borders[0])].to(hidden.dtype)
-        of_logits = logits_gradient(hidden, own, targets, rows, start, exponent, scale, cap)
-        leaves.append(input_gradient(of_logits, [own], [0, len(own)], 1))
-        if dtype:
-            of_head[part] = weight_gradient(of_logits, hidden, None, dtype)
-        del of_logits
-    return Sum(trees.pairwise(len(leaves)), narrow=True).evaluate(leaves, torch.add, lambda x: x), of_head
+        rows = slice(start - borders[0], stop - borders[0])
+        leaf_head = head[rows].to(hidden.dtype)
+        grad_logits = logits_gradient(
+            hidden, leaf_head, targets, row_numbers, first=start, exponent=exponent, scale=scale, cap=cap
+        )
+        leaves.append(input_gradient(grad_logits, [leaf_head], cuts=[0, len(leaf_head)], leaves=1))
+        if head_dtype:
+            grad_head[rows] = weight_gradient(grad_logits, hidden, bounds=None, dtype=head_dtype)
+        del grad_logits  # before the next leaf's are made
+    return Sum(trees.pairwise(len(leaves)), narrow=True).evaluate(leaves, torch.add, lambda x: x), grad_head
 
 
-_ARGUMENTS = "Tensor hidden, Tensor head, Tensor targets, float temperature, float scale, float? cap, int[] borders"
-# -> this rank's part of the gradient of `hidden`, and if a `dtype` is given, that of the head
+def _gradients_like(
+    grad: Tensor, hidden: Tensor, head: Tensor, head_dtype: torch.dtype | None, *_: object
+) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(hidden.shape), head.new_empty(head.shape if head_dtype else 0, dtype=head_dtype)
+
+
+# Gives this rank's partial gradient of `hidden`, and the head's gradient in `head_dtype`, which is empty without one.
 head_logprobs_backward = define(
-    f"head_logprobs_backward(Tensor grad, Tensor best, Tensor terms, {_ARGUMENTS}, ScalarType? dtype) "
-    "-> (Tensor, Tensor)",
-    cpu=_backward,
-    fake=lambda _, __, ___, x, head, *rest: (
-        x.new_empty(x.shape),
-        head.new_empty(head.shape if rest[-1] else 0, dtype=rest[-1]),
-    ),
+    "head_logprobs_backward(Tensor grad, Tensor hidden, Tensor head, ScalarType? head_dtype, Tensor best, "
+    "Tensor terms, Tensor targets, float temperature, float scale, float? cap, int[] borders) "
+    "-> (Tensor grad_hidden, Tensor grad_head)",
+    cpu=_head_logprobs_backward,
+    fake=_gradients_like,
 )
 
 
-def _over_ranks(needed: Sequence[bool], grads: Sequence[Tensor], *kept: Any) -> tuple[Tensor | None, Tensor]:
-    *given, _, _, group = kept
-    partial, of_head = head_logprobs_backward(grads[0], *given, given[3].dtype if needed[1] else None)
-    return summed(partial, group) if needed[0] else None, of_head
+def _backward(
+    grad_logprobs: Tensor,
+    wanted: Wanted,
+    best: Tensor,
+    terms: Tensor,
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    temperature: float,
+    scale: float,
+    cap: float | None,
+    borders: Sequence[int],
+    group: str,
+) -> Gradients:
+    partial, grad_head = head_logprobs_backward(
+        grad_logprobs,
+        hidden,
+        head,
+        head_dtype=wanted.get("head"),
+        best=best,
+        terms=terms,
+        targets=targets,
+        temperature=temperature,
+        scale=scale,
+        cap=cap,
+        borders=borders,
+    )
+    return {"hidden": finish_leaf_sum(partial, group) if "hidden" in wanted else None, "head": grad_head}
 
 
-def _results_like(hidden: Tensor, _: Tensor, targets: Tensor, *__: object) -> tuple[Tensor, ...]:
-    rows = hidden.shape[0]
-    return hidden.new_empty(rows, dtype=torch.float32), targets.new_empty(rows), targets.new_empty((rows, 2))
-
-
-# [T D], [V/r D], [T] -> fp32 [T], and what the backward pass reads. `borders` are those of this rank's leaves, in
-# tokens. The head may be held in a wider dtype.
+# Gives the fp32 logprobs [T] of `targets`, from `hidden` [T D] and this rank's rows of the head [V/r D]. The other two
+# results are for the backward pass. `borders` are those of this rank's leaves, in tokens. A head of a wider dtype is
+# rounded first. Without `invariant`, PyTorch's matmul makes the logits.
 head_logprobs = define(
-    f"head_logprobs({_ARGUMENTS}, int vocabulary, bool invariant, str group) -> (Tensor, Tensor, Tensor)",
-    cpu=_forward,
+    "head_logprobs(Tensor hidden, Tensor head, Tensor targets, float temperature, float scale, float? cap, "
+    "int[] borders, int vocabulary, bool invariant, str group) -> (Tensor logprobs, Tensor best, Tensor terms)",
+    cpu=_head_logprobs,
     fake=_results_like,
-    backward=Rule(lambda results, *given: (*results[1:], *given), _over_ranks),
+    backward=Backward(_backward),
     collective=True,
 )

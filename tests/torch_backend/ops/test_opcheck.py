@@ -1,0 +1,95 @@
+"""`torch.library.opcheck` passes for the ops, on the arguments that the layers and the public functions give them."""
+
+from dataclasses import replace
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from samesum import torch_backend
+from samesum.families import AttentionSpec, LatentSpec
+from samesum.torch_backend import nn, ops
+from samesum.torch_backend.nn.batch import Batch
+from samesum.torch_backend.ops.gradients import wants_gradient
+from tests.specs import BIASED, DENSE, GROUPED, SPEC, WINDOWED
+
+ROWS = 64  # a whole page, so that no result has rows that were never written
+LATENT = AttentionSpec(
+    heads=2, kv_heads=1, head_size=32, latent=LatentSpec(kv_rank=16, query_rank=16, rope_size=16, value_size=16)
+)
+WITH_BACKWARD = {
+    *("add_norm", "all_gather", "all_gather_matmul", "all_reduce", "all_reduce_norm", "attention", "copy_kv_heads"),
+    *("embed", "glu", "grouped_linear", "head_logprobs", "joined_linear", "library_all_reduce", "library_linear"),
+    *("library_logits", "linear", "logits", "matmul_reduce_scatter", "norm", "plus", "reduce_scatter", "rope"),
+    *("route_weights", "sharded_norm", "soft_cap", "spread", "sum_experts", "swiglu", "times", "vary", "wide_logits"),
+}
+WITHOUT_BACKWARD = {
+    *("absorb", "compress", "head_values", "in_range", "latent_attention", "lay_out_sequences", "paged_attention"),
+    *("library_paged_attention", "quantize", "rope_to_cache", "route", "scaled_linear", "sort_pairs"),
+}
+
+
+class FirstCalls(TorchFunctionMode):
+    """Keeps a copy of the arguments of each op's first call."""
+
+    def __init__(self):
+        super().__init__()
+        self.by_name = {}
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "namespace", None) == "samesum":
+            copies = tree_map_only(torch.Tensor, copy_of, (args, kwargs or {}))
+            self.by_name.setdefault(function.__name__.partition(".")[0], copies)
+        return function(*args, **kwargs or {})
+
+
+def copy_of(tensor):
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
+
+
+def run_model(spec, layout):
+    model = nn.CausalLM(spec, layout=layout)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data.copy_(torch.rand(tensor.shape) - 0.25)
+    tokens = torch.arange(ROWS)
+    hidden = model(tokens, Batch.of(model, [ROWS]))
+    model.lm_head(hidden)
+    model.lm_head.logprobs(hidden, tokens)
+
+
+def run_everything(group):
+    torch.manual_seed(0)
+    trainable = replace(SPEC, blocks=(DENSE, BIASED, GROUPED, WINDOWED), logit_cap=0.5)
+    for invariance in ("full", "off"):
+        run_model(trainable, nn.Layout(group, invariance=invariance))
+    x, weight = (torch.randn(rows, 32).bfloat16().requires_grad_() for rows in (ROWS, 32))
+    gain = weight[0]
+    heads = x.view(ROWS, 2, 16)
+    torch_backend.attention(torch_backend.rope(heads, range(ROWS)), heads, heads)
+    ops.joined_linear(x, [weight, weight.float()], bias=None, borders=[0, 32])
+    group.all_gather(group.reduce_scatter(group.vary(x)))
+    group.matmul_reduce_scatter(group.all_gather_matmul(x, weight), weight)
+    group.all_reduce_norm(x, x, gain)
+    group.reduce_scatter_norm(x, None, gain, gather=True)
+    with torch.no_grad():
+        run_model(replace(SPEC, blocks=(DENSE, replace(DENSE, attention=LATENT))), nn.Layout(group))
+        run_model(replace(SPEC, blocks=(DENSE,)), nn.Layout(group, invariance="off"))
+        run_model(replace(SPEC, blocks=(DENSE,)), nn.Layout(group, quantization="fp8-token"))
+
+
+def test_every_op_of_the_layers_passes_opcheck(cpu_ranks):
+    def job(group):
+        with group.channel.patiently():
+            with FirstCalls() as calls:
+                run_everything(group)
+            for name, (args, kwargs) in calls.by_name.items():
+                if name in WITH_BACKWARD:
+                    assert wants_gradient(*args, *kwargs.values()), name
+                else:  # opcheck would ask for the gradient that the op refuses
+                    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+                # Its check of the schema cannot compare FP8 tensors.
+                checks = {"test_utils": ["test_faketensor"]} if name == "scaled_linear" else {}
+                torch.library.opcheck(getattr(ops, name), args, kwargs, **checks)
+        return set(calls.by_name)
+
+    assert cpu_ranks.run(job, world_size=2)[0] == WITH_BACKWARD | WITHOUT_BACKWARD

@@ -1,0 +1,69 @@
+"""A block of the model, which is built from its spec."""
+
+from typing import assert_never
+
+from torch import Tensor, nn
+
+from samesum.core.model.spec import BlockSpec, MlpSpec
+from samesum.core.model.spec.token_mixers import GroupedQueryMixer, LatentMixer
+from samesum.core.model.tensors import norm_names
+from samesum.torch_backend.nn.attention import Attention
+from samesum.torch_backend.nn.batch import Batch
+from samesum.torch_backend.nn.experts import Experts
+from samesum.torch_backend.nn.latent_attention import LatentAttention
+from samesum.torch_backend.nn.layout import Layout
+from samesum.torch_backend.nn.mlp import Mlp
+from samesum.torch_backend.nn.norm import RMSNorm
+
+
+def token_mixer_layer(width: int, spec: BlockSpec, layout: Layout) -> Attention | LatentAttention:
+    """Make the layer for a block's kind of token mixer."""
+    token_mixer = spec.token_mixer
+    match token_mixer:
+        case GroupedQueryMixer():
+            return Attention(width, token_mixer.spec, output_scale=spec.residual_scale, layout=layout)
+        case LatentMixer():
+            return LatentAttention(width, token_mixer.spec, output_scale=spec.residual_scale, layout=layout)
+    assert_never(token_mixer)
+
+
+def feed_forward_layer(width: int, spec: BlockSpec, layout: Layout) -> Mlp | Experts:
+    """Make the layer for a block's feed-forward part."""
+    if isinstance(spec.mixer, MlpSpec):
+        return Mlp(width, spec.mixer, output_scale=spec.residual_scale, layout=layout)
+    return Experts(width, spec.mixer, output_scale=spec.residual_scale, layout=layout)
+
+
+class Block(nn.Module):
+    """A token mixer and a feed-forward part, each behind a norm. Its modules have transformers' names."""
+
+    def __init__(self, width: int, spec: BlockSpec, layout: Layout) -> None:
+        super().__init__()
+        self._norm_names = norm_names(spec)
+        for name in self._norm_names.values():
+            self.add_module(name, RMSNorm(width, eps=spec.norm_eps, offset=spec.norm_offset, layout=layout))
+        self.self_attn = token_mixer_layer(width, spec, layout)
+        self.mlp = feed_forward_layer(width, spec, layout)
+
+    @property
+    def norms(self) -> dict[str, RMSNorm]:
+        """The block's norms, by the names that their results have in a recording."""
+        return {op: getattr(self, name) for op, name in self._norm_names.items()}
+
+    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the block's result and the residual, which the next norm adds. The first block has no residual yet."""
+        norms = self.norms
+        if residual is None:
+            residual = x
+            x = norms["attention_norm"](x)
+        else:
+            x, residual = norms["attention_norm"](x, residual)
+        x = self.self_attn(x, batch, cache)
+        if "attention_output_norm" in norms:
+            x = norms["attention_output_norm"](x)
+
+        x, residual = norms["mlp_norm"](x, residual)
+        x = self.mlp(x) if isinstance(self.mlp, Mlp) else self.mlp(x, batch)
+        if "mlp_output_norm" in norms:
+            x = norms["mlp_output_norm"](x)
+        return x, residual

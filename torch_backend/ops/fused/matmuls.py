@@ -1,0 +1,234 @@
+"""A matmul that overlaps the all-gather before it, or the reduce-scatter after it.
+
+Each is the other's backward pass.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from samesum.core.numerics.formats import ceil_div, dtype_name
+from samesum.core.numerics.fp8 import BLOCK
+from samesum.core.numerics.orders import as_order, reduce_scatter_sum
+from samesum.torch_backend.arrays import describe
+from samesum.torch_backend.comm.channel import CHANNELS
+from samesum.torch_backend.ops.collectives.all_gather import all_gather, shard_of
+from samesum.torch_backend.ops.collectives.reduce_scatter import reduce_scatter
+from samesum.torch_backend.ops.collectives.shapes import gathered_like, resized_rows, scattered_like
+from samesum.torch_backend.ops.fused.operands import Factors, as_rows, from_rows, fuses
+from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
+from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.matmuls.gradients import (
+    parameter_gradients,
+    regrouped_by_leaf,
+    summed_input_gradient,
+    transposed,
+)
+from samesum.torch_backend.ops.matmuls.products import product_like
+from samesum.torch_backend.ops.matmuls.scaled_linear import FACTORS
+
+_gather_kernel = triton_form("collectives.all_gather_matmul", "all_gather_matmul")
+_scatter_kernel = triton_form("collectives.matmul_reduce_scatter", "matmul_reduce_scatter")
+
+
+def _all_gather_matmul(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    borders: Sequence[int],
+    scales: Tensor | None,
+    dtype: torch.dtype | None,
+    rows: int | None,
+    group: str,
+    dim: int,
+    keep: bool,
+    overlap: bool = True,
+) -> tuple[Tensor, Tensor]:
+    channel = CHANNELS[group]
+    factors = Factors(weight, bias, borders, scales, dtype).rounded_like(x)
+    if not (fuses(channel, x) and x.numel() and overlap):
+        gathered = all_gather(x, rows=rows, group=group, dim=dim)
+        return factors.multiply(gathered), gathered if keep else x.new_empty(0)
+
+    channel.check_rows(rows, x.shape[dim])
+    shard = as_rows(x, dim)
+    out = x.new_empty((channel.size, len(shard), len(weight)), dtype=dtype)
+    gathered = x.new_empty((channel.size, *shard.shape) if keep else 0)
+    chunks = channel.fitting(len(shard), channel.size * shard[0].nbytes)
+
+    def move() -> None:
+        workspace = channel.symmetric.workspace
+        for chunk in chunks:
+            staged = _gather_kernel(
+                shard[chunk], factors.weight, factors.bias, borders, scales, out[:, chunk], workspace
+            )
+            if keep:
+                gathered[:, chunk] = staged
+
+    channel.call(f"all_gather_matmul of {describe(x)} on dimension {dim}", move)
+    product = from_rows(out.flatten(0, 1), x, dim, rows)
+    return product, from_rows(gathered.flatten(0, 1), x, dim, rows) if keep else gathered
+
+
+def gathered_product_like(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    borders: Sequence[int],
+    scales: Tensor | None,
+    dtype: torch.dtype | None,
+    rows: int | None,
+    group: str,
+    dim: int,
+    keep: bool,
+    overlap: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Return empty tensors with the shapes of `all_gather_matmul`'s results."""
+    gathered = gathered_like(x, rows, group, dim)
+    return product_like(gathered, weight, dtype), gathered if keep else x.new_empty(0)
+
+
+def _all_gather_matmul_backward(
+    grad_product: Tensor | None,
+    grad_gathered: Tensor | None,
+    wanted: Wanted,
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    group: str,
+    dim: int,
+    keep: bool,
+    overlap: bool,
+    order: str | None,
+    output_cuts: Sequence[int],
+    output_leaves: int,
+) -> Gradients:
+    """Multiply and reduce-scatter for x. Only this rank's rows were saved, so gather them again for the weight."""
+    if scales is not None or order is None or grad_product is None:
+        raise refusal("all_gather_matmul")
+    gradients = {}
+    if "x" in wanted:
+        grad = resized_rows(grad_product, CHANNELS[group].size * x.shape[dim], dim)
+        if overlap:
+            gradients["x"] = _scattered_input_gradient(grad, weight, output_cuts, output_leaves, order, group, dim)
+        else:
+            partial = summed_input_gradient(grad, [weight], output_cuts, output_leaves, group="")
+            gradients["x"] = reduce_scatter(partial, order=order, group=group, dim=dim)
+        if keep and grad_gathered is not None:
+            gradients["x"] = gradients["x"] + shard_of(grad_gathered, x.shape[dim], group, dim)
+    if "weight" in wanted:
+        x = all_gather(x, rows=grad_product.shape[dim], group=group, dim=dim)
+    return gradients | parameter_gradients(grad_product, x, wanted)
+
+
+def _scattered_input_gradient(
+    grad: Tensor, weight: Tensor, cuts: Sequence[int], leaves: int, order: str, group: str, dim: int
+) -> Tensor:
+    """Compute `input_gradient` and its reduce-scatter as one op."""
+    weight = transposed([weight], groups=1, dtype=grad.dtype)
+    borders = cuts
+    if len(cuts) > leaves + 1:
+        grad, borders = regrouped_by_leaf(grad, cuts, leaves)
+        weight, _ = regrouped_by_leaf(weight, cuts, leaves)
+    return matmul_reduce_scatter(
+        grad, weight, bias=None, borders=borders, scales=None, dtype=None, order=order, group=group, dim=dim
+    )
+
+
+GATHER_ARGUMENTS = f"Tensor x, {FACTORS}, SymInt? rows, str group, int dim, bool keep, bool overlap=True"
+GATHER_RESULTS = "(Tensor product, Tensor gathered)"
+
+# Runs `all_gather`, and then `linear` or `scaled_linear`. `gathered` is empty unless `keep` asks for it. Without
+# `overlap` they run one after the other. The gradient of x is reduce-scattered in `order`, and the outputs are cut into
+# leaves for it as in `linear`.
+all_gather_matmul = define(
+    f"all_gather_matmul({GATHER_ARGUMENTS}) -> {GATHER_RESULTS}",
+    cpu=_all_gather_matmul,
+    fake=gathered_product_like,
+    backward=Backward(_all_gather_matmul_backward, "str? order=None, int[]? output_cuts=None, int output_leaves=1"),
+    collective=True,
+)
+
+
+def _matmul_reduce_scatter(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    borders: Sequence[int],
+    scales: Tensor | None,
+    dtype: torch.dtype | None,
+    order: str,
+    group: str,
+    dim: int,
+) -> Tensor:
+    channel = CHANNELS[group]
+    factors = Factors(weight, bias, borders, scales, dtype).rounded_like(x)
+    outputs = len(weight)
+    if not (fuses(channel, x) and outputs):
+        return reduce_scatter(factors.multiply(x), order=order, group=group, dim=dim)
+
+    dtype = dtype or x.dtype
+    rows = as_rows(x, dim)
+    shard_rows = ceil_div(x.shape[dim], channel.size) * len(rows) // x.shape[dim]
+    rank_sum = reduce_scatter_sum(as_order(order), channel.size, len(rows) * outputs * dtype.itemsize, channel.rank)
+    chunks = channel.fitting(outputs, channel.size * shard_rows * dtype.itemsize, multiple=BLOCK)
+    outs = [x.new_empty((shard_rows, len(weight[chunk])), dtype=dtype) for chunk in chunks]
+
+    def move() -> None:
+        workspace = channel.symmetric.workspace
+        for chunk, out in zip(chunks, outs, strict=True):
+            part = factors.of_outputs(chunk)
+            _scatter_kernel(rows, part.weight, part.bias, borders, part.scales, out, rank_sum, workspace)
+
+    product = f"{dtype_name(dtype)}{[*x.shape[:-1], outputs]}"
+    channel.call(f"matmul_reduce_scatter to {product} on dimension {dim} in order {order}", move)
+    return from_rows(outs[0] if len(outs) == 1 else torch.cat(outs, dim=1), x, dim)
+
+
+def scattered_product_like(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    borders: Sequence[int],
+    scales: Tensor | None,
+    dtype: torch.dtype | None,
+    order: str,
+    group: str,
+    dim: int,
+) -> Tensor:
+    """Return an empty tensor with the shape of `matmul_reduce_scatter`'s result."""
+    return scattered_like(product_like(x, weight, dtype), order, group, dim)
+
+
+def _matmul_reduce_scatter_backward(
+    grad: Tensor, wanted: Wanted, x: Tensor, weight: Tensor, scales: Tensor | None, group: str, dim: int
+) -> Gradients:
+    """Gather the gradient and multiply for x, and use the gathered gradient for the weight too."""
+    if scales is not None:
+        raise refusal("matmul_reduce_scatter in FP8")
+    grad_x, gathered_grad = all_gather_matmul(
+        grad,
+        transposed([weight], groups=1, dtype=x.dtype),
+        bias=None,
+        borders=[0, len(weight)],
+        scales=None,
+        dtype=None,
+        rows=x.shape[dim],
+        group=group,
+        dim=dim,
+        keep=True,
+    )
+    return {"x": grad_x} | parameter_gradients(gathered_grad, x, wanted)
+
+
+SCATTER_ARGUMENTS = f"Tensor x, {FACTORS}, str order, str group, int dim"
+
+# Runs `linear` or `scaled_linear`, and then `reduce_scatter`.
+matmul_reduce_scatter = define(
+    f"matmul_reduce_scatter({SCATTER_ARGUMENTS}) -> Tensor",
+    cpu=_matmul_reduce_scatter,
+    fake=scattered_product_like,
+    backward=Backward(_matmul_reduce_scatter_backward),
+    collective=True,
+)

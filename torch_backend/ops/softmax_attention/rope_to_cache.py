@@ -1,0 +1,102 @@
+"""The heads' norms and RoPE, as one op that also writes the keys and values to the cache."""
+
+import torch
+from torch import Tensor
+
+from samesum.core.numerics.constants import GRADIENT_ROWS, KEY_BLOCK
+from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.rows import sum_rows
+from samesum.torch_backend.ops.rows.norm import backward_on_cpu, norm_on_cpu
+
+
+def rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate the pairs (i, i + d/2) of [T heads d] in fp32, and round once. The tables are [positions d/2]."""
+    low, high = x.float().tensor_split(2, dim=-1)
+    cos = cos[positions, None]
+    sin = sin[positions, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+def write_to_cache(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    """Write keys and values [T kv_heads d] to their slots, none of which may be padding."""
+    cache[slots // KEY_BLOCK, :, :, slots % KEY_BLOCK] = torch.stack([k, v], dim=1)
+
+
+def _rope_to_cache(
+    qkv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+    cache: Tensor,
+) -> Tensor:
+    _, _, kv_heads, _, head_size = cache.shape
+    heads = qkv.shape[1] // head_size - 2 * kv_heads
+    q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, head_size).split([heads, kv_heads, kv_heads], dim=1)
+    if q_norm is not None and k_norm is not None:
+        q = norm_on_cpu(q, q_norm, eps)
+        k = norm_on_cpu(k, k_norm, eps)
+    is_real = slots >= 0
+    write_to_cache(cache, slots[is_real], rotated(k, positions, cos, sin)[is_real], v[is_real])
+    return rotated(q, positions, cos, sin)
+
+
+def _queries_like(qkv: Tensor, *arguments: Tensor) -> Tensor:
+    *_, cache = arguments
+    _, _, kv_heads, _, head_size = cache.shape
+    return qkv.new_empty((qkv.shape[0], qkv.shape[1] // head_size - 2 * kv_heads, head_size))
+
+
+# Takes [T (heads + 2 kv_heads) d], writes the keys and values to `slots`, and gives the queries [T heads d].
+# It takes the weights [d] of both norms, or of neither.
+rope_to_cache = define(
+    "rope_to_cache(Tensor qkv, Tensor positions, Tensor slots, Tensor cos, Tensor sin, Tensor? q_norm, Tensor? k_norm, "
+    "float eps, Tensor(a!) cache) -> Tensor",
+    cpu=_rope_to_cache,
+    cuda=triton_form("rope", "rope"),
+    fake=_queries_like,
+)
+
+
+def _rope_backward(
+    grad: Tensor,
+    heads: int,
+    qkv: Tensor | None,
+    q_norm: Tensor,
+    k_norm: Tensor,
+    eps: float,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+) -> tuple[Tensor, Tensor]:
+    head_size = grad.shape[2]
+    qk_heads = (grad.shape[1] + heads) // 2
+    grad_qk = rotated(grad[:, :qk_heads], positions, cos, -sin)
+    grad_norms = grad.new_empty((0, head_size), dtype=torch.float32)
+    if qkv is not None:
+        weights = torch.cat([q_norm.float().expand(heads, -1), k_norm.float().expand(qk_heads - heads, -1)])
+        grad_qk, terms = backward_on_cpu(grad_qk, qkv.reshape(grad.shape)[:, :qk_heads], weights, eps)
+        grad_norms = sum_rows.on_cpu(terms.flatten(1), None, GRADIENT_ROWS, torch.float32).view(qk_heads, head_size)
+    return torch.cat([grad_qk, grad[:, qk_heads:]], dim=1).flatten(1), grad_norms
+
+
+def _gradients_like(grad: Tensor, heads: int, qkv: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
+    normed_heads = 0 if qkv is None else (grad.shape[1] + heads) // 2
+    return grad.new_empty(grad.shape).flatten(1), grad.new_empty((normed_heads, grad.shape[2]), dtype=torch.float32)
+
+
+_backward_kernel = triton_form("backward.rope", "rope_backward")
+
+# Takes the gradients of the queries, keys and values [T (heads + 2 kv_heads) d], and gives that of `qkv`. Only the
+# norms need `qkv` itself. With them, `grad_norms` is fp32 [(heads + kv_heads) d]: each head's term of the gradient of
+# its norm's weight.
+rope_backward = define(
+    "rope_backward(Tensor grad, int heads, Tensor? qkv, Tensor? q_norm, Tensor? k_norm, float eps, Tensor positions, "
+    "Tensor cos, Tensor sin) -> (Tensor grad_qkv, Tensor grad_norms)",
+    cpu=_rope_backward,
+    cuda=lambda grad, heads, *others: _backward_kernel(grad, *others, heads),
+    fake=_gradients_like,
+)

@@ -1,0 +1,119 @@
+"""A pack's forward and backward pass through the model's stages, under autograd."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from samesum.core.training.packs import Pack
+from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.nn import Batch, CausalLM
+
+
+class _StageRun(NamedTuple):
+    """A stage's forward pass, which waits for its backward pass."""
+
+    forward: Callable[..., Sequence[Any]]
+    parameters: list[nn.Parameter]
+    inputs: list[Any]  # cut off from the stage before
+    outputs: Sequence[Any] | None  # None if they are to be computed again
+
+
+def padded(pack: Pack, row_multiple: int) -> Pack:
+    """Fill a pack up to a multiple of so many rows, with sequences that have no gradient.
+
+    Zero terms change no sum, but zero times infinity would. So the filling repeats the start of the first sequence,
+    whose activations the pack has anyway.
+    """
+    missing = -len(pack.tokens) % row_multiple
+    copies, remainder = divmod(missing, pack.lengths[0])
+    lengths = [pack.lengths[0]] * copies + [remainder] * (remainder > 0)
+    repeated_rows = np.arange(missing) % pack.lengths[0]
+    return Pack(
+        lengths=(*pack.lengths, *lengths),
+        tokens=np.append(pack.tokens, pack.tokens[repeated_rows]),
+        targets=np.append(pack.targets, pack.targets[repeated_rows]),
+        grad=np.pad(pack.grad, (0, missing)),
+    )
+
+
+def _is_differentiable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+class PackPass:
+    """Runs a pack's forward pass as it is made, and its backward pass on request.
+
+    Args:
+        model: The model, whose parameters require gradients.
+        stages: The model's `traced_stages`.
+        pack: The sequences, and the gradients of their logprobs.
+        temperature: Divides the logits.
+        recompute: Whether a block keeps only its inputs, and runs again in the backward pass.
+
+    Attributes:
+        logprobs: The float32 logprob of each of the pack's targets.
+    """
+
+    def __init__(
+        self, model: CausalLM, stages: Sequence[nn.Module], pack: Pack, *, temperature: float, recompute: bool
+    ) -> None:
+        device = model.layout.device
+        targets = to_torch(pack.targets, device)
+        self._grad_logprobs = to_torch(pack.grad, device)
+        self._runs: list[_StageRun] = []
+
+        def head(hidden: Tensor) -> list[Tensor]:
+            return [model.lm_head.logprobs(hidden, targets, temperature=temperature)]
+
+        embedding, *blocks = stages
+        values = self._run(embedding, embedding, [to_torch(pack.tokens, device), Batch.of(model, pack.lengths)])
+        for block in blocks:
+            values = self._run(block, block, values, recompute=recompute)
+        [logprobs] = self._run(head, model.lm_head, values)
+        self.logprobs = logprobs.detach()
+
+    def _run(
+        self,
+        forward: Callable[..., Sequence[Any]],
+        module: nn.Module,
+        values: Sequence[Any],
+        *,
+        recompute: bool = False,
+    ) -> Sequence[Any]:
+        """Run a stage whose parameters are those of `module`, and keep what its backward pass needs."""
+        inputs = [value.detach().requires_grad_() if _is_differentiable(value) else value for value in values]
+        with torch.set_grad_enabled(not recompute):
+            outputs = forward(*inputs)
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._runs.append(_StageRun(forward, parameters, inputs, None if recompute else outputs))
+        return outputs
+
+    def backward(self) -> Iterator[dict[Tensor, Tensor]]:
+        """Run the stages backward, from the head on, and yield after each the gradients by parameter so far.
+
+        The caller takes those that are complete out of the dict. A tied head's stays, and gets the embedding's added.
+        """
+        gradients: dict[Tensor, Tensor] = {}
+        grads = [self._grad_logprobs]
+        while self._runs:
+            grads = _run_backward(self._runs.pop(), grads, gradients)
+            yield gradients
+
+
+def _run_backward(run: _StageRun, grad_outputs: Sequence[Tensor], gradients: dict[Tensor, Tensor]) -> list[Tensor]:
+    """Add a stage's parameters' gradients to `gradients`, and return those of its differentiable inputs."""
+    with torch.enable_grad():
+        outputs = run.forward(*run.inputs) if run.outputs is None else run.outputs
+    inputs = list(filter(_is_differentiable, run.inputs))
+    # On another thread, the collectives would not see this one's deadlines and signals.
+    with torch.autograd.set_multithreading_enabled(False):
+        grads = torch.autograd.grad(
+            list(filter(_is_differentiable, outputs)), [*inputs, *run.parameters], grad_outputs, allow_unused=True
+        )
+    for parameter, grad in zip(run.parameters, grads[len(inputs) :], strict=True):
+        if grad is not None:
+            gradients[parameter] = gradients[parameter].add_(grad) if parameter in gradients else grad
+    return list(grads[: len(inputs)])
