@@ -26,9 +26,14 @@ BATCHES = (1, 8, 64)
 
 
 def all_reduces(ranks: int) -> Iterator[Benchmark]:
-    """Yield the all-reduce at each size on this many ranks."""
+    """Yield the all-reduce at each size on this many ranks.
+
+    On 8 ranks that share a GPU, PyTorch's two-shot kernel stalls from 8 MiB on, so those sizes have no fair baseline.
+    """
     for kernel, sizes in SIZES.items():
         for size in sizes:
+            if ranks == 8 and size >= 8 * MIB:
+                continue
             case = f"{size // KIB} KiB, {ranks} ranks"
             yield Benchmark(kernel, case, ranks, partial(collectives.all_reduce, size=size))
 

@@ -60,8 +60,7 @@ def spec_of(model: Any) -> ModelSpec:
         raise InputError(f"the model is a {kind.__name__}; give a causal LM of transformers, before it is wrapped")
     spec = read_spec(model.config.to_dict() | {"architectures": [kind.__name__]})
     for block in spec.block_counts:
-        if block.attention.latent or block.attention.sinks:
-            feature = "latent attention" if block.attention.latent else "attention with sinks"
+        if feature := block.token_mixer.part_without_backward:
             raise InputError(f"{model.config.model_type} has {feature}, which has no backward pass")
     return spec
 
