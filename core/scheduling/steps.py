@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from samesum.core.model.spec import CacheForm
+from samesum.core.adapters.adapter import NO_ADAPTER, Adapter
 from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.scheduling.sampling import Draw
@@ -31,6 +32,7 @@ class Chunk:
     earlier: Sequence[int] = ()  # the sequence's tokens before the last of these, if the draw has a penalty
     request: int = 0  # the id that the scheduler knows it by
     other_pages: OtherPages = field(default_factory=dict, hash=False)  # a kind that it lacks takes `pages`
+    adapter: int = NO_ADAPTER  # the slot of the adapter that its rows run with
 
     @property
     def stop(self) -> int:
@@ -88,6 +90,9 @@ class Runner(Protocol):
 
     def reserve(self, size: CacheSize) -> int:
         """Grow the cache as far toward `size` as memory allows, keep what it holds, and return its number of pages."""
+
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        """Put an adapter into a slot from 1 to `max_loras`, in place of what it held. None empties the slot."""
 
     def finish(self) -> None:
         """Return when the other DP replicas have no steps left either."""

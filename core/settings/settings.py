@@ -77,6 +77,8 @@ class Settings:
     kv_cache_tokens: int | None = None  # for each DP replica; None sizes the cache by the requests
     gpu_memory_utilization: float = 0.92  # the share of a GPU up to which its ranks' caches may fill it
     enable_prefix_caching: bool | None = None  # None turns it on if the batch changes no bit
+    max_loras: int = 1  # the adapters that a rank holds at a time, and so that one batch can mix
+    max_lora_rank: int = 16
     timeout: float = DEFAULT_TIMEOUT
     launcher: str | None = None
 

@@ -1,0 +1,1 @@
+"""LoRA adapters: their terms, their settings, and the files of PEFT."""
