@@ -4,6 +4,7 @@
 """
 
 from samesum.core import ORDER_NAMES, InputError, Order, RankError
+from samesum.core.adapters.lora import LoRA
 from samesum.core.errors import NotFiniteError
 from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.records import VERSION
@@ -20,6 +21,7 @@ __all__ = [
     "Engine",
     "Generation",
     "InputError",
+    "LoRA",
     "NotFiniteError",
     "Order",
     "Passes",

@@ -83,9 +83,10 @@ class Checkpoint:
         The slice is multiplied by `times` in fp32, and then rounded to `dtype`. Values that are stored in FP8 stay in
         FP8 if `times` is 1. For a vector, `columns` is ignored.
         """
-        shape = tensor_shape(self.spec, name)
+        stored = self.updates.get(name) or self.files.get(name)
+        shape = stored.shape if stored else tensor_shape(self.spec, name)  # the spec has no adapter's matrices
         index = (rows, columns)[: len(shape)]
-        if stored := self.updates.get(name) or self.files.get(name):
+        if stored:
             values = np.array(stored.mapped()[index], order="C")
         else:
             values = dummy_tensor(self.seed, name, shape, DTYPES[dtype], index)

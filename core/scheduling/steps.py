@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from samesum.core.model.spec import CacheForm
 from samesum.core.adapters.adapter import NO_ADAPTER, Adapter
+from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.scheduling.sampling import Draw

@@ -9,9 +9,10 @@ import numpy as np
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
-from samesum.core.model.tensors import ROUTER, tensor_shape
+from samesum.core.model.tensors import ROUTER
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Progress, Recipe, Update
+from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 
 MASTERS = "masters"
 STATES = (MASTERS, "first_moments", "second_moments")
@@ -82,7 +83,7 @@ def learn(learner: Learner, inputs: StepInputs) -> Outcome:
     return Outcome(logprobs, grad_norm)
 
 
-def assembled(pieces: Iterable[Piece], spec: ModelSpec) -> dict[str, np.ndarray]:
+def assembled(pieces: Iterable[Piece], spec: ModelSpec, trainable: Trainable = WHOLE_MODEL) -> dict[str, np.ndarray]:
     """Join all ranks' pieces, which must come in rank order, into whole float32 tensors by name."""
     runs_by_block = defaultdict(list)
     for name, ranges, values in pieces:
@@ -90,7 +91,7 @@ def assembled(pieces: Iterable[Piece], spec: ModelSpec) -> dict[str, np.ndarray]
     tensors: dict[str, np.ndarray] = {}
     for (name, ranges), runs in runs_by_block.items():
         if name not in tensors:
-            tensors[name] = np.empty(tensor_shape(spec, name), np.float32)
+            tensors[name] = np.empty(trainable.shape(spec, name), np.float32)
         block = tensors[name][tuple(slice(side.start, side.stop) for side in ranges)]
         block[...] = np.concatenate(runs).reshape(block.shape)
     return tensors
