@@ -46,6 +46,7 @@ GPU_PARTS = {
     "ops": (
         "ops",
         "chained",
+        "lora_ops",
         "versions",
         "fp8_ops",
         "sequence_ops",

@@ -24,6 +24,7 @@ from samesum.torch_backend.ops.latent.compress import compress
 from samesum.torch_backend.ops.matmuls.library_scaled_linear import library_scaled_linear
 from samesum.torch_backend.ops.matmuls.linear import joined_linear, library_linear, linear
 from samesum.torch_backend.ops.matmuls.logits import library_logits, logits, wide_logits
+from samesum.torch_backend.ops.matmuls.lora_shrink import lora_shrink
 from samesum.torch_backend.ops.matmuls.quantize import pack, quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
 from samesum.torch_backend.ops.rows.glu import glu, swiglu
@@ -78,6 +79,7 @@ __all__ = [
     "linear",
     "logits",
     "logprobs",
+    "lora_shrink",
     "matmul_reduce_scatter",
     "norm",
     "own_rows",

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from samesum.torch_backend.lora import lora_term
 from samesum.torch_backend.ops.experts.grouped_linear import grouped_linear
 from samesum.torch_backend.ops.experts.route import route
 from samesum.torch_backend.ops.experts.sort_pairs import sort_pairs
@@ -16,6 +17,7 @@ from samesum.torch_backend.ops.experts.sum_experts import sum_experts
 from samesum.torch_backend.ops.fused.operands import local_norm
 from samesum.torch_backend.ops.library import Form, define, triton_form
 from samesum.torch_backend.ops.matmuls.linear import linear
+from samesum.torch_backend.ops.matmuls.products import LORA_ARGUMENTS
 from samesum.torch_backend.ops.matmuls.quantize import quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
 from samesum.torch_backend.ops.rows.glu import swiglu
@@ -31,8 +33,18 @@ def _chained(schema: str, in_turn: Form, kernel: Form) -> Any:
     return op
 
 
-def _linear_swiglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return swiglu(linear(x, weight, bias, borders=[0, weight.shape[1]]))
+def _chained_matmul(schema: str, in_turn: Form, kernel: Form) -> Any:
+    """Define an op that starts with a matmul, and give it `LORA_ARGUMENTS`. With an adapter its ops run in turn."""
+    argument_count = schema.count(",") + 1
+
+    def on_gpu(*arguments: Any) -> Tensor:
+        return in_turn(*arguments) if lora_term(*arguments[argument_count:]) else kernel(*arguments[:argument_count])
+
+    return _chained(schema.replace(") ->", f", {LORA_ARGUMENTS}) ->"), in_turn, on_gpu)
+
+
+def _linear_swiglu(x: Tensor, weight: Tensor, bias: Tensor | None, *lora: Any) -> Tensor:
+    return swiglu(linear(x, weight, bias, [0, weight.shape[1]], *lora))
 
 
 def _linear_rope(
@@ -45,17 +57,19 @@ def _linear_rope(
     cos: Tensor,
     sin: Tensor,
     cache: Tensor,
+    *lora: Any,
 ) -> Tensor:
     borders = [0, weight.shape[1]]
     if scales is None:
-        qkv = linear(x, weight, bias, borders)
+        qkv = linear(x, weight, bias, borders, *lora)
     else:
-        qkv = scaled_linear(x, weight, bias, borders, scales=scales, dtype=cache.dtype)
+        qkv = scaled_linear(x, weight, bias, borders, scales, cache.dtype, *lora)
     return rope_to_cache(qkv, positions, slots, cos, sin, q_norm=None, k_norm=None, eps=0.0, cache=cache)
 
 
-def _grouped_swiglu(x: Tensor, bounds: Tensor, weight: Tensor) -> Tensor:
-    return swiglu(grouped_linear(x, bounds, weight, scales=None, dtype=x.dtype))
+def _grouped_swiglu(x: Tensor, bounds: Tensor, weight: Tensor, *lora: Any) -> Tensor:
+    scales = bias = None
+    return swiglu(grouped_linear(x, bounds, weight, scales, x.dtype, bias, *lora))
 
 
 def _swiglu_quantize(x: Tensor, scheme: str, borders: Sequence[int], scale: Tensor | None) -> Tensor:
@@ -80,18 +94,18 @@ def _route_and_spread(x: Tensor, first: int, count: int, *route_arguments: Any) 
 
 
 # The matmuls take [T K], and have one chain.
-linear_swiglu = _chained(
+linear_swiglu = _chained_matmul(
     "linear_swiglu(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
     _linear_swiglu,
     triton_form("epilogues", "linear_swiglu"),
 )
-linear_rope = _chained(
+linear_rope = _chained_matmul(
     "linear_rope(Tensor x, Tensor weight, Tensor? bias, Tensor? scales, Tensor positions, Tensor slots, Tensor cos, "
     "Tensor sin, Tensor(a!) cache) -> Tensor",
     _linear_rope,
     triton_form("epilogues", "linear_rope"),
 )
-grouped_swiglu = _chained(
+grouped_swiglu = _chained_matmul(
     "grouped_swiglu(Tensor x, Tensor bounds, Tensor weight) -> Tensor",
     _grouped_swiglu,
     triton_form("grouped_matmul", "grouped_swiglu"),

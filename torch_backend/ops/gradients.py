@@ -22,9 +22,11 @@ class Backward(NamedTuple):
 
     Attributes:
         function: Returns `Gradients`. The names of its parameters say what it reads, and only that is saved:
-            any of the op's arguments and results (`result`, if there is only one); `NAME_shape`, for only a tensor's
-            shape; `grad`, or with several results `grad_NAME`, which is None if nothing used that result; and
-            `wanted`. A result whose gradient it does not read is not differentiable.
+            any of the op's arguments and results (`result`, if there is only one); `NAME_shape` or `NAME_dtype`,
+            for only that of a tensor; `grad`, or with several results `grad_NAME`, which is None if nothing used that
+            result; and `wanted`. A parameter NAME that is annotated with a named tuple gets the arguments
+            `NAME_FIELD` as its fields, if the op has those. A result whose gradient it does not read is not
+            differentiable.
         arguments: More arguments for the op's schema, with defaults, which only the backward pass reads.
         unsaved: Gets a call's arguments by name, and names those that `function` will not need. It gets None for them.
     """
@@ -80,6 +82,15 @@ def _gradient_dtype(argument: Any) -> Any:
     return (argument.is_leaf and argument.grad_dtype) or argument.dtype
 
 
+def _record_types(parameters: Mapping[str, inspect.Parameter], argument_names: Collection[str]) -> dict[str, Any]:
+    """Return the named tuple of each parameter of a backward function whose fields are among an op's arguments."""
+    return {
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if any(f"{name}_{field}" in argument_names for field in getattr(parameter.annotation, "_fields", ()))
+    }
+
+
 def register_backward(op: Any, backward: Backward) -> None:
     """Register `backward` with `torch.library.register_autograd`, which knows arguments only by their positions."""
     schema = op._schema
@@ -89,7 +100,10 @@ def register_backward(op: Any, backward: Backward) -> None:
     grad_names = ["grad"] if len(result_names) == 1 else [f"grad_{name}" for name in result_names]
 
     parameters = inspect.signature(backward.function).parameters
-    read_names = [name for name in (*argument_names, *result_names) if name in parameters]
+    records = _record_types(parameters, argument_names)
+    field_names = [f"{name}_{field}" for name, record in records.items() for field in record._fields]
+    read_names = [name for name in (*argument_names, *result_names) if name in parameters or name in field_names]
+    dtype_names = [name for name in tensor_names if f"{name}_dtype" in parameters]
     shape_names = [name for name in tensor_names if f"{name}_shape" in parameters]
     constant_results = [name for name, grad in zip(result_names, grad_names, strict=True) if grad not in parameters]
 
@@ -99,6 +113,7 @@ def register_backward(op: Any, backward: Backward) -> None:
         ctx.wanted = {name: _gradient_dtype(values[name]) for name in tensor_names if _requires_grad(values[name])}
         ctx.lengths = {name: len(values[name]) for name in tensor_names if isinstance(values[name], list)}
         ctx.values = {f"{name}_shape": values[name].shape for name in shape_names}
+        ctx.values |= {f"{name}_dtype": values[name].dtype for name in dtype_names}
         if backward.unsaved:
             values.update(dict.fromkeys(backward.unsaved(values)))
 
@@ -125,6 +140,8 @@ def register_backward(op: Any, backward: Backward) -> None:
                 values[name] = (
                     [next(tensors) for _ in range(ctx.lengths[name])] if name in ctx.lengths else next(tensors)
                 )
+            for name, record in records.items():
+                values[name] = record._make(values[f"{name}_{field}"] for field in record._fields)
             computed = backward.function(**{name: value for name, value in values.items() if name in parameters})
             gradients.update({name: computed[name] for name in ctx.wanted})
         # The dispatcher has dropped the last arguments if they were at their defaults.

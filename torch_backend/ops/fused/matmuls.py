@@ -4,6 +4,7 @@ Each is the other's backward pass.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +14,24 @@ from samesum.core.numerics.fp8 import BLOCK
 from samesum.core.numerics.orders import as_order, reduce_scatter_sum
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.comm.channel import CHANNELS
+from samesum.torch_backend.lora import lora_term
 from samesum.torch_backend.ops.collectives.all_gather import all_gather, shard_of
 from samesum.torch_backend.ops.collectives.reduce_scatter import reduce_scatter
 from samesum.torch_backend.ops.collectives.shapes import gathered_like, resized_rows, scattered_like
 from samesum.torch_backend.ops.fused.operands import Factors, as_rows, from_rows, fuses
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
 from samesum.torch_backend.ops.library import define, triton_form
-from samesum.torch_backend.ops.matmuls.gradients import (
-    parameter_gradients,
-    regrouped_by_leaf,
-    summed_input_gradient,
-    transposed,
+from samesum.torch_backend.ops.matmuls.backward import summed_input_gradient
+from samesum.torch_backend.ops.matmuls.gradients import parameter_gradients, regrouped_by_leaf, transposed
+from samesum.torch_backend.ops.matmuls.lora_gradients import (
+    LORA_BACKWARD_ARGUMENTS,
+    SavedLora,
+    adapter_gradients,
+    h_gradient,
+    input_term,
+    unsaved_input,
 )
-from samesum.torch_backend.ops.matmuls.products import product_like
+from samesum.torch_backend.ops.matmuls.products import LORA_ARGUMENTS, product_like
 from samesum.torch_backend.ops.matmuls.scaled_linear import FACTORS
 
 _gather_kernel = triton_form("collectives.all_gather_matmul", "all_gather_matmul")
@@ -44,12 +50,14 @@ def _all_gather_matmul(
     dim: int,
     keep: bool,
     overlap: bool = True,
+    *lora: Any,
 ) -> tuple[Tensor, Tensor]:
     channel = CHANNELS[group]
+    term = lora_term(*lora)
     factors = Factors(weight, bias, borders, scales, dtype).rounded_like(x)
-    if not (fuses(channel, x) and x.numel() and overlap):
+    if term or not (fuses(channel, x) and x.numel() and overlap):
         gathered = all_gather(x, rows=rows, group=group, dim=dim)
-        return factors.multiply(gathered), gathered if keep else x.new_empty(0)
+        return factors.multiply(gathered, term), gathered if keep else x.new_empty(0)
 
     channel.check_rows(rows, x.shape[dim])
     shard = as_rows(x, dim)
@@ -82,7 +90,7 @@ def gathered_product_like(
     group: str,
     dim: int,
     keep: bool,
-    overlap: bool = True,
+    *_: object,
 ) -> tuple[Tensor, Tensor]:
     """Return empty tensors with the shapes of `all_gather_matmul`'s results."""
     gathered = gathered_like(x, rows, group, dim)
@@ -93,7 +101,8 @@ def _all_gather_matmul_backward(
     grad_product: Tensor | None,
     grad_gathered: Tensor | None,
     wanted: Wanted,
-    x: Tensor,
+    x: Tensor | None,
+    x_shape: torch.Size,
     weight: Tensor,
     scales: Tensor | None,
     group: str,
@@ -103,27 +112,34 @@ def _all_gather_matmul_backward(
     order: str | None,
     output_cuts: Sequence[int],
     output_leaves: int,
+    lora: SavedLora,
 ) -> Gradients:
-    """Multiply and reduce-scatter for x. Only this rank's rows were saved, so gather them again for the weight."""
+    """Multiply and reduce-scatter for x. Only this rank's rows were saved, so gather them again for the weight or A."""
     if scales is not None or order is None or grad_product is None:
         raise refusal("all_gather_matmul")
     gradients = {}
+    grad_h = h_gradient(grad_product, lora, output_cuts, output_leaves)
     if "x" in wanted:
-        grad = resized_rows(grad_product, CHANNELS[group].size * x.shape[dim], dim)
+        padded_count = CHANNELS[group].size * x_shape[dim]
+        grad = resized_rows(grad_product, padded_count, dim)
+        term = input_term(None if grad_h is None else resized_rows(grad_h, padded_count, dim), lora)
         if overlap:
-            gradients["x"] = _scattered_input_gradient(grad, weight, output_cuts, output_leaves, order, group, dim)
+            gradients["x"] = _scattered_input_gradient(
+                grad, weight, output_cuts, output_leaves, order, group, dim, **term
+            )
         else:
-            partial = summed_input_gradient(grad, [weight], output_cuts, output_leaves, group="")
+            partial = summed_input_gradient(grad, [weight], output_cuts, output_leaves, group="", **term)
             gradients["x"] = reduce_scatter(partial, order=order, group=group, dim=dim)
         if keep and grad_gathered is not None:
-            gradients["x"] = gradients["x"] + shard_of(grad_gathered, x.shape[dim], group, dim)
-    if "weight" in wanted:
+            gradients["x"] = gradients["x"] + shard_of(grad_gathered, x_shape[dim], group, dim)
+    if "weight" in wanted or "lora_a" in wanted:
         x = all_gather(x, rows=grad_product.shape[dim], group=group, dim=dim)
-    return gradients | parameter_gradients(grad_product, x, wanted)
+    gradients |= parameter_gradients(grad_product, x, wanted)
+    return gradients | adapter_gradients(grad_product, grad_h, x, lora, wanted, output_group=group)
 
 
 def _scattered_input_gradient(
-    grad: Tensor, weight: Tensor, cuts: Sequence[int], leaves: int, order: str, group: str, dim: int
+    grad: Tensor, weight: Tensor, cuts: Sequence[int], leaves: int, order: str, group: str, dim: int, **lora: Any
 ) -> Tensor:
     """Compute `input_gradient` and its reduce-scatter as one op."""
     weight = transposed([weight], groups=1, dtype=grad.dtype)
@@ -132,7 +148,7 @@ def _scattered_input_gradient(
         grad, borders = regrouped_by_leaf(grad, cuts, leaves)
         weight, _ = regrouped_by_leaf(weight, cuts, leaves)
     return matmul_reduce_scatter(
-        grad, weight, bias=None, borders=borders, scales=None, dtype=None, order=order, group=group, dim=dim
+        grad, weight, bias=None, borders=borders, scales=None, dtype=None, order=order, group=group, dim=dim, **lora
     )
 
 
@@ -141,12 +157,16 @@ GATHER_RESULTS = "(Tensor product, Tensor gathered)"
 
 # Runs `all_gather`, and then `linear` or `scaled_linear`. `gathered` is empty unless `keep` asks for it. Without
 # `overlap` they run one after the other. The gradient of x is reduce-scattered in `order`, and the outputs are cut into
-# leaves for it as in `linear`.
+# leaves for it as in `linear`. An adapter's h and slots are those of all ranks' rows.
 all_gather_matmul = define(
-    f"all_gather_matmul({GATHER_ARGUMENTS}) -> {GATHER_RESULTS}",
+    f"all_gather_matmul({GATHER_ARGUMENTS}, {LORA_ARGUMENTS}) -> {GATHER_RESULTS}",
     cpu=_all_gather_matmul,
     fake=gathered_product_like,
-    backward=Backward(_all_gather_matmul_backward, "str? order=None, int[]? output_cuts=None, int output_leaves=1"),
+    backward=Backward(
+        _all_gather_matmul_backward,
+        f"str? order=None, int[]? output_cuts=None, int output_leaves=1, {LORA_BACKWARD_ARGUMENTS}",
+        unsaved_input,
+    ),
     collective=True,
 )
 
@@ -161,12 +181,14 @@ def _matmul_reduce_scatter(
     order: str,
     group: str,
     dim: int,
+    *lora: Any,
 ) -> Tensor:
     channel = CHANNELS[group]
+    term = lora_term(*lora)
     factors = Factors(weight, bias, borders, scales, dtype).rounded_like(x)
     outputs = len(weight)
-    if not (fuses(channel, x) and outputs):
-        return reduce_scatter(factors.multiply(x), order=order, group=group, dim=dim)
+    if term or not (fuses(channel, x) and outputs):
+        return reduce_scatter(factors.multiply(x, term), order=order, group=group, dim=dim)
 
     dtype = dtype or x.dtype
     rows = as_rows(x, dim)
@@ -196,39 +218,53 @@ def scattered_product_like(
     order: str,
     group: str,
     dim: int,
+    *_: object,
 ) -> Tensor:
     """Return an empty tensor with the shape of `matmul_reduce_scatter`'s result."""
     return scattered_like(product_like(x, weight, dtype), order, group, dim)
 
 
 def _matmul_reduce_scatter_backward(
-    grad: Tensor, wanted: Wanted, x: Tensor, weight: Tensor, scales: Tensor | None, group: str, dim: int
+    grad: Tensor,
+    wanted: Wanted,
+    x: Tensor | None,
+    x_shape: torch.Size,
+    weight: Tensor,
+    scales: Tensor | None,
+    group: str,
+    dim: int,
+    lora: SavedLora,
 ) -> Gradients:
     """Gather the gradient and multiply for x, and use the gathered gradient for the weight too."""
     if scales is not None:
         raise refusal("matmul_reduce_scatter in FP8")
+    grad_h = h_gradient(grad, lora)
+    if grad_h is not None:
+        grad_h = all_gather(grad_h, rows=x_shape[dim], group=group, dim=dim)
     grad_x, gathered_grad = all_gather_matmul(
         grad,
-        transposed([weight], groups=1, dtype=x.dtype),
+        transposed([weight], groups=1, dtype=grad.dtype),
         bias=None,
         borders=[0, len(weight)],
         scales=None,
         dtype=None,
-        rows=x.shape[dim],
+        rows=x_shape[dim],
         group=group,
         dim=dim,
         keep=True,
+        **input_term(grad_h, lora),
     )
-    return {"x": grad_x} | parameter_gradients(gathered_grad, x, wanted)
+    gradients = {"x": grad_x} | parameter_gradients(gathered_grad, x, wanted)
+    return gradients | adapter_gradients(gathered_grad, grad_h, x, lora, wanted)
 
 
 SCATTER_ARGUMENTS = f"Tensor x, {FACTORS}, str order, str group, int dim"
 
 # Runs `linear` or `scaled_linear`, and then `reduce_scatter`.
 matmul_reduce_scatter = define(
-    f"matmul_reduce_scatter({SCATTER_ARGUMENTS}) -> Tensor",
+    f"matmul_reduce_scatter({SCATTER_ARGUMENTS}, {LORA_ARGUMENTS}) -> Tensor",
     cpu=_matmul_reduce_scatter,
     fake=scattered_product_like,
-    backward=Backward(_matmul_reduce_scatter_backward),
+    backward=Backward(_matmul_reduce_scatter_backward, LORA_BACKWARD_ARGUMENTS, unsaved_input),
     collective=True,
 )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from samesum.core.numerics.fp8 import BLOCK
 from samesum.torch_backend.comm.channel import Channel
+from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.ops.collectives.shapes import to_dim
 from samesum.torch_backend.ops.matmuls.linear import linear
 from samesum.torch_backend.ops.matmuls.quantize import quantize
@@ -43,11 +44,11 @@ class Factors(NamedTuple):
         bias = None if self.bias is None else self.bias[outputs]
         return self._replace(weight=self.weight[outputs], bias=bias, scales=scales)
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, lora: LoraTerm | None = None) -> Tensor:
         """Run the matmul alone."""
         if self.scales is None:
-            return linear(x, self.weight, self.bias, self.borders)
-        return scaled_linear(x, *self)
+            return linear(x, self.weight, self.bias, self.borders, *lora or ())
+        return scaled_linear(x, *self, *lora or ())
 
 
 def fuses(channel: Channel, x: Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""Matmuls, and the quantisation that feeds them in FP8."""
+"""Matmuls, the quantisation that feeds them in FP8, and the term that an adapter adds to them."""

@@ -1,17 +1,24 @@
-"""The backward pass of a matmul: the gradients of its input, its weight and its bias."""
+"""The ops of a matmul's backward pass, which give the gradients of its input, its weight and its bias."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.core.numerics.constants import GRADIENT_COLUMNS, GRADIENT_ROWS
-from samesum.torch_backend.ops.collectives.all_reduce import finish_leaf_sum
-from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
+from samesum.torch_backend.lora import lora_term
+from samesum.torch_backend.ops.gradients import Gradients, Wanted
 from samesum.torch_backend.ops.library import define, triton_form
-from samesum.torch_backend.ops.matmuls.products import WEIGHT_TILE, exact_product, product_in_leaves
+from samesum.torch_backend.ops.matmuls.products import (
+    LORA_ARGUMENTS,
+    WEIGHT_TILE,
+    exact_product,
+    flat_rows,
+    product_in_leaves,
+)
 from samesum.torch_backend.ops.rows.sum_rows import sum_rows
 
 _product_without_regrouping = triton_form("backward.matmul", "linear_in_parts")
@@ -48,24 +55,25 @@ def regrouped_by_leaf(x: Tensor, cuts: Sequence[int], leaves: int) -> tuple[Tens
     return torch.cat(columns, dim=1), list(accumulate(widths, initial=0))
 
 
-def _input_gradient(grad: Tensor, weights: Sequence[Tensor], cuts: Sequence[int], leaves: int) -> Tensor:
+def _input_gradient(grad: Tensor, weights: Sequence[Tensor], cuts: Sequence[int], leaves: int, *lora: Any) -> Tensor:
+    term = lora_term(*lora)
     weight = transposed(weights, groups=1, dtype=grad.dtype)
     if len(cuts) == leaves + 1:  # there is one projection, so each leaf's columns are already together
-        return product_in_leaves(grad, weight, None, cuts)
-    if grad.is_cuda and (product := _product_without_regrouping(grad, weight, cuts, leaves)) is not None:
+        return product_in_leaves(grad, weight, None, cuts, term)
+    if grad.is_cuda and not term and (product := _product_without_regrouping(grad, weight, cuts, leaves)) is not None:
         return product
     grad, borders = regrouped_by_leaf(grad, cuts, leaves)
     weight, _ = regrouped_by_leaf(weight, cuts, leaves)
-    return product_in_leaves(grad, weight, None, borders)
+    return product_in_leaves(grad, weight, None, borders, term)
 
 
 # Multiplies [T N] by weights that together are [N K], into [T K]. `cuts` divide N into projections, such as the gate
 # and the up projection, and each of those into `leaves`. A leaf's chain takes its piece of each projection in turn,
-# padded with zeros, and the leaves meet pairwise.
+# padded with zeros, and goes on over an adapter's term as in `linear`. The leaves meet pairwise.
 input_gradient = define(
-    "input_gradient(Tensor grad, Tensor[] weights, int[] cuts, int leaves) -> Tensor",
+    f"input_gradient(Tensor grad, Tensor[] weights, int[] cuts, int leaves, {LORA_ARGUMENTS}) -> Tensor",
     cpu=_input_gradient,
-    fake=lambda grad, weights, cuts, leaves: grad.new_empty((grad.shape[0], weights[0].shape[1])),
+    fake=lambda grad, weights, *_: grad.new_empty((grad.shape[0], weights[0].shape[1])),
 )
 
 
@@ -96,51 +104,17 @@ weight_gradient = define(
 )
 
 
-def flat_rows(x: Tensor) -> Tensor:
-    """Reshape [... n] to [rows n], even if it is empty."""
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
-
-
 def bias_gradient(grad: Tensor, dtype: torch.dtype, bounds: Tensor | None = None) -> Tensor:
     """Sum [... N] over its rows, into [groups*N]. The groups are those of `weight_gradient`."""
     return sum_rows(flat_rows(grad), bounds=bounds, block=GRADIENT_ROWS, dtype=dtype).flatten()
 
 
-def parameter_gradients(grad: Tensor, x: Tensor, wanted: Wanted, bounds: Tensor | None = None) -> Gradients:
+def parameter_gradients(grad: Tensor, x: Tensor | None, wanted: Wanted, bounds: Tensor | None = None) -> Gradients:
     """Return those that are wanted of the gradients of a matmul's `weight` and `bias`."""
     gradients = {}
     if "weight" in wanted:
+        assert x is not None
         gradients["weight"] = weight_gradient(flat_rows(grad), flat_rows(x), bounds=bounds, dtype=wanted["weight"])
     if "bias" in wanted:
         gradients["bias"] = bias_gradient(grad, wanted["bias"], bounds)
     return gradients
-
-
-def summed_input_gradient(
-    grad: Tensor, weights: list[Tensor], cuts: Sequence[int] | None, leaves: int, group: str
-) -> Tensor:
-    """Return `input_gradient` of [... N], summed over the ranks of `group`. Without `cuts` it is one chain."""
-    partial = input_gradient(flat_rows(grad), weights, cuts=cuts or [0, grad.shape[-1]], leaves=leaves)
-    return finish_leaf_sum(partial, group).view(*grad.shape[:-1], partial.shape[1])
-
-
-def _matmul_backward(
-    grad: Tensor,
-    wanted: Wanted,
-    x: Tensor,
-    weight: Tensor,
-    output_cuts: Sequence[int] | None,
-    output_leaves: int,
-    output_group: str,
-) -> Gradients:
-    grad = grad.to(x.dtype)  # logits are in fp32
-    gradients = parameter_gradients(grad, x, wanted)
-    if "x" in wanted:
-        gradients["x"] = summed_input_gradient(grad, [weight], output_cuts, output_leaves, output_group)
-    return gradients
-
-
-# How a matmul's N outputs are cut into leaves for the gradient of x, as `input_gradient` takes them. `output_group`
-# names the ranks that have the other outputs, if there are any.
-OUTPUT_LEAVES = 'int[]? output_cuts=None, int output_leaves=1, str output_group=""'
-MATMUL_BACKWARD = Backward(_matmul_backward, OUTPUT_LEAVES)
