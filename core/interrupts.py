@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 # What terminals and job schedulers send to end a program. By default each ends it at once.
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -82,6 +82,27 @@ def holding_signals(activity: str = "") -> Iterator[HeldSignals]:
         with ExitStack() as deliveries:
             for number in sorted(held, key=lambda number: number != signal.SIGCHLD, reverse=True):
                 deliveries.callback(signal.raise_signal, number)
+
+
+class SignalHold(ExitStack):
+    """A `holding_signals` block that can pause, for a part of it that may be interrupted."""
+
+    def __init__(self, activity: str) -> None:
+        super().__init__()
+        self._activity = activity
+
+    def __enter__(self) -> Self:
+        self.enter_context(holding_signals(self._activity))
+        return self
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run the handlers of the signals that have waited, and those of later ones at once, until the block ends."""
+        try:
+            self.close()
+            yield
+        finally:
+            self.enter_context(holding_signals(self._activity))
 
 
 @contextmanager

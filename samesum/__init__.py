@@ -12,17 +12,19 @@ from samesum.core.settings.pass_ranges import Passes, token_ranges
 from samesum.core.settings.sampling_params import SamplingParams
 from samesum.engine import Engine
 from samesum.outputs import Generation, Score, Stats
-from samesum.trainer import Step, Trainer
+from samesum.trainer import ForwardBackward, OptimStep, Step, Trainer
 
 __version__ = VERSION
 __all__ = [
     "BITS_VERSION",
     "ORDER_NAMES",
     "Engine",
+    "ForwardBackward",
     "Generation",
     "InputError",
     "LoRA",
     "NotFiniteError",
+    "OptimStep",
     "Order",
     "Passes",
     "RankError",

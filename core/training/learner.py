@@ -18,21 +18,27 @@ MASTERS = "masters"
 STATES = (MASTERS, "first_moments", "second_moments")
 
 
-class StepInputs(NamedTuple):
-    """All that a rank needs for one training step."""
+class Distribution(NamedTuple):
+    """The sampler's settings under which one call turns logits into logprobs."""
+
+    temperature: float = 1.0
+
+
+class PassInputs(NamedTuple):
+    """All that a rank needs to run some packs."""
 
     packs: Sequence[Pack]
-    temperature: float
-    recipe: Recipe
-    progress: Progress  # already counts this step
-    recompute: bool  # run each layer again in the backward pass, in place of keeping its activations
+    distribution: Distribution = Distribution()
+    recompute: bool = False  # run each layer again in the backward pass, in place of keeping its activations
 
 
-class Outcome(NamedTuple):
-    """The result of one training step."""
+class PackOutputs(NamedTuple):
+    """What a pack's forward pass gives for each of its rows. The `Pack` has a gradient for each field."""
 
-    logprobs: dict[int, np.ndarray]  # by the index of the pack, for the packs that this rank reports
-    grad_norm: float  # if it is not finite, nothing has changed
+    logprobs: np.ndarray  # float32 [T]
+
+
+OutputsByPack = dict[int, PackOutputs]  # by the index in `PassInputs.packs`, for the packs that a rank reports
 
 
 class Piece(NamedTuple):
@@ -48,17 +54,34 @@ class Piece(NamedTuple):
 
 
 class Learner(Protocol):
-    """Holds the optimiser's `STATES` for a runner's weights, or this rank's share of them."""
+    """Holds the optimiser's `STATES` for a runner's weights, or this rank's share of them, and a sum of gradients.
 
-    def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
-        """Sum the gradients of the step's packs, and keep them for `apply`.
+    Each pack's gradient is added to that sum from the right, whichever call brings the pack, until `apply`.
+    """
 
-        Returns the logprobs by pack, and the exact sum of the gradient's fp32 squares in units of 2^-149. That sum is
-        None if a square is not finite.
+    def accumulate(self, inputs: PassInputs) -> OutputsByPack:
+        """Run the packs forward and backward, and add their gradients to the sum."""
+
+    def forward(self, inputs: PassInputs) -> OutputsByPack:
+        """Run a round forward, which is at most one pack for each replica, and keep it in place of any earlier one."""
+
+    def backward(self, packs: Sequence[Pack]) -> None:
+        """Run the kept round backward, and add its gradients to the sum. `packs` are its packs, with their `grad`."""
+
+    def mark(self) -> None:
+        """Remember the sum as it is now, for `roll_back`."""
+
+    def roll_back(self, pack_count: int) -> bool:
+        """Drop a kept round, and go back to the marked sum of `pack_count` packs. Return False if that sum is gone."""
+
+    def finish_sum(self) -> int | None:
+        """Turn the sum into the master weights' gradient. Only `apply` may follow.
+
+        Returns the exact sum of the gradient's fp32 squares in units of 2^-149, or None if a square is not finite.
         """
 
     def apply(self, update: Update | None) -> None:
-        """Update the states and the runner's weights. With None, only drop the gradients."""
+        """Update the states and the runner's weights, and empty the sum. With None, only empty it."""
 
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
         """Load a state for the named tensors, or for all. New master weights also become the runner's weights."""
@@ -67,20 +90,20 @@ class Learner(Protocol):
         """Return this rank's pieces of a state for the named tensors. Each element is in exactly one rank's."""
 
 
-def norm_and_update(inputs: StepInputs, squares: int | None) -> tuple[float, Update | None]:
-    """Return the gradient's norm and AdamW's numbers, from the sum of squares that `gradients` gave."""
+def norm_and_update(squares: int | None, recipe: Recipe, progress: Progress) -> tuple[float, Update | None]:
+    """Return the gradient's norm and AdamW's numbers, from what `finish_sum` gave. `progress` counts this step."""
     if squares is None:
         return math.nan, None
     grad_norm = math.sqrt(squares / 2**149)
-    return grad_norm, Update.of(inputs.recipe, inputs.progress, grad_norm)
+    return grad_norm, Update.of(recipe, progress, grad_norm)
 
 
-def learn(learner: Learner, inputs: StepInputs) -> Outcome:
-    """Make a whole step on one rank."""
-    logprobs, squares = learner.gradients(inputs)
-    grad_norm, update = norm_and_update(inputs, squares)
+def learn(learner: Learner, inputs: PassInputs, recipe: Recipe, progress: Progress) -> float:
+    """Make a whole step on one rank, and return the gradient's norm. If that is not finite, nothing has changed."""
+    learner.accumulate(inputs)
+    grad_norm, update = norm_and_update(learner.finish_sum(), recipe, progress)
     learner.apply(update)
-    return Outcome(logprobs, grad_norm)
+    return grad_norm
 
 
 def assembled(pieces: Iterable[Piece], spec: ModelSpec, trainable: Trainable = WHOLE_MODEL) -> dict[str, np.ndarray]:

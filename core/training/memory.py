@@ -16,6 +16,7 @@ from samesum.core.training.learner import STATES
 from samesum.core.training.packs import Pack
 
 LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
+MOST_BYTES_KEPT_TWICE = 1 << 30  # a rank keeps sums of gradients up to this size as they were before a call, too
 
 
 def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:

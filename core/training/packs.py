@@ -4,6 +4,7 @@ A weight's gradient is a sum over tokens, so the tokens need a grouping that no 
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -32,28 +33,42 @@ class Pack(NamedTuple):
         return bool((is_rewarded & is_near_end & (self.targets == token)).any())
 
 
-def packs_of(sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray], pack_tokens: int) -> list[Pack]:
-    """Fill packs of up to `pack_tokens` tokens with the sequences, in the order given.
+def sequences_by_pack(sequences: Sequence[Sequence[int]], pack_tokens: int) -> list[range]:
+    """Fill packs of up to `pack_tokens` tokens with the sequences, in the order given, and return each pack's indices.
 
-    `weights` has an array for each sequence, with a weight for each target's logprob. The loss is minus the weighted
-    sum. A sequence that is longer than a pack gets one to itself, and a sequence of a single token is left out.
+    A sequence that is longer than a pack gets one to itself. A sequence of a single token has no row, and takes no
+    room. It counts toward the pack before it, or the first.
     """
-    indices_by_pack: list[list[int]] = []
+    starts: list[int] = []
     room = 0
     for index, tokens in enumerate(sequences):
         if len(tokens) <= 1:
             continue
         if len(tokens) > room:
-            indices_by_pack.append([])
+            starts.append(index if starts else 0)
             room = pack_tokens
-        indices_by_pack[-1].append(index)
         room -= len(tokens)
+    return [range(start, stop) for start, stop in pairwise([*starts, len(sequences)])]
+
+
+def pack_of(sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray]) -> Pack:
+    """Join sequences into one pack.
+
+    `weights` has an array for each sequence, with a weight for each target's logprob. The loss is minus the weighted
+    sum.
+    """
+    with_rows = [tokens for tokens in sequences if len(tokens) > 1]
+    return Pack(
+        lengths=tuple(len(tokens) - 1 for tokens in with_rows),
+        tokens=np.concatenate([tokens[:-1] for tokens in with_rows], dtype=np.int64),
+        targets=np.concatenate([tokens[1:] for tokens in with_rows], dtype=np.int64),
+        grad=-np.concatenate(weights, dtype=np.float32),
+    )
+
+
+def packs_of(sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray], pack_tokens: int) -> list[Pack]:
+    """Return the `pack_of` each group that `sequences_by_pack` finds."""
     return [
-        Pack(
-            lengths=tuple(len(sequences[index]) - 1 for index in indices),
-            tokens=np.concatenate([sequences[index][:-1] for index in indices], dtype=np.int64),
-            targets=np.concatenate([sequences[index][1:] for index in indices], dtype=np.int64),
-            grad=-np.concatenate([weights[index] for index in indices], dtype=np.float32),
-        )
-        for indices in indices_by_pack
+        pack_of(sequences[indices.start : indices.stop], weights[indices.start : indices.stop])
+        for indices in sequences_by_pack(sequences, pack_tokens)
     ]

@@ -17,7 +17,7 @@ from samesum.core.scheduling.requests import Request
 from samesum.core.scheduling.scheduler import serve
 from samesum.core.scheduling.steps import CacheSize, pages_for
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, Outcome, StepInputs, learn
+from samesum.core.training.learner import MASTERS, PassInputs, learn
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe
 from samesum.experiments.benchmarks.limits import limit_row
@@ -55,12 +55,12 @@ class _OurTrainer:
         self.learner = TorchLearner(self.runner, self.settings)
         self.learner.load(MASTERS, self.checkpoint)
 
-    def step(self, tokens: np.ndarray) -> Outcome:
-        """Take one step on the mean of the tokens' losses."""
+    def step(self, tokens: np.ndarray) -> float:
+        """Take one step on the mean of the tokens' losses, and return the gradient's norm."""
         weights = np.full(tokens[:, 1:].shape, 1 / tokens[:, 1:].size, np.float32)
         packs = packs_of([*tokens], [*weights], tokens[:SEQUENCES_PER_PACK].size)
         self.progress = self.progress.after_step(RECIPE)
-        return learn(self.learner, StepInputs(packs, 1.0, RECIPE, self.progress, recompute=False))
+        return learn(self.learner, PassInputs(packs), RECIPE, self.progress)
 
 
 def _baseline_step(
@@ -119,7 +119,7 @@ def whole_step(group: Group, config: dict[str, Any], packs: int, length: int) ->
 
     def ours() -> Callable[[], float]:
         trainer = _OurTrainer(group, checkpoint)
-        return lambda: trainer.step(tokens).grad_norm
+        return lambda: trainer.step(tokens)
 
     norm, times, peak = _timed(group, "ours", ours)
     baseline = partial(_baseline_step, checkpoint, config, tokens, group.device)

@@ -1,6 +1,6 @@
 """A training step on the reference: the packs' gradients added from left to right, their exact norm, and AdamW."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,7 +13,17 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.progress import note
 from samesum.core.scheduling.sampling import logit_scales
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, STATES, Piece, StepInputs, first_values
+from samesum.core.training.learner import (
+    MASTERS,
+    STATES,
+    Distribution,
+    OutputsByPack,
+    PackOutputs,
+    PassInputs,
+    Piece,
+    first_values,
+)
+from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
 from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.ieee import add, div, float64_on_cpu, mul, narrow, raw_bits, sqrt, sub, widen
@@ -33,11 +43,16 @@ def _pack_program(
     names: tuple[str, ...],
     lengths: tuple[int, ...],
     settings: Settings,
-    temperature: float,
+    distribution: Distribution,
+    with_gradients: bool,
 ) -> Program:
-    """Return a program from a pack's arrays and the weights to all gradients in one flat array, and the logprobs."""
+    """Return a program from a pack's arrays and the weights to its outputs, and all gradients in one flat array.
 
-    def run(tokens: Array, targets: Array, grad: Array, *weights: Array) -> tuple[Array, Array]:
+    Without gradients it gives None for them, and the compiler drops the backward pass.
+    """
+    temperature = distribution.temperature
+
+    def run(tokens: Array, targets: Array, grad: Array, *weights: Array) -> tuple[list[Array], Array | None]:
         by_name = dict(zip(names, weights, strict=True))
         grads, logits = gradients(
             grad,
@@ -51,7 +66,7 @@ def _pack_program(
         )
         flat = narrow(jnp.concatenate([grads[name].ravel() for name in names]), "float32")
         _, logprobs = layers.logprobs(logits, targets, logit_scales(temperature))
-        return flat, logprobs
+        return [logprobs], flat if with_gradients else None
 
     return Program("a pack's gradients", run, input_types)
 
@@ -107,6 +122,10 @@ class ReferenceLearner:
         self._sizes = [param.get_value().size for param in self._parameters.values()]
         self._states = {state: np.zeros(sum(self._sizes), np.float32) for state in STATES}
         self._grad = np.zeros(0, np.float32)
+        self._sum: np.ndarray | None = None  # of the packs' gradients, if there are any
+        self._pack_count = 0
+        self._kept_round: PassInputs | None = None
+        self.mark()
 
     def _tensors(self, state: str) -> dict[str, np.ndarray]:
         """Return a view of each tensor in a state, by name."""
@@ -120,38 +139,80 @@ class ReferenceLearner:
         """Repeat a number for each tensor over that tensor's elements."""
         return np.repeat(np.array(by_tensor, np.float32), self._sizes)
 
+    def _run(self, pack: Pack, inputs: PassInputs, *, with_gradients: bool) -> PackOutputs:
+        """Return a pack's outputs. With gradients, also add those to the sum."""
+        lengths, *arrays = pack
+        arrays += [param.get_value() for param in self._parameters.values()]
+        program = _pack_program(
+            skeleton=Skeleton.of(self._model),
+            input_types=tuple(ShapeDtypeStruct(array.shape, array.dtype) for array in arrays),
+            names=tuple(self._parameters),
+            lengths=lengths,
+            settings=self._settings,
+            distribution=inputs.distribution,
+            with_gradients=with_gradients,
+        )
+        outputs, pack_grad = program(*arrays)
+        if with_gradients:
+            total = np.full(sum(self._sizes), -0.0, np.float32) if self._sum is None else self._sum
+            [self._sum] = _in_chunks(_plus, total, np.asarray(pack_grad))
+            self._pack_count += 1
+        return PackOutputs(*map(np.asarray, outputs))
+
     @float64_on_cpu()
-    def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
-        """Compute and keep the step's gradient.
-
-        Return each pack's logprobs, and the exact sum of the gradient's fp32 squares in units of 2^-149, which is None
-        if a square is not finite.
-        """
-        names = tuple(self._parameters)
-        logprobs = {}
-        total = np.full(sum(self._sizes), -0.0, np.float32)
-        for index, (lengths, *arrays) in enumerate(inputs.packs):
+    def accumulate(self, inputs: PassInputs) -> OutputsByPack:
+        """Run the packs forward and backward, and add their gradients to the sum."""
+        outputs = {}
+        for index, pack in enumerate(inputs.packs):
             note(f"pack {index + 1} of {len(inputs.packs)}")
-            arrays += [param.get_value() for param in self._parameters.values()]
-            input_types = tuple(ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
-            skeleton = Skeleton.of(self._model)
-            program = _pack_program(skeleton, input_types, names, lengths, self._settings, inputs.temperature)
-            pack_grad, logprobs[index] = map(np.asarray, program(*arrays))
-            [total] = _in_chunks(_plus, total, pack_grad)
+            outputs[index] = self._run(pack, inputs, with_gradients=True)
+        return outputs
 
+    @float64_on_cpu()
+    def forward(self, inputs: PassInputs) -> OutputsByPack:
+        """Return the packs' outputs. The reference keeps no activations, so `backward` computes them again."""
+        self._kept_round = inputs
+        return {index: self._run(pack, inputs, with_gradients=False) for index, pack in enumerate(inputs.packs)}
+
+    def backward(self, packs: Sequence[Pack]) -> None:
+        """Add the gradients of the kept round's packs to the sum."""
+        assert self._kept_round is not None
+        self.accumulate(self._kept_round._replace(packs=packs))
+        self._kept_round = None
+
+    def mark(self) -> None:
+        """Remember the sum as it is now. No add writes to it."""
+        self._marked_sum = self._sum
+        self._marked_pack_count = self._pack_count
+
+    def roll_back(self, pack_count: int) -> bool:
+        """Go back to the marked sum of `pack_count` packs, unless the call failed before it could mark that."""
+        self._kept_round = None
+        if self._marked_pack_count == pack_count:
+            self._sum = self._marked_sum
+            self._pack_count = pack_count
+        return self._pack_count == pack_count
+
+    @float64_on_cpu()
+    def finish_sum(self) -> int | None:
+        """Turn the sum into the master weights' gradient, and return the exact sum of its squares."""
+        assert self._sum is not None
         # A parameter holds `times` its master weight, so the master's gradient has that factor too.
         factors = self._by_element([param.times for param in self._parameters.values()])
-        [self._grad] = _in_chunks(_times, total, factors)
+        [self._grad] = _in_chunks(_times, self._sum, factors)
 
         [squares] = _in_chunks(_times, self._grad, self._grad)
         mantissas = _mantissas_by_exponent(squares).tolist()
         if mantissas[-1]:  # the exponent of infinity and NaN
-            return logprobs, None
-        return logprobs, sum(mantissa << max(field - 1, 0) for field, mantissa in enumerate(mantissas))
+            return None
+        return sum(mantissa << max(field - 1, 0) for field, mantissa in enumerate(mantissas))
 
     @float64_on_cpu()
     def apply(self, update: Update | None) -> None:
-        """Update the states and the model's weights with the kept gradient. With None, change nothing."""
+        """Update the states and the model's weights with the kept gradient. With None, only drop it."""
+        self._sum = None
+        self._pack_count = 0
+        self.mark()
         if not update:
             return
         decays = [update.for_tensor(param.get_value().ndim).decay for param in self._parameters.values()]

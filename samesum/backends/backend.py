@@ -54,6 +54,7 @@ class Backend:
         self._has_sent_detokenizer = False
         self.resumed_from: str | None = None  # the history of a saved run, which a launcher's processes compare
         self.if_lost = ""  # once the weights have been trained, the error that takes the place of loading them again
+        self.holds_gradients = False  # whether the ranks have kept some for a step, since they loaded the model
 
     def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
         """Have each rank handle a message, and return the replies by rank. If that fails, call `start_afresh`.
@@ -75,6 +76,11 @@ class Backend:
     def is_loaded(self) -> bool:
         """Say whether the ranks hold the model now."""
         return False
+
+    @property
+    def must_survive(self) -> bool:
+        """Say whether the ranks hold what no file has, so that a signal or a failed call must not end them."""
+        return bool(self.if_lost) or (self.holds_gradients and self.is_loaded)
 
     def require_reloadable(self) -> None:
         """Raise InputError if loading the checkpoint again would silently replace trained weights."""
@@ -106,6 +112,10 @@ class Backend:
 
     def require_same(self, **values: Callable[[], object]) -> None:
         """Under another launcher, raise RankError unless each value has the same `repr` in every process."""
+
+    def processes_where(self, flag: bool, call: str) -> list[int]:
+        """Return those of a launcher's processes in which the flag is set, however long they take to make this call."""
+        return [0] if flag else []
 
     def all_come_to(self, call: str) -> bool:
         """Say whether all of a launcher's processes come to this call, after an error that only some may have had."""
@@ -171,7 +181,7 @@ class Backend:
     ) -> None:
         """Run one `Turn` on the replicas, and store its results in the backlog. `on_step` hears the news they tell.
 
-        A signal ends the turn early if the ranks hold trained weights. Otherwise its exception ends the ranks.
+        A signal ends the turn early if the ranks must survive it. Otherwise its exception ends the ranks.
         """
 
         def hear(news: StepNews) -> None:
@@ -179,7 +189,7 @@ class Backend:
             if on_step:
                 on_step(news)
 
-        with holding_signals() if self.if_lost else nullcontext(), listening(hear):
+        with holding_signals() if self.must_survive else nullcontext(), listening(hear):
             self.require_same(requests=self.backlog.pending_changes)
             turn = Turn(
                 update=self.backlog.take_update(),
@@ -203,7 +213,7 @@ class Backend:
         return detokenizer
 
     def _steps_between_looks(self) -> int | None:
-        """Return how often the ranks look for a signal. Only those that hold trained weights do."""
-        if not self.if_lost:
+        """Return how often the ranks look for a signal. Only those that must survive it do."""
+        if not self.must_survive:
             return None
         return 1 if self.settings.device == "cpu" else STEPS_IN_A_TURN

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from samesum.backends.accumulator import Accumulator
 from samesum.backends.backend import Backend, Value
-from samesum.backends.messages import ApplyUpdate, FetchPieces, InitialStates, LoadMasters, Message, Reply, SumGradients
+from samesum.backends.messages import FetchPieces, InitialStates, LoadMasters, Message, Reply
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
@@ -19,14 +20,7 @@ from samesum.core.model.tensors import tensor_shape
 from samesum.core.numerics.formats import tensor_bytes
 from samesum.core.training.contents import Contents
 from samesum.core.training.folder import Chunks, write_save
-from samesum.core.training.learner import (
-    MASTERS,
-    Outcome,
-    StepInputs,
-    assembled,
-    norm_and_update,
-    saved_dtype,
-)
+from samesum.core.training.learner import MASTERS, assembled, saved_dtype
 from samesum.core.training.saved import STATE_FILES, WEIGHTS, Manifest
 
 ELEMENTS_AT_ONCE = 1 << 25  # one message fetches tensors from the ranks until they have this many elements
@@ -43,6 +37,7 @@ class TrainingClient:
     def __init__(self, backend: Backend, states: Mapping[str, Checkpoint]) -> None:
         self._backend = backend
         self._states = {MASTERS: backend.checkpoint, **states}
+        self.accumulator = Accumulator(backend, lambda: self._initial_states)
 
     @property
     def _initial_states(self) -> InitialStates:
@@ -53,17 +48,6 @@ class TrainingClient:
         """Send a message to the learners, and return their replies by rank."""
         self._backend.start_afresh()  # the weights may change, and the KV cache give way
         return self._backend.send(message)
-
-    def step(self, inputs: StepInputs) -> Outcome:
-        """Make a step. The gradients take a message of their own, so that a failure there leaves the weights whole."""
-        by_rank = self._send(SumGradients(self._initial_states, inputs))
-        _, squares = by_rank[0]  # every rank has the same sum
-        grad_norm, update = norm_and_update(inputs, squares)
-        self._send(ApplyUpdate(update))
-        logprobs: dict[int, np.ndarray] = {}
-        for rank_logprobs, _ in by_rank:
-            logprobs |= rank_logprobs
-        return Outcome(logprobs, grad_norm)
 
     def load_masters(self, source: Checkpoint, names: Collection[str]) -> None:
         """Replace the named master weights, and with them the model's weights."""

@@ -1,17 +1,16 @@
 """The messages that the host sends to every rank with `Backend.send`, each with what a rank does about it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
-
-import numpy as np
 
 from samesum.backends.replica import RankState
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.scheduling.messages import Turn, TurnReport
-from samesum.core.training.learner import MASTERS, Piece, StepInputs
+from samesum.core.training.learner import MASTERS, OutputsByPack, PassInputs, Piece
+from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
 
 if TYPE_CHECKING:
@@ -91,26 +90,61 @@ class LoadBucket(Message[None]):
 
 
 @dataclass(frozen=True)
-class SumGradients(Message[tuple[dict[int, np.ndarray], int | None]]):
-    """Runs the first half of a training step. The reply is that of `Learner.gradients`."""
+class RunPacks(Message[OutputsByPack]):
+    """Runs packs forward and backward. With `waits_for_loss`, they are one round, and only run forward."""
 
     initial_states: InitialStates
-    inputs: StepInputs
+    inputs: PassInputs
+    starts_call: bool  # if so, the learner first marks its sum of gradients for `RollBack`
+    waits_for_loss: bool
 
-    def handle(self, state: RankState) -> tuple[dict[int, np.ndarray], int | None]:
-        return state.started_learner(self.initial_states).gradients(self.inputs)
+    def handle(self, state: RankState) -> OutputsByPack:
+        learner = state.started_learner(self.initial_states)
+        if self.starts_call:
+            learner.mark()
+        return learner.forward(self.inputs) if self.waits_for_loss else learner.accumulate(self.inputs)
+
+
+@dataclass(frozen=True)
+class RunBackward(Message[None]):
+    """Runs the round that waits for its loss backward. `packs` are its packs, now with their gradients."""
+
+    packs: Sequence[Pack]
+
+    def handle(self, state: RankState) -> None:
+        assert state.learner is not None
+        state.learner.backward(self.packs)
+
+
+@dataclass(frozen=True)
+class RollBack(Message[bool]):
+    """Undoes a failed call, which found `pack_count` packs in the sum. The reply says whether that sum is back."""
+
+    pack_count: int
+
+    def handle(self, state: RankState) -> bool:
+        return state.learner is None or state.learner.roll_back(self.pack_count)
+
+
+@dataclass(frozen=True)
+class FinishSum(Message[int | None]):
+    """Turns the sum of the packs' gradients into the step's. The reply is that of `Learner.finish_sum`."""
+
+    def handle(self, state: RankState) -> int | None:
+        assert state.learner is not None
+        return state.learner.finish_sum()
 
 
 @dataclass(frozen=True)
 class ApplyUpdate(Message[None]):
-    """Runs AdamW on the gradients of the `SumGradients` before it. With no `update`, it only drops them."""
+    """Runs AdamW on the gradient of the `FinishSum` before it. With no `update`, it only drops the gradients."""
 
     changes_weights = True
     update: Update | None
 
     def handle(self, state: RankState) -> None:
-        assert state.learner is not None
-        state.learner.apply(self.update)
+        if state.learner:
+            state.learner.apply(self.update)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class OnJax(Backend):
         from samesum.jax_reference.model.runner import ReferenceRunner
 
         self.require_reloadable()
+        self.holds_gradients = False
         settings = self.settings
         model = Transformer(self.checkpoint, dtype=settings.dtype)
         runner = ReferenceRunner(model, settings)

@@ -100,10 +100,11 @@ class OnRanks(Backend):
         checkpoint = None if self._loaded else self.checkpoint
         try:
             if checkpoint:
+                self.holds_gradients = False
                 self._require_loadable(size)
             replies = self._run_job(
                 partial(_receive, _Envelope(self._key, checkpoint, self.settings, size, message)),
-                keep_alive=bool(self.if_lost) and not message.changes_weights,
+                keep_alive=self.must_survive and not message.changes_weights,
                 results_to_first=message.replies_to_first_process,
             )
         except SurvivedFailure as failure:
@@ -166,6 +167,13 @@ class OnRanks(Backend):
                     'one engine together; for an engine in each, use launcher="own"'
                 )
 
+    def processes_where(self, flag: bool, call: str) -> list[int]:
+        if not (place := existing_place(self.settings.launcher)):
+            return super().processes_where(flag, call)
+        from samesum.torch_backend.ranks.external import processes_where
+
+        return processes_where(flag, call, place, self.settings.device, self.settings.timeout)
+
     def all_come_to(self, call: str) -> bool:
         if not (place := existing_place(self.settings.launcher)):
             return True
@@ -213,11 +221,8 @@ class OnRanks(Backend):
 
 
 def _forget_failed_call(key: str, _group: "Group") -> None:
-    """On a rank, drop what a failed call left behind: the learner's gradients, and the runner's graphs and cache."""
-    state = _STATE_BY_BACKEND[key]
-    if state.learner:
-        state.learner.apply(None)
-    torch_runner(state.runner).start_over()
+    """On a rank, drop what a failed call left behind: the runner's graphs and cache."""
+    torch_runner(_STATE_BY_BACKEND[key].runner).start_over()
 
 
 def _traced(paths: Sequence[Path], runner: ModelRunner) -> AbstractContextManager[object]:

@@ -17,7 +17,7 @@ from samesum.core.numerics.compare import compare_bits
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.pass_ranges import ASYNC_TP, NO_PASSES, SP
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, Learner, Piece, StepInputs, assembled, learn
+from samesum.core.training.learner import MASTERS, Learner, PassInputs, Piece, assembled, learn
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
 from samesum.torch_backend import Group, Ranks
@@ -77,7 +77,7 @@ def _train(learner: Learner, model: Checkpoint, *, recompute: bool) -> list[Piec
         token_weights = [random.normal(size=len(sequence) - 1).astype("f4") for sequence in sequences]
         packs = packs_of(sequences, token_weights, sum(LENGTHS))
         progress = progress.after_step(RECIPE)
-        learn(learner, StepInputs(packs, 1.0, RECIPE, progress, recompute))
+        learn(learner, PassInputs(packs, recompute=recompute), RECIPE, progress)
     return learner.pieces(MASTERS, dict(tensor_shapes(model.spec)))
 
 

@@ -1,5 +1,6 @@
 """An engine that can also learn, with the checks of a step's inputs and the rules for its saves."""
 
-from samesum.trainer.trainer import Step, Trainer
+from samesum.trainer.calls import ForwardBackward, OptimStep, Step
+from samesum.trainer.trainer import Trainer
 
-__all__ = ["Step", "Trainer"]
+__all__ = ["ForwardBackward", "OptimStep", "Step", "Trainer"]

@@ -1,13 +1,12 @@
 """`Trainer`: an engine that can also learn."""
 
 import json
-import math
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -19,40 +18,28 @@ from samesum.core.errors import (
     InputError,
     NotFiniteError,
     require_choice,
-    require_positive_number,
     warn,
 )
 from samesum.core.interrupts import exiting_on_signals, holding_signals
 from samesum.core.model.tensors import tensor_shapes
 from samesum.core.model.tied_head import with_head
-from samesum.core.scheduling.sampling import SampleCounts, scoring_at
+from samesum.core.scheduling.sampling import SampleCounts
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
 from samesum.core.training.contents import Contents
 from samesum.core.training.folder import settled
-from samesum.core.training.learner import MASTERS, STATES, StepInputs, saved_dtype
-from samesum.core.training.memory import require_host_room, require_host_room_for_pack
-from samesum.core.training.packs import packs_of
+from samesum.core.training.learner import MASTERS, STATES, saved_dtype
+from samesum.core.training.memory import require_host_room
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
-from samesum.engine import Engine
 from samesum.options import Options
-from samesum.trainer.inputs import LossFunction, checked_sequences, checked_weights, loss_and_weights
+from samesum.trainer.calls import TrainingCalls
 from samesum.trainer.rescue import is_accident, later_rescue, rescue_at_exit, save_to_new_folder
 from samesum.trainer.saves import Saves
 
 WEIGHTS = "weights"
 
 
-@dataclass(frozen=True)
-class Step:
-    """What a training step gives."""
-
-    loss: float
-    grad_norm: float  # before clipping
-    logprobs: list[list[float]]  # for each sequence, of each token after the first, before the step
-
-
-class Trainer(Engine):
+class Trainer(TrainingCalls):
     """An `Engine`, with all its options and methods, whose weights `step` changes in place.
 
     In `full` mode they depend on the sequences, their order and `pack_tokens`, and on nothing of the layout. The
@@ -147,6 +134,7 @@ class Trainer(Engine):
         self._close_after(sys.exception())
 
     def _close_after(self, error: BaseException | None) -> None:
+        had_ranks = self._model.backend.is_loaded
         other_threads_wait = self._model.lock if error else nullcontext()
         with holding_signals(f"saving step {self.steps}" if error else ""), other_threads_wait:
             try:
@@ -154,6 +142,8 @@ class Trainer(Engine):
             finally:
                 self._is_closed = bool(self._model.backend.if_lost)
                 super().close()
+        if had_ranks and not error:
+            self._warn_of_gradients("were lost in close")
 
     @property
     def steps(self) -> int:
@@ -170,68 +160,11 @@ class Trainer(Engine):
         )
         self._history = saved.with_change(self._history, change)
 
-    def step(
-        self,
-        token_ids: Iterable[Sequence[int]],
-        weights: Iterable[Sequence[float]] | None = None,
-        *,
-        loss: LossFunction | None = None,
-        temperature: float = 1.0,
-        lr: float | None = None,
-    ) -> Step:
-        """Lower -sum(weight * logprob), with a weight for each token after a sequence's first.
-
-        Or lower the sum of `loss(index, logprobs)` over the sequences. That gets a torch tensor on the CPU, from a
-        forward pass of its own, and may use no other tensor that requires grad. `lr` is for this step only.
-
-        A step that fails, as for a gradient that is not finite or a lack of memory, changes nothing. Ctrl-C lets the
-        step end first, so `steps` says whether it was made.
-        """
-        temperature = require_positive_number("the temperature", temperature)
-        scoring_at(temperature)
-        recipe = self._recipe if lr is None else replace(self._recipe, lr=lr)
-        if (weights is None) == (loss is None) or not (loss is None or callable(loss)):
-            raise InputError("give either weights, or a function as loss")
-        sequences = checked_sequences(token_ids, self._model.checkpoint.spec)
-        with self._model.between_requests():
-            if loss is None:
-                return self._step(sequences, checked_weights("weights", weights, sequences), temperature, recipe)
-            scores = self.score(sequences, temperature=temperature)
-            pairs = [loss_and_weights(loss, index, score.logprobs) for index, score in enumerate(scores)]
-            losses, weights = zip(*pairs, strict=True)
-            step = self._step(
-                sequences, checked_weights("the loss's gradient", weights, sequences), temperature, recipe
-            )
-            return replace(step, loss=math.fsum(losses))
-
-    def _step(
-        self, sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray], temperature: float, recipe: Recipe
-    ) -> Step:
-        model, progress = self._model, self._progress.after_step(recipe)
-        packs = packs_of(sequences, weights, recipe.pack_tokens)
-        if model.settings.device == "cpu":
-            require_host_room_for_pack(model.checkpoint.spec, model.settings, packs, recompute=self._recompute)
-        inputs = StepInputs(packs, temperature, recipe, progress, self._recompute)
-        model.backend.require_same(
-            sequences=lambda: sequences, weights=lambda: [x.tobytes() for x in weights], settings=lambda: inputs[1:]
-        )
-        with holding_signals(f"finishing step {progress.steps}"):
-            by_pack, grad_norm = self._learning.step(inputs)
-            if not math.isfinite(grad_norm):
-                raise NotFiniteError(f"the gradient of step {progress.steps} is not finite, so nothing was changed")
-            self._progress = progress
-            self._note_change((grad_norm, asdict(recipe)))
-            generation = self._contents.with_learned_ends(model.checkpoint.generation, packs)
-            model.backend.checkpoint = replace(model.checkpoint, generation=generation)
-        logprobs = np.concatenate([by_pack[index] for index in range(len(packs))], dtype=np.float64)
-        loss = math.fsum((logprobs * -np.concatenate(weights)).tolist())
-        ends = np.cumsum([len(row) for row in weights])
-        return Step(loss, grad_norm, [row.tolist() for row in np.split(logprobs, ends[:-1])])
-
     def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Replace master weights, which are given as to `Engine.load_weights`. The moments stay."""
         model = self._model
         with model.between_requests():
+            self._require_no_gradients("load_weights")
             source = model.updated(replace(model.checkpoint, updates={}), state_dict)
             checksum = 0
             for name in sorted(source.updates):
@@ -275,6 +208,7 @@ class Trainer(Engine):
         except (TypeError, ValueError) as error:
             raise InputError(f"the notes cannot be saved as JSON: {error}") from None
         self._save(lambda: self._saves.claim(folder, self._history, overwrite=overwrite), notes)
+        self._warn_of_gradients("are not in the save")
 
     def _saved_options(self) -> dict[str, Any]:
         """Return the options that a resume takes over: those that decide the bits, or whether a step fits."""

@@ -88,7 +88,7 @@ def test_ctrl_c_lets_a_step_end_and_a_later_second_one_does_not_wait(small, capf
     monkeypatch.setattr(interrupts, "ECHO_SECONDS", 100)
     with Trainer(**small("dense")) as trainer:
         trainer.step(*short(0))
-        on_ranks(trainer, signal_from_inside("learner", "gradients", signal.SIGINT, signal.SIGINT))
+        on_ranks(trainer, signal_from_inside("learner", "accumulate", signal.SIGINT, signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             trainer.step(*short(1))
         assert trainer.steps == 2 and "finishing step 2; another Ctrl-C stops at once" in capfd.readouterr().err
@@ -301,7 +301,7 @@ def test_a_loaders_error_for_a_dead_worker_waits_for_the_step_which_is_then_save
     try:
         with pytest.warns(match="Step 2 was saved"), pytest.raises(SystemExit), Trainer(**small("dense")) as trainer:
             trainer.step(*short(0))
-            on_ranks(trainer, signal_from_inside("learner", "gradients", signal.SIGTERM, signal.SIGCHLD))
+            on_ranks(trainer, signal_from_inside("learner", "accumulate", signal.SIGTERM, signal.SIGCHLD))
             signal.signal(signal.SIGCHLD, as_a_data_loader_does)
             try:
                 trainer.step(*short(1))

@@ -163,6 +163,12 @@ def from_first_process(value: Any, place: Place, device: str, timeout: float) ->
     return box[0]
 
 
+def processes_where(flag: bool, call: str, place: Place, device: str, timeout: float) -> list[int]:
+    """Return the processes in which `flag` is set. All of them make this `call` together."""
+    by_rank = _gather_at(call, place, device, timeout).peers.share(call, [flag])
+    return [rank for rank, [is_set] in enumerate(by_rank) if is_set]
+
+
 def differing_processes(texts: Mapping[str, str], place: Place, device: str, timeout: float) -> dict[str, list[int]]:
     """Return, by the name of each text, the processes that have another than the first process."""
     call = f"the comparison of {' and '.join(texts)}"

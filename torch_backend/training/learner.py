@@ -1,14 +1,14 @@
 """A rank's part of a training step: it sums the packs' gradients, and runs AdamW on its replica's slices.
 
-A step is two calls. `gradients` runs each pack forward and backward, and changes no weight. `apply` then updates the
-optimiser's states, and rounds the new master weights into the model.
+The replicas take the packs in rounds, and run each forward and backward, which changes no weight. `apply` then updates
+the optimiser's states, and rounds the new master weights into the model.
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -16,20 +16,29 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.constants import GRADIENT_ROWS, SQUARE_LIMBS
 from samesum.core.settings.pass_ranges import ASYNC_TP, SP
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, STATES, Piece, StepInputs
+from samesum.core.training.learner import MASTERS, STATES, OutputsByPack, PassInputs, Piece
 from samesum.core.training.memory import LESS_MEMORY, activation_bytes
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
-from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.nn import CausalLM
 from samesum.torch_backend.ops.optimizer.adamw import adamw
 from samesum.torch_backend.ops.optimizer.sum_squares import sum_squares, total_of
 from samesum.torch_backend.runtime.loading import reporting_memory
 from samesum.torch_backend.runtime.runner import TorchRunner
-from samesum.torch_backend.training.pack_pass import PackPass, padded
+from samesum.torch_backend.training.gradient_sums import GradientSums
+from samesum.torch_backend.training.pack_pass import PackPass
 from samesum.torch_backend.training.replicas import exchange
 from samesum.torch_backend.training.slots import Slot, slots_of
 from samesum.torch_backend.training.stages import modules_by_stage, traced_stages
+
+
+class _Round(NamedTuple):
+    """At most one pack for each replica, between their forward and backward passes."""
+
+    inputs: PassInputs
+    pack_index: int  # this replica's, in `inputs.packs`
+    pack_pass: PackPass | None  # None if no pack is left for this replica
+    cache_pages: int  # of the KV cache, once it had made room for the round
 
 
 class TorchLearner:
@@ -42,7 +51,7 @@ class TorchLearner:
         self._runner = runner
         self._settings = settings
         self._group = runner.group
-        self._grad_sums: dict[Slot, Tensor] = {}
+        self._kept_round: _Round | None = None
         self._stages_by_passes: dict[tuple[str, ...], list[fx.GraphModule]] = {}
         # The backward pass yields its gradients in stages, and each stage has a list of slots.
         model = runner.model
@@ -51,6 +60,7 @@ class TorchLearner:
         ]
         self._slots = [slot for stage_slots in self._slots_by_stage for slot in stage_slots]
         self._state_bytes = 4 * sum(slot.local_size for slot in self._slots)  # of one fp32 state
+        self._sums = GradientSums(self._state_bytes * (1 if settings.in_leaves else settings.dp))
         with self._working():
             runner.cache.make_room(len(STATES) * self._state_bytes)
             for slot in self._slots:
@@ -68,7 +78,7 @@ class TorchLearner:
         ):
             yield
 
-    def _forward(self, pack: Pack, inputs: StepInputs) -> PackPass:
+    def _forward(self, pack: Pack, inputs: PassInputs) -> PackPass:
         """Run a pack's forward pass, with the passes of the token range that its size falls in."""
         model = self._runner.model
         rows = len(pack.tokens)
@@ -78,16 +88,15 @@ class TorchLearner:
         self._runner.counts.update(passes)
         if passes not in self._stages_by_passes:
             self._stages_by_passes[passes] = traced_stages(model, passes)
-        if SP in passes:  # no block of a sum over the rows may be cut between two ranks
-            pack = padded(pack, GRADIENT_ROWS * model.layout.size)
-        stages = self._stages_by_passes[passes]
-        return PackPass(model, stages, pack, temperature=inputs.temperature, recompute=inputs.recompute)
-
-    def _accumulate(self, slot: Slot, term: Tensor) -> None:
-        if slot in self._grad_sums:
-            self._grad_sums[slot] += term
-        else:
-            self._grad_sums[slot] = term
+        return PackPass(
+            model,
+            self._stages_by_passes[passes],
+            pack,
+            distribution=inputs.distribution,
+            recompute=inputs.recompute,
+            # Under SP, no block of a sum over the rows may be cut between two ranks.
+            row_multiple=GRADIENT_ROWS * model.layout.size if SP in passes else 1,
+        )
 
     def _accumulate_over_replicas(self, slot: Slot, grad: Tensor | None, senders: int) -> None:
         """Send each replica its slice of `grad`, and add the slices that arrive to the sum, in replica order.
@@ -99,76 +108,127 @@ class TorchLearner:
         sends = [empty if grad is None else grad[replica_slice] for replica_slice in slot.slices]
         exchange(self._group, sends, terms, "the sum of gradients")
         for term in terms[:senders]:
-            self._accumulate(slot, term)
+            self._sums.add(slot, term)
 
-    def _run_round(self, inputs: StepInputs, first_pack: int, *, exchanges: bool) -> dict[int, Tensor]:
-        """Run one pack on each replica, from `first_pack` on, and return this replica's logprobs by pack.
+    def _make_room(self, inputs: PassInputs) -> None:
+        """Have the KV cache give back what the sums and the longest pack need."""
+        longest_pack = max(len(pack.tokens) for pack in inputs.packs)
+        spec = self._runner.model.spec
+        pack_bytes = activation_bytes(spec, self._settings, longest_pack, recompute=inputs.recompute)
+        self._runner.cache.make_room(self._sums.bytes_to_come + pack_bytes)
 
-        A replica for which no pack is left still takes part in the exchanges.
+    def _forward_round(self, inputs: PassInputs) -> _Round:
+        """Run this replica's pack of a round forward.
+
+        In `full` mode the replicas take the packs in their own order. Otherwise each sums its own packs, so a pack
+        goes to the replica that it would go to if all packs since the last step had come in one call.
         """
-        pack_index = first_pack + self._runner.replica
-        senders = min(len(inputs.packs) - first_pack, self._settings.dp)
-        with self._group.replica.agreed(f"pack {pack_index} of {[len(pack.tokens) for pack in inputs.packs]} rows"):
-            pack_pass = self._forward(inputs.packs[pack_index], inputs) if pack_index < len(inputs.packs) else None
-            grads_by_stage = pack_pass.backward() if pack_pass else repeat(None)
+        first_replica = 0 if self._settings.in_leaves else self._sums.pack_count
+        pack_index = (self._runner.replica - first_replica) % self._settings.dp
+        pack_pass = None
+        with self._group.replica.agreed(f"the forward pass of {_round_name(inputs, pack_index)}"):
+            if pack_index < len(inputs.packs):
+                pack_pass = self._forward(inputs.packs[pack_index], inputs)
+        return _Round(inputs, pack_index, pack_pass, self._runner.cache.size.pages)
+
+    def _backward_round(self, round_: _Round) -> None:
+        """Run this replica's pack of a round backward, and add the round's gradients to the sums.
+
+        In `full` mode the replicas exchange gradients in every round, so the sum follows the order of the packs. One
+        that has no pack still takes part. Otherwise a replica first sums its own packs, as DDP does, which saves all
+        exchanges but one.
+        """
+        exchanges = self._settings.dp > 1 and self._settings.in_leaves
+        senders = len(round_.inputs.packs)
+        with self._group.replica.agreed(f"the backward pass of {_round_name(round_.inputs, round_.pack_index)}"):
+            grads_by_stage = round_.pack_pass.backward() if round_.pack_pass else repeat(None)
             for slots, grads in zip(self._slots_by_stage, grads_by_stage, strict=False):
                 for slot in slots:
                     grad = None if grads is None else _flat_gradient(slot, grads.pop(slot.weight, None))
                     if exchanges:
                         self._accumulate_over_replicas(slot, grad, senders)
                     elif grad is not None:
-                        self._accumulate(slot, grad)
-        return {pack_index: pack_pass.logprobs[: len(inputs.packs[pack_index].tokens)]} if pack_pass else {}
+                        self._sums.add(slot, grad)
+        self._sums.pack_count += senders
 
-    def _sum_packs(self, inputs: StepInputs) -> dict[int, Tensor]:
-        """Sum all packs' gradients, and return the logprobs of this replica's packs.
+    def _outputs(self, passes: dict[int, PackPass | None]) -> OutputsByPack:
+        """Return the outputs of this replica's packs. Only a replica's first rank reports them."""
+        self._group.synchronize()
+        self._group.replica.synchronize()
+        if self._runner.rank % self._settings.tp != 0:
+            return {}
+        return {index: pack_pass.outputs() for index, pack_pass in passes.items() if pack_pass}
 
-        In `full` mode the replicas exchange gradients in every round, so the sum follows the order of the packs.
-        Otherwise a replica first sums its own packs, as DDP does, which saves all exchanges but one.
-        """
+    def accumulate(self, inputs: PassInputs) -> OutputsByPack:
+        """Run the packs forward and backward, round by round, and add their gradients to the sums."""
         replicas = self._settings.dp
-        in_pack_order = self._settings.in_leaves
-        logprobs: dict[int, Tensor] = {}
-        for first_pack in range(0, len(inputs.packs), replicas):
-            logprobs |= self._run_round(inputs, first_pack, exchanges=replicas > 1 and in_pack_order)
-        if replicas > 1 and not in_pack_order:
-            senders = min(len(inputs.packs), replicas)
-            for slot in self._slots:
-                self._accumulate_over_replicas(slot, self._grad_sums.pop(slot, None), senders)
-        return logprobs
+        passes = {}
+        with self._working(), _differentiable(self._runner.model):
+            self._make_room(inputs)
+            for first_pack in range(0, len(inputs.packs), replicas):
+                round_ = self._forward_round(inputs._replace(packs=inputs.packs[first_pack : first_pack + replicas]))
+                self._backward_round(round_)
+                passes[first_pack + round_.pack_index] = round_.pack_pass
+            return self._outputs(passes)
+
+    def forward(self, inputs: PassInputs) -> OutputsByPack:
+        """Run a round forward, and keep its activations for `backward`."""
+        self._kept_round = None
+        with self._working(), _differentiable(self._runner.model):
+            self._make_room(inputs)
+            round_ = self._kept_round = self._forward_round(inputs)
+            return self._outputs({round_.pack_index: round_.pack_pass})
+
+    def backward(self, packs: Sequence[Pack]) -> None:
+        """Run the kept round backward with the gradients of `packs`, and add the results to the sums."""
+        round_ = self._kept_round
+        assert round_ is not None
+        self._kept_round = None
+        with self._working(), _differentiable(self._runner.model):
+            if self._runner.cache.size.pages > round_.cache_pages:  # the loss function has scored or sampled
+                self._make_room(round_.inputs)
+            if round_.pack_pass:
+                round_.pack_pass.take_gradients(packs[round_.pack_index])
+            self._backward_round(round_)
+
+    def mark(self) -> None:
+        """Remember the sums as they are now, for `roll_back`."""
+        self._sums.mark()
+
+    def roll_back(self, pack_count: int) -> bool:
+        """Drop a kept round, and go back to the marked sums. Return False if they are gone."""
+        self._kept_round = None
+        return self._sums.roll_back(pack_count)
 
     def _sum_of_squares(self) -> int | None:
         """Return the exact sum of the gradient's squares over all ranks, or None if one is not finite.
 
         This waits for the GPU.
         """
-        limbs_by_run = [sum_squares(grad[run]) for slot, grad in self._grad_sums.items() for run in slot.counted_runs]
+        limbs_by_run = [
+            sum_squares(grad[run]) for slot, grad in self._sums.by_slot.items() for run in slot.counted_runs
+        ]
         local_limbs = torch.stack(limbs_by_run).sum(0).tolist() if limbs_by_run else [0] * SQUARE_LIMBS
         self._group.synchronize()
         self._group.replica.synchronize()
         limbs_by_rank = self._group.channel.peers.share("the gradient's norm", local_limbs)
         return total_of([sum(limb) for limb in zip(*limbs_by_rank, strict=True)])
 
-    def gradients(self, inputs: StepInputs) -> tuple[dict[int, np.ndarray], int | None]:
-        """Sum the step's gradients, and return the logprobs by pack and the gradient's sum of squares.
-
-        Only a replica's first rank reports logprobs.
-        """
+    def finish_sum(self) -> int | None:
+        """Turn the sums into the master weights' gradient, and return the sum of its squares over all ranks."""
         settings = self._settings
-        longest_pack = max(len(pack.tokens) for pack in inputs.packs)
         with self._working():
-            grad_bytes = self._state_bytes * (1 if settings.in_leaves else settings.dp)
-            pack_bytes = activation_bytes(self._runner.model.spec, settings, longest_pack, recompute=inputs.recompute)
-            self._runner.cache.make_room(grad_bytes + pack_bytes)
-            with _differentiable(self._runner.model):
-                logprobs = self._sum_packs(inputs)
-            for slot, grad in self._grad_sums.items():
+            # Sampling may have filled the memory since the last pack, and a failure in `apply` would cost the weights.
+            self._runner.cache.make_room(8 * max(slot.weight.numel() for slot in self._slots))
+            if settings.dp > 1 and not settings.in_leaves:
+                senders = min(self._sums.pack_count, settings.dp)
+                replica_sums = self._sums.take()
+                for slot in self._slots:
+                    self._accumulate_over_replicas(slot, replica_sums.pop(slot, None), senders)
+            for slot, grad in self._sums.by_slot.items():
                 if slot.scale != 1:
                     grad *= slot.scale
-            squares = self._sum_of_squares()
-        if self._runner.rank % settings.tp != 0:
-            return {}, squares
-        return {index: to_numpy(pack_logprobs) for index, pack_logprobs in logprobs.items()}, squares
+            return self._sum_of_squares()
 
     def _publish(self, slot: Slot) -> None:
         """Give this replica's slice of the weight its scale or offset, and exchange slices with the other replicas.
@@ -187,8 +247,7 @@ class TorchLearner:
 
     def apply(self, update: Update | None) -> None:
         """Run AdamW on the summed gradients. With None, only drop them."""
-        grad_sums = self._grad_sums
-        self._grad_sums = {}
+        grad_sums = self._sums.take()
         if update is None:
             return
         with self._working():
@@ -210,6 +269,11 @@ class TorchLearner:
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
         """Return this rank's pieces of a state, for the named tensors."""
         return [piece for slot in self._slots for piece in slot.pieces(state, names)]
+
+
+def _round_name(inputs: PassInputs, pack_index: int) -> str:
+    """Describe a replica's part of a round. The words must determine its collectives and their shapes."""
+    return f"pack {pack_index} of {[len(pack.tokens) for pack in inputs.packs]} rows"
 
 
 @contextmanager

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samesum.core.training.learner import Distribution, PackOutputs
 from samesum.core.training.packs import Pack
-from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.nn import Batch, CausalLM
 
 
@@ -28,6 +29,8 @@ def padded(pack: Pack, row_multiple: int) -> Pack:
     whose activations the pack has anyway.
     """
     missing = -len(pack.tokens) % row_multiple
+    if not missing:
+        return pack
     copies, remainder = divmod(missing, pack.lengths[0])
     lengths = [pack.lengths[0]] * copies + [remainder] * (remainder > 0)
     repeated_rows = np.arange(missing) % pack.lengths[0]
@@ -50,30 +53,46 @@ class PackPass:
         model: The model, whose parameters require gradients.
         stages: The model's `traced_stages`.
         pack: The sequences, and the gradients of their logprobs.
-        temperature: Divides the logits.
+        distribution: How the logits become logprobs.
         recompute: Whether a block keeps only its inputs, and runs again in the backward pass.
-
-    Attributes:
-        logprobs: The float32 logprob of each of the pack's targets.
+        row_multiple: The pack is `padded` to a multiple of this many rows.
     """
 
     def __init__(
-        self, model: CausalLM, stages: Sequence[nn.Module], pack: Pack, *, temperature: float, recompute: bool
+        self,
+        model: CausalLM,
+        stages: Sequence[nn.Module],
+        pack: Pack,
+        *,
+        distribution: Distribution,
+        recompute: bool,
+        row_multiple: int,
     ) -> None:
         device = model.layout.device
+        self._device = device
+        self._rows = len(pack.tokens)
+        self._row_multiple = row_multiple
+        self.take_gradients(pack)
+        pack = padded(pack, row_multiple)
         targets = to_torch(pack.targets, device)
-        self._grad_logprobs = to_torch(pack.grad, device)
         self._runs: list[_StageRun] = []
 
         def head(hidden: Tensor) -> list[Tensor]:
-            return [model.lm_head.logprobs(hidden, targets, temperature=temperature)]
+            return [model.lm_head.logprobs(hidden, targets, temperature=distribution.temperature)]
 
         embedding, *blocks = stages
         values = self._run(embedding, embedding, [to_torch(pack.tokens, device), Batch.of(model, pack.lengths)])
         for block in blocks:
             values = self._run(block, block, values, recompute=recompute)
-        [logprobs] = self._run(head, model.lm_head, values)
-        self.logprobs = logprobs.detach()
+        self._outputs = [output.detach() for output in self._run(head, model.lm_head, values)]
+
+    def take_gradients(self, pack: Pack) -> None:
+        """Take the gradients of the head's outputs from `pack`, which has the same sequences."""
+        self._grad_outputs = [to_torch(padded(pack, self._row_multiple).grad, self._device)]
+
+    def outputs(self) -> PackOutputs:
+        """Copy the head's outputs to the host, without the padding. This waits for the GPU."""
+        return PackOutputs(*(to_numpy(output[: self._rows]) for output in self._outputs))
 
     def _run(
         self,
@@ -97,7 +116,7 @@ class PackPass:
         The caller takes those that are complete out of the dict. A tied head's stays, and gets the embedding's added.
         """
         gradients: dict[Tensor, Tensor] = {}
-        grads = [self._grad_logprobs]
+        grads = self._grad_outputs
         while self._runs:
             grads = _run_backward(self._runs.pop(), grads, gradients)
             yield gradients

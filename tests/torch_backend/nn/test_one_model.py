@@ -11,7 +11,7 @@ from samesum import Passes, integrations
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.scheduling.steps import CacheSize, Chunk
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import StepInputs
+from samesum.core.training.learner import PassInputs
 from samesum.core.training.packs import packs_of
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops
@@ -33,7 +33,7 @@ def with_another_term():
 
 def step_inputs(sequences, *, recompute=False):
     packs = packs_of(sequences, [np.ones(len(tokens) - 1, "f4") for tokens in sequences], 1024)
-    return StepInputs(packs, temperature=1.0, recipe=None, progress=None, recompute=recompute)
+    return PassInputs(packs, recompute=recompute)
 
 
 def test_a_term_in_the_linear_layer_reaches_the_engine_the_trainer_and_the_patch(cpu_ranks, tmp_path):
@@ -46,8 +46,9 @@ def test_a_term_in_the_linear_layer_reaches_the_engine_the_trainer_and_the_patch
         with with_another_term():
             runner = TorchRunner(checkpoint, settings, group, CACHE)
             scored = runner.step([Chunk(0, TOKENS[:-1], TOKENS[1:], (0,))])
-            by_pack, squares = TorchLearner(runner, settings).gradients(step_inputs([TOKENS]))
-        return scored.logprobs, by_pack.get(0), squares
+            learner = TorchLearner(runner, settings)
+            by_pack = learner.accumulate(step_inputs([TOKENS]))
+        return scored.logprobs, by_pack.get(0), learner.finish_sum()
 
     from_engine, from_trainer, squares = cpu_ranks.run(job, world_size=2)[0]
     integrations.transformers.patch(model)
@@ -57,7 +58,7 @@ def test_a_term_in_the_linear_layer_reaches_the_engine_the_trainer_and_the_patch
             [from_patch] = integrations.transformers.logprobs(model, torch.tensor([TOKENS]))
     assert not torch.equal(from_patch, without_term)
     assert_same_bits(from_engine, from_patch)
-    assert_same_bits(from_trainer, from_patch)
+    assert_same_bits(from_trainer.logprobs, from_patch)
 
     from_patch.sum().backward()
     patch_squares = sum(weight.grad.double().square().sum() for weight in model.parameters())
@@ -81,7 +82,7 @@ def test_under_sp_a_rank_saves_only_its_rows_of_the_residual_stream(cpu_ranks, t
 
         learner = TorchLearner(TorchRunner(checkpoint, settings, group, CACHE), settings)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            learner.gradients(step_inputs([list(range(33))] * (rows // 32)))
+            learner.accumulate(step_inputs([list(range(33))] * (rows // 32)))
         return shapes
 
     width = checkpoint.spec.width
@@ -96,7 +97,8 @@ def test_a_trainer_that_is_made_in_inference_mode_has_the_same_gradients(cpu_ran
     def squares(group, mode):
         with mode():
             learner = TorchLearner(TorchRunner(checkpoint, Settings(), group, CACHE), Settings())
-            return learner.gradients(step_inputs([TOKENS], recompute=True))[1]
+            learner.accumulate(step_inputs([TOKENS], recompute=True))
+            return learner.finish_sum()
 
     [(usual, in_inference_mode)] = cpu_ranks.run(
         lambda group: (squares(group, nullcontext), squares(group, torch.inference_mode)), world_size=1

@@ -1,0 +1,154 @@
+"""Runs one call's sequences forward and backward, and between the two, the caller's loss function."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from samesum.backends.accumulator import Accumulator
+from samesum.backends.backend import Backend
+from samesum.core.errors import RankError, some_of
+from samesum.core.interrupts import SignalHold
+from samesum.core.training.learner import Distribution, PackOutputs, PassInputs
+from samesum.core.training.memory import require_host_room_for_pack
+from samesum.core.training.packs import Pack, packs_of, sequences_by_pack
+from samesum.trainer.inputs import weights_of_sequence
+from samesum.trainer.losses import BatchLossFunction, Loss, LossFunction, loss_of_batch, loss_of_sequence, total_loss
+
+_END_OF_LOSS = "the end of the loss function"
+
+
+class BatchRun:
+    """Adds the gradient of a loss over some sequences to the accumulator, within one of its calls.
+
+    A loss function runs between two messages to the ranks, so it may take any time, and may score or sample.
+
+    Args:
+        backend: The ranks.
+        accumulator: Their sum of gradients.
+        hold: Keeps signals waiting, except while a loss function runs.
+        sequences: The checked tokens.
+        pack_tokens: The most tokens in a pack.
+        distribution: How the logits become logprobs.
+        recompute: Whether the backward pass runs each block again.
+
+    Attributes:
+        logprobs: Those of each sequence that has run forward, by its index.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        accumulator: Accumulator,
+        hold: SignalHold,
+        sequences: Sequence[Sequence[int]],
+        *,
+        pack_tokens: int,
+        distribution: Distribution,
+        recompute: bool,
+    ) -> None:
+        self._backend = backend
+        self._accumulator = accumulator
+        self._hold = hold
+        self._sequences = sequences
+        self._pack_tokens = pack_tokens
+        self._inputs_without_packs = PassInputs([], distribution, recompute)
+        self.logprobs: dict[int, np.ndarray] = {}
+
+    def _rounds(self) -> list[range]:
+        """Return the indices of each round's sequences."""
+        by_pack = sequences_by_pack(self._sequences, self._pack_tokens)
+        replicas = self._backend.replicas
+        packs_by_round = [by_pack[first : first + replicas] for first in range(0, len(by_pack), replicas)]
+        return [range(packs[0].start, packs[-1].stop) for packs in packs_by_round]
+
+    def _packs(self, indices: range, weights: Sequence[np.ndarray] | None = None) -> list[Pack]:
+        """Return the packs of these sequences, which start at a pack's border. With no weights, they get zeros."""
+        sequences = self._sequences[indices.start : indices.stop]
+        if weights is None:
+            weights = [np.zeros(len(tokens) - 1, np.float32) for tokens in sequences]
+        return packs_of(sequences, weights, self._pack_tokens)
+
+    def _require_runnable(self, kind_of_loss: str, weights: Sequence[np.ndarray] = ()) -> None:
+        """Refuse a call that a CPU has no room for, or that differs between a launcher's processes."""
+        backend = self._backend
+        if backend.settings.device == "cpu":
+            packs = self._packs(range(len(self._sequences)))
+            recompute = self._inputs_without_packs.recompute
+            require_host_room_for_pack(backend.checkpoint.spec, backend.settings, packs, recompute=recompute)
+        backend.require_same(
+            sequences=lambda: self._sequences,
+            weights=lambda: [row.tobytes() for row in weights],
+            settings=lambda: (kind_of_loss, self._pack_tokens, self._inputs_without_packs),
+        )
+
+    def _run(self, run_packs: Callable[[PassInputs], list[PackOutputs]], indices: range, packs: list[Pack]) -> None:
+        """Have the accumulator run the packs of these sequences, and keep each sequence's logprobs."""
+        by_pack = run_packs(self._inputs_without_packs._replace(packs=packs))
+        logprobs = np.concatenate([outputs.logprobs for outputs in by_pack])
+        ends = np.cumsum([len(self._sequences[index]) - 1 for index in indices])
+        self.logprobs.update(zip(indices, np.split(logprobs, ends[:-1]), strict=True))
+
+    def _user_loss(self, indices: range, compute: Callable[[], Loss]) -> Loss:
+        """Compute and check the loss of these sequences, which signals may interrupt.
+
+        Under a launcher every process does so. If it fails in one, all raise, so that they undo the call together.
+        """
+        try:
+            with self._hold.paused():
+                loss = compute()
+                for index, weights in zip(indices, loss.weights, strict=True):
+                    weights_of_sequence(f"the loss's gradient[{index}]", weights, self._sequences[index])
+        except BaseException:
+            self._backend.processes_where(True, _END_OF_LOSS)
+            raise
+        if failed := self._backend.processes_where(False, _END_OF_LOSS):
+            raise RankError(f"the loss function failed on rank {some_of(list(map(str, failed)))}")
+        self._backend.require_same(**{"gradients of the loss": lambda: [row.tobytes() for row in loss.weights]})
+        return loss
+
+    def with_weights(self, weights: list[np.ndarray]) -> Loss:
+        """Add the gradient of -sum(weight * logprob)."""
+        self._require_runnable("weights", weights)
+        indices = range(len(self._sequences))
+        self._run(self._accumulator.accumulate, indices, self._packs(indices, weights))
+        logprobs = np.concatenate([self.logprobs[index] for index in indices], dtype=np.float64)
+        with np.errstate(invalid="ignore"):
+            terms = logprobs * -np.concatenate(weights)
+        value = math.fsum(terms.tolist()) if np.isfinite(terms).all() else math.nan
+        return Loss(value, {}, weights)
+
+    def with_loss(self, function: LossFunction) -> Loss:
+        """Add the gradient of the sum of a function over the sequences. Each round runs forward once."""
+        self._require_runnable("loss")
+        losses: list[Loss] = []
+
+        def loss_of_round(indices: range) -> Loss:
+            losses.extend(loss_of_sequence(function, index, self.logprobs[index]) for index in indices)
+            return total_loss(losses[indices.start :])
+
+        for indices in self._rounds():
+            self._run(self._accumulator.forward, indices, self._packs(indices))
+            round_loss = self._user_loss(indices, partial(loss_of_round, indices))
+            self._accumulator.backward(self._packs(indices, round_loss.weights))
+        return total_loss(losses)
+
+    def with_batch_loss(self, function: BatchLossFunction) -> Loss:
+        """Add the gradient of a function of all sequences' logprobs.
+
+        The ranks keep the activations of one round only. So the first round runs forward last, and only once.
+        """
+        self._require_runnable("batch_loss")
+        rounds = self._rounds()
+        for indices in reversed(rounds):
+            self._run(self._accumulator.forward, indices, self._packs(indices))
+        all_indices = range(len(self._sequences))
+        logprobs = [self.logprobs[index] for index in all_indices]
+        loss = self._user_loss(all_indices, partial(loss_of_batch, function, logprobs))
+
+        first_round = rounds[0]
+        self._accumulator.backward(self._packs(first_round, loss.weights[: first_round.stop]))
+        if later := all_indices[first_round.stop :]:
+            self._run(self._accumulator.accumulate, later, self._packs(later, loss.weights[later.start :]))
+        return loss
