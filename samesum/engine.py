@@ -14,7 +14,14 @@ from samesum.core.errors import InputError, NotFiniteError
 from samesum.core.numerics.orders import Order
 from samesum.core.progress import showing_progress
 from samesum.core.scheduling.requests import Request, Result
-from samesum.core.settings.sampling_params import RAW, SETTINGS, SamplingParams, params_for, require_settings
+from samesum.core.settings.sampling_params import (
+    RAW,
+    SETTINGS,
+    AdapterChoice,
+    SamplingParams,
+    params_for,
+    require_settings,
+)
 from samesum.core.text.conversations import template_from_file, template_options
 from samesum.core.text.prompts import Prompt, as_conversations, as_prompts, placed_prompts
 from samesum.core.text.token_lists import as_tokens, require_in_vocabulary
@@ -41,6 +48,8 @@ class Engine:
 
     A prompt is a text, a list of tokens, or a mapping like a line of a prompt file. The first call starts the ranks and
     loads the model. `close`, or the end of a `with` block, ends them. Threads may share an engine, and take turns.
+
+    If `model` is a PEFT adapter, the engine runs its base model, with that adapter as the default.
     """
 
     def __init__(
@@ -91,6 +100,9 @@ class Engine:
         kv_cache_tokens: int | None = Options.kv_cache_tokens,
         gpu_memory_utilization: float = Options.gpu_memory_utilization,
         enable_prefix_caching: bool | None = Options.enable_prefix_caching,
+        lora_modules: Mapping[str, Any] | Sequence[str] | None = Options.lora_modules,
+        max_loras: int = Options.max_loras,
+        max_lora_rank: int | None = Options.max_lora_rank,
         **others: Any,
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "others")}
@@ -164,13 +176,22 @@ class Engine:
             raise NotFiniteError(error, outputs)
         return [make_output(request, result) for request, result in pairs]
 
-    def score(self, prompts: Prompts, *, temperature: float = 1.0, use_tqdm: bool = False) -> list[Score]:
+    def score(
+        self,
+        prompts: Prompts,
+        *,
+        temperature: float = 1.0,
+        adapter: AdapterChoice | Sequence[AdapterChoice] = None,
+        use_tqdm: bool = False,
+    ) -> list[Score]:
         """Return a `Score` for each prompt, with the logprob of each of its tokens after the first.
 
         The logits are divided by `temperature`, and `use_tqdm` shows a progress bar. A bad prompt raises InputError. If
         some logprobs are not finite it raises NotFiniteError, whose `results` has the other prompts' scores.
+
+        `adapter` means what it does in `SamplingParams`, and is one for all prompts or one for each.
         """
-        work = self._model.work_to_score(as_prompts(prompts), temperature=temperature)
+        work = self._model.work_to_score(as_prompts(prompts), temperature=temperature, adapter=adapter)
         return self._serve(work, score_of, use_tqdm)
 
     def generate(
@@ -190,12 +211,14 @@ class Engine:
         stop_token_ids: Sequence[int] | None = None,
         logprobs: int | None = None,
         logprobs_mode: str = RAW,
+        adapter: AdapterChoice | Sequence[AdapterChoice] = None,
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = False,
     ) -> list[Generation]:
         """Continue each prompt, greedily at temperature 0, and return its `n` results, in the order of the prompts.
 
-        `seed` and `params` are one for all prompts or one for each. `params` takes the place of the other keywords.
+        `seed`, `adapter` and `params` are one for all prompts or one for each. `params` takes the place of the other
+        keywords.
 
         A sample depends on its seed, its prompt and the number of copies of that prompt before it. A prompt's `n`
         results are those of `n` copies. With a `seed`, copies are counted within the call, so it repeats its samples.
@@ -268,6 +291,35 @@ class Engine:
         scales stay. If a tensor is refused, none is replaced. No submitted request may be unfinished.
         """
         self._model.load_weights(state_dict)
+
+    @property
+    def adapters(self) -> list[str]:
+        """Return the names of the loaded adapters."""
+        return self._model.adapters.names
+
+    def load_adapter(self, name: str, source: Any, *, lora: Any = None, revision: str | None = None) -> None:
+        """Load a LoRA adapter, for requests that give `adapter=name`. It replaces any adapter of that name.
+
+        Requests that were submitted before keep the values that they had. Any number of adapters may be loaded: they
+        stay in the host's memory, and take turns in the `max_loras` slots of the ranks.
+
+        Args:
+            name: What requests will call it.
+            source: A folder that PEFT or a trainer saved, a name on the hub, a model of PEFT, or a state dict with
+                the `lora_A` and `lora_B` tensors of one adapter. The values are copied.
+            lora: The ranks and alphas of a state dict, as a `LoRA` or PEFT's `LoraConfig`. A trainer's state dict
+                brings its own, and one that replaces an adapter may keep those of the old one.
+            revision: A branch, tag or commit on the hub.
+
+        Raises:
+            InputError: The adapter does not fit the model or `max_lora_rank`, is not finite in the model's dtype, or
+                needs something that we do not apply, such as DoRA. Nothing has changed then.
+        """
+        self._model.adapters.load(name, source, lora=lora, revision=revision)
+
+    def unload_adapter(self, name: str) -> None:
+        """Forget an adapter. Requests that were submitted with it still finish. An unknown name raises InputError."""
+        self._model.adapters.unload(name)
 
 
 def loaded_model(engine: Engine) -> LoadedModel:

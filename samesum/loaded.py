@@ -8,9 +8,11 @@ from itertools import chain
 from threading import RLock
 from typing import Any, NamedTuple
 
+from samesum.adapters import NamedAdapters, named_sources
 from samesum.backends import calibrate, open_backend
 from samesum.backends.backend import OnResult
 from samesum.backends.on_ranks import OnRanks
+from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.arrays import named_arrays
 from samesum.core.diff.model_ops import recordable_tokens
 from samesum.core.diff.recordings import Recording
@@ -23,10 +25,20 @@ from samesum.core.scheduling.demand import cache_size, require_room
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sampling import Counted, SampleCounts, scoring_at
 from samesum.core.scratch import ScratchFolder
-from samesum.core.settings.sampling_params import MAX_SAMPLES_IN_A_CALL, SETTINGS, SamplingParams, changed
+from samesum.core.settings.sampling_params import (
+    MAX_SAMPLES_IN_A_CALL,
+    SETTINGS,
+    AdapterChoice,
+    SamplingParams,
+    adapter_choice,
+    adapters_for,
+    changed,
+)
 from samesum.core.text.prompts import Prompt, tokens_of
-from samesum.core.text.tokenizer import Tokenizer
+from samesum.opening import OpenedModel, open_model
 from samesum.options import Options
+
+_ONLY_FOR_SAMPLING = tuple(name for name in SETTINGS if name != "adapter")
 
 
 def is_finite(result: Result) -> bool:
@@ -45,16 +57,25 @@ class Work(NamedTuple):
 class LoadedModel:
     """Turns prompts into requests, and runs them on a backend.
 
-    The ranks run one call at a time, so threads take turns by `lock`.
+    The ranks run one call at a time, so threads take turns by `lock`. `opened` is the options' model, if the caller
+    has opened it already.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, opened: OpenedModel | None = None) -> None:
         if options.arithmetic and options.backend != "jax":
             raise InputError("--arithmetic says which card JAX predicts; add --backend jax, or drop it")
         self.options = options
-        checkpoint, self.settings = options.resolve()
-        self.tokenizer = Tokenizer(checkpoint)
+        opened = opened or open_model(options)
+        checkpoint = opened.checkpoint
+        self.settings = opened.settings
+        self.tokenizer = opened.tokenizer()
         self.tokenizer.date = options.day()
+        self.adapters = NamedAdapters(checkpoint.spec, self.settings, is_cut=options.layers is not None)
+        if opened.adapter:
+            with placed(str(options.model)):
+                self.adapters.default = self.adapters.version_of(opened.adapter.terms)
+        for name, source in named_sources(options.lora_modules).items():
+            self.adapters.load(name, source)
         self.calibration = options.calibration(checkpoint, self.tokenizer)  # empty once it has run
         self.backend = open_backend(options.backend, checkpoint, self.settings)
         self.sample_counts = SampleCounts()
@@ -78,21 +99,36 @@ class LoadedModel:
             self._warned.add(message)
             warn(message)
 
-    def work_to_score(self, prompts: Sequence[Prompt], *, temperature: float = 1.0, last_is_free: bool = False) -> Work:
+    def work_to_score(
+        self, prompts: Sequence[Prompt], *, temperature: float = 1.0, last_is_free: bool = False, adapter: Any = None
+    ) -> Work:
         """Check and tokenize the prompts, and make a request to score each.
 
-        The last token is only a target, so with `last_is_free` it need not fit the context.
+        The last token is only a target, so with `last_is_free` it need not fit the context. `adapter` is one for all
+        prompts or one for each.
         """
         sampling = scoring_at(temperature)
         extra_tokens = -1 if last_is_free else 0
         token_lists = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, extra_tokens) for prompt in prompts]
-        ignored = [name for name in SETTINGS if any(name in prompt.id_and_settings for prompt in prompts)]
+        ignored = [name for name in _ONLY_FOR_SAMPLING if any(name in prompt.id_and_settings for prompt in prompts)]
         if ignored:
             self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(ignored)}")
-        requests = [Request(tokens, sampling=sampling) for tokens in token_lists]
+        adapters = map(self._adapter_of, prompts, adapters_for(len(prompts), adapter))
+        requests = [
+            Request(tokens, sampling=sampling, adapter=version)
+            for tokens, version in zip(token_lists, adapters, strict=True)
+        ]
         for prompt, request in zip(prompts, requests, strict=True):
             require_room(prompt.where, request, self.settings)
         return Work(list(prompts), requests, {})
+
+    def _adapter_of(self, prompt: Prompt, call_choice: AdapterChoice) -> AdapterVersion | None:
+        """Return the adapter that a prompt runs with: the one that it names itself, or else the call's."""
+        choice = prompt.id_and_settings.get("adapter", call_choice)
+        if choice is None:
+            return self.adapters.default
+        with placed(prompt.where):
+            return self.adapters.chosen(adapter_choice(choice))
 
     def _params_of(self, prompt: Prompt, call_params: SamplingParams) -> SamplingParams:
         """Return the call's settings with the prompt's own fields in their place, and check them against the model."""
@@ -131,6 +167,7 @@ class LoadedModel:
                 stop_tokens=tuple(settings.stop_token_ids or ()),
                 stop_texts=tuple(settings.stop or ()),
                 top_logprobs=settings.logprobs,
+                adapter=self._adapter_of(prompt, settings.adapter),
             )
             require_room(prompt.where, request, self.settings)
             prompt_by_copy += [prompt] * settings.n
@@ -207,6 +244,8 @@ class LoadedModel:
     def record(self, prompts: Sequence[Prompt]) -> Recording:
         """Score the prompts, and keep every op's result, for `samesum diff`."""
         requests = self.work_to_score(prompts).requests
+        if any(request.adapter for request in requests):
+            raise InputError("a recording with an adapter is not supported; compare the logprobs of `score` instead")
         inputs = sum(request.inputs for request in requests)
         most = recordable_tokens(self.checkpoint.spec, self.settings.tp)
         if not 0 < inputs <= most:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
+from samesum.core.adapters.adapter import MAX_LORAS
 from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.presets import PRESETS
@@ -71,7 +72,10 @@ class Options:
     """The options as the user gave them. Each field is a flag and a keyword of `Engine`; `resolve` checks them."""
 
     model: Annotated[
-        str, Option(help=f"A hub name, a folder or its config.json, or a preset: {', '.join(PRESETS)}.")
+        str,
+        Option(
+            help=f"A hub name or a folder, also of a PEFT adapter; a config.json; or a preset: {', '.join(PRESETS)}."
+        ),
     ] = "tiny"
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.", show_default="main")] = None
     layers: Annotated[int | None, Option(help="A preset's layer count, or a checkpoint's first layers.")] = None
@@ -153,6 +157,16 @@ class Options:
     enable_prefix_caching: Annotated[
         bool | None, Option(help="Share prefixes between requests.", show_default="where the batch changes no bit")
     ] = None
+    lora_modules: Annotated[
+        list[str] | None, Option(help="Load a PEFT adapter, as NAME=FOLDER or NAME=org/name. May be repeated.")
+    ] = None
+    max_loras: Annotated[int, Option(help=f"The most adapters in one step, up to {MAX_LORAS}. More take turns.")] = (
+        Settings.max_loras
+    )
+    max_lora_rank: Annotated[
+        int | None,
+        Option(help="The largest rank of an adapter.", show_default=f"{Settings.max_lora_rank}, or the model's own"),
+    ] = None
     enable_eplb: Annotated[bool, Option(hidden=True)] = False
     pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "--pp", hidden=True)] = 1
 
@@ -206,6 +220,7 @@ class Options:
             "order": self._order(),
             "bits_version": chosen_version(self.bits_version),
             "predicted": self.arithmetic,
+            "max_lora_rank": Settings.max_lora_rank if self.max_lora_rank is None else self.max_lora_rank,
             "passes": Passes(**{flag.name: getattr(self, flag.name) for flag in fields(Passes)}),
             "tuning": Tuning(**{flag.name: getattr(self, flag.name) for flag in fields(Tuning)}),
             "cudagraph_capture_sizes": whole_numbers("--cudagraph-capture-sizes", self.cudagraph_capture_sizes),

@@ -7,7 +7,9 @@ import numpy as np
 
 RANK_GROUP = 16  # a projection's h starts its own group of so many terms in a chain, and is padded with zeros
 MAX_LORAS = 16  # the most adapters that one batch can mix
+MAX_LORA_RANK = 512  # as in vLLM
 NO_ADAPTER = 0  # the slot of a row that runs the base model. Adapters have the slots from 1 to `max_loras`.
+LEARNED_SLOT = 1  # holds the adapter that a trainer is learning
 
 
 class LowRank(NamedTuple):

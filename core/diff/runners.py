@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from samesum.core.adapters.adapter import Adapter
 from samesum.core.diff.recordings import Activation
 from samesum.core.scheduling.steps import CacheSize, Chunk, Runner, StepByStep, StepOutput
 
@@ -49,6 +50,9 @@ class RecordingRunner(StepByStep):
         pages = self._runner.reserve(size)
         self.other_pools = self._runner.other_pools
         return pages
+
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        self._runner.set_adapter(slot, adapter)
 
     def finish(self) -> None:
         self._runner.finish()

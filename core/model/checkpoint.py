@@ -18,7 +18,7 @@ from samesum.core.model.family import read_spec
 from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.names import under_our_names
 from samesum.core.model.presets import CONFIGS, PRESETS, preset
-from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source, on_hub
+from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source, is_hub_name, on_hub
 from samesum.core.model.spec import ModelSpec, require_layer_count
 from samesum.core.model.spec.token_mixers.latent import ABSORBED
 from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, stored_tensors
@@ -39,6 +39,17 @@ from samesum.core.numerics.formats import DTYPES
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 FINGERPRINTED = 16  # the most tensors that a fingerprint samples
 ANY_FP8 = "fp8"  # vLLM's name: the checkpoint's own scheme, or else the one that needs no calibration
+
+
+class IsAdapterError(InputError):
+    """What was to be opened as a model is a PEFT adapter, whose files are in `source`."""
+
+    def __init__(self, message: str, source: Source) -> None:
+        super().__init__(message)
+        self.source = source
+
+    def __reduce__(self) -> tuple[type, tuple[str, Source]]:
+        return type(self), (str(self), self.source)
 
 
 @dataclass(frozen=True)
@@ -213,7 +224,7 @@ def _find(name: str, revision: str | None) -> tuple[Source, str]:
         return Source(path), CONFIG
     if path.suffix == ".json" and path.is_file():
         return Source(path.parent), path.name
-    if name.count("/") != 1 or name.startswith((".", "/", "~")) or path.exists() or path.suffix == ".json":
+    if not is_hub_name(name):
         raise InputError(
             f"no model {name!r}: give a folder, its {CONFIG}, a hub name like org/model, or {', '.join(PRESETS)}"
         )
@@ -221,11 +232,12 @@ def _find(name: str, revision: str | None) -> tuple[Source, str]:
 
 
 def _refuse_adapter(name: str, source: Source) -> None:
-    if source.find(ADAPTER_CONFIG):
-        raise InputError(
-            f"{name} has a PEFT adapter ({ADAPTER_CONFIG}), which is not supported; "
-            "merge it with merge_and_unload(), and save the result to another folder"
-        )
+    """Refuse a folder with a PEFT adapter in it, so that no caller runs a model and silently leaves its adapter out."""
+    if not source.find(ADAPTER_CONFIG):
+        return
+    if any(source.folder.glob("model*.safetensors")):
+        raise InputError(f"{name} has both a model and a PEFT adapter ({ADAPTER_CONFIG}); put them in two folders")
+    raise IsAdapterError(f"{name} is a PEFT adapter ({ADAPTER_CONFIG}); give its base model here", source)
 
 
 def _read_config(source: Source, file: str) -> tuple[dict[str, Any], ModelSpec]:

@@ -21,7 +21,7 @@ _RENAMINGS = (
     (r"^model\.(?=lm_head\.)", ""),
 )
 # Tensors of a layer that hold several of ours, stacked along their rows.
-_STACKED = {
+STACKED = {
     "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj"),
 }
@@ -104,7 +104,7 @@ def _take_joined(tensors: dict[str, Stored], layer: int, spec: ModelSpec) -> Ite
     """Remove each tensor of a layer that holds several of ours from `tensors`, and yield views of its parts."""
     prefix = layer_prefix(layer)
     block = spec.blocks[layer]
-    for (joined, projections), kind in product(_STACKED.items(), ("weight", "bias")):
+    for (joined, projections), kind in product(STACKED.items(), ("weight", "bias")):
         name = f"{prefix}{joined}.{kind}"
         if name in tensors and f"{projections[0]}.{kind}" in block_shapes(block, spec.width):
             yield _take_stacked(tensors, name, [f"{prefix}{part}.{kind}" for part in projections], spec)

@@ -127,6 +127,12 @@ def _reporting_failure(repository: str, files: str) -> Iterator[None]:
         raise InputError(f"cannot download {files} of {repository}: {_reason(error)}") from None
 
 
+def is_hub_name(name: str) -> bool:
+    """Say whether a name has the form org/model, and cannot be meant as a path."""
+    path = Path(name).expanduser()
+    return name.count("/") == 1 and not (name.startswith((".", "/", "~")) or path.exists() or path.suffix == ".json")
+
+
 def on_hub(repository: str, revision: str) -> Source:
     """Return the source for the commit that `revision` names now, or for the cached one if the hub does not answer."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
@@ -139,12 +145,13 @@ def on_hub(repository: str, revision: str) -> Source:
     except EntryNotFoundError:
         pass
     except Exception as error:
-        if isinstance(cached := try_to_load_from_cache(repository, CONFIG, revision=revision), str):
-            return Source(Path(cached).parent)
+        for name in (CONFIG, ADAPTER_CONFIG):
+            if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
+                return Source(Path(cached).parent)
         raise InputError(
             f"no model {repository!r}: it is no folder, and the Hugging Face hub said: {_reason(error)}"
         ) from None
-    for name in (CONFIG, ADAPTER_CONFIG):  # an adapter is found too, so that it is refused by name
+    for name in (CONFIG, ADAPTER_CONFIG):
         for path in _download(repository, [name], revision):
             return Source(path.parent, repository)
     raise InputError(f"{repository} has no {CONFIG} at {revision}")

@@ -2,13 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Lock
 
+from samesum.core.adapters.adapter import Adapter
 from samesum.core.scheduling.dealing import Dealer
 from samesum.core.scheduling.demand import Demand
 from samesum.core.scheduling.messages import NewTokens, SchedulerUpdate, TurnReport
 from samesum.core.scheduling.requests import Request, Result
+from samesum.core.scheduling.slots import AdapterSlots
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 
@@ -32,7 +34,8 @@ class Entry:
 class Backlog:
     """Holds the requests, and works out what the replicas must be told of them.
 
-    Any thread may add and remove requests, also while the ranks work.
+    A request with an adapter is held back until that adapter has a slot. Any thread may add and remove requests, also
+    while the ranks work.
     """
 
     def __init__(self, replicas: int, settings: Settings) -> None:
@@ -50,6 +53,7 @@ class Backlog:
         self._aborted: list[int] = []
         self._afresh = True
 
+        self._slots = AdapterSlots(settings.max_loras)
         self._dealer = Dealer(replicas, shares_prefixes=settings.shares_prefixes)
         self._demands = [Demand(settings) for _ in range(replicas)]
         self._idle_pages = [0] * replicas
@@ -87,6 +91,8 @@ class Backlog:
         self.unfinished_count -= 1
         self._demands[entry.replica].remove(entry.request)
         self._dealer.ended(entry.replica, entry.request, new_tokens)
+        if entry.request.adapter:
+            self._slots.leave(entry.id, entry.request.adapter)
 
     def remove(self, ids: Iterable[int]) -> None:
         """Forget these requests and their results. Those that are unfinished are aborted."""
@@ -103,7 +109,8 @@ class Backlog:
             if not ids_left:
                 self._submissions.pop(entry.first_id, None)
             self._ended_submitted.pop(entry.id, None)
-        was_sent = entry.id not in self._unsent
+        adapter = entry.request.adapter
+        was_sent = entry.id not in self._unsent and not (adapter and self._slots.is_waiting(entry.id, adapter))
         self._unsent.pop(entry.id, None)
         del self._entries[entry.id]
         if entry.result is None:
@@ -116,6 +123,11 @@ class Backlog:
         with self._lock:
             results = (self._entries[id].result for id in ids)
             return [result for result in results if result is not None]
+
+    def from_first_unfinished(self, ids: range) -> range:
+        """Return what is left of these ids without those at their start whose requests have ended."""
+        with self._lock:
+            return range(next((id for id in ids if self._entries[id].result is None), ids.stop), ids.stop)
 
     @property
     def has_submissions(self) -> bool:
@@ -131,9 +143,24 @@ class Backlog:
         with self._lock:
             return next((self._entries[id] for id in self._ended_submitted), None)
 
-    def start_afresh(self) -> None:
-        """Note that the schedulers are gone, or their caches stale. Unfinished requests rerun, with the same bits."""
+    def keep_learned_slot(self) -> None:
+        """Leave the slot of the adapter that is being learned to the learners. Call this before any request."""
+        self._slots.keep_learned_slot()
+
+    @property
+    def waits_for_slots(self) -> bool:
+        """Say whether the latest update held any request back, because its adapter has no slot yet."""
+        return self._slots.has_waiting
+
+    def start_afresh(self, *, keeps_adapters: bool = False) -> None:
+        """Note that the schedulers are gone, or their caches stale. Unfinished requests rerun, with the same bits.
+
+        With `keeps_adapters`, the runners' slots are known to be as they were.
+        """
         with self._lock:
+            self._slots.forget_requests()
+            if not keeps_adapters:
+                self._slots.forget_adapters()
             self._afresh = True
             self._unsent = {id: None for id, entry in self._entries.items() if entry.result is None}
             self._aborted = []
@@ -145,19 +172,40 @@ class Backlog:
             unsent = (self._entries[id] for id in self._unsent)
             return [(entry.id, entry.replica, entry.request) for entry in unsent], list(self._aborted)
 
+    def _take_startable(self) -> dict[int, Request]:
+        """Return the requests that can go to the replicas now, by id, and let the other new ones wait for a slot."""
+        startable: dict[int, Request] = {}
+        for id in self._unsent:
+            request = self._entries[id].request
+            if request.adapter:
+                self._slots.wait(id, request.adapter)
+            else:
+                startable[id] = request
+        if not self._slots.has_waiting:
+            return startable
+        for id, adapter in self._slots.let_in().items():
+            startable[id] = replace(self._entries[id].request, adapter=adapter)
+        return dict(sorted(startable.items()))
+
+    def take_unsent_adapters(self) -> dict[int, Adapter]:
+        """Return the adapters that the latest update gave slots to, by slot. The ranks need them before it."""
+        with self._lock:
+            return self._slots.take_unsent()
+
     def take_update(self) -> SchedulerUpdate:
         """Return what the schedulers have not heard of yet, and count it as sent."""
         with self._lock:
             added: list[dict[int, Request]] = [{} for _ in self._demands]
             streamed = set()
-            for id in self._unsent:
+            startable = self._take_startable()
+            for id, request in startable.items():
                 entry = self._entries[id]
-                added[entry.replica][id] = entry.request
+                added[entry.replica][id] = request
                 if entry.on_tokens:
                     streamed.add(id)
             sizes = [demand.size(idle) for demand, idle in zip(self._demands, self._idle_pages, strict=True)]
             largest = CacheSize(*map(max, zip(*sizes, strict=True)))
-            size = largest if self._unsent else CacheSize(0, 0)
+            size = largest if startable else CacheSize(0, 0)
             update = SchedulerUpdate(self._afresh, size, added, self._aborted, streamed)
             self._afresh = False
             self._unsent = {}

@@ -25,8 +25,10 @@ class Dealer:
         # For each replica, the keys of the pages that it has seen. Those to forget first come first.
         self._seen: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in range(replicas)]
 
-    def _page_keys(self, tokens: Sequence[int]) -> list[bytes]:
-        return extend_keys([], array("i", tokens)) if self._follows_prefixes else []
+    def _page_keys(self, request: Request, new_tokens: Sequence[int] = ()) -> list[bytes]:
+        if not self._follows_prefixes:
+            return []
+        return extend_keys([], array("i", (*request.prompt, *new_tokens)), request.key_before_prompt)
 
     def _remember(self, replica: int, keys: Sequence[bytes]) -> None:
         seen = self._seen[replica]
@@ -38,7 +40,7 @@ class Dealer:
 
     def deal(self, request: Request) -> int:
         """Choose a replica for a request, and add the request to its load."""
-        keys = self._page_keys(request.prompt)
+        keys = self._page_keys(request)
         shareable = keys[: request.first_target // KEY_BLOCK]
         costs = []
         for load, seen in zip(self._loads, self._seen, strict=True):
@@ -53,7 +55,7 @@ class Dealer:
         """Take a request off its replica's load, and remember that the replica has seen its new tokens too."""
         self._loads[replica] -= request.inputs
         if self._follows_prefixes and request.max_tokens and new_tokens:
-            self._remember(replica, self._page_keys((*request.prompt, *new_tokens)))
+            self._remember(replica, self._page_keys(request, new_tokens))
 
 
 def deal(requests: Sequence[Request], replicas: int) -> list[list[int]]:

@@ -24,7 +24,8 @@ class SchedulerUpdate(NamedTuple):
 class Turn(NamedTuple):
     """Asks the replicas to take in an update, and then to run steps until the `awaited` requests have ended.
 
-    If none is awaited, they run `STEPS_IN_A_TURN` steps. A replica that is the only one stops when any request ends.
+    If none is awaited or the turn `is_short`, they run `STEPS_IN_A_TURN` steps, and a replica that is the only one
+    stops when any request ends.
     """
 
     update: SchedulerUpdate
@@ -33,6 +34,7 @@ class Turn(NamedTuple):
     tell_results: bool = False  # of the awaited requests, as each ends, and the progress with them
     detokenizer: Detokenizer | None = None  # if the ranks need it, and lack it
     steps_between_looks: int | None = None  # how often the ranks look whether a signal asks them to return early
+    is_short: bool = False  # the host holds requests back until an adapter's slot comes free
 
 
 class NewTokens(NamedTuple):

@@ -9,13 +9,13 @@ from itertools import takewhile
 from samesum.core.numerics.constants import KEY_BLOCK
 
 
-def extend_keys(keys: list[bytes], tokens: "array[int]") -> list[bytes]:
+def extend_keys(keys: list[bytes], tokens: "array[int]", first_key: bytes = b"") -> list[bytes]:
     """Append the keys of the full pages that `keys` lacks, and return it.
 
-    A key is a hash of a page's tokens and of all the tokens before them.
+    A key is a hash of a page's tokens, of all the tokens before them, and of `first_key`.
     """
     for page in range(len(keys), len(tokens) // KEY_BLOCK):
-        previous_key = keys[-1] if keys else b""
+        previous_key = keys[-1] if keys else first_key
         page_tokens = tokens[page * KEY_BLOCK : (page + 1) * KEY_BLOCK].tobytes()
         keys.append(hashlib.blake2b(previous_key + page_tokens, digest_size=32).digest())
     return keys

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.scheduling.sampling import Sampling
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.stops import StopFinder
@@ -23,6 +24,12 @@ class Request:
     stops_as_transformers: bool = False  # stop texts match inside special tokens too, and the prompt is ignored
     top_logprobs: int | None = None
     context: int = 1  # when scoring: the first tokens, whose logprobs are not wanted
+    adapter: AdapterVersion | None = None
+
+    @property
+    def key_before_prompt(self) -> bytes:
+        """Return what the keys of its pages start from, so only requests with the same adapter share them."""
+        return self.adapter.digest if self.adapter else b""
 
     @property
     def inputs(self) -> int:

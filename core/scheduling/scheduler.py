@@ -7,6 +7,7 @@ sequence that had to give its pages up is simply computed again.
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from samesum.core.notes import tell
@@ -14,9 +15,10 @@ from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.scheduling.demand import cache_size
 from samesum.core.scheduling.kinds import CacheKind, cache_kinds
 from samesum.core.scheduling.messages import STEPS_IN_A_TURN, NewTokens, SchedulerUpdate, StepNews, Turn
-from samesum.core.scheduling.pages import Pages, extend_keys
+from samesum.core.scheduling.pages import Pages
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sequence import Sequence
+from samesum.core.scheduling.slots import AdapterSlots
 from samesum.core.scheduling.steps import MAX_STEP_TOKENS, CacheSize, Chunk, Runner, StepOutput, pages_for
 from samesum.core.settings.settings import Settings
 from samesum.core.text.decoding import Detokenizer
@@ -90,10 +92,11 @@ class Scheduler:
         self.detokenizer = turn.detokenizer or self.detokenizer
         self._apply(turn.update, replica)
         is_only_replica = len(turn.update.added) == 1
-        awaited_left = sum(id in self.unfinished for id in turn.awaited)
+        is_short = turn.is_short or not turn.awaited
+        awaited_left = 0 if is_short else sum(id in self.unfinished for id in turn.awaited)
         finished: dict[int, Result] = {}
         steps = 0
-        while self.unfinished and (awaited_left > 0 if turn.awaited else steps < STEPS_IN_A_TURN):
+        while self.unfinished and (steps < STEPS_IN_A_TURN if is_short else awaited_left > 0):
             news = self.step()
             steps += 1
             finished |= news.finished
@@ -102,7 +105,7 @@ class Scheduler:
                 _tell_what_was_asked(turn, news)
             if turn.steps_between_looks and steps % turn.steps_between_looks == 0 and is_interrupted():
                 break
-            if finished and is_only_replica and not turn.awaited:
+            if finished and is_only_replica and is_short:
                 break
         self.runner.finish()
         return finished
@@ -204,7 +207,7 @@ class Scheduler:
 
         A row that has a target is computed even if its page is shared.
         """
-        keys = extend_keys(sequence.keys, sequence.tokens) if self._settings.shares_prefixes else []
+        keys = sequence.extend_keys() if self._settings.shares_prefixes else []
         prefix = keys[: sequence.next_target // KEY_BLOCK]
         for kind in self.kinds:
             prefix = prefix[: kind.longest_prefix(sequence, prefix)]
@@ -235,7 +238,7 @@ class Scheduler:
     def _share_full_pages(self, sequence: Sequence) -> None:
         full_pages = min(sequence.scheduled, len(sequence.tokens)) // KEY_BLOCK
         if full_pages > sequence.offered and self._settings.shares_prefixes:
-            extend_keys(sequence.keys, sequence.tokens)
+            sequence.extend_keys()
             for kind in self.kinds:
                 kind.share(sequence, range(sequence.offered, full_pages))
             sequence.offered = full_pages
@@ -293,9 +296,18 @@ def serve(
 ) -> list[Result]:
     """Run these requests alone in one turn, from an empty cache, and return their results. An id is an index.
 
-    On ranks, the runner must have reserved `cache_size(requests, settings)`.
+    On ranks, the runner must have reserved `cache_size(requests, settings)`. The requests may have up to `max_loras`
+    adapters, which take the slots in the order in which they appear.
     """
     added = {index: request for index, request in enumerate(requests) if request.inputs}
+    slots = AdapterSlots(settings.max_loras)
+    for index, request in added.items():
+        if request.adapter:
+            slots.wait(index, request.adapter)
+    added |= {index: replace(added[index], adapter=adapter) for index, adapter in slots.let_in().items()}
+    assert not slots.has_waiting
+    for slot, terms in slots.take_unsent().items():
+        runner.set_adapter(slot, terms)
     update = SchedulerUpdate(afresh=False, size=cache_size(requests, settings), added=[added])
     finished = Scheduler(runner, settings).run(Turn(update, awaited=added.keys(), tell_progress=tell_progress))
     return [finished[index] if index in added else Result() for index in range(len(requests))]

@@ -5,8 +5,10 @@ import time
 from array import array
 from functools import cached_property
 
+from samesum.core.adapters.adapter import NO_ADAPTER
 from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
+from samesum.core.scheduling.pages import extend_keys
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.steps import Chunk, OtherPages, pages_for
 from samesum.core.text.decoding import Detokenizer
@@ -20,6 +22,7 @@ class Sequence:
         self.id = id
         self.request = request
         self.streamed = streamed  # whether the host hears of each new token
+        self.slot = request.adapter.slot if request.adapter else NO_ADAPTER
         self.result = Result()
         self.arrived = time.perf_counter()
 
@@ -43,6 +46,10 @@ class Sequence:
     def will_grow(self) -> bool:
         """Say whether it needs another page to reach its greatest length."""
         return len(self.pages) < pages_for(self.request.inputs)
+
+    def extend_keys(self) -> list[bytes]:
+        """Bring `keys` up to date with the tokens that are known, and return it."""
+        return extend_keys(self.keys, self.tokens, self.request.key_before_prompt)
 
     def set_other_pages(self, form: CacheForm, pages: tuple[int, ...]) -> None:
         """Replace its pages in one pool. Chunks share the mapping without a copy, so it is never changed in place."""
@@ -68,7 +75,7 @@ class Sequence:
 
         draw = request.sampling.draw(stop) if request.sampling and wanted else None
         earlier = self.tokens[: stop - 1] if draw and draw.penalty != 1 else ()
-        return Chunk(start, tokens, targets, self.pages, draw, earlier, self.id, self.other_pages)
+        return Chunk(start, tokens, targets, self.pages, draw, earlier, self.id, self.other_pages, self.slot)
 
     def stops_after(self, token: int, detokenizer: Detokenizer | None) -> bool:
         """Tell whether a new token ends the request. It must see each new token once, in order."""

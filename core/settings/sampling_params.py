@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from samesum.core.errors import InputError, require_choice, require_positive, whole_number
 
@@ -13,6 +13,8 @@ RAW, PROCESSED = LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 MAX_SAMPLES = 1 << 14
 MAX_SAMPLES_IN_A_CALL = 1 << 22  # each takes some kilobytes of the host's memory
 MAX_TOP_LOGPROBS = 1024
+
+AdapterChoice = str | Literal[False] | None  # a loaded adapter's name, False for the base model, None for the default
 
 
 def _number(what: str, value: Any) -> float:
@@ -44,6 +46,13 @@ def _listed(values: Any) -> tuple[Any, ...]:
     return () if values is None else (values,)
 
 
+def adapter_choice(value: Any) -> AdapterChoice:
+    """Return a value that chooses one adapter, or refuse it."""
+    if value is None or value is False or isinstance(value, str):
+        return value
+    raise InputError(f"adapter is {value!r:.40}; give the name of a loaded adapter, or False for the base model")
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How a prompt is continued. A value that is out of range raises an `InputError`.
@@ -63,6 +72,8 @@ class SamplingParams:
         logprobs: If set, also return the logprobs of this many of the likeliest tokens at each position.
         logprobs_mode: "raw_logprobs" for the model's own distribution, or "processed_logprobs" for the one that is
             sampled from.
+        adapter: The name of a loaded adapter, or False for the base model. With None it is the engine's default: the
+            adapter that it was opened with or is learning, if any.
     """
 
     max_tokens: int = 16
@@ -78,6 +89,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = ()
     logprobs: int | None = None
     logprobs_mode: str = RAW
+    adapter: AdapterChoice = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -92,6 +104,7 @@ class SamplingParams:
             "stop": _listed(self.stop),
             "stop_token_ids": tuple(_whole("a stop token", token, 0) for token in _listed(self.stop_token_ids)),
             "logprobs": None if self.logprobs is None else _whole("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS),
+            "adapter": adapter_choice(self.adapter),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -113,6 +126,7 @@ class SamplingParams:
 
 
 SETTINGS = tuple(setting.name for setting in fields(SamplingParams))
+_ONE_FOR_EACH = ("seed", "adapter")  # the keywords of a call that may differ by prompt
 
 
 def changed(params: SamplingParams, entries: Mapping[str, Any]) -> SamplingParams:
@@ -136,14 +150,19 @@ def _for_each(what: str, values: Any, count: int) -> list[Any]:
     return listed
 
 
+def adapters_for(count: int, adapter: Any) -> list[AdapterChoice]:
+    """Return the adapter of each of `count` prompts, from a call's one for all or one for each."""
+    return [adapter_choice(choice) for choice in _for_each("adapters", adapter, count)]
+
+
 def params_for(count: int, params: Any, keywords: Mapping[str, Any]) -> list[SamplingParams]:
     """Return the sampling parameters of each of `count` prompts, from a call's `params` and keyword arguments.
 
-    `params` is None, one `SamplingParams`, or one for each prompt. The keyword `seed` is one seed or one for each
-    prompt, and also applies to `params` that have none. Other keywords cannot be set together with `params`.
+    `params` is None, one `SamplingParams`, or one for each prompt. The keywords `seed` and `adapter` are one for all
+    or one for each, and also apply to `params` that have none. Other keywords cannot be set together with `params`.
     """
     require_settings(keywords)
-    from_keywords = SamplingParams(**{name: value for name, value in keywords.items() if name != "seed"})
+    from_keywords = SamplingParams(**{name: value for name, value in keywords.items() if name not in _ONE_FOR_EACH})
     if params is not None:
         defaults = SamplingParams()
         for name in SETTINGS:
@@ -156,8 +175,17 @@ def params_for(count: int, params: Any, keywords: Mapping[str, Any]) -> list[Sam
 
     seeds = _for_each("seeds", keywords.get("seed"), count)
     seeds = [None if seed is None else _whole("the seed", seed) for seed in seeds]
-    # Neighbouring prompts usually have the same parameters and seed, and then share one checked copy.
-    with_seed = lru_cache(maxsize=1)(lambda entry, seed: replace(entry, seed=seed))
+    adapters = adapters_for(count, keywords.get("adapter"))
+
+    @lru_cache(maxsize=1)  # neighbouring prompts are usually alike, and then share one checked copy
+    def completed(entry: SamplingParams, seed: int | None, adapter: AdapterChoice) -> SamplingParams:
+        return replace(
+            entry,
+            seed=seed if entry.seed is None else entry.seed,
+            adapter=adapter if entry.adapter is None else entry.adapter,
+        )
+
     return [
-        with_seed(entry, seed) if entry.seed is None else entry for entry, seed in zip(per_prompt, seeds, strict=True)
+        entry if seed is None and adapter is None else completed(entry, seed, adapter)
+        for entry, seed, adapter in zip(per_prompt, seeds, adapters, strict=True)
     ]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from samesum.core.adapters.adapter import MAX_LORA_RANK, MAX_LORAS
 from samesum.core.errors import InputError, require_choice, require_positive, require_positive_number
 from samesum.core.launchers import LAUNCHERS
 from samesum.core.model.shards import Shard
@@ -30,6 +31,8 @@ _COUNTS = (
     "dp",
     "max_num_batched_tokens",
     "max_num_seqs",
+    "max_loras",
+    "max_lora_rank",
     "dbo_decode_token_threshold",
     "dbo_prefill_token_threshold",
 )
@@ -88,6 +91,10 @@ class Settings:
         require_choice("arithmetic", self.arithmetic, ARITHMETICS)
         for name in _COUNTS:
             require_positive(f"--{name.replace('_', '-')}", getattr(self, name))
+        if self.max_loras > MAX_LORAS:
+            raise InputError(f"--max-loras is {self.max_loras}; use at most {MAX_LORAS}, and more adapters take turns")
+        if self.max_lora_rank > MAX_LORA_RANK:
+            raise InputError(f"a LoRA rank of {self.max_lora_rank} is more than the limit of {MAX_LORA_RANK}")
         if self.kv_cache_tokens is not None:
             require_positive("--kv-cache-tokens", self.kv_cache_tokens)
         if (self.kv_cache_tokens or 0) > MAX_CACHE_TOKENS:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
+from samesum.core.adapters.adapter import LEARNED_SLOT as LEARNED_SLOT
 from samesum.core.adapters.adapter import Adapter, LowRank
 from samesum.core.adapters.initial import initial_matrix
 from samesum.core.adapters.lora import LoRA, RankAndScale
@@ -17,8 +18,6 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.model.storage import Stored
 from samesum.core.model.tensors import EMBEDDING, HEAD, SELECTION_BIAS, tensor_shape, tensor_shapes
 from samesum.core.model.tied_head import stored_name
-
-LEARNED_SLOT = 1  # the runner's slot that holds the adapter that is being learned
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import TypeVar
 
-from samesum.backends.messages import Around, CallFunction, LoadModel, Message, Reply, RunTurn
+from samesum.backends.messages import Around, CallFunction, LoadModel, Message, Reply, RunTurn, SetAdapters
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import ModelRunner, RecordingRunner
@@ -89,7 +89,7 @@ class Backend:
 
     def start_afresh(self) -> None:
         """Make the next turn empty the cache of shared prefixes, and start the unfinished requests again."""
-        self.backlog.start_afresh()
+        self.backlog.start_afresh(keeps_adapters=self.is_loaded)
         self._has_sent_detokenizer = False
 
     def load(self, size: CacheSize) -> None:
@@ -98,8 +98,9 @@ class Backend:
         self.send(LoadModel(), size)
 
     def by_rank(self, work: Callable[[ModelRunner], Value], size: CacheSize) -> list[Value]:
-        """Run `work`, which may overwrite the cache, on each rank's runner, and return the results by rank."""
+        """Run `work`, which may overwrite the cache and the slots, on each runner. Return the results by rank."""
         self.start_afresh()
+        self.backlog.start_afresh(keeps_adapters=False)
         return self.send(CallFunction(lambda state: work(state.runner)), size)
 
     def device_kind(self) -> str:
@@ -162,11 +163,12 @@ class Backend:
                         on_result({id - ids.start: result for id, result in news.finished.items()})
                     count_tokens(news.tokens)
 
+                remaining = ids
                 while True:
                     self.advance(ids, on_step, tell_progress=is_shown, tell_results=bool(on_result), around=around)
-                    results = self.backlog.results(ids)
-                    if len(results) == len(ids):  # otherwise a signal ended the turn, and its handler lets us go on
-                        return results
+                    remaining = self.backlog.from_first_unfinished(remaining)
+                    if not remaining:  # otherwise the turn was short, or a signal ended it and lets us go on
+                        return self.backlog.results(ids)
         finally:
             self.backlog.remove(ids)
 
@@ -191,18 +193,30 @@ class Backend:
 
         with holding_signals() if self.must_survive else nullcontext(), listening(hear):
             self.require_same(requests=self.backlog.pending_changes)
+            update = self.backlog.take_update()
+            self._fill_slots()
             turn = Turn(
-                update=self.backlog.take_update(),
+                update=update,
                 awaited=awaited,
                 tell_progress=tell_progress,
                 tell_results=tell_results,
                 detokenizer=self._take_unsent_detokenizer(),
                 steps_between_looks=self._steps_between_looks(),
+                is_short=self.backlog.waits_for_slots,
             )
             by_rank = self.send(RunTurn(turn, around), turn.update.size)
             for replica, report in enumerate(filter(None, by_rank)):
                 self.backlog.hear_report(replica, report)
                 self.counts.update(report.counts)
+
+    def _fill_slots(self) -> None:
+        """Send the ranks the adapters that have just got slots. That comes before the cache takes the free memory."""
+        if adapters := self.backlog.take_unsent_adapters():
+            try:
+                self.send(SetAdapters(adapters))
+            except BaseException:
+                self.backlog.start_afresh(keeps_adapters=False)
+                raise
 
     def _take_unsent_detokenizer(self) -> Detokenizer | None:
         """Return the detokenizer if the ranks lack it, and count it as sent."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 from samesum.backends.replica import RankState
+from samesum.core.adapters.adapter import Adapter
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.scheduling.messages import Turn, TurnReport
@@ -65,6 +66,17 @@ class LoadModel(Message[None]):
 
     def handle(self, state: RankState) -> None:
         pass
+
+
+@dataclass(frozen=True)
+class SetAdapters(Message[None]):
+    """Puts adapters into the runner's slots, which no unfinished request uses."""
+
+    by_slot: Mapping[int, Adapter]
+
+    def handle(self, state: RankState) -> None:
+        for slot, adapter in self.by_slot.items():
+            state.runner.set_adapter(slot, adapter)
 
 
 @dataclass(frozen=True)

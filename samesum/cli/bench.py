@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -27,10 +28,16 @@ from samesum.outputs import stats_of
 PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
+def with_adapters(model: LoadedModel, params: list[SamplingParams]) -> list[SamplingParams]:
+    """Give the adapters of --lora-modules, if there are any, to a benchmark's prompts in turn."""
+    names = model.adapters.names
+    return [replace(entry, adapter=name) for entry, name in zip(params, cycle(names))] if names else params
+
+
 def _requests(model: LoadedModel, prompts: list[Prompt], output_len: int) -> list[Request]:
     """Return the requests. As in vLLM's benchmark, they sample at temperature 1 and ignore the end token."""
     params = SamplingParams(max_tokens=output_len, temperature=1.0, seed=0, ignore_eos=True)
-    return model.work_to_continue(prompts, [params] * len(prompts), for_text=False).requests
+    return model.work_to_continue(prompts, with_adapters(model, [params] * len(prompts)), for_text=False).requests
 
 
 def _measure(model: LoadedModel, requests: list[Request], warm_up: int, iterations: int) -> dict[str, Any]:

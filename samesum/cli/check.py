@@ -56,7 +56,7 @@ def _print(title: str, report: Report) -> None:
     print(f"{counts_text}, {statuses.count('skipped')} skipped. Times are {report.timing} and include any compilation.")
 
 
-@with_options(without=("tp", "backend", "thresholds", *GROUPS["Batching"]))
+@with_options(without=("tp", "backend", "thresholds", *GROUPS["Batching"], *GROUPS["Adapters"]))
 def check(
     options: Options,
     tp: Annotated[

@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from samesum.cli.flags import Json, options_from, with_options
+from samesum.cli.help import GROUPS
 from samesum.cli.inference import Prompts, Texts, gather_prompts
 from samesum.core.diff import activations
 from samesum.core.diff.activations import Divergence
@@ -130,7 +131,7 @@ def _report(result: Divergence | LogprobGap, plot: Path | None, *, as_json: bool
         plot_gaps(result, plot)
 
 
-@with_options()
+@with_options(without=tuple(GROUPS["Adapters"]))
 def diff(
     options: Options,
     files: Annotated[list[Path] | None, Argument(help="Two recordings, or two files of logprobs.")] = None,

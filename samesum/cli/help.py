@@ -17,6 +17,7 @@ GROUPS = {
         "seed",
         "date",
     ],
+    "Adapters": ["lora_modules", "max_loras", "max_lora_rank"],
     "Ranks": [
         "backend",
         "device",

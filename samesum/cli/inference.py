@@ -31,6 +31,9 @@ Texts = Annotated[list[str] | None, Option("--prompt", help="A prompt as text. M
 Out = Annotated[
     Path | None, Option(help="Write JSON Lines here. An interrupted run resumes.", show_default="standard output")
 ]
+AdapterName = Annotated[
+    str | None, Option(help='One of --lora-modules, for the prompts that have no "adapter" of their own.')
+]
 NOT_FINITE = "the logprobs are not finite"
 
 
@@ -77,6 +80,7 @@ def score(
     out: Out = None,
     as_json: Annotated[bool, Option("--json", help="Has no effect: the output is always JSON.")] = False,
     temperature: Annotated[float, Option(help="Divides the logits.")] = 1.0,
+    adapter: AdapterName = None,
 ) -> None:
     """Write each prompt's token_ids, and the logprobs of its tokens after the first, as one JSON line."""
 
@@ -87,7 +91,7 @@ def score(
     input_prompts = gather_prompts(prompts, texts, out)
     with closing(LoadedModel(options)) as model:
         keep_date_of_interrupted_job(model, out)
-        work = model.work_to_score(input_prompts, temperature=temperature)
+        work = model.work_to_score(input_prompts, temperature=temperature, adapter=adapter)
         _run(Job(model, work.prompts, work.requests, line), out)
 
 
@@ -110,6 +114,7 @@ def generate(
     stop_token_ids: Annotated[list[str] | None, Option(help="End at these tokens, like 2,13.")] = None,
     logprobs: Annotated[int | None, Option(help="Add those of so many of the likeliest tokens to the JSON.")] = None,
     logprobs_mode: Annotated[str, Option(help=f"{RAW}, or {PROCESSED}: those that it samples with.")] = RAW,
+    adapter: AdapterName = None,
     chat: Annotated[bool, Option("--chat", help="Give each text to the chat template, as a user's message.")] = False,
 ) -> None:
     """Continue each prompt. With --json or --out, give the new tokens and their logprobs too."""

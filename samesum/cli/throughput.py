@@ -11,6 +11,7 @@ import numpy as np
 from typer import Option
 
 from samesum.backends.on_ranks import OnRanks
+from samesum.cli.bench import with_adapters
 from samesum.cli.flags import Json, with_options
 from samesum.core.errors import InputError, require_choice
 from samesum.core.files import require_writable, write_whole
@@ -92,7 +93,7 @@ def throughput(
             outputs = random.integers(min_output, max_output, size=count, endpoint=True).tolist()
             prompts = as_prompts([prefix + random.integers(spec.vocabulary, size=size).tolist() for size in inputs])
             params = [SamplingParams(n=n, max_tokens=size, temperature=1.0, ignore_eos=True) for size in outputs]
-            return model.work_to_continue(prompts, params, for_text=False)
+            return model.work_to_continue(prompts, with_adapters(model, params), for_text=False)
 
         timed_work = random_work(num_prompts)
         backend = cast(OnRanks, model.backend)

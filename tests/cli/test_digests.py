@@ -44,7 +44,7 @@ DIGESTS_IN_0_1_0 = {
 
 def in_a_later_version(record, **new_values):
     """Return a copy of a dataclass whose class has two more fields."""
-    new_fields = [("adapter", str | None, None), ("ranks_of_adapters", list, field(default_factory=list))]
+    new_fields = [("later_field", str | None, None), ("ranks_of_adapters", list, field(default_factory=list))]
     later_class = make_dataclass(type(record).__name__, new_fields, bases=(type(record),), frozen=True)
     return later_class(**{old.name: getattr(record, old.name) for old in fields(record)}, **new_values)
 
@@ -58,8 +58,8 @@ def test_the_digests_are_those_of_version_0_1_0(name):
 def test_a_new_field_changes_the_digest_only_when_it_is_set(record):
     assert repr(in_a_later_version(record)) != repr(record)
     assert digest([in_a_later_version(record)]) == digest([record])
-    assert digest([in_a_later_version(record, adapter="a")]) != digest([record])
-    assert digest(in_a_later_version(record, adapter="a")) != digest(in_a_later_version(record, adapter="b"))
+    assert digest([in_a_later_version(record, later_field="a")]) != digest([record])
+    assert digest(in_a_later_version(record, later_field="a")) != digest(in_a_later_version(record, later_field="b"))
 
 
 def test_so_does_a_new_field_of_a_nested_spec():

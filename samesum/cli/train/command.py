@@ -29,7 +29,7 @@ from samesum.engine import loaded_model
 from samesum.options import Options
 from samesum.trainer.trainer import require_own_folder
 
-_FOR_SAMPLING = (*GROUPS["CUDA graphs and overlap"], *GROUPS["Batching"], "calibration_prompts")
+_FOR_SAMPLING = (*GROUPS["CUDA graphs and overlap"], *GROUPS["Batching"], *GROUPS["Adapters"], "calibration_prompts")
 _REFUSED = ("quantization", "enable_expert_parallel", "order", "size_limit", "order_above")
 
 

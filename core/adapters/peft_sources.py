@@ -1,0 +1,112 @@
+"""Finds a PEFT adapter's config and tensors: in a folder, on the hub, in a model of PEFT, or in a state dict."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samesum.core.adapters.peft_config import PeftConfig, config_from, read_config
+from samesum.core.arrays import named_arrays
+from samesum.core.errors import InputError, placed
+from samesum.core.model.source import ADAPTER_CONFIG, Source, is_hub_name, on_hub
+from samesum.core.model.storage import require_tensor, tensors_in
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_PICKLED_WEIGHTS = "adapter_model.bin"
+
+
+class PeftAdapter(NamedTuple):
+    """An adapter's checked config, and its tensors under the names that it came with."""
+
+    config: PeftConfig
+    tensors: Iterable[tuple[str, np.ndarray]]
+
+
+class AdapterStateDict(dict[str, np.ndarray]):
+    """An adapter's tensors under PEFT's names, with the fields of its adapter_config.json in `config`."""
+
+    config: dict[str, Any]
+
+
+def find_adapter(name: str | os.PathLike[str], revision: str | None = None) -> Source:
+    """Return the source of an adapter that is a folder, or has a name on the hub."""
+    name = os.fspath(name)
+    path = Path(name).expanduser().absolute()
+    if name and path.is_dir():
+        if revision not in (None, "main"):
+            raise InputError(f"{name} is a folder, and only an adapter on the hub has a revision; drop it")
+        return Source(path)
+    if not is_hub_name(name):
+        raise InputError(f"no adapter {name!r}: give the folder with its {ADAPTER_CONFIG}, or a hub name like org/name")
+    return on_hub(name, revision or "main")
+
+
+def _config_fields(source: Source) -> dict[str, Any]:
+    fields = source.json(ADAPTER_CONFIG)
+    if fields is None:
+        raise InputError(f"{source.folder} has no {ADAPTER_CONFIG}; give a folder that PEFT's save_pretrained wrote")
+    return fields
+
+
+def base_model(source: Source) -> tuple[str, str | None]:
+    """Return the name and the revision of the model that an adapter was made for."""
+    fields = _config_fields(source)
+    name = fields.get("base_model_name_or_path")
+    if not (name and isinstance(name, str)):
+        raise InputError(
+            f"the {ADAPTER_CONFIG} in {source.folder} has no base_model_name_or_path; "
+            "open the base model, and give the adapter to load_adapter or --lora-modules"
+        )
+    revision = fields.get("revision")
+    return name, str(revision) if revision else None
+
+
+def stored_arrays(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each tensor of a safetensors file. They are copies, since each memory map would keep the file open."""
+    tensors = tensors_in(path)
+    for name in tensors:
+        yield name, np.array(require_tensor(tensors, name).mapped())
+
+
+def in_folder(source: Source) -> PeftAdapter:
+    """Return the adapter in a folder. The config is checked first, so one that we refuse costs no download."""
+    fields = _config_fields(source)
+    with placed(ADAPTER_CONFIG):
+        config = read_config(fields)
+    path = source.find(ADAPTER_WEIGHTS)
+    if path is None:
+        is_pickled = (source.folder / _PICKLED_WEIGHTS).exists()
+        remedy = f"; {_PICKLED_WEIGHTS} is pickled and is not read, so save it again with PEFT" if is_pickled else ""
+        raise InputError(f"{source.folder} has no {ADAPTER_WEIGHTS}{remedy}")
+    return PeftAdapter(config, stored_arrays(path))
+
+
+def _in_model(model: Any) -> PeftAdapter:
+    """Return the active adapter of a model of PEFT, or of a model of transformers that has loaded one."""
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if len(active) != 1:
+        raise InputError(f"the model has {len(active)} active adapters; choose one with set_adapter")
+    config = config_from(model.peft_config[active[0]])
+    tensors = {
+        name: tensor
+        for name, tensor in model.state_dict().items()
+        if ".lora_" in name and active[0] in name.partition(".lora_")[2].split(".")[1:2]
+    }
+    return PeftAdapter(config, named_arrays(tensors))
+
+
+def in_memory(weights: Any, settings: object = None, fallback: PeftConfig | None = None) -> PeftAdapter:
+    """Return the adapter of a model of PEFT, or that of a state dict.
+
+    A state dict lacks the scale. That comes from `settings`, or from the trainer that made it, or else from `fallback`.
+    """
+    if settings is not None:
+        return PeftAdapter(config_from(settings), named_arrays(weights))
+    if hasattr(weights, "peft_config"):
+        return _in_model(weights)
+    config = read_config(weights.config) if isinstance(weights, AdapterStateDict) else fallback
+    if config is None:
+        raise InputError("a state dict does not hold its alpha; add lora=LoRA(r=..., alpha=...), or PEFT's LoraConfig")
+    return PeftAdapter(config, named_arrays(weights))

@@ -1,0 +1,106 @@
+"""The adapters that an engine has loaded, by name."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from samesum.core.adapters.adapter import Adapter
+from samesum.core.adapters.peft_config import PeftConfig
+from samesum.core.adapters.peft_sources import PeftAdapter, find_adapter, in_folder, in_memory
+from samesum.core.adapters.peft_tensors import largest_rank, read_adapter, rounded
+from samesum.core.adapters.versions import LEARNED, AdapterVersion
+from samesum.core.errors import InputError, placed, some_of
+from samesum.core.model.spec import ModelSpec
+from samesum.core.settings.sampling_params import AdapterChoice
+from samesum.core.settings.settings import Settings
+
+
+class _NamedAdapter(NamedTuple):
+    version: AdapterVersion
+    config: PeftConfig  # for a state dict that later replaces it
+
+
+def named_sources(modules: Mapping[str, Any] | Sequence[str] | None) -> dict[str, Any]:
+    """Return the adapters of --lora-modules by name. They are given as NAME=PATH, or in Python also as a mapping."""
+    if isinstance(modules, Mapping):
+        return dict(modules)
+    sources: dict[str, Any] = {}
+    for module in modules if isinstance(modules, list | tuple) else [modules] if modules else []:
+        name, _, path = str(module).partition("=")
+        if not (name and path):
+            raise InputError(f"--lora-modules is {module!r:.80}; give NAME=FOLDER, or NAME=org/name for the hub")
+        if name in sources:
+            raise InputError(f"--lora-modules names {name} twice; give each adapter its own name")
+        sources[name] = path
+    return sources
+
+
+class NamedAdapters:
+    """Checks adapters against a model, keeps them on the host, and says which one a request runs with.
+
+    `default` is the adapter of a request that names none. With `is_cut`, the model has only its first layers.
+    """
+
+    def __init__(self, spec: ModelSpec, settings: Settings, *, is_cut: bool) -> None:
+        self._spec = spec
+        self._settings = settings
+        self._is_cut = is_cut
+        self._by_name: dict[str, _NamedAdapter] = {}
+        self.default: AdapterVersion | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Return the names of the loaded adapters."""
+        return list(self._by_name)
+
+    def require_rank(self, rank: int) -> None:
+        """Refuse a rank that the slots have no room for."""
+        limit = self._settings.max_lora_rank
+        if rank > limit:
+            raise InputError(f"its rank is {rank}, and max_lora_rank is {limit}; raise that to {rank}")
+
+    def version_of(self, adapter: Adapter) -> AdapterVersion:
+        """Return a copy of an adapter in the model's dtype, as a version for requests, or refuse it."""
+        self.require_rank(largest_rank(adapter))
+        return AdapterVersion.of(rounded(adapter, self._settings.dtype))
+
+    def _open(self, name: str, source: Any, lora: object, revision: str | None) -> PeftAdapter:
+        if isinstance(source, str | os.PathLike):
+            if lora is not None:
+                raise InputError("a folder has its own settings; drop lora")
+            return in_folder(find_adapter(source, revision))
+        if revision is not None:
+            raise InputError("only an adapter on the hub has a revision; drop it")
+        replaced = self._by_name.get(name)
+        return in_memory(source, lora, fallback=replaced.config if replaced else None)
+
+    def load(self, name: str, source: Any, *, lora: object = None, revision: str | None = None) -> None:
+        """Load an adapter under a name, in place of any that had it. If it is refused, nothing changes."""
+        if not (name and isinstance(name, str)):
+            raise InputError(f"the adapter's name is {name!r:.40}; give a name first, and then its folder or tensors")
+        if self.default == LEARNED and self._settings.max_loras == 1:
+            raise InputError("the adapter that is being learned has the only slot; give max_loras=2 to load others")
+        with placed(f"adapter {name}"):
+            config, tensors = self._open(name, source, lora, revision)
+            adapter = read_adapter(tensors, config, self._spec, is_cut=self._is_cut)
+            self._by_name[name] = _NamedAdapter(self.version_of(adapter), config)
+
+    def _unknown(self, name: object) -> InputError:
+        names = self.names
+        remedy = f"use {some_of(names, 8)}" if names else "load it with load_adapter or --lora-modules"
+        return InputError(f"there is no adapter {name!r:.80}; {remedy}")
+
+    def unload(self, name: str) -> None:
+        """Forget a name. Requests that already have its adapter keep it until they end."""
+        if not isinstance(name, str) or self._by_name.pop(name, None) is None:
+            raise self._unknown(name)
+
+    def chosen(self, choice: AdapterChoice) -> AdapterVersion | None:
+        """Return the version that a name stands for now. None gives the default, and False the base model."""
+        if choice is None:
+            return self.default
+        if choice is False:
+            return None
+        if (named := self._by_name.get(choice)) is None:
+            raise self._unknown(choice)
+        return named.version
