@@ -126,7 +126,13 @@ def with_wide_vectors(*static: str) -> Callable[[Callable[..., Array]], Callable
     def decorate(function: Callable[..., Array]) -> Callable[..., Array]:
         nested = jax.jit(function, static_argnames=static)
         alone = jax.jit(function, static_argnames=static, compiler_options=_WIDE_VECTORS)
-        return wraps(function)(lambda *args: (nested if is_staging() else alone)(*args))
+
+        @wraps(function)
+        def call(*arguments: object) -> Array:
+            is_nested = is_staging() or isinstance(arguments[0], jax.core.Tracer)
+            return nested(*arguments) if is_nested else alone(*arguments)
+
+        return call
 
     return decorate
 

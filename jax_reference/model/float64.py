@@ -14,11 +14,14 @@ from einops import rearrange
 from flax import nnx
 from jax import Array, lax
 
+from samesum.core.adapters.adapter import Adapter
 from samesum.core.model.spec import CLAMPED, GELU_TANH, ActivationSpec, AttentionSpec
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 from samesum.core.numerics.rope import frequencies
 from samesum.jax_reference.arrays import xp
+from samesum.jax_reference.ieee import float64_on_cpu
 from samesum.jax_reference.model.experts import best
+from samesum.jax_reference.model.low_rank import NO_TERMS, Terms, terms_of
 from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
 from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
 from samesum.jax_reference.model.modules.linear import Linear
@@ -43,7 +46,15 @@ def _softmax(x: Any, mask: Any) -> Any:
     return terms / terms.sum(axis=-1, keepdims=True)
 
 
-def _linear(x: Any, layer: Linear) -> Any:
+def _adapter_term(x: Any, name: str, adapter: Terms) -> Any:
+    """Return what an adapter adds to the projection `name` of x."""
+    if name not in adapter:
+        return 0
+    a, b, scale = map(xp.asarray, adapter[name])
+    return scale * (x @ a.T) @ b.T
+
+
+def _linear(x: Any, layer: Linear, adapter: Terms) -> Any:
     """Apply a linear layer. An FP8 weight is multiplied by its scales first."""
     weight = _wide(layer.weight)
     if layer.scheme and layer.scales is not None:
@@ -52,7 +63,7 @@ def _linear(x: Any, layer: Linear) -> Any:
             scales = scales.repeat(BLOCK, axis=1)[:, : x.shape[1]]
         weight *= scales
     bias = 0 if layer.bias is None else _wide(layer.bias)
-    return x @ weight.T + bias
+    return x @ weight.T + bias + _adapter_term(x, layer.name, adapter)
 
 
 def _glu(gate: Any, up: Any, spec: ActivationSpec) -> Any:
@@ -67,12 +78,12 @@ def _glu(gate: Any, up: Any, spec: ActivationSpec) -> Any:
     return gate / 2 * (1 + xp.tanh(tanh_argument)) * up
 
 
-def _routes(x: Any, mixture: Mixture) -> Any:
+def _routes(x: Any, mixture: Mixture, adapter: Terms) -> Any:
     """Return each token's weight for each expert [T E], which is 0 for an expert that it does not take."""
     spec = mixture.spec
     router = spec.router
     bias = 0 if mixture.router_bias is None else _wide(mixture.router_bias)
-    logits = x @ _wide(mixture.router).T + bias
+    logits = x @ _wide(mixture.router).T + bias + _adapter_term(x, mixture.router_name, adapter)
     scores = logits
     if mixture.selection_bias is not None:
         sigmoids = (1 + xp.tanh(logits / 2)) / 2
@@ -89,14 +100,14 @@ def _routes(x: Any, mixture: Mixture) -> Any:
     return taken * sigmoids / total
 
 
-def _mlp(x: Any, mlp: Mlp | Mixture) -> Any:
+def _mlp(x: Any, mlp: Mlp | Mixture, adapter: Terms) -> Any:
     """Apply an MLP or a mixture of experts: [T D] -> [T D]."""
     if isinstance(mlp, Mlp):
-        hidden = _glu(_linear(x, mlp.gate), _linear(x, mlp.up), mlp.activation)
-        return _linear(hidden * mlp.scale, mlp.down)
-    weights = mlp.scale * _routes(x, mlp)
-    shared = 0 if mlp.shared is None else _mlp(x, mlp.shared)
-    routed = sum(weights[:, index, None] * _mlp(x, expert) for index, expert in enumerate(mlp.experts))
+        hidden = _glu(_linear(x, mlp.gate, adapter), _linear(x, mlp.up, adapter), mlp.activation)
+        return _linear(hidden * mlp.scale, mlp.down, adapter)
+    weights = mlp.scale * _routes(x, mlp, adapter)
+    shared = 0 if mlp.shared is None else _mlp(x, mlp.shared, adapter)
+    routed = sum(weights[:, index, None] * _mlp(x, expert, adapter) for index, expert in enumerate(mlp.experts))
     return routed + shared
 
 
@@ -119,17 +130,17 @@ def _rope(x: Any, spec: AttentionSpec, positions: np.ndarray) -> Any:
     return xp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
 
-def _latent_dots(x: Any, layer: LatentAttention, positions: np.ndarray) -> tuple[Any, Any]:
+def _latent_dots(x: Any, layer: LatentAttention, positions: np.ndarray, adapter: Terms) -> tuple[Any, Any]:
     """Return what `_dots` does, for latent attention as it is defined: each head gets its own keys and values."""
     spec = layer.latent
     rank = spec.kv_rank
     plain_size = layer.spec.head_size - spec.rope_size  # of a head's dimensions, those that are not rotary
     split_heads = partial(rearrange, pattern="t (h d) -> h 1 t d", h=layer.spec.heads)
 
-    kv = _linear(x, layer.kv_a)
+    kv = _linear(x, layer.kv_a, adapter)
     if layer.q_a is not None:
-        x = _norm(_linear(x, layer.q_a), layer.q_norm, spec.norm_eps, 0)
-    q = split_heads(_linear(x, layer.q))
+        x = _norm(_linear(x, layer.q_a, adapter), layer.q_norm, spec.norm_eps, 0)
+    q = split_heads(_linear(x, layer.q, adapter))
     latents = _norm(kv[:, :rank], layer.kv_norm, spec.norm_eps, 0)
     k, v = xp.split(split_heads(latents @ _wide(layer.kv_b).T), [plain_size], axis=-1)
 
@@ -138,35 +149,38 @@ def _latent_dots(x: Any, layer: LatentAttention, positions: np.ndarray) -> tuple
     return q[..., :plain_size] @ k.mT + rotary_q @ rotary_k.T, v
 
 
-def _dots(x: Any, layer: Attention, positions: np.ndarray) -> tuple[Any, Any]:
+def _dots(x: Any, layer: Attention, positions: np.ndarray, adapter: Terms) -> tuple[Any, Any]:
     """Return the dot products of the queries and keys [kv g T T], and the values [kv 1 T d]."""
     spec = layer.spec
     split_heads = partial(rearrange, pattern="t (kv g d) -> kv g t d", kv=spec.kv_heads, d=spec.head_size)
-    q = split_heads(_linear(x, layer.q))
-    k = split_heads(_linear(x, layer.k))
-    v = split_heads(_linear(x, layer.v))
+    q = split_heads(_linear(x, layer.q, adapter))
+    k = split_heads(_linear(x, layer.k, adapter))
+    v = split_heads(_linear(x, layer.v, adapter))
     q = _rope(_norm(q, layer.q_norm, spec.qk_norm_eps, spec.qk_norm_offset), spec, positions)
     k = _rope(_norm(k, layer.k_norm, spec.qk_norm_eps, spec.qk_norm_offset), spec, positions)
     return q @ k.mT, v
 
 
-def _attention(x: Any, layer: Attention | LatentAttention, positions: np.ndarray) -> Any:
+def _attention(x: Any, layer: Attention | LatentAttention, positions: np.ndarray, adapter: Terms) -> Any:
     """Apply attention to sequences that lie one after the other: [T D] -> [T D]."""
     spec = layer.spec
     rows = np.arange(len(positions))
     earlier_keys = np.minimum(positions, (spec.window or len(rows)) - 1)  # how many each query sees, beside its own
     visible = (rows <= rows[:, None]) & (rows >= (rows - earlier_keys)[:, None])
-    dots, v = _dots(x, layer, positions) if isinstance(layer, Attention) else _latent_dots(x, layer, positions)
+    if isinstance(layer, Attention):
+        dots, v = _dots(x, layer, positions, adapter)
+    else:
+        dots, v = _latent_dots(x, layer, positions, adapter)
     scores = dots * (spec.scale or spec.head_size**-0.5)
     if isinstance(layer, Attention) and layer.sinks is not None:
         sinks = xp.broadcast_to(_wide(layer.sinks).reshape(spec.kv_heads, -1, 1, 1), (*scores.shape[:3], 1))
         scores = xp.concatenate([scores, sinks], -1)
         visible = np.pad(visible, ((0, 0), (0, 1)), constant_values=True)
     heads = _softmax(scores, visible)[..., : len(rows)] @ v
-    return _linear(rearrange(heads, "kv g t d -> t (kv g d)") * layer.scale, layer.out)
+    return _linear(rearrange(heads, "kv g t d -> t (kv g d)") * layer.scale, layer.out, adapter)
 
 
-def _hidden(model: Transformer, sequences: Sequence[Any]) -> Any:
+def _hidden(model: Transformer, sequences: Sequence[Any], adapter: Terms = NO_TERMS) -> Any:
     """Return the hidden states [T D] after the final norm, sequence after sequence."""
     tokens = xp.concatenate(sequences).astype(int)
     positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
@@ -174,7 +188,10 @@ def _hidden(model: Transformer, sequences: Sequence[Any]) -> Any:
     for block, stage in product(model.blocks, ("attention", "mlp")):
         norm = partial(_norm, eps=block.spec.norm_eps, offset=block.spec.norm_offset)
         normed = norm(x, block.norms[f"{stage}_norm"])
-        result = _mlp(normed, block.mlp) if stage == "mlp" else _attention(normed, block.attention, positions)
+        if stage == "mlp":
+            result = _mlp(normed, block.mlp, adapter)
+        else:
+            result = _attention(normed, block.attention, positions, adapter)
         if block.spec.output_norms:
             result = norm(result, block.norms[f"{stage}_output_norm"])
         x += result
@@ -232,9 +249,16 @@ def float64_logits(model: Transformer, token_ids: Tokens) -> Any:
     return _logits(model, _hidden(model, [tokens]))
 
 
-def float64_scores(model: Transformer, prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """For each token that has a next one, in order, return its final hidden state and the next one's logprob."""
-    hidden = _hidden(model, [prompt[:-1] for prompt in prompts])
+def float64_scores(
+    model: Transformer, prompts: Sequence[Sequence[int]], adapter: Adapter | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each token that has a next one, in order, return its final hidden state and the next one's logprob.
+
+    An `adapter` is rounded to the model's dtype, as the weights are.
+    """
+    with float64_on_cpu():
+        terms = terms_of(adapter or {}, model.dtype)
+    hidden = _hidden(model, [prompt[:-1] for prompt in prompts], terms)
     logits = _logits(model, hidden)
     targets = np.concatenate([prompt[1:] for prompt in prompts]).astype(int)
     logits -= logits.max(axis=1, keepdims=True)

@@ -46,10 +46,12 @@ def plus(x: Array, y: Array, dtype: str) -> Array:
     return rounded(add(x, y), dtype)
 
 
-@with_wide_vectors("borders", "arithmetic")
-def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ...], arithmetic: str) -> Array:
-    """Multiply x [T K] by a weight [N K], with K cut at `borders` -> [parts T N]. Each part is one rounded chain."""
-    dtype = weight.dtype.name
+@with_wide_vectors("borders", "dtype", "arithmetic")
+def chains(x: Array, weight: Array, borders: tuple[int, ...], dtype: str, arithmetic: str) -> Array:
+    """Multiply x [T K] by a weight [N K], with K cut at `borders` -> fp32 [parts T N]. Each part is one chain.
+
+    The weight is an array of `dtype`, or holds such numbers in float64.
+    """
     parts = list(pairwise(borders))
     longest = max(stop - start for start, stop in parts)
 
@@ -62,20 +64,28 @@ def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ..
         x_part, weight_part = part
         return dot_with_weight(x_part, weight_part, dtype, arithmetic)
 
-    chains = lax.map(chain, (cut(x), cut(ieee.raw_bits(weight))))
-    return close_leaves(chains, bias, borders, dtype)
+    held = weight if weight.dtype == jnp.float64 else ieee.raw_bits(weight)
+    return lax.map(chain, (cut(x), cut(held)))
 
 
-def close_leaves(chains: Array, bias: Array | None, borders: tuple[int, ...], dtype: str) -> Array:
-    """Add the bias to the first of the fp32 chains [parts T N], and then round each to the dtype.
+@with_wide_vectors("borders", "arithmetic")
+def partials(x: Array, weight: Array, bias: Array | None, borders: tuple[int, ...], arithmetic: str) -> Array:
+    """Multiply x [T K] by a weight [N K], with K cut at `borders` -> [parts T N]. Each part is one rounded chain."""
+    dtype = weight.dtype.name
+    return close_leaves(chains(x, weight, borders, dtype, arithmetic), bias, borders, dtype)
+
+
+@partial(jax.jit, static_argnames=("borders", "dtype"))
+def close_leaves(sums: Array, bias: Array | None, borders: tuple[int, ...], dtype: str) -> Array:
+    """Add the bias to the first of the fp32 sums [parts T N], and then round each to the dtype.
 
     An empty part becomes -0.0, which changes no sum.
     """
     is_empty = jnp.array([start == stop for start, stop in pairwise(borders)])
-    chains = jnp.where(is_empty[:, None, None], -0.0, chains)
+    sums = jnp.where(is_empty[:, None, None], -0.0, sums)
     if bias is not None:
-        chains = chains.at[0].set(add(chains[0], ieee.widen(bias)))
-    return rounded(chains, dtype)
+        sums = sums.at[0].set(add(sums[0], ieee.widen(bias)))
+    return rounded(sums, dtype)
 
 
 @with_wide_vectors("arithmetic")

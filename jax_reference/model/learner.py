@@ -1,5 +1,6 @@
 """A training step on the reference: the packs' gradients added from left to right, their exact norm, and AdamW."""
 
+import math
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -9,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from samesum.core.adapters.adapter import LowRank
+from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.shapes import Shape
 from samesum.core.progress import note
 from samesum.core.scheduling.sampling import logit_scales
 from samesum.core.settings.settings import Settings
@@ -25,11 +29,12 @@ from samesum.core.training.learner import (
 )
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
+from samesum.core.training.trainable import LEARNED_SLOT, WHOLE_MODEL, Trainable
 from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.ieee import add, div, float64_on_cpu, mul, narrow, raw_bits, sqrt, sub, widen
 from samesum.jax_reference.model import layers
-from samesum.jax_reference.model.decoder import Decoder
-from samesum.jax_reference.model.parameters import Skeleton, parameters
+from samesum.jax_reference.model.parameters import Skeleton, parameters, weights_of
+from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.jax_reference.model.traced import gradients
 from samesum.jax_reference.staging import Program
 
@@ -40,20 +45,22 @@ CHUNK = 1 << 18  # elementwise steps take this many elements at a time, so that 
 def _pack_program(
     skeleton: Skeleton,
     input_types: tuple[ShapeDtypeStruct, ...],
-    names: tuple[str, ...],
+    structure: Any,
+    trained: tuple[tuple[str, Shape], ...],
     lengths: tuple[int, ...],
     settings: Settings,
     distribution: Distribution,
     with_gradients: bool,
 ) -> Program:
-    """Return a program from a pack's arrays and the weights to its outputs, and all gradients in one flat array.
+    """Return a program from a pack's arrays and the weights to its outputs, and the gradients in one flat array.
 
-    Without gradients it gives None for them, and the compiler drops the backward pass.
+    The weights are the leaves of a pytree of this `structure`: the model's by name, and the adapter's terms. The
+    gradients are those of the `trained` tensors, or None without gradients. The compiler drops all work for others.
     """
     temperature = distribution.temperature
 
     def run(tokens: Array, targets: Array, grad: Array, *weights: Array) -> tuple[list[Array], Array | None]:
-        by_name = dict(zip(names, weights, strict=True))
+        by_name, adapter = jax.tree.unflatten(structure, weights)
         grads, logits = gradients(
             grad,
             by_name,
@@ -63,8 +70,10 @@ def _pack_program(
             lengths=lengths,
             settings=settings,
             temperature=temperature,
+            adapter=adapter,
         )
-        flat = narrow(jnp.concatenate([grads[name].ravel() for name in names]), "float32")
+        unpadded = [grads[name][tuple(map(slice, shape))] for name, shape in trained]  # an adapter's rank is padded
+        flat = narrow(jnp.concatenate([tensor.ravel() for tensor in unpadded]), "float32")
         _, logprobs = layers.logprobs(logits, targets, logit_scales(temperature))
         return [logprobs], flat if with_gradients else None
 
@@ -113,13 +122,16 @@ def _in_chunks(step: Any, *arrays: np.ndarray) -> list[np.ndarray]:
 
 
 class ReferenceLearner:
-    """The reference's `Learner`. Each state is one flat float32 array, with the tensors in the order of their names."""
+    """The reference's `Learner`. Each state is one flat float32 array of the trained tensors, sorted by name."""
 
-    def __init__(self, model: Decoder, settings: Settings) -> None:
-        self._model = model
-        self._parameters = dict(sorted(parameters(model).items()))
+    def __init__(self, runner: ReferenceRunner, settings: Settings, trainable: Trainable = WHOLE_MODEL) -> None:
+        self._runner = runner
+        self._model = runner.model
+        self._adapted = trainable.adapted
+        self._shapes = dict(sorted(trainable.shapes(self._model.spec).items()))
+        self._parameters = {name: param for name, param in parameters(self._model).items() if name in self._shapes}
         self._settings = Settings(predicted=settings.arithmetic, bits_version=settings.bits_version)
-        self._sizes = [param.get_value().size for param in self._parameters.values()]
+        self._sizes = [math.prod(shape) for shape in self._shapes.values()]
         self._states = {state: np.zeros(sum(self._sizes), np.float32) for state in STATES}
         self._grad = np.zeros(0, np.float32)
         self._sum: np.ndarray | None = None  # of the packs' gradients, if there are any
@@ -130,10 +142,7 @@ class ReferenceLearner:
     def _tensors(self, state: str) -> dict[str, np.ndarray]:
         """Return a view of each tensor in a state, by name."""
         parts = np.split(self._states[state], np.cumsum(self._sizes)[:-1])
-        return {
-            name: part.reshape(param.get_value().shape)
-            for (name, param), part in zip(self._parameters.items(), parts, strict=True)
-        }
+        return {name: part.reshape(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
 
     def _by_element(self, by_tensor: list[float]) -> np.ndarray:
         """Repeat a number for each tensor over that tensor's elements."""
@@ -142,11 +151,14 @@ class ReferenceLearner:
     def _run(self, pack: Pack, inputs: PassInputs, *, with_gradients: bool) -> PackOutputs:
         """Return a pack's outputs. With gradients, also add those to the sum."""
         lengths, *arrays = pack
-        arrays += [param.get_value() for param in self._parameters.values()]
+        adapter = self._runner.adapters[LEARNED_SLOT] if self._adapted else {}
+        weights, structure = jax.tree.flatten((weights_of(self._model), adapter))
+        arrays += weights
         program = _pack_program(
             skeleton=Skeleton.of(self._model),
             input_types=tuple(ShapeDtypeStruct(array.shape, array.dtype) for array in arrays),
-            names=tuple(self._parameters),
+            structure=structure,
+            trained=tuple(self._shapes.items()),
             lengths=lengths,
             settings=self._settings,
             distribution=inputs.distribution,
@@ -198,7 +210,8 @@ class ReferenceLearner:
         """Turn the sum into the master weights' gradient, and return the exact sum of its squares."""
         assert self._sum is not None
         # A parameter holds `times` its master weight, so the master's gradient has that factor too.
-        factors = self._by_element([param.times for param in self._parameters.values()])
+        times = {name: param.times for name, param in self._parameters.items()}
+        factors = self._by_element([times.get(name, 1.0) for name in self._shapes])
         [self._grad] = _in_chunks(_times, self._sum, factors)
 
         [squares] = _in_chunks(_times, self._grad, self._grad)
@@ -215,16 +228,23 @@ class ReferenceLearner:
         self.mark()
         if not update:
             return
-        decays = [update.for_tensor(param.get_value().ndim).decay for param in self._parameters.values()]
+        decays = [update.for_tensor(len(shape)).decay for shape in self._shapes.values()]
         states = _in_chunks(partial(_adamw, update), self._grad, self._by_element(decays), *self._states.values())
         self._states = dict(zip(STATES, states, strict=True))
         self._publish()
 
     def _publish(self) -> None:
-        """Round the master weights into the model's parameters."""
-        for param, master in zip(self._parameters.values(), self._tensors(MASTERS).values(), strict=True):
-            values = (master * np.float32(param.times)).astype(param.held_in)
+        """Round the master weights into the model's parameters, or into the runner's slot for a learned adapter."""
+        masters = self._tensors(MASTERS)
+        for name, param in self._parameters.items():
+            values = (masters[name] * np.float32(param.times)).astype(param.held_in)
             param.set_value(on_cpu(values, (param.held_in,)))
+        if self._adapted:
+            adapter = {
+                name: LowRank(masters[name + LORA_A], masters[name + LORA_B], scale)
+                for name, (_, scale) in self._adapted.items()
+            }
+            self._runner.set_adapter(LEARNED_SLOT, adapter)
 
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
         """Read a state, or only the tensors `names` of it. New master weights also become the model's."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from samesum.core.adapters.adapter import Adapter
 from samesum.core.diff.recordings import Activation
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.progress import note
@@ -19,6 +20,8 @@ from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
 from samesum.jax_reference.model import layers, sampling
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
+from samesum.jax_reference.model.low_rank import Terms, terms_of
+from samesum.jax_reference.model.modules.adapters import Adapters
 from samesum.jax_reference.model.modules.run import Cache, Pass
 
 LOGIT_ROWS = 128  # bounds the memory that the logits take
@@ -45,6 +48,12 @@ class ReferenceRunner(StepByStep):
         self._keep: Any = None
         self.counts: Counter[str] = Counter()
         self._largest_inputs: dict[str, float] | None = None
+        self.adapters: dict[int, Terms] = {}  # by slot
+
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        """Put an adapter into a slot, in place of what it held. None empties the slot."""
+        with ieee.float64_on_cpu():
+            self.adapters[slot] = terms_of(adapter or {}, self.model.dtype)
 
     def watch_inputs(self) -> dict[str, float]:
         """Return a dict in which later steps keep each projection's largest input magnitude."""
@@ -94,6 +103,7 @@ class ReferenceRunner(StepByStep):
         with ieee.float64_on_cpu():
             run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
             run.keep = self._keep or run.keep
+            run.adapters = Adapters.of_chunks(chunks, self.adapters)
             hidden = hidden_states(self.model, run, self._report)[targets.rows]
             for first in range(0, count, LOGIT_ROWS):
                 rows = slice(first, min(first + LOGIT_ROWS, count))

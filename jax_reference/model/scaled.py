@@ -66,12 +66,17 @@ def by_output_row(scales: Array, scheme: str, outputs: int) -> Array:
     return scales.repeat(BLOCK if scheme == BLOCKWISE else outputs, axis=0)[:outputs]
 
 
-@with_wide_vectors("scheme", "borders", "dtype", "arithmetic")
-def partials(
-    x: Array, x_scales: Array, weight: Array, weight_scales: Array, bias: Array | None,
-    scheme: str, borders: tuple[int, ...], dtype: str, arithmetic: str,
-) -> Array:  # fmt: skip
-    """Multiply e4m3 x [T K] by an e4m3 weight [N K], with K cut at `borders` -> [parts T N], rounded to the dtype.
+@with_wide_vectors("scheme", "borders", "arithmetic")
+def leaf_sums(
+    x: Array,
+    x_scales: Array,
+    weight: Array,
+    weight_scales: Array,
+    scheme: str,
+    borders: tuple[int, ...],
+    arithmetic: str,
+) -> Array:
+    """Multiply e4m3 x [T K] by an e4m3 weight [N K], with K cut at `borders` -> fp32 [parts T N].
 
     The chain restarts after each 128 columns of a part. Under block scales, each chain joins the part's sum by an FMA
     with the rounded product of its two scales. Otherwise the chains are added, and their sum is multiplied by that
@@ -107,4 +112,21 @@ def partials(
     sums = lax.map(sum_of_part, blocks)
     if not blockwise:
         sums = mul(sums, mul(x_scales.T[:, :, None], output_scales.T))
-    return close_leaves(ieee.positive_zero(sums), bias, borders, dtype)
+    return ieee.positive_zero(sums)
+
+
+@with_wide_vectors("scheme", "borders", "dtype", "arithmetic")
+def partials(
+    x: Array,
+    x_scales: Array,
+    weight: Array,
+    weight_scales: Array,
+    bias: Array | None,
+    scheme: str,
+    borders: tuple[int, ...],
+    dtype: str,
+    arithmetic: str,
+) -> Array:
+    """Return `leaf_sums` [parts T N] with the bias in the first, rounded to the dtype."""
+    sums = leaf_sums(x, x_scales, weight, weight_scales, scheme, borders, arithmetic)
+    return close_leaves(sums, bias, borders, dtype)

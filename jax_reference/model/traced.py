@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.shards import cut_points
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import EMBEDDING
@@ -18,9 +19,10 @@ from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.blocks import Activations, Backward, Projection
+from samesum.jax_reference.model.low_rank import NO_TERMS, Terms
 from samesum.jax_reference.model.modules.block import Block, alike_blocks
 from samesum.jax_reference.model.modules.run import Pass
-from samesum.jax_reference.model.parameters import Skeleton, scan_modules, unstacked
+from samesum.jax_reference.model.parameters import Skeleton
 from samesum.jax_reference.tracing import traceable
 
 
@@ -36,19 +38,21 @@ class Forward(NamedTuple):
 def _forward(model: Decoder, tokens: Array, run: Pass) -> Forward:
     """Run the model, with one scan for each run of alike blocks."""
 
-    def step(stream: tuple[Array, Array], block: Block, _: None) -> tuple[tuple[Array, Array], Activations]:
+    def step(
+        stream: tuple[Array, Array], block: Block, _: None, block_run: Pass
+    ) -> tuple[tuple[Array, Array], Activations]:
         activations: dict[str, Array] = {}
 
         def keep(_layer: int, op: str, values: Array) -> None:
             activations[op] = values
 
         x, residual = stream
-        return block(x, residual, replace(run, keep=keep)), activations
+        return block(x, residual, replace(block_run, keep=keep)), activations
 
     stream = embedded(model, tokens)
     saved = []
     for blocks in alike_blocks(model.blocks):
-        stream, stacked = scan_modules(step, stream, blocks)
+        stream, stacked = run.scan(step, stream, blocks)
         saved.append(stacked)
     spec = model.spec
     hidden, residual = layers.add_norm(*stream, model.final_norm.get_value(), spec.norm_eps, spec.norm_offset)
@@ -81,18 +85,20 @@ def gradients(
     settings: Settings,
     temperature: float,
     tied_in: str = "float32",
+    adapter: Terms = NO_TERMS,
 ) -> tuple[dict[str, Array], Array]:
     """Run the model forward and backward, and return the weights' fp32 gradients by name, and the logits.
 
     `grad` is the gradient of the targets' logprobs [T], or without targets that of the logits [T V]. A tied table has
-    one gradient as the head and one as the embedding: each is rounded to `tied_in`, and they are added.
+    one gradient as the head and one as the embedding: each is rounded to `tied_in`, and they are added. The
+    gradients of an `adapter`'s matrices come with the others, with their rank padded to at least that of its terms.
     """
     model: Decoder = skeleton.filled(weights)
     if part := _part_without_backward(model.spec):
         raise NotImplementedError(f"samesum's Transformer has no backward pass {part}; use jax.lax.stop_gradient")
     spec = model.spec
     dtype = model.dtype
-    run = Pass.of_sequences(lengths, settings)
+    run = Pass.of_sequences(lengths, settings, adapter)
     forward = _forward(model, tokens, run)
     backward = Backward(run, dtype)
 
@@ -108,15 +114,14 @@ def gradients(
     grad_hidden = backward.sum_of_leaves(backward.by_leaf(head))
     grad_x = backward.norm(model.final_norm, grad_hidden, forward.residual, spec)
 
-    def step(grad_output: Array, block: Block, saved: Activations) -> tuple[Array, Activations]:
-        block_backward = backward.fresh()
-        grad_input = block_backward.block(block, grad_output, saved)
-        return grad_input, block_backward.grads
+    def step(grad_output: Array, block: Block, saved: Activations, block_backward: Backward) -> tuple[Array, None]:
+        return block_backward.block(block, grad_output, saved), None
 
     runs_of_blocks = list(zip(alike_blocks(model.blocks), forward.saved, strict=True))
     for blocks, saved in reversed(runs_of_blocks):
-        grad_x, stacked_grads = scan_modules(step, grad_x, blocks, saved, reverse=True)
-        backward.grads |= unstacked(stacked_grads, blocks)
+        grad_x, _ = backward.scan(step, grad_x, blocks, saved, reverse=True)
+    for name in adapter:
+        backward.grads[name + LORA_A], backward.grads[name + LORA_B] = backward.term_grads[name]
 
     grad_embedded = layers.times(grad_x, spec.embedding_scale_in(dtype), dtype)
     grad_table = rows.embedding(grad_embedded, tokens, spec.vocabulary)

@@ -30,7 +30,7 @@ class OnJax(Backend):
         settings = self.settings
         model = Transformer(self.checkpoint, dtype=settings.dtype)
         runner = ReferenceRunner(model, settings)
-        return RankState(runner, Scheduler(runner, settings), new_learner=partial(ReferenceLearner, model, settings))
+        return RankState(runner, Scheduler(runner, settings), new_learner=partial(ReferenceLearner, runner, settings))
 
     def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
         try:

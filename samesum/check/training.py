@@ -90,8 +90,9 @@ def predicted_masters(model: Checkpoint, settings: Settings) -> np.ndarray:
     """Train in JAX, and return the master weights as one vector."""
     from samesum.jax_reference import Transformer
     from samesum.jax_reference.model.learner import ReferenceLearner
+    from samesum.jax_reference.model.runner import ReferenceRunner
 
-    learner = ReferenceLearner(Transformer(model, dtype=settings.dtype), settings)
+    learner = ReferenceLearner(ReferenceRunner(Transformer(model, dtype=settings.dtype), settings), settings)
     return _flat(_train(learner, model, recompute=False), model)
 
 

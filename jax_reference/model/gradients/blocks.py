@@ -1,10 +1,10 @@
 """The gradients of a block. No sum's order depends on the TP size, because each follows the 8 leaves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,14 +22,22 @@ from samesum.jax_reference.model import experts, layers
 from samesum.jax_reference.model.attention import by_sequence
 from samesum.jax_reference.model.functions import pairwise_sum
 from samesum.jax_reference.model.gradients import rows
+from samesum.jax_reference.model.gradients.adapters import (
+    InputTerm,
+    TermGradients,
+    term_backward,
+    unstacked_terms,
+    with_input_terms,
+)
 from samesum.jax_reference.model.gradients.attention import attention_backward
 from samesum.jax_reference.model.modules.attention import Attention
 from samesum.jax_reference.model.modules.block import Block
 from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.modules.run import Pass
-from samesum.jax_reference.model.parameters import scan_modules, unstacked
+from samesum.jax_reference.model.parameters import unstacked
 
+Carry = TypeVar("Carry")
 Activations = Mapping[str, Array]  # the results of a forward pass, by op
 
 
@@ -39,6 +47,7 @@ class Projection(NamedTuple):
     grad: Array  # [T N], of its output
     weight: Array  # [N D]
     borders: Sequence[int]  # of N's leaves
+    term: InputTerm | None = None  # of its adapter
 
 
 class KvCopies(NamedTuple):
@@ -81,16 +90,39 @@ class Backward:
     """The backward pass of a model's parts.
 
     A part's method takes `grad`, the gradient of the part's result, and returns the gradient of its input x. It puts
-    the gradients of the part's weights in `grads`.
+    the gradients of the part's weights in `grads`, and those of its adapter's terms in `term_grads`.
     """
 
     run: Pass
     dtype: str
     grads: dict[str, Array] = field(default_factory=dict)  # fp32, by name
+    term_grads: dict[str, TermGradients] = field(default_factory=dict)  # by the projection's name
 
     def fresh(self) -> "Backward":
         """Return a backward pass with the same settings and no gradients yet."""
         return Backward(self.run, self.dtype)
+
+    def scan(
+        self,
+        step: Callable[[Carry, Any, Any, "Backward"], tuple[Carry, Any]],
+        start: Carry,
+        modules: Iterable[nnx.Module],
+        inputs: Any,
+        *,
+        reverse: bool = False,
+    ) -> tuple[Carry, Any]:
+        """Run `Pass.scan` of `step(carry, module, input, backward)`, and keep what each step's `backward` stored."""
+        modules = list(modules)
+
+        def step_with_gradients(carry: Carry, module: Any, step_input: Any, run: Pass) -> tuple[Carry, Any]:
+            backward = Backward(run, self.dtype)
+            carry, output = step(carry, module, step_input, backward)
+            return carry, (output, backward.grads, backward.term_grads)
+
+        end, (outputs, grads, term_grads) = self.run.scan(step_with_gradients, start, modules, inputs, reverse=reverse)
+        self.grads |= unstacked(grads, modules)
+        self.term_grads |= unstacked_terms(term_grads, modules)
+        return end, outputs
 
     def product(self, a: Array, b: Array) -> Array:
         """Multiply [M K] by [K N] -> fp32 [M N]. Each element is one chain over K."""
@@ -106,17 +138,59 @@ class Backward:
         if layer.bias is not None:
             self.grads[layer.bias.tensor] = rows.sum_over_rows(grad)
 
-    def row_parallel(self, layer: Linear, grad: Array, x: Array, scale: float = 1) -> Array:
-        """Go back through a row-parallel layer whose input was `scale` times x."""
-        self.weight_gradients(layer, grad, layers.times(x, scale, self.dtype))
-        grad_scaled = rounded(self.product(grad, raw_bits(layer.weight.get_value())), self.dtype)
+    def _adapter(
+        self,
+        name: str,
+        grad: Array,
+        x: Array,
+        *,
+        input_borders: Sequence[int] = (),
+        output_borders: Sequence[int] = (),
+        output_rows: np.ndarray | slice = slice(None),
+    ) -> InputTerm | None:
+        """Store the gradients of a projection's adapter term, if it has one, and return what its input's needs.
+
+        The borders are those of the leaves, on the side that has any. `output_rows` gives each column of `grad` its
+        row of B.
+        """
+        term = self.run.adapters.only_term(name)
+        if term is None:
+            return None
+        self.term_grads[name], input_term = term_backward(
+            grad,
+            x,
+            term._replace(b=term.b[output_rows]),
+            input_borders=tuple(input_borders) or (0, x.shape[1]),
+            output_borders=tuple(output_borders) or (0, grad.shape[1]),
+            dtype=self.dtype,
+            arithmetic=self.run.settings.arithmetic,
+        )
+        return input_term
+
+    def _one_chain(self, grad: Array, weight: Array, term: InputTerm | None) -> Array:
+        """Return an input's gradient [T K] as one rounded chain: over grad [T N] times [N K], and on over any term."""
+        chains = self.product(grad, weight)[None]
+        return rounded(with_input_terms(chains, [term], self.dtype, self.run.settings.arithmetic)[0], self.dtype)
+
+    def row_parallel(self, layer: Linear, grad: Array, x: Array, scale: float, borders: Sequence[int]) -> Array:
+        """Go back through a row-parallel layer whose input was `scale` times x, with leaves between the `borders`."""
+        scaled = layers.times(x, scale, self.dtype)
+        self.weight_gradients(layer, grad, scaled)
+        term = self._adapter(layer.name, grad, scaled, input_borders=borders)
+        grad_scaled = self._one_chain(grad, raw_bits(layer.weight.get_value()), term)
         return layers.times(grad_scaled, scale, self.dtype)
+
+    def _column_parallel(self, layer: Linear, grad: Array, x: Array, borders: Sequence[int]) -> Projection:
+        """Store the gradients of a column-parallel layer, and return it for `by_leaf`."""
+        self.weight_gradients(layer, grad, x)
+        term = self._adapter(layer.name, grad, x, output_borders=borders)
+        return Projection(grad, layer.weight.get_value(), borders, term)
 
     def by_leaf(self, *projections: Projection) -> Array:
         """Return each leaf's partial [leaves T D] of the gradient of an input that the projections share.
 
         A leaf has one chain. It takes the leaf's columns of each projection in turn, each padded with zeros to a
-        multiple of `GRADIENT_COLUMNS`.
+        multiple of `GRADIENT_COLUMNS`, and then goes on over their adapter terms.
         """
         offsets = list(accumulate((len(projection.weight) for projection in projections), initial=0))
         columns: list[int] = []  # of the projections side by side, in the chains' order; -1 is padding
@@ -131,7 +205,10 @@ class Backward:
         all_bits = jnp.concatenate([raw_bits(projection.weight) for projection in projections])
         grad = _take_or_zero(all_grads, columns, 1)
         weight = lax.bitcast_convert_type(_take_or_zero(all_bits, columns, 0).T, self.dtype)
-        return layers.partials(grad, weight, None, tuple(borders), self.run.settings.arithmetic)
+        arithmetic = self.run.settings.arithmetic
+        chains = layers.chains(grad, weight, tuple(borders), self.dtype, arithmetic)
+        chains = with_input_terms(chains, [projection.term for projection in projections], self.dtype, arithmetic)
+        return layers.close_leaves(chains, None, tuple(borders), self.dtype)
 
     def norm(self, weight: nnx.Param, grad: Array, x: Array, spec: BlockSpec | ModelSpec) -> Array:
         """Go back through an RMSNorm."""
@@ -142,14 +219,12 @@ class Backward:
 
     def _mlp(self, mlp: Mlp, grad: Array, x: Array, saved: Activations, leaves: int) -> Array:
         """Go back through an MLP, and return the partials [leaves T D] of its input's gradient."""
-        grad_hidden = self.row_parallel(mlp.down, grad, saved["swiglu"], mlp.scale)
+        borders = cut_points(saved["swiglu"].shape[1], mlp.unit, leaves)
+        grad_hidden = self.row_parallel(mlp.down, grad, saved["swiglu"], mlp.scale, borders)
         grad_gate, grad_up = rows.glu(grad_hidden, saved["gate"], saved["up"], mlp.activation, self.dtype)
-        self.weight_gradients(mlp.gate, grad_gate, x)
-        self.weight_gradients(mlp.up, grad_up, x)
-        borders = cut_points(grad_hidden.shape[1], mlp.unit, leaves)
         return self.by_leaf(
-            Projection(grad_gate, mlp.gate.weight.get_value(), borders),
-            Projection(grad_up, mlp.up.weight.get_value(), borders),
+            self._column_parallel(mlp.gate, grad_gate, x, borders),
+            self._column_parallel(mlp.up, grad_up, x, borders),
         )
 
     def _experts(self, mixture: Mixture, grad: Array, x: Array, taken: Array, weights: Array) -> tuple[Array, Array]:
@@ -159,7 +234,7 @@ class Backward:
         and the gradient of the routing weights [T E].
         """
 
-        def step(totals: Array, expert: Mlp, routing: tuple[Array, ...]) -> tuple[Array, tuple[Array, Activations]]:
+        def step(totals: Array, expert: Mlp, routing: tuple[Array, ...], backward: Backward) -> tuple[Array, Array]:
             leaf, is_routed, token_weights = routing
             # The expert's own tokens move to the front, because its chains over tokens start at the first of them.
             order = jnp.argsort(~is_routed, stable=True)
@@ -167,19 +242,17 @@ class Backward:
             inputs = jnp.where(is_routed[:, None], x, 0.0)[order]
             grad_weighted = jnp.where(is_routed[:, None], grad, 0.0)[order]
 
-            hidden = expert.hidden(inputs, self.run)
-            outputs = expert.down(hidden["swiglu"], self.run)
+            hidden = expert.hidden(inputs, backward.run)
+            outputs = expert.down(hidden["swiglu"], backward.run)
             grad_token_weights = pairwise_sum(mul(grad_weighted, outputs))[undo, 0]
             grad_outputs = rounded(mul(grad_weighted, token_weights[order, None]), self.dtype)
-            backward = self.fresh()
             [grad_inputs] = backward._mlp(expert, grad_outputs, inputs, hidden, leaves=1)
             totals = totals.at[leaf].set(add(totals[leaf], grad_inputs[undo]))
-            return totals, (grad_token_weights, backward.grads)
+            return totals, grad_token_weights
 
         zeros = jnp.zeros((mixture.spec.leaves, *x.shape))
         routings = (mixture.leaves, taken.T, weights.T)
-        totals, (grad_weights, stacked_grads) = scan_modules(step, zeros, mixture.experts, routings)
-        self.grads |= unstacked(stacked_grads, mixture.experts)
+        totals, grad_weights = self.scan(step, zeros, mixture.experts, routings)
         return totals, grad_weights.T
 
     def _router(self, mixture: Mixture, grad_logits: Array, x: Array) -> Array:
@@ -190,7 +263,7 @@ class Backward:
         if mixture.selection_bias is not None:  # it affects only the choice of experts, which has no gradient
             self.grads[mixture.selection_bias.tensor] = jnp.zeros(mixture.spec.count)
         weight = rounded(widen(mixture.router.get_value()), self.dtype)
-        return rounded(self.product(grad_logits, weight), self.dtype)
+        return self._one_chain(grad_logits, weight, self._adapter(mixture.router_name, grad_logits, x))
 
     def _mixture(self, mixture: Mixture, grad: Array, x: Array, saved: Activations) -> Array:
         """Go back through a mixture. The input's gradient is (routed experts' + router's) + shared expert's."""
@@ -242,12 +315,17 @@ class Backward:
         copied_rows = (copies.kv_heads[:, None] * head_size + np.arange(head_size)).ravel()
         by_copy = self.fresh()
         by_copy.weight_gradients(layer, grad, x)
+        add_copies = partial(_across_leaves, leaves=np.repeat(copies.leaves, head_size), places=copied_rows)
         for name, terms in by_copy.grads.items():
-            self.grads[name] = _across_leaves(terms, np.repeat(copies.leaves, head_size), copied_rows)
+            self.grads[name] = add_copies(terms)
+
+        borders = (head_size * np.searchsorted(copies.leaves, range(LEAVES + 1))).tolist()
+        term = by_copy._adapter(layer.name, grad, x, output_borders=borders, output_rows=copied_rows)
+        for name, term_grads in by_copy.term_grads.items():
+            self.term_grads[name] = term_grads._replace(b=add_copies(term_grads.b))
 
         bits = raw_bits(layer.weight.get_value())[copied_rows]
-        borders = (head_size * np.searchsorted(copies.leaves, range(LEAVES + 1))).tolist()
-        return Projection(grad, lax.bitcast_convert_type(bits, self.dtype), borders)
+        return Projection(grad, lax.bitcast_convert_type(bits, self.dtype), borders, term)
 
     def _attention(self, layer: Attention, grad: Array, x: Array, saved: Activations) -> Array:
         """Go back through attention and its four projections."""
@@ -255,7 +333,9 @@ class Backward:
         tokens = len(x)
         copies = KvCopies.of(spec)
         readers = copies.readers.ravel()
-        grad_heads = self.row_parallel(layer.out, grad, saved["attention"].reshape(tokens, -1), layer.scale)
+        heads = saved["attention"].reshape(tokens, -1)
+        borders = cut_points(heads.shape[1], spec.head_size, LEAVES)
+        grad_heads = self.row_parallel(layer.out, grad, heads, layer.scale, borders)
 
         # Each copy acts as a KV head of its own. Heads of zeros give all copies the same number of query heads.
         grad_heads = _take_or_zero(grad_heads.reshape(tokens, -1, spec.head_size), readers, 1)
@@ -270,10 +350,8 @@ class Backward:
         dq = self._before_rope(layer, layer.q_norm, dq[:, readers >= 0], saved["q"], query_leaves)
         dk = self._before_rope(layer, layer.k_norm, dk, saved["k"][:, copies.kv_heads], copies.leaves)
 
-        dq = dq.reshape(tokens, -1)
-        self.weight_gradients(layer.q, dq, x)
         partials = self.by_leaf(
-            Projection(dq, layer.q.weight.get_value(), cut_points(dq.shape[1], spec.head_size, LEAVES)),
+            self._column_parallel(layer.q, dq.reshape(tokens, -1), x, borders),
             self._kv_projection(layer.k, dk, x, copies),
             self._kv_projection(layer.v, dv, x, copies),
         )

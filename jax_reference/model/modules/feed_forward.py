@@ -1,5 +1,7 @@
 """A block's feed-forward part: the dense MLP, or the mixture of experts."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -12,11 +14,11 @@ from samesum.core.model.spec import ExpertsSpec, MlpSpec
 from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.orders import Order
 from samesum.jax_reference import ieee
-from samesum.jax_reference.arrays import pad_rows
-from samesum.jax_reference.model import experts, layers
+from samesum.jax_reference.arrays import pad_rows, xp
+from samesum.jax_reference.model import experts, layers, low_rank
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.modules.run import Pass
-from samesum.jax_reference.model.parameters import parameter, scan_modules
+from samesum.jax_reference.model.parameters import parameter
 from samesum.jax_reference.staging import is_staging
 
 EXPERT_ROWS = 16  # an expert takes its tokens in pieces of one shape, which is compiled once
@@ -63,6 +65,7 @@ class Mixture(nnx.Module):
 
         prefix = tensors.layer_prefix(layer)
         router = prefix + tensors.ROUTER
+        self.router_name = router
         self.router = parameter(checkpoint, f"{router}.weight", "float32" if spec.router.float32 else dtype)
         selection_bias = f"{router}.{tensors.SELECTION_BIAS}"
         self.selection_bias = parameter(checkpoint, selection_bias, "float32") if spec.router.sigmoid else None
@@ -88,8 +91,9 @@ class Mixture(nnx.Module):
             tokens = np.flatnonzero(is_routed[:, index])
             for start in range(0, len(tokens), EXPERT_ROWS):
                 rows = tokens[start : start + EXPERT_ROWS]
-                hidden = expert.hidden(pad_rows(inputs[rows]), run)
-                outputs = expert.down(hidden["swiglu"], run)
+                expert_run = replace(run, adapters=run.adapters.of_rows(rows))
+                hidden = expert.hidden(pad_rows(inputs[rows]), expert_run)
+                outputs = expert.down(hidden["swiglu"], expert_run)
                 row_weights = pad_rows(token_weights[rows, index])
                 summed = experts.add_weighted(pad_rows(totals[leaf, rows]), outputs, row_weights)
                 totals[leaf, rows] = np.asarray(summed)[: len(rows)]
@@ -98,14 +102,14 @@ class Mixture(nnx.Module):
     def _traced_leaf_sums(self, x: Array, taken: Array, weights: Array, run: Pass) -> Array:
         """Return the same sums where no shape may depend on the routes: each expert computes every token."""
 
-        def step(totals: Array, expert: Mlp, routing: tuple[Array, ...]) -> tuple[Array, None]:
+        def step(totals: Array, expert: Mlp, routing: tuple[Array, ...], expert_run: Pass) -> tuple[Array, None]:
             leaf, is_routed, token_weights = routing
-            outputs = expert.down(expert.hidden(x, run)["swiglu"], run)
+            outputs = expert.down(expert.hidden(x, expert_run)["swiglu"], expert_run)
             summed = experts.add_weighted(totals[leaf], outputs, token_weights)
             return totals.at[leaf].set(jnp.where(is_routed[:, None], summed, totals[leaf])), None
 
         empty = jnp.full((self.spec.leaves, *x.shape), -0.0)
-        totals, _ = scan_modules(step, empty, self.experts, (self.leaves, taken.T, weights.T))
+        totals, _ = run.scan(step, empty, self.experts, (self.leaves, taken.T, weights.T))
         return totals
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
@@ -118,19 +122,31 @@ class Mixture(nnx.Module):
         run.keep(layer, "routed_sum", routed)
         return layers.plus(routed, shared, self.dtype)
 
-    def _router_logits(self, x: Array, arithmetic: str) -> Array:
+    def _with_adapters(self, logits: Array, x: Array, run: Pass) -> Array:
+        """Continue the chains of the router's fp32 logits [T E] over the term of each row's adapter."""
+        chains = xp.asarray(logits)[None]
+
+        def with_term(term: low_rank.Term) -> Array:
+            return low_rank.continued(chains, x, term, (0, x.shape[1]), self.dtype, run.settings.arithmetic)
+
+        return run.adapters.applied(self.router_name, chains, with_term)[0]
+
+    def _router_logits(self, x: Array, run: Pass) -> Array:
         """Score the experts for each token: [T D] -> fp32 [T E]."""
+        arithmetic = run.settings.arithmetic
         if self.spec.router.float32:
             logits = experts.wide_logits(x, self.router.get_value(), self.dtype, arithmetic)
         else:
             logits = layers.logits(x, self.router.get_value(), arithmetic)
+        if run.adapters.change(self.router_name):
+            logits = self._with_adapters(logits, x, run)
         if self.router_bias is not None:
             logits = experts.with_bias(logits, self.router_bias.get_value())
         return logits
 
     def _routed(self, x: Array, layer: int, run: Pass) -> Array:
         """Route the tokens, and return the weighted sum of their experts' outputs [T D]."""
-        logits = self._router_logits(x, run.settings.arithmetic)
+        logits = self._router_logits(x, run)
         run.keep(layer, "router", logits)
         bias = None if self.selection_bias is None else self.selection_bias.get_value()
         taken, weights = experts.route(logits, self.spec, self.scale, bias)

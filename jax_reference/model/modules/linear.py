@@ -10,7 +10,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import cut_points
 from samesum.core.numerics.constants import LEAVES
 from samesum.jax_reference.arrays import on_cpu, to_float64, xp
-from samesum.jax_reference.model import layers, scaled
+from samesum.jax_reference.model import layers, low_rank, scaled
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import parameter
 
@@ -32,13 +32,28 @@ class Linear(nnx.Module):
         self.scales = None if scales is None else nnx.Param(on_cpu(scales), **metadata)
         self.bias = parameter(checkpoint, f"{name}.bias", dtype, bias_scale) if bias else None
 
+    def _adapted_sums(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
+        """Return each part's fp32 sum [parts T N], with the term of each row's adapter."""
+        weight = self.weight.get_value()
+        arithmetic = run.settings.arithmetic
+        if self.scales is None:
+            sums = layers.chains(x, weight, borders, self.dtype, arithmetic)
+            join = low_rank.continued
+        else:
+            values, x_scales = scaled.quantize(x, self.scheme, borders, self.input_scale)
+            sums = scaled.leaf_sums(values, x_scales, weight, self.scales.get_value(), self.scheme, borders, arithmetic)
+            join = low_rank.added
+        return run.adapters.applied(self.name, sums, lambda term: join(sums, x, term, borders, self.dtype, arithmetic))
+
     def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
         """Multiply x [T K] by the weight, with K cut at `borders` -> [parts T N], rounded to the dtype."""
         if run.largest_inputs is not None:
             magnitudes = np.abs(np.asarray(x)[: len(run.positions)])
             run.largest_inputs[self.name] = magnitudes.max(initial=run.largest_inputs.get(self.name, 0.0))
-        weight = self.weight.get_value()
         bias = None if self.bias is None else self.bias.get_value()
+        if run.adapters.change(self.name):
+            return layers.close_leaves(self._adapted_sums(x, borders, run), bias, borders, self.dtype)
+        weight = self.weight.get_value()
         arithmetic = run.settings.arithmetic
         if self.scales is None:
             return layers.partials(x, weight, bias, borders, arithmetic)

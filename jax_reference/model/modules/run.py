@@ -1,9 +1,9 @@
 """One forward pass: its sequences, its cache and its sums across ranks."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from flax import nnx
@@ -18,8 +18,12 @@ from samesum.core.settings.settings import Settings
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.attention import Rules, attention, by_sequence, whole_attention
+from samesum.jax_reference.model.low_rank import NO_TERMS, Terms
+from samesum.jax_reference.model.modules.adapters import Adapters
+from samesum.jax_reference.model.parameters import scan_modules
 from samesum.jax_reference.staging import is_staging
 
+Carry = TypeVar("Carry")
 Cache = dict[tuple[int, int], np.ndarray]  # keys and values, float32 [64 kv d+d], by layer and page
 
 
@@ -33,11 +37,13 @@ class Pass:
     largest_inputs: dict[str, float] | None = None  # if given, it receives each projection's largest input magnitude
     least_rows: int = 16  # an eager pass pads its rows to at least this many
     keep: Callable[[int, str, Any], None] = lambda *_: None  # is called with each op's layer, name and result
+    adapters: Adapters = field(default_factory=Adapters)
 
     @classmethod
-    def of_sequences(cls, lengths: Sequence[int], settings: Settings) -> "Pass":
+    def of_sequences(cls, lengths: Sequence[int], settings: Settings, adapter: Terms = NO_TERMS) -> "Pass":
         """Return a pass over whole sequences, which need no pages. Its tokens are zeros: no layer looks at them."""
-        return cls([Chunk(0, (0,) * length, (), ()) for length in lengths], settings)
+        chunks = [Chunk(0, (0,) * length, (), ()) for length in lengths]
+        return cls(chunks, settings, adapters=Adapters.for_all(adapter, sum(lengths)))
 
     @property
     def positions(self) -> np.ndarray:
@@ -48,6 +54,24 @@ class Pass:
     def lengths(self) -> list[int]:
         """The number of tokens in each chunk."""
         return [len(chunk.tokens) for chunk in self.chunks]
+
+    def scan(
+        self,
+        step: Callable[[Carry, Any, Any, "Pass"], tuple[Carry, Any]],
+        start: Carry,
+        modules: Iterable[nnx.Module],
+        inputs: Any = None,
+        *,
+        reverse: bool = False,
+    ) -> tuple[Carry, Any]:
+        """Run `scan_modules` of `step(carry, module, input, run)`, where `run` has that module's adapter terms."""
+        modules = list(modules)
+
+        def step_with_terms(carry: Carry, module: Any, scanned: tuple[Any, list[Terms]]) -> tuple[Carry, Any]:
+            step_input, terms = scanned
+            return step(carry, module, step_input, replace(self, adapters=replace(self.adapters, terms=terms)))
+
+        return scan_modules(step_with_terms, start, modules, (inputs, self.adapters.stacked(modules)), reverse=reverse)
 
     def add_norm(
         self, x: Array, residual: Any, weight: nnx.Param, spec: BlockSpec | ModelSpec, layer: int, stage: str

@@ -1,0 +1,119 @@
+"""The reference's learner with an adapter, and with frozen weights."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from samesum import LoRA
+from samesum.core.adapters.dummy import dummy_adapter
+from samesum.core.adapters.names import LORA_A, LORA_B
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.storage import Stored
+from samesum.core.scheduling.steps import Chunk
+from samesum.core.settings.settings import Settings
+from samesum.core.training.learner import MASTERS, PassInputs, assembled, learn
+from samesum.core.training.packs import pack_of
+from samesum.core.training.recipe import Progress, Recipe
+from samesum.core.training.trainable import LEARNED_SLOT, Trainable
+from samesum.jax_reference import Transformer, float64_logits
+from samesum.jax_reference.model.learner import ReferenceLearner
+from samesum.jax_reference.model.runner import ReferenceRunner
+from samesum.testing import assert_same_bits
+from tests.specs import DENSE, GROUPED, SPEC
+from tests.values import gaussian
+
+pytestmark = pytest.mark.slow
+
+TOKENS = (5, 149, 5, 7, 0, 5, 31)
+WEIGHTS = gaussian(len(TOKENS) - 1, "float32")
+INPUTS = PassInputs([pack_of([TOKENS], [WEIGHTS])])
+RECIPE = Recipe(lr=1e-2, betas=(0, 0.9), max_grad_norm=None)  # the first moment is then the gradient itself
+
+
+def learner_of(masters, trainable, dtype):
+    settings = Settings(dtype=dtype, predicted="exact")
+    runner = ReferenceRunner(Transformer(Checkpoint(masters.name, masters.spec), dtype=dtype), settings)
+    learner = ReferenceLearner(runner, settings, trainable)
+    learner.load(MASTERS, masters)
+    return runner, learner
+
+
+def gradients_of_a_step(learner, spec, trainable):
+    """Make a step, and return its gradient's norm and its gradients by name."""
+    norm = learn(learner, INPUTS, RECIPE, Progress().after_step(RECIPE))
+    return norm, assembled(learner.pieces("first_moments", trainable.shapes(spec)), spec, trainable)
+
+
+def with_adapter(checkpoint, adapter):
+    matrices = {name + LORA_A: term.a for name, term in adapter.items()}
+    matrices |= {name + LORA_B: term.b for name, term in adapter.items()}
+    stored = {name: Stored(Path(), 0, "F32", x.shape, expanded=x.copy) for name, x in matrices.items()}
+    return replace(checkpoint, updates=stored)
+
+
+def float64_gradients(model):
+    """Return the gradients of the pack's loss for the model's weights, by name."""
+
+    def loss(model):
+        logprobs = jax.nn.log_softmax(float64_logits(model, TOKENS[:-1]))
+        return -logprobs[np.arange(len(WEIGHTS)), np.array(TOKENS[1:])] @ WEIGHTS
+
+    with jax.enable_x64():
+        grads = nnx.merge(nnx.graphdef(model), nnx.grad(loss)(model))
+    return {name: np.asarray(grad, np.float64) for name, grad in grads.state_dict().items()}
+
+
+def test_an_adapters_gradients_are_those_of_float64_and_the_sampler_runs_what_it_learned():
+    spec = replace(SPEC, blocks=(GROUPED,) * 2)
+    checkpoint = Checkpoint("small", spec)
+    # One scan has to take layers and experts whose ranks differ, and some that have no term.
+    lora = LoRA(
+        r=3,
+        alpha=5,
+        target_modules=r"(?!.*(0\.self_attn\.k_proj|experts\.2\.up_proj)).*",
+        rank_pattern={r"1\.self_attn\.v_proj": 19, r"experts\.1\.down_proj": 17},
+    )
+    trainable = Trainable.of(spec, lora=lora)
+    adapter = dummy_adapter(spec, trainable.adapted, seed=1)
+    runner, learner = learner_of(with_adapter(checkpoint, adapter), trainable, "float32")
+    _, grads = gradients_of_a_step(learner, spec, trainable)
+
+    merged = Transformer(checkpoint, dtype="float32")
+    weights = {name: np.asarray(weight) for name, weight in merged.state_dict().items()}
+    merged.load_weights(
+        {f"{name}.weight": weights[f"{name}.weight"] + s * b @ a for name, (a, b, s) in adapter.items()}
+    )
+    true = float64_gradients(merged)
+    assert sum(true[f"{name}.weight"].any() for name in adapter if ".experts." in name) >= 18
+    for name, (a, b, scale) in adapter.items():
+        grad_merged = scale * true[f"{name}.weight"]
+        for matrix, expected in ((LORA_A, b.T @ grad_merged), (LORA_B, grad_merged @ a.T)):
+            assert np.linalg.norm(grads[name + matrix] - expected) <= 2e-5 * np.linalg.norm(expected), name + matrix
+
+    for name, weight in runner.model.state_dict().items():
+        assert_same_bits(weight, weights[name], what=name)
+    sampled = runner.step([Chunk(0, TOKENS[:-1], TOKENS[1:], (), adapter=LEARNED_SLOT)]).logprobs
+    assert_same_bits(learner.accumulate(INPUTS)[0].logprobs, sampled)
+
+
+def test_frozen_weights_stay_and_leave_the_norm_and_change_no_other_gradient():
+    spec = replace(SPEC, blocks=(DENSE,))
+    checkpoint = Checkpoint("small", spec)
+    whole_norm, whole = gradients_of_a_step(learner_of(checkpoint, Trainable(), "bfloat16")[1], spec, Trainable())
+
+    trainable = Trainable.of(spec, frozen=["*embed_tokens*", "*k_proj.weight", "*input_layernorm*"])
+    runner, learner = learner_of(checkpoint, trainable, "bfloat16")
+    before = {name: np.asarray(weight) for name, weight in runner.model.state_dict().items()}
+    norm, grads = gradients_of_a_step(learner, spec, trainable)
+
+    assert set(whole) - set(grads) == trainable.frozen
+    for name, grad in grads.items():
+        assert_same_bits(grad, whole[name], what=name)
+    assert norm == pytest.approx(np.linalg.norm(np.concatenate([grad.ravel() for grad in grads.values()])))
+    assert norm < 0.99 * whole_norm
+    after = runner.model.state_dict()
+    assert {name for name in whole if np.array_equal(after[name], before[name])} == trainable.frozen
