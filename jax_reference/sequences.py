@@ -11,15 +11,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
-from samesum.core.model.attention_arguments import checked_attention, require_heads
+from samesum.core.model.attention_arguments import checked_attention, checked_lengths, require_heads
 from samesum.core.numerics.arithmetics import ARITHMETICS
 from samesum.core.numerics.constants import LEAVES, MAX_VOCABULARY, VOCABULARY_UNIT, score_scale
 from samesum.core.numerics.rope import MAX_POSITION, Rope, Scaling, rope_at
 from samesum.core.numerics.versions import chosen_version
-from samesum.core.scheduling.sampling import logit_scales
+from samesum.core.scheduling.sampling import logit_scales, scoring_draw
+from samesum.core.settings.filters import NO_FILTERS, Filters, checked_entropy, checked_filters, require_inputs
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_dtype, to_float64, xp
 from samesum.jax_reference.functional import Gradients, checked_like, linear, weight_gradient
-from samesum.jax_reference.model import layers
+from samesum.jax_reference.ieee import rounded
+from samesum.jax_reference.model import layers, scores
 from samesum.jax_reference.model.attention import Rules, by_sequence, whole_attention
 from samesum.jax_reference.model.attention import attention as one_sequence
 from samesum.jax_reference.model.gradients import rows as backward
@@ -153,13 +155,48 @@ def attention(
     return to_dtype(heads, q.dtype.name)
 
 
+def _checked_tokens(name: str, values: Any, rows: int, vocabulary: int) -> tuple[Any, Any]:
+    """Return tokens as int64 [rows], and which are outside the vocabulary. If not traced, those raise `InputError`."""
+    tokens = _whole_numbers(name, values, rows)
+    outside = (tokens < 0) | (tokens >= vocabulary)
+    if isinstance(outside, np.ndarray) and outside.any():
+        raise InputError(f"{name} hold {tokens[outside][0]}, which is out of range; use 0 to {vocabulary - 1}")
+    return tokens, outside
+
+
+def _seen(filters: Filters, inputs: Any, lengths: Any, rows: int, vocabulary: int) -> Array | None:
+    """Return the tokens that each row's repetition penalty applies to as bool [T V], or None if there is no penalty."""
+    if not filters.penalises:
+        return None
+    tokens, _ = _checked_tokens("the inputs", require_inputs(inputs), rows, vocabulary)
+    return scores.seen_tokens(tokens, tuple(checked_lengths(lengths, rows)), vocabulary)
+
+
 def _logprobs_backward(
-    grad: Array, hidden: Array, head: Array, targets: Any, *, temperature: float, arithmetic: str
+    grad: Any,
+    hidden: Array,
+    head: Array,
+    targets: Any,
+    *,
+    temperature: float,
+    inputs: Any,
+    lengths: Any,
+    entropy: bool,
+    arithmetic: str,
+    **filter_options: Any,
 ) -> Gradients:
     """For the gradient of `hidden`, the vocabulary is cut into the leaves, as any sum that ranks share is."""
     dtype = head.dtype.name
+    filters = checked_filters(**filter_options)
     logits = layers.logits(to_float64(hidden), head, arithmetic)
-    wide_grad = backward.logprobs(to_float64(grad), logits, xp.asarray(targets), logit_scales(temperature), dtype)
+    tokens = xp.asarray(targets)
+    if filters == NO_FILTERS and not entropy:
+        wide_grad = backward.logprobs(to_float64(grad), logits, tokens, logit_scales(temperature), dtype)
+    else:
+        grad_logprobs, grad_entropies = map(to_float64, grad) if entropy else (to_float64(grad), None)
+        seen = _seen(filters, inputs, lengths, *logits.shape)
+        draw = scoring_draw(temperature, filters)
+        wide_grad = rounded(scores.gradient(grad_logprobs, grad_entropies, logits, tokens, seen, draw), dtype)
     grad_logits = to_dtype(wide_grad, dtype)
     return {
         "hidden": linear(grad_logits, head.T, leaves=LEAVES, unit=VOCABULARY_UNIT, arithmetic=arithmetic),
@@ -174,36 +211,57 @@ def logprobs(
     targets: ArrayLike | Sequence[int],
     *,
     temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    inputs: ArrayLike | Sequence[int] | None = None,
+    lengths: Sequence[int] | None = None,
+    entropy: bool = False,
     arithmetic: str = "hopper",
-) -> Array:
+) -> Any:
     """Return each target's logprob under softmax(hidden @ head.T / temperature), as float32 [T].
 
     `hidden` is [T, D], `head` is [V, D] of the same dtype, and `targets` are integers [T]. Anything else raises
-    `InputError`, as does a target outside the vocabulary. A traced target outside it gives NaN instead.
+    `InputError`, as does a token outside the vocabulary. A traced token outside it gives NaN instead.
+
+    `top_k`, `top_p`, `min_p` and `repetition_penalty` act as in sampling, but never drop the target. The penalty needs
+    `inputs` [T], the token that each row reads, and applies to those of the row's sequence so far. The rows are one
+    sequence, or sequences of these `lengths`. With `entropy` the result is a pair: the logprobs, and the entropies [T]
+    at the temperature, which none of the other four changes.
     """
     require_choice("arithmetic", arithmetic, ARITHMETICS)
     hidden = on_cpu(hidden)
     head = on_cpu(head)
-    scales = logit_scales(temperature)
+    filters = checked_filters(top_k, top_p, min_p, repetition_penalty)
+    entropy = checked_entropy(entropy)
+    draw = scoring_draw(temperature, filters)
     if hidden.ndim != 2 or head.ndim != 2 or not 0 < len(head) <= MAX_VOCABULARY:
         raise InputError(
             f"hidden is {list(hidden.shape)} and the head {list(head.shape)}; "
             f"give [T, D] and [V, D], with V from 1 to {MAX_VOCABULARY}"
         )
     head = checked_like("the head", head, (len(head), hidden.shape[1]), hidden.dtype)
-    tokens = _whole_numbers("the targets", targets, len(hidden))
-    outside = (tokens < 0) | (tokens >= len(head))
-    if isinstance(outside, np.ndarray) and outside.any():
-        raise InputError(f"the targets hold {tokens[outside][0]}, which is out of range; use 0 to {len(head) - 1}")
+    tokens, outside = _checked_tokens("the targets", targets, len(hidden), len(head))
+    seen = _seen(filters, inputs, lengths, len(hidden), len(head))
+
+    def score(wide_hidden: Any, row_tokens: Any, row_seen: Any) -> list[Array]:
+        """Return the rows' logprobs, and their entropies if those are wanted."""
+        logits = layers.logits(wide_hidden, head, arithmetic)
+        results = [scores.logprobs(logits, row_tokens, row_seen, draw)]
+        return [*results, scores.entropies(logits, np.array([draw], np.float64))] if entropy else results
 
     wide_hidden = _wide(hidden)
     if is_staging():
-        _, traced = layers.logprobs(layers.logits(wide_hidden, head, arithmetic), tokens, scales)
-        return xp.where(outside, np.nan, traced)
-    result = np.zeros(len(tokens), np.float32)
-    for first in range(0, len(tokens), LOGIT_ROWS):
-        rows = slice(first, first + LOGIT_ROWS)
-        logits = layers.logits(pad_rows(wide_hidden[rows]), head, arithmetic)
-        _, padded = layers.logprobs(logits, pad_rows(tokens[rows]), scales)
-        result[rows] = np.asarray(padded)[: len(tokens[rows])]
-    return on_cpu(result)
+        if seen is not None:
+            outside |= _checked_tokens("the inputs", inputs, len(hidden), len(head))[1].any()
+        results = [xp.where(outside, np.nan, traced) for traced in score(wide_hidden, tokens, seen)]
+    else:
+        on_host = np.zeros((2 if entropy else 1, len(tokens)), np.float32)
+        for first in range(0, len(tokens), LOGIT_ROWS):
+            rows = slice(first, first + LOGIT_ROWS)
+            row_seen = None if seen is None else pad_rows(np.asarray(seen)[rows])
+            padded = score(pad_rows(wide_hidden[rows]), pad_rows(tokens[rows]), row_seen)
+            on_host[:, rows] = np.asarray(padded)[:, : len(tokens[rows])]
+        results = [on_cpu(result) for result in on_host]
+    return tuple(results) if entropy else results[0]

@@ -14,6 +14,7 @@ from samesum.core.errors import InputError, NotFiniteError
 from samesum.core.numerics.orders import Order
 from samesum.core.progress import showing_progress
 from samesum.core.scheduling.requests import Request, Result
+from samesum.core.settings.filters import checked_filters
 from samesum.core.settings.sampling_params import (
     RAW,
     SETTINGS,
@@ -181,17 +182,35 @@ class Engine:
         prompts: Prompts,
         *,
         temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logprobs: int | None = None,
+        entropy: bool = False,
         adapter: AdapterChoice | Sequence[AdapterChoice] = None,
         use_tqdm: bool = False,
     ) -> list[Score]:
         """Return a `Score` for each prompt, with the logprob of each of its tokens after the first.
 
-        The logits are divided by `temperature`, and `use_tqdm` shows a progress bar. A bad prompt raises InputError. If
-        some logprobs are not finite it raises NotFiniteError, whose `results` has the other prompts' scores.
+        The logits are divided by `temperature`. With `top_k`, `top_p`, `min_p` or `repetition_penalty`, a token gets
+        the processed logprob that `generate` would have drawn it with, and stays in even if they would drop it.
+        `logprobs` asks for so many of the likeliest tokens in each place. `entropy` asks for the entropy there, at the
+        temperature and without those four.
+
+        `use_tqdm` shows a progress bar. A bad prompt raises InputError. If some logprobs are not finite it raises
+        NotFiniteError, whose `results` has the other prompts' scores.
 
         `adapter` means what it does in `SamplingParams`, and is one for all prompts or one for each.
         """
-        work = self._model.work_to_score(as_prompts(prompts), temperature=temperature, adapter=adapter)
+        work = self._model.work_to_score(
+            as_prompts(prompts),
+            temperature=temperature,
+            filters=checked_filters(top_k, top_p, min_p, repetition_penalty),
+            logprobs=logprobs,
+            entropy=entropy,
+            adapter=adapter,
+        )
         return self._serve(work, score_of, use_tqdm)
 
     def generate(

@@ -25,6 +25,7 @@ from samesum.core.scheduling.demand import cache_size, require_room
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sampling import Counted, SampleCounts, scoring_at
 from samesum.core.scratch import ScratchFolder
+from samesum.core.settings.filters import NO_FILTERS, Filters, checked_entropy
 from samesum.core.settings.sampling_params import (
     MAX_SAMPLES_IN_A_CALL,
     SETTINGS,
@@ -100,14 +101,23 @@ class LoadedModel:
             warn(message)
 
     def work_to_score(
-        self, prompts: Sequence[Prompt], *, temperature: float = 1.0, last_is_free: bool = False, adapter: Any = None
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        temperature: float = 1.0,
+        filters: Filters = NO_FILTERS,
+        logprobs: int | None = None,
+        entropy: bool = False,
+        last_is_free: bool = False,
+        adapter: Any = None,
     ) -> Work:
-        """Check and tokenize the prompts, and make a request to score each.
+        """Check and tokenize the prompts, and make a request to score each. The options are those of `Engine.score`.
 
         The last token is only a target, so with `last_is_free` it need not fit the context. `adapter` is one for all
         prompts or one for each.
         """
-        sampling = scoring_at(temperature)
+        top = SamplingParams(logprobs=logprobs).logprobs
+        sampling = scoring_at(temperature, filters, top=top or 0, entropy=checked_entropy(entropy))
         extra_tokens = -1 if last_is_free else 0
         token_lists = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, extra_tokens) for prompt in prompts]
         ignored = [name for name in _ONLY_FOR_SAMPLING if any(name in prompt.id_and_settings for prompt in prompts)]
@@ -115,7 +125,7 @@ class LoadedModel:
             self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(ignored)}")
         adapters = map(self._adapter_of, prompts, adapters_for(len(prompts), adapter))
         requests = [
-            Request(tokens, sampling=sampling, adapter=version)
+            Request(tokens, sampling=sampling, top_logprobs=top, adapter=version)
             for tokens, version in zip(token_lists, adapters, strict=True)
         ]
         for prompt, request in zip(prompts, requests, strict=True):

@@ -13,12 +13,14 @@ class Score:
     """A scored prompt.
 
     `token_ids` are its tokens. `logprobs` and `best_token_ids`, the most likely tokens, have an entry for each token
-    after the first.
+    after the first. So have `top_logprobs` and `entropies`, which are None unless `score` was asked for them.
     """
 
     token_ids: list[int]
     logprobs: list[float]
     best_token_ids: list[int]
+    top_logprobs: list[dict[int, float]] | None = None  # the likeliest tokens, and the prompt's own
+    entropies: list[float] | None = None  # in nats
 
 
 @dataclass(frozen=True)
@@ -108,4 +110,10 @@ def generation_of(model: LoadedModel, request: Request, result: Result) -> Gener
 
 def score_of(request: Request, result: Result) -> Score:
     """Put a scored prompt together with its result."""
-    return Score(list(request.prompt), result.logprobs, result.best)
+    return Score(
+        token_ids=list(request.prompt),
+        logprobs=result.logprobs,
+        best_token_ids=result.best,
+        top_logprobs=None if request.top_logprobs is None else result.top,
+        entropies=result.entropies if request.wants_entropies else None,
+    )

@@ -67,7 +67,7 @@ GPU_PARTS = {
     "models": ("model", "fp8_model", "nn", "passes", "steps", "diff"),
     "families": ("model_parts", "latent"),
     "engine": ("engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
-    "training": ("gradients", "model_gradients", "patch"),
+    "training": ("gradients", "model_gradients", "patch", "head_scores"),
     "trainer": ("trainer", "optimizer", "saved", "accidents"),
     "node": ("doctor", "multi_gpu"),
     "commands": (),

@@ -227,6 +227,7 @@ class Rank:
         softmax.logprobs(softmax.softmax_terms(logits, best, indices(tokens), 0))
         weights = softmax.sampling_weights(logits, best, floats(tokens), torch.float32)
         softmax.kept_sums(logits, best, floats(tokens), indices(tokens), 512)
+        softmax.entropy_terms(logits, best, floats(tokens), floats(tokens))
         threshold.threshold(weights, indices(tokens), True)
 
     def _link(self):

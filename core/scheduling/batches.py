@@ -34,7 +34,8 @@ class Targets(NamedTuple):
     rows: np.ndarray  # their indices in the step
     tokens: np.ndarray  # whose logprobs are wanted, or BEST_TOKEN
     draws: np.ndarray  # float64 [rows fields of a `Draw`]
-    seen: np.ndarray  # int32 [rows n]: the tokens that a row's penalty applies to, and then its last one again
+    seen: np.ndarray  # int32 [chunks n]: the tokens of each sequence that has a penalty, up to its chunk's last one
+    spans: np.ndarray  # [rows 2]: where a row's tokens start and end in the flattened `seen`. [rows 0] with no penalty
 
 
 class Mix(NamedTuple):
@@ -168,11 +169,25 @@ def targets_of(chunks: Sequence[Chunk], padded: int = 0, longest: int = 0) -> Ta
     draw_by_chunk = np.array([*(chunk.draw or GREEDY for chunk in chunks), GREEDY], np.float64)  # last for the padding
     draws = draw_by_chunk.repeat([*outputs, missing], 0)
 
-    output_ends = zip(chunks, accumulate(outputs), strict=True)
-    penalised = [(chunk, end - 1) for chunk, end in output_ends if chunk.draw and chunk.draw.penalty != 1]
-    width = max((max(chunk.stop, longest) for chunk, _ in penalised), default=0)
-    seen = np.zeros((len(draws), width), np.int32)
-    for chunk, row in penalised:
-        seen[row, : chunk.stop - 1] = chunk.earlier
-        seen[row, chunk.stop - 1 :] = chunk.tokens[-1]
-    return Targets(np.pad(rows, (0, missing)), np.pad(tokens[rows], (0, missing)), draws, seen)
+    seen, spans = _seen_tokens(chunks, len(draws), padded, longest)
+    return Targets(np.pad(rows, (0, missing)), np.pad(tokens[rows], (0, missing)), draws, seen, spans)
+
+
+def _seen_tokens(chunks: Sequence[Chunk], rows: int, padded: int, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return `seen` and `spans` for so many `rows` of `Targets`. A chunk's targets are those of its last tokens."""
+    penalised = [index for index, chunk in enumerate(chunks) if chunk.draw and chunk.draw.penalty != 1]
+    if not penalised:
+        return np.zeros((0, 0), np.int32), np.zeros((rows, 0), np.int64)
+    width = max(longest, *(chunks[index].stop for index in penalised))
+    seen = np.zeros((max(len(penalised), padded), width), np.int32)
+    spans = np.zeros((rows, 2), np.int64)
+    first_rows = list(accumulate((chunk.outputs for chunk in chunks), initial=0))
+    for place, index in enumerate(penalised):
+        chunk = chunks[index]
+        seen[place, : chunk.stop - 1] = chunk.earlier
+        seen[place, chunk.stop - 1] = chunk.tokens[-1]
+        start = place * width
+        last_tokens = range(start + chunk.stop - chunk.outputs, start + chunk.stop)
+        for row, last in enumerate(last_tokens, first_rows[index]):
+            spans[row] = start, last
+    return seen, spans

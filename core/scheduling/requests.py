@@ -44,6 +44,11 @@ class Request:
         """
         return len(self.prompt) if self.max_tokens else self.context
 
+    @property
+    def wants_entropies(self) -> bool:
+        """Say whether its result gets the entropy in each place."""
+        return self.sampling is not None and self.sampling.shared.entropy
+
     def stops_at(self, token: int) -> bool:
         """Say whether this new token ends the request."""
         return token in self.end_tokens or token in self.stop_tokens
@@ -61,5 +66,6 @@ class Result:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top: list[dict[int, float]] = field(default_factory=list)  # the likeliest tokens in each place, if asked for
+    entropies: list[float] = field(default_factory=list)  # in each place, if asked for
     best: list[int] = field(default_factory=list, compare=False)  # the most likely token in each place
     seconds: list[float] = field(default_factory=list, compare=False)  # from its arrival to each step that gave tokens

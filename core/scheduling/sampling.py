@@ -3,7 +3,7 @@
 The repetition penalty first divides the positive logits of the sequence's tokens, and multiplies their others. A
 token's weight is then the integer round(e^((logit - best) / temperature) * 2^40). Min-p, top-k and top-p, in that
 order, each raise a threshold below which weights are dropped, so ties stay in. The draw picks a point on the running
-sum of the kept weights, in the order of the tokens.
+sum of the kept weights, in the order of the tokens. A token that is scored stays in, whatever its weight.
 """
 
 import hashlib
@@ -19,6 +19,7 @@ import numpy as np
 from samesum.core.errors import require_positive_number
 from samesum.core.numerics.constants import EXP_SUM_BITS, LOG2_E, MAX_VOCABULARY, fp32
 from samesum.core.numerics.formats import next_power_of_two
+from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.sampling_params import PROCESSED, SamplingParams
 
 _SCALE_LIMIT = 1e30  # keeps 0 * scale a number, and the scale above 0
@@ -37,6 +38,7 @@ class Draw(NamedTuple):
     top_p: Any = 1.0
     processed: Any = False  # whether logprobs are those that the sample is drawn with, and not the model's own
     top: Any = 0  # the likeliest tokens that are wanted with their logprobs
+    entropy: Any = False  # whether the entropy is wanted: that of the model's own logits, at this temperature
 
 
 GREEDY = Draw()
@@ -51,14 +53,29 @@ class Needs(NamedTuple):
     top_p: bool
     processed: bool
     top: int
+    entropy: bool
+    keeps_targets: bool  # a row scores its target under a threshold, which must not drop it
 
     @classmethod
     def of(cls, draws: np.ndarray) -> "Needs":
         """Find what these draws, an array [rows, fields of a `Draw`], need beyond a greedy choice."""
         is_used = Draw(*(draws != GREEDY).any(axis=0).tolist())
-        top = int(Draw(*draws.T).top.max(initial=0))
-        padded_top = next_power_of_two(max(top, _FEWEST_TOP)) if top else 0
-        return cls(is_used.uniform, is_used.penalty, is_used.top_k, is_used.top_p, is_used.processed, padded_top)
+        columns = Draw(*draws.T)
+        top = int(columns.top.max(initial=0))
+        keeps_targets = False
+        if is_used.processed and (is_used.lightest or is_used.top_k or is_used.top_p):
+            has_threshold = (columns.lightest > 0) | (columns.top_k > 0) | (columns.top_p < 1)
+            keeps_targets = bool((has_threshold & (columns.uniform < 0)).any())
+        return cls(
+            sampling=is_used.uniform,
+            penalty=is_used.penalty,
+            top_k=is_used.top_k,
+            top_p=is_used.top_p,
+            processed=is_used.processed,
+            top=next_power_of_two(max(top, _FEWEST_TOP)) if top else 0,
+            entropy=is_used.entropy,
+            keeps_targets=keeps_targets,
+        )
 
 
 def _scale(value: float) -> float:
@@ -87,24 +104,42 @@ class Sampling(NamedTuple):
         return Draw(uniform, *self.shared[1:])
 
 
-def scoring_at(temperature: float) -> Sampling | None:
-    """Return the sampling that scores at this temperature, or None at 1, which needs none."""
+def _filtering_draw(temperature: float, filters: Filters) -> Draw:
+    """Return the fields of a draw that a positive temperature and the filters decide."""
     scale, inverse = logit_scales(temperature)
-    return None if temperature == 1 else Sampling(Draw(scale=scale, inverse=inverse, processed=True))
+    return Draw(
+        scale=scale,
+        inverse=inverse,
+        penalty=_scale(filters.repetition_penalty),
+        lightest=math.ceil(filters.min_p * 2**EXP_SUM_BITS),
+        top_k=min(filters.top_k, MAX_VOCABULARY),
+        top_p=filters.top_p,
+    )
+
+
+def scoring_draw(temperature: float, filters: Filters = NO_FILTERS, *, top: int = 0, entropy: bool = False) -> Draw:
+    """Return the draw that gives a target the processed logprob which the sampler would report for it."""
+    is_processed = temperature != 1 or filters != NO_FILTERS
+    return _filtering_draw(temperature, filters)._replace(processed=is_processed, top=top, entropy=entropy)
+
+
+def scoring_at(
+    temperature: float, filters: Filters = NO_FILTERS, *, top: int = 0, entropy: bool = False
+) -> Sampling | None:
+    """Return the sampling with this `scoring_draw`, or None for plain scores, which need none."""
+    draw = scoring_draw(temperature, filters, top=top, entropy=entropy)
+    return None if draw == GREEDY else Sampling(draw)
 
 
 @lru_cache(maxsize=16)
 def _shared_draw(params: SamplingParams) -> Draw:
     """Return the fields of a draw that are the same at every position."""
-    draw = Draw(
-        penalty=_scale(params.repetition_penalty), processed=params.logprobs_mode == PROCESSED, top=params.logprobs or 0
-    )
-    if not params.temperature:
-        return draw
-    scale, inverse = logit_scales(params.temperature)
-    lightest = math.ceil(params.min_p * 2**EXP_SUM_BITS)
-    top_k = min(params.top_k, MAX_VOCABULARY)
-    return draw._replace(scale=scale, inverse=inverse, lightest=lightest, top_k=top_k, top_p=params.top_p)
+    if params.temperature:
+        filters = Filters(params.top_k, params.top_p, params.min_p, params.repetition_penalty)
+        draw = _filtering_draw(params.temperature, filters)
+    else:
+        draw = Draw(penalty=_scale(params.repetition_penalty))
+    return draw._replace(processed=params.logprobs_mode == PROCESSED, top=params.logprobs or 0)
 
 
 Counted = dict[str, range]  # the copies that one call took, by the digest of their prompt

@@ -270,7 +270,9 @@ class Scheduler:
             result.best += best[rows]
             result.seconds.append(now - sequence.arrived)
             if request.top_logprobs is not None:
-                sequence.note_top(output.top_tokens[rows.start].tolist(), output.top_logprobs[rows.start].tolist())
+                sequence.note_top(output.top_tokens[rows].tolist(), output.top_logprobs[rows].tolist())
+            if output.entropies.size and request.wants_entropies:
+                result.entropies += output.entropies[rows, 0].tolist()
             has_ended = request.first_target + len(result.tokens) > request.inputs
             if request.max_tokens and not has_ended:
                 sequence.tokens.append(result.tokens[-1])

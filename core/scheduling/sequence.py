@@ -88,8 +88,11 @@ class Sequence:
             self._stop_finder = self.request.stop_finder(detokenizer)
         return self._stop_finder.add(token) is not None
 
-    def note_top(self, tokens: list[int], logprobs: list[float]) -> None:
-        """Store the likeliest tokens in the newest token's place. As in vLLM, that token is among them too."""
-        pairs = zip(tokens[: self.request.top_logprobs], logprobs, strict=False)
-        top = {token: logprob for token, logprob in pairs if logprob != -math.inf}
-        self.result.top.append(top | {self.result.tokens[-1]: self.result.logprobs[-1]})
+    def note_top(self, tokens: list[list[int]], logprobs: list[list[float]]) -> None:
+        """Store the likeliest tokens in each of the newest places. As in vLLM, a place's token is among them too."""
+        result = self.result
+        for place_tokens, place_logprobs in zip(tokens, logprobs, strict=True):
+            pairs = zip(place_tokens[: self.request.top_logprobs], place_logprobs, strict=False)
+            top = {token: logprob for token, logprob in pairs if logprob != -math.inf}
+            place = len(result.top)
+            result.top.append(top | {result.tokens[place]: result.logprobs[place]})

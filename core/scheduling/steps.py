@@ -52,6 +52,7 @@ class StepOutput(NamedTuple):
     best: np.ndarray  # int64: the most likely token
     top_tokens: np.ndarray  # int64 [rows n], the likeliest first; n may be more than a draw asked for
     top_logprobs: np.ndarray  # float32 [rows n], -inf for a token that cannot be drawn
+    entropies: np.ndarray  # float32 [rows 1] if a draw asks for them, and otherwise [rows 0]
     hidden: np.ndarray | None = None  # [rows, D] after the final norm, if asked for
 
 

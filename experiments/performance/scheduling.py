@@ -26,7 +26,7 @@ class _NoModel(StepByStep):
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         rows = np.zeros(sum(chunk.outputs for chunk in chunks), int)
-        return StepOutput(rows, rows, rows, rows, rows)
+        return StepOutput(rows, rows, rows, rows, rows, rows)
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from samesum.core.scheduling.steps import Chunk, StepByStep, StepOutput
 from samesum.core.settings.settings import Settings
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
-from samesum.jax_reference.model import layers, sampling
+from samesum.jax_reference.model import layers, sampling, scores
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
 from samesum.jax_reference.model.low_rank import Terms, terms_of
 from samesum.jax_reference.model.modules.adapters import Adapters
@@ -74,31 +73,36 @@ class ReferenceRunner(StepByStep):
         yield activations
         self._keep = None
 
-    def _next_tokens(self, logits: Any, targets: Targets, top: int) -> tuple[Any, ...]:
-        """Return the tokens, their logprobs, the `top` likeliest tokens and their logprobs, all with padded rows."""
-        pad = partial(pad_rows, least=self._least_rows)
-        if not top and (targets.draws == GREEDY).all():
-            tokens, logprobs = layers.logprobs(logits, pad(targets.tokens))
+    def _next_tokens(self, logits: Any, targets: Targets, rows: slice, top: int) -> tuple[Any, ...]:
+        """Return the tokens, their logprobs, the `top` likeliest tokens and their logprobs, all with padded rows.
+
+        `logits` are those of these `rows` of the targets.
+        """
+        tokens = pad_rows(targets.tokens[rows], self._least_rows)
+        if not top and (targets.draws[rows] == GREEDY).all():
             no_top = np.zeros((len(logits), 0))
-            return tokens, logprobs, no_top, no_top
-        draws = pad(targets.draws)
+            return *layers.logprobs(logits, tokens), no_top, no_top
+        draws = pad_rows(targets.draws[rows], self._least_rows)
         penalised = logits
         if targets.seen.size:
             seen = np.zeros(logits.shape, bool)
-            np.put_along_axis(seen, pad(targets.seen), True, axis=1)
+            for row, (first, last) in enumerate(targets.spans[rows]):
+                seen[row, targets.seen.ravel()[first : last + 1]] = True
             penalised = sampling.penalised(logits, seen, draws)
-        return sampling.next_tokens(logits, penalised, pad(targets.tokens), draws, top)
+        return sampling.next_tokens(logits, penalised, tokens, draws, top)
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         """Run the model on the chunks, and sample or score the rows that have a target."""
         targets = targets_of(chunks)
         count = len(targets.rows)
-        top = min(Needs.of(targets.draws).top, self.model.spec.vocabulary)
+        needs = Needs.of(targets.draws)
+        top = min(needs.top, self.model.spec.vocabulary)
         tokens = np.zeros(count, np.int64)
         logprobs = np.zeros(count, np.float32)
         best = np.zeros(count, np.int64)
         top_tokens = np.zeros((count, top), np.int64)
         top_logprobs = np.zeros((count, top), np.float32)
+        entropies = np.zeros((count, int(needs.entropy)), np.float32)
 
         with ieee.float64_on_cpu():
             run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
@@ -109,13 +113,16 @@ class ReferenceRunner(StepByStep):
                 rows = slice(first, min(first + LOGIT_ROWS, count))
                 real_rows = rows.stop - first
                 logits = logits_of(self.model, pad_rows(hidden[rows], self._least_rows), self._settings.arithmetic)
-                padded = self._next_tokens(logits, Targets(*(column[rows] for column in targets)), top)
+                padded = self._next_tokens(logits, targets, rows, top)
                 real = (np.asarray(values)[:real_rows] for values in padded)
                 tokens[rows], logprobs[rows], top_tokens[rows], top_logprobs[rows] = real
                 best[rows] = np.asarray(logits).argmax(axis=1)[:real_rows]
+                if needs.entropy:
+                    draws = pad_rows(targets.draws[rows], self._least_rows)
+                    entropies[rows, 0] = np.asarray(scores.entropies(logits, draws))[:real_rows]
                 if self._keep:
                     self._keep(len(self.model.blocks), "logits", logits, rows)
                     self._keep(len(self.model.blocks), "logprobs", logprobs[rows], rows)
                 self._report(f"JAX: {rows.stop} of a step's {count} logprobs")
         kept = hidden.astype(DTYPES[self.model.dtype]) if keep_hidden else None
-        return StepOutput(tokens, logprobs, best, top_tokens, top_logprobs, kept)
+        return StepOutput(tokens, logprobs, best, top_tokens, top_logprobs, entropies, kept)

@@ -13,14 +13,18 @@ from samesum.jax_reference.model.functions import log
 from samesum.jax_reference.model.layers import as_total, softmax_weights
 
 
+def times_penalty(values: Array, logits: Array, seen: Array, penalty: Array) -> Array:
+    """Where `seen`, divide `values` by the penalty if the logit is positive, and otherwise multiply them by it."""
+    return jnp.where(seen, jnp.where(logits > 0, div(values, penalty), mul(values, penalty)), values)
+
+
 @jax.jit
 def penalised(logits: Array, seen: Array, draws: Array) -> Array:
     """Apply the repetition penalty to the logits [T V] of the tokens that are `seen` [T V]. `draws` is [T fields]."""
-    penalty = Draw(*draws.T[..., None]).penalty
-    return jnp.where(seen, jnp.where(logits > 0, div(logits, penalty), mul(logits, penalty)), logits)
+    return times_penalty(logits, logits, seen, Draw(*draws.T[..., None]).penalty)
 
 
-def _lightest_kept(weights: Array, draw: Draw) -> Array:
+def lightest_kept(weights: Array, draw: Draw) -> Array:
     """Return the least weight [T 1] that min-p, top-k and then top-p keep, among the integer weights [T V]."""
     descending = -jnp.sort(-weights, axis=1)
     last_of_top_k = jnp.clip(draw.top_k, max=weights.shape[1]).astype(int) - 1  # -1 without top-k
@@ -40,11 +44,11 @@ def next_tokens(raw: Array, logits: Array, targets: Array, draws: Array, top: in
     """Choose each row's token, from the logits [T V] before the penalty (`raw`) and after it.
 
     Return the tokens and their logprobs [T], and the `top` likeliest tokens and their logprobs [T top]. A row keeps its
-    target, unless that is BEST_TOKEN.
+    target, unless that is BEST_TOKEN, and no threshold drops it.
     """
     draw = Draw(*draws.T[..., None])
     weights = softmax_weights(logits, draw.scale)
-    kept = weights >= _lightest_kept(weights, draw)
+    kept = weights >= lightest_kept(weights, draw)
 
     # The sample is the first token, by id, at which the running sum of weights passes a uniform share of the total.
     running = jnp.cumsum(weights * kept, axis=1)
@@ -53,6 +57,7 @@ def next_tokens(raw: Array, logits: Array, targets: Array, draws: Array, top: in
     is_sampled = draw.uniform[:, 0] >= 0
     chosen = jnp.where(is_sampled, jnp.argmax(running > point, axis=1), jnp.argmax(logits, axis=1))
     tokens = jnp.where(targets == BEST_TOKEN, chosen, targets)
+    kept |= jnp.arange(logits.shape[1]) == tokens[:, None]
 
     # A row's logprobs are those that the sample is drawn with if it is `processed`, and otherwise the model's own.
     processed = draw.processed > 0

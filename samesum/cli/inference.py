@@ -15,6 +15,7 @@ from samesum.core.errors import InputError
 from samesum.core.files import is_stream, require_writable
 from samesum.core.launchers import is_first_process
 from samesum.core.scheduling.requests import Request, Result
+from samesum.core.settings.filters import checked_filters
 from samesum.core.settings.sampling_params import PROCESSED, RAW, SETTINGS, SamplingParams
 from samesum.core.text.conversations import Conversation
 from samesum.core.text.prompt_files import read_prompts
@@ -80,18 +81,33 @@ def score(
     out: Out = None,
     as_json: Annotated[bool, Option("--json", help="Has no effect: the output is always JSON.")] = False,
     temperature: Annotated[float, Option(help="Divides the logits.")] = 1.0,
+    top_k: Annotated[int, Option(help="Score as generate samples with this flag. A token always stays in.")] = 0,
+    top_p: Annotated[float, Option(help="The same, for top-p.")] = 1.0,
+    min_p: Annotated[float, Option(help="The same, for min-p.")] = 0.0,
+    repetition_penalty: Annotated[float, Option(help="The same, for the repetition penalty.")] = 1.0,
+    logprobs: Annotated[int | None, Option(help="Add those of so many of the likeliest tokens.")] = None,
+    entropy: Annotated[bool, Option("--entropy", help="Add the entropy in each place, at the temperature.")] = False,
     adapter: AdapterName = None,
 ) -> None:
     """Write each prompt's token_ids, and the logprobs of its tokens after the first, as one JSON line."""
 
     def line(prompt: Prompt, request: Request, result: Result) -> str:
-        outcome: dict[str, Any] = {"logprobs": result.logprobs} if is_finite(result) else {"error": NOT_FINITE}
-        return _json_line(prompt, {"token_ids": request.prompt} | outcome)
+        if not is_finite(result):
+            return _json_line(prompt, {"token_ids": request.prompt, "error": NOT_FINITE})
+        fields: dict[str, Any] = {"token_ids": request.prompt, "logprobs": result.logprobs}
+        if logprobs is not None:
+            fields["top_logprobs"] = result.top
+        if entropy:
+            fields["entropies"] = result.entropies
+        return _json_line(prompt, fields)
 
+    filters = checked_filters(top_k, top_p, min_p, repetition_penalty)
     input_prompts = gather_prompts(prompts, texts, out)
     with closing(LoadedModel(options)) as model:
         keep_date_of_interrupted_job(model, out)
-        work = model.work_to_score(input_prompts, temperature=temperature, adapter=adapter)
+        work = model.work_to_score(
+            input_prompts, temperature=temperature, filters=filters, logprobs=logprobs, entropy=entropy, adapter=adapter
+        )
         _run(Job(model, work.prompts, work.requests, line), out)
 
 

@@ -2,7 +2,7 @@
 
 The first line is `{"samesum_journal": 1, "inputs": {name: digest}, "date": "2025-01-31"}`, where `date` is the day that
 chat templates print, and may be left out. Each later line holds the results that ended together, as
-`{index: [tokens, logprobs, top]}`, where `top` may be left out. A line counts whole or not at all.
+`{index: [tokens, logprobs, top, entropies]}`, where the last two may be left out. A line counts whole or not at all.
 """
 
 import datetime
@@ -22,10 +22,18 @@ FORMAT_VERSION = 1
 _START = b'{"samesum_journal": '
 
 
-def _result(tokens: list[int], logprobs: list[float], top: Sequence[dict[str, float]] = ()) -> Result:
+def _result(
+    tokens: list[int], logprobs: list[float], top: Sequence[dict[str, float]] = (), entropies: Sequence[float] = ()
+) -> Result:
     """Rebuild a result from its JSON, in which the keys of `top` have become strings."""
     top_by_token = [{int(token): logprob for token, logprob in likeliest.items()} for likeliest in top]
-    return Result(tokens, logprobs, top_by_token)
+    return Result(tokens, logprobs, top_by_token, list(entropies))
+
+
+def _parts(result: Result) -> list[Any]:
+    """Return what a line holds of a result."""
+    parts = [result.tokens, result.logprobs, result.top]
+    return [*parts, result.entropies] if result.entropies else parts
 
 
 def journal_path(out: Path) -> Path:
@@ -118,7 +126,7 @@ class Journal:
         """Append results that finished together as one line, after the header if they are the first."""
         header = {"samesum_journal": FORMAT_VERSION, "inputs": self._digests, "date": self._date.isoformat()}
         lines: list[Any] = [] if self.results else [header]
-        lines.append({index: [result.tokens, result.logprobs, result.top] for index, result in results.items()})
+        lines.append({index: _parts(result) for index, result in results.items()})
         with reporting(f"write {self.path}"):
             self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
             self._file.flush()

@@ -71,6 +71,19 @@ def test_it_resumes_to_the_same_bytes_even_after_a_torn_line(samesum, interrupte
     assert len({json.dumps(json.loads(line)["token_ids"]) for line in whole.splitlines()}) > 9
 
 
+def test_scores_resume_with_their_entropies_and_top_logprobs(samesum, interrupted):
+    write_prompts(3)
+    model = save_small(Path("model"), num_hidden_layers=1)
+    command = ("score", "--prompts", "p.jsonl", "--max-num-seqs", 1, *JAX, "--model", model, "--top-k", 3)
+    wanted = ("--entropy", "--logprobs", 9)
+    interrupted(*command, *wanted, "--out", "out")
+    assert "the generation settings" in samesum(*command, "--out", "out").err
+    assert "resuming: 1 of 3" in samesum(*command, *wanted, "--out", "out").err
+    assert Path("out").read_text() == samesum(*command, *wanted).out
+    first = json.loads(Path("out").read_text().splitlines()[0])
+    assert len(first["entropies"]) == 2 and {len(top) for top in first["top_logprobs"]} <= {3, 4}
+
+
 def test_it_refuses_to_resume_with_other_inputs(samesum, interrupted):
     write_prompts(5)
     command = (*GENERATE, *JAX, "--model", save_small(Path("model"), num_hidden_layers=1), "--out", "out")

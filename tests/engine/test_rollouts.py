@@ -64,6 +64,48 @@ def test_processed_logprobs_are_those_of_score_at_that_temperature(engine):
     assert new.logprobs == tempered != raw
 
 
+FILTERS = {"temperature": 0.8, "top_k": 12, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.4}
+
+
+@pytest.mark.parametrize("names", [FILTERS, ["top_k"], ["top_p"], ["min_p"], ["repetition_penalty"]], ids="-".join)
+def test_processed_logprobs_are_those_of_score_under_the_same_filters(engine, plain, names):
+    settings = {"temperature": 1.0} | {name: FILTERS[name] for name in names}
+    samples = engine.generate([LONG, [5]], max_tokens=6, logprobs=3, logprobs_mode="processed_logprobs", **settings)
+    sequences = [sample.prompt_token_ids + sample.token_ids for sample in samples]
+    scores = engine.score(sequences, logprobs=3, entropy=True, **settings)
+    assert scores == plain.score(sequences, logprobs=3, entropy=True, **settings)
+    for sample, score, raw in zip(samples, scores, engine.score(sequences), strict=True):
+        assert sample.logprobs == score.logprobs[-6:] != raw.logprobs[-6:]
+        assert sample.top_logprobs == score.top_logprobs[-6:]
+
+
+def test_scores_have_the_entropy_of_their_top_logprobs_and_keep_their_own_token(engine):
+    [bare] = engine.score([LONG], temperature=0.8)
+    [whole] = engine.score([LONG], temperature=0.8, logprobs=100, entropy=True)
+    assert bare.top_logprobs is None and bare.entropies is None and whole.logprobs == bare.logprobs
+    logprobs = np.array([list(top.values()) for top in whole.top_logprobs])
+    assert logprobs.shape == (61, 100) and [next(iter(top)) for top in whole.top_logprobs] == bare.best_token_ids
+    np.testing.assert_allclose(whole.entropies, -(np.exp(logprobs) * logprobs).sum(axis=1), rtol=1e-5)
+
+    narrow, single = engine.score([LONG, [5]], temperature=0.8, top_k=1, logprobs=20, entropy=True)
+    assert narrow.entropies == whole.entropies and single.entropies == single.top_logprobs == []
+    for token, best, top in zip(LONG[1:], narrow.best_token_ids, narrow.top_logprobs, strict=True):
+        assert top.keys() == {token, best} and np.exp(list(top.values())).sum() == pytest.approx(1)
+
+
+def test_jax_predicts_scores_under_filters_in_any_chunks(engine, folder, device):
+    prompts = [LONG + LONG[:9], [5, 6, 5, 7]]
+    options = FILTERS | {"logprobs": 4, "entropy": True}
+    reference = Engine(folder, backend="jax", device=device, max_num_batched_tokens=16)
+    assert engine.score(prompts, **options) == reference.score(prompts, **options)
+
+
+@pytest.mark.parametrize("options", [{"top_p": 0}, {"logprobs": -1}, {"entropy": 0.1}, {"repetition_penalty": 0}])
+def test_bad_options_of_score_are_refused(engine, options):
+    with pytest.raises(InputError, match="; use "):
+        engine.score([[5, 6]], **options)
+
+
 def test_a_stop_ends_the_tokens_and_is_left_out_of_the_text(engine):
     settings = SAMPLED | {"max_tokens": 12, "temperature": 50}
     [whole] = engine.generate("the", **settings)

@@ -130,6 +130,34 @@ def test_a_sample_has_the_logprobs_that_it_was_drawn_with_after_a_step(tmp_path)
     assert found[0, -5:].tolist() == sample.logprobs
 
 
+FILTERS = {"temperature": 1.3, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.5}
+
+
+def test_logprobs_under_filters_and_entropies_are_the_engines_with_any_padding(device, tmp_path):
+    (model := patch(random_model().bfloat16())).save_pretrained(tmp_path)
+    with Engine(tmp_path, tp=2, device=device) as engine:
+        samples = engine.generate(SEQUENCES, max_tokens=5, logprobs_mode="processed_logprobs", **FILTERS)
+        sequences = [sample.prompt_token_ids + sample.token_ids for sample in samples]
+        scores = engine.score(sequences, entropy=True, **FILTERS)
+    for side in ("right", "left"):
+        ids, mask = padded(side, sequences, device)
+        processed, entropies = logprobs(model.to(device), ids, mask, entropy=True, **FILTERS)
+        real = (mask[:, 1:] & mask[:, :-1]).bool()
+        assert processed[real].tolist() == [value for score in scores for value in score.logprobs]
+        assert entropies[real].tolist() == [value for score in scores for value in score.entropies]
+        assert not entropies[~real].any()
+    assert processed[:, -5:].tolist() == [sample.logprobs for sample in samples]
+
+
+def test_the_entropys_gradient_is_that_of_the_unpatched_model():
+    model = random_model()
+    ids = torch.tensor(SEQUENCES[:1])
+    expected = gradients(model, torch.distributions.Categorical(logits=model(ids).logits[:, :-1] / 0.3).entropy())
+    _, entropies = logprobs(patch(model), ids, temperature=0.3, top_k=3, entropy=True)
+    for name, grad in gradients(model, entropies).items():
+        assert (grad - expected[name]).norm() < 1e-3 * expected[name].norm(), name
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_changes_no_bit(reentrant):
     model = patch(random_model(**EXPERTS).bfloat16()).train()
@@ -338,7 +366,7 @@ def test_a_patched_model_follows_a_later_change_of_its_config_and_keeps_its_bits
     assert_same_bits(scored(model), expected)
     assert_same_bits(scored(patch(model)), expected)
     with pytest.raises(InputError, match="no KV cache"):  # as prefix tuning gives one
-        model(padded()[0].abs(), logprobs_at=1.0, past_key_values=object())
+        model(padded()[0].abs(), logprobs_with={}, past_key_values=object())
 
 
 def test_an_array_on_the_config_changes_nothing():

@@ -41,10 +41,21 @@ def ranking_keys(x, ids):
 
 
 @triton.jit
+def _nearest_whole(x):
+    """Round an fp32 number that is not negative to the nearest whole number, with ties to even."""
+    return tl.where(x < _WHOLE, (x + _WHOLE) - _WHOLE, x)
+
+
+@triton.jit
+def fixed_point(x):
+    """Return a softmax's term in fixed point, rounded to the nearest whole number and held in fp32."""
+    return _nearest_whole(x * _FIXED_POINT_ONE)
+
+
+@triton.jit
 def _fixed_point_exp2(x):
-    """Return 2^x in fixed point, rounded to the nearest whole number and held in fp32."""
-    terms = exp2(x, CUBIC=False) * _FIXED_POINT_ONE
-    return tl.where(terms < _WHOLE, (terms + _WHOLE) - _WHOLE, terms)
+    """Return 2^x as `fixed_point` gives it."""
+    return fixed_point(exp2(x, CUBIC=False))
 
 
 @triton.jit
@@ -89,6 +100,23 @@ def _softmax_terms(logits, best, tokens, out, width, first_token, TILE: tl.const
     is_target = (columns < width) & (first_token + columns == tl.load(tokens + row))
     # Every column points at the same word, and the mask lets at most one store.
     tl.store(row_out + 1 + 0 * columns, shifted.to(tl.int32, bitcast=True), is_target)
+
+
+@triton.jit
+def _entropy_terms(logits, best, scales, inverse_temperatures, out, width, TILE: tl.constexpr):
+    """Add one tile's sampling weights to a row's first integer sum, and each weight times its gap to the second.
+
+    A gap is (best - logit) / temperature. Each product is rounded to fp32, and then to a whole number.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    tile = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
+    shifted = tile - _logit_of(tl.load(best + row))
+    weights = _fixed_point_exp2(shifted * tl.load(scales + row))
+    gaps = shifted * -tl.load(inverse_temperatures + row)
+    weighted_gaps = _nearest_whole(tl.where(weights > 0, weights * gaps, 0.0))
+    tl.atomic_add(out + 2 * row, tl.sum(weights.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(out + 2 * row + 1, tl.sum(weighted_gaps.to(tl.int64)), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -142,6 +170,18 @@ def kept_sums(
     launcher.run(
         _kept_sums, grid, logits.contiguous(), best, scales.contiguous(), lightest.contiguous(), out, width, tile
     )
+    return out
+
+
+def entropy_terms(
+    logits: torch.Tensor, best: torch.Tensor, scales: torch.Tensor, inverse_temperatures: torch.Tensor
+) -> torch.Tensor:
+    """Return int64 [T 2]: the sum of each row's `sampling_weights`, and that of each weight times its gap."""
+    rows, width = logits.shape
+    out = logits.new_zeros((rows, 2), dtype=torch.int64)
+    grid = (rows, ceil_div(width, TILE))
+    factors = scales.contiguous(), inverse_temperatures.contiguous()
+    launcher.run(_entropy_terms, grid, logits.contiguous(), best, *factors, out, width, TILE)
     return out
 
 

@@ -1,13 +1,17 @@
 """The two ends of a model. Each rank holds some rows of the vocabulary."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.numerics.constants import MAX_VOCABULARY, fp32
+from samesum.core.settings.filters import checked_filters, require_inputs
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.layout import Layout
-from samesum.torch_backend.ops.checked.vocabulary import whole_numbers
+from samesum.torch_backend.ops.checked.vocabulary import logprobs_and_entropies, whole_numbers
 from samesum.torch_backend.ops.rows.times import scaled
 from samesum.torch_backend.ops.vocabulary.soft_cap import scaled_and_capped
 from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax
@@ -77,13 +81,35 @@ class Head(Table):
         )
         return scaled_and_capped(product, self.scale, self.cap)
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, *, temperature: float = 1.0) -> Tensor:
-        """Return the float32 logprobs [T] of `targets` [T] on every rank, without ever holding all logits."""
+    def logprobs(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        *,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        inputs: Tensor | None = None,
+        lengths: Sequence[int] | None = None,
+        entropy: bool = False,
+    ) -> Any:
+        """Return the float32 logprobs [T] of `targets` [T] on every rank, without ever holding all logits.
+
+        The options are those of `torch_backend.logprobs`. With `entropy` the result is (logprobs, entropies).
+        """
         self._require_rows(hidden, self.width, flat=True)
-        results = ops.head_logprobs(
+        filters = checked_filters(top_k, top_p, min_p, repetition_penalty)
+        rows = hidden.shape[0]
+        return logprobs_and_entropies(
             hidden,
             self.weight,
-            targets=self._checked_tokens("the targets", targets, hidden.shape[0]),
+            targets=self._checked_tokens("the targets", targets, rows),
+            filters=filters,
+            inputs=self._checked_tokens("the inputs", require_inputs(inputs), rows) if filters.penalises else None,
+            lengths=lengths,
+            entropy=entropy,
             temperature=require_positive_number("the temperature", temperature),
             scale=self.scale,
             cap=self.cap,
@@ -92,7 +118,6 @@ class Head(Table):
             invariant=self.layout.invariant,
             group=self.layout.peers,
         )
-        return results[0]
 
 
 def softmax_of(head: Head) -> SplitSoftmax:

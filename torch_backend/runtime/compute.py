@@ -10,6 +10,7 @@ from samesum.core.scheduling.batches import BatchArrays
 from samesum.core.scheduling.sampling import Needs
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend.nn import Batch, Head
+from samesum.torch_backend.ops.vocabulary.filters import tokens_in_spans
 from samesum.torch_backend.ops.vocabulary.split_softmax import in_pieces
 from samesum.torch_backend.passes.dispatch import Form
 from samesum.torch_backend.ranks.group import Group
@@ -48,7 +49,7 @@ def compute_step(
     `inputs` has the fields of each batch's `BatchArrays`, and then those of the step's `Targets`. Their tokens are
     indices into `token_table`.
     """
-    *batch_tensors, target_rows, targets, draws, seen = inputs
+    *batch_tensors, target_rows, targets, draws, seen, spans = inputs
     field_count = len(BatchArrays._fields)
     is_split = len(constants.batches) > 1
     model_inputs = []
@@ -62,14 +63,18 @@ def compute_step(
         model_output = constants.form.forward(*model_inputs, cache.whole_layers)
     hidden = (torch.cat(model_output) if is_split else model_output)[target_rows]
 
-    # The rows go through the head in pieces, which limits the memory that their logits take.
-    piece_outputs = [
-        next_tokens(head, *piece, needs=constants.needs)
-        for piece in in_pieces(head.vocabulary, hidden, targets, draws, token_table[seen])
-        if len(target_rows)
-    ]
-    if not piece_outputs:  # no row has a target, so these are empty tensors of the right dtypes
-        return targets, draws[:, 0].float(), targets, draws[:, :0].long(), draws[:, :0].float(), hidden
+    if not len(target_rows):  # these are empty tensors of the right dtypes
+        no_floats = draws[:, :0].float()
+        return targets, draws[:, 0].float(), targets, draws[:, :0].long(), no_floats, no_floats, hidden
+
+    # The rows go through the head in pieces, which limits the memory that their logits and their seen tokens take.
+    needs = constants.needs
+    longest = seen.shape[1]
+    piece_outputs = []
+    pieces = in_pieces(max(head.vocabulary, longest), hidden, targets, draws, spans)
+    for piece, piece_targets, piece_draws, piece_spans in pieces:
+        piece_seen = token_table[tokens_in_spans(seen.flatten(), piece_spans, longest)] if needs.penalty else seen
+        piece_outputs.append(next_tokens(head, piece, piece_targets, piece_draws, piece_seen, needs=needs))
     if len(piece_outputs) == 1:
         return *piece_outputs[0], hidden
     return *(torch.cat(field) for field in zip(*piece_outputs, strict=True)), hidden

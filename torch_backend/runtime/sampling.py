@@ -1,20 +1,20 @@
 """Picks the next tokens from integer weights, as `core.scheduling.sampling` describes. All ranks find the same."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from samesum.core.model.shards import vocabulary_borders
 from samesum.core.numerics.constants import BEST_TOKEN
-from samesum.core.numerics.formats import next_power_of_two
 from samesum.core.scheduling.sampling import Draw, Needs
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.vocabulary import Head, softmax_of
 from samesum.torch_backend.ops.vocabulary.best_logit import logit_of, ranking_keys, token_of
-from samesum.torch_backend.ops.vocabulary.kept_sums import TILE, total_weight
+from samesum.torch_backend.ops.vocabulary.entropy_terms import entropies_from
+from samesum.torch_backend.ops.vocabulary.filters import apply_penalty, lightest_kept, tile_for, total_with_target
+from samesum.torch_backend.ops.vocabulary.kept_sums import total_weight
+from samesum.torch_backend.ops.vocabulary.logprobs import logprobs_from
 
 
 class Sample(NamedTuple):
@@ -25,26 +25,6 @@ class Sample(NamedTuple):
     lightest: Tensor  # the threshold below which weights are dropped
 
 
-def _gather_logits(logits: Tensor, head: Head) -> Tensor:
-    """Gather all ranks' logits, whose widths may differ: [T V/r] -> [T V]."""
-    ranks = head.layout.size
-    if ranks == 1:
-        return logits
-    widths = [stop - start for start, stop in pairwise(vocabulary_borders(head.vocabulary, ranks))]
-    shards = softmax_of(head).gathered(pad(logits, (0, max(widths) - logits.shape[1])))
-    return torch.cat([shard[:, :width] for shard, width in zip(shards, widths, strict=True)], dim=1)
-
-
-def _apply_penalty(logits: Tensor, columns: Tensor, penalty: Tensor) -> Tensor:
-    """Return the logits [T V/r] with the repetition penalty [T 1] applied to each row's `columns` [T n]."""
-    width = logits.shape[1]
-    padded = pad(logits, (0, 1))  # the columns that other ranks hold all go to this spare one
-    columns = torch.where(columns < 0, width, columns.clamp(max=width))
-    seen = padded.gather(1, columns)
-    padded.scatter_(1, columns, torch.where(seen > 0, seen / penalty, seen * penalty))
-    return padded[:, :width].contiguous()
-
-
 def sample(logits: Tensor, best: Tensor, draw: Draw, needs: Needs) -> Sample:
     """Draw a token from each row of `logits` [T V].
 
@@ -52,18 +32,8 @@ def sample(logits: Tensor, best: Tensor, draw: Draw, needs: Needs) -> Sample:
     """
     scales = draw.scale.float()
     last_token = logits.shape[1] - 1
-    tile = min(next_power_of_two(logits.shape[1]), TILE)
-
-    # Min-p gives the first threshold. Top-k and then top-p may raise it.
-    lightest = draw.lightest.long()
-    weights = ops.sampling_weights(logits, best, scales, torch.float32) if needs.top_k or needs.top_p else None
-    if needs.top_k:
-        top_k_threshold = ops.threshold(weights, draw.top_k.long().clamp_(min=1), False).long()
-        lightest = torch.where(draw.top_k > 0, torch.maximum(lightest, top_k_threshold), lightest)
-    if needs.top_p:
-        needed_weight = (draw.top_p * ops.kept_sums(logits, best, scales, lightest, tile).sum(1)).ceil_().long()
-        top_p_threshold = ops.threshold(weights, needed_weight.clamp_(min=1), True).long()
-        lightest = torch.where(draw.top_p < 1, torch.maximum(lightest, top_p_threshold), lightest)
+    tile = tile_for(logits.shape[1])
+    lightest = lightest_kept(logits, best, scales, draw, needs)
 
     # Pick a point on the running sum of the kept weights, and find the tile of columns that holds it.
     tile_sums = ops.kept_sums(logits, best, scales, lightest, tile)
@@ -82,12 +52,6 @@ def sample(logits: Tensor, best: Tensor, draw: Draw, needs: Needs) -> Sample:
     return Sample(tokens, total, lightest)
 
 
-def _logprobs(total: Tensor, exponents: Tensor) -> Tensor:
-    """Return logprobs [T n], from each row's sum of weights [T] and the fp32 (logit - best) / temperature [T n]."""
-    terms = torch.stack([total[:, None].expand_as(exponents), exponents.view(torch.int32).long()], dim=2)
-    return ops.logprobs(terms.flatten(0, 1)).view_as(exponents)
-
-
 def _top_keys(logits: Tensor, head: Head, count: int) -> Tensor:
     """Return the ranking keys of the likeliest tokens over all ranks: [T V/r] -> [T count]."""
     keys = ranking_keys(logits, torch.arange(head.rows.start, head.rows.stop, device=logits.device))
@@ -100,32 +64,39 @@ def _top_keys(logits: Tensor, head: Head, count: int) -> Tensor:
 def next_tokens(
     head: Head, hidden: Tensor, targets: Tensor, draws: Tensor, seen: Tensor, *, needs: Needs
 ) -> tuple[Tensor, ...]:
-    """Choose or score a token for each row of `hidden` [T D], and return the first five fields of a `StepOutput`.
+    """Choose or score a token for each row of `hidden` [T D], and return the first six fields of a `StepOutput`.
 
-    `targets`, `draws` and `seen` come from the step's `Targets`. A row whose target is `BEST_TOKEN` gets the token that
-    its draw chooses. `needs` says which work any row asks for, and the rest is skipped.
+    `targets` and `draws` come from the step's `Targets`, and `seen` [T n] has the tokens that a row's penalty applies
+    to. A row whose target is `BEST_TOKEN` gets the token that its draw chooses. `needs` says which work any row asks
+    for, and the rest is skipped.
     """
     softmax = softmax_of(head)
     draw = Draw(*draws.unbind(1))
     raw_logits = head(hidden)
     raw_best = softmax.best(raw_logits)
     best_tokens = token_of(raw_best)
+    no_floats = raw_logits.new_empty((len(targets), 0))
+    entropies = no_floats
+    if needs.entropy:
+        entropy_terms = softmax.entropy_terms(raw_logits, raw_best, draw.scale.float(), draw.inverse.float())
+        entropies = entropies_from(entropy_terms, raw_best)[:, None]
 
     # Choose the tokens. `logits` and `best` include the repetition penalty, and the raw ones do not.
     logits, best, chosen = raw_logits, raw_best, best_tokens
     if needs.penalty:
-        logits = _apply_penalty(raw_logits, seen - head.first, draw.penalty.float()[:, None])
+        logits = apply_penalty(raw_logits, seen - head.first, draw.penalty.float()[:, None])
         best = softmax.best(logits)
         chosen = token_of(best)
-    drawn = sample(_gather_logits(logits, head), best, draw, needs) if needs.sampling else None
-    if drawn:
+    drawn = None
+    if needs.sampling or needs.keeps_targets:
+        drawn = sample(softmax.whole(logits, head.vocabulary), best, draw, needs)
         chosen = torch.where(draw.uniform >= 0, drawn.tokens, chosen)
     tokens = torch.where(targets == BEST_TOKEN, chosen, targets)
 
     terms = softmax.terms(raw_logits, raw_best, tokens)
-    empty_top = tokens.new_empty((len(tokens), 0)), raw_logits.new_empty((len(tokens), 0))
+    empty_top = tokens.new_empty((len(tokens), 0)), no_floats
     if not needs.processed and not needs.top:
-        return tokens, ops.logprobs(terms), best_tokens, *empty_top
+        return tokens, ops.logprobs(terms), best_tokens, *empty_top, entropies
 
     # A processed row reports the logprobs that its token was drawn with, and the others report the model's own.
     is_processed = draw.processed > 0
@@ -138,15 +109,22 @@ def next_tokens(
                 is_processed, softmax.terms(logits, best, tokens)[:, 1], shifted_logit_bits
             )
             raw_logits = torch.where(is_processed[:, None], logits, raw_logits)  # only the top tokens read these now
-    inverse_temperature = torch.where(is_processed, draw.inverse, 1.0).float()[:, None]
-    logprobs = _logprobs(total, shifted_logit_bits.int().view(torch.float32)[:, None] * inverse_temperature)[:, 0]
+    shifted_logit = shifted_logit_bits.int().view(torch.float32)
+    if drawn and needs.keeps_targets:
+        with_target = total_with_target(total, shifted_logit, draw.scale.float(), drawn.lightest)
+        total = torch.where(is_processed, with_target, total)
+    inverse_temperature = torch.where(is_processed, draw.inverse, 1.0).float()
+    logprobs = logprobs_from(total, shifted_logit * inverse_temperature)
     if not needs.top:
-        return tokens, logprobs, best_tokens, *empty_top
+        return tokens, logprobs, best_tokens, *empty_top, entropies
 
     top_keys = _top_keys(raw_logits, head, min(needs.top, head.vocabulary))
     top_logits = logit_of(top_keys)
-    top_logprobs = _logprobs(total, (top_logits - top_logits[:, :1]) * inverse_temperature)
+    top_exponents = (top_logits - top_logits[:, :1]) * inverse_temperature[:, None]
+    top_logprobs = logprobs_from(total[:, None].expand_as(top_exponents), top_exponents)
     if drawn and needs.processed:
         is_dropped = ops.sampling_weights(top_logits, best, draw.scale.float()) < drawn.lightest[:, None]
+        if needs.keeps_targets:
+            is_dropped &= token_of(top_keys) != tokens[:, None]
         top_logprobs = top_logprobs.masked_fill(is_dropped & is_processed[:, None], -torch.inf)
-    return tokens, logprobs, best_tokens, token_of(top_keys), top_logprobs
+    return tokens, logprobs, best_tokens, token_of(top_keys), top_logprobs, entropies

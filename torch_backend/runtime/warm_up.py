@@ -7,7 +7,7 @@ from samesum.core.scheduling.sampling import Draw
 from samesum.core.scheduling.steps import Chunk
 from samesum.core.settings.pass_ranges import TokenRange
 
-DRAW_WITH_EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1)
+DRAW_WITH_EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1, entropy=True)
 
 
 def warm_up_sizes(ranges: Iterable[TokenRange], max_tokens: int) -> list[int]:

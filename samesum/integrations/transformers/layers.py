@@ -158,14 +158,19 @@ def head(
     spec: ModelSpec,
     x: Tensor,
     targets: Tensor | None = None,
-    temperature: float = 1.0,
     *,
     as_complex: bool = False,
+    **options: Any,
 ) -> Tensor:
-    """Return the plain product in float32, or the logprobs of `targets`, which `as_complex` hides from FSDP2's cast."""
+    """Return the plain product in float32, or the logprobs of `targets`, which `as_complex` hides from FSDP2's cast.
+
+    `options` are those of `Head.logprobs`. With `entropy`, the logprobs and the entropies come stacked, as [2 T].
+    """
     x = in_autocast_dtype(x)
     layer = _weightless(_make_head, spec.vocabulary, spec.width, spec.logit_scale, spec.logit_cap, like=x)
     if targets is None:
         return _replaced(layer, weight=module.weight, scale=1.0, cap=None)(x)
-    logprobs = _replaced(layer, weight=module.weight).logprobs(x, targets, temperature=temperature)
-    return hidden_from_casts(logprobs) if as_complex else logprobs
+    scores = _replaced(layer, weight=module.weight).logprobs(x, targets, **options)
+    if options.get("entropy"):
+        scores = torch.stack(scores)
+    return hidden_from_casts(scores) if as_complex else scores

@@ -16,6 +16,7 @@ from samesum.core.errors import InputError, require_choice, require_positive_num
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.versions import chosen_version
+from samesum.core.settings.filters import checked_entropy, checked_filters
 from samesum.integrations.transformers import layers
 from samesum.integrations.transformers.loss import LOSS_OPTIONS, causal_loss, predicting_places
 from samesum.integrations.transformers.modules import (
@@ -147,8 +148,11 @@ def _run_decoder(model: Any, **inputs: Any) -> Any:
     return output
 
 
-def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: Any, temperature: float) -> Tensor:
-    """Compute `logprobs`. A sequence's last token is only a target, so the decoder does not see it."""
+def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: Any, options: dict[str, Any]) -> Tensor:
+    """Compute `logprobs` as [B T-1], or with the entropies as [2 B T-1].
+
+    A sequence's last token is only a target, so the decoder does not see it.
+    """
     sequences = find_sequences(tuple(input_ids.shape), mask, position_ids)
     if max(sequences.lengths, default=0) > getattr(model, _MARK).spec.context:
         sequences.require_within(_current(model).spec.context)  # the config may have changed since the last call
@@ -156,10 +160,14 @@ def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: 
     places = to_torch(inputs.places, input_ids.device)
     tokens = input_ids.flatten().long()
     targets = ops.in_range(tokens[places + 1], stop=model.lm_head.weight.shape[0], name="input_ids", group="")
-    decoded = _run_decoder(model, input_ids=tokens[places][None], position_ids=to_torch(inputs.positions)[None])
+    input_tokens = tokens[places]
+    decoded = _run_decoder(model, input_ids=input_tokens[None], position_ids=to_torch(inputs.positions)[None])
     hidden = decoded.last_hidden_state.squeeze(0)
-    packed = model.lm_head(hidden, targets, temperature, as_complex=is_sharded(model.lm_head)).real
-    return packed.new_zeros(len(tokens)).index_copy(0, places, packed).view(input_ids.shape)[:, :-1]
+    packed = model.lm_head(
+        hidden, targets, as_complex=is_sharded(model.lm_head), inputs=input_tokens, lengths=inputs.lengths, **options
+    ).real
+    padded = packed.new_zeros((*packed.shape[:-1], len(tokens))).index_copy(-1, places, packed)
+    return padded.view(*packed.shape[:-1], *input_ids.shape)[..., :-1]
 
 
 @torch.compiler.disable
@@ -173,12 +181,12 @@ def _causal_lm(
     labels: Tensor | None = None,
     logits_to_keep: int | Tensor = 0,
     return_dict: bool | None = None,
-    logprobs_at: float | None = None,
+    logprobs_with: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
     """Stand in for the model's forward pass.
 
-    `logprobs` comes through here too, with its temperature as `logprobs_at`, so that the model's wrappers see the call.
+    `logprobs` comes through here too, with its options as `logprobs_with`, so that the model's wrappers see the call.
     """
     inputs = {
         "input_ids": input_ids,
@@ -189,9 +197,9 @@ def _causal_lm(
     if not hasattr(model, _MARK):  # another library has wrapped this function, and kept it past `unpatch`
         kwargs |= {} if return_dict is None else {"return_dict": return_dict}
         return type(model).forward(model, **inputs, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
-    if logprobs_at is not None:
+    if logprobs_with is not None:
         _refuse_others(kwargs | {"inputs_embeds": inputs_embeds}, position_ids is not None)
-        return hidden_from_casts(_logprobs(model, input_ids, attention_mask, position_ids, logprobs_at))
+        return hidden_from_casts(_logprobs(model, input_ids, attention_mask, position_ids, logprobs_with))
     loss_options = {name: kwargs.pop(name) for name in LOSS_OPTIONS if name in kwargs}
     decoded = _run_decoder(model, **inputs, **kwargs)
     spec = getattr(model, _MARK).spec
@@ -265,15 +273,30 @@ def logprobs(
     *,
     position_ids: Tensor | None = None,
     temperature: float = 1.0,
-) -> Tensor:
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    entropy: bool = False,
+) -> Any:
     """Return float32 [B T-1] for `input_ids` [B T]: the logprob of each next token.
 
     It is 0 where that token is padding, or starts a sequence. `model` is patched, or wraps a model that is.
     `position_ids` that go back to 0 mark packed sequences. Raises `InputError` for a sequence past the model's context.
+
+    The other options are those of `Engine.score`. With `entropy` the result is a pair of the logprobs and the
+    entropies, which have the same shape and zeros, and a gradient too.
     """
     _patched_in(model)
     refuse_peft(model)
     _require_ids(input_ids)
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    as_complex = model(**inputs, logprobs_at=require_positive_number("the temperature", temperature))
-    return as_complex.real.clone(memory_format=torch.contiguous_format)
+    options = {
+        "temperature": require_positive_number("the temperature", temperature),
+        **checked_filters(top_k, top_p, min_p, repetition_penalty)._asdict(),
+        "entropy": checked_entropy(entropy),
+    }
+    scores = model(**inputs, logprobs_with=options).real
+    if entropy:
+        return tuple(part.clone(memory_format=torch.contiguous_format) for part in scores)
+    return scores.clone(memory_format=torch.contiguous_format)

@@ -18,7 +18,7 @@ class Counting(StepByStep):
 
     def step(self, chunks):
         tokens = np.array([chunk.tokens[-1] + 1 for chunk in chunks if chunk.outputs])
-        return StepOutput(tokens, -tokens, tokens, *np.zeros((2, len(tokens), 0)))
+        return StepOutput(tokens, -tokens, tokens, *np.zeros((3, len(tokens), 0)))
 
 
 def backlog_and_scheduler():

@@ -62,7 +62,7 @@ class Hashing(StepByStep):
             pairs = zip(chunk.targets, np.cumsum([self.slots[place] for place in own])[chunk.start :], strict=True)
             outputs += [(total % 7 if t == BEST_TOKEN else t, total) for t, total in pairs if t != NO_TARGET]
         tokens, totals = np.array(outputs, int).reshape(-1, 2).T
-        return StepOutput(tokens, totals, totals % 7, *np.zeros((2, len(tokens), 0)))
+        return StepOutput(tokens, totals, totals % 7, *np.zeros((3, len(tokens), 0)))
 
 
 def alone(request):

@@ -62,6 +62,20 @@ def test_matmuls(kernels):
     logits.logits_gradient(torch.empty(9, 20), torch.empty(7, 20), INDICES, torch.empty(9, 3), 0, 1.4, 0.5, 3.0)
 
 
+@pytest.mark.parametrize("names", [["threshold"], ["entropy"], ["threshold", "penalty", "entropy"]], ids="-".join)
+def test_the_logits_gradient_under_filters_and_with_the_entropy(kernels, names):
+    parts = {
+        "threshold": {"lightest": torch.empty(2048)},
+        "penalty": {"penalty": 1.2, "first_seen": torch.empty(2, 4096, dtype=torch.int32), "sequences": INDICES},
+        "entropy": {"entropy_stats": torch.empty(2048, 4), "inverse_temperature": 1.0},
+    }
+    options = {keyword: value for name in names for keyword, value in parts[name].items()}
+    hidden, head = empty(2048, 64), empty(4096, 64)
+    logits.logits_gradient(hidden, head, INDICES, torch.empty(2048, 3), 0, 1.4, 1.0, None, **options)
+    assert sm90.resources(kernels[0])[1] < 64 and not sm90.serialises_wgmma(kernels[0])  # a few addresses may spill
+    assert "fma.rn.f32" not in kernels[0].asm["ptx"]
+
+
 def test_rows(kernels):
     x, heads, angles = empty(130, 2048), empty(130, 8, 128), torch.empty(2, 130, 64)
     norm.norm_backward(x, x, x[0], 1e-5, x)

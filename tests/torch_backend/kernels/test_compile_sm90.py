@@ -86,6 +86,7 @@ def test_row_wise_kernels_contract_no_multiply_and_add(kernels, dtype):
     softmax.logprobs(softmax.softmax_terms(x.float(), softmax.best_logit(x.float(), 0), index, 0))
     softmax.sampling_weights(x.float(), index, index.float())
     softmax.kept_sums(x.float(), index, index.float(), index, 512)
+    softmax.entropy_terms(x.float(), index, index.float(), index.float())
     activation.soft_cap(x.float(), 30.0)
     for kind in ("gelu_tanh", "clamped"):
         activation.glu(x, kind, 1.702, 7.0)

@@ -91,7 +91,7 @@ def test_a_mixed_step_has_the_bits_of_jax_and_of_each_row_alone(ranks):
     [(logits, *together)] = ranks.run(on_head, world_size=1)
     for _, *on_four in ranks.run(on_head, world_size=4):
         assert all(map(np.array_equal, on_four, together))
-    tokens, logprobs, _, top_tokens, top_logprobs = together
+    tokens, logprobs, _, top_tokens, top_logprobs, _ = together
     [alone] = ranks.run(lambda group: [on_head(group, slice(i, i + 1)) for i in range(len(MIXED))], world_size=1)
     assert [(x[1], x[2]) for x in alone] == list(zip(tokens, logprobs, strict=True))
 
@@ -107,7 +107,7 @@ def test_a_mixed_step_has_the_bits_of_jax_and_of_each_row_alone(ranks):
 
 
 def test_processed_logprobs_are_those_of_transformers_processors(ranks):
-    [(logits, *_, top_tokens, top_logprobs)] = ranks.run(on_head, world_size=1)
+    [(logits, *_, top_tokens, top_logprobs, _)] = ranks.run(on_head, world_size=1)
     for row, own in enumerate(MIXED):
         steps = [
             transformers.RepetitionPenaltyLogitsProcessor(own.repetition_penalty),

@@ -9,6 +9,26 @@ from samesum.core.numerics.constants import to_exponent
 from samesum.torch_backend.kernels import chaining, launcher, products
 from samesum.torch_backend.kernels.activation import capped
 from samesum.torch_backend.kernels.functions import decay
+from samesum.torch_backend.kernels.softmax import fixed_point
+from samesum.torch_backend.kernels.tiles import Tile, choose_tile
+
+# A threshold, a penalty or an entropy keeps more values for each logit, and the largest tile would spill them.
+_NARROW_TILE = Tile(128, 128, depth=64, warps=8, stages=4)
+
+
+@triton.jit
+def _penalised(values, logits, is_seen, penalty):
+    """Where `is_seen`, divide `values` by the penalty if the logit is positive, and otherwise multiply them by it."""
+    return tl.where(is_seen, tl.where(logits > 0, tl.div_rn(values, penalty), values * penalty), values)
+
+
+@triton.jit
+def _entropy_gradient(logits, stats, exists, exponent, inverse_temperature):
+    """Return softmax * (gap - mean gap) * grad, the gradient that the entropy gives a tile of logits."""
+    shifted = logits - tl.load(stats, exists)
+    probabilities = decay(shifted * exponent, False) * tl.load(stats + 1, exists)
+    gaps = shifted * -inverse_temperature
+    return probabilities * (gaps - tl.load(stats + 2, exists)) * tl.load(stats + 3, exists)
 
 
 @triton.jit(do_not_specialize=["m", "steps", "first_id"])
@@ -28,11 +48,18 @@ def _logits_gradient(
     scale,
     cap_factor,
     cap,
+    lightest,
+    penalty,
+    first_seen,
+    sequences,
+    entropy_stats,
+    inverse_temperature,
     TILE: tl.constexpr,
 ):
     """Compute a tile of (one_hot(target) - softmax) * grad, and take it back through the cap and the scale.
 
     The product is one chain over the model's width. All that follows is in fp32, and the result is rounded once.
+    The logprob's gradient goes back through the penalty before the entropy's is added to it.
     """
     chaining.follow_and_lead()
     row, column = products.tile_position(tl.program_id(0), m, n, 0, TILE)
@@ -46,11 +73,25 @@ def _logits_gradient(
     target_column = (tl.load(targets + rows[:, None], exists) - first_id - column).to(tl.int32)
     one_hot = (tl.arange(0, TILE.columns)[None, :] == target_column).to(tl.float32)
     best_logit = tl.load(stats, exists)
-    powers = decay((logits - best_logit) * exponent, False)
+    drawn_logits = logits
+    if penalty is not None:
+        columns = column + tl.arange(0, TILE.columns)[None, :]
+        sequence = tl.load(sequences + rows[:, None], exists, other=0)
+        first_rows = tl.load(first_seen + sequence * n + columns, columns < n)
+        is_seen = first_rows <= rows[:, None].to(tl.int32)
+        drawn_logits = _penalised(logits, logits, is_seen, penalty)
+    powers = decay((drawn_logits - best_logit) * exponent, False)
+    if lightest is not None:
+        is_dropped = fixed_point(powers) < tl.load(lightest + rows[:, None], exists)
+        powers = tl.where(is_dropped & (one_hot == 0), 0.0, powers)
     inverse_sum = tl.load(stats + 1, exists)
     error = one_hot - powers * inverse_sum
     grad_logprob = tl.load(stats + 2, exists)
     grad = error * grad_logprob
+    if penalty is not None:
+        grad = _penalised(grad, logits, is_seen, penalty)
+    if entropy_stats is not None:
+        grad += _entropy_gradient(logits, entropy_stats + 4 * rows[:, None], exists, exponent, inverse_temperature)
     if cap is not None:
         tanh = tl.div_rn(logits, cap)
         grad *= 1.0 - tanh * tanh
@@ -66,6 +107,12 @@ def logits_gradient(
     exponent: float,
     scale: float,
     cap: float | None,
+    lightest: torch.Tensor | None = None,
+    penalty: float | None = None,
+    first_seen: torch.Tensor | None = None,
+    sequences: torch.Tensor | None = None,
+    entropy_stats: torch.Tensor | None = None,
+    inverse_temperature: float | None = None,
 ) -> torch.Tensor:
     """Return the gradient of hidden head^T, as [T n] of the dtype.
 
@@ -79,13 +126,24 @@ def logits_gradient(
         exponent: The factor that turns a logit into the softmax's exponent of 2.
         scale: The factor that turns the product into logits.
         cap: The logits' soft cap, or None.
+        lightest: fp32 [T]: the least sampling weight that is kept. The target is always kept.
+        penalty: The repetition penalty, which needs the next two.
+        first_seen: int32 [S n]: the row from which on each token is penalised, in each sequence.
+        sequences: int64 [T]: each row's sequence.
+        entropy_stats: fp32 [T 4]: the best logit and the reciprocal of the sum with no penalty or threshold, the mean
+            gap, and the entropy's gradient over the temperature.
+        inverse_temperature: The factor that turns best - logit into a gap, for the entropy.
     """
     m, n = len(hidden), len(head)
     out = hidden.new_empty((m, n))
     if not out.numel():
         return out
     borders = (0, head.shape[1])
-    factors, tile, steps = products.operands(hidden.contiguous(), head, None, borders, None)
+    tile = choose_tile(m, n, 1, hidden.itemsize)
+    is_plain = lightest is None and penalty is None and entropy_stats is None
+    if tile.fills_an_sm and not is_plain:
+        tile = _NARROW_TILE
+    factors, tile, steps = products.operands(hidden.contiguous(), head, None, borders, None, tile)
     cap_factor = cap and to_exponent(2 / cap)
     launcher.run(
         _logits_gradient,
@@ -103,6 +161,12 @@ def logits_gradient(
         scale,
         cap_factor,
         cap,
+        lightest,
+        penalty,
+        first_seen,
+        sequences,
+        entropy_stats,
+        inverse_temperature,
         **tile.options,
         **chaining.early(),
     )

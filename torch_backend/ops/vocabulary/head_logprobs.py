@@ -3,7 +3,7 @@
 The forward pass holds the logits of some tokens at a time, and the backward pass those of one leaf of the vocabulary.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -14,15 +14,14 @@ from samesum.core.numerics.trees import Sum
 from samesum.core.scheduling.sampling import logit_scales
 from samesum.torch_backend.comm.channel import CHANNELS
 from samesum.torch_backend.ops.collectives.all_reduce import finish_leaf_sum
-from samesum.torch_backend.ops.functions import exp2
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
-from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.library import define
 from samesum.torch_backend.ops.matmuls.gradients import input_gradient, weight_gradient
 from samesum.torch_backend.ops.matmuls.logits import library_logits, logits
-from samesum.torch_backend.ops.matmuls.products import WEIGHT_TILE, exact_product
 from samesum.torch_backend.ops.vocabulary.best_logit import logit_of
+from samesum.torch_backend.ops.vocabulary.logits_gradient import logits_gradient
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs, total_of
-from samesum.torch_backend.ops.vocabulary.soft_cap import scaled_and_capped, soft_cap_backward
+from samesum.torch_backend.ops.vocabulary.soft_cap import scaled_and_capped
 from samesum.torch_backend.ops.vocabulary.split_softmax import SplitSoftmax, in_pieces
 
 
@@ -57,38 +56,28 @@ def _results_like(hidden: Tensor, head: Tensor, targets: Tensor, *_: object) -> 
     return hidden.new_empty(rows, dtype=torch.float32), targets.new_empty(rows), targets.new_empty((rows, 2))
 
 
-def _logits_gradient(
+def gradients_by_leaf(
+    leaf_gradient: Callable[[Tensor, int], Tensor],
     hidden: Tensor,
     head: Tensor,
-    targets: Tensor,
-    row_numbers: Tensor,
-    first: int,
-    exponent: float,
-    scale: float,
-    cap: float | None,
-) -> Tensor:
-    out = hidden.new_empty((len(hidden), len(head)))
-    tokens = torch.arange(first, first + len(head))
-    rows_at_once = max(WEIGHT_TILE // max(len(head), 1), 64)
-    for first_row in range(0, len(hidden), rows_at_once):
-        rows = slice(first_row, first_row + rows_at_once)
-        best, inverse_total, grad = row_numbers[rows].split(1, dim=1)
-        row_logits = scaled_and_capped(exact_product(hidden[rows], head), scale, cap)
-        probabilities = exp2((row_logits - best) * exponent) * inverse_total
-        grad_logits = ((tokens == targets[rows, None]).float() - probabilities) * grad
-        out[rows] = (soft_cap_backward(grad_logits, row_logits, cap) if cap else grad_logits) * scale
-    return out
+    head_dtype: torch.dtype | None,
+    borders: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    """Return this rank's partial gradient of `hidden`, and the head's, with one leaf's logits at a time.
 
-
-# Gives [T n], the gradient of the product with n rows of the head, which start at token `first`. `row_numbers` is fp32
-# [T 3]: a row's best logit, the reciprocal of its softmax's sum, and its logprob's gradient over the temperature.
-logits_gradient = define(
-    "logits_gradient(Tensor hidden, Tensor head, Tensor targets, Tensor row_numbers, int first, float exponent, "
-    "float scale, float? cap) -> Tensor",
-    cpu=_logits_gradient,
-    cuda=triton_form("backward.logits", "logits_gradient"),
-    fake=lambda hidden, head, *_: hidden.new_empty((hidden.shape[0], head.shape[0])),
-)
+    `leaf_gradient` gets a leaf's rows of the head and its first token, and returns the gradient of their product.
+    """
+    grad_head = head.new_empty(head.shape if head_dtype else 0, dtype=head_dtype)
+    leaves = []
+    for start, stop in pairwise(borders):
+        rows = slice(start - borders[0], stop - borders[0])
+        leaf_head = head[rows].to(hidden.dtype)
+        grad_logits = leaf_gradient(leaf_head, start)
+        leaves.append(input_gradient(grad_logits, [leaf_head], cuts=[0, len(leaf_head)], leaves=1))
+        if head_dtype:
+            grad_head[rows] = weight_gradient(grad_logits, hidden, bounds=None, dtype=head_dtype)
+        del grad_logits  # before the next leaf's are made
+    return Sum(trees.pairwise(len(leaves)), narrow=True).evaluate(leaves, torch.add, lambda x: x), grad_head
 
 
 def _head_logprobs_backward(
@@ -107,24 +96,19 @@ def _head_logprobs_backward(
     exponent, inverse_temperature = logit_scales(temperature)
     total = total_of(terms)
     row_numbers = torch.stack([logit_of(best), torch.ones_like(total) / total, grad * inverse_temperature], dim=1)
-    grad_head = head.new_empty(head.shape if head_dtype else 0, dtype=head_dtype)
-    leaves = []
-    for start, stop in pairwise(borders):
-        rows = slice(start - borders[0], stop - borders[0])
-        leaf_head = head[rows].to(hidden.dtype)
-        grad_logits = logits_gradient(
-            hidden, leaf_head, targets, row_numbers, first=start, exponent=exponent, scale=scale, cap=cap
+
+    def leaf_gradient(leaf_head: Tensor, first: int) -> Tensor:
+        return logits_gradient(
+            hidden, leaf_head, targets, row_numbers, first=first, exponent=exponent, scale=scale, cap=cap
         )
-        leaves.append(input_gradient(grad_logits, [leaf_head], cuts=[0, len(leaf_head)], leaves=1))
-        if head_dtype:
-            grad_head[rows] = weight_gradient(grad_logits, hidden, bounds=None, dtype=head_dtype)
-        del grad_logits  # before the next leaf's are made
-    return Sum(trees.pairwise(len(leaves)), narrow=True).evaluate(leaves, torch.add, lambda x: x), grad_head
+
+    return gradients_by_leaf(leaf_gradient, hidden, head, head_dtype, borders)
 
 
-def _gradients_like(
+def gradients_like(
     grad: Tensor, hidden: Tensor, head: Tensor, head_dtype: torch.dtype | None, *_: object
 ) -> tuple[Tensor, Tensor]:
+    """Return empty gradients of `hidden` and the head, for tracing."""
     return hidden.new_empty(hidden.shape), head.new_empty(head.shape if head_dtype else 0, dtype=head_dtype)
 
 
@@ -134,7 +118,7 @@ head_logprobs_backward = define(
     "Tensor terms, Tensor targets, float temperature, float scale, float? cap, int[] borders) "
     "-> (Tensor grad_hidden, Tensor grad_head)",
     cpu=_head_logprobs_backward,
-    fake=_gradients_like,
+    fake=gradients_like,
 )
 
 

@@ -9,7 +9,7 @@ from samesum.torch_backend.ops.library import define, triton_form
 
 
 def total_of(terms: Tensor) -> Tensor:
-    """Return the softmax's denominator as fp32 [T], from its fixed-point sum in `terms` [T 2]."""
+    """Return the softmax's denominator as fp32 [T], from its fixed-point sum in the first column of `terms`."""
     shortened = terms[:, 0] >> EXP_SUM_DROPPED_BITS  # float64 holds this exactly, so there is one rounding to fp32
     return shortened.double().float() * 2.0 ** (EXP_SUM_DROPPED_BITS - EXP_SUM_BITS)
 
@@ -32,3 +32,9 @@ logprobs = define(
     cuda=triton_form("softmax", "logprobs"),
     fake=_fake,
 )
+
+
+def logprobs_from(total: Tensor, exponents: Tensor) -> Tensor:
+    """Return `logprobs` from the int64 sums of weights, and the fp32 (logit - best) / temperature of the same shape."""
+    terms = torch.stack([total, exponents.view(torch.int32).long()], dim=-1)
+    return logprobs(terms.flatten(0, -2)).view_as(exponents)
