@@ -68,7 +68,7 @@ GPU_PARTS = {
     "families": ("model_parts", "latent"),
     "engine": ("engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
     "training": ("gradients", "model_gradients", "patch", "head_scores"),
-    "trainer": ("trainer", "optimizer", "saved", "accidents"),
+    "trainer": ("trainer", "calls", "optimizer", "saved", "accidents"),
     "node": ("doctor", "multi_gpu"),
     "commands": (),
 }
@@ -80,7 +80,7 @@ def pytest_ignore_collect(collection_path, config):
         parts = {f"test_{name}.py": part for part, names in GPU_PARTS.items() for name in names}
         return (
             collection_path.parent.name == "text"
-            or collection_path.name == "test_lm_eval.py"
+            or collection_path.name in ("test_lm_eval.py", "test_trl.py")
             or parts.get(collection_path.name, "commands") != wanted
             or None
         )

@@ -50,7 +50,8 @@ class Accumulator:
     def require_whole(self) -> None:
         """Raise `InputError` if gradients were lost, and the caller has not given them up with `drop`."""
         if (self.packs or self._has_call_started) and not self._is_on_ranks:
-            self._backend.require_reloadable()
+            if not self._backend.is_loaded:
+                self._backend.require_reloadable()
             raise InputError(f"the gradients since the last step were lost in a failure or in close; {_REMEDY}")
 
     @contextmanager

@@ -76,3 +76,32 @@ def test_an_error_in_one_process_is_saved_by_all_and_a_missing_folder_is_named(t
     assert run(program, tmp_path) == [message] * 2
     [folder] = tmp_path.iterdir()
     assert Trainer.resume(folder).steps == 1
+
+
+def test_a_loss_function_may_be_slow_or_fail_in_one_process(tmp_path):
+    program = """
+        from samesum.torch_backend.comm import channel, peers
+        from samesum.torch_backend.ranks import external, world
+        sequences = [[1, 2, 3], [4, 5, 6]]
+
+        def slow(index, logprobs):
+            time.sleep(5 * rank * index)
+            return -logprobs.sum()
+
+        with Trainer("tiny", layers=1, pack_tokens=3, **options) as trainer:
+            expected = trainer.step([[1, 2, 3], *sequences], [[1, 1]] * 3, lr=0).grad_norm
+            trainer.forward_backward(*batch)
+            for loss in (lambda index, x: x.sum() * (1 / (1 - rank * index)), lambda index, x: x.sum() * rank):
+                try:
+                    trainer.forward_backward(sequences, loss=loss)
+                except (RankError, ZeroDivisionError) as error:
+                    print(str(error).partition(".")[0], end="; ")
+
+            for module in (channel, peers, external, world):
+                module.PATIENCE = 0.1  # with the timeout below, any wait within a job ends after 3 s
+            backend = loaded_model(trainer).backend
+            backend.settings = __import__("dataclasses").replace(backend.settings, timeout=3)
+            print(trainer.step(sequences, loss=slow).grad_norm == expected)
+    """
+    ending = "rank 1 has other gradients of the loss than rank 0; True"
+    assert run(program, tmp_path) == [f"the loss function failed on rank 1; {ending}", f"division by zero; {ending}"]
