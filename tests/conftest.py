@@ -64,7 +64,7 @@ GPU_PARTS = {
         "ranks",
         "checks",
     ),
-    "models": ("model", "fp8_model", "nn", "passes", "steps", "diff"),
+    "models": ("model", "fp8_model", "nn", "passes", "steps", "adapter_steps", "diff"),
     "families": ("model_parts", "latent"),
     "engine": ("engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
     "training": ("gradients", "model_gradients", "patch", "head_scores"),

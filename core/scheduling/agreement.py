@@ -12,6 +12,7 @@ class Load(NamedTuple):
 
     tokens: int
     decode: bool  # every sequence has one token
+    adapted: bool = False  # some row has an adapter
 
 
 class Decision(NamedTuple):
@@ -21,6 +22,7 @@ class Decision(NamedTuple):
     split: bool  # into two micro-batches, for dual-batch overlap
     rows: int  # this replica's tokens, with padding
     most: int  # the rows of the fullest replica that it talks to; with none, nobody runs
+    adapted: bool = False  # some row of those replicas has an adapter, so the layers run with theirs
 
     @property
     def batches(self) -> list[tuple[int, int]]:
@@ -52,4 +54,4 @@ def decide(loads: Sequence[Load], replica: int, settings: Settings) -> Decision:
     threshold = settings.dbo_decode_token_threshold if all_decode else settings.dbo_prefill_token_threshold
     split = settings.enable_dbo and most >= max(threshold, 2)
     rows = most if graph or split else tokens
-    return Decision(graph, split, rows, most)
+    return Decision(graph, split, rows, most, adapted=any(load.adapted for load in loads))

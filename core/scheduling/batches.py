@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from samesum.core.adapters.adapter import NO_ADAPTER
 from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
@@ -24,8 +25,9 @@ class BatchArrays(NamedTuple):
     slots: np.ndarray  # negative in a padded row, so it writes to no cache and goes to no expert
     extents: np.ndarray  # [sequences 3]: its first row, its number of rows, and its length with them
     pages: np.ndarray
-    window_slots: np.ndarray  # these two are empty unless they are asked for
+    window_slots: np.ndarray  # these three are empty unless they are asked for
     window_pages: np.ndarray
+    adapter_slots: np.ndarray  # int32, for each row
 
 
 class Targets(NamedTuple):
@@ -100,7 +102,13 @@ def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[
 
 
 def batch_arrays(
-    chunks: Sequence[Chunk], rows: int, page_count: int, *, padding_apart: bool, windows: bool = False
+    chunks: Sequence[Chunk],
+    rows: int,
+    page_count: int,
+    *,
+    padding_apart: bool,
+    windows: bool = False,
+    adapters: bool = False,
 ) -> BatchArrays:
     """Lay the chunks out as arrays of `rows` rows, with room for `page_count` pages for each sequence.
 
@@ -144,7 +152,10 @@ def batch_arrays(
         window_slots, window_pages = slots_and_page_table(chunk.other_pages.get(form, chunk.pages) for chunk in chunks)
     else:
         window_slots, window_pages = slots[:0], pages[:0]
-    return BatchArrays(tokens, positions, slots, extents, pages, window_slots, window_pages)
+    adapter_slots = np.full(rows if adapters else 0, NO_ADAPTER, np.int32)
+    if adapters:
+        adapter_slots[:real_rows] = np.array([chunk.adapter for chunk in chunks], np.int32)[sequence_of_row]
+    return BatchArrays(tokens, positions, slots, extents, pages, window_slots, window_pages, adapter_slots)
 
 
 def whole_sequences(lengths: Sequence[int]) -> BatchArrays:

@@ -59,7 +59,7 @@ class StepRunner(TorchRunner):
 
     _warming = False
 
-    def _load_kernels(self, most: int) -> None:
+    def _load_kernels(self, loaded_tokens: int, max_tokens: int, *, adapted: bool) -> None:
         pass
 
     @contextmanager

@@ -50,9 +50,11 @@ class QkvLinear(Linear):
         copies = kv_copies(self.head_borders, spec.heads_per_kv)
         query_widths = [size * (stop - start) for start, stop in pairwise(self.head_borders)]
         kv_widths = [size * sum(copy.leaf == leaf for copy in copies) for leaf in range(leaves)]
-        self._sum_input_gradient_in_leaves(list(accumulate([*query_widths, *kv_widths, *kv_widths], initial=0)), leaves)
+        cuts = list(accumulate([*query_widths, *kv_widths, *kv_widths], initial=0))
+        self._sum_input_gradient_in_leaves(cuts, leaves)
+        self._projection_cuts_with_copies = cuts[::leaves]
 
-    def _copied(self, tensor: Tensor, *, query_rows: int, projections: int) -> Tensor:
+    def _copied(self, tensor: Tensor, *, query_rows: int, projections: int, dim: int = 0) -> Tensor:
         return ops.copy_kv_heads(
             tensor,
             query_rows=query_rows,
@@ -60,14 +62,15 @@ class QkvLinear(Linear):
             head_size=self._spec.head_size,
             head_borders=self.head_borders,
             heads_per_kv=self._spec.heads_per_kv,
+            dim=dim,
             kv_heads=self._spec.kv_heads,
             group=self.layout.peers,
         )
 
-    def with_kv_copies(self, x: Tensor) -> Tensor:
+    def with_kv_copies(self, x: Tensor, adapter_slots: Tensor | None) -> Tensor:
         """Project [T D] into [T (heads + 2 copies) d], as `ops.attention` takes it."""
         if not self._shares_kv_heads:
-            return self(x)
+            return self(x, adapter_slots)
         query_rows = len(self.projections[0].rows)
         weight: Weight = self.weight
         if isinstance(weight, list):
@@ -76,7 +79,11 @@ class QkvLinear(Linear):
         else:
             weight = self._copied(weight, query_rows=query_rows, projections=2)
         bias = None if self.bias is None else self._copied(self.bias, query_rows=query_rows, projections=2)
-        return self._multiply(x, weight, bias)
+        lora = self._lora_keywords(x, adapter_slots)
+        if lora:
+            lora["lora_b"] = self._copied(lora["lora_b"], query_rows=query_rows, projections=2, dim=1)
+            lora["lora_cuts"] = self._projection_cuts_with_copies
+        return self._multiply(x, weight, bias, lora)
 
 
 class Attention(SelfAttention):
@@ -124,7 +131,8 @@ class Attention(SelfAttention):
     def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         spec = self.spec
         slots = batch.window_slots if spec.window else batch.slots
-        q = ops.rope_to_cache(self.qkv_proj(x), slots=slots, cache=cache, **self._rope_arguments(batch))
+        qkv = self.qkv_proj(x, batch.adapter_slots)
+        q = ops.rope_to_cache(qkv, slots=slots, cache=cache, **self._rope_arguments(batch))
         arguments = {
             "extents": batch.extents,
             "host_extents": batch.host_extents,
@@ -144,7 +152,7 @@ class Attention(SelfAttention):
         if cache is not None or spec.sinks or self.qkv_proj.scheme:
             return super()._attend_with_gradient(x, batch, cache)
         results = ops.attention(
-            self.qkv_proj.with_kv_copies(x),
+            self.qkv_proj.with_kv_copies(x, batch.adapter_slots),
             head_size=spec.head_size,
             head_borders=self._head_borders,
             heads_per_kv=spec.heads_per_kv,

@@ -40,13 +40,15 @@ def tables_for(specs: Iterable[AttentionSpec], positions: int, device: torch.dev
 class Batch(NamedTuple):
     """What `Attention` and `Experts` need to know of their rows. Make one with `of`, as the fields may change."""
 
-    # The first seven are described in `ops.softmax_attention`. A layer with a window has slots and pages of its own.
+    # The first six and `host_extents` are described in `ops.softmax_attention`.
+    # A layer with a window has slots and pages of its own.
     positions: Tensor
     slots: Tensor
     extents: Tensor
     pages: Tensor
     window_slots: Tensor
     window_pages: Tensor
+    adapter_slots: Tensor  # int32, with each row's adapter. It is empty if no row has one.
     host_extents: Tensor
     tables: Tables
     cache_pages: int  # the number of pages in a layer's cache
@@ -75,6 +77,7 @@ def batch_of(specs: Iterable[AttentionSpec], lengths: Sequence[int], device: tor
         pages=pages,
         window_slots=slots,
         window_pages=pages,
+        adapter_slots=slots.new_empty(0, dtype=torch.int32),
         host_extents=to_torch(arrays.extents),
         tables=tables_for(specs, next_power_of_two(max(lengths, default=1)), device),
         cache_pages=sum(map(pages_for, lengths)),

@@ -63,7 +63,7 @@ class Block(nn.Module):
             x = norms["attention_output_norm"](x)
 
         x, residual = norms["mlp_norm"](x, residual)
-        x = self.mlp(x) if isinstance(self.mlp, Mlp) else self.mlp(x, batch)
+        x = self.mlp(x, batch.adapter_slots) if isinstance(self.mlp, Mlp) else self.mlp(x, batch)
         if "mlp_output_norm" in norms:
             x = norms["mlp_output_norm"](x)
         return x, residual

@@ -1,9 +1,11 @@
 """A mixture of experts. An expert is never split: a rank holds the experts of its leaves."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from samesum.core.errors import require_positive, require_positive_number
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
@@ -13,9 +15,17 @@ from samesum.torch_backend.nn.batch import Batch, require_batch
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.linear import Linear, ProjectionShard, quantized
+from samesum.torch_backend.nn.lora import Lora
 from samesum.torch_backend.nn.mlp import GATE_AND_UP, Mlp, activated
 from samesum.torch_backend.ops.collectives.all_reduce import LEAF_ORDER
 from samesum.torch_backend.ops.gradients import refuse_gradient
+
+
+class AdapterInputs(NamedTuple):
+    """What the experts' adapters read, with a row for each row of the matmul."""
+
+    x: Tensor  # from before any quantising
+    slots: Tensor | None  # None if the rows do not choose
 
 
 class GroupedLinear(Linear):
@@ -30,11 +40,16 @@ class GroupedLinear(Linear):
         super().__init__(projections, inputs, (0, inputs), bias=bias, layout=layout)
         self._projections_per_expert = len(names)
 
-    def forward(self, x: Tensor, bounds: Tensor, **origin: object) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, bounds: Tensor, adapter_inputs: AdapterInputs, **origin: object) -> Tensor:  # type: ignore[override]
         """Multiply rows that are `quantized` and sorted by expert.
 
         `origin` has the keywords by which `ops.grouped_linear` makes x again in the backward pass.
         """
+        lora = {}
+        if self.lora is not None:
+            unquantized, slots = adapter_inputs
+            cuts = self._projection_cuts[: self._projections_per_expert + 1]
+            lora = self.lora.keywords(unquantized, slots, borders=self.borders, cuts=cuts, bounds=bounds)
         return ops.grouped_linear(
             x,
             bounds,
@@ -44,6 +59,7 @@ class GroupedLinear(Linear):
             bias=self.bias,
             projections=self._projections_per_expert,
             **origin,
+            **lora,
         )
 
 
@@ -59,14 +75,22 @@ class Router(Layer):
         self.weight = layout.parameter(spec.count, width, dtype=torch.float32 if router.float32 else None)
         self.bias = layout.parameter(spec.count) if spec.bias else None
         self.e_score_correction_bias = layout.parameter(spec.count, dtype=torch.float32) if router.sigmoid else None
+        self.width = width
+        self.lora: Lora | None = None  # as a linear layer's
 
-    def forward(self, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, real: Tensor, adapter_slots: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Return the routes of the rows [T D], and if autograd records the call, their weights for it to follow.
 
         A row where `real` is 0 goes to no expert.
         """
         spec = self.spec
-        logits = ops.wide_logits(x, self.weight) if self._has_wide_weight else ops.logits(x, self.weight, self.bias)
+        lora = {}
+        if self.lora is not None:
+            lora = self.lora.keywords(x, adapter_slots, borders=[0, self.width], cuts=[0, spec.count])
+        if self._has_wide_weight:
+            logits = ops.wide_logits(x, self.weight, **lora)
+        else:
+            logits = ops.logits(x, self.weight, self.bias, **lora)
         rule = {
             "normalised": spec.normalised,
             "scale": self.scale,
@@ -115,11 +139,12 @@ class Experts(Layer):
         if layout.checked and (batch is not None or layout.dispatches):
             require_batch(batch, x)
         real = x.new_ones(x.shape[0], dtype=torch.int64) if batch is None else batch.slots + 1
-        shared = None if self.shared_experts is None else self.shared_experts(x)
+        adapter_slots = None if batch is None else batch.adapter_slots
+        shared = None if self.shared_experts is None else self.shared_experts(x, adapter_slots)
         if batch is not None and layout.dispatches:
-            result = self._dispatched(x, real, batch.capacity)
+            result = self._dispatched(x, real, batch.adapter_slots, batch.capacity)
         else:
-            result = self._on_every_token(x, real)
+            result = self._on_every_token(x, real, adapter_slots)
         if shared is not None:
             result = ops.plus(result, shared)
         if self._is_differentiated(x) and (layout.dispatches or self.gate_up_proj.scheme):
@@ -127,7 +152,24 @@ class Experts(Layer):
             return refuse_gradient(result, [x, *self.parameters()], f"Experts {obstacle}")
         return result
 
-    def _local_experts(self, x: Tensor, routes: Tensor, weights: Tensor | None = None) -> Tensor:
+    @property
+    def _experts_read_slots(self) -> bool:
+        """Whether the routed experts have adapters that each row chooses among."""
+        return any(layer.lora is not None and layer.lora.by_row for layer in (self.gate_up_proj, self.down_proj))
+
+    def _sorted_inputs(self, inputs: AdapterInputs, rows: Tensor, places: Tensor, rows_per_token: int) -> AdapterInputs:
+        """Sort by expert what the adapters read of each token. `rows` are the tokens that are sorted already."""
+        x = rows
+        if self.gate_up_proj.lora is not None and self.gate_up_proj.scheme:
+            x = ops.spread(inputs.x, places, rows_per_token)
+        if not self._experts_read_slots:
+            return AdapterInputs(x, None)
+        assert inputs.slots is not None
+        return AdapterInputs(x, ops.spread(inputs.slots[:, None], places, rows_per_token)[:, 0])
+
+    def _local_experts(
+        self, x: Tensor, routes: Tensor, adapter_inputs: AdapterInputs, weights: Tensor | None = None
+    ) -> Tensor:
         """Run this rank's experts on `quantized` rows, and return the partial [T D].
 
         `weights` is the router's second result. With it, the call has a backward pass.
@@ -138,13 +180,18 @@ class Experts(Layer):
         places, bounds = sorting[0], sorting[1]  # a traced value cannot be unpacked
         rows_per_token = min(self.spec.chosen, count)
         rows = ops.spread(x, places, rows_per_token, routes=routes, borders=borders, group=self.layout.peers)
+        sorted_inputs = self._sorted_inputs(adapter_inputs, rows, places, rows_per_token)
 
         # The sorted rows take many times the memory of x, so the backward pass makes them again.
         activation = self.spec.activation
-        gate_up = self.gate_up_proj(rows, bounds, source=None if weights is None else x.detach(), places=places)
+        gate_up = self.gate_up_proj(
+            rows, bounds, sorted_inputs, source=None if weights is None else x.detach(), places=places
+        )
+        hidden = activated(gate_up, activation)
         outputs = self.down_proj(
-            quantized(self.down_proj, activated(gate_up, activation)),
+            quantized(self.down_proj, hidden),
             bounds,
+            AdapterInputs(hidden, sorted_inputs.slots),
             source=None if weights is None else gate_up.detach(),
             activation=activation.kind,
             alpha=activation.alpha,
@@ -152,26 +199,37 @@ class Experts(Layer):
         )
         return ops.sum_experts(outputs, places, routes, borders, weights=weights)
 
-    def _on_every_token(self, x: Tensor, real: Tensor) -> Tensor:
+    def _on_every_token(self, x: Tensor, real: Tensor, adapter_slots: Tensor | None) -> Tensor:
         """Run the routed experts where all TP ranks hold every token."""
         if self._is_differentiated(x):
             # With a view of its own, x gets the sum of the router's and the experts' gradients as one term.
             x = x.view_as(x)
         rows = quantized(self.gate_up_proj, x)
-        routes, weights = self.gate(x, real)
-        partial = self._local_experts(rows, routes, weights)
+        routes, weights = self.gate(x, real, adapter_slots)
+        partial = self._local_experts(rows, routes, AdapterInputs(x, adapter_slots), weights)
         return self.layout.all_reduce(partial, LEAF_ORDER)  # in `batch` mode too, as DP changes who owns an expert
 
-    def _dispatched(self, x: Tensor, real: Tensor, capacity: int) -> Tensor:
+    def _dispatched(self, x: Tensor, real: Tensor, adapter_slots: Tensor, capacity: int) -> Tensor:
         """Run the routed experts on their owners. Each TP rank sends its share of the tokens, at most `capacity`."""
         layout = self.layout
         tokens = real.size(0)
         if layout.size > 1:
             x = ops.own_rows(x, group=layout.channel, dim=-2)
             real = ops.own_rows(real, group=layout.channel, dim=0)
-        routes, _ = self.gate(x, real)
+            if self._experts_read_slots or self.gate.lora is not None:
+                adapter_slots = ops.own_rows(adapter_slots, group=layout.channel, dim=0)
+        routes, _ = self.gate(x, real, adapter_slots)
         owners = {"borders": self._owner_borders, "group": self._owner_group}
-        arrivals = ops.dispatch(quantized(self.gate_up_proj, x), routes, capacity, **owners)
+
+        # An adapter reads the rows from before quantising, so with one they are quantised where they arrive.
+        is_adapted = self.gate_up_proj.lora is not None
+        arrivals = ops.dispatch(x if is_adapted else quantized(self.gate_up_proj, x), routes, capacity, **owners)
         arrived_rows, arrived_routes = arrivals[0], arrivals[1]
-        result = ops.combine(self._local_experts(arrived_rows, arrived_routes), arrived_routes, routes, **owners)
+        arrived_slots = None
+        if self._experts_read_slots:  # a row arrives at its sender's place in a gather of `capacity` rows
+            padded_slots = pad(adapter_slots, (0, capacity - adapter_slots.size(0)))
+            arrived_slots = ops.all_gather(padded_slots, rows=None, group=self._owner_group, dim=0)
+        rows = quantized(self.gate_up_proj, arrived_rows) if is_adapted else arrived_rows
+        partial = self._local_experts(rows, arrived_routes, AdapterInputs(arrived_rows, arrived_slots))
+        result = ops.combine(partial, arrived_routes, routes, **owners)
         return ops.all_gather(result, rows=tokens, group=layout.channel, dim=-2) if layout.size > 1 else result

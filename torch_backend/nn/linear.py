@@ -1,7 +1,8 @@
 """Projections, in the layout's dtype or in FP8."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, TENSOR
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.layout import Layout, as_layout
+from samesum.torch_backend.nn.lora import Lora, forward_keywords
 from samesum.torch_backend.ops.gradients import refuse_gradient
 
 Weight = Tensor | list[Tensor]  # a list has a weight for each projection, as another library's model holds them
@@ -41,6 +43,7 @@ class Linear(Layer):
         columns: The columns of the whole weights that this rank holds, of which there are `width`.
         bias_scale: A factor that the bias gets as it is loaded.
         output_leaves: How the outputs are cut and summed for the input's gradient, as keywords of `ops.linear`.
+        lora: The layer's adapters. Only a copy of the layer has any, as from `with_adapters`.
     """
 
     _holds_shards = True
@@ -67,6 +70,9 @@ class Linear(Layer):
         self.borders = [border - borders[0] for border in borders]
         self.output_leaves: dict[str, object] = {}
         self.scheme = layout.quantization if takes_fp8 else None
+        self.lora: Lora | None = None
+        self._projection_cuts = list(accumulate((len(projection.rows) for projection in projections), initial=0))
+        self._input_group = ""  # names the ranks that hold the other columns
 
         rows = sum(len(projection.rows) for projection in projections)
         self.weight = layout.parameter(rows, self.width, dtype=torch.float8_e4m3fn if self.scheme else None)
@@ -89,27 +95,42 @@ class Linear(Layer):
         """Make the input's gradient a sum over all ranks' leaves. The arguments are those of `input_gradient`."""
         self.output_leaves = {"output_cuts": cuts, "output_leaves": leaves, "output_group": self.layout.peers}
 
-    def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-        """Run the matmul. Every projection of the engine, the trainer and the patch comes through here."""
+    def _lora_keywords(self, x: Tensor, adapter_slots: Tensor | None) -> dict[str, Any]:
+        """Return the keywords that add the term of each row's adapter to the matmul. Without `lora` there are none."""
+        if self.lora is None:
+            return {}
+        return self.lora.keywords(
+            x, adapter_slots, borders=self.borders, cuts=self._projection_cuts, group=self._input_group
+        )
+
+    def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, lora: dict[str, Any]) -> Tensor:
+        """Run the matmul. Every projection of the engine, the trainer and the patch comes through here.
+
+        PyTorch's matmuls take no adapter, so with one ours run in `off` mode too.
+        """
         if self.scheme:
-            multiply = ops.library_scaled_linear if self.in_library else ops.scaled_linear
+            multiply = ops.library_scaled_linear if self.in_library and not lora else ops.scaled_linear
             packed = quantized(self, x)
-            product = multiply(packed, weight, bias, self.borders, scales=self.scales, dtype=self.layout.dtype)
+            term = forward_keywords(lora)
+            product = multiply(packed, weight, bias, self.borders, scales=self.scales, dtype=self.layout.dtype, **term)
             return refuse_gradient(product, [x], "scaled_linear")
         if isinstance(weight, list):
-            return ops.joined_linear(x, weight, bias, self.borders, **self.output_leaves)
-        if self.layout.invariant:
-            return ops.linear(x, weight, bias, self.borders, **self.output_leaves)
+            return ops.joined_linear(x, weight, bias, self.borders, **self.output_leaves, **lora)
+        if self.layout.invariant or lora:
+            return ops.linear(x, weight, bias, self.borders, **self.output_leaves, **lora)
         return ops.library_linear(x, weight, bias, **self.output_leaves)
 
-    def partial(self, x: Tensor) -> Tensor:
-        """Multiply [... width] by this rank's weight. The result is summed over this rank's columns only."""
-        self._require_rows(x, self.width)
-        return self._multiply(x, self.weight, self.bias)
+    def partial(self, x: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
+        """Multiply [... width] by this rank's weight. The result is summed over this rank's columns only.
 
-    def forward(self, x: Tensor) -> Tensor:
+        `adapter_slots` is that of a `Batch`. Only the engine's layers have adapters to choose among.
+        """
+        self._require_rows(x, self.width)
+        return self._multiply(x, self.weight, self.bias, self._lora_keywords(x, adapter_slots))
+
+    def forward(self, x: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         """Return this rank's outputs."""
-        return self.partial(x)
+        return self.partial(x, adapter_slots)
 
     def extra_repr(self) -> str:
         outputs = " + ".join(str(projection.outputs) for projection in self.projections[:3])
@@ -180,7 +201,8 @@ class RowParallelLinear(Linear):
         super().__init__(
             [ProjectionShard(None, outputs, range(outputs))], inputs, cuts.borders, bias=bias, layout=layout
         )
+        self._input_group = layout.peers
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         """Return the whole product, on every rank."""
-        return self.layout.all_reduce(self.partial(x))
+        return self.layout.all_reduce(self.partial(x, adapter_slots))

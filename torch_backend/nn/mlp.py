@@ -31,7 +31,7 @@ class Mlp(Layer):
         self.down_proj = RowParallelLinear(spec.width, width, bias=spec.bias, layout=layout)
         self.down_proj.bias_scale = self.output_scale
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Transform each row of [..., D], into [..., D] on every rank."""
-        hidden = activated(self.gate_up_proj(x), self.spec.activation)
-        return self.down_proj(scaled(hidden, self.output_scale))
+    def forward(self, x: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
+        """Transform each row of [..., D], into [..., D] on every rank. `adapter_slots` is that of a `Batch`."""
+        hidden = activated(self.gate_up_proj(x, adapter_slots), self.spec.activation)
+        return self.down_proj(scaled(hidden, self.output_scale), adapter_slots)

@@ -71,7 +71,7 @@ class SelfAttention(Layer):
             heads = self._attend_with_gradient(x, batch, cache)
         else:
             heads = self._attend_over_cache(x, batch, new_cache(self, batch.cache_pages) if cache is None else cache)
-        return self.o_proj(scaled(heads, self.output_scale))
+        return self.o_proj(scaled(heads, self.output_scale), batch.adapter_slots)
 
     def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:
         self._require_rows(x, self.width, flat=True)

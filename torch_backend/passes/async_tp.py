@@ -19,8 +19,10 @@ from samesum.torch_backend.passes.graphs import (
     replace,
     undisturbed,
 )
+from samesum.torch_backend.passes.sequence_parallel import shrink_first, users_but_adapters
 
 MATMULS = (ops.linear, ops.library_linear, ops.scaled_linear, ops.library_scaled_linear)
+NO_ADAPTERS = "PyTorch's fused matmuls take no adapter"
 
 
 def _matmul_arguments(graph: fx.Graph, matmul: fx.Node) -> dict[str, Any]:
@@ -39,12 +41,20 @@ def _splits_tokens(collective: fx.Node) -> bool:
     return example(collective) is None or example(collective).dim() > 1
 
 
+def _drops_adapter(matmul: fx.Node, op: Any) -> bool:
+    """Say whether a matmul has an adapter that the fused `op` does not take."""
+    is_pytorchs = op in (ops.pytorch_all_gather_matmul, ops.pytorch_matmul_reduce_scatter)
+    return is_pytorchs and arguments(matmul).get("lora_h") is not None
+
+
 def _fuse_scatter(graph: fx.Graph, scatter: fx.Node, op: Any) -> str:
     """Fuse a reduce-scatter with the matmul before it. Return "", or the reason why that cannot be done."""
     args = arguments(scatter)
     matmul = args["x"]
     if our_op(matmul) not in MATMULS or not _splits_tokens(scatter):
         return "no samesum matmul of tokens comes before it"
+    if _drops_adapter(matmul, op):
+        return NO_ADAPTERS
     # A node that only counts the product's tokens can count those of the matmul's input.
     token_counts = [user for user in matmul.users if user.target == "size" and user.args[1:] == (-2,)]
     if len(matmul.users) > 1 + len(token_counts):
@@ -67,13 +77,16 @@ def _fuse_gather(graph: fx.Graph, gather: fx.Node, op: Any, *, overlap: bool = T
     The gather's other users get the gathered rows from the fused op.
     """
     args = arguments(gather)
-    matmul = min(gather.users, default=gather)  # nodes compare by their place in the graph
+    matmul = min(users_but_adapters(gather), default=gather)  # nodes compare by their place in the graph
     if our_op(matmul) not in MATMULS or [name for name, arg in arguments(matmul).items() if arg is gather] != ["x"]:
         return "its first user is no samesum matmul"
     if not _splits_tokens(gather):
         return "it has no dimension of tokens"
+    if _drops_adapter(matmul, op):
+        return NO_ADAPTERS
     if not undisturbed(gather, matmul):
         return DISTURBED
+    shrink_first(graph, gather)
     # The matmul's all-reduce of its input's gradient, and the gather's choice of rows, become a reduce-scatter.
     gradient_order = LEAF_ORDER if arguments(matmul).get("output_group") == args["group"] else None
     with graph.inserting_before(matmul):

@@ -84,7 +84,7 @@ def _join_routing(graph: fx.Graph) -> Iterator[fx.Node]:
             continue
         [places] = items(sorting, 0)
         [bounds] = items(sorting, 1)
-        [spread] = (user for user in places.users if our_op(user) is ops.spread)
+        spread = min(user for user in places.users if our_op(user) is ops.spread)  # any later one is for adapters
         with graph.inserting_before(spread):
             joined = add_call(graph, chained.route_and_spread, arguments(spread), arguments(sorting), arguments(route))
             new_route, new_places, new_bounds, new_spread = (item(graph, joined, index) for index in range(4))
@@ -105,13 +105,20 @@ def _join_after_experts(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def _merge_repeated_work(graph: fx.Graph) -> None:
-    """Compute only once what each layer works out from the batch alone, such as which rows are real."""
+    """Compute only once what each layer works out from the batch alone, such as which rows are real.
+
+    Under expert parallelism, that includes the gather of the rows' adapters.
+    """
     first_calls: dict[Any, fx.Node] = {}
     from_batch = {node for node in graph.find_nodes(op="placeholder") if node.name.startswith("batch")}
     for node in list(graph.nodes):
-        is_plain_call = node.op == "call_function" and not our_op(node)
-        if is_plain_call and node.all_input_nodes and from_batch.issuperset(node.all_input_nodes):
-            first_call = first_calls.setdefault((node.target, node.args), node)
+        is_repeatable = node.op == "call_function" and our_op(node) in (None, ops.own_rows, ops.all_gather)
+        if (
+            (is_repeatable or node.target == "size")
+            and node.all_input_nodes
+            and from_batch.issuperset(node.all_input_nodes)
+        ):
+            first_call = first_calls.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
             if first_call is node:
                 from_batch.add(node)
             else:

@@ -111,6 +111,25 @@ def _quantize_first(graph: fx.Graph, gather: fx.Node, quantize: fx.Node) -> None
     graph.erase_node(gather)
 
 
+def users_but_adapters(gather: fx.Node) -> list[fx.Node]:
+    """Return a gather's users in their order, without those that compute an adapter's h from its rows."""
+    return sorted(user for user in gather.users if our_op(user) is not ops.lora_shrink or user.args[0] is not gather)
+
+
+def shrink_first(graph: fx.Graph, gather: fx.Node) -> None:
+    """Compute the h of a gather's rows before it, on this rank's rows, and gather h too.
+
+    That changes no bit, because a row's h depends on that row alone. Then no adapter needs the gathered rows.
+    """
+    for shrink in sorted(set(gather.users) - set(users_but_adapters(gather))):
+        slots = arguments(shrink)["slots"]
+        with graph.inserting_before(shrink):
+            if slots is not None:
+                slots = add_call(graph, own_rows, x=slots, group=arguments(gather)["group"], dim=0)
+            shard = add_call(graph, ops.lora_shrink, arguments(shrink), x=arguments(gather)["x"], slots=slots)
+            replace(shrink, add_call(graph, all_gather, arguments(gather), x=shard))
+
+
 def sequence_parallel(graph: fx.Graph) -> PassReport:
     """Apply the pass to `graph` in place."""
     report = PassReport(SP)
@@ -139,6 +158,8 @@ def sequence_parallel(graph: fx.Graph) -> PassReport:
         if whole in gathers and split_of(whole) == split_of(node) and undisturbed(whole, node):
             replace(node, arguments(whole)["x"])
     for gather in calls(graph, all_gather):
+        if gather in gathers and [our_op(user) for user in users_but_adapters(gather)] == [ops.quantize]:
+            shrink_first(graph, gather)
         if gather in gathers and not gather.users:
             graph.erase_node(gather)
         elif gather in gathers and (quantize := sole_quantize(gather)):

@@ -1,6 +1,6 @@
 """A step's work on the host: it chooses the padding, and turns the scheduler's chunks into NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,16 +35,25 @@ class PreparedStep(NamedTuple):
 class StepPreparer:
     """Prepares the steps of one runner, whose graphs are `graphs`. `captures` says whether those are CUDA graphs.
 
+    `adapted` returns the model with its adapters, and a number that tells it from earlier ones.
     With `pads_freely`, a step may get more padding than the replicas have decided on.
     """
 
     def __init__(
-        self, spec: ModelSpec, settings: Settings, ranged: RangedModel, graphs: Graphs, *, captures: bool
+        self,
+        spec: ModelSpec,
+        settings: Settings,
+        ranged: RangedModel,
+        adapted: Callable[[], tuple[RangedModel, int]],
+        graphs: Graphs,
+        *,
+        captures: bool,
     ) -> None:
         self._vocabulary = spec.vocabulary
         self._has_windows = bool(spec.widest_window)
         self._settings = settings
         self._ranged = ranged
+        self._adapted = adapted
         self._graphs = graphs
         replicas_must_agree = settings.enable_expert_parallel and settings.dp > 1
         self.pads_freely = captures and not settings.cudagraph_capture_sizes and not replicas_must_agree
@@ -66,7 +75,11 @@ class StepPreparer:
         batches = []
         for batch_chunks, (rows, _) in zip(chunks_by_batch, batch_sizes, strict=True):
             pages = self._page_count(chunks if graph else batch_chunks, graph=graph)
-            batches.append(batch_arrays(batch_chunks, rows, pages, padding_apart=graph, windows=self._has_windows))
+            batches.append(
+                batch_arrays(
+                    batch_chunks, rows, pages, padding_apart=graph, windows=self._has_windows, adapters=decision.adapted
+                )
+            )
 
         longest = batches[0].pages.shape[1] * KEY_BLOCK
         graph_targets = decision.rows if graph else 0
@@ -83,8 +96,9 @@ class StepPreparer:
             extents = mix.bounds(longest) if mix else batch.extents
             batch_constants.append(BatchConstants(to_torch(extents), ceil_div(fullest_rows, self._settings.tp)))
         needs = Needs.of(targets.draws)
-        form = self._ranged.form(batch_sizes[-1][0], split=decision.split)
-        key = Key(decision.rows, (longest, needs, mix))
+        ranged, version = self._adapted() if decision.adapted else (self._ranged, 0)
+        form = ranged.form(batch_sizes[-1][0], split=decision.split)
+        key = Key(decision.rows, (longest, needs, mix, version))
         return PreparedStep(StepConstants(form, batch_constants, needs), arrays, key, len(targets.rows), decision)
 
     def prepare_with_best_padding(self, chunks: Sequence[Chunk], decision: Decision, loaded_up_to: int) -> PreparedStep:
@@ -98,7 +112,7 @@ class StepPreparer:
             rows = self._graphs.rows_for(step.key)
             if rows == decision.rows:
                 return step
-            larger_graph = decide([Load(rows, decode=True)], 0, settings)
+            larger_graph = decide([Load(rows, decode=True, adapted=decision.adapted)], 0, settings)
             return self.prepare(chunks, larger_graph)
 
         # A small step with prompts can also run as a graph, which saves its launches.
@@ -107,7 +121,7 @@ class StepPreparer:
         if may_mix and len(chunks) < decision.rows <= max_rows:
             mix = Mix.of(chunks)
             if mix.rows <= min(max_rows, settings.max_num_batched_tokens):
-                mixed_graph = Decision(graph=True, split=False, rows=mix.rows, most=mix.rows)
+                mixed_graph = decision._replace(graph=True, rows=mix.rows, most=mix.rows)
                 step = self.prepare(chunks, mixed_graph, mix)
                 if self._graphs.is_worth_having(step.key):
                     return step._replace(count_prefix="mixed_")

@@ -13,7 +13,7 @@ No stage records gradients, whatever the caller's grad mode is.
 import copy
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Self
@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samesum.core.adapters.adapter import Adapter
 from samesum.core.diff.recordings import Activation
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import CacheForm
@@ -30,12 +31,13 @@ from samesum.core.scheduling.steps import MAX_STEP_TOKENS, CacheSize, Chunk, Poo
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_numpy
 from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.nn import Experts
+from samesum.torch_backend.nn import CausalLM, Experts
 from samesum.torch_backend.nn.weights.loading import copy_weights
 from samesum.torch_backend.nn.weights.readers import CheckpointReader, TensorReader
 from samesum.torch_backend.nn.weights.shards import ParameterShard, shards_of
 from samesum.torch_backend.passes.dispatch import RangedModel
 from samesum.torch_backend.ranks.group import Group
+from samesum.torch_backend.runtime.adapters import Adapters
 from samesum.torch_backend.runtime.cache import Cache
 from samesum.torch_backend.runtime.calibration import watch_inputs
 from samesum.torch_backend.runtime.compute import compute_step
@@ -55,8 +57,11 @@ HELD_BY_THE_MODEL = (
     "order",
     "transport",
     "bits_version",
+    "max_loras",
+    "max_lora_rank",
 )
 STEPS_BETWEEN_MEETINGS = 64  # replicas that share nothing meet only this often, to show that they are alive
+LESS_FOR_ADAPTERS = "lower --max-loras, --max-lora-rank or --gpu-memory-utilization"
 IDLE = Load(0, decode=True)
 
 
@@ -71,6 +76,7 @@ class TorchRunner:
         self.rank = group.rank
         self.replica = group.rank // settings.tp
         self.model = load_model(checkpoint, settings, group, size)
+        self.adapters = Adapters(self.model, settings)
         expert_layers = sum(isinstance(module, Experts) for module in self.model.modules())
         self._expert_sites = {"experts": expert_layers, "dispatch": expert_layers * self.model.layout.dispatches}
 
@@ -94,13 +100,28 @@ class TorchRunner:
         """Apply the settings' passes to the model, and start with no graphs and no counts."""
         self._settings: Settings = settings
         self.counts: Counter[str] = Counter()
-        ranges = settings.token_ranges(self.model.spec.width)
-        joins_ops &= settings.invariance != "off"
-        self.ranged = RangedModel(
-            self.model, ranges, settings.passes, overlaps=settings.enable_dbo, joins_ops=joins_ops
-        )
+        self._joins_ops = joins_ops and settings.invariance != "off"
+        self.ranged = self._rewritten(self.model)
+        self._adapted_by_version: dict[int, RangedModel] = {}
         self._graphs = Graphs(self.group.device, captures=self.captures)
-        self._preparer = StepPreparer(self.model.spec, settings, self.ranged, self._graphs, captures=self.captures)
+        self._preparer = StepPreparer(
+            self.model.spec, settings, self.ranged, self.ranged_with_adapters, self._graphs, captures=self.captures
+        )
+
+    def _rewritten(self, model: CausalLM) -> RangedModel:
+        """Apply the settings' passes to the base model, or to its copy with adapters."""
+        settings = self._settings
+        ranges = settings.token_ranges(model.spec.width)
+        return RangedModel(model, ranges, settings.passes, overlaps=settings.enable_dbo, joins_ops=self._joins_ops)
+
+    def ranged_with_adapters(self) -> tuple[RangedModel, int]:
+        """Return the forms for a step with adapters, and their version, which grows as more layers get adapters."""
+        model = self.adapters.model
+        assert model is not None
+        version = self.adapters.layer_count
+        if version not in self._adapted_by_version:
+            self._adapted_by_version = {version: self._rewritten(model)}
+        return self._adapted_by_version[version], version
 
     def under(self, settings: Settings) -> Self:
         """Return a runner with the same weights and KV cache, but other passes, graphs or overlap, and new counts."""
@@ -110,7 +131,12 @@ class TorchRunner:
         return runner
 
     def start_over(self) -> None:
-        """Keep only the weights. A failed call may have left each rank with other graphs, pages and step counts."""
+        """Keep only the weights and the adapters. All ranks call this together.
+
+        A failed call may have left each rank with other graphs, pages and step counts, and slots in other layers.
+        """
+        layer_counts = self.group.channel.peers.share("the layers with adapters", [self.adapters.layer_count])
+        self.adapters.keep_first(min(count for [count] in layer_counts))
         self._configure(self._settings)
         self.cache = Cache(self.model, self._settings, self.group)
         self._steps = self._steps_since_finish = self._loaded_up_to = 0
@@ -132,7 +158,9 @@ class TorchRunner:
         if max_tokens > self._loaded_up_to:
             with group.channel.patiently():
                 if group.device.type == "cuda":
-                    self._load_kernels(max_tokens)
+                    self._load_kernels(self._loaded_up_to, max_tokens, adapted=False)
+                    if self.adapters.model is not None:
+                        self._load_kernels(self._loaded_up_to, max_tokens, adapted=True)
                 group.channel.peers.agree("the end of loading")
             self._loaded_up_to = max_tokens
         return self.cache.size.pages
@@ -153,15 +181,41 @@ class TorchRunner:
             copy_weights(self._shards, TensorReader(tensors), tensors)
         self.group.synchronize()
 
-    def _load_kernels(self, max_tokens: int) -> None:
+    def make_room_for(self, projections: Collection[str]) -> bool:
+        """Let a GPU's cache give way to slots for these projections, and say whether it did, and so counts as empty.
+
+        All ranks call this together.
+        """
+        needed = self.adapters.missing_bytes(projections)
+        pages = self.cache.size.pages
+        # Some ranks may hold no part of a layer, so the bytes alone do not tell all of them alike.
+        if self.group.device.type == "cuda" and self.adapters.lacks_slots(projections):
+            self.cache.make_room(needed)
+        return self.cache.size.pages < pages
+
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        """Put an adapter into a slot, or empty it. All ranks of a replica call this together.
+
+        With expert parallelism, so do those of all replicas.
+        """
+        earlier_model = self.adapters.model
+        with reporting_memory(self.group, LESS_FOR_ADAPTERS):
+            self.adapters.put(slot, adapter or {})
+        if self.adapters.model is not earlier_model and self.group.device.type == "cuda":
+            group = self.group if self._settings.enable_expert_parallel else self.group.replica
+            with group.channel.patiently():
+                self._load_kernels(0, self._loaded_up_to, adapted=True)
+                group.channel.peers.agree("the end of loading an adapter")
+
+    def _load_kernels(self, loaded_tokens: int, max_tokens: int, *, adapted: bool) -> None:
         """Go through steps without launching our kernels, so that no real step compiles or keeps a peer waiting."""
-        new_sizes = [size for size in warm_up_sizes(self.ranged.ranges, max_tokens) if size > self._loaded_up_to]
+        new_sizes = [size for size in warm_up_sizes(self.ranged.ranges, max_tokens) if size > loaded_tokens]
         real_counts = self.counts
         self.counts = Counter()
         with launcher.loading_in_threads():
             for tokens in new_sizes:
                 chunks = warm_up_chunks(tokens, self.cache.size.longest)
-                wait = self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens))
+                wait = self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens, adapted=adapted))
                 wait()
         self.counts = real_counts
 
@@ -179,13 +233,19 @@ class TorchRunner:
         with recorder:
             yield recorder.activations
 
+    def _load_of(self, chunks: Sequence[Chunk]) -> Load:
+        """Describe a step's work. Until some layer has adapters, no chunk is asked for its own."""
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        adapted = self.adapters.model is not None and any(chunk.adapter for chunk in chunks)
+        return Load(tokens, decode=tokens == len(chunks), adapted=adapted)
+
     def _exchange_loads(self, load: Load) -> list[Load]:
         """Tell the other DP replicas this one's load, and return the loads of all."""
         if self._settings.dp == 1:
             return [load]
         with self.group.channel.patiently(self._steps_between_meetings):  # a replica may be in a long prefill
             by_rank = self.group.channel.peers.share(f"the agreement on step {self._steps + 1}", load)
-        return [Load(tokens, bool(decode)) for tokens, decode in by_rank[:: self._settings.tp]]
+        return [Load(tokens, bool(decode), bool(adapted)) for tokens, decode, adapted in by_rank[:: self._settings.tp]]
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         """Run a step, and wait for its output."""
@@ -194,8 +254,7 @@ class TorchRunner:
 
     def start(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> Callable[[], StepOutput]:
         """Start a step, and return a function that waits for its output."""
-        tokens = sum(len(chunk.tokens) for chunk in chunks)
-        load = Load(tokens, decode=tokens == len(chunks))
+        load = self._load_of(chunks)
         if self._steps_since_finish % self._steps_between_meetings == 0:
             loads = self._exchange_loads(load)
             self.counts["dp"] += sum(replica_load.tokens > 0 for replica_load in loads) > 1
@@ -231,8 +290,7 @@ class TorchRunner:
 
         All replicas must get the same `chunks`.
         """
-        tokens = sum(len(chunk.tokens) for chunk in chunks)
-        loads = [Load(tokens, decode=tokens == len(chunks))] * self._settings.dp
+        loads = [self._load_of(chunks)] * self._settings.dp
         step = self._preparer.prepare(chunks, decide(loads, self.replica, self._settings))
         return partial(self._on_device(step), Staging(step.arrays, self.group.device).tensors)
 
@@ -274,6 +332,8 @@ class TorchRunner:
         self.counts.update(step.constants.form.sites, steps=1, tokens=tokens, padding=decision.rows - tokens)
         self.counts[f"{step.count_prefix}graphs"] += decision.graph
         self.counts.update(self._expert_sites, splits=int(decision.split))
+        if decision.adapted:
+            self.counts["adapters"] += 1
 
         def wait() -> StepOutput:
             for wait_for_device in waits_for_device:
