@@ -56,7 +56,7 @@ test-gpu-%:
 		--gpu-record=$(RECORDS)/gpu_tests_$*.json $(PYTEST_FLAGS)
 
 test-multi-gpu:
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m multi_gpu --ignore tests/integrations/test_lm_eval.py --ignore tests/core/text --gpu-record=$(RECORDS)/multi_gpu_tests.json $(PYTEST_FLAGS)
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q -m multi_gpu --ignore tests/integrations/test_lm_eval.py --ignore tests/integrations/test_trl.py --ignore tests/core/text --gpu-record=$(RECORDS)/multi_gpu_tests.json $(PYTEST_FLAGS)
 
 # With PyTorch's caching allocator the sanitizer would miss most overruns, but a CUDA graph needs it.
 # Our ranks do not start under it, so the tests on two are left out: they launch the same kernels as the eager one.

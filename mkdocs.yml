@@ -66,6 +66,7 @@ nav:
       - docs/trainer.md
       - docs/data.md
       - docs/training.md
+      - docs/trl.md
   - Building blocks:
       - docs/layers.md
       - docs/ranks.md

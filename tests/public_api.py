@@ -21,7 +21,7 @@ MODULES = (
     "testing",
     "experiments",
 )
-NOT_PROMISED = re.compile(r"\.nn\.Batch(?!\.of$)|\.extra_repr$|\.run_job$")
+NOT_PROMISED = re.compile(r"\.nn\.Batch(?!\.of$)|\.extra_repr$|\.run_job$|\.GRPOConfig\.")
 
 
 def _parameters(function):
@@ -56,7 +56,7 @@ def _flags(command, path):
     return found
 
 
-def current(modules=(*MODULES, "integrations.lm_eval", "integrations.transformers")):
+def current(modules=(*MODULES, "integrations.lm_eval", "integrations.transformers", "integrations.trl")):
     """By name, its parameters or flags."""
     found = _flags(typer.main.get_command(import_module("samesum.cli.app").app), "samesum")
     for module in (import_module(f"samesum.{name}".rstrip(".")) for name in modules):

@@ -87,4 +87,4 @@ def test_links_lead_to_files_and_the_readme_lists_every_page():
 
 def test_the_api_reference_lists_every_public_module():
     listed = re.findall(r"^\| `samesum\.?([\w.]*)` \|", (ROOT / "docs/api.md").read_text(), re.M)
-    assert set(listed) == {*MODULES, "integrations.lm_eval", "integrations.transformers"}
+    assert set(listed) == {*MODULES, "integrations.lm_eval", "integrations.transformers", "integrations.trl"}
