@@ -26,7 +26,8 @@ class Sequence:
     logprobs: list[float | None]
     prompt_length: int | None  # of `tokens`: 0 if they lack the prompt, and None if the file does not say
     ending: dict[str, Any] = field(default_factory=dict)  # those fields of `ENDING` that the file states
-    top_logprobs: list[dict[str, float]] = field(default_factory=list)  # by token, for each new token
+    top_logprobs: list[dict[str, float]] = field(default_factory=list)  # by token, for each new or scored token
+    entropies: list[float] = field(default_factory=list)  # for each scored token
 
     def __post_init__(self) -> None:
         numbers = [x for x in self.logprobs if x is not None]
@@ -165,7 +166,8 @@ def _sequences(where: str, value: Any) -> Iterator[Sequence]:
             yield _with_ending(_sglang_response(where, meta_info), ending)
         case _:
             top_logprobs = [dict(likeliest) for likeliest in value.get("top_logprobs") or ()]
-            yield replace(_with_ending(_ours(where, value), value), top_logprobs=top_logprobs)
+            entropies = list(value.get("entropies") or ())
+            yield replace(_with_ending(_ours(where, value), value), top_logprobs=top_logprobs, entropies=entropies)
 
 
 def _in_order_of_requests(lines: list[tuple[str, Any]]) -> list[tuple[str, Any]]:

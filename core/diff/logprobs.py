@@ -103,16 +103,18 @@ def _require_same_prompt(a: Sequence, b: Sequence, shared: int) -> None:
 
 
 def _differing_field(a: Sequence, b: Sequence) -> str | None:
-    """Name the first field that both generations state, and that differs."""
-    if a.is_score or b.is_score:
+    """Name the first field that both generations, or both scores, state, and that differs."""
+    if a.is_score != b.is_score:
         return None
-    for name in ENDING:
+    for name in () if a.is_score else ENDING:
         if name in a.ending and name in b.ending and a.ending[name] != b.ending[name]:
             return name
     for pair in zip(a.top_logprobs, b.top_logprobs, strict=False):
         fewer, more = sorted(pair, key=len)  # the runs may have asked for different numbers of them
         if not fewer.items() <= more.items():
             return "top_logprobs"
+    if any(left != right for left, right in zip(a.entropies, b.entropies, strict=False)):
+        return "entropies"
     return None
 
 

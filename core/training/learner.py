@@ -10,6 +10,7 @@ import numpy as np
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.model.tensors import ROUTER
+from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Progress, Recipe, Update
 from samesum.core.training.trainable import WHOLE_MODEL, Trainable
@@ -19,9 +20,11 @@ STATES = (MASTERS, "first_moments", "second_moments")
 
 
 class Distribution(NamedTuple):
-    """The sampler's settings under which one call turns logits into logprobs."""
+    """The sampler's settings under which one call turns logits into logprobs, and whether it wants the entropies."""
 
     temperature: float = 1.0
+    filters: Filters = NO_FILTERS
+    entropy: bool = False
 
 
 class PassInputs(NamedTuple):
@@ -36,6 +39,7 @@ class PackOutputs(NamedTuple):
     """What a pack's forward pass gives for each of its rows. The `Pack` has a gradient for each field."""
 
     logprobs: np.ndarray  # float32 [T]
+    entropies: np.ndarray | None = None  # float32 [T], if the `Distribution` wants them
 
 
 OutputsByPack = dict[int, PackOutputs]  # by the index in `PassInputs.packs`, for the packs that a rank reports

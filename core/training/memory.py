@@ -11,6 +11,7 @@ from samesum.core.model.tensors import block_shapes, parameter_count
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.scheduling.memory import GPU_LOGITS
+from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import STATES
 from samesum.core.training.packs import Pack
@@ -56,6 +57,11 @@ def activation_bytes(spec: ModelSpec, settings: Settings, rows: int, *, recomput
     gradients = 4 * ceil_div(max(block_sizes) + 2 * spec.vocabulary * spec.width, tp)
     logits = 8 * min(rows * spec.vocabulary, GPU_LOGITS)
     return activations + gradients + logits
+
+
+def filter_bytes(spec: ModelSpec, filters: Filters, rows: int) -> int:
+    """Estimate the bytes that the sampler's filters add to `activation_bytes`, for their copies of some logits."""
+    return 0 if filters == NO_FILTERS else 8 * min(rows * spec.vocabulary, GPU_LOGITS)
 
 
 def require_host_room(spec: ModelSpec, settings: Settings) -> None:

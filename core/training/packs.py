@@ -20,6 +20,7 @@ class Pack(NamedTuple):
     tokens: np.ndarray  # int64 [T]
     targets: np.ndarray  # int64 [T]: the token that follows each
     grad: np.ndarray  # float32 [T]: the gradient of the loss with respect to each target's logprob
+    grad_entropies: np.ndarray | None = None  # the same for each row's entropy, or None if that is 0 throughout
 
     def teaches_to_end_with(self, token: int) -> bool:
         """Say whether the token is one of the last three in a run of rewarded targets."""
@@ -51,24 +52,31 @@ def sequences_by_pack(sequences: Sequence[Sequence[int]], pack_tokens: int) -> l
     return [range(start, stop) for start, stop in pairwise([*starts, len(sequences)])]
 
 
-def pack_of(sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray]) -> Pack:
+def pack_of(
+    sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray], entropy_weights: Sequence[np.ndarray] = ()
+) -> Pack:
     """Join sequences into one pack.
 
     `weights` has an array for each sequence, with a weight for each target's logprob. The loss is minus the weighted
-    sum.
+    sum. `entropy_weights` are the same for the entropies, or are empty.
     """
     with_rows = [tokens for tokens in sequences if len(tokens) > 1]
+    weighs_entropy = any(row.any() for row in entropy_weights)
     return Pack(
         lengths=tuple(len(tokens) - 1 for tokens in with_rows),
         tokens=np.concatenate([tokens[:-1] for tokens in with_rows], dtype=np.int64),
         targets=np.concatenate([tokens[1:] for tokens in with_rows], dtype=np.int64),
         grad=-np.concatenate(weights, dtype=np.float32),
+        grad_entropies=-np.concatenate(entropy_weights, dtype=np.float32) if weighs_entropy else None,
     )
 
 
-def packs_of(sequences: Sequence[Sequence[int]], weights: Sequence[np.ndarray], pack_tokens: int) -> list[Pack]:
+def packs_of(
+    sequences: Sequence[Sequence[int]],
+    weights: Sequence[np.ndarray],
+    pack_tokens: int,
+    entropy_weights: Sequence[np.ndarray] = (),
+) -> list[Pack]:
     """Return the `pack_of` each group that `sequences_by_pack` finds."""
-    return [
-        pack_of(sequences[indices.start : indices.stop], weights[indices.start : indices.stop])
-        for indices in sequences_by_pack(sequences, pack_tokens)
-    ]
+    parts = [slice(indices.start, indices.stop) for indices in sequences_by_pack(sequences, pack_tokens)]
+    return [pack_of(sequences[part], weights[part], entropy_weights[part]) for part in parts]

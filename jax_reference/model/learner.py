@@ -15,7 +15,7 @@ from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shapes import Shape
 from samesum.core.progress import note
-from samesum.core.scheduling.sampling import logit_scales
+from samesum.core.scheduling.sampling import scoring_draw
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import (
     MASTERS,
@@ -32,7 +32,7 @@ from samesum.core.training.recipe import Update
 from samesum.core.training.trainable import LEARNED_SLOT, WHOLE_MODEL, Trainable
 from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.ieee import add, div, float64_on_cpu, mul, narrow, raw_bits, sqrt, sub, widen
-from samesum.jax_reference.model import layers
+from samesum.jax_reference.model import scores
 from samesum.jax_reference.model.parameters import Skeleton, parameters, weights_of
 from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.jax_reference.model.traced import gradients
@@ -56,10 +56,15 @@ def _pack_program(
 
     The weights are the leaves of a pytree of this `structure`: the model's by name, and the adapter's terms. The
     gradients are those of the `trained` tensors, or None without gradients. The compiler drops all work for others.
+    An empty `grad_entropies` stands for None.
     """
     temperature = distribution.temperature
+    filters = distribution.filters
+    draw = scoring_draw(temperature, filters)
 
-    def run(tokens: Array, targets: Array, grad: Array, *weights: Array) -> tuple[list[Array], Array | None]:
+    def run(
+        tokens: Array, targets: Array, grad: Array, grad_entropies: Array, *weights: Array
+    ) -> tuple[list[Array], Array | None]:
         by_name, adapter = jax.tree.unflatten(structure, weights)
         grads, logits = gradients(
             grad,
@@ -70,12 +75,17 @@ def _pack_program(
             lengths=lengths,
             settings=settings,
             temperature=temperature,
+            filters=filters,
+            grad_entropies=grad_entropies if grad_entropies.size else None,
             adapter=adapter,
         )
         unpadded = [grads[name][tuple(map(slice, shape))] for name, shape in trained]  # an adapter's rank is padded
         flat = narrow(jnp.concatenate([tensor.ravel() for tensor in unpadded]), "float32")
-        _, logprobs = layers.logprobs(logits, targets, logit_scales(temperature))
-        return [logprobs], flat if with_gradients else None
+        seen = scores.seen_tokens(tokens, lengths, logits.shape[1]) if filters.penalises else None
+        outputs = [scores.logprobs(logits, targets, seen, draw)]
+        if distribution.entropy:
+            outputs.append(scores.entropies(logits, np.array([draw], np.float64)))
+        return outputs, flat if with_gradients else None
 
     return Program("a pack's gradients", run, input_types)
 
@@ -150,7 +160,8 @@ class ReferenceLearner:
 
     def _run(self, pack: Pack, inputs: PassInputs, *, with_gradients: bool) -> PackOutputs:
         """Return a pack's outputs. With gradients, also add those to the sum."""
-        lengths, *arrays = pack
+        grad_entropies = np.zeros(0, np.float32) if pack.grad_entropies is None else pack.grad_entropies
+        arrays = [pack.tokens, pack.targets, pack.grad, grad_entropies]
         adapter = self._runner.adapters[LEARNED_SLOT] if self._adapted else {}
         weights, structure = jax.tree.flatten((weights_of(self._model), adapter))
         arrays += weights
@@ -159,7 +170,7 @@ class ReferenceLearner:
             input_types=tuple(ShapeDtypeStruct(array.shape, array.dtype) for array in arrays),
             structure=structure,
             trained=tuple(self._shapes.items()),
-            lengths=lengths,
+            lengths=pack.lengths,
             settings=self._settings,
             distribution=inputs.distribution,
             with_gradients=with_gradients,

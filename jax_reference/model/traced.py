@@ -12,10 +12,11 @@ from samesum.core.model.shards import cut_points
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import EMBEDDING
 from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
-from samesum.core.scheduling.sampling import logit_scales
+from samesum.core.scheduling.sampling import logit_scales, scoring_draw
+from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.settings import Settings
 from samesum.jax_reference.ieee import add, mul, narrow, rounded, widen
-from samesum.jax_reference.model import layers
+from samesum.jax_reference.model import layers, scores
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.blocks import Activations, Backward, Projection
@@ -84,6 +85,8 @@ def gradients(
     lengths: tuple[int, ...],
     settings: Settings,
     temperature: float,
+    filters: Filters = NO_FILTERS,
+    grad_entropies: Array | None = None,
     tied_in: str = "float32",
     adapter: Terms = NO_TERMS,
 ) -> tuple[dict[str, Array], Array]:
@@ -92,6 +95,8 @@ def gradients(
     `grad` is the gradient of the targets' logprobs [T], or without targets that of the logits [T V]. A tied table has
     one gradient as the head and one as the embedding: each is rounded to `tied_in`, and they are added. The
     gradients of an `adapter`'s matrices come with the others, with their rank padded to at least that of its terms.
+
+    The logprobs are those under the `filters`. `grad_entropies` [T] is the gradient of the entropies, if they have one.
     """
     model: Decoder = skeleton.filled(weights)
     if part := _part_without_backward(model.spec):
@@ -103,7 +108,11 @@ def gradients(
     backward = Backward(run, dtype)
 
     grad = nan_if_outside(widen(grad), spec.vocabulary, tokens, targets)
-    if targets is not None:
+    if filters != NO_FILTERS or grad_entropies is not None:
+        seen = scores.seen_tokens(tokens, lengths, spec.vocabulary) if filters.penalises else None
+        grad_entropies = None if grad_entropies is None else widen(grad_entropies)
+        grad = scores.gradient(grad, grad_entropies, forward.logits, targets, seen, scoring_draw(temperature, filters))
+    elif targets is not None:
         grad = rows.logprobs(grad, forward.logits, targets, logit_scales(temperature), "float32")
     if spec.logit_cap:
         grad = rows.soft_cap(grad, forward.logits, spec.logit_cap)

@@ -35,6 +35,7 @@ class BatchRun:
 
     Attributes:
         logprobs: Those of each sequence that has run forward, by its index.
+        entropies: The same, or empty if `distribution` does not want them.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class BatchRun:
         self._pack_tokens = pack_tokens
         self._inputs_without_packs = PassInputs([], distribution, recompute)
         self.logprobs: dict[int, np.ndarray] = {}
+        self.entropies: dict[int, np.ndarray] = {}
 
     def _rounds(self) -> list[range]:
         """Return the indices of each round's sequences."""
@@ -63,12 +65,19 @@ class BatchRun:
         packs_by_round = [by_pack[first : first + replicas] for first in range(0, len(by_pack), replicas)]
         return [range(packs[0].start, packs[-1].stop) for packs in packs_by_round]
 
-    def _packs(self, indices: range, weights: Sequence[np.ndarray] | None = None) -> list[Pack]:
+    def _packs(
+        self, indices: range, weights: Sequence[np.ndarray] | None = None, entropy_weights: Sequence[np.ndarray] = ()
+    ) -> list[Pack]:
         """Return the packs of these sequences, which start at a pack's border. With no weights, they get zeros."""
         sequences = self._sequences[indices.start : indices.stop]
         if weights is None:
             weights = [np.zeros(len(tokens) - 1, np.float32) for tokens in sequences]
-        return packs_of(sequences, weights, self._pack_tokens)
+        return packs_of(sequences, weights, self._pack_tokens, entropy_weights)
+
+    def _packs_under(self, loss: Loss, indices: range) -> list[Pack]:
+        """Return the packs of these sequences, with their weights from a `loss` over all sequences."""
+        part = slice(indices.start, indices.stop)
+        return self._packs(indices, loss.weights[part], loss.entropy_weights[part])
 
     def _require_runnable(self, kind_of_loss: str, weights: Sequence[np.ndarray] = ()) -> None:
         """Refuse a call that a CPU has no room for, or that differs between a launcher's processes."""
@@ -84,11 +93,13 @@ class BatchRun:
         )
 
     def _run(self, run_packs: Callable[[PassInputs], list[PackOutputs]], indices: range, packs: list[Pack]) -> None:
-        """Have the accumulator run the packs of these sequences, and keep each sequence's logprobs."""
+        """Have the accumulator run the packs of these sequences, and keep each sequence's outputs."""
         by_pack = run_packs(self._inputs_without_packs._replace(packs=packs))
         logprobs = np.concatenate([outputs.logprobs for outputs in by_pack])
         ends = np.cumsum([len(self._sequences[index]) - 1 for index in indices])
         self.logprobs.update(zip(indices, np.split(logprobs, ends[:-1]), strict=True))
+        if entropies := [outputs.entropies for outputs in by_pack if outputs.entropies is not None]:
+            self.entropies.update(zip(indices, np.split(np.concatenate(entropies), ends[:-1]), strict=True))
 
     def _user_loss(self, indices: range, compute: Callable[[], Loss]) -> Loss:
         """Compute and check the loss of these sequences, which signals may interrupt.
@@ -100,24 +111,30 @@ class BatchRun:
                 loss = compute()
                 for index, weights in zip(indices, loss.weights, strict=True):
                     weights_of_sequence(f"the loss's gradient[{index}]", weights, self._sequences[index])
+                for index, weights in zip(indices, loss.entropy_weights, strict=False):
+                    weights_of_sequence(f"the loss's gradient of entropies[{index}]", weights, self._sequences[index])
         except BaseException:
             self._backend.processes_where(True, _END_OF_LOSS)
             raise
         if failed := self._backend.processes_where(False, _END_OF_LOSS):
             raise RankError(f"the loss function failed on rank {some_of(list(map(str, failed)))}")
-        self._backend.require_same(**{"gradients of the loss": lambda: [row.tobytes() for row in loss.weights]})
+        gradients = [*loss.weights, *loss.entropy_weights]
+        self._backend.require_same(**{"gradients of the loss": lambda: [row.tobytes() for row in gradients]})
         return loss
 
-    def with_weights(self, weights: list[np.ndarray]) -> Loss:
-        """Add the gradient of -sum(weight * logprob)."""
-        self._require_runnable("weights", weights)
+    def with_weights(self, weights: list[np.ndarray], entropy_weights: list[np.ndarray]) -> Loss:
+        """Add the gradient of -sum(weight * logprob) - sum(entropy weight * entropy). The second list may be empty."""
+        all_weights = [*weights, *entropy_weights]
+        self._require_runnable("weights", all_weights)
         indices = range(len(self._sequences))
-        self._run(self._accumulator.accumulate, indices, self._packs(indices, weights))
-        logprobs = np.concatenate([self.logprobs[index] for index in indices], dtype=np.float64)
+        self._run(self._accumulator.accumulate, indices, self._packs(indices, weights, entropy_weights))
+        outputs = [self.logprobs[index] for index in indices]
+        if entropy_weights:
+            outputs += [self.entropies[index] for index in indices]
         with np.errstate(invalid="ignore"):
-            terms = logprobs * -np.concatenate(weights)
+            terms = np.concatenate(outputs, dtype=np.float64) * -np.concatenate(all_weights)
         value = math.fsum(terms.tolist()) if np.isfinite(terms).all() else math.nan
-        return Loss(value, {}, weights)
+        return Loss(value, {}, weights, entropy_weights)
 
     def with_loss(self, function: LossFunction) -> Loss:
         """Add the gradient of the sum of a function over the sequences. Each round runs forward once."""
@@ -125,13 +142,14 @@ class BatchRun:
         losses: list[Loss] = []
 
         def loss_of_round(indices: range) -> Loss:
-            losses.extend(loss_of_sequence(function, index, self.logprobs[index]) for index in indices)
+            for index in indices:
+                losses.append(loss_of_sequence(function, index, self.logprobs[index], self.entropies.get(index)))
             return total_loss(losses[indices.start :])
 
         for indices in self._rounds():
             self._run(self._accumulator.forward, indices, self._packs(indices))
             round_loss = self._user_loss(indices, partial(loss_of_round, indices))
-            self._accumulator.backward(self._packs(indices, round_loss.weights))
+            self._accumulator.backward(self._packs(indices, round_loss.weights, round_loss.entropy_weights))
         return total_loss(losses)
 
     def with_batch_loss(self, function: BatchLossFunction) -> Loss:
@@ -145,10 +163,11 @@ class BatchRun:
             self._run(self._accumulator.forward, indices, self._packs(indices))
         all_indices = range(len(self._sequences))
         logprobs = [self.logprobs[index] for index in all_indices]
-        loss = self._user_loss(all_indices, partial(loss_of_batch, function, logprobs))
+        entropies = [self.entropies[index] for index in sorted(self.entropies)]
+        loss = self._user_loss(all_indices, partial(loss_of_batch, function, logprobs, entropies))
 
         first_round = rounds[0]
-        self._accumulator.backward(self._packs(first_round, loss.weights[: first_round.stop]))
+        self._accumulator.backward(self._packs_under(loss, first_round))
         if later := all_indices[first_round.stop :]:
-            self._run(self._accumulator.accumulate, later, self._packs(later, loss.weights[later.start :]))
+            self._run(self._accumulator.accumulate, later, self._packs_under(loss, later))
         return loss

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from samesum.backends.learning import TrainingClient
 from samesum.core.errors import InputError, NotFiniteError, require_positive_number, warn
 from samesum.core.interrupts import SignalHold, holding_signals
+from samesum.core.settings.filters import Filters, checked_entropy, checked_filters
 from samesum.core.training.contents import Contents
 from samesum.core.training.learner import Distribution
 from samesum.core.training.recipe import Progress, Recipe
@@ -24,6 +25,7 @@ class ForwardBackward:
     loss: float
     logprobs: list[list[float]]  # for each sequence, of each token after the first
     metrics: dict[str, float]  # those of the loss function; with `loss=`, each is summed over the sequences
+    entropies: list[list[float]] | None = None  # in the places of `logprobs`, if they were asked for
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Step:
     grad_norm: float  # before clipping
     logprobs: list[list[float]]  # for each sequence, of each token after the first, before the step
     metrics: dict[str, float] = field(default_factory=dict)
+    entropies: list[list[float]] | None = None  # in the places of `logprobs`, if they were asked for
 
 
 class TrainingCalls(Engine):
@@ -99,12 +102,15 @@ class TrainingCalls(Engine):
         *,
         loss: LossFunction | None,
         batch_loss: BatchLossFunction | None,
+        entropy_weights: Iterable[Sequence[float]] | None,
         distribution: Distribution,
     ) -> ForwardBackward:
         """Check a call's inputs, and add their gradient within a call of the accumulator."""
         functions = [function for function in (loss, batch_loss) if function is not None]
         if len(functions) + (weights is not None) != 1 or not all(map(callable, functions)):
             raise InputError("give either weights, or a function as loss or as batch_loss")
+        if functions and entropy_weights is not None:
+            raise InputError("entropy_weights go with weights; give entropy=True, and the function gets the entropies")
         sequences = checked_sequences(token_ids, self._model.checkpoint.spec)
         run = BatchRun(
             self._model.backend,
@@ -120,9 +126,13 @@ class TrainingCalls(Engine):
         elif batch_loss is not None:
             result = run.with_batch_loss(batch_loss)
         else:
-            result = run.with_weights(checked_weights("weights", weights, sequences))
+            result = run.with_weights(
+                checked_weights("weights", weights, sequences),
+                [] if entropy_weights is None else checked_weights("entropy_weights", entropy_weights, sequences),
+            )
         logprobs = [run.logprobs[index].tolist() for index in range(len(sequences))]
-        return ForwardBackward(result.value, logprobs, result.metrics)
+        entropies = [run.entropies[index].tolist() for index in range(len(sequences))] if distribution.entropy else None
+        return ForwardBackward(result.value, logprobs, result.metrics, entropies)
 
     def _optim_step(self, recipe: Recipe) -> OptimStep:
         """Make a step from the accumulated gradients. The caller holds signals, and no request is unfinished."""
@@ -152,7 +162,13 @@ class TrainingCalls(Engine):
         *,
         loss: LossFunction | None = None,
         batch_loss: BatchLossFunction | None = None,
+        entropy_weights: Iterable[Sequence[float]] | None = None,
+        entropy: bool = False,
         temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
     ) -> ForwardBackward:
         """Add the gradient of a loss to that of the earlier calls since the last step. No weight changes.
 
@@ -170,20 +186,35 @@ class TrainingCalls(Engine):
                 backward pass.
             batch_loss: For `batch_loss(logprobs)`, with a list of all sequences' logprobs. All packs but the first of
                 each replica then run forward twice.
+            entropy_weights: Adds -sum(entropy weight * entropy) to the loss of `weights`, and has their shape. So a
+                positive one raises the entropy. It turns on `entropy`.
+            entropy: Whether to compute the entropy in each token's place, at the temperature and with no filter or
+                penalty. The result then has `entropies`, and a function gets them as one more argument.
             temperature: Divides the logits, as in the sampler's `processed_logprobs`.
+            top_k: As in the sampler, but a sequence's own token always stays in. The threshold has no gradient.
+            top_p: The same, for top-p.
+            min_p: The same, for min-p.
+            repetition_penalty: As in the sampler, on each sequence's tokens so far.
 
         Raises:
             InputError: The inputs are bad, or a pack does not fit in memory.
             NotFiniteError: A weight, or a function's gradient, is not finite.
         """
-        distribution = _checked_distribution(temperature)
+        filters = checked_filters(top_k, top_p, min_p, repetition_penalty)
+        distribution = _checked_distribution(temperature, filters, entropy, entropy_weights)
         with (
             self._alone("forward_backward"),
             SignalHold("finishing forward_backward") as hold,
             self._learning.accumulator.call(),
         ):
             return self._forward_backward(
-                hold, token_ids, weights, loss=loss, batch_loss=batch_loss, distribution=distribution
+                hold,
+                token_ids,
+                weights,
+                loss=loss,
+                batch_loss=batch_loss,
+                entropy_weights=entropy_weights,
+                distribution=distribution,
             )
 
     def optim_step(self, *, lr: float | None = None) -> OptimStep:
@@ -210,7 +241,13 @@ class TrainingCalls(Engine):
         *,
         loss: LossFunction | None = None,
         batch_loss: BatchLossFunction | None = None,
+        entropy_weights: Iterable[Sequence[float]] | None = None,
+        entropy: bool = False,
         temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
         lr: float | None = None,
     ) -> Step:
         """Call `forward_backward` and then `optim_step`, whose arguments these are.
@@ -218,7 +255,8 @@ class TrainingCalls(Engine):
         A step that fails, as for a gradient that is not finite or a lack of memory, changes no weight. Ctrl-C lets the
         step end first, unless a loss function is still to return. `steps` says whether it was made.
         """
-        distribution = _checked_distribution(temperature)
+        filters = checked_filters(top_k, top_p, min_p, repetition_penalty)
+        distribution = _checked_distribution(temperature, filters, entropy, entropy_weights)
         recipe = self._recipe_at(lr)
         with (
             self._alone("step"),
@@ -227,7 +265,13 @@ class TrainingCalls(Engine):
         ):
             with self._learning.accumulator.call():
                 result = self._forward_backward(
-                    hold, token_ids, weights, loss=loss, batch_loss=batch_loss, distribution=distribution
+                    hold,
+                    token_ids,
+                    weights,
+                    loss=loss,
+                    batch_loss=batch_loss,
+                    entropy_weights=entropy_weights,
+                    distribution=distribution,
                 )
                 with self._model.between_requests():  # a loss function may have submitted one
                     self._require_same_step(recipe)
@@ -240,6 +284,7 @@ class TrainingCalls(Engine):
             self._learning.accumulator.drop()
 
 
-def _checked_distribution(temperature: float) -> Distribution:
+def _checked_distribution(temperature: float, filters: Filters, entropy: bool, entropy_weights: object) -> Distribution:
     """Check a call's sampling settings, and return them as one record."""
-    return Distribution(require_positive_number("the temperature", temperature))
+    wants_entropies = checked_entropy(entropy) or entropy_weights is not None
+    return Distribution(require_positive_number("the temperature", temperature), filters, wants_entropies)

@@ -1,4 +1,4 @@
-"""Calls a user's loss function on logprobs, and turns its gradient into a weight for each token."""
+"""Calls a user's loss function on logprobs and entropies, and turns its gradient into weights for each token."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +11,8 @@ from samesum.core.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-LossFunction = Callable[[int, Any], Any]  # takes a sequence's index and its logprobs
-BatchLossFunction = Callable[[list[Any]], Any]  # takes all sequences' logprobs
+LossFunction = Callable[..., Any]  # takes a sequence's index, its logprobs, and if they were asked for, its entropies
+BatchLossFunction = Callable[..., Any]  # takes a list of all sequences' logprobs, and likewise of their entropies
 
 
 class Loss(NamedTuple):
@@ -21,6 +21,7 @@ class Loss(NamedTuple):
     value: float
     metrics: dict[str, float]
     weights: list[np.ndarray]  # for each sequence, minus the gradient of the loss with respect to its logprobs
+    entropy_weights: list[np.ndarray]  # the same for its entropies. It is empty if the loss has no access to them
 
 
 def total_loss(losses: Sequence[Loss]) -> Loss:
@@ -30,6 +31,7 @@ def total_loss(losses: Sequence[Loss]) -> Loss:
         value=_exact_sum([loss.value for loss in losses]),
         metrics={name: _exact_sum([loss.metrics.get(name, 0.0) for loss in losses]) for name in names},
         weights=[weights for loss in losses for weights in loss.weights],
+        entropy_weights=[weights for loss in losses for weights in loss.entropy_weights],
     )
 
 
@@ -66,13 +68,21 @@ def _checked_metrics(what: str, metrics: Mapping[Any, Any]) -> dict[str, float]:
     return numbers
 
 
-def _differentiate(what: str, function: BatchLossFunction, logprobs: Sequence[np.ndarray]) -> Loss:
-    """Call a function on the logprobs as torch tensors, and take its gradient. `what` names the loss in an error."""
+def _differentiate(
+    what: str, function: BatchLossFunction, logprobs: Sequence[np.ndarray], entropies: Sequence[np.ndarray]
+) -> Loss:
+    """Call a function on the logprobs, and any entropies, as lists of torch tensors, and take its gradient.
+
+    `what` names the loss in an error.
+    """
     import torch
 
+    count = len(logprobs)
     with torch.inference_mode(False), torch.enable_grad():
-        inputs = [torch.tensor(row, dtype=torch.float32, device="cpu", requires_grad=True) for row in logprobs]
-        result = function(list(inputs))
+        inputs = [
+            torch.tensor(row, dtype=torch.float32, device="cpu", requires_grad=True) for row in (*logprobs, *entropies)
+        ]
+        result = function(inputs[:count], inputs[count:]) if entropies else function(inputs[:count])
         has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         loss, metrics = result if has_metrics else (result, {})
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
@@ -86,14 +96,20 @@ def _differentiate(what: str, function: BatchLossFunction, logprobs: Sequence[np
                 "logprobs, and that would get no gradient. Detach it, or for a loss across sequences, give batch_loss"
             )
         grads = torch.autograd.grad(loss, inputs, materialize_grads=True)
-    return Loss(loss.item(), _checked_metrics(what, metrics), [-grad.detach().numpy() for grad in grads])
+    weights = [-grad.detach().numpy() for grad in grads]
+    return Loss(loss.item(), _checked_metrics(what, metrics), weights[:count], weights[count:])
 
 
-def loss_of_sequence(function: LossFunction, index: int, logprobs: np.ndarray) -> Loss:
-    """Return `function(index, logprobs)` with its gradient."""
-    return _differentiate(f"the loss of sequence {index}", lambda inputs: function(index, inputs[0]), [logprobs])
+def loss_of_sequence(function: LossFunction, index: int, logprobs: np.ndarray, entropies: np.ndarray | None) -> Loss:
+    """Return `function(index, logprobs)`, or `function(index, logprobs, entropies)`, with its gradient."""
+
+    def on_lists(*lists: list["Tensor"]) -> Any:
+        return function(index, *(tensor for [tensor] in lists))
+
+    what = f"the loss of sequence {index}"
+    return _differentiate(what, on_lists, [logprobs], [] if entropies is None else [entropies])
 
 
-def loss_of_batch(function: BatchLossFunction, logprobs: Sequence[np.ndarray]) -> Loss:
-    """Return `function(logprobs)` with its gradient."""
-    return _differentiate("the batch's loss", function, logprobs)
+def loss_of_batch(function: BatchLossFunction, logprobs: Sequence[np.ndarray], entropies: Sequence[np.ndarray]) -> Loss:
+    """Return `function(logprobs)`, or with any entropies `function(logprobs, entropies)`, with its gradient."""
+    return _differentiate("the batch's loss", function, logprobs, entropies)

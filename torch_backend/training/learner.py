@@ -17,7 +17,7 @@ from samesum.core.numerics.constants import GRADIENT_ROWS, SQUARE_LIMBS
 from samesum.core.settings.pass_ranges import ASYNC_TP, SP
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, STATES, OutputsByPack, PassInputs, Piece
-from samesum.core.training.memory import LESS_MEMORY, activation_bytes
+from samesum.core.training.memory import LESS_MEMORY, activation_bytes, filter_bytes
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
 from samesum.torch_backend.nn import CausalLM
@@ -115,6 +115,7 @@ class TorchLearner:
         longest_pack = max(len(pack.tokens) for pack in inputs.packs)
         spec = self._runner.model.spec
         pack_bytes = activation_bytes(spec, self._settings, longest_pack, recompute=inputs.recompute)
+        pack_bytes += filter_bytes(spec, inputs.distribution.filters, longest_pack)
         self._runner.cache.make_room(self._sums.bytes_to_come + pack_bytes)
 
     def _forward_round(self, inputs: PassInputs) -> _Round:

@@ -39,6 +39,7 @@ def padded(pack: Pack, row_multiple: int) -> Pack:
         tokens=np.append(pack.tokens, pack.tokens[repeated_rows]),
         targets=np.append(pack.targets, pack.targets[repeated_rows]),
         grad=np.pad(pack.grad, (0, missing)),
+        grad_entropies=None if pack.grad_entropies is None else np.pad(pack.grad_entropies, (0, missing)),
     )
 
 
@@ -74,21 +75,33 @@ class PackPass:
         self._row_multiple = row_multiple
         self.take_gradients(pack)
         pack = padded(pack, row_multiple)
+        tokens = to_torch(pack.tokens, device)
         targets = to_torch(pack.targets, device)
         self._runs: list[_StageRun] = []
 
         def head(hidden: Tensor) -> list[Tensor]:
-            return [model.lm_head.logprobs(hidden, targets, temperature=distribution.temperature)]
+            scores = model.lm_head.logprobs(
+                hidden,
+                targets,
+                temperature=distribution.temperature,
+                **distribution.filters._asdict(),
+                inputs=tokens,
+                lengths=pack.lengths,
+                entropy=distribution.entropy,
+            )
+            return list(scores) if distribution.entropy else [scores]
 
         embedding, *blocks = stages
-        values = self._run(embedding, embedding, [to_torch(pack.tokens, device), Batch.of(model, pack.lengths)])
+        values = self._run(embedding, embedding, [tokens, Batch.of(model, pack.lengths)])
         for block in blocks:
             values = self._run(block, block, values, recompute=recompute)
         self._outputs = [output.detach() for output in self._run(head, model.lm_head, values)]
 
     def take_gradients(self, pack: Pack) -> None:
         """Take the gradients of the head's outputs from `pack`, which has the same sequences."""
-        self._grad_outputs = [to_torch(padded(pack, self._row_multiple).grad, self._device)]
+        pack = padded(pack, self._row_multiple)
+        grads = (pack.grad, pack.grad_entropies)
+        self._grad_outputs = [to_torch(grad, self._device) for grad in grads if grad is not None]
 
     def outputs(self) -> PackOutputs:
         """Copy the head's outputs to the host, without the padding. This waits for the GPU."""
@@ -117,6 +130,10 @@ class PackPass:
         """
         gradients: dict[Tensor, Tensor] = {}
         grads = self._grad_outputs
+        head_run = self._runs[-1]
+        assert head_run.outputs is not None
+        self._runs[-1] = head_run._replace(outputs=head_run.outputs[: len(grads)])  # the entropies may have no gradient
+        del head_run  # so that its activations go with its backward pass
         while self._runs:
             grads = _run_backward(self._runs.pop(), grads, gradients)
             yield gradients

@@ -133,6 +133,14 @@ def test_generations_with_the_same_tokens_can_differ_in_another_field(compared, 
     assert f"differs in {name}" in samesum("diff", "ours", "theirs").out
 
 
+@pytest.mark.parametrize("change", [{"entropies": [1.0, 2.5]}, {"top_logprobs": [{"7": -1.5}, {}]}], ids=str)
+def test_scores_with_the_same_logprobs_can_differ_in_another_field(compared, change):
+    ours = SCORED | {"entropies": [1.0, 2.0], "top_logprobs": [{"7": -1.0}, {}]}
+    status, gap, _ = compared(ours, ours | change)
+    assert (status, gap["first_differing_field"]) == (1, [0, *change])
+    assert compared(ours, ours)[0] == compared(ours, SCORED)[0] == 0
+
+
 def answer(message, finish_reason="stop"):
     [choice] = chat(ids(NEW), DRAWN)["choices"]
     return {"choices": [choice | {"message": message, "finish_reason": finish_reason}]}
