@@ -68,7 +68,7 @@ GPU_PARTS = {
     "families": ("model_parts", "latent"),
     "engine": ("engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
     "training": ("gradients", "model_gradients", "patch", "head_scores"),
-    "trainer": ("trainer", "calls", "optimizer", "saved", "accidents", "filters"),
+    "trainer": ("trainer", "trained_parts", "calls", "optimizer", "saved", "accidents", "filters"),
     "node": ("doctor", "multi_gpu"),
     "commands": (),
 }

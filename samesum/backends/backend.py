@@ -1,12 +1,13 @@
 """The host's side of every backend: it keeps the backlog of requests, and sends the replicas turns to run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import TypeVar
 
 from samesum.backends.messages import Around, CallFunction, LoadModel, Message, Reply, RunTurn, SetAdapters
+from samesum.core.adapters.adapter import Adapter
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import ModelRunner, RecordingRunner
@@ -194,7 +195,9 @@ class Backend:
         with holding_signals() if self.must_survive else nullcontext(), listening(hear):
             self.require_same(requests=self.backlog.pending_changes)
             update = self.backlog.take_update()
-            self._fill_slots()
+            while self._fill_slots():
+                self.start_afresh()
+                update = self.backlog.take_update()
             turn = Turn(
                 update=update,
                 awaited=awaited,
@@ -209,14 +212,25 @@ class Backend:
                 self.backlog.hear_report(replica, report)
                 self.counts.update(report.counts)
 
-    def _fill_slots(self) -> None:
-        """Send the ranks the adapters that have just got slots. That comes before the cache takes the free memory."""
-        if adapters := self.backlog.take_unsent_adapters():
-            try:
-                self.send(SetAdapters(adapters))
-            except BaseException:
-                self.backlog.start_afresh(keeps_adapters=False)
-                raise
+    def _fill_slots(self) -> bool:
+        """Send the ranks the adapters that have just got slots, and say whether the KV cache gave way to them.
+
+        That comes before the cache takes the free memory, so only an adapter on more layers can make it give way.
+        """
+        adapters = self.backlog.take_unsent_adapters()
+        if not adapters:
+            return False
+        try:
+            has_cache_shrunk = self._make_room_for(adapters.values())
+            self.send(SetAdapters(adapters))
+        except BaseException:
+            self.backlog.start_afresh(keeps_adapters=False)
+            raise
+        return has_cache_shrunk
+
+    def _make_room_for(self, adapters: Iterable[Adapter]) -> bool:
+        """Let the KV cache give way to these adapters, and say whether it did. By default it never needs to."""
+        return False
 
     def _take_unsent_detokenizer(self) -> Detokenizer | None:
         """Return the detokenizer if the ranks lack it, and count it as sent."""

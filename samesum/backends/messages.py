@@ -80,6 +80,16 @@ class SetAdapters(Message[None]):
 
 
 @dataclass(frozen=True)
+class MakeRoomForAdapters(Message[bool]):
+    """Lets the PyTorch runner's KV cache give way to slots for these projections. The reply says whether it did."""
+
+    projections: Sequence[str]
+
+    def handle(self, state: RankState) -> bool:
+        return torch_runner(state.runner).make_room_for(self.projections)
+
+
+@dataclass(frozen=True)
 class LoadUpdates(Message[None]):
     """Loads the tensors in `checkpoint.updates` into the PyTorch model."""
 

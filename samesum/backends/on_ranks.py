@@ -9,8 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samesum.backends.backend import NO_CACHE, Backend, Value
-from samesum.backends.messages import CallFunction, LoadBucket, LoadModel, LoadUpdates, Message, Reply, torch_runner
+from samesum.backends.messages import (
+    CallFunction,
+    LoadBucket,
+    LoadModel,
+    LoadUpdates,
+    MakeRoomForAdapters,
+    Message,
+    Reply,
+    torch_runner,
+)
 from samesum.backends.replica import RankState
+from samesum.core.adapters.adapter import Adapter
 from samesum.core.arrays import is_on_a_gpu
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.errors import InputError, RankError, some_of
@@ -120,6 +130,10 @@ class OnRanks(Backend):
             self._handover.ranks_have_started()
         self._loaded = True
         return replies
+
+    def _make_room_for(self, adapters: Iterable[Adapter]) -> bool:
+        projections = dict.fromkeys(name for adapter in adapters for name in adapter)
+        return any(self.send(MakeRoomForAdapters(list(projections))))
 
     def hardware(self) -> tuple[str, str]:
         """Return the device's name, and whether its timings are "measured" or "shared"."""

@@ -182,15 +182,13 @@ class TorchRunner:
         self.group.synchronize()
 
     def make_room_for(self, projections: Collection[str]) -> bool:
-        """Let a GPU's cache give way to slots for these projections, and say whether it did, and so counts as empty.
+        """Let the cache give way to slots for these projections. Say whether it did, and so counts as empty.
 
         All ranks call this together.
         """
-        needed = self.adapters.missing_bytes(projections)
         pages = self.cache.size.pages
-        # Some ranks may hold no part of a layer, so the bytes alone do not tell all of them alike.
-        if self.group.device.type == "cuda" and self.adapters.lacks_slots(projections):
-            self.cache.make_room(needed)
+        if self.adapters.lacks_slots(projections):
+            self.cache.make_room(self.adapters.missing_bytes(projections))
         return self.cache.size.pages < pages
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:

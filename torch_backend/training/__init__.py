@@ -1,1 +1,1 @@
-"""A training step on one rank. It calls the backward ops itself, as autograd would round gradients to bf16."""
+"""A training step on one rank: autograd through the engine's own layers, with fp32 gradients, and AdamW."""

@@ -20,7 +20,7 @@ from samesum.core.training.learner import MASTERS, STATES, OutputsByPack, PassIn
 from samesum.core.training.memory import LESS_MEMORY, activation_bytes, filter_bytes
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
-from samesum.torch_backend.nn import CausalLM
+from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 from samesum.torch_backend.ops.optimizer.adamw import adamw
 from samesum.torch_backend.ops.optimizer.sum_squares import sum_squares, total_of
 from samesum.torch_backend.runtime.loading import reporting_memory
@@ -28,8 +28,9 @@ from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.gradient_sums import GradientSums
 from samesum.torch_backend.training.pack_pass import PackPass
 from samesum.torch_backend.training.replicas import exchange
-from samesum.torch_backend.training.slots import Slot, slots_of
-from samesum.torch_backend.training.stages import modules_by_stage, traced_stages
+from samesum.torch_backend.training.slots import Slot
+from samesum.torch_backend.training.stages import traced_stages
+from samesum.torch_backend.training.trained import trained_on
 
 
 class _Round(NamedTuple):
@@ -42,21 +43,24 @@ class _Round(NamedTuple):
 
 
 class TorchLearner:
-    """Trains a runner's model in place, so the runner samples from the very tensors that are updated.
+    """Trains a runner's model or its learned adapter in place, so it samples from the very tensors that are updated.
 
     The methods are those of `core.training.learner.Learner`. The optimiser's states start at zero.
     """
 
-    def __init__(self, runner: TorchRunner, settings: Settings) -> None:
+    def __init__(self, runner: TorchRunner, settings: Settings, trainable: Trainable = WHOLE_MODEL) -> None:
         self._runner = runner
         self._settings = settings
         self._group = runner.group
         self._kept_round: _Round | None = None
         self._stages_by_passes: dict[tuple[str, ...], list[fx.GraphModule]] = {}
+        with self._working():
+            self._model, shards_by_stage = trained_on(runner, trainable)
+        self._frozen_stages = next(index for index, shards in enumerate(shards_by_stage) if shards)
         # The backward pass yields its gradients in stages, and each stage has a list of slots.
-        model = runner.model
         self._slots_by_stage = [
-            slots_of(model, modules, runner.replica, settings.dp) for modules in reversed(modules_by_stage(model))
+            [Slot(shard, self._model.layout.dtype, runner.replica, settings.dp) for shard in shards]
+            for shards in reversed(shards_by_stage)
         ]
         self._slots = [slot for stage_slots in self._slots_by_stage for slot in stage_slots]
         self._state_bytes = 4 * sum(slot.local_size for slot in self._slots)  # of one fp32 state
@@ -80,7 +84,7 @@ class TorchLearner:
 
     def _forward(self, pack: Pack, inputs: PassInputs) -> PackPass:
         """Run a pack's forward pass, with the passes of the token range that its size falls in."""
-        model = self._runner.model
+        model = self._model
         rows = len(pack.tokens)
         ranges = self._settings.token_ranges(model.spec.width)
         token_range = next((token_range for token_range in ranges if rows <= token_range.last), ranges[-1])
@@ -94,6 +98,7 @@ class TorchLearner:
             pack,
             distribution=inputs.distribution,
             recompute=inputs.recompute,
+            frozen_stages=self._frozen_stages,
             # Under SP, no block of a sum over the rows may be cut between two ranks.
             row_multiple=GRADIENT_ROWS * model.layout.size if SP in passes else 1,
         )
@@ -164,7 +169,7 @@ class TorchLearner:
         """Run the packs forward and backward, round by round, and add their gradients to the sums."""
         replicas = self._settings.dp
         passes = {}
-        with self._working(), _differentiable(self._runner.model):
+        with self._working(), _differentiable(self._slots):
             self._make_room(inputs)
             for first_pack in range(0, len(inputs.packs), replicas):
                 round_ = self._forward_round(inputs._replace(packs=inputs.packs[first_pack : first_pack + replicas]))
@@ -175,7 +180,7 @@ class TorchLearner:
     def forward(self, inputs: PassInputs) -> OutputsByPack:
         """Run a round forward, and keep its activations for `backward`."""
         self._kept_round = None
-        with self._working(), _differentiable(self._runner.model):
+        with self._working(), _differentiable(self._slots):
             self._make_room(inputs)
             round_ = self._kept_round = self._forward_round(inputs)
             return self._outputs({round_.pack_index: round_.pack_pass})
@@ -185,7 +190,7 @@ class TorchLearner:
         round_ = self._kept_round
         assert round_ is not None
         self._kept_round = None
-        with self._working(), _differentiable(self._runner.model):
+        with self._working(), _differentiable(self._slots):
             if self._runner.cache.size.pages > round_.cache_pages:  # the loss function has scored or sampled
                 self._make_room(round_.inputs)
             if round_.pack_pass:
@@ -231,12 +236,11 @@ class TorchLearner:
                     grad *= slot.scale
             return self._sum_of_squares()
 
-    def _publish(self, slot: Slot) -> None:
-        """Give this replica's slice of the weight its scale or offset, and exchange slices with the other replicas.
+    def _publish(self, slot: Slot, flat_weight: Tensor) -> None:
+        """Give this replica's slice its scale or offset, get the other replicas' slices, and store all in the weight.
 
-        The caller has already rounded the slice's master weights into the weight.
+        `flat_weight` has the weight's `flattened` spans. The caller has rounded the slice's master weights into it.
         """
-        flat_weight = slot.weight.view(-1)
         if slot.scale != 1 or slot.offset:
             rounded = (slot.states[MASTERS] * slot.scale).to(slot.dtype)
             flat_weight[slot.local_slice] = rounded.float() + slot.offset if slot.offset else rounded
@@ -245,6 +249,7 @@ class TorchLearner:
             sends: Sequence[Tensor] = [flat_weight[slot.local_slice].clone()] * replicas
             receives = [flat_weight[replica_slice] for replica_slice in slot.slices]
             exchange(self._group, sends, receives, "the new weights")
+        slot.blocks.store(flat_weight, slot.weight)
 
     def apply(self, update: Update | None) -> None:
         """Run AdamW on the summed gradients. With None, only drop them."""
@@ -254,9 +259,9 @@ class TorchLearner:
         with self._working():
             for slot in self._slots:
                 coefficients = update.for_tensor(slot.weight.dim())
-                local_weight = slot.weight.view(-1)[slot.local_slice]
-                adamw(grad_sums.pop(slot), *slot.states.values(), local_weight, coefficients)
-                self._publish(slot)
+                flat_weight = slot.blocks.flattened(slot.weight)
+                adamw(grad_sums.pop(slot), *slot.states.values(), flat_weight[slot.local_slice], coefficients)
+                self._publish(slot, flat_weight)
 
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
         """Load a state for the named tensors, or for all. New master weights also become the model's weights."""
@@ -264,8 +269,9 @@ class TorchLearner:
             for slot in self._slots:
                 slot.load(state, source, names)
                 if state == MASTERS:
-                    slot.weight.view(-1)[slot.local_slice] = slot.states[MASTERS]
-                    self._publish(slot)
+                    flat_weight = slot.blocks.flattened(slot.weight)
+                    flat_weight[slot.local_slice] = slot.states[MASTERS]
+                    self._publish(slot, flat_weight)
 
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
         """Return this rank's pieces of a state, for the named tensors."""
@@ -278,20 +284,20 @@ def _round_name(inputs: PassInputs, pack_index: int) -> str:
 
 
 @contextmanager
-def _differentiable(model: CausalLM) -> Iterator[None]:
-    """Make autograd give the model's parameters fp32 gradients. Outside the block, sampling pays nothing for that."""
-    for parameter in model.parameters():
-        parameter.grad_dtype = torch.float32
-        parameter.requires_grad_(True)
+def _differentiable(slots: Sequence[Slot]) -> Iterator[None]:
+    """Make autograd give the slots' parameters fp32 gradients. Outside the block, sampling pays nothing for that."""
+    for slot in slots:
+        slot.weight.grad_dtype = torch.float32
+        slot.weight.requires_grad_(True)
     try:
         yield
     finally:
-        model.requires_grad_(False)
+        for slot in slots:
+            slot.weight.requires_grad_(False)
 
 
 def _flat_gradient(slot: Slot, grad: Tensor | None) -> Tensor:
     """Flatten a slot's gradient. A parameter without one, such as a router's selection bias, gets zeros."""
-    size = slot.slices[-1].stop
     if grad is None:
-        return slot.weight.new_zeros(size, dtype=torch.float32)
-    return grad.flatten()[:size]
+        return slot.weight.new_zeros(slot.slices[-1].stop, dtype=torch.float32)
+    return slot.blocks.flattened(grad)

@@ -51,11 +51,12 @@ class PackPass:
     """Runs a pack's forward pass as it is made, and its backward pass on request.
 
     Args:
-        model: The model, whose parameters require gradients.
+        model: The model, whose trained parameters require gradients.
         stages: The model's `traced_stages`.
         pack: The sequences, and the gradients of their logprobs.
         distribution: How the logits become logprobs.
         recompute: Whether a block keeps only its inputs, and runs again in the backward pass.
+        frozen_stages: How many of the first stages have nothing that is trained, and so no backward pass.
         row_multiple: The pack is `padded` to a multiple of this many rows.
     """
 
@@ -67,6 +68,7 @@ class PackPass:
         *,
         distribution: Distribution,
         recompute: bool,
+        frozen_stages: int,
         row_multiple: int,
     ) -> None:
         device = model.layout.device
@@ -91,10 +93,13 @@ class PackPass:
             )
             return list(scores) if distribution.entropy else [scores]
 
-        embedding, *blocks = stages
-        values = self._run(embedding, embedding, [tokens, Batch.of(model, pack.lengths)])
-        for block in blocks:
-            values = self._run(block, block, values, recompute=recompute)
+        values: Sequence[Any] = [tokens, Batch.of(model, pack.lengths)]
+        for index, stage in enumerate(stages):
+            if index < frozen_stages:
+                with torch.no_grad():
+                    values = stage(*values)
+            else:
+                values = self._run(stage, stage, values, recompute=recompute and index > 0)  # the first is no block
         self._outputs = [output.detach() for output in self._run(head, model.lm_head, values)]
 
     def take_gradients(self, pack: Pack) -> None:
@@ -144,11 +149,13 @@ def _run_backward(run: _StageRun, grad_outputs: Sequence[Tensor], gradients: dic
     with torch.enable_grad():
         outputs = run.forward(*run.inputs) if run.outputs is None else run.outputs
     inputs = list(filter(_is_differentiable, run.inputs))
+    outputs = list(filter(_is_differentiable, outputs))
+    # The first stage's residual has no gradient if the embedding is frozen.
+    grad_outputs = [grad for output, grad in zip(outputs, grad_outputs, strict=True) if output.requires_grad]
+    outputs = [output for output in outputs if output.requires_grad]
     # On another thread, the collectives would not see this one's deadlines and signals.
     with torch.autograd.set_multithreading_enabled(False):
-        grads = torch.autograd.grad(
-            list(filter(_is_differentiable, outputs)), [*inputs, *run.parameters], grad_outputs, allow_unused=True
-        )
+        grads = torch.autograd.grad(outputs, [*inputs, *run.parameters], grad_outputs, allow_unused=True)
     for parameter, grad in zip(run.parameters, grads[len(inputs) :], strict=True):
         if grad is not None:
             gradients[parameter] = gradients[parameter].add_(grad) if parameter in gradients else grad

@@ -1,27 +1,26 @@
 """A rank's parameters as the optimiser sees them: flat, cut among the replicas, and placed in the whole tensors."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import cut_points
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.training.learner import Piece, first_values
 from samesum.torch_backend.arrays import to_numpy, to_torch
-from samesum.torch_backend.nn import CausalLM
-from samesum.torch_backend.nn.layer import Layer
-from samesum.torch_backend.nn.weights.shards import ParameterShard, Span, layer_shards
+from samesum.torch_backend.nn.weights.shards import ParameterShard, Span
+from samesum.torch_backend.training.blocks import TrainedBlocks
 
 ALIGNMENT = 16  # a replica's slice starts at a multiple of this many elements
 
 
 class _Overlap(NamedTuple):
-    """The elements of a span that lie in one replica's slice of the flattened parameter."""
+    """The elements of a span that lie in one replica's slice of the flattened spans."""
 
     span: Span
     in_span: slice  # their place in the flattened span
@@ -29,12 +28,13 @@ class _Overlap(NamedTuple):
 
 
 class Slot:
-    """One parameter of this rank, with the optimiser's states for this DP replica's slice of it.
+    """One parameter of this rank, with the optimiser's states for this DP replica's slice of its trained spans.
 
     Attributes:
         weight: The parameter.
+        blocks: Flattens the trained spans of the parameter, or of its gradient.
         dtype, scale, offset: The model's dtype, and what the parameter's values are multiplied by or get added.
-        slices: Each replica's slice of the flattened parameter.
+        slices: Each replica's slice of those flattened spans.
         local_slice: This replica's slice, which has `local_size` elements.
         states: The optimiser's fp32 states for that slice, by name.
     """
@@ -45,6 +45,7 @@ class Slot:
         self.scale = shard.scale
         self.offset = shard.offset
         self._spans = [] if shard.is_placeholder else shard.spans
+        self.blocks = TrainedBlocks(self.weight, self._spans)
         self._span_borders = list(accumulate((span.size for span in self._spans), initial=0))
         slice_borders = cut_points(self._span_borders[-1], ALIGNMENT, replicas)
         self.slices = [slice(start, stop) for start, stop in pairwise(slice_borders)]
@@ -92,15 +93,3 @@ class Slot:
         for span, _, in_slice in self._overlaps(with_copies=False):
             if span.name in names:
                 yield Piece(span.name, span.ranges, to_numpy(self.states[state][in_slice]).copy())
-
-
-def slots_of(model: CausalLM, modules: Sequence[nn.Module], replica: int, replicas: int) -> list[Slot]:
-    """Return a slot for each parameter in `modules`. Every rank gets the same number, though some may be empty."""
-    paths = {module: path for path, module in model.named_modules()}
-    layers = [layer for module in modules for layer in module.modules() if isinstance(layer, Layer)]
-    slots = []
-    for layer in layers:
-        parent_path, _, _ = paths[layer].rpartition(".")
-        for shard in layer_shards(layer, paths[layer], model.get_submodule(parent_path)):
-            slots.append(Slot(shard, model.layout.dtype, replica, replicas))
-    return slots

@@ -41,7 +41,7 @@ def matmul_gradients(
     lora: SavedLora,
 ) -> Gradients:
     """Return the wanted gradients of a matmul whose `weights` lie one below the other. Theirs is one `weight`."""
-    grad_h = h_gradient(grad, lora, output_cuts, output_leaves)
+    grad_h = h_gradient(flat_rows(grad), lora, output_cuts, output_leaves)
     gradients = parameter_gradients(grad, x, wanted)
     gradients |= adapter_gradients(grad, grad_h, x, lora, wanted, output_group=output_group)
     if "x" in wanted:

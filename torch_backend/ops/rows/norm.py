@@ -74,10 +74,10 @@ def _backward(
     """Return the gradients of x and the weight.
 
     If the rows are split over `row_group`, the ranks exchange their blocks' sums, and each adds them all from left to
-    right. That is the order that one rank has.
+    right. That is the order that one rank has. A frozen weight needs no exchange.
     """
     grad_dtype = wanted.get("weight", weight.dtype)
-    if not row_group:
+    if not row_group or "weight" not in wanted:
         weight = weight.to(torch.promote_types(weight.dtype, grad_dtype))
         grad_x, grad_weight = norm_backward(grad, x, weight, eps=eps, grad_residual=grad_residual)
         return {"x": grad_x, "weight": grad_weight}
