@@ -299,7 +299,10 @@ def replaced(path, module):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (replaced("model.layers.1.self_attn.q_proj", Adapted(72, 144)), r"layers\.1\.self_attn\.q_proj is a .*no LoRA"),
+        (
+            replaced("model.layers.1.self_attn.q_proj", Adapted(72, 144)),
+            r"layers\.1\.self_attn\.q_proj .*only plain LoRA",
+        ),
         (replaced("model.layers.0.mlp.act_fn", torch.nn.Dropout()), "act_fn is a torch.nn.modules.dropout.Dropout"),
         (lambda model: setattr(model.model.layers[0].self_attn, "attention_dropout", 0.1), "self_attn has dropout"),
         (lambda model: model.model.layers[0].mlp.up_proj.register_forward_hook(print), "up_proj has a hook"),

@@ -65,7 +65,7 @@ def train(case, runner, learner, *, recompute=False):
 
 def on_ranks(ranks, case, *, recompute=False, **options):
     model, trainable = model_and_trainable(case)
-    settings = Settings(dtype="bfloat16", max_lora_rank=19, **options)
+    settings = Settings(max_lora_rank=19, **{"dtype": "bfloat16"} | options)
 
     def job(group):
         runner = TorchRunner(model, settings, group, CACHE)
@@ -112,6 +112,14 @@ def test_the_masters_and_the_sampler_have_the_references_bits(ranks, device, ari
 def test_every_layout_has_the_bits_of_one_rank(ranks, device, case, options):
     [expected] = on_ranks(ranks, case, device=device)
     assert_same_run(case, on_ranks(ranks, case, device=device, **options), expected)
+
+
+@slow
+@pytest.mark.parametrize("options", [{"invariance": "batch", "tp": 3}, {"invariance": "off", "tp": 2, "passes": SP}])
+def test_outside_full_mode_the_gradients_differ_only_by_rounding(ranks, device, options):
+    [(expected_norms, _, _)] = on_ranks(ranks, "everywhere", device=device, dtype="float32")
+    for norms, _, _ in on_ranks(ranks, "everywhere", device=device, dtype="float32", **options):
+        assert norms == pytest.approx(expected_norms, rel=1e-3)
 
 
 def test_the_optimiser_holds_only_the_true_ranks_and_frozen_stages_have_no_backward_pass(cpu_ranks):

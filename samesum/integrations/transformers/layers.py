@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from samesum.core.model.spec import BlockSpec, ModelSpec
 from samesum.core.numerics.formats import dtype_name
+from samesum.integrations.transformers.peft import base_layer, gate_and_up_terms, lent_lora, term_of
 from samesum.integrations.transformers.precision import hidden_from_casts
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn import Embedding, Experts, Head, Layout, RMSNorm
@@ -50,7 +51,10 @@ def _replaced(layer: Module, **attributes: Any) -> Module:
 
 
 def _lent_linear(layer: Linear, modules: list[Any]) -> Linear:
-    """Give a linear layer the parameters of the `nn.Linear` of each of its projections."""
+    """Give a linear layer the parameters of the `nn.Linear` of each of its projections, and their adapters."""
+    outputs = [projection.outputs for projection in layer.projections]
+    lora = lent_lora([term_of(module) for module in modules], outputs)
+    modules = [base_layer(module) for module in modules]
     weights = [module.weight for module in modules]
     bias = None
     if layer.has_bias:
@@ -58,7 +62,7 @@ def _lent_linear(layer: Linear, modules: list[Any]) -> Linear:
         is_ready = layer.bias_scale == 1 and modules[0].bias.dtype == layer.layout.dtype
         bias = torch.cat([module.bias if is_ready else module.bias.float() for module in modules])
         bias = scaled(bias, layer.bias_scale)
-    return _replaced(layer, weight=weights if len(weights) > 1 else weights[0], bias=bias)
+    return _replaced(layer, weight=weights if len(weights) > 1 else weights[0], bias=bias, lora=lora)
 
 
 def _lent_norm(layer: RMSNorm, module: Any) -> RMSNorm:
@@ -87,11 +91,14 @@ def _lent(layer: Module, module: nn.Module) -> Module:
 def _lent_experts(layer: Experts, module: Any) -> Experts:
     """Give experts the parameters of a module, which holds all experts' weights in one tensor for each projection."""
     router = module.gate if hasattr(module, "gate") else module.router
+    experts = base_layer(module.experts)
+    gate_up_lora = lent_lora(gate_and_up_terms(module.experts))
+    down_lora = lent_lora([term_of(module.experts, "down_proj")])
     return _replaced(
         layer,
-        gate=_replaced(layer.gate, weight=router.weight),
-        gate_up_proj=_replaced(layer.gate_up_proj, weight=module.experts.gate_up_proj.flatten(0, 1)),
-        down_proj=_replaced(layer.down_proj, weight=module.experts.down_proj.flatten(0, 1)),
+        gate=_replaced(layer.gate, weight=base_layer(router).weight, lora=lent_lora([term_of(router)])),
+        gate_up_proj=_replaced(layer.gate_up_proj, weight=experts.gate_up_proj.flatten(0, 1), lora=gate_up_lora),
+        down_proj=_replaced(layer.down_proj, weight=experts.down_proj.flatten(0, 1), lora=down_lora),
     )
 
 

@@ -23,13 +23,13 @@ from samesum.integrations.transformers.modules import (
     decoder_of,
     is_patched,
     parts_of,
-    refuse_peft,
     require_modules,
     require_tensors,
     spec_of,
     unwrapped,
 )
 from samesum.integrations.transformers.padding import find_sequences
+from samesum.integrations.transformers.peft import without_peft
 from samesum.integrations.transformers.precision import LayerDtype, hidden_from_casts, is_sharded
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe, to_torch
@@ -230,7 +230,15 @@ def patch(model: Model, *, bits_version: int | None = None) -> Model:
 
     Its parameters keep their names and their identity. Call this before anything wraps the model. `bits_version`
     defaults to the newest. Raises `InputError` for a model that the engine does not compute, or cannot differentiate.
+
+    It may be a model of PEFT with plain LoRA. Each call then applies the adapter that is active, as the engine does.
     """
+    _patch(without_peft(model), bits_version)
+    return model
+
+
+def _patch(model: Any, bits_version: int | None) -> None:
+    """Patch the model of transformers itself."""
     if bits_version is None and hasattr(model, _MARK):
         bits_version = getattr(model, _MARK).bits_version
     spec = spec_of(model)
@@ -245,7 +253,6 @@ def patch(model: Model, *, bits_version: int | None = None) -> Model:
     vars(model).setdefault("forward", partial(_causal_lm, model))
     _set_multipliers(model, 1.0)
     setattr(model, _MARK, state)
-    return model
 
 
 def _patched_in(model: Any) -> Any:
@@ -288,7 +295,7 @@ def logprobs(
     entropies, which have the same shape and zeros, and a gradient too.
     """
     _patched_in(model)
-    refuse_peft(model)
+    without_peft(getattr(model, "module", model))  # refuses a method that works outside the patched model
     _require_ids(input_ids)
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
     options = {

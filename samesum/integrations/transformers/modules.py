@@ -12,12 +12,13 @@ from samesum.core.model.names import ALL_EXPERTS, our_name
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.model.tensors import HEAD, Shape, layer_prefix, norm_names, tensor_shapes
 from samesum.integrations.transformers import layers
+from samesum.integrations.transformers.peft import is_lora_layer, lora_fault
 
 _TORCH_CLASSES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)  # those that a patched model may hold
 # The names under which torch's activation checkpointing and torch.compile keep the module that they wrap.
 _WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}
 _NOISE = {"attention_dropout": "dropout", "jitter_noise": "noise in its router", "neftune_noise_alpha": "noise"}
-_NO_PEFT = "the engine has no LoRA or other adapter, so merge it with merge_and_unload"
+_LORA_TENSOR = re.compile(r"\.lora_[^.]+\.")
 
 
 class PatchTarget(NamedTuple):
@@ -45,16 +46,8 @@ def decoder_of(model: Any) -> Any:
     return getattr(model.model, "language_model", model.model)
 
 
-def refuse_peft(model: Any) -> None:
-    """Raise `InputError` if the model is one of PEFT's, also inside a wrapper such as DDP."""
-    kind = _class_of(getattr(model, "module", model))
-    if kind.__module__.startswith("peft."):
-        raise InputError(f"the model is a {kind.__name__}; {_NO_PEFT}")
-
-
 def spec_of(model: Any) -> ModelSpec:
     """Read the spec from a model's config. Raises `InputError` unless it is a causal LM that has a backward pass."""
-    refuse_peft(model)
     kind = _class_of(model)
     if not (kind.__module__.startswith("transformers.models.") and hasattr(model, "lm_head")):
         raise InputError(f"the model is a {kind.__name__}; give a causal LM of transformers, before it is wrapped")
@@ -66,7 +59,7 @@ def spec_of(model: Any) -> ModelSpec:
 
 
 def require_tensors(model: nn.Module, spec: ModelSpec) -> None:
-    """Raise `InputError` unless the model has exactly the spec's parameters, in their shapes."""
+    """Raise `InputError` unless the model has exactly the spec's parameters in their shapes, beside adapters."""
     # transformers stacks a layer's experts into two tensors, where the spec lists tensors for each expert.
     wanted: dict[str, Shape] = {name: shape for name, shape in tensor_shapes(spec) if ".experts." not in name}
     for index, block in enumerate(spec.blocks):
@@ -76,9 +69,9 @@ def require_tensors(model: nn.Module, spec: ModelSpec) -> None:
                 wanted[f"{layer_prefix(index)}mlp.experts.{name}"] = stacked_shape
     wanted[HEAD] = (spec.vocabulary, spec.width)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if spec.ignored and re.match(spec.ignored, our_name(name, ())):
+        if _LORA_TENSOR.search(name) or (spec.ignored and re.match(spec.ignored, our_name(name, ()))):
             continue
-        shape = wanted.pop(our_name(name, spec.renamings), None)
+        shape = wanted.pop(our_name(name.replace(".base_layer", ""), spec.renamings), None)
         if shape != parameter.shape:
             expected = "no such tensor" if shape is None else list(shape)
             raise InputError(f"{name} has shape {list(parameter.shape)}, but by its config the engine has {expected}")
@@ -128,7 +121,8 @@ def _fault(module: nn.Module, known_sources: tuple[str, ...], is_called: bool) -
     """
     kind = _class_of(module)
     if kind.__module__.startswith("peft."):
-        return f"is a wrapper of PEFT; {_NO_PEFT}"
+        purpose = "modules_to_save" if kind.__name__ == "ModulesToSaveWrapper" else f"{kind.__module__}.{kind.__name__}"
+        return f"is wrapped by PEFT's {purpose}, and the engine applies only plain LoRA"
     if kind not in _TORCH_CLASSES and kind.__module__ not in known_sources:
         return f"is a {kind.__module__}.{kind.__name__}, which the engine does not compute"
     if "forward" in vars(module) and not is_patched(module):
@@ -141,6 +135,20 @@ def _fault(module: nn.Module, known_sources: tuple[str, ...], is_called: bool) -
     return None
 
 
+def _wrapper_fault(wrapper: nn.Module, is_called: bool) -> str | None:
+    """Do as `_fault`, for one of PEFT's LoRA wrappers. The patch reads their matrices, and calls none of them."""
+    if is_called:
+        return "has an adapter, and the engine applies one only to the projections in attention, MLPs and experts"
+    if any(_defined_in(hook).startswith("peft.") for hook in wrapper._forward_pre_hooks.values()):
+        return "is told its adapters row by row, as by adapter_names; choose one with set_adapter"
+    if fault := lora_fault(wrapper):
+        return fault
+    parts = [part for name, child in wrapper.named_children() if name != "base_layer" for part in child.modules()]
+    if "forward" in vars(wrapper) or any(map(_has_foreign_hook, [wrapper, *parts])):
+        return "has an adapter with a hook or another forward, which the patch never calls; hook or shard its block"
+    return None
+
+
 def require_modules(model: Any) -> None:
     """Raise `InputError` for the first module of the decoder or the head that the patch cannot take."""
     decoder = unwrapped(decoder_of(model))
@@ -148,6 +156,10 @@ def require_modules(model: Any) -> None:
 
     def visit(path: str, module: nn.Module, is_called: bool) -> None:
         module = unwrapped(module)
+        while is_lora_layer(module):
+            if fault := _wrapper_fault(module, is_called):
+                raise InputError(f"{path} {fault}")
+            module = module.base_layer
         if fault := _fault(module, known_sources, is_called):
             raise InputError(f"{path} {fault}")
         # A patched attention or mixer reads its children's weights, and does not call them.

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -10,10 +11,13 @@ from samesum import torch_backend
 from samesum.families import AttentionSpec, LatentSpec
 from samesum.torch_backend import nn, ops
 from samesum.torch_backend.nn.batch import Batch
+from samesum.torch_backend.nn.lora import Lora, with_adapters
+from samesum.torch_backend.nn.weights.adapters import adaptable_layers
 from samesum.torch_backend.ops.gradients import wants_gradient
 from tests.specs import BIASED, DENSE, GROUPED, SPEC, WINDOWED
 
 ROWS = 64  # a whole page, so that no result has rows that were never written
+LORA_SHAPES = ((ROWS, 32), (32, 32), (1, 16, 32), (1, 32, 16))  # of x, a weight, A and B
 LATENT = AttentionSpec(
     heads=2, kv_heads=1, head_size=32, latent=LatentSpec(kv_rank=16, query_rank=16, rope_size=16, value_size=16)
 )
@@ -31,25 +35,40 @@ WITHOUT_BACKWARD = {
 
 
 class FirstCalls(TorchFunctionMode):
-    """Keeps a copy of the arguments of each op's first call."""
+    """Keeps a copy of the arguments of each op's first call that `is_wanted`."""
 
-    def __init__(self):
+    def __init__(self, is_wanted=lambda op, kwargs: True):
         super().__init__()
+        self.is_wanted = is_wanted
         self.by_name = {}
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if getattr(function, "namespace", None) == "samesum":
+        if getattr(function, "namespace", None) == "samesum" and self.is_wanted(function, kwargs or {}):
             copies = tree_map_only(torch.Tensor, copy_of, (args, kwargs or {}))
             self.by_name.setdefault(function.__name__.partition(".")[0], copies)
         return function(*args, **kwargs or {})
+
+
+def has_adapter(op, kwargs):
+    return op is ops.lora_shrink or "lora_h" in kwargs or (op is ops.copy_kv_heads and kwargs["dim"] == 1)
 
 
 def copy_of(tensor):
     return tensor.detach().clone().requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
 
 
-def run_model(spec, layout):
+def with_one_adapter(model):
+    slots = {adaptable.layer: adaptable.new_lora(1, 16) for adaptable in adaptable_layers(model)}
+    loras = {layer: Lora(lora.a, lora.b, lora.scales, by_row=False) for layer, lora in slots.items()}
+    for lora in loras.values():
+        lora.requires_grad_()
+    return with_adapters(model, loras)
+
+
+def run_model(spec, layout, *, adapted=False):
     model = nn.CausalLM(spec, layout=layout)
+    if adapted:
+        model = with_one_adapter(model)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data.copy_(torch.rand(tensor.shape) - 0.25)
     tokens = torch.arange(ROWS)
@@ -95,3 +114,37 @@ def test_every_op_of_the_layers_passes_opcheck(cpu_ranks):
         return set(calls.by_name)
 
     assert cpu_ranks.run(job, world_size=2)[0] == WITH_BACKWARD | WITHOUT_BACKWARD
+
+
+@pytest.mark.slow
+def test_every_op_that_takes_an_adapter_passes_opcheck(cpu_ranks):
+    dense = ("lora_shrink", "linear", "joined_linear", "logits", "wide_logits", "grouped_linear", "copy_kv_heads")
+
+    def job(group):
+        x, weight, a, b = (torch.randn(shape).bfloat16().requires_grad_() for shape in LORA_SHAPES)
+        lora = Lora(a, b, torch.ones(1, 1), by_row=False)
+        factors = {"weight": weight, "bias": None, "borders": [0, 32], "scales": None, "dtype": None}
+        split = {"order": "pairwise-narrow", "group": group.channel.name, "dim": 0}
+        with group.channel.patiently():
+            with FirstCalls(has_adapter) as calls:
+                layout = nn.Layout(group)
+                run_model(replace(SPEC, blocks=(BIASED, GROUPED)), layout, adapted=True)
+                term = lora.keywords(x, None, borders=[0, 32], cuts=[0, 32])
+                ops.joined_linear(x, list(weight.split(16)), None, [0, 32], **term)
+                ops.matmul_reduce_scatter(x, **factors, **split, **term)
+                ops.all_gather_matmul(
+                    x[: ROWS // 2], **factors, **split, rows=None, keep=False, output_cuts=[0, 32], **term
+                )
+                with torch.no_grad():
+                    run_model(replace(SPEC, blocks=(DENSE,)), nn.Layout(group, quantization="fp8-token"), adapted=True)
+            for name, (args, kwargs) in calls.by_name.items():
+                checks = {"test_utils": ["test_faketensor"]} if name == "scaled_linear" else {}
+                torch.library.opcheck(getattr(ops, name), args, kwargs, **checks)
+        return set(calls.by_name)
+
+    assert cpu_ranks.run(job, world_size=2)[0] == {
+        *dense,
+        "scaled_linear",
+        "all_gather_matmul",
+        "matmul_reduce_scatter",
+    }

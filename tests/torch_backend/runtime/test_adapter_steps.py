@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from samesum import InputError, Passes
+from samesum import Engine, InputError, LoRA, Passes
 from samesum.core.adapters.adapter import LowRank
 from samesum.core.adapters.names import adaptable
 from samesum.core.model.checkpoint import open_checkpoint
@@ -143,3 +143,44 @@ def test_an_adapter_is_replaced_under_its_graph(ranks, device, tmp_path):
         return captures
 
     assert ranks.run(job, world_size=1) == [[1, 1, 1, 2, 2]]  # only an adapter on more layers needs a new graph
+
+
+@pytest.mark.parametrize(
+    ("fields", "scheme"), [({}, None), pytest.param(EXPERTS, "fp8-token", marks=slow)], ids=["dense", "moe in fp8"]
+)
+def test_a_recording_with_an_adapter_has_all_ops_of_one_without(cpu_ranks, tmp_path, fields, scheme):
+    checkpoint = open_checkpoint(save_small(tmp_path, num_hidden_layers=1, **fields), quantization=scheme)
+
+    def job(group):
+        runner = runner_with_adapters(checkpoint, group, tp=2, passes=Passes(**SP))
+        ops_by_slot = []
+        for slot in (0, 1):
+            with runner.recording(np.arange(5)) as activations:
+                runner.step(chunks_with([slot]))
+            ops_by_slot.append([(each.layer, each.op, each.values.shape) for each in activations])
+        return ops_by_slot
+
+    without, with_adapter = cpu_ranks.run(job, world_size=2)[0]
+    assert len(without) > 10 and set(with_adapter) >= set(without)
+
+
+@pytest.mark.usefixtures("borrowed_ranks")
+def test_a_running_request_keeps_its_bits_when_the_cache_gives_way_to_an_adapter(tmp_path):
+    folder = save_small(tmp_path, num_hidden_layers=1)
+    adapter = {
+        "model.layers.0.mlp.up_proj.lora_A.weight": gaussian((2, 72), "float32"),
+        "model.layers.0.mlp.up_proj.lora_B.weight": gaussian((300, 2), "float32"),
+    }
+    with Engine(folder, device="cpu") as engine:
+        [expected] = engine.generate([[1, 2, 3]], max_tokens=24, ignore_eos=True)
+        engine.load_adapter("late", adapter, lora=LoRA(r=2))
+        running = engine.submit([1, 2, 3], max_tokens=24, ignore_eos=True)
+        short = engine.submit([4, 5], max_tokens=2)
+        by_id = {}
+        for id, generation in engine.finished():
+            by_id[id] = generation
+            if id == short:
+                adapted = engine.submit([1, 2, 3], max_tokens=1, adapter="late")
+    actual = by_id[running]
+    assert by_id[adapted].logprobs[0] != expected.logprobs[0]
+    assert (actual.token_ids, actual.logprobs) == (expected.token_ids, expected.logprobs)
