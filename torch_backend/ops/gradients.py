@@ -1,10 +1,9 @@
-"""Registers an op's backward pass with PyTorch, or a refusal if it has none.
+"""How an op states its backward pass, and how a gradient is refused where there is none.
 
 A tensor that all ranks hold has its whole gradient on each of them, because the loss counts once.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -15,6 +14,8 @@ from torch.autograd import forward_ad
 Function = TypeVar("Function", bound=Callable[..., Any])
 Gradients = dict[str, Any]  # by the name of an op's argument
 Wanted = Mapping[str, Any]  # the dtype of each gradient that is needed, by the name of its argument
+
+_LIBRARY = torch.library.Library("samesum", "FRAGMENT")
 
 
 class Backward(NamedTuple):
@@ -45,7 +46,7 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from value
 
 
-def _refuse_other_derivatives(name: str, arguments: Collection[Any]) -> None:
+def refuse_other_derivatives(name: str, arguments: Collection[Any]) -> None:
     """Raise for forward mode and `torch.func`. PyTorch would drop a tangent in silence."""
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in _tensors_in(arguments)
@@ -58,102 +59,6 @@ def _refuse_other_derivatives(name: str, arguments: Collection[Any]) -> None:
 def wants_gradient(*arguments: Any) -> bool:
     """Say whether autograd will record a call with these arguments."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_in(arguments))
-
-
-class _AutogradLibrary(torch.library.Library):
-    """Puts the refusal of other derivatives in front of each autograd kernel that is registered with it."""
-
-    def impl(self, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
-        def kernel(keyset: Any, *arguments: Any) -> Any:
-            _refuse_other_derivatives(op_name, arguments)
-            return fn(keyset, *arguments)
-
-        super().impl(op_name, kernel, dispatch_key, **options)
-
-
-_LIBRARY = torch.library.Library("samesum", "FRAGMENT")
-_AUTOGRAD_LIBRARY = _AutogradLibrary("samesum", "FRAGMENT")
-
-
-def _gradient_dtype(argument: Any) -> Any:
-    """Return the dtype of a tensor's gradient, or a list for a list. A parameter may ask for a wider one."""
-    if isinstance(argument, list):
-        return [_gradient_dtype(tensor) for tensor in argument]
-    return (argument.is_leaf and argument.grad_dtype) or argument.dtype
-
-
-def _record_types(parameters: Mapping[str, inspect.Parameter], argument_names: Collection[str]) -> dict[str, Any]:
-    """Return the named tuple of each parameter of a backward function whose fields are among an op's arguments."""
-    return {
-        name: parameter.annotation
-        for name, parameter in parameters.items()
-        if any(f"{name}_{field}" in argument_names for field in getattr(parameter.annotation, "_fields", ()))
-    }
-
-
-def register_backward(op: Any, backward: Backward) -> None:
-    """Register `backward` with `torch.library.register_autograd`, which knows arguments only by their positions."""
-    schema = op._schema
-    argument_names = [argument.name for argument in schema.arguments]
-    tensor_names = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]
-    result_names = [result.name or "result" for result in schema.returns]
-    grad_names = ["grad"] if len(result_names) == 1 else [f"grad_{name}" for name in result_names]
-
-    parameters = inspect.signature(backward.function).parameters
-    records = _record_types(parameters, argument_names)
-    field_names = [f"{name}_{field}" for name, record in records.items() for field in record._fields]
-    read_names = [name for name in (*argument_names, *result_names) if name in parameters or name in field_names]
-    dtype_names = [name for name in tensor_names if f"{name}_dtype" in parameters]
-    shape_names = [name for name in tensor_names if f"{name}_shape" in parameters]
-    constant_results = [name for name, grad in zip(result_names, grad_names, strict=True) if grad not in parameters]
-
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        values = dict(zip(argument_names, inputs, strict=True))
-        values.update(zip(result_names, output if len(result_names) > 1 else [output], strict=True))
-        ctx.wanted = {name: _gradient_dtype(values[name]) for name in tensor_names if _requires_grad(values[name])}
-        ctx.lengths = {name: len(values[name]) for name in tensor_names if isinstance(values[name], list)}
-        ctx.values = {f"{name}_shape": values[name].shape for name in shape_names}
-        ctx.values |= {f"{name}_dtype": values[name].dtype for name in dtype_names}
-        if backward.unsaved:
-            values.update(dict.fromkeys(backward.unsaved(values)))
-
-        # Tensors must go through `save_for_backward`, so that checkpointing and the check of versions see them.
-        ctx.tensor_names = []
-        tensors: list[Tensor] = []
-        for name in read_names:
-            value = values[name]
-            if isinstance(value, Tensor) or name in ctx.lengths:
-                ctx.tensor_names.append(name)
-                tensors += value if name in ctx.lengths else [value]
-            else:
-                ctx.values[name] = value
-        ctx.save_for_backward(*tensors)
-        ctx.mark_non_differentiable(*[values[name] for name in constant_results])
-        ctx.set_materialize_grads(False)
-
-    def run_backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        gradients = {name: [None] * length for name, length in ctx.lengths.items()}
-        if any(grad is not None for grad in grads):
-            values = dict(zip(grad_names, grads, strict=True), wanted=ctx.wanted, **ctx.values)
-            tensors = iter(ctx.saved_tensors)
-            for name in ctx.tensor_names:
-                values[name] = (
-                    [next(tensors) for _ in range(ctx.lengths[name])] if name in ctx.lengths else next(tensors)
-                )
-            for name, record in records.items():
-                values[name] = record._make(values[f"{name}_{field}"] for field in record._fields)
-            computed = backward.function(**{name: value for name, value in values.items() if name in parameters})
-            gradients.update({name: computed[name] for name in ctx.wanted})
-        # The dispatcher has dropped the last arguments if they were at their defaults.
-        return tuple(gradients.get(name) for name in argument_names[: len(ctx.needs_input_grad)])
-
-    torch.library.register_autograd(op, run_backward, setup_context=setup_context, lib=_AUTOGRAD_LIBRARY)
-
-
-def _requires_grad(argument: Tensor | list[Tensor] | None) -> bool:
-    if isinstance(argument, list):
-        return any(tensor.requires_grad for tensor in argument)
-    return argument is not None and argument.requires_grad
 
 
 def refusal(name: str) -> NotImplementedError:
@@ -201,7 +106,7 @@ def refuse_gradient(results: Any, inputs: Collection[Any], name: str) -> Any:
     otherwise be partial, or zero, with no error.
     """
     if not torch.compiler.is_compiling():  # the check would leave a node in the graph, and disturb the passes
-        _refuse_other_derivatives(name, inputs)
+        refuse_other_derivatives(name, inputs)
     if not wants_gradient(*inputs):
         return results
     sources = [tensor for tensor in _tensors_in(inputs) if tensor.requires_grad]
@@ -211,18 +116,6 @@ def refuse_gradient(results: Any, inputs: Collection[Any], name: str) -> Any:
         return without_gradient(result, sources, name) if is_differentiable else result
 
     return tuple([marked(result) for result in results]) if isinstance(results, tuple) else marked(results)
-
-
-def register_refusal(op: Any) -> None:
-    """Let an op that has no backward pass take tensors that require a gradient, and refuse one that reaches it."""
-    name = op._schema.name.removeprefix("samesum::")
-
-    def kernel(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            results = op(*arguments)
-        return refuse_gradient(results, arguments, name)
-
-    _LIBRARY.impl(name, kernel, "Autograd")
 
 
 def without_backward(function: Function) -> Function:

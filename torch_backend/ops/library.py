@@ -1,6 +1,5 @@
 """Defines the `samesum` ops. `torch.library.Library` costs less per call than `custom_op`, and loads no Dynamo."""
 
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -8,12 +7,12 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._library.effects import EffectType
 
-from samesum.torch_backend.ops.gradients import Backward, register_backward, register_refusal
-
-Form = Callable[..., Any]
+from samesum.torch_backend.ops.gradients import Backward
+from samesum.torch_backend.ops.registration import Form, register_backward, register_refusal
 
 COLLECTIVES: set[Any] = set()
 _LIBRARY = torch.library.Library("samesum", "DEF")
+_AUTOGRAD_LIBRARIES: list[torch.library.Library] = []  # a registration ends when its library is collected
 
 # Inside an op, autocast would change the dtypes of its torch calls. And if its result were tracked as a view of one of
 # its temporaries, autograd would forbid changing that result in place.
@@ -78,13 +77,14 @@ def define(
         schema = schema.replace(") ->", f", {backward.arguments}) ->")
     name = _LIBRARY.define(schema)
     op = getattr(torch.ops.samesum, name).default
-    _LIBRARY.impl(name, _as_kernel(cpu, argument_count), "CPU")
-    _LIBRARY.impl(name, _as_kernel(cuda or cpu, argument_count), "CUDA")
+    forms = {
+        DispatchKey.CPU: _as_kernel(cpu, argument_count),
+        DispatchKey.CUDA: _as_kernel(cuda or cpu, argument_count),
+    }
+    for device, form in forms.items():
+        _LIBRARY.impl(name, form, device.name)
     torch.library.register_fake(op, lambda *args: fake(*args[:argument_count]), lib=_LIBRARY)
-    if backward:
-        register_backward(op, backward)
-    else:
-        register_refusal(op)
+    _AUTOGRAD_LIBRARIES.append(register_backward(op, forms, backward) if backward else register_refusal(op, forms))
     if collective:
         _LIBRARY._register_effectful_op(f"samesum::{name}", EffectType.ORDERED)
         torch.fx.node.has_side_effect(op)

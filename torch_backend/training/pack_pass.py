@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from samesum.core.training.learner import Distribution, PackOutputs
 from samesum.core.training.packs import Pack
 from samesum.torch_backend.arrays import to_numpy, to_torch
-from samesum.torch_backend.nn import Batch, CausalLM
+from samesum.torch_backend.nn import CausalLM
+from samesum.torch_backend.nn.batch import batch_of
 
 
 class _StageRun(NamedTuple):
@@ -93,7 +94,10 @@ class PackPass:
             )
             return list(scores) if distribution.entropy else [scores]
 
-        values: Sequence[Any] = [tokens, Batch.of(model, pack.lengths)]
+        values: Sequence[Any] = [
+            tokens,
+            batch_of({block.attention for block in model.spec.block_counts}, pack.lengths, device),
+        ]
         for index, stage in enumerate(stages):
             if index < frozen_stages:
                 with torch.no_grad():

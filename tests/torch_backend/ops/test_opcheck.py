@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from samesum import torch_backend
 from samesum.families import AttentionSpec, LatentSpec
+from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn, ops
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.lora import Lora, with_adapters
@@ -148,3 +150,26 @@ def test_every_op_that_takes_an_adapter_passes_opcheck(cpu_ranks):
         "all_gather_matmul",
         "matmul_reduce_scatter",
     }
+
+
+def test_the_shortcut_past_the_dispatcher_has_the_gradients_of_the_registered_way():
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    def gradients():
+        torch.manual_seed(0)
+        model = nn.CausalLM(replace(SPEC, blocks=(DENSE, GROUPED)))
+        for weight in model.parameters():
+            weight.data.copy_(torch.rand(weight.shape) - 0.25)
+        [logprobs] = model.logprobs([range(9)])
+        return logprobs.grad_fn.next_functions[0][0].name(), torch.autograd.grad(
+            logprobs.sum(), list(model.parameters()), materialize_grads=True
+        )
+
+    short_name, by_shortcut = gradients()
+    with Watching():
+        registered_name, by_registration = gradients()
+    assert "Shortcut" in short_name and "GeneratedBackward" in registered_name
+    for actual, expected in zip(by_shortcut, by_registration, strict=True):
+        assert_same_bits(actual, expected)
