@@ -64,6 +64,7 @@ nav:
       - docs/plan.md
   - Training:
       - docs/trainer.md
+      - docs/lora.md
       - docs/data.md
       - docs/training.md
       - docs/trl.md

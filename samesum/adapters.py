@@ -35,6 +35,12 @@ def named_sources(modules: Mapping[str, Any] | Sequence[str] | None) -> dict[str
     return sources
 
 
+def require_room_for_rank(rank: int, settings: Settings) -> None:
+    """Refuse an adapter whose rank the slots have no room for."""
+    if rank > settings.max_lora_rank:
+        raise InputError(f"the adapter's rank is {rank}, and max_lora_rank is {settings.max_lora_rank}; raise that")
+
+
 class NamedAdapters:
     """Checks adapters against a model, keeps them on the host, and says which one a request runs with.
 
@@ -53,15 +59,9 @@ class NamedAdapters:
         """Return the names of the loaded adapters."""
         return list(self._by_name)
 
-    def require_rank(self, rank: int) -> None:
-        """Refuse a rank that the slots have no room for."""
-        limit = self._settings.max_lora_rank
-        if rank > limit:
-            raise InputError(f"its rank is {rank}, and max_lora_rank is {limit}; raise that to {rank}")
-
     def version_of(self, adapter: Adapter) -> AdapterVersion:
         """Return a copy of an adapter in the model's dtype, as a version for requests, or refuse it."""
-        self.require_rank(largest_rank(adapter))
+        require_room_for_rank(largest_rank(adapter), self._settings)
         return AdapterVersion.of(rounded(adapter, self._settings.dtype))
 
     def _open(self, name: str, source: Any, lora: object, revision: str | None) -> PeftAdapter:

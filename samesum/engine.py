@@ -110,8 +110,12 @@ class Engine:
         options |= {_VLLM_NAMES.get(name, name): value for name, value in others.items()}
         if unknown := options.keys() - {option.name for option in fields(Options)}:
             raise InputError(self._unknown_option(min(unknown)))
-        self._model = LoadedModel(Options(**options))
+        self._model = self._new_model(Options(**options))
         self._submissions = Submissions(self._model)
+
+    def _new_model(self, options: Options) -> LoadedModel:
+        """Open the model. A trainer overrides this, to make room for the adapter that it learns."""
+        return LoadedModel(options)
 
     @classmethod
     def _unknown_option(cls, name: str) -> str:

@@ -12,7 +12,7 @@ from samesum.adapters import NamedAdapters, named_sources
 from samesum.backends import calibrate, open_backend
 from samesum.backends.backend import OnResult
 from samesum.backends.on_ranks import OnRanks
-from samesum.core.adapters.versions import AdapterVersion
+from samesum.core.adapters.versions import LEARNED, AdapterVersion
 from samesum.core.arrays import named_arrays
 from samesum.core.diff.model_ops import recordable_tokens
 from samesum.core.diff.recordings import Recording
@@ -59,10 +59,10 @@ class LoadedModel:
     """Turns prompts into requests, and runs them on a backend.
 
     The ranks run one call at a time, so threads take turns by `lock`. `opened` is the options' model, if the caller
-    has opened it already.
+    has opened it already. With `learns_adapter`, the default adapter is the one that the ranks' learners hold.
     """
 
-    def __init__(self, options: Options, opened: OpenedModel | None = None) -> None:
+    def __init__(self, options: Options, opened: OpenedModel | None = None, *, learns_adapter: bool = False) -> None:
         if options.arithmetic and options.backend != "jax":
             raise InputError("--arithmetic says which card JAX predicts; add --backend jax, or drop it")
         self.options = options
@@ -72,13 +72,17 @@ class LoadedModel:
         self.tokenizer = opened.tokenizer()
         self.tokenizer.date = options.day()
         self.adapters = NamedAdapters(checkpoint.spec, self.settings, is_cut=options.layers is not None)
-        if opened.adapter:
+        if learns_adapter:
+            self.adapters.default = LEARNED
+        elif opened.adapter:
             with placed(str(options.model)):
                 self.adapters.default = self.adapters.version_of(opened.adapter.terms)
         for name, source in named_sources(options.lora_modules).items():
             self.adapters.load(name, source)
         self.calibration = options.calibration(checkpoint, self.tokenizer)  # empty once it has run
         self.backend = open_backend(options.backend, checkpoint, self.settings)
+        if learns_adapter:
+            self.backend.backlog.keep_learned_slot()
         self.sample_counts = SampleCounts()
         self.lock = RLock()
         self._scratch: ScratchFolder | None = None

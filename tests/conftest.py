@@ -66,9 +66,9 @@ GPU_PARTS = {
     ),
     "models": ("model", "fp8_model", "nn", "passes", "steps", "adapter_steps", "diff"),
     "families": ("model_parts", "latent"),
-    "engine": ("engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
+    "engine": ("adapters", "engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
     "training": ("gradients", "model_gradients", "patch", "patch_peft", "head_scores"),
-    "trainer": ("trainer", "trained_parts", "calls", "optimizer", "saved", "accidents", "filters"),
+    "trainer": ("lora_trainer", "trainer", "trained_parts", "calls", "optimizer", "saved", "accidents", "filters"),
     "node": ("doctor", "multi_gpu"),
     "commands": (),
 }

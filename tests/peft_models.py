@@ -2,6 +2,8 @@
 
 import warnings
 
+import pytest
+
 from tests.checkpoints import DEEPSEEK_V3, EXPERTS, GPT_OSS, multimodal_gemma, random_model
 
 STACKED = ["experts.gate_up_proj", "experts.down_proj"]
@@ -37,9 +39,9 @@ def save_base(case, folder):
 
 def with_random_adapter(model, seed=0, **fields):
     """Wrap a model in PEFT, with an adapter whose B is not zero."""
-    import peft
     import torch
 
+    peft = pytest.importorskip("peft")
     torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
         return peft.get_peft_model(

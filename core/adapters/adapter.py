@@ -12,6 +12,11 @@ NO_ADAPTER = 0  # the slot of a row that runs the base model. Adapters have the 
 LEARNED_SLOT = 1  # holds the adapter that a trainer is learning
 
 
+def padded_rank(rank: int) -> int:
+    """Round a rank up to whole groups of a chain."""
+    return rank + -rank % RANK_GROUP
+
+
 class LowRank(NamedTuple):
     """The term that an adapter adds to one projection: with h = round(scale * x @ a.T), it is h @ b.T.
 

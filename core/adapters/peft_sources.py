@@ -24,7 +24,7 @@ class PeftAdapter(NamedTuple):
     tensors: Iterable[tuple[str, np.ndarray]]
 
 
-class AdapterStateDict(dict[str, np.ndarray]):
+class AdapterStateDict(dict[str, Any]):
     """An adapter's tensors under PEFT's names, with the fields of its adapter_config.json in `config`."""
 
     config: dict[str, Any]

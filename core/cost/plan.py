@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
+from samesum.core.adapters.adapter import padded_rank
 from samesum.core.cost.constants import Constants
 from samesum.core.cost.links import Cluster
 from samesum.core.cost.steps import predict, why_not
@@ -13,7 +15,7 @@ from samesum.core.errors import InputError
 from samesum.core.model.kernels import Step
 from samesum.core.model.shards import Shard, expert_borders
 from samesum.core.model.spec import BlockSpec, CacheForm, ExpertsSpec, MlpSpec, ModelSpec
-from samesum.core.model.tensors import PROJECTION, ROUTER, outer_shapes, shard_shapes
+from samesum.core.model.tensors import PROJECTION, ROUTER, Shape, joined_under, layer_prefix, outer_shapes, shard_shapes
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, scales_per_row
@@ -27,6 +29,7 @@ from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import STATES
 from samesum.core.training.memory import activation_bytes
 from samesum.core.training.recipe import require_trainable
+from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 
 CONTEXT = 1024
 # The steps whose times are modelled. Each list is followed by the most that a step takes.
@@ -66,8 +69,51 @@ def _block_bytes(spec: ModelSpec, block: BlockSpec, shard: Shard, experts: range
     return total
 
 
-def _rank_row(spec: ModelSpec, settings: Settings, rank: int) -> dict[str, Any]:
-    """Describe a rank's shard and its memory. Where blocks differ, each part is that of the first block with one."""
+def _held_shapes(spec: ModelSpec, settings: Settings, rank: int) -> dict[str, Shape]:
+    """Return the shape of a rank's shard of each tensor, by name."""
+    shard = settings.shard(spec, rank)
+    vocabulary = len(shard.vocabulary(spec.vocabulary))
+    shapes: dict[str, Shape] = {
+        name: shape if len(shape) == 1 else (vocabulary, spec.width) for name, shape in outer_shapes(spec).items()
+    }
+    by_block = {
+        block: shard_shapes(block, spec.width, shard, _held(spec, block, settings, rank).get("experts"))
+        for block in spec.block_counts
+    }
+    for layer, block in enumerate(spec.blocks):
+        shapes |= {layer_prefix(layer) + name: shape for name, shape in by_block[block].items()}
+    return shapes
+
+
+def _slot_bytes(spec: ModelSpec, settings: Settings, rank: int, adapted: Collection[str]) -> int:
+    """Return the bytes of a rank's slots for adapters, if some adapter applies to each of the `adapted` projections.
+
+    Projections that run as one matmul get their slots together.
+    """
+    if not adapted:
+        return 0
+    matmuls = set(map(joined_under, adapted))
+    columns = sum(
+        sum(shape)  # the shard of A has the weight's K, and that of B its N
+        for name, shape in _held_shapes(spec, settings, rank).items()
+        if len(shape) == 2 and joined_under(name.removesuffix(".weight")) in matmuls
+    )
+    return settings.max_loras * padded_rank(settings.max_lora_rank) * columns * DTYPES[settings.dtype].itemsize
+
+
+def _trained_values(spec: ModelSpec, settings: Settings, rank: int, trainable: Trainable) -> int:
+    """Count the values of the trained tensors that a rank holds."""
+    shapes = _held_shapes(spec, settings, rank)
+    if not trainable.adapted:
+        return sum(math.prod(shape) for name, shape in shapes.items() if trainable.trains(name))
+    return sum(size.rank * sum(shapes.get(f"{name}.weight", ())) for name, size in trainable.adapted.items())
+
+
+def _rank_row(spec: ModelSpec, settings: Settings, rank: int, adapted: Collection[str] = ()) -> dict[str, Any]:
+    """Describe a rank's shard and its memory. Where blocks differ, each part is that of the first block with one.
+
+    The weights include the slots for adapters on the `adapted` projections.
+    """
     shard = settings.shard(spec, rank)
     itemsize = DTYPES[settings.dtype].itemsize
     parts = dict.fromkeys(("heads", "kv_heads", "mlp_columns", "experts"), range(0))
@@ -79,23 +125,26 @@ def _rank_row(spec: ModelSpec, settings: Settings, rank: int) -> dict[str, Any]:
         parts |= held
         weight_bytes += count * _block_bytes(spec, block, shard, held.get("experts"), itemsize)
     token_bytes = cache_bytes(spec, settings.dtype, shard)
+    slot_bytes = _slot_bytes(spec, settings, rank, adapted)
     return (
         {"rank": rank, "replica": rank // settings.tp}
         | {name: [part.start, part.stop] for name, part in parts.items()}
-        | {"weight_bytes": weight_bytes, "kv_bytes_per_token": token_bytes}
+        | {"weight_bytes": weight_bytes + slot_bytes, "kv_bytes_per_token": token_bytes}
+        | ({"adapter_bytes": slot_bytes} if adapted else {})
         | {"kv_cache_bytes": token_bytes * (settings.kv_cache_tokens or CACHE_TOKENS)}
     )
 
 
-def training_memory(spec: ModelSpec, settings: Settings, pack_tokens: int, *, recompute: bool) -> list[dict[str, int]]:
+def training_memory(
+    spec: ModelSpec, settings: Settings, pack_tokens: int, *, recompute: bool, trainable: Trainable = WHOLE_MODEL
+) -> list[dict[str, int]]:
     """Return the bytes that each rank needs to train, by purpose. The KV cache gives way to them."""
     require_trainable(spec, settings)
-    pack_bytes = activation_bytes(spec, settings, pack_tokens, recompute=recompute)
+    pack_bytes = activation_bytes(spec, settings, pack_tokens, recompute=recompute, trainable=trainable)
     rows = []
     for rank in range(settings.ranks):
-        weight_bytes = _rank_row(spec, settings, rank)["weight_bytes"]
-        parameters = weight_bytes // DTYPES[settings.dtype].itemsize
-        fp32_shard_bytes = 4 * ceil_div(parameters, settings.dp)
+        weight_bytes = _rank_row(spec, settings, rank, trainable.adapted)["weight_bytes"]
+        fp32_shard_bytes = 4 * ceil_div(_trained_values(spec, settings, rank, trainable), settings.dp)
         parts = {
             "weight_bytes": weight_bytes,
             "optimizer_bytes": len(STATES) * fp32_shard_bytes,
@@ -160,13 +209,16 @@ def _graph_row(settings: Settings, size: int, previous_size: int) -> dict[str, A
     }
 
 
-def make_plan(spec: ModelSpec, settings: Settings) -> dict[str, Any]:
-    """Return each rank's shard and memory, the passes for each range of token counts, and the CUDA graphs."""
+def make_plan(spec: ModelSpec, settings: Settings, adapted: Collection[str] = ()) -> dict[str, Any]:
+    """Return each rank's shard and memory, the passes for each range of token counts, and the CUDA graphs.
+
+    `adapted` are the projections that have slots for adapters.
+    """
     token_ranges = [_token_range_row(spec, settings, *token_range) for token_range in settings.token_ranges(spec.width)]
     graphs = [_graph_row(settings, size, previous) for previous, size in pairwise((0, *settings.capture_sizes))]
     return {
         "kv_cache_tokens": settings.kv_cache_tokens or CACHE_TOKENS,
-        "ranks": [_rank_row(spec, settings, rank) for rank in range(settings.ranks)],
+        "ranks": [_rank_row(spec, settings, rank, adapted) for rank in range(settings.ranks)],
         "token_ranges": token_ranges,
         "graphs": graphs,
     }
@@ -181,7 +233,9 @@ def _sequence_bytes(spec: ModelSpec, settings: Settings, rank: int, context: int
     return KEY_BLOCK * (pages * full + min(pages, pages_for(spec.widest_window) + 1) * windowed)
 
 
-def sequences_that_fit(spec: ModelSpec, settings: Settings, context: int, gpu_bytes: int) -> int:
+def sequences_that_fit(
+    spec: ModelSpec, settings: Settings, context: int, gpu_bytes: int, adapted: Collection[str] = ()
+) -> int:
     """Return how many sequences of `context` tokens a replica's KV cache holds at once, on cards of `gpu_bytes`.
 
     As in the engine, a cache of a stated size may fill the card, and any other keeps to `gpu_memory_utilization`.
@@ -190,7 +244,7 @@ def sequences_that_fit(spec: ModelSpec, settings: Settings, context: int, gpu_by
     if settings.kv_cache_tokens:
         limits.append(pages_for(settings.kv_cache_tokens) // pages_for(context))
     for rank in range(settings.ranks):
-        weights = _rank_row(spec, settings, rank)["weight_bytes"]
+        weights = _rank_row(spec, settings, rank, adapted)["weight_bytes"]
         room = max(gpu_bytes - weights, 0)
         if not settings.kv_cache_tokens:
             room = room_for_cache(spec, settings, total=gpu_bytes, free=room, held=weights, sharing=1)
@@ -210,14 +264,20 @@ def _steps(settings: Settings, context: int, fitting: int) -> list[Step]:
 
 
 def predictions(
-    spec: ModelSpec, settings: Settings, constants: Constants, cluster: Cluster, context: int | None, gpu_bytes: int
+    spec: ModelSpec,
+    settings: Settings,
+    constants: Constants,
+    cluster: Cluster,
+    context: int | None,
+    gpu_bytes: int,
+    adapted: Collection[str] = (),
 ) -> dict[str, Any]:
     """Model the GPU's time for a few steps that fit cards of `gpu_bytes`, on sequences of `context` tokens."""
     if context is None:
         context = min(CONTEXT, spec.context)
     if not 0 < context <= spec.context:
         raise InputError(f"--context is {context}; use 1 to the model's {spec.context}")
-    fitting = sequences_that_fit(spec, settings, context, gpu_bytes)
+    fitting = sequences_that_fit(spec, settings, context, gpu_bytes, adapted)
     summary = {"kind": "modelled", "context": context, "sequences_that_fit": fitting}
     summary |= {"cluster": asdict(cluster), "sources": list(constants.sources)}
     if reason := why_not(settings, cluster):

@@ -66,6 +66,12 @@ class Stored(NamedTuple):
         strides = self.strides and tuple(stride * flat.itemsize for stride in self.strides)
         return np.ndarray(self.shape, flat.dtype, flat, strides=strides)
 
+    def view_of(self, file_bytes: np.ndarray) -> np.ndarray:
+        """Return the tensor as a view of its whole file's bytes."""
+        dtype = np.dtype(_DTYPES[self.dtype])
+        strides = self.strides and tuple(stride * dtype.itemsize for stride in self.strides)
+        return np.ndarray(self.shape, dtype, file_bytes, self.offset, strides)
+
     def part(self, first: int, shape: Shape, strides: Shape | None = None) -> "Stored":
         """Return a view of this `shape` that starts at the element `first`."""
         offset = self.offset + first * np.dtype(_DTYPES[self.dtype]).itemsize

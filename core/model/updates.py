@@ -56,7 +56,7 @@ def note_tensor(tensors: dict[str, Stored], name: str, tensor: Any, path: Path =
     tensors[name] = Stored(path, offset, STORED_AS[dtype], tuple(tensor.shape))
 
 
-def _write(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, Stored]:
+def write_tensors(tensors: Iterable[tuple[str, np.ndarray]], path: Path) -> dict[str, Stored]:
     """Write the tensors to one file, and return where each is."""
     written: dict[str, Stored] = {}
     with path.open("wb") as file:
@@ -100,7 +100,7 @@ def updated(checkpoint: Checkpoint, tensors: Iterable[tuple[str, np.ndarray]], f
     Files in `folder` that the result does not need are removed.
     """
     try:
-        new = fitted(_write(tensors, folder / uuid.uuid4().hex), checkpoint)
+        new = fitted(write_tensors(tensors, folder / uuid.uuid4().hex), checkpoint)
         checkpoint = replace(checkpoint, updates=checkpoint.updates | new)
     except OSError as error:
         raise InputError(f"cannot write the new weights to {folder}: {error.strerror}; set TMPDIR") from None

@@ -118,6 +118,9 @@ class StepByStep(Runner):
     def reserve(self, size: CacheSize) -> int:
         return size.pages
 
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        raise NotImplementedError(f"{type(self).__name__} runs no adapters")
+
     def finish(self) -> None:
         pass
 

@@ -1,25 +1,17 @@
-"""What a trained model keeps of the one that it started from: its config, its tokenizer, and its tensors' layout."""
+"""What a trained model keeps of the one that it started from: its configs and its tokenizer."""
 
 import json
-import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from samesum.core.errors import InputError, warn
 from samesum.core.files import read_bytes
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.families import mixtral
 from samesum.core.model.family import with_layers
 from samesum.core.model.generation import GenerationDefaults
-from samesum.core.model.names import our_name
 from samesum.core.model.presets import config_of
-from samesum.core.model.source import CONFIG
-from samesum.core.model.storage import STORED_AS, stored_tensors
-from samesum.core.model.tensors import Shape, tensor_shapes
+from samesum.core.model.source import CONFIG, Source
 from samesum.core.model.tied_head import with_settled_tie
 from samesum.core.text.templates import end_of_turn_token
 from samesum.core.text.tokenizer import Tokenizer
@@ -29,11 +21,9 @@ GENERATION_CONFIG = "generation_config.json"
 _COPIED_FILES = (GENERATION_CONFIG, "preprocessor_config.json", "processor_config.json")
 
 
-class Entry(NamedTuple):
-    """A tensor in a saved file. It holds the tensors of ours that `parts` names, one after the other."""
-
-    shape: Shape
-    parts: list[str]
+def model_type_of(checkpoint: Checkpoint) -> str:
+    """Return the `model_type` under which transformers knows a model, which may be a preset."""
+    return str((checkpoint.fields or config_of(checkpoint.spec))["model_type"])
 
 
 def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
@@ -47,16 +37,6 @@ def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
     return with_settled_tie(fields, checkpoint.spec)
 
 
-def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[str, Entry]]:
-    """Yield the entries of a model that has no files, under the names that transformers expects."""
-    renamings = mixtral.RENAMINGS if model_type == mixtral.FAMILY.model_type else ()
-    for name, shape in tensor_shapes(checkpoint.spec):
-        saved_as = name
-        for pattern, replacement in renamings:
-            saved_as = saved_as.replace(replacement, pattern.replace("\\", ""))
-        yield saved_as, Entry(shape, [name])
-
-
 def _turn_ending_tokens(tokenizer: Tokenizer) -> set[int]:
     """Return the tokenizer's end of a text, and its chat template's end of an answer."""
     tokens = (tokenizer.loaded.eos_token_id, end_of_turn_token(tokenizer)) if tokenizer.exists else ()
@@ -64,22 +44,27 @@ def _turn_ending_tokens(tokenizer: Tokenizer) -> set[int]:
 
 
 class Contents:
-    """All that a save holds besides the trained values and the manifest.
+    """All that a save holds besides its tensors and the manifest.
 
-    It needs nothing of the checkpoint's folder later, so a run may replace or outlive that.
+    It needs nothing of the checkpoint's folder later, so a run may replace or outlive that. `configs` are the files
+    that describe the tensors. A file that is copied comes from `first_source` if that has it, as an adapter's may.
 
     Attributes:
         files: The bytes of the configs and of the tokenizer's files, by file name.
-        entries: The tensors that a saved file has, by their names there.
-        others: Stored tensors that are no part of our model, such as a vision tower's.
     """
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str) -> None:
-        config = _config(checkpoint, dtype)
-        source = checkpoint.source
-        paths = source.find_all(_COPIED_FILES) if source else ()
-        self.files = {path.name: read_bytes(path) for path in paths if path}
-        self._copied_files = set(self.files) | {GENERATION_CONFIG, CONFIG}
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        configs: Mapping[str, bytes],
+        *,
+        first_source: Source | None = None,
+    ) -> None:
+        self.files: dict[str, bytes] = {}
+        for source in filter(None, (checkpoint.source, first_source)):
+            self.files |= {path.name: read_bytes(path) for path in source.find_all(_COPIED_FILES) if path}
+        self._copied_files = {*self.files, *configs, GENERATION_CONFIG}
         self._tokenizer: Tokenizer | None = tokenizer
         try:
             self.files |= tokenizer.files()
@@ -87,22 +72,15 @@ class Contents:
             self._tokenizer = None
             warn(f"{error}; saves will have no tokenizer")
         # Without a generation config, transformers takes these from the model's config.
-        special_tokens = {name: config[name] for name in ("bos_token_id", "pad_token_id") if name in config}
+        fields = checkpoint.fields
+        special_tokens = {name: fields[name] for name in ("bos_token_id", "pad_token_id") if name in fields}
         self._generation_config = special_tokens | checkpoint.generation.settings
-        self.files[CONFIG] = json.dumps(config, indent=2).encode()
-        self.others: dict[str, np.ndarray] = {}
-        self.entries: dict[str, Entry] = {}
-        if not (source and checkpoint.files):
-            self.entries.update(_dummy_entries(checkpoint, config["model_type"]))
-            return
-        stored = stored_tensors(source, checkpoint.fields.get("transformers_weights"))
-        for name, part in sorted(checkpoint.files.items(), key=lambda item: item[1].offset):
-            entry = self.entries.setdefault(part.saved_as, Entry(stored[part.saved_as].shape, []))
-            entry.parts.append(name)
-        if ignored := checkpoint.spec.ignored:
-            for name, tensor in stored.items():
-                if re.match(ignored, our_name(name, ())):
-                    self.others[name] = tensor.mapped()
+        self.files |= configs
+
+    @classmethod
+    def of_model(cls, checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str) -> "Contents":
+        """Return the contents of a save that is a whole model in this dtype."""
+        return cls(checkpoint, tokenizer, {CONFIG: json.dumps(_config(checkpoint, dtype), indent=2).encode()})
 
     def take_tokenizer(self) -> None:
         """Bring the tokenizer's files up to date, as its user may have given it a chat template or a padding token."""
@@ -132,26 +110,3 @@ class Contents:
         fields = {name: value for name, value in fields.items() if name != "_from_model_config"}
         self.files[GENERATION_CONFIG] = json.dumps(fields | {"eos_token_id": end_tokens}, indent=2).encode()
         return replace(generation, end_tokens=end_tokens)
-
-    @property
-    def names(self) -> list[str]:
-        """Our names of the tensors, in the order in which a file holds them."""
-        return [name for entry in self.entries.values() for name in entry.parts]
-
-    def header(self, dtypes: Mapping[str, str], *, with_others: bool) -> bytes:
-        """Return the start of a safetensors file that holds the `names` in these dtypes, and then perhaps the `others`.
-
-        The library's own writer would need all tensors in memory at once.
-        """
-        layouts = {name: (np.dtype(dtypes[entry.parts[0]]), entry.shape) for name, entry in self.entries.items()}
-        if with_others:
-            layouts |= {name: (values.dtype, values.shape) for name, values in self.others.items()}
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        start = 0
-        for name, (dtype, shape) in layouts.items():
-            stop = start + dtype.itemsize * math.prod(shape)
-            header[name] = {"dtype": STORED_AS[dtype.name], "shape": shape, "data_offsets": [start, stop]}
-            start = stop
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        return len(text).to_bytes(8, "little") + text

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import psutil
 
+from samesum.core.adapters.adapter import padded_rank
 from samesum.core.errors import InputError
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
-from samesum.core.model.tensors import block_shapes, parameter_count
+from samesum.core.model.tensors import EMBEDDING, HEAD, block_shapes, parameter_count
+from samesum.core.model.tied_head import stored_name
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.scheduling.memory import GPU_LOGITS
@@ -15,6 +17,7 @@ from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import STATES
 from samesum.core.training.packs import Pack
+from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 
 LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
 MOST_BYTES_KEPT_TWICE = 1 << 30  # a rank keeps sums of gradients up to this size as they were before a call, too
@@ -38,14 +41,40 @@ def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
     return columns
 
 
-def activation_bytes(spec: ModelSpec, settings: Settings, rows: int, *, recompute: bool) -> int:
+def _adapter_columns(block: BlockSpec, tp: int, rank: int) -> int:
+    """Count the values of h that a rank keeps of a block for each token, if all its projections have this rank."""
+    leaves = ceil_div(LEAVES, tp)  # each has its own h in a row-parallel projection
+    projections = 3 + leaves
+    if block.dense:
+        projections += 2 + leaves
+    if isinstance(block.mixer, ExpertsSpec):
+        projections += 1 + 3 * block.mixer.chosen
+    return projections * padded_rank(rank)
+
+
+def _gradients_at_once(spec: ModelSpec, trainable: Trainable) -> int:
+    """Count the gradients that a backward pass holds at a time, over all ranks: one layer's, and the two tables'."""
+    shapes_by_block = [block_shapes(block, spec.width).values() for block in spec.block_counts]
+    if trainable.adapted:
+        return trainable.max_rank * max(sum(map(sum, shapes)) for shapes in shapes_by_block)  # A has K, and B has N
+    block_sizes = [sum(map(math.prod, shapes)) for shapes in shapes_by_block]
+    tables = sum(trainable.trains(stored_name(spec, name)) for name in (EMBEDDING, HEAD))
+    return max(block_sizes) + tables * spec.vocabulary * spec.width
+
+
+def activation_bytes(
+    spec: ModelSpec, settings: Settings, rows: int, *, recompute: bool, trainable: Trainable = WHOLE_MODEL
+) -> int:
     """Estimate the bytes that a pack of `rows` takes on a rank. SP would save some of them.
 
-    They include the fp32 gradients of one layer, the embedding and the head.
+    They include the fp32 gradients of one layer, the embedding and the head, as far as those are trained.
     """
     tp = settings.tp
     itemsize = DTYPES[settings.dtype].itemsize
-    kept_columns = {block: _kept_columns(block, spec.width, tp) for block in spec.block_counts}
+    kept_columns = {
+        block: _kept_columns(block, spec.width, tp) + _adapter_columns(block, tp, trainable.max_rank)
+        for block in spec.block_counts
+    }
 
     all_layers_columns = 2 * spec.layers * spec.width
     if not recompute:
@@ -53,8 +82,7 @@ def activation_bytes(spec: ModelSpec, settings: Settings, rows: int, *, recomput
     working_columns = 2 * max(kept_columns.values()) + ceil_div(spec.vocabulary, LEAVES) + LEAVES * spec.width
     activations = rows * itemsize * (all_layers_columns + working_columns)
 
-    block_sizes = [sum(map(math.prod, block_shapes(block, spec.width).values())) for block in spec.block_counts]
-    gradients = 4 * ceil_div(max(block_sizes) + 2 * spec.vocabulary * spec.width, tp)
+    gradients = 4 * ceil_div(_gradients_at_once(spec, trainable), tp)
     logits = 8 * min(rows * spec.vocabulary, GPU_LOGITS)
     return activations + gradients + logits
 
@@ -64,14 +92,14 @@ def filter_bytes(spec: ModelSpec, filters: Filters, rows: int) -> int:
     return 0 if filters == NO_FILTERS else 8 * min(rows * spec.vocabulary, GPU_LOGITS)
 
 
-def require_host_room(spec: ModelSpec, settings: Settings) -> None:
+def require_host_room(spec: ModelSpec, settings: Settings, trainable: Trainable = WHOLE_MODEL) -> None:
     """Refuse a model that this machine's memory cannot train on the CPU.
 
     The estimate is a lower bound, as it leaves out the packs.
     """
     weight_bytes = settings.dp * DTYPES[settings.dtype].itemsize
     state_and_grad_bytes = 4 * (len(STATES) + 1)
-    needed = parameter_count(spec) * (weight_bytes + state_and_grad_bytes)
+    needed = parameter_count(spec) * weight_bytes + trainable.parameter_count(spec) * state_and_grad_bytes
     if needed > (total := psutil.virtual_memory().total):
         raise InputError(
             f"too little memory: training needs {needed / 2**30:.1f} GiB, "
@@ -79,10 +107,12 @@ def require_host_room(spec: ModelSpec, settings: Settings) -> None:
         )
 
 
-def require_host_room_for_pack(spec: ModelSpec, settings: Settings, packs: Sequence[Pack], *, recompute: bool) -> None:
+def require_host_room_for_pack(
+    spec: ModelSpec, settings: Settings, packs: Sequence[Pack], *, recompute: bool, trainable: Trainable = WHOLE_MODEL
+) -> None:
     """Refuse a step on a CPU that cannot fit. The system would not raise an error there, but kill a rank."""
     rows = max(len(pack.tokens) for pack in packs)
-    needed = settings.tp * activation_bytes(spec, settings, rows, recompute=recompute)
+    needed = settings.tp * activation_bytes(spec, settings, rows, recompute=recompute, trainable=trainable)
     if needed > (available := psutil.virtual_memory().available):
         raise InputError(
             f"too little memory: a pack of {rows} tokens needs {needed / 2**30:.1f} GiB, and this machine has "

@@ -1,4 +1,4 @@
-"""A saved run: a checkpoint that transformers loads, the optimiser's states beside it, and a manifest."""
+"""A saved run: a model for transformers or an adapter for PEFT, the optimiser's states beside it, and a manifest."""
 
 import json
 import zlib
@@ -8,24 +8,24 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
 from samesum.core.errors import InputError, placed, warn, whole_number
 from samesum.core.files import read_json, reporting
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.names import under_our_names
-from samesum.core.model.source import CONFIG
+from samesum.core.model.source import ADAPTER_CONFIG, CONFIG
 from samesum.core.model.storage import require_tensor, tensors_in
-from samesum.core.model.tensors import tensor_shapes
 from samesum.core.records import VERSION
 from samesum.core.settings.settings import Settings
 from samesum.core.training.folder import MANIFEST, listed_files
 from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.recipe import Progress, Recipe
+from samesum.core.training.trainable import Trainable
 
-FORMAT = 1
+FORMAT = 2  # has adapters and frozen tensors. A run with neither is written as format 1, which older releases read
 WEIGHTS = "model.safetensors"
 _STATES_FOLDER = "optimizer"  # vLLM would load any safetensors that lay beside the weights
 STATE_FILES = {state: f"{_STATES_FOLDER}/{state}.safetensors" for state in STATES}
-_TENSOR_FILES = (WEIGHTS, *STATE_FILES.values())
 _READ_BYTES = 16 << 20
 
 
@@ -41,10 +41,14 @@ class Manifest:
     history: str = ""  # see `with_change`
     arithmetic: str | None = None  # the arithmetic of the device that made the latest steps
     sample_counts: dict[str, int] = field(default_factory=dict)  # the state of `SampleCounts`
+    base_digest: str | None = None  # of the base model, if the run trains an adapter
 
     def text(self, checksums: Mapping[str, int]) -> str:
         """Return the contents of the manifest's file, given the other files' checksums."""
-        fields = {"format": FORMAT, "samesum": VERSION, **asdict(self), "progress": self.progress._asdict()}
+        needed_format = FORMAT if self.base_digest or "frozen" in self.options else 1
+        fields = {"format": needed_format, "samesum": VERSION, **asdict(self), "progress": self.progress._asdict()}
+        if not self.base_digest:
+            del fields["base_digest"]
         fields["crc32"] = dict(sorted(checksums.items())) | {MANIFEST: _checksum_of(fields)}
         return json.dumps(fields, indent=2) + "\n"
 
@@ -69,6 +73,13 @@ def history_in(folder: Path) -> str | None:
     return None
 
 
+def base_digest_in(folder: Path) -> str | None:
+    """Return the digest of the base model, if the folder is a saved run that trains an adapter."""
+    with suppress(InputError):
+        return read_json(folder / MANIFEST).get("base_digest")
+    return None
+
+
 def holds_a_run(folder: Path) -> bool:
     """Say whether the folder has a saved run, even one whose manifest is damaged."""
     return bool(listed_files(folder)) or (folder / STATE_FILES[MASTERS]).exists()
@@ -77,7 +88,16 @@ def holds_a_run(folder: Path) -> bool:
 def require_run_or_free(folder: Path, side_files: Collection[str]) -> None:
     """Refuse a folder in which a save would replace files that no save wrote."""
     with reporting(f"save to {folder}"):
-        names = (*side_files, CONFIG, *_TENSOR_FILES, MANIFEST, _STATES_FOLDER)
+        names = (
+            *side_files,
+            CONFIG,
+            WEIGHTS,
+            ADAPTER_CONFIG,
+            ADAPTER_WEIGHTS,
+            *STATE_FILES.values(),
+            MANIFEST,
+            _STATES_FOLDER,
+        )
         if holds_a_run(folder):
             return
         if taken := [name for name in names if (folder / name).is_file()]:
@@ -122,14 +142,15 @@ def read_manifest(folder: Path) -> Manifest:
         checksums = fields.get("crc32")
         if not isinstance(checksums, dict) or checksums.get(MANIFEST) != _checksum_of(fields):
             raise InputError(f"{MANIFEST} does not match its checksum")
-        for name in _TENSOR_FILES:
+        config, weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if fields.get("base_digest") else (CONFIG, WEIGHTS)
+        for name in (weights, *STATE_FILES.values()):
             path = folder / name
             if _file_checksum(path) != checksums.get(name):
                 raise InputError(f"{path.name} does not match its checksum")
-        if _file_checksum(folder / CONFIG) != checksums.get(CONFIG):
-            warn(f"{folder / CONFIG} has changed since the save, and the run goes on with the changed one")
+        if _file_checksum(folder / config) != checksums.get(config):
+            warn(f"{folder / config} has changed since the save, and the run goes on with the changed one")
     progress = Progress(fields["progress"]["steps"], tuple(fields["progress"]["powers"]))
-    plain_fields = ("options", "takes_bytes", "notes", "arithmetic", "sample_counts")
+    plain_fields = ("options", "takes_bytes", "notes", "arithmetic", "sample_counts", "base_digest")
     stored = {name: fields[name] for name in plain_fields if name in fields}
     return Manifest(Recipe(**fields["recipe"]), progress, history=_history_of(fields), **stored)
 
@@ -151,13 +172,18 @@ def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> N
         )
 
 
-def saved_states(folder: Path, checkpoint: Checkpoint) -> dict[str, Checkpoint]:
+def saved_states(folder: Path, checkpoint: Checkpoint, trainable: Trainable) -> dict[str, Checkpoint]:
     """Return each of the optimiser's saved states as a checkpoint, so that it can be read as weights are."""
     spec = checkpoint.spec
     states = {}
     with _as_damage(folder):
         for state, file in STATE_FILES.items():
-            stored = under_our_names(tensors_in(folder / file), spec)
-            files = {name: require_tensor(stored, name, shape) for name, shape in tensor_shapes(spec)}
-            states[state] = replace(checkpoint, files=files)
+            stored = tensors_in(folder / file)
+            if not trainable.adapted:
+                stored = under_our_names(stored, spec)
+            files = {name: require_tensor(stored, name, shape) for name, shape in trainable.shapes(spec).items()}
+            if trainable.adapted:
+                states[state] = replace(checkpoint, updates=files)
+            else:
+                states[state] = replace(checkpoint, files=checkpoint.files | files)
     return states

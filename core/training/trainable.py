@@ -1,12 +1,12 @@
 """What a training run changes: all of a model's tensors, those that are not frozen, or only an adapter."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
-from samesum.core.adapters.adapter import LEARNED_SLOT as LEARNED_SLOT
 from samesum.core.adapters.adapter import Adapter, LowRank
 from samesum.core.adapters.initial import initial_matrix
 from samesum.core.adapters.lora import LoRA, RankAndScale
@@ -16,7 +16,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shapes import Shape
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.storage import Stored
-from samesum.core.model.tensors import EMBEDDING, HEAD, SELECTION_BIAS, tensor_shape, tensor_shapes
+from samesum.core.model.tensors import EMBEDDING, HEAD, SELECTION_BIAS, parameter_count, tensor_shape, tensor_shapes
 from samesum.core.model.tied_head import stored_name
 
 
@@ -59,7 +59,7 @@ class Trainable:
             raise InputError("lora already freezes the whole model; drop frozen, and choose with target_modules")
         return cls(adapted=lora.resolve(spec))
 
-    @property
+    @cached_property
     def max_rank(self) -> int:
         """Return the adapter's largest rank, or 0 if there is no adapter."""
         return max((rank for rank, _ in self.adapted.values()), default=0)
@@ -85,6 +85,12 @@ class Trainable:
             return {name: shape for name, shape in tensor_shapes(spec) if name not in self.frozen}
         names = (projection + matrix for projection in self.adapted for matrix in (LORA_A, LORA_B))
         return {name: self.shape(spec, name) for name in names}
+
+    def parameter_count(self, spec: ModelSpec) -> int:
+        """Count the values that the optimiser holds."""
+        if self == WHOLE_MODEL:  # it is counted by the kind of block, which is faster
+            return parameter_count(spec)
+        return sum(map(math.prod, self.shapes(spec).values()))
 
     def with_new_adapter(self, checkpoint: Checkpoint, seed: int) -> Checkpoint:
         """Return the masters that a new run starts from: the checkpoint, with the adapter's first values in `updates`.

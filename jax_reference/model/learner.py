@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from samesum.core.adapters.adapter import LowRank
+from samesum.core.adapters.adapter import LEARNED_SLOT, LowRank
 from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shapes import Shape
@@ -29,7 +29,7 @@ from samesum.core.training.learner import (
 )
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
-from samesum.core.training.trainable import LEARNED_SLOT, WHOLE_MODEL, Trainable
+from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.ieee import add, div, float64_on_cpu, mul, narrow, raw_bits, sqrt, sub, widen
 from samesum.jax_reference.model import scores

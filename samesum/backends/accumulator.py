@@ -7,13 +7,13 @@ from samesum.backends.backend import Backend
 from samesum.backends.messages import (
     ApplyUpdate,
     FinishSum,
-    InitialStates,
     Message,
     Reply,
     RollBack,
     RunBackward,
     RunPacks,
 )
+from samesum.backends.replica import InitialStates
 from samesum.core.errors import InputError, RankError
 from samesum.core.training.learner import PackOutputs, PassInputs, norm_and_update
 from samesum.core.training.packs import Pack

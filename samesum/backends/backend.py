@@ -19,12 +19,13 @@ from samesum.core.progress import is_watched, progress
 from samesum.core.scheduling.backlog import Backlog, OnTokens
 from samesum.core.scheduling.dealing import deal
 from samesum.core.scheduling.demand import cache_size
-from samesum.core.scheduling.messages import STEPS_IN_A_TURN, StepNews, Turn
+from samesum.core.scheduling.messages import STEPS_IN_A_TURN, SchedulerUpdate, StepNews, Turn
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.scheduler import serve
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 from samesum.core.text.decoding import Detokenizer
+from samesum.core.training.trainable import WHOLE_MODEL
 
 Value = TypeVar("Value")
 NO_CACHE = CacheSize(0, 0)
@@ -55,6 +56,9 @@ class Backend:
         self._has_sent_detokenizer = False
         self.resumed_from: str | None = None  # the history of a saved run, which a launcher's processes compare
         self.if_lost = ""  # once the weights have been trained, the error that takes the place of loading them again
+        self.trainable = WHOLE_MODEL  # what a trainer on this backend trains
+        self.start_learners: Callable[[], Message[None]] | None = None  # set if requests run with a learned adapter
+        self._have_learners = False
         self.holds_gradients = False  # whether the ranks have kept some for a step, since they loaded the model
 
     def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
@@ -92,6 +96,7 @@ class Backend:
         """Make the next turn empty the cache of shared prefixes, and start the unfinished requests again."""
         self.backlog.start_afresh(keeps_adapters=self.is_loaded)
         self._has_sent_detokenizer = False
+        self._have_learners &= self.is_loaded
 
     def load(self, size: CacheSize) -> None:
         """Load the model now if the ranks do not hold it, and give it an empty cache of `size`."""
@@ -194,12 +199,8 @@ class Backend:
 
         with holding_signals() if self.must_survive else nullcontext(), listening(hear):
             self.require_same(requests=self.backlog.pending_changes)
-            update = self.backlog.take_update()
-            while self._fill_slots():
-                self.start_afresh()
-                update = self.backlog.take_update()
             turn = Turn(
-                update=update,
+                update=self._take_update(),
                 awaited=awaited,
                 tell_progress=tell_progress,
                 tell_results=tell_results,
@@ -211,6 +212,17 @@ class Backend:
             for replica, report in enumerate(filter(None, by_rank)):
                 self.backlog.hear_report(replica, report)
                 self.counts.update(report.counts)
+
+    def _take_update(self) -> SchedulerUpdate:
+        """Return the backlog's next update, once the ranks have the adapters that it needs in their slots."""
+        if self.start_learners and not self._have_learners:
+            self.send(self.start_learners())
+            self._have_learners = True
+        update = self.backlog.take_update()
+        while self._fill_slots():
+            self.start_afresh()
+            update = self.backlog.take_update()
+        return update
 
     def _fill_slots(self) -> bool:
         """Send the ranks the adapters that have just got slots, and say whether the KV cache gave way to them.

@@ -5,6 +5,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -12,16 +13,17 @@ import numpy as np
 
 from samesum.backends.accumulator import Accumulator
 from samesum.backends.backend import Backend, Value
-from samesum.backends.messages import FetchPieces, InitialStates, LoadMasters, Message, Reply
+from samesum.backends.messages import FetchPieces, LoadMasters, Message, Reply, StartLearner
+from samesum.backends.replica import InitialStates
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.tensors import tensor_shape
-from samesum.core.numerics.formats import tensor_bytes
 from samesum.core.training.contents import Contents
-from samesum.core.training.folder import Chunks, write_save
-from samesum.core.training.learner import MASTERS, assembled, saved_dtype
-from samesum.core.training.saved import STATE_FILES, WEIGHTS, Manifest
+from samesum.core.training.folder import write_save
+from samesum.core.training.learner import assembled
+from samesum.core.training.saved import Manifest
+from samesum.core.training.tensor_files import RunTensors
+from samesum.core.training.trainable import Trainable
 
 ELEMENTS_AT_ONCE = 1 << 25  # one message fetches tensors from the ranks until they have this many elements
 
@@ -31,18 +33,21 @@ Claim = Callable[[], AbstractContextManager[Path]]  # checks a folder, and keeps
 class TrainingClient:
     """Drives the learners on a backend's ranks. A rank creates its learner for the first message.
 
-    `states` has the optimiser's states of a saved run, and is empty for a new one.
+    `states` has the masters that a run starts from, and for a saved run also the other states of its optimiser.
     """
 
-    def __init__(self, backend: Backend, states: Mapping[str, Checkpoint]) -> None:
+    def __init__(self, backend: Backend, trainable: Trainable, states: Mapping[str, Checkpoint]) -> None:
         self._backend = backend
-        self._states = {MASTERS: backend.checkpoint, **states}
+        self._states = states
+        backend.trainable = trainable
+        if trainable.adapted:
+            backend.start_learners = lambda: StartLearner(self._initial_states)
         self.accumulator = Accumulator(backend, lambda: self._initial_states)
 
     @property
     def _initial_states(self) -> InitialStates:
         """The states that a new learner starts from. Ranks that have changed the weights have their learners."""
-        return {} if self._backend.if_lost else self._states
+        return InitialStates(self._backend.trainable, {} if self._backend.if_lost else self._states)
 
     def _send(self, message: Message[Reply]) -> list[Reply]:
         """Send a message to the learners, and return their replies by rank."""
@@ -61,39 +66,25 @@ class TrainingClient:
         With `for_first_process`, a launcher's other processes take part and yield nothing.
         """
         spec = self._backend.checkpoint.spec
+        trainable = self._backend.trainable
         batch: list[str] = []
         batch_elements = 0
         for count, name in enumerate(names, 1):
             batch.append(name)
-            batch_elements += math.prod(tensor_shape(spec, name))
+            batch_elements += math.prod(trainable.shape(spec, name))
             if batch_elements >= ELEMENTS_AT_ONCE or count == len(names):
                 message = FetchPieces(
                     self._initial_states, state, frozenset(batch), replies_to_first_process=for_first_process
                 )
                 by_rank = self._send(message)
-                tensors = assembled((piece for pieces in by_rank for piece in pieces), spec)
+                tensors = assembled((piece for pieces in by_rank for piece in pieces), spec, trainable)
                 if by_rank:  # under a launcher, the results may go to the first process alone
                     for batch_name in batch:
                         yield batch_name, tensors.pop(batch_name)
                 batch = []
                 batch_elements = 0
 
-    def _tensor_files(self, contents: Contents) -> Chunks:
-        """Yield the chunks of the weights' file and of the states' files. The masters are gathered once, for both."""
-        spec = self._backend.checkpoint.spec
-        dtype = self._backend.settings.dtype
-        weight_dtypes = {name: saved_dtype(spec, name, dtype) for name in contents.names}
-        yield WEIGHTS, contents.header(weight_dtypes, with_others=True)
-        for state, file in STATE_FILES.items():
-            yield file, contents.header(dict.fromkeys(contents.names, "float32"), with_others=False)
-            for name, values in self.tensors(state, contents.names, for_first_process=True):
-                yield file, tensor_bytes(values)
-                if state == MASTERS:
-                    yield WEIGHTS, tensor_bytes(values.astype(weight_dtypes[name], copy=False))
-        for values in contents.others.values():
-            yield WEIGHTS, tensor_bytes(values)
-
-    def save(self, claim: Claim, manifest: Manifest, contents: Contents) -> Path:
+    def save(self, claim: Claim, manifest: Manifest, contents: Contents, tensors: RunTensors) -> Path:
         """Write a save, and return its folder.
 
         Only this process writes, so a full disk ends no rank. Under a launcher only the first process does, and the
@@ -116,7 +107,7 @@ class TrainingClient:
                 raise outcome
             return outcome  # type: ignore[return-value]
 
-        tensor_files = self._tensor_files(contents)
+        tensor_files = iter(tensors.chunks(partial(self.tensors, for_first_process=True)))
 
         def finish_gathering() -> None:
             if existing_place(backend.settings.launcher):  # all of its processes must make the same calls

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
-from samesum.backends.replica import RankState
+from samesum.backends.replica import InitialStates, RankState
 from samesum.core.adapters.adapter import Adapter
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.model.checkpoint import Checkpoint
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 Reply = TypeVar("Reply")
 Around = Callable[[ModelRunner], AbstractContextManager[object]]  # gives a context for a rank's turn, like a profiler
-InitialStates = Mapping[str, Checkpoint]  # the optimiser's states, for a rank that has no learner yet
 
 
 def torch_runner(runner: ModelRunner) -> "TorchRunner":
@@ -167,6 +166,16 @@ class ApplyUpdate(Message[None]):
     def handle(self, state: RankState) -> None:
         if state.learner:
             state.learner.apply(self.update)
+
+
+@dataclass(frozen=True)
+class StartLearner(Message[None]):
+    """Makes a rank's learner if it has none. That puts the adapter that is being learned into its slot."""
+
+    initial_states: InitialStates
+
+    def handle(self, state: RankState) -> None:
+        state.started_learner(self.initial_states)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ from samesum.core.scheduling.scheduler import Scheduler
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import Learner
+from samesum.core.training.trainable import Trainable
 
 if TYPE_CHECKING:
     from samesum.torch_backend import Group, Ranks
@@ -252,11 +253,11 @@ def _hardware(state: RankState) -> tuple[str, str]:
     return hardware(torch_runner(state.runner).group)
 
 
-def _new_learner(runner: "TorchRunner", settings: Settings) -> Learner:
+def _new_learner(runner: "TorchRunner", settings: Settings, trainable: Trainable) -> Learner:
     """On a rank, make the learner. Only a rank that trains imports its module."""
     from samesum.torch_backend.training.learner import TorchLearner
 
-    return TorchLearner(runner, settings)
+    return TorchLearner(runner, settings, trainable)
 
 
 def _receive(envelope: _Envelope, group: "Group") -> Any:

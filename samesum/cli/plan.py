@@ -9,8 +9,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from samesum.adapters import require_room_for_rank
 from samesum.cli.flags import Json, with_options
 from samesum.cli.tables import print_table
+from samesum.cli.trained_flags import Frozen, LoraAlpha, LoraRank, LoraTargets, lora_from
+from samesum.core.adapters.names import adaptable
 from samesum.core.cost.constants import LINK_RECORD, Constants, built_in
 from samesum.core.cost.links import Cluster
 from samesum.core.cost.plan import CONTEXT, make_plan, predictions, training_memory
@@ -22,7 +25,9 @@ from samesum.core.records import read_table
 from samesum.core.settings.protocols import Tuning
 from samesum.core.settings.settings import Settings
 from samesum.core.training.recipe import Recipe
+from samesum.opening import open_model, with_room_for_rank
 from samesum.options import Options
+from samesum.trainer.subjects import trainable_of
 
 H100_GIB = 79.6
 PARTS = {
@@ -59,6 +64,8 @@ def _print_ranks(plan: dict[str, Any]) -> None:
         lines.append([row["rank"], row["replica"], *spans, *sizes])
     figures = ["weights", "KV a token", f"KV of {plan['kv_cache_tokens']} tokens"]
     print_table(["rank", "replica", *parts.values()], figures, lines)
+    if slot_bytes := max(row.get("adapter_bytes", 0) for row in plan["ranks"]):
+        print(f"\nThe weights include up to {_size(slot_bytes)} of slots for adapters. The times leave adapters out.")
 
 
 def _print_token_ranges(token_ranges: list[dict[str, Any]]) -> None:
@@ -186,6 +193,8 @@ def _warn_unless_it_fits(plan: dict[str, Any], gib: float, ways: str) -> None:
         "transport",
         "gpu_memory_utilization",
         "enable_prefix_caching",
+        "lora_modules",
+        "max_loras",
     )
 )
 def plan(
@@ -200,6 +209,13 @@ def plan(
     train: Annotated[bool, Option(help="Add the memory of training.")] = False,
     pack_tokens: Annotated[int | None, Option(min=1, help="For --train.", show_default=str(Recipe.pack_tokens))] = None,
     recompute: Annotated[bool, Option(help="For --train.")] = False,
+    lora_r: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
+    lora_target_modules: LoraTargets = None,
+    frozen: Frozen = None,
+    max_loras: Annotated[
+        int | None, Option(min=1, help="Count slots for so many adapters, on every projection.", show_default="none")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Print shards, memory, token ranges, graph sizes, bytes on the wire and modelled times. Needs only a config."""
@@ -213,17 +229,26 @@ def plan(
     constants = built_in()
     for path in fit or ():
         constants = constants.updated(read_table(path, LINK_RECORD), str(path))
-    checkpoint, settings = replace(options, device="cuda", load_format="dummy").resolve()
+    lora = lora_from(lora_r, lora_alpha, lora_target_modules)
+    options = replace(options, device="cuda", load_format="dummy", max_loras=max_loras or Options.max_loras)
+    opened = open_model(options, checks_base=False)
+    checkpoint = opened.checkpoint
+    trainable = trainable_of(opened, lora, frozen or ())
+    settings = with_room_for_rank(opened.settings, options, trainable.max_rank)
+    require_room_for_rank(trainable.max_rank, settings)
+    asks_for_slots = max_loras or (options.max_lora_rank and not trainable.adapted)
+    adapted = adaptable(checkpoint.spec) if asks_for_slots else trainable.adapted
     if any(getattr(options, flag.name) is not None for flag in fields(Tuning)):
         warn("the times follow no protocol limit, and assume that any --comm-sms fills the link; measure with doctor")
     _warn_of_unfitted_links(constants, cluster.local(settings.tp, settings.ranks))
-    report = make_plan(checkpoint.spec, settings)
-    report["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context, int(gpu_memory * 2**30))
+    report = make_plan(checkpoint.spec, settings, adapted)
+    gpu_bytes = int(gpu_memory * 2**30)
+    report["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context, gpu_bytes, adapted)
     _warn_of_uneven_experts(report, settings.expert_ranks)
     _warn_unless_it_fits(report, gpu_memory, _ways_to_shrink(checkpoint.spec, settings))
-    if train or pack_tokens or recompute:
+    if train or pack_tokens or recompute or lora or frozen:
         pack_tokens = pack_tokens or Recipe.pack_tokens
-        rows = training_memory(checkpoint.spec, settings, pack_tokens, recompute=recompute)
+        rows = training_memory(checkpoint.spec, settings, pack_tokens, recompute=recompute, trainable=trainable)
         report["training"] = {"pack_tokens": pack_tokens, "recompute": recompute, "ranks": rows}
         most = max(row["total_bytes"] for row in rows)
         if most > gpu_memory * 2**30:

@@ -85,7 +85,9 @@ class BatchRun:
         if backend.settings.device == "cpu":
             packs = self._packs(range(len(self._sequences)))
             recompute = self._inputs_without_packs.recompute
-            require_host_room_for_pack(backend.checkpoint.spec, backend.settings, packs, recompute=recompute)
+            require_host_room_for_pack(
+                backend.checkpoint.spec, backend.settings, packs, recompute=recompute, trainable=backend.trainable
+            )
         backend.require_same(
             sequences=lambda: self._sequences,
             weights=lambda: [row.tobytes() for row in weights],

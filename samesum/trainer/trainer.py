@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,7 +13,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from samesum.adapters import require_room_for_rank
 from samesum.backends.learning import Claim, TrainingClient
+from samesum.core.adapters.lora import LoRA
 from samesum.core.errors import (
     InputError,
     NotFiniteError,
@@ -21,22 +23,24 @@ from samesum.core.errors import (
     warn,
 )
 from samesum.core.interrupts import exiting_on_signals, holding_signals
-from samesum.core.model.tensors import tensor_shapes
-from samesum.core.model.tied_head import with_head
 from samesum.core.scheduling.sampling import SampleCounts
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
-from samesum.core.training.contents import Contents
 from samesum.core.training.folder import settled
-from samesum.core.training.learner import MASTERS, STATES, saved_dtype
+from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.memory import require_host_room
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
+from samesum.core.training.trainable import Trainable
+from samesum.loaded import LoadedModel
+from samesum.opening import open_model, with_room_for_rank
 from samesum.options import Options
 from samesum.trainer.calls import TrainingCalls
 from samesum.trainer.rescue import is_accident, later_rescue, rescue_at_exit, save_to_new_folder
 from samesum.trainer.saves import Saves
+from samesum.trainer.subjects import AdapterSubject, ModelSubject, Subject, trainable_of
 
 WEIGHTS = "weights"
+_PEFT_NAMES = {"enable_lora", "peft_config", "use_peft", "lora_r", "lora_rank", "lora_alpha", "lora_target_modules"}
 
 
 class Trainer(TrainingCalls):
@@ -45,12 +49,18 @@ class Trainer(TrainingCalls):
     In `full` mode they depend on the sequences, their order and `pack_tokens`, and on nothing of the layout. The
     optimiser is AdamW, and decays no norm or bias. With `recompute` a step keeps fewer activations, and takes longer.
     With `save_on_error`, steps that an error or a signal would lose are saved to a new folder, which the error names.
+
+    With `lora` it trains only an adapter, which it also samples and scores with, unless a call gives `adapter=False`.
+    If `model` is a PEFT adapter, it goes on with that one. Without an adapter it trains the model's tensors, except
+    those whose names match one of the shell patterns in `frozen`.
     """
 
     def __init__(
         self,
         model: str | Path = Options.model,
         *,
+        lora: LoRA | None = None,
+        frozen: Collection[str] = (),
         lr: float = Recipe.lr,
         betas: tuple[float, float] = Recipe.betas,
         eps: float = Recipe.eps,
@@ -64,35 +74,51 @@ class Trainer(TrainingCalls):
         self._recipe = Recipe(
             lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm, pack_tokens=pack_tokens
         )
-        if lora := [name for name in options if "lora" in name or "peft" in name]:
-            raise InputError(f"training with LoRA is not supported; drop {lora[0]}")
+        if name := min(options.keys() & _PEFT_NAMES, default=None):
+            raise InputError(f"Trainer has no option {name}; give lora=samesum.LoRA(r=..., alpha=...)")
+        self._lora = lora
+        self._frozen = frozen
         backend = options.get("backend", Options.backend)
         require_choice("for training, backend", backend, ("torch", "jax"))
         super().__init__(model, **options)
         checkpoint, settings = self._model.checkpoint, self._model.settings
-        require_trainable(checkpoint.spec, settings)
         if backend == "jax" and not settings.in_leaves:
             raise InputError(f"JAX predicts training in full mode only; drop --invariance {settings.invariance}")
         if backend == "jax" or settings.device == "cpu":
-            require_host_room(checkpoint.spec, settings)
+            require_host_room(checkpoint.spec, settings, self._subject.trainable)
 
         self.notes: dict[str, Any] = {}  # yours: they are saved as JSON, and resumed
         self._recompute = bool(recompute)
         self._save_on_error = bool(save_on_error)
         self._progress = Progress()
         self._history = ""
-        self._learning = TrainingClient(self._model.backend, {})
-        self._contents = Contents(checkpoint, self._model.tokenizer, settings.dtype)
+        self._learning = TrainingClient(self._model.backend, self._subject.trainable, {MASTERS: self._subject.masters})
+        self._contents = self._subject.contents
         self._saves = Saves(self._contents.files)
         self._process = os.getpid()
         self._is_closed = False  # with trained weights, which are then gone for good
         self._signal_handlers = ExitStack()
+
+    def _new_model(self, options: Options) -> LoadedModel:
+        opened = open_model(options)
+        require_trainable(opened.checkpoint.spec, opened.settings)
+        trainable = trainable_of(opened, self._lora, self._frozen)
+        if not trainable.adapted:
+            model = LoadedModel(options, opened)
+            self._subject: Subject = ModelSubject(model, trainable, self._frozen)
+            return model
+        opened = opened._replace(settings=with_room_for_rank(opened.settings, options, trainable.max_rank))
+        require_room_for_rank(trainable.max_rank, opened.settings)
+        model = LoadedModel(options, opened, learns_adapter=True)
+        self._subject = AdapterSubject(model, trainable, opened, self._lora)
+        return model
 
     @classmethod
     def resume(cls, folder: str | Path, **options: Any) -> Self:
         """Go on from a `save`. `options` are the constructor's, and replace those that were saved.
 
         In `full` mode any layout will do. In the other modes the layout decides the bits, and another is refused.
+        An adapter's run also needs its base model, and refuses one that has changed.
         """
         if fixed := options.keys() & {"model", "layers", "load_format", "revision"}:
             raise InputError(f"a saved run has its own model; drop {min(fixed)}")
@@ -100,6 +126,10 @@ class Trainer(TrainingCalls):
         manifest = saved.read_manifest(path)
         if later := later_rescue(path, manifest.history):
             warn(f"{later} has later steps of this run, which were saved after an error; resume that to keep them")
+        if options.get("lora") and not manifest.base_digest:
+            raise InputError(
+                f"the run in {path} has no adapter; for a new one on its weights, use Trainer(folder, lora=)"
+            )
         trainer = cls(path, **asdict(manifest.recipe) | manifest.options | options)
         trainer._take_up(path, manifest)
         return trainer
@@ -107,9 +137,18 @@ class Trainer(TrainingCalls):
     def _take_up(self, folder: Path, manifest: saved.Manifest) -> None:
         model = self._model
         saved.require_same_bits(folder, manifest, model.settings)
-        states = saved.saved_states(folder, model.checkpoint)
-        if model.settings.dtype != manifest.options["dtype"]:  # the saved weights were rounded for another dtype
-            model.backend.checkpoint = states[MASTERS]
+        trainable = self._subject.trainable
+        if manifest.base_digest != self._subject.base_digest:
+            raise InputError(
+                f"{model.checkpoint.name} is not the base model that the run in {folder} was saved with; restore it, "
+                "or start a new run from the adapter with Trainer(folder)"
+            )
+        saved_patterns = manifest.options.get("frozen", [])
+        if trainable.frozen != Trainable.of(model.checkpoint.spec, frozen=saved_patterns).frozen:
+            raise InputError(f"the run in {folder} has frozen={saved_patterns}; drop frozen to resume it")
+        states = saved.saved_states(folder, model.checkpoint, trainable)
+        if model.settings.dtype != manifest.options["dtype"] and not trainable.adapted:
+            model.backend.checkpoint = states[MASTERS]  # the saved weights were rounded for another dtype
         if manifest.takes_bytes:
             model.tokenizer = Tokenizer(replace(model.checkpoint, source=None))
             model.tokenizer.date = model.options.day()
@@ -117,7 +156,7 @@ class Trainer(TrainingCalls):
         self.notes = manifest.notes
         self._progress = manifest.progress
         self._history = model.backend.resumed_from = manifest.history
-        self._learning = TrainingClient(model.backend, states)
+        self._learning = TrainingClient(model.backend, trainable, states)
         self._saves.note(folder, manifest.history, resumed=True)
 
     def __enter__(self) -> Self:
@@ -161,41 +200,46 @@ class Trainer(TrainingCalls):
         self._history = saved.with_change(self._history, change)
 
     def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
-        """Replace master weights, which are given as to `Engine.load_weights`. The moments stay."""
-        model = self._model
-        with model.between_requests():
+        """Replace master weights, which are given as to `Engine.load_weights`. The moments stay.
+
+        A frozen tensor may be among them only if it is unchanged. With an adapter, they are the `lora_A` and `lora_B`
+        of some or all of its projections, as `state_dict` or PEFT gives them.
+        """
+        with self._model.between_requests():
             self._require_no_gradients("load_weights")
-            source = model.updated(replace(model.checkpoint, updates={}), state_dict)
-            checksum = 0
-            for name in sorted(source.updates):
-                values = source.read(name, "float32")
-                if not np.isfinite(values).all():
-                    raise NotFiniteError(f"{name} has a number that is not finite, so no weight was loaded")
-                checksum = zlib.crc32(values.data, checksum)
-            with holding_signals("loading the weights"):
-                self._learning.load_masters(source, set(source.updates))
-                self._note_change(checksum)
+            with self._subject.new_masters(state_dict) as source:
+                checksum = 0
+                for name in sorted(source.updates):
+                    values = source.read(name, "float32")
+                    if not np.isfinite(values).all():
+                        raise NotFiniteError(f"{name} has a number that is not finite, so no weight was loaded")
+                    checksum = zlib.crc32(values.data, checksum)
+                with holding_signals("loading the weights"):
+                    self._learning.load_masters(source, set(source.updates))
+                    self._note_change(checksum)
 
     def state_dict(self, part: str = WEIGHTS) -> dict[str, Any]:
         """Return whole tensors, by the names that `load_weights` takes: torch's on the CPU, or with JAX, NumPy's.
 
-        `part` may also be "masters", "first_moments" or "second_moments", which are float32.
+        `part` may also be "masters", "first_moments" or "second_moments", which are float32 and lack frozen tensors.
+        With an adapter these are its tensors alone, under PEFT's names, and `Engine.load_adapter` takes them.
         """
         require_choice("part", part, (WEIGHTS, *STATES))
-        spec, dtype = self._model.checkpoint.spec, self._model.settings.dtype
-        names = [name for name, _ in tensor_shapes(spec)]
-        tensors: dict[str, Any] = {}
         with self._model.lock, holding_signals("gathering the tensors"):
-            for name, values in self._learning.tensors(MASTERS if part == WEIGHTS else part, names):
-                tensors[name] = values.astype(saved_dtype(spec, name, dtype)) if part == WEIGHTS else values
+            tensors: dict[str, Any] = self._subject.tensors.state_dict(
+                self._learning.tensors, None if part == WEIGHTS else part
+            )
         if self._model.options.backend == "torch":
             from samesum.torch_backend.arrays import to_torch
 
-            tensors = {name: to_torch(values) for name, values in tensors.items()}
-        return with_head(tensors, spec)
+            converted = {id(values): to_torch(values) for values in tensors.values()}  # a tied head stays tied
+            tensors = {name: converted[id(values)] for name, values in tensors.items()}
+        return self._subject.labelled(tensors)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write a model that transformers and `Engine` load, and all that `resume` needs.
+
+        With an adapter it writes that in place of the model, as a folder that PEFT, vLLM and `Engine` load.
 
         It replaces an earlier save of this run, and one of another run only with `overwrite`. If it fails, the earlier
         save stays as it was. While one process saves to a folder, another is refused.
@@ -221,7 +265,7 @@ class Trainer(TrainingCalls):
             options["recompute"] = True
         if model.options.max_model_len:
             options["max_model_len"] = model.options.max_model_len
-        return options
+        return options | self._subject.saved_options
 
     def _save(self, claim: Claim, notes: dict[str, Any]) -> Path:
         model = self._model
@@ -236,8 +280,9 @@ class Trainer(TrainingCalls):
                 history=self._history,
                 arithmetic=model.settings.arithmetic,
                 sample_counts=model.sample_counts.as_dict(),
+                base_digest=self._subject.base_digest,
             )
-            folder = self._learning.save(claim, manifest, self._contents)
+            folder = self._learning.save(claim, manifest, self._contents, self._subject.tensors)
             self._saves.note(folder, self._history)
         return folder
 

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 from samesum import LoRA
+from samesum.core.adapters.adapter import LEARNED_SLOT
 from samesum.core.adapters.dummy import dummy_adapter
 from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
@@ -18,7 +19,7 @@ from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, PassInputs, assembled, learn
 from samesum.core.training.packs import pack_of
 from samesum.core.training.recipe import Progress, Recipe
-from samesum.core.training.trainable import LEARNED_SLOT, Trainable
+from samesum.core.training.trainable import Trainable
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.jax_reference.model.learner import ReferenceLearner
 from samesum.jax_reference.model.runner import ReferenceRunner

@@ -242,7 +242,7 @@ def test_memory_does_not_grow_with_packs_or_steps(small):
         ({"model": "tiny-moe", "tp": 2, "enable_expert_parallel": True}, "training with expert parallelism"),
         ({"order": "rank"}, "drop --order"),
         ({"model": "tiny-latent"}, "training with latent attention"),
-        ({"enable_lora": True}, "training with LoRA"),
+        ({"enable_lora": True}, "give lora=samesum.LoRA"),
         ({"backend": "transformers"}, "backend 'transformers' is not supported"),
         ({"backend": "jax", "invariance": "batch"}, "full mode only"),
         ({"model": "llama-3.3-70b"}, "training needs 1182.7 GiB"),

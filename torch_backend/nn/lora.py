@@ -6,16 +6,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from samesum.core.adapters.adapter import RANK_GROUP
-from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend import ops
 
 Module = TypeVar("Module", bound=nn.Module)
-
-
-def padded_rank(rank: int) -> int:
-    """Round a rank up to whole groups of a chain."""
-    return ceil_div(rank, RANK_GROUP) * RANK_GROUP
 
 
 class Lora(nn.Module):

@@ -6,12 +6,12 @@ from itertools import islice
 
 import torch
 
-from samesum.core.adapters.adapter import Adapter
+from samesum.core.adapters.adapter import Adapter, padded_rank
 from samesum.core.errors import InputError, some_of
 from samesum.core.model.tensors import joined_under
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend.nn import CausalLM
-from samesum.torch_backend.nn.lora import Lora, padded_rank, with_adapters
+from samesum.torch_backend.nn.lora import Lora, with_adapters
 from samesum.torch_backend.nn.weights.adapters import Adaptable, adaptable_layers
 
 

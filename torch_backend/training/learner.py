@@ -51,6 +51,7 @@ class TorchLearner:
     def __init__(self, runner: TorchRunner, settings: Settings, trainable: Trainable = WHOLE_MODEL) -> None:
         self._runner = runner
         self._settings = settings
+        self._trainable = trainable
         self._group = runner.group
         self._kept_round: _Round | None = None
         self._stages_by_passes: dict[tuple[str, ...], list[fx.GraphModule]] = {}
@@ -119,7 +120,9 @@ class TorchLearner:
         """Have the KV cache give back what the sums and the longest pack need."""
         longest_pack = max(len(pack.tokens) for pack in inputs.packs)
         spec = self._runner.model.spec
-        pack_bytes = activation_bytes(spec, self._settings, longest_pack, recompute=inputs.recompute)
+        pack_bytes = activation_bytes(
+            spec, self._settings, longest_pack, recompute=inputs.recompute, trainable=self._trainable
+        )
         pack_bytes += filter_bytes(spec, inputs.distribution.filters, longest_pack)
         self._runner.cache.make_room(self._sums.bytes_to_come + pack_bytes)
 

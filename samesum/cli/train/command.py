@@ -15,6 +15,7 @@ from samesum.cli.help import GROUPS
 from samesum.cli.train.loop import Loop, learned_tokens
 from samesum.cli.train.reports import LOG, Report, chosen_services, open_reports
 from samesum.cli.train.resuming import NOTES, model_choices, open_trainer, require_same_choices, require_same_examples
+from samesum.cli.trained_flags import Frozen, LoraAlpha, LoraRank, LoraTargets, lora_from
 from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.launchers import existing_ranks, is_first_process
 from samesum.core.model.presets import PRESETS
@@ -73,6 +74,10 @@ def train(
     steps: Annotated[int | None, Option(min=1, help="In place of --epochs.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Examples in a step, over all replicas.")] = 8,
     shuffle: Annotated[bool, Option(help="In each epoch, by --seed.")] = True,
+    lora_r: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
+    lora_target_modules: LoraTargets = None,
+    frozen: Frozen = None,
     lr: Annotated[float, Option(help="AdamW's learning rate.")] = Recipe.lr,
     warmup_steps: Annotated[int, Option(min=0, help="Steps in which the learning rate rises from 0.")] = 0,
     schedule: Annotated[str, Option(help="After those: constant, or to 0, linear or cosine.")] = "constant",
@@ -103,13 +108,18 @@ def train(
     services = chosen_services(report_to)
     clip = max_grad_norm or None
     recipe = Recipe(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=clip, pack_tokens=pack_tokens)
+    trainer_flags = {
+        "lora": lora_from(lora_r, lora_alpha, lora_target_modules),
+        "frozen": frozen,
+        "recompute": recompute,
+    }
     order_of_steps = {"batch_size": batch_size, "shuffle": shuffle, "warmup_steps": warmup_steps, "schedule": schedule}
 
     with ExitStack() as stack:
         if out and is_first_process() and (folder_path(out) / LOCK).exists():
             stack.enter_context(sole_writer(folder_path(out)))  # before reading what another run may be replacing
         out = out and settled(out)
-        trainer = stack.enter_context(open_trainer(options, out, recipe, recompute))
+        trainer = stack.enter_context(open_trainer(options, out, recipe, trainer_flags))
         model = loaded_model(trainer)
         if out:
             model.backend.require_same()  # under a launcher, this compares the saves that the processes have resumed
@@ -154,4 +164,5 @@ def train(
         _say(f"{out} has step {trainer.steps} of {last_step}; run again to go on")
         raise Exit(128 + stop_signal)
     if is_first_process():
-        print(f"{out} has the model after step {last_step}, and the losses in {LOG}")
+        trained = "adapter" if model.backend.trainable.adapted else "model"
+        print(f"{out} has the {trained} after step {last_step}, and the losses in {LOG}")

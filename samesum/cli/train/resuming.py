@@ -27,9 +27,9 @@ _WITHOUT_FLAGS = {
 }
 
 
-def open_trainer(options: Options, out: Path | None, recipe: Recipe, recompute: bool | None) -> Trainer:
+def open_trainer(options: Options, out: Path | None, recipe: Recipe, trainer_flags: Mapping[str, Any]) -> Trainer:
     """Resume the run in `out` if there is one, and otherwise start one. A flag that is not given is not passed on."""
-    flags: dict[str, Any] = vars(options) | {"recompute": recompute}
+    flags: dict[str, Any] = {**vars(options), **trainer_flags}
     keywords: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     if out is None or not (out / MANIFEST).exists():
         return Trainer(**keywords, **asdict(recipe))

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from samesum.core.adapters.adapter import padded_rank
 from samesum.core.errors import InputError
-from samesum.torch_backend.nn.lora import Lora, padded_rank
+from samesum.torch_backend.nn.lora import Lora
 
 _LORA_LAYERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.ParamWrapper"}
 _LENT_PARAMETERS = ("weight", "gate_up_proj", "down_proj")

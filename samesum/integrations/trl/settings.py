@@ -82,7 +82,8 @@ def sampling_params(config: GRPOConfig, *, end_tokens: list[int], context: int) 
             )
     require_positive_number("the temperature", settings["temperature"])
     settings = {name: value for name, value in settings.items() if value is not None}
-    return SamplingParams(**{"max_tokens": context} | settings, ignore_eos=True, logprobs_mode=PROCESSED)
+    settings.setdefault("max_tokens", context)
+    return SamplingParams(**settings, ignore_eos=True, logprobs_mode=PROCESSED)
 
 
 def sampler_dtype(config: GRPOConfig, mixed_precision: str, weights_dtype: str) -> str:

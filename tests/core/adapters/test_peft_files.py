@@ -70,7 +70,7 @@ def base(tmp_path_factory):
         ({}, {"peft_type": "IA3"}, "only LORA"),
         ({}, {"task_type": "SEQ_CLS"}, "CAUSAL_LM"),
         ({}, {"r": 3}, r"has shape \[2, 72\], but .* imply \[3, 72\]"),
-        (pair(Q, 17, 144, 72), {"r": 17}, "its rank is 17, and max_lora_rank is 16"),
+        (pair(Q, 17, 144, 72), {"r": 17}, "rank is 17, and max_lora_rank is 16"),
         (pair(Q, 2, 128, 72), {}, r"lora_B.weight has shape \[128, 2\]"),
         (pair("model.layers.0.mlp.experts", 22, 80, 73), {}, r"experts.lora_A.weight has shape \[22, 73\]"),
         (pair("model.layers.2.self_attn.q_proj", 2, 144, 72), {}, "no projection model.layers.2"),

@@ -16,6 +16,9 @@ from samesum import Engine, InputError
 from samesum.core.model import source
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.text.tokenizer import Tokenizer
+from samesum.core.training.base_model import base_fields
+from samesum.engine import loaded_model
+from tests.adapter_files import save_random_adapter
 from tests.checkpoints import random_model, save_tokenizer
 
 NAME, COMMIT = "someone/model", "a" * 40
@@ -118,6 +121,20 @@ def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, alone):
     with pytest.raises(InputError, match="adapter"):
         open_checkpoint(NAME)
     assert not any("safetensors" in name for name in downloaded)
+
+
+def test_an_adapter_loads_by_its_name_and_then_offline(hub, tmp_path, monkeypatch):
+    folder, _ = hub
+    base = folder.rename(tmp_path / "base")
+    save_random_adapter(folder, base, seed=0, r=2)
+    expected = loaded_model(Engine(folder, device="cpu")).adapters.default
+    assert loaded_model(Engine(NAME, device="cpu")).adapters.default == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert loaded_model(Engine(base, device="cpu", lora_modules={"a": NAME})).adapters.chosen("a") == expected
+
+
+def test_a_new_adapter_names_the_commit_of_its_base_model(hub):
+    assert base_fields(open_checkpoint(NAME)) == {"base_model_name_or_path": NAME, "revision": COMMIT}
 
 
 def test_a_revision_is_asked_for_by_name(hub):

@@ -43,7 +43,7 @@ class Telling(StepByStep):
             self.writers |= dict.fromkeys(chunk.pages[chunk.start // KEY_BLOCK :], number)
         self.counts["steps"] += 1
         tokens = np.array([self.slots[chunk.adapter] for chunk in chunks if chunk.outputs])
-        return StepOutput(tokens, -tokens, tokens, *np.zeros((2, len(tokens), 0)))
+        return StepOutput(tokens, -tokens, tokens, *np.zeros((2, len(tokens), 0)), np.zeros(0))
 
 
 class Replicas(Backend):
@@ -64,6 +64,14 @@ def test_each_request_runs_with_its_own_adapter_whatever_else_happens(replicas, 
     backlog = backend.backlog
     rng = random.Random(replicas + max_loras)
     expected = {}
+
+    def make_room(_):
+        """Now and then, the cache gives way to the slots and loses what it held."""
+        if gives_way := rng.random() < 0.1:
+            backend.runners[0].writers.clear()
+        return gives_way
+
+    backend._make_room_for = make_room
     for _ in range(120):
         number = rng.randrange(7)
         request = Request(

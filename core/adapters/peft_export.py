@@ -1,0 +1,190 @@
+"""Puts an adapter of ours into the names and the config under which PEFT and vLLM load it."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samesum.core.adapters.lora import RankAndScale
+from samesum.core.adapters.names import LORA_A, LORA_B
+from samesum.core.adapters.peft_tensors import PREFIX
+from samesum.core.errors import InputError
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.names import ALL_EXPERTS, STACKED
+from samesum.core.model.spec import Renamings
+from samesum.core.model.tensors import ROUTER, tensor_shape
+from samesum.core.numerics.constants import fp32
+
+_OF_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.\d+\.(?P<kind>\w+)")
+_PARAMETER_OF = {kind: parameter for parameter, kinds in ALL_EXPERTS.items() for kind in kinds}
+
+
+class _Spelling(NamedTuple):
+    """How a family's names differ from ours, as pairs for `re.sub`.
+
+    PEFT stacks the experts of most families as it loads a file that has them apart, which is vLLM's usual form too.
+    """
+
+    in_model: Renamings = ()  # the modules of transformers' model
+    in_file: Renamings = ()  # and then the tensors of an adapter's file
+    stacks_experts: bool = False  # PEFT does not, so the file has them stacked
+
+
+_SPELLINGS = {
+    "gemma3": _Spelling(in_model=((r"^model\.", "model.language_model."),)),
+    "granitemoe": _Spelling(
+        in_model=((r"\.mlp\.gate\b", ".mlp.router"), (r"\.mlp\.", ".block_sparse_moe.")), stacks_experts=True
+    ),
+    "mixtral": _Spelling(
+        in_file=(
+            (r"\.mlp\.", ".block_sparse_moe."),
+            (r"\.gate_proj$", ".w1"),
+            (r"\.up_proj$", ".w3"),
+            (r"\.down_proj$", ".w2"),
+        )
+    ),
+}
+
+
+def _renamed(name: str, renamings: Renamings) -> str:
+    for pattern, replacement in renamings:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _alpha(size: RankAndScale, *, use_rslora: bool) -> float:
+    """Return the alpha with the fewest digits that gives exactly this fp32 scale."""
+    divisor = math.sqrt(size.rank) if use_rslora else size.rank
+    candidates = (float(f"{size.scale * divisor:.{digits}g}") for digits in range(1, 18))
+    alpha = next(alpha for alpha in candidates if fp32(alpha / divisor) == size.scale)
+    return int(alpha) if alpha.is_integer() else alpha
+
+
+def _pattern_for_all_experts(name: str) -> str:
+    """Return a regular expression for a name, which for an expert's projection also matches the other experts'."""
+    return re.sub(r"experts\\\.\d+", r"experts\\.\\d+", re.escape(name))
+
+
+def _patterns(sizes: Mapping[str, RankAndScale]) -> dict[str, RankAndScale]:
+    """Return a few regular expressions that give each name its size. Layers that agree share one."""
+    by_layer: dict[str, dict[str, RankAndScale]] = defaultdict(dict)
+    for name, size in sizes.items():
+        pattern = _pattern_for_all_experts(name)
+        by_layer[re.sub(r".*layers\\\.\d+\\\.", "", pattern)][pattern] = size
+    patterns: dict[str, RankAndScale] = {}
+    for in_any_layer, by_pattern in by_layer.items():
+        distinct = set(by_pattern.values())
+        patterns |= {in_any_layer: distinct.pop()} if len(distinct) == 1 else by_pattern
+    return patterns
+
+
+class PeftExport:
+    """Writes an adapter with these ranks and scales, of this model, as PEFT does.
+
+    Raises:
+        InputError: PEFT could not load such an adapter.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model_type: str, adapted: Mapping[str, RankAndScale]) -> None:
+        self._adapted = adapted
+        self._spelling = _SPELLINGS.get(model_type, _Spelling())
+        # The projections of each parameter that holds all experts in transformers, by expert and then by kind.
+        self._stacks: dict[str, list[str]] = defaultdict(list)
+        self._others: list[str] = []
+        for name in adapted:
+            if match := _OF_EXPERT.fullmatch(name):
+                self._stacks[f"{match['experts']}.{_PARAMETER_OF[match['kind']]}"].append(name)
+            else:
+                self._others.append(name)
+        self._require_loadable(checkpoint)
+
+    def _require_loadable(self, checkpoint: Checkpoint) -> None:
+        for parameter, names in self._stacks.items():
+            experts, _, kind = parameter.rpartition(".")
+            count, _ = tensor_shape(checkpoint.spec, f"{experts.removesuffix('experts')}gate.weight")
+            if len(names) != count * len(ALL_EXPERTS[kind]) or len({self._adapted[name] for name in names}) > 1:
+                raise InputError(
+                    f"PEFT holds {parameter} as one tensor, so it could not load this adapter; give "
+                    f"{' and '.join(ALL_EXPERTS[kind])} of all of a layer's experts the same rank and alpha"
+                )
+        for name in self._others:
+            stored = checkpoint.files.get(f"{name}.weight")
+            if stored and stored.saved_as.removesuffix(".weight").endswith(tuple(STACKED)):
+                raise InputError(
+                    f"this model holds {name} as a part of {stored.saved_as}, so PEFT could not load an adapter on it; "
+                    "leave it out of target_modules"
+                )
+
+    def _in_model(self, name: str) -> str:
+        return _renamed(name, self._spelling.in_model)
+
+    def _in_file(self, name: str) -> str:
+        return _renamed(self._in_model(name), self._spelling.in_file)
+
+    def config(self, *, use_rslora: bool) -> dict[str, Any]:
+        """Return the fields of adapter_config.json that give the targets, ranks and alphas.
+
+        The patterns cover each name by which a reader may know a projection: that in the file, and that of the module
+        or parameter in transformers' model.
+        """
+        sizes = {self._in_file(name): size for name, size in self._adapted.items()}
+        modules = []
+        parameters = []
+        for name in self._others:
+            if name.endswith(f".{ROUTER}"):  # it is no Linear in transformers
+                parameters.append(f"{self._in_model(name)}.weight")
+                sizes[parameters[-1]] = self._adapted[name]
+            else:
+                modules.append(self._in_model(name))
+        for parameter, names in self._stacks.items():
+            rank, scale = self._adapted[names[0]]
+            parameters.append(self._in_model(parameter))
+            sizes[parameters[-1]] = RankAndScale(rank * len(ALL_EXPERTS[parameter.rpartition(".")[2]]), scale)
+
+        [(default, _)] = Counter(self._adapted.values()).most_common(1)
+        default_alpha = _alpha(default, use_rslora=use_rslora)
+        patterns = _patterns(sizes)
+        alphas = {pattern: _alpha(size, use_rslora=use_rslora) for pattern, size in patterns.items()}
+        fields = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "r": default.rank,
+            "lora_alpha": default_alpha,
+            "use_rslora": use_rslora,
+            "rank_pattern": {pattern: size.rank for pattern, size in patterns.items() if size.rank != default.rank},
+            "alpha_pattern": {pattern: alpha for pattern, alpha in alphas.items() if alpha != default_alpha},
+            "target_modules": modules,
+        }
+        return fields | ({"target_parameters": parameters} if parameters else {})
+
+    def _stacked(self, parameter: str, matrices: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the A [experts * rank, K] and B [N, rank * experts] of a parameter that holds all experts.
+
+        The A of an expert's gate and up go one above the other, and their B become the blocks on a diagonal.
+        """
+        names = self._stacks[parameter]
+        kinds = len(ALL_EXPERTS[parameter.rpartition(".")[2]])
+        first_b = matrices[names[0] + LORA_B]
+        outputs, rank = first_b.shape
+        b = np.zeros((kinds, outputs, kinds, rank, len(names) // kinds), first_b.dtype)
+        for index, name in enumerate(names):
+            expert, kind = divmod(index, kinds)
+            b[kind, :, kind, :, expert] = matrices[name + LORA_B]
+        return np.concatenate([matrices[name + LORA_A] for name in names]), b.reshape(kinds * outputs, -1)
+
+    def tensors(self, matrices: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the tensors of the adapter's file, given its matrices under our names."""
+        apart = self._others if self._spelling.stacks_experts else self._adapted
+        pairs = {self._in_file(name): (matrices[name + LORA_A], matrices[name + LORA_B]) for name in apart}
+        for parameter in self._stacks if self._spelling.stacks_experts else ():
+            experts, _, kind = parameter.rpartition(".")
+            is_inner = kind != "down_proj" and f"{experts}.down_proj" in self._stacks  # PEFT nests the two wrappers
+            pairs[self._in_file(experts) + ".base_layer" * is_inner] = self._stacked(parameter, matrices)
+        return {
+            PREFIX + module + suffix: values
+            for module, pair in pairs.items()
+            for suffix, values in zip((LORA_A, LORA_B), pair, strict=True)
+        }

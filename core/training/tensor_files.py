@@ -1,0 +1,189 @@
+"""The tensors of a run, as its saves and its state dicts hold them: a whole model's, or an adapter's."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from samesum.core.adapters.peft_export import PeftExport
+from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.families import mixtral
+from samesum.core.model.names import our_name
+from samesum.core.model.storage import STORED_AS, stored_tensors
+from samesum.core.model.tensors import EMBEDDING, Shape, tensor_shapes
+from samesum.core.model.tied_head import with_head
+from samesum.core.numerics.formats import DTYPES, tensor_bytes
+from samesum.core.training.folder import Chunks
+from samesum.core.training.learner import MASTERS, first_values, saved_dtype
+from samesum.core.training.saved import STATE_FILES, WEIGHTS
+from samesum.core.training.trainable import Trainable
+
+# Yields the named tensors of one of the optimiser's states, whole and in float32. A launcher's processes that write
+# no save must run it to its end too, and get nothing.
+Fetch = Callable[[str, Sequence[str]], Iterator[tuple[str, np.ndarray]]]
+
+
+class RunTensors(Protocol):
+    """Turns the optimiser's states into the files of a save, or into a state dict."""
+
+    def chunks(self, fetch: Fetch) -> Chunks:
+        """Yield the chunks of the weights' file and of the states' files. The masters are gathered once, for both."""
+
+    def state_dict(self, fetch: Fetch, state: str | None) -> dict[str, np.ndarray]:
+        """Return the tensors of one of the optimiser's states, or with None, the weights that the model runs with."""
+
+
+class Entry(NamedTuple):
+    """A tensor in a saved file. It holds the tensors of ours that `parts` names, one after the other."""
+
+    shape: Shape
+    parts: list[str]
+
+
+def _header(layouts: Mapping[str, tuple[np.dtype, Shape]]) -> bytes:
+    """Return the start of a safetensors file. The library's own writer would need all tensors in memory at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, (dtype, shape) in layouts.items():
+        stop = start + dtype.itemsize * math.prod(shape)
+        header[name] = {"dtype": STORED_AS[dtype.name], "shape": shape, "data_offsets": [start, stop]}
+        start = stop
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _state_header(shapes: Mapping[str, Shape]) -> bytes:
+    return _header({name: (DTYPES["float32"], shape) for name, shape in shapes.items()})
+
+
+def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[str, Entry]]:
+    """Yield the entries of a model that has no files, under the names that transformers expects."""
+    renamings = mixtral.RENAMINGS if model_type == mixtral.FAMILY.model_type else ()
+    for name, shape in tensor_shapes(checkpoint.spec):
+        saved_as = name
+        for pattern, replacement in renamings:
+            saved_as = saved_as.replace(replacement, pattern.replace("\\", ""))
+        yield saved_as, Entry(shape, [name])
+
+
+def _held_open(checkpoint: Checkpoint, names: frozenset[str]) -> Checkpoint:
+    """Return a checkpoint that can still read these tensors once their files have been replaced or deleted."""
+
+    @cache  # each memory map keeps a file descriptor, and there may be thousands of tensors
+    def file_bytes(path: Path) -> np.ndarray:
+        return np.memmap(path, np.uint8, "r")
+
+    files = {
+        name: stored._replace(expanded=stored.expanded or partial(stored.view_of, file_bytes(stored.path)))
+        for name, stored in checkpoint.files.items()
+        if name in names
+    }
+    return replace(checkpoint, files=files)
+
+
+class ModelTensors:
+    """A whole model's tensors, in the layout of the checkpoint that it started from.
+
+    It needs nothing of the checkpoint's folder later, so a run may replace or outlive that.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model_type: str, dtype: str, trainable: Trainable) -> None:
+        self._spec = checkpoint.spec
+        self._dtype = dtype
+        self._trainable = trainable
+        self._frozen_source = _held_open(checkpoint, trainable.frozen)
+        self._entries: dict[str, Entry] = {}  # by their names in a saved file
+        self._others: dict[str, np.ndarray] = {}  # stored tensors that are no part of our model, like a vision tower's
+        if not (checkpoint.source and checkpoint.files):
+            self._entries.update(_dummy_entries(checkpoint, model_type))
+            return
+        stored = stored_tensors(checkpoint.source, checkpoint.fields.get("transformers_weights"))
+        for name, part in sorted(checkpoint.files.items(), key=lambda item: item[1].offset):
+            entry = self._entries.setdefault(part.saved_as, Entry(stored[part.saved_as].shape, []))
+            entry.parts.append(name)
+        if ignored := checkpoint.spec.ignored:
+            for name, tensor in stored.items():
+                if re.match(ignored, our_name(name, ())):
+                    self._others[name] = tensor.mapped()
+
+    def rounded(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Round a tensor's float32 values to the dtype in which it is saved."""
+        return values.astype(saved_dtype(self._spec, name, self._dtype), copy=False)
+
+    def frozen_weight(self, name: str) -> np.ndarray:
+        """Return a frozen tensor as it is saved. It has no master, so it is read from the checkpoint."""
+        return self.rounded(name, first_values(self._frozen_source, name, self._dtype))
+
+    def _weights_header(self) -> bytes:
+        layouts = {
+            name: (np.dtype(saved_dtype(self._spec, entry.parts[0], self._dtype)), entry.shape)
+            for name, entry in self._entries.items()
+        }
+        return _header(layouts | {name: (values.dtype, values.shape) for name, values in self._others.items()})
+
+    def chunks(self, fetch: Fetch) -> Chunks:
+        names = [name for entry in self._entries.values() for name in entry.parts]
+        trained = [name for name in names if self._trainable.trains(name)]
+        state_shapes = {name: entry.shape for name, entry in self._entries.items()}
+        if self._trainable.frozen:  # an entry may be only partly trained, so the states have our names
+            state_shapes = {name: self._trainable.shape(self._spec, name) for name in trained}
+
+        yield WEIGHTS, self._weights_header()
+        for state, file in STATE_FILES.items():
+            yield file, _state_header(state_shapes)
+            fetched = fetch(state, trained)
+            for name in names:
+                if name in self._trainable.frozen:
+                    if state == MASTERS:
+                        yield WEIGHTS, tensor_bytes(self.frozen_weight(name))
+                elif pair := next(fetched, None):
+                    _, values = pair
+                    yield file, tensor_bytes(values)
+                    if state == MASTERS:
+                        yield WEIGHTS, tensor_bytes(self.rounded(name, values))
+        for values in self._others.values():
+            yield WEIGHTS, tensor_bytes(values)
+
+    def state_dict(self, fetch: Fetch, state: str | None) -> dict[str, np.ndarray]:
+        fetched = fetch(state or MASTERS, list(self._trainable.shapes(self._spec)))
+        if state:
+            tensors = dict(fetched)
+        else:
+            trained = {name: self.rounded(name, values) for name, values in fetched}
+            names = (name for name, _ in tensor_shapes(self._spec))
+            tensors = {name: trained[name] if name in trained else self.frozen_weight(name) for name in names}
+        return with_head(tensors, self._spec) if self._spec.tied_head and EMBEDDING in tensors else tensors
+
+
+class AdapterTensors:
+    """An adapter's tensors. Its weights and state dicts have PEFT's names, and the states in a save have ours."""
+
+    def __init__(self, shapes: Mapping[str, Shape], export: PeftExport, dtype: str) -> None:
+        self._shapes = shapes
+        self._export = export
+        self._dtype = DTYPES[dtype]
+
+    def chunks(self, fetch: Fetch) -> Chunks:
+        weights: dict[str, np.ndarray] = {}
+        for state, file in STATE_FILES.items():
+            yield file, _state_header(self._shapes)
+            for name, values in fetch(state, list(self._shapes)):
+                yield file, tensor_bytes(values)
+                if state == MASTERS:
+                    weights[name] = values.astype(self._dtype)
+        if weights:
+            tensors = self._export.tensors(weights)
+            yield ADAPTER_WEIGHTS, _header({name: (values.dtype, values.shape) for name, values in tensors.items()})
+            yield from ((ADAPTER_WEIGHTS, tensor_bytes(values)) for values in tensors.values())
+
+    def state_dict(self, fetch: Fetch, state: str | None) -> dict[str, np.ndarray]:
+        fetched = fetch(state or MASTERS, list(self._shapes))
+        return self._export.tensors({name: values if state else values.astype(self._dtype) for name, values in fetched})
