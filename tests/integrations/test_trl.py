@@ -73,9 +73,17 @@ def assert_trains_on_policy(trainer):
     assert all(norm > 0 for norm in logged(trainer, "grad_norm"))
 
 
-@pytest.mark.parametrize("with_peft", [False])
-def test_ratios_are_exactly_1_with_a_kl_term_chats_and_filters(with_peft, policy, tmp_path):
-    peft_config = LoraConfig(r=20, target_modules="all-linear") if with_peft else None
+@pytest.mark.parametrize(
+    "lora",
+    [
+        None,
+        {"r": 20, "target_modules": "all-linear"},
+        pytest.param({"init_lora_weights": "pissa"}, marks=pytest.mark.slow),
+    ],
+    ids=["full", "lora", "pissa"],
+)
+def test_ratios_are_exactly_1_with_a_kl_term_chats_and_filters(lora, policy, tmp_path):
+    peft_config = LoraConfig(**lora) if lora else None
     settings = {"beta": 0.04, "entropy_coef": 0.01, **FILTERS}
     trainer = new_trainer(policy, tmp_path, settings, prompts=CHATS, peft_config=peft_config)
     assert_trains_on_policy(trainer)
@@ -157,9 +165,9 @@ def test_a_resumed_run_has_the_samples_and_weights_of_one_that_went_on(policy, t
 def test_two_processes_share_a_group_and_draw_the_samples_of_one(policy, tmp_path):
     program = f"""
         import json
-        from tests.integrations.test_trl import FILTERS, assert_trains_on_policy, new_trainer
+        from tests.integrations.test_trl import FILTERS, LoraConfig, assert_trains_on_policy, new_trainer
         settings = dict(per_device_train_batch_size=2, beta=0.04, ddp_backend="gloo", **FILTERS)
-        trainer = new_trainer({policy!r}, {str(tmp_path)!r}, settings)
+        trainer = new_trainer({policy!r}, {str(tmp_path)!r}, settings, peft_config=LoraConfig())
         assert_trains_on_policy(trainer)
         print(json.dumps(trainer.reward_funcs[0].batches[0]))
     """

@@ -74,7 +74,16 @@ class PolicySampler:
             self.engine.load_weights(weights)
         self._has_frozen_weights = True
         if self._adapter:
-            self.engine.load_adapter(self._adapter, self._policy)
+            self._load_adapter(self._adapter)
+
+    def _load_adapter(self, name: str) -> None:
+        from peft import get_peft_model_state_dict
+
+        policy = self._policy
+        matrices = get_peft_model_state_dict(policy, adapter_name=policy.active_adapter, save_embedding_layers=False)
+        lora = copy.copy(policy.active_peft_config)
+        lora.init_lora_weights = True  # PiSSA and its like change the base weights, and the engine has those already
+        self.engine.load_adapter(name, matrices, lora=lora)
 
     def close(self) -> None:
         """End the ranks, which frees their memory. The next `follow` gives all weights again."""

@@ -72,7 +72,7 @@ def sampling_params(config: GRPOConfig, *, end_tokens: list[int], context: int) 
         context: The model's longest sequence, which limits a completion if the config does not.
     """
     settings = {name: getattr(config, name) for name in ("temperature", *FILTERS)}
-    settings |= {"max_tokens": config.max_completion_length or context, "stop_token_ids": end_tokens}
+    settings |= {"max_tokens": config.max_completion_length, "stop_token_ids": end_tokens}
     for keyword, value in (config.generation_kwargs or {}).items():
         if keyword in _GENERATION_KEYWORDS:
             settings[_GENERATION_KEYWORDS[keyword]] = value
