@@ -30,6 +30,7 @@ test-protocols: .venv/installed
 # An experiment's record has a question. Those of `check` and `reveal` have none, and no tables beside them.
 papers: .venv/installed
 	$(VENV)/samesum tables $$(grep -l '^  "question":' papers/results/*.json) README.md $(wildcard docs/*.md papers/*.md)
+	$(VENV)/python -m samesum.experiments.tools.plot_speed papers/results/jobs.json papers/results/jobs_speed.png
 	cp papers/results/kernel_fit.json papers/results/published_link_fit.json core/cost
 
 # The site, in build/site. A broken link or anchor fails it.

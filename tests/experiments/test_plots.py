@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 from unittest import SkipTest
 
 import numpy as np
@@ -10,6 +11,7 @@ from samesum.experiments import Context, Experiment, Plot, run
 from samesum.experiments.harness.plots.figure import draw, figure_of
 from samesum.experiments.harness.plots.panels import COLOURS
 from samesum.experiments.performance import speed
+from samesum.experiments.tools.plot_speed import speed_figure
 from tests.commands import ROOT
 
 ROWS = [
@@ -112,3 +114,10 @@ def test_the_plot_of_every_committed_record_has_points():
 def test_a_part_of_the_speed_experiment_plots_its_own_rows(part):
     rows = read_record(ROOT / f"papers/results/speed_{part}.json")["rows"]
     assert figure_of(speed.EXPERIMENT.plot(Context(part=part)), rows).axes[0].patches
+
+
+def test_the_readmes_plot_shows_the_baselines_time_over_ours():
+    path = Path(__file__).parents[2] / "papers/results/jobs.json"
+    rows = [row for row in read_record(path)["rows"] if row["case"] != "start-up"]
+    [axes] = speed_figure(path).axes
+    assert [bar.get_height() for bar in axes.patches] == [row["peer_us"] / row["ours_us"] for row in rows]
