@@ -1,15 +1,21 @@
 """Serves random requests for `stress`, in several calls.
 
-The requests share prefixes, the cache is too small for them, some are aborted, and each call has new weights.
+The requests share prefixes and mix adapters, the cache is too small for them, some are aborted, and each call has new
+weights.
 """
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from samesum.core.adapters.adapter import Adapter
+from samesum.core.adapters.dummy import dummy_adapter
+from samesum.core.adapters.lora import LoRA
+from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.updates import updated
 from samesum.core.numerics.constants import KEY_BLOCK
@@ -31,14 +37,29 @@ PARAMS = (
     SamplingParams(temperature=0.7, top_p=0.9, logprobs=3),
     SamplingParams(temperature=1.2, top_k=40, min_p=0.01, repetition_penalty=1.3, logprobs_mode=PROCESSED),
 )
+LORAS = (LoRA(r=16), LoRA(r=2, alpha=3), LoRA(r=5, target_modules=["k_proj", "o_proj", "up_proj"]))
+ADAPTERS = 3  # in one batch
 Expected = list[list[Result]]  # by call
 
 
-def _requests(steps: int, replica: int) -> list[Request]:
+def random_adapter(checkpoint: Checkpoint, seed: int) -> Adapter:
+    """Return an adapter whose values, rank and projections depend on the seed."""
+    lora = LORAS[seed % len(LORAS)]
+    return dummy_adapter(checkpoint.spec, lora.resolve(checkpoint.spec), seed)
+
+
+def _versions(checkpoint: Checkpoint) -> list[AdapterVersion]:
+    """Return the adapters that the requests take, each with its values and a slot of its own."""
+    slots = range(1, ADAPTERS + 1)
+    return [replace(AdapterVersion.of(random_adapter(checkpoint, seed=slot)), slot=slot) for slot in slots]
+
+
+def _requests(steps: int, replica: int, versions: Sequence[AdapterVersion]) -> list[Request]:
     """Make up a replica's requests, which are the same in every call.
 
     The first two reach the end of a page together, and the third shares its first page. Most of the others need a new
-    page soon after they start, which is when one is preempted.
+    page soon after they start, which is when one is preempted. The fourth has the third's prompt and an adapter, so
+    it must share nothing with it. The later ones take the `versions` and the base model in turn.
     """
     random = np.random.default_rng(replica)
     count = min(steps // 3, 24) - 1
@@ -49,10 +70,12 @@ def _requests(steps: int, replica: int) -> list[Request]:
     prompts += [tuple(stems[random.integers(3)][:length]) for length in prompt_lengths]
     new_tokens = [3, 3, 1, 1, *random.integers(1, KEY_BLOCK // 2, size=count).tolist()]
     all_params = [PARAMS[index % len(PARAMS)] for index in range(len(prompts))]
-    fields = zip(prompts, new_tokens, samplings(prompts, all_params), all_params, strict=True)
+    choices = [*versions, None]
+    adapters = [None] * 3 + [choices[index % len(choices)] for index in range(len(prompts) - 3)]
+    fields = zip(prompts, new_tokens, samplings(prompts, all_params), all_params, adapters, strict=True)
     return [
-        Request(prompt, max_tokens, tuple(range(10)), sampling, top_logprobs=params.logprobs)
-        for prompt, max_tokens, sampling, params in fields
+        Request(prompt, max_tokens, tuple(range(10)), sampling, top_logprobs=params.logprobs, adapter=adapter)
+        for prompt, max_tokens, sampling, params, adapter in fields
     ]
 
 
@@ -67,9 +90,10 @@ def _calls(runner: TorchRunner, checkpoint: Checkpoint, steps: int) -> Iterator[
 
 def plain_calls(group: Group, checkpoint: Checkpoint, steps: int) -> Expected:
     """Return the expected results: rank r serves the requests of replica r alone, eagerly and with nothing shared."""
-    settings = Settings(device=group.device.type, enforce_eager=True, enable_prefix_caching=False)
+    settings = Settings(device=group.device.type, enforce_eager=True, enable_prefix_caching=False, max_loras=ADAPTERS)
     runner = TorchRunner(checkpoint, settings, group.replica, ROOMY)
-    return [serve(runner, _requests(steps, group.rank), settings) for _ in _calls(runner, checkpoint, steps)]
+    requests = _requests(steps, group.rank, _versions(checkpoint))
+    return [serve(runner, requests, settings) for _ in _calls(runner, checkpoint, steps)]
 
 
 def stressed_calls(
@@ -82,7 +106,10 @@ def stressed_calls(
     size = ROOMY._replace(pages=6 if steps >= 6 else 3)
     runner = TorchRunner(checkpoint, settings, group, size)
     scheduler = Scheduler(runner, settings)
-    requests = _requests(steps, runner.replica)
+    versions = _versions(checkpoint)
+    for version in versions:
+        runner.set_adapter(version.slot, version.terms)
+    requests = _requests(steps, runner.replica, versions)
     random = np.random.default_rng(runner.replica)
     row = Counter(differing=0, leaked_pages=0)
     for call in _calls(runner, checkpoint, steps):

@@ -1,8 +1,9 @@
 """Runs steps of changing sizes with everything on, and compares each with a plain eager step on one rank.
 
-Two configurations on a tiny model follow the crashes in vLLM's issue 25623, and a third runs the scheduler on the
-first. On a GPU it also profiles some steps, and reports how long kernels ran on two streams at once. `--part delays`
-delays warps at random. The parts `deepseek-r1` and `deepseek-v2-lite` run the two on the shapes that crashed.
+Two configurations on a tiny model follow the crashes in vLLM's issue 25623, a third runs the scheduler on the first,
+and a fourth gives the first adapters. On a GPU it also profiles some steps, and reports how long kernels ran on two
+streams at once. `--part delays` delays warps at random. The parts `deepseek-r1` and `deepseek-v2-lite` run the two on
+the shapes that crashed.
 
 python -m samesum.experiments.stress papers/results/stress.json
 """
@@ -25,7 +26,7 @@ from samesum.core.settings.pass_ranges import NO_PASSES, Passes
 from samesum.core.settings.protocols import Tuning
 from samesum.core.settings.settings import Settings
 from samesum.experiments.benchmarks.attempts import PROFILE_TIMEOUT, trace_of
-from samesum.experiments.benchmarks.rollouts import plain_calls, stressed_calls
+from samesum.experiments.benchmarks.rollouts import ADAPTERS, plain_calls, random_adapter, stressed_calls
 from samesum.experiments.harness.command import run_script
 from samesum.experiments.harness.runner import Case, Context, Experiment
 from samesum.torch_backend import Group
@@ -38,17 +39,21 @@ OVERLAP = Settings(
 )
 EVERYTHING_ON = replace(OVERLAP, dp=2, passes=Passes(sp_min_token_num=12, fusion_max_token_num=48))
 EAGER_OVERLAP = replace(OVERLAP, enforce_eager=True, passes=NO_PASSES)
+WITH_SLOTS = replace(EVERYTHING_ON, max_loras=ADAPTERS)
 DELAY_US = 100
+STEPS_OF_AN_ADAPTER = 50  # after so many steps, one slot gets a new adapter
 
-ROLLOUTS = "the first, with shared prefixes, preemption, aborts and new weights"
+ROLLOUTS = "the first, with shared prefixes, preemption, aborts, adapters and new weights"
+ADAPTED = "the first, with adapters that are mixed and replaced"
 DELAYED = "the first, with random delays and 4 SMs for communication"
 R1 = "the first, on 4 layers of deepseek-r1"
 V2_LITE = "the second, on deepseek-v2-lite"
-# Each configuration has an FP8 scheme or None, and its settings. A run with no `--part` takes the first three.
+# Each configuration has an FP8 scheme or None, and its settings. A run with no `--part` takes the first four.
 CONFIGURATIONS = {
     "TP 2 x DP 2, experts, fp8-block, passes, graphs, overlap": ("fp8-block", EVERYTHING_ON),
     "TP 2, experts, overlap": (None, EAGER_OVERLAP),
-    ROLLOUTS: ("fp8-block", EVERYTHING_ON),
+    ROLLOUTS: ("fp8-block", WITH_SLOTS),
+    ADAPTED: ("fp8-block", WITH_SLOTS),
     DELAYED: ("fp8-block", replace(EVERYTHING_ON, tuning=Tuning(comm_sms=4))),
     R1: ("fp8-block", EVERYTHING_ON),
     V2_LITE: (None, EAGER_OVERLAP),
@@ -58,10 +63,11 @@ PARTS = {"delays": [DELAYED]} | {model: [name] for name, (model, _) in MODELS.it
 PROFILE = "TP 2, experts, graphs, overlap"
 
 
-def random_steps(count: int, replica: int) -> Iterator[list[Chunk]]:
+def random_steps(count: int, replica: int, adapters: int = 0) -> Iterator[list[Chunk]]:
     """Yield a replica's random steps, which are mostly decode. Each sequence has one page, and restarts when full.
 
-    Replicas differ in their steps' sizes, and all but the first are sometimes idle.
+    Replicas differ in their steps' sizes, and all but the first are sometimes idle. The sequences are spread over
+    the base model and the first `adapters` slots.
     """
     shared_random = np.random.default_rng(0)
     replica_random = np.random.default_rng(1 + replica)
@@ -76,8 +82,22 @@ def random_steps(count: int, replica: int) -> Iterator[list[Chunk]]:
             token_count = replica_random.integers(1, longest_chunk + 1)
             tokens = tuple(replica_random.integers(1000, size=token_count).tolist())
             start = int(lengths[page]) if lengths[page] + len(tokens) <= KEY_BLOCK else 0
-            chunks.append(Chunk(start, tokens, (BEST_TOKEN,) * len(tokens), (int(page),)))
+            slot = int(page) % (adapters + 1)
+            chunks.append(Chunk(start, tokens, (BEST_TOKEN,) * len(tokens), (int(page),), adapter=slot))
             lengths[page] = start + len(tokens)
+        yield chunks
+
+
+def _steps_on(
+    runner: TorchRunner, checkpoint: Checkpoint, count: int, replica: int, adapters: int
+) -> Iterator[list[Chunk]]:
+    """Yield `random_steps`, fill the runner's first `adapters` slots, and now and then replace the adapter in one."""
+    for slot in range(1, adapters + 1):
+        runner.set_adapter(slot, random_adapter(checkpoint, seed=slot))
+    for step, chunks in enumerate(random_steps(count, replica, adapters)):
+        if adapters and step % STEPS_OF_AN_ADAPTER == 1:
+            slot = 1 + step // STEPS_OF_AN_ADAPTER % adapters
+            runner.set_adapter(slot, random_adapter(checkpoint, seed=adapters + step))
         yield chunks
 
 
@@ -87,10 +107,12 @@ def _bits(runner: TorchRunner, chunks: list[Chunk]) -> np.ndarray:
     return np.column_stack([np.asarray(output.hidden, np.float32), output.logprobs])
 
 
-def _plain_steps(group: Group, checkpoint: Checkpoint, steps: int) -> list[np.ndarray | None]:
+def _plain_steps(group: Group, checkpoint: Checkpoint, steps: int, adapters: int) -> list[np.ndarray | None]:
     """Return the expected bits of each step: rank r computes the steps of replica r alone and eagerly."""
-    runner = TorchRunner(checkpoint, Settings(device=group.device.type, enforce_eager=True), group.replica, CACHE)
-    return [_bits(runner, chunks) if chunks else None for chunks in random_steps(steps, group.rank)]
+    settings = Settings(device=group.device.type, enforce_eager=True, max_loras=ADAPTERS)
+    runner = TorchRunner(checkpoint, settings, group.replica, CACHE)
+    all_steps = _steps_on(runner, checkpoint, steps, group.rank, adapters)
+    return [_bits(runner, chunks) if chunks else None for chunks in all_steps]
 
 
 def overlap_in(trace: dict[str, Any]) -> dict[str, float]:
@@ -124,12 +146,13 @@ def _profile(group: Group, trace: Path | None) -> dict[str, Any]:
 
 
 def _stressed(
-    group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[Any]
+    group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[Any], adapters: int
 ) -> dict[str, int]:
     """Take the random steps under `settings`, and count the elements that differ from the plain steps'."""
     runner = TorchRunner(checkpoint, settings, group, CACHE)
     row = Counter[str]()
-    for chunks, wanted in zip(random_steps(steps, runner.replica), expected[runner.replica], strict=True):
+    all_steps = _steps_on(runner, checkpoint, steps, runner.replica, adapters)
+    for chunks, wanted in zip(all_steps, expected[runner.replica], strict=True):
         actual = _bits(runner, chunks)
         if chunks:
             difference = compare_bits(actual, wanted)
@@ -148,7 +171,7 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
     """Return the stress test as an experiment, with a row for each rank of each configuration."""
 
     def cases(context: Context) -> list[Case]:
-        names = PARTS[context.part] if context.part else list(CONFIGURATIONS)[:3]
+        names = PARTS[context.part] if context.part else list(CONFIGURATIONS)[:4]
         jobs = [("configuration", name, CONFIGURATIONS[name][1].ranks) for name in names]
         if context.device == "cuda" and not context.part:
             jobs.append(("profile", PROFILE, OVERLAP.ranks))
@@ -161,10 +184,12 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
         scheme, settings = CONFIGURATIONS[name]
         model, layers = MODELS.get(name, ("tiny-moe", None))
         checkpoint = open_checkpoint(model, layers=layers, quantization=scheme)
-        plain: Any = partial(plain_calls if name == ROLLOUTS else _plain_steps, checkpoint=checkpoint, steps=steps)
+        adapters = ADAPTERS if name == ADAPTED else 0
+        plain: Any = plain_calls if name == ROLLOUTS else partial(_plain_steps, adapters=adapters)
+        plain = partial(plain, checkpoint=checkpoint, steps=steps)
         expected = context.on_ranks(plain, settings.dp, replicas=settings.dp)
         stressed = partial(
-            stressed_calls if name == ROLLOUTS else _stressed,
+            stressed_calls if name == ROLLOUTS else partial(_stressed, adapters=adapters),
             checkpoint=checkpoint,
             settings=replace(settings, device=context.device),
             steps=steps,

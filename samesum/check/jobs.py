@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from samesum.check.adapters import with_slots
 from samesum.check.schedules import ALONE, CUT, DECODE, LENGTHS, SHARED, TOGETHER, Prompts, Schedule, threshold_for
 from samesum.check.sharing import grows_by_a_page
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.numerics.constants import KEY_SEGMENT
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order
 from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, NO_PASSES, SP, Passes
@@ -29,6 +31,11 @@ class Job(NamedTuple):
     required: Sequence[str] = ()  # the passes and features without which its rows fail
     expected_to_differ: bool = False
     skipped: str = ""  # why the job cannot run, if it cannot
+
+    @property
+    def mixes_adapters(self) -> bool:
+        """Return whether the prompts run with the check's adapters."""
+        return "adapters" in self.required
 
     def prompts_for(self, schedule: Schedule) -> Prompts:
         """Return a schedule's prompts. A CPU runs only a few alone, and decodes the longest only on `MAIN_RANKS`."""
@@ -88,7 +95,7 @@ def tp_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts, sizes:
 
 
 def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Iterator[Job]:
-    """Yield the jobs that check graphs, DP, overlap, the scheduler and experts, on 4 ranks."""
+    """Yield the jobs that check graphs, DP, overlap, the scheduler, experts and adapters, on up to 4 ranks."""
     if not settings.reduction.is_uniform:
         return
     eager = replace(settings.plain(), tp=MAIN_RANKS, passes=NO_PASSES)
@@ -99,10 +106,20 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
         yield Job(checkpoint, replace(eager, enforce_eager=False), prompts, (DECODE,), graphs)
     yield Job(checkpoint, replicated, prompts, (DECODE,), ("dp",))
     yield Job(checkpoint, _with_overlap(eager), prompts, (DECODE,), ("overlap",))
+    scheduled = replace(_with_overlap(eager), enforce_eager=not graphs)
     if settings.ignores_the_batch:
-        scheduled = replace(_with_overlap(eager), enforce_eager=not graphs)
-        skipped = "" if grows_by_a_page(prompts[-1]) else "needs a context that fills more than a page"
-        yield Job(checkpoint, scheduled, prompts, (SHARED,), ("sharing", "preemption"), skipped=skipped)
+        yield _shared_job(checkpoint, scheduled, prompts)
+
+    # Adapters take the first few prompts, and the longest that stays within a segment.
+    longest = max((prompt for prompt in prompts if len(prompt) < KEY_SEGMENT), key=len)
+    few_prompts = list(dict.fromkeys([*prompts[:FEW_PROMPTS], longest]))
+    threshold = threshold_for(few_prompts)
+    one_rank = replace(eager, tp=1, enforce_eager=not graphs)
+    all_passes = with_passes(eager, PASS_SETS[-1], threshold, threshold)
+    yield _with_adapters(Job(checkpoint, one_rank, few_prompts, (TOGETHER, ALONE, DECODE)))
+    yield _with_adapters(Job(checkpoint, all_passes, few_prompts, (CUT,), PASS_SETS[-1]))
+    if settings.ignores_the_batch:
+        yield _with_adapters(_shared_job(checkpoint, scheduled, few_prompts))
 
     for model, model_prompts in _with_experts(checkpoint, prompts):
         yield Job(model, eager, model_prompts, (TOGETHER,), ("experts",))
@@ -115,7 +132,21 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
             with_passes(expert_parallel, PASS_SETS[-1], 2, expert_parallel.max_num_batched_tokens)
         )
         required = (*PASS_SETS[-1], *graphs, "dp", "overlap", "experts", "dispatch")
-        yield Job(model, replace(everything, enforce_eager=not graphs), model_prompts, (DECODE,), required)
+        job = Job(model, replace(everything, enforce_eager=not graphs), model_prompts, (DECODE,), required)
+        yield job
+        if model.name == LATENT_STAND_IN or model is checkpoint:
+            yield _with_adapters(job._replace(prompts=few_prompts if model is checkpoint else model_prompts))
+
+
+def _shared_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Job:
+    """Return the job in which the scheduler has to share a prefix and preempt a request."""
+    skipped = "" if grows_by_a_page(prompts[-1]) else "needs a context that fills more than a page"
+    return Job(checkpoint, settings, prompts, (SHARED,), ("sharing", "preemption"), skipped=skipped)
+
+
+def _with_adapters(job: Job) -> Job:
+    """Return a job like this one, whose batches mix the check's adapters and the base model."""
+    return job._replace(settings=with_slots(job.settings), required=(*job.required, "adapters"))
 
 
 def _with_experts(checkpoint: Checkpoint, prompts: Prompts) -> Iterator[tuple[Checkpoint, Prompts]]:

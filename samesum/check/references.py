@@ -7,8 +7,9 @@ from dataclasses import replace
 from threading import Event
 from typing import Any, TypeVar
 
+from samesum.check.adapters import adapters_for, load_adapters, mixed_slot
 from samesum.check.jobs import Job
-from samesum.check.schedules import EVEN, Outcome, Prompts, Schedule, input_tokens, run_schedule
+from samesum.check.schedules import EVEN, Outcome, Prompts, Schedule, input_tokens, joined, run_schedule
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import parameter_count
@@ -64,6 +65,8 @@ class References:
 
     def _prompts(self, job: Job) -> Prompts:
         is_sampled = job.settings.reduction.is_uniform and job.checkpoint is self._checkpoint
+        if is_sampled and job.mixes_adapters:
+            return job.prompts[: len(self._sampled_prompts)]
         return self._sampled_prompts if is_sampled else job.prompts
 
     def predict(self, job: Job, schedule: Schedule, arithmetic: str) -> Future[Outcome]:
@@ -85,10 +88,12 @@ class References:
             if spec not in self._models:
                 self._models[spec] = Transformer(job.checkpoint, dtype=settings.dtype)
             runner = ReferenceRunner(self._models[spec], settings, self._heartbeat, rows)
-            return run_schedule(runner, prompts, schedule, rows)
+            if job.mixes_adapters:
+                load_adapters(runner, job.checkpoint)
+            return run_schedule(runner, prompts, schedule, rows, adapters=job.mixes_adapters)
 
         layout = None if settings.in_leaves else (settings.tp, settings.reduction)
-        key = (spec, layout, schedule, len(prompts))
+        key = (spec, layout, schedule, len(prompts), job.mixes_adapters)
         if key not in self._predictions:
             self._predictions[key] = self.submit(compute)
         return self._predictions[key]
@@ -99,7 +104,14 @@ class References:
 
         spec = job.checkpoint.spec
         prompts = self._prompts(job)
-        key = (spec, len(prompts))
-        if key not in self._truths:
-            self._truths[key] = Outcome(*float64_scores(self._models[spec], prompts))
+        key = (spec, len(prompts), job.mixes_adapters)
+        if key in self._truths:
+            return self._truths[key]
+        model = self._models[spec]
+        if job.mixes_adapters:
+            adapters = adapters_for(job.checkpoint)
+            scores = [float64_scores(model, [prompt], adapters.get(mixed_slot(prompt))) for prompt in prompts]
+        else:
+            scores = [float64_scores(model, prompts)]
+        self._truths[key] = joined([Outcome(hidden, logprobs) for hidden, logprobs in scores])
         return self._truths[key]

@@ -9,6 +9,7 @@ from itertools import filterfalse
 import numpy as np
 
 from samesum.check import training
+from samesum.check.adapters import load_adapters
 from samesum.check.dots import arithmetic_of, describe_device
 from samesum.check.handover import handover_ranks, try_handover, why_no_handover
 from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
@@ -162,14 +163,17 @@ class _Check:
 
         def work(group: Group) -> tuple[str, list[Outcome]]:
             runner = TorchRunner(job.checkpoint, settings, group, cache_for(job.prompts))
+            if job.mixes_adapters:
+                load_adapters(runner, job.checkpoint)
             outcomes = []
             for schedule in job.schedules:
                 runner.counts.clear()
                 prompts = job.prompts_for(schedule)
                 if schedule == SHARED:
-                    outcome = run_shared(runner, prompts, settings)
+                    outcome = run_shared(runner, prompts, settings, adapters=job.mixes_adapters)
                 else:
-                    outcome = run_schedule(runner, share_of(prompts, runner.replica, settings.dp), schedule, threshold)
+                    share = share_of(prompts, runner.replica, settings.dp)
+                    outcome = run_schedule(runner, share, schedule, threshold, adapters=job.mixes_adapters)
                 outcomes.append(outcome._replace(sites=dict(runner.counts + Counter(outcome.sites))))
             return group.transport, outcomes
 
@@ -201,7 +205,7 @@ class _Check:
         for schedule, (row, by_rank) in zip(job.schedules, results, strict=True):
             checked = self.against_jax(row, job, schedule, by_rank)
             row.note_what_ran(by_rank[0].sites, job.required)
-            key = (row.model, None if settings.in_leaves else settings.tp)
+            key = (row.model, None if settings.in_leaves else settings.tp, job.mixes_adapters)
             first = self.first_outcomes.setdefault(key, by_rank[0])
             if settings.keeps_bits_in_any_batch and first is not by_rank[0]:
                 start = checked if row.comparison == "bits" else 0
@@ -260,16 +264,19 @@ class _Check:
             return []
         self.trainee = training.model_to_train(self.checkpoint, settings)
         settings = replace(settings, predicted=self.report.arithmetic)
-        self.masters = self.references.submit(training.predicted_masters, self.trainee, settings)
+        self.masters = {
+            lora: self.references.submit(training.predicted_masters, self.trainee, settings, lora)
+            for lora in (False, True)
+        }
         if self.trainee is not self.checkpoint:
             self.report.notes.append(f"The rows that train ran one layer of {self.trainee.name}.")
         return list(training.layouts(settings, sizes))
 
-    def add_training_row(self, row: Row, masters: np.ndarray | None) -> None:
+    def add_training_row(self, layout: training.Layout, row: Row, masters: np.ndarray | None) -> None:
         """Add a row that trained, and compare its master weights with JAX's if it has any."""
         row.model = "" if self.trainee is self.checkpoint else self.trainee.name
         if masters is not None:
-            row.count(compare_bits(masters, self.masters.result()))
+            row.count(compare_bits(masters, self.masters[layout.lora].result()))
         elif row.changed_with_dp:
             self.report.notes.append(
                 f"With an ordinary all-reduce of gradients, {row.changed_with_dp} of "
@@ -298,16 +305,16 @@ class _Check:
                     raise InputError(f"no row can be checked: {self.report.rows[0].reason}")
                 advance(2 * (len(jobs) - len(kept)))
                 layouts = self.plan_training(settings, trained_at) if trained_at else []
-                trained: list[tuple[Row, np.ndarray | None]] = []
+                trained: list[tuple[training.Layout, Row, np.ndarray | None]] = []
                 runs: list[Job | training.Layout] = [*kept, *layouts]
                 for run in sorted(runs, key=lambda run: -run.settings.ranks):
                     if isinstance(run, Job):
                         results.append(self.on_ranks(run))
                         advance(1)
                     else:
-                        trained.append(training.trained_row(self.ranks, self.trainee, run))
-                for row, masters in trained:
-                    self.add_training_row(row, masters)
+                        trained.append((run, *training.trained_row(self.ranks, self.trainee, run)))
+                for layout, row, masters in trained:
+                    self.add_training_row(layout, row, masters)
                 for job, result in zip(kept, results, strict=True):
                     if job.expected_to_differ:
                         self.add_by_size_row(job, result)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from samesum.check.adapters import mixed_slot
+from samesum.core.adapters.adapter import NO_ADAPTER
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.core.scheduling.steps import CacheSize, Chunk, Runner, pages_for
@@ -127,18 +129,25 @@ def _steps(prompts: Prompts, schedule: Schedule, threshold: int) -> list[list[_S
     return [step for step in steps if step]
 
 
-def run_schedule(runner: Runner, prompts: Prompts, schedule: Schedule, threshold: int) -> Outcome:
-    """Score the prompts in the steps of `schedule`, and return the results in the order of the prompts."""
+def run_schedule(
+    runner: Runner, prompts: Prompts, schedule: Schedule, threshold: int, *, adapters: bool = False
+) -> Outcome:
+    """Score the prompts in the steps of `schedule`, and return the results in the order of the prompts.
+
+    With `adapters`, each prompt runs with that of its `mixed_slot`.
+    """
     started = time.perf_counter()
     free_pages = reversed(range(sum(pages_for(len(prompt)) for prompt in prompts)))
     pages = [tuple(itertools.islice(free_pages, pages_for(len(prompt)))) for prompt in prompts]
+    slots = [mixed_slot(prompt) if adapters else NO_ADAPTER for prompt in prompts]
     places: list[tuple[int, int]] = []  # each output row's prompt and position
     outputs = []
     for step in _steps(prompts, schedule, threshold):
         chunks = []
         for index, start, stop in step:
             prompt = prompts[index]
-            chunks.append(Chunk(start, prompt[start:stop], prompt[start + 1 : stop + 1], pages[index]))
+            targets = prompt[start + 1 : stop + 1]
+            chunks.append(Chunk(start, prompt[start:stop], targets, pages[index], adapter=slots[index]))
             places += [(index, position) for position in range(start, stop)]
         outputs.append(runner.step(chunks, keep_hidden=True))
     runner.finish()
@@ -147,4 +156,4 @@ def run_schedule(runner: Runner, prompts: Prompts, schedule: Schedule, threshold
     order = sorted(range(len(places)), key=places.__getitem__)
     hidden = np.concatenate([output.hidden for output in outputs if output.hidden is not None])
     logprobs = np.concatenate([output.logprobs for output in outputs])
-    return Outcome(hidden[order], logprobs[order], time.perf_counter() - started)
+    return Outcome(hidden[order], logprobs[order], time.perf_counter() - started, {"adapters": sum(map(bool, slots))})

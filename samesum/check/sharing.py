@@ -6,7 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from samesum.check.adapters import mixed_slot
 from samesum.check.schedules import DECODED, Outcome, Prompts
+from samesum.core.adapters.adapter import NO_ADAPTER
+from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK
 from samesum.core.scheduling.requests import Request
 from samesum.core.scheduling.scheduler import Scheduler
@@ -38,23 +41,27 @@ class _TeacherForcing(StepByStep):
         return StepOutput(*(x[wanted] for x in output if x is not None))
 
 
-def run_shared(runner: Runner, prompts: Prompts, settings: Settings) -> Outcome:
+def run_shared(runner: Runner, prompts: Prompts, settings: Settings, *, adapters: bool = False) -> Outcome:
     """Score the prompts through the scheduler, so that it has to preempt a request and share a prefix.
 
     Two copies of the last prompt go first, and cannot both grow. The prompt itself then finds their pages cached.
+    With `adapters`, each prompt runs with that of its `mixed_slot`.
     """
     started = time.perf_counter()
     queued = [prompts[-1], prompts[-1], *reversed(prompts)]
     forced = _TeacherForcing(runner, queued)
     scheduler = Scheduler(forced, replace(settings, enable_prefix_caching=True))
     scheduler.reserve(CacheSize(pages_for(len(prompts[-1]) - 1) + 1, len(prompts[-1])))
-    for request_id, prompt in enumerate(queued):
+    slots = [mixed_slot(prompt) if adapters else NO_ADAPTER for prompt in queued]
+    for request_id, (prompt, slot) in enumerate(zip(queued, slots, strict=True)):
         new_tokens = DECODED if request_id < 2 else 1
-        scheduler.add(request_id, Request(prompt[:-new_tokens], new_tokens))
+        adapter = AdapterVersion(digest=bytes([slot]), slot=slot) if slot else None
+        scheduler.add(request_id, Request(prompt[:-new_tokens], new_tokens, adapter=adapter))
     while scheduler.unfinished:
         scheduler.step()
     runner.finish()
     rows = [forced.rows[prompt, position] for prompt in prompts for position in range(len(prompt) - 1)]
     counts = {"sharing": scheduler.counts["cached"], "preemption": scheduler.counts["preemptions"]}
+    counts["adapters"] = sum(map(bool, slots))
     hidden, logprobs = map(np.array, zip(*rows, strict=True))
     return Outcome(hidden, logprobs, time.perf_counter() - started, counts)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from samesum.check.adapters import LARGEST_RANK, LORAS
 from samesum.check.jobs import MAIN_RANKS, with_passes
 from samesum.check.rows import Row
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.tensors import parameter_count, tensor_shapes
+from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.pass_ranges import ASYNC_TP, NO_PASSES, SP
@@ -20,6 +21,7 @@ from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, Learner, PassInputs, Piece, assembled, learn
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
+from samesum.core.training.trainable import Trainable
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.learner import TorchLearner
@@ -38,6 +40,7 @@ class Layout(NamedTuple):
     settings: Settings
     passes: Sequence[str] = ()
     recompute: bool = False
+    lora: bool = False  # whether an adapter is trained, and not the whole model
 
 
 def why_no_training(checkpoint: Checkpoint, settings: Settings) -> str:
@@ -63,47 +66,58 @@ def layouts(settings: Settings, sizes: Sequence[int]) -> Iterator[Layout]:
     yield Layout(replace(plain, tp=1, dp=3))
     for tp, passes in ((MAIN_RANKS, (SP,)), (2, (SP, ASYNC_TP))):
         at_size = replace(plain, tp=tp, dp=MAIN_RANKS // tp)
-        yield Layout(with_passes(at_size, passes, 1, 1), passes, recompute=ASYNC_TP in passes)
+        layout = Layout(with_passes(at_size, passes, 1, 1), passes, recompute=ASYNC_TP in passes)
+        yield layout
+    yield Layout(replace(plain, tp=1), lora=True)
+    yield layout._replace(lora=True)
     yield Layout(replace(plain, tp=1, dp=2, invariance="batch"))
 
 
-def _train(learner: Learner, model: Checkpoint, *, recompute: bool) -> list[Piece]:
+def _trainable(model: Checkpoint, lora: bool) -> Trainable:
+    """Return what a row trains: an adapter on every projection, or the whole model."""
+    return Trainable.of(model.spec, lora=LORAS[1] if lora else None)
+
+
+def _train(learner: Learner, model: Checkpoint, trainable: Trainable, *, recompute: bool) -> list[Piece]:
     """Train on random sequences for `STEPS` steps, and return this learner's pieces of the master weights."""
     random = np.random.default_rng(model.seed)
     progress = Progress()
-    learner.load(MASTERS, model)
+    learner.load(MASTERS, trainable.with_new_adapter(model, model.seed))
     for _ in range(STEPS):
         sequences = [random.integers(model.spec.vocabulary, size=length).tolist() for length in LENGTHS * PACKS]
         token_weights = [random.normal(size=len(sequence) - 1).astype("f4") for sequence in sequences]
         packs = packs_of(sequences, token_weights, sum(LENGTHS))
         progress = progress.after_step(RECIPE)
         learn(learner, PassInputs(packs, recompute=recompute), RECIPE, progress)
-    return learner.pieces(MASTERS, dict(tensor_shapes(model.spec)))
+    return learner.pieces(MASTERS, trainable.shapes(model.spec))
 
 
-def _flat(pieces: Sequence[Piece], model: Checkpoint) -> np.ndarray:
+def _flat(pieces: Sequence[Piece], model: Checkpoint, trainable: Trainable) -> np.ndarray:
     """Assemble the pieces, and concatenate all tensors by name into one vector."""
-    return np.concatenate([x.ravel() for _, x in sorted(assembled(pieces, model.spec).items())])
+    return np.concatenate([x.ravel() for _, x in sorted(assembled(pieces, model.spec, trainable).items())])
 
 
-def predicted_masters(model: Checkpoint, settings: Settings) -> np.ndarray:
-    """Train in JAX, and return the master weights as one vector."""
+def predicted_masters(model: Checkpoint, settings: Settings, lora: bool) -> np.ndarray:
+    """Train the model or an adapter in JAX, and return the master weights as one vector."""
     from samesum.jax_reference import Transformer
     from samesum.jax_reference.model.learner import ReferenceLearner
     from samesum.jax_reference.model.runner import ReferenceRunner
 
-    learner = ReferenceLearner(ReferenceRunner(Transformer(model, dtype=settings.dtype), settings), settings)
-    return _flat(_train(learner, model, recompute=False), model)
+    trainable = _trainable(model, lora)
+    runner = ReferenceRunner(Transformer(model, dtype=settings.dtype), settings)
+    pieces = _train(ReferenceLearner(runner, settings, trainable), model, trainable, recompute=False)
+    return _flat(pieces, model, trainable)
 
 
 def _on_ranks(ranks: Ranks, model: Checkpoint, layout: Layout, row: Row) -> np.ndarray:
     """Train on the ranks, record in `row` what ran and for how long, and return the master weights as one vector."""
-    settings = layout.settings
+    settings = replace(layout.settings, max_lora_rank=LARGEST_RANK)
+    trainable = _trainable(model, layout.lora)
     started = time.perf_counter()
 
     def work(group: Group) -> tuple[list[Piece], str, dict[str, int]]:
         runner = TorchRunner(model, replace(settings, max_num_batched_tokens=1), group, CacheSize(0, 0))
-        pieces = _train(TorchLearner(runner, settings), model, recompute=layout.recompute)
+        pieces = _train(TorchLearner(runner, settings, trainable), model, trainable, recompute=layout.recompute)
         return pieces, group.transport, runner.counts
 
     by_rank = ranks.run(work, world_size=settings.ranks, transport=settings.transport, replicas=settings.dp)
@@ -111,8 +125,9 @@ def _on_ranks(ranks: Ranks, model: Checkpoint, layout: Layout, row: Row) -> np.n
     row.transport = transport
     row.seconds = row.seconds + time.perf_counter() - started
     row.note_what_ran(counts, layout.passes)
-    row.features = "recompute" if layout.recompute else ""
-    return _flat([piece for pieces, *_ in by_rank for piece in pieces], model)
+    features = {"recompute": layout.recompute, "lora": layout.lora}
+    row.features = "+".join(name for name, is_on in features.items() if is_on)
+    return _flat([piece for pieces, *_ in by_rank for piece in pieces], model, trainable)
 
 
 def trained_row(ranks: Ranks, model: Checkpoint, layout: Layout) -> tuple[Row, np.ndarray | None]:

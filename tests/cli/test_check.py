@@ -21,11 +21,20 @@ def test_the_main_job(samesum, device):
     assert {(row["status"], row["comparison"], row["differing"]) for row in rows} == {("pass", "bits", 0)}
     *trained, all_reduce = (row for row in rows if row["phase"] == "train")
     assert {(row["tp"], row["dp"]) for row in trained} == {(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (1, 3), (2, 2)}
-    assert {(row["passes"], row["features"]) for row in trained} == {("", ""), ("sp", ""), ("sp+async-tp", "recompute")}
-    assert min(row["compared"] for row in trained) > 1e6 and all_reduce["changed_with_dp"] > 1000
+    assert {(row["passes"], row["features"]) for row in trained} == {
+        ("", ""),
+        ("", "lora"),
+        ("sp", ""),
+        ("sp+async-tp", "recompute"),
+        ("sp+async-tp", "recompute+lora"),
+    }
+    assert all(row["compared"] > (3e4 if "lora" in row["features"] else 1e6) for row in trained)
+    assert all_reduce["changed_with_dp"] > 1000
     *invariant, by_size = rows = [row for row in rows if row["phase"] != "train"]
     assert {row["tp"] for row in invariant} == {1, 2, 3, 4, 8}
-    assert {(row["batch"], row["phase"]) for row in invariant} == {
+    schedules = {(row["batch"], row["phase"]) for row in invariant}
+    assert {(row["batch"], row["phase"]) for row in invariant if "adapters" in row["features"]} == schedules
+    assert schedules == {
         ("together", "prefill"),
         ("alone", "prefill"),
         ("together", "decode"),
@@ -34,7 +43,7 @@ def test_the_main_job(samesum, device):
     }
     assert {row["passes"] for row in rows} == {"", "sp", "sp+async-tp", "fusion", "sp+fusion", "sp+async-tp+fusion"}
     assert {row["transport"] for row in rows} == ({"gloo"} if device == "cpu" else {"symmetric", "nccl", "gloo"})
-    assert {row["features"] for row in rows} == {
+    assert {row["features"] for row in rows if "adapters" not in row["features"]} == {
         *("", "graphs", "overlap", "experts", "experts+dispatch", "graphs+overlap+experts+dispatch"),
         "graphs+overlap+sharing+preemption",
     }
@@ -47,7 +56,7 @@ def test_the_main_job(samesum, device):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_other_dtypes_on_the_gpu(samesum, dtype):
     status, out, _ = samesum("check", "--device", "cuda", "--dtype", dtype, "--tp", "3", "--transport", "symmetric")
-    assert (status, out.count("same bits")) == (0, 18)
+    assert (status, out.count("same bits")) == (0, 24)
 
 
 def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_does_not_differ(samesum, monkeypatch):

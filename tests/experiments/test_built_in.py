@@ -232,8 +232,8 @@ def test_jobs_resumes_after_a_peer_fails_without_running_the_other_engines_again
 
 def test_no_bit_changes_under_stress(tmp_path):
     rows = run(stress.experiment(3, None), tmp_path)
-    assert len(rows) == 10 and all(row["compared"] and row["dispatch"] and not row["differing"] for row in rows)
-    assert all(row["cached"] and row["preemptions"] and not row["leaked_pages"] for row in rows[6:])
+    assert len(rows) == 14 and all(row["compared"] and row["dispatch"] and not row["differing"] for row in rows)
+    assert all(row["cached"] and row["preemptions"] and not row["leaked_pages"] for row in rows[6:10])
 
 
 def test_overlap_in_a_trace_needs_two_streams():
