@@ -37,4 +37,4 @@ def load_adapters(runner: Runner, checkpoint: Checkpoint) -> None:
 
 def mixed_slot(prompt: Sequence[int]) -> int:
     """Return the slot of a prompt's adapter, or 0 for none. It depends on nothing else, so all schedules agree."""
-    return (len(prompt) + 1) % (len(LORAS) + 1)
+    return (len(prompt) - 1) % (len(LORAS) + 1)
