@@ -258,8 +258,8 @@ class LoadedModel:
     def record(self, prompts: Sequence[Prompt]) -> Recording:
         """Score the prompts, and keep every op's result, for `samesum diff`."""
         requests = self.work_to_score(prompts).requests
-        if any(request.adapter for request in requests):
-            raise InputError("a recording with an adapter is not supported; compare the logprobs of `score` instead")
+        if len({request.adapter for request in requests}) > 1:
+            raise InputError("the prompts of a recording must all have the same adapter; record each group by itself")
         inputs = sum(request.inputs for request in requests)
         most = recordable_tokens(self.checkpoint.spec, self.settings.tp)
         if not 0 < inputs <= most:
@@ -268,7 +268,7 @@ class LoadedModel:
             )
         with self.lock:
             self._prepare()
-            recording = self.backend.record([request.prompt for request in requests])
+            recording = self.backend.record([request.prompt for request in requests], requests[0].adapter)
         has_promised_bits = self.options.backend != "transformers" and self.settings.invariance != "off"
         return replace(recording, bits_version=self.settings.bits_version if has_promised_bits else None)
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from samesum.backends.messages import Around, CallFunction, LoadModel, Message, Reply, RunTurn, SetAdapters
 from samesum.core.adapters.adapter import Adapter
+from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import ModelRunner, RecordingRunner
@@ -128,15 +129,17 @@ class Backend:
         """Say whether all of a launcher's processes come to this call, after an error that only some may have had."""
         return True
 
-    def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:
-        """Score the prompts, and keep every op's result. The steps must be eager."""
-        requests = list(map(Request, prompts))
+    def record(self, prompts: Sequence[tuple[int, ...]], adapter: AdapterVersion | None = None) -> Recording:
+        """Score the prompts, all with the same adapter or none, and keep every op's result. The steps must be eager."""
+        requests = [Request(prompt, adapter=adapter) for prompt in prompts]
         settings = self.settings
         indices_by_replica = deal(requests, self.replicas)
         self.require_same(requests=lambda: requests)
 
         def record_on_rank(runner: ModelRunner) -> list[Activation]:
             indices = indices_by_replica[runner.replica]
+            if adapter and not indices:  # its experts still serve the other replicas, whose `serve` fills this slot
+                runner.set_adapter(1, adapter.terms)
             recorder = RecordingRunner(runner, prompts, indices)
             is_first_rank = runner.rank % settings.tp == 0
             serve(recorder, [requests[index] for index in indices], settings, tell_progress=is_first_rank)

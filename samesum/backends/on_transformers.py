@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from samesum.backends.backend import NO_CACHE, Backend
 from samesum.backends.messages import Message, Reply
+from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError
@@ -23,7 +24,9 @@ class OnTransformers(Backend):
     def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
         raise InputError("--backend transformers only records a run, for `samesum diff`; use torch or jax")
 
-    def record(self, prompts: Sequence[tuple[int, ...]]) -> Recording:
+    def record(self, prompts: Sequence[tuple[int, ...]], adapter: AdapterVersion | None = None) -> Recording:
+        if adapter:
+            raise InputError("--backend transformers runs no adapter; use torch or jax, or give it the base model")
         from samesum.backends.transformers_model import load_model
         from samesum.backends.transformers_ops import recorded_ops
 

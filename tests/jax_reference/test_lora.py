@@ -42,9 +42,8 @@ def scores(runner, prompts, slots):
     [
         ({"blocks": (GROUPED,)}, "exact"),
         pytest.param({}, "hopper", marks=pytest.mark.slow),
-        pytest.param({"quantization": "fp8-token"}, "exact", marks=pytest.mark.slow),
     ],
-    ids=["experts", "hopper", "fp8"],
+    ids=["experts", "hopper"],
 )
 def test_a_row_has_the_bits_of_its_own_adapter_and_with_none_or_a_zero_b_those_of_the_base(changes, arithmetic):
     model = Transformer(Checkpoint("small", replace(ONE_LAYER, **changes)), dtype="bfloat16")

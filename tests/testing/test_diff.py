@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samesum import Engine, InputError, Passes, testing
+from samesum import Engine, InputError, LoRA, Passes, testing
+from samesum.core.adapters.dummy import dummy_adapter
+from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.diff.model_ops import OPS, in_sequence
 from samesum.core.diff.recordings import Activation, Recording
 from samesum.core.diff.runners import RecordingRunner
@@ -90,6 +92,22 @@ def test_layouts_passes_and_backends_are_compared_with_each_other(ranks, device,
         by_rank = ranks.run(job, world_size=settings.ranks, replicas=settings.dp)
         divergence = testing.diff(expected, in_sequence([x for own in by_rank for x in own], PROMPTS))
         assert divergence.first is None and len(divergence.gaps) > 25
+
+
+@pytest.mark.usefixtures("borrowed_ranks")
+@pytest.mark.parametrize("scheme", [None, pytest.param("fp8-token", marks=pytest.mark.slow)])
+def test_with_an_adapter_each_op_has_the_references_bits(device, folder, scheme):
+    spec = open_checkpoint(folder).spec
+    adapter = AdapterVersion.of(dummy_adapter(spec, LoRA(r=3, alpha=5).resolve(spec), seed=1))
+    options = {"device": device, "quantization": scheme, "enforce_eager": True}
+    prompts = PROMPTS[:1]  # so that one replica has no request, and only serves as experts
+    reference = Engine(folder, backend="jax", **options)._model.backend
+    expected = reference.record(prompts, adapter)
+    with Engine(folder, tp=2, dp=2, enable_expert_parallel=True, **options) as engine:
+        divergence = testing.diff(expected, engine._model.backend.record(prompts, adapter))
+    assert divergence.first is None and len(divergence.gaps) > 20
+    first = testing.diff(expected, reference.record(prompts)).first
+    assert (first.layer, first.op) == (0, "q")
 
 
 def test_the_command_names_the_place_saves_the_runs_and_plots(samesum, folder):
