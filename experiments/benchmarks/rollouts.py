@@ -58,20 +58,20 @@ def _requests(steps: int, replica: int, versions: Sequence[AdapterVersion]) -> l
     """Make up a replica's requests, which are the same in every call.
 
     The first two reach the end of a page together, and the third shares its first page. Most of the others need a new
-    page soon after they start, which is when one is preempted. The fourth has the third's prompt and an adapter, so
-    it must share nothing with it. The later ones take the `versions` and the base model in turn.
+    page soon after they start, which is when one is preempted. The fifth has the third's prompt and an adapter, so
+    it must not share that page. The later ones take the `versions` and the base model in turn.
     """
     random = np.random.default_rng(replica)
     count = min(steps // 3, 24) - 1
     stems = random.integers(1000, size=(3, 4 * KEY_BLOCK)).tolist()
-    prompts = [tuple(stems[0][:length]) for length in (KEY_BLOCK - 1, KEY_BLOCK - 1, KEY_BLOCK, KEY_BLOCK)]
+    prompts = [tuple(stems[0][:length]) for length in (KEY_BLOCK - 1, KEY_BLOCK - 1, KEY_BLOCK, KEY_BLOCK, KEY_BLOCK)]
     page_ends = random.integers(1, 5, count) * KEY_BLOCK
     prompt_lengths = page_ends - random.geometric(0.2, count).clip(max=KEY_BLOCK - 1)
     prompts += [tuple(stems[random.integers(3)][:length]) for length in prompt_lengths]
-    new_tokens = [3, 3, 1, 1, *random.integers(1, KEY_BLOCK // 2, size=count).tolist()]
+    new_tokens = [3, 3, 1, 1, 1, *random.integers(1, KEY_BLOCK // 2, size=count).tolist()]
     all_params = [PARAMS[index % len(PARAMS)] for index in range(len(prompts))]
     choices = [*versions, None]
-    adapters = [None] * 3 + [choices[index % len(choices)] for index in range(len(prompts) - 3)]
+    adapters = [None] * 4 + [choices[index % len(choices)] for index in range(len(prompts) - 4)]
     fields = zip(prompts, new_tokens, samplings(prompts, all_params), all_params, adapters, strict=True)
     return [
         Request(prompt, max_tokens, tuple(range(10)), sampling, top_logprobs=params.logprobs, adapter=adapter)
