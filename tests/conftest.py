@@ -47,6 +47,7 @@ GPU_PARTS = {
         "ops",
         "chained",
         "lora_ops",
+        "lora_tiles",
         "versions",
         "fp8_ops",
         "sequence_ops",

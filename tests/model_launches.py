@@ -44,6 +44,8 @@ from samesum.torch_backend.kernels.collectives.sharded_norm import sharded_norm
 from samesum.torch_backend.kernels.latent import by_head
 from samesum.torch_backend.kernels.latent.attention import latent_attention
 from samesum.torch_backend.kernels.latent.compress import compress
+from samesum.torch_backend.kernels.lora_shrink import lora_shrink
+from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.packing import packed_like
 from tests import sm90
 
@@ -119,6 +121,39 @@ class Rank:
         width, borders = self.spec.width, self._mlp_borders
         matmul.multiply(*self._factors(tokens, 2 * borders[-1], [0, width]), self.dtype)
         matmul.multiply(*self._factors(tokens, width, borders), self.dtype)
+
+    def _lora_term(self, tokens, borders, cuts, bounds=None):
+        """Launch the kernel for h, and return a matmul's term for rows that choose among 4 adapters of rank 16."""
+        expert_count = 1 if bounds is None else len(bounds) - 1
+        projections = expert_count * (len(cuts) - 1)
+        slots = indices(tokens, dtype=torch.int32)
+        a = self._empty(4, projections * 16, borders[-1])
+        h = lora_shrink(self._empty(tokens, borders[-1]), a, floats(4, projections), slots, borders, bounds)
+        return LoraTerm(h, self._empty(4, expert_count * cuts[-1], 16), slots, cuts)
+
+    def adapted_mlp(self, tokens):
+        """Launch `mlp` with adapters."""
+        width, hidden = self.spec.width, self._mlp_borders[-1]
+        for borders, cuts in (([0, width], [0, hidden, 2 * hidden]), (self._mlp_borders, [0, width])):
+            term = self._lora_term(tokens, borders, cuts)
+            matmul.multiply(*self._factors(tokens, cuts[-1], borders), self.dtype, term)
+
+    def adapted_experts(self, tokens):
+        """Launch the router's matmul and the experts' first one, with adapters."""
+        spec, width, count = self._experts, self.spec.width, self._expert_borders[-1]
+        x = self._empty(tokens, width)
+        term = self._lora_term(tokens, [0, width], [0, spec.count])
+        if spec.router.float32:
+            wide_logits.wide_logits(x, floats(spec.count, width), term)
+        else:
+            matmul.logits(x, self._empty(spec.count, width), None, term)
+        bounds = indices(count + 1, dtype=torch.int32)
+        term = self._lora_term(tokens * spec.chosen, [0, width], [0, spec.width, 2 * spec.width], bounds)
+        x, weight, _, _, scales = self._factors(tokens * spec.chosen, count * 2 * spec.width, [0, width])
+        if self.scheme:
+            grouped_matmul.grouped_linear(x, bounds, weight, scales, self.dtype, None, term)
+        else:
+            grouped_matmul.grouped_swiglu(x, bounds, weight, term)
 
     def projections(self, tokens):
         """Launch attention's two matmuls, and the head's."""

@@ -17,7 +17,6 @@ A row with slot 0 has no adapter. Without the rows' slots, as in training, every
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -41,9 +40,3 @@ def lora_term(
         return None
     assert b is not None and cuts is not None
     return LoraTerm(h, b.to(h.dtype), slots, cuts)
-
-
-def refuse_on_gpu(lora: LoraTerm | None, device: torch.device) -> None:
-    """Raise `NotImplementedError` for an adapter on a GPU, as no kernel takes one."""
-    if lora is not None and device.type == "cuda":
-        raise NotImplementedError("adapters have no GPU kernels; use the CPU")

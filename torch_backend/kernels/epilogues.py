@@ -14,6 +14,7 @@ from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import halves, paired, store_rows, tile_position, tile_product
 from samesum.torch_backend.kernels.rope import Turning
 from samesum.torch_backend.kernels.tiles import specialised_tile
+from samesum.torch_backend.lora import LoraTerm
 
 MAX_FUSED_ROPE_ROWS = 16  # with more, the Triton kernel waits longer for the angles than a separate kernel takes
 
@@ -73,6 +74,7 @@ def _try_fused(
     scales: torch.Tensor | None,
     out: torch.Tensor,
     rope_tensors: Turning | None,
+    lora: LoraTerm | None,
 ) -> bool:
     """Fill `out` from one kernel: the matmul with RoPE, or with SwiGLU if there are no `rope_tensors`.
 
@@ -88,14 +90,14 @@ def _try_fused(
     x = x.contiguous()
     weight = weight.contiguous()
     if bias is None and (tile := specialised_tile(m, n, leaves=1, itemsize=weight.itemsize, may_transpose=True)):
-        if tile.transposed:
+        if tile.transposed or lora is not None:
             return False
         return specialised.multiply(
             x, weight, None, borders, scales, [out.flatten(1)], apart=apart, turning=rope_tensors
         )
     if rope_tensors and m > MAX_FUSED_ROPE_ROWS:
         return False
-    unpaired, tile, steps = products.operands(x, weight, bias, borders, scales)
+    unpaired, tile, steps = products.operands(x, weight, bias, borders, scales, lora=lora)
     factors = products.in_pairs(unpaired, tile, apart)
     if factors is None:
         return False
@@ -122,12 +124,14 @@ def _try_fused(
     return True
 
 
-def linear_swiglu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def linear_swiglu(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, lora: LoraTerm | None = None
+) -> torch.Tensor:
     """Multiply x [T K] by a weight [2F K] in one chain, and apply SwiGLU, giving [T F]."""
     out = x.new_empty((x.shape[0], weight.shape[0] // 2))
-    if _try_fused(x, weight, bias, scales=None, out=out, rope_tensors=None):
+    if _try_fused(x, weight, bias, scales=None, out=out, rope_tensors=None, lora=lora):
         return out
-    return activation.swiglu(matmul.linear(x, weight, bias, borders=(0, weight.shape[1])))
+    return activation.swiglu(matmul.linear(x, weight, bias, borders=(0, weight.shape[1]), lora=lora))
 
 
 def linear_rope(
@@ -140,6 +144,7 @@ def linear_rope(
     cos: torch.Tensor,
     sin: torch.Tensor,
     cache: torch.Tensor,
+    lora: LoraTerm | None = None,
 ) -> torch.Tensor:
     """Multiply x [T K] by a weight [(heads + 2 kv) d, K] in one chain, and then do as `rope.rope` without its norms.
 
@@ -148,7 +153,9 @@ def linear_rope(
     _, _, kv_heads, _, head_size = cache.shape
     heads = weight.shape[0] // head_size - 2 * kv_heads
     q = cache.new_empty((x.shape[0], heads, head_size))
-    if _try_fused(x, weight, bias, scales, out=q, rope_tensors=Turning(positions, slots, cos, sin, q, cache)):
+    if _try_fused(
+        x, weight, bias, scales, out=q, rope_tensors=Turning(positions, slots, cos, sin, q, cache), lora=lora
+    ):
         return q
-    qkv = matmul.multiply(x, weight, bias, borders=(0, weight.shape[1]), scales=scales, dtype=q.dtype)
+    qkv = matmul.multiply(x, weight, bias, borders=(0, weight.shape[1]), scales=scales, dtype=q.dtype, lora=lora)
     return rope.rope(qkv, positions, slots, cos, sin, q_norm=None, k_norm=None, eps=0.0, cache=cache)

@@ -15,6 +15,7 @@ from samesum.torch_backend.kernels.activation import gated, swiglu
 from samesum.torch_backend.kernels.hopper import grouped
 from samesum.torch_backend.kernels.products import store_rows, tile_product
 from samesum.torch_backend.kernels.tiles import grouped_tile
+from samesum.torch_backend.lora import LoraTerm
 
 
 @triton.jit(do_not_specialize=["m", "experts", "steps"])
@@ -41,7 +42,9 @@ def _grouped_matmul(
         row = first_row + (row_tile - earlier_tiles) * TILE.rows
         weight_row = expert * n + products.paired(column, extras.apart)
         rows = row + tl.arange(0, TILE.rows)
-        tile = tile_product(x, w, extras, row, weight_row, m, experts * n, borders, steps, TILE, out.dtype.element_ty)
+        # The slots of the rows after the last expert's may hold anything, so no adapter reads past its expert's.
+        end = m if extras.has_lora is None else tl.load(bounds + expert + 1)
+        tile = tile_product(x, w, extras, row, weight_row, end, experts * n, borders, steps, TILE, out.dtype.element_ty)
         row_mask = rows < tl.load(bounds + expert + 1)
         if extras.apart is None:
             store_rows(out + rows.to(tl.int64) * n, tile, row_mask, column, n)
@@ -57,6 +60,7 @@ def _try_multiply(
     scales: torch.Tensor | None,
     out: torch.Tensor,
     bias: torch.Tensor | None = None,
+    lora: LoraTerm | None = None,
 ) -> bool:
     """Fill `out` with the experts' products, or with their SwiGLU if `out` is half as wide.
 
@@ -66,11 +70,11 @@ def _try_multiply(
     experts = bounds.shape[0] - 1
     n = weight.shape[0] // experts
     is_gated = out.shape[1] < n
-    if not m or (bias is None and grouped.multiply(x, bounds, weight, out, is_gated)):
+    if not m or (bias is None and lora is None and grouped.multiply(x, bounds, weight, out, is_gated)):
         return True
     borders = (0, weight.shape[1])
     tile = grouped_tile(ceil_div(m, experts), weight.itemsize)
-    unpaired, tile, steps = products.operands(x, weight, bias, borders, scales, tile)
+    unpaired, tile, steps = products.operands(x, weight, bias, borders, scales, tile, lora=lora)
     factors = products.in_pairs(unpaired, tile, apart=n // 2) if is_gated else unpaired
     if factors is None:
         return False
@@ -100,6 +104,7 @@ def grouped_linear(
     scales: torch.Tensor | None,
     dtype: torch.dtype,
     bias: torch.Tensor | None = None,
+    lora: LoraTerm | None = None,
 ) -> torch.Tensor:
     """Multiply each of the sorted rows x [P K] by its expert's part of the weight [E*N K], giving [P N] of `dtype`.
 
@@ -107,14 +112,16 @@ def grouped_linear(
     """
     experts = bounds.shape[0] - 1
     out = x.new_empty((x.shape[0], weight.shape[0] // experts), dtype=dtype)
-    _try_multiply(x, bounds, weight, scales, out, bias)
+    _try_multiply(x, bounds, weight, scales, out, bias, lora)
     return out
 
 
-def grouped_swiglu(x: torch.Tensor, bounds: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def grouped_swiglu(
+    x: torch.Tensor, bounds: torch.Tensor, weight: torch.Tensor, lora: LoraTerm | None = None
+) -> torch.Tensor:
     """Apply `grouped_linear` with a weight [E*2F K] to x [P K], and then SwiGLU, giving [P F]."""
     experts = bounds.shape[0] - 1
     out = x.new_empty((x.shape[0], weight.shape[0] // experts // 2))
-    if _try_multiply(x, bounds, weight, scales=None, out=out):
+    if _try_multiply(x, bounds, weight, scales=None, out=out, lora=lora):
         return out
-    return swiglu(grouped_linear(x, bounds, weight, scales=None, dtype=x.dtype))
+    return swiglu(grouped_linear(x, bounds, weight, scales=None, dtype=x.dtype, lora=lora))

@@ -10,6 +10,7 @@ import triton.language as tl
 from samesum.torch_backend.kernels import chaining, launcher, products
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import store_rows, tile_position, tile_product
+from samesum.torch_backend.lora import LoraTerm
 
 
 @triton.jit(do_not_specialize=["m", "steps"])
@@ -31,10 +32,11 @@ def multiply(
     borders: Sequence[int],
     scales: torch.Tensor | None,
     dtype: torch.dtype,
+    lora: LoraTerm | None = None,
 ) -> torch.Tensor:
     """Multiply x [... K] by a weight [N K] and add a bias [N], giving [... N] of `dtype`.
 
-    `borders` cut K into leaves. With the weight's FP8 `scales`, x holds packed rows.
+    `borders` cut K into leaves. With the weight's FP8 `scales`, x holds packed rows. Each leaf goes on over `lora`.
     """
     n = weight.shape[0]
     out = x.new_empty((*x.shape[:-1], n), dtype=dtype)
@@ -43,9 +45,9 @@ def multiply(
     rows = x.contiguous().view(-1, x.shape[-1])
     weight = weight.contiguous()
     m = rows.shape[0]
-    if specialised.multiply(rows, weight, bias, borders, scales, [out.view(m, n)]):
+    if lora is None and specialised.multiply(rows, weight, bias, borders, scales, [out.view(m, n)]):
         return out
-    factors, tile, steps = products.operands(rows, weight, bias, borders, scales)
+    factors, tile, steps = products.operands(rows, weight, bias, borders, scales, lora=lora)
     prefetch = products.prefetched(weight, tile)
     grid = (tile.grid(m, n),)
     launcher.run(
@@ -54,11 +56,19 @@ def multiply(
     return out
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, borders: Sequence[int]) -> torch.Tensor:
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    borders: Sequence[int],
+    lora: LoraTerm | None = None,
+) -> torch.Tensor:
     """Multiply x [... K] by a weight [N K] in leaves and add a bias [N], giving [... N] of x's dtype."""
-    return multiply(x, weight, bias, borders, scales=None, dtype=x.dtype)
+    return multiply(x, weight, bias, borders, scales=None, dtype=x.dtype, lora=lora)
 
 
-def logits(x: torch.Tensor, head: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def logits(
+    x: torch.Tensor, head: torch.Tensor, bias: torch.Tensor | None = None, lora: LoraTerm | None = None
+) -> torch.Tensor:
     """Multiply x [... K] by a head [V K] in one chain and add a bias [V], giving fp32 [... V]."""
-    return multiply(x, head, bias, borders=(0, x.shape[-1]), scales=None, dtype=torch.float32)
+    return multiply(x, head, bias, borders=(0, x.shape[-1]), scales=None, dtype=torch.float32, lora=lora)

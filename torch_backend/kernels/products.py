@@ -8,6 +8,9 @@ by the token count.
 In FP8 the chain restarts each 128 columns. Under block scales, each chain joins by an FMA with the product of its two
 scales. Otherwise the chains are added, and their sum is multiplied by that product at the leaf's end.
 
+With an adapter, a leaf's chain goes on over h B^T before the bias. In FP8 that is a chain of its own, which is added to
+the leaf's scaled sum.
+
 A paired tile serves an epilogue that combines each column with the one `apart` columns further on, such as a gate with
 its up projection. The first half of the tile holds some columns, and the second half their partners.
 """
@@ -15,7 +18,7 @@ its up projection. The first half of the tile holds some columns, and the second
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -24,11 +27,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samesum.core.cards import Card, require_fp8
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.kernels import chaining, device
+from samesum.torch_backend.kernels import chaining, device, lora_chain
 from samesum.torch_backend.kernels.functions import negative_zero
 from samesum.torch_backend.kernels.nodes import add_nodes, from_node, to_node
 from samesum.torch_backend.kernels.quantize import BLOCK, leaf_borders
 from samesum.torch_backend.kernels.tiles import Tile, choose_tile, within_shared_memory
+from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.packing import unpack_for
 
 
@@ -45,6 +49,8 @@ class Extras(NamedTuple):
     by_block: torch.Tensor | None = None  # if they are [N/128 K/128]
     w_step: int | None = None  # the stride between the rows of `by_row` or `by_block`
     apart: int | None = None  # for paired tiles, the distance from a column to its partner
+    lora: lora_chain.Term | None = None
+    has_lora: Literal[1] | None = None  # Triton 3.6 cannot ask `lora is None` if one of its fields is a constant
 
 
 class Prefetch(NamedTuple):
@@ -127,6 +133,18 @@ def tile_columns(first_column, offsets, apart, TILE: tl.constexpr):
 
 
 @triton.jit
+def _with_adapter(leaf_sum, extras, tile_rows, columns, first_column, n, leaf, TILE: tl.constexpr):
+    """Return a leaf's fp32 sum with the term of each row's adapter."""
+    last_column = tile_columns(first_column, TILE.columns - 1, extras.apart, TILE)
+    if extras.x_scales is None:
+        return lora_chain.continued(leaf_sum, extras.lora, tile_rows, columns, first_column, last_column, n, leaf)
+    else:
+        zeros = tl.zeros_like(leaf_sum)
+        chain = lora_chain.continued(zeros, extras.lora, tile_rows, columns, first_column, last_column, n, leaf)
+        return tl.fma(chain, 1.0, leaf_sum)  # `leaf_sum + chain` could be folded into one chain
+
+
+@triton.jit
 def paired(column, apart):
     """Map the first column of a plain tile to that of a paired one. Half a tile must divide `apart`."""
     return column if apart is None else column // (2 * apart) * 2 * apart + column % (2 * apart) // 2
@@ -157,6 +175,8 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
     bias = None
     if extras.bias is not None:
         bias = tl.load(extras.bias + columns, columns < n).to(tl.float32)[None, :]
+    if extras.has_lora is not None:
+        tile_rows = lora_chain.tile_rows(extras.lora, rows, m)
     acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     # These are the tree's open nodes: sums of one, two and four leaves that wait for their right sibling.
     open_one = to_node(acc, DTYPE)
@@ -193,6 +213,8 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
         if LEAVES > 1:  # noqa: SIM102 (decided at compile time)
             if (step == last_step_of_leaf) & (leaf < LEAVES - 1):
                 leaf_sum = scale_leaf(acc, extras, rows, columns, m, n, leaf)
+                if extras.has_lora is not None:
+                    leaf_sum = _with_adapter(leaf_sum, extras, tile_rows, columns, column, n, leaf, TILE)
                 is_empty = False if EVEN else start == stop
                 leaf_sum = _close_leaf(leaf_sum, bias, leaf, is_empty, MAY_BE_EMPTY=not EVEN, USES_FMAS=USES_FMAS)
                 node = to_node(leaf_sum, DTYPE)
@@ -208,6 +230,8 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
 
     # Close the last leaf, and add the open nodes to it from the smallest up.
     leaf_sum = scale_leaf(acc, extras, rows, columns, m, n, LEAVES - 1)
+    if extras.has_lora is not None:
+        leaf_sum = _with_adapter(leaf_sum, extras, tile_rows, columns, column, n, LEAVES - 1, TILE)
     is_empty = borders[LEAVES - 1] == borders[LEAVES]
     MAY_BE_EMPTY: tl.constexpr = not EVEN or extras.x_stride is not None
     leaf_sum = _close_leaf(leaf_sum, bias, LEAVES - 1, is_empty, MAY_BE_EMPTY, USES_FMAS)
@@ -303,6 +327,7 @@ def operands(
     tile: Tile | None = None,
     *,
     describe: bool = True,
+    lora: LoraTerm | None = None,
 ) -> tuple[tuple[Any, ...], Tile, int]:
     """Return `tile_product`'s arguments `(x, w, extras)`, the fitted tile, and the steps in each leaf.
 
@@ -312,6 +337,8 @@ def operands(
     leaves = len(borders) - 1
     weight = weight.contiguous()
     extras = Extras(bias=None if bias is None else bias.contiguous())
+    if lora is not None:
+        extras = extras._replace(lora=lora_chain.kernel_term(lora), has_lora=1)
     if scales is not None:
         require_fp8(device.card())
         x, x_scales = unpack_for(x, weight, scales, leaves)

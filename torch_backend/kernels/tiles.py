@@ -186,6 +186,15 @@ def grouped_tile(rows_each: int, itemsize: int) -> Tile:
     return _tile(128, 128, depth=64, warps=8, stages=3)
 
 
+def shrink_tile(rows: int, columns: int, itemsize: int) -> Tile:
+    """Choose the tile for a chain of LoRA's h [rows columns]. These tiles come from no sweep."""
+    if itemsize == 4:
+        return _tile(32, 16, depth=32, warps=4, stages=2)
+    if rows <= 256:  # K cannot be split, so only small tiles spread the work
+        return _tile(16, 16, depth=256, warps=4, stages=6)
+    return _tile(64, min(next_power_of_two(columns), 64), depth=128, warps=4, stages=4)
+
+
 def gradient_tile(rows: int, columns: int, groups: int, itemsize: int, by_tma: bool) -> Tile:
     """Choose the tile for the gradients of `groups` weights [rows columns], whose sums run over the tokens."""
     waves = _waves(groups * rows * columns)

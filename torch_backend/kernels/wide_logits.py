@@ -10,12 +10,28 @@ import triton
 import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, launcher, lora_chain
+from samesum.torch_backend.lora import LoraTerm
 
 
 @triton.jit(do_not_specialize=["m"])
-def _wide_logits(x, weight, out, m, n, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
-    """Store one fp32 tile of x w^T as (low + middle) + high, where each is a chain over K with one term of w."""
+def _wide_logits(
+    x,
+    weight,
+    out,
+    lora,
+    m,
+    n,
+    k,
+    HAS_LORA: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """Store one fp32 tile of x w^T as (low + middle) + high, where each is a chain over K with one term of w.
+
+    An adapter's chain goes on from that sum.
+    """
     DTYPE: tl.constexpr = x.dtype.element_ty
     chaining.follow_and_lead()
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -34,10 +50,17 @@ def _wide_logits(x, weight, out, m, n, k, ROWS: tl.constexpr, COLUMNS: tl.conste
         middle = tl.dot(x_tile, w_middle, middle)
         w_low = (remainder - w_middle.to(tl.float32)).to(DTYPE)
         low = tl.dot(x_tile, w_low, low)
-    tl.store(out + rows * n + columns, low + middle + high, (rows < m) & (columns < n))
+    if not HAS_LORA:
+        tl.store(out + rows * n + columns, low + middle + high, (rows < m) & (columns < n))
+    else:
+        tile_rows = lora_chain.tile_rows(lora, tl.program_id(0) * ROWS + tl.arange(0, ROWS), m)
+        first = tl.program_id(1) * COLUMNS
+        outputs = first + tl.arange(0, COLUMNS)
+        total = lora_chain.continued(low + middle + high, lora, tile_rows, outputs, first, first + COLUMNS - 1, n, 0)
+        tl.store(out + rows * n + columns, total, (rows < m) & (columns < n))
 
 
-def wide_logits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def wide_logits(x: torch.Tensor, weight: torch.Tensor, lora: LoraTerm | None = None) -> torch.Tensor:
     """Multiply 16-bit x [T K] by an fp32 weight [N K], giving fp32 [T N]."""
     m, k = x.shape
     n = weight.shape[0]
@@ -50,9 +73,11 @@ def wide_logits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         x.contiguous(),
         weight.contiguous(),
         out,
+        None if lora is None else lora_chain.kernel_term(lora),
         m,
         n,
         k,
+        lora is not None,
         rows,
         columns,
         depth,

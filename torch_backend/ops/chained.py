@@ -34,11 +34,11 @@ def _chained(schema: str, in_turn: Form, kernel: Form) -> Any:
 
 
 def _chained_matmul(schema: str, in_turn: Form, kernel: Form) -> Any:
-    """Define an op that starts with a matmul, and give it `LORA_ARGUMENTS`. With an adapter its ops run in turn."""
+    """Define an op that starts with a matmul, and give it `LORA_ARGUMENTS`. Its kernel gets them as one term."""
     argument_count = schema.count(",") + 1
 
     def on_gpu(*arguments: Any) -> Tensor:
-        return in_turn(*arguments) if lora_term(*arguments[argument_count:]) else kernel(*arguments[:argument_count])
+        return kernel(*arguments[:argument_count], lora_term(*arguments[argument_count:]))
 
     return _chained(schema.replace(") ->", f", {LORA_ARGUMENTS}) ->"), in_turn, on_gpu)
 

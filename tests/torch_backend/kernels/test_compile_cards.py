@@ -61,6 +61,10 @@ AREAS = {
         (LLAMA, Rank.dense_gradients, PREFILL),
         (QWEN, Rank.expert_gradients, PREFILL),
     ],
+    "adapters": [
+        (LLAMA, Rank.adapted_mlp, (1, 64, 4096)),
+        (QWEN, Rank.adapted_experts, BOTH),
+    ],
     "fp8": [
         (Rank("llama-3.1-8b", scheme="fp8-token"), Rank.mlp, BOTH),
         (DEEPSEEK, Rank.mlp, PREFILL),

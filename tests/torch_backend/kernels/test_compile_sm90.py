@@ -37,6 +37,7 @@ from samesum.torch_backend.kernels.latent.compress import compress
 from samesum.torch_backend.kernels.wide_logits import wide_logits
 from samesum.torch_backend.packing import packed_like
 from tests import sm90
+from tests.model_launches import Rank
 
 pytestmark = pytest.mark.slow
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -287,6 +288,25 @@ def test_quantising_saturates_alone_and_in_the_fused_norms(kernels, scheme):
     assert all(waits_with_deadlines(kernel, 3 if scheme == "fp8-token" else 2) for kernel in kernels)
     quantize.quantize(x, scheme, [0, 4096, 8192], static)
     assert all("cvt.rn.satfinite.e4m3x2.f32" in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    ("rank", "part"),
+    [
+        (Rank("llama-3.1-8b"), Rank.adapted_mlp),
+        (Rank("llama-3.1-8b", scheme="fp8-token"), Rank.adapted_mlp),
+        (Rank("qwen3-30b-a3b"), Rank.adapted_experts),
+        (Rank("deepseek-r1", tp=8, scheme="fp8-block"), Rank.adapted_experts),
+    ],
+    ids=["dense", "dense in fp8", "experts", "experts in fp8"],
+)
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_an_adapters_chains_keep_their_groups(kernels, rank, part, tokens):
+    part(rank, tokens)
+    for kernel in kernels:
+        assert not re.search("kWidth = [48]", kernel.asm.get("ttgir", "")), kernel.name  # it would shuffle K
+        assert not re.search(r"mma\.sync\S*e4m3", kernel.asm["ptx"]), kernel.name
+        assert rank.scheme or sm90.resources(kernel)[1] <= 2 * SCALARS, kernel.name  # large FP8 tiles in leaves spill
 
 
 def test_fused_scaled_matmuls(kernels):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samesum.core.numerics.constants import GRADIENT_COLUMNS
-from samesum.torch_backend.lora import LoraTerm, lora_term, refuse_on_gpu
+from samesum.torch_backend.lora import LoraTerm, lora_term
 from samesum.torch_backend.ops.experts.spread import spread
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
 from samesum.torch_backend.ops.library import define, triton_form
@@ -50,8 +50,7 @@ def _grouped_linear(
         weight = rounded_like(x, weight)
         bias = rounded_like(x, bias)
     if x.is_cuda:
-        refuse_on_gpu(term, x.device)
-        return _grouped_kernel(x, bounds, weight, scales, dtype, bias)
+        return _grouped_kernel(x, bounds, weight, scales, dtype, bias, term)
 
     experts = len(bounds) - 1
     one_chain = [0, weight.shape[1]]

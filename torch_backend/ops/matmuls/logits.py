@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samesum.torch_backend.lora import lora_term, refuse_on_gpu
+from samesum.torch_backend.lora import lora_term
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.backward import LIBRARY_BACKWARD, MATMUL_BACKWARD
 from samesum.torch_backend.ops.matmuls.products import (
@@ -25,8 +25,7 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None = None, *lora: Any) -
     weight = rounded_like(x, weight)
     bias = rounded_like(x, bias)
     if x.is_cuda:
-        refuse_on_gpu(term, x.device)
-        return _logits_kernel(x, weight, bias)
+        return _logits_kernel(x, weight, bias, term)
     product = continued(exact_product(x, weight), term)
     return product if bias is None else product + bias.float()
 
@@ -39,8 +38,7 @@ def _library_logits(x: Tensor, weight: Tensor) -> Tensor:
 
 def _wide_logits(x: Tensor, weight: Tensor, *lora: Any) -> Tensor:
     if x.is_cuda:
-        refuse_on_gpu(lora_term(*lora), x.device)
-        return _wide_logits_kernel(x, weight)
+        return _wide_logits_kernel(x, weight, lora_term(*lora))
     chains = []
     for _ in range(3):
         term = weight.to(x.dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samesum.torch_backend.ops.gradients import Backward
-from samesum.torch_backend.ops.library import define
+from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.products import exact_product, flat_rows, rows_by_slot
 
 
@@ -33,10 +33,6 @@ def _on_cpu(
     return h
 
 
-def _on_gpu(*_: object) -> Tensor:
-    raise NotImplementedError("adapters have no GPU kernels; use the CPU")
-
-
 def _h_like(
     x: Tensor, a: Tensor, scales: Tensor, slots: Tensor | None, borders: Sequence[int], bounds: Tensor | None = None
 ) -> Tensor:
@@ -55,7 +51,7 @@ def _h_like(
 lora_shrink = define(
     "lora_shrink(Tensor x, Tensor a, Tensor scales, Tensor? slots, int[] borders, Tensor? bounds=None) -> Tensor",
     cpu=_on_cpu,
-    cuda=_on_gpu,
+    cuda=triton_form("lora_shrink", "lora_shrink"),
     fake=_h_like,
     backward=Backward(lambda: {}),
 )

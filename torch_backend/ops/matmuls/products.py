@@ -11,7 +11,7 @@ from samesum.core.adapters.adapter import NO_ADAPTER
 from samesum.core.numerics import trees
 from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.comm.distributed import add_in_order
-from samesum.torch_backend.lora import LoraTerm, refuse_on_gpu
+from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.ops.library import triton_form
 
 WEIGHT_TILE = 1 << 18  # elements of a weight that are widened at a time, to stay in the processor's cache
@@ -67,8 +67,7 @@ def product_in_leaves(
 ) -> Tensor:
     """Multiply [... K] by a weight [N K], with a chain between each two `borders`. An empty chain is -0.0."""
     if x.is_cuda:
-        refuse_on_gpu(lora, x.device)
-        return _matmul_kernel(x, weight, bias, borders)
+        return _matmul_kernel(x, weight, bias, borders, lora)
     leaves = x.new_full((len(borders) - 1, *x.shape[:-1], len(weight)), -0.0, dtype=torch.float32)
     for leaf, (start, stop) in enumerate(pairwise(borders)):
         if stop > start:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samesum.core.numerics.fp8 import BLOCK
-from samesum.torch_backend.lora import LoraTerm, lora_term, refuse_on_gpu
+from samesum.torch_backend.lora import LoraTerm, lora_term
 from samesum.torch_backend.ops.functions import fma
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.products import (
@@ -80,8 +80,7 @@ def multiply(
     """Compute `scaled_linear`."""
     term = lora_term(*lora)
     if x.is_cuda:
-        refuse_on_gpu(term, x.device)
-        return _matmul_kernel(x, weight, bias, borders, scales, dtype)
+        return _matmul_kernel(x, weight, bias, borders, scales, dtype, term)
     values, x_scales = unpack_for(x.contiguous(), weight, scales, leaves=len(borders) - 1)
     return scaled_product(values, x_scales, weight, bias=bias, borders=borders, scales=scales, dtype=dtype, lora=term)
 

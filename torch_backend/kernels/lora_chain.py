@@ -1,0 +1,108 @@
+# mypy: disable-error-code="no-untyped-def"
+"""Continues the chains of a matmul's tile over h B^T. `torch_backend.lora` has the shapes.
+
+The tile takes one group of 16 at a time, for each slot that its rows have and each projection that its columns have.
+The other rows' h and the other columns' B are loaded as zeros, and a group of zero products leaves a chain as it was.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from samesum.core.adapters import adapter
+from samesum.torch_backend.lora import LoraTerm
+
+GROUP = tl.constexpr(adapter.RANK_GROUP)
+NO_ADAPTER = tl.constexpr(adapter.NO_ADAPTER)
+
+
+class Term(NamedTuple):
+    """A `LoraTerm` as a kernel takes it."""
+
+    h: torch.Tensor
+    b: torch.Tensor
+    slots: torch.Tensor | None
+    slot_count: int
+    h_stride: int  # between the rows of h
+    rank: int
+    cuts: tuple[int, ...]
+
+
+class TileRows(NamedTuple):
+    """Holds a tile's rows, and the adapters that they have."""
+
+    rows: Any
+    slots: Any  # `NO_ADAPTER` for a row past the end
+    slot_bits: Any  # Bit i is set if some row's slot is i modulo 32.
+
+
+def kernel_term(lora: LoraTerm) -> Term:
+    """Convert an op's term to a kernel's argument."""
+    slot_count, _, rank = lora.b.shape
+    assert rank % adapter.RANK_GROUP == 0
+    return Term(
+        h=lora.h.contiguous(),
+        b=lora.b.contiguous(),
+        slots=None if lora.slots is None else lora.slots.contiguous(),
+        slot_count=1 if lora.slots is None else slot_count,
+        h_stride=lora.h.shape[-1],
+        rank=rank,
+        cuts=tuple(lora.cuts),
+    )
+
+
+@triton.jit
+def load_slots(slots, rows, stop):
+    """Return the rows' slots. The rows from `stop` on have no adapter, and without `slots` all others have slot 1."""
+    if slots is None:
+        return tl.where(rows < stop, 1, NO_ADAPTER)
+    else:
+        return tl.load(slots + rows, rows < stop, other=NO_ADAPTER)
+
+
+@triton.jit
+def tile_rows(term, rows, stop):
+    """Return the `TileRows` of these rows, of which those from `stop` on are not stored."""
+    slots = load_slots(term.slots, rows, stop)
+    if term.slots is None:
+        return TileRows(rows, slots, tl.full([], 1 << 1, tl.int32))
+    else:
+        return TileRows(rows, slots, tl.reduce_or(1 << (slots & 31), axis=0))
+
+
+@triton.jit
+def _projection_of(outputs, cuts):
+    """Return the index of the projection that has each of these outputs. The last has all that lie past the end."""
+    projection = outputs * 0
+    for i in tl.static_range(1, len(cuts) - 1):
+        projection += tl.where(outputs >= cuts[i], 1, 0)
+    return projection
+
+
+@triton.jit
+def continued(acc, term, tile, columns, first_column, last_column, n, leaf):
+    """Continue the fp32 chains `acc` [rows columns] over a leaf's h B^T, in ascending order of the rank.
+
+    `tile` has the rows. The `columns` ascend from `first_column` to `last_column`, and count among all `n` rows of a
+    slot's B. With experts, only the columns of the first one's expert are right.
+    """
+    PROJECTIONS: tl.constexpr = len(term.cuts) - 1
+    expert_start = first_column - first_column % term.cuts[PROJECTIONS]
+    projections = _projection_of(columns - expert_start, term.cuts)
+    start = _projection_of(first_column - expert_start, term.cuts) * term.rank
+    stop = (_projection_of(last_column - expert_start, term.cuts) + 1) * term.rank
+    lanes = tl.arange(0, GROUP)[None, :]
+    h_rows = term.h + tile.rows[:, None].to(tl.int64) * term.h_stride + leaf * PROJECTIONS * term.rank
+    # These loops are short, and a pipeline's buffers would not fit beside those of the loop over K.
+    for slot in tl.range(1, term.slot_count + 1, num_stages=1):
+        if (tile.slot_bits >> (slot & 31)) & 1 != 0:
+            b_rows = term.b + (tl.cast(slot - 1, tl.int64) * n + columns[:, None]) * term.rank
+            for group_start in tl.range(start, stop, GROUP, num_stages=1):
+                projection = group_start // term.rank
+                h = tl.load(h_rows + group_start + lanes, (tile.slots == slot)[:, None], other=0.0)
+                b_mask = (projections == projection) & (columns < n)
+                b = tl.load(b_rows + (group_start - projection * term.rank) + lanes, b_mask[:, None], other=0.0)
+                acc = tl.dot(h, b.T, acc, input_precision="ieee")
+    return acc
