@@ -89,11 +89,11 @@ def _try_fused(
     borders = (0, k)
     x = x.contiguous()
     weight = weight.contiguous()
-    if bias is None and (tile := specialised_tile(m, n, leaves=1, itemsize=weight.itemsize, may_transpose=True)):
-        if tile.transposed or lora is not None:
+    if bias is None and (tile := specialised_tile(m, n, leaves=1, itemsize=weight.itemsize, may_transpose=not lora)):
+        if tile.transposed:
             return False
         return specialised.multiply(
-            x, weight, None, borders, scales, [out.flatten(1)], apart=apart, turning=rope_tensors
+            x, weight, None, borders, scales, [out.flatten(1)], apart=apart, turning=rope_tensors, lora=lora
         )
     if rope_tensors and m > MAX_FUSED_ROPE_ROWS:
         return False

@@ -73,7 +73,7 @@ def tile_rows(term, rows, stop):
 
 
 @triton.jit
-def _projection_of(outputs, cuts):
+def projection_of(outputs, cuts):
     """Return the index of the projection that has each of these outputs. The last has all that lie past the end."""
     projection = outputs * 0
     for i in tl.static_range(1, len(cuts) - 1):
@@ -90,9 +90,9 @@ def continued(acc, term, tile, columns, first_column, last_column, n, leaf):
     """
     PROJECTIONS: tl.constexpr = len(term.cuts) - 1
     expert_start = first_column - first_column % term.cuts[PROJECTIONS]
-    projections = _projection_of(columns - expert_start, term.cuts)
-    start = _projection_of(first_column - expert_start, term.cuts) * term.rank
-    stop = (_projection_of(last_column - expert_start, term.cuts) + 1) * term.rank
+    projections = projection_of(columns - expert_start, term.cuts)
+    start = projection_of(first_column - expert_start, term.cuts) * term.rank
+    stop = (projection_of(last_column - expert_start, term.cuts) + 1) * term.rank
     lanes = tl.arange(0, GROUP)[None, :]
     h_rows = term.h + tile.rows[:, None].to(tl.int64) * term.h_stride + leaf * PROJECTIONS * term.rank
     # These loops are short, and a pipeline's buffers would not fit beside those of the loop over K.

@@ -45,7 +45,7 @@ def multiply(
     rows = x.contiguous().view(-1, x.shape[-1])
     weight = weight.contiguous()
     m = rows.shape[0]
-    if lora is None and specialised.multiply(rows, weight, bias, borders, scales, [out.view(m, n)]):
+    if specialised.multiply(rows, weight, bias, borders, scales, [out.view(m, n)], lora=lora):
         return out
     factors, tile, steps = products.operands(rows, weight, bias, borders, scales, lora=lora)
     prefetch = products.prefetched(weight, tile)

@@ -133,7 +133,7 @@ def test_the_areas_launch_every_kernel_that_is_not_for_hopper_alone(monkeypatch)
                     part(rank, tokens)
     sources = "".join(path.read_text() for path in Path(launcher.__file__).parent.rglob("*.py"))
     in_the_source = set(re.findall(r"launcher\.run\(\s*(_\w+)", sources))
-    for_hopper = {name for name in in_the_source if name.startswith("_specialised")} | {"_paired_matmul"}
+    for_hopper = {name for name in in_the_source if name.startswith("_specialised")} | {"_paired_matmul", "_widen_term"}
     for_experiments = {"_book"}
     assert in_the_source - launched == for_hopper | for_experiments
 

@@ -35,6 +35,7 @@ from samesum.torch_backend.kernels.latent import by_head
 from samesum.torch_backend.kernels.latent.attention import latent_attention
 from samesum.torch_backend.kernels.latent.compress import compress
 from samesum.torch_backend.kernels.wide_logits import wide_logits
+from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.packing import packed_like
 from tests import sm90
 from tests.model_launches import Rank
@@ -307,6 +308,15 @@ def test_an_adapters_chains_keep_their_groups(kernels, rank, part, tokens):
         assert not re.search("kWidth = [48]", kernel.asm.get("ttgir", "")), kernel.name  # it would shuffle K
         assert not re.search(r"mma\.sync\S*e4m3", kernel.asm["ptx"]), kernel.name
         assert rank.scheme or sm90.resources(kernel)[1] <= 2 * SCALARS, kernel.name  # large FP8 tiles in leaves spill
+
+
+def test_an_adapter_takes_the_specialised_matmul_unless_its_slots_add_too_many_steps(kernels):
+    x, weight = (torch.empty(4096, 4096, dtype=torch.bfloat16),) * 2
+    for slot_count in (1, 16):
+        term = LoraTerm(x[:, : 8 * 16], x.new_empty(slot_count, 4096, 16), x[0].int(), cuts=[0, 4096])
+        matmul.linear(x, weight, None, range(0, 4097, 512), term)
+    assert [kernel.name for kernel in kernels] == ["_widen_term", "_specialised_matmul", "_matmul"]
+    assert not sm90.serialises_wgmma(kernels[1])
 
 
 def test_fused_scaled_matmuls(kernels):

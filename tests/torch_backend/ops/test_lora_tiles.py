@@ -228,6 +228,27 @@ def test_a_column_parallel_layers_gradients_have_the_references_bits(device, ari
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["large", "large in leaves", "middling"])
+def test_hoppers_own_matmul_has_the_bits_of_the_portable_one(monkeypatch, name):
+    from samesum.torch_backend.kernels import launcher
+    from samesum.torch_backend.kernels.hopper import lora_steps
+
+    launched = []
+    run = launcher.run
+
+    def noting_launches(kernel, *arguments, **options):
+        launched.append(kernel.__name__)
+        run(kernel, *arguments, **options)
+
+    monkeypatch.setattr(launcher, "run", noting_launches)
+    layer = Layer(CASES[name], "cuda")
+    specialised = layer.product()
+    monkeypatch.setattr(lora_steps, "MAX_EXTRA_SHARE", 0)
+    assert_same_bits(specialised, layer.product())
+    assert launched == ["_lora_shrink", "_widen_term", "_specialised_matmul", "_lora_shrink", "_matmul"]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["decode in leaves", "large"])
 def test_a_graph_reads_the_slots_when_it_is_replayed(name):
     layer = Layer(CASES[name], "cuda")

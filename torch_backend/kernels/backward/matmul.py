@@ -14,6 +14,7 @@ from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import load_tile, store_rows, suits_tma, tile_position
 from samesum.torch_backend.kernels.tiles import gradient_tile, within_shared_memory
+from samesum.torch_backend.lora import LoraTerm
 
 SQUARE = 64  # the side of a tile that is transposed
 
@@ -44,7 +45,9 @@ def transposed(weights: Sequence[torch.Tensor], groups: int, dtype: torch.dtype)
     return out
 
 
-def linear_in_parts(grad: torch.Tensor, weight: torch.Tensor, cuts: Sequence[int], leaves: int) -> torch.Tensor | None:
+def linear_in_parts(
+    grad: torch.Tensor, weight: torch.Tensor, cuts: Sequence[int], leaves: int, lora: LoraTerm | None = None
+) -> torch.Tensor | None:
     """Compute `ops.input_gradient` [T K] from `grad` [T N] and the transposed `weight` [K N], and move no column.
 
     `cuts` cut N into parts, and each part into `leaves`. Returns None unless all leaves of a part are equally wide and
@@ -57,7 +60,7 @@ def linear_in_parts(grad: torch.Tensor, weight: torch.Tensor, cuts: Sequence[int
     leaf_width = sum(parts)
     borders = [leaf * leaf_width for leaf in range(leaves + 1)]
     out = grad.new_empty((len(grad), len(weight)))
-    has_run = specialised.multiply(grad.contiguous(), weight, None, borders, None, [out], parts=parts)
+    has_run = specialised.multiply(grad.contiguous(), weight, None, borders, None, [out], parts=parts, lora=lora)
     return out if has_run else None
 
 

@@ -88,7 +88,7 @@ def _produce(x_desc, w_desc, job, TILE: gl.constexpr):
         row, column = _position(job, cursor, TILE)
         weight_row = cursor.expert * job.n + paired(column, job.apart)
         for k in range(0, job.steps * TILE.depth, TILE.depth):
-            load_step(x_desc, w_desc, job.stages, step, row, weight_row, k, job.apart)
+            load_step(x_desc, w_desc, job.stages, step, row, weight_row, k, k, job.apart)
             step += 1
         cursor = _next_tile(job, cursor, TILE)
 

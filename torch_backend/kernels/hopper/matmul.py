@@ -12,11 +12,12 @@ from samesum.core.numerics import fp8
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.settings.settings import MAX_SYMMETRIC_RANKS
 from samesum.torch_backend.kernels import chaining, device, launcher, products
-from samesum.torch_backend.kernels.hopper import ring
+from samesum.torch_backend.kernels.hopper import lora_steps, ring
 from samesum.torch_backend.kernels.hopper.matmul_warps import SPILLED_PIECES, Job, consume, produce
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages
 from samesum.torch_backend.kernels.rope import Turning
 from samesum.torch_backend.kernels.tiles import blocks_beside, free_sms, specialised_tile
+from samesum.torch_backend.lora import LoraTerm
 
 REGISTERS = gl.constexpr(232)  # of a thread, with one or two consumers
 REGISTERS_OF_THREE = gl.constexpr(152)
@@ -31,10 +32,24 @@ class Arrivals(NamedTuple):
     senders: int  # the SMs that communication has been given, or 0
 
 
-@gluon.jit(do_not_specialize=["rows_per_out", "tiles", "m", "k_blocks", "first_row", "steps", "heads", "kv_heads"])
+@gluon.jit(
+    do_not_specialize=[
+        "rows_per_out",
+        "tiles",
+        "m",
+        "k_blocks",
+        "first_row",
+        "steps",
+        "extra_steps",
+        "heads",
+        "kv_heads",
+    ]
+)
 def _specialised_matmul(
     x_desc,
     w_desc,
+    h_desc,  # With an adapter, these two load the factors of a `WideTerm`.
+    b_desc,
     out0,  # Triton 3.6 takes no tuple of descriptors. The first `OUTS` are used.
     out1,
     out2,
@@ -53,6 +68,7 @@ def _specialised_matmul(
     k_blocks,
     first_row,
     steps,
+    extra_steps,
     turning,
     heads,
     kv_heads,
@@ -94,6 +110,7 @@ def _specialised_matmul(
         k_blocks=k_blocks,
         first_row=first_row,
         steps=steps,
+        lora_steps=extra_steps,
         turning=turning,
         heads=heads,
         kv_heads=kv_heads,
@@ -103,7 +120,7 @@ def _specialised_matmul(
         gl.warp_specialize(
             [
                 (consume, (job, ring.buffers(outs[0], BUFFERS, HEIGHT), 0, LEAVES, SHARED_LEAVES, TILE)),
-                (produce, (x_desc, w_desc, job, wait_arguments, WAIT, LEAVES, TILE, PARTS)),
+                (produce, (x_desc, w_desc, h_desc, b_desc, job, wait_arguments, WAIT, LEAVES, TILE, PARTS)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[PRODUCER_REGISTERS],
@@ -113,7 +130,7 @@ def _specialised_matmul(
             [
                 (consume, (job, ring.buffers(outs[0], BUFFERS, HEIGHT), 0, LEAVES, SHARED_LEAVES, TILE)),
                 (consume, (job, ring.buffers(outs[0], BUFFERS, HEIGHT), 1, LEAVES, SHARED_LEAVES, TILE)),
-                (produce, (x_desc, w_desc, job, wait_arguments, WAIT, LEAVES, TILE, PARTS)),
+                (produce, (x_desc, w_desc, h_desc, b_desc, job, wait_arguments, WAIT, LEAVES, TILE, PARTS)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[REGISTERS, PRODUCER_REGISTERS],
@@ -124,7 +141,7 @@ def _specialised_matmul(
                 (consume, (job, ring.buffers(outs[0], BUFFERS, HEIGHT), 0, LEAVES, SHARED_LEAVES, TILE)),
                 (consume, (job, ring.buffers(outs[0], BUFFERS, HEIGHT), 1, LEAVES, SHARED_LEAVES, TILE)),
                 (consume, (job, ring.buffers(outs[0], BUFFERS, HEIGHT), 2, LEAVES, SHARED_LEAVES, TILE)),
-                (produce, (x_desc, w_desc, job, wait_arguments, WAIT, LEAVES, TILE, PARTS)),
+                (produce, (x_desc, w_desc, h_desc, b_desc, job, wait_arguments, WAIT, LEAVES, TILE, PARTS)),
             ],
             worker_num_warps=[4, 4, 1],
             worker_num_regs=[REGISTERS_OF_THREE, REGISTERS_OF_THREE, PRODUCER_REGISTERS],
@@ -149,6 +166,7 @@ def multiply(
     turning: Turning | None = None,
     link: torch.Tensor | None = None,
     parts: tuple[int, ...] | None = None,
+    lora: LoraTerm | None = None,
 ) -> bool:
     """Write x weight^T to `outs`. Return False, and do nothing, where the Triton kernel must run.
 
@@ -165,14 +183,17 @@ def multiply(
         turning: Apply RoPE, and store the result in its queries and its KV cache.
         link: The state of an imitated link, which the tiles for other ranks cross.
         parts: For a K that is stored part by part, the columns that a leaf takes of each part.
+        lora: The term over which each leaf goes on. In FP8 and with `arrivals`, the Triton kernel runs for one.
     """
     m, n = x.shape[0], weight.shape[0]
     leaves = len(borders) - 1
     if not m or not weight.numel() or bias is not None:
         return False
+    if lora is not None and (scales is not None or arrivals):
+        return False
 
     # Choose a tile, and check that TMA can move all of it.
-    may_transpose = len(outs) == 1 and not arrivals and not apart
+    may_transpose = len(outs) == 1 and not arrivals and not apart and lora is None
     tile = specialised_tile(m, n, leaves, weight.itemsize, may_transpose)
     if not (tile and outs[0].itemsize == 2 and device.is_hopper()):
         return False
@@ -211,6 +232,17 @@ def multiply(
     # TMA is slow to fill in rows past the end. Left stale, they reach only rows of the result that are not stored.
     loaded_rows = min(max(next_power_of_two(m), 8), ROWS.value) if can_slice_buffers else ROWS.value
 
+    # To the consumers, an adapter only makes each leaf longer.
+    h_desc = b_desc = extra_steps = None
+    if lora is not None:
+        term = lora_steps.widened(lora, leaves, steps, tile.depth)
+        if term is None:
+            return False
+        h_desc = ring.descriptor(term.h, loaded_rows, tile.depth)
+        b_desc = ring.descriptor(term.b, loaded_columns, tile.depth)
+        extra_steps = term.steps
+        steps += term.steps
+
     tiles = tile.grid(m, n)
     blocks = blocks_beside(arrivals.senders, tiles) if arrivals and arrivals.senders else min(tiles, free_sms())
     consumers = tile.rows // ROWS.value
@@ -232,6 +264,8 @@ def multiply(
         (blocks,),
         ring.descriptor(left, loaded_rows, tile.depth),
         ring.descriptor(right, loaded_columns, tile.depth),
+        h_desc,
+        b_desc,
         *out_descs,
         *unused_outs,
         products.prefetched(right, tile),
@@ -244,6 +278,7 @@ def multiply(
         k_blocks,
         first_row,
         steps,
+        extra_steps,
         turning,
         heads,
         kv_heads,

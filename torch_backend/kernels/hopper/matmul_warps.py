@@ -31,7 +31,8 @@ class Job(NamedTuple):
     n: Any
     k_blocks: Any  # the number of blocks of 128 in K
     first_row: Any  # the tiles start here, and go round
-    steps: Any  # in a leaf
+    steps: Any  # in a leaf, with those of an adapter
+    lora_steps: Any  # those of an adapter, which come last in each leaf, or None
     turning: Any  # RoPE's tensors. This and the next two are None without RoPE.
     heads: Any
     kv_heads: Any
@@ -39,8 +40,8 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def load_step(x_desc, w_desc, stages, step, row, column, k, apart):
-    """Load one step of the tile at (row, column), from column `k` of both factors on.
+def load_step(x_desc, w_desc, stages, step, row, column, x_k, w_k, apart):
+    """Load one step of the tile at (row, column), from column `x_k` of x and `w_k` of the weight on.
 
     With `apart`, the tile has two halves whose rows of the weight lie that far apart, and `w_desc` loads one half.
     """
@@ -54,12 +55,12 @@ def load_step(x_desc, w_desc, stages, step, row, column, k, apart):
         buffer = x_buffers.index(slot * CONSUMERS + consumer)
         if x_desc.block_shape[0] < ROWS:
             buffer = buffer.slice(0, x_desc.block_shape[0])
-        ring.load(x_desc, [row + consumer * ROWS, k], landed, buffer)
+        ring.load(x_desc, [row + consumer * ROWS, x_k], landed, buffer)
     if apart is None:
-        ring.load(w_desc, [column, k], landed, w_buffers.index(slot))
+        ring.load(w_desc, [column, w_k], landed, w_buffers.index(slot))
     else:
-        ring.load(w_desc, [column, k], landed, w_buffers.index(slot).slice(0, COLUMNS))
-        ring.load(w_desc, [column + apart, k], landed, w_buffers.index(slot).slice(COLUMNS, COLUMNS))
+        ring.load(w_desc, [column, w_k], landed, w_buffers.index(slot).slice(0, COLUMNS))
+        ring.load(w_desc, [column + apart, w_k], landed, w_buffers.index(slot).slice(COLUMNS, COLUMNS))
 
 
 @gluon.jit
@@ -82,6 +83,8 @@ def _stored_column(k, leaf_width, LEAVES: gl.constexpr, PARTS: gl.constexpr):
 def produce(
     x_desc,
     w_desc,
+    h_desc,
+    b_desc,
     job,
     wait_arguments,
     WAIT: gl.constexpr,
@@ -98,10 +101,23 @@ def produce(
             lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
             last_row = gl.minimum(row + TILE.rows, job.m) - 1
             WAIT(wait_arguments, row, last_row, lanes)
-        for k in range(0, LEAVES * job.steps * TILE.depth, TILE.depth):
-            stored_k = k if PARTS is None else _stored_column(k, job.steps * TILE.depth, LEAVES, PARTS)
-            load_step(x_desc, w_desc, job.stages, step, row, column, stored_k, job.extras.apart)
-            step += 1
+        if job.lora_steps is None:
+            for k in range(0, LEAVES * job.steps * TILE.depth, TILE.depth):
+                stored_k = k if PARTS is None else _stored_column(k, job.steps * TILE.depth, LEAVES, PARTS)
+                load_step(x_desc, w_desc, job.stages, step, row, column, stored_k, stored_k, job.extras.apart)
+                step += 1
+        else:
+            lora_width = job.lora_steps * TILE.depth
+            leaf_width = job.steps * TILE.depth - lora_width
+            for leaf in range(LEAVES):
+                for k in range(leaf * leaf_width, (leaf + 1) * leaf_width, TILE.depth):
+                    stored_k = k if PARTS is None else _stored_column(k, leaf_width, LEAVES, PARTS)
+                    load_step(x_desc, w_desc, job.stages, step, row, column, stored_k, stored_k, job.extras.apart)
+                    step += 1
+                for b_k in range(0, lora_width, TILE.depth):
+                    h_k = leaf * lora_width + b_k
+                    load_step(h_desc, b_desc, job.stages, step, row, column, h_k, b_k, job.extras.apart)
+                    step += 1
 
 
 @gluon.jit

@@ -60,7 +60,7 @@ def _input_gradient(grad: Tensor, weights: Sequence[Tensor], cuts: Sequence[int]
     weight = transposed(weights, groups=1, dtype=grad.dtype)
     if len(cuts) == leaves + 1:  # there is one projection, so each leaf's columns are already together
         return product_in_leaves(grad, weight, None, cuts, term)
-    if grad.is_cuda and not term and (product := _product_without_regrouping(grad, weight, cuts, leaves)) is not None:
+    if grad.is_cuda and (product := _product_without_regrouping(grad, weight, cuts, leaves, term)) is not None:
         return product
     grad, borders = regrouped_by_leaf(grad, cuts, leaves)
     weight, _ = regrouped_by_leaf(weight, cuts, leaves)
