@@ -31,6 +31,11 @@ class LoraTerm(NamedTuple):
     slots: Tensor | None
     cuts: Sequence[int]  # the P + 1 borders of the projections among the N outputs, or among one expert's
 
+    def contiguous(self) -> "LoraTerm":
+        """Return the term with contiguous tensors."""
+        slots = None if self.slots is None else self.slots.contiguous()
+        return LoraTerm(self.h.contiguous(), self.b.contiguous(), slots, self.cuts)
+
 
 def lora_term(
     h: Tensor | None = None, b: Tensor | None = None, slots: Tensor | None = None, cuts: Sequence[int] | None = None

@@ -40,12 +40,13 @@ class TileRows(NamedTuple):
 
 def kernel_term(lora: LoraTerm) -> Term:
     """Convert an op's term to a kernel's argument."""
+    lora = lora.contiguous()
     slot_count, _, rank = lora.b.shape
     assert rank % adapter.RANK_GROUP == 0
     return Term(
-        h=lora.h.contiguous(),
-        b=lora.b.contiguous(),
-        slots=None if lora.slots is None else lora.slots.contiguous(),
+        h=lora.h,
+        b=lora.b,
+        slots=lora.slots,
         slot_count=1 if lora.slots is None else slot_count,
         h_stride=lora.h.shape[-1],
         rank=rank,

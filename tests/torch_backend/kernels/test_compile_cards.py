@@ -70,6 +70,7 @@ AREAS = {
         (DEEPSEEK, Rank.mlp, PREFILL),
         (DEEPSEEK, Rank.rows, ONE_TOKEN),
         (DEEPSEEK, Rank.experts, BOTH),
+        (DEEPSEEK, Rank.adapted_mlp, PREFILL),
     ],
 }
 

@@ -319,6 +319,18 @@ def test_an_adapter_takes_the_specialised_matmul_unless_its_slots_add_too_many_s
     assert not sm90.serialises_wgmma(kernels[1])
 
 
+@pytest.mark.parametrize("shard_rows", [3, 1024])
+def test_fused_matmuls_with_an_adapter(kernels, shard_rows):
+    space, order = sm90.workspace(4, stage_bytes=64 << 20), Sum(trees.pairwise(4), True)
+    x, weight = (torch.empty(rows, 1024, dtype=torch.bfloat16) for rows in (4 * shard_rows, 4096))
+    out = x.new_empty(4, shard_rows, 4096)
+    term = LoraTerm(x[:, :32], x.new_empty(2, 4096, 16), x[:, 0].int(), cuts=[0, 4096])
+    matmul_reduce_scatter(x, weight, None, [0, 512, 1024], None, out[0], order, space, term)
+    all_gather_matmul(x[:shard_rows], weight, None, [0, 1024], None, out, space, term._replace(cuts=[0, 2048, 4096]))
+    assert [kernel.name for kernel in kernels[-2:]] == ["_send_rows", "_matmul_as_rows_arrive"]
+    assert waits_with_deadlines(kernels[-1])
+
+
 def test_fused_scaled_matmuls(kernels):
     space, out = sm90.workspace(4), torch.empty(4, 8, 256, dtype=torch.bfloat16)
     all_gather_matmul(*fp8_operands("fp8-block", 8, 256, [0, 512]), out, space)

@@ -227,6 +227,28 @@ def test_a_column_parallel_layers_gradients_have_the_references_bits(device, ari
         assert_same_bits(grad_part[:SAMPLED_ROWS], chain(grad.T[:SAMPLED_ROWS], h.T, arithmetic))
 
 
+@pytest.mark.parametrize("rows", [7, 1023])
+def test_a_fused_collective_changes_no_bit(ranks, rows):
+    def job(group):
+        keywords = {"bias": None, "scales": None, "dtype": None, "group": group.channel.name, "dim": 0}
+        layer = Layer(Case(rows, [0, 256, 512], [0, 2048]), group.device)
+        layer.x *= group.rank + 1
+        scattered = ops.matmul_reduce_scatter(
+            layer.x, layer.weight, borders=layer.borders, order="rank", **keywords, **layer.term()
+        )
+        expected = ops.reduce_scatter(layer.product(), order="rank", group=group.channel.name, dim=0)
+        assert_same_bits(scattered, expected)
+
+        layer = Layer(Case(rows, [0, 512], [0, 1000, 2048]), group.device)
+        shard = ops.own_rows(layer.x, group=group.channel.name, dim=0)
+        gathered, _ = ops.all_gather_matmul(
+            shard, layer.weight, borders=layer.borders, rows=rows, keep=False, **keywords, **layer.term()
+        )
+        assert_same_bits(gathered, layer.product())
+
+    ranks.run(job, world_size=2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["large", "large in leaves", "middling"])
 def test_hoppers_own_matmul_has_the_bits_of_the_portable_one(monkeypatch, name):

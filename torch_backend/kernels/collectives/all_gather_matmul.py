@@ -31,6 +31,7 @@ from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import tile_position, tile_product
 from samesum.torch_backend.kernels.tiles import count_sms
+from samesum.torch_backend.lora import LoraTerm
 
 COPY_WARPS = 16
 COPY_BYTES = 64 << 10
@@ -157,11 +158,12 @@ def all_gather_matmul(
     scales: torch.Tensor | None,
     out: torch.Tensor,
     space: Workspace,
+    lora: LoraTerm | None = None,
 ) -> torch.Tensor:
     """Gather every rank's `shard` [T/r K], and write its product with `weight` [N K] to `out` [r T/r N].
 
-    `bias`, `borders` and `scales` are those of `matmul.multiply`. Returns the gathered rows [r T/r K], which last until
-    the next collective.
+    `bias`, `borders`, `scales` and `lora` are those of `matmul.multiply`, and `lora` has all ranks' rows. Returns the
+    gathered rows [r T/r K], which last until the next collective.
     """
     shard_rows, width = shard.shape
     m = space.ranks * shard_rows
@@ -174,6 +176,7 @@ def all_gather_matmul(
     weight = weight.contiguous()
     bias = None if bias is None else bias.contiguous()
     scales = None if scales is None else scales.contiguous()
+    lora = None if lora is None else lora.contiguous()
 
     staged.meet(space)  # It keeps an early rank's senders from taking a late rank's room on a shared GPU.
     launcher.run(
@@ -198,11 +201,11 @@ def all_gather_matmul(
     arguments = WaitArguments(_encoded(shard_rows), _encoded(senders), flags, state, _encoded(rank), _encoded(call))
     arrivals = specialised.Arrivals(_wait_for_rows, arguments, senders if space.comm_sms else 0)
     if specialised.multiply(
-        gathered, weight, bias, borders, scales, out.unbind(), first_row=rank * shard_rows, arrivals=arrivals
+        gathered, weight, bias, borders, scales, out.unbind(), first_row=rank * shard_rows, arrivals=arrivals, lora=lora
     ):
         return gathered.view(space.ranks, shard_rows, width)
 
-    factors, tile, steps = products.operands(gathered, weight, bias, borders, scales)
+    factors, tile, steps = products.operands(gathered, weight, bias, borders, scales, lora=lora)
     tiles = tile.grid(m, n)  # With no columns we still wait for every row, so that the stage falls quiet.
     blocks = tiles
     if tile.fills_an_sm:  # Blocks that loop over the tiles then stay in step, and share the L2 cache.

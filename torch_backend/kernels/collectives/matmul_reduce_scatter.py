@@ -21,6 +21,7 @@ from samesum.torch_backend.kernels.collectives.workspace import Workspace
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import tile_position, tile_product
+from samesum.torch_backend.lora import LoraTerm
 
 SUM_TILE = 1024
 
@@ -65,10 +66,11 @@ def matmul_reduce_scatter(
     out: torch.Tensor,
     summation: Sum,
     space: Workspace,
+    lora: LoraTerm | None = None,
 ) -> None:
     """Multiply `x` [T K] by `weight` [N K], and write this rank's rows of the ranks' sum to `out` [T/r N].
 
-    `bias`, `borders` and `scales` are those of `matmul.multiply`. Rows past T are zero.
+    `bias`, `borders`, `scales` and `lora` are those of `matmul.multiply`. Rows past T are zero.
     """
     m = len(x)
     shard_rows, n = out.shape
@@ -79,8 +81,8 @@ def matmul_reduce_scatter(
 
     staged.meet(space)  # Every rank's earlier kernels are done with its stage.
     first_row = (space.rank + 1) * shard_rows
-    if not specialised.multiply(x, weight, bias, borders, scales, slots, first_row=first_row, link=link):
-        factors, tile, steps = products.operands(x, weight, bias, borders, scales)
+    if not specialised.multiply(x, weight, bias, borders, scales, slots, first_row=first_row, link=link, lora=lora):
+        factors, tile, steps = products.operands(x, weight, bias, borders, scales, lora=lora)
         launcher.run(
             _matmul_to_owners,
             (tile.grid(m, n),),

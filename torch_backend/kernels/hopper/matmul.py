@@ -189,7 +189,7 @@ def multiply(
     leaves = len(borders) - 1
     if not m or not weight.numel() or bias is not None:
         return False
-    if lora is not None and (scales is not None or arrivals):
+    if lora is not None and (scales is not None or arrivals):  # No kernel may come between it and the senders.
         return False
 
     # Choose a tile, and check that TMA can move all of it.

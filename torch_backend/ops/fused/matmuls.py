@@ -18,7 +18,15 @@ from samesum.torch_backend.lora import lora_term
 from samesum.torch_backend.ops.collectives.all_gather import all_gather, shard_of
 from samesum.torch_backend.ops.collectives.reduce_scatter import reduce_scatter
 from samesum.torch_backend.ops.collectives.shapes import gathered_like, resized_rows, scattered_like
-from samesum.torch_backend.ops.fused.operands import Factors, as_rows, from_rows, fuses
+from samesum.torch_backend.ops.fused.operands import (
+    Factors,
+    as_rows,
+    from_rows,
+    fuses,
+    term_as_rows,
+    term_of_outputs,
+    term_of_shard_rows,
+)
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.backward import summed_input_gradient
@@ -55,12 +63,13 @@ def _all_gather_matmul(
     channel = CHANNELS[group]
     term = lora_term(*lora)
     factors = Factors(weight, bias, borders, scales, dtype).rounded_like(x)
-    if term or not (fuses(channel, x) and x.numel() and overlap):
+    if not (fuses(channel, x) and x.numel() and overlap):
         gathered = all_gather(x, rows=rows, group=group, dim=dim)
         return factors.multiply(gathered, term), gathered if keep else x.new_empty(0)
 
     channel.check_rows(rows, x.shape[dim])
     shard = as_rows(x, dim)
+    term = term and term_as_rows(term, dim, channel.size * x.shape[dim])
     out = x.new_empty((channel.size, len(shard), len(weight)), dtype=dtype)
     gathered = x.new_empty((channel.size, *shard.shape) if keep else 0)
     chunks = channel.fitting(len(shard), channel.size * shard[0].nbytes)
@@ -68,8 +77,9 @@ def _all_gather_matmul(
     def move() -> None:
         workspace = channel.symmetric.workspace
         for chunk in chunks:
+            chunk_term = term and term_of_shard_rows(term, channel.size, chunk)
             staged = _gather_kernel(
-                shard[chunk], factors.weight, factors.bias, borders, scales, out[:, chunk], workspace
+                shard[chunk], factors.weight, factors.bias, borders, scales, out[:, chunk], workspace, chunk_term
             )
             if keep:
                 gathered[:, chunk] = staged
@@ -187,11 +197,12 @@ def _matmul_reduce_scatter(
     term = lora_term(*lora)
     factors = Factors(weight, bias, borders, scales, dtype).rounded_like(x)
     outputs = len(weight)
-    if term or not (fuses(channel, x) and outputs):
+    if not (fuses(channel, x) and outputs):
         return reduce_scatter(factors.multiply(x, term), order=order, group=group, dim=dim)
 
     dtype = dtype or x.dtype
     rows = as_rows(x, dim)
+    term = term and term_as_rows(term, dim, x.shape[dim])
     shard_rows = ceil_div(x.shape[dim], channel.size) * len(rows) // x.shape[dim]
     rank_sum = reduce_scatter_sum(as_order(order), channel.size, len(rows) * outputs * dtype.itemsize, channel.rank)
     chunks = channel.fitting(outputs, channel.size * shard_rows * dtype.itemsize, multiple=BLOCK)
@@ -201,7 +212,8 @@ def _matmul_reduce_scatter(
         workspace = channel.symmetric.workspace
         for chunk, out in zip(chunks, outs, strict=True):
             part = factors.of_outputs(chunk)
-            _scatter_kernel(rows, part.weight, part.bias, borders, part.scales, out, rank_sum, workspace)
+            chunk_term = term and term_of_outputs(term, chunk)
+            _scatter_kernel(rows, part.weight, part.bias, borders, part.scales, out, rank_sum, workspace, chunk_term)
 
     product = f"{dtype_name(dtype)}{[*x.shape[:-1], outputs]}"
     channel.call(f"matmul_reduce_scatter to {product} on dimension {dim} in order {order}", move)

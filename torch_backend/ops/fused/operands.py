@@ -9,7 +9,7 @@ from torch import Tensor
 from samesum.core.numerics.fp8 import BLOCK
 from samesum.torch_backend.comm.channel import Channel
 from samesum.torch_backend.lora import LoraTerm
-from samesum.torch_backend.ops.collectives.shapes import to_dim
+from samesum.torch_backend.ops.collectives.shapes import resized_rows, to_dim
 from samesum.torch_backend.ops.matmuls.linear import linear
 from samesum.torch_backend.ops.matmuls.quantize import quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
@@ -60,6 +60,30 @@ def fuses(channel: Channel, x: Tensor) -> bool:
 def as_rows(x: Tensor, dim: int) -> Tensor:
     """Flatten x to contiguous [rows width], with `dim` outermost."""
     return x.detach().movedim(dim, 0).contiguous().view(x.shape[:-1].numel(), x.shape[-1])
+
+
+def term_as_rows(term: LoraTerm, dim: int, count: int) -> LoraTerm:
+    """Pad an adapter's rows to `count` along `dim`, and order them as `as_rows` does."""
+    h = as_rows(resized_rows(term.h, count, dim), dim)
+    if term.slots is None:
+        return term._replace(h=h)
+    slots = term.slots.reshape(*term.h.shape[:-1], 1)
+    return term._replace(h=h, slots=as_rows(resized_rows(slots, count, dim), dim)[:, 0])
+
+
+def term_of_shard_rows(term: LoraTerm, ranks: int, rows: slice) -> LoraTerm:
+    """Return an adapter's term for these rows of each rank's shard."""
+
+    def select(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (ranks, -1))[:, rows].flatten(0, 1)
+
+    return term._replace(h=select(term.h), slots=None if term.slots is None else select(term.slots))
+
+
+def term_of_outputs(term: LoraTerm, outputs: slice) -> LoraTerm:
+    """Return an adapter's term for some outputs. A projection that has none of them becomes empty."""
+    b = term.b[:, outputs]
+    return term._replace(b=b, cuts=[min(max(cut - outputs.start, 0), b.shape[1]) for cut in term.cuts])
 
 
 def from_rows(rows: Tensor, like: Tensor, dim: int, count: int | None = None) -> Tensor:
