@@ -9,10 +9,12 @@ from samesum.core.adapters.peft_config import PeftConfig
 from samesum.core.adapters.peft_sources import PeftAdapter, find_adapter, in_folder, in_memory
 from samesum.core.adapters.peft_tensors import largest_rank, read_adapter, rounded
 from samesum.core.adapters.versions import LEARNED, AdapterVersion
-from samesum.core.errors import InputError, placed, some_of
+from samesum.core.errors import InputError, placed, some_of, warn
+from samesum.core.model.source import Source
 from samesum.core.model.spec import ModelSpec
 from samesum.core.settings.sampling_params import AdapterChoice
 from samesum.core.settings.settings import Settings
+from samesum.core.text.tokenizer import Tokenizer
 
 
 class _NamedAdapter(NamedTuple):
@@ -47,8 +49,9 @@ class NamedAdapters:
     `default` is the adapter of a request that names none. With `is_cut`, the model has only its first layers.
     """
 
-    def __init__(self, spec: ModelSpec, settings: Settings, *, is_cut: bool) -> None:
+    def __init__(self, spec: ModelSpec, settings: Settings, tokenizer: Tokenizer, *, is_cut: bool) -> None:
         self._spec = spec
+        self._tokenizer = tokenizer
         self._settings = settings
         self._is_cut = is_cut
         self._by_name: dict[str, _NamedAdapter] = {}
@@ -64,11 +67,22 @@ class NamedAdapters:
         require_room_for_rank(largest_rank(adapter), self._settings)
         return AdapterVersion.of(rounded(adapter, self._settings.dtype))
 
+    def _warn_of_template(self, name: str, folder: Source) -> None:
+        """Warn if an adapter was saved with a chat template that its requests will not get."""
+        if (template := folder.chat_template()) and template != self._tokenizer.saved_template():
+            warn(
+                f"adapter {name} has a chat template of its own, and chats get the model's; "
+                "give it as chat_template, or open the adapter as the model"
+            )
+
     def _open(self, name: str, source: Any, lora: object, revision: str | None) -> PeftAdapter:
         if isinstance(source, str | os.PathLike):
             if lora is not None:
                 raise InputError("a folder has its own settings; drop lora")
-            return in_folder(find_adapter(source, revision))
+            folder = find_adapter(source, revision)
+            adapter = in_folder(folder)
+            self._warn_of_template(name, folder)
+            return adapter
         if revision is not None:
             raise InputError("only an adapter on the hub has a revision; drop it")
         replaced = self._by_name.get(name)

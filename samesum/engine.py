@@ -120,6 +120,8 @@ class Engine:
     @classmethod
     def _unknown_option(cls, name: str) -> str:
         """Return the error for an option that this class lacks, with the closest one that it has."""
+        if name in ("enable_lora", "lora", "peft_config"):
+            return f"{cls.__name__} has no option {name}; give an adapter as the model, or to load_adapter"
         parameters = [*inspect.signature(cls).parameters.values(), *inspect.signature(Engine).parameters.values()]
         known = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
         closest = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1, cutoff=0.75)

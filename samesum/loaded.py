@@ -71,7 +71,7 @@ class LoadedModel:
         self.settings = opened.settings
         self.tokenizer = opened.tokenizer()
         self.tokenizer.date = options.day()
-        self.adapters = NamedAdapters(checkpoint.spec, self.settings, is_cut=options.layers is not None)
+        self.adapters = NamedAdapters(checkpoint.spec, self.settings, self.tokenizer, is_cut=opened.layers is not None)
         if learns_adapter:
             self.adapters.default = LEARNED
         elif opened.adapter:
@@ -205,7 +205,7 @@ class LoadedModel:
 
     def _prepare(self) -> None:
         """Do what comes before any work: give the warnings about the default dtype, and calibrate FP8 once."""
-        if self.options.dtype == "auto":
+        if self.options.dtype == "auto" and self.settings.dtype == self.checkpoint.spec.dtype:
             self.checkpoint.default_dtype(self.warn_once)
         if self.calibration:
             self.backend.checkpoint = calibrate(self.options.backend, self.checkpoint, self.settings, self.calibration)

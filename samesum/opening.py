@@ -10,12 +10,12 @@ from samesum.core.adapters.peft_tensors import largest_rank, read_adapter
 from samesum.core.errors import placed, warn
 from samesum.core.model.checkpoint import Checkpoint, IsAdapterError
 from samesum.core.model.generation import GenerationDefaults
-from samesum.core.model.source import VOCABULARIES, Source
+from samesum.core.model.source import ADAPTER_CONFIG, VOCABULARIES, Source
 from samesum.core.settings.settings import Settings
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training.base_model import base_digest
 from samesum.core.training.contents import GENERATION_CONFIG
-from samesum.core.training.saved import base_digest_in
+from samesum.core.training.saved import base_digest_in, options_in
 from samesum.options import Options
 
 
@@ -28,16 +28,22 @@ class DefaultAdapter(NamedTuple):
 
 
 class OpenedModel(NamedTuple):
-    """A checked model with the settings to run it with. No weight of the model has been read."""
+    """A checked model with the settings to run it with. No weight of the model has been loaded."""
 
     checkpoint: Checkpoint
     settings: Settings
+    layers: int | None  # those that the model is cut to, if it is
     adapter: DefaultAdapter | None = None
+    base_digest: str | None = None  # if opening has computed it, to check an adapter's base model
 
     def tokenizer(self) -> Tokenizer:
-        """Return the model's tokenizer, or the adapter's if it was saved with one, which may have another template."""
-        if self.adapter and any(self.adapter.source.find_all(VOCABULARIES)):
+        """Return the model's tokenizer. One that was saved with the adapter goes first, and so does a chat template."""
+        if self.adapter is None:
+            return Tokenizer(self.checkpoint)
+        if any(self.adapter.source.find_all(VOCABULARIES)):
             return Tokenizer(replace(self.checkpoint, source=self.adapter.source))
+        if template := self.adapter.source.chat_template():
+            return Tokenizer(self.checkpoint, chat_template=template)
         return Tokenizer(self.checkpoint)
 
 
@@ -48,25 +54,38 @@ def with_room_for_rank(settings: Settings, options: Options, rank: int) -> Setti
     return replace(settings, max_lora_rank=max(settings.max_lora_rank, rank))
 
 
+def _as_trained(options: Options, adapter: Source) -> Options:
+    """Fill in the dtype and the layers that a saved run had, as the config of a whole saved model would."""
+    trained = options_in(adapter.folder)
+    if options.dtype == "auto":
+        options = replace(options, dtype=trained.get("dtype", "auto"))
+    if options.layers is None:
+        options = replace(options, layers=trained.get("layers"))
+    return options
+
+
 def open_model(options: Options, *, checks_base: bool = True) -> OpenedModel:
     """Check the options and open their model. For a PEFT adapter, that is the base model that its config names.
 
     With `checks_base`, it warns if a trainer saved the adapter, and had another base model.
     """
     try:
-        return OpenedModel(*options.resolve())
+        return OpenedModel(*options.resolve(), options.layers)
     except IsAdapterError as error:
         source = error.source
     with placed(str(options.model)):
         config, tensors = in_folder(source)
         name, revision = base_model(source)
-    with placed(f"the base model of {options.model}"):
+    options = _as_trained(options, source)
+    with placed(f"the base_model_name_or_path in the {ADAPTER_CONFIG} of {options.model}"):
         checkpoint, settings = replace(options, model=name, revision=revision).resolve()
     with placed(str(options.model)):
         terms = read_adapter(tensors, config, checkpoint.spec, is_cut=options.layers is not None)
         if source.find(GENERATION_CONFIG):  # a trainer lists there the end tokens that it has taught
             checkpoint = replace(checkpoint, generation=GenerationDefaults.read(source, checkpoint.fields))
-    if checks_base and (digest := base_digest_in(source.folder)) and digest != base_digest(checkpoint):
+    saved_digest = base_digest_in(source.folder) if checks_base else None
+    digest = base_digest(checkpoint) if saved_digest else None
+    if digest != saved_digest:
         warn(f"{options.model} was trained on other weights than {name} has now, or with other --layers or --seed")
     settings = with_room_for_rank(settings, options, largest_rank(terms))
-    return OpenedModel(checkpoint, settings, DefaultAdapter(source, config, terms))
+    return OpenedModel(checkpoint, settings, options.layers, DefaultAdapter(source, config, terms), digest)

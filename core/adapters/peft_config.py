@@ -49,6 +49,7 @@ class PeftConfig(NamedTuple):
     lora: LoRA  # its `target_modules` are not read
     target_parameters: tuple[str, ...] = ()
     dropout: float = 0.0  # that it was trained with
+    scales: Mapping[str, float] = {}  # by module, for a model in memory, where `set_scale` may have changed them
 
     def rank_and_scale(self, module: str) -> RankAndScale:
         """Return those of a module's weight. If PEFT targets that as a parameter, it matches the patterns to that."""
@@ -101,6 +102,8 @@ def config_from(settings: object) -> PeftConfig:
     if isinstance(settings, LoRA):
         return PeftConfig(settings)
     if isinstance(settings, Mapping):
+        if names := [name for name, value in settings.items() if hasattr(value, "peft_type")]:
+            raise InputError(f"lora holds a config for each adapter; give one, as in peft_config[{names[0]!r}]")
         return read_config(settings)
     if hasattr(settings, "peft_type"):
         return read_config(vars(settings))

@@ -1,6 +1,8 @@
 """Finds a PEFT adapter's config and tensors: in a folder, on the hub, in a model of PEFT, or in a state dict."""
 
+import math
 import os
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samesum.core.adapters.peft_config import PeftConfig, config_from, read_config
+from samesum.core.adapters.peft_tensors import PREFIX
 from samesum.core.arrays import named_arrays
 from samesum.core.errors import InputError, placed
 from samesum.core.model.source import ADAPTER_CONFIG, Source, is_hub_name, on_hub
 from samesum.core.model.storage import require_tensor, tensors_in
+from samesum.core.numerics.constants import fp32
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PICKLED_WEIGHTS = "adapter_model.bin"
+_CONFIG_ATTRIBUTE = "adapter_config"
 
 
 class PeftAdapter(NamedTuple):
@@ -24,10 +29,14 @@ class PeftAdapter(NamedTuple):
     tensors: Iterable[tuple[str, np.ndarray]]
 
 
-class AdapterStateDict(dict[str, Any]):
-    """An adapter's tensors under PEFT's names, with the fields of its adapter_config.json in `config`."""
+def with_config(tensors: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a state dict of an adapter's tensors that also carries the fields of its adapter_config.json.
 
-    config: dict[str, Any]
+    They are an attribute of an `OrderedDict`, because `torch.load` reads that, and refuses any class of ours.
+    """
+    state_dict = OrderedDict(tensors)
+    setattr(state_dict, _CONFIG_ATTRIBUTE, fields)
+    return state_dict
 
 
 def find_adapter(name: str | os.PathLike[str], revision: str | None = None) -> Source:
@@ -83,12 +92,24 @@ def in_folder(source: Source) -> PeftAdapter:
     return PeftAdapter(config, stored_arrays(path))
 
 
+def _scales_in(model: Any, adapter_name: str) -> dict[str, float]:
+    """Return the scale with which each of a model's modules applies an adapter now."""
+    scales = {}
+    for name, module in model.named_modules():
+        if "lora_A" in dict(module.named_children()) and adapter_name in module.scaling:
+            scale = fp32(module.scaling[adapter_name])
+            if not math.isfinite(scale):
+                raise InputError(f"the scale of {name} is not finite in float32")
+            scales[name.removeprefix(PREFIX)] = scale
+    return scales
+
+
 def _in_model(model: Any) -> PeftAdapter:
     """Return the active adapter of a model of PEFT, or of a model of transformers that has loaded one."""
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
         raise InputError(f"the model has {len(active)} active adapters; choose one with set_adapter")
-    config = config_from(model.peft_config[active[0]])
+    config = config_from(model.peft_config[active[0]])._replace(scales=_scales_in(model, active[0]))
     tensors = {
         name: tensor
         for name, tensor in model.state_dict().items()
@@ -102,11 +123,14 @@ def in_memory(weights: Any, settings: object = None, fallback: PeftConfig | None
 
     A state dict lacks the scale. That comes from `settings`, or from the trainer that made it, or else from `fallback`.
     """
+    if hasattr(weights, "peft_config"):
+        if settings is not None:
+            raise InputError("a model of PEFT has its own settings; drop lora")
+        return _in_model(weights)
     if settings is not None:
         return PeftAdapter(config_from(settings), named_arrays(weights))
-    if hasattr(weights, "peft_config"):
-        return _in_model(weights)
-    config = read_config(weights.config) if isinstance(weights, AdapterStateDict) else fallback
+    fields = getattr(weights, _CONFIG_ATTRIBUTE, None)
+    config = fallback if fields is None else read_config(fields)
     if config is None:
         raise InputError("a state dict does not hold its alpha; add lora=LoRA(r=..., alpha=...), or PEFT's LoraConfig")
     return PeftAdapter(config, named_arrays(weights))

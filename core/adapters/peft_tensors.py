@@ -29,6 +29,11 @@ def _pairs(tensors: Iterable[tuple[str, np.ndarray]]) -> dict[str, tuple[np.ndar
     matrices: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     for name, values in tensors:
         match = _MATRIX.fullmatch(name.removeprefix(PREFIX))
+        if "lora_" not in name:
+            raise InputError(
+                f"tensor {name} is a weight of the model itself; give only the lora_A and lora_B tensors, "
+                "or if that weight was changed, save the result of merge_and_unload() as a model"
+            )
         if reason := why_not_adaptable(name):
             raise InputError(f"tensor {name}: {reason}")
         if not match:
@@ -143,8 +148,9 @@ def read_adapter(
         if is_cut and (layer := _LAYER.match(name)) and int(layer[1]) >= spec.layers:
             continue
         for projection, term in reader.terms(module, name, a, b):
-            if terms.setdefault(projection, term) is not term:
+            if projection in terms:
                 raise InputError(f"{projection} has two adapters, one of them in {module}")
+            terms[projection] = term._replace(scale=config.scales.get(module, term.scale))
     if not terms:
         raise InputError("there is no lora_A.weight for any projection of this model")
     return {name: terms[name] for name in adaptable(spec) if name in terms}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samesum.core.errors import InputError, some_of, warn
-from samesum.core.files import read_json
+from samesum.core.files import read_json, read_text
 from samesum.core.progress import progress
 
 CONFIG = "config.json"
@@ -55,6 +55,12 @@ class Source:
     def json(self, name: str) -> dict[str, Any] | None:
         """Return the contents of a JSON file, or None if the model does not have it."""
         return read_json(path) if (path := self.find(name)) else None
+
+    def chat_template(self) -> Any:
+        """Return the chat template as the files hold it, without loading a tokenizer, or None if they hold none."""
+        if path := self.find("chat_template.jinja"):
+            return read_text(path)
+        return (self.json("tokenizer_config.json") or {}).get("chat_template")
 
     def fetch_tokenizer(self) -> None:
         """Download the tokenizer's files that the folder lacks, its named chat templates included."""

@@ -78,6 +78,8 @@ def fitted(
     if not merge_head(tensors, checkpoint.spec, same):
         raise InputError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
     for name in tensors:
+        if ".lora_" in name:
+            raise InputError(f"tensor {name} belongs to an adapter; give that to load_adapter")
         if name not in shapes:
             layer = re.match(r"model\.layers\.(\d+)\.", name)
             is_cut = layer and int(layer[1]) >= checkpoint.spec.layers

@@ -30,10 +30,21 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, **options: Any) -> None:
         self.date = datetime.date.today()
         self._options = options
+        self._checkpoint = checkpoint
         self._name = checkpoint.name
         self._source = checkpoint.source
         self._config_fields = checkpoint.fields
         self._lock = RLock()  # a call may change the library's settings
+
+    def with_options(self, **options: Any) -> "Tokenizer":
+        """Return a tokenizer of the same files and date, which is loaded with these options too."""
+        tokenizer = Tokenizer(self._checkpoint, **self._options | options)
+        tokenizer.date = self.date
+        return tokenizer
+
+    def saved_template(self) -> Any:
+        """Return the chat template that loading would give, as its file holds it, or None if there is none."""
+        return self._options.get("chat_template") or (self._source and self._source.chat_template())
 
     @property
     def takes_bytes(self) -> bool:

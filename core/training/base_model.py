@@ -2,12 +2,17 @@
 
 import hashlib
 import json
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import numpy as np
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.source import is_hub_name
+from samesum.core.model.storage import Stored
 
-_SAMPLED = 64  # values at each end of a tensor
+_READERS = 8  # threads
 _BESIDE_THE_MODEL = ("_name_or_path", "transformers_version", "transformers_weights", "torch_dtype", "dtype")
 
 
@@ -22,13 +27,16 @@ def base_fields(checkpoint: Checkpoint) -> dict[str, str | None]:
     return {"base_model_name_or_path": name, "revision": revision}
 
 
+def _checksum(stored: Stored) -> int:
+    return zlib.crc32(np.ascontiguousarray(stored.mapped()).reshape(-1).view(np.uint8).data)
+
+
 def base_digest(checkpoint: Checkpoint) -> str:
-    """Hash a model's config, and the first and last values of each of its tensors. Its folder does not count."""
+    """Hash a model's config and its tensors, which reads each once. Its folder and its files' names do not count."""
     config = {name: value for name, value in checkpoint.fields.items() if name not in _BESIDE_THE_MODEL}
     dummy_seed = None if checkpoint.files else checkpoint.seed
     hasher = hashlib.sha256(json.dumps([config, checkpoint.spec.layers, dummy_seed], sort_keys=True).encode())
-    for _, stored in sorted(checkpoint.files.items()):
-        values = stored.mapped().flat
-        hasher.update(values[:_SAMPLED].astype("<f4").tobytes())
-        hasher.update(values[-_SAMPLED:].astype("<f4").tobytes())
+    tensors = [stored for _, stored in sorted(checkpoint.files.items())]
+    with ThreadPoolExecutor(_READERS) as readers:
+        hasher.update(json.dumps(list(readers.map(_checksum, tensors))).encode())
     return hasher.hexdigest()

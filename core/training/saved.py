@@ -80,6 +80,14 @@ def base_digest_in(folder: Path) -> str | None:
     return None
 
 
+def options_in(folder: Path) -> dict[str, Any]:
+    """Return the options of the run that is saved in the folder. They are empty if there is none."""
+    with suppress(InputError):
+        if isinstance(options := read_json(folder / MANIFEST).get("options"), dict):
+            return options
+    return {}
+
+
 def holds_a_run(folder: Path) -> bool:
     """Say whether the folder has a saved run, even one whose manifest is damaged."""
     return bool(listed_files(folder)) or (folder / STATE_FILES[MASTERS]).exists()

@@ -23,10 +23,11 @@ from samesum.core.diff.recordings import Recording, is_recording
 from samesum.core.errors import InputError, warn
 from samesum.core.files import as_text, read_bytes, require_writable
 from samesum.core.launchers import is_first_process
-from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.checkpoint import IsAdapterError, open_checkpoint
 from samesum.core.text.prompts import Prompt
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.loaded import LoadedModel
+from samesum.opening import open_model
 from samesum.options import Options
 
 SIDES = ("left", "right")
@@ -69,7 +70,10 @@ def _spelling(model: str) -> Spelling:
 
     @cache
     def tokenizer() -> Tokenizer:
-        return Tokenizer(open_checkpoint(model, load_format="dummy"))
+        try:
+            return Tokenizer(open_checkpoint(model, load_format="dummy"))
+        except IsAdapterError:
+            return open_model(Options(model=model, load_format="dummy"), checks_base=False).tokenizer()
 
     return cache(lambda token: tokenizer().decode([token], skip_special_tokens=False))
 

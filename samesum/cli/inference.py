@@ -11,7 +11,7 @@ from typer import Option
 
 from samesum.cli.flags import Json, with_options
 from samesum.cli.jobs import Job, keep_date_of_interrupted_job
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, warn
 from samesum.core.files import is_stream, require_writable
 from samesum.core.launchers import is_first_process
 from samesum.core.scheduling.requests import Request, Result
@@ -66,6 +66,8 @@ def _as_chat(prompt: Prompt) -> Prompt:
 
 def _run(job: Job, out: Path | None) -> None:
     """Run the job, and with DP report how much of the replicas' work was padding."""
+    if job.model.adapters.names and all(request.adapter == job.model.adapters.default for request in job.requests):
+        warn('no prompt uses an adapter of --lora-modules; choose one with --adapter, or with a line\'s "adapter"')
     job.run(out)
     if job.model.settings.dp > 1:
         stats = stats_of(job.model)

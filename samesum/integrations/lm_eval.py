@@ -25,19 +25,19 @@ from samesum.core.settings.sampling_params import SamplingParams
 from samesum.core.text.conversations import checked_conversation
 from samesum.core.text.prompts import Prompt
 from samesum.core.text.templates import render
-from samesum.core.text.tokenizer import Tokenizer
 from samesum.engine import Engine, loaded_model
 
 __all__ = ["SamesumLM"]
 
 MAX_GEN_TOKS = 256  # lm-eval's default
+_ADAPTER_OPTIONS = {"peft", "lora_local_path", "lora_modules"}  # HFLM's, vLLM's and the engine's
 
 
 @register_model("samesum")
 class SamesumLM(TemplateLM):
     """Runs lm-eval's requests on an `Engine`.
 
-    `pretrained` is a folder, a hub name, a preset or an `Engine`. Other keywords are the engine's options.
+    `pretrained` is a model, a PEFT adapter or an `Engine`. Other keywords are the engine's options.
 
     `max_length`, `max_gen_toks`, `add_bos_token`, `prefix_token_id`, `think_end_token`, `enable_thinking` and
     `chat_template_args` mean what they do for `HFLM`. The batch sizes are accepted, and change no result.
@@ -63,20 +63,24 @@ class SamesumLM(TemplateLM):
             del options["device"]
         if options.pop("trust_remote_code", False):
             warn("trust_remote_code has no effect on the model: samesum runs no remote code")
+        if names := options.keys() & _ADAPTER_OPTIONS:
+            raise InputError(f"to evaluate an adapter, give its folder as pretrained, and drop {min(names)}")
         if isinstance(pretrained, Engine) and options:
             raise InputError(f"the engine is already made; give {min(options)} to it")
         if not isinstance(think_end_token, str | None):
             raise InputError(f"think_end_token is {think_end_token!r}; give its text")
         self.engine = pretrained if isinstance(pretrained, Engine) else Engine(pretrained, **options)
         self._model = model = loaded_model(self.engine)
+        if model.adapters.names and model.adapters.default is None:
+            warn("lm-eval runs the base model, and none of the loaded adapters; give an adapter's folder as pretrained")
         context = model.checkpoint.spec.context
         self.max_length = context if max_length is None else require_positive("max_length", max_length)
         if self.max_length > context:
             raise InputError(f"max_length is {max_length}; use at most the model's {context}")
         self.max_gen_toks = require_positive("max_gen_toks", max_gen_toks)
-        self._text = (
-            model.tokenizer if add_bos_token is None else Tokenizer(model.checkpoint, add_bos_token=add_bos_token)
-        )
+        self._text = model.tokenizer
+        if add_bos_token is not None:
+            self._text = self._text.with_options(add_bos_token=add_bos_token)
         self.tokenizer: Any = None if self._text.takes_bytes else self._text.loaded
         self._has_seed = "seed" in options or model.options.seed != 0
         self._add_bos_token = add_bos_token
@@ -103,7 +107,7 @@ class SamesumLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self._model.checkpoint.name.replace("/", "__")
+        return str(self._model.options.model).replace("/", "__")
 
     def _text_of(self, token: int | None) -> str | None:
         return None if token is None else self._text.decode([token], skip_special_tokens=False)

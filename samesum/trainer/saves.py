@@ -10,10 +10,14 @@ from samesum.core.training.folder import settled, sole_writer
 
 
 class Saves:
-    """Remembers a trainer's saves. A run's `history` stands for its state: see `saved.with_change`."""
+    """Remembers a trainer's saves. A run's `history` stands for its state: see `saved.with_change`.
 
-    def __init__(self, side_files: Collection[str]) -> None:
+    `base_folder` holds the model that an adapter's run needs, so no save may go there.
+    """
+
+    def __init__(self, side_files: Collection[str], base_folder: Path | None = None) -> None:
         self._side_files = side_files
+        self._base_folder = base_folder and base_folder.resolve()
         self._written: set[str | None] = set()
         self._is_resumed = False
         self.latest_folder: Path | None = None
@@ -37,6 +41,8 @@ class Saves:
     def claim(self, folder: str | Path, history: str, *, overwrite: bool) -> Iterator[Path]:
         """Become the folder's only writer, unless a save would replace someone else's files there."""
         path = settled(folder)
+        if path == self._base_folder:
+            raise InputError(f"{path} holds the adapter's base model, which a save would delete; use another folder")
         saved.require_run_or_free(path, self._side_files)
         with sole_writer(path):
             if saved.holds_a_run(settled(path)) and not (overwrite or self._is_ours(path, history)):

@@ -14,7 +14,7 @@ from samesum.core.adapters.lora import LoRA, RankAndScale
 from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.adapters.peft_config import read_config
 from samesum.core.adapters.peft_export import PeftExport
-from samesum.core.adapters.peft_sources import AdapterStateDict, in_memory
+from samesum.core.adapters.peft_sources import in_memory, with_config
 from samesum.core.adapters.peft_tensors import read_adapter, rounded
 from samesum.core.errors import InputError, warn
 from samesum.core.files import reporting
@@ -132,8 +132,8 @@ class AdapterSubject:
         adapter_source = opened.adapter.source if opened.adapter else None
         self.contents = Contents(checkpoint, model.tokenizer, config_file, first_source=adapter_source)
         self.tensors = AdapterTensors(trainable.shapes(checkpoint.spec), export, model.settings.dtype)
-        self.saved_options: dict[str, Any] = {"layers": options.layers, "load_format": options.load_format}
-        self.base_digest: str | None = base_digest(checkpoint)
+        self.saved_options: dict[str, Any] = {"layers": opened.layers, "load_format": options.load_format}
+        self.base_digest: str | None = opened.base_digest or base_digest(checkpoint)
 
     def _stored(self, adapter: Adapter) -> Checkpoint:
         """Write an adapter's matrices to a temporary file, and return a checkpoint that has them as its `updates`."""
@@ -169,6 +169,4 @@ class AdapterSubject:
             next(iter(source.updates.values())).path.unlink()
 
     def labelled(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        state_dict = AdapterStateDict(tensors)
-        state_dict.config = self._config
-        return state_dict
+        return with_config(tensors, self._config)

@@ -94,7 +94,7 @@ class Trainer(TrainingCalls):
         self._history = ""
         self._learning = TrainingClient(self._model.backend, self._subject.trainable, {MASTERS: self._subject.masters})
         self._contents = self._subject.contents
-        self._saves = Saves(self._contents.files)
+        self._saves = Saves(self._contents.files, checkpoint.folder if self._subject.trainable.adapted else None)
         self._process = os.getpid()
         self._is_closed = False  # with trained weights, which are then gone for good
         self._signal_handlers = ExitStack()

@@ -83,6 +83,8 @@ def test_a_running_request_keeps_its_version_when_the_adapter_is_replaced_or_unl
         (lambda engine: engine.submit([1], adapter=True), "adapter is True"),
         (lambda engine: engine.unload_adapter("d"), "no adapter 'd'"),
         (lambda engine: engine.load_adapter("d", "./nowhere"), "no adapter './nowhere'"),
+        (lambda engine: Engine(enable_lora=True), "to load_adapter"),
+        (lambda engine: engine.load_weights({"q_proj.lora_A.weight": np.ones(2)}), "load_adapter"),
         (lambda engine: Engine(max_loras=17), "at most 16"),
         (lambda engine: Engine(lora_modules=["a"]), "NAME=FOLDER"),
     ],
@@ -109,3 +111,9 @@ def test_a_prompt_file_names_adapters_and_a_job_does_not_resume_with_a_changed_o
     assert len(set(map(tuple, expected))) == 3
     assert samesum(*flags, f"c={sources['a']}").status == 2
     assert "3 of 3 results are done" in samesum(*flags, f"c={sources['c']}").err
+
+
+def test_the_command_warns_if_no_prompt_uses_the_adapters_that_it_loads(options, samesum, tmp_path):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"token_ids": [9, 8]}))
+    flags = ["--model", options["model"], "--device", "cpu", "--lora-modules", f"a={options['lora_modules']['a']}"]
+    assert "no prompt uses an adapter" in samesum("score", "--prompts", "in.jsonl", *flags).err

@@ -10,8 +10,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
 
-from samesum import InputError
+from samesum import Engine, InputError
 from samesum.integrations.lm_eval import SamesumLM
+from tests.adapter_files import save_random_adapter
 from tests.checkpoints import TEXT, random_model, save_tokenizer
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
@@ -138,3 +139,21 @@ def test_from_lm_evals_command_line(samesum, folder, pair):
     [[expected]] = both(pair[1:], "loglikelihood_rolling", (TEXT,))
     assert float(sample["filtered_resps"][0]) == pytest.approx(expected, abs=1e-3)
     assert get_model("hf") is HFLM
+
+
+def test_an_adapter_is_evaluated_with_its_own_template_and_is_never_left_out_in_silence(folder, tmp_path):
+    adapter = save_random_adapter(tmp_path / "a", folder, seed=0, r=2)
+    save_tokenizer(adapter, chat_template="{{ messages[0].content }}!")
+    with closing(SamesumLM(adapter, add_bos_token=False, **FP32)) as model:
+        assert model.apply_chat_template([{"role": "user", "content": "1"}]) == "1!"
+        [(logprob, _)] = model.loglikelihood([Instance("loglikelihood", {}, ("the", " cat"), 0)], True)
+        adapted, base = model.engine.score(["the cat"] * 2, adapter=[None, False])
+        start = len(model.engine.encode("the")) - 1
+        assert logprob == pytest.approx(sum(adapted.logprobs[start:])) != sum(base.logprobs[start:])
+    for name in ("peft", "lora_modules"):
+        with pytest.raises(InputError, match="give its folder as pretrained"):
+            SamesumLM(folder, **{name: f"a={adapter}"})
+    with pytest.warns(match="has a chat template"):
+        engine = Engine(folder, lora_modules={"a": adapter}, **FP32)
+    with pytest.warns(match="runs the base model"):
+        SamesumLM(engine)

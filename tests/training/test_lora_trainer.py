@@ -63,9 +63,9 @@ def test_it_samples_with_what_it_learns_and_an_engine_gets_the_same_bits(base, d
         trained = trainer.score([TOKENS])
         assert trainer.score([TOKENS], adapter=False) == untrained != trained
         trainer.save(tmp_path)
-        state_dict = trainer.state_dict()
+        torch.save(trainer.state_dict(), tmp_path / "state.pt")
     with Engine(tmp_path, device=device) as engine:
-        engine.load_adapter("copy", state_dict)
+        engine.load_adapter("copy", torch.load(tmp_path / "state.pt", weights_only=True))
         assert engine.score([TOKENS] * 3, adapter=[None, "copy", False]) == [*trained, *trained, *untrained]
     with Trainer.resume(tmp_path, device=device) as trainer:
         assert trainer.score([TOKENS]) == trained
@@ -141,7 +141,7 @@ def test_load_weights_replaces_the_adapter_beside_a_loaded_one_and_refuses_what_
         trainer.load_weights(tensors)
         assert trainer.score([TOKENS] * 2, adapter=[None, "other"]) == [other, other]
         for weights, message in [
-            ({EMBEDDING: np.zeros((211, 72), "f4")}, "embedding or the head"),
+            ({EMBEDDING: np.zeros((211, 72), "f4")}, "of the model itself"),
             ({name.replace("q_proj", "k_proj"): values[:48] for name, values in tensors.items()}, "no adapter in this"),
             (tensors | {f"{Q}.lora_A.weight": np.full((3, 72), 3.4e38, "f4")}, "not finite in bfloat16"),
         ]:
@@ -171,17 +171,38 @@ def test_a_resume_follows_a_base_model_that_has_moved_and_refuses_one_that_has_c
     first_place = shutil.copytree(base, tmp_path / "first")
     with Trainer(first_place, lora=LoRA(r=2), device="cpu") as trainer:
         trainer.save(tmp_path / "run")
-        with pytest.raises(InputError, match="is no saved run"):
-            trainer.save(first_place)
     with pytest.raises(InputError, match="other ranks, alphas or targets"):
         Trainer.resume(tmp_path / "run", lora=LoRA(r=3), device="cpu")
-    save_small(first_place, {"model.norm.weight": np.ones(72, "f4")}, num_hidden_layers=1, tie_word_embeddings=True)
+    embedding = load_file(base / "model.safetensors")[EMBEDDING]
+    embedding[100, 30] += 1
+    save_small(first_place, {EMBEDDING: embedding}, num_hidden_layers=1, tie_word_embeddings=True)
     with pytest.raises(InputError, match="is not the base model"), pytest.warns(match="trained on other weights"):
         Trainer.resume(tmp_path / "run", device="cpu")
     config = tmp_path / "run" / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": str(base)}))
     with pytest.warns(match="adapter_config.json has changed"):
         assert Trainer.resume(tmp_path / "run", device="cpu").steps == 0
+
+
+def test_a_saved_adapter_keeps_its_dtype_and_never_replaces_its_base_model(base, tmp_path):
+    with Trainer(base, device="cpu") as trainer:
+        trainer.save(tmp_path / "tuned")
+    (tmp_path / "link").symlink_to("tuned")
+    with Trainer(tmp_path / "link", lora=LoRA(r=2), dtype="float32", device="cpu") as trainer:
+        trainer.save(tmp_path / "adapter")
+        with pytest.raises(InputError, match="holds the adapter's base model"):
+            trainer.save(tmp_path / "tuned", overwrite=True)
+    assert (tmp_path / "tuned" / "model.safetensors").exists()
+    for dtype, expected in [("auto", "float32"), ("bfloat16", "bfloat16")]:
+        assert loaded_model(Engine(tmp_path / "adapter", dtype=dtype, device="cpu")).settings.dtype == expected
+
+
+def test_an_adapter_of_a_cut_model_opens_with_those_layers_also_after_another_run(tmp_path):
+    with Trainer("tiny", layers=1, lora=LoRA(r=2), device="cpu") as trainer:
+        trainer.save(tmp_path / "first")
+    with Trainer(tmp_path / "first", device="cpu") as trainer:
+        trainer.save(tmp_path / "second")
+    assert loaded_model(Engine(tmp_path / "second", device="cpu")).checkpoint.spec.layers == 1
 
 
 def test_frozen_tensors_stay_have_no_states_and_are_saved_even_once_their_files_are_gone(base, tmp_path):

@@ -1,6 +1,7 @@
 """Reading PEFT's adapters. What we read is compared with what PEFT merges into the weights."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from samesum import Engine, InputError, LoRA
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.engine import loaded_model
-from tests.checkpoints import DEEPSEEK_V3, EXPERTS, save_small
+from tests.checkpoints import DEEPSEEK_V3, EXPERTS, save_small, save_tokenizer
 from tests.peft_models import CASES, save_case
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -78,6 +79,7 @@ def base(tmp_path_factory):
         (pair("base_model.model.lm_head", 2, 211, 72), {}, "embedding or the head"),
         ({"model.embed_tokens.lora_embedding_A": np.ones((2, 211), "f4")}, {}, "embedding or the head"),
         ({f"{Q}.lora_magnitude_vector": np.ones(144, "f4")}, {}, "lora_magnitude_vector is no lora_A"),
+        ({"model.embed_tokens.weight": np.ones((211, 72), "f4")}, {}, "a weight of the model itself"),
         ({f"{Q}.lora_B.weight": None}, {}, "lora_B.weight is missing"),
         ({f"{Q}.lora_A.weight": np.ones((2, 72), "i4")}, {}, "dtype"),
         ({f"{Q}.lora_A.weight": np.full((2, 72), 1e5, "f4")}, {}, "not finite in float16"),
@@ -125,6 +127,38 @@ def test_a_state_dict_needs_its_alpha_once_and_is_copied(base, tmp_path):
         engine.score([[1, 2]], adapter="a")
 
 
+def test_a_model_of_peft_gives_the_scales_that_it_has_now(tmp_path):
+    model = save_case("qwen3_moe", tmp_path)
+    engine = Engine(tmp_path / "adapter", device="cpu")
+    engine.load_adapter("same", model)
+    assert version(engine, "same") == version(engine)
+    for module in model.modules():
+        if hasattr(module, "set_scale"):
+            module.set_scale("default", 0.5)
+    engine.load_adapter("half", model)
+    expected = {name: term.scale / 2 for name, term in version(engine).terms.items()}
+    assert {name: term.scale for name, term in version(engine, "half").terms.items()} == expected
+    with pytest.raises(InputError, match="drop lora"):
+        engine.load_adapter("a", model, lora=LoRA())
+    with pytest.raises(InputError, match=r"peft_config\['default'\]"):
+        engine.load_adapter("a", {}, lora=model.peft_config)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"), [("chat_template.jinja", "{{ 1 }}"), ("tokenizer_config.json", '{"chat_template": "{{ 1 }}"}')]
+)
+def test_a_chat_template_beside_an_adapter_is_used_or_warned_of(file, text, tmp_path):
+    base = save_tokenizer(save_small(tmp_path / "base"), chat_template="{{ 0 }}")
+    folder = write_adapter(tmp_path / "adapter", base_model_name_or_path=str(base))
+    (folder / file).write_text(text)
+    engine = Engine(folder, device="cpu")
+    assert engine.tokenizer.chat_template == "{{ 1 }}"
+    with warnings.catch_warnings(action="error"):
+        engine.load_adapter("again", folder)
+    with pytest.warns(match="adapter a has a chat template of its own"):
+        Engine(base, device="cpu").load_adapter("a", folder)
+
+
 def test_experts_may_come_apart_under_mixtrals_names_and_projections_joined(tmp_path):
     engine = Engine(save_small(tmp_path, model_type="mixtral", num_local_experts=3), device="cpu")
     tensors = pair("model.layers.1.block_sparse_moe.experts.2.w3", 4, 300, 72)
@@ -146,5 +180,7 @@ def test_an_adapter_as_the_model_gets_slots_of_its_rank_and_is_cut_with_its_base
     assert list(version(engine).terms) == ["model.layers.0.self_attn.q_proj"]
     with pytest.raises(InputError, match="max_lora_rank is 16"):
         Engine(folder, device="cpu", max_lora_rank=16)
+    with pytest.raises(InputError, match=r"base_model_name_or_path in the adapter_config.json .* no model '/gone'"):
+        Engine(write_adapter(tmp_path, base_model_name_or_path="/gone"), device="cpu")
     with pytest.raises(InputError, match="has no base_model_name_or_path"):
         Engine(write_adapter(tmp_path), device="cpu")

@@ -8,6 +8,7 @@ import pytest
 from samesum import Engine
 from samesum.core.diff.logprob_files import Sequence, read_sequences
 from samesum.core.diff.logprobs import diff_logprobs
+from tests.adapter_files import save_random_adapter
 from tests.checkpoints import save_small, save_tokenizer
 
 PROMPT, NEW, GIVEN, DRAWN = [30, 31, 32], [40, 41], [-1.0, -2.0], [-3.0, -4.0]
@@ -84,7 +85,8 @@ def test_texts_are_compared_through_the_models_tokenizer_or_with_a_warning(compa
     [the], [same], [other] = map(Engine(model, device="cpu").encode, (" the", " and", " b"))
     ours, theirs = GENERATED | {"token_ids": [the, same]}, completion([" the", " and"], DRAWN)
     assert compared(ours, theirs, "--model", model)[::2] == (0, "")
-    assert compared(ours | {"token_ids": [the, other]}, theirs, "--model", model)[1]["first_difference"] == [0, 1]
+    for folder in (model, save_random_adapter(Path("adapter"), model, seed=0)):
+        assert compared(ours | {"token_ids": [the, other]}, theirs, "--model", folder)[1]["first_difference"] == [0, 1]
     status, _, err = compared(ours, theirs)
     assert status == 0 and "give --model" in err
     assert compared(completion([" the", " b"], DRAWN), theirs)[1]["equal_token_share"] == 0.5
