@@ -11,6 +11,7 @@ from samesum.core.adapters.lora import RankAndScale
 from samesum.core.adapters.names import adaptable, why_not_adaptable
 from samesum.core.adapters.peft_config import PeftConfig
 from samesum.core.errors import InputError, require_choice
+from samesum.core.model.families import mixtral
 from samesum.core.model.names import ALL_EXPERTS, STACKED, our_name
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.storage import STORED_AS
@@ -140,11 +141,12 @@ def read_adapter(
     model `is_cut`, those of its later layers. The matrices may be views of the tensors.
     """
     reader = _Reader(spec, config)
+    renamings = spec.renamings or mixtral.RENAMINGS  # a preset has none, and its experts are saved as Mixtral's
     terms: dict[str, LowRank] = {}
     for module, (a, b) in _pairs(tensors).items():
         if spec.ignored and re.match(spec.ignored, our_name(module, ())):
             continue
-        name = our_name(f"{module.replace('.base_layer', '')}.", spec.renamings).removesuffix(".")
+        name = our_name(f"{module.replace('.base_layer', '')}.", renamings).removesuffix(".")
         if is_cut and (layer := _LAYER.match(name)) and int(layer[1]) >= spec.layers:
             continue
         for projection, term in reader.terms(module, name, a, b):

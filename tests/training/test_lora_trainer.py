@@ -197,12 +197,15 @@ def test_a_saved_adapter_keeps_its_dtype_and_never_replaces_its_base_model(base,
         assert loaded_model(Engine(tmp_path / "adapter", dtype=dtype, device="cpu")).settings.dtype == expected
 
 
-def test_an_adapter_of_a_cut_model_opens_with_those_layers_also_after_another_run(tmp_path):
-    with Trainer("tiny", layers=1, lora=LoRA(r=2), device="cpu") as trainer:
+def test_an_adapter_of_a_cut_preset_with_experts_opens_again_with_those_layers(tmp_path):
+    lora = LoRA(r=2, target_modules=["gate", "down_proj"])
+    with Trainer("tiny-moe", layers=1, lora=lora, device="cpu") as trainer:
         trainer.save(tmp_path / "first")
     with Trainer(tmp_path / "first", device="cpu") as trainer:
         trainer.save(tmp_path / "second")
-    assert loaded_model(Engine(tmp_path / "second", device="cpu")).checkpoint.spec.layers == 1
+    model = loaded_model(Engine(tmp_path / "second", device="cpu"))
+    assert model.checkpoint.spec.layers == 1
+    assert list(model.adapters.default.terms) == list(lora.resolve(model.checkpoint.spec))
 
 
 def test_frozen_tensors_stay_have_no_states_and_are_saved_even_once_their_files_are_gone(base, tmp_path):
