@@ -25,6 +25,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from samesum.core.adapters.adapter import RANK_GROUP
 from samesum.core.cards import Card, require_fp8
 from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import chaining, device, lora_chain
@@ -300,7 +301,9 @@ def prefetched(weight: torch.Tensor, tile: Tile) -> Prefetch | None:
 
 
 @lru_cache(maxsize=1024)
-def _fitted(tile: Tile, borders: tuple[int, ...], aligned: bool, itemsize: int, card: Card) -> tuple[Tile, int, bool]:
+def _fitted(
+    tile: Tile, borders: tuple[int, ...], aligned: bool, itemsize: int, card: Card, has_lora: bool
+) -> tuple[Tile, int, bool]:
     """Fit the tile to these leaves and this card. Return it, the steps in each leaf, and whether TMA loads it."""
     starts = [border for border in borders if border < borders[-1]]
     allowed = (128,) if itemsize == 1 else (256, 128, 64)
@@ -310,7 +313,8 @@ def _fitted(tile: Tile, borders: tuple[int, ...], aligned: bool, itemsize: int, 
         tile = tile._replace(depth=depths[0])
     else:
         tile = tile._replace(depth=min(tile.depth, allowed[-1]), stages=min(tile.stages, 3))
-    tile = within_shared_memory(tile, itemsize, card)
+    lora_group_bytes = (tile.rows + tile.columns) * RANK_GROUP * max(itemsize, 2) if has_lora else 0
+    tile = within_shared_memory(tile, itemsize, card, lora_group_bytes)
     longest_leaf = max(1, *(stop - start for start, stop in pairwise(borders)))
     steps = ceil_div(longest_leaf, tile.depth)
     leaves = len(borders) - 1
@@ -352,7 +356,7 @@ def operands(
             extras = extras._replace(by_block=scales, w_step=scales.shape[1])
     tile = tile or choose_tile(x.shape[0], weight.shape[0], leaves, x.itemsize)
     aligned = x.itemsize < 4 and suits_tma(x) and suits_tma(weight)
-    tile, steps, by_tma = _fitted(tile, tuple(borders), aligned, x.itemsize, device.card())
+    tile, steps, by_tma = _fitted(tile, tuple(borders), aligned, x.itemsize, device.card(), lora is not None)
     if not by_tma:
         extras = extras._replace(x_stride=x.stride(0), w_stride=weight.stride(0))
     elif describe:

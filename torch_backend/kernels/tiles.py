@@ -111,14 +111,15 @@ def _tile(rows: int, columns: int, **fields: Any) -> Tile:
     return Tile(rows, columns, **fields)
 
 
-def within_shared_memory(tile: Tile, itemsize: int, card: Card) -> Tile:
+def within_shared_memory(tile: Tile, itemsize: int, card: Card, other_bytes: int = 0) -> Tile:
     """Fit a tile to the card's shared memory, with fewer stages, or with shorter steps if fewer than 3 would be left.
 
-    Neither moves the border of a chain. In FP8 a step is a chain, so it keeps its depth.
+    Neither moves the border of a chain. In FP8 a step is a chain, so it keeps its depth. `other_bytes` are needed
+    beside the stages.
     """
-    stages = card.most_stages((tile.rows + tile.columns) * tile.depth * itemsize)
+    stages = card.most_stages((tile.rows + tile.columns) * tile.depth * itemsize, other_bytes)
     if stages < min(tile.stages, 3) and tile.depth > 64 and itemsize > 1:
-        return within_shared_memory(tile._replace(depth=tile.depth // 2), itemsize, card)
+        return within_shared_memory(tile._replace(depth=tile.depth // 2), itemsize, card, other_bytes)
     return tile._replace(stages=min(tile.stages, stages))
 
 
