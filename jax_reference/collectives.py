@@ -67,19 +67,19 @@ def sum_in_order(terms: Any, tree: Sum) -> Array:
 
 def sum_and_scatter(terms: Array, order: Order, dtype: str) -> Any:
     """Sum [ranks T ...] and return each rank's rows [ranks T/r ...], held in float64."""
-    ranks, rows, *rest = terms.shape
+    ranks, rows, *row_shape = terms.shape
     message_bytes = terms.size // ranks * DTYPES[dtype].itemsize
     shard_rows = ceil_div(rows, ranks)
-    padded = xp.pad(terms, [(0, 0), (0, shard_rows * ranks - rows)] + [(0, 0)] * len(rest))
+    padded = xp.pad(terms, [(0, 0), (0, shard_rows * ranks - rows)] + [(0, 0)] * len(row_shape))
     shard_size = padded.size // ranks**2
     spans = [
         Span(owner * shard_size, (owner + 1) * shard_size, reduce_scatter_sum(order, ranks, message_bytes, owner))
         for owner in range(ranks)
     ]
-    return xp.asarray(sum_spans(padded, spans, dtype)).reshape(ranks, shard_rows, *rest)
+    return xp.asarray(sum_spans(padded, spans, dtype)).reshape(ranks, shard_rows, *row_shape)
 
 
-def by_rank(x: ArrayLike, dimensions: int, dtypes: Collection[str] = DTYPES) -> Array:
+def checked_by_rank(x: ArrayLike, dimensions: int, dtypes: Collection[str] = DTYPES) -> Array:
     """Return x on the CPU, or raise `InputError` unless it has a rank or more and at least `dimensions` dimensions."""
     terms = on_cpu(x, dtypes)
     if terms.ndim < dimensions or not len(terms):
@@ -94,7 +94,7 @@ def _all_reduce_backward(grad: Array, x: Array, **_: Any) -> dict[str, Array]:
 @traceable(_all_reduce_backward)
 def all_reduce(x: ArrayLike, *, order: str | Order = "rank") -> Array:
     """Return the sum that every rank receives, added in `order`: [ranks, ...] -> [...]."""
-    terms = by_rank(x, 1)
+    terms = checked_by_rank(x, 1)
     spans = all_reduce_spans(as_order(order), len(terms), terms.size // len(terms), terms.dtype.itemsize)
     return to_dtype(sum_spans(terms, spans, terms.dtype.name), terms.dtype.name)
 
@@ -109,7 +109,7 @@ def reduce_scatter(x: ArrayLike, *, order: str | Order = "rank") -> Array:
 
     Rows past T are zero.
     """
-    terms = by_rank(x, 2)
+    terms = checked_by_rank(x, 2)
     return to_dtype(sum_and_scatter(to_float64(terms), as_order(order), terms.dtype.name), terms.dtype.name)
 
 
@@ -121,5 +121,5 @@ def _all_gather_backward(grad: Array, x: Array, **_: Any) -> dict[str, Array]:
 @traceable(_all_gather_backward)
 def all_gather(x: ArrayLike, *, rows: int | None = None) -> Array:
     """Return the rows that every rank receives, or the first `rows` of them: [ranks, T/r, ...] -> [T, ...]."""
-    parts = xp.asarray(by_rank(x, 2))
-    return on_cpu(parts.reshape(parts.shape[0] * parts.shape[1], *parts.shape[2:])[:rows])
+    shards = xp.asarray(checked_by_rank(x, 2))
+    return on_cpu(shards.reshape(shards.shape[0] * shards.shape[1], *shards.shape[2:])[:rows])

@@ -65,10 +65,18 @@ def _row_scales(a: Any, a_scale: ArrayLike, scheme: str, leaves: int) -> Any:
 
 @traceable(None)
 def scaled_matmul(
-    a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
-    scheme: str, dtype: object = "bfloat16", bias: ArrayLike | None = None, leaves: int = 1, unit: int = MLP_UNIT,
+    a: ArrayLike,
+    b: ArrayLike,
+    a_scale: ArrayLike,
+    b_scale: ArrayLike,
+    *,
+    scheme: str,
+    dtype: object = "bfloat16",
+    bias: ArrayLike | None = None,
+    leaves: int = 1,
+    unit: int = MLP_UNIT,
     arithmetic: str = "hopper",
-) -> Array:  # fmt: skip
+) -> Array:
     """Multiply e4m3 a [..., K] by e4m3 b [K, N], apply their scales, and return [..., N] of `dtype`.
 
     `bias`, `leaves` and `unit` are as for `linear`. Raises `InputError` for shapes that do not fit.
@@ -105,9 +113,17 @@ def _by_rank(
 
 @traceable(None)
 def all_gather_scaled_matmul(
-    a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
-    scheme: str, dtype: object = "bfloat16", arithmetic: str = "hopper", rows: int | None = None, dim: int = 0,
-) -> Array:  # fmt: skip
+    a: ArrayLike,
+    b: ArrayLike,
+    a_scale: ArrayLike,
+    b_scale: ArrayLike,
+    *,
+    scheme: str,
+    dtype: object = "bfloat16",
+    arithmetic: str = "hopper",
+    rows: int | None = None,
+    dim: int = 0,
+) -> Array:
     """Compute `all_gather_matmul` in FP8. All four arrays start with the ranks, and scales travel with their rows."""
     left, right, scales, weight_scales = _by_rank(a, b, a_scale, b_scale, scheme, 1)
 
@@ -120,10 +136,20 @@ def all_gather_scaled_matmul(
 
 @traceable(None)
 def scaled_matmul_reduce_scatter(
-    a: ArrayLike, b: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, *,
-    scheme: str, dtype: object = "bfloat16", order: str | Order = "rank", arithmetic: str = "hopper",
-    bias: ArrayLike | None = None, leaves: int = 1, unit: int = MLP_UNIT, dim: int = 0,
-) -> Array:  # fmt: skip
+    a: ArrayLike,
+    b: ArrayLike,
+    a_scale: ArrayLike,
+    b_scale: ArrayLike,
+    *,
+    scheme: str,
+    dtype: object = "bfloat16",
+    order: str | Order = "rank",
+    arithmetic: str = "hopper",
+    bias: ArrayLike | None = None,
+    leaves: int = 1,
+    unit: int = MLP_UNIT,
+    dim: int = 0,
+) -> Array:
     """Compute `matmul_reduce_scatter` in FP8. All four arrays start with the ranks."""
     left, right, scales, weight_scales = _by_rank(a, b, a_scale, b_scale, scheme, leaves)
     axis = sharded.split_axis(left, dim)
@@ -142,9 +168,15 @@ def scaled_matmul_reduce_scatter(
 
 @traceable(None)
 def all_reduce_norm_quantize(
-    x: ArrayLike, residual: ArrayLike | None, weight: ArrayLike, *,
-    scheme: str, scale: ArrayLike | None = None, eps: float = 1e-5, order: str | Order = "rank",
-) -> tuple[Array, Array, Array]:  # fmt: skip
+    x: ArrayLike,
+    residual: ArrayLike | None,
+    weight: ArrayLike,
+    *,
+    scheme: str,
+    scale: ArrayLike | None = None,
+    eps: float = 1e-5,
+    order: str | Order = "rank",
+) -> tuple[Array, Array, Array]:
     """Compute `all_reduce_norm` and quantise the norm. Return its values, its scales, and the sum.
 
     The norm is rounded to the dtype before it is quantised.

@@ -21,7 +21,7 @@ from samesum.core.numerics.orders import Order, as_order, reduce_scatter_sum
 from samesum.core.numerics.trees import Sum
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import for_each, on_cpu, to_dtype, to_float64, xp
-from samesum.jax_reference.collectives import all_reduce, by_rank, reduce_scatter, sum_in_order
+from samesum.jax_reference.collectives import all_reduce, checked_by_rank, reduce_scatter, sum_in_order
 from samesum.jax_reference.functional import (
     Gradients,
     add_norm,
@@ -41,7 +41,7 @@ Shards = Any  # an array of `xp`
 
 def checked_factors(a: ArrayLike, b: ArrayLike, dtypes: Collection[str] = DTYPES) -> tuple[Shards, Shards]:
     """Return a [ranks T ... K] and b [ranks K N] as arrays of `xp`, or raise `InputError`."""
-    left = xp.asarray(by_rank(a, 3, dtypes))
+    left = xp.asarray(checked_by_rank(a, 3, dtypes))
     right = xp.asarray(on_cpu(b, dtypes))
     if right.ndim != 3 or len(left) != len(right):
         raise InputError(f"a is {list(left.shape)} and b is {list(right.shape)}; give b as [{len(left)}, K, N]")
@@ -265,7 +265,7 @@ def all_reduce_norm(
     arithmetics give the same bits. Shapes that do not fit raise `InputError`.
     """
     require_choice("arithmetic", arithmetic, ARITHMETICS)
-    terms = xp.asarray(by_rank(x, 3))
+    terms = xp.asarray(checked_by_rank(x, 3))
     sums = xp.asarray(scatter_products(terms.shape, split_rows(terms, 1), order, 1))
     if residual is None:
         results = [(norm(shard, weight, eps=eps), shard) for shard in sums]
@@ -315,7 +315,7 @@ def sequence_parallel_block(
     `gate_up` is [ranks, D, 2F/r] with the gate first, and `down` is [ranks, F/r, D]. `order`, `leaves` and `accumulate`
     are as for `matmul_reduce_scatter`. Shapes that do not fit raise `InputError`.
     """
-    shards = by_rank(x, 3)
+    shards = checked_by_rank(x, 3)
     normed = xp.stack([norm(shard, norm_weight, eps=eps) for shard in xp.asarray(shards)])  # [T/r D]
     hidden = swiglu(all_gather_matmul(normed, gate_up, arithmetic=arithmetic))  # [T F/r]
     update = matmul_reduce_scatter(

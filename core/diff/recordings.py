@@ -88,8 +88,8 @@ class Recording:
                 f"{path} has format {header['format']}, and we read up to {FORMAT_VERSION}; upgrade samesum"
             )
         activations = [
-            Activation(layer, op, rank, arrays[f"{i}.tokens"], arrays[f"{i}.bits"].view(dtype), *rest)
-            for i, (layer, op, rank, dtype, *rest) in enumerate(header["activations"])
+            Activation(layer, op, rank, arrays[f"{i}.tokens"], arrays[f"{i}.bits"].view(dtype), *placement)
+            for i, (layer, op, rank, dtype, *placement) in enumerate(header["activations"])
         ]
         # Before files stated a bits version, only our own runs had prompts, and all were of version 1.
         default_version = None if header["prompts"] is None else 1

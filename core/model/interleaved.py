@@ -10,9 +10,9 @@ from samesum.core.model.storage import Stored, require_tensor
 from samesum.core.model.tensors import Shape
 
 
-def _take(tensors: dict[str, Stored], name: str, shape: Shape, *, of_bytes: bool = False) -> Stored:
+def _take(tensors: dict[str, Stored], name: str, shape: Shape, *, holds_bytes: bool = False) -> Stored:
     """Check a tensor, remove it from `tensors`, and return it."""
-    require_tensor(tensors, name, shape, of_bytes=of_bytes)
+    require_tensor(tensors, name, shape, holds_bytes=holds_bytes)
     return tensors.pop(name)
 
 
@@ -50,8 +50,8 @@ def take_interleaved(
         if inputs % mxfp4.BLOCK:
             raise InputError(f"tensor {name}_blocks is in MXFP4, but {inputs} inputs are no multiple of {mxfp4.BLOCK}")
         by_block = (experts, outputs, inputs // mxfp4.BLOCK)
-        blocks = _take(tensors, f"{name}_blocks", (*by_block, mxfp4.BLOCK // 2), of_bytes=True)
-        exponents = _take(tensors, f"{name}_scales", by_block, of_bytes=True)
+        blocks = _take(tensors, f"{name}_blocks", (*by_block, mxfp4.BLOCK // 2), holds_bytes=True)
+        exponents = _take(tensors, f"{name}_scales", by_block, holds_bytes=True)
         pairs = zip(_alternating(blocks, parts, 1), _alternating(exponents, parts, 1), strict=True)
         template = blocks._replace(dtype="F32", shape=shape)
         yield named("weight", [template._replace(expanded=partial(mxfp4.expanded, *pair)) for pair in pairs])

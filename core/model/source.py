@@ -148,7 +148,7 @@ def on_hub(repository: str, revision: str) -> Source:
         get_hf_file_metadata(hf_hub_url(repository, CONFIG, revision=revision))
     except HFValidationError as error:
         raise InputError(f"no model {repository!r}: {_reason(error)}") from None
-    except EntryNotFoundError:
+    except EntryNotFoundError:  # the hub answers, and the repository may hold an adapter
         pass
     except Exception as error:
         for name in (CONFIG, ADAPTER_CONFIG):
@@ -158,6 +158,6 @@ def on_hub(repository: str, revision: str) -> Source:
             f"no model {repository!r}: it is no folder, and the Hugging Face hub said: {_reason(error)}"
         ) from None
     for name in (CONFIG, ADAPTER_CONFIG):
-        for path in _download(repository, [name], revision):
-            return Source(path.parent, repository)
+        if paths := _download(repository, [name], revision):
+            return Source(paths[0].parent, repository)
     raise InputError(f"{repository} has no {CONFIG} at {revision}")

@@ -145,18 +145,18 @@ def require_tensor(
     shape: Shape | None = None,
     *,
     may_be_fp8: bool = False,
-    of_bytes: bool = False,
+    holds_bytes: bool = False,
 ) -> Stored:
     """Return a tensor, or refuse it if it is missing or has the wrong dtype or shape.
 
-    It must hold floats, which include FP8 with `may_be_fp8`. With `of_bytes` it must hold bytes instead.
+    It must hold floats, which include FP8 with `may_be_fp8`. With `holds_bytes` it must hold bytes instead.
     """
     if name not in tensors:
         raise InputError(f"tensor {name} is missing")
     stored = tensors[name]
     name = stored.saved_as or name
     float_dtypes = [*FLOATS, STORED_E4M3] if may_be_fp8 else [*FLOATS]
-    dtypes = [STORED_BYTES] if of_bytes else float_dtypes
+    dtypes = [STORED_BYTES] if holds_bytes else float_dtypes
     require_choice(f"tensor {name}: dtype", stored.dtype, dtypes)
     if shape not in (None, stored.shape):
         raise InputError(f"tensor {name} has shape {list(stored.shape)}, but the config implies {list(shape or ())}")

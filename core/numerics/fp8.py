@@ -1,6 +1,7 @@
 """The three FP8 schemes, all in e4m3 with fp32 scales. A value stands for itself times its scale.
 
 | scheme | an activation has a scale for each | a weight [N K] has one for each |
+| --- | --- | --- |
 | fp8-tensor | tensor, fixed before the run | tensor |
 | fp8-token | token and leaf | output row |
 | fp8-block | token and 128 columns | 128 x 128 block |
@@ -30,11 +31,11 @@ def weight_scale_shape(scheme: str, outputs: int, inputs: int) -> tuple[int, int
     return shapes[scheme]
 
 
-def check_static_scale(scheme: str, given: bool) -> None:
-    """Refuse a static scale that is `given` to a scheme without one, or that fp8-tensor lacks."""
+def check_static_scale(scheme: str, has_scale: bool) -> None:
+    """Raise `InputError` unless a call has a static scale exactly when its scheme is fp8-tensor."""
     require_choice("scheme", scheme, SCHEMES)
-    if given != (scheme == TENSOR):
-        raise InputError(f"{scheme} takes {'no' if given else 'a'} static scale; only {TENSOR} has one")
+    if has_scale != (scheme == TENSOR):
+        raise InputError(f"{scheme} takes {'no' if has_scale else 'a'} static scale; only {TENSOR} has one")
 
 
 def check_weight_scales(scheme: str, shape: Sequence[int], outputs: int, inputs: int, name: str) -> None:
@@ -51,6 +52,9 @@ def check_weight_scales(scheme: str, shape: Sequence[int], outputs: int, inputs:
 
 
 def check_row_scales(shape: Sequence[int], rows: Sequence[int], count: int) -> None:
-    """Refuse an activation's scales unless there is one in all, one for each row, or `count` for each row."""
+    """Refuse an activation's scales unless there is one in all, one for each row, or `count` for each row.
+
+    `shape` is that of the scales, and `rows` is the activation's shape without its last dimension.
+    """
     if tuple(shape) not in ((), (1,), (*rows, 1), (*rows, count)):
         raise InputError(f"a_scale has shape {list(shape)}; give {[*rows, count]}")

@@ -8,22 +8,23 @@ from samesum.core.numerics.constants import BITS_VERSION
 
 VARIABLE = "SAMESUM_BITS_VERSION"
 
-# Attention's 2^x. With the instruction, the scale joins the subtraction of the largest score in one FMA, and the
-# result is multiplied by the reciprocal of the weights' sum.
+# The ways in which attention computes 2^x: by a polynomial of degree 6 or 3, or by the GPU's `ex2` instruction. With
+# the instruction, the scale joins the subtraction of the largest score in one FMA, and the result is multiplied by the
+# reciprocal of the weights' sum.
 SEXTIC, CUBIC, INSTRUCTION = "sextic", "cubic", "instruction"
 
 
-def chosen_version(given: Any = None) -> int:
-    """Return the bits version to use: the one that is `given`, or else the environment's, or else the newest."""
+def chosen_version(requested: Any = None) -> int:
+    """Return the bits version to use: the `requested` one, or else the environment's, or else the newest."""
     name = "the bits version"
     known = range(1, BITS_VERSION + 1)
-    if given is None:
+    if requested is None:
         name = VARIABLE
         text = os.environ.get(VARIABLE, "").strip() or str(BITS_VERSION)
-        given = int(text) if text in map(str, known) else text
-    if whole_number(given) not in known:
-        raise InputError(f"{name} is {given!r:.40}; use {' or '.join(map(str, known))}")
-    return int(given)
+        requested = int(text) if text in map(str, known) else text
+    if whole_number(requested) not in known:
+        raise InputError(f"{name} is {requested!r:.40}; use {' or '.join(map(str, known))}")
+    return int(requested)
 
 
 def softmax_power(dtype: str, version: int) -> str:

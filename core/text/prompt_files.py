@@ -30,7 +30,10 @@ def _from_json(text: str, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _is_json(text: str, path: Path) -> bool:
-    """A text that only starts like JSON is plain, unless it names a prompt's field: then it is broken JSON."""
+    """Say whether a file's text is meant as JSON.
+
+    A text that only starts like JSON is plain, unless it names a prompt's field: then it is broken JSON.
+    """
     if not (_JSON_START.match(text) or _LINE_OF_TOKENS.match(text)):
         return False
     with suppress(InputError):

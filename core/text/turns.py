@@ -172,8 +172,8 @@ class ChatReader:
         ends = [index + 1 for index in range(start, len(tokens)) if tokens[index] == self._end_token]
         if not ends:
             return tokens
-        rest = self._tokenizer.detokenizer.decode(tokens[ends[-1] :])
-        return tokens[: ends[-1]] if rest.strip() and prompt.endswith(rest) else tokens
+        trailing_text = self._tokenizer.detokenizer.decode(tokens[ends[-1] :])
+        return tokens[: ends[-1]] if trailing_text.strip() and prompt.endswith(trailing_text) else tokens
 
     def _end_in(self, later: list[int], tokens: list[int], start: int) -> int | None:
         """Find where the answer `tokens[start:]` ends in a later sequence, if that has the same prompt and answer."""

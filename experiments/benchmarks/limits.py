@@ -30,9 +30,9 @@ COPIED_BYTES = 1024 * MIB
 REFERENCE_CORES = 2
 
 
-def limit_row(value: float, unit: str, **rest: object) -> Row:
-    """Make the row of a measured value. `rest` holds its limit and any samples."""
-    return {"kind": "measured", "value": round(value, 3), "unit": unit, **rest}
+def limit_row(value: float, unit: str, **columns: object) -> Row:
+    """Make the row of a measured value. `columns` holds its limit and any samples."""
+    return {"kind": "measured", "value": round(value, 3), "unit": unit, **columns}
 
 
 def weight_streaming(group: Group, model: str) -> Row:

@@ -79,7 +79,7 @@ def _checked(runner: TorchRunner, chunks: list[Chunk], steps: dict[str, Step]) -
 def step_candidates(group: Group, model: str, sequences: int, tokens: int, keys: int) -> Candidates:
     """Return one step in `full` mode, in `off` mode and in compiled transformers, all checked against float64."""
     if not find_spec("transformers"):
-        raise SkipTest("the peer needs transformers")
+        raise SkipTest("the baseline needs transformers")
     ours, off = runners(group, model)
     chunks = last_tokens(sequences, tokens, keys)
     theirs = compiled_step(ours.model, *_inputs(ours, chunks))

@@ -53,7 +53,7 @@ def rotated(x: torch.Tensor) -> list[torch.Tensor]:
 def require_gpu(group: Group) -> None:
     """Skip the case unless the group is on a GPU."""
     if group.device.type != "cuda":
-        raise SkipTest("the peer needs a GPU")
+        raise SkipTest("the baseline needs a GPU")
 
 
 def require_within(actual: torch.Tensor, expected: torch.Tensor, bound: float) -> None:

@@ -124,7 +124,7 @@ def step_candidates(group: Group, config: dict[str, Any], sequences: int, tokens
     Each gives the loss's gradient for every parameter.
     """
     if not find_spec("transformers"):
-        raise SkipTest("the peer needs transformers")
+        raise SkipTest("the baseline needs transformers")
     from samesum.integrations.transformers import logprobs
 
     ours, theirs = kept("training", partial(_models, config, group.device))

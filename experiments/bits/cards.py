@@ -46,7 +46,8 @@ def row(context: Context, case: Case) -> dict[str, Any]:
     """Compare one card's logprobs and greedy texts with an H100's."""
     scores, texts = _results(context, "hopper")
     other_scores, other_texts = _results(context, CARDS[case["against"]])
-    on_h100, on_other = _logprobs(scores), _logprobs(other_scores)
+    on_h100 = _logprobs(scores)
+    on_other = _logprobs(other_scores)
     prefix_lengths = [_common_prefix_length(first, second) for first, second in zip(texts, other_texts, strict=True)]
     diverged_after = [count for count in prefix_lengths if count < len(texts[0].tokens)]
     return {
@@ -63,6 +64,7 @@ def row(context: Context, case: Case) -> dict[str, Any]:
 
 
 def cases(context: Context) -> list[Case]:
+    """Return a case for each card that is compared with the H100."""
     cards = list(CARDS)[:1] if context.quick else list(CARDS)
     return [{"model": model_name(context), "against": card} for card in cards]
 

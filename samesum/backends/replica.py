@@ -27,7 +27,8 @@ class RankState:
     scheduler: Scheduler
     new_learner: Callable[[Trainable], Learner]  # makes the backend's learner for the runner's model
     is_first_of_replica: bool = True
-    on_any_rank: Callable[[bool], bool] = bool  # says whether a flag is set on any rank of this replica
+    # Says whether a flag is set on any rank of this replica. The default serves a replica of one rank.
+    on_any_rank: Callable[[bool], bool] = bool
     learner: Learner | None = None
 
     def is_interrupted(self) -> bool:

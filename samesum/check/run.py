@@ -209,8 +209,8 @@ class _Check:
             first = self.first_outcomes.setdefault(key, by_rank[0])
             if settings.keeps_bits_in_any_batch and first is not by_rank[0]:
                 start = checked if row.comparison == "bits" else 0
-                rest = slice(start, min(len(first.logprobs), len(by_rank[0].logprobs)))
-                row.count_cross(_worst(by_rank, rest, first.rows(rest), None))
+                unchecked = slice(start, min(len(first.logprobs), len(by_rank[0].logprobs)))
+                row.count_cross(_worst(by_rank, unchecked, first.rows(unchecked), None))
             self.report.rows.append(row)
 
     def add_by_size_row(self, job: Job, results: list[tuple[Row, list[Outcome]]]) -> None:

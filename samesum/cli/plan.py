@@ -132,7 +132,7 @@ def _print_predictions(modelled: dict[str, Any]) -> None:
 def _print_training(training: dict[str, Any]) -> None:
     print()
     titles = ["weights", "masters and moments", "gradients", f"a pack of {training['pack_tokens']} tokens", "training"]
-    print_table(["rank"], titles, [[rank, *map(_size, rest)] for rank, *rest in map(dict.values, training["ranks"])])
+    print_table(["rank"], titles, [[rank, *map(_size, sizes)] for rank, *sizes in map(dict.values, training["ranks"])])
     print("\nA pack's memory is an estimate. The KV cache gives way to training.")
 
 

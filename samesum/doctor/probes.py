@@ -124,7 +124,7 @@ def probes(ranks: int) -> Iterator[Probe]:
     norm = [(2 * ranks, WIDTH), (WIDTH,)]
     yield Probe("reduce_scatter_norm", "all_reduce_norm", terms, norm, TREE, substitute=_reduce_scatter_norm)
     yield Probe("norm_all_gather", "all_reduce_norm", terms, norm, TREE, substitute=_norm_all_gather)
-    rest: list[tuple[str, Any, Any, Any]] = [
+    other_probes: list[tuple[str, Any, Any, Any]] = [
         ("reduce_scatter", terms, [], TREE),
         ("all_gather", terms, [], {}),
         ("all_gather_matmul", _matmul_operands(OWN_ROWS, scaled=False), [], {}),
@@ -133,4 +133,4 @@ def probes(ranks: int) -> Iterator[Probe]:
         ("all_gather_scaled_matmul", _matmul_operands(OWN_ROWS, scaled=True), [], {"scheme": TOKEN}),
         ("scaled_matmul_reduce_scatter", _matmul_operands(ranks * OWN_ROWS, scaled=True), [], TREE | {"scheme": TOKEN}),
     ]
-    yield from (Probe(op, op, *arguments) for op, *arguments in rest)
+    yield from (Probe(op, op, *arguments) for op, *arguments in other_probes)

@@ -68,11 +68,11 @@ def _join_quantizing(graph: fx.Graph) -> Iterator[fx.Node]:
             quantize_args = arguments(quantize)
             scale = quantize_args["scale"]
             if scale:
-                norm.prepend(scale)
+                norm.prepend(scale)  # the joined op reads it, and takes the norm's place
             with graph.inserting_before(norm):
                 joined = add_call(graph, chained.add_norm_quantize, arguments(norm), quantize_args)
             replace(norm, joined)
-            replace(quantize, quantize_args["x"])
+            replace(quantize, quantize_args["x"])  # which is now the joined op's first result, and already packed
             yield joined
 
 
@@ -113,11 +113,8 @@ def _merge_repeated_work(graph: fx.Graph) -> None:
     from_batch = {node for node in graph.find_nodes(op="placeholder") if node.name.startswith("batch")}
     for node in list(graph.nodes):
         is_repeatable = node.op == "call_function" and our_op(node) in (None, ops.own_rows, ops.all_gather)
-        if (
-            (is_repeatable or node.target == "size")
-            and node.all_input_nodes
-            and from_batch.issuperset(node.all_input_nodes)
-        ):
+        reads_only_batch = bool(node.all_input_nodes) and from_batch.issuperset(node.all_input_nodes)
+        if (is_repeatable or node.target == "size") and reads_only_batch:
             first_call = first_calls.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
             if first_call is node:
                 from_batch.add(node)

@@ -78,7 +78,7 @@ class _Sent(NamedTuple):
     device: torch.device
 
 
-class Given(NamedTuple):
+class CheckedWeights(NamedTuple):
     """The caller's tensors, once they have been checked, and the pieces of them that are our model's weights."""
 
     tensors: dict[str, Tensor]  # by the names that they came under
@@ -106,7 +106,7 @@ def _reporting_memory() -> Iterator[None]:
 
 
 @_reporting_memory()
-def checked(tensors: Iterable[tuple[str, Any]], checkpoint: Checkpoint, *, lasting: bool) -> Given:
+def checked(tensors: Iterable[tuple[str, Any]], checkpoint: Checkpoint, *, lasting: bool) -> CheckedWeights:
     """Take in named tensors, and check them against the checkpoint's model.
 
     Unless the tensors are `lasting`, one may change when the next is asked for. So all but parameters are then copied.
@@ -128,7 +128,7 @@ def checked(tensors: Iterable[tuple[str, Any]], checkpoint: Checkpoint, *, lasti
         pairs = ((a, b.to(a.device)) for a, b in zip(first, second, strict=True))
         return all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs)
 
-    return Given(kept, fitted(descriptions, checkpoint, have_same_values), devices[0])
+    return CheckedWeights(kept, fitted(descriptions, checkpoint, have_same_values), devices[0])
 
 
 @_reporting_memory()
@@ -179,17 +179,17 @@ class Handover:
         """Note that the ranks are new, and so lack all that has been sent."""
         self._missing = set(self._sent)
 
-    def send(self, given: Given, deliver: Deliver) -> None:
+    def send(self, update: CheckedWeights, deliver: Deliver) -> None:
         """Send new weights, and remember where each can be found again."""
         # Several weights can share a source, whose bytes count once.
-        staying = {id(sent.source): sent.source for name, sent in self._sent.items() if name not in given.pieces}
+        staying = {id(sent.source): sent.source for name, sent in self._sent.items() if name not in update.pieces}
         copied_bytes = sum(source.nbytes for source in staying.values() if isinstance(source, Tensor))
         kept: dict[str, Tensor | _Watched] = {}
 
         def source(name: str) -> Tensor:
             nonlocal copied_bytes
-            saved_as = given.pieces[name].saved_as
-            tensor = gathered(given.tensors[saved_as])
+            saved_as = update.pieces[name].saved_as
+            tensor = gathered(update.tensors[saved_as])
             if copied_bytes + tensor.nbytes <= COPIED_BYTES:
                 kept[saved_as] = tensor.clone()
                 copied_bytes += tensor.nbytes
@@ -197,9 +197,9 @@ class Handover:
                 kept[saved_as] = _Watched(tensor)
             return tensor
 
-        _send(given.pieces, source, given.device, deliver)
-        self._sent |= {name: _Sent(piece, kept[piece.saved_as], given.device) for name, piece in given.pieces.items()}
-        self._missing.difference_update(given.pieces)
+        _send(update.pieces, source, update.device, deliver)
+        self._sent |= {name: _Sent(piece, kept[piece.saved_as], update.device) for name, piece in update.pieces.items()}
+        self._missing.difference_update(update.pieces)
 
     def restore(self, deliver: Deliver) -> None:
         """Send again the weights that the ranks lack. Raises `InputError` if one has changed or gone since."""

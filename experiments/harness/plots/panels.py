@@ -50,17 +50,22 @@ def _set_scales(plot: Plot, axes: Any, points: "DataFrame") -> None:
         least_gap = (places[-1] - places[0]) / 12
         if all(right - left > least_gap for left, right in pairwise(places)):
             axes.set_xticks(xs, map(str, xs))
-    if not plot.log_y and ys and all(isinstance(y, int | float) and y >= 0 for y in ys) and (top := max(ys)):
-        top = max(top, *(points["y"] + points["above"]).dropna(), 0)
+    is_never_negative = all(isinstance(y, int | float) and y >= 0 for y in ys)
+    if not plot.log_y and is_never_negative and any(ys):
+        error_bar_tops = (points["y"] + points["above"]).dropna()
+        top = max([*ys, *error_bar_tops])
         axes.set_ylim(-0.04 * top, 1.08 * top)  # It starts at zero, so that a small difference looks small.
 
 
-def draw_lines(plot: Plot, axes: Any, panel: "DataFrame", styles: list[str]) -> dict[str, Any]:
-    """Draw a panel of lines, and return the legend's handles by label."""
+def draw_lines(plot: Plot, axes: Any, panel: "DataFrame", all_labels: list[str]) -> dict[str, Any]:
+    """Draw a panel of lines, and return the legend's handles by label.
+
+    A label's place in `all_labels`, which covers all panels, picks its colour and marker.
+    """
     handles = {}
     for label, points in panel.groupby("line", sort=False):
         xs = list(points["x"])
-        style = styles.index(label)
+        style = all_labels.index(label)
         handles[label] = axes.errorbar(
             xs,
             list(points["y"]),
@@ -76,7 +81,7 @@ def draw_lines(plot: Plot, axes: Any, panel: "DataFrame", styles: list[str]) -> 
     return handles
 
 
-def draw_bars(axes: Any, panel: "DataFrame", styles: list[str], longest: float) -> dict[str, Any]:
+def draw_bars(axes: Any, panel: "DataFrame", all_labels: list[str], longest: float) -> dict[str, Any]:
     """Draw a panel of horizontal bars, and return the legend's handles by label.
 
     A panel of zeros takes its scale from the `longest` bar of all panels.
@@ -91,7 +96,7 @@ def draw_bars(axes: Any, panel: "DataFrame", styles: list[str], longest: float) 
             list(bars["y"]),
             list(bars["height"]),
             align="edge",
-            color=COLOURS[styles.index(label) % len(COLOURS)],
+            color=COLOURS[all_labels.index(label) % len(COLOURS)],
             xerr=error_bars(bars),
             capsize=2,
         )

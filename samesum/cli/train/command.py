@@ -30,16 +30,19 @@ from samesum.engine import loaded_model
 from samesum.options import Options
 from samesum.trainer.trainer import require_own_folder
 
+# `train` leaves out the engine's flags that only sampling uses. It hides those that the trainer refuses.
 _FOR_SAMPLING = (*GROUPS["CUDA graphs and overlap"], *GROUPS["Batching"], *GROUPS["Adapters"], "calibration_prompts")
 _REFUSED = ("quantization", "enable_expert_parallel", "order", "size_limit", "order_above")
 
 
 def _say(message: str) -> None:
+    """Print to stderr, from only the first process of a launcher."""
     if is_first_process():
         print(message, file=sys.stderr)
 
 
 def _show(examples: Sequence[Example], count: int, tokenizer: Tokenizer) -> None:
+    """Print the first `count` examples, with their learned tokens marked."""
     for number, example in enumerate(examples[:count] if is_first_process() else (), 1):
         print(f"--- example {number}: {sum(example.learned)} of {len(example.tokens)} tokens are [[learned]]")
         print(marked(example, tokenizer), flush=True)
@@ -51,7 +54,9 @@ def _summary(examples: Sequence[Example]) -> str:
 
 
 def _warn_of_oversights(options: Options, schedule: Schedule) -> None:
-    last_step, warmup_steps = schedule.last_step, schedule.warmup_steps
+    """Warn of settings that are allowed, but are probably mistakes."""
+    last_step = schedule.last_step
+    warmup_steps = schedule.warmup_steps
     if options.model in PRESETS:
         warn(f"{options.model} is a preset with random weights; give --model to train a checkpoint")
     if warmup_steps > last_step:
@@ -73,19 +78,21 @@ def train(
     epochs: Annotated[int | None, Option(min=1, help="Passes through the data.", show_default="1")] = None,
     steps: Annotated[int | None, Option(min=1, help="In place of --epochs.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Examples in a step, over all replicas.")] = 8,
-    shuffle: Annotated[bool, Option(help="In each epoch, by --seed.")] = True,
+    shuffle: Annotated[bool, Option(help="Reorder the examples in each epoch, by --seed.")] = True,
     lora_r: LoraRank = None,
     lora_alpha: LoraAlpha = None,
     lora_target_modules: LoraTargets = None,
     frozen: Frozen = None,
     lr: Annotated[float, Option(help="AdamW's learning rate.")] = Recipe.lr,
     warmup_steps: Annotated[int, Option(min=0, help="Steps in which the learning rate rises from 0.")] = 0,
-    schedule: Annotated[str, Option(help="After those: constant, or to 0, linear or cosine.")] = "constant",
+    schedule: Annotated[str, Option(help="After warm-up: constant, or a linear or cosine decay.")] = "constant",
     betas: Annotated[tuple[float, float], Option(help="The moments' decay.", show_default="0.9 0.999")] = Recipe.betas,
     eps: Annotated[float, Option(help="Added to AdamW's divisor.")] = Recipe.eps,
     weight_decay: Annotated[float, Option(help="Of all but norms and biases.")] = Recipe.weight_decay,
     max_grad_norm: Annotated[float, Option(help="Clip to this, or with 0, not at all.")] = 1.0,
-    pack_tokens: Annotated[int, Option(min=1, help="The most in one forward and backward pass.")] = Recipe.pack_tokens,
+    pack_tokens: Annotated[
+        int, Option(min=1, help="The most tokens in one pass through the model.")
+    ] = Recipe.pack_tokens,
     recompute: Annotated[
         bool | None, Option(help="Keep fewer activations, and take longer.", show_default="off, or as saved")
     ] = None,
@@ -118,7 +125,7 @@ def train(
     with ExitStack() as stack:
         if out and is_first_process() and (folder_path(out) / LOCK).exists():
             stack.enter_context(sole_writer(folder_path(out)))  # before reading what another run may be replacing
-        out = out and settled(out)
+        out = out and settled(out)  # finishes a save that was killed while it moved its files
         trainer = stack.enter_context(open_trainer(options, out, recipe, trainer_flags))
         model = loaded_model(trainer)
         if out:

@@ -64,7 +64,7 @@ def _open_tensorboard(out: Path, steps_done: int, cleanup: ExitStack) -> Report:
 
 
 def _open_wandb(out: Path, choices: dict[str, Any], cleanup: ExitStack) -> Report:
-    """The id stays among the run's choices, so that a resumed run goes on in the same charts."""
+    """Open a run in wandb. Its id is kept in `choices`, so that a resumed run goes on in the same charts."""
     import wandb
 
     run_id = choices.setdefault("wandb_id", uuid.uuid4().hex[:12])

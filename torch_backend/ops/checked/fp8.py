@@ -1,4 +1,4 @@
-"""The FP8 ops.
+"""The public FP8 ops, which check their arguments and refuse a gradient.
 
 `a` is e4m3 [..., K] with `a_scale` as `quantize` gives it, or one scale for each row or for all. `b` is e4m3 [K, N],
 the transpose of what `quantize_weight` gives, and `b_scale` is the transpose of its scales.
@@ -19,7 +19,8 @@ from samesum.torch_backend.ops.gradients import without_backward
 from samesum.torch_backend.ops.matmuls.quantize import quantize_weight as unchecked_quantize_weight
 
 
-def _require(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+def _require_dtype_and_device(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise `InputError` unless the tensor has this dtype and device."""
     if (tensor.dtype, tensor.device) != (dtype, device):
         raise InputError(f"{name} is {describe(tensor)} on {tensor.device}; give {dtype_name(dtype)} on {device}")
 
@@ -29,7 +30,7 @@ def check_static_scale(x: Tensor, scheme: str, scale: Tensor | None) -> None:
     require_choice("dtype", dtype_name(x.dtype), DTYPES)
     fp8.check_static_scale(scheme, scale is not None)
     if scale is not None:
-        _require("the static scale", scale, torch.float32, x.device)
+        _require_dtype_and_device("the static scale", scale, torch.float32, x.device)
         if scale.numel() != 1:
             raise InputError(f"the static scale is {describe(scale)}; give one number")
 
@@ -48,13 +49,13 @@ def checked_factors(
     if weight.dim() != 2 or not a.dim() or weight.shape[1] != a.shape[-1]:
         raise InputError(f"cannot multiply {list(a.shape)} by a weight with (N, K) = {tuple(weight.shape)}")
     require_choice("dtype", dtype_name(dtype), DTYPES)
-    _require("the weight", weight, torch.float8_e4m3fn, a.device)
-    _require("the weight's scale", scales, torch.float32, a.device)
+    _require_dtype_and_device("the weight", weight, torch.float8_e4m3fn, a.device)
+    _require_dtype_and_device("the weight's scale", scales, torch.float32, a.device)
     outputs, inputs = weight.shape
     scales = scales if scales.dim() > 1 else scales.reshape(-1, 1)
     fp8.check_weight_scales(scheme, scales.shape, outputs, inputs, "the weight's scale, laid out as [N, K]")
     if bias is not None:
-        _require("the bias", bias, dtype, a.device)
+        _require_dtype_and_device("the bias", bias, dtype, a.device)
         if bias.shape != (outputs,):
             raise InputError(f"the bias is {describe(bias)}; give [{outputs}]")
     scales = scales if scheme == fp8.BLOCKWISE else scales[:, 0].expand(outputs)
@@ -75,8 +76,8 @@ def checked_operands(
     """Check the operands of `scaled_matmul`, and return the packed rows and the factors."""
     weight, scales = (x.T if x.dim() == 2 else x for x in (b, b_scale))
     factors = checked_factors(a, weight, scales, scheme, bias, leaves, dtype, unit)
-    _require("a", a, torch.float8_e4m3fn, b.device)
-    _require("a_scale", a_scale, torch.float32, a.device)
+    _require_dtype_and_device("a", a, torch.float8_e4m3fn, b.device)
+    _require_dtype_and_device("a_scale", a_scale, torch.float32, a.device)
     count = fp8.scales_per_row(scheme, a.shape[-1], leaves)
     fp8.check_row_scales(a_scale.shape, a.shape[:-1], count)
     return ops.pack(a, a_scale.expand(*a.shape[:-1], count)), factors

@@ -1,4 +1,4 @@
-"""A rank's rows of the sum over the ranks."""
+"""Defines `reduce_scatter`, which gives each rank its rows of the sum over the ranks, and `own_rows`."""
 
 import torch
 from torch import Tensor

@@ -24,7 +24,7 @@ from samesum.torch_backend.ops.fused.operands import (
     from_rows,
     fuses,
     term_as_rows,
-    term_of_outputs,
+    term_for_outputs,
     term_of_shard_rows,
 )
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
@@ -211,8 +211,8 @@ def _matmul_reduce_scatter(
     def move() -> None:
         workspace = channel.symmetric.workspace
         for chunk, out in zip(chunks, outs, strict=True):
-            part = factors.of_outputs(chunk)
-            chunk_term = term and term_of_outputs(term, chunk)
+            part = factors.for_outputs(chunk)
+            chunk_term = term and term_for_outputs(term, chunk)
             _scatter_kernel(rows, part.weight, part.bias, borders, part.scales, out, rank_sum, workspace, chunk_term)
 
     product = f"{dtype_name(dtype)}{[*x.shape[:-1], outputs]}"

@@ -35,7 +35,7 @@ class Factors(NamedTuple):
             return self
         return self._replace(weight=self.weight.to(x.dtype), bias=None if self.bias is None else self.bias.to(x.dtype))
 
-    def of_outputs(self, outputs: slice) -> "Factors":
+    def for_outputs(self, outputs: slice) -> "Factors":
         """Return the factors of some outputs, which start and stop at whole blocks."""
         scales = self.scales
         if scales is not None:
@@ -80,7 +80,7 @@ def term_of_shard_rows(term: LoraTerm, ranks: int, rows: slice) -> LoraTerm:
     return term._replace(h=select(term.h), slots=None if term.slots is None else select(term.slots))
 
 
-def term_of_outputs(term: LoraTerm, outputs: slice) -> LoraTerm:
+def term_for_outputs(term: LoraTerm, outputs: slice) -> LoraTerm:
     """Return an adapter's term for some outputs. A projection that has none of them becomes empty."""
     b = term.b[:, outputs]
     return term._replace(b=b, cuts=[min(max(cut - outputs.start, 0), b.shape[1]) for cut in term.cuts])

@@ -148,7 +148,7 @@ def _backward(
 
 
 def _unsaved(arguments: Mapping[str, Any]) -> list[str]:
-    """Only the norms need their input."""
+    """Name what the backward pass will not read: only the heads' norms need `qkv`."""
     return ["qkv"] if arguments["q_norm"] is None else []
 
 
