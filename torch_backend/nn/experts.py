@@ -99,7 +99,7 @@ class Router(Layer):
             "chosen_groups": spec.router.chosen_groups,
         }
         routes = ops.route(logits, real, chosen=spec.chosen, **rule)
-        if not self._is_differentiated(x):
+        if not self._is_differentiated(logits):  # they also show a weight that is computed, and so is no parameter
             return routes, None
         return routes, ops.route_weights(routes, logits=logits, **rule, group=self.layout.peers)
 

@@ -104,7 +104,7 @@ class Linear(Layer):
         )
 
     def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, lora: dict[str, Any]) -> Tensor:
-        """Run the matmul. Every projection of the engine, the trainer and the patch comes through here.
+        """Run the matmul. The engine, the trainer and the patch all come here, except for routed experts.
 
         PyTorch's matmuls take no adapter, so with one ours run in `off` mode too.
         """

@@ -11,7 +11,7 @@ from flax import nnx
 from samesum import Passes
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.tensors import HEAD
-from samesum.families import AttentionSpec, BlockSpec, MlpSpec, ModelSpec
+from samesum.families import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 from samesum.jax_reference import Transformer
 from samesum.jax_reference.model.parameters import weights_of
 from samesum.testing import assert_same_bits
@@ -147,6 +147,23 @@ def test_the_other_modes_have_nearly_the_same_gradients(invariance, cpu_ranks):
 def test_what_has_no_backward_pass_is_named(model, options, part):
     with pytest.raises(NotImplementedError, match=f"samesum's {part} has no backward pass"):
         nn.CausalLM.from_pretrained(model, layers=1, **options).logprobs([[1, 2, 3]])[0].sum().backward()
+
+
+def test_a_routers_computed_weight_gets_its_gradient_where_nothing_else_needs_one():
+    experts = nn.Experts(64, ExpertsSpec(count=8, chosen=3, width=32))
+    generator = torch.Generator().manual_seed(0)
+    for parameter in experts.parameters():
+        parameter.data.normal_(std=0.2, generator=generator)
+    x = torch.randn(7, 64, generator=generator).bfloat16()
+    experts(x).sum().backward()
+
+    weight = experts.gate.weight
+    source = weight.detach().requires_grad_()
+    del experts.gate.weight
+    experts.gate.weight = source.clone()
+    experts(x).sum().backward()
+    assert weight.grad.any()
+    assert_same_bits(source.grad, weight.grad)
 
 
 def test_sinks_and_expert_parallelism_are_refused_too(cpu_ranks):
