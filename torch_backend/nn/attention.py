@@ -161,7 +161,7 @@ class Attention(SelfAttention):
             extents=batch.extents,
             host_extents=batch.host_extents,
             pages=batch.pages,
-            scale=self._score_scale,
+            scale=spec.scale,
             version=self.layout.bits_version,
             window=spec.window,
             **self._rope_arguments(batch),

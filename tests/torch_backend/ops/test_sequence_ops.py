@@ -125,3 +125,15 @@ def test_the_three_compile_into_one_graph(device):
 
     inputs = [to_torch(x, device) for x in (Q, K, V, HEAD, np.arange(76), np.arange(76))]
     assert_same_bits(torch.compile(block, backend="aot_eager", fullgraph=True)(*inputs), block(*inputs))
+
+
+@pytest.mark.parametrize("scale", [None, 0.1])
+def test_attention_keeps_its_bits_and_gradients_when_compiled_with_dynamic_shapes(scale):
+    def results_of(attention):
+        inputs = [to_torch(x[:7]).requires_grad_() for x in (Q, K, V)]
+        heads = attention(*inputs, scale=scale)
+        return heads, *torch.autograd.grad(heads.sum(), inputs)
+
+    compiled = torch.compile(torch_backend.attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    for result, expected in zip(results_of(compiled), results_of(torch_backend.attention), strict=True):
+        assert_same_bits(result, expected)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from samesum.core.errors import require_positive_number
 from samesum.core.model.attention_arguments import checked_attention, require_heads
-from samesum.core.numerics.constants import score_scale
 from samesum.core.numerics.rope import Scaling, require_scaling
 from samesum.core.numerics.versions import chosen_version
 from samesum.core.scheduling.steps import pages_for
@@ -78,7 +77,7 @@ def attention(
         extents=extents,
         host_extents=host_extents,
         pages=pages,
-        scale=score_scale(head_size, scale),
+        scale=None if scale is None else float(scale),
         version=chosen_version(bits_version),
         window=window and int(window),
     )

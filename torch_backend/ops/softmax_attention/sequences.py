@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samesum.core.model.shards import kv_copies
-from samesum.core.numerics.constants import KEY_BLOCK, LEAVES
+from samesum.core.numerics.constants import KEY_BLOCK, LEAVES, score_scale
 from samesum.core.scheduling.batches import whole_sequences
 from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.arrays import table_on, to_torch
@@ -52,7 +52,7 @@ def _attention(
     extents: Tensor,
     host_extents: Tensor,
     pages: Tensor,
-    scale: float,
+    scale: float | None,
     version: int,
     window: int | None,
     positions: Tensor | None = None,
@@ -76,6 +76,7 @@ def _attention(
     sums = q.new_empty((len(q), heads, 2), dtype=torch.float32)
     attend = paged.on_gpu if q.is_cuda else paged.on_cpu
     skipped_heads = head_borders[0]
+    scale = score_scale(head_size, scale)
     out = attend(q, cache, extents, host_extents, pages, heads_per_kv, skipped_heads, scale, version, window, sums=sums)
     return out, sums, q, cache
 
@@ -109,10 +110,11 @@ def _backward(
     q: Tensor,
     cache: Tensor,
     qkv: Tensor | None,
+    head_size: int,
     head_borders: Sequence[int],
     heads_per_kv: int,
     host_extents: Tensor,
-    scale: float,
+    scale: float | None,
     version: int,
     window: int | None,
     positions: Tensor | None,
@@ -132,7 +134,7 @@ def _backward(
         host_extents=host_extents,
         head_borders=head_borders,
         heads_per_kv=heads_per_kv,
-        scale=scale,
+        scale=score_scale(head_size, scale),
         version=version,
         window=window,
     )
@@ -157,11 +159,13 @@ def _unsaved(arguments: Mapping[str, Any]) -> list[str]:
 # sum of its weights. `head_borders` are those of this rank's leaves, and count from the first query head that reads
 # its first KV head. With `positions`, it first does what `rope_to_cache` does. `group` names the ranks that share the
 # norms' weights, if there are others.
+# `scale` multiplies q.k, and defaults to 1 / sqrt(d). The op turns it into a `score_scale`, because torch.compile
+# makes NaN of that NumPy arithmetic when the head size is symbolic.
 attention = define(
     "attention(Tensor qkv, int head_size, int[] head_borders, int heads_per_kv, SymInt cache_pages, Tensor slots, "
-    "Tensor extents, Tensor host_extents, Tensor pages, float scale, int version, int? window, Tensor? positions=None, "
-    "Tensor? cos=None, Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, float eps=0.0) "
-    "-> (Tensor heads, Tensor sums, Tensor q, Tensor cache)",
+    "Tensor extents, Tensor host_extents, Tensor pages, float? scale, int version, int? window, "
+    "Tensor? positions=None, Tensor? cos=None, Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, "
+    "float eps=0.0) -> (Tensor heads, Tensor sums, Tensor q, Tensor cache)",
     cpu=_attention,
     fake=_results_like,
     backward=Backward(_backward, 'str group=""', _unsaved),
