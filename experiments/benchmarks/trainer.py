@@ -3,8 +3,6 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,12 +18,14 @@ from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, PassInputs, learn
 from samesum.core.training.packs import packs_of
 from samesum.core.training.recipe import Progress, Recipe
+from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 from samesum.experiments.benchmarks.limits import limit_row
 from samesum.experiments.benchmarks.suite import Row, require_gpu
 from samesum.experiments.benchmarks.training import head_loss
 from samesum.experiments.harness.timing import comparison, time_on_host
 from samesum.torch_backend import Group
 from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.nn.weights.readers import CheckpointReader
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.learner import TorchLearner
 
@@ -39,20 +39,23 @@ def _checkpoint(config: dict[str, Any]) -> Checkpoint:
     return Checkpoint("qwen3", read_spec({"model_type": "qwen3", "dtype": "bfloat16", **config}))
 
 
-def _tokens(checkpoint: Checkpoint, packs: int, length: int) -> np.ndarray:
+def random_sequences(checkpoint: Checkpoint, packs: int, length: int) -> np.ndarray:
     """Return random sequences [S length] that fill `packs` packs."""
     return np.random.default_rng(0).integers(checkpoint.spec.vocabulary, size=(packs * SEQUENCES_PER_PACK, length))
 
 
-class _OurTrainer:
-    """Our runner and learner on one rank, without the host's side of `Trainer`."""
+class OurTrainer:
+    """Our runner and learner on one rank, without the host's side of `Trainer`.
 
-    def __init__(self, group: Group, checkpoint: Checkpoint) -> None:
+    If `trainable` is an adapter, the checkpoint holds its matrices too.
+    """
+
+    def __init__(self, group: Group, checkpoint: Checkpoint, trainable: Trainable = WHOLE_MODEL) -> None:
         self.checkpoint = checkpoint
         self.settings = Settings(device=group.device.type)
         self.progress = Progress()
         self.runner = TorchRunner(self.checkpoint, self.settings, group, CacheSize(0, 0))
-        self.learner = TorchLearner(self.runner, self.settings)
+        self.learner = TorchLearner(self.runner, self.settings, trainable)
         self.learner.load(MASTERS, self.checkpoint)
 
     def step(self, tokens: np.ndarray) -> float:
@@ -63,69 +66,90 @@ class _OurTrainer:
         return learn(self.learner, PassInputs(packs), RECIPE, self.progress)
 
 
-def _baseline_step(
-    checkpoint: Checkpoint, config: dict[str, Any], tokens: np.ndarray, device: torch.device
-) -> Callable[[], float]:
-    """Return a function that takes one training step in transformers, and gives the gradient's norm.
-
-    It has fp32 masters under autocast, each layer compiled, fused AdamW, and a pack as the micro-batch.
-    """
+def baseline_model(checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Return the model of transformers that has this config, with the checkpoint's bf16 values held in `dtype`."""
     import transformers
 
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**config), dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    reader = CheckpointReader(checkpoint)
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(to_torch(checkpoint.read(name, "bfloat16")))
-    for module in (*model.model.layers, model.model.norm):
-        module.compile(dynamic=False, disable=device.type == "cpu")
-    compiled_loss = torch.compile(head_loss, dynamic=False, disable=device.type == "cpu")
-    batches = to_torch(tokens, device).split(SEQUENCES_PER_PACK)
-    optimizer = torch.optim.AdamW(model.train().parameters(), RECIPE.lr, weight_decay=0, fused=True)
+        whole = (slice(None),) * parameter.dim()
+        parameter.data.copy_(reader.read(name, whole, torch.bfloat16, device))
+    return model
 
-    def step() -> float:
+
+class BaselineTrainer:
+    """Trains those parameters of a model of transformers that require grad, which are fp32 masters under autocast.
+
+    It has each layer compiled, fused AdamW, and a pack as the micro-batch.
+    """
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._model = model.train()
+        self._device = device
+        for module in (*model.model.layers, model.model.norm):
+            module.compile(dynamic=False, disable=device.type == "cpu")
+        self._loss = torch.compile(head_loss, dynamic=False, disable=device.type == "cpu")
+        self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.optimizer = torch.optim.AdamW(self.trained.values(), RECIPE.lr, weight_decay=0, fused=True)
+
+    def step(self, tokens: np.ndarray) -> float:
+        """Take one step on the mean of the tokens' losses, and return the gradient's norm."""
+        model = self._model
+        batches = to_torch(tokens, self._device).split(SEQUENCES_PER_PACK)
         for ids in batches:
-            with torch.autocast(device.type, torch.bfloat16):
-                batch_loss = compiled_loss(model.model(ids, use_cache=False)[0], model.lm_head.weight, ids)
+            with torch.autocast(self._device.type, torch.bfloat16):
+                batch_loss = self._loss(model.model(ids, use_cache=False)[0], model.lm_head.weight, ids)
             (batch_loss / len(batches)).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        optimizer.zero_grad()
+        norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), 1)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         return norm.item()
 
-    return step
 
-
-def _timed(group: Group, side: str, make: Callable[[], Callable[[], float]]) -> tuple[float, list[float], Row]:
-    """Build one side's step with `make`, and return its first gradient norm, its times and its peak memory.
-
-    The two sides do not fit a card together, so each lives only within this call.
-    """
+def free_memory(group: Group) -> None:
+    """Free what an earlier trainer has left, and start a new peak. Two trainers do not fit a card together."""
     gc.collect()
-    on_gpu = group.device.type == "cuda"
-    if on_gpu:
+    if group.device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    step = make()
-    norm = step()
-    times = time_on_host(group, {side: lambda _: step()}, TURNS)[side]
-    peak = {f"{side}_peak_mib": round(torch.cuda.max_memory_allocated() / MIB)} if on_gpu else {}
-    return norm, times, peak
+
+
+def timed_steps(
+    group: Group, side: str, trainer: OurTrainer | BaselineTrainer, tokens: np.ndarray
+) -> tuple[list[float], Row]:
+    """Return the times of some steps, and on a GPU the column of this side's peak memory since `free_memory`."""
+    times = time_on_host(group, {side: lambda _: trainer.step(tokens)}, TURNS)[side]
+    if group.device.type != "cuda":
+        return times, {}
+    return times, {f"{side}_peak_mib": round(torch.cuda.max_memory_allocated() / MIB)}
+
+
+def require_like_norms(our_norm: float, their_norm: float) -> None:
+    """Assert that the norms of two trainers' gradients agree within 5%."""
+    assert abs(our_norm - their_norm) < 0.05 * their_norm, f"the gradients' norms are {our_norm} and {their_norm}"
 
 
 def whole_step(group: Group, config: dict[str, Any], packs: int, length: int) -> Row:
-    """Time a whole training step against transformers. Their first gradient norms must agree within 5%."""
+    """Time a whole training step against transformers. Their first gradient norms must agree."""
+    import transformers
+
     checkpoint = _checkpoint(config)
-    tokens = _tokens(checkpoint, packs, length)
+    tokens = random_sequences(checkpoint, packs, length)
 
-    def ours() -> Callable[[], float]:
-        trainer = _OurTrainer(group, checkpoint)
-        return lambda: trainer.step(tokens)
+    free_memory(group)
+    ours = OurTrainer(group, checkpoint)
+    our_norm = ours.step(tokens)
+    our_times, our_peak = timed_steps(group, "ours", ours, tokens)
+    del ours
 
-    norm, times, peak = _timed(group, "ours", ours)
-    baseline = partial(_baseline_step, checkpoint, config, tokens, group.device)
-    their_norm, their_times, their_peak = _timed(group, "peer", baseline)
-    assert abs(norm - their_norm) < 0.05 * their_norm, f"the gradients' norms are {norm} and {their_norm}"
-    return comparison(group, {"ours": times, "compiled transformers": their_times}) | peak | their_peak
+    free_memory(group)
+    model = baseline_model(checkpoint, transformers.Qwen3Config(**config), torch.float32, group.device)
+    theirs = BaselineTrainer(model, group.device)
+    require_like_norms(our_norm, theirs.step(tokens))
+    their_times, their_peak = timed_steps(group, "peer", theirs, tokens)
+    return comparison(group, {"ours": our_times, "compiled transformers": their_times}) | our_peak | their_peak
 
 
 def wait_for_rollout(group: Group, config: dict[str, Any], length: int, cached_tokens: int) -> Row:
@@ -134,10 +158,10 @@ def wait_for_rollout(group: Group, config: dict[str, Any], length: int, cached_t
     It includes allocating the KV cache again, which had to give way to the step.
     """
     require_gpu(group)
-    ours = _OurTrainer(group, _checkpoint(config))
+    ours = OurTrainer(group, _checkpoint(config))
     waits = []
     for _ in range(1 + TURNS):
-        ours.step(_tokens(ours.checkpoint, 1, length))
+        ours.step(random_sequences(ours.checkpoint, 1, length))
         group.synchronize()
         started = time.perf_counter()
         ours.runner.reserve(CacheSize(pages_for(cached_tokens), length))
@@ -150,10 +174,10 @@ def memory_growth(group: Group, config: dict[str, Any], length: int, packs: int,
     """Measure the peak memory of the last of `steps` steps of `packs` packs, over that of a step of two packs."""
     require_gpu(group)
     gc.collect()  # Otherwise an earlier case's weights would count in the first peak.
-    ours = _OurTrainer(group, _checkpoint(config))
+    ours = OurTrainer(group, _checkpoint(config))
     peaks = []
     for count in (2, *[packs] * steps):
         torch.cuda.reset_peak_memory_stats()
-        ours.step(_tokens(ours.checkpoint, count, length))
+        ours.step(random_sequences(ours.checkpoint, count, length))
         peaks.append(torch.cuda.max_memory_allocated())
     return limit_row(peaks[-1] / peaks[0], "times", at_most=1.01, samples={"bytes": [peaks[0], peaks[-1]]})

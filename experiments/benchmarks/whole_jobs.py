@@ -1,19 +1,21 @@
 """Times whole jobs on one engine, in a process of its own: `python -m ... ENGINE FOLDER DEVICE SEED [QUANTIZATION]`.
 
 FOLDER has the model's config.json and `jobs.json`, and gets `seconds.json`. Every call has new prompts, so that it
-finds none cached.
+finds none cached. If FOLDER has a PEFT adapter in `adapter/`, every request runs with that.
 """
 
 import json
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 START_UP = "start-up"
+ADAPTER = "adapter"  # its name, and that of its folder
 Generate = Callable[..., object]  # It takes prompts, and vLLM's sampling parameters as keywords.
 
 
@@ -32,7 +34,11 @@ def _samesum(folder: Path, device: str, quantization: str | None) -> Generate:
     """Start our engine with dummy weights, and return its `generate`."""
     from samesum import Engine
 
-    return Engine(folder, load_format="dummy", device=device, quantization=quantization).generate
+    engine = Engine(folder, load_format="dummy", device=device, quantization=quantization)
+    if not (folder / ADAPTER).exists():
+        return engine.generate
+    engine.load_adapter(ADAPTER, folder / ADAPTER)
+    return partial(engine.generate, adapter=ADAPTER)
 
 
 class DeepSeekRouters:
@@ -59,14 +65,24 @@ def _vllm(folder: Path, _: str, quantization: str | None) -> Generate:
     from vllm import LLM, SamplingParams  # type: ignore[import-not-found, unused-ignore]
 
     is_deepseek = "deepseek" in json.loads((folder / "config.json").read_text())["model_type"]
-    extension = {"worker_extension_cls": f"{__spec__.name}.{DeepSeekRouters.__name__}"} if is_deepseek else {}
-    model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, quantization=quantization, **extension)
+    options: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True, "quantization": quantization}
+    if is_deepseek:
+        options["worker_extension_cls"] = f"{__spec__.name}.{DeepSeekRouters.__name__}"
+    lora_request = None
+    if (folder / ADAPTER).exists():
+        from vllm.lora.request import LoRARequest  # type: ignore[import-not-found, unused-ignore]
+
+        rank = json.loads((folder / ADAPTER / "adapter_config.json").read_text())["r"]
+        options |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+        lora_request = LoRARequest(lora_name=ADAPTER, lora_int_id=1, lora_path=str(folder / ADAPTER))
+    model = LLM(str(folder), **options)
     if is_deepseek:
         model.collective_rpc(DeepSeekRouters.spread_tokens.__name__)
 
     def generate(prompts: list[list[int]], **sampling: Any) -> object:
         params = SamplingParams(**sampling, detokenize=False, logprobs=0 if "n" in sampling else None)
-        return model.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return model.generate(inputs, params, use_tqdm=False, lora_request=lora_request)
 
     return generate
 

@@ -13,7 +13,7 @@ from samesum.core.arrays import as_numpy
 from samesum.core.training.recipe import Recipe
 from samesum.engine import Engine
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.examples.sums import LEARNING_RATE, SMOLLM2, TEMPERATURE, advantages, problems, reward
+from samesum.experiments.examples.sums import LEARNING_RATE, SMOLLM2, TEMPERATURE, loss_weights, problems, reward
 from samesum.experiments.harness.runner import Case
 from samesum.trainer import Trainer
 
@@ -103,10 +103,7 @@ def _theirs(options: dict[str, Any], _: int, dp: int) -> Iterator[Setup]:
 
 
 def _step(setup: Setup, size: Size, seed: int) -> dict[str, float]:
-    """Take one GRPO step, and return its mean reward and the mean gap between the trainer's and sampler's logprobs.
-
-    On-policy, GRPO's gradient is that of the logprobs, weighted by the advantages.
-    """
+    """Take one GRPO step, and return its mean reward and the mean gap between the trainer's and sampler's logprobs."""
     texts, answers = problems(size.prompts, seed)
     options: dict[str, Any] = {"temperature": TEMPERATURE, "seed": seed, "logprobs_mode": "processed_logprobs"}
     samples = setup.sampler.generate(texts, n=size.group, max_tokens=size.tokens, **options)
@@ -114,12 +111,7 @@ def _step(setup: Setup, size: Size, seed: int) -> dict[str, float]:
         reward(sample.text or str(sample.token_ids), answers[index // size.group])
         for index, sample in enumerate(samples)
     ]
-    token_weights = advantages(rewards, size.group) / sum(len(sample.token_ids) for sample in samples)
-    # The prompt's tokens have no weight in the loss.
-    weights = [
-        np.repeat([0, weight], [len(sample.prompt_token_ids) - 1, len(sample.token_ids)]).astype(np.float32)
-        for sample, weight in zip(samples, token_weights, strict=True)
-    ]
+    weights = loss_weights(samples, rewards, size.group)
     trainer_logprobs = setup.learn([sample.prompt_token_ids + sample.token_ids for sample in samples], weights)
     gaps = [
         np.subtract(logprobs[-len(sample.logprobs) :], sample.logprobs)

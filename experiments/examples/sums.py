@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from samesum import Generation
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPERATURE = 0.8
 LEARNING_RATE = 3e-5  # at 1e-5, rounding to bf16 hides most of the first steps
@@ -32,3 +34,15 @@ def advantages(rewards: Sequence[float], group: int) -> np.ndarray:
     mean = grouped.mean(1, keepdims=True)
     deviation = grouped.std(1, ddof=1, keepdims=True)
     return ((grouped - mean) / (deviation + 1e-4)).ravel()
+
+
+def loss_weights(samples: Sequence[Generation], rewards: Sequence[float], group: int) -> list[np.ndarray]:
+    """Return the weights that `Trainer.step` takes for each sample's prompt and answer, to make a step of GRPO.
+
+    On-policy, GRPO's gradient is that of the answers' mean logprob, weighted by the advantages. A prompt has no weight.
+    """
+    token_weights = advantages(rewards, group) / sum(len(sample.token_ids) for sample in samples)
+    return [
+        np.repeat([0, weight], [len(sample.prompt_token_ids) - 1, len(sample.token_ids)]).astype(np.float32)
+        for sample, weight in zip(samples, token_weights, strict=True)
+    ]

@@ -6,12 +6,13 @@ from functools import partial
 from itertools import islice, product
 from typing import Any
 
+from samesum.core.adapters.lora import LoRA
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
 from samesum.experiments import Context, Plot, main
-from samesum.experiments.benchmarks import attention, collectives, limits, matmuls, models, trainer, training
+from samesum.experiments.benchmarks import attention, collectives, limits, lora, matmuls, models, trainer, training
 from samesum.experiments.benchmarks.suite import TOKENS, Benchmark, Row, experiment_of, matmuls_of
 
 MODEL = "llama-3.1-8b"
@@ -23,6 +24,7 @@ SIZES = {
 }
 NORM_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128)
 BATCHES = (1, 8, 64)
+LORA_PART = "lora"
 
 
 def all_reduces(ranks: int) -> Iterator[Benchmark]:
@@ -151,6 +153,23 @@ def _trainer(config: dict[str, Any] = training.QWEN3_1_7B, length: int = 1024) -
     yield Benchmark("training-memory", "200 steps", 1, partial(trainer.memory_growth, **shape, packs=2, steps=200))
 
 
+def _lora(context: Context) -> Iterator[Benchmark]:
+    """Yield a LoRA step against PEFT, and the memory of rollouts with a step. A small run takes tiny models."""
+    is_small = context.quick or context.device == "cpu"
+    dense, with_experts = ("tiny", "tiny-moe") if is_small else (MODEL, "qwen3-30b-a3b")
+    size = lora.SMALL_ROLLOUTS if is_small else lora.Rollouts()
+    rank_16 = LoRA(r=16)
+    step = partial(lora.whole_step, model=dense, lora=rank_16, packs=2, length=size.length)
+    yield Benchmark("lora-step", f"{dense}, 2 packs of {size.pack_tokens} tokens", 1, step)
+
+    memory = partial(lora.memory, device=context.device, size=size)
+    yield Benchmark("lora-memory", dense, 0, partial(memory, dense, rank_16, recompute=False))
+    # Without recomputation, a pack does not fit in 80 GB beside the 30B's weights.
+    experts_at_rank_2 = replace(rank_16, rank_pattern={r"experts\.\d+\.\w+": 2})
+    row = partial(memory, with_experts, experts_at_rank_2, recompute=True)
+    yield Benchmark("lora-memory", f"{with_experts}, experts at rank 2, recompute", 0, row)
+
+
 PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
     "kernels": _kernels,
     "fused": _fused,
@@ -176,6 +195,9 @@ def _quick() -> Iterator[Benchmark]:
 
 def benchmarks(context: Context) -> Iterator[Benchmark]:
     """Yield the benchmarks of one part, of a quick run, or of a full run."""
+    if context.part == LORA_PART:
+        yield from _lora(context)
+        return
     if context.part:
         yield from PARTS[context.part]()
         return
@@ -209,10 +231,12 @@ WHOLE_STEPS = replace(AGAINST_BASELINE, y_label="µs a step", where={"kernel": [
 
 def plot_of(context: Context) -> Plot:
     """Show the whole steps of a full run, and in a smaller one every case that is timed against a baseline."""
+    if context.part == LORA_PART:
+        return replace(WHOLE_STEPS, where={"kernel": "lora-step"})
     return AGAINST_BASELINE if context.part or context.quick else WHOLE_STEPS
 
 
-EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), plot=plot_of, parts=tuple(PARTS))
+EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), plot=plot_of, parts=(*PARTS, LORA_PART))
 
 
 if __name__ == "__main__":

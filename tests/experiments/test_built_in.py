@@ -210,7 +210,7 @@ class LLM:
     def __init__(self, folder, **options):
         assert os.path.exists(f"{folder}/config.json") and options["load_format"] == "dummy"
 
-    def generate(self, prompts, params, use_tqdm):
+    def generate(self, prompts, params, use_tqdm, lora_request):
         if os.environ["VLLM_BATCH_INVARIANT"] == os.environ["FAILING_MODE"]:
             raise ValueError("no such kernel")
 """
