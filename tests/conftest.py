@@ -69,7 +69,17 @@ GPU_PARTS = {
     "families": ("model_parts", "latent"),
     "engine": ("adapters", "engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
     "training": ("gradients", "model_gradients", "patch", "patch_peft", "head_scores"),
-    "trainer": ("lora_trainer", "trainer", "trained_parts", "calls", "optimizer", "saved", "accidents", "filters"),
+    "trainer": (
+        "lora_trainer",
+        "trainer",
+        "trained_parts",
+        "calls",
+        "optimizer",
+        "saved",
+        "accidents",
+        "filters",
+        "grpo",
+    ),
     "node": ("doctor", "multi_gpu"),
     "commands": (),
 }

@@ -120,8 +120,9 @@ def timed_steps(
     group: Group, side: str, trainer: OurTrainer | BaselineTrainer, tokens: np.ndarray
 ) -> tuple[list[float], Row]:
     """Return the times of some steps, and on a GPU the column of this side's peak memory since `free_memory`."""
-    times = time_on_host(group, {side: lambda _: trainer.step(tokens)}, TURNS)[side]
-    if group.device.type != "cuda":
+    on_gpu = group.device.type == "cuda"
+    times = time_on_host(group, {side: lambda _: trainer.step(tokens)}, TURNS if on_gpu else 1)[side]
+    if not on_gpu:
         return times, {}
     return times, {f"{side}_peak_mib": round(torch.cuda.max_memory_allocated() / MIB)}
 

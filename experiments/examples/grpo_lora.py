@@ -16,7 +16,7 @@ from samesum import Generation, LoRA, Trainer
 from samesum.experiments.examples.sums import SMOLLM2, TEMPERATURE, loss_weights, problems, reward
 
 LORA = LoRA(r=16, alpha=32)
-LEARNING_RATE = 5e-4
+LEARNING_RATE = 5e-4  # With PEFT on a CPU, the reward rose more slowly at 2e-4, and fell again at 1e-3.
 PACK_TOKENS = 256  # A step then has several packs, for the DP replicas to share.
 
 
@@ -58,7 +58,8 @@ def train(trainer: Trainer, size: Size) -> Iterator[Step]:
         )
         rewards = [reward(_text(sample), answers[index // size.group]) for index, sample in enumerate(samples)]
         sequences = [sample.prompt_token_ids + sample.token_ids for sample in samples]
-        step = trainer.step(sequences, loss_weights(samples, rewards, size.group), temperature=TEMPERATURE)
+        weights = [row.tolist() for row in loss_weights(samples, rewards, size.group)]
+        step = trainer.step(sequences, weights, temperature=TEMPERATURE)
         log_ratios = [
             np.subtract(logprobs[-len(sample.token_ids) :], sample.logprobs)
             for sample, logprobs in zip(samples, step.logprobs, strict=True)

@@ -159,8 +159,9 @@ def _lora(context: Context) -> Iterator[Benchmark]:
     dense, with_experts = ("tiny", "tiny-moe") if is_small else (MODEL, "qwen3-30b-a3b")
     size = lora.SMALL_ROLLOUTS if is_small else lora.Rollouts()
     rank_16 = LoRA(r=16)
-    step = partial(lora.whole_step, model=dense, lora=rank_16, packs=2, length=size.length)
-    yield Benchmark("lora-step", f"{dense}, 2 packs of {size.pack_tokens} tokens", 1, step)
+    packs = 1 if is_small else 2
+    step = partial(lora.whole_step, model=dense, lora=rank_16, packs=packs, length=size.length)
+    yield Benchmark("lora-step", f"{dense}, {packs} x {size.pack_tokens} tokens", 1, step)
 
     memory = partial(lora.memory, device=context.device, size=size)
     yield Benchmark("lora-memory", dense, 0, partial(memory, dense, rank_16, recompute=False))
