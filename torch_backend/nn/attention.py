@@ -12,7 +12,7 @@ from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.layout import Layout
-from samesum.torch_backend.nn.linear import Linear, ProjectionShard, Weight
+from samesum.torch_backend.nn.linear import Linear, ProjectionShard, Weight, project
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.self_attention import SelfAttention
 
@@ -70,7 +70,7 @@ class QkvLinear(Linear):
     def with_kv_copies(self, x: Tensor, adapter_slots: Tensor | None) -> Tensor:
         """Project [T D] into [T (heads + 2 copies) d], as `ops.attention` takes it."""
         if not self._shares_kv_heads:
-            return self(x, adapter_slots)
+            return project(self, x, adapter_slots)
         query_rows = len(self.projections[0].rows)
         weight: Weight = self.weight
         if isinstance(weight, list):
@@ -131,7 +131,7 @@ class Attention(SelfAttention):
     def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         spec = self.spec
         slots = batch.window_slots if spec.window else batch.slots
-        qkv = self.qkv_proj(x, batch.adapter_slots)
+        qkv = project(self.qkv_proj, x, batch.adapter_slots)
         q = ops.rope_to_cache(qkv, slots=slots, cache=cache, **self._rope_arguments(batch))
         arguments = {
             "extents": batch.extents,

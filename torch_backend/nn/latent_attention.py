@@ -10,7 +10,7 @@ from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.layout import Layout
-from samesum.torch_backend.nn.linear import Linear, ProjectionShard
+from samesum.torch_backend.nn.linear import Linear, ProjectionShard, project
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.self_attention import SelfAttention
 
@@ -56,7 +56,7 @@ class LatentAttention(SelfAttention):
         cos, sin = self._rope_tables(batch)
         rope = {"positions": batch.positions, "cos": cos, "sin": sin, "interleaved": latent.interleaved}
         q = ops.compress(
-            self.qkv_proj(x, batch.adapter_slots),
+            project(self.qkv_proj, x, batch.adapter_slots),
             q_norm=self.q_a_layernorm.weight if self.q_a_layernorm else None,
             kv_norm=self.kv_a_layernorm.weight,
             eps=latent.norm_eps,
@@ -65,7 +65,7 @@ class LatentAttention(SelfAttention):
             **rope,
         )
         if self.q_b_proj:
-            q = self.q_b_proj(q, batch.adapter_slots)
+            q = project(self.q_b_proj, q, batch.adapter_slots)
         heads = ops.latent_attention(
             ops.absorb(q, self.kv_b_proj.weight, size=self.spec.head_size, **rope),
             cache,

@@ -139,6 +139,11 @@ class Linear(Layer):
         return f"{self.inputs} -> {outputs}, held: {list(self.weight.shape)}"
 
 
+def project(layer: Linear, x: Tensor, adapter_slots: Tensor | None) -> Tensor:
+    """Call a linear layer. Without adapters it gets x alone, so a user's module can stand in its place."""
+    return layer(x) if getattr(layer, "lora", None) is None else layer(x, adapter_slots)
+
+
 def quantized(layer: Linear, x: Tensor) -> Tensor:
     """Return x as the layer's matmul takes it: as packed FP8 rows, or as it is."""
     if not layer.scheme:

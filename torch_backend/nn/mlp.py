@@ -7,7 +7,7 @@ from samesum.core.model.spec import ActivationSpec, MlpSpec, require_part
 from samesum.core.numerics.constants import fp32
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.layout import Layout
-from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
+from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear, project
 from samesum.torch_backend.ops.rows.glu import activate
 from samesum.torch_backend.ops.rows.times import scaled
 
@@ -33,5 +33,5 @@ class Mlp(Layer):
 
     def forward(self, x: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         """Transform each row of [..., D], into [..., D] on every rank. `adapter_slots` is that of a `Batch`."""
-        hidden = activated(self.gate_up_proj(x, adapter_slots), self.spec.activation)
-        return self.down_proj(scaled(hidden, self.output_scale), adapter_slots)
+        hidden = activated(project(self.gate_up_proj, x, adapter_slots), self.spec.activation)
+        return project(self.down_proj, scaled(hidden, self.output_scale), adapter_slots)

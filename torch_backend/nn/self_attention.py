@@ -9,7 +9,7 @@ from samesum.core.numerics.constants import fp32
 from samesum.torch_backend.nn.batch import Batch, require_batch, table_key
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.layout import Layout
-from samesum.torch_backend.nn.linear import ProjectionShard, RowParallelLinear
+from samesum.torch_backend.nn.linear import ProjectionShard, RowParallelLinear, project
 from samesum.torch_backend.ops.checked.dense import require_shape
 from samesum.torch_backend.ops.gradients import refuse_gradient
 from samesum.torch_backend.ops.rows.times import scaled
@@ -71,7 +71,7 @@ class SelfAttention(Layer):
             heads = self._attend_with_gradient(x, batch, cache)
         else:
             heads = self._attend_over_cache(x, batch, new_cache(self, batch.cache_pages) if cache is None else cache)
-        return self.o_proj(scaled(heads, self.output_scale), batch.adapter_slots)
+        return project(self.o_proj, scaled(heads, self.output_scale), batch.adapter_slots)
 
     def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:
         self._require_rows(x, self.width, flat=True)

@@ -11,6 +11,7 @@ from samesum.torch_backend.ops.gradients import Backward
 from samesum.torch_backend.ops.registration import Form, register_backward, register_refusal
 
 COLLECTIVES: set[Any] = set()
+FORWARD_ARGUMENT_COUNTS: dict[Any, int] = {}  # by op. Its later arguments are for the backward pass alone.
 _LIBRARY = torch.library.Library("samesum", "DEF")
 _AUTOGRAD_LIBRARIES: list[torch.library.Library] = []  # a registration ends when its library is collected
 
@@ -77,6 +78,7 @@ def define(
         schema = schema.replace(") ->", f", {backward.arguments}) ->")
     name = _LIBRARY.define(schema)
     op = getattr(torch.ops.samesum, name).default
+    FORWARD_ARGUMENT_COUNTS[op] = argument_count
     forms = {
         DispatchKey.CPU: _as_kernel(cpu, argument_count),
         DispatchKey.CUDA: _as_kernel(cuda or cpu, argument_count),

@@ -11,7 +11,7 @@ from torch import fx, nn
 from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, SP, Passes, TokenRange
 from samesum.torch_backend.passes.async_tp import async_tp
 from samesum.torch_backend.passes.epilogues import EPILOGUES, epilogues
-from samesum.torch_backend.passes.graphs import PassReport
+from samesum.torch_backend.passes.graphs import PassReport, shorten_calls
 from samesum.torch_backend.passes.norm_fusion import norm_fusion
 from samesum.torch_backend.passes.overlap import overlap
 from samesum.torch_backend.passes.sequence_parallel import sequence_parallel
@@ -55,6 +55,7 @@ class RangedModel:
             sites = {report.name: report.sites for report in rewrite(graph, token_range.passes, passes)}
             if joins_ops:
                 sites[EPILOGUES] = epilogues(graph).sites
+            shorten_calls(graph)
             if overlaps:
                 interleaved, collectives = overlap(graph)
                 self._forms[token_range, True] = Form(

@@ -13,6 +13,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from samesum.core.numerics.orders import as_order
 from samesum.torch_backend import ops
+from samesum.torch_backend.ops.library import FORWARD_ARGUMENT_COUNTS
 
 ALL_REDUCES = (ops.all_reduce, ops.library_all_reduce)
 _FUNCTIONAL_MODULES = ("builtins", "math", "torch", "torch._C._nn", "torch.functional", "torch.nn.functional")
@@ -61,16 +62,28 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def add_call(graph: fx.Graph, op: Any, *sources: Mapping[str, Any], **args: Any) -> fx.Node:
-    """Add a call of `op`. It takes each argument by name: from `args`, or else the first of `sources` that has it.
-
-    The node holds them by position, which the dispatcher parses faster.
-    """
+    """Add a call of `op`. It takes each argument by name: from `args`, or else the first of `sources` that has it."""
     by_name = ChainMap(args, *sources)  # type: ignore[arg-type]
     values = [
         by_name.get(argument.name, argument.default_value) if argument.has_default_value() else by_name[argument.name]
         for argument in op._schema.arguments
     ]
     return graph.call_function(op, tuple(values))
+
+
+def shorten_calls(graph: fx.Graph) -> None:
+    """Make our ops' calls cheap for the dispatcher to parse, in a graph that needs no backward pass.
+
+    The arguments go by position, without those for the backward pass, and without the last ones if they are defaults.
+    """
+    for node in graph.nodes:
+        if (op := our_op(node)) and op in FORWARD_ARGUMENT_COUNTS:
+            by_name = arguments(node)
+            passed = list(op._schema.arguments[: FORWARD_ARGUMENT_COUNTS[op]])
+            while passed[-1].has_default_value() and by_name[passed[-1].name] == passed[-1].default_value:
+                passed.pop()
+            node.args = tuple(by_name[argument.name] for argument in passed)
+            node.kwargs = {}
 
 
 def split_of(node: fx.Node) -> dict[str, Any]:

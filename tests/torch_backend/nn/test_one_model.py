@@ -15,7 +15,7 @@ from samesum.core.training.learner import PassInputs
 from samesum.core.training.packs import packs_of
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops
-from samesum.torch_backend.nn import Layout, RMSNorm
+from samesum.torch_backend.nn import CausalLM, Layout, RMSNorm
 from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.learner import TorchLearner
@@ -115,3 +115,12 @@ def test_a_parameter_can_ask_for_a_gradient_in_fp32():
     [wide] = torch.autograd.grad(norm(x).sum(), norm.weight)
     assert_same_bits(wide.bfloat16(), rounded)
     assert not torch.equal(wide, rounded.float())
+
+
+def test_a_module_that_takes_x_alone_can_stand_in_for_a_projection():
+    model = CausalLM.from_pretrained("tiny", layers=1)
+    [expected] = model.logprobs([TOKENS])
+    block = model.blocks[0]
+    block.mlp.down_proj = torch.nn.Sequential(block.mlp.down_proj)
+    block.self_attn.o_proj = torch.nn.Sequential(block.self_attn.o_proj)
+    assert_same_bits(model.logprobs([TOKENS])[0], expected)
