@@ -207,13 +207,18 @@ class Rank:
         spec = self.spec.blocks[0].attention
         latent, heads = spec.latent, len(self._shard.heads(spec))
         cache = self._empty(2, 64, latent.width)
-        turning = (indices(tokens), floats(tokens, latent.rope_size // 2), floats(tokens, latent.rope_size // 2), True)
+        rope_arguments = (
+            indices(tokens),
+            floats(tokens, latent.rope_size // 2),
+            floats(tokens, latent.rope_size // 2),
+            True,
+        )
         queries = latent.query_rank or heads * spec.head_size
         query_norm = self._empty(queries) if latent.query_rank else None
         x = self._empty(tokens, queries + latent.width)
-        compress(x, query_norm, self._empty(latent.kv_rank), EPS, indices(tokens), cache, *turning)
+        compress(x, query_norm, self._empty(latent.kv_rank), EPS, indices(tokens), cache, *rope_arguments)
         weight = self._empty(heads * (spec.head_size - latent.rope_size + latent.value_size), latent.kv_rank)
-        q = by_head.absorb(self._empty(tokens, heads * spec.head_size), weight, spec.head_size, *turning)
+        q = by_head.absorb(self._empty(tokens, heads * spec.head_size), weight, spec.head_size, *rope_arguments)
         extents = torch.tensor([[0, tokens, tokens]], dtype=torch.int32)
         pages = indices(1, 64, dtype=torch.int32)
         latents = latent_attention(q, cache, extents, extents, pages, latent.kv_rank, spec.score_scale, BITS_VERSION)

@@ -12,7 +12,7 @@ import triton.language as tl
 from samesum.torch_backend.kernels import activation, chaining, device, launcher, matmul, products, rope
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import halves, paired, store_rows, tile_position, tile_product
-from samesum.torch_backend.kernels.rope import Turning
+from samesum.torch_backend.kernels.rope import RopeTensors
 from samesum.torch_backend.kernels.tiles import specialised_tile
 from samesum.torch_backend.lora import LoraTerm
 
@@ -27,7 +27,7 @@ def _rope_and_store(tile, rope_tensors, rows, row_mask, column, heads, kv_heads,
     low, high = halves(tile)
     if head < heads + kv_heads:
         cos, sin = rope.angles(rope_tensors, rows, row_mask, columns, HEAD_SIZE)
-        low, high = rope.turned(low, high, cos, sin)
+        low, high = rope.rotated(low, high, cos, sin)
     head_pointers, is_stored = rope.destinations(rope_tensors, rows, row_mask, head, heads, kv_heads, HEAD_SIZE)
     tl.store(head_pointers + columns, low, is_stored)
     tl.store(head_pointers + HEAD_SIZE // 2 + columns, high, is_stored)
@@ -73,7 +73,7 @@ def _try_fused(
     bias: torch.Tensor | None,
     scales: torch.Tensor | None,
     out: torch.Tensor,
-    rope_tensors: Turning | None,
+    rope_tensors: RopeTensors | None,
     lora: LoraTerm | None,
 ) -> bool:
     """Fill `out` from one kernel: the matmul with RoPE, or with SwiGLU if there are no `rope_tensors`.
@@ -93,7 +93,7 @@ def _try_fused(
         if tile.transposed:
             return False
         return specialised.multiply(
-            x, weight, None, borders, scales, [out.flatten(1)], apart=apart, turning=rope_tensors, lora=lora
+            x, weight, None, borders, scales, [out.flatten(1)], apart=apart, rope_tensors=rope_tensors, lora=lora
         )
     if rope_tensors and m > MAX_FUSED_ROPE_ROWS:
         return False
@@ -154,7 +154,7 @@ def linear_rope(
     heads = weight.shape[0] // head_size - 2 * kv_heads
     q = cache.new_empty((x.shape[0], heads, head_size))
     if _try_fused(
-        x, weight, bias, scales, out=q, rope_tensors=Turning(positions, slots, cos, sin, q, cache), lora=lora
+        x, weight, bias, scales, out=q, rope_tensors=RopeTensors(positions, slots, cos, sin, q, cache), lora=lora
     ):
         return q
     qkv = matmul.multiply(x, weight, bias, borders=(0, weight.shape[1]), scales=scales, dtype=q.dtype, lora=lora)

@@ -19,7 +19,7 @@ HEADS = 16  # in one block
 _PAGE = tl.constexpr(KEY_BLOCK)
 
 
-class Turning(NamedTuple):
+class RopeTensors(NamedTuple):
     """The tensors that RoPE reads and writes beside its input."""
 
     positions: Any  # [T]
@@ -44,7 +44,7 @@ def _normed(x, scale, weights):
 
 
 @triton.jit
-def turned(low, high, cos, sin):
+def rotated(low, high, cos, sin):
     """Rotate the two halves of a head. The products and their sum round to fp32, and the result to the dtype."""
     x, y = low.to(tl.float32), high.to(tl.float32)
     return (x * cos - y * sin).to(low.dtype), (y * cos + x * sin).to(low.dtype)
@@ -100,7 +100,7 @@ def _rope(
         high = _normed(high, scale, tl.load(weight_pointers + HALF, mask))
 
     cos, sin = angles(tensors, token, token_mask=True, columns=columns % HALF, HEAD_SIZE=HEAD_SIZE)
-    low, high = turned(low, high, cos, sin)
+    low, high = rotated(low, high, cos, sin)
 
     targets, is_stored = destinations(tensors, token, True, head, heads, kv_heads, HEAD_SIZE)
     tl.store(targets + columns, tl.where(head < heads + kv_heads, low, raw_low), is_stored & mask)
@@ -120,13 +120,13 @@ def rope(
 ) -> torch.Tensor:
     """Return the rotated queries [T heads d] of qkv [T (heads + 2 kv) d], and write its keys and values to the cache.
 
-    It takes both norms' weights [d], or neither. `Turning` gives the shapes of the other tensors.
+    It takes both norms' weights [d], or neither. `RopeTensors` gives the shapes of the other tensors.
     """
     _, _, kv_heads, _, head_size = cache.shape
     tokens, width = qkv.shape
     heads = width // head_size - 2 * kv_heads
     q = qkv.new_empty((tokens, heads, head_size))
-    tensors = Turning(positions, slots, cos, sin, q, cache)
+    tensors = RopeTensors(positions, slots, cos, sin, q, cache)
     padded_half = next_power_of_two(head_size) // 2
     launcher.run(
         _rope,

@@ -15,7 +15,7 @@ from samesum.torch_backend.kernels import chaining, device, launcher, products
 from samesum.torch_backend.kernels.hopper import lora_steps, ring
 from samesum.torch_backend.kernels.hopper.matmul_warps import SPILLED_PIECES, Job, consume, produce
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages
-from samesum.torch_backend.kernels.rope import Turning
+from samesum.torch_backend.kernels.rope import RopeTensors
 from samesum.torch_backend.kernels.tiles import blocks_beside, free_sms, specialised_tile
 from samesum.torch_backend.lora import LoraTerm
 
@@ -69,7 +69,7 @@ def _specialised_matmul(
     first_row,
     steps,
     extra_steps,
-    turning,
+    rope_tensors,
     heads,
     kv_heads,
     link,
@@ -111,7 +111,7 @@ def _specialised_matmul(
         first_row=first_row,
         steps=steps,
         lora_steps=extra_steps,
-        turning=turning,
+        rope_tensors=rope_tensors,
         heads=heads,
         kv_heads=kv_heads,
         link=link,
@@ -163,7 +163,7 @@ def multiply(
     first_row: int = 0,
     arrivals: Arrivals | None = None,
     apart: int | None = None,
-    turning: Turning | None = None,
+    rope_tensors: RopeTensors | None = None,
     link: torch.Tensor | None = None,
     parts: tuple[int, ...] | None = None,
     lora: LoraTerm | None = None,
@@ -179,8 +179,8 @@ def multiply(
         outs: Matrices of one height, which get the result's rows in turn.
         first_row: The row at which the tiles start. They go round from there.
         arrivals: How to wait for rows of `x` that other ranks are still sending.
-        apart: Without `turning`, apply SwiGLU. Each column of the gate lies this far before its up column.
-        turning: Apply RoPE, and store the result in its queries and its KV cache.
+        apart: Without `rope_tensors`, apply SwiGLU. Each column of the gate lies this far before its up column.
+        rope_tensors: Apply RoPE, and store the result in its queries and its KV cache.
         link: The state of an imitated link, which the tiles for other ranks cross.
         parts: For a K that is stored part by part, the columns that a leaf takes of each part.
         lora: The term over which each leaf goes on. In FP8 and with `arrivals`, the Triton kernel runs for one.
@@ -214,9 +214,9 @@ def multiply(
     piece_columns = min(tile.columns, fp8.BLOCK)
     loaded_columns = tile.columns
     heads = kv_heads = None
-    if turning:
-        _, heads, head_size = turning.q.shape
-        kv_heads = turning.cache.shape[2]
+    if rope_tensors:
+        _, heads, head_size = rope_tensors.q.shape
+        kv_heads = rope_tensors.cache.shape[2]
         if head_size != piece_columns:
             return False
     elif apart:
@@ -279,7 +279,7 @@ def multiply(
         first_row,
         steps,
         extra_steps,
-        turning,
+        rope_tensors,
         heads,
         kv_heads,
         link,

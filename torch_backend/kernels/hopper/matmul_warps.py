@@ -33,7 +33,7 @@ class Job(NamedTuple):
     first_row: Any  # the tiles start here, and go round
     steps: Any  # in a leaf, with those of an adapter
     lora_steps: Any  # those of an adapter, which come last in each leaf, or None
-    turning: Any  # RoPE's tensors. This and the next two are None without RoPE.
+    rope_tensors: Any  # RoPE's tensors. This and the next two are None without RoPE.
     heads: Any
     kv_heads: Any
     link: Any  # the state of an imitated link to the owners of the other `outs`, or None
@@ -124,7 +124,7 @@ def produce(
 def _store(job, buffers, node, row, column, TILE: gl.constexpr):
     """Store a finished node, after RoPE or SwiGLU if the job has one."""
     if job.heads is not None:
-        results.rope_and_store(buffers.index(0), node, job.turning, row, column, job.m, job.heads, job.kv_heads)
+        results.rope_and_store(buffers.index(0), node, job.rope_tensors, row, column, job.m, job.heads, job.kv_heads)
     elif job.extras.apart is not None:
         buffer = buffers.index(0)
         values = results.swiglu(node, buffers.dtype)

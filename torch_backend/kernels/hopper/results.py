@@ -75,19 +75,19 @@ def store_rows(buffer, values, row_starts, is_stored):
 
 
 @gluon.jit
-def rope_and_store(buffer, node, turning, row, column, m, heads, kv_heads):
+def rope_and_store(buffer, node, rope_tensors, row, column, m, heads, kv_heads):
     """Apply RoPE to a node of the QKV product, and store it in the queries or the KV cache. Each piece is a head."""
     HEAD_SIZE: gl.constexpr = buffer.shape[1]
     LAYOUT: gl.constexpr = product_layout(HEAD_SIZE // 2, buffer.dtype)
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, HEAD_SIZE // 2, gl.SliceLayout(0, LAYOUT))[None, :]
-    cos, sin = rope.angles(turning, rows, rows < m, columns, HEAD_SIZE)
+    cos, sin = rope.angles(rope_tensors, rows, rows < m, columns, HEAD_SIZE)
     for piece in gl.static_range(len(node)):
         head = column // HEAD_SIZE + piece
         low, high = _halves(from_node(node[piece], buffer.dtype))
         if head < heads + kv_heads:  # The values come last, and are not rotated.
-            low, high = rope.turned(low, high, cos, sin)
+            low, high = rope.rotated(low, high, cos, sin)
         tokens = row_numbers(buffer, row)
-        row_starts, is_stored = rope.destinations(turning, tokens, tokens < m, head, heads, kv_heads, HEAD_SIZE)
+        row_starts, is_stored = rope.destinations(rope_tensors, tokens, tokens < m, head, heads, kv_heads, HEAD_SIZE)
         whole_head = gl.join(low, high).permute(0, 2, 1).reshape([ROWS, HEAD_SIZE])
         store_rows(buffer, whole_head, row_starts, is_stored)

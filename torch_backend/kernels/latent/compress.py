@@ -49,7 +49,7 @@ def rotate_and_store(sources, targets, tokens, token_mask, angles, ROTARY: tl.co
     low = tl.load(low_pointers, mask)
     high = tl.load(low_pointers + (1 if ROTARY.interleaved else HALF), mask)
     cos, sin = rope.angles(angles, tokens, token_mask, pairs % HALF, ROTARY.size)
-    low, high = rope.turned(low, high, cos, sin)
+    low, high = rope.rotated(low, high, cos, sin)
     tl.store(targets + pairs, low, mask)
     tl.store(targets + HALF + pairs, high, mask)
 
