@@ -5,7 +5,7 @@ A family is a function from a checkpoint's `Config` to a `ModelSpec`. Wrap it in
 """
 
 from samesum.core.model.config import Config
-from samesum.core.model.family import Family, register
+from samesum.core.model.family import Family, PeftNames, register
 from samesum.core.model.spec import (
     ActivationSpec,
     AttentionSpec,
@@ -30,6 +30,7 @@ __all__ = [
     "Llama3Scaling",
     "MlpSpec",
     "ModelSpec",
+    "PeftNames",
     "Rope",
     "RouterSpec",
     "YarnScaling",

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.adapters.peft_tensors import PREFIX
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.family import peft_names_of
 from samesum.core.model.names import ALL_EXPERTS, STACKED
 from samesum.core.model.spec import Renamings
 from samesum.core.model.tensors import ROUTER, tensor_shape
@@ -20,33 +21,6 @@ from samesum.core.numerics.constants import fp32
 
 _OF_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.\d+\.(?P<kind>\w+)")
 _PARAMETER_OF = {kind: parameter for parameter, kinds in ALL_EXPERTS.items() for kind in kinds}
-
-
-class _Spelling(NamedTuple):
-    """How a family's names differ from ours, as pairs for `re.sub`.
-
-    PEFT stacks the experts of most families as it loads a file that has them apart, which is vLLM's usual form too.
-    """
-
-    in_model: Renamings = ()  # the modules of transformers' model
-    in_file: Renamings = ()  # and then the tensors of an adapter's file
-    stacks_experts: bool = False  # PEFT does not, so the file has them stacked
-
-
-_SPELLINGS = {
-    "gemma3": _Spelling(in_model=((r"^model\.", "model.language_model."),)),
-    "granitemoe": _Spelling(
-        in_model=((r"\.mlp\.gate\b", ".mlp.router"), (r"\.mlp\.", ".block_sparse_moe.")), stacks_experts=True
-    ),
-    "mixtral": _Spelling(
-        in_file=(
-            (r"\.mlp\.", ".block_sparse_moe."),
-            (r"\.gate_proj$", ".w1"),
-            (r"\.up_proj$", ".w3"),
-            (r"\.down_proj$", ".w2"),
-        )
-    ),
-}
 
 
 def _renamed(name: str, renamings: Renamings) -> str:
@@ -90,7 +64,7 @@ class PeftExport:
 
     def __init__(self, checkpoint: Checkpoint, model_type: str, adapted: Mapping[str, RankAndScale]) -> None:
         self._adapted = adapted
-        self._spelling = _SPELLINGS.get(model_type, _Spelling())
+        self._names = peft_names_of(model_type)
         # The projections of each parameter that holds all experts in transformers, by expert and then by kind.
         self._stacks: dict[str, list[str]] = defaultdict(list)
         self._others: list[str] = []
@@ -119,10 +93,10 @@ class PeftExport:
                 )
 
     def _in_model(self, name: str) -> str:
-        return _renamed(name, self._spelling.in_model)
+        return _renamed(name, self._names.in_model)
 
     def _in_file(self, name: str) -> str:
-        return _renamed(self._in_model(name), self._spelling.in_file)
+        return _renamed(self._in_model(name), self._names.in_file)
 
     def config(self, *, use_rslora: bool) -> dict[str, Any]:
         """Return the fields of adapter_config.json that give the targets, ranks and alphas.
@@ -177,9 +151,9 @@ class PeftExport:
 
     def tensors(self, matrices: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return the tensors of the adapter's file, given its matrices under our names."""
-        apart = self._others if self._spelling.stacks_experts else self._adapted
+        apart = self._others if self._names.stacks_experts else self._adapted
         pairs = {self._in_file(name): (matrices[name + LORA_A], matrices[name + LORA_B]) for name in apart}
-        for parameter in self._stacks if self._spelling.stacks_experts else ():
+        for parameter in self._stacks if self._names.stacks_experts else ():
             experts, _, kind = parameter.rpartition(".")
             is_inner = kind != "down_proj" and f"{experts}.down_proj" in self._stacks  # PEFT nests the two wrappers
             pairs[self._in_file(experts) + ".base_layer" * is_inner] = self._stacked(parameter, matrices)

@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -10,10 +10,26 @@ from typing import Any
 
 from samesum.core.errors import InputError
 from samesum.core.model.config import Config
-from samesum.core.model.spec import ModelSpec, require_part
+from samesum.core.model.spec import ModelSpec, Renamings, require_part
 
 ENTRY_POINTS = "samesum.families"
 _BUILT_IN = "samesum.core.model.families"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeftNames:
+    """How a family's adapters are named in PEFT, where that differs from our names.
+
+    Attributes:
+        in_model: Pairs for `re.sub` that lead from our names to the modules of transformers' model.
+        in_file: Pairs that lead on from those to the tensors in an adapter's file.
+        stacks_experts: Whether the file must hold the experts stacked. For most families PEFT stacks them as it loads
+            a file that has them apart, which is vLLM's usual form too.
+    """
+
+    in_model: Renamings = ()
+    in_file: Renamings = ()
+    stacks_experts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +43,7 @@ class Family:
         defaults: The values that transformers assumes for fields that a config leaves out.
         handles: The fields that `read` takes care of, and that `Config` would otherwise refuse.
         text_part_of: The `model_type` of a multimodal model whose `text_config` is of this family, if any.
+        peft_names: The names under which a trained adapter is saved.
     """
 
     model_type: str
@@ -35,6 +52,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     handles: tuple[str, ...] = ()
     text_part_of: str | None = None
+    peft_names: PeftNames = field(default_factory=PeftNames)
 
 
 _registered: dict[str, Family] = {}
@@ -71,6 +89,14 @@ def _find(model_type: Any) -> Family:
             return register(entry.load())
     names = ", ".join(sorted(known.keys() | installed.names))
     raise InputError(f"model_type {model_type!r} is not supported; use one of {names}, or register a family")
+
+
+def peft_names_of(model_type: str) -> PeftNames:
+    """Return PEFT's names for a `model_type`. A multimodal model has its text part under `language_model`."""
+    family = _find(model_type)
+    if model_type == family.model_type:
+        return family.peft_names
+    return replace(family.peft_names, in_model=(*family.peft_names.in_model, (r"^model\.", "model.language_model.")))
 
 
 def _text_part(fields: Mapping[str, Any]) -> dict[str, Any]:

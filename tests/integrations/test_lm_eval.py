@@ -99,7 +99,7 @@ def test_a_penalty_is_applied_and_a_setting_that_is_not_is_named(pair):
 def test_bad_arguments_are_named(pair, folder):
     for call, cause in (
         (lambda: SamesumLM(folder, max_length=97), "at most the model's 96"),
-        (lambda: SamesumLM(folder, peft="adapter"), "no option peft"),
+        (lambda: SamesumLM(folder, peft="adapter"), "give its folder as pretrained"),
         (lambda: SamesumLM(pair[0].engine, tp=2), "already made"),
         (lambda: both(pair, "generate_until", ("the", {})), "max_gen_toks is 256"),
         (lambda: pair[0].apply_chat_template([]), "no chat template"),

@@ -1,7 +1,7 @@
 """Granite with experts. It has multipliers for the embedding, attention, the residual and the logits."""
 
 from samesum.core.model.config import Config
-from samesum.core.model.family import Family
+from samesum.core.model.family import Family, PeftNames
 from samesum.core.model.spec import ExpertsSpec, ModelSpec
 
 RENAMINGS = (
@@ -34,5 +34,11 @@ def read(config: Config) -> ModelSpec:
 
 
 FAMILY = Family(
-    model_type="granitemoe", architecture="GraniteMoe", read=read, defaults={"max_position_embeddings": 2048}
+    model_type="granitemoe",
+    architecture="GraniteMoe",
+    read=read,
+    defaults={"max_position_embeddings": 2048},
+    peft_names=PeftNames(
+        in_model=((r"\.mlp\.gate\b", ".mlp.router"), (r"\.mlp\.", ".block_sparse_moe.")), stacks_experts=True
+    ),
 )

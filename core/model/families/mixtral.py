@@ -1,7 +1,7 @@
 """Mixtral: Mistral with experts."""
 
 from samesum.core.model.config import Config
-from samesum.core.model.family import Family
+from samesum.core.model.family import Family, PeftNames
 from samesum.core.model.spec import ExpertsSpec, ModelSpec
 
 RENAMINGS = (
@@ -27,4 +27,12 @@ FAMILY = Family(
     architecture="Mixtral",
     read=read,
     defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    peft_names=PeftNames(
+        in_file=(
+            (r"\.mlp\.", ".block_sparse_moe."),
+            (r"\.gate_proj$", ".w1"),
+            (r"\.up_proj$", ".w3"),
+            (r"\.down_proj$", ".w2"),
+        )
+    ),
 )
