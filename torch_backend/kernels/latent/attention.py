@@ -15,10 +15,10 @@ from samesum.core.numerics.constants import KEY_SEGMENT
 from samesum.core.numerics.formats import ceil_div, dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
 from samesum.torch_backend.kernels import chaining, device, launcher
-from samesum.torch_backend.kernels.attention import count_decoded, count_segments, fold_segments
 from samesum.torch_backend.kernels.latent import specialised
 from samesum.torch_backend.kernels.latent.tiles import PIECE, Job, program_work, rows_of, store_segment
 from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, weigh
+from samesum.torch_backend.kernels.segments import count_decoded, count_segments, fold_segments
 
 ROWS = LATENT_ROWS
 

@@ -30,7 +30,7 @@ class Job(NamedTuple):
     tiles: Any  # the tiles of rows in each sequence
     segments: Any  # the segments that have programs of their own, which is 1 in prefill
     scale: Any
-    parts: Any  # each segment's state, laid out as in `kernels.attention`
+    parts: Any  # each segment's state, laid out as in `kernels.segments`
     out: Any  # [T heads rank]
     folded: Any  # fp32 in the shape of `out`: the weighted latents of the segments so far
 
