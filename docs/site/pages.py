@@ -31,11 +31,13 @@ def module_source(module: str) -> Path:
 
 
 def reference_page(module: str) -> str:
-    """Return a page with a mkdocstrings directive for each name in the module's `__all__`."""
+    """Return a page with a mkdocstrings directive for each name in the module's `__all__`, but for other packages'."""
     tree = ast.parse(module_source(module).read_text())
     assignments = [node for node in tree.body if isinstance(node, ast.Assign)]
     [names] = [ast.literal_eval(node.value) for node in assignments if ast.unparse(node.targets[0]) == "__all__"]
-    paths = [f"{module}.{name}" for name in names]
+    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
+    foreign = {alias.name for node in imports if not str(node.module).startswith("samesum") for alias in node.names}
+    paths = [f"{module}.{name}" for name in names if name not in foreign]
     modules_with_a_page = public_modules()
     directives = [f"::: {path}" for path in paths if path not in modules_with_a_page]
     return "\n\n".join([f"# {module}", (ast.get_docstring(tree) or "").replace("[", r"\["), *directives])
