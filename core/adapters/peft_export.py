@@ -14,19 +14,12 @@ from samesum.core.adapters.peft_tensors import PREFIX
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.family import peft_names_of
-from samesum.core.model.names import ALL_EXPERTS, STACKED
-from samesum.core.model.spec import Renamings
+from samesum.core.model.names import ALL_EXPERTS, STACKED, apply_renamings
 from samesum.core.model.tensors import ROUTER, tensor_shape
 from samesum.core.numerics.constants import fp32
 
 _OF_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.\d+\.(?P<kind>\w+)")
 _PARAMETER_OF = {kind: parameter for parameter, kinds in ALL_EXPERTS.items() for kind in kinds}
-
-
-def _renamed(name: str, renamings: Renamings) -> str:
-    for pattern, replacement in renamings:
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def _alpha(size: RankAndScale, *, use_rslora: bool) -> float:
@@ -93,10 +86,10 @@ class PeftExport:
                 )
 
     def _in_model(self, name: str) -> str:
-        return _renamed(name, self._names.in_model)
+        return apply_renamings(name, self._names.in_model)
 
     def _in_file(self, name: str) -> str:
-        return _renamed(self._in_model(name), self._names.in_file)
+        return apply_renamings(self._in_model(name), self._names.in_file)
 
     def config(self, *, use_rslora: bool) -> dict[str, Any]:
         """Return the fields of adapter_config.json that give the targets, ranks and alphas.

@@ -29,11 +29,16 @@ STACKED = {
 ALL_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def our_name(name: str, renamings: Renamings) -> str:
-    """Return our name for a saved tensor, after the common renamings and a family's `renamings`."""
-    for pattern, replacement in (*_RENAMINGS, *renamings):
+def apply_renamings(name: str, renamings: Renamings) -> str:
+    """Return a name after each of the `renamings` in turn."""
+    for pattern, replacement in renamings:
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def our_name(name: str, renamings: Renamings) -> str:
+    """Return our name for a saved tensor, after the common renamings and a family's `renamings`."""
+    return apply_renamings(name, (*_RENAMINGS, *renamings))
 
 
 def _renamed(tensors: dict[str, Stored], renamings: Renamings) -> dict[str, Stored]:

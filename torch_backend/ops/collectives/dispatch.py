@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.comm.channel import CHANNELS
 from samesum.torch_backend.ops.collectives.all_gather import all_gather
+from samesum.torch_backend.ops.collectives.all_reduce import LEAF_ORDER
 from samesum.torch_backend.ops.collectives.reduce_scatter import reduce_scatter
 from samesum.torch_backend.ops.library import define, triton_form
 
@@ -68,7 +69,7 @@ dispatch = define(
 def _combine(partial: Tensor, arrived: Tensor, routes: Tensor, borders: Sequence[int], group: str) -> Tensor:
     channel = CHANNELS[group]
     if not channel.is_symmetric:
-        return reduce_scatter(partial, order="pairwise-narrow", group=group, dim=0)[: len(routes)]
+        return reduce_scatter(partial, order=LEAF_ORDER, group=group, dim=0)[: len(routes)]
 
     out = partial.new_empty((len(routes), partial.shape[1]))
     partial_by_rank = partial.unflatten(0, (channel.size, -1))

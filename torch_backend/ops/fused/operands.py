@@ -11,6 +11,7 @@ from samesum.torch_backend.comm.channel import Channel
 from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.ops.collectives.shapes import resized_rows, to_dim
 from samesum.torch_backend.ops.matmuls.linear import linear
+from samesum.torch_backend.ops.matmuls.products import rounded_like
 from samesum.torch_backend.ops.matmuls.quantize import quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
 from samesum.torch_backend.ops.rows.norm import add_norm, norm
@@ -33,7 +34,7 @@ class Factors(NamedTuple):
         """Round a wider weight and bias to the dtype of x, as `linear` does."""
         if self.scales is not None or self.weight.dtype == x.dtype:
             return self
-        return self._replace(weight=self.weight.to(x.dtype), bias=None if self.bias is None else self.bias.to(x.dtype))
+        return self._replace(weight=rounded_like(x, self.weight), bias=rounded_like(x, self.bias))
 
     def for_outputs(self, outputs: slice) -> "Factors":
         """Return the factors of some outputs, which start and stop at whole blocks."""
