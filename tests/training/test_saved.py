@@ -271,7 +271,10 @@ def test_processes_that_race_to_save_leave_one_whole_save(trainer, tmp_path):
     files = [(name, data) for name, data in contents(tmp_path / "run").items() if name not in (MANIFEST, LOCK)]
 
     def save_again_and_again(refusals):
-        for _ in range(15):
+        all_started.wait(60)  # forking a large process can take longer than all of a writer's saves
+        for attempt in range(2000):
+            if attempt >= 15 and refusals.value:
+                break
             try:
                 write_save(tmp_path / "run", files, manifest.text)
             except FolderBusyError:
@@ -280,6 +283,7 @@ def test_processes_that_race_to_save_leave_one_whole_save(trainer, tmp_path):
 
     forking = multiprocessing.get_context("fork")
     refusals = forking.Value("i", 0)
+    all_started = forking.Barrier(3)
     writers = [forking.Process(target=save_again_and_again, args=[refusals]) for _ in range(3)]
     for writer in writers:
         writer.start()
