@@ -36,10 +36,10 @@ class PassInputs(NamedTuple):
 
 
 class PackOutputs(NamedTuple):
-    """What a pack's forward pass gives for each of its rows. The `Pack` has a gradient for each field."""
+    """What a pack's forward pass gives for each of its targets. The `Pack` has a gradient for each field."""
 
-    logprobs: np.ndarray  # float32 [T]
-    entropies: np.ndarray | None = None  # float32 [T], if the `Distribution` wants them
+    logprobs: np.ndarray  # float32 [T + F]
+    entropies: np.ndarray | None = None  # float32 [T + F], if the `Distribution` wants them
 
 
 OutputsByPack = dict[int, PackOutputs]  # by the index in `PassInputs.packs`, for the packs that a rank reports
