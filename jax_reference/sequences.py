@@ -18,11 +18,12 @@ from samesum.core.numerics.rope import MAX_POSITION, Rope, Scaling, rope_at
 from samesum.core.numerics.versions import chosen_version
 from samesum.core.scheduling.sampling import logit_scales, scoring_draw
 from samesum.core.settings.filters import NO_FILTERS, Filters, checked_entropy, checked_filters, require_inputs
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.jax_reference.arrays import on_cpu, pad_rows, to_dtype, to_float64, xp
 from samesum.jax_reference.functional import Gradients, checked_like, linear, weight_gradient
 from samesum.jax_reference.ieee import rounded
 from samesum.jax_reference.model import layers, scores
-from samesum.jax_reference.model.attention import Rules, by_sequence, whole_attention
+from samesum.jax_reference.model.attention import Rules, by_branch, whole_attention
 from samesum.jax_reference.model.attention import attention as one_sequence
 from samesum.jax_reference.model.gradients import rows as backward
 from samesum.jax_reference.model.gradients.attention import attention_backward
@@ -91,7 +92,7 @@ def rope(
 
 def _by_sequence(compute: Callable[..., Any], lengths: list[int], *arrays: Array) -> Any:
     """Apply `compute` to each sequence in float64, and convert its results to the dtype of the first array."""
-    results = by_sequence(compute, lengths, *map(to_float64, arrays))
+    results = by_branch(compute, PrefixTree.unshared(lengths), *map(to_float64, arrays))
     return jax.tree.map(lambda x: to_dtype(x, arrays[0].dtype.name), results)
 
 
@@ -169,7 +170,7 @@ def _seen(filters: Filters, inputs: Any, lengths: Any, rows: int, vocabulary: in
     if not filters.penalises:
         return None
     tokens, _ = _checked_tokens("the inputs", require_inputs(inputs), rows, vocabulary)
-    return scores.seen_tokens(tokens, tuple(checked_lengths(lengths, rows)), vocabulary)
+    return scores.seen_tokens(tokens, PrefixTree.unshared(checked_lengths(lengths, rows)), vocabulary)
 
 
 def _logprobs_backward(

@@ -3,8 +3,8 @@
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.model.spec import ModelSpec
@@ -24,7 +24,7 @@ def require_below(what: str, value: object, limit: float = 1e30) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """AdamW's hyperparameters, the limit for gradient clipping, and the size of a pack.
+    """AdamW's hyperparameters, the limit for gradient clipping, and how packs are filled.
 
     The defaults are those of transformers' `Trainer`, except for the learning rate. A value that is out of range raises
     `InputError`.
@@ -36,6 +36,7 @@ class Recipe:
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
     pack_tokens: int = 4096
+    share_prefixes: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
@@ -45,9 +46,18 @@ class Recipe:
             raise InputError(f"eps is {self.eps}; use at least {LEAST_EPS}")
         if self.max_grad_norm is not None:
             checked["max_grad_norm"] = require_positive_number("max_grad_norm, if not None,", self.max_grad_norm)
+        if not isinstance(self.share_prefixes, bool):
+            raise InputError(f"share_prefixes is {self.share_prefixes!r:.80}; use True or False")
         betas = tuple(require_below("a beta", beta, 1) for beta in self.betas)
         pack_tokens = require_positive("pack_tokens", self.pack_tokens)
         vars(self).update(checked, betas=betas, pack_tokens=pack_tokens)  # a frozen class refuses plain assignment
+
+    def as_saved(self) -> dict[str, Any]:
+        """Return the fields by name. `share_prefixes` is left out if it is off, as older releases would refuse it."""
+        fields = asdict(self)
+        if not self.share_prefixes:
+            del fields["share_prefixes"]
+        return fields
 
 
 class Progress(NamedTuple):

@@ -22,7 +22,7 @@ from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.recipe import Progress, Recipe
 from samesum.core.training.trainable import Trainable
 
-FORMAT = 2  # has adapters and frozen tensors. A run with neither is written as format 1, which older releases read
+FORMAT = 3  # the newest that this release reads
 WEIGHTS = "model.safetensors"
 _STATES_FOLDER = "optimizer"  # vLLM would load any safetensors that lay beside the weights
 STATE_FILES = {state: f"{_STATES_FOLDER}/{state}.safetensors" for state in STATES}
@@ -43,10 +43,17 @@ class Manifest:
     sample_counts: dict[str, int] = field(default_factory=dict)  # the state of `SampleCounts`
     base_digest: str | None = None  # of the base model, if the run trains an adapter
 
+    @property
+    def least_format(self) -> int:
+        """The oldest format that can hold the run. So a release refuses only the runs that it would resume wrongly."""
+        if self.recipe.share_prefixes:
+            return 3
+        return 2 if self.base_digest or "frozen" in self.options else 1
+
     def text(self, checksums: Mapping[str, int]) -> str:
         """Return the contents of the manifest's file, given the other files' checksums."""
-        needed_format = FORMAT if self.base_digest or "frozen" in self.options else 1
-        fields = {"format": needed_format, "samesum": VERSION, **asdict(self), "progress": self.progress._asdict()}
+        fields = {"format": self.least_format, "samesum": VERSION, **asdict(self)}
+        fields |= {"recipe": self.recipe.as_saved(), "progress": self.progress._asdict()}
         if not self.base_digest:
             del fields["base_digest"]
         fields["crc32"] = dict(sorted(checksums.items())) | {MANIFEST: _checksum_of(fields)}

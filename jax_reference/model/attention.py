@@ -5,7 +5,7 @@ segments are then folded from left to right. So a query's bits depend only on th
 A window is a mask on the same blocks, and a block that it hides changes nothing. A sink is folded as a last segment.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT, LEAST_TOP, LOG2_E
 from samesum.core.numerics.versions import CUBIC, INSTRUCTION, softmax_power
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.jax_reference.dots import dot
 from samesum.jax_reference.ieee import add, div, fma, mul, rounded, sub
 from samesum.jax_reference.model.functions import exp2, instruction_exp2
@@ -226,14 +227,28 @@ def whole_attention(q: Array, k: Array, v: Array, scale: float, rules: Rules, si
     return rearrange(heads, "kv (t g) d -> t (kv g) d", t=len(q))
 
 
-def by_sequence(compute: Callable[..., Any], lengths: Sequence[int], *arrays: Array) -> Any:
-    """Apply `compute` to each sequence of the arrays [T heads d] in a traced program, and join the results.
+def padded_paths(tree: PrefixTree, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row of each position of each branch's path, and whether it is the branch's own: both [branches width].
 
-    Each sequence is padded with zeros to the longest, so that one copy of `compute` serves them all.
+    Past a path's end the row is T, which `with_zero_row` appends.
     """
-    is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]  # [sequences longest]
-    zero_row = sum(lengths)  # the row that is appended below
-    rows = np.where(is_real, is_real.cumsum().reshape(is_real.shape) - 1, zero_row)
-    padded = [jnp.pad(x, ((0, 1), (0, 0), (0, 0)))[rows] for x in arrays]
+    zero_row = sum(tree.lengths)
+    rows = np.stack([np.pad(path, (0, width - len(path)), constant_values=zero_row) for path in tree.paths()])
+    is_in_branch = (rows >= np.array(tree.first_rows)[:, None]) & (rows < zero_row)
+    return rows, is_in_branch
+
+
+def with_zero_row(x: Array) -> Array:
+    """Append a row of zeros to [T heads d]."""
+    return jnp.pad(x, ((0, 1), (0, 0), (0, 0)))
+
+
+def by_branch(compute: Callable[..., Any], tree: PrefixTree, *arrays: Array) -> Any:
+    """Apply `compute` to each branch's path in the arrays [T heads d], and join the results of the branches' own rows.
+
+    This is for a traced program. Each path is padded with zeros to the longest, so one copy of `compute` serves all.
+    """
+    rows, is_in_branch = padded_paths(tree, max(tree.stops))
+    padded = [with_zero_row(x)[rows] for x in arrays]
     results = lax.map(lambda sequence: compute(*sequence), padded)
-    return jax.tree.map(lambda x: x[is_real], results)
+    return jax.tree.map(lambda x: x[is_in_branch], results)

@@ -28,6 +28,7 @@ from samesum.core.training.learner import (
     first_values,
 )
 from samesum.core.training.packs import Pack
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.core.training.recipe import Update
 from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 from samesum.jax_reference.arrays import on_cpu
@@ -35,7 +36,7 @@ from samesum.jax_reference.ieee import add, div, float64_on_cpu, mul, narrow, ra
 from samesum.jax_reference.model import scores
 from samesum.jax_reference.model.parameters import Skeleton, parameters, weights_of
 from samesum.jax_reference.model.runner import ReferenceRunner
-from samesum.jax_reference.model.traced import gradients
+from samesum.jax_reference.model.traced import by_target, gradients
 from samesum.jax_reference.staging import Program
 
 CHUNK = 1 << 18  # elementwise steps take this many elements at a time, so that each is compiled once
@@ -47,7 +48,7 @@ def _pack_program(
     input_types: tuple[ShapeDtypeStruct, ...],
     structure: Any,
     trained: tuple[tuple[str, Shape], ...],
-    lengths: tuple[int, ...],
+    tree: PrefixTree,
     settings: Settings,
     distribution: Distribution,
     with_gradients: bool,
@@ -63,16 +64,18 @@ def _pack_program(
     draw = scoring_draw(temperature, filters)
 
     def run(
-        tokens: Array, targets: Array, grad: Array, grad_entropies: Array, *weights: Array
+        tokens: Array, targets: Array, grad: Array, grad_entropies: Array, fork_rows: Array, *weights: Array
     ) -> tuple[list[Array], Array | None]:
         by_name, adapter = jax.tree.unflatten(structure, weights)
+        forks = fork_rows if fork_rows.size else None
         grads, logits = gradients(
             grad,
             by_name,
             tokens,
             targets,
             skeleton=skeleton,
-            lengths=lengths,
+            tree=tree,
+            fork_rows=forks,
             settings=settings,
             temperature=temperature,
             filters=filters,
@@ -81,7 +84,7 @@ def _pack_program(
         )
         unpadded = [grads[name][tuple(map(slice, shape))] for name, shape in trained]  # an adapter's rank is padded
         flat = narrow(jnp.concatenate([tensor.ravel() for tensor in unpadded]), "float32")
-        seen = scores.seen_tokens(tokens, lengths, logits.shape[1]) if filters.penalises else None
+        seen = by_target(scores.seen_tokens(tokens, tree, logits.shape[1]), forks) if filters.penalises else None
         outputs = [scores.logprobs(logits, targets, seen, draw)]
         if distribution.entropy:
             outputs.append(scores.entropies(logits, np.array([draw], np.float64)))
@@ -161,7 +164,8 @@ class ReferenceLearner:
     def _run(self, pack: Pack, inputs: PassInputs, *, with_gradients: bool) -> PackOutputs:
         """Return a pack's outputs. With gradients, also add those to the sum."""
         grad_entropies = np.zeros(0, np.float32) if pack.grad_entropies is None else pack.grad_entropies
-        arrays = [pack.tokens, pack.targets, pack.grad, grad_entropies]
+        fork_rows = pack.sharing.fork_rows if pack.sharing else np.zeros(0, np.int64)
+        arrays = [pack.tokens, pack.targets, pack.grad, grad_entropies, fork_rows]
         adapter = self._runner.adapters[LEARNED_SLOT] if self._adapted else {}
         weights, structure = jax.tree.flatten((weights_of(self._model), adapter))
         arrays += weights
@@ -170,7 +174,7 @@ class ReferenceLearner:
             input_types=tuple(ShapeDtypeStruct(array.shape, array.dtype) for array in arrays),
             structure=structure,
             trained=tuple(self._shapes.items()),
-            lengths=pack.lengths,
+            tree=pack.tree,
             settings=self._settings,
             distribution=inputs.distribution,
             with_gradients=with_gradients,

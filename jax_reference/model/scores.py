@@ -12,19 +12,22 @@ import numpy as np
 from jax import Array
 
 from samesum.core.scheduling.sampling import Draw
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.jax_reference.ieee import add, div, mul, narrow, sub
 from samesum.jax_reference.model import layers, sampling
 from samesum.jax_reference.model.functions import exp2, log
 from samesum.jax_reference.model.layers import as_total, softmax_weights
 
 
-def seen_tokens(inputs: Any, lengths: tuple[int, ...], vocabulary: int) -> Array:
-    """Return bool [T V]: whether a token is among the `inputs` [T] of a row's sequence, up to that row."""
+def seen_tokens(inputs: Any, tree: PrefixTree, vocabulary: int) -> Array:
+    """Return bool [T V]: whether a token is among the `inputs` [T] of a row's path, up to that row."""
     rows = np.arange(len(inputs))
-    sequences = np.repeat(np.arange(len(lengths)), lengths)
-    first_seen = jnp.full((len(lengths), vocabulary), len(rows), jnp.int32)
-    first_seen = first_seen.at[sequences, inputs].min(rows.astype(np.int32))
-    return first_seen[sequences] <= rows[:, None]
+    branches = np.arange(len(tree.lengths))
+    path_rows = np.concatenate([rows[:0], *tree.paths()]).astype(np.int32)
+    branch_of_path_row = np.repeat(branches, tree.stops)
+    first_seen = jnp.full((len(branches), vocabulary), len(rows), jnp.int32)
+    first_seen = first_seen.at[branch_of_path_row, inputs[path_rows]].min(path_rows)
+    return first_seen[np.repeat(branches, tree.lengths)] <= rows[:, None]
 
 
 def _for_each_row(draw: Draw, logits: Array) -> np.ndarray:

@@ -15,6 +15,7 @@ from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
 from samesum.core.scheduling.sampling import logit_scales, scoring_draw
 from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.settings import Settings
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.jax_reference.ieee import add, mul, narrow, rounded, widen
 from samesum.jax_reference.model import layers, scores
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
@@ -75,6 +76,11 @@ def _part_without_backward(spec: ModelSpec) -> str | None:
     return next((f"with {part}" for part in parts if part), None)
 
 
+def by_target(by_row: Array, fork_rows: Array | None) -> Array:
+    """Repeat the forks' rows of [T ...] behind it, for their further targets -> [T+F ...]."""
+    return by_row if fork_rows is None else jnp.concatenate([by_row, by_row[fork_rows]])
+
+
 def gradients(
     grad: Array,
     weights: Mapping[str, Array],
@@ -82,9 +88,10 @@ def gradients(
     targets: Array | None,
     *,
     skeleton: Skeleton,
-    lengths: tuple[int, ...],
+    tree: PrefixTree,
     settings: Settings,
     temperature: float,
+    fork_rows: Array | None = None,
     filters: Filters = NO_FILTERS,
     grad_entropies: Array | None = None,
     tied_in: str = "float32",
@@ -97,26 +104,33 @@ def gradients(
     gradients of an `adapter`'s matrices come with the others, with their rank padded to at least that of its terms.
 
     The logprobs are those under the `filters`. `grad_entropies` [T] is the gradient of the entropies, if they have one.
+
+    `fork_rows` [F] are the rows of a `Pack`'s further targets. The targets, both gradients and the logits that are
+    returned then have T + F rows.
     """
     model: Decoder = skeleton.filled(weights)
     if part := _part_without_backward(model.spec):
         raise NotImplementedError(f"samesum's Transformer has no backward pass {part}; use jax.lax.stop_gradient")
     spec = model.spec
     dtype = model.dtype
-    run = Pass.of_sequences(lengths, settings, adapter)
+    run = Pass.of_tree(tree, settings, adapter)
     forward = _forward(model, tokens, run)
     backward = Backward(run, dtype)
 
+    logits = by_target(forward.logits, fork_rows)
     grad = nan_if_outside(widen(grad), spec.vocabulary, tokens, targets)
     if filters != NO_FILTERS or grad_entropies is not None:
-        seen = scores.seen_tokens(tokens, lengths, spec.vocabulary) if filters.penalises else None
+        seen = by_target(scores.seen_tokens(tokens, tree, spec.vocabulary), fork_rows) if filters.penalises else None
         grad_entropies = None if grad_entropies is None else widen(grad_entropies)
-        grad = scores.gradient(grad, grad_entropies, forward.logits, targets, seen, scoring_draw(temperature, filters))
+        grad = scores.gradient(grad, grad_entropies, logits, targets, seen, scoring_draw(temperature, filters))
     elif targets is not None:
-        grad = rows.logprobs(grad, forward.logits, targets, logit_scales(temperature), "float32")
+        grad = rows.logprobs(grad, logits, targets, logit_scales(temperature), "float32")
     if spec.logit_cap:
-        grad = rows.soft_cap(grad, forward.logits, spec.logit_cap)
-    grad_logits = rounded(mul(grad, spec.logit_scale), dtype)
+        grad = rows.soft_cap(grad, logits, spec.logit_cap)
+    grad = mul(grad, spec.logit_scale)
+    if fork_rows is not None:
+        grad = rows.add_to_rows(grad[: len(tokens)], fork_rows, grad[len(tokens) :])
+    grad_logits = rounded(grad, dtype)
 
     backward.grads[model.head.tensor] = backward.product(grad_logits.T, forward.hidden)
     head = Projection(grad_logits, model.head.get_value(), cut_points(spec.vocabulary, VOCABULARY_UNIT, LEAVES))
@@ -137,13 +151,13 @@ def gradients(
     if spec.tied_head:
         grad_head = backward.grads[model.head.tensor]
         grad_table = add(rounded(grad_head, tied_in), rounded(grad_table, tied_in))
-    return backward.grads | {model.embedding.tensor: grad_table}, forward.logits
+    return backward.grads | {model.embedding.tensor: grad_table}, logits
 
 
-def _backward(grad: Array, weights: Mapping[str, Array], **arguments: Any) -> dict[str, Any]:
+def _backward(grad: Array, weights: Mapping[str, Array], lengths: tuple[int, ...], **arguments: Any) -> dict[str, Any]:
     """Return the gradients as torch's autograd does, which rounds each term to its weight's dtype."""
     dtypes = {name: weight.dtype.name for name, weight in weights.items()}
-    grads, _ = gradients(grad, weights, **arguments, tied_in=dtypes[EMBEDDING])
+    grads, _ = gradients(grad, weights, **arguments, tree=PrefixTree.unshared(lengths), tied_in=dtypes[EMBEDDING])
     return {"weights": {name: narrow(rounded(wide, dtypes[name]), dtypes[name]) for name, wide in grads.items()}}
 
 

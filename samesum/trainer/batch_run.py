@@ -30,12 +30,14 @@ class BatchRun:
         hold: Keeps signals waiting, except while a loss function runs.
         sequences: The checked tokens.
         pack_tokens: The most tokens in a pack.
+        share_prefixes: Whether a pack holds the blocks that its sequences share once.
         distribution: How the logits become logprobs.
         recompute: Whether the backward pass runs each block again.
 
     Attributes:
         logprobs: Those of each sequence that has run forward, by its index.
         entropies: The same, or empty if `distribution` does not want them.
+        computed_tokens: The rows of the packs whose gradient has been added.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class BatchRun:
         sequences: Sequence[Sequence[int]],
         *,
         pack_tokens: int,
+        share_prefixes: bool,
         distribution: Distribution,
         recompute: bool,
     ) -> None:
@@ -54,13 +57,15 @@ class BatchRun:
         self._hold = hold
         self._sequences = sequences
         self._pack_tokens = pack_tokens
+        self._share_prefixes = share_prefixes
         self._inputs_without_packs = PassInputs([], distribution, recompute)
         self.logprobs: dict[int, np.ndarray] = {}
         self.entropies: dict[int, np.ndarray] = {}
+        self.computed_tokens = 0
 
     def _rounds(self) -> list[range]:
         """Return the indices of each round's sequences."""
-        by_pack = sequences_by_pack(self._sequences, self._pack_tokens)
+        by_pack = sequences_by_pack(self._sequences, self._pack_tokens, share_prefixes=self._share_prefixes)
         replicas = self._backend.replicas
         packs_by_round = [by_pack[first : first + replicas] for first in range(0, len(by_pack), replicas)]
         return [range(packs[0].start, packs[-1].stop) for packs in packs_by_round]
@@ -72,7 +77,7 @@ class BatchRun:
         sequences = self._sequences[indices.start : indices.stop]
         if weights is None:
             weights = [np.zeros(len(tokens) - 1, np.float32) for tokens in sequences]
-        return packs_of(sequences, weights, self._pack_tokens, entropy_weights)
+        return packs_of(sequences, weights, self._pack_tokens, entropy_weights, share_prefixes=self._share_prefixes)
 
     def _packs_under(self, loss: Loss, indices: range) -> list[Pack]:
         """Return the packs of these sequences, with their weights from a `loss` over all sequences."""
@@ -91,17 +96,31 @@ class BatchRun:
         backend.require_same(
             sequences=lambda: self._sequences,
             weights=lambda: [row.tobytes() for row in weights],
-            settings=lambda: (kind_of_loss, self._pack_tokens, self._inputs_without_packs),
+            settings=lambda: (kind_of_loss, self._pack_tokens, self._share_prefixes, self._inputs_without_packs),
         )
 
     def _run(self, run_packs: Callable[[PassInputs], list[PackOutputs]], indices: range, packs: list[Pack]) -> None:
         """Have the accumulator run the packs of these sequences, and keep each sequence's outputs."""
         by_pack = run_packs(self._inputs_without_packs._replace(packs=packs))
-        logprobs = np.concatenate([outputs.logprobs for outputs in by_pack])
+        packs_and_outputs = list(zip(packs, by_pack, strict=True))
+        logprobs = np.concatenate([pack.by_token(outputs.logprobs) for pack, outputs in packs_and_outputs])
         ends = np.cumsum([len(self._sequences[index]) - 1 for index in indices])
         self.logprobs.update(zip(indices, np.split(logprobs, ends[:-1]), strict=True))
-        if entropies := [outputs.entropies for outputs in by_pack if outputs.entropies is not None]:
+        entropies = [
+            pack.by_token(outputs.entropies) for pack, outputs in packs_and_outputs if outputs.entropies is not None
+        ]
+        if entropies:
             self.entropies.update(zip(indices, np.split(np.concatenate(entropies), ends[:-1]), strict=True))
+
+    def _accumulate(self, indices: range, packs: list[Pack]) -> None:
+        """Run the packs of these sequences forward and backward."""
+        self._run(self._accumulator.accumulate, indices, packs)
+        self.computed_tokens += sum(len(pack.tokens) for pack in packs)
+
+    def _backward(self, packs: list[Pack]) -> None:
+        """Run the backward pass of the round that the ranks have kept."""
+        self._accumulator.backward(packs)
+        self.computed_tokens += sum(len(pack.tokens) for pack in packs)
 
     def _user_loss(self, indices: range, compute: Callable[[], Loss]) -> Loss:
         """Compute and check the loss of these sequences, which signals may interrupt.
@@ -129,7 +148,7 @@ class BatchRun:
         all_weights = [*weights, *entropy_weights]
         self._require_runnable("weights", all_weights)
         indices = range(len(self._sequences))
-        self._run(self._accumulator.accumulate, indices, self._packs(indices, weights, entropy_weights))
+        self._accumulate(indices, self._packs(indices, weights, entropy_weights))
         outputs = [self.logprobs[index] for index in indices]
         if entropy_weights:
             outputs += [self.entropies[index] for index in indices]
@@ -151,7 +170,7 @@ class BatchRun:
         for indices in self._rounds():
             self._run(self._accumulator.forward, indices, self._packs(indices))
             round_loss = self._user_loss(indices, partial(loss_of_round, indices))
-            self._accumulator.backward(self._packs(indices, round_loss.weights, round_loss.entropy_weights))
+            self._backward(self._packs(indices, round_loss.weights, round_loss.entropy_weights))
         return total_loss(losses)
 
     def with_batch_loss(self, function: BatchLossFunction) -> Loss:
@@ -169,7 +188,7 @@ class BatchRun:
         loss = self._user_loss(all_indices, partial(loss_of_batch, function, logprobs, entropies))
 
         first_round = rounds[0]
-        self._accumulator.backward(self._packs_under(loss, first_round))
+        self._backward(self._packs_under(loss, first_round))
         if later := all_indices[first_round.stop :]:
-            self._run(self._accumulator.accumulate, later, self._packs_under(loss, later))
+            self._accumulate(later, self._packs_under(loss, later))
         return loss

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from samesum.backends.learning import TrainingClient
 from samesum.core.errors import InputError, NotFiniteError, require_positive_number, warn
@@ -26,6 +26,7 @@ class ForwardBackward:
     logprobs: list[list[float]]  # for each sequence, of each token after the first
     metrics: dict[str, float]  # those of the loss function; with `loss=`, each is summed over the sequences
     entropies: list[list[float]] | None = None  # in the places of `logprobs`, if they were asked for
+    computed_tokens: int = 0  # the rows of all packs: every token but a sequence's last, and a shared one once a pack
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Step:
     logprobs: list[list[float]]  # for each sequence, of each token after the first, before the step
     metrics: dict[str, float] = field(default_factory=dict)
     entropies: list[list[float]] | None = None  # in the places of `logprobs`, if they were asked for
+    computed_tokens: int = 0  # the rows of all packs: every token but a sequence's last, and a shared one once a pack
 
 
 class TrainingCalls(Engine):
@@ -118,6 +120,7 @@ class TrainingCalls(Engine):
             hold,
             sequences,
             pack_tokens=self._recipe.pack_tokens,
+            share_prefixes=self._recipe.share_prefixes,
             distribution=distribution,
             recompute=self._recompute,
         )
@@ -132,7 +135,7 @@ class TrainingCalls(Engine):
             )
         logprobs = [run.logprobs[index].tolist() for index in range(len(sequences))]
         entropies = [run.entropies[index].tolist() for index in range(len(sequences))] if distribution.entropy else None
-        return ForwardBackward(result.value, logprobs, result.metrics, entropies)
+        return ForwardBackward(result.value, logprobs, result.metrics, entropies, run.computed_tokens)
 
     def _optim_step(self, recipe: Recipe) -> OptimStep:
         """Make a step from the accumulated gradients. The caller holds signals, and no request is unfinished."""
@@ -146,7 +149,7 @@ class TrainingCalls(Engine):
                 f"the gradient of step {progress.steps} is not finite, so it was dropped and nothing was changed"
             )
         self._progress = progress
-        self._note_change((grad_norm, asdict(recipe)))
+        self._note_change((grad_norm, recipe.as_saved()))
         generation = self._contents.with_learned_ends(model.checkpoint.generation, packs)
         model.backend.checkpoint = replace(model.checkpoint, generation=generation)
         return OptimStep(grad_norm)

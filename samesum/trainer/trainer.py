@@ -46,8 +46,11 @@ _PEFT_NAMES = {"enable_lora", "peft_config", "use_peft", "lora_r", "lora_rank", 
 class Trainer(TrainingCalls):
     """An `Engine`, with all its options and methods, whose weights `step` changes in place.
 
-    In `full` mode they depend on the sequences, their order and `pack_tokens`, and on nothing of the layout. The
-    optimiser is AdamW, and decays no norm or bias. With `recompute` a step keeps fewer activations, and takes longer.
+    In `full` mode they depend on the sequences, their order, `pack_tokens` and `share_prefixes`, and on nothing of the
+    layout. With `share_prefixes`, consecutive sequences that begin alike compute their common blocks of 64 tokens once.
+    That changes no logprob, but the order in which gradients are summed.
+
+    The optimiser is AdamW, and decays no norm or bias. With `recompute` a step keeps fewer activations, but is slower.
     With `save_on_error`, steps that an error or a signal would lose are saved to a new folder, which the error names.
 
     With `lora` it trains only an adapter, which it also samples and scores with, unless a call gives `adapter=False`.
@@ -67,12 +70,19 @@ class Trainer(TrainingCalls):
         weight_decay: float = Recipe.weight_decay,
         max_grad_norm: float | None = Recipe.max_grad_norm,
         pack_tokens: int = Recipe.pack_tokens,
+        share_prefixes: bool = Recipe.share_prefixes,
         recompute: bool = False,
         save_on_error: bool = True,
         **options: Any,
     ) -> None:
         self._recipe = Recipe(
-            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm, pack_tokens=pack_tokens
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            max_grad_norm=max_grad_norm,
+            pack_tokens=pack_tokens,
+            share_prefixes=share_prefixes,
         )
         if name := min(options.keys() & _PEFT_NAMES, default=None):
             raise InputError(f"Trainer has no option {name}; give lora=samesum.LoRA(r=..., alpha=...)")

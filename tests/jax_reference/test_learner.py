@@ -1,4 +1,4 @@
-"""The reference's learner with an adapter, and with frozen weights."""
+"""The reference's learner with an adapter, with frozen weights, and with shared prefixes."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +15,9 @@ from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.storage import Stored
 from samesum.core.scheduling.steps import Chunk
+from samesum.core.settings.filters import Filters
 from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, PassInputs, assembled, learn
+from samesum.core.training.learner import MASTERS, Distribution, PassInputs, assembled, learn
 from samesum.core.training.packs import pack_of
 from samesum.core.training.recipe import Progress, Recipe
 from samesum.core.training.trainable import Trainable
@@ -24,7 +25,8 @@ from samesum.jax_reference import Transformer, float64_logits
 from samesum.jax_reference.model.learner import ReferenceLearner
 from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.testing import assert_same_bits
-from tests.specs import DENSE, GROUPED, SPEC
+from tests.specs import DENSE, GROUPED, SPEC, WINDOWED
+from tests.training.runs import groups
 from tests.values import gaussian
 
 pytestmark = pytest.mark.slow
@@ -35,17 +37,17 @@ INPUTS = PassInputs([pack_of([TOKENS], [WEIGHTS])])
 RECIPE = Recipe(lr=1e-2, betas=(0, 0.9), max_grad_norm=None)  # the first moment is then the gradient itself
 
 
-def learner_of(masters, trainable, dtype):
-    settings = Settings(dtype=dtype, predicted="exact")
+def learner_of(masters, trainable, dtype, arithmetic="exact"):
+    settings = Settings(dtype=dtype, predicted=arithmetic)
     runner = ReferenceRunner(Transformer(Checkpoint(masters.name, masters.spec), dtype=dtype), settings)
     learner = ReferenceLearner(runner, settings, trainable)
     learner.load(MASTERS, masters)
     return runner, learner
 
 
-def gradients_of_a_step(learner, spec, trainable):
+def gradients_of_a_step(learner, spec, trainable, inputs=INPUTS):
     """Make a step, and return its gradient's norm and its gradients by name."""
-    norm = learn(learner, INPUTS, RECIPE, Progress().after_step(RECIPE))
+    norm = learn(learner, inputs, RECIPE, Progress().after_step(RECIPE))
     return norm, assembled(learner.pieces("first_moments", trainable.shapes(spec)), spec, trainable)
 
 
@@ -56,12 +58,12 @@ def with_adapter(checkpoint, adapter):
     return replace(checkpoint, updates=stored)
 
 
-def float64_gradients(model):
-    """Return the gradients of the pack's loss for the model's weights, by name."""
+def float64_gradients(model, tokens=TOKENS, weights=WEIGHTS):
+    """Return the gradients of a sequence's loss for the model's weights, by name."""
 
     def loss(model):
-        logprobs = jax.nn.log_softmax(float64_logits(model, TOKENS[:-1]))
-        return -logprobs[np.arange(len(WEIGHTS)), np.array(TOKENS[1:])] @ WEIGHTS
+        logprobs = jax.nn.log_softmax(float64_logits(model, tokens[:-1]))
+        return -logprobs[np.arange(len(weights)), np.array(tokens[1:])] @ weights
 
     with jax.enable_x64():
         grads = nnx.merge(nnx.graphdef(model), nnx.grad(loss)(model))
@@ -115,3 +117,37 @@ def test_frozen_weights_stay_and_do_not_count_in_the_norm():
         *trainable.frozen,
         "lm_head.weight",
     }
+
+
+def test_a_trees_gradients_are_those_of_its_sequences_in_float64():
+    windowed = replace(WINDOWED, attention=replace(WINDOWED.attention, window=70))
+    spec = replace(SPEC, blocks=(windowed,), context=256, logit_cap=2.0)
+    checkpoint = Checkpoint("small", spec)
+    trainable = Trainable.of(spec)
+    sequences, weights = groups(0, packs=1)
+    _, learner = learner_of(checkpoint, trainable, "float32")
+    _, grads = gradients_of_a_step(
+        learner, spec, trainable, PassInputs([pack_of(sequences, weights, share_prefixes=True)])
+    )
+
+    # Tokens with no weight bring all sequences to one length, for which JAX compiles once.
+    longest = max(map(len, sequences))
+    model = Transformer(checkpoint, dtype="float32")
+    by_sequence = [
+        float64_gradients(model, np.pad(tokens, (0, longest - len(tokens))), np.pad(row, (0, longest - len(tokens))))
+        for tokens, row in zip(sequences, weights, strict=True)
+    ]
+    for name, grad in grads.items():
+        expected = sum(true[name] for true in by_sequence)
+        assert np.linalg.norm(grad - expected) <= 5e-5 * np.linalg.norm(expected), name
+
+
+def test_a_tree_has_the_outputs_of_its_sequences_on_tensor_cores():
+    spec = replace(SPEC, blocks=(DENSE,), context=256)
+    sequences, weights = groups(0, packs=1)
+    packs = [pack_of(sequences, weights, share_prefixes=share_prefixes) for share_prefixes in (True, False)]
+    _, learner = learner_of(Checkpoint("small", spec), Trainable.of(spec), "bfloat16", "hopper")
+    distribution = Distribution(0.7, Filters(top_k=20, repetition_penalty=1.3), entropy=True)
+    shared, unshared = learner.forward(PassInputs(packs, distribution)).values()
+    assert_same_bits(packs[0].by_token(shared.logprobs), unshared.logprobs)
+    assert_same_bits(packs[0].by_token(shared.entropies), unshared.entropies)

@@ -28,6 +28,23 @@ def short(seed):
     return batch(seed, (20, 7), 3)
 
 
+def groups(seed, packs=2):
+    """Return sequences and weights whose packs all have one tree, for which JAX compiles once.
+
+    It has two levels, forks with two and three targets, a copy of a sequence, and a prefix of another.
+    """
+    random = np.random.default_rng(seed)
+    sequences = []
+    for _ in range(packs):
+        system, prompt, other_prompt, answer = (random.integers(5, 140, size=n).tolist() for n in (64, 63, 65, 4))
+        first = [*system, 0, *prompt]
+        second = [*system, 1, *other_prompt, *answer]
+        sequences += [[*first, 2, *answer], [*first, 3, *answer[:3]], [*first, 4], [7], first[:65], second[:-1]]
+        sequences.append([*second[:130], *answer[:0:-1]])
+    weights = [random.normal(size=len(tokens) - 1) * (np.arange(len(tokens) - 1) > 40) for tokens in sequences]
+    return sequences, weights
+
+
 def states(trainer):
     return {(part, name): x for part in ("weights", *STATES) for name, x in trainer.state_dict(part).items()}
 

@@ -19,7 +19,6 @@ from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.dots import dot_with_weight
 from samesum.jax_reference.ieee import add, mul, raw_bits, rounded, widen
 from samesum.jax_reference.model import experts, layers
-from samesum.jax_reference.model.attention import by_sequence
 from samesum.jax_reference.model.functions import pairwise_sum
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.adapters import (
@@ -29,7 +28,7 @@ from samesum.jax_reference.model.gradients.adapters import (
     unstacked_terms,
     with_input_terms,
 )
-from samesum.jax_reference.model.gradients.attention import attention_backward
+from samesum.jax_reference.model.gradients.attention import tree_attention_backward
 from samesum.jax_reference.model.modules.attention import Attention
 from samesum.jax_reference.model.modules.block import Block
 from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
@@ -343,8 +342,7 @@ class Backward:
         k = saved["rope_k"][:, copies.kv_heads]
         v = saved["v"][:, copies.kv_heads]
         rules = self.run.attention_rules(spec, self.dtype)
-        one_sequence = partial(attention_backward, scale=spec.score_scale, rules=rules)
-        dq, dk, dv = by_sequence(one_sequence, self.run.lengths, grad_heads, q, k, v)
+        dq, dk, dv = tree_attention_backward(grad_heads, q, k, v, self.run.tree, spec.score_scale, rules)
 
         query_leaves = np.repeat(copies.leaves, (copies.readers >= 0).sum(axis=1))
         dq = self._before_rope(layer, layer.q_norm, dq[:, readers >= 0], saved["q"], query_leaves)

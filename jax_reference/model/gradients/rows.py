@@ -23,15 +23,20 @@ def sum_over_rows(x: Array) -> Array:
     return fold(pairwise_sum(jnp.moveaxis(blocks, 1, -1))[..., 0])
 
 
+def add_to_rows(totals: Array, rows: Array, terms: Array) -> Array:
+    """Add each of the terms [N ...] to its row of `totals`, one after the other, in fp32."""
+
+    def add_term(totals: Array, row_and_term: tuple[Array, Array]) -> tuple[Array, None]:
+        row, term = row_and_term
+        return totals.at[row].set(add(totals[row], term)), None
+
+    totals, _ = lax.scan(add_term, totals, (rows, terms))
+    return totals
+
+
 def embedding(grad: Array, tokens: Array, vocabulary: int) -> Array:
     """Return the table's fp32 gradient [V D], from grad [T D]. A row adds its tokens in ascending position."""
-
-    def add_token(grad_table: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-        token, grad_row = row
-        return grad_table.at[token].set(add(grad_table[token], grad_row)), None
-
-    grad_table, _ = lax.scan(add_token, jnp.zeros((vocabulary, grad.shape[1])), (tokens, grad))
-    return grad_table
+    return add_to_rows(jnp.zeros((vocabulary, grad.shape[1])), tokens, grad)
 
 
 def norm(grad: Array, x: Array, weight: Array, eps: float, dtype: str) -> tuple[Array, Array]:

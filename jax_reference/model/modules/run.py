@@ -15,9 +15,10 @@ from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order, all_reduce_spans
 from samesum.core.scheduling.steps import Chunk, pages_for
 from samesum.core.settings.settings import Settings
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.model import layers
-from samesum.jax_reference.model.attention import Rules, attention, by_sequence, whole_attention
+from samesum.jax_reference.model.attention import Rules, attention, by_branch, whole_attention
 from samesum.jax_reference.model.low_rank import NO_TERMS, Terms
 from samesum.jax_reference.model.modules.adapters import Adapters
 from samesum.jax_reference.model.parameters import scan_modules
@@ -41,9 +42,14 @@ class Pass:
 
     @classmethod
     def of_sequences(cls, lengths: Sequence[int], settings: Settings, adapter: Terms = NO_TERMS) -> "Pass":
-        """Return a pass over whole sequences, which need no pages. Its tokens are zeros: no layer looks at them."""
-        chunks = [Chunk(0, (0,) * length, (), ()) for length in lengths]
-        return cls(chunks, settings, adapters=Adapters.for_all(adapter, sum(lengths)))
+        """Return a pass over whole sequences that share nothing."""
+        return cls.of_tree(PrefixTree.unshared(lengths), settings, adapter)
+
+    @classmethod
+    def of_tree(cls, tree: PrefixTree, settings: Settings, adapter: Terms = NO_TERMS) -> "Pass":
+        """Return a pass over a tree's branches, which need no pages. Its tokens are zeros: no layer looks at them."""
+        chunks = [Chunk(start, (0,) * length, (), ()) for start, length in zip(tree.starts, tree.lengths, strict=True)]
+        return cls(chunks, settings, adapters=Adapters.for_all(adapter, sum(tree.lengths)))
 
     @property
     def positions(self) -> np.ndarray:
@@ -51,9 +57,12 @@ class Pass:
         return np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in self.chunks])
 
     @property
-    def lengths(self) -> list[int]:
-        """The number of tokens in each chunk."""
-        return [len(chunk.tokens) for chunk in self.chunks]
+    def tree(self) -> PrefixTree:
+        """The tree whose branches are the chunks, in a pass that has no pages."""
+        return PrefixTree(
+            lengths=tuple(len(chunk.tokens) for chunk in self.chunks),
+            starts=tuple(chunk.start for chunk in self.chunks),
+        )
 
     def scan(
         self,
@@ -99,11 +108,11 @@ class Pass:
     def attend(
         self, layer: int, spec: AttentionSpec, dtype: str, q: Any, k: Any, v: Any, sinks: Array | None = None
     ) -> Any:
-        """Compute each chunk's attention -> [T heads d]. A traced program has whole sequences, and no cache."""
+        """Compute each chunk's attention -> [T heads d]. A traced program has whole paths, and no cache."""
         rules = self.attention_rules(spec, dtype)
         if is_staging():
             one_sequence = partial(whole_attention, scale=spec.score_scale, rules=rules, sinks=sinks)
-            return by_sequence(one_sequence, self.lengths, q, k, v)
+            return by_branch(one_sequence, self.tree, q, k, v)
         heads = np.zeros((*q.shape[:2], v.shape[2]))
         first_row = 0
         for chunk in self.chunks:

@@ -93,6 +93,9 @@ def train(
     pack_tokens: Annotated[
         int, Option(min=1, help="The most tokens in one pass through the model.")
     ] = Recipe.pack_tokens,
+    share_prefixes: Annotated[
+        bool, Option(help="Compute once what neighbours in a batch begin with, such as a system prompt.")
+    ] = Recipe.share_prefixes,
     recompute: Annotated[
         bool | None, Option(help="Keep fewer activations, and take longer.", show_default="off, or as saved")
     ] = None,
@@ -114,7 +117,15 @@ def train(
         raise InputError("--eval-every has nothing to evaluate; give --eval-data or --eval-split")
     services = chosen_services(report_to)
     clip = max_grad_norm or None
-    recipe = Recipe(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=clip, pack_tokens=pack_tokens)
+    recipe = Recipe(
+        lr=lr,
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        max_grad_norm=clip,
+        pack_tokens=pack_tokens,
+        share_prefixes=share_prefixes,
+    )
     trainer_flags = {
         "lora": lora_from(lora_r, lora_alpha, lora_target_modules),
         "frozen": frozen,

@@ -59,7 +59,13 @@ class Loop:
             step = self.trainer.step([example.tokens for example in batch], weights, lr=lr)
         except NotFiniteError as error:
             raise InputError(f"{error}; try a lower --lr, with another --out") from None
-        return {"loss": step.loss, "grad_norm": step.grad_norm, "lr": lr, "tokens": count}
+        return {
+            "loss": step.loss,
+            "grad_norm": step.grad_norm,
+            "lr": lr,
+            "tokens": count,
+            "computed_tokens": step.computed_tokens,
+        }
 
     def _evaluate(self) -> Figures:
         try:

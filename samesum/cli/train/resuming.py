@@ -36,6 +36,7 @@ def open_trainer(options: Options, out: Path | None, recipe: Recipe, trainer_fla
     trainer = Trainer.resume(out, **{name: value for name, value in keywords.items() if name not in _FROM_THE_SAVE})
     if not isinstance(trainer.notes.get(NOTES), dict):
         raise InputError(f"{out} holds a run that this command did not save; use another --out")
+    trainer.notes[NOTES].setdefault("share_prefixes", False)  # a release that did not note it never shared
     return trainer
 
 
