@@ -68,7 +68,7 @@ GPU_PARTS = {
     "models": ("model", "fp8_model", "nn", "passes", "steps", "adapter_steps", "diff"),
     "families": ("model_parts", "latent"),
     "engine": ("adapters", "engine", "handover", "rollouts", "interop", "gpu_memory", "handover_check"),
-    "training": ("gradients", "model_gradients", "patch", "patch_peft", "head_scores"),
+    "training": ("gradients", "model_gradients", "patch", "patch_peft", "head_scores", "tree_ops", "patch_sharing"),
     "trainer": (
         "lora_trainer",
         "trainer",

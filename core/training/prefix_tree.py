@@ -27,6 +27,11 @@ class PrefixTree(NamedTuple):
         """Return the tree of whole sequences that share nothing."""
         return cls(tuple(lengths), (0,) * len(lengths))
 
+    @classmethod
+    def of_extents(cls, extents: Sequence[Sequence[int]]) -> "PrefixTree":
+        """Return the tree whose branches have these extents: a first row, a number of rows, and a path's length."""
+        return cls(tuple(rows for _, rows, _ in extents), tuple(stop - rows for _, rows, stop in extents))
+
     @property
     def first_rows(self) -> tuple[int, ...]:
         """The first row of each branch."""

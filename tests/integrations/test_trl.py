@@ -91,6 +91,25 @@ def test_ratios_are_exactly_1_with_a_kl_term_chats_and_filters(lora, policy, tmp
     assert first_kl == 0 < second_kl
 
 
+@pytest.mark.parametrize("share_prefixes", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_batch_computes_a_prompt_once(share_prefixes, policy, tmp_path):
+    prompts = ["sum " * 30, "mus " * 30]
+    settings = {"max_steps": 1, "gradient_accumulation_steps": 2, "beta": 0.04}
+    settings["generation_kwargs"] = {"eos_token_id": []}
+    trainer = new_trainer(policy, tmp_path, settings, prompts=prompts, share_prefixes=share_prefixes)
+    rows_by_call = []
+    for model in (trainer.model, trainer.ref_model):
+        model.model.norm.register_forward_hook(lambda _module, _inputs, output: rows_by_call.append(output.shape[1]))
+    assert_trains_on_policy(trainer)
+
+    prompt_lengths = [len(trainer.processing_class(prompt).input_ids) for prompt in prompts]
+    assert all(64 <= length < 128 for length in prompt_lengths)
+    unshared_rows = sum(4 * (length + 3) for length in prompt_lengths)
+    saved_rows = len(prompts) * 3 * 64 if share_prefixes else 0
+    assert len(rows_by_call) == 4  # two batches, for each model
+    assert sum(rows_by_call) == 2 * (unshared_rows - saved_rows)
+
+
 def test_logprobs_and_entropies_are_close_to_those_of_trls_own_trainer(policy, tmp_path):
     ours = new_trainer(policy, tmp_path, {"bf16": False, "temperature": 0.8})
     theirs = trl.GRPOTrainer(policy, Reward(), ours.args, ours.train_dataset)

@@ -12,8 +12,9 @@ from samesum.core.model.attention_arguments import checked_lengths
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.rope import Rope, rope_tables
-from samesum.core.scheduling.batches import whole_sequences
-from samesum.core.scheduling.steps import pages_for
+from samesum.core.scheduling.batches import PADDING_TOKEN, BatchArrays, batch_arrays, whole_sequences
+from samesum.core.scheduling.steps import Chunk, pages_for
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn.layer import Layer
 
@@ -62,12 +63,24 @@ class Batch(NamedTuple):
             raise InputError(f"the {type(model).__name__} has no samesum layer")
         specs = {layer.spec for layer in layers if isinstance(getattr(layer, "spec", None), AttentionSpec)}
         layout = layers[0].layout
-        return batch_of(specs, checked_lengths(lengths), layout.device, layout.size)  # type: ignore[arg-type]
+        tree = PrefixTree.unshared(checked_lengths(lengths))
+        return batch_of(specs, tree, layout.device, layout.size)  # type: ignore[arg-type]
 
 
-def batch_of(specs: Iterable[AttentionSpec], lengths: Sequence[int], device: torch.device, ranks: int = 1) -> Batch:
-    """Describe whole sequences of these lengths, for attention layers of these specs on so many TP ranks."""
-    arrays = whole_sequences(lengths)
+def _tree_arrays(tree: PrefixTree) -> BatchArrays:
+    """Lay out a tree's branches on consecutive pages, each as a chunk behind the pages of its path."""
+    if not any(tree.starts):
+        return whole_sequences(tree.lengths)
+    chunks = [
+        Chunk(start, (PADDING_TOKEN,) * length, (), tuple(pages.tolist()))
+        for start, length, pages in zip(tree.starts, tree.lengths, tree.page_paths(), strict=True)
+    ]
+    return batch_arrays(chunks, sum(tree.lengths), pages_for(max(tree.stops)), padding_apart=False)
+
+
+def batch_of(specs: Iterable[AttentionSpec], tree: PrefixTree, device: torch.device, ranks: int = 1) -> Batch:
+    """Describe the rows of a tree, or of whole sequences, for attention layers of these specs on so many TP ranks."""
+    arrays = _tree_arrays(tree)
     slots = to_torch(arrays.slots, device)
     pages = to_torch(arrays.pages, device)
     return Batch(
@@ -79,9 +92,9 @@ def batch_of(specs: Iterable[AttentionSpec], lengths: Sequence[int], device: tor
         window_pages=pages,
         adapter_slots=slots.new_empty(0, dtype=torch.int32),
         host_extents=to_torch(arrays.extents),
-        tables=tables_for(specs, next_power_of_two(max(lengths, default=1)), device),
-        cache_pages=sum(map(pages_for, lengths)),
-        capacity=ceil_div(sum(lengths), ranks),
+        tables=tables_for(specs, next_power_of_two(max(tree.stops, default=1)), device),
+        cache_pages=sum(map(pages_for, tree.lengths)),
+        capacity=ceil_div(sum(tree.lengths), ranks),
     )
 
 

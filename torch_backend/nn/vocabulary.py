@@ -8,6 +8,7 @@ from torch import Tensor
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.numerics.constants import MAX_VOCABULARY, fp32
 from samesum.core.settings.filters import checked_filters, require_inputs
+from samesum.core.training.packs import Sharing
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.layout import Layout
@@ -94,22 +95,26 @@ class Head(Table):
         inputs: Tensor | None = None,
         lengths: Sequence[int] | None = None,
         entropy: bool = False,
+        sharing: Sharing | None = None,
     ) -> Any:
         """Return the float32 logprobs [T] of `targets` [T] on every rank, without ever holding all logits.
 
         The options are those of `torch_backend.logprobs`. With `entropy` the result is (logprobs, entropies).
+        The trainer and the patch give `sharing` for a pack's tree, whose forks have further targets after the T.
         """
         self._require_rows(hidden, self.width, flat=True)
         filters = checked_filters(top_k, top_p, min_p, repetition_penalty)
         rows = hidden.shape[0]
+        target_count = rows if sharing is None else rows + len(sharing.fork_rows)
         return logprobs_and_entropies(
             hidden,
             self.weight,
-            targets=self._checked_tokens("the targets", targets, rows),
+            targets=self._checked_tokens("the targets", targets, target_count),
             filters=filters,
             inputs=self._checked_tokens("the inputs", require_inputs(inputs), rows) if filters.penalises else None,
             lengths=lengths,
             entropy=entropy,
+            sharing=sharing,
             temperature=require_positive_number("the temperature", temperature),
             scale=self.scale,
             cap=self.cap,

@@ -40,7 +40,6 @@ from samesum.torch_backend.ops.softmax_attention.sequences import attention, lay
 from samesum.torch_backend.ops.vocabulary.best_logit import best_logit
 from samesum.torch_backend.ops.vocabulary.embed import embed
 from samesum.torch_backend.ops.vocabulary.head_logprobs import head_logprobs
-from samesum.torch_backend.ops.vocabulary.head_scores import head_scores
 from samesum.torch_backend.ops.vocabulary.in_range import in_range
 from samesum.torch_backend.ops.vocabulary.kept_sums import kept_sums
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs
@@ -66,7 +65,6 @@ __all__ = [
     "glu",
     "grouped_linear",
     "head_logprobs",
-    "head_scores",
     "head_values",
     "in_range",
     "joined_linear",

@@ -27,20 +27,25 @@ def padded(pack: Pack, row_multiple: int) -> Pack:
     """Fill a pack up to a multiple of so many rows, with sequences that have no gradient.
 
     Zero terms change no sum, but zero times infinity would. So the filling repeats the start of the first sequence,
-    whose activations the pack has anyway.
+    whose activations the pack has anyway. Its targets come before the forks' further ones, and `sharing` keeps its
+    `target_indices`, which refer to the pack without the filling.
     """
-    missing = -len(pack.tokens) % row_multiple
+    rows = len(pack.tokens)
+    missing = -rows % row_multiple
     if not missing:
         return pack
     copies, remainder = divmod(missing, pack.lengths[0])
     lengths = [pack.lengths[0]] * copies + [remainder] * (remainder > 0)
     repeated_rows = np.arange(missing) % pack.lengths[0]
+    zeros = np.zeros(missing, np.float32)
+    sharing = pack.sharing
     return Pack(
         lengths=(*pack.lengths, *lengths),
         tokens=np.append(pack.tokens, pack.tokens[repeated_rows]),
-        targets=np.append(pack.targets, pack.targets[repeated_rows]),
-        grad=np.pad(pack.grad, (0, missing)),
-        grad_entropies=None if pack.grad_entropies is None else np.pad(pack.grad_entropies, (0, missing)),
+        targets=np.insert(pack.targets, rows, pack.targets[repeated_rows]),
+        grad=np.insert(pack.grad, rows, zeros),
+        grad_entropies=None if pack.grad_entropies is None else np.insert(pack.grad_entropies, rows, zeros),
+        sharing=None if sharing is None else sharing._replace(starts=sharing.starts + (0,) * len(lengths)),
     )
 
 
@@ -74,10 +79,11 @@ class PackPass:
     ) -> None:
         device = model.layout.device
         self._device = device
-        self._rows = len(pack.tokens)
+        rows = len(pack.tokens)
         self._row_multiple = row_multiple
         self.take_gradients(pack)
         pack = padded(pack, row_multiple)
+        self._filling = slice(rows, len(pack.tokens))
         tokens = to_torch(pack.tokens, device)
         targets = to_torch(pack.targets, device)
         self._runs: list[_StageRun] = []
@@ -91,12 +97,13 @@ class PackPass:
                 inputs=tokens,
                 lengths=pack.lengths,
                 entropy=distribution.entropy,
+                sharing=pack.sharing,
             )
             return list(scores) if distribution.entropy else [scores]
 
         values: Sequence[Any] = [
             tokens,
-            batch_of({block.attention for block in model.spec.block_counts}, pack.lengths, device),
+            batch_of({block.attention for block in model.spec.block_counts}, pack.tree, device),
         ]
         for index, stage in enumerate(stages):
             if index < frozen_stages:
@@ -114,7 +121,7 @@ class PackPass:
 
     def outputs(self) -> PackOutputs:
         """Copy the head's outputs to the host, without the padding. This waits for the GPU."""
-        return PackOutputs(*(to_numpy(output[: self._rows]) for output in self._outputs))
+        return PackOutputs(*(np.delete(to_numpy(output), self._filling) for output in self._outputs))
 
     def _run(
         self,

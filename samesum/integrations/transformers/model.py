@@ -17,6 +17,7 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.versions import chosen_version
 from samesum.core.settings.filters import checked_entropy, checked_filters
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.integrations.transformers import layers
 from samesum.integrations.transformers.loss import LOSS_OPTIONS, causal_loss, predicting_places
 from samesum.integrations.transformers.modules import (
@@ -28,9 +29,10 @@ from samesum.integrations.transformers.modules import (
     spec_of,
     unwrapped,
 )
-from samesum.integrations.transformers.padding import find_sequences
+from samesum.integrations.transformers.padding import find_sequences, require_within
 from samesum.integrations.transformers.peft import without_peft
 from samesum.integrations.transformers.precision import LayerDtype, hidden_from_casts, is_sharded
+from samesum.integrations.transformers.sharing import shared_batch, spread
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe, to_torch
 from samesum.torch_backend.nn.batch import batch_of
@@ -48,6 +50,7 @@ class Patch(NamedTuple):
 
     spec: ModelSpec
     bits_version: int
+    share_prefixes: bool
     description: tuple[Any, ...]  # of the model when the spec was read, as `_describe` gives it
 
 
@@ -82,7 +85,7 @@ def _current(model: Any) -> Patch:
     require_modules(model)
     last = getattr(model, _MARK)
     if _describe(model) != last.description or not all(is_patched(part.module) for part in parts_of(model, last.spec)):
-        patch(model)
+        patch(model, share_prefixes=last.share_prefixes)
     return getattr(model, _MARK)
 
 
@@ -97,14 +100,16 @@ def _decoder(
     output_hidden_states: bool | None = None,
     return_dict: bool | None = None,
     layer_dtype: LayerDtype | None = None,
+    tree: PrefixTree | None = None,
     **options: Any,
 ) -> Any:
     """Stand in for the decoder's forward pass.
 
     The layers see one row, of all sequences without their padding. The padding comes out as zeros.
+    `logprobs` gives a `tree` if it has laid out the tokens as one already.
     """
     decoder = decoder_of(model)
-    spec, bits_version, _ = _current(model)
+    spec, bits_version, share_prefixes, _ = _current(model)
     routers = {"output_router_logits": getattr(decoder.config, "output_router_logits", False)}
     _refuse_others(routers | options, position_ids is not None)
     if (input_ids is None) == (inputs_embeds is None):
@@ -114,25 +119,35 @@ def _decoder(
     inputs: Any = input_ids if inputs_embeds is None else inputs_embeds
     shape = tuple(inputs.shape[:2])
     sequences = find_sequences(shape, attention_mask, position_ids)
-    sequences.require_within(spec.context)
+    require_within(sequences.lengths if tree is None else tree.stops, spec.context)
+    shared = None
+    if share_prefixes and tree is None and input_ids is not None:
+        shared = shared_batch(input_ids, sequences, reads_last=True)
 
     places = to_torch(sequences.places, inputs.device)
     rows = inputs.flatten(0, 1)
-    x = (rows if len(places) == len(rows) else rows[places])[None]
+    if shared is None:
+        x = (rows if len(places) == len(rows) else rows[places])[None]
+    else:
+        x = to_torch(shared.tokens, inputs.device)[None]
+        tree = shared.tree
     x = decoder.embed_tokens(x) if inputs_embeds is None else layers.in_autocast_dtype(x)
     require_choice("dtype", dtype_name(x.dtype), DTYPES)
     states = [x if layers.scales_itself(decoder.embed_tokens) else layers.with_embedding_scale(x, spec)]
 
-    batch = batch_of({block.attention for block in spec.block_counts}, sequences.lengths, x.device)
+    attention_specs = {block.attention for block in spec.block_counts}
+    batch = batch_of(attention_specs, tree or PrefixTree.unshared(sequences.lengths), x.device)
     layer_dtype = layer_dtype or LayerDtype()
     # In a tuple, FSDP would cast the RoPE tables.
-    shared = SimpleNamespace(batch=batch, bits_version=bits_version, layer_dtype=layer_dtype)
+    for_layers = SimpleNamespace(batch=batch, bits_version=bits_version, layer_dtype=layer_dtype)
     keeps_all = decoder.config.output_hidden_states if output_hidden_states is None else output_hidden_states
     for layer in decoder.layers:
-        x = layer_dtype.restored(layer(states[-1], position_embeddings=shared))
+        x = layer_dtype.restored(layer(states[-1], position_embeddings=for_layers))
         states = [*states, x] if keeps_all else [x]
     states[-1] = layer_dtype.restored(decoder.norm(states[-1]))
 
+    if shared is not None:
+        states = [spread(x.squeeze(0), shared.row_of_tokens)[None] for x in states]
     if len(places) < len(rows):
         states = [x.new_zeros((1, len(rows), x.shape[2])).index_copy(1, places, x) for x in states]
     states = [x.view(*shape, x.shape[2]) for x in states]
@@ -148,6 +163,14 @@ def _run_decoder(model: Any, **inputs: Any) -> Any:
     return output
 
 
+def _score_rows(model: Any, tokens: Tensor, targets: Tensor, tree: PrefixTree, options: dict[str, Any]) -> Tensor:
+    """Run a tree's rows, which read `tokens` [T]. Return the logprobs of `targets` [N], or with the entropies [2 N]."""
+    targets = ops.in_range(targets, stop=model.lm_head.weight.shape[0], name="input_ids", group="")
+    hidden = _run_decoder(model, input_ids=tokens[None], tree=tree).last_hidden_state.squeeze(0)
+    as_complex = is_sharded(model.lm_head)
+    return model.lm_head(hidden, targets, as_complex=as_complex, inputs=tokens, lengths=tree.lengths, **options).real
+
+
 def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: Any, options: dict[str, Any]) -> Tensor:
     """Compute `logprobs` as [B T-1], or with the entropies as [2 B T-1].
 
@@ -155,17 +178,21 @@ def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: 
     """
     sequences = find_sequences(tuple(input_ids.shape), mask, position_ids)
     if max(sequences.lengths, default=0) > getattr(model, _MARK).spec.context:
-        sequences.require_within(_current(model).spec.context)  # the config may have changed since the last call
+        require_within(sequences.lengths, _current(model).spec.context)  # the config may have changed since then
     inputs = sequences.followed()
     places = to_torch(inputs.places, input_ids.device)
     tokens = input_ids.flatten().long()
-    targets = ops.in_range(tokens[places + 1], stop=model.lm_head.weight.shape[0], name="input_ids", group="")
-    input_tokens = tokens[places]
-    decoded = _run_decoder(model, input_ids=input_tokens[None], position_ids=to_torch(inputs.positions)[None])
-    hidden = decoded.last_hidden_state.squeeze(0)
-    packed = model.lm_head(
-        hidden, targets, as_complex=is_sharded(model.lm_head), inputs=input_tokens, lengths=inputs.lengths, **options
-    ).real
+    shared = None
+    if getattr(model, _MARK).share_prefixes:
+        shared = shared_batch(input_ids, sequences, reads_last=False)
+    if shared is None:
+        tree = PrefixTree.unshared(inputs.lengths)
+        packed = _score_rows(model, tokens[places], tokens[places + 1], tree, options)
+    else:
+        row_tokens, targets = (to_torch(array, tokens.device) for array in (shared.tokens, shared.targets))
+        by_target = _score_rows(model, row_tokens, targets, shared.tree, options | {"sharing": shared.sharing})
+        by_token = spread(torch.atleast_2d(by_target).T, shared.target_of_tokens)
+        packed = by_token.T.reshape(*by_target.shape[:-1], -1)
     padded = packed.new_zeros((*packed.shape[:-1], len(tokens))).index_copy(-1, places, packed)
     return padded.view(*packed.shape[:-1], *input_ids.shape)[..., :-1]
 
@@ -225,24 +252,29 @@ def _set_multipliers(model: Any, value: float | None) -> None:
             layer.residual_multiplier = value or model.config.residual_multiplier
 
 
-def patch(model: Model, *, bits_version: int | None = None) -> Model:
+def patch(model: Model, *, bits_version: int | None = None, share_prefixes: bool = False) -> Model:
     """Make a causal LM of transformers compute with the engine's layers, in place, and return it.
 
     Its parameters keep their names and their identity. Call this before anything wraps the model. `bits_version`
     defaults to the newest. Raises `InputError` for a model that the engine does not compute, or cannot differentiate.
 
     It may be a model of PEFT with plain LoRA. Each call then applies the adapter that is active, as the engine does.
+
+    With `share_prefixes`, consecutive sequences of a batch that begin alike compute their common blocks of 64 tokens
+    once. That changes no result of a forward pass, but the order in which gradients are summed.
     """
-    _patch(without_peft(model), bits_version)
+    if not isinstance(share_prefixes, bool):
+        raise InputError(f"share_prefixes is {share_prefixes!r:.40}; use True or False")
+    _patch(without_peft(model), bits_version, share_prefixes)
     return model
 
 
-def _patch(model: Any, bits_version: int | None) -> None:
+def _patch(model: Any, bits_version: int | None, share_prefixes: bool) -> None:
     """Patch the model of transformers itself."""
     if bits_version is None and hasattr(model, _MARK):
         bits_version = getattr(model, _MARK).bits_version
     spec = spec_of(model)
-    state = Patch(spec, chosen_version(bits_version), _describe(model))
+    state = Patch(spec, chosen_version(bits_version), share_prefixes, _describe(model))
     if "forward" in vars(model) and not hasattr(model, _MARK) and not is_patched(model):
         raise InputError("the model has a forward of another library; patch it before a trainer or accelerate gets it")
     require_modules(model)

@@ -1,5 +1,6 @@
 """Finds the sequences in a padded or packed batch."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,13 +27,14 @@ class Sequences(NamedTuple):
         has_next = np.flatnonzero(self.positions[1:])
         return Sequences(self.places[has_next], self.positions[has_next])
 
-    def require_within(self, context: int) -> None:
-        """Refuse a sequence that the engine would refuse as too long."""
-        if (longest := max(self.lengths, default=0)) > context:
-            raise InputError(
-                f"a sequence of {longest} tokens exceeds the context length of {context}; "
-                "shorten it, or raise max_position_embeddings in the config"
-            )
+
+def require_within(lengths: Sequence[int], context: int) -> None:
+    """Refuse a sequence that the engine would refuse as too long."""
+    if (longest := max(lengths, default=0)) > context:
+        raise InputError(
+            f"a sequence of {longest} tokens exceeds the context length of {context}; "
+            "shorten it, or raise max_position_embeddings in the config"
+        )
 
 
 def _on_host(name: str, argument: object, shape: tuple[int, ...]) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import trl
 from torch import Tensor
+from trl.trainer.utils import split_tensor_dict
 
 from samesum.core.errors import InputError, warn
 from samesum.core.numerics.formats import dtype_name
@@ -26,14 +27,14 @@ from samesum.integrations.trl.settings import (
 _LARGEST_GAP = "sampling/sampling_logp_difference/max"  # TRL's metric
 
 
-def _patch_after_trl(model: Any) -> None:
+def _patch_after_trl(model: Any, share_prefixes: bool) -> None:
     """Patch a model, in place of the wrappers that TRL and accelerate have put around its `forward`.
 
     Those give it a head of TRL's own, which we never call, and autocast, which we enter ourselves.
     """
     for wrapper in ("forward", "_original_forward"):
         vars(base_model(model)).pop(wrapper, None)
-    patch(model)
+    patch(model, share_prefixes=share_prefixes)
 
 
 def _refuse_images(images: Any) -> None:
@@ -49,12 +50,20 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     Args:
         engine_options: Keywords for that `Engine`, such as `max_num_seqs`.
+        share_prefixes: Whether a prompt's samples stay together, so that a batch computes the prompt once. Without it,
+            TRL shuffles the rollouts, and each computes its own prompt.
 
     Raises:
         InputError: A setting cannot be honoured, or the model cannot be patched.
     """
 
-    def __init__(self, *arguments: Any, engine_options: Mapping[str, Any] | None = None, **keywords: Any) -> None:
+    def __init__(
+        self,
+        *arguments: Any,
+        engine_options: Mapping[str, Any] | None = None,
+        share_prefixes: bool = True,
+        **keywords: Any,
+    ) -> None:
         call = inspect.signature(trl.GRPOTrainer).bind(*arguments, **keywords)
         require_free_options(engine_options or {})
         require_supported_arguments(call.arguments)
@@ -73,9 +82,9 @@ class GRPOTrainer(trl.GRPOTrainer):
                 f"router_aux_loss_coef={self.router_aux_loss_coef} is not supported, as the routers have no auxiliary "
                 "loss; give GRPOConfig(router_aux_loss_coef=0)"
             )
-        _patch_after_trl(self.model)
+        _patch_after_trl(self.model, share_prefixes)
         if self.ref_model is not None:
-            _patch_after_trl(self.ref_model)
+            _patch_after_trl(self.ref_model, share_prefixes)
         if self.loss_type == "vespo":  # it needs a ratio for each token
             self.vllm_importance_sampling_mode = self.args.vllm_importance_sampling_mode.replace("sequence", "token")
 
@@ -88,6 +97,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._sampler = PolicySampler(self.model, self._tokenizer, options | dict(engine_options or {}))
         self._params = sampling_params(self.args, end_tokens=self.eos_token_ids, context=self._sampler.context)
         self._sampled_step: int | None = None  # the step whose weights the engine has
+        self._share_prefixes = share_prefixes
+        self._new_rollouts: dict[str, Any] | None = None  # in the order of their prompts, until they are cut up
         self._eval_batches = 0
         self._first_seed = 0
         self._rows_of_all_processes = 0
@@ -117,6 +128,25 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _stop_sampler(self) -> None:
         self._sampler.close()
         self._sampled_step = None
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        """Make and score the rollouts as TRL does, and keep them for `_prepare_inputs` before TRL shuffles them."""
+        rollouts = super()._generate_and_score_completions(inputs)
+        if self._share_prefixes and self.model.training:
+            self._new_rollouts = rollouts
+        return rollouts
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        """Return the next batch as TRL does. With `share_prefixes`, cut it from the rollouts in their first order.
+
+        There a prompt's samples follow each other, and the data loader has shuffled the prompts.
+        """
+        batch = super()._prepare_inputs(generation_batch)
+        if self._new_rollouts is None:
+            return batch
+        self._buffered_inputs = split_tensor_dict(self._new_rollouts, self.args.steps_per_generation)
+        self._new_rollouts = None
+        return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
     def _generate(self, prompts: list[Any]) -> Any:
         """Make the rollouts of this process's part of a batch, with the current weights.

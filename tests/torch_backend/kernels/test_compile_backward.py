@@ -50,6 +50,21 @@ def test_attention(kernels, dtype, size, window):
         assert not any(sm90.serialises_wgmma(kernel) or sm90.resources(kernel)[1] >= 128 for kernel in kernels)
 
 
+@pytest.mark.parametrize(("dtype", "size", "window"), [(torch.bfloat16, 128, None), (torch.float32, 16, 9)])
+def test_attention_over_a_tree(kernels, dtype, size, window):
+    q, cache = empty(130, 4, size, dtype=dtype), empty(3, 2, 2, 64, size, dtype=dtype)
+    extents = torch.tensor([[0, 100, 100], [100, 30, 94]]).int()
+    attention.attention_backward(q, q, cache, q, torch.empty(130, 4, 2), extents, [0, 1, 4], 2, 0.1, 2, window)
+    assert not any(sm90.serialises_wgmma(kernel) or sm90.resources(kernel)[1] >= 128 for kernel in kernels)
+
+
+def test_the_unrounded_gradient_of_a_forks_logits(kernels):
+    hidden, head = empty(8, 2048), empty(18992, 2048)
+    logits.logits_gradient(hidden, head, INDICES, torch.empty(8, 3), 0, 1.4, 1.0, None, dtype=torch.float32)
+    sums.sum_rows(torch.empty(8, 18992), INDICES[:2].int(), 1, torch.bfloat16)
+    assert not any(sm90.resources(kernel)[1] for kernel in kernels)
+
+
 def test_matmuls(kernels):
     weight = matmul.transposed([empty(2048, 2048, dtype=torch.float32), empty(2048, 2048)], 1, torch.bfloat16)
     cuts = [*range(0, 2048, 256), *range(2048, 4097, 128)]

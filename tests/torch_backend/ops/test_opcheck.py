@@ -28,7 +28,6 @@ WITH_BACKWARD = {
     *("embed", "glu", "grouped_linear", "head_logprobs", "joined_linear", "library_all_reduce", "library_linear"),
     *("library_logits", "linear", "logits", "matmul_reduce_scatter", "norm", "plus", "reduce_scatter", "rope"),
     *("route_weights", "sharded_norm", "soft_cap", "spread", "sum_experts", "swiglu", "times", "vary", "wide_logits"),
-    "head_scores",
 }
 WITHOUT_BACKWARD = {
     *("absorb", "compress", "head_values", "in_range", "latent_attention", "lay_out_sequences", "paged_attention"),
@@ -76,7 +75,6 @@ def run_model(spec, layout, *, adapted=False):
     tokens = torch.arange(ROWS)
     hidden = model(tokens, Batch.of(model, [ROWS]))
     model.lm_head(hidden)
-    model.lm_head.logprobs(hidden, tokens)
     model.lm_head.logprobs(hidden, tokens, top_k=5, repetition_penalty=1.5, inputs=tokens, entropy=True)
 
 

@@ -11,7 +11,6 @@ are then multiplied by `grad_scale`, and all three are rounded once. `specialise
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -22,18 +21,19 @@ from samesum.core.model.shards import kv_copies
 from samesum.core.numerics.constants import KEY_BLOCK, LN_2, fp32
 from samesum.core.numerics.formats import dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
-from samesum.core.scheduling.steps import pages_for
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.torch_backend.arrays import table_on
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.backward import specialised
+from samesum.torch_backend.kernels.backward.tile_tables import page_tiles, tile_tables
 from samesum.torch_backend.kernels.backward.tiles import (
     Job,
-    Tile,
     dkv_work,
     dq_work,
     load_tile_entry,
     masked,
     stats_offsets,
+    visited,
 )
 from samesum.torch_backend.kernels.functions import LOG2_E, log, pairwise_sum
 from samesum.torch_backend.kernels.online_softmax import BLOCK, raw_weights
@@ -57,7 +57,7 @@ def _load_rows(row_starts, exists, SHAPE: tl.constexpr):
 
 @triton.jit
 def _load_head(x, tile, positions, head, heads, SHAPE: tl.constexpr):
-    """Load one head of `x` [T heads d] at these positions of the tile's sequence, with zeros past its end."""
+    """Load one head of `x` [T heads d] at these positions of the tile's branch, with zeros past its `length`."""
     row_starts = x + ((tile.first_token + positions).to(tl.int64) * heads + head) * SHAPE.size
     return _load_rows(row_starts, positions < tile.length, SHAPE)
 
@@ -74,7 +74,7 @@ def _load_keys_and_values(cache, job, tile, kv_head, keys, SHAPE: tl.constexpr):
 
 @triton.jit
 def _load_stats(job, tile, positions, head):
-    """Return the `lse` and `delta` of these positions, with zeros past the sequence's end."""
+    """Return the `lse` and `delta` of these positions, with zeros past the tile's `length`."""
     pointers = job.row_stats + stats_offsets(tile, positions, head, job.heads)
     exists = positions < tile.length
     return tl.load(pointers, exists, other=0.0), tl.load(pointers + BLOCK, exists, other=0.0)
@@ -119,6 +119,8 @@ def _attention_dq(
     row_stats,
     out,
     tiles,
+    visits,
+    visit_ranges,
     copy_table,
     heads,
     kv_heads,
@@ -134,7 +136,22 @@ def _attention_dq(
     """Compute dQ for a tile of one head's queries, as a chain over the keys in ascending order."""
     chaining.follow_and_lead()
     TILE: tl.constexpr = SHAPE.tile
-    job = Job(row_stats, out, tiles, copy_table, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
+    job = Job(
+        row_stats=row_stats,
+        out=out,
+        tiles=tiles,
+        visits=visits,
+        visit_ranges=visit_ranges,
+        copy_table=copy_table,
+        heads=heads,
+        kv_heads=kv_heads,
+        copies=copies,
+        group=group,
+        skipped=skipped,
+        scale=scale,
+        grad_scale=grad_scale,
+        window=window,
+    )
     tile, work = dq_work(job, TILE, TILE)
     positions = tile.start + tl.arange(0, TILE)
     grad = _load_head(grads, tile, positions, work.first_head, heads, SHAPE)
@@ -143,7 +160,8 @@ def _attention_dq(
     dq = tl.zeros(q.shape, tl.float32)
     for first_key in range(work.start, work.stop, TILE):
         keys = first_key + tl.arange(0, TILE)
-        k, v = _load_keys_and_values(cache, job, tile, work.kv_head, keys, SHAPE)
+        key_tile = visited(job, tile, work, first_key, TILE)
+        k, v = _load_keys_and_values(cache, job, key_tile, work.kv_head, keys, SHAPE)
         dots = tl.dot(q, k.T, input_precision="ieee")
         dp = tl.dot(grad, v.T, input_precision="ieee")
         dots = masked(dots, first_key, tile.start, keys[None, :], positions[:, None], window)
@@ -161,6 +179,8 @@ def _attention_dkv(
     row_stats,
     out,
     tiles,
+    visits,
+    visit_ranges,
     copy_table,
     heads,
     kv_heads,
@@ -179,8 +199,23 @@ def _attention_dkv(
     """
     chaining.follow_and_lead()
     TILE: tl.constexpr = SHAPE.tile
-    job = Job(row_stats, out, tiles, copy_table, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
-    tile, work = dkv_work(job, TILE)
+    job = Job(
+        row_stats=row_stats,
+        out=out,
+        tiles=tiles,
+        visits=visits,
+        visit_ranges=visit_ranges,
+        copy_table=copy_table,
+        heads=heads,
+        kv_heads=kv_heads,
+        copies=copies,
+        group=group,
+        skipped=skipped,
+        scale=scale,
+        grad_scale=grad_scale,
+        window=window,
+    )
+    tile, work = dkv_work(job, TILE, TILE)
     keys = tile.start + tl.arange(0, TILE)
     steps_per_head = tl.cdiv(work.stop - work.start, TILE)
     k, v = _load_keys_and_values(cache, job, tile, work.kv_head, keys, SHAPE)
@@ -188,37 +223,20 @@ def _attention_dkv(
     dv = tl.zeros(k.shape, tl.float32)
     for step in range(work.heads * steps_per_head):
         head = work.first_head + step // steps_per_head
-        first_position = work.start + step % steps_per_head * TILE
-        positions = first_position + tl.arange(0, TILE)
-        grad = _load_head(grads, tile, positions, head, heads, SHAPE)
-        q = _load_head(queries, tile, positions, head, heads, SHAPE)
-        lse, delta = _load_stats(job, tile, positions, head)
+        query_tile = visited(job, tile, work, work.start + step % steps_per_head * TILE, TILE)
+        positions = query_tile.start + tl.arange(0, TILE)
+        grad = _load_head(grads, query_tile, positions, head, heads, SHAPE)
+        q = _load_head(queries, query_tile, positions, head, heads, SHAPE)
+        lse, delta = _load_stats(job, query_tile, positions, head)
         dots = tl.dot(k, q.T, input_precision="ieee")
         dp = tl.dot(v, grad.T, input_precision="ieee")
-        dots = masked(dots, tile.start, first_position, keys[:, None], positions[None, :], window)
-        p = raw_weights(dots, scale, lse[None, :], POWER)  # Past the sequence's end they meet only zeros.
+        dots = masked(dots, tile.start, query_tile.start, keys[:, None], positions[None, :], window)
+        p = raw_weights(dots, scale, lse[None, :], POWER)  # Past `length` they meet only zeros.
         dv = tl.dot(p.to(q.dtype), grad, dv, input_precision="ieee")
         ds = p * (dp - delta[None, :])
         dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
     _store(job, tile, keys, work.out_head, dk, grad_scale, SHAPE)
     _store(job, tile, keys, work.out_head + copies, dv, 1.0, SHAPE)
-
-
-@lru_cache(maxsize=8)
-def _tile_tables(lengths: tuple[int, ...], size: int, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Cut the sequences into tiles of `size` positions. Return a table [tiles 4] for the queries and one for the keys.
-
-    In each, the tiles with the most work come first.
-    """
-    tiles = []
-    first_token = first_page = 0
-    for length in lengths:
-        tiles += [Tile(first_token, length, first_page, start) for start in range(0, length, size)]
-        first_token += length
-        first_page += pages_for(length)
-    query_tiles = sorted(tiles, key=lambda tile: -tile.start)
-    key_tiles = sorted(tiles, key=lambda tile: tile.start - tile.length)
-    return torch.tensor([query_tiles, key_tiles], dtype=torch.int32, device=device).unbind()
 
 
 def _shape_for(head_size: int, itemsize: int) -> Shape:
@@ -246,10 +264,10 @@ def attention_backward(
     Args:
         grad: [T heads d], the gradient of `results`.
         q: [T heads d].
-        cache: [pages 2 kv_heads 64 d], with whole sequences on consecutive pages.
+        cache: [pages 2 kv_heads 64 d], with the branches of a `PrefixTree`, or whole sequences, on consecutive pages.
         results: [T heads d], from the forward pass.
         softmax_stats: fp32 [T heads 2], each row's largest score and sum of weights in the forward pass.
-        host_extents: int32 [S 3] on the CPU, whose last column is the sequences' lengths.
+        host_extents: int32 [S 3] on the CPU, with each branch's first row, its rows, and its length with them.
         borders: The borders of this rank's leaves in query heads, counted from the start of its first KV head's group.
         group: The query heads that share a KV head.
         scale: The factor that turns q.k into an exponent of 2.
@@ -264,12 +282,13 @@ def attention_backward(
     out = q.new_empty((tokens, heads + 2 * len(copies), head_size))
     if not out.numel():
         return out
-    lengths = tuple(host_extents[:, 2].tolist())
+    tree = PrefixTree.of_extents(host_extents.tolist())
+    window = window and min(window, tokens)
     power = softmax_power(dtype_name(q.dtype), version)
     shape = _shape_for(head_size, q.itemsize)
 
     row_stats = softmax_stats.new_empty((len(cache), heads, 2, KEY_BLOCK))
-    pages, _ = _tile_tables(lengths, KEY_BLOCK, q.device)
+    pages = page_tiles(tree, q.device)
     launcher.run(
         _row_stats,
         (len(pages) * heads,),
@@ -285,11 +304,13 @@ def attention_backward(
     )
 
     is_specialised = specialised.takes(grad, q, cache)
-    query_tiles, key_tiles = _tile_tables(lengths, specialised.TILE.value if is_specialised else shape.tile, q.device)
+    tile_size = specialised.TILE.value if is_specialised else shape.tile
+    step_size = KEY_BLOCK if is_specialised else shape.tile
+    query_table, key_table = tile_tables(tree, tile_size, step_size, window, q.device)
     dq_job = Job(
         row_stats=row_stats,
         out=out,
-        tiles=query_tiles,
+        **query_table._asdict(),
         copy_table=table_on(q.device, copies),
         heads=heads,
         kv_heads=cache.shape[2],
@@ -298,11 +319,11 @@ def attention_backward(
         skipped=skipped,
         scale=scale,
         grad_scale=fp32(scale * LN_2),
-        window=window and min(window, tokens),
+        window=window,
     )
-    dkv_job = dq_job._replace(tiles=key_tiles)
-    dq_grid = (len(query_tiles) * heads,)
-    dkv_grid = (len(key_tiles) * len(copies),)
+    dkv_job = dq_job._replace(**key_table._asdict())
+    dq_grid = (len(query_table.tiles) * heads,)
+    dkv_grid = (len(key_table.tiles) * len(copies),)
     if is_specialised:
         specialised.run(dq_grid, grad, q, cache, dq_job, power, for_keys=False)
         specialised.run(dkv_grid, grad, q, cache, dkv_job, power, for_keys=True)

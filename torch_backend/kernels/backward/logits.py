@@ -113,8 +113,9 @@ def logits_gradient(
     sequences: torch.Tensor | None = None,
     entropy_stats: torch.Tensor | None = None,
     inverse_temperature: float | None = None,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """Return the gradient of hidden head^T, as [T n] of the dtype.
+    """Return the gradient of hidden head^T, as [T n].
 
     Args:
         hidden: [T D].
@@ -133,9 +134,10 @@ def logits_gradient(
         entropy_stats: fp32 [T 4]: the best logit and the reciprocal of the sum with no penalty or threshold, the mean
             gap, and the entropy's gradient over the temperature.
         inverse_temperature: The factor that turns best - logit into a gap, for the entropy.
+        dtype: The result's, which defaults to that of `hidden`.
     """
     m, n = len(hidden), len(head)
-    out = hidden.new_empty((m, n))
+    out = hidden.new_empty((m, n), dtype=dtype)
     if not out.numel():
         return out
     borders = (0, head.shape[1])

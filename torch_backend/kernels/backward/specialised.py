@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, assignment"
 """Attention's gradients on Hopper, in 16 bits and for heads of 64 or 128. `attention` has the formulas and the order.
 
-Two consumers each hold 64 queries, or 64 keys, and share each block of the other side. Their own rows past the end of
-the sequence hold anything, and are not stored.
+Two consumers each hold 64 queries, or 64 keys, and share each block of the other side. Their own rows past the tile's
+`length` hold anything, and are not stored.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from samesum.torch_backend.kernels import chaining, launcher
-from samesum.torch_backend.kernels.backward.tiles import Job, dkv_work, dq_work, masked, stats_offsets
+from samesum.torch_backend.kernels.backward.tiles import Job, dkv_work, dq_work, masked, stats_offsets, visited
 from samesum.torch_backend.kernels.hopper import pages, results, ring
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages, product_layout
 from samesum.torch_backend.kernels.online_softmax import BLOCK, raw_weights
@@ -65,15 +65,16 @@ def _produce(grad_desc, q_desc, cache_desc, stats_desc, job, tile, work, buffers
 
     step = 0
     for head in range(work.first_head, work.first_head + work.heads):
-        for position in range(work.start, work.stop, BLOCK):
+        for cursor in range(work.start, work.stop, BLOCK):
+            other = visited(job, tile, work, cursor, BLOCK)
             slot, landed = ring.reserve(streamed.ring, step, PAIR_BYTES + STATS_BYTES)
             if FOR_KEYS:
-                _load_queries(q_desc, grad_desc, tile, position, head, landed, streamed, slot)
-                offset = stats_offsets(tile, position, head, job.heads)
+                _load_queries(q_desc, grad_desc, other, other.start, head, landed, streamed, slot)
+                offset = stats_offsets(other, other.start, head, job.heads)
                 for stat in gl.static_range(2):
                     ring.load(stats_desc, [offset + stat * BLOCK], landed, stats.index(2 * slot + stat))
             else:
-                _load_keys(cache_desc, job, tile, position, work.kv_head, landed, streamed, slot)
+                _load_keys(cache_desc, job, other, other.start, work.kv_head, landed, streamed, slot)
             step += 1
 
 
@@ -155,18 +156,20 @@ def _consume_dkv(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl.con
     start = tile.start + CONSUMER * ROWS
     dk = gl.full([ROWS, HEAD_SIZE], 0.0, gl.float32, product_layout(HEAD_SIZE, DTYPE))
     dv = gl.zeros_like(dk)
-    position = work.start  # of a step's first query
+    cursor = work.start
     ring.take(resident.ring, 0)
 
     for step in range(work.heads * gl.cdiv(work.stop - work.start, BLOCK)):
-        slot, pending_dots, pending_dp = _start_products(k, v, streamed, step, tile.length - position, LAYOUT)
+        query_tile = visited(job, tile, work, cursor, BLOCK)
+        position = query_tile.start
+        slot, pending_dots, pending_dp = _start_products(k, v, streamed, step, query_tile.length - position, LAYOUT)
         # For the mask, both keys and queries count from `position`.
         keys = start - position + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
         dots = warpgroup_mma_wait(1, deps=(pending_dots,))
         queries = gl.arange(0, BLOCK, BY_QUERY)[None, :]
         dots = masked(dots, start, position, keys, queries, job.window)
         lse = stats.index(2 * slot).load(BY_QUERY)[None, :]
-        p = raw_weights(dots, job.scale, lse, POWER)  # Past the sequence's end they meet only zeros.
+        p = raw_weights(dots, job.scale, lse, POWER)  # Past `length` they meet only zeros.
         rounded_p = _as_left_factor(p, dv, DTYPE)
         dv = warpgroup_mma(rounded_p, streamed.right.index(slot), dv, is_async=True)
 
@@ -176,7 +179,7 @@ def _consume_dkv(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl.con
         dk = warpgroup_mma(ds, streamed.left.index(slot), dk, is_async=True)
         dk, dv, _ds, _rounded_p = warpgroup_mma_wait(0, deps=(dk, dv, ds, rounded_p))
         ring.release(streamed.ring, slot)
-        position = gl.where(position + BLOCK < work.stop, position + BLOCK, work.start)  # The next head starts over.
+        cursor = gl.where(cursor + BLOCK < work.stop, cursor + BLOCK, work.start)  # The next head starts over.
     _store(k, dk * job.grad_scale, job, tile, start, work.out_head)
     _store(v, dv, job, tile, start, work.out_head + job.copies)
 
@@ -203,6 +206,8 @@ def _specialised_backward(
     row_stats,
     out,
     tiles,
+    visits,
+    visit_ranges,
     copy_table,
     heads,
     kv_heads,
@@ -222,9 +227,24 @@ def _specialised_backward(
     streamed = _allocate_pairs(q_desc, SLOTS=STAGES, PAIRS=STAGES)
     buffers = Buffers(resident, streamed, stats)
     chaining.follow_and_lead()
-    job = Job(row_stats, out, tiles, copy_table, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
+    job = Job(
+        row_stats=row_stats,
+        out=out,
+        tiles=tiles,
+        visits=visits,
+        visit_ranges=visit_ranges,
+        copy_table=copy_table,
+        heads=heads,
+        kv_heads=kv_heads,
+        copies=copies,
+        group=group,
+        skipped=skipped,
+        scale=scale,
+        grad_scale=grad_scale,
+        window=window,
+    )
     if FOR_KEYS:
-        tile, work = dkv_work(job, TILE)
+        tile, work = dkv_work(job, TILE, BLOCK)
     else:
         tile, work = dq_work(job, TILE, BLOCK)
     gl.warp_specialize(

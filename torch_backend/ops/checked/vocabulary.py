@@ -10,7 +10,8 @@ from samesum.core.errors import InputError, require_positive_number
 from samesum.core.model.attention_arguments import checked_lengths
 from samesum.core.model.shards import Shard
 from samesum.core.numerics.constants import MAX_VOCABULARY
-from samesum.core.settings.filters import NO_FILTERS, Filters, checked_entropy, checked_filters, require_inputs
+from samesum.core.settings.filters import Filters, checked_entropy, checked_filters, require_inputs
+from samesum.core.training.packs import Sharing
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe
 from samesum.torch_backend.ops.checked.dense import require_shape
@@ -36,20 +37,21 @@ def logprobs_and_entropies(
     inputs: Tensor | None,
     lengths: Sequence[int] | None,
     entropy: bool,
+    sharing: Sharing | None = None,
     **arguments: Any,
 ) -> Any:
-    """Return the logprobs, or with `entropy` a pair of them and the entropies, from the op that does the least.
+    """Return the logprobs, or with `entropy` a pair of them and the entropies.
 
     `arguments` are those of `ops.head_logprobs`. `inputs` are checked tokens, or None if there is no penalty.
     """
     entropy = checked_entropy(entropy)
-    if filters == NO_FILTERS and not entropy:
-        return ops.head_logprobs(hidden, head, **arguments)[0]
-    logprobs, entropies, _ = ops.head_scores(
+    logprobs, entropies, _ = ops.head_logprobs(
         hidden,
         head,
         inputs=inputs,
         lengths=[] if inputs is None else checked_lengths(lengths, hidden.shape[0]),
+        starts=[] if sharing is None else list(sharing.starts),
+        fork_rows=[] if sharing is None else sharing.fork_rows.tolist(),
         top_k=min(filters.top_k, MAX_VOCABULARY),
         top_p=filters.top_p,
         min_p=filters.min_p,

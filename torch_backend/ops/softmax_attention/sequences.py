@@ -1,4 +1,7 @@
-"""Attention on whole sequences, with a backward pass. It runs the engine's kernels over a cache of its own."""
+"""Attention on whole sequences, with a backward pass. It runs the engine's kernels over a cache of its own.
+
+The rows may also be the branches of a `PrefixTree`. Each is then a prefill behind the pages of its path.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce

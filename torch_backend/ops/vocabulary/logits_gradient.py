@@ -34,9 +34,10 @@ def on_cpu(
     sequences: Tensor | None = None,
     entropy_numbers: Tensor | None = None,
     inverse_temperature: float | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Compute `logits_gradient`, a few rows at a time."""
-    out = hidden.new_empty((len(hidden), len(head)))
+    out = hidden.new_empty((len(hidden), len(head)), dtype=dtype)
     tokens = torch.arange(first, first + len(head))
     row_indices = torch.arange(len(hidden))[:, None]
     rows_at_once = max(WEIGHT_TILE // max(len(head), 1), 64)
@@ -66,6 +67,11 @@ def on_cpu(
     return out
 
 
+def _gradient_like(hidden: Tensor, head: Tensor, *arguments: object) -> Tensor:
+    dtype = arguments[-1] if isinstance(arguments[-1], torch.dtype) else None
+    return hidden.new_empty((hidden.shape[0], head.shape[0]), dtype=dtype)
+
+
 # Gives [T n], the gradient of the product with n rows of the head, which start at token `first`. `row_numbers` is fp32
 # [T 3]: a row's best logit, the reciprocal of its softmax's sum, and its logprob's gradient over the temperature.
 #
@@ -73,11 +79,13 @@ def on_cpu(
 # A `penalty` applies to row t and column c if `first_seen[sequences[t], c]` is at most t. Those are int32 [S n] and
 # int64 [T]. With `entropy_numbers`, the entropy's gradient is added. They are fp32 [T 4]: the best logit and the
 # reciprocal of the sum with no penalty or threshold, the mean gap, and the entropy's gradient over the temperature.
+# The result is rounded to `dtype`, which defaults to that of `hidden`.
 logits_gradient = define(
     "logits_gradient(Tensor hidden, Tensor head, Tensor targets, Tensor row_numbers, int first, float exponent, "
     "float scale, float? cap, Tensor? lightest=None, float? penalty=None, Tensor? first_seen=None, "
-    "Tensor? sequences=None, Tensor? entropy_numbers=None, float? inverse_temperature=None) -> Tensor",
+    "Tensor? sequences=None, Tensor? entropy_numbers=None, float? inverse_temperature=None, "
+    "ScalarType? dtype=None) -> Tensor",
     cpu=on_cpu,
     cuda=triton_form("backward.logits", "logits_gradient"),
-    fake=lambda hidden, head, *_: hidden.new_empty((hidden.shape[0], head.shape[0])),
+    fake=_gradient_like,
 )
