@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from samesum.core.cost.constants import Constants
 from samesum.core.cost.links import Cluster, Links, Overlapped
-from samesum.core.cost.work import BETWEEN_LAYERS, fullest_shard, kernels_of, projections
-from samesum.core.model.kernels import Kernel, Projection, Step, matmul
+from samesum.core.cost.work import BETWEEN_LAYERS, expert_matmuls, fullest_shard, kernels_of, projections, routed_rows
+from samesum.core.model.kernels import Kernel, Step, matmul
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.scheduling.agreement import Load, decide
@@ -37,20 +37,12 @@ def why_not(settings: Settings, cluster: Cluster) -> str:
 
 
 def _experts_us(spec: ModelSpec, settings: Settings, experts: ExpertsSpec, rows: int, constants: Constants) -> float:
-    """Return the time of a rank's router and experts, with tokens routed evenly and at random.
-
-    Only an expert that gets a token is read.
-    """
-    tokens = rows * settings.expert_ranks / settings.tp
-    local_experts = ceil_div(experts.count, settings.expert_ranks)
-    routed_rows = tokens * experts.chosen * local_experts / experts.count
-    experts_read = local_experts * (1 - (1 - experts.chosen / experts.count) ** tokens)
-    shapes = Projection(2 * experts.width, spec.width), Projection(spec.width, experts.width)
+    """Return the time of a rank's router and experts."""
+    expert_rows = routed_rows(settings, experts, rows)
     kernels = [
-        matmul(rows, Projection(experts.count, spec.width), fp8=False),
-        *(matmul(routed_rows, shape, fp8=bool(spec.quantization), weights=experts_read) for shape in shapes),
-        Kernel("swiglu", {"bytes": 6 * routed_rows * experts.width}),
-        *[Kernel("norm", {"bytes": 4 * routed_rows * spec.width})] * 2,  # stands for sorting the rows, and summing them
+        *expert_matmuls(spec, settings, experts, rows),
+        Kernel("swiglu", {"bytes": 6 * expert_rows * experts.width}),
+        *[Kernel("norm", {"bytes": 4 * expert_rows * spec.width})] * 2,  # stands for sorting the rows, and summing them
     ]
     return sum(map(constants.us, kernels))
 

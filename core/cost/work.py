@@ -2,8 +2,8 @@
 
 from samesum.core.model.kernels import Kernel, Projection, Step, matmul
 from samesum.core.model.shards import Shard
-from samesum.core.model.spec import BlockSpec, ModelSpec
-from samesum.core.numerics.formats import DTYPES
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.settings.settings import Settings
 
 BETWEEN_LAYERS = ("norm", "logits", "softmax")  # the kernels that belong to neither half of a block
@@ -33,6 +33,28 @@ def _mlp_projections(block: BlockSpec, width: int, shard: Shard) -> dict[str, Pr
 def projections(block: BlockSpec, width: int, shard: Shard) -> dict[str, Projection]:
     """Return the shapes of a block's projections on one rank, without those of routed experts."""
     return block.token_mixer.projections(width, shard) | _mlp_projections(block, width, shard)
+
+
+def routed_rows(settings: Settings, experts: ExpertsSpec, rows: int) -> float:
+    """Return the rows that a rank's experts get in a step of `rows` tokens, if those are routed evenly."""
+    tokens = rows * settings.expert_ranks / settings.tp
+    return tokens * experts.chosen * ceil_div(experts.count, settings.expert_ranks) / experts.count
+
+
+def expert_matmuls(spec: ModelSpec, settings: Settings, experts: ExpertsSpec, rows: int) -> list[Kernel]:
+    """Return the matmuls of a rank's router and experts, with tokens routed evenly and at random.
+
+    Only an expert that gets a token is read.
+    """
+    tokens = rows * settings.expert_ranks / settings.tp
+    local_experts = ceil_div(experts.count, settings.expert_ranks)
+    experts_read = local_experts * (1 - (1 - experts.chosen / experts.count) ** tokens)
+    expert_rows = routed_rows(settings, experts, rows)
+    shapes = Projection(2 * experts.width, spec.width), Projection(spec.width, experts.width)
+    return [
+        matmul(rows, Projection(experts.count, spec.width), fp8=False),
+        *(matmul(expert_rows, shape, fp8=bool(spec.quantization), weights=experts_read) for shape in shapes),
+    ]
 
 
 def kernels_of(spec: ModelSpec, block: BlockSpec, settings: Settings, step: Step) -> dict[str, Kernel]:

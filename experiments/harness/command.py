@@ -26,7 +26,8 @@ Quick = Annotated[bool, Option("--quick", help="Small cases on the CPU.")]
 Seed = Annotated[int, Option(min=0, help="For the experiments' random inputs.")]
 Device = Annotated[str | None, Option(help="cpu or cuda.", show_default="the GPU if there is one")]
 Model = Annotated[str | None, Option(help="For the experiments that take one: a hub name, a folder or a preset.")]
-Part = Annotated[str | None, Option(help="Only this part of speed, or this model of jobs, as NAME_PART.json.")]
+Part = Annotated[str | None, Option(help="Only this part of speed or rl_step, or model of jobs, as NAME_PART.json.")]
+Jobs = Annotated[str | None, Option(help="For jobs and rl_step: only these jobs, with commas between them.")]
 Name = Annotated[str | None, Option(help="The record's name.", show_default="the experiment's")]
 
 
@@ -42,6 +43,12 @@ def run_all(experiments: list[Experiment], out: Path, context: Context, name: st
                 raise InputError(f"{experiment.name} has no parts; drop --part")
             require_choice("part", context.part, experiment.parts)
         experiments = [replace(experiment, name=f"{experiment.name}_{context.part}") for experiment in experiments]
+    if context.jobs is not None:
+        for experiment in experiments:
+            if not experiment.jobs:
+                raise InputError(f"{experiment.name} has no jobs to choose from; drop --jobs")
+            for job in context.chosen_jobs(experiment.jobs):
+                require_choice("job", job, experiment.jobs)
     if name is not None:
         if len(experiments) > 1:
             raise InputError(f"--name names one record, and there are {len(experiments)} experiments; give one")
@@ -58,12 +65,14 @@ def run_all(experiments: list[Experiment], out: Path, context: Context, name: st
             print(f"{experiment.name}: {experiment.question}\n\n{markdown(rows)}")
 
 
-def context_of(quick: bool, seed: int, device: str | None, model: str | None, part: str | None) -> Context:
+def context_of(
+    quick: bool, seed: int, device: str | None, model: str | None, part: str | None, jobs: str | None = None
+) -> Context:
     """Make a context from the flags. With no device, a quick run takes the CPU, and any other a GPU if there is one."""
     if not device:
         device = "cpu" if quick else default_device()
     require_choice("device", device, DEVICES)
-    return Context(quick=quick, seed=seed, device=device, model=model, part=part)
+    return Context(quick=quick, seed=seed, device=device, model=model, part=part, jobs=jobs)
 
 
 def main(experiment: Experiment) -> None:
@@ -80,9 +89,10 @@ def main(experiment: Experiment) -> None:
         model: Model = None,
         name: Name = None,
         part: Part = None,
+        jobs: Jobs = None,
     ) -> None:
         with_file = replace(experiment, file=experiment.file or sys.argv[0])
-        run_all([with_file], out, context_of(quick, seed, device, model, part), name)
+        run_all([with_file], out, context_of(quick, seed, device, model, part, jobs), name)
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command(help=experiment.question)(command)

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import SkipTest
@@ -17,13 +18,14 @@ from samesum.core.progress import progress
 from samesum.core.records import plain, provenance, read_record, record_text
 from samesum.experiments.harness.plots import Plot
 from samesum.experiments.harness.ranks import STANDING, Result
+from samesum.experiments.harness.shared_values import Producer, SharedValues
 from samesum.experiments.harness.sources import Sources
 from samesum.experiments.harness.tables import Rows, write_reports
 
 Case = Mapping[str, Any]
 
-# During a run, this holds the values that `Context.once` has computed, and the function that saves the record.
-_SHARED: ContextVar[tuple[dict[str, Any], Callable[[], None]]] = ContextVar("shared")
+# During a run, this holds the values of `Context.once` and `Context.streamed`.
+_SHARED: ContextVar[SharedValues] = ContextVar("shared")
 
 
 def _as_json_values(value: Any) -> Any:
@@ -41,6 +43,7 @@ class Context:
         device: "cpu" or "cuda".
         model: A hub name, folder or preset that replaces the usual model of an experiment which `takes_model`.
         part: One of the experiment's `parts`, or None for its usual cases.
+        jobs: Some of the experiment's `jobs`, with commas between them, or None for its usual ones.
     """
 
     quick: bool = False
@@ -48,6 +51,13 @@ class Context:
     device: str = "cpu"
     model: str | None = None
     part: str | None = None
+    jobs: str | None = None
+
+    def chosen_jobs(self, usual: Sequence[str]) -> list[str]:
+        """Return the names in `jobs`, each once and in their order, or the `usual` ones if it is None."""
+        if self.jobs is None:
+            return list(usual)
+        return list(dict.fromkeys(name.strip() for name in self.jobs.split(",")))
 
     def on_ranks(
         self, fn: Callable[[Any], Result], world_size: int, *, transport: str | None = None, replicas: int = 1
@@ -67,11 +77,36 @@ class Context:
         Use it for work that several rows share. The result is saved with the unfinished record, so a resumed run does
         not compute it again.
         """
-        shared, save = _SHARED.get(({}, lambda: None))
-        if name not in shared:
-            shared[name] = _as_json_values(compute())
-            save()
-        return shared[name]
+        shared = _SHARED.get(None) or SharedValues({}, lambda: None)
+        if name not in shared.values:
+            shared.add(name, _as_json_values(compute()))
+        return shared.values[name]
+
+    def streamed(self, source: str, key: str, start: Callable[[Collection[str]], Producer]) -> Any:
+        """Return the value that a generator yields for `key`, and leave the generator running for later rows.
+
+        Use it for work that is costly to start, such as an engine that then runs many jobs. `start` gets the keys that
+        `source` has already given, and returns a generator of the other keys, each with its value. Each value is saved
+        as it comes, as for `once`. One generator runs at a time: it is closed before that of another source starts, and
+        when the run ends.
+
+        Raises `KeyError` if the generator ends without `key`.
+        """
+        run_values = _SHARED.get(None)
+        shared = run_values or SharedValues({}, lambda: None)
+        prefix = f"{source}: "
+        try:
+            while prefix + key not in shared.values:
+                finished = [name.removeprefix(prefix) for name in shared.values if name.startswith(prefix)]
+                result = next(shared.producer(source, partial(start, finished)), None)
+                if result is None:
+                    raise KeyError(f"{source} gave no value for {key}")
+                new_key, value = result
+                shared.add(prefix + new_key, _as_json_values(value))
+        finally:
+            if run_values is None:  # Outside a run, nothing would close it later.
+                shared.close()
+        return shared.values[prefix + key]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +122,7 @@ class Experiment:
         derived: Further records by name, such as a fit, each with the function that makes its rows from these.
         takes_model: Whether the experiment accepts `--model`.
         parts: The values that `--part` accepts.
+        jobs: The names that `--jobs` accepts.
         file: The file that defines the experiment, if `row` comes from another. A resumed run checks it for changes.
 
     Raises `InputError` if a name cannot be that of a file, or if a derived record has the experiment's name.
@@ -100,6 +136,7 @@ class Experiment:
     derived: Mapping[str, Callable[[Rows], Rows]] = field(default_factory=dict)
     takes_model: bool = False
     parts: Sequence[str] = ()
+    jobs: Sequence[str] = ()
     file: str | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -211,7 +248,8 @@ def run(experiment: Experiment, out: str | Path, context: Context | None = None)
             write_whole(path, record_text(experiment.name, card, rows, **about, **state))
 
     with closing(STANDING), ExitStack() as stack, progress(experiment.name, len(cases), "cases") as advance:
-        token = _SHARED.set((shared, save))
+        shared_values = stack.enter_context(closing(SharedValues(shared, save)))
+        token = _SHARED.set(shared_values)
         stack.callback(_SHARED.reset, token)
         advance(len(rows))
         for case in cases[len(rows) :]:

@@ -1,190 +1,154 @@
 """Times whole jobs on one GPU beside vLLM, with dummy weights and each engine's defaults."""
 
-import json
-import os
-import statistics
-import subprocess
-import sys
 import tempfile
+from collections.abc import Collection
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors.numpy import save_file
-
-from samesum.core.adapters.dummy import dummy_adapter
-from samesum.core.adapters.lora import LoRA
-from samesum.core.adapters.names import LORA_A, LORA_B
-from samesum.core.adapters.peft_export import PeftExport
-from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
-from samesum.core.errors import RankError
-from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.families import deepseek_v2
-from samesum.core.model.presets import CONFIGS
-from samesum.core.model.source import ADAPTER_CONFIG
 from samesum.experiments import Context, Experiment, Plot, main
-from samesum.experiments.benchmarks import whole_jobs
-from samesum.experiments.benchmarks.whole_jobs import ADAPTER, START_UP, Job
-from samesum.experiments.harness.runner import Case
-
-_LLAMA = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "torch_dtype": "bfloat16",
-    "max_position_embeddings": 16384,
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 128256,
-    "rope_theta": 5e5,
-    "rms_norm_eps": 1e-5,
-}
-MODELS = {
-    "llama8b": _LLAMA,
-    "llama8b-fp8": _LLAMA,
-    "qwen3moe": _LLAMA
-    | {
-        "model_type": "qwen3_moe",
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "num_hidden_layers": 48,
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
-        "norm_topk_prob": True,
-        "num_key_value_heads": 4,
-        "vocab_size": 151936,
-        "rope_theta": 1e6,
-        "rms_norm_eps": 1e-6,
-    },
-    "deepseek-v2-lite": dict(deepseek_v2.FAMILY.defaults)
-    | CONFIGS["deepseek-v2-lite"]
-    | {"architectures": ["DeepseekV2ForCausalLM"], "torch_dtype": "bfloat16", "moe_layer_freq": 1},
-}
-WITH_LORA = "-lora"  # ends the name of a model whose requests have an adapter
-LORA_PART = f"llama8b{WITH_LORA}"
-LORA = LoRA(r=16)
-LORA_JOBS = (START_UP, "latency-8", "rollouts")
-PARTS = {name: [name] for name in (*MODELS, LORA_PART)}
-PARTS |= {name: ["llama8b", "qwen3moe"] for name in ("bf16", "bf16-default")}
-TINY = _LLAMA | {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 256}
-JOBS = (
-    Job(START_UP, 1, 8192, 2),
-    *(Job(f"latency-{batch}", batch, 32, 128) for batch in (1, 8, 64)),
-    *(Job(f"prefill-{length}", 1, length, 1) for length in (2048, 8192)),
-    Job("throughput", 256, 512, 256, 1, {"temperature": 1.0, "top_p": 0.95}),
-    Job("rollouts", 32, 1024, 256, 1, {"temperature": 1.0, "n": 8}),
+from samesum.experiments.benchmarks.whole_jobs import engines, models
+from samesum.experiments.benchmarks.whole_jobs.catalog import JOBS, START_UP
+from samesum.experiments.benchmarks.whole_jobs.columns import (
+    BASELINE,
+    OURS,
+    SMALL_NOTE,
+    is_small,
+    rates_of_card,
+    share_columns,
+    time_columns,
 )
-# Each column of a row has an engine, and variables for its environment. Records call a baseline `peer`.
-OURS = {"ours": ("samesum", dict[str, str]())}
+from samesum.experiments.benchmarks.whole_jobs.least_work import job_work
+from samesum.experiments.harness.runner import Case
+from samesum.experiments.harness.shared_values import Producer
+from samesum.experiments.harness.workers import results_of
+
+INVARIANT_BASELINE = "invariant_peer"
 NO_ADAPTER = "no_adapter"  # the column for our engine on the base model, where the others have an adapter
-BASELINES = {
-    "peer": ("vllm", {"VLLM_BATCH_INVARIANT": "0", "VLLM_NO_USAGE_STATS": "1"}),
-    "invariant_peer": ("vllm", {"VLLM_BATCH_INVARIANT": "1", "VLLM_NO_USAGE_STATS": "1"}),
+VLLM_ENVIRONMENTS = {
+    BASELINE: {"VLLM_BATCH_INVARIANT": "0", "VLLM_NO_USAGE_STATS": "1"},
+    INVARIANT_BASELINE: {"VLLM_BATCH_INVARIANT": "1", "VLLM_NO_USAGE_STATS": "1"},
+}
+WITHOUT_INVARIANT_BASELINE = "deepseek-v2-lite"
+WITH_LORA = "-lora"  # ends the name of a model whose requests have an adapter
+
+
+class Part(NamedTuple):
+    """A run's models, its columns in the order in which their engines run, and the jobs that it takes by default."""
+
+    models: tuple[str, ...]
+    columns: tuple[str, ...] = (OURS, BASELINE)
+    jobs: tuple[str, ...] = tuple(JOBS)
+
+
+BOTH_MODES = (OURS, BASELINE, INVARIANT_BASELINE)
+EVERYTHING = Part(tuple(models.MODELS), BOTH_MODES)
+PARTS = {
+    **{model: Part((model,)) for model in models.MODELS},
+    **{f"{model}-alone": Part((model,), (OURS,)) for model in models.MODELS},
+    **{
+        f"{model}-invariant": Part((model,), BOTH_MODES)
+        for model in models.MODELS
+        if model != WITHOUT_INVARIANT_BASELINE
+    },
+    f"llama8b{WITH_LORA}": Part((f"llama8b{WITH_LORA}",), (OURS, NO_ADAPTER, BASELINE), ("latency-8", "rollouts")),
+    "bf16": Part(("llama8b", "qwen3moe"), BOTH_MODES),
+    "bf16-default": Part(("llama8b", "qwen3moe")),
 }
 
 
-def _is_small(context: Context) -> bool:
-    return context.quick or context.device == "cpu"
+def _part(context: Context) -> Part:
+    return PARTS[context.part] if context.part else EVERYTHING
 
 
-def _jobs(context: Context) -> list[Job]:
-    """Return the jobs of this run, at the size that it takes."""
-    jobs = [job for job in JOBS if context.part != LORA_PART or job.name in LORA_JOBS]
-    if not _is_small(context):
-        return jobs
-    return [job._replace(prompts=min(job.prompts, 2), length=8, new_tokens=min(job.new_tokens, 2)) for job in jobs]
+def _job_names(context: Context) -> list[str]:
+    """Return the jobs of this run. The start-up is always the first, as no engine can do without it."""
+    return list(dict.fromkeys([START_UP, *context.chosen_jobs(_part(context).jobs)]))
 
 
-def write_adapter(folder: Path, seed: int) -> None:
-    """Write a random adapter, whose B is not zero, for the model in `folder`. It goes where `whole_jobs` looks."""
-    checkpoint = open_checkpoint(folder, load_format="dummy")
-    adapted = LORA.resolve(checkpoint.spec)
-    matrices = {}
-    for name, term in dummy_adapter(checkpoint.spec, adapted, seed).items():
-        matrices[name + LORA_A] = term.a
-        matrices[name + LORA_B] = term.b
-    export = PeftExport(checkpoint, checkpoint.fields["model_type"], adapted)
-    (folder / ADAPTER).mkdir()
-    (folder / ADAPTER / ADAPTER_CONFIG).write_text(json.dumps(export.config(use_rslora=LORA.use_rslora)))
-    save_file(export.tensors(matrices), folder / ADAPTER / ADAPTER_WEIGHTS)
-
-
-def _seconds(context: Context, model: str, engine: str, environment: dict[str, str]) -> dict[str, list[float]]:
-    """Run all jobs on one engine in a new process, and return each job's timings by its name."""
-    with tempfile.TemporaryDirectory(prefix="samesum-jobs-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODELS.get(model.removesuffix(WITH_LORA), TINY)))
-        Path(folder, "jobs.json").write_text(json.dumps(_jobs(context)))
-        if model.endswith(WITH_LORA):
-            write_adapter(Path(folder), context.seed)
-        command = [sys.executable, "-m", whole_jobs.__name__, engine, folder, context.device, str(context.seed)]
-        if model.endswith("-fp8"):
-            command.append("fp8")
-        ended = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
-        path = Path(folder, "seconds.json")
-        if not path.exists():
-            raise RankError(f"{engine} ended with status {ended.returncode} on {model}:\n{ended.stderr[-2000:]}")
-        return json.loads(path.read_text())
-
-
-def _baselines(context: Context, model: str) -> dict[str, tuple[str, dict[str, str]]]:
-    """Return the modes of vLLM to time on this model, which are none if it is not installed."""
+def _columns(context: Context, model: str) -> list[str]:
+    """Return the columns to time on this model. Those of vLLM are left out if it is not installed."""
+    columns = _part(context).columns
     if not find_spec("vllm"):
-        return {}
-    if context.part in ("bf16-default", LORA_PART) or model == "deepseek-v2-lite":
-        return {"peer": BASELINES["peer"]}
-    return BASELINES
+        return [column for column in columns if column not in VLLM_ENVIRONMENTS]
+    return [column for column in columns if (model, column) != (WITHOUT_INVARIANT_BASELINE, INVARIANT_BASELINE)]
+
+
+def _timings(context: Context, model: str, column: str, finished: Collection[str]) -> Producer:
+    """Start a column's engine, and yield each job that is not `finished` with the seconds of its runs."""
+    names = [name for name in _job_names(context) if name not in finished]
+    engine = "vllm" if column in VLLM_ENVIRONMENTS else "samesum"
+    with tempfile.TemporaryDirectory(prefix="samesum-jobs-") as parent:
+        folder = models.write_config(Path(parent), model.removesuffix(WITH_LORA))
+        if model.endswith(WITH_LORA) and column != NO_ADAPTER:
+            models.write_adapter(folder, context.seed)
+        task: dict[str, Any] = {"engine": engine, "folder": str(folder), "names": names}
+        task |= {"device": context.device, "seed": context.seed, "small": is_small(context)}
+        yield from results_of(
+            f"{engine} on {model}",
+            engines.__name__,
+            task,
+            count=len(names),
+            environment=VLLM_ENVIRONMENTS.get(column),
+        )
+
+
+def _descriptions(context: Context, columns: Collection[str]) -> dict[str, str]:
+    """Return the columns that name each baseline, and a note if the jobs were shrunk."""
+    descriptions = {"note": SMALL_NOTE} if is_small(context) else {}
+    if BASELINE in columns:
+        descriptions[BASELINE] = f"vLLM {version('vllm')}"
+    elif BASELINE in _part(context).columns:
+        descriptions[BASELINE] = "skipped: vLLM is not installed"
+    if INVARIANT_BASELINE in columns:
+        descriptions[INVARIANT_BASELINE] = f"vLLM {version('vllm')}, batch-invariant"
+    return descriptions
 
 
 def row(context: Context, case: Case) -> dict[str, Any]:
-    """Return one job's median time on each engine. An engine runs all jobs of a model when the first is asked for."""
-    model = case["kernel"]  # The columns are named as those of `speed`.
-    baselines = _baselines(context, model)
-    engines = OURS | baselines
-    if model.endswith(WITH_LORA):
-        engines = OURS | {NO_ADAPTER: OURS["ours"]} | baselines
-    samples = {}
-    for column, (engine, environment) in engines.items():
-        timed_model = model.removesuffix(WITH_LORA) if column == NO_ADAPTER else model
-        by_job = context.once(f"{model} {column}", partial(_seconds, context, timed_model, engine, environment))
-        samples[column] = [1e6 * seconds for seconds in by_job[case["case"]]]
+    """Return one job's times on each engine, and our shares of the card.
 
-    columns: dict[str, Any] = {"kind": "measured"}
-    columns |= {f"{column}_us": statistics.median(times) for column, times in samples.items()}
-    if _is_small(context):
-        columns["note"] = "cut to 8 tokens"
-    for column in baselines:
-        mode = "" if column == "peer" else ", batch-invariant"
-        columns[column] = f"vLLM {version('vllm')}{mode}"
-    if not baselines:
-        columns["peer"] = "skipped: vLLM is not installed"
-    return columns | {"samples": samples}
+    An engine has the GPU to itself and starts only once. So all but the last run every job for a model's first row,
+    and each row is then ready as soon as the last engine has run its job.
+    """
+    model = case["kernel"]  # The columns are named as those of `speed`.
+    name = case["case"]
+    columns = _columns(context, model)
+    rates = rates_of_card(context)
+
+    def seconds_of(column: str, job_name: str) -> list[float]:
+        return context.streamed(f"{model} {column}", job_name, partial(_timings, context, model, column))
+
+    for column in columns[:-1]:
+        seconds_of(column, _job_names(context)[-1])
+    results = time_columns({column: seconds_of(column, name) for column in columns})
+    results |= _descriptions(context, columns)
+    if name == START_UP:
+        return results
+    spec = models.spec_of(model.removesuffix(WITH_LORA))
+    job = JOBS[name].shrunk() if is_small(context) else JOBS[name]
+    return results | share_columns(job_work(spec, job), results["ours_us"], rates)
 
 
 def cases(context: Context) -> list[Case]:
     """List each job of each model."""
-    models = PARTS[context.part] if context.part else list(MODELS)
-    if _is_small(context):
-        models = [f"tiny{WITH_LORA}" if context.part == LORA_PART else "tiny"]
-    return [{"kernel": model, "case": job.name} for model in models for job in _jobs(context)]
+    names = _part(context).models
+    if is_small(context):
+        names = (models.TINY + WITH_LORA if names[0].endswith(WITH_LORA) else models.TINY,)
+    return [{"kernel": model, "case": job} for model in names for job in _job_names(context)]
 
 
 def plot_of(context: Context) -> Plot:
-    """Show each engine's time for each job but the start-up."""
-    third_column = NO_ADAPTER if context.part == LORA_PART else "invariant_peer"
+    """Show each engine's time for each job. The start-up is shown only if there is no other."""
     return Plot(
         x="case",
-        y=("ours_us", "peer_us", f"{third_column}_us"),
+        y=[f"{column}_us" for column in _part(context).columns],
         y_label="µs",
         panels="kernel",
         bars=True,
-        where={"case": [job.name for job in _jobs(context) if job.name != START_UP]},
+        where={"case": _job_names(context)[1:] or START_UP},
     )
 
 
@@ -195,6 +159,7 @@ EXPERIMENT = Experiment(
     row=row,
     plot=plot_of,
     parts=tuple(PARTS),
+    jobs=tuple(JOBS),
 )
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from samesum.core.errors import InputError
 from samesum.core.files import write_whole
 from samesum.core.records import read_record
-from samesum.experiments.harness.command import Device, Model, Name, Out, Part, Quick, Seed, context_of, run_all
+from samesum.experiments.harness.command import Device, Jobs, Model, Name, Out, Part, Quick, Seed, context_of, run_all
 from samesum.experiments.harness.pages import refreshed
 from samesum.experiments.harness.runner import Experiment
 from samesum.experiments.harness.tables import write_reports
@@ -34,6 +34,7 @@ BUILT_IN = {
     "published_overlap": "communication",
     "speed": "performance",
     "jobs": "performance",
+    "rl_step": "performance",
     "scheduling": "performance",
     "crossings": "performance",
     "versions": "bits",
@@ -67,11 +68,12 @@ def run(
     model: Model = None,
     name: Name = None,
     part: Part = None,
+    jobs: Jobs = None,
 ) -> None:
     """Run experiments. Each writes NAME.json with its tables and plot, and resumes if it was interrupted."""
     distinct_names = dict.fromkeys(names or BUILT_IN)
     experiments = [_load(experiment_name) for experiment_name in distinct_names]
-    run_all(experiments, out, context_of(quick, seed, device, model, part), name)
+    run_all(experiments, out, context_of(quick, seed, device, model, part, jobs), name)
 
 
 def tables(

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ from unittest import SkipTest
 
 import pytest
 
-from samesum import RankError, torch_backend
+from samesum import torch_backend
 from samesum.cli.run import BUILT_IN
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.settings.settings import Settings
@@ -21,7 +20,7 @@ from samesum.core.settings.thresholds import RECORD
 from samesum.experiments import Context, Experiment, read_record, run
 from samesum.experiments.bits import accumulation, invariance, on_policy
 from samesum.experiments.harness import model_steps, ranks
-from samesum.experiments.performance import ablation, jobs
+from samesum.experiments.performance import ablation
 from samesum.experiments.tools import stress
 from samesum.options import Options
 from tests.commands import ENVIRONMENT, ROOT
@@ -202,32 +201,14 @@ def test_the_kernels_fit_is_checked_on_whole_steps_that_it_never_saw(quick, out)
     assert (check["check"], check["held_out"]) == ("whole step", len(steps))
 
 
-STAND_IN = """
-import os
-SamplingParams = dict
-
-class LLM:
-    def __init__(self, folder, **options):
-        assert os.path.exists(f"{folder}/config.json") and options["load_format"] == "dummy"
-
-    def generate(self, prompts, params, use_tqdm, lora_request):
-        if os.environ["VLLM_BATCH_INVARIANT"] == os.environ["FAILING_MODE"]:
-            raise ValueError("no such kernel")
-"""
-
-
-def test_jobs_resumes_after_a_peer_fails_without_running_the_other_engines_again(tmp_path, monkeypatch):
-    (tmp_path / "vllm.py").write_text(STAND_IN)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}")
-    monkeypatch.setattr(jobs, "version", lambda _: "0")
-    monkeypatch.setattr(jobs, "OURS", {})
-    monkeypatch.setenv("FAILING_MODE", "1")
-    with pytest.raises(RankError, match="no such kernel"):
-        run(jobs.EXPERIMENT, tmp_path, QUICK)
-    monkeypatch.setenv("FAILING_MODE", "0")
-    rows = run(replace(jobs.EXPERIMENT, plot=None), tmp_path, QUICK)
-    assert len(rows) == 8 and all(row["peer_us"] and row["invariant_peer_us"] for row in rows)
+def test_a_grpo_step_runs_with_and_without_shared_prompts_beside_one_run_of_trl(quick):
+    rows = by(quick("rl_step"), "case", "share_prefixes")
+    shared, unshared = rows["rollouts", True], rows["rollouts", False]
+    assert shared["ours_settings"]["share_prefixes"] and not unshared["ours_settings"]["share_prefixes"]
+    assert shared["peer"].endswith("with transformers' generate") and shared["peer_us"] == unshared["peer_us"]
+    assert 0 < shared["peer_rollouts_us"] < shared["peer_us"] and 0 < shared["ours_rollouts_us"] < shared["ours_us"]
+    ours, trls = shared["grad_norms"].values()
+    assert len(ours) == len(trls) == 3 and 0.5 < sum(ours) / sum(trls) < 2  # The losses have the same scale.
 
 
 def test_no_bit_changes_under_stress(tmp_path):

@@ -1,10 +1,6 @@
-"""The parts of `jobs` and `speed` that measure LoRA."""
+"""The part of `speed` that measures LoRA."""
 
-import json
-import sys
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,45 +8,10 @@ import pytest
 from samesum import InputError, LoRA
 from samesum.core.numerics.orders import MIB
 from samesum.experiments import Context
-from samesum.experiments.benchmarks import lora, whole_jobs
-from samesum.experiments.performance import jobs, speed
+from samesum.experiments.benchmarks import lora
+from samesum.experiments.performance import speed
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("borrowed_ranks")]
-
-
-def test_only_the_column_for_no_adapter_runs_the_base_model(monkeypatch):
-    has_adapter = []
-
-    def run_in_this_process(command, **_):
-        engine, folder = command[3], Path(command[4])
-        has_adapter.append((engine, (folder / whole_jobs.ADAPTER).exists()))
-        whole_jobs.main(engine, folder, "cpu", seed=0)
-
-    vllm = mock.MagicMock()
-    monkeypatch.setitem(sys.modules, "vllm", vllm)
-    monkeypatch.setitem(sys.modules, "vllm.lora.request", SimpleNamespace(LoRARequest=dict))
-    monkeypatch.setattr(jobs, "find_spec", lambda _: True)
-    monkeypatch.setattr(jobs, "version", lambda _: "0")
-    monkeypatch.setattr(jobs, "subprocess", SimpleNamespace(run=run_in_this_process))
-    context = Context(quick=True, part="llama8b-lora")
-    assert [case["case"] for case in jobs.cases(context)] == ["start-up", "latency-8", "rollouts"]
-
-    row = jobs.row(context, jobs.cases(context)[-1])
-    assert has_adapter == [("samesum", True), ("samesum", False), ("vllm", True)]
-    assert row["ours_us"] and row["no_adapter_us"] and row["peer_us"]
-    assert vllm.LLM.call_args.kwargs.items() >= {"enable_lora": True, "max_lora_rank": 16}.items()
-    assert {call.kwargs["lora_request"]["lora_int_id"] for call in vllm.LLM().generate.call_args_list} == {1}
-
-
-def test_the_adapter_of_a_job_changes_its_logprobs(tmp_path):
-    def logprobs():
-        [sample] = whole_jobs._samesum(tmp_path, "cpu", None)([[1, 2, 3]], max_tokens=1)
-        return sample.logprobs
-
-    (tmp_path / "config.json").write_text(json.dumps(jobs.TINY))
-    base = logprobs()
-    jobs.write_adapter(tmp_path, seed=0)
-    assert logprobs() != base
 
 
 def test_a_step_has_pefts_gradient_and_is_not_timed_against_another_adapter(cpu_ranks):
