@@ -207,7 +207,8 @@ class Engine:
         `use_tqdm` shows a progress bar. A bad prompt raises InputError. If some logprobs are not finite it raises
         NotFiniteError, whose `results` has the other prompts' scores.
 
-        `adapter` means what it does in `SamplingParams`, and is one for all prompts or one for each.
+        `adapter` means what it does in `SamplingParams`, and is one for all prompts or one for each. Prompts that begin
+        with the same blocks of 64 tokens compute them once, unless prefix caching is off.
         """
         work = self._model.work_to_score(
             as_prompts(prompts),

@@ -24,6 +24,7 @@ from samesum.core.scheduling.backlog import OnTokens
 from samesum.core.scheduling.demand import cache_size, require_room
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sampling import Counted, SampleCounts, scoring_at
+from samesum.core.scheduling.shared_scores import SharedScores
 from samesum.core.scratch import ScratchFolder
 from samesum.core.settings.filters import NO_FILTERS, Filters, checked_entropy
 from samesum.core.settings.sampling_params import (
@@ -220,12 +221,23 @@ class LoadedModel:
     def serve(
         self, requests: Sequence[Request], on_result: OnResult | None = None, *, on_tokens: OnTokens | None = None
     ) -> list[Result]:
-        """Run requests to their end, and return their results. `Backend.serve` describes the two listeners."""
+        """Run requests to their end, and return their results. `Backend.serve` describes the two listeners.
+
+        With prefix caching, the blocks that scored prompts have in common are computed once.
+        """
         if not requests:
             return []
         with self.lock:
             self._prepare()
-            return self.backend.serve(requests, on_result, on_tokens=on_tokens)
+            shared = SharedScores(requests if self.settings.shares_prefixes and not on_tokens else ())
+            if not shared.shortens_any:
+                return self.backend.serve(requests, on_result, on_tokens=on_tokens)
+
+            def on_shortened_result(ended: dict[int, Result]) -> None:
+                if on_result and (whole := shared.complete(ended)):
+                    on_result(whole)
+
+            return shared.all_results(self.backend.serve(shared.requests, on_shortened_result if on_result else None))
 
     def advance(self, closings: int) -> None:
         """Run a few steps of the backlog, unless a submitted request has ended and waits to be taken.

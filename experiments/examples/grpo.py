@@ -36,14 +36,16 @@ def sampled_logprobs(model: Any, samples: list[Generation]) -> list[Tensor]:
     return [row[-len(sample.token_ids) :] for row, sample in zip(all_logprobs, samples, strict=True)]
 
 
-def train(model: Any, engine: Engine, steps: int, prompts: int, group: int, tokens: int, lr: float) -> Iterator[Step]:
+def train(
+    model: Any, engine: Engine, steps: int, prompts: int, group: int, tokens: int, lr: float, shots: int = 0
+) -> Iterator[Step]:
     """Take GRPO steps, and yield a report of each.
 
     `model` holds the fp32 master weights, which the engine rounds as autocast does.
     """
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     for step in range(steps):
-        texts, answers = problems(prompts, step)
+        texts, answers = problems(prompts, step, shots)
         samples = engine.generate(
             texts, n=group, max_tokens=tokens, temperature=TEMPERATURE, seed=step, logprobs_mode="processed_logprobs"
         )
@@ -75,14 +77,20 @@ def main(
     prompts: int = 4,
     group: int = 4,
     tokens: int = 4,
+    shots: int = 0,
     lr: float = LEARNING_RATE,
     tp: int = 1,
     device: str = "cuda" if torch.cuda.is_available() else "cpu",
 ) -> None:
-    """Each step samples `--group` answers of up to `--tokens` tokens to each of `--prompts` sums."""
-    policy = patch(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device))
+    """Each step samples `--group` answers of up to `--tokens` tokens to each of `--prompts` sums.
+
+    `--shots` puts so many solved sums before each prompt. The patched model computes them once for all samples.
+    """
+    policy = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
+    patch(policy, share_prefixes=True)
     with Engine(model, tp=tp, dtype="bfloat16", device=device) as engine:
-        for number, (mean, ratios) in enumerate(train(policy, engine, steps, prompts, group, tokens, lr), 1):
+        reports = train(policy, engine, steps, prompts, group, tokens, lr, shots)
+        for number, (mean, ratios) in enumerate(reports, 1):
             print(f"step {number}: reward {mean:.3f}, {int((ratios == 1).sum())} of {len(ratios)} ratios are exactly 1")
     print(f"the weights' checksum is {checksum(policy)}")
 

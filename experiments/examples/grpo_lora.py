@@ -27,16 +27,18 @@ class Size(NamedTuple):
     prompts: int = 8
     group: int = 8
     tokens: int = 4
+    shots: int = 0  # solved sums before each prompt, which a pack computes once
 
 
-QUICK = Size(steps=2, prompts=2, group=2, tokens=2)
+QUICK = Size(steps=2, prompts=2, group=2, tokens=2, shots=3)
 
 
 class Step(NamedTuple):
-    """What one training step reports: its samples' mean reward, and their importance ratios."""
+    """What one training step reports: its samples' mean reward, their importance ratios, and its work."""
 
     reward: float
     ratios: np.ndarray  # the trainer's probability over the sampler's, for each sampled token
+    computed_tokens: int
 
 
 def _text(sample: Generation) -> str:
@@ -47,7 +49,7 @@ def _text(sample: Generation) -> str:
 def train(trainer: Trainer, size: Size) -> Iterator[Step]:
     """Take GRPO steps, and yield a report of each."""
     while trainer.steps < size.steps:
-        texts, answers = problems(size.prompts, trainer.steps)
+        texts, answers = problems(size.prompts, trainer.steps, size.shots)
         samples = trainer.generate(
             texts,
             n=size.group,
@@ -64,7 +66,7 @@ def train(trainer: Trainer, size: Size) -> Iterator[Step]:
             np.subtract(logprobs[-len(sample.token_ids) :], sample.logprobs)
             for sample, logprobs in zip(samples, step.logprobs, strict=True)
         ]
-        yield Step(statistics.fmean(rewards), np.exp(np.concatenate(log_ratios)))
+        yield Step(statistics.fmean(rewards), np.exp(np.concatenate(log_ratios)), step.computed_tokens)
 
 
 def checksum(trainer: Trainer) -> str:
@@ -78,19 +80,24 @@ def checksum(trainer: Trainer) -> str:
 def main(
     model: str = SMOLLM2,
     steps: int = Size().steps,
+    shots: int = Size().shots,
     lr: float = LEARNING_RATE,
     tp: int = 1,
     dp: int = 1,
     save: Path | None = None,
     quick: bool = False,
 ) -> None:
-    """Train an adapter on sums, and write it to the folder `--save`. `--quick` takes two steps of `tiny` on the CPU."""
-    size = QUICK if quick else Size(steps=steps)
+    """Train an adapter on sums, and write it to the folder `--save`.
+
+    `--shots` puts so many solved sums before each prompt. `--quick` takes two steps of `tiny` on the CPU.
+    """
+    size = QUICK if quick else Size(steps=steps, shots=shots)
     options: dict[str, Any] = {"model": "tiny", "layers": 1, "device": "cpu"} if quick else {"model": model}
-    with Trainer(**options, lora=LORA, lr=lr, pack_tokens=PACK_TOKENS, tp=tp, dp=dp) as trainer:
-        for mean, ratios in train(trainer, size):
+    with Trainer(**options, lora=LORA, lr=lr, pack_tokens=PACK_TOKENS, share_prefixes=True, tp=tp, dp=dp) as trainer:
+        for mean, ratios, computed_tokens in train(trainer, size):
             print(
-                f"step {trainer.steps}: reward {mean:.3f}, {(ratios == 1).sum()} of {len(ratios)} ratios are exactly 1"
+                f"step {trainer.steps}: reward {mean:.3f}, {computed_tokens} tokens computed, "
+                f"{(ratios == 1).sum()} of {len(ratios)} ratios are exactly 1"
             )
         print(f"the adapter's checksum is {checksum(trainer)}")
         if save:

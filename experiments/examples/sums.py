@@ -13,11 +13,12 @@ TEMPERATURE = 0.8
 LEARNING_RATE = 3e-5  # at 1e-5, rounding to bf16 hides most of the first steps
 
 
-def problems(count: int, seed: int) -> tuple[list[str], list[str]]:
-    """Return `count` random prompts, and their answers."""
+def problems(count: int, seed: int, shots: int = 0) -> tuple[list[str], list[str]]:
+    """Return `count` random prompts, and their answers. All begin with the same `shots` solved sums."""
+    solved = "".join(f"The sum of {a} and {a + 3} is {2 * a + 3}.\n" for a in range(shots))
     draw = random.Random(seed)
     pairs = [(draw.randint(2, 19), draw.randint(2, 19)) for _ in range(count)]
-    return [f"The sum of {a} and {b} is" for a, b in pairs], [str(a + b) for a, b in pairs]
+    return [f"{solved}The sum of {a} and {b} is" for a, b in pairs], [str(a + b) for a, b in pairs]
 
 
 def reward(text: str, answer: str) -> float:

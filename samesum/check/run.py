@@ -264,19 +264,20 @@ class _Check:
             return []
         self.trainee = training.model_to_train(self.checkpoint, settings)
         settings = replace(settings, predicted=self.report.arithmetic)
+        layouts = list(training.layouts(settings, sizes))
         self.masters = {
-            lora: self.references.submit(training.predicted_masters, self.trainee, settings, lora)
-            for lora in (False, True)
+            kind: self.references.submit(training.predicted_masters, self.trainee, settings, *kind)
+            for kind in dict.fromkeys((layout.lora, layout.share_prefixes) for layout in layouts)
         }
         if self.trainee is not self.checkpoint:
             self.report.notes.append(f"The rows that train ran one layer of {self.trainee.name}.")
-        return list(training.layouts(settings, sizes))
+        return layouts
 
     def add_training_row(self, layout: training.Layout, row: Row, masters: np.ndarray | None) -> None:
         """Add a row that trained, and compare its master weights with JAX's if it has any."""
         row.model = "" if self.trainee is self.checkpoint else self.trainee.name
         if masters is not None:
-            row.count(compare_bits(masters, self.masters[layout.lora].result()))
+            row.count(compare_bits(masters, self.masters[layout.lora, layout.share_prefixes].result()))
         elif row.changed_with_dp:
             self.report.notes.append(
                 f"With an ordinary all-reduce of gradients, {row.changed_with_dp} of "

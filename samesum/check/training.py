@@ -15,6 +15,7 @@ from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.compare import compare_bits
+from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.pass_ranges import ASYNC_TP, NO_PASSES, SP
 from samesum.core.settings.settings import Settings
@@ -29,6 +30,7 @@ from samesum.torch_backend.training.learner import TorchLearner
 STAND_IN = "tiny"
 MOST_PARAMETERS = 5e6  # that JAX trains; a larger model gives way to the stand-in
 LENGTHS = (101, 41)  # of a pack's sequences, which fill more than one block of a sum over rows
+SHARING_LENGTHS = (101, 84, 85)  # the same, if all begin with one block. They fill a pack of the same size.
 PACKS = 3
 STEPS = 2
 RECIPE = Recipe(lr=1e-3, weight_decay=0.1, pack_tokens=sum(LENGTHS))
@@ -41,6 +43,7 @@ class Layout(NamedTuple):
     passes: Sequence[str] = ()
     recompute: bool = False
     lora: bool = False  # whether an adapter is trained, and not the whole model
+    share_prefixes: bool = False
 
 
 def why_no_training(checkpoint: Checkpoint, settings: Settings) -> str:
@@ -70,6 +73,8 @@ def layouts(settings: Settings, sizes: Sequence[int]) -> Iterator[Layout]:
         yield layout
     yield Layout(replace(plain, tp=1), lora=True)
     yield layout._replace(lora=True)
+    yield Layout(replace(plain, tp=1), share_prefixes=True)
+    yield layout._replace(share_prefixes=True)
     yield Layout(replace(plain, tp=1, dp=2, invariance="batch"))
 
 
@@ -78,15 +83,29 @@ def _trainable(model: Checkpoint, lora: bool) -> Trainable:
     return Trainable.of(model.spec, lora=LORAS[1] if lora else None)
 
 
-def _train(learner: Learner, model: Checkpoint, trainable: Trainable, *, recompute: bool) -> list[Piece]:
+def _sequences_of_a_step(random: np.random.Generator, vocabulary: int, share_prefixes: bool) -> list[list[int]]:
+    """Draw the sequences of `PACKS` packs. With `share_prefixes`, those of a pack diverge after their first block."""
+    if not share_prefixes:
+        return [random.integers(vocabulary, size=length).tolist() for length in LENGTHS * PACKS]
+    prompts = random.integers(vocabulary, size=(PACKS, KEY_BLOCK)).tolist()
+    return [
+        prompt + random.integers(vocabulary, size=length - KEY_BLOCK).tolist()
+        for prompt in prompts
+        for length in SHARING_LENGTHS
+    ]
+
+
+def _train(
+    learner: Learner, model: Checkpoint, trainable: Trainable, *, recompute: bool, share_prefixes: bool
+) -> list[Piece]:
     """Train on random sequences for `STEPS` steps, and return this learner's pieces of the master weights."""
     random = np.random.default_rng(model.seed)
     progress = Progress()
     learner.load(MASTERS, trainable.with_new_adapter(model, model.seed))
     for _ in range(STEPS):
-        sequences = [random.integers(model.spec.vocabulary, size=length).tolist() for length in LENGTHS * PACKS]
+        sequences = _sequences_of_a_step(random, model.spec.vocabulary, share_prefixes)
         token_weights = [random.normal(size=len(sequence) - 1).astype("f4") for sequence in sequences]
-        packs = packs_of(sequences, token_weights, sum(LENGTHS))
+        packs = packs_of(sequences, token_weights, sum(LENGTHS), share_prefixes=share_prefixes)
         progress = progress.after_step(RECIPE)
         learn(learner, PassInputs(packs, recompute=recompute), RECIPE, progress)
     return learner.pieces(MASTERS, trainable.shapes(model.spec))
@@ -97,7 +116,7 @@ def _flat(pieces: Sequence[Piece], model: Checkpoint, trainable: Trainable) -> n
     return np.concatenate([x.ravel() for _, x in sorted(assembled(pieces, model.spec, trainable).items())])
 
 
-def predicted_masters(model: Checkpoint, settings: Settings, lora: bool) -> np.ndarray:
+def predicted_masters(model: Checkpoint, settings: Settings, lora: bool, share_prefixes: bool = False) -> np.ndarray:
     """Train the model or an adapter in JAX, and return the master weights as one vector."""
     from samesum.jax_reference import Transformer
     from samesum.jax_reference.model.learner import ReferenceLearner
@@ -105,7 +124,8 @@ def predicted_masters(model: Checkpoint, settings: Settings, lora: bool) -> np.n
 
     trainable = _trainable(model, lora)
     runner = ReferenceRunner(Transformer(model, dtype=settings.dtype), settings)
-    pieces = _train(ReferenceLearner(runner, settings, trainable), model, trainable, recompute=False)
+    learner = ReferenceLearner(runner, settings, trainable)
+    pieces = _train(learner, model, trainable, recompute=False, share_prefixes=share_prefixes)
     return _flat(pieces, model, trainable)
 
 
@@ -117,7 +137,8 @@ def _on_ranks(ranks: Ranks, model: Checkpoint, layout: Layout, row: Row) -> np.n
 
     def work(group: Group) -> tuple[list[Piece], str, dict[str, int]]:
         runner = TorchRunner(model, replace(settings, max_num_batched_tokens=1), group, CacheSize(0, 0))
-        pieces = _train(TorchLearner(runner, settings, trainable), model, trainable, recompute=layout.recompute)
+        learner = TorchLearner(runner, settings, trainable)
+        pieces = _train(learner, model, trainable, recompute=layout.recompute, share_prefixes=layout.share_prefixes)
         return pieces, group.transport, runner.counts
 
     by_rank = ranks.run(work, world_size=settings.ranks, transport=settings.transport, replicas=settings.dp)
@@ -125,7 +146,7 @@ def _on_ranks(ranks: Ranks, model: Checkpoint, layout: Layout, row: Row) -> np.n
     row.transport = transport
     row.seconds = row.seconds + time.perf_counter() - started
     row.note_what_ran(counts, layout.passes)
-    features = {"recompute": layout.recompute, "lora": layout.lora}
+    features = {"recompute": layout.recompute, "lora": layout.lora, "sharing": layout.share_prefixes}
     row.features = "+".join(name for name, is_on in features.items() if is_on)
     return _flat([piece for pieces, *_ in by_rank for piece in pieces], model, trainable)
 

@@ -27,6 +27,8 @@ def test_the_main_job(samesum, device):
         ("sp", ""),
         ("sp+async-tp", "recompute"),
         ("sp+async-tp", "recompute+lora"),
+        ("", "sharing"),
+        ("sp+async-tp", "recompute+sharing"),
     }
     assert all(row["compared"] > (3e4 if "lora" in row["features"] else 1e6) for row in trained)
     assert all_reduce["changed_with_dp"] > 1000

@@ -275,3 +275,16 @@ def test_plan_gives_each_ranks_memory_for_training(samesum):
     assert lean["pack_bytes"] < one["pack_bytes"] / 2
     status, out, err = samesum("plan", "llama-3.1-8b", "--train")
     assert status == 0 and "masters and moments" in out and "training takes" in err
+
+
+def test_a_run_shares_prefixes_and_resumes_only_as_it_began(samesum, model, tmp_path, borrowed_ranks):
+    lines = [{"input_ids": [*range(2, 72), last]} for last in (5, 6)]
+    flags = ["train", write(tmp_path / "data.jsonl", lines), "--model", model, "--device", "cpu"]
+    assert samesum(*flags, "--out", "shared", "--share-prefixes").status == 0
+    assert json.loads((tmp_path / "shared" / "losses.jsonl").read_text())["computed_tokens"] == 70 + 6
+    assert "has --share-prefixes;" in samesum(*flags, "--out", "shared", "--epochs", 2).err
+
+    with Trainer(model, device="cpu") as trainer:  # as a release with no such flag saved it
+        trainer.notes["samesum train"] = {"model": str(model)}
+        trainer.save("earlier")
+    assert "has --no-share-prefixes;" in samesum(*flags, "--out", "earlier", "--share-prefixes").err

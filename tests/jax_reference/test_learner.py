@@ -1,6 +1,7 @@
 """The reference's learner with an adapter, with frozen weights, and with shared prefixes."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -19,9 +20,13 @@ from samesum.core.settings.filters import Filters
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, Distribution, PassInputs, assembled, learn
 from samesum.core.training.packs import pack_of
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.core.training.recipe import Progress, Recipe
 from samesum.core.training.trainable import Trainable
 from samesum.jax_reference import Transformer, float64_logits
+from samesum.jax_reference.ieee import float64_on_cpu
+from samesum.jax_reference.model.attention import Rules
+from samesum.jax_reference.model.gradients.attention import attention_backward, tree_attention_backward
 from samesum.jax_reference.model.learner import ReferenceLearner
 from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.testing import assert_same_bits
@@ -151,3 +156,18 @@ def test_a_tree_has_the_outputs_of_its_sequences_on_tensor_cores():
     shared, unshared = learner.forward(PassInputs(packs, distribution)).values()
     assert_same_bits(packs[0].by_token(shared.logprobs), unshared.logprobs)
     assert_same_bits(packs[0].by_token(shared.entropies), unshared.entropies)
+
+
+def test_a_branch_continues_each_heads_chains_on_tensor_cores_with_a_new_group():
+    """Where only the second branch's path has a gradient, the chains are those of that path as one sequence."""
+    tree = PrefixTree(lengths=(71, 40), starts=(0, 64))
+    path = tree.paths()[1]
+    rules = Rules.of("bfloat16", "hopper", version=2)
+    shapes = [(111, heads, 8) for heads in (3, 3, 1, 1)]
+    grad, q, k, v = (gaussian(shape, "bfloat16", seed=seed).astype(np.float64) for seed, shape in enumerate(shapes))
+    grad[64:71] = 0
+    with float64_on_cpu():
+        tree_grads = jax.jit(partial(tree_attention_backward, tree=tree, scale=0.5, rules=rules))(grad, q, k, v)
+        path_grads = jax.jit(partial(attention_backward, scale=0.5, rules=rules))(grad[path], q[path], k[path], v[path])
+    for tree_grad, path_grad in zip(tree_grads, path_grads, strict=True):
+        assert_same_bits(np.asarray(tree_grad, np.float32)[path], np.asarray(path_grad, np.float32))

@@ -14,7 +14,9 @@ def rewards_on_two_layouts(size, **options):
     rewards = []
     final_states = []
     for tp, dp in ((1, 1), (2, 2)):
-        with Trainer(**options, lora=grpo_lora.LORA, lr=grpo_lora.LEARNING_RATE, tp=tp, dp=dp) as trainer:
+        with Trainer(
+            **options, share_prefixes=True, lora=grpo_lora.LORA, lr=grpo_lora.LEARNING_RATE, tp=tp, dp=dp
+        ) as trainer:
             steps = list(grpo_lora.train(trainer, size))
             final_states.append(states(trainer))
         assert all((step.ratios == 1).all() and len(step.ratios) >= size.prompts * size.group for step in steps)
@@ -28,7 +30,7 @@ def rewards_on_two_layouts(size, **options):
 @pytest.mark.slow
 @pytest.mark.usefixtures("borrowed_ranks")
 def test_a_quick_run_is_on_policy_and_ends_in_one_adapter():
-    rewards = rewards_on_two_layouts(grpo_lora.QUICK, model="tiny", layers=1, device="cpu", pack_tokens=64)
+    rewards = rewards_on_two_layouts(grpo_lora.QUICK, model="tiny", layers=1, device="cpu", pack_tokens=160)
     assert len(rewards) == grpo_lora.QUICK.steps
 
 

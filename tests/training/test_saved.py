@@ -134,8 +134,8 @@ def test_a_damaged_or_later_run_is_refused_by_name(trainer, tmp_path):
     for file, change, message in (
         (
             "training.json",
-            lambda x: x.replace(b'"format": 1', b'"format": 3'),
-            "has format 3, and this samesum reads up to 2",
+            lambda x: x.replace(b'"format": 1', b'"format": 4'),
+            "has format 4, and this samesum reads up to 3",
         ),
         ("training.json", lambda x: x.replace(b'"steps": 1', b'"steps": 7'), "damaged: training.json does not match"),
         ("training.json", lambda x: x[:-9], "damaged: .* not valid JSON"),
