@@ -31,7 +31,7 @@ def short(seed):
 def groups(seed, packs=2):
     """Return sequences and weights whose packs all have one tree, for which JAX compiles once.
 
-    It has two levels, forks with two and three targets, a copy of a sequence, and a prefix of another.
+    It has two levels, forks with two and three targets, a sequence with no row of its own, and a prefix of another.
     """
     random = np.random.default_rng(seed)
     sequences = []

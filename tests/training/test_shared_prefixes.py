@@ -10,7 +10,7 @@ from samesum.core.training import saved
 from tests.training.runs import assert_same_states, groups, states
 
 PACK_TOKENS = 240
-PACK_ROWS = 132 + 3 + 69 + 4
+PACK_ROWS = 132 + 3 + 68 + 4
 FILTERED = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}
 SP = {"enable_sp": True, "fuse_gemm_comms": False}
 
@@ -31,12 +31,11 @@ def two_steps(options, **keywords):
         return steps, states(trainer)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "lora", "keywords", "layouts"),
     [
-        ("dense", None, {}, [{}, {"tp": 4, "dp": 2, "recompute": True, **SP}]),
-        ("others", LoRA(r=3), FILTERED, [{"tp": 3}]),
+        pytest.param("dense", None, {}, [{}, {"tp": 4, "dp": 2, "recompute": True, **SP}], marks=pytest.mark.large),
+        pytest.param("others", LoRA(r=3), FILTERED, [{"tp": 3}], marks=pytest.mark.slow),
     ],
     ids=["dense", "window-experts-lora-filters"],
 )
