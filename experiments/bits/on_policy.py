@@ -1,9 +1,11 @@
 """Runs GRPO on sums with our trainer and with transformers', each beside our sampler and on two layouts."""
 
+import multiprocessing
 import statistics
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from samesum.trainer import Trainer
 RECIPE = Recipe(lr=LEARNING_RATE, pack_tokens=512)
 REWARD = "reward"
 GAP = "mean gap in logprobs"
-DIVERGED = "share of seeds whose weights have parted"
+DIVERGED = "share of seeds whose weights have diverged"
 OURS, THEIRS = "samesum", "transformers"
 # A layout is a TP size and a DP size. Our sampler has one set of bits, so only the trainer's layout can matter.
 LAYOUTS = {OURS: {"TP 1": (1, 1), "TP 2, DP 2": (2, 2)}, THEIRS: {"DP 1": (1, 1), "DP 2": (1, 2)}}
@@ -145,6 +147,25 @@ def _run(context: Context, trainer: str, layout: str, seed: int) -> Run:
     return run
 
 
+def _all_runs(context: Context) -> dict[str, dict[str, list[Run]]]:
+    """Return each seed's run, by trainer and layout.
+
+    One run leaves a GPU nearly idle, so there they go side by side, each in a process of its own.
+    """
+    seeds = range(_size(context).seeds)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(mp_context=spawn) if context.device == "cuda" else nullcontext() as pool:
+        map_seeds = map if pool is None else pool.map
+        started = {
+            trainer: {layout: map_seeds(partial(_run, context, trainer, layout), seeds) for layout in layouts}
+            for trainer, layouts in LAYOUTS.items()
+        }
+        return {
+            trainer: {layout: list(runs) for layout, runs in by_layout.items()}
+            for trainer, by_layout in started.items()
+        }
+
+
 def _shown(size: Size) -> range:
     """Return the steps that get a row."""
     return range(size.shown_each, size.steps + 1, size.shown_each)
@@ -165,10 +186,7 @@ def row(context: Context, case: Case) -> dict[str, Any]:
 
     def runs(layout: str) -> list[Run]:
         """Return each seed's run up to this case's step."""
-        whole_runs = [
-            context.once(f"{trainer}, {layout}, {seed}", partial(_run, context, trainer, layout, seed))
-            for seed in range(size.seeds)
-        ]
+        whole_runs = context.once("runs", partial(_all_runs, context))[trainer][layout]
         return [run[: case["step"]] for run in whole_runs]
 
     if case["figure"] == DIVERGED:
@@ -194,7 +212,7 @@ def cases(context: Context) -> list[Case]:
 
 EXPERIMENT = Experiment(
     name="on_policy",
-    question="Does a trainer that has the sampler's logprobs learn differently, and do two layouts' weights part?",
+    question="Does a trainer that has the sampler's logprobs learn differently, and do two layouts' weights diverge?",
     cases=cases,
     row=row,
     plot=Plot(x="step", y="value", lines=["trainer", "layout"], panels="figure"),

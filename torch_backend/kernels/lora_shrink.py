@@ -45,17 +45,55 @@ def _expert_rows(bounds, experts, row_tile, ROWS: tl.constexpr, PADDED_EXPERTS: 
     return expert, tl.load(bounds + expert) + (row_tile - earlier_tiles) * ROWS, tl.load(bounds + expert + 1)
 
 
+@triton.jit
+def _prefetch_a(a, slots, m, sizes, borders, chain, column, slot_index, TILE: tl.constexpr):
+    """Ask the L2 cache for this block's part of A, if one of its rows seems to have the slot.
+
+    The previous kernel may still be writing `slots`. A stale value only makes the request a useless one.
+    """
+    is_wanted = True
+    if slots is not None:
+        rows = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)
+        likely_slots = tl.load(slots + rows, rows < m, other=NO_ADAPTER, volatile=True)
+        is_wanted = tl.max((likely_slots == slot_index + 1).to(tl.int32)) > 0
+    start, stop = leaf_borders(borders, chain)
+    LANES_PER_ROW: tl.constexpr = 128 // TILE.columns
+    lane_columns = (stop - start) // LANES_PER_ROW // 8 * 8
+    if is_wanted & (lane_columns > 0):
+        lanes = tl.arange(0, 128)
+        a_rows = slot_index.to(tl.int64) * sizes.outputs + tl.minimum(
+            column + lanes // LANES_PER_ROW, sizes.outputs - 1
+        )
+        pointers = a + a_rows * sizes.inputs + start + lanes % LANES_PER_ROW * lane_columns
+        chaining.prefetch(pointers, 2 * lane_columns)
+
+
 @triton.jit(do_not_specialize=["m"])
-def _lora_shrink(x, a, scales, slots, bounds, h, m, sizes, borders, PADDED_EXPERTS: tl.constexpr, TILE: tl.constexpr):
+def _lora_shrink(
+    x,
+    a,
+    scales,
+    slots,
+    bounds,
+    h,
+    m,
+    sizes,
+    borders,
+    PADDED_EXPERTS: tl.constexpr,
+    PREFETCHES: tl.constexpr,
+    TILE: tl.constexpr,
+):
     """Store one tile of h for the rows of one slot: one fp32 chain, times its scale in fp32, rounded to the dtype."""
     ROWS: tl.constexpr = TILE.rows
     COLUMNS: tl.constexpr = TILE.columns
     DEPTH: tl.constexpr = TILE.depth
-    chaining.follow_and_lead()
     column_tiles = tl.cdiv(sizes.outputs, COLUMNS)
     chain = tl.program_id(1) // column_tiles
     column = tl.program_id(1) % column_tiles * COLUMNS
     slot_index = tl.program_id(2)
+    if PREFETCHES:
+        _prefetch_a(a, slots, m, sizes, borders, chain, column, slot_index, TILE)
+    chaining.follow_and_lead()
     if bounds is None:
         expert = 0
         row = tl.program_id(0) * ROWS
@@ -120,11 +158,15 @@ def lora_shrink(
     tile = within_shared_memory(shrink_tile(ceil_div(m, experts), outputs, x.itemsize), x.itemsize, device.card())
     # Each expert may end in a partial tile.
     row_tiles = ceil_div(m, tile.rows) if bounds is None else min(m // tile.rows + experts, m)
+    a = a.to(x.dtype).contiguous()
+    # A request to the L2 cache starts at a multiple of 16 bytes, which are 8 values.
+    is_aligned = x.itemsize == 2 and a.data_ptr() % 16 == 0 and all(border % 8 == 0 for border in borders)
+    prefetches = bool(tile.prefetch) and bounds is None and is_aligned
     launcher.run(
         _lora_shrink,
         (row_tiles, chains * ceil_div(outputs, tile.columns), 1 if slots is None else len(a)),
         x.contiguous(),
-        a.to(x.dtype).contiguous(),
+        a,
         scales.contiguous(),
         None if slots is None else slots.contiguous(),
         bounds,
@@ -133,6 +175,7 @@ def lora_shrink(
         sizes,
         tuple(borders),
         next_power_of_two(experts),
+        prefetches,
         **tile.options,
         **chaining.early(),
     )

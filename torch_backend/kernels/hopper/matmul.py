@@ -268,7 +268,7 @@ def multiply(
         b_desc,
         *out_descs,
         *unused_outs,
-        products.prefetched(right, tile),
+        products.prefetched(right, fitted),
         extras,
         spill,
         rows_per_out,
