@@ -55,6 +55,7 @@ GPU_PARTS = {
         "experts",
         "padding",
         "portable_kernels",
+        "planned_decode",
     ),
     "collectives": (
         "collectives",
@@ -65,7 +66,7 @@ GPU_PARTS = {
         "ranks",
         "checks",
     ),
-    "models": ("model", "fp8_model", "nn", "passes", "steps", "adapter_steps", "diff"),
+    "models": ("model", "fp8_model", "nn", "passes", "steps", "adapter_steps", "shared_reads", "diff"),
     "families": ("model_parts", "latent"),
     "engine": (
         "adapters",

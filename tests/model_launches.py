@@ -200,7 +200,7 @@ class Rank:
         attention.attention(
             q, cache, extents, extents, indices(1, 64, dtype=torch.int32), spec.heads_per_kv, 0, spec.score_scale,
             BITS_VERSION, spec.window, self._empty(q.shape[1]) if spec.sinks else None,
-            self.scheme, self._shard.head_cuts(spec).local, self._static_scale,
+            scheme=self.scheme, borders=self._shard.head_cuts(spec).local, static_scale=self._static_scale,
         )  # fmt: skip
 
     def _latent_attention(self, tokens):

@@ -1,15 +1,16 @@
 """Runs steps of changing sizes with everything on, and compares each with a plain eager step on one rank.
 
 Two configurations on a tiny model follow the crashes in vLLM's issue 25623, a third runs the scheduler on the first,
-and a fourth gives the first adapters. On a GPU it also profiles some steps, and reports how long kernels ran on two
-streams at once. `--part delays` delays warps at random. The parts `deepseek-r1` and `deepseek-v2-lite` run the two on
-the shapes that crashed.
+a fourth gives the first adapters, and in a fifth its sequences share nested prefixes, which decode reads once.
+On a GPU it also profiles some steps, and reports how long kernels ran on two streams at once.
+`--part delays` delays warps at random. The parts `deepseek-r1` and `deepseek-v2-lite` run the two on the
+shapes that crashed.
 
 python -m samesum.experiments.stress papers/results/stress.json
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -34,6 +35,14 @@ from samesum.torch_backend.runtime.runner import TorchRunner
 
 SEQUENCES = 40
 CACHE = CacheSize(SEQUENCES, KEY_BLOCK)
+# The pages of shared prefixes, which nest. They end before, at and after a segment's border.
+TRUNK = tuple(range(SEQUENCES, SEQUENCES + 9))
+BRANCH = SEQUENCES + len(TRUNK)
+PREFIXES = (TRUNK[:2], TRUNK[:7], (*TRUNK[:7], BRANCH), TRUNK, ())
+SHORT_PREFIXES = (TRUNK[:1], (*TRUNK[:1], BRANCH))  # for a run of fewer than `FEW_STEPS`
+FEW_STEPS = 10
+CACHE_WITH_PREFIXES = CacheSize(BRANCH + 1, (len(TRUNK) + 1) * KEY_BLOCK)
+Prefixes = Sequence[tuple[int, ...]]
 OVERLAP = Settings(
     tp=2, enable_expert_parallel=True, enable_dbo=True, dbo_decode_token_threshold=8, dbo_prefill_token_threshold=64
 )
@@ -45,15 +54,17 @@ STEPS_OF_AN_ADAPTER = 50  # after so many steps, one slot gets a new adapter
 
 ROLLOUTS = "the first, with shared prefixes, preemption, aborts, adapters and new weights"
 ADAPTED = "the first, with adapters that are mixed and replaced"
+FORKED = "the first, with shared prefixes that decode reads once"
 DELAYED = "the first, with random delays and 4 SMs for communication"
 R1 = "the first, on 4 layers of deepseek-r1"
 V2_LITE = "the second, on deepseek-v2-lite"
-# Each configuration has an FP8 scheme or None, and its settings. A run with no `--part` takes the first four.
+# Each configuration has an FP8 scheme or None, and its settings. A run with no `--part` takes the first five.
 CONFIGURATIONS = {
     "TP 2 x DP 2, experts, fp8-block, passes, graphs, overlap": ("fp8-block", EVERYTHING_ON),
     "TP 2, experts, overlap": (None, EAGER_OVERLAP),
     ROLLOUTS: ("fp8-block", WITH_SLOTS),
     ADAPTED: ("fp8-block", WITH_SLOTS),
+    FORKED: ("fp8-block", EVERYTHING_ON),
     DELAYED: ("fp8-block", replace(EVERYTHING_ON, tuning=Tuning(comm_sms=4))),
     R1: ("fp8-block", EVERYTHING_ON),
     V2_LITE: (None, EAGER_OVERLAP),
@@ -88,13 +99,35 @@ def random_steps(count: int, replica: int, adapters: int = 0) -> Iterator[list[C
         yield chunks
 
 
+def _behind_prefixes(steps: Iterator[list[Chunk]], prefixes: Prefixes) -> Iterator[list[Chunk]]:
+    """Yield a step that fills the pages of the prefixes, and then `steps` with each sequence behind one of those."""
+    random = np.random.default_rng(0)
+    paths = dict.fromkeys(prefix[: index + 1] for prefix in prefixes for index in range(len(prefix)))
+    page_tokens = random.integers(1000, size=(len(paths), KEY_BLOCK)).tolist()
+    yield [
+        Chunk((len(path) - 1) * KEY_BLOCK, tuple(tokens), (BEST_TOKEN,) * KEY_BLOCK, path)
+        for path, tokens in zip(paths, page_tokens, strict=True)
+    ]
+    for chunks in steps:
+        moved = []
+        for chunk in chunks:
+            prefix = prefixes[chunk.pages[0] % len(prefixes)]
+            moved.append(replace(chunk, start=len(prefix) * KEY_BLOCK + chunk.start, pages=prefix + chunk.pages))
+        yield sorted(moved, key=lambda chunk: len(chunk.tokens) > 1)  # decode comes first, as the scheduler has it
+
+
 def _steps_on(
-    runner: TorchRunner, checkpoint: Checkpoint, count: int, replica: int, adapters: int
+    runner: TorchRunner, checkpoint: Checkpoint, count: int, replica: int, adapters: int, prefixes: Prefixes
 ) -> Iterator[list[Chunk]]:
     """Yield `random_steps`, fill the runner's first `adapters` slots, and now and then replace the adapter in one."""
+    steps = random_steps(count, replica, adapters)
+    if prefixes:
+        runner.reserve(CACHE_WITH_PREFIXES)
+        runner.planner.plans_always = True
+        steps = _behind_prefixes(steps, prefixes)
     for slot in range(1, adapters + 1):
         runner.set_adapter(slot, random_adapter(checkpoint, seed=slot))
-    for step, chunks in enumerate(random_steps(count, replica, adapters)):
+    for step, chunks in enumerate(steps):
         if adapters and step % STEPS_OF_AN_ADAPTER == 1:
             slot = 1 + step // STEPS_OF_AN_ADAPTER % adapters
             runner.set_adapter(slot, random_adapter(checkpoint, seed=adapters + step))
@@ -107,11 +140,13 @@ def _bits(runner: TorchRunner, chunks: list[Chunk]) -> np.ndarray:
     return np.column_stack([np.asarray(output.hidden, np.float32), output.logprobs])
 
 
-def _plain_steps(group: Group, checkpoint: Checkpoint, steps: int, adapters: int) -> list[np.ndarray | None]:
+def _plain_steps(
+    group: Group, checkpoint: Checkpoint, steps: int, adapters: int, prefixes: Prefixes
+) -> list[np.ndarray | None]:
     """Return the expected bits of each step: rank r computes the steps of replica r alone and eagerly."""
-    settings = Settings(device=group.device.type, enforce_eager=True, max_loras=ADAPTERS)
+    settings = Settings(device=group.device.type, enforce_eager=True, enable_prefix_caching=False, max_loras=ADAPTERS)
     runner = TorchRunner(checkpoint, settings, group.replica, CACHE)
-    all_steps = _steps_on(runner, checkpoint, steps, group.rank, adapters)
+    all_steps = _steps_on(runner, checkpoint, steps, group.rank, adapters, prefixes)
     return [_bits(runner, chunks) if chunks else None for chunks in all_steps]
 
 
@@ -146,12 +181,18 @@ def _profile(group: Group, trace: Path | None) -> dict[str, Any]:
 
 
 def _stressed(
-    group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[Any], adapters: int
+    group: Group,
+    checkpoint: Checkpoint,
+    settings: Settings,
+    steps: int,
+    expected: list[Any],
+    adapters: int,
+    prefixes: Prefixes,
 ) -> dict[str, int]:
     """Take the random steps under `settings`, and count the elements that differ from the plain steps'."""
     runner = TorchRunner(checkpoint, settings, group, CACHE)
     row = Counter[str]()
-    all_steps = _steps_on(runner, checkpoint, steps, runner.replica, adapters)
+    all_steps = _steps_on(runner, checkpoint, steps, runner.replica, adapters, prefixes)
     for chunks, wanted in zip(all_steps, expected[runner.replica], strict=True):
         actual = _bits(runner, chunks)
         if chunks:
@@ -171,7 +212,7 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
     """Return the stress test as an experiment, with a row for each rank of each configuration."""
 
     def cases(context: Context) -> list[Case]:
-        names = PARTS[context.part] if context.part else list(CONFIGURATIONS)[:4]
+        names = PARTS[context.part] if context.part else list(CONFIGURATIONS)[:5]
         jobs = [("configuration", name, CONFIGURATIONS[name][1].ranks) for name in names]
         if context.device == "cuda" and not context.part:
             jobs.append(("profile", PROFILE, OVERLAP.ranks))
@@ -185,11 +226,14 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
         model, layers = MODELS.get(name, ("tiny-moe", None))
         checkpoint = open_checkpoint(model, layers=layers, quantization=scheme)
         adapters = ADAPTERS if name == ADAPTED else 0
-        plain: Any = plain_calls if name == ROLLOUTS else partial(_plain_steps, adapters=adapters)
+        prefixes: Prefixes = ()
+        if name == FORKED:
+            prefixes = SHORT_PREFIXES if steps < FEW_STEPS else PREFIXES
+        plain: Any = plain_calls if name == ROLLOUTS else partial(_plain_steps, adapters=adapters, prefixes=prefixes)
         plain = partial(plain, checkpoint=checkpoint, steps=steps)
         expected = context.on_ranks(plain, settings.dp, replicas=settings.dp)
         stressed = partial(
-            stressed_calls if name == ROLLOUTS else partial(_stressed, adapters=adapters),
+            stressed_calls if name == ROLLOUTS else partial(_stressed, adapters=adapters, prefixes=prefixes),
             checkpoint=checkpoint,
             settings=replace(settings, device=context.device),
             steps=steps,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from samesum.core.cards import Card
 from samesum.core.numerics.arithmetics import BY_CAPABILITY, EXACT, TENSOR_CORES
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.fp8 import E4M3, TOKEN
@@ -12,6 +13,7 @@ from samesum.core.settings.settings import Settings
 from samesum.testing.probes import gaussian
 from samesum.torch_backend import Group, Ranks, ops, scaled_matmul
 from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.kernels.device import card_of
 
 TOKENS = (3, 200)  # a card may take other instructions for a small tile
 DEPTH, COLUMNS = 512, 64
@@ -23,14 +25,14 @@ class Device(NamedTuple):
     name: str
     number: int  # how many such devices the node has
     arithmetic: str | None  # what the table lists for its compute capability
+    card: Card | None = None  # for a GPU
 
 
 def describe_device(group: Group) -> Device:
     if group.device.type == "cpu":
         return Device("CPU", 1, EXACT)
-    return Device(
-        torch.cuda.get_device_name(), torch.cuda.device_count(), BY_CAPABILITY.get(torch.cuda.get_device_capability())
-    )
+    arithmetic = BY_CAPABILITY.get(torch.cuda.get_device_capability())
+    return Device(torch.cuda.get_device_name(), torch.cuda.device_count(), arithmetic, card_of())
 
 
 def _matches(ranks: Ranks, dtype: str, arithmetic: str) -> bool:

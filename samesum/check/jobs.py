@@ -5,7 +5,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from samesum.check.adapters import with_slots
-from samesum.check.schedules import ALONE, CUT, DECODE, LENGTHS, SHARED, TOGETHER, Prompts, Schedule, threshold_for
+from samesum.check.forks import has_forks
+from samesum.check.schedules import (
+    ALONE,
+    CUT,
+    DECODE,
+    FORKED,
+    LENGTHS,
+    SHARED,
+    TOGETHER,
+    Prompts,
+    Schedule,
+    threshold_for,
+)
 from samesum.check.sharing import grows_by_a_page
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.constants import KEY_SEGMENT
@@ -95,10 +107,11 @@ def tp_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts, sizes:
 
 
 def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Iterator[Job]:
-    """Yield the jobs that check graphs, DP, overlap, the scheduler, experts and adapters, on up to 4 ranks."""
+    """Yield the jobs that check graphs, DP, overlap, shared prefixes, experts and adapters, on up to 4 ranks."""
     if not settings.reduction.is_uniform:
         return
     eager = replace(settings.plain(), tp=MAIN_RANKS, passes=NO_PASSES)
+    all_prompts = prompts
     prompts = _without_longest_on_cpu(settings, prompts)
     replicated = replace(eager, tp=2, dp=2)
     graphs = () if settings.enforce_eager else ("graphs",)
@@ -109,6 +122,7 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
     scheduled = replace(_with_overlap(eager), enforce_eager=not graphs)
     if settings.ignores_the_batch:
         yield _shared_job(checkpoint, scheduled, prompts)
+        yield _forked_job(checkpoint, scheduled, all_prompts)
 
     # Adapters take the first few prompts, and the longest that stays within a segment.
     longest = max((prompt for prompt in prompts if len(prompt) < KEY_SEGMENT), key=len)
@@ -142,6 +156,13 @@ def _shared_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) ->
     """Return the job in which the scheduler has to share a prefix and preempt a request."""
     skipped = "" if grows_by_a_page(prompts[-1]) else "needs a context that fills more than a page"
     return Job(checkpoint, settings, prompts, (SHARED,), ("sharing", "preemption"), skipped=skipped)
+
+
+def _forked_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Job:
+    """Return the job in which decode has to read shared pages once."""
+    skipped = "" if has_forks(prompts[-1]) else "needs a context that fills more than a page"
+    settings = replace(settings, enable_prefix_caching=True)
+    return Job(checkpoint, settings, prompts, (FORKED,), ("shared_reads",), skipped=skipped)
 
 
 def _with_adapters(job: Job) -> Job:

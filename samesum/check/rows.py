@@ -7,7 +7,7 @@ from samesum.core.numerics.compare import Difference
 from samesum.core.settings.pass_ranges import ASYNC_TP, FUSION, SP
 
 PASSES = (SP, ASYNC_TP, FUSION)
-FEATURES = ("graphs", "overlap", "experts", "dispatch", "sharing", "preemption", "adapters")
+FEATURES = ("graphs", "overlap", "experts", "dispatch", "sharing", "preemption", "shared_reads", "adapters")
 HANDOVER = "handover"  # the phase of the row that takes new weights from GPU tensors
 
 

@@ -11,12 +11,14 @@ import numpy as np
 from samesum.check import training
 from samesum.check.adapters import load_adapters
 from samesum.check.dots import arithmetic_of, describe_device
+from samesum.check.forks import run_forked
 from samesum.check.handover import handover_ranks, try_handover, why_no_handover
 from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
 from samesum.check.references import References, affordable_prompts
 from samesum.check.rows import HANDOVER, Report, Row
 from samesum.check.schedules import (
     ALONE,
+    FORKED,
     SHARED,
     TOGETHER,
     Outcome,
@@ -30,6 +32,7 @@ from samesum.check.schedules import (
     threshold_for,
 )
 from samesum.check.sharing import run_shared
+from samesum.core.cards import Card
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_ranks, require_ranks
 from samesum.core.model.checkpoint import Checkpoint
@@ -41,6 +44,7 @@ from samesum.core.progress import progress
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend import Group, Ranks
 from samesum.torch_backend.runtime.runner import TorchRunner
+from samesum.torch_backend.runtime.shared_reads import can_share_reads
 
 TP_SIZES = (1, 2, 3, 4, 8)
 
@@ -108,6 +112,7 @@ class _Check:
         self.ranks = ranks
         self.prompts = random_prompts(checkpoint.spec, checkpoint.seed)
         self.report = Report("", "", settings.arithmetic)
+        self.card: Card | None = None  # the ranks' GPU
         self.unpredictable = ""  # why JAX cannot predict the device's bits, if it cannot
         self.first_outcomes: dict[object, Outcome] = {}  # which later schedules must equal
 
@@ -123,6 +128,7 @@ class _Check:
     def describe_device(self, settings: Settings) -> None:
         """Ask a rank for its device, and record that and the arithmetic that predicts it in the report."""
         device = self.ranks.run(describe_device, world_size=1)[0]
+        self.card = device.card
         self.report.device_name = device.name
         self.report.timing = "measured" if device.number >= self.ranks.world_size else "shared"
         in_fp8 = bool(self.checkpoint.spec.quantization)
@@ -171,6 +177,8 @@ class _Check:
                 prompts = job.prompts_for(schedule)
                 if schedule == SHARED:
                     outcome = run_shared(runner, prompts, settings, adapters=job.mixes_adapters)
+                elif schedule == FORKED:
+                    outcome = run_forked(runner, prompts)
                 else:
                     share = share_of(prompts, runner.replica, settings.dp)
                     outcome = run_schedule(runner, share, schedule, threshold, adapters=job.mixes_adapters)
@@ -238,6 +246,8 @@ class _Check:
             return f"needs {settings.ranks} ranks"
         if spec.has_experts and self.why_bounded(settings) and (settings.dtype != "float32" or spec.quantization):
             return "a rounding can change a token's experts, so no bound holds; use --dtype float32 without FP8"
+        if FORKED in job.schedules and not can_share_reads(spec, settings, self.card):
+            return "each sequence reads its own pages with this model, dtype and device"
         return job.skipped
 
     def without_skipped(self, jobs: Sequence[Job]) -> list[Job]:

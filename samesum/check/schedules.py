@@ -24,7 +24,7 @@ LENGTHS = (17, 4, 9, 12, 2, 6, 19, 3, 11, 8, 14, 5, 10, 7, 16, 13, 4, 18, 9, 6, 
 class Schedule(NamedTuple):
     """A way to divide the prompts' tokens into steps."""
 
-    batch: str  # "together", "alone", "cut" into steps around a threshold, or "shared" by the scheduler
+    batch: str  # "together", "alone", "cut" into steps around a threshold, "shared" by the scheduler, or "forked"
     phase: str  # "prefill" or "decode"
 
 
@@ -33,6 +33,7 @@ ALONE = Schedule("alone", "prefill")
 DECODE = Schedule("together", "decode")
 CUT = Schedule("cut", "prefill")
 SHARED = Schedule("shared", "decode")
+FORKED = Schedule("forked", "decode")  # beside other sequences with the same pages
 EVEN = Schedule("even", "prefill")  # steps of the threshold's size, for JAX
 
 

@@ -35,19 +35,23 @@ def test_the_main_job(samesum, device):
     *invariant, by_size = rows = [row for row in rows if row["phase"] != "train"]
     assert {row["tp"] for row in invariant} == {1, 2, 3, 4, 8}
     schedules = {(row["batch"], row["phase"]) for row in invariant}
-    assert {(row["batch"], row["phase"]) for row in invariant if "adapters" in row["features"]} == schedules
+    assert {(row["batch"], row["phase"]) for row in invariant if "adapters" in row["features"]} == schedules - {
+        ("forked", "decode")
+    }
     assert schedules == {
         ("together", "prefill"),
         ("alone", "prefill"),
         ("together", "decode"),
         ("cut", "prefill"),
         ("shared", "decode"),
+        ("forked", "decode"),
     }
     assert {row["passes"] for row in rows} == {"", "sp", "sp+async-tp", "fusion", "sp+fusion", "sp+async-tp+fusion"}
     assert {row["transport"] for row in rows} == ({"gloo"} if device == "cpu" else {"symmetric", "nccl", "gloo"})
     assert {row["features"] for row in rows if "adapters" not in row["features"]} == {
         *("", "graphs", "overlap", "experts", "experts+dispatch", "graphs+overlap+experts+dispatch"),
         "graphs+overlap+sharing+preemption",
+        "graphs+overlap+shared_reads",
     }
     assert {row["dp"] for row in rows} == {1, 2}
     assert min(row["compared"] for row in invariant) > 7000 and invariant[0]["compared"] > 100_000

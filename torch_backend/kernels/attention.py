@@ -188,6 +188,7 @@ def attention(
     version: int,
     window: int | None = None,
     sinks: torch.Tensor | None = None,
+    plan: torch.Tensor | None = None,
     scheme: str | None = None,
     borders: Sequence[int] = (),
     static_scale: torch.Tensor | None = None,
@@ -207,6 +208,7 @@ def attention(
         version: The bits version.
         window: How many of the latest keys a query sees, or None for all.
         sinks: [heads], a logit for each head that joins the softmax and has no value.
+        plan: A plan for the sequences that decode. These kernels do not need it.
         scheme: If set, the result is quantised as `quantize` does with `borders` and `static_scale`.
         sums: fp32 [T heads 2], to be filled with each query's largest score and the sum of its weights. Only the
             prefill kernel can do that, so it then takes all sequences.
@@ -224,7 +226,9 @@ def attention(
     # Only decode's fold can quantise. For any other batch a kernel of its own does.
     quantized_heads = heads_in_a_leaf(borders, head_size) if scheme and decoded == len(token_counts) else 0
     if scheme and not quantized_heads:
-        unquantized = attention(q, cache, extents, host_extents, pages, group, skipped, scale, version, window, sinks)
+        unquantized = attention(
+            q, cache, extents, host_extents, pages, group, skipped, scale, version, window, sinks, plan
+        )
         return quantize.quantize(unquantized, scheme, borders, static_scale)
     if scheme:
         out = packed_like(out, scheme, len(borders) - 1)

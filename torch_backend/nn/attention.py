@@ -145,7 +145,8 @@ class Attention(SelfAttention):
         if not (self.layout.invariant or spec.sinks):  # the library has no sinks
             return ops.library_paged_attention(q, cache, **arguments)
         sinks = None if self.sinks is None else self.sinks[self.heads.start : self.heads.stop]
-        return ops.paged_attention(q, cache, **arguments, version=self.layout.bits_version, sinks=sinks)
+        plan = batch.window_plan if spec.window else batch.plan
+        return ops.paged_attention(q, cache, **arguments, version=self.layout.bits_version, sinks=sinks, plan=plan)
 
     def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
         spec = self.spec

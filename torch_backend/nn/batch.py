@@ -54,6 +54,8 @@ class Batch(NamedTuple):
     tables: Tables
     cache_pages: int  # the number of pages in a layer's cache
     capacity: int  # the most rows that any rank dispatches to experts
+    plan: Tensor | None = None  # with which decode reads shared pages once
+    window_plan: Tensor | None = None
 
     @classmethod
     def of(cls, model: nn.Module, lengths: Sequence[int]) -> "Batch":

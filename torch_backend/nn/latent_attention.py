@@ -75,5 +75,6 @@ class LatentAttention(SelfAttention):
             rank=latent.kv_rank,
             scale=self._score_scale,
             version=self.layout.bits_version,
+            plan=batch.plan,
         )
         return ops.head_values(heads, self.kv_b_proj.weight, size=latent.value_size)

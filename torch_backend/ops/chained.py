@@ -123,8 +123,8 @@ swiglu_quantize = _chained(
 )
 # `static_scale` is the `scale` of `quantize`, as attention has one of its own.
 attention_quantize = _chained(
-    f"attention_quantize({PAGED_ARGUMENTS}, int version, int? window, Tensor? sinks, str scheme, int[] borders, "
-    "Tensor? static_scale) -> Tensor",
+    f"attention_quantize({PAGED_ARGUMENTS}, int version, int? window, Tensor? sinks, Tensor? plan, str scheme, "
+    "int[] borders, Tensor? static_scale) -> Tensor",
     _attention_quantize,
     triton_form("attention", "attention"),
 )

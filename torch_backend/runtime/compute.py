@@ -1,7 +1,7 @@
 """A step's work on the device: it runs the model, and picks the next tokens. A CUDA graph captures all of this."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,16 +46,20 @@ def compute_step(
 ) -> tuple[Tensor, ...]:
     """Do all of a step's work on the device, and return the fields of a `StepOutput`.
 
-    `inputs` has the fields of each batch's `BatchArrays`, and then those of the step's `Targets`. Their tokens are
-    indices into `token_table`.
+    `inputs` has the fields of each batch's `BatchArrays`, then the arrays of the step's `StepPlans`, and then the
+    fields of its `Targets`. Their tokens are indices into `token_table`.
     """
     *batch_tensors, target_rows, targets, draws, seen, spans = inputs
     field_count = len(BatchArrays._fields)
     is_split = len(constants.batches) > 1
+    plans = batch_tensors[len(constants.batches) * field_count :]
     model_inputs = []
     for index, (host_extents, capacity) in enumerate(constants.batches):
         tokens, *other_fields = batch_tensors[index * field_count : (index + 1) * field_count]
-        batch = Batch._make([*other_fields, host_extents, cache.tables, cache.size.pages, capacity])
+        batch_fields: list[Any] = [*other_fields, host_extents, cache.tables, cache.size.pages, capacity]
+        batch = Batch(*batch_fields)
+        if plans:
+            batch = batch._replace(plan=plans[2 * index], window_plan=plans[2 * index + 1])
         model_inputs += [token_table[tokens], batch]
 
     tuned = group.channel.tuned(settings.tuning, overlaps=is_split)

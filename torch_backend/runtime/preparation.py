@@ -19,6 +19,7 @@ from samesum.torch_backend.passes.dispatch import RangedModel
 from samesum.torch_backend.runtime.cache import SHORT_CONTEXT
 from samesum.torch_backend.runtime.compute import BatchConstants, StepConstants
 from samesum.torch_backend.runtime.graphs import Graphs, Key
+from samesum.torch_backend.runtime.shared_reads import ReadPlanner
 
 
 class PreparedStep(NamedTuple):
@@ -29,6 +30,7 @@ class PreparedStep(NamedTuple):
     key: Key
     target_count: int  # with padding
     decision: Decision
+    saved_reads: int  # of shared pages, by the step's plans
     count_prefix: str = ""  # goes before "graphs" and "captures" in the runner's `counts`
 
 
@@ -46,6 +48,7 @@ class StepPreparer:
         ranged: RangedModel,
         adapted: Callable[[], tuple[RangedModel, int]],
         graphs: Graphs,
+        planner: ReadPlanner,
         *,
         captures: bool,
     ) -> None:
@@ -55,6 +58,7 @@ class StepPreparer:
         self._ranged = ranged
         self._adapted = adapted
         self._graphs = graphs
+        self._planner = planner
         replicas_must_agree = settings.enable_expert_parallel and settings.dp > 1
         self.pads_freely = captures and not settings.cudagraph_capture_sizes and not replicas_must_agree
 
@@ -89,6 +93,8 @@ class StepPreparer:
             is_pending = tokens < 0
             tokens[is_pending] = self._vocabulary + ~tokens[is_pending]
         arrays = [array for batch in batches for array in batch]
+        plans = self._planner.plan(batches, graph=graph)
+        arrays += plans.arrays
         arrays += targets
 
         batch_constants = []
@@ -98,8 +104,9 @@ class StepPreparer:
         needs = Needs.of(targets.draws)
         ranged, version = self._adapted() if decision.adapted else (self._ranged, 0)
         form = ranged.form(batch_sizes[-1][0], split=decision.split)
-        key = Key(decision.rows, (longest, needs, mix, version))
-        return PreparedStep(StepConstants(form, batch_constants, needs), arrays, key, len(targets.rows), decision)
+        key = Key(decision.rows, (longest, needs, mix, version, bool(plans.arrays)))
+        constants = StepConstants(form, batch_constants, needs)
+        return PreparedStep(constants, arrays, key, len(targets.rows), decision, plans.saved_reads)
 
     def prepare_with_best_padding(self, chunks: Sequence[Chunk], decision: Decision, loaded_up_to: int) -> PreparedStep:
         """Prepare a step, with more padding than `decision` has where that saves a capture or lets it use a graph.

@@ -44,6 +44,7 @@ from samesum.torch_backend.runtime.compute import compute_step
 from samesum.torch_backend.runtime.graphs import Graphs, Staging, Step
 from samesum.torch_backend.runtime.loading import load_model, reporting_memory
 from samesum.torch_backend.runtime.preparation import PreparedStep, StepPreparer
+from samesum.torch_backend.runtime.shared_reads import ReadPlanner
 from samesum.torch_backend.runtime.warm_up import warm_up_chunks, warm_up_sizes
 
 # The settings that a loaded model depends on, and which `TorchRunner.under` therefore cannot change.
@@ -69,6 +70,7 @@ class TorchRunner:
     """Holds one rank's shard of a model with its KV cache, and runs steps on them.
 
     `group` has all TP x DP ranks. `counts` says what has run: steps, tokens, padding, captures, and each feature.
+    Its `shared_reads` are the reads of shared pages that decode saved, in one layer of each kind of cache.
     """
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, group: Group, size: CacheSize) -> None:
@@ -104,8 +106,15 @@ class TorchRunner:
         self.ranged = self._rewritten(self.model)
         self._adapted_by_version: dict[int, RangedModel] = {}
         self._graphs = Graphs(self.group.device, captures=self.captures)
+        self.planner = ReadPlanner(self.model.spec, settings, self.model.layout.card)
         self._preparer = StepPreparer(
-            self.model.spec, settings, self.ranged, self.ranged_with_adapters, self._graphs, captures=self.captures
+            self.model.spec,
+            settings,
+            self.ranged,
+            self.ranged_with_adapters,
+            self._graphs,
+            self.planner,
+            captures=self.captures,
         )
 
     def _rewritten(self, model: CausalLM) -> RangedModel:
@@ -332,6 +341,8 @@ class TorchRunner:
         self.counts.update(self._expert_sites, splits=int(decision.split))
         if decision.adapted:
             self.counts["adapters"] += 1
+        if step.saved_reads:
+            self.counts["shared_reads"] += step.saved_reads
 
         def wait() -> StepOutput:
             for wait_for_device in waits_for_device:

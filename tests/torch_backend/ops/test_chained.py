@@ -132,7 +132,9 @@ def test_quantising_in_decode_attention(scheme):
         torch.tensor([0.01]) if scheme == "fp8-tensor" else None,
     )
     layout = (extents.cuda(), extents, torch.arange(22, device="cuda").int().view(2, 11), 4, 0, 0.1, 2, None, None)
-    given = (normal(2, 8, 128), normal(22, 2, 2, 64, 128), *layout, scheme, [0, 512, 1024], static and static.cuda())
+    plan = None
+    quantization = (scheme, [0, 512, 1024], static and static.cuda())
+    given = (normal(2, 8, 128), normal(22, 2, 2, 64, 128), *layout, plan, *quantization)
     assert_same_rows(*both(chained.attention_quantize, *given), scheme, 1024, 2)
 
 

@@ -127,6 +127,7 @@ def latent_attention(
     rank: int,
     scale: float,
     version: int,
+    plan: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attend with the queries q [T heads rank+r] to the cache [pages 64 rank+r], giving [T heads rank].
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend.ops.library import define, triton_form
+from samesum.torch_backend.ops.softmax_attention.planned import attend_by_plan
 from samesum.torch_backend.ops.softmax_attention.softmax import QUERY_TILE, online_softmax, visible
 
 on_gpu = triton_form("attention", "attention")
@@ -38,16 +39,31 @@ def on_cpu(
     version: int,
     window: int | None = None,
     sinks: Tensor | None = None,
+    plan: Tensor | None = None,
     sums: Tensor | None = None,
 ) -> Tensor:
     """Compute `paged_attention`. As the kernel can, it also fills `sums` with `online_softmax`'s second result."""
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     kv_of_head = (torch.arange(q.shape[1]) + skipped_heads) // heads_per_kv
+    planned: set[int] = set()
+    if plan is not None and q.numel():
+        planned = attend_by_plan(
+            out,
+            q,
+            read_keys=lambda page: cache[page, 0, kv_of_head],
+            read_values=lambda page: cache[page, 1, kv_of_head],
+            lengths=extents[:, 2],
+            plan=plan,
+            scale=scale,
+            version=version,
+            window=window,
+            sinks=sinks,
+        )
 
     # Sequences of one shape go together, which saves many small ops in decode.
     sequences_by_shape = defaultdict(list)
     for sequence, (queries, length) in enumerate(extents[:, 1:].tolist() if q.numel() else ()):
-        if length:
+        if length and sequence not in planned:
             sequences_by_shape[queries, pages_for(length)].append(sequence)
 
     for (queries, page_count), sequences in sequences_by_shape.items():
@@ -76,9 +92,11 @@ PAGED_ARGUMENTS = (
 )
 # Attends with queries [T heads d], and gives [T (heads d)]. Earlier ranks hold `skipped_heads` of the query heads that
 # read this rank's first KV head. `scale` turns q.k into an exponent of 2, and `version` is the bits version.
-# A sequence of length 0 is padding, and its rows may come out as anything.
+# A sequence of length 0 is padding, and its rows may come out as anything. With a `plan`, decode reads the pages
+# that sequences share once. It must have all the sequences of one token that the batch starts with, but for padding.
 paged_attention = define(
-    f"paged_attention({PAGED_ARGUMENTS}, int version, int? window=None, Tensor? sinks=None) -> Tensor",
+    f"paged_attention({PAGED_ARGUMENTS}, int version, int? window=None, Tensor? sinks=None, Tensor? plan=None) "
+    "-> Tensor",
     cpu=on_cpu,
     cuda=on_gpu,
     fake=heads_like,

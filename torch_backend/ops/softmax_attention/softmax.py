@@ -29,11 +29,47 @@ def unrounded_weights(dots: Tensor, scale: float, top: Tensor, power: str) -> Te
     return _two_to(exponents, power)
 
 
-def _fold(left_top: Tensor, left: Tensor, right_top: Tensor, right: Tensor, power: str) -> tuple[Tensor, Tensor]:
+def fold(left_top: Tensor, left: Tensor, right_top: Tensor, right: Tensor, power: str) -> tuple[Tensor, Tensor]:
     """Add two accumulators, each of which is relative to its own largest score. Return the new score and the sum."""
     top = torch.maximum(left_top, right_top)
     left_factor, right_factor = _two_to(torch.stack([left_top - top, right_top - top]), power)
     return top, left * left_factor + right * right_factor
+
+
+def weigh_blocks(
+    dots: Tensor, scale: float, dtype: torch.dtype, power: str, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Weigh the masked q.k of one segment, [... blocks 64].
+
+    Returns:
+        The running maximum after each block, the weights in float64 after their rounding to `dtype`, and each block's
+        factor for the sums of the blocks before it.
+    """
+    tops = dots.amax(-1).cummax(-1).values * scale
+    if window:
+        tops.clamp_(min=LEAST_TOP)
+    weights = unrounded_weights(dots, scale, tops[..., None], power).to(dtype).double()
+    rescales = _two_to(pad(tops[..., :-1], (1, 0), value=-torch.inf) - tops, power)
+    return tops, weights, rescales
+
+
+def add_block(acc: Tensor, rescale: Tensor, weights: Tensor, values: Tensor) -> Tensor:
+    """Rescale an fp32 accumulator, and add a block's weighted values to it with one rounding."""
+    return ((acc * rescale).double() + weights @ values).float() + 0.0
+
+
+def finish(top: Tensor, total: Tensor, sinks: Tensor | None, power: str) -> tuple[Tensor, Tensor]:
+    """Fold the sinks into `total` [... heads T d+1], and divide by its last column, which is the sum of the weights.
+
+    Returns:
+        The fp32 results, and those sums.
+    """
+    if sinks is not None:  # a sink is one more key, whose value is zero
+        sink_acc = pad(total.new_ones(1), (total.shape[-1] - 1, 0))
+        _, total = fold(top, total, sinks.float()[:, None, None] * LOG2_E, sink_acc, power)
+    values = total[..., :-1]
+    sums = total[..., -1:]
+    return values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums, sums
 
 
 def online_softmax(
@@ -64,28 +100,18 @@ def online_softmax(
         stop = min(segment + KEY_SEGMENT, end)
         dots = (q.double() @ k[:, :, start:stop].double().mT).float()
         dots = dots.where(visible(torch.arange(start, stop), positions, window), -torch.inf)
-        dots = dots.unflatten(-1, (-1, KEY_BLOCK))
-        tops = dots.amax(-1).cummax(-1).values * scale  # the running maximum after each block
-        if window:
-            tops.clamp_(min=LEAST_TOP)
-        weights = unrounded_weights(dots, scale, tops[..., None], power).to(dtype).double()
-        rescales = _two_to(pad(tops[..., :-1], (1, 0), value=-torch.inf) - tops, power)
+        tops, weights, rescales = weigh_blocks(dots.unflatten(-1, (-1, KEY_BLOCK)), scale, dtype, power, window)
 
         # A column of ones makes the sum of the weights the accumulator's last column.
         values_and_ones = pad(v[:, :, start:stop].double(), (0, 1), value=1.0)
         acc = torch.tensor(0.0, dtype=torch.float32)
         for block, values in enumerate(values_and_ones.split(KEY_BLOCK, dim=2)):
-            acc = ((acc * rescales[..., block, None]).double() + weights[..., block, :] @ values).float() + 0.0
+            acc = add_block(acc, rescales[..., block, None], weights[..., block, :], values)
 
-        top, folded = _fold(total_top, total, tops[..., -1:], acc, power)
+        top, folded = fold(total_top, total, tops[..., -1:], acc, power)
         reaches_segment = positions >= segment
         total_top = torch.where(reaches_segment, top, total_top)
         total = torch.where(reaches_segment, folded, total)
 
-    if sinks is not None:  # a sink is one more key, whose value is zero
-        sink_acc = pad(total.new_ones(1), (v.shape[3], 0))
-        _, total = _fold(total_top, total, sinks.float()[:, None, None] * LOG2_E, sink_acc, power)
-    values = total[..., :-1]
-    sums = total[..., -1:]
-    heads = values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums
+    heads, sums = finish(total_top, total, sinks, power)
     return heads.to(dtype), torch.cat([total_top, sums], dim=-1)
