@@ -62,20 +62,20 @@ def _train(
 
 
 def plain_training(group: Group, checkpoint: Checkpoint, steps: int) -> list[TrainedStep]:
-    """Return what each update gives on this rank alone, with no pass."""
+    """Return what each update gives on a single rank, with no pass."""
     settings = Settings(device=group.device.type, enforce_eager=True, passes=NO_PASSES)
-    trained, _ = _train(group.replica, checkpoint, settings, steps, recompute=False)
+    trained, _ = _train(group, checkpoint, settings, steps, recompute=False)
     return trained
 
 
 def stressed_training(
-    group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[list[TrainedStep]]
+    group: Group, checkpoint: Checkpoint, settings: Settings, steps: int, expected: list[TrainedStep]
 ) -> dict[str, int]:
     """Train under `settings` with recomputation, and count the logprobs and sums of squares that are not `expected`."""
     trained, counts = _train(group, checkpoint, settings, steps, recompute=True)
     compared = 0
     differing = 0
-    for (outputs, squares), (plain_outputs, plain_squares) in zip(trained, expected[0], strict=True):
+    for (outputs, squares), (plain_outputs, plain_squares) in zip(trained, expected, strict=True):
         compared += 1
         differing += squares is None or squares != plain_squares
         for index, pack_outputs in outputs.items():

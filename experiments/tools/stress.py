@@ -6,6 +6,8 @@ On a GPU it also profiles some steps, and reports how long kernels ran on two st
 `--part delays` delays warps at random. The parts `deepseek-r1` and `deepseek-v2-lite` run the two on the
 shapes that crashed.
 
+A run with no `--part` also trains on random trees of shared prompts, and compares that with one rank.
+
 python -m samesum.experiments.stress papers/results/stress.json
 """
 
@@ -28,6 +30,7 @@ from samesum.core.settings.protocols import Tuning
 from samesum.core.settings.settings import Settings
 from samesum.experiments.benchmarks.attempts import PROFILE_TIMEOUT, trace_of
 from samesum.experiments.benchmarks.rollouts import ADAPTERS, plain_calls, random_adapter, stressed_calls
+from samesum.experiments.benchmarks.shared_prompts import plain_training, stressed_training
 from samesum.experiments.harness.command import run_script
 from samesum.experiments.harness.runner import Case, Context, Experiment
 from samesum.torch_backend import Group
@@ -72,6 +75,8 @@ CONFIGURATIONS = {
 MODELS = {R1: ("deepseek-r1", 4), V2_LITE: ("deepseek-v2-lite", None)}  # with their layers
 PARTS = {"delays": [DELAYED]} | {model: [name] for name, (model, _) in MODELS.items()}
 PROFILE = "TP 2, experts, graphs, overlap"
+TRAINED = "training with shared prompts: TP 2 x DP 2, experts, passes, recomputation"
+TRAINING = Settings(tp=2, dp=2, passes=Passes(enable_sp=True, fuse_gemm_comms=True, sp_min_token_num=1))
 
 
 def random_steps(count: int, replica: int, adapters: int = 0) -> Iterator[list[Chunk]]:
@@ -208,6 +213,15 @@ def _delayed(job: Callable[[Group], dict[str, int]], group: Group) -> dict[str, 
         return job(group)
 
 
+def _trained(context: Context, steps: int) -> list[dict[str, Any]]:
+    """Train on shared prompts under `TRAINING`, and return each rank's comparison with training on one rank."""
+    checkpoint = open_checkpoint("tiny-moe", layers=1)
+    [expected] = context.on_ranks(partial(plain_training, checkpoint=checkpoint, steps=steps), 1)
+    settings = replace(TRAINING, device=context.device)
+    job = partial(stressed_training, checkpoint=checkpoint, settings=settings, steps=steps, expected=expected)
+    return context.on_ranks(job, settings.ranks, replicas=settings.dp)
+
+
 def experiment(steps: int, trace: Path | None) -> Experiment:
     """Return the stress test as an experiment, with a row for each rank of each configuration."""
 
@@ -216,10 +230,14 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
         jobs = [("configuration", name, CONFIGURATIONS[name][1].ranks) for name in names]
         if context.device == "cuda" and not context.part:
             jobs.append(("profile", PROFILE, OVERLAP.ranks))
+        if not context.part:
+            jobs.append(("configuration", TRAINED, TRAINING.ranks))
         return [{column: name, "rank": rank} for column, name, ranks in jobs for rank in range(ranks)]
 
     @cache
     def by_rank(context: Context, name: str) -> list[dict[str, Any]]:
+        if name == TRAINED:
+            return _trained(context, steps)
         if name == PROFILE:
             return context.on_ranks(partial(_profile, trace=trace), OVERLAP.ranks)
         scheme, settings = CONFIGURATIONS[name]
