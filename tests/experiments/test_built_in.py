@@ -213,6 +213,9 @@ def test_a_grpo_step_runs_with_and_without_shared_prompts_beside_one_run_of_trl(
 
 def test_no_bit_changes_under_stress(tmp_path):
     rows = run(stress.experiment(3, None), tmp_path)
+    trained = rows[-stress.TRAINING.ranks :]
+    assert all(row["shared_rows"] and row["async-tp"] and row["compared"] and not row["differing"] for row in trained)
+    rows = rows[: -len(trained)]
     assert len(rows) == 18 and all(row["compared"] and row["dispatch"] and not row["differing"] for row in rows)
     assert all(row["cached"] and row["preemptions"] and not row["leaked_pages"] for row in rows[6:10])
     assert all(row["shared_reads"] for row in rows[14:])
