@@ -71,6 +71,11 @@ def require_fp8(card: Card) -> None:
         raise InputError(f"{card} has no FP8; use 16-bit weights without quantization, or a card of sm_{ADA} or later")
 
 
+def can_plan_latents(card: Card, rank: int, rope_size: int) -> bool:
+    """Say whether this card has a kernel that decodes over 16-bit latents of this size, and reads shared pages once."""
+    return card.architecture == HOPPER and rank in (128, 256, 512) and rope_size == 64
+
+
 def require_room_for_latents(card: Card, rank: int, rope_size: int, itemsize: int) -> None:
     """Refuse a card whose shared memory cannot hold what latent attention keeps there: a page, and its queries."""
     columns = ceil_div(rank, LATENT_PIECE) * LATENT_PIECE + max(next_power_of_two(rope_size), 16)

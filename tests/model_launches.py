@@ -203,6 +203,14 @@ class Rank:
             scheme=self.scheme, borders=self._shard.head_cuts(spec).local, static_scale=self._static_scale,
         )  # fmt: skip
 
+    def planned_decode(self, tokens):
+        """Launch the first layer's decode attention with a plan."""
+        spec = self.spec.blocks[0].attention
+        q, cache, extents = self._heads(tokens)
+        plan = indices(64, dtype=torch.int32)
+        layout = (extents, extents, extents, spec.heads_per_kv, 0)
+        attention.attention(q, cache, *layout, spec.score_scale, BITS_VERSION, spec.window, plan=plan)
+
     def _latent_attention(self, tokens):
         spec = self.spec.blocks[0].attention
         latent, heads = spec.latent, len(self._shard.heads(spec))

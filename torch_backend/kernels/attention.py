@@ -16,6 +16,7 @@ import triton.language as tl
 from samesum.core.numerics.constants import KEY_BLOCK, KEY_SEGMENT
 from samesum.core.numerics.formats import ceil_div, dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
+from samesum.core.scheduling.decode_plans import TILE_ROWS
 from samesum.torch_backend.kernels import chaining, device, launcher, quantize
 from samesum.torch_backend.kernels.functions import pick
 from samesum.torch_backend.kernels.hopper import decode, prefill
@@ -32,6 +33,8 @@ from samesum.torch_backend.kernels.online_softmax import (
     weigh,
     with_sinks,
 )
+from samesum.torch_backend.kernels.planned import portable, specialised
+from samesum.torch_backend.kernels.planned.tiles import Job
 from samesum.torch_backend.kernels.segments import count_decoded, count_segments, fold_segments, heads_in_a_leaf
 from samesum.torch_backend.packing import packed_like
 
@@ -208,7 +211,7 @@ def attention(
         version: The bits version.
         window: How many of the latest keys a query sees, or None for all.
         sinks: [heads], a logit for each head that joins the softmax and has no value.
-        plan: A plan for the sequences that decode. These kernels do not need it.
+        plan: If set, decode follows it with the kernels in `planned`, which read a shared page once.
         scheme: If set, the result is quantised as `quantize` does with `borders` and `static_scale`.
         sums: fp32 [T heads 2], to be filled with each query's largest score and the sum of its weights. Only the
             prefill kernel can do that, so it then takes all sequences.
@@ -271,7 +274,13 @@ def attention(
         if window:  # the segments count from the first one that the window reaches
             segments = min(segments, ceil_div(window - 1, KEY_SEGMENT) + 1)
         parts = q.new_empty((decoded, heads, segments, padded_size + 16), dtype=torch.float32)
-        if takes(cache) and group <= decode.MOST_HEADS:
+        if plan is not None:
+            job = Job(q, extents, plan, parts, heads, kv_heads, skipped, segments, scale, window)
+            if takes(cache):
+                specialised.run(job, cache, group, power)
+            else:
+                portable.run(job, cache, group, power, stages=_stages(TILE_ROWS, padded_size, q.itemsize))
+        elif takes(cache) and group <= decode.MOST_HEADS:
             decode.segments(q, cache, extents, pages, parts, group, skipped, scale, power, window)
         else:
             launch_portable(range(decoded), rows=max(next_power_of_two(group), 16), tiles=segments, parts=parts)

@@ -224,6 +224,11 @@ class TorchRunner:
                 chunks = warm_up_chunks(tokens, self.cache.size.longest)
                 wait = self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens, adapted=adapted))
                 wait()
+            if self.planner.is_possible and not loaded_tokens:
+                chunks = warm_up_chunks(1, self.cache.size.longest)
+                with self.planner.planning_always():
+                    wait = self._run(chunks, Decision(graph=False, split=False, rows=1, most=1, adapted=adapted))
+                wait()
         self.counts = real_counts
 
     def watch_inputs(self) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """Decides in which steps decode attention reads shared pages once, and makes those steps' plans."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from samesum.core.cards import Card
+from samesum.core.cards import Card, can_plan_latents
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import DTYPES
@@ -52,7 +53,12 @@ def can_share_reads(spec: ModelSpec, settings: Settings, card: Card | None) -> b
     """Say whether this model's attention can follow plans on this card, or with None on a CPU."""
     if settings.invariance == "off" or not settings.shares_prefixes or most_members(spec, settings) < 2:
         return False
-    return card is None
+    if card is None:
+        return True
+    if settings.dtype == "float32":  # without the tensor cores, a tile's arithmetic takes longer than the reads
+        return False
+    latents = filter(None, (block.attention.latent for block in spec.block_counts))
+    return all(can_plan_latents(card, latent.kv_rank, latent.rope_size) for latent in latents)
 
 
 def _decoded_lengths(batch: BatchArrays) -> np.ndarray:
@@ -91,6 +97,16 @@ class ReadPlanner:
             window = spec.widest_window if block.token_mixer.window else None
             self._page_bytes[window] += layers * KEY_BLOCK * columns * DTYPES[settings.dtype].itemsize
         self._bytes_of_both = self._page_bytes.total()
+
+    @contextmanager
+    def planning_always(self) -> Iterator[None]:
+        """Set `plans_always` for the steps in the block."""
+        planned_always = self.plans_always
+        self.plans_always = True
+        try:
+            yield
+        finally:
+            self.plans_always = planned_always
 
     def _pays(self, saved_bytes: int, all_bytes: int) -> bool:
         return saved_bytes > self._min_saved_bytes and saved_bytes >= MIN_SAVED_SHARE * all_bytes

@@ -43,6 +43,8 @@ AREAS = {
         (GEMMA, Rank.attention, BOTH),
         (GPT_OSS, Rank.attention, BOTH),
         (Rank("deepseek-r1", tp=8), Rank.attention, BOTH),
+        (LLAMA, Rank.planned_decode, ONE_TOKEN),
+        (GEMMA, Rank.planned_decode, ONE_TOKEN),
     ],
     "experts": [
         (QWEN, Rank.router, BOTH),

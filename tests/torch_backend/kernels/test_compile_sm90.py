@@ -130,6 +130,23 @@ def test_attention(kernels, dtype, size, tokens, window):
     assert dtype != torch.bfloat16 or not sm90.serialises_wgmma(kernels[0])
 
 
+@pytest.mark.parametrize(("size", "window"), [(64, 70), (128, None), (256, None), (96, None)])
+def test_decode_that_follows_a_plan_has_no_spills(kernels, size, window):
+    q, cache = torch.empty(1, 8, size, dtype=torch.bfloat16), torch.empty(2, 2, 2, 64, size, dtype=torch.bfloat16)
+    extents = torch.tensor([[0, 1, 128]], dtype=torch.int32)
+    attention.attention(q, cache, extents, extents, extents, 4, 0, 0.1, 2, window, plan=extents[0])
+    assert kernels[0].name == ("_planned_decode" if size == 96 else "_specialised_planned_decode")
+    assert sm90.resources(kernels[0])[1] <= SCALARS and not sm90.serialises_wgmma(kernels[0])
+    assert size == 256 or kernels[0].metadata.shared <= 113 << 10  # two blocks fit on an SM
+
+
+def test_latent_decode_that_follows_a_plan(kernels):
+    q, cache = torch.empty(1, 16, 576, dtype=torch.bfloat16), torch.empty(2, 64, 576, dtype=torch.bfloat16)
+    extents = torch.tensor([[0, 1, 128]], dtype=torch.int32)
+    latent_attention(q, cache, extents, extents, extents, 512, 0.1, 2, plan=extents[0])
+    assert kernels[0].name == "_specialised_planned_decode" and not sm90.serialises_wgmma(kernels[0])
+
+
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.bfloat16, 512), (torch.float32, 48)])
 def test_latent_attention(kernels, dtype, rank):
     def empty(*shape):

@@ -14,6 +14,7 @@ from samesum.torch_backend.kernels.backward import matmul as matmul_backward
 from samesum.torch_backend.kernels.grouped_matmul import grouped_swiglu
 from samesum.torch_backend.kernels.latent.attention import latent_attention
 from tests import sm90
+from tests.prefixes import forest, plan_for
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -111,6 +112,17 @@ def test_decode_and_prefill_with_the_largest_heads(monkeypatch):
     q, cache = gaussian(101, 4, 256), gaussian(10, 2, 2, 64, 256)
     assert_same_bits_on_the_small_card(
         monkeypatch, lambda: attention.attention(q, cache, *sequences(1, 100), 2, 0, 0.1, BITS_VERSION)
+    )
+
+
+def test_decode_that_follows_a_plan(monkeypatch):
+    table, lengths = forest([(9, list(range(600, 700, 5)))])
+    host_extents = torch.tensor([[row, 1, length] for row, length in enumerate(lengths)], dtype=torch.int32)
+    layout = (host_extents.to(DEVICE), host_extents, torch.from_numpy(table).to(DEVICE))
+    plan = torch.from_numpy(plan_for(table, lengths, most_members=16).array).to(DEVICE)
+    q, cache = gaussian(len(lengths), 8, 128), gaussian(table.max() + 1, 2, 2, 64, 128)
+    assert_same_bits_on_the_small_card(
+        monkeypatch, lambda: attention.attention(q, cache, *layout, 4, 0, 0.1, BITS_VERSION, plan=plan)
     )
 
 

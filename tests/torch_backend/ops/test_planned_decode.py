@@ -48,8 +48,8 @@ class Step:
 
     def assert_the_plan_changes_no_bit(self, attend, rows_of_a_member, window=None):
         plan = plan_for(self.table, self.lengths, TILE_ROWS // rows_of_a_member, window)
-        expected = attend(None).cpu()
         actual = attend(torch.from_numpy(plan.array).to(self.device)).cpu()
+        expected = attend(None).cpu()  # second, or a state that the plan misses could be left in reused memory
         is_spoilt = torch.from_numpy(np.append(self.lengths == 513, [False] * PROMPT_ROWS))
         rows = self.real_rows & ~is_spoilt
         assert actual[is_spoilt].isnan().all() and expected[rows].isfinite().all()

@@ -97,4 +97,4 @@ def test_a_step_gets_plans_only_if_they_pay(groups, on_cpu, on_gpu):
     batch = batch_arrays(chunks, len(chunks), table.shape[1], padding_apart=True)
     for card, expected in ((None, on_cpu), (Card("H100", 90), on_gpu)):
         planner = ReadPlanner(PRESETS["llama-3.1-8b"], Settings(), card)
-        assert bool(planner.plan([batch], graph=True).arrays) == (expected and planner.is_possible)
+        assert bool(planner.plan([batch], graph=True).arrays) == expected

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from samesum.core.cards import LATENT_ROWS, require_room_for_latents
+from samesum.core.cards import LATENT_ROWS, can_plan_latents, require_room_for_latents
 from samesum.core.numerics.constants import KEY_SEGMENT
 from samesum.core.numerics.formats import ceil_div, dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
@@ -18,6 +18,8 @@ from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.latent import specialised
 from samesum.torch_backend.kernels.latent.tiles import PIECE, Job, program_work, rows_of, store_segment
 from samesum.torch_backend.kernels.online_softmax import BLOCK, SEGMENT, Softmax, weigh
+from samesum.torch_backend.kernels.planned import specialised as planned
+from samesum.torch_backend.kernels.planned.tiles import Job as PlannedJob
 from samesum.torch_backend.kernels.segments import count_decoded, count_segments, fold_segments
 
 ROWS = LATENT_ROWS
@@ -131,7 +133,8 @@ def latent_attention(
 ) -> torch.Tensor:
     """Attend with the queries q [T heads rank+r] to the cache [pages 64 rank+r], giving [T heads rank].
 
-    A row of the cache is every head's key, and its latent is their value. The other arguments are as in `attention`.
+    A row of the cache is every head's key, and its latent is their value. The other arguments are as in `attention`,
+    but a `plan` is followed only where `can_plan_latents` says so.
     """
     tokens, heads, width = q.shape
     q = q.contiguous()
@@ -185,7 +188,13 @@ def latent_attention(
     if decoded:
         segments = count_segments(host_extents, pages, decoded)
         parts = q.new_empty((decoded, heads, segments, padded_rank + 16), dtype=torch.float32)
-        launch(range(decoded), max_tokens=1, segments=segments, parts=parts)
+        if plan is not None and specialised.takes(cache, rank) and can_plan_latents(device.card(), rank, rotary):
+            job = PlannedJob(
+                q, extents, plan, parts, heads, kv_heads=1, skipped=0, segments=segments, scale=scale, window=None
+            )
+            planned.run(job, cache, group=heads, power=power, latent_rank=rank)
+        else:
+            launch(range(decoded), max_tokens=1, segments=segments, parts=parts)
         fold_segments(parts, extents, q, out.flatten(1), rank, power)
     if prefilled := range(decoded, host_extents.shape[0]):
         _, max_tokens, max_length = host_extents.numpy()[decoded:].max(axis=0).tolist()
