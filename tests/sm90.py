@@ -61,6 +61,9 @@ def compiling(architecture=90):
     kernels = []
 
     def compile_only(kernel, grid, *args, **options):
+        for argument in args:
+            if type(argument).__name__ == "TensorDescriptor":
+                argument.__post_init__()  # Triton's checks, which `kernels.descriptors` leaves out
         kernels.append(kernel.run(*args, grid=grid, warmup=True, **compiler_options(), **options))
         assert kernels[-1].metadata.shared <= CARDS[architecture].shared_memory, (kernel, options)
 

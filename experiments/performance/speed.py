@@ -149,8 +149,8 @@ def _trainer(config: dict[str, Any] = training.QWEN3_1_7B, length: int = 1024) -
         "rollout-wait", "a full KV cache", 1, partial(trainer.wait_for_rollout, **shape, cached_tokens=1 << 22)
     )
     yield Benchmark("training-memory", "2 to 16 packs", 1, partial(trainer.memory_growth, **shape, packs=16, steps=1))
-    shape["length"] //= 16
-    yield Benchmark("training-memory", "200 steps", 1, partial(trainer.memory_growth, **shape, packs=2, steps=200))
+    short_steps = partial(trainer.memory_growth, config=config | {"num_hidden_layers": 4}, length=length // 16, packs=2)
+    yield Benchmark("training-memory", "200 steps of 4 layers", 1, partial(short_steps, steps=200))
 
 
 def _lora(context: Context) -> Iterator[Benchmark]:

@@ -7,10 +7,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from samesum.torch_backend.kernels import device
 from samesum.torch_backend.kernels.compiler_options import compiler_options
 
 MAX_COMPILE_THREADS = 8
+_NO_HOOKS = (None, None, None)  # the hooks before and after a launch, and what they would be told
+_loaded: dict[tuple[Any, ...], Any] = {}  # the compiled kernels that have run
 _loading_only = ContextVar("loading_only", default=False)
 # Inside `loading_in_threads`, this maps each kernel that is being compiled to its grid.
 _compiling: ContextVar[dict[Any, tuple[int, ...]] | None] = ContextVar("compiling", default=None)
@@ -52,14 +56,38 @@ def is_loading_only() -> bool:
     return _loading_only.get()
 
 
+def _load(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Compile and load a kernel for these arguments, and return it. `loading_in_threads` puts the loading off."""
+    compiled = kernel.run(*args, grid=grid, warmup=True, **compiler_options(), **options)
+    if (kernels := _compiling.get()) is not None:
+        kernels[compiled] = grid
+    else:
+        compiled[grid]  # indexing loads it
+    return compiled
+
+
 def run(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Launch `kernel` with `compiler_options` added to its `options`. An empty grid launches nothing."""
+    """Launch `kernel` with `compiler_options` added to its `options`. An empty grid launches nothing.
+
+    Triton's own launch reads its settings, checks the kernel's globals and calls its hooks every time. That doubles a
+    launch's time on the host, for which a training step can wait. So this takes only Triton's description of the
+    arguments, looks the compiled kernel up by that, and starts it.
+    """
     if not all(grid):
         return
 
     device.card()  # refuses a card that is too old, before the compiler fails on it
-    compiled = kernel.run(*args, grid=grid, warmup=_loading_only.get(), **compiler_options(), **options)
-    if (kernels := _compiling.get()) is not None:
-        kernels[compiled] = grid
-    elif _loading_only.get():
-        compiled[grid]  # indexing loads it
+    if _loading_only.get():
+        _load(kernel, grid, args, options)
+        return
+
+    gpu = torch._C._cuda_getDevice()
+    describe = kernel.device_caches[gpu][-1]  # There is one such function for each kernel and GPU.
+    arguments, specialization, launch_options = describe(*args, **options)
+    key = (describe, *specialization, *launch_options.items())
+    compiled = _loaded.get(key)
+    if compiled is None:
+        compiled = _loaded[key] = _load(kernel, grid, args, options)
+    blocks = (*grid, 1, 1)[:3]
+    stream = torch._C._cuda_getCurrentRawStream(gpu)
+    compiled.run(*blocks, stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS, *arguments.values())

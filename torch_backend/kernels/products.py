@@ -23,12 +23,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samesum.core.adapters.adapter import RANK_GROUP
 from samesum.core.cards import Card, require_fp8
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.kernels import chaining, device, lora_chain
+from samesum.torch_backend.kernels import chaining, descriptors, device, lora_chain
 from samesum.torch_backend.kernels.functions import negative_zero
 from samesum.torch_backend.kernels.nodes import add_nodes, from_node, to_node
 from samesum.torch_backend.kernels.quantize import BLOCK, leaf_borders
@@ -362,8 +361,8 @@ def operands(
     if not by_tma:
         extras = extras._replace(x_stride=x.stride(0), w_stride=weight.stride(0))
     elif describe:
-        x_descriptor = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
-        w_descriptor = TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth])
+        x_descriptor = descriptors.for_triton(x, [tile.rows, tile.depth])
+        w_descriptor = descriptors.for_triton(weight, [tile.columns, tile.depth])
         return (x_descriptor, w_descriptor, extras), tile, steps
     return (x, weight, extras), tile, steps
 
@@ -377,5 +376,5 @@ def in_pairs(factors: tuple[Any, ...], tile: Tile, apart: int) -> tuple[Any, ...
     half = tile.columns // 2
     if extras.w_stride is not None or extras.x_scales is not None or apart % half:
         return None
-    paired_w = TensorDescriptor.from_tensor(w.base.unflatten(0, (-1, apart)), [2, half, tile.depth])
+    paired_w = descriptors.for_triton(w.base.unflatten(0, (-1, apart)), [2, half, tile.depth])
     return x, paired_w, extras._replace(apart=apart)

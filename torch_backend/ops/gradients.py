@@ -46,6 +46,11 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from value
 
 
+def may_take_other_derivatives() -> bool:
+    """Say whether forward mode or `torch.func` is in use."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def refuse_other_derivatives(name: str, arguments: Collection[Any]) -> None:
     """Raise for forward mode and `torch.func`. PyTorch would drop a tangent in silence."""
     if forward_ad._current_level >= 0 and any(

@@ -34,7 +34,7 @@ def triton_form(module: str, name: str) -> Form:
         if launcher is None:
             launcher = getattr(import_module(f"samesum.torch_backend.kernels.{module}"), name)
         first_tensor = args[0][0] if isinstance(args[0], list) else args[0]
-        if first_tensor.get_device() == torch.cuda.current_device():
+        if first_tensor.get_device() == torch._C._cuda_getDevice():
             return launcher(*args, **options)
         with torch.cuda.device(first_tensor.device):  # Triton launches on the current device
             return launcher(*args, **options)

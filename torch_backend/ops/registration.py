@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
-from samesum.torch_backend.ops.gradients import Backward, Gradients, refuse_gradient, refuse_other_derivatives
+from samesum.torch_backend.ops.gradients import (
+    Backward,
+    Gradients,
+    may_take_other_derivatives,
+    refuse_gradient,
+    refuse_other_derivatives,
+)
 
 Form = Callable[..., Any]
 Forms = Mapping[DispatchKey, Form]  # an op's kernels for the CPU and for CUDA
@@ -154,11 +160,16 @@ class _Shortcut(torch.autograd.Function):
         return None, *_flattened(ctx.bound.gradients(ctx, grads), ctx.values["wanted"])
 
 
-@cache
-def _plain_device(raw_keys: int) -> DispatchKey:
-    """Return the dispatch key that would handle a call after autograd. It is the device's if nothing is in between."""
-    keys = DispatchKeySet.from_raw_repr(raw_keys) & torch._C._after_autograd_keyset
-    return keys.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect).highestPriorityTypeId()
+def _shortcut_finder(forms: Forms) -> Callable[[int], Form | None]:
+    """Return a function from a call's dispatch keys, as an integer, to the form that it can go straight to, or None."""
+
+    @cache
+    def plain_form(raw_keys: int) -> Form | None:
+        keys = DispatchKeySet.from_raw_repr(raw_keys) & torch._C._after_autograd_keyset
+        next_key = keys.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect).highestPriorityTypeId()
+        return forms.get(next_key)  # It is the device's key if nothing is in between.
+
+    return plain_form
 
 
 class _AutogradLibrary(torch.library.Library):
@@ -167,14 +178,14 @@ class _AutogradLibrary(torch.library.Library):
     def __init__(self, bound: _BoundBackward, forms: Forms) -> None:
         super().__init__("samesum", "FRAGMENT")
         self._bound = bound
-        self._forms = forms
+        self._plain_form = _shortcut_finder(forms)
 
     def impl(self, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
         bound = self._bound
 
         def kernel(keys: DispatchKeySet, *arguments: Any) -> Any:
             refuse_other_derivatives(op_name, arguments)
-            form = self._forms.get(_plain_device(keys.raw_repr()))
+            form = self._plain_form(keys.raw_repr())
             if form is None:
                 return fn(keys, *arguments)
             if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
@@ -197,10 +208,13 @@ def register_backward(op: Any, forms: Forms, backward: Backward) -> torch.librar
 def register_refusal(op: Any, forms: Forms) -> torch.library.Library:
     """Let an op with no backward pass take tensors that require a gradient, and refuse a gradient that reaches it."""
     name = op._schema.name.removeprefix("samesum::")
+    plain_form = _shortcut_finder(forms)
 
     def kernel(keys: DispatchKeySet, *arguments: Any) -> Any:
-        if form := forms.get(_plain_device(keys.raw_repr())):
+        if form := plain_form(keys.raw_repr()):
             results = form(*arguments)
+            if not (torch.is_grad_enabled() or may_take_other_derivatives()):  # as in a backward pass
+                return results
         else:
             with torch._C._AutoDispatchBelowAutograd():
                 results = op(*arguments)

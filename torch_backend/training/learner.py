@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.constants import GRADIENT_ROWS, SQUARE_LIMBS
+from samesum.core.numerics.formats import next_power_of_two
 from samesum.core.settings.pass_ranges import ASYNC_TP, SP
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, STATES, OutputsByPack, PassInputs, Piece
@@ -21,6 +22,7 @@ from samesum.core.training.memory import LESS_MEMORY, activation_bytes, filter_b
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
 from samesum.core.training.trainable import WHOLE_MODEL, Trainable
+from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.ops.optimizer.adamw import adamw
 from samesum.torch_backend.ops.optimizer.sum_squares import sum_squares, total_of
 from samesum.torch_backend.runtime.loading import reporting_memory
@@ -55,6 +57,7 @@ class TorchLearner:
         self._group = runner.group
         self._kept_round: _Round | None = None
         self._stages_by_passes: dict[tuple[str, ...], list[fx.GraphModule]] = {}
+        self._loaded_kinds: set[tuple[int, bool, bool]] = set()
         with self._working():
             self._model, shards_by_stage = trained_on(runner, trainable)
         self._frozen_stages = next(index for index, shards in enumerate(shards_by_stage) if shards)
@@ -90,7 +93,8 @@ class TorchLearner:
         ranges = self._settings.token_ranges(model.spec.width)
         token_range = next((token_range for token_range in ranges if rows <= token_range.last), ranges[-1])
         passes = tuple(name for name in (SP, ASYNC_TP) if name in token_range.passes)
-        self._runner.counts.update(passes)
+        if not launcher.is_loading_only():
+            self._runner.counts.update(passes)
         if passes not in self._stages_by_passes:
             self._stages_by_passes[passes] = traced_stages(model, passes)
         return PackPass(
@@ -103,6 +107,19 @@ class TorchLearner:
             # Under SP, no block of a sum over the rows may be cut between two ranks.
             row_multiple=GRADIENT_ROWS * model.layout.size if SP in passes else 1,
         )
+
+    def _load_kernels(self, pack: Pack, inputs: PassInputs) -> None:
+        """Before the first pack of its kind, go through it without launching our kernels, and compile them in parallel.
+
+        Compiled one by one as the pack meets them, they take several times as long.
+        """
+        kind = (next_power_of_two(len(pack.tokens)), pack.sharing is None, inputs.distribution.entropy)
+        if self._group.device.type != "cuda" or kind in self._loaded_kinds:
+            return
+        with launcher.loading_in_threads():
+            for gradients in self._forward(pack, inputs).backward():
+                gradients.clear()
+        self._loaded_kinds.add(kind)
 
     def _accumulate_over_replicas(self, slot: Slot, grad: Tensor | None, senders: int) -> None:
         """Send each replica its slice of `grad`, and add the slices that arrive to the sum, in replica order.
@@ -137,6 +154,7 @@ class TorchLearner:
         pack_pass = None
         with self._group.replica.agreed(f"the forward pass of {_round_name(inputs, pack_index)}"):
             if pack_index < len(inputs.packs):
+                self._load_kernels(inputs.packs[pack_index], inputs)
                 pack_pass = self._forward(inputs.packs[pack_index], inputs)
         return _Round(inputs, pack_index, pack_pass, self._runner.cache.size.pages)
 

@@ -7,10 +7,9 @@ from itertools import pairwise
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.kernels import chaining, device, launcher
+from samesum.torch_backend.kernels import chaining, descriptors, device, launcher
 from samesum.torch_backend.kernels.hopper import matmul as specialised
 from samesum.torch_backend.kernels.products import load_tile, store_rows, suits_tma, tile_position
 from samesum.torch_backend.kernels.tiles import gradient_tile, within_shared_memory
@@ -112,8 +111,8 @@ def weight_gradient(
     launcher.run(
         _weight_gradient,
         (tile.grid(n, k), groups),
-        TensorDescriptor.from_tensor(grad, [tile.depth, tile.rows]) if by_tma else grad,
-        TensorDescriptor.from_tensor(x, [tile.depth, tile.columns]) if by_tma else x,
+        descriptors.for_triton(grad, [tile.depth, tile.rows]) if by_tma else grad,
+        descriptors.for_triton(x, [tile.depth, tile.columns]) if by_tma else x,
         bounds,
         out,
         tokens,

@@ -11,9 +11,8 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, descriptors, launcher
 from samesum.torch_backend.kernels.backward.tiles import Job, dkv_work, dq_work, masked, stats_offsets, visited
 from samesum.torch_backend.kernels.hopper import pages, results, ring
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages, product_layout
@@ -275,7 +274,7 @@ def run(
         ring.descriptor(grad.flatten(1), ROWS.value, head_size),
         ring.descriptor(q.flatten(1), ROWS.value, head_size),
         pages.descriptor(cache),
-        TensorDescriptor.from_tensor(job.row_stats.view(-1), [BLOCK.value], stats_layout),
+        descriptors.for_gluon(job.row_stats.view(-1), [BLOCK.value], stats_layout),
         *job,
         for_keys,
         power,

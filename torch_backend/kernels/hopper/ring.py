@@ -18,6 +18,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from samesum.torch_backend.kernels import descriptors
+
 ROWS = gl.constexpr(64)  # of one consumer
 PRODUCER_REGISTERS = gl.constexpr(40)
 
@@ -49,7 +51,7 @@ def _shared_layout(columns: int, itemsize: int) -> gl.NVMMASharedLayout:
 
 def descriptor(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
     """Return a TMA descriptor that moves blocks [rows columns] of the matrix `x`."""
-    return TensorDescriptor.from_tensor(x, [rows, columns], _shared_layout(columns, x.itemsize))
+    return descriptors.for_gluon(x, [rows, columns], _shared_layout(columns, x.itemsize))
 
 
 def options(consumers: int, registers: int) -> dict[str, int]:

@@ -22,6 +22,7 @@ from samesum.torch_backend.ops.matmuls.products import (
 from samesum.torch_backend.ops.rows.sum_rows import sum_rows
 
 _product_without_regrouping = triton_form("backward.matmul", "linear_in_parts")
+_transposed_on_gpu = triton_form("backward.matmul", "transposed")
 
 
 def _transposed(weights: Sequence[Tensor], groups: int, dtype: torch.dtype) -> Tensor:
@@ -38,7 +39,7 @@ def _transposed_like(weights: Sequence[Tensor], groups: int, dtype: torch.dtype)
 transposed = define(
     "transposed(Tensor[] weights, int groups, ScalarType dtype) -> Tensor",
     cpu=_transposed,
-    cuda=triton_form("backward.matmul", "transposed"),
+    cuda=_transposed_on_gpu,
     fake=_transposed_like,
 )
 
@@ -57,7 +58,7 @@ def regrouped_by_leaf(x: Tensor, cuts: Sequence[int], leaves: int) -> tuple[Tens
 
 def _input_gradient(grad: Tensor, weights: Sequence[Tensor], cuts: Sequence[int], leaves: int, *lora: Any) -> Tensor:
     term = lora_term(*lora)
-    weight = transposed(weights, groups=1, dtype=grad.dtype)
+    weight = (_transposed_on_gpu if grad.is_cuda else _transposed)(weights, 1, grad.dtype)
     if len(cuts) == leaves + 1:  # there is one projection, so each leaf's columns are already together
         return product_in_leaves(grad, weight, None, cuts, term)
     if grad.is_cuda and (product := _product_without_regrouping(grad, weight, cuts, leaves, term)) is not None:

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samesum.core.numerics import trees
-from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.ops.collectives.all_reduce import finish_wide_sum
 from samesum.torch_backend.ops.gradients import Gradients, Wanted, refusal
 from samesum.torch_backend.ops.matmuls.gradients import transposed, weight_gradient
@@ -72,8 +70,10 @@ def input_term(grad_h: Tensor | None, lora: SavedLora, bounds: Tensor | None = N
 
 def _sum_of_leaves(by_leaf: Tensor, group: str) -> Tensor:
     """Add fp32 terms [leaves ...] pairwise, and go on over the ranks of `group`."""
-    partial = Sum(trees.pairwise(len(by_leaf)), narrow=False).evaluate(list(by_leaf), torch.add, lambda term: term)
-    return finish_wide_sum(partial, group)
+    while by_leaf.shape[0] > 1:  # The number of leaves is a power of two.
+        left, right = by_leaf.unflatten(0, (-1, 2)).unbind(1)
+        by_leaf = left + right
+    return finish_wide_sum(by_leaf[0], group)
 
 
 def _a_gradient(grad_h: Tensor, x: Tensor, lora: SavedLora, group: str, bounds: Tensor | None) -> Tensor:
@@ -94,7 +94,8 @@ def _b_gradient(grad: Tensor, lora: SavedLora, bounds: Tensor | None) -> Tensor:
     products = weight_gradient(flat_rows(grad), flat_rows(lora.h), bounds=bounds, dtype=torch.float32)
     products = products.view(_experts(bounds), grad.shape[-1], leaves, projections, rank)
     by_projection = [products[:, start:stop, :, index] for index, (start, stop) in enumerate(pairwise(lora.cuts))]
-    return _sum_of_leaves(torch.cat(by_projection, dim=1).flatten(0, 1).movedim(1, 0), lora.group)
+    by_output = torch.cat(by_projection, dim=1) if projections > 1 else by_projection[0]
+    return _sum_of_leaves(by_output.flatten(0, 1).movedim(1, 0), lora.group)
 
 
 def adapter_gradients(

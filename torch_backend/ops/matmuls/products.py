@@ -31,7 +31,7 @@ def exact_product(x: Tensor, weight: Tensor) -> Tensor:
 
 def flat_rows(x: Tensor) -> Tensor:
     """Reshape [... n] to [rows n], even if it is empty."""
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def rows_by_slot(slots: Tensor | None, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
