@@ -28,6 +28,12 @@ def to_torch(x: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
     return torch.from_numpy(bits).view(getattr(torch, x.dtype.name)).to(device)
 
 
+def upload(x: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Do as `to_torch` for a small array, but queue the copy on the current stream, and do not wait for the GPU."""
+    on_host = to_torch(x)
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
+
+
 @lru_cache(maxsize=64)
 def table_on(device: torch.device, values: tuple[Any, ...]) -> torch.Tensor:
     """Return the values as an int32 tensor on the device.

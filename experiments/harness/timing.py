@@ -19,6 +19,7 @@ from samesum.torch_backend import Group
 
 SAMPLES = 21
 QUICK_SAMPLES = 3  # A CPU takes fewer, because its times say nothing of a GPU's.
+HEAD_START_CYCLES = 2_000_000  # The GPU idles for about 1 ms, so that even a slow host has launched a whole sample.
 
 Candidates = Mapping[str, Callable[[int], Any]]
 Samples = dict[str, list[float]]  # microseconds, by candidate
@@ -76,7 +77,8 @@ def _graph_timer(candidate: Callable[[int], Any], calls: int) -> Callable[[], fl
     def timer() -> float:
         start = torch.cuda.Event(enable_timing=True)
         stop = torch.cuda.Event(enable_timing=True)
-        graph.replay()  # An untimed replay keeps the launch's delay, and the ranks' skew, out of the timed one.
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        graph.replay()  # An untimed replay keeps the ranks' skew out of the timed one.
         start.record()
         graph.replay()
         stop.record()

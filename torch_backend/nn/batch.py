@@ -15,7 +15,7 @@ from samesum.core.numerics.rope import Rope, rope_tables
 from samesum.core.scheduling.batches import PADDING_TOKEN, BatchArrays, batch_arrays, whole_sequences
 from samesum.core.scheduling.steps import Chunk, pages_for
 from samesum.core.training.prefix_tree import PrefixTree
-from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.arrays import to_torch, upload
 from samesum.torch_backend.nn.layer import Layer
 
 Tables = dict[str, tuple[Tensor, Tensor]]  # RoPE's cosines and sines, by `table_key`
@@ -83,12 +83,12 @@ def _tree_arrays(tree: PrefixTree) -> BatchArrays:
 def batch_of(specs: Iterable[AttentionSpec], tree: PrefixTree, device: torch.device, ranks: int = 1) -> Batch:
     """Describe the rows of a tree, or of whole sequences, for attention layers of these specs on so many TP ranks."""
     arrays = _tree_arrays(tree)
-    slots = to_torch(arrays.slots, device)
-    pages = to_torch(arrays.pages, device)
+    slots = upload(arrays.slots, device)
+    pages = upload(arrays.pages, device)
     return Batch(
-        positions=to_torch(arrays.positions, device),
+        positions=upload(arrays.positions, device),
         slots=slots,
-        extents=to_torch(arrays.extents, device),
+        extents=upload(arrays.extents, device),
         pages=pages,
         window_slots=slots,
         window_pages=pages,

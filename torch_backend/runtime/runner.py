@@ -45,7 +45,7 @@ from samesum.torch_backend.runtime.graphs import Graphs, Staging, Step
 from samesum.torch_backend.runtime.loading import load_model, reporting_memory
 from samesum.torch_backend.runtime.preparation import PreparedStep, StepPreparer
 from samesum.torch_backend.runtime.shared_reads import ReadPlanner
-from samesum.torch_backend.runtime.warm_up import warm_up_chunks, warm_up_sizes
+from samesum.torch_backend.runtime.warm_up import MANY_SEQUENCES, warm_up_chunks, warm_up_sizes
 
 # The settings that a loaded model depends on, and which `TorchRunner.under` therefore cannot change.
 HELD_BY_THE_MODEL = (
@@ -216,19 +216,23 @@ class TorchRunner:
 
     def _load_kernels(self, loaded_tokens: int, max_tokens: int, *, adapted: bool) -> None:
         """Go through steps without launching our kernels, so that no real step compiles or keeps a peer waiting."""
-        new_sizes = [size for size in warm_up_sizes(self.ranged.ranges, max_tokens) if size > loaded_tokens]
+
+        def go_through(tokens: int, longest_sequence: int) -> None:
+            decision = Decision(graph=False, split=False, rows=tokens, most=tokens, adapted=adapted)
+            wait = self._run(warm_up_chunks(tokens, longest_sequence), decision)
+            wait()
+
         real_counts = self.counts
         self.counts = Counter()
         with launcher.loading_in_threads():
-            for tokens in new_sizes:
-                chunks = warm_up_chunks(tokens, self.cache.size.longest)
-                wait = self._run(chunks, Decision(graph=False, split=False, rows=tokens, most=tokens, adapted=adapted))
-                wait()
+            for tokens in warm_up_sizes(self.ranged.ranges, max_tokens):
+                if tokens > loaded_tokens:
+                    go_through(tokens, self.cache.size.longest)
+            if loaded_tokens < MANY_SEQUENCES:
+                go_through(min(max_tokens, MANY_SEQUENCES), longest_sequence=1)
             if self.planner.is_possible and not loaded_tokens:
-                chunks = warm_up_chunks(1, self.cache.size.longest)
                 with self.planner.planning_always():
-                    wait = self._run(chunks, Decision(graph=False, split=False, rows=1, most=1, adapted=adapted))
-                wait()
+                    go_through(1, longest_sequence=1)
         self.counts = real_counts
 
     def watch_inputs(self) -> dict[str, float]:

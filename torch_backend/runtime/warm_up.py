@@ -7,6 +7,7 @@ from samesum.core.scheduling.sampling import Draw
 from samesum.core.scheduling.steps import Chunk
 from samesum.core.settings.pass_ranges import TokenRange
 
+MANY_SEQUENCES = 256  # A decode step of so many has more blocks than a GPU has SMs, and takes another attention kernel.
 DRAW_WITH_EVERY_KERNEL = Draw(uniform=0, penalty=2, top_k=1, top_p=0.5, processed=True, top=1, entropy=True)
 
 

@@ -34,6 +34,9 @@ from samesum.torch_backend.training.slots import Slot
 from samesum.torch_backend.training.stages import traced_stages
 from samesum.torch_backend.training.trained import trained_on
 
+SHORT_RUN = 1 << 19  # Gradients of up to this many elements are joined to find the norm,
+JOINED_RUNS = 16  # this many at a time.
+
 
 class _Round(NamedTuple):
     """At most one pack for each replica, between their forward and backward passes."""
@@ -68,6 +71,7 @@ class TorchLearner:
         ]
         self._slots = [slot for stage_slots in self._slots_by_stage for slot in stage_slots]
         self._state_bytes = 4 * sum(slot.local_size for slot in self._slots)  # of one fp32 state
+        self._joined_bytes = min(self._state_bytes, 2 * 4 * SHORT_RUN * JOINED_RUNS)  # two copies may be alive
         self._sums = GradientSums(self._state_bytes * (1 if settings.in_leaves else settings.dp))
         with self._working():
             runner.cache.make_room(len(STATES) * self._state_bytes)
@@ -232,9 +236,8 @@ class TorchLearner:
 
         This waits for the GPU.
         """
-        limbs_by_run = [
-            sum_squares(grad[run]) for slot, grad in self._sums.by_slot.items() for run in slot.counted_runs
-        ]
+        runs = [grad[run] for slot, grad in self._sums.by_slot.items() for run in slot.counted_runs]
+        limbs_by_run = [sum_squares(run) for run in _with_short_ones_joined(runs)]
         local_limbs = torch.stack(limbs_by_run).sum(0).tolist() if limbs_by_run else [0] * SQUARE_LIMBS
         self._group.synchronize()
         self._group.replica.synchronize()
@@ -246,7 +249,7 @@ class TorchLearner:
         settings = self._settings
         with self._working():
             # Sampling may have filled the memory since the last pack, and a failure in `apply` would cost the weights.
-            self._runner.cache.make_room(8 * max(slot.weight.numel() for slot in self._slots))
+            self._runner.cache.make_room(8 * max(slot.weight.numel() for slot in self._slots) + self._joined_bytes)
             if settings.dp > 1 and not settings.in_leaves:
                 senders = min(self._sums.pack_count, settings.dp)
                 replica_sums = self._sums.take()
@@ -315,6 +318,14 @@ def _differentiable(slots: Sequence[Slot]) -> Iterator[None]:
     finally:
         for slot in slots:
             slot.weight.requires_grad_(False)
+
+
+def _with_short_ones_joined(runs: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Yield these flat tensors with the short ones joined, because a launch takes longer than a short one's work."""
+    yield from (run for run in runs if run.numel() > SHORT_RUN)
+    short_runs = [run for run in runs if run.numel() <= SHORT_RUN]
+    for first in range(0, len(short_runs), JOINED_RUNS):
+        yield torch.cat(short_runs[first : first + JOINED_RUNS])
 
 
 def _flat_gradient(slot: Slot, grad: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from samesum.core.training.learner import Distribution, PackOutputs
 from samesum.core.training.packs import Pack
-from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.arrays import to_numpy, upload
 from samesum.torch_backend.nn import CausalLM
 from samesum.torch_backend.nn.batch import batch_of
 
@@ -84,8 +84,8 @@ class PackPass:
         self.take_gradients(pack)
         pack = padded(pack, row_multiple)
         self._filling = slice(rows, len(pack.tokens))
-        tokens = to_torch(pack.tokens, device)
-        targets = to_torch(pack.targets, device)
+        tokens = upload(pack.tokens, device)
+        targets = upload(pack.targets, device)
         self._runs: list[_StageRun] = []
 
         def head(hidden: Tensor) -> list[Tensor]:
@@ -117,7 +117,7 @@ class PackPass:
         """Take the gradients of the head's outputs from `pack`, which has the same sequences."""
         pack = padded(pack, self._row_multiple)
         grads = (pack.grad, pack.grad_entropies)
-        self._grad_outputs = [to_torch(grad, self._device) for grad in grads if grad is not None]
+        self._grad_outputs = [upload(grad, self._device) for grad in grads if grad is not None]
 
     def outputs(self) -> PackOutputs:
         """Copy the head's outputs to the host, without the padding. This waits for the GPU."""

@@ -184,3 +184,24 @@ def test_an_exception_in_the_second_half_reaches_the_caller(device, folder):
 
     with pytest.raises(RankError, match="raised KeyError: 'second half'"), Ranks(2, device=device) as ranks:
         ranks.run(job, world_size=2, replicas=2)
+
+
+@pytest.mark.gpu
+def test_no_step_compiles_a_kernel_after_the_start():
+    def job(group):
+        import triton
+
+        checkpoint = open_checkpoint("llama-3.1-8b", layers=1)
+        runner = TorchRunner(checkpoint, Settings(device="cuda", max_num_batched_tokens=1024), group, CACHE)
+        compiled = []
+        triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
+        for sequences, tokens in ((1, 1), (3, 1), (20, 1), (1, 33), (3, 61), (11, 63), (16, 64)):
+            runner.step([Chunk(0, (1,) * tokens, (5,) * tokens, (page,)) for page in range(sequences)])
+        compiled_by_steps = list(compiled)
+        ops.swiglu(torch.ones(3, 14, device="cuda"))  # No step has this dtype.
+        return compiled_by_steps, len(compiled)
+
+    with Ranks(1, device="cuda") as fresh_ranks:  # Earlier tests would have compiled the kernels.
+        [(compiled_by_steps, all_compiled)] = fresh_ranks.run(job)
+    assert compiled_by_steps == []
+    assert all_compiled == 1

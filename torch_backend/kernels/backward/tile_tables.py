@@ -10,7 +10,7 @@ import torch
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.scheduling.steps import pages_for
 from samesum.core.training.prefix_tree import PrefixTree
-from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.arrays import upload
 from samesum.torch_backend.kernels.backward.tiles import Tile
 
 
@@ -56,7 +56,7 @@ def _cut(tree: PrefixTree, size: int) -> list[tuple[int, Tile]]:
 @lru_cache(maxsize=8)
 def page_tiles(tree: PrefixTree, device: torch.device) -> torch.Tensor:
     """Return a table [pages 4] with a tile for each page."""
-    return torch.tensor([tile for _, tile in _cut(tree, KEY_BLOCK)], dtype=torch.int32, device=device)
+    return upload(np.array([tile for _, tile in _cut(tree, KEY_BLOCK)], np.int32), device)
 
 
 class _Tiles(NamedTuple):
@@ -100,9 +100,9 @@ def _with_visits(tiles: _Tiles, steps: _Tiles, meets: np.ndarray, device: torch.
     visit_ranges = np.stack([counts.cumsum() - counts, counts], axis=1).astype(np.int32)
     longest_first = np.argsort(-counts, kind="stable")
     return TileTable(
-        tiles=to_torch(tiles.table[longest_first], device),
-        visits=to_torch(steps.table[meets.nonzero()[1]], device),
-        visit_ranges=to_torch(visit_ranges[longest_first], device),
+        tiles=upload(tiles.table[longest_first], device),
+        visits=upload(steps.table[meets.nonzero()[1]], device),
+        visit_ranges=upload(visit_ranges[longest_first], device),
     )
 
 
@@ -118,7 +118,7 @@ def tile_tables(
         whole_tiles = [tile for _, tile in _cut(tree, size)]
         by_query_work = sorted(whole_tiles, key=lambda tile: -tile.start)
         by_key_work = sorted(whole_tiles, key=lambda tile: tile.start - tile.length)
-        query_tiles, key_tiles = torch.tensor([by_query_work, by_key_work], dtype=torch.int32, device=device)
+        query_tiles, key_tiles = upload(np.array([by_query_work, by_key_work], np.int32), device)
         return TileTable(query_tiles), TileTable(key_tiles)
     tiles = _Tiles.of(tree, size)
     steps = _Tiles.of(tree, step)

@@ -228,7 +228,8 @@ def multiply(
     if tile.transposed:
         stored_shape = (piece_columns, ROWS.value)
         left, right = right, left
-        m, n = n, m
+        # Here n only counts the tiles. In whole tiles, it needs no kernel for token counts that 16 does not divide.
+        m, n = n, ceil_div(m, tile.columns) * tile.columns
     # TMA is slow to fill in rows past the end. Left stale, they reach only rows of the result that are not stored.
     loaded_rows = min(max(next_power_of_two(m), 8), ROWS.value) if can_slice_buffers else ROWS.value
 

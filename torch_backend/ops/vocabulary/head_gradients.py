@@ -18,7 +18,7 @@ from samesum.core.numerics.trees import Sum
 from samesum.core.scheduling.sampling import scoring_draw
 from samesum.core.settings.filters import Filters
 from samesum.core.training.prefix_tree import PrefixTree
-from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.arrays import to_numpy, upload
 from samesum.torch_backend.ops.library import define
 from samesum.torch_backend.ops.matmuls.gradients import input_gradient, weight_gradient
 from samesum.torch_backend.ops.rows.sum_rows import sum_rows
@@ -115,10 +115,10 @@ class _Forks(NamedTuple):
         by_row = np.argsort(rows, kind="stable")
         bounds = np.searchsorted(rows[by_row], [*forks, row_count])
         return cls(
-            indices=to_torch(indices[by_row], device),
-            rows=to_torch(rows[by_row], device),
-            bounds=to_torch(bounds.astype(np.int32), device),
-            places=to_torch(np.searchsorted(computed_rows, forks), device),
+            indices=upload(indices[by_row], device),
+            rows=upload(rows[by_row], device),
+            bounds=upload(bounds.astype(np.int32), device),
+            places=upload(np.searchsorted(computed_rows, forks), device),
         )
 
 
@@ -183,7 +183,7 @@ def _head_logprobs_backward(
     # Finding the rows with a gradient waits for the GPU, so only a tree does it.
     has_gradient = grad != 0 if grad_entropies is None else (grad != 0) | (grad_entropies != 0)
     host_rows = _rows_to_compute(to_numpy(has_gradient[: len(hidden)]), fork_rows)
-    rows = to_torch(host_rows, hidden.device)
+    rows = upload(host_rows, hidden.device)
     first_terms = all_terms.among(rows, rows)
     leaf_gradient: _LeafGradient = partial(gradient_of, first_terms)
     if fork_rows:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samesum.core.scheduling.sampling import Draw, Needs, scoring_draw
 from samesum.core.settings.filters import NO_FILTERS, Filters
-from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.arrays import upload
 from samesum.torch_backend.comm.channel import CHANNELS
 from samesum.torch_backend.ops.collectives.all_reduce import finish_leaf_sum
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
@@ -121,7 +121,7 @@ def _head_logprobs(
     head = head.to(hidden.dtype)
     target_rows = None
     if fork_rows:  # A fork's logits are computed again for each further target, with the same bits.
-        target_rows = to_torch(np.append(np.arange(len(hidden)), fork_rows), hidden.device)
+        target_rows = upload(np.append(np.arange(len(hidden)), fork_rows), hidden.device)
         hidden = hidden[target_rows]
 
     if filters == NO_FILTERS and not entropy:  # This takes fewer launches for the same bits.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samesum.core.training.prefix_tree import PrefixTree
-from samesum.torch_backend.arrays import to_torch
+from samesum.torch_backend.arrays import upload
 
 _NEVER_SEEN = torch.iinfo(torch.int32).max
 
@@ -29,13 +29,13 @@ class SeenTokens(NamedTuple):
         path_lengths = np.array(tree.stops, np.int64)
         row_branches = branches.repeat(tree.lengths)
         first_places = (path_lengths.cumsum() - path_lengths)[row_branches]
-        rows = to_torch(np.concatenate([np.zeros(0, np.int64), *tree.paths()]), inputs.device)
+        rows = upload(np.concatenate([np.zeros(0, np.int64), *tree.paths()]), inputs.device)
         return cls(
             tokens=inputs[rows],
             rows=rows,
-            paths=to_torch(branches.repeat(path_lengths), inputs.device),
-            row_branches=to_torch(row_branches, inputs.device),
-            spans=to_torch(np.stack([first_places, first_places + tree.positions()], axis=1), inputs.device),
+            paths=upload(branches.repeat(path_lengths), inputs.device),
+            row_branches=upload(row_branches, inputs.device),
+            spans=upload(np.stack([first_places, first_places + tree.positions()], axis=1), inputs.device),
             branch_count=len(branches),
         )
 
