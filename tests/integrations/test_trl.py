@@ -52,12 +52,12 @@ class Reward:
         return [sum(tokens) / len(tokens) for tokens in completion_ids]
 
 
-def new_trainer(policy, folder, settings, *, prompts=TEXTS, **arguments):
+def new_trainer(policy, folder, settings, *, prompts=TEXTS, trainer_class=GRPOTrainer, **arguments):
     usual = {"max_steps": 2, "per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 4}
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
     config = GRPOConfig(str(folder), use_cpu=True, learning_rate=1e-3, **usual | quiet | settings)
     data = Dataset.from_dict({"prompt": prompts})
-    return GRPOTrainer(policy, Reward(), config, data, data, **arguments)
+    return trainer_class(policy, Reward(), config, data, data, **arguments)
 
 
 def logged(trainer, name):
@@ -108,6 +108,18 @@ def test_a_batch_computes_a_prompt_once(share_prefixes, policy, tmp_path):
     saved_rows = len(prompts) * 3 * 64 if share_prefixes else 0
     assert len(rows_by_call) == 4  # two batches, for each model
     assert sum(rows_by_call) == 2 * (unshared_rows - saved_rows)
+
+
+def test_training_takes_the_rollouts_that_a_subclass_returns(policy, tmp_path):
+    class WithoutAdvantages(GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            rollouts = super()._generate_and_score_completions(inputs)
+            assert rollouts["advantages"].any()
+            return rollouts | {"advantages": torch.zeros_like(rollouts["advantages"])}
+
+    trainer = new_trainer(policy, tmp_path, {"max_steps": 1}, trainer_class=WithoutAdvantages)
+    trainer.train()
+    assert logged(trainer, "grad_norm") == [0]
 
 
 def test_logprobs_and_entropies_are_close_to_those_of_trls_own_trainer(policy, tmp_path):

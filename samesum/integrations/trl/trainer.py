@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import trl
 from torch import Tensor
+from trl.extras.profiling import profiling_context
 from trl.trainer.utils import split_tensor_dict
 
 from samesum.core.errors import InputError, warn
@@ -57,6 +58,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         InputError: A setting cannot be honoured, or the model cannot be patched.
     """
 
+    _buffered_inputs: Any  # TRL's list of the batches of the last rollouts, or None before the first
+
     def __init__(
         self,
         *arguments: Any,
@@ -98,7 +101,6 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._params = sampling_params(self.args, end_tokens=self.eos_token_ids, context=self._sampler.context)
         self._sampled_step: int | None = None  # the step whose weights the engine has
         self._share_prefixes = share_prefixes
-        self._new_rollouts: dict[str, Any] | None = None  # in the order of their prompts, until they are cut up
         self._eval_batches = 0
         self._first_seed = 0
         self._rows_of_all_processes = 0
@@ -129,24 +131,26 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._sampler.close()
         self._sampled_step = None
 
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        """Make and score the rollouts as TRL does, and keep them for `_prepare_inputs` before TRL shuffles them."""
-        rollouts = super()._generate_and_score_completions(inputs)
-        if self._share_prefixes and self.model.training:
-            self._new_rollouts = rollouts
-        return rollouts
-
     def _prepare_inputs(self, generation_batch: Any) -> Any:
-        """Return the next batch as TRL does. With `share_prefixes`, cut it from the rollouts in their first order.
+        """Return the next batch, and make new rollouts when TRL would."""
+        if self._share_prefixes and self.model.training:
+            with profiling_context(self, "_prepare_inputs"):  # TRL logs this time
+                return self._next_batch_in_order(generation_batch)
+        return super()._prepare_inputs(generation_batch)
 
-        There a prompt's samples follow each other, and the data loader has shuffled the prompts.
+    def _next_batch_in_order(self, generation_batch: Any) -> Any:
+        """Cut the next batch from the rollouts, without TRL's shuffle.
+
+        So a prompt's samples follow each other. The data loader has shuffled the prompts.
         """
-        batch = super()._prepare_inputs(generation_batch)
-        if self._new_rollouts is None:
-            return batch
-        self._buffered_inputs = split_tensor_dict(self._new_rollouts, self.args.steps_per_generation)
-        self._new_rollouts = None
-        return self._buffered_inputs[self._step % self.args.steps_per_generation]
+        is_first_batch = self._buffered_inputs is None
+        if is_first_batch and not self.args.ignore_data_skip:  # a resumed run skips the batches that it has had
+            self._step = self.state.global_step * self.args.gradient_accumulation_steps
+        batch_count = self.args.steps_per_generation
+        if is_first_batch or self._step % (batch_count * self.num_iterations) == 0:
+            rollouts = self._generate_and_score_completions(generation_batch)
+            self._buffered_inputs = split_tensor_dict(rollouts, batch_count)
+        return self._buffered_inputs[self._step % batch_count]
 
     def _generate(self, prompts: list[Any]) -> Any:
         """Make the rollouts of this process's part of a batch, with the current weights.
