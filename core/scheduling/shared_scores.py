@@ -26,12 +26,12 @@ def _may_share(requests: Sequence[Request]) -> list[int]:
 
 
 def _joined(source: Result, places: int, later: Result) -> Result:
-    """Put the first places of one result before another's."""
+    """Put the first places of one result before another's. A caller may edit either, so they share no dictionary."""
     return replace(
         later,
         tokens=source.tokens[:places] + later.tokens,
         logprobs=source.logprobs[:places] + later.logprobs,
-        top=source.top[:places] + later.top,
+        top=[dict(place) for place in source.top[:places]] + later.top,
         entropies=source.entropies[:places] + later.entropies,
         best=source.best[:places] + later.best,
     )

@@ -57,3 +57,12 @@ def test_a_result_waits_for_those_that_have_its_first_places():
     assert shared.complete({1: Result(tokens=FIRST[64:130])}) == {}
     whole = shared.complete({0: Result(tokens=FIRST[1:65])})
     assert [result.tokens for result in whole.values()] == [FIRST[1:65], FIRST[1:130], FIRST[1:]]
+
+
+def test_editing_one_results_top_logprobs_leaves_the_others():
+    shared = SharedScores([Request(tuple(FIRST[:65]), top_logprobs=1)] * 2)
+    top = [{token: -1.0} for token in FIRST[1:65]]
+    first, second = shared.all_results([Result(top=top), Result(top=[{FIRST[64]: -1.0}])])
+    assert second.top == first.top
+    first.top[0].clear()
+    assert second.top[0] == {FIRST[1]: -1.0}
