@@ -68,8 +68,8 @@ def _job_names(context: Context) -> list[str]:
     return list(dict.fromkeys([START_UP, *context.chosen_jobs(_part(context).jobs)]))
 
 
-def _columns(context: Context, model: str) -> list[str]:
-    """Return the columns to time on this model. Those of vLLM are left out if it is not installed."""
+def _columns(context: Context, model: str | None = None) -> list[str]:
+    """Return the columns to time on this model, or on any. Those of vLLM are left out if it is not installed."""
     columns = _part(context).columns
     if not find_spec("vllm"):
         return [column for column in columns if column not in VLLM_ENVIRONMENTS]
@@ -144,7 +144,7 @@ def plot_of(context: Context) -> Plot:
     """Show each engine's time for each job. The start-up is shown only if there is no other."""
     return Plot(
         x="case",
-        y=[f"{column}_us" for column in _part(context).columns],
+        y=[f"{column}_us" for column in _columns(context)],
         y_label="µs",
         panels="kernel",
         bars=True,
