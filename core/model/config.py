@@ -38,6 +38,7 @@ class Config:
 
     def __init__(self, fields: Mapping[str, Any], *, handled: Container[str] = ()) -> None:
         self.fields = dict(fields)
+        self._handled = handled
         for name, neutral in _NEUTRAL.items():
             if name not in handled and fields.get(name) not in (None, *neutral):
                 raise InputError(f"{name} = {fields[name]!r:.80} is not supported")
@@ -109,7 +110,7 @@ class Config:
             raise InputError(f"the RoPE parameters {parameters!r} are not supported")
         kind = parameters.get("rope_type", parameters.get("type", "default"))
         require_choice("rope_type", kind, ("default", "linear", "llama3", "yarn"))
-        rope = Config({"rope_theta": self.fields.get("rope_theta", 10000.0)} | parameters)
+        rope = Config({"rope_theta": self.fields.get("rope_theta", 10000.0)} | parameters, handled=self._handled)
         theta = rope.number("rope_theta")
         scaling = None if kind == "default" else self._scaling(str(kind), rope)
         return Rope(theta, scaling)
@@ -130,7 +131,8 @@ class Config:
                 original_context=original_context,
             )
 
-        yarn = Config({name: value for name, value in rope.fields.items() if value})  # 0 and null mean the default
+        # 0 and null mean the default.
+        yarn = Config({name: value for name, value in rope.fields.items() if value}, handled=self._handled)
         factor = yarn.number("factor", max_positions / original_context)
         magnitude = yarn_magnitude(factor)
         if yarn.flag("mscale") and yarn.flag("mscale_all_dim"):
@@ -146,14 +148,31 @@ class Config:
             truncate=bool(rope.fields.get("truncate", True)),
         )
 
+    def _rotary_size(self, head_size: int) -> int | None:
+        """Return how many of a head's dimensions `partial_rotary_factor` makes rotary, or None if it is all of them."""
+        name = "partial_rotary_factor"
+        rope_fields = self.rope_fields if isinstance(self.rope_fields, dict) else {}
+        factor = self.fields.get(name) if rope_fields.get(name) is None else rope_fields[name]
+        if factor is None or require_positive_number(name, factor) == 1:
+            return None
+        size = int(head_size * min(factor, 1))
+        if factor > 1 or not size or size % 2:
+            raise InputError(f"{name} is {factor}; it must select an even number of a head's {head_size} dimensions")
+        return size
+
     def attention(self, **changes: Any) -> AttentionSpec:
-        """Return an attention spec with the config's head counts, head size and RoPE."""
+        """Return an attention spec with the config's head counts, head size and RoPE.
+
+        The RoPE may be partial if the family handles `partial_rotary_factor`.
+        """
         width = self.count("hidden_size")
         heads = self.count("num_attention_heads")
+        head_size = self.count("head_dim", width // heads)
         from_config: dict[str, Any] = {
             "heads": heads,
             "kv_heads": self.count("num_key_value_heads", heads),
-            "head_size": self.count("head_dim", width // heads),
+            "head_size": head_size,
+            "rotary_size": self._rotary_size(changes.get("head_size", head_size)),
             "rope": changes.get("rope") or self.rope(),
         }
         return AttentionSpec(**from_config | changes)

@@ -16,6 +16,8 @@ HEAD = "lm_head.weight"
 ROUTER = "mlp.gate"
 SELECTION_BIAS = "e_score_correction_bias"
 SHARED_EXPERT = "mlp.shared_experts"
+GATED_SHARED_EXPERT = "mlp.shared_expert"
+SHARED_GATE = "mlp.shared_expert_gate"
 
 # Each projection that FP8 applies to, with one name for all that run as one matmul with it.
 _JOINED_UNDER = {name: joined for kind in KINDS for name, joined in kind.FP8_PROJECTIONS.items()}
@@ -33,6 +35,11 @@ def expert_prefix(layer: int, expert: int) -> str:
     return f"{layer_prefix(layer)}mlp.experts.{expert}."
 
 
+def shared_expert_name(spec: ExpertsSpec) -> str:
+    """Return the name of a layer's shared expert: Qwen's if it has a gate, and otherwise DeepSeek's."""
+    return GATED_SHARED_EXPERT if spec.shared_gate else SHARED_EXPERT
+
+
 def _mlp_shapes(name: str, spec: MlpSpec, width: int, shard: Shard) -> dict[str, Shape]:
     hidden = len(shard.cuts(spec.width).columns)
     shapes = linear_shapes(f"{name}.gate_proj", hidden, width, bias=spec.bias)
@@ -45,7 +52,9 @@ def _experts_shapes(spec: ExpertsSpec, width: int, shard: Shard, experts: range 
     if spec.router.sigmoid:
         shapes[f"{ROUTER}.{SELECTION_BIAS}"] = (spec.count,)
     if spec.shared:
-        shapes |= _mlp_shapes(SHARED_EXPERT, spec.shared, width, shard)
+        shapes |= _mlp_shapes(shared_expert_name(spec), spec.shared, width, shard)
+    if spec.shared_gate:
+        shapes |= linear_shapes(SHARED_GATE, 1, width, bias=False)
     for expert in range(spec.count) if experts is None else experts:
         shapes |= _mlp_shapes(f"mlp.experts.{expert}", spec.expert, width, Shard())  # an expert is never split
     return shapes

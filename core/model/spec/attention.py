@@ -76,6 +76,7 @@ class AttentionSpec:
         kv_heads: The number of key-value heads. It must divide `heads`.
         head_size: The size of a head's query and key.
         rope: The rotary position embedding.
+        rotary_size: If set, RoPE rotates only this many of a head's first dimensions, as if they were a whole head.
         scale: The factor of q.k. None stands for 1 / sqrt(head size).
         qkv_bias: Whether the query, key and value projections have a bias.
         out_bias: Whether the output projection has a bias.
@@ -83,6 +84,8 @@ class AttentionSpec:
         qk_norm_offset: A number that is added to the weights of those norms, like a block's `norm_offset`.
         window: If set, a query sees only this many keys, including the one at its own position.
         sinks: Whether each head's softmax has one more term, which is learned.
+        gated: Whether `q_proj` gives each head a query and then a gate of the same size. Each element of the head's
+            result is multiplied by the sigmoid of its gate.
         latent: If set, this is latent attention, and the latent counts as the only KV head.
     """
 
@@ -90,6 +93,7 @@ class AttentionSpec:
     kv_heads: int
     head_size: int
     rope: Rope = field(default_factory=Rope)
+    rotary_size: int | None = None
     scale: float | None = None
     qkv_bias: bool = False
     out_bias: bool = False
@@ -97,6 +101,7 @@ class AttentionSpec:
     qk_norm_offset: float = 0.0
     window: int | None = None
     sinks: bool = False
+    gated: bool = False
     latent: LatentSpec | None = None
 
     def __post_init__(self) -> None:
@@ -106,6 +111,10 @@ class AttentionSpec:
         require_head_groups(self.heads, self.kv_heads)
         require_head_size(self.head_size)
         require_part("rope", self.rope, Rope)
+        if self.rotary_size is not None:
+            require_counts(self, "rotary_size")
+            if self.rotary_size % 2 or self.rotary_size > self.head_size:
+                raise InputError(f"rotary_size is {self.rotary_size}; it must be even and at most {self.head_size}")
         round_scales(self, "scale")
         if self.qk_norm_eps is not None:
             require_positive_number("qk_norm_eps", self.qk_norm_eps)
@@ -113,7 +122,7 @@ class AttentionSpec:
             self._check_latent(require_part("latent", self.latent, LatentSpec))
 
     def _check_latent(self, latent: LatentSpec) -> None:
-        for name in ("qkv_bias", "qk_norm_eps", "window", "sinks"):
+        for name in ("qkv_bias", "qk_norm_eps", "window", "sinks", "rotary_size", "gated"):
             if getattr(self, name):
                 raise InputError(f"latent attention with {name} is not supported")
         if self.kv_heads != 1:
@@ -124,7 +133,14 @@ class AttentionSpec:
     @property
     def rope_size(self) -> int:
         """Return the number of rotary dimensions in a head."""
-        return self.latent.rope_size if self.latent else self.head_size
+        if self.latent:
+            return self.latent.rope_size
+        return self.rotary_size or self.head_size
+
+    @property
+    def q_proj_size(self) -> int:
+        """Return how many outputs `q_proj` has for each head: the query's, and those of any gate."""
+        return 2 * self.head_size if self.gated else self.head_size
 
     @property
     def value_size(self) -> int:

@@ -78,6 +78,7 @@ class ExpertsSpec:
         width: The hidden width of one expert.
         normalised: Whether the chosen experts' weights are scaled to add up to 1.
         shared: An MLP that every token goes through as well, or None.
+        shared_gate: Whether the shared expert's result is multiplied by the sigmoid of a projection to one number.
         bias: Whether the router and each expert's projections have a bias.
         activation: The activation of each expert.
         leaves: The number of leaves in the sum over the experts. They can be spread over at most this many ranks.
@@ -89,6 +90,7 @@ class ExpertsSpec:
     width: int
     normalised: bool = True
     shared: MlpSpec | None = None
+    shared_gate: bool = False
     bias: bool = False
     activation: ActivationSpec = ActivationSpec()
     leaves: int = LEAVES
@@ -103,6 +105,8 @@ class ExpertsSpec:
             raise InputError(f"{self.count} experts are more than the limit of {MAX_EXPERTS}")
         if self.shared is not None:
             require_part("the shared expert", self.shared, MlpSpec)
+        elif self.shared_gate:
+            raise InputError("shared_gate is set, but there is no shared expert; give one as `shared`")
         router = require_part("the router", self.router, RouterSpec)
         group_size, left_over = divmod(self.count, router.groups)
         if left_over:

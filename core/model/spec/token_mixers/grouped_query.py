@@ -20,18 +20,18 @@ class GroupedQueryMixer(SoftmaxAttention):
         "v_proj": "q_proj",
         "o_proj": "o_proj",
     }
-    OPS: ClassVar[tuple[str, ...]] = ("q", "k", "v", "rope_q", "rope_k", "attention")
+    OPS: ClassVar[tuple[str, ...]] = ("q", "k", "v", "rope_q", "rope_k", "attention", "gated_attention")
     PROJECTION_OPS: ClassVar[Mapping[str, str]] = {"q_proj": "q", "k_proj": "k", "v_proj": "v"}
 
     def tensor_shapes(self, width: int, shard: Shard) -> dict[str, Shape]:
         """Return the shapes of a rank's tensors. Every rank holds the sinks and the heads' norms whole."""
         spec = self.spec
-        query_columns = len(shard.heads(spec)) * spec.head_size
+        heads = len(shard.heads(spec))
         key_columns = len(shard.kv_heads(spec)) * spec.head_size
-        shapes = linear_shapes("self_attn.q_proj", query_columns, width, bias=spec.qkv_bias)
+        shapes = linear_shapes("self_attn.q_proj", heads * spec.q_proj_size, width, bias=spec.qkv_bias)
         shapes |= linear_shapes("self_attn.k_proj", key_columns, width, bias=spec.qkv_bias)
         shapes |= linear_shapes("self_attn.v_proj", key_columns, width, bias=spec.qkv_bias)
-        shapes |= linear_shapes("self_attn.o_proj", width, query_columns, bias=spec.out_bias)
+        shapes |= linear_shapes("self_attn.o_proj", width, heads * spec.head_size, bias=spec.out_bias)
         if spec.sinks:
             shapes["self_attn.sinks"] = (spec.heads,)
         if spec.qk_norm_eps:
@@ -49,7 +49,7 @@ class GroupedQueryMixer(SoftmaxAttention):
 
     def projections(self, width: int, shard: Shard) -> dict[str, Projection]:
         """Return the joined matmul for queries, keys and values, and the output projection."""
-        query_columns = len(shard.heads(self.spec)) * self.spec.head_size
+        query_columns = len(shard.heads(self.spec)) * self.spec.q_proj_size
         return {
             "qkv": Projection(query_columns + self.cached_columns(shard), width),
             "out": self._output_projection(width, shard),
