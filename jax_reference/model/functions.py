@@ -1,4 +1,4 @@
-"""2^x and log x in fp32, from the constants in `core`, and the sum of a row."""
+"""2^x, log x and the functions made of them in fp32, from the constants in `core`, and the sum of a row."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from samesum.core.numerics import ex2
-from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2
+from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG2_E, LOG_SERIES, SOFTPLUS_SERIES, SQRT_2
 from samesum.core.numerics.formats import next_power_of_two
 from samesum.jax_reference import ieee
 from samesum.jax_reference.ieee import add, div, fma, mul, rounded_normal, sub
@@ -67,6 +67,23 @@ def log(x: Array) -> Array:
     z = div(sub(mantissa, 1.0), add(mantissa, 1.0))
     log_mantissa = mul(z, _horner(LOG_SERIES, mul(z, z)))
     return add(mul(exponent.astype(jnp.float64), LN_2), log_mantissa)
+
+
+def exp(x: Array) -> Array:
+    """Return e^x in fp32, as 2^(x log2 e)."""
+    return exp2(mul(x, LOG2_E))
+
+
+def sigmoid(x: Array) -> Array:
+    """Return 1 / (1 + e^-x) in fp32."""
+    return div(1.0, add(1.0, exp(-x)))
+
+
+def softplus(x: Array) -> Array:
+    """Return log(1 + e^x) in fp32, as max(x, 0) + 2 atanh z, where z = e^-|x| / (e^-|x| + 2)."""
+    small = exp(-jnp.abs(x))
+    z = div(small, add(small, 2.0))
+    return add(jnp.maximum(x, 0.0), mul(z, _horner(SOFTPLUS_SERIES, mul(z, z))))
 
 
 def pairwise_sum(x: Array) -> Array:
