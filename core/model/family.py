@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from samesum.core.errors import InputError
+from samesum.core.model import multimodal
 from samesum.core.model.config import Config
 from samesum.core.model.spec import ModelSpec, Renamings, require_part
 
@@ -43,6 +44,8 @@ class Family:
         defaults: The values that transformers assumes for fields that a config leaves out.
         handles: The fields that `read` takes care of, and that `Config` would otherwise refuse.
         text_part_of: The `model_type` of a multimodal model whose `text_config` is of this family, if any.
+            The spec then finds its tensors under `language_model` too, and ignores a `vision_tower` and a
+            `multi_modal_projector`. `read` names any other parts in the spec's `ignored`.
         peft_names: The names under which a trained adapter is saved.
     """
 
@@ -88,7 +91,10 @@ def _find(model_type: Any) -> Family:
         if entry.name == model_type:
             return register(entry.load())
     names = ", ".join(sorted(known.keys() | installed.names))
-    raise InputError(f"model_type {model_type!r} is not supported; use one of {names}, or register a family")
+    raise InputError(
+        f"model_type {model_type!r} is not supported; use one of {names}, "
+        "or register a family, as docs/architecture.md shows under 'A family'"
+    )
 
 
 def peft_names_of(model_type: str) -> PeftNames:
@@ -96,31 +102,31 @@ def peft_names_of(model_type: str) -> PeftNames:
     family = _find(model_type)
     if model_type == family.model_type:
         return family.peft_names
-    return replace(family.peft_names, in_model=(*family.peft_names.in_model, (r"^model\.", "model.language_model.")))
+    return replace(family.peft_names, in_model=(*family.peft_names.in_model, *multimodal.IN_MODEL))
 
 
-def _text_part(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a multimodal config's `text_config`, with the outer config's dtype and tying of the head."""
-    text_config = fields.get("text_config") or {}
-    if not isinstance(text_config, dict):
-        raise InputError(f"text_config is {text_config!r:.80}; use an object")
-    inherited = ("dtype", "torch_dtype", "tie_word_embeddings")
-    return text_config | {name: fields[name] for name in inherited if fields.get(name) is not None}
+def _classes(family: Family, *, is_multimodal: bool) -> list[str]:
+    """Return the classes of transformers that a family's config may name as its architecture, the usual one first."""
+    stem = family.architecture.removesuffix("ForCausalLM").removesuffix(multimodal.ARCHITECTURE_SUFFIX)
+    if is_multimodal or family.architecture.endswith(multimodal.ARCHITECTURE_SUFFIX):
+        return [stem + multimodal.ARCHITECTURE_SUFFIX, f"{stem}Model"]
+    return [f"{stem}ForCausalLM", f"{stem}Model", f"{stem}TextModel"]
 
 
 def read_spec(fields: Mapping[str, Any], layers: int | None = None) -> ModelSpec:
     """Return the spec for the contents of a config.json. `layers` replaces its layer count, if given."""
     family = _find(fields.get("model_type"))
     is_multimodal = fields["model_type"] != family.model_type
-    text_fields = _text_part(fields) if is_multimodal else fields
+    text_fields = multimodal.text_fields(fields) if is_multimodal else fields
     layer_count = {"num_hidden_layers": layers} if layers else {}
     config = Config({**family.defaults, **text_fields, **layer_count}, handled=family.handles)
-    suffixes = ("ForConditionalGeneration", "Model") if is_multimodal else ("ForCausalLM", "Model", "TextModel")
-    classes = [family.architecture.removesuffix("ForCausalLM") + suffix for suffix in suffixes]
+    classes = _classes(family, is_multimodal=is_multimodal)
     for architecture in fields.get("architectures") or ():
         if str(architecture).lower() not in map(str.lower, classes):
             raise InputError(f"architecture {architecture!r} is not supported; use {classes[0]}")
-    return require_part("what the family read", family.read(config), ModelSpec)
+    spec = require_part("what the family read", family.read(config), ModelSpec)
+    # transformers may keep the multimodal model's names when it saves the text part alone.
+    return multimodal.as_text_part(spec) if family.text_part_of else spec
 
 
 def with_layers(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:

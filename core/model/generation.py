@@ -57,6 +57,8 @@ class GenerationDefaults:
         generation_config = source.json("generation_config.json")
         fields = config if generation_config is None else generation_config
         eos = fields.get("eos_token_id", config.get("eos_token_id"))
+        if eos is None and isinstance(text_config := config.get("text_config"), dict):
+            eos = text_config.get("eos_token_id")
         candidates = eos if isinstance(eos, list) else [eos]
         end_tokens = tuple(token for token in candidates if isinstance(token, int))
         settings = {name: fields[name] for name in ("do_sample", *_ALWAYS, *_WHEN_SAMPLING) if name in fields}

@@ -18,7 +18,12 @@ from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training.packs import Pack
 
 GENERATION_CONFIG = "generation_config.json"
-_COPIED_FILES = (GENERATION_CONFIG, "preprocessor_config.json", "processor_config.json")
+_COPIED_FILES = (
+    GENERATION_CONFIG,
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
 
 
 def model_type_of(checkpoint: Checkpoint) -> str:

@@ -13,9 +13,10 @@ import numpy as np
 
 from samesum.core.adapters.peft_export import PeftExport
 from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
+from samesum.core.model import multimodal
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.families import mixtral
-from samesum.core.model.names import our_name
+from samesum.core.model.names import apply_renamings, our_name
 from samesum.core.model.storage import STORED_AS, stored_tensors
 from samesum.core.model.tensors import EMBEDDING, Shape, tensor_shapes
 from samesum.core.model.tied_head import with_head
@@ -71,6 +72,8 @@ def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[st
         saved_as = name
         for pattern, replacement in renamings:
             saved_as = saved_as.replace(replacement, pattern.replace("\\", ""))
+        if checkpoint.fields.get("text_config"):
+            saved_as = apply_renamings(saved_as, multimodal.IN_MODEL)
         yield saved_as, Entry(shape, [name])
 
 

@@ -65,7 +65,6 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
     """Return transformers' model in eval mode. It reads the files by itself, so a fault of our reader shows too."""
     spec = checkpoint.spec
     fields = checkpoint.fields
-    auto_model = transformers.AutoModelForCausalLM
     if fields and fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no model_type {fields['model_type']!r}")
     attention = "eager" if any(block.attention.sinks for block in spec.block_counts) else "sdpa"
@@ -75,6 +74,8 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
             config = transformers.AutoConfig.for_model(**with_layers(fields, spec)) if fields else preset_config(spec)
         except (StrictDataclassError, ValueError) as error:
             raise InputError(f"transformers refuses the config: {' '.join(str(error).split())}") from None
+        is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto_model = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
         if checkpoint.files:
             return auto_model.from_pretrained(checkpoint.folder, config=config, use_safetensors=True, **options).eval()
         return _with_dummy_weights(auto_model.from_config(config, **options), checkpoint).eval()

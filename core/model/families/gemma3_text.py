@@ -8,11 +8,6 @@ from samesum.core.model.config import Config, context_length
 from samesum.core.model.family import Family
 from samesum.core.model.spec import GELU_TANH, ActivationSpec, BlockSpec, ModelSpec
 
-RENAMINGS = (
-    (r"^language_model\.(?=lm_head\.)", ""),
-    (r"^(model\.)?language_model\.(model\.)?", "model."),
-)
-
 
 def _ropes(config: Config) -> list[Any]:
     """Return the RoPE parameters of the layers without a window, and of those with one."""
@@ -58,8 +53,6 @@ def read(config: Config) -> ModelSpec:
         embedding_scale=math.sqrt(config.count("hidden_size")),
         rounds_embedding_scale=True,
         logit_cap=config.fields.get("final_logit_softcapping"),
-        renamings=RENAMINGS,
-        ignored=r"(model\.)?(vision_tower|multi_modal_projector)\.",
     )
 
 

@@ -152,7 +152,9 @@ def _wrapper_fault(wrapper: nn.Module, is_called: bool) -> str | None:
 def require_modules(model: Any) -> None:
     """Raise `InputError` for the first module of the decoder or the head that the patch cannot take."""
     decoder = unwrapped(decoder_of(model))
-    known_sources = (_class_of(model).__module__, "transformers.activations")
+    known_sources: tuple[str, ...] = (_class_of(model).__module__, "transformers.activations")
+    if (decoder_source := _class_of(decoder).__module__).startswith("transformers.models."):
+        known_sources += (decoder_source,)  # a multimodal model may take its decoder from another family
 
     def visit(path: str, module: nn.Module, is_called: bool) -> None:
         module = unwrapped(module)
