@@ -20,6 +20,7 @@ from samesum.core.model.names import under_our_names
 from samesum.core.model.presets import CONFIGS, PRESETS, preset
 from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source, is_hub_name, on_hub
 from samesum.core.model.spec import ModelSpec, require_layer_count
+from samesum.core.model.spec.token_mixers.gated_delta import NEVER_QUANTIZED
 from samesum.core.model.spec.token_mixers.latent import ABSORBED
 from samesum.core.model.storage import FLOATS, STORED_E4M3, Stored, require_tensor, stored_tensors
 from samesum.core.model.tensors import (
@@ -124,6 +125,8 @@ class Checkpoint:
 
     def scheme(self, projection: str) -> str | None:
         """Return a projection's FP8 scheme, or None. An FP8 checkpoint may leave some projections unquantised."""
+        if projection.endswith(NEVER_QUANTIZED):
+            return None
         return self.spec.quantization if not self.weight_scales or projection in self.weight_scales else None
 
     @property

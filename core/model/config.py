@@ -6,7 +6,15 @@ from itertools import cycle, islice
 from typing import Any
 
 from samesum.core.errors import InputError, require_choice, require_positive, require_positive_number
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec, require_layer_count
+from samesum.core.model.spec import (
+    AttentionSpec,
+    BlockSpec,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    MlpSpec,
+    ModelSpec,
+    require_layer_count,
+)
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling, yarn_magnitude
 
@@ -181,7 +189,9 @@ class Config:
         """Return the spec of an MLP whose width is `intermediate_size`."""
         return replace(MlpSpec(width=self.count("intermediate_size"), bias=bias), **changes)
 
-    def block(self, attention: AttentionSpec, mixer: MlpSpec | ExpertsSpec, **changes: Any) -> BlockSpec:
+    def block(
+        self, attention: AttentionSpec | GatedDeltaSpec, mixer: MlpSpec | ExpertsSpec, **changes: Any
+    ) -> BlockSpec:
         """Return the spec of a block of this token mixer and feed-forward part, with the config's norm epsilon."""
         return replace(BlockSpec(attention=attention, mixer=mixer, norm_eps=self.norm_eps), **changes)
 

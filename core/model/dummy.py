@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from samesum.core.model.spec.token_mixers.gated_delta import DECAY_RATES
 from samesum.core.model.tensors import EMBEDDING, Shape
 from samesum.core.numerics.constants import fp32
 from samesum.core.numerics.formats import next_power_of_two
@@ -31,7 +32,11 @@ def dummy_pool(seed: int, name: str, shape: Shape, dtype: np.dtype) -> tuple[np.
 
 
 def dummy_tensor(seed: int, name: str, shape: Shape, dtype: np.dtype, index: tuple[slice, ...]) -> np.ndarray:
-    """Return the slice `index` of a dummy vector or matrix."""
+    """Return the slice `index` of a dummy vector, matrix, or convolution of [channels 1 taps]."""
+    if len(shape) == 3:
+        return dummy_tensor(seed, name, (shape[0], shape[2]), dtype, (slice(None),))[:, None][index]
+    if name.endswith(DECAY_RATES):  # some heads forget within a few tokens, and some within hundreds
+        return (1.5 * bell_curve(seed, name, shape[0]) - 3).astype(np.float32).astype(dtype)[index]
     if len(shape) == 1:
         values = 0.1 * bell_curve(seed, name, shape[0]) + (0 if name.endswith("bias") else 1)
         return values.astype(np.float32).astype(dtype)[index]

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from samesum.core.model.family import read_spec
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, GatedDeltaSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.fp8 import BLOCKWISE
 from samesum.core.numerics.rope import Llama3Scaling, Rope
 
@@ -20,6 +20,14 @@ def _tiny(feed_forward: MlpSpec | ExpertsSpec) -> ModelSpec:
     """Return a small model with awkward sizes: no leaf is empty, and nothing divides by 8 ranks or fills a tile."""
     block = BlockSpec(attention=AttentionSpec(heads=18, kv_heads=6, head_size=64), mixer=feed_forward)
     return ModelSpec(blocks=(block,) * 2, width=160, vocabulary=1003, context=4096)
+
+
+def _tiny_hybrid() -> ModelSpec:
+    """Return a small model with attention between two gated delta layers, and sizes as awkward as `_tiny`'s."""
+    mlp = MlpSpec(width=272)
+    delta = BlockSpec(attention=GatedDeltaSpec(heads=18, key_heads=6, key_size=40, value_size=32), mixer=mlp)
+    attention = BlockSpec(attention=AttentionSpec(heads=10, kv_heads=2, head_size=64), mixer=mlp)
+    return ModelSpec(blocks=(delta, attention, delta), width=160, vocabulary=1003, context=4096)
 
 
 def _qwen3_30b() -> ModelSpec:
@@ -59,6 +67,7 @@ CONFIGS = {
 PRESETS = {
     "tiny": _tiny(MlpSpec(width=1104)),
     "tiny-moe": _tiny(ExpertsSpec(count=19, chosen=5, width=144)),
+    "tiny-hybrid": _tiny_hybrid(),
     "llama-3.1-8b": _llama_3(layers=32, width=4096, heads=32, mlp_width=14336),
     "llama-3.3-70b": _llama_3(layers=80, width=8192, heads=64, mlp_width=28672),
     "qwen3-30b-a3b": _qwen3_30b(),
@@ -78,7 +87,7 @@ def config_of(spec: ModelSpec) -> dict[str, Any]:
 
     A dense preset is described as Llama, one with experts as Mixtral, and one that also norms each head as Qwen3-MoE.
     """
-    attention = spec.blocks[0].attention
+    attention = spec.attentions[0]
     feed_forward = spec.blocks[0].mixer
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": attention.rope.theta}
     if attention.rope.scaling:

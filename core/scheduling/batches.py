@@ -12,9 +12,10 @@ from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.scheduling.sampling import GREEDY
-from samesum.core.scheduling.steps import Chunk, pages_for
+from samesum.core.scheduling.steps import NO_SLOT, Chunk, pages_for
 
 PADDING_TOKEN = 0
+_NO_STATES = np.zeros((0, 4), np.int32)
 
 
 class BatchArrays(NamedTuple):
@@ -25,9 +26,10 @@ class BatchArrays(NamedTuple):
     slots: np.ndarray  # negative in a padded row, so it writes to no cache and goes to no expert
     extents: np.ndarray  # [sequences 3]: its first row, its number of rows, and its length with them
     pages: np.ndarray
-    window_slots: np.ndarray  # these three are empty unless they are asked for
+    window_slots: np.ndarray  # these four are empty unless they are asked for
     window_pages: np.ndarray
     adapter_slots: np.ndarray  # int32, for each row
+    state_slots: np.ndarray  # int32 [sequences 4]: see `_state_table`
 
 
 class Targets(NamedTuple):
@@ -97,7 +99,7 @@ def split_chunks(chunks: Sequence[Chunk], rows: int) -> tuple[list[Chunk], list[
         if cut:
             first.append(replace(chunk, tokens=chunk.tokens[:cut]) if overflows else chunk)
         if overflows:
-            second.append(replace(chunk, start=chunk.start + cut, tokens=chunk.tokens[cut:]) if cut else chunk)
+            second.append(chunk.after(cut) if cut else chunk)
     return first, second
 
 
@@ -109,6 +111,7 @@ def batch_arrays(
     padding_apart: bool,
     windows: bool = False,
     adapters: bool = False,
+    states: bool = False,
 ) -> BatchArrays:
     """Lay the chunks out as arrays of `rows` rows, with room for `page_count` pages for each sequence.
 
@@ -155,7 +158,21 @@ def batch_arrays(
     adapter_slots = np.full(rows if adapters else 0, NO_ADAPTER, np.int32)
     if adapters:
         adapter_slots[:real_rows] = np.array([chunk.adapter for chunk in chunks], np.int32)[sequence_of_row]
-    return BatchArrays(tokens, positions, slots, extents, pages, window_slots, window_pages, adapter_slots)
+    state_slots = _state_table(chunks, len(row_counts)) if states else _NO_STATES
+    return BatchArrays(tokens, positions, slots, extents, pages, window_slots, window_pages, adapter_slots, state_slots)
+
+
+def _state_table(chunks: Sequence[Chunk], sequences: int) -> np.ndarray:
+    """Return each sequence's source, target and snapshot slots, and after how many of its rows the snapshot is taken.
+
+    That count is 0 if there is no snapshot. Padding has no slots, so it starts from zeros and saves nothing.
+    """
+    table = np.full((sequences, 4), NO_SLOT, np.int32)
+    if chunks:
+        table[: len(chunks)] = [chunk.state_slots for chunk in chunks]
+        table[: len(chunks), 3] -= np.array([chunk.start for chunk in chunks], np.int32)
+    table[table[:, 2] == NO_SLOT, 3] = 0
+    return table
 
 
 def whole_sequences(lengths: Sequence[int]) -> BatchArrays:

@@ -6,6 +6,7 @@ from samesum.core.errors import InputError
 from samesum.core.model.shards import Shard
 from samesum.core.model.spec import BlockSpec, CacheForm, ExpertsSpec, ModelSpec
 from samesum.core.model.tensors import PROJECTION, parameter_count
+from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.settings.settings import Settings
 
@@ -28,14 +29,27 @@ def cache_bytes(spec: ModelSpec, dtype: str, shard: Shard, form: CacheForm | Non
     return columns * DTYPES[dtype].itemsize
 
 
+def state_bytes(spec: ModelSpec, dtype: str, shard: Shard) -> int:
+    """Return the bytes of one sequence's states on a shard, in all layers."""
+    itemsize = DTYPES[dtype].itemsize
+    return sum(count * block.token_mixer.state_bytes(shard, itemsize) for block, count in spec.block_counts.items())
+
+
+def page_bytes(spec: ModelSpec, dtype: str, shard: Shard, form: CacheForm) -> int:
+    """Return the bytes of one page of a pool on a shard, in all layers with this `form` of cache."""
+    if form == CacheForm.STATES:
+        return state_bytes(spec, dtype, shard)
+    return KEY_BLOCK * cache_bytes(spec, dtype, shard, form)
+
+
 def model_bytes(spec: ModelSpec, dtype: str, cached_tokens: int) -> int:
     """Return the bytes of the weights and the KV cache over all ranks of one replica.
 
-    It is a lower bound, because it leaves out activations and copied KV heads.
+    It is a lower bound, because it leaves out activations, copied KV heads, and all sequences' states but one's.
     """
     full_cache = cached_tokens * cache_bytes(spec, dtype, Shard(), CacheForm.TOKEN_PAGES)
     window_cache = min(cached_tokens, spec.widest_window) * cache_bytes(spec, dtype, Shard(), CacheForm.WINDOW_PAGES)
-    return _weight_bytes(spec, dtype) + full_cache + window_cache
+    return _weight_bytes(spec, dtype) + full_cache + window_cache + state_bytes(spec, dtype, Shard())
 
 
 def bytes_on_ranks(spec: ModelSpec, settings: Settings, cached_tokens: int) -> int:

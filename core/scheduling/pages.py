@@ -80,6 +80,15 @@ class Pages:
         if self._by_key.setdefault(key, page) == page:
             self._keys[page] = key
 
+    def forget(self, key: bytes) -> None:
+        """Empty the page that holds this key, if there is one and it is idle."""
+        page = self._by_key.get(key)
+        if page is not None and page in self._idle:
+            del self._idle[page]
+            del self._by_key[key]
+            del self._keys[page]
+            self._empty.append(page)
+
     def release(self, pages: Sequence[int]) -> None:
         """Remove a user from each of a sequence's pages.
 

@@ -8,6 +8,7 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from samesum.core.notes import tell
@@ -52,14 +53,14 @@ class Scheduler:
         self.kinds: list[CacheKind] = []
         self.unfinished: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._running: dict[int, Sequence] = {}  # the oldest first, and each older than all that wait
+        self._running: dict[int, Sequence] = {}  # in the order in which they started
         self._started: _StartedStep | None = None
         self._progress = 0  # tokens since the last step's news
 
     def reserve(self, size: CacheSize) -> None:
         """Grow the cache toward `size`, as far as the runner's memory allows."""
         capacity = max(min(self.runner.reserve(size), size.pages), self.pages.size)
-        self.kinds = self.kinds or cache_kinds(self.runner, self.pages)
+        self.kinds = self.kinds or cache_kinds(self.runner, self.pages, self._settings)
         for kind in self.kinds:
             kind.resize(self.runner, capacity)
 
@@ -172,11 +173,16 @@ class Scheduler:
 
         # Keep a page for each sequence that will need one, or a start would soon be undone by a preemption.
         spare = sum(sequence.will_grow for sequence in self._running.values())
-        while budget and self._waiting and len(self._running) < self._settings.max_num_seqs:
+        passed_over = 0  # they wait a step for a longer prefix, and keep their places
+        while budget and passed_over < min(len(self._waiting), self._settings.max_num_seqs - len(self._running)):
             if chunks and chunks[-1].stop < len(self.unfinished[chunks[-1].request].tokens):
-                break  # the cache had no room for the rest of that prompt
-            sequence = next(iter(self._waiting.values()))
-            if not self._admit(sequence, spare):
+                break  # the cache has cut that prompt short
+            sequence = next(islice(self._waiting.values(), passed_over, None))
+            prefix = self._wanted_prefix(sequence)
+            if any(kind.is_worth_waiting(sequence, prefix) for kind in self.kinds):
+                passed_over += 1
+                continue
+            if not self._admit(sequence, prefix, spare):
                 break
             tokens = self._grow(sequence, budget)
             chunks.append(self._next_chunk(sequence, tokens))
@@ -202,15 +208,29 @@ class Scheduler:
         self._waiting.move_to_end(youngest.id, last=False)
         self.counts["preemptions"] += 1
 
-    def _admit(self, sequence: Sequence, spare: int) -> bool:
-        """Start a waiting sequence after its longest cached prefix, if every kind of cache has room. Say if it did.
+    def _wanted_prefix(self, sequence: Sequence) -> list[bytes]:
+        """Return the keys of the pages that a waiting sequence may take from the cache."""
+        keys = sequence.extend_keys() if self._settings.shares_prefixes else []
+        return keys[: sequence.next_target // KEY_BLOCK]
+
+    def _cached_part(self, sequence: Sequence, prefix: list[bytes]) -> list[bytes]:
+        """Return the longest start of a prefix that every kind of cache has.
+
+        A kind may have a prefix and lack a shorter one, so those before a kind that shortens it are asked again.
+        """
+        for index, kind in enumerate(self.kinds):
+            longest = kind.longest_prefix(sequence, prefix)
+            if index and longest < len(prefix):
+                return self._cached_part(sequence, prefix[:longest]) if longest else []
+            prefix = prefix[:longest]
+        return prefix
+
+    def _admit(self, sequence: Sequence, prefix: list[bytes], spare: int) -> bool:
+        """Start a waiting sequence after what is cached of `prefix`, if every kind of cache has room. Say if it did.
 
         A row that has a target is computed even if its page is shared.
         """
-        keys = sequence.extend_keys() if self._settings.shares_prefixes else []
-        prefix = keys[: sequence.next_target // KEY_BLOCK]
-        for kind in self.kinds:
-            prefix = prefix[: kind.longest_prefix(sequence, prefix)]
+        prefix = self._cached_part(sequence, prefix)
         if not all(kind.can_admit(sequence, prefix, spare) for kind in self.kinds):
             return False
         for kind in self.kinds:

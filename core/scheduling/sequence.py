@@ -10,7 +10,7 @@ from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
 from samesum.core.scheduling.pages import extend_keys
 from samesum.core.scheduling.requests import Request, Result
-from samesum.core.scheduling.steps import Chunk, OtherPages, pages_for
+from samesum.core.scheduling.steps import Chunk, OtherPages, StateSlots, pages_for
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.stops import StopFinder
 
@@ -28,6 +28,7 @@ class Sequence:
 
         self.pages: tuple[int, ...] = ()
         self.other_pages: OtherPages = {}
+        self.state: StateSlots | None = None  # for its next chunk
         self.keys: list[bytes] = []  # of its full pages
         self.offered = 0  # how many of its full pages other sequences can find
 
@@ -75,7 +76,9 @@ class Sequence:
 
         draw = request.sampling.draw(stop) if request.sampling and wanted else None
         earlier = self.tokens[: stop - 1] if draw and draw.penalty != 1 else ()
-        return Chunk(start, tokens, targets, self.pages, draw, earlier, self.id, self.other_pages, self.slot)
+        return Chunk(
+            start, tokens, targets, self.pages, draw, earlier, self.id, self.other_pages, self.slot, self.state
+        )
 
     def stops_after(self, token: int, detokenizer: Detokenizer | None) -> bool:
         """Tell whether a new token ends the request. It must see each new token once, in order."""

@@ -16,6 +16,21 @@ MAX_STEP_TOKENS = 1 << 18  # whatever the settings allow
 
 OtherPages = Mapping[CacheForm, tuple[int, ...]]  # a sequence's pages in each `Pool`
 
+NO_SLOT = -1
+
+
+class StateSlots(NamedTuple):
+    """Where a chunk's recurrent state comes from, and where it is saved. A slot means the same in every such layer.
+
+    Within a step, no chunk reads or writes a slot that another chunk writes. Unlike keys and values, a state that is
+    updated in place changes again if its step is run again.
+    """
+
+    source: int = NO_SLOT  # has the state before the chunk's first token. With NO_SLOT that is zeros
+    target: int = NO_SLOT  # gets the state after its last token, and may be the source
+    snapshot: int = NO_SLOT  # also gets a state: that after the sequence's first `snapshot_at` tokens
+    snapshot_at: int = 0  # it counts only if it is above the chunk's start, and not above its stop
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -33,10 +48,29 @@ class Chunk:
     request: int = 0  # the id that the scheduler knows it by
     other_pages: OtherPages = field(default_factory=dict, hash=False)  # a kind that it lacks takes `pages`
     adapter: int = NO_ADAPTER  # the slot of the adapter that its rows run with
+    state: StateSlots | None = None  # see `state_slots`
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def state_slots(self) -> StateSlots:
+        """Return `state`, without a snapshot that lies outside the chunk.
+
+        If it has none, the sequence's slot has the number of its first page, and with no pages nothing is saved.
+        """
+        if self.state is None:
+            slot = self.pages[0] if self.pages else NO_SLOT
+            return StateSlots(slot if self.start else NO_SLOT, slot)
+        if self.state.snapshot == NO_SLOT or self.start < self.state.snapshot_at <= self.stop:
+            return self.state
+        return StateSlots(self.state.source, self.state.target)
+
+    def after(self, rows: int) -> "Chunk":
+        """Return the chunk without its first `rows` tokens, which run before it. Its targets stay as they are."""
+        state = self.state and self.state._replace(source=self.state.target)
+        return replace(self, start=self.start + rows, tokens=self.tokens[rows:], state=state)
 
     @property
     def outputs(self) -> int:
@@ -71,7 +105,7 @@ class CacheSize(NamedTuple):
 class Pool(NamedTuple):
     """The memory that a runner has reserved for a kind of cache other than the pages for every token.
 
-    Its pages are numbered apart, and need not hold a whole sequence.
+    Its pages are numbered apart, and need not hold a whole sequence. In a pool of states, a page is one slot.
     """
 
     pages: int

@@ -9,6 +9,7 @@ import numpy as np
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.spec.token_mixers.gated_delta import DECAY_RATES
 from samesum.core.model.tensors import ROUTER
 from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.training.packs import Pack
@@ -131,7 +132,9 @@ def _block_of(spec: ModelSpec, name: str) -> BlockSpec:
 
 
 def read_dtype(spec: ModelSpec, name: str, dtype: str) -> str:
-    """Return the dtype in which a model of `dtype` reads a tensor. Some of a router's tensors stay in float32."""
+    """Return the dtype in which a model of `dtype` reads a tensor. A_log and some of a router's stay in float32."""
+    if name.endswith(DECAY_RATES):
+        return "float32"
     if f".{ROUTER}." not in name:
         return dtype
     mixer = _block_of(spec, name).mixer

@@ -7,7 +7,7 @@ import psutil
 
 from samesum.core.adapters.adapter import padded_rank
 from samesum.core.errors import InputError
-from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, GatedDeltaSpec, ModelSpec
 from samesum.core.model.tensors import EMBEDDING, HEAD, block_shapes, parameter_count
 from samesum.core.model.tied_head import stored_name
 from samesum.core.numerics.constants import LEAVES
@@ -23,15 +23,26 @@ LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
 MOST_BYTES_KEPT_TWICE = 1 << 30  # a rank keeps sums of gradients up to this size as they were before a call, too
 
 
+def _kept_by_token_mixer(spec: AttentionSpec | GatedDeltaSpec) -> int:
+    """Count the values that all ranks keep of a token mixer for each token. One in fp32 counts twice.
+
+    Attention keeps Q, K and V before and after RoPE, and the heads' results. The gated delta rule keeps its
+    projections, their convolution, its fp32 deltas, and its results before and after the gated norm.
+    """
+    if isinstance(spec, GatedDeltaSpec):
+        key_heads = max(spec.key_heads, LEAVES)  # each leaf has a copy of a head that it shares
+        return 4 * key_heads * spec.key_size + 7 * spec.heads * spec.value_size
+    key_and_value_heads = 2 * max(spec.kv_heads, LEAVES)
+    return spec.head_size * (3 * spec.heads + 2 * key_and_value_heads)
+
+
 def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
     """Count the values that a rank keeps of a block for the backward pass, for each token.
 
-    These are the norms' results, Q, K and V before and after RoPE, the heads' results, and the mixer's.
+    These are the norms' results, and what the token mixer and the feed-forward part keep.
     """
-    attention = block.attention
     mixer = block.mixer
-    key_and_value_heads = 2 * max(attention.kv_heads, LEAVES)  # each leaf has a copy of a head that it shares
-    attention_columns = ceil_div(attention.head_size * (3 * attention.heads + 2 * key_and_value_heads), tp)
+    attention_columns = ceil_div(_kept_by_token_mixer(block.attention), tp)
     norm_columns = width * (2 + 2 * block.output_norms)
     columns = attention_columns + norm_columns
     if block.dense:

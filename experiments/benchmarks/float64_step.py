@@ -31,7 +31,7 @@ def float64_hidden(model: Any, caches: Sequence[Tensor], tokens: Tensor, keys: i
 
     The sequences have `keys` tokens each and fill `caches`. `tokens` [S T] are their last ones.
     """
-    spec = model.spec.blocks[0].attention
+    spec = model.spec.attentions[0]
     embedding = model.model.embed_tokens
     sequences, count = tokens.shape
     positions = torch.arange(keys - count, keys, dtype=torch.float64)

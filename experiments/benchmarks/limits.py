@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from samesum.core.model.checkpoint import open_checkpoint
-from samesum.core.model.spec import ModelSpec
+from samesum.core.model.spec import AttentionSpec, ModelSpec
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.orders import MIB
 from samesum.experiments.benchmarks.models import DECODE_KEYS, TURNS, last_tokens, runners
@@ -64,7 +64,8 @@ def layer_bytes(group: Group, model: str, scheme: str | None) -> Row:
 
 def _multiply_adds(spec: ModelSpec, tokens: int) -> int:
     """Count the multiply-adds of a prefill: its projections, its attention and one row of the head."""
-    attention = sum(block.attention.heads * block.attention.head_size for block in spec.blocks) * tokens * (tokens + 1)
+    layers = [block.attention for block in spec.blocks if isinstance(block.attention, AttentionSpec)]
+    attention = sum(layer.heads * layer.head_size for layer in layers) * tokens * (tokens + 1)
     return tokens * parameter_count(spec, "_proj.weight") + attention + spec.vocabulary * spec.width
 
 

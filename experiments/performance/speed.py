@@ -66,7 +66,7 @@ def plain_matmuls(kernel: str, spec: ModelSpec = PRESETS[MODEL], counts: Sequenc
 
 def attentions(spec: ModelSpec, lengths: Sequence[int], batches: Sequence[int]) -> Iterator[Benchmark]:
     """Yield attention in prefill at each length, and in decode at each batch on the shortest and the longest."""
-    row = partial(attention.attention, spec=spec.blocks[0].attention)
+    row = partial(attention.attention, spec=spec.attentions[0])
     for tokens in lengths:
         yield Benchmark(
             "attention-prefill", f"{tokens} tokens", 1, partial(row, sequences=1, tokens=tokens, keys=tokens)
@@ -117,7 +117,7 @@ def _fp8() -> Iterator[Benchmark]:
 
 def _families(window: int = 1024, lengths: Sequence[int] = (2048, 8192)) -> Iterator[Benchmark]:
     """Yield attention with a window on the 8B's heads, and latent attention on V2-Lite's."""
-    heads, latent = (PRESETS[name].blocks[0].attention for name in (MODEL, "deepseek-v2-lite"))
+    heads, latent = (PRESETS[name].attentions[0] for name in (MODEL, "deepseek-v2-lite"))
     row = partial(attention.window, spec=heads, tokens=lengths[-1], size=window)
     yield Benchmark("attention-window", f"{window} of {lengths[-1]} tokens", 1, row)
     for tokens in lengths:

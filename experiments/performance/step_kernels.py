@@ -182,6 +182,7 @@ def _prepare(group: Group, context: Context, case: Case) -> Timed:
         return _by_row(ops.add_norm, (x, residual), random(spec.width), spec.norm_eps)
     if op == "softmax":
         return _softmax(random(step.sequences, len(shard.vocabulary(spec.vocabulary))).float())
+    assert isinstance(block.attention, AttentionSpec)
     if op == "rope":
         return _rope(random, block.attention, shard, step)
     return _attention(random, block.attention, shard, step)

@@ -81,7 +81,7 @@ def _matmuls() -> Iterator[tuple[str, str, Subject]]:
 
 
 def _attentions() -> Iterator[tuple[str, str, Subject]]:
-    model_candidates = partial(attention.attention_candidates, spec=PRESETS[MODEL].blocks[0].attention)
+    model_candidates = partial(attention.attention_candidates, spec=PRESETS[MODEL].attentions[0])
     stages = {f"{count} stages": {"kernels.hopper.prefill.STAGES": count} for count in (2, 5)}
     candidates = partial(model_candidates, sequences=1, tokens=8192, keys=8192)
     yield "attention-prefill", "8192 tokens", Subject(1, candidates, TRITON_ATTENTION | stages)

@@ -67,7 +67,7 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
     fields = checkpoint.fields
     if fields and fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no model_type {fields['model_type']!r}")
-    attention = "eager" if any(block.attention.sinks for block in spec.block_counts) else "sdpa"
+    attention = "eager" if any(attention.sinks for attention in spec.attentions) else "sdpa"
     options = {"dtype": getattr(torch, dtype), "attn_implementation": attention, "trust_remote_code": False}
     with _quietly():
         try:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from samesum.core.diff.model_ops import ATTENTION_PROJECTIONS
 from samesum.core.diff.recordings import Activation
 from samesum.core.model.names import our_name
-from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.model.tensors import SHARED_EXPERT, layer_prefix, norm_names
 from samesum.torch_backend.arrays import to_numpy
 
@@ -52,7 +52,8 @@ class _Hooks(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_attention = function is torch.nn.functional.scaled_dot_product_attention
-        if is_attention and not (spec := self._spec.blocks[self._layer].attention).latent:  # we never expand a latent
+        spec = self._spec.blocks[self._layer].attention if is_attention else None
+        if isinstance(spec, AttentionSpec) and not spec.latent:  # we never expand a latent
             q, k = (x[0].transpose(0, 1) for x in args[:2])
             self.keep(self._layer, "rope_q", q)
             self.keep(self._layer, "rope_k", k[:, :: k.shape[1] // spec.kv_heads])

@@ -5,7 +5,7 @@ from typing import assert_never
 from torch import Tensor, nn
 
 from samesum.core.model.spec import BlockSpec, MlpSpec
-from samesum.core.model.spec.token_mixers import GroupedQueryMixer, LatentMixer
+from samesum.core.model.spec.token_mixers import GatedDeltaMixer, GroupedQueryMixer, LatentMixer
 from samesum.core.model.tensors import norm_names
 from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.batch import Batch
@@ -24,6 +24,8 @@ def token_mixer_layer(width: int, spec: BlockSpec, layout: Layout) -> Attention 
             return Attention(width, token_mixer.spec, output_scale=spec.residual_scale, layout=layout)
         case LatentMixer():
             return LatentAttention(width, token_mixer.spec, output_scale=spec.residual_scale, layout=layout)
+        case GatedDeltaMixer():
+            raise NotImplementedError("the gated delta layer")
     assert_never(token_mixer)
 
 

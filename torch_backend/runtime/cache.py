@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from samesum.core.model.spec import CacheForm
-from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.core.numerics.rope import rope_tables
-from samesum.core.scheduling.memory import cache_bytes, room_for_cache
+from samesum.core.scheduling.memory import page_bytes, room_for_cache
 from samesum.core.scheduling.steps import CacheSize, Pool, pages_for
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_torch
@@ -42,8 +41,9 @@ class Cache:
         layer_forms = [block.token_mixer.cache_form for block in spec.blocks]
         self._pools: dict[CacheForm, PoolSize] = {}
         for form in dict.fromkeys([CacheForm.TOKEN_PAGES, *layer_forms]):
-            page_bytes = KEY_BLOCK * cache_bytes(spec, settings.dtype, model.layout.shard, form)
-            self._pools[form] = POOL_SIZES[form](spec, settings, page_bytes)
+            self._pools[form] = POOL_SIZES[form](
+                spec, settings, page_bytes(spec, settings.dtype, model.layout.shard, form)
+            )
         self._token_pool = self._pools[CacheForm.TOKEN_PAGES]
         self._pool_by_layer = [self._pools[form] for form in layer_forms]
 
@@ -53,7 +53,7 @@ class Cache:
             most_pages = memory // max(pool.page_bytes, 1)
             self._layers.append(Growing(new_cache(block.self_attn, 0), most_pages))
 
-        self._attentions = {table_key(block.attention): block.attention for block in spec.block_counts}
+        self._attentions = {table_key(attention): attention for attention in spec.attentions}
         self._tables = {key: self._new_tables(attention.rope_size) for key, attention in self._attentions.items()}
 
     def _new_tables(self, rotary_dimensions: int) -> tuple[Growing, Growing]:

@@ -2,6 +2,7 @@
 
 from samesum.core.model.spec import CacheForm, ModelSpec
 from samesum.core.scheduling.demand import CACHE_TOKENS
+from samesum.core.scheduling.kinds.states import snapshot_slots
 from samesum.core.scheduling.kinds.window_pages import pages_in_window
 from samesum.core.scheduling.steps import CacheSize, pages_for
 from samesum.core.settings.settings import Settings
@@ -63,7 +64,20 @@ class WindowPoolSize(PoolSize):
         return min(wanted.pages, wanted.sequences * pages_in_window(self.reach) + step_pages)
 
 
+class StatePoolSize(PoolSize):
+    """The number of slots for recurrent states: one for each sequence that may run, and the store of snapshots."""
+
+    def least_pages(self, token_pages: int) -> int:
+        return 1
+
+    def pages_to_ask_for(self, wanted: CacheSize) -> int:
+        if not wanted.sequences:
+            return wanted.pages
+        return wanted.sequences + snapshot_slots(wanted.sequences, self._settings)
+
+
 POOL_SIZES: dict[CacheForm, type[PoolSize]] = {
     CacheForm.TOKEN_PAGES: TokenPoolSize,
     CacheForm.WINDOW_PAGES: WindowPoolSize,
+    CacheForm.STATES: StatePoolSize,
 }

@@ -54,6 +54,7 @@ class StepPreparer:
     ) -> None:
         self._vocabulary = spec.vocabulary
         self._has_windows = bool(spec.widest_window)
+        self._has_states = spec.has_states
         self._settings = settings
         self._ranged = ranged
         self._adapted = adapted
@@ -81,7 +82,13 @@ class StepPreparer:
             pages = self._page_count(chunks if graph else batch_chunks, graph=graph)
             batches.append(
                 batch_arrays(
-                    batch_chunks, rows, pages, padding_apart=graph, windows=self._has_windows, adapters=decision.adapted
+                    batch_chunks,
+                    rows,
+                    pages,
+                    padding_apart=graph,
+                    windows=self._has_windows,
+                    adapters=decision.adapted,
+                    states=self._has_states,
                 )
             )
 

@@ -40,8 +40,7 @@ NO_PLANS = StepPlans([], 0)
 def most_members(spec: ModelSpec, settings: Settings) -> int:
     """Return how many sequences fit a tile in every layer, on every rank."""
     rows = 1
-    for block in spec.block_counts:
-        attention = block.attention
+    for attention in spec.attentions:
         if attention.latent:  # a tile holds only the heads that the rank has
             rows = max(rows, *(len(settings.shard(spec, rank).heads(attention)) for rank in range(settings.tp)))
         else:
@@ -57,7 +56,7 @@ def can_share_reads(spec: ModelSpec, settings: Settings, card: Card | None) -> b
         return True
     if settings.dtype == "float32":  # without the tensor cores, a tile's arithmetic takes longer than the reads
         return False
-    latents = filter(None, (block.attention.latent for block in spec.block_counts))
+    latents = filter(None, (attention.latent for attention in spec.attentions))
     return all(can_plan_latents(card, latent.kv_rank, latent.rope_size) for latent in latents)
 
 

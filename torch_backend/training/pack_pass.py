@@ -103,7 +103,7 @@ class PackPass:
 
         values: Sequence[Any] = [
             tokens,
-            batch_of({block.attention for block in model.spec.block_counts}, pack.tree, device),
+            batch_of(model.spec.attentions, pack.tree, device),
         ]
         for index, stage in enumerate(stages):
             if index < frozen_stages:

@@ -14,8 +14,9 @@ from samesum.core.model.spec.feed_forward import (
     leaves_for,
     require_expert_ranks,
 )
+from samesum.core.model.spec.gated_delta import TAPS, GatedDeltaSpec
 from samesum.core.model.spec.model import MAX_LAYERS, BlockSpec, ModelSpec, Renamings, require_layer_count
-from samesum.core.model.spec.token_mixers import CacheForm, GroupedQueryMixer, LatentMixer, TokenMixer
+from samesum.core.model.spec.token_mixers import CacheForm, GatedDeltaMixer, GroupedQueryMixer, LatentMixer, TokenMixer
 
 __all__ = [
     "CLAMPED",
@@ -24,11 +25,14 @@ __all__ = [
     "MAX_LAYERS",
     "MAX_WIDTH",
     "SILU",
+    "TAPS",
     "ActivationSpec",
     "AttentionSpec",
     "BlockSpec",
     "CacheForm",
     "ExpertsSpec",
+    "GatedDeltaMixer",
+    "GatedDeltaSpec",
     "GroupedQueryMixer",
     "LatentMixer",
     "LatentSpec",

@@ -9,7 +9,8 @@ from samesum.core.errors import InputError, require_positive, require_positive_n
 from samesum.core.model.spec.attention import AttentionSpec
 from samesum.core.model.spec.checks import MAX_WIDTH, require_counts, require_part, round_scales
 from samesum.core.model.spec.feed_forward import ExpertsSpec, MlpSpec
-from samesum.core.model.spec.token_mixers import TokenMixer, token_mixer_of
+from samesum.core.model.spec.gated_delta import GatedDeltaSpec
+from samesum.core.model.spec.token_mixers import CacheForm, TokenMixer, token_mixer_of
 from samesum.core.numerics.constants import MAX_VOCABULARY
 from samesum.core.numerics.formats import DTYPES
 
@@ -30,7 +31,7 @@ class BlockSpec:
     """One layer: a token mixer, then a feed-forward part. Each reads an RMSNorm of the residual, and adds to it.
 
     Attributes:
-        attention: The token mixer, which is the first half of the layer.
+        attention: The token mixer, which is the first half of the layer: attention or a gated delta rule.
         mixer: The feed-forward part, which is the second half: an MLP or experts.
         norm_eps: The epsilon of the block's norms.
         residual_scale: The factor of each half's output.
@@ -38,7 +39,7 @@ class BlockSpec:
         norm_offset: A number that is added to the norms' weights, in fp32.
     """
 
-    attention: AttentionSpec
+    attention: AttentionSpec | GatedDeltaSpec
     mixer: MlpSpec | ExpertsSpec
     norm_eps: float = 1e-5
     residual_scale: float = 1.0
@@ -46,7 +47,7 @@ class BlockSpec:
     norm_offset: float = 0.0
 
     def __post_init__(self) -> None:
-        require_part("attention", self.attention, AttentionSpec)
+        require_part("attention", self.attention, AttentionSpec, GatedDeltaSpec)
         require_part("the mixer", self.mixer, MlpSpec, ExpertsSpec)
         require_positive_number("norm_eps", self.norm_eps)
         round_scales(self, "residual_scale")
@@ -133,6 +134,17 @@ class ModelSpec:
         for block, run in groupby(self.blocks):
             counts[block] += len(list(run))
         return counts
+
+    @property
+    def attentions(self) -> tuple[AttentionSpec, ...]:
+        """Return the distinct specs of the token mixers that are attention, in the order of the layers."""
+        specs = dict.fromkeys(block.attention for block in self.block_counts)
+        return tuple(spec for spec in specs if isinstance(spec, AttentionSpec))
+
+    @property
+    def has_states(self) -> bool:
+        """Say whether any layer keeps a state for each sequence."""
+        return any(block.token_mixer.cache_form == CacheForm.STATES for block in self.block_counts)
 
     @property
     def widest_window(self) -> int:

@@ -23,6 +23,10 @@ class CacheKind(Protocol):
     def longest_prefix(self, sequence: Sequence, prefix: list[bytes]) -> int:
         """Return the most pages of this prefix that a waiting sequence could skip, because they are cached."""
 
+    def is_worth_waiting(self, sequence: Sequence, prefix: list[bytes]) -> bool:
+        """Say whether a waiting sequence could skip more of this prefix once the step that is being chosen has run."""
+        return False
+
     def can_admit(self, sequence: Sequence, prefix: list[bytes], spare: int) -> bool:
         """Say whether a waiting sequence can start after this cached prefix, and leave `spare` pages available."""
 

@@ -13,7 +13,7 @@ import numpy as np
 from samesum.core.cost.work import expert_matmuls, kernels_of
 from samesum.core.model.kernels import Kernel, Projection, Step, matmul
 from samesum.core.model.shards import Shard
-from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec
 from samesum.core.model.tensors import parameter_count
 from samesum.core.settings.settings import Settings
 from samesum.experiments.benchmarks.whole_jobs.catalog import Job, Prompt
@@ -84,6 +84,7 @@ def _attention(block: BlockSpec, prompt: Prompt, *, decodes: bool) -> Work:
         pairs += (running * keys).sum()
         keys_read += (keys - answer_keys + running * answer_keys).sum()
     attention = block.attention
+    assert isinstance(attention, AttentionSpec)
     return Work(
         bytes=float(keys_read) * block.token_mixer.cached_columns(Shard()) * ITEMSIZE,
         flops=2 * float(pairs) * attention.heads * (attention.head_size + attention.value_size),

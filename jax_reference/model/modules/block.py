@@ -9,7 +9,7 @@ from jax import Array
 
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.spec import GroupedQueryMixer, LatentMixer, MlpSpec
+from samesum.core.model.spec import GatedDeltaMixer, GroupedQueryMixer, LatentMixer, MlpSpec
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
 from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
@@ -26,6 +26,8 @@ def _token_mixer_layer(checkpoint: Checkpoint, layer: int, dtype: str) -> Attent
             return Attention(checkpoint, layer, dtype, token_mixer)
         case LatentMixer():
             return LatentAttention(checkpoint, layer, dtype, token_mixer)
+        case GatedDeltaMixer():
+            raise NotImplementedError("the gated delta layer")
     assert_never(token_mixer)
 
 

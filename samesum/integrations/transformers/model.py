@@ -135,7 +135,7 @@ def _decoder(
     require_choice("dtype", dtype_name(x.dtype), DTYPES)
     states = [x if layers.scales_itself(decoder.embed_tokens) else layers.with_embedding_scale(x, spec)]
 
-    attention_specs = {block.attention for block in spec.block_counts}
+    attention_specs = spec.attentions
     batch = batch_of(attention_specs, tree or PrefixTree.unshared(sequences.lengths), x.device)
     layer_dtype = layer_dtype or LayerDtype()
     # In a tuple, FSDP would cast the RoPE tables.

@@ -15,6 +15,7 @@ class CacheForm(StrEnum):
 
     TOKEN_PAGES = "pages for every token"
     WINDOW_PAGES = "pages for a sliding window"
+    STATES = "a state for each sequence"
 
 
 class TokenMixerKind(ABC):
@@ -56,6 +57,10 @@ class TokenMixerKind(ABC):
     @abstractmethod
     def cached_columns(self, shard: Shard) -> int:
         """Return how many numbers a rank caches for each token."""
+
+    def state_bytes(self, shard: Shard, itemsize: int) -> int:
+        """Return the bytes that a rank keeps for each sequence, whatever its length. `itemsize` is the dtype's."""
+        return 0
 
     @abstractmethod
     def working_columns(self, tp: int) -> int:
