@@ -16,13 +16,16 @@ from jax import Array, lax
 
 from samesum.core.adapters.adapter import Adapter
 from samesum.core.model.spec import CLAMPED, GELU_TANH, ActivationSpec, AttentionSpec
+from samesum.core.model.spec.token_mixers.gated_delta import CONVOLVED_PARTS
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 from samesum.core.numerics.rope import frequencies
 from samesum.jax_reference.arrays import xp
 from samesum.jax_reference.ieee import float64_on_cpu
 from samesum.jax_reference.model.experts import best
+from samesum.jax_reference.model.float64_delta import plain_convolution, plain_rule, silu
 from samesum.jax_reference.model.low_rank import NO_TERMS, Terms, terms_of
 from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
+from samesum.jax_reference.model.modules.delta import GatedDelta
 from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.parameters import Skeleton, weights_of
@@ -180,6 +183,18 @@ def _attention(x: Any, layer: Attention | LatentAttention, positions: np.ndarray
     return _linear(rearrange(heads, "kv g t d -> t (kv g d)") * layer.scale, layer.out, adapter)
 
 
+def _gated_delta(x: Any, layer: GatedDelta, positions: np.ndarray, adapter: Terms) -> Any:
+    """Apply the gated delta layer to sequences that lie one after the other: [T D] -> [T D]."""
+    parts = layer.parts({name: _linear(x, projection, adapter) for name, projection in layer.projections.items()})
+    channels = xp.concatenate([parts[name] for name in CONVOLVED_PARTS], axis=1)
+    q, k, v = layer.convolved_heads(silu(plain_convolution(channels, _wide(layer.taps)[:, 0], positions)))
+    log_decay = -xp.exp(_wide(layer.a_log)) * xp.logaddexp(parts["a"] + _wide(layer.dt_bias), 0)
+    beta = (1 + xp.tanh(parts["b"] / 2)) / 2
+    out = plain_rule(q, k, v, beta, xp.exp(log_decay), positions)
+    heads = _norm(out, layer.norm, layer.spec.norm_eps, 0).reshape(len(x), -1) * silu(parts["z"])
+    return _linear(heads * layer.scale, layer.out, adapter)
+
+
 def _hidden(model: Transformer, sequences: Sequence[Any], adapter: Terms = NO_TERMS) -> Any:
     """Return the hidden states [T D] after the final norm, sequence after sequence."""
     tokens = xp.concatenate(sequences).astype(int)
@@ -190,6 +205,8 @@ def _hidden(model: Transformer, sequences: Sequence[Any], adapter: Terms = NO_TE
         normed = norm(x, block.norms[f"{stage}_norm"])
         if stage == "mlp":
             result = _mlp(normed, block.mlp, adapter)
+        elif isinstance(block.attention, GatedDelta):
+            result = _gated_delta(normed, block.attention, positions, adapter)
         else:
             result = _attention(normed, block.attention, positions, adapter)
         if block.spec.output_norms:

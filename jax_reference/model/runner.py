@@ -19,6 +19,7 @@ from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
 from samesum.jax_reference.model import layers, sampling, scores
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
+from samesum.jax_reference.model.delta_states import States
 from samesum.jax_reference.model.low_rank import Terms, terms_of
 from samesum.jax_reference.model.modules.adapters import Adapters
 from samesum.jax_reference.model.modules.run import Cache, Pass
@@ -27,7 +28,7 @@ LOGIT_ROWS = 128  # bounds the memory that the logits take
 
 
 class ReferenceRunner(StepByStep):
-    """Runs a model eagerly on the CPU, one step at a time, and holds its KV cache."""
+    """Runs a model eagerly on the CPU, one step at a time, and holds its KV cache and recurrent states."""
 
     rank: int = 0
     replica: int = 0
@@ -44,6 +45,7 @@ class ReferenceRunner(StepByStep):
         self._settings = settings
         self._report = report
         self._cache: Cache = {}
+        self._states: States = {}
         self._keep: Any = None
         self.counts: Counter[str] = Counter()
         self._largest_inputs: dict[str, float] | None = None
@@ -105,7 +107,7 @@ class ReferenceRunner(StepByStep):
         entropies = np.zeros((count, int(needs.entropy)), np.float32)
 
         with ieee.float64_on_cpu():
-            run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows)
+            run = Pass(chunks, self._settings, self._cache, self._largest_inputs, self._least_rows, states=self._states)
             run.keep = self._keep or run.keep
             run.adapters = Adapters.of_chunks(chunks, self.adapters)
             hidden = hidden_states(self.model, run, self._report)[targets.rows]

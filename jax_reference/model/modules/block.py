@@ -12,13 +12,14 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import GatedDeltaMixer, GroupedQueryMixer, LatentMixer, MlpSpec
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
+from samesum.jax_reference.model.modules.delta import GatedDelta
 from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import parameter
 
 
-def _token_mixer_layer(checkpoint: Checkpoint, layer: int, dtype: str) -> Attention | LatentAttention:
+def _token_mixer_layer(checkpoint: Checkpoint, layer: int, dtype: str) -> Attention | LatentAttention | GatedDelta:
     """Load a block's token mixer into the module for its kind."""
     token_mixer = checkpoint.spec.blocks[layer].token_mixer
     match token_mixer:
@@ -27,7 +28,7 @@ def _token_mixer_layer(checkpoint: Checkpoint, layer: int, dtype: str) -> Attent
         case LatentMixer():
             return LatentAttention(checkpoint, layer, dtype, token_mixer)
         case GatedDeltaMixer():
-            raise NotImplementedError("the gated delta layer")
+            return GatedDelta(checkpoint, layer, dtype, token_mixer)
     assert_never(token_mixer)
 
 

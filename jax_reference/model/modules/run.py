@@ -19,6 +19,7 @@ from samesum.core.training.prefix_tree import PrefixTree
 from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.attention import Rules, attention, by_branch, whole_attention
+from samesum.jax_reference.model.delta_states import States
 from samesum.jax_reference.model.low_rank import NO_TERMS, Terms
 from samesum.jax_reference.model.modules.adapters import Adapters
 from samesum.jax_reference.model.parameters import scan_modules
@@ -39,6 +40,7 @@ class Pass:
     least_rows: int = 16  # an eager pass pads its rows to at least this many
     keep: Callable[[int, str, Any], None] = lambda *_: None  # is called with each op's layer, name and result
     adapters: Adapters = field(default_factory=Adapters)
+    states: States = field(default_factory=dict)  # of the gated delta layers
 
     @classmethod
     def of_sequences(cls, lengths: Sequence[int], settings: Settings, adapter: Terms = NO_TERMS) -> "Pass":

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from samesum.core.model.kernels import Kernel, Projection, Step, matmul
 from samesum.core.model.shapes import Shape
 from samesum.core.model.shards import Cuts, Shard
@@ -13,6 +15,8 @@ from samesum.core.numerics.formats import ceil_div
 
 DELTA_MODULE = "linear_attn"
 DECAY_RATES = "A_log"  # stays in fp32, whatever the model's dtype
+CONVOLVED_PARTS = ("q", "k", "v")
+INPUT_PARTS = (*CONVOLVED_PARTS, "z", "b", "a")  # what the input projections give, in the order of a rank's columns
 NEVER_QUANTIZED = ("in_proj_b", "in_proj_a", "in_proj_ba")  # as in the published FP8 checkpoints
 
 
@@ -21,6 +25,13 @@ class RowBlock(NamedTuple):
 
     rows: range
     copied: int = 0  # how many of the first an earlier rank holds too
+
+
+class InputPart(NamedTuple):
+    """Where one of q, k, v, z, b and a lies in a whole input projection."""
+
+    projection: str
+    rows: np.ndarray  # int64, by head
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,12 @@ class GatedDeltaMixer(TokenMixerKind):
         "in_proj_qkvz": "in_proj_qkv",
         "out_proj": "out_proj",
     }
-    OPS: ClassVar[tuple[str, ...]] = ("delta_rule", "attention")
+    OPS: ClassVar[tuple[str, ...]] = (
+        *(f"delta_{part}" for part in INPUT_PARTS),
+        *(f"convolved_{part}" for part in CONVOLVED_PARTS),
+        "delta_rule",
+        "attention",
+    )
     PROJECTION_OPS: ClassVar[Mapping[str, str]] = {}
 
     def _key_rows(self, shard: Shard, first_row: int) -> RowBlock:
@@ -102,6 +118,20 @@ class GatedDeltaMixer(TokenMixerKind):
         b = value_blocks(0, size=1, stride=2 * group)
         a = value_blocks(group, size=1, stride=2 * group)
         return {"in_proj_qkvz": (*key_blocks(0), *key_blocks(spec.key_size), *values, *gates), "in_proj_ba": (*b, *a)}
+
+    def input_parts(self) -> dict[str, InputPart]:
+        """Return the projection and the rows that give each of `INPUT_PARTS` for all heads."""
+        spec = self.spec
+        all_keys = spec.key_heads * spec.key_size
+        all_values = spec.heads * spec.value_size
+        sizes = (all_keys, all_keys, all_values, all_values, spec.heads, spec.heads)
+        blocks = [(name, block.rows) for name, blocks in self.input_rows(Shard()).items() for block in blocks]
+        projection_of_column = np.repeat([name for name, _ in blocks], [len(rows) for _, rows in blocks])
+        row_of_column = np.concatenate([np.arange(rows.start, rows.stop) for _, rows in blocks])
+        return {
+            part: InputPart(str(projection_of_column[stop - size]), row_of_column[stop - size : stop])
+            for part, size, stop in zip(INPUT_PARTS, sizes, np.cumsum(sizes), strict=True)
+        }
 
     def channels(self, shard: Shard) -> int:
         """Return how many columns a rank's convolution has: its queries, keys and values."""
@@ -172,8 +202,8 @@ class GatedDeltaMixer(TokenMixerKind):
 
     @property
     def recorded_columns(self) -> int:
-        """Estimate the recorded values of a token from the width of its convolution."""
-        return len(self.OPS) * self.channels(Shard())
+        """Count a token's recorded values: q, k and v before and after the convolution, the gates, and two results."""
+        return 2 * self.channels(Shard()) + self.spec.heads * (3 * self.spec.value_size + 2)
 
     @property
     def part_without_backward(self) -> str | None:

@@ -1,0 +1,100 @@
+"""The gated delta layer, with its projections."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from samesum.core.model import tensors
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.shards import leaf_unit
+from samesum.core.model.spec import GatedDeltaMixer
+from samesum.core.model.spec.gated_delta import TAPS
+from samesum.core.model.spec.token_mixers.gated_delta import CONVOLVED_PARTS, DECAY_RATES, DELTA_MODULE
+from samesum.jax_reference.arrays import to_float64, xp
+from samesum.jax_reference.ieee import jitted_rounded
+from samesum.jax_reference.model import delta, layers
+from samesum.jax_reference.model.delta_states import CarriedStates
+from samesum.jax_reference.model.modules.linear import Linear
+from samesum.jax_reference.model.modules.run import Pass
+from samesum.jax_reference.model.parameters import parameter
+from samesum.jax_reference.staging import is_staging
+
+
+class GatedDelta(nnx.Module):
+    """The gated delta rule, after a causal convolution and before a gated norm."""
+
+    def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, token_mixer: GatedDeltaMixer) -> None:
+        self.token_mixer = token_mixer
+        self.spec = token_mixer.spec
+        self.scale = checkpoint.spec.blocks[layer].residual_scale
+        self.layer = layer
+        self.dtype = dtype
+        self.unit = leaf_unit(self.spec.value_size, checkpoint.spec.quantization)
+
+        prefix = f"{tensors.layer_prefix(layer)}{DELTA_MODULE}."
+        linear = partial(Linear, checkpoint, dtype=dtype, bias=False)
+        names = dict.fromkeys(part.projection for part in token_mixer.input_parts().values())
+        self.projections = nnx.Dict({name: linear(prefix + name) for name in names})
+        self.taps = parameter(checkpoint, f"{prefix}conv1d.weight", dtype)
+        self.a_log = parameter(checkpoint, prefix + DECAY_RATES, "float32")
+        self.dt_bias = parameter(checkpoint, f"{prefix}dt_bias", dtype)
+        self.norm = parameter(checkpoint, f"{prefix}norm.weight", dtype)
+        self.out = linear(f"{prefix}out_proj")
+
+    def parts(self, projected: Mapping[str, Any]) -> dict[str, Any]:
+        """Take q, k, v, z, b and a, each [T columns], from the results of the input projections, by name."""
+        parts = self.token_mixer.input_parts()
+        return {name: xp.asarray(projected[part.projection])[:, part.rows] for name, part in parts.items()}
+
+    def convolved_heads(self, convolved: Any) -> list[Any]:
+        """Cut the convolution's results [T C] into q and k [T key_heads K], and v [T heads V]."""
+        spec = self.spec
+        all_keys = spec.key_heads * spec.key_size
+        q, k, v = xp.split(xp.asarray(convolved), [all_keys, 2 * all_keys], axis=1)
+        return [
+            q.reshape(len(q), spec.key_heads, spec.key_size),
+            k.reshape(len(k), spec.key_heads, spec.key_size),
+            v.reshape(len(v), spec.heads, spec.value_size),
+        ]
+
+    def wide_taps(self) -> Array:
+        """Return the convolution's weight as [C taps], held in float64."""
+        return to_float64(xp.asarray(self.taps.get_value())[:, 0])
+
+    def rule_inputs(self, q: Any, k: Any, v: Any, b: Any, a: Any) -> delta.RuleInputs:
+        """Return what the recurrence reads, from the convolved heads and the gates' projections [T heads]."""
+        a_log = to_float64(self.a_log.get_value())
+        dt_bias = to_float64(self.dt_bias.get_value())
+        return delta.rule_inputs(q, k, v, b, a, a_log, dt_bias)
+
+    def __call__(self, x: Array | np.ndarray, run: Pass) -> Array:
+        """Project, run the recurrence and project back: [T D] -> [T D], summed over the ranks.
+
+        A traced program has whole paths, and no cache. An eager pass loads and saves each chunk's state.
+        """
+        keep = partial(run.keep, self.layer)
+        parts = self.parts({name: projection(x, run) for name, projection in self.projections.items()})
+        for name, part in parts.items():
+            keep(f"delta_{name}", part)
+
+        channels = xp.concatenate([parts[name] for name in CONVOLVED_PARTS], axis=1)
+        states = None if is_staging() else CarriedStates(run.chunks, run.states, self.layer, self.spec, channels)
+        windows = delta.tree_windows(channels, run.tree, TAPS) if states is None else states.windows()
+        q, k, v = self.convolved_heads(delta.convolution(windows, self.wide_taps(), self.dtype))
+        keep("convolved_q", q)
+        keep("convolved_k", k)
+        keep("convolved_v", v)
+
+        tokens = self.rule_inputs(q, k, v, parts["b"], parts["a"])
+        unrounded = delta.tree_rule(tokens, run.tree).out if states is None else states.advance(tokens)
+        out = jitted_rounded(unrounded, self.dtype)
+        keep("delta_rule", out)
+
+        heads = delta.gated_norm(out, parts["z"].reshape(out.shape), self.norm.get_value(), self.spec.norm_eps)
+        keep("attention", heads)
+        joined = layers.times(xp.asarray(heads).reshape(len(x), -1), self.scale, self.dtype)
+        return self.out.row_parallel(joined, self.unit, run)
