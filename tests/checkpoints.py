@@ -71,6 +71,26 @@ DEEPSEEK_V2 = {
     },
 }
 DEEPSEEK_V3 = DEEPSEEK_V2 | {"model_type": "deepseek_v3", "q_lora_rank": 40, "topk_method": "noaux_tc"}
+# Its first layer has a window, and its second has the experts.
+QWEN2_MOE = EXPERTS | {
+    "model_type": "qwen2_moe",
+    "shared_expert_intermediate_size": 260,
+    "decoder_sparse_step": 2,
+    "use_sliding_window": True,
+    "sliding_window": 6,
+}
+GLM = {
+    "model_type": "glm4_moe",
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "moe_intermediate_size": 40,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+}
 # The sizes of two published models.
 GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
 GEMMA_3_27B = {

@@ -193,10 +193,10 @@ class Rank:
             self._latent_attention(tokens)
             return
         q, cache, extents = self._heads(tokens)
-        qkv = self._empty(tokens, (q.shape[1] + 2 * cache.shape[2]) * spec.head_size)
-        angles = floats(tokens, spec.head_size // 2)
+        qkv = self._empty(tokens, q.shape[1] * spec.q_proj_size + 2 * cache.shape[2] * spec.head_size)
+        angles = floats(tokens, spec.rope_size // 2)
         head_norm = q[0, 0] if spec.qk_norm_eps else None
-        rope.rope(qkv, indices(tokens), indices(tokens), angles, angles, head_norm, head_norm, EPS, cache)
+        rope.rope(qkv, indices(tokens), indices(tokens), angles, angles, head_norm, head_norm, EPS, cache, spec.gated)
         attention.attention(
             q, cache, extents, extents, indices(1, 64, dtype=torch.int32), spec.heads_per_kv, 0, spec.score_scale,
             BITS_VERSION, spec.window, self._empty(q.shape[1]) if spec.sinks else None,
@@ -325,7 +325,7 @@ class Rank:
         grad_qkv = attention_backward.attention_backward(
             q, q, cache, q, sums, extents, borders, group, scale, BITS_VERSION, spec.window
         )
-        angles = floats(tokens, spec.head_size // 2)
+        angles = floats(tokens, spec.rope_size // 2)
         qkv, head_norm = (grad_qkv, q[0, 0]) if spec.qk_norm_eps else (None, None)
         rope_backward.rope_backward(grad_qkv, qkv, head_norm, head_norm, EPS, indices(tokens), angles, angles, heads)
 

@@ -26,6 +26,13 @@ WINDOWED = BlockSpec(
     output_norms=True,
     norm_offset=1,
 )
+# Attention and the shared expert each have 8 leaves that are not empty.
+GATED = replace(
+    DENSE,
+    attention=replace(ATTENTION, head_size=8, rotary_size=4, gated=True, qk_norm_offset=1),
+    mixer=ExpertsSpec(count=9, chosen=2, width=8, shared=MlpSpec(width=256), shared_gate=True),
+    norm_offset=1,
+)
 SPEC = ModelSpec(
     blocks=(DENSE,) * 2, width=16, vocabulary=150, context=64, tied_head=True, embedding_scale=3, logit_scale=0.5
 )

@@ -42,7 +42,7 @@ def routed_rows(settings: Settings, experts: ExpertsSpec, rows: int) -> float:
 
 
 def expert_matmuls(spec: ModelSpec, settings: Settings, experts: ExpertsSpec, rows: int) -> list[Kernel]:
-    """Return the matmuls of a rank's router and experts, with tokens routed evenly and at random.
+    """Return the matmuls of a rank's router, any shared gate and the experts, with tokens routed evenly and at random.
 
     Only an expert that gets a token is read.
     """
@@ -51,8 +51,10 @@ def expert_matmuls(spec: ModelSpec, settings: Settings, experts: ExpertsSpec, ro
     experts_read = local_experts * (1 - (1 - experts.chosen / experts.count) ** tokens)
     expert_rows = routed_rows(settings, experts, rows)
     shapes = Projection(2 * experts.width, spec.width), Projection(spec.width, experts.width)
+    shared_gate = [matmul(rows, Projection(1, spec.width), fp8=False)] if experts.shared_gate else []
     return [
         matmul(rows, Projection(experts.count, spec.width), fp8=False),
+        *shared_gate,
         *(matmul(expert_rows, shape, fp8=bool(spec.quantization), weights=experts_read) for shape in shapes),
     ]
 

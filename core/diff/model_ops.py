@@ -41,7 +41,7 @@ OPS = (
     "embedding_partial",
     "embedding_sum",
     *_stage("attention", *_token_mixer_ops(), *_quantized("heads")),
-    *_stage("mlp", "router", "routes", *_EXPERT_OPS, *_sum("routed"), *_MLP_OPS, *_sum("shared")),
+    *_stage("mlp", "router", "routes", *_EXPERT_OPS, *_sum("routed"), *_MLP_OPS, *_sum("shared"), "shared_gate"),
     "final_residual",
     "final_norm",
     "logits",

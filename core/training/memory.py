@@ -49,6 +49,8 @@ def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
         columns += 3 * ceil_div(block.dense.width, tp)
     if isinstance(mixer, ExpertsSpec):  # a rank has room for every choice of every token
         columns += min(mixer.chosen, ceil_div(mixer.count, tp)) * (2 * mixer.width + width)
+        if mixer.shared_gate:  # the gate's gradient reads the shared expert's result
+            columns += width
     return columns
 
 
@@ -59,7 +61,7 @@ def _adapter_columns(block: BlockSpec, tp: int, rank: int) -> int:
     if block.dense:
         projections += 2 + leaves
     if isinstance(block.mixer, ExpertsSpec):
-        projections += 1 + 3 * block.mixer.chosen
+        projections += 1 + block.mixer.shared_gate + 3 * block.mixer.chosen
     return projections * padded_rank(rank)
 
 

@@ -49,6 +49,11 @@ def _softmax(x: Any, mask: Any) -> Any:
     return terms / terms.sum(axis=-1, keepdims=True)
 
 
+def _sigmoid(x: Any) -> Any:
+    """Return 1 / (1 + e^-x). It is written with tanh, which cannot overflow."""
+    return (1 + xp.tanh(x / 2)) / 2
+
+
 def _adapter_term(x: Any, name: str, adapter: Terms) -> Any:
     """Return what an adapter adds to the projection `name` of x."""
     if name not in adapter:
@@ -89,7 +94,7 @@ def _routes(x: Any, mixture: Mixture, adapter: Terms) -> Any:
     logits = x @ _wide(mixture.router).T + bias + _adapter_term(x, mixture.router_name, adapter)
     scores = logits
     if mixture.selection_bias is not None:
-        sigmoids = (1 + xp.tanh(logits / 2)) / 2
+        sigmoids = _sigmoid(logits)
         scores = sigmoids + _wide(mixture.selection_bias)
     if router.groups > 1:
         counted = 2 if router.sigmoid else 1  # a group's score is the sum of so many of its best
@@ -110,6 +115,8 @@ def _mlp(x: Any, mlp: Mlp | Mixture, adapter: Terms) -> Any:
         return _linear(hidden * mlp.scale, mlp.down, adapter)
     weights = mlp.scale * _routes(x, mlp, adapter)
     shared = 0 if mlp.shared is None else _mlp(x, mlp.shared, adapter)
+    if mlp.shared_gate is not None:
+        shared = shared * _sigmoid(x @ _wide(mlp.shared_gate).T + _adapter_term(x, mlp.shared_gate_name, adapter))
     routed = sum(weights[:, index, None] * _mlp(x, expert, adapter) for index, expert in enumerate(mlp.experts))
     return routed + shared
 
@@ -122,7 +129,8 @@ def _norm(x: Any, weight: nnx.Param | None, eps: float | None, offset: float) ->
 
 
 def _rope(x: Any, spec: AttentionSpec, positions: np.ndarray) -> Any:
-    """Apply RoPE to x [... T d], which holds only rotary dimensions."""
+    """Apply RoPE to x [... T d], whose first dimensions are the rotary ones."""
+    x, unrotated = xp.split(x, [spec.rope_size], axis=-1)
     angles = np.outer(positions, frequencies(spec.rope, spec.rope_size).astype(np.float64))
     cos = np.cos(angles) * spec.rope.magnitude
     sin = np.sin(angles) * spec.rope.magnitude
@@ -130,7 +138,7 @@ def _rope(x: Any, spec: AttentionSpec, positions: np.ndarray) -> Any:
         low, high = x[..., 0::2], x[..., 1::2]
     else:
         low, high = xp.split(x, 2, axis=-1)
-    return xp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    return xp.concatenate([low * cos - high * sin, high * cos + low * sin, unrotated], axis=-1)
 
 
 def _latent_dots(x: Any, layer: LatentAttention, positions: np.ndarray, adapter: Terms) -> tuple[Any, Any]:
@@ -156,7 +164,7 @@ def _dots(x: Any, layer: Attention, positions: np.ndarray, adapter: Terms) -> tu
     """Return the dot products of the queries and keys [kv g T T], and the values [kv 1 T d]."""
     spec = layer.spec
     split_heads = partial(rearrange, pattern="t (kv g d) -> kv g t d", kv=spec.kv_heads, d=spec.head_size)
-    q = split_heads(_linear(x, layer.q, adapter))
+    q = split_heads(_linear(x, layer.q, adapter), d=spec.q_proj_size)[..., : spec.head_size]
     k = split_heads(_linear(x, layer.k, adapter))
     v = split_heads(_linear(x, layer.v, adapter))
     q = _rope(_norm(q, layer.q_norm, spec.qk_norm_eps, spec.qk_norm_offset), spec, positions)
@@ -180,6 +188,11 @@ def _attention(x: Any, layer: Attention | LatentAttention, positions: np.ndarray
         scores = xp.concatenate([scores, sinks], -1)
         visible = np.pad(visible, ((0, 0), (0, 1)), constant_values=True)
     heads = _softmax(scores, visible)[..., : len(rows)] @ v
+    if spec.gated:
+        projected_q = rearrange(
+            _linear(x, layer.q, adapter), "t (kv g d) -> kv g t d", kv=spec.kv_heads, d=spec.q_proj_size
+        )
+        heads = heads * _sigmoid(projected_q[..., spec.head_size :])
     return _linear(rearrange(heads, "kv g t d -> t (kv g d)") * layer.scale, layer.out, adapter)
 
 

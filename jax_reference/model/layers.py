@@ -121,11 +121,12 @@ def add_norm(x: Array, residual: Array, weight: Array, eps: float, offset: float
 
 @partial(jax.jit, static_argnames="dtype")
 def rope(x: Array, cos: Array, sin: Array, dtype: str) -> Array:
-    """Rotate the pairs (i, i + d/2) of x [T heads d] by the angles whose cosines and sines are [T d/2]."""
-    low, high = jnp.split(x, 2, axis=-1)
+    """Rotate the pairs (i, i + r/2) of the first r columns of x [T heads d]. The cosines and sines are [T r/2]."""
+    half = cos.shape[1]
+    low, high, unrotated = jnp.split(x, [half, 2 * half], axis=-1)
     cos, sin = ieee.widen(cos)[:, None], ieee.widen(sin)[:, None]
     rotated = [sub(mul(low, cos), mul(high, sin)), add(mul(high, cos), mul(low, sin))]
-    return rounded(jnp.concatenate(rotated, axis=-1), dtype)
+    return rounded(jnp.concatenate([*rotated, unrotated], axis=-1), dtype)
 
 
 @partial(jax.jit, static_argnames="dtype")

@@ -13,18 +13,20 @@ from samesum.core.diff.model_ops import ATTENTION_PROJECTIONS
 from samesum.core.diff.recordings import Activation
 from samesum.core.model.names import our_name
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec
-from samesum.core.model.tensors import SHARED_EXPERT, layer_prefix, norm_names
+from samesum.core.model.tensors import GATED_SHARED_EXPERT, SHARED_EXPERT, SHARED_GATE, layer_prefix, norm_names
 from samesum.torch_backend.arrays import to_numpy
 
+_SHARED_EXPERTS = (SHARED_EXPERT, GATED_SHARED_EXPERT)
 # By a block's module: the op that gave its input, and the one that it computes.
 _BLOCK_OPS = {
     **{f"self_attn.{name}": (None, op) for name, op in ATTENTION_PROJECTIONS.items()},
     "self_attn.q_a_layernorm": (None, "q_latent_norm"),
     "self_attn.o_proj": ("attention", "attention_sum"),
     "mlp.gate": (None, "router"),
-    **{f"{mlp}.{op}_proj": (None, op) for mlp in ("mlp", SHARED_EXPERT) for op in ("gate", "up")},
+    **{f"{mlp}.{op}_proj": (None, op) for mlp in ("mlp", *_SHARED_EXPERTS) for op in ("gate", "up")},
     "mlp.down_proj": ("swiglu", None),
-    f"{SHARED_EXPERT}.down_proj": ("swiglu", "shared_sum"),
+    **{f"{mlp}.down_proj": ("swiglu", "shared_sum") for mlp in _SHARED_EXPERTS},
+    SHARED_GATE: (None, "shared_gate"),
     "mlp": (None, "mlp_sum"),
 }
 
@@ -32,7 +34,10 @@ _BLOCK_OPS = {
 def _ops(block: BlockSpec) -> dict[str, tuple[str | None, str | None]]:
     """Return, for each module of a block, the op that gave its input and the op that it computes."""
     residuals = {"attention_norm": "attention_residual", "mlp_norm": "mlp_residual"}
-    return {**_BLOCK_OPS, **{name: (residuals.get(op), op) for op, name in norm_names(block).items()}}
+    ops = {**_BLOCK_OPS, **{name: (residuals.get(op), op) for op, name in norm_names(block).items()}}
+    if isinstance(block.attention, AttentionSpec) and block.attention.gated:
+        ops["self_attn.o_proj"] = ("gated_attention", "attention_sum")
+    return ops
 
 
 class _Hooks(TorchFunctionMode):
@@ -69,6 +74,8 @@ class _Hooks(TorchFunctionMode):
             self.keep(layer, input_op, inputs[0])
         if op == "router":
             self._keep_router(layer, results)
+        elif op == "shared_gate":  # ours stay in float32
+            self.keep(layer, op, results[0].float())
         elif op in ("attention_sum", "mlp_sum"):  # ours hold the residual's multiplier
             self.keep(layer, op, results[0] * self._spec.blocks[layer].residual_scale)
         elif op:

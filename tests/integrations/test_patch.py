@@ -19,7 +19,7 @@ from samesum.experiments.examples import grpo
 from samesum.jax_reference import Transformer
 from samesum.testing import assert_same_bits
 from samesum.torch_backend.nn import CausalLM
-from tests.checkpoints import DEEPSEEK_V2, EXPERTS, GEMMA, GPT_OSS, random_model
+from tests.checkpoints import DEEPSEEK_V2, EXPERTS, GEMMA, GLM, GPT_OSS, QWEN2_MOE, random_model
 
 patch, unpatch, logprobs = (getattr(integrations.transformers, name) for name in ("patch", "unpatch", "logprobs"))
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
@@ -35,6 +35,8 @@ FAMILIES = {
     "granitemoe": SPARSE
     | {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 6.0, "attention_bias": True},
     "gemma3_text": GEMMA,
+    "qwen2_moe": QWEN2_MOE,
+    "glm4_moe": GLM,
 }
 SEQUENCES = [[5, 17, 200, 0, 3, 9, 9, 4, 1, 8, 150], [7], [8, 2, 8, 2]]
 

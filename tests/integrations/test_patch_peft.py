@@ -8,7 +8,7 @@ import torch
 
 from samesum import Engine, InputError, integrations
 from samesum.testing import assert_same_bits
-from tests.checkpoints import EXPERTS, random_model
+from tests.checkpoints import EXPERTS, GLM, QWEN2_MOE, random_model
 
 patch, unpatch, logprobs = (getattr(integrations.transformers, name) for name in ("patch", "unpatch", "logprobs"))
 pytestmark = [pytest.mark.usefixtures("borrowed_ranks"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -20,8 +20,15 @@ SPARSE = {
     "target_modules": ["q_proj", "v_proj"],
     "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gate.weight"],
 }
+SHARED = SPARSE | {"target_modules": r".*(q_proj|shared_experts?\.\w+_proj|shared_expert_gate)"}
 MODELS = pytest.mark.parametrize(
-    ("fields", "targets"), [({"attention_bias": True}, DENSE), (EXPERTS, SPARSE)], ids=["dense", "experts"]
+    ("fields", "targets"),
+    [
+        pytest.param({"attention_bias": True}, DENSE, id="dense"),
+        pytest.param(EXPERTS, SPARSE, id="experts"),
+        pytest.param(QWEN2_MOE | {"decoder_sparse_step": 1}, SHARED, id="qwen2_moe", marks=slow),
+        pytest.param(GLM | {"first_k_dense_replace": 0}, SHARED, id="glm", marks=slow),
+    ],
 )
 
 

@@ -17,7 +17,7 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn
-from tests.specs import BIASED, GROUPED, SPARSE, SPEC, WINDOWED
+from tests.specs import BIASED, GATED, GROUPED, SPARSE, SPEC, WINDOWED
 from tests.values import gaussian
 
 EXACT = {"arithmetic": "exact"}
@@ -44,8 +44,23 @@ def test_traced_logits_have_the_eager_bits_with_experts_and_fp8():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
-    [{"blocks": (BIASED,)}, {"blocks": (WINDOWED,), "norm_offset": 1, "logit_cap": 0.5}, {"blocks": (GROUPED,)}],
-    ids=["experts", "gemma", "sigmoid"],
+    [
+        {"blocks": (BIASED,)},
+        {"blocks": (WINDOWED,), "norm_offset": 1, "logit_cap": 0.5},
+        {"blocks": (GROUPED,)},
+        pytest.param({"blocks": (GATED,)}, marks=pytest.mark.large),
+        pytest.param(
+            {
+                "blocks": (
+                    replace(
+                        GATED, attention=replace(GATED.attention, heads=2, kv_heads=1, head_size=256, rotary_size=64)
+                    ),
+                )
+            },
+            marks=pytest.mark.large,
+        ),
+    ],
+    ids=["experts", "gemma", "sigmoid", "gated", "heads of 256"],
 )
 def test_gradients_against_float64(changes):
     model, grad = model_of("float32", tied_head=False, **changes), gaussian((6, 150), "float32")

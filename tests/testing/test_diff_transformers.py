@@ -19,7 +19,7 @@ from samesum.core.settings.settings import Settings
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.torch_backend.runtime.runner import TorchRunner
-from tests.checkpoints import EXPERTS, GEMMA, GPT_OSS, TEXT, random_model
+from tests.checkpoints import EXPERTS, GEMMA, GLM, GPT_OSS, QWEN2_MOE, TEXT, random_model
 from tests.commands import ENVIRONMENT
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
@@ -52,6 +52,8 @@ def theirs(model, dtype="float32", prompts=PROMPTS, **options):
         (GEMMA, {"layers": 2}),
         (GPT_OSS, {}),
         (GRANITE, {}),
+        pytest.param(QWEN2_MOE, {}, marks=pytest.mark.slow),
+        pytest.param(GLM, {}, marks=pytest.mark.slow),
         (GRANITE, {"load_format": "dummy"}),
         ("tiny-moe", {}),
         ("tiny", {"layers": 2}),

@@ -17,7 +17,7 @@ from samesum.backends.messages import CallFunction
 from samesum.core.training import saved
 from samesum.core.training.folder import LOCK, MANIFEST, FolderBusyError, sole_writer, write_save
 from samesum.engine import loaded_model
-from tests.checkpoints import logprobs_in, multimodal_gemma, random_model, save_small, save_tokenizer
+from tests.checkpoints import GLM, QWEN2_MOE, logprobs_in, multimodal_gemma, random_model, save_small, save_tokenizer
 from tests.training.runs import as_first_saved, assert_same_states, short, states
 
 
@@ -72,6 +72,25 @@ def test_transformers_loads_every_tensor_of_a_saved_run(model, tmp_path, borrowe
     assert Trainer.resume(tmp_path / "run", device="cpu").encode("the cat")
     if model == "gemma3":
         torch.testing.assert_close(loaded.model.vision_tower.state_dict(), made.model.vision_tower.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [QWEN2_MOE, GLM], ids=["qwen2_moe", "glm4_moe"])
+def test_a_run_with_a_shared_expert_loads_in_transformers_and_only_a_selection_bias_stays(
+    fields, tmp_path, borrowed_ranks
+):
+    start = random_model(**fields)
+    start.save_pretrained(tmp_path / "start")
+    with Trainer(tmp_path / "start", device="cpu", dtype="float32", lr=1e-2, weight_decay=0.1) as trainer:
+        trainer.step(*short(0))
+        trainer.save(tmp_path / "run")
+        tokens = short(1)[0][0]
+        [score] = trainer.score([tokens])
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run", output_loading_info=True)
+    assert not any(report.values())
+    assert logprobs_in(loaded, tokens) == pytest.approx(score.logprobs, abs=1e-3)
+    for name, tensor in loaded.state_dict().items():
+        assert torch.equal(tensor, start.state_dict()[name]) == name.endswith("e_score_correction_bias"), name
 
 
 def test_a_full_disk_leaves_the_last_save_and_the_trainer_as_they_were(trainer, tmp_path):

@@ -23,7 +23,7 @@ from samesum.testing import assert_same_bits
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training import pack_pass
 from samesum.torch_backend.training.learner import TorchLearner
-from tests.specs import DENSE, GROUPED, SPEC
+from tests.specs import DENSE, GATED, GROUPED, SPEC
 
 SEQUENCES = [(5, 149, 5, 7, 0, 3), (9, 8, 7, 6, 1, 2), (3, 1, 4, 1, 5, 9)]
 RECIPE = Recipe(lr=0.05, weight_decay=0.1)
@@ -33,6 +33,8 @@ BLOCK = replace(GROUPED, mixer=replace(GROUPED.mixer, shared=MlpSpec(width=256))
 CASES = {
     "everywhere": {"lora": LoRA(r=3, alpha=5, target_modules=r".*(_proj|\.gate)", rank_pattern={"o_proj": 19})},
     "somewhere": {"lora": LoRA(r=2, target_modules=r".*layers\.1.*(v_proj|[0-2]\.up_proj|down_proj)")},
+    "gated": {},
+    "gated adapter": {"lora": LoRA(r=3, alpha=5)},
     "frozen": {"frozen": ["*embed_tokens*", "*k_proj*", "*experts.[0-4].gate_proj*", "*post_attention*"]},
     "one bias": {"frozen": ["*.weight", "*layers.0.*", "*[qkv]_proj.bias"]},  # which only the first rank holds
 }
@@ -42,6 +44,8 @@ slow = pytest.mark.slow
 
 def model_and_trainable(case):
     blocks = (DENSE, BLOCK) if case in ("somewhere", "one bias") else (BLOCK,)
+    if case.startswith("gated"):
+        blocks = (GATED,)
     model = Checkpoint("small", replace(SPEC, blocks=blocks))
     return model, Trainable.of(model.spec, **CASES[case])
 
@@ -107,6 +111,10 @@ def test_the_masters_and_the_sampler_have_the_references_bits(ranks, device, ari
         pytest.param("somewhere", {"tp": 2, "dp": 2, "recompute": True}, marks=slow),
         pytest.param("frozen", {"tp": 2, "dp": 2, "passes": SP}, marks=slow),
         pytest.param("one bias", {"tp": 2}, marks=slow),
+        pytest.param("gated", {"tp": 2, "passes": SP}, marks=slow),
+        pytest.param("gated", {"tp": 2, "dp": 2, "recompute": True}, marks=pytest.mark.large),
+        pytest.param("gated adapter", {"tp": 3, "passes": replace(SP, fuse_gemm_comms=False)}, marks=pytest.mark.large),
+        pytest.param("gated adapter", {"tp": 8, "passes": SP}, marks=pytest.mark.large),
     ],
 )
 def test_every_layout_has_the_bits_of_one_rank(ranks, device, case, options):

@@ -153,7 +153,8 @@ def linear_rope(
     _, _, kv_heads, _, head_size = cache.shape
     heads = weight.shape[0] // head_size - 2 * kv_heads
     q = cache.new_empty((x.shape[0], heads, head_size))
-    if _try_fused(
+    rotates_whole_heads = 2 * cos.shape[1] == head_size  # a tile pairs each column with that half a head further on
+    if rotates_whole_heads and _try_fused(
         x, weight, bias, scales, out=q, rope_tensors=RopeTensors(positions, slots, cos, sin, q, cache), lora=lora
     ):
         return q

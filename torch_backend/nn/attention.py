@@ -15,10 +15,11 @@ from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.linear import Linear, ProjectionShard, Weight, project
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.self_attention import SelfAttention
+from samesum.torch_backend.ops.softmax_attention.gates import gates_in
 
 
 class QkvLinear(Linear):
-    """The joined projection of the queries, keys and values.
+    """The joined projection of the queries, keys and values. In gated attention, each query is followed by its gate.
 
     The backward pass needs each leaf's own gradient of the KV heads that it reads. So where leaves share a KV head,
     training projects a copy of it for each of them.
@@ -32,8 +33,11 @@ class QkvLinear(Linear):
         heads = layout.shard.heads(spec)
         kv_heads = layout.shard.kv_heads(spec)
         kv_rows = range(size * kv_heads.start, size * kv_heads.stop)
+        q_proj_size = spec.q_proj_size
         projections = [
-            ProjectionShard("q_proj", size * spec.heads, range(size * heads.start, size * heads.stop)),
+            ProjectionShard(
+                "q_proj", q_proj_size * spec.heads, range(q_proj_size * heads.start, q_proj_size * heads.stop)
+            ),
             ProjectionShard("k_proj", size * spec.kv_heads, kv_rows),
             ProjectionShard("v_proj", size * spec.kv_heads, kv_rows),
         ]
@@ -48,7 +52,7 @@ class QkvLinear(Linear):
 
         leaves = len(self.head_borders) - 1
         copies = kv_copies(self.head_borders, spec.heads_per_kv)
-        query_widths = [size * (stop - start) for start, stop in pairwise(self.head_borders)]
+        query_widths = [q_proj_size * (stop - start) for start, stop in pairwise(self.head_borders)]
         kv_widths = [size * sum(copy.leaf == leaf for copy in copies) for leaf in range(leaves)]
         cuts = list(accumulate([*query_widths, *kv_widths, *kv_widths], initial=0))
         self._sum_input_gradient_in_leaves(cuts, leaves)
@@ -68,7 +72,7 @@ class QkvLinear(Linear):
         )
 
     def with_kv_copies(self, x: Tensor, adapter_slots: Tensor | None) -> Tensor:
-        """Project [T D] into [T (heads + 2 copies) d], as `ops.attention` takes it."""
+        """Project [T D] into [T (heads + 2 copies) d], as `ops.attention` takes it once any gates are split off."""
         if not self._shares_kv_heads:
             return project(self, x, adapter_slots)
         query_rows = len(self.projections[0].rows)
@@ -132,7 +136,13 @@ class Attention(SelfAttention):
         spec = self.spec
         slots = batch.window_slots if spec.window else batch.slots
         qkv = project(self.qkv_proj, x, batch.adapter_slots)
-        q = ops.rope_to_cache(qkv, slots=slots, cache=cache, **self._rope_arguments(batch))
+        q = ops.rope_to_cache(qkv, slots=slots, cache=cache, gated=spec.gated, **self._rope_arguments(batch))
+        heads = self._paged_attention(q, batch, cache)
+        return ops.gate_heads(heads, gates_in(qkv, len(self.heads), spec.head_size)) if spec.gated else heads
+
+    def _paged_attention(self, q: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        """Attend with the queries [T heads d] over a cache that has their keys already, into [T (heads d)]."""
+        spec = self.spec
         arguments = {
             "extents": batch.extents,
             "host_extents": batch.host_extents,
@@ -152,8 +162,13 @@ class Attention(SelfAttention):
         spec = self.spec
         if cache is not None or spec.sinks or self.qkv_proj.scheme:
             return super()._attend_with_gradient(x, batch, cache)
+        qkv = self.qkv_proj.with_kv_copies(x, batch.adapter_slots)
+        gates = None
+        if spec.gated:
+            parts = ops.split_gates(qkv, heads=len(self.heads), head_size=spec.head_size)
+            qkv, gates = parts[0], parts[1]  # a traced value cannot be unpacked
         results = ops.attention(
-            self.qkv_proj.with_kv_copies(x, batch.adapter_slots),
+            qkv,
             head_size=spec.head_size,
             head_borders=self._head_borders,
             heads_per_kv=spec.heads_per_kv,
@@ -168,4 +183,4 @@ class Attention(SelfAttention):
             **self._rope_arguments(batch),
             group=self.layout.peers,
         )
-        return results[0]
+        return results[0] if gates is None else ops.gate_heads(results[0], gates)

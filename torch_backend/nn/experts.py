@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from samesum.core.errors import require_positive, require_positive_number
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
 from samesum.core.model.spec import ExpertsSpec, require_expert_ranks, require_part
+from samesum.core.model.tensors import shared_expert_name
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
 from samesum.torch_backend.nn.layer import Layer
@@ -104,6 +105,23 @@ class Router(Layer):
         return routes, ops.route_weights(routes, logits=logits, **rule, group=self.layout.peers)
 
 
+class SharedGate(Layer):
+    """Projects each token to the logit of its shared expert's gate. Every rank holds it whole, and never in FP8."""
+
+    def __init__(self, width: int, layout: Layout) -> None:
+        super().__init__(layout)
+        self.weight = layout.parameter(1, width)
+        self.width = width
+        self.lora: Lora | None = None  # as a linear layer's
+
+    def forward(self, x: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
+        """Return the fp32 logits [T 1] of the rows [T D]."""
+        lora = {}
+        if self.lora is not None:
+            lora = self.lora.keywords(x, adapter_slots, borders=[0, self.width], cuts=[0, 1])
+        return ops.logits(x, self.weight, **lora)
+
+
 class Experts(Layer):
     """Experts that are spread over the TP ranks, or with expert parallelism over the whole group.
 
@@ -130,7 +148,15 @@ class Experts(Layer):
         self.gate = Router(width, spec, require_positive_number("output_scale", output_scale), layout)
         self.gate_up_proj = GroupedLinear(held, GATE_AND_UP, width, spec.width, bias=spec.bias, layout=layout)
         self.down_proj = GroupedLinear(held, ["down_proj"], spec.width, width, bias=spec.bias, layout=layout)
-        self.shared_experts = Mlp(width, spec.shared, output_scale=output_scale, layout=layout) if spec.shared else None
+        self.shared_name = shared_expert_name(spec).removeprefix("mlp.")
+        shared = Mlp(width, spec.shared, output_scale=output_scale, layout=layout) if spec.shared else None
+        setattr(self, self.shared_name, shared)
+        self.shared_expert_gate = SharedGate(width, layout) if spec.shared_gate else None
+
+    @property
+    def shared(self) -> Mlp | None:
+        """The shared expert, if there is one. Its module is called `shared_name`, as in a checkpoint."""
+        return getattr(self, self.shared_name)
 
     def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         """Transform each row of [T D], into [T D] on every rank. Expert parallelism needs the `batch`."""
@@ -140,12 +166,20 @@ class Experts(Layer):
             require_batch(batch, x)
         real = x.new_ones(x.shape[0], dtype=torch.int64) if batch is None else batch.slots + 1
         adapter_slots = None if batch is None else batch.adapter_slots
-        shared = None if self.shared_experts is None else self.shared_experts(x, adapter_slots)
+        shared = None if self.shared is None else self.shared(x, adapter_slots)
+        gate_logits = None
+        if self.shared_expert_gate is not None:
+            if self._is_differentiated(x):
+                # With a view of its own, x gets the sum of the gate's and the routed part's gradients as one term.
+                x = x.view_as(x)
+            gate_logits = self.shared_expert_gate(x, adapter_slots)
         if batch is not None and layout.dispatches:
             result = self._dispatched(x, real, batch.adapter_slots, batch.capacity)
         else:
             result = self._on_every_token(x, real, adapter_slots)
-        if shared is not None:
+        if gate_logits is not None:
+            result = ops.gated_plus(result, shared, gate_logits)
+        elif shared is not None:
             result = ops.plus(result, shared)
         if self._is_differentiated(x) and (layout.dispatches or self.gate_up_proj.scheme):
             obstacle = "with expert parallelism" if layout.dispatches else "in FP8"

@@ -29,8 +29,9 @@ from samesum.torch_backend.ops.matmuls.quantize import pack, quantize
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
 from samesum.torch_backend.ops.rows.glu import glu, swiglu
 from samesum.torch_backend.ops.rows.norm import add_norm, norm
-from samesum.torch_backend.ops.rows.plus import plus
+from samesum.torch_backend.ops.rows.plus import gated_plus, plus
 from samesum.torch_backend.ops.rows.times import times
+from samesum.torch_backend.ops.softmax_attention.gates import gate_heads, split_gates
 from samesum.torch_backend.ops.softmax_attention.kv_copies import copy_kv_heads
 from samesum.torch_backend.ops.softmax_attention.library import library_paged_attention
 from samesum.torch_backend.ops.softmax_attention.paged import paged_attention
@@ -62,6 +63,8 @@ __all__ = [
     "copy_kv_heads",
     "dispatch",
     "embed",
+    "gate_heads",
+    "gated_plus",
     "glu",
     "grouped_linear",
     "head_logprobs",
@@ -100,6 +103,7 @@ __all__ = [
     "soft_cap",
     "softmax_terms",
     "sort_pairs",
+    "split_gates",
     "spread",
     "sum_experts",
     "swiglu",

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.core.numerics import ex2
-from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG_SERIES, SQRT_2, fp32
+from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG2_E, LOG_SERIES, SQRT_2, fp32
 from samesum.core.numerics.formats import next_power_of_two
 
 _HALF_FP32_STEP = 1 << 28  # half of the last place of an fp32 number, in the bits of a float64
@@ -70,6 +70,12 @@ def exp2(x: Tensor, *, cubic: bool = False) -> Tensor:
     power_of_two = ((whole.int() + 127) << 23).view(torch.float32)
     polynomial = _fused_horner(EXP2_CUBIC, fraction) if cubic else _horner(EXP2_SEXTIC, fraction)
     return polynomial * power_of_two
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """Return 1 / (1 + e^-x) in fp32."""
+    wide = x.float()
+    return torch.ones_like(wide) / (1 + exp2(wide * -LOG2_E))
 
 
 @cache

@@ -29,6 +29,7 @@ from samesum.torch_backend.passes.graphs import (
 )
 
 TOKENS = -2  # the dimension of the tokens, in [T D] and in [batch T D]
+_ADDITIONS = (ops.plus, ops.gated_plus)  # of a shared expert. All their arguments have a row for each token.
 
 
 class _Site:
@@ -58,11 +59,11 @@ class _Site:
         return add_call(self._graph, own_rows, self._split, x=whole)
 
     def split(self, node: fx.Node) -> fx.Node:
-        """Replace an all-reduce or a `plus` with a sum of this rank's tokens and a gather. Return the gather."""
+        """Replace an all-reduce or an addition with a sum of this rank's tokens and a gather. Return the gather."""
         args = arguments(node)
         with self._graph.inserting_before(node):
-            if our_op(node) is ops.plus:
-                shard = add_call(self._graph, ops.plus, x=self._shard(args["x"]), y=self._shard(args["y"]))
+            if our_op(node) in _ADDITIONS:
+                shard = add_call(self._graph, our_op(node), {name: self._shard(rows) for name, rows in args.items()})
             else:
                 shard = add_call(self._graph, reduce_scatter, self._split, args)
             total = self._gathered(shard)
@@ -134,7 +135,7 @@ def sequence_parallel(graph: fx.Graph) -> PassReport:
     """Apply the pass to `graph` in place."""
     report = PassReport(SP)
     gathers: set[fx.Node] = set()
-    for plus in calls(graph, ops.plus):
+    for plus in calls(graph, *_ADDITIONS):
         if (norm := Norm.reading(plus)) and (added := _split_shared_expert(plus, norm)):
             gathers.update(added)
             report.sites += 1

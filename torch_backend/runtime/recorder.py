@@ -31,8 +31,15 @@ _INSIDE_ATTENTION = ("rope_to_cache", "compress", "absorb", "latent_attention")
 _NORMS = ("norm", "add_norm", "all_reduce_norm", "sharded_norm")
 _MATMULS = ("linear", "scaled_linear", "all_gather_matmul")
 _SUMS = ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine", "plus")
-_ROW_PARALLEL_INPUTS = ("attention", "heads_quantized", "swiglu", "swiglu_quantized")
-_FOLLOWED_AS = {"glu": "swiglu", "wide_logits": "logits", "head_values": "attention", "paged_attention": "attention"}
+_ROW_PARALLEL_INPUTS = ("attention", "gated_attention", "heads_quantized", "swiglu", "swiglu_quantized")
+_FOLLOWED_AS = {
+    "glu": "swiglu",
+    "wide_logits": "logits",
+    "head_values": "attention",
+    "paged_attention": "attention",
+    "gate_heads": "gated_attention",
+    "gated_plus": "plus",
+}
 
 
 class Label(NamedTuple):
@@ -180,7 +187,8 @@ class Recorder(TorchDispatchMode):
         """Record a result if it is one of the model's ops, and return its label. `label` is that of the input."""
         block = self._blocks[min(label.layer, len(self._blocks) - 1)]
         attention = block.self_attn
-        shared_experts = getattr(block.mlp, "shared_experts", None)
+        shared_experts = getattr(block.mlp, "shared", None)
+        shared_gate = getattr(block.mlp, "shared_expert_gate", None)
         mlp = shared_experts or block.mlp
         first_mlp_column = mlp.down_proj.columns.start if isinstance(mlp, Mlp) else 0
         first_head_column = attention.spec.value_size * attention.heads.start
@@ -200,6 +208,7 @@ class Recorder(TorchDispatchMode):
         if name == "quantize":
             names_by_input = {
                 "attention": ("heads", first_head_column),
+                "gated_attention": ("heads", first_head_column),
                 "swiglu": ("swiglu", first_mlp_column),
                 "experts_swiglu": ("experts", 0),
                 "q_latent_norm": ("q_latent", 0),
@@ -224,9 +233,11 @@ class Recorder(TorchDispatchMode):
             projection = "down" if label.op.startswith("experts") else "gate_up"
             label = label._replace(op="experts_swiglu" if name == "swiglu" else f"experts_{projection}")
             self._record(result, label)
-        elif name in ("attention", "swiglu"):
+        elif name in ("attention", "gated_attention", "swiglu"):
             label = label._replace(op=name)
-            self._record(result, label, first_head_column if name == "attention" else first_mlp_column)
+            self._record(result, label, first_mlp_column if name == "swiglu" else first_head_column)
+        elif name == "logits" and shared_gate and args["weight"] is shared_gate.weight:
+            self._record(result, label._replace(op="shared_gate"))
         elif name in ("logits", "route"):
             self._record(result, label._replace(op="router" if name == "logits" else "routes"))
         return label

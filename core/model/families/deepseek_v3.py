@@ -7,12 +7,17 @@ from samesum.core.model.family import Family
 from samesum.core.model.spec import MAX_LAYERS, ModelSpec
 
 
+def prediction_layers(config: Config) -> int:
+    """Return how many layers that predict further tokens are saved after the model's own."""
+    name = "num_mtp_layers" if "num_mtp_layers" in config.fields else "num_nextn_predict_layers"
+    return min(deepseek_v2.count_or_zero(config, name), MAX_LAYERS)
+
+
 def read(config: Config) -> ModelSpec:
     require_choice("topk_method", config.fields["topk_method"], ("noaux_tc",))
     attention = deepseek_v2.attention(config, interleaved=config.flag("rope_interleave"))
     router = deepseek_v2.router(config, sigmoid=True, grouped=True)
-    name = "num_mtp_layers" if "num_mtp_layers" in config.fields else "num_nextn_predict_layers"
-    extra = min(deepseek_v2.count_or_zero(config, name), MAX_LAYERS)
+    extra = prediction_layers(config)
     return deepseek_v2.model(config, attention, router, normalised=config.flag("norm_topk_prob"), extra_layers=extra)
 
 

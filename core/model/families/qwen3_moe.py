@@ -1,17 +1,12 @@
 """Qwen3 with experts, in some or all of its layers."""
 
-from samesum.core.errors import InputError
 from samesum.core.model.config import Config
-from samesum.core.model.families import qwen3
+from samesum.core.model.families import qwen2_moe, qwen3
 from samesum.core.model.family import Family
 from samesum.core.model.spec import ExpertsSpec, ModelSpec
 
 
 def read(config: Config) -> ModelSpec:
-    dense_layers = config.fields.get("mlp_only_layers") or []
-    sparse_step = config.count("decoder_sparse_step", 1)
-    if not (isinstance(dense_layers, list) and all(isinstance(layer, int) for layer in dense_layers)):
-        raise InputError(f"mlp_only_layers is {dense_layers!r:.80}; use a list of layers")
     experts = ExpertsSpec(
         count=config.count("num_local_experts" if config.flag("num_local_experts") else "num_experts", 128),
         chosen=config.count("num_experts_per_tok", 8),
@@ -19,10 +14,7 @@ def read(config: Config) -> ModelSpec:
         normalised=config.flag("norm_topk_prob"),
     )
     attention = qwen3.attention(config, config.window if config.flag("use_sliding_window") else None)
-    return config.model(
-        config.block(attention, config.mlp() if layer in dense_layers or (layer + 1) % sparse_step else experts)
-        for layer in range(config.layers)
-    )
+    return config.model(config.block(attention, part) for part in qwen2_moe.feed_forward_parts(config, experts))
 
 
 FAMILY = Family(

@@ -18,7 +18,7 @@ from samesum.core.numerics.orders import Order
 from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.dots import dot_with_weight
 from samesum.jax_reference.ieee import add, mul, raw_bits, rounded, widen
-from samesum.jax_reference.model import experts, layers
+from samesum.jax_reference.model import experts, gates, layers
 from samesum.jax_reference.model.functions import pairwise_sum
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.adapters import (
@@ -265,7 +265,11 @@ class Backward:
         return self._one_chain(grad_logits, weight, self._adapter(mixture.router_name, grad_logits, x))
 
     def _mixture(self, mixture: Mixture, grad: Array, x: Array, saved: Activations) -> Array:
-        """Go back through a mixture. The input's gradient is (routed experts' + router's) + shared expert's."""
+        """Go back through a mixture.
+
+        The input's gradient adds from left to right: the routed experts', the router's, that of the shared expert's
+        gate, and the shared expert's.
+        """
         spec = mixture.spec
         logits = saved["router"]
         bias = None if mixture.selection_bias is None else mixture.selection_bias.get_value()
@@ -281,6 +285,12 @@ class Backward:
         grad_x = layers.plus(through_experts, through_router, self.dtype)
         if mixture.shared is None:
             return grad_x
+        if mixture.shared_gate is not None:
+            grad, grad_gate = gates.gated_plus_backward(grad, saved["shared_sum"], saved["shared_gate"], self.dtype)
+            self.grads[mixture.shared_gate.tensor] = self.product(grad_gate.T, x)
+            term = self._adapter(mixture.shared_gate_name, grad_gate, x)
+            through_gate = self._one_chain(grad_gate, raw_bits(mixture.shared_gate.get_value()), term)
+            grad_x = layers.plus(grad_x, through_gate, self.dtype)
         through_shared = self.sum_of_leaves(self._mlp(mixture.shared, grad, x, saved, LEAVES))
         return layers.plus(grad_x, through_shared, self.dtype)
 
@@ -292,7 +302,7 @@ class Backward:
         `leaves` has each head's leaf. For the norm's weight, a leaf adds its heads from left to right, and the leaves
         are added pairwise.
         """
-        cos, sin = rope_at(layer.spec.rope, layer.spec.head_size, self.run.positions)
+        cos, sin = rope_at(layer.spec.rope, layer.spec.rope_size, self.run.positions)
         grad = layers.rope(grad, cos, -sin, self.dtype)
         if norm is None or layer.spec.qk_norm_eps is None:
             return grad
@@ -332,12 +342,15 @@ class Backward:
         tokens = len(x)
         copies = KvCopies.of(spec)
         readers = copies.readers.ravel()
-        heads = saved["attention"].reshape(tokens, -1)
+        heads = saved["gated_attention" if spec.gated else "attention"].reshape(tokens, -1)
         borders = cut_points(heads.shape[1], spec.head_size, LEAVES)
-        grad_heads = self.row_parallel(layer.out, grad, heads, layer.scale, borders)
+        grad_heads = self.row_parallel(layer.out, grad, heads, layer.scale, borders).reshape(tokens, -1, spec.head_size)
+        raw_q, gate_logits = jnp.split(saved["q"], [spec.head_size], axis=2)
+        if spec.gated:
+            grad_heads, grad_gates = gates.gate_heads_backward(grad_heads, saved["attention"], gate_logits, self.dtype)
 
         # Each copy acts as a KV head of its own. Heads of zeros give all copies the same number of query heads.
-        grad_heads = _take_or_zero(grad_heads.reshape(tokens, -1, spec.head_size), readers, 1)
+        grad_heads = _take_or_zero(grad_heads, readers, 1)
         q = _take_or_zero(saved["rope_q"].reshape(tokens, -1, spec.head_size), readers, 1)
         k = saved["rope_k"][:, copies.kv_heads]
         v = saved["v"][:, copies.kv_heads]
@@ -345,11 +358,13 @@ class Backward:
         dq, dk, dv = tree_attention_backward(grad_heads, q, k, v, self.run.tree, spec.score_scale, rules)
 
         query_leaves = np.repeat(copies.leaves, (copies.readers >= 0).sum(axis=1))
-        dq = self._before_rope(layer, layer.q_norm, dq[:, readers >= 0], saved["q"], query_leaves)
+        dq = self._before_rope(layer, layer.q_norm, dq[:, readers >= 0], raw_q, query_leaves)
         dk = self._before_rope(layer, layer.k_norm, dk, saved["k"][:, copies.kv_heads], copies.leaves)
 
+        grad_q_proj = jnp.concatenate([dq, grad_gates], axis=2) if spec.gated else dq
+        q_proj_borders = cut_points(spec.heads * spec.q_proj_size, spec.q_proj_size, LEAVES)
         partials = self.by_leaf(
-            self._column_parallel(layer.q, dq.reshape(tokens, -1), x, borders),
+            self._column_parallel(layer.q, grad_q_proj.reshape(tokens, -1), x, q_proj_borders),
             self._kv_projection(layer.k, dk, x, copies),
             self._kv_projection(layer.v, dv, x, copies),
         )

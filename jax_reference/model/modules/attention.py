@@ -13,14 +13,14 @@ from samesum.core.model.spec import GroupedQueryMixer, LatentMixer
 from samesum.core.model.spec.token_mixers.latent import ABSORBED, LATENT
 from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.arrays import pad_rows, to_float64, xp
-from samesum.jax_reference.model import latent, layers
+from samesum.jax_reference.model import gates, latent, layers
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import parameter
 
 
 class Attention(nnx.Module):
-    """Grouped-query attention with RoPE, and optionally a window, sinks and norms of the queries and keys."""
+    """Grouped-query attention with RoPE, and optionally a window, sinks, a gate and norms of the queries and keys."""
 
     def __init__(self, checkpoint: Checkpoint, layer: int, dtype: str, token_mixer: GroupedQueryMixer) -> None:
         self.spec = token_mixer.spec
@@ -43,17 +43,18 @@ class Attention(nnx.Module):
         spec = self.spec
         keep = partial(run.keep, self.layer)
         split_heads = partial(rearrange, pattern="t (heads d) -> t heads d", d=spec.head_size)
-        q = split_heads(xp.asarray(self.q(x, run)))
+        projected_q = split_heads(xp.asarray(self.q(x, run)), d=spec.q_proj_size)
+        q, gate_logits = xp.split(projected_q, [spec.head_size], axis=2)
         k = split_heads(xp.asarray(self.k(x, run)))
         v = split_heads(xp.asarray(self.v(x, run)))
-        keep("q", q)
+        keep("q", projected_q)
         keep("k", k)
         keep("v", v)
 
         if self.q_norm is not None and self.k_norm is not None:
             q = layers.norm(q, self.q_norm.get_value(), spec.qk_norm_eps, spec.qk_norm_offset)
             k = layers.norm(k, self.k_norm.get_value(), spec.qk_norm_eps, spec.qk_norm_offset)
-        cos, sin = rope_at(spec.rope, spec.head_size, pad_rows(run.positions, run.least_rows))
+        cos, sin = rope_at(spec.rope, spec.rope_size, pad_rows(run.positions, run.least_rows))
         q = xp.asarray(layers.rope(q, cos, sin, self.dtype))
         k = xp.asarray(layers.rope(k, cos, sin, self.dtype))
 
@@ -62,6 +63,9 @@ class Attention(nnx.Module):
         keep("rope_q", q)
         keep("rope_k", k)
         keep("attention", heads)
+        if spec.gated:
+            heads = gates.gate_heads(heads, gate_logits, self.dtype)
+            keep("gated_attention", heads)
         joined = layers.times(rearrange(heads, "t heads d -> t (heads d)"), self.scale, self.dtype)
         return self.out.row_parallel(joined, self.unit, run)
 

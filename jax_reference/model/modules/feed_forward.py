@@ -15,7 +15,7 @@ from samesum.core.numerics.constants import MLP_UNIT
 from samesum.core.numerics.orders import Order
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows, xp
-from samesum.jax_reference.model import experts, layers, low_rank
+from samesum.jax_reference.model import experts, gates, layers, low_rank
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import parameter
@@ -69,8 +69,10 @@ class Mixture(nnx.Module):
         self.router = parameter(checkpoint, f"{router}.weight", "float32" if spec.router.float32 else dtype)
         selection_bias = f"{router}.{tensors.SELECTION_BIAS}"
         self.selection_bias = parameter(checkpoint, selection_bias, "float32") if spec.router.sigmoid else None
-        shared = f"{prefix}{tensors.SHARED_EXPERT}."
+        shared = f"{prefix}{tensors.shared_expert_name(spec)}."
         self.shared = Mlp(checkpoint, shared, dtype, spec.shared, residual_scale) if spec.shared else None
+        self.shared_gate_name = prefix + tensors.SHARED_GATE
+        self.shared_gate = parameter(checkpoint, f"{self.shared_gate_name}.weight", dtype) if spec.shared_gate else None
         self.router_bias = parameter(checkpoint, f"{router}.bias", dtype) if spec.bias else None
         expert_prefixes = [tensors.expert_prefix(layer, expert) for expert in range(spec.count)]
         self.experts = nnx.List([Mlp(checkpoint, name, dtype, spec.expert) for name in expert_prefixes])
@@ -113,23 +115,30 @@ class Mixture(nnx.Module):
         return totals
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
-        """Return the routed experts' sum plus any shared expert's output: [T D] -> [T D]."""
+        """Return the routed experts' sum plus any shared expert's output, which may be gated: [T D] -> [T D]."""
         if self.shared is None:
             return self._routed(x, layer, run)
         shared = self.shared(x, layer, run)
         run.keep(layer, "shared_sum", shared)
         routed = self._routed(x, layer, run)
         run.keep(layer, "routed_sum", routed)
-        return layers.plus(routed, shared, self.dtype)
+        if self.shared_gate is None:
+            return layers.plus(routed, shared, self.dtype)
+        logits = layers.logits(x, self.shared_gate.get_value(), run.settings.arithmetic)
+        logits = self._with_adapters(self.shared_gate_name, logits, x, run)
+        run.keep(layer, "shared_gate", logits)
+        return gates.gated_plus(routed, shared, logits, self.dtype)
 
-    def _with_adapters(self, logits: Array, x: Array, run: Pass) -> Array:
-        """Continue the chains of the router's fp32 logits [T E] over the term of each row's adapter."""
+    def _with_adapters(self, name: str, logits: Array, x: Array, run: Pass) -> Array:
+        """Continue the chains of the fp32 logits [T N] of the projection `name` over the term of each row's adapter."""
+        if not run.adapters.change(name):
+            return logits
         chains = xp.asarray(logits)[None]
 
         def with_term(term: low_rank.Term) -> Array:
             return low_rank.continued(chains, x, term, (0, x.shape[1]), self.dtype, run.settings.arithmetic)
 
-        return run.adapters.applied(self.router_name, chains, with_term)[0]
+        return run.adapters.applied(name, chains, with_term)[0]
 
     def _router_logits(self, x: Array, run: Pass) -> Array:
         """Score the experts for each token: [T D] -> fp32 [T E]."""
@@ -138,8 +147,7 @@ class Mixture(nnx.Module):
             logits = experts.wide_logits(x, self.router.get_value(), self.dtype, arithmetic)
         else:
             logits = layers.logits(x, self.router.get_value(), arithmetic)
-        if run.adapters.change(self.router_name):
-            logits = self._with_adapters(logits, x, run)
+        logits = self._with_adapters(self.router_name, logits, x, run)
         if self.router_bias is not None:
             logits = experts.with_bias(logits, self.router_bias.get_value())
         return logits

@@ -18,6 +18,7 @@ from samesum.integrations.transformers.precision import hidden_from_casts
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn import Embedding, Experts, Head, Layout, RMSNorm
 from samesum.torch_backend.nn.block import feed_forward_layer, token_mixer_layer
+from samesum.torch_backend.nn.experts import Router
 from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.ops.rows.times import scaled
 
@@ -88,15 +89,36 @@ def _lent(layer: Module, module: nn.Module) -> Module:
     return _replaced(layer, **children)
 
 
+def _lent_router(layer: Router, module: Any) -> Router:
+    """Give a router a module's weight and selection bias. What the engine holds in float32 is widened to that."""
+    spec = layer.spec.router
+    router = base_layer(module)
+    return _replaced(
+        layer,
+        weight=router.weight.float() if spec.float32 else router.weight,
+        e_score_correction_bias=router.e_score_correction_bias.float() if spec.sigmoid else None,
+        lora=lent_lora([term_of(module)]),
+    )
+
+
 def _lent_experts(layer: Experts, module: Any) -> Experts:
     """Give experts the parameters of a module, which holds all experts' weights in one tensor for each projection."""
     router = module.gate if hasattr(module, "gate") else module.router
     experts = base_layer(module.experts)
     gate_up_lora = lent_lora(gate_and_up_terms(module.experts))
     down_lora = lent_lora([term_of(module.experts, "down_proj")])
+    shared_parts: dict[str, nn.Module] = {}
+    if layer.shared is not None:
+        shared_parts[layer.shared_name] = _lent(layer.shared, getattr(module, layer.shared_name))
+    if layer.shared_expert_gate is not None:
+        gate = module.shared_expert_gate
+        shared_parts["shared_expert_gate"] = _replaced(
+            layer.shared_expert_gate, weight=base_layer(gate).weight, lora=lent_lora([term_of(gate)])
+        )
     return _replaced(
         layer,
-        gate=_replaced(layer.gate, weight=base_layer(router).weight, lora=lent_lora([term_of(router)])),
+        **shared_parts,
+        gate=_lent_router(layer.gate, router),
         gate_up_proj=_replaced(layer.gate_up_proj, weight=experts.gate_up_proj.flatten(0, 1), lora=gate_up_lora),
         down_proj=_replaced(layer.down_proj, weight=experts.down_proj.flatten(0, 1), lora=down_lora),
     )

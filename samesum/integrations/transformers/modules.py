@@ -10,7 +10,7 @@ from samesum.core.errors import InputError
 from samesum.core.model.family import read_spec
 from samesum.core.model.names import ALL_EXPERTS, our_name
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
-from samesum.core.model.tensors import HEAD, Shape, layer_prefix, norm_names, tensor_shapes
+from samesum.core.model.tensors import HEAD, SELECTION_BIAS, Shape, layer_prefix, norm_names, tensor_shapes
 from samesum.integrations.transformers import layers
 from samesum.integrations.transformers.peft import is_lora_layer, lora_fault
 
@@ -68,7 +68,8 @@ def require_tensors(model: nn.Module, spec: ModelSpec) -> None:
             for name, stacked_shape in zip(ALL_EXPERTS, shapes, strict=True):
                 wanted[f"{layer_prefix(index)}mlp.experts.{name}"] = stacked_shape
     wanted[HEAD] = (spec.vocabulary, spec.width)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    selection_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(SELECTION_BIAS)]
+    for name, parameter in (*model.named_parameters(remove_duplicate=False), *selection_biases):
         if _LORA_TENSOR.search(name) or (spec.ignored and re.match(spec.ignored, our_name(name, ()))):
             continue
         shape = wanted.pop(our_name(name.replace(".base_layer", ""), spec.renamings), None)

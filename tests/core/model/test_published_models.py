@@ -76,3 +76,48 @@ def test_the_presets_of_deepseek():
         "mlp.experts.255.up_proj.weight": (2048, 7168),
     }
     assert {name: tensor_shape(r1, f"model.layers.3.{name}") for name in published} == published
+
+
+@pytest.mark.parametrize(
+    ("fields", "parameters", "shapes"),
+    [
+        pytest.param(
+            {"model_type": "qwen2_moe"},
+            14_315_784_192,
+            {
+                "self_attn.k_proj.bias": (2048,),
+                "mlp.experts.59.down_proj.weight": (2048, 1408),
+                "mlp.shared_expert.up_proj.weight": (5632, 2048),
+                "mlp.shared_expert_gate.weight": (1, 2048),
+            },
+            id="Qwen1.5-MoE-A2.7B",
+        ),
+        pytest.param(
+            {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True},
+            106_852_251_264,
+            {
+                "self_attn.q_proj.bias": (12288,),
+                "self_attn.o_proj.weight": (4096, 12288),
+                "mlp.gate.e_score_correction_bias": (128,),
+                "mlp.shared_experts.up_proj.weight": (1408, 4096),
+            },
+            id="GLM-4.5-Air",
+        ),
+    ],
+)
+def test_the_published_models_with_a_shared_expert(fields, parameters, shapes):
+    spec = read_spec(fields)
+    assert parameter_count(spec) == parameters
+    assert {name: tensor_shape(spec, f"model.layers.1.{name}") for name in shapes} == shapes
+
+
+def test_glm_rotates_half_of_a_head_and_does_not_read_its_prediction_layer():
+    spec = read_spec({"model_type": "glm4_moe", "head_dim": 128})
+    assert spec.blocks[0].attention.rope_size == 64
+    saved = {f"model.layers.{layer}.input_layernorm.weight": Stored(Path(), 0, "BF16", (4096,)) for layer in (45, 46)}
+    assert list(under_our_names(saved, spec)) == ["model.layers.45.input_layernorm.weight"]
+
+
+def test_without_layer_types_qwen2_moe_has_a_window_in_its_first_even_layers():
+    spec = read_spec({"model_type": "qwen2_moe", "use_sliding_window": True, "max_window_layers": 4}, layers=5)
+    assert [block.attention.window for block in spec.blocks] == [4096, None, 4096, None, None]

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from samesum.torch_backend.kernels import attention as forward
+from samesum.torch_backend.kernels import rope as forward_rope
+from samesum.torch_backend.kernels import sigmoid_gates as forward_gates
 from samesum.torch_backend.kernels.backward import (
     activation,
     attention,
@@ -15,8 +17,10 @@ from samesum.torch_backend.kernels.backward import (
     norm,
     optimizer,
     rope,
+    sigmoid_gates,
     sums,
 )
+from samesum.torch_backend.ops.softmax_attention.gates import gates_in
 from tests import sm90
 
 pytestmark = pytest.mark.slow
@@ -112,6 +116,22 @@ def test_ropes_gradient_keeps_a_head_within_a_warp(kernels, size, dtype):
     heads, angles = empty(130, 8, size, dtype=dtype), torch.empty(2, 130, size // 2)
     rope.rope_backward(heads, heads, heads[0, 0], heads[0, 0], 1e-6, INDICES, *angles, 4)
     assert not kernels[0].metadata.shared
+
+
+def test_partial_rope_and_the_gates_round_each_operation_and_spill_nothing(kernels):
+    qkv = empty(130, 36 * 256)
+    heads = empty(130, 16 * 256)
+    rotated = empty(130, 20, 256)
+    weight = torch.empty(256)
+    angles = torch.empty(2, 130, 32)
+    logits = torch.empty(130, 1)
+    forward_rope.rope(qkv, INDICES, INDICES, *angles, weight, weight, 1e-6, empty(3, 2, 2, 64, 256), gated=True)
+    rope.rope_backward(rotated, rotated, weight, weight, 1e-6, INDICES, *angles, 16)
+    forward_gates.gate_heads(heads, gates_in(qkv, 16, 256))
+    sigmoid_gates.gate_heads_backward(heads, heads, gates_in(qkv, 16, 256))
+    forward_gates.gated_plus(heads, heads, logits)
+    sigmoid_gates.gated_plus_backward(heads, heads, logits)
+    assert not any(re.search(r"\.ftz|fma\.|\.approx", x.asm["ptx"]) or sm90.resources(x)[1] for x in kernels)
 
 
 def test_the_optimiser_rounds_each_operation_and_flushes_nothing(kernels):

@@ -17,7 +17,17 @@ from samesum.core.scheduling.requests import Request
 from samesum.jax_reference import Transformer, float64_logits
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn
-from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, EXPERTS, GEMMA, GPT_OSS, multimodal_gemma, random_model
+from tests.checkpoints import (
+    DEEPSEEK_V2,
+    DEEPSEEK_V3,
+    EXPERTS,
+    GEMMA,
+    GLM,
+    GPT_OSS,
+    QWEN2_MOE,
+    multimodal_gemma,
+    random_model,
+)
 from tests.serving import on_torch
 
 TEXT = (
@@ -45,6 +55,8 @@ FAMILIES = {
     "deepseek-v2-greedy": DEEPSEEK_V2 | {"topk_method": "greedy", "q_lora_rank": 24, "first_k_dense_replace": 0},
     "deepseek-v3": DEEPSEEK_V3,
     "deepseek-v3-halves": DEEPSEEK_V3 | {"rope_interleave": False, "norm_topk_prob": False, "rope_scaling": None},
+    "qwen2-moe": QWEN2_MOE,
+    "glm": GLM | {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}},
     "granite-moe": {
         "model_type": "granitemoe",
         "num_local_experts": 5,
@@ -84,7 +96,16 @@ def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, t
     model = random_model(**FAMILIES[family])
     model.save_pretrained(tmp_path, max_shard_size="300KB")
     assert_agrees(cpu_ranks, tmp_path, tokens := tuple(torch.randint(211, (90,)).tolist()), 8)
-    if family in ("granite-moe", "mistral-window-yarn", "gemma3", "gpt-oss", "deepseek-v2", "deepseek-v3"):
+    if family in (
+        "granite-moe",
+        "mistral-window-yarn",
+        "gemma3",
+        "gpt-oss",
+        "deepseek-v2",
+        "deepseek-v3",
+        "qwen2-moe",
+        "glm",
+    ):
         np.testing.assert_allclose(float64_logits(Transformer(tmp_path), tokens), theirs(model, tokens), atol=1e-3)
 
 

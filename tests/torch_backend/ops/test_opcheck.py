@@ -16,7 +16,7 @@ from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.lora import Lora, with_adapters
 from samesum.torch_backend.nn.weights.adapters import adaptable_layers
 from samesum.torch_backend.ops.gradients import wants_gradient
-from tests.specs import BIASED, DENSE, GROUPED, SPEC, WINDOWED
+from tests.specs import BIASED, DENSE, GATED, GROUPED, SPEC, WINDOWED
 
 ROWS = 64  # a whole page, so that no result has rows that were never written
 LORA_SHAPES = ((ROWS, 32), (32, 32), (1, 16, 32), (1, 32, 16))  # of x, a weight, A and B
@@ -28,6 +28,7 @@ WITH_BACKWARD = {
     *("embed", "glu", "grouped_linear", "head_logprobs", "joined_linear", "library_all_reduce", "library_linear"),
     *("library_logits", "linear", "logits", "matmul_reduce_scatter", "norm", "plus", "reduce_scatter", "rope"),
     *("route_weights", "sharded_norm", "soft_cap", "spread", "sum_experts", "swiglu", "times", "vary", "wide_logits"),
+    *("gate_heads", "gated_plus", "split_gates"),
 }
 WITHOUT_BACKWARD = {
     *("absorb", "compress", "head_values", "in_range", "latent_attention", "lay_out_sequences", "paged_attention"),
@@ -80,7 +81,7 @@ def run_model(spec, layout, *, adapted=False):
 
 def run_everything(group):
     torch.manual_seed(0)
-    trainable = replace(SPEC, blocks=(DENSE, BIASED, GROUPED, WINDOWED), logit_cap=0.5)
+    trainable = replace(SPEC, blocks=(DENSE, BIASED, GROUPED, WINDOWED, GATED), logit_cap=0.5)
     for invariance in ("full", "off"):
         run_model(trainable, nn.Layout(group, invariance=invariance))
     x, weight = (torch.randn(rows, 32).bfloat16().requires_grad_() for rows in (ROWS, 32))

@@ -49,21 +49,27 @@ def _head_sums(x):
 
 
 @gluon.jit
-def _process_token(job, heads, columns, weight, token, SIZE: gl.constexpr):
-    """Store the gradient of these heads of one token, and return their terms for the norms' weights."""
+def _process_token(job, heads, columns, weight, token, SIZE: gl.constexpr, ROTARY: gl.constexpr):
+    """Store the gradient of these heads of one token, and return their terms for the norms' weights.
+
+    RoPE rotated the first `ROTARY` of a head's `SIZE` columns.
+    """
     head_starts = (token * job.all_heads + heads) * SIZE
     inside = (token < job.tokens) & (heads < job.all_heads) & (columns < SIZE)
     is_rotated = inside & (heads < job.rotated_heads)
     grad = gl.load(job.grads + head_starts + columns, inside, other=0.0)
-    partner = gl.load(job.grads + head_starts + (columns + SIZE // 2) % SIZE, is_rotated, other=0.0).to(gl.float32)
+    partner_columns = (columns + ROTARY // 2) % ROTARY
+    partner = gl.load(job.grads + head_starts + partner_columns, is_rotated, other=0.0).to(gl.float32)
     if job.qkv is not None:  # It is loaded early, so that the loads wait together.
         x = gl.load(job.qkv + head_starts + columns, is_rotated, other=0.0).to(gl.float32)
 
     position = gl.load(job.positions + token, token < job.tokens, other=0)
-    angle_offsets = position * (SIZE // 2) + columns % (SIZE // 2)
+    angle_offsets = position * (ROTARY // 2) + columns % (ROTARY // 2)
     cos_term = grad.to(gl.float32) * gl.load(job.cosines + angle_offsets)
     sin_term = partner * gl.load(job.sines + angle_offsets)
-    grad_x = gl.where(columns < SIZE // 2, cos_term + sin_term, cos_term - sin_term)
+    grad_x = gl.where(columns < ROTARY // 2, cos_term + sin_term, cos_term - sin_term)
+    if ROTARY < SIZE:
+        grad_x = gl.where(columns < ROTARY, grad_x, grad.to(gl.float32))
 
     terms = weight  # Without norms it is zeros.
     if job.qkv is not None:
@@ -74,13 +80,15 @@ def _process_token(job, heads, columns, weight, token, SIZE: gl.constexpr):
 
 
 @gluon.jit
-def _process_tokens(job, heads, columns, weight, first_token, SIZE: gl.constexpr, TOKENS: gl.constexpr):
+def _process_tokens(
+    job, heads, columns, weight, first_token, SIZE: gl.constexpr, ROTARY: gl.constexpr, TOKENS: gl.constexpr
+):
     """Process `TOKENS` tokens, and sum their terms pairwise. A thread keeps its columns, so it adds alone."""
     if TOKENS == 1:
-        return _process_token(job, heads, columns, weight, first_token, SIZE)
+        return _process_token(job, heads, columns, weight, first_token, SIZE, ROTARY)
     else:
-        left = _process_tokens(job, heads, columns, weight, first_token, SIZE, TOKENS // 2)
-        right = _process_tokens(job, heads, columns, weight, first_token + TOKENS // 2, SIZE, TOKENS // 2)
+        left = _process_tokens(job, heads, columns, weight, first_token, SIZE, ROTARY, TOKENS // 2)
+        right = _process_tokens(job, heads, columns, weight, first_token + TOKENS // 2, SIZE, ROTARY, TOKENS // 2)
         return left + right
 
 
@@ -100,6 +108,7 @@ def _rope_backward(
     query_heads,
     all_heads,
     SIZE: gl.constexpr,
+    ROTARY: gl.constexpr,
     PADDED: gl.constexpr,
     HEADS: gl.constexpr,
     TOKENS: gl.constexpr,
@@ -128,7 +137,7 @@ def _rope_backward(
         all_heads=all_heads,
         rotated_heads=rotated_heads,
     )
-    total = _process_tokens(job, heads, columns, weight, tile * TOKENS, SIZE, TOKENS)
+    total = _process_tokens(job, heads, columns, weight, tile * TOKENS, SIZE, ROTARY, TOKENS)
     if qkv is not None:
         pointers = partial_sums + (tile * rotated_heads + heads) * SIZE + columns
         gl.store(pointers, total, (heads < rotated_heads) & (columns < SIZE))
@@ -156,8 +165,8 @@ def rope_backward(
         k_norm: [d], the weight of the keys' norm.
         eps: The norms' epsilon.
         positions: [T].
-        cos: fp32 [positions d/2].
-        sin: fp32 [positions d/2].
+        cos: fp32 [positions r/2], where RoPE rotated a head's first r columns.
+        sin: fp32 [positions r/2].
         heads: The number of query heads.
     """
     tokens, all_heads, size = grad.shape
@@ -184,6 +193,7 @@ def rope_backward(
         heads,
         all_heads,
         size,
+        2 * cos.shape[1],
         padded,
         heads_per_program,
         TOKENS,

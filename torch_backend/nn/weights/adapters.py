@@ -10,7 +10,7 @@ from torch import nn
 from samesum.core.adapters.adapter import Adapter
 from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.torch_backend.arrays import to_torch
-from samesum.torch_backend.nn.experts import GroupedLinear, Router
+from samesum.torch_backend.nn.experts import GroupedLinear, Router, SharedGate
 from samesum.torch_backend.nn.linear import Linear, RowParallelLinear
 from samesum.torch_backend.nn.lora import Lora
 from samesum.torch_backend.nn.weights.shards import ParameterShard, Span, layer_shards
@@ -19,7 +19,7 @@ from samesum.torch_backend.nn.weights.shards import ParameterShard, Span, layer_
 class Adaptable(NamedTuple):
     """A layer that can take adapters, with the shard of its weight, which has a span for each projection."""
 
-    layer: Linear | Router
+    layer: Linear | Router | SharedGate
     weight: ParameterShard
 
     @property
@@ -94,9 +94,9 @@ class Adaptable(NamedTuple):
 
 
 def adaptable_layers(model: nn.Module) -> Iterator[Adaptable]:
-    """Yield the model's linear layers and routers."""
+    """Yield the model's linear layers, routers and shared experts' gates."""
     for path, layer in model.named_modules():
-        if isinstance(layer, Linear | Router):
+        if isinstance(layer, Linear | Router | SharedGate):
             parent_path, _, _ = path.rpartition(".")
             weight, *_ = layer_shards(layer, path, model.get_submodule(parent_path))
             yield Adaptable(layer, weight)

@@ -57,4 +57,5 @@ own_rows = define(
     "own_rows(Tensor x, str group, int dim) -> Tensor",
     cpu=_own_rows,
     fake=lambda x, group, dim: scattered_like(x, None, group, dim),
+    backward=Backward(_backward),
 )

@@ -7,19 +7,30 @@ from samesum.core.numerics.constants import GRADIENT_ROWS, KEY_BLOCK
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.rows import sum_rows
 from samesum.torch_backend.ops.rows.norm import backward_on_cpu, norm_on_cpu
+from samesum.torch_backend.ops.softmax_attention.gates import without_gates
 
 
 def rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate the pairs (i, i + d/2) of [T heads d] in fp32, and round once. The tables are [positions d/2]."""
-    low, high = x.float().tensor_split(2, dim=-1)
+    """Rotate the pairs (i, i + r/2) of the first r columns of [T heads d] in fp32, and round once.
+
+    The tables are [positions r/2].
+    """
+    half = cos.shape[1]
+    low, high, unrotated = x.float().tensor_split([half, 2 * half], dim=-1)
     cos = cos[positions, None]
     sin = sin[positions, None]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, unrotated], dim=-1).to(x.dtype)
 
 
 def write_to_cache(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
     """Write keys and values [T kv_heads d] to their slots, none of which may be padding."""
     cache[slots // KEY_BLOCK, :, :, slots % KEY_BLOCK] = torch.stack([k, v], dim=1)
+
+
+def _query_heads(qkv: Tensor, cache: Tensor, gated: bool) -> int:
+    """Count the query heads in the joined projection."""
+    _, _, kv_heads, _, head_size = cache.shape
+    return (qkv.shape[1] // head_size - 2 * kv_heads) // (2 if gated else 1)
 
 
 def _rope_to_cache(
@@ -32,9 +43,12 @@ def _rope_to_cache(
     k_norm: Tensor | None,
     eps: float,
     cache: Tensor,
+    gated: bool = False,
 ) -> Tensor:
     _, _, kv_heads, _, head_size = cache.shape
-    heads = qkv.shape[1] // head_size - 2 * kv_heads
+    heads = _query_heads(qkv, cache, gated)
+    if gated:
+        qkv = without_gates(qkv, heads, head_size)
     q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, head_size).split([heads, kv_heads, kv_heads], dim=1)
     if q_norm is not None and k_norm is not None:
         q = norm_on_cpu(q, q_norm, eps)
@@ -44,17 +58,27 @@ def _rope_to_cache(
     return rotated(q, positions, cos, sin)
 
 
-def _queries_like(qkv: Tensor, *arguments: Tensor) -> Tensor:
-    *_, cache = arguments
-    _, _, kv_heads, _, head_size = cache.shape
-    return qkv.new_empty((qkv.shape[0], qkv.shape[1] // head_size - 2 * kv_heads, head_size))
+def _queries_like(
+    qkv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+    cache: Tensor,
+    gated: bool = False,
+) -> Tensor:
+    return qkv.new_empty((qkv.shape[0], _query_heads(qkv, cache, gated), cache.shape[4]))
 
 
 # Takes [T (heads + 2 kv_heads) d], writes the keys and values to `slots`, and gives the queries [T heads d].
-# It takes the weights [d] of both norms, or of neither.
+# It takes the weights [d] of both norms, or of neither. The tables' width says how many columns it rotates.
+# With `gated`, a gate follows each query in `qkv`, and is skipped.
 rope_to_cache = define(
     "rope_to_cache(Tensor qkv, Tensor positions, Tensor slots, Tensor cos, Tensor sin, Tensor? q_norm, Tensor? k_norm, "
-    "float eps, Tensor(a!) cache) -> Tensor",
+    "float eps, Tensor(a!) cache, bool gated=False) -> Tensor",
     cpu=_rope_to_cache,
     cuda=triton_form("rope", "rope"),
     fake=_queries_like,

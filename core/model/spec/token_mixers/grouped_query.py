@@ -56,19 +56,22 @@ class GroupedQueryMixer(SoftmaxAttention):
         }
 
     def kernels(self, width: int, shard: Shard, step: Step, *, itemsize: int, fp8: bool) -> dict[str, Kernel]:
-        """Return the two projections, with RoPE and attention between them."""
+        """Return the two projections, with RoPE, attention and any gate between them."""
         projections = self.projections(width, shard)
-        return {
+        kernels = {
             "qkv": matmul(step.rows, projections["qkv"], fp8=fp8),
             "rope": self._rope_kernel(projections["qkv"], step, itemsize),
             "attention": self._attention_kernel(shard, step, itemsize, columns=2 * self.spec.head_size),
-            "out": matmul(step.rows, projections["out"], fp8=fp8),
         }
+        if self.spec.gated:  # like SwiGLU, it reads two rows and writes one
+            kernels["gate"] = Kernel("swiglu", {"bytes": 3 * step.rows * itemsize * projections["out"].inputs})
+        return kernels | {"out": matmul(step.rows, projections["out"], fp8=fp8)}
 
     @property
     def recorded_columns(self) -> int:
         """Estimate the recorded values of a token from the width of its queries."""
-        return RECORDED_OPS_OF_HEADS * self.spec.heads * self.spec.head_size
+        gate_ops = 2 if self.spec.gated else 0  # the gates, and the gated result
+        return (RECORDED_OPS_OF_HEADS + gate_ops) * self.spec.heads * self.spec.head_size
 
     @property
     def part_without_backward(self) -> str | None:
