@@ -33,7 +33,8 @@ def _kept_by_token_mixer(spec: AttentionSpec | GatedDeltaSpec) -> int:
         key_heads = max(spec.key_heads, LEAVES)  # each leaf has a copy of a head that it shares
         return 4 * key_heads * spec.key_size + 7 * spec.heads * spec.value_size
     key_and_value_heads = 2 * max(spec.kv_heads, LEAVES)
-    return spec.head_size * (3 * spec.heads + 2 * key_and_value_heads)
+    values_per_head = 5 if spec.gated else 3  # with a gate, that and the gated result too
+    return spec.head_size * (values_per_head * spec.heads + 2 * key_and_value_heads)
 
 
 def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:

@@ -67,7 +67,7 @@ class ReferenceRunner(StepByStep):
         activations: list[Activation] = []
 
         def keep(layer: int, op: str, values: Any, rows: slice = slice(None)) -> None:
-            dtype = "float32" if op in ("router", "logits", "logprobs") else self.model.dtype
+            dtype = "float32" if op in ("router", "shared_gate", "logits", "logprobs") else self.model.dtype
             real = np.asarray(values)[: len(tokens[rows])].astype(np.float32).astype(dtype)
             activations.append(Activation(layer, op, None, tokens[rows], real.reshape(len(real), -1)))
 
