@@ -5,14 +5,8 @@ from functools import partial
 import jax
 from jax import Array
 
-from samesum.core.numerics.constants import LOG2_E
-from samesum.jax_reference.ieee import add, div, mul, rounded, sub
-from samesum.jax_reference.model.functions import exp2, pairwise_sum
-
-
-def sigmoid(x: Array) -> Array:
-    """Return 1 / (1 + e^-x) in fp32."""
-    return div(1.0, add(1.0, exp2(mul(x, -LOG2_E))))
+from samesum.jax_reference.ieee import add, mul, rounded, sub
+from samesum.jax_reference.model.functions import pairwise_sum, sigmoid
 
 
 @partial(jax.jit, static_argnames="dtype")

@@ -51,6 +51,12 @@ def decay(x, CUBIC: tl.constexpr):
 
 
 @triton.jit
+def sigmoid(x):
+    """Compute 1 / (1 + e^-x) in fp32."""
+    return tl.div_rn(1.0, 1.0 + exp2(x.to(tl.float32) * -LOG2_E, CUBIC=False))
+
+
+@triton.jit
 def log(x):
     """Compute the natural logarithm of a normal, positive x, from its exponent and a series in its mantissa."""
     bits = x.to(tl.int32, bitcast=True)

@@ -8,13 +8,7 @@ import triton.language as tl
 from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.activation import TILE
-from samesum.torch_backend.kernels.functions import LOG2_E, exp2
-
-
-@triton.jit
-def sigmoid(x):
-    """Compute 1 / (1 + e^-x) in fp32."""
-    return tl.div_rn(1.0, 1.0 + exp2(x.to(tl.float32) * -LOG2_E, CUBIC=False))
+from samesum.torch_backend.kernels.functions import sigmoid
 
 
 @triton.jit

@@ -8,8 +8,7 @@ import triton.language as tl
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.activation import TILE
-from samesum.torch_backend.kernels.functions import pairwise_sum
-from samesum.torch_backend.kernels.sigmoid_gates import sigmoid
+from samesum.torch_backend.kernels.functions import pairwise_sum, sigmoid
 
 
 @triton.jit
