@@ -21,7 +21,8 @@ from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, scales_per_row
 from samesum.core.scheduling.agreement import Load, decide
 from samesum.core.scheduling.demand import CACHE_TOKENS
-from samesum.core.scheduling.memory import cache_bytes, room_for_cache
+from samesum.core.scheduling.kinds.states import snapshot_slots
+from samesum.core.scheduling.memory import cache_bytes, room_for_cache, state_bytes
 from samesum.core.scheduling.steps import pages_for
 from samesum.core.settings.pass_ranges import SP
 from samesum.core.settings.protocols import bytes_sent
@@ -109,6 +110,13 @@ def _trained_values(spec: ModelSpec, settings: Settings, rank: int, trainable: T
     return sum(size.rank * sum(shapes.get(f"{name}.weight", ())) for name, size in trainable.adapted.items())
 
 
+def _state_columns(spec: ModelSpec, settings: Settings, shard: Shard) -> dict[str, int]:
+    """Return the bytes of a sequence's states on a shard, and of all slots when `max_num_seqs` sequences run."""
+    slot_bytes = state_bytes(spec, settings.dtype, shard)
+    slots = settings.max_num_seqs + snapshot_slots(settings.max_num_seqs, settings)
+    return {"state_bytes_per_sequence": slot_bytes, "most_state_bytes": slots * slot_bytes}
+
+
 def _rank_row(spec: ModelSpec, settings: Settings, rank: int, adapted: Collection[str] = ()) -> dict[str, Any]:
     """Describe a rank's shard and its memory. Where blocks differ, each part is that of the first block with one.
 
@@ -132,6 +140,7 @@ def _rank_row(spec: ModelSpec, settings: Settings, rank: int, adapted: Collectio
         | {"weight_bytes": weight_bytes + slot_bytes, "kv_bytes_per_token": token_bytes}
         | ({"adapter_bytes": slot_bytes} if adapted else {})
         | {"kv_cache_bytes": token_bytes * (settings.kv_cache_tokens or CACHE_TOKENS)}
+        | (_state_columns(spec, settings, shard) if spec.has_states else {})
     )
 
 
@@ -225,12 +234,16 @@ def make_plan(spec: ModelSpec, settings: Settings, adapted: Collection[str] = ()
 
 
 def _sequence_bytes(spec: ModelSpec, settings: Settings, rank: int, context: int) -> int:
-    """Return what one sequence takes of a rank's KV cache, in whole pages. A window may straddle one more page."""
+    """Return what one sequence takes of a rank's KV cache, in whole pages. A window may straddle one more page.
+
+    Its states count too, and a snapshot of them if prefixes are shared.
+    """
     shard = settings.shard(spec, rank)
     full = cache_bytes(spec, settings.dtype, shard, CacheForm.TOKEN_PAGES)
     windowed = cache_bytes(spec, settings.dtype, shard, CacheForm.WINDOW_PAGES)
     pages = pages_for(context)
-    return KEY_BLOCK * (pages * full + min(pages, pages_for(spec.widest_window) + 1) * windowed)
+    states = (2 if settings.shares_prefixes else 1) * state_bytes(spec, settings.dtype, shard)
+    return states + KEY_BLOCK * (pages * full + min(pages, pages_for(spec.widest_window) + 1) * windowed)
 
 
 def sequences_that_fit(

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from samesum.core.model.family import read_spec
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, GatedDeltaSpec, MlpSpec, ModelSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 from samesum.core.numerics.fp8 import BLOCKWISE
 from samesum.core.numerics.rope import Llama3Scaling, Rope
 
@@ -20,14 +20,6 @@ def _tiny(feed_forward: MlpSpec | ExpertsSpec) -> ModelSpec:
     """Return a small model with awkward sizes: no leaf is empty, and nothing divides by 8 ranks or fills a tile."""
     block = BlockSpec(attention=AttentionSpec(heads=18, kv_heads=6, head_size=64), mixer=feed_forward)
     return ModelSpec(blocks=(block,) * 2, width=160, vocabulary=1003, context=4096)
-
-
-def _tiny_hybrid() -> ModelSpec:
-    """Return a small model with attention between two gated delta layers, and sizes as awkward as `_tiny`'s."""
-    mlp = MlpSpec(width=272)
-    delta = BlockSpec(attention=GatedDeltaSpec(heads=18, key_heads=6, key_size=40, value_size=32), mixer=mlp)
-    attention = BlockSpec(attention=AttentionSpec(heads=10, kv_heads=2, head_size=64), mixer=mlp)
-    return ModelSpec(blocks=(delta, attention, delta), width=160, vocabulary=1003, context=4096)
 
 
 def _qwen3_30b() -> ModelSpec:
@@ -48,6 +40,31 @@ def _heads(count: int) -> dict[str, int]:
     return {"num_attention_heads": count, "num_key_value_heads": count}
 
 
+def _qwen3_5(model_type: str, architecture: str) -> dict[str, Any]:
+    """Return the config.json of a Qwen3.5's text part, whose sizes are its family's defaults."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    fields = {"model_type": model_type, "architectures": [architecture], "dtype": "bfloat16"}
+    return fields | {"rope_parameters": rope, "max_position_embeddings": 262144, "mamba_ssm_dtype": "float32"}
+
+
+# Attention lies between two gated delta layers, and the sizes are as awkward as `_tiny`'s.
+_TINY_HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "hidden_size": 160,
+    "intermediate_size": 272,
+    "vocab_size": 1003,
+    "max_position_embeddings": 4096,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_value_heads": 18,
+    "linear_num_key_heads": 6,
+    "linear_key_head_dim": 40,
+    "linear_value_head_dim": 32,
+}
+
 # Presets that are given as a config.json, over their family's defaults.
 CONFIGS = {
     "tiny-latent": _deepseek(
@@ -62,12 +79,14 @@ CONFIGS = {
         num_experts_per_tok=6, n_group=1, topk_group=1,
     ),
     "deepseek-r1": _deepseek("deepseek_v3", 1.0),
+    "tiny-hybrid": _TINY_HYBRID,
+    "qwen3.5-9b": _qwen3_5("qwen3_5_text", "Qwen3_5ForCausalLM"),
+    "qwen3.5-35b-a3b": _qwen3_5("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
 }  # fmt: skip
 
 PRESETS = {
     "tiny": _tiny(MlpSpec(width=1104)),
     "tiny-moe": _tiny(ExpertsSpec(count=19, chosen=5, width=144)),
-    "tiny-hybrid": _tiny_hybrid(),
     "llama-3.1-8b": _llama_3(layers=32, width=4096, heads=32, mlp_width=14336),
     "llama-3.3-70b": _llama_3(layers=80, width=8192, heads=64, mlp_width=28672),
     "qwen3-30b-a3b": _qwen3_30b(),
@@ -76,8 +95,10 @@ PRESETS["deepseek-r1"] = replace(PRESETS["deepseek-r1"], quantization=BLOCKWISE)
 
 
 def preset(name: str, layers: int | None = None) -> ModelSpec:
-    """Return a preset's spec, cut to its first `layers`, or extended to that depth with copies of its last layer."""
+    """Return a preset's spec, cut to its first `layers`, or extended to that depth in the pattern of its layers."""
     spec = PRESETS[name]
+    if layers and name in CONFIGS:
+        return replace(spec, blocks=read_spec(CONFIGS[name], layers).blocks)
     extended = spec.blocks + spec.blocks[-1:] * (layers or 0)
     return replace(spec, blocks=extended[: layers or spec.layers])
 

@@ -27,11 +27,11 @@ def _kept_by_token_mixer(spec: AttentionSpec | GatedDeltaSpec) -> int:
     """Count the values that all ranks keep of a token mixer for each token. One in fp32 counts twice.
 
     Attention keeps Q, K and V before and after RoPE, and the heads' results. The gated delta rule keeps its
-    projections, their convolution, its fp32 deltas, and its results before and after the gated norm.
+    projections, its fp32 deltas, and its results before and after the gated norm.
     """
     if isinstance(spec, GatedDeltaSpec):
         key_heads = max(spec.key_heads, LEAVES)  # each leaf has a copy of a head that it shares
-        return 4 * key_heads * spec.key_size + 7 * spec.heads * spec.value_size
+        return 2 * key_heads * spec.key_size + spec.heads * (6 * spec.value_size + 2)
     key_and_value_heads = 2 * max(spec.kv_heads, LEAVES)
     values_per_head = 5 if spec.gated else 3  # with a gate, that and the gated result too
     return spec.head_size * (values_per_head * spec.heads + 2 * key_and_value_heads)
@@ -55,10 +55,18 @@ def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
     return columns
 
 
+def _scanned_columns(spec: AttentionSpec | GatedDeltaSpec) -> int:
+    """Count the values that a gated delta rule's backward pass makes in fp32 for each token, each as two."""
+    if not isinstance(spec, GatedDeltaSpec):
+        return 0
+    keys = max(spec.key_heads, LEAVES) * spec.key_size
+    return 2 * (4 * keys + 3 * spec.heads * (spec.key_size + spec.value_size))
+
+
 def _adapter_columns(block: BlockSpec, tp: int, rank: int) -> int:
     """Count the values of h that a rank keeps of a block for each token, if all its projections have this rank."""
     leaves = ceil_div(LEAVES, tp)  # each has its own h in a row-parallel projection
-    projections = 3 + leaves
+    projections = (6 if isinstance(block.attention, GatedDeltaSpec) else 3) + leaves
     if block.dense:
         projections += 2 + leaves
     if isinstance(block.mixer, ExpertsSpec):
@@ -94,6 +102,7 @@ def activation_bytes(
     if not recompute:
         all_layers_columns += sum(count * kept_columns[block] for block, count in spec.block_counts.items())
     working_columns = 2 * max(kept_columns.values()) + ceil_div(spec.vocabulary, LEAVES) + LEAVES * spec.width
+    working_columns += ceil_div(max(_scanned_columns(block.attention) for block in spec.block_counts), tp)
     activations = rows * itemsize * (all_layers_columns + working_columns)
 
     gradients = 4 * ceil_div(_gradients_at_once(spec, trainable), tp)

@@ -17,6 +17,7 @@ from samesum.core.adapters.dummy import dummy_adapter
 from samesum.core.adapters.lora import LoRA
 from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.tensors import tensor_shapes
 from samesum.core.model.updates import updated
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.scheduling.requests import Request, Result
@@ -28,7 +29,8 @@ from samesum.core.settings.settings import Settings
 from samesum.torch_backend import Group
 from samesum.torch_backend.runtime.runner import TorchRunner
 
-CHANGED = "model.layers.0.self_attn.k_proj.weight"  # It makes the keys, so a page that outlived its weights shows.
+# One of these makes the first layer's keys, so a page or a state that outlived its weights shows.
+CHANGED = ("model.layers.0.self_attn.k_proj.weight", "model.layers.0.linear_attn.in_proj_qkv.weight")
 STEPS_IN_A_CALL = 150  # or more
 ROOMY = CacheSize(256, 8 * KEY_BLOCK)
 PARAMS = (
@@ -54,7 +56,7 @@ def _versions(checkpoint: Checkpoint) -> list[AdapterVersion]:
     return [replace(AdapterVersion.of(random_adapter(checkpoint, seed=slot)), slot=slot) for slot in slots]
 
 
-def _requests(steps: int, replica: int, versions: Sequence[AdapterVersion]) -> list[Request]:
+def _requests(steps: int, replica: int, versions: Sequence[AdapterVersion], *, has_states: bool) -> list[Request]:
     """Make up a replica's requests, which are the same in every call.
 
     The first two reach the end of a page together, and the third shares its first page. Most of the others need a new
@@ -64,7 +66,8 @@ def _requests(steps: int, replica: int, versions: Sequence[AdapterVersion]) -> l
     random = np.random.default_rng(replica)
     count = min(steps // 3, 24) - 1
     stems = random.integers(1000, size=(3, 4 * KEY_BLOCK)).tolist()
-    prompts = [tuple(stems[0][:length]) for length in (KEY_BLOCK - 1, KEY_BLOCK - 1, KEY_BLOCK, KEY_BLOCK, KEY_BLOCK)]
+    sharing_length = KEY_BLOCK + has_states  # a snapshot serves only a prompt that goes on after it
+    prompts = [tuple(stems[0][:length]) for length in [KEY_BLOCK - 1] * 2 + [sharing_length] * 3]
     page_ends = random.integers(1, 5, count) * KEY_BLOCK
     prompt_lengths = page_ends - random.geometric(0.2, count).clip(max=KEY_BLOCK - 1)
     prompts += [tuple(stems[random.integers(3)][:length]) for length in prompt_lengths]
@@ -81,10 +84,11 @@ def _requests(steps: int, replica: int, versions: Sequence[AdapterVersion]) -> l
 
 def _calls(runner: TorchRunner, checkpoint: Checkpoint, steps: int) -> Iterator[int]:
     """Yield the number of each call, after giving the runner new weights for it."""
+    [changed] = (name for name, _ in tensor_shapes(checkpoint.spec) if name in CHANGED)
     for call in range(max(steps // STEPS_IN_A_CALL, 2)):
-        weight = open_checkpoint(checkpoint.name, seed=call).read(CHANGED, "bfloat16")
+        weight = open_checkpoint(checkpoint.name, seed=call).read(changed, "bfloat16")
         with tempfile.TemporaryDirectory() as folder:
-            runner.load_weights(updated(checkpoint, [(CHANGED, weight)], Path(folder)))
+            runner.load_weights(updated(checkpoint, [(changed, weight)], Path(folder)))
         yield call
 
 
@@ -92,7 +96,7 @@ def plain_calls(group: Group, checkpoint: Checkpoint, steps: int) -> Expected:
     """Return the expected results: rank r serves the requests of replica r alone, eagerly and with nothing shared."""
     settings = Settings(device=group.device.type, enforce_eager=True, enable_prefix_caching=False, max_loras=ADAPTERS)
     runner = TorchRunner(checkpoint, settings, group.replica, ROOMY)
-    requests = _requests(steps, group.rank, _versions(checkpoint))
+    requests = _requests(steps, group.rank, _versions(checkpoint), has_states=checkpoint.spec.has_states)
     return [serve(runner, requests, settings) for _ in _calls(runner, checkpoint, steps)]
 
 
@@ -101,7 +105,7 @@ def stressed_calls(
 ) -> dict[str, int]:
     """Serve the same requests with a small cache and random aborts, and count differing tokens and leaked pages.
 
-    `expected` has each replica's results from `plain_calls`.
+    A slot of states counts as a page. `expected` has each replica's results from `plain_calls`.
     """
     size = ROOMY._replace(pages=6 if steps >= 6 else 3)
     runner = TorchRunner(checkpoint, settings, group, size)
@@ -109,7 +113,7 @@ def stressed_calls(
     versions = _versions(checkpoint)
     for version in versions:
         runner.set_adapter(version.slot, version.terms)
-    requests = _requests(steps, runner.replica, versions)
+    requests = _requests(steps, runner.replica, versions, has_states=checkpoint.spec.has_states)
     random = np.random.default_rng(runner.replica)
     row = Counter(differing=0, leaked_pages=0)
     for call in _calls(runner, checkpoint, steps):
@@ -125,5 +129,7 @@ def stressed_calls(
                 differs = result != expected[runner.replica][call][request_id]
                 row.update(compared=len(result.tokens), differing=differs * len(result.tokens))
         runner.finish()
-        row["leaked_pages"] += size.pages - scheduler.pages.available
+        for kind in scheduler.kinds:
+            kind.free_unread(())
+            row["leaked_pages"] += kind.pages.size - kind.pages.available
     return {**row, **scheduler.counts, **runner.counts}

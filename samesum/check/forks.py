@@ -3,12 +3,13 @@
 import itertools
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from samesum.check.schedules import Outcome, Prompts, joined
 from samesum.core.numerics.constants import KEY_BLOCK
-from samesum.core.scheduling.steps import CacheSize, Chunk, pages_for
+from samesum.core.scheduling.steps import CacheSize, Chunk, StateSlots, pages_for
 from samesum.torch_backend.runtime.runner import TorchRunner
 
 # For each fork, how many of the prompt's full pages it does not share. So the prefixes nest, and end within a segment.
@@ -25,29 +26,34 @@ def _chunk(tokens: tuple[int, ...], pages: tuple[int, ...], start: int, stop: in
     return Chunk(start, tokens[start:stop], tokens[start + 1 : stop + 1], pages)
 
 
+def _fork_chunk(tokens: tuple[int, ...], pages: tuple[int, ...], start: int, stop: int) -> Chunk:
+    """Return a chunk of a fork. Nobody reads its results, so it keeps no recurrent state, and spares the prompt's."""
+    return replace(_chunk(tokens, pages, start, stop), state=StateSlots())
+
+
 def _run_with_forks(runner: TorchRunner, prompt: tuple[int, ...], free_pages: Iterator[int]) -> Outcome:
     """Prefill a prompt's full pages, and decode its other tokens in the same steps as its forks'."""
     inputs = len(prompt) - 1
     full_pages = (inputs - 1) // KEY_BLOCK
     prefilled = full_pages * KEY_BLOCK
     pages = tuple(itertools.islice(free_pages, full_pages + 1))
-    sequences = [(prompt, pages)]
+    forks = []
     prefill = [_chunk(prompt, pages, 0, prefilled)]
     for fork, unshared in enumerate(UNSHARED_PAGES, 1):
         shared = (full_pages - unshared) * KEY_BLOCK
         fork_tokens = prompt[:shared] + prompt[shared - fork : -fork] if shared else prompt[::-1]
         fork_pages = pages[: full_pages - unshared] + tuple(itertools.islice(free_pages, unshared + 1))
-        sequences.append((fork_tokens, fork_pages))
+        forks.append((fork_tokens, fork_pages))
         if unshared:
-            prefill.append(_chunk(fork_tokens, fork_pages, shared, prefilled))
+            prefill.append(_fork_chunk(fork_tokens, fork_pages, shared, prefilled))
 
     output = runner.step(prefill, keep_hidden=True)
     assert output.hidden is not None
     outcomes = [Outcome(output.hidden, output.logprobs).rows(slice(prefilled))]
     for position in range(prefilled, inputs):
-        chunks = [_chunk(*sequence, position, position + 1) for sequence in sequences]
-        row = position % len(chunks)  # the prompt takes each place in the batch in turn
-        chunks.insert(row, chunks.pop(0))
+        chunks = [_fork_chunk(*fork, position, position + 1) for fork in forks]
+        row = position % (len(chunks) + 1)  # the prompt takes each place in the batch in turn
+        chunks.insert(row, _chunk(prompt, pages, position, position + 1))
         output = runner.step(chunks, keep_hidden=True)
         assert output.hidden is not None
         outcomes.append(Outcome(output.hidden, output.logprobs).rows(slice(row, row + 1)))

@@ -33,6 +33,8 @@ H100_GIB = 79.6
 PARTS = {
     "heads": "heads",
     "kv_heads": "KV heads",
+    "delta_heads": "delta heads",
+    "delta_key_heads": "delta key heads",
     "mlp_columns": "MLP columns",
     "experts": "experts",
     "vocabulary": "vocabulary",
@@ -56,7 +58,7 @@ def _size(count: int) -> str:
 
 def _print_ranks(plan: dict[str, Any]) -> None:
     """Print each rank's shard and memory. A part that no rank holds gets no column."""
-    parts = {name: title for name, title in PARTS.items() if any(row[name][1] for row in plan["ranks"])}
+    parts = {name: title for name, title in PARTS.items() if any(name in row and row[name][1] for row in plan["ranks"])}
     lines = []
     for row in plan["ranks"]:
         spans = [_span(*row[name]) for name in parts]
@@ -64,6 +66,12 @@ def _print_ranks(plan: dict[str, Any]) -> None:
         lines.append([row["rank"], row["replica"], *spans, *sizes])
     figures = ["weights", "KV a token", f"KV of {plan['kv_cache_tokens']} tokens"]
     print_table(["rank", "replica", *parts.values()], figures, lines)
+    fullest = max(plan["ranks"], key=lambda row: row.get("most_state_bytes", 0))
+    if "most_state_bytes" in fullest:
+        print(
+            f"\nA sequence's states take up to {_size(fullest['state_bytes_per_sequence'])} on a rank. With their "
+            f"snapshots, those of --max-num-seqs take {_size(fullest['most_state_bytes'])}."
+        )
     if slot_bytes := max(row.get("adapter_bytes", 0) for row in plan["ranks"]):
         print(f"\nThe weights include up to {_size(slot_bytes)} of slots for adapters. The times leave adapters out.")
 
@@ -165,6 +173,18 @@ def _ways_to_shrink(spec: ModelSpec, settings: Settings) -> str:
     return ", or ".join(way for way, helps in ways.items() if helps) or "raise --tp with --invariance batch"
 
 
+def _warn_unless_states_fit(plan: dict[str, Any], gib: float) -> None:
+    """Warn if a KV cache of a stated size fits a rank, but not beside the states of `max_num_seqs` sequences."""
+    for row in plan["ranks"]:
+        room = gib * 2**30 - row["weight_bytes"] - row["kv_cache_bytes"]
+        if 0 <= room < row.get("most_state_bytes", 0):
+            warn(
+                f"rank {row['rank']}'s states ({_size(row['most_state_bytes'])}) do not fit beside its weights and KV "
+                "cache; lower --max-num-seqs, or drop --kv-cache-tokens"
+            )
+            return
+
+
 def _warn_unless_it_fits(plan: dict[str, Any], gib: float, ways: str) -> None:
     """Warn if the fullest rank needs more than `gib` GiB. `ways` is the advice for when even its weights do not fit."""
     row = max(plan["ranks"], key=lambda row: row["weight_bytes"] + row["kv_cache_bytes"])
@@ -246,6 +266,8 @@ def plan(
     report["predictions"] = predictions(checkpoint.spec, settings, constants, cluster, context, gpu_bytes, adapted)
     _warn_of_uneven_experts(report, settings.expert_ranks)
     _warn_unless_it_fits(report, gpu_memory, _ways_to_shrink(checkpoint.spec, settings))
+    if settings.kv_cache_tokens:
+        _warn_unless_states_fit(report, gpu_memory)
     if train or pack_tokens or recompute or lora or frozen:
         pack_tokens = pack_tokens or Recipe.pack_tokens
         rows = training_memory(checkpoint.spec, settings, pack_tokens, recompute=recompute, trainable=trainable)

@@ -1,7 +1,7 @@
 """Counts the least work that a job takes on one rank, in the cost model's terms.
 
-Only matmuls and attention count. All prompts are computed in one step, and each once. All samples then decode
-together, and a step reads a prompt's keys once for all of its samples.
+Only matmuls, attention and the gated delta rule count. All prompts are computed in one step, and each once. All
+samples then decode together, and a step reads a prompt's keys once for all of its samples.
 """
 
 from collections import Counter
@@ -13,7 +13,7 @@ import numpy as np
 from samesum.core.cost.work import expert_matmuls, kernels_of
 from samesum.core.model.kernels import Kernel, Projection, Step, matmul
 from samesum.core.model.shards import Shard
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, GatedDeltaSpec, ModelSpec
 from samesum.core.model.tensors import parameter_count
 from samesum.core.settings.settings import Settings
 from samesum.experiments.benchmarks.whole_jobs.catalog import Job, Prompt
@@ -68,11 +68,21 @@ def _running(prompts: Iterable[Prompt]) -> np.ndarray:
     return (answers[:, None] > np.arange(1, answers.max())).sum(0)
 
 
+def _delta_rule(spec: GatedDeltaSpec, prompt: Prompt, *, decodes: bool) -> Work:
+    """Return the work of a gated delta rule: three products with each matrix, which decode reads and writes in fp32."""
+    elements = spec.heads * spec.key_size * spec.value_size
+    decoded = int(_running([prompt]).sum()) if decodes else 0
+    return Work(bytes=8.0 * decoded * elements, flops=6.0 * (prompt.length + decoded) * elements)
+
+
 def _attention(block: BlockSpec, prompt: Prompt, *, decodes: bool) -> Work:
     """Return the work of a block's attention over a prompt, and if it `decodes`, over its samples too.
 
     The flops of latent attention are those of its expanded form, which has fewer.
     """
+    attention = block.attention
+    if isinstance(attention, GatedDeltaSpec):
+        return _delta_rule(attention, prompt, decodes=decodes)
     window = block.token_mixer.window or np.inf
     pairs = np.minimum(np.arange(1, prompt.length + 1), window).sum()  # of a query and a key that it sees
     keys_read = min(prompt.length, window)
@@ -83,8 +93,6 @@ def _attention(block: BlockSpec, prompt: Prompt, *, decodes: bool) -> Work:
         answer_keys = np.minimum(answer_lengths, window)
         pairs += (running * keys).sum()
         keys_read += (keys - answer_keys + running * answer_keys).sum()
-    attention = block.attention
-    assert isinstance(attention, AttentionSpec)
     return Work(
         bytes=float(keys_read) * block.token_mixer.cached_columns(Shard()) * ITEMSIZE,
         flops=2 * float(pairs) * attention.heads * (attention.head_size + attention.value_size),

@@ -14,7 +14,7 @@ from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.adapters.peft_export import PeftExport
 from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
 from samesum.core.model.checkpoint import ANY_FP8, open_checkpoint
-from samesum.core.model.families import deepseek_v2
+from samesum.core.model.families import deepseek_v2, qwen3_5_moe_text, qwen3_5_text
 from samesum.core.model.presets import CONFIGS
 from samesum.core.model.source import ADAPTER_CONFIG
 from samesum.core.model.spec import ModelSpec
@@ -87,6 +87,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen3-1.7b": _COMMON | _QWEN3,
     "gemma3-4b": _COMMON | _GEMMA3,
     "deepseek-v2-lite": dict(deepseek_v2.FAMILY.defaults) | CONFIGS["deepseek-v2-lite"] | _V2_LITE,
+    "qwen3.5-9b": dict(qwen3_5_text.FAMILY.defaults) | CONFIGS["qwen3.5-9b"],
+    "qwen3.5-35b-a3b": dict(qwen3_5_moe_text.FAMILY.defaults) | CONFIGS["qwen3.5-35b-a3b"],
 }
 TINY = "tiny"  # It stands in for any of those on a CPU.
 

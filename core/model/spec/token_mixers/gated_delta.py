@@ -19,6 +19,11 @@ CONVOLVED_PARTS = ("q", "k", "v")
 INPUT_PARTS = (*CONVOLVED_PARTS, "z", "b", "a")  # what the input projections give, in the order of a rank's columns
 NEVER_QUANTIZED = ("in_proj_b", "in_proj_a", "in_proj_ba")  # as in the published FP8 checkpoints
 
+# The recurrence has no fitted curve. These turn a prefill into work that takes as long on attention's curve as a
+# prototype did on an H200, with 32 heads of 128 x 128: 890 µs for 8 x 1,024 tokens, and 1,590 µs for 1 x 8,192.
+FLOPS_FOR_AN_ELEMENT = 116  # of a matrix, for each token
+DEPTH_OF_A_TOKEN = 13.5
+
 
 class RowBlock(NamedTuple):
     """Consecutive rows of a whole tensor that a rank holds."""
@@ -152,8 +157,8 @@ class GatedDeltaMixer(TokenMixerKind):
         return {f"{DELTA_MODULE}.{name}": shape for name, shape in shapes.items()}
 
     def held_heads(self, shard: Shard) -> dict[str, range]:
-        """Return a rank's value heads as "heads", and the key heads that they read as "kv_heads"."""
-        return {"heads": shard.heads(self.spec), "kv_heads": shard.kv_heads(self.spec)}
+        """Return a rank's value heads, and the key heads that they read."""
+        return {"delta_heads": shard.heads(self.spec), "delta_key_heads": shard.kv_heads(self.spec)}
 
     def output_cuts(self, shard: Shard) -> Cuts:
         """Return a rank's part of the value heads' results. No cut runs through a head."""
@@ -188,6 +193,14 @@ class GatedDeltaMixer(TokenMixerKind):
             "out": Projection(width, borders[-1], leaves=len(borders) - 1),
         }
 
+    def _recurrence_kernel(self, shard: Shard, step: Step) -> Kernel:
+        """Return the recurrence on attention's curves. Decode reads and writes each fp32 matrix once."""
+        elements = self._matrix_elements(shard)
+        if step.tokens == 1:
+            return Kernel("decode-attention", {"bytes": 8 * step.sequences * elements})
+        work = {"flops": FLOPS_FOR_AN_ELEMENT * step.rows * elements, "depth": DEPTH_OF_A_TOKEN * step.tokens}
+        return Kernel("prefill-attention", work)
+
     def kernels(self, width: int, shard: Shard, step: Step, *, itemsize: int, fp8: bool) -> dict[str, Kernel]:
         """Return the projections, with the convolution, the recurrence and the gated norm between them."""
         projections = self.projections(width, shard)
@@ -195,7 +208,7 @@ class GatedDeltaMixer(TokenMixerKind):
         return {
             "qkv": matmul(step.rows, projections["qkv"], fp8=fp8),
             "convolution": Kernel("swiglu", {"bytes": 2 * column_bytes * self.channels(shard)}),
-            "delta-rule": Kernel("decode-attention", {"bytes": 8 * step.sequences * self._matrix_elements(shard)}),
+            "delta-rule": self._recurrence_kernel(shard, step),
             "gated-norm": Kernel("swiglu", {"bytes": 3 * column_bytes * projections["out"].inputs}),
             "out": matmul(step.rows, projections["out"], fp8=fp8),
         }

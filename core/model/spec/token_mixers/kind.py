@@ -38,7 +38,7 @@ class TokenMixerKind(ABC):
 
     @abstractmethod
     def held_heads(self, shard: Shard) -> dict[str, range]:
-        """Return the heads that a rank holds, under the keys of `plan`: "heads" and "kv_heads"."""
+        """Return the heads that a rank holds, under the keys of `plan`, such as "heads" and "kv_heads"."""
 
     @abstractmethod
     def output_cuts(self, shard: Shard) -> Cuts:
