@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from samesum.families import ActivationSpec, AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec, RouterSpec
+from samesum.families import ActivationSpec, AttentionSpec, BlockSpec, ExpertsSpec, GatedDeltaSpec, MlpSpec, ModelSpec, RouterSpec
 
 # The first leaf has two query heads, and three leaves share each KV head.
 ATTENTION = AttentionSpec(heads=9, kv_heads=3, head_size=4, qkv_bias=True, out_bias=True, qk_norm_eps=1e-6)
@@ -33,6 +33,8 @@ GATED = replace(
     mixer=ExpertsSpec(count=9, chosen=2, width=8, shared=MlpSpec(width=256), shared_gate=True),
     norm_offset=1,
 )
+# Two leaves share each key head, and the second leaf reads two of them.
+DELTA = replace(DENSE, attention=GatedDeltaSpec(heads=15, key_heads=5, key_size=8, value_size=16))
 SPEC = ModelSpec(
     blocks=(DENSE,) * 2, width=16, vocabulary=150, context=64, tied_head=True, embedding_scale=3, logit_scale=0.5
 )
