@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from samesum.families import ActivationSpec, AttentionSpec, BlockSpec, ExpertsSpec, GatedDeltaSpec, MlpSpec, ModelSpec, RouterSpec
+from samesum.families import (
+    ActivationSpec,
+    AttentionSpec,
+    BlockSpec,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    MlpSpec,
+    ModelSpec,
+    RouterSpec,
+)
 
 # The first leaf has two query heads, and three leaves share each KV head.
 ATTENTION = AttentionSpec(heads=9, kv_heads=3, head_size=4, qkv_bias=True, out_bias=True, qk_norm_eps=1e-6)

@@ -36,6 +36,7 @@ LN_2 = fp32(0.6931471805599453)
 SQRT_2 = fp32(1.4142135623730951)
 LEAST_SIGMOID_SUM = fp32(1e-20)  # is added to the sum that a router's sigmoids are divided by, as in DeepSeek's code
 DELTA_NORM_EPS = fp32(1e-6)  # is added to the sum of the squares of a query or key of the gated delta rule
+DELTA_LEAST_DECAY = 2.0**-16  # the gradient of a smaller decay's logarithm is taken as 0
 
 GELU = tuple(fp32(-2.302208198144325 * x) for x in (0.044715, 1))  # the tanh form is x / (1 + 2^(x p(x^2)))
 GELU_SLOPE = (fp32(-3 * LN_2 * GELU[0]), fp32(-LN_2 * GELU[1]))  # the derivative of that sigmoid's argument

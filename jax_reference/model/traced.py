@@ -20,7 +20,8 @@ from samesum.jax_reference.ieee import add, mul, narrow, rounded, widen
 from samesum.jax_reference.model import layers, scores
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
 from samesum.jax_reference.model.gradients import rows
-from samesum.jax_reference.model.gradients.blocks import Activations, Backward, Projection
+from samesum.jax_reference.model.gradients.blocks import Backward
+from samesum.jax_reference.model.gradients.projections import Activations, Projection
 from samesum.jax_reference.model.low_rank import NO_TERMS, Terms
 from samesum.jax_reference.model.modules.block import Block, alike_blocks
 from samesum.jax_reference.model.modules.run import Pass

@@ -13,19 +13,24 @@ from samesum.core.adapters.adapter import LEARNED_SLOT
 from samesum.core.adapters.dummy import dummy_adapter
 from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.spec.gated_delta import TAPS
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.scheduling.steps import Chunk, StateSlots
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import PassInputs
 from samesum.core.training.packs import pack_of
+from samesum.core.training.prefix_tree import PrefixTree
 from samesum.core.training.trainable import Trainable
 from samesum.experiments.tools.record_hardware import digest
-from samesum.jax_reference import Transformer, float64_logits
+from samesum.jax_reference import Transformer
 from samesum.jax_reference.ieee import float64_on_cpu
 from samesum.jax_reference.model import delta
 from samesum.jax_reference.model.float64 import float64_scores
+from samesum.jax_reference.model.float64_delta import plain_convolution, plain_rule
 from samesum.jax_reference.model.functions import softplus
+from samesum.jax_reference.model.gradients import delta as gradients
 from samesum.jax_reference.model.runner import ReferenceRunner
+from samesum.jax_reference.staging import Program
 from samesum.testing import assert_same_bits
 from tests.jax_reference.learners import float64_gradients, gradients_of_a_step, learner_of, with_adapter
 from tests.specs import DELTA, SPEC
@@ -113,10 +118,69 @@ def test_no_cut_batch_snapshot_or_tp_size_changes_a_bit(changes, arithmetic):
 
 
 def test_the_bits_are_pinned():
-    assert digest(model_of()(TOKENS, arithmetic="exact")) == "PIN"
+    assert digest(model_of()(TOKENS, arithmetic="exact")) == "cfdef39f72736c899561820b"
 
 
 @pytest.mark.slow
+def test_the_steps_gradients_over_a_tree_are_those_of_float64():
+    """The tree forks twice after two blocks and once after one. A branch is shorter than the taps, and one a root."""
+    tree = PrefixTree(lengths=(130, 5, 2, 70, 9), starts=(0, 128, 128, 64, 0))
+    count = sum(tree.lengths)
+    shapes = [
+        (count, 2, 40),
+        (count, 2, 40),
+        (count, 24),
+        (24, TAPS),
+        (count, 2),
+        (count, 2),
+        (2,),
+        (2,),
+        (count, 2, 12),
+    ]
+    *inputs, grad = (gaussian(shape, "float32", seed=seed).astype(np.float64) for seed, shape in enumerate(shapes))
+
+    def ours(q, k, x, taps, b, a, a_log, dt_bias):
+        v = delta.convolution(delta.tree_windows(x, tree, TAPS), taps, "float32").reshape(grad.shape)
+        tokens = delta.rule_inputs(q, k, v, b, a, a_log, dt_bias)
+        rule = gradients.rule(jnp.asarray(grad), tokens, delta.tree_rule(tokens, tree).delta, tree)
+        return (
+            gradients.unit_length(rule.q * 40**-0.5, q, "float32"),
+            gradients.unit_length(rule.k, k, "float32"),
+            *gradients.convolution(rule.v.reshape(x.shape), x, taps, tree, "float32"),
+            rule.b,
+            *gradients.log_decay(rule.log_decay, a, a_log, dt_bias, "float32"),
+        )
+
+    # In float64 the paths lie one after the other, and only a branch's own rows count.
+    rows = np.concatenate(tree.paths())
+    positions = np.concatenate([np.arange(stop) for stop in tree.stops])
+    is_in_branch = positions >= np.repeat(tree.starts, tree.stops)
+
+    def loss(q, k, x, taps, b, a, a_log, dt_bias):
+        v = jax.nn.silu(plain_convolution(x[rows], taps, positions)).reshape(-1, 2, 12)
+        decay = jnp.exp(-jnp.exp(a_log) * jax.nn.softplus(a[rows] + dt_bias))
+        return (plain_rule(q[rows], k[rows], v, jax.nn.sigmoid(b[rows]), decay, positions)[is_in_branch] * grad).sum()
+
+    with float64_on_cpu():
+        true_gradients = jax.grad(loss, argnums=range(len(inputs)))
+        types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+        true = Program("float64's gradients", true_gradients, types)(*inputs)
+        for index, (computed, expected) in enumerate(zip(jax.jit(ours)(*inputs), true, strict=True)):
+            bound = 2e-5 if index < 5 else 5e-4  # the last three come from the decay's running sum
+            assert np.linalg.norm(computed - expected) < bound * np.linalg.norm(expected), index
+
+
+def test_the_gradient_of_a_decay_starts_afresh_where_a_head_forgets_all():
+    q, k, v, grad = (gaussian((6, 1, 8), "float32", seed=seed).astype(np.float64) for seed in range(4))
+    decay = np.array([0.5, 0.5, 2.0**-17, 0.5, 2.0**-16, 0.5])[:, None]
+    tokens = delta.RuleInputs(q, k, v, np.full((6, 1), 0.125), decay)
+    tree = PrefixTree.unshared([6])
+    with float64_on_cpu():
+        rule = jax.jit(lambda grad: gradients.rule(grad, tokens, delta.tree_rule(tokens, tree).delta, tree))(grad)
+        assert (np.asarray(rule.log_decay)[1:, 0] == 0).tolist() == [False, True, False, False, False]
+
+
+@pytest.mark.large
 def test_a_trees_gradients_are_those_of_its_sequences_in_float64_with_an_adapter_too():
     """The tree forks twice after one block and once after two. Two of its branches are shorter than the taps."""
     spec = replace(ONE_LAYER, blocks=(INTERLEAVED,))

@@ -2,35 +2,35 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 from samesum import LoRA
 from samesum.core.adapters.adapter import LEARNED_SLOT
 from samesum.core.adapters.dummy import dummy_adapter
 from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.storage import Stored
 from samesum.core.scheduling.steps import Chunk
 from samesum.core.settings.filters import Filters
-from samesum.core.settings.settings import Settings
-from samesum.core.training.learner import MASTERS, Distribution, PassInputs, assembled, learn
+from samesum.core.training.learner import Distribution, PassInputs
 from samesum.core.training.packs import pack_of
 from samesum.core.training.prefix_tree import PrefixTree
-from samesum.core.training.recipe import Progress, Recipe
 from samesum.core.training.trainable import Trainable
-from samesum.jax_reference import Transformer, float64_logits
+from samesum.jax_reference import Transformer
 from samesum.jax_reference.ieee import float64_on_cpu
 from samesum.jax_reference.model.attention import Rules
 from samesum.jax_reference.model.gradients.attention import attention_backward, tree_attention_backward
-from samesum.jax_reference.model.learner import ReferenceLearner
-from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.testing import assert_same_bits
-from tests.jax_reference.learners import INPUTS, TOKENS, float64_gradients, gradients_of_a_step, learner_of, with_adapter
+from tests.jax_reference.learners import (
+    INPUTS,
+    TOKENS,
+    float64_gradients,
+    gradients_of_a_step,
+    learner_of,
+    with_adapter,
+)
 from tests.specs import DENSE, GROUPED, SPEC, WINDOWED
 from tests.training.runs import groups
 from tests.values import gaussian

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from samesum.core.numerics.constants import DELTA_LEAST_DECAY
 from samesum.core.training.prefix_tree import PrefixTree
 from samesum.jax_reference.ieee import add, fma, mul, rounded, sub
 from samesum.jax_reference.model import delta, layers
@@ -83,7 +84,8 @@ def rule(grad: Array, tokens: RuleInputs, deltas: Array, tree: PrefixTree) -> Ru
     """Go back through the recurrence, from the gradient [T H V] of its results and the forward pass's `deltas`.
 
     A key has a gradient where it reads the state, and one where it writes. The gradient of a log decay is the next
-    token's plus q.dq - v.dv, because both are a short way from the inner product of the state and its gradient.
+    token's plus q.dq - v.dv. That sum starts afresh where the decay is tiny: the true gradient has the decay as a
+    factor, while the sum's rounding errors would pile up, and be multiplied by a large logarithm for `A_log`.
     """
 
     def through_state_gradient(grad_state: Array, scanned: tuple[Any, ...]) -> tuple[Array, tuple[Array, Array]]:
@@ -100,8 +102,9 @@ def rule(grad: Array, tokens: RuleInputs, deltas: Array, tree: PrefixTree) -> Ru
         state = delta.written(state, token.k, token_delta, token.decay)
         return state, (delta.dot(state, grad_out), dk_read)
 
-    def running_sum(total: Array, term: Array) -> tuple[Array, Array]:
-        total = add(total, term)
+    def running_sum(total: Array, scanned: tuple[Array, Array]) -> tuple[Array, Array]:
+        term, decay = scanned
+        total = jnp.where(decay < DELTA_LEAST_DECAY, 0.0, add(total, term))
         return total, total
 
     zeros = delta.zero_state(tokens)
@@ -113,7 +116,7 @@ def rule(grad: Array, tokens: RuleInputs, deltas: Array, tree: PrefixTree) -> Ru
         k=sub(dk_write, dk_read),
         v=dv,
         b=mul(_row_dots(tokens.k, dk_write), sub(1.0, tokens.beta)),
-        log_decay=scan_back(running_sum, jnp.zeros(len(zeros)), tree, decay_terms),
+        log_decay=scan_back(running_sum, jnp.zeros(len(zeros)), tree, (decay_terms, tokens.decay)),
     )
 
 

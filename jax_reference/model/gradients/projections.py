@@ -1,0 +1,193 @@
+"""The gradients of projections and of weights that leaves share. Each sum follows the 8 leaves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from samesum.core.model.shards import Heads, Shard
+from samesum.core.numerics.constants import GRADIENT_COLUMNS, LEAVES
+from samesum.core.numerics.orders import Order
+from samesum.jax_reference.dots import dot_with_weight
+from samesum.jax_reference.ieee import raw_bits, rounded
+from samesum.jax_reference.model import layers
+from samesum.jax_reference.model.functions import pairwise_sum
+from samesum.jax_reference.model.gradients import rows
+from samesum.jax_reference.model.gradients.adapters import (
+    InputTerm,
+    TermGradients,
+    term_backward,
+    with_input_terms,
+)
+from samesum.jax_reference.model.modules.linear import Linear
+from samesum.jax_reference.model.modules.run import Pass
+
+Activations = Mapping[str, Array]  # the results of a forward pass, by op
+
+
+class Projection(NamedTuple):
+    """A column-parallel matmul, as the gradient of its input needs it."""
+
+    grad: Array  # [T N], of its output
+    weight: Array  # [N D]
+    borders: Sequence[int]  # of N's leaves
+    term: InputTerm | None = None  # of its adapter
+
+
+class KvCopies(NamedTuple):
+    """Each leaf has its own copy of every KV head that it reads, with a gradient from its own query heads only."""
+
+    leaves: np.ndarray  # [copies]: the leaf that holds each copy
+    kv_heads: np.ndarray  # [copies]: the KV head that it copies
+    readers: np.ndarray  # [copies most]: the query heads that read it, padded with -1
+
+    @classmethod
+    def of(cls, spec: Heads) -> "KvCopies":
+        """List the distinct pairs of a leaf and a KV head, ordered by leaf."""
+        leaf_of_head = [leaf for leaf in range(LEAVES) for _ in Shard(LEAVES, leaf).heads(spec)]
+        kv_of_head = np.arange(spec.heads) // spec.heads_per_kv
+        pairs = np.stack([leaf_of_head, kv_of_head])
+        distinct, first_reader, counts = np.unique(pairs, axis=1, return_index=True, return_counts=True)
+        places = np.arange(counts.max())
+        readers = np.where(places < counts[:, None], first_reader[:, None] + places, -1)
+        return cls(leaves=distinct[0], kv_heads=distinct[1], readers=readers)
+
+    @property
+    def reader_leaves(self) -> np.ndarray:
+        """The leaf of each query head, [heads]."""
+        return np.repeat(self.leaves, (self.readers >= 0).sum(axis=1))
+
+
+def take_or_zero(x: Array, indices: Sequence[int] | np.ndarray, axis: int) -> Array:
+    """Take `indices` along an axis, where an index of -1 gives zeros."""
+    one_more = [(0, int(other == axis)) for other in range(x.ndim)]
+    return jnp.take(jnp.pad(x, one_more), np.array(indices), axis, mode="wrap")
+
+
+def across_leaves(terms: Array, leaves: np.ndarray, places: np.ndarray) -> Array:
+    """Sum [terms ...] -> [places ...], in the pairwise fp32 tree over the leaves.
+
+    Term i comes from `leaves[i]` and belongs to `places[i]`. A leaf gives each place one term at most.
+    """
+    by_leaf = jnp.full((places.max() + 1, *terms.shape[1:], LEAVES), -0.0)
+    by_leaf = by_leaf.at[places, ..., leaves].set(terms)
+    return pairwise_sum(by_leaf)[..., 0]
+
+
+def sum_of_heads(by_head: Array, leaves: np.ndarray) -> Array:
+    """Sum the heads' fp32 gradients [heads n] of a weight that they share -> [n]. `leaves` has each head's leaf.
+
+    A leaf adds its heads from left to right, and the leaves are added pairwise.
+    """
+    place_in_leaf = np.arange(len(leaves)) - np.searchsorted(leaves, leaves)
+    by_leaf = jnp.zeros((place_in_leaf.max() + 1, by_head.shape[1], LEAVES))
+    by_leaf = by_leaf.at[place_in_leaf, :, leaves].set(by_head)
+    return pairwise_sum(rows.fold(by_leaf))[:, 0]
+
+
+@dataclass
+class ProjectionBackward:
+    """The backward pass of projections, on which that of a model's other parts is built.
+
+    A part's method takes `grad`, the gradient of the part's result, and returns the gradient of its input x. It puts
+    the gradients of the part's weights in `grads`, and those of its adapter's terms in `term_grads`.
+    """
+
+    run: Pass
+    dtype: str
+    grads: dict[str, Array] = field(default_factory=dict)  # fp32, by name
+    term_grads: dict[str, TermGradients] = field(default_factory=dict)  # by the projection's name
+
+    def fresh(self) -> "ProjectionBackward":
+        """Return a backward pass with the same settings and no gradients yet."""
+        return ProjectionBackward(self.run, self.dtype)
+
+    def product(self, a: Array, b: Array) -> Array:
+        """Multiply [M K] by [K N] -> fp32 [M N]. Each element is one chain over K."""
+        return dot_with_weight(a, b, self.dtype, self.run.settings.arithmetic, transposed=True)
+
+    def sum_of_leaves(self, leaves: Array) -> Array:
+        """Add [leaves T D] pairwise, rounding each sum to the dtype -> [T D]."""
+        return self.run.all_reduce(leaves, Order("pairwise-narrow"), self.dtype)
+
+    def weight_gradients(self, layer: Linear, grad: Array, x: Array) -> None:
+        """Store the gradients of a layer's weight and bias. The weight's is one chain over the tokens."""
+        self.grads[layer.weight.tensor] = self.product(grad.T, x)
+        if layer.bias is not None:
+            self.grads[layer.bias.tensor] = rows.sum_over_rows(grad)
+
+    def adapter(
+        self,
+        name: str,
+        grad: Array,
+        x: Array,
+        *,
+        input_borders: Sequence[int] = (),
+        output_borders: Sequence[int] = (),
+        output_rows: np.ndarray | slice = slice(None),
+    ) -> InputTerm | None:
+        """Store the gradients of a projection's adapter term, if it has one, and return what its input's needs.
+
+        The borders are those of the leaves, on the side that has any. `output_rows` gives each column of `grad` its
+        row of B.
+        """
+        term = self.run.adapters.only_term(name)
+        if term is None:
+            return None
+        self.term_grads[name], input_term = term_backward(
+            grad,
+            x,
+            term._replace(b=term.b[output_rows]),
+            input_borders=tuple(input_borders) or (0, x.shape[1]),
+            output_borders=tuple(output_borders) or (0, grad.shape[1]),
+            dtype=self.dtype,
+            arithmetic=self.run.settings.arithmetic,
+        )
+        return input_term
+
+    def one_chain(self, grad: Array, weight: Array, term: InputTerm | None) -> Array:
+        """Return an input's gradient [T K] as one rounded chain: over grad [T N] times [N K], and on over any term."""
+        chains = self.product(grad, weight)[None]
+        return rounded(with_input_terms(chains, [term], self.dtype, self.run.settings.arithmetic)[0], self.dtype)
+
+    def row_parallel(self, layer: Linear, grad: Array, x: Array, scale: float, borders: Sequence[int]) -> Array:
+        """Go back through a row-parallel layer whose input was `scale` times x, with leaves between the `borders`."""
+        scaled = layers.times(x, scale, self.dtype)
+        self.weight_gradients(layer, grad, scaled)
+        term = self.adapter(layer.name, grad, scaled, input_borders=borders)
+        grad_scaled = self.one_chain(grad, raw_bits(layer.weight.get_value()), term)
+        return layers.times(grad_scaled, scale, self.dtype)
+
+    def column_parallel(self, layer: Linear, grad: Array, x: Array, borders: Sequence[int]) -> Projection:
+        """Store the gradients of a column-parallel layer, and return it for `by_leaf`."""
+        self.weight_gradients(layer, grad, x)
+        term = self.adapter(layer.name, grad, x, output_borders=borders)
+        return Projection(grad, layer.weight.get_value(), borders, term)
+
+    def by_leaf(self, *projections: Projection) -> Array:
+        """Return each leaf's partial [leaves T D] of the gradient of an input that the projections share.
+
+        A leaf has one chain. It takes the leaf's columns of each projection in turn, each padded with zeros to a
+        multiple of `GRADIENT_COLUMNS`, and then goes on over their adapter terms.
+        """
+        offsets = list(accumulate((len(projection.weight) for projection in projections), initial=0))
+        columns: list[int] = []  # of the projections side by side, in the chains' order; -1 is padding
+        borders = [0]
+        for leaf_ranges in zip(*(pairwise(projection.borders) for projection in projections), strict=True):
+            for offset, (start, stop) in zip(offsets, leaf_ranges, strict=False):
+                columns += range(offset + start, offset + stop)
+                columns += [-1] * ((start - stop) % GRADIENT_COLUMNS)
+            borders.append(len(columns))
+
+        all_grads = jnp.concatenate([projection.grad for projection in projections], axis=1)
+        all_bits = jnp.concatenate([raw_bits(projection.weight) for projection in projections])
+        grad = take_or_zero(all_grads, columns, 1)
+        weight = lax.bitcast_convert_type(take_or_zero(all_bits, columns, 0).T, self.dtype)
+        arithmetic = self.run.settings.arithmetic
+        chains = layers.chains(grad, weight, tuple(borders), self.dtype, arithmetic)
+        chains = with_input_terms(chains, [projection.term for projection in projections], self.dtype, arithmetic)
+        return layers.close_leaves(chains, None, tuple(borders), self.dtype)
