@@ -51,7 +51,7 @@ def _with_dummy_weights(model: Any, checkpoint: Checkpoint) -> Any:
             continue  # it shares its parameter with that other tensor
         name = our_name(theirs, checkpoint.spec.renamings)
         names = [name]
-        if parameter.dim() == 3:  # transformers stacks all experts in one tensor
+        if parameter.dim() == 3 and name not in our_shapes:  # transformers stacks all experts in one tensor
             parent, _, last = name.rpartition(".")
             names = [f"{parent}.{e}.{part}.weight" for e in range(len(parameter)) for part in ALL_EXPERTS.get(last, ())]
         if not (names and our_shapes.keys() >= set(names)):

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from samesum.core.diff.model_ops import ATTENTION_PROJECTIONS
 from samesum.core.diff.recordings import Activation
 from samesum.core.model.names import our_name
-from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, GatedDeltaMixer, GatedDeltaSpec, ModelSpec
+from samesum.core.model.spec.token_mixers.gated_delta import CONVOLVED_PARTS, DELTA_MODULE
 from samesum.core.model.tensors import GATED_SHARED_EXPERT, SHARED_EXPERT, SHARED_GATE, layer_prefix, norm_names
 from samesum.torch_backend.arrays import to_numpy
 
@@ -22,6 +23,8 @@ _BLOCK_OPS = {
     **{f"self_attn.{name}": (None, op) for name, op in ATTENTION_PROJECTIONS.items()},
     "self_attn.q_a_layernorm": (None, "q_latent_norm"),
     "self_attn.o_proj": ("attention", "attention_sum"),
+    f"{DELTA_MODULE}.norm": ("delta_rule", None),
+    f"{DELTA_MODULE}.out_proj": ("attention", "attention_sum"),
     "mlp.gate": (None, "router"),
     **{f"{mlp}.{op}_proj": (None, op) for mlp in ("mlp", *_SHARED_EXPERTS) for op in ("gate", "up")},
     "mlp.down_proj": ("swiglu", None),
@@ -41,7 +44,10 @@ def _ops(block: BlockSpec) -> dict[str, tuple[str | None, str | None]]:
 
 
 class _Hooks(TorchFunctionMode):
-    """Collects activations. It is also a function mode, to see SDPA's queries and keys, which no module returns."""
+    """Collects activations.
+
+    It is also a function mode, to see what no module returns: SDPA's queries and keys, and a convolution's result.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -49,6 +55,7 @@ class _Hooks(TorchFunctionMode):
         self.tokens = np.arange(0)
         self._spec = spec
         self._layer = 0
+        self._has_convolved = False  # whether the next SiLU is that of a convolution
 
     def keep(self, layer: int, op: str, x: Tensor) -> None:
         """Record `x` as the result of `op`, with a row for each token."""
@@ -62,7 +69,24 @@ class _Hooks(TorchFunctionMode):
             q, k = (x[0].transpose(0, 1) for x in args[:2])
             self.keep(self._layer, "rope_q", q)
             self.keep(self._layer, "rope_k", k[:, :: k.shape[1] // spec.kv_heads])
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if function is torch.nn.functional.conv1d:
+            self._has_convolved = True
+        elif function is torch.nn.functional.silu and self._has_convolved:
+            self._has_convolved = False
+            self._keep_convolved(result[0].T)
+        return result
+
+    def _keep_convolved(self, channels: Tensor) -> None:
+        """Record a gated delta layer's q, k and v, from its convolution's result [T C]."""
+        if isinstance(spec := self._spec.blocks[self._layer].attention, GatedDeltaSpec):
+            all_keys = spec.key_heads * spec.key_size
+            for name, part in zip(CONVOLVED_PARTS, channels.tensor_split([all_keys, 2 * all_keys], dim=1), strict=True):
+                self.keep(self._layer, f"convolved_{name}", part)
+
+    def after_delta_projection(self, layer: int, op: str, columns: np.ndarray, _: Any, __: Any, result: Tensor) -> None:
+        """Record some `columns` of a gated delta layer's input projection. This is a forward hook too."""
+        self.keep(layer, op, result[..., torch.as_tensor(columns, device=result.device)])
 
     def after(self, layer: int, ops: tuple[str | None, str | None], _: Any, inputs: Any, result: Any) -> None:
         """Record a module's input and result under the names in `ops`. This is the forward hook."""
@@ -102,6 +126,13 @@ def recorded_ops(model: Any, spec: ModelSpec, prompts: Sequence[Sequence[int]]) 
     for name, (layer, ops) in hooked.items():
         if name in modules:
             modules[name].register_forward_hook(partial(hooks.after, layer, ops))
+    for layer, block in enumerate(spec.blocks):
+        if isinstance(block.token_mixer, GatedDeltaMixer):
+            for name, part in block.token_mixer.input_parts().items():
+                projection = modules[f"{layer_prefix(layer)}{DELTA_MODULE}.{part.projection}."]
+                projection.register_forward_hook(
+                    partial(hooks.after_delta_projection, layer, f"delta_{name}", part.rows)
+                )
 
     first_token = 0
     for prompt in prompts:

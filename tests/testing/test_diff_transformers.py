@@ -12,6 +12,7 @@ from samesum import Engine, InputError, Passes, testing
 from samesum.core.diff.model_ops import in_sequence
 from samesum.core.diff.runners import RecordingRunner
 from samesum.core.model.checkpoint import open_checkpoint
+from samesum.core.model.spec import GatedDeltaMixer
 from samesum.core.scheduling.requests import Request
 from samesum.core.scheduling.scheduler import serve
 from samesum.core.scheduling.steps import CacheSize
@@ -21,6 +22,7 @@ from samesum.options import Options
 from samesum.torch_backend.runtime.runner import TorchRunner
 from tests.checkpoints import EXPERTS, GEMMA, GLM, GPT_OSS, QWEN2_MOE, TEXT, random_model
 from tests.commands import ENVIRONMENT
+from tests.hybrids import HYBRIDS, random_hybrid
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 PROMPTS = [tuple(range(3, 40)), (9,), (200, 7, 1)]
@@ -97,6 +99,20 @@ def test_the_op_that_differs_is_named_and_not_the_residual_after_it(cpu_ranks, t
     for run in (wrong, scattered):
         gaps = [gap for gap in testing.diff(right, run).gaps if gap.differing and not gap.op.endswith("partial")]
         assert gaps[0][:2] == (1, op)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("qwen3_next", marks=pytest.mark.slow), pytest.param("tiny-hybrid", marks=pytest.mark.large)]
+)
+def test_every_op_of_a_gated_delta_layer_in_jax_is_within_rounding(tmp_path, name):
+    model = name
+    if name in HYBRIDS:
+        random_hybrid(name).save_pretrained(tmp_path)
+        model = str(tmp_path)
+    on_jax = LoadedModel(Options(model=model, backend="jax", device="cpu", dtype="float32", layers=2)).backend
+    divergence = testing.diff(on_jax.record(PROMPTS), theirs(model, layers=2))
+    assert not divergence.jump and max(gap.relative for gap in divergence.gaps) < 1e-5
+    assert {gap.op for gap in divergence.gaps if gap.layer == 0} > {*GatedDeltaMixer.OPS, "attention_sum"}
 
 
 def test_a_changed_rope_is_found_by_the_command(samesum):
