@@ -12,6 +12,7 @@ from samesum.core.settings.settings import Settings
 
 GPU_LOGITS = 1 << 26  # the most logits that a GPU holds at a time
 MIXED_GRAPH_ROWS = 2048  # the most in a graph with prompts. In a larger step the GPU hides the launches
+CPU_STATE_BYTES = 2 << 30  # the most that a replica's states take on a CPU, unless two slots need more
 
 
 def _weight_bytes(spec: ModelSpec, dtype: str, pattern: str = "") -> int:
@@ -33,6 +34,11 @@ def state_bytes(spec: ModelSpec, dtype: str, shard: Shard) -> int:
     """Return the bytes of one sequence's states on a shard, in all layers."""
     itemsize = DTYPES[dtype].itemsize
     return sum(count * block.token_mixer.state_bytes(shard, itemsize) for block, count in spec.block_counts.items())
+
+
+def most_states_on_cpu(spec: ModelSpec, dtype: str) -> int:
+    """Return how many slots for states a replica may have on a CPU, in a model that has states."""
+    return max(CPU_STATE_BYTES // state_bytes(spec, dtype, Shard()), 2)
 
 
 def page_bytes(spec: ModelSpec, dtype: str, shard: Shard, form: CacheForm) -> int:

@@ -9,11 +9,14 @@ import numpy as np
 
 from samesum.core.adapters.adapter import Adapter
 from samesum.core.diff.recordings import Activation
+from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.progress import note
 from samesum.core.scheduling.batches import Targets, targets_of
+from samesum.core.scheduling.kinds.states import snapshot_slots
+from samesum.core.scheduling.memory import most_states_on_cpu
 from samesum.core.scheduling.sampling import GREEDY, Needs
-from samesum.core.scheduling.steps import Chunk, StepByStep, StepOutput
+from samesum.core.scheduling.steps import CacheSize, Chunk, Pool, StepByStep, StepOutput
 from samesum.core.settings.settings import Settings
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows
@@ -50,6 +53,17 @@ class ReferenceRunner(StepByStep):
         self.counts: Counter[str] = Counter()
         self._largest_inputs: dict[str, float] | None = None
         self.adapters: dict[int, Terms] = {}  # by slot
+
+    def reserve(self, size: CacheSize) -> int:
+        """Grant all the pages, and a bounded pool of slots if the model has states. Each takes memory once used."""
+        spec = self.model.spec
+        if spec.has_states:
+            wanted = size.sequences + snapshot_slots(size.sequences, self._settings) if size.sequences else size.pages
+            slots = min(wanted, most_states_on_cpu(spec, self.model.dtype))
+            held = self.other_pools.get(CacheForm.STATES)
+            if held is None or held.pages < slots:
+                self.other_pools = {CacheForm.STATES: Pool(slots, reach=1)}
+        return size.pages
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
         """Put an adapter into a slot, in place of what it held. None empties the slot."""

@@ -1,6 +1,7 @@
 """The gated delta layer in the reference: its steps, its states and its gradients."""
 
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec.gated_delta import TAPS
 from samesum.core.numerics.compare import compare_bits
+from samesum.core.scheduling.requests import Request
+from samesum.core.scheduling.scheduler import serve
 from samesum.core.scheduling.steps import Chunk, StateSlots
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import PassInputs
@@ -115,6 +118,22 @@ def test_no_cut_batch_snapshot_or_tp_size_changes_a_bit(changes, arithmetic):
     second = hidden_of(runner, chunk_of(7, 12, 0, 0), chunk_of(2, 6, 1, 4), chunk_of(2, 5, 1), chunk_of(9, 12, 3))
     assert_same_bits(second, np.concatenate([whole[7:], whole[2:6], whole[2:5], whole[9:]]))
     assert compare_bits(hidden_of(runner, chunk_of(2, 12, 3)), whole[2:]).differing
+
+
+def test_scheduled_requests_start_from_snapshots_and_keep_their_bits():
+    model = model_of()
+    trunk = (TOKENS * 6)[:66]
+    requests = [Request((*trunk, last), max_tokens=3) for last in range(3)]
+    results = {}
+    row_counts = {}
+    for is_shared in (True, False):
+        settings = Settings(predicted="exact", max_num_batched_tokens=16, enable_prefix_caching=is_shared)
+        runner = ReferenceRunner(model, settings)
+        with mock.patch.object(runner, "step", wraps=runner.step) as step:
+            results[is_shared] = np.stack([result.logprobs for result in serve(runner, requests, settings)])
+        row_counts[is_shared] = sum(len(chunk.tokens) for call in step.call_args_list for chunk in call.args[0])
+    assert row_counts[False] - row_counts[True] == 2 * 64
+    assert_same_bits(results[True], results[False])
 
 
 def test_the_bits_are_pinned():

@@ -1,15 +1,12 @@
 """Decides how many pages each kind of cache should have. `Cache` holds their memory."""
 
-from samesum.core.model.shards import Shard
 from samesum.core.model.spec import CacheForm, ModelSpec
 from samesum.core.scheduling.demand import CACHE_TOKENS
 from samesum.core.scheduling.kinds.states import snapshot_slots
 from samesum.core.scheduling.kinds.window_pages import pages_in_window
-from samesum.core.scheduling.memory import state_bytes
+from samesum.core.scheduling.memory import most_states_on_cpu
 from samesum.core.scheduling.steps import CacheSize, pages_for
 from samesum.core.settings.settings import Settings
-
-CPU_STATE_BYTES = 2 << 30  # the most that a replica's states take on a CPU, unless two slots need more
 
 
 class PoolSize:
@@ -74,7 +71,7 @@ class StatePoolSize(PoolSize):
     def __init__(self, spec: ModelSpec, settings: Settings, page_bytes: int) -> None:
         super().__init__(spec, settings, page_bytes)
         # The ranks' shards may differ in size, and their schedulers must agree.
-        self._most_on_cpu = max(CPU_STATE_BYTES // state_bytes(spec, settings.dtype, Shard()), 2)
+        self._most_on_cpu = most_states_on_cpu(spec, settings.dtype)
 
     def least_pages(self, token_pages: int) -> int:
         return 1
