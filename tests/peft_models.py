@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from tests.checkpoints import DEEPSEEK_V3, EXPERTS, GPT_OSS, multimodal_gemma, random_model
+from tests.checkpoints import DEEPSEEK_V3, EXPERTS, GLM, GPT_OSS, QWEN2_MOE, multimodal_gemma, random_model
 
 STACKED = ["experts.gate_up_proj", "experts.down_proj"]
 PATTERNS = {"rank_pattern": {"q_proj": 5, r"1\.mlp\.down_proj": 2}, "alpha_pattern": {"o_proj": 3}}
@@ -25,6 +25,8 @@ CASES = {
     ),
     "gpt_oss": (GPT_OSS, {"target_modules": ["q_proj"], "target_parameters": [*STACKED, "router.weight"]}),
     "deepseek_v3": (DEEPSEEK_V3, {"target_modules": _LATENT_TARGETS}),
+    "qwen2_moe": (QWEN2_MOE, {"target_modules": "all-linear"}),
+    "glm4_moe": (GLM, {"target_modules": "all-linear"}),
     "gemma3": (None, {"target_modules": ["q_proj", "v_proj", "down_proj"]}),
 }
 

@@ -43,9 +43,10 @@ def on(device, *arrays):
 
 
 # The sizes of Qwen3.5 and of Phi-4-mini, whose 48 pairs are no power of two.
+@slow
 @pytest.mark.parametrize(
     ("size", "rotary_size", "has_norms", "gated"),
-    [(256, 64, True, True), pytest.param(128, 96, False, False, marks=slow)],
+    [(256, 64, True, True), (128, 96, False, False)],
 )
 def test_rope_rotates_only_a_heads_first_columns_and_skips_the_gates(device, size, rotary_size, has_norms, gated):
     dtype = "bfloat16"
