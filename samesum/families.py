@@ -13,11 +13,13 @@ from samesum.core.model.spec import (
     ExpertsSpec,
     GatedDeltaSpec,
     LatentSpec,
+    LongContext,
     MlpSpec,
     ModelSpec,
     RouterSpec,
 )
-from samesum.core.numerics.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from samesum.core.numerics.query_scale import QueryScale
+from samesum.core.numerics.rope import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, YarnScaling
 
 __all__ = [
     "ActivationSpec",
@@ -30,9 +32,12 @@ __all__ = [
     "LatentSpec",
     "LinearScaling",
     "Llama3Scaling",
+    "LongContext",
+    "LongRopeScaling",
     "MlpSpec",
     "ModelSpec",
     "PeftNames",
+    "QueryScale",
     "Rope",
     "RouterSpec",
     "YarnScaling",

@@ -9,6 +9,7 @@ from samesum.core.adapters.peft_sources import base_model, in_folder
 from samesum.core.adapters.peft_tensors import largest_rank, read_adapter
 from samesum.core.errors import placed, warn
 from samesum.core.model.checkpoint import Checkpoint, IsAdapterError
+from samesum.core.model.context import takes_long_angles, with_context
 from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.source import ADAPTER_CONFIG, VOCABULARIES, Source
 from samesum.core.settings.settings import Settings
@@ -64,6 +65,22 @@ def _as_trained(options: Options, adapter: Source) -> Options:
     return options
 
 
+def _with_trained_angles(checkpoint: Checkpoint, options: Options, adapter: Source) -> Checkpoint:
+    """Give a base model the long context that a saved run chose. Warn if `max_model_len` gives it other angles."""
+    spec = checkpoint.spec
+    trained = options_in(adapter.folder)
+    trained_length = trained.get("max_model_len")
+    was_long = takes_long_angles(spec, trained_length)
+    if was_long and options.max_model_len is None:
+        return replace(checkpoint, spec=with_context(spec, trained_length))
+    if trained and was_long != takes_long_angles(spec, spec.context):
+        warn(
+            f"{options.model} was trained with the angles of LongRoPE's {'long' if was_long else 'short'} context, "
+            f"and a max_model_len of {spec.context} chooses the others"
+        )
+    return checkpoint
+
+
 def open_model(options: Options, *, checks_base: bool = True) -> OpenedModel:
     """Check the options and open their model. For a PEFT adapter, that is the base model that its config names.
 
@@ -80,6 +97,7 @@ def open_model(options: Options, *, checks_base: bool = True) -> OpenedModel:
     with placed(f"the base_model_name_or_path in the {ADAPTER_CONFIG} of {options.model}"):
         checkpoint, settings = replace(options, model=name, revision=revision).resolve()
     with placed(str(options.model)):
+        checkpoint = _with_trained_angles(checkpoint, options, source)
         terms = read_adapter(tensors, config, checkpoint.spec, is_cut=options.layers is not None)
         if source.find(GENERATION_CONFIG):  # a trainer lists there the end tokens that it has taught
             checkpoint = replace(checkpoint, generation=GenerationDefaults.read(source, checkpoint.fields))

@@ -149,7 +149,9 @@ class Options:
         Settings.max_num_batched_tokens
     )
     max_num_seqs: Annotated[int, Option(help="The most prompts in one step.")] = Settings.max_num_seqs
-    max_model_len: Annotated[int | None, Option(help="Refuse longer requests.", show_default="the model's")] = None
+    max_model_len: Annotated[
+        int | None, Option(help="Refuse longer requests, and choose LongRoPE's angles.", show_default="the model's")
+    ] = None
     kv_cache_tokens: Annotated[int | None, Option(help="A replica's KV cache.", show_default="by the requests")] = None
     gpu_memory_utilization: Annotated[float, Option(help="The share of a GPU that the KV cache may fill it to.")] = (
         Settings.gpu_memory_utilization

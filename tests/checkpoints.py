@@ -1,5 +1,6 @@
 """Small checkpoints on disk."""
 
+import copy
 import json
 
 import numpy as np
@@ -91,6 +92,54 @@ GLM = {
     "topk_group": 2,
     "routed_scaling_factor": 1.7,
 }
+# Its short context has 128 tokens, and its long one 512. RoPE rotates 12 of a head's 16 dimensions.
+PHI3 = {
+    "model_type": "phi3",
+    "hidden_size": 144,
+    "pad_token_id": 0,
+    "eos_token_id": 1,
+    "sliding_window": 70,
+    "partial_rotary_factor": 0.75,
+    "max_position_embeddings": 512,
+    "original_max_position_embeddings": 128,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0, 1.1, 1.3, 1.7, 2.0, 2.5],
+        "long_factor": [1.2, 2.0, 3.0, 5.0, 9.0, 20.0],
+    },
+}
+# The second layer has no RoPE, and a window.
+SMOLLM3 = {
+    "model_type": "smollm3",
+    "pad_token_id": 0,
+    "no_rope_layer_interval": 2,
+    "use_sliding_window": True,
+    "sliding_window": 9,
+    "attention_bias": True,
+    "mlp_bias": True,
+}
+GRANITE = {
+    "model_type": "granite",
+    "attention_bias": True,
+    "mlp_bias": True,
+    "embedding_multiplier": 4.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 3.0,
+}
+MINISTRAL = {"model_type": "ministral", "sliding_window": 6, "layer_types": ["full_attention", "sliding_attention"]}
+# The queries' scale grows every 4 tokens.
+MINISTRAL3 = {
+    "model_type": "ministral3",
+    "sliding_window": 70,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 4,
+        "llama_4_scaling_beta": 0.3,
+    },
+}
 # The sizes of two published models.
 GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
 GEMMA_3_27B = {
@@ -154,7 +203,7 @@ def random_model(seed=0, **fields):
     import transformers
 
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(**FIELDS | fields)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(FIELDS | fields))  # it changes the RoPE parameters
     return _with_noise(transformers.AutoModelForCausalLM.from_config(config))
 
 
@@ -169,6 +218,19 @@ def multimodal_gemma():
         text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
     )
     return _with_noise(transformers.Gemma3ForConditionalGeneration(config))
+
+
+def multimodal_mistral(text=MINISTRAL3):
+    """Return a Mistral 3 of transformers, whose text part has these fields."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
+    config = transformers.Mistral3Config(
+        text_config=copy.deepcopy(FIELDS | text), vision_config=vision | {"image_size": 28}, tie_word_embeddings=False
+    )
+    return _with_noise(transformers.Mistral3ForConditionalGeneration(config))
 
 
 def logprobs_in(model, tokens):

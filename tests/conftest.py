@@ -68,7 +68,7 @@ GPU_PARTS = {
         "checks",
     ),
     "models": ("model", "fp8_model", "nn", "passes", "steps", "adapter_steps", "shared_reads", "diff"),
-    "families": ("model_parts", "gated_parts", "latent"),
+    "families": ("model_parts", "gated_parts", "position_parts", "latent"),
     "engine": (
         "adapters",
         "engine",

@@ -8,8 +8,11 @@ from samesum.families import (
     BlockSpec,
     ExpertsSpec,
     GatedDeltaSpec,
+    LongRopeScaling,
     MlpSpec,
     ModelSpec,
+    QueryScale,
+    Rope,
     RouterSpec,
 )
 
@@ -44,6 +47,12 @@ GATED = replace(
 )
 # Two leaves share each key head, and the second leaf reads two of them.
 DELTA = replace(DENSE, attention=GatedDeltaSpec(heads=15, key_heads=5, key_size=8, value_size=16))
+# The first block has LongRoPE and a query scale, and the second has no RoPE. Neither norms its heads.
+_LONG_ROPE = Rope(scaling=LongRopeScaling(1.2, (1.5, 7.0)))
+POSITIONAL = (
+    replace(DENSE, attention=replace(ATTENTION, qk_norm_eps=None, rope=_LONG_ROPE, query_scale=QueryScale(0.3, 4))),
+    replace(DENSE, attention=replace(ATTENTION, qk_norm_eps=None, rope=Rope(rotates=False))),
+)
 SPEC = ModelSpec(
     blocks=(DENSE,) * 2, width=16, vocabulary=150, context=64, tied_head=True, embedding_scale=3, logit_scale=0.5
 )

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from samesum.core.adapters.names import adaptable, why_not_adaptable
 from samesum.core.errors import InputError, require_positive, require_positive_number
-from samesum.core.model.names import our_name
+from samesum.core.model.names import joined_name, our_name
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import fp32
 
@@ -48,8 +48,15 @@ def _ends_with(name: str, pattern: str) -> bool:
     return re.match(rf"(.*\.)?({pattern})$", name) is not None
 
 
-def _first_match(patterns: Mapping[str, Value], name: str, default: Value) -> Value:
-    return next((value for pattern, value in patterns.items() if _ends_with(name, pattern)), default)
+def _first_match(patterns: Mapping[str, Value], names: Collection[str], default: Value) -> Value:
+    """Return the value of the first pattern that matches the end of one of the names."""
+    matches = (value for pattern, value in patterns.items() if any(_ends_with(name, pattern) for name in names))
+    return next(matches, default)
+
+
+def _both_names(spec: ModelSpec, projection: str) -> set[str]:
+    """Return a projection's name, and that of the joined module which holds it in transformers, if there is one."""
+    return {projection, joined_name(spec, projection)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +64,8 @@ class LoRA:
     """Says which projections get a low-rank adapter, and of what rank and scale. The fields mean what they do in PEFT.
 
     Projections have names such as `model.layers.0.self_attn.q_proj`, `model.layers.0.mlp.experts.3.up_proj`, and
-    `model.layers.0.mlp.gate` for a router. Each has its own A and B.
+    `model.layers.0.mlp.gate` for a router. Each has its own A and B. Where transformers holds several
+    joined, as Phi's `qkv_proj`, that name stands for all of them.
 
     Attributes:
         r: The rank.
@@ -104,8 +112,12 @@ class LoRA:
 
     def rank_and_scale(self, name: str) -> RankAndScale:
         """Return the rank and scale that the patterns give to the projection of this name."""
-        rank = _first_match(self.rank_pattern, name, self.r)
-        alpha = _first_match(self.alpha_pattern, name, self.alpha)
+        return self._rank_and_scale(name, {name})
+
+    def _rank_and_scale(self, name: str, aliases: Collection[str]) -> RankAndScale:
+        """Return the rank and scale of a projection, which a pattern may match under any of its `aliases`."""
+        rank = _first_match(self.rank_pattern, aliases, self.r)
+        alpha = _first_match(self.alpha_pattern, aliases, self.alpha)
         scale = alpha / (math.sqrt(rank) if self.use_rslora else rank)
         if not _SCALES[0] <= scale <= _SCALES[1]:
             raise InputError(f"the LoRA alpha of {name} is {alpha}, and float32 cannot hold its scale")
@@ -117,13 +129,14 @@ class LoRA:
         if self.target_modules == ALL_LINEAR:
             return projections
         is_regex = isinstance(self.target_modules, str)
+        aliases = [(alias, name) for name in projections for alias in _both_names(spec, name)]
         selected: set[str] = set()
         for target in [str(self.target_modules)] if is_regex else self.target_modules:
             if is_regex:
-                matches = [name for name in projections if re.fullmatch(target, name)]
+                matches = [name for alias, name in aliases if re.fullmatch(target, alias)]
             else:
                 ending = our_name(f".{target}.", spec.renamings).removesuffix(".")  # Mixtral's "w1" is "gate_proj"
-                matches = [name for name in projections if f".{name}".endswith(ending)]
+                matches = [name for alias, name in aliases if f".{alias}".endswith(ending)]
             if not matches:
                 kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in projections))
                 advice = f"give a list of some of {kinds}" if is_regex else f"this model has {kinds}"
@@ -140,6 +153,6 @@ class LoRA:
         targets = self._targets(spec)
         for what, patterns in (("rank_pattern", self.rank_pattern), ("alpha_pattern", self.alpha_pattern)):
             for pattern in patterns:
-                if not any(_ends_with(name, pattern) for name in targets):
+                if not any(_ends_with(alias, pattern) for name in targets for alias in _both_names(spec, name)):
                     raise InputError(f"{what}: {pattern!r} matches the end of no target, such as {targets[-1]}")
-        return {name: self.rank_and_scale(name) for name in targets}
+        return {name: self._rank_and_scale(name, _both_names(spec, name)) for name in targets}

@@ -14,7 +14,7 @@ from samesum.core.adapters.peft_tensors import PREFIX
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.family import peft_names_of
-from samesum.core.model.names import ALL_EXPERTS, STACKED, apply_renamings
+from samesum.core.model.names import ALL_EXPERTS, STACKED, apply_renamings, joined_name, parts_of_joined
 from samesum.core.model.tensors import ROUTER, tensor_shape
 from samesum.core.numerics.constants import fp32
 
@@ -48,6 +48,19 @@ def _patterns(sizes: Mapping[str, RankAndScale]) -> dict[str, RankAndScale]:
     return patterns
 
 
+def _joined_pair(names: list[str], matrices: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the A and B of a module that joins these projections, which have one rank.
+
+    Their A go one above the other, and their B become the blocks on a diagonal.
+    """
+    blocks = []
+    for index, name in enumerate(names):
+        b = matrices[name + LORA_B]
+        rank = b.shape[1]
+        blocks.append(np.pad(b, ((0, 0), (index * rank, (len(names) - 1 - index) * rank))))
+    return np.concatenate([matrices[name + LORA_A] for name in names]), np.concatenate(blocks)
+
+
 class PeftExport:
     """Writes an adapter with these ranks and scales, of this model, as PEFT does.
 
@@ -60,10 +73,13 @@ class PeftExport:
         self._names = peft_names_of(model_type)
         # The projections of each parameter that holds all experts in transformers, by expert and then by kind.
         self._stacks: dict[str, list[str]] = defaultdict(list)
+        self._joined: dict[str, list[str]] = {}  # the projections of each module that joins several
         self._others: list[str] = []
         for name in adapted:
             if match := _OF_EXPERT.fullmatch(name):
                 self._stacks[f"{match['experts']}.{_PARAMETER_OF[match['kind']]}"].append(name)
+            elif (joined := joined_name(checkpoint.spec, name)) != name:
+                self._joined[joined] = parts_of_joined(joined)
             else:
                 self._others.append(name)
         self._require_loadable(checkpoint)
@@ -77,6 +93,13 @@ class PeftExport:
                     f"PEFT holds {parameter} as one tensor, so it could not load this adapter; give "
                     f"{' and '.join(ALL_EXPERTS[kind])} of all of a layer's experts the same rank and alpha"
                 )
+        for module, names in self._joined.items():
+            if len({self._adapted.get(name) for name in names}) > 1:
+                kinds = ", ".join(name.rpartition(".")[2] for name in names)
+                raise InputError(
+                    f"PEFT holds {module} as one module, so it could not load this adapter; target "
+                    f"{module.rpartition('.')[2]}, or give {kinds} the same rank and alpha"
+                )
         for name in self._others:
             stored = checkpoint.files.get(f"{name}.weight")
             if stored and stored.saved_as.removesuffix(".weight").endswith(tuple(STACKED)):
@@ -84,6 +107,11 @@ class PeftExport:
                     f"this model holds {name} as a part of {stored.saved_as}, so PEFT could not load an adapter on it; "
                     "leave it out of target_modules"
                 )
+
+    def _apart(self) -> list[str]:
+        """Return the adapted projections that no module of transformers joins with others."""
+        joined = {name for names in self._joined.values() for name in names}
+        return [name for name in self._adapted if name not in joined]
 
     def _in_model(self, name: str) -> str:
         return apply_renamings(name, self._names.in_model)
@@ -97,7 +125,7 @@ class PeftExport:
         The patterns cover each name by which a reader may know a projection: that in the file, and that of the module
         or parameter in transformers' model.
         """
-        sizes = {self._in_file(name): size for name, size in self._adapted.items()}
+        sizes = {self._in_file(name): self._adapted[name] for name in self._apart()}
         modules = []
         parameters = []
         for name in self._others:
@@ -106,6 +134,10 @@ class PeftExport:
                 sizes[parameters[-1]] = self._adapted[name]
             else:
                 modules.append(self._in_model(name))
+        for module, names in self._joined.items():
+            rank, scale = self._adapted[names[0]]
+            modules.append(self._in_model(module))
+            sizes[modules[-1]] = RankAndScale(rank * len(names), scale)
         for parameter, names in self._stacks.items():
             rank, scale = self._adapted[names[0]]
             parameters.append(self._in_model(parameter))
@@ -144,8 +176,9 @@ class PeftExport:
 
     def tensors(self, matrices: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return the tensors of the adapter's file, given its matrices under our names."""
-        apart = self._others if self._names.stacks_experts else self._adapted
+        apart = self._others if self._names.stacks_experts else self._apart()
         pairs = {self._in_file(name): (matrices[name + LORA_A], matrices[name + LORA_B]) for name in apart}
+        pairs |= {self._in_file(module): _joined_pair(names, matrices) for module, names in self._joined.items()}
         for parameter in self._stacks if self._names.stacks_experts else ():
             experts, _, kind = parameter.rpartition(".")
             is_inner = kind != "down_proj" and f"{experts}.down_proj" in self._stacks  # PEFT nests the two wrappers

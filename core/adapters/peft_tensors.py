@@ -12,7 +12,7 @@ from samesum.core.adapters.names import adaptable, why_not_adaptable
 from samesum.core.adapters.peft_config import PeftConfig
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.families import mixtral
-from samesum.core.model.names import ALL_EXPERTS, STACKED, our_name
+from samesum.core.model.names import ALL_EXPERTS, our_name, parts_of_joined
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.storage import STORED_AS
 from samesum.core.numerics.formats import DTYPES
@@ -91,10 +91,7 @@ class _Reader:
         """Yield each projection's term. `module` is the name in the adapter, and `name` is ours for it."""
         if f"{name}.0.down_proj" in self._shapes:
             return self._stacked_experts(module, name, a, b)
-        projections = [name]
-        for joined, parts in STACKED.items():
-            if name.endswith(f".{joined}"):
-                projections = [name.removesuffix(joined) + part for part in parts]
+        projections = parts_of_joined(name)
         if not all(projection in self._shapes for projection in projections):
             raise InputError(f"the model has no projection {module}; is the adapter for another model?")
         return self._linear(module, projections, a, b, self._config.rank_and_scale(module))

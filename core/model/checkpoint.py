@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from samesum.core.errors import InputError, placed, require_choice, require_positive, some_of, warn, whole_number
+from samesum.core.errors import InputError, placed, require_choice, some_of, warn, whole_number
 from samesum.core.files import read_json
 from samesum.core.model import fp8_formats
+from samesum.core.model.context import with_context
 from samesum.core.model.dummy import DUMMY_INPUT_SCALE, dummy_tensor
 from samesum.core.model.family import read_spec
 from samesum.core.model.generation import GenerationDefaults
@@ -265,15 +266,6 @@ def _scheme(requested: str | None, stored: str | None) -> str | None:
     return requested or stored
 
 
-def _with_context(spec: ModelSpec, length: int | None) -> ModelSpec:
-    """Return the spec with its context shortened to `length`, if that is given."""
-    if length is None:
-        return spec
-    if (context := require_positive("--max-model-len", length)) > spec.context:
-        raise InputError(f"--max-model-len is {context}; use 1 to the model's {spec.context}")
-    return replace(spec, context=context)
-
-
 def open_checkpoint(
     model: str | Path,
     *,
@@ -292,7 +284,7 @@ def open_checkpoint(
         load_format: "dummy" makes the weights up, so that only a config is needed.
         seed: The seed of dummy weights.
         quantization: An FP8 scheme. "fp8" stands for the checkpoint's own, or else "fp8-token".
-        max_model_len: A context that is no longer than the model's.
+        max_model_len: A context that is no longer than the model's. For LongRoPE it also chooses the angles.
         revision: A branch, tag or commit on the hub.
 
     Raises:
@@ -316,7 +308,7 @@ def open_checkpoint(
     if isinstance(model, str) and name.lower() in PRESETS:
         spec = preset(name.lower(), layers)
         spec = replace(spec, quantization=_scheme(quantization, spec.quantization))
-        return Checkpoint(name, _with_context(spec, max_model_len), seed=seed, fields=CONFIGS.get(name.lower(), {}))
+        return Checkpoint(name, with_context(spec, max_model_len), seed=seed, fields=CONFIGS.get(name.lower(), {}))
 
     source, config_file = _find(name, revision)
     if not (is_dummy and (source.folder / config_file).exists()):
@@ -324,7 +316,7 @@ def open_checkpoint(
     fields, saved_spec = _read_config(source, config_file)
     spec = replace(read_spec(fields, layers), ignored=saved_spec.ignored) if layers else saved_spec
     spec = replace(spec, quantization=_scheme(quantization, saved_spec.quantization))
-    spec = _with_context(spec, max_model_len)
+    spec = with_context(spec, max_model_len)
     generation = GenerationDefaults.read(source, fields)
     checkpoint = Checkpoint(name, spec, source, seed=seed, fields=fields, generation=generation)
     if is_dummy:

@@ -134,6 +134,7 @@ def with_layers(fields: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
     if text_config := fields.get("text_config"):
         return fields | {"text_config": with_layers(text_config, spec)}
     changed = fields | {"num_hidden_layers": spec.layers}
-    if layer_types := fields.get("layer_types"):
-        changed["layer_types"] = (layer_types * spec.layers)[: spec.layers]
+    for name in ("layer_types", "no_rope_layers"):
+        if by_layer := fields.get(name):
+            changed[name] = (by_layer * spec.layers)[: spec.layers]
     return changed

@@ -10,7 +10,7 @@ from samesum.core.model.fp8_formats import INPUT_SCALES, WEIGHT_SCALES
 from samesum.core.model.interleaved import take_interleaved
 from samesum.core.model.spec import ExpertsSpec, ModelSpec, Renamings
 from samesum.core.model.storage import Stored, require_tensor
-from samesum.core.model.tensors import block_shapes, expert_prefix, layer_prefix, tensor_shape
+from samesum.core.model.tensors import Shape, block_shapes, expert_prefix, layer_prefix, tensor_shape, tensor_shapes
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
 
 _RENAMINGS = (
@@ -39,6 +39,34 @@ def apply_renamings(name: str, renamings: Renamings) -> str:
 def our_name(name: str, renamings: Renamings) -> str:
     """Return our name for a saved tensor, after the common renamings and a family's `renamings`."""
     return apply_renamings(name, (*_RENAMINGS, *renamings))
+
+
+def parts_of_joined(name: str) -> list[str]:
+    """Return our names for what a stacked module or its tensor holds, in order. Any other name stands for itself."""
+    for joined, parts in STACKED.items():
+        if f".{joined}." in f"{name}.":
+            return [name.replace(joined, part) for part in parts]
+    return [name]
+
+
+def joined_name(spec: ModelSpec, name: str) -> str:
+    """Return the name of the stacked module or tensor that holds this one in transformers, or else `name` itself."""
+    if spec.joined_projections:
+        for joined, parts in STACKED.items():
+            for part in parts:
+                if f".{part}." in f"{name}.":
+                    return name.replace(part, joined)
+    return name
+
+
+def joined_shapes(spec: ModelSpec) -> dict[str, Shape]:
+    """Return the shapes of a model's tensors, with those stacked that its spec says transformers holds joined."""
+    shapes: dict[str, Shape] = {}
+    for name, shape in tensor_shapes(spec):
+        joined = joined_name(spec, name)
+        earlier_rows = shapes[joined][0] if joined in shapes else 0
+        shapes[joined] = (earlier_rows + shape[0], *shape[1:])
+    return shapes
 
 
 def _renamed(tensors: dict[str, Stored], renamings: Renamings) -> dict[str, Stored]:
@@ -74,11 +102,36 @@ def _split(whole: Stored, parts: list[str], spec: ModelSpec) -> dict[str, Stored
     return {part: whole.part(start, shape) for part, start, shape in zip(parts, starts, shapes, strict=False)}
 
 
+def _split_stacked_scales(scales: Stored, outputs: list[int]) -> list[Stored]:
+    """Split the scales of a stacked FP8 weight into a view for each of its parts, which have so many `outputs`.
+
+    There may be one scale for the whole weight, or scales by row or block.
+    """
+    if math.prod(scales.shape) == 1:
+        return [scales] * len(outputs)
+    rows_per_scale = 1 if scales.shape[0] == sum(outputs) else BLOCK
+    if any(size % rows_per_scale for size in outputs) or scales.shape[0] * rows_per_scale != sum(outputs):
+        raise InputError(
+            f"tensor {scales.saved_as} has shape {list(scales.shape)}, which does not split into projections with "
+            f"{outputs} outputs; save them apart"
+        )
+    shapes = [(size // rows_per_scale, *scales.shape[1:]) for size in outputs]
+    starts = accumulate(map(math.prod, shapes), initial=0)
+    return [scales.part(start, shape) for start, shape in zip(starts, shapes, strict=False)]
+
+
 def _take_stacked(tensors: dict[str, Stored], name: str, parts: list[str], spec: ModelSpec) -> dict[str, Stored]:
-    """Remove a stacked tensor from `tensors`, and return views of its `parts`."""
+    """Remove a stacked tensor from `tensors`, with any FP8 scales, and return views of its `parts` and of theirs."""
     shapes = [tensor_shape(spec, part) for part in parts]
-    require_tensor(tensors, name, (sum(shape[0] for shape in shapes), *shapes[0][1:]))
-    return _split(tensors.pop(name), parts, spec)
+    outputs = [shape[0] for shape in shapes]
+    may_be_fp8 = bool(spec.quantization) and name.endswith(".weight")
+    require_tensor(tensors, name, (sum(outputs), *shapes[0][1:]), may_be_fp8=may_be_fp8)
+    views = _split(tensors.pop(name), parts, spec)
+    for kind in (*WEIGHT_SCALES, *INPUT_SCALES) if may_be_fp8 else ():
+        if (scale_name := name.removesuffix("weight") + kind) in tensors:
+            scales = _split_stacked_scales(tensors.pop(scale_name), outputs)
+            views |= {part.removesuffix("weight") + kind: view for part, view in zip(parts, scales, strict=True)}
+    return views
 
 
 def _take_experts(

@@ -1,6 +1,7 @@
 """RoPE's cosines and sines, built from basic IEEE operations so that no libm can change them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from functools import lru_cache
@@ -18,7 +19,7 @@ _SIN = [(-1) ** k / math.factorial(2 * k + 1) for k in range(8, -1, -1)]
 _DIGITS = Context(prec=30)
 
 
-def _ln(x: float) -> float:
+def portable_ln(x: float) -> float:
     """Return the natural logarithm, computed in decimal arithmetic so that it is the same on every machine."""
     return float(_DIGITS.ln(Decimal(x)))
 
@@ -74,13 +75,42 @@ class YarnScaling(_Numbers):
     truncate: bool = True  # whether the ramp between them starts and ends at whole pairs
 
 
-Scaling = LinearScaling | Llama3Scaling | YarnScaling
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """LongRoPE's scaling for one context, which divides each pair's frequency by a factor of its own."""
+
+    attention_factor: float  # multiplies the cosines and sines
+    factors: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.factors, list | tuple):
+            raise InputError(f"LongRoPE's factors are {self.factors!r:.80}; use a list with a number for each pair")
+        factors = tuple(require_positive_number("a factor of LongRoPE", factor) for factor in self.factors)
+        object.__setattr__(self, "factors", factors)
+        object.__setattr__(self, "attention_factor", require_positive_number("attention_factor", self.attention_factor))
+
+
+Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling
 SCALINGS = {kind.__name__: kind for kind in get_args(Scaling)}
+
+
+def scaling_numbers(scaling: Scaling) -> list[float]:
+    """Return a scaling's fields as one list of numbers, which an op's schema can hold."""
+    if isinstance(scaling, LongRopeScaling):
+        return [scaling.attention_factor, *scaling.factors]
+    return [float(getattr(scaling, name)) for name in scaling.__match_args__]  # torch 2.11 cannot compile `vars`
+
+
+def scaling_from(class_name: str, numbers: Sequence[float]) -> Scaling:
+    """Return the scaling of this class that has these `scaling_numbers`."""
+    if class_name == LongRopeScaling.__name__:
+        return LongRopeScaling(numbers[0], tuple(numbers[1:]))
+    return SCALINGS[class_name](*numbers)
 
 
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     """Return YaRN's usual factor for the cosines and sines: 0.1 * weight * ln(max(factor, 1)) + 1."""
-    return 0.1 * weight * _ln(max(factor, 1.0)) + 1
+    return 0.1 * weight * portable_ln(max(factor, 1.0)) + 1
 
 
 def require_scaling(scaling: object) -> None:
@@ -89,29 +119,41 @@ def require_scaling(scaling: object) -> None:
         raise InputError(f"the scaling is a {type(scaling).__name__}; give a samesum.families.{' or '.join(SCALINGS)}")
 
 
+def require_factor_for_each_pair(scaling: Scaling | None, rotary_size: int) -> None:
+    """Refuse a LongRoPE whose factors do not fit so many rotary dimensions."""
+    if isinstance(scaling, LongRopeScaling) and len(scaling.factors) != rotary_size // 2:
+        raise InputError(f"LongRoPE has {len(scaling.factors)} factors; give one for each of {rotary_size // 2} pairs")
+
+
 @dataclass(frozen=True)
 class Rope:
-    """A rotary position embedding with base `theta`. It rotates the pairs (i, i + d/2) of a head of size d."""
+    """A rotary position embedding with base `theta`. It rotates the pairs (i, i + d/2) of a head of size d.
+
+    `Rope(rotates=False)` is for a layer without RoPE. All its angles are zero.
+    """
 
     theta: float = 10000.0
     scaling: Scaling | None = None
+    rotates: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "theta", require_positive_number("rope_theta", self.theta))
         require_scaling(self.scaling)
+        if self.scaling and not self.rotates:
+            raise InputError("a Rope that does not rotate has no scaling; drop one of the two")
         if isinstance(self.scaling, YarnScaling) and self.theta == 1:
             raise InputError("rope_theta is 1, for which YaRN has no ramp")
 
     @property
     def magnitude(self) -> float:
         """Return the factor of the cosines and sines."""
-        return self.scaling.attention_factor if isinstance(self.scaling, YarnScaling) else 1.0
+        return self.scaling.attention_factor if isinstance(self.scaling, YarnScaling | LongRopeScaling) else 1.0
 
 
 def _slowed_share(scaling: YarnScaling, theta: float, head_size: int) -> np.ndarray:
     """Return for each pair how much of YaRN's slowing applies to it, from 0 to 1."""
     low, high = (
-        head_size * _ln(scaling.original_context / (turns * 2 * math.pi)) / (2 * _ln(theta))
+        head_size * portable_ln(scaling.original_context / (turns * 2 * math.pi)) / (2 * portable_ln(theta))
         for turns in (scaling.beta_fast, scaling.beta_slow)
     )
     if scaling.truncate:
@@ -122,11 +164,17 @@ def _slowed_share(scaling: YarnScaling, theta: float, head_size: int) -> np.ndar
 
 def frequencies(rope: Rope, head_size: int) -> np.ndarray:
     """Return each pair's angle per position as float32 [d/2], computed in the same fp32 steps as in transformers."""
+    if not rope.rotates:
+        return np.zeros(head_size // 2, np.float32)
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    powers = [_DIGITS.power(Decimal(rope.theta), Decimal(float(exponent))) for exponent in exponents]
-    unscaled = np.float32(1) / np.array([float(power) for power in powers], np.float32)
+    exact_powers = [_DIGITS.power(Decimal(rope.theta), Decimal(float(exponent))) for exponent in exponents]
+    powers = np.array([float(power) for power in exact_powers], np.float32)
+    unscaled = np.float32(1) / powers
     if (scaling := rope.scaling) is None:
         return unscaled
+    if isinstance(scaling, LongRopeScaling):
+        require_factor_for_each_pair(scaling, head_size)
+        return np.float32(1) / (np.array(scaling.factors, np.float32) * powers)
     if isinstance(scaling, LinearScaling):
         return unscaled / scaling.factor
     if isinstance(scaling, YarnScaling):

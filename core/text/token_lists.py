@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from samesum.core.errors import InputError, whole_number
+from samesum.core.model.context import longer_context_advice
 from samesum.core.model.spec import ModelSpec
 
 
@@ -31,7 +32,8 @@ def require_fit(where: str, tokens: Sequence[int], spec: ModelSpec, new_tokens: 
         raise InputError(f"{where}: the prompt is empty")
     if len(tokens) + new_tokens > spec.context:
         more = f" and {new_tokens} new ones" if new_tokens > 0 else ""
-        raise InputError(f"{where}: {len(tokens)} tokens{more} exceed the context length of {spec.context}")
+        advice = longer_context_advice(spec)
+        raise InputError(f"{where}: {len(tokens)} tokens{more} exceed the context length of {spec.context}{advice}")
     require_in_vocabulary(where, tokens, spec)
     return tuple(tokens)
 

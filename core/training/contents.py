@@ -8,6 +8,7 @@ from typing import Any
 from samesum.core.errors import InputError, warn
 from samesum.core.files import read_bytes
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.context import with_chosen_angles
 from samesum.core.model.family import with_layers
 from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.presets import config_of
@@ -39,7 +40,7 @@ def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
     fields = with_layers(fields, checkpoint.spec) | {"dtype": dtype}
     if text_config := fields.get("text_config"):
         text_config["dtype"] = dtype
-    return with_settled_tie(fields, checkpoint.spec)
+    return with_settled_tie(with_chosen_angles(fields, checkpoint.spec), checkpoint.spec)
 
 
 def _turn_ending_tokens(tokenizer: Tokenizer) -> set[int]:

@@ -12,8 +12,10 @@ from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
 from samesum.core.errors import InputError, placed, warn, whole_number
 from samesum.core.files import read_json, reporting
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.context import takes_long_angles
 from samesum.core.model.names import under_our_names
 from samesum.core.model.source import ADAPTER_CONFIG, CONFIG
+from samesum.core.model.spec import ModelSpec
 from samesum.core.model.storage import require_tensor, tensors_in
 from samesum.core.records import VERSION
 from samesum.core.settings.settings import Settings
@@ -184,6 +186,15 @@ def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> N
         warn(
             f"the run in {folder} has the arithmetic {manifest.arithmetic}, and goes on with {settings.arithmetic}; "
             "its later steps will have other bits than on its own device"
+        )
+
+
+def require_same_angles(folder: Path, manifest: Manifest, spec: ModelSpec) -> None:
+    """Refuse to resume with a `max_model_len` that chooses other angles for LongRoPE than the run had."""
+    if takes_long_angles(spec, manifest.options.get("max_model_len")) != takes_long_angles(spec, spec.context):
+        raise InputError(
+            f"a max_model_len of {spec.context} chooses other angles for LongRoPE than the run in {folder} has; "
+            "drop it, or start a new run from the save with Trainer(folder, max_model_len=...)"
         )
 
 

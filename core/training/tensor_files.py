@@ -16,7 +16,7 @@ from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
 from samesum.core.model import multimodal
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.families import mixtral
-from samesum.core.model.names import apply_renamings, our_name
+from samesum.core.model.names import apply_renamings, joined_shapes, our_name, parts_of_joined
 from samesum.core.model.storage import STORED_AS, stored_tensors
 from samesum.core.model.tensors import EMBEDDING, Shape, tensor_shapes
 from samesum.core.model.tied_head import with_head
@@ -68,13 +68,13 @@ def _state_header(shapes: Mapping[str, Shape]) -> bytes:
 def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[str, Entry]]:
     """Yield the entries of a model that has no files, under the names that transformers expects."""
     renamings = mixtral.RENAMINGS if model_type == mixtral.FAMILY.model_type else ()
-    for name, shape in tensor_shapes(checkpoint.spec):
+    for name, shape in joined_shapes(checkpoint.spec).items():
         saved_as = name
         for pattern, replacement in renamings:
             saved_as = saved_as.replace(replacement, pattern.replace("\\", ""))
         if checkpoint.fields.get("text_config"):
             saved_as = apply_renamings(saved_as, multimodal.IN_MODEL)
-        yield saved_as, Entry(shape, [name])
+        yield saved_as, Entry(shape, parts_of_joined(name))
 
 
 def _held_open(checkpoint: Checkpoint, names: frozenset[str]) -> Checkpoint:

@@ -169,6 +169,8 @@ def _dots(x: Any, layer: Attention, positions: np.ndarray, adapter: Terms) -> tu
     v = split_heads(_linear(x, layer.v, adapter))
     q = _rope(_norm(q, layer.q_norm, spec.qk_norm_eps, spec.qk_norm_offset), spec, positions)
     k = _rope(_norm(k, layer.k_norm, spec.qk_norm_eps, spec.qk_norm_offset), spec, positions)
+    if spec.query_scale:
+        q = q * spec.query_scale.at(positions).astype(np.float64)[:, None]
     return q @ k.mT, v
 
 

@@ -41,6 +41,12 @@ def times(x: Any, factor: float, dtype: str) -> Array:
 
 
 @partial(jax.jit, static_argnames="dtype")
+def times_by_row(x: Array, factors: Array, dtype: str) -> Array:
+    """Return x [T heads d] times fp32 `factors` [T], rounded to fp32 and then to the dtype."""
+    return rounded(mul(x, ieee.widen(factors)[:, None, None]), dtype)
+
+
+@partial(jax.jit, static_argnames="dtype")
 def plus(x: Array, y: Array, dtype: str) -> Array:
     """Return x + y, rounded to fp32 and then to the dtype."""
     return rounded(add(x, y), dtype)

@@ -11,8 +11,9 @@ from huggingface_hub.errors import StrictDataclassError
 
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.context import with_chosen_angles
 from samesum.core.model.family import with_layers
-from samesum.core.model.names import ALL_EXPERTS, our_name
+from samesum.core.model.names import ALL_EXPERTS, our_name, parts_of_joined
 from samesum.core.model.presets import config_of
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import tensor_shapes
@@ -50,7 +51,7 @@ def _with_dummy_weights(model: Any, checkpoint: Checkpoint) -> Any:
         if stored_name(checkpoint.spec, theirs) != theirs:
             continue  # it shares its parameter with that other tensor
         name = our_name(theirs, checkpoint.spec.renamings)
-        names = [name]
+        names = parts_of_joined(name)
         if parameter.dim() == 3 and name not in our_shapes:  # transformers stacks all experts in one tensor
             parent, _, last = name.rpartition(".")
             names = [f"{parent}.{e}.{part}.weight" for e in range(len(parameter)) for part in ALL_EXPERTS.get(last, ())]
@@ -64,7 +65,7 @@ def _with_dummy_weights(model: Any, checkpoint: Checkpoint) -> Any:
 def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
     """Return transformers' model in eval mode. It reads the files by itself, so a fault of our reader shows too."""
     spec = checkpoint.spec
-    fields = checkpoint.fields
+    fields = with_chosen_angles(checkpoint.fields, spec)
     if fields and fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no model_type {fields['model_type']!r}")
     attention = "eager" if any(attention.sinks for attention in spec.attentions) else "sdpa"

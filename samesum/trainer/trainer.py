@@ -23,6 +23,7 @@ from samesum.core.errors import (
     warn,
 )
 from samesum.core.interrupts import exiting_on_signals, holding_signals
+from samesum.core.model.context import takes_long_angles
 from samesum.core.scheduling.sampling import SampleCounts
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
@@ -147,6 +148,7 @@ class Trainer(TrainingCalls):
     def _take_up(self, folder: Path, manifest: saved.Manifest) -> None:
         model = self._model
         saved.require_same_bits(folder, manifest, model.settings)
+        saved.require_same_angles(folder, manifest, model.checkpoint.spec)
         trainable = self._subject.trainable
         if manifest.base_digest != self._subject.base_digest:
             raise InputError(
@@ -273,8 +275,9 @@ class Trainer(TrainingCalls):
             options |= {"tp": settings.tp, "dp": settings.dp}
         if self._recompute:
             options["recompute"] = True
-        if model.options.max_model_len:
-            options["max_model_len"] = model.options.max_model_len
+        spec = model.checkpoint.spec
+        if model.options.max_model_len or takes_long_angles(spec, spec.context):
+            options["max_model_len"] = spec.context
         return options | self._subject.saved_options
 
     def _save(self, claim: Claim, notes: dict[str, Any]) -> Path:

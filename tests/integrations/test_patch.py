@@ -19,7 +19,21 @@ from samesum.experiments.examples import grpo
 from samesum.jax_reference import Transformer
 from samesum.testing import assert_same_bits
 from samesum.torch_backend.nn import CausalLM
-from tests.checkpoints import DEEPSEEK_V2, EXPERTS, GEMMA, GLM, GPT_OSS, QWEN2_MOE, random_model
+from tests.checkpoints import (
+    DEEPSEEK_V2,
+    EXPERTS,
+    GEMMA,
+    GLM,
+    GPT_OSS,
+    GRANITE,
+    MINISTRAL,
+    MINISTRAL3,
+    PHI3,
+    QWEN2_MOE,
+    SMOLLM3,
+    multimodal_mistral,
+    random_model,
+)
 
 patch, unpatch, logprobs = (getattr(integrations.transformers, name) for name in ("patch", "unpatch", "logprobs"))
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
@@ -35,6 +49,11 @@ FAMILIES = {
     "granitemoe": SPARSE
     | {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 6.0, "attention_bias": True},
     "gemma3_text": GEMMA,
+    "phi3": PHI3,
+    "smollm3": SMOLLM3,
+    "granite": GRANITE,
+    "ministral": MINISTRAL,
+    "ministral3": MINISTRAL3,
     "qwen2_moe": QWEN2_MOE,
     "glm4_moe": GLM,
 }
@@ -98,6 +117,18 @@ def test_logits_loss_and_gradients_follow_transformers_and_the_patch_can_be_undo
         for name, x in expected.items():
             assert (found[name] - x).norm() < 1e-4 * x.norm() + 1e-7, name
     assert torch.equal(unpatch(model)(**given).logits, before.logits)
+
+
+def test_dropout_on_the_residual_is_refused():
+    with pytest.raises(InputError, match="resid_attn_dropout has dropout"):
+        patch(random_model(**PHI3, num_hidden_layers=1, resid_pdrop=0.1))
+
+
+@pytest.mark.slow
+def test_a_multimodal_model_whose_decoder_is_of_another_family(tmp_path):
+    model = patch(multimodal_mistral())
+    model.save_pretrained(tmp_path)
+    assert_same_bits(scored(model), torch.cat(CausalLM.from_pretrained(tmp_path, device="cpu").logprobs(SEQUENCES)))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 
 from samesum import Engine, InputError, integrations
 from samesum.testing import assert_same_bits
-from tests.checkpoints import EXPERTS, GLM, QWEN2_MOE, random_model
+from tests.checkpoints import EXPERTS, GLM, PHI3, QWEN2_MOE, random_model
 
 patch, unpatch, logprobs = (getattr(integrations.transformers, name) for name in ("patch", "unpatch", "logprobs"))
 pytestmark = [pytest.mark.usefixtures("borrowed_ranks"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -26,6 +26,7 @@ MODELS = pytest.mark.parametrize(
     [
         pytest.param({"attention_bias": True}, DENSE, id="dense"),
         pytest.param(EXPERTS, SPARSE, id="experts"),
+        pytest.param(PHI3, {"target_modules": "all-linear"}, id="phi3", marks=slow),
         pytest.param(QWEN2_MOE | {"decoder_sparse_step": 1}, SHARED, id="qwen2_moe", marks=slow),
         pytest.param(GLM | {"first_k_dense_replace": 0}, SHARED, id="glm", marks=slow),
     ],

@@ -17,7 +17,7 @@ from trl.chat_template_utils import qwen3_chat_template
 from samesum import InputError
 from samesum.integrations.trl import GRPOConfig, GRPOTrainer, versions
 from samesum.integrations.trl.settings import REFUSED_FIELDS
-from tests.checkpoints import EXPERTS, random_model, save_tokenizer
+from tests.checkpoints import EXPERTS, PHI3, random_model, save_tokenizer
 from tests.commands import ROOT, as_external_ranks
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }} {{ m.content }}<eos>{% endfor %}{{ 'a ' * add_generation_prompt }}"
@@ -89,6 +89,13 @@ def test_ratios_are_exactly_1_with_a_kl_term_chats_and_filters(lora, policy, tmp
     assert_trains_on_policy(trainer)
     first_kl, second_kl = logged(trainer, "kl")
     assert first_kl == 0 < second_kl
+
+
+@pytest.mark.slow
+def test_ratios_are_exactly_1_in_the_long_context_of_longrope(tmp_path, borrowed_ranks):
+    policy = save_policy(tmp_path / "policy", **PHI3)
+    peft_config = LoraConfig(target_modules="all-linear")
+    assert_trains_on_policy(new_trainer(policy, tmp_path, {"vllm_max_model_length": 200}, peft_config=peft_config))
 
 
 @pytest.mark.parametrize("share_prefixes", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -20,7 +20,7 @@ from samesum.core.settings.settings import Settings
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.torch_backend.runtime.runner import TorchRunner
-from tests.checkpoints import EXPERTS, GEMMA, GLM, GPT_OSS, QWEN2_MOE, TEXT, random_model
+from tests.checkpoints import EXPERTS, GEMMA, GLM, GPT_OSS, MINISTRAL3, QWEN2_MOE, TEXT, random_model
 from tests.commands import ENVIRONMENT
 from tests.hybrids import HYBRIDS, random_hybrid
 
@@ -57,6 +57,7 @@ def theirs(model, dtype="float32", prompts=PROMPTS, **options):
         pytest.param(QWEN2_MOE, {}, marks=pytest.mark.slow),
         pytest.param(GLM, {}, marks=pytest.mark.slow),
         (GRANITE, {"load_format": "dummy"}),
+        pytest.param(MINISTRAL3, {"layers": 2}, marks=pytest.mark.slow),
         ("tiny-moe", {}),
         ("tiny", {"layers": 2}),
     ],

@@ -17,7 +17,19 @@ from samesum.backends.messages import CallFunction
 from samesum.core.training import saved
 from samesum.core.training.folder import LOCK, MANIFEST, FolderBusyError, sole_writer, write_save
 from samesum.engine import loaded_model
-from tests.checkpoints import GLM, QWEN2_MOE, logprobs_in, multimodal_gemma, random_model, save_small, save_tokenizer
+from tests.checkpoints import (
+    GLM,
+    GRANITE,
+    MINISTRAL,
+    QWEN2_MOE,
+    SMOLLM3,
+    logprobs_in,
+    multimodal_gemma,
+    multimodal_mistral,
+    random_model,
+    save_small,
+    save_tokenizer,
+)
 from tests.training.runs import as_first_saved, assert_same_states, short, states
 
 
@@ -91,6 +103,26 @@ def test_a_run_with_a_shared_expert_loads_in_transformers_and_only_a_selection_b
     assert logprobs_in(loaded, tokens) == pytest.approx(score.logprobs, abs=1e-3)
     for name, tensor in loaded.state_dict().items():
         assert torch.equal(tensor, start.state_dict()[name]) == name.endswith("e_score_correction_bias"), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields", [SMOLLM3, GRANITE, MINISTRAL, None], ids=["smollm3", "granite", "ministral", "mistral3"]
+)
+def test_transformers_loads_a_run_of_a_dense_family_with_the_parts_that_did_not_run(fields, tmp_path, borrowed_ranks):
+    source = random_model(**fields) if fields else multimodal_mistral()
+    source.save_pretrained(tmp_path / "source")
+    tokens = short(1)[0][0]
+    with Trainer(tmp_path / "source", device="cpu", lr=1e-2) as trainer:
+        trainer.step([tokens], [[1.0] * (len(tokens) - 1)])
+        trainer.save(tmp_path / "run")
+        [score] = trainer.score([tokens])
+    loaded, report = type(source).from_pretrained(tmp_path / "run", output_loading_info=True)
+    assert not any(report.values())
+    assert logprobs_in(loaded, tokens) == pytest.approx(score.logprobs, abs=1e-3)
+    assert logprobs_in(source, tokens) != pytest.approx(score.logprobs, abs=0.1)
+    if not fields:
+        torch.testing.assert_close(loaded.model.vision_tower.state_dict(), source.model.vision_tower.state_dict())
 
 
 def test_a_full_disk_leaves_the_last_save_and_the_trainer_as_they_were(trainer, tmp_path):

@@ -36,8 +36,9 @@ def two_steps(options, **keywords):
     [
         pytest.param("dense", None, {}, [{}, {"tp": 4, "dp": 2, "recompute": True, **SP}], marks=pytest.mark.large),
         pytest.param("others", LoRA(r=3), FILTERED, [{"tp": 3}], marks=pytest.mark.slow),
+        pytest.param("positions", LoRA(r=3), {}, [{"tp": 2, "recompute": True, **SP}], marks=pytest.mark.large),
     ],
-    ids=["dense", "window-experts-lora-filters"],
+    ids=["dense", "window-experts-lora-filters", "positions"],
 )
 def test_every_layout_ends_in_the_bits_that_jax_predicts(name, lora, keywords, layouts, sharing, device):
     options = sharing(name, device) | {"lora": lora}

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+import torch
 from torch import Tensor
 
 from samesum.core.errors import InputError
@@ -132,11 +133,20 @@ class Attention(SelfAttention):
         eps = self.spec.qk_norm_eps or 0.0
         return {"positions": batch.positions, "cos": cos, "sin": sin, "q_norm": q_norm, "k_norm": k_norm, "eps": eps}
 
+    def _query_scales(self, batch: Batch) -> Tensor | None:
+        """Return the fp32 factor of each row's queries [T], if the layer has a `query_scale`."""
+        if self.spec.query_scale is None:
+            return None
+        by_position = batch.tables[self._table_key][2]
+        return torch.index_select(by_position, 0, batch.positions)
+
     def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         spec = self.spec
         slots = batch.window_slots if spec.window else batch.slots
         qkv = project(self.qkv_proj, x, batch.adapter_slots)
         q = ops.rope_to_cache(qkv, slots=slots, cache=cache, gated=spec.gated, **self._rope_arguments(batch))
+        if spec.query_scale:
+            q = ops.times_by_row(q, self._query_scales(batch))
         heads = self._paged_attention(q, batch, cache)
         return ops.gate_heads(heads, gates_in(qkv, len(self.heads), spec.head_size)) if spec.gated else heads
 
@@ -181,6 +191,7 @@ class Attention(SelfAttention):
             version=self.layout.bits_version,
             window=spec.window,
             **self._rope_arguments(batch),
+            query_scales=self._query_scales(batch),
             group=self.layout.peers,
         )
         return results[0] if gates is None else ops.gate_heads(results[0], gates)

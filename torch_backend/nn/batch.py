@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from samesum.core.errors import InputError
 from samesum.core.model.attention_arguments import checked_lengths
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.core.numerics.query_scale import QueryScale
 from samesum.core.numerics.rope import Rope, rope_tables
 from samesum.core.scheduling.batches import PADDING_TOKEN, BatchArrays, batch_arrays, whole_sequences
 from samesum.core.scheduling.steps import Chunk, pages_for
@@ -18,24 +20,35 @@ from samesum.core.training.prefix_tree import PrefixTree
 from samesum.torch_backend.arrays import to_torch, upload
 from samesum.torch_backend.nn.layer import Layer
 
-Tables = dict[str, tuple[Tensor, Tensor]]  # RoPE's cosines and sines, by `table_key`
+Tables = dict[str, tuple[Tensor, ...]]  # those of `position_tables`, by `table_key`
 
 
 def table_key(spec: AttentionSpec) -> str:
-    """Return a name that is the same for all layers which can share RoPE's tables."""
-    return f"{spec.rope} {spec.rope_size}"
+    """Return a name that is the same for all layers which can share their `position_tables`."""
+    return f"{spec.rope} {spec.rope_size} {spec.query_scale}"
+
+
+def position_tables(
+    rope: Rope, rope_size: int, query_scale: QueryScale | None, positions: int
+) -> tuple[np.ndarray, ...]:
+    """Return RoPE's cosines and sines [positions d/2], and then any factors of the queries [positions]."""
+    cos, sin = rope_tables(rope, rope_size, positions)
+    return (cos, sin) if query_scale is None else (cos, sin, query_scale.at(np.arange(positions)))
 
 
 @lru_cache(maxsize=4)
-def _tables_on(device: torch.device, rope: Rope, rope_size: int, positions: int) -> tuple[Tensor, Tensor]:
-    cos, sin = rope_tables(rope, rope_size, positions)
+def _tables_on(
+    device: torch.device, rope: Rope, rope_size: int, query_scale: QueryScale | None, positions: int
+) -> tuple[Tensor, ...]:
     with torch.inference_mode(False):  # a later call may be in grad mode
-        return to_torch(cos, device), to_torch(sin, device)
+        return tuple(to_torch(table, device) for table in position_tables(rope, rope_size, query_scale, positions))
 
 
 def tables_for(specs: Iterable[AttentionSpec], positions: int, device: torch.device) -> Tables:
-    """Return the RoPE tables of these layers, for so many positions."""
-    return {table_key(spec): _tables_on(device, spec.rope, spec.rope_size, positions) for spec in specs}
+    """Return the `position_tables` of these layers, for so many positions."""
+    return {
+        table_key(spec): _tables_on(device, spec.rope, spec.rope_size, spec.query_scale, positions) for spec in specs
+    }
 
 
 class Batch(NamedTuple):

@@ -31,6 +31,7 @@ from samesum.torch_backend.ops.rows.glu import glu, swiglu
 from samesum.torch_backend.ops.rows.norm import add_norm, norm
 from samesum.torch_backend.ops.rows.plus import gated_plus, plus
 from samesum.torch_backend.ops.rows.times import times
+from samesum.torch_backend.ops.rows.times_by_row import times_by_row
 from samesum.torch_backend.ops.softmax_attention.gates import gate_heads, split_gates
 from samesum.torch_backend.ops.softmax_attention.kv_copies import copy_kv_heads
 from samesum.torch_backend.ops.softmax_attention.library import library_paged_attention
@@ -109,6 +110,7 @@ __all__ = [
     "swiglu",
     "threshold",
     "times",
+    "times_by_row",
     "vary",
     "wide_logits",
 ]

@@ -5,15 +5,14 @@ from bisect import bisect_right
 import torch
 from torch import Tensor
 
-from samesum.core.model.spec import CacheForm
+from samesum.core.model.spec import AttentionSpec, CacheForm
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.core.numerics.rope import rope_tables
 from samesum.core.scheduling.memory import page_bytes, room_for_cache
 from samesum.core.scheduling.steps import CacheSize, Pool, pages_for
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn import CausalLM
-from samesum.torch_backend.nn.batch import Tables, table_key
+from samesum.torch_backend.nn.batch import Tables, position_tables, table_key
 from samesum.torch_backend.nn.self_attention import new_cache
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.runtime.gpu_memory import Growing
@@ -54,12 +53,12 @@ class Cache:
             self._layers.append(Growing(new_cache(block.self_attn, 0), most_pages))
 
         self._attentions = {table_key(attention): attention for attention in spec.attentions}
-        self._tables = {key: self._new_tables(attention.rope_size) for key, attention in self._attentions.items()}
+        self._tables = {key: self._new_tables(attention) for key, attention in self._attentions.items()}
 
-    def _new_tables(self, rotary_dimensions: int) -> tuple[Growing, Growing]:
-        """Make empty tables of cosines and sines, which can grow to the model's context."""
-        empty = torch.empty((0, rotary_dimensions // 2), dtype=torch.float32, device=self._group.device)
-        return Growing(empty, self._spec.context), Growing(empty, self._spec.context)
+    def _new_tables(self, attention: AttentionSpec) -> list[Growing]:
+        """Make a layer's `position_tables` with no rows. They can grow to the model's context."""
+        tables = position_tables(attention.rope, attention.rope_size, attention.query_scale, 1)
+        return [Growing(to_torch(table, self._group.device), self._spec.context) for table in tables]
 
     @property
     def layers(self) -> list[Tensor]:
@@ -71,7 +70,7 @@ class Cache:
 
     @property
     def tables(self) -> Tables:
-        return {key: (cos.whole, sin.whole) for key, (cos, sin) in self._tables.items()}
+        return {key: tuple(table.whole for table in tables) for key, tables in self._tables.items()}
 
     @property
     def mapped_bytes(self) -> int:
@@ -136,8 +135,8 @@ class Cache:
 
     def _grow_tables(self, positions: int) -> None:
         for key, attention in self._attentions.items():
-            cos_and_sin = rope_tables(attention.rope, attention.rope_size, positions)
-            for table, values in zip(self._tables[key], cos_and_sin, strict=True):
+            tables = position_tables(attention.rope, attention.rope_size, attention.query_scale, positions)
+            for table, values in zip(self._tables[key], tables, strict=True):
                 table.grow(positions)
                 table.held.copy_(to_torch(values))
 

@@ -27,7 +27,7 @@ from samesum.torch_backend.packing import unpack
 PADDING = -1
 _SCATTERS = ("reduce_scatter", "matmul_reduce_scatter", "own_rows")
 _GATHERS = ("all_gather", "all_gather_matmul")
-_INSIDE_ATTENTION = ("rope_to_cache", "compress", "absorb", "latent_attention")
+_INSIDE_ATTENTION = ("rope_to_cache", "times_by_row", "compress", "absorb", "latent_attention")
 _NORMS = ("norm", "add_norm", "all_reduce_norm", "sharded_norm")
 _MATMULS = ("linear", "scaled_linear", "all_gather_matmul")
 _SUMS = ("all_reduce", "reduce_scatter", "matmul_reduce_scatter", "combine", "plus")
@@ -255,8 +255,11 @@ class Recorder(TorchDispatchMode):
             slots = args["slots"].clamp(min=0)
             pages, rows = slots // KEY_BLOCK, slots % KEY_BLOCK
         if name == "rope_to_cache":
-            record("rope_q", result, result.shape[2] * layer.heads.start)
+            if not layer.spec.query_scale:
+                record("rope_q", result, result.shape[2] * layer.heads.start)
             record("rope_k", cache[pages, 0, :, rows], result.shape[2] * layer.kv_heads.start)
+        elif name == "times_by_row":
+            record("rope_q", result, result.shape[2] * layer.heads.start)
         elif name == "compress":
             record("cached_latent", cache[pages, rows])
             if args["q_norm"] is not None:

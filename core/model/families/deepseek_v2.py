@@ -6,7 +6,7 @@ from samesum.core.errors import InputError, require_choice, whole_number
 from samesum.core.model.config import Config
 from samesum.core.model.family import Family
 from samesum.core.model.spec import AttentionSpec, ExpertsSpec, LatentSpec, MlpSpec, ModelSpec, RouterSpec, leaves_for
-from samesum.core.numerics.rope import yarn_magnitude
+from samesum.core.numerics.rope import LinearScaling, Llama3Scaling, YarnScaling, yarn_magnitude
 
 SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 
@@ -35,7 +35,8 @@ def attention(config: Config, *, interleaved: bool = True) -> AttentionSpec:
     head_size = config.count("qk_nope_head_dim") + latent.rope_size
     rope = config.rope()
     magnitude = 1.0
-    if rope.scaling and (rope_config := Config(config.rope_fields)).flag("mscale_all_dim"):
+    rope_config = Config(config.rope_fields)
+    if isinstance(rope.scaling, LinearScaling | Llama3Scaling | YarnScaling) and rope_config.flag("mscale_all_dim"):
         magnitude = yarn_magnitude(rope.scaling.factor, rope_config.number("mscale_all_dim"))
     scale = magnitude * magnitude / math.sqrt(head_size)
     return AttentionSpec(heads=heads, kv_heads=1, head_size=head_size, rope=rope, scale=scale, latent=latent)

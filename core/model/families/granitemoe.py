@@ -1,6 +1,7 @@
 """Granite with experts. It has multipliers for the embedding, attention, the residual and the logits."""
 
 from samesum.core.model.config import Config
+from samesum.core.model.families import granite
 from samesum.core.model.family import Family, PeftNames
 from samesum.core.model.spec import ExpertsSpec, ModelSpec
 
@@ -20,17 +21,7 @@ def read(config: Config) -> ModelSpec:
         chosen=config.count("num_experts_per_tok", 2),
         width=config.count("intermediate_size"),
     )
-    bias = config.flag("attention_bias")
-    scale = config.number("attention_multiplier", 1)
-    config.require_no_window()
-    attention = config.attention(scale=scale, qkv_bias=bias, out_bias=bias)
-    block = config.block(attention, experts, residual_scale=config.number("residual_multiplier", 1))
-    return config.model(
-        [block] * config.layers,
-        embedding_scale=config.number("embedding_multiplier", 1),
-        logit_scale=1 / config.number("logits_scaling", 1),
-        renamings=RENAMINGS,
-    )
+    return granite.model(config, experts, renamings=RENAMINGS)
 
 
 FAMILY = Family(

@@ -15,7 +15,7 @@ from samesum.core.model.spec.feed_forward import (
     require_expert_ranks,
 )
 from samesum.core.model.spec.gated_delta import TAPS, GatedDeltaSpec
-from samesum.core.model.spec.model import MAX_LAYERS, BlockSpec, ModelSpec, Renamings, require_layer_count
+from samesum.core.model.spec.model import MAX_LAYERS, BlockSpec, LongContext, ModelSpec, Renamings, require_layer_count
 from samesum.core.model.spec.token_mixers import CacheForm, GatedDeltaMixer, GroupedQueryMixer, LatentMixer, TokenMixer
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "GroupedQueryMixer",
     "LatentMixer",
     "LatentSpec",
+    "LongContext",
     "MlpSpec",
     "ModelSpec",
     "Renamings",

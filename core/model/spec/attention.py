@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from samesum.core.errors import InputError, require_positive_number
 from samesum.core.model.spec.checks import MAX_WIDTH, require_counts, require_part, round_scales
 from samesum.core.numerics.constants import score_scale
-from samesum.core.numerics.rope import Rope
+from samesum.core.numerics.query_scale import QueryScale
+from samesum.core.numerics.rope import Rope, require_factor_for_each_pair
 
 MAX_HEAD_SIZE = 256
 MAX_KV_RANK = 512
@@ -78,6 +79,7 @@ class AttentionSpec:
         rope: The rotary position embedding.
         rotary_size: If set, RoPE rotates only this many of a head's first dimensions, as if they were a whole head.
         scale: The factor of q.k. None stands for 1 / sqrt(head size).
+        query_scale: If set, each query is multiplied after RoPE by a factor that grows with its position.
         qkv_bias: Whether the query, key and value projections have a bias.
         out_bias: Whether the output projection has a bias.
         qk_norm_eps: If set, each head's query and key go through an RMSNorm with this epsilon before RoPE.
@@ -95,6 +97,7 @@ class AttentionSpec:
     rope: Rope = field(default_factory=Rope)
     rotary_size: int | None = None
     scale: float | None = None
+    query_scale: QueryScale | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm_eps: float | None = None
@@ -120,9 +123,12 @@ class AttentionSpec:
             require_positive_number("qk_norm_eps", self.qk_norm_eps)
         if self.latent is not None:
             self._check_latent(require_part("latent", self.latent, LatentSpec))
+        require_factor_for_each_pair(self.rope.scaling, self.rope_size)
+        if self.query_scale is not None:
+            require_part("query_scale", self.query_scale, QueryScale)
 
     def _check_latent(self, latent: LatentSpec) -> None:
-        for name in ("qkv_bias", "qk_norm_eps", "window", "sinks", "rotary_size", "gated"):
+        for name in ("qkv_bias", "qk_norm_eps", "window", "sinks", "rotary_size", "gated", "query_scale"):
             if getattr(self, name):
                 raise InputError(f"latent attention with {name} is not supported")
         if self.kv_heads != 1:

@@ -13,6 +13,7 @@ from samesum.core.model.spec.gated_delta import GatedDeltaSpec
 from samesum.core.model.spec.token_mixers import CacheForm, TokenMixer, token_mixer_of
 from samesum.core.numerics.constants import MAX_VOCABULARY
 from samesum.core.numerics.formats import DTYPES
+from samesum.core.numerics.rope import LongRopeScaling
 
 MAX_LAYERS = 100_000
 
@@ -66,6 +67,25 @@ class BlockSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LongContext:
+    """A second context of a model with LongRoPE, which has other angles. `max_model_len` chooses it.
+
+    Attributes:
+        above: The length of the short context. A longer `max_model_len` chooses this one.
+        up_to: The longest `max_model_len`.
+        scaling: The scaling that then replaces each layer's `LongRopeScaling`.
+    """
+
+    above: int
+    up_to: int
+    scaling: LongRopeScaling
+
+    def __post_init__(self) -> None:
+        require_counts(self, "above", "up_to")
+        require_part("the long context's scaling", self.scaling, LongRopeScaling)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """A whole model: an embedding, the blocks, a final RMSNorm and a head.
 
@@ -74,6 +94,7 @@ class ModelSpec:
         width: The size of the residual stream.
         vocabulary: The number of token ids.
         context: The most tokens in a sequence.
+        long_context: A longer context that `max_model_len` may choose, or None.
         norm_eps: The epsilon of the final norm.
         norm_offset: A number that is added to the final norm's weight.
         tied_head: Whether the head uses the embedding's weight.
@@ -87,12 +108,15 @@ class ModelSpec:
         ignored: A pattern for the start of the names of saved tensors that are no part of this model.
         interleaved_experts: Whether the experts are saved as [experts inputs outputs], with gate and up outputs
             alternating.
+        joined_projections: Whether transformers holds the queries', keys' and values' projections as one `qkv_proj`,
+            and the gate's and the up projection as one `gate_up_proj`.
     """
 
     blocks: tuple[BlockSpec, ...]
     width: int
     vocabulary: int
     context: int
+    long_context: LongContext | None = None
     norm_eps: float = 1e-5
     norm_offset: float = 0.0
     tied_head: bool = False
@@ -105,6 +129,7 @@ class ModelSpec:
     renamings: Renamings = ()
     ignored: str | None = None
     interleaved_experts: bool = False
+    joined_projections: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", tuple(self.blocks))
@@ -112,6 +137,8 @@ class ModelSpec:
             require_part("a block", block, BlockSpec)
         require_layer_count("the layer count", self.layers)
         require_counts(self, "width", "vocabulary", "context")
+        if self.long_context is not None:
+            require_part("long_context", self.long_context, LongContext)
         round_scales(self, "embedding_scale", "logit_scale", "logit_cap")
         if self.width > MAX_WIDTH:
             raise InputError(f"hidden_size is {self.width}; the limit is {MAX_WIDTH}")

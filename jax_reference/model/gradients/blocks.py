@@ -211,6 +211,8 @@ class Backward(ProjectionBackward):
         v = saved["v"][:, copies.kv_heads]
         rules = self.run.attention_rules(spec, self.dtype)
         dq, dk, dv = tree_attention_backward(grad_heads, q, k, v, self.run.tree, spec.score_scale, rules)
+        if spec.query_scale:
+            dq = layers.times_by_row(dq, spec.query_scale.at(self.run.positions), self.dtype)
 
         dq = self._before_rope(layer, layer.q_norm, dq[:, readers >= 0], raw_q, copies.reader_leaves)
         dk = self._before_rope(layer, layer.k_norm, dk, saved["k"][:, copies.kv_heads], copies.leaves)

@@ -57,6 +57,9 @@ class Attention(nnx.Module):
         cos, sin = rope_at(spec.rope, spec.rope_size, pad_rows(run.positions, run.least_rows))
         q = xp.asarray(layers.rope(q, cos, sin, self.dtype))
         k = xp.asarray(layers.rope(k, cos, sin, self.dtype))
+        if spec.query_scale:
+            factors = spec.query_scale.at(pad_rows(run.positions, run.least_rows))
+            q = xp.asarray(layers.times_by_row(q, factors, self.dtype))
 
         sinks = None if self.sinks is None else to_float64(self.sinks.get_value())
         heads = run.attend(self.layer, spec, self.dtype, q, k, v, sinks)

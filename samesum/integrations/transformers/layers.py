@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from samesum.core.model.spec import BlockSpec, ModelSpec
 from samesum.core.numerics.formats import dtype_name
-from samesum.integrations.transformers.peft import base_layer, gate_and_up_terms, lent_lora, term_of
+from samesum.integrations.transformers.peft import base_layer, gate_and_up_terms, lent_lora, split_term, term_of
 from samesum.integrations.transformers.precision import hidden_from_casts
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn import Embedding, Experts, Head, Layout, RMSNorm
@@ -52,9 +52,14 @@ def _replaced(layer: Module, **attributes: Any) -> Module:
 
 
 def _lent_linear(layer: Linear, modules: list[Any]) -> Linear:
-    """Give a linear layer the parameters of the `nn.Linear` of each of its projections, and their adapters."""
+    """Give a linear layer the parameters of the `nn.Linear` of each of its projections, and their adapters.
+
+    A single module may also hold all of the projections, joined.
+    """
     outputs = [projection.outputs for projection in layer.projections]
-    lora = lent_lora([term_of(module) for module in modules], outputs)
+    is_joined = len(modules) < len(outputs)
+    terms = split_term(term_of(modules[0]), outputs) if is_joined else [term_of(module) for module in modules]
+    lora = lent_lora(terms, outputs)
     modules = [base_layer(module) for module in modules]
     weights = [module.weight for module in modules]
     bias = None
@@ -83,6 +88,8 @@ def _lent(layer: Module, module: nn.Module) -> Module:
     for name, child in layer.named_children():
         if isinstance(child, Linear):
             names = [projection.name or name for projection in child.projections]
+            if not hasattr(module, names[0]):  # it holds them joined, under the name that the engine has too
+                names = [name]
             children[name] = _lent_linear(child, [getattr(module, saved_name) for saved_name in names])
         else:
             children[name] = _lent_norm(cast(RMSNorm, child), getattr(module, name))

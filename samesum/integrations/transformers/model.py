@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from samesum.core.errors import InputError, require_choice, require_positive_number
+from samesum.core.model.context import with_context
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.formats import DTYPES, dtype_name
 from samesum.core.numerics.versions import chosen_version
@@ -51,6 +52,7 @@ class Patch(NamedTuple):
     spec: ModelSpec
     bits_version: int
     share_prefixes: bool
+    max_model_len: int | None
     description: tuple[Any, ...]  # of the model when the spec was read, as `_describe` gives it
 
 
@@ -109,7 +111,8 @@ def _decoder(
     `logprobs` gives a `tree` if it has laid out the tokens as one already.
     """
     decoder = decoder_of(model)
-    spec, bits_version, share_prefixes, _ = _current(model)
+    state = _current(model)
+    spec = state.spec
     routers = {"output_router_logits": getattr(decoder.config, "output_router_logits", False)}
     _refuse_others(routers | options, position_ids is not None)
     if (input_ids is None) == (inputs_embeds is None):
@@ -119,9 +122,9 @@ def _decoder(
     inputs: Any = input_ids if inputs_embeds is None else inputs_embeds
     shape = tuple(inputs.shape[:2])
     sequences = find_sequences(shape, attention_mask, position_ids)
-    require_within(sequences.lengths if tree is None else tree.stops, spec.context)
+    require_within(sequences.lengths if tree is None else tree.stops, spec)
     shared = None
-    if share_prefixes and tree is None and input_ids is not None:
+    if state.share_prefixes and tree is None and input_ids is not None:
         shared = shared_batch(input_ids, sequences, reads_last=True)
 
     places = to_torch(sequences.places, inputs.device)
@@ -139,7 +142,7 @@ def _decoder(
     batch = batch_of(attention_specs, tree or PrefixTree.unshared(sequences.lengths), x.device)
     layer_dtype = layer_dtype or LayerDtype()
     # In a tuple, FSDP would cast the RoPE tables.
-    for_layers = SimpleNamespace(batch=batch, bits_version=bits_version, layer_dtype=layer_dtype)
+    for_layers = SimpleNamespace(batch=batch, bits_version=state.bits_version, layer_dtype=layer_dtype)
     keeps_all = decoder.config.output_hidden_states if output_hidden_states is None else output_hidden_states
     for layer in decoder.layers:
         x = layer_dtype.restored(layer(states[-1], position_embeddings=for_layers))
@@ -178,7 +181,7 @@ def _logprobs(model: Any, input_ids: Tensor, mask: Tensor | None, position_ids: 
     """
     sequences = find_sequences(tuple(input_ids.shape), mask, position_ids)
     if max(sequences.lengths, default=0) > getattr(model, _MARK).spec.context:
-        require_within(sequences.lengths, _current(model).spec.context)  # the config may have changed since then
+        require_within(sequences.lengths, _current(model).spec)  # the config may have changed since then
     inputs = sequences.followed()
     places = to_torch(inputs.places, input_ids.device)
     tokens = input_ids.flatten().long()
@@ -252,7 +255,9 @@ def _set_multipliers(model: Any, value: float | None) -> None:
             layer.residual_multiplier = value or model.config.residual_multiplier
 
 
-def patch(model: Model, *, bits_version: int | None = None, share_prefixes: bool = False) -> Model:
+def patch(
+    model: Model, *, bits_version: int | None = None, share_prefixes: bool = False, max_model_len: int | None = None
+) -> Model:
     """Make a causal LM of transformers compute with the engine's layers, in place, and return it.
 
     Its parameters keep their names and their identity. Call this before anything wraps the model. `bits_version`
@@ -262,19 +267,24 @@ def patch(model: Model, *, bits_version: int | None = None, share_prefixes: bool
 
     With `share_prefixes`, consecutive sequences of a batch that begin alike compute their common blocks of 64 tokens
     once. That changes no result of a forward pass, but the order in which gradients are summed.
+
+    `max_model_len` is the engine's: it limits the sequences, and chooses LongRoPE's angles. A model that is patched
+    again keeps it and `bits_version`, unless they are given anew.
     """
     if not isinstance(share_prefixes, bool):
         raise InputError(f"share_prefixes is {share_prefixes!r:.40}; use True or False")
-    _patch(without_peft(model), bits_version, share_prefixes)
+    _patch(without_peft(model), bits_version, share_prefixes, max_model_len)
     return model
 
 
-def _patch(model: Any, bits_version: int | None, share_prefixes: bool) -> None:
+def _patch(model: Any, bits_version: int | None, share_prefixes: bool, max_model_len: int | None) -> None:
     """Patch the model of transformers itself."""
     if bits_version is None and hasattr(model, _MARK):
         bits_version = getattr(model, _MARK).bits_version
-    spec = spec_of(model)
-    state = Patch(spec, chosen_version(bits_version), share_prefixes, _describe(model))
+    if max_model_len is None:
+        max_model_len = max_model_len_of(model)
+    spec = with_context(spec_of(model), max_model_len)
+    state = Patch(spec, chosen_version(bits_version), share_prefixes, max_model_len, _describe(model))
     if "forward" in vars(model) and not hasattr(model, _MARK) and not is_patched(model):
         raise InputError("the model has a forward of another library; patch it before a trainer or accelerate gets it")
     require_modules(model)
@@ -285,6 +295,11 @@ def _patch(model: Any, bits_version: int | None, share_prefixes: bool) -> None:
     vars(model).setdefault("forward", partial(_causal_lm, model))
     _set_multipliers(model, 1.0)
     setattr(model, _MARK, state)
+
+
+def max_model_len_of(model: Any) -> int | None:
+    """Return the `max_model_len` that a model of transformers was patched with, or None if it has none."""
+    return getattr(model, _MARK).max_model_len if hasattr(model, _MARK) else None
 
 
 def _patched_in(model: Any) -> Any:

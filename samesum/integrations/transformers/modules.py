@@ -8,9 +8,9 @@ from torch import nn
 
 from samesum.core.errors import InputError
 from samesum.core.model.family import read_spec
-from samesum.core.model.names import ALL_EXPERTS, our_name
+from samesum.core.model.names import ALL_EXPERTS, joined_shapes, our_name
 from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
-from samesum.core.model.tensors import HEAD, SELECTION_BIAS, Shape, layer_prefix, norm_names, tensor_shapes
+from samesum.core.model.tensors import HEAD, SELECTION_BIAS, Shape, layer_prefix, norm_names
 from samesum.integrations.transformers import layers
 from samesum.integrations.transformers.peft import is_lora_layer, lora_fault
 
@@ -61,7 +61,7 @@ def spec_of(model: Any) -> ModelSpec:
 def require_tensors(model: nn.Module, spec: ModelSpec) -> None:
     """Raise `InputError` unless the model has exactly the spec's parameters in their shapes, beside adapters."""
     # transformers stacks a layer's experts into two tensors, where the spec lists tensors for each expert.
-    wanted: dict[str, Shape] = {name: shape for name, shape in tensor_shapes(spec) if ".experts." not in name}
+    wanted: dict[str, Shape] = {name: shape for name, shape in joined_shapes(spec).items() if ".experts." not in name}
     for index, block in enumerate(spec.blocks):
         if isinstance(mixer := block.mixer, ExpertsSpec):
             shapes = ((mixer.count, 2 * mixer.width, spec.width), (mixer.count, spec.width, mixer.width))
@@ -124,7 +124,10 @@ def _fault(module: nn.Module, known_sources: tuple[str, ...], is_called: bool) -
     if kind.__module__.startswith("peft."):
         purpose = "modules_to_save" if kind.__name__ == "ModulesToSaveWrapper" else f"{kind.__module__}.{kind.__name__}"
         return f"is wrapped by PEFT's {purpose}, and the engine applies only plain LoRA"
-    if kind not in _TORCH_CLASSES and kind.__module__ not in known_sources:
+    is_dropout = kind is nn.Dropout and is_called  # as in Phi's layers
+    if is_dropout and module.p:
+        return "has dropout, which the engine has not; set its p to 0"
+    if not is_dropout and kind not in _TORCH_CLASSES and kind.__module__ not in known_sources:
         return f"is a {kind.__module__}.{kind.__name__}, which the engine does not compute"
     if "forward" in vars(module) and not is_patched(module):
         return "has a forward of another library, as from a device_map or fused kernels; load the model without it"

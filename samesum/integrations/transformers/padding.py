@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from samesum.core.errors import InputError
+from samesum.core.model.context import longer_context_advice
+from samesum.core.model.spec import ModelSpec
 from samesum.torch_backend.arrays import describe
 
 
@@ -28,13 +30,11 @@ class Sequences(NamedTuple):
         return Sequences(self.places[has_next], self.positions[has_next])
 
 
-def require_within(lengths: Sequence[int], context: int) -> None:
+def require_within(lengths: Sequence[int], spec: ModelSpec) -> None:
     """Refuse a sequence that the engine would refuse as too long."""
-    if (longest := max(lengths, default=0)) > context:
-        raise InputError(
-            f"a sequence of {longest} tokens exceeds the context length of {context}; "
-            "shorten it, or raise max_position_embeddings in the config"
-        )
+    if (longest := max(lengths, default=0)) > spec.context:
+        advice = longer_context_advice(spec) or "; shorten it, or raise max_position_embeddings in the config"
+        raise InputError(f"a sequence of {longest} tokens exceeds the context length of {spec.context}{advice}")
 
 
 def _on_host(name: str, argument: object, shape: tuple[int, ...]) -> np.ndarray:

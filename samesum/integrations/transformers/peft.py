@@ -109,6 +109,13 @@ def term_of(module: Any, parameter: str = "weight") -> Term | None:
     return None
 
 
+def split_term(term: Term | None, outputs: Sequence[int]) -> list[Term | None]:
+    """Return the adapters of the projections that one module joins, which have so many outputs and share its A."""
+    if term is None:
+        return [None] * len(outputs)
+    return [term._replace(b=rows) for rows in term.b.split(list(outputs), dim=1)]
+
+
 def gate_and_up_terms(experts: Any) -> list[Term | None]:
     """Return the adapters of the stacked experts' gate and up projections, which share their A."""
     term = term_of(experts, "gate_up_proj")

@@ -16,6 +16,7 @@ from samesum.core.errors import InputError, warn
 from samesum.core.numerics.formats import dtype_name
 from samesum.engine import Engine
 from samesum.integrations.transformers import logprobs, patch
+from samesum.integrations.transformers.model import max_model_len_of
 from samesum.integrations.trl.sampler import PolicySampler, base_model, require_free_options
 from samesum.integrations.trl.settings import (
     FILTERS,
@@ -28,14 +29,14 @@ from samesum.integrations.trl.settings import (
 _LARGEST_GAP = "sampling/sampling_logp_difference/max"  # TRL's metric
 
 
-def _patch_after_trl(model: Any, share_prefixes: bool) -> None:
+def _patch_after_trl(model: Any, share_prefixes: bool, max_model_len: int | None) -> None:
     """Patch a model, in place of the wrappers that TRL and accelerate have put around its `forward`.
 
     Those give it a head of TRL's own, which we never call, and autocast, which we enter ourselves.
     """
     for wrapper in ("forward", "_original_forward"):
         vars(base_model(model)).pop(wrapper, None)
-    patch(model, share_prefixes=share_prefixes)
+    patch(model, share_prefixes=share_prefixes, max_model_len=max_model_len)
 
 
 def _refuse_images(images: Any) -> None:
@@ -85,9 +86,15 @@ class GRPOTrainer(trl.GRPOTrainer):
                 f"router_aux_loss_coef={self.router_aux_loss_coef} is not supported, as the routers have no auxiliary "
                 "loss; give GRPOConfig(router_aux_loss_coef=0)"
             )
-        _patch_after_trl(self.model, share_prefixes)
+        # It chooses LongRoPE's angles, so the sampler and both models must have the same.
+        max_model_len = (
+            (engine_options or {}).get("max_model_len")
+            or self.args.vllm_max_model_length
+            or max_model_len_of(base_model(self.model))
+        )
+        _patch_after_trl(self.model, share_prefixes, max_model_len)
         if self.ref_model is not None:
-            _patch_after_trl(self.ref_model, share_prefixes)
+            _patch_after_trl(self.ref_model, share_prefixes, max_model_len)
         if self.loss_type == "vespo":  # it needs a ratio for each token
             self.vllm_importance_sampling_mode = self.args.vllm_importance_sampling_mode.replace("sequence", "token")
 
@@ -95,9 +102,9 @@ class GRPOTrainer(trl.GRPOTrainer):
             "device": self.accelerator.device.type,
             "dtype": sampler_dtype(self.args, self.accelerator.mixed_precision, dtype_name(self.model.dtype)),
             "gpu_memory_utilization": self.args.vllm_gpu_memory_utilization,
-            "max_model_len": self.args.vllm_max_model_length,
         }
-        self._sampler = PolicySampler(self.model, self._tokenizer, options | dict(engine_options or {}))
+        options |= dict(engine_options or {}) | {"max_model_len": max_model_len}
+        self._sampler = PolicySampler(self.model, self._tokenizer, options)
         self._params = sampling_params(self.args, end_tokens=self.eos_token_ids, context=self._sampler.context)
         self._sampled_step: int | None = None  # the step whose weights the engine has
         self._share_prefixes = share_prefixes

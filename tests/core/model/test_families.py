@@ -20,14 +20,15 @@ from tests.checkpoints import FIELDS, logprobs_in, random_model, save_small
 from tests.serving import on_jax, on_torch
 
 BUILT_IN = ("gemma3_text", "gpt_oss", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+BUILT_IN += ("granite", "ministral", "ministral3", "phi3", "smollm3")
 TOKENS = tuple(range(5, 60))
-PHI3 = """
+SEED_OSS = """
 from samesum.families import Family
 
 def read(config):
-    return config.model([config.block(config.attention(window=config.window), config.mlp())] * config.layers)
+    return config.model([config.block(config.attention(qkv_bias=True), config.mlp())] * config.layers)
 
-FAMILY = Family(model_type="phi3", architecture="Phi3", read=read)
+FAMILY = Family(model_type="seed_oss", architecture="SeedOss", read=read)
 """
 
 
@@ -63,15 +64,14 @@ def _python_files(folder):
 
 
 def test_another_package_adds_a_family_through_an_entry_point(tmp_path, monkeypatch):
-    """Phi-3 saves its projections joined."""
-    model = random_model(model_type="phi3", pad_token_id=0, eos_token_id=1)
+    model = random_model(model_type="seed_oss")
     model.save_pretrained(folder := tmp_path / "model")
-    with pytest.raises(InputError, match=r"model_type 'phi3' is not supported.*register a family"):
+    with pytest.raises(InputError, match=r"model_type 'seed_oss' is not supported.*register a family"):
         Engine(folder)
-    (tmp_path / "my_phi.py").write_text(PHI3)
-    (info := tmp_path / "my_phi-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: my-phi\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[samesum.families]\nphi3 = my_phi:FAMILY\n")
+    (tmp_path / "my_seed.py").write_text(SEED_OSS)
+    (info := tmp_path / "my_seed-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my-seed\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[samesum.families]\nseed_oss = my_seed:FAMILY\n")
     monkeypatch.syspath_prepend(tmp_path)
     [score] = Engine(folder, backend="jax", device="cpu", dtype="float32").score([TOKENS])
     np.testing.assert_allclose(score.logprobs, logprobs_in(model, TOKENS), atol=1e-4)

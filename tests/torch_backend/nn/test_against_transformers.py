@@ -24,8 +24,15 @@ from tests.checkpoints import (
     GEMMA,
     GLM,
     GPT_OSS,
+    GRANITE,
+    MINISTRAL,
+    MINISTRAL3,
+    PHI3,
     QWEN2_MOE,
+    SMOLLM3,
+    logprobs_in,
     multimodal_gemma,
+    multimodal_mistral,
     random_model,
 )
 from tests.serving import on_torch
@@ -49,6 +56,11 @@ FAMILIES = {
     "mixtral-window-linear": {"model_type": "mixtral", "sliding_window": 70, "rope_parameters": LINEAR},
     "qwen2-window": {"model_type": "qwen2", **WINDOW, "max_window_layers": 1},
     "qwen3-moe-window": EXPERTS | WINDOW | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    "phi3": PHI3,
+    "smollm3": SMOLLM3,
+    "granite": GRANITE,
+    "ministral": MINISTRAL,
+    "ministral3": MINISTRAL3,
     "gemma3": GEMMA,
     "gpt-oss": GPT_OSS,
     "deepseek-v2": DEEPSEEK_V2 | {"mlp_bias": True, "norm_topk_prob": True},
@@ -99,6 +111,9 @@ def test_tiny_random_checkpoints_as_transformers_saves_them(cpu_ranks, family, t
     if family in (
         "granite-moe",
         "mistral-window-yarn",
+        "phi3",
+        "smollm3",
+        "ministral3",
         "gemma3",
         "gpt-oss",
         "deepseek-v2",
@@ -159,6 +174,18 @@ def test_the_text_part_of_a_multimodal_gemma(cpu_ranks, tmp_path):
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert open_checkpoint(tmp_path, layers=1).spec.layers == 1
     assert_agrees(cpu_ranks, tmp_path, tuple(range(30, 60)), 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", [{"model_type": "mistral"}, MINISTRAL3], ids=["mistral", "ministral3"])
+def test_the_text_part_of_a_mistral_3(cpu_ranks, tmp_path, text):
+    model = multimodal_mistral(text)
+    model.save_pretrained(tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert open_checkpoint(tmp_path, layers=1).spec.layers == 1
+    tokens = tuple(range(30, 60))
+    [scored] = on_torch(cpu_ranks, tmp_path, [Request(tokens)], dtype="float32")
+    np.testing.assert_allclose(scored.logprobs, logprobs_in(model, tokens), rtol=0, atol=1e-3)
 
 
 @pytest.mark.large

@@ -20,7 +20,7 @@ from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.nn.vocabulary import Table
 from samesum.torch_backend.nn.weights.shards import projection_names
-from tests.specs import BIASED, GATED, GROUPED, SPEC, WINDOWED
+from tests.specs import BIASED, GATED, GROUPED, POSITIONAL, SPEC, WINDOWED
 from tests.values import gaussian
 
 # No two leaves share a KV head, and all leaves are alike.
@@ -33,6 +33,7 @@ SPECS = {
     "gemma": replace(SPEC, blocks=(WINDOWED,), norm_offset=1, logit_cap=0.5),
     "sigmoid": replace(SPEC, blocks=(GROUPED,)),
     "gated": replace(SPEC, blocks=(GATED,)),
+    "positions": replace(SPEC, blocks=POSITIONAL),
     "even": ModelSpec(blocks=(EVEN,), width=1024, vocabulary=512, context=512),
 }
 TEMPERATURE = 0.7
@@ -87,6 +88,7 @@ def assert_gradients(model, expected):
         pytest.param("gemma", (1, 2), marks=pytest.mark.slow),
         pytest.param("sigmoid", (1, 4), marks=pytest.mark.slow),
         pytest.param("gated", (1, 3, 8), marks=pytest.mark.large),
+        pytest.param("positions", (1, 8), marks=pytest.mark.large),
         pytest.param("even", (1, 2), marks=pytest.mark.slow),
     ],
 )

@@ -70,7 +70,7 @@ class TensorReader(Reader):
 
     def __init__(self, weights: Any, spec: ModelSpec | None = None) -> None:
         tensors = {name: _as_tensor(name, gathered(values)) for name, values in named_tensors(weights)}
-        if spec and (spec.renamings or spec.ignored or spec.interleaved_experts):
+        if spec and (spec.renamings or spec.ignored or spec.interleaved_experts or spec.joined_projections):
             tensors = _under_our_names(tensors, spec)
         self._tensors: dict[str, Tensor] = {}
         for name, tensor in tensors.items():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samesum.core.errors import require_positive_number
 from samesum.core.model.attention_arguments import checked_attention, require_heads
-from samesum.core.numerics.rope import Scaling, require_scaling
+from samesum.core.numerics.rope import Scaling, require_scaling, scaling_numbers
 from samesum.core.numerics.versions import chosen_version
 from samesum.core.scheduling.steps import pages_for
 from samesum.torch_backend import ops
@@ -26,13 +26,12 @@ def rope(
     require_heads("x", x.shape)
     require_scaling(scaling)
     positions = whole_numbers("the positions", positions, x.device, x.shape[0])
-    field_names = scaling.__match_args__ if scaling else ()  # torch 2.11 cannot compile `vars`
     return ops.rope(
         x,
         positions,
         theta=require_positive_number("rope_theta", theta),
         scaling_kind=type(scaling).__name__ if scaling else "",
-        scaling=[float(getattr(scaling, name)) for name in field_names],
+        scaling=scaling_numbers(scaling) if scaling else [],
         inverse=False,
     )
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samesum.core.numerics.constants import KEY_BLOCK
-from samesum.core.numerics.rope import SCALINGS, Rope, rope_at
+from samesum.core.numerics.rope import Rope, rope_at, scaling_from
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.ops.gradients import Backward, Gradients
 from samesum.torch_backend.ops.library import define
@@ -19,7 +19,7 @@ def _rope(
 ) -> Tensor:
     head_size = x.shape[2]
     distinct_positions, table_rows = np.unique(to_numpy(positions), return_inverse=True)
-    spec = Rope(theta, SCALINGS[scaling_kind](*scaling) if scaling_kind else None)
+    spec = Rope(theta, scaling_from(scaling_kind, scaling) if scaling_kind else None)
     cos, sin = (to_torch(table, x.device) for table in rope_at(spec, head_size, distinct_positions))
     rows = to_torch(table_rows, x.device)
     return rope_to_cache(
@@ -42,7 +42,7 @@ def _backward(
 
 
 # Rotates [T H d] by the angles of `positions` [T], or back if `inverse`. `scaling_kind` is empty, or names the class
-# whose fields are `scaling`.
+# whose `scaling_numbers` are `scaling`.
 rope = define(
     "rope(Tensor x, Tensor positions, float theta, str scaling_kind, float[] scaling, bool inverse) -> Tensor",
     cpu=_rope,

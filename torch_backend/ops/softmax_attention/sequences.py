@@ -20,6 +20,7 @@ from samesum.torch_backend.ops.collectives.all_reduce import finish_wide_sum
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
 from samesum.torch_backend.ops.library import define
 from samesum.torch_backend.ops.rows.sum_rows import sum_rows
+from samesum.torch_backend.ops.rows.times_by_row import multiply_rows, times_by_row
 from samesum.torch_backend.ops.softmax_attention import paged
 from samesum.torch_backend.ops.softmax_attention.backward import attention_backward
 from samesum.torch_backend.ops.softmax_attention.rope_to_cache import rope_backward, rope_to_cache, write_to_cache
@@ -64,6 +65,7 @@ def _attention(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
+    query_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     heads = head_borders[-1] - head_borders[0]
     copied_heads = [copy.kv_head for copy in kv_copies(head_borders, heads_per_kv)]
@@ -76,6 +78,8 @@ def _attention(
         write_to_cache(cache, slots, k, v)
     else:
         q = rope_to_cache(qkv, positions, slots, cos, sin, q_norm, k_norm, eps, cache)
+    if query_scales is not None:
+        multiply_rows(q, query_scales, out=q)
     sums = q.new_empty((len(q), heads, 2), dtype=torch.float32)
     attend = paged.on_gpu if q.is_cuda else paged.on_cpu
     skipped_heads = head_borders[0]
@@ -126,6 +130,7 @@ def _backward(
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
+    query_scales: Tensor | None,
     group: str,
 ) -> Gradients:
     grad_rotated = attention_backward(
@@ -141,6 +146,9 @@ def _backward(
         version=version,
         window=window,
     )
+    if query_scales is not None:
+        grad_q = grad_rotated[:, : q.shape[1]]
+        grad_rotated = torch.cat([times_by_row(grad_q, query_scales), grad_rotated[:, q.shape[1] :]], dim=1)
     if positions is None:
         return {"qkv": grad_rotated.flatten(1)}
     grad_qkv, by_head = rope_backward(
@@ -161,14 +169,15 @@ def _unsaved(arguments: Mapping[str, Any]) -> list[str]:
 # `heads` [T (heads d)]. The other results are for the backward pass, and `sums` has each row's largest score and the
 # sum of its weights. `head_borders` are those of this rank's leaves, and count from the first query head that reads
 # its first KV head. With `positions`, it first does what `rope_to_cache` does. `group` names the ranks that share the
-# norms' weights, if there are others.
+# norms' weights, if there are others. After RoPE, it multiplies the queries by any `query_scales` [T], as
+# `times_by_row` does.
 # `scale` multiplies q.k, and defaults to 1 / sqrt(d). The op turns it into a `score_scale`, because torch.compile
 # makes NaN of that NumPy arithmetic when the head size is symbolic.
 attention = define(
     "attention(Tensor qkv, int head_size, int[] head_borders, int heads_per_kv, SymInt cache_pages, Tensor slots, "
     "Tensor extents, Tensor host_extents, Tensor pages, float? scale, int version, int? window, "
     "Tensor? positions=None, Tensor? cos=None, Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, "
-    "float eps=0.0) -> (Tensor heads, Tensor sums, Tensor q, Tensor cache)",
+    "float eps=0.0, Tensor? query_scales=None) -> (Tensor heads, Tensor sums, Tensor q, Tensor cache)",
     cpu=_attention,
     fake=_results_like,
     backward=Backward(_backward, 'str group=""', _unsaved),
