@@ -234,13 +234,8 @@ def test_a_trees_gradients_are_those_of_its_sequences_in_float64_with_an_adapter
             assert np.linalg.norm(grads[name + matrix] - expected) <= 5e-5 * np.linalg.norm(expected), name + matrix
 
 
-@pytest.mark.parametrize(
-    ("dtype", "arithmetic", "bound"),
-    [
-        pytest.param("float32", "exact", 5e-5, marks=pytest.mark.slow),
-        pytest.param("bfloat16", "hopper", 0.1, marks=pytest.mark.large),
-    ],
-)
+@pytest.mark.large
+@pytest.mark.parametrize(("dtype", "arithmetic", "bound"), [("float32", "exact", 5e-5), ("bfloat16", "hopper", 0.1)])
 def test_a_traced_model_has_the_eager_bits_and_the_gradients_of_float64(dtype, arithmetic, bound):
     model = model_of(dtype, blocks=(DELTA,) * 2)
     weights = gaussian(len(TOKENS) - 1, "float32")
@@ -254,3 +249,8 @@ def test_a_traced_model_has_the_eager_bits_and_the_gradients_of_float64(dtype, a
     ours = nnx.merge(nnx.graphdef(model), grads).state_dict()
     for name, true in float64_gradients(model, TOKENS, weights).items():
         assert np.linalg.norm(np.asarray(ours[name], np.float64) - true) < bound * np.linalg.norm(true), name
+    if arithmetic == "hopper":
+        assert (
+            digest(np.concatenate([np.asarray(ours[name], np.float32).ravel() for name in sorted(ours)]))
+            == "6e8f6693865e86578370a8ab"
+        )
