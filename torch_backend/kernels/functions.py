@@ -12,6 +12,7 @@ _SQRT_2 = tl.constexpr(constants.SQRT_2)
 _EXP2_CUBIC = tl.constexpr(constants.EXP2_CUBIC)
 _EXP2_SEXTIC = tl.constexpr(constants.EXP2_SEXTIC)
 _LOG_SERIES = tl.constexpr(constants.LOG_SERIES)
+_SOFTPLUS_SERIES = tl.constexpr(constants.SOFTPLUS_SERIES)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 
 
@@ -65,6 +66,14 @@ def log(x):
     mantissa = tl.where(mantissa > _SQRT_2, mantissa * 0.5, mantissa)
     z = tl.div_rn(mantissa - 1.0, mantissa + 1.0)
     return exponent.to(tl.float32) * _LN_2 + z * _horner(z * z, _LOG_SERIES, FUSED=False)
+
+
+@triton.jit
+def softplus(x):
+    """Compute log(1 + e^x), as max(x, 0) + 2 atanh z, where z = e^-|x| / (e^-|x| + 2)."""
+    small = decay(tl.abs(x) * -LOG2_E, CUBIC=False)
+    z = tl.div_rn(small, small + 2.0)
+    return tl.maximum(x, 0.0) + z * _horner(z * z, _SOFTPLUS_SERIES, FUSED=False)
 
 
 @triton.jit

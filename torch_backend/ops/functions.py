@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.core.numerics import ex2
-from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG2_E, LOG_SERIES, SQRT_2, fp32
+from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG2_E, LOG_SERIES, SOFTPLUS_SERIES, SQRT_2, fp32
 from samesum.core.numerics.formats import next_power_of_two
 
 _HALF_FP32_STEP = 1 << 28  # half of the last place of an fp32 number, in the bits of a float64
@@ -115,6 +115,13 @@ def log(x: Tensor) -> Tensor:
     exponent = exponent - is_small.int()
     z = (mantissa - 1) / (mantissa + 1)
     return exponent.float() * LN_2 + z * _horner(LOG_SERIES, z * z)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """Return log(1 + e^x), as max(x, 0) + 2 atanh z, where z = e^-|x| / (e^-|x| + 2)."""
+    small = exp2(x.abs() * -LOG2_E)
+    z = small / (small + 2)
+    return x.clamp(min=0) + z * _horner(SOFTPLUS_SERIES, z * z)
 
 
 def pairwise_sum(x: Tensor) -> Tensor:
