@@ -57,6 +57,7 @@ GPU_PARTS = {
         "portable_kernels",
         "planned_decode",
         "gated_ops",
+        "delta_ops",
     ),
     "collectives": (
         "collectives",
@@ -68,7 +69,7 @@ GPU_PARTS = {
         "checks",
     ),
     "models": ("model", "fp8_model", "nn", "passes", "steps", "adapter_steps", "shared_reads", "diff"),
-    "families": ("model_parts", "gated_parts", "position_parts", "latent"),
+    "families": ("model_parts", "gated_parts", "position_parts", "delta_layer", "latent"),
     "engine": (
         "adapters",
         "engine",
@@ -79,7 +80,16 @@ GPU_PARTS = {
         "gpu_memory",
         "handover_check",
     ),
-    "training": ("gradients", "model_gradients", "patch", "patch_peft", "head_scores", "tree_ops", "patch_sharing"),
+    "training": (
+        "gradients",
+        "model_gradients",
+        "patch",
+        "patch_peft",
+        "head_scores",
+        "tree_ops",
+        "patch_sharing",
+        "patch_delta",
+    ),
     "trainer": (
         "lora_trainer",
         "trainer",

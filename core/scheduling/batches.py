@@ -16,6 +16,7 @@ from samesum.core.scheduling.steps import NO_SLOT, Chunk, pages_for
 
 PADDING_TOKEN = 0
 _NO_STATES = np.zeros((0, 4), np.int32)
+_NO_HISTORIES = np.zeros((0, 2), np.int32)
 
 
 class BatchArrays(NamedTuple):
@@ -26,10 +27,11 @@ class BatchArrays(NamedTuple):
     slots: np.ndarray  # negative in a padded row, so it writes to no cache and goes to no expert
     extents: np.ndarray  # [sequences 3]: its first row, its number of rows, and its length with them
     pages: np.ndarray
-    window_slots: np.ndarray  # these four are empty unless they are asked for
+    window_slots: np.ndarray  # these five are empty unless they are asked for
     window_pages: np.ndarray
     adapter_slots: np.ndarray  # int32, for each row
     state_slots: np.ndarray  # int32 [sequences 4]: see `_state_table`
+    histories: np.ndarray  # int32 [rows 2]: how many rows of its sequence come before a row, and that sequence's source
 
 
 class Targets(NamedTuple):
@@ -159,7 +161,17 @@ def batch_arrays(
     if adapters:
         adapter_slots[:real_rows] = np.array([chunk.adapter for chunk in chunks], np.int32)[sequence_of_row]
     state_slots = _state_table(chunks, len(row_counts)) if states else _NO_STATES
-    return BatchArrays(tokens, positions, slots, extents, pages, window_slots, window_pages, adapter_slots, state_slots)
+    histories = _histories(extents, state_slots) if states else _NO_HISTORIES
+    return BatchArrays(
+        tokens, positions, slots, extents, pages, window_slots, window_pages, adapter_slots, state_slots, histories
+    )
+
+
+def _histories(extents: np.ndarray, state_slots: np.ndarray) -> np.ndarray:
+    """Return for each row where its earlier inputs are: how many are rows of this step, and the slot of the others."""
+    first_rows, counts, _ = extents.T
+    earlier_rows = np.arange(counts.sum(), dtype=np.int32) - first_rows.repeat(counts)
+    return np.stack([earlier_rows, state_slots[:, 0].repeat(counts)], axis=1)
 
 
 def _state_table(chunks: Sequence[Chunk], sequences: int) -> np.ndarray:

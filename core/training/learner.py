@@ -156,4 +156,4 @@ def first_values(source: Checkpoint, name: str, dtype: str, *index: slice) -> np
     """
     is_stored = source.files or name in source.updates
     source_dtype = "float32" if is_stored else read_dtype(source.spec, name, dtype)
-    return source.read(name, source_dtype, *index).astype(np.float32)
+    return source.read(name, source_dtype, *index[:2]).astype(np.float32)  # no rank cuts a later dimension

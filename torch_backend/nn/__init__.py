@@ -4,6 +4,7 @@ from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.causal_lm import CausalLM
 from samesum.torch_backend.nn.experts import Experts
+from samesum.torch_backend.nn.gated_delta import GatedDelta
 from samesum.torch_backend.nn.latent_attention import LatentAttention
 from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.linear import ColumnParallelLinear, RowParallelLinear
@@ -19,6 +20,7 @@ __all__ = [
     "ColumnParallelLinear",
     "Embedding",
     "Experts",
+    "GatedDelta",
     "Head",
     "LatentAttention",
     "Layout",

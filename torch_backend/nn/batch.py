@@ -64,6 +64,7 @@ class Batch(NamedTuple):
     window_pages: Tensor
     adapter_slots: Tensor  # int32, with each row's adapter. It is empty if no row has one.
     state_slots: Tensor  # as in `BatchArrays`. It is empty if no layer keeps a state.
+    histories: Tensor  # the same
     host_extents: Tensor
     tables: Tables
     cache_pages: int  # the number of pages in a layer's cache
@@ -108,6 +109,7 @@ def batch_of(specs: Iterable[AttentionSpec], tree: PrefixTree, device: torch.dev
         window_pages=pages,
         adapter_slots=slots.new_empty(0, dtype=torch.int32),
         state_slots=to_torch(arrays.state_slots, device),
+        histories=to_torch(arrays.histories, device),
         host_extents=to_torch(arrays.extents),
         tables=tables_for(specs, next_power_of_two(max(tree.stops, default=1)), device),
         cache_pages=sum(map(pages_for, tree.lengths)),

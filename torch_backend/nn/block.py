@@ -6,17 +6,26 @@ from torch import Tensor, nn
 
 from samesum.core.model.spec import BlockSpec, MlpSpec
 from samesum.core.model.spec.token_mixers import GatedDeltaMixer, GroupedQueryMixer, LatentMixer
+from samesum.core.model.spec.token_mixers.gated_delta import DELTA_MODULE
 from samesum.core.model.tensors import norm_names
 from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.experts import Experts
+from samesum.torch_backend.nn.gated_delta import GatedDelta
 from samesum.torch_backend.nn.latent_attention import LatentAttention
 from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.mlp import Mlp
 from samesum.torch_backend.nn.norm import RMSNorm
 
+TokenMixerLayer = Attention | LatentAttention | GatedDelta
 
-def token_mixer_layer(width: int, spec: BlockSpec, layout: Layout) -> Attention | LatentAttention:
+
+def token_mixer_name(spec: BlockSpec) -> str:
+    """Return the name that transformers gives the module of a block's token mixer."""
+    return DELTA_MODULE if isinstance(spec.token_mixer, GatedDeltaMixer) else "self_attn"
+
+
+def token_mixer_layer(width: int, spec: BlockSpec, layout: Layout) -> TokenMixerLayer:
     """Make the layer for a block's kind of token mixer."""
     token_mixer = spec.token_mixer
     match token_mixer:
@@ -25,7 +34,7 @@ def token_mixer_layer(width: int, spec: BlockSpec, layout: Layout) -> Attention 
         case LatentMixer():
             return LatentAttention(width, token_mixer.spec, output_scale=spec.residual_scale, layout=layout)
         case GatedDeltaMixer():
-            raise NotImplementedError("the gated delta layer")
+            return GatedDelta(width, token_mixer.spec, output_scale=spec.residual_scale, layout=layout)
     assert_never(token_mixer)
 
 
@@ -44,8 +53,14 @@ class Block(nn.Module):
         self._norm_names = norm_names(spec)
         for name in self._norm_names.values():
             self.add_module(name, RMSNorm(width, eps=spec.norm_eps, offset=spec.norm_offset, layout=layout))
-        self.self_attn = token_mixer_layer(width, spec, layout)
+        self._token_mixer_name = token_mixer_name(spec)
+        self.add_module(self._token_mixer_name, token_mixer_layer(width, spec, layout))
         self.mlp = feed_forward_layer(width, spec, layout)
+
+    @property
+    def token_mixer(self) -> TokenMixerLayer:
+        """The block's first half, which is its `self_attn` or its `linear_attn`."""
+        return getattr(self, self._token_mixer_name)
 
     @property
     def norms(self) -> dict[str, RMSNorm]:
@@ -60,7 +75,7 @@ class Block(nn.Module):
             x = norms["attention_norm"](x)
         else:
             x, residual = norms["attention_norm"](x, residual)
-        x = self.self_attn(x, batch, cache)
+        x = self.token_mixer(x, batch, cache)
         if "attention_output_norm" in norms:
             x = norms["attention_output_norm"](x)
 

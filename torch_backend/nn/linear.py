@@ -21,11 +21,12 @@ Weight = Tensor | list[Tensor]  # a list has a weight for each projection, as an
 
 
 class ProjectionShard(NamedTuple):
-    """The rows that a rank holds of one saved weight."""
+    """Consecutive rows that a rank holds of one saved weight."""
 
     name: str | None  # of the module that it is saved as, beside this one. None is this one.
     outputs: int  # on all ranks
     rows: range
+    copied_rows: int = 0  # how many of the first an earlier rank holds too, if the layer says so itself
 
 
 class Linear(Layer):

@@ -35,6 +35,7 @@ class Lora(nn.Module):
         cuts: Sequence[int],
         group: str = "",
         bounds: Tensor | None = None,
+        repeats: Sequence[int] = (),
     ) -> dict[str, Any]:
         """Compute h, and return the keywords with which a matmul of x goes on over it.
 
@@ -45,15 +46,21 @@ class Lora(nn.Module):
             cuts: The borders of its projections among its outputs, or among one expert's.
             group: Names the ranks that have the other leaves of K, if there are any.
             bounds: Each expert's first row, and the end, if the rows are sorted by expert.
+            repeats: How many of the projections in `cuts` each A serves, if that is not one.
         """
         slots = slots if self.by_row else None
+        a = self.a
+        scales = self.scales
+        if repeats:
+            repeated = ops.repeat_projections(a, scales, repeats)
+            a, scales = repeated[0], repeated[1]  # a traced value cannot be unpacked
         return {
-            "lora_h": ops.lora_shrink(x, self.a, self.scales, slots, borders, bounds),
+            "lora_h": ops.lora_shrink(x, a, scales, slots, borders, bounds),
             "lora_b": self.b,
             "lora_slots": slots,
             "lora_cuts": cuts,
-            "lora_a": self.a,
-            "lora_scales": self.scales,
+            "lora_a": a,
+            "lora_scales": scales,
             "lora_group": group,
         }
 

@@ -39,6 +39,10 @@ class SelfAttention(Layer):
         self.o_proj.bias_scale = self.output_scale
         self._table_key = table_key(spec)
 
+    def new_cache(self, pages: int) -> Tensor:
+        """Allocate a cache of so many pages. It is not cleared."""
+        return torch.empty((pages, *self.page_shape), dtype=self.layout.dtype, device=self.layout.device)
+
     def _projection_by_head(self, name: str, head_size: int) -> ProjectionShard:
         """Describe a projection that has `head_size` outputs for each query head."""
         rows = range(head_size * self.heads.start, head_size * self.heads.stop)
@@ -57,7 +61,7 @@ class SelfAttention(Layer):
         """Do as `_attend_over_cache` where autograd records the call. By default that gradient is refused."""
         obstacles = {"a latent": self.spec.latent, "sinks": self.spec.sinks, "a cache": cache is not None, "FP8": True}
         obstacle = next(name for name, applies in obstacles.items() if applies)
-        heads = self._attend_over_cache(x, batch, new_cache(self, batch.cache_pages) if cache is None else cache)
+        heads = self._attend_over_cache(x, batch, self.new_cache(batch.cache_pages) if cache is None else cache)
         return refuse_gradient(heads, [x, *self.parameters()], f"attention with {obstacle}")
 
     def forward(self, x: Tensor, batch: Batch, cache: Tensor | None = None) -> Tensor:
@@ -70,7 +74,7 @@ class SelfAttention(Layer):
         if self._is_differentiated(x):
             heads = self._attend_with_gradient(x, batch, cache)
         else:
-            heads = self._attend_over_cache(x, batch, new_cache(self, batch.cache_pages) if cache is None else cache)
+            heads = self._attend_over_cache(x, batch, self.new_cache(batch.cache_pages) if cache is None else cache)
         return project(self.o_proj, scaled(heads, self.output_scale), batch.adapter_slots)
 
     def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:
@@ -79,8 +83,3 @@ class SelfAttention(Layer):
         if self._table_key not in batch.tables:
             raise InputError(f"the batch was made for a model without this {type(self).__name__}")
         require_shape("the cache", cache, (batch.cache_pages, *self.page_shape), x)
-
-
-def new_cache(layer: SelfAttention, pages: int) -> Tensor:
-    """Allocate a cache of so many pages for a layer. It is not cleared."""
-    return torch.empty((pages, *layer.page_shape), dtype=layer.layout.dtype, device=layer.layout.device)

@@ -9,6 +9,10 @@ from samesum.torch_backend.ops.collectives.all_gather import all_gather
 from samesum.torch_backend.ops.collectives.all_reduce import all_reduce, library_all_reduce, vary
 from samesum.torch_backend.ops.collectives.dispatch import combine, dispatch
 from samesum.torch_backend.ops.collectives.reduce_scatter import own_rows, reduce_scatter
+from samesum.torch_backend.ops.delta.convolution import delta_convolution
+from samesum.torch_backend.ops.delta.gated_norm import gated_norm
+from samesum.torch_backend.ops.delta.rule import delta_rule
+from samesum.torch_backend.ops.delta.sequences import delta_attention
 from samesum.torch_backend.ops.experts.grouped_linear import grouped_linear
 from samesum.torch_backend.ops.experts.route import route, route_weights
 from samesum.torch_backend.ops.experts.sort_pairs import sort_pairs
@@ -26,6 +30,7 @@ from samesum.torch_backend.ops.matmuls.linear import joined_linear, library_line
 from samesum.torch_backend.ops.matmuls.logits import library_logits, logits, wide_logits
 from samesum.torch_backend.ops.matmuls.lora_shrink import lora_shrink
 from samesum.torch_backend.ops.matmuls.quantize import pack, quantize
+from samesum.torch_backend.ops.matmuls.repeat_projections import repeat_projections
 from samesum.torch_backend.ops.matmuls.scaled_linear import scaled_linear
 from samesum.torch_backend.ops.rows.glu import glu, swiglu
 from samesum.torch_backend.ops.rows.norm import add_norm, norm
@@ -62,9 +67,13 @@ __all__ = [
     "combine",
     "compress",
     "copy_kv_heads",
+    "delta_attention",
+    "delta_convolution",
+    "delta_rule",
     "dispatch",
     "embed",
     "gate_heads",
+    "gated_norm",
     "gated_plus",
     "glu",
     "grouped_linear",
@@ -94,6 +103,7 @@ __all__ = [
     "pytorch_matmul_reduce_scatter",
     "quantize",
     "reduce_scatter",
+    "repeat_projections",
     "rope",
     "rope_to_cache",
     "route",

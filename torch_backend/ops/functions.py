@@ -12,7 +12,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.core.numerics import ex2
-from samesum.core.numerics.constants import EXP2_CUBIC, EXP2_SEXTIC, LN_2, LOG2_E, LOG_SERIES, SOFTPLUS_SERIES, SQRT_2, fp32
+from samesum.core.numerics.constants import (
+    EXP2_CUBIC,
+    EXP2_SEXTIC,
+    LN_2,
+    LOG2_E,
+    LOG_SERIES,
+    SOFTPLUS_SERIES,
+    SQRT_2,
+    fp32,
+)
 from samesum.core.numerics.formats import next_power_of_two
 
 _HALF_FP32_STEP = 1 << 28  # half of the last place of an fp32 number, in the bits of a float64

@@ -38,6 +38,15 @@ class Adapters:
         """The layers that can take adapters, by a name that is the same on all ranks, whichever experts they hold."""
         return {joined_under(layer.projections[0]): layer for layer in adaptable_layers(self._base)}
 
+    @cached_property
+    def _layer_names(self) -> dict[str, str]:
+        """The name in `_layers` for each of a layer's projections. It differs where FP8 would not join them."""
+        return {joined_under(part): name for name, layer in self._layers.items() for part in layer.projections}
+
+    def _names_of(self, projections: Iterable[str]) -> list[str]:
+        """Return the names of the layers that run these projections, each once."""
+        return list(dict.fromkeys(self._layer_names.get(name, name) for name in map(joined_under, projections)))
+
     @property
     def layer_count(self) -> int:
         """The number of layers that have slots. It tells one `model` from another."""
@@ -45,12 +54,11 @@ class Adapters:
 
     def layers_with(self, projections: Iterable[str]) -> list[tuple[Adaptable, Lora]]:
         """Return the layers that run these projections, with their slots, which must have been allocated."""
-        names = dict.fromkeys(map(joined_under, projections))
-        return [(self._layers[name], self._loras[name]) for name in names]
+        return [(self._layers[name], self._loras[name]) for name in self._names_of(projections)]
 
     def _without_slots(self, projections: Iterable[str]) -> list[str]:
         """Return the names of the layers that run these projections, and have no slots yet."""
-        names = [name for name in dict.fromkeys(map(joined_under, projections)) if name not in self._loras]
+        names = [name for name in self._names_of(projections) if name not in self._loras]
         if unknown := [name for name in names if name not in self._layers]:
             raise InputError(f"the adapter applies to projections that the model lacks: {some_of(unknown)}")
         return names

@@ -13,7 +13,6 @@ from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn import CausalLM
 from samesum.torch_backend.nn.batch import Tables, position_tables, table_key
-from samesum.torch_backend.nn.self_attention import new_cache
 from samesum.torch_backend.ranks.group import Group
 from samesum.torch_backend.runtime.gpu_memory import Growing
 from samesum.torch_backend.runtime.pools import POOL_SIZES, PoolSize
@@ -50,7 +49,7 @@ class Cache:
         self._layers: list[Growing] = []
         for block, pool in zip(model.blocks, self._pool_by_layer, strict=True):
             most_pages = memory // max(pool.page_bytes, 1)
-            self._layers.append(Growing(new_cache(block.self_attn, 0), most_pages))
+            self._layers.append(Growing(block.token_mixer.new_cache(0), most_pages))
 
         self._attentions = {table_key(attention): attention for attention in spec.attentions}
         self._tables = {key: self._new_tables(attention) for key, attention in self._attentions.items()}

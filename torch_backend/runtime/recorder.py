@@ -4,6 +4,7 @@ Each tensor carries a label: its tokens, and where in the model it stands. An op
 label, moved on by the op and by the weight that the op reads.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samesum.core.diff.model_ops import ATTENTION_PROJECTIONS
 from samesum.core.diff.recordings import Activation
+from samesum.core.model.spec.token_mixers.gated_delta import CONVOLVED_PARTS, INPUT_PARTS
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div
 from samesum.core.numerics.fp8 import scales_per_row
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_numpy
-from samesum.torch_backend.nn import CausalLM, Mlp
+from samesum.torch_backend.nn import CausalLM, GatedDelta, Mlp
 from samesum.torch_backend.nn.self_attention import SelfAttention
 from samesum.torch_backend.ops.chained import IN_TURN
 from samesum.torch_backend.packing import unpack
@@ -37,6 +39,7 @@ _FOLLOWED_AS = {
     "wide_logits": "logits",
     "head_values": "attention",
     "paged_attention": "attention",
+    "gated_norm": "attention",
     "gate_heads": "gated_attention",
     "gated_plus": "plus",
 }
@@ -186,7 +189,7 @@ class Recorder(TorchDispatchMode):
     def _follow_model_op(self, name: str, args: dict[str, Any], label: Label, result: Tensor) -> Label:
         """Record a result if it is one of the model's ops, and return its label. `label` is that of the input."""
         block = self._blocks[min(label.layer, len(self._blocks) - 1)]
-        attention = block.self_attn
+        attention = block.token_mixer
         shared_experts = getattr(block.mlp, "shared", None)
         shared_gate = getattr(block.mlp, "shared_expert_gate", None)
         mlp = shared_experts or block.mlp
@@ -224,7 +227,10 @@ class Recorder(TorchDispatchMode):
         elif name in _SUMS:
             label = label._replace(op=f"{label.part or label.stage}_sum")
             self._record(result, label)
+        elif isinstance(attention, GatedDelta) and label.stage == "attention" and name != "attention":
+            self._follow_inside_delta(attention, name, args, label, result)
         elif label.stage == "attention" and (is_matmul or name in _INSIDE_ATTENTION):
+            assert isinstance(attention, SelfAttention)
             return self._follow_inside_attention(attention, name, args, label, result)
         elif is_matmul:
             for op, half in zip(("gate", "up"), result.tensor_split(2, dim=1), strict=True):
@@ -241,6 +247,26 @@ class Recorder(TorchDispatchMode):
         elif name in ("logits", "route"):
             self._record(result, label._replace(op="router" if name == "logits" else "routes"))
         return label
+
+    def _follow_inside_delta(
+        self, layer: GatedDelta, name: str, args: dict[str, Any], label: Label, result: Tensor
+    ) -> None:
+        """Record an op of the gated delta layer that comes before its norm. The convolution's inputs count as its."""
+        spec = layer.spec
+        keys = range(spec.key_size * layer.kv_heads.start, spec.key_size * layer.kv_heads.stop)
+        values = range(spec.value_size * layer.heads.start, spec.value_size * layer.heads.stop)
+        columns = dict(zip(INPUT_PARTS, (keys, keys, values, values, layer.heads, layer.heads), strict=True))
+
+        def record_parts(prefix: str, parts: Sequence[str], tensor: Tensor) -> None:
+            for part, piece in zip(parts, tensor.split([len(columns[part]) for part in parts], dim=1), strict=True):
+                self._record(piece, label._replace(op=f"{prefix}_{part}"), columns[part].start)
+
+        if name == "delta_convolution":
+            products = [product for product in (args["projected"], args["gates"]) if product is not None]
+            record_parts("delta", INPUT_PARTS, torch.cat(products, dim=1))
+            record_parts("convolved", CONVOLVED_PARTS, result)
+        elif name == "delta_rule":
+            self._record(result, label._replace(op=name), values.start)
 
     def _follow_inside_attention(
         self, layer: SelfAttention, name: str, args: dict[str, Any], label: Label, result: Tensor

@@ -38,7 +38,7 @@ def _unfrozen_shards(model: CausalLM, trainable: Trainable) -> list[ParameterSha
     return [
         shard._replace(spans=[span for span in shard.spans if trainable.trains(span.name)])
         for shard in shards_of(model)
-        if _matmul_of(shard.spans[0].name) in trained_keys
+        if any(_matmul_of(span.name) in trained_keys for span in shard.spans)
     ]
 
 

@@ -6,6 +6,7 @@ they are then rounded as the engine rounds them when it loads them, and their gr
 
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import groupby, pairwise
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,6 +20,7 @@ from samesum.torch_backend import ops
 from samesum.torch_backend.nn import Embedding, Experts, Head, Layout, RMSNorm
 from samesum.torch_backend.nn.block import feed_forward_layer, token_mixer_layer
 from samesum.torch_backend.nn.experts import Router
+from samesum.torch_backend.nn.gated_delta import GatedDelta, InputLinear
 from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.ops.rows.times import scaled
 
@@ -96,6 +98,43 @@ def _lent(layer: Module, module: nn.Module) -> Module:
     return _replaced(layer, **children)
 
 
+def _lent_inputs(layer: InputLinear, module: nn.Module) -> InputLinear:
+    """Give a delta layer's joined projections a module's weights and adapters, with their rows in the layer's order."""
+    weights = []
+    terms = []
+    for name, shards in groupby(layer.projections, key=lambda shard: str(shard.name)):
+        blocks = tuple(shard.rows for shard in shards)
+        weight = base_layer(getattr(module, name)).weight
+        term = term_of(getattr(module, name))
+        if any(earlier.stop != later.start for earlier, later in pairwise(blocks)):
+            rows = _rows_on(weight.device, blocks)
+            weight = weight.index_select(0, rows)
+            term = None if term is None else term._replace(b=term.b.index_select(1, rows))
+        weights.append(weight)
+        terms.append(term)
+    return _replaced(layer, weight=weights, lora=lent_lora(terms, [len(weight) for weight in weights]))
+
+
+@lru_cache(maxsize=16)
+def _rows_on(device: torch.device, blocks: tuple[range, ...]) -> Tensor:
+    """Return the rows of these blocks. They are cached, because a copy from the host would wait for the GPU."""
+    with torch.inference_mode(False):  # a later call may be in grad mode
+        return torch.tensor([row for block in blocks for row in block], device=device)
+
+
+def _lent_delta(layer: GatedDelta, module: Any) -> GatedDelta:
+    """Give a gated delta layer the parameters of `module`."""
+    return _replaced(
+        layer,
+        in_proj=_lent_inputs(layer.in_proj, module),
+        conv1d=_replaced(layer.conv1d, weight=module.conv1d.weight),
+        A_log=module.A_log,
+        dt_bias=module.dt_bias,
+        norm=_replaced(layer.norm, weight=module.norm.weight),
+        out_proj=_lent_linear(layer.out_proj, [module.out_proj]),
+    )
+
+
 def _lent_router(layer: Router, module: Any) -> Router:
     """Give a router a module's weight and selection bias. What the engine holds in float32 is widened to that."""
     spec = layer.spec.router
@@ -170,11 +209,19 @@ def norm(module: nn.Module, spec: BlockSpec | ModelSpec, x: Tensor) -> Tensor:
 def attention(
     module: nn.Module, block: BlockSpec, hidden_states: Tensor, position_embeddings: Any, **_: object
 ) -> tuple[Tensor, None]:
-    """Run a block's token mixer. The block passes on `position_embeddings`, so that is where the batch travels."""
+    """Run a block's attention. The block passes on `position_embeddings`, so that is where the batch travels."""
     x = hidden_states.squeeze(0)
     position_embeddings.layer_dtype.dtype = x.dtype
     layer = _weightless(token_mixer_layer, x.shape[-1], block, like=x, bits_version=position_embeddings.bits_version)
     return _lent(layer, module)(x, position_embeddings.batch)[None], None
+
+
+def gated_delta(module: nn.Module, block: BlockSpec, hidden_states: Tensor, samesum_batch: Any, **_: object) -> Tensor:
+    """Run a block's gated delta layer. The block gives it no `position_embeddings`, so those come as a keyword."""
+    x = hidden_states.squeeze(0)
+    samesum_batch.layer_dtype.dtype = x.dtype
+    layer = cast(GatedDelta, _weightless(token_mixer_layer, x.shape[-1], block, like=x))
+    return _lent_delta(layer, module)(x, samesum_batch.batch)[None]
 
 
 def feed_forward(module: nn.Module, block: BlockSpec, x: Tensor) -> Tensor:

@@ -143,9 +143,10 @@ def _decoder(
     layer_dtype = layer_dtype or LayerDtype()
     # In a tuple, FSDP would cast the RoPE tables.
     for_layers = SimpleNamespace(batch=batch, bits_version=state.bits_version, layer_dtype=layer_dtype)
+    keywords = {"samesum_batch": for_layers} if spec.has_states else {}
     keeps_all = decoder.config.output_hidden_states if output_hidden_states is None else output_hidden_states
     for layer in decoder.layers:
-        x = layer_dtype.restored(layer(states[-1], position_embeddings=for_layers))
+        x = layer_dtype.restored(layer(states[-1], position_embeddings=for_layers, **keywords))
         states = [*states, x] if keeps_all else [x]
     states[-1] = layer_dtype.restored(decoder.norm(states[-1]))
 

@@ -9,12 +9,12 @@ from torch import nn
 from samesum.core.errors import InputError
 from samesum.core.model.family import read_spec
 from samesum.core.model.names import ALL_EXPERTS, joined_shapes, our_name
-from samesum.core.model.spec import BlockSpec, ExpertsSpec, ModelSpec
+from samesum.core.model.spec import BlockSpec, ExpertsSpec, GatedDeltaMixer, ModelSpec
 from samesum.core.model.tensors import HEAD, SELECTION_BIAS, Shape, layer_prefix, norm_names
 from samesum.integrations.transformers import layers
 from samesum.integrations.transformers.peft import is_lora_layer, lora_fault
 
-_TORCH_CLASSES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)  # those that a patched model may hold
+_TORCH_CLASSES = (nn.Linear, nn.Conv1d, nn.Embedding, nn.ModuleList, nn.SiLU)  # those that a patched model may hold
 # The names under which torch's activation checkpointing and torch.compile keep the module that they wrap.
 _WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}
 _NOISE = {"attention_dropout": "dropout", "jitter_noise": "noise in its router", "neftune_noise_alpha": "noise"}
@@ -91,7 +91,10 @@ def parts_of(model: Any, spec: ModelSpec) -> Iterator[PatchTarget]:
     for layer, block in zip(map(unwrapped, decoder.layers), spec.blocks, strict=True):
         for name in norm_names(block).values():
             yield PatchTarget(unwrapped(getattr(layer, name)), layers.norm, block)
-        yield PatchTarget(unwrapped(layer.self_attn), layers.attention, block)
+        if isinstance(block.token_mixer, GatedDeltaMixer):
+            yield PatchTarget(unwrapped(layer.linear_attn), layers.gated_delta, block)
+        else:
+            yield PatchTarget(unwrapped(layer.self_attn), layers.attention, block)
         feed_forward = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
         yield PatchTarget(unwrapped(feed_forward), layers.feed_forward, block)
     yield PatchTarget(unwrapped(decoder.norm), layers.norm, spec)
@@ -169,7 +172,7 @@ def require_modules(model: Any) -> None:
         if fault := _fault(module, known_sources, is_called):
             raise InputError(f"{path} {fault}")
         # A patched attention or mixer reads its children's weights, and does not call them.
-        calls_children = is_called and not path.endswith((".self_attn", ".mlp", ".block_sparse_moe"))
+        calls_children = is_called and not path.endswith((".self_attn", ".linear_attn", ".mlp", ".block_sparse_moe"))
         for name, child in module.named_children():
             visit(f"{path}.{name}", child, calls_children)
 

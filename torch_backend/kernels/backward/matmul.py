@@ -44,6 +44,29 @@ def transposed(weights: Sequence[torch.Tensor], groups: int, dtype: torch.dtype)
     return out
 
 
+@triton.jit(do_not_specialize=["height"])
+def _gather_columns(x, sources, out, height, width, out_width, SQUARE: tl.constexpr):
+    """Fill one square of `out` with the columns `sources` of x [height width]. A negative source gives zeros."""
+    chaining.follow_and_lead()
+    column_tiles = out_width // SQUARE
+    rows = (tl.program_id(0) // column_tiles).to(tl.int64) * SQUARE + tl.arange(0, SQUARE)[:, None]
+    columns = tl.program_id(0) % column_tiles * SQUARE + tl.arange(0, SQUARE)[None, :]
+    source = tl.load(sources + columns)
+    values = tl.load(x + rows * width + source, (rows < height) & (source >= 0), other=0.0)
+    tl.store(out + rows * out_width + columns, values, rows < height)
+
+
+def gather_columns(x: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+    """Return the columns `sources` of x, with zeros for a negative one. Their number is a multiple of 64."""
+    height, width = x.shape
+    out_width = len(sources)
+    out = x.new_empty((height, out_width))
+    grid = (ceil_div(height, SQUARE) * (out_width // SQUARE),)
+    x = x.contiguous()
+    launcher.run(_gather_columns, grid, x, sources, out, height, width, out_width, SQUARE, **chaining.early())
+    return out
+
+
 def linear_in_parts(
     grad: torch.Tensor, weight: torch.Tensor, cuts: Sequence[int], leaves: int, lora: LoraTerm | None = None
 ) -> torch.Tensor | None:

@@ -24,8 +24,8 @@ from samesum.torch_backend.kernels.delta.convolution import (
     log_decay,
     tap_chain,
 )
-from samesum.torch_backend.kernels.delta.rows import TILE_ROWS, exp, load_wide, sigmoid, silu_slope, tile_of
-from samesum.torch_backend.kernels.functions import inverse_rms, pairwise_sum
+from samesum.torch_backend.kernels.delta.rows import TILE_ROWS, exp, load_wide, silu_slope, tile_of
+from samesum.torch_backend.kernels.functions import inverse_rms, pairwise_sum, sigmoid
 
 _ROWS = tl.constexpr(TILE_ROWS)
 _CHANNELS = tl.constexpr(128)  # of a tile of the gradient of the convolution's input
@@ -41,7 +41,9 @@ def _store_partial(partials, terms, is_row, columns, is_column, PARTS: tl.conste
 
 
 @triton.jit(do_not_specialize=["count"])
-def _gated_norm_backward(grad, out, projected, weight, grad_out, grad_projected, partials, count, eps, SIZES: tl.constexpr):
+def _gated_norm_backward(
+    grad, out, projected, weight, grad_out, grad_projected, partials, count, eps, SIZES: tl.constexpr
+):
     """Compute one head's gradients of z and of the recurrence's results. The second is rounded, and stored in fp32."""
     chaining.follow_and_lead()
     SIZE: tl.constexpr = SIZES.value_size
@@ -53,7 +55,7 @@ def _gated_norm_backward(grad, out, projected, weight, grad_out, grad_projected,
     grad_result = load_wide(grad + head_rows * SIZE + columns, inside)
     values = load_wide(out + head_rows * SIZE + columns, inside)
     z = load_wide(projected + gate_offsets, inside)
-    factors = load_wide(weight + columns, columns < SIZE)
+    factors = load_wide(weight + tl.broadcast_to(columns, inside.shape), inside)  # This gives it the tile's layout.
 
     scale = inverse_rms(values, SIZE, eps)
     normed = values * scale
@@ -289,7 +291,7 @@ def backward(
         _input_gradients,
         (row_tiles * parts,),
         grad_chain,
-        sums_from_the_end(decay_terms, runs),
+        sums_from_the_end(decay_terms, inputs.rates, runs),
         projected,
         parameters.taps,
         parameters.a_log,

@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, assignment"
 """The scans of the backward pass, over the runs of one level. docs/numerics.md has their steps.
 
-`forks` has a slot for each run. A scan from the last row leaves its gradient there for the run's parent, and a scan from
-the first row leaves its state there for the run's children.
+`forks` has a slot for each run. A scan from the last row leaves its gradient there for the run's parent, and a scan
+from the first row leaves its state there for the run's children.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from samesum.core.numerics.constants import DELTA_LEAST_DECAY
+from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.arrays import table_on
 from samesum.torch_backend.delta import Convolved, Heads, Runs
 from samesum.torch_backend.kernels import chaining, launcher
@@ -20,6 +22,7 @@ from samesum.torch_backend.kernels.delta.rule import head_inputs, load_token, to
 
 _SUMMED_AT_ONCE = tl.constexpr(32)  # the rows whose terms are loaded together, in the scan of the decays' gradients
 _SUMMED_HEADS = tl.constexpr(32)
+_LEAST_DECAY = tl.constexpr(DELTA_LEAST_DECAY)
 
 
 class RuleGradients(NamedTuple):
@@ -212,7 +215,7 @@ def _scan_rows(
 
 
 @triton.jit(do_not_specialize=["first_run"])
-def _sum_from_the_end(terms, sums, extents, children, first_run, HEADS: tl.constexpr):
+def _sum_from_the_end(terms, rates, sums, extents, children, first_run, HEADS: tl.constexpr):
     """Store the running sums of some heads' terms, from a run's last row to its first, after those of its children."""
     chaining.follow_and_lead()
     run = first_run + tl.program_id(0)
@@ -227,10 +230,12 @@ def _sum_from_the_end(terms, sums, extents, children, first_run, HEADS: tl.const
         offsets = (last_row - first_step).to(tl.int64) * HEADS + heads
         steps_left = tl.where(is_head, rows - first_step, 0)
         loaded = ()
+        decays = ()
         for step in tl.static_range(_SUMMED_AT_ONCE):
             loaded += (tl.load(terms + offsets - step * HEADS, step < steps_left, other=0.0),)
+            decays += (tl.load(rates + 2 * (offsets - step * HEADS) + 1, step < steps_left, other=0.0),)
         for step in tl.static_range(_SUMMED_AT_ONCE):
-            total += loaded[step]
+            total = tl.where(decays[step] < _LEAST_DECAY, 0.0, total + loaded[step])
             tl.store(sums + offsets - step * HEADS, total, step < steps_left)
 
 
@@ -288,12 +293,12 @@ def rule_gradients(
     return grads
 
 
-def sums_from_the_end(terms: torch.Tensor, runs: Runs) -> torch.Tensor:
-    """Add to each row of fp32 [T H] the sums of the rows that go on from it."""
+def sums_from_the_end(terms: torch.Tensor, rates: torch.Tensor, runs: Runs) -> torch.Tensor:
+    """Add to each row of fp32 [T H] the sums of the rows that go on from it. The least decays give +0 instead."""
     sums = torch.empty_like(terms)
     heads = terms.shape[1]
     for level in reversed(runs.levels):
-        grid = (level.count, triton.cdiv(heads, _SUMMED_HEADS.value))
-        arguments = (terms, sums, runs.extents, runs.children, level.first, heads)
+        grid = (level.count, ceil_div(heads, _SUMMED_HEADS.value))
+        arguments = (terms, rates, sums, runs.extents, runs.children, level.first, heads)
         launcher.run(_sum_from_the_end, grid, *arguments, num_warps=1, **chaining.early())
     return sums

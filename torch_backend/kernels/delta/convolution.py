@@ -10,8 +10,8 @@ from samesum.core.numerics.constants import DELTA_NORM_EPS, delta_query_scale
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 from samesum.torch_backend.delta import Convolved, Sizes
 from samesum.torch_backend.kernels import chaining, launcher
-from samesum.torch_backend.kernels.delta.rows import exp, load_wide, sigmoid, silu, tile_of, tile_rows
-from samesum.torch_backend.kernels.functions import pairwise_sum, softplus
+from samesum.torch_backend.kernels.delta.rows import exp, load_wide, silu, tile_of, tile_rows
+from samesum.torch_backend.kernels.functions import pairwise_sum, sigmoid, softplus
 
 TAPS = tl.constexpr(gated_delta.TAPS)
 _NORM_EPS = tl.constexpr(DELTA_NORM_EPS)

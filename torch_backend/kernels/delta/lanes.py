@@ -61,7 +61,7 @@ def _ptx(text, number):
 
 @triton.jit
 def lanes_of(block, LINES: tl.constexpr):
-    """Return the `Lanes` of a head's block. Neighbouring threads have the same chain, and so load the same addresses."""
+    """Return the `Lanes` of a head's block. Neighbouring threads have the same chain, and so the same addresses."""
     thread = tl.arange(0, BLOCK_LINES * CHAINS // LINES)
     chain = thread % 32 // 4
     group = thread // 32 * 4 + thread % 4

@@ -11,7 +11,7 @@ _FEW_ROWS = 256
 
 
 def tile_rows(rows: int) -> int:
-    """Return the rows of a tile in the forward pass. Few rows take small tiles, whose threads have less to do in turn."""
+    """Return the rows of a tile in the forward pass. Few rows take small tiles, which end sooner."""
     return TILE_ROWS if rows > _FEW_ROWS else 4
 
 
@@ -32,12 +32,6 @@ def load_wide(pointers, mask):
 def exp(x):
     """Compute e^x, as 2^(x log2 e)."""
     return exp2(x * LOG2_E, CUBIC=False)
-
-
-@triton.jit
-def sigmoid(x):
-    """Compute 1 / (1 + e^-x)."""
-    return tl.div_rn(1.0, 1.0 + exp2(x * -LOG2_E, CUBIC=False))
 
 
 @triton.jit

@@ -19,6 +19,7 @@ from samesum.torch_backend.kernels.delta.convolution import TAPS, carried_inputs
 from samesum.torch_backend.kernels.delta.lanes import AHEAD, BLOCK_LINES
 
 _CARRIED_CHANNELS = tl.constexpr(512)  # of a block that saves the convolution's inputs
+_MOST_REGISTERS = 168  # An SM then holds 12 warps.
 
 
 class Token(NamedTuple):
@@ -89,7 +90,8 @@ def _save_inputs(
     new_pointers = projected + (first_row + offsets).to(tl.int64) * STRIDE + channels
     new_inputs = tl.load(new_pointers, is_saved & (offsets >= 0), other=0.0)
     old_pointers = carried_inputs(cache, source, DTYPE, SLOT_SIZE, SIZES) + (rows + places) * SIZES.channels + channels
-    old_inputs = tl.load(old_pointers, is_saved & (offsets < 0) & (source >= 0), other=0.0)
+    has_source = tl.broadcast_to(source, places.shape) >= 0
+    old_inputs = tl.load(old_pointers, is_saved & (offsets < 0) & has_source, other=0.0)
     inputs = tl.where(offsets >= 0, new_inputs, old_inputs)
     tl.debug_barrier()  # The slot may be the source, which the other threads must have read.
     saved = carried_inputs(cache, slot, DTYPE, SLOT_SIZE, SIZES) + places * SIZES.channels + channels
@@ -115,17 +117,18 @@ def _scan(
     BLOCKS: tl.constexpr,
     LINES: tl.constexpr,
 ):
-    """Scan some columns of one head of a sequence. Each of its later `BLOCKS` saves some of the convolution's inputs."""
+    """Scan some columns of one head of a sequence. The last of its `BLOCKS` save the convolution's inputs."""
     chaining.follow_and_lead()
     HEAD_BLOCKS: tl.constexpr = SIZES.padded_values // BLOCK_LINES
     sequence = first_sequence + tl.program_id(0) // BLOCKS
     block = tl.program_id(0) % BLOCKS
-    first_row = tl.load(extents + 3 * sequence)
-    rows = tl.load(extents + 3 * sequence + 1)
-    source = tl.load(state_slots + 4 * sequence)
-    target = tl.load(state_slots + 4 * sequence + 1)
-    snapshot = tl.load(state_slots + 4 * sequence + 2)
-    snapshot_rows = tl.load(state_slots + 4 * sequence + 3)
+    # Volatile loads stay here, and overlap. The compiler would move each behind the wait for another.
+    first_row = tl.load(extents + 3 * sequence, volatile=True)
+    rows = tl.load(extents + 3 * sequence + 1, volatile=True)
+    source = tl.load(state_slots + 4 * sequence, volatile=True)
+    target = tl.load(state_slots + 4 * sequence + 1, volatile=True)
+    snapshot = tl.load(state_slots + 4 * sequence + 2, volatile=True)
+    snapshot_rows = tl.load(state_slots + 4 * sequence + 3, volatile=True)
     if rows == 0:
         return
     # The rows up to the snapshot are part 0, and the others are part 1. Each ends by saving the state.
@@ -161,7 +164,9 @@ def _scan(
                 result = in_lanes.dot(state, token.q)
                 tl.store(results + wide_row * (SIZES.heads * SIZES.value_size), result, lanes.stores & has_value)
                 if deltas is not None:
-                    tl.store(deltas + (wide_row * SIZES.heads + head) * SIZES.padded_values + lanes.line, delta, lanes.stores)
+                    tl.store(
+                        deltas + (wide_row * SIZES.heads + head) * SIZES.padded_values + lanes.line, delta, lanes.stores
+                    )
                 token = next_token
             slot = tl.where(part == 0, snapshot, target)
             if slot >= 0:
@@ -214,5 +219,6 @@ def scan(
             blocks,
             line_count,
             num_warps=in_lanes.warps_for(line_count),
+            maxnreg=_MOST_REGISTERS,
             **chaining.early(),
         )

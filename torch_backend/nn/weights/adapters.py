@@ -17,7 +17,7 @@ from samesum.torch_backend.nn.weights.shards import ParameterShard, Span, layer_
 
 
 class Adaptable(NamedTuple):
-    """A layer that can take adapters, with the shard of its weight, which has a span for each projection."""
+    """A layer that can take adapters, with the shard of its weight, which has a span or more for each projection."""
 
     layer: Linear | Router | SharedGate
     weight: ParameterShard
@@ -25,18 +25,18 @@ class Adaptable(NamedTuple):
     @property
     def projections(self) -> list[str]:
         """The names of the projections that this rank holds a part of."""
-        return [span.name.removesuffix(".weight") for span in self.weight.spans]
+        return list(dict.fromkeys(span.name.removesuffix(".weight") for span in self.weight.spans))
 
     def lora_bytes(self, slots: int, rank: int) -> int:
         """Return the bytes that `new_lora` takes for A and B."""
         outputs, inputs = self.weight.parameter.shape
-        return slots * rank * (len(self.weight.spans) * inputs + outputs) * self.layer.layout.dtype.itemsize
+        return slots * rank * (len(self.projections) * inputs + outputs) * self.layer.layout.dtype.itemsize
 
     def new_lora(self, slots: int, rank: int) -> Lora:
         """Allocate so many empty slots, of a rank that is already padded."""
         layout = self.layer.layout
         outputs, inputs = self.weight.parameter.shape
-        projections = len(self.weight.spans)
+        projections = len(self.projections)
         a = torch.zeros((slots, projections * rank, inputs), dtype=layout.dtype, device=layout.device)
         b = a.new_zeros((slots, outputs, rank))
         scales = a.new_zeros((slots, projections), dtype=torch.float32)
@@ -50,19 +50,21 @@ class Adaptable(NamedTuple):
         is_later_rank = layer.layout.rank > 0
         is_a_copy = is_later_rank and not isinstance(layer, RowParallelLinear | GroupedLinear)
         is_b_copy = is_later_rank and isinstance(layer, RowParallelLinear)
-        a_spans = []
+        indices = {projection: index for index, projection in enumerate(self.projections)}
+        a_spans: dict[str, Span] = {}
         b_spans = []
-        for index, (projection, span) in enumerate(zip(self.projections, self.weight.spans, strict=True)):
+        for span in self.weight.spans:
+            projection = span.name.removesuffix(".weight")
             if projection not in ranks:
                 continue
             rank = ranks[projection]
             outputs, inputs = span.whole_shape
             rows, columns = span.ranges
-            a_span = Span(
+            a_spans[projection] = Span(
                 name=projection + LORA_A,
                 whole_shape=(rank, inputs),
                 ranges=(range(rank), columns),
-                first_row=index * lora.b.shape[2],
+                first_row=indices[projection] * lora.b.shape[2],
                 copied_rows=rank if is_a_copy else 0,
             )
             b_span = Span(
@@ -72,10 +74,10 @@ class Adaptable(NamedTuple):
                 first_row=span.first_row,
                 copied_rows=len(rows) if is_b_copy else span.copied_rows,
             )
-            a_spans.append(a_span)
             b_spans.append(b_span)
         shard = self.weight._replace(dtype=layer.layout.dtype)
-        return shard._replace(parameter=lora.a, spans=a_spans), shard._replace(parameter=lora.b, spans=b_spans)
+        a_shard = shard._replace(parameter=lora.a, spans=list(a_spans.values()))
+        return a_shard, shard._replace(parameter=lora.b, spans=b_spans)
 
     def copy_adapter(self, lora: Lora, slot: int, adapter: Adapter) -> None:
         """Overwrite a slot in place with this rank's blocks of an adapter, which may lack any projection."""

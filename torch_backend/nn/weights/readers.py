@@ -46,8 +46,9 @@ class CheckpointReader(Reader):
     def read(self, name: str, index: Index, dtype: torch.dtype, device: torch.device, *, scale: float = 1.0) -> Tensor:
         checkpoint = self.checkpoint
         shape = self.shapes[name]
-        if checkpoint.files or name in checkpoint.updates or len(shape) == 1:
-            return to_torch(checkpoint.read(name, dtype_name(dtype), *index, times=scale), device)
+        if checkpoint.files or name in checkpoint.updates or len(shape) != 2:
+            rows_and_columns = index[:2]  # no rank cuts a later dimension
+            return to_torch(checkpoint.read(name, dtype_name(dtype), *rows_and_columns, times=scale), device)
 
         # A dummy matrix is built on the device, so that only its small pool of numbers has to go there.
         rows, columns = index

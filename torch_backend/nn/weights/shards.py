@@ -14,6 +14,7 @@ from samesum.core.model.spec.token_mixers.latent import LATENT
 from samesum.core.model.tensors import Shape
 from samesum.torch_backend.nn.attention import Attention
 from samesum.torch_backend.nn.experts import Experts
+from samesum.torch_backend.nn.gated_delta import GatedDelta, Taps
 from samesum.torch_backend.nn.latent_attention import LatentAttention
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.linear import Linear, ProjectionShard
@@ -89,7 +90,7 @@ def _copied_rows(part: ProjectionShard, parent: nn.Module | None) -> int:
         return parent.spec.head_size if parent.heads.start % parent.spec.heads_per_kv else 0
     if isinstance(parent, LatentAttention) and part.name in ("q_a_proj", LATENT):
         return len(part.rows) if parent.layout.rank else 0
-    return 0
+    return part.copied_rows
 
 
 def _linear_shards(layer: Linear, path: str, parent: nn.Module | None) -> Iterator[ParameterShard]:
@@ -124,6 +125,19 @@ def _linear_shards(layer: Linear, path: str, parent: nn.Module | None) -> Iterat
         yield ParameterShard(layer, bias, bias_spans, dtype, scale=layer.bias_scale, is_placeholder=is_placeholder)
 
 
+def _taps_shard(layer: Taps, name: str) -> ParameterShard:
+    """Return the shard of a convolution's weight, which has a span for each of q, k and v."""
+    _, *other_sizes = layer.weight.shape
+    spans = []
+    first_row = 0
+    for rows, copied_rows in layer.blocks:
+        spans.append(
+            Span(name, (layer.channels, *other_sizes), (rows, *map(range, other_sizes)), first_row, copied_rows)
+        )
+        first_row += len(rows)
+    return ParameterShard(layer, layer.weight, spans, layer.weight.dtype)
+
+
 def _saved_tensors(layer: nn.Module) -> dict[str, Tensor]:
     """Return a module's own parameters, and those of its own buffers that its state dict has, by name."""
     buffers = dict(layer.named_buffers(recurse=False))
@@ -153,6 +167,12 @@ def layer_shards(layer: nn.Module, path: str, parent: nn.Module | None) -> Itera
     elif isinstance(layer, RMSNorm):
         span = _whole_span(layer, weight_name, layer.factors)
         yield ParameterShard(layer, layer.factors, [span], layer.layout.dtype, offset=layer.offset)
+    elif isinstance(layer, Taps):
+        yield _taps_shard(layer, weight_name)
+    elif isinstance(layer, GatedDelta):  # its own parameters have a number for each value head
+        for name, parameter in layer.named_parameters(recurse=False):
+            span = Span(tensor_name(path, name), (layer.spec.heads,), (layer.heads,))
+            yield ParameterShard(layer, parameter, [span], parameter.dtype)
     else:
         for name, parameter in _saved_tensors(layer).items():
             span = _whole_span(layer, tensor_name(path, name), parameter)

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.core.model.spec.gated_delta import TAPS
-from samesum.core.numerics.constants import GRADIENT_ROWS, delta_query_scale
+from samesum.core.numerics.constants import DELTA_LEAST_DECAY, GRADIENT_ROWS, delta_query_scale
 from samesum.torch_backend.delta import Convolved, Heads, Parameters, Runs, Saved
 from samesum.torch_backend.ops.delta.convolution import tap_chain, windows_of
 from samesum.torch_backend.ops.delta.gated_norm import by_head
 from samesum.torch_backend.ops.delta.rule import Tokens
-from samesum.torch_backend.ops.delta.steps import dot, exp, in_step, inverse_length, log_decay, quick_fma, sigmoid
-from samesum.torch_backend.ops.functions import inverse_rms, pairwise_sum
+from samesum.torch_backend.ops.delta.steps import dot, exp, in_step, inverse_length, log_decay, quick_fma
+from samesum.torch_backend.ops.functions import inverse_rms, pairwise_sum, sigmoid
 from samesum.torch_backend.ops.rows import norm, sum_rows
 
 Step = Callable[[Tensor, Tensor], Tensor]  # takes what some runs carry and a row of each, and returns what they pass on
@@ -32,7 +32,7 @@ def _scan(step: Step, shape: tuple[int, ...], runs: Runs) -> None:
 
 
 def _scan_back(step: Step, shape: tuple[int, ...], runs: Runs) -> None:
-    """Take a tree's rows from the last on. A run adds what its children have left to zeros of `shape`, in their order."""
+    """Take a tree's rows from the last on. A run adds what its children have left to zeros of `shape`, in order."""
     carried = torch.zeros((len(runs.extents), *shape), dtype=torch.float32, device="cpu")
     for first, count, _ in reversed(runs.levels):
         for run, children in enumerate(runs.children[first : first + count].tolist(), first):
@@ -76,12 +76,12 @@ def _rule_gradients(grad_out: Tensor, tokens: Tokens, deltas: Tensor, runs: Runs
     return _RuleGradients(dq, dk_read, dk_write, dv)
 
 
-def _sums_from_the_end(terms: Tensor, runs: Runs) -> Tensor:
-    """Add to each row of [T H] the sums of the rows that go on from it."""
+def _sums_from_the_end(terms: Tensor, decays: Tensor, runs: Runs) -> Tensor:
+    """Add to each row of [T H] the sums of the rows that go on from it. The least decays give +0 instead."""
     sums = torch.empty_like(terms)
 
     def add_row(total: Tensor, rows: Tensor) -> Tensor:
-        sums[rows] = total + terms[rows]
+        sums[rows] = torch.where(decays[rows] < DELTA_LEAST_DECAY, 0, total + terms[rows])
         return sums[rows]
 
     _scan_back(add_row, (terms.shape[1],), runs)
@@ -163,7 +163,7 @@ def on_cpu(
     grads = _rule_gradients(grad_out, tokens, saved.deltas, runs)
     grad_b = _row_dots(tokens.k, grads.dk_write, sizes.key_size) * (1 - tokens.beta[..., 0])
     decay_terms = _row_dots(tokens.q, grads.dq, sizes.key_size) - _row_dots(tokens.v, grads.dv, sizes.value_size)
-    grad_log_decay = _sums_from_the_end(decay_terms, runs)
+    grad_log_decay = _sums_from_the_end(decay_terms, tokens.decay[..., 0], runs)
     a = projected[:, sizes.beta_column + sizes.heads :].float()
     grad_a = (grad_log_decay * -exp(parameters.a_log) * sigmoid(a + parameters.dt_bias.float())).to(dtype)
 

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from samesum.core.model.spec.gated_delta import TAPS
 from samesum.core.numerics.constants import delta_query_scale
 from samesum.torch_backend.delta import CARRIED, Convolved, Sizes, heads_of
-from samesum.torch_backend.ops.delta.steps import HEAD_ARGUMENTS, exp, inverse_length, log_decay, sigmoid, silu
-from samesum.torch_backend.ops.functions import fma
+from samesum.torch_backend.ops.delta.steps import HEAD_ARGUMENTS, exp, inverse_length, log_decay, silu
+from samesum.torch_backend.ops.functions import fma, sigmoid
 from samesum.torch_backend.ops.library import define, triton_form
 
 
@@ -70,7 +70,7 @@ def on_cpu(
 on_gpu = triton_form("delta.convolution", "convolve")
 
 
-def _taking_head_arguments(form: Any) -> Any:
+def taking_head_arguments(form: Any) -> Any:
     """Wrap a form whose last argument is `Sizes`, so that it takes the op's arguments."""
 
     def with_sizes(*arguments: Any) -> tuple[Tensor, ...]:
@@ -85,7 +85,7 @@ def _taking_head_arguments(form: Any) -> Any:
 delta_convolution = define(
     "delta_convolution(Tensor projected, Tensor? gates, Tensor taps, Tensor a_log, Tensor dt_bias, Tensor cache, "
     f"Tensor histories, {HEAD_ARGUMENTS}) -> (Tensor convolved, Tensor unit, Tensor rates)",
-    cpu=_taking_head_arguments(on_cpu),
-    cuda=_taking_head_arguments(on_gpu),
-    fake=_taking_head_arguments(lambda projected, *others: Convolved.empty(projected, others[-1])),
+    cpu=taking_head_arguments(on_cpu),
+    cuda=taking_head_arguments(on_gpu),
+    fake=taking_head_arguments(lambda projected, *others: Convolved.empty(projected, others[-1])),
 )

@@ -37,11 +37,6 @@ def exp(x: Tensor) -> Tensor:
     return exp2(x * LOG2_E)
 
 
-def sigmoid(x: Tensor) -> Tensor:
-    """Return 1 / (1 + e^-x)."""
-    return torch.ones_like(x) / (1 + exp(-x))
-
-
 def silu(x: Tensor) -> Tensor:
     """Return x / (1 + e^-x)."""
     return x / (1 + exp(-x))

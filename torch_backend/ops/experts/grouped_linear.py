@@ -13,7 +13,7 @@ from samesum.torch_backend.ops.experts.spread import spread
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls import scaled_linear
-from samesum.torch_backend.ops.matmuls.gradients import parameter_gradients, regrouped_by_leaf, transposed
+from samesum.torch_backend.ops.matmuls.gradients import parameter_gradients, transposed
 from samesum.torch_backend.ops.matmuls.lora_gradients import (
     LORA_BACKWARD_ARGUMENTS,
     SavedLora,
@@ -23,6 +23,7 @@ from samesum.torch_backend.ops.matmuls.lora_gradients import (
     unsaved_input,
 )
 from samesum.torch_backend.ops.matmuls.products import LORA_ARGUMENTS, product_in_leaves, rounded_like
+from samesum.torch_backend.ops.matmuls.regrouping import regrouped_by_leaf
 from samesum.torch_backend.ops.rows.glu import activate
 
 _grouped_kernel = triton_form("grouped_matmul", "grouped_linear")

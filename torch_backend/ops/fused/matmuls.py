@@ -30,7 +30,7 @@ from samesum.torch_backend.ops.fused.operands import (
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.backward import summed_input_gradient
-from samesum.torch_backend.ops.matmuls.gradients import parameter_gradients, regrouped_by_leaf, transposed
+from samesum.torch_backend.ops.matmuls.gradients import parameter_gradients, transposed
 from samesum.torch_backend.ops.matmuls.lora_gradients import (
     LORA_BACKWARD_ARGUMENTS,
     SavedLora,
@@ -40,6 +40,7 @@ from samesum.torch_backend.ops.matmuls.lora_gradients import (
     unsaved_input,
 )
 from samesum.torch_backend.ops.matmuls.products import LORA_ARGUMENTS, product_like
+from samesum.torch_backend.ops.matmuls.regrouping import regrouped_by_leaf
 from samesum.torch_backend.ops.matmuls.scaled_linear import FACTORS
 
 _gather_kernel = triton_form("collectives.all_gather_matmul", "all_gather_matmul")

@@ -1,14 +1,13 @@
 """The ops of a matmul's backward pass, which give the gradients of its input, its weight and its bias."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from samesum.core.numerics.constants import GRADIENT_COLUMNS, GRADIENT_ROWS
+from samesum.core.numerics.constants import GRADIENT_ROWS
 from samesum.torch_backend.lora import lora_term
 from samesum.torch_backend.ops.gradients import Gradients, Wanted
 from samesum.torch_backend.ops.library import define, triton_form
@@ -19,6 +18,7 @@ from samesum.torch_backend.ops.matmuls.products import (
     flat_rows,
     product_in_leaves,
 )
+from samesum.torch_backend.ops.matmuls.regrouping import regrouped_by_leaf
 from samesum.torch_backend.ops.rows.sum_rows import sum_rows
 
 _product_without_regrouping = triton_form("backward.matmul", "linear_in_parts")
@@ -42,18 +42,6 @@ transposed = define(
     cuda=_transposed_on_gpu,
     fake=_transposed_like,
 )
-
-
-def regrouped_by_leaf(x: Tensor, cuts: Sequence[int], leaves: int) -> tuple[Tensor, list[int]]:
-    """Reorder the columns of x as the chains of `input_gradient` take them, and also return the chains' borders."""
-    pieces = list(pairwise(cuts))
-    columns = []
-    widths = []
-    for leaf in range(leaves):
-        padded = [pad(x[:, start:stop], (0, (start - stop) % GRADIENT_COLUMNS)) for start, stop in pieces[leaf::leaves]]
-        columns += padded
-        widths.append(sum(piece.shape[1] for piece in padded))
-    return torch.cat(columns, dim=1), list(accumulate(widths, initial=0))
 
 
 def _input_gradient(grad: Tensor, weights: Sequence[Tensor], cuts: Sequence[int], leaves: int, *lora: Any) -> Tensor:

@@ -1,0 +1,74 @@
+"""The gated delta layer's kernels compile, and Triton's interpreter gets the CPU forms' bits from them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from samesum.torch_backend.delta import Level, Saved, heads_of, runs_of
+from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.kernels.backward.matmul import gather_columns
+from samesum.torch_backend.kernels.delta import backward, convolution, gated_norm, rule
+from tests import delta_layers, sm90
+
+REAL = ((0, 32), 2, 128, 128)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("case", ["steps", "tree", "regrouping", "wide-steps", "wide-tree", "long"])
+def test_the_interpreter_gets_the_bits_of_the_cpu_forms(case):
+    program = [sys.executable, "-m", "tests.torch_backend.kernels.interpret_delta", case]
+    subprocess.run(program, cwd=Path(__file__).parents[3], check=True, timeout=900)
+
+
+def compiled_kernels(architecture, head_arguments, dtype, *, rows=300):
+    """Compile a step over a cache, and a tree's forward and backward pass, with both shapes of each scan."""
+    layer = delta_layers.random_layer(*head_arguments, dtype)
+    heads = heads_of(*layer.head_arguments)
+    sizes = heads.sizes
+    taps, a_log, dt_bias, norm_weight = layer.parameters
+    runs = runs_of(delta_layers.PrefixTree.unshared([rows]), torch.device("cpu"))
+    projected = torch.empty((rows, sizes.width), dtype=dtype)
+    out = torch.empty((rows, sizes.heads * sizes.value_size), dtype=dtype)
+    deltas = torch.empty((rows, sizes.heads, sizes.padded_values))
+    cache = delta_layers.new_cache(layer, 1, dtype, "cpu")
+    tables = (runs.extents, runs.state_slots, Level(0, 1, 1), heads)
+    with sm90.compiling(architecture) as kernels, launcher.loading_only():
+        for count, gates in ((1, projected[:1, : 2 * sizes.heads]), (rows, None)):
+            convolution.convolve(projected[:count], gates, taps, a_log, dt_bias, cache, runs.histories, sizes)
+            gated_norm.gated_norm(out[:count], projected[:count], sizes.channels, norm_weight, 1e-6)
+        inputs = convolution.convolve(projected, None, taps, a_log, dt_bias, None, runs.histories, sizes)
+        rule.scan(out, None, inputs, projected, cache, *tables)
+        rule.scan(out, deltas, inputs, None, cache[:0, : sizes.matrices], *tables)
+        for with_parameters in (True, False):
+            saved = Saved(projected, out, deltas)
+            backward.backward(out, saved, inputs, layer.parameters, 1e-6, runs, heads, with_parameters)
+        gather_columns(projected, torch.zeros(128, dtype=torch.int32))
+    return kernels
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("architecture", "head_arguments", "dtype"),
+    [
+        (90, REAL, torch.bfloat16),
+        (90, ((1, 2, 2, 4), 3, 40, 24), torch.float32),
+        (90, ((5, 6), 2, 8, 96), torch.float16),
+        (80, REAL, torch.bfloat16),
+    ],
+)
+def test_the_kernels_compile_without_spills_and_with_an_element_for_each_thread(architecture, head_arguments, dtype):
+    kernels = compiled_kernels(architecture, head_arguments, dtype)
+    assert {kernel.name for kernel in kernels if sm90.resources(kernel)[1]} == set()
+    scans = [kernel for kernel in kernels if kernel.name.startswith("_scan")]
+    assert {kernel.name for kernel in scans} == {"_scan", "_scan_columns_back", "_scan_rows"}
+    for kernel in scans:
+        # The exchanges are written in PTX, and are right only if element i belongs to thread i.
+        code = kernel.asm["ttgir"]
+        [layout] = set(re.findall(r"shfl\.sync.*-> tensor<\d+xf32, (#\w+)>", code))
+        assert f"{layout} = #ttg.blocked<{{sizePerThread = [1], threadsPerWarp = [32], warpsPerCTA" in code
