@@ -102,7 +102,7 @@ class Level(NamedTuple):
     """Consecutive runs that have equally many runs before them on their paths, and so can be scanned together."""
 
     first: int
-    count: int
+    size: int  # the number of runs
     parallel: int  # their rows, divided by those of the longest
 
 

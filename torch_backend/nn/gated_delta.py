@@ -197,7 +197,7 @@ class GatedDelta(Layer):
 
     def _mix_whole_sequences(self, x: Tensor, batch: Batch) -> Tensor:
         """Return the heads' results for the rows [T D] of whole sequences, or of a tree."""
-        taps = self.conv1d.weight
+        taps: Tensor = self.conv1d.weight
         if self.in_proj_gates is None:
             head_borders = self._copies.head_borders
             projected = self.in_proj.with_key_copies(x, batch.adapter_slots, self._copies)

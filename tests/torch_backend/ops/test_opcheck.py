@@ -16,7 +16,8 @@ from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.lora import Lora, with_adapters
 from samesum.torch_backend.nn.weights.adapters import adaptable_layers
 from samesum.torch_backend.ops.gradients import wants_gradient
-from tests.specs import BIASED, DENSE, GATED, GROUPED, SPEC, WINDOWED
+from tests import delta_layers
+from tests.specs import BIASED, DELTA, DENSE, GATED, GROUPED, SPEC, WINDOWED
 
 ROWS = 64  # a whole page, so that no result has rows that were never written
 LORA_SHAPES = ((ROWS, 32), (32, 32), (1, 16, 32), (1, 32, 16))  # of x, a weight, A and B
@@ -149,6 +150,21 @@ def test_every_op_that_takes_an_adapter_passes_opcheck(cpu_ranks):
         "all_gather_matmul",
         "matmul_reduce_scatter",
     }
+
+
+@pytest.mark.slow
+def test_every_op_of_the_gated_delta_layer_passes_opcheck():
+    spec = replace(SPEC, blocks=(replace(DELTA, attention=replace(DELTA.attention, heads=3, key_heads=1)),))
+    layer = delta_layers.random_layer((0, 2), 2, 8, 8, torch.bfloat16)
+    rows = delta_layers.normal((3, layer.sizes.width), torch.bfloat16, seed=0)
+    cache = delta_layers.new_cache(layer, 2, torch.bfloat16, "cpu").zero_()
+    with FirstCalls() as calls:
+        delta_layers.step(layer, [rows], [delta_layers.chunk(0, 3, source=0, target=1)], cache)
+        delta_layers.on_tree(layer, rows, delta_layers.PrefixTree.unshared([2, 1]))
+        run_model(spec, nn.Layout(), adapted=True)
+    over_cache = ("delta_convolution", "delta_rule", "gated_norm")
+    for name in (*over_cache, "delta_attention", "repeat_projections", "copy_kv_heads", "linear"):
+        torch.library.opcheck(getattr(ops, name), *calls.by_name[name])
 
 
 def test_the_shortcut_past_the_dispatcher_has_the_gradients_of_the_registered_way():

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 """The gated delta layer's backward pass: the kernels before and after its scans. docs/numerics.md has their steps.
 
 For the parameters, each tile of 16 rows sums its terms as neighbours, into a row of `partials`. That has the columns of

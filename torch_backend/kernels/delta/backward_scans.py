@@ -254,7 +254,7 @@ def rule_gradients(
         for line_count in in_lanes.line_counts(level.parallel * columns):
             launcher.run(
                 _scan_columns_back,
-                (level.count * columns // BLOCK_LINES.value,),
+                (level.size * columns // BLOCK_LINES.value,),
                 grad_out,
                 inputs.unit,
                 inputs.rates,
@@ -273,7 +273,7 @@ def rule_gradients(
         for line_count in in_lanes.line_counts((level.parallel + level_back.parallel) * rows):
             launcher.run(
                 _scan_rows,
-                ((level.count + level_back.count) * rows // BLOCK_LINES.value,),
+                ((level.size + level_back.size) * rows // BLOCK_LINES.value,),
                 grad_out,
                 deltas,
                 inputs.unit,
@@ -283,7 +283,7 @@ def rule_gradients(
                 grad_forks,
                 *tables,
                 level.first,
-                level.count,
+                level.size,
                 level_back.first,
                 sizes,
                 line_count,
@@ -298,7 +298,7 @@ def sums_from_the_end(terms: torch.Tensor, rates: torch.Tensor, runs: Runs) -> t
     sums = torch.empty_like(terms)
     heads = terms.shape[1]
     for level in reversed(runs.levels):
-        grid = (level.count, ceil_div(heads, _SUMMED_HEADS.value))
+        grid = (level.size, ceil_div(heads, _SUMMED_HEADS.value))
         arguments = (terms, rates, sums, runs.extents, runs.children, level.first, heads)
         launcher.run(_sum_from_the_end, grid, *arguments, num_warps=1, **chaining.early())
     return sums

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 """Computes what the recurrence reads: the convolution with SiLU, the norms of q and k, and beta and the decay."""
 
 import torch

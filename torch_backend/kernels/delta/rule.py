@@ -203,7 +203,7 @@ def scan(
     for line_count in in_lanes.line_counts(level.parallel * columns):
         launcher.run(
             _scan,
-            (level.count * blocks,),
+            (level.size * blocks,),
             out,
             deltas,
             *inputs,

@@ -170,7 +170,7 @@ def layer_shards(layer: nn.Module, path: str, parent: nn.Module | None) -> Itera
     elif isinstance(layer, Taps):
         yield _taps_shard(layer, weight_name)
     elif isinstance(layer, GatedDelta):  # its own parameters have a number for each value head
-        for name, parameter in layer.named_parameters(recurse=False):
+        for name, parameter in _saved_tensors(layer).items():
             span = Span(tensor_name(path, name), (layer.spec.heads,), (layer.heads,))
             yield ParameterShard(layer, parameter, [span], parameter.dtype)
     else:

@@ -64,13 +64,13 @@ def on_cpu(
     sizes = heads.sizes
     if not sizes.heads:
         return
-    extents = extents.narrow(0, level.first, level.count)
-    state_slots = state_slots.narrow(0, level.first, level.count)
+    extents = extents.narrow(0, level.first, level.size)
+    state_slots = state_slots.narrow(0, level.first, level.size)
     sources, targets, snapshots, snapshot_rows = state_slots.long().unbind(1)
     tokens = Tokens.of(inputs, heads)
     shape = (sizes.heads, sizes.padded_values, sizes.padded_keys)
     matrices = cache[:, : sizes.matrices].unflatten(1, shape)
-    states = cache.new_zeros((level.count, *shape))
+    states = cache.new_zeros((level.size, *shape))
     states[sources >= 0] = matrices[sources[sources >= 0]]
 
     snapshot_steps = set(snapshot_rows.tolist())
