@@ -15,7 +15,7 @@ A rank has H value heads of size V, and G key heads of size K. Kp and Vp are tho
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -96,6 +96,12 @@ def _heads_of(head_borders: tuple[int, ...], heads_per_key: int, key_size: int, 
     )
     key_head_of = tuple(index for index, copy in enumerate(copies) for _ in range(copy.first, copy.stop))
     return Heads(sizes, key_head_of, (*(copy.first - head_borders[0] for copy in copies), heads))
+
+
+@cache
+def head_table(device: torch.device, values: tuple[int, ...]) -> Tensor:
+    """Return a field of `Heads` as an int32 tensor on the device. It is never freed, as a CUDA graph may read it."""
+    return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 class Level(NamedTuple):

@@ -35,7 +35,7 @@ SEQUENCES_PER_PACK = 8
 
 
 def _checkpoint(config: dict[str, Any]) -> Checkpoint:
-    """Make a Qwen3 checkpoint with dummy weights from the fields of a config."""
+    """Make a checkpoint with dummy weights from the fields of a config, which by default is Qwen3's."""
     return Checkpoint("qwen3", read_spec({"model_type": "qwen3", "dtype": "bfloat16", **config}))
 
 
@@ -146,7 +146,8 @@ def whole_step(group: Group, config: dict[str, Any], packs: int, length: int) ->
     del ours
 
     free_memory(group)
-    model = baseline_model(checkpoint, transformers.Qwen3Config(**config), torch.float32, group.device)
+    their_config = transformers.AutoConfig.for_model(**{"model_type": "qwen3"} | config)
+    model = baseline_model(checkpoint, their_config, torch.float32, group.device)
     theirs = BaselineTrainer(model, group.device)
     require_like_norms(our_norm, theirs.step(tokens))
     their_times, their_peak = timed_steps(group, "peer", theirs, tokens)

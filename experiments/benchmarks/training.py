@@ -46,7 +46,7 @@ CALLS = 10  # of attention's backward pass, in one sample
 TURNS = 7
 
 
-def _require_alike(ours: Tensor, theirs: Tensor, share: float) -> None:
+def require_alike(ours: Tensor, theirs: Tensor, share: float) -> None:
     """Assert that the norm of the difference is less than this share of the norm of `theirs`."""
     error = (ours.float() - theirs.float()).norm() / theirs.float().norm()
     assert error < share, f"they differ by {error}"
@@ -72,7 +72,7 @@ def attention_candidates(group: Group, config: dict[str, Any], sequences: int, t
         with warnings.catch_warnings(action="ignore"), suppress(RuntimeError), sdpa_kernel(back_end):
             out = scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], is_causal=True, enable_gqa=True)
             candidates[name] = lambda _, out=out: torch.autograd.grad(out, inputs, grad_out, retain_graph=True)
-            _require_alike(candidates["ours"](0), torch.cat(candidates[name](0), 1).transpose(1, 2).flatten(0, 1), 0.02)
+            require_alike(candidates["ours"](0), torch.cat(candidates[name](0), 1).transpose(1, 2).flatten(0, 1), 0.02)
     return candidates
 
 
@@ -146,7 +146,7 @@ def step(group: Group, config: dict[str, Any], sequences: int, tokens: int) -> R
     """Time a forward and a backward pass. The peak memory counts the weights and their gradients too."""
     candidates = step_candidates(group, config, sequences, tokens)
     for ours, theirs in zip(*(call(0) for call in candidates.values()), strict=True):
-        _require_alike(ours, theirs, 0.2)
+        require_alike(ours, theirs, 0.2)
     del ours, theirs  # These gradients must not count in the peaks.
     peaks = {}
     for side, call in zip(("ours", "peer"), candidates.values(), strict=True):

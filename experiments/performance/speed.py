@@ -8,11 +8,21 @@ from typing import Any
 
 from samesum.core.adapters.lora import LoRA
 from samesum.core.model.presets import PRESETS
-from samesum.core.model.spec import ModelSpec
+from samesum.core.model.spec import GatedDeltaSpec, ModelSpec
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
 from samesum.experiments import Context, Plot, main
-from samesum.experiments.benchmarks import attention, collectives, limits, lora, matmuls, models, trainer, training
+from samesum.experiments.benchmarks import (
+    attention,
+    collectives,
+    delta,
+    limits,
+    lora,
+    matmuls,
+    models,
+    trainer,
+    training,
+)
 from samesum.experiments.benchmarks.suite import TOKENS, Benchmark, Row, experiment_of, matmuls_of
 
 MODEL = "llama-3.1-8b"
@@ -25,6 +35,7 @@ SIZES = {
 NORM_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128)
 BATCHES = (1, 8, 64)
 LORA_PART = "lora"
+DELTA_PART = "delta"
 
 
 def all_reduces(ranks: int) -> Iterator[Benchmark]:
@@ -171,6 +182,26 @@ def _lora(context: Context) -> Iterator[Benchmark]:
     yield Benchmark("lora-memory", f"{with_experts}, experts at rank 2, recompute", 0, row)
 
 
+def _delta(context: Context) -> Iterator[Benchmark]:
+    """Yield the gated delta layer's kernels and a training step, on Qwen3.5-9B's shape. A small run takes tiny ones."""
+    is_small = context.quick or context.device == "cpu"
+    spec = PRESETS["tiny-hybrid" if is_small else "qwen3.5-9b"].blocks[0].attention
+    assert isinstance(spec, GatedDeltaSpec)
+    prefills = [(2, 4)] if is_small else [(8, 1024), (1, 8192)]
+    decodes = [(2, 1)] if is_small else [(1, 1), (16, 1), (256, 1)]
+    for kernel, row, shapes in (
+        ("delta-kernels", delta.kernels, prefills + decodes),
+        ("delta-forward-backward", delta.passes, prefills),
+        ("delta-recurrence", delta.recurrence, prefills + decodes),
+    ):
+        for sequences, tokens in shapes:
+            case = f"batch {sequences}, decode" if tokens == 1 else f"{sequences} x {tokens} tokens"
+            yield Benchmark(kernel, case, 1, partial(row, spec=spec, sequences=sequences, tokens=tokens))
+    if not context.quick:
+        step = partial(delta.training_step, config=delta.QWEN3_5_9B_SLICE, packs=4, length=1024)
+        yield Benchmark("delta-training-step", "32 x 1024 tokens", 1, step)
+
+
 PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
     "kernels": _kernels,
     "fused": _fused,
@@ -198,6 +229,9 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
     """Yield the benchmarks of one part, of a quick run, or of a full run."""
     if context.part == LORA_PART:
         yield from _lora(context)
+        return
+    if context.part == DELTA_PART:
+        yield from _delta(context)
         return
     if context.part:
         yield from PARTS[context.part]()
@@ -237,7 +271,7 @@ def plot_of(context: Context) -> Plot:
     return AGAINST_BASELINE if context.part or context.quick else WHOLE_STEPS
 
 
-EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), plot=plot_of, parts=(*PARTS, LORA_PART))
+EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), plot=plot_of, parts=(*PARTS, LORA_PART, DELTA_PART))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@ import triton.language as tl
 
 from samesum.core.numerics.constants import GRADIENT_ROWS, delta_query_scale
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.torch_backend.arrays import table_on
-from samesum.torch_backend.delta import Convolved, Heads, Parameters, Runs, Saved
+from samesum.torch_backend.delta import Convolved, Heads, Parameters, Runs, Saved, head_table
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.backward.sums import pairwise_rows, sum_rows
 from samesum.torch_backend.kernels.delta.backward_scans import rule_gradients, sums_from_the_end
@@ -40,6 +39,12 @@ def _store_partial(partials, terms, is_row, columns, is_column, PARTS: tl.conste
         tl.store(partials + tile * WIDTH + columns, pairwise_rows(tl.where(is_row, terms, 0.0)), is_column)
 
 
+@triton.jit
+def _as_column(x):
+    """Return [rows 1] as it is. Without this, Triton 3.6 gives the whole tile a sum's layout, in far more registers."""
+    return tl.reshape(x, (_ROWS,))[:, None]
+
+
 @triton.jit(do_not_specialize=["count"])
 def _gated_norm_backward(
     grad, out, projected, weight, grad_out, grad_projected, partials, count, eps, SIZES: tl.constexpr
@@ -57,13 +62,13 @@ def _gated_norm_backward(
     z = load_wide(projected + gate_offsets, inside)
     factors = load_wide(weight + tl.broadcast_to(columns, inside.shape), inside)  # This gives it the tile's layout.
 
-    scale = inverse_rms(values, SIZE, eps)
+    scale = _as_column(inverse_rms(values, SIZE, eps))
     normed = values * scale
     gate = sigmoid(z)
     tl.store(grad_projected + gate_offsets, grad_result * (normed * factors) * silu_slope(z, gate), inside)
     grad_weighted = grad_result * (z * gate)
     grad_normed = grad_weighted * factors
-    along_normed = tl.div_rn(pairwise_sum(grad_normed * normed), tl.cast(SIZE, tl.float32))
+    along_normed = tl.div_rn(_as_column(pairwise_sum(grad_normed * normed)), tl.cast(SIZE, tl.float32))
     grad_values = ((grad_normed - normed * along_normed) * scale).to(out.dtype.element_ty).to(tl.float32)
     tl.store(grad_out + head_rows * SIZES.padded_values + columns, grad_values, inside)
     if SIZES.padded_values > SIZE:
@@ -258,6 +263,7 @@ def backward(
         count,
         eps,
         sizes,
+        num_warps=8,
         **chaining.early(),
     )
     grads = rule_gradients(grad_out, deltas, inputs, runs, heads)
@@ -275,8 +281,8 @@ def backward(
         partials,
         *inputs,
         *grads,
-        table_on(grad.device, heads.key_head_of),
-        table_on(grad.device, heads.first_readers),
+        head_table(grad.device, heads.key_head_of),
+        head_table(grad.device, heads.first_readers),
         grad_projected,
         decay_terms,
         count,

@@ -13,8 +13,7 @@ import triton.language as tl
 
 from samesum.core.numerics.constants import DELTA_LEAST_DECAY
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.arrays import table_on
-from samesum.torch_backend.delta import Convolved, Heads, Runs
+from samesum.torch_backend.delta import Convolved, Heads, Runs, head_table
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.delta import lanes as in_lanes
 from samesum.torch_backend.kernels.delta.lanes import AHEAD, BLOCK_LINES
@@ -247,7 +246,7 @@ def rule_gradients(
     dq, dk_read, dk_write = deltas.new_empty((3, len(deltas), sizes.heads, sizes.padded_keys)).unbind()
     grads = RuleGradients(dq, dk_read, dk_write, dv=torch.empty_like(deltas))
     forks, grad_forks = deltas.new_empty((2, runs.slots, sizes.matrices)).unbind()
-    tables = (runs.extents, runs.state_slots, runs.children, table_on(deltas.device, heads.key_head_of))
+    tables = (runs.extents, runs.state_slots, runs.children, head_table(deltas.device, heads.key_head_of))
 
     columns = sizes.heads * sizes.padded_values
     for level in reversed(runs.levels):

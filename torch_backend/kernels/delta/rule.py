@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div
-from samesum.torch_backend.arrays import table_on
-from samesum.torch_backend.delta import Convolved, Heads, Level
+from samesum.torch_backend.delta import Convolved, Heads, Level, head_table
 from samesum.torch_backend.kernels import chaining, launcher
 from samesum.torch_backend.kernels.delta import lanes as in_lanes
 from samesum.torch_backend.kernels.delta.convolution import TAPS, carried_inputs
@@ -98,7 +97,7 @@ def _save_inputs(
     tl.store(saved, inputs, is_saved)
 
 
-@triton.jit(do_not_specialize=["first_sequence"])
+@triton.jit(do_not_specialize=["last_sequence"])
 def _scan(
     out,
     deltas,
@@ -110,7 +109,7 @@ def _scan(
     extents,
     state_slots,
     key_head_of,
-    first_sequence,
+    last_sequence,
     STRIDE: tl.constexpr,
     SLOT_SIZE: tl.constexpr,
     SIZES: tl.constexpr,
@@ -120,7 +119,8 @@ def _scan(
     """Scan some columns of one head of a sequence. The last of its `BLOCKS` save the convolution's inputs."""
     chaining.follow_and_lead()
     HEAD_BLOCKS: tl.constexpr = SIZES.padded_values // BLOCK_LINES
-    sequence = first_sequence + tl.program_id(0) // BLOCKS
+    # A step's prompts come last. Started first, they compute while the decode rows wait for their states.
+    sequence = last_sequence - tl.program_id(0) // BLOCKS
     block = tl.program_id(0) % BLOCKS
     # Volatile loads stay here, and overlap. The compiler would move each behind the wait for another.
     first_row = tl.load(extents + 3 * sequence, volatile=True)
@@ -211,8 +211,8 @@ def scan(
             cache,
             extents,
             state_slots,
-            table_on(out.device, heads.key_head_of),
-            level.first,
+            head_table(out.device, heads.key_head_of),
+            level.first + level.size - 1,
             0 if projected is None else projected.shape[1],
             cache.shape[1],
             sizes,
