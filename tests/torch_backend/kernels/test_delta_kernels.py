@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from samesum.torch_backend.delta import Level, Saved, heads_of, runs_of
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.kernels.backward.matmul import gather_columns
 from samesum.torch_backend.kernels.delta import backward, convolution, gated_norm, rule
+from samesum.torch_backend.kernels.lora_shrink import lora_shrink
 from tests import delta_layers, sm90
 
 REAL = ((0, 32), 2, 128, 128)
@@ -48,6 +50,10 @@ def compiled_kernels(architecture, head_arguments, dtype, *, rows=300):
         for with_parameters in (True, False):
             saved = Saved(projected, out, deltas)
             backward.backward(out, saved, inputs, layer.parameters, 1e-6, runs, heads, with_parameters)
+        part_widths = [width // 8 for width in (2048, 2048, 4096, 4096, 32, 32) for _ in range(8)]
+        if (architecture, head_arguments) == (90, REAL):  # An adapter's dh has a chain for each leaf of each part.
+            b_transposed = projected[None, :16]
+            lora_shrink(projected, b_transposed, torch.ones(1, 6), None, list(accumulate(part_widths, initial=0)))
         gather_columns(projected, torch.zeros(128, dtype=torch.int32))
     return kernels
 

@@ -152,7 +152,7 @@ def test_every_op_that_takes_an_adapter_passes_opcheck(cpu_ranks):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_every_op_of_the_gated_delta_layer_passes_opcheck():
     spec = replace(SPEC, blocks=(replace(DELTA, attention=replace(DELTA.attention, heads=3, key_heads=1)),))
     layer = delta_layers.random_layer((0, 2), 2, 8, 8, torch.bfloat16)
