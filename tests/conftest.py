@@ -69,7 +69,7 @@ GPU_PARTS = {
         "checks",
     ),
     "models": ("model", "fp8_model", "nn", "passes", "steps", "adapter_steps", "shared_reads", "diff"),
-    "families": ("model_parts", "gated_parts", "position_parts", "delta_layer", "latent"),
+    "families": ("model_parts", "gated_parts", "hybrid_families", "position_parts", "delta_layer", "latent"),
     "engine": (
         "adapters",
         "engine",

@@ -2,6 +2,7 @@
 
 Two configurations on a tiny model follow the crashes in vLLM's issue 25623, a third runs the scheduler on the first,
 a fourth gives the first adapters, and in a fifth its sequences share nested prefixes, which decode reads once.
+A sixth runs the scheduler on a tiny model with gated delta layers.
 On a GPU it also profiles some steps, and reports how long kernels ran on two streams at once.
 `--part delays` delays warps at random. The parts `deepseek-r1` and `deepseek-v2-lite` run the two on the
 shapes that crashed.
@@ -58,16 +59,18 @@ STEPS_OF_AN_ADAPTER = 50  # after so many steps, one slot gets a new adapter
 ROLLOUTS = "the first, with shared prefixes, preemption, aborts, adapters and new weights"
 ADAPTED = "the first, with adapters that are mixed and replaced"
 FORKED = "the first, with shared prefixes that decode reads once"
+HYBRID = "tiny-hybrid, TP 2 x DP 2, fp8-block, passes, graphs, overlap, snapshots, preemption, adapters"
 DELAYED = "the first, with random delays and 4 SMs for communication"
 R1 = "the first, on 4 layers of deepseek-r1"
 V2_LITE = "the second, on deepseek-v2-lite"
-# Each configuration has an FP8 scheme or None, and its settings. A run with no `--part` takes the first five.
+# Each configuration has an FP8 scheme or None, and its settings. A run with no `--part` takes the first six.
 CONFIGURATIONS = {
     "TP 2 x DP 2, experts, fp8-block, passes, graphs, overlap": ("fp8-block", EVERYTHING_ON),
     "TP 2, experts, overlap": (None, EAGER_OVERLAP),
     ROLLOUTS: ("fp8-block", WITH_SLOTS),
     ADAPTED: ("fp8-block", WITH_SLOTS),
     FORKED: ("fp8-block", EVERYTHING_ON),
+    HYBRID: ("fp8-block", replace(WITH_SLOTS, enable_expert_parallel=False)),
     DELAYED: ("fp8-block", replace(EVERYTHING_ON, tuning=Tuning(comm_sms=4))),
     R1: ("fp8-block", EVERYTHING_ON),
     V2_LITE: (None, EAGER_OVERLAP),
@@ -226,7 +229,7 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
     """Return the stress test as an experiment, with a row for each rank of each configuration."""
 
     def cases(context: Context) -> list[Case]:
-        names = PARTS[context.part] if context.part else list(CONFIGURATIONS)[:5]
+        names = PARTS[context.part] if context.part else list(CONFIGURATIONS)[:6]
         jobs = [("configuration", name, CONFIGURATIONS[name][1].ranks) for name in names]
         if context.device == "cuda" and not context.part:
             jobs.append(("profile", PROFILE, OVERLAP.ranks))
@@ -241,17 +244,18 @@ def experiment(steps: int, trace: Path | None) -> Experiment:
         if name == PROFILE:
             return context.on_ranks(partial(_profile, trace=trace), OVERLAP.ranks)
         scheme, settings = CONFIGURATIONS[name]
-        model, layers = MODELS.get(name, ("tiny-moe", None))
+        model, layers = MODELS.get(name, ("tiny-hybrid" if name == HYBRID else "tiny-moe", None))
         checkpoint = open_checkpoint(model, layers=layers, quantization=scheme)
         adapters = ADAPTERS if name == ADAPTED else 0
         prefixes: Prefixes = ()
         if name == FORKED:
             prefixes = SHORT_PREFIXES if steps < FEW_STEPS else PREFIXES
-        plain: Any = plain_calls if name == ROLLOUTS else partial(_plain_steps, adapters=adapters, prefixes=prefixes)
+        is_scheduled = name in (ROLLOUTS, HYBRID)
+        plain: Any = plain_calls if is_scheduled else partial(_plain_steps, adapters=adapters, prefixes=prefixes)
         plain = partial(plain, checkpoint=checkpoint, steps=steps)
         expected = context.on_ranks(plain, settings.dp, replicas=settings.dp)
         stressed = partial(
-            stressed_calls if name == ROLLOUTS else partial(_stressed, adapters=adapters, prefixes=prefixes),
+            stressed_calls if is_scheduled else partial(_stressed, adapters=adapters, prefixes=prefixes),
             checkpoint=checkpoint,
             settings=replace(settings, device=context.device),
             steps=steps,

@@ -31,6 +31,7 @@ PASS_SETS = ((SP,), (SP, ASYNC_TP), (FUSION,), (SP, FUSION), (SP, ASYNC_TP, FUSI
 BY_SIZE_PROMPTS = 4
 FEW_PROMPTS = 6
 LATENT_STAND_IN = "tiny-latent"
+HYBRID_STAND_IN = "tiny-hybrid"
 
 
 class Job(NamedTuple):
@@ -107,7 +108,7 @@ def tp_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts, sizes:
 
 
 def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Iterator[Job]:
-    """Yield the jobs that check graphs, DP, overlap, shared prefixes, experts and adapters, on up to 4 ranks."""
+    """Yield the jobs that check graphs, DP, overlap, sharing, adapters, states and experts, on up to 4 ranks."""
     if not settings.reduction.is_uniform:
         return
     eager = replace(settings.plain(), tp=MAIN_RANKS, passes=NO_PASSES)
@@ -134,6 +135,10 @@ def feature_jobs(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -
     yield _with_adapters(Job(checkpoint, all_passes, few_prompts, (CUT,), PASS_SETS[-1]))
     if settings.ignores_the_batch:
         yield _with_adapters(_shared_job(checkpoint, scheduled, few_prompts))
+    if settings.ignores_the_batch and not checkpoint.spec.has_states:
+        hybrid, hybrid_prompts = _stand_in(HYBRID_STAND_IN, checkpoint, few_prompts)
+        yield Job(hybrid, all_passes, hybrid_prompts, (CUT,), PASS_SETS[-1])
+        yield _shared_job(hybrid, scheduled, hybrid_prompts)
 
     for model, model_prompts in _with_experts(checkpoint, prompts):
         yield Job(model, eager, model_prompts, (TOGETHER,), ("experts",))
@@ -179,8 +184,13 @@ def _with_experts(checkpoint: Checkpoint, prompts: Prompts) -> Iterator[tuple[Ch
         yield checkpoint, prompts
         return
     for name in ("tiny-moe", LATENT_STAND_IN):
-        model = open_checkpoint(name, seed=checkpoint.seed, quantization=checkpoint.spec.quantization)
-        yield model, [tuple(token % model.spec.vocabulary for token in prompt) for prompt in prompts[:FEW_PROMPTS]]
+        yield _stand_in(name, checkpoint, prompts[:FEW_PROMPTS])
+
+
+def _stand_in(name: str, checkpoint: Checkpoint, prompts: Prompts) -> tuple[Checkpoint, Prompts]:
+    """Return a preset with the checkpoint's seed and FP8 scheme, and the prompts within its vocabulary."""
+    model = open_checkpoint(name, seed=checkpoint.seed, quantization=checkpoint.spec.quantization)
+    return model, [tuple(token % model.spec.vocabulary for token in prompt) for prompt in prompts]
 
 
 def by_size_job(checkpoint: Checkpoint, settings: Settings, prompts: Prompts) -> Job:

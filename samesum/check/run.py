@@ -13,7 +13,7 @@ from samesum.check.adapters import load_adapters
 from samesum.check.dots import arithmetic_of, describe_device
 from samesum.check.forks import run_forked
 from samesum.check.handover import handover_ranks, try_handover, why_no_handover
-from samesum.check.jobs import MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
+from samesum.check.jobs import HYBRID_STAND_IN, MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
 from samesum.check.references import References, affordable_prompts
 from samesum.check.rows import HANDOVER, Report, Row
 from samesum.check.schedules import (
@@ -359,8 +359,11 @@ def run_check(
         by_size = by_size_job(checkpoint, settings, check.prompts[: max(check.sampled, 3)])
         jobs = [*tp_jobs(checkpoint, settings, prompts, sizes), *feature_jobs(checkpoint, settings, prompts), by_size]
         check.run(settings, jobs, trained_at=sizes if trains else ())
-    other_models = [row.model for row in check.report.rows if row.model and row.phase != "train"]
-    if stand_ins := " and ".join(dict.fromkeys(other_models)):
+    other_models = dict.fromkeys(row.model for row in check.report.rows if row.model and row.phase != "train")
+    if HYBRID_STAND_IN in other_models:
+        del other_models[HYBRID_STAND_IN]
+        check.report.notes.append(f"{checkpoint.name} has no gated delta layer, so two rows ran {HYBRID_STAND_IN}.")
+    if stand_ins := " and ".join(other_models):
         check.report.notes.append(f"{checkpoint.name} has no experts, so the rows with experts ran {stand_ins}.")
     check.report.rows.append(_handover_row(settings, max(sizes)))
     check.report.rows.sort(key=_place)

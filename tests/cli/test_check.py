@@ -53,6 +53,7 @@ def test_the_main_job(samesum, device):
         "graphs+overlap+sharing+preemption",
         "graphs+overlap+shared_reads",
     }
+    assert {row["batch"] for row in rows if row["model"] == "tiny-hybrid"} == {"cut", "shared"}
     assert {row["dp"] for row in rows} == {1, 2}
     assert min(row["compared"] for row in invariant) > 7000 and invariant[0]["compared"] > 100_000
     assert by_size["expected_to_differ"] and by_size["changed_with_batch"]
@@ -62,7 +63,7 @@ def test_the_main_job(samesum, device):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_other_dtypes_on_the_gpu(samesum, dtype):
     status, out, _ = samesum("check", "--device", "cuda", "--dtype", dtype, "--tp", "3", "--transport", "symmetric")
-    assert (status, out.count("same bits")) == (0, 24 if dtype == "float32" else 25)  # fp32 shares no reads
+    assert (status, out.count("same bits")) == (0, 26 if dtype == "float32" else 27)  # fp32 shares no reads
 
 
 def test_rows_fail_for_a_wrong_order_an_idle_pass_or_feature_and_a_by_size_that_does_not_differ(samesum, monkeypatch):

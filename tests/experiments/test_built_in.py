@@ -215,7 +215,10 @@ def test_no_bit_changes_under_stress(tmp_path):
     rows = run(stress.experiment(3, None), tmp_path)
     trained = rows[-stress.TRAINING.ranks :]
     assert all(row["shared_rows"] and row["async-tp"] and row["compared"] and not row["differing"] for row in trained)
-    rows = rows[: -len(trained)]
+    hybrid = [row for row in rows if row["configuration"] == stress.HYBRID]
+    assert len(hybrid) == 4 and all(row["compared"] and row["cached"] and row["preemptions"] for row in hybrid)
+    assert not any(row["differing"] or row["leaked_pages"] for row in hybrid)
+    rows = rows[: -len(trained) - len(hybrid)]
     assert len(rows) == 18 and all(row["compared"] and row["dispatch"] and not row["differing"] for row in rows)
     assert all(row["cached"] and row["preemptions"] and not row["leaked_pages"] for row in rows[6:10])
     assert all(row["shared_reads"] for row in rows[14:])
