@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import BEST_TOKEN, NO_TARGET
@@ -43,7 +44,13 @@ def timed_model(
     DeepSeek-V2-Lite. The small cases take one tiny layer.
     """
     if context.model:
-        return open_checkpoint(context.model, seed=context.seed, quantization=quantization)
+        checkpoint = open_checkpoint(context.model, seed=context.seed, quantization=quantization)
+        if checkpoint.spec.has_states:
+            raise InputError(
+                f"this experiment repeats a step, which would change the recurrent states of {checkpoint.name}; "
+                "time it with `samesum bench`"
+            )
+        return checkpoint
     if is_small(context):
         preset = "tiny-moe" if experts else "tiny"
         layers = 1
