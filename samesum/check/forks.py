@@ -65,7 +65,8 @@ def run_forked(runner: TorchRunner, prompts: Prompts) -> Outcome:
     started = time.perf_counter()
     prompt_pages = sum(pages_for(len(prompt)) for prompt in prompts)
     forked = list(filter(has_forks, prompts))
-    pages = runner.reserve(CacheSize(prompt_pages + FORK_PAGES * len(forked), max(map(len, prompts))))
+    size = CacheSize(prompt_pages + FORK_PAGES * len(forked), max(map(len, prompts)))
+    pages = min(runner.reserve(size), size.pages)  # only the pool for every token may have grown beyond that
     free_pages = iter(np.random.default_rng(0).permutation(pages).tolist())
     short_prompts = prompts[: len(prompts) - len(forked)]
     chunks = [_chunk(prompt, (next(free_pages),), 0, len(prompt) - 1) for prompt in short_prompts]
