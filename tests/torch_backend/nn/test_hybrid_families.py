@@ -59,7 +59,8 @@ def test_it_still_has_them_over_2000_tokens(cpu_ranks, family, tmp_path):
     assert gap_to_transformers(cpu_ranks, family, tmp_path, TOKENS) < 1e-3
 
 
-@pytest.mark.parametrize("family", families_marked(pytest.mark.large, pytest.mark.large, pytest.mark.slow))
+@pytest.mark.large
+@pytest.mark.parametrize("family", HYBRIDS)
 def test_every_schedule_has_the_bits_of_jax_and_decode_those_of_prefill(ranks, device, family, tmp_path):
     saved(family, tmp_path)
     expected = on_jax(tmp_path, REQUESTS, device=device, enable_prefix_caching=False)
