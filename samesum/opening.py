@@ -56,10 +56,12 @@ def with_room_for_rank(settings: Settings, options: Options, rank: int) -> Setti
 
 
 def _as_trained(options: Options, adapter: Source) -> Options:
-    """Fill in the dtype and the layers that a saved run had, as the config of a whole saved model would."""
+    """Fill in the dtype, FP8 scheme and layers that a saved run had, as the config of a whole saved model would."""
     trained = options_in(adapter.folder)
     if options.dtype == "auto":
         options = replace(options, dtype=trained.get("dtype", "auto"))
+    if options.quantization is None:
+        options = replace(options, quantization=trained.get("quantization"))
     if options.layers is None:
         options = replace(options, layers=trained.get("layers"))
     return options

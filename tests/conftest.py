@@ -92,6 +92,7 @@ GPU_PARTS = {
     ),
     "trainer": (
         "lora_trainer",
+        "fp8_training",
         "trainer",
         "trained_parts",
         "calls",

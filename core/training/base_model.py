@@ -39,4 +39,6 @@ def base_digest(checkpoint: Checkpoint) -> str:
     tensors = [stored for _, stored in sorted(checkpoint.files.items())]
     with ThreadPoolExecutor(_READERS) as readers:
         hasher.update(json.dumps(list(readers.map(_checksum, tensors))).encode())
+    for _, scales in sorted(checkpoint.weight_scales.items()):
+        hasher.update(scales.tobytes())
     return hasher.hexdigest()

@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
-from samesum.core.model.spec import ModelSpec
+from samesum.core.model.spec import GatedDeltaSpec, ModelSpec
 from samesum.core.numerics.constants import fp32
+from samesum.core.numerics.fp8 import BLOCKWISE, TENSOR, TOKEN
 from samesum.core.settings.settings import Settings
 
 CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
@@ -117,14 +118,25 @@ class Update(NamedTuple):
         return self if dimensions > 1 else self._replace(decay=1.0)
 
 
+def fp8_without_backward(spec: ModelSpec) -> str | None:
+    """Return the words for what keeps a model in FP8 from having a backward pass, or None if nothing does."""
+    if spec.quantization == TENSOR:
+        return f"in {TENSOR}"
+    if spec.quantization and any(isinstance(block.attention, GatedDeltaSpec) for block in spec.block_counts):
+        return "with gated delta layers in FP8"
+    return None
+
+
 def require_trainable(spec: ModelSpec, settings: Settings) -> None:
     """Raise `InputError` if the model or the settings use something that training does not support."""
     refusals = {
-        "in FP8 is not supported; use a checkpoint in 16 or 32 bits, and no --quantization": spec.quantization,
         "in float16 is not supported; use --dtype bfloat16": settings.dtype == "float16",
         "with expert parallelism is not supported; drop --enable-expert-parallel": settings.enable_expert_parallel,
         "in an order of your own is not supported; drop --order": settings.order,
     }
+    if fp8_part := fp8_without_backward(spec):
+        remedy = f"{BLOCKWISE} or {TOKEN}" if spec.quantization == TENSOR else "a 16-bit model without --quantization"
+        refusals[f"{fp8_part} is not supported; use {remedy}"] = True
     for block in spec.block_counts:
         if part := block.token_mixer.part_without_backward:
             refusals[f"with {part} is not supported"] = True

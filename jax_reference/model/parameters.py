@@ -97,5 +97,6 @@ def unstacked(stacked: Mapping[str, Array], modules: Iterable[nnx.Module]) -> di
     by_name = {}
     for index, module_names in enumerate(names):
         for first_name, name in zip(names[0], module_names, strict=True):
-            by_name[name] = stacked[first_name][index]
+            if first_name in stacked:  # an FP8 weight's scales have no gradient
+                by_name[name] = stacked[first_name][index]
     return by_name

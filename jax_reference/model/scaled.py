@@ -66,6 +66,14 @@ def by_output_row(scales: Array, scheme: str, outputs: int) -> Array:
     return scales.repeat(BLOCK if scheme == BLOCKWISE else outputs, axis=0)[:outputs]
 
 
+def dequantize(values: Array, scales: Array, scheme: str, dtype: str) -> Array:
+    """Multiply an e4m3 weight [N K] by its scales in fp32, and round that to an array of `dtype`."""
+    spread = ieee.widen(by_output_row(scales, scheme, len(values)))
+    if scheme == BLOCKWISE:
+        spread = spread.repeat(BLOCK, axis=1)[:, : values.shape[1]]
+    return ieee.narrow(rounded(mul(ieee.widen(values), spread), dtype), dtype)
+
+
 @with_wide_vectors("scheme", "borders", "arithmetic")
 def leaf_sums(
     x: Array,

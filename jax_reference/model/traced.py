@@ -12,10 +12,12 @@ from samesum.core.model.shards import cut_points
 from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import EMBEDDING
 from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
+from samesum.core.numerics.fp8 import E4M3
 from samesum.core.scheduling.sampling import logit_scales, scoring_draw
 from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.settings import Settings
 from samesum.core.training.prefix_tree import PrefixTree
+from samesum.core.training.recipe import fp8_without_backward
 from samesum.jax_reference.ieee import add, mul, narrow, rounded, widen
 from samesum.jax_reference.model import layers, scores
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
@@ -71,8 +73,8 @@ def nan_if_outside(x: Array, vocabulary: int, *token_arrays: Array | None) -> Ar
 
 def _part_without_backward(spec: ModelSpec) -> str | None:
     """Return the words for a part of the model that has no backward pass, or None if all have one."""
-    if spec.quantization:
-        return "in FP8"
+    if fp8_part := fp8_without_backward(spec):
+        return fp8_part
     parts = (block.token_mixer.part_without_backward for block in spec.block_counts)
     return next((f"with {part}" for part in parts if part), None)
 
@@ -158,6 +160,8 @@ def gradients(
 def _backward(grad: Array, weights: Mapping[str, Array], lengths: tuple[int, ...], **arguments: Any) -> dict[str, Any]:
     """Return the gradients as torch's autograd does, which rounds each term to its weight's dtype."""
     dtypes = {name: weight.dtype.name for name, weight in weights.items()}
+    if E4M3 in dtypes.values():  # such a weight's gradient would be rounded to FP8
+        raise NotImplementedError("samesum's Transformer has no backward pass in FP8; use Trainer(backend='jax')")
     grads, _ = gradients(grad, weights, **arguments, tree=PrefixTree.unshared(lengths), tied_in=dtypes[EMBEDDING])
     return {"weights": {name: narrow(rounded(wide, dtypes[name]), dtypes[name]) for name, wide in grads.items()}}
 

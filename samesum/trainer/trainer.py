@@ -115,6 +115,8 @@ class Trainer(TrainingCalls):
         require_trainable(opened.checkpoint.spec, opened.settings)
         trainable = trainable_of(opened, self._lora, self._frozen)
         if not trainable.adapted:
+            if opened.checkpoint.spec.quantization:
+                raise InputError("training in FP8 needs an adapter; give lora")
             model = LoadedModel(options, opened)
             self._subject: Subject = ModelSubject(model, trainable, self._frozen)
             return model
@@ -276,6 +278,8 @@ class Trainer(TrainingCalls):
         if self._recompute:
             options["recompute"] = True
         spec = model.checkpoint.spec
+        if spec.quantization:
+            options["quantization"] = spec.quantization
         if model.options.max_model_len or takes_long_angles(spec, spec.context):
             options["max_model_len"] = spec.context
         return options | self._subject.saved_options

@@ -245,7 +245,7 @@ def test_a_job_outlives_its_logs_reader_keeps_a_second_out_and_saves_on_a_signal
         (["--out", "run", "--report-to", "paper"], "use one of tensorboard, wandb"),
         (["--out", "run", "--schedule", "step"], "use one of constant, linear, cosine"),
         (["--out", "run", "--eval-every", 2], "nothing to evaluate"),
-        (["--out", "run", "--quantization", "fp8"], "training in FP8 is not supported"),
+        (["--out", "run", "--quantization", "fp8-tensor"], "training in fp8-tensor is not supported"),
         ([], "give --out FOLDER to train"),
     ],
 )
@@ -256,7 +256,7 @@ def test_bad_flags_are_refused_before_anything_is_written(flags, message, train,
 
 def test_help_lists_no_flag_that_the_command_refuses(samesum):
     out = samesum("train", "--help").out
-    assert "--tp" in out and not re.search("--quantization|--enable-expert-parallel|--order|--size-limit", out)
+    assert "--tp" in out and not re.search("--enable-expert-parallel|--order|--size-limit", out)
 
 
 def test_each_epoch_has_every_example_once_in_an_order_of_its_own():

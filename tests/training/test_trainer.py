@@ -237,7 +237,7 @@ def test_memory_does_not_grow_with_packs_or_steps(small):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantization": "fp8"}, "training in FP8"),
+        ({"quantization": "fp8-tensor"}, "training in fp8-tensor"),
         ({"dtype": "half"}, "training in float16"),
         ({"model": "tiny-moe", "tp": 2, "enable_expert_parallel": True}, "training with expert parallelism"),
         ({"order": "rank"}, "drop --order"),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from samesum.core.errors import InputError
 from samesum.core.model.shards import kv_copies
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.core.numerics.fp8 import TENSOR
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.layout import Layout
@@ -59,18 +61,32 @@ class QkvLinear(Linear):
         self._sum_input_gradient_in_leaves(cuts, leaves)
         self._projection_cuts_with_copies = cuts[::leaves]
 
-    def _copied(self, tensor: Tensor, *, query_rows: int, projections: int, dim: int = 0) -> Tensor:
+    def _copied(
+        self, tensor: Tensor, *, query_rows: int, projections: int, dim: int = 0, rows_per_entry: int = 1
+    ) -> Tensor:
+        """Copy the KV heads along `dim`, where each entry stands for `rows_per_entry` rows of the weight."""
         return ops.copy_kv_heads(
             tensor,
-            query_rows=query_rows,
+            query_rows=query_rows // rows_per_entry,
             projections=projections,
-            head_size=self._spec.head_size,
+            head_size=self._spec.head_size // rows_per_entry,
             head_borders=self.head_borders,
             heads_per_kv=self._spec.heads_per_kv,
             dim=dim,
             kv_heads=self._spec.kv_heads,
             group=self.layout.peers,
         )
+
+    def _copied_scales(self, weight: Any, query_rows: int) -> Tensor:
+        """Return the scales of the FP8 `weight` with its copies. A head that is no whole block gets them by row."""
+        assert self.scales is not None
+        # Both are in fp32. A trace would take what depends on a buffer alone for a constant, which no step updates.
+        scales = self.scales.type_as(weight)
+        rows_per_scale = self.rows_per_scale
+        if self._spec.head_size % rows_per_scale:
+            scales = scales.repeat_interleave(rows_per_scale, dim=0)
+            rows_per_scale = 1
+        return self._copied(scales, query_rows=query_rows, projections=2, rows_per_entry=rows_per_scale)
 
     def with_kv_copies(self, x: Tensor, adapter_slots: Tensor | None) -> Tensor:
         """Project [T D] into [T (heads + 2 copies) d], as `ops.attention` takes it once any gates are split off."""
@@ -88,6 +104,8 @@ class QkvLinear(Linear):
         if lora:
             lora["lora_b"] = self._copied(lora["lora_b"], query_rows=query_rows, projections=2, dim=1)
             lora["lora_cuts"] = self._projection_cuts_with_copies
+        if self.scheme:
+            return self._multiply_in_fp8(x, weight, self._copied_scales(weight, query_rows), bias, lora)
         return self._multiply(x, weight, bias, lora)
 
 
@@ -170,7 +188,7 @@ class Attention(SelfAttention):
 
     def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
         spec = self.spec
-        if cache is not None or spec.sinks or self.qkv_proj.scheme:
+        if cache is not None or spec.sinks or self.qkv_proj.scheme == TENSOR:
             return super()._attend_with_gradient(x, batch, cache)
         qkv = self.qkv_proj.with_kv_copies(x, batch.adapter_slots)
         gates = None

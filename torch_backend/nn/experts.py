@@ -11,6 +11,7 @@ from samesum.core.errors import require_positive, require_positive_number
 from samesum.core.model.shards import cut_points, expert_borders, owned_leaves
 from samesum.core.model.spec import ExpertsSpec, require_expert_ranks, require_part
 from samesum.core.model.tensors import shared_expert_name
+from samesum.core.numerics.fp8 import TENSOR
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
 from samesum.torch_backend.nn.layer import Layer
@@ -181,8 +182,8 @@ class Experts(Layer):
             result = ops.gated_plus(result, shared, gate_logits)
         elif shared is not None:
             result = ops.plus(result, shared)
-        if self._is_differentiated(x) and (layout.dispatches or self.gate_up_proj.scheme):
-            obstacle = "with expert parallelism" if layout.dispatches else "in FP8"
+        if self._is_differentiated(x) and (layout.dispatches or self.gate_up_proj.scheme == TENSOR):
+            obstacle = "with expert parallelism" if layout.dispatches else f"in {TENSOR}"
             return refuse_gradient(result, [x, *self.parameters()], f"Experts {obstacle}")
         return result
 
@@ -194,7 +195,7 @@ class Experts(Layer):
     def _sorted_inputs(self, inputs: AdapterInputs, rows: Tensor, places: Tensor, rows_per_token: int) -> AdapterInputs:
         """Sort by expert what the adapters read of each token. `rows` are the tokens that are sorted already."""
         x = rows
-        if self.gate_up_proj.lora is not None and self.gate_up_proj.scheme:
+        if self.gate_up_proj.lora is not None and self.gate_up_proj.takes_packed_rows(inputs.x):
             x = ops.spread(inputs.x, places, rows_per_token)
         if not self._experts_read_slots:
             return AdapterInputs(x, None)

@@ -88,6 +88,7 @@ class Linear(Layer):
         scales_shape = block_scales if self.scheme == BLOCKWISE else (rows,)
         scales = layout.parameter(*scales_shape, dtype=torch.float32).data if self.scheme else None
         input_scale = layout.parameter(1, dtype=torch.float32).data if self.scheme == TENSOR else None
+        self.rows_per_scale = BLOCK if self.scheme == BLOCKWISE and self.has_whole_blocks else 1
         self.register_buffer("scales", scales)
         self.register_buffer("input_scale", input_scale)
         self.in_library = False  # whether PyTorch's FP8 matmul runs, which depends on the scales that are loaded
@@ -104,17 +105,30 @@ class Linear(Layer):
             x, adapter_slots, borders=self.borders, cuts=self._projection_cuts, group=self._input_group
         )
 
+    def takes_packed_rows(self, x: Tensor) -> bool:
+        """Say whether x is quantised before the matmul. One that has a backward pass in FP8 quantises x itself."""
+        return bool(self.scheme) and (self.scheme == TENSOR or not self._is_differentiated(x))
+
+    def _multiply_in_fp8(
+        self, x: Tensor, weight: Any, scales: Tensor | None, bias: Tensor | None, lora: dict[str, Any]
+    ) -> Tensor:
+        """Run the FP8 matmul that has a backward pass. `weight` has e4m3 values, which a copy holds in fp32."""
+        values = weight.detach().to(torch.float8_e4m3fn)
+        return ops.fp8_linear(x, values, bias, self.borders, scales, weight=weight, **self.output_leaves, **lora)
+
     def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, lora: dict[str, Any]) -> Tensor:
         """Run the matmul. The engine, the trainer and the patch all come here, except for routed experts.
 
         PyTorch's matmuls take no adapter, so with one ours run in `off` mode too.
         """
+        if self.scheme and not self.takes_packed_rows(x):
+            return self._multiply_in_fp8(x, weight, self.scales, bias, lora)
         if self.scheme:
             multiply = ops.library_scaled_linear if self.in_library and not lora else ops.scaled_linear
             packed = quantized(self, x)
             term = forward_keywords(lora)
             product = multiply(packed, weight, bias, self.borders, scales=self.scales, dtype=self.layout.dtype, **term)
-            return refuse_gradient(product, [x], "scaled_linear")
+            return refuse_gradient(product, [x], f"scaled_linear in {self.scheme}")
         if isinstance(weight, list):
             return ops.joined_linear(x, weight, bias, self.borders, **self.output_leaves, **lora)
         if self.layout.invariant or lora:
@@ -147,7 +161,7 @@ def project(layer: Linear, x: Tensor, adapter_slots: Tensor | None) -> Tensor:
 
 def quantized(layer: Linear, x: Tensor) -> Tensor:
     """Return x as the layer's matmul takes it: as packed FP8 rows, or as it is."""
-    if not layer.scheme:
+    if not layer.takes_packed_rows(x):
         return x
     return ops.quantize(x, scheme=layer.scheme, borders=layer.borders, scale=layer.input_scale)
 

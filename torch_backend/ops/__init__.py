@@ -25,6 +25,7 @@ from samesum.torch_backend.ops.fused.sharded_norm import sharded_norm
 from samesum.torch_backend.ops.latent.attention import latent_attention
 from samesum.torch_backend.ops.latent.by_head import absorb, head_values
 from samesum.torch_backend.ops.latent.compress import compress
+from samesum.torch_backend.ops.matmuls.fp8_linear import fp8_linear
 from samesum.torch_backend.ops.matmuls.library_scaled_linear import library_scaled_linear
 from samesum.torch_backend.ops.matmuls.linear import joined_linear, library_linear, linear
 from samesum.torch_backend.ops.matmuls.logits import library_logits, logits, wide_logits
@@ -72,6 +73,7 @@ __all__ = [
     "delta_rule",
     "dispatch",
     "embed",
+    "fp8_linear",
     "gate_heads",
     "gated_norm",
     "gated_plus",

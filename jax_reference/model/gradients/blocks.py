@@ -188,17 +188,17 @@ class Backward(ProjectionBackward):
         for name, term_grads in by_copy.term_grads.items():
             self.term_grads[name] = term_grads._replace(b=add_copies(term_grads.b))
 
-        bits = raw_bits(layer.weight.get_value())[copied_rows]
+        bits = raw_bits(layer.backward_weight())[copied_rows]
         return Projection(grad, lax.bitcast_convert_type(bits, self.dtype), borders, term)
 
     def _attention(self, layer: Attention, grad: Array, x: Array, saved: Activations) -> Array:
         """Go back through attention and its four projections."""
         spec = layer.spec
         tokens = len(x)
-        copies = KvCopies.of(spec)
+        copies = KvCopies.of(spec, layer.quantization)
         readers = copies.readers.ravel()
         heads = saved["gated_attention" if spec.gated else "attention"].reshape(tokens, -1)
-        borders = cut_points(heads.shape[1], spec.head_size, LEAVES)
+        borders = cut_points(heads.shape[1], layer.unit, LEAVES)
         grad_heads = self.row_parallel(layer.out, grad, heads, layer.scale, borders).reshape(tokens, -1, spec.head_size)
         raw_q, gate_logits = jnp.split(saved["q"], [spec.head_size], axis=2)
         if spec.gated:
@@ -218,7 +218,7 @@ class Backward(ProjectionBackward):
         dk = self._before_rope(layer, layer.k_norm, dk, saved["k"][:, copies.kv_heads], copies.leaves)
 
         grad_q_proj = jnp.concatenate([dq, grad_gates], axis=2) if spec.gated else dq
-        q_proj_borders = cut_points(spec.heads * spec.q_proj_size, spec.q_proj_size, LEAVES)
+        q_proj_borders = [border // spec.head_size * spec.q_proj_size for border in borders]
         partials = self.by_leaf(
             self.column_parallel(layer.q, grad_q_proj.reshape(tokens, -1), x, q_proj_borders),
             self._kv_projection(layer.k, dk, x, copies),

@@ -46,9 +46,10 @@ class KvCopies(NamedTuple):
     readers: np.ndarray  # [copies most]: the query heads that read it, padded with -1
 
     @classmethod
-    def of(cls, spec: Heads) -> "KvCopies":
-        """List the distinct pairs of a leaf and a KV head, ordered by leaf."""
-        leaf_of_head = [leaf for leaf in range(LEAVES) for _ in Shard(LEAVES, leaf).heads(spec)]
+    def of(cls, spec: Heads, quantization: str | None = None) -> "KvCopies":
+        """List the distinct pairs of a leaf and a KV head, ordered by leaf. Block scales move the leaves' borders."""
+        shards = [Shard(LEAVES, leaf, quantization=quantization) for leaf in range(LEAVES)]
+        leaf_of_head = [shard.rank for shard in shards for _ in shard.heads(spec)]
         kv_of_head = np.arange(spec.heads) // spec.heads_per_kv
         pairs = np.stack([leaf_of_head, kv_of_head])
         distinct, first_reader, counts = np.unique(pairs, axis=1, return_index=True, return_counts=True)
@@ -159,14 +160,14 @@ class ProjectionBackward:
         scaled = layers.times(x, scale, self.dtype)
         self.weight_gradients(layer, grad, scaled)
         term = self.adapter(layer.name, grad, scaled, input_borders=borders)
-        grad_scaled = self.one_chain(grad, raw_bits(layer.weight.get_value()), term)
+        grad_scaled = self.one_chain(grad, raw_bits(layer.backward_weight()), term)
         return layers.times(grad_scaled, scale, self.dtype)
 
     def column_parallel(self, layer: Linear, grad: Array, x: Array, borders: Sequence[int]) -> Projection:
         """Store the gradients of a column-parallel layer, and return it for `by_leaf`."""
         self.weight_gradients(layer, grad, x)
         term = self.adapter(layer.name, grad, x, output_borders=borders)
-        return Projection(grad, layer.weight.get_value(), borders, term)
+        return Projection(grad, layer.backward_weight(), borders, term)
 
     def by_leaf(self, *projections: Projection) -> Array:
         """Return each leaf's partial [leaves T D] of the gradient of an input that the projections share.

@@ -27,7 +27,8 @@ class Attention(nnx.Module):
         self.scale = checkpoint.spec.blocks[layer].residual_scale
         self.layer = layer
         self.dtype = dtype
-        self.unit = leaf_unit(self.spec.head_size, checkpoint.spec.quantization)
+        self.quantization = checkpoint.spec.quantization
+        self.unit = leaf_unit(self.spec.head_size, self.quantization)
 
         prefix = f"{tensors.layer_prefix(layer)}self_attn."
         self.q = Linear(checkpoint, f"{prefix}q_proj", dtype, bias=self.spec.qkv_bias)

@@ -32,6 +32,13 @@ class Linear(nnx.Module):
         self.scales = None if scales is None else nnx.Param(on_cpu(scales), **metadata)
         self.bias = parameter(checkpoint, f"{name}.bias", dtype, bias_scale) if bias else None
 
+    def backward_weight(self) -> Array:
+        """Return the weight that the backward pass multiplies by, in the dtype. An FP8 one is dequantised."""
+        weight = self.weight.get_value()
+        if self.scheme is None or self.scales is None:
+            return weight
+        return scaled.dequantize(weight, self.scales.get_value(), self.scheme, self.dtype)
+
     def _adapted_sums(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
         """Return each part's fp32 sum [parts T N], with the term of each row's adapter."""
         weight = self.weight.get_value()

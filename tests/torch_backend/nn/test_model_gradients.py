@@ -143,8 +143,8 @@ def test_the_other_modes_have_nearly_the_same_gradients(invariance, cpu_ranks):
 @pytest.mark.parametrize(
     ("model", "options", "part"),
     [
-        ("tiny", {"quantization": "fp8-token"}, "scaled_linear"),
-        ("tiny-moe", {"quantization": "fp8-token"}, "Experts in FP8"),
+        ("tiny", {"quantization": "fp8-tensor"}, "scaled_linear in fp8-tensor"),
+        ("tiny-moe", {"quantization": "fp8-tensor"}, "Experts in fp8-tensor"),
         ("tiny-latent", {}, "attention with a latent"),
     ],
 )

@@ -94,7 +94,8 @@ def set_format(weight_format: Format) -> None:
         layer.scheme = layer.scales = layer.input_scale = None
         return
     by_block = layer.scheme == BLOCKWISE and layer.has_whole_blocks and not weight_format.has_row_scales
-    scale_rows = len(layer.weight) // BLOCK if by_block else len(layer.weight)
+    layer.rows_per_scale = BLOCK if by_block else 1
+    scale_rows = len(layer.weight) // layer.rows_per_scale
     if len(layer.scales) != scale_rows:
         layer.scales.data = layer.scales.new_empty((scale_rows, *layer.scales.shape[1:]))
     layer.in_library = not layer.layout.invariant and library_scaled_linear.takes(layer.weight, layer.scales)
@@ -145,6 +146,5 @@ def copy_quantized(reader: Reader, shard: ParameterShard, span: Span) -> None:
     assert layer.scheme and layer.scales is not None
     values, row_scales = _read(reader, shard, span, layer.scheme)
     shard.view(span).copy_(values)
-    rows_per_scale = 1 if len(layer.scales) == len(layer.weight) else BLOCK
-    scales = row_scales[::rows_per_scale]
-    layer.scales.narrow(0, span.first_row // rows_per_scale, len(scales)).copy_(scales)
+    scales = row_scales[:: layer.rows_per_scale]
+    layer.scales.narrow(0, span.first_row // layer.rows_per_scale, len(scales)).copy_(scales)

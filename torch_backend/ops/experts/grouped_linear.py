@@ -13,6 +13,7 @@ from samesum.torch_backend.ops.experts.spread import spread
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, refusal
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls import scaled_linear
+from samesum.torch_backend.ops.matmuls.fp8_linear import dequantize, quantized_for, require_wide_gradient
 from samesum.torch_backend.ops.matmuls.gradients import parameter_gradients, transposed
 from samesum.torch_backend.ops.matmuls.lora_gradients import (
     LORA_BACKWARD_ARGUMENTS,
@@ -50,6 +51,8 @@ def _grouped_linear(
     if scales is None:
         weight = rounded_like(x, weight)
         bias = rounded_like(x, bias)
+    elif x.is_floating_point():
+        x = quantized_for(x, scales, borders=[0, weight.shape[1]])
     if x.is_cuda:
         return _grouped_kernel(x, bounds, weight, scales, dtype, bias, term)
 
@@ -93,6 +96,7 @@ def _backward(
     grad: Tensor,
     wanted: Wanted,
     x: Tensor | None,
+    x_dtype: torch.dtype,
     bounds: Tensor,
     weight: Tensor,
     scales: Tensor | None,
@@ -104,8 +108,9 @@ def _backward(
     limit: float,
     lora: SavedLora,
 ) -> Gradients:
-    if scales is not None:
-        raise refusal("grouped_linear in FP8")
+    if not x_dtype.is_floating_point:
+        raise refusal("grouped_linear of packed rows")
+    require_wide_gradient(wanted)
     if x is None and ("weight" in wanted or "lora_a" in wanted):
         if places is not None:
             x = spread(source, places, rows_per_token=grad.shape[0] // max(source.shape[0], 1))
@@ -117,6 +122,8 @@ def _backward(
     gradients |= adapter_gradients(grad, grad_h, x, lora, wanted, bounds=bounds)
     del x
     if "x" in wanted:
+        if scales is not None:
+            weight = dequantize(weight, scales, grad.dtype)
         gradients["x"] = _input_gradient(grad, bounds, weight, projections, **input_term(grad_h, lora, bounds))
     return gradients
 
@@ -128,7 +135,8 @@ def _unsaved(arguments: Mapping[str, Any]) -> list[str]:
 
 
 # Multiplies the sorted rows [P K] by the experts' weights, which lie one below the other in [E*N K], into [P N]. With
-# `scales` it is `scaled_linear` for each expert. An expert's N outputs are `projections` equal ones, side by side.
+# `scales` it is `scaled_linear` for each expert, or `fp8_linear` if the rows are not packed.
+# An expert's N outputs are `projections` equal ones, side by side.
 #
 # The sorted rows are large and cheap to make, so the backward pass makes them again if it is given their `source`:
 # the tokens that were spread to `places`, or else the input of the `activation`.
