@@ -102,6 +102,7 @@ GPU_PARTS = {
         "filters",
         "grpo",
         "shared_prefixes",
+        "expert_parallel",
     ),
     "node": ("doctor", "multi_gpu"),
     "commands": (),

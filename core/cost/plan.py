@@ -28,7 +28,7 @@ from samesum.core.settings.pass_ranges import SP
 from samesum.core.settings.protocols import bytes_sent
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import STATES
-from samesum.core.training.memory import activation_bytes
+from samesum.core.training.memory import ROUTED_EXPERT, activation_bytes
 from samesum.core.training.recipe import require_trainable
 from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 
@@ -102,9 +102,18 @@ def _slot_bytes(spec: ModelSpec, settings: Settings, rank: int, adapted: Collect
     return settings.max_loras * padded_rank(settings.max_lora_rank) * columns * DTYPES[settings.dtype].itemsize
 
 
-def _trained_values(spec: ModelSpec, settings: Settings, rank: int, trainable: Trainable) -> int:
-    """Count the values of the trained tensors that a rank holds."""
+def _trained_values(spec: ModelSpec, settings: Settings, rank: int, trainable: Trainable) -> tuple[int, int]:
+    """Count the trained values that a rank holds: those that every replica has, and those of experts that it owns."""
     shapes = _held_shapes(spec, settings, rank)
+    total = _trained_among(shapes, trainable)
+    if not settings.experts_span_replicas:
+        return total, 0
+    owned = _trained_among({name: shape for name, shape in shapes.items() if re.search(ROUTED_EXPERT, name)}, trainable)
+    return total - owned, owned
+
+
+def _trained_among(shapes: dict[str, Shape], trainable: Trainable) -> int:
+    """Count the values that are trained of some shards of the model's tensors, or of their adapters."""
     if not trainable.adapted:
         return sum(math.prod(shape) for name, shape in shapes.items() if trainable.trains(name))
     return sum(size.rank * sum(shapes.get(f"{name}.weight", ())) for name, size in trainable.adapted.items())
@@ -153,11 +162,13 @@ def training_memory(
     rows = []
     for rank in range(settings.ranks):
         weight_bytes = _rank_row(spec, settings, rank, trainable.adapted)["weight_bytes"]
-        fp32_shard_bytes = 4 * ceil_div(_trained_values(spec, settings, rank, trainable), settings.dp)
+        replicated_values, owned_values = _trained_values(spec, settings, rank, trainable)
+        slice_bytes = 4 * ceil_div(replicated_values, settings.dp)
+        owned_bytes = 4 * owned_values
         parts = {
             "weight_bytes": weight_bytes,
-            "optimizer_bytes": len(STATES) * fp32_shard_bytes,
-            "gradient_bytes": fp32_shard_bytes * (1 if settings.in_leaves else settings.dp),
+            "optimizer_bytes": len(STATES) * (slice_bytes + owned_bytes),
+            "gradient_bytes": slice_bytes * (1 if settings.in_leaves else settings.dp) + owned_bytes,
             "pack_bytes": pack_bytes,
         }
         rows.append({"rank": rank, **parts, "total_bytes": sum(parts.values())})

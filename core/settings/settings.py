@@ -194,6 +194,11 @@ class Settings:
         """Return how many ranks share one copy of the experts."""
         return self.ranks if self.enable_expert_parallel else self.tp
 
+    @property
+    def experts_span_replicas(self) -> bool:
+        """Say whether tokens travel between the replicas, to the one copy of the experts."""
+        return self.enable_expert_parallel and self.dp > 1
+
     @cached_property
     def capture_sizes(self) -> tuple[int, ...]:
         """Return the token counts for which CUDA graphs are captured, in ascending order.

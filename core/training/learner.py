@@ -37,10 +37,11 @@ class PassInputs(NamedTuple):
 
 
 class PackOutputs(NamedTuple):
-    """What a pack's forward pass gives for each of its targets. The `Pack` has a gradient for each field."""
+    """What a pack's forward pass gives for each of its targets, whose gradients the `Pack` has, and for each expert."""
 
     logprobs: np.ndarray  # float32 [T + F]
     entropies: np.ndarray | None = None  # float32 [T + F], if the `Distribution` wants them
+    expert_load: np.ndarray | None = None  # the rows that went to each expert, layer after layer, if there are experts
 
 
 OutputsByPack = dict[int, PackOutputs]  # by the index in `PassInputs.packs`, for the packs that a rank reports
@@ -93,6 +94,11 @@ class Learner(Protocol):
 
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
         """Return this rank's pieces of a state for the named tensors. Each element is in exactly one rank's."""
+
+
+def experts_by_layer(spec: ModelSpec) -> dict[int, int]:
+    """Return the number of routed experts in each layer that has some."""
+    return {layer: block.mixer.count for layer, block in enumerate(spec.blocks) if isinstance(block.mixer, ExpertsSpec)}
 
 
 def norm_and_update(squares: int | None, recipe: Recipe, progress: Progress) -> tuple[float, Update | None]:

@@ -1,14 +1,16 @@
 """Estimates the memory that training takes, and refuses a run on a CPU that cannot fit."""
 
 import math
+import re
 from collections.abc import Sequence
+from itertools import starmap
 
 import psutil
 
 from samesum.core.adapters.adapter import padded_rank
 from samesum.core.errors import InputError
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, GatedDeltaSpec, ModelSpec
-from samesum.core.model.tensors import EMBEDDING, HEAD, block_shapes, parameter_count
+from samesum.core.model.tensors import EMBEDDING, HEAD, Shape, block_shapes, parameter_count
 from samesum.core.model.tied_head import stored_name
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES, ceil_div
@@ -20,6 +22,7 @@ from samesum.core.training.packs import Pack
 from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 
 LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
+ROUTED_EXPERT = r"\.experts\."  # is in the names of the routed experts' tensors
 MOST_BYTES_KEPT_TWICE = 1 << 30  # a rank keeps sums of gradients up to this size as they were before a call, too
 
 
@@ -37,10 +40,11 @@ def _kept_by_token_mixer(spec: AttentionSpec | GatedDeltaSpec) -> int:
     return spec.head_size * (values_per_head * spec.heads + 2 * key_and_value_heads)
 
 
-def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
+def _kept_columns(block: BlockSpec, width: int, tp: int, *, keeps_experts: bool) -> int:
     """Count the values that a rank keeps of a block for the backward pass, for each token.
 
-    These are the norms' results, and what the token mixer and the feed-forward part keep.
+    These are the norms' results, and what the token mixer and the feed-forward part keep. Experts that span the
+    replicas keep nothing, as the backward pass runs them again.
     """
     mixer = block.mixer
     attention_columns = ceil_div(_kept_by_token_mixer(block.attention), tp)
@@ -48,11 +52,24 @@ def _kept_columns(block: BlockSpec, width: int, tp: int) -> int:
     columns = attention_columns + norm_columns
     if block.dense:
         columns += 3 * ceil_div(block.dense.width, tp)
-    if isinstance(mixer, ExpertsSpec):  # a rank has room for every choice of every token
-        columns += min(mixer.chosen, ceil_div(mixer.count, tp)) * (2 * mixer.width + width)
+    if isinstance(mixer, ExpertsSpec):
+        if keeps_experts:  # a rank has room for every choice of every token
+            columns += min(mixer.chosen, ceil_div(mixer.count, tp)) * (2 * mixer.width + width)
         if mixer.shared_gate:  # the gate's gradient reads the shared expert's result
             columns += width
     return columns
+
+
+def _dispatched_columns(block: BlockSpec, width: int, settings: Settings) -> int:
+    """Count the values that an owner of experts works on at once, for each token of a round's longest pack.
+
+    It has room for every choice of every replica's tokens, and for their rows as they arrive and leave.
+    """
+    mixer = block.mixer
+    if not (settings.experts_span_replicas and isinstance(mixer, ExpertsSpec)):
+        return 0
+    choices = min(mixer.chosen, ceil_div(mixer.count, settings.ranks))
+    return settings.dp * (choices * (3 * mixer.width + 2 * width) + 3 * width)
 
 
 def _scanned_columns(spec: AttentionSpec | GatedDeltaSpec) -> int:
@@ -74,12 +91,17 @@ def _adapter_columns(block: BlockSpec, tp: int, rank: int) -> int:
     return projections * padded_rank(rank)
 
 
-def _gradients_at_once(spec: ModelSpec, trainable: Trainable) -> int:
-    """Count the gradients that a backward pass holds at a time, over all ranks: one layer's, and the two tables'."""
-    shapes_by_block = [block_shapes(block, spec.width).values() for block in spec.block_counts]
+def _gradients_at_once(spec: ModelSpec, settings: Settings, trainable: Trainable) -> int:
+    """Count the gradients that a replica's backward pass holds at a time: one layer's, and the two tables'."""
+
+    def gradients_of(name: str, shape: Shape) -> int:
+        count = trainable.max_rank * sum(shape) if trainable.adapted else math.prod(shape)  # A has K, and B has N
+        is_spread = settings.experts_span_replicas and re.search(ROUTED_EXPERT, name)
+        return ceil_div(count, settings.dp) if is_spread else count
+
+    block_sizes = [sum(starmap(gradients_of, block_shapes(block, spec.width).items())) for block in spec.block_counts]
     if trainable.adapted:
-        return trainable.max_rank * max(sum(map(sum, shapes)) for shapes in shapes_by_block)  # A has K, and B has N
-    block_sizes = [sum(map(math.prod, shapes)) for shapes in shapes_by_block]
+        return max(block_sizes)
     tables = sum(trainable.trains(stored_name(spec, name)) for name in (EMBEDDING, HEAD))
     return max(block_sizes) + tables * spec.vocabulary * spec.width
 
@@ -94,7 +116,8 @@ def activation_bytes(
     tp = settings.tp
     itemsize = DTYPES[settings.dtype].itemsize
     kept_columns = {
-        block: _kept_columns(block, spec.width, tp) + _adapter_columns(block, tp, trainable.max_rank)
+        block: _kept_columns(block, spec.width, tp, keeps_experts=not settings.experts_span_replicas)
+        + _adapter_columns(block, tp, trainable.max_rank)
         for block in spec.block_counts
     }
 
@@ -103,9 +126,10 @@ def activation_bytes(
         all_layers_columns += sum(count * kept_columns[block] for block, count in spec.block_counts.items())
     working_columns = 2 * max(kept_columns.values()) + ceil_div(spec.vocabulary, LEAVES) + LEAVES * spec.width
     working_columns += ceil_div(max(_scanned_columns(block.attention) for block in spec.block_counts), tp)
+    working_columns += max(_dispatched_columns(block, spec.width, settings) for block in spec.block_counts)
     activations = rows * itemsize * (all_layers_columns + working_columns)
 
-    gradients = 4 * ceil_div(_gradients_at_once(spec, trainable), tp)
+    gradients = 4 * ceil_div(_gradients_at_once(spec, settings, trainable), tp)
     logits = 8 * min(rows * spec.vocabulary, GPU_LOGITS)
     return activations + gradients + logits
 
@@ -120,9 +144,12 @@ def require_host_room(spec: ModelSpec, settings: Settings, trainable: Trainable 
 
     The estimate is a lower bound, as it leaves out the packs.
     """
-    weight_bytes = settings.dp * DTYPES[settings.dtype].itemsize
+    held_weights = settings.dp * parameter_count(spec)
+    if settings.experts_span_replicas:
+        held_weights -= (settings.dp - 1) * parameter_count(spec, ROUTED_EXPERT)
+    weight_bytes = held_weights * DTYPES[settings.dtype].itemsize
     state_and_grad_bytes = 4 * (len(STATES) + 1)
-    needed = parameter_count(spec) * weight_bytes + trainable.parameter_count(spec) * state_and_grad_bytes
+    needed = weight_bytes + trainable.parameter_count(spec) * state_and_grad_bytes
     if needed > (total := psutil.virtual_memory().total):
         raise InputError(
             f"too little memory: training needs {needed / 2**30:.1f} GiB, "

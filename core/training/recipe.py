@@ -131,7 +131,6 @@ def require_trainable(spec: ModelSpec, settings: Settings) -> None:
     """Raise `InputError` if the model or the settings use something that training does not support."""
     refusals = {
         "in float16 is not supported; use --dtype bfloat16": settings.dtype == "float16",
-        "with expert parallelism is not supported; drop --enable-expert-parallel": settings.enable_expert_parallel,
         "in an order of your own is not supported; drop --order": settings.order,
     }
     if fp8_part := fp8_without_backward(spec):

@@ -182,6 +182,9 @@ def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> N
         elif (options["tp"], options["dp"]) != (settings.tp, settings.dp):
             layout = f"--tp {options['tp']} --dp {options['dp']}"
             raise InputError(f"the run in {folder} has {layout}, and {reason}; give the same to resume it")
+        elif options.get("enable_expert_parallel", False) != settings.experts_span_replicas:
+            had = "does not have" if settings.experts_span_replicas else "has"
+            raise InputError(f"the run in {folder} {had} --enable-expert-parallel, and {reason}; resume it as it was")
     if manifest.arithmetic not in (None, settings.arithmetic):
         warn(
             f"the run in {folder} has the arithmetic {manifest.arithmetic}, and goes on with {settings.arithmetic}; "

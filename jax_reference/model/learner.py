@@ -53,7 +53,7 @@ def _pack_program(
     distribution: Distribution,
     with_gradients: bool,
 ) -> Program:
-    """Return a program from a pack's arrays and the weights to its outputs, and the gradients in one flat array.
+    """Return a program from a pack's arrays and the weights to its outputs, its experts' loads and flat gradients.
 
     The weights are the leaves of a pytree of this `structure`: the model's by name, and the adapter's terms. The
     gradients are those of the `trained` tensors, or None without gradients. The compiler drops all work for others.
@@ -65,10 +65,10 @@ def _pack_program(
 
     def run(
         tokens: Array, targets: Array, grad: Array, grad_entropies: Array, fork_rows: Array, *weights: Array
-    ) -> tuple[list[Array], Array | None]:
+    ) -> tuple[list[Array], list[Array], Array | None]:
         by_name, adapter = jax.tree.unflatten(structure, weights)
         forks = fork_rows if fork_rows.size else None
-        grads, logits = gradients(
+        grads, logits, expert_loads = gradients(
             grad,
             by_name,
             tokens,
@@ -88,7 +88,7 @@ def _pack_program(
         outputs = [scores.logprobs(logits, targets, seen, draw)]
         if distribution.entropy:
             outputs.append(scores.entropies(logits, np.array([draw], np.float64)))
-        return outputs, flat if with_gradients else None
+        return outputs, expert_loads, flat if with_gradients else None
 
     return Program("a pack's gradients", run, input_types)
 
@@ -179,12 +179,13 @@ class ReferenceLearner:
             distribution=inputs.distribution,
             with_gradients=with_gradients,
         )
-        outputs, pack_grad = program(*arrays)
+        outputs, expert_loads, pack_grad = program(*arrays)
         if with_gradients:
             total = np.full(sum(self._sizes), -0.0, np.float32) if self._sum is None else self._sum
             [self._sum] = _in_chunks(_plus, total, np.asarray(pack_grad))
             self._pack_count += 1
-        return PackOutputs(*map(np.asarray, outputs))
+        expert_load = np.concatenate(expert_loads) if expert_loads else None
+        return PackOutputs(*map(np.asarray, outputs))._replace(expert_load=expert_load)
 
     @float64_on_cpu()
     def accumulate(self, inputs: PassInputs) -> OutputsByPack:

@@ -19,13 +19,14 @@ from samesum.core.settings.settings import Settings
 from samesum.core.training.prefix_tree import PrefixTree
 from samesum.core.training.recipe import fp8_without_backward
 from samesum.jax_reference.ieee import add, mul, narrow, rounded, widen
-from samesum.jax_reference.model import layers, scores
+from samesum.jax_reference.model import experts, layers, scores
 from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.blocks import Backward
 from samesum.jax_reference.model.gradients.projections import Activations, Projection
 from samesum.jax_reference.model.low_rank import NO_TERMS, Terms
 from samesum.jax_reference.model.modules.block import Block, alike_blocks
+from samesum.jax_reference.model.modules.feed_forward import Mixture
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import Skeleton
 from samesum.jax_reference.tracing import traceable
@@ -64,6 +65,18 @@ def _forward(model: Decoder, tokens: Array, run: Pass) -> Forward:
     return Forward(logits_of(model, hidden, run.settings.arithmetic), hidden, residual, saved)
 
 
+def _expert_loads(model: Decoder, forward: Forward) -> list[Array]:
+    """Count the rows that went to each expert, in each layer that has experts."""
+    loads = []
+    for blocks, saved in zip(alike_blocks(model.blocks), forward.saved, strict=True):
+        for index, block in enumerate(blocks):
+            if isinstance(mixture := block.mlp, Mixture):
+                bias = None if mixture.selection_bias is None else mixture.selection_bias.get_value()
+                taken, _ = experts.route(saved["router"][index], mixture.spec, mixture.scale, bias)
+                loads.append(taken.sum(0))
+    return loads
+
+
 def nan_if_outside(x: Array, vocabulary: int, *token_arrays: Array | None) -> Array:
     """Return x, or all NaN if any token is outside the vocabulary. A traced token cannot raise an error."""
     tokens = jnp.concatenate([array for array in token_arrays if array is not None])
@@ -99,8 +112,8 @@ def gradients(
     grad_entropies: Array | None = None,
     tied_in: str = "float32",
     adapter: Terms = NO_TERMS,
-) -> tuple[dict[str, Array], Array]:
-    """Run the model forward and backward, and return the weights' fp32 gradients by name, and the logits.
+) -> tuple[dict[str, Array], Array, list[Array]]:
+    """Run the model forward and backward. Return the weights' fp32 gradients by name, the logits and `_expert_loads`.
 
     `grad` is the gradient of the targets' logprobs [T], or without targets that of the logits [T V]. A tied table has
     one gradient as the head and one as the embedding: each is rounded to `tied_in`, and they are added. The
@@ -154,7 +167,7 @@ def gradients(
     if spec.tied_head:
         grad_head = backward.grads[model.head.tensor]
         grad_table = add(rounded(grad_head, tied_in), rounded(grad_table, tied_in))
-    return backward.grads | {model.embedding.tensor: grad_table}, logits
+    return backward.grads | {model.embedding.tensor: grad_table}, logits, _expert_loads(model, forward)
 
 
 def _backward(grad: Array, weights: Mapping[str, Array], lengths: tuple[int, ...], **arguments: Any) -> dict[str, Any]:
@@ -162,7 +175,7 @@ def _backward(grad: Array, weights: Mapping[str, Array], lengths: tuple[int, ...
     dtypes = {name: weight.dtype.name for name, weight in weights.items()}
     if E4M3 in dtypes.values():  # such a weight's gradient would be rounded to FP8
         raise NotImplementedError("samesum's Transformer has no backward pass in FP8; use Trainer(backend='jax')")
-    grads, _ = gradients(grad, weights, **arguments, tree=PrefixTree.unshared(lengths), tied_in=dtypes[EMBEDDING])
+    grads, *_ = gradients(grad, weights, **arguments, tree=PrefixTree.unshared(lengths), tied_in=dtypes[EMBEDDING])
     return {"weights": {name: narrow(rounded(wide, dtypes[name]), dtypes[name]) for name, wide in grads.items()}}
 
 

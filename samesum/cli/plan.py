@@ -274,10 +274,15 @@ def plan(
         report["training"] = {"pack_tokens": pack_tokens, "recompute": recompute, "ranks": rows}
         most = max(row["total_bytes"] for row in rows)
         if most > gpu_memory * 2**30:
-            warn(
-                f"training takes {_size(most)} on a rank, and a card has {gpu_memory:g} GiB; raise --dp or --tp, "
-                f"or lower --pack-tokens{'' if recompute else ', or add --recompute'}"
-            )
+            can_spread = checkpoint.spec.has_experts and settings.dp > 1 and not settings.enable_expert_parallel
+            ways = {
+                "raise --dp or --tp": True,
+                "lower --pack-tokens": True,
+                "add --recompute": not recompute,
+                "add --enable-expert-parallel": can_spread,
+            }
+            remedy = ", or ".join(way for way, helps in ways.items() if helps)
+            warn(f"training takes {_size(most)} on a rank, and a card has {gpu_memory:g} GiB; {remedy}")
     if as_json:
         print(json.dumps({"model": checkpoint.name, "dtype": settings.dtype} | report))
         return

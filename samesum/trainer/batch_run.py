@@ -10,7 +10,7 @@ from samesum.backends.accumulator import Accumulator
 from samesum.backends.backend import Backend
 from samesum.core.errors import RankError, some_of
 from samesum.core.interrupts import SignalHold
-from samesum.core.training.learner import Distribution, PackOutputs, PassInputs
+from samesum.core.training.learner import Distribution, PackOutputs, PassInputs, experts_by_layer
 from samesum.core.training.memory import require_host_room_for_pack
 from samesum.core.training.packs import Pack, packs_of, sequences_by_pack
 from samesum.trainer.inputs import weights_of_sequence
@@ -62,6 +62,18 @@ class BatchRun:
         self.logprobs: dict[int, np.ndarray] = {}
         self.entropies: dict[int, np.ndarray] = {}
         self.computed_tokens = 0
+        # By the first sequence of some packs, so that packs which run forward twice count once.
+        self._expert_loads: dict[int, list[np.ndarray]] = {}
+
+    @property
+    def expert_load(self) -> dict[int, list[int]]:
+        """The rows that went to each expert, by the index of each layer that has experts."""
+        counts = experts_by_layer(self._backend.checkpoint.spec)
+        if not counts:
+            return {}
+        total = np.sum([load for loads in self._expert_loads.values() for load in loads], axis=0)
+        by_layer = np.split(total, np.cumsum(list(counts.values()))[:-1])
+        return {layer: load.tolist() for layer, load in zip(counts, by_layer, strict=True)}
 
     def _rounds(self) -> list[range]:
         """Return the indices of each round's sequences."""
@@ -102,6 +114,10 @@ class BatchRun:
     def _run(self, run_packs: Callable[[PassInputs], list[PackOutputs]], indices: range, packs: list[Pack]) -> None:
         """Have the accumulator run the packs of these sequences, and keep each sequence's outputs."""
         by_pack = run_packs(self._inputs_without_packs._replace(packs=packs))
+        self._expert_loads = {first: loads for first, loads in self._expert_loads.items() if first not in indices}
+        self._expert_loads[indices.start] = [
+            outputs.expert_load for outputs in by_pack if outputs.expert_load is not None
+        ]
         packs_and_outputs = list(zip(packs, by_pack, strict=True))
         logprobs = np.concatenate([pack.by_token(outputs.logprobs) for pack, outputs in packs_and_outputs])
         ends = np.cumsum([len(self._sequences[index]) - 1 for index in indices])

@@ -27,6 +27,7 @@ class ForwardBackward:
     metrics: dict[str, float]  # those of the loss function; with `loss=`, each is summed over the sequences
     entropies: list[list[float]] | None = None  # in the places of `logprobs`, if they were asked for
     computed_tokens: int = 0  # the rows of all packs: every token but a sequence's last, and a shared one once a pack
+    expert_load: dict[int, list[int]] = field(default_factory=dict)  # by layer, those rows that went to each expert
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Step:
     metrics: dict[str, float] = field(default_factory=dict)
     entropies: list[list[float]] | None = None  # in the places of `logprobs`, if they were asked for
     computed_tokens: int = 0  # the rows of all packs: every token but a sequence's last, and a shared one once a pack
+    expert_load: dict[int, list[int]] = field(default_factory=dict)  # by layer, those rows that went to each expert
 
 
 class TrainingCalls(Engine):
@@ -135,7 +137,7 @@ class TrainingCalls(Engine):
             )
         logprobs = [run.logprobs[index].tolist() for index in range(len(sequences))]
         entropies = [run.entropies[index].tolist() for index in range(len(sequences))] if distribution.entropy else None
-        return ForwardBackward(result.value, logprobs, result.metrics, entropies, run.computed_tokens)
+        return ForwardBackward(result.value, logprobs, result.metrics, entropies, run.computed_tokens, run.expert_load)
 
     def _optim_step(self, recipe: Recipe) -> OptimStep:
         """Make a step from the accumulated gradients. The caller holds signals, and no request is unfinished."""

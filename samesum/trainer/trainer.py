@@ -275,6 +275,8 @@ class Trainer(TrainingCalls):
         options |= {"seed": model.options.seed, "date": model.tokenizer.date.isoformat()}
         if not settings.in_leaves:
             options |= {"tp": settings.tp, "dp": settings.dp}
+            if settings.experts_span_replicas:
+                options["enable_expert_parallel"] = True
         if self._recompute:
             options["recompute"] = True
         spec = model.checkpoint.spec

@@ -127,6 +127,19 @@ def test_r1_fits_two_nodes_only_with_its_experts_spread(samesum):
     assert plan["ranks"][0]["kv_bytes_per_token"] == 61 * 576 * 2 and len(plan["predictions"]["steps"]) == 7
 
 
+def test_qwen3_30b_trains_on_8_gpus_only_with_its_experts_spread(samesum):
+    flags = ("plan", "qwen3-30b-a3b", "--dp", 8, "--train", "--recompute", "--json")
+    _, out, warnings = samesum(*flags)
+    assert warnings.endswith("or add --enable-expert-parallel\n")
+    replicated = json.loads(out)["training"]["ranks"][0]
+    status, out, warnings = samesum(*flags, "--enable-expert-parallel")
+    spread = json.loads(out)["training"]["ranks"][0]
+    assert (status, warnings) == (0, "")
+    assert spread["weight_bytes"] < replicated["weight_bytes"] / 5
+    # Either way, the optimiser holds each parameter once over all ranks.
+    assert spread["optimizer_bytes"] == replicated["optimizer_bytes"] == 3 * spread["gradient_bytes"]
+
+
 def test_it_says_how_many_sequences_fit_and_times_no_more(plan):
     flags = ("--model", "llama-3.3-70b", "--tp", 4, "--quantization", "fp8", "--context", 8192)
     made = json.loads(plan(*flags, "--json").out)

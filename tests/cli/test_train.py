@@ -256,7 +256,7 @@ def test_bad_flags_are_refused_before_anything_is_written(flags, message, train,
 
 def test_help_lists_no_flag_that_the_command_refuses(samesum):
     out = samesum("train", "--help").out
-    assert "--tp" in out and not re.search("--enable-expert-parallel|--order|--size-limit", out)
+    assert "--tp" in out and not re.search("--order|--size-limit", out)
 
 
 def test_each_epoch_has_every_example_once_in_an_order_of_its_own():

@@ -239,7 +239,6 @@ def test_memory_does_not_grow_with_packs_or_steps(small):
     [
         ({"quantization": "fp8-tensor"}, "training in fp8-tensor"),
         ({"dtype": "half"}, "training in float16"),
-        ({"model": "tiny-moe", "tp": 2, "enable_expert_parallel": True}, "training with expert parallelism"),
         ({"order": "rank"}, "drop --order"),
         ({"model": "tiny-latent"}, "training with latent attention"),
         ({"enable_lora": True}, "give lora=samesum.LoRA"),

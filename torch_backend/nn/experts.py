@@ -1,10 +1,10 @@
 """A mixture of experts. An expert is never split: a rank holds the experts of its leaves."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from samesum.core.errors import require_positive, require_positive_number
@@ -144,6 +144,8 @@ class Experts(Layer):
         self._owner_borders = list(expert_borders(spec.count, owners.size, spec.leaves))
         self._owner_group = layout.group.channel.name if layout.group else ""
         self.ids = range(self._leaf_borders[0], self._leaf_borders[-1])
+        self._spans_replicas = owners.size > layout.size
+        self.owners: nn.Module | None = None  # in a trainer's copy, it runs experts that span the replicas
 
         held = self.ids or range(1)  # a rank with no expert still needs the projections' shapes and static scales
         self.gate = Router(width, spec, require_positive_number("output_scale", output_scale), layout)
@@ -174,7 +176,12 @@ class Experts(Layer):
                 # With a view of its own, x gets the sum of the gate's and the routed part's gradients as one term.
                 x = x.view_as(x)
             gate_logits = self.shared_expert_gate(x, adapter_slots)
-        if batch is not None and layout.dispatches:
+        # Within one replica, the TP ranks hold the same experts with expert parallelism as without.
+        dispatches = layout.dispatches and (self._spans_replicas or not self._is_differentiated(x))
+        if self.owners is not None:
+            x = x.view_as(x)  # as in `_on_every_token`
+            result = self.owners(x, *self.gate(x, real, adapter_slots))
+        elif batch is not None and dispatches:
             result = self._dispatched(x, real, batch.adapter_slots, batch.capacity)
         else:
             result = self._on_every_token(x, real, adapter_slots)
@@ -182,9 +189,10 @@ class Experts(Layer):
             result = ops.gated_plus(result, shared, gate_logits)
         elif shared is not None:
             result = ops.plus(result, shared)
-        if self._is_differentiated(x) and (layout.dispatches or self.gate_up_proj.scheme == TENSOR):
-            obstacle = "with expert parallelism" if layout.dispatches else f"in {TENSOR}"
-            return refuse_gradient(result, [x, *self.parameters()], f"Experts {obstacle}")
+        if self._is_differentiated(x) and dispatches and self.owners is None:
+            return refuse_gradient(result, [x, *self.parameters()], "Experts with expert parallelism over replicas")
+        if self._is_differentiated(x) and self.gate_up_proj.scheme == TENSOR:
+            return refuse_gradient(result, [x, *self.parameters()], f"Experts in {TENSOR}")
         return result
 
     @property
@@ -214,7 +222,8 @@ class Experts(Layer):
         sorting = ops.sort_pairs(routes, first=borders[0], count=count)
         places, bounds = sorting[0], sorting[1]  # a traced value cannot be unpacked
         rows_per_token = min(self.spec.chosen, count)
-        rows = ops.spread(x, places, rows_per_token, routes=routes, borders=borders, group=self.layout.peers)
+        peers = "" if self._spans_replicas else self.layout.peers  # across replicas, `combine` adds the gradients
+        rows = ops.spread(x, places, rows_per_token, routes=routes, borders=borders, group=peers)
         sorted_inputs = self._sorted_inputs(adapter_inputs, rows, places, rows_per_token)
 
         # The sorted rows take many times the memory of x, so the backward pass makes them again.
@@ -254,7 +263,21 @@ class Experts(Layer):
             if self._experts_read_slots or self.gate.lora is not None:
                 adapter_slots = ops.own_rows(adapter_slots, group=layout.channel, dim=0)
         routes, _ = self.gate(x, real, adapter_slots)
-        owners = {"borders": self._owner_borders, "group": self._owner_group}
+        result = self.on_owners(x, routes, adapter_slots, capacity)
+        return ops.all_gather(result, rows=tokens, group=layout.channel, dim=-2) if layout.size > 1 else result
+
+    @property
+    def owner_keywords(self) -> dict[str, Any]:
+        """The keywords that tell `ops.dispatch` and `ops.combine` which rank owns an expert."""
+        return {"borders": self._owner_borders, "group": self._owner_group}
+
+    def differentiable_partial(self, x: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
+        """Run this rank's experts on rows [T D] that have arrived, with a backward pass to x and the `weights`."""
+        return self._local_experts(quantized(self.gate_up_proj, x), routes, AdapterInputs(x, None), weights)
+
+    def on_owners(self, x: Tensor, routes: Tensor, adapter_slots: Tensor | None, capacity: int) -> Tensor:
+        """Send this rank's rows [T/r D] to their experts' owners, and return the sum of the outputs [T/r D]."""
+        owners = self.owner_keywords
 
         # An adapter reads the rows from before quantising, so with one they are quantised where they arrive.
         is_adapted = self.gate_up_proj.lora is not None
@@ -262,9 +285,9 @@ class Experts(Layer):
         arrived_rows, arrived_routes = arrivals[0], arrivals[1]
         arrived_slots = None
         if self._experts_read_slots:  # a row arrives at its sender's place in a gather of `capacity` rows
+            assert adapter_slots is not None
             padded_slots = pad(adapter_slots, (0, capacity - adapter_slots.size(0)))
             arrived_slots = ops.all_gather(padded_slots, rows=None, group=self._owner_group, dim=0)
         rows = quantized(self.gate_up_proj, arrived_rows) if is_adapted else arrived_rows
         partial = self._local_experts(rows, arrived_routes, AdapterInputs(arrived_rows, arrived_slots))
-        result = ops.combine(partial, arrived_routes, routes, **owners)
-        return ops.all_gather(result, rows=tokens, group=layout.channel, dim=-2) if layout.size > 1 else result
+        return ops.combine(partial, arrived_routes, routes, **owners)

@@ -5,7 +5,7 @@ the optimiser's states, and rounds the new master weights into the model.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import repeat
 from typing import NamedTuple
 
@@ -23,10 +23,13 @@ from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
 from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 from samesum.torch_backend.kernels import launcher
+from samesum.torch_backend.nn.experts import GroupedLinear
+from samesum.torch_backend.nn.weights.shards import ParameterShard
 from samesum.torch_backend.ops.optimizer.adamw import adamw
 from samesum.torch_backend.ops.optimizer.sum_squares import sum_squares, total_of
 from samesum.torch_backend.runtime.loading import reporting_memory
 from samesum.torch_backend.runtime.runner import TorchRunner
+from samesum.torch_backend.training.expert_owners import RoundPlan, with_owners
 from samesum.torch_backend.training.gradient_sums import GradientSums
 from samesum.torch_backend.training.pack_pass import PackPass
 from samesum.torch_backend.training.replicas import exchange
@@ -43,8 +46,13 @@ class _Round(NamedTuple):
 
     inputs: PassInputs
     pack_index: int  # this replica's, in `inputs.packs`
-    pack_pass: PackPass | None  # None if no pack is left for this replica
+    pack_pass: PackPass | None  # None if no pack is left for this replica, and it need not serve experts
     cache_pages: int  # of the KV cache, once it had made room for the round
+
+    @property
+    def reported_pass(self) -> PackPass | None:
+        """The pass of this replica's pack, or None if it has none."""
+        return self.pack_pass if self.pack_index < len(self.inputs.packs) else None
 
 
 class TorchLearner:
@@ -65,18 +73,49 @@ class TorchLearner:
             self._model, shards_by_stage = trained_on(runner, trainable)
         self._frozen_stages = next(index for index, shards in enumerate(shards_by_stage) if shards)
         # The backward pass yields its gradients in stages, and each stage has a list of slots.
-        self._slots_by_stage = [
-            [Slot(shard, self._model.layout.dtype, runner.replica, settings.dp) for shard in shards]
-            for shards in reversed(shards_by_stage)
-        ]
+        self._slots_by_stage = [list(map(self._new_slot, shards)) for shards in reversed(shards_by_stage)]
         self._slots = [slot for stage_slots in self._slots_by_stage for slot in stage_slots]
         self._state_bytes = 4 * sum(slot.local_size for slot in self._slots)  # of one fp32 state
         self._joined_bytes = min(self._state_bytes, 2 * 4 * SHORT_RUN * JOINED_RUNS)  # two copies may be alive
-        self._sums = GradientSums(self._state_bytes * (1 if settings.in_leaves else settings.dp))
+        unsliced_bytes = 4 * sum(slot.local_size * len(slot.slices) for slot in self._slots)
+        self._sums = GradientSums(self._state_bytes if settings.in_leaves else unsliced_bytes)
+        self._round_plan = RoundPlan()
+        if settings.experts_span_replicas:
+            self._leave_experts_to_owners()
         with self._working():
             runner.cache.make_room(len(STATES) * self._state_bytes)
             for slot in self._slots:
                 slot.states = {state: slot.zeros() for state in STATES}
+
+    def _new_slot(self, shard: ParameterShard) -> Slot:
+        """Make a parameter's slot. Its states are cut among the replicas, unless only this rank holds its experts."""
+        dtype = self._model.layout.dtype
+        if self._settings.experts_span_replicas and isinstance(shard.layer, GroupedLinear):
+            return Slot(shard, dtype, replica=0, replicas=1)
+        return Slot(shard, dtype, self._runner.replica, self._settings.dp)
+
+    def _leave_experts_to_owners(self) -> None:
+        """Have `ExpertOwners` run the experts and sum their gradients, and take their slots out of the stages."""
+        owned_by_stage = [[slot for slot in slots if not slot.is_sliced] for slots in self._slots_by_stage]
+        _head, *owned_by_block, _embedding = owned_by_stage
+        self._slots_by_stage = [[slot for slot in slots if slot.is_sliced] for slots in self._slots_by_stage]
+        sums = self._sums
+
+        def add_gradient(slot: Slot, grad: Tensor | None) -> None:
+            sums.add(slot, _flat_gradient(slot, grad))
+
+        self._model = with_owners(self._model, owned_by_block[::-1], self._round_plan, add_gradient)
+
+    @contextmanager
+    def _agreed(self, direction: str, inputs: PassInputs, pack_index: int) -> Iterator[None]:
+        """Compare a round's pass between the ranks that call collectives together, in place of each of those calls."""
+        name = f"the {direction} pass of"
+        rows = f"{[len(pack.tokens) for pack in inputs.packs]} rows"  # they determine the calls and their shapes
+        with (
+            self._group.agreed(f"{name} {rows}") if self._settings.experts_span_replicas else nullcontext(),
+            self._group.replica.agreed(f"{name} pack {pack_index} of {rows}"),
+        ):
+            yield
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -90,13 +129,26 @@ class TorchLearner:
         ):
             yield
 
-    def _forward(self, pack: Pack, inputs: PassInputs) -> PackPass:
-        """Run a pack's forward pass, with the passes of the token range that its size falls in."""
-        model = self._model
+    def _passes_for(self, pack: Pack) -> tuple[str, ...]:
+        """Return the passes of the token range that a pack's size falls in."""
         rows = len(pack.tokens)
-        ranges = self._settings.token_ranges(model.spec.width)
+        ranges = self._settings.token_ranges(self._model.spec.width)
         token_range = next((token_range for token_range in ranges if rows <= token_range.last), ranges[-1])
-        passes = tuple(name for name in (SP, ASYNC_TP) if name in token_range.passes)
+        return tuple(name for name in (SP, ASYNC_TP) if name in token_range.passes)
+
+    def _row_multiple(self, passes: Collection[str]) -> int:
+        """Return what a pack is padded to. Under SP, no block of a sum over the rows may be cut between two ranks."""
+        return GRADIENT_ROWS * self._settings.tp if SP in passes else 1
+
+    def _padded_rows(self, pack: Pack) -> int:
+        """Count the rows that a pack runs with."""
+        rows = len(pack.tokens)
+        return rows + -rows % self._row_multiple(self._passes_for(pack))
+
+    def _forward(self, pack: Pack, inputs: PassInputs) -> PackPass:
+        """Run a pack's forward pass."""
+        model = self._model
+        passes = self._passes_for(pack)
         if not launcher.is_loading_only():
             self._runner.counts.update(passes)
         if passes not in self._stages_by_passes:
@@ -108,8 +160,7 @@ class TorchLearner:
             distribution=inputs.distribution,
             recompute=inputs.recompute,
             frozen_stages=self._frozen_stages,
-            # Under SP, no block of a sum over the rows may be cut between two ranks.
-            row_multiple=GRADIENT_ROWS * model.layout.size if SP in passes else 1,
+            row_multiple=self._row_multiple(passes),
         )
 
     def _load_kernels(self, pack: Pack, inputs: PassInputs) -> None:
@@ -152,14 +203,22 @@ class TorchLearner:
 
         In `full` mode the replicas take the packs in their own order. Otherwise each sums its own packs, so a pack
         goes to the replica that it would go to if all packs since the last step had come in one call.
+
+        If experts span the replicas, all must take part in every layer. So one that has no pack runs the round's last
+        too, and its results are dropped.
         """
         first_replica = 0 if self._settings.in_leaves else self._sums.pack_count
         pack_index = (self._runner.replica - first_replica) % self._settings.dp
         pack_pass = None
-        with self._group.replica.agreed(f"the forward pass of {_round_name(inputs, pack_index)}"):
-            if pack_index < len(inputs.packs):
-                self._load_kernels(inputs.packs[pack_index], inputs)
-                pack_pass = self._forward(inputs.packs[pack_index], inputs)
+        serves_experts = self._settings.experts_span_replicas
+        if serves_experts:
+            rows_by_pack = list(map(self._padded_rows, inputs.packs))
+            self._round_plan.start(rows_by_pack, first_replica, tp=self._settings.tp, dp=self._settings.dp)
+        with self._agreed("forward", inputs, pack_index):
+            if pack_index < len(inputs.packs) or serves_experts:
+                pack = inputs.packs[min(pack_index, len(inputs.packs) - 1)]
+                self._load_kernels(pack, inputs)
+                pack_pass = self._forward(pack, inputs)
         return _Round(inputs, pack_index, pack_pass, self._runner.cache.size.pages)
 
     def _backward_round(self, round_: _Round) -> None:
@@ -171,11 +230,13 @@ class TorchLearner:
         """
         exchanges = self._settings.dp > 1 and self._settings.in_leaves
         senders = len(round_.inputs.packs)
-        with self._group.replica.agreed(f"the backward pass of {_round_name(round_.inputs, round_.pack_index)}"):
+        has_pack = round_.pack_index < senders
+        with self._agreed("backward", round_.inputs, round_.pack_index):
             grads_by_stage = round_.pack_pass.backward() if round_.pack_pass else repeat(None)
             for slots, grads in zip(self._slots_by_stage, grads_by_stage, strict=False):
                 for slot in slots:
-                    grad = None if grads is None else _flat_gradient(slot, grads.pop(slot.weight, None))
+                    grad = grads.pop(slot.weight, None) if grads else None
+                    grad = _flat_gradient(slot, grad) if has_pack else None
                     if exchanges:
                         self._accumulate_over_replicas(slot, grad, senders)
                     elif grad is not None:
@@ -199,7 +260,7 @@ class TorchLearner:
             for first_pack in range(0, len(inputs.packs), replicas):
                 round_ = self._forward_round(inputs._replace(packs=inputs.packs[first_pack : first_pack + replicas]))
                 self._backward_round(round_)
-                passes[first_pack + round_.pack_index] = round_.pack_pass
+                passes[first_pack + round_.pack_index] = round_.reported_pass
             return self._outputs(passes)
 
     def forward(self, inputs: PassInputs) -> OutputsByPack:
@@ -208,7 +269,7 @@ class TorchLearner:
         with self._working(), _differentiable(self._slots):
             self._make_room(inputs)
             round_ = self._kept_round = self._forward_round(inputs)
-            return self._outputs({round_.pack_index: round_.pack_pass})
+            return self._outputs({round_.pack_index: round_.reported_pass})
 
     def backward(self, packs: Sequence[Pack]) -> None:
         """Run the kept round backward with the gradients of `packs`, and add the results to the sums."""
@@ -218,8 +279,8 @@ class TorchLearner:
         with self._working(), _differentiable(self._slots):
             if self._runner.cache.size.pages > round_.cache_pages:  # the loss function has scored or sampled
                 self._make_room(round_.inputs)
-            if round_.pack_pass:
-                round_.pack_pass.take_gradients(packs[round_.pack_index])
+            if round_.reported_pass:
+                round_.reported_pass.take_gradients(packs[round_.pack_index])
             self._backward_round(round_)
 
     def mark(self) -> None:
@@ -254,7 +315,10 @@ class TorchLearner:
                 senders = min(self._sums.pack_count, settings.dp)
                 replica_sums = self._sums.take()
                 for slot in self._slots:
-                    self._accumulate_over_replicas(slot, replica_sums.pop(slot, None), senders)
+                    if slot.is_sliced:
+                        self._accumulate_over_replicas(slot, replica_sums.pop(slot, None), senders)
+                    else:
+                        self._sums.add(slot, replica_sums.pop(slot))
             for slot, grad in self._sums.by_slot.items():
                 if slot.scale != 1:
                     grad *= slot.scale
@@ -268,9 +332,8 @@ class TorchLearner:
         if slot.scale != 1 or slot.offset:
             rounded = (slot.states[MASTERS] * slot.scale).to(slot.dtype)
             flat_weight[slot.local_slice] = rounded.float() + slot.offset if slot.offset else rounded
-        replicas = self._settings.dp
-        if replicas > 1:
-            sends: Sequence[Tensor] = [flat_weight[slot.local_slice].clone()] * replicas
+        if slot.is_sliced:
+            sends: Sequence[Tensor] = [flat_weight[slot.local_slice].clone()] * self._settings.dp
             receives = [flat_weight[replica_slice] for replica_slice in slot.slices]
             exchange(self._group, sends, receives, "the new weights")
         slot.blocks.store(flat_weight, slot.weight)
@@ -300,11 +363,6 @@ class TorchLearner:
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
         """Return this rank's pieces of a state, for the named tensors."""
         return [piece for slot in self._slots for piece in slot.pieces(state, names)]
-
-
-def _round_name(inputs: PassInputs, pack_index: int) -> str:
-    """Describe a replica's part of a round. The words must determine its collectives and their shapes."""
-    return f"pack {pack_index} of {[len(pack.tokens) for pack in inputs.packs]} rows"
 
 
 @contextmanager

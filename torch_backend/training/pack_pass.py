@@ -7,17 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samesum.core.training.learner import Distribution, PackOutputs
+from samesum.core.training.learner import Distribution, PackOutputs, experts_by_layer
 from samesum.core.training.packs import Pack
 from samesum.torch_backend.arrays import to_numpy, upload
+from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn import CausalLM
 from samesum.torch_backend.nn.batch import batch_of
+
+Stage = Callable[..., tuple[Sequence[Any], Sequence[Tensor]]]  # returns its results, and the routes of its experts
 
 
 class _StageRun(NamedTuple):
     """A stage's forward pass, which waits for its backward pass."""
 
-    forward: Callable[..., Sequence[Any]]
+    forward: Stage
     parameters: list[nn.Parameter]
     inputs: list[Any]  # cut off from the stage before
     outputs: Sequence[Any] | None  # None if they are to be computed again
@@ -51,6 +54,18 @@ def padded(pack: Pack, row_multiple: int) -> Pack:
 
 def _is_differentiable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _expert_load(routes_by_layer: Sequence[Tensor], rows: int, expert_counts: Sequence[int]) -> Tensor:
+    """Count the first `rows` that go to each expert, for all layers in a few launches: int64 [all layers' experts]."""
+    ids_by_layer = [routes[:rows, : routes.shape[1] // 2] for routes in routes_by_layer]
+    first_experts = np.cumsum([0, *expert_counts], dtype=np.int64)
+    offsets = np.repeat(first_experts[:-1], [ids.shape[1] for ids in ids_by_layer])
+    experts = torch.cat(ids_by_layer, dim=1) + upload(offsets, ids_by_layer[0].device)
+    load = experts.new_zeros(int(first_experts[-1]))
+    # Logits that are not finite must end in an error for the step, and not in an index out of range.
+    experts = experts.flatten().clamp_(0, len(load) - 1)
+    return load.scatter_add_(0, experts, torch.ones_like(experts))
 
 
 class PackPass:
@@ -88,7 +103,7 @@ class PackPass:
         targets = upload(pack.targets, device)
         self._runs: list[_StageRun] = []
 
-        def head(hidden: Tensor) -> list[Tensor]:
+        def head(hidden: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             scores = model.lm_head.logprobs(
                 hidden,
                 targets,
@@ -99,19 +114,26 @@ class PackPass:
                 entropy=distribution.entropy,
                 sharing=pack.sharing,
             )
-            return list(scores) if distribution.entropy else [scores]
+            return list(scores) if distribution.entropy else [scores], []
 
         values: Sequence[Any] = [
             tokens,
             batch_of(model.spec.attentions, pack.tree, device),
         ]
+        routes_by_layer: list[Tensor] = []
         for index, stage in enumerate(stages):
             if index < frozen_stages:
                 with torch.no_grad():
-                    values = stage(*values)
+                    values, routes = stage(*values)
             else:
-                values = self._run(stage, stage, values, recompute=recompute and index > 0)  # the first is no block
-        self._outputs = [output.detach() for output in self._run(head, model.lm_head, values)]
+                is_block = index > 0
+                values, routes = self._run(stage, stage, values, recompute=recompute and is_block)
+            routes_by_layer += routes
+        scores, _ = self._run(head, model.lm_head, values)
+        self._outputs = [output.detach() for output in scores]
+        self._expert_load = None
+        if routes_by_layer and not launcher.is_loading_only():
+            self._expert_load = _expert_load(routes_by_layer, rows, list(experts_by_layer(model.spec).values()))
 
     def take_gradients(self, pack: Pack) -> None:
         """Take the gradients of the head's outputs from `pack`, which has the same sequences."""
@@ -121,23 +143,24 @@ class PackPass:
 
     def outputs(self) -> PackOutputs:
         """Copy the head's outputs to the host, without the padding. This waits for the GPU."""
-        return PackOutputs(*(np.delete(to_numpy(output), self._filling) for output in self._outputs))
+        outputs = PackOutputs(*(np.delete(to_numpy(output), self._filling) for output in self._outputs))
+        return outputs if self._expert_load is None else outputs._replace(expert_load=to_numpy(self._expert_load))
 
     def _run(
         self,
-        forward: Callable[..., Sequence[Any]],
+        forward: Stage,
         module: nn.Module,
         values: Sequence[Any],
         *,
         recompute: bool = False,
-    ) -> Sequence[Any]:
+    ) -> tuple[Sequence[Any], Sequence[Tensor]]:
         """Run a stage whose parameters are those of `module`, and keep what its backward pass needs."""
         inputs = [value.detach().requires_grad_() if _is_differentiable(value) else value for value in values]
         with torch.set_grad_enabled(not recompute):
-            outputs = forward(*inputs)
+            outputs, routes = forward(*inputs)
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._runs.append(_StageRun(forward, parameters, inputs, None if recompute else outputs))
-        return outputs
+        return outputs, routes
 
     def backward(self) -> Iterator[dict[Tensor, Tensor]]:
         """Run the stages backward, from the head on, and yield after each the gradients by parameter so far.
@@ -158,7 +181,7 @@ class PackPass:
 def _run_backward(run: _StageRun, grad_outputs: Sequence[Tensor], gradients: dict[Tensor, Tensor]) -> list[Tensor]:
     """Add a stage's parameters' gradients to `gradients`, and return those of its differentiable inputs."""
     with torch.enable_grad():
-        outputs = run.forward(*run.inputs) if run.outputs is None else run.outputs
+        outputs = run.forward(*run.inputs)[0] if run.outputs is None else run.outputs
     inputs = list(filter(_is_differentiable, run.inputs))
     outputs = list(filter(_is_differentiable, outputs))
     # The first stage's residual has no gradient if the embedding is frozen.

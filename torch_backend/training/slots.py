@@ -35,6 +35,7 @@ class Slot:
         blocks: Flattens the trained spans of the parameter, or of its gradient.
         dtype, scale, offset: The model's dtype, and what the parameter's values are multiplied by or get added.
         slices: Each replica's slice of those flattened spans.
+        is_sliced: Whether there are several, so that other replicas hold the same parameter.
         local_slice: This replica's slice, which has `local_size` elements.
         states: The optimiser's fp32 states for that slice, by name.
     """
@@ -49,6 +50,7 @@ class Slot:
         self._span_borders = list(accumulate((span.size for span in self._spans), initial=0))
         slice_borders = cut_points(self._span_borders[-1], ALIGNMENT, replicas)
         self.slices = [slice(start, stop) for start, stop in pairwise(slice_borders)]
+        self.is_sliced = replicas > 1
         self.local_slice = self.slices[replica]
         self.local_size = self.local_slice.stop - self.local_slice.start
         self.states: dict[str, Tensor] = {}

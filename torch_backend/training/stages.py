@@ -16,6 +16,7 @@ from samesum.torch_backend.nn import Batch, CausalLM
 from samesum.torch_backend.passes.async_tp import async_tp, gather_in_matmuls
 from samesum.torch_backend.passes.graphs import arguments, calls, our_op
 from samesum.torch_backend.passes.sequence_parallel import sequence_parallel
+from samesum.torch_backend.training.expert_owners import ExpertOwners
 
 
 class _WithoutCache(nn.Module):
@@ -27,6 +28,13 @@ class _WithoutCache(nn.Module):
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         return self.decoder(tokens, batch, None)
+
+
+class _Tracer(fx.Tracer):
+    """Traces through all of our modules but `ExpertOwners`, whose work depends on the round."""
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return isinstance(m, ExpertOwners) or super().is_leaf_module(m, module_qualified_name)
 
 
 def modules_by_stage(model: CausalLM) -> list[list[nn.Module]]:
@@ -41,7 +49,10 @@ def modules_by_stage(model: CausalLM) -> list[list[nn.Module]]:
 
 
 def _cut_after(root: nn.Module, graph: fx.Graph, last_nodes: Collection[fx.Node]) -> list[fx.GraphModule]:
-    """Cut a graph after each of `last_nodes`. A piece takes, and returns, all values that cross its cuts."""
+    """Cut a graph after each of `last_nodes`. A piece takes, and returns, all values that cross its cuts.
+
+    It returns them in a list, and then a second list with the routes that it has computed.
+    """
     piece_of: dict[fx.Node, int] = {}
     piece = 0
     for node in graph.nodes:
@@ -60,7 +71,7 @@ def _cut_after(root: nn.Module, graph: fx.Graph, last_nodes: Collection[fx.Node]
                 copies[node] = piece_graph.node_copy(node, copies.__getitem__)
         inputs = [node for node in copies if last_use[node] > index]
         outputs = graph.output_node().all_input_nodes if index == piece else inputs
-        piece_graph.output([copies[node] for node in outputs])
+        piece_graph.output(([copies[node] for node in outputs], calls(piece_graph, ops.route)))
         pieces.append(fx.GraphModule(root, piece_graph))
     return pieces
 
@@ -69,11 +80,11 @@ def traced_stages(model: CausalLM, passes: Sequence[str]) -> list[fx.GraphModule
     """Return the model's stages, under those of the named passes that apply to training. They share its weights.
 
     The first takes the tokens and the batch, each other the results of the one before, and the last returns the hidden
-    states.
+    states. Beside its results, a stage returns the routes of its experts.
     """
     root = _WithoutCache(model)
     with torch.enable_grad():
-        graph = fx.Tracer().trace(root)
+        graph = _Tracer().trace(root)
     if SP in passes:
         sequence_parallel(graph)
         if ASYNC_TP in passes and model.layout.invariant:

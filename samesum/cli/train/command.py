@@ -32,7 +32,7 @@ from samesum.trainer.trainer import require_own_folder
 
 # `train` leaves out the engine's flags that only sampling uses. It hides those that the trainer refuses.
 _FOR_SAMPLING = (*GROUPS["CUDA graphs and overlap"], *GROUPS["Batching"], *GROUPS["Adapters"], "calibration_prompts")
-_REFUSED = ("enable_expert_parallel", "order", "size_limit", "order_above")
+_REFUSED = ("order", "size_limit", "order_above")
 
 
 def _say(message: str) -> None:

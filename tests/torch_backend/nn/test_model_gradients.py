@@ -179,7 +179,7 @@ def test_sinks_and_expert_parallelism_are_refused_too(cpu_ranks):
         with pytest.raises(NotImplementedError, match="Experts with expert parallelism"):
             gradients_of(group, spec, enable_expert_parallel=True)
 
-    cpu_ranks.run(job, world_size=2)
+    cpu_ranks.run(job, world_size=2, replicas=2)
 
 
 def test_the_passes_refuse_a_gradient_that_would_draw_its_dropout_again(cpu_ranks):
