@@ -48,7 +48,7 @@ def test_the_weights_are_those_of_one_rank(small, device):
     [
         ("experts", {"lora": LoRA(r=4, target_modules="all-linear")}, [{"tp": 4, "dp": 2, **ASYNC}, {"tp": 2}]),
         ("experts", {"frozen": ["*experts.3.*", "*up_proj*", "*embed*"]}, [{"tp": 3, "dp": 2}, {"dp": 3}]),
-        ("experts", {"quantization": "fp8-token"}, [{"tp": 2, "dp": 3}]),
+        ("experts", {"quantization": "fp8-token", "lora": LoRA(r=4)}, [{"tp": 2, "dp": 3}]),
         ("others", {"share_prefixes": True, "pack_tokens": 256}, [{"tp": 2, "dp": 3, **ASYNC}]),
     ],
     ids=["lora", "frozen", "fp8", "shared prompts and a shared expert"],
