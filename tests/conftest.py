@@ -93,6 +93,7 @@ GPU_PARTS = {
     "trainer": (
         "lora_trainer",
         "fp8_training",
+        "sinks_and_latents",
         "trainer",
         "trained_parts",
         "calls",

@@ -38,6 +38,8 @@ WINDOWED = BlockSpec(
     output_norms=True,
     norm_offset=1,
 )
+# As gpt-oss, with sinks, a window, and biases in the router and the experts.
+SINKS = replace(BIASED, attention=replace(ATTENTION, qk_norm_eps=None, sinks=True, window=70))
 # Attention and the shared expert each have 8 leaves that are not empty.
 GATED = replace(
     DENSE,

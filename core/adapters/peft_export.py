@@ -71,6 +71,7 @@ class PeftExport:
     def __init__(self, checkpoint: Checkpoint, model_type: str, adapted: Mapping[str, RankAndScale]) -> None:
         self._adapted = adapted
         self._names = peft_names_of(model_type)
+        self._interleaves_experts = checkpoint.spec.interleaved_experts
         # The projections of each parameter that holds all experts in transformers, by expert and then by kind.
         self._stacks: dict[str, list[str]] = defaultdict(list)
         self._joined: dict[str, list[str]] = {}  # the projections of each module that joins several
@@ -162,7 +163,8 @@ class PeftExport:
     def _stacked(self, parameter: str, matrices: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Return the A [experts * rank, K] and B [N, rank * experts] of a parameter that holds all experts.
 
-        The A of an expert's gate and up go one above the other, and their B become the blocks on a diagonal.
+        The A of an expert's gate and up go one above the other, and their B become the blocks on a diagonal. Where the
+        experts are interleaved, so are the rows of those blocks.
         """
         names = self._stacks[parameter]
         kinds = len(ALL_EXPERTS[parameter.rpartition(".")[2]])
@@ -172,6 +174,8 @@ class PeftExport:
         for index, name in enumerate(names):
             expert, kind = divmod(index, kinds)
             b[kind, :, kind, :, expert] = matrices[name + LORA_B]
+        if self._interleaves_experts:
+            b = b.swapaxes(0, 1)
         return np.concatenate([matrices[name + LORA_A] for name in names]), b.reshape(kinds * outputs, -1)
 
     def tensors(self, matrices: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

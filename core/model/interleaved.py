@@ -1,8 +1,10 @@
-"""Reads experts as gpt-oss saves them: all in one tensor of floats or MXFP4, with gate and up outputs alternating."""
+"""Experts as gpt-oss saves them: all in one tensor of floats or MXFP4, with gate and up outputs alternating."""
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+
+import numpy as np
 
 from samesum.core.errors import InputError
 from samesum.core.model import mxfp4
@@ -27,6 +29,11 @@ def _alternating(whole: Stored, parts: int, axis: int) -> list[Stored]:
     view_strides = (parts * strides[axis], *(strides[other] for other in other_axes))
     starts = (expert * strides[0] + part * strides[axis] for expert in range(whole.shape[0]) for part in range(parts))
     return [whole.part(start, shape, view_strides) for start in starts]
+
+
+def interleaved(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Join one expert's weights [N K], or its biases [N], as they are saved: [K parts*N], or [parts*N]."""
+    return np.stack([part.T for part in parts], axis=-1).reshape(*parts[0].shape[1:], -1)
 
 
 def take_interleaved(

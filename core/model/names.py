@@ -158,6 +158,23 @@ def _take_experts(
     return views
 
 
+def stacked_experts(spec: ModelSpec) -> Iterator[tuple[str, Shape, list[str]]]:
+    """Yield the name and shape of each tensor in which transformers holds all of a layer's experts, and its parts."""
+    for layer, block in enumerate(spec.blocks):
+        if not isinstance(block.mixer, ExpertsSpec):
+            continue
+        experts = block.mixer.count
+        for joined, kinds in ALL_EXPERTS.items():
+            name = f"{layer_prefix(layer)}mlp.experts.{joined}"
+            projections = [expert_prefix(layer, expert) + kind for expert in range(experts) for kind in kinds]
+            part_outputs, inputs = tensor_shape(spec, f"{projections[0]}.weight")
+            outputs = len(kinds) * part_outputs
+            shape = (experts, inputs, outputs) if spec.interleaved_experts else (experts, outputs, inputs)
+            yield name, shape, [f"{projection}.weight" for projection in projections]
+            if block.mixer.bias:
+                yield f"{name}_bias", (experts, outputs), [f"{projection}.bias" for projection in projections]
+
+
 def _take_joined(tensors: dict[str, Stored], layer: int, spec: ModelSpec) -> Iterator[dict[str, Stored]]:
     """Remove each tensor of a layer that holds several of ours from `tensors`, and yield views of its parts."""
     prefix = layer_prefix(layer)

@@ -37,6 +37,8 @@ def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
     source_fields = checkpoint.fields or config_of(checkpoint.spec)
     left_out = ("torch_dtype", "transformers_weights")
     fields = {key: value for key, value in source_fields.items() if key not in left_out}
+    if checkpoint.spec.interleaved_experts:  # a save has them in floats, even if they came in MXFP4
+        fields.pop("quantization_config", None)
     fields = with_layers(fields, checkpoint.spec) | {"dtype": dtype}
     if text_config := fields.get("text_config"):
         text_config["dtype"] = dtype

@@ -16,7 +16,15 @@ from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
 from samesum.core.model import multimodal
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.families import mixtral
-from samesum.core.model.names import apply_renamings, joined_shapes, our_name, parts_of_joined
+from samesum.core.model.family import peft_names_of
+from samesum.core.model.interleaved import interleaved
+from samesum.core.model.names import (
+    apply_renamings,
+    joined_shapes,
+    our_name,
+    parts_of_joined,
+    stacked_experts,
+)
 from samesum.core.model.storage import STORED_AS, stored_tensors
 from samesum.core.model.tensors import EMBEDDING, Shape, tensor_shapes
 from samesum.core.model.tied_head import with_head
@@ -70,6 +78,8 @@ def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[st
     renamings = mixtral.RENAMINGS if model_type == mixtral.FAMILY.model_type else ()
     for name, shape in joined_shapes(checkpoint.spec).items():
         saved_as = name
+        if checkpoint.spec.interleaved_experts:  # such a family saves its modules under their own names
+            saved_as = apply_renamings(name, peft_names_of(model_type).in_model)
         for pattern, replacement in renamings:
             saved_as = saved_as.replace(replacement, pattern.replace("\\", ""))
         if checkpoint.fields.get("text_config"):
@@ -107,7 +117,14 @@ class ModelTensors:
         self._others: dict[str, np.ndarray] = {}  # stored tensors that are no part of our model, like a vision tower's
         if not (checkpoint.source and checkpoint.files):
             self._entries.update(_dummy_entries(checkpoint, model_type))
-            return
+        else:
+            self._take_layout_of(checkpoint)
+        if self._spec.interleaved_experts:
+            self._interleave_experts()
+
+    def _take_layout_of(self, checkpoint: Checkpoint) -> None:
+        """Make an entry for each tensor in the checkpoint's files, and keep those that are no part of our model."""
+        assert checkpoint.source
         stored = stored_tensors(checkpoint.source, checkpoint.fields.get("transformers_weights"))
         for name, part in sorted(checkpoint.files.items(), key=lambda item: item[1].offset):
             entry = self._entries.setdefault(part.saved_as, Entry(stored[part.saved_as].shape, []))
@@ -116,6 +133,21 @@ class ModelTensors:
             for name, tensor in stored.items():
                 if re.match(ignored, our_name(name, ())):
                     self._others[name] = tensor.mapped()
+
+    def _interleave_experts(self) -> None:
+        """Give the experts the entries of gpt-oss in floats, whether or not the checkpoint had them in MXFP4."""
+        self._entries = {name: entry for name, entry in self._entries.items() if ".experts." not in entry.parts[0]}
+        self._entries |= {name: Entry(shape, parts) for name, shape, parts in stacked_experts(self._spec)}
+
+    def _weight_chunks(self, name: str, weight: np.ndarray, gates: list[np.ndarray]) -> Chunks:
+        """Yield a rounded tensor's chunk of the weights' file. An interleaved gate waits in `gates` for its up."""
+        if not (self._spec.interleaved_experts and ".experts." in name):
+            yield WEIGHTS, tensor_bytes(weight)
+        elif ".gate_proj." in name:
+            gates.append(weight)
+        else:
+            yield WEIGHTS, tensor_bytes(interleaved([*gates, weight]))
+            gates.clear()
 
     def rounded(self, name: str, values: np.ndarray) -> np.ndarray:
         """Round a tensor's float32 values to the dtype in which it is saved."""
@@ -136,9 +168,11 @@ class ModelTensors:
         names = [name for entry in self._entries.values() for name in entry.parts]
         trained = [name for name in names if self._trainable.trains(name)]
         state_shapes = {name: entry.shape for name, entry in self._entries.items()}
-        if self._trainable.frozen:  # an entry may be only partly trained, so the states have our names
+        # An entry may be only partly trained, or hold its parts interleaved. The states then have our names.
+        if self._trainable.frozen or self._spec.interleaved_experts:
             state_shapes = {name: self._trainable.shape(self._spec, name) for name in trained}
 
+        gates: list[np.ndarray] = []
         yield WEIGHTS, self._weights_header()
         for state, file in STATE_FILES.items():
             yield file, _state_header(state_shapes)
@@ -146,12 +180,12 @@ class ModelTensors:
             for name in names:
                 if name in self._trainable.frozen:
                     if state == MASTERS:
-                        yield WEIGHTS, tensor_bytes(self.frozen_weight(name))
+                        yield from self._weight_chunks(name, self.frozen_weight(name), gates)
                 elif pair := next(fetched, None):
                     _, values = pair
                     yield file, tensor_bytes(values)
                     if state == MASTERS:
-                        yield WEIGHTS, tensor_bytes(self.rounded(name, values))
+                        yield from self._weight_chunks(name, self.rounded(name, values), gates)
         for values in self._others.values():
             yield WEIGHTS, tensor_bytes(values)
 

@@ -113,7 +113,7 @@ def _fold(left: Softmax, right: Softmax, reaches_right: Array, power: str) -> So
 
 
 @partial(jax.jit, static_argnames="power")
-def _with_sinks(state: Softmax, sinks: Array | None, power: str) -> Softmax:
+def with_sinks(state: Softmax, sinks: Array | None, power: str) -> Softmax:
     """Fold in the sinks [heads], each as a last segment with one key whose value is zero."""
     if sinks is None:
         return state
@@ -176,7 +176,7 @@ def attention(
                 visible = rules.visible(block + np.arange(KEY_BLOCK), positions)
                 state = _take_block(state, queries, keys, values, visible, scale, rules)
             total = _fold(total, state, positions >= segment, rules.power)
-        total = _with_sinks(total, sinks, rules.power)
+        total = with_sinks(total, sinks, rules.power)
         outputs.append(finish(total.acc, rules.dtype, rules.power))
     return rearrange(np.stack(outputs), "tile kv (t g) d -> (tile t) (kv g) d", g=group)[: len(q)]
 
@@ -222,7 +222,7 @@ def whole_softmax(q: Array, k: Array, v: Array, scale: float, rules: Rules) -> S
 
 def whole_attention(q: Array, k: Array, v: Array, scale: float, rules: Rules, sinks: Array | None = None) -> Array:
     """Compute a whole sequence's attention in a traced program: q [T heads d], k and v [T kv d] -> [T heads d]."""
-    state = _with_sinks(whole_softmax(q, k, v, scale, rules), sinks, rules.power)
+    state = with_sinks(whole_softmax(q, k, v, scale, rules), sinks, rules.power)
     heads = finish(state.acc, rules.dtype, rules.power)
     return rearrange(heads, "kv (t g) d -> t (kv g) d", t=len(q))
 

@@ -56,6 +56,7 @@ FAMILIES = {
     "ministral3": MINISTRAL3,
     "qwen2_moe": QWEN2_MOE,
     "glm4_moe": GLM,
+    "gpt_oss": GPT_OSS,
 }
 SEQUENCES = [[5, 17, 200, 0, 3, 9, 9, 4, 1, 8, 150], [7], [8, 2, 8, 2]]
 
@@ -357,7 +358,7 @@ def test_what_would_break_the_equality_is_refused_before_and_after_the_patch(cha
 
 
 def test_models_and_inputs_that_it_cannot_take_are_named():
-    for fields, message in ((DEEPSEEK_V2, "latent attention"), (GPT_OSS, "sinks"), ({"model_type": "olmo2"}, "olmo2")):
+    for fields, message in ((DEEPSEEK_V2, "latent attention"), ({"model_type": "olmo2"}, "olmo2")):
         with pytest.raises(InputError, match=message):
             patch(random_model(**fields))
     with pytest.raises(InputError, match="is not patched"):

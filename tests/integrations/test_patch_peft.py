@@ -8,7 +8,7 @@ import torch
 
 from samesum import Engine, InputError, integrations
 from samesum.testing import assert_same_bits
-from tests.checkpoints import EXPERTS, GLM, PHI3, QWEN2_MOE, random_model
+from tests.checkpoints import EXPERTS, GLM, GPT_OSS, PHI3, QWEN2_MOE, random_model
 
 patch, unpatch, logprobs = (getattr(integrations.transformers, name) for name in ("patch", "unpatch", "logprobs"))
 pytestmark = [pytest.mark.usefixtures("borrowed_ranks"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -21,6 +21,7 @@ SPARSE = {
     "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gate.weight"],
 }
 SHARED = SPARSE | {"target_modules": r".*(q_proj|shared_experts?\.\w+_proj|shared_expert_gate)"}
+INTERLEAVED = SPARSE | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"]}
 MODELS = pytest.mark.parametrize(
     ("fields", "targets"),
     [
@@ -29,6 +30,7 @@ MODELS = pytest.mark.parametrize(
         pytest.param(PHI3, {"target_modules": "all-linear"}, id="phi3", marks=slow),
         pytest.param(QWEN2_MOE | {"decoder_sparse_step": 1}, SHARED, id="qwen2_moe", marks=slow),
         pytest.param(GLM | {"first_k_dense_replace": 0}, SHARED, id="glm", marks=slow),
+        pytest.param(GPT_OSS, INTERLEAVED, id="gpt_oss", marks=pytest.mark.large),
     ],
 )
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from samesum.core.training.learner import STATES
 from samesum.testing import assert_same_bits
-from tests.specs import BIASED, DENSE, GROUPED, POSITIONAL, SPEC, WINDOWED
+from tests.specs import BIASED, DENSE, GROUPED, POSITIONAL, SINKS, SPEC, WINDOWED
 
 SPECS = {
     "dense": replace(SPEC, blocks=(DENSE,), context=256),
     "experts": replace(SPEC, blocks=(BIASED,), tied_head=False, context=256),
     "positions": replace(SPEC, blocks=POSITIONAL, context=256),
+    "sinks": replace(SPEC, blocks=(SINKS,), context=256),
     "others": replace(SPEC, blocks=(WINDOWED, GROUPED), norm_offset=1, logit_cap=0.5, context=256),
 }
 

@@ -111,7 +111,8 @@ def test_three_steps_in_float32_match_peft_with_adamw(case, fields, tmp_path, de
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", ["llama", "qwen3_moe", "mixtral", "granitemoe", "qwen2_moe", "glm4_moe", "gemma3", "mistral3"]
+    "case",
+    ["llama", "qwen3_moe", "mixtral", "granitemoe", "qwen2_moe", "glm4_moe", "gemma3", "mistral3", "gpt_oss"],
 )
 def test_peft_loads_a_save_and_gives_its_logprobs(case, tmp_path):
     peft = pytest.importorskip("peft")

@@ -188,7 +188,7 @@ class Attention(SelfAttention):
 
     def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
         spec = self.spec
-        if cache is not None or spec.sinks or self.qkv_proj.scheme == TENSOR:
+        if cache is not None or self.qkv_proj.scheme == TENSOR:
             return super()._attend_with_gradient(x, batch, cache)
         qkv = self.qkv_proj.with_kv_copies(x, batch.adapter_slots)
         gates = None
@@ -210,6 +210,8 @@ class Attention(SelfAttention):
             window=spec.window,
             **self._rope_arguments(batch),
             query_scales=self._query_scales(batch),
+            sinks=self.sinks,
+            first_head=self.heads.start,
             group=self.layout.peers,
         )
         return results[0] if gates is None else ops.gate_heads(results[0], gates)

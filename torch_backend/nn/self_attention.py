@@ -61,7 +61,6 @@ class SelfAttention(Layer):
         """Do as `_attend_over_cache` where autograd records the call. By default that gradient is refused."""
         obstacles = {
             "a latent": self.spec.latent,
-            "sinks": self.spec.sinks,
             "a cache": cache is not None,
             "FP8": True,
         }

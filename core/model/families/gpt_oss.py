@@ -1,7 +1,7 @@
 """gpt-oss: sinks, a window in every other layer, and experts with biases and a clamped activation."""
 
 from samesum.core.model.config import Config
-from samesum.core.model.family import Family
+from samesum.core.model.family import Family, PeftNames
 from samesum.core.model.spec import CLAMPED, ActivationSpec, ExpertsSpec, ModelSpec, leaves_for
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -52,4 +52,5 @@ FAMILY = Family(
         "swiglu_limit": 7.0,
         "attention_bias": True,
     },
+    peft_names=PeftNames(in_model=((r"\.mlp\.gate\b", ".mlp.router"),), stacks_experts=True),
 )

@@ -210,7 +210,11 @@ class Backward(ProjectionBackward):
         k = saved["rope_k"][:, copies.kv_heads]
         v = saved["v"][:, copies.kv_heads]
         rules = self.run.attention_rules(spec, self.dtype)
-        dq, dk, dv = tree_attention_backward(grad_heads, q, k, v, self.run.tree, spec.score_scale, rules)
+        sinks = None if layer.sinks is None else take_or_zero(widen(layer.sinks.get_value()), readers, 0)
+        grads = tree_attention_backward(grad_heads, q, k, v, self.run.tree, spec.score_scale, rules, sinks)
+        dq, dk, dv = grads[:3]
+        if layer.sinks is not None:
+            self.grads[layer.sinks.tensor] = rows.sum_over_rows(grads[3][:, readers >= 0])
         if spec.query_scale:
             dq = layers.times_by_row(dq, spec.query_scale.at(self.run.positions), self.dtype)
 

@@ -73,12 +73,16 @@ def _lent_linear(layer: Linear, modules: list[Any]) -> Linear:
     return _replaced(layer, weight=weights if len(weights) > 1 else weights[0], bias=bias, lora=lora)
 
 
+def _with_rounded_values(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round a weight's values to `dtype`. One of another dtype comes in float32, so its gradient is not rounded."""
+    if weight.dtype == dtype:
+        return weight
+    return weight.float() + (weight.to(dtype).float() - weight).detach()  # both steps are exact
+
+
 def _lent_norm(layer: RMSNorm, module: Any) -> RMSNorm:
     """Give a norm a module's weight, rounded to the layer's dtype and with the layer's offset added."""
-    weight = module.weight
-    dtype = layer.layout.dtype
-    if weight.dtype != dtype:
-        weight = weight.float() + (weight.to(dtype).float() - weight).detach()  # both steps are exact
+    weight = _with_rounded_values(module.weight, layer.layout.dtype)
     if layer.offset:
         return _replaced(layer, weight_plus_offset=weight.float() + layer.offset)
     return _replaced(layer, weight=weight)
@@ -86,7 +90,9 @@ def _lent_norm(layer: RMSNorm, module: Any) -> RMSNorm:
 
 def _lent(layer: Module, module: nn.Module) -> Module:
     """Give an attention layer or an MLP the parameters of `module`, by the names of its projections and norms."""
-    children: dict[str, nn.Module] = {}
+    children: dict[str, nn.Module | Tensor] = {}
+    for name, parameter in layer.named_parameters(recurse=False):  # attention's sinks
+        children[name] = _with_rounded_values(getattr(module, name), parameter.dtype)
     for name, child in layer.named_children():
         if isinstance(child, Linear):
             names = [projection.name or name for projection in child.projections]
@@ -136,22 +142,37 @@ def _lent_delta(layer: GatedDelta, module: Any) -> GatedDelta:
 
 
 def _lent_router(layer: Router, module: Any) -> Router:
-    """Give a router a module's weight and selection bias. What the engine holds in float32 is widened to that."""
+    """Give a router a module's weight and biases. What the engine holds in float32 is widened to that."""
     spec = layer.spec.router
     router = base_layer(module)
     return _replaced(
         layer,
         weight=router.weight.float() if spec.float32 else router.weight,
+        bias=router.bias if layer.spec.bias else None,
         e_score_correction_bias=router.e_score_correction_bias.float() if spec.sigmoid else None,
         lora=lent_lora([term_of(module)]),
     )
 
 
-def _lent_experts(layer: Experts, module: Any) -> Experts:
+def _stacked_tensors(experts: Any, name: str, parts: int, *, interleaved: bool) -> dict[str, Tensor]:
+    """Return the `weight` [E*N K] of all experts' matmul `name`, and any `bias` [E*N]. It joins so many projections.
+
+    Interleaved weights are [E K N], and the projections' outputs alternate. They are copied into the engine's order.
+    """
+    if not interleaved:
+        return {"weight": getattr(experts, name).flatten(0, 1)}
+    weight = getattr(experts, name).unflatten(2, (-1, parts)).permute(0, 3, 2, 1)
+    bias = getattr(experts, f"{name}_bias").unflatten(1, (-1, parts)).mT
+    return {"weight": weight.contiguous().flatten(0, 2), "bias": bias.flatten()}
+
+
+def _lent_experts(layer: Experts, module: Any, *, interleaved: bool = False) -> Experts:
     """Give experts the parameters of a module, which holds all experts' weights in one tensor for each projection."""
     router = module.gate if hasattr(module, "gate") else module.router
     experts = base_layer(module.experts)
-    gate_up_lora = lent_lora(gate_and_up_terms(module.experts))
+    gate_up = _stacked_tensors(experts, "gate_up_proj", parts=2, interleaved=interleaved)
+    down = _stacked_tensors(experts, "down_proj", parts=1, interleaved=interleaved)
+    gate_up_lora = lent_lora(gate_and_up_terms(module.experts, interleaved=interleaved))
     down_lora = lent_lora([term_of(module.experts, "down_proj")])
     shared_parts: dict[str, nn.Module] = {}
     if layer.shared is not None:
@@ -165,8 +186,8 @@ def _lent_experts(layer: Experts, module: Any) -> Experts:
         layer,
         **shared_parts,
         gate=_lent_router(layer.gate, router),
-        gate_up_proj=_replaced(layer.gate_up_proj, weight=experts.gate_up_proj.flatten(0, 1), lora=gate_up_lora),
-        down_proj=_replaced(layer.down_proj, weight=experts.down_proj.flatten(0, 1), lora=down_lora),
+        gate_up_proj=_replaced(layer.gate_up_proj, **gate_up, lora=gate_up_lora),
+        down_proj=_replaced(layer.down_proj, **down, lora=down_lora),
     )
 
 
@@ -230,6 +251,12 @@ def feed_forward(module: nn.Module, block: BlockSpec, x: Tensor) -> Tensor:
     if isinstance(layer, Experts):
         return _lent_experts(layer, module)(x.flatten(0, -2)).view(x.shape)
     return _lent(layer, module)(x)
+
+
+def interleaved_experts(module: nn.Module, block: BlockSpec, x: Tensor) -> tuple[Tensor, None]:
+    """Run the experts of gpt-oss. Its block also expects the router's scores, and drops them."""
+    layer = cast(Experts, _weightless(feed_forward_layer, x.shape[-1], block, like=x))
+    return _lent_experts(layer, module, interleaved=True)(x.flatten(0, -2)).view(x.shape), None
 
 
 def _make_head(vocabulary: int, width: int, scale: float, cap: float | None, layout: Layout) -> Head:

@@ -8,9 +8,9 @@ from torch import nn
 
 from samesum.core.errors import InputError
 from samesum.core.model.family import read_spec
-from samesum.core.model.names import ALL_EXPERTS, joined_shapes, our_name
-from samesum.core.model.spec import BlockSpec, ExpertsSpec, GatedDeltaMixer, ModelSpec
-from samesum.core.model.tensors import HEAD, SELECTION_BIAS, Shape, layer_prefix, norm_names
+from samesum.core.model.names import joined_shapes, our_name, stacked_experts
+from samesum.core.model.spec import BlockSpec, GatedDeltaMixer, ModelSpec
+from samesum.core.model.tensors import HEAD, SELECTION_BIAS, Shape, norm_names
 from samesum.integrations.transformers import layers
 from samesum.integrations.transformers.peft import is_lora_layer, lora_fault
 
@@ -60,13 +60,9 @@ def spec_of(model: Any) -> ModelSpec:
 
 def require_tensors(model: nn.Module, spec: ModelSpec) -> None:
     """Raise `InputError` unless the model has exactly the spec's parameters in their shapes, beside adapters."""
-    # transformers stacks a layer's experts into two tensors, where the spec lists tensors for each expert.
+    # transformers stacks a layer's experts, where the spec lists tensors for each expert.
     wanted: dict[str, Shape] = {name: shape for name, shape in joined_shapes(spec).items() if ".experts." not in name}
-    for index, block in enumerate(spec.blocks):
-        if isinstance(mixer := block.mixer, ExpertsSpec):
-            shapes = ((mixer.count, 2 * mixer.width, spec.width), (mixer.count, spec.width, mixer.width))
-            for name, stacked_shape in zip(ALL_EXPERTS, shapes, strict=True):
-                wanted[f"{layer_prefix(index)}mlp.experts.{name}"] = stacked_shape
+    wanted |= {name: shape for name, shape, _ in stacked_experts(spec)}
     wanted[HEAD] = (spec.vocabulary, spec.width)
     selection_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(SELECTION_BIAS)]
     for name, parameter in (*model.named_parameters(remove_duplicate=False), *selection_biases):
@@ -96,7 +92,8 @@ def parts_of(model: Any, spec: ModelSpec) -> Iterator[PatchTarget]:
         else:
             yield PatchTarget(unwrapped(layer.self_attn), layers.attention, block)
         feed_forward = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-        yield PatchTarget(unwrapped(feed_forward), layers.feed_forward, block)
+        forward = layers.interleaved_experts if spec.interleaved_experts else layers.feed_forward
+        yield PatchTarget(unwrapped(feed_forward), forward, block)
     yield PatchTarget(unwrapped(decoder.norm), layers.norm, spec)
     yield PatchTarget(unwrapped(model.lm_head), layers.head, spec)
 

@@ -116,10 +116,16 @@ def split_term(term: Term | None, outputs: Sequence[int]) -> list[Term | None]:
     return [term._replace(b=rows) for rows in term.b.split(list(outputs), dim=1)]
 
 
-def gate_and_up_terms(experts: Any) -> list[Term | None]:
-    """Return the adapters of the stacked experts' gate and up projections, which share their A."""
+def gate_and_up_terms(experts: Any, *, interleaved: bool = False) -> list[Term | None]:
+    """Return the adapters of the stacked experts' gate and up projections, which share their A.
+
+    If `interleaved`, the outputs of the two alternate.
+    """
     term = term_of(experts, "gate_up_proj")
-    return [None] if term is None else [term._replace(b=half) for half in term.b.chunk(2, dim=1)]
+    if term is None:
+        return [None]
+    halves = term.b.unflatten(1, (-1, 2)).unbind(2) if interleaved else term.b.chunk(2, dim=1)
+    return [term._replace(b=half) for half in halves]
 
 
 @lru_cache(maxsize=256)

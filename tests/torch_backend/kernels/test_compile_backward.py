@@ -18,6 +18,7 @@ from samesum.torch_backend.kernels.backward import (
     optimizer,
     rope,
     sigmoid_gates,
+    sinks,
     sums,
 )
 from samesum.torch_backend.ops.softmax_attention.gates import gates_in
@@ -60,6 +61,13 @@ def test_attention_over_a_tree(kernels, dtype, size, window):
     extents = torch.tensor([[0, 100, 100], [100, 30, 94]]).int()
     attention.attention_backward(q, q, cache, q, torch.empty(130, 4, 2), extents, [0, 1, 4], 2, 0.1, 2, window)
     assert not any(sm90.serialises_wgmma(kernel) or sm90.resources(kernel)[1] >= 128 for kernel in kernels)
+
+
+@pytest.mark.parametrize(("dtype", "size", "version"), [(torch.bfloat16, 64, 2), (torch.float32, 24, 1)])
+def test_sinks(kernels, dtype, size, version):
+    heads = empty(130, 4, size, dtype=dtype)
+    sinks.sink_terms(heads, heads, torch.empty(130, 4, 2), empty(4, dtype=dtype), version)
+    assert not any(sm90.resources(kernel)[1] for kernel in kernels)
 
 
 def test_the_unrounded_gradient_of_a_forks_logits(kernels):

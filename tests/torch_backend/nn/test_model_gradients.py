@@ -20,7 +20,7 @@ from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.nn.vocabulary import Table
 from samesum.torch_backend.nn.weights.shards import projection_names
-from tests.specs import BIASED, GATED, GROUPED, POSITIONAL, SPEC, WINDOWED
+from tests.specs import BIASED, GATED, GROUPED, POSITIONAL, SINKS, SPEC, WINDOWED
 from tests.values import gaussian
 
 # No two leaves share a KV head, and all leaves are alike.
@@ -34,6 +34,7 @@ SPECS = {
     "sigmoid": replace(SPEC, blocks=(GROUPED,)),
     "gated": replace(SPEC, blocks=(GATED,)),
     "positions": replace(SPEC, blocks=POSITIONAL),
+    "sinks": replace(SPEC, blocks=(SINKS,)),
     "even": ModelSpec(blocks=(EVEN,), width=1024, vocabulary=512, context=512),
 }
 TEMPERATURE = 0.7
@@ -89,6 +90,7 @@ def assert_gradients(model, expected):
         pytest.param("sigmoid", (1, 4), marks=pytest.mark.slow),
         pytest.param("gated", (1, 3, 8), marks=pytest.mark.large),
         pytest.param("positions", (1, 8), marks=pytest.mark.large),
+        pytest.param("sinks", (1, 8), marks=pytest.mark.large),
         pytest.param("even", (1, 2), marks=pytest.mark.slow),
     ],
 )
@@ -170,11 +172,7 @@ def test_a_routers_computed_weight_gets_its_gradient_where_nothing_else_needs_on
     assert_same_bits(source.grad, weight.grad)
 
 
-def test_sinks_and_expert_parallelism_are_refused_too(cpu_ranks):
-    sinks = replace(SPEC.blocks[0], attention=replace(SPEC.blocks[0].attention, sinks=True))
-    with pytest.raises(NotImplementedError, match="attention with sinks"):
-        gradients_of(None, replace(SPEC, blocks=(sinks,)))
-
+def test_expert_parallelism_is_refused_too(cpu_ranks):
     def job(group, spec=SPECS["experts"]):
         with pytest.raises(NotImplementedError, match="Experts with expert parallelism"):
             gradients_of(group, spec, enable_expert_parallel=True)

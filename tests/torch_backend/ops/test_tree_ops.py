@@ -15,6 +15,7 @@ from samesum.jax_reference.arrays import to_dtype, to_float64
 from samesum.jax_reference.ieee import float64_on_cpu
 from samesum.jax_reference.model.attention import Rules
 from samesum.jax_reference.model.gradients.attention import tree_attention_backward
+from samesum.jax_reference.model.gradients.rows import sum_over_rows
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import attention, nn, ops
 from samesum.torch_backend.arrays import to_torch
@@ -30,7 +31,7 @@ HEADS = 4
 KV_HEADS = 2
 
 
-def tree_attention(q, k, v, window):
+def tree_attention(q, k, v, window, sinks=None):
     batch = batch_of([], TREE, q.device)
     results = ops.attention(
         torch.cat([q, k, v], dim=1).flatten(1),
@@ -45,6 +46,7 @@ def tree_attention(q, k, v, window):
         scale=None,
         version=chosen_version(),
         window=window,
+        sinks=sinks,
     )
     return results[0].view(q.shape)
 
@@ -75,6 +77,31 @@ def test_attention_has_the_results_of_whole_sequences_and_jaxs_gradients(device,
 @pytest.mark.parametrize(("size", "window"), [(128, None), (64, 70)])
 def test_hoppers_attention_kernels(size, window):
     check_attention("bfloat16", size, window, "cuda", "hopper")
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("size", "window"), [(64, 70), (24, None)])
+def test_attention_with_sinks_has_jaxs_gradients(size, window, device, arithmetic):
+    head_counts = (HEADS, HEADS, KV_HEADS, KV_HEADS)
+    arrays = [gaussian((sum(TREE.lengths), heads, size), "bfloat16", seed) for seed, heads in enumerate(head_counts)]
+    sink_values = np.array([-2, 0.5, 3, 9], np.float32)  # the last is above most rows' largest score
+    grad, *inputs = (to_torch(x, device) for x in arrays)
+    sinks = to_torch(sink_values, device).bfloat16().requires_grad_()
+    sinks.grad_dtype = torch.float32
+    results = tree_attention(*(x.requires_grad_() for x in inputs), window, sinks)
+
+    @jax.jit
+    def backward(*arrays):
+        rules = Rules.of("bfloat16", arithmetic, chosen_version(), window)
+        *grads, terms = tree_attention_backward(*arrays, TREE, score_scale(size), rules, to_float64(sink_values))
+        return grads, sum_over_rows(terms)
+
+    with float64_on_cpu():
+        grads, grad_sinks = backward(*map(to_float64, arrays))
+        expected = [*(to_dtype(x, "bfloat16") for x in grads), to_dtype(grad_sinks, "float32")]
+    actual = torch.autograd.grad(results, [*inputs, sinks], grad)
+    for name, gradient, predicted in zip(("q", "k", "v", "the sinks"), actual, expected, strict=True):
+        assert_same_bits(gradient, predicted, what=f"the gradient of {name}")
 
 
 @pytest.mark.gpu

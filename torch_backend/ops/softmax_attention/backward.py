@@ -24,6 +24,11 @@ from samesum.torch_backend.ops.softmax_attention.softmax import unrounded_weight
 SCORES_AT_ONCE = 1 << 16  # so many stay in the processor's cache
 
 
+def log_sums_and_deltas(grad: Tensor, heads: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the base-2 log of each row's softmax sum, and its result's dot product with its gradient: both [T H 1]."""
+    return sums[..., :1] + log(sums[..., 1:]) * LOG2_E, pairwise_sum(grad.float() * heads.float())
+
+
 def _chains_of_one_kv_head(
     grad: Tensor,
     q: Tensor,
@@ -93,8 +98,7 @@ def _attention_backward(
     out = _gradients_like(grad, q, cache, heads, sums, host_extents, head_borders, heads_per_kv)
     dq, dk, dv = out.split([q.shape[1], len(copies), len(copies)], dim=1)
     natural_scale = fp32(scale * LN_2)
-    log_sums = sums[..., :1] + log(sums[..., 1:]) * LOG2_E
-    deltas = pairwise_sum(grad.float() * heads.float())
+    log_sums, deltas = log_sums_and_deltas(grad, heads, sums)
 
     tree = PrefixTree.of_extents(host_extents.tolist())
     branches = list(zip(tree.first_rows, tree.lengths, tree.paths(), tree.page_paths(), strict=True))

@@ -24,6 +24,7 @@ from samesum.torch_backend.ops.rows.times_by_row import multiply_rows, times_by_
 from samesum.torch_backend.ops.softmax_attention import paged
 from samesum.torch_backend.ops.softmax_attention.backward import attention_backward
 from samesum.torch_backend.ops.softmax_attention.rope_to_cache import rope_backward, rope_to_cache, write_to_cache
+from samesum.torch_backend.ops.softmax_attention.sinks import sinks_gradient
 
 
 def _results_like(
@@ -66,6 +67,8 @@ def _attention(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     query_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
+    first_head: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     heads = head_borders[-1] - head_borders[0]
     copied_heads = [copy.kv_head for copy in kv_copies(head_borders, heads_per_kv)]
@@ -84,7 +87,9 @@ def _attention(
     attend = paged.on_gpu if q.is_cuda else paged.on_cpu
     skipped_heads = head_borders[0]
     scale = score_scale(head_size, scale)
-    out = attend(q, cache, extents, host_extents, pages, heads_per_kv, skipped_heads, scale, version, window, sums=sums)
+    held_sinks = None if sinks is None else sinks[first_head : first_head + heads]
+    layout = (extents, host_extents, pages)
+    out = attend(q, cache, *layout, heads_per_kv, skipped_heads, scale, version, window, held_sinks, sums=sums)
     return out, sums, q, cache
 
 
@@ -131,13 +136,21 @@ def _backward(
     k_norm: Tensor | None,
     eps: float,
     query_scales: Tensor | None,
+    sinks: Tensor,
+    first_head: int,
     group: str,
 ) -> Gradients:
+    grad_heads = grad_heads.reshape(q.shape)
+    heads = heads.view(q.shape)
+    gradients = {}
+    if "sinks" in wanted:
+        summed = sinks_gradient(grad_heads, heads, sums, sinks, first_head=first_head, version=version, group=group)
+        gradients["sinks"] = summed.to(wanted["sinks"])
     grad_rotated = attention_backward(
-        grad_heads.reshape(q.shape),
+        grad_heads,
         q=q,
         cache=cache,
-        heads=heads.view(q.shape),
+        heads=heads,
         sums=sums,
         host_extents=host_extents,
         head_borders=head_borders,
@@ -150,14 +163,14 @@ def _backward(
         grad_q = grad_rotated[:, : q.shape[1]]
         grad_rotated = torch.cat([times_by_row(grad_q, query_scales), grad_rotated[:, q.shape[1] :]], dim=1)
     if positions is None:
-        return {"qkv": grad_rotated.flatten(1)}
+        return gradients | {"qkv": grad_rotated.flatten(1)}
     grad_qkv, by_head = rope_backward(
         grad_rotated, q.shape[1], qkv, q_norm=q_norm, k_norm=k_norm, eps=eps, positions=positions, cos=cos, sin=sin
     )
     if "q_norm" not in wanted and "k_norm" not in wanted:
-        return {"qkv": grad_qkv}
+        return gradients | {"qkv": grad_qkv}
     grad_norms = finish_wide_sum(sum_head_norms(by_head, head_borders, heads_per_kv), group)
-    return {"qkv": grad_qkv, "q_norm": grad_norms[0], "k_norm": grad_norms[1]}
+    return gradients | {"qkv": grad_qkv, "q_norm": grad_norms[0], "k_norm": grad_norms[1]}
 
 
 def _unsaved(arguments: Mapping[str, Any]) -> list[str]:
@@ -170,14 +183,15 @@ def _unsaved(arguments: Mapping[str, Any]) -> list[str]:
 # sum of its weights. `head_borders` are those of this rank's leaves, and count from the first query head that reads
 # its first KV head. With `positions`, it first does what `rope_to_cache` does. `group` names the ranks that share the
 # norms' weights, if there are others. After RoPE, it multiplies the queries by any `query_scales` [T], as
-# `times_by_row` does.
+# `times_by_row` does. `sinks` are those of all ranks of `group`, among which this rank's start at `first_head`.
 # `scale` multiplies q.k, and defaults to 1 / sqrt(d). The op turns it into a `score_scale`, because torch.compile
 # makes NaN of that NumPy arithmetic when the head size is symbolic.
 attention = define(
     "attention(Tensor qkv, int head_size, int[] head_borders, int heads_per_kv, SymInt cache_pages, Tensor slots, "
     "Tensor extents, Tensor host_extents, Tensor pages, float? scale, int version, int? window, "
     "Tensor? positions=None, Tensor? cos=None, Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, "
-    "float eps=0.0, Tensor? query_scales=None) -> (Tensor heads, Tensor sums, Tensor q, Tensor cache)",
+    "float eps=0.0, Tensor? query_scales=None, Tensor? sinks=None, int first_head=0) "
+    "-> (Tensor heads, Tensor sums, Tensor q, Tensor cache)",
     cpu=_attention,
     fake=_results_like,
     backward=Backward(_backward, 'str group=""', _unsaved),

@@ -62,14 +62,15 @@ def finish(top: Tensor, total: Tensor, sinks: Tensor | None, power: str) -> tupl
     """Fold the sinks into `total` [... heads T d+1], and divide by its last column, which is the sum of the weights.
 
     Returns:
-        The fp32 results, and those sums.
+        The fp32 results, and [... heads T 2] with each row's largest score and that sum.
     """
     if sinks is not None:  # a sink is one more key, whose value is zero
         sink_acc = pad(total.new_ones(1), (total.shape[-1] - 1, 0))
-        _, total = fold(top, total, sinks.float()[:, None, None] * LOG2_E, sink_acc, power)
+        top, total = fold(top, total, sinks.float()[:, None, None] * LOG2_E, sink_acc, power)
     values = total[..., :-1]
     sums = total[..., -1:]
-    return values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums, sums
+    results = values * (torch.ones_like(sums) / sums) if power == INSTRUCTION else values / sums
+    return results, torch.cat([top, sums], dim=-1)
 
 
 def online_softmax(
@@ -114,4 +115,4 @@ def online_softmax(
         total = torch.where(reaches_segment, folded, total)
 
     heads, sums = finish(total_top, total, sinks, power)
-    return heads.to(dtype), torch.cat([total_top, sums], dim=-1)
+    return heads.to(dtype), sums

@@ -75,5 +75,5 @@ class GroupedQueryMixer(SoftmaxAttention):
 
     @property
     def part_without_backward(self) -> str | None:
-        """Return "sinks" if the layer has them. All its other parts have a backward pass."""
-        return "sinks" if self.spec.sinks else None
+        """Return None, because all of the layer has a backward pass."""
+        return None
