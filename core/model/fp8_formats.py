@@ -118,13 +118,17 @@ def _dequantized(values: Stored, scales: np.ndarray, scheme: str) -> np.ndarray:
     return values.mapped().astype(np.float32) * scales[:outputs]
 
 
+def dequantized_view(values: Stored, scales: np.ndarray, scheme: str) -> Stored:
+    """Return a view of an FP8 weight that reads it in fp32, times its scales."""
+    return values._replace(dtype="F32", expanded=partial(_dequantized, values, scales, scheme))
+
+
 def take_dequantized(tensors: dict[str, Stored], projection: str, scheme: str) -> Stored:
     """Return an fp32 view of a weight that is stored in FP8 but does not run in it, and remove its scales."""
     for kind in INPUT_SCALES:
         tensors.pop(f"{projection}.{kind}", None)
     values = tensors[f"{projection}.weight"]
-    scales = take_weight_scales(tensors, projection, scheme)
-    return values._replace(dtype="F32", expanded=partial(_dequantized, values, scales, scheme))
+    return dequantized_view(values, take_weight_scales(tensors, projection, scheme), scheme)
 
 
 def take_input_scale(tensors: dict[str, Stored], projection: str) -> float:

@@ -16,6 +16,7 @@ from samesum.core.model.source import CONFIG, Source
 from samesum.core.model.tied_head import with_settled_tie
 from samesum.core.text.templates import end_of_turn_token
 from samesum.core.text.tokenizer import Tokenizer
+from samesum.core.training.fp8_files import quantization_config
 from samesum.core.training.packs import Pack
 
 GENERATION_CONFIG = "generation_config.json"
@@ -35,11 +36,13 @@ def model_type_of(checkpoint: Checkpoint) -> str:
 def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
     """Return the fields of the config.json that a save gets."""
     source_fields = checkpoint.fields or config_of(checkpoint.spec)
-    left_out = ("torch_dtype", "transformers_weights")
+    left_out = ("torch_dtype", "transformers_weights", "compression_config")
     fields = {key: value for key, value in source_fields.items() if key not in left_out}
     if checkpoint.spec.interleaved_experts:  # a save has them in floats, even if they came in MXFP4
         fields.pop("quantization_config", None)
     fields = with_layers(fields, checkpoint.spec) | {"dtype": dtype}
+    if checkpoint.spec.quantization:
+        fields["quantization_config"] = quantization_config(checkpoint)
     if text_config := fields.get("text_config"):
         text_config["dtype"] = dtype
     return with_settled_tie(with_chosen_angles(fields, checkpoint.spec), checkpoint.spec)

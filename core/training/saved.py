@@ -214,5 +214,7 @@ def saved_states(folder: Path, checkpoint: Checkpoint, trainable: Trainable) -> 
             if trainable.adapted:
                 states[state] = replace(checkpoint, updates=files)
             else:
-                states[state] = replace(checkpoint, files=checkpoint.files | files)
+                # A model in FP8 reads what it must quantise from its `updates`.
+                updates = {name: files.get(name, stored) for name, stored in checkpoint.updates.items()}
+                states[state] = replace(checkpoint, files=checkpoint.files | files, updates=updates)
     return states

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -25,11 +26,13 @@ from samesum.core.model.names import (
     parts_of_joined,
     stacked_experts,
 )
-from samesum.core.model.storage import STORED_AS, stored_tensors
+from samesum.core.model.storage import STORED_AS, STORED_E4M3, stored_tensors
 from samesum.core.model.tensors import EMBEDDING, Shape, tensor_shapes
 from samesum.core.model.tied_head import with_head
 from samesum.core.numerics.formats import DTYPES, tensor_bytes
+from samesum.core.numerics.fp8 import E4M3
 from samesum.core.training.folder import Chunks
+from samesum.core.training.fp8_files import Fp8Weights, quantized_names, with_dequantized_weights
 from samesum.core.training.learner import MASTERS, first_values, saved_dtype
 from samesum.core.training.saved import STATE_FILES, WEIGHTS
 from samesum.core.training.trainable import Trainable
@@ -62,7 +65,8 @@ def _header(layouts: Mapping[str, tuple[np.dtype, Shape]]) -> bytes:
     start = 0
     for name, (dtype, shape) in layouts.items():
         stop = start + dtype.itemsize * math.prod(shape)
-        header[name] = {"dtype": STORED_AS[dtype.name], "shape": shape, "data_offsets": [start, stop]}
+        stored_dtype = STORED_E4M3 if dtype.name == E4M3 else STORED_AS[dtype.name]
+        header[name] = {"dtype": stored_dtype, "shape": shape, "data_offsets": [start, stop]}
         start = stop
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -99,7 +103,7 @@ def _held_open(checkpoint: Checkpoint, names: frozenset[str]) -> Checkpoint:
         for name, stored in checkpoint.files.items()
         if name in names
     }
-    return replace(checkpoint, files=files)
+    return with_dequantized_weights(replace(checkpoint, files=files))
 
 
 class ModelTensors:
@@ -112,6 +116,7 @@ class ModelTensors:
         self._spec = checkpoint.spec
         self._dtype = dtype
         self._trainable = trainable
+        self._fp8_names = quantized_names(checkpoint)
         self._frozen_source = _held_open(checkpoint, trainable.frozen)
         self._entries: dict[str, Entry] = {}  # by their names in a saved file
         self._others: dict[str, np.ndarray] = {}  # stored tensors that are no part of our model, like a vision tower's
@@ -157,11 +162,12 @@ class ModelTensors:
         """Return a frozen tensor as it is saved. It has no master, so it is read from the checkpoint."""
         return self.rounded(name, first_values(self._frozen_source, name, self._dtype))
 
-    def _weights_header(self) -> bytes:
+    def _weights_header(self, fp8: Fp8Weights) -> bytes:
         layouts = {
             name: (np.dtype(saved_dtype(self._spec, entry.parts[0], self._dtype)), entry.shape)
             for name, entry in self._entries.items()
         }
+        layouts = fp8.layouts(layouts)
         return _header(layouts | {name: (values.dtype, values.shape) for name, values in self._others.items()})
 
     def chunks(self, fetch: Fetch) -> Chunks:
@@ -173,20 +179,21 @@ class ModelTensors:
             state_shapes = {name: self._trainable.shape(self._spec, name) for name in trained}
 
         gates: list[np.ndarray] = []
-        yield WEIGHTS, self._weights_header()
+        fp8 = Fp8Weights(self._spec, self._fp8_names, {name: entry.parts for name, entry in self._entries.items()})
+        yield WEIGHTS, self._weights_header(fp8)
         for state, file in STATE_FILES.items():
             yield file, _state_header(state_shapes)
             fetched = fetch(state, trained)
             for name in names:
                 if name in self._trainable.frozen:
                     if state == MASTERS:
-                        yield from self._weight_chunks(name, self.frozen_weight(name), gates)
+                        yield from self._weight_chunks(name, fp8.stored(name, self.frozen_weight(name)), gates)
                 elif pair := next(fetched, None):
                     _, values = pair
                     yield file, tensor_bytes(values)
                     if state == MASTERS:
-                        yield from self._weight_chunks(name, self.rounded(name, values), gates)
-        for values in self._others.values():
+                        yield from self._weight_chunks(name, fp8.stored(name, self.rounded(name, values)), gates)
+        for values in chain(fp8.scales(), self._others.values()):
             yield WEIGHTS, tensor_bytes(values)
 
     def state_dict(self, fetch: Fetch, state: str | None) -> dict[str, np.ndarray]:

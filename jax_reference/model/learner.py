@@ -34,6 +34,7 @@ from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 from samesum.jax_reference.arrays import on_cpu
 from samesum.jax_reference.ieee import add, div, float64_on_cpu, mul, narrow, raw_bits, sqrt, sub, widen
 from samesum.jax_reference.model import scores
+from samesum.jax_reference.model.modules.linear import quantize_new_weights
 from samesum.jax_reference.model.parameters import Skeleton, parameters, weights_of
 from samesum.jax_reference.model.runner import ReferenceRunner
 from samesum.jax_reference.model.traced import by_target, gradients
@@ -250,11 +251,12 @@ class ReferenceLearner:
         self._publish()
 
     def _publish(self) -> None:
-        """Round the master weights into the model's parameters, or into the runner's slot for a learned adapter."""
+        """Round the master weights into the model's parameters, quantised in FP8, or into a learned adapter's slot."""
         masters = self._tensors(MASTERS)
         for name, param in self._parameters.items():
             values = (masters[name] * np.float32(param.times)).astype(param.held_in)
             param.set_value(on_cpu(values, (param.held_in,)))
+        quantize_new_weights(self._model, self._parameters)
         if self._adapted:
             adapter = {
                 name: LowRank(masters[name + LORA_A], masters[name + LORA_B], scale)
@@ -262,6 +264,7 @@ class ReferenceLearner:
             }
             self._runner.set_adapter(LEARNED_SLOT, adapter)
 
+    @float64_on_cpu()
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
         """Read a state, or only the tensors `names` of it. New master weights also become the model's."""
         for name, values in self._tensors(state).items():

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from samesum.core.arrays import named_arrays
@@ -30,9 +29,9 @@ from samesum.core.settings.settings import Settings
 from samesum.core.text.prompts import as_tokens, require_fit
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import on_cpu, pad_rows
-from samesum.jax_reference.model import layers, scaled
+from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.decoder import Decoder, hidden_states, logits_of
-from samesum.jax_reference.model.modules.linear import Linear
+from samesum.jax_reference.model.modules.linear import quantize_new_weights
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import Skeleton, parameter, parameters, weights_of, with_weights_on_cpu
 from samesum.jax_reference.model.traced import transformer
@@ -153,11 +152,7 @@ class Transformer(Decoder):
             for name in source.updates:
                 param = params[name]
                 param.set_value(parameter(source, name, param.held_in, param.times).get_value())
-            for _, layer in nnx.iter_modules(self):
-                if isinstance(layer, Linear) and layer.scales is not None and layer.weight.tensor in source.updates:
-                    values, scales = scaled.quantize_weight(layer.weight.get_value(), layer.scheme)
-                    layer.weight.set_value(values)
-                    layer.scales.set_value(scales)
+            quantize_new_weights(self, source.updates)
 
 
 def _settings(model: Transformer, arithmetic: str, **options: Any) -> Settings:

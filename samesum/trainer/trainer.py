@@ -28,6 +28,7 @@ from samesum.core.scheduling.sampling import SampleCounts
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
 from samesum.core.training.folder import settled
+from samesum.core.training.fp8_files import require_savable, with_dequantized_weights
 from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.memory import require_host_room
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
@@ -115,8 +116,8 @@ class Trainer(TrainingCalls):
         require_trainable(opened.checkpoint.spec, opened.settings)
         trainable = trainable_of(opened, self._lora, self._frozen)
         if not trainable.adapted:
-            if opened.checkpoint.spec.quantization:
-                raise InputError("training in FP8 needs an adapter; give lora")
+            require_savable(opened.checkpoint.spec)
+            opened = opened._replace(checkpoint=with_dequantized_weights(opened.checkpoint))
             model = LoadedModel(options, opened)
             self._subject: Subject = ModelSubject(model, trainable, self._frozen)
             return model
@@ -161,8 +162,9 @@ class Trainer(TrainingCalls):
         if trainable.frozen != Trainable.of(model.checkpoint.spec, frozen=saved_patterns).frozen:
             raise InputError(f"the run in {folder} has frozen={saved_patterns}; drop frozen to resume it")
         states = saved.saved_states(folder, model.checkpoint, trainable)
-        if model.settings.dtype != manifest.options["dtype"] and not trainable.adapted:
-            model.backend.checkpoint = states[MASTERS]  # the saved weights were rounded for another dtype
+        is_rounded_otherwise = model.settings.dtype != manifest.options["dtype"] or model.checkpoint.spec.quantization
+        if is_rounded_otherwise and not trainable.adapted:
+            model.backend.checkpoint = states[MASTERS]  # the saved weights were rounded for another dtype, or to FP8
         if manifest.takes_bytes:
             model.tokenizer = Tokenizer(replace(model.checkpoint, source=None))
             model.tokenizer.date = model.options.day()

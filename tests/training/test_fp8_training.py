@@ -1,5 +1,6 @@
 """Training with an FP8 forward pass."""
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,7 +11,7 @@ from samesum.engine import loaded_model
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops, quantize_weight, scaled_linear
 from samesum.torch_backend.ops.matmuls.fp8_linear import dequantize
-from tests.checkpoints import save_fp8
+from tests.checkpoints import EXPERTS, PHI3, logprobs_in, save_fp8, save_small
 from tests.training.runs import assert_same_states, batch, states
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
@@ -79,8 +80,74 @@ def test_a_published_checkpoint_stays_in_fp8_under_an_adapter_and_its_scales_are
         Trainer.resume(tmp_path / "run", device=device)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["fp8-block", pytest.param("fp8-token", marks=pytest.mark.large)])
+def test_after_a_step_every_layout_samples_with_the_quantised_masters(scheme, device, tmp_path):
+    """The heads of 16 make ranks cut the blocks of the keys and values, and some ranks have no heads at all."""
+    base = save_small(tmp_path / "base", num_hidden_layers=1, **EXPERTS)
+    options = {"quantization": scheme, "lr": 1e-2, "pack_tokens": 27, "device": device, "frozen": ["*experts.3.*"]}
+    with Trainer(base, **options) as trainer:
+        expected = [on_policy_step(trainer, seed) for seed in range(2)]
+        scores = trainer.score([TOKENS])
+        weights = trainer.state_dict()
+    with Trainer(base, **options, tp=4) as trainer:
+        first_step = on_policy_step(trainer, 0)
+        trainer.save(tmp_path / "run")
+    with Trainer.resume(tmp_path / "run", device=device, tp=2, dp=2) as trainer:
+        assert [first_step, on_policy_step(trainer, 1)] == expected
+        assert trainer.score([TOKENS]) == scores
+        trainer.save(tmp_path / "run")
+    with Engine(tmp_path / "run", device=device) as engine:
+        assert engine.score([TOKENS]) == scores
+    with Engine(base, quantization=scheme, device=device) as engine:
+        assert engine.score([TOKENS]) != scores
+        engine.load_weights(weights)
+        assert engine.score([TOKENS]) == scores
+
+
+@pytest.mark.parametrize("form", ["fp8, blocks", pytest.param("compressed-tensors, tokens", marks=pytest.mark.slow)])
+def test_an_fp8_checkpoint_trains_whole_from_its_dequantised_weights(form, tmp_path):
+    base = save_fp8(tmp_path / "base", form, num_hidden_layers=1)
+    with Engine(base, device="cpu") as engine:
+        published = engine.score([TOKENS])
+    with Trainer(base, lr=1e-2, device="cpu") as trainer:
+        assert trainer.score([TOKENS]) == published
+        on_policy_step(trainer, 0)
+        trained = trainer.score([TOKENS])
+        trainer.save(tmp_path / "run")
+    with Engine(tmp_path / "run", device="cpu") as engine:
+        assert engine.score([TOKENS]) == trained != published
+
+
 @pytest.mark.large
-@pytest.mark.parametrize("lora", [LoRA(r=5)], ids=["lora"])
+@pytest.mark.parametrize("fields", [{}, EXPERTS, PHI3], ids=["dense", "experts", "joined"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_transformers_loads_a_save_as_its_dequantised_weights(scheme, fields, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    if scheme == "fp8-token":
+        pytest.importorskip("compressed_tensors")
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 128, "head_dim": 64}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_scaling": None}
+    base = save_small(tmp_path / "base", num_hidden_layers=1, **fields | sizes | heads)
+    dummy = {"load_format": "dummy", "dtype": "float32"}
+    with Trainer(base, quantization=scheme, lr=1e-2, device="cpu", **dummy) as trainer:
+        on_policy_step(trainer, 0)
+        trainer.save(tmp_path / "run")
+        weights = trainer.state_dict()
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        values, scales = quantize_weight(weights[name], scheme=scheme)
+        weights[name] = dequantize(values, scales.squeeze(1) if scheme == "fp8-token" else scales, torch.float32)
+    with Engine(base, device="cpu", **dummy) as engine:
+        engine.load_weights(weights)
+        [score] = engine.score([TOKENS])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run", dtype=torch.float32)
+    for module in model.modules():
+        module.quantization_enabled = False  # compressed-tensors would quantise the activations too
+    np.testing.assert_allclose(logprobs_in(model, TOKENS), score.logprobs, atol=1e-3)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("lora", [LoRA(r=5), None], ids=["lora", "full"])
 @pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_jax_predicts_a_run_that_resumes_on_another_layout(scheme, model, lora, device, tmp_path):

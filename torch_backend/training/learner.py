@@ -336,7 +336,7 @@ class TorchLearner:
             sends: Sequence[Tensor] = [flat_weight[slot.local_slice].clone()] * self._settings.dp
             receives = [flat_weight[replica_slice] for replica_slice in slot.slices]
             exchange(self._group, sends, receives, "the new weights")
-        slot.blocks.store(flat_weight, slot.weight)
+        slot.store(flat_weight)
 
     def apply(self, update: Update | None) -> None:
         """Run AdamW on the summed gradients. With None, only drop them."""
@@ -346,7 +346,7 @@ class TorchLearner:
         with self._working():
             for slot in self._slots:
                 coefficients = update.for_tensor(slot.weight.dim())
-                flat_weight = slot.blocks.flattened(slot.weight)
+                flat_weight = slot.flat_weight()
                 adamw(grad_sums.pop(slot), *slot.states.values(), flat_weight[slot.local_slice], coefficients)
                 self._publish(slot, flat_weight)
 
@@ -356,7 +356,7 @@ class TorchLearner:
             for slot in self._slots:
                 slot.load(state, source, names)
                 if state == MASTERS:
-                    flat_weight = slot.blocks.flattened(slot.weight)
+                    flat_weight = slot.flat_weight()
                     flat_weight[slot.local_slice] = slot.states[MASTERS]
                     self._publish(slot, flat_weight)
 

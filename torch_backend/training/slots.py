@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +13,11 @@ from samesum.core.model.shards import cut_points
 from samesum.core.numerics.formats import dtype_name
 from samesum.core.training.learner import Piece, first_values
 from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.nn.linear import Linear
+from samesum.torch_backend.nn.weights.fp8 import is_quantized
 from samesum.torch_backend.nn.weights.shards import ParameterShard, Span
 from samesum.torch_backend.training.blocks import TrainedBlocks
+from samesum.torch_backend.training.fp8_weights import Fp8Weight
 
 ALIGNMENT = 16  # a replica's slice starts at a multiple of this many elements
 
@@ -47,6 +50,8 @@ class Slot:
         self.offset = shard.offset
         self._spans = [] if shard.is_placeholder else shard.spans
         self.blocks = TrainedBlocks(self.weight, self._spans)
+        self._is_quantized = is_quantized(shard)
+        self._fp8 = Fp8Weight(cast(Linear, shard.layer), self._spans) if self._is_quantized and self._spans else None
         self._span_borders = list(accumulate((span.size for span in self._spans), initial=0))
         slice_borders = cut_points(self._span_borders[-1], ALIGNMENT, replicas)
         self.slices = [slice(start, stop) for start, stop in pairwise(slice_borders)]
@@ -58,6 +63,19 @@ class Slot:
     def zeros(self) -> Tensor:
         """Return fp32 zeros with the size of this replica's slice."""
         return self.weight.new_zeros(self.local_size, dtype=torch.float32)
+
+    def flat_weight(self) -> Tensor:
+        """Return room for new values of the flattened spans, which `store` takes. It may be the weight itself."""
+        if self._is_quantized:
+            return self.weight.new_empty(self._span_borders[-1], dtype=self.dtype)
+        return self.blocks.flattened(self.weight)
+
+    def store(self, flat_weight: Tensor) -> None:
+        """Make new values of the flattened spans the weight's. In FP8, all TP ranks call this together."""
+        if self._fp8:
+            self._fp8.store(flat_weight)
+        else:
+            self.blocks.store(flat_weight, self.weight)
 
     def _overlaps(self, *, with_copies: bool) -> Iterator[_Overlap]:
         """Yield each span's overlap with this replica's slice. Without copies, a span lacks its `copied_rows`."""

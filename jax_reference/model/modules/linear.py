@@ -1,5 +1,6 @@
 """A projection, in the dtype or in FP8."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -82,3 +83,12 @@ class Linear(nnx.Module):
         parts = LEAVES if run.settings.in_leaves else run.settings.tp
         partials = self._partials(x, cut_points(x.shape[1], unit, parts), run)
         return run.all_reduce(partials, run.settings.reduction, self.dtype)
+
+
+def quantize_new_weights(model: nnx.Module, names: Container[str]) -> None:
+    """Quantise those of the named weights that belong to FP8 layers. They have just been set in the dtype."""
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, Linear) and layer.scales is not None and layer.weight.tensor in names:
+            values, scales = scaled.quantize_weight(layer.weight.get_value(), layer.scheme)
+            layer.weight.set_value(values)
+            layer.scales.set_value(scales)

@@ -12,18 +12,18 @@ from samesum.torch_backend import packing
 from samesum.torch_backend.ops.library import define, triton_form
 
 
-def _scales(x: Tensor) -> Tensor:
+def scales_of(x: Tensor) -> Tensor:
     """Return the scale that takes each row's largest magnitude to the largest e4m3 number: [... n] -> [... 1]."""
     largest = pad(x.abs(), (0, 1), value=LEAST_MAGNITUDE).amax(-1, keepdim=True)
     return largest / torch.full_like(largest, LARGEST)  # given a scalar, CUDA would multiply by its reciprocal
 
 
-def _to_e4m3(x: Tensor, scales: Tensor) -> Tensor:
+def to_e4m3(x: Tensor, scales: Tensor) -> Tensor:
     """Divide by the scales, and round to e4m3 with saturation."""
     return (x / scales.expand_as(x)).clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
 
 
-def _in_blocks(x: Tensor) -> Tensor:
+def in_blocks(x: Tensor) -> Tensor:
     """Cut the last dimension into blocks, and fill the last of them with zeros: [... n] -> [... ceil(n / 128) 128]."""
     block_count = ceil_div(x.shape[-1], BLOCK)
     return pad(x, (0, -x.shape[-1] % BLOCK)).unflatten(-1, (block_count, BLOCK))
@@ -34,29 +34,29 @@ def quantize_weight(weight: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     wide = weight.float()
     if scheme == BLOCKWISE:
         outputs, inputs = weight.shape
-        column_blocks = _in_blocks(wide).permute(1, 2, 0)  # [K/128 128 N]
-        blocks = _in_blocks(column_blocks).permute(2, 3, 0, 1)  # [N/128 128 K/128 128]
-        scales = _scales(blocks.abs().amax(1))
-        values = _to_e4m3(blocks, scales[:, None]).flatten(2).flatten(0, 1)
+        column_blocks = in_blocks(wide).permute(1, 2, 0)  # [K/128 128 N]
+        blocks = in_blocks(column_blocks).permute(2, 3, 0, 1)  # [N/128 128 K/128 128]
+        scales = scales_of(blocks.abs().amax(1))
+        values = to_e4m3(blocks, scales[:, None]).flatten(2).flatten(0, 1)
         return values[:outputs, :inputs].contiguous(), scales[..., 0]
-    scales = _scales(wide.reshape(1, -1) if scheme == TENSOR else wide)
-    return _to_e4m3(wide, scales), scales
+    scales = scales_of(wide.reshape(1, -1) if scheme == TENSOR else wide)
+    return to_e4m3(wide, scales), scales
 
 
 def on_cpu(x: Tensor, scheme: str, borders: Sequence[int], scale: Tensor | None) -> Tensor:
     """Compute `quantize`."""
     wide = x.float()
     if scheme == BLOCKWISE:
-        blocks = _in_blocks(wide)
-        block_scales = _scales(blocks)
-        values = _to_e4m3(blocks, block_scales).flatten(-2)[..., : x.shape[-1]]
+        blocks = in_blocks(wide)
+        block_scales = scales_of(blocks)
+        values = to_e4m3(blocks, block_scales).flatten(-2)[..., : x.shape[-1]]
         return packing.pack(values, block_scales[..., 0])
     leaves = wide.tensor_split(list(borders[1:-1]), dim=-1)
     if scale is None:
-        leaf_scales = [_scales(leaf) for leaf in leaves]
+        leaf_scales = [scales_of(leaf) for leaf in leaves]
     else:
         leaf_scales = [scale.reshape(()).expand(*x.shape[:-1], 1)] * len(leaves)
-    leaf_values = list(map(_to_e4m3, leaves, leaf_scales))
+    leaf_values = list(map(to_e4m3, leaves, leaf_scales))
     return packing.pack(torch.cat(leaf_values, dim=-1), torch.cat(leaf_scales, dim=-1))
 
 
