@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils import parametrize
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.family import read_spec
+from samesum.core.model.names import ALL_EXPERTS
 from samesum.core.numerics.orders import MIB
 from samesum.core.scheduling.requests import Request
 from samesum.core.scheduling.scheduler import serve
@@ -66,16 +68,37 @@ class OurTrainer:
         return learn(self.learner, PassInputs(packs), RECIPE, self.progress)
 
 
+class _InBfloat16(torch.nn.Module):
+    """Rounds a weight to bf16 as it is read."""
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(torch.bfloat16)
+
+
 def baseline_model(checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """Return the model of transformers that has this config, with the checkpoint's bf16 values held in `dtype`."""
+    """Return the model of transformers that has this config, with the checkpoint's bf16 values held in `dtype`.
+
+    Its experts take `grouped_mm`, which is the fastest form with gradients that needs no kernels from the hub. Autocast
+    does not reach that, and in fp32 it has no fused kernel. So their weights are rounded to bf16 as they are read.
+    """
     import transformers
 
+    options = {"experts_implementation": "grouped_mm"} if checkpoint.spec.has_experts else {}
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     reader = CheckpointReader(checkpoint)
-    for name, parameter in model.named_parameters():
-        whole = (slice(None),) * parameter.dim()
-        parameter.data.copy_(reader.read(name, whole, torch.bfloat16, device))
+
+    def read(name: str) -> torch.Tensor:
+        return reader.read(name, (slice(None),) * len(reader.shapes[name]), torch.bfloat16, device)
+
+    for name, parameter in list(model.named_parameters()):
+        if name in reader.shapes:
+            parameter.data.copy_(read(name))
+            continue
+        experts, _, stacked = name.rpartition(".")  # transformers holds all experts in one tensor
+        for expert, rows in enumerate(parameter.data):
+            rows.copy_(torch.cat([read(f"{experts}.{expert}.{part}.weight") for part in ALL_EXPERTS[stacked]]))
+        parametrize.register_parametrization(model.get_submodule(experts), stacked, _InBfloat16(), unsafe=True)
     return model
 
 

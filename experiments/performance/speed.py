@@ -7,7 +7,7 @@ from itertools import islice, product
 from typing import Any
 
 from samesum.core.adapters.lora import LoRA
-from samesum.core.model.presets import PRESETS
+from samesum.core.model.presets import PRESETS, config_of, preset
 from samesum.core.model.spec import GatedDeltaSpec, ModelSpec
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
@@ -36,6 +36,7 @@ NORM_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128)
 BATCHES = (1, 8, 64)
 LORA_PART = "lora"
 DELTA_PART = "delta"
+EXPERTS_PART = "experts"
 
 
 def all_reduces(ranks: int) -> Iterator[Benchmark]:
@@ -164,6 +165,15 @@ def _trainer(config: dict[str, Any] = training.QWEN3_1_7B, length: int = 1024) -
     yield Benchmark("training-memory", "200 steps of 4 layers", 1, partial(short_steps, steps=200))
 
 
+def _experts(context: Context) -> Iterator[Benchmark]:
+    """Yield a training step with experts. Four layers of the 30B fit in 80 GB, at 18 bytes a parameter."""
+    is_small = context.quick or context.device == "cpu"
+    name, layers, packs, length = ("tiny-moe", 1, 1, 8) if is_small else ("qwen3-30b-a3b", 4, 4, 1024)
+    step = partial(trainer.whole_step, config=config_of(preset(name, layers)), packs=packs, length=length)
+    sequences = packs * trainer.SEQUENCES_PER_PACK
+    yield Benchmark("training-step", f"{name}, {layers} layers, {sequences} x {length} tokens", 1, step)
+
+
 def _lora(context: Context) -> Iterator[Benchmark]:
     """Yield a LoRA step against PEFT, and the memory of rollouts with a step. A small run takes tiny models."""
     is_small = context.quick or context.device == "cpu"
@@ -233,6 +243,9 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
     if context.part == DELTA_PART:
         yield from _delta(context)
         return
+    if context.part == EXPERTS_PART:
+        yield from _experts(context)
+        return
     if context.part:
         yield from PARTS[context.part]()
         return
@@ -271,7 +284,9 @@ def plot_of(context: Context) -> Plot:
     return AGAINST_BASELINE if context.part or context.quick else WHOLE_STEPS
 
 
-EXPERIMENT = replace(experiment_of("speed", QUESTION, benchmarks), plot=plot_of, parts=(*PARTS, LORA_PART, DELTA_PART))
+EXPERIMENT = replace(
+    experiment_of("speed", QUESTION, benchmarks), plot=plot_of, parts=(*PARTS, LORA_PART, DELTA_PART, EXPERTS_PART)
+)
 
 
 if __name__ == "__main__":

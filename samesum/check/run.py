@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import filterfalse
 
@@ -35,7 +36,7 @@ from samesum.check.sharing import run_shared
 from samesum.core.cards import Card
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_ranks, require_ranks
-from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.compare import Difference, compare_bits
 from samesum.core.numerics.constants import LEAVES
@@ -275,19 +276,26 @@ class _Check:
         self.trainee = training.model_to_train(self.checkpoint, settings)
         settings = replace(settings, predicted=self.report.arithmetic)
         layouts = list(training.layouts(settings, sizes))
-        self.masters = {
-            kind: self.references.submit(training.predicted_masters, self.trainee, settings, *kind)
-            for kind in dict.fromkeys((layout.lora, layout.share_prefixes) for layout in layouts)
-        }
+        self.masters: dict[tuple[str, bool, bool], Future[np.ndarray]] = {}
+        for layout in layouts:
+            if layout.result_key not in self.masters:
+                self.masters[layout.result_key] = self.references.submit(
+                    training.predicted_masters, self.trainee_of(layout), settings, layout.lora, layout.share_prefixes
+                )
         if self.trainee is not self.checkpoint:
             self.report.notes.append(f"The rows that train ran one layer of {self.trainee.name}.")
         return layouts
 
+    def trainee_of(self, layout: training.Layout) -> Checkpoint:
+        """Return the model that a layout trains."""
+        return open_checkpoint(layout.model, layers=1, seed=self.checkpoint.seed) if layout.model else self.trainee
+
     def add_training_row(self, layout: training.Layout, row: Row, masters: np.ndarray | None) -> None:
         """Add a row that trained, and compare its master weights with JAX's if it has any."""
-        row.model = "" if self.trainee is self.checkpoint else self.trainee.name
+        trainee = self.trainee_of(layout)
+        row.model = "" if trainee is self.checkpoint else trainee.name
         if masters is not None:
-            row.count(compare_bits(masters, self.masters[layout.lora, layout.share_prefixes].result()))
+            row.count(compare_bits(masters, self.masters[layout.result_key].result()))
         elif row.changed_with_dp:
             self.report.notes.append(
                 f"With an ordinary all-reduce of gradients, {row.changed_with_dp} of "
@@ -323,7 +331,7 @@ class _Check:
                         results.append(self.on_ranks(run))
                         advance(1)
                     else:
-                        trained.append((run, *training.trained_row(self.ranks, self.trainee, run)))
+                        trained.append((run, *training.trained_row(self.ranks, self.trainee_of(run), run)))
                 for layout, row, masters in trained:
                     self.add_training_row(layout, row, masters)
                 for job, result in zip(kept, results, strict=True):

@@ -28,6 +28,7 @@ from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.learner import TorchLearner
 
 STAND_IN = "tiny"
+WITH_EXPERTS = "tiny-moe"  # is trained with expert parallelism
 MOST_PARAMETERS = 5e6  # that JAX trains; a larger model gives way to the stand-in
 LENGTHS = (101, 41)  # of a pack's sequences, which fill more than one block of a sum over rows
 SHARING_LENGTHS = (101, 84, 85)  # the same, if all begin with one block. They fill a pack of the same size.
@@ -44,6 +45,12 @@ class Layout(NamedTuple):
     recompute: bool = False
     lora: bool = False  # whether an adapter is trained, and not the whole model
     share_prefixes: bool = False
+    model: str = ""  # a preset whose first layer is trained, in place of the model that is checked
+
+    @property
+    def result_key(self) -> tuple[str, bool, bool]:
+        """What decides the weights in `full` mode. Layouts with the same key share one prediction."""
+        return self.model, self.lora, self.share_prefixes
 
 
 def why_no_training(checkpoint: Checkpoint, settings: Settings) -> str:
@@ -75,6 +82,7 @@ def layouts(settings: Settings, sizes: Sequence[int]) -> Iterator[Layout]:
     yield layout._replace(lora=True)
     yield Layout(replace(plain, tp=1), share_prefixes=True)
     yield layout._replace(share_prefixes=True)
+    yield layout._replace(settings=replace(layout.settings, enable_expert_parallel=True), model=WITH_EXPERTS)
     yield Layout(replace(plain, tp=1, dp=2, invariance="batch"))
 
 
@@ -147,6 +155,7 @@ def _on_ranks(ranks: Ranks, model: Checkpoint, layout: Layout, row: Row) -> np.n
     row.seconds = row.seconds + time.perf_counter() - started
     row.note_what_ran(counts, layout.passes)
     features = {"recompute": layout.recompute, "lora": layout.lora, "sharing": layout.share_prefixes}
+    features["dispatch"] = settings.enable_expert_parallel
     row.features = "+".join(name for name, is_on in features.items() if is_on)
     return _flat([piece for pieces, *_ in by_rank for piece in pieces], model, trainable)
 

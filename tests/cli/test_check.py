@@ -29,6 +29,7 @@ def test_the_main_job(samesum, device):
         ("sp+async-tp", "recompute+lora"),
         ("", "sharing"),
         ("sp+async-tp", "recompute+sharing"),
+        ("sp+async-tp", "recompute+dispatch"),
     }
     assert all(row["compared"] > (3e4 if "lora" in row["features"] else 1e6) for row in trained)
     assert all_reduce["changed_with_dp"] > 1000

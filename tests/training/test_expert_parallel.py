@@ -42,7 +42,7 @@ def test_the_weights_are_those_of_one_rank(small, device):
     assert_like_one_rank(small("experts", device), [{"tp": 2, "dp": 2, "recompute": True, **SP}])
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("name", "recipe", "layouts"),
     [
@@ -61,6 +61,11 @@ def test_each_kind_of_run_has_the_weights_of_one_rank(name, recipe, layouts, sma
 @pytest.mark.parametrize("recipe", [{}, {"lora": LoRA(r=4, target_modules="all-linear")}], ids=["whole", "lora"])
 def test_sixteen_ranks_of_which_some_have_no_expert_give_the_weights_of_one(recipe, small):
     assert_like_one_rank(small("experts") | recipe, [{"tp": 8, "dp": 2, **SP}, {"tp": 2, "dp": 8}])
+
+
+@pytest.mark.slow
+def test_an_adapter_has_the_weights_of_one_rank(small, device):
+    assert_like_one_rank(small("experts", device) | {"lora": LoRA(r=4)}, [{"tp": 2, "dp": 2}])
 
 
 @pytest.mark.slow
