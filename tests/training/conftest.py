@@ -7,7 +7,13 @@ from tests.training.runs import SPECS
 
 
 @pytest.fixture
-def small(tmp_path, borrowed_ranks):
+def small(small_on_own_ranks, borrowed_ranks):
+    """The options of `small_on_own_ranks`, for a trainer that takes the shared ranks."""
+    return small_on_own_ranks
+
+
+@pytest.fixture
+def small_on_own_ranks(tmp_path):
     """The options of a trainer on one of `SPECS`, with dummy weights."""
 
     def options(name, device="cpu"):

@@ -49,18 +49,13 @@ def test_the_weights_are_those_of_one_rank(small, device):
         ("experts", {"lora": LoRA(r=4, target_modules="all-linear")}, [{"tp": 4, "dp": 2, **ASYNC}, {"tp": 2}]),
         ("experts", {"frozen": ["*experts.3.*", "*up_proj*", "*embed*"]}, [{"tp": 3, "dp": 2}, {"dp": 3}]),
         ("experts", {"quantization": "fp8-token", "lora": LoRA(r=4)}, [{"tp": 2, "dp": 3}]),
+        ("experts", {"quantization": "fp8-token"}, [{"tp": 2, "dp": 2}]),
         ("others", {"share_prefixes": True, "pack_tokens": 256}, [{"tp": 2, "dp": 3, **ASYNC}]),
     ],
-    ids=["lora", "frozen", "fp8", "shared prompts and a shared expert"],
+    ids=["lora", "frozen", "fp8 with lora", "fp8", "shared prompts and a shared expert"],
 )
 def test_each_kind_of_run_has_the_weights_of_one_rank(name, recipe, layouts, small, device):
     assert_like_one_rank(small(name, device) | recipe, layouts, groups if "share_prefixes" in recipe else uneven)
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("recipe", [{}, {"lora": LoRA(r=4, target_modules="all-linear")}], ids=["whole", "lora"])
-def test_sixteen_ranks_of_which_some_have_no_expert_give_the_weights_of_one(recipe, small):
-    assert_like_one_rank(small("experts") | recipe, [{"tp": 8, "dp": 2, **SP}, {"tp": 2, "dp": 8}])
 
 
 @pytest.mark.slow

@@ -385,4 +385,6 @@ def test_dispatch_and_combine_wait_with_deadlines(kernels, ranks, chosen, dtype)
     space, borders = sm90.workspace(ranks), range(0, 4 * ranks + 1, 4)
     dispatch.dispatch(rows[0], routes[0], borders, rows, routes, space)
     dispatch.combine(rows, routes, routes[0], borders, rows[0], space)
+    grad_weights = torch.empty(ranks, 4, chosen)  # in training, the gradients of the router's weights come back too
+    dispatch.combine(grad_weights, routes, routes[0], borders, grad_weights[0], space)
     assert all(map(waits_with_deadlines, kernels))
