@@ -8,6 +8,7 @@ from samesum.families import (
     BlockSpec,
     ExpertsSpec,
     GatedDeltaSpec,
+    LatentSpec,
     LongRopeScaling,
     MlpSpec,
     ModelSpec,
@@ -40,6 +41,17 @@ WINDOWED = BlockSpec(
 )
 # As gpt-oss, with sinks, a window, and biases in the router and the experts.
 SINKS = replace(BIASED, attention=replace(ATTENTION, qk_norm_eps=None, sinks=True, window=70))
+# As DeepSeek-V2-Lite, whose queries have no latent, and whose softmax router keeps to groups and does not normalise.
+_LATENT = LatentSpec(kv_rank=16, query_rank=None, rope_size=4, value_size=6)
+LATENT = replace(
+    DENSE,
+    attention=AttentionSpec(heads=9, kv_heads=1, head_size=12, latent=_LATENT),
+    mixer=ExpertsSpec(
+        count=8, chosen=3, width=8, normalised=False, router=RouterSpec(groups=4, chosen_groups=2, float32=True)
+    ),
+)
+# The queries have a latent too, as DeepSeek-V3's.
+TWO_LATENTS = replace(DENSE, attention=replace(LATENT.attention, latent=replace(_LATENT, query_rank=20)))
 # Attention and the shared expert each have 8 leaves that are not empty.
 GATED = replace(
     DENSE,

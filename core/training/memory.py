@@ -13,7 +13,7 @@ from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, Gated
 from samesum.core.model.tensors import EMBEDDING, HEAD, Shape, block_shapes, parameter_count
 from samesum.core.model.tied_head import stored_name
 from samesum.core.numerics.constants import LEAVES
-from samesum.core.numerics.formats import DTYPES, ceil_div
+from samesum.core.numerics.formats import DTYPES, ceil_div, next_power_of_two
 from samesum.core.scheduling.memory import GPU_LOGITS
 from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.settings import Settings
@@ -26,15 +26,18 @@ ROUTED_EXPERT = r"\.experts\."  # is in the names of the routed experts' tensors
 MOST_BYTES_KEPT_TWICE = 1 << 30  # a rank keeps sums of gradients up to this size as they were before a call, too
 
 
-def _kept_by_token_mixer(spec: AttentionSpec | GatedDeltaSpec) -> int:
+def _kept_by_token_mixer(spec: AttentionSpec | GatedDeltaSpec, tp: int) -> int:
     """Count the values that all ranks keep of a token mixer for each token. One in fp32 counts twice.
 
     Attention keeps Q, K and V before and after RoPE, and the heads' results. The gated delta rule keeps its
-    projections, its fp32 deltas, and its results before and after the gated norm.
+    projections, its fp32 deltas, and its results before and after the gated norm. Latent attention keeps its queries,
+    the heads' results, and on every rank the latents: that of the queries also as its norm reads and writes it.
     """
     if isinstance(spec, GatedDeltaSpec):
         key_heads = max(spec.key_heads, LEAVES)  # each leaf has a copy of a head that it shares
         return 2 * key_heads * spec.key_size + spec.heads * (6 * spec.value_size + 2)
+    if latent := spec.latent:
+        return spec.heads * (spec.head_size + latent.value_size) + tp * (latent.width + 3 * (latent.query_rank or 0))
     key_and_value_heads = 2 * max(spec.kv_heads, LEAVES)
     values_per_head = 5 if spec.gated else 3  # with a gate, that and the gated result too
     return spec.head_size * (values_per_head * spec.heads + 2 * key_and_value_heads)
@@ -47,7 +50,7 @@ def _kept_columns(block: BlockSpec, width: int, tp: int, *, keeps_experts: bool)
     replicas keep nothing, as the backward pass runs them again.
     """
     mixer = block.mixer
-    attention_columns = ceil_div(_kept_by_token_mixer(block.attention), tp)
+    attention_columns = ceil_div(_kept_by_token_mixer(block.attention, tp), tp)
     norm_columns = width * (2 + 2 * block.output_norms)
     columns = attention_columns + norm_columns
     if block.dense:
@@ -72,10 +75,15 @@ def _dispatched_columns(block: BlockSpec, width: int, settings: Settings) -> int
     return settings.dp * (choices * (3 * mixer.width + 2 * width) + 3 * width)
 
 
-def _scanned_columns(spec: AttentionSpec | GatedDeltaSpec) -> int:
-    """Count the values that a gated delta rule's backward pass makes in fp32 for each token, each as two."""
+def _backward_columns(spec: AttentionSpec | GatedDeltaSpec) -> int:
+    """Count the values that only a token mixer's backward pass makes for each token. One in fp32 counts twice.
+
+    For latent attention those are the expanded keys and values, and padded to one size the queries, keys, values and
+    results, and their gradients.
+    """
     if not isinstance(spec, GatedDeltaSpec):
-        return 0
+        padded_size = next_power_of_two(max(spec.head_size, spec.value_size))
+        return spec.heads * (spec.head_size + spec.value_size + 8 * padded_size) if spec.latent else 0
     keys = max(spec.key_heads, LEAVES) * spec.key_size
     return 2 * (4 * keys + 3 * spec.heads * (spec.key_size + spec.value_size))
 
@@ -125,7 +133,7 @@ def activation_bytes(
     if not recompute:
         all_layers_columns += sum(count * kept_columns[block] for block, count in spec.block_counts.items())
     working_columns = 2 * max(kept_columns.values()) + ceil_div(spec.vocabulary, LEAVES) + LEAVES * spec.width
-    working_columns += ceil_div(max(_scanned_columns(block.attention) for block in spec.block_counts), tp)
+    working_columns += ceil_div(max(_backward_columns(block.attention) for block in spec.block_counts), tp)
     working_columns += max(_dispatched_columns(block, spec.width, settings) for block in spec.block_counts)
     activations = rows * itemsize * (all_layers_columns + working_columns)
 

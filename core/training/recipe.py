@@ -136,9 +136,6 @@ def require_trainable(spec: ModelSpec, settings: Settings) -> None:
     if fp8_part := fp8_without_backward(spec):
         remedy = f"{BLOCKWISE} or {TOKEN}" if spec.quantization == TENSOR else "a 16-bit model without --quantization"
         refusals[f"{fp8_part} is not supported; use {remedy}"] = True
-    for block in spec.block_counts:
-        if part := block.token_mixer.part_without_backward:
-            refusals[f"with {part} is not supported"] = True
     for reason, applies in refusals.items():
         if applies:
             raise InputError(f"training {reason}")

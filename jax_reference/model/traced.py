@@ -9,7 +9,6 @@ from jax import Array
 
 from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.shards import cut_points
-from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import EMBEDDING
 from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
 from samesum.core.numerics.fp8 import E4M3
@@ -84,14 +83,6 @@ def nan_if_outside(x: Array, vocabulary: int, *token_arrays: Array | None) -> Ar
     return jnp.where(is_outside.any(), jnp.nan, x)
 
 
-def _part_without_backward(spec: ModelSpec) -> str | None:
-    """Return the words for a part of the model that has no backward pass, or None if all have one."""
-    if fp8_part := fp8_without_backward(spec):
-        return fp8_part
-    parts = (block.token_mixer.part_without_backward for block in spec.block_counts)
-    return next((f"with {part}" for part in parts if part), None)
-
-
 def by_target(by_row: Array, fork_rows: Array | None) -> Array:
     """Repeat the forks' rows of [T ...] behind it, for their further targets -> [T+F ...]."""
     return by_row if fork_rows is None else jnp.concatenate([by_row, by_row[fork_rows]])
@@ -125,7 +116,7 @@ def gradients(
     returned then have T + F rows.
     """
     model: Decoder = skeleton.filled(weights)
-    if part := _part_without_backward(model.spec):
+    if part := fp8_without_backward(model.spec):
         raise NotImplementedError(f"samesum's Transformer has no backward pass {part}; use jax.lax.stop_gradient")
     spec = model.spec
     dtype = model.dtype

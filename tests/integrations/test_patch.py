@@ -21,6 +21,7 @@ from samesum.testing import assert_same_bits
 from samesum.torch_backend.nn import CausalLM
 from tests.checkpoints import (
     DEEPSEEK_V2,
+    DEEPSEEK_V3,
     EXPERTS,
     GEMMA,
     GLM,
@@ -57,6 +58,8 @@ FAMILIES = {
     "qwen2_moe": QWEN2_MOE,
     "glm4_moe": GLM,
     "gpt_oss": GPT_OSS,
+    "deepseek_v2": DEEPSEEK_V2,
+    "deepseek_v3": DEEPSEEK_V3,
 }
 SEQUENCES = [[5, 17, 200, 0, 3, 9, 9, 4, 1, 8, 150], [7], [8, 2, 8, 2]]
 
@@ -358,9 +361,8 @@ def test_what_would_break_the_equality_is_refused_before_and_after_the_patch(cha
 
 
 def test_models_and_inputs_that_it_cannot_take_are_named():
-    for fields, message in ((DEEPSEEK_V2, "latent attention"), ({"model_type": "olmo2"}, "olmo2")):
-        with pytest.raises(InputError, match=message):
-            patch(random_model(**fields))
+    with pytest.raises(InputError, match="olmo2"):
+        patch(random_model(model_type="olmo2"))
     with pytest.raises(InputError, match="is not patched"):
         scored(model := random_model())
     ids = torch.tensor([[4, 5, 6]])

@@ -8,7 +8,7 @@ import torch
 
 from samesum import Engine, InputError, integrations
 from samesum.testing import assert_same_bits
-from tests.checkpoints import EXPERTS, GLM, GPT_OSS, PHI3, QWEN2_MOE, random_model
+from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, EXPERTS, GLM, GPT_OSS, PHI3, QWEN2_MOE, random_model
 
 patch, unpatch, logprobs = (getattr(integrations.transformers, name) for name in ("patch", "unpatch", "logprobs"))
 pytestmark = [pytest.mark.usefixtures("borrowed_ranks"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -22,6 +22,7 @@ SPARSE = {
 }
 SHARED = SPARSE | {"target_modules": r".*(q_proj|shared_experts?\.\w+_proj|shared_expert_gate)"}
 INTERLEAVED = SPARSE | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"]}
+LATENTS = {"target_modules": ["q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}
 MODELS = pytest.mark.parametrize(
     ("fields", "targets"),
     [
@@ -31,6 +32,8 @@ MODELS = pytest.mark.parametrize(
         pytest.param(QWEN2_MOE | {"decoder_sparse_step": 1}, SHARED, id="qwen2_moe", marks=slow),
         pytest.param(GLM | {"first_k_dense_replace": 0}, SHARED, id="glm", marks=slow),
         pytest.param(GPT_OSS, INTERLEAVED, id="gpt_oss", marks=pytest.mark.large),
+        pytest.param(DEEPSEEK_V2, LATENTS, id="deepseek_v2", marks=pytest.mark.large),
+        pytest.param(DEEPSEEK_V3, LATENTS, id="deepseek_v3", marks=pytest.mark.large),
     ],
 )
 
@@ -159,3 +162,8 @@ def test_another_method_of_peft_is_refused():
         patch(peft.get_peft_model(random_model(num_hidden_layers=1), config))
     with pytest.raises(InputError, match="PROMPT_TUNING"):
         scored(peft.get_peft_model(patch(random_model(num_hidden_layers=1)), config))
+
+
+def test_an_adapter_on_deepseeks_absorbed_projection_is_refused():
+    with pytest.raises(InputError, match=r"kv_b_proj is not supported.*exclude_modules"):
+        patch(with_lora(random_model(**DEEPSEEK_V2, num_hidden_layers=1), target_modules=["kv_b_proj"]))

@@ -8,13 +8,14 @@ import numpy as np
 
 from samesum.core.training.learner import STATES
 from samesum.testing import assert_same_bits
-from tests.specs import BIASED, DENSE, GROUPED, POSITIONAL, SINKS, SPEC, WINDOWED
+from tests.specs import BIASED, DENSE, GROUPED, LATENT, POSITIONAL, SINKS, SPEC, TWO_LATENTS, WINDOWED
 
 SPECS = {
     "dense": replace(SPEC, blocks=(DENSE,), context=256),
     "experts": replace(SPEC, blocks=(BIASED,), tied_head=False, context=256),
     "positions": replace(SPEC, blocks=POSITIONAL, context=256),
     "sinks": replace(SPEC, blocks=(SINKS,), context=256),
+    "latents": replace(SPEC, blocks=(LATENT, TWO_LATENTS), context=256),
     "others": replace(SPEC, blocks=(WINDOWED, GROUPED), norm_offset=1, logit_cap=0.5, context=256),
 }
 

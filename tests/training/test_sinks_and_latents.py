@@ -15,15 +15,15 @@ from samesum.core.training.packs import pack_of
 from samesum.core.training.trainable import WHOLE_MODEL
 from samesum.jax_reference import Transformer
 from samesum.testing import assert_same_bits
-from tests.checkpoints import GPT_OSS, random_model
+from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, GPT_OSS, random_model
 from tests.jax_reference.learners import float64_gradients, gradients_of_a_step, learner_of
 from tests.training.runs import SPECS, assert_same_states, batch, groups, short, states
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 large = pytest.mark.large
 
-NAMES = ["sinks"]
-FAMILIES = {"gpt-oss": GPT_OSS}
+NAMES = ["sinks", "latents"]
+FAMILIES = {"gpt-oss": GPT_OSS, "deepseek-v2": DEEPSEEK_V2, "deepseek-v3": DEEPSEEK_V3}
 TOKENS = [5, 17, 200, 0, 3, 9, 9, 4, 1, 8, 150]
 LAYOUTS = [
     {},

@@ -240,7 +240,6 @@ def test_memory_does_not_grow_with_packs_or_steps(small):
         ({"quantization": "fp8-tensor"}, "training in fp8-tensor"),
         ({"dtype": "half"}, "training in float16"),
         ({"order": "rank"}, "drop --order"),
-        ({"model": "tiny-latent"}, "training with latent attention"),
         ({"enable_lora": True}, "give lora=samesum.LoRA"),
         ({"backend": "transformers"}, "backend 'transformers' is not supported"),
         ({"backend": "jax", "invariance": "batch"}, "full mode only"),

@@ -7,6 +7,7 @@ from samesum.core.errors import InputError
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.model.spec.token_mixers.latent import ABSORBED, LATENT
 from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.core.numerics.fp8 import TENSOR
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.layout import Layout
@@ -51,6 +52,28 @@ class LatentAttention(SelfAttention):
         keys_and_values = self._projection_by_head(ABSORBED, spec.head_size - spec.rope_size + spec.value_size)
         self.kv_b_proj = linear(latent.kv_rank, keys_and_values, takes_fp8=False)
 
+        first_column = spec.value_size * self.heads.start
+        head_cuts = layout.shard.in_backward.head_cuts(spec)
+        self._head_borders = [(border - first_column) // spec.value_size for border in head_cuts.borders]
+        self._cut_input_gradients()
+
+    def _cut_input_gradients(self) -> None:
+        """Tell the projections how to sum the gradients of their inputs.
+
+        Every rank has the whole gradient of a latent. With two latents, each rank computes the input's as one chain.
+        With only one, that joins the last leaf of the query heads, and the other ranks' cuts leave its columns out.
+        """
+        layout = self.layout
+        query_cuts = [self.spec.head_size * border for border in self._head_borders]
+        leaves = len(query_cuts) - 1
+        outputs = self.qkv_proj.weight.shape[0]
+        if self.q_b_proj:
+            self.q_b_proj.sum_input_gradient_in_leaves(query_cuts, leaves)
+            self.qkv_proj.output_leaves = {"output_cuts": [0, self.q_b_proj.inputs, outputs], "output_leaves": 1}
+        else:
+            stop = outputs if layout.rank == layout.size - 1 else query_cuts[-1]
+            self.qkv_proj.sum_input_gradient_in_leaves([*query_cuts, *[query_cuts[-1]] * (leaves - 1), stop], leaves)
+
     def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         latent = self.latent
         cos, sin = self._rope_tables(batch)
@@ -78,3 +101,36 @@ class LatentAttention(SelfAttention):
             plan=batch.plan,
         )
         return ops.head_values(heads, self.kv_b_proj.weight, size=latent.value_size)
+
+    def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
+        if cache is not None or self.qkv_proj.scheme == TENSOR:
+            return super()._attend_with_gradient(x, batch, cache)
+        latent = self.latent
+        widths = [len(projection.rows) for projection in self.qkv_proj.projections]
+        parts = project(self.qkv_proj, x, batch.adapter_slots).split(widths, dim=1)
+        q, kv = parts[0], parts[1]  # a traced value cannot be unpacked
+        if self.q_a_layernorm and self.q_b_proj:
+            q = project(self.q_b_proj, self.q_a_layernorm(q.contiguous()), batch.adapter_slots)
+        cos, sin = self._rope_tables(batch)
+        return ops.attend_to_latents(
+            q,
+            kv,
+            kv_norm=self.kv_a_layernorm.weight,
+            weight=self.kv_b_proj.weight,
+            eps=latent.norm_eps,
+            head_size=self.spec.head_size,
+            value_size=latent.value_size,
+            cache_pages=batch.cache_pages,
+            slots=batch.slots,
+            extents=batch.extents,
+            host_extents=batch.host_extents,
+            pages=batch.pages,
+            scale=self._score_scale,
+            version=self.layout.bits_version,
+            positions=batch.positions,
+            cos=cos,
+            sin=sin,
+            interleaved=latent.interleaved,
+            head_borders=self._head_borders,
+            group=self.layout.peers,
+        )

@@ -59,12 +59,7 @@ class SelfAttention(Layer):
 
     def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
         """Do as `_attend_over_cache` where autograd records the call. By default that gradient is refused."""
-        obstacles = {
-            "a latent": self.spec.latent,
-            "a cache": cache is not None,
-            "FP8": True,
-        }
-        obstacle = next(name for name, applies in obstacles.items() if applies)
+        obstacle = "FP8" if cache is None else "a cache"
         heads = self._attend_over_cache(x, batch, self.new_cache(batch.cache_pages) if cache is None else cache)
         return refuse_gradient(heads, [x, *self.parameters()], f"attention with {obstacle}")
 

@@ -25,6 +25,7 @@ from samesum.torch_backend.ops.fused.sharded_norm import sharded_norm
 from samesum.torch_backend.ops.latent.attention import latent_attention
 from samesum.torch_backend.ops.latent.by_head import absorb, head_values
 from samesum.torch_backend.ops.latent.compress import compress
+from samesum.torch_backend.ops.latent.sequences import attend_to_latents
 from samesum.torch_backend.ops.matmuls.fp8_linear import fp8_linear
 from samesum.torch_backend.ops.matmuls.library_scaled_linear import library_scaled_linear
 from samesum.torch_backend.ops.matmuls.linear import joined_linear, library_linear, linear
@@ -63,6 +64,7 @@ __all__ = [
     "all_gather_matmul",
     "all_reduce",
     "all_reduce_norm",
+    "attend_to_latents",
     "attention",
     "best_logit",
     "combine",

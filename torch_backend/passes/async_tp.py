@@ -7,6 +7,7 @@ from torch import fx
 from samesum.core.settings.pass_ranges import ASYNC_TP
 from samesum.torch_backend import ops
 from samesum.torch_backend.ops.collectives.all_reduce import LEAF_ORDER
+from samesum.torch_backend.ops.fused.matmuls import WHOLE_ON_EACH_RANK
 from samesum.torch_backend.passes.graphs import (
     DISTURBED,
     PassReport,
@@ -88,7 +89,10 @@ def _fuse_gather(graph: fx.Graph, gather: fx.Node, op: Any, *, overlap: bool = T
         return DISTURBED
     shrink_first(graph, gather)
     # The matmul's all-reduce of its input's gradient, and the gather's choice of rows, become a reduce-scatter.
-    gradient_order = LEAF_ORDER if arguments(matmul).get("output_group") == args["group"] else None
+    output_group = arguments(matmul).get("output_group")
+    gradient_order = LEAF_ORDER if output_group == args["group"] else None
+    if arguments(matmul).get("output_cuts") and not output_group:  # this rank has all of its leaves
+        gradient_order = WHOLE_ON_EACH_RANK
     with graph.inserting_before(matmul):
         options = {"keep": len(gather.users) > 1, "overlap": overlap, "order": gradient_order}
         fused = add_call(graph, op, args, _matmul_arguments(graph, matmul), **options)

@@ -22,6 +22,7 @@ from samesum.jax_reference.model.gradients.adapters import (
 )
 from samesum.jax_reference.model.gradients.attention import tree_attention_backward
 from samesum.jax_reference.model.gradients.delta_layer import gated_delta_backward
+from samesum.jax_reference.model.gradients.latent import latent_attention_backward
 from samesum.jax_reference.model.gradients.projections import (
     Activations,
     KvCopies,
@@ -31,7 +32,7 @@ from samesum.jax_reference.model.gradients.projections import (
     sum_of_heads,
     take_or_zero,
 )
-from samesum.jax_reference.model.modules.attention import Attention
+from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
 from samesum.jax_reference.model.modules.block import Block
 from samesum.jax_reference.model.modules.delta import GatedDelta
 from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
@@ -240,6 +241,8 @@ class Backward(ProjectionBackward):
             normed = saved[f"{stage}_norm"]
             if stage == "attention" and isinstance(block.attention, GatedDelta):
                 grad_normed = gated_delta_backward(self, block.attention, grad_output, normed, saved)
+            elif stage == "attention" and isinstance(block.attention, LatentAttention):
+                grad_normed = latent_attention_backward(self, block.attention, grad_output, normed, saved)
             elif stage == "attention":
                 assert isinstance(block.attention, Attention)
                 grad_normed = self._attention(block.attention, grad_output, normed, saved)

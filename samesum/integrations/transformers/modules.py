@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from samesum.core.adapters.names import why_not_adaptable
 from samesum.core.errors import InputError
 from samesum.core.model.family import read_spec
 from samesum.core.model.names import joined_shapes, our_name, stacked_experts
 from samesum.core.model.spec import BlockSpec, GatedDeltaMixer, ModelSpec
+from samesum.core.model.spec.token_mixers.latent import ABSORBED
 from samesum.core.model.tensors import HEAD, SELECTION_BIAS, Shape, norm_names
 from samesum.integrations.transformers import layers
 from samesum.integrations.transformers.peft import is_lora_layer, lora_fault
@@ -47,15 +49,11 @@ def decoder_of(model: Any) -> Any:
 
 
 def spec_of(model: Any) -> ModelSpec:
-    """Read the spec from a model's config. Raises `InputError` unless it is a causal LM that has a backward pass."""
+    """Read the spec from a model's config. Raises `InputError` unless it is a causal LM that the engine computes."""
     kind = _class_of(model)
     if not (kind.__module__.startswith("transformers.models.") and hasattr(model, "lm_head")):
         raise InputError(f"the model is a {kind.__name__}; give a causal LM of transformers, before it is wrapped")
-    spec = read_spec(model.config.to_dict() | {"architectures": [kind.__name__]})
-    for block in spec.block_counts:
-        if feature := block.token_mixer.part_without_backward:
-            raise InputError(f"{model.config.model_type} has {feature}, which has no backward pass")
-    return spec
+    return read_spec(model.config.to_dict() | {"architectures": [kind.__name__]})
 
 
 def require_tensors(model: nn.Module, spec: ModelSpec) -> None:
@@ -162,6 +160,8 @@ def require_modules(model: Any) -> None:
 
     def visit(path: str, module: nn.Module, is_called: bool) -> None:
         module = unwrapped(module)
+        if is_lora_layer(module) and path.endswith(f".{ABSORBED}"):
+            raise InputError(f'{path}: {why_not_adaptable(path)}; give exclude_modules=["{ABSORBED}"]')
         while is_lora_layer(module):
             if fault := _wrapper_fault(module, is_called):
                 raise InputError(f"{path} {fault}")

@@ -70,6 +70,18 @@ def test_sinks(kernels, dtype, size, version):
     assert not any(sm90.resources(kernel)[1] for kernel in kernels)
 
 
+@pytest.mark.large
+def test_the_expanded_heads_of_deepseek(kernels):
+    q, cache = empty(130, 16, 256), empty(3, 2, 16, 64, 256)
+    extents, totals, table = torch.tensor([[0, 130, 130]]).int(), torch.empty(130, 16, 2), torch.empty(256, 32)
+    qkv = empty(130, 48, 256)
+    forward_rope.rope(qkv.flatten(1), INDICES, INDICES, table, table, None, None, 0.0, cache)
+    forward.attention(q, cache, extents, extents, extents, 1, 0, 0.1, 2, sums=totals)
+    attention.attention_backward(q, q, cache, q, totals, extents, [0, 16], 1, 0.1, 2, None)
+    rope.rope_backward(qkv, None, None, None, 0.0, INDICES, table, table, 16)
+    assert not any(sm90.serialises_wgmma(kernel) for kernel in kernels)
+
+
 def test_the_unrounded_gradient_of_a_forks_logits(kernels):
     hidden, head = empty(8, 2048), empty(18992, 2048)
     logits.logits_gradient(hidden, head, INDICES, torch.empty(8, 3), 0, 1.4, 1.0, None, dtype=torch.float32)

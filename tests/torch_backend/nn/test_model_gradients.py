@@ -11,7 +11,7 @@ from flax import nnx
 from samesum import Passes
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.tensors import HEAD
-from samesum.families import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+from samesum.families import AttentionSpec, BlockSpec, ExpertsSpec, LatentSpec, MlpSpec, ModelSpec
 from samesum.jax_reference import Transformer
 from samesum.jax_reference.model.parameters import weights_of
 from samesum.testing import assert_same_bits
@@ -27,7 +27,11 @@ from tests.values import gaussian
 EVEN = BlockSpec(
     attention=AttentionSpec(heads=16, kv_heads=8, head_size=64, qk_norm_eps=1e-6), mixer=MlpSpec(width=512)
 )
+# Its heads have DeepSeek's sizes, for which Hopper has kernels of its own.
+V2_LITE_LATENT = LatentSpec(kv_rank=512, query_rank=None, rope_size=64, value_size=128)
+V2_LITE_HEADS = replace(EVEN, attention=AttentionSpec(heads=8, kv_heads=1, head_size=192, latent=V2_LITE_LATENT))
 SPECS = {
+    "latent": ModelSpec(blocks=(V2_LITE_HEADS,), width=128, vocabulary=512, context=512),
     "dense": replace(SPEC, blocks=SPEC.blocks[:1]),
     "experts": replace(SPEC, blocks=(BIASED,), tied_head=False),
     "gemma": replace(SPEC, blocks=(WINDOWED,), norm_offset=1, logit_cap=0.5),
@@ -42,7 +46,8 @@ TEMPERATURE = 0.7
 
 def data(name):
     """Sequences, and a weight for each of their logprobs. Some weights are zero, as a prompt's are."""
-    lengths, random = [330, 1, 190, 2] if name == "even" else [40, 1, 9], np.random.default_rng(0)
+    lengths = {"even": [330, 1, 190, 2], "latent": [101, 1, 30]}.get(name, [40, 1, 9])
+    random = np.random.default_rng(0)
     weights = gaussian(sum(lengths) - len(lengths), "float32")
     weights[:3] = 0
     return [random.integers(140, size=n).tolist() for n in lengths], weights
@@ -91,6 +96,7 @@ def assert_gradients(model, expected):
         pytest.param("gated", (1, 3, 8), marks=pytest.mark.large),
         pytest.param("positions", (1, 8), marks=pytest.mark.large),
         pytest.param("sinks", (1, 8), marks=pytest.mark.large),
+        pytest.param("latent", (1, 2), marks=pytest.mark.large),
         pytest.param("even", (1, 2), marks=pytest.mark.slow),
     ],
 )
@@ -147,7 +153,6 @@ def test_the_other_modes_have_nearly_the_same_gradients(invariance, cpu_ranks):
     [
         ("tiny", {"quantization": "fp8-tensor"}, "scaled_linear in fp8-tensor"),
         ("tiny-moe", {"quantization": "fp8-tensor"}, "Experts in fp8-tensor"),
-        ("tiny-latent", {}, "attention with a latent"),
     ],
 )
 def test_what_has_no_backward_pass_is_named(model, options, part):

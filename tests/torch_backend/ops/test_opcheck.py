@@ -29,7 +29,7 @@ WITH_BACKWARD = {
     *("embed", "glu", "grouped_linear", "head_logprobs", "joined_linear", "library_all_reduce", "library_linear"),
     *("library_logits", "linear", "logits", "matmul_reduce_scatter", "norm", "plus", "reduce_scatter", "rope"),
     *("route_weights", "sharded_norm", "soft_cap", "spread", "sum_experts", "swiglu", "times", "vary", "wide_logits"),
-    *("gate_heads", "gated_plus", "split_gates"),
+    *("gate_heads", "attend_to_latents", "gated_plus", "split_gates"),
 }
 WITHOUT_BACKWARD = {
     *("absorb", "compress", "head_values", "in_range", "latent_attention", "lay_out_sequences", "paged_attention"),
@@ -82,7 +82,8 @@ def run_model(spec, layout, *, adapted=False):
 
 def run_everything(group):
     torch.manual_seed(0)
-    trainable = replace(SPEC, blocks=(DENSE, BIASED, GROUPED, WINDOWED, GATED), logit_cap=0.5)
+    latent = replace(DENSE, attention=LATENT)
+    trainable = replace(SPEC, blocks=(DENSE, BIASED, GROUPED, WINDOWED, GATED, latent), logit_cap=0.5)
     for invariance in ("full", "off"):
         run_model(trainable, nn.Layout(group, invariance=invariance))
     x, weight = (torch.randn(rows, 32).bfloat16().requires_grad_() for rows in (ROWS, 32))
@@ -95,7 +96,7 @@ def run_everything(group):
     group.all_reduce_norm(x, x, gain)
     group.reduce_scatter_norm(x, None, gain, gather=True)
     with torch.no_grad():
-        run_model(replace(SPEC, blocks=(DENSE, replace(DENSE, attention=LATENT))), nn.Layout(group))
+        run_model(replace(SPEC, blocks=(DENSE, latent)), nn.Layout(group))
         run_model(replace(SPEC, blocks=(DENSE,)), nn.Layout(group, invariance="off"))
         run_model(replace(SPEC, blocks=(DENSE,)), nn.Layout(group, quantization="fp8-token"))
 

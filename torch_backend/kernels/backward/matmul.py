@@ -72,12 +72,12 @@ def linear_in_parts(
 ) -> torch.Tensor | None:
     """Compute `ops.input_gradient` [T K] from `grad` [T N] and the transposed `weight` [K N], and move no column.
 
-    `cuts` cut N into parts, and each part into `leaves`. Returns None unless all leaves of a part are equally wide and
-    Hopper's kernel takes the shapes.
+    `cuts` cut N into parts, and each part into `leaves`. Returns None unless all leaves of a part are equally wide,
+    none is empty, and Hopper's kernel takes the shapes.
     """
     widths = [stop - start for start, stop in pairwise(cuts)]
     parts = tuple(widths[::leaves])  # the first leaf's width in each part
-    if widths != [width for width in parts for _ in range(leaves)]:
+    if not all(parts) or widths != [width for width in parts for _ in range(leaves)]:
         return None
     leaf_width = sum(parts)
     borders = [leaf * leaf_width for leaf in range(leaves + 1)]

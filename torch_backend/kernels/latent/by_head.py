@@ -85,7 +85,7 @@ def _multiply(
         _by_head,
         (ceil_div(tokens, tile.rows) * heads * parts,),
         x.contiguous(),
-        weight.contiguous(),
+        weight.to(x.dtype).contiguous(),
         out,
         tokens,
         heads,

@@ -108,6 +108,9 @@ def gathered_product_like(
     return product_like(gathered, weight, dtype), gathered if keep else x.new_empty(0)
 
 
+WHOLE_ON_EACH_RANK = "whole"  # takes an order's place where every rank holds the whole weight, so nothing is summed
+
+
 def _all_gather_matmul_backward(
     grad_product: Tensor | None,
     grad_gathered: Tensor | None,
@@ -131,10 +134,18 @@ def _all_gather_matmul_backward(
     gradients = {}
     grad_h = h_gradient(grad_product, lora, output_cuts, output_leaves)
     if "x" in wanted:
-        padded_count = CHANNELS[group].size * x_shape[dim]
-        grad = resized_rows(grad_product, padded_count, dim)
-        term = input_term(None if grad_h is None else resized_rows(grad_h, padded_count, dim), lora)
-        if overlap:
+
+        def rows_for_x(rows: Tensor) -> Tensor:
+            """Take this rank's rows if it needs no other's, and otherwise pad all rows for the reduce-scatter."""
+            if order == WHOLE_ON_EACH_RANK:
+                return shard_of(rows, x_shape[dim], group, dim)
+            return resized_rows(rows, CHANNELS[group].size * x_shape[dim], dim)
+
+        grad = rows_for_x(grad_product)
+        term = input_term(None if grad_h is None else rows_for_x(grad_h), lora)
+        if order == WHOLE_ON_EACH_RANK:
+            gradients["x"] = summed_input_gradient(grad, [weight], output_cuts, output_leaves, group="", **term)
+        elif overlap:
             gradients["x"] = _scattered_input_gradient(
                 grad, weight, output_cuts, output_leaves, order, group, dim, **term
             )
@@ -146,7 +157,8 @@ def _all_gather_matmul_backward(
     if "weight" in wanted or "lora_a" in wanted:
         x = all_gather(x, rows=grad_product.shape[dim], group=group, dim=dim)
     gradients |= parameter_gradients(grad_product, x, wanted)
-    return gradients | adapter_gradients(grad_product, grad_h, x, lora, wanted, output_group=group)
+    output_group = "" if order == WHOLE_ON_EACH_RANK else group
+    return gradients | adapter_gradients(grad_product, grad_h, x, lora, wanted, output_group=output_group)
 
 
 def _scattered_input_gradient(

@@ -1,6 +1,6 @@
 """Applies each head's key projection to its queries, and its value projection to its results.
 
-Each output is one chain, which is rounded to the input's dtype.
+Each output is one chain, which is rounded to the input's dtype. A wider weight is rounded to that first.
 """
 
 import torch
@@ -12,7 +12,7 @@ from samesum.torch_backend.ops.library import define, triton_form
 
 def _matmul_by_head(x: Tensor, weights: Tensor) -> Tensor:
     """Multiply each head's rows by its own matrix: [T heads K], [heads K N] -> [T heads N]."""
-    products = (x.double().transpose(0, 1) @ weights.double()).float() + 0.0  # a chain never ends in -0.0
+    products = (x.double().transpose(0, 1) @ weights.to(x.dtype).double()).float() + 0.0  # a chain never ends in -0.0
     return products.to(x.dtype).transpose(0, 1)
 
 

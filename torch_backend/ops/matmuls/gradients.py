@@ -58,7 +58,8 @@ def _input_gradient(grad: Tensor, weights: Sequence[Tensor], cuts: Sequence[int]
 
 # Multiplies [T N] by weights that together are [N K], into [T K]. `cuts` divide N into projections, such as the gate
 # and the up projection, and each of those into `leaves`. A leaf's chain takes its piece of each projection in turn,
-# padded with zeros, and goes on over an adapter's term as in `linear`. The leaves meet pairwise.
+# padded with zeros, and goes on over an adapter's term as in `linear`. The leaves meet pairwise. If there
+# are several projections, the last cut may leave out the last columns.
 input_gradient = define(
     f"input_gradient(Tensor grad, Tensor[] weights, int[] cuts, int leaves, {LORA_ARGUMENTS}) -> Tensor",
     cpu=_input_gradient,

@@ -50,12 +50,24 @@ regroup_columns = define(
 )
 
 
+def _borders_in_place(cuts: Sequence[int], leaves: int) -> list[int] | None:
+    """Return the chains' borders if regrouping would move no column, as where only the last leaf has further pieces."""
+    earlier_leaves_are_empty = all(
+        cuts[first] == cuts[first + leaves - 1] for first in range(leaves, len(cuts) - 1, leaves)
+    )
+    if earlier_leaves_are_empty and not any(cut % GRADIENT_COLUMNS for cut in cuts):
+        return [*cuts[:leaves], cuts[-1]]
+    return None
+
+
 def regrouped_by_leaf(x: Tensor, cuts: Sequence[int], leaves: int) -> tuple[Tensor, list[int]]:
     """Reorder the columns of x as the chains of `input_gradient` take them, and also return the chains' borders."""
     pieces = list(pairwise(cuts))
     if len(pieces) > _FEW_PROJECTIONS * leaves:
         _, borders = _sources_and_borders(tuple(cuts), leaves)
         return regroup_columns(x, cuts, leaves), borders
+    if same_order := _borders_in_place(cuts, leaves):
+        return x[:, : cuts[-1]].contiguous(), same_order
     columns = []
     widths = []
     for leaf in range(leaves):

@@ -217,8 +217,3 @@ class GatedDeltaMixer(TokenMixerKind):
     def recorded_columns(self) -> int:
         """Count a token's recorded values: q, k and v before and after the convolution, the gates, and two results."""
         return 2 * self.channels(Shard()) + self.spec.heads * (3 * self.spec.value_size + 2)
-
-    @property
-    def part_without_backward(self) -> str | None:
-        """Return None, because all of the layer has a backward pass."""
-        return None

@@ -72,8 +72,3 @@ class GroupedQueryMixer(SoftmaxAttention):
         """Estimate the recorded values of a token from the width of its queries."""
         gate_ops = 2 if self.spec.gated else 0  # the gates, and the gated result
         return (RECORDED_OPS_OF_HEADS + gate_ops) * self.spec.heads * self.spec.head_size
-
-    @property
-    def part_without_backward(self) -> str | None:
-        """Return None, because all of the layer has a backward pass."""
-        return None

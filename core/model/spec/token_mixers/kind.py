@@ -81,8 +81,3 @@ class TokenMixerKind(ABC):
     @abstractmethod
     def recorded_columns(self) -> int:
         """Estimate how many values of a token `diff` records in `OPS`, over all ranks."""
-
-    @property
-    @abstractmethod
-    def part_without_backward(self) -> str | None:
-        """Return the words for what keeps this layer from having a backward pass, or None if it has one."""

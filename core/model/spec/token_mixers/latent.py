@@ -114,8 +114,3 @@ class LatentMixer(SoftmaxAttention):
     def recorded_columns(self) -> int:
         """Estimate the recorded values of a token from the width of its absorbed queries."""
         return RECORDED_OPS_OF_HEADS * self.spec.heads * self.latent.width
-
-    @property
-    def part_without_backward(self) -> str | None:
-        """Return "latent attention", which has no backward pass at all."""
-        return "latent attention"
