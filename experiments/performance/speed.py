@@ -7,7 +7,7 @@ from itertools import islice, product
 from typing import Any
 
 from samesum.core.adapters.lora import LoRA
-from samesum.core.model.presets import PRESETS, config_of, preset
+from samesum.core.model.presets import CONFIGS, PRESETS, config_of, preset
 from samesum.core.model.spec import GatedDeltaSpec, ModelSpec
 from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.numerics.orders import KIB, MIB
@@ -166,12 +166,15 @@ def _trainer(config: dict[str, Any] = training.QWEN3_1_7B, length: int = 1024) -
 
 
 def _experts(context: Context) -> Iterator[Benchmark]:
-    """Yield a training step with experts. Four layers of the 30B fit in 80 GB, at 18 bytes a parameter."""
+    """Yield training steps with experts. At 18 bytes a parameter, 80 GB hold four layers of the 30B, or of V2-Lite."""
     is_small = context.quick or context.device == "cpu"
-    name, layers, packs, length = ("tiny-moe", 1, 1, 8) if is_small else ("qwen3-30b-a3b", 4, 4, 1024)
-    step = partial(trainer.whole_step, config=config_of(preset(name, layers)), packs=packs, length=length)
+    layers_by_model = {"tiny-moe": 1, "tiny-latent": 2} if is_small else {"qwen3-30b-a3b": 4, "deepseek-v2-lite": 4}
+    packs, length = (1, 8) if is_small else (4, 1024)
     sequences = packs * trainer.SEQUENCES_PER_PACK
-    yield Benchmark("training-step", f"{name}, {layers} layers, {sequences} x {length} tokens", 1, step)
+    for name, layers in layers_by_model.items():
+        config = CONFIGS[name] | {"num_hidden_layers": layers} if name in CONFIGS else config_of(preset(name, layers))
+        step = partial(trainer.whole_step, config=config, packs=packs, length=length)
+        yield Benchmark("training-step", f"{name}, {layers} layers, {sequences} x {length} tokens", 1, step)
 
 
 def _lora(context: Context) -> Iterator[Benchmark]:

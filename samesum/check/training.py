@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samesum.check.adapters import LARGEST_RANK, LORAS
-from samesum.check.jobs import MAIN_RANKS, with_passes
+from samesum.check.jobs import LATENT_STAND_IN, MAIN_RANKS, with_passes
 from samesum.check.rows import Row
 from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
@@ -83,6 +83,7 @@ def layouts(settings: Settings, sizes: Sequence[int]) -> Iterator[Layout]:
     yield Layout(replace(plain, tp=1), share_prefixes=True)
     yield layout._replace(share_prefixes=True)
     yield layout._replace(settings=replace(layout.settings, enable_expert_parallel=True), model=WITH_EXPERTS)
+    yield layout._replace(model=LATENT_STAND_IN)
     yield Layout(replace(plain, tp=1, dp=2, invariance="batch"))
 
 

@@ -31,6 +31,9 @@ def test_the_main_job(samesum, device):
         ("sp+async-tp", "recompute+sharing"),
         ("sp+async-tp", "recompute+dispatch"),
     }
+    [latent] = (row for row in trained if row["model"] == "tiny-latent")
+    assert latent["compared"] > 5e5
+    trained.remove(latent)
     assert all(row["compared"] > (3e4 if "lora" in row["features"] else 1e6) for row in trained)
     assert all_reduce["changed_with_dp"] > 1000
     *invariant, by_size = rows = [row for row in rows if row["phase"] != "train"]

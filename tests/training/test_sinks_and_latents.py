@@ -15,7 +15,7 @@ from samesum.core.training.packs import pack_of
 from samesum.core.training.trainable import WHOLE_MODEL
 from samesum.jax_reference import Transformer
 from samesum.testing import assert_same_bits
-from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, GPT_OSS, random_model
+from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, GPT_OSS, random_model, save_small
 from tests.jax_reference.learners import float64_gradients, gradients_of_a_step, learner_of
 from tests.training.runs import SPECS, assert_same_states, batch, groups, short, states
 
@@ -121,3 +121,36 @@ def test_experts_in_mxfp4_are_saved_in_floats(load_format, tmp_path):
         assert_same_bits(np.array(engine.score([TOKENS])[0].logprobs), np.array(trained.logprobs))
     with Trainer.resume(tmp_path / "run", device="cpu") as trainer:
         assert trainer.step(*short(1)) == expected
+
+
+FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}  # so some ranks hold none, and the last is one of them
+
+
+@large
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        pytest.param(GPT_OSS | FEW_HEADS, {}, id="gpt-oss"),
+        pytest.param(DEEPSEEK_V2 | FEW_HEADS, {"lora": LoRA(r=3)}, id="v2-lora"),
+        pytest.param(DEEPSEEK_V2, {}, id="v2"),
+        pytest.param(DEEPSEEK_V2 | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16}, {}, id="v2-aligned"),
+        pytest.param(DEEPSEEK_V3 | FEW_HEADS, {}, id="v3"),
+        pytest.param(DEEPSEEK_V2, {"quantization": "fp8-token"}, id="v2-fp8"),
+        pytest.param(DEEPSEEK_V3 | {"v_head_dim": 64}, {"quantization": "fp8-block", "lora": LoRA(r=3)}, id="v3-fp8"),
+    ],
+)
+def test_steps_have_the_samplers_logprobs_and_one_ranks_weights(fields, options, tmp_path):
+    fields = fields | {"num_hidden_layers": 1, "head_dim": fields.get("qk_rope_head_dim", 16)}
+    save_small(tmp_path, **fields)
+
+    def train(**layout):
+        with Trainer(tmp_path, device="cpu", lr=1e-2, **options, **layout) as trainer:
+            for seed in range(2):
+                sequences, weights = short(seed)
+                scores = trainer.score(sequences)
+                assert trainer.step(sequences, weights).logprobs == [score.logprobs for score in scores]
+            return states(trainer)
+
+    expected = train()
+    for layout in ({"tp": 4}, {"tp": 3, "fuse_gemm_comms": True}):
+        assert_same_states(train(**layout), expected)
