@@ -140,6 +140,16 @@ def test_qwen3_30b_trains_on_8_gpus_only_with_its_experts_spread(samesum):
     assert spread["optimizer_bytes"] == replicated["optimizer_bytes"] == 3 * spread["gradient_bytes"]
 
 
+@pytest.mark.large
+def test_an_adapter_on_r1_trains_on_16_gpus_with_the_experts_spread(samesum):
+    layout = ("--tp", 8, "--dp", 2, "--enable-expert-parallel")
+    status, out, warnings = samesum("plan", "deepseek-r1", *layout, "--lora-r", 16, "--recompute", "--json")
+    ranks = json.loads(out)["training"]["ranks"]
+    assert (status, warnings, len(ranks)) == (0, "", 16)
+    experts_adapter = 58 * 256 * 3 * 16 * (7168 + 2048)
+    assert 1 < sum(rank["gradient_bytes"] for rank in ranks) / (4 * experts_adapter) < 1.1  # each has one owner
+
+
 def test_it_says_how_many_sequences_fit_and_times_no_more(plan):
     flags = ("--model", "llama-3.3-70b", "--tp", 4, "--quantization", "fp8", "--context", 8192)
     made = json.loads(plan(*flags, "--json").out)

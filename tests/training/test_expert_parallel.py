@@ -58,6 +58,13 @@ def test_each_kind_of_run_has_the_weights_of_one_rank(name, recipe, layouts, sma
     assert_like_one_rank(small(name, device) | recipe, layouts, groups if "share_prefixes" in recipe else uneven)
 
 
+@pytest.mark.large
+def test_a_small_r1_with_an_adapter_over_fp8_has_the_weights_of_one_rank(borrowed_ranks):
+    options = {"model": "tiny-latent", "device": "cpu", "quantization": "fp8-block", "max_num_batched_tokens": 32}
+    recipe = {"lora": LoRA(r=4, target_modules="all-linear"), "lr": 1e-2, "pack_tokens": 27}
+    assert_like_one_rank(options | recipe, [{"tp": 2, "dp": 2, "recompute": True}], short)
+
+
 @pytest.mark.slow
 def test_an_adapter_has_the_weights_of_one_rank(small, device):
     assert_like_one_rank(small("experts", device) | {"lora": LoRA(r=4)}, [{"tp": 2, "dp": 2}])
