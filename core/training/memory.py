@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import starmap
 
@@ -10,7 +11,7 @@ import psutil
 from samesum.core.adapters.adapter import padded_rank
 from samesum.core.errors import InputError
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, GatedDeltaSpec, ModelSpec
-from samesum.core.model.tensors import EMBEDDING, HEAD, Shape, block_shapes, parameter_count
+from samesum.core.model.tensors import EMBEDDING, HEAD, PROJECTION, Shape, block_shapes, joined_under, parameter_count
 from samesum.core.model.tied_head import stored_name
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.formats import DTYPES, ceil_div, next_power_of_two
@@ -114,12 +115,29 @@ def _gradients_at_once(spec: ModelSpec, settings: Settings, trainable: Trainable
     return max(block_sizes) + tables * spec.vocabulary * spec.width
 
 
+def _dequantized_at_once(spec: ModelSpec, settings: Settings) -> int:
+    """Count the values of a rank's largest FP8 matmul, whose weight the backward pass dequantises and transposes."""
+    if not spec.quantization:
+        return 0
+    largest = 0
+    for block in spec.block_counts:
+        sizes: Counter[str] = Counter()
+        for name, shape in block_shapes(block, spec.width).items():
+            if re.search(PROJECTION, name):
+                is_spread = settings.experts_span_replicas and re.search(ROUTED_EXPERT, name)
+                ranks = settings.ranks if is_spread else settings.tp
+                sizes[joined_under(name.removesuffix(".weight"))] += ceil_div(math.prod(shape), ranks)
+        largest = max(largest, *sizes.values())
+    return largest
+
+
 def activation_bytes(
     spec: ModelSpec, settings: Settings, rows: int, *, recompute: bool, trainable: Trainable = WHOLE_MODEL
 ) -> int:
     """Estimate the bytes that a pack of `rows` takes on a rank. SP would save some of them.
 
-    They include the fp32 gradients of one layer, the embedding and the head, as far as those are trained.
+    They include the fp32 gradients of one layer, the embedding and the head, as far as those are trained. In FP8 they
+    also include two copies of one matmul's weight in the dtype.
     """
     tp = settings.tp
     itemsize = DTYPES[settings.dtype].itemsize
@@ -139,7 +157,8 @@ def activation_bytes(
 
     gradients = 4 * ceil_div(_gradients_at_once(spec, settings, trainable), tp)
     logits = 8 * min(rows * spec.vocabulary, GPU_LOGITS)
-    return activations + gradients + logits
+    dequantized = 2 * itemsize * _dequantized_at_once(spec, settings)
+    return activations + gradients + logits + dequantized
 
 
 def filter_bytes(spec: ModelSpec, filters: Filters, rows: int) -> int:
@@ -155,7 +174,7 @@ def require_host_room(spec: ModelSpec, settings: Settings, trainable: Trainable 
     held_weights = settings.dp * parameter_count(spec)
     if settings.experts_span_replicas:
         held_weights -= (settings.dp - 1) * parameter_count(spec, ROUTED_EXPERT)
-    weight_bytes = held_weights * DTYPES[settings.dtype].itemsize
+    weight_bytes = held_weights * (1 if spec.quantization else DTYPES[settings.dtype].itemsize)
     state_and_grad_bytes = 4 * (len(STATES) + 1)
     needed = weight_bytes + trainable.parameter_count(spec) * state_and_grad_bytes
     if needed > (total := psutil.virtual_memory().total):

@@ -211,6 +211,16 @@ def test_a_grpo_step_runs_with_and_without_shared_prompts_beside_one_run_of_trl(
     assert len(ours) == len(trls) == 3 and 0.5 < sum(ours) / sum(trls) < 2  # The losses have the same scale.
 
 
+@pytest.mark.large
+def test_a_grpo_step_with_lora_runs_in_each_fp8_scheme_beside_one_run_in_bf16(samesum, tmp_path):
+    assert (ended := samesum("run", "rl_step", "--quick", "--part", "fp8", "--out", tmp_path)).status == 0, ended.err
+    [record] = tmp_path.glob("*.json")
+    rows = read_record(record)["rows"]
+    assert [row["fp8_settings"]["quantization"] for row in rows] == ["fp8-token", "fp8-block"]
+    assert rows[0]["bf16_us"] == rows[1]["bf16_us"] and "quantization" not in rows[0]["bf16_settings"]
+    assert all(row["grad_norms"]["fp8"] != row["grad_norms"]["bf16"] for row in rows)
+
+
 def test_no_bit_changes_under_stress(tmp_path):
     rows = run(stress.experiment(3, None), tmp_path)
     trained = rows[-stress.TRAINING.ranks :]

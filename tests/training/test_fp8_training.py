@@ -1,5 +1,7 @@
 """Training with an FP8 forward pass."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -175,3 +177,12 @@ def test_jax_predicts_a_run_that_resumes_on_another_layout(scheme, model, lora, 
 def test_what_has_no_gradient_is_refused_by_name(model, scheme, part):
     with pytest.raises(InputError, match=f"training {part} is not supported"):
         Trainer(model, quantization=scheme, lora=LoRA())
+
+
+def test_plan_counts_weights_in_fp8_and_one_dequantised_matmul(samesum):
+    flags = ("plan", "llama-3.1-8b", "--tp", 1, "--train", "--lora-r", 16, "--json")
+    [plain] = json.loads(samesum(*flags).out)["training"]
+    [in_fp8] = json.loads(samesum(*flags, "--quantization", "fp8-block").out)["training"]
+    assert in_fp8["weight_bytes"] < 0.6 * plain["weight_bytes"]
+    gate_and_up_bytes = 2 * 2 * 14336 * 4096
+    assert in_fp8["pack_bytes"] - plain["pack_bytes"] == 2 * gate_and_up_bytes

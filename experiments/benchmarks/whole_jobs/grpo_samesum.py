@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samesum import Trainer
+from samesum import LoRA, Trainer
 from samesum.experiments.benchmarks.whole_jobs import grpo
 from samesum.experiments.examples.sums import loss_weights
 from samesum.experiments.harness.workers import Result, serve
@@ -17,8 +17,21 @@ def _wait_until_ready(trainer: Trainer) -> None:
     trainer.generate([[1]], max_tokens=1)
 
 
-def time_steps(*, folder: str, device: str, seed: int, small: bool, job: str, share_prefixes: bool) -> Iterator[Result]:
-    """Take GRPO steps with the model in `folder`, and yield one report of them all."""
+def time_steps(
+    *,
+    folder: str,
+    device: str,
+    seed: int,
+    small: bool,
+    job: str,
+    share_prefixes: bool,
+    lora_rank: int | None = None,
+    **engine_options: Any,
+) -> Iterator[Result]:
+    """Take GRPO steps with the model in `folder`, and yield one report of them all.
+
+    With `lora_rank` they train an adapter on every projection, and not the whole model.
+    """
     sizes = grpo.Sizes.of(job, small=small)
     prompts_by_step = grpo.prompt_texts(Path(folder), sizes, seed)
     settings: dict[str, Any] = {
@@ -29,9 +42,11 @@ def time_steps(*, folder: str, device: str, seed: int, small: bool, job: str, sh
         "max_grad_norm": grpo.MAX_GRAD_NORM,
         "pack_tokens": PACK_TOKENS,
         "share_prefixes": share_prefixes,
+        **engine_options,
     }
+    lora = LoRA(r=lora_rank) if lora_rank else None
     grad_norms = []
-    with Trainer(folder, device=device, seed=seed, save_on_error=False, **settings) as trainer:
+    with Trainer(folder, lora=lora, device=device, seed=seed, save_on_error=False, **settings) as trainer:
         _wait_until_ready(trainer)
         clock = grpo.StepClock(sizes)
         for prompts in prompts_by_step:

@@ -29,7 +29,7 @@ WITH_BACKWARD = {
     *("embed", "glu", "grouped_linear", "head_logprobs", "joined_linear", "library_all_reduce", "library_linear"),
     *("library_logits", "linear", "logits", "matmul_reduce_scatter", "norm", "plus", "reduce_scatter", "rope"),
     *("route_weights", "sharded_norm", "soft_cap", "spread", "sum_experts", "swiglu", "times", "vary", "wide_logits"),
-    *("gate_heads", "attend_to_latents", "gated_plus", "split_gates"),
+    *("gate_heads", "attend_to_latents", "gated_plus", "split_gates", "fp8_linear"),
 }
 WITHOUT_BACKWARD = {
     *("absorb", "compress", "head_values", "in_range", "latent_attention", "lay_out_sequences", "paged_attention"),
@@ -86,6 +86,7 @@ def run_everything(group):
     trainable = replace(SPEC, blocks=(DENSE, BIASED, GROUPED, WINDOWED, GATED, latent), logit_cap=0.5)
     for invariance in ("full", "off"):
         run_model(trainable, nn.Layout(group, invariance=invariance))
+    run_model(replace(SPEC, blocks=(DENSE,)), nn.Layout(group, quantization="fp8-block"))
     x, weight = (torch.randn(rows, 32).bfloat16().requires_grad_() for rows in (ROWS, 32))
     gain = weight[0]
     heads = x.view(ROWS, 2, 16)
@@ -112,7 +113,7 @@ def test_every_op_of_the_layers_passes_opcheck(cpu_ranks):
                 else:  # opcheck would ask for the gradient that the op refuses
                     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
                 # Its check of the schema cannot compare FP8 tensors.
-                checks = {"test_utils": ["test_faketensor"]} if name == "scaled_linear" else {}
+                checks = {"test_utils": ["test_faketensor"]} if name in ("scaled_linear", "fp8_linear") else {}
                 torch.library.opcheck(getattr(ops, name), args, kwargs, **checks)
         return set(calls.by_name)
 
