@@ -129,6 +129,7 @@ class _Check:
     def describe_device(self, settings: Settings) -> None:
         """Ask a rank for its device, and record that and the arithmetic that predicts it in the report."""
         device = self.ranks.run(describe_device, world_size=1)[0]
+        self.device = device
         self.card = device.card
         self.report.device_name = device.name
         self.report.timing = "measured" if device.number >= self.ranks.world_size else "shared"
@@ -274,9 +275,13 @@ class _Check:
             self.report.notes.append(reason)
             return []
         self.trainee = training.model_to_train(self.checkpoint, settings)
+        _, why_not_in_fp8 = arithmetic_of(self.device, self.ranks, settings, in_fp8=True)
         settings = replace(settings, predicted=self.report.arithmetic)
         layouts = list(training.layouts(settings, sizes))
-        self.masters: dict[tuple[str, bool, bool], Future[np.ndarray]] = {}
+        if why_not_in_fp8:
+            self.report.notes.append(f"Training in FP8 is not checked, as {why_not_in_fp8}.")
+            layouts = [layout for layout in layouts if not layout.quantization]
+        self.masters: dict[tuple[object, ...], Future[np.ndarray]] = {}
         for layout in layouts:
             if layout.result_key not in self.masters:
                 self.masters[layout.result_key] = self.references.submit(
@@ -288,7 +293,9 @@ class _Check:
 
     def trainee_of(self, layout: training.Layout) -> Checkpoint:
         """Return the model that a layout trains."""
-        return open_checkpoint(layout.model, layers=1, seed=self.checkpoint.seed) if layout.model else self.trainee
+        if not layout.model:
+            return self.trainee
+        return open_checkpoint(layout.model, layers=1, seed=self.checkpoint.seed, quantization=layout.quantization)
 
     def add_training_row(self, layout: training.Layout, row: Row, masters: np.ndarray | None) -> None:
         """Add a row that trained, and compare its master weights with JAX's if it has any."""

@@ -16,6 +16,7 @@ from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.tensors import parameter_count
 from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.core.numerics.fp8 import BLOCKWISE
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.pass_ranges import ASYNC_TP, NO_PASSES, SP
 from samesum.core.settings.settings import Settings
@@ -46,17 +47,18 @@ class Layout(NamedTuple):
     lora: bool = False  # whether an adapter is trained, and not the whole model
     share_prefixes: bool = False
     model: str = ""  # a preset whose first layer is trained, in place of the model that is checked
+    quantization: str | None = None  # the FP8 scheme of that preset
 
     @property
-    def result_key(self) -> tuple[str, bool, bool]:
+    def result_key(self) -> tuple[object, ...]:
         """What decides the weights in `full` mode. Layouts with the same key share one prediction."""
-        return self.model, self.lora, self.share_prefixes
+        return self.model, self.quantization, self.lora, self.share_prefixes
 
 
 def why_no_training(checkpoint: Checkpoint, settings: Settings) -> str:
     """Return why training cannot be checked with these settings, or "" if it can."""
     if settings.dtype != "bfloat16" or not settings.in_leaves or checkpoint.spec.quantization:
-        return "Training is checked only in bfloat16 and full mode, with no FP8 and no --order."
+        return "Training, in FP8 too, is checked only in bfloat16 and full mode, with no --quantization and no --order."
     return ""
 
 
@@ -78,6 +80,8 @@ def layouts(settings: Settings, sizes: Sequence[int]) -> Iterator[Layout]:
         at_size = replace(plain, tp=tp, dp=MAIN_RANKS // tp)
         layout = Layout(with_passes(at_size, passes, 1, 1), passes, recompute=ASYNC_TP in passes)
         yield layout
+        if ASYNC_TP not in passes:  # which does not fuse a training step's FP8 matmuls
+            yield layout._replace(model=STAND_IN, quantization=BLOCKWISE)
     yield Layout(replace(plain, tp=1), lora=True)
     yield layout._replace(lora=True)
     yield Layout(replace(plain, tp=1), share_prefixes=True)
@@ -157,6 +161,7 @@ def _on_ranks(ranks: Ranks, model: Checkpoint, layout: Layout, row: Row) -> np.n
     row.note_what_ran(counts, layout.passes)
     features = {"recompute": layout.recompute, "lora": layout.lora, "sharing": layout.share_prefixes}
     features["dispatch"] = settings.enable_expert_parallel
+    features["fp8"] = bool(layout.quantization)
     row.features = "+".join(name for name, is_on in features.items() if is_on)
     return _flat([piece for pieces, *_ in by_rank for piece in pieces], model, trainable)
 

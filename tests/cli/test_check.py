@@ -25,6 +25,7 @@ def test_the_main_job(samesum, device):
         ("", ""),
         ("", "lora"),
         ("sp", ""),
+        ("sp", "fp8"),
         ("sp+async-tp", "recompute"),
         ("sp+async-tp", "recompute+lora"),
         ("", "sharing"),

@@ -181,8 +181,8 @@ def test_what_has_no_gradient_is_refused_by_name(model, scheme, part):
 
 def test_plan_counts_weights_in_fp8_and_one_dequantised_matmul(samesum):
     flags = ("plan", "llama-3.1-8b", "--tp", 1, "--train", "--lora-r", 16, "--json")
-    [plain] = json.loads(samesum(*flags).out)["training"]
-    [in_fp8] = json.loads(samesum(*flags, "--quantization", "fp8-block").out)["training"]
+    [plain] = json.loads(samesum(*flags).out)["training"]["ranks"]
+    [in_fp8] = json.loads(samesum(*flags, "--quantization", "fp8-block").out)["training"]["ranks"]
     assert in_fp8["weight_bytes"] < 0.6 * plain["weight_bytes"]
     gate_and_up_bytes = 2 * 2 * 14336 * 4096
     assert in_fp8["pack_bytes"] - plain["pack_bytes"] == 2 * gate_and_up_bytes
