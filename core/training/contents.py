@@ -16,7 +16,7 @@ from samesum.core.model.source import CONFIG, Source
 from samesum.core.model.tied_head import with_settled_tie
 from samesum.core.text.templates import end_of_turn_token
 from samesum.core.text.tokenizer import Tokenizer
-from samesum.core.training.fp8_files import quantization_config
+from samesum.core.training.fp8_files import is_saved_in_fp8, quantization_config
 from samesum.core.training.packs import Pack
 
 GENERATION_CONFIG = "generation_config.json"
@@ -41,7 +41,7 @@ def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
     if checkpoint.spec.interleaved_experts:  # a save has them in floats, even if they came in MXFP4
         fields.pop("quantization_config", None)
     fields = with_layers(fields, checkpoint.spec) | {"dtype": dtype}
-    if checkpoint.spec.quantization:
+    if is_saved_in_fp8(checkpoint):
         fields["quantization_config"] = quantization_config(checkpoint)
     if text_config := fields.get("text_config"):
         text_config["dtype"] = dtype

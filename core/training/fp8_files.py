@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, warn
 from samesum.core.model import multimodal
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.fp8_formats import dequantized_view
@@ -31,10 +31,27 @@ def with_dequantized_weights(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, updates=checkpoint.updates | views)
 
 
-def require_savable(spec: ModelSpec) -> None:
-    """Refuse to train a whole model in FP8 if no FP8 checkpoint can hold its experts."""
-    if spec.quantization and spec.interleaved_experts:
-        raise InputError("training all of a model with interleaved experts in FP8 is not supported; give it a LoRA")
+def is_saved_in_fp8(checkpoint: Checkpoint) -> bool:
+    """Say whether a save of the whole model is an FP8 checkpoint.
+
+    transformers may drop the scales of stacked experts. So a model with those is saved in FP8 only if it came so.
+    """
+    if checkpoint.weight_scales or not checkpoint.spec.quantization:
+        return bool(checkpoint.weight_scales)
+    experts = [stored.saved_as for name, stored in checkpoint.files.items() if ".experts." in name]
+    return not checkpoint.spec.interleaved_experts and len(set(experts)) == len(experts)
+
+
+def check_savable(checkpoint: Checkpoint) -> None:
+    """Refuse a model in FP8 whose save could not be written, and warn if the save will be in 16 bits."""
+    scheme = checkpoint.spec.quantization
+    if checkpoint.weight_scales and checkpoint.spec.interleaved_experts:
+        raise InputError("training all of an FP8 checkpoint with interleaved experts is not supported; give it a LoRA")
+    if scheme and not is_saved_in_fp8(checkpoint):
+        warn(
+            f"{checkpoint.name} has stacked experts, which transformers may misread in FP8, so its saves are not "
+            f"quantised; run them with --quantization {scheme}"
+        )
 
 
 def quantize_weight(weight: np.ndarray, scheme: str) -> tuple[np.ndarray, np.ndarray]:
@@ -49,8 +66,8 @@ def quantize_weight(weight: np.ndarray, scheme: str) -> tuple[np.ndarray, np.nda
 
 
 def quantized_names(checkpoint: Checkpoint) -> set[str]:
-    """Return the names of the weights that the model holds in FP8."""
-    if not checkpoint.spec.quantization:
+    """Return the names of the weights that a save holds in FP8."""
+    if not is_saved_in_fp8(checkpoint):
         return set()
     return {f"{name}.weight" for name in projections(checkpoint.spec) if checkpoint.scheme(name)}
 
@@ -91,11 +108,11 @@ def quantization_config(checkpoint: Checkpoint) -> dict[str, Any]:
 class Fp8Weights:
     """Quantises the weights of one save as they are written, and keeps their scales for the end of the file.
 
-    For a model that is not in FP8 it changes nothing.
+    With no `names` it changes nothing.
 
     Args:
         spec: The model's spec.
-        names: The weights that it holds in FP8.
+        names: The weights that are saved in FP8.
         parts_by_entry: For each tensor of the file, the names of ours that it holds, one after the other.
     """
 

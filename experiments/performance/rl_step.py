@@ -120,7 +120,8 @@ def row(context: Context, case: Case) -> dict[str, Any]:
             reports[BASELINE] = _report(context, case, "trl")
             descriptions[BASELINE] = _describe_trl(reports[BASELINE]["settings"])
 
-    results = _report_columns(reports) | descriptions
+    results = _report_columns(reports)
+    results |= descriptions
     job = RL_JOBS[case["case"]].shrunk() if is_small(context) else RL_JOBS[case["case"]]
     return results | share_columns(rl_step_work(models.spec_of(case["kernel"]), job), results["ours_us"], rates)
 

@@ -28,7 +28,7 @@ from samesum.core.scheduling.sampling import SampleCounts
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training import saved
 from samesum.core.training.folder import settled
-from samesum.core.training.fp8_files import require_savable, with_dequantized_weights
+from samesum.core.training.fp8_files import check_savable, with_dequantized_weights
 from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.memory import require_host_room
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
@@ -116,7 +116,7 @@ class Trainer(TrainingCalls):
         require_trainable(opened.checkpoint.spec, opened.settings)
         trainable = trainable_of(opened, self._lora, self._frozen)
         if not trainable.adapted:
-            require_savable(opened.checkpoint.spec)
+            check_savable(opened.checkpoint)
             opened = opened._replace(checkpoint=with_dequantized_weights(opened.checkpoint))
             model = LoadedModel(options, opened)
             self._subject: Subject = ModelSubject(model, trainable, self._frozen)

@@ -149,8 +149,31 @@ def test_transformers_loads_a_save_as_its_dequantised_weights(scheme, fields, tm
 
 
 @pytest.mark.large
+def test_stacked_experts_are_saved_in_16_bits_which_transformers_reads_rightly(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "vocab_size": 150}
+    config = transformers.GraniteMoeConfig(num_hidden_layers=1, num_local_experts=4, **sizes)
+    transformers.GraniteMoeForCausalLM(config).bfloat16().save_pretrained(tmp_path / "base")
+    with pytest.warns(match="has stacked experts"):
+        trainer = Trainer(tmp_path / "base", quantization="fp8-block", lr=1e-3, device="cpu")
+    with trainer:
+        on_policy_step(trainer, 0)
+        scores = trainer.score([TOKENS])
+        weights = trainer.state_dict()
+        trainer.save(tmp_path / "run")
+    with Engine(tmp_path / "run", quantization="fp8-block", device="cpu") as engine:
+        assert engine.score([TOKENS]) == scores
+    with pytest.warns(match="has stacked experts"), Trainer.resume(tmp_path / "run", device="cpu") as trainer:
+        assert trainer.score([TOKENS]) == scores
+    experts = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run").model.layers[0].block_sparse_moe.experts
+    )
+    assert_same_bits(experts.down_proj[2].detach(), weights["model.layers.0.mlp.experts.2.down_proj.weight"])
+
+
+@pytest.mark.large
 @pytest.mark.parametrize("lora", [LoRA(r=5), None], ids=["lora", "full"])
-@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
+@pytest.mark.parametrize("model", ["tiny", "tiny-moe", "tiny-latent"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_jax_predicts_a_run_that_resumes_on_another_layout(scheme, model, lora, device, tmp_path):
     options = {"layers": 1, "quantization": scheme, "lora": lora, "lr": 1e-2, "pack_tokens": 27, "device": device}

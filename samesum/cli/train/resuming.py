@@ -49,6 +49,7 @@ def model_choices(options: Options, trainer: Trainer) -> dict[str, Any]:
         choices["model"] = earlier_model
     choices["dtype"] = settings.dtype if options.dtype == "auto" else our_dtype(options.dtype)
     choices["bits_version"] = options.bits_version or settings.bits_version
+    choices["quantization"] = loaded_model(trainer).checkpoint.spec.quantization
     choices["arithmetic"] = settings.arithmetic
     return choices
 
