@@ -16,7 +16,7 @@ from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch, require_batch
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.layout import Layout
-from samesum.torch_backend.nn.linear import Linear, ProjectionShard, quantized
+from samesum.torch_backend.nn.linear import Linear, ProjectionShard, quantized, takes_packed_rows
 from samesum.torch_backend.nn.lora import Lora
 from samesum.torch_backend.nn.mlp import GATE_AND_UP, Mlp, activated
 from samesum.torch_backend.ops.collectives.all_reduce import LEAF_ORDER
@@ -203,7 +203,7 @@ class Experts(Layer):
     def _sorted_inputs(self, inputs: AdapterInputs, rows: Tensor, places: Tensor, rows_per_token: int) -> AdapterInputs:
         """Sort by expert what the adapters read of each token. `rows` are the tokens that are sorted already."""
         x = rows
-        if self.gate_up_proj.lora is not None and self.gate_up_proj.takes_packed_rows(inputs.x):
+        if self.gate_up_proj.lora is not None and takes_packed_rows(self.gate_up_proj, inputs.x):
             x = ops.spread(inputs.x, places, rows_per_token)
         if not self._experts_read_slots:
             return AdapterInputs(x, None)

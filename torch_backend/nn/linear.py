@@ -105,10 +105,6 @@ class Linear(Layer):
             x, adapter_slots, borders=self.borders, cuts=self._projection_cuts, group=self._input_group
         )
 
-    def takes_packed_rows(self, x: Tensor) -> bool:
-        """Say whether x is quantised before the matmul. One that has a backward pass in FP8 quantises x itself."""
-        return bool(self.scheme) and (self.scheme == TENSOR or not self._is_differentiated(x))
-
     def _multiply_in_fp8(
         self, x: Tensor, weight: Any, scales: Tensor | None, bias: Tensor | None, lora: dict[str, Any]
     ) -> Tensor:
@@ -121,7 +117,7 @@ class Linear(Layer):
 
         PyTorch's matmuls take no adapter, so with one ours run in `off` mode too.
         """
-        if self.scheme and not self.takes_packed_rows(x):
+        if self.scheme and not takes_packed_rows(self, x):
             return self._multiply_in_fp8(x, weight, self.scales, bias, lora)
         if self.scheme:
             multiply = ops.library_scaled_linear if self.in_library and not lora else ops.scaled_linear
@@ -159,9 +155,14 @@ def project(layer: Linear, x: Tensor, adapter_slots: Tensor | None) -> Tensor:
     return layer(x) if getattr(layer, "lora", None) is None else layer(x, adapter_slots)
 
 
+def takes_packed_rows(layer: Linear, x: Tensor) -> bool:
+    """Say whether x is quantised before the layer's matmul. One that has a backward pass in FP8 quantises x itself."""
+    return bool(layer.scheme) and (layer.scheme == TENSOR or not layer._is_differentiated(x))
+
+
 def quantized(layer: Linear, x: Tensor) -> Tensor:
     """Return x as the layer's matmul takes it: as packed FP8 rows, or as it is."""
-    if not layer.takes_packed_rows(x):
+    if not takes_packed_rows(layer, x):
         return x
     return ops.quantize(x, scheme=layer.scheme, borders=layer.borders, scale=layer.input_scale)
 
