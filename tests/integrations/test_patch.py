@@ -436,3 +436,23 @@ def test_a_backward_pass_leaves_no_tensor_for_the_garbage_collector():
     finally:
         gc.enable()
     assert counts[1] == counts[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields", [GPT_OSS | {"num_local_experts": 4}, DEEPSEEK_V2, DEEPSEEK_V3], ids=["gpt_oss", "v2", "v3"]
+)
+def test_in_bfloat16_the_gradients_of_sinks_and_latents_err_at_most_twice_as_much_as_transformers(fields):
+    model = random_model(**fields, num_hidden_layers=1).bfloat16()  # no rounding can change a token's experts
+    model.set_experts_implementation("eager")
+    ids = torch.arange(5, 205, 2)[None]
+
+    def gradients_of(model):
+        return gradients(model, model(ids).logits.double().log_softmax(-1)[0, :-1].gather(1, ids[:, 1:].T))
+
+    true = gradients_of(copy.deepcopy(model).double())
+    theirs = gradients_of(copy.deepcopy(model))
+    ours = gradients_of(patch(model))
+    for name in (name for name in true if ".self_attn." in name and "bias" not in name):
+        our_error, their_error = ((grads[name] - true[name]).norm() for grads in (ours, theirs))
+        assert our_error < min(2 * their_error, 0.1 * true[name].norm()), name

@@ -77,7 +77,7 @@ def test_the_expanded_heads_of_deepseek(kernels):
     qkv = empty(130, 48, 256)
     forward_rope.rope(qkv.flatten(1), INDICES, INDICES, table, table, None, None, 0.0, cache)
     forward.attention(q, cache, extents, extents, extents, 1, 0, 0.1, 2, sums=totals)
-    attention.attention_backward(q, q, cache, q, totals, extents, [0, 16], 1, 0.1, 2, None)
+    attention.attention_backward(q, q, cache, q, totals, extents, [0, 16], 1, 0.1, 2, None, value_size=128)
     rope.rope_backward(qkv, None, None, None, 0.0, INDICES, table, table, 16)
     assert not any(sm90.serialises_wgmma(kernel) for kernel in kernels)
 

@@ -145,3 +145,15 @@ def test_attentions_gradients(monkeypatch):
         )
 
     assert_same_bits_on_the_small_card(monkeypatch, gradients)
+
+
+@pytest.mark.parametrize("extents", [[[0, 200, 200]], [[0, 130, 130], [130, 70, 134]]], ids=["whole", "tree"])
+def test_skipping_the_zeros_of_narrow_values_changes_no_bit_of_attentions_gradients(extents):
+    grad, q, results, cache = (*gaussian(3, 200, 4, 256), gaussian(5, 2, 4, 64, 256))
+    for values in (grad, results, cache[:, 1]):
+        values[..., 128:] = 0
+    sums = torch.full((200, 4, 2), 8.0, device=DEVICE)
+    arguments = (grad, q, cache, results, sums, torch.tensor(extents).int(), [0, 4], 1, 0.1, BITS_VERSION, None)
+    narrow = attention_backward.attention_backward(*arguments, value_size=128)
+    assert narrow.isfinite().all() and narrow[:, -1].any()
+    assert_same_bits(narrow, attention_backward.attention_backward(*arguments))

@@ -23,7 +23,7 @@ from samesum.core.numerics.formats import dtype_name, next_power_of_two
 from samesum.core.numerics.versions import softmax_power
 from samesum.core.training.prefix_tree import PrefixTree
 from samesum.torch_backend.arrays import table_on
-from samesum.torch_backend.kernels import chaining, launcher
+from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.backward import specialised
 from samesum.torch_backend.kernels.backward.tile_tables import page_tiles, tile_tables
 from samesum.torch_backend.kernels.backward.tiles import (
@@ -47,19 +47,20 @@ class Shape(NamedTuple):
     size: int  # of a head
     padded: int  # that size as a power of two
     tile: int  # a program's own queries or keys, and the others that it takes at a time
+    padded_values: int  # a power of two, past which the columns of the values and of `grad` are zeros, and are not read
 
 
 @triton.jit
-def _load_rows(row_starts, exists, SHAPE: tl.constexpr):
-    columns = tl.arange(0, SHAPE.padded)[None, :]
+def _load_rows(row_starts, exists, SHAPE: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.arange(0, COLUMNS)[None, :]
     return tl.load(row_starts[:, None] + columns, exists[:, None] & (columns < SHAPE.size), other=0)
 
 
 @triton.jit
-def _load_head(x, tile, positions, head, heads, SHAPE: tl.constexpr):
+def _load_head(x, tile, positions, head, heads, SHAPE: tl.constexpr, COLUMNS: tl.constexpr):
     """Load one head of `x` [T heads d] at these positions of the tile's branch, with zeros past its `length`."""
     row_starts = x + ((tile.first_token + positions).to(tl.int64) * heads + head) * SHAPE.size
-    return _load_rows(row_starts, positions < tile.length, SHAPE)
+    return _load_rows(row_starts, positions < tile.length, SHAPE, COLUMNS)
 
 
 @triton.jit
@@ -67,8 +68,8 @@ def _load_keys_and_values(cache, job, tile, kv_head, keys, SHAPE: tl.constexpr):
     pages = (tile.first_page + keys // BLOCK).to(tl.int64)
     row_starts = cache + ((pages * 2 * job.kv_heads + kv_head) * BLOCK + keys % BLOCK) * SHAPE.size
     exists = keys < tile.length
-    k = _load_rows(row_starts, exists, SHAPE)
-    v = _load_rows(row_starts + job.kv_heads * BLOCK * SHAPE.size, exists, SHAPE)
+    k = _load_rows(row_starts, exists, SHAPE, SHAPE.padded)
+    v = _load_rows(row_starts + job.kv_heads * BLOCK * SHAPE.size, exists, SHAPE, SHAPE.padded_values)
     return k, v
 
 
@@ -84,10 +85,13 @@ def _load_stats(job, tile, positions, head):
 def _store(job, tile, positions, out_head, chain, factor, SHAPE: tl.constexpr):
     """Multiply a finished chain by `factor`, and round it into one head of the result."""
     rows = (tile.first_token + positions[:, None]).to(tl.int64)
-    columns = tl.arange(0, SHAPE.padded)[None, :]
+    columns = tl.arange(0, chain.shape[1])[None, :]
     pointers = job.out + (rows * (job.heads + 2 * job.copies) + out_head) * SHAPE.size + columns
     values = (chain + 0.0) * factor  # A chain of FMAs can underflow to -0.0.
     tl.store(pointers, values, (positions[:, None] < tile.length) & (columns < SHAPE.size))
+    if chain.shape[1] < SHAPE.padded:  # Narrow values fill half of a head.
+        is_stored = (positions[:, None] < tile.length) & (chain.shape[1] + columns < SHAPE.size)
+        tl.store(pointers + chain.shape[1], tl.zeros_like(chain), is_stored)
 
 
 @triton.jit(do_not_specialize=["heads"])
@@ -100,8 +104,8 @@ def _row_stats(grads, results, softmax_stats, row_stats, pages, heads, SHAPE: tl
     head = tl.program_id(0) % heads
     tile = load_tile_entry(pages, tl.program_id(0) // heads)
     positions = tile.start + tl.arange(0, BLOCK)
-    grad = _load_head(grads, tile, positions, head, heads, SHAPE)
-    result = _load_head(results, tile, positions, head, heads, SHAPE)
+    grad = _load_head(grads, tile, positions, head, heads, SHAPE, SHAPE.padded_values)
+    result = _load_head(results, tile, positions, head, heads, SHAPE, SHAPE.padded_values)
     pairs = softmax_stats + 2 * ((tile.first_token + positions).to(tl.int64) * heads + head)
     exists = positions < tile.length
     pointers = row_stats + stats_offsets(tile, positions, head, heads)
@@ -154,8 +158,8 @@ def _attention_dq(
     )
     tile, work = dq_work(job, TILE, TILE)
     positions = tile.start + tl.arange(0, TILE)
-    grad = _load_head(grads, tile, positions, work.first_head, heads, SHAPE)
-    q = _load_head(queries, tile, positions, work.first_head, heads, SHAPE)
+    grad = _load_head(grads, tile, positions, work.first_head, heads, SHAPE, SHAPE.padded_values)
+    q = _load_head(queries, tile, positions, work.first_head, heads, SHAPE, SHAPE.padded)
     lse, delta = _load_stats(job, tile, positions, work.first_head)
     dq = tl.zeros(q.shape, tl.float32)
     for first_key in range(work.start, work.stop, TILE):
@@ -192,10 +196,12 @@ def _attention_dkv(
     window,
     SHAPE: tl.constexpr,
     POWER: tl.constexpr,
+    WITH_DK: tl.constexpr,
+    WITH_DV: tl.constexpr,
 ):
     """Compute dK and dV for a tile of keys, as chains over the copy's query heads, and within each over the queries.
 
-    The scores are transposed, so that the keys are the rows of every product.
+    The scores are transposed, so that the keys are the rows of every product. A launch may compute only one of the two.
     """
     chaining.follow_and_lead()
     TILE: tl.constexpr = SHAPE.tile
@@ -220,30 +226,37 @@ def _attention_dkv(
     steps_per_head = tl.cdiv(work.stop - work.start, TILE)
     k, v = _load_keys_and_values(cache, job, tile, work.kv_head, keys, SHAPE)
     dk = tl.zeros(k.shape, tl.float32)
-    dv = tl.zeros(k.shape, tl.float32)
+    dv = tl.zeros(v.shape, tl.float32)
     for step in range(work.heads * steps_per_head):
         head = work.first_head + step // steps_per_head
         query_tile = visited(job, tile, work, work.start + step % steps_per_head * TILE, TILE)
         positions = query_tile.start + tl.arange(0, TILE)
-        grad = _load_head(grads, query_tile, positions, head, heads, SHAPE)
-        q = _load_head(queries, query_tile, positions, head, heads, SHAPE)
+        grad = _load_head(grads, query_tile, positions, head, heads, SHAPE, SHAPE.padded_values)
+        q = _load_head(queries, query_tile, positions, head, heads, SHAPE, SHAPE.padded)
         lse, delta = _load_stats(job, query_tile, positions, head)
         dots = tl.dot(k, q.T, input_precision="ieee")
         dp = tl.dot(v, grad.T, input_precision="ieee")
         dots = masked(dots, tile.start, query_tile.start, keys[:, None], positions[None, :], window)
         p = raw_weights(dots, scale, lse[None, :], POWER)  # Past `length` they meet only zeros.
-        dv = tl.dot(p.to(q.dtype), grad, dv, input_precision="ieee")
-        ds = p * (dp - delta[None, :])
-        dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
-    _store(job, tile, keys, work.out_head, dk, grad_scale, SHAPE)
-    _store(job, tile, keys, work.out_head + copies, dv, 1.0, SHAPE)
+        if WITH_DV:
+            dv = tl.dot(p.to(q.dtype), grad, dv, input_precision="ieee")
+        if WITH_DK:
+            ds = p * (dp - delta[None, :])
+            dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
+    if WITH_DK:
+        _store(job, tile, keys, work.out_head, dk, grad_scale, SHAPE)
+    if WITH_DV:
+        _store(job, tile, keys, work.out_head + copies, dv, 1.0, SHAPE)
 
 
-def _shape_for(head_size: int, itemsize: int) -> Shape:
+def _shape_for(head_size: int, value_size: int, itemsize: int) -> Shape:
+    """Choose the tiles. With narrow values, Hopper has room for the 64 rows of a wgmma even in the widest heads."""
     padded = max(next_power_of_two(head_size), 16)
     if itemsize == 4:
-        return Shape(head_size, padded, tile=16)
-    return Shape(head_size, padded, tile=32 if padded > 128 else 64)
+        return Shape(head_size, padded, tile=16, padded_values=padded)
+    if padded > 128 and value_size <= padded // 2 and device.is_hopper():
+        return Shape(head_size, padded, tile=64, padded_values=padded // 2)
+    return Shape(head_size, padded, tile=32 if padded > 128 else 64, padded_values=padded)
 
 
 def attention_backward(
@@ -258,6 +271,7 @@ def attention_backward(
     scale: float,
     version: int,
     window: int | None,
+    value_size: int | None = None,
 ) -> torch.Tensor:
     """Return dQ, dK and dV as [T, heads + 2 copies, d], with a dK and a dV for each of `kv_copies(borders, group)`.
 
@@ -273,6 +287,7 @@ def attention_backward(
         scale: The factor that turns q.k into an exponent of 2.
         version: The bits version.
         window: The most keys that a query sees, or None for all.
+        value_size: If set, the columns of the values and of `grad` are zeros from this one on.
     """
     grad = grad.contiguous()
     q = q.contiguous()
@@ -285,7 +300,7 @@ def attention_backward(
     tree = PrefixTree.of_extents(host_extents.tolist())
     window = window and min(window, tokens)
     power = softmax_power(dtype_name(q.dtype), version)
-    shape = _shape_for(head_size, q.itemsize)
+    shape = _shape_for(head_size, value_size or head_size, q.itemsize)
 
     row_stats = softmax_stats.new_empty((len(cache), heads, 2, KEY_BLOCK))
     pages = page_tiles(tree, q.device)
@@ -328,9 +343,12 @@ def attention_backward(
         specialised.run(dq_grid, grad, q, cache, dq_job, power, for_keys=False)
         specialised.run(dkv_grid, grad, q, cache, dkv_job, power, for_keys=True)
     else:
-        warps = 8 if shape.padded > 128 else 4
+        has_narrow_values = shape.padded_values < shape.padded
+        warps = 8 if shape.padded > 128 and not has_narrow_values else 4
         stages = 1 if q.itemsize == 4 else 2
         options = {"num_warps": warps, "num_stages": stages, **chaining.early()}
         launcher.run(_attention_dq, dq_grid, grad, q, cache, *dq_job, shape, power, **options)
-        launcher.run(_attention_dkv, dkv_grid, grad, q, cache, *dkv_job, shape, power, **options)
+        # With narrow values the tiles are so large that a thread's registers hold only one of dK and dV.
+        for with_dk, with_dv in [(True, False), (False, True)] if has_narrow_values else [(True, True)]:
+            launcher.run(_attention_dkv, dkv_grid, grad, q, cache, *dkv_job, shape, power, with_dk, with_dv, **options)
     return out

@@ -96,6 +96,7 @@ def _expanded_attention_backward(
         scale=scale,
         version=version,
         window=None,
+        value_size=value_size,
     )
     del rotated_q, cache, results
     grad_qkv, _ = rope_backward(grad_rotated, heads, qkv=None, **rope)

@@ -93,6 +93,7 @@ def _attention_backward(
     scale: float,
     version: int,
     window: int | None,
+    value_size: int | None = None,
 ) -> Tensor:
     copies = kv_copies(head_borders, heads_per_kv)
     out = _gradients_like(grad, q, cache, heads, sums, host_extents, head_borders, heads_per_kv)
@@ -131,10 +132,10 @@ def _attention_backward(
 
 # Takes the gradient of `heads` [T H d], for whole sequences or a tree's branches on consecutive pages. It gives
 # [T (H + 2 copies) d]: dQ, and dK and dV for each of `kv_copies(head_borders, heads_per_kv)`. The arguments are those
-# of `attention`.
+# of `attention`. A `value_size` promises that the later columns of the values and of `grad` are zeros.
 attention_backward = define(
     "attention_backward(Tensor grad, Tensor q, Tensor cache, Tensor heads, Tensor sums, Tensor host_extents, "
-    "int[] head_borders, int heads_per_kv, float scale, int version, int? window) -> Tensor",
+    "int[] head_borders, int heads_per_kv, float scale, int version, int? window, int? value_size=None) -> Tensor",
     cpu=_attention_backward,
     cuda=triton_form("backward.attention", "attention_backward"),
     fake=_gradients_like,
