@@ -440,10 +440,12 @@ def test_a_backward_pass_leaves_no_tensor_for_the_garbage_collector():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "fields", [GPT_OSS | {"num_local_experts": 4}, DEEPSEEK_V2, DEEPSEEK_V3], ids=["gpt_oss", "v2", "v3"]
+    "fields",
+    [GPT_OSS | {"num_local_experts": 4, "swiglu_limit": 99.0}, DEEPSEEK_V2, DEEPSEEK_V3],
+    ids=["gpt_oss", "v2", "v3"],
 )
 def test_in_bfloat16_the_gradients_of_sinks_and_latents_err_at_most_twice_as_much_as_transformers(fields):
-    model = random_model(**fields, num_hidden_layers=1).bfloat16()  # no rounding can change a token's experts
+    model = random_model(**fields, num_hidden_layers=1).bfloat16()  # no rounding changes a route or a clamp
     model.set_experts_implementation("eager")
     ids = torch.arange(5, 205, 2)[None]
 

@@ -58,7 +58,7 @@ class QkvLinear(Linear):
         query_widths = [q_proj_size * (stop - start) for start, stop in pairwise(self.head_borders)]
         kv_widths = [size * sum(copy.leaf == leaf for copy in copies) for leaf in range(leaves)]
         cuts = list(accumulate([*query_widths, *kv_widths, *kv_widths], initial=0))
-        self.sum_input_gradient_in_leaves(cuts, leaves)
+        self._sum_input_gradient_in_leaves(cuts, leaves)
         self._projection_cuts_with_copies = cuts[::leaves]
 
     def _copied(

@@ -104,7 +104,7 @@ class InputLinear(Linear):
 
     def sum_input_gradient_with(self, copies: KeyCopies) -> None:
         """Make the input's gradient a sum over the leaves of `copies`."""
-        self.sum_input_gradient_in_leaves(copies.cuts, leaves=len(copies.head_borders) - 1)
+        self._sum_input_gradient_in_leaves(copies.cuts, leaves=len(copies.head_borders) - 1)
 
 
 class Taps(Layer):

@@ -67,12 +67,14 @@ class LatentAttention(SelfAttention):
         query_cuts = [self.spec.head_size * border for border in self._head_borders]
         leaves = len(query_cuts) - 1
         outputs = self.qkv_proj.weight.shape[0]
+        in_leaves = {"output_leaves": leaves, "output_group": layout.peers}
         if self.q_b_proj:
-            self.q_b_proj.sum_input_gradient_in_leaves(query_cuts, leaves)
+            self.q_b_proj.output_leaves = {"output_cuts": query_cuts, **in_leaves}
             self.qkv_proj.output_leaves = {"output_cuts": [0, self.q_b_proj.inputs, outputs], "output_leaves": 1}
         else:
             stop = outputs if layout.rank == layout.size - 1 else query_cuts[-1]
-            self.qkv_proj.sum_input_gradient_in_leaves([*query_cuts, *[query_cuts[-1]] * (leaves - 1), stop], leaves)
+            latent_cuts = [*[query_cuts[-1]] * (leaves - 1), stop]
+            self.qkv_proj.output_leaves = {"output_cuts": [*query_cuts, *latent_cuts], **in_leaves}
 
     def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         latent = self.latent

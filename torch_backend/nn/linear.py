@@ -93,7 +93,7 @@ class Linear(Layer):
         self.register_buffer("input_scale", input_scale)
         self.in_library = False  # whether PyTorch's FP8 matmul runs, which depends on the scales that are loaded
 
-    def sum_input_gradient_in_leaves(self, cuts: list[int], leaves: int) -> None:
+    def _sum_input_gradient_in_leaves(self, cuts: list[int], leaves: int) -> None:
         """Make the input's gradient a sum over all ranks' leaves. The arguments are those of `input_gradient`."""
         self.output_leaves = {"output_cuts": cuts, "output_leaves": leaves, "output_group": self.layout.peers}
 
@@ -197,7 +197,7 @@ class ColumnParallelLinear(Linear):
 
         _, *leaf_stops = layout.shard.in_backward.cuts(outputs, unit).local
         cuts = [index * leaf_stops[-1] + stop for index in range(len(projections)) for stop in leaf_stops]
-        self.sum_input_gradient_in_leaves([0, *cuts], leaves=len(leaf_stops))
+        self._sum_input_gradient_in_leaves([0, *cuts], leaves=len(leaf_stops))
 
 
 class RowParallelLinear(Linear):

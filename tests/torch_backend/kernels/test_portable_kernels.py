@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from samesum.testing import assert_same_bits
 from samesum.torch_backend.kernels import attention, launcher, matmul, nodes, quantize
 from samesum.torch_backend.kernels.backward import attention as attention_backward
 from samesum.torch_backend.kernels.backward import matmul as matmul_backward
