@@ -16,7 +16,7 @@ from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.lora_chain import NO_ADAPTER, load_slots
 from samesum.torch_backend.kernels.products import load_tile
 from samesum.torch_backend.kernels.quantize import leaf_borders
-from samesum.torch_backend.kernels.tiles import shrink_tile, within_shared_memory
+from samesum.torch_backend.kernels.tiles import FEW_SHRINK_ROWS, shrink_tile, within_shared_memory
 
 
 class Sizes(NamedTuple):
@@ -161,7 +161,7 @@ def lora_shrink(
     a = a.to(x.dtype).contiguous()
     # A request to the L2 cache starts at a multiple of 16 bytes, which are 8 values.
     is_aligned = x.itemsize == 2 and a.data_ptr() % 16 == 0 and all(border % 8 == 0 for border in borders)
-    prefetches = bool(tile.prefetch) and bounds is None and is_aligned
+    prefetches = m <= FEW_SHRINK_ROWS and bounds is None and is_aligned
     launcher.run(
         _lora_shrink,
         (row_tiles, chains * ceil_div(outputs, tile.columns), 1 if slots is None else len(a)),

@@ -31,7 +31,7 @@ from samesum.torch_backend.kernels import chaining, descriptors, device, lora_ch
 from samesum.torch_backend.kernels.functions import negative_zero
 from samesum.torch_backend.kernels.nodes import add_nodes, from_node, to_node
 from samesum.torch_backend.kernels.quantize import BLOCK, leaf_borders
-from samesum.torch_backend.kernels.tiles import Tile, choose_tile, with_lora_prefetch, within_shared_memory
+from samesum.torch_backend.kernels.tiles import Tile, choose_tile, within_shared_memory
 from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.packing import unpack_for
 
@@ -354,8 +354,6 @@ def operands(
         else:
             extras = extras._replace(by_block=scales, w_step=scales.shape[1])
     tile = tile or choose_tile(x.shape[0], weight.shape[0], leaves, x.itemsize)
-    if lora is not None:
-        tile = with_lora_prefetch(tile, x.shape[0], weight.shape[0], weight.shape[1] * weight.itemsize)
     aligned = x.itemsize < 4 and suits_tma(x) and suits_tma(weight)
     tile, steps, by_tma = _fitted(tile, tuple(borders), aligned, x.itemsize, device.card(), lora is not None)
     if not by_tma:

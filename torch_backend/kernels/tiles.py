@@ -15,7 +15,7 @@ from samesum.core.cards import Card
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
 
 H100_SMS = 132
-LORA_PREFETCH_BYTES = 16 << 20
+FEW_SHRINK_ROWS = 256  # Up to here, the time for LoRA's h is that of one block's chain.
 _reserved_sms = ContextVar("reserved_sms", default=0)
 _ranks_on_gpu = ContextVar("ranks_on_gpu", default=1)
 
@@ -188,20 +188,12 @@ def grouped_tile(rows_each: int, itemsize: int) -> Tile:
     return _tile(128, 128, depth=64, warps=8, stages=3)
 
 
-def with_lora_prefetch(tile: Tile, rows: int, columns: int, row_bytes: int) -> Tile:
-    """Let a decode matmul with an adapter prefetch more of its weight, since the kernel for h leaves memory idle."""
-    if rows > 256:
-        return tile
-    wanted_bytes = min(LORA_PREFETCH_BYTES // max(columns, 1), row_bytes) // 256 * 256
-    return tile._replace(prefetch=max(wanted_bytes, tile.prefetch))
-
-
 def shrink_tile(rows: int, columns: int, itemsize: int) -> Tile:
-    """Choose the tile for a chain of LoRA's h [rows columns]. These tiles come from no sweep."""
+    """Choose the tile for a chain of LoRA's h [rows columns]."""
     if itemsize == 4:
         return _tile(32, 16, depth=32, warps=4, stages=2)
-    if rows <= 256:  # K cannot be split, so only small tiles spread the work
-        return _tile(16, 16, depth=256, warps=4, stages=6, prefetch=1)
+    if rows <= FEW_SHRINK_ROWS:  # K cannot be split, so only small tiles spread the work
+        return _tile(16, 16, depth=256, warps=4, stages=6)
     return _tile(64, min(next_power_of_two(columns), 64), depth=128, warps=4, stages=4)
 
 

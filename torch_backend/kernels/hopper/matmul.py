@@ -269,7 +269,7 @@ def multiply(
         b_desc,
         *out_descs,
         *unused_outs,
-        products.prefetched(right, fitted),
+        products.prefetched(right, tile),
         extras,
         spill,
         rows_per_out,
