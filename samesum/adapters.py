@@ -15,6 +15,7 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.settings.sampling_params import AdapterChoice
 from samesum.core.settings.settings import Settings
 from samesum.core.text.tokenizer import Tokenizer
+from samesum.core.training.trained_context import CONTEXT_ATTRIBUTE, saved_context, warn_of_other_angles
 
 
 class _NamedAdapter(NamedTuple):
@@ -82,9 +83,11 @@ class NamedAdapters:
             folder = find_adapter(source, revision)
             adapter = in_folder(folder)
             self._warn_of_template(name, folder)
+            warn_of_other_angles(f"adapter {name}", saved_context(folder, self._spec), self._spec)
             return adapter
         if revision is not None:
             raise InputError("only an adapter on the hub has a revision; drop it")
+        warn_of_other_angles(f"adapter {name}", getattr(source, CONTEXT_ATTRIBUTE, None), self._spec)
         replaced = self._by_name.get(name)
         return in_memory(source, lora, fallback=replaced.config if replaced else None)
 

@@ -17,6 +17,7 @@ from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training.base_model import base_digest
 from samesum.core.training.contents import GENERATION_CONFIG
 from samesum.core.training.saved import base_digest_in, options_in
+from samesum.core.training.trained_context import saved_context, warn_of_other_angles
 from samesum.options import Options
 
 
@@ -68,18 +69,12 @@ def _as_trained(options: Options, adapter: Source) -> Options:
 
 
 def _with_trained_angles(checkpoint: Checkpoint, options: Options, adapter: Source) -> Checkpoint:
-    """Give a base model the long context that a saved run chose. Warn if `max_model_len` gives it other angles."""
+    """Give a base model the long context that its adapter had. Warn if `max_model_len` gives it other angles."""
     spec = checkpoint.spec
-    trained = options_in(adapter.folder)
-    trained_length = trained.get("max_model_len")
-    was_long = takes_long_angles(spec, trained_length)
-    if was_long and options.max_model_len is None:
-        return replace(checkpoint, spec=with_context(spec, trained_length))
-    if trained and was_long != takes_long_angles(spec, spec.context):
-        warn(
-            f"{options.model} was trained with the angles of LongRoPE's {'long' if was_long else 'short'} context, "
-            f"and a max_model_len of {spec.context} chooses the others"
-        )
+    trained_context = saved_context(adapter, spec)
+    if takes_long_angles(spec, trained_context) and options.max_model_len is None:
+        return replace(checkpoint, spec=with_context(spec, trained_context))
+    warn_of_other_angles(str(options.model), trained_context, spec)
     return checkpoint
 
 

@@ -180,7 +180,7 @@ def _warn_unless_states_fit(plan: dict[str, Any], gib: float) -> None:
         if 0 <= room < row.get("most_state_bytes", 0):
             warn(
                 f"rank {row['rank']}'s states ({_size(row['most_state_bytes'])}) do not fit beside its weights and KV "
-                "cache; lower --max-num-seqs, or drop --kv-cache-tokens"
+                "cache, so fewer requests will run at once; lower --max-num-seqs, or drop --kv-cache-tokens"
             )
             return
 

@@ -26,6 +26,7 @@ from samesum.core.training.base_model import base_digest, base_fields
 from samesum.core.training.contents import Contents, model_type_of
 from samesum.core.training.tensor_files import AdapterTensors, ModelTensors, RunTensors
 from samesum.core.training.trainable import Trainable
+from samesum.core.training.trained_context import CONTEXT_ATTRIBUTE
 from samesum.loaded import LoadedModel
 from samesum.opening import OpenedModel
 
@@ -169,4 +170,6 @@ class AdapterSubject:
             next(iter(source.updates.values())).path.unlink()
 
     def labelled(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        return with_config(tensors, self._config)
+        state_dict = with_config(tensors, self._config)
+        setattr(state_dict, CONTEXT_ATTRIBUTE, self._model.checkpoint.spec.context)
+        return state_dict

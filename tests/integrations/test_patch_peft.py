@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from samesum import Engine, InputError, integrations
+from samesum.integrations.transformers.peft import Term, split_term
 from samesum.testing import assert_same_bits
 from tests.checkpoints import DEEPSEEK_V2, DEEPSEEK_V3, EXPERTS, GLM, GPT_OSS, PHI3, QWEN2_MOE, random_model
 
@@ -167,3 +168,19 @@ def test_another_method_of_peft_is_refused():
 def test_an_adapter_on_deepseeks_absorbed_projection_is_refused():
     with pytest.raises(InputError, match=r"kv_b_proj is not supported.*exclude_modules"):
         patch(with_lora(random_model(**DEEPSEEK_V2, num_hidden_layers=1), target_modules=["kv_b_proj"]))
+
+
+def test_a_block_diagonal_adapter_fills_the_groups_of_a_chain_as_in_the_engine():
+    blocks = torch.rand(3, 4, 6) + 1  # the third would straddle a group of 16
+    a = torch.randn(1, 18, 5)
+    b = torch.block_diag(*blocks)[None].requires_grad_()
+    parts = split_term(Term(a, b, 1.0), [4, 4, 4])
+    for part, block_a, block_b in zip(parts, a[0].split(6), blocks, strict=True):
+        assert torch.equal(part.a[0, :6], block_a) and torch.equal(part.b[0, :, :6], block_b)
+    sum((part.b @ part.a).sum() for part in parts).backward()
+    torch.testing.assert_close(b.grad[0], a.sum(2).expand(12, 18))  # the zeros learn too, as in PEFT
+
+    dense = b.detach().clone()
+    dense[0, 0, -1] = 1
+    for part, rows in zip(split_term(Term(a, dense, 1.0), [4, 4, 4]), dense.split(4, dim=1), strict=True):
+        assert torch.equal(part.a, a) and torch.equal(part.b, rows)

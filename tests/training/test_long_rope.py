@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -105,6 +106,36 @@ def test_a_run_of_the_short_context_does_not_resume_in_the_long_one(folder, tmp_
         assert Trainer.resume(tmp_path, device="cpu", max_model_len=100).steps == 1
     with pytest.raises(InputError, match="other angles"):
         Trainer.resume(tmp_path, device="cpu", max_model_len=200)
+
+
+def test_a_patched_model_is_saved_with_its_angles_until_it_is_unpatched(folder, tmp_path):
+    model = integrations.transformers.patch(in_transformers(folder), max_model_len=200)
+    model.save_pretrained(tmp_path / "long")
+    assert open_checkpoint(tmp_path / "long").spec.blocks == open_checkpoint(folder, max_model_len=200).spec.blocks
+    integrations.transformers.unpatch(model).save_pretrained(tmp_path / "unpatched")
+    assert open_checkpoint(tmp_path / "unpatched").spec == open_checkpoint(folder).spec
+
+
+def test_an_adapter_of_a_patched_model_keeps_its_angles(folder, tmp_path):
+    config = peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
+    model = integrations.transformers.patch(peft.get_peft_model(in_transformers(folder), config), max_model_len=200)
+    model.save_pretrained(tmp_path)
+    with Engine(tmp_path, **ON_CPU) as engine, warnings.catch_warnings(action="error", category=UserWarning):
+        engine.load_adapter("same", tmp_path)
+        [score] = engine.score([SHORT])
+    assert score.logprobs == integrations.transformers.logprobs(model, torch.tensor([SHORT]))[0].tolist()
+    for source in (tmp_path, model):
+        with pytest.warns(UserWarning, match="long context.*give max_model_len=200"):
+            Engine(folder, **ON_CPU).load_adapter("other", source)
+
+
+def test_loading_a_trainers_adapter_warns_of_other_angles(folder, tmp_path):
+    with Trainer(folder, lora=LoRA(r=2), **ON_CPU) as trainer:
+        trainer.save(tmp_path)
+        state_dict = trainer.state_dict()
+    for source in (tmp_path, state_dict):
+        with pytest.warns(UserWarning, match="short context.*give max_model_len=128"):
+            Engine(folder, max_model_len=200, **ON_CPU).load_adapter("other", source)
 
 
 def test_the_function_rope_takes_the_scaling_in_both_backends():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samesum.core.model.spec import AttentionSpec, CacheForm
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.core.scheduling.memory import page_bytes, room_for_cache
+from samesum.core.scheduling.memory import page_bytes, room_for_cache, step_bytes
 from samesum.core.scheduling.steps import CacheSize, Pool, pages_for
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend.arrays import to_torch
@@ -108,6 +108,21 @@ class Cache:
         with group.channel.patiently():
             return min(pages for [pages] in group.channel.peers.share("the size of the cache", [fit_here]))
 
+    def _affordable_states(self, new_pages: dict[PoolSize, int]) -> int:
+        """Return how many slots for states fit on the GPU with the least room, once the other pools have `new_pages`.
+
+        This is for a KV cache of a stated size, which may fill the card and does not give way.
+        """
+        group = self._group
+        states = self._pools[CacheForm.STATES]
+        free = torch.cuda.mem_get_info()[0] // group.channel.placement.sharing
+        for_others = sum((new_pages[pool] - pool.pages) * pool.page_bytes for pool in new_pages if pool is not states)
+        room = max(free - for_others - step_bytes(self._spec, self._settings), 0)
+        fit_here = min(states.pages + int(room * SPARE_SHARE) // max(states.page_bytes, 1), new_pages[states])
+        with group.channel.patiently():
+            fit = min(slots for [slots] in group.channel.peers.share("the number of states", [fit_here]))
+        return max(fit, 1)
+
     def grow(self, wanted: CacheSize) -> None:
         """Grow toward `wanted` as far as memory allows, and keep what the cache holds. All ranks call it together."""
         pools = self._pools.values()
@@ -123,6 +138,8 @@ class Cache:
                 pool.asked_pages = max(pool.asked_pages, requests[pool])
             affordable = self._affordable_pages()
             new_pages = {pool: max(new_pages[pool], self._pages_beside(pool, affordable)) for pool in pools}
+            if self._spec.has_states and self._settings.kv_cache_tokens and self._group.device.type == "cuda":
+                new_pages[self._pools[CacheForm.STATES]] = self._affordable_states(new_pages)
 
         if longest > self.size.longest:
             self._grow_tables(longest)

@@ -33,6 +33,7 @@ from samesum.integrations.transformers.modules import (
 from samesum.integrations.transformers.padding import find_sequences, require_within
 from samesum.integrations.transformers.peft import without_peft
 from samesum.integrations.transformers.precision import LayerDtype, hidden_from_casts, is_sharded
+from samesum.integrations.transformers.saving import forget_angles, keep_angles
 from samesum.integrations.transformers.sharing import shared_batch, spread
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import describe, to_torch
@@ -269,12 +270,14 @@ def patch(
     With `share_prefixes`, consecutive sequences of a batch that begin alike compute their common blocks of 64 tokens
     once. That changes no result of a forward pass, but the order in which gradients are summed.
 
-    `max_model_len` is the engine's: it limits the sequences, and chooses LongRoPE's angles. A model that is patched
-    again keeps it and `bits_version`, unless they are given anew.
+    `max_model_len` is the engine's: it limits the sequences, and chooses LongRoPE's angles, which `save_pretrained`
+    then keeps. A model that is patched again keeps it and `bits_version`, unless they are given anew.
     """
     if not isinstance(share_prefixes, bool):
         raise InputError(f"share_prefixes is {share_prefixes!r:.40}; use True or False")
-    _patch(without_peft(model), bits_version, share_prefixes, max_model_len)
+    causal_lm = without_peft(model)
+    _patch(causal_lm, bits_version, share_prefixes, max_model_len)
+    keep_angles(causal_lm, model, getattr(causal_lm, _MARK).spec)
     return model
 
 
@@ -317,6 +320,7 @@ def unpatch(model: Model) -> Model:
     for module in filter(is_patched, patched.modules()):
         del module.forward
     _set_multipliers(patched, None)
+    forget_angles(patched)
     delattr(patched, _MARK)
     return model
 

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from samesum.core.adapters.adapter import padded_rank
 from samesum.core.errors import InputError
+from samesum.core.numerics.formats import next_power_of_two
 from samesum.torch_backend.nn.lora import Lora
 
 _LORA_LAYERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.ParamWrapper"}
@@ -109,14 +110,33 @@ def term_of(module: Any, parameter: str = "weight") -> Term | None:
     return None
 
 
-def split_term(term: Term | None, outputs: Sequence[int]) -> list[Term | None]:
+def _with_shares_first(parts: list[Term]) -> list[Term]:
+    """Return the parts of a joined adapter. If its B is block-diagonal, each has its own share of the rank first.
+
+    The engine keeps only that share, and a tensor core's sum depends on which products fall into one group. The other
+    columns stay, because their zeros have a gradient. The choice is made on the device, so the host does not wait.
+    """
+    rank = parts[0].a.shape[1]
+    share, left_over = divmod(rank, len(parts))
+    if left_over or share == next_power_of_two(share) or share == padded_rank(share):  # the groups are the same
+        return parts
+    starts = range(0, rank, share)
+    rolled_b = [part.b.roll(-start, dims=2) for part, start in zip(parts, starts, strict=True)]
+    is_dense = torch.stack([b[..., share:].any() for b in rolled_b]).any()
+    return [
+        Term(torch.where(is_dense, part.a, part.a.roll(-start, dims=1)), torch.where(is_dense, part.b, b), part.scale)
+        for part, start, b in zip(parts, starts, rolled_b, strict=True)
+    ]
+
+
+def split_term(term: Term | None, outputs: Sequence[int]) -> Sequence[Term | None]:
     """Return the adapters of the projections that one module joins, which have so many outputs and share its A."""
     if term is None:
         return [None] * len(outputs)
-    return [term._replace(b=rows) for rows in term.b.split(list(outputs), dim=1)]
+    return _with_shares_first([term._replace(b=rows) for rows in term.b.split(list(outputs), dim=1)])
 
 
-def gate_and_up_terms(experts: Any, *, interleaved: bool = False) -> list[Term | None]:
+def gate_and_up_terms(experts: Any, *, interleaved: bool = False) -> Sequence[Term | None]:
     """Return the adapters of the stacked experts' gate and up projections, which share their A.
 
     If `interleaved`, the outputs of the two alternate.
@@ -125,7 +145,7 @@ def gate_and_up_terms(experts: Any, *, interleaved: bool = False) -> list[Term |
     if term is None:
         return [None]
     halves = term.b.unflatten(1, (-1, 2)).unbind(2) if interleaved else term.b.chunk(2, dim=1)
-    return [term._replace(b=half) for half in halves]
+    return _with_shares_first([term._replace(b=half) for half in halves])
 
 
 @lru_cache(maxsize=256)

@@ -8,6 +8,7 @@ from typing import Any
 from accelerate.utils import is_peft_model
 
 from samesum.core.errors import InputError
+from samesum.core.model.tensors import SELECTION_BIAS
 from samesum.core.scratch import ScratchFolder
 from samesum.core.settings.sampling_params import SamplingParams
 from samesum.engine import Engine, loaded_model
@@ -65,11 +66,16 @@ class PolicySampler:
 
     def follow(self) -> None:
         """Give the engine the policy's weights. Frozen ones go only once, and an adapter is never merged."""
+        model = base_model(self._policy)
         weights = {
             name.replace(".base_layer", ""): parameter
-            for name, parameter in base_model(self._policy).named_parameters()
+            for name, parameter in model.named_parameters()
             if ".lora_" not in name and (parameter.requires_grad or not self._has_frozen_weights)
         }
+        # A router's selection bias is a buffer, and a callback that balances the experts may change it at any step.
+        for name, buffer in model.named_buffers():
+            if name.endswith(SELECTION_BIAS):
+                weights[name.replace(".base_layer", "")] = buffer
         if weights:
             self.engine.load_weights(weights)
         self._has_frozen_weights = True

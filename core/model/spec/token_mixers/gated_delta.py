@@ -11,6 +11,7 @@ from samesum.core.model.shapes import Shape
 from samesum.core.model.shards import Cuts, Shard
 from samesum.core.model.spec.gated_delta import TAPS, GatedDeltaSpec
 from samesum.core.model.spec.token_mixers.kind import CacheForm, TokenMixerKind
+from samesum.core.numerics.constants import DELTA_CHAINS, DELTA_RUN
 from samesum.core.numerics.formats import ceil_div
 
 DELTA_MODULE = "linear_attn"
@@ -177,8 +178,12 @@ class GatedDeltaMixer(TokenMixerKind):
         return len(shard.heads(self.spec)) * self.spec.key_size * self.spec.value_size
 
     def state_bytes(self, shard: Shard, itemsize: int) -> int:
-        """Return the bytes of a rank's fp32 matrices, and of the convolution's last inputs in the model's dtype."""
-        return 4 * self._matrix_elements(shard) + (TAPS - 1) * self.channels(shard) * itemsize
+        """Return the bytes of a rank's padded fp32 matrices, and of the convolution's last inputs in the dtype."""
+        turn = DELTA_CHAINS * DELTA_RUN
+        padded_keys = ceil_div(self.spec.key_size, turn) * turn
+        padded_values = ceil_div(self.spec.value_size, turn) * turn
+        matrices = len(shard.heads(self.spec)) * padded_keys * padded_values
+        return 4 * matrices + (TAPS - 1) * self.channels(shard) * itemsize
 
     def working_columns(self, tp: int) -> int:
         """Estimate the size of a token's projections, their convolution with q and k in fp32, and its results."""
