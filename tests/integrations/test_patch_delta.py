@@ -75,3 +75,15 @@ def test_a_hook_on_the_convolution_is_refused():
     model.model.layers[0].linear_attn.conv1d.register_forward_hook(lambda *_: None)
     with pytest.raises(InputError, match="conv1d has a hook"):
         patch(model)
+
+
+def test_a_rounded_a_log_is_restored_if_it_is_frozen_and_brings_a_warning_if_not(tmp_path):
+    saved = random_hybrid("qwen3_5")
+    saved.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="has rounded the fp32 A_log"):
+        patch(type(saved).from_pretrained(tmp_path, dtype=torch.bfloat16))
+    model = patch(with_lora(type(saved).from_pretrained(tmp_path, dtype=torch.bfloat16)))
+    with Engine(tmp_path, dtype="bfloat16", device="cpu") as engine:
+        engine.load_adapter("learned", model)
+        [score] = engine.score([PROMPT[:20]], adapter="learned")
+    assert logprobs(model, torch.tensor([PROMPT[:20]]))[0].tolist() == score.logprobs

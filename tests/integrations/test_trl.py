@@ -17,7 +17,7 @@ from trl.chat_template_utils import qwen3_chat_template
 from samesum import InputError
 from samesum.integrations.trl import GRPOConfig, GRPOTrainer, versions
 from samesum.integrations.trl.settings import REFUSED_FIELDS
-from tests.checkpoints import EXPERTS, GLM, PHI3, random_model, save_tokenizer
+from tests.checkpoints import EXPERTS, GLM, PHI3, multimodal_mistral, random_model, save_tokenizer
 from tests.commands import ROOT, as_external_ranks
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }} {{ m.content }}<eos>{% endfor %}{{ 'a ' * add_generation_prompt }}"
@@ -94,6 +94,13 @@ def test_ratios_are_exactly_1_with_a_kl_term_chats_and_filters(lora, policy, tmp
 def test_the_sampler_gets_the_selection_bias_of_the_routers(tmp_path, borrowed_ranks):
     policy = save_policy(tmp_path / "policy", **GLM, first_k_dense_replace=0)
     assert_trains_on_policy(new_trainer(policy, tmp_path, {"max_steps": 1}))
+
+
+def test_the_sampler_unties_a_head_that_only_the_config_ties(tmp_path, borrowed_ranks):
+    model = multimodal_mistral()
+    model.config.tie_word_embeddings = True  # the default, for a config that does not say
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save_tokenizer(tmp_path / "tokenizer"))
+    assert_trains_on_policy(new_trainer(model, tmp_path, {"max_steps": 1}, processing_class=tokenizer))
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from samesum.core.numerics.versions import chosen_version
 from samesum.core.settings.filters import checked_entropy, checked_filters
 from samesum.core.training.prefix_tree import PrefixTree
 from samesum.integrations.transformers import layers
+from samesum.integrations.transformers.decay_rates import restore_decay_rates
 from samesum.integrations.transformers.loss import LOSS_OPTIONS, causal_loss, predicting_places
 from samesum.integrations.transformers.modules import (
     decoder_of,
@@ -272,17 +273,22 @@ def patch(
 
     `max_model_len` is the engine's: it limits the sequences, and chooses LongRoPE's angles, which `save_pretrained`
     then keeps. A model that is patched again keeps it and `bits_version`, unless they are given anew.
+
+    If transformers has rounded a frozen `A_log` to 16 bits, it gets the checkpoint's fp32 values, as in the engine.
     """
-    if not isinstance(share_prefixes, bool):
-        raise InputError(f"share_prefixes is {share_prefixes!r:.40}; use True or False")
     causal_lm = without_peft(model)
-    _patch(causal_lm, bits_version, share_prefixes, max_model_len)
-    keep_angles(causal_lm, model, getattr(causal_lm, _MARK).spec)
+    is_first_patch = not hasattr(causal_lm, _MARK)
+    patch_modules(model, bits_version=bits_version, share_prefixes=share_prefixes, max_model_len=max_model_len)
+    if is_first_patch:
+        restore_decay_rates(causal_lm, getattr(causal_lm, _MARK).spec)
     return model
 
 
-def _patch(model: Any, bits_version: int | None, share_prefixes: bool, max_model_len: int | None) -> None:
-    """Patch the model of transformers itself."""
+def patch_modules(wrapper: Any, *, bits_version: int | None, share_prefixes: bool, max_model_len: int | None) -> None:
+    """Patch a model, or the one inside PEFT's model, as `patch` does, but leave every parameter as it is."""
+    if not isinstance(share_prefixes, bool):
+        raise InputError(f"share_prefixes is {share_prefixes!r:.40}; use True or False")
+    model = without_peft(wrapper)
     if bits_version is None and hasattr(model, _MARK):
         bits_version = getattr(model, _MARK).bits_version
     if max_model_len is None:
@@ -299,6 +305,7 @@ def _patch(model: Any, bits_version: int | None, share_prefixes: bool, max_model
     vars(model).setdefault("forward", partial(_causal_lm, model))
     _set_multipliers(model, 1.0)
     setattr(model, _MARK, state)
+    keep_angles(model, wrapper, spec)
 
 
 def max_model_len_of(model: Any) -> int | None:

@@ -54,6 +54,8 @@ class PolicySampler:
         model = base_model(policy)
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
+        if model.lm_head.weight is not model.get_input_embeddings().weight:  # Mistral 3's config ties them by default
+            config.tie_word_embeddings = False
         config.save_pretrained(self._folder.path)
         tokenizer.save_pretrained(self._folder.path)
         self.engine = Engine(self._folder.path, load_format="dummy", launcher="own", **options)

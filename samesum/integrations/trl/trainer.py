@@ -16,7 +16,7 @@ from samesum.core.errors import InputError, warn
 from samesum.core.numerics.formats import dtype_name
 from samesum.engine import Engine
 from samesum.integrations.transformers import logprobs, patch
-from samesum.integrations.transformers.model import max_model_len_of
+from samesum.integrations.transformers.model import max_model_len_of, patch_modules
 from samesum.integrations.trl.sampler import PolicySampler, base_model, require_free_options
 from samesum.integrations.trl.settings import (
     FILTERS,
@@ -36,7 +36,8 @@ def _patch_after_trl(model: Any, share_prefixes: bool, max_model_len: int | None
     """
     for wrapper in ("forward", "_original_forward"):
         vars(base_model(model)).pop(wrapper, None)
-    patch(model, share_prefixes=share_prefixes, max_model_len=max_model_len)
+    # The engine gets every weight from the model, so none needs to be restored from the checkpoint.
+    patch_modules(model, bits_version=None, share_prefixes=share_prefixes, max_model_len=max_model_len)
 
 
 def _refuse_images(images: Any) -> None:
