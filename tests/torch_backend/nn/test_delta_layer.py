@@ -2,25 +2,18 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
-from samesum import InputError, LoRA, Passes, Trainer, families, testing
+from samesum import InputError, LoRA, Passes, Trainer, families
 from samesum.core.adapters.dummy import dummy_adapter
-from samesum.core.diff.model_ops import in_sequence
-from samesum.core.diff.runners import RecordingRunner
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.spec import GatedDeltaMixer
 from samesum.core.scheduling.requests import Request
-from samesum.core.scheduling.scheduler import serve
-from samesum.core.scheduling.steps import CacheSize, Chunk
+from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
-from samesum.jax_reference import Transformer
-from samesum.jax_reference.model.runner import ReferenceRunner
-from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn
-from samesum.torch_backend.runtime.runner import TorchRunner
+from tests.layer_checks import assert_adapted_rows_are_predicted, assert_recordings_agree
 from tests.serving import on_jax, on_torch
 from tests.specs import DELTA, SPEC
 from tests.training.runs import assert_same_states, groups, states
@@ -57,44 +50,18 @@ def test_rows_with_and_without_an_adapter_have_the_bits_of_jax(ranks, device, ar
     model = replace(MODEL, spec=replace(MODEL.spec, quantization=scheme))
     adapter = dummy_adapter(model.spec, LoRA(r=3).resolve(model.spec), seed=1)
     del adapter["model.layers.1.linear_attn.in_proj_qkvz"]
-    chunks = [Chunk(0, PROMPT[:9], PROMPT[1:10], (slot,), adapter=slot) for slot in (0, 1)]
-
-    def hidden(runner):
-        runner.set_adapter(1, adapter)
-        return runner.step(chunks, keep_hidden=True).hidden
-
-    expected = hidden(ReferenceRunner(Transformer(model), Settings(predicted=arithmetic)))
-    assert not np.array_equal(*np.split(expected, 2))
-    for options in ({"tp": 1}, {"tp": 3, "passes": SP}):
-        settings = Settings(device=device, **options)
-
-        def job(group, settings=settings):
-            return hidden(TorchRunner(model, settings, group, CACHE))
-
-        for actual in ranks.run(job, world_size=settings.ranks):
-            assert_same_bits(actual, expected, what=str(options))
+    layouts = ({"tp": 1}, {"tp": 3, "passes": SP})
+    assert_adapted_rows_are_predicted(
+        ranks, model, adapter, PROMPT[:10], CACHE, layouts, device=device, arithmetic=arithmetic
+    )
 
 
 @large
 @pytest.mark.parametrize("scheme", [None, "fp8-token"])
 def test_diff_compares_each_step_of_the_layer_with_that_of_jax(cpu_ranks, scheme):
     model = replace(MODEL, spec=replace(MODEL.spec, quantization=scheme))
-    prompts = [PROMPT[:10]]
-    settings = Settings(tp=2, enforce_eager=True, passes=SP)
-
-    def recorded(runner):
-        recorder = RecordingRunner(runner, prompts, [0])
-        serve(recorder, [Request(prompts[0])], settings)
-        return recorder.activations
-
-    by_rank = cpu_ranks.run(lambda group: recorded(TorchRunner(model, settings, group, CACHE)), world_size=2)
-    recordings = [
-        in_sequence([activation for activations in by_rank for activation in activations], prompts),
-        in_sequence(recorded(ReferenceRunner(Transformer(model), settings)), prompts),
-    ]
-    assert testing.diff(*recordings).first is None
-    for recording in recordings:
-        assert {activation.op for activation in recording.activations} >= {*GatedDeltaMixer.OPS, "attention_sum"}
+    ops = {*GatedDeltaMixer.OPS, "attention_sum"}
+    assert_recordings_agree(cpu_ranks, model, PROMPT[:10], CACHE, Settings(tp=2, enforce_eager=True, passes=SP), ops)
 
 
 @large
