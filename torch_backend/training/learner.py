@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.numerics.constants import GRADIENT_ROWS, SQUARE_LIMBS
+from samesum.core.numerics.constants import GRADIENT_ROWS
 from samesum.core.numerics.formats import next_power_of_two
 from samesum.core.settings.pass_ranges import ASYNC_TP, SP
 from samesum.core.settings.settings import Settings
@@ -26,19 +26,16 @@ from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn.experts import GroupedLinear
 from samesum.torch_backend.nn.weights.shards import ParameterShard
 from samesum.torch_backend.ops.optimizer.adamw import adamw
-from samesum.torch_backend.ops.optimizer.sum_squares import sum_squares, total_of
 from samesum.torch_backend.runtime.loading import reporting_memory
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.expert_owners import RoundPlan, with_owners
+from samesum.torch_backend.training.gradient_norm import JOINED_BYTES, sum_of_squares
 from samesum.torch_backend.training.gradient_sums import GradientSums
 from samesum.torch_backend.training.pack_pass import PackPass
 from samesum.torch_backend.training.replicas import exchange
 from samesum.torch_backend.training.slots import Slot
 from samesum.torch_backend.training.stages import traced_stages
 from samesum.torch_backend.training.trained import trained_on
-
-SHORT_RUN = 1 << 19  # Gradients of up to this many elements are joined to find the norm,
-JOINED_RUNS = 16  # this many at a time.
 
 
 class _Round(NamedTuple):
@@ -76,7 +73,6 @@ class TorchLearner:
         self._slots_by_stage = [list(map(self._new_slot, shards)) for shards in reversed(shards_by_stage)]
         self._slots = [slot for stage_slots in self._slots_by_stage for slot in stage_slots]
         self._state_bytes = 4 * sum(slot.local_size for slot in self._slots)  # of one fp32 state
-        self._joined_bytes = min(self._state_bytes, 2 * 4 * SHORT_RUN * JOINED_RUNS)  # two copies may be alive
         unsliced_bytes = 4 * sum(slot.local_size * len(slot.slices) for slot in self._slots)
         self._sums = GradientSums(self._state_bytes if settings.in_leaves else unsliced_bytes)
         self._round_plan = RoundPlan()
@@ -292,25 +288,13 @@ class TorchLearner:
         self._kept_round = None
         return self._sums.roll_back(pack_count)
 
-    def _sum_of_squares(self) -> int | None:
-        """Return the exact sum of the gradient's squares over all ranks, or None if one is not finite.
-
-        This waits for the GPU.
-        """
-        runs = [grad[run] for slot, grad in self._sums.by_slot.items() for run in slot.counted_runs]
-        limbs_by_run = [sum_squares(run) for run in _with_short_ones_joined(runs)]
-        local_limbs = torch.stack(limbs_by_run).sum(0).tolist() if limbs_by_run else [0] * SQUARE_LIMBS
-        self._group.synchronize()
-        self._group.replica.synchronize()
-        limbs_by_rank = self._group.channel.peers.share("the gradient's norm", local_limbs)
-        return total_of([sum(limb) for limb in zip(*limbs_by_rank, strict=True)])
-
     def finish_sum(self) -> int | None:
         """Turn the sums into the master weights' gradient, and return the sum of its squares over all ranks."""
         settings = self._settings
         with self._working():
             # Sampling may have filled the memory since the last pack, and a failure in `apply` would cost the weights.
-            self._runner.cache.make_room(8 * max(slot.weight.numel() for slot in self._slots) + self._joined_bytes)
+            largest_weight = max(slot.weight.numel() for slot in self._slots)
+            self._runner.cache.make_room(8 * largest_weight + min(self._state_bytes, JOINED_BYTES))
             if settings.dp > 1 and not settings.in_leaves:
                 senders = min(self._sums.pack_count, settings.dp)
                 replica_sums = self._sums.take()
@@ -322,7 +306,7 @@ class TorchLearner:
             for slot, grad in self._sums.by_slot.items():
                 if slot.scale != 1:
                     grad *= slot.scale
-            return self._sum_of_squares()
+            return sum_of_squares(self._sums.by_slot, self._group)
 
     def _publish(self, slot: Slot, flat_weight: Tensor) -> None:
         """Give this replica's slice its scale or offset, get the other replicas' slices, and store all in the weight.
@@ -376,14 +360,6 @@ def _differentiable(slots: Sequence[Slot]) -> Iterator[None]:
     finally:
         for slot in slots:
             slot.weight.requires_grad_(False)
-
-
-def _with_short_ones_joined(runs: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Yield these flat tensors with the short ones joined, because a launch takes longer than a short one's work."""
-    yield from (run for run in runs if run.numel() > SHORT_RUN)
-    short_runs = [run for run in runs if run.numel() <= SHORT_RUN]
-    for first in range(0, len(short_runs), JOINED_RUNS):
-        yield torch.cat(short_runs[first : first + JOINED_RUNS])
 
 
 def _flat_gradient(slot: Slot, grad: Tensor | None) -> Tensor:
