@@ -24,6 +24,7 @@ from samesum.torch_backend.kernels import (
     quantize,
     rope,
     routing,
+    sigmoid_gates,
     softmax,
     threshold,
     wide_logits,
@@ -36,6 +37,9 @@ from samesum.torch_backend.kernels.backward import matmul as matmul_backward
 from samesum.torch_backend.kernels.backward import norm as norm_backward
 from samesum.torch_backend.kernels.backward import optimizer
 from samesum.torch_backend.kernels.backward import rope as rope_backward
+from samesum.torch_backend.kernels.backward import sigmoid_gates as gates_backward
+from samesum.torch_backend.kernels.backward.dequantize import dequantize
+from samesum.torch_backend.kernels.backward.sinks import sink_terms
 from samesum.torch_backend.kernels.collectives import dispatch, push, staged
 from samesum.torch_backend.kernels.collectives.all_gather_matmul import all_gather_matmul
 from samesum.torch_backend.kernels.collectives.all_reduce_norm import all_reduce_norm
@@ -48,6 +52,7 @@ from samesum.torch_backend.kernels.lora_shrink import lora_shrink
 from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.packing import packed_like
 from tests import sm90
+from tests.delta_launches import REAL, launch_delta
 
 CONFIGS = {
     "gpt-oss-120b": {"model_type": "gpt_oss"},
@@ -328,6 +333,28 @@ class Rank:
         angles = floats(tokens, spec.rope_size // 2)
         qkv, head_norm = (grad_qkv, q[0, 0]) if spec.qk_norm_eps else (None, None)
         rope_backward.rope_backward(grad_qkv, qkv, head_norm, head_norm, EPS, indices(tokens), angles, angles, heads)
+
+    def delta_layer(self, tokens):
+        """Launch the gated delta layer and its backward pass."""
+        launch_delta(REAL, self.dtype, tokens)
+
+    def gates(self, tokens):
+        """Launch the sigmoid gates of attention and of a shared expert, and their backward passes."""
+        heads = self._empty(tokens, 16 * 256)
+        gates = heads.view(tokens, 16, 256)
+        sigmoid_gates.gate_heads(heads, gates)
+        gates_backward.gate_heads_backward(heads, heads, gates)
+        sigmoid_gates.gated_plus(heads, heads, floats(tokens, 1))
+        gates_backward.gated_plus_backward(heads, heads, floats(tokens, 1))
+
+    def sink_gradients(self, tokens):
+        """Launch the terms of the sinks' gradient."""
+        q, _, _ = self._heads(tokens)
+        sink_terms(q, q, floats(tokens, q.shape[1], 2), self._empty(q.shape[1]), BITS_VERSION)
+
+    def dequantized_weight(self, _):
+        """Launch the widening of an FP8 weight for the backward pass."""
+        dequantize(torch.empty((256, 512), dtype=torch.float8_e4m3fn), floats(2, 4), self.dtype)
 
     def dense_gradients(self, tokens):
         """Launch the backward pass of the MLP, the norms and the head, and the optimiser."""

@@ -27,6 +27,7 @@ SPLIT_LLAMA = Rank("llama-3.3-70b", tp=4)
 GEMMA = Rank("gemma-3-4b")  # heads of 256, and a window
 GPT_OSS = Rank("gpt-oss-120b")  # sinks, biases, and widths that fill no tile
 QWEN = Rank("qwen3-30b-a3b")
+HYBRID = Rank("qwen3.5-9b")
 DEEPSEEK = Rank("deepseek-r1", tp=8, scheme="fp8-block")
 
 # For each area, the parts that take the most shared memory, and each kernel at least once.
@@ -62,6 +63,11 @@ AREAS = {
         (GEMMA, Rank.attention_gradients, PREFILL),
         (LLAMA, Rank.dense_gradients, PREFILL),
         (QWEN, Rank.expert_gradients, PREFILL),
+        (GPT_OSS, Rank.sink_gradients, PREFILL),
+    ],
+    "hybrid": [
+        (HYBRID, Rank.delta_layer, (300,)),
+        (HYBRID, Rank.gates, PREFILL),
     ],
     "adapters": [
         (LLAMA, Rank.adapted_mlp, (1, 64, 4096)),
@@ -73,6 +79,7 @@ AREAS = {
         (DEEPSEEK, Rank.rows, ONE_TOKEN),
         (DEEPSEEK, Rank.experts, BOTH),
         (DEEPSEEK, Rank.adapted_mlp, PREFILL),
+        (DEEPSEEK, Rank.dequantized_weight, ONE_TOKEN),
     ],
 }
 
@@ -110,10 +117,14 @@ def build(architecture, launches):
         require_the_promised_instructions(kernel, architecture)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "area"),
-    [(number, area) for number in ARCHITECTURES for area in AREAS if area != "fp8" or number >= ADA],
+    [
+        pytest.param(number, area, marks=pytest.mark.large if area == "hybrid" else pytest.mark.slow)
+        for number in ARCHITECTURES
+        for area in AREAS
+        if area != "fp8" or number >= ADA
+    ],
 )
 def test_each_area_builds(architecture, area):
     build(architecture, AREAS[area])

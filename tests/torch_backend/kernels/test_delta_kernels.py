@@ -11,14 +11,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from samesum.torch_backend.delta import Level, Saved, heads_of, runs_of
-from samesum.torch_backend.kernels import launcher
-from samesum.torch_backend.kernels.backward.matmul import gather_columns
-from samesum.torch_backend.kernels.delta import backward, convolution, gated_norm, rule
 from samesum.torch_backend.kernels.lora_shrink import lora_shrink
-from tests import delta_layers, sm90
-
-REAL = ((0, 32), 2, 128, 128)
+from tests import sm90
+from tests.delta_launches import REAL, launch_delta
 
 
 @pytest.mark.large
@@ -28,33 +23,13 @@ def test_the_interpreter_gets_the_bits_of_the_cpu_forms(case):
     subprocess.run(program, cwd=Path(__file__).parents[3], check=True, timeout=900)
 
 
-def compiled_kernels(architecture, head_arguments, dtype, *, rows=300):
-    """Compile a step over a cache, and a tree's forward and backward pass, with both shapes of each scan."""
-    layer = delta_layers.random_layer(*head_arguments, dtype)
-    heads = heads_of(*layer.head_arguments)
-    sizes = heads.sizes
-    taps, a_log, dt_bias, norm_weight = layer.parameters
-    runs = runs_of(delta_layers.PrefixTree.unshared([rows]), torch.device("cpu"))
-    projected = torch.empty((rows, sizes.width), dtype=dtype)
-    out = torch.empty((rows, sizes.heads * sizes.value_size), dtype=dtype)
-    deltas = torch.empty((rows, sizes.heads, sizes.padded_values))
-    cache = delta_layers.new_cache(layer, 1, dtype, "cpu")
-    tables = (runs.extents, runs.state_slots, Level(0, 1, 1), heads)
-    with sm90.compiling(architecture) as kernels, launcher.loading_only():
-        for count, gates in ((1, projected[:1, : 2 * sizes.heads]), (rows, None)):
-            convolution.convolve(projected[:count], gates, taps, a_log, dt_bias, cache, runs.histories, sizes)
-            gated_norm.gated_norm(out[:count], projected[:count], sizes.channels, norm_weight, 1e-6)
-        inputs = convolution.convolve(projected, None, taps, a_log, dt_bias, None, runs.histories, sizes)
-        rule.scan(out, None, inputs, projected, cache, *tables)
-        rule.scan(out, deltas, inputs, None, cache[:0, : sizes.matrices], *tables)
-        for with_parameters in (True, False):
-            saved = Saved(projected, out, deltas)
-            backward.backward(out, saved, inputs, layer.parameters, 1e-6, runs, heads, with_parameters)
+def compiled_kernels(architecture, head_arguments, dtype):
+    with sm90.compiling(architecture) as kernels:
+        projected = launch_delta(head_arguments, dtype, rows=300)
         part_widths = [width // 8 for width in (2048, 2048, 4096, 4096, 32, 32) for _ in range(8)]
         if (architecture, head_arguments) == (90, REAL):  # An adapter's dh has a chain for each leaf of each part.
             b_transposed = projected[None, :16]
             lora_shrink(projected, b_transposed, torch.ones(1, 6), None, list(accumulate(part_widths, initial=0)))
-        gather_columns(projected, torch.zeros(128, dtype=torch.int32))
     return kernels
 
 
