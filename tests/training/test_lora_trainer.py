@@ -118,7 +118,7 @@ def test_three_steps_in_float32_match_peft_with_adamw(case, fields, tmp_path, de
 def test_peft_loads_a_save_and_gives_its_logprobs(case, tmp_path):
     peft = pytest.importorskip("peft")
     model = save_base(case, tmp_path / "base")
-    patterns = EXPERT_RANKS if case not in ("llama", "gemma3") else {r"1\.mlp\.up_proj": 2}
+    patterns = EXPERT_RANKS if case not in ("llama", "gemma3", "mistral3") else {r"1\.mlp\.up_proj": 2}
     lora = LoRA(r=5, alpha=7, use_rslora=True, rank_pattern=patterns, alpha_pattern={r"0\.self_attn\.q_(a_)?proj": 1.5})
     with Trainer(tmp_path / "base", lora=lora, dtype="float32", device="cpu") as trainer:
         [untrained] = trainer.score([TOKENS])

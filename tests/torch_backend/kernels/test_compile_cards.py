@@ -117,10 +117,14 @@ def build(architecture, launches):
         require_the_promised_instructions(kernel, architecture)
 
 
+def takes_long(architecture, area):
+    return area == "hybrid" or (architecture == 120 and area in ("attention", "training", "adapters"))
+
+
 @pytest.mark.parametrize(
     ("architecture", "area"),
     [
-        pytest.param(number, area, marks=pytest.mark.large if area == "hybrid" else pytest.mark.slow)
+        pytest.param(number, area, marks=pytest.mark.large if takes_long(number, area) else pytest.mark.slow)
         for number in ARCHITECTURES
         for area in AREAS
         if area != "fp8" or number >= ADA
