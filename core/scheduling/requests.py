@@ -12,7 +12,7 @@ from samesum.core.text.stops import StopFinder
 class Request:
     """Asks to score the prompt if `max_tokens` is 0, and otherwise to continue it: greedily, unless it has `sampling`.
 
-    The journal of `generate --out` holds a digest of its fields, so a new one needs a default (see `cli/digests.py`).
+    The journal of `generate --out` holds a digest of its fields, so a new one needs a default (see `core/digests.py`).
     """
 
     prompt: tuple[int, ...]

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from samesum.cli.digests import digest
+from samesum.core.digests import digest
 from samesum.core.errors import InputError
 from samesum.core.files import reporting
 from samesum.core.scheduling.requests import Result

@@ -5,7 +5,7 @@ from dataclasses import field, fields, make_dataclass, replace
 
 import pytest
 
-from samesum.cli.digests import digest
+from samesum.core.digests import digest
 from samesum.core.model.presets import PRESETS
 from samesum.core.numerics.orders import Order
 from samesum.core.scheduling.requests import Request
