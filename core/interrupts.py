@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from socket import socket
 from types import FrameType
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ ECHO_SECONDS = 1.0  # a wrapper that passes signals on makes one Ctrl-C arrive t
 HeldSignals = dict[int, float]  # the time at which each first arrived, by its number
 _held: ContextVar[HeldSignals | None] = ContextVar("held", default=None)
 _stop_source: ContextVar[Callable[[], bool] | None] = ContextVar("stop_source", default=None)
+_stop_sockets: ContextVar[tuple[socket, ...]] = ContextVar("stop_sockets", default=())
 
 
 @contextmanager
@@ -106,13 +108,23 @@ class SignalHold(ExitStack):
 
 
 @contextmanager
-def stop_requests_from(source: Callable[[], bool]) -> Iterator[None]:
-    """Answer `is_stop_requested` by `source`. A rank hears of a signal from the process that started it."""
+def stop_requests_from(source: Callable[[], bool], sockets: tuple[socket, ...] = ()) -> Iterator[None]:
+    """Answer `is_stop_requested` by `source`. A rank hears of a signal from the process that started it.
+
+    `source` must say yes while any of the `sockets` can be read, so a wait can end the moment that a stop is requested.
+    """
     token = _stop_source.set(source)
+    sockets_token = _stop_sockets.set(sockets)
     try:
         yield
     finally:
+        _stop_sockets.reset(sockets_token)
         _stop_source.reset(token)
+
+
+def stop_sockets() -> tuple[socket, ...]:
+    """Return the sockets that can be read once a stop is requested, for a wait to watch."""
+    return _stop_sockets.get()
 
 
 def is_stop_requested() -> bool:

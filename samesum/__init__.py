@@ -12,6 +12,7 @@ from samesum.core.settings.pass_ranges import Passes, token_ranges
 from samesum.core.settings.sampling_params import SamplingParams
 from samesum.engine import Engine
 from samesum.outputs import Generation, Score, Stats
+from samesum.pieces import Piece
 from samesum.trainer import ForwardBackward, OptimStep, Step, Trainer
 
 __version__ = VERSION
@@ -27,6 +28,7 @@ __all__ = [
     "OptimStep",
     "Order",
     "Passes",
+    "Piece",
     "RankError",
     "SamplingParams",
     "Score",

@@ -1,7 +1,8 @@
 """The adapters that an engine has loaded, by name."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from samesum.core.adapters.adapter import Adapter
@@ -48,9 +49,19 @@ class NamedAdapters:
     """Checks adapters against a model, keeps them on the host, and says which one a request runs with.
 
     `default` is the adapter of a request that names none. With `is_cut`, the model has only its first layers.
+    `next_weight_version` numbers an adapter that replaces another.
     """
 
-    def __init__(self, spec: ModelSpec, settings: Settings, tokenizer: Tokenizer, *, is_cut: bool) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: Settings,
+        tokenizer: Tokenizer,
+        *,
+        is_cut: bool,
+        next_weight_version: Callable[[], int],
+    ) -> None:
+        self._next_weight_version = next_weight_version
         self._spec = spec
         self._tokenizer = tokenizer
         self._settings = settings
@@ -91,8 +102,8 @@ class NamedAdapters:
         replaced = self._by_name.get(name)
         return in_memory(source, lora, fallback=replaced.config if replaced else None)
 
-    def load(self, name: str, source: Any, *, lora: object = None, revision: str | None = None) -> None:
-        """Load an adapter under a name, in place of any that had it. If it is refused, nothing changes."""
+    def load(self, name: str, source: Any, *, lora: object = None, revision: str | None = None) -> AdapterVersion:
+        """Load an adapter under a name, in place of any that had it, and return it. A refusal changes nothing."""
         if not (name and isinstance(name, str)):
             raise InputError(f"the adapter's name is {name!r:.40}; give a name first, and then its folder or tensors")
         if self.default == LEARNED and self._settings.max_loras == 1:
@@ -100,7 +111,11 @@ class NamedAdapters:
         with placed(f"adapter {name}"):
             config, tensors = self._open(name, source, lora, revision)
             adapter = read_adapter(tensors, config, self._spec, is_cut=self._is_cut)
-            self._by_name[name] = _NamedAdapter(self.version_of(adapter), config)
+            version = self.version_of(adapter)
+        weight_version = self._next_weight_version() if name in self._by_name else 0
+        version = replace(version, name=name, weight_version=weight_version)
+        self._by_name[name] = _NamedAdapter(version, config)
+        return version
 
     def _unknown(self, name: object) -> InputError:
         names = self.names

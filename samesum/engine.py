@@ -3,7 +3,7 @@
 import datetime
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
@@ -26,9 +26,10 @@ from samesum.core.settings.sampling_params import (
 from samesum.core.text.conversations import template_from_file, template_options
 from samesum.core.text.prompts import Prompt, as_conversations, as_prompts, placed_prompts
 from samesum.core.text.token_lists import as_tokens, require_in_vocabulary
-from samesum.loaded import LoadedModel, Work, is_finite
+from samesum.loaded import LoadedModel, Work, is_finite, recomputes
 from samesum.options import Options
 from samesum.outputs import Generation, Score, Stats, generation_of, score_of, stats_of
+from samesum.pieces import Piece, stream_pieces
 from samesum.submissions import Submissions
 
 if TYPE_CHECKING:
@@ -283,6 +284,17 @@ class Engine:
         options.setdefault("add_generation_prompt", add_generation_prompt and not options["continue_final_message"])
         return self.generate(as_conversations(conversations, options), **keywords)
 
+    def stream(
+        self, prompt: str | Sequence[int] | Mapping[str, Any], *, params: SamplingParams | None = None, **keywords: Any
+    ) -> Generator[Piece, None, None]:
+        """Continue one prompt, and yield its new tokens, logprobs and text as they come.
+
+        The keywords are those of `generate`. The pieces join to exactly its result, which the last piece holds as
+        `generation`. With `n`, a piece's `index` says which sample it belongs to. Closing the iterator aborts.
+        """
+        work = self._model.work_to_continue(placed_prompts([("the prompt", prompt)]), params_for(1, params, keywords))
+        return stream_pieces(self._model, work.requests)
+
     def submit(
         self, prompt: str | Sequence[int] | Mapping[str, Any], *, params: SamplingParams | None = None, **keywords: Any
     ) -> int:
@@ -301,33 +313,52 @@ class Engine:
         """
         return self._submissions.finished()
 
-    def abort(self, id: int) -> None:
-        """Drop a submitted request, unless `finished` has already yielded it. An unknown id raises InputError."""
-        self._submissions.abort(id)
+    def abort(self, id: int) -> list[Generation]:
+        """Drop a submitted request, and return what it has generated: one result for each of its `n` samples.
+
+        An unfinished one has the `finish_reason` "abort". Those that `finished` has already yielded are left out. An
+        unknown id raises InputError.
+        """
+        return self._submissions.abort(id)
 
     def reset_prefix_cache(self) -> None:
         """Forget the cached prefixes, so that later prompts are computed from their first token."""
         self._model.reset_prefix_cache()
 
-    def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+    @property
+    def weight_version(self) -> int:
+        """Return the number of changes of the weights so far: `load_weights`, steps, and adapters that were replaced.
+
+        A resumed trainer counts on from its `steps`.
+        """
+        return self._model.weight_version
+
+    def load_weights(
+        self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]], *, in_flight: str | None = None
+    ) -> None:
         """Replace some or all tensors, by transformers' names, with torch, JAX or NumPy arrays.
 
         It takes a mapping, or pairs as `named_parameters()` gives them. A DTensor is gathered, so every process of its
         mesh must make this call. No graph is captured again. Under FP8 the weights are quantised, and static activation
-        scales stay. If a tensor is refused, none is replaced. No submitted request may be unfinished.
+        scales stay. If a tensor is refused, none is replaced.
+
+        It raises InputError while a request is unfinished, unless `in_flight` is "recompute". Then such requests keep
+        their tokens, compute them again under the new weights, and go on. Their `weight_versions` say where.
         """
-        self._model.load_weights(state_dict)
+        self._model.load_weights(state_dict, in_flight)
 
     @property
     def adapters(self) -> list[str]:
         """Return the names of the loaded adapters."""
         return self._model.adapters.names
 
-    def load_adapter(self, name: str, source: Any, *, lora: Any = None, revision: str | None = None) -> None:
+    def load_adapter(
+        self, name: str, source: Any, *, lora: Any = None, revision: str | None = None, in_flight: str | None = None
+    ) -> None:
         """Load a LoRA adapter, for requests that give `adapter=name`. It replaces any adapter of that name.
 
-        Requests that were submitted before keep the values that they had. Any number of adapters may be loaded: they
-        stay in the host's memory, and take turns in the `max_loras` slots of the ranks.
+        Any number of adapters may be loaded: they stay in the host's memory, and take turns in the `max_loras` slots of
+        the ranks.
 
         Args:
             name: What requests will call it.
@@ -336,12 +367,17 @@ class Engine:
             lora: The ranks and alphas of a state dict, as a `LoRA` or PEFT's `LoraConfig`. A trainer's state dict
                 brings its own, and one that replaces an adapter may keep those of the old one.
             revision: A branch, tag or commit on the hub.
+            in_flight: With "recompute", unfinished requests for this name go on with the new values, as in
+                `load_weights`. By default they keep the values that they had.
 
         Raises:
             InputError: The adapter does not fit the model or `max_lora_rank`, is not finite in the model's dtype, or
                 needs something that we do not apply, such as DoRA. Nothing has changed then.
         """
-        self._model.adapters.load(name, source, lora=lora, revision=revision)
+        switches_requests = recomputes(in_flight)
+        adapter = self._model.adapters.load(name, source, lora=lora, revision=revision)
+        if switches_requests:
+            self._model.switch_requests_to(adapter)
 
     def unload_adapter(self, name: str) -> None:
         """Forget an adapter. Requests that were submitted with it still finish. An unknown name raises InputError."""

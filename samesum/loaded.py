@@ -1,11 +1,12 @@
 """A model with its backend and tokenizer. `Engine`, the commands and the integrations all run on one."""
 
 import math
-from collections.abc import Iterator, Sequence, Sized
+import time
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from threading import RLock
+from threading import Lock, RLock
 from typing import Any, NamedTuple
 
 from samesum.adapters import NamedAdapters, named_sources
@@ -16,7 +17,7 @@ from samesum.core.adapters.versions import LEARNED, AdapterVersion
 from samesum.core.arrays import named_arrays
 from samesum.core.diff.model_ops import recordable_tokens
 from samesum.core.diff.recordings import Recording
-from samesum.core.errors import InputError, placed, some_of, warn
+from samesum.core.errors import InputError, placed, require_choice, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.generation import listed
 from samesum.core.model.updates import named_tensors, updated
@@ -41,6 +42,14 @@ from samesum.opening import OpenedModel, open_model
 from samesum.options import Options
 
 _ONLY_FOR_SAMPLING = tuple(name for name in SETTINGS if name != "adapter")
+_GIVE_WAY_SECONDS = 0.001  # in which a thread that waits for the lock wakes up
+
+
+def recomputes(in_flight: object) -> bool:
+    """Check a call's `in_flight`, and say whether unfinished requests go on under the new weights."""
+    if in_flight is not None:
+        require_choice("in_flight", in_flight, ("recompute",))
+    return in_flight is not None
 
 
 def is_finite(result: Result) -> bool:
@@ -61,6 +70,8 @@ class LoadedModel:
 
     The ranks run one call at a time, so threads take turns by `lock`. `opened` is the options' model, if the caller
     has opened it already. With `learns_adapter`, the default adapter is the one that the ranks' learners hold.
+
+    `weight_version` rises by one with each change of the weights, and with each adapter that replaces another.
     """
 
     def __init__(self, options: Options, opened: OpenedModel | None = None, *, learns_adapter: bool = False) -> None:
@@ -72,7 +83,15 @@ class LoadedModel:
         self.settings = opened.settings
         self.tokenizer = opened.tokenizer()
         self.tokenizer.date = options.day()
-        self.adapters = NamedAdapters(checkpoint.spec, self.settings, self.tokenizer, is_cut=opened.layers is not None)
+        self.weight_version = 0
+        self._version_lock = Lock()
+        self.adapters = NamedAdapters(
+            checkpoint.spec,
+            self.settings,
+            self.tokenizer,
+            is_cut=opened.layers is not None,
+            next_weight_version=self._next_weight_version,
+        )
         if learns_adapter:
             self.adapters.default = LEARNED
         elif opened.adapter:
@@ -86,6 +105,8 @@ class LoadedModel:
             self.backend.backlog.keep_learned_slot()
         self.sample_counts = SampleCounts()
         self.lock = RLock()
+        self._waiters: set[object] = set()  # a mark for each thread that waits in `exclusively`
+        self.end_turn: Callable[[], object] = lambda: None  # a loop of long turns sets this, to hear of such threads
         self._scratch: ScratchFolder | None = None
         self._warned: set[str] = set()
         self.closings = 0  # the calls of `close` so far
@@ -94,10 +115,33 @@ class LoadedModel:
     def checkpoint(self) -> Checkpoint:
         return self.backend.checkpoint
 
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Hold `lock`. A loop of turns in another thread gives way to this, and would otherwise keep the lock."""
+        mark = object()
+        try:
+            self._waiters.add(mark)
+            self.end_turn()
+            with self.lock:
+                self._waiters.discard(mark)
+                yield
+        finally:
+            self._waiters.discard(mark)
+
+    @property
+    def has_waiters(self) -> bool:
+        """Say whether any thread waits in `exclusively`."""
+        return bool(self._waiters)
+
+    def give_way(self) -> None:
+        """Let a thread that waits in `exclusively` have the lock. A loop calls this before each turn."""
+        if self._waiters:
+            time.sleep(_GIVE_WAY_SECONDS)
+
     def close(self) -> None:
         """End the ranks, once the call that is running has returned."""
         self.closings += 1  # before the lock, which a loop in another thread would keep taking
-        with self.lock:
+        with self.exclusively():
             self.backend.close()
 
     def warn_once(self, message: str) -> None:
@@ -227,7 +271,7 @@ class LoadedModel:
         """
         if not requests:
             return []
-        with self.lock:
+        with self.exclusively():
             self._prepare()
             shared = SharedScores(requests if self.settings.shares_prefixes and not on_tokens else ())
             if not shared.shortens_any:
@@ -245,16 +289,22 @@ class LoadedModel:
         `closings` is the count that the caller saw when it began. If `close` was called since, this raises InputError
         and does not start the ranks again.
         """
+        self.give_way()
         with self.lock:
             if closings != self.closings:
                 raise InputError("the engine was closed; call finished() again to start it and go on")
             backlog = self.backend.backlog
             if backlog.unfinished_count and backlog.first_ended_submitted() is None:
-                self._prepare()
-                self.backend.advance()
+                self.run_turn()
+
+    def run_turn(self, **options: Any) -> None:
+        """Run one turn of the backlog, with the options of `Backend.advance`. The caller holds `lock`."""
+        self._prepare()
+        self.backend.advance(**options)
 
     def reset_prefix_cache(self) -> None:
-        with self.lock:
+        """Empty the cache. Unfinished requests are computed again, and go on from their tokens."""
+        with self.exclusively():
             self.backend.start_afresh()
 
     def not_finite(self, prompts: Sequence[Prompt], results: Sequence[Result]) -> str | None:
@@ -285,22 +335,43 @@ class LoadedModel:
         return replace(recording, bits_version=self.settings.bits_version if has_promised_bits else None)
 
     @contextmanager
-    def between_requests(self) -> Iterator[None]:
-        """Hold the lock for a change of the weights. It raises InputError if any request is unfinished."""
-        with self.lock:
-            if count := self.backend.backlog.unfinished_count:
-                raise InputError(f"{count} requests are unfinished on the old weights; let them finish, or abort them")
+    def changing_weights(self, in_flight: str | None) -> Iterator[None]:
+        """Hold the lock for a change of the weights. Unless `in_flight` allows one, a request raises InputError."""
+        allows_requests = recomputes(in_flight)
+        with self.exclusively():
+            if (count := self.backend.backlog.unfinished_count) and not allows_requests:
+                raise InputError(
+                    f"{count} requests are unfinished on the old weights; "
+                    'let them finish, abort them, or give in_flight="recompute"'
+                )
             self._prepare()
             yield
+
+    def _next_weight_version(self) -> int:
+        with self._version_lock:
+            self.weight_version += 1
+            return self.weight_version
+
+    def note_new_weights(self, version: int | None = None) -> None:
+        """Give the model's weights the next version, or this one. The caller holds `lock`."""
+        if version is not None:
+            self.weight_version = version
+        self.backend.backlog.weight_version = self._next_weight_version() if version is None else version
+
+    def switch_requests_to(self, adapter: AdapterVersion) -> None:
+        """Have the unfinished requests for an adapter's name go on with this version of it."""
+        with self.exclusively():
+            if self.backend.backlog.replace_adapter(adapter):
+                self.backend.start_afresh()
 
     def updated(self, checkpoint: Checkpoint, weights: Any) -> Checkpoint:
         """Return the checkpoint with these weights in place of its own. They are kept in a temporary file."""
         self._scratch = self._scratch or ScratchFolder("samesum-weights-")
         return updated(checkpoint, named_arrays(weights), self._scratch.path)
 
-    def load_weights(self, weights: Any) -> None:
+    def load_weights(self, weights: Any, in_flight: str | None = None) -> None:
         """Replace some or all tensors: directly if the first one is on a GPU, and otherwise through a file."""
-        with self.between_requests():
+        with self.changing_weights(in_flight):
             pairs = named_tensors(weights)
             first_pair = next(pairs, None)
             if first_pair is None:
@@ -311,5 +382,8 @@ class LoadedModel:
             if isinstance(self.backend, OnRanks) and self.backend.takes_directly(first_tensor):
                 lasting = isinstance(weights, Sized) or hasattr(weights, "state_dict")
                 self.backend.hand_over(pairs, lasting=lasting)
+                self.note_new_weights()
             else:
-                self.backend.load_weights(self.updated(self.checkpoint, pairs))
+                checkpoint = self.updated(self.checkpoint, pairs)
+                self.note_new_weights()  # first, because if a rank fails now, the next ones start with these weights
+                self.backend.load_weights(checkpoint)

@@ -1,6 +1,6 @@
 """The results that an `Engine` returns, and how they are made from the scheduler's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.text.decoding import text_after
@@ -29,15 +29,19 @@ class Generation:
 
     `token_ids`, `logprobs` and `text` cover only the new tokens, whose raw logprobs are those that `score` gives. With
     no tokenizer, `text` is None.
+
+    `weight_versions` has, for each new token, the `Engine.weight_version` of the weights that made its logits. Two
+    generations are compared without it, since engines with the same weights may number them differently.
     """
 
     prompt_token_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]
     text: str | None
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "abort"
     stop_reason: int | str | None = None  # the one of `stop_token_ids` or of `stop` that ended it; not in `text`
     top_logprobs: list[dict[int, float]] | None = None  # for each new token, if `logprobs` asked for them
+    weight_versions: list[int] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -92,12 +96,14 @@ def _stop_match(model: LoadedModel, request: Request, tokens: list[int]) -> Stop
 def generation_of(model: LoadedModel, request: Request, result: Result) -> Generation:
     """Decode a result. The token or the text that stopped it is left out of its `text`."""
     tokens = result.tokens
-    stopped_by_token = request.stops_at(tokens[-1])
+    stopped_by_token = not result.is_aborted and request.stops_at(tokens[-1])
     text_tokens = tokens[:-1] if stopped_by_token else tokens
     text = text_after(request.prompt, text_tokens, model.tokenizer.detokenizer) if model.tokenizer.exists else None
     finish_reason = "length"
     stop_reason: int | str | None = None
-    if stopped_by_token:
+    if result.is_aborted:
+        finish_reason = "abort"
+    elif stopped_by_token:
         finish_reason = "stop"
         stop_reason = None if tokens[-1] in request.end_tokens else tokens[-1]
     elif match := _stop_match(model, request, tokens):
@@ -105,7 +111,16 @@ def generation_of(model: LoadedModel, request: Request, result: Result) -> Gener
         stop_reason = match.stop
         text = text and text[: match.text_length]
     top_logprobs = None if request.top_logprobs is None else result.top
-    return Generation(list(request.prompt), tokens, result.logprobs, text, finish_reason, stop_reason, top_logprobs)
+    return Generation(
+        prompt_token_ids=list(request.prompt),
+        token_ids=tokens,
+        logprobs=result.logprobs,
+        text=text,
+        finish_reason=finish_reason,
+        stop_reason=stop_reason,
+        top_logprobs=top_logprobs,
+        weight_versions=result.weight_versions,
+    )
 
 
 def score_of(request: Request, result: Result) -> Score:

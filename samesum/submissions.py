@@ -43,14 +43,16 @@ class Submissions:
         if sampling and self._random_streams.get(sampling.stream) == entry.id:
             del self._random_streams[sampling.stream]
 
-    def abort(self, id: Any) -> None:
-        """Drop what is left of a submission. An id that `submit` cannot have returned raises InputError."""
+    def abort(self, id: Any) -> list[Generation]:
+        """Drop what is left of a submission, and return that. An id that `submit` never gave raises InputError."""
         first_id = whole_number(id)
         if first_id is None or not 0 <= first_id <= self._latest_id:
             raise InputError(f"there is no request {id!r:.40}; give an id from submit")
         with self._lock:
-            for entry in self._backlog.submission(first_id):
+            entries = self._backlog.submission(first_id)
+            for entry in entries:
                 self._remove(entry)
+        return [generation_of(self._model, entry.request, entry.result_now()) for entry in entries]
 
     def finished(self) -> Iterator[tuple[int, Generation]]:
         """Run the submitted requests, and yield each result with its submission's id, until none is left."""

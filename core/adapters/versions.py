@@ -18,6 +18,8 @@ class AdapterVersion:
     digest: bytes
     terms: Adapter | None = field(default=None, repr=False, compare=False)
     slot: int = field(default=NO_ADAPTER, repr=False, compare=False)
+    name: str = field(default="", repr=False, compare=False)  # that it was loaded under
+    weight_version: int = field(default=0, repr=False, compare=False)  # at which it replaced another of that name
 
     @classmethod
     def of(cls, adapter: Adapter) -> "AdapterVersion":
@@ -34,5 +36,5 @@ class AdapterVersion:
         return AdapterVersion(self.digest, slot=slot)
 
 
-# Its values live on the ranks. They change only between requests, and each change empties the cache of prefixes.
+# Its values live on the ranks. They change only between turns, and each change empties the cache of prefixes.
 LEARNED = AdapterVersion(b"learned", slot=LEARNED_SLOT)

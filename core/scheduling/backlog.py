@@ -1,20 +1,22 @@
 """The host's table of requests. A request is in it from its arrival until its result is taken, or it is aborted."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from threading import Lock
 
 from samesum.core.adapters.adapter import Adapter
+from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.scheduling.dealing import Dealer
 from samesum.core.scheduling.demand import Demand
-from samesum.core.scheduling.messages import NewTokens, SchedulerUpdate, TurnReport
+from samesum.core.scheduling.messages import NewTokens, Occupancy, SchedulerUpdate, TurnReport
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.slots import AdapterSlots
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 
 OnTokens = Callable[[int, NewTokens], object]  # gets a request's index among those added with it, and its new tokens
+_LOCK_SECONDS = 1.0  # that `abandon` waits for the table
 
 
 @dataclass(slots=True)
@@ -28,7 +30,11 @@ class Entry:
     on_tokens: OnTokens | None
     replica: int = 0
     result: Result | None = None  # once it has ended
-    tokens_heard: int = 0  # by `on_tokens`
+    so_far: Result | None = None  # until then, the tokens that the host has heard of, if any
+
+    def result_now(self) -> Result:
+        """Return the request's result, or if it is unfinished, the result that aborting it now gives."""
+        return self.result or replace(self.so_far or Result(), is_aborted=True)
 
 
 class Backlog:
@@ -43,6 +49,8 @@ class Backlog:
         self._entries: dict[int, Entry] = {}
         self._next_id = 0
         self.unfinished_count = 0
+        self.weight_version = 0  # at which the model's weights last changed
+        self._abandoned: deque[int] = deque()  # ids that are yet to be removed
 
         # These spare a search of the table. A dict with no values is an ordered set.
         self._submissions: dict[int, dict[int, None]] = {}  # the ids that are left of each, by its first id
@@ -57,6 +65,7 @@ class Backlog:
         self._dealer = Dealer(replicas, shares_prefixes=settings.shares_prefixes)
         self._demands = [Demand(settings) for _ in range(replicas)]
         self._idle_pages = [0] * replicas
+        self._occupancies = [Occupancy()] * replicas
 
     def add(self, requests: Sequence[Request], *, submitted: bool = False, on_tokens: OnTokens | None = None) -> range:
         """Send each request to a replica with the next update, and return their ids.
@@ -81,8 +90,19 @@ class Backlog:
                     self._store_result(entry, Result())
             return ids
 
+    def _add_weight_versions(self, entry: Entry, result: Result) -> None:
+        """Note that the tokens of a generation that have no version yet came from the request's present weights."""
+        request = entry.request
+        if request.max_tokens:
+            version = max(self.weight_version, request.adapter.weight_version if request.adapter else 0)
+            result.weight_versions += [version] * (len(result.tokens) - len(result.weight_versions))
+
     def _store_result(self, entry: Entry, result: Result) -> None:
+        if entry.so_far:
+            result.weight_versions = entry.so_far.weight_versions
+        self._add_weight_versions(entry, result)
         entry.result = result
+        entry.so_far = None
         if entry.is_submitted:
             self._ended_submitted[entry.id] = None
 
@@ -101,6 +121,31 @@ class Backlog:
                 if id in self._entries:
                     self._remove(self._entries[id])
 
+    def abandon(self, ids: Iterable[int]) -> None:
+        """Do what `remove` does, for a finaliser. The garbage collector may run that in a thread that has the lock.
+
+        In that case the requests leave with the next update.
+        """
+        self._abandoned.extend(ids)
+        if self._lock.acquire(timeout=_LOCK_SECONDS):
+            try:
+                self._remove_abandoned()
+            finally:
+                self._lock.release()
+
+    def _remove_abandoned(self) -> None:
+        while self._abandoned:
+            if entry := self._entries.get(self._abandoned.popleft()):
+                self._remove(entry)
+
+    def abort(self, ids: Iterable[int]) -> None:
+        """End those of these requests that are unfinished. They stay in the table, with what they have generated."""
+        with self._lock:
+            for entry in filter(None, map(self._entries.get, ids)):
+                if entry.result is None:
+                    self._withdraw(entry)
+                    self._store_result(entry, entry.result_now())
+
     def _remove(self, entry: Entry) -> None:
         if entry.is_submitted:
             # In this order it can be repeated after an interruption, since the request is still listed as ended.
@@ -109,20 +154,48 @@ class Backlog:
             if not ids_left:
                 self._submissions.pop(entry.first_id, None)
             self._ended_submitted.pop(entry.id, None)
+        del self._entries[entry.id]
+        if entry.result is None:
+            self._withdraw(entry)
+
+    def _withdraw(self, entry: Entry) -> None:
+        """Take an unfinished request away from its replica, or see that it is never sent."""
         adapter = entry.request.adapter
         was_sent = entry.id not in self._unsent and not (adapter and self._slots.is_waiting(entry.id, adapter))
         self._unsent.pop(entry.id, None)
-        del self._entries[entry.id]
-        if entry.result is None:
-            self._unload_replica(entry)
-            if was_sent:
-                self._aborted.append(entry.id)
+        self._unload_replica(entry)
+        if was_sent:
+            self._aborted.append(entry.id)
 
     def results(self, ids: Iterable[int]) -> list[Result]:
         """Return the results of those of these requests that have ended."""
         with self._lock:
             results = (self._entries[id].result for id in ids)
             return [result for result in results if result is not None]
+
+    def tokens_after(self, id: int, start: int) -> NewTokens:
+        """Return what the host knows of a request's result after its first `start` tokens."""
+        with self._lock:
+            entry = self._entries[id]
+            return NewTokens.after(start, entry.result or entry.so_far or Result(), has_ended=bool(entry.result))
+
+    @property
+    def has_work(self) -> bool:
+        """Say whether a turn would do anything: run a request, or free the pages of an aborted one."""
+        return bool(self.unfinished_count or self._aborted)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        """Add up what the replicas last reported. Requests that they have not heard of count as waiting."""
+        total = Occupancy(*map(sum, zip(*self._occupancies, strict=True)))
+        unfinished = self.unfinished_count
+        running = min(total.running, unfinished)
+        return total._replace(running=running, waiting=unfinished - running)
+
+    def unfinished_among(self, ids: Iterable[int]) -> set[int]:
+        """Return those of these ids whose requests are in the table, and have not ended."""
+        with self._lock:
+            return {entry.id for entry in filter(None, map(self._entries.get, ids)) if entry.result is None}
 
     def from_first_unfinished(self, ids: range) -> range:
         """Return what is left of these ids without those at their start whose requests have ended."""
@@ -153,8 +226,9 @@ class Backlog:
         return self._slots.has_waiting
 
     def start_afresh(self, *, keeps_adapters: bool = False) -> None:
-        """Note that the schedulers are gone, or their caches stale. Unfinished requests rerun, with the same bits.
+        """Note that the schedulers are gone, or their caches stale. Call this only between turns.
 
+        Unfinished requests are computed again, and go on from the tokens that the host has heard of.
         With `keeps_adapters`, the runners' slots are known to be as they were.
         """
         with self._lock:
@@ -165,6 +239,22 @@ class Backlog:
             self._unsent = {id: None for id, entry in self._entries.items() if entry.result is None}
             self._aborted = []
             self._idle_pages = [0] * len(self._idle_pages)
+            self._occupancies = [Occupancy(pages=occupancy.pages) for occupancy in self._occupancies]
+
+    def replace_adapter(self, adapter: AdapterVersion) -> bool:
+        """Give this version to the unfinished requests for an adapter of its name, and say whether there were any.
+
+        If so, call `start_afresh` before the next turn.
+        """
+        with self._lock:
+            entries = [
+                entry
+                for entry in self._entries.values()
+                if entry.result is None and entry.request.adapter and entry.request.adapter.name == adapter.name
+            ]
+            for entry in entries:
+                entry.request = replace(entry.request, adapter=adapter)
+            return bool(entries)
 
     def pending_changes(self) -> object:
         """Return what the next update will be made from, for a launcher's processes to compare."""
@@ -195,41 +285,69 @@ class Backlog:
     def take_update(self) -> SchedulerUpdate:
         """Return what the schedulers have not heard of yet, and count it as sent."""
         with self._lock:
+            self._remove_abandoned()
             added: list[dict[int, Request]] = [{} for _ in self._demands]
             streamed = set()
+            earlier = {}
             startable = self._take_startable()
             for id, request in startable.items():
                 entry = self._entries[id]
                 added[entry.replica][id] = request
                 if entry.on_tokens:
                     streamed.add(id)
+                if entry.so_far and request.max_tokens:
+                    earlier[id] = entry.so_far
             sizes = [demand.size(idle) for demand, idle in zip(self._demands, self._idle_pages, strict=True)]
             largest = CacheSize(*map(max, zip(*sizes, strict=True)))
             size = largest if startable else CacheSize(0, 0)
-            update = SchedulerUpdate(self._afresh, size, added, self._aborted, streamed)
+            update = SchedulerUpdate(self._afresh, size, added, self._aborted, streamed, earlier)
             self._afresh = False
             self._unsent = {}
             self._aborted = []
             return update
 
+    def _store_ended(self, entry: Entry, result: Result) -> None:
+        self._store_result(entry, result)
+        self._unload_replica(entry, result.tokens)
+
+    def _store_tokens(self, entry: Entry, new_tokens: NewTokens) -> NewTokens:
+        """Add to an unfinished request's tokens, and return those that are new. A score that is rerun repeats some."""
+        so_far = entry.so_far = entry.so_far or Result()
+        known = len(so_far.tokens)
+        if repeated := known - new_tokens.start:
+            _, tokens, logprobs, top, result = new_tokens
+            new_tokens = NewTokens(known, tokens[repeated:], logprobs[repeated:], top[repeated:], result)
+        if new_tokens.result:
+            self._store_ended(entry, new_tokens.result)
+        else:
+            so_far.tokens += new_tokens.tokens
+            so_far.logprobs += new_tokens.logprobs
+            so_far.top += new_tokens.top
+            self._add_weight_versions(entry, so_far)
+        return new_tokens
+
     def hear_tokens(self, new_tokens: Mapping[int, NewTokens]) -> None:
-        """Pass a step's new tokens on to their listeners, except those that a request gave before it was rerun."""
-        for id, (start, tokens, logprobs) in new_tokens.items():
-            entry = self._entries.get(id)  # with no lock, so that a listener may add and remove requests
-            if entry is None or entry.on_tokens is None:
-                continue
-            repeated = entry.tokens_heard - start
-            if repeated < len(tokens):
-                unheard = NewTokens(entry.tokens_heard, tokens[repeated:], logprobs[repeated:])
-                entry.tokens_heard = start + len(tokens)
-                entry.on_tokens(id - entry.first_id, unheard)
+        """Store new tokens by their requests' ids, and pass them on to the listeners."""
+        with self._lock:
+            entries = filter(None, map(self._entries.get, new_tokens))
+            stored = [(entry, self._store_tokens(entry, new_tokens[entry.id])) for entry in entries if not entry.result]
+        for entry, unheard in stored:  # with no lock, so that a listener may add and remove requests
+            if entry.on_tokens and unheard.tokens:
+                entry.on_tokens(entry.id - entry.first_id, unheard)
 
     def hear_report(self, replica: int, report: TurnReport) -> None:
         """Store the results of a replica's turn, except those of requests that were removed meanwhile."""
+        self.hear_tokens(report.new_tokens or {})
         with self._lock:
             self._idle_pages[replica] = report.idle_pages
-            for id, result in report.finished.items():
+        self.hear_results(report.finished, {replica: report.occupancy})
+
+    def hear_results(self, results: Mapping[int, Result], occupancies: Mapping[int, Occupancy]) -> None:
+        """Store results by their requests' ids, and the occupancies that they leave by replica."""
+        with self._lock:
+            for replica, occupancy in occupancies.items():
+                self._occupancies[replica] = occupancy
+            for id, result in results.items():
                 entry = self._entries.get(id)
                 if entry and entry.result is None:
-                    self._store_result(entry, result)
-                    self._unload_replica(entry, result.tokens)
+                    self._store_ended(entry, result)

@@ -69,3 +69,6 @@ class Result:
     entropies: list[float] = field(default_factory=list)  # in each place, if asked for
     best: list[int] = field(default_factory=list, compare=False)  # the most likely token in each place
     seconds: list[float] = field(default_factory=list, compare=False)  # from its arrival to each step that gave tokens
+    # The host sets these.
+    weight_versions: list[int] = field(default_factory=list, compare=False)  # for each new token
+    is_aborted: bool = False

@@ -15,7 +15,7 @@ from samesum.core.notes import tell
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.scheduling.demand import cache_size
 from samesum.core.scheduling.kinds import CacheKind, cache_kinds
-from samesum.core.scheduling.messages import STEPS_IN_A_TURN, NewTokens, SchedulerUpdate, StepNews, Turn
+from samesum.core.scheduling.messages import NewTokens, Occupancy, SchedulerUpdate, StepNews, Turn
 from samesum.core.scheduling.pages import Pages
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sequence import Sequence
@@ -64,13 +64,32 @@ class Scheduler:
         for kind in self.kinds:
             kind.resize(self.runner, capacity)
 
-    def add(self, id: int, request: Request, *, streamed: bool = False) -> None:
+    def add(self, id: int, request: Request, *, streamed: bool = False, earlier: Result | None = None) -> None:
         """Queue a request, which must have inputs and fit the cache by itself.
 
-        If it is `streamed`, each step's news has its new tokens.
+        If it is `streamed`, each step's news has its new tokens. It goes on from what it has generated `earlier`.
         """
         assert id not in self.unfinished and 0 < pages_for(request.inputs) <= self.pages.size
         self.unfinished[id] = self._waiting[id] = Sequence(id, request, streamed=streamed)
+        if earlier:
+            self.unfinished[id].go_on_from(earlier, self.detokenizer)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        """Count the requests and the pages."""
+        waiting = len(self._waiting)
+        pages = self.pages.size
+        return Occupancy(len(self.unfinished) - waiting, waiting, pages - self.pages.available, pages)
+
+    def take_new_tokens(self) -> dict[int, NewTokens]:
+        """Return what the requests in the step that is running have generated since the host last heard of them."""
+        sequences = [sequence for sequence, _ in self._started.rows] if self._started else []
+        return {
+            sequence.id: sequence.take_new_tokens()
+            for sequence in sequences
+            if sequence.request.max_tokens and sequence.told < len(sequence.result.tokens)
+            if sequence.id in self.unfinished
+        }
 
     def abort(self, id: int) -> None:
         """Drop a request and free its cache, unless it has already ended."""
@@ -97,13 +116,13 @@ class Scheduler:
         awaited_left = 0 if is_short else sum(id in self.unfinished for id in turn.awaited)
         finished: dict[int, Result] = {}
         steps = 0
-        while self.unfinished and (steps < STEPS_IN_A_TURN if is_short else awaited_left > 0):
+        while self.unfinished and (steps < turn.most_steps if is_short else awaited_left > 0):
             news = self.step()
             steps += 1
             finished |= news.finished
             awaited_left -= sum(id in turn.awaited for id in news.finished)
             if tells_news:
-                _tell_what_was_asked(turn, news)
+                self._tell_what_was_asked(turn, news, replica)
             if turn.steps_between_looks and steps % turn.steps_between_looks == 0 and is_interrupted():
                 break
             if finished and is_only_replica and is_short:
@@ -111,14 +130,23 @@ class Scheduler:
         self.runner.finish()
         return finished
 
+    def _tell_what_was_asked(self, turn: Turn, news: StepNews, replica: int) -> None:
+        """Send the host those parts of a step's news that it asked for, if there are any."""
+        if turn.tell_results:
+            awaited = {id: result for id, result in news.finished.items() if id in turn.awaited}
+            tell(news._replace(finished=awaited, occupancies={replica: self.occupancy}))
+        elif turn.tell_progress or news.new_tokens:
+            tell(news._replace(finished={}))
+
     def _apply(self, update: SchedulerUpdate, replica: int) -> None:
         if update.afresh:
             self.clear()
         self.reserve(update.size)
         for id in update.aborted:
             self.abort(id)
+        earlier = update.earlier or {}
         for id, request in update.added[replica].items():
-            self.add(id, request, streamed=id in update.streamed)
+            self.add(id, request, streamed=id in update.streamed, earlier=earlier.get(id))
 
     def step(self) -> StepNews:
         """Start a step, and then read the output of the one before, so the device has work while the host does its own.
@@ -283,8 +311,6 @@ class Scheduler:
                 continue  # it has stopped or was aborted since the step started
             request = sequence.request
             result = sequence.result
-            if sequence.streamed:
-                new_tokens[sequence.id] = NewTokens(len(result.tokens), tokens[rows], logprobs[rows])
             result.tokens += tokens[rows]
             result.logprobs += logprobs[rows]
             result.best += best[rows]
@@ -297,20 +323,13 @@ class Scheduler:
             if request.max_tokens and not has_ended:
                 sequence.tokens.append(result.tokens[-1])
                 has_ended = sequence.stops_after(result.tokens[-1], self.detokenizer)
+            if sequence.streamed:
+                new_tokens[sequence.id] = sequence.take_new_tokens(has_ended=has_ended)
             if has_ended:
                 finished[sequence.id] = result
                 self._count_progress(sequence, request.inputs)
                 self.abort(sequence.id)
         return finished, new_tokens
-
-
-def _tell_what_was_asked(turn: Turn, news: StepNews) -> None:
-    """Send the host those parts of a step's news that it asked for, if there are any."""
-    if turn.tell_results:
-        awaited = {id: result for id, result in news.finished.items() if id in turn.awaited}
-        tell(news._replace(finished=awaited))
-    elif turn.tell_progress or news.new_tokens:
-        tell(news._replace(finished={}))
 
 
 def serve(

@@ -8,6 +8,7 @@ from functools import cached_property
 from samesum.core.adapters.adapter import NO_ADAPTER
 from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
+from samesum.core.scheduling.messages import NewTokens
 from samesum.core.scheduling.pages import extend_keys
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.steps import Chunk, OtherPages, StateSlots, pages_for
@@ -24,6 +25,7 @@ class Sequence:
         self.streamed = streamed  # whether the host hears of each new token
         self.slot = request.adapter.slot if request.adapter else NO_ADAPTER
         self.result = Result()
+        self.told = 0  # how many of the result's tokens the host knows
         self.arrived = time.perf_counter()
 
         self.pages: tuple[int, ...] = ()
@@ -42,6 +44,21 @@ class Sequence:
     def tokens(self) -> "array[int]":
         """Return the inputs that are known so far, which lack a token that a running step is about to give."""
         return array("i", self.request.prompt[: self.request.inputs])
+
+    def go_on_from(self, earlier: Result, detokenizer: Detokenizer | None) -> None:
+        """Take over the tokens that the request generated under another scheduler. None of them has ended it."""
+        self.result = Result(list(earlier.tokens), list(earlier.logprobs), list(earlier.top))
+        self.told = len(earlier.tokens)
+        self.next_target += len(earlier.tokens)
+        for token in earlier.tokens:
+            self.tokens.append(token)
+            self.stops_after(token, detokenizer)
+
+    def take_new_tokens(self, *, has_ended: bool = False) -> NewTokens:
+        """Return the tokens that the host does not know yet, and count them as told."""
+        new_tokens = NewTokens.after(self.told, self.result, has_ended=has_ended)
+        self.told = len(self.result.tokens)
+        return new_tokens
 
     @property
     def will_grow(self) -> bool:

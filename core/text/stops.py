@@ -1,4 +1,4 @@
-"""Finds stop texts in a generation, token by token."""
+"""Finds stop texts in a generation, token by token, and holds back the text that may become one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -58,3 +58,34 @@ class StopFinder:
         self._full_tail = full_text[-self._reach :]
         self._full_offsets = offsets[-self._reach :]
         return min(matches, key=lambda match: (match.text_length, len(match.stop)), default=None)
+
+
+class SettledText:
+    """Gives the text of a generation that goes on, as far as no later token can change it or cut it off."""
+
+    def __init__(self, stops: Sequence[str], prompt: Sequence[int], detokenizer: Detokenizer) -> None:
+        self._stops = stops
+        self._special_tokens = detokenizer.special_tokens
+        self._stream = TextStream(detokenizer, prompt)
+        self._held = ""
+        # A stop that spells out a special token can cut off as much text as it has beside that token.
+        special_texts = self._special_tokens.values()
+        beside = (len(stop) - len(text) for stop in stops for text in special_texts if text in stop)
+        self._always_held = max(beside, default=0)
+
+    def add(self, tokens: Sequence[int]) -> str:
+        """Return the text that is settled with these tokens, none of which has ended the generation."""
+        text = self._held + "".join(self._stream.add(token) for token in tokens if token not in self._special_tokens)
+        settled = max(len(text) - self._always_held, 0)
+        for stop in self._stops:
+            settled = min(settled, cut_marker_start(text, stop))
+        self._held = text[settled:]
+        return text[:settled]
+
+
+def cut_marker_start(text: str, marker: str) -> int:
+    """Return where the longest end of a text starts that is also a start of `marker`, or else the text's length."""
+    start = text.find(marker[0], max(len(text) - len(marker), 0))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,8 +1,9 @@
 """The host's side of every backend: it keeps the backlog of requests, and sends the replicas turns to run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from itertools import chain
 from typing import TypeVar
 
@@ -83,6 +84,11 @@ class Backend:
         """Say whether the ranks hold the model now."""
         return False
 
+    @cached_property
+    def is_under_launcher(self) -> bool:
+        """Say whether this process is one of another launcher's ranks."""
+        return False
+
     @property
     def must_survive(self) -> bool:
         """Say whether the ranks hold what no file has, so that a signal or a failed call must not end them."""
@@ -94,7 +100,7 @@ class Backend:
             raise InputError(self.if_lost)
 
     def start_afresh(self) -> None:
-        """Make the next turn empty the cache of shared prefixes, and start the unfinished requests again."""
+        """Make the next turn empty the cache of shared prefixes, and compute the unfinished requests again."""
         self.backlog.start_afresh(keeps_adapters=self.is_loaded)
         self._has_sent_detokenizer = False
         self._have_learners &= self.is_loaded
@@ -183,16 +189,19 @@ class Backend:
 
     def advance(
         self,
-        awaited: range = range(0),
+        awaited: Collection[int] = (),
         on_step: Callable[[StepNews], object] | None = None,
         *,
         tell_progress: bool = False,
         tell_results: bool = False,
         around: Around = nullcontext,
+        most_steps: int = STEPS_IN_A_TURN,
+        steps_between_looks: int | None = None,
     ) -> None:
         """Run one `Turn` on the replicas, and store its results in the backlog. `on_step` hears the news they tell.
 
-        A signal ends the turn early if the ranks must survive it. Otherwise its exception ends the ranks.
+        A signal ends the turn early if the ranks must survive it. Otherwise its exception ends the ranks. With
+        `steps_between_looks`, the ranks look that often whether a stop is requested, whatever they hold.
         """
 
         def hear(news: StepNews) -> None:
@@ -208,10 +217,11 @@ class Backend:
                 tell_progress=tell_progress,
                 tell_results=tell_results,
                 detokenizer=self._take_unsent_detokenizer(),
-                steps_between_looks=self._steps_between_looks(),
+                steps_between_looks=steps_between_looks or self._steps_between_looks(),
                 is_short=self.backlog.waits_for_slots,
+                most_steps=most_steps,
             )
-            by_rank = self.send(RunTurn(turn, around), turn.update.size)
+            by_rank = self.send(RunTurn(turn, around, self.is_under_launcher), turn.update.size)
             for replica, report in enumerate(filter(None, by_rank)):
                 self.backlog.hear_report(replica, report)
                 self.counts.update(report.counts)

@@ -9,7 +9,8 @@ from samesum.backends.replica import InitialStates, RankState
 from samesum.core.adapters.adapter import Adapter
 from samesum.core.diff.runners import ModelRunner
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.scheduling.messages import Turn, TurnReport
+from samesum.core.notes import tell
+from samesum.core.scheduling.messages import StepNews, Turn, TurnReport
 from samesum.core.training.learner import MASTERS, OutputsByPack, PassInputs, Piece
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
@@ -40,10 +41,15 @@ class Message(Generic[Reply]):
 
 @dataclass(frozen=True)
 class RunTurn(Message[TurnReport | None]):
-    """Runs a turn of requests. Only the first rank of each replica tells news and replies with a report."""
+    """Runs a turn of requests. Only the first rank of each replica tells news and replies with a report.
+
+    The new tokens of the requests that are left unfinished go out as news, so the host stores them while the device
+    still runs the last step. With `reports_tokens` they are in the report, which all of a launcher's processes get.
+    """
 
     turn: Turn
     around: Around
+    reports_tokens: bool = False
 
     def handle(self, state: RankState) -> TurnReport | None:
         runner = state.runner
@@ -56,7 +62,16 @@ class RunTurn(Message[TurnReport | None]):
             )
         if not state.is_first_of_replica:
             return None
-        return TurnReport(finished, scheduler.pages.idle, runner.counts + scheduler.counts)
+        new_tokens = scheduler.take_new_tokens()
+        if new_tokens and not self.reports_tokens:
+            tell(StepNews(tokens=0, finished={}, new_tokens=new_tokens))
+        return TurnReport(
+            finished=finished,
+            idle_pages=scheduler.pages.idle,
+            counts=runner.counts + scheduler.counts,
+            new_tokens=new_tokens if self.reports_tokens else None,
+            occupancy=scheduler.occupancy,
+        )
 
 
 @dataclass(frozen=True)

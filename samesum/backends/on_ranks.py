@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -69,6 +69,10 @@ class OnRanks(Backend):
     @property
     def is_loaded(self) -> bool:
         return self._loaded
+
+    @cached_property
+    def is_under_launcher(self) -> bool:
+        return existing_place(self.settings.launcher) is not None
 
     def send(self, message: Message[Reply], size: CacheSize = NO_CACHE) -> list[Reply]:
         if self._handover:  # ranks that start again load the checkpoint, and must then get those weights again

@@ -145,6 +145,7 @@ def generate(
         generation = generation_of(model, request, result)
         if as_json or out:
             fields = {name: value for name, value in asdict(generation).items() if value is not None or name == "text"}
+            del fields["weight_versions"]  # a command never changes the weights
             return _json_line(prompt, fields)
         return str(generation.token_ids) if generation.text is None else generation.text
 

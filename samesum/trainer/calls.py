@@ -67,7 +67,7 @@ class TrainingCalls(Engine):
     @contextmanager
     def _alone(self, call: str) -> Iterator[None]:
         """Hold the lock for a call that changes the gradients, and refuse to start it inside another."""
-        with self._model.lock:
+        with self._model.exclusively():
             self._require_outside_loss(call)
             self._is_in_call = True
             try:
@@ -140,7 +140,7 @@ class TrainingCalls(Engine):
         return ForwardBackward(result.value, logprobs, result.metrics, entropies, run.computed_tokens, run.expert_load)
 
     def _optim_step(self, recipe: Recipe) -> OptimStep:
-        """Make a step from the accumulated gradients. The caller holds signals, and no request is unfinished."""
+        """Make a step from the accumulated gradients. The caller holds signals, and is `changing_weights`."""
         model = self._model
         accumulator = self._learning.accumulator
         progress = self._progress.after_step(recipe)
@@ -222,16 +222,18 @@ class TrainingCalls(Engine):
                 distribution=distribution,
             )
 
-    def optim_step(self, *, lr: float | None = None) -> OptimStep:
+    def optim_step(self, *, lr: float | None = None, in_flight: str | None = None) -> OptimStep:
         """Clip the accumulated gradient, run AdamW on it, and start a new sum. `lr` is for this step only.
 
+        With `in_flight="recompute"`, unfinished requests go on under the new weights, as in `Engine.load_weights`.
+
         Raises:
-            InputError: There is no gradient, a part of it was lost, or a submitted request is unfinished.
+            InputError: There is no gradient, a part of it was lost, or a request is unfinished with no `in_flight`.
             NotFiniteError: The gradient is not finite. It is dropped, and nothing else changes.
         """
         recipe = self._recipe_at(lr)
         accumulator = self._learning.accumulator
-        with self._alone("optim_step"), self._model.between_requests():
+        with self._alone("optim_step"), self._model.changing_weights(in_flight):
             accumulator.require_whole()
             if not accumulator.packs:
                 raise InputError("there is no gradient to make a step from; call forward_backward first")
@@ -254,6 +256,7 @@ class TrainingCalls(Engine):
         min_p: float = 0.0,
         repetition_penalty: float = 1.0,
         lr: float | None = None,
+        in_flight: str | None = None,
     ) -> Step:
         """Call `forward_backward` and then `optim_step`, whose arguments these are.
 
@@ -265,7 +268,7 @@ class TrainingCalls(Engine):
         recipe = self._recipe_at(lr)
         with (
             self._alone("step"),
-            self._model.between_requests(),
+            self._model.changing_weights(in_flight),
             SignalHold(f"finishing step {self._progress.steps + 1}") as hold,
         ):
             with self._learning.accumulator.call():
@@ -278,7 +281,7 @@ class TrainingCalls(Engine):
                     entropy_weights=entropy_weights,
                     distribution=distribution,
                 )
-                with self._model.between_requests():  # a loss function may have submitted one
+                with self._model.changing_weights(in_flight):  # a loss function may have submitted one
                     self._require_same_step(recipe)
             grad_norm = self._optim_step(recipe).grad_norm
         return Step(grad_norm=grad_norm, **vars(result))

@@ -171,6 +171,7 @@ class Trainer(TrainingCalls):
         model.sample_counts = SampleCounts(manifest.sample_counts)
         self.notes = manifest.notes
         self._progress = manifest.progress
+        model.note_new_weights(manifest.progress.steps)
         self._history = model.backend.resumed_from = manifest.history
         self._learning = TrainingClient(model.backend, trainable, states)
         self._saves.note(folder, manifest.history, resumed=True)
@@ -213,15 +214,19 @@ class Trainer(TrainingCalls):
         backend.if_lost = (
             f"the trainer's weights after step {self.steps} ended with its ranks; use Trainer.resume on the last save"
         )
+        self._model.note_new_weights()
         self._history = saved.with_change(self._history, change)
 
-    def load_weights(self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+    def load_weights(
+        self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]], *, in_flight: str | None = None
+    ) -> None:
         """Replace master weights, which are given as to `Engine.load_weights`. The moments stay.
 
         A frozen tensor may be among them only if it is unchanged. With an adapter, they are the `lora_A` and `lora_B`
-        of some or all of its projections, as `state_dict` or PEFT gives them.
+        of some or all of its projections, as `state_dict` or PEFT gives them. `in_flight` is that of
+        `Engine.load_weights`.
         """
-        with self._model.between_requests():
+        with self._model.changing_weights(in_flight):
             self._require_no_gradients("load_weights")
             with self._subject.new_masters(state_dict) as source:
                 checksum = 0

@@ -17,7 +17,7 @@ from weakref import WeakSet
 import torch
 
 from samesum.core.errors import RankError
-from samesum.core.interrupts import is_stop_requested
+from samesum.core.interrupts import is_stop_requested, stop_sockets
 from samesum.core.launchers import for_own_ranks
 from samesum.core.notes import tell
 from samesum.torch_backend.comm.peers import PATIENCE
@@ -149,7 +149,8 @@ class Processes:
             if not has_requested_stop and (listener_error or is_stop_requested()):
                 self._request_stop()
                 has_requested_stop = True
-            for pipe in cast(list[Connection], wait(list(pending), TICK)):
+            ready = wait([*pending, *(() if has_requested_stop else stop_sockets())], TICK)
+            for pipe in filter(pending.__contains__, cast(list[Connection], ready)):
                 message = self._receive(pending[pipe])
                 if isinstance(message, Reply):
                     replies[pending.pop(pipe)] = message

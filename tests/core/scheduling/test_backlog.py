@@ -11,6 +11,7 @@ from samesum.core.scheduling.requests import Request
 from samesum.core.scheduling.scheduler import Scheduler
 from samesum.core.scheduling.steps import StepByStep, StepOutput
 from samesum.core.settings.settings import Settings
+from samesum.core.text.decoding import Detokenizer
 
 
 class Counting(StepByStep):
@@ -48,7 +49,7 @@ def test_a_listener_hears_each_token_of_its_own_request_once_even_if_that_runs_a
     backlog, scheduler = backlog_and_scheduler()
     heard = []
     backlog.add([Request((100,), 30)])
-    ids = backlog.add([Request((0,), 20)], on_tokens=lambda index, new: heard.append((index, *new)))
+    ids = backlog.add([Request((0,), 20)], on_tokens=lambda index, new: heard.append((index, *new[:3])))
     told = run_turn(backlog, scheduler)
     assert len(heard) == STEPS_IN_A_TURN - 1  # the last step's output has not been read
     assert all(list(news.new_tokens) == list(ids) for news in told)
@@ -73,3 +74,14 @@ def test_submitted_requests_are_handed_out_as_they_end_and_leave_nothing_behind(
     backlog.remove(submission)
     run_turn(backlog, scheduler)
     assert not (backlog.has_submissions or backlog.unfinished_count or scheduler.unfinished)
+
+
+def test_a_request_that_goes_on_from_its_tokens_still_finds_a_stop_text_that_began_before():
+    backlog, scheduler = backlog_and_scheduler()
+    ids = backlog.add([Request((ord("a"),), 20, stop_texts=("cdef",))], on_tokens=lambda *_: None)
+    run_turn(backlog, scheduler, detokenizer=Detokenizer.for_bytes(), most_steps=4)
+    backlog.weight_version = 1
+    backlog.start_afresh()
+    run_turn(backlog, scheduler, awaited=ids)
+    [result] = backlog.results(ids)
+    assert (bytes(result.tokens), result.weight_versions) == (b"bcdef", [0, 0, 0, 1, 1])

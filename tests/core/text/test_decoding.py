@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
+from samesum.core.scheduling.messages import NewTokens
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sequence import Sequence
 from samesum.core.text.decoding import Detokenizer, text_after
 from samesum.outputs import generation_of
+from samesum.pieces import PieceMaker
 from tests.core.text.grid import SPECIAL, STYLES, Model
 
 
@@ -120,3 +122,21 @@ def test_a_tokenizer_written_in_python_streams_too():
     tokenizer = transformers.CanineTokenizer()
     prompt, tokens = (tokenizer.encode(text) for text in ("hi", " thé 🙂"))
     assert text_after(prompt, tokens, Detokenizer.of(tokenizer)) == " thé 🙂"
+
+
+@pytest.mark.parametrize("stops", [(), ("🙂 the", " at"), ("t<|end|>", "t<|turn|> c"), ("|> the</s>", "\ufffd\ufffd")])
+def test_the_pieces_of_any_tokens_join_to_the_final_text(model, stops):
+    generator = random.Random(0)
+    tokens = continuation(model, "🙂 the cat<|end|> the</s> sat<|turn|> cat at.\n\n")
+    loaded = SimpleNamespace(tokenizer=model.ours)
+    early_characters = 0
+    for _ in range(60):
+        starts = generator.choices(range(len(tokens)), k=4)
+        script = [token for start in starts for token in tokens[start : start + 5]]
+        whole = generate(model, "hi", script, stop_texts=stops)
+        result = Result(whole.token_ids)
+        maker = PieceMaker(loaded, Request(tuple(whole.prompt_token_ids), len(script), stop_texts=stops))
+        early = "".join(maker.add(NewTokens(0, [token], [])).text for token in whole.token_ids[:-1])
+        assert early + maker.add(NewTokens(0, whole.token_ids[-1:], [], result=result)).text == whole.text
+        early_characters += len(early)
+    assert early_characters > 100
