@@ -22,7 +22,8 @@ from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.generation import listed
 from samesum.core.model.updates import named_tensors, updated
 from samesum.core.scheduling.backlog import OnTokens
-from samesum.core.scheduling.demand import cache_size, require_room
+from samesum.core.scheduling.constraints import constraints_of, is_constrained
+from samesum.core.scheduling.demand import cache_size, require_room, room_for_new_tokens
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.scheduling.sampling import Counted, SampleCounts, scoring_at
 from samesum.core.scheduling.shared_scores import SharedScores
@@ -36,6 +37,7 @@ from samesum.core.settings.sampling_params import (
     adapter_choice,
     adapters_for,
     changed,
+    has_grammar,
 )
 from samesum.core.text.prompts import Prompt, tokens_of
 from samesum.opening import OpenedModel, open_model
@@ -196,11 +198,34 @@ class LoadedModel:
             vocabulary = self.checkpoint.spec.vocabulary
             if (token := max(params.stop_token_ids or (0,))) >= vocabulary:
                 raise InputError(f"stop token {token} is out of range; the vocabulary is 0 to {vocabulary - 1}")
-            if params.stop and not self.backend.detokenizer:
+            if (params.stop or has_grammar(params)) and not self.backend.detokenizer:
                 self.backend.detokenizer = self.tokenizer.detokenizer
         if not params.temperature and (params.n > 1 or params.top_k or params.top_p < 1 or params.min_p):
             self.warn_once("temperature 0 is greedy: n gives copies, and top-k, top-p and min-p have no effect")
         return params
+
+    def _request_to_continue(self, prompt: Prompt, params: SamplingParams) -> Request:
+        """Tokenize a prompt, check its constraints, and make its request, which has no `sampling` yet."""
+        spec = self.checkpoint.spec
+        end_tokens = self.checkpoint.generation.end_tokens
+        max_tokens = params.max_tokens or max(params.min_tokens, 1)
+        tokens = tokens_of(prompt, self.tokenizer, spec, max_tokens)
+        if params.max_tokens is None:
+            max_tokens = max(max_tokens, room_for_new_tokens(len(tokens), spec.context, self.settings))
+        constraints = None
+        if is_constrained(params):
+            with placed(prompt.where):
+                constraints = constraints_of(params, spec.vocabulary, end_tokens, self.backend.detokenizer)
+        return Request(
+            prompt=tokens,
+            max_tokens=max_tokens,
+            end_tokens=() if params.ignore_eos else end_tokens,
+            stop_tokens=tuple(params.stop_token_ids or ()),
+            stop_texts=tuple(params.stop or ()),
+            top_logprobs=params.logprobs,
+            adapter=self._adapter_of(prompt, params.adapter),
+            constraints=constraints,
+        )
 
     def work_to_continue(
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], *, for_text: bool = True
@@ -219,15 +244,7 @@ class LoadedModel:
         params_by_copy: list[SamplingParams] = []
         requests: list[Request] = []
         for prompt, settings in zip(prompts, params, strict=True):
-            request = Request(
-                prompt=tokens_of(prompt, self.tokenizer, self.checkpoint.spec, settings.max_tokens),
-                max_tokens=settings.max_tokens,
-                end_tokens=() if settings.ignore_eos else self.checkpoint.generation.end_tokens,
-                stop_tokens=tuple(settings.stop_token_ids or ()),
-                stop_texts=tuple(settings.stop or ()),
-                top_logprobs=settings.logprobs,
-                adapter=self._adapter_of(prompt, settings.adapter),
-            )
+            request = self._request_to_continue(prompt, settings)
             require_room(prompt.where, request, self.settings)
             prompt_by_copy += [prompt] * settings.n
             params_by_copy += [settings] * settings.n

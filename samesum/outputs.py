@@ -38,10 +38,11 @@ class Generation:
     token_ids: list[int]
     logprobs: list[float]
     text: str | None
-    finish_reason: str  # "stop", "length" or "abort"
+    finish_reason: str  # "stop", "length", "abort", or "error" if its grammar could not go on
     stop_reason: int | str | None = None  # the one of `stop_token_ids` or of `stop` that ended it; not in `text`
     top_logprobs: list[dict[int, float]] | None = None  # for each new token, if `logprobs` asked for them
     weight_versions: list[int] = field(default_factory=list, compare=False)
+    error: str | None = None  # why its grammar could not go on
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,11 @@ def generation_of(model: LoadedModel, request: Request, result: Result) -> Gener
         finish_reason = "stop"
         stop_reason = match.stop
         text = text and text[: match.text_length]
+    elif result.completes_grammar:
+        finish_reason = "stop"
+    elif result.error:
+        finish_reason = "error"
+        model.warn_once('a grammar could not go on, so its generation has finish_reason "error" and an unfinished text')
     top_logprobs = None if request.top_logprobs is None else result.top
     return Generation(
         prompt_token_ids=list(request.prompt),
@@ -120,6 +126,7 @@ def generation_of(model: LoadedModel, request: Request, result: Result) -> Gener
         stop_reason=stop_reason,
         top_logprobs=top_logprobs,
         weight_versions=result.weight_versions,
+        error=result.error,
     )
 
 

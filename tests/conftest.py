@@ -76,6 +76,7 @@ GPU_PARTS = {
         "handover",
         "rollouts",
         "streams",
+        "constraints",
         "shared_scores",
         "interop",
         "gpu_memory",

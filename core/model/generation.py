@@ -77,6 +77,9 @@ class GenerationDefaults:
             "top_k": params.temperature and params.top_k,
             "min_p": params.temperature and params.min_p,
             "repetition_penalty": params.repetition_penalty != 1,
+            "presence_penalty": params.presence_penalty,
+            "frequency_penalty": params.frequency_penalty,
+            "min_new_tokens": params.min_tokens,
             "stop_strings": params.stop,
             "num_return_sequences": params.n > 1,
         }

@@ -19,6 +19,14 @@ def require_room(where: str, request: Request, settings: Settings) -> None:
         )
 
 
+def room_for_new_tokens(prompt_length: int, context: int, settings: Settings) -> int:
+    """Return the most tokens that can follow a prompt: in the model's context, and in a cache of a fixed size."""
+    longest = context
+    if settings.kv_cache_tokens:
+        longest = min(context, pages_for(settings.kv_cache_tokens) * KEY_BLOCK + 1)  # the last token is never cached
+    return longest - prompt_length
+
+
 class Demand:
     """The cache that one replica's unfinished requests need, kept up to date as they come and go."""
 

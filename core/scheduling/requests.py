@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from samesum.core.adapters.versions import AdapterVersion
+from samesum.core.scheduling.constraints import Constraints
 from samesum.core.scheduling.sampling import Sampling
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.stops import StopFinder
@@ -25,6 +26,7 @@ class Request:
     top_logprobs: int | None = None
     context: int = 1  # when scoring: the first tokens, whose logprobs are not wanted
     adapter: AdapterVersion | None = None
+    constraints: Constraints | None = None
 
     @property
     def key_before_prompt(self) -> bytes:
@@ -56,7 +58,10 @@ class Request:
     def stop_finder(self, detokenizer: Detokenizer) -> StopFinder:
         """Start a search for the `stop_texts`, of which there must be some."""
         prompt = () if self.stops_as_transformers else self.prompt
-        return StopFinder(self.stop_texts, prompt, detokenizer, in_special_tokens=self.stops_as_transformers)
+        min_tokens = self.constraints.min_tokens if self.constraints else 0
+        return StopFinder(
+            self.stop_texts, prompt, detokenizer, in_special_tokens=self.stops_as_transformers, min_tokens=min_tokens
+        )
 
 
 @dataclass
@@ -69,6 +74,8 @@ class Result:
     entropies: list[float] = field(default_factory=list)  # in each place, if asked for
     best: list[int] = field(default_factory=list, compare=False)  # the most likely token in each place
     seconds: list[float] = field(default_factory=list, compare=False)  # from its arrival to each step that gave tokens
+    completes_grammar: bool = False  # it has ended because its text is whole, and no token can follow
+    error: str | None = None  # why its grammar could not go on after these tokens
     # The host sets these.
     weight_versions: list[int] = field(default_factory=list, compare=False)  # for each new token
     is_aborted: bool = False

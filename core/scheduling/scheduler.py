@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from samesum.core.notes import tell
 from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.core.scheduling.constraints import GrammarMasks
 from samesum.core.scheduling.demand import cache_size
 from samesum.core.scheduling.kinds import CacheKind, cache_kinds
 from samesum.core.scheduling.messages import NewTokens, Occupancy, SchedulerUpdate, StepNews, Turn
@@ -31,13 +32,14 @@ class _StartedStep(NamedTuple):
     rows: list[tuple[Sequence, slice]]  # each sequence that has targets, with its rows in the output
     wait: Callable[[], StepOutput]
     end_time: float | None  # known on a CPU, which is done with a step once it has started it
+    has_grammar: bool  # one of its tokens decides a mask of the next step
 
 
 class Scheduler:
     """Schedules the steps of one DP replica. Each of the replica's ranks has a scheduler, and makes the same calls.
 
     `counts` has the tokens that were `cached` when their request started, and the `preemptions`. Requests with stop
-    texts need `detokenizer`.
+    texts or a grammar need `detokenizer`.
     """
 
     def __init__(self, runner: Runner, settings: Settings) -> None:
@@ -70,9 +72,13 @@ class Scheduler:
         If it is `streamed`, each step's news has its new tokens. It goes on from what it has generated `earlier`.
         """
         assert id not in self.unfinished and 0 < pages_for(request.inputs) <= self.pages.size
-        self.unfinished[id] = self._waiting[id] = Sequence(id, request, streamed=streamed)
+        sequence = Sequence(id, request, streamed=streamed)
+        if request.constraints and request.constraints.grammar is not None:
+            assert self.detokenizer
+            sequence.grammar_masks = GrammarMasks(request.constraints, self.detokenizer)
+        self.unfinished[id] = self._waiting[id] = sequence
         if earlier:
-            self.unfinished[id].go_on_from(earlier, self.detokenizer)
+            sequence.go_on_from(earlier, self.detokenizer)
 
     @property
     def occupancy(self) -> Occupancy:
@@ -151,15 +157,22 @@ class Scheduler:
     def step(self) -> StepNews:
         """Start a step, and then read the output of the one before, so the device has work while the host does its own.
 
-        A request that turns out to have stopped wastes one row.
+        A request that turns out to have stopped wastes one row. A grammar's mask depends on the token before, so a step
+        that gives such a token is read before the next one is scheduled.
         """
-        chunks = self._schedule()
-        sequences = [self.unfinished[chunk.request] for chunk in chunks]
         previous = self._started
         self._started = None
+        finished: dict[int, Result] = {}
+        new_tokens: dict[int, NewTokens] = {}
+        if previous and previous.has_grammar:
+            finished, new_tokens = self._read_output(previous)
+            previous = None
+        chunks = self._schedule()
+        sequences = [self.unfinished[chunk.request] for chunk in chunks]
         if chunks:
             self._started = self._start(sequences, chunks)
-        finished, new_tokens = self._read_output(previous) if previous else ({}, {})
+        if previous:
+            finished, new_tokens = self._read_output(previous)
         for sequence in sequences:
             if sequence.scheduled == sequence.request.inputs:
                 self._release(sequence)
@@ -177,7 +190,7 @@ class Scheduler:
                 sequence.last_row = stop - 1
         wait = self.runner.start(chunks)
         end_time = time.perf_counter() if self._settings.device == "cpu" else None
-        return _StartedStep(rows, wait, end_time)
+        return _StartedStep(rows, wait, end_time, has_grammar=any(sequence.grammar_masks for sequence, _ in rows))
 
     def _schedule(self) -> list[Chunk]:
         """Choose the next step's chunks: first of the running sequences, and then of those that can start.

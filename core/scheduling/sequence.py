@@ -8,10 +8,11 @@ from functools import cached_property
 from samesum.core.adapters.adapter import NO_ADAPTER
 from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import BEST_TOKEN, KEY_BLOCK, NO_TARGET
+from samesum.core.scheduling.constraints import Constraints, GrammarMasks
 from samesum.core.scheduling.messages import NewTokens
 from samesum.core.scheduling.pages import extend_keys
 from samesum.core.scheduling.requests import Request, Result
-from samesum.core.scheduling.steps import Chunk, OtherPages, StateSlots, pages_for
+from samesum.core.scheduling.steps import Adjustment, Chunk, OtherPages, StateSlots, pages_for
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.stops import StopFinder
 
@@ -39,6 +40,7 @@ class Sequence:
         self.next_target = request.first_target  # the position of the next token whose logprob is wanted
         self.last_row = 0  # its last row in the output of its latest step
         self._stop_finder: StopFinder | None = None
+        self.grammar_masks: GrammarMasks | None = None  # the scheduler sets it, if the request has a grammar
 
     @cached_property
     def tokens(self) -> "array[int]":
@@ -93,16 +95,44 @@ class Sequence:
 
         draw = request.sampling.draw(stop) if request.sampling and wanted else None
         earlier = self.tokens[: stop - 1] if draw and draw.penalty != 1 else ()
+        adjustment = self._adjustment(request.constraints, stop) if request.constraints and wanted else None
         return Chunk(
-            start, tokens, targets, self.pages, draw, earlier, self.id, self.other_pages, self.slot, self.state
+            start,
+            tokens,
+            targets,
+            self.pages,
+            draw,
+            earlier,
+            self.id,
+            self.other_pages,
+            self.slot,
+            self.state,
+            adjustment,
         )
 
+    def _adjustment(self, constraints: Constraints, position: int) -> Adjustment | None:
+        """Return what changes the logits of the token at this position. A grammar must know all tokens before it."""
+        prompt_length = len(self.request.prompt)
+        earlier = self.tokens[prompt_length : position - 1] if constraints.penalises else ()
+        grammar_mask = b""
+        if self.grammar_masks:
+            assert len(self.tokens) == position
+            grammar_mask = self.grammar_masks.mask_after(self.tokens, prompt_length)
+        return constraints.adjustment(position - prompt_length, earlier, grammar_mask)
+
     def stops_after(self, token: int, detokenizer: Detokenizer | None) -> bool:
-        """Tell whether a new token ends the request. It must see each new token once, in order."""
+        """Tell whether a new token ends the request. It must see each new token once, after `tokens` has got it."""
         if self.request.stops_at(token):
             return True
-        if not self.request.stop_texts:
+        if self.request.stop_texts and self._completes_stop_text(token, detokenizer):
+            return True
+        if self.grammar_masks is None or self.grammar_masks.mask_after(self.tokens, len(self.request.prompt)):
             return False
+        self.result.error = self.grammar_masks.error
+        self.result.completes_grammar = self.grammar_masks.error is None
+        return True
+
+    def _completes_stop_text(self, token: int, detokenizer: Detokenizer | None) -> bool:
         if self._stop_finder is None:
             assert detokenizer
             self._stop_finder = self.request.stop_finder(detokenizer)

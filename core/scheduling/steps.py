@@ -32,6 +32,17 @@ class StateSlots(NamedTuple):
     snapshot_at: int = 0  # it counts only if it is above the chunk's start, and not above its stop
 
 
+class Adjustment(NamedTuple):
+    """What changes the logits of a chunk's last row before its token is drawn. `constraints` gives the order."""
+
+    mask: bytes  # bit k of byte b is set if the token 8b + k may be drawn. With no bytes, all may
+    bias_tokens: np.ndarray  # int32
+    biases: np.ndarray  # float32
+    earlier_generated: Sequence[int] | None  # the new tokens before the chunk's last one, or None for no penalties
+    frequency_penalty: float
+    presence_penalty: float
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Consecutive tokens of one sequence, whose earlier tokens are in the cache.
@@ -49,6 +60,7 @@ class Chunk:
     other_pages: OtherPages = field(default_factory=dict, hash=False)  # a kind that it lacks takes `pages`
     adapter: int = NO_ADAPTER  # the slot of the adapter that its rows run with
     state: StateSlots | None = None  # see `state_slots`
+    adjustment: Adjustment | None = None  # only of a chunk whose one target is its last token's
 
     @property
     def stop(self) -> int:

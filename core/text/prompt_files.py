@@ -50,6 +50,11 @@ def _cell(name: str, text: str) -> Any:
     if name == "stop":  # one text, or a JSON list of them
         with suppress(ValueError):
             return json.loads(text) if text.lstrip().startswith('["') else text or None
+    elif name in ("json_schema", "regex"):
+        return text or None
+    elif name == "choice":  # its texts keep their capitals
+        with suppress(ValueError):
+            return json.loads(text.strip() or "null")
     elif name in (*TOKEN_FIELDS, *SETTINGS):
         with suppress(ValueError):
             return json.loads(text.strip().lower() or "null")

@@ -11,16 +11,30 @@ class StopMatch(NamedTuple):
     text_length: int  # of the generation's text before the stop
 
 
+def _new_matches(stops: Sequence[str], text: str, old_length: int) -> list[tuple[str, int]]:
+    """Return each stop that ends after the first `old_length` characters of the text, with the index of its start."""
+    starts = ((stop, text.find(stop, max(old_length - len(stop) + 1, 0))) for stop in stops)
+    return [(stop, start) for stop, start in starts if start >= 0]
+
+
 class StopFinder:
     """Looks for stop texts in the text that the user gets, which has no special tokens.
 
     A stop that spells out a special token, such as `</s>` or `\\n<|im_start|>`, is also looked for with those tokens in
     place. So `>` does not stop at `</s>`, unless `in_special_tokens` asks for that, as transformers has it.
+    A stop that one of the first `min_tokens` tokens completes does not count.
     """
 
     def __init__(
-        self, stops: Sequence[str], prompt: Sequence[int], detokenizer: Detokenizer, *, in_special_tokens: bool = False
+        self,
+        stops: Sequence[str],
+        prompt: Sequence[int],
+        detokenizer: Detokenizer,
+        *,
+        in_special_tokens: bool = False,
+        min_tokens: int = 0,
     ) -> None:
+        self._tokens_to_pass = min_tokens
         self._stops = stops
         self._special_tokens = detokenizer.special_tokens
         self._in_special_tokens = in_special_tokens
@@ -33,7 +47,10 @@ class StopFinder:
         self._full_offsets: list[int] = []
 
     def _matches_with_special_tokens(self, full_text: str, offsets: list[int]) -> list[StopMatch]:
-        matches = [StopMatch(stop, offsets[full_text.index(stop)]) for stop in self._stops if stop in full_text]
+        matches = [
+            StopMatch(stop, offsets[start])
+            for stop, start in _new_matches(self._stops, full_text, len(self._full_tail))
+        ]
         if self._in_special_tokens:
             return matches
         return [match for match in matches if any(text in match.stop for text in self._special_tokens.values())]
@@ -46,7 +63,9 @@ class StopFinder:
         early_text = self._stream.held_text.rstrip("\ufffd")
         text = self._tail + new_text + early_text
         text_start = self._length - len(self._tail)
-        matches = [StopMatch(stop, text_start + text.index(stop)) for stop in self._stops if stop in text]
+        matches = [
+            StopMatch(stop, text_start + start) for stop, start in _new_matches(self._stops, text, len(self._tail))
+        ]
 
         length = self._length + len(new_text)
         full_text = self._full_tail + new_text + special_text
@@ -57,6 +76,9 @@ class StopFinder:
         self._tail = (self._tail + new_text)[-self._reach :]
         self._full_tail = full_text[-self._reach :]
         self._full_offsets = offsets[-self._reach :]
+        if self._tokens_to_pass:
+            self._tokens_to_pass -= 1
+            return None
         return min(matches, key=lambda match: (match.text_length, len(match.stop)), default=None)
 
 

@@ -12,6 +12,7 @@ from samesum.core.diff.recordings import Activation
 from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.progress import note
+from samesum.core.scheduling.adjustments import Adjustments, adjustments_of
 from samesum.core.scheduling.batches import Targets, targets_of
 from samesum.core.scheduling.kinds.states import snapshot_slots
 from samesum.core.scheduling.memory import most_states_on_cpu
@@ -89,28 +90,36 @@ class ReferenceRunner(StepByStep):
         yield activations
         self._keep = None
 
-    def _next_tokens(self, logits: Any, targets: Targets, rows: slice, top: int) -> tuple[Any, ...]:
+    def _next_tokens(
+        self, logits: Any, targets: Targets, adjustments: Adjustments | None, rows: slice, top: int
+    ) -> tuple[Any, ...]:
         """Return the tokens, their logprobs, the `top` likeliest tokens and their logprobs, all with padded rows.
 
-        `logits` are those of these `rows` of the targets.
+        `logits` are those of these `rows` of the targets and of the adjustments.
         """
         tokens = pad_rows(targets.tokens[rows], self._least_rows)
-        if not top and (targets.draws[rows] == GREEDY).all():
+        if not top and not adjustments and (targets.draws[rows] == GREEDY).all():
             no_top = np.zeros((len(logits), 0))
             return *layers.logprobs(logits, tokens), no_top, no_top
         draws = pad_rows(targets.draws[rows], self._least_rows)
-        penalised = logits
+        adjusted = logits
+        if adjustments:
+            adjustments = Adjustments(*(pad_rows(array[rows], self._least_rows) for array in adjustments))
+            adjusted = sampling.masked_and_biased(adjusted, adjustments)
         if targets.seen.size:
             seen = np.zeros(logits.shape, bool)
             for row, (first, last) in enumerate(targets.spans[rows]):
                 seen[row, targets.seen.ravel()[first : last + 1]] = True
-            penalised = sampling.penalised(logits, seen, draws)
-        return sampling.next_tokens(logits, penalised, tokens, draws, top)
+            adjusted = sampling.penalised(adjusted, seen, draws)
+        if adjustments:
+            adjusted = sampling.with_count_penalties(adjusted, adjustments)
+        return sampling.next_tokens(logits, adjusted, tokens, draws, top)
 
     def step(self, chunks: Sequence[Chunk], *, keep_hidden: bool = False) -> StepOutput:
         """Run the model on the chunks, and sample or score the rows that have a target."""
         targets = targets_of(chunks)
         count = len(targets.rows)
+        adjustments = adjustments_of(chunks, count)
         needs = Needs.of(targets.draws)
         top = min(needs.top, self.model.spec.vocabulary)
         tokens = np.zeros(count, np.int64)
@@ -129,7 +138,7 @@ class ReferenceRunner(StepByStep):
                 rows = slice(first, min(first + LOGIT_ROWS, count))
                 real_rows = rows.stop - first
                 logits = logits_of(self.model, pad_rows(hidden[rows], self._least_rows), self._settings.arithmetic)
-                padded = self._next_tokens(logits, targets, rows, top)
+                padded = self._next_tokens(logits, targets, adjustments, rows, top)
                 real = (np.asarray(values)[:real_rows] for values in padded)
                 tokens[rows], logprobs[rows], top_tokens[rows], top_logprobs[rows] = real
                 best[rows] = np.asarray(logits).argmax(axis=1)[:real_rows]

@@ -4,11 +4,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from samesum.core.numerics.constants import BEST_TOKEN, EXP_SUM_BITS, LOG2_E
+from samesum.core.scheduling.adjustments import NO_TOKEN, Adjustments
 from samesum.core.scheduling.sampling import Draw
-from samesum.jax_reference.ieee import div, mul, narrow, sub
+from samesum.jax_reference.ieee import add, div, mul, narrow, sub
 from samesum.jax_reference.model.functions import log
 from samesum.jax_reference.model.layers import as_total, softmax_weights
 
@@ -22,6 +24,41 @@ def times_penalty(values: Array, logits: Array, seen: Array, penalty: Array) -> 
 def penalised(logits: Array, seen: Array, draws: Array) -> Array:
     """Apply the repetition penalty to the logits [T V] of the tokens that are `seen` [T V]. `draws` is [T fields]."""
     return times_penalty(logits, logits, seen, Draw(*draws.T[..., None]).penalty)
+
+
+@jax.jit
+def _add_biases(logits: Array, biases: Array, is_biased: Array, is_allowed: Array) -> Array:
+    logits = jnp.where(is_allowed, logits, -jnp.inf)
+    return jnp.where(is_biased, add(logits, biases), logits)
+
+
+def masked_and_biased(logits: Array, adjustments: Adjustments) -> Array:
+    """Give -inf to the logits [T V] that the rows' masks rule out, and add the biases."""
+    is_allowed = np.ones(logits.shape, bool)
+    if adjustments.masks.size:
+        is_allowed = np.unpackbits(adjustments.masks, axis=1, count=logits.shape[1], bitorder="little").astype(bool)
+    rows, places = np.nonzero(adjustments.bias_tokens != NO_TOKEN)
+    tokens = adjustments.bias_tokens[rows, places]
+    is_biased = np.zeros(logits.shape, bool)
+    is_biased[rows, tokens] = True
+    biases = np.zeros(logits.shape)
+    biases[rows, tokens] = adjustments.biases[rows, places]
+    return _add_biases(logits, biases, is_biased, is_allowed)
+
+
+@jax.jit
+def _subtract_penalties(logits: Array, counts: Array, frequency_penalties: Array, presence_penalties: Array) -> Array:
+    less_frequency = sub(logits, mul(frequency_penalties[:, None], counts))
+    return jnp.where(counts > 0, sub(less_frequency, presence_penalties[:, None]), logits)
+
+
+def with_count_penalties(logits: Array, adjustments: Adjustments) -> Array:
+    """Take from the logits [T V] of generated tokens the frequency penalty times their count, then the presence one."""
+    counts = np.zeros(logits.shape)
+    for row, length in enumerate(adjustments.generated_counts):
+        counts[row] = np.bincount(adjustments.generated[row, :length], minlength=logits.shape[1])
+    frequency_penalties = adjustments.frequency_penalties.astype(np.float64)
+    return _subtract_penalties(logits, counts, frequency_penalties, adjustments.presence_penalties.astype(np.float64))
 
 
 def lightest_kept(weights: Array, draw: Draw) -> Array:
@@ -41,7 +78,7 @@ def lightest_kept(weights: Array, draw: Draw) -> Array:
 
 @partial(jax.jit, static_argnames="top")
 def next_tokens(raw: Array, logits: Array, targets: Array, draws: Array, top: int) -> tuple[Array, ...]:
-    """Choose each row's token, from the logits [T V] before the penalty (`raw`) and after it.
+    """Choose each row's token, from the logits [T V] before the masks, biases and penalties (`raw`) and after them.
 
     Return the tokens and their logprobs [T], and the `top` likeliest tokens and their logprobs [T top]. A row keeps its
     target, unless that is BEST_TOKEN, and no threshold drops it.

@@ -45,7 +45,7 @@ def token_progress(label: str, requests: Sequence[Request]) -> Iterator[Callable
 class Backend:
     """Runs requests on a model, which the first call loads and which then stays loaded.
 
-    `counts` adds up what the replicas ran. Requests with stop texts need `detokenizer`.
+    `counts` adds up what the replicas ran. Requests with stop texts or a grammar need `detokenizer`.
     """
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, replicas: int = 1) -> None:

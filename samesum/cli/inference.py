@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +12,7 @@ from typer import Option
 from samesum.cli.flags import Json, with_options
 from samesum.cli.jobs import Job, keep_date_of_interrupted_job
 from samesum.core.errors import InputError, warn
-from samesum.core.files import is_stream, require_writable
+from samesum.core.files import is_stream, read_text, require_writable
 from samesum.core.launchers import is_first_process
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.settings.filters import checked_filters
@@ -62,6 +62,24 @@ def _as_chat(prompt: Prompt) -> Prompt:
     if isinstance(prompt.content, str):
         return replace(prompt, content=Conversation([{"role": "user", "content": prompt.content}]))
     return prompt
+
+
+def _max_tokens(text: str) -> int | None:
+    """Read the value of --max-tokens."""
+    if text.lower() == "none":
+        return None
+    with suppress(ValueError):
+        if int(text) >= 1:
+            return int(text)
+    raise InputError(f"--max-tokens is {text:.40}; use a whole number of at least 1, or none")
+
+
+def _logit_bias(text: str) -> Any:
+    """Read the value of --logit-bias."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise InputError(f"""--logit-bias is {text:.40}; give JSON, like '{{"13": -100}}'""") from None
 
 
 def _run(job: Job, out: Path | None) -> None:
@@ -119,7 +137,9 @@ def generate(
     prompts: Prompts = None,
     texts: Texts = None,
     out: Out = None,
-    max_tokens: Annotated[int, Option(min=1, help="The most new tokens for each prompt.")] = 16,
+    max_tokens: Annotated[
+        str, Option(metavar="N", help="The most new tokens for each prompt, or none to fill the context.")
+    ] = "16",
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, Option(help="Sample among the likeliest tokens that hold this share.")] = 1.0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not stop at the model's end token.")] = False,
@@ -133,6 +153,14 @@ def generate(
     logprobs: Annotated[int | None, Option(help="Add those of so many of the likeliest tokens to the JSON.")] = None,
     logprobs_mode: Annotated[str, Option(help=f"{RAW}, or {PROCESSED}: those that it samples with.")] = RAW,
     adapter: AdapterName = None,
+    min_tokens: Annotated[int, Option(help="Nothing ends a sample before it has so many tokens.")] = 0,
+    presence_penalty: Annotated[float, Option(help="Taken from the logit of a token that was generated.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="The same, for each time that it was generated.")] = 0.0,
+    logit_bias: Annotated[str | None, Option(help='Add to some tokens\' logits, like {"13": -100}.')] = None,
+    allowed_token_ids: Annotated[list[str] | None, Option(help="Generate only these tokens, like 2,13.")] = None,
+    json_schema: Annotated[str | None, Option(help="Follow this JSON schema, given as JSON or as a file.")] = None,
+    regex: Annotated[str | None, Option(help="Generate a text that matches this regular expression.")] = None,
+    choice: Annotated[list[str] | None, Option(help="Generate one of these texts. May be repeated.")] = None,
     chat: Annotated[bool, Option("--chat", help="Give each text to the chat template, as a user's message.")] = False,
 ) -> None:
     """Continue each prompt. With --json or --out, give the new tokens and their logprobs too."""
@@ -151,6 +179,14 @@ def generate(
 
     input_prompts = gather_prompts(prompts, texts, out)
     keywords["stop_token_ids"] = whole_numbers("--stop-token-ids", stop_token_ids)
+    keywords["allowed_token_ids"] = (
+        whole_numbers("--allowed-token-ids", allowed_token_ids) if allowed_token_ids else None
+    )
+    keywords["max_tokens"] = _max_tokens(max_tokens)
+    keywords["logit_bias"] = None if logit_bias is None else _logit_bias(logit_bias)
+    keywords["choice"] = choice or None
+    if json_schema is not None and not json_schema.lstrip().startswith("{"):
+        keywords["json_schema"] = read_text(Path(json_schema))
     params = SamplingParams(**keywords)
     if logprobs is not None and not (as_json or out):
         raise InputError("--logprobs shows only in the JSON; add --json or --out")

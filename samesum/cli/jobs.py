@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from samesum.cli.journal import Journal, journal_date, journal_path
-from samesum.core.errors import InputError
+from samesum.core.errors import InputError, some_of
 from samesum.core.files import is_stream, open_stream, reporting, write_whole
 from samesum.core.launchers import existing_ranks, is_first_process
 from samesum.core.progress import aside, progress
@@ -148,8 +148,11 @@ class Job:
         return results
 
     def run(self, out: Path | None) -> None:
-        """Serve the requests and write their lines. Raises `InputError` afterwards if any logprobs are not finite."""
+        """Serve the requests and write their lines. Then raise `InputError` for any that failed or is not finite."""
         results = self._to_file(out) if out and not is_stream(out) else self._to_stream(out)
         if error := self.model.not_finite(self.prompts, [results[index] for index in range(len(results))]):
             finite = sum(map(is_finite, results.values()))
             raise InputError(f"{error}. The other {finite} were written" if finite else error)
+        if failed := sorted(index for index, result in results.items() if result.error):
+            places = some_of([self.prompts[index].where for index in failed])
+            raise InputError(f"{places}: {results[failed[0]].error}. All {len(results)} results were written")

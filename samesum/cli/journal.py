@@ -2,7 +2,8 @@
 
 The first line is `{"samesum_journal": 1, "inputs": {name: digest}, "date": "2025-01-31"}`, where `date` is the day that
 chat templates print, and may be left out. Each later line holds the results that ended together, as
-`{index: [tokens, logprobs, top, entropies]}`, where the last two may be left out. A line counts whole or not at all.
+`{index: [tokens, logprobs, top, entropies, completes_grammar, error]}`, where all but the first two may be left out.
+A line counts whole or not at all.
 """
 
 import datetime
@@ -23,16 +24,23 @@ _START = b'{"samesum_journal": '
 
 
 def _result(
-    tokens: list[int], logprobs: list[float], top: Sequence[dict[str, float]] = (), entropies: Sequence[float] = ()
+    tokens: list[int],
+    logprobs: list[float],
+    top: Sequence[dict[str, float]] = (),
+    entropies: Sequence[float] = (),
+    completes_grammar: bool = False,
+    error: str | None = None,
 ) -> Result:
     """Rebuild a result from its JSON, in which the keys of `top` have become strings."""
     top_by_token = [{int(token): logprob for token, logprob in likeliest.items()} for likeliest in top]
-    return Result(tokens, logprobs, top_by_token, list(entropies))
+    return Result(tokens, logprobs, top_by_token, list(entropies), completes_grammar=completes_grammar, error=error)
 
 
 def _parts(result: Result) -> list[Any]:
     """Return what a line holds of a result."""
     parts = [result.tokens, result.logprobs, result.top]
+    if result.completes_grammar or result.error:
+        return [*parts, result.entropies, result.completes_grammar, result.error]
     return [*parts, result.entropies] if result.entropies else parts
 
 

@@ -203,6 +203,7 @@ class SamesumLM(TemplateLM):
             stop=list(filter(None, stops)),
             seed=settings.pop("seed", self._model.options.seed if self._has_seed else torch.initial_seed()),
         )
+        assert params.max_tokens is not None
         if params.max_tokens >= self.max_length:
             raise InputError(f"max_gen_toks is {params.max_tokens}; use less than max_length, {self.max_length}")
         unknown = {name: value for name, value in settings.items() if not is_known_setting(name)}
@@ -218,6 +219,7 @@ class SamesumLM(TemplateLM):
         prompts = []
         for index, (request, params) in enumerate(zip(requests, all_params, strict=True)):
             tokens = self._encode(request.args[0], bos_token) or [self.prefix_token_id]
+            assert params.max_tokens is not None
             prompts.append(Prompt(f"request {index}", self._truncated(tokens, self.max_length - params.max_tokens)))
         work = self._model.work_to_continue(prompts, all_params)
         engine_requests = [replace(request, stops_as_transformers=True) for request in work.requests]

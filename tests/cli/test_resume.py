@@ -71,6 +71,27 @@ def test_it_resumes_to_the_same_bytes_even_after_a_torn_line(samesum, interrupte
     assert len({json.dumps(json.loads(line)["token_ids"]) for line in whole.splitlines()}) > 9
 
 
+@pytest.mark.usefixtures("borrowed_ranks")
+@pytest.mark.filterwarnings("ignore:a grammar could not go on")
+def test_grammars_resume_with_how_they_ended(samesum, interrupted):
+    pytest.importorskip("llguidance")
+    Path("p.csv").write_text('prompt,regex,choice\na,12,\nb,,"[""No""]"\nc,1x,\nd,N+,\n')
+    command = ("generate", "--prompts", "p.csv", "--layers", 1, "--device", "cpu", "--max-num-seqs", 1, "--out", "out")
+    command += ("--max-tokens", "none", "--max-model-len", 5, "--allowed-token-ids", "49,50,78,111")
+    interrupted(*command, "--logit-bias", '{"78": 1}', after=3)
+    assert "differs in the generation settings" in samesum(*command).err
+    status, _, err = samesum(*command, "--logit-bias", '{"78": 1}')
+    assert status == 2 and "resuming: 3 of 4" in err and "All 4 results were written" in err
+    lines = [json.loads(line) for line in Path("out").read_text().splitlines()]
+    endings = [(bytes(line["token_ids"]), line["finish_reason"], "error" in line) for line in lines]
+    assert endings == [
+        (b"12", "stop", False),
+        (b"No", "stop", False),
+        (b"1", "error", True),
+        (b"NNNN", "length", False),
+    ]
+
+
 def test_scores_resume_with_their_entropies_and_top_logprobs(samesum, interrupted):
     write_prompts(3)
     model = save_small(Path("model"), num_hidden_layers=1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samesum.core.scheduling.adjustments import Adjustments
 from samesum.core.scheduling.batches import BatchArrays
 from samesum.core.scheduling.sampling import Needs
 from samesum.core.settings.settings import Settings
@@ -31,6 +32,7 @@ class StepConstants(NamedTuple):
     form: Form
     batches: Sequence[BatchConstants]  # one, or two if the step is split
     needs: Needs
+    is_adjusted: bool = False  # some row has a mask, a bias, or a penalty on its new tokens
 
 
 @torch.no_grad()
@@ -46,9 +48,15 @@ def compute_step(
 ) -> tuple[Tensor, ...]:
     """Do all of a step's work on the device, and return the fields of a `StepOutput`.
 
-    `inputs` has the fields of each batch's `BatchArrays`, then the arrays of the step's `StepPlans`, and then the
-    fields of its `Targets`. Their tokens are indices into `token_table`.
+    `inputs` has the fields of each batch's `BatchArrays`, then the arrays of the step's `StepPlans`, then the
+    fields of its `Targets`, and last those of its `Adjustments`, if it has any. Their tokens are indices into
+    `token_table`.
     """
+    adjustment_tensors: Sequence[Tensor] = ()
+    if constants.is_adjusted:
+        adjustments = Adjustments(*inputs[-len(Adjustments._fields) :])
+        adjustment_tensors = adjustments._replace(generated=token_table[adjustments.generated])
+        inputs = inputs[: -len(adjustments)]
     *batch_tensors, target_rows, targets, draws, seen, spans = inputs
     field_count = len(BatchArrays._fields)
     is_split = len(constants.batches) > 1
@@ -75,10 +83,13 @@ def compute_step(
     needs = constants.needs
     longest = seen.shape[1]
     piece_outputs = []
-    pieces = in_pieces(max(head.vocabulary, longest), hidden, targets, draws, spans)
-    for piece, piece_targets, piece_draws, piece_spans in pieces:
+    pieces = in_pieces(max(head.vocabulary, longest), hidden, targets, draws, spans, *adjustment_tensors)
+    for piece, piece_targets, piece_draws, piece_spans, *piece_tensors in pieces:
+        piece_adjustments = Adjustments(*piece_tensors) if piece_tensors else None
         piece_seen = token_table[tokens_in_spans(seen.flatten(), piece_spans, longest)] if needs.penalty else seen
-        piece_outputs.append(next_tokens(head, piece, piece_targets, piece_draws, piece_seen, needs=needs))
+        piece_outputs.append(
+            next_tokens(head, piece, piece_targets, piece_draws, piece_seen, needs=needs, adjustments=piece_adjustments)
+        )
     if len(piece_outputs) == 1:
         return *piece_outputs[0], hidden
     return *(torch.cat(field) for field in zip(*piece_outputs, strict=True)), hidden

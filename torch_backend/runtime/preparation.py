@@ -8,6 +8,7 @@ import numpy as np
 from samesum.core.model.spec import ModelSpec
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
+from samesum.core.scheduling.adjustments import adjustments_of
 from samesum.core.scheduling.agreement import Decision, Load, decide
 from samesum.core.scheduling.batches import Mix, batch_arrays, split_chunks, targets_of
 from samesum.core.scheduling.memory import MIXED_GRAPH_ROWS
@@ -95,14 +96,17 @@ class StepPreparer:
         longest = batches[0].pages.shape[1] * KEY_BLOCK
         graph_targets = decision.rows if graph else 0
         targets = targets_of(chunks, mix.targets if mix else graph_targets, longest if graph else 0)
+        adjustments = adjustments_of(chunks, len(targets.rows))
+        generated = [adjustments.generated] if adjustments else []
         # A token ~i stands for the previous step's output i, which the token table holds after the vocabulary.
-        for tokens in (targets.seen, *(batch.tokens for batch in batches)):
+        for tokens in (targets.seen, *generated, *(batch.tokens for batch in batches)):
             is_pending = tokens < 0
             tokens[is_pending] = self._vocabulary + ~tokens[is_pending]
         arrays = [array for batch in batches for array in batch]
         plans = self._planner.plan(batches, graph=graph)
         arrays += plans.arrays
         arrays += targets
+        arrays += adjustments or ()
 
         batch_constants = []
         for batch, (_, fullest_rows) in zip(batches, batch_sizes, strict=True):
@@ -111,8 +115,9 @@ class StepPreparer:
         needs = Needs.of(targets.draws)
         ranged, version = self._adapted() if decision.adapted else (self._ranged, 0)
         form = ranged.form(batch_sizes[-1][0], split=decision.split)
-        key = Key(decision.rows, (longest, needs, mix, version, bool(plans.arrays)))
-        constants = StepConstants(form, batch_constants, needs)
+        adjustment_widths = tuple(array.shape[1:] for array in adjustments) if adjustments else ()
+        key = Key(decision.rows, (longest, needs, mix, version, bool(plans.arrays), adjustment_widths))
+        constants = StepConstants(form, batch_constants, needs, is_adjusted=adjustments is not None)
         return PreparedStep(constants, arrays, key, len(targets.rows), decision, plans.saved_reads)
 
     def prepare_with_best_padding(self, chunks: Sequence[Chunk], decision: Decision, loaded_up_to: int) -> PreparedStep:

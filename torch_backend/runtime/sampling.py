@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.core.numerics.constants import BEST_TOKEN
+from samesum.core.scheduling.adjustments import Adjustments
 from samesum.core.scheduling.sampling import Draw, Needs
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.vocabulary import Head, softmax_of
@@ -15,6 +16,7 @@ from samesum.torch_backend.ops.vocabulary.entropy_terms import entropies_from
 from samesum.torch_backend.ops.vocabulary.filters import apply_penalty, lightest_kept, tile_for, total_with_target
 from samesum.torch_backend.ops.vocabulary.kept_sums import total_weight
 from samesum.torch_backend.ops.vocabulary.logprobs import logprobs_from
+from samesum.torch_backend.runtime.adjustments import masked_and_biased, with_count_penalties
 
 
 class Sample(NamedTuple):
@@ -62,13 +64,20 @@ def _top_keys(logits: Tensor, head: Head, count: int) -> Tensor:
 
 
 def next_tokens(
-    head: Head, hidden: Tensor, targets: Tensor, draws: Tensor, seen: Tensor, *, needs: Needs
+    head: Head,
+    hidden: Tensor,
+    targets: Tensor,
+    draws: Tensor,
+    seen: Tensor,
+    *,
+    needs: Needs,
+    adjustments: Adjustments | None = None,
 ) -> tuple[Tensor, ...]:
     """Choose or score a token for each row of `hidden` [T D], and return the first six fields of a `StepOutput`.
 
     `targets` and `draws` come from the step's `Targets`, and `seen` [T n] has the tokens that a row's penalty applies
     to. A row whose target is `BEST_TOKEN` gets the token that its draw chooses. `needs` says which work any row asks
-    for, and the rest is skipped.
+    for, and the rest is skipped. `adjustments` has the rows' masks, biases and other penalties, if any row has some.
     """
     softmax = softmax_of(head)
     draw = Draw(*draws.unbind(1))
@@ -81,10 +90,16 @@ def next_tokens(
         entropy_terms = softmax.entropy_terms(raw_logits, raw_best, draw.scale.float(), draw.inverse.float())
         entropies = entropies_from(entropy_terms, raw_best)[:, None]
 
-    # Choose the tokens. `logits` and `best` include the repetition penalty, and the raw ones do not.
+    # Choose the tokens. `logits` and `best` include the masks, biases and penalties, and the raw ones do not.
     logits, best, chosen = raw_logits, raw_best, best_tokens
+    if adjustments:
+        logits = masked_and_biased(logits, adjustments, head.first)
     if needs.penalty:
-        logits = apply_penalty(raw_logits, seen - head.first, draw.penalty.float()[:, None])
+        logits = apply_penalty(logits, seen - head.first, draw.penalty.float()[:, None])
+    if adjustments:
+        logits = with_count_penalties(logits, adjustments, head.first)
+    changes_logits = needs.penalty or adjustments is not None
+    if changes_logits:
         best = softmax.best(logits)
         chosen = token_of(best)
     drawn = None
@@ -104,7 +119,7 @@ def next_tokens(
     if needs.processed:
         kept_total = drawn.total if drawn else softmax.summed(total_weight(logits, best, draw.scale.float()))
         total = torch.where(is_processed, kept_total, total)
-        if needs.penalty:
+        if changes_logits:
             shifted_logit_bits = torch.where(
                 is_processed, softmax.terms(logits, best, tokens)[:, 1], shifted_logit_bits
             )

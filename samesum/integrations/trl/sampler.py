@@ -106,7 +106,7 @@ class PolicySampler:
             replace(
                 params,
                 seed=seed,
-                max_tokens=max(min(params.max_tokens, self.context - len(prompt)), 1),
+                max_tokens=max(min(params.max_tokens or self.context, self.context - len(prompt)), 1),
                 adapter=self._adapter,
             )
             for prompt, seed in zip(prompts, seeds, strict=True)

@@ -5,12 +5,15 @@ import transformers
 
 from samesum import SamplingParams
 from samesum.core.numerics.constants import BEST_TOKEN
+from samesum.core.scheduling.adjustments import Adjustments, adjustments_of
 from samesum.core.scheduling.sampling import GREEDY, Draw, Needs, samplings
+from samesum.core.scheduling.steps import Adjustment, Chunk
 from samesum.jax_reference import ieee
 from samesum.jax_reference.model import sampling as reference
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import nn, ops
 from samesum.torch_backend.arrays import to_numpy, to_torch
+from samesum.torch_backend.runtime.adjustments import masked_and_biased, with_count_penalties
 from samesum.torch_backend.runtime.sampling import next_tokens, sample
 from tests.values import gaussian
 
@@ -104,6 +107,34 @@ def test_a_mixed_step_has_the_bits_of_jax_and_of_each_row_alone(ranks):
     assert np.array_equal(found[0], tokens) and np.array_equal(found[2], top_tokens)
     assert_same_bits(found[1], logprobs)
     assert_same_bits(found[3], top_logprobs)
+
+
+def test_masks_biases_and_penalties_have_the_bits_of_jax_on_any_shard(device):
+    random = np.random.default_rng(0)
+    logits = gaussian((4, 203), "float32")
+
+    def chunk(is_masked, biased, generated):
+        adjustment = Adjustment(
+            mask=random.bytes(26) if is_masked else b"",
+            bias_tokens=random.permutation(203)[:biased].astype(np.int32),
+            biases=random.normal(size=biased).astype(np.float32),
+            earlier_generated=random.integers(0, 203, generated) // 9 * 9 if generated else None,
+            frequency_penalty=0.37,
+            presence_penalty=-1.1,
+        )
+        return Chunk(0, (200,), (BEST_TOKEN,), (), adjustment=adjustment)
+
+    unadjusted = Chunk(0, (1,), (BEST_TOKEN,), ())
+    arrays = adjustments_of([chunk(True, 70, 90), unadjusted, chunk(False, 0, 3), chunk(True, 5, 0)], 4)
+    with ieee.float64_on_cpu():
+        biased = reference.masked_and_biased(logits.astype(np.float64), arrays)
+        expected = np.asarray(reference.with_count_penalties(biased, arrays)).astype(np.float32)
+    assert (expected != logits).any(axis=1).tolist() == [True, False, True, True]
+
+    adjustments = Adjustments(*(to_torch(array, device) for array in arrays))
+    for first, stop in [(0, 203), (0, 13), (13, 150), (150, 150), (150, 203)]:
+        shard = masked_and_biased(to_torch(logits, device)[:, first:stop], adjustments, first)
+        assert_same_bits(with_count_penalties(shard, adjustments, first), expected[:, first:stop])
 
 
 def test_processed_logprobs_are_those_of_transformers_processors(ranks):

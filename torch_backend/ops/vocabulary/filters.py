@@ -1,5 +1,7 @@
 """The repetition penalty, and the threshold of min-p, top-k and top-p. Sampling, scoring and training share them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,14 +18,26 @@ def penalised(values: Tensor, logits: Tensor, penalty: Tensor) -> Tensor:
     return torch.where(logits > 0, values / penalty, values * penalty)
 
 
+def local_columns(columns: Tensor, width: int) -> Tensor:
+    """Replace the columns that other ranks hold by a spare one, which comes after this rank's `width`."""
+    return torch.where(columns < 0, width, columns.clamp(max=width))
+
+
+def change_columns(logits: Tensor, columns: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return a copy of the logits [T V/r] with `change` applied to the logits [T n] of each row's `columns`.
+
+    Columns that this rank does not hold are ignored. A column that a row repeats must get the same value each time.
+    """
+    width = logits.shape[1]
+    padded = pad(logits, (0, 1))
+    columns = local_columns(columns, width)
+    padded.scatter_(1, columns, change(padded.gather(1, columns)))
+    return padded[:, :width].contiguous()
+
+
 def apply_penalty(logits: Tensor, columns: Tensor, penalty: Tensor) -> Tensor:
     """Return the logits [T V/r] with the repetition penalty [T 1] applied to each row's `columns` [T n]."""
-    width = logits.shape[1]
-    padded = pad(logits, (0, 1))  # the columns that other ranks hold all go to this spare one
-    columns = torch.where(columns < 0, width, columns.clamp(max=width))
-    seen = padded.gather(1, columns)
-    padded.scatter_(1, columns, penalised(seen, seen, penalty))
-    return padded[:, :width].contiguous()
+    return change_columns(logits, columns, lambda seen: penalised(seen, seen, penalty))
 
 
 def tokens_in_spans(tokens: Tensor, spans: Tensor, width: int) -> Tensor:
