@@ -23,8 +23,10 @@ from samesum.core.settings.sampling_params import (
     params_for,
     require_settings,
 )
-from samesum.core.text.conversations import template_from_file, template_options
+from samesum.core.text.conversations import as_conversation, template_from_file, template_options
+from samesum.core.text.next_turn import tokens_after_answer
 from samesum.core.text.prompts import Prompt, as_conversations, as_prompts, placed_prompts
+from samesum.core.text.replies import parse_reply
 from samesum.core.text.token_lists import as_tokens, require_in_vocabulary
 from samesum.loaded import LoadedModel, Work, is_finite, recomputes
 from samesum.options import Options
@@ -292,6 +294,54 @@ class Engine:
         options.setdefault("add_generation_prompt", add_generation_prompt and not options["continue_final_message"])
         return self.generate(as_conversations(conversations, options), **keywords)
 
+    def parse(
+        self, generation: Generation, *, tools: Sequence[Mapping[str, Any]] | None = None, format: str | None = None
+    ) -> dict[str, Any]:
+        """Return a generation as the assistant's message: its `content`, and any `reasoning_content` and `tool_calls`.
+
+        A call is `{"type": "function", "function": {"name": ..., "arguments": {...}}}`. One that cannot be read stays
+        in the content. The schemas in `tools` give the types of arguments that a format writes with no quotes.
+
+        `format` takes the names of vLLM's tool parsers, and by default is found from the tokenizer. An unknown one
+        raises InputError, and so do `tools` if none is found.
+        """
+        _require_generation(generation)
+        prompt = generation.prompt_token_ids
+        text = self.decode(generation.token_ids) if generation.text is None else generation.text
+        return parse_reply(self._model.tokenizer, prompt, generation.token_ids, text, tools=tools, format=format)
+
+    def extend(
+        self,
+        generation: Generation,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        chat_template: str | Path | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Return the next turn's prompt: a generation's prompt and tokens as they are, and then these messages.
+
+        Nothing that was sampled is tokenized again or cut, so the last prompt of a conversation holds all its turns.
+        An answer that has not ended its turn, as one cut by `max_tokens`, gets the template's end first. The prompt
+        ends with the start of the next answer. The keywords and the errors are those of `chat`.
+        """
+        calls = self.parse(generation).get("tool_calls", [])
+        options = {
+            "chat_template": chat_template,
+            **template_options({"tools": tools, "chat_template_kwargs": chat_template_kwargs}),
+        }
+        options["chat_template"] = template_from_file(options["chat_template"])
+        checkpoint = self._model.checkpoint
+        following = tokens_after_answer(
+            as_conversation("messages", messages, options),
+            self._model.tokenizer,
+            last_token=generation.token_ids[-1] if generation.token_ids else None,
+            called_names=[call["function"]["name"] for call in calls],
+            end_tokens=checkpoint.generation.end_tokens,
+            context=checkpoint.spec.context,
+        )
+        return [*generation.prompt_token_ids, *generation.token_ids, *following]
+
     def stream(
         self, prompt: str | Sequence[int] | Mapping[str, Any], *, params: SamplingParams | None = None, **keywords: Any
     ) -> Generator[Piece, None, None]:
@@ -390,6 +440,11 @@ class Engine:
     def unload_adapter(self, name: str) -> None:
         """Forget an adapter. Requests that were submitted with it still finish. An unknown name raises InputError."""
         self._model.adapters.unload(name)
+
+
+def _require_generation(generation: object) -> None:
+    if not isinstance(generation, Generation):
+        raise InputError(f"the generation is a {type(generation).__name__}; give one result of generate or chat")
 
 
 def loaded_model(engine: Engine) -> LoadedModel:

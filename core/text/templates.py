@@ -117,13 +117,13 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> str:
     return text
 
 
-def end_of_turn_token(tokenizer: Tokenizer) -> int | None:
-    """Return the special token with which the chat template ends an answer, or None if there is none."""
-    if not tokenizer.has_template:
+def end_of_turn_token(tokenizer: Tokenizer, chat_template: str | None = None) -> int | None:
+    """Return the special token with which the model's template, or this one, ends an answer, or else None."""
+    if not (chat_template or tokenizer.has_template):
         return None
     exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
     try:
-        ending = tokenizer.apply_template(exchange).partition(PLACEHOLDER)[2]
+        ending = tokenizer.apply_template(exchange, chat_template=chat_template).partition(PLACEHOLDER)[2]
     except InputError:
         return None
     added = tokenizer.loaded.added_tokens_decoder
