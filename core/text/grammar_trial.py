@@ -30,7 +30,7 @@ def trial_failure(grammar: str) -> str | None:
     if trial.returncode == -signal.SIGPROF:
         return f"it takes more than {CPU_SECONDS} s to compile; use a smaller one"
     if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        return "it is nested too deeply; use fewer levels"
+        return "it is nested too deeply, or has too many parts; use a smaller one"
     if trial.returncode:
         return f"its trial ended with status {trial.returncode}: {trial.stderr.decode(errors='replace')[-200:]}"
     return None
