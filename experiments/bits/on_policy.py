@@ -17,6 +17,7 @@ from samesum.engine import Engine
 from samesum.experiments import Context, Experiment, Plot, main
 from samesum.experiments.examples.sums import LEARNING_RATE, SMOLLM2, TEMPERATURE, loss_weights, problems, reward
 from samesum.experiments.harness.runner import Case
+from samesum.outputs import Generation
 from samesum.trainer import Trainer
 
 RECIPE = Recipe(lr=LEARNING_RATE, pack_tokens=512)
@@ -65,43 +66,68 @@ def _ours(options: dict[str, Any], tp: int, dp: int) -> Iterator[Setup]:
         )
 
 
-@contextmanager
-def _theirs(options: dict[str, Any], _: int, dp: int) -> Iterator[Setup]:
-    """Start transformers' trainer, with fp32 masters under autocast, beside our engine as the sampler.
+def transformers_step(
+    model: Any,
+    optimizer: Any,
+    sequences: list[list[int]],
+    weights: list[np.ndarray],
+    *,
+    shares: int,
+    temperature: float = TEMPERATURE,
+) -> list[list[float]]:
+    """Take a clipped step with a model of transformers under autocast, and return its logprobs of the sequences.
 
-    Each replica's share runs in turn, and their gradients are added, as DDP's are.
+    The batch runs in equal `shares`, in turn, and their gradients are added, as DDP's are.
     """
     import torch
     from torch.nn.utils.rnn import pad_sequence
 
-    from samesum.backends.transformers_model import load_model
-    from samesum.core.model.checkpoint import open_checkpoint
-
-    device = options["device"]
-    model = load_model(open_checkpoint(options["model"], layers=options["layers"]), "float32").to(device)
-    optimizer = torch.optim.AdamW(model.requires_grad_().parameters(), RECIPE.lr, weight_decay=0)
+    device = model.device
 
     def backward_share(sequences: list[list[int]], weights: list[np.ndarray]) -> list[list[float]]:
         ids = pad_sequence(list(map(torch.tensor, sequences)), batch_first=True).to(device)
         padded_weights = pad_sequence(list(map(torch.tensor, weights)), batch_first=True).to(device)
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16):
             logits = model(ids[:, :-1], use_cache=False).logits
-        logprobs = (logits.float() / TEMPERATURE).log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+        logprobs = (logits.float() / temperature).log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
         (-logprobs * padded_weights).sum().backward()
         return [row[: len(sequence_weights)] for row, sequence_weights in zip(logprobs.tolist(), weights, strict=True)]
 
+    share_size = len(sequences) // shares
+    parts = [slice(first, first + share_size) for first in range(0, len(sequences), share_size)]
+    logprobs = [row for part in parts for row in backward_share(sequences[part], weights[part])]
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+    optimizer.step()
+    optimizer.zero_grad()
+    return logprobs
+
+
+@contextmanager
+def _theirs(options: dict[str, Any], _: int, dp: int) -> Iterator[Setup]:
+    """Start transformers' trainer, with fp32 masters and a share for each replica, beside our engine as the sampler."""
+    import torch
+
+    from samesum.backends.transformers_model import load_model
+    from samesum.core.model.checkpoint import open_checkpoint
+
+    model = load_model(open_checkpoint(options["model"], layers=options["layers"]), "float32").to(options["device"])
+    optimizer = torch.optim.AdamW(model.requires_grad_().parameters(), RECIPE.lr, weight_decay=0)
+
     def learn(sequences: list[list[int]], weights: list[np.ndarray]) -> list[list[float]]:
-        share_size = len(sequences) // dp
-        shares = [slice(first, first + share_size) for first in range(0, len(sequences), share_size)]
-        logprobs = [row for share in shares for row in backward_share(sequences[share], weights[share])]
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        optimizer.zero_grad()
+        logprobs = transformers_step(model, optimizer, sequences, weights, shares=dp)
         engine.load_weights(model)
         return logprobs
 
     with Engine(**options) as engine:
         yield Setup(engine, learn, model.state_dict)
+
+
+def logprob_gaps(samples: Sequence[Generation], trainer_logprobs: Sequence[Sequence[float]]) -> list[np.ndarray]:
+    """Return, for each sample, the trainer's logprob of each of its new tokens less the sampler's."""
+    return [
+        np.subtract(logprobs[-len(sample.logprobs) :], sample.logprobs)
+        for sample, logprobs in zip(samples, trainer_logprobs, strict=True)
+    ]
 
 
 def _step(setup: Setup, size: Size, seed: int) -> dict[str, float]:
@@ -115,14 +141,12 @@ def _step(setup: Setup, size: Size, seed: int) -> dict[str, float]:
     ]
     weights = loss_weights(samples, rewards, size.group)
     trainer_logprobs = setup.learn([sample.prompt_token_ids + sample.token_ids for sample in samples], weights)
-    gaps = [
-        np.subtract(logprobs[-len(sample.logprobs) :], sample.logprobs)
-        for sample, logprobs in zip(samples, trainer_logprobs, strict=True)
-    ]
+    gaps = logprob_gaps(samples, trainer_logprobs)
     return {REWARD: statistics.fmean(rewards), GAP: float(np.abs(np.concatenate(gaps)).mean())}
 
 
-def _checksum(tensors: Mapping[str, Any]) -> int:
+def checksum(tensors: Mapping[str, Any]) -> int:
+    """Return a checksum of the tensors' bits, in their order."""
     checksums = [zlib.crc32(as_numpy(tensor).data) for tensor in tensors.values()]
     return zlib.crc32(np.array(checksums, np.uint32).data)
 
@@ -142,7 +166,7 @@ def _run(context: Context, trainer: str, layout: str, seed: int) -> Run:
         for step in range(1, size.steps + 1):
             figures = _step(setup, size, 1000 * (context.seed + seed) + step)
             if step in _shown(size) or step < size.shown_each:
-                figures["checksum"] = _checksum(setup.masters())
+                figures["checksum"] = checksum(setup.masters())
             run.append(figures)
     return run
 

@@ -27,7 +27,7 @@ Seed = Annotated[int, Option(min=0, help="For the experiments' random inputs.")]
 Device = Annotated[str | None, Option(help="cpu or cuda.", show_default="the GPU if there is one")]
 Model = Annotated[str | None, Option(help="For the experiments that take one: a hub name, a folder or a preset.")]
 Part = Annotated[str | None, Option(help="Only this part of speed or rl_step, or model of jobs, as NAME_PART.json.")]
-Jobs = Annotated[str | None, Option(help="For jobs and rl_step: only these jobs, with commas between them.")]
+Jobs = Annotated[str | None, Option(help="For the experiments that have jobs: only these, with commas between.")]
 Name = Annotated[str | None, Option(help="The record's name.", show_default="the experiment's")]
 
 

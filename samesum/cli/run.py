@@ -40,6 +40,7 @@ BUILT_IN = {
     "versions": "bits",
     "tuning": "performance",
     "on_policy": "bits",
+    "on_policy_experts": "bits",
 }
 
 

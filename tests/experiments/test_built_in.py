@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from functools import partial
 from importlib import import_module
@@ -18,7 +19,8 @@ from samesum.core.numerics.fp8 import SCHEMES
 from samesum.core.settings.settings import Settings
 from samesum.core.settings.thresholds import RECORD
 from samesum.experiments import Context, Experiment, read_record, run
-from samesum.experiments.bits import accumulation, invariance, on_policy
+from samesum.experiments.bits import accumulation, invariance, on_policy, on_policy_experts
+from samesum.experiments.bits.long_answers import stories
 from samesum.experiments.harness import model_steps, ranks
 from samesum.experiments.performance import ablation
 from samesum.experiments.tools import stress
@@ -140,6 +142,34 @@ def test_an_fp8_chain_errs_less_if_it_is_restarted_and_more_than_one_in_bf16(tmp
 def test_only_our_trainer_has_the_samplers_logprobs_and_one_set_of_weights(quick):
     rows = [row for row in quick("on_policy") if row["figure"] != on_policy.REWARD]
     assert len(rows) == 12 and all((row["value"] == 0) == (row["trainer"] == on_policy.OURS) for row in rows)
+
+
+def test_with_experts_only_our_trainer_has_no_gap_and_a_run_that_starts_again_ends_alike(quick):
+    rows = [row for row in quick("on_policy_experts") if row["run"] == on_policy_experts.CONTROL]
+    values = {key: row["value"] for key, row in by(rows, "trainer", "rollouts", "figure").items()}
+    for trainer, rollouts in on_policy_experts.SETUPS.values():
+        for figure in (on_policy.GAP, on_policy_experts.SPREAD):
+            assert (values[trainer, rollouts, figure] == 0) == (trainer == on_policy.OURS)
+        assert values[trainer, rollouts, on_policy_experts.DIVERGED] == 0
+        assert values[on_policy.OURS, rollouts, on_policy_experts.ROUTES] == 0
+
+
+def test_setups_side_by_side_give_each_result_while_another_still_waits():
+    released = threading.Event()
+
+    def slow():
+        assert released.wait(timeout=60)
+        yield "slow", 0
+
+    results = on_policy_experts.side_by_side([slow(), (("quick", index) for index in range(2))])
+    assert [next(results), next(results)] == [("quick", 0), ("quick", 1)]
+    released.set()
+    assert list(results) == [("slow", 0)]
+
+
+def test_a_story_is_rewarded_for_each_word_once_and_no_held_out_noun_is_trained_on():
+    assert stories.reward("Tigers, a tiger and a brainstorm", ["tiger", "storm", "river", "bell"]) == 0.25
+    assert stories.reward(" ".join(stories.TRAINING_NOUNS), stories.HELD_OUT_NOUNS) == 0
 
 
 def test_a_sum_is_rewarded_by_its_first_number_and_no_answer_gets_nothing():
