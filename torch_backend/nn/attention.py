@@ -11,7 +11,6 @@ from samesum.core.errors import InputError
 from samesum.core.model.shards import kv_copies
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.numerics.constants import KEY_BLOCK
-from samesum.core.numerics.fp8 import TENSOR
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.layout import Layout
@@ -115,6 +114,8 @@ class Attention(SelfAttention):
     `output_scale` multiplies what the output projection reads, and its bias.
     """
 
+    qkv_proj: QkvLinear
+
     def __init__(
         self, width: int, spec: AttentionSpec, *, output_scale: float = 1.0, layout: Layout | None = None
     ) -> None:
@@ -186,10 +187,8 @@ class Attention(SelfAttention):
         plan = batch.window_plan if spec.window else batch.plan
         return ops.paged_attention(q, cache, **arguments, version=self.layout.bits_version, sinks=sinks, plan=plan)
 
-    def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
+    def _attend_with_gradient(self, x: Tensor, batch: Batch) -> Tensor:
         spec = self.spec
-        if cache is not None or self.qkv_proj.scheme == TENSOR:
-            return super()._attend_with_gradient(x, batch, cache)
         qkv = self.qkv_proj.with_kv_copies(x, batch.adapter_slots)
         gates = None
         if spec.gated:
@@ -200,11 +199,7 @@ class Attention(SelfAttention):
             head_size=spec.head_size,
             head_borders=self._head_borders,
             heads_per_kv=spec.heads_per_kv,
-            cache_pages=batch.cache_pages,
-            slots=batch.slots,
-            extents=batch.extents,
-            host_extents=batch.host_extents,
-            pages=batch.pages,
+            **self._sequence_keywords(batch),
             scale=spec.scale,
             version=self.layout.bits_version,
             window=spec.window,

@@ -7,13 +7,13 @@ from samesum.core.errors import InputError
 from samesum.core.model.spec import AttentionSpec
 from samesum.core.model.spec.token_mixers.latent import ABSORBED, LATENT
 from samesum.core.numerics.constants import KEY_BLOCK
-from samesum.core.numerics.fp8 import TENSOR
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn.batch import Batch
 from samesum.torch_backend.nn.layout import Layout
 from samesum.torch_backend.nn.linear import Linear, ProjectionShard, project
 from samesum.torch_backend.nn.norm import RMSNorm
 from samesum.torch_backend.nn.self_attention import SelfAttention
+from samesum.torch_backend.ops.latent.absorbed import Sequences, absorbed_attention
 
 
 class LatentAttention(SelfAttention):
@@ -76,10 +76,22 @@ class LatentAttention(SelfAttention):
             latent_cuts = [*[query_cuts[-1]] * (leaves - 1), stop]
             self.qkv_proj.output_leaves = {"output_cuts": [*query_cuts, *latent_cuts], **in_leaves}
 
+    def _sequences(self, batch: Batch) -> Sequences:
+        """Return how the batch's rows lie in their sequences, and how they attend in this layer."""
+        cos, sin = self._rope_tables(batch)
+        return Sequences(
+            **self._sequence_keywords(batch),
+            scale=self._score_scale,
+            version=self.layout.bits_version,
+            positions=batch.positions,
+            cos=cos,
+            sin=sin,
+            interleaved=self.latent.interleaved,
+        )
+
     def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         latent = self.latent
-        cos, sin = self._rope_tables(batch)
-        rope = {"positions": batch.positions, "cos": cos, "sin": sin, "interleaved": latent.interleaved}
+        sequences = self._sequences(batch)
         q = ops.compress(
             project(self.qkv_proj, x, batch.adapter_slots),
             q_norm=self.q_a_layernorm.weight if self.q_a_layernorm else None,
@@ -87,33 +99,28 @@ class LatentAttention(SelfAttention):
             eps=latent.norm_eps,
             slots=batch.slots,
             cache=cache,
-            **rope,
+            **sequences.rope,
         )
         if self.q_b_proj:
             q = project(self.q_b_proj, q, batch.adapter_slots)
-        heads = ops.latent_attention(
-            ops.absorb(q, self.kv_b_proj.weight, size=self.spec.head_size, **rope),
+        return absorbed_attention(
+            q,
             cache,
-            extents=batch.extents,
-            host_extents=batch.host_extents,
-            pages=batch.pages,
+            self.kv_b_proj.weight,
+            sequences,
+            head_size=self.spec.head_size,
+            value_size=latent.value_size,
             rank=latent.kv_rank,
-            scale=self._score_scale,
-            version=self.layout.bits_version,
             plan=batch.plan,
         )
-        return ops.head_values(heads, self.kv_b_proj.weight, size=latent.value_size)
 
-    def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
-        if cache is not None or self.qkv_proj.scheme == TENSOR:
-            return super()._attend_with_gradient(x, batch, cache)
+    def _attend_with_gradient(self, x: Tensor, batch: Batch) -> Tensor:
         latent = self.latent
         widths = [len(projection.rows) for projection in self.qkv_proj.projections]
         parts = project(self.qkv_proj, x, batch.adapter_slots).split(widths, dim=1)
         q, kv = parts[0], parts[1]  # a traced value cannot be unpacked
         if self.q_a_layernorm and self.q_b_proj:
             q = project(self.q_b_proj, self.q_a_layernorm(q.contiguous()), batch.adapter_slots)
-        cos, sin = self._rope_tables(batch)
         return ops.attend_to_latents(
             q,
             kv,
@@ -122,17 +129,7 @@ class LatentAttention(SelfAttention):
             eps=latent.norm_eps,
             head_size=self.spec.head_size,
             value_size=latent.value_size,
-            cache_pages=batch.cache_pages,
-            slots=batch.slots,
-            extents=batch.extents,
-            host_extents=batch.host_extents,
-            pages=batch.pages,
-            scale=self._score_scale,
-            version=self.layout.bits_version,
-            positions=batch.positions,
-            cos=cos,
-            sin=sin,
-            interleaved=latent.interleaved,
+            **self._sequences(batch)._asdict(),
             head_borders=self._head_borders,
             group=self.layout.peers,
         )

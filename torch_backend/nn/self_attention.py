@@ -1,15 +1,18 @@
 """What both kinds of attention share: whole heads on each rank, a paged cache, and the output projection."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from samesum.core.errors import InputError, require_positive, require_positive_number
 from samesum.core.model.spec import AttentionSpec, require_part
 from samesum.core.numerics.constants import fp32
+from samesum.core.numerics.fp8 import TENSOR
 from samesum.torch_backend.nn.batch import Batch, require_batch, table_key
 from samesum.torch_backend.nn.layer import Layer
 from samesum.torch_backend.nn.layout import Layout
-from samesum.torch_backend.nn.linear import ProjectionShard, RowParallelLinear, project
+from samesum.torch_backend.nn.linear import Linear, ProjectionShard, RowParallelLinear, project
 from samesum.torch_backend.ops.checked.dense import require_shape
 from samesum.torch_backend.ops.gradients import refuse_gradient
 from samesum.torch_backend.ops.rows.times import scaled
@@ -25,6 +28,7 @@ class SelfAttention(Layer):
     """
 
     page_shape: tuple[int, ...]
+    qkv_proj: Linear
 
     def __init__(self, width: int, spec: AttentionSpec, output_scale: float, layout: Layout | None) -> None:
         super().__init__(layout)
@@ -53,15 +57,23 @@ class SelfAttention(Layer):
         tables = batch.tables[self._table_key]
         return tables[0], tables[1]  # a traced value cannot be unpacked
 
+    def _sequence_keywords(self, batch: Batch) -> dict[str, Any]:
+        """Return the keywords that tell an op with a cache of its own how the rows lie in their sequences."""
+        return {
+            "cache_pages": batch.cache_pages,
+            "slots": batch.slots,
+            "extents": batch.extents,
+            "host_extents": batch.host_extents,
+            "pages": batch.pages,
+        }
+
     def _attend_over_cache(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         """Add the rows [T D] to the cache, and return the heads' results [T (heads d)]."""
         raise NotImplementedError
 
-    def _attend_with_gradient(self, x: Tensor, batch: Batch, cache: Tensor | None) -> Tensor:
-        """Do as `_attend_over_cache` where autograd records the call. By default that gradient is refused."""
-        obstacle = "FP8" if cache is None else "a cache"
-        heads = self._attend_over_cache(x, batch, self.new_cache(batch.cache_pages) if cache is None else cache)
-        return refuse_gradient(heads, [x, *self.parameters()], f"attention with {obstacle}")
+    def _attend_with_gradient(self, x: Tensor, batch: Batch) -> Tensor:
+        """Do as `_attend_over_cache` for whole sequences, with ops that have a backward pass."""
+        raise NotImplementedError
 
     def forward(self, x: Tensor, batch: Batch, cache: Tensor | None = None) -> Tensor:
         """Mix the rows [T D] of the batch's sequences, into [T D] on every rank.
@@ -70,10 +82,14 @@ class SelfAttention(Layer):
         """
         if self.layout.checked:
             self._check(x, batch, cache)
-        if self._is_differentiated(x):
-            heads = self._attend_with_gradient(x, batch, cache)
+        is_differentiated = self._is_differentiated(x)
+        if is_differentiated and cache is None and self.qkv_proj.scheme != TENSOR:
+            heads = self._attend_with_gradient(x, batch)
         else:
             heads = self._attend_over_cache(x, batch, self.new_cache(batch.cache_pages) if cache is None else cache)
+            if is_differentiated:
+                obstacle = "FP8" if cache is None else "a cache"
+                heads = refuse_gradient(heads, [x, *self.parameters()], f"attention with {obstacle}")
         return project(self.o_proj, scaled(heads, self.output_scale), batch.adapter_slots)
 
     def _check(self, x: Tensor, batch: Batch, cache: Tensor | None) -> None:

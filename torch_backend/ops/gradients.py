@@ -26,8 +26,8 @@ class Backward(NamedTuple):
             any of the op's arguments and results (`result`, if there is only one); `NAME_shape` or `NAME_dtype`,
             for only that of a tensor; `grad`, or with several results `grad_NAME`, which is None if nothing used that
             result; and `wanted`. A parameter NAME that is annotated with a named tuple gets the arguments
-            `NAME_FIELD` as its fields, if the op has those. A result whose gradient it does not read is not
-            differentiable.
+            `NAME_FIELD` as its fields, or else those with the fields' own names, if the op has all of them. A result
+            whose gradient it does not read is not differentiable.
         arguments: More arguments for the op's schema, with defaults, which only the backward pass reads.
         unsaved: Gets a call's arguments by name, and names those that `function` will not need. It gets None for them.
     """

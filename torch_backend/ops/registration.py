@@ -8,7 +8,7 @@ its kernels' launchers. So a call on plain tensors, which nothing traces or watc
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,13 +39,23 @@ def _requires_grad(argument: Tensor | list[Tensor] | None) -> bool:
     return argument is not None and argument.requires_grad
 
 
-def _record_types(parameters: Mapping[str, inspect.Parameter], argument_names: Collection[str]) -> dict[str, Any]:
-    """Return the named tuple of each parameter of a backward function whose fields are among an op's arguments."""
-    return {
-        name: parameter.annotation
-        for name, parameter in parameters.items()
-        if any(f"{name}_{field}" in argument_names for field in getattr(parameter.annotation, "_fields", ()))
-    }
+class _Record(NamedTuple):
+    """A parameter of a backward function that gets several of the op's arguments as one named tuple."""
+
+    type: Any
+    argument_names: list[str]  # in the order of its fields
+
+
+def _records(parameters: Mapping[str, inspect.Parameter], argument_names: Collection[str]) -> dict[str, _Record]:
+    """Return those parameters of a backward function that are named tuples of an op's arguments, by name."""
+    records = {}
+    for name, parameter in parameters.items():
+        fields = getattr(parameter.annotation, "_fields", ())
+        for names in ([f"{name}_{field}" for field in fields], list(fields)):
+            if names and all(argument in argument_names for argument in names):
+                records[name] = _Record(parameter.annotation, names)
+                break
+    return records
 
 
 class _BoundBackward:
@@ -62,8 +72,8 @@ class _BoundBackward:
         self._grad_names = ["grad"] if has_one_result else [f"grad_{name}" for name in self._result_names]
 
         parameters = inspect.signature(backward.function).parameters
-        self._records = _record_types(parameters, self._defaults)
-        field_names = [f"{name}_{field}" for name, record in self._records.items() for field in record._fields]
+        self._records = _records(parameters, self._defaults)
+        field_names = [name for record in self._records.values() for name in record.argument_names]
         read_names = [name for name in (*self._defaults, *self._result_names) if name in {*parameters, *field_names}]
         self._saved_names = [name for name in read_names if name in (*self._tensor_names, *self._result_names)]
         self._plain_names = [name for name in read_names if name not in self._saved_names]
@@ -121,7 +131,7 @@ class _BoundBackward:
         for name in self._saved_names:
             values[name] = [next(tensors) for _ in range(ctx.lengths[name])] if name in ctx.lengths else next(tensors)
         for name, record in self._records.items():
-            values[name] = record._make([values[f"{name}_{field}"] for field in record._fields])
+            values[name] = record.type._make([values[argument] for argument in record.argument_names])
         computed = self._backward.function(**{name: values[name] for name in self._parameter_names if name in values})
         return gradients | {name: computed[name] for name in values["wanted"]}
 

@@ -27,7 +27,9 @@ from samesum.torch_backend.kernels import chaining, device, launcher
 from samesum.torch_backend.kernels.backward import specialised
 from samesum.torch_backend.kernels.backward.tile_tables import page_tiles, tile_tables
 from samesum.torch_backend.kernels.backward.tiles import (
+    UNSPECIALISED,
     Job,
+    Tensors,
     dkv_work,
     dq_work,
     load_tile_entry,
@@ -37,8 +39,6 @@ from samesum.torch_backend.kernels.backward.tiles import (
 )
 from samesum.torch_backend.kernels.functions import LOG2_E, log, pairwise_sum
 from samesum.torch_backend.kernels.online_softmax import BLOCK, raw_weights
-
-_NOT_SPECIALISED = ["heads", "kv_heads", "copies", "group", "skipped", "window"]
 
 
 class Shape(NamedTuple):
@@ -76,7 +76,7 @@ def _load_keys_and_values(cache, job, tile, kv_head, keys, SHAPE: tl.constexpr):
 @triton.jit
 def _load_stats(job, tile, positions, head):
     """Return the `lse` and `delta` of these positions, with zeros past the tile's `length`."""
-    pointers = job.row_stats + stats_offsets(tile, positions, head, job.heads)
+    pointers = job.tensors.row_stats + stats_offsets(tile, positions, head, job.heads)
     exists = positions < tile.length
     return tl.load(pointers, exists, other=0.0), tl.load(pointers + BLOCK, exists, other=0.0)
 
@@ -86,7 +86,7 @@ def _store(job, tile, positions, out_head, chain, factor, SHAPE: tl.constexpr):
     """Multiply a finished chain by `factor`, and round it into one head of the result."""
     rows = (tile.first_token + positions[:, None]).to(tl.int64)
     columns = tl.arange(0, chain.shape[1])[None, :]
-    pointers = job.out + (rows * (job.heads + 2 * job.copies) + out_head) * SHAPE.size + columns
+    pointers = job.tensors.out + (rows * (job.heads + 2 * job.copies) + out_head) * SHAPE.size + columns
     values = (chain + 0.0) * factor  # A chain of FMAs can underflow to -0.0.
     tl.store(pointers, values, (positions[:, None] < tile.length) & (columns < SHAPE.size))
     if chain.shape[1] < SHAPE.padded:  # Narrow values fill half of a head.
@@ -115,17 +115,12 @@ def _row_stats(grads, results, softmax_stats, row_stats, pages, heads, SHAPE: tl
     tl.store(pointers[:, None] + BLOCK, pairwise_sum(grad.to(tl.float32) * result.to(tl.float32)))
 
 
-@triton.jit(do_not_specialize=_NOT_SPECIALISED)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def _attention_dq(
     grads,
     queries,
     cache,
-    row_stats,
-    out,
-    tiles,
-    visits,
-    visit_ranges,
-    copy_table,
+    tensors,
     heads,
     kv_heads,
     copies,
@@ -140,22 +135,7 @@ def _attention_dq(
     """Compute dQ for a tile of one head's queries, as a chain over the keys in ascending order."""
     chaining.follow_and_lead()
     TILE: tl.constexpr = SHAPE.tile
-    job = Job(
-        row_stats=row_stats,
-        out=out,
-        tiles=tiles,
-        visits=visits,
-        visit_ranges=visit_ranges,
-        copy_table=copy_table,
-        heads=heads,
-        kv_heads=kv_heads,
-        copies=copies,
-        group=group,
-        skipped=skipped,
-        scale=scale,
-        grad_scale=grad_scale,
-        window=window,
-    )
+    job = Job(tensors, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
     tile, work = dq_work(job, TILE, TILE)
     positions = tile.start + tl.arange(0, TILE)
     grad = _load_head(grads, tile, positions, work.first_head, heads, SHAPE, SHAPE.padded_values)
@@ -175,17 +155,12 @@ def _attention_dq(
     _store(job, tile, positions, work.out_head, dq, grad_scale, SHAPE)
 
 
-@triton.jit(do_not_specialize=_NOT_SPECIALISED)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def _attention_dkv(
     grads,
     queries,
     cache,
-    row_stats,
-    out,
-    tiles,
-    visits,
-    visit_ranges,
-    copy_table,
+    tensors,
     heads,
     kv_heads,
     copies,
@@ -205,22 +180,7 @@ def _attention_dkv(
     """
     chaining.follow_and_lead()
     TILE: tl.constexpr = SHAPE.tile
-    job = Job(
-        row_stats=row_stats,
-        out=out,
-        tiles=tiles,
-        visits=visits,
-        visit_ranges=visit_ranges,
-        copy_table=copy_table,
-        heads=heads,
-        kv_heads=kv_heads,
-        copies=copies,
-        group=group,
-        skipped=skipped,
-        scale=scale,
-        grad_scale=grad_scale,
-        window=window,
-    )
+    job = Job(tensors, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
     tile, work = dkv_work(job, TILE, TILE)
     keys = tile.start + tl.arange(0, TILE)
     steps_per_head = tl.cdiv(work.stop - work.start, TILE)
@@ -322,11 +282,9 @@ def attention_backward(
     tile_size = specialised.TILE.value if is_specialised else shape.tile
     step_size = KEY_BLOCK if is_specialised else shape.tile
     query_table, key_table = tile_tables(tree, tile_size, step_size, window, q.device)
+    tensors = Tensors(row_stats=row_stats, out=out, **query_table._asdict(), copy_table=table_on(q.device, copies))
     dq_job = Job(
-        row_stats=row_stats,
-        out=out,
-        **query_table._asdict(),
-        copy_table=table_on(q.device, copies),
+        tensors=tensors,
         heads=heads,
         kv_heads=cache.shape[2],
         copies=len(copies),
@@ -336,7 +294,7 @@ def attention_backward(
         grad_scale=fp32(scale * LN_2),
         window=window,
     )
-    dkv_job = dq_job._replace(**key_table._asdict())
+    dkv_job = dq_job._replace(tensors=tensors._replace(**key_table._asdict()))
     dq_grid = (len(query_table.tiles) * heads,)
     dkv_grid = (len(key_table.tiles) * len(copies),)
     if is_specialised:

@@ -13,7 +13,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from samesum.torch_backend.kernels import chaining, descriptors, launcher
-from samesum.torch_backend.kernels.backward.tiles import Job, dkv_work, dq_work, masked, stats_offsets, visited
+from samesum.torch_backend.kernels.backward.tiles import (
+    UNSPECIALISED,
+    Job,
+    dkv_work,
+    dq_work,
+    masked,
+    stats_offsets,
+    visited,
+)
 from samesum.torch_backend.kernels.hopper import pages, results, ring
 from samesum.torch_backend.kernels.hopper.ring import PRODUCER_REGISTERS, ROWS, Stages, product_layout
 from samesum.torch_backend.kernels.online_softmax import BLOCK, raw_weights
@@ -101,7 +109,7 @@ def _store(buffer, values, job, tile, start, out_head):
     positions = results.row_numbers(buffer, start)
     rows = (tile.first_token + positions).to(gl.int64)
     offsets = (rows * (job.heads + 2 * job.copies) + out_head) * buffer.shape[1]
-    results.store_rows(buffer, values.to(buffer.dtype), job.out + offsets, positions < tile.length)
+    results.store_rows(buffer, values.to(buffer.dtype), job.tensors.out + offsets, positions < tile.length)
 
 
 @gluon.jit
@@ -113,7 +121,7 @@ def _consume_dq(job, tile, work, buffers, CONSUMER: gl.constexpr, POWER: gl.cons
     LAYOUT: gl.constexpr = product_layout(BLOCK, DTYPE)
     start = tile.start + CONSUMER * ROWS
     positions = start + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    stats = job.row_stats + stats_offsets(tile, positions, work.first_head, job.heads)
+    stats = job.tensors.row_stats + stats_offsets(tile, positions, work.first_head, job.heads)
     exists = positions < tile.length
     lse = gl.load(stats, exists, other=0.0)
     delta = gl.load(stats + BLOCK, exists, other=0.0)
@@ -196,18 +204,13 @@ def _allocate_pairs(like, SLOTS: gl.constexpr, PAIRS: gl.constexpr):
     return Stages(ring.barriers(SLOTS, CONSUMERS), ring.buffers(like, PAIRS), ring.buffers(like, PAIRS))
 
 
-@gluon.jit(do_not_specialize=["heads", "kv_heads", "copies", "group", "skipped", "window"])
+@gluon.jit(do_not_specialize=UNSPECIALISED)
 def _specialised_backward(
     grad_desc,
     q_desc,
     cache_desc,
     stats_desc,
-    row_stats,
-    out,
-    tiles,
-    visits,
-    visit_ranges,
-    copy_table,
+    tensors,
     heads,
     kv_heads,
     copies,
@@ -226,22 +229,7 @@ def _specialised_backward(
     streamed = _allocate_pairs(q_desc, SLOTS=STAGES, PAIRS=STAGES)
     buffers = Buffers(resident, streamed, stats)
     chaining.follow_and_lead()
-    job = Job(
-        row_stats=row_stats,
-        out=out,
-        tiles=tiles,
-        visits=visits,
-        visit_ranges=visit_ranges,
-        copy_table=copy_table,
-        heads=heads,
-        kv_heads=kv_heads,
-        copies=copies,
-        group=group,
-        skipped=skipped,
-        scale=scale,
-        grad_scale=grad_scale,
-        window=window,
-    )
+    job = Job(tensors, heads, kv_heads, copies, group, skipped, scale, grad_scale, window)
     if FOR_KEYS:
         tile, work = dkv_work(job, TILE, BLOCK)
     else:
@@ -265,7 +253,7 @@ def takes(grad: torch.Tensor, q: torch.Tensor, cache: torch.Tensor) -> bool:
 def run(
     grid: tuple[int], grad: torch.Tensor, q: torch.Tensor, cache: torch.Tensor, job: Job, power: str, *, for_keys: bool
 ) -> None:
-    """Write dK and dV to `job.out` if `for_keys`, and otherwise dQ. `attention_backward` gives the tensors' shapes."""
+    """Write dK and dV to the job's `out` if `for_keys`, and otherwise dQ. `attention_backward` gives the shapes."""
     head_size = q.shape[2]
     stats_layout = gl.NVMMASharedLayout(0, 32, rank=1)  # fp32, not swizzled
     launcher.run(
@@ -274,7 +262,7 @@ def run(
         ring.descriptor(grad.flatten(1), ROWS.value, head_size),
         ring.descriptor(q.flatten(1), ROWS.value, head_size),
         pages.descriptor(cache),
-        descriptors.for_gluon(job.row_stats.view(-1), [BLOCK.value], stats_layout),
+        descriptors.for_gluon(job.tensors.row_stats.view(-1), [BLOCK.value], stats_layout),
         *job,
         for_keys,
         power,

@@ -15,7 +15,7 @@ from samesum.torch_backend.kernels.backward.tiles import Tile
 
 
 class TileTable(NamedTuple):
-    """Holds the fields of a `Job` that differ between the kernel for dQ and the one for dK and dV."""
+    """Holds the `Tensors` of a `Job` that differ between the kernel for dQ and the one for dK and dV."""
 
     tiles: torch.Tensor
     visits: torch.Tensor | None = None

@@ -14,9 +14,11 @@ import triton.language as tl
 
 from samesum.torch_backend.kernels.online_softmax import BLOCK, visible
 
+UNSPECIALISED = ["heads", "kv_heads", "copies", "group", "skipped", "window"]  # the integers of a `Job`
 
-class Job(NamedTuple):
-    """Holds the arguments that the kernels for dQ, and for dK and dV, have in common."""
+
+class Tensors(NamedTuple):
+    """Holds the tensors of a `Job`."""
 
     row_stats: Any  # fp32 [pages heads 2 64]: each row's `lse` and `delta`, as `attention._row_stats` defines them
     out: Any
@@ -24,6 +26,15 @@ class Job(NamedTuple):
     visits: Any  # int32 [visits 4]: a `Tile` for each step of each tile, or None if all branches are whole sequences
     visit_ranges: Any  # int32 [tiles 2]: each tile's first visit, and how many it has
     copy_table: Any  # int32 [copies 3]: a KV head, the first query head that reads this copy, and how many do
+
+
+class Job(NamedTuple):
+    """Holds the arguments that the kernels for dQ, and for dK and dV, have in common.
+
+    A kernel takes the fields one by one, because Triton would specialise it for the integers in a tuple.
+    """
+
+    tensors: Tensors
     heads: Any
     kv_heads: Any
     copies: Any
@@ -70,10 +81,10 @@ def load_tile_entry(tiles, index):
 @triton.jit
 def visited(job, tile, work, cursor, STEP: tl.constexpr):
     """Return the `Tile` of the other side that a program meets at this cursor."""
-    if job.visits is None:
+    if job.tensors.visits is None:
         other = Tile(first_token=tile.first_token, length=tile.length, first_page=tile.first_page, start=cursor)
     else:
-        other = load_tile_entry(job.visits, work.first_visit + (cursor - work.start) // STEP)
+        other = load_tile_entry(job.tensors.visits, work.first_visit + (cursor - work.start) // STEP)
     return other
 
 
@@ -88,7 +99,7 @@ def dq_work(job, TILE: tl.constexpr, STEP: tl.constexpr):
     """Return this program's `TILE` queries of one head, and the keys that they see, from a multiple of `STEP` on."""
     head = tl.program_id(0) % job.heads
     index = tl.program_id(0) // job.heads
-    tile = load_tile_entry(job.tiles, index)
+    tile = load_tile_entry(job.tensors.tiles, index)
     zero = 0 * head  # as a run-time value
     start = zero if job.window is None else tl.maximum(tile.start + 1 - job.window, 0) // STEP * STEP
     stop = tl.minimum(tile.start + TILE, tile.length)
@@ -100,7 +111,7 @@ def dq_work(job, TILE: tl.constexpr, STEP: tl.constexpr):
         start=start,
         stop=stop,
         out_head=head,
-        first_visit=zero if job.visits is None else tl.load(job.visit_ranges + 2 * index),
+        first_visit=zero if job.tensors.visits is None else tl.load(job.tensors.visit_ranges + 2 * index),
     )
 
 
@@ -109,14 +120,14 @@ def dkv_work(job, TILE: tl.constexpr, STEP: tl.constexpr):
     """Return this program's `TILE` keys of one copy of a KV head, and the queries that see them."""
     copy = tl.program_id(0) % job.copies
     index = tl.program_id(0) // job.copies
-    tile = load_tile_entry(job.tiles, index)
-    if job.visits is None:
+    tile = load_tile_entry(job.tensors.tiles, index)
+    if job.tensors.visits is None:
         first_visit = 0 * copy  # as a run-time value
         stop = tile.length if job.window is None else tl.minimum(tile.start + TILE - 1 + job.window, tile.length)
     else:
-        first_visit = tl.load(job.visit_ranges + 2 * index)
-        stop = tile.start + STEP * tl.load(job.visit_ranges + 2 * index + 1)
-    entry = job.copy_table + 3 * copy
+        first_visit = tl.load(job.tensors.visit_ranges + 2 * index)
+        stop = tile.start + STEP * tl.load(job.tensors.visit_ranges + 2 * index + 1)
+    entry = job.tensors.copy_table + 3 * copy
     return tile, Work(
         first_head=tl.load(entry + 1),
         heads=tl.load(entry + 2),

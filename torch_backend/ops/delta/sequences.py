@@ -5,7 +5,7 @@ first, and its gradient is not rounded.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from samesum.core.model.spec.gated_delta import TAPS
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.training.prefix_tree import PrefixTree
 from samesum.torch_backend.arrays import table_on
-from samesum.torch_backend.delta import Convolved, Parameters, Runs, Saved, Sizes, heads_of, runs_of
+from samesum.torch_backend.delta import Convolved, Heads, Parameters, Runs, Saved, Sizes, heads_of, runs_of
 from samesum.torch_backend.ops.collectives.all_reduce import finish_wide_sum
 from samesum.torch_backend.ops.delta import backward, convolution, gated_norm, rule
 from samesum.torch_backend.ops.delta.steps import HEAD_ARGUMENTS
@@ -29,10 +29,34 @@ _ARGUMENTS = (
 _backward_on_gpu = triton_form("delta.backward", "backward")
 
 
-def _converted(dtype: torch.dtype, taps: Tensor, a_log: Tensor, dt_bias: Tensor, norm_weight: Tensor) -> Parameters:
-    """Return the parameters contiguous, and in the dtypes in which the engine holds them."""
-    parameters = (taps.to(dtype), a_log.float(), dt_bias.to(dtype), norm_weight.to(dtype))
-    return Parameters(*(parameter.contiguous() for parameter in parameters))
+class _Arguments(NamedTuple):
+    """Holds `_ARGUMENTS`, which the forward and the backward op both take last."""
+
+    projected: Tensor
+    taps: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    eps: float
+    host_extents: Tensor
+    head_borders: Sequence[int]
+    heads_per_key: int
+    key_size: int
+    value_size: int
+
+    def heads(self) -> Heads:
+        """Describe this rank's heads."""
+        return heads_of(self.head_borders, self.heads_per_key, self.key_size, self.value_size)
+
+    def runs(self) -> Runs:
+        """Describe the runs of rows that the kernels scan."""
+        return runs_of(PrefixTree.of_extents(self.host_extents.tolist()), self.projected.device)
+
+    def parameters(self) -> Parameters:
+        """Return the parameters contiguous, and in the dtypes in which the engine holds them."""
+        dtype = self.projected.dtype
+        parameters = (self.taps.to(dtype), self.a_log.float(), self.dt_bias.to(dtype), self.norm_weight.to(dtype))
+        return Parameters(*(parameter.contiguous() for parameter in parameters))
 
 
 def _convolve(projected: Tensor, parameters: Parameters, runs: Runs, sizes: Sizes) -> Convolved:
@@ -45,21 +69,13 @@ def _deltas_like(projected: Tensor, sizes: Sizes) -> Tensor:
     return projected.new_empty((projected.shape[0], sizes.heads, sizes.padded_values), dtype=torch.float32)
 
 
-def _delta_attention(
-    projected: Tensor,
-    taps: Tensor,
-    a_log: Tensor,
-    dt_bias: Tensor,
-    norm_weight: Tensor,
-    eps: float,
-    host_extents: Tensor,
-    *head_arguments: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    heads = heads_of(*head_arguments)
+def _delta_attention(*values: Any) -> tuple[Tensor, Tensor, Tensor]:
+    arguments = _Arguments(*values)
+    heads = arguments.heads()
     sizes = heads.sizes
-    runs = runs_of(PrefixTree.of_extents(host_extents.tolist()), projected.device)
-    projected = projected.contiguous()
-    parameters = _converted(projected.dtype, taps, a_log, dt_bias, norm_weight)
+    runs = arguments.runs()
+    projected = arguments.projected.contiguous()
+    parameters = arguments.parameters()
     inputs = _convolve(projected, parameters, runs, sizes)
 
     out = rule.results_like(projected, sizes)
@@ -69,11 +85,11 @@ def _delta_attention(
     for level in runs.levels:
         scan(out, deltas, inputs, None, forks, runs.extents, runs.state_slots, level, heads)
     norm = gated_norm.on_gpu if projected.is_cuda else gated_norm.on_cpu
-    return norm(out, projected, sizes.channels, parameters.norm_weight, eps), out, deltas
+    return norm(out, projected, sizes.channels, parameters.norm_weight, arguments.eps), out, deltas
 
 
 def _results_like(projected: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    sizes = heads_of(*others[-4:]).sizes
+    sizes = _Arguments(projected, *others).heads().sizes
     return rule.results_like(projected, sizes), rule.results_like(projected, sizes), _deltas_like(projected, sizes)
 
 
@@ -85,34 +101,25 @@ def _sum_sizes(sizes: Sizes) -> list[int]:
 def _gradients_like(
     grad: Tensor, out: Tensor, deltas: Tensor, with_parameters: bool, projected: Tensor, *others: Any
 ) -> tuple[Tensor, Tensor]:
-    sums = sum(_sum_sizes(heads_of(*others[-4:]).sizes)) if with_parameters else 0
+    sums = sum(_sum_sizes(_Arguments(projected, *others).heads().sizes)) if with_parameters else 0
     return projected.new_empty(projected.shape), deltas.new_empty(sums)
 
 
 def _delta_attention_backward(
-    grad: Tensor,
-    out: Tensor,
-    deltas: Tensor,
-    with_parameters: bool,
-    projected: Tensor,
-    taps: Tensor,
-    a_log: Tensor,
-    dt_bias: Tensor,
-    norm_weight: Tensor,
-    eps: float,
-    host_extents: Tensor,
-    *head_arguments: Any,
+    grad: Tensor, out: Tensor, deltas: Tensor, with_parameters: bool, *values: Any
 ) -> tuple[Tensor, Tensor]:
+    arguments = _Arguments(*values)
+    projected = arguments.projected
     if not projected.numel():
-        grad_projected, sums = _gradients_like(grad, out, deltas, with_parameters, projected, *head_arguments)
+        grad_projected, sums = _gradients_like(grad, out, deltas, with_parameters, *arguments)
         return grad_projected, sums.zero_()
-    heads = heads_of(*head_arguments)
-    runs = runs_of(PrefixTree.of_extents(host_extents.tolist()), projected.device)
+    heads = arguments.heads()
+    runs = arguments.runs()
     saved = Saved(projected.contiguous(), out, deltas)
-    parameters = _converted(projected.dtype, taps, a_log, dt_bias, norm_weight)
+    parameters = arguments.parameters()
     inputs = _convolve(saved.projected, parameters, runs, heads.sizes)  # which is quick, and would take much memory
     go_back = _backward_on_gpu if projected.is_cuda else backward.on_cpu
-    return go_back(grad.contiguous(), saved, inputs, parameters, eps, runs, heads, with_parameters)
+    return go_back(grad.contiguous(), saved, inputs, parameters, arguments.eps, runs, heads, with_parameters)
 
 
 # Gives the gradient of `projected`. `with_parameters` it also gives fp32 `sums` over the rows, one after the other: the
@@ -140,34 +147,17 @@ sum_heads = define(
 
 
 def _backward(
-    grad_heads: Tensor,
-    wanted: Wanted,
-    out: Tensor,
-    deltas: Tensor,
-    projected: Tensor,
-    taps: Tensor,
-    a_log: Tensor,
-    dt_bias: Tensor,
-    norm_weight: Tensor,
-    eps: float,
-    host_extents: Tensor,
-    head_borders: Sequence[int],
-    heads_per_key: int,
-    key_size: int,
-    value_size: int,
-    group: str,
+    grad_heads: Tensor, wanted: Wanted, out: Tensor, deltas: Tensor, arguments: _Arguments, group: str
 ) -> Gradients:
-    head_arguments = (head_borders, heads_per_key, key_size, value_size)
     with_parameters = any(name in wanted for name in Parameters._fields)
-    arguments = (projected, taps, a_log, dt_bias, norm_weight, eps, host_extents, *head_arguments)
     grad_projected, sums = delta_attention_backward(grad_heads, out, deltas, with_parameters, *arguments)
     gradients = {"projected": grad_projected}
     if with_parameters:
-        sizes = heads_of(*head_arguments).sizes
+        sizes = arguments.heads().sizes
         by_tap, by_head, gradients["a_log"], gradients["dt_bias"] = sums.split(_sum_sizes(sizes))
-        gradients["taps"] = by_tap.view(TAPS, sizes.channels).T.contiguous().view(taps.shape)
+        gradients["taps"] = by_tap.view(TAPS, sizes.channels).T.contiguous().view(arguments.taps.shape)
         if "norm_weight" in wanted:
-            partial = sum_heads(by_head.view(sizes.heads, value_size), head_borders)
+            partial = sum_heads(by_head.view(sizes.heads, sizes.value_size), arguments.head_borders)
             gradients["norm_weight"] = finish_wide_sum(partial, group)
     return {name: gradients[name].to(dtype) for name, dtype in wanted.items()}
 

@@ -5,13 +5,15 @@ head's rotary dimensions move to its front, where ordinary attention has them, a
 values to one size. Those zeros end every chain, and so change no bit.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.core.numerics.formats import next_power_of_two
-from samesum.torch_backend.ops.latent.compress import ROPE_ARGUMENTS
+from samesum.torch_backend.ops.latent.absorbed import SEQUENCE_ARGUMENTS, Sequences
 from samesum.torch_backend.ops.library import define
 from samesum.torch_backend.ops.softmax_attention import paged
 from samesum.torch_backend.ops.softmax_attention.backward import attention_backward
@@ -48,41 +50,31 @@ def _gradients_like(
 
 
 def _expanded_attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    keys_and_values: Tensor,
-    rotary_key: Tensor,
-    cache_pages: int,
-    slots: Tensor,
-    extents: Tensor,
-    host_extents: Tensor,
-    pages: Tensor,
-    scale: float,
-    version: int,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
+    grad: Tensor, q: Tensor, keys_and_values: Tensor, rotary_key: Tensor, *sequence_arguments: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not q.numel():
         return _gradients_like(grad, q, keys_and_values, rotary_key)
+    sequences = Sequences(*sequence_arguments)
+    interleaved = sequences.interleaved
     tokens, heads, head_size = q.shape
     value_size = grad.shape[2]
     rotary_size = rotary_key.shape[1]
     plain_size = head_size - rotary_size
     size = next_power_of_two(max(head_size, value_size, _LEAST_SIZE))
-    rope = {"positions": positions, "cos": cos, "sin": sin, "q_norm": None, "k_norm": None, "eps": 0.0}
+    angles = {"positions": sequences.positions, "cos": sequences.cos, "sin": sequences.sin}
+    rope = {**angles, "q_norm": None, "k_norm": None, "eps": 0.0}
 
-    cache = q.new_empty((cache_pages, 2, heads, KEY_BLOCK, size))
+    cache = q.new_empty((sequences.cache_pages, 2, heads, KEY_BLOCK, size))
     qkv = _joined_heads(q, keys_and_values, rotary_key, size, interleaved)
-    rotated_q = rope_to_cache(qkv.flatten(1), slots=slots, cache=cache, **rope)
+    rotated_q = rope_to_cache(qkv.flatten(1), slots=sequences.slots, cache=cache, **rope)
     del qkv
     sums = q.new_empty((tokens, heads, 2), dtype=torch.float32)
     attend = paged.on_gpu if q.is_cuda else paged.on_cpu
     heads_per_kv = 1
     skipped_heads = 0
+    layout = (sequences.extents, sequences.host_extents, sequences.pages)
     results = attend(
-        rotated_q, cache, extents, host_extents, pages, heads_per_kv, skipped_heads, scale, version, sums=sums
+        rotated_q, cache, *layout, heads_per_kv, skipped_heads, sequences.scale, sequences.version, sums=sums
     )
     grad_rotated = attention_backward(
         pad(grad, (0, size - value_size)),
@@ -90,11 +82,11 @@ def _expanded_attention_backward(
         cache=cache,
         heads=results.view(rotated_q.shape),
         sums=sums,
-        host_extents=host_extents,
+        host_extents=sequences.host_extents,
         head_borders=[0, heads],
         heads_per_kv=heads_per_kv,
-        scale=scale,
-        version=version,
+        scale=sequences.scale,
+        version=sequences.version,
         window=None,
         value_size=value_size,
     )
@@ -111,11 +103,6 @@ def _expanded_attention_backward(
     return grad_q, grad_keys_and_values, grad_rotary_keys
 
 
-# How the rows lie in their sequences, and how they attend. `scale` turns q.k into an exponent of 2.
-SEQUENCE_ARGUMENTS = (
-    "SymInt cache_pages, Tensor slots, Tensor extents, Tensor host_extents, Tensor pages, float scale, int version, "
-    f"{ROPE_ARGUMENTS}"
-)
 # Takes the gradient [T H v] of the heads' results, their queries [T H d], their `keys_and_values` [T H d-r+v] and the
 # `rotary_key` [T r] that they share, all from before RoPE. It gives the gradients of those three, and that of the
 # last for each head, as [T H r].

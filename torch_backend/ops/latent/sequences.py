@@ -5,6 +5,7 @@ because the backward pass takes the expanded form.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +13,9 @@ from torch import Tensor
 from samesum.core.numerics.constants import KEY_BLOCK
 from samesum.torch_backend.ops.collectives.all_reduce import finish_leaf_sum
 from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted
-from samesum.torch_backend.ops.latent.attention import latent_attention
-from samesum.torch_backend.ops.latent.by_head import absorb, head_values
+from samesum.torch_backend.ops.latent.absorbed import SEQUENCE_ARGUMENTS, Sequences, absorbed_attention
 from samesum.torch_backend.ops.latent.compress import compress
-from samesum.torch_backend.ops.latent.expanded import SEQUENCE_ARGUMENTS, expanded_attention_backward
+from samesum.torch_backend.ops.latent.expanded import expanded_attention_backward
 from samesum.torch_backend.ops.library import define
 from samesum.torch_backend.ops.matmuls.gradients import input_gradient, parameter_gradients
 from samesum.torch_backend.ops.matmuls.linear import linear
@@ -30,32 +30,14 @@ def _attend_to_latents(
     eps: float,
     head_size: int,
     value_size: int,
-    cache_pages: int,
-    slots: Tensor,
-    extents: Tensor,
-    host_extents: Tensor,
-    pages: Tensor,
-    scale: float,
-    version: int,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
+    *sequence_arguments: Any,
 ) -> Tensor:
-    rope = {"positions": positions, "cos": cos, "sin": sin, "interleaved": interleaved}
-    cache = kv.new_empty((cache_pages, KEY_BLOCK, kv.shape[1]))
-    compress(kv, q_norm=None, kv_norm=kv_norm, eps=eps, slots=slots, cache=cache, **rope)
-    attended = latent_attention(
-        absorb(q, weight, size=head_size, **rope),
-        cache,
-        extents=extents,
-        host_extents=host_extents,
-        pages=pages,
-        rank=len(kv_norm),
-        scale=scale,
-        version=version,
+    sequences = Sequences(*sequence_arguments)
+    cache = kv.new_empty((sequences.cache_pages, KEY_BLOCK, kv.shape[1]))
+    compress(kv, q_norm=None, kv_norm=kv_norm, eps=eps, slots=sequences.slots, cache=cache, **sequences.rope)
+    return absorbed_attention(
+        q, cache, weight, sequences, head_size=head_size, value_size=value_size, rank=len(kv_norm)
     )
-    return head_values(attended, weight, size=value_size)
 
 
 def _heads_like(
@@ -80,17 +62,7 @@ def _backward(
     eps: float,
     head_size: int,
     value_size: int,
-    cache_pages: int,
-    slots: Tensor,
-    extents: Tensor,
-    host_extents: Tensor,
-    pages: Tensor,
-    scale: float,
-    version: int,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
+    sequences: Sequences,
     head_borders: Sequence[int],
     group: str,
 ) -> Gradients:
@@ -106,17 +78,7 @@ def _backward(
         q.unflatten(1, (heads, head_size)),
         keys_and_values.unflatten(1, (heads, head_size - rotary_size + value_size)),
         kv[:, rank:],
-        cache_pages=cache_pages,
-        slots=slots,
-        extents=extents,
-        host_extents=host_extents,
-        pages=pages,
-        scale=scale,
-        version=version,
-        positions=positions,
-        cos=cos,
-        sin=sin,
-        interleaved=interleaved,
+        *sequences,
     )
     gradients = {"q": grad_q.flatten(1)} | parameter_gradients(grad_keys_and_values.flatten(1), latents, wanted)
     if "kv" not in wanted and "kv_norm" not in wanted:
