@@ -86,6 +86,8 @@ GPU_PARTS = {
         "gradients",
         "model_gradients",
         "patch",
+        "patch_gradients",
+        "patch_loops",
         "patch_peft",
         "head_scores",
         "tree_ops",

@@ -45,3 +45,18 @@ def assert_on_every_rank(by_rank, expected):
     for rank, results in enumerate(by_rank):
         for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
             assert_same_bits(actual, wanted, what=f"rank {rank}, case {index}")
+
+
+def wide(x):
+    """Return the array in float64, in which the reference's ops take their inputs."""
+    return x.astype(np.float64)
+
+
+def check(actual, expected, dtype):
+    """Assert that a result has the bits of the reference's, once that is in `dtype`."""
+    assert_same_bits(actual, np.asarray(expected).astype(dtype))
+
+
+def on(device, *arrays):
+    """Return the arrays as tensors on the device. None stays None."""
+    return [None if x is None else to_torch(x, device) for x in arrays]

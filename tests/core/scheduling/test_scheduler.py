@@ -109,14 +109,10 @@ WINDOWS = st.builds(
 )
 
 
-@settings(max_examples=250)
-@given(
-    EVENTS, st.sampled_from([1, 7, 64, 200]), st.integers(1, 5), st.integers(4, 7), st.booleans(), st.none() | WINDOWS
-)
-def test_each_request_gets_what_it_would_alone_and_no_page_leaks(events, tokens, sequences, pages, sharing, window):
-    """A number aborts that request, if there is one, after as many steps."""
-    limits = {"max_num_batched_tokens": tokens, "max_num_seqs": sequences, "enable_prefix_caching": sharing}
-    scheduler, expected, finished = scheduler_with(pages, window, **limits), {}, {}
+def assert_each_gets_what_it_would_alone(scheduler, events, spare_steps=0):
+    """Add the requests among the events, and run them. A number aborts that request, if any, after as many steps."""
+    expected = {}
+    finished = {}
     for id, event in enumerate(events):
         if isinstance(event, Request):
             scheduler.add(id, event)
@@ -127,9 +123,19 @@ def test_each_request_gets_what_it_would_alone_and_no_page_leaks(events, tokens,
         scheduler.abort(event)
         if event not in finished:
             expected.pop(event, None)
-    for _ in range(sum(event.inputs + 1 for event in events if isinstance(event, Request))):
+    for _ in range(spare_steps + sum(event.inputs + 1 for event in events if isinstance(event, Request))):
         finished |= scheduler.step().finished  # so the oldest gets at least a token in each step
     assert finished == expected and not scheduler.unfinished
+
+
+@settings(max_examples=250)
+@given(
+    EVENTS, st.sampled_from([1, 7, 64, 200]), st.integers(1, 5), st.integers(4, 7), st.booleans(), st.none() | WINDOWS
+)
+def test_each_request_gets_what_it_would_alone_and_no_page_leaks(events, tokens, sequences, pages, sharing, window):
+    limits = {"max_num_batched_tokens": tokens, "max_num_seqs": sequences, "enable_prefix_caching": sharing}
+    scheduler = scheduler_with(pages, window, **limits)
+    assert_each_gets_what_it_would_alone(scheduler, events)
     assert scheduler.pages.available == pages and (sharing or not scheduler.counts["cached"])
     assert not window or scheduler.kinds[1].pages.available == min(window.pages, pages)
     assert all(page < pages for step in scheduler.runner.steps for chunk in step for page in chunk.pages)

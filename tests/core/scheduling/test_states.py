@@ -15,7 +15,15 @@ from samesum.core.scheduling.requests import Request
 from samesum.core.scheduling.scheduler import Scheduler
 from samesum.core.scheduling.steps import NO_SLOT, CacheSize, Chunk, Pool, StateSlots, pages_for
 from samesum.core.settings.settings import Settings
-from tests.core.scheduling.test_scheduler import EVENTS, WINDOWS, Hashing, alone, run, total_after
+from tests.core.scheduling.test_scheduler import (
+    EVENTS,
+    WINDOWS,
+    Hashing,
+    alone,
+    assert_each_gets_what_it_would_alone,
+    run,
+    total_after,
+)
 
 
 class Recurrent(Hashing):
@@ -73,24 +81,9 @@ def chunk_sizes(scheduler):
     window=st.none() | WINDOWS,
 )
 def test_each_request_has_its_own_state_and_no_slot_leaks(events, tokens, sequences, pages, slots, sharing, window):
-    """A number aborts that request, if there is one, after as many steps."""
     limits = {"max_num_batched_tokens": tokens, "max_num_seqs": sequences, "enable_prefix_caching": sharing}
     scheduler = scheduler_with(pages, slots, window, **limits)
-    expected = {}
-    finished = {}
-    for id, event in enumerate(events):
-        if isinstance(event, Request):
-            scheduler.add(id, event)
-            expected[id] = alone(event)
-            continue
-        for _ in range(event):
-            finished |= scheduler.step().finished
-        scheduler.abort(event)
-        if event not in finished:
-            expected.pop(event, None)
-    for _ in range(1 + sum(event.inputs + 1 for event in events if isinstance(event, Request))):
-        finished |= scheduler.step().finished
-    assert finished == expected and not scheduler.unfinished
+    assert_each_gets_what_it_would_alone(scheduler, events, spare_steps=1)
     states = scheduler.kinds[-1].pages
     assert states.available == slots and (sharing or not states.idle)
 

@@ -14,7 +14,7 @@ from samesum.torch_backend.arrays import to_torch
 from samesum.torch_backend.ops import chained
 from samesum.torch_backend.ops.softmax_attention.gates import gates_in
 from samesum.torch_backend.ops.softmax_attention.rope_to_cache import rope_backward
-from tests.values import gaussian
+from tests.values import check, gaussian, on, wide
 
 slow = pytest.mark.slow
 DTYPES = ["bfloat16", pytest.param("float32", marks=slow)]
@@ -28,18 +28,6 @@ EPS = 1e-6
 def _reference_context():
     with ieee.float64_on_cpu():
         yield
-
-
-def wide(x):
-    return x.astype(np.float64)
-
-
-def check(actual, expected, dtype):
-    assert_same_bits(actual, np.asarray(expected).astype(dtype))
-
-
-def on(device, *arrays):
-    return [None if x is None else to_torch(x, device) for x in arrays]
 
 
 # The sizes of Qwen3.5 and of Phi-4-mini, whose 48 pairs are no power of two.

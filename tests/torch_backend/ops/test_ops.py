@@ -14,7 +14,7 @@ from samesum.jax_reference.model.attention import Rules, attention
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops
 from samesum.torch_backend.arrays import to_torch
-from tests.values import gaussian
+from tests.values import check, gaussian, on, wide
 
 DTYPES = ["bfloat16", "float16", "float32"]
 
@@ -23,18 +23,6 @@ DTYPES = ["bfloat16", "float16", "float32"]
 def _reference_context():
     with ieee.float64_on_cpu():
         yield
-
-
-def wide(x):
-    return x.astype(np.float64)
-
-
-def check(actual, expected, dtype):
-    assert_same_bits(actual, np.asarray(expected).astype(dtype))
-
-
-def on(device, *arrays):
-    return [None if x is None else to_torch(x, device) for x in arrays]
 
 
 def linear_reference(x, weight, bias, borders, arithmetic):
