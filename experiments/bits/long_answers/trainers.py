@@ -67,7 +67,7 @@ class OurPolicy(Trainer):
         self._progress = Progress()
 
     def learn(self, sequences: list[list[int]], weights: list[np.ndarray]) -> Sequence[Sequence[float]]:
-        return self.step(sequences, weights, temperature=self._temperature).logprobs
+        return self.step(sequences, [row.tolist() for row in weights], temperature=self._temperature).logprobs
 
     def routes(self, sequences: list[list[int]]) -> np.ndarray:
         return trainer_routes(self, sequences)
