@@ -69,6 +69,7 @@ class Shape(NamedTuple):
     band: int
     even: bool
     transposed: bool
+    n_major: bool = False  # the weight is stored as [K N]. Only the matmul in `hopper` reads one.
 
 
 class Tile(NamedTuple):

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""A matmul's gradients. The weight's has a kernel of its own. The input's is a matmul with the transposed weight."""
+"""A matmul's gradients. The weight's has a kernel of its own. The input's is a matmul with the weight [N K]."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,6 +16,8 @@ from samesum.torch_backend.kernels.tiles import gradient_tile, within_shared_mem
 from samesum.torch_backend.lora import LoraTerm
 
 SQUARE = 64  # the side of a tile that is transposed
+# From so many rows on, Hopper's kernel may compute an input's gradient from the weight as it is stored.
+MIN_ROWS_WITHOUT_COPY = 65
 
 
 @triton.jit
@@ -67,13 +69,36 @@ def gather_columns(x: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
     return out
 
 
+def _specialised_product(
+    grad: torch.Tensor,
+    weight: torch.Tensor,
+    borders: Sequence[int],
+    *,
+    parts: tuple[int, ...] | None,
+    lora: LoraTerm | None,
+    n_major: bool,
+) -> torch.Tensor | None:
+    """Return the product that Hopper's kernel computes for these arguments, or None if it does not take them."""
+    out = grad.new_empty((len(grad), weight.shape[1 if n_major else 0]))
+    has_run = specialised.multiply(
+        grad.contiguous(), weight, None, borders, None, [out], parts=parts, lora=lora, n_major=n_major
+    )
+    return out if has_run else None
+
+
 def linear_in_parts(
-    grad: torch.Tensor, weight: torch.Tensor, cuts: Sequence[int], leaves: int, lora: LoraTerm | None = None
+    grad: torch.Tensor,
+    weight: torch.Tensor,
+    cuts: Sequence[int],
+    leaves: int,
+    lora: LoraTerm | None = None,
+    *,
+    n_major: bool = False,
 ) -> torch.Tensor | None:
     """Compute `ops.input_gradient` [T K] from `grad` [T N] and the transposed `weight` [K N], and move no column.
 
     `cuts` cut N into parts, and each part into `leaves`. Returns None unless all leaves of a part are equally wide,
-    none is empty, and Hopper's kernel takes the shapes.
+    none is empty, and Hopper's kernel takes the shapes. With `n_major`, the weight is not transposed.
     """
     widths = [stop - start for start, stop in pairwise(cuts)]
     parts = tuple(widths[::leaves])  # the first leaf's width in each part
@@ -81,9 +106,21 @@ def linear_in_parts(
         return None
     leaf_width = sum(parts)
     borders = [leaf * leaf_width for leaf in range(leaves + 1)]
-    out = grad.new_empty((len(grad), len(weight)))
-    has_run = specialised.multiply(grad.contiguous(), weight, None, borders, None, [out], parts=parts, lora=lora)
-    return out if has_run else None
+    return _specialised_product(grad, weight, borders, parts=parts, lora=lora, n_major=n_major)
+
+
+def linear_without_copy(
+    grad: torch.Tensor, weight: torch.Tensor, cuts: Sequence[int], leaves: int, lora: LoraTerm | None = None
+) -> torch.Tensor | None:
+    """Compute `ops.input_gradient` [T K] from `grad` [T N] and the `weight` [N K] as it is stored.
+
+    Returns None unless both have the same 16-bit dtype, and Hopper's kernel takes the shapes.
+    """
+    if len(grad) < MIN_ROWS_WITHOUT_COPY or weight.dtype != grad.dtype or not weight.is_contiguous():
+        return None
+    if len(cuts) == leaves + 1:
+        return _specialised_product(grad, weight, cuts, parts=None, lora=lora, n_major=True)
+    return linear_in_parts(grad, weight, cuts, leaves, lora, n_major=True)
 
 
 @triton.jit(do_not_specialize=["tokens"])

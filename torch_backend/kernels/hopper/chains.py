@@ -35,11 +35,14 @@ class BlockScales(NamedTuple):
 
 
 @gluon.jit
-def chain(stages, first_step, steps, CONSUMER: gl.constexpr):
-    """Return x w^T over `steps` steps of the ring, as one tensor-core chain that starts at +0."""
+def chain(stages, first_step, steps, CONSUMER: gl.constexpr, N_MAJOR: gl.constexpr = False):
+    """Return x w^T over `steps` steps of the ring, as one tensor-core chain that starts at +0.
+
+    With `N_MAJOR` the ring holds tiles of w^T, which wgmma reads as they are.
+    """
     ring, x_buffers, w_buffers = stages
     CONSUMERS: gl.constexpr = x_buffers.shape[0] // ring.full.shape[0]
-    COLUMNS: gl.constexpr = w_buffers.shape[1]
+    COLUMNS: gl.constexpr = w_buffers.shape[2] if N_MAJOR else w_buffers.shape[1]
     acc = gl.full([ROWS, COLUMNS], 0.0, gl.float32, product_layout(COLUMNS, w_buffers.dtype))
     previous_slot = 0
     step = first_step
@@ -49,7 +52,7 @@ def chain(stages, first_step, steps, CONSUMER: gl.constexpr):
         await_turn(CONSUMER, CONSUMERS)
         x = x_buffers.index(slot * CONSUMERS + CONSUMER)
         w = w_buffers.index(slot)
-        acc = warpgroup_mma(x, w.permute((1, 0)), acc, is_async=True)
+        acc = warpgroup_mma(x, w if N_MAJOR else w.permute((1, 0)), acc, is_async=True)
         pass_turn(CONSUMER, CONSUMERS)
         acc = warpgroup_mma_wait(1, deps=(acc,))  # The step before this one has then read its slot.
         release(ring, previous_slot, wanted=step > first_step)

@@ -50,18 +50,24 @@ def _spill_pointers(spill, like, INDEX: gl.constexpr):
 
 @gluon.jit
 def subtree(
-    tree, scales, FIRST_LEAF: gl.constexpr, LEAVES: gl.constexpr, SHARED_LEAVES: gl.constexpr, CONSUMER: gl.constexpr
+    tree,
+    scales,
+    FIRST_LEAF: gl.constexpr,
+    LEAVES: gl.constexpr,
+    SHARED_LEAVES: gl.constexpr,
+    CONSUMER: gl.constexpr,
+    N_MAJOR: gl.constexpr,
 ):
     """Return the node over `LEAVES` leaves from `FIRST_LEAF` on, and the FP8 `scales` for the leaf after them.
 
-    A left node of `SHARED_LEAVES` leaves waits in shared memory.
+    A left node of `SHARED_LEAVES` leaves waits in shared memory. `N_MAJOR` is that of `chain`.
     """
     stages, first_step, steps, origin, buffers, spill = tree
     DTYPE: gl.constexpr = buffers.dtype
     if LEAVES == 1:
         leaf_step = first_step + FIRST_LEAF * steps
         if origin.extras.x_scales is None:
-            pieces = chain(stages, leaf_step, steps, CONSUMER)
+            pieces = chain(stages, leaf_step, steps, CONSUMER, N_MAJOR)
         else:
             pieces, scales = scaled_chains(stages, leaf_step, steps, FIRST_LEAF, origin, scales, CONSUMER)
         return [to_node(piece, DTYPE) for piece in pieces], scales
@@ -70,7 +76,7 @@ def subtree(
         FIRST_SPILLED: gl.constexpr = HALF // 4 * 2  # A node of 2 leaves spills to pieces 0 and 1, one of 4 to 2 and 3.
 
         # Compute the left node, and put it where it waits.
-        left, scales = subtree(tree, scales, FIRST_LEAF, HALF, SHARED_LEAVES, CONSUMER)
+        left, scales = subtree(tree, scales, FIRST_LEAF, HALF, SHARED_LEAVES, CONSUMER, N_MAJOR)
         if HALF == SHARED_LEAVES:
             # The last tile's result may still be on its way out of these buffers.
             tma.store_wait(0)
@@ -82,7 +88,7 @@ def subtree(
                 gl.store(_spill_pointers(spill, left[piece], FIRST_SPILLED + piece), left[piece])
 
         # Compute the right node, and add it to the left.
-        right, scales = subtree(tree, scales, FIRST_LEAF + HALF, HALF, SHARED_LEAVES, CONSUMER)
+        right, scales = subtree(tree, scales, FIRST_LEAF + HALF, HALF, SHARED_LEAVES, CONSUMER, N_MAJOR)
         node = ()
         for piece in gl.static_range(len(left)):
             if HALF == SHARED_LEAVES:

@@ -90,7 +90,7 @@ def _specialised_matmul(
     CONSUMERS: gl.constexpr = TILE.rows // ROWS
     BUFFERS: gl.constexpr = TILE.columns // outs[0].block_shape[1] if SHARED_LEAVES < LEAVES else 1
     HEIGHT: gl.constexpr = outs[0].block_shape[0]
-    w_buffers = ring.buffers(w_desc, STAGES, TILE.columns)
+    w_buffers = ring.buffers(w_desc, STAGES, TILE.depth if TILE.n_major else TILE.columns)
     stages = Stages(ring.barriers(STAGES, CONSUMERS), ring.buffers(x_desc, STAGES * CONSUMERS), w_buffers)
     if prefetch is not None:
         lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
@@ -167,6 +167,7 @@ def multiply(
     link: torch.Tensor | None = None,
     parts: tuple[int, ...] | None = None,
     lora: LoraTerm | None = None,
+    n_major: bool = False,
 ) -> bool:
     """Write x weight^T to `outs`. Return False, and do nothing, where the Triton kernel must run.
 
@@ -184,8 +185,10 @@ def multiply(
         link: The state of an imitated link, which the tiles for other ranks cross.
         parts: For a K that is stored part by part, the columns that a leaf takes of each part.
         lora: The term over which each leaf goes on. In FP8 and with `arrivals`, the Triton kernel runs for one.
+        n_major: Whether `weight` is given as its transpose [K N]. It must then have 16 bits, and there is no `apart`.
     """
-    m, n = x.shape[0], weight.shape[0]
+    m = x.shape[0]
+    n = weight.shape[1 if n_major else 0]
     leaves = len(borders) - 1
     if not m or not weight.numel() or bias is not None:
         return False
@@ -193,7 +196,7 @@ def multiply(
         return False
 
     # Choose a tile, and check that TMA can move all of it.
-    may_transpose = len(outs) == 1 and not arrivals and not apart and lora is None
+    may_transpose = len(outs) == 1 and not arrivals and not apart and lora is None and not n_major
     tile = specialised_tile(m, n, leaves, weight.itemsize, may_transpose)
     if not (tile and outs[0].itemsize == 2 and device.is_hopper()):
         return False
@@ -232,6 +235,7 @@ def multiply(
         m, n = n, ceil_div(m, tile.columns) * tile.columns
     # TMA is slow to fill in rows past the end. Left stale, they reach only rows of the result that are not stored.
     loaded_rows = min(max(next_power_of_two(m), 8), ROWS.value) if can_slice_buffers else ROWS.value
+    weight_block = (tile.depth, loaded_columns) if n_major else (loaded_columns, tile.depth)
 
     # To the consumers, an adapter only makes each leaf longer.
     h_desc = b_desc = extra_steps = None
@@ -240,7 +244,7 @@ def multiply(
         if term is None:
             return False
         h_desc = ring.descriptor(term.h, loaded_rows, tile.depth)
-        b_desc = ring.descriptor(term.b, loaded_columns, tile.depth)
+        b_desc = ring.descriptor(term.b.T.contiguous() if n_major else term.b, *weight_block)
         extra_steps = term.steps
         steps += term.steps
 
@@ -259,17 +263,17 @@ def multiply(
 
     out_descs = [ring.descriptor(out, *stored_shape) for out in outs]
     unused_outs = [None] * (MAX_SYMMETRIC_RANKS - len(outs))
-    k_blocks = ceil_div(weight.shape[1], fp8.BLOCK)
+    k_blocks = ceil_div(weight.shape[0 if n_major else 1], fp8.BLOCK)
     launcher.run(
         _specialised_matmul,
         (blocks,),
         ring.descriptor(left, loaded_rows, tile.depth),
-        ring.descriptor(right, loaded_columns, tile.depth),
+        ring.descriptor(right, *weight_block),
         h_desc,
         b_desc,
         *out_descs,
         *unused_outs,
-        products.prefetched(right, tile),
+        None if n_major else products.prefetched(right, tile),
         extras,
         spill,
         rows_per_out,
@@ -290,7 +294,7 @@ def multiply(
         leaves,
         shared_leaves,
         tile.stages,
-        fitted.shape,
+        fitted.shape._replace(n_major=True) if n_major else fitted.shape,
         parts,
         **ring.options(consumers, registers),
         **chaining.early(),

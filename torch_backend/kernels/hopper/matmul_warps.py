@@ -40,10 +40,11 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def load_step(x_desc, w_desc, stages, step, row, column, x_k, w_k, apart):
+def load_step(x_desc, w_desc, stages, step, row, column, x_k, w_k, apart, N_MAJOR: gl.constexpr = False):
     """Load one step of the tile at (row, column), from column `x_k` of x and `w_k` of the weight on.
 
     With `apart`, the tile has two halves whose rows of the weight lie that far apart, and `w_desc` loads one half.
+    With `N_MAJOR`, `w_desc` describes the weight's transpose.
     """
     barriers, x_buffers, w_buffers = stages
     CONSUMERS: gl.constexpr = x_buffers.shape[0] // barriers.full.shape[0]
@@ -56,7 +57,9 @@ def load_step(x_desc, w_desc, stages, step, row, column, x_k, w_k, apart):
         if x_desc.block_shape[0] < ROWS:
             buffer = buffer.slice(0, x_desc.block_shape[0])
         ring.load(x_desc, [row + consumer * ROWS, x_k], landed, buffer)
-    if apart is None:
+    if N_MAJOR:
+        ring.load(w_desc, [w_k, column], landed, w_buffers.index(slot))
+    elif apart is None:
         ring.load(w_desc, [column, w_k], landed, w_buffers.index(slot))
     else:
         ring.load(w_desc, [column, w_k], landed, w_buffers.index(slot).slice(0, COLUMNS))
@@ -93,6 +96,7 @@ def produce(
     PARTS: gl.constexpr,
 ):
     """Load all steps of this block's tiles. With `WAIT`, first wait for each tile's rows to arrive."""
+    N_MAJOR: gl.constexpr = TILE.n_major
     step = 0
     for index in range(gl.program_id(0), job.tiles, gl.num_programs(0)):
         row, column = tile_position(index, job.m, job.n, job.first_row, TILE)
@@ -104,7 +108,7 @@ def produce(
         if job.lora_steps is None:
             for k in range(0, LEAVES * job.steps * TILE.depth, TILE.depth):
                 stored_k = k if PARTS is None else _stored_column(k, job.steps * TILE.depth, LEAVES, PARTS)
-                load_step(x_desc, w_desc, job.stages, step, row, column, stored_k, stored_k, job.extras.apart)
+                load_step(x_desc, w_desc, job.stages, step, row, column, stored_k, stored_k, job.extras.apart, N_MAJOR)
                 step += 1
         else:
             lora_width = job.lora_steps * TILE.depth
@@ -112,11 +116,13 @@ def produce(
             for leaf in range(LEAVES):
                 for k in range(leaf * leaf_width, (leaf + 1) * leaf_width, TILE.depth):
                     stored_k = k if PARTS is None else _stored_column(k, leaf_width, LEAVES, PARTS)
-                    load_step(x_desc, w_desc, job.stages, step, row, column, stored_k, stored_k, job.extras.apart)
+                    load_step(
+                        x_desc, w_desc, job.stages, step, row, column, stored_k, stored_k, job.extras.apart, N_MAJOR
+                    )
                     step += 1
                 for b_k in range(0, lora_width, TILE.depth):
                     h_k = leaf * lora_width + b_k
-                    load_step(h_desc, b_desc, job.stages, step, row, column, h_k, b_k, job.extras.apart)
+                    load_step(h_desc, b_desc, job.stages, step, row, column, h_k, b_k, job.extras.apart, N_MAJOR)
                     step += 1
 
 
@@ -160,7 +166,7 @@ def consume(
         origin = Origin(job.extras, row, paired(column, job.extras.apart), job.m, job.n, job.k_blocks)
         scales = first_scales(job.stages, first_step, origin)
         tree = Tree(job.stages, first_step, job.steps, origin, buffers, spill)
-        node, scales = subtree(tree, scales, 0, LEAVES, SHARED_LEAVES, CONSUMER)
+        node, scales = subtree(tree, scales, 0, LEAVES, SHARED_LEAVES, CONSUMER, TILE.n_major)
         if job.link is not None:
             owner = row // job.rows_per_out
             rank = job.first_row // job.rows_per_out - 1  # A rank starts with the rows of the next.
