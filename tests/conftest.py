@@ -86,6 +86,8 @@ GPU_PARTS = {
         "patch",
         "patch_peft",
         "head_scores",
+        "head_pass",
+        "input_gradient",
         "tree_ops",
         "patch_sharing",
         "patch_delta",

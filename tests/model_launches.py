@@ -368,6 +368,11 @@ class Rank:
         norm_backward.norm_backward(x, x, x[0], EPS, x)
         head = self._empty(len(self._shard.vocabulary(self.spec.vocabulary)), width)
         logits_backward.logits_gradient(x, head, indices(tokens), floats(tokens, 3), 0, 1.4, 1.0, None)
+        leaf_logits = floats(tokens, len(head))
+        row_values = (indices(tokens), indices(tokens), indices(tokens, 2), floats(tokens))
+        logits_backward.store_gradient_of_logits(
+            leaf_logits, self._empty(tokens, len(head)), *row_values, 0, 1.4, 1.0, None
+        )
         master = floats(width * hidden)
         optimizer.sum_squares(master)
         optimizer.adamw(master, master, master, master, self._empty(len(master)), [1.0] * 9)

@@ -25,6 +25,11 @@ from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 LESS_MEMORY = "lower pack_tokens, turn on recompute, or use more ranks"
 ROUTED_EXPERT = r"\.experts\."  # is in the names of the routed experts' tensors
 MOST_BYTES_KEPT_TWICE = 1 << 30  # a rank keeps sums of gradients up to this size as they were before a call, too
+# A rank holds the gradient of its logits up to this size. Past it, the backward pass computes the logits again.
+MOST_LOGIT_GRADIENT_BYTES = 5 << 29
+FROZEN_HEAD_ROWS = (
+    4096  # a frozen head holds that gradient for at most so many rows at a time, and a trained one for all
+)
 
 
 def _kept_by_token_mixer(spec: AttentionSpec | GatedDeltaSpec, tp: int) -> int:
@@ -131,6 +136,29 @@ def _dequantized_at_once(spec: ModelSpec, settings: Settings) -> int:
     return largest
 
 
+def logit_gradient_bytes(spec: ModelSpec, settings: Settings, rows: int, trainable: Trainable) -> int:
+    """Estimate the bytes of the logits' gradient that a rank holds, if the logprobs' gradients are known beforehand.
+
+    Returns 0 where it holds none, and computes the logits again. All ranks get the same answer.
+    """
+    held_rows = rows if trainable.trains(stored_name(spec, HEAD)) else min(rows, FROZEN_HEAD_ROWS)
+    held_bytes = held_rows * ceil_div(spec.vocabulary, settings.tp) * DTYPES[settings.dtype].itemsize
+    return held_bytes if held_bytes <= MOST_LOGIT_GRADIENT_BYTES else 0
+
+
+def _head_pass_bytes(spec: ModelSpec, settings: Settings, rows: int, trainable: Trainable) -> int:
+    """Estimate what a head that holds its logits' gradient works on, beside its own gradient and some logits.
+
+    The leaves of a trained head's gradient take the place of the logits' gradient, and are then joined in a copy.
+    """
+    held_bytes = logit_gradient_bytes(spec, settings, rows, trainable)
+    if not held_bytes:
+        return 0
+    if trainable.trains(stored_name(spec, HEAD)):
+        held_bytes = max(held_bytes, 4 * ceil_div(spec.vocabulary, settings.tp) * spec.width)
+    return held_bytes + rows * LEAVES * spec.width * DTYPES[settings.dtype].itemsize
+
+
 def activation_bytes(
     spec: ModelSpec, settings: Settings, rows: int, *, recompute: bool, trainable: Trainable = WHOLE_MODEL
 ) -> int:
@@ -153,7 +181,8 @@ def activation_bytes(
     working_columns = 2 * max(kept_columns.values()) + ceil_div(spec.vocabulary, LEAVES) + LEAVES * spec.width
     working_columns += ceil_div(max(_backward_columns(block.attention) for block in spec.block_counts), tp)
     working_columns += max(_dispatched_columns(block, spec.width, settings) for block in spec.block_counts)
-    activations = rows * itemsize * (all_layers_columns + working_columns)
+    working_bytes = max(rows * itemsize * working_columns, _head_pass_bytes(spec, settings, rows, trainable))
+    activations = rows * itemsize * all_layers_columns + working_bytes
 
     gradients = 4 * ceil_div(_gradients_at_once(spec, settings, trainable), tp)
     logits = 8 * min(rows * spec.vocabulary, GPU_LOGITS)

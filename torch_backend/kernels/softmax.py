@@ -28,7 +28,7 @@ def _ordered(bits):
 
 
 @triton.jit
-def _logit_of(key):
+def logit_of(key):
     """Recover the logit from its ranking key."""
     return _ordered((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
 
@@ -53,6 +53,12 @@ def fixed_point(x):
 
 
 @triton.jit
+def total_of(fixed_point_sum):
+    """Return a softmax's denominator from its integer sum, which drops its low bits and is then rounded to fp32."""
+    return (fixed_point_sum >> _DROPPED_BITS).to(tl.float32) * _UNIT
+
+
+@triton.jit
 def _fixed_point_exp2(x):
     """Return 2^x as `fixed_point` gives it."""
     return fixed_point(exp2(x, CUBIC=False))
@@ -63,7 +69,7 @@ def _sampling_weights(logits, best, scales, out, width, TILE: tl.constexpr):
     """Store 2^((logit - best) * scale) in fixed point, for one tile of a row."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    shifted = tl.load(logits + row * width + columns, columns < width) - _logit_of(tl.load(best + row))
+    shifted = tl.load(logits + row * width + columns, columns < width) - logit_of(tl.load(best + row))
     tl.store(out + row * width + columns, _fixed_point_exp2(shifted * tl.load(scales + row)), columns < width)
 
 
@@ -72,7 +78,7 @@ def _kept_sums(logits, best, scales, lightest, out, width, TILE: tl.constexpr):
     """Store the integer sum of one tile's sampling weights, without those below the row's `lightest`."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    shifted = tl.load(logits + row * width + columns, columns < width) - _logit_of(tl.load(best + row))
+    shifted = tl.load(logits + row * width + columns, columns < width) - logit_of(tl.load(best + row))
     weights = _fixed_point_exp2(shifted * tl.load(scales + row)).to(tl.int64)
     kept = tl.where((columns < width) & (weights >= tl.load(lightest + row)), weights, 0)
     tl.store(out + row * tl.num_programs(1) + tl.program_id(1), tl.sum(kept))
@@ -93,7 +99,7 @@ def _softmax_terms(logits, best, tokens, out, width, first_token, TILE: tl.const
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     tile = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
-    shifted = tile - _logit_of(tl.load(best + row))
+    shifted = tile - logit_of(tl.load(best + row))
     row_out = out + 2 * row
     terms = _fixed_point_exp2(shifted * LOG2_E).to(tl.int64)
     tl.atomic_add(row_out, tl.sum(terms), sem="relaxed")
@@ -111,7 +117,7 @@ def _entropy_terms(logits, best, scales, inverse_temperatures, out, width, TILE:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     tile = tl.load(logits + row * width + columns, columns < width, other=-float("inf"))
-    shifted = tile - _logit_of(tl.load(best + row))
+    shifted = tile - logit_of(tl.load(best + row))
     weights = _fixed_point_exp2(shifted * tl.load(scales + row))
     gaps = shifted * -tl.load(inverse_temperatures + row)
     weighted_gaps = _nearest_whole(tl.where(weights > 0, weights * gaps, 0.0))
@@ -121,9 +127,9 @@ def _entropy_terms(logits, best, scales, inverse_temperatures, out, width, TILE:
 
 @triton.jit(do_not_specialize=["row_count"])
 def _logprobs(terms, out, row_count, TILE: tl.constexpr):
-    """Store (logit - best) - log(sum) for a tile of rows. The sum drops its low bits, and is then rounded to fp32."""
+    """Store (logit - best) - log(sum) for a tile of rows."""
     rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    total = (tl.load(terms + 2 * rows, rows < row_count) >> _DROPPED_BITS).to(tl.float32) * _UNIT
+    total = total_of(tl.load(terms + 2 * rows, rows < row_count))
     shifted = tl.load(terms + 2 * rows + 1, rows < row_count).to(tl.int32).to(tl.float32, bitcast=True)
     tl.store(out + rows, shifted - log(total), rows < row_count)
 

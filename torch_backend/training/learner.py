@@ -15,10 +15,11 @@ from torch import Tensor, fx
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.constants import GRADIENT_ROWS
 from samesum.core.numerics.formats import next_power_of_two
+from samesum.core.settings.filters import NO_FILTERS
 from samesum.core.settings.pass_ranges import ASYNC_TP, SP
 from samesum.core.settings.settings import Settings
 from samesum.core.training.learner import MASTERS, STATES, OutputsByPack, PassInputs, Piece
-from samesum.core.training.memory import LESS_MEMORY, activation_bytes, filter_bytes
+from samesum.core.training.memory import LESS_MEMORY, activation_bytes, filter_bytes, logit_gradient_bytes
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Update
 from samesum.core.training.trainable import WHOLE_MODEL, Trainable
@@ -65,7 +66,7 @@ class TorchLearner:
         self._group = runner.group
         self._kept_round: _Round | None = None
         self._stages_by_passes: dict[tuple[str, ...], list[fx.GraphModule]] = {}
-        self._loaded_kinds: set[tuple[int, bool, bool]] = set()
+        self._loaded_kinds: set[tuple[int, bool, bool, bool]] = set()
         with self._working():
             self._model, shards_by_stage = trained_on(runner, trainable)
         self._frozen_stages = next(index for index, shards in enumerate(shards_by_stage) if shards)
@@ -141,7 +142,14 @@ class TorchLearner:
         rows = len(pack.tokens)
         return rows + -rows % self._row_multiple(self._passes_for(pack))
 
-    def _forward(self, pack: Pack, inputs: PassInputs) -> PackPass:
+    def _suits_head_pass(self, pack: Pack, inputs: PassInputs) -> bool:
+        """Say whether `head_pass` may run a pack whose gradients are known."""
+        distribution = inputs.distribution
+        if distribution.filters != NO_FILTERS or distribution.entropy or not self._model.layout.invariant:
+            return False
+        return logit_gradient_bytes(self._model.spec, self._settings, len(pack.tokens), self._trainable) > 0
+
+    def _forward(self, pack: Pack, inputs: PassInputs, *, uses_head_pass: bool) -> PackPass:
         """Run a pack's forward pass."""
         model = self._model
         passes = self._passes_for(pack)
@@ -157,18 +165,19 @@ class TorchLearner:
             recompute=inputs.recompute,
             frozen_stages=self._frozen_stages,
             row_multiple=self._row_multiple(passes),
+            uses_head_pass=uses_head_pass,
         )
 
-    def _load_kernels(self, pack: Pack, inputs: PassInputs) -> None:
+    def _load_kernels(self, pack: Pack, inputs: PassInputs, *, uses_head_pass: bool) -> None:
         """Before the first pack of its kind, go through it without launching our kernels, and compile them in parallel.
 
         Compiled one by one as the pack meets them, they take several times as long.
         """
-        kind = (next_power_of_two(len(pack.tokens)), pack.sharing is None, inputs.distribution.entropy)
+        kind = (next_power_of_two(len(pack.tokens)), pack.sharing is None, inputs.distribution.entropy, uses_head_pass)
         if self._group.device.type != "cuda" or kind in self._loaded_kinds:
             return
         with launcher.loading_in_threads():
-            for gradients in self._forward(pack, inputs).backward():
+            for gradients in self._forward(pack, inputs, uses_head_pass=uses_head_pass).backward():
                 gradients.clear()
         self._loaded_kinds.add(kind)
 
@@ -194,8 +203,8 @@ class TorchLearner:
         pack_bytes += filter_bytes(spec, inputs.distribution.filters, longest_pack)
         self._runner.cache.make_room(self._sums.bytes_to_come + pack_bytes)
 
-    def _forward_round(self, inputs: PassInputs) -> _Round:
-        """Run this replica's pack of a round forward.
+    def _forward_round(self, inputs: PassInputs, *, knows_gradients: bool) -> _Round:
+        """Run this replica's pack of a round forward. `knows_gradients` says that the packs' gradients are final.
 
         In `full` mode the replicas take the packs in their own order. Otherwise each sums its own packs, so a pack
         goes to the replica that it would go to if all packs since the last step had come in one call.
@@ -213,8 +222,9 @@ class TorchLearner:
         with self._agreed("forward", inputs, pack_index):
             if pack_index < len(inputs.packs) or serves_experts:
                 pack = inputs.packs[min(pack_index, len(inputs.packs) - 1)]
-                self._load_kernels(pack, inputs)
-                pack_pass = self._forward(pack, inputs)
+                uses_head_pass = knows_gradients and self._suits_head_pass(pack, inputs)
+                self._load_kernels(pack, inputs, uses_head_pass=uses_head_pass)
+                pack_pass = self._forward(pack, inputs, uses_head_pass=uses_head_pass)
         return _Round(inputs, pack_index, pack_pass, self._runner.cache.size.pages)
 
     def _backward_round(self, round_: _Round) -> None:
@@ -254,7 +264,8 @@ class TorchLearner:
         with self._working(), _differentiable(self._slots):
             self._make_room(inputs)
             for first_pack in range(0, len(inputs.packs), replicas):
-                round_ = self._forward_round(inputs._replace(packs=inputs.packs[first_pack : first_pack + replicas]))
+                round_inputs = inputs._replace(packs=inputs.packs[first_pack : first_pack + replicas])
+                round_ = self._forward_round(round_inputs, knows_gradients=True)
                 self._backward_round(round_)
                 passes[first_pack + round_.pack_index] = round_.reported_pass
             return self._outputs(passes)
@@ -264,7 +275,7 @@ class TorchLearner:
         self._kept_round = None
         with self._working(), _differentiable(self._slots):
             self._make_room(inputs)
-            round_ = self._kept_round = self._forward_round(inputs)
+            round_ = self._kept_round = self._forward_round(inputs, knows_gradients=False)
             return self._outputs({round_.pack_index: round_.reported_pass})
 
     def backward(self, packs: Sequence[Pack]) -> None:

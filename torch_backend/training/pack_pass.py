@@ -13,6 +13,7 @@ from samesum.torch_backend.arrays import to_numpy, upload
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn import CausalLM
 from samesum.torch_backend.nn.batch import batch_of
+from samesum.torch_backend.training.head_pass import head_pass
 
 Stage = Callable[..., tuple[Sequence[Any], Sequence[Tensor]]]  # returns its results, and the routes of its experts
 
@@ -79,6 +80,8 @@ class PackPass:
         recompute: Whether a block keeps only its inputs, and runs again in the backward pass.
         frozen_stages: How many of the first stages have nothing that is trained, and so no backward pass.
         row_multiple: The pack is `padded` to a multiple of this many rows.
+        uses_head_pass: Whether `head_pass` runs the head forward and backward at once. The pack's gradients are then
+            final, and `distribution` has no filter and no entropy.
     """
 
     def __init__(
@@ -91,22 +94,24 @@ class PackPass:
         recompute: bool,
         frozen_stages: int,
         row_multiple: int,
+        uses_head_pass: bool,
     ) -> None:
         device = model.layout.device
         self._device = device
         rows = len(pack.tokens)
         self._row_multiple = row_multiple
-        self.take_gradients(pack)
+        if not uses_head_pass:
+            self.take_gradients(pack)
         pack = padded(pack, row_multiple)
         self._filling = slice(rows, len(pack.tokens))
         tokens = upload(pack.tokens, device)
-        targets = upload(pack.targets, device)
         self._runs: list[_StageRun] = []
+        self._head_gradients: dict[Tensor, Tensor] | None = None  # by parameter, if the head has run backward
 
         def head(hidden: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             scores = model.lm_head.logprobs(
                 hidden,
-                targets,
+                upload(pack.targets, device),
                 temperature=distribution.temperature,
                 **distribution.filters._asdict(),
                 inputs=tokens,
@@ -129,8 +134,15 @@ class PackPass:
                 is_block = index > 0
                 values, routes = self._run(stage, stage, values, recompute=recompute and is_block)
             routes_by_layer += routes
-        scores, _ = self._run(head, model.lm_head, values)
-        self._outputs = [output.detach() for output in scores]
+        if uses_head_pass:
+            with torch.no_grad():
+                results = head_pass(model.lm_head, values[0], pack, distribution.temperature)
+            self._outputs = [results.logprobs]
+            self._grad_outputs = [results.grad_hidden]
+            self._head_gradients = {} if results.grad_weight is None else {model.lm_head.weight: results.grad_weight}
+        else:
+            scores, _ = self._run(head, model.lm_head, values)
+            self._outputs = [output.detach() for output in scores]
         self._expert_load = None
         if routes_by_layer and not launcher.is_loading_only():
             self._expert_load = _expert_load(routes_by_layer, rows, list(experts_by_layer(model.spec).values()))
@@ -167,12 +179,18 @@ class PackPass:
 
         The caller takes those that are complete out of the dict. A tied head's stays, and gets the embedding's added.
         """
-        gradients: dict[Tensor, Tensor] = {}
+        gradients = self._head_gradients
         grads = self._grad_outputs
-        head_run = self._runs[-1]
-        assert head_run.outputs is not None
-        self._runs[-1] = head_run._replace(outputs=head_run.outputs[: len(grads)])  # the entropies may have no gradient
-        del head_run  # so that its activations go with its backward pass
+        self._head_gradients = None  # A pass outlives its backward pass, and these must not.
+        self._grad_outputs = []
+        if gradients is None:
+            gradients = {}
+            head_run = self._runs.pop()
+            assert head_run.outputs is not None
+            head_run = head_run._replace(outputs=head_run.outputs[: len(grads)])  # the entropies may have no gradient
+            grads = _run_backward(head_run, grads, gradients)
+            del head_run  # so that its activations go with its backward pass
+        yield gradients
         while self._runs:
             grads = _run_backward(self._runs.pop(), grads, gradients)
             yield gradients

@@ -21,6 +21,7 @@ from samesum.torch_backend.kernels.backward import (
     sinks,
     sums,
 )
+from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.ops.softmax_attention.gates import gates_in
 from tests import sm90
 
@@ -89,6 +90,16 @@ def test_the_unrounded_gradient_of_a_forks_logits(kernels):
     assert not any(sm90.resources(kernel)[1] for kernel in kernels)
 
 
+@pytest.mark.parametrize("cap", [None, 30.0])
+def test_the_gradient_of_stored_logits_rounds_each_operation(kernels, cap):
+    leaf = torch.empty(8, 4096)[:, 1024:2048]
+    logits.store_gradient_of_logits(
+        leaf, empty(8, 1024), INDICES, INDICES, INDICES, torch.empty(8), 1024, 1.4, 1.0, cap
+    )
+    assert "fma.rn.f32" not in kernels[0].asm["ptx"] and "ld.global.v4" in kernels[0].asm["ptx"]
+    assert not sm90.resources(kernels[0])[1]
+
+
 def test_matmuls(kernels):
     weight = matmul.transposed([empty(2048, 2048, dtype=torch.float32), empty(2048, 2048)], 1, torch.bfloat16)
     cuts = [*range(0, 2048, 256), *range(2048, 4097, 128)]
@@ -99,6 +110,18 @@ def test_matmuls(kernels):
     assert not any(sm90.resources(kernel)[1] or sm90.serialises_wgmma(kernel) for kernel in kernels)
     matmul.weight_gradient(*torch.empty(2, 130, 20), None, torch.float32)
     logits.logits_gradient(torch.empty(9, 20), torch.empty(7, 20), INDICES, torch.empty(9, 3), 0, 1.4, 0.5, 3.0)
+
+
+@pytest.mark.parametrize(
+    ("cuts", "leaves", "rank"),
+    [([0, 18992], 1, 0), ([*range(0, 2048, 256), *range(2048, 4097, 256)], 8, 16)],
+    ids=["head", "adapted"],
+)
+def test_an_inputs_gradient_reads_the_weight_as_it_is_stored(kernels, cuts, leaves, rank):
+    term = LoraTerm(empty(2048, leaves * rank), empty(1, 2048, rank), None, [0, 2048]) if rank else None
+    assert matmul.linear_without_copy(empty(2048, cuts[-1]), empty(cuts[-1], 2048), cuts, leaves, term) is not None
+    assert re.search(r"wgmma\.mma_async.*, 0, 1;", kernels[-1].asm["ptx"])  # only B is transposed
+    assert sm90.resources(kernels[-1])[1] <= 16 and not sm90.serialises_wgmma(kernels[-1])  # a few counters may spill
 
 
 @pytest.mark.parametrize("names", [["threshold"], ["entropy"], ["threshold", "penalty", "entropy"]], ids="-".join)

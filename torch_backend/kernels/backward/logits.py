@@ -1,19 +1,21 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The gradient of the head's product. A block computes its tile of logits again, and never stores them."""
+"""The gradient of the head's product. One kernel computes each tile of logits again, and the other reads them."""
 
 import torch
 import triton
 import triton.language as tl
 
 from samesum.core.numerics.constants import to_exponent
+from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import chaining, launcher, products
 from samesum.torch_backend.kernels.activation import capped
 from samesum.torch_backend.kernels.functions import decay
-from samesum.torch_backend.kernels.softmax import fixed_point
+from samesum.torch_backend.kernels.softmax import fixed_point, logit_of, total_of
 from samesum.torch_backend.kernels.tiles import Tile, choose_tile
 
 # A threshold, a penalty or an entropy keeps more values for each logit, and the largest tile would spill them.
 _NARROW_TILE = Tile(128, 128, depth=64, warps=8, stages=4)
+_ROW_TILE = 2048  # the logits of one row that a block reads
 
 
 @triton.jit
@@ -173,3 +175,74 @@ def logits_gradient(
         **chaining.early(),
     )
     return out
+
+
+@triton.jit(do_not_specialize=["first_id"])
+def _gradient_of_logits(
+    logits,
+    out,
+    targets,
+    best,
+    terms,
+    grad_logprobs,
+    n,
+    logits_stride,
+    first_id,
+    exponent,
+    scale,
+    cap,
+    TILE: tl.constexpr,
+):
+    """Compute one tile of a row as `_logits_gradient` does with no threshold, penalty or entropy, from its logits."""
+    chaining.follow_and_lead()
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    tile = tl.load(logits + row * logits_stride + columns, columns < n)
+    one_hot = (columns == (tl.load(targets + row) - first_id).to(tl.int32)).to(tl.float32)
+    powers = decay((tile - logit_of(tl.load(best + row))) * exponent, False)
+    inverse_sum = tl.div_rn(1.0, total_of(tl.load(terms + 2 * row)))
+    error = one_hot - powers * inverse_sum
+    grad = error * tl.load(grad_logprobs + row)
+    if cap is not None:
+        tanh = tl.div_rn(tile, cap)
+        grad *= 1.0 - tanh * tanh
+    tl.store(out + row * n + columns, (grad * scale).to(out.dtype.element_ty), columns < n)
+
+
+def store_gradient_of_logits(
+    logits: torch.Tensor,
+    out: torch.Tensor,
+    targets: torch.Tensor,
+    best: torch.Tensor,
+    terms: torch.Tensor,
+    grad_logprobs: torch.Tensor,
+    first_id: int,
+    exponent: float,
+    scale: float,
+    cap: float | None,
+) -> None:
+    """Store in the contiguous `out` [T n] what `logits_gradient` returns, from the fp32 `logits` [T n].
+
+    The logits have their scale and their cap, and may be some columns of a wider matrix. `best` [T] and `terms` [T 2]
+    are those of `softmax`, over all ranks, and `grad_logprobs` [T] is already divided by the temperature. The other
+    arguments are those of `logits_gradient`.
+    """
+    m, n = logits.shape
+    launcher.run(
+        _gradient_of_logits,
+        (m, ceil_div(n, _ROW_TILE)),
+        logits,
+        out,
+        targets.contiguous(),
+        best.contiguous(),
+        terms.contiguous(),
+        grad_logprobs.contiguous(),
+        n,
+        logits.stride(0),
+        first_id,
+        exponent,
+        scale,
+        cap,
+        _ROW_TILE,
+        **chaining.early(),
+    )

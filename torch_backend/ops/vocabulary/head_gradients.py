@@ -69,6 +69,11 @@ class _Terms(NamedTuple):
         )
 
 
+def sum_of_leaves(leaves: list[Tensor]) -> Tensor:
+    """Add the leaves' terms of the gradient of `hidden` pairwise, and round each sum to their dtype."""
+    return Sum(trees.pairwise(len(leaves)), narrow=True).evaluate(leaves, torch.add, lambda x: x)
+
+
 def _gradients_by_leaf(
     leaf_gradient: _LeafGradient, hidden: Tensor, head: Tensor, head_dtype: torch.dtype | None, borders: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
@@ -83,10 +88,10 @@ def _gradients_by_leaf(
         if head_dtype:
             grad_head[rows] = weight_gradient(grad_logits, hidden, bounds=None, dtype=head_dtype)
         del grad_logits  # before the next leaf's are made
-    return Sum(trees.pairwise(len(leaves)), narrow=True).evaluate(leaves, torch.add, lambda x: x), grad_head
+    return sum_of_leaves(leaves), grad_head
 
 
-def _rows_to_compute(has_gradient: np.ndarray, fork_rows: Sequence[int]) -> np.ndarray:
+def rows_to_compute(has_gradient: np.ndarray, fork_rows: Sequence[int]) -> np.ndarray:
     """Return the rows in those groups of 16 that have a gradient or a fork, and at least the first group.
 
     `has_gradient` is bool [T], for each row's first target. The other rows, as a prompt's, would add only zeros.
@@ -98,7 +103,7 @@ def _rows_to_compute(has_gradient: np.ndarray, fork_rows: Sequence[int]) -> np.n
     return np.flatnonzero(is_needed[groups])
 
 
-class _Forks(NamedTuple):
+class Forks(NamedTuple):
     """Lists all targets of the forks, by row and then in their order."""
 
     indices: Tensor  # among all targets
@@ -107,7 +112,7 @@ class _Forks(NamedTuple):
     places: Tensor  # [forks]: the index of each fork among the rows that are computed
 
     @classmethod
-    def of(cls, fork_rows: Sequence[int], row_count: int, computed_rows: np.ndarray, device: torch.device) -> "_Forks":
+    def of(cls, fork_rows: Sequence[int], row_count: int, computed_rows: np.ndarray, device: torch.device) -> "Forks":
         """List the targets of a tree of so many rows, whose further targets lie on `fork_rows`."""
         forks = np.unique(fork_rows)
         rows = np.append(forks, fork_rows)
@@ -182,12 +187,12 @@ def _head_logprobs_backward(
 
     # Finding the rows with a gradient waits for the GPU, so only a tree does it.
     has_gradient = grad != 0 if grad_entropies is None else (grad != 0) | (grad_entropies != 0)
-    host_rows = _rows_to_compute(to_numpy(has_gradient[: len(hidden)]), fork_rows)
+    host_rows = rows_to_compute(to_numpy(has_gradient[: len(hidden)]), fork_rows)
     rows = upload(host_rows, hidden.device)
     first_terms = all_terms.among(rows, rows)
     leaf_gradient: _LeafGradient = partial(gradient_of, first_terms)
     if fork_rows:
-        forks = _Forks.of(fork_rows, len(hidden), host_rows, hidden.device)
+        forks = Forks.of(fork_rows, len(hidden), host_rows, hidden.device)
         fork_terms = all_terms.among(forks.indices, forks.rows)
 
         def with_forks(leaf_head: Tensor, first: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The gradient of the head's product with some of its rows, whose logits are computed again and never stored."""
+"""The gradient of the head's product with some of its rows, from logits that are at hand or are computed again."""
 
 import torch
 from torch import Tensor
@@ -7,8 +7,12 @@ from samesum.core.numerics.constants import EXP_SUM_BITS
 from samesum.torch_backend.ops.functions import exp2
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.matmuls.products import WEIGHT_TILE, exact_product
+from samesum.torch_backend.ops.vocabulary.best_logit import below_best
 from samesum.torch_backend.ops.vocabulary.filters import penalised
+from samesum.torch_backend.ops.vocabulary.logprobs import total_of
 from samesum.torch_backend.ops.vocabulary.soft_cap import scaled_and_capped, soft_cap_backward
+
+_store_on_gpu = triton_form("backward.logits", "store_gradient_of_logits")
 
 
 def _entropy_gradient(logits: Tensor, numbers: Tensor, exponent: float, inverse_temperature: float) -> Tensor:
@@ -65,6 +69,34 @@ def on_cpu(
             grad_logits += _entropy_gradient(raw_logits, entropy_numbers[rows], exponent, inverse_temperature)
         out[rows] = (soft_cap_backward(grad_logits, raw_logits, cap) if cap else grad_logits) * scale
     return out
+
+
+def store_gradient_of_logits(
+    logits: Tensor,
+    out: Tensor,
+    *,
+    targets: Tensor,
+    best: Tensor,
+    terms: Tensor,
+    grad: Tensor,
+    first: int,
+    exponent: float,
+    scale: float,
+    cap: float | None,
+) -> None:
+    """Store in `out` the bits of `logits_gradient` with no threshold, penalty or entropy, from the fp32 logits [T n].
+
+    The logits already have their scale and their cap. `best` and `terms` are those of a `SplitSoftmax`, and `grad` [T]
+    has each logprob's gradient over the temperature.
+    """
+    if logits.is_cuda:
+        _store_on_gpu(logits, out, targets, best, terms, grad, first, exponent, scale, cap)
+        return
+    total = total_of(terms)[:, None]
+    probabilities = exp2(below_best(logits, best) * exponent) * (torch.ones_like(total) / total)
+    is_target = torch.arange(first, first + logits.shape[1]) == targets[:, None]
+    grad_logits = (is_target.float() - probabilities) * grad[:, None]
+    out.copy_((soft_cap_backward(grad_logits, logits, cap) if cap else grad_logits) * scale)
 
 
 def _gradient_like(hidden: Tensor, head: Tensor, *arguments: object) -> Tensor:
