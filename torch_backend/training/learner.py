@@ -26,7 +26,6 @@ from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 from samesum.torch_backend.kernels import launcher
 from samesum.torch_backend.nn.experts import GroupedLinear
 from samesum.torch_backend.nn.weights.shards import ParameterShard
-from samesum.torch_backend.ops.optimizer.adamw import adamw
 from samesum.torch_backend.runtime.loading import reporting_memory
 from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.training.expert_owners import RoundPlan, with_owners
@@ -34,6 +33,7 @@ from samesum.torch_backend.training.gradient_norm import JOINED_BYTES, sum_of_sq
 from samesum.torch_backend.training.gradient_sums import GradientSums
 from samesum.torch_backend.training.pack_pass import PackPass
 from samesum.torch_backend.training.replicas import exchange
+from samesum.torch_backend.training.slot_groups import slot_groups
 from samesum.torch_backend.training.slots import Slot
 from samesum.torch_backend.training.stages import traced_stages
 from samesum.torch_backend.training.trained import trained_on
@@ -81,8 +81,7 @@ class TorchLearner:
             self._leave_experts_to_owners()
         with self._working():
             runner.cache.make_room(len(STATES) * self._state_bytes)
-            for slot in self._slots:
-                slot.states = {state: slot.zeros() for state in STATES}
+            self._slot_groups = list(slot_groups(self._slots))
 
     def _new_slot(self, shard: ParameterShard) -> Slot:
         """Make a parameter's slot. Its states are cut among the replicas, unless only this rank holds its experts."""
@@ -339,11 +338,10 @@ class TorchLearner:
         if update is None:
             return
         with self._working():
-            for slot in self._slots:
-                coefficients = update.for_tensor(slot.weight.dim())
-                flat_weight = slot.flat_weight()
-                adamw(grad_sums.pop(slot), *slot.states.values(), flat_weight[slot.local_slice], coefficients)
-                self._publish(slot, flat_weight)
+            for group in self._slot_groups:
+                flat_weights = group.step([grad_sums.pop(slot) for slot in group.slots], update)
+                for slot, flat_weight in zip(group.slots, flat_weights, strict=True):
+                    self._publish(slot, flat_weight)
 
     def load(self, state: str, source: Checkpoint, names: Collection[str] | None = None) -> None:
         """Load a state for the named tensors, or for all. New master weights also become the model's weights."""

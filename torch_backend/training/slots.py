@@ -60,10 +60,6 @@ class Slot:
         self.local_size = self.local_slice.stop - self.local_slice.start
         self.states: dict[str, Tensor] = {}
 
-    def zeros(self) -> Tensor:
-        """Return fp32 zeros with the size of this replica's slice."""
-        return self.weight.new_zeros(self.local_size, dtype=torch.float32)
-
     def flat_weight(self) -> Tensor:
         """Return room for new values of the flattened spans, which `store` takes. It may be the weight itself."""
         if self._is_quantized:
