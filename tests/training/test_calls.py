@@ -134,11 +134,11 @@ def run_out_of_memory_in_the_second_pack(rank_state):
     learner = rank_state.learner
     calls = Counter()
 
-    def forward(*arguments):
+    def forward(*arguments, **options):
         calls["forward"] += 1
         if calls["forward"] == 2:
             raise torch.OutOfMemoryError
-        return type(learner)._forward(learner, *arguments)
+        return type(learner)._forward(learner, *arguments, **options)
 
     if rank_state.runner.rank == 1:
         learner._forward = forward
