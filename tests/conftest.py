@@ -88,6 +88,7 @@ GPU_PARTS = {
         "head_scores",
         "head_pass",
         "input_gradient",
+        "row_sums",
         "tree_ops",
         "patch_sharing",
         "patch_delta",

@@ -40,6 +40,7 @@ from samesum.torch_backend.kernels.backward import rope as rope_backward
 from samesum.torch_backend.kernels.backward import sigmoid_gates as gates_backward
 from samesum.torch_backend.kernels.backward.dequantize import dequantize
 from samesum.torch_backend.kernels.backward.sinks import sink_terms
+from samesum.torch_backend.kernels.backward.sums import sum_rows
 from samesum.torch_backend.kernels.collectives import dispatch, push, staged
 from samesum.torch_backend.kernels.collectives.all_gather_matmul import all_gather_matmul
 from samesum.torch_backend.kernels.collectives.all_reduce_norm import all_reduce_norm
@@ -366,6 +367,7 @@ class Rank:
         kind = self.spec.blocks[0].mixer.activation.kind
         activation_backward.glu_backward(self._empty(tokens, hidden), gate_up, kind, 1.702, 7.0)
         norm_backward.norm_backward(x, x, x[0], EPS, x)
+        sum_rows(floats(1024, width), None, 16, torch.float32)
         head = self._empty(len(self._shard.vocabulary(self.spec.vocabulary)), width)
         logits_backward.logits_gradient(x, head, indices(tokens), floats(tokens, 3), 0, 1.4, 1.0, None)
         leaf_logits = floats(tokens, len(head))

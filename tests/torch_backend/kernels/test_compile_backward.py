@@ -142,6 +142,9 @@ def test_rows(kernels):
     x, heads, angles = empty(130, 2048), empty(130, 8, 128), torch.empty(2, 130, 64)
     norm.norm_backward(x, x, x[0], 1e-5, x)
     norm.norm_backward(x, x, x[0].float(), 1e-5, None, INDICES[:2].int())
+    norm.norm_backward(x, x, x[0], 1e-5, x, is_frozen=True)
+    sums.sum_rows(torch.empty(1024, 2048), None, 16, torch.float32)
+    sums.sum_rows(empty(1024, 2048), None, 128, torch.float32)
     sums.sum_rows(x, INDICES.int(), 1, torch.bfloat16)
     for kind in ("silu", "gelu_tanh", "clamped"):
         activation.glu_backward(x[:, :1024], x, kind, 1.7, 7.0)

@@ -85,7 +85,8 @@ def _norm_backward(
 ):
     """Store the gradient of `TILES * ROWS` rows of x, and their fp32 part of the weight's gradient.
 
-    The gradient of x is computed in fp32 and rounded. Then the residual's is added, which rounds again.
+    The gradient of x is computed in fp32 and rounded. Then the residual's is added, which rounds again. Without
+    `partial_sums`, only the gradient of x is stored.
     """
     chaining.follow_and_lead()
     program = tl.program_id(0).to(tl.int64)
@@ -93,7 +94,8 @@ def _norm_backward(
     weight = tl.load(weights + columns, columns < width, other=0).to(tl.float32)
     job = Job(grad=grad, x=x, grad_residual=grad_residual, grad_x=grad_x, rows=rows, width=width, eps=eps)
     total = _process_tiles(job, weight, program * TILES * ROWS, ROWS, TILES)
-    tl.store(partial_sums + program * width + columns, total, columns < width)
+    if partial_sums is not None:
+        tl.store(partial_sums + program * width + columns, total, columns < width)
 
 
 def norm_backward(
@@ -103,6 +105,7 @@ def norm_backward(
     eps: float,
     grad_residual: torch.Tensor | None,
     bounds: torch.Tensor | None = None,
+    is_frozen: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the gradients of `x` and `weight`.
 
@@ -114,6 +117,7 @@ def norm_backward(
         grad_residual: [... D] or None. It reached `x` by another way, and is added to its gradient.
         bounds: [groups + 1], counted in blocks of `GRADIENT_ROWS` rows. The weight then gets a gradient for each
             group, as [groups * D].
+        is_frozen: Whether the weight needs no gradient. It then gets an empty one.
     """
     width = len(weight)
     padded = next_power_of_two(width)
@@ -121,7 +125,7 @@ def norm_backward(
     tile_rows = min(max(TILE_ELEMENTS // padded, 1), GRADIENT_ROWS // TILES)
     programs = ceil_div(rows, TILES * tile_rows)
     grad_x = x.new_empty(x.shape)
-    partial_sums = x.new_empty((programs, width), dtype=torch.float32)
+    partial_sums = None if is_frozen else x.new_empty((programs, width), dtype=torch.float32)
     launcher.run(
         _norm_backward,
         (programs,),
@@ -140,6 +144,8 @@ def norm_backward(
         num_warps=min(max(tile_rows * padded // 512, 1), 16),
         **chaining.early(),
     )
+    if partial_sums is None:
+        return grad_x, weight.new_empty(0)
     programs_per_block = GRADIENT_ROWS // (TILES * tile_rows)
     program_bounds = None if bounds is None else bounds * programs_per_block
     grad_weight = sum_rows(partial_sums, program_bounds, programs_per_block, weight.dtype)

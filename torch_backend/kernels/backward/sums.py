@@ -9,6 +9,10 @@ from samesum.core.numerics.constants import GRADIENT_ROWS
 from samesum.core.numerics.formats import ceil_div
 from samesum.torch_backend.kernels import chaining, launcher
 
+# From so many rows on, a first launch sums all blocks side by side. One program would wait for each load in turn.
+MIN_ROWS_IN_TWO_LAUNCHES = 4 * GRADIENT_ROWS
+_BLOCK_COLUMNS = 128  # of a program in that launch
+
 
 @triton.jit
 def pairwise_rows(x):
@@ -54,11 +58,34 @@ def _sum_rows(
     tl.store(out + group * WIDTH + columns, total, columns < WIDTH)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _sum_each_block(x, out, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr):
+    """Store the fp32 pairwise sum of `COLUMNS` columns of one block of rows."""
+    chaining.follow_and_lead()
+    block = tl.program_id(0)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    pointers = x + block.to(tl.int64) * BLOCK * WIDTH + columns
+    rows_left = tl.where(columns < WIDTH, rows - block * BLOCK, 0)
+    total = _block_sum(pointers, rows_left, WIDTH, 0, BLOCK)
+    tl.store(out + block.to(tl.int64) * WIDTH + columns, total, columns < WIDTH)
+
+
+def _block_sums(x: torch.Tensor, block: int) -> torch.Tensor:
+    """Return the pairwise sum of each `block` rows of `x` [T n], as fp32 [blocks n]."""
+    rows, width = x.shape
+    out = x.new_empty((ceil_div(rows, block), width), dtype=torch.float32)
+    grid = (len(out), ceil_div(width, _BLOCK_COLUMNS))
+    launcher.run(_sum_each_block, grid, x.contiguous(), out, rows, width, block, _BLOCK_COLUMNS, **chaining.early())
+    return out
+
+
 def sum_rows(x: torch.Tensor, bounds: torch.Tensor | None, block: int, dtype: torch.dtype) -> torch.Tensor:
     """Sum the rows of `x` [T n] in blocks of `block`, and return [groups n] of `dtype`.
 
     A group is the rows between two neighbours in `bounds` [groups + 1]. Without `bounds` all rows are one group.
     """
+    if bounds is None and block > 1 and len(x) >= MIN_ROWS_IN_TWO_LAUNCHES:
+        return sum_rows(_block_sums(x, block), None, 1, dtype)
     rows, width = x.shape
     groups = 1 if bounds is None else len(bounds) - 1
     out = x.new_empty((groups, width), dtype=dtype)

@@ -10,6 +10,8 @@ from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, ref
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.rows import sum_rows
 
+SKIPS_FROZEN_WEIGHTS = True  # whether the backward pass computes no gradient for a frozen weight
+
 
 def norm_on_cpu(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Norm the last dimension in fp32, and round once."""
@@ -35,27 +37,43 @@ def backward_on_cpu(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tupl
 
 
 def _norm_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, eps: float, grad_residual: Tensor | None, bounds: Tensor | None = None
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    grad_residual: Tensor | None,
+    bounds: Tensor | None = None,
+    is_frozen: bool = False,
 ) -> tuple[Tensor, Tensor]:
     grad_x, terms = backward_on_cpu(grad, x, weight, eps)
+    if grad_residual is not None:
+        grad_x = grad_x + grad_residual
+    if is_frozen:
+        return grad_x, weight.new_empty(0)
     row_bounds = None if bounds is None else bounds * GRADIENT_ROWS
     grad_weight = sum_rows.on_cpu(terms.reshape(-1, len(weight)), row_bounds, GRADIENT_ROWS, weight.dtype)
-    return grad_x if grad_residual is None else grad_x + grad_residual, grad_weight.flatten()
+    return grad_x, grad_weight.flatten()
 
 
 def _gradients_like(
-    grad: Tensor, x: Tensor, weight: Tensor, eps: float, grad_residual: Tensor | None, bounds: Tensor | None = None
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    grad_residual: Tensor | None,
+    bounds: Tensor | None = None,
+    is_frozen: bool = False,
 ) -> tuple[Tensor, Tensor]:
     groups = 1 if bounds is None else len(bounds) - 1
-    return x.new_empty(x.shape), weight.new_empty(groups * len(weight))
+    return x.new_empty(x.shape), weight.new_empty(0 if is_frozen else groups * len(weight))
 
 
 # Gives the gradients of a norm's input and weight. The first is rounded before `grad_residual` is added to it, and the
 # second has the weight's dtype. `bounds` count blocks of `GRADIENT_ROWS` rows: with them, the weight has a gradient
-# for the rows between each two.
+# for the rows between each two. With `is_frozen` its gradient is empty.
 norm_backward = define(
-    "norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, Tensor? grad_residual, Tensor? bounds=None) "
-    "-> (Tensor grad_x, Tensor grad_weight)",
+    "norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, Tensor? grad_residual, Tensor? bounds=None, "
+    "bool is_frozen=False) -> (Tensor grad_x, Tensor grad_weight)",
     cpu=_norm_backward,
     cuda=triton_form("backward.norm", "norm_backward"),
     fake=_gradients_like,
@@ -79,7 +97,8 @@ def _backward(
     grad_dtype = wanted.get("weight", weight.dtype)
     if not row_group or "weight" not in wanted:
         weight = weight.to(torch.promote_types(weight.dtype, grad_dtype))
-        grad_x, grad_weight = norm_backward(grad, x, weight, eps=eps, grad_residual=grad_residual)
+        is_frozen = "weight" not in wanted and SKIPS_FROZEN_WEIGHTS
+        grad_x, grad_weight = norm_backward(grad, x, weight, eps=eps, grad_residual=grad_residual, is_frozen=is_frozen)
         return {"x": grad_x, "weight": grad_weight}
 
     if x.dim() != 2 or len(x) % GRADIENT_ROWS:
