@@ -143,4 +143,4 @@ def test_the_optimiser_holds_only_the_true_ranks_and_frozen_stages_have_no_backw
         return held, run_backward.call_count
 
     elements = sum(np.prod(shape) for shape in trainable.shapes(model.spec).values())
-    assert cpu_ranks.run(job, world_size=1) == [([elements] * 2, 2)]  # the head's stage, and the last block's
+    assert cpu_ranks.run(job, world_size=1) == [([elements] * 2, 1)]  # the last block's; the head needs no autograd

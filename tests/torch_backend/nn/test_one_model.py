@@ -87,7 +87,7 @@ def test_under_sp_a_rank_saves_only_its_rows_of_the_residual_stream(cpu_ranks, t
 
     width = checkpoint.spec.width
     shapes = cpu_ranks.run(job, world_size=2)[0]
-    assert shapes.count((rows, width)) == 1  # the head's input
+    assert (rows, width) not in shapes
     assert shapes.count((rows // 2, width)) >= 4 * checkpoint.spec.layers
 
 

@@ -23,6 +23,6 @@ def test_freezing_a_norm_changes_no_bit_of_its_inputs_gradient(device):
     x, residual, *grads = (to_torch(gaussian((37, 200), "bfloat16", seed), device) for seed in range(4))
     weight = to_torch(gaussian((200,), "bfloat16", 4), device)
     x.requires_grad_()
-    [frozen] = torch.autograd.grad(add_norm(x, residual, weight, 1e-5), [x], grads)
-    [trained] = torch.autograd.grad(add_norm(x, residual, weight.requires_grad_(), 1e-5), [x], grads)
+    [frozen] = torch.autograd.grad(add_norm(x, residual, weight), [x], grads)
+    [trained] = torch.autograd.grad(add_norm(x, residual, weight.requires_grad_()), [x], grads)
     assert_same_bits(frozen, trained)
