@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
 """Programmatic dependent launch: a kernel's blocks start while the kernel before it still runs.
 
-A kernel launched with `early()` must call `follow` before it reads or writes anything. The next kernel's blocks may
-fill a shared GPU, so a kernel that waits for peers calls `lead` only once it has heard from them.
+A kernel launched with `early()` must call `follow` before it touches what an earlier one may still use. The next
+kernel's blocks may fill a shared GPU, so a kernel that waits for peers calls `lead` only once it has heard from them.
 """
 
 import triton

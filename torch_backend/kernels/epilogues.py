@@ -54,7 +54,7 @@ def _paired_matmul(
     HALF: tl.constexpr = TILE.columns // 2
     if prefetch is not None:
         products.prefetch_weight(prefetch, n, lanes=tl.arange(0, 128), m=m, apart=extras.apart, TILE=TILE)
-    chaining.follow_and_lead()
+    products.start_block(extras)
     row, column = tile_position(tl.program_id(0), m, n, first_row=0, TILE=TILE)
     column = paired(column, extras.apart) // HALF * HALF  # shows the compiler the alignment, so that stores are vectors
     rows = row + tl.arange(0, TILE.rows)
@@ -98,7 +98,7 @@ def _try_fused(
     if rope_tensors and m > MAX_FUSED_ROPE_ROWS:
         return False
     unpaired, tile, steps = products.operands(x, weight, bias, borders, scales, lora=lora)
-    factors = products.in_pairs(unpaired, tile, apart)
+    factors = products.in_pairs(products.beside_shrink(unpaired, x, lora), tile, apart)
     if factors is None:
         return False
     heads = rope_tensors.q.shape[1] if rope_tensors else 0

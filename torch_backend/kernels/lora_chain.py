@@ -3,8 +3,12 @@
 
 The tile takes one group of 16 at a time, for each slot that its rows have and each projection that its columns have.
 The other rows' h and the other columns' B are loaded as zeros, and a group of zero products leaves a chain as it was.
+
+A chain for h cannot be split, so with few rows it takes about as long as a small matmul. That matmul needs h only at
+the end of its first leaf, and so it runs beside the kernel that computes h.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +16,13 @@ import triton
 import triton.language as tl
 
 from samesum.core.adapters import adapter
+from samesum.torch_backend.kernels import chaining
 from samesum.torch_backend.lora import LoraTerm
 
 GROUP = tl.constexpr(adapter.RANK_GROUP)
 NO_ADAPTER = tl.constexpr(adapter.NO_ADAPTER)
+MAX_ROWS_BESIDE_SHRINK = 64
+_latest_shrink: list[weakref.ref[torch.Tensor]] = []  # its x and its h
 
 
 class Term(NamedTuple):
@@ -54,6 +61,25 @@ def kernel_term(lora: LoraTerm) -> Term:
     )
 
 
+def note_shrink(x: torch.Tensor, h: torch.Tensor) -> None:
+    """Note that the kernel which computes `h` from `x` has been launched."""
+    _latest_shrink[:] = [weakref.ref(x), weakref.ref(h)]
+
+
+def may_run_beside_shrink(x: torch.Tensor, lora: LoraTerm) -> bool:
+    """Return whether a matmul may read x [M K] and its weights before it waits for the kernel before it.
+
+    `lora_shrink` lets no later kernel start until all earlier ones have ended. So this holds if the latest one read the
+    same x. The rows must have slots, as the engine's do, whose weights no kernel copies on their way to the matmul.
+    """
+    if lora.slots is None or len(x) > MAX_ROWS_BESIDE_SHRINK or not _latest_shrink:
+        return False
+    shrunk_x, h = (reference() for reference in _latest_shrink)
+    if shrunk_x is None or h is not lora.h:
+        return False
+    return (shrunk_x.data_ptr(), shrunk_x.nbytes) == (x.data_ptr(), x.nbytes)
+
+
 @triton.jit
 def load_slots(slots, rows, stop):
     """Return the rows' slots. The rows from `stop` on have no adapter, and without `slots` all others have slot 1."""
@@ -80,6 +106,15 @@ def projection_of(outputs, cuts):
     for i in tl.static_range(1, len(cuts) - 1):
         projection += tl.where(outputs >= cuts[i], 1, 0)
     return projection
+
+
+@triton.jit
+def prefetch_b(term, tile, columns, n):
+    """Ask the L2 cache for these columns' rows of a 16-bit B, in each slot that the tile's rows have."""
+    for slot in tl.range(1, term.slot_count + 1, num_stages=1):
+        if (tile.slot_bits >> (slot & 31)) & 1 != 0:
+            b_rows = tl.cast(slot - 1, tl.int64) * n + tl.minimum(columns, n - 1)
+            chaining.prefetch(term.b + b_rows * term.rank, 2 * term.rank)
 
 
 @triton.jit

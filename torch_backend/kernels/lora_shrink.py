@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.torch_backend.kernels import chaining, device, launcher
+from samesum.torch_backend.kernels import chaining, device, launcher, lora_chain
 from samesum.torch_backend.kernels.lora_chain import NO_ADAPTER, load_slots
 from samesum.torch_backend.kernels.products import load_tile
 from samesum.torch_backend.kernels.quantize import leaf_borders
@@ -179,4 +179,5 @@ def lora_shrink(
         **tile.options,
         **chaining.early(),
     )
+    lora_chain.note_shrink(x, h)
     return h

@@ -18,7 +18,7 @@ def _matmul(x, w, extras, prefetch, out, m, n, borders, steps, TILE: tl.constexp
     """Store one tile of `out` [m n], as `tile_product` sums and rounds it."""
     if prefetch is not None:
         products.prefetch_weight(prefetch, n, lanes=tl.arange(0, 128), m=m, apart=None, TILE=TILE)
-    chaining.follow_and_lead()
+    products.start_block(extras)
     row, column = tile_position(tl.program_id(0), m, n, first_row=0, TILE=TILE)
     tile = tile_product(x, w, extras, row, column, m, n, borders, steps, TILE, DTYPE=out.dtype.element_ty)
     rows = row + tl.arange(0, TILE.rows)
@@ -48,6 +48,7 @@ def multiply(
     if specialised.multiply(rows, weight, bias, borders, scales, [out.view(m, n)], lora=lora):
         return out
     factors, tile, steps = products.operands(rows, weight, bias, borders, scales, lora=lora)
+    factors = products.beside_shrink(factors, rows, lora)
     prefetch = products.prefetched(weight, tile)
     grid = (tile.grid(m, n),)
     launcher.run(

@@ -51,6 +51,7 @@ class Extras(NamedTuple):
     apart: int | None = None  # for paired tiles, the distance from a column to its partner
     lora: lora_chain.Term | None = None
     has_lora: Literal[1] | None = None  # Triton 3.6 cannot ask `lora is None` if one of its fields is a constant
+    beside_shrink: Literal[1] | None = None  # if set, the block waits for the kernel before it only where it needs h
 
 
 class Prefetch(NamedTuple):
@@ -135,6 +136,8 @@ def tile_columns(first_column, offsets, apart, TILE: tl.constexpr):
 @triton.jit
 def _with_adapter(leaf_sum, extras, tile_rows, columns, first_column, n, leaf, TILE: tl.constexpr):
     """Return a leaf's fp32 sum with the term of each row's adapter."""
+    if extras.beside_shrink is not None:
+        chaining.follow()
     last_column = tile_columns(first_column, TILE.columns - 1, extras.apart, TILE)
     if extras.x_scales is None:
         return lora_chain.continued(leaf_sum, extras.lora, tile_rows, columns, first_column, last_column, n, leaf)
@@ -177,6 +180,8 @@ def tile_product(x, w, extras, row, column, m, n, borders, steps, TILE: tl.const
         bias = tl.load(extras.bias + columns, columns < n).to(tl.float32)[None, :]
     if extras.has_lora is not None:
         tile_rows = lora_chain.tile_rows(extras.lora, rows, m)
+    if extras.beside_shrink is not None:
+        lora_chain.prefetch_b(extras.lora, tile_rows, columns, n)
     acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     # These are the tree's open nodes: sums of one, two and four leaves that wait for their right sibling.
     open_one = to_node(acc, DTYPE)
@@ -286,6 +291,14 @@ def prefetch_weight(prefetch, n, lanes, m, apart, TILE: tl.constexpr):
     chaining.prefetch(row_pointers + lane_in_row * lane_bytes, lane_bytes)
 
 
+@triton.jit
+def start_block(extras):
+    """Wait for the kernel before, unless `tile_product` will do that later, and let the next one start."""
+    if extras.beside_shrink is None:
+        chaining.follow()
+    chaining.lead()
+
+
 def suits_tma(x: torch.Tensor) -> bool:
     """Return whether TMA can load this matrix: it is not empty, and each row starts at a multiple of 16 bytes."""
     return bool(x.numel()) and (x.data_ptr() | x.stride(0) * x.itemsize) % 16 == 0
@@ -363,6 +376,15 @@ def operands(
         w_descriptor = descriptors.for_triton(weight, [tile.columns, tile.depth])
         return (x_descriptor, w_descriptor, extras), tile, steps
     return (x, weight, extras), tile, steps
+
+
+def beside_shrink(factors: tuple[Any, ...], x: torch.Tensor, lora: LoraTerm | None) -> tuple[Any, ...]:
+    """Mark the `(x, w, extras)` from `operands` to run beside the adapter's shrink, if they may. See `start_block`."""
+    *matrices, extras = factors
+    is_plain = extras.x_stride is None and extras.x_scales is None  # 16 bits, by TMA
+    if is_plain and lora is not None and lora.b.data_ptr() % 16 == 0 and lora_chain.may_run_beside_shrink(x, lora):
+        return (*matrices, extras._replace(beside_shrink=1))
+    return factors
 
 
 def in_pairs(factors: tuple[Any, ...], tile: Tile, apart: int) -> tuple[Any, ...] | None:

@@ -34,6 +34,7 @@ from samesum.torch_backend.kernels.grouped_matmul import grouped_linear, grouped
 from samesum.torch_backend.kernels.latent import by_head
 from samesum.torch_backend.kernels.latent.attention import latent_attention
 from samesum.torch_backend.kernels.latent.compress import compress
+from samesum.torch_backend.kernels.lora_shrink import lora_shrink
 from samesum.torch_backend.kernels.wide_logits import wide_logits
 from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.packing import packed_like
@@ -388,3 +389,15 @@ def test_dispatch_and_combine_wait_with_deadlines(kernels, ranks, chosen, dtype)
     grad_weights = torch.empty(ranks, 4, chosen)  # in training, the gradients of the router's weights come back too
     dispatch.combine(grad_weights, routes, routes[0], borders, grad_weights[0], space)
     assert all(map(waits_with_deadlines, kernels))
+
+
+@pytest.mark.parametrize("reads_the_shrinks_x", [True, False])
+def test_a_matmul_loads_before_it_waits_only_if_the_shrink_has_waited_for_its_x(kernels, reads_the_shrinks_x):
+    x, weight = torch.empty(2, 8, 512, dtype=torch.bfloat16)
+    slots = torch.empty(8, dtype=torch.int32)
+    shrunk_x = x if reads_the_shrinks_x else x.clone()
+    h = lora_shrink(shrunk_x, x.new_empty(2, 16, 512), torch.empty(2, 1), slots, [0, 512])
+    matmul.linear(x, weight, None, [0, 512], LoraTerm(h, x.new_empty(2, 8, 16), slots, [0, 8]))
+    before_the_wait, _, after_the_wait = kernels[-1].asm["ptx"].partition("griddepcontrol.wait")
+    assert ("cp.async.bulk.tensor" in before_the_wait) == reads_the_shrinks_x
+    assert "st.global" in after_the_wait and "st.global" not in before_the_wait
