@@ -2,19 +2,18 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
 import numpy as np
 
-from samesum.check import training
 from samesum.check.adapters import load_adapters
 from samesum.check.dots import arithmetic_of, describe_device
 from samesum.check.forks import run_forked
 from samesum.check.handover import handover_ranks, try_handover, why_no_handover
 from samesum.check.jobs import HYBRID_STAND_IN, MAIN_RANKS, Job, by_size_job, feature_jobs, tp_jobs
+from samesum.check.outcomes import worst_difference
 from samesum.check.references import References, affordable_prompts
 from samesum.check.rows import HANDOVER, Report, Row
 from samesum.check.schedules import (
@@ -33,14 +32,15 @@ from samesum.check.schedules import (
     threshold_for,
 )
 from samesum.check.sharing import run_shared
+from samesum.check.training import Layout
+from samesum.check.training_rows import TrainingRows
 from samesum.core.cards import Card
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_ranks, require_ranks
-from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
-from samesum.core.model.tensors import parameter_count
-from samesum.core.numerics.compare import Difference, compare_bits
+from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.numerics.compare import compare_bits
 from samesum.core.numerics.constants import LEAVES
-from samesum.core.numerics.tolerances import compare_errors, relative_errors
+from samesum.core.numerics.tolerances import relative_errors
 from samesum.core.progress import progress
 from samesum.core.settings.settings import Settings
 from samesum.torch_backend import Group, Ranks
@@ -48,28 +48,6 @@ from samesum.torch_backend.runtime.runner import TorchRunner
 from samesum.torch_backend.runtime.shared_reads import can_share_reads
 
 TP_SIZES = (1, 2, 3, 4, 8)
-
-
-def _compare(actual: Outcome, expected: Outcome, truth: Outcome | None) -> Difference:
-    """Compare two outcomes bit for bit, or by their errors if there is a `truth` in float64."""
-    outcomes = (actual, expected, truth) if truth else (actual, expected)
-    compare: Callable[..., Difference] = compare_errors if truth else compare_bits
-    differences = {
-        "hidden states": compare(*(outcome.hidden for outcome in outcomes)),
-        "logprobs": compare(*(outcome.logprobs for outcome in outcomes)),
-    }
-    firsts = [f"{name}, {difference.first}" for name, difference in differences.items() if difference.differing]
-    return Difference(
-        sum(difference.compared for difference in differences.values()),
-        sum(difference.differing for difference in differences.values()),
-        firsts[0] if firsts else "",
-    )
-
-
-def _worst(by_rank: Sequence[Outcome], rows: slice, expected: Outcome, truth: Outcome | None) -> Difference:
-    """Compare these rows of each rank's outcome, and return the result of the rank that differs most."""
-    differences = [_compare(outcome.rows(rows), expected, truth) for outcome in by_rank]
-    return max(differences, key=lambda difference: difference.differing)
 
 
 def _place(row: Row) -> tuple[int, ...]:
@@ -203,7 +181,7 @@ class _Check:
         tokens = min(len(expected.logprobs), len(by_rank[0].logprobs))
         shared = slice(tokens)
         truth = self.references.truth(job).rows(shared) if row.comparison == "bound" else None
-        row.count(_worst(by_rank, shared, expected.rows(shared), truth))
+        row.count(worst_difference(by_rank, shared, expected.rows(shared), truth))
         if truth:
             row.error = float(np.median(relative_errors(by_rank[0].hidden[shared], truth.hidden)))
             row.reference_error = float(np.median(relative_errors(expected.hidden[shared], truth.hidden)))
@@ -220,7 +198,7 @@ class _Check:
             if settings.keeps_bits_in_any_batch and first is not by_rank[0]:
                 start = checked if row.comparison == "bits" else 0
                 unchecked = slice(start, min(len(first.logprobs), len(by_rank[0].logprobs)))
-                row.count_cross(_worst(by_rank, unchecked, first.rows(unchecked), None))
+                row.count_cross(worst_difference(by_rank, unchecked, first.rows(unchecked), None))
             self.report.rows.append(row)
 
     def add_by_size_row(self, job: Job, results: list[tuple[Row, list[Outcome]]]) -> None:
@@ -266,51 +244,6 @@ class _Check:
             self.report.rows.append(row)
         return sorted(filterfalse(self.why_skipped, jobs), key=lambda job: -job.settings.ranks)
 
-    def plan_training(self, settings: Settings, sizes: Sequence[int]) -> list[training.Layout]:
-        """Start training in JAX's thread, and return the layouts to compare with it: none, if it cannot be checked."""
-        reason = training.why_no_training(self.checkpoint, settings)
-        if not reason and self.unpredictable:
-            reason = "Training is not checked, as JAX cannot predict this card's bits."
-        if reason:
-            self.report.notes.append(reason)
-            return []
-        self.trainee = training.model_to_train(self.checkpoint, settings)
-        _, why_not_in_fp8 = arithmetic_of(self.device, self.ranks, settings, in_fp8=True)
-        settings = replace(settings, predicted=self.report.arithmetic)
-        layouts = list(training.layouts(settings, sizes))
-        if why_not_in_fp8:
-            self.report.notes.append(f"Training in FP8 is not checked, as {why_not_in_fp8}.")
-            layouts = [layout for layout in layouts if not layout.quantization]
-        self.masters: dict[tuple[object, ...], Future[np.ndarray]] = {}
-        for layout in layouts:
-            if layout.result_key not in self.masters:
-                self.masters[layout.result_key] = self.references.submit(
-                    training.predicted_masters, self.trainee_of(layout), settings, layout.lora, layout.share_prefixes
-                )
-        if self.trainee is not self.checkpoint:
-            self.report.notes.append(f"The rows that train ran one layer of {self.trainee.name}.")
-        return layouts
-
-    def trainee_of(self, layout: training.Layout) -> Checkpoint:
-        """Return the model that a layout trains."""
-        if not layout.model:
-            return self.trainee
-        return open_checkpoint(layout.model, layers=1, seed=self.checkpoint.seed, quantization=layout.quantization)
-
-    def add_training_row(self, layout: training.Layout, row: Row, masters: np.ndarray | None) -> None:
-        """Add a row that trained, and compare its master weights with JAX's if it has any."""
-        trainee = self.trainee_of(layout)
-        row.model = "" if trainee is self.checkpoint else trainee.name
-        if masters is not None:
-            row.count(compare_bits(masters, self.masters[layout.result_key].result()))
-        elif row.changed_with_dp:
-            self.report.notes.append(
-                f"With an ordinary all-reduce of gradients, {row.changed_with_dp} of "
-                f"{parameter_count(self.trainee.spec)} master weights differ between DP 1 and 2 after "
-                f"{training.STEPS} steps."
-            )
-        self.report.rows.append(row)
-
     def run(self, settings: Settings, jobs: Sequence[Job], trained_at: Sequence[int]) -> None:
         """Run the jobs, train at the TP sizes `trained_at`, and fill in the report.
 
@@ -330,17 +263,16 @@ class _Check:
                 if all(job.expected_to_differ for job in kept):
                     raise InputError(f"no row can be checked: {self.report.rows[0].reason}")
                 advance(2 * (len(jobs) - len(kept)))
-                layouts = self.plan_training(settings, trained_at) if trained_at else []
-                trained: list[tuple[training.Layout, Row, np.ndarray | None]] = []
-                runs: list[Job | training.Layout] = [*kept, *layouts]
+                training = TrainingRows(self.checkpoint, self.ranks, self.references, self.report)
+                layouts = training.plan(settings, trained_at, self.device, self.unpredictable) if trained_at else []
+                runs: list[Job | Layout] = [*kept, *layouts]
                 for run in sorted(runs, key=lambda run: -run.settings.ranks):
                     if isinstance(run, Job):
                         results.append(self.on_ranks(run))
                         advance(1)
                     else:
-                        trained.append((run, *training.trained_row(self.ranks, self.trainee_of(run), run)))
-                for layout, row, masters in trained:
-                    self.add_training_row(layout, row, masters)
+                        training.run(run)
+                training.add_rows()
                 for job, result in zip(kept, results, strict=True):
                     if job.expected_to_differ:
                         self.add_by_size_row(job, result)
