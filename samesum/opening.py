@@ -68,6 +68,15 @@ def _as_trained(options: Options, adapter: Source) -> Options:
     return options
 
 
+def _resolved_as_trained(options: Options) -> tuple[Checkpoint, Settings]:
+    """Open a whole model. A run that was trained in FP8 gets its scheme, also if it was saved unquantised."""
+    checkpoint, settings = options.resolve()
+    trained_scheme = options_in(checkpoint.folder).get("quantization") if checkpoint.folder else None
+    if trained_scheme and not checkpoint.spec.quantization:
+        return replace(options, quantization=trained_scheme).resolve()
+    return checkpoint, settings
+
+
 def _with_trained_angles(checkpoint: Checkpoint, options: Options, adapter: Source) -> Checkpoint:
     """Give a base model the long context that its adapter had. Warn if `max_model_len` gives it other angles."""
     spec = checkpoint.spec
@@ -84,7 +93,7 @@ def open_model(options: Options, *, checks_base: bool = True) -> OpenedModel:
     With `checks_base`, it warns if a trainer saved the adapter, and had another base model.
     """
     try:
-        return OpenedModel(*options.resolve(), options.layers)
+        return OpenedModel(*_resolved_as_trained(options), options.layers)
     except IsAdapterError as error:
         source = error.source
     with placed(str(options.model)):

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,23 @@ from samesum.core.errors import InputError
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.family import peft_names_of
 from samesum.core.model.names import ALL_EXPERTS, STACKED, apply_renamings, joined_name, parts_of_joined
-from samesum.core.model.tensors import ROUTER, tensor_shape
+from samesum.core.model.tensors import ROUTER, Shape, tensor_shape
 from samesum.core.numerics.constants import fp32
 
 _OF_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.\d+\.(?P<kind>\w+)")
 _PARAMETER_OF = {kind: parameter for parameter, kinds in ALL_EXPERTS.items() for kind in kinds}
+
+
+class _SavedModule(NamedTuple):
+    """One A and B in an adapter's file."""
+
+    name: str  # in the file
+    projections: list[str]  # whose matrices it holds
+    stack: str | None = None  # the parameter, if it holds all of a layer's experts
+
+    def matrices(self) -> Iterator[str]:
+        """Yield our names of its matrices, from the last to the first, so that a search for a missing one is short."""
+        return (name + suffix for name in reversed(self.projections) for suffix in (LORA_B, LORA_A))
 
 
 def _alpha(size: RankAndScale, *, use_rslora: bool) -> float:
@@ -71,7 +83,7 @@ class PeftExport:
     def __init__(self, checkpoint: Checkpoint, model_type: str, adapted: Mapping[str, RankAndScale]) -> None:
         self._adapted = adapted
         self._names = peft_names_of(model_type)
-        self._interleaves_experts = checkpoint.spec.interleaved_experts
+        self._spec = checkpoint.spec
         # The projections of each parameter that holds all experts in transformers, by expert and then by kind.
         self._stacks: dict[str, list[str]] = defaultdict(list)
         self._joined: dict[str, list[str]] = {}  # the projections of each module that joins several
@@ -174,21 +186,55 @@ class PeftExport:
         for index, name in enumerate(names):
             expert, kind = divmod(index, kinds)
             b[kind, :, kind, :, expert] = matrices[name + LORA_B]
-        if self._interleaves_experts:
+        if self._spec.interleaved_experts:
             b = b.swapaxes(0, 1)
         return np.concatenate([matrices[name + LORA_A] for name in names]), b.reshape(kinds * outputs, -1)
 
-    def tensors(self, matrices: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Return the tensors of the adapter's file, given its matrices under our names."""
+    def _saved_modules(self) -> list[_SavedModule]:
+        """Return the modules of the adapter's file, in the order of their last projections in the model."""
         apart = self._others if self._names.stacks_experts else self._apart()
-        pairs = {self._in_file(name): (matrices[name + LORA_A], matrices[name + LORA_B]) for name in apart}
-        pairs |= {self._in_file(module): _joined_pair(names, matrices) for module, names in self._joined.items()}
-        for parameter in self._stacks if self._names.stacks_experts else ():
+        modules = [_SavedModule(self._in_file(name), [name]) for name in apart]
+        modules += [_SavedModule(self._in_file(module), names) for module, names in self._joined.items()]
+        for parameter, names in self._stacks.items() if self._names.stacks_experts else ():
             experts, _, kind = parameter.rpartition(".")
             is_inner = kind != "down_proj" and f"{experts}.down_proj" in self._stacks  # PEFT nests the two wrappers
-            pairs[self._in_file(experts) + ".base_layer" * is_inner] = self._stacked(parameter, matrices)
-        return {
-            PREFIX + module + suffix: values
-            for module, pair in pairs.items()
-            for suffix, values in zip((LORA_A, LORA_B), pair, strict=True)
-        }
+            modules.append(_SavedModule(self._in_file(experts) + ".base_layer" * is_inner, names, parameter))
+        places = {name: place for place, name in enumerate(self._adapted)}
+        return sorted(modules, key=lambda module: places[module.projections[-1]])
+
+    def shapes(self) -> dict[str, Shape]:
+        """Return the shapes of the tensors in the adapter's file, in the order in which a `converter` yields them."""
+        shapes: dict[str, Shape] = {}
+        for name, projections, stack in self._saved_modules():
+            rank = sum(self._adapted[projection].rank for projection in projections)
+            side_by_side = len(ALL_EXPERTS[stack.rpartition(".")[2]]) if stack else len(projections)
+            weights = [tensor_shape(self._spec, f"{projection}.weight") for projection in projections[:side_by_side]]
+            _, inputs = weights[0]
+            shapes[PREFIX + name + LORA_A] = (rank, inputs)
+            shapes[PREFIX + name + LORA_B] = (sum(outputs for outputs, _ in weights), rank)
+        return shapes
+
+    def converter(self) -> Callable[[str, np.ndarray], Iterator[tuple[str, np.ndarray]]]:
+        """Return a function that takes each matrix under our name, and yields the file's tensors that it completes.
+
+        If the matrices come in the model's order, it holds no more of them than one layer's stacked experts have.
+        """
+        modules = deque(self._saved_modules())
+        held: dict[str, np.ndarray] = {}
+
+        def convert(name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+            held[name] = values
+            while modules and all(map(held.__contains__, modules[0].matrices())):
+                module = modules.popleft()
+                a, b = self._stacked(module.stack, held) if module.stack else _joined_pair(module.projections, held)
+                for used in module.matrices():
+                    del held[used]
+                yield PREFIX + module.name + LORA_A, a
+                yield PREFIX + module.name + LORA_B, b
+
+        return convert
+
+    def tensors(self, matrices: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the tensors of the adapter's file, given its matrices under our names."""
+        convert = self.converter()
+        return dict(tensor for name, values in matrices.items() for tensor in convert(name, values))

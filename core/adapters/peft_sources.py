@@ -73,10 +73,11 @@ def base_model(source: Source) -> tuple[str, str | None]:
 
 
 def stored_arrays(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each tensor of a safetensors file. They are copies, since each memory map would keep the file open."""
+    """Yield each tensor of a safetensors file, unread. All are views of one memory map, which keeps the file open."""
     tensors = tensors_in(path)
+    file_bytes = np.memmap(path, np.uint8, "r")
     for name in tensors:
-        yield name, np.array(require_tensor(tensors, name).mapped())
+        yield name, require_tensor(tensors, name).view_of(file_bytes)
 
 
 def in_folder(source: Source) -> PeftAdapter:

@@ -109,18 +109,22 @@ def take_weight_scales(tensors: dict[str, Stored], projection: str, scheme: str)
     return values
 
 
-def _dequantized(values: Stored, scales: np.ndarray, scheme: str) -> np.ndarray:
+def dequantized(values: np.ndarray, scales: np.ndarray, scheme: str) -> np.ndarray:
     """Return each value of an FP8 weight times its scale, in fp32."""
     outputs, inputs = values.shape
     if scheme == BLOCKWISE:
         rows_per_scale = 1 if len(scales) == outputs else BLOCK
         scales = scales.repeat(BLOCK, axis=1)[:, :inputs].repeat(rows_per_scale, axis=0)
-    return values.mapped().astype(np.float32) * scales[:outputs]
+    return values.astype(np.float32) * scales[:outputs]
+
+
+def _read_dequantized(values: Stored, scales: np.ndarray, scheme: str) -> np.ndarray:
+    return dequantized(values.mapped(), scales, scheme)
 
 
 def dequantized_view(values: Stored, scales: np.ndarray, scheme: str) -> Stored:
     """Return a view of an FP8 weight that reads it in fp32, times its scales."""
-    return values._replace(dtype="F32", expanded=partial(_dequantized, values, scales, scheme))
+    return values._replace(dtype="F32", expanded=partial(_read_dequantized, values, scales, scheme))
 
 
 def take_dequantized(tensors: dict[str, Stored], projection: str, scheme: str) -> Stored:

@@ -16,7 +16,7 @@ from samesum.core.model.source import CONFIG, Source
 from samesum.core.model.tied_head import with_settled_tie
 from samesum.core.text.templates import end_of_turn_token
 from samesum.core.text.tokenizer import Tokenizer
-from samesum.core.training.fp8_files import is_saved_in_fp8, quantization_config
+from samesum.core.training.fp8_files import FP8_SUBFOLDER, fp8_folder, quantization_config
 from samesum.core.training.packs import Pack
 
 GENERATION_CONFIG = "generation_config.json"
@@ -33,7 +33,7 @@ def model_type_of(checkpoint: Checkpoint) -> str:
     return str((checkpoint.fields or config_of(checkpoint.spec))["model_type"])
 
 
-def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
+def _config(checkpoint: Checkpoint, dtype: str, *, in_fp8: bool) -> dict[str, Any]:
     """Return the fields of the config.json that a save gets."""
     source_fields = checkpoint.fields or config_of(checkpoint.spec)
     left_out = ("torch_dtype", "transformers_weights", "compression_config")
@@ -41,7 +41,7 @@ def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
     if checkpoint.spec.interleaved_experts:  # a save has them in floats, even if they came in MXFP4
         fields.pop("quantization_config", None)
     fields = with_layers(fields, checkpoint.spec) | {"dtype": dtype}
-    if is_saved_in_fp8(checkpoint):
+    if in_fp8:
         fields["quantization_config"] = quantization_config(checkpoint)
     if text_config := fields.get("text_config"):
         text_config["dtype"] = dtype
@@ -91,7 +91,19 @@ class Contents:
     @classmethod
     def of_model(cls, checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str) -> "Contents":
         """Return the contents of a save that is a whole model in this dtype."""
-        return cls(checkpoint, tokenizer, {CONFIG: json.dumps(_config(checkpoint, dtype), indent=2).encode()})
+        quantized = fp8_folder(checkpoint)
+        configs = {
+            folder + CONFIG: json.dumps(_config(checkpoint, dtype, in_fp8=folder == quantized), indent=2).encode()
+            for folder in ("", quantized or "")
+        }
+        return cls(checkpoint, tokenizer, configs)
+
+    def saved_files(self) -> dict[str, bytes]:
+        """Return the `files`, and for an FP8 checkpoint in a subfolder, its copies of all but the config."""
+        if FP8_SUBFOLDER + CONFIG not in self.files:
+            return self.files
+        shared = {name: data for name, data in self.files.items() if name not in (CONFIG, FP8_SUBFOLDER + CONFIG)}
+        return self.files | {FP8_SUBFOLDER + name: data for name, data in shared.items()}
 
     def take_tokenizer(self) -> None:
         """Bring the tokenizer's files up to date, as its user may have given it a chat template or a padding token."""

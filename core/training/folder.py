@@ -79,7 +79,7 @@ def _move_into_place(folder: Path) -> None:
         for name in listed_files(folder).keys() - names.keys():  # these belong to the save before
             (folder / name).unlink(missing_ok=True)
         for name in sorted(names, key=lambda name: name == MANIFEST):
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if (whole / name).exists():
                 shutil.move(whole / name, folder / name)
         for subfolder in _subfolders(folder, names):

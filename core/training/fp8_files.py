@@ -9,6 +9,7 @@ import numpy as np
 from samesum.core.errors import InputError, warn
 from samesum.core.model import multimodal
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.family import peft_names_of
 from samesum.core.model.fp8_formats import dequantized_view
 from samesum.core.model.names import apply_renamings, joined_name
 from samesum.core.model.shapes import Shape
@@ -16,6 +17,8 @@ from samesum.core.model.spec import ModelSpec
 from samesum.core.model.tensors import EMBEDDING, HEAD, projections, tensor_shape, tensor_shapes
 from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE, E4M3, LARGEST, LEAST_MAGNITUDE
+
+FP8_SUBFOLDER = "fp8/"
 
 Layouts = dict[str, tuple[np.dtype, Shape]]  # the dtype and shape of each tensor in a file
 
@@ -31,26 +34,50 @@ def with_dequantized_weights(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, updates=checkpoint.updates | views)
 
 
-def is_saved_in_fp8(checkpoint: Checkpoint) -> bool:
-    """Say whether a save of the whole model is an FP8 checkpoint.
+def _has_misread_blocks(checkpoint: Checkpoint) -> bool:
+    """Say whether transformers, without a GPU, would give weights the wrong blocks' scales and raise no error.
 
-    transformers may drop the scales of stacked experts. So a model with those is saved in FP8 only if it came so.
+    It cuts a side into as many equal parts as there are scales, and raises an error if any side has no such cut.
     """
-    if checkpoint.weight_scales or not checkpoint.spec.quantization:
-        return bool(checkpoint.weight_scales)
-    experts = [stored.saved_as for name, stored in checkpoint.files.items() if ".experts." in name]
-    return not checkpoint.spec.interleaved_experts and len(set(experts)) == len(experts)
+    spec = checkpoint.spec
+    sides = set()
+    for name in quantized_names(checkpoint):
+        outputs, inputs = tensor_shape(spec, name)
+        is_joined = joined_name(spec, name) != name  # its rows then fill their blocks, or have a scale each
+        sides |= {inputs} if is_joined else {outputs, inputs}
+    ragged = [side for side in sides if side > BLOCK and side % BLOCK]
+    return bool(ragged) and not any(side % ceil_div(side, BLOCK) for side in ragged)
+
+
+def _misread_part(checkpoint: Checkpoint) -> str | None:
+    """Name the part of a model that transformers may silently misread in FP8, if there is one."""
+    spec = checkpoint.spec
+    model_type = checkpoint.fields.get("model_type")
+    if spec.interleaved_experts or (model_type and peft_names_of(model_type).stacks_experts):
+        return "stacked experts"  # it reads these families' only so, and then drops their scales
+    if spec.quantization == BLOCKWISE and _has_misread_blocks(checkpoint):
+        return "weights that end inside a block"
+    return None
+
+
+def fp8_folder(checkpoint: Checkpoint) -> str | None:
+    """Return the prefix of the FP8 checkpoint's files in a save of the whole model, or None if it has none.
+
+    If transformers may misread it, and the model did not come in FP8, it has a subfolder in an unquantised save.
+    """
+    if not checkpoint.spec.quantization:
+        return None
+    return FP8_SUBFOLDER if not checkpoint.weight_scales and _misread_part(checkpoint) else ""
 
 
 def check_savable(checkpoint: Checkpoint) -> None:
-    """Refuse a model in FP8 whose save could not be written, and warn if the save will be in 16 bits."""
-    scheme = checkpoint.spec.quantization
+    """Refuse a model in FP8 whose save could not be written, and warn if its FP8 checkpoint will be in a subfolder."""
     if checkpoint.weight_scales and checkpoint.spec.interleaved_experts:
         raise InputError("training all of an FP8 checkpoint with interleaved experts is not supported; give it a LoRA")
-    if scheme and not is_saved_in_fp8(checkpoint):
+    if fp8_folder(checkpoint) == FP8_SUBFOLDER:
         warn(
-            f"{checkpoint.name} has stacked experts, which transformers may misread in FP8, so its saves are not "
-            f"quantised; run them with --quantization {scheme}"
+            f"{checkpoint.name} has {_misread_part(checkpoint)}, which transformers may misread in FP8, so a save is "
+            f"not quantised, and its subfolder {FP8_SUBFOLDER} has the FP8 checkpoint"
         )
 
 
@@ -66,9 +93,7 @@ def quantize_weight(weight: np.ndarray, scheme: str) -> tuple[np.ndarray, np.nda
 
 
 def quantized_names(checkpoint: Checkpoint) -> set[str]:
-    """Return the names of the weights that a save holds in FP8."""
-    if not is_saved_in_fp8(checkpoint):
-        return set()
+    """Return the names of the weights that a save's FP8 checkpoint holds in FP8."""
     return {f"{name}.weight" for name in projections(checkpoint.spec) if checkpoint.scheme(name)}
 
 

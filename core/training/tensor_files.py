@@ -1,41 +1,31 @@
 """The tensors of a run, as its saves and its state dicts hold them: a whole model's, or an adapter's."""
 
-import json
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from samesum.core.adapters.peft_export import PeftExport
 from samesum.core.adapters.peft_sources import ADAPTER_WEIGHTS
-from samesum.core.model import multimodal
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.families import mixtral
 from samesum.core.model.family import peft_names_of
-from samesum.core.model.interleaved import interleaved
-from samesum.core.model.names import (
-    apply_renamings,
-    joined_shapes,
-    our_name,
-    parts_of_joined,
-    stacked_experts,
-)
-from samesum.core.model.storage import STORED_AS, STORED_E4M3, stored_tensors
+from samesum.core.model.fp8_formats import dequantized
+from samesum.core.model.names import apply_renamings, our_name, stacked_experts
+from samesum.core.model.spec import Renamings
+from samesum.core.model.storage import stored_tensors
 from samesum.core.model.tensors import EMBEDDING, Shape, tensor_shapes
 from samesum.core.model.tied_head import with_head
 from samesum.core.numerics.formats import DTYPES, tensor_bytes
-from samesum.core.numerics.fp8 import E4M3
 from samesum.core.training.folder import Chunks
-from samesum.core.training.fp8_files import Fp8Weights, quantized_names, with_dequantized_weights
+from samesum.core.training.fp8_files import fp8_folder, quantize_weight, quantized_names, with_dequantized_weights
 from samesum.core.training.learner import MASTERS, first_values, saved_dtype
 from samesum.core.training.saved import STATE_FILES, WEIGHTS
 from samesum.core.training.trainable import Trainable
+from samesum.core.training.weights_file import Entry, WeightsFile, dummy_entries, header, with_experts_apart
 
 # Yields the named tensors of one of the optimiser's states, whole and in float32. A launcher's processes that write
 # no save must run it to its end too, and get nothing.
@@ -52,43 +42,8 @@ class RunTensors(Protocol):
         """Return the tensors of one of the optimiser's states, or with None, the weights that the model runs with."""
 
 
-class Entry(NamedTuple):
-    """A tensor in a saved file. It holds the tensors of ours that `parts` names, one after the other."""
-
-    shape: Shape
-    parts: list[str]
-
-
-def _header(layouts: Mapping[str, tuple[np.dtype, Shape]]) -> bytes:
-    """Return the start of a safetensors file. The library's own writer would need all tensors in memory at once."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, (dtype, shape) in layouts.items():
-        stop = start + dtype.itemsize * math.prod(shape)
-        stored_dtype = STORED_E4M3 if dtype.name == E4M3 else STORED_AS[dtype.name]
-        header[name] = {"dtype": stored_dtype, "shape": shape, "data_offsets": [start, stop]}
-        start = stop
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
-
-
 def _state_header(shapes: Mapping[str, Shape]) -> bytes:
-    return _header({name: (DTYPES["float32"], shape) for name, shape in shapes.items()})
-
-
-def _dummy_entries(checkpoint: Checkpoint, model_type: str) -> Iterator[tuple[str, Entry]]:
-    """Yield the entries of a model that has no files, under the names that transformers expects."""
-    renamings = mixtral.RENAMINGS if model_type == mixtral.FAMILY.model_type else ()
-    for name, shape in joined_shapes(checkpoint.spec).items():
-        saved_as = name
-        if checkpoint.spec.interleaved_experts:  # such a family saves its modules under their own names
-            saved_as = apply_renamings(name, peft_names_of(model_type).in_model)
-        for pattern, replacement in renamings:
-            saved_as = saved_as.replace(replacement, pattern.replace("\\", ""))
-        if checkpoint.fields.get("text_config"):
-            saved_as = apply_renamings(saved_as, multimodal.IN_MODEL)
-        yield saved_as, Entry(shape, parts_of_joined(name))
+    return header({name: (DTYPES["float32"], shape) for name, shape in shapes.items()})
 
 
 def _held_open(checkpoint: Checkpoint, names: frozenset[str]) -> Checkpoint:
@@ -116,16 +71,25 @@ class ModelTensors:
         self._spec = checkpoint.spec
         self._dtype = dtype
         self._trainable = trainable
+        self._fp8_folder = fp8_folder(checkpoint)
         self._fp8_names = quantized_names(checkpoint)
         self._frozen_source = _held_open(checkpoint, trainable.frozen)
         self._entries: dict[str, Entry] = {}  # by their names in a saved file
         self._others: dict[str, np.ndarray] = {}  # stored tensors that are no part of our model, like a vision tower's
-        if not (checkpoint.source and checkpoint.files):
-            self._entries.update(_dummy_entries(checkpoint, model_type))
+        peft_names = peft_names_of(model_type)
+        is_dummy = not (checkpoint.source and checkpoint.files)
+        if is_dummy:
+            self._entries.update(dummy_entries(checkpoint, model_type))
         else:
             self._take_layout_of(checkpoint)
-        if self._spec.interleaved_experts:
-            self._interleave_experts()
+        if self._spec.interleaved_experts or (is_dummy and peft_names.stacks_experts):
+            self._stack_experts(peft_names.in_model)
+        self._fp8_entries = self._entries
+        # In FP8 the experts lie apart, unless transformers reads them only stacked. Interleaved ones have no FP8 form.
+        if self._fp8_names and (self._spec.interleaved_experts or not peft_names.stacks_experts):
+            self._fp8_entries = with_experts_apart(self._entries, checkpoint, model_type)
+        if self._fp8_folder == "":  # the states have the layout of the weights beside them, as after a resume
+            self._entries = self._fp8_entries
 
     def _take_layout_of(self, checkpoint: Checkpoint) -> None:
         """Make an entry for each tensor in the checkpoint's files, and keep those that are no part of our model."""
@@ -139,36 +103,33 @@ class ModelTensors:
                 if re.match(ignored, our_name(name, ())):
                     self._others[name] = tensor.mapped()
 
-    def _interleave_experts(self) -> None:
-        """Give the experts the entries of gpt-oss in floats, whether or not the checkpoint had them in MXFP4."""
+    def _stack_experts(self, in_model: Renamings) -> None:
+        """Give the experts the entries that transformers' model has, in floats, even if they came in MXFP4."""
         self._entries = {name: entry for name, entry in self._entries.items() if ".experts." not in entry.parts[0]}
-        self._entries |= {name: Entry(shape, parts) for name, shape, parts in stacked_experts(self._spec)}
-
-    def _weight_chunks(self, name: str, weight: np.ndarray, gates: list[np.ndarray]) -> Chunks:
-        """Yield a rounded tensor's chunk of the weights' file. An interleaved gate waits in `gates` for its up."""
-        if not (self._spec.interleaved_experts and ".experts." in name):
-            yield WEIGHTS, tensor_bytes(weight)
-        elif ".gate_proj." in name:
-            gates.append(weight)
-        else:
-            yield WEIGHTS, tensor_bytes(interleaved([*gates, weight]))
-            gates.clear()
+        for name, shape, parts in stacked_experts(self._spec):
+            self._entries[apply_renamings(name, in_model)] = Entry(shape, parts)
 
     def rounded(self, name: str, values: np.ndarray) -> np.ndarray:
         """Round a tensor's float32 values to the dtype in which it is saved."""
         return values.astype(saved_dtype(self._spec, name, self._dtype), copy=False)
 
+    def surviving(self, name: str, weight: np.ndarray) -> np.ndarray:
+        """Return what a save keeps of a frozen tensor with these rounded values. In FP8, that is them dequantised."""
+        if self._fp8_folder != "" or name not in self._fp8_names:
+            return weight
+        scheme = str(self._spec.quantization)
+        return self.rounded(name, dequantized(*quantize_weight(weight, scheme), scheme))
+
     def frozen_weight(self, name: str) -> np.ndarray:
-        """Return a frozen tensor as it is saved. It has no master, so it is read from the checkpoint."""
+        """Return a frozen tensor in its saved dtype. It has no master, so it is read from the checkpoint."""
         return self.rounded(name, first_values(self._frozen_source, name, self._dtype))
 
-    def _weights_header(self, fp8: Fp8Weights) -> bytes:
-        layouts = {
-            name: (np.dtype(saved_dtype(self._spec, entry.parts[0], self._dtype)), entry.shape)
-            for name, entry in self._entries.items()
-        }
-        layouts = fp8.layouts(layouts)
-        return _header(layouts | {name: (values.dtype, values.shape) for name, values in self._others.items()})
+    def _weights_files(self) -> Iterator[WeightsFile]:
+        """Yield a writer for each file of weights: one that is not quantised, one in FP8, or both."""
+        if self._fp8_folder != "":
+            yield WeightsFile(WEIGHTS, self._spec, self._entries, self._others)
+        if self._fp8_folder is not None:
+            yield WeightsFile(self._fp8_folder + WEIGHTS, self._spec, self._fp8_entries, self._others, self._fp8_names)
 
     def chunks(self, fetch: Fetch) -> Chunks:
         names = [name for entry in self._entries.values() for name in entry.parts]
@@ -178,23 +139,28 @@ class ModelTensors:
         if self._trainable.frozen or self._spec.interleaved_experts:
             state_shapes = {name: self._trainable.shape(self._spec, name) for name in trained}
 
-        gates: list[np.ndarray] = []
-        fp8 = Fp8Weights(self._spec, self._fp8_names, {name: entry.parts for name, entry in self._entries.items()})
-        yield WEIGHTS, self._weights_header(fp8)
+        weights_files = list(self._weights_files())
+
+        def weight_chunks(name: str, weight: np.ndarray) -> Chunks:
+            for weights_file in weights_files:
+                yield from weights_file.add(name, weight)
+
+        for weights_file in weights_files:
+            yield from weights_file.start(self._dtype)
         for state, file in STATE_FILES.items():
             yield file, _state_header(state_shapes)
             fetched = fetch(state, trained)
             for name in names:
                 if name in self._trainable.frozen:
                     if state == MASTERS:
-                        yield from self._weight_chunks(name, fp8.stored(name, self.frozen_weight(name)), gates)
+                        yield from weight_chunks(name, self.frozen_weight(name))
                 elif pair := next(fetched, None):
                     _, values = pair
                     yield file, tensor_bytes(values)
                     if state == MASTERS:
-                        yield from self._weight_chunks(name, fp8.stored(name, self.rounded(name, values)), gates)
-        for values in chain(fp8.scales(), self._others.values()):
-            yield WEIGHTS, tensor_bytes(values)
+                        yield from weight_chunks(name, self.rounded(name, values))
+        for weights_file in weights_files:
+            yield from weights_file.finish()
 
     def state_dict(self, fetch: Fetch, state: str | None) -> dict[str, np.ndarray]:
         fetched = fetch(state or MASTERS, list(self._trainable.shapes(self._spec)))
@@ -203,7 +169,10 @@ class ModelTensors:
         else:
             trained = {name: self.rounded(name, values) for name, values in fetched}
             names = (name for name, _ in tensor_shapes(self._spec))
-            tensors = {name: trained[name] if name in trained else self.frozen_weight(name) for name in names}
+            tensors = {
+                name: trained[name] if name in trained else self.surviving(name, self.frozen_weight(name))
+                for name in names
+            }
         return with_head(tensors, self._spec) if self._spec.tied_head and EMBEDDING in tensors else tensors
 
 
@@ -216,17 +185,15 @@ class AdapterTensors:
         self._dtype = DTYPES[dtype]
 
     def chunks(self, fetch: Fetch) -> Chunks:
-        weights: dict[str, np.ndarray] = {}
+        convert = self._export.converter()
+        yield ADAPTER_WEIGHTS, header({name: (self._dtype, shape) for name, shape in self._export.shapes().items()})
         for state, file in STATE_FILES.items():
             yield file, _state_header(self._shapes)
             for name, values in fetch(state, list(self._shapes)):
                 yield file, tensor_bytes(values)
                 if state == MASTERS:
-                    weights[name] = values.astype(self._dtype)
-        if weights:
-            tensors = self._export.tensors(weights)
-            yield ADAPTER_WEIGHTS, _header({name: (values.dtype, values.shape) for name, values in tensors.items()})
-            yield from ((ADAPTER_WEIGHTS, tensor_bytes(values)) for values in tensors.values())
+                    for _, tensor in convert(name, values.astype(self._dtype)):
+                        yield ADAPTER_WEIGHTS, tensor_bytes(tensor)
 
     def state_dict(self, fetch: Fetch, state: str | None) -> dict[str, np.ndarray]:
         fetched = fetch(state or MASTERS, list(self._shapes))

@@ -115,6 +115,6 @@ class TrainingClient:
 
         with ExitStack() as stack:
             folder = on_writer(lambda: stack.enter_context(claim()))
-            chunks = chain(contents.files.items(), tensor_files)
+            chunks = chain(contents.saved_files().items(), tensor_files)
             on_writer(lambda: write_save(folder, chunks, manifest.text), then=finish_gathering)
         return folder

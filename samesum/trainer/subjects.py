@@ -98,8 +98,9 @@ class ModelSubject:
     def new_masters(self, weights: Any) -> Iterator[Checkpoint]:
         source = self._model.updated(replace(self._model.checkpoint, updates={}), weights)
         for name in sorted(source.updates.keys() & self.trainable.frozen):
-            values = self.tensors.rounded(name, source.read(name, "float32"))
-            if not np.array_equal(values, self.tensors.frozen_weight(name)):
+            new = self.tensors.surviving(name, self.tensors.rounded(name, source.read(name, "float32")))
+            old = self.tensors.surviving(name, self.tensors.frozen_weight(name))
+            if not np.array_equal(new, old):
                 raise InputError(f"tensor {name} is frozen, and these weights would change it; leave it out")
         trained = {name: stored for name, stored in source.updates.items() if self.trainable.trains(name)}
         yield replace(source, updates=trained)
@@ -119,7 +120,6 @@ class AdapterSubject:
         self.trainable = trainable
         if opened.adapter:
             lora = opened.adapter.config.lora
-            rounded(opened.adapter.terms, model.settings.dtype)  # refuses values that are not finite in it
             self.masters = self._stored(opened.adapter.terms)
             if opened.adapter.config.dropout:
                 warn(f"the adapter has lora_dropout {opened.adapter.config.dropout}, and goes on without dropout")
@@ -137,7 +137,12 @@ class AdapterSubject:
         self.base_digest: str | None = opened.base_digest or base_digest(checkpoint)
 
     def _stored(self, adapter: Adapter) -> Checkpoint:
-        """Write an adapter's matrices to a temporary file, and return a checkpoint that has them as its `updates`."""
+        """Write an adapter's matrices to a temporary file, and return a checkpoint that has them as its `updates`.
+
+        Values that are not finite in the model's dtype are refused.
+        """
+        for name, term in adapter.items():  # one at a time, since an adapter on experts may be very large
+            rounded({name: term}, self._model.settings.dtype)
         self._scratch = self._scratch or ScratchFolder("samesum-adapter-")
         matrices = (
             (name + suffix, values)
@@ -162,7 +167,6 @@ class AdapterSubject:
                     f"{name} has rank {size.rank} and scale {size.scale:g} in these weights, "
                     f"but rank {rank} and scale {scale:g} in this run"
                 )
-        rounded(adapter, self._model.settings.dtype)  # refuses values that are not finite in it
         source = self._stored(adapter)
         try:
             yield source

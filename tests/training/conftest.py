@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from samesum import families
-from tests.training.runs import SPECS
+from samesum import Trainer, families
+from tests.training.runs import SPECS, short
 
 
 @pytest.fixture
@@ -24,3 +24,14 @@ def small_on_own_ranks(tmp_path):
         return {"model": folder, "load_format": "dummy", "device": device, "max_num_batched_tokens": 32, **recipe}
 
     return options
+
+
+@pytest.fixture
+def saved_trainer(small, tmp_path):
+    """A trainer that has saved its first step to `run`, beside a file of its user's, and made a second."""
+    with Trainer(**small("dense")) as trainer:
+        trainer.step(*short(0))
+        trainer.save(tmp_path / "run")
+        (tmp_path / "run" / "mine.txt").write_text("keep")
+        trainer.step(*short(1))
+        yield trainer

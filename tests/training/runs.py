@@ -69,3 +69,8 @@ def as_first_saved(folder):
     checksums["training.json"] = zlib.crc32(json.dumps(fields, sort_keys=True).encode())
     (folder / "training.json").write_text(json.dumps(fields | {"crc32": checksums}))
     (folder / ".lock").unlink()
+
+
+def contents(folder):
+    """Return the bytes of every file under a folder, by its relative path."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

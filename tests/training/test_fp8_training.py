@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from samesum import Engine, InputError, LoRA, Trainer
@@ -13,12 +14,20 @@ from samesum.engine import loaded_model
 from samesum.testing import assert_same_bits
 from samesum.torch_backend import ops, quantize_weight, scaled_linear
 from samesum.torch_backend.ops.matmuls.fp8_linear import dequantize
-from tests.checkpoints import EXPERTS, PHI3, logprobs_in, save_fp8, save_small
-from tests.training.runs import assert_same_states, batch, states
+from tests.checkpoints import EXPERTS, GPT_OSS, PHI3, logprobs_in, random_model, save_fp8, save_small, save_tokenizer
+from tests.training.runs import assert_same_states, batch, contents, states
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
 SCHEMES = ("fp8-block", "fp8-token")
 TOKENS = list(range(5, 140, 9))
+GRANITE_MOE = {"model_type": "granitemoe", "num_local_experts": 4}
+LAYOUTS = {
+    "dense": {},
+    "experts": EXPERTS,
+    "joined": PHI3,
+    "stacked experts": EXPERTS,
+    "stacked mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+}
 
 
 def on_policy_step(trainer, seed):
@@ -83,6 +92,7 @@ def test_a_published_checkpoint_stays_in_fp8_under_an_adapter_and_its_scales_are
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*may misread in FP8")
 @pytest.mark.parametrize("scheme", ["fp8-block", pytest.param("fp8-token", marks=pytest.mark.large)])
 def test_after_a_step_every_layout_samples_with_the_quantised_masters(scheme, device, tmp_path):
     """The heads of 16 make ranks cut the blocks of the keys and values, and some ranks have no heads at all."""
@@ -107,6 +117,25 @@ def test_after_a_step_every_layout_samples_with_the_quantised_masters(scheme, de
         assert engine.score([TOKENS]) == scores
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("form", [None, "fp8, blocks"], ids=["16-bit", "published"])
+def test_a_frozen_projection_is_the_same_after_a_resume(form, tmp_path):
+    fields = {"num_hidden_layers": 1, "hidden_size": 200, "intermediate_size": 260}
+    base = save_fp8(tmp_path / "base", form, **fields) if form else save_small(tmp_path / "base", **fields)
+    name = "model.layers.0.mlp.up_proj.weight"
+    with Trainer(base, quantization="fp8-block", frozen=[name], device="cpu") as trainer:
+        on_policy_step(trainer, 0)
+        trainer.save(tmp_path / "run")
+        expected = states(trainer)
+    assert not (tmp_path / "run" / "fp8").exists()
+    with Trainer.resume(tmp_path / "run", device="cpu") as trainer:
+        assert_same_states(states(trainer), expected)
+        unquantized = load_file(save_small(tmp_path / "16-bit", **fields) / "model.safetensors")[name]
+        trainer.load_weights({name: expected["weights", name] if form else unquantized})
+        with pytest.raises(InputError, match="is frozen"):
+            trainer.load_weights({name: 2 * unquantized})
+
+
 @pytest.mark.parametrize("form", ["fp8, blocks", pytest.param("compressed-tensors, tokens", marks=pytest.mark.slow)])
 def test_an_fp8_checkpoint_trains_whole_from_its_dequantised_weights(form, tmp_path):
     base = save_fp8(tmp_path / "base", form, num_hidden_layers=1)
@@ -122,24 +151,25 @@ def test_an_fp8_checkpoint_trains_whole_from_its_dequantised_weights(form, tmp_p
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("fields", [{}, EXPERTS, PHI3], ids=["dense", "experts", "joined"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_transformers_loads_a_save_as_its_dequantised_weights(scheme, fields, tmp_path):
-    transformers = pytest.importorskip("transformers")
+def test_transformers_loads_a_save_as_its_dequantised_weights(scheme, layout, tmp_path):
     if scheme == "fp8-token":
         pytest.importorskip("compressed_tensors")
     sizes = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 128, "head_dim": 64}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_scaling": None}
-    base = save_small(tmp_path / "base", num_hidden_layers=1, **fields | sizes | heads)
-    dummy = {"load_format": "dummy", "dtype": "float32"}
-    with Trainer(base, quantization=scheme, lr=1e-2, device="cpu", **dummy) as trainer:
+    base = tmp_path / "base"
+    source = random_model(num_hidden_layers=1, **LAYOUTS[layout] | sizes | heads)
+    source.save_pretrained(base, save_original_format=not layout.startswith("stacked"))
+    options = {"load_format": "auto" if layout.startswith("stacked") else "dummy", "dtype": "float32"}
+    with Trainer(base, quantization=scheme, lr=1e-2, device="cpu", **options) as trainer:
         on_policy_step(trainer, 0)
         trainer.save(tmp_path / "run")
         weights = trainer.state_dict()
     for name in [name for name in weights if name.endswith("_proj.weight")]:
         values, scales = quantize_weight(weights[name], scheme=scheme)
         weights[name] = dequantize(values, scales.squeeze(1) if scheme == "fp8-token" else scales, torch.float32)
-    with Engine(base, device="cpu", **dummy) as engine:
+    with Engine(base, device="cpu", **options) as engine:
         engine.load_weights(weights)
         [score] = engine.score([TOKENS])
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run", dtype=torch.float32)
@@ -149,26 +179,42 @@ def test_transformers_loads_a_save_as_its_dequantised_weights(scheme, fields, tm
 
 
 @pytest.mark.large
-def test_stacked_experts_are_saved_in_16_bits_which_transformers_reads_rightly(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "vocab_size": 150}
-    config = transformers.GraniteMoeConfig(num_hidden_layers=1, num_local_experts=4, **sizes)
-    transformers.GraniteMoeForCausalLM(config).bfloat16().save_pretrained(tmp_path / "base")
-    with pytest.warns(match="has stacked experts"):
-        trainer = Trainer(tmp_path / "base", quantization="fp8-block", lr=1e-3, device="cpu")
+@pytest.mark.filterwarnings("ignore:.*may misread in FP8")
+@pytest.mark.parametrize(
+    ("fields", "scheme"),
+    [
+        pytest.param(GRANITE_MOE, "fp8-block", id="granite-block"),
+        pytest.param(GRANITE_MOE, "fp8-token", id="granite-token"),
+        pytest.param(GPT_OSS | {"num_local_experts": 4}, "fp8-block", id="gpt-oss"),
+        pytest.param(EXPERTS | {"moe_intermediate_size": 192}, "fp8-block", id="ragged"),
+    ],
+)
+def test_what_transformers_would_misread_is_saved_unquantised_and_in_a_subfolder_in_fp8(fields, scheme, tmp_path):
+    random_model(**fields, num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    save_tokenizer(tmp_path / "base", chat_template={"default": "{{messages}}", "tool_use": "{{tools}}"})
+    with pytest.warns(match="its subfolder fp8/ has the FP8 checkpoint"):
+        trainer = Trainer(tmp_path / "base", quantization=scheme, lr=1e-3, device="cpu", frozen=["*.2.up_proj*"])
     with trainer:
         on_policy_step(trainer, 0)
         scores = trainer.score([TOKENS])
         weights = trainer.state_dict()
         trainer.save(tmp_path / "run")
-    with Engine(tmp_path / "run", quantization="fp8-block", device="cpu") as engine:
+        encoded = trainer.encode("the cat")
+    with Engine(tmp_path / "run" / "fp8", device="cpu") as engine:
+        assert "model.layers.0.mlp.experts.2.up_proj" in loaded_model(engine).checkpoint.weight_scales
         assert engine.score([TOKENS]) == scores
-    with pytest.warns(match="has stacked experts"), Trainer.resume(tmp_path / "run", device="cpu") as trainer:
-        assert trainer.score([TOKENS]) == scores
-    experts = (
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run").model.layers[0].block_sparse_moe.experts
-    )
-    assert_same_bits(experts.down_proj[2].detach(), weights["model.layers.0.mlp.experts.2.down_proj.weight"])
+        assert engine.encode("the cat") == encoded
+    with Engine(tmp_path / "run", device="cpu") as engine:
+        assert engine.score([TOKENS]) == scores
+    with Trainer.resume(tmp_path / "run", device="cpu") as trainer:
+        trainer.save(tmp_path / "again")
+    assert contents(tmp_path / "again" / "fp8") == contents(tmp_path / "run" / "fp8")
+
+    with Engine(tmp_path / "base", device="cpu") as engine:
+        engine.load_weights(weights)
+        [unquantized] = engine.score([TOKENS])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run")
+    np.testing.assert_allclose(logprobs_in(model, TOKENS), unquantized.logprobs, atol=1e-3)
 
 
 @pytest.mark.large
