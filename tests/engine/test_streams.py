@@ -15,15 +15,17 @@ from samesum.engine import loaded_model
 from samesum.outputs import generation_of
 from samesum.serving_loop import ServingLoop
 from tests.checkpoints import save_small, save_tokenizer
+from tests.test_docs import EXAMPLES
 
 SAMPLED = {"max_tokens": 6, "temperature": 1.0, "seed": 3, "logprobs": 2, "ignore_eos": True}
+TEMPLATE = "{% for m in messages %}{{ m.content }}<eos>{% endfor %}{{ 'the' * add_generation_prompt }}"
 ENDLESS = SAMPLED | {"max_tokens": 4000}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     fields = {"num_hidden_layers": 1, "vocab_size": 100, "max_position_embeddings": 4096}
-    return save_tokenizer(save_small(tmp_path_factory.mktemp("model"), **fields))
+    return save_tokenizer(save_small(tmp_path_factory.mktemp("model"), **fields), chat_template=TEMPLATE)
 
 
 @pytest.fixture(scope="module")
@@ -166,3 +168,26 @@ def test_a_dead_rank_fails_the_feeds_and_shows_even_when_idle(folder, monkeypatc
 
     with Engine(folder, device="cpu") as engine, ServingLoop(loaded_model(engine)) as loop:
         asyncio.run(asyncio.wait_for(main(engine, loop), 100))
+
+
+def test_the_manuals_rollout_is_one_sequence_with_the_logprobs_of_every_turn(engine):
+    names = {}
+    exec(next(example for example in EXAMPLES["engine.md"] if "def rollouts" in example), names)
+    [turns] = names["rollouts"](engine, ["the cat"], lambda _: [{"role": "user", "content": "sat"}], **SAMPLED)
+    [score] = engine.score([turns[-1].prompt_token_ids + turns[-1].token_ids])
+    assert len(turns) == 4
+    for turn in turns:
+        assert score.logprobs[len(turn.prompt_token_ids) - 1 :][:6] == turn.logprobs
+
+
+@pytest.mark.parametrize("settings", [{"frequency_penalty": 2.0, "min_tokens": 5}, {"regex": "the (cat|sat) on the"}])
+def test_a_request_that_is_computed_again_keeps_its_penalties_and_its_grammar(engine, settings):
+    if "regex" in settings:
+        pytest.importorskip("llguidance")
+    settings = SAMPLED | {"ignore_eos": False} | settings
+    pieces = []
+    for piece in engine.stream("the cat", **settings):
+        pieces.append(piece)
+        engine.reset_prefix_cache()
+    assert len(pieces) > 2
+    assert_joins(pieces, engine.generate("the cat", **settings)[0])

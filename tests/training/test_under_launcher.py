@@ -105,3 +105,17 @@ def test_a_loss_function_may_be_slow_or_fail_in_one_process(tmp_path):
     """
     ending = "rank 1 has other gradients of the loss than rank 0; True"
     assert run(program, tmp_path) == [f"the loss function failed on rank 1; {ending}", f"division by zero; {ending}"]
+
+
+@pytest.mark.large
+def test_all_processes_see_the_same_stream_and_go_on_with_it_under_new_weights(tmp_path):
+    program = """
+        with Trainer("tiny", layers=1, lr=1e-2, **options) as trainer:
+            for count, piece in enumerate(trainer.stream([1, 2], max_tokens=4), 1):
+                if count == 2:
+                    trainer.step(*batch, in_flight="recompute")
+            answer = piece.generation
+            [score] = trainer.score([[1, 2, *answer.token_ids]])
+            print(answer.weight_versions, score.logprobs[-2:] == answer.logprobs[-2:])
+    """
+    assert run(program, tmp_path) == ["[0, 0, 1, 1] True"] * 2

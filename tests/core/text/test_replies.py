@@ -195,6 +195,8 @@ def test_forms_that_models_write_and_templates_do_not(published):
     llama = f'{{"type": "function", "name": "add", "parameters": {arguments}}}'
     both = published("llama3_1").parse_text(f"<|python_tag|>{llama}; {llama}<|eom_id|>")
     assert both == assistant("", tool_calls=[CALL] * 2)
+    granite = published("qwen3").parse_text(f"<|tool_call|>[{json.dumps(CALL['function'])}]", format="granite")
+    assert granite == assistant("", tool_calls=[CALL])
     assert published("qwen3_5_think").parse_text("cut sho") == assistant("", reasoning_content="cut sho")
 
 
