@@ -59,6 +59,7 @@ nav:
       - docs/models.md
       - docs/engine.md
       - docs/sampling.md
+      - docs/server.md
       - docs/fp8.md
       - docs/lm-eval.md
       - docs/plan.md

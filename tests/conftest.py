@@ -123,7 +123,7 @@ def pytest_ignore_collect(collection_path, config):
     if (wanted := config.getoption("--gpu-part")) and collection_path.match("test_*.py"):
         parts = {f"test_{name}.py": part for part, names in GPU_PARTS.items() for name in names}
         return (
-            collection_path.parent.name == "text"
+            collection_path.parent.name in ("text", "server")
             or collection_path.name in ("test_lm_eval.py", "test_trl.py")
             or parts.get(collection_path.name, "commands") != wanted
             or None
@@ -229,10 +229,13 @@ def cpu_ranks(samesum_ranks):
 def borrowed_ranks(cpu_ranks):
     """Engines and commands on the CPU take the shared ranks, which have done their imports, and start none."""
     start = type(cpu_ranks)._run_on_own
+
+    def run_on_shared(own, *job):
+        with cpu_ranks._lock:  # a server sends from a thread of its own
+            return start(cpu_ranks if own.device == "cpu" else own, *job)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            type(cpu_ranks), "_run_on_own", lambda own, *job: start(cpu_ranks if own.device == "cpu" else own, *job)
-        )
+        patch.setattr(type(cpu_ranks), "_run_on_own", run_on_shared)
         yield
     cpu_ranks.run(lambda _: getattr(sys.modules.get("samesum.backends.on_ranks"), "_STATE_BY_BACKEND", {}).clear())
 

@@ -79,9 +79,15 @@ def _entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     return iter(numbered_lines(text, path))
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_entries(path: Path) -> list[tuple[str, Any]]:
+    """Return the place and the value of each of a file's prompts, which are not checked yet. There is at least one."""
     if "\0" in (text := read_text(path)):
         raise InputError(f"{path} holds zero bytes, so it is no UTF-8 text; save the file as UTF-8")
-    if not (prompts := placed_prompts(_entries(text, path)) if text.strip() else []):
+    if not (entries := list(_entries(text, path)) if text.strip() else []):
         raise InputError(f"{path} holds no prompts")
-    return prompts
+    return entries
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """Return the prompts of a file."""
+    return placed_prompts(read_entries(path))

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from samesum.cli.batch_files import Entry, batch_job, is_batch_file, require_no_sampling_flags
 from samesum.cli.flags import Json, with_options
 from samesum.cli.jobs import Job, keep_date_of_interrupted_job
 from samesum.core.errors import InputError, warn
@@ -18,8 +19,8 @@ from samesum.core.scheduling.requests import Request, Result
 from samesum.core.settings.filters import checked_filters
 from samesum.core.settings.sampling_params import PROCESSED, RAW, SETTINGS, SamplingParams
 from samesum.core.text.conversations import Conversation
-from samesum.core.text.prompt_files import read_prompts
-from samesum.core.text.prompts import Prompt
+from samesum.core.text.prompt_files import read_entries
+from samesum.core.text.prompts import Prompt, placed_prompts
 from samesum.loaded import LoadedModel, is_finite
 from samesum.options import Options, whole_numbers
 from samesum.outputs import generation_of, stats_of
@@ -38,16 +39,21 @@ AdapterName = Annotated[
 NOT_FINITE = "the logprobs are not finite"
 
 
-def gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None) -> list[Prompt]:
-    """Return the prompts of --prompts and then of --prompt, and check that `out` can be written without losing them."""
+def _gather_entries(file: Path | None, texts: list[str] | None, out: Path | None) -> list[Entry]:
+    """Return the entries of --prompts and then of --prompt, and check that `out` can be written without losing them."""
     if file is None and not texts:
         raise InputError("there are no prompts; give --prompts FILE or --prompt TEXT")
     if out:
         require_writable(out)
-    prompts = read_prompts(file) if file else []
+    entries = read_entries(file) if file else []
     if out and file and file.is_file() and out.is_file() and out.samefile(file) and not is_stream(out):
         raise InputError(f"--out would overwrite the prompts in {file}; name another file")
-    return prompts + [Prompt(f"--prompt {number}", text) for number, text in enumerate(texts or (), 1)]
+    return entries + [(f"--prompt {number}", text) for number, text in enumerate(texts or (), 1)]
+
+
+def gather_prompts(file: Path | None, texts: list[str] | None, out: Path | None) -> list[Prompt]:
+    """Return the checked prompts of --prompts and then of --prompt."""
+    return placed_prompts(_gather_entries(file, texts, out))
 
 
 def _json_line(prompt: Prompt, fields: dict[str, Any]) -> str:
@@ -163,7 +169,7 @@ def generate(
     choice: Annotated[list[str] | None, Option(help="Generate one of these texts. May be repeated.")] = None,
     chat: Annotated[bool, Option("--chat", help="Give each text to the chat template, as a user's message.")] = False,
 ) -> None:
-    """Continue each prompt. With --json or --out, give the new tokens and their logprobs too."""
+    """Continue each prompt, or answer OpenAI's batch file. With --json or --out, give tokens and logprobs too."""
     keywords = {name: value for name, value in locals().items() if name in SETTINGS}
 
     def line(prompt: Prompt, request: Request, result: Result) -> str:
@@ -177,7 +183,7 @@ def generate(
             return _json_line(prompt, fields)
         return str(generation.token_ids) if generation.text is None else generation.text
 
-    input_prompts = gather_prompts(prompts, texts, out)
+    entries = _gather_entries(prompts, texts, out)
     keywords["stop_token_ids"] = whole_numbers("--stop-token-ids", stop_token_ids)
     keywords["allowed_token_ids"] = (
         whole_numbers("--allowed-token-ids", allowed_token_ids) if allowed_token_ids else None
@@ -188,6 +194,13 @@ def generate(
     if json_schema is not None and not json_schema.lstrip().startswith("{"):
         keywords["json_schema"] = read_text(Path(json_schema))
     params = SamplingParams(**keywords)
+    if is_batch_file(entries):
+        require_no_sampling_flags(params, chat=chat)
+        with closing(LoadedModel(options)) as model:
+            keep_date_of_interrupted_job(model, out)
+            _run(batch_job(model, entries), out)
+        return
+    input_prompts = placed_prompts(entries)
     if logprobs is not None and not (as_json or out):
         raise InputError("--logprobs shows only in the JSON; add --json or --out")
     with closing(LoadedModel(options)) as model:

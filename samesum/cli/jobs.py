@@ -34,15 +34,20 @@ def keep_date_of_interrupted_job(model: LoadedModel, out: Path | None) -> None:
 
 @dataclass(frozen=True)
 class Job:
-    """The requests of one command, each with its prompt. `line` formats a result as its line of output."""
+    """The requests of one command, each with its prompt.
+
+    `line` formats a result as its line of output. It gets each result once and in order, and returns None for one that
+    shares the line of a later one.
+    """
 
     model: LoadedModel
     prompts: Sequence[Prompt]
     requests: Sequence[Request]
-    line: Callable[[Prompt, Request, Result], str]
+    line: Callable[[Prompt, Request, Result], str | None]
 
     def _text(self, indices: Sequence[int], results: Mapping[int, Result]) -> str:
-        return "".join(self.line(self.prompts[i], self.requests[i], results[i]) + "\n" for i in indices)
+        lines = (self.line(self.prompts[index], self.requests[index], results[index]) for index in indices)
+        return "".join(f"{line}\n" for line in lines if line is not None)
 
     def _inputs(self) -> dict[str, Any]:
         """Return all that decides the results, for the journal to compare when a run resumes.

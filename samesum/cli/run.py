@@ -35,6 +35,7 @@ BUILT_IN = {
     "speed": "performance",
     "jobs": "performance",
     "rl_step": "performance",
+    "serving": "performance",
     "scheduling": "performance",
     "crossings": "performance",
     "versions": "bits",

@@ -1,0 +1,1 @@
+"""The parts of the experiment `serving`: the servers, and the loads that are put on them."""

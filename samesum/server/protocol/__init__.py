@@ -1,0 +1,1 @@
+"""The bodies of requests and answers, for `samesum serve` and for the batch files of `samesum generate`."""
