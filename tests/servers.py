@@ -163,7 +163,7 @@ def server_in_thread(folder, options=None, **settings):
     from samesum.server.state import ServerState
     from samesum.serving_loop import ServingLoop
 
-    server_settings = ServerSettings(port=0, shutdown_timeout=10, **settings)
+    server_settings = ServerSettings(port=0, shutdown_timeout=0, **settings)
     model = LoadedModel(Options(model=str(folder), device="cpu", **options or {}))
     with closing(model), running.bound_socket(server_settings) as bound:
         served = ServedModel(model, [NAME])

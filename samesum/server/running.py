@@ -1,10 +1,12 @@
 """Starts a server, and ends it without cutting a request short."""
 
+import asyncio
 import gc
+import resource
 import signal
 import socket
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from types import FrameType
 
 import uvicorn
@@ -20,6 +22,8 @@ from samesum.server.state import ServerState
 from samesum.serving_loop import ServingLoop
 
 USUAL_TOKENS = 2048  # of a sequence, for the cache that a GPU starts with
+MOST_OPEN_FILES = 65535
+LAST_WRITE_SECONDS = 10  # for the answers that the end of a shutdown has aborted
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none sends into one that we close
 # The ranks wait while the engine's thread waits for Python's lock, which by default takes up to 5 ms each time.
 SWITCH_SECONDS = 0.0002
@@ -38,6 +42,15 @@ def bound_socket(settings: ServerSettings) -> socket.socket:
         place = f"{settings.host} at port {settings.port}"
         raise InputError(f"cannot listen on {place}: {error.strerror}; give another --port or --host") from None
     return bound
+
+
+def _allow_many_connections() -> None:
+    """Raise the limit on open files as far as the system lets us. The usual 1,024 is less than the queue holds."""
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft_limit < MOST_OPEN_FILES:
+        wanted = MOST_OPEN_FILES if hard_limit == resource.RLIM_INFINITY else min(MOST_OPEN_FILES, hard_limit)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))
 
 
 def load_for_serving(model: LoadedModel) -> None:
@@ -72,7 +85,7 @@ class HttpServer(uvicorn.Server):
             server_header=False,
             backlog=max(state.settings.max_queued, 128),
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=state.settings.shutdown_timeout,
+            timeout_graceful_shutdown=state.settings.shutdown_timeout + LAST_WRITE_SECONDS,
         )
         super().__init__(config)
         self._state = state
@@ -104,13 +117,15 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Let the open requests finish, also those that a pause has frozen."""
+        """Let the open requests finish, also those that a pause has frozen. At the timeout, abort the others."""
         self._state.loop.resume()
+        asyncio.get_running_loop().call_later(self._state.settings.shutdown_timeout, self._state.loop.abort_all)
         await super().shutdown(sockets)
 
 
 def serve(served: ServedModel, settings: ServerSettings, bound: socket.socket) -> None:
     """Load the model, and answer requests on the socket until a signal comes."""
+    _allow_many_connections()
     load_for_serving(served.model)
     with closing(ServingLoop(served.model)) as loop:
         loop.start()

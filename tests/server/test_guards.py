@@ -162,6 +162,13 @@ def test_a_pause_ends_or_awaits_open_requests_and_refuses_new_ones(server, mode,
     assert server.complete(**SHORT)
 
 
+def test_a_request_that_outlasts_a_shutdown_gets_what_it_has(folder, borrowed_ranks):
+    with server_in_thread(folder) as server:
+        connection = server.begin(COMPLETIONS, LONG)
+        wait_until_running(server)
+    assert server.finish(connection).body["choices"][0]["finish_reason"] == "abort"
+
+
 def test_resetting_the_prefix_cache_makes_a_prompt_run_again(server):
     def spared_tokens():
         before = server.metric("vllm:prefix_cache_hits_total")
@@ -204,8 +211,15 @@ def test_new_weights_change_the_answer_and_the_fingerprint_until_the_old_ones_re
     assert update("step") == 200
     second = answer()
     assert first[0] != second[0] and first[1] != second[1]
+
+    spanning = server.begin(COMPLETIONS, LONG | {"stream": True}).getresponse()
+    first_event = spanning.readline()
     assert update("model") == 200
     assert answer() == first
+    server.post("/pause")
+    server.post("/resume")
+    last_chunk = events((first_event + spanning.read()).decode())[-1]
+    assert last_chunk["system_fingerprint"] not in (first[1], second[1])
 
     save_file({"model.norm.weight": np.ones(72, "f4")}, tmp_path / "outside.safetensors")
     (admin_folder / "indexed").mkdir()

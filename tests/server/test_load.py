@@ -80,6 +80,16 @@ def test_a_dead_rank_shows_in_health_sigterm_finishes_what_runs_and_the_log_has_
     assert secret not in log.read_text() and "Traceback" not in log.read_text()
 
 
+@pytest.mark.large
+def test_the_commands_flags_give_the_name_the_template_and_the_key(folder, tmp_path):
+    (tmp_path / "template").write_text("{% for message in messages %}[{{ message.content }}]{% endfor %}")
+    flags = ("--served-model-name", "other", "--chat-template", tmp_path / "template", "--api-key", "secret")
+    chat = {"model": "other", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    with server_as_command(tmp_path / "log", folder, *flags) as server, server.openai("secret") as client:
+        assert client.chat.completions.create(**chat).usage.prompt_tokens == len("[a]")
+        assert server.post("/v1/chat/completions", chat).status == 401
+
+
 def visit(server, number):
     """Be one client of the soak: a good one, one with a bad body, or one that leaves at some point."""
     choose = random.Random(number)
