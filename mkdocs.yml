@@ -54,6 +54,7 @@ nav:
       - docs/tutorials/why-runs-differ.md
       - docs/tutorials/write-an-experiment.md
       - docs/tutorials/grpo.md
+      - docs/tutorials/jax-loop.md
   - Inference:
       - docs/commands.md
       - docs/models.md

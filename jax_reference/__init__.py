@@ -23,6 +23,7 @@ from samesum.jax_reference.mesh import (
 )
 from samesum.jax_reference.model.float64 import float64_logits
 from samesum.jax_reference.model.transformer import Transformer
+from samesum.jax_reference.optimizer import adamw, apply_updates
 from samesum.jax_reference.sequences import attention, logprobs, rope
 from samesum.jax_reference.sharded import (
     all_gather_matmul,
@@ -33,6 +34,7 @@ from samesum.jax_reference.sharded import (
 
 __all__ = [
     "Transformer",
+    "adamw",
     "add_norm",
     "all_gather",
     "all_gather_matmul",
@@ -40,6 +42,7 @@ __all__ = [
     "all_reduce",
     "all_reduce_norm",
     "all_reduce_norm_quantize",
+    "apply_updates",
     "attention",
     "exp2",
     "float64_logits",

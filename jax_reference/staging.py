@@ -48,9 +48,15 @@ def _pinned(x: Array) -> Array:
 
 
 class Program:
-    """Holds `function` traced for the shapes and dtypes of `inputs`. The function may return any pytree of arrays."""
+    """Holds `function` traced for the shapes and dtypes of `inputs`. The function may return any pytree of arrays.
 
-    def __init__(self, name: str, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    The results are whole on each device. If `sharded_like` is given, it has for each result the index of an input whose
+    sharding it takes, or None.
+    """
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], inputs: Sequence[Any], *, sharded_like: Sequence[int | None] = ()
+    ) -> None:
         def pinned(*arrays: Array) -> Any:
             return jax.tree.map(_pinned, function(*map(_pinned, arrays)))
 
@@ -60,6 +66,7 @@ class Program:
             shapes = (ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
             self.jaxpr, results = jax.make_jaxpr(pinned, return_shape=True)(*shapes)
         self.structure = jax.tree.structure(results)
+        self.sharded_like = sharded_like or [None] * self.structure.num_leaves
 
     def __repr__(self) -> str:
         return self.name
@@ -83,10 +90,14 @@ def _run(*arrays: Any, program: Program) -> list[Array]:
 
 
 def _result_types(*inputs: Any, program: Program) -> list[Any]:
-    """Return the results' types: whole on each device, and varying over the mesh axes that the inputs vary over."""
+    """Return the results' types, which vary over the mesh axes that the inputs vary over."""
     like = max(inputs, key=lambda x: len(x.manual_axis_type.varying))
     whole = like.sharding.update(spec=PartitionSpec())
-    return [like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=whole) for x in program.jaxpr.out_avals]
+    shardings = [whole if index is None else inputs[index].sharding for index in program.sharded_like]
+    return [
+        like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
+        for x, sharding in zip(program.jaxpr.out_avals, shardings, strict=True)
+    ]
 
 
 def _lower(context: Any, *operands: Any, program: Program) -> Any:

@@ -9,10 +9,13 @@ from jax import Array
 
 from samesum.core.model import tensors
 from samesum.core.model.checkpoint import Checkpoint
+from samesum.core.model.shards import cut_points
+from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
 from samesum.core.progress import note
 from samesum.jax_reference import ieee
 from samesum.jax_reference.arrays import pad_rows, xp
 from samesum.jax_reference.model import layers
+from samesum.jax_reference.model.group import ONE_DEVICE, Group
 from samesum.jax_reference.model.modules.block import Block
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import parameter
@@ -31,11 +34,17 @@ class Decoder(nnx.Module):
             self.final_norm = parameter(checkpoint, tensors.FINAL_NORM, dtype)
             self.head = self.embedding if self.spec.tied_head else parameter(checkpoint, tensors.HEAD, dtype)
 
+    @property
+    def vocabulary_borders(self) -> tuple[int, ...]:
+        """The first token of each of the vocabulary's leaves, and then its size."""
+        return cut_points(self.spec.vocabulary, VOCABULARY_UNIT, LEAVES)
 
-def embedded(model: Decoder, tokens: Any) -> tuple[Array, Any]:
+
+def embedded(model: Decoder, tokens: Any, group: Group = ONE_DEVICE) -> tuple[Array, Any]:
     """Return the scaled embeddings [T D] of the tokens [T], and a first residual of -0.0, which changes no sum."""
     scale = model.spec.embedding_scale_in(model.dtype)
-    x = layers.times(layers.embed(tokens, model.embedding.get_value()), scale, model.dtype)
+    rows = group.embed(tokens, model.embedding.get_value(), model.vocabulary_borders)
+    x = layers.times(rows, scale, model.dtype)
     return x, xp.full(x.shape, -0.0)
 
 

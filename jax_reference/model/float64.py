@@ -15,6 +15,7 @@ from flax import nnx
 from jax import Array, lax
 
 from samesum.core.adapters.adapter import Adapter
+from samesum.core.errors import InputError
 from samesum.core.model.spec import CLAMPED, GELU_TANH, ActivationSpec, AttentionSpec
 from samesum.core.model.spec.token_mixers.gated_delta import CONVOLVED_PARTS
 from samesum.core.numerics.fp8 import BLOCK, BLOCKWISE
@@ -202,7 +203,8 @@ def _gated_delta(x: Any, layer: GatedDelta, positions: np.ndarray, adapter: Term
     """Apply the gated delta layer to sequences that lie one after the other: [T D] -> [T D]."""
     parts = layer.parts({name: _linear(x, projection, adapter) for name, projection in layer.projections.items()})
     channels = xp.concatenate([parts[name] for name in CONVOLVED_PARTS], axis=1)
-    q, k, v = layer.convolved_heads(silu(plain_convolution(channels, _wide(layer.taps)[:, 0], positions)))
+    convolved = silu(plain_convolution(channels, _wide(layer.taps)[:, 0], positions))
+    q, k, v = layer.convolved_heads(convolved, parts["k"].shape[1])
     log_decay = -xp.exp(_wide(layer.a_log)) * xp.logaddexp(parts["a"] + _wide(layer.dt_bias), 0)
     beta = (1 + xp.tanh(parts["b"] / 2)) / 2
     out = plain_rule(q, k, v, beta, xp.exp(log_decay), positions)
@@ -274,6 +276,8 @@ def float64_logits(model: Transformer, token_ids: Tokens) -> Any:
 
     No activation is quantised. Raises `InputError` unless `token_ids` is one sequence that fits the model.
     """
+    if model.has_masters:
+        raise InputError("float64_logits needs a model without param_dtype; load this one's state_dict() into one")
     tokens = checked_tokens(model, token_ids)
     weights = weights_of(model)
     if is_traced(tokens, weights):

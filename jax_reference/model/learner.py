@@ -32,8 +32,9 @@ from samesum.core.training.prefix_tree import PrefixTree
 from samesum.core.training.recipe import Update
 from samesum.core.training.trainable import WHOLE_MODEL, Trainable
 from samesum.jax_reference.arrays import on_cpu
-from samesum.jax_reference.ieee import add, div, float64_on_cpu, mul, narrow, raw_bits, sqrt, sub, widen
+from samesum.jax_reference.ieee import add, float64_on_cpu, mul, narrow, widen
 from samesum.jax_reference.model import scores
+from samesum.jax_reference.model.adamw_steps import advance, mantissas_by_exponent, stepped
 from samesum.jax_reference.model.modules.linear import quantize_new_weights
 from samesum.jax_reference.model.parameters import Skeleton, parameters, weights_of
 from samesum.jax_reference.model.runner import ReferenceRunner
@@ -105,23 +106,11 @@ def _times(x: Array, y: Array) -> tuple[Array]:
 
 
 @jax.jit
-def _mantissas_by_exponent(squares: Array) -> Array:
-    """For each of float32's 256 exponent fields, sum the integer mantissas of the squares that have it."""
-    bits = raw_bits(squares).astype(jnp.int64)
-    exponent_field = (bits >> 23) & 0xFF
-    leading_bit = jnp.where(exponent_field > 0, 1 << 23, 0)
-    return jnp.zeros(256, jnp.int64).at[exponent_field].add((bits & 0x7FFFFF) | leading_bit)
-
-
-@jax.jit
 def _adamw(update: Update, *arrays: Array) -> tuple[Array, ...]:
     """Apply AdamW as `Update` states it, and return the new master weights and the two moments."""
     grad, decays, master, m, v = map(widen, arrays)
-    grad = mul(grad, update.clip)
-    m = add(mul(m, update.beta1), mul(grad, update.share1))
-    v = add(mul(v, update.beta2), mul(mul(grad, grad), update.share2))
-    denominator = add(mul(sqrt(v), update.correction), update.eps)
-    master = sub(mul(master, decays), mul(update.rate, div(m, denominator)))
+    m, v, step = advance(update, grad, m, v)
+    master = stepped(master, decays, step)
     return tuple(narrow(state, "float32") for state in (master, m, v))
 
 
@@ -232,7 +221,7 @@ class ReferenceLearner:
         [self._grad] = _in_chunks(_times, self._sum, factors)
 
         [squares] = _in_chunks(_times, self._grad, self._grad)
-        mantissas = _mantissas_by_exponent(squares).tolist()
+        mantissas = mantissas_by_exponent(squares).tolist()
         if mantissas[-1]:  # the exponent of infinity and NaN
             return None
         return sum(mantissa << max(field - 1, 0) for field, mantissa in enumerate(mantissas))

@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.numerics.fp8 import E4M3
 from samesum.jax_reference.arrays import on_cpu
-from samesum.jax_reference.ieee import raw_bits
+from samesum.jax_reference.ieee import mul, narrow, raw_bits, rounded, widen
+from samesum.jax_reference.staging import is_staging
 
 Carry = TypeVar("Carry")
 Module = TypeVar("Module", bound=nnx.Module)
@@ -32,6 +34,17 @@ def parameters(module: nnx.Module) -> dict[str, nnx.Param]:
 def weights_of(module: nnx.Module) -> dict[str, Array]:
     """Return the arrays of a module's parameters, by name."""
     return {name: param.get_value() for name, param in parameters(module).items()}
+
+
+def rounded_masters(module: nnx.Module) -> dict[str, Array]:
+    """Return the weights of a module whose parameters are fp32 masters: what loading those as a checkpoint gives."""
+
+    def weight(param: nnx.Param) -> Array:
+        if is_staging():
+            return narrow(rounded(mul(widen(param.get_value()), param.times), param.held_in), param.held_in)
+        return on_cpu((np.asarray(param.get_value()) * np.float32(param.times)).astype(param.held_in))
+
+    return {name: weight(param) for name, param in parameters(module).items()}
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,13 @@
-"""A whole model as one operation of a user's program, on a pack of sequences."""
+"""A whole model inside a traced program, forward and backward, on a pack of sequences."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from samesum.core.adapters.names import LORA_A, LORA_B
-from samesum.core.model.shards import cut_points
-from samesum.core.model.tensors import EMBEDDING
-from samesum.core.numerics.constants import LEAVES, VOCABULARY_UNIT
-from samesum.core.numerics.fp8 import E4M3
 from samesum.core.scheduling.sampling import logit_scales, scoring_draw
 from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.settings import Settings
@@ -23,12 +19,12 @@ from samesum.jax_reference.model.decoder import Decoder, embedded, logits_of
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.blocks import Backward
 from samesum.jax_reference.model.gradients.projections import Activations, Projection
+from samesum.jax_reference.model.group import ONE_DEVICE, Group
 from samesum.jax_reference.model.low_rank import NO_TERMS, Terms
 from samesum.jax_reference.model.modules.block import Block, alike_blocks
 from samesum.jax_reference.model.modules.feed_forward import Mixture
 from samesum.jax_reference.model.modules.run import Pass
 from samesum.jax_reference.model.parameters import Skeleton
-from samesum.jax_reference.tracing import traceable
 
 
 class Forward(NamedTuple):
@@ -54,14 +50,16 @@ def _forward(model: Decoder, tokens: Array, run: Pass) -> Forward:
         x, residual = stream
         return block(x, residual, replace(block_run, keep=keep)), activations
 
-    stream = embedded(model, tokens)
+    stream = embedded(model, tokens, run.group)
     saved = []
     for blocks in alike_blocks(model.blocks):
         stream, stacked = run.scan(step, stream, blocks)
         saved.append(stacked)
     spec = model.spec
     hidden, residual = layers.add_norm(*stream, model.final_norm.get_value(), spec.norm_eps, spec.norm_offset)
-    return Forward(logits_of(model, hidden, run.settings.arithmetic), hidden, residual, saved)
+    hidden = run.group.all_tokens(hidden)
+    logits = run.group.all_columns(logits_of(model, hidden, run.settings.arithmetic), model.vocabulary_borders, 1)
+    return Forward(logits, hidden, residual, saved)
 
 
 def _expert_loads(model: Decoder, forward: Forward) -> list[Array]:
@@ -103,6 +101,7 @@ def gradients(
     grad_entropies: Array | None = None,
     tied_in: str = "float32",
     adapter: Terms = NO_TERMS,
+    group: Group = ONE_DEVICE,
 ) -> tuple[dict[str, Array], Array, list[Array]]:
     """Run the model forward and backward. Return the weights' fp32 gradients by name, the logits and `_expert_loads`.
 
@@ -114,13 +113,15 @@ def gradients(
 
     `fork_rows` [F] are the rows of a `Pack`'s further targets. The targets, both gradients and the logits that are
     returned then have T + F rows.
+
+    On a mesh, the weights and their gradients are those of this device's leaves in the `group`.
     """
     model: Decoder = skeleton.filled(weights)
     if part := fp8_without_backward(model.spec):
         raise NotImplementedError(f"samesum's Transformer has no backward pass {part}; use jax.lax.stop_gradient")
     spec = model.spec
     dtype = model.dtype
-    run = Pass.of_tree(tree, settings, adapter)
+    run = replace(Pass.of_tree(tree, settings, adapter), group=group)
     forward = _forward(model, tokens, run)
     backward = Backward(run, dtype)
 
@@ -137,10 +138,10 @@ def gradients(
     grad = mul(grad, spec.logit_scale)
     if fork_rows is not None:
         grad = rows.add_to_rows(grad[: len(tokens)], fork_rows, grad[len(tokens) :])
-    grad_logits = rounded(grad, dtype)
+    grad_logits = group.own_columns(rounded(grad, dtype), model.vocabulary_borders, 1)
 
     backward.grads[model.head.tensor] = backward.product(grad_logits.T, forward.hidden)
-    head = Projection(grad_logits, model.head.get_value(), cut_points(spec.vocabulary, VOCABULARY_UNIT, LEAVES))
+    head = Projection(grad_logits, model.head.get_value(), model.vocabulary_borders)
     grad_hidden = backward.sum_of_leaves(backward.by_leaf(head))
     grad_x = backward.norm(model.final_norm, grad_hidden, forward.residual, spec)
 
@@ -153,37 +154,26 @@ def gradients(
     for name in adapter:
         backward.grads[name + LORA_A], backward.grads[name + LORA_B] = backward.term_grads[name]
 
-    grad_embedded = layers.times(grad_x, spec.embedding_scale_in(dtype), dtype)
-    grad_table = rows.embedding(grad_embedded, tokens, spec.vocabulary)
+    grad_embedded = layers.times(group.all_tokens(grad_x), spec.embedding_scale_in(dtype), dtype)
+    table_rows = group.table_rows(tokens, model.vocabulary_borders)
+    grad_table = rows.embedding(grad_embedded, table_rows, len(model.embedding.get_value()))
     if spec.tied_head:
         grad_head = backward.grads[model.head.tensor]
         grad_table = add(rounded(grad_head, tied_in), rounded(grad_table, tied_in))
     return backward.grads | {model.embedding.tensor: grad_table}, logits, _expert_loads(model, forward)
 
 
-def _backward(grad: Array, weights: Mapping[str, Array], lengths: tuple[int, ...], **arguments: Any) -> dict[str, Any]:
-    """Return the gradients as torch's autograd does, which rounds each term to its weight's dtype."""
-    dtypes = {name: weight.dtype.name for name, weight in weights.items()}
-    if E4M3 in dtypes.values():  # such a weight's gradient would be rounded to FP8
-        raise NotImplementedError("samesum's Transformer has no backward pass in FP8; use Trainer(backend='jax')")
-    grads, *_ = gradients(grad, weights, **arguments, tree=PrefixTree.unshared(lengths), tied_in=dtypes[EMBEDDING])
-    return {"weights": {name: narrow(rounded(wide, dtypes[name]), dtypes[name]) for name, wide in grads.items()}}
-
-
-@traceable(_backward)
-def transformer(
-    weights: Mapping[str, Array],
+def outputs(
+    model: Decoder,
     tokens: Array,
     targets: Array | None,
-    *,
-    skeleton: Skeleton,
     lengths: tuple[int, ...],
     settings: Settings,
-    temperature: float = 1.0,
+    temperature: float,
+    group: Group,
 ) -> Array:
     """Return the float32 logprobs of the targets [T], or without targets the float32 logits [T V]."""
-    model: Decoder = skeleton.filled(weights)
-    logits = _forward(model, tokens, Pass.of_sequences(lengths, settings)).logits
+    logits = _forward(model, tokens, replace(Pass.of_sequences(lengths, settings), group=group)).logits
     if targets is None:
         return narrow(nan_if_outside(logits, model.spec.vocabulary, tokens), "float32")
     _, logprobs = layers.logprobs(logits, targets.astype(jnp.int64), logit_scales(temperature))

@@ -25,13 +25,10 @@ from samesum.jax_reference.model.gradients.delta_layer import gated_delta_backwa
 from samesum.jax_reference.model.gradients.latent import latent_attention_backward
 from samesum.jax_reference.model.gradients.projections import (
     Activations,
-    KvCopies,
     Projection,
     ProjectionBackward,
-    across_leaves,
-    sum_of_heads,
-    take_or_zero,
 )
+from samesum.jax_reference.model.leaves import KvCopies, take_or_zero
 from samesum.jax_reference.model.modules.attention import Attention, LatentAttention
 from samesum.jax_reference.model.modules.block import Block
 from samesum.jax_reference.model.modules.delta import GatedDelta
@@ -69,15 +66,15 @@ class Backward(ProjectionBackward):
         return end, outputs
 
     def norm(self, weight: nnx.Param, grad: Array, x: Array, spec: BlockSpec | ModelSpec) -> Array:
-        """Go back through an RMSNorm."""
+        """Go back through an RMSNorm. Under SP the weight's gradient is summed over all tokens, as it is without."""
         factors = layers.norm_weight(weight.get_value(), spec.norm_offset)
-        grad_x, grad_weight = rows.norm(grad, x, factors, spec.norm_eps, self.dtype)
-        self.grads[weight.tensor] = grad_weight
+        grad_x, terms = rows.norm_terms(grad, x, factors, spec.norm_eps, self.dtype)
+        self.grads[weight.tensor] = rows.sum_over_rows(self.run.group.all_tokens(terms))
         return grad_x
 
     def _mlp(self, mlp: Mlp, grad: Array, x: Array, saved: Activations, leaves: int) -> Array:
         """Go back through an MLP, and return the partials [leaves T D] of its input's gradient."""
-        borders = cut_points(saved["swiglu"].shape[1], mlp.unit, leaves)
+        borders = cut_points(mlp.down.inputs, mlp.unit, leaves)
         grad_hidden = self.row_parallel(mlp.down, grad, saved["swiglu"], mlp.scale, borders)
         grad_gate, grad_up = rows.glu(grad_hidden, saved["gate"], saved["up"], mlp.activation, self.dtype)
         return self.by_leaf(
@@ -104,14 +101,14 @@ class Backward(ProjectionBackward):
             outputs = expert.down(hidden["swiglu"], backward.run)
             grad_token_weights = pairwise_sum(mul(grad_weighted, outputs))[undo, 0]
             grad_outputs = rounded(mul(grad_weighted, token_weights[order, None]), self.dtype)
-            [grad_inputs] = backward._mlp(expert, grad_outputs, inputs, hidden, leaves=1)
+            [grad_inputs] = backward.within_device()._mlp(expert, grad_outputs, inputs, hidden, leaves=1)
             totals = totals.at[leaf].set(add(totals[leaf], grad_inputs[undo]))
             return totals, grad_token_weights
 
-        zeros = jnp.zeros((mixture.spec.leaves, *x.shape))
-        routings = (mixture.leaves, taken.T, weights.T)
-        totals, grad_weights = self.scan(step, zeros, mixture.experts, routings)
-        return totals, grad_weights.T
+        held = self.run.group.held_experts(mixture.spec, mixture.leaves)
+        zeros = jnp.zeros((held.leaf_count, *x.shape))
+        totals, grad_weights = self.scan(step, zeros, mixture.experts, mixture.routings(taken, weights, self.run))
+        return totals, self.run.group.all_columns(grad_weights, held.borders, 0).T
 
     def _router(self, mixture: Mixture, grad_logits: Array, x: Array) -> Array:
         """Go back through the router's projection."""
@@ -130,6 +127,7 @@ class Backward(ProjectionBackward):
         gate, and the shared expert's.
         """
         spec = mixture.spec
+        group = self.run.group
         logits = saved["router"]
         bias = None if mixture.selection_bias is None else mixture.selection_bias.get_value()
         taken, weights = experts.route(logits, spec, mixture.scale, bias)
@@ -138,18 +136,19 @@ class Backward(ProjectionBackward):
         _, shares = experts.route(logits, spec, 1.0, bias)
         shares = jnp.where(taken | (not spec.normalised), shares, 0.0)
         grad_logits = rows.route(grad_weights, shares, logits, spec, mixture.scale, self.dtype)
-        through_router = self._router(mixture, grad_logits, x)
+        through_router = group.own_tokens(self._router(mixture, grad_logits, x))
 
-        through_experts = self.sum_of_leaves(rounded(partials, self.dtype))
+        through_experts = self.sum_of_leaves(rounded(partials, self.dtype), spec.leaves)
         grad_x = layers.plus(through_experts, through_router, self.dtype)
         if mixture.shared is None:
             return grad_x
         if mixture.shared_gate is not None:
-            grad, grad_gate = gates.gated_plus_backward(grad, saved["shared_sum"], saved["shared_gate"], self.dtype)
+            shared_sum = group.all_tokens(saved["shared_sum"])
+            grad, grad_gate = gates.gated_plus_backward(grad, shared_sum, saved["shared_gate"], self.dtype)
             self.grads[mixture.shared_gate.tensor] = self.product(grad_gate.T, x)
             term = self.adapter(mixture.shared_gate_name, grad_gate, x)
             through_gate = self.one_chain(grad_gate, raw_bits(mixture.shared_gate.get_value()), term)
-            grad_x = layers.plus(grad_x, through_gate, self.dtype)
+            grad_x = layers.plus(grad_x, group.own_tokens(through_gate), self.dtype)
         through_shared = self.sum_of_leaves(self._mlp(mixture.shared, grad, x, saved, LEAVES))
         return layers.plus(grad_x, through_shared, self.dtype)
 
@@ -167,7 +166,7 @@ class Backward(ProjectionBackward):
             return grad
         weight = layers.norm_weight(norm.get_value(), layer.spec.qk_norm_offset)
         grad_x, by_head = rows.norm(grad, x, weight, layer.spec.qk_norm_eps, self.dtype)
-        self.grads[norm.tensor] = sum_of_heads(by_head, leaves)
+        self.grads[norm.tensor] = self.sum_of_heads(by_head, leaves)
         return grad_x
 
     def _kv_projection(self, layer: Linear, grad: Array, x: Array, copies: KvCopies) -> Projection:
@@ -177,14 +176,15 @@ class Backward(ProjectionBackward):
         """
         tokens, _, head_size = grad.shape
         grad = grad.reshape(tokens, -1)
-        copied_rows = (copies.kv_heads[:, None] * head_size + np.arange(head_size)).ravel()
+        columns = copies.kv_columns(head_size)
+        copied_rows = self.run.group.held_columns(columns)
         by_copy = self.fresh()
         by_copy.weight_gradients(layer, grad, x)
-        add_copies = partial(across_leaves, leaves=np.repeat(copies.leaves, head_size), places=copied_rows)
+        add_copies = partial(self.run.group.add_copies, columns=columns)
         for name, terms in by_copy.grads.items():
             self.grads[name] = add_copies(terms)
 
-        borders = (head_size * np.searchsorted(copies.leaves, range(LEAVES + 1))).tolist()
+        borders = columns.borders
         term = by_copy.adapter(layer.name, grad, x, output_borders=borders, output_rows=copied_rows)
         for name, term_grads in by_copy.term_grads.items():
             self.term_grads[name] = term_grads._replace(b=add_copies(term_grads.b))
@@ -197,9 +197,10 @@ class Backward(ProjectionBackward):
         spec = layer.spec
         tokens = len(x)
         copies = KvCopies.of(spec, layer.quantization)
-        readers = copies.readers.ravel()
+        held = self.run.group.held_heads(copies)
+        readers = held.readers.ravel()
         heads = saved["gated_attention" if spec.gated else "attention"].reshape(tokens, -1)
-        borders = cut_points(heads.shape[1], layer.unit, LEAVES)
+        borders = cut_points(layer.out.inputs, layer.unit, LEAVES)
         grad_heads = self.row_parallel(layer.out, grad, heads, layer.scale, borders).reshape(tokens, -1, spec.head_size)
         raw_q, gate_logits = jnp.split(saved["q"], [spec.head_size], axis=2)
         if spec.gated:
@@ -208,19 +209,19 @@ class Backward(ProjectionBackward):
         # Each copy acts as a KV head of its own. Heads of zeros give all copies the same number of query heads.
         grad_heads = take_or_zero(grad_heads, readers, 1)
         q = take_or_zero(saved["rope_q"].reshape(tokens, -1, spec.head_size), readers, 1)
-        k = saved["rope_k"][:, copies.kv_heads]
-        v = saved["v"][:, copies.kv_heads]
+        k = saved["rope_k"][:, held.kv_heads]
+        v = saved["v"][:, held.kv_heads]
         rules = self.run.attention_rules(spec, self.dtype)
         sinks = None if layer.sinks is None else take_or_zero(widen(layer.sinks.get_value()), readers, 0)
         grads = tree_attention_backward(grad_heads, q, k, v, self.run.tree, spec.score_scale, rules, sinks)
         dq, dk, dv = grads[:3]
         if layer.sinks is not None:
-            self.grads[layer.sinks.tensor] = rows.sum_over_rows(grads[3][:, readers >= 0])
+            self.grads[layer.sinks.tensor] = rows.sum_over_rows(take_or_zero(grads[3], held.places, 1))
         if spec.query_scale:
             dq = layers.times_by_row(dq, spec.query_scale.at(self.run.positions), self.dtype)
 
-        dq = self._before_rope(layer, layer.q_norm, dq[:, readers >= 0], raw_q, copies.reader_leaves)
-        dk = self._before_rope(layer, layer.k_norm, dk, saved["k"][:, copies.kv_heads], copies.leaves)
+        dq = self._before_rope(layer, layer.q_norm, take_or_zero(dq, held.places, 1), raw_q, copies.reader_leaves)
+        dk = self._before_rope(layer, layer.k_norm, dk, saved["k"][:, held.kv_heads], copies.leaves)
 
         grad_q_proj = jnp.concatenate([dq, grad_gates], axis=2) if spec.gated else dq
         q_proj_borders = [border // spec.head_size * spec.q_proj_size for border in borders]
@@ -238,7 +239,8 @@ class Backward(ProjectionBackward):
             if block.spec.output_norms:
                 grad_output = self.norm(block.norms[f"{stage}_output_norm"], grad, saved[f"{stage}_sum"], block.spec)
 
-            normed = saved[f"{stage}_norm"]
+            grad_output = self.run.group.all_tokens(grad_output)
+            normed = self.run.group.all_tokens(saved[f"{stage}_norm"])
             if stage == "attention" and isinstance(block.attention, GatedDelta):
                 grad_normed = gated_delta_backward(self, block.attention, grad_output, normed, saved)
             elif stage == "attention" and isinstance(block.attention, LatentAttention):

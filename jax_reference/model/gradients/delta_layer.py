@@ -3,65 +3,31 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from samesum.core.model.spec.token_mixers.gated_delta import CONVOLVED_PARTS, INPUT_PARTS
-from samesum.core.numerics.constants import LEAVES, delta_query_scale
+from samesum.core.numerics.constants import delta_query_scale
 from samesum.jax_reference.ieee import add, mul, raw_bits, rounded, widen
 from samesum.jax_reference.model.delta import tree_rule
 from samesum.jax_reference.model.gradients import delta
 from samesum.jax_reference.model.gradients.adapters import TermGradients
 from samesum.jax_reference.model.gradients.projections import (
     Activations,
-    KvCopies,
     Projection,
     ProjectionBackward,
-    across_leaves,
-    sum_of_heads,
 )
+from samesum.jax_reference.model.group import HeldHeads
+from samesum.jax_reference.model.leaves import KvCopies, LeafColumns
 from samesum.jax_reference.model.modules.delta import GatedDelta
 
 
-class LeafColumns(NamedTuple):
-    """The columns of one of q, k, v, z, b and a as the leaves hold them, with a key head once for each copy."""
-
-    columns: np.ndarray  # [n]: the column of the whole part that each stands for
-    leaves: np.ndarray  # [n]: the leaf that holds each
-
-    @classmethod
-    def of_heads(cls, heads: np.ndarray, leaves: np.ndarray, size: int) -> "LeafColumns":
-        """Return the columns of these `heads`, each of which has `size` and is held by its entry of `leaves`."""
-        return cls((heads[:, None] * size + np.arange(size)).ravel(), np.repeat(leaves, size))
-
-    @property
-    def borders(self) -> list[int]:
-        """The first of each leaf's columns, and then their count."""
-        return np.searchsorted(self.leaves, range(LEAVES + 1)).tolist()
-
-    def add_copies(self, terms: Array) -> Array:
-        """Turn a weight's gradient [n ...] into that of the whole part, by adding any copies across the leaves."""
-        has_copies = len(self.columns) > self.columns.max() + 1
-        return across_leaves(terms, self.leaves, self.columns) if has_copies else terms
-
-
-def _leaf_columns(layer: GatedDelta, copies: KvCopies) -> dict[str, LeafColumns]:
-    """Return how the leaves hold each part of the input projections."""
-    spec = layer.spec
-    heads = np.arange(spec.heads)
-    keys = LeafColumns.of_heads(copies.kv_heads, copies.leaves, spec.key_size)
-    values = LeafColumns.of_heads(heads, copies.reader_leaves, spec.value_size)
-    gates = LeafColumns.of_heads(heads, copies.reader_leaves, 1)
-    return {"q": keys, "k": keys, "v": values, "z": values, "b": gates, "a": gates}
-
-
-def _by_copy(by_value_head: Array, copies: KvCopies) -> Array:
+def _by_copy(by_value_head: Array, heads: HeldHeads) -> Array:
     """Add the value heads that read each copy of a key head, in ascending order: [T heads K] -> [T copies K]."""
     padded = jnp.pad(by_value_head, ((0, 0), (0, 1), (0, 0)), constant_values=-0.0)  # the reader -1 changes no sum
-    return reduce(add, (padded[:, readers] for readers in copies.readers.T))
+    return reduce(add, (padded[:, readers] for readers in heads.readers.T))
 
 
 def _through_heads(
@@ -73,13 +39,15 @@ def _through_heads(
     """
     dtype = backward.dtype
     tree = backward.run.tree
+    group = backward.run.group
+    heads = group.held_heads(copies)
     z = saved["delta_z"].reshape(grad.shape)
     norm_weight = widen(layer.norm.get_value())
     grad_out, dz, by_head = delta.gated_norm(grad, saved["delta_rule"], z, norm_weight, layer.spec.norm_eps, dtype)
-    backward.grads[layer.norm.tensor] = sum_of_heads(by_head, copies.reader_leaves)
+    backward.grads[layer.norm.tensor] = backward.sum_of_heads(by_head, copies.reader_leaves)
 
     q, k, v = (saved[f"convolved_{name}"] for name in CONVOLVED_PARTS)
-    tokens = layer.rule_inputs(q, k, v, saved["delta_b"], saved["delta_a"])
+    tokens = layer.rule_inputs(q, k, v, saved["delta_b"], saved["delta_a"], group)
     rule = delta.rule(grad_out, tokens, tree_rule(tokens, tree).delta, tree)
 
     a_log = widen(layer.a_log.get_value())
@@ -88,10 +56,10 @@ def _through_heads(
     backward.grads[layer.a_log.tensor] = decay.a_log
     backward.grads[layer.dt_bias.tensor] = decay.dt_bias
 
-    grad_unit_q = mul(_by_copy(rule.q, copies), delta_query_scale(layer.spec.key_size))
+    grad_unit_q = mul(_by_copy(rule.q, heads), delta_query_scale(layer.spec.key_size))
     grads = {
-        "q": delta.unit_length(grad_unit_q, q[:, copies.kv_heads], dtype),
-        "k": delta.unit_length(_by_copy(rule.k, copies), k[:, copies.kv_heads], dtype),
+        "q": delta.unit_length(grad_unit_q, q[:, heads.kv_heads], dtype),
+        "k": delta.unit_length(_by_copy(rule.k, heads), k[:, heads.kv_heads], dtype),
         "v": rounded(rule.v, dtype),
         "z": dz,
         "b": rounded(rule.b, dtype),
@@ -108,18 +76,20 @@ def _through_convolution(
     held: Mapping[str, LeafColumns],
 ) -> dict[str, Array]:
     """Store the taps' gradient, and return those of q, k and v before the convolution, as the leaves hold them."""
+    group = backward.run.group
+    columns = {name: group.held_columns(held[name]) for name in CONVOLVED_PARTS}
     part_starts = np.cumsum([0, *(saved[f"delta_{name}"].shape[1] for name in CONVOLVED_PARTS)])
     channels = LeafColumns(
-        columns=np.concatenate([part_starts[index] + held[name].columns for index, name in enumerate(CONVOLVED_PARTS)]),
+        columns=np.concatenate([part_starts[index] + columns[name] for index, name in enumerate(CONVOLVED_PARTS)]),
         leaves=np.concatenate([held[name].leaves for name in CONVOLVED_PARTS]),
     )
     grad = jnp.concatenate([grads[name] for name in CONVOLVED_PARTS], axis=1)
     x = jnp.concatenate([saved[f"delta_{name}"] for name in CONVOLVED_PARTS], axis=1)[:, channels.columns]
     taps = layer.wide_taps()[channels.columns]
     grad_x, grad_taps = delta.convolution(grad, x, taps, backward.run.tree, backward.dtype)
-    backward.grads[layer.taps.tensor] = channels.add_copies(grad_taps)[:, None]
+    backward.grads[layer.taps.tensor] = group.add_copies(grad_taps, channels)[:, None]
 
-    held_stops = np.cumsum([len(held[name].columns) for name in CONVOLVED_PARTS])
+    held_stops = np.cumsum([len(columns[name]) for name in CONVOLVED_PARTS])
     return dict(zip(CONVOLVED_PARTS, jnp.split(grad_x, held_stops[:-1], axis=1), strict=True))
 
 
@@ -139,22 +109,23 @@ def _through_projections(
 
     Each part acts as a projection of its own. The parts of one matrix share its A, and add their gradients in order.
     """
-    parts = layer.token_mixer.input_parts()
+    group = backward.run.group
+    parts = layer.input_parts(group)
     by_part = {}
     rows = defaultdict(list)  # these three have an entry for each part of a projection
     weight_grads = defaultdict(list)
     term_grads = defaultdict(list)
     for name, part in parts.items():
         linear = layer.projections[part.projection]
-        held_rows = part.rows[held[name].columns]
+        held_rows = part.rows[group.held_columns(held[name])]
         borders = held[name].borders
         rows[part.projection].append(part.rows)
-        weight_grads[part.projection].append(held[name].add_copies(backward.product(grads[name].T, x)))
+        weight_grads[part.projection].append(group.add_copies(backward.product(grads[name].T, x), held[name]))
 
         part_backward = backward.fresh()
         term = part_backward.adapter(linear.name, grads[name], x, output_borders=borders, output_rows=held_rows)
         for grad_a, grad_b in part_backward.term_grads.values():
-            term_grads[part.projection].append(TermGradients(grad_a, held[name].add_copies(grad_b)))
+            term_grads[part.projection].append(TermGradients(grad_a, group.add_copies(grad_b, held[name])))
 
         weight = lax.bitcast_convert_type(raw_bits(linear.weight.get_value())[held_rows], backward.dtype)
         by_part[name] = Projection(grads[name], weight, borders, term)
@@ -174,7 +145,7 @@ def gated_delta_backward(
 ) -> Array:
     """Go back through a gated delta layer. Store its gradients in `backward`, and return that of its input x."""
     copies = KvCopies.of(layer.spec)
-    held = _leaf_columns(layer, copies)
+    held = layer.leaf_columns()
     heads = saved["attention"]
     grad_heads = backward.row_parallel(layer.out, grad, heads.reshape(len(x), -1), layer.scale, held["v"].borders)
     grads = _through_heads(backward, layer, grad_heads.reshape(heads.shape), saved, copies)

@@ -3,13 +3,14 @@
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from samesum.core.model.shards import cut_points
 from samesum.core.model.spec import LatentSpec
 from samesum.core.numerics.constants import LEAVES
 from samesum.core.numerics.rope import rope_at
 from samesum.jax_reference.arrays import to_float64
+from samesum.jax_reference.ieee import raw_bits
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.gradients import rows
 from samesum.jax_reference.model.gradients.attention import tree_attention_backward
@@ -53,15 +54,15 @@ def _through_heads(
     latent = layer.latent
     dtype = backward.dtype
     run = backward.run
-    tokens = len(grad)
+    tokens, heads, _ = grad.shape
     plain_size = spec.head_size - latent.rope_size
     raw_latents, rotary_key = jnp.split(saved["latent"][:, 0], [latent.kv_rank], axis=1)
     latents = saved["cached_latent"][:, 0, : latent.kv_rank]
     weight = layer.kv_b.get_value()
 
     [projected] = layers.partials(latents, weight, None, (0, latent.kv_rank), run.settings.arithmetic)
-    plain_keys, v = jnp.split(to_float64(projected).reshape(tokens, spec.heads, -1), [plain_size], axis=2)
-    keys = jnp.concatenate([plain_keys, rotary_key[:, None].repeat(spec.heads, axis=1)], axis=2)
+    plain_keys, v = jnp.split(to_float64(projected).reshape(tokens, heads, -1), [plain_size], axis=2)
+    keys = jnp.concatenate([plain_keys, rotary_key[:, None].repeat(heads, axis=1)], axis=2)
     columns = _rotary_first(latent, spec.head_size)
     cos, sin = rope_at(spec.rope, latent.rope_size, run.positions)
     q, k = (layers.rope(x[..., columns], cos, sin, dtype) for x in (saved["q"], keys))
@@ -70,13 +71,14 @@ def _through_heads(
 
     def sum_of_heads(by_head: Array, matrix: Array) -> Array:
         borders = _head_borders(layer, by_head.shape[2])
-        return backward.sum_of_leaves(backward.by_leaf(Projection(by_head.reshape(tokens, -1), matrix, borders)))
+        partials = backward.by_leaf(Projection(by_head.reshape(tokens, -1), matrix, borders))
+        return run.group.all_tokens(backward.sum_of_leaves(partials))
 
     grad_projected = jnp.concatenate([dk[..., :plain_size], dv], axis=2)
     backward.grads[layer.kv_b.tensor] = backward.product(grad_projected.reshape(tokens, -1).T, latents)
     grad_raw = _norm(backward, layer.kv_norm, sum_of_heads(grad_projected, weight), raw_latents, latent.norm_eps)
     # Each head has a copy of the rotary key, which is a projection by an identity matrix.
-    identities = jnp.tile(jnp.eye(latent.rope_size, dtype=dtype), (spec.heads, 1))
+    identities = jnp.tile(jnp.eye(latent.rope_size, dtype=dtype), (heads, 1))
     grad_rotary_key = sum_of_heads(dk[..., plain_size:], identities)
     return dq.reshape(tokens, -1), jnp.concatenate([grad_raw, grad_rotary_key], axis=1)
 
@@ -91,6 +93,7 @@ def latent_attention_backward(
     """
     spec = layer.spec
     latent = layer.latent
+    group = backward.run.group
     heads = saved["attention"]
     borders = _head_borders(layer, latent.value_size)
     grad_heads = backward.row_parallel(layer.out, grad, heads.reshape(len(x), -1), layer.scale, borders)
@@ -100,13 +103,18 @@ def latent_attention_backward(
     if layer.q_a is None or layer.q_norm is None:
         queries = backward.column_parallel(layer.q, grad_q, x, query_borders)
         latents = backward.column_parallel(layer.kv_a, grad_kv, x, [0] * LEAVES + [latent.width])
-        return backward.sum_of_leaves(backward.by_leaf(queries, latents))
+        weight_bits = group.own_columns(raw_bits(latents.weight), latents.borders, 0)
+        in_last_leaf = latents._replace(
+            grad=group.own_columns(grad_kv, latents.borders, 1),
+            weight=lax.bitcast_convert_type(weight_bits, backward.dtype),
+        )
+        return backward.sum_of_leaves(backward.by_leaf(queries, in_last_leaf))
 
     queries = backward.column_parallel(layer.q, grad_q, saved["q_latent_norm"], query_borders)
-    grad_normed = backward.sum_of_leaves(backward.by_leaf(queries))
+    grad_normed = group.all_tokens(backward.sum_of_leaves(backward.by_leaf(queries)))
     grad_q_latent = _norm(backward, layer.q_norm, grad_normed, saved["q_latent"], latent.norm_eps)
-    only_leaf = backward.by_leaf(
+    [only_leaf] = backward.within_device().by_leaf(
         backward.column_parallel(layer.q_a, grad_q_latent, x, [0, grad_q_latent.shape[1]]),
         backward.column_parallel(layer.kv_a, grad_kv, x, [0, latent.width]),
     )
-    return backward.sum_of_leaves(only_leaf)
+    return group.own_tokens(only_leaf)

@@ -1,15 +1,14 @@
 """The gradients of projections and of weights that leaves share. Each sum follows the 8 leaves."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from samesum.core.model.shards import Heads, Shard
 from samesum.core.numerics.constants import GRADIENT_COLUMNS, LEAVES
 from samesum.core.numerics.orders import Order
 from samesum.jax_reference.dots import dot_with_weight
@@ -23,6 +22,8 @@ from samesum.jax_reference.model.gradients.adapters import (
     term_backward,
     with_input_terms,
 )
+from samesum.jax_reference.model.group import ONE_DEVICE
+from samesum.jax_reference.model.leaves import borders_of, take_or_zero
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.modules.run import Pass
 
@@ -34,49 +35,8 @@ class Projection(NamedTuple):
 
     grad: Array  # [T N], of its output
     weight: Array  # [N D]
-    borders: Sequence[int]  # of N's leaves
+    borders: Sequence[int]  # of N's leaves, in the whole model
     term: InputTerm | None = None  # of its adapter
-
-
-class KvCopies(NamedTuple):
-    """Each leaf has its own copy of every KV head that it reads, with a gradient from its own query heads only."""
-
-    leaves: np.ndarray  # [copies]: the leaf that holds each copy
-    kv_heads: np.ndarray  # [copies]: the KV head that it copies
-    readers: np.ndarray  # [copies most]: the query heads that read it, padded with -1
-
-    @classmethod
-    def of(cls, spec: Heads, quantization: str | None = None) -> "KvCopies":
-        """List the distinct pairs of a leaf and a KV head, ordered by leaf. Block scales move the leaves' borders."""
-        shards = [Shard(LEAVES, leaf, quantization=quantization) for leaf in range(LEAVES)]
-        leaf_of_head = [shard.rank for shard in shards for _ in shard.heads(spec)]
-        kv_of_head = np.arange(spec.heads) // spec.heads_per_kv
-        pairs = np.stack([leaf_of_head, kv_of_head])
-        distinct, first_reader, counts = np.unique(pairs, axis=1, return_index=True, return_counts=True)
-        places = np.arange(counts.max())
-        readers = np.where(places < counts[:, None], first_reader[:, None] + places, -1)
-        return cls(leaves=distinct[0], kv_heads=distinct[1], readers=readers)
-
-    @property
-    def reader_leaves(self) -> np.ndarray:
-        """The leaf of each query head, [heads]."""
-        return np.repeat(self.leaves, (self.readers >= 0).sum(axis=1))
-
-
-def take_or_zero(x: Array, indices: Sequence[int] | np.ndarray, axis: int) -> Array:
-    """Take `indices` along an axis, where an index of -1 gives zeros."""
-    one_more = [(0, int(other == axis)) for other in range(x.ndim)]
-    return jnp.take(jnp.pad(x, one_more), np.array(indices), axis, mode="wrap")
-
-
-def across_leaves(terms: Array, leaves: np.ndarray, places: np.ndarray) -> Array:
-    """Sum [terms ...] -> [places ...], in the pairwise fp32 tree over the leaves.
-
-    Term i comes from `leaves[i]` and belongs to `places[i]`. A leaf gives each place one term at most.
-    """
-    by_leaf = jnp.full((places.max() + 1, *terms.shape[1:], LEAVES), -0.0)
-    by_leaf = by_leaf.at[places, ..., leaves].set(terms)
-    return pairwise_sum(by_leaf)[..., 0]
 
 
 def sum_of_heads(by_head: Array, leaves: np.ndarray) -> Array:
@@ -107,13 +67,21 @@ class ProjectionBackward:
         """Return a backward pass with the same settings and no gradients yet."""
         return ProjectionBackward(self.run, self.dtype)
 
+    def within_device(self) -> Self:
+        """Return this backward pass for a part that one device holds whole. The two share their gradients."""
+        return replace(self, run=replace(self.run, group=ONE_DEVICE))
+
+    def sum_of_heads(self, by_head: Array, leaves: np.ndarray) -> Array:
+        """Gather all devices' `by_head`, and return their `sum_of_heads`."""
+        return sum_of_heads(self.run.group.all_columns(by_head, borders_of(leaves), 0), leaves)
+
     def product(self, a: Array, b: Array) -> Array:
         """Multiply [M K] by [K N] -> fp32 [M N]. Each element is one chain over K."""
         return dot_with_weight(a, b, self.dtype, self.run.settings.arithmetic, transposed=True)
 
-    def sum_of_leaves(self, leaves: Array) -> Array:
-        """Add [leaves T D] pairwise, rounding each sum to the dtype -> [T D]."""
-        return self.run.all_reduce(leaves, Order("pairwise-narrow"), self.dtype)
+    def sum_of_leaves(self, partials: Array, leaves: int = LEAVES) -> Array:
+        """Add [leaves T D] pairwise, rounding each sum to the dtype -> [T D], or [T/r D] under SP."""
+        return self.run.all_reduce(partials, Order("pairwise-narrow"), self.dtype, leaves)
 
     def weight_gradients(self, layer: Linear, grad: Array, x: Array) -> None:
         """Store the gradients of a layer's weight and bias. The weight's is one chain over the tokens."""
@@ -175,10 +143,12 @@ class ProjectionBackward:
         A leaf has one chain. It takes the leaf's columns of each projection in turn, each padded with zeros to a
         multiple of `GRADIENT_COLUMNS`, and then goes on over their adapter terms.
         """
+        group = self.run.group
+        held_borders = [group.held_borders(projection.borders) for projection in projections]
         offsets = list(accumulate((len(projection.weight) for projection in projections), initial=0))
         columns: list[int] = []  # of the projections side by side, in the chains' order; -1 is padding
         borders = [0]
-        for leaf_ranges in zip(*(pairwise(projection.borders) for projection in projections), strict=True):
+        for leaf_ranges in zip(*map(pairwise, held_borders), strict=True):
             for offset, (start, stop) in zip(offsets, leaf_ranges, strict=False):
                 columns += range(offset + start, offset + stop)
                 columns += [-1] * ((start - stop) % GRADIENT_COLUMNS)
@@ -191,4 +161,6 @@ class ProjectionBackward:
         arithmetic = self.run.settings.arithmetic
         chains = layers.chains(grad, weight, tuple(borders), self.dtype, arithmetic)
         chains = with_input_terms(chains, [projection.term for projection in projections], self.dtype, arithmetic)
-        return layers.close_leaves(chains, None, tuple(borders), self.dtype)
+        partials = layers.close_leaves(chains, None, tuple(borders), self.dtype)
+        joined_borders = np.sum([projection.borders for projection in projections], axis=0).tolist()
+        return group.clear_empty_leaves(partials, joined_borders)

@@ -35,19 +35,27 @@ def add_to_rows(totals: Array, rows: Array, terms: Array) -> Array:
 
 
 def embedding(grad: Array, tokens: Array, vocabulary: int) -> Array:
-    """Return the table's fp32 gradient [V D], from grad [T D]. A row adds its tokens in ascending position."""
+    """Return the table's fp32 gradient [V D], from grad [T D]. A row adds its tokens in ascending position.
+
+    A token past the table's end adds nothing.
+    """
     return add_to_rows(jnp.zeros((vocabulary, grad.shape[1])), tokens, grad)
 
 
-def norm(grad: Array, x: Array, weight: Array, eps: float, dtype: str) -> tuple[Array, Array]:
-    """Return RMSNorm's gradients for x [T ... n] and for the weight. The weight's is fp32, and summed over T only."""
+def norm_terms(grad: Array, x: Array, weight: Array, eps: float, dtype: str) -> tuple[Array, Array]:
+    """Return RMSNorm's gradient for x [T ... n], and each row's fp32 term of the weight's."""
     scale = inverse_rms(x, eps)
     normed = mul(x, scale)
     grad_normed = mul(grad, weight)
     projection = div(pairwise_sum(mul(grad_normed, normed)), float(x.shape[-1]))
     grad_x = mul(sub(grad_normed, mul(normed, projection)), scale)
-    grad_weight = sum_over_rows(mul(grad, normed))
-    return rounded(grad_x, dtype), grad_weight
+    return rounded(grad_x, dtype), mul(grad, normed)
+
+
+def norm(grad: Array, x: Array, weight: Array, eps: float, dtype: str) -> tuple[Array, Array]:
+    """Return RMSNorm's gradients for x [T ... n] and for the weight. The weight's is fp32, and summed over T only."""
+    grad_x, terms = norm_terms(grad, x, weight, eps, dtype)
+    return grad_x, sum_over_rows(terms)
 
 
 def swiglu(grad: Array, gate: Array, up: Array, dtype: str) -> tuple[Array, Array]:

@@ -63,7 +63,8 @@ class Attention(nnx.Module):
             q = xp.asarray(layers.times_by_row(q, factors, self.dtype))
 
         sinks = None if self.sinks is None else to_float64(self.sinks.get_value())
-        heads = run.attend(self.layer, spec, self.dtype, q, k, v, sinks)
+        keys, values = (run.group.in_equal_groups(kv, spec, self.quantization) for kv in (k, v))
+        heads = run.attend(self.layer, spec, self.dtype, q, keys, values, sinks)
         keep("rope_q", q)
         keep("rope_k", k)
         keep("attention", heads)
@@ -109,7 +110,7 @@ class LatentAttention(nnx.Module):
             keep("q_latent", x)
             x = layers.norm(x, self.q_norm.get_value(), spec.norm_eps)
             keep("q_latent_norm", x)
-        q = xp.asarray(self.q(x, run)).reshape(len(x), self.spec.heads, -1)
+        q = xp.asarray(self.q(x, run)).reshape(len(x), -1, self.spec.head_size)
         keep("q", q)
 
         cos, sin = rope_at(self.spec.rope, spec.rope_size, pad_rows(run.positions, run.least_rows))

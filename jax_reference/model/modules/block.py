@@ -51,11 +51,12 @@ class Block(nnx.Module):
             self.mlp = Mixture(checkpoint, layer, dtype, self.spec.mixer)
 
     def __call__(self, x: Array, residual: Any, run: Pass) -> tuple[Array, Array]:
-        """Return the block's result and the residual, both [T D]. The next norm adds the two."""
+        """Return the block's result and the residual, both [T D], or [T/r D] under SP. The next norm adds the two."""
         layer = self.attention.layer
         spec = self.spec
         for stage in ("attention", "mlp"):
             x, residual = run.add_norm(x, residual, self.norms[f"{stage}_norm"], spec, layer, stage)
+            x = run.group.all_tokens(x)
             x = self.attention(x, run) if stage == "attention" else self.mlp(x, layer, run)
             run.keep(layer, f"{stage}_sum", x)
             if spec.output_norms:

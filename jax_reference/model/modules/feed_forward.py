@@ -110,9 +110,14 @@ class Mixture(nnx.Module):
             summed = experts.add_weighted(totals[leaf], outputs, token_weights)
             return totals.at[leaf].set(jnp.where(is_routed[:, None], summed, totals[leaf])), None
 
-        empty = jnp.full((self.spec.leaves, *x.shape), -0.0)
-        totals, _ = run.scan(step, empty, self.experts, (self.leaves, taken.T, weights.T))
+        empty = jnp.full((run.group.held_experts(self.spec, self.leaves).leaf_count, *x.shape), -0.0)
+        totals, _ = run.scan(step, empty, self.experts, self.routings(taken, weights, run))
         return totals
+
+    def routings(self, taken: Array, weights: Array, run: Pass) -> tuple[Array, ...]:
+        """For each expert on this device, return its leaf there, whether each token takes it, and with what weight."""
+        held = run.group.held_experts(self.spec, self.leaves)
+        return tuple(run.group.own_columns(x, held.borders, 0) for x in (held.leaves, taken.T, weights.T))
 
     def __call__(self, x: Array, layer: int, run: Pass) -> Array:
         """Return the routed experts' sum plus any shared expert's output, which may be gated: [T D] -> [T D]."""
@@ -127,7 +132,7 @@ class Mixture(nnx.Module):
         logits = layers.logits(x, self.shared_gate.get_value(), run.settings.arithmetic)
         logits = self._with_adapters(self.shared_gate_name, logits, x, run)
         run.keep(layer, "shared_gate", logits)
-        return gates.gated_plus(routed, shared, logits, self.dtype)
+        return gates.gated_plus(routed, shared, run.group.own_tokens(logits), self.dtype)
 
     def _with_adapters(self, name: str, logits: Array, x: Array, run: Pass) -> Array:
         """Continue the chains of the fp32 logits [T N] of the projection `name` over the term of each row's adapter."""
@@ -163,7 +168,7 @@ class Mixture(nnx.Module):
         partials = ieee.jitted_rounded(leaf_sums(x, taken, weights, run), self.dtype)
         tree = Order("pairwise-narrow")
         if run.settings.order is None:
-            return run.all_reduce(partials, tree, self.dtype)
+            return run.all_reduce(partials, tree, self.dtype, self.spec.leaves)
 
         # With a chosen order, each rank first adds its own leaves in the tree, and the ranks are added in that order.
         ranks = run.settings.tp

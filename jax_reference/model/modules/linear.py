@@ -25,6 +25,7 @@ class Linear(nnx.Module):
         self.scheme = checkpoint.scheme(name)
         self.input_scale = checkpoint.input_scale(name)
         self.weight = parameter(checkpoint, f"{name}.weight", dtype)
+        self.inputs = self.weight.get_value().shape[1]  # of the whole weight, also where a device holds a part
         scales = checkpoint.stored_scales(name)
         if self.scheme and scales is None:
             values, scales = scaled.quantize_weight(self.weight.get_value(), self.scheme)
@@ -32,6 +33,9 @@ class Linear(nnx.Module):
         metadata: dict[str, Any] = {"tensor": f"{name}.weight_scale", "times": 1.0, "held_in": "float32"}
         self.scales = None if scales is None else nnx.Param(on_cpu(scales), **metadata)
         self.bias = parameter(checkpoint, f"{name}.bias", dtype, bias_scale) if bias else None
+
+    def _bias_values(self) -> Array | None:
+        return None if self.bias is None else self.bias.get_value()
 
     def backward_weight(self) -> Array:
         """Return the weight that the backward pass multiplies by, in the dtype. An FP8 one is dequantised."""
@@ -53,12 +57,11 @@ class Linear(nnx.Module):
             join = low_rank.added
         return run.adapters.applied(self.name, sums, lambda term: join(sums, x, term, borders, self.dtype, arithmetic))
 
-    def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], run: Pass) -> Array:
+    def _partials(self, x: Array | np.ndarray, borders: tuple[int, ...], bias: Array | None, run: Pass) -> Array:
         """Multiply x [T K] by the weight, with K cut at `borders` -> [parts T N], rounded to the dtype."""
         if run.largest_inputs is not None:
             magnitudes = np.abs(np.asarray(x)[: len(run.positions)])
             run.largest_inputs[self.name] = magnitudes.max(initial=run.largest_inputs.get(self.name, 0.0))
-        bias = None if self.bias is None else self.bias.get_value()
         if run.adapters.change(self.name):
             return layers.close_leaves(self._adapted_sums(x, borders, run), bias, borders, self.dtype)
         weight = self.weight.get_value()
@@ -73,7 +76,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array | np.ndarray, run: Pass) -> Array:
         """Apply the layer as a column-parallel one: each output is one chain, whichever rank computes it."""
-        return to_float64(xp.asarray(self._partials(x, (0, x.shape[1]), run))[0])
+        return to_float64(xp.asarray(self._partials(x, (0, x.shape[1]), self._bias_values(), run))[0])
 
     def row_parallel(self, x: Array | np.ndarray, unit: int, run: Pass) -> Array:
         """Apply the layer as a row-parallel one, and all-reduce the partials.
@@ -81,8 +84,10 @@ class Linear(nnx.Module):
         K is cut at multiples of `unit`, into the leaves or into one part for each rank.
         """
         parts = LEAVES if run.settings.in_leaves else run.settings.tp
-        partials = self._partials(x, cut_points(x.shape[1], unit, parts), run)
-        return run.all_reduce(partials, run.settings.reduction, self.dtype)
+        borders = cut_points(self.inputs, unit, parts)
+        group = run.group
+        partials = self._partials(x, group.held_borders(borders), group.first_leaf_bias(self._bias_values()), run)
+        return run.all_reduce(group.clear_empty_leaves(partials, borders), run.settings.reduction, self.dtype)
 
 
 def quantize_new_weights(model: nnx.Module, names: Container[str]) -> None:

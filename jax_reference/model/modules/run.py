@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 
 from samesum.core.model.spec import AttentionSpec, BlockSpec, ModelSpec
-from samesum.core.numerics.constants import KEY_BLOCK
+from samesum.core.numerics.constants import KEY_BLOCK, LEAVES
 from samesum.core.numerics.formats import DTYPES
 from samesum.core.numerics.orders import Order, all_reduce_spans
 from samesum.core.scheduling.steps import Chunk, pages_for
@@ -20,6 +20,7 @@ from samesum.jax_reference.collectives import sum_spans
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.attention import Rules, attention, by_branch, whole_attention
 from samesum.jax_reference.model.delta_states import States
+from samesum.jax_reference.model.group import ONE_DEVICE, Group
 from samesum.jax_reference.model.low_rank import NO_TERMS, Terms
 from samesum.jax_reference.model.modules.adapters import Adapters
 from samesum.jax_reference.model.parameters import scan_modules
@@ -41,6 +42,7 @@ class Pass:
     keep: Callable[[int, str, Any], None] = lambda *_: None  # is called with each op's layer, name and result
     adapters: Adapters = field(default_factory=Adapters)
     states: States = field(default_factory=dict)  # of the gated delta layers
+    group: Group = ONE_DEVICE  # the devices that share the leaves
 
     @classmethod
     def of_sequences(cls, lengths: Sequence[int], settings: Settings, adapter: Terms = NO_TERMS) -> "Pass":
@@ -124,8 +126,12 @@ class Pass:
             first_row = rows.stop
         return heads
 
-    def all_reduce(self, partials: Array, order: Order, dtype: str) -> Array:
-        """Sum [parts T D] -> [T D] in `order`. The message size, on which an order may depend, leaves out padding."""
-        elements = len(self.positions) * partials.shape[2]
-        spans = all_reduce_spans(order, len(partials), elements, DTYPES[dtype].itemsize)
-        return sum_spans(partials, spans, dtype)
+    def all_reduce(self, partials: Array, order: Order, dtype: str, leaves: int = LEAVES) -> Array:
+        """Sum [parts T D] -> [T D] in `order`. The message size, on which an order may depend, leaves out padding.
+
+        On a mesh the parts are this device's share of the `leaves`, and under SP the result has only its own tokens.
+        """
+        terms = self.group.exchange_partials(partials, leaves, dtype)
+        elements = min(len(self.positions), terms.shape[1]) * terms.shape[2]
+        spans = all_reduce_spans(order, len(terms), elements, DTYPES[dtype].itemsize)
+        return sum_spans(terms, spans, dtype)
