@@ -26,7 +26,8 @@ EVEN = BlockSpec(attention=AttentionSpec(heads=16, kv_heads=4, head_size=4), mix
 def assert_same_tensors(actual, expected):
     assert actual.keys() == expected.keys()
     differences = {name: compare_bits(np.asarray(actual[name]), np.asarray(expected[name])) for name in expected}
-    assert not {name: str(difference) for name, difference in differences.items() if difference.differing}
+    differing = {name: str(difference) for name, difference in differences.items() if difference.differing}
+    assert not differing, differing
 
 
 def mesh_of(axis_type=AxisType.Explicit, **sizes):
