@@ -50,6 +50,7 @@ def test_a_device_stores_its_share_of_each_matrix_that_has_leaves(block):
             assert [4 * shard.data.size for shard in weight.addressable_shards] == [weight.size] * 8, name
 
 
+@pytest.mark.large
 def test_masters_are_rounded_by_each_call():
     model = model_of(DENSE, param_dtype="float32")
     masters = {name: gaussian(weight.shape, "float32") for name, weight in model_of(DENSE).state_dict().items()}

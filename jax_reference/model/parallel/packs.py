@@ -49,12 +49,11 @@ class Device(NamedTuple):
 
     def model(self, weights: Mapping[str, Array], call: Call) -> Decoder:
         """Return the model that this device runs, from the blocks of the weights that it stores."""
-        model = call.skeleton.filled(weights)
         if call.has_masters:
-            model = call.skeleton.filled(rounded_masters(model))
+            weights = rounded_masters(call.skeleton.filled(weights))
         if self.group and self.shards:
-            self.shards.move_to_leaves(model, self.group)
-        return model
+            return self.shards.device_model(call.skeleton, weights, self.group)
+        return call.skeleton.filled(weights)
 
     def group_for(self, lengths: Lengths) -> Group:
         """Return the devices that share a pack with this one."""

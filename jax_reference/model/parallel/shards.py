@@ -29,7 +29,7 @@ from samesum.jax_reference.model.modules.delta import GatedDelta
 from samesum.jax_reference.model.modules.feed_forward import Mixture, Mlp
 from samesum.jax_reference.model.modules.linear import Linear
 from samesum.jax_reference.model.parallel.mesh_group import TP, MeshGroup, columns_by_rank, expert_borders
-from samesum.jax_reference.model.parameters import parameters
+from samesum.jax_reference.model.parameters import Skeleton, parameters
 
 
 class Cut(NamedTuple):
@@ -224,16 +224,16 @@ class Shards:
         self.specs = dict.fromkeys(parameters(model), PartitionSpec())
         self.specs |= {name: placement.spec for placement in self._placements for name in placement.names}
 
-    def move_to_leaves(self, model: Decoder, group: MeshGroup) -> None:
-        """Make a model that holds this device's stored blocks into the one that the device runs."""
-        params = parameters(model)
-        stored = {name: param.get_value() for name, param in params.items()}
+    def device_model(self, skeleton: Skeleton, stored: Mapping[str, Array], group: MeshGroup) -> Decoder:
+        """Return the model that this device runs, from the blocks of the weights that it stores."""
+        held = dict(stored)
         for placement in self._placements:
-            for name, weight in placement.to_leaves(stored, group).items():
-                params[name].set_value(weight)
+            held |= placement.to_leaves(stored, group)
+        model = skeleton.filled(held)
         for mixture in _mixtures(model):
             most_experts = max(np.diff(expert_borders(mixture.spec, group.ranks)))
             mixture.experts = nnx.List(list(mixture.experts)[:most_experts])
+        return model
 
     def stored_gradients(self, grads: Mapping[str, Array], group: MeshGroup) -> dict[str, Array]:
         """Turn the fp32 gradients of the model that this device runs into those of its stored blocks."""
