@@ -30,7 +30,7 @@ class AdamWState(NamedTuple):
         grad_norm: The last gradient's norm before clipping, as float32. If it is NaN, that step changed nothing.
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]  # optax's name for it, which hides the tuple's method
     powers: Array
     first_moments: Any
     second_moments: Any
@@ -66,7 +66,8 @@ def _float32_leaves(what: str, tree: Any, like: Any = None) -> list[Array]:
     if like is None:
         return leaves
     same_shapes = [leaf.shape for leaf in leaves] == [leaf.shape for leaf in jax.tree.leaves(like)]
-    if not same_shapes or jax.tree.structure(tree) != jax.tree.structure(like):
+    structure: Any = jax.tree.structure(tree)
+    if not same_shapes or structure != jax.tree.structure(like):
         raise InputError(f"the {what} differ in structure or shapes from the parameters that `init` was given")
     return leaves
 
@@ -214,7 +215,7 @@ def adamw(
         if scheduled_lr is not None and scheduled_lr.ndim:
             raise InputError(f"the schedule gave shape {list(scheduled_lr.shape)}; it must give one number")
         updates, state = _update(recipe, scheduled_lr, leaves, _with_moments(state, jax.tree.leaves))
-        as_tree = jax.tree.structure(grads).unflatten
+        as_tree = partial(jax.tree.unflatten, jax.tree.structure(grads))
         return updates._replace(steps=as_tree(updates.steps)), _with_moments(state, as_tree)
 
     return AdamW(init, update)
@@ -229,4 +230,5 @@ def apply_updates(params: Any, updates: Updates) -> Any:
     if not isinstance(updates, Updates):
         raise InputError(f"updates is a {type(updates).__name__}; give adamw's, or use optax.apply_updates")
     masters = _float32_leaves("parameters", params, like=updates.steps)
-    return jax.tree.structure(params).unflatten(_apply(masters, jax.tree.leaves(updates.steps), updates.decay))
+    stepped_masters = _apply(masters, jax.tree.leaves(updates.steps), updates.decay)
+    return jax.tree.unflatten(jax.tree.structure(params), stepped_masters)

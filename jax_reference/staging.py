@@ -66,7 +66,7 @@ class Program:
             shapes = (ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
             self.jaxpr, results = jax.make_jaxpr(pinned, return_shape=True)(*shapes)
         self.structure = jax.tree.structure(results)
-        self.sharded_like = sharded_like or [None] * self.structure.num_leaves
+        self.sharded_like = sharded_like or [None] * len(self.jaxpr.out_avals)
 
     def __repr__(self) -> str:
         return self.name
