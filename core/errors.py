@@ -28,6 +28,14 @@ class RankError(RuntimeError):
     """A rank died, raised, stalled or made another call than its peers."""
 
 
+class ReplayError(RuntimeError):
+    """A replay differs from the saved run that it checks. `step` is the first step that does not hold."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 @contextmanager
 def placed(where: str) -> Iterator[None]:
     """Put `where` before the message of any `InputError` that the block raises."""

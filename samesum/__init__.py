@@ -5,11 +5,12 @@
 
 from samesum.core import ORDER_NAMES, InputError, Order, RankError
 from samesum.core.adapters.lora import LoRA
-from samesum.core.errors import NotFiniteError
+from samesum.core.errors import NotFiniteError, ReplayError
 from samesum.core.numerics.constants import BITS_VERSION
 from samesum.core.records import VERSION
 from samesum.core.settings.pass_ranges import Passes, token_ranges
 from samesum.core.settings.sampling_params import SamplingParams
+from samesum.core.training.step_digests import StepDigests
 from samesum.engine import Engine
 from samesum.outputs import Generation, Score, Stats
 from samesum.pieces import Piece
@@ -30,10 +31,12 @@ __all__ = [
     "Passes",
     "Piece",
     "RankError",
+    "ReplayError",
     "SamplingParams",
     "Score",
     "Stats",
     "Step",
+    "StepDigests",
     "Trainer",
     "__version__",
     "token_ranges",

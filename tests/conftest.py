@@ -105,6 +105,7 @@ GPU_PARTS = {
         "trained_parts",
         "calls",
         "optimizer",
+        "digests",
         "saved",
         "accidents",
         "filters",

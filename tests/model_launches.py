@@ -39,6 +39,7 @@ from samesum.torch_backend.kernels.backward import optimizer
 from samesum.torch_backend.kernels.backward import rope as rope_backward
 from samesum.torch_backend.kernels.backward import sigmoid_gates as gates_backward
 from samesum.torch_backend.kernels.backward.dequantize import dequantize
+from samesum.torch_backend.kernels.backward.digest import digest_runs
 from samesum.torch_backend.kernels.backward.sinks import sink_terms
 from samesum.torch_backend.kernels.backward.sums import sum_rows
 from samesum.torch_backend.kernels.collectives import dispatch, push, staged
@@ -377,6 +378,8 @@ class Rank:
         )
         master = floats(width * hidden)
         optimizer.sum_squares(master)
+        for element_bytes in (1, 4):
+            digest_runs(indices(3, 6), element_bytes)
         optimizer.adamw(master, master, master, master, self._empty(len(master)), [1.0] * 9)
 
     def expert_gradients(self, tokens):

@@ -95,6 +95,12 @@ class Learner(Protocol):
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
         """Return this rank's pieces of a state for the named tensors. Each element is in exactly one rank's."""
 
+    def masters_digest(self) -> int:
+        """Return the digest of this rank's pieces of the master weights. The ranks' digests add up to the whole one."""
+
+    def shared_digest(self, step: int) -> int | None:
+        """Return a digest of the weights that the other replicas hold too, for this step. With no others, None."""
+
 
 def experts_by_layer(spec: ModelSpec) -> dict[int, int]:
     """Return the number of routed experts in each layer that has some."""

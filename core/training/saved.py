@@ -22,6 +22,7 @@ from samesum.core.settings.settings import Settings
 from samesum.core.training.folder import MANIFEST, listed_files
 from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.recipe import Progress, Recipe
+from samesum.core.training.step_digests import DIGESTS, StepDigests, read_digests
 from samesum.core.training.trainable import Trainable
 
 FORMAT = 3  # the newest that this release reads
@@ -112,6 +113,7 @@ def require_run_or_free(folder: Path, side_files: Collection[str]) -> None:
             ADAPTER_CONFIG,
             ADAPTER_WEIGHTS,
             *STATE_FILES.values(),
+            DIGESTS,
             MANIFEST,
             _STATES_FOLDER,
         )
@@ -142,8 +144,31 @@ def _file_checksum(path: Path) -> int:
     return checksum
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Read a saved run's manifest, and verify the checksums, which reads every tensor once.
+def _check_files(folder: Path, checksums: Mapping[str, int], *, is_adapter: bool) -> None:
+    """Refuse files of tensors that do not match their checksums, and warn of such a config."""
+    config, weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if is_adapter else (CONFIG, WEIGHTS)
+    for name in (weights, *STATE_FILES.values()):
+        path = folder / name
+        if _file_checksum(path) != checksums.get(name):
+            raise InputError(f"{path.name} does not match its checksum")
+    if _file_checksum(folder / config) != checksums.get(config):
+        warn(f"{folder / config} has changed since the save, and the run goes on with the changed one")
+
+
+def saved_digests(folder: Path) -> list[StepDigests]:
+    """Return the digests that a resumed run keeps. It can go on without them, so damage gives only a warning."""
+    checksum = listed_files(folder).get(DIGESTS)
+    if checksum is None:
+        return []
+    with suppress(InputError):
+        if _file_checksum(folder / DIGESTS) == checksum:
+            return read_digests(folder)
+    warn(f"{folder / DIGESTS} is missing or has changed, so the run's later saves have no digests of its steps so far")
+    return []
+
+
+def read_manifest(folder: Path, *, checks_files: bool = True) -> Manifest:
+    """Read a saved run's manifest. With `checks_files`, verify the other checksums too, which reads every tensor once.
 
     Raises `InputError` if the folder holds no run, a damaged one, or one of a newer format.
     """
@@ -159,21 +184,16 @@ def read_manifest(folder: Path) -> Manifest:
         checksums = fields.get("crc32")
         if not isinstance(checksums, dict) or checksums.get(MANIFEST) != _checksum_of(fields):
             raise InputError(f"{MANIFEST} does not match its checksum")
-        config, weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if fields.get("base_digest") else (CONFIG, WEIGHTS)
-        for name in (weights, *STATE_FILES.values()):
-            path = folder / name
-            if _file_checksum(path) != checksums.get(name):
-                raise InputError(f"{path.name} does not match its checksum")
-        if _file_checksum(folder / config) != checksums.get(config):
-            warn(f"{folder / config} has changed since the save, and the run goes on with the changed one")
+        if checks_files:
+            _check_files(folder, checksums, is_adapter=bool(fields.get("base_digest")))
     progress = Progress(fields["progress"]["steps"], tuple(fields["progress"]["powers"]))
     plain_fields = ("options", "takes_bytes", "notes", "arithmetic", "sample_counts", "base_digest")
     stored = {name: fields[name] for name in plain_fields if name in fields}
     return Manifest(Recipe(**fields["recipe"]), progress, history=_history_of(fields), **stored)
 
 
-def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> None:
-    """Refuse to resume on a layout that would change the bits, and warn of other changes that nobody asked for."""
+def require_same_layout(folder: Path, manifest: Manifest, settings: Settings) -> None:
+    """Refuse a layout that would change a run's bits."""
     options = manifest.options
     if not settings.in_leaves and settings.invariance == options["invariance"]:
         reason = f"with --invariance {settings.invariance} the layout decides the bits"
@@ -185,6 +205,11 @@ def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> N
         elif options.get("enable_expert_parallel", False) != settings.experts_span_replicas:
             had = "does not have" if settings.experts_span_replicas else "has"
             raise InputError(f"the run in {folder} {had} --enable-expert-parallel, and {reason}; resume it as it was")
+
+
+def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> None:
+    """Refuse to resume on a layout that would change the bits, and warn of other changes that nobody asked for."""
+    require_same_layout(folder, manifest, settings)
     if manifest.arithmetic not in (None, settings.arithmetic):
         warn(
             f"the run in {folder} has the arithmetic {manifest.arithmetic}, and goes on with {settings.arithmetic}; "

@@ -14,6 +14,7 @@ from samesum.core.adapters.adapter import LEARNED_SLOT, LowRank
 from samesum.core.adapters.names import LORA_A, LORA_B
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shapes import Shape
+from samesum.core.numerics.tensor_digests import digest_of_tensors
 from samesum.core.progress import note
 from samesum.core.scheduling.sampling import scoring_draw
 from samesum.core.settings.settings import Settings
@@ -266,3 +267,10 @@ class ReferenceLearner:
         """Return the tensors `names` of a state, each whole as one piece."""
         tensors = self._tensors(state)
         return [Piece(name, tuple(map(range, tensors[name].shape)), tensors[name].ravel()) for name in names]
+
+    def masters_digest(self) -> int:
+        """Return the digest of the whole master weights."""
+        return digest_of_tensors(self._tensors(MASTERS))
+
+    def shared_digest(self, step: int) -> None:
+        """Return None, as the reference has no other replica."""

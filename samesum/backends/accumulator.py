@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from samesum.backends.backend import Backend
 from samesum.backends.messages import (
@@ -15,11 +16,21 @@ from samesum.backends.messages import (
 )
 from samesum.backends.replica import InitialStates
 from samesum.core.errors import InputError, RankError
+from samesum.core.numerics.tensor_digests import total
 from samesum.core.training.learner import PackOutputs, PassInputs, norm_and_update
 from samesum.core.training.packs import Pack
 from samesum.core.training.recipe import Progress, Recipe
+from samesum.core.training.step_digests import require_replicas_agree
 
 _REMEDY = "call zero_grad, and start the step again"
+
+
+class AppliedStep(NamedTuple):
+    """The gradient's norm in a step, and the digests of the master weights before and after it."""
+
+    grad_norm: float
+    start_digest: int
+    masters_digest: int
 
 
 class Accumulator:
@@ -28,6 +39,7 @@ class Accumulator:
     Attributes:
         packs: The packs that have been added since the last step, in their order.
         calls: The number of calls that brought them.
+        masters_digest: That of the ranks' master weights, if it is known. Whoever else changes them resets it.
     """
 
     def __init__(self, backend: Backend, initial_states: Callable[[], InitialStates]) -> None:
@@ -35,6 +47,7 @@ class Accumulator:
         self._initial_states = initial_states
         self.packs: list[Pack] = []
         self.calls = 0
+        self.masters_digest: int | None = None
         self._has_call_started = False  # on the ranks
 
     def _send(self, message: Message[Reply]) -> list[Reply]:
@@ -117,23 +130,29 @@ class Accumulator:
         self._send(RunBackward(packs))
         self.packs += packs
 
-    def apply(self, recipe: Recipe, progress: Progress) -> float:
-        """Make a step from the sum, and return the gradient's norm. If that is not finite, no weight has changed.
+    def apply(self, recipe: Recipe, progress: Progress) -> AppliedStep:
+        """Make a step from the sum. If the gradient's norm is not finite, no weight has changed.
 
         The sum is empty afterwards, even after a failure. The norm takes a message of its own, so that a failure there
-        leaves the weights whole.
+        leaves the weights whole. The replicas' weights are compared then too, so a gradient that came from damaged ones
+        is never applied.
         """
+        start_digest = self.masters_digest
         try:
-            squares = self._send(FinishSum())[0]  # every rank has the same
+            replies = self._send(FinishSum(progress.steps, digests_masters=start_digest is None))
+            require_replicas_agree([reply.shared_digest for reply in replies], self._backend.settings.tp)
         except BaseException as error:
             with suppress(InputError, RankError):
                 self.drop()
             error.add_note("The gradients since the last step are gone; start the step again.")
             raise
-        grad_norm, update = norm_and_update(squares, recipe, progress)
+        if start_digest is None:
+            start_digest = total(reply.masters_digest for reply in replies)
+        grad_norm, update = norm_and_update(replies[0].squares, recipe, progress)
         self._forget()
-        self._send(ApplyUpdate(update))
-        return grad_norm
+        digests_by_rank = self._send(ApplyUpdate(update))
+        self.masters_digest = total(digests_by_rank) if update else start_digest
+        return AppliedStep(grad_norm, start_digest, self.masters_digest)
 
     def drop(self) -> None:
         """Empty the sum."""

@@ -18,7 +18,6 @@ from samesum.backends.replica import InitialStates
 from samesum.core.errors import InputError
 from samesum.core.launchers import existing_place
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.training.contents import Contents
 from samesum.core.training.folder import write_save
 from samesum.core.training.learner import assembled
 from samesum.core.training.saved import Manifest
@@ -56,6 +55,7 @@ class TrainingClient:
 
     def load_masters(self, source: Checkpoint, names: Collection[str]) -> None:
         """Replace the named master weights, and with them the model's weights."""
+        self.accumulator.masters_digest = None
         self._send(LoadMasters(self._initial_states, source, names))
 
     def tensors(
@@ -84,8 +84,8 @@ class TrainingClient:
                 batch = []
                 batch_elements = 0
 
-    def save(self, claim: Claim, manifest: Manifest, contents: Contents, tensors: RunTensors) -> Path:
-        """Write a save, and return its folder.
+    def save(self, claim: Claim, manifest: Manifest, files: Mapping[str, bytes], tensors: RunTensors) -> Path:
+        """Write a save of the tensors and these other `files`, and return its folder.
 
         Only this process writes, so a full disk ends no rank. Under a launcher only the first process does, and the
         others learn how it went.
@@ -115,6 +115,6 @@ class TrainingClient:
 
         with ExitStack() as stack:
             folder = on_writer(lambda: stack.enter_context(claim()))
-            chunks = chain(contents.saved_files().items(), tensor_files)
+            chunks = chain(files.items(), tensor_files)
             on_writer(lambda: write_save(folder, chunks, manifest.text), then=finish_gathering)
         return folder

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 
 from samesum.backends.replica import InitialStates, RankState
 from samesum.core.adapters.adapter import Adapter
@@ -162,25 +162,46 @@ class RollBack(Message[bool]):
         return state.learner is None or state.learner.roll_back(self.pack_count)
 
 
+class FinishedSum(NamedTuple):
+    """What a rank's learner gives before an update."""
+
+    squares: int | None  # from `finish_sum`, and the same on every rank
+    shared_digest: int | None
+    masters_digest: int  # or 0 if it was not asked for
+
+
 @dataclass(frozen=True)
-class FinishSum(Message[int | None]):
-    """Turns the sum of the packs' gradients into the step's. The reply is that of `Learner.finish_sum`."""
+class FinishSum(Message[FinishedSum]):
+    """Turns the sum of the packs' gradients into that of this `step`, and asks for digests of the weights so far."""
 
-    def handle(self, state: RankState) -> int | None:
-        assert state.learner is not None
-        return state.learner.finish_sum()
+    step: int
+    digests_masters: bool
+
+    def handle(self, state: RankState) -> FinishedSum:
+        learner = state.learner
+        assert learner is not None
+        return FinishedSum(
+            squares=learner.finish_sum(),
+            shared_digest=learner.shared_digest(self.step),
+            masters_digest=learner.masters_digest() if self.digests_masters else 0,
+        )
 
 
 @dataclass(frozen=True)
-class ApplyUpdate(Message[None]):
-    """Runs AdamW on the gradient of the `FinishSum` before it. With no `update`, it only drops the gradients."""
+class ApplyUpdate(Message[int]):
+    """Runs AdamW on the gradient of the `FinishSum` before it, and replies with the rank's digest of the new masters.
+
+    With no `update`, it only drops the gradients, and replies with 0.
+    """
 
     changes_weights = True
     update: Update | None
 
-    def handle(self, state: RankState) -> None:
-        if state.learner:
-            state.learner.apply(self.update)
+    def handle(self, state: RankState) -> int:
+        if state.learner is None:
+            return 0
+        state.learner.apply(self.update)
+        return state.learner.masters_digest() if self.update else 0
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from samesum.backends.learning import TrainingClient
 from samesum.core.errors import InputError, NotFiniteError, require_positive_number, warn
@@ -12,10 +13,11 @@ from samesum.core.settings.filters import Filters, checked_entropy, checked_filt
 from samesum.core.training.contents import Contents
 from samesum.core.training.learner import Distribution
 from samesum.core.training.recipe import Progress, Recipe
+from samesum.core.training.step_digests import StepDigests, digest_of_call, digest_of_inputs
 from samesum.engine import Engine
 from samesum.trainer.batch_run import BatchRun
 from samesum.trainer.inputs import checked_sequences, checked_weights
-from samesum.trainer.losses import BatchLossFunction, LossFunction
+from samesum.trainer.losses import BatchLossFunction, LossFunction, exact_sum
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,13 @@ class Step:
     expert_load: dict[int, list[int]] = field(default_factory=dict)  # by layer, those rows that went to each expert
 
 
+class _AddedCall(NamedTuple):
+    """What a step's digests need of a call whose gradient is in the sum."""
+
+    pack_hashes: list[bytes]
+    loss: float
+
+
 class TrainingCalls(Engine):
     """The part of `Trainer` that sums gradients and makes steps. `Trainer` sets the attributes below."""
 
@@ -58,10 +67,16 @@ class TrainingCalls(Engine):
     _progress: Progress
     _learning: TrainingClient
     _contents: Contents
+    _digests: list[StepDigests]
+    _added_calls: list[_AddedCall]  # only the first `accumulated_calls` are in the sum
     _is_in_call = False  # if so, the lock's owner can only be a loss function, or a signal's handler during one
 
     def _note_change(self, change: object) -> None:
         """Record that the ranks now hold weights that no file has."""
+        raise NotImplementedError
+
+    def _check_replay(self, step: StepDigests | None = None) -> None:
+        """If a run is being verified, compare it with the weights that have just changed, and with this step."""
         raise NotImplementedError
 
     @contextmanager
@@ -116,9 +131,11 @@ class TrainingCalls(Engine):
         if functions and entropy_weights is not None:
             raise InputError("entropy_weights go with weights; give entropy=True, and the function gets the entropies")
         sequences = checked_sequences(token_ids, self._model.checkpoint.spec)
+        accumulator = self._learning.accumulator
+        earlier_packs = len(accumulator.packs)
         run = BatchRun(
             self._model.backend,
-            self._learning.accumulator,
+            accumulator,
             hold,
             sequences,
             pack_tokens=self._recipe.pack_tokens,
@@ -135,6 +152,8 @@ class TrainingCalls(Engine):
                 checked_weights("weights", weights, sequences),
                 [] if entropy_weights is None else checked_weights("entropy_weights", entropy_weights, sequences),
             )
+        pack_hashes = digest_of_call(accumulator.packs[earlier_packs:], distribution)
+        self._added_calls[accumulator.calls :] = [_AddedCall(pack_hashes, result.value)]
         logprobs = [run.logprobs[index].tolist() for index in range(len(sequences))]
         entropies = [run.entropies[index].tolist() for index in range(len(sequences))] if distribution.entropy else None
         return ForwardBackward(result.value, logprobs, result.metrics, entropies, run.computed_tokens, run.expert_load)
@@ -145,7 +164,9 @@ class TrainingCalls(Engine):
         accumulator = self._learning.accumulator
         progress = self._progress.after_step(recipe)
         packs = accumulator.packs
-        grad_norm = accumulator.apply(recipe, progress)
+        calls = self._added_calls[: accumulator.calls]
+        applied = accumulator.apply(recipe, progress)
+        grad_norm = applied.grad_norm
         if not math.isfinite(grad_norm):
             raise NotFiniteError(
                 f"the gradient of step {progress.steps} is not finite, so it was dropped and nothing was changed"
@@ -154,6 +175,16 @@ class TrainingCalls(Engine):
         self._note_change((grad_norm, recipe.as_saved()))
         generation = self._contents.with_learned_ends(model.checkpoint.generation, packs)
         model.backend.checkpoint = replace(model.checkpoint, generation=generation)
+        digests = StepDigests(
+            step=progress.steps,
+            start=f"{applied.start_digest:016x}",
+            inputs=digest_of_inputs((pack_hash for call in calls for pack_hash in call.pack_hashes), recipe),
+            loss=exact_sum([call.loss for call in calls]),
+            grad_norm=grad_norm,
+            masters=f"{applied.masters_digest:016x}",
+        )
+        self._digests.append(digests)
+        self._check_replay(digests)
         return OptimStep(grad_norm)
 
     def _require_same_step(self, recipe: Recipe) -> None:
@@ -230,6 +261,7 @@ class TrainingCalls(Engine):
         Raises:
             InputError: There is no gradient, a part of it was lost, or a request is unfinished with no `in_flight`.
             NotFiniteError: The gradient is not finite. It is dropped, and nothing else changes.
+            RankError: The replicas' weights differ. The gradient is dropped then too.
         """
         recipe = self._recipe_at(lr)
         accumulator = self._learning.accumulator

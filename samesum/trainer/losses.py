@@ -28,14 +28,14 @@ def total_loss(losses: Sequence[Loss]) -> Loss:
     """Add up the losses of consecutive sequences, and their metrics by name."""
     names = dict.fromkeys(name for loss in losses for name in loss.metrics)
     return Loss(
-        value=_exact_sum([loss.value for loss in losses]),
-        metrics={name: _exact_sum([loss.metrics.get(name, 0.0) for loss in losses]) for name in names},
+        value=exact_sum([loss.value for loss in losses]),
+        metrics={name: exact_sum([loss.metrics.get(name, 0.0) for loss in losses]) for name in names},
         weights=[weights for loss in losses for weights in loss.weights],
         entropy_weights=[weights for loss in losses for weights in loss.entropy_weights],
     )
 
 
-def _exact_sum(terms: Sequence[float]) -> float:
+def exact_sum(terms: Sequence[float]) -> float:
     """Sum with one rounding. `math.fsum` alone would raise for infinities of both signs."""
     return math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
 

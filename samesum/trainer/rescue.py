@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from samesum.backends.learning import Claim
-from samesum.core.errors import InputError, RankError
+from samesum.core.errors import InputError, RankError, ReplayError
 from samesum.core.files import reporting
 from samesum.core.training import saved
 from samesum.core.training.folder import folder_path
@@ -22,8 +22,9 @@ Rescue = Callable[[BaseException | None], str | None]  # saves after this error,
 
 
 def is_accident(error: BaseException) -> bool:
-    """Say whether an exception is anything but a program's own, successful exit."""
-    return not (isinstance(error, SystemExit) and not error.code)
+    """Say whether an exception is anything but a program's own, successful exit, or the verdict of a replay."""
+    is_success = isinstance(error, SystemExit) and not error.code
+    return not (is_success or isinstance(error, ReplayError))
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -32,11 +32,13 @@ from samesum.core.training.fp8_files import check_savable, with_dequantized_weig
 from samesum.core.training.learner import MASTERS, STATES
 from samesum.core.training.memory import require_host_room
 from samesum.core.training.recipe import Progress, Recipe, require_trainable
+from samesum.core.training.step_digests import DIGESTS, StepDigests, digests_text
 from samesum.core.training.trainable import Trainable
 from samesum.loaded import LoadedModel
 from samesum.opening import open_model, with_room_for_rank
 from samesum.options import Options
 from samesum.trainer.calls import TrainingCalls
+from samesum.trainer.replay import Replay
 from samesum.trainer.rescue import is_accident, later_rescue, rescue_at_exit, save_to_new_folder
 from samesum.trainer.saves import Saves
 from samesum.trainer.subjects import AdapterSubject, ModelSubject, Subject, trainable_of
@@ -104,6 +106,9 @@ class Trainer(TrainingCalls):
         self._save_on_error = bool(save_on_error)
         self._progress = Progress()
         self._history = ""
+        self._digests = []
+        self._added_calls = []
+        self._replay: Replay | None = None
         self._learning = TrainingClient(self._model.backend, self._subject.trainable, {MASTERS: self._subject.masters})
         self._contents = self._subject.contents
         self._saves = Saves(self._contents.files, checkpoint.folder if self._subject.trainable.adapted else None)
@@ -171,6 +176,7 @@ class Trainer(TrainingCalls):
         model.sample_counts = SampleCounts(manifest.sample_counts)
         self.notes = manifest.notes
         self._progress = manifest.progress
+        self._digests = saved.saved_digests(folder)
         model.note_new_weights(manifest.progress.steps)
         self._history = model.backend.resumed_from = manifest.history
         self._learning = TrainingClient(model.backend, trainable, states)
@@ -206,6 +212,37 @@ class Trainer(TrainingCalls):
         """The number of steps that were made, those before a resume included."""
         return self._progress.steps
 
+    @property
+    def digests(self) -> tuple[StepDigests, ...]:
+        """What went into each step and what came out, also before a resume. A save has them in digests.jsonl."""
+        return tuple(self._digests)
+
+    @contextmanager
+    def verifying(self, run: str | Path, *, last_step: int | None = None) -> Iterator[None]:
+        """Compare each step that the block makes with the same step of a saved run, and at its end, the saved tensors.
+
+        Run the loop that made `run` again in the block, from its base model or from an earlier save. In `full` mode any
+        layout will do, and so will JAX. With `last_step`, only the steps up to that one are compared.
+
+        Raises:
+            ReplayError: A step or a saved tensor differs, or the block ends too early.
+            InputError: The run has no digests for these steps, or has another dtype, mode or arithmetic.
+        """
+        replay = Replay(run, last_step)
+        with replaying(self, replay):
+            yield
+        if replay.missing_files:
+            warn(f"the steps hold, but {replay.folder} lacks {', '.join(replay.missing_files)}, which are not verified")
+
+    def _check_replay(self, step: StepDigests | None = None) -> None:
+        """If a run is being verified, compare it with the weights that have just changed, and with this step."""
+        if self._replay is None:
+            return
+        if step:
+            self._replay.compare_step(step)
+        if self._replay.awaits_tensors(self.steps, self._history):
+            self._replay.compare_tensors(self._subject.tensors.chunks(self._learning.tensors))
+
     def _note_change(self, change: object) -> None:
         """Record that the ranks now hold weights that no file has."""
         backend = self._model.backend
@@ -238,6 +275,7 @@ class Trainer(TrainingCalls):
                 with holding_signals("loading the weights"):
                     self._learning.load_masters(source, set(source.updates))
                     self._note_change(checksum)
+                    self._check_replay()
 
     def state_dict(self, part: str = WEIGHTS) -> dict[str, Any]:
         """Return whole tensors, by the names that `load_weights` takes: torch's on the CPU, or with JAX, NumPy's.
@@ -268,6 +306,8 @@ class Trainer(TrainingCalls):
         if os.getpid() != self._process:  # a DataLoader's worker runs the signal handlers that it has inherited
             warn("a forked process has no weights to save; only the one that made the trainer does")
             return
+        if self._replay and settled(folder) == self._replay.folder:
+            raise InputError(f"the run in {folder} is being verified, and a save would replace it; use another folder")
         try:
             notes = json.loads(json.dumps(self.notes))
         except (TypeError, ValueError) as error:
@@ -308,7 +348,10 @@ class Trainer(TrainingCalls):
                 sample_counts=model.sample_counts.as_dict(),
                 base_digest=self._subject.base_digest,
             )
-            folder = self._learning.save(claim, manifest, self._contents, self._subject.tensors)
+            files = dict(self._contents.saved_files())
+            if self._digests:
+                files[DIGESTS] = digests_text(self._digests).encode()
+            folder = self._learning.save(claim, manifest, files, self._subject.tensors)
             self._saves.note(folder, self._history)
         return folder
 
@@ -338,3 +381,18 @@ def require_own_folder(trainer: Trainer, folder: Path) -> None:
     """Raise now if the trainer's save to this folder would be refused. This is for samesum's own commands."""
     with trainer._saves.claim(folder, trainer._history, overwrite=False):
         pass
+
+
+@contextmanager
+def replaying(trainer: Trainer, replay: Replay) -> Iterator[None]:
+    """Do as `Trainer.verifying`, for a run that is open already. This is for samesum's own commands."""
+    if trainer._replay:
+        raise InputError(f"this trainer is verifying {trainer._replay.folder} already; verify one run at a time")
+    replay.start_after(trainer.steps)
+    replay.require_settings(trainer._model.settings)
+    trainer._replay = replay
+    try:
+        yield
+    finally:
+        trainer._replay = None
+    replay.require_complete(trainer.steps)

@@ -28,11 +28,13 @@ from samesum.torch_backend.nn.experts import GroupedLinear
 from samesum.torch_backend.nn.weights.shards import ParameterShard
 from samesum.torch_backend.runtime.loading import reporting_memory
 from samesum.torch_backend.runtime.runner import TorchRunner
+from samesum.torch_backend.training.digester import Digester
 from samesum.torch_backend.training.expert_owners import RoundPlan, with_owners
 from samesum.torch_backend.training.gradient_norm import JOINED_BYTES, sum_of_squares
 from samesum.torch_backend.training.gradient_sums import GradientSums
 from samesum.torch_backend.training.pack_pass import PackPass
 from samesum.torch_backend.training.replicas import exchange
+from samesum.torch_backend.training.shared_weights import SharedWeights
 from samesum.torch_backend.training.slot_groups import slot_groups
 from samesum.torch_backend.training.slots import Slot
 from samesum.torch_backend.training.stages import traced_stages
@@ -82,6 +84,11 @@ class TorchLearner:
         with self._working():
             runner.cache.make_room(len(STATES) * self._state_bytes)
             self._slot_groups = list(slot_groups(self._slots))
+            self._masters = Digester(run for slot in self._slots for run in slot.placed_runs(MASTERS))
+            self._shared_weights: SharedWeights | None = None
+            if settings.dp > 1:
+                with_experts = not settings.experts_span_replicas
+                self._shared_weights = SharedWeights(runner.model, self._slots, with_experts=with_experts)
 
     def _new_slot(self, shard: ParameterShard) -> Slot:
         """Make a parameter's slot. Its states are cut among the replicas, unless only this rank holds its experts."""
@@ -356,6 +363,16 @@ class TorchLearner:
     def pieces(self, state: str, names: Collection[str]) -> list[Piece]:
         """Return this rank's pieces of a state, for the named tensors."""
         return [piece for slot in self._slots for piece in slot.pieces(state, names)]
+
+    def masters_digest(self) -> int:
+        """Return the digest of this rank's pieces of the master weights."""
+        with self._working():
+            return self._masters.digest()
+
+    def shared_digest(self, step: int) -> int | None:
+        """Return this step's digest of the weights that the other replicas hold too, or None if there are none."""
+        with self._working():
+            return self._shared_weights.digest(step) if self._shared_weights else None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A rank's parameters as the optimiser sees them: flat, cut among the replicas, and placed in the whole tensors."""
 
+import math
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -11,12 +12,14 @@ from torch import Tensor
 from samesum.core.model.checkpoint import Checkpoint
 from samesum.core.model.shards import cut_points
 from samesum.core.numerics.formats import dtype_name
+from samesum.core.numerics.tensor_digests import word_at
 from samesum.core.training.learner import Piece, first_values
 from samesum.torch_backend.arrays import to_numpy, to_torch
 from samesum.torch_backend.nn.linear import Linear
 from samesum.torch_backend.nn.weights.fp8 import is_quantized
 from samesum.torch_backend.nn.weights.shards import ParameterShard, Span
 from samesum.torch_backend.training.blocks import TrainedBlocks
+from samesum.torch_backend.training.digester import PlacedRun
 from samesum.torch_backend.training.fp8_weights import Fp8Weight
 
 ALIGNMENT = 16  # a replica's slice starts at a multiple of this many elements
@@ -109,3 +112,15 @@ class Slot:
         for span, _, in_slice in self._overlaps(with_copies=False):
             if span.name in names:
                 yield Piece(span.name, span.ranges, to_numpy(self.states[state][in_slice]).copy())
+
+    def placed_runs(self, state: str) -> Iterator[PlacedRun]:
+        """Yield views of the same elements as `pieces` does for all tensors, with their places in the whole tensors."""
+        for span, in_span, in_slice in self._overlaps(with_copies=False):
+            corner = 0  # the position of the span's first element
+            for side, size in zip(span.ranges, span.whole_shape, strict=True):
+                corner = corner * size + side.start
+            columns = math.prod(map(len, span.ranges[1:]))  # no rank cuts a dimension after the second
+            gap = math.prod(span.whole_shape[1:]) - columns
+            rows, first_column = divmod(in_span.start, columns)
+            first_word = word_at(span.name, corner + in_span.start + rows * gap)
+            yield PlacedRun(self.states[state][in_slice], first_word, first_column, columns, gap)

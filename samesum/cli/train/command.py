@@ -15,6 +15,7 @@ from samesum.cli.help import GROUPS
 from samesum.cli.train.loop import Loop, learned_tokens
 from samesum.cli.train.reports import LOG, Report, chosen_services, open_reports
 from samesum.cli.train.resuming import NOTES, model_choices, open_trainer, require_same_choices, require_same_examples
+from samesum.cli.train.sources import note_sources
 from samesum.cli.trained_flags import Frozen, LoraAlpha, LoraRank, LoraTargets, lora_from
 from samesum.core.errors import InputError, require_choice, warn
 from samesum.core.launchers import existing_ranks, is_first_process
@@ -126,11 +127,8 @@ def train(
         pack_tokens=pack_tokens,
         share_prefixes=share_prefixes,
     )
-    trainer_flags = {
-        "lora": lora_from(lora_r, lora_alpha, lora_target_modules),
-        "frozen": frozen,
-        "recompute": recompute,
-    }
+    lora = lora_from(lora_r, lora_alpha, lora_target_modules)
+    trainer_flags = {"lora": lora, "frozen": frozen, "recompute": recompute}
     order_of_steps = {"batch_size": batch_size, "shuffle": shuffle, "warmup_steps": warmup_steps, "schedule": schedule}
 
     with ExitStack() as stack:
@@ -143,8 +141,9 @@ def train(
             model.backend.require_same()  # under a launcher, this compares the saves that the processes have resumed
             require_same_choices(out, trainer, model_choices(options, trainer) | asdict(recipe) | order_of_steps)
 
-        if chat_template is not None:
-            model.tokenizer.loaded.chat_template = template_from_file(chat_template)
+        template = template_from_file(chat_template)
+        if template is not None:
+            model.tokenizer.loaded.chat_template = template
         examples = read_examples(data, model.checkpoint, model.tokenizer, split=split)
         eval_examples = []
         if eval_data or eval_split:
@@ -159,6 +158,7 @@ def train(
             raise InputError(f"{max(last_step, warmup_steps)} steps are more than the limit of {MOST_STEPS:,}")
         require_same_examples(out, trainer, examples)
         require_same_choices(out, trainer, {"steps": None if schedule == "constant" else last_step})
+        note_sources(trainer, options, lora=lora, data=data, split=split, chat_template=template)
         if trainer.steps > last_step:
             raise InputError(
                 f"the run in {out} is at step {trainer.steps}, past {last_step}; raise --steps or --epochs"

@@ -29,6 +29,20 @@ def mean_loss(trainer: Trainer, examples: Sequence[Example]) -> float:
     return -math.fsum(logprobs) / len(logprobs)
 
 
+def train_step(trainer: Trainer, batch: Sequence[Example], lr: float) -> Figures:
+    """Lower the mean loss of the batch's learned tokens, and return the step's figures for the log."""
+    count = learned_tokens(batch)
+    weights = [[1 / count if is_learned else 0.0 for is_learned in example.learned[1:]] for example in batch]
+    step = trainer.step([example.tokens for example in batch], weights, lr=lr)
+    return {
+        "loss": step.loss,
+        "grad_norm": step.grad_norm,
+        "lr": lr,
+        "tokens": count,
+        "computed_tokens": step.computed_tokens,
+    }
+
+
 @dataclass
 class Loop:
     """Trains up to the schedule's last step. No accident that leaves the weights whole loses a step."""
@@ -51,21 +65,12 @@ class Loop:
         self.saved_step = self.trainer.steps
 
     def _step(self, batch: Sequence[Example]) -> Figures:
-        """Lower the mean loss of the batch's learned tokens."""
-        count = learned_tokens(batch)
-        weights = [[1 / count if is_learned else 0.0 for is_learned in example.learned[1:]] for example in batch]
+        """Make the next step, at the schedule's learning rate."""
         lr = self.lr * self.schedule.share_of_lr(self.trainer.steps + 1)
         try:
-            step = self.trainer.step([example.tokens for example in batch], weights, lr=lr)
+            return train_step(self.trainer, batch, lr)
         except NotFiniteError as error:
             raise InputError(f"{error}; try a lower --lr, with another --out") from None
-        return {
-            "loss": step.loss,
-            "grad_norm": step.grad_norm,
-            "lr": lr,
-            "tokens": count,
-            "computed_tokens": step.computed_tokens,
-        }
 
     def _evaluate(self) -> Figures:
         try:

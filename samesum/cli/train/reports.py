@@ -36,6 +36,16 @@ def _step_of(line: str) -> int | None:
         return None
 
 
+def read_log(out: Path) -> dict[int, list[dict[str, Any]]]:
+    """Return the whole lines of a run's log, by their step. There are none if it has no log."""
+    path = out / LOG
+    by_step: dict[int, list[dict[str, Any]]] = {}
+    for line in read_text(path).splitlines() if path.is_file() else ():
+        if step := _step_of(line + "\n"):
+            by_step.setdefault(step, []).append(json.loads(line))
+    return by_step
+
+
 def _open_log(path: Path, steps_done: int) -> Report:
     """Cut the log back to the last save, because the steps after that will run again."""
     lines = read_text(path).splitlines(keepends=True) if path.exists() else []
