@@ -66,6 +66,7 @@ nav:
       - docs/plan.md
   - Training:
       - docs/trainer.md
+      - docs/replay.md
       - docs/lora.md
       - docs/data.md
       - docs/training.md

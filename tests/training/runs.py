@@ -66,6 +66,9 @@ def as_first_saved(folder):
     fields = {name: fields[name] for name in first_fields}
     fields["options"] = {name: fields["options"][name] for name in ("dtype", "invariance", "bits_version", "seed")}
     fields["notes"].get("samesum train", {}).pop("token_rules", None)
+    fields["notes"].get("samesum train", {}).pop("sources", None)
+    checksums.pop("digests.jsonl", None)
+    (folder / "digests.jsonl").unlink(missing_ok=True)
     checksums["training.json"] = zlib.crc32(json.dumps(fields, sort_keys=True).encode())
     (folder / "training.json").write_text(json.dumps(fields | {"crc32": checksums}))
     (folder / ".lock").unlink()

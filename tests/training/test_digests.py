@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -108,6 +109,13 @@ def test_the_ranks_digests_add_up_to_that_of_the_whole_masters(small, device, na
         assert digests.start == start != digests.masters == whole_digest(trainer)
 
 
+@pytest.mark.large
+def test_so_do_those_of_gated_delta_layers(borrowed_ranks, device):
+    with Trainer("tiny-hybrid", layers=1, device=device, tp=2, dp=2) as trainer:
+        trainer.step(SEQUENCES, WEIGHTS)
+        assert trainer.digests[0].masters == whole_digest(trainer)
+
+
 def loop(trainer, steps=2, **last_options):
     """Make steps of two calls each, with a loss function in the second."""
     while trainer.steps < steps:
@@ -153,8 +161,13 @@ def test_a_loop_verifies_its_run_and_hears_of_the_first_step_that_differs(small,
         name, master = next(iter(trainer.state_dict("masters").items()))
         master.view(torch.int32).view(-1)[3] ^= 1
         trainer.load_weights({name: master})
-        with pytest.raises(ReplayError, match="step 2 differs in `start`"), trainer.verifying(run):
-            pytest.raises(ReplayError, loop, trainer)  # A loop that catches the error has not passed.
+        # A loop that catches the error has not passed.
+        with (
+            pytest.raises(ReplayError, match="step 2 differs in `start`"),
+            trainer.verifying(run),
+            suppress(ReplayError),
+        ):
+            loop(trainer)
     with resume(dtype="float32") as trainer, pytest.raises(InputError, match="has the dtype bfloat16"):
         trainer.verifying(run).__enter__()
 

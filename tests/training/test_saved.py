@@ -84,6 +84,7 @@ def test_format_1_and_the_bits_of_a_step_stay_as_they_are(small, tmp_path):
         "sample_counts": {},
         "arithmetic": "exact",
         "crc32": {
+            "digests.jsonl": 587149647,
             "model.safetensors": 3969920498,
             "optimizer/first_moments.safetensors": 3513056083,
             "optimizer/masters.safetensors": 265873759,

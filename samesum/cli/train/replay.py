@@ -39,12 +39,12 @@ def _open_trainer(options: Options, replay: Replay, earlier_save: Path | None) -
     """Open a trainer with the run's settings, on its base model or on an earlier save."""
     manifest = replay.manifest
     notes = manifest.notes[NOTES]
-    flags = _flags_of(options, replay) | {"save_on_error": False}
+    flags: dict[str, Any] = _flags_of(options, replay) | {"save_on_error": False}
     if earlier_save:
         return Trainer.resume(earlier_save, **asdict(manifest.recipe) | flags)
     replay.start_after(0)
     sources = notes[SOURCES]
-    base = {"layers": notes["layers"], "load_format": notes["load_format"]}
+    base: dict[str, Any] = {"layers": notes["layers"], "load_format": notes["load_format"]}
     if sources["lora"]:
         base["lora"] = LoRA(**sources["lora"])
     if "model" not in flags:
