@@ -80,6 +80,7 @@ nav:
       - docs/numerics.md
       - docs/orders.md
       - docs/diff.md
+      - docs/verify.md
       - docs/testing.md
       - docs/reveal.md
   - Measurements:

@@ -7,6 +7,7 @@ from samesum.core import ORDER_NAMES, InputError, Order, RankError
 from samesum.core.adapters.lora import LoRA
 from samesum.core.errors import NotFiniteError, ReplayError
 from samesum.core.numerics.constants import BITS_VERSION
+from samesum.core.origins import Origin
 from samesum.core.records import VERSION
 from samesum.core.settings.pass_ranges import Passes, token_ranges
 from samesum.core.settings.sampling_params import SamplingParams
@@ -28,6 +29,7 @@ __all__ = [
     "NotFiniteError",
     "OptimStep",
     "Order",
+    "Origin",
     "Passes",
     "Piece",
     "RankError",

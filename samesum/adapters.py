@@ -113,7 +113,8 @@ class NamedAdapters:
             adapter = read_adapter(tensors, config, self._spec, is_cut=self._is_cut)
             version = self.version_of(adapter)
         weight_version = self._next_weight_version() if name in self._by_name else 0
-        version = replace(version, name=name, weight_version=weight_version)
+        place = str(source) if isinstance(source, str | os.PathLike) else None
+        version = replace(version, name=name, weight_version=weight_version, source=place)
         self._by_name[name] = _NamedAdapter(version, config)
         return version
 

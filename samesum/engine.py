@@ -221,7 +221,7 @@ class Engine:
             entropy=entropy,
             adapter=adapter,
         )
-        return self._serve(work, score_of, use_tqdm)
+        return self._serve(work, partial(score_of, self._model), use_tqdm)
 
     def generate(
         self,

@@ -39,12 +39,15 @@ from samesum.core.settings.sampling_params import (
     changed,
     has_grammar,
 )
+from samesum.core.settings.stated import Stated, score_keywords
 from samesum.core.text.prompts import Prompt, tokens_of
 from samesum.opening import OpenedModel, open_model
 from samesum.options import Options
+from samesum.origins import Origins
 
 _ONLY_FOR_SAMPLING = tuple(name for name in SETTINGS if name != "adapter")
 _GIVE_WAY_SECONDS = 0.001  # in which a thread that waits for the lock wakes up
+_QUICKLY_HASHED = 1 << 28  # elements, for which a launcher's processes stay well within their timeout
 
 
 def recomputes(in_flight: object) -> bool:
@@ -105,6 +108,7 @@ class LoadedModel:
         self.backend = open_backend(options.backend, checkpoint, self.settings)
         if learns_adapter:
             self.backend.backlog.keep_learned_slot()
+        self.origins = Origins(options, self.backend, self.calibration)
         self.sample_counts = SampleCounts()
         self.lock = RLock()
         self._waiters: set[object] = set()  # a mark for each thread that waits in `exclusively`
@@ -175,8 +179,9 @@ class LoadedModel:
         if ignored:
             self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(ignored)}")
         adapters = map(self._adapter_of, prompts, adapters_for(len(prompts), adapter))
+        stated = Stated(score_keywords(temperature, filters, logprobs=top, entropy=entropy))
         requests = [
-            Request(tokens, sampling=sampling, top_logprobs=top, adapter=version)
+            Request(tokens, sampling=sampling, top_logprobs=top, adapter=version, stated=stated)
             for tokens, version in zip(token_lists, adapters, strict=True)
         ]
         for prompt, request in zip(prompts, requests, strict=True):
@@ -253,8 +258,11 @@ class LoadedModel:
             self.tokenizer.decode([])  # one that cannot be read must not show only after the work
             self._warn_of_generation_settings(params)
         token_lists = [request.prompt for request in requests]
-        samplings, counted = self.sample_counts.draw(token_lists, params_by_copy, self.options.seed)
-        requests = [replace(request, sampling=sampling) for request, sampling in zip(requests, samplings, strict=True)]
+        drawn, counted = self.sample_counts.draw(token_lists, params_by_copy, self.options.seed)
+        requests = [
+            replace(request, sampling=sampling, stated=stated)
+            for request, (sampling, stated) in zip(requests, drawn, strict=True)
+        ]
         return Work(prompt_by_copy, requests, counted)
 
     def _warn_of_generation_settings(self, params: Sequence[SamplingParams]) -> None:
@@ -266,7 +274,11 @@ class LoadedModel:
             self.warn_once(f"these generation settings of {self.checkpoint.name} are not applied: {listed(left_out)}")
 
     def _prepare(self) -> None:
-        """Do what comes before any work: give the warnings about the default dtype, and calibrate FP8 once."""
+        """Do what comes before any work: warn about the default dtype, hash the weights, and calibrate FP8 once."""
+        if not self.origins.has_read_weights:
+            self.origins.read_weights()
+            if sum(stored.span for stored in self.checkpoint.files.values()) > _QUICKLY_HASHED:
+                self.backend.processes_where(False, "the digest of the weights")  # waits for a launcher's slower ones
         if self.options.dtype == "auto" and self.settings.dtype == self.checkpoint.spec.dtype:
             self.checkpoint.default_dtype(self.warn_once)
         if self.calibration:
@@ -400,7 +412,9 @@ class LoadedModel:
                 lasting = isinstance(weights, Sized) or hasattr(weights, "state_dict")
                 self.backend.hand_over(pairs, lasting=lasting)
                 self.note_new_weights()
+                self.origins.note_unread(self.backend.backlog.weight_version)
             else:
                 checkpoint = self.updated(self.checkpoint, pairs)
                 self.note_new_weights()  # first, because if a rank fails now, the next ones start with these weights
+                self.origins.note_update(self.backend.backlog.weight_version, self.checkpoint, checkpoint)
                 self.backend.load_weights(checkpoint)

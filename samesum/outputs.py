@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from samesum.core.origins import Origin
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.text.decoding import text_after
 from samesum.core.text.stops import StopMatch
@@ -14,6 +15,8 @@ class Score:
 
     `token_ids` are its tokens. `logprobs` and `best_token_ids`, the most likely tokens, have an entry for each token
     after the first. So have `top_logprobs` and `entropies`, which are None unless `score` was asked for them.
+
+    `origin` says what made it. Two scores are compared without that.
     """
 
     token_ids: list[int]
@@ -21,6 +24,7 @@ class Score:
     best_token_ids: list[int]
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest tokens, and the prompt's own
     entropies: list[float] | None = None  # in nats
+    origin: Origin | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ class Generation:
     no tokenizer, `text` is None.
 
     `weight_versions` has, for each new token, the `Engine.weight_version` of the weights that made its logits. Two
-    generations are compared without it, since engines with the same weights may number them differently.
+    generations are compared without it, since engines with the same weights may number them differently. Nor does
+    `origin` count, which says what made it.
     """
 
     prompt_token_ids: list[int]
@@ -43,6 +48,7 @@ class Generation:
     top_logprobs: list[dict[int, float]] | None = None  # for each new token, if `logprobs` asked for them
     weight_versions: list[int] = field(default_factory=list, compare=False)
     error: str | None = None  # why its grammar could not go on
+    origin: Origin | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -127,10 +133,11 @@ def generation_of(model: LoadedModel, request: Request, result: Result) -> Gener
         top_logprobs=top_logprobs,
         weight_versions=result.weight_versions,
         error=result.error,
+        origin=model.origins.of(request, result) if request.stated else None,
     )
 
 
-def score_of(request: Request, result: Result) -> Score:
+def score_of(model: LoadedModel, request: Request, result: Result) -> Score:
     """Put a scored prompt together with its result."""
     return Score(
         token_ids=list(request.prompt),
@@ -138,4 +145,5 @@ def score_of(request: Request, result: Result) -> Score:
         best_token_ids=result.best,
         top_logprobs=None if request.top_logprobs is None else result.top,
         entropies=result.entropies if request.wants_entropies else None,
+        origin=model.origins.of(request, result) if request.stated else None,
     )

@@ -19,6 +19,7 @@ MODULES = (
     "torch_backend",
     "torch_backend.nn",
     "testing",
+    "verify",
     "experiments",
 )
 NOT_PROMISED = re.compile(r"\.nn\.Batch(?!\.of$)|\.extra_repr$|\.run_job$|\.GRPOConfig\.")

@@ -20,6 +20,7 @@ class AdapterVersion:
     slot: int = field(default=NO_ADAPTER, repr=False, compare=False)
     name: str = field(default="", repr=False, compare=False)  # that it was loaded under
     weight_version: int = field(default=0, repr=False, compare=False)  # at which it replaced another of that name
+    source: str | None = field(default=None, repr=False, compare=False)  # its folder, or its name on the hub
 
     @classmethod
     def of(cls, adapter: Adapter) -> "AdapterVersion":
@@ -30,6 +31,10 @@ class AdapterVersion:
             hasher.update(tensor_bytes(a))
             hasher.update(tensor_bytes(b))
         return cls(hasher.digest(), adapter)
+
+    def without_values(self) -> "AdapterVersion":
+        """Return this version as a result remembers it, which must not keep the values alive."""
+        return AdapterVersion(self.digest, source=self.source)
 
     def in_slot(self, slot: int) -> "AdapterVersion":
         """Return this version as a replica gets it: with its slot, and without its values."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from samesum.core.errors import InputError, placed
 from samesum.core.files import json_values
+from samesum.core.origins import Origin
 
 Token = int | str  # a server gives a token's text, unless it is asked for ids
 ENDING = ("text", "finish_reason", "stop_reason")  # what a generation has beside its tokens and logprobs
@@ -28,6 +29,7 @@ class Sequence:
     ending: dict[str, Any] = field(default_factory=dict)  # those fields of `ENDING` that the file states
     top_logprobs: list[dict[str, float]] = field(default_factory=list)  # by token, for each new or scored token
     entropies: list[float] = field(default_factory=list)  # for each scored token
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         numbers = [x for x in self.logprobs if x is not None]
@@ -130,13 +132,15 @@ def _sglang_response(where: str, meta_info: dict[str, Any]) -> Sequence:
 
 
 def _with_ending(sequence: Sequence, fields: dict[str, Any]) -> Sequence:
-    """Add the text and the reasons for the end. A null states nothing: a model with no tokenizer has no text."""
-    return replace(sequence, ending={name: fields[name] for name in ENDING if fields.get(name) is not None})
+    """Add the text, the reasons for the end and the origin. A null states nothing, as for a model with no text."""
+    ending = {name: fields[name] for name in ENDING if fields.get(name) is not None}
+    origin = None if fields.get("origin") is None else Origin.from_json(fields["origin"])
+    return replace(sequence, ending=ending, origin=origin)
 
 
-def _ending_of_choice(choice: dict[str, Any]) -> dict[str, Any]:
+def ending_of_choice(choice: dict[str, Any]) -> dict[str, Any]:
     """Return a server's choice under our names, without what a server derives in ways of its own."""
-    ending = {name: choice.get(name) for name in ENDING}
+    ending = {name: choice.get(name) for name in (*ENDING, "origin")}
     if message := choice.get("message"):
         is_parsed = any(message.get(name) for name in ("tool_calls", "reasoning", "reasoning_content"))
         ending["text"] = None if is_parsed else message.get("content")
@@ -160,7 +164,7 @@ def _sequences(where: str, value: Any) -> Iterator[Sequence]:
             yield from _sequences(where, body)
         case {"choices": list(choices)}:
             for choice in sorted(choices, key=lambda choice: choice.get("index", 0)):
-                yield _with_ending(_choice(where, choice, value), _ending_of_choice(choice))
+                yield _with_ending(_choice(where, choice, value), ending_of_choice(choice))
         case {"meta_info": dict(meta_info)}:
             ending = {"text": value.get("text"), "finish_reason": (meta_info.get("finish_reason") or {}).get("type")}
             yield _with_ending(_sglang_response(where, meta_info), ending)

@@ -9,6 +9,7 @@ import numpy as np
 
 from samesum.core.diff.logprob_files import ENDING, Sequence, Token
 from samesum.core.errors import InputError, warn
+from samesum.core.origins import SettingGap, differing_settings
 
 Spelling = Callable[[int], str | None]  # a token's text, if it is known
 
@@ -30,6 +31,7 @@ class LogprobGap:
     largest_gap_at: tuple[int, int] | None
     kl_estimate: float  # KL(left, right) per token, if the left run sampled them: the mean of r - 1 - log r
     first_differing_field: tuple[int, str] | None  # a prompt with equal tokens, and a field of it, such as its text
+    differing_settings: tuple[SettingGap, ...] = ()  # of the lines that state their origin in both runs
 
     @property
     def runs_differ(self) -> bool:
@@ -195,4 +197,5 @@ def diff_logprobs(left: list[Sequence], right: list[Sequence], spelling: Spellin
         largest_gap_at=places[np.abs(gaps).argmax()] if differing else None,
         kl_estimate=float((np.expm1(gaps.clip(max=700)) - gaps).sum() / count),
         first_differing_field=min(differing_fields, default=None),
+        differing_settings=tuple(differing_settings((a.origin, b.origin) for a, b in aligned if a.origin and b.origin)),
     )

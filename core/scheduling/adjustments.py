@@ -1,12 +1,12 @@
 """The masks, biases and penalties of a step's chunks as padded arrays. `constraints` says how they are applied."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from samesum.core.scheduling.steps import Chunk
+from samesum.core.scheduling.steps import Adjustment, Chunk
 
 NO_TOKEN = -1
 _LEAST_WIDTH = 64
@@ -34,9 +34,25 @@ def _coarse_width(lengths: Iterable[int]) -> int:
     return width
 
 
+def _adjusted_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Adjustment, int]]:
+    """Yield each adjustment with its row among the targets before it, and that row's input token after it."""
+    first_rows = accumulate((chunk.outputs for chunk in chunks), initial=0)
+    for chunk, first_row in zip(chunks, first_rows, strict=False):
+        if chunk.adjustment:
+            yield first_row, chunk.adjustment, chunk.tokens[-1]
+        elif chunk.redraws:
+            tokens = chunk.tokens[-chunk.outputs :]
+            for offset, adjustment in enumerate(chunk.redraws.adjustments):
+                if adjustment:
+                    yield first_row + offset, adjustment, tokens[offset]
+
+
 def adjustments_of(chunks: Sequence[Chunk], rows: int) -> Adjustments | None:
     """Lay out the chunks' adjustments for so many `rows` of their `Targets`, or return None if they have none."""
-    adjusted = [chunk.adjustment for chunk in chunks if chunk.adjustment]
+    if not any(chunk.adjustment or chunk.redraws for chunk in chunks):
+        return None
+    adjusted_rows = list(_adjusted_rows(chunks))
+    adjusted = [adjustment for _, adjustment, _ in adjusted_rows]
     if not adjusted:
         return None
     bias_width = _coarse_width(len(adjustment.biases) for adjustment in adjusted)
@@ -51,18 +67,14 @@ def adjustments_of(chunks: Sequence[Chunk], rows: int) -> Adjustments | None:
         frequency_penalties=np.zeros(rows, np.float32),
         presence_penalties=np.zeros(rows, np.float32),
     )
-    first_rows = accumulate((chunk.outputs for chunk in chunks), initial=0)
-    for chunk, row in zip(chunks, first_rows, strict=False):
-        adjustment = chunk.adjustment
-        if adjustment is None:
-            continue
+    for row, adjustment, token in adjusted_rows:
         arrays.masks[row, : len(adjustment.mask)] = np.frombuffer(adjustment.mask, np.uint8)
         arrays.bias_tokens[row, : len(adjustment.biases)] = adjustment.bias_tokens
         arrays.biases[row, : len(adjustment.biases)] = adjustment.biases
         if adjustment.earlier_generated is not None:
             earlier_count = len(adjustment.earlier_generated)
             arrays.generated[row, :earlier_count] = adjustment.earlier_generated
-            arrays.generated[row, earlier_count] = chunk.tokens[-1]
+            arrays.generated[row, earlier_count] = token
             arrays.generated_counts[row] = earlier_count + 1
             arrays.frequency_penalties[row] = adjustment.frequency_penalty
             arrays.presence_penalties[row] = adjustment.presence_penalty

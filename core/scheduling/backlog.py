@@ -10,7 +10,7 @@ from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.scheduling.dealing import Dealer
 from samesum.core.scheduling.demand import Demand
 from samesum.core.scheduling.messages import NewTokens, Occupancy, SchedulerUpdate, TurnReport
-from samesum.core.scheduling.requests import Request, Result
+from samesum.core.scheduling.requests import Request, Result, WeightSpan
 from samesum.core.scheduling.slots import AdapterSlots
 from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
@@ -91,8 +91,13 @@ class Backlog:
             return ids
 
     def _add_weight_versions(self, entry: Entry, result: Result) -> None:
-        """Note that the tokens of a generation that have no version yet came from the request's present weights."""
+        """Note that the tokens of a result that have no version yet came from the request's present weights."""
         request = entry.request
+        spans = result.weight_spans
+        known = len(result.weight_versions)
+        is_as_before = bool(spans) and (spans[-1].version, spans[-1].adapter) == (self.weight_version, request.adapter)
+        if not is_as_before and known < len(result.tokens):
+            spans.append(WeightSpan(known, self.weight_version, request.adapter and request.adapter.without_values()))
         if request.max_tokens:
             version = max(self.weight_version, request.adapter.weight_version if request.adapter else 0)
             result.weight_versions += [version] * (len(result.tokens) - len(result.weight_versions))
@@ -100,6 +105,7 @@ class Backlog:
     def _store_result(self, entry: Entry, result: Result) -> None:
         if entry.so_far:
             result.weight_versions = entry.so_far.weight_versions
+            result.weight_spans = entry.so_far.weight_spans if entry.request.max_tokens else []
         self._add_weight_versions(entry, result)
         entry.result = result
         entry.so_far = None

@@ -11,7 +11,7 @@ from samesum.core.adapters.adapter import NO_ADAPTER
 from samesum.core.model.spec import CacheForm
 from samesum.core.numerics.constants import KEY_BLOCK, NO_TARGET
 from samesum.core.numerics.formats import ceil_div, next_power_of_two
-from samesum.core.scheduling.sampling import GREEDY
+from samesum.core.scheduling.sampling import GREEDY, Draw
 from samesum.core.scheduling.steps import NO_SLOT, Chunk, pages_for
 
 PADDING_TOKEN = 0
@@ -208,6 +208,11 @@ def targets_of(chunks: Sequence[Chunk], padded: int = 0, longest: int = 0) -> Ta
     missing = max(padded - len(rows), 0)
     draw_by_chunk = np.array([*(chunk.draw or GREEDY for chunk in chunks), GREEDY], np.float64)  # last for the padding
     draws = draw_by_chunk.repeat([*outputs, missing], 0)
+    if any(chunk.redraws for chunk in chunks):
+        uniforms = Draw(*draws.T).uniform  # a view, which fills `draws`
+        for chunk, stop in zip(chunks, accumulate(outputs), strict=True):
+            if chunk.redraws:
+                uniforms[stop - chunk.outputs : stop] = chunk.redraws.uniforms
 
     seen, spans = _seen_tokens(chunks, len(draws), padded, longest)
     return Targets(np.pad(rows, (0, missing)), np.pad(tokens[rows], (0, missing)), draws, seen, spans)

@@ -1,10 +1,12 @@
 """What the scheduler is asked, and what it answers."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from samesum.core.adapters.versions import AdapterVersion
 from samesum.core.scheduling.constraints import Constraints
 from samesum.core.scheduling.sampling import Sampling
+from samesum.core.settings.stated import Stated
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.stops import StopFinder
 
@@ -27,6 +29,9 @@ class Request:
     context: int = 1  # when scoring: the first tokens, whose logprobs are not wanted
     adapter: AdapterVersion | None = None
     constraints: Constraints | None = None
+    # If set, the tokens after so many were generated. Each place then gets the token that is drawn there, as a score.
+    redraws_after: int = 0
+    stated: Stated | None = field(default=None, repr=False, compare=False)  # for its result's origin
 
     @property
     def key_before_prompt(self) -> bytes:
@@ -64,6 +69,14 @@ class Request:
         )
 
 
+class WeightSpan(NamedTuple):
+    """The version of the model's weights, and the adapter, that made a result's tokens from `first_token` on."""
+
+    first_token: int
+    version: int
+    adapter: AdapterVersion | None
+
+
 @dataclass
 class Result:
     """The tokens that were scored, or the new ones, with their logprobs."""
@@ -79,3 +92,4 @@ class Result:
     # The host sets these.
     weight_versions: list[int] = field(default_factory=list, compare=False)  # for each new token
     is_aborted: bool = False
+    weight_spans: list[WeightSpan] = field(default_factory=list, compare=False)

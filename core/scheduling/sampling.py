@@ -21,6 +21,7 @@ from samesum.core.numerics.constants import EXP_SUM_BITS, LOG2_E, MAX_VOCABULARY
 from samesum.core.numerics.formats import next_power_of_two
 from samesum.core.settings.filters import NO_FILTERS, Filters
 from samesum.core.settings.sampling_params import PROCESSED, SamplingParams
+from samesum.core.settings.stated import Stated, generation_keywords
 
 _SCALE_LIMIT = 1e30  # keeps 0 * scale a number, and the scale above 0
 _FEWEST_TOP = 8  # so that most counts share a graph
@@ -142,6 +143,20 @@ def _shared_draw(params: SamplingParams) -> Draw:
     return draw._replace(processed=params.logprobs_mode == PROCESSED, top=params.logprobs or 0)
 
 
+def sampling_of(params: SamplingParams, prompt: tuple[int, ...], seed: int, copy: int) -> Sampling | None:
+    """Return the sampling of a prompt's sample, after `copy` others with this seed. Plain greedy decoding has none."""
+    stream = hashlib.blake2b(repr((seed, prompt, copy)).encode()).digest() if params.temperature else b""
+    draw = _shared_draw(params)
+    return Sampling(draw, stream) if stream or draw != GREEDY else None
+
+
+class Drawn(NamedTuple):
+    """A request's sampling, and the settings that its result will state."""
+
+    sampling: Sampling | None
+    stated: Stated
+
+
 Counted = dict[str, range]  # the copies that one call took, by the digest of their prompt
 
 
@@ -166,14 +181,14 @@ class SampleCounts:
 
     def draw(
         self, prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams], default_seed: int
-    ) -> tuple[list[Sampling | None], Counted]:
+    ) -> tuple[list[Drawn], Counted]:
         """Give each request its sampling. Also return what that added to the counts, for `take_back`.
 
         A request is known by its seed, its tokens and how many copies came before it, so other prompts do not matter.
         """
         copies_in_call: Counter[object] = Counter()
         counted: Counted = {}
-        samplings: list[Sampling | None] = []
+        drawn: list[Drawn] = []
         with self._lock:
             for prompt, settings in zip(prompts, params, strict=True):
                 seed = default_seed if settings.seed is None else settings.seed
@@ -184,11 +199,10 @@ class SampleCounts:
                     earlier = self._counts.get(digest, 0)
                     copy += earlier
                     counted[digest] = range(earlier, copy + 1)
-                stream = hashlib.blake2b(repr((seed, prompt, copy)).encode()).digest() if settings.temperature else b""
-                draw = _shared_draw(settings)
-                samplings.append(Sampling(draw, stream) if stream or draw != GREEDY else None)
+                stated = Stated(generation_keywords(settings), seed if settings.temperature else None, copy)
+                drawn.append(Drawn(sampling_of(settings, prompt, seed, copy), stated))
             self._counts |= {digest: copies.stop for digest, copies in counted.items()}
-        return samplings, counted
+        return drawn, counted
 
     def take_back(self, counted: Counted) -> None:
         """Undo the counting of a call that gave no results, unless another call has counted on since."""
@@ -204,4 +218,5 @@ def samplings(
     prompts: Sequence[tuple[int, ...]], params: Sequence[SamplingParams], seed: int = 0
 ) -> list[Sampling | None]:
     """Give each request the sampling that it would get in an engine's first call."""
-    return SampleCounts().draw(prompts, params, seed)[0]
+    drawn, _ = SampleCounts().draw(prompts, params, seed)
+    return [sampling for sampling, _ in drawn]

@@ -12,7 +12,8 @@ from samesum.core.scheduling.constraints import Constraints, GrammarMasks
 from samesum.core.scheduling.messages import NewTokens
 from samesum.core.scheduling.pages import extend_keys
 from samesum.core.scheduling.requests import Request, Result
-from samesum.core.scheduling.steps import Adjustment, Chunk, OtherPages, StateSlots, pages_for
+from samesum.core.scheduling.sampling import GREEDY
+from samesum.core.scheduling.steps import Adjustment, Chunk, OtherPages, Redraws, StateSlots, pages_for
 from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.stops import StopFinder
 
@@ -90,12 +91,15 @@ class Sequence:
 
         wanted = range(self.next_target, stop + 1)
         self.next_target += len(wanted)
-        targets = (BEST_TOKEN,) * len(wanted) if request.max_tokens else request.prompt[wanted.start : wanted.stop]
+        draws_tokens = request.max_tokens or request.redraws_after
+        targets = (BEST_TOKEN,) * len(wanted) if draws_tokens else request.prompt[wanted.start : wanted.stop]
         targets = (NO_TARGET,) * (len(tokens) - len(wanted)) + targets
 
         draw = request.sampling.draw(stop) if request.sampling and wanted else None
         earlier = self.tokens[: stop - 1] if draw and draw.penalty != 1 else ()
-        adjustment = self._adjustment(request.constraints, stop) if request.constraints and wanted else None
+        redraws = self._redraws(wanted) if request.redraws_after and wanted else None
+        constraints = None if redraws else request.constraints
+        adjustment = self._adjustment(constraints, stop) if constraints and wanted else None
         return Chunk(
             start,
             tokens,
@@ -108,16 +112,27 @@ class Sequence:
             self.slot,
             self.state,
             adjustment,
+            redraws,
+        )
+
+    def _redraws(self, positions: range) -> Redraws:
+        """Return what decoding did at each of these positions, given the tokens that the request has before it."""
+        sampling = self.request.sampling
+        constraints = self.request.constraints
+        return Redraws(
+            uniforms=[(sampling.draw(position) if sampling else GREEDY).uniform for position in positions],
+            adjustments=[self._adjustment(constraints, position) for position in positions] if constraints else (),
         )
 
     def _adjustment(self, constraints: Constraints, position: int) -> Adjustment | None:
         """Return what changes the logits of the token at this position. A grammar must know all tokens before it."""
-        prompt_length = len(self.request.prompt)
+        prompt_length = self.request.redraws_after or len(self.request.prompt)
         earlier = self.tokens[prompt_length : position - 1] if constraints.penalises else ()
         grammar_mask = b""
         if self.grammar_masks:
-            assert len(self.tokens) == position
-            grammar_mask = self.grammar_masks.mask_after(self.tokens, prompt_length)
+            assert len(self.tokens) >= position
+            tokens = self.tokens[:position] if self.request.redraws_after else self.tokens
+            grammar_mask = self.grammar_masks.mask_after(tokens, prompt_length)
         return constraints.adjustment(position - prompt_length, earlier, grammar_mask)
 
     def stops_after(self, token: int, detokenizer: Detokenizer | None) -> bool:

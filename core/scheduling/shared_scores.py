@@ -20,6 +20,7 @@ def _may_share(requests: Sequence[Request]) -> list[int]:
         index: request.prompt[:KEY_BLOCK]
         for index, request in enumerate(requests)
         if not request.max_tokens and request.context == 1 and request.inputs >= KEY_BLOCK
+        if not request.redraws_after
     }
     counts = Counter(first_blocks.values())
     return [index for index, block in first_blocks.items() if counts[block] > 1]

@@ -33,14 +33,21 @@ class StateSlots(NamedTuple):
 
 
 class Adjustment(NamedTuple):
-    """What changes the logits of a chunk's last row before its token is drawn. `constraints` gives the order."""
+    """What changes the logits of a row before its token is drawn. `constraints` gives the order."""
 
     mask: bytes  # bit k of byte b is set if the token 8b + k may be drawn. With no bytes, all may
     bias_tokens: np.ndarray  # int32
     biases: np.ndarray  # float32
-    earlier_generated: Sequence[int] | None  # the new tokens before the chunk's last one, or None for no penalties
+    earlier_generated: Sequence[int] | None  # the new tokens before the row's own, or None for no penalties
     frequency_penalty: float
     presence_penalty: float
+
+
+class Redraws(NamedTuple):
+    """What differs between the targets of a chunk in which each of them draws a token. Each field has one for each."""
+
+    uniforms: Sequence[float]  # in place of that of the chunk's draw
+    adjustments: Sequence[Adjustment | None]  # or none at all, if the request has no constraints
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class Chunk:
     adapter: int = NO_ADAPTER  # the slot of the adapter that its rows run with
     state: StateSlots | None = None  # see `state_slots`
     adjustment: Adjustment | None = None  # only of a chunk whose one target is its last token's
+    redraws: Redraws | None = None
 
     @property
     def stop(self) -> int:

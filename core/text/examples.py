@@ -42,7 +42,7 @@ def read_examples(
             examples.append(Example(require_fit(where, tokens, checkpoint.spec), (False, *flags[1:])))
         if not sequences:
             skipped_rows.append(where)
-        unused_fields |= row.keys() - {"id", *form.required, *form.optional}
+        unused_fields |= row.keys() - {"id", "origin", *form.required, *form.optional}
     if not examples:
         raise InputError(f"{source} holds no examples" + (" with a token to learn" if skipped_rows else ""))
     if skipped_rows:

@@ -21,7 +21,7 @@ from samesum.core.text.tokenizer import Tokenizer
 TEXT_FIELDS = ("prompt", "text")
 TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "input_ids")
 CHAT_FIELDS = ("messages", "tools", "functions", "chat_template_kwargs")
-_WRITTEN_BY_US = ("finish_reason", "stop_reason", "top_logprobs", "entropies", "error")
+_WRITTEN_BY_US = ("finish_reason", "stop_reason", "top_logprobs", "entropies", "error", "origin")
 _KNOWN = {"id", *CHAT_FIELDS, *TEXT_FIELDS, *TOKEN_FIELDS, *SETTINGS, *_WRITTEN_BY_US}
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from samesum import __version__
-from samesum.cli import bench, check, diff, doctor, inference, plan, reveal, run, serve, throughput, train
+from samesum.cli import bench, check, diff, doctor, inference, plan, reveal, run, serve, throughput, train, verify
 from samesum.cli.help import GroupedFlags, WholeSummaries
 from samesum.core.errors import InputError
 from samesum.exits import with_exit_status
@@ -20,7 +20,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (check.check, inference.score, inference.generate, serve.serve, train.train, plan.plan, diff.diff):
+for command in (
+    check.check,
+    inference.score,
+    inference.generate,
+    serve.serve,
+    train.train,
+    plan.plan,
+    diff.diff,
+    verify.verify,
+):
     app.command(cls=GroupedFlags)(command)
 for plain_command in (doctor.doctor, reveal.reveal, run.run, run.tables):
     app.command()(plain_command)

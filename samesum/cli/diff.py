@@ -38,6 +38,9 @@ OTHER_WEIGHTS = (
 
 
 def _print_logprobs(gap: LogprobGap) -> None:
+    for name, *values in gap.differing_settings:
+        left, right = ("not set" if value is None else f"{value!s:.80}" for value in values)
+        print(f"the runs differ in {name}: {left} on the left, {right} on the right")
     print(f"{gap.equal_prompts} of {gap.prompts} prompts are the same in both runs")
     equal = f"{gap.equal_logprob_share:.2%}" if gap.compared else "none compared"
     print(f"equal tokens: {gap.equal_token_share:.2%} ({gap.compared}); equal logprobs: {equal}")

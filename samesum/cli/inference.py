@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -125,7 +125,7 @@ def score(
             fields["top_logprobs"] = result.top
         if entropy:
             fields["entropies"] = result.entropies
-        return _json_line(prompt, fields)
+        return _json_line(prompt, fields | {"origin": model.origins.of(request, result).as_json()})
 
     filters = checked_filters(top_k, top_p, min_p, repetition_penalty)
     input_prompts = gather_prompts(prompts, texts, out)
@@ -178,9 +178,9 @@ def generate(
             return _json_line(prompt, failure) if as_json or out else ""
         generation = generation_of(model, request, result)
         if as_json or out:
-            fields = {name: value for name, value in asdict(generation).items() if value is not None or name == "text"}
+            fields = {name: value for name, value in vars(generation).items() if value is not None or name == "text"}
             del fields["weight_versions"]  # a command never changes the weights
-            return _json_line(prompt, fields)
+            return _json_line(prompt, fields | {"origin": fields["origin"].as_json()})
         return str(generation.token_ids) if generation.text is None else generation.text
 
     entries = _gather_entries(prompts, texts, out)

@@ -145,13 +145,10 @@ class Admin:
         self._require_inside((stored.path for stored in tensors.values()), "model_path")  # an index may name others
         model = self._model
         with model.exclusively():  # no token may come from the new weights before their fingerprint is known
-            earlier = model.checkpoint.updates
             try:
                 model.load_weights({name: stored.mapped() for name, stored in tensors.items()}, in_flight="recompute")
             finally:  # if a rank has failed meanwhile, the next ones start with the new weights
-                updates = model.checkpoint.updates.items()
-                changed = {name: stored for name, stored in updates if stored != earlier.get(name)}
-                self._state.served.fingerprints.note_weights(changed)
+                model.origins.weights(model.weight_version)  # waits for the digest here, and not on the event loop
 
     async def update_weights(self, request: Request) -> Response:
         """Replace some or all tensors by those in a folder's safetensors. Open requests go on from their tokens."""

@@ -180,6 +180,7 @@ class Trainer(TrainingCalls):
         model.note_new_weights(manifest.progress.steps)
         self._history = model.backend.resumed_from = manifest.history
         self._learning = TrainingClient(model.backend, trainable, states)
+        model.origins.note_training(manifest.progress.steps, manifest.history)
         self._saves.note(folder, manifest.history, resumed=True)
 
     def __enter__(self) -> Self:
@@ -253,6 +254,7 @@ class Trainer(TrainingCalls):
         )
         self._model.note_new_weights()
         self._history = saved.with_change(self._history, change)
+        self._model.origins.note_training(backend.backlog.weight_version, self._history)
 
     def load_weights(
         self, state_dict: Mapping[str, Any] | Iterable[tuple[str, Any]], *, in_flight: str | None = None

@@ -21,6 +21,7 @@ Json = dict[str, Any]
 SEED_BITS = 53  # JavaScript reads a larger number wrongly
 MAX_ECHOED_TOKENS = 1 << 20  # of prompts, with their logprobs, over all choices of one answer
 MAX_TOKENS = 1 << 31
+_MAX_STATED_CHARACTERS = 1 << 25  # of settings, which each choice's origin repeats
 _MAX_ID_CHARACTERS = 256
 
 
@@ -123,6 +124,8 @@ class Call:
         params = SamplingParams(**self.served.defaults | settings | chosen)
         if max_tokens != 0:
             self.generating = model.work_to_continue(prompts, [params] * len(prompts), for_text=False).requests
+            if len(self.generating) * len(repr(params)) > _MAX_STATED_CHARACTERS:
+                raise ApiError("each choice would repeat these long settings in its origin; ask for fewer choices")
             self.prompts = [request.prompt for request in self.generating[:: self.n]]
             prompts = [Prompt(old.where, list(tokens)) for old, tokens in zip(prompts, self.prompts, strict=True)]
         top_counts = [count for count in (self.prompt_top_count, echoed_top_count) if count is not None]
@@ -151,7 +154,7 @@ class Call:
         return prompt_logprobs(prompt, self.scores[prompt_index], count=self.prompt_top_count, text_of=self.text_of)
 
     def ending(self, piece: Piece) -> Json:
-        """Return the fields of a choice that say why it ended, which are null before its last piece.
+        """Return the fields of a choice that say why it ended and what made it, which come with its last piece.
 
         OpenAI's API has no reason for a grammar that could not go on, so that fails the call.
         """
@@ -159,7 +162,9 @@ class Call:
             return {"finish_reason": None}
         if piece.generation.error:
             raise ApiError(f"the constraint on the text could not be met: {piece.generation.error}")
-        return {"finish_reason": piece.generation.finish_reason, "stop_reason": piece.generation.stop_reason}
+        generation = piece.generation
+        origin = {"origin": generation.origin.as_json()} if generation.origin else {}
+        return {"finish_reason": generation.finish_reason, "stop_reason": generation.stop_reason} | origin
 
     def empty_pieces(self) -> list[Piece]:
         """Return the pieces of a call that generates nothing, as an `echo` with `max_tokens` of 0 does."""
