@@ -29,6 +29,11 @@ from samesum.options import Options
 _ARITHMETIC_BY_DEVICE_KIND = {str(capability): name for capability, name in BY_CAPABILITY.items()}
 
 
+def arithmetic_of(device_kind: str) -> str:
+    """Name the arithmetic of a backend's `device_kind`. A card that has no known one keeps the name of its kind."""
+    return _ARITHMETIC_BY_DEVICE_KIND.get(device_kind, device_kind)
+
+
 def trained_label(history: str) -> str:
     """Return what names a trainer's weights, or its adapter, after the changes in a run's history."""
     return f"trained:{digest(history)[:DIGEST_DIGITS]}"
@@ -137,7 +142,7 @@ class Origins:
             tp=None if settings.in_leaves else settings.tp,
             order=str(settings.order) if settings.order else None,
             bits_version=None if invariance == "off" else settings.bits_version,
-            arithmetic=_ARITHMETIC_BY_DEVICE_KIND.get(device_kind, device_kind),
+            arithmetic=arithmetic_of(device_kind),
         )
 
     def of_model(self, version: int | None = None) -> Origin:

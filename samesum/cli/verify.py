@@ -5,12 +5,13 @@ import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from samesum.cli.flags import Json, with_options
+from samesum.cli.train.replay import replay_run, verdict_of, verdict_text
 from samesum.core.errors import InputError
 from samesum.core.files import json_values, read_text
 from samesum.core.launchers import is_first_process
@@ -82,10 +83,17 @@ def _tell(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
+def _refuse_any(flags: dict[str, Any], reason: str) -> None:
+    """Refuse the first of these flags that has a value."""
+    for name, value in flags.items():
+        if value is not None:
+            raise InputError(f"--{name.replace('_', '-')} {reason}; drop it")
+
+
 @with_options(without=("date",))
 def verify(
     options: Options,
-    path: Annotated[Path, Argument(help="A file of score or generate, or of the server's answers.")],
+    path: Annotated[Path, Argument(help="A file of score, generate or the server's answers, or a run of train.")],
     sample: Annotated[int | None, Option(help="Check only so many results, chosen at random.")] = None,
     weights: Annotated[
         list[str] | None,
@@ -93,6 +101,11 @@ def verify(
     ] = None,
     cause_seconds: Annotated[float, Option(help="How long to search for a mismatch's cause.")] = CAUSE_SECONDS,
     as_json: Json = False,
+    data: Annotated[str | None, Option(help="A run's data, if that has moved.")] = None,
+    earlier_save: Annotated[
+        Path | None, Option("--from", help="An earlier save to replay a run from.", show_default="its base model")
+    ] = None,
+    steps: Annotated[int | None, Option(min=1, help="Replay a run up to this step.", show_default="its last")] = None,
     max_tokens: Annotated[int | None, Option(help=_IF_NO_ORIGIN, show_default="the longest result's")] = None,
     temperature: Annotated[float | None, Option(help=_IF_NO_ORIGIN)] = None,
     top_k: Annotated[int | None, Option(help=_IF_NO_ORIGIN)] = None,
@@ -105,9 +118,7 @@ def verify(
     logprobs: Annotated[int | None, Option(help=_IF_NO_ORIGIN, show_default="as many as it has")] = None,
     logprobs_mode: Annotated[str | None, Option(help=_IF_NO_ORIGIN)] = None,
 ) -> None:
-    """Compute results again from what they say made them, on a CPU or a GPU. Exits 1 unless all hold."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give a file of results")
+    """Compute results or a training run again, on a CPU or a GPU. Exits 1 unless all hold."""
     flags = {
         "max_tokens": max_tokens,
         "temperature": temperature,
@@ -121,6 +132,13 @@ def verify(
         "logprobs": logprobs,
         "logprobs_mode": logprobs_mode,
     }
+    if path.is_dir():
+        _refuse_any(flags | {"sample": sample, "weights": weights or None}, "is for a file of results")
+        replay = replay_run(path, options, data=data, earlier_save=earlier_save, last_step=steps)
+        if is_first_process():
+            print(json.dumps(verdict_of(replay), indent=1) if as_json else verdict_text(replay))
+        raise typer.Exit(replay.failure is not None)
+    _refuse_any({"data": data, "from": earlier_save, "steps": steps}, "is for a run's folder")
     verdict = verify_claims(
         read_claims(json_values(read_text(path), path)),
         options,

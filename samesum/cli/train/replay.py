@@ -12,27 +12,22 @@ from samesum.cli.train.resuming import NOTES
 from samesum.cli.train.sources import SOURCES, located_data, located_model
 from samesum.core.adapters.lora import LoRA
 from samesum.core.errors import InputError, NotFiniteError, ReplayError, placed
-from samesum.core.numerics.arithmetics import EXACT
 from samesum.core.progress import progress
 from samesum.core.text.examples import Example, read_examples
 from samesum.core.training.schedule import Schedule, batches
 from samesum.engine import loaded_model
-from samesum.options import Options, default_device
+from samesum.options import Options
 from samesum.trainer import Trainer
 from samesum.trainer.replay import Replay
 from samesum.trainer.trainer import replaying
+from samesum.verify.machines import runner_for
 
 
 def _flags_of(options: Options, replay: Replay) -> dict[str, Any]:
-    """Return the options that the user has changed, and a backend that has the run's arithmetic."""
+    """Return the options that the user has changed, and a backend that has the run's arithmetic or theirs."""
+    options = runner_for(options.arithmetic or replay.manifest.notes[NOTES][SOURCES]["arithmetic"], options)
     defaults = vars(Options())
-    flags = {name: value for name, value in vars(options).items() if value != defaults[name]}
-    arithmetic = replay.manifest.arithmetic
-    if arithmetic == EXACT:
-        flags.setdefault("device", "cpu")
-    elif options.backend == "jax" or options.arithmetic or (options.device or default_device()) == "cpu":
-        flags = {"backend": "jax", "arithmetic": arithmetic} | flags
-    return flags
+    return {name: value for name, value in vars(options).items() if value != defaults[name]}
 
 
 def _open_trainer(options: Options, replay: Replay, earlier_save: Path | None) -> Trainer:
@@ -146,15 +141,17 @@ def verdict_of(replay: Replay) -> dict[str, Any]:
 def verdict_text(replay: Replay) -> str:
     """Say what a replay has found, and what it has left unchecked."""
     if replay.failure:
-        return f"FAILED: {replay.failure}"
+        return f"NOT verified: {replay.failure}"
     saved_step = replay.manifest.progress.steps
-    lines = [f"steps {replay.first_step} to {replay.last_step} of {saved_step} hold: the losses and digests are equal"]
+    lines = [
+        f"verified: steps {replay.first_step} to {replay.last_step} of {saved_step} have the same losses and digests"
+    ]
     if replay.compared_files:
-        lines.append(f"the same bytes: {', '.join(replay.compared_files)}")
+        lines.append(f"the replay ends in the same bytes: {', '.join(replay.compared_files)}")
     if replay.first_step > 1:
-        lines.append(f"not checked: the steps before {replay.first_step}")
+        lines.append(f"unchecked: the steps before {replay.first_step}")
     if replay.last_step < saved_step:
-        lines.append(f"not checked: the steps after {replay.last_step}, and the saved tensors")
+        lines.append(f"unchecked: the steps after {replay.last_step}, and the saved tensors")
     if replay.missing_files:
-        lines.append(f"not checked, as the folder lacks them: {', '.join(replay.missing_files)}")
+        lines.append(f"unchecked, as the folder lacks them: {', '.join(replay.missing_files)}")
     return "\n".join(lines)

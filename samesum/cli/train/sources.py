@@ -11,6 +11,7 @@ from samesum.core.errors import InputError
 from samesum.core.training.base_model import base_fields
 from samesum.engine import loaded_model
 from samesum.options import Options
+from samesum.origins import arithmetic_of
 from samesum.trainer import Trainer
 
 SOURCES = "sources"  # their key among the command's notes
@@ -32,6 +33,7 @@ def note_sources(
         sources["model_path"] = _full_path(options.model)
         sources["commit"] = base_fields(checkpoint)["revision"] if checkpoint.name == options.model else None
         sources["lora"] = lora and asdict(lora)
+    sources["arithmetic"] = arithmetic_of(loaded_model(trainer).backend.device_kind())
     sources |= {"data": data, "data_path": _full_path(data), "split": split}
     if chat_template is not None:
         sources["chat_template"] = chat_template
