@@ -20,6 +20,7 @@ from samesum.verify.models import MissingError, Models
 from samesum.verify.prefills import Part, first_request, mismatches, prefill_of
 
 _TOKENS_AS_EVIDENCE = 4  # from the mismatch on, which other settings must give too
+_LARGEST_LONE_ROUNDING = 1e-3  # another card may change the last bits of one logprob, and leave the others
 _DIFFERENT_ARITHMETICS = ("hopper", EXACT, "ampere")  # in 16 bits, each other card has one of these
 
 
@@ -60,9 +61,10 @@ def cause_at_hand(model: LoadedModel, part: Part, prefill: Request, result: Resu
     first = wrong[0]
     if first.field == "token_ids":
         return _cause_in_draws(model, part, prefill, result, first.token)
-    if first.field != "logprobs":
-        return f"the tokens and logprobs hold, so the {first.field} were edited, or asked for with other settings"
-    if len(wrong) == 1 and first.token < part.claim.position(part.stop - 1):
+    if first.computed is None:
+        return f"its settings ask for no {first.field}"
+    is_alone = len(wrong) == 1 and first.token < part.claim.position(part.stop - 1)
+    if is_alone and first.field == "logprobs" and abs(first.stated - first.computed) > _LARGEST_LONE_ROUNDING:
         return "the logprobs after it hold, so this one was edited"
     return None
 

@@ -103,6 +103,7 @@ def test_edits_of_the_numbers_and_of_the_ending_fail(engine, sample):
     [choice] = engine.generate([PROMPT], params=GRAMMARS[1])
     logprobs = [*sample.logprobs[:2], float(np.nextafter(np.float32(sample.logprobs[2]), 0)), *sample.logprobs[3:]]
     forgeries = [
+        (replace(sample, logprobs=[-0.1, *sample.logprobs[1:]]), 0, "logprobs"),
         (replace(sample, logprobs=logprobs), 2, "logprobs"),
         (replace(sample, text=sample.text + "!"), 7, "text"),
         (replace(sample, finish_reason="stop"), 7, "finish_reason"),
@@ -114,7 +115,7 @@ def test_edits_of_the_numbers_and_of_the_ending_fail(engine, sample):
     ]
     verdict = verify_results([forged for forged, _, _ in forgeries])
     assert [(wrong.token, wrong.field) for wrong in verdict.mismatches] == [forgery[1:] for forgery in forgeries]
-    assert "edited" in verdict.mismatches[0].cause
+    assert "this one was edited" in verdict.mismatches[0].cause
 
 
 @pytest.mark.parametrize(
