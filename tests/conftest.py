@@ -81,6 +81,7 @@ GPU_PARTS = {
         "interop",
         "gpu_memory",
         "handover_check",
+        "verify",
     ),
     "training": (
         "gradients",

@@ -112,7 +112,7 @@ def cause_in_settings(models: Models, origin: Origin, part: Part, result: Result
             model, adapters = models.open(other, filter(None, [origin.adapter_source]))
             with closing(model):
                 prefill = prefill_of(first_request(model, claim), evidence, adapters.get(other.adapter or ""))
-                if time.monotonic() + (seconds_for(model, [prefill]) or 0) > deadline:
+                if time.monotonic() + seconds_for(model, [prefill]) > deadline:
                     untried += 1
                     continue
                 [other_result] = model.serve([prefill])

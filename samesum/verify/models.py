@@ -17,6 +17,7 @@ from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
 from samesum.core.model.presets import PRESETS
 from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source
 from samesum.core.model.storage import stored_tensors, tensors_in
+from samesum.core.model.tensors import parameter_count
 from samesum.core.model.updates import fitted
 from samesum.core.model.weight_digests import config_digest, weights_digest
 from samesum.core.numerics.orders import as_order
@@ -29,6 +30,7 @@ from samesum.origins import adapter_digest, trained_label
 from samesum.verify.machines import runner_for
 
 _LABELLED = re.compile(r"(version:\d+|(?:trained:)?[0-9a-f]{32})=(.+)")
+_LARGEST_FOR_PYTORCH = 1 << 25  # parameters. On a CPU, JAX prefills a larger model faster, though it must compile
 
 
 class MissingError(Exception):
@@ -191,6 +193,8 @@ class Models:
             raise MissingError("it needs the prompts that FP8 was calibrated on; give --calibration-prompts")
         opened = self._open_named(options)
         base = opened.checkpoint
+        if options.device == "cpu" and origin.dtype != "float32" and parameter_count(base.spec) > _LARGEST_FOR_PYTORCH:
+            options = replace(options, backend="jax")  # in float32, the two may differ in a last bit
         if not opened.settings.ignores_the_batch:
             flag = f"--order {origin.order}" if origin.invariance != "off" else "--invariance off"
             raise InputError(f"with {flag} the bits follow the batch, so they cannot be verified; make them without it")

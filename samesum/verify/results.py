@@ -151,7 +151,7 @@ def _announcement(plans: Sequence[tuple[LoadedModel, list[_Job]]]) -> str:
         else f"PyTorch on the {'GPU' if model.settings.device == 'cuda' else 'CPU'}"
         for model, _ in plans
     )
-    seconds = sum(seconds_for(model, [job.prefill for job in jobs]) or 0 for model, jobs in plans)
+    seconds = sum(seconds_for(model, [job.prefill for job in jobs]) for model, jobs in plans)
     advice = "; --sample checks a part" if seconds > 600 else ""
     return f"computing {tokens:,} tokens with {' and '.join(runners)}, in about {in_words(seconds)}{advice}"
 

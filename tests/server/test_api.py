@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from samesum.verify import verify_results
 from tests.servers import NAME, events, save_chat_model, server_in_thread
 
 PROMPT = "the cat sat"
@@ -223,6 +224,16 @@ def test_a_batch_file_gets_the_servers_answers_in_order(samesum, server, folder,
     (tmp_path / "batch.jsonl").write_text("\n".join(map(json.dumps, [*lines, lines[0]])))
     status, out, err = samesum(*command)
     assert (status, out) == (2, "") and "line 3" in err and "custom_id" in err
+
+
+def test_answers_verify_from_their_origins(server):
+    sampled = {"max_tokens": 4, "n": 2} | WITH_IDS
+    chat = server.post("/v1/chat/completions", sampled | {"messages": MESSAGES, "logprobs": True}).body
+    completion = server.post("/v1/completions", sampled | {"prompt": PROMPT, "model": "tuned", "logprobs": 1}).body
+    assert verify_results([chat, completion]).holds
+    completion["choices"][1]["logprobs"]["token_logprobs"][0] += 1
+    [mismatch] = verify_results([chat, completion], cause_seconds=0).mismatches
+    assert (mismatch.where, mismatch.token) == ("results[1], choice 1", 0)
 
 
 def test_a_checkpoints_generation_config_gives_the_defaults(tmp_path):
