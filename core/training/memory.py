@@ -27,9 +27,8 @@ ROUTED_EXPERT = r"\.experts\."  # is in the names of the routed experts' tensors
 MOST_BYTES_KEPT_TWICE = 1 << 30  # a rank keeps sums of gradients up to this size as they were before a call, too
 # A rank holds the gradient of its logits up to this size. Past it, the backward pass computes the logits again.
 MOST_LOGIT_GRADIENT_BYTES = 5 << 29
-FROZEN_HEAD_ROWS = (
-    4096  # a frozen head holds that gradient for at most so many rows at a time, and a trained one for all
-)
+# A frozen head holds that gradient for at most so many rows at a time, and a trained one for all.
+FROZEN_HEAD_ROWS = 4096
 
 
 def _kept_by_token_mixer(spec: AttentionSpec | GatedDeltaSpec, tp: int) -> int:

@@ -5,7 +5,7 @@ import statistics
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ DIVERGED = "share of seeds whose weights have diverged"
 OURS, THEIRS = "samesum", "transformers"
 # A layout is a TP size and a DP size. Our sampler has one set of bits, so only the trainer's layout can matter.
 LAYOUTS = {OURS: {"TP 1": (1, 1), "TP 2, DP 2": (2, 2)}, THEIRS: {"DP 1": (1, 1), "DP 2": (1, 2)}}
+RUNS_AT_ONCE = {OURS: 6, THEIRS: 3}  # All twelve would not fit on a GPU of 80 GB.
 
 Run = list[dict[str, float]]  # the figures of each step
 # It takes a step on sequences and their tokens' weights in the loss, and returns the trainer's logprobs.
@@ -150,16 +151,17 @@ def _run(context: Context, trainer: str, layout: str, seed: int) -> Run:
 def _all_runs(context: Context) -> dict[str, dict[str, list[Run]]]:
     """Return each seed's run, by trainer and layout.
 
-    One run leaves a GPU nearly idle, so there they go side by side, each in a process of its own.
+    One run leaves a GPU nearly idle, so there they go side by side, in processes of their own.
     """
     seeds = range(_size(context).seeds)
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(mp_context=spawn) if context.device == "cuda" else nullcontext() as pool:
-        map_seeds = map if pool is None else pool.map
-        started = {
-            trainer: {layout: map_seeds(partial(_run, context, trainer, layout), seeds) for layout in layouts}
-            for trainer, layouts in LAYOUTS.items()
-        }
+    with ExitStack() as stack:
+        started = {}
+        for trainer, layouts in LAYOUTS.items():
+            map_seeds: Any = map
+            if context.device == "cuda":
+                pool = ProcessPoolExecutor(RUNS_AT_ONCE[trainer], mp_context=multiprocessing.get_context("spawn"))
+                map_seeds = stack.enter_context(pool).map
+            started[trainer] = {layout: map_seeds(partial(_run, context, trainer, layout), seeds) for layout in layouts}
         return {
             trainer: {layout: list(runs) for layout, runs in by_layout.items()}
             for trainer, by_layout in started.items()

@@ -272,7 +272,6 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
     yield Benchmark("weight-streaming", "decode at batch 1", 1, partial(limits.weight_streaming, model=MODEL))
     for kernel, row in (("time-growth", limits.time_growth), ("memory-growth", limits.memory_growth)):
         yield Benchmark(kernel, "800 to 8000 tokens", 1, partial(row, model=MODEL, tokens=800))
-    yield from _training()
 
 
 QUESTION = "How fast are our kernels and whole steps against the fastest peer?"

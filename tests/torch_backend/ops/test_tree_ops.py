@@ -178,12 +178,12 @@ def test_a_fork_gives_each_target_its_logprob_and_its_gradient(options, device):
 @OPTIONS
 def test_skipping_rows_without_a_gradient_changes_no_bit(options, device, monkeypatch):
     _, grads = through_head(device, "bfloat16", options)
-    rows_to_compute = head_gradients._rows_to_compute
+    rows_to_compute = head_gradients.rows_to_compute
 
     def all_rows(has_gradient, fork_rows):
         assert len(rows_to_compute(has_gradient, fork_rows)) <= len(has_gradient) - 48
         return np.arange(len(has_gradient))
 
-    monkeypatch.setattr(head_gradients, "_rows_to_compute", all_rows)
+    monkeypatch.setattr(head_gradients, "rows_to_compute", all_rows)
     for actual, expected in zip(grads, through_head(device, "bfloat16", options)[1], strict=True):
         assert_same_bits(actual, expected)

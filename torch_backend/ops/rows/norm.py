@@ -10,8 +10,6 @@ from samesum.torch_backend.ops.gradients import Backward, Gradients, Wanted, ref
 from samesum.torch_backend.ops.library import define, triton_form
 from samesum.torch_backend.ops.rows import sum_rows
 
-SKIPS_FROZEN_WEIGHTS = True  # whether the backward pass computes no gradient for a frozen weight
-
 
 def norm_on_cpu(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Norm the last dimension in fp32, and round once."""
@@ -97,7 +95,7 @@ def _backward(
     grad_dtype = wanted.get("weight", weight.dtype)
     if not row_group or "weight" not in wanted:
         weight = weight.to(torch.promote_types(weight.dtype, grad_dtype))
-        is_frozen = "weight" not in wanted and SKIPS_FROZEN_WEIGHTS
+        is_frozen = "weight" not in wanted
         grad_x, grad_weight = norm_backward(grad, x, weight, eps=eps, grad_residual=grad_residual, is_frozen=is_frozen)
         return {"x": grad_x, "weight": grad_weight}
 
