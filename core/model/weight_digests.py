@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,12 +35,18 @@ def _values_digest(values: np.ndarray) -> str:
     return hasher.hexdigest()
 
 
+def _takes_time(tensors: Mapping[str, Stored]) -> bool:
+    """Say whether hashing these tensors is worth a progress bar, and an entry in the cache."""
+    return sum(stored.span for stored in tensors.values()) >= _FEWEST_CACHED_ELEMENTS
+
+
 def digests_of(tensors: Mapping[str, Stored], read: Callable[[Stored], np.ndarray] = Stored.mapped) -> TensorDigests:
     """Read each tensor, and return the SHA-256 of its dtype, its shape and its values as they are stored."""
     digests = {}
     readers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS))
     try:
-        with progress("hashing the weights", len(tensors), "tensors") as advance:
+        bar = progress("hashing the weights", len(tensors), "tensors")
+        with bar if _takes_time(tensors) else nullcontext(lambda _: None) as advance:
             in_order = readers.map(lambda stored: _values_digest(read(stored)), tensors.values())
             for name, tensor_digest in zip(tensors, in_order, strict=True):
                 digests[name] = tensor_digest
@@ -75,8 +81,7 @@ def _cache_entry(tensors: Mapping[str, Stored]) -> Path | None:
 
 def cached_digests_of(tensors: Mapping[str, Stored]) -> TensorDigests:
     """Return `digests_of` the tensors, from the user's cache if it has them. A cache that fails only costs time."""
-    is_worth_keeping = sum(stored.span for stored in tensors.values()) >= _FEWEST_CACHED_ELEMENTS
-    entry = _cache_entry(tensors) if is_worth_keeping else None
+    entry = _cache_entry(tensors) if _takes_time(tensors) else None
     if entry:
         with suppress(InputError):
             if (digests := read_json(entry)).keys() == tensors.keys():

@@ -146,6 +146,7 @@ def test_one_changed_weight_fails_or_is_unchecked(folder, sample, tmp_path):
     assert not verdict and verdict.tokens == 0 and sample.origin.weights in verdict.unchecked[0].reason
 
 
+@pytest.mark.slow
 def test_each_version_of_the_weights_is_needed(folder, tmp_path):
     update = {NORM: load_file(folder / "model.safetensors")[NORM] * 2}
     save_file(update, tmp_path / "update.safetensors")
