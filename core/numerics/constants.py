@@ -1,5 +1,7 @@
 """The numbers that fix the model's bits. Changing one changes BITS_VERSION."""
 
+import math
+
 import numpy as np
 
 BITS_VERSION = 2  # the newest version; versions.py says how they differ
@@ -52,7 +54,7 @@ SOFTPLUS_SERIES = tuple(fp32(2 / n) for n in (13, 11, 9, 7, 5, 3, 1))
 
 def score_scale(head_size: int, scale: float | None = None) -> float:
     """Return the factor that turns q.k into softmax's exponent of 2. `scale` replaces 1 / sqrt(head size)."""
-    return fp32(LOG2_E / np.sqrt(head_size) if scale is None else LOG2_E * fp32(scale))
+    return fp32(LOG2_E / math.sqrt(head_size) if scale is None else LOG2_E * fp32(scale))
 
 
 def delta_query_scale(key_size: int) -> float:

@@ -1,7 +1,7 @@
 """Launches a kernel with the options that keep its bits."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -66,12 +66,17 @@ def _load(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: di
     return compiled
 
 
-def run(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+def run(kernel: Any, grid: tuple[int, ...], *args: Any, variant: Hashable = None, **options: Any) -> None:
     """Launch `kernel` with `compiler_options` added to its `options`. An empty grid launches nothing.
 
     Triton's own launch reads its settings, checks the kernel's globals and calls its hooks every time. That doubles a
     launch's time on the host, for which a training step can wait. So this takes only Triton's description of the
     arguments, looks the compiled kernel up by that, and starts it.
+
+    For a kernel with many arguments, even that description is a large part of a launch. A `variant` stands in for it
+    from the second launch on. It must settle all that Triton compiles for: the options, the constants, the types, the
+    descriptors' blocks, and which pointers and specialised integers 16 divides, or are 1. All of the kernel's
+    arguments must then be in `args`.
     """
     if not all(grid):
         return
@@ -83,11 +88,16 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
 
     gpu = torch._C._cuda_getDevice()
     describe = kernel.device_caches[gpu][-1]  # There is one such function for each kernel and GPU.
-    arguments, specialization, launch_options = describe(*args, **options)
-    key = (describe, *specialization, *launch_options.items())
-    compiled = _loaded.get(key)
+    compiled = None if variant is None else _loaded.get((describe, variant))
     if compiled is None:
-        compiled = _loaded[key] = _load(kernel, grid, args, options)
+        arguments, specialization, launch_options = describe(*args, **options)
+        key = (describe, *specialization, *launch_options.items())
+        compiled = _loaded.get(key)
+        if compiled is None:
+            compiled = _loaded[key] = _load(kernel, grid, args, options)
+        if variant is not None:
+            _loaded[describe, variant] = compiled
+        args = tuple(arguments.values())
     blocks = (*grid, 1, 1)[:3]
     stream = torch._C._cuda_getCurrentRawStream(gpu)
-    compiled.run(*blocks, stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS, *arguments.values())
+    compiled.run(*blocks, stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS, *args)

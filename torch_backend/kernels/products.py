@@ -306,8 +306,10 @@ def suits_tma(x: torch.Tensor) -> bool:
 
 def prefetched(weight: torch.Tensor, tile: Tile) -> Prefetch | None:
     """Return what this tile prefetches of the weight [N K], or None if it prefetches nothing."""
+    if not tile.prefetch:
+        return None
     row_bytes = weight.stride(0) * weight.itemsize
-    if not (suits_tma(weight) and 0 < tile.prefetch <= row_bytes):
+    if not (suits_tma(weight) and tile.prefetch <= row_bytes):
         return None
     return Prefetch(weight.view(torch.uint8), row_bytes, tile.prefetch)
 

@@ -113,6 +113,7 @@ def _tile(rows: int, columns: int, **fields: Any) -> Tile:
     return Tile(rows, columns, **fields)
 
 
+@lru_cache(maxsize=1024)
 def within_shared_memory(tile: Tile, itemsize: int, card: Card, other_bytes: int = 0) -> Tile:
     """Fit a tile to the card's shared memory, with fewer stages, or with shorter steps if fewer than 3 would be left.
 

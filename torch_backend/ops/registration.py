@@ -26,17 +26,9 @@ Form = Callable[..., Any]
 Forms = Mapping[DispatchKey, Form]  # an op's kernels for the CPU and for CUDA
 
 
-def _gradient_dtype(argument: Any) -> Any:
-    """Return the dtype of a tensor's gradient, or a list for a list. A parameter may ask for a wider one."""
-    if isinstance(argument, list):
-        return [_gradient_dtype(tensor) for tensor in argument]
-    return (argument.is_leaf and argument.grad_dtype) or argument.dtype
-
-
-def _requires_grad(argument: Tensor | list[Tensor] | None) -> bool:
-    if isinstance(argument, list):
-        return any(tensor.requires_grad for tensor in argument)
-    return argument is not None and argument.requires_grad
+def _gradient_dtype(tensor: Any) -> torch.dtype:
+    """Return the dtype of a tensor's gradient. A parameter may ask for a wider one."""
+    return (tensor.is_leaf and tensor.grad_dtype) or tensor.dtype
 
 
 def _record_types(parameters: Mapping[str, inspect.Parameter], argument_names: Collection[str]) -> dict[str, Any]:
@@ -85,7 +77,17 @@ class _BoundBackward:
 
     def wanted(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the dtype of each gradient that a call with these arguments will need."""
-        return {name: _gradient_dtype(values[name]) for name in self._tensor_names if _requires_grad(values[name])}
+        dtypes = {}
+        for name in self._tensor_names:
+            argument = values[name]
+            if argument is None:
+                continue
+            if name not in self._list_names:
+                if argument.requires_grad:
+                    dtypes[name] = _gradient_dtype(argument)
+            elif any(tensor.requires_grad for tensor in argument):
+                dtypes[name] = [_gradient_dtype(tensor) for tensor in argument]
+        return dtypes
 
     def save(self, ctx: Any, values: dict[str, Any], wanted: Mapping[str, Any], output: Any) -> None:
         """Keep in `ctx` what the backward function reads of a call's arguments and results."""
@@ -160,6 +162,10 @@ class _Shortcut(torch.autograd.Function):
         return None, *_flattened(ctx.bound.gradients(ctx, grads), ctx.values["wanted"])
 
 
+# `Function.apply` only adds support for `torch.func` and `setup_context` to this, and the shortcut has neither.
+_apply_shortcut = super(torch.autograd.Function, _Shortcut).apply  # type: ignore[misc]
+
+
 def _shortcut_finder(forms: Forms) -> Callable[[int], Form | None]:
     """Return a function from a call's dispatch keys, as an integer, to the form that it can go straight to, or None."""
 
@@ -192,7 +198,7 @@ class _AutogradLibrary(torch.library.Library):
                 return form(*arguments)
             values = bound.by_name(arguments)
             wanted = bound.wanted(values)
-            return _Shortcut.apply((bound, form, arguments, values, wanted), *_flattened(values, wanted))
+            return _apply_shortcut((bound, form, arguments, values, wanted), *_flattened(values, wanted))
 
         super().impl(op_name, kernel, dispatch_key, **options)
 

@@ -7,14 +7,21 @@ they are then rounded as the engine rounds them when it loads them, and their gr
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import groupby, pairwise
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from samesum.core.model.spec import BlockSpec, ModelSpec
 from samesum.core.numerics.formats import dtype_name
-from samesum.integrations.transformers.peft import base_layer, gate_and_up_terms, lent_lora, split_term, term_of
+from samesum.integrations.transformers.peft import (
+    base_layer,
+    gate_and_up_terms,
+    is_lora_layer,
+    lent_lora,
+    split_term,
+    term_of,
+)
 from samesum.integrations.transformers.precision import hidden_from_casts
 from samesum.torch_backend import ops
 from samesum.torch_backend.nn import Embedding, Experts, Head, Layout, RMSNorm
@@ -49,7 +56,7 @@ def _weightless(make: Callable[..., Module], *args: Any, like: Tensor, bits_vers
 def _replaced(layer: Module, **attributes: Any) -> Module:
     """Return a shallow copy of a layer, in which these attributes hide its parameters or modules of the same names."""
     copy = object.__new__(type(layer))
-    vars(copy).update(vars(layer), **attributes)
+    object.__setattr__(copy, "__dict__", vars(layer) | attributes)
     return copy
 
 
@@ -58,11 +65,13 @@ def _lent_linear(layer: Linear, modules: list[Any]) -> Linear:
 
     A single module may also hold all of the projections, joined.
     """
-    outputs = [projection.outputs for projection in layer.projections]
-    is_joined = len(modules) < len(outputs)
-    terms = split_term(term_of(modules[0]), outputs) if is_joined else [term_of(module) for module in modules]
-    lora = lent_lora(terms, outputs)
-    modules = [base_layer(module) for module in modules]
+    lora = None
+    if any(map(is_lora_layer, modules)):
+        outputs = [projection.outputs for projection in layer.projections]
+        is_joined = len(modules) < len(outputs)
+        terms = split_term(term_of(modules[0]), outputs) if is_joined else [term_of(module) for module in modules]
+        lora = lent_lora(terms, outputs)
+        modules = [base_layer(module) for module in modules]
     weights = [module.weight for module in modules]
     bias = None
     if layer.has_bias:
@@ -88,19 +97,39 @@ def _lent_norm(layer: RMSNorm, module: Any) -> RMSNorm:
     return _replaced(layer, weight=weight)
 
 
+class _Parts(NamedTuple):
+    """What a layer borrows, by name."""
+
+    parameters: dict[str, nn.Parameter]  # attention's sinks
+    norms: dict[str, RMSNorm]
+    linears: dict[str, Linear]
+
+
+@lru_cache(maxsize=256)
+def _parts_of(layer: nn.Module) -> _Parts:
+    """List the parts of a layer from `_weightless`. They are cached, as the GPU can be waiting for the host."""
+    children = dict(layer.named_children())
+    return _Parts(
+        parameters=dict(layer.named_parameters(recurse=False)),
+        norms={name: cast(RMSNorm, child) for name, child in children.items() if not isinstance(child, Linear)},
+        linears={name: child for name, child in children.items() if isinstance(child, Linear)},
+    )
+
+
 def _lent(layer: Module, module: nn.Module) -> Module:
     """Give an attention layer or an MLP the parameters of `module`, by the names of its projections and norms."""
+    parts = _parts_of(layer)
+    lenders = module._modules
     children: dict[str, nn.Module | Tensor] = {}
-    for name, parameter in layer.named_parameters(recurse=False):  # attention's sinks
+    for name, parameter in parts.parameters.items():
         children[name] = _with_rounded_values(getattr(module, name), parameter.dtype)
-    for name, child in layer.named_children():
-        if isinstance(child, Linear):
-            names = [projection.name or name for projection in child.projections]
-            if not hasattr(module, names[0]):  # it holds them joined, under the name that the engine has too
-                names = [name]
-            children[name] = _lent_linear(child, [getattr(module, saved_name) for saved_name in names])
-        else:
-            children[name] = _lent_norm(cast(RMSNorm, child), getattr(module, name))
+    for name, norm_layer in parts.norms.items():
+        children[name] = _lent_norm(norm_layer, lenders[name])
+    for name, linear in parts.linears.items():
+        names = [projection.name or name for projection in linear.projections]
+        if names[0] not in lenders:  # it holds them joined, under the name that the engine has too
+            names = [name]
+        children[name] = _lent_linear(linear, [lenders[saved_name] for saved_name in names])
     return _replaced(layer, **children)
 
 
@@ -224,7 +253,8 @@ def _make_norm(width: int, eps: float, offset: float, layout: Layout) -> RMSNorm
 
 def norm(module: nn.Module, spec: BlockSpec | ModelSpec, x: Tensor) -> Tensor:
     """Run a norm of a block, or the final one."""
-    return _lent_norm(_weightless(_make_norm, x.shape[-1], spec.norm_eps, spec.norm_offset, like=x), module)(x)
+    layer = _weightless(_make_norm, x.shape[-1], spec.norm_eps, spec.norm_offset, like=x)
+    return _lent_norm(layer, module).forward(x)
 
 
 def attention(
@@ -234,7 +264,7 @@ def attention(
     x = hidden_states.squeeze(0)
     position_embeddings.layer_dtype.dtype = x.dtype
     layer = _weightless(token_mixer_layer, x.shape[-1], block, like=x, bits_version=position_embeddings.bits_version)
-    return _lent(layer, module)(x, position_embeddings.batch)[None], None
+    return _lent(layer, module).forward(x, position_embeddings.batch).unsqueeze(0), None
 
 
 def gated_delta(module: nn.Module, block: BlockSpec, hidden_states: Tensor, samesum_batch: Any, **_: object) -> Tensor:
@@ -250,7 +280,7 @@ def feed_forward(module: nn.Module, block: BlockSpec, x: Tensor) -> Tensor:
     layer = _weightless(feed_forward_layer, x.shape[-1], block, like=x)
     if isinstance(layer, Experts):
         return _lent_experts(layer, module)(x.flatten(0, -2)).view(x.shape)
-    return _lent(layer, module)(x)
+    return _lent(layer, module).forward(x)
 
 
 def interleaved_experts(module: nn.Module, block: BlockSpec, x: Tensor) -> tuple[Tensor, None]:

@@ -23,6 +23,7 @@ from samesum.integrations.transformers import layers
 from samesum.integrations.transformers.decay_rates import restore_decay_rates
 from samesum.integrations.transformers.loss import LOSS_OPTIONS, causal_loss, predicting_places
 from samesum.integrations.transformers.modules import (
+    count_parameters,
     decoder_of,
     is_patched,
     parts_of,
@@ -78,7 +79,7 @@ def _require_ids(input_ids: Any) -> None:
 
 def _describe(model: Any) -> tuple[Any, ...]:
     """Return what a model's spec depends on. The config is text, because a user's array on it cannot be compared."""
-    return repr(model.config.to_dict()), model.lm_head.weight.shape[0], len(list(model.parameters()))
+    return repr(model.config.to_dict()), model.lm_head.weight.shape[0], count_parameters(model)
 
 
 def _current(model: Any) -> Patch:
@@ -129,10 +130,11 @@ def _decoder(
     if state.share_prefixes and tree is None and input_ids is not None:
         shared = shared_batch(input_ids, sequences, reads_last=True)
 
-    places = to_torch(sequences.places, inputs.device)
     rows = inputs.flatten(0, 1)
+    has_padding = len(sequences.places) < len(rows)
+    places = to_torch(sequences.places, inputs.device) if has_padding else None
     if shared is None:
-        x = (rows if len(places) == len(rows) else rows[places])[None]
+        x = (rows if places is None else rows[places])[None]
     else:
         x = to_torch(shared.tokens, inputs.device)[None]
         tree = shared.tree
@@ -154,7 +156,7 @@ def _decoder(
 
     if shared is not None:
         states = [spread(x.squeeze(0), shared.row_of_tokens)[None] for x in states]
-    if len(places) < len(rows):
+    if places is not None:
         states = [x.new_zeros((1, len(rows), x.shape[2])).index_copy(1, places, x) for x in states]
     states = [x.view(*shape, x.shape[2]) for x in states]
     output = BaseModelOutputWithPast(last_hidden_state=states[-1], hidden_states=tuple(states) if keeps_all else None)

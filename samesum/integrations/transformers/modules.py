@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -14,11 +15,11 @@ from samesum.core.model.spec import BlockSpec, GatedDeltaMixer, ModelSpec
 from samesum.core.model.spec.token_mixers.latent import ABSORBED
 from samesum.core.model.tensors import HEAD, SELECTION_BIAS, Shape, norm_names
 from samesum.integrations.transformers import layers
-from samesum.integrations.transformers.peft import is_lora_layer, lora_fault
+from samesum.integrations.transformers.peft import is_lora_layer, lora_fault, without_fsdp
 
 _TORCH_CLASSES = (nn.Linear, nn.Conv1d, nn.Embedding, nn.ModuleList, nn.SiLU)  # those that a patched model may hold
 # The names under which torch's activation checkpointing and torch.compile keep the module that they wrap.
-_WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}
+_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 _NOISE = {"attention_dropout": "dropout", "jitter_noise": "noise in its router", "neftune_noise_alpha": "noise"}
 _LORA_TENSOR = re.compile(r"\.lora_[^.]+\.")
 
@@ -33,14 +34,21 @@ class PatchTarget(NamedTuple):
 
 def unwrapped(module: Any) -> Any:
     """Return the module inside any wrappers of activation checkpointing and torch.compile."""
-    for name in _WRAPPED & module._modules.keys():
-        return unwrapped(module._modules[name])
+    for name in _WRAPPED:
+        if name in module._modules:
+            return unwrapped(module._modules[name])
     return module
 
 
-def _class_of(module: object) -> type:
-    """Return a module's class, ignoring the subclass that FSDP2 puts in front of it."""
-    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed."))
+def count_parameters(model: nn.Module) -> int:
+    """Count the model's parameters, with tied ones as one. `parameters` is slower, as it also makes their names."""
+    identities: set[int] = set()
+    modules: list[Any] = [model]
+    while modules:
+        if (module := modules.pop()) is not None:
+            identities.update(map(id, module._parameters.values()))
+            modules += module._modules.values()
+    return len(identities - {id(None)})
 
 
 def decoder_of(model: Any) -> Any:
@@ -50,7 +58,7 @@ def decoder_of(model: Any) -> Any:
 
 def spec_of(model: Any) -> ModelSpec:
     """Read the spec from a model's config. Raises `InputError` unless it is a causal LM that the engine computes."""
-    kind = _class_of(model)
+    kind = without_fsdp(type(model))
     if not (kind.__module__.startswith("transformers.models.") and hasattr(model, "lm_head")):
         raise InputError(f"the model is a {kind.__name__}; give a causal LM of transformers, before it is wrapped")
     return read_spec(model.config.to_dict() | {"architectures": [kind.__name__]})
@@ -109,7 +117,21 @@ def is_patched(module: nn.Module) -> bool:
 def _has_foreign_hook(module: nn.Module) -> bool:
     """Return whether the module has a hook that is not from transformers, whose own hooks only record."""
     tables = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    if not any(tables):
+        return False
     return any(not _defined_in(hook).startswith("transformers.") for hooks in tables for hook in hooks.values())
+
+
+@lru_cache(maxsize=1024)
+def _class_fault(kind: type, known_sources: tuple[str, ...]) -> str | None:
+    """Do as `_fault`, for what follows from a module's class alone."""
+    kind = without_fsdp(kind)
+    if kind.__module__.startswith("peft."):
+        purpose = "modules_to_save" if kind.__name__ == "ModulesToSaveWrapper" else f"{kind.__module__}.{kind.__name__}"
+        return f"is wrapped by PEFT's {purpose}, and the engine applies only plain LoRA"
+    if kind not in _TORCH_CLASSES and kind.__module__ not in known_sources:
+        return f"is a {kind.__module__}.{kind.__name__}, which the engine does not compute"
+    return None
 
 
 def _fault(module: nn.Module, known_sources: tuple[str, ...], is_called: bool) -> str | None:
@@ -118,22 +140,20 @@ def _fault(module: nn.Module, known_sources: tuple[str, ...], is_called: bool) -
     `known_sources` are the Python modules that its class may come from. `is_called` says whether the patched model
     still calls it, and so runs its hooks.
     """
-    kind = _class_of(module)
-    if kind.__module__.startswith("peft."):
-        purpose = "modules_to_save" if kind.__name__ == "ModulesToSaveWrapper" else f"{kind.__module__}.{kind.__name__}"
-        return f"is wrapped by PEFT's {purpose}, and the engine applies only plain LoRA"
-    is_dropout = kind is nn.Dropout and is_called  # as in Phi's layers
-    if is_dropout and module.p:
-        return "has dropout, which the engine has not; set its p to 0"
-    if not is_dropout and kind not in _TORCH_CLASSES and kind.__module__ not in known_sources:
-        return f"is a {kind.__module__}.{kind.__name__}, which the engine does not compute"
-    if "forward" in vars(module) and not is_patched(module):
+    if fault := _class_fault(type(module), known_sources):
+        is_dropout = is_called and without_fsdp(type(module)) is nn.Dropout  # as in Phi's layers
+        if not is_dropout:
+            return fault
+        if module.p:
+            return "has dropout, which the engine has not; set its p to 0"
+    attributes = vars(module)
+    if "forward" in attributes and not is_patched(module):
         return "has a forward of another library, as from a device_map or fused kernels; load the model without it"
     if not is_called and _has_foreign_hook(module):
         return "has a hook, but the patch never calls it; hook or shard the module that holds it"
-    for name, noise in _NOISE.items():
-        if vars(module).get(name):
-            return f"has {noise}, which the engine has not; set {name} to 0"
+    for name in _NOISE:
+        if attributes.get(name):
+            return f"has {_NOISE[name]}, which the engine has not; set {name} to 0"
     return None
 
 
@@ -152,17 +172,20 @@ def _wrapper_fault(wrapper: nn.Module, is_called: bool) -> str | None:
 
 
 def require_modules(model: Any) -> None:
-    """Raise `InputError` for the first module of the decoder or the head that the patch cannot take."""
+    """Raise `InputError` for the first module of the decoder or the head that the patch cannot take.
+
+    Each forward pass starts with this, while the GPU waits.
+    """
     decoder = unwrapped(decoder_of(model))
-    known_sources: tuple[str, ...] = (_class_of(model).__module__, "transformers.activations")
-    if (decoder_source := _class_of(decoder).__module__).startswith("transformers.models."):
+    known_sources: tuple[str, ...] = (without_fsdp(type(model)).__module__, "transformers.activations")
+    if (decoder_source := without_fsdp(type(decoder)).__module__).startswith("transformers.models."):
         known_sources += (decoder_source,)  # a multimodal model may take its decoder from another family
 
     def visit(path: str, module: nn.Module, is_called: bool) -> None:
         module = unwrapped(module)
-        if is_lora_layer(module) and path.endswith(f".{ABSORBED}"):
-            raise InputError(f'{path}: {why_not_adaptable(path)}; give exclude_modules=["{ABSORBED}"]')
         while is_lora_layer(module):
+            if path.endswith(f".{ABSORBED}"):
+                raise InputError(f'{path}: {why_not_adaptable(path)}; give exclude_modules=["{ABSORBED}"]')
             if fault := _wrapper_fault(module, is_called):
                 raise InputError(f"{path} {fault}")
             module = module.base_layer
@@ -170,8 +193,9 @@ def require_modules(model: Any) -> None:
             raise InputError(f"{path} {fault}")
         # A patched attention or mixer reads its children's weights, and does not call them.
         calls_children = is_called and not path.endswith((".self_attn", ".linear_attn", ".mlp", ".block_sparse_moe"))
-        for name, child in module.named_children():
-            visit(f"{path}.{name}", child, calls_children)
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(f"{path}.{name}", child, calls_children)
 
     visit("model", decoder, is_called=True)
     visit("lm_head", model.lm_head, is_called=True)

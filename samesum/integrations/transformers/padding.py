@@ -50,8 +50,10 @@ def find_sequences(shape: tuple[int, ...], attention_mask: Tensor | None, positi
 
     Raises `InputError` unless a row's tokens lie side by side, and each sequence's `position_ids` count up by 1.
     """
+    if attention_mask is None and position_ids is None:
+        return Sequences(places=np.arange(shape[0] * shape[1]), positions=np.tile(np.arange(shape[1]), shape[0]))
     mask = np.ones(shape) if attention_mask is None else _on_host("attention_mask", attention_mask, shape)
-    if not np.isin(mask, (0, 1)).all():
+    if ((mask != 0) & (mask != 1)).any():
         raise InputError("attention_mask has values other than 0 and 1; mark packed sequences with position_ids")
     rows, columns = mask.nonzero()
     starts = np.diff(rows, prepend=-1) > 0

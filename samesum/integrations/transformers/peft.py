@@ -29,10 +29,21 @@ class Term(NamedTuple):
     scale: float
 
 
-def is_lora_layer(module: object) -> bool:
-    """Say whether a module is one of PEFT's wrappers for plain LoRA. FSDP2 may have put a subclass in front of it."""
-    kind = next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed."))
+@lru_cache(maxsize=1024)
+def without_fsdp(kind: type) -> type:
+    """Return a module's class, ignoring the subclass that FSDP2 puts in front of it."""
+    return next(base for base in kind.__mro__ if not base.__module__.startswith("torch.distributed."))
+
+
+@lru_cache(maxsize=1024)
+def _is_lora_class(kind: type) -> bool:
+    kind = without_fsdp(kind)
     return f"{kind.__module__}.{kind.__name__}" in _LORA_LAYERS
+
+
+def is_lora_layer(module: Any) -> bool:
+    """Say whether a module is one of PEFT's wrappers for plain LoRA."""
+    return _is_lora_class(type(module))
 
 
 def without_peft(model: Any) -> Any:

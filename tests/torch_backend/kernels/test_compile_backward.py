@@ -119,7 +119,10 @@ def test_matmuls(kernels):
 )
 def test_an_inputs_gradient_reads_the_weight_as_it_is_stored(kernels, cuts, leaves, rank):
     term = LoraTerm(empty(2048, leaves * rank), empty(1, 2048, rank), None, [0, 2048]) if rank else None
-    assert matmul.linear_without_copy(empty(2048, cuts[-1]), empty(cuts[-1], 2048), cuts, leaves, term) is not None
+    assert (
+        matmul.linear_without_transposing(empty(2048, cuts[-1]), [empty(cuts[-1], 2048)], cuts, leaves, term)
+        is not None
+    )
     assert re.search(r"wgmma\.mma_async.*, 0, 1;", kernels[-1].asm["ptx"])  # only B is transposed
     assert sm90.resources(kernels[-1])[1] <= 16 and not sm90.serialises_wgmma(kernels[-1])  # a few counters may spill
 

@@ -40,7 +40,9 @@ def test_the_copy_of_the_weight_changes_no_bit(monkeypatch, rows, width, outputs
     weight = normal(sum(outputs), width)
     cuts = list(accumulate((count // leaves for count in outputs for _ in range(leaves)), initial=0))
     lora = (normal(rows, leaves * rank), normal(1, width, rank), None, [0, width]) if rank else ()
-    without_copy = matmul.linear_without_copy(grad, weight, cuts, leaves, lora_term(*lora))
-    assert without_copy is not None
+    as_stored = matmul.linear_without_transposing(grad, [weight], cuts, leaves, lora_term(*lora))
+    assert as_stored is not None
+    held_apart = [projection.clone() for projection in weight.split(outputs)]
+    assert_same_bits(as_stored, input_gradient(grad, held_apart, cuts, leaves, *lora))
     monkeypatch.setattr(matmul, "MIN_ROWS_WITHOUT_COPY", rows + 1)
-    assert_same_bits(without_copy, input_gradient(grad, [weight], cuts, leaves, *lora))
+    assert_same_bits(as_stored, input_gradient(grad, [weight], cuts, leaves, *lora))

@@ -2,6 +2,7 @@
 """A matmul's gradients. The weight's has a kernel of its own. The input's is a matmul with the weight [N K]."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 import torch
@@ -79,11 +80,19 @@ def _specialised_product(
     n_major: bool,
 ) -> torch.Tensor | None:
     """Return the product that Hopper's kernel computes for these arguments, or None if it does not take them."""
-    out = grad.new_empty((len(grad), weight.shape[1 if n_major else 0]))
+    out = grad.new_empty((grad.shape[0], weight.shape[1 if n_major else 0]))
     has_run = specialised.multiply(
         grad.contiguous(), weight, None, borders, None, [out], parts=parts, lora=lora, n_major=n_major
     )
     return out if has_run else None
+
+
+@lru_cache(maxsize=256)
+def _leaf_widths(cuts: tuple[int, ...], leaves: int) -> tuple[int, ...] | None:
+    """Return the width of the leaves in each part, or None if those of a part differ or are empty."""
+    widths = [stop - start for start, stop in pairwise(cuts)]
+    parts = tuple(widths[::leaves])
+    return parts if all(parts) and widths == [width for width in parts for _ in range(leaves)] else None
 
 
 def linear_in_parts(
@@ -100,24 +109,27 @@ def linear_in_parts(
     `cuts` cut N into parts, and each part into `leaves`. Returns None unless all leaves of a part are equally wide,
     none is empty, and Hopper's kernel takes the shapes. With `n_major`, the weight is not transposed.
     """
-    widths = [stop - start for start, stop in pairwise(cuts)]
-    parts = tuple(widths[::leaves])  # the first leaf's width in each part
-    if not all(parts) or widths != [width for width in parts for _ in range(leaves)]:
+    parts = _leaf_widths(tuple(cuts), leaves)
+    if parts is None:
         return None
     leaf_width = sum(parts)
-    borders = [leaf * leaf_width for leaf in range(leaves + 1)]
+    borders = range(0, (leaves + 1) * leaf_width, leaf_width)
     return _specialised_product(grad, weight, borders, parts=parts, lora=lora, n_major=n_major)
 
 
-def linear_without_copy(
-    grad: torch.Tensor, weight: torch.Tensor, cuts: Sequence[int], leaves: int, lora: LoraTerm | None = None
+def linear_without_transposing(
+    grad: torch.Tensor, weights: Sequence[torch.Tensor], cuts: Sequence[int], leaves: int, lora: LoraTerm | None = None
 ) -> torch.Tensor | None:
-    """Compute `ops.input_gradient` [T K] from `grad` [T N] and the `weight` [N K] as it is stored.
+    """Compute `ops.input_gradient` [T K] from `grad` [T N] and `weights` that together are [N K], and transpose none.
 
-    Returns None unless both have the same 16-bit dtype, and Hopper's kernel takes the shapes.
+    Several weights are joined first, which takes one launch where transposing takes one for each. Returns None unless
+    all have the 16-bit dtype of `grad`, and Hopper's kernel takes the shapes.
     """
-    if len(grad) < MIN_ROWS_WITHOUT_COPY or weight.dtype != grad.dtype or not weight.is_contiguous():
+    if grad.shape[0] < MIN_ROWS_WITHOUT_COPY or grad.itemsize != 2 or not device.is_hopper():
         return None
+    if any(weight.dtype != grad.dtype or not weight.is_contiguous() for weight in weights):
+        return None
+    weight = weights[0] if len(weights) == 1 else torch.cat(list(weights))
     if len(cuts) == leaves + 1:
         return _specialised_product(grad, weight, cuts, parts=None, lora=lora, n_major=True)
     return linear_in_parts(grad, weight, cuts, leaves, lora, n_major=True)

@@ -21,6 +21,7 @@ from samesum.torch_backend.kernels.online_softmax import BLOCK, raw_weights
 STAGES = 4
 CONSUMERS = gl.constexpr(2)
 TILE = gl.constexpr(CONSUMERS.value * ROWS.value)
+_STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)  # fp32, not swizzled
 _REGISTERS = gl.constexpr(232)
 
 
@@ -267,14 +268,13 @@ def run(
 ) -> None:
     """Write dK and dV to `job.out` if `for_keys`, and otherwise dQ. `attention_backward` gives the tensors' shapes."""
     head_size = q.shape[2]
-    stats_layout = gl.NVMMASharedLayout(0, 32, rank=1)  # fp32, not swizzled
     launcher.run(
         _specialised_backward,
         grid,
         ring.descriptor(grad.flatten(1), ROWS.value, head_size),
         ring.descriptor(q.flatten(1), ROWS.value, head_size),
         pages.descriptor(cache),
-        descriptors.for_gluon(job.row_stats.view(-1), [BLOCK.value], stats_layout),
+        descriptors.for_gluon(job.row_stats.view(-1), [BLOCK.value], _STATS_LAYOUT),
         *job,
         for_keys,
         power,

@@ -264,6 +264,14 @@ def multiply(
     out_descs = [ring.descriptor(out, *stored_shape) for out in outs]
     unused_outs = [None] * (MAX_SYMMETRIC_RANKS - len(outs))
     k_blocks = ceil_div(weight.shape[0 if n_major else 1], fp8.BLOCK)
+    prefetch = None if n_major else products.prefetched(right, tile)
+    shape = fitted.shape._replace(n_major=True) if n_major else fitted.shape
+
+    # A plain product reads only through descriptors, and n is its only integer that Triton specialises.
+    is_plain = scales is None and lora is None and prefetch is None and link is None and len(outs) == 1
+    variant = None
+    if is_plain and not (arrivals or rope_tensors) and apart is None:
+        variant = (tile, shape, parts, leaves, loaded_rows, n, x.dtype, weight.dtype, outs[0].dtype)
     launcher.run(
         _specialised_matmul,
         (blocks,),
@@ -273,7 +281,7 @@ def multiply(
         b_desc,
         *out_descs,
         *unused_outs,
-        None if n_major else products.prefetched(right, tile),
+        prefetch,
         extras,
         spill,
         rows_per_out,
@@ -294,8 +302,9 @@ def multiply(
         leaves,
         shared_leaves,
         tile.stages,
-        fitted.shape._replace(n_major=True) if n_major else fitted.shape,
+        shape,
         parts,
+        variant=variant,
         **ring.options(consumers, registers),
         **chaining.early(),
     )

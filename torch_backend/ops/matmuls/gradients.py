@@ -21,7 +21,7 @@ from samesum.torch_backend.ops.matmuls.products import (
 from samesum.torch_backend.ops.matmuls.regrouping import regrouped_by_leaf
 from samesum.torch_backend.ops.rows.sum_rows import sum_rows
 
-_product_without_copy = triton_form("backward.matmul", "linear_without_copy")
+_product_without_transposing = triton_form("backward.matmul", "linear_without_transposing")
 _product_without_regrouping = triton_form("backward.matmul", "linear_in_parts")
 _transposed_on_gpu = triton_form("backward.matmul", "transposed")
 
@@ -47,10 +47,8 @@ transposed = define(
 
 def _input_gradient(grad: Tensor, weights: Sequence[Tensor], cuts: Sequence[int], leaves: int, *lora: Any) -> Tensor:
     term = lora_term(*lora)
-    if grad.is_cuda and len(weights) == 1:
-        product = _product_without_copy(grad, weights[0], cuts, leaves, term)
-        if product is not None:
-            return product
+    if grad.is_cuda and (product := _product_without_transposing(grad, weights, cuts, leaves, term)) is not None:
+        return product
     weight = (_transposed_on_gpu if grad.is_cuda else _transposed)(weights, 1, grad.dtype)
     if len(cuts) == leaves + 1:  # there is one projection, so each leaf's columns are already together
         return product_in_leaves(grad, weight, None, cuts, term)

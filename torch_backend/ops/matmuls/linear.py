@@ -67,7 +67,7 @@ def _joined_backward(
         wanted = {**wanted, "weight": max(wanted["weights"], key=lambda dtype: dtype.itemsize)}
     gradients = matmul_gradients(grad, wanted, x, weights, output_cuts, output_leaves, output_group, lora)
     if "weights" in wanted:
-        by_weight = gradients["weight"].split([weight.shape[0] for weight in weights])
+        by_weight = gradients["weight"].split_with_sizes([weight.shape[0] for weight in weights])
         gradients["weights"] = [rows.to(dtype) for rows, dtype in zip(by_weight, wanted["weights"], strict=True)]
     return gradients
 
