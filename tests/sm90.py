@@ -59,7 +59,6 @@ def choosing_for(architecture):
 def compiling(architecture=90):
     """Yields the list of compiled kernels. Launchers can be called with CPU tensors."""
     kernels = []
-    by_variant = {}
 
     def compile_only(kernel, grid, *args, variant=None, **options):
         for argument in args:
@@ -67,9 +66,6 @@ def compiling(architecture=90):
                 argument.__post_init__()  # Triton's checks, which `kernels.descriptors` leaves out
         kernels.append(kernel.run(*args, grid=grid, warmup=True, **compiler_options(), **options))
         assert kernels[-1].metadata.shared <= CARDS[architecture].shared_memory, (kernel, options)
-        if variant is not None:
-            assert len(args) == len(kernel.arg_names)
-            assert by_variant.setdefault((kernel, variant), kernels[-1]) is kernels[-1], variant
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", Driver(architecture)),

@@ -75,8 +75,8 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any, variant: Hashable = None
 
     For a kernel with many arguments, even that description is a large part of a launch. A `variant` stands in for it
     from the second launch on. It must settle all that Triton compiles for: the options, the constants, the types, the
-    descriptors' blocks, and which pointers and specialised integers 16 divides, or are 1. All of the kernel's
-    arguments must then be in `args`.
+    descriptors' blocks, the pointers' alignment, and whether each specialised integer is 1 or a multiple of 16. All of
+    the kernel's arguments must then be in `args`.
     """
     if not all(grid):
         return

@@ -77,7 +77,7 @@ class _BoundBackward:
 
     def wanted(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the dtype of each gradient that a call with these arguments will need."""
-        dtypes = {}
+        dtypes: dict[str, Any] = {}
         for name in self._tensor_names:
             argument = values[name]
             if argument is None:
@@ -163,7 +163,7 @@ class _Shortcut(torch.autograd.Function):
 
 
 # `Function.apply` only adds support for `torch.func` and `setup_context` to this, and the shortcut has neither.
-_apply_shortcut = super(torch.autograd.Function, _Shortcut).apply  # type: ignore[misc]
+_apply_shortcut = super(torch.autograd.Function, _Shortcut).apply
 
 
 def _shortcut_finder(forms: Forms) -> Callable[[int], Form | None]:

@@ -140,8 +140,9 @@ def _fault(module: nn.Module, known_sources: tuple[str, ...], is_called: bool) -
     `known_sources` are the Python modules that its class may come from. `is_called` says whether the patched model
     still calls it, and so runs its hooks.
     """
-    if fault := _class_fault(type(module), known_sources):
-        is_dropout = is_called and without_fsdp(type(module)) is nn.Dropout  # as in Phi's layers
+    kind: type = type(module)
+    if fault := _class_fault(kind, known_sources):
+        is_dropout = is_called and without_fsdp(kind) is nn.Dropout  # as in Phi's layers
         if not is_dropout:
             return fault
         if module.p:

@@ -29,7 +29,6 @@ class Term(NamedTuple):
     scale: float
 
 
-@lru_cache(maxsize=1024)
 def without_fsdp(kind: type) -> type:
     """Return a module's class, ignoring the subclass that FSDP2 puts in front of it."""
     return next(base for base in kind.__mro__ if not base.__module__.startswith("torch.distributed."))
@@ -41,9 +40,10 @@ def _is_lora_class(kind: type) -> bool:
     return f"{kind.__module__}.{kind.__name__}" in _LORA_LAYERS
 
 
-def is_lora_layer(module: Any) -> bool:
+def is_lora_layer(module: object) -> bool:
     """Say whether a module is one of PEFT's wrappers for plain LoRA."""
-    return _is_lora_class(type(module))
+    kind: type = type(module)
+    return _is_lora_class(kind)
 
 
 def without_peft(model: Any) -> Any:
