@@ -21,7 +21,6 @@ from samesum.torch_backend.kernels.online_softmax import BLOCK, raw_weights
 STAGES = 4
 CONSUMERS = gl.constexpr(2)
 TILE = gl.constexpr(CONSUMERS.value * ROWS.value)
-_STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)  # fp32, not swizzled
 _REGISTERS = gl.constexpr(232)
 
 
@@ -261,6 +260,9 @@ def _specialised_backward(
 def takes(grad: torch.Tensor, q: torch.Tensor, cache: torch.Tensor) -> bool:
     """Return whether this kernel can run on these tensors."""
     return pages.takes(cache) and q.shape[2] <= 128 and grad.data_ptr() % 16 == 0 and q.data_ptr() % 16 == 0
+
+
+_STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)  # fp32, not swizzled
 
 
 def run(
