@@ -60,7 +60,7 @@ def compiling(architecture=90):
     """Yields the list of compiled kernels. Launchers can be called with CPU tensors."""
     kernels = []
 
-    def compile_only(kernel, grid, *args, **options):
+    def compile_only(kernel, grid, *args, variant=None, **options):
         for argument in args:
             if type(argument).__name__ == "TensorDescriptor":
                 argument.__post_init__()  # Triton's checks, which `kernels.descriptors` leaves out

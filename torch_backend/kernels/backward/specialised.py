@@ -250,19 +250,21 @@ def takes(grad: torch.Tensor, q: torch.Tensor, cache: torch.Tensor) -> bool:
     return pages.takes(cache) and q.shape[2] <= 128 and grad.data_ptr() % 16 == 0 and q.data_ptr() % 16 == 0
 
 
+_STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)  # fp32, not swizzled
+
+
 def run(
     grid: tuple[int], grad: torch.Tensor, q: torch.Tensor, cache: torch.Tensor, job: Job, power: str, *, for_keys: bool
 ) -> None:
     """Write dK and dV to the job's `out` if `for_keys`, and otherwise dQ. `attention_backward` gives the shapes."""
     head_size = q.shape[2]
-    stats_layout = gl.NVMMASharedLayout(0, 32, rank=1)  # fp32, not swizzled
     launcher.run(
         _specialised_backward,
         grid,
         ring.descriptor(grad.flatten(1), ROWS.value, head_size),
         ring.descriptor(q.flatten(1), ROWS.value, head_size),
         pages.descriptor(cache),
-        descriptors.for_gluon(job.tensors.row_stats.view(-1), [BLOCK.value], stats_layout),
+        descriptors.for_gluon(job.tensors.row_stats.view(-1), [BLOCK.value], _STATS_LAYOUT),
         *job,
         for_keys,
         power,
