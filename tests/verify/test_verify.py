@@ -231,3 +231,10 @@ def test_no_results_and_errors_never_pass():
     with pytest.raises(InputError, match="no results"):
         verify_results([])
     assert not verify_results([{"token_ids": [1, 2], "error": "the logprobs are not finite"}])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("smollm2")
+def test_the_readmes_file_from_a_gpu_verifies_on_a_cpu(samesum):
+    status, out, err = samesum("verify", ROOT / "docs/smollm2_gpu.jsonl", "--device", "cpu")
+    assert status == 0 and "arithmetic hopper" in out, out + err
