@@ -98,7 +98,8 @@ def _try_fused(
     if rope_tensors and m > MAX_FUSED_ROPE_ROWS:
         return False
     unpaired, tile, steps = products.operands(x, weight, bias, borders, scales, lora=lora)
-    factors = products.in_pairs(products.beside_shrink(unpaired, x, lora), tile, apart)
+    unpaired, tile = products.beside_shrink(unpaired, tile, x, lora)
+    factors = products.in_pairs(unpaired, tile, apart)
     if factors is None:
         return False
     heads = rope_tensors.q.shape[1] if rope_tensors else 0

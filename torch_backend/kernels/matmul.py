@@ -48,7 +48,7 @@ def multiply(
     if specialised.multiply(rows, weight, bias, borders, scales, [out.view(m, n)], lora=lora):
         return out
     factors, tile, steps = products.operands(rows, weight, bias, borders, scales, lora=lora)
-    factors = products.beside_shrink(factors, rows, lora)
+    factors, tile = products.beside_shrink(factors, tile, rows, lora)
     prefetch = products.prefetched(weight, tile)
     grid = (tile.grid(m, n),)
     launcher.run(

@@ -380,13 +380,18 @@ def operands(
     return (x, weight, extras), tile, steps
 
 
-def beside_shrink(factors: tuple[Any, ...], x: torch.Tensor, lora: LoraTerm | None) -> tuple[Any, ...]:
-    """Mark the `(x, w, extras)` from `operands` to run beside the adapter's shrink, if they may. See `start_block`."""
+def beside_shrink(
+    factors: tuple[Any, ...], tile: Tile, x: torch.Tensor, lora: LoraTerm | None
+) -> tuple[tuple[Any, ...], Tile]:
+    """Adapt the `(x, w, extras)` and the tile from `operands` to run beside the adapter's shrink, if they may.
+
+    The kernel must begin with `start_block`.
+    """
     *matrices, extras = factors
     is_plain = extras.x_stride is None and extras.x_scales is None  # 16 bits, by TMA
     if is_plain and lora is not None and lora.b.data_ptr() % 16 == 0 and lora_chain.may_run_beside_shrink(x, lora):
-        return (*matrices, extras._replace(beside_shrink=1))
-    return factors
+        return (*matrices, extras._replace(beside_shrink=1)), tile.beside_shrink
+    return factors, tile
 
 
 def in_pairs(factors: tuple[Any, ...], tile: Tile, apart: int) -> tuple[Any, ...] | None:

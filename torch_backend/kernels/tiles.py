@@ -96,6 +96,11 @@ class Tile(NamedTuple):
         return self.rows * self.columns > 128 * 128
 
     @property
+    def beside_shrink(self) -> "Tile":
+        """Return the tile with few enough stages that a block of LoRA's shrink fits on its SM too."""
+        return self._replace(stages=min(self.stages, 6))
+
+    @property
     def shape(self) -> Shape:
         """Return the fields that the kernel is compiled for."""
         stages = self.stages if self.prefetches_scales else None
