@@ -147,7 +147,7 @@ def ending_of_choice(choice: dict[str, Any]) -> dict[str, Any]:
     if ending["finish_reason"] == "tool_calls":
         ending["finish_reason"] = "stop"
     is_echoed = ((choice.get("logprobs") or {}).get("token_logprobs") or [])[:1] == [None]
-    if is_echoed:  # the text starts with the prompt
+    if is_echoed or choice.get("text_options"):  # the text also has the prompt, special tokens or its stop
         ending["text"] = None
     return ending
 

@@ -1,6 +1,7 @@
 """Where a model's files are: in a folder, or in one commit of a repository on the Hugging Face hub."""
 
 import glob
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -104,11 +105,17 @@ def _silent_bar_class(advance: Callable[[int], object]) -> Any:
     return SilentBar
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the hub client's warning that a repository has none of the named files, many of which are optional."""
+    return not record.getMessage().startswith("No files matched")
+
+
 def _download(repository: str, names: Sequence[str], revision: str) -> list[Path]:
     """Download those of the named files that the repository has, and return their paths."""
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import EntryNotFoundError
 
+    logging.getLogger(snapshot_download.__module__).addFilter(_is_worth_logging)
     paths = []
     with progress(f"downloading {repository}", None, "bytes") as advance:
         bar_class = _silent_bar_class(advance)

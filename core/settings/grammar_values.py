@@ -41,6 +41,8 @@ def checked_regex(regex: Any) -> str | None:
     if not isinstance(regex, str):
         raise InputError(f"regex is {regex!r:.40}; give it as a text")
     _require_small_text("regex", regex)
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise InputError("regex ends in a lone backslash; double it, or drop it")
     return regex
 
 

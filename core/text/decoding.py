@@ -3,7 +3,9 @@
 Nothing here imports transformers, so the ranks can look for stop texts without that cost.
 """
 
+import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Self
 
 from tokenizers import Tokenizer as RustTokenizer
@@ -12,6 +14,14 @@ from tokenizers import decoders, models, pre_tokenizers
 _REPLACEMENT = "\ufffd"  # what bytes decode to while they are no whole character
 _LONGEST_CUT_CHARACTER = 3  # in bytes, and so in tokens
 _MOST_HELD_TOKENS = 16
+
+
+@cache
+def _byte_by_character() -> dict[str, int]:
+    """Return the alphabet of byte-level tokenizers. It keeps the printable bytes, and numbers the others from 256."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (character for character in alphabet if ord(character) >= 256)
+    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
 
 
 class Detokenizer:
@@ -31,17 +41,23 @@ class Detokenizer:
     @classmethod
     def for_bytes(cls) -> Self:
         """Make one whose tokens are the bytes of UTF-8, as a preset's are."""
-        # The byte-level alphabet keeps the printable bytes as they are, and numbers the others from 256 up.
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        stand_ins = (character for character in alphabet if ord(character) >= 256)
-        vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-        backend = RustTokenizer(models.BPE(vocabulary, []))
+        backend = RustTokenizer(models.BPE(_byte_by_character(), []))
         backend.decoder = decoders.ByteLevel()
         return cls(backend, {})
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Decode tokens as a whole text, special tokens included."""
         return self.backend.decode(list(tokens), skip_special_tokens=False)
+
+    def token_bytes(self, token: int, text: str) -> bytes:
+        """Return the bytes of a token that decodes to `text`, which has U+FFFD for a part of a character."""
+        if _REPLACEMENT in text and isinstance(self.backend, RustTokenizer):
+            spelling = self.backend.id_to_token(token)
+            if fallback := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+                return bytes.fromhex(fallback[1])
+            if set(spelling) <= _byte_by_character().keys():
+                return bytes(_byte_by_character()[character] for character in spelling)
+        return text.encode(errors="replace")
 
     def new_stream(self) -> Any:
         if isinstance(self.backend, RustTokenizer):

@@ -12,7 +12,7 @@ import threading
 from functools import lru_cache
 
 CPU_SECONDS = 1
-_UNTRIED_CHARACTERS = 4096  # a grammar this short is not worth the start of a process
+_UNTRIED_CHARACTERS = 2048  # a grammar this short is not worth a process. One of 3,600 can overflow the stack below
 _STACK_BYTES = 1 << 20  # less than any thread that compiles the grammar later has
 _WALL_SECONDS = 60
 

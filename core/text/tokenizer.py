@@ -58,6 +58,12 @@ class Tokenizer:
     def has_template(self) -> bool:
         return self.exists and bool(self.loaded.chat_template)
 
+    @property
+    def template_text(self) -> str:
+        """Return the text of all its chat templates, for a search in them. It is empty if there is none."""
+        templates = self.loaded.chat_template if self.has_template else ""
+        return "".join(templates.values()) if isinstance(templates, dict) else templates
+
     @cached_property
     def loaded(self) -> Any:
         """Load transformers' own object, or raise InputError if the model has no tokenizer."""
@@ -165,7 +171,7 @@ class Tokenizer:
             raise InputError(f"{self._name} has no chat template and no tokenizer; give text or tokens")
         if not (self.loaded.chat_template or choice):
             raise InputError(
-                f"{self._name} has no chat template; give one with --chat-template in `samesum train`, "
+                f"{self._name} has no chat template; give one with --chat-template in `samesum train` or `serve`, "
                 "with chat_template= in `chat`, or as chat_template.jinja in the model's folder"
             )
         try:

@@ -134,7 +134,8 @@ def test_with_tool_choice_none_no_call_is_parsed(scripted):
 @pytest.mark.slow
 @pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "add"}}])
 def test_a_forced_call_follows_its_tools_schema(client, tool_choice):
-    request = {"tools": TOOLS, "tool_choice": tool_choice, "parallel_tool_calls": False, "seed": 1}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS, "strict": True}}]
+    request = {"tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": False, "seed": 1}
     [choice] = client.chat.completions.create(model=NAME, messages=MESSAGES, **request).choices
     [call] = choice.message.tool_calls
     assert call.function.name == "add"
@@ -159,6 +160,7 @@ def test_the_route_for_tokens_gives_tokens_and_ranked_logprobs(server, engine):
 
     body["sampling_params"]["prompt_logprobs"] = 0
     answer = server.post("/inference/v1/generate", body).body
+    assert answer["choices"][0]["weight_versions"] == [{"version": "0", "start": 0, "end": 4}]
     content = answer["choices"][0]["logprobs"]["content"]
     assert [entry["token_id"] for entry in content] == generation.token_ids
     assert [entry["logprob"] for entry in content] == generation.logprobs

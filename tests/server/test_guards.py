@@ -52,6 +52,9 @@ def wait_until_running(server):
         (CHATS, CHAT | {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "give text"),
         (CHATS, CHAT | {"tool_choice": "required"}, "tool_choice"),
         (CHATS, CHAT | {"tools": [{"type": "function"}]}, "tools[0].function.name"),
+        (CHATS, CHAT | {"tools": [{"function": {"name": "add", "strict": True}}]}, "tools[0].function.strict"),
+        (CHATS, CHAT | {"reasoning_effort": "lots"}, "use one of none"),
+        (CHATS, CHAT | {"reasoning_effort": "low"}, "reasoning_effort is not read"),
         ("/tokenize", {"messages": CHAT["messages"], "chat_template": "{{ 1 }}"}, "chat_template"),
         ("/detokenize", {"tokens": [-1]}, "out of range"),
         ("/inference/v1/generate", {"token_ids": [1], "sampling_params": {"bad_words": ["a"]}}, "params.bad_words"),
@@ -212,13 +215,17 @@ def test_new_weights_change_the_answer_and_the_fingerprint_until_the_old_ones_re
     second = answer()
     assert first[0] != second[0] and first[1] != second[1]
 
-    spanning = server.begin(COMPLETIONS, LONG | {"stream": True}).getresponse()
+    spanning = server.begin(COMPLETIONS, LONG | {"stream": True, "return_weight_versions": True}).getresponse()
     first_event = spanning.readline()
     assert update("model") == 200
     assert answer() == first
     server.post("/pause")
     server.post("/resume")
     last_chunk = events((first_event + spanning.read()).decode())[-1]
+    old, new = last_chunk["choices"][0]["weight_versions"]
+    version = server.state.served.model.weight_version
+    assert (old["version"], new["version"]) == (str(version - 1), str(version))
+    assert 0 == old["start"] < old["end"] == new["start"] < new["end"]
     assert last_chunk["system_fingerprint"] not in (first[1], second[1])
 
     save_file({"model.norm.weight": np.ones(72, "f4")}, tmp_path / "outside.safetensors")

@@ -1,13 +1,12 @@
 """Chooses a model's format, and gives its splitter the text of a generation with the special tokens in place."""
 
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from samesum.core.errors import InputError, require_choice
 from samesum.core.text.conversations import Message
-from samesum.core.text.decoding import Detokenizer, TextStream
+from samesum.core.text.decoding import Detokenizer
 from samesum.core.text.replies import harmony
 from samesum.core.text.replies.calls import schemas_of
 from samesum.core.text.replies.formats import (
@@ -22,6 +21,7 @@ from samesum.core.text.replies.formats import (
 from samesum.core.text.replies.reply import Delta, Reply, Splitter
 from samesum.core.text.replies.tagged import TaggedSplitter
 from samesum.core.text.replies.templated import TemplatedSplitter
+from samesum.core.text.special_tokens import SpecialTokenPlacer
 from samesum.core.text.tokenizer import Tokenizer
 
 
@@ -41,8 +41,7 @@ def _traits_of(tokenizer: Tokenizer) -> _Traits:
         return _Traits(None, False, {})
     if tokenizer not in _TRAITS:
         loaded = tokenizer.loaded
-        templates = loaded.chat_template or ""
-        template = "".join(templates.values()) if isinstance(templates, dict) else templates
+        template = tokenizer.template_text
         _TRAITS[tokenizer] = _Traits(
             format=RESPONSE_TEMPLATE if getattr(loaded, "response_template", None) else format_of_template(template),
             has_thoughts=ONLY_THOUGHTS.thoughts_start in template or ONLY_THOUGHTS.thoughts_end in template,
@@ -57,36 +56,17 @@ class ReplyParser:
     def __init__(self, splitter: Splitter, reply: Reply, prompt: Sequence[int], detokenizer: Detokenizer) -> None:
         self._splitter = splitter
         self._reply = reply
-        self._special_tokens = detokenizer.special_tokens
-        self._stream = TextStream(detokenizer, prompt)
-        self._decoded_length = 0  # of the text of the tokens so far
-        self._read_length = 0  # of the text that the splitter has had
-        self._specials: deque[tuple[int, str]] = deque()  # that it has not had, each with the text's length before it
+        self._placer = SpecialTokenPlacer(detokenizer, prompt)
 
     def add(self, token_ids: Sequence[int], text: str | None) -> Delta:
         """Take the next tokens and the next text of a generation, and return what they add to the reply.
 
         The text decides, so a stop text stays cut off. The tokens only tell where it lacks special tokens.
         """
-        for token in token_ids:
-            if token in self._special_tokens:
-                self._specials.append((self._decoded_length, self._special_tokens[token]))
-            else:
-                self._decoded_length += len(self._stream.add(token))
-        text = text or ""
-        while self._specials and self._specials[0][0] <= self._read_length + len(text):
-            place, special_text = self._specials.popleft()
-            length_before = max(place - self._read_length, 0)
-            self._read(text[:length_before])
-            text = text[length_before:]
-            if self._splitter.reads(special_text):
-                self._splitter.add(special_text)
-        self._read(text)
+        for segment in self._placer.add(token_ids, text or ""):
+            if not segment.is_special or self._splitter.reads(segment.text):
+                self._splitter.add(segment.text)
         return self._reply.take_delta()
-
-    def _read(self, text: str) -> None:
-        self._splitter.add(text)
-        self._read_length += len(text)
 
     def finish(self) -> Delta:
         """Take the end of the generation, and return what was held back."""

@@ -4,6 +4,7 @@ import secrets
 import time
 import uuid
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, ClassVar
 
 from samesum.core.scheduling.requests import Request, Result
@@ -16,6 +17,7 @@ from samesum.server.protocol.fields import Fields
 from samesum.server.protocol.logprobs import TokenText, prompt_logprobs
 from samesum.server.protocol.sampling import MAX_CHOICES
 from samesum.server.protocol.served import ServedModel, token_placeholder
+from samesum.server.protocol.texts import PLAIN_TEXT, ChoiceText
 
 Json = dict[str, Any]
 SEED_BITS = 53  # JavaScript reads a larger number wrongly
@@ -59,7 +61,10 @@ class Call:
         as_ids = fields.take("return_tokens_as_token_ids", bool)
         self.text_of: TokenText = token_placeholder if as_ids else served.token_text
         fields.discard("user", "metadata", "safety_identifier", "prompt_cache_key", "session_id")
-        fields.discard("spaces_between_special_tokens")  # the text has no special tokens
+        fields.discard("spaces_between_special_tokens")  # none are added, as in vLLM with a tokenizer.json
+        self.returns_weight_versions = fields.take("return_weight_versions", bool, default=False)
+        self.text_options = PLAIN_TEXT
+        self._choice_texts: dict[int, ChoiceText] = {}
 
         self.prompts: list[tuple[int, ...]] = []
         self.n = 1
@@ -153,6 +158,15 @@ class Call:
         prompt = self.prompts[prompt_index]
         return prompt_logprobs(prompt, self.scores[prompt_index], count=self.prompt_top_count, text_of=self.text_of)
 
+    def text(self, piece: Piece) -> str:
+        """Return the text of a choice's next piece, under the `text_options`. Call this once for each piece."""
+        if self.text_options == PLAIN_TEXT or not self.generating:
+            return piece.text or ""
+        if piece.index not in self._choice_texts:
+            detokenizer = self.served.model.tokenizer.detokenizer
+            self._choice_texts[piece.index] = ChoiceText(self.text_options, self.generating[piece.index], detokenizer)
+        return self._choice_texts[piece.index].add(piece)
+
     def ending(self, piece: Piece) -> Json:
         """Return the fields of a choice that say why it ended and what made it, which come with its last piece.
 
@@ -163,8 +177,14 @@ class Call:
         if piece.generation.error:
             raise ApiError(f"the constraint on the text could not be met: {piece.generation.error}")
         generation = piece.generation
-        origin = {"origin": generation.origin.as_json()} if generation.origin else {}
-        return {"finish_reason": generation.finish_reason, "stop_reason": generation.stop_reason} | origin
+        ending: Json = {"finish_reason": generation.finish_reason, "stop_reason": generation.stop_reason}
+        if generation.origin:
+            ending["origin"] = generation.origin.as_json()
+        if self.returns_weight_versions:
+            ending["weight_versions"] = _version_spans(generation.weight_versions)
+        if self.text_options != PLAIN_TEXT:  # so that an audit does not take the text for the engine's
+            ending["text_options"] = self.text_options._asdict()
+        return ending
 
     def empty_pieces(self) -> list[Piece]:
         """Return the pieces of a call that generates nothing, as an `echo` with `max_tokens` of 0 does."""
@@ -229,6 +249,17 @@ class Call:
     def usage_chunk(self) -> Json:
         """Return the chunk that ends a stream with `include_usage`, without the `envelope`."""
         return {"choices": [], "usage": self.usage()} | self._provenance()
+
+
+def _version_spans(weight_versions: Sequence[int]) -> list[Json]:
+    """Turn each token's version of the weights into vLLM's half-open ranges, whose versions are texts."""
+    spans = []
+    start = 0
+    for version, tokens in groupby(weight_versions):
+        end = start + len(list(tokens))
+        spans.append({"version": str(version), "start": start, "end": end})
+        start = end
+    return spans
 
 
 def _only_piece(index: int, generation: Generation) -> Piece:

@@ -14,6 +14,7 @@ from samesum.server.protocol.conversations import read_conversation
 from samesum.server.protocol.fields import Fields
 from samesum.server.protocol.logprobs import chat_logprobs
 from samesum.server.protocol.sampling import read_settings
+from samesum.server.protocol.texts import read_text_options
 from samesum.server.protocol.tool_choice import AUTO, NAMED, FunctionCall, ToolChoice
 
 CALL_ID_CHARACTERS = 9  # Mistral's templates take no other ids
@@ -47,6 +48,7 @@ class ChatCall(Call):
         max_tokens = fields.count("max_completion_tokens", least=1, most=MAX_TOKENS, default=max_tokens)
         self._read_logprobs(fields)
         self._includes_reasoning = fields.take("include_reasoning", bool, default=True)
+        self.text_options = read_text_options(self.served, fields)
         settings = read_settings(fields)
         chat = read_conversation(self.served, fields)
         self._tool_choice = ToolChoice(fields, chat.tools)
@@ -82,10 +84,13 @@ class ChatCall(Call):
             text = piece.generation.text or "" if piece.generation else ""
             calls = self._tool_choice.forced_calls(text) if text else []
             return _Parts(calls=tuple(calls)) if calls else _Parts(content=text)
+        text = self.text(piece)
         if not self._parsers:
-            return _Parts(content=piece.text or "")
+            return _Parts(content=text)
         parser = self._parsers[piece.index]
-        deltas = [parser.add(piece.token_ids, piece.text or ""), *([parser.finish()] if piece.generation else [])]
+        # The parser puts the special tokens of its format back, unless the text has them already.
+        token_ids = piece.token_ids if self.text_options.skip_special_tokens else []
+        deltas = [parser.add(token_ids, text), *([parser.finish()] if piece.generation else [])]
         calls = [
             FunctionCall(call.name, json.dumps(call.arguments, ensure_ascii=False), call.id)
             for delta in deltas
@@ -136,7 +141,8 @@ class ChatCall(Call):
         if choice["finish_reason"] == "stop" and self._call_counts[piece.index] and self._tool_choice.mode != NAMED:
             choice["finish_reason"] = "tool_calls"
         if self.top_count is not None:
-            choice["logprobs"] = chat_logprobs(piece, count=self.top_count, text_of=self.text_of)
+            bytes_of = self.served.token_bytes
+            choice["logprobs"] = chat_logprobs(piece, count=self.top_count, text_of=self.text_of, bytes_of=bytes_of)
         if self.returns_token_ids:
             choice["token_ids"] = piece.token_ids
         return choice

@@ -10,6 +10,7 @@ from samesum.server.protocol.fields import Fields
 from samesum.server.protocol.logprobs import Top, completion_logprobs
 from samesum.server.protocol.sampling import read_settings
 from samesum.server.protocol.served import ServedModel
+from samesum.server.protocol.texts import TextOffsets, read_text_options
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -31,7 +32,8 @@ class CompletionCall(Call):
     def __init__(self, served: ServedModel, body: Any, *, seed: int | None = None) -> None:
         # Unlike any other field, a `max_tokens` of null is not an absent one: it asks for all the room there is.
         self._is_unlimited = isinstance(body, dict) and body.get("max_tokens", 0) is None
-        self._text_offsets: dict[int, int] = {}  # where the next token's text starts, for each choice that has begun
+        self._begun: set[int] = set()
+        self._text_offsets: dict[int, TextOffsets] = {}  # by choice
         super().__init__(served, body, seed=seed)
 
     def read(self, fields: Fields) -> None:
@@ -45,6 +47,7 @@ class CompletionCall(Call):
         max_tokens = fields.count("max_tokens", least=least_tokens, most=MAX_TOKENS, default=default_max_tokens)
         self.top_count = self.read_top_count(fields, "logprobs")
         self.read_prompt_logprobs(fields)
+        self.text_options = read_text_options(self.served, fields)
         settings = read_settings(fields)
         fields.finish()
 
@@ -74,25 +77,37 @@ class CompletionCall(Call):
             return raw_prompt
         return self.served.model.tokenizer.decode(raw_prompt, skip_special_tokens=False) or ""
 
+    def _offsets(self, piece: Piece, *, with_prompt: bool) -> list[int]:
+        """Return where the tokens of a piece start in its choice's text. With no tokenizer that text is empty."""
+        prompt_index = piece.index // self.n
+        prompt = self.prompts[prompt_index]
+        if not self.served.model.tokenizer.exists:
+            return [0] * (len(prompt) * with_prompt + len(piece.token_ids))
+        echo = self._prompt_text(prompt_index) if with_prompt else ""
+        offsets = TextOffsets(self.served).in_echo(prompt, echo) if with_prompt else []
+        if piece.index not in self._text_offsets:
+            self._text_offsets[piece.index] = TextOffsets(self.served, prompt, start=len(echo))
+        finder = self._text_offsets[piece.index]
+        shows_special_tokens = not self.text_options.skip_special_tokens
+        return offsets + [finder.add(token, shows_special_token=shows_special_tokens) for token in piece.token_ids]
+
     def _logprobs(self, piece: Piece, *, count: int, with_prompt: bool) -> Json:
-        """Return the logprobs of a piece, and move its choice's text offset past them."""
+        """Return the logprobs of a choice's next piece."""
         tokens = list(piece.token_ids)
         tops: list[Top | None] = list(piece.top_logprobs or ())
         if with_prompt:
             prompt_index = piece.index // self.n
             tokens = [*self.prompts[prompt_index], *tokens]
             tops = [None, *self.scores[prompt_index].top, *tops]
-        offset = self._text_offsets[piece.index]
-        logprobs = completion_logprobs(tokens, tops, count=count, text_of=self.text_of, offset=offset)
-        self._text_offsets[piece.index] += sum(map(len, logprobs["tokens"]))
-        return logprobs
+        offsets = self._offsets(piece, with_prompt=with_prompt)
+        return completion_logprobs(tokens, tops, count=count, text_of=self.text_of, offsets=offsets)
 
     def choice(self, piece: Piece) -> Json:
-        choice: Json = {"index": piece.index, "text": piece.text or "", "logprobs": None} | self.ending(piece)
-        is_first = piece.index not in self._text_offsets
+        choice: Json = {"index": piece.index, "text": self.text(piece), "logprobs": None} | self.ending(piece)
+        is_first = piece.index not in self._begun
         if is_first:
+            self._begun.add(piece.index)
             prompt_index = piece.index // self.n
-            self._text_offsets[piece.index] = 0
             choice["prompt_logprobs"] = self.prompt_logprobs(prompt_index)
             choice["prompt_token_ids"] = self.prompts[prompt_index] if self.returns_token_ids else None
             if self._echoes:

@@ -11,6 +11,7 @@ from samesum.server.protocol.served import ServedModel
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 256
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # These keywords steer transformers' `apply_chat_template` itself, and are no variables of a template.
 _NOT_VARIABLES = frozenset(
     (
@@ -60,7 +61,22 @@ def _for_template(message: Any) -> Any:
     return message
 
 
-def _template_options(fields: Fields) -> dict[str, Any]:
+def _reasoning_variables(served: ServedModel, fields: Fields) -> dict[str, Any]:
+    """Return the template's variables for a `reasoning_effort`, and refuse one that the template would ignore."""
+    effort = fields.take("reasoning_effort", str)
+    if effort is None:
+        return {}
+    if effort not in REASONING_EFFORTS:
+        raise fields.error("reasoning_effort", f"is {effort!r:.40}; use one of {', '.join(REASONING_EFFORTS)}")
+    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}  # many know only whether to think
+    template = served.model.tokenizer.template_text
+    holds_anyway = effort == "none" and "think" not in template.lower()
+    if not (holds_anyway or any(name in template for name in variables)):
+        raise fields.error("reasoning_effort", "is not read by this model's chat template; drop it")
+    return variables
+
+
+def _template_options(served: ServedModel, fields: Fields) -> dict[str, Any]:
     """Read the template's keywords, other than the tools."""
     if "chat_template" in fields:
         raise fields.error("chat_template", "cannot come with a request; start the server with --chat-template")
@@ -72,10 +88,8 @@ def _template_options(fields: Fields) -> dict[str, Any]:
         "continue_final_message": continues,
         "add_generation_prompt": fields.take("add_generation_prompt", bool, default=not continues),
         "documents": fields.take("documents", list),
-        "reasoning_effort": fields.take("reasoning_effort", str),
+        **_reasoning_variables(served, fields),
     }
-    if options["reasoning_effort"]:  # many templates know only whether to think
-        options["enable_thinking"] = options["reasoning_effort"] != "none"
     return {name: value for name, value in (options | variables).items() if value is not None}
 
 
@@ -83,7 +97,7 @@ def read_conversation(served: ServedModel, fields: Fields) -> RenderedChat:
     """Read `messages` with the fields that say how they are rendered, and tokenize them."""
     messages = list(map(_for_template, fields.require("messages", list, longest=MAX_MESSAGES)))
     tools = _read_tools(fields)
-    options = _template_options(fields) | {"tools": tools}
+    options = _template_options(served, fields) | {"tools": tools}
     add_special_tokens = fields.take("add_special_tokens", bool, default=False)
     with placed("messages"):
         text = render(checked_conversation(messages, options), served.model.tokenizer)

@@ -1,7 +1,7 @@
 """Writes logprobs in the forms of each route. JSON has no infinity, so as in vLLM none is below -9999."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any
 
 from samesum.core.scheduling.requests import Result
@@ -22,25 +22,23 @@ def _by_text(top: Top, count: int, token: int, text_of: TokenText) -> dict[str, 
 
 
 def completion_logprobs(
-    tokens: Sequence[int], tops: Sequence[Top | None], *, count: int, text_of: TokenText, offset: int
+    tokens: Sequence[int], tops: Sequence[Top | None], *, count: int, text_of: TokenText, offsets: list[int]
 ) -> dict[str, Any]:
-    """Return the `logprobs` of a completion whose text starts at `offset`. A prompt's first token has None as top."""
-    texts = list(map(text_of, tokens))
+    """Return the `logprobs` of a completion. A prompt's first token has None as its top."""
     places = list(zip(tokens, tops, strict=True))
     return {
-        "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
+        "text_offset": offsets,
         "token_logprobs": [max(top[token], LOWEST) if top else None for token, top in places],
-        "tokens": texts,
+        "tokens": list(map(text_of, tokens)),
         "top_logprobs": [_by_text(top, count, token, text_of) if top else None for token, top in places],
     }
 
 
-def chat_logprobs(piece: Piece, *, count: int, text_of: TokenText) -> dict[str, Any]:
+def chat_logprobs(piece: Piece, *, count: int, text_of: TokenText, bytes_of: Callable[[int], bytes]) -> dict[str, Any]:
     """Return the `logprobs` of a chat's choice."""
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        text = text_of(token)
-        return {"token": text, "logprob": max(logprob, LOWEST), "bytes": list(text.encode(errors="replace"))}
+        return {"token": text_of(token), "logprob": max(logprob, LOWEST), "bytes": list(bytes_of(token))}
 
     content = [
         entry(token, top[token]) | {"top_logprobs": [entry(*pair) for pair in islice(top.items(), count)]}

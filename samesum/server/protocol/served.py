@@ -89,6 +89,10 @@ class ServedModel:
             self._token_texts[token] = special_text or text_after(self._some_text, [token], tokenizer.detokenizer)
         return self._token_texts[token]
 
+    def token_bytes(self, token: int) -> bytes:
+        """Return the bytes that a token stands for, which may be a part of a character."""
+        return self.model.tokenizer.detokenizer.token_bytes(token, self.token_text(token))
+
 
 def token_placeholder(token: int) -> str:
     """Return what stands for a token where a request wants no text."""

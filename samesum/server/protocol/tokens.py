@@ -25,6 +25,7 @@ class TokenCall(Call):
         tokens = as_tokens("token_ids", fields.require("token_ids", list))
         sampling = fields.nested("sampling_params")
         fields.finish()
+        self.returns_weight_versions = True  # as in vLLM, this route always does
         max_tokens = sampling.count("max_tokens", least=1, most=MAX_TOKENS, default=self.default_max_tokens(tokens))
         self.top_count = self.read_top_count(sampling, "logprobs")
         self.read_prompt_logprobs(sampling)

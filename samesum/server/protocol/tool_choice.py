@@ -9,7 +9,6 @@ AUTO = "auto"
 NONE = "none"
 REQUIRED = "required"
 NAMED = "named"
-_DEFINITIONS = ("$defs", "definitions")
 
 
 class FunctionCall(NamedTuple):
@@ -21,14 +20,16 @@ class FunctionCall(NamedTuple):
 
 
 def _parameters(function: dict[str, Any]) -> dict[str, Any]:
-    return function.get("parameters") or {"type": "object", "properties": {}, "additionalProperties": False}
+    """Return the schema of a function's arguments, which are an object even if it does not say so."""
+    parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
+    # llguidance takes no other keyword beside a `$ref` that is recursive.
+    return parameters if "$ref" in parameters else {"type": "object"} | parameters
 
 
 class ToolChoice:
     """Says whether the model may, must or must not call a request's `tools`, and reads the calls that it must make."""
 
     def __init__(self, fields: Fields, tools: list[dict[str, Any]]) -> None:
-        self._fields = fields
         self._functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         self._name = ""
         self.allows_several = fields.take("parallel_tool_calls", bool, default=True)
@@ -43,6 +44,12 @@ class ToolChoice:
         if choice == REQUIRED and not tools:
             raise fields.error("tool_choice", "is required, and there are no tools")
         self.mode = choice if tools else NONE
+        for index, tool in enumerate(tools):
+            function = Fields(tool["function"], f"tools[{index}].function")
+            if function.take("strict", bool) and self.mode == AUTO:
+                raise function.error(
+                    "strict", "holds only if tool_choice is required or a function; choose one, or drop it"
+                )
 
     @property
     def is_forced(self) -> bool:
@@ -53,28 +60,20 @@ class ToolChoice:
         """Return the schema of a forced answer: the named tool's arguments, or else a list of calls of any tools."""
         if self.mode == NAMED:
             return _parameters(self._functions[self._name])
-        calls = [
-            {
-                "type": "object",
-                "properties": {"name": {"const": name}, "parameters": _parameters(function)},
-                "required": ["name", "parameters"],
-                "additionalProperties": False,
-            }
-            for name, function in self._functions.items()
-        ]
-        schema = {"type": "array", "minItems": 1, "items": {"anyOf": calls}} | self._joined_definitions()
+        calls = []
+        for index, (name, function) in enumerate(self._functions.items()):
+            # With an `$id`, a `$ref` starts from the tool's own schema, and not from the list of calls.
+            parameters = {"$id": f"urn:tool:{index}"} | _parameters(function)
+            calls.append(
+                {
+                    "type": "object",
+                    "properties": {"name": {"const": name}, "parameters": parameters},
+                    "required": ["name", "parameters"],
+                    "additionalProperties": False,
+                }
+            )
+        schema = {"type": "array", "minItems": 1, "items": {"anyOf": calls}}
         return schema if self.allows_several else schema | {"maxItems": 1}
-
-    def _joined_definitions(self) -> dict[str, Any]:
-        """Gather the tools' definitions, because their `$ref`s start from the root of the whole schema."""
-        joined: dict[str, dict[str, Any]] = {}
-        for function in self._functions.values():
-            parameters = Fields(_parameters(function), "tools.function.parameters")
-            for keyword in _DEFINITIONS:
-                for name, definition in parameters.take(keyword, dict, default={}).items():
-                    if joined.setdefault(keyword, {}).setdefault(name, definition) != definition:
-                        raise self._fields.error("tools", f"define {name!r:.80} in two ways; rename one")
-        return joined
 
     def forced_calls(self, text: str) -> list[FunctionCall]:
         """Return the calls in a forced answer, or none if it was cut short."""

@@ -64,13 +64,26 @@ def test_a_grammar_takes_its_texts_and_no_others(settings, good, bad):
 CHAIN = {"$defs": {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(3500)}, "$ref": "#/$defs/0"}
 
 
+def short_and_deep():
+    """Return a schema of under 4,000 characters whose arrays are 360 deep."""
+    definitions = {"3": {}}
+    for link in range(3):
+        schema = {"$ref": f"#/$defs/{link + 1}"}
+        for _ in range(120):
+            schema = {"items": schema}
+        definitions[str(link)] = schema
+    return {"$defs": definitions, "$ref": "#/$defs/0"}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"json_schema": {"type": "text"}}, "Invalid type: text"),
         ({"json_schema": {"not": {}}}, "Unimplemented keys"),
         ({"regex": "(?=a)"}, "look-around"),
+        ({"regex": "a\\"}, "lone backslash"),
         ({"json_schema": CHAIN}, "nested too deeply"),
+        ({"json_schema": short_and_deep()}, "nested too deeply"),
         pytest.param({"regex": "a?" * 60_000}, "more than 1 s", marks=pytest.mark.slow),
     ],
 )
