@@ -25,15 +25,24 @@ MAX_BODY_BYTES = 1 << 16
 _DRAIN_POLL_SECONDS = 0.02
 
 
-def _query(request: Request, *known: str) -> dict[str, str]:
-    """Return the parameters of a request's URL, and refuse any that is not `known`."""
-    if unknown := request.query_params.keys() - set(known):
-        raise ApiError(f"{min(unknown):.80} is not supported; drop it", param=min(unknown)[:80])
+async def _query(request: Request, *known: str) -> dict[str, str]:
+    """Return the parameters of a route that reads its URL. Refuse any that is not `known`, and fields in the body."""
+    _require_known(request, known)
+    body = await read_body(request, MAX_BODY_BYTES)
+    if body.strip() and parse_body(body):
+        raise ApiError("this route reads no body; put its parameters in the URL, as in /pause?mode=keep")
     return dict(request.query_params)
 
 
 async def _fields(request: Request) -> Fields:
+    """Return the fields of a route that reads its body, and refuse parameters in the URL."""
+    _require_known(request, ())
     return Fields(parse_body(await read_body(request, MAX_BODY_BYTES)))
+
+
+def _require_known(request: Request, known: Iterable[str]) -> None:
+    if unknown := request.query_params.keys() - set(known):
+        raise ApiError(f"{min(unknown):.80} is not supported in the URL; drop it", param=min(unknown)[:80])
 
 
 class Admin:
@@ -84,7 +93,8 @@ class Admin:
         Only under `keep` do new requests wait for `/resume`. The other modes refuse them.
         """
         # New weights always drop the cache, and otherwise it changes no bit. So `clear_cache` needs no work.
-        mode = _query(request, "mode", "clear_cache").get("mode", "abort")
+        query = await _query(request, "mode", "clear_cache")
+        mode = query.get("mode", "abort")
         if mode not in PAUSE_MODES:
             raise ApiError(f"mode is {mode!r:.40}; use one of {', '.join(PAUSE_MODES)}", param="mode")
         loop = self._state.loop
@@ -100,8 +110,9 @@ class Admin:
             await asyncio.to_thread(loop.pause)
         return json_response({"status": "paused"})
 
-    async def resume(self, _: Request) -> Response:
+    async def resume(self, request: Request) -> Response:
         """End a pause."""
+        await _query(request)
         async with self._changing:
             self._state.loop.resume()
             self._state.admission.is_closed = False
@@ -109,7 +120,7 @@ class Admin:
 
     async def reset_prefix_cache(self, request: Request) -> Response:
         """Forget the cached prefixes. Running requests go on, with the same bits."""
-        _query(request, "reset_running_requests")
+        await _query(request, "reset_running_requests")
         async with self._changing:
             await asyncio.to_thread(self._model.reset_prefix_cache)
         return json_response({"success": True})

@@ -56,6 +56,9 @@ def wait_until_running(server):
         (CHATS, CHAT | {"reasoning_effort": "lots"}, "use one of none"),
         (CHATS, CHAT | {"reasoning_effort": "low"}, "reasoning_effort is not read"),
         ("/tokenize", {"messages": CHAT["messages"], "chat_template": "{{ 1 }}"}, "chat_template"),
+        ("/pause", {"mode": "keep"}, "reads no body"),
+        ("/resume?mode=keep", {}, "mode is not supported"),
+        ("/v1/unload_lora_adapter?all=1", {"lora_name": "tuned"}, "all is not supported"),
         ("/detokenize", {"tokens": [-1]}, "out of range"),
         ("/inference/v1/generate", {"token_ids": [1], "sampling_params": {"bad_words": ["a"]}}, "params.bad_words"),
     ],
@@ -68,6 +71,7 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(server, path, body, named
 
 def test_a_field_that_has_no_effect_at_its_value_is_accepted(server):
     assert server.complete(**SHORT, best_of=1, use_beam_search=False, suffix=None, user="someone")["choices"]
+    assert server.complete(**SHORT, stream=True, stream_options={"include_obfuscation": False})
 
 
 def test_a_large_body_is_refused_by_its_header_or_as_it_grows(server):

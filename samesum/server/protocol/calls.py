@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, ClassVar
 
+from samesum.core.scheduling.demand import room_for_new_tokens
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.settings.sampling_params import SamplingParams
 from samesum.core.text.prompts import Prompt
@@ -106,7 +107,9 @@ class Call:
     def default_max_tokens(self, prompt: Sequence[int]) -> int | None:
         """Return the checkpoint's `max_new_tokens` as far as it fits, or None for all the room that there is."""
         limit = self.served.default_max_tokens
-        return limit if limit and len(prompt) + limit <= self.served.model.checkpoint.spec.context else None
+        model = self.served.model
+        room = room_for_new_tokens(len(prompt), model.checkpoint.spec.context, model.settings)
+        return limit if limit and limit <= room else None
 
     def require_few_choices(self, prompt_count: int, n: int) -> None:
         """Refuse a request with too many choices, before its prompts are tokenized."""

@@ -21,6 +21,7 @@ _NEUTRAL_VALUES: dict[str, Any] = {
     "bad_words": [],
     "best_of": 1,
     "echo": False,
+    "include_obfuscation": False,
     "length_penalty": 1,
     "modalities": ["text"],
     "output_mode": "tokens",

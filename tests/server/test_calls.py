@@ -1,4 +1,4 @@
-"""Texts with special tokens or their stop, and the bytes and places of tokens. These need no engine."""
+"""How calls read their bodies and write their texts, bytes and offsets. These run no model."""
 
 from dataclasses import replace
 
@@ -112,6 +112,14 @@ def test_reasoning_effort_is_taken_if_the_template_reads_it(tmp_path):
     served = served_from(folder, load_format="dummy")
     calls = [ChatCall(served, {"messages": [user("x")], "reasoning_effort": effort}) for effort in ("low", "none")]
     assert [served.model.tokenizer.decode(call.prompts[0])[:4] for call in calls] == ["True", "Fals"]
+
+
+def test_a_checkpoints_default_length_gives_way_to_a_small_cache(tmp_path):
+    folder = Model(tmp_path).folder
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 300}')
+    served = served_from(folder, load_format="dummy", kv_cache_tokens=128)
+    [request] = ChatCall(served, {"messages": [user("x")]}).generating
+    assert request.inputs == 128
 
 
 def arguments_are_allowed(served, all_parameters, name, arguments):
