@@ -52,7 +52,7 @@ class Detokenizer:
     def token_bytes(self, token: int, text: str) -> bytes:
         """Return the bytes of a token that decodes to `text`, which has U+FFFD for a part of a character."""
         if _REPLACEMENT in text and isinstance(self.backend, RustTokenizer):
-            spelling = self.backend.id_to_token(token)
+            spelling = self.backend.id_to_token(token) or text
             if fallback := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
                 return bytes.fromhex(fallback[1])
             if set(spelling) <= _byte_by_character().keys():

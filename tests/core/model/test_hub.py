@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import threading
 from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -85,6 +86,12 @@ def test_what_we_fetched_in_silence_serves_offline(hub, monkeypatch, capfd):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert weights_of(NAME) == weights_of(folder)
     assert Engine(NAME, device="cpu").encode("the cat") == Engine(folder, device="cpu").encode("the cat")
+
+
+def test_optional_files_that_a_repository_lacks_bring_no_warning(hub, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    assert source._download(NAME, ["tokenizer.model", "added_tokens.json"], "main") == []
+    assert "No files matched" not in caplog.text
 
 
 def test_named_templates_are_fetched_and_serve_offline(hub, monkeypatch):
