@@ -166,12 +166,10 @@ def test_every_way_into_the_engine_gives_one_bos(engine, model, samesum):
     assert line["prompt_token_ids"] == their_tokens(model, CHAT[:1])
 
 
-def test_the_manuals_next_turn_has_no_bos_in_its_middle(engine):
-    [answer] = engine.generate("the cat", max_tokens=1)
-    manual = (Path(__file__).parents[3] / "docs/engine.md").read_text()
-    [recipe] = [line.partition("=")[2] for line in manual.splitlines() if line.strip().startswith("reply =")]
-    reply = eval(recipe, {"engine": engine})
-    assert (answer.prompt_token_ids + reply).count(BOS) == 1
+def test_a_next_turn_has_no_bos_in_its_middle(engine):
+    [answer] = engine.chat([user("the cat")], max_tokens=1, allowed_token_ids=[BOS + 9])
+    assert engine.extend(answer, [user("and then")]).count(BOS) == 1
+    assert BOS not in engine.encode("and then", add_special_tokens=False)
 
 
 def test_the_engine_decodes_and_shows_its_tokenizer(engine):
