@@ -1,7 +1,7 @@
-"""Dot products in each of `core`'s arithmetics."""
+"""Dot products in each of `core`'s arithmetics. `dot` states them, and `fast_dots.py` has a faster form of some."""
 
 from collections.abc import Callable
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,13 @@ from jax import Array, lax
 from samesum.core.numerics.arithmetics import EXACT, TENSOR_CORES, TensorCore, require_arithmetic
 from samesum.core.numerics.formats import ceil_div, finfo
 from samesum.jax_reference import ieee
+from samesum.jax_reference.fast_dots import product_in_range
 from samesum.jax_reference.staging import is_staging
 
 COLUMN_TILE = 256  # columns of the result that are computed together, to stay in the cache
 # XLA shares each tensor-core step between threads, which pays only if the step is long.
 TENSOR_CORE_TILE = 2048
+FAST_FORM_FROM = 1 << 24  # multiply-adds. A smaller product would not repay the time to compile a second form.
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has them; XLA stops at 256 bits by itself
 _NO_EXPONENT = -1000  # below the least alignment, whatever exponent is added
 _FP32 = finfo("float32")
@@ -97,7 +99,7 @@ def _tile(columns: int, dtype: str, arithmetic: str) -> int:
     return min(columns, 8 * (ceil_div(share, 8) | 1))
 
 
-def dot_with_weight(
+def plain_dot_with_weight(
     x: Array, weight: Array, dtype: str, arithmetic: str, transposed: bool = False, acc: Array | None = None
 ) -> Array:
     """Compute `dot` a tile of columns at a time, for the raw bits of a weight [N K], or [K N] if `transposed`."""
@@ -115,6 +117,25 @@ def dot_with_weight(
         return lax.dynamic_update_slice_in_dim(out, dot(x, rows, dtype, arithmetic, tile_acc), first, axis=1)
 
     return lax.fori_loop(0, ceil_div(columns, tile), fill, zeros)
+
+
+def _replaced_if(condition: Array, value: Array, compute: Callable[[], Array]) -> Array:
+    """Return `compute()` if the condition holds, and else `value`. Under `vmap`, `lax.cond` would always compute."""
+    _, result = lax.while_loop(lambda state: state[0], lambda _: (jnp.array(False), compute()), (condition, value))
+    return result
+
+
+def dot_with_weight(
+    x: Array, weight: Array, dtype: str, arithmetic: str, transposed: bool = False, acc: Array | None = None
+) -> Array:
+    """Return the bits of `plain_dot_with_weight`. A large product on tensor cores first tries the fast form."""
+    require_arithmetic(arithmetic, dtype)
+    plain = partial(plain_dot_with_weight, x, weight, dtype, arithmetic, transposed, acc)
+    if arithmetic == EXACT or dtype == "float32" or len(x) * weight.size < FAST_FORM_FROM:
+        return plain()
+    start = jnp.zeros((len(x), weight.shape[int(transposed)])) if acc is None else acc
+    fast = product_in_range(x, weight, dtype, TENSOR_CORES[arithmetic][dtype], transposed, start)
+    return _replaced_if(jnp.isnan(fast).any(), ieee.positive_zero(fast), plain)
 
 
 def with_wide_vectors(*static: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:

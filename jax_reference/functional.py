@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from samesum.core.errors import InputError, require_choice
 from samesum.core.model.shards import equal_borders, leaf_borders
-from samesum.core.numerics.arithmetics import DOT_DTYPES, require_arithmetic
+from samesum.core.numerics.arithmetics import DOT_DTYPES, EXACT, require_arithmetic
 from samesum.core.numerics.constants import LN_2, MLP_UNIT
-from samesum.core.numerics.formats import DTYPES
+from samesum.core.numerics.formats import DTYPES, ceil_div
 from samesum.core.numerics.fp8 import E4M3
 from samesum.jax_reference import dots, ieee
 from samesum.jax_reference.arrays import as_rows, flat_rows, from_rows, on_cpu, to_dtype, to_float64, xp
@@ -19,9 +19,12 @@ from samesum.jax_reference.collectives import all_reduce
 from samesum.jax_reference.model import layers
 from samesum.jax_reference.model.functions import instruction_exp2
 from samesum.jax_reference.model.gradients import rows as backward
+from samesum.jax_reference.staging import is_staging
 from samesum.jax_reference.tracing import traceable
 
 Gradients = dict[str, Array]  # by the name of the op's argument
+_SLAB_BYTES = 4 << 20
+_WHOLE_GROUPS = 32  # so many products are whole groups for every tensor core
 
 
 def checked_like(name: str, array: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -66,6 +69,17 @@ def _matmul_backward(grad: Array, a: Array, b: Array, *, arithmetic: str, **_: A
     }
 
 
+def _product_in_slabs(a: Array, b_bits: np.ndarray, acc: Array | None, arithmetic: str) -> Array:
+    """Compute `dots.product` over a few rows of b at a time. Copying all of b to fresh memory would take as long."""
+    slab = _WHOLE_GROUPS * ceil_div(_SLAB_BYTES, _WHOLE_GROUPS * b_bits[0].nbytes)
+    total = on_cpu(np.zeros((len(a), b_bits.shape[1]), np.float32)) if acc is None else acc
+    for first in range(0, len(b_bits), slab):
+        a_slab = on_cpu(np.asarray(a)[:, first : first + slab], DOT_DTYPES)
+        b_slab = on_cpu(b_bits[first : first + slab], [b_bits.dtype.name])
+        total = dots.product(a_slab, b_slab, total.block_until_ready(), arithmetic)
+    return total
+
+
 @traceable(_matmul_backward)
 def matmul(a: ArrayLike, b: ArrayLike, *, arithmetic: str = "hopper", acc: ArrayLike | None = None) -> Array:
     """Multiply a [M, K] by b [K, N], of one dtype, and return float32 [M, N].
@@ -83,7 +97,11 @@ def matmul(a: ArrayLike, b: ArrayLike, *, arithmetic: str = "hopper", acc: Array
         raise InputError(f"cannot multiply {left.dtype} by {right.dtype}; give both the same dtype")
     start = None if acc is None else checked_like("acc", acc, (len(left), right.shape[1]), DTYPES["float32"])
     bits = f"uint{8 * right.dtype.itemsize}"  # a view in NumPy, where XLA would copy the matrix
-    return dots.product(left, on_cpu(right.view(bits), [bits]), start, arithmetic)
+    right_bits = right.view(bits)
+    must_be_copied = isinstance(right_bits, np.ndarray) and not is_staging()
+    if must_be_copied and right_bits.nbytes > 2 * _SLAB_BYTES and arithmetic != EXACT:  # which rounds only once
+        return _product_in_slabs(left, np.asarray(right_bits), start, arithmetic)
+    return dots.product(left, on_cpu(right_bits, [bits]), start, arithmetic)
 
 
 def _linear_backward(

@@ -135,4 +135,4 @@ def reference_rate(rows: int, width: int) -> Row:
     program += f"limits._print_reference_seconds({rows}, {width})"
     seconds = list(map(float, subprocess.check_output([sys.executable, "-c", program]).split()))
     rate = rows * width * width / float(np.median(seconds)) / 1e9
-    return limit_row(rate, "G multiply-adds a second", at_least=2, samples={"seconds": seconds})
+    return limit_row(rate, "G multiply-adds a second", at_least=10, samples={"seconds": seconds})

@@ -1,6 +1,6 @@
 """The whole model: its embedding, its blocks, its final norm and its head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,16 @@ from samesum.jax_reference.model.parameters import parameter
 class Decoder(nnx.Module):
     """Holds a checkpoint's weights in `dtype`. The functions of this module run it."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: str, *, blocks: Any = None) -> None:
+        """Read all the weights, but for the blocks' if a sequence of `blocks` is given."""
         self.name = checkpoint.name
         self.spec = checkpoint.spec
         self.dtype = dtype
         with ieee.float64_on_cpu():
             self.embedding = parameter(checkpoint, tensors.EMBEDDING, dtype)
-            self.blocks = nnx.List([Block(checkpoint, layer, dtype) for layer in range(self.spec.layers)])
+            if blocks is None:
+                blocks = nnx.List([Block(checkpoint, layer, dtype) for layer in range(self.spec.layers)])
+            self.blocks: Sequence[Block] = blocks
             self.final_norm = parameter(checkpoint, tensors.FINAL_NORM, dtype)
             self.head = self.embedding if self.spec.tied_head else parameter(checkpoint, tensors.HEAD, dtype)
 
@@ -53,9 +56,9 @@ def hidden_states(model: Decoder, run: Pass, report: Callable[[str], None] = not
     tokens = np.concatenate([chunk.tokens for chunk in run.chunks])
     x, residual = embedded(model, pad_rows(tokens, run.least_rows))
     run.keep(0, "embedding_sum", x)
-    for layer, block in enumerate(model.blocks):
+    for layer in range(len(model.blocks)):  # no variable keeps a block, which may have been read for this step alone
         report(f"JAX: layer {layer + 1} of {len(model.blocks)}")
-        x, residual = block(x, residual, run)
+        x, residual = model.blocks[layer](x, residual, run)
     x, _ = run.add_norm(x, residual, model.final_norm, model.spec, len(model.blocks), "final")
     return np.asarray(x)[: len(tokens)]
 

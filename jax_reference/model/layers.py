@@ -71,6 +71,8 @@ def chains(x: Array, weight: Array, borders: tuple[int, ...], dtype: str, arithm
         return dot_with_weight(x_part, weight_part, dtype, arithmetic)
 
     held = weight if weight.dtype == jnp.float64 else ieee.raw_bits(weight)
+    if borders == (0, x.shape[1]):  # this saves two copies of the weight
+        return chain((x, held))[None]
     return lax.map(chain, (cut(x), cut(held)))
 
 

@@ -1,8 +1,8 @@
 """Says beforehand roughly how long prefills will take."""
 
-import os
 from collections.abc import Sequence
 
+from samesum.core.cores import usable_cores
 from samesum.core.cost.work import projections
 from samesum.core.model.spec import AttentionSpec, ExpertsSpec, ModelSpec
 from samesum.core.numerics.arithmetics import EXACT
@@ -12,7 +12,7 @@ from samesum.loaded import LoadedModel
 
 _START_SECONDS = 10.0  # to start the ranks, or to compile the reference
 # Multiply-adds a second. Those of a CPU are for each core.
-_TENSOR_CORE_REFERENCE_RATE = 1.3e9
+_TENSOR_CORE_REFERENCE_RATE = 3.5e9
 _EXACT_RATE = 5e9
 _GPU_RATE = 2e14
 
@@ -39,7 +39,7 @@ def _multiply_adds(spec: ModelSpec, prefills: Sequence[Request]) -> int:
 
 def seconds_for(model: LoadedModel, prefills: Sequence[Request]) -> float:
     """Estimate the time that this machine takes for these requests."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     if model.settings.device == "cuda":
         rate = _GPU_RATE
     else:
