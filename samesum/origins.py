@@ -68,6 +68,11 @@ class Origins:
         self._tensor_digests: TensorDigests | None = None  # of the latest version, unless only the ranks hold it
         self._hasher = ThreadPoolExecutor(1)  # which starts its thread with the first update
 
+    @cached_property
+    def arithmetic(self) -> str:
+        """The arithmetic of the model's device. `Settings.arithmetic` is `hopper` on any GPU."""
+        return arithmetic_of(self._backend.device_kind())
+
     @property
     def has_read_weights(self) -> bool:
         """Say whether the weights that the model started with need no more reading."""
@@ -124,7 +129,6 @@ class Origins:
         spec = checkpoint.spec
         is_from_hub = checkpoint.folder and checkpoint.name == str(options.model) and is_hub_name(checkpoint.name)
         invariance = "off" if options.backend == "transformers" else settings.invariance
-        device_kind = self._backend.device_kind()
         calibration_file = options.calibration_prompts
         return Origin(
             model=str(options.model),
@@ -142,7 +146,7 @@ class Origins:
             tp=None if settings.in_leaves else settings.tp,
             order=str(settings.order) if settings.order else None,
             bits_version=None if invariance == "off" else settings.bits_version,
-            arithmetic=arithmetic_of(device_kind),
+            arithmetic=self.arithmetic,
         )
 
     def of_model(self, version: int | None = None) -> Origin:

@@ -4,6 +4,7 @@ import glob
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder
+
+DownloadCheck = Callable[[str, int], object]  # takes a repository and a count of bytes, and may raise InputError
+_download_check: ContextVar[DownloadCheck | None] = ContextVar("download_check", default=None)
 
 
 def _reason(error: Exception) -> str:
@@ -110,12 +114,36 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("No files matched")
 
 
+@contextmanager
+def checking_downloads(check: DownloadCheck) -> Iterator[None]:
+    """Call `check` before each download that this thread makes in the block."""
+    token = _download_check.set(check)
+    try:
+        yield
+    finally:
+        _download_check.reset(token)
+
+
+def _size_on_hub(repository: str, names: Sequence[str], revision: str) -> int:
+    """Return the bytes of those of the named files that the repository has."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError
+
+    size = 0
+    for name in names:
+        with _reporting_failure(repository, name), suppress(EntryNotFoundError):
+            size += get_hf_file_metadata(hf_hub_url(repository, name, revision=revision)).size or 0
+    return size
+
+
 def _download(repository: str, names: Sequence[str], revision: str) -> list[Path]:
     """Download those of the named files that the repository has, and return their paths."""
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import EntryNotFoundError
 
     logging.getLogger(snapshot_download.__module__).addFilter(_is_worth_logging)
+    if check := _download_check.get():
+        check(repository, _size_on_hub(repository, names, revision))
     paths = []
     with progress(f"downloading {repository}", None, "bytes") as advance:
         bar_class = _silent_bar_class(advance)

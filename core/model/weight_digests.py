@@ -79,13 +79,25 @@ def _cache_entry(tensors: Mapping[str, Stored]) -> Path | None:
     return folder / f"{hashlib.sha256(repr((files, places)).encode()).hexdigest()}.json"
 
 
-def cached_digests_of(tensors: Mapping[str, Stored]) -> TensorDigests:
-    """Return `digests_of` the tensors, from the user's cache if it has them. A cache that fails only costs time."""
+def _write_back(paths: Iterable[Path]) -> None:
+    """Flush files to disk. Until then, further writes through a memory map do not change a file's times."""
+    for path in paths:
+        with suppress(OSError), path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def cached_digests_of(tensors: Mapping[str, Stored], *, renews: bool = False) -> TensorDigests:
+    """Return `digests_of` the tensors, from the user's cache if it has them. A cache that fails only costs time.
+
+    With `renews`, the tensors are read in any case, and replace the cache's entry.
+    """
     entry = _cache_entry(tensors) if _takes_time(tensors) else None
-    if entry:
+    if entry and not renews:
         with suppress(InputError):
             if (digests := read_json(entry)).keys() == tensors.keys():
                 return digests
+    if entry:
+        _write_back({stored.path for stored in tensors.values()})
     digests = digests_of(tensors)
     if entry:
         with suppress(OSError, InputError):

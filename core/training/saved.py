@@ -207,12 +207,12 @@ def require_same_layout(folder: Path, manifest: Manifest, settings: Settings) ->
             raise InputError(f"the run in {folder} {had} --enable-expert-parallel, and {reason}; resume it as it was")
 
 
-def require_same_bits(folder: Path, manifest: Manifest, settings: Settings) -> None:
-    """Refuse to resume on a layout that would change the bits, and warn of other changes that nobody asked for."""
+def require_same_bits(folder: Path, manifest: Manifest, settings: Settings, arithmetic: str) -> None:
+    """Refuse to resume on a layout that would change the bits, and warn if the device has another `arithmetic`."""
     require_same_layout(folder, manifest, settings)
-    if manifest.arithmetic not in (None, settings.arithmetic):
+    if manifest.arithmetic not in (None, arithmetic):
         warn(
-            f"the run in {folder} has the arithmetic {manifest.arithmetic}, and goes on with {settings.arithmetic}; "
+            f"the run in {folder} has the arithmetic {manifest.arithmetic}, and goes on with {arithmetic}; "
             "its later steps will have other bits than on its own device"
         )
 

@@ -35,7 +35,17 @@ class Decoder(nnx.Module):
                 blocks = nnx.List([Block(checkpoint, layer, dtype) for layer in range(self.spec.layers)])
             self.blocks: Sequence[Block] = blocks
             self.final_norm = parameter(checkpoint, tensors.FINAL_NORM, dtype)
-            self.head = self.embedding if self.spec.tied_head else parameter(checkpoint, tensors.HEAD, dtype)
+            if not self.spec.tied_head:
+                self.head = parameter(checkpoint, tensors.HEAD, dtype)
+
+    def __getattr__(self, name: str) -> nnx.Param:
+        """Give the embedding as a tied `head`.
+
+        JAX flattens a parameter that two attributes hold into two leaves, which would split its gradient.
+        """
+        if name == "head":
+            return self.embedding
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     @property
     def vocabulary_borders(self) -> tuple[int, ...]:

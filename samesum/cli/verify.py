@@ -43,6 +43,7 @@ def _print_some(lines: list[str], what: str) -> None:
 
 def _print_verdict(verdict: Verdict) -> None:
     _print_some([f"stated origin: {_summary(origin)}" for origin in verdict.origins], "origins")
+    _print_some([f"computed with {place}" for place in verdict.models], "models")
     differences = [
         f"differs: {mismatch}" + (f"\n  likely cause: {mismatch.cause}" if mismatch.cause else "")
         for mismatch in verdict.mismatches
@@ -55,6 +56,8 @@ def _print_verdict(verdict: Verdict) -> None:
         for reason, count in counts.items()
     ]
     _print_some(reasons, "reasons")
+    if verdict.not_compared:
+        print(f"not compared: the answers' {' and '.join(verdict.not_compared)}")
     if verdict.aborted:
         print(f"{verdict.aborted} results say that they were aborted, so nothing shows why they end")
 
@@ -134,10 +137,10 @@ def verify(
     }
     if path.is_dir():
         _refuse_any(flags | {"sample": sample, "weights": weights or None}, "is for a file of results")
-        replay = replay_run(path, options, data=data, earlier_save=earlier_save, last_step=steps)
+        replay = replay_run(path, options, data=data, earlier_save=earlier_save, last_step=steps, tell=_tell)
         if is_first_process():
             print(json.dumps(verdict_of(replay), indent=1) if as_json else verdict_text(replay))
-        raise typer.Exit(replay.failure is not None)
+        raise typer.Exit(not replay.holds)
     _refuse_any({"data": data, "from": earlier_save, "steps": steps}, "is for a run's folder")
     verdict = verify_claims(
         read_claims(json_values(read_text(path), path)),

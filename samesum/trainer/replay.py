@@ -1,5 +1,6 @@
 """Compares the steps that a trainer makes with those that a saved run has noted."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO, NoReturn
@@ -9,6 +10,7 @@ from samesum.core.files import reporting
 from samesum.core.settings.settings import Settings
 from samesum.core.training import saved
 from samesum.core.training.folder import Chunks, settled
+from samesum.core.training.saved_configs import configs_among, other_model_in
 from samesum.core.training.step_digests import DIGESTS, StepDigests, read_digests
 
 # A step's fields, from its causes to its effects, with what it means if one is the first to differ.
@@ -31,6 +33,7 @@ class Replay:
         is_complete: Whether all has been compared.
         compared_files: The files of tensors that equal the replay's, once that has come to the save.
         missing_files: Those that the folder lacks, and that are therefore not checked.
+        sources: Where the model and the data were read, if the replay chose them.
 
     Raises:
         InputError: The folder holds no run, or one without digests.
@@ -59,6 +62,13 @@ class Replay:
         self.failure: ReplayError | None = None
         self.compared_files: list[str] = []
         self.missing_files: list[str] = []
+        self.sources: list[str] = []
+        self._needs_files = last_step is None
+
+    @property
+    def holds(self) -> bool:
+        """Say whether all that was asked for has been compared, and is equal. A `last_step` asks only for steps."""
+        return self.is_complete and not self.failure and not (self._needs_files and self.missing_files)
 
     def start_after(self, steps_done: int) -> None:
         """Start after so many steps. Refuse that if it would compare nothing, or meet a step with no digests."""
@@ -74,8 +84,8 @@ class Replay:
                 f"start from a save of step {self._first_noted - 1} or later"
             )
 
-    def require_settings(self, settings: Settings) -> None:
-        """Refuse settings under which an honest run would have other bits."""
+    def require_settings(self, settings: Settings, device_arithmetic: str) -> None:
+        """Refuse settings and a device under which an honest run would have other bits."""
         options = self.manifest.options
         if options["invariance"] == "off":
             raise InputError(f"the run in {self.folder} has --invariance off, which promises no bits to verify")
@@ -86,9 +96,9 @@ class Replay:
                     f"{getattr(settings, name)}; give the run's"
                 )
         arithmetic = self.manifest.arithmetic
-        if settings.arithmetic != arithmetic and not settings.predicted:  # one that was asked for is tried
+        if device_arithmetic != arithmetic and not settings.predicted:  # one that was asked for is tried
             raise InputError(
-                f"the run in {self.folder} has the arithmetic {arithmetic}, and the replay {settings.arithmetic}; "
+                f"the run in {self.folder} has the arithmetic {arithmetic}, and the replay {device_arithmetic}; "
                 f"use its kind of device, or --backend jax --arithmetic {arithmetic}"
             )
         saved.require_same_layout(self.folder, self.manifest, settings)
@@ -117,6 +127,13 @@ class Replay:
         """Say whether a trainer in this state has come to the run's save, whose tensors are still to be compared."""
         return not self.is_complete and steps == self.last_step and history == self.manifest.history
 
+    def compare_configs(self, files: Mapping[str, bytes]) -> None:
+        """Raise `ReplayError` unless the run's folder would load as the model that these files of a save describe."""
+        configs = configs_among(files)
+        self.missing_files = [name for name in configs if not (self.folder / name).exists()]
+        if name := other_model_in(self.folder, configs):
+            self._fail(f"the steps hold, but with its {name} the folder loads as another model", self.last_step)
+
     def compare_tensors(self, chunks: Chunks) -> None:
         """Raise `ReplayError` unless the run's files of tensors have the bytes that the replay would save."""
         files: dict[str, BinaryIO | None] = {}
@@ -138,7 +155,7 @@ class Replay:
                 self.last_step,
             )
         self.compared_files = [name for name, file in files.items() if file]
-        self.missing_files = [name for name, file in files.items() if not file]
+        self.missing_files[:0] = [name for name, file in files.items() if not file]
         self.is_complete = True
 
     def require_complete(self, steps_done: int) -> None:

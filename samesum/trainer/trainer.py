@@ -19,6 +19,7 @@ from samesum.core.adapters.lora import LoRA
 from samesum.core.errors import (
     InputError,
     NotFiniteError,
+    ReplayError,
     require_choice,
     warn,
 )
@@ -155,7 +156,7 @@ class Trainer(TrainingCalls):
 
     def _take_up(self, folder: Path, manifest: saved.Manifest) -> None:
         model = self._model
-        saved.require_same_bits(folder, manifest, model.settings)
+        saved.require_same_bits(folder, manifest, model.settings, model.origins.arithmetic)
         saved.require_same_angles(folder, manifest, model.checkpoint.spec)
         trainable = self._subject.trainable
         if manifest.base_digest != self._subject.base_digest:
@@ -226,14 +227,19 @@ class Trainer(TrainingCalls):
         layout will do, and so will JAX. With `last_step`, only the steps up to that one are compared.
 
         Raises:
-            ReplayError: A step or a saved tensor differs, or the block ends too early.
+            ReplayError: A step or a saved tensor differs, the block ends too early, or the folder lacks a
+                file of tensors or its config, and there is no `last_step`.
             InputError: The run has no digests for these steps, or has another dtype, mode or arithmetic.
         """
         replay = Replay(run, last_step)
         with replaying(self, replay):
             yield
-        if replay.missing_files:
-            warn(f"the steps hold, but {replay.folder} lacks {', '.join(replay.missing_files)}, which are not verified")
+        if not replay.holds:
+            raise ReplayError(
+                f"the steps hold, but {replay.folder} lacks {', '.join(replay.missing_files)}; "
+                f"to verify the steps alone, give last_step={replay.last_step}",
+                replay.last_step,
+            )
 
     def _check_replay(self, step: StepDigests | None = None) -> None:
         """If a run is being verified, compare it with the weights that have just changed, and with this step."""
@@ -242,6 +248,7 @@ class Trainer(TrainingCalls):
         if step:
             self._replay.compare_step(step)
         if self._replay.awaits_tensors(self.steps, self._history):
+            self._replay.compare_configs(self._contents.saved_files())
             self._replay.compare_tensors(self._subject.tensors.chunks(self._learning.tensors))
 
     def _note_change(self, change: object) -> None:
@@ -346,7 +353,7 @@ class Trainer(TrainingCalls):
                 takes_bytes=model.tokenizer.takes_bytes,
                 notes=notes,
                 history=self._history,
-                arithmetic=model.settings.arithmetic,
+                arithmetic=model.origins.arithmetic,
                 sample_counts=model.sample_counts.as_dict(),
                 base_digest=self._subject.base_digest,
             )
@@ -391,7 +398,7 @@ def replaying(trainer: Trainer, replay: Replay) -> Iterator[None]:
     if trainer._replay:
         raise InputError(f"this trainer is verifying {trainer._replay.folder} already; verify one run at a time")
     replay.start_after(trainer.steps)
-    replay.require_settings(trainer._model.settings)
+    replay.require_settings(trainer._model.settings, trainer._model.origins.arithmetic)
     trainer._replay = replay
     try:
         yield

@@ -1,7 +1,7 @@
 """Reads what results claim: lines of `score` and `generate`, Python's results, and the server's answers."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,18 @@ PER_TOKEN = ("logprobs", "top_logprobs", "entropies", "best_token_ids")
 
 
 @dataclass(frozen=True)
+class Shown:
+    """What a server's choice shows in place of the engine's plain text."""
+
+    text: str
+    reasoning: str = ""
+    calls: tuple[tuple[str, str], ...] = ()  # each tool's name, and its arguments as JSON
+    is_chat: bool = False
+    skips_special_tokens: bool = True
+    includes_stop: bool = False
+
+
+@dataclass(frozen=True)
 class Claim:
     """One score or generation as it is stated. For a score, `prompt` is its first token, and `tokens` the others."""
 
@@ -25,6 +37,8 @@ class Claim:
     ending: Mapping[str, Any] | None = None  # the fields of `ENDING`, or None for a score
     origin: Origin | None = None
     error: str | None = None  # set if it holds an error in place of a result
+    shown: Shown | None = None  # set if a server derived its text, which `ending` then lacks
+    not_compared: tuple[str, ...] = ()  # fields of a server's choice that are not read
 
     @property
     def is_score(self) -> bool:
@@ -77,6 +91,38 @@ def _claim(where: str, fields: Mapping[str, Any]) -> Claim:
     return Claim(where, prompt, tokens, _per_token(fields, len(tokens)), ending, origin)
 
 
+def _shown(choice: Mapping[str, Any]) -> Shown | None:
+    """Read a choice's text or message, if it has one."""
+    message = choice.get("message") or {}
+    if not message and choice.get("text") is None:
+        return None
+    text_options = choice.get("text_options") or {}
+    reasonings = {message[name] for name in ("reasoning", "reasoning_content") if message.get(name)}
+    if len(reasonings) > 1:
+        raise InputError("its reasoning and its reasoning_content differ")
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    return Shown(
+        text=str((message.get("content") if message else choice["text"]) or ""),
+        reasoning="".join(reasonings),
+        calls=tuple((function["name"], function["arguments"]) for function in functions),
+        is_chat=bool(message),
+        skips_special_tokens=bool(text_options.get("skip_special_tokens", True)),
+        includes_stop=bool(text_options.get("include_stop_str_in_output")),
+    )
+
+
+def _not_compared(choice: Mapping[str, Any], answer: Mapping[str, Any]) -> tuple[str, ...]:
+    """Name the logprobs that a choice has beside those of its new tokens."""
+    reported = choice.get("logprobs") or {}
+    tops = reported.get("top_logprobs") or [entry.get("top_logprobs") for entry in reported.get("content") or ()]
+    is_echoed = (reported.get("token_logprobs") or [])[:1] == [None]
+    is_stated = {
+        "top_logprobs": any(tops),
+        "prompt_logprobs": is_echoed or choice.get("prompt_logprobs") or answer.get("prompt_logprobs"),
+    }
+    return tuple(name for name in is_stated if is_stated[name])
+
+
 def _choice(where: str, choice: Mapping[str, Any], answer: Mapping[str, Any]) -> Claim:
     """Read one choice of the server's answer. Of its logprobs, only those of the new tokens are taken."""
     prompt = choice.get("prompt_token_ids") or answer.get("prompt_token_ids")
@@ -90,7 +136,11 @@ def _choice(where: str, choice: Mapping[str, Any], answer: Mapping[str, Any]) ->
     elif logprobs := reported.get("token_logprobs"):
         is_echoed = logprobs[0] is None
         fields["logprobs"] = logprobs[len(prompt) :] if is_echoed else logprobs
-    return _claim(where, fields)
+    # The server may have parsed any chat's text, so that can differ from the engine's.
+    shown = _shown(choice) if fields["text"] is None or choice.get("message") else None
+    if shown:
+        fields["text"] = None
+    return replace(_claim(where, fields), shown=shown, not_compared=_not_compared(choice, answer))
 
 
 def _claims(where: str, value: Any) -> Iterator[Claim]:

@@ -12,14 +12,15 @@ from samesum.adapters import NamedAdapters, named_sources
 from samesum.core.adapters.adapter import MAX_LORA_RANK
 from samesum.core.adapters.peft_tensors import largest_rank
 from samesum.core.adapters.versions import AdapterVersion
-from samesum.core.errors import InputError, placed, warn
+from samesum.core.errors import InputError, placed
 from samesum.core.model.checkpoint import Checkpoint, open_checkpoint
+from samesum.core.model.generation import GenerationDefaults
 from samesum.core.model.presets import PRESETS
-from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source
+from samesum.core.model.source import ADAPTER_CONFIG, CONFIG, Source, is_hub_name
 from samesum.core.model.storage import stored_tensors, tensors_in
 from samesum.core.model.tensors import parameter_count
 from samesum.core.model.updates import fitted
-from samesum.core.model.weight_digests import config_digest, weights_digest
+from samesum.core.model.weight_digests import cached_digests_of, config_digest, weights_digest
 from samesum.core.numerics.orders import as_order
 from samesum.core.origins import Origin
 from samesum.core.training.saved import history_in
@@ -63,6 +64,16 @@ def _labels_of_run(folder: Path | None) -> list[str]:
     return [trained_label(history)] if history else []
 
 
+def place_of(checkpoint: Checkpoint) -> str:
+    """Say where a model's weights were read."""
+    if not (checkpoint.files and checkpoint.folder):
+        return f"{checkpoint.name} with dummy weights"
+    folder = next(iter(checkpoint.files.values())).path.parent
+    if is_hub_name(checkpoint.name) and folder == checkpoint.folder:
+        return f"{checkpoint.name} from the hub, at {folder.name}"
+    return f"the local folder {folder}"
+
+
 class Models:
     """Opens what origins name, each with the flags that its origin states.
 
@@ -71,6 +82,9 @@ class Models:
         versions: Further versions of the weights, and adapters.
         model: The user's own name for the model, if any.
         folder: Where to look for a relative path that is not in the working folder.
+
+    Attributes:
+        opened: Where each model that `open` has returned really is. A folder may have the name of a model on the hub.
     """
 
     def __init__(self, options: Options, versions: Sequence[Version], model: str | None, folder: Path | None) -> None:
@@ -78,6 +92,8 @@ class Models:
         self._versions = versions
         self._model = model
         self._folder = folder
+        self._hashed: set[tuple[str, Path]] = set()  # each tensor's name and file
+        self.opened: list[str] = []
 
     def _located(self, name: str) -> str:
         """Return a name as it is, unless it is a path that exists only beside the results."""
@@ -127,7 +143,8 @@ class Models:
             if options.revision and not self._options.revision:
                 with suppress(InputError):
                     return open_model(replace(options, revision=None), checks_base=False)
-            remedy = "" if self._model else ". The results name it; if it is elsewhere, give --model"
+            has_remedy = self._model or "give --model" in str(error)
+            remedy = "" if has_remedy else ". The results name it; if it is elsewhere, give --model"
             raise InputError(f"{error}{remedy}") from None
 
     def _with_weights_in(self, path: Path, base: Checkpoint, origin: Origin) -> Checkpoint:
@@ -138,6 +155,30 @@ class Models:
             )
             return replace(saved, source=base.source, fields=base.fields)
         return replace(base, updates=fitted(stored_tensors(Source(path)) if path.is_dir() else tensors_in(path), base))
+
+    def _digest(self, checkpoint: Checkpoint) -> str:
+        """Return the digest of a checkpoint's weights. An audit reads each file once, whatever the cache says of it."""
+        tensors = {(name, stored.path) for name, stored in checkpoint.files.items()}
+        if not tensors <= self._hashed:
+            cached_digests_of(checkpoint.files, renews=True)
+            self._hashed |= tensors
+        return weights_digest(checkpoint)
+
+    def _generation(self, base: Checkpoint, origin: Origin) -> GenerationDefaults:
+        """Return the model's settings with the origin's end tokens, which the model or a trainer's save must have.
+
+        Otherwise a generation could be cut off anywhere, by stating its last token as an end token.
+        """
+        if origin.end_tokens in (None, base.generation.end_tokens):
+            return base.generation
+        for folder in (version.path for version in self._versions if version.path.is_dir()):
+            generation = GenerationDefaults.read(Source(folder), base.fields)
+            if generation.end_tokens == origin.end_tokens:
+                return generation
+        raise MissingError(
+            f"it states the end tokens {list(origin.end_tokens or ())}, and {base.name} has "
+            f"{list(base.generation.end_tokens)}; give a model that has them to --model or --weights"
+        )
 
     def _checkpoint(self, base: Checkpoint, origin: Origin) -> Checkpoint:
         """Return the checkpoint that has the origin's `weights`."""
@@ -152,10 +193,10 @@ class Models:
             raise MissingError(f"it needs the weights {wanted}; give the trainer's save of that step to --weights")
         if wanted.startswith("version:"):
             raise MissingError(f"it needs weights that came from a GPU; give --weights {wanted}=FOLDER")
-        if (base_digest := weights_digest(base)) == wanted:
+        if (base_digest := self._digest(base)) == wanted:
             return base
         for version in versions:
-            if weights_digest(checkpoint := self._with_weights_in(version.path, base, origin)) == wanted:
+            if self._digest(checkpoint := self._with_weights_in(version.path, base, origin)) == wanted:
                 return checkpoint
         raise MissingError(
             f"it needs the weights {wanted}, and {base.name} has {base_digest}; give them to --model or --weights"
@@ -205,10 +246,7 @@ class Models:
         if origin.calibration and checkpoint is not base:
             raise MissingError("its FP8 scales were calibrated on earlier weights, which cannot be repeated")
 
-        generation = base.generation
-        if origin.end_tokens not in (None, generation.end_tokens):
-            warn(f"the results state the end tokens {origin.end_tokens}, and {base.name} has {generation.end_tokens}")
-            generation = replace(generation, end_tokens=origin.end_tokens or ())
+        generation = self._generation(base, origin)
         adapters = self._adapters(opened, adapter_sources)
         ranks = [largest_rank(adapter.terms or {}) for adapter in adapters.values()]
         settings = replace(opened.settings, max_lora_rank=max([opened.settings.max_lora_rank, *ranks]))
@@ -216,4 +254,6 @@ class Models:
         model = LoadedModel(options, opened._replace(checkpoint=checkpoint, settings=settings))
         if model.origins.calibration != origin.calibration:
             raise MissingError("FP8 was calibrated on other prompts; give them to --calibration-prompts")
+        if (place := place_of(checkpoint)) not in self.opened:
+            self.opened.append(place)
         return model, adapters

@@ -19,7 +19,7 @@ from samesum.core.settings.sampling_params import SETTINGS, SamplingParams
 from samesum.core.text.prompts import Prompt
 from samesum.core.text.token_lists import require_in_vocabulary
 from samesum.loaded import LoadedModel
-from samesum.outputs import generation_of
+from samesum.outputs import Generation, generation_of
 from samesum.verify.claims import Claim
 from samesum.verify.verdicts import Mismatch
 
@@ -107,17 +107,21 @@ def _until_its_end(model: LoadedModel, request: Request, tokens: tuple[int, ...]
     return replace(result, is_aborted=True)
 
 
+def stated_generation(model: LoadedModel, request: Request, claim: Claim) -> Generation:
+    """Return the generation that a claim's tokens make, with its text and its reasons for ending."""
+    return generation_of(model, replace(request, stated=None), _until_its_end(model, request, claim.tokens))
+
+
 def wrong_ending(model: LoadedModel, request: Request, claim: Claim) -> Mismatch | None:
     """Compare a generation's length, its reasons for ending and its text with what its tokens give."""
     assert claim.ending is not None
-    result = _until_its_end(model, request, claim.tokens)
-    generation = generation_of(model, replace(request, stated=None), result)
-    length = len(result.tokens)
+    generation = stated_generation(model, request, claim)
+    length = len(generation.token_ids)
     if length < len(claim.tokens):
         cause = f'the generation ends before this token, with the finish_reason "{generation.finish_reason}"'
         return Mismatch(claim.where, length, "token_ids", claim.tokens[length], None, cause)
     stated = claim.ending
-    if result.is_aborted and stated["finish_reason"] != "abort":
+    if generation.finish_reason == "abort" and stated["finish_reason"] != "abort":
         cause = "nothing ends the generation here, so it was cut short, or made with other settings"
         return Mismatch(claim.where, length, "finish_reason", stated["finish_reason"], None, cause)
     last = max(length - 1, 0)

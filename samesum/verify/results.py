@@ -15,8 +15,10 @@ from samesum.core.origins import Origin
 from samesum.core.scheduling.requests import Request, Result
 from samesum.loaded import LoadedModel
 from samesum.options import Options
+from samesum.verify.answers import UNDERIVED, follows_from_tokens
 from samesum.verify.causes import cause_at_hand, cause_in_settings
 from samesum.verify.claims import Claim, read_claims
+from samesum.verify.downloads import limited_downloads
 from samesum.verify.durations import in_words, seconds_for
 from samesum.verify.flagged import require_no_conflict, with_origins
 from samesum.verify.models import MissingError, Models, Version
@@ -106,6 +108,8 @@ class _Audit:
             if not claim.is_score and (mismatch := wrong_ending(model, request, claim)):
                 self._note(number, mismatch)
                 part = part._replace(stop=min(part.stop, request.max_tokens))  # which fits the context
+            elif claim.shown and not follows_from_tokens(model, request, claim):
+                self.unchecked.setdefault(number, UNDERIVED)
             if part.adapter and part.adapter not in adapters:
                 self.unchecked.setdefault(number, f"it needs the adapter {part.adapter}; give its folder to --weights")
             elif part.start < part.stop:
@@ -192,15 +196,18 @@ def verify_claims(
     if any(origin.sampling.keys() & {"presence_penalty", "frequency_penalty"} for origin in origins):
         options = replace(options, max_num_batched_tokens=min(options.max_num_batched_tokens, _PENALISED_STEP_TOKENS))
 
-    audit = _Audit(Models(options, versions, model, folder), chosen)
-    planned = {origin: audit.plan(origin, parts) for origin, parts in _parts_by_model(chosen).items()}
+    models = Models(options, versions, model, folder)
+    audit = _Audit(models, chosen)
+    with limited_downloads(model, tell):
+        planned = {origin: audit.plan(origin, parts) for origin, parts in _parts_by_model(chosen).items()}
     plans = {origin: plan for origin, plan in planned.items() if plan and plan[1]}
     if plans:
         tell(_announcement(list(plans.values())))
     for origin, (loaded, jobs) in plans.items():
         with closing(loaded):
             audit.run(origin, loaded, jobs)
-    audit.explain_first(cause_seconds, tell)
+    with limited_downloads(model, tell):
+        audit.explain_first(cause_seconds, tell)
 
     wrong = dict(sorted(audit.mismatches.items()))
     if (first := min(wrong, default=None)) is not None and first in without_origin:
@@ -214,6 +221,8 @@ def verify_claims(
         mismatches=list(wrong.values()),
         unchecked=[Unchecked(claims[number].where, audit.unchecked[number]) for number in unchecked],
         origins=origins,
+        models=models.opened,
+        not_compared=sorted({name for claim in chosen.values() for name in claim.not_compared}),
     )
 
 

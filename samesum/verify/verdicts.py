@@ -46,6 +46,8 @@ class Verdict:
         mismatches: The first one of each result that has any, in the order of the results.
         unchecked: The results that have no mismatch, but were not checked to their end.
         origins: The different origins of the chosen results, apart from their seeds and copies.
+        models: Where the weights that they were computed with are.
+        not_compared: Fields of the server's answers that some of them have, and that `verify` does not read.
     """
 
     results: int
@@ -55,6 +57,8 @@ class Verdict:
     mismatches: list[Mismatch] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
+    models: list[str] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
 
     @property
     def holds(self) -> bool:

@@ -6,8 +6,10 @@ from functools import partial
 
 import pytest
 
-from samesum import Trainer
+from samesum import InputError, Trainer
 from samesum.backends import accumulator
+from samesum.backends.on_ranks import OnRanks
+from samesum.core.training import saved
 from tests.checkpoints import save_small, save_tokenizer
 from tests.training.runs import as_first_saved
 
@@ -18,6 +20,10 @@ WORDS = ("cat", "boat", "gull")
 def write_data(path, words=WORDS):
     chats = [[{"role": "user", "content": "the"}, {"role": "assistant", "content": word}] for word in words]
     path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+
+
+def with_fields(contents, **fields):
+    return json.dumps(json.loads(contents) | fields).encode()
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +58,7 @@ def test_a_run_holds_with_no_flag_and_each_forgery_is_named(train, samesum, tmp_
         ("run/digests.jsonl", partial(with_second_line, "masters", "0" * 16), "step 2 differs in `masters`"),
         ("run/losses.jsonl", partial(with_second_line, "loss", 0.5), "step 2 differs in `loss`: losses.jsonl has 0.5"),
         ("run/model.safetensors", lambda x: x[:-1] + bytes([x[-1] ^ 1]), "are not those in model.safetensors"),
+        ("run/config.json", partial(with_fields, rms_norm_eps=0.5), "with its config.json the folder loads as another"),
     ):
         honest = (tmp_path / file).read_bytes()
         (tmp_path / file).write_bytes(change(honest))
@@ -108,7 +115,31 @@ def test_a_copy_without_tensors_finds_what_has_moved_and_says_what_it_lacks(trai
     status, _, err = samesum("verify", "sent")
     assert status == 2 and "give its place as --model" in err
     status, out, _ = samesum("verify", "sent", "--model", "moved")
-    assert status == 0 and "unchecked, as the folder lacks them: model.safetensors" in out
+    assert status == 1 and out.startswith("NOT verified") and "the folder lacks them: model.safetensors" in out
+    status, out, _ = samesum("verify", "sent", "--model", "moved", "--steps", 1)
+    assert status == 0 and f"the local folder {tmp_path / 'moved'}" in out and "the folder lacks them" in out
+
+
+@pytest.mark.large
+def test_an_adapters_scale_is_compared_and_the_place_of_its_base_is_not(train, samesum, tmp_path):
+    assert train("--out", "run", "--steps", 1, "--lora-r", 2).status == 0
+    (tmp_path / "base").rename(tmp_path / "moved")
+    assert samesum("verify", "run", "--model", "moved").status == 0
+    config = tmp_path / "run/adapter_config.json"
+    config.write_bytes(with_fields(config.read_bytes(), lora_alpha=77))
+    status, out, _ = samesum("verify", "run", "--model", "moved")
+    assert status == 1 and "with its adapter_config.json" in out
+
+
+@pytest.mark.slow
+def test_a_run_notes_its_own_kind_of_card(train, samesum, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(OnRanks, "device_kind", lambda _: "(12, 0)")
+        assert train("--out", "run", "--steps", 1).status == 0
+    assert saved.read_manifest(tmp_path / "run").arithmetic == "(12, 0)"
+    assert "on a card of that kind" in samesum("verify", "run").err
+    with Trainer("base", device="cpu") as trainer, pytest.raises(InputError, match="and the replay exact"):
+        trainer.verifying("run").__enter__()
 
 
 def test_what_cannot_be_replayed_is_refused(train, samesum, tmp_path):
@@ -117,7 +148,19 @@ def test_what_cannot_be_replayed_is_refused(train, samesum, tmp_path):
         trainer.step([[1, 2]], [[1]])
         trainer.save("loop")
     as_first_saved(shutil.copytree(tmp_path / "run", tmp_path / "old"))
+
+    def with_manifest(name, change):
+        manifest = saved.read_manifest(shutil.copytree(tmp_path / "run", tmp_path / name))
+        change(manifest)
+        (tmp_path / name / "training.json").write_text(manifest.text({}))
+        return name
+
+    def name_data_on_hub(manifest):
+        manifest.notes["samesum train"]["sources"].update(data="someone/data", data_path=None)
+
     for arguments, message in (
+        ([with_manifest("fetches", name_data_on_hub)], "give --data 'someone/data'"),
+        ([with_manifest("opens", lambda manifest: manifest.options.update(lora_modules=["a=b"]))], "unknown option"),
         (["old"], "has no digests, so nothing was verified"),
         (["loop"], "trainer.verifying"),
         (["base"], "no saved run"),

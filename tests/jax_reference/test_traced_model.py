@@ -152,3 +152,21 @@ def test_an_eager_call_takes_weights_that_lie_on_a_mesh(split):
             assert_same_bits(model.logprobs(TOKENS, **EXACT), logprobs)
             assert_same_bits(model(TOKENS[0], **EXACT), logits)
     assert all(len(weight.devices()) == 2 for weight in jax.tree.leaves(nnx.state(model)))
+
+
+def test_a_tied_table_is_one_leaf_of_the_models_pytree():
+    model = model_of(tied_head=True)
+    assert len(jax.tree.leaves(model)) == len(jax.tree.leaves(nnx.state(model)))
+    doubled = jax.tree.map(lambda weight: 2 * weight, model)
+    assert doubled.head is doubled.embedding
+
+
+@pytest.mark.large
+def test_plain_jax_gives_a_tied_table_its_whole_gradient():
+    model = model_of(tied_head=True)
+
+    def loss(model):
+        return model.logprobs(TOKENS[:1], **EXACT)[0].sum()
+
+    expected = nnx.grad(loss)(model)["embedding"].get_value()
+    assert_same_bits(jax.jit(jax.grad(loss))(model).embedding.get_value(), expected)

@@ -257,3 +257,23 @@ def test_a_checkpoints_generation_config_gives_the_defaults(tmp_path):
     assert limits("auto", top_k=2, max_tokens=20)[:2] == (2, 20)
     top_k, max_tokens, room = limits("vllm")
     assert (top_k, max_tokens) == (0, room)
+
+
+@pytest.mark.slow
+def test_what_an_answer_shows_must_follow_from_its_tokens(server, scripted):
+    chat = {"messages": MESSAGES, "max_tokens": 40} | WITH_IDS
+    kept = {"skip_special_tokens": False, "include_stop_str_in_output": True, "stop": "e"}
+    completion = {"prompt": PROMPT, "max_tokens": 4, "logprobs": 1, "prompt_logprobs": 1} | WITH_IDS
+    forced = server.post("/v1/chat/completions", chat | {"tools": TOOLS, "tool_choice": "required"}).body
+    plain = server.post("/v1/chat/completions", chat | kept | {"max_tokens": 4}).body
+    completed = server.post("/v1/completions", completion | kept).body
+    parsed = scripted.chat.completions.create(model=NAME, messages=MESSAGES, tools=TOOLS, extra_body=WITH_IDS).to_dict()
+    answers = [forced, plain, completed, parsed]
+    verdict = verify_results(answers)
+    assert verdict.holds and verdict.not_compared == ["prompt_logprobs", "top_logprobs"]
+
+    forced["choices"][0]["message"]["tool_calls"] = [{"function": {"name": "remove", "arguments": "{}"}}]
+    plain["choices"][0]["message"] |= {"content": "edited", "reasoning": "so that it looks parsed"}
+    completed["choices"][0]["text"] = "edited " + completed["choices"][0]["text"]
+    parsed["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] = '{"a": 9}'
+    assert len(verify_results(answers).unchecked) == 4

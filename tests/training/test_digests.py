@@ -170,6 +170,9 @@ def test_a_loop_verifies_its_run_and_hears_of_the_first_step_that_differs(small,
             loop(trainer)
     with resume(dtype="float32") as trainer, pytest.raises(InputError, match="has the dtype bfloat16"):
         trainer.verifying(run).__enter__()
+    (run / "model.safetensors").unlink()
+    with resume() as trainer, pytest.raises(ReplayError, match="lacks model"), trainer.verifying(run):
+        loop(trainer)
 
 
 def test_a_save_without_digests_resumes_and_is_never_verified(small, run, tmp_path):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from samesum import Origin
@@ -12,6 +14,7 @@ from samesum.core.model import weight_digests
 from samesum.core.model.checkpoint import open_checkpoint
 from samesum.loaded import LoadedModel
 from samesum.options import Options
+from samesum.verify import verify_results
 from tests.checkpoints import save_small
 
 pytestmark = pytest.mark.usefixtures("borrowed_ranks")
@@ -79,3 +82,14 @@ def test_digests_are_cached_until_a_file_changes(tmp_path, monkeypatch):
     while path.stat().st_ctime_ns == status.st_ctime_ns or path.stat().st_mtime_ns != status.st_mtime_ns:
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert weight_digests.weights_digest(open_checkpoint(folder)) != first
+
+
+def test_verify_reads_weights_that_changed_behind_the_cache(engine, folder, tmp_path, monkeypatch):
+    [score] = engine.score([[5, 6]])
+    monkeypatch.setattr(weight_digests, "_FEWEST_CACHED_ELEMENTS", 1)
+    monkeypatch.setattr(weight_digests, "_cache_entry", lambda _: tmp_path / "entry.json")  # as if no time changed
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert weight_digests.weights_digest(open_checkpoint(copy)) == score.origin.weights
+    np.memmap(copy / "model.safetensors", np.uint8, "r+")[-4] ^= 1
+    assert "needs the weights" in verify_results([score], model=copy).unchecked[0].reason
+    assert weight_digests.weights_digest(open_checkpoint(copy)) != score.origin.weights

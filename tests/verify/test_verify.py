@@ -238,3 +238,20 @@ def test_no_results_and_errors_never_pass():
 def test_the_readmes_file_from_a_gpu_verifies_on_a_cpu(samesum):
     status, out, err = samesum("verify", ROOT / "docs/smollm2_gpu.jsonl", "--device", "cpu")
     assert status == 0 and "arithmetic hopper" in out, out + err
+
+
+def test_an_end_token_that_the_model_lacks_cuts_nothing_short(engine, sample, folder, tmp_path):
+    tokens = sample.token_ids[:3]
+    settings = {name: value for name, value in sample.origin.sampling.items() if name != "ignore_eos"}
+    origin = replace(sample.origin, end_tokens=(tokens[-1],), sampling=settings)
+    cut = replace(with_true_logprobs(engine, sample, tokens), text=None, finish_reason="stop", origin=origin)
+    assert "states the end tokens" in verify_results([cut]).unchecked[0].reason
+    taught = shutil.copytree(folder, tmp_path / "taught")
+    (taught / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens[-1]}))
+    assert verify_results([cut], weights=[taught]).holds
+
+
+def test_a_folder_with_the_name_of_a_model_on_the_hub_is_reported_as_a_folder(samesum, sample, folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "sent/famous/model")
+    write("sent/out.jsonl", [replace(sample, origin=replace(sample.origin, model="famous/model"))])
+    assert f"computed with the local folder {tmp_path / 'sent/famous/model'}" in samesum("verify", "sent/out.jsonl").out

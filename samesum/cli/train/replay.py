@@ -1,6 +1,6 @@
 """`samesum verify RUN`: makes the steps of a run of `samesum train` again, and compares them with what it noted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -8,8 +8,8 @@ from typing import Any
 
 from samesum.cli.train.loop import train_step
 from samesum.cli.train.reports import LOG, Figures, read_log
-from samesum.cli.train.resuming import NOTES
-from samesum.cli.train.sources import SOURCES, located_data, located_model
+from samesum.cli.train.resuming import NOTES, SOURCES
+from samesum.cli.train.sources import located_data, located_model
 from samesum.core.adapters.lora import LoRA
 from samesum.core.errors import InputError, NotFiniteError, ReplayError, placed
 from samesum.core.progress import progress
@@ -20,12 +20,20 @@ from samesum.options import Options
 from samesum.trainer import Trainer
 from samesum.trainer.replay import Replay
 from samesum.trainer.trainer import replaying
+from samesum.verify.downloads import limited_downloads
 from samesum.verify.machines import runner_for
+from samesum.verify.models import place_of
+
+# All that a save notes. Any other option could make the replay open what the user has not chosen.
+_SAVED_OPTIONS = (
+    *("dtype", "invariance", "bits_version", "seed", "date", "tp", "dp", "enable_expert_parallel", "recompute"),
+    *("quantization", "max_model_len", "frozen", "layers", "load_format"),
+)
 
 
 def _flags_of(options: Options, replay: Replay) -> dict[str, Any]:
     """Return the options that the user has changed, and a backend that has the run's arithmetic or theirs."""
-    options = runner_for(options.arithmetic or replay.manifest.notes[NOTES][SOURCES]["arithmetic"], options)
+    options = runner_for(options.arithmetic or str(replay.manifest.arithmetic), options)
     defaults = vars(Options())
     return {name: value for name, value in vars(options).items() if value != defaults[name]}
 
@@ -93,6 +101,7 @@ def replay_run(
     data: str | None = None,
     earlier_save: Path | None = None,
     last_step: int | None = None,
+    tell: Callable[[str], object] = lambda _: None,
 ) -> Replay:
     """Verify a run of `samesum train`, and return what was compared, with the `failure` if there was one.
 
@@ -102,6 +111,7 @@ def replay_run(
         data: The data, if that has moved.
         earlier_save: A save of the run to start from, in place of the base model.
         last_step: The last step to verify, if not the save's.
+        tell: Hears of downloads.
 
     Raises:
         InputError: The run cannot be replayed, so nothing is verified.
@@ -113,8 +123,13 @@ def replay_run(
             f"`samesum train` did not make the run in {run}, so its data is not known, and nothing was verified; "
             "run its loop again within `trainer.verifying(folder)`"
         )
+    if unknown := replay.manifest.options.keys() - set(_SAVED_OPTIONS):
+        raise InputError(f"the run in {run} has the unknown option {min(unknown)!r:.40}; upgrade samesum")
     data = data or located_data(replay.folder, notes)
-    with _open_trainer(options, replay, earlier_save) as trainer:
+    with limited_downloads(options.model, tell):
+        trainer = _open_trainer(options, replay, earlier_save)
+    replay.sources = [place_of(loaded_model(trainer).checkpoint), data]
+    with trainer:
         try:
             with replaying(trainer, replay):
                 _make_steps(trainer, replay, _examples(trainer, notes, data))
@@ -127,7 +142,8 @@ def verdict_of(replay: Replay) -> dict[str, Any]:
     """Return the outcome of a replay, as `--json` prints it."""
     failure = replay.failure
     return {
-        "holds": failure is None,
+        "holds": replay.holds,
+        "sources": replay.sources,
         "first_step": replay.first_step,
         "last_step": replay.last_step,
         "saved_step": replay.manifest.progress.steps,
@@ -143,8 +159,10 @@ def verdict_text(replay: Replay) -> str:
     if replay.failure:
         return f"NOT verified: {replay.failure}"
     saved_step = replay.manifest.progress.steps
+    steps = f"steps {replay.first_step} to {replay.last_step} of {saved_step} have the same losses and digests"
     lines = [
-        f"verified: steps {replay.first_step} to {replay.last_step} of {saved_step} have the same losses and digests"
+        f"verified: {steps}" if replay.holds else f"NOT verified: {steps}, but files are missing",
+        f"replayed from {' and '.join(replay.sources)}",
     ]
     if replay.compared_files:
         lines.append(f"the replay ends in the same bytes: {', '.join(replay.compared_files)}")
@@ -154,4 +172,6 @@ def verdict_text(replay: Replay) -> str:
         lines.append(f"unchecked: the steps after {replay.last_step}, and the saved tensors")
     if replay.missing_files:
         lines.append(f"unchecked, as the folder lacks them: {', '.join(replay.missing_files)}")
+    if not replay.holds:
+        lines.append(f"to verify the steps alone, give --steps {saved_step}")
     return "\n".join(lines)

@@ -18,12 +18,13 @@ from samesum.options import Options, our_dtype
 from samesum.trainer import Trainer
 
 NOTES = "samesum train"  # the key of the command's choices, in the trainer's notes
+SOURCES = "sources"  # the key, among those choices, of what a replay needs
 # The rules by which rows become tokens. Version 1 learned only a chat's last turn, and tokenized a completion alone.
 TOKEN_RULES = 2
 _FROM_THE_SAVE = ("model", "revision", "layers", "load_format", "dtype", "invariance", "bits_version", "seed")
 _WITHOUT_FLAGS = {
     "steps": "a schedule of {} steps",
-    "arithmetic": "the bits of another --device, whose arithmetic is {}",
+    "arithmetic": "the bits of another --device or kind of GPU, whose arithmetic is {}",
 }
 
 
@@ -50,7 +51,10 @@ def model_choices(options: Options, trainer: Trainer) -> dict[str, Any]:
     choices["dtype"] = settings.dtype if options.dtype == "auto" else our_dtype(options.dtype)
     choices["bits_version"] = options.bits_version or settings.bits_version
     choices["quantization"] = loaded_model(trainer).checkpoint.spec.quantization
-    choices["arithmetic"] = settings.arithmetic
+    choices["arithmetic"] = loaded_model(trainer).origins.arithmetic
+    earlier = trainer.notes.get(NOTES, {})
+    if SOURCES not in earlier and earlier.get("arithmetic") == settings.arithmetic:
+        earlier["arithmetic"] = choices["arithmetic"]  # release 0.1.0 noted `hopper` for every GPU
     return choices
 
 

@@ -5,16 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from samesum.cli.train.resuming import NOTES
+from samesum.cli.train.resuming import NOTES, SOURCES
 from samesum.core.adapters.lora import LoRA
 from samesum.core.errors import InputError
 from samesum.core.training.base_model import base_fields
 from samesum.engine import loaded_model
 from samesum.options import Options
-from samesum.origins import arithmetic_of
 from samesum.trainer import Trainer
 
-SOURCES = "sources"  # their key among the command's notes
+_DATA_SET_CARDS = ("README.md", ".huggingface.yaml")  # these may list files at any address
 
 
 def _full_path(source: str) -> str | None:
@@ -33,7 +32,6 @@ def note_sources(
         sources["model_path"] = _full_path(options.model)
         sources["commit"] = base_fields(checkpoint)["revision"] if checkpoint.name == options.model else None
         sources["lora"] = lora and asdict(lora)
-    sources["arithmetic"] = arithmetic_of(loaded_model(trainer).backend.device_kind())
     sources |= {"data": data, "data_path": _full_path(data), "split": split}
     if chat_template is not None:
         sources["chat_template"] = chat_template
@@ -56,9 +54,20 @@ def located_model(run: Path, notes: dict[str, Any]) -> str:
 
 
 def located_data(run: Path, notes: dict[str, Any]) -> str:
-    """Return the data that a run was trained on, given the command's notes."""
+    """Return the data that a run was trained on, given the command's notes.
+
+    Someone else may have written those, so data that could be fetched from anywhere is left for the user to name.
+    """
     sources = notes[SOURCES]
     full_path = sources["data_path"]
     if sources["data"] == "-" or (full_path or "").startswith(("/dev/", "/proc/")):
         raise InputError(f"the run in {run} read its data from a pipe; give the same as --data")
-    return _located(run, sources["data"], full_path, "--data")
+    data = _located(run, sources["data"], full_path, "--data")
+    path = Path(data)
+    is_plain_folder = path.is_dir() and not any((path / card).exists() for card in _DATA_SET_CARDS)
+    if not (full_path and (path.is_file() or is_plain_folder)):
+        raise InputError(
+            f"the run in {run} names data that is no plain local file, and may need a download; "
+            f"to allow it, give --data {data!r:.200}"
+        )
+    return data

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, ClassVar
 
+from samesum.choice_texts import PLAIN_TEXT, ChoiceText
 from samesum.core.scheduling.demand import room_for_new_tokens
 from samesum.core.scheduling.requests import Request, Result
 from samesum.core.settings.sampling_params import SamplingParams
@@ -18,7 +19,6 @@ from samesum.server.protocol.fields import Fields
 from samesum.server.protocol.logprobs import TokenText, prompt_logprobs
 from samesum.server.protocol.sampling import MAX_CHOICES
 from samesum.server.protocol.served import ServedModel, token_placeholder
-from samesum.server.protocol.texts import PLAIN_TEXT, ChoiceText
 
 Json = dict[str, Any]
 SEED_BITS = 53  # JavaScript reads a larger number wrongly

@@ -19,6 +19,7 @@ from samesum.core.model.checkpoint import open_checkpoint
 from samesum.core.text.tokenizer import Tokenizer
 from samesum.core.training.base_model import base_fields
 from samesum.engine import loaded_model
+from samesum.verify import downloads, verify_results
 from tests.adapter_files import save_random_adapter
 from tests.checkpoints import random_model, save_tokenizer
 
@@ -163,3 +164,15 @@ def test_each_file_is_fetched_and_counted_once_even_from_a_mirror_that_lists_non
     files = [folder / name for name in downloaded if (folder / name).is_file()]
     assert len(files) == len(set(files)) and folder / "tokenizer.json" in files
     assert sum(amounts) == sum(path.stat().st_size for path in files)
+
+
+def test_verify_downloads_a_large_model_only_if_the_user_names_it(hub, monkeypatch):
+    _, downloaded = hub
+    monkeypatch.setattr(downloads, "MOST_UNASKED_BYTES", 100_000)
+    origin = {"model": NAME, "layers": 1, "config": "", "weights": "", "dtype": "bfloat16"}
+    score = {"token_ids": [1, 2], "logprobs": [-1.0], "origin": origin | {"invariance": "full", "arithmetic": "exact"}}
+    with pytest.raises(InputError, match=f"to allow it, give --model {NAME}$"):
+        verify_results([score])
+    assert not any(name.endswith(".safetensors") for name in downloaded)
+    assert verify_results([score], model=NAME).unchecked
+    assert any(name.endswith(".safetensors") for name in downloaded)
