@@ -127,11 +127,11 @@ def checking_downloads(check: DownloadCheck) -> Iterator[None]:
 def _size_on_hub(repository: str, names: Sequence[str], revision: str) -> int:
     """Return the bytes of those of the named files that the repository has."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.errors import EntryNotFoundError
 
     size = 0
     for name in names:
-        with _reporting_failure(repository, name), suppress(EntryNotFoundError):
+        # Mirrors report a missing file in their own ways. The download makes the same request, and judges its failure.
+        with suppress(Exception):
             size += get_hf_file_metadata(hf_hub_url(repository, name, revision=revision)).size or 0
     return size
 
