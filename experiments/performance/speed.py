@@ -15,6 +15,7 @@ from samesum.experiments import Context, Plot, main
 from samesum.experiments.benchmarks import (
     attention,
     collectives,
+    cpu_decode,
     delta,
     limits,
     lora,
@@ -34,6 +35,7 @@ SIZES = {
 }
 NORM_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128)
 BATCHES = (1, 8, 64)
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA_PART = "lora"
 DELTA_PART = "delta"
 EXPERTS_PART = "experts"
@@ -215,6 +217,17 @@ def _delta(context: Context) -> Iterator[Benchmark]:
         yield Benchmark("delta-training-step", "32 x 1024 tokens", 1, step)
 
 
+def _hopper_reference() -> Benchmark:
+    return Benchmark("hopper-reference", "16 x 4096 x 4096, 2 cores", 0, partial(limits.reference_rate, 16, 4096))
+
+
+def _cpu() -> Iterator[Benchmark]:
+    """Yield what runs on the CPU, whatever the device: the reference's matmul, and decoding a small real model."""
+    yield _hopper_reference()
+    row = partial(cpu_decode.against_transformers, CPU_MODEL, tokens=64)
+    yield Benchmark("cpu-decode", "SmolLM2-135M, batch 1, 64 tokens", 0, row)
+
+
 PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
     "kernels": _kernels,
     "fused": _fused,
@@ -223,6 +236,7 @@ PARTS: dict[str, Callable[[], Iterable[Benchmark]]] = {
     "families": _families,
     "training": _training,
     "trainer": _trainer,
+    "cpu": _cpu,
 }
 
 
@@ -257,7 +271,7 @@ def benchmarks(context: Context) -> Iterator[Benchmark]:
         return
     # These two come first, while no rank holds the GPU's memory or a core.
     yield Benchmark("first-token", MODEL, 0, partial(limits.first_token, MODEL, context.device))
-    yield Benchmark("hopper-reference", "16 x 4096 x 4096, 2 cores", 0, partial(limits.reference_rate, 16, 4096))
+    yield _hopper_reference()
     yield from all_reduces(8)
     yield from all_reduces(RANKS)
     yield from fused_norms("all-reduce-norm", collectives.all_reduce_norm)

@@ -23,6 +23,8 @@ from samesum.core.numerics.constants import (
     fp32,
 )
 from samesum.core.numerics.formats import next_power_of_two
+from samesum.torch_backend.ops import small_functions
+from samesum.torch_backend.ops.small_functions import is_small
 
 _HALF_FP32_STEP = 1 << 28  # half of the last place of an fp32 number, in the bits of a float64
 
@@ -32,6 +34,8 @@ def fma(a: Tensor, b: Tensor, c: Tensor | float) -> Tensor:
 
     The product is exact in float64. The sum is rounded to odd there, so rounding it again to fp32 does no harm.
     """
+    if is_small(a) and b.dtype == torch.float32 and isinstance(c, Tensor) and is_small(c):
+        return small_functions.call(small_functions.fma, a, b, c)
     product = a.double() * b.double()
     total = product + c
     # Two-sum gives the rounding error of `total`. Its second term is zero where c is the larger operand.
@@ -73,6 +77,8 @@ def exp2(x: Tensor, *, cubic: bool = False) -> Tensor:
 
     x is clamped to [-127, 127], and the result is 0 where it rounds to -127.
     """
+    if not cubic and is_small(x):
+        return small_functions.call(small_functions.exp2, x)
     x = x.clamp(-127, 127)
     whole = x.round()
     fraction = x - whole
@@ -97,6 +103,8 @@ def _ex2_tables() -> tuple[Tensor, Tensor]:
 
 def instruction_exp2(x: Tensor) -> Tensor:
     """Return 2^x with the bits of the GPU's `ex2.approx.ftz.f32`, which `core.numerics.ex2` describes."""
+    if is_small(x):
+        return small_functions.call(small_functions.instruction_exp2, x)
     coefficients, squares = (table.to(x.device) for table in _ex2_tables())
     constant, linear, quadratic = coefficients
 
@@ -143,6 +151,8 @@ def pairwise_sum(x: Tensor) -> Tensor:
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
     """Return 1 / sqrt(mean(x^2) + eps), with the squares summed pairwise: fp32 [... D] -> [... 1]."""
+    if is_small(x):
+        return small_functions.call(small_functions.inverse_rms, x, eps)
     sum_of_squares = pairwise_sum(x * x)
     mean_square = sum_of_squares / torch.full_like(sum_of_squares, x.shape[-1])
     rms = (mean_square + fp32(eps)).double().sqrt().float()

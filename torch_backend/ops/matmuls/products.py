@@ -1,20 +1,24 @@
 """What all matmuls share. On a CPU they have the `exact` arithmetic, which sums a chain in float64."""
 
+import threading
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from samesum.core.adapters.adapter import NO_ADAPTER
 from samesum.core.numerics import trees
+from samesum.core.numerics.formats import next_power_of_two
 from samesum.core.numerics.trees import Sum
 from samesum.torch_backend.comm.distributed import add_in_order
 from samesum.torch_backend.lora import LoraTerm
 from samesum.torch_backend.ops.library import triton_form
 
-WEIGHT_TILE = 1 << 18  # elements of a weight that are widened at a time, to stay in the processor's cache
+WEIGHT_TILE = 1 << 18  # elements of a chain's weights that are widened at a time, to stay in the processor's cache
 
 # The last arguments of each matmul that takes an adapter. They are the fields of a `LoraTerm`.
 LORA_ARGUMENTS = "Tensor? lora_h=None, Tensor? lora_b=None, Tensor? lora_slots=None, int[]? lora_cuts=None"
@@ -22,11 +26,41 @@ LORA_ARGUMENTS = "Tensor? lora_h=None, Tensor? lora_b=None, Tensor? lora_slots=N
 _matmul_kernel = triton_form("matmul", "linear")
 
 
+@lru_cache(maxsize=16)
+def _room(thread: int, size: int) -> Tensor:
+    """Return float64 room for a thread's widened tiles. Fresh memory for each would cost more than its product."""
+    with torch.inference_mode(False):  # or no later call outside that mode could write to it
+        return torch.empty(size, dtype=torch.float64, device="cpu")
+
+
+def _widened(rows: Tensor) -> Tensor:
+    """Convert a tile of a weight to float64. The result may be overwritten by this thread's next call."""
+    if rows.dtype == torch.float64 or not rows.is_cpu or rows.stride(1) != 1:
+        return rows.double()
+    room = _room(threading.get_ident(), max(next_power_of_two(rows.numel()), WEIGHT_TILE))
+    return room.as_strided(rows.shape, (rows.shape[1], 1)).copy_(rows.detach() if rows.requires_grad else rows)
+
+
+def _exact_leaves(x: Tensor, weight: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Multiply [... K] by a weight [N K] as chains of these lengths, into fp32 [chains ... N]. A zero is +0."""
+    x_parts = x.double().split_with_sizes(lengths, dim=-1)
+
+    def tile_chains(rows: Tensor) -> Tensor:
+        """Widen whole rows, which lie together in memory, and only then cut them."""
+        weight_parts = _widened(rows).split_with_sizes(lengths, dim=1)
+        return torch.stack([linear(*parts).float() for parts in zip(x_parts, weight_parts, strict=True)])
+
+    rows_at_once = max(WEIGHT_TILE // max(*lengths, 1), 64)
+    if weight.shape[0] <= rows_at_once:
+        return tile_chains(weight).add_(0.0)
+    return torch.cat([tile_chains(rows) for rows in weight.split(rows_at_once)], dim=-1).add_(0.0)
+
+
 def exact_product(x: Tensor, weight: Tensor) -> Tensor:
     """Multiply [... K] by a weight [N K] as one chain, into fp32 [... N]. A zero comes out as +0."""
     wide = x.double()
     rows_at_once = max(WEIGHT_TILE // max(weight.shape[1], 1), 64)
-    return torch.cat([(wide @ rows.double().T).float() for rows in weight.split(rows_at_once)], dim=-1) + 0.0
+    return torch.cat([linear(wide, _widened(rows)).float() for rows in weight.split(rows_at_once)], dim=-1).add_(0.0)
 
 
 def flat_rows(x: Tensor) -> Tensor:
@@ -59,7 +93,10 @@ def join_leaves(leaves: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tens
     """Add the bias to the first of the fp32 leaves, round each to `dtype`, and add them pairwise in that dtype."""
     if bias is not None:
         leaves[0] += bias
-    return add_in_order(leaves.to(dtype), Sum(trees.pairwise(len(leaves)), narrow=True))
+    terms = leaves.to(dtype)
+    while terms.shape[0] % 2 == 0:  # PyTorch adds in fp32, and rounds to the dtype
+        terms = terms[0::2] + terms[1::2]
+    return add_in_order(terms, Sum(trees.pairwise(terms.shape[0]), narrow=True))
 
 
 def product_in_leaves(
@@ -68,10 +105,17 @@ def product_in_leaves(
     """Multiply [... K] by a weight [N K], with a chain between each two `borders`. An empty chain is -0.0."""
     if x.is_cuda:
         return _matmul_kernel(x, weight, bias, borders, lora)
-    leaves = x.new_full((len(borders) - 1, *x.shape[:-1], len(weight)), -0.0, dtype=torch.float32)
-    for leaf, (start, stop) in enumerate(pairwise(borders)):
-        if stop > start:
-            leaves[leaf] = continued(exact_product(x[..., start:stop], weight[:, start:stop]), lora, leaf)
+    if len(borders) == 2 and borders[0] == 0 < borders[1] == x.shape[-1]:
+        chain = continued(exact_product(x, weight), lora)
+        return (chain if bias is None else chain + bias).to(x.dtype)
+    lengths = [stop - start for start, stop in pairwise(borders)]
+    columns = slice(borders[0], borders[-1])
+    leaves = _exact_leaves(x[..., columns], weight[:, columns], lengths)
+    for leaf, length in enumerate(lengths):
+        if not length:
+            leaves[leaf] = -0.0
+        elif lora is not None:
+            leaves[leaf] = continued(leaves[leaf], lora, leaf)
     return join_leaves(leaves, bias, x.dtype)
 
 

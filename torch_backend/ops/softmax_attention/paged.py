@@ -20,7 +20,7 @@ def keys_and_values(
 
     Those that a sequence's last `queries` tokens cannot see are zero, because a page's unused rows may hold anything.
     """
-    both = cache[pages.long()].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+    both = cache.index_select(0, pages.flatten()).unflatten(0, pages.shape).permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
     keys = torch.arange(both.shape[3], device=cache.device)
     is_stale = ~visible(keys, lengths[:, None] - 1, window and window + queries - 1)
     k, v = both.masked_fill(is_stale[:, None, :, None], 0)
@@ -69,8 +69,8 @@ def on_cpu(
     for (queries, page_count), sequences in sequences_by_shape.items():
         first_rows, _, lengths = extents[sequences].long().T
         k, v = keys_and_values(cache, pages[sequences, :page_count], lengths, queries, window)
-        k = k[:, kv_of_head]
-        v = v[:, kv_of_head]
+        k = k.index_select(1, kv_of_head)
+        v = v.index_select(1, kv_of_head)
         for offsets in torch.arange(queries).split(QUERY_TILE):
             rows = first_rows[:, None] + offsets
             positions = (lengths[:, None] - queries + offsets)[:, None, :, None]

@@ -53,9 +53,12 @@ def _rope_to_cache(
     if q_norm is not None and k_norm is not None:
         q = norm_on_cpu(q, q_norm, eps)
         k = norm_on_cpu(k, k_norm, eps)
+    q, k = rotated(torch.cat([q, k], dim=1), positions, cos, sin).split_with_sizes([heads, kv_heads], dim=1)
     is_real = slots >= 0
-    write_to_cache(cache, slots[is_real], rotated(k, positions, cos, sin)[is_real], v[is_real])
-    return rotated(q, positions, cos, sin)
+    if not is_real.all():
+        slots, k, v = (by_token[is_real] for by_token in (slots, k, v))
+    write_to_cache(cache, slots, k, v)
+    return q.clone(memory_format=torch.contiguous_format)
 
 
 def _queries_like(

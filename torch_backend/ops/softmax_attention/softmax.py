@@ -94,12 +94,12 @@ def online_softmax(
     power = softmax_power(dtype_name(dtype), version)
     end = pages_for(int(positions.max()) + 1) * KEY_BLOCK
     begin = max(int(positions.min()) + 1 - (window or end), 0) // KEY_BLOCK * KEY_BLOCK
-    total_top, total = torch.tensor([-torch.inf, 0.0], dtype=torch.float32)
+    q = q.double()
 
     for segment in range(begin - begin % KEY_SEGMENT, end, KEY_SEGMENT):
         start = max(segment, begin)
         stop = min(segment + KEY_SEGMENT, end)
-        dots = (q.double() @ k[:, :, start:stop].double().mT).float()
+        dots = (q @ k[:, :, start:stop].double().mT).float()
         dots = dots.where(visible(torch.arange(start, stop), positions, window), -torch.inf)
         tops, weights, rescales = weigh_blocks(dots.unflatten(-1, (-1, KEY_BLOCK)), scale, dtype, power, window)
 
@@ -109,6 +109,10 @@ def online_softmax(
         for block, values in enumerate(values_and_ones.split(KEY_BLOCK, dim=2)):
             acc = add_block(acc, rescales[..., block, None], weights[..., block, :], values)
 
+        if start == begin:  # every query reaches the first segment, and a fold into nothing changes no bit
+            total_top = tops[..., -1:]
+            total = acc
+            continue
         top, folded = fold(total_top, total, tops[..., -1:], acc, power)
         reaches_segment = positions >= segment
         total_top = torch.where(reaches_segment, top, total_top)
