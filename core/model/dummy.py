@@ -22,11 +22,16 @@ def bell_curve(seed: int, name: str, count: int) -> np.ndarray:
     return (uniform[:, 0] + uniform[:, 1] + uniform[:, 2] + uniform[:, 3]) * np.sqrt(3)
 
 
+def dummy_deviation(is_embedding: bool, columns: int) -> float:
+    """Return the standard deviation of a dummy matrix. Except in the embedding, it keeps the size of the inputs."""
+    return 0.25 if is_embedding else 1 / np.sqrt(columns)
+
+
 def dummy_pool(seed: int, name: str, shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """Return the pool of numbers for a matrix, and where each row starts in it. A row is a window of the pool."""
     rows, columns = shape
     offsets = next_power_of_two(4 * rows)
-    scale = 0.25 if name == EMBEDDING else 1 / np.sqrt(columns)
+    scale = dummy_deviation(name == EMBEDDING, columns)
     pool = (scale * bell_curve(seed, name, offsets + columns)).astype(np.float32).astype(dtype)
     return pool, np.arange(rows) * 2654435761 % offsets
 

@@ -2,14 +2,17 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from samesum import RankError
 from samesum.core.cost.work import kernels_of
+from samesum.core.model.dummy import dummy_tensor
 from samesum.core.model.kernels import Step
-from samesum.core.model.tensors import parameter_count
+from samesum.core.model.tensors import EMBEDDING, parameter_count
 from samesum.core.settings.settings import Settings
 from samesum.experiments import Context, read_record, run
 from samesum.experiments.benchmarks.whole_jobs import columns, engines, least_work, models
@@ -82,6 +85,22 @@ def test_only_the_column_for_no_adapter_runs_the_base_model(tmp_path, monkeypatc
     assert [row["case"] for row in rows] == ["start-up", "latency-8", "rollouts"]
     assert vllm_log("start") == [("2", "tiny 16"), ("3", "tiny None"), ("0", "tiny 16")]
     assert {(mode, call.split()[-1]) for mode, call in vllm_log("call")} == {("2", "1"), ("3", "None"), ("0", "1")}
+
+
+def test_vllms_weights_get_the_deviations_of_ours():
+    experts = torch.zeros(4, 32, 256)
+    weights = {
+        EMBEDDING: torch.zeros(64, 256),
+        "model.layers.0.mlp.gate.weight": torch.zeros(64, 256),
+        "model.layers.0.mlp.experts.w13_weight": experts,
+        "model.norm.weight": torch.zeros(256),
+    }
+    parameters = weights | {"model.layers.0.W_UV": experts.transpose(1, 2)}
+    model = SimpleNamespace(named_parameters=parameters.items)
+    engines.WeightsLikeOurs.redraw_weights(SimpleNamespace(get_model=lambda: model))
+    for name, weight in weights.items():
+        ours = dummy_tensor(0, name, weight.shape[-2:], np.dtype(np.float32), (slice(None),))
+        assert weight.square().mean().item() == pytest.approx(np.square(ours).mean(), rel=0.3), name
 
 
 @pytest.mark.slow

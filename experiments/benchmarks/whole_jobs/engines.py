@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samesum.core.model.dummy import dummy_deviation
 from samesum.experiments.benchmarks.whole_jobs.catalog import JOBS, START_UP, WARM_UP, Job
 from samesum.experiments.benchmarks.whole_jobs.models import ADAPTER, quantization_of
 from samesum.experiments.harness.workers import Result, serve
@@ -70,21 +71,22 @@ def start_samesum(folder: Path, device: str) -> Calls:
     return Calls(generate, score)
 
 
-class DeepSeekRouters:
-    """An extension of vLLM's worker, which makes DeepSeek's routers spread tokens over the experts.
+class WeightsLikeOurs:
+    """An extension of vLLM's worker, which makes a model with experts route its tokens as it does on our engine.
 
-    With vLLM's dummy weights the routers' scores all tie in bf16. Every token would take the same few experts, and vLLM
-    would read only their weights.
+    A step's time depends on how many experts its tokens choose. That depends on the routers, and on how much of a
+    token's state comes from its context, so all matrices matter. Those of vLLM's dummy weights are all under 1e-3.
     """
 
-    def spread_tokens(self: Any) -> None:
-        """Draw larger weights for each router."""
-        routers = [
-            parameter for name, parameter in self.get_model().named_parameters() if name.endswith("mlp.gate.weight")
-        ]
-        assert routers
-        for weight in routers:
-            weight.data.normal_(std=50)  # Its inputs are under 1e-3, so the logits are about 1.
+    def redraw_weights(self: Any) -> None:
+        """Draw each matrix with the deviation that it has in our dummy weights, and make the norms' weights 1."""
+        for name, parameter in self.get_model().named_parameters():
+            if not name.endswith("weight"):  # Latent attention also has views of a weight as parameters.
+                continue
+            if parameter.ndim == 1:
+                parameter.data.fill_(1)
+            else:
+                parameter.data.normal_(std=dummy_deviation("embed_tokens" in name, columns=parameter.shape[-1]))
 
 
 def path_for_vllm(folder: Path) -> str:
@@ -100,10 +102,10 @@ def start_vllm(folder: Path, _device: str) -> Calls:
     """Start vLLM. If the model's folder has an adapter, every request runs with that."""
     from vllm import LLM, SamplingParams
 
-    is_deepseek = "deepseek" in json.loads((folder / "config.json").read_text())["model_type"]
+    has_experts = "num_experts_per_tok" in json.loads((folder / "config.json").read_text())
     options: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True}
-    if is_deepseek:
-        options["worker_extension_cls"] = f"{__spec__.name}.{DeepSeekRouters.__name__}"
+    if has_experts:
+        options["worker_extension_cls"] = f"{__spec__.name}.{WeightsLikeOurs.__name__}"
     lora_request = None
     if (folder / ADAPTER).exists():
         from vllm.lora.request import LoRARequest
@@ -112,8 +114,8 @@ def start_vllm(folder: Path, _device: str) -> Calls:
         options |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
         lora_request = LoRARequest(lora_name=ADAPTER, lora_int_id=1, lora_path=str(folder / ADAPTER))
     model = LLM(path_for_vllm(folder), quantization=quantization_of(folder.name), **options)
-    if is_deepseek:
-        model.collective_rpc(DeepSeekRouters.spread_tokens.__name__)
+    if has_experts:
+        model.collective_rpc(WeightsLikeOurs.redraw_weights.__name__)
 
     def outputs_of(requests: list[Request], **sampling: Any) -> list[Any]:
         prompts = [{"prompt_token_ids": request.token_ids} for request in requests]
