@@ -28,11 +28,12 @@ from samesum.core.text.next_turn import tokens_after_answer
 from samesum.core.text.prompts import Prompt, as_conversations, as_prompts, placed_prompts
 from samesum.core.text.replies import parse_reply
 from samesum.core.text.token_lists import as_tokens, require_in_vocabulary
-from samesum.loaded import LoadedModel, Work, is_finite, recomputes
+from samesum.loaded import LoadedModel, is_finite, recomputes
 from samesum.options import Options
 from samesum.outputs import Generation, Score, Stats, generation_of, score_of, stats_of
 from samesum.pieces import Piece, stream_pieces
 from samesum.submissions import Submissions
+from samesum.work import Work, work_to_continue, work_to_score
 
 if TYPE_CHECKING:
     import numpy as np
@@ -213,7 +214,8 @@ class Engine:
         `adapter` means what it does in `SamplingParams`, and is one for all prompts or one for each. Prompts that begin
         with the same blocks of 64 tokens compute them once, unless prefix caching is off.
         """
-        work = self._model.work_to_score(
+        work = work_to_score(
+            self._model,
             as_prompts(prompts),
             temperature=temperature,
             filters=checked_filters(top_k, top_p, min_p, repetition_penalty),
@@ -265,7 +267,7 @@ class Engine:
         """
         keywords = {name: value for name, value in locals().items() if name in SETTINGS}
         prompt_list = as_prompts(prompts)
-        work = self._model.work_to_continue(prompt_list, params_for(len(prompt_list), params, keywords))
+        work = work_to_continue(self._model, prompt_list, params_for(len(prompt_list), params, keywords))
         return self._serve(work, partial(generation_of, self._model), use_tqdm)
 
     def chat(
@@ -350,7 +352,7 @@ class Engine:
         The keywords are those of `generate`. The pieces join to exactly its result, which the last piece holds as
         `generation`. With `n`, a piece's `index` says which sample it belongs to. Closing the iterator aborts.
         """
-        work = self._model.work_to_continue(placed_prompts([("the prompt", prompt)]), params_for(1, params, keywords))
+        work = work_to_continue(self._model, placed_prompts([("the prompt", prompt)]), params_for(1, params, keywords))
         return stream_pieces(self._model, work.requests)
 
     def submit(
@@ -360,7 +362,7 @@ class Engine:
 
         The keywords and the result are those of `generate` for this prompt alone. Any thread may call it.
         """
-        work = self._model.work_to_continue(placed_prompts([("the prompt", prompt)]), params_for(1, params, keywords))
+        work = work_to_continue(self._model, placed_prompts([("the prompt", prompt)]), params_for(1, params, keywords))
         return self._submissions.submit(work.requests)
 
     def finished(self) -> Iterator[tuple[int, Generation]]:

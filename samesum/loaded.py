@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from threading import Lock, RLock
-from typing import Any, NamedTuple
+from typing import Any
 
 from samesum.adapters import NamedAdapters, named_sources
 from samesum.backends import calibrate, open_backend
@@ -19,33 +19,18 @@ from samesum.core.diff.model_ops import recordable_tokens
 from samesum.core.diff.recordings import Recording
 from samesum.core.errors import InputError, placed, require_choice, some_of, warn
 from samesum.core.model.checkpoint import Checkpoint
-from samesum.core.model.generation import listed
 from samesum.core.model.updates import named_tensors, updated
 from samesum.core.scheduling.backlog import OnTokens
-from samesum.core.scheduling.constraints import constraints_of, is_constrained
-from samesum.core.scheduling.demand import cache_size, require_room, room_for_new_tokens
+from samesum.core.scheduling.demand import cache_size
 from samesum.core.scheduling.requests import Request, Result
-from samesum.core.scheduling.sampling import Counted, SampleCounts, scoring_at
+from samesum.core.scheduling.sampling import SampleCounts
 from samesum.core.scheduling.shared_scores import SharedScores
 from samesum.core.scratch import ScratchFolder
-from samesum.core.settings.filters import NO_FILTERS, Filters, checked_entropy
-from samesum.core.settings.sampling_params import (
-    MAX_SAMPLES_IN_A_CALL,
-    SETTINGS,
-    AdapterChoice,
-    SamplingParams,
-    adapter_choice,
-    adapters_for,
-    changed,
-    has_grammar,
-)
-from samesum.core.settings.stated import Stated, score_keywords
-from samesum.core.text.prompts import Prompt, tokens_of
+from samesum.core.text.prompts import Prompt
 from samesum.opening import OpenedModel, open_model
 from samesum.options import Options
 from samesum.origins import Origins
 
-_ONLY_FOR_SAMPLING = tuple(name for name in SETTINGS if name != "adapter")
 _GIVE_WAY_SECONDS = 0.001  # in which a thread that waits for the lock wakes up
 _QUICKLY_HASHED = 1 << 28  # elements, for which a launcher's processes stay well within their timeout
 
@@ -62,16 +47,8 @@ def is_finite(result: Result) -> bool:
     return all(map(math.isfinite, result.logprobs))
 
 
-class Work(NamedTuple):
-    """The checked requests of one call."""
-
-    prompts: list[Prompt]  # for each request, the prompt that it came from
-    requests: list[Request]
-    counted: Counted  # what it added to the counts of samples
-
-
 class LoadedModel:
-    """Turns prompts into requests, and runs them on a backend.
+    """Runs requests on a backend, and keeps track of its weights and adapters. `work` makes the requests.
 
     The ranks run one call at a time, so threads take turns by `lock`. `opened` is the options' model, if the caller
     has opened it already. With `learns_adapter`, the default adapter is the one that the ranks' learners hold.
@@ -155,124 +132,6 @@ class LoadedModel:
             self._warned.add(message)
             warn(message)
 
-    def work_to_score(
-        self,
-        prompts: Sequence[Prompt],
-        *,
-        temperature: float = 1.0,
-        filters: Filters = NO_FILTERS,
-        logprobs: int | None = None,
-        entropy: bool = False,
-        last_is_free: bool = False,
-        adapter: Any = None,
-    ) -> Work:
-        """Check and tokenize the prompts, and make a request to score each. The options are those of `Engine.score`.
-
-        The last token is only a target, so with `last_is_free` it need not fit the context. `adapter` is one for all
-        prompts or one for each.
-        """
-        top = SamplingParams(logprobs=logprobs).logprobs
-        sampling = scoring_at(temperature, filters, top=top or 0, entropy=checked_entropy(entropy))
-        extra_tokens = -1 if last_is_free else 0
-        token_lists = [tokens_of(prompt, self.tokenizer, self.checkpoint.spec, extra_tokens) for prompt in prompts]
-        ignored = [name for name in _ONLY_FOR_SAMPLING if any(name in prompt.id_and_settings for prompt in prompts)]
-        if ignored:
-            self.warn_once(f"these fields of the prompts have no effect on scores: {', '.join(ignored)}")
-        adapters = map(self._adapter_of, prompts, adapters_for(len(prompts), adapter))
-        stated = Stated(score_keywords(temperature, filters, logprobs=top, entropy=entropy))
-        requests = [
-            Request(tokens, sampling=sampling, top_logprobs=top, adapter=version, stated=stated)
-            for tokens, version in zip(token_lists, adapters, strict=True)
-        ]
-        for prompt, request in zip(prompts, requests, strict=True):
-            require_room(prompt.where, request, self.settings)
-        return Work(list(prompts), requests, {})
-
-    def _adapter_of(self, prompt: Prompt, call_choice: AdapterChoice) -> AdapterVersion | None:
-        """Return the adapter that a prompt runs with: the one that it names itself, or else the call's."""
-        choice = prompt.id_and_settings.get("adapter", call_choice)
-        if choice is None:
-            return self.adapters.default
-        with placed(prompt.where):
-            return self.adapters.chosen(adapter_choice(choice))
-
-    def _params_of(self, prompt: Prompt, call_params: SamplingParams) -> SamplingParams:
-        """Return the call's settings with the prompt's own fields in their place, and check them against the model."""
-        with placed(prompt.where):
-            params = changed(call_params, prompt.id_and_settings)
-            vocabulary = self.checkpoint.spec.vocabulary
-            if (token := max(params.stop_token_ids or (0,))) >= vocabulary:
-                raise InputError(f"stop token {token} is out of range; the vocabulary is 0 to {vocabulary - 1}")
-            if (params.stop or has_grammar(params)) and not self.backend.detokenizer:
-                self.backend.detokenizer = self.tokenizer.detokenizer
-        if not params.temperature and (params.n > 1 or params.top_k or params.top_p < 1 or params.min_p):
-            self.warn_once("temperature 0 is greedy: n gives copies, and top-k, top-p and min-p have no effect")
-        return params
-
-    def _request_to_continue(self, prompt: Prompt, params: SamplingParams) -> Request:
-        """Tokenize a prompt, check its constraints, and make its request, which has no `sampling` yet."""
-        spec = self.checkpoint.spec
-        end_tokens = self.checkpoint.generation.end_tokens
-        max_tokens = params.max_tokens or max(params.min_tokens, 1)
-        tokens = tokens_of(prompt, self.tokenizer, spec, max_tokens)
-        if params.max_tokens is None:
-            max_tokens = max(max_tokens, room_for_new_tokens(len(tokens), spec.context, self.settings))
-        constraints = None
-        if is_constrained(params):
-            with placed(prompt.where):
-                constraints = constraints_of(params, spec.vocabulary, end_tokens, self.backend.detokenizer)
-        return Request(
-            prompt=tokens,
-            max_tokens=max_tokens,
-            end_tokens=() if params.ignore_eos else end_tokens,
-            stop_tokens=tuple(params.stop_token_ids or ()),
-            stop_texts=tuple(params.stop or ()),
-            top_logprobs=params.logprobs,
-            adapter=self._adapter_of(prompt, params.adapter),
-            constraints=constraints,
-        )
-
-    def work_to_continue(
-        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], *, for_text: bool = True
-    ) -> Work:
-        """Make the requests, with a prompt's n copies after each other, and count those that are sampled with no seed.
-
-        `for_text` says that someone will read the text, and may expect the checkpoint's own generation settings.
-        """
-        params = [self._params_of(prompt, shared) for prompt, shared in zip(prompts, params, strict=True)]
-        if (total := sum(settings.n for settings in params)) > MAX_SAMPLES_IN_A_CALL:
-            raise InputError(
-                f"{total:,} samples are more than the limit of {MAX_SAMPLES_IN_A_CALL:,} in one call; "
-                "lower n, or give fewer prompts at a time"
-            )
-        prompt_by_copy: list[Prompt] = []
-        params_by_copy: list[SamplingParams] = []
-        requests: list[Request] = []
-        for prompt, settings in zip(prompts, params, strict=True):
-            request = self._request_to_continue(prompt, settings)
-            require_room(prompt.where, request, self.settings)
-            prompt_by_copy += [prompt] * settings.n
-            params_by_copy += [settings] * settings.n
-            requests += [request] * settings.n
-        if for_text:
-            self.tokenizer.decode([])  # one that cannot be read must not show only after the work
-            self._warn_of_generation_settings(params)
-        token_lists = [request.prompt for request in requests]
-        drawn, counted = self.sample_counts.draw(token_lists, params_by_copy, self.options.seed)
-        requests = [
-            replace(request, sampling=sampling, stated=stated)
-            for request, (sampling, stated) in zip(requests, drawn, strict=True)
-        ]
-        return Work(prompt_by_copy, requests, counted)
-
-    def _warn_of_generation_settings(self, params: Sequence[SamplingParams]) -> None:
-        """Warn of those of the checkpoint's generation settings that this call does not apply."""
-        left_out: dict[str, Any] = {}
-        for settings in dict.fromkeys(params):
-            left_out |= self.checkpoint.generation.not_applied(settings)
-        if left_out:
-            self.warn_once(f"these generation settings of {self.checkpoint.name} are not applied: {listed(left_out)}")
-
     def _prepare(self) -> None:
         """Do what comes before any work: warn about the default dtype, hash the weights, and calibrate FP8 once."""
         if not self.origins.has_read_weights:
@@ -346,9 +205,8 @@ class LoadedModel:
             f"check the weights, or whether activations overflow {self.settings.dtype}"
         )
 
-    def record(self, prompts: Sequence[Prompt]) -> Recording:
-        """Score the prompts, and keep every op's result, for `samesum diff`."""
-        requests = self.work_to_score(prompts).requests
+    def record(self, requests: Sequence[Request]) -> Recording:
+        """Run these requests to score, and keep every op's result, for `samesum diff`."""
         if len({request.adapter for request in requests}) > 1:
             raise InputError("the prompts of a recording must all have the same adapter; record each group by itself")
         inputs = sum(request.inputs for request in requests)

@@ -18,6 +18,7 @@ from samesum.experiments.harness.scoring import paragraphs, real_model
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.testing.probes import gaussian
+from samesum.work import work_to_score
 
 LAYER = 5
 GAUSSIAN_ELEMENTS = 1 << 16
@@ -29,7 +30,8 @@ def _down_projection() -> tuple[np.ndarray, np.ndarray]:
     """Return the input of one of SmolLM2's down projections on one paragraph, and its weight."""
     checkpoint = real_model(Context())
     model = LoadedModel(Options(model=checkpoint.name, backend="jax", device="cpu", layers=LAYER + 1))
-    activations = model.record(as_prompts(paragraphs(checkpoint, "evaluation", 1))).activations
+    prompts = as_prompts(paragraphs(checkpoint, "evaluation", 1))
+    activations = model.record(work_to_score(model, prompts).requests).activations
     [hidden] = (
         activation.values for activation in activations if (activation.layer, activation.op) == (LAYER, "swiglu")
     )

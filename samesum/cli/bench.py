@@ -24,6 +24,7 @@ from samesum.core.text.prompts import Prompt, as_prompts
 from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.outputs import stats_of
+from samesum.work import work_to_continue
 
 PERCENTILES = (10, 25, 50, 75, 90, 99)
 
@@ -37,7 +38,7 @@ def with_adapters(model: LoadedModel, params: list[SamplingParams]) -> list[Samp
 def _requests(model: LoadedModel, prompts: list[Prompt], output_len: int) -> list[Request]:
     """Return the requests. As in vLLM's benchmark, they sample at temperature 1 and ignore the end token."""
     params = SamplingParams(max_tokens=output_len, temperature=1.0, seed=0, ignore_eos=True)
-    return model.work_to_continue(prompts, with_adapters(model, [params] * len(prompts)), for_text=False).requests
+    return work_to_continue(model, prompts, with_adapters(model, [params] * len(prompts)), for_text=False).requests
 
 
 def _measure(model: LoadedModel, requests: list[Request], warm_up: int, iterations: int) -> dict[str, Any]:

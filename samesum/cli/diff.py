@@ -29,6 +29,7 @@ from samesum.core.text.tokenizer import Tokenizer
 from samesum.loaded import LoadedModel
 from samesum.opening import open_model
 from samesum.options import Options
+from samesum.work import work_to_score
 
 SIDES = ("left", "right")
 OTHER_WEIGHTS = (
@@ -113,7 +114,7 @@ def _compare_runs(options: list[Options], prompts: list[Prompt], save: Path | No
     models = [LoadedModel(replace(side, enforce_eager=True, cudagraph_capture_sizes=None)) for side in options]
     for model in models:
         with closing(model):
-            recordings.append(model.record(prompts))
+            recordings.append(model.record(work_to_score(model, prompts).requests))
     if is_first_process():
         for recording, path in zip(recordings, paths, strict=False):
             recording.save(path)

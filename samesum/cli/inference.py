@@ -24,6 +24,7 @@ from samesum.core.text.prompts import Prompt, placed_prompts
 from samesum.loaded import LoadedModel, is_finite
 from samesum.options import Options, whole_numbers
 from samesum.outputs import generation_of, stats_of
+from samesum.work import work_to_continue, work_to_score
 
 Prompts = Annotated[
     Path | None,
@@ -131,8 +132,14 @@ def score(
     input_prompts = gather_prompts(prompts, texts, out)
     with closing(LoadedModel(options)) as model:
         keep_date_of_interrupted_job(model, out)
-        work = model.work_to_score(
-            input_prompts, temperature=temperature, filters=filters, logprobs=logprobs, entropy=entropy, adapter=adapter
+        work = work_to_score(
+            model,
+            input_prompts,
+            temperature=temperature,
+            filters=filters,
+            logprobs=logprobs,
+            entropy=entropy,
+            adapter=adapter,
         )
         _run(Job(model, work.prompts, work.requests, line), out)
 
@@ -207,5 +214,5 @@ def generate(
         keep_date_of_interrupted_job(model, out)
         if chat:
             input_prompts = [_as_chat(prompt) for prompt in input_prompts]
-        work = model.work_to_continue(input_prompts, [params] * len(input_prompts))
+        work = work_to_continue(model, input_prompts, [params] * len(input_prompts))
         _run(Job(model, work.prompts, work.requests, line), out)

@@ -19,9 +19,10 @@ from samesum.core.launchers import is_first_process
 from samesum.core.records import provenance
 from samesum.core.settings.sampling_params import SamplingParams
 from samesum.core.text.prompts import as_prompts
-from samesum.loaded import LoadedModel, Work
+from samesum.loaded import LoadedModel
 from samesum.options import Options
 from samesum.outputs import stats_of
+from samesum.work import Work, work_to_continue
 
 
 def _length_range(mean: int, ratio: float) -> tuple[int, int]:
@@ -93,7 +94,7 @@ def throughput(
             outputs = random.integers(min_output, max_output, size=count, endpoint=True).tolist()
             prompts = as_prompts([prefix + random.integers(spec.vocabulary, size=size).tolist() for size in inputs])
             params = [SamplingParams(n=n, max_tokens=size, temperature=1.0, ignore_eos=True) for size in outputs]
-            return model.work_to_continue(prompts, with_adapters(model, params), for_text=False)
+            return work_to_continue(model, prompts, with_adapters(model, params), for_text=False)
 
         timed_work = random_work(num_prompts)
         backend = cast(OnRanks, model.backend)

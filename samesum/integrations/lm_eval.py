@@ -26,6 +26,7 @@ from samesum.core.text.conversations import checked_conversation
 from samesum.core.text.prompts import Prompt
 from samesum.core.text.templates import render
 from samesum.engine import Engine, loaded_model
+from samesum.work import work_to_continue, work_to_score
 
 __all__ = ["SamesumLM"]
 
@@ -161,7 +162,7 @@ class SamesumLM(TemplateLM):
                 )
             whole = (context or [self.prefix_token_id]) + continuation
             prompts.append(Prompt(f"request {index}", self._truncated(whole, self.max_length + 1)))
-        whole_requests = self._model.work_to_score(prompts, last_is_free=True).requests
+        whole_requests = work_to_score(self._model, prompts, last_is_free=True).requests
         continuation_requests = [
             replace(request, context=len(request.prompt) - len(continuation))
             for request, (_key, _context, continuation) in zip(whole_requests, requests, strict=True)
@@ -221,7 +222,7 @@ class SamesumLM(TemplateLM):
             tokens = self._encode(request.args[0], bos_token) or [self.prefix_token_id]
             assert params.max_tokens is not None
             prompts.append(Prompt(f"request {index}", self._truncated(tokens, self.max_length - params.max_tokens)))
-        work = self._model.work_to_continue(prompts, all_params)
+        work = work_to_continue(self._model, prompts, all_params)
         engine_requests = [replace(request, stops_as_transformers=True) for request in work.requests]
         results = self._serve(prompts, engine_requests, disable_tqdm)
         texts = []

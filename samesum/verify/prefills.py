@@ -22,6 +22,7 @@ from samesum.loaded import LoadedModel
 from samesum.outputs import Generation, generation_of
 from samesum.verify.claims import Claim
 from samesum.verify.verdicts import Mismatch
+from samesum.work import work_to_continue, work_to_score
 
 SCORE_KEYWORDS = ("temperature", *Filters._fields, "logprobs", "entropy")
 GENERATION_KEYWORDS = (*(name for name in SETTINGS if name not in ("n", "adapter")), "copy")
@@ -47,14 +48,14 @@ def first_request(model: LoadedModel, claim: Claim) -> Request:
         if claim.is_score:
             filters = checked_filters(*(keywords.pop(name, value) for name, value in Filters()._asdict().items()))
             prompt = Prompt("token_ids", [*claim.prompt, *claim.tokens])
-            return model.work_to_score([prompt], filters=filters, adapter=False, **keywords).requests[0]
+            return work_to_score(model, [prompt], filters=filters, adapter=False, **keywords).requests[0]
 
         copy = whole_number(keywords.pop("copy", 0))
         keywords.setdefault("seed", 0)
         params = SamplingParams(**keywords, adapter=False)
         if copy is None or params.seed is None or params.max_tokens is None:
             raise InputError("its origin needs whole numbers for max_tokens, seed and copy")
-        work = model.work_to_continue([Prompt("prompt_token_ids", list(claim.prompt))], [params], for_text=False)
+        work = work_to_continue(model, [Prompt("prompt_token_ids", list(claim.prompt))], [params], for_text=False)
         return replace(work.requests[0], sampling=sampling_of(params, claim.prompt, params.seed, copy))
 
 

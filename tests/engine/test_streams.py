@@ -14,6 +14,7 @@ from samesum.core.text.prompts import as_prompts
 from samesum.engine import loaded_model
 from samesum.outputs import generation_of
 from samesum.serving_loop import ServingLoop
+from samesum.work import work_to_continue, work_to_score
 from tests.checkpoints import save_small, save_tokenizer
 from tests.test_docs import EXAMPLES
 
@@ -48,7 +49,7 @@ def assert_begins(engine, aborted):
 
 
 def requests_for(engine, prompt, settings):
-    return loaded_model(engine).work_to_continue(as_prompts([prompt]), [SamplingParams(**settings)]).requests
+    return work_to_continue(loaded_model(engine), as_prompts([prompt]), [SamplingParams(**settings)]).requests
 
 
 def test_a_stream_gives_each_token_as_it_comes_and_joins_to_the_generation(engine):
@@ -107,7 +108,7 @@ def test_feeds_get_the_results_of_generate_through_a_pause_and_an_empty_cache(en
             loop.resume()
             for pieces, generation in zip(await readers, expected, strict=True):
                 assert_joins(pieces, generation)
-            with loop.open(model.work_to_score(as_prompts([[1], [1, 2]])).requests, streamed=False) as scores:
+            with loop.open(work_to_score(model, as_prompts([[1], [1, 2]])).requests, streamed=False) as scores:
                 assert [len(result.logprobs) for result in await scores.results()] == [0, 1]
         while loop.occupancy.pages_in_use:
             await asyncio.sleep(0.01)

@@ -21,6 +21,7 @@ from samesum.core.scheduling.steps import CacheSize
 from samesum.core.settings.settings import Settings
 from samesum.core.text.prompts import as_prompts
 from samesum.torch_backend.runtime.runner import TorchRunner
+from samesum.work import work_to_score
 from tests.checkpoints import EXPERTS, save_small
 
 PROMPTS = [(3, 4, 5, 6), (9,), (200, 7, 1)]
@@ -83,10 +84,9 @@ def test_one_flipped_bit_is_found_in_any_op_of_any_layer(cpu_ranks, folder, sche
 def test_layouts_passes_and_backends_are_compared_with_each_other(ranks, device, folder):
     plain = Settings(device=device, enforce_eager=True, passes=Passes(sp_min_token_num=2), tp=2, dp=2)
     everything = replace(plain, enable_expert_parallel=True, enable_dbo=True, dbo_prefill_token_threshold=2)
-    expected, checkpoint = (
-        Engine(folder, backend="jax", device=device)._model.record(as_prompts(PROMPTS)),
-        open_checkpoint(folder),
-    )
+    on_jax = Engine(folder, backend="jax", device=device)._model
+    expected = on_jax.record(work_to_score(on_jax, as_prompts(PROMPTS)).requests)
+    checkpoint = open_checkpoint(folder)
     for settings in (everything, replace(plain, tp=3, dp=1, max_num_batched_tokens=2)):
         job = lambda group, s=settings: recorded(TorchRunner(checkpoint, s, group, CacheSize(2, 64)), s)  # noqa: E731
         by_rank = ranks.run(job, world_size=settings.ranks, replicas=settings.dp)

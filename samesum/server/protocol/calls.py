@@ -19,6 +19,7 @@ from samesum.server.protocol.fields import Fields
 from samesum.server.protocol.logprobs import TokenText, prompt_logprobs
 from samesum.server.protocol.sampling import MAX_CHOICES
 from samesum.server.protocol.served import ServedModel, token_placeholder
+from samesum.work import work_to_continue, work_to_score
 
 Json = dict[str, Any]
 SEED_BITS = 53  # JavaScript reads a larger number wrongly
@@ -131,7 +132,7 @@ class Call:
         chosen["max_tokens"] = 1 if max_tokens == 0 else max_tokens
         params = SamplingParams(**self.served.defaults | settings | chosen)
         if max_tokens != 0:
-            self.generating = model.work_to_continue(prompts, [params] * len(prompts), for_text=False).requests
+            self.generating = work_to_continue(model, prompts, [params] * len(prompts), for_text=False).requests
             if len(self.generating) * len(repr(params)) > _MAX_STATED_CHARACTERS:
                 raise ApiError("each choice would repeat these long settings in its origin; ask for fewer choices")
             self.prompts = [request.prompt for request in self.generating[:: self.n]]
@@ -139,7 +140,7 @@ class Call:
         top_counts = [count for count in (self.prompt_top_count, echoed_top_count) if count is not None]
         if top_counts or max_tokens == 0:
             top_count = max(top_counts, default=None)
-            self.scoring = model.work_to_score(prompts, logprobs=top_count, adapter=self.adapter).requests
+            self.scoring = work_to_score(model, prompts, logprobs=top_count, adapter=self.adapter).requests
             self.prompts = [request.prompt for request in self.scoring]
             if self.n * self.prompt_tokens > MAX_ECHOED_TOKENS:
                 raise ApiError(f"the choices would repeat over {MAX_ECHOED_TOKENS:,} tokens of prompts; ask for fewer")
