@@ -16,6 +16,7 @@ from samesum.core.scheduling.scheduler import Scheduler
 from samesum.core.scheduling.steps import CacheSize
 
 MOST_MEMORY_FOR_WEIGHTS = 0.8  # of what is available. Beyond that, too little would be left for a step.
+MOST_DUMMY_BYTES = 1 << 38  # for layer by layer. No file bounds dummy weights, and each step draws them again.
 TOKENS_LAYER_BY_LAYER = 1024  # in a step. They take far longer than reading the weights, and little memory.
 
 
@@ -55,7 +56,8 @@ class OnJax(Backend):
         self.holds_gradients = False
         settings = self.settings
         weight_bytes = model_bytes(self.checkpoint.spec, settings.dtype, 0)
-        if weight_bytes > MOST_MEMORY_FOR_WEIGHTS * psutil.virtual_memory().available:
+        may_read_layers = bool(self.checkpoint.files) or weight_bytes <= MOST_DUMMY_BYTES
+        if may_read_layers and weight_bytes > MOST_MEMORY_FOR_WEIGHTS * psutil.virtual_memory().available:
             return self._state_layer_by_layer()
         model = Transformer(self.checkpoint, dtype=settings.dtype)
         runner = ReferenceRunner(model, settings)
