@@ -83,7 +83,8 @@ def assert_same_nests(actual, expected):
 
 
 def test_every_public_function_is_covered():
-    assert set(reference.__all__) - ON_AN_AXIS - {"Transformer", "float64_logits"} == CALLS.keys()
+    optimiser = {"adamw", "apply_updates"}  # test_adamw.py traces these
+    assert set(reference.__all__) - ON_AN_AXIS - optimiser - {"Transformer", "float64_logits"} == CALLS.keys()
 
 
 @pytest.mark.parametrize("name", CALLS)

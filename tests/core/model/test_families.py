@@ -54,6 +54,8 @@ def test_a_field_that_is_left_out_means_what_it_does_in_transformers(model_type)
 
 def test_only_its_own_file_and_the_presets_name_a_family():
     sources = [path for folder in ("core", "jax_reference", "torch_backend") for path in _python_files(folder)]
+    # Formats of tool calls have the names of vLLM's parsers, and follow from the chat template, not from the family.
+    sources = [path for path in sources if not path.match("text/replies/formats.py")]
     assert len(sources) > 100
     naming = [path for path in sources if re.search(rf"[\"']({'|'.join(BUILT_IN)})[\"']", path.read_text())]
     assert sorted(path.stem for path in naming) == sorted([*BUILT_IN, "presets"])
