@@ -143,7 +143,7 @@ def _spans(row_count: int, *, is_trained: bool) -> list[slice]:
     """
     count = 1 if is_trained else ceil_div(row_count, FROZEN_HEAD_ROWS)
     size = ceil_div(row_count, count * _SPAN_UNIT) * _SPAN_UNIT
-    return [slice(start, start + size) for start in range(0, row_count, size)]
+    return [slice(start, min(start + size, row_count)) for start in range(0, row_count, size)]
 
 
 def head_pass(head: Head, hidden: Tensor, pack: Pack, temperature: float) -> HeadResults:
