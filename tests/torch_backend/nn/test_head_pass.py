@@ -60,6 +60,15 @@ def test_pieces_and_spans_change_no_bit(
     assert_autograds_bits(head, rollouts(vocabulary, 64, 9, shares=shares), temperature, is_trained=is_trained)
 
 
+@pytest.mark.parametrize("is_trained", [False, True], ids=["frozen", "trained"])
+def test_a_tree_whose_rows_all_have_gradients_may_end_within_a_span(device, is_trained):
+    pack = rollouts(333, 64, 10, shares=True)
+    pack = pack._replace(grad=np.linspace(1, 2, len(pack.grad), dtype=np.float32))
+    assert len(pack.tokens) % 16
+    head = nn.Head(333, 24, layout=nn.Layout(device=device, dtype="bfloat16"))
+    assert_autograds_bits(head, pack, 1.0, is_trained=is_trained)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_trained", [False, True], ids=["frozen", "trained"])
 @pytest.mark.parametrize("shares", [False, True], ids=["sequences", "tree"])
