@@ -55,20 +55,21 @@ def _next_result(process: subprocess.Popen[bytes], results: IO[str]) -> Result:
         time.sleep(POLL_S)
 
 
-def _end(process: subprocess.Popen[bytes], *, interrupt: bool) -> None:
-    """Wait for the worker to end, and kill what is left of it and of its children, which may hold GPU memory."""
+def end_process(process: subprocess.Popen[bytes], *, interrupt: bool, deadline_s: float) -> None:
+    """Wait for a process to end, and kill what is left of it and of its children, which may hold GPU memory."""
     if process.poll() is not None:
         return
     children = psutil.Process(process.pid).children(recursive=True)
     if interrupt:
         process.terminate()
     with suppress(subprocess.TimeoutExpired):
-        process.wait(EXIT_DEADLINE_S)
+        process.wait(deadline_s)
     process.kill()
     process.wait()
     for child in children:
         with suppress(psutil.NoSuchProcess):
             child.kill()
+    psutil.wait_procs(children, deadline_s)
 
 
 def results_of(
@@ -99,6 +100,6 @@ def results_of(
             tail = Path(log.name).read_text(errors="replace")[-LOG_TAIL:]
             raise RankError(f"{name} {error}. Its output is in {log.name}, and ends:\n{tail}") from None
         finally:
-            _end(process, interrupt=received < count)
+            end_process(process, interrupt=received < count, deadline_s=EXIT_DEADLINE_S)
             if not has_failed:
                 os.unlink(log.name)

@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-import psutil
+from samesum.experiments.harness.workers import end_process
 
 HOST = "127.0.0.1"
 START_DEADLINE_S = 900
@@ -63,20 +63,6 @@ def _command(engine: str, model: str, device: str, port: int) -> list[str]:
     return [sys.executable, "-m", "samesum", *flags, "--device", device]
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """End a server, and kill what is left of its children, which may hold GPU memory."""
-    children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(EXIT_DEADLINE_S)
-    process.kill()
-    process.wait()
-    for child in children:
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
-    psutil.wait_procs(children, EXIT_DEADLINE_S)
-
-
 @contextmanager
 def starting(engine: str, folder: Path, device: str) -> Iterator[Server]:
     """Start "samesum" or "vllm" on the model in `folder`, under the folder's name, and end it with the block.
@@ -89,4 +75,4 @@ def starting(engine: str, folder: Path, device: str) -> Iterator[Server]:
     try:
         yield Server(process, port)
     finally:
-        _end(process)
+        end_process(process, interrupt=True, deadline_s=EXIT_DEADLINE_S)
